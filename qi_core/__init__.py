@@ -1,0 +1,53 @@
+"""A coding agent that Python programs import.
+
+    async with Runtime(model="anthropic/claude-sonnet-4-5", extensions=[coding()]) as runtime:
+        result = await runtime.run("What does this project do?")
+        result = await runtime.run("Add a test for it", session=result.session)
+
+The rest is in `qi_core.errors`, `events`, `extensions`, `models`, `stores`, `testing` and
+`workspaces`. A name that starts with an underscore is private.
+"""
+
+from qi_core._context import Context
+from qi_core._entries import Entry
+from qi_core._hooks import Deny, Stop, hookimpl
+from qi_core._limits import Limits, Retry
+from qi_core._load import load_runtime
+from qi_core._messages import Request, ThinkingLevel, ToolCall, ToolResult, Usage
+from qi_core._runtime._run import Result, Run
+from qi_core._runtime._runtime import Runtime
+from qi_core._session import Session
+from qi_core._sessions import Sessions
+from qi_core._store import SessionStore
+from qi_core._tools import Tool, tool
+from qi_core._workspace import Workspace
+from qi_core.errors import QiError, ToolError
+from qi_core.events import TextDelta
+
+__all__ = [
+    "Context",
+    "Deny",
+    "Entry",
+    "Limits",
+    "QiError",
+    "Request",
+    "Result",
+    "Retry",
+    "Run",
+    "Runtime",
+    "Session",
+    "SessionStore",
+    "Sessions",
+    "Stop",
+    "TextDelta",
+    "ThinkingLevel",
+    "Tool",
+    "ToolCall",
+    "ToolError",
+    "ToolResult",
+    "Usage",
+    "Workspace",
+    "hookimpl",
+    "load_runtime",
+    "tool",
+]

@@ -1,0 +1,63 @@
+"""What a hook or a tool can reach while it runs."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import attrs
+
+from qi_core import _entries
+from qi_core._json import clean, dumps
+from qi_core._limits import Limits
+from qi_core._messages import ThinkingLevel
+from qi_core._model import Model
+from qi_core._session import Session
+from qi_core._workspace import Workspace
+from qi_core.errors import InvalidInput
+from qi_core.events import Event, Notice, ToolProgress
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class Context:
+    """The run that a hook or a tool serves. Ask for it with an argument named `ctx`."""
+
+    session: Session
+    workspace: Workspace
+    context: Any
+    """Whatever the host passed to the run as `context=`."""
+    model: Model
+    thinking: ThinkingLevel | None
+    limits: Limits
+    call_id: str | None = None
+    """The call being served, in a tool."""
+
+    _emit: Callable[[Event], None]
+    _loop: asyncio.AbstractEventLoop = attrs.field(init=False, factory=asyncio.get_running_loop)
+    _thread: int = attrs.field(init=False, factory=threading.get_ident)
+
+    def progress(self, text: str) -> None:
+        """Report a tool's progress as a `ToolProgress` event. Safe from any thread."""
+        if self.call_id is None:
+            raise InvalidInput("Only a tool has progress to report. In a hook, use ctx.notify().")
+        self._send(ToolProgress(session_id=self.session.id, call_id=self.call_id, text=clean(text)))
+
+    def notify(self, text: str) -> None:
+        """Tell the user something, as a `Notice` event. Safe from any thread."""
+        self._send(Notice(session_id=self.session.id, text=clean(text)))
+
+    async def append(self, custom_type: str, data: Any) -> None:
+        """Store JSON in the session as a `custom` entry, which the model never sees."""
+        try:
+            dumps(data)
+        except (TypeError, ValueError) as error:
+            raise InvalidInput(f"An entry's data must be JSON: {error}.") from None
+        await self.session._log.append(_entries.custom(custom_type, data=data))
+
+    def _send(self, event: Event) -> None:
+        if threading.get_ident() == self._thread:
+            self._emit(event)
+        else:
+            with suppress(RuntimeError):  # an abandoned tool's thread can outlive the loop
+                self._loop.call_soon_threadsafe(self._emit, event)

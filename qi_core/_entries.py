@@ -1,0 +1,308 @@
+"""The session format: what each entry holds, and what is counted from it.
+
+The outer fields are those of qi's version 2. What qi does not record goes under the key
+`qi_core`, or in entry types with that prefix. docs/format.md is the reference.
+"""
+
+import copy
+import os
+from collections.abc import Container, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import attrs
+
+from qi_core._json import Json, as_object, as_text
+from qi_core._messages import (
+    THINKING_LEVELS,
+    Reply,
+    ThinkingLevel,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
+
+OURS = "qi_core"
+FORMAT = 1
+AGENT = "qi"
+
+THINKING = "assistant_thinking"
+NARRATION = "assistant_narration"
+TOOL_STARTED = "qi_core.tool_started"
+FACTS = "qi_core.facts"
+
+TOKENS = (
+    "prompt_tokens",
+    "completion_tokens",
+    "total_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+)
+
+
+class Entry(Mapping[str, Any]):
+    """One node of a session's tree. Item access reads its stored JSON, and cannot change it."""
+
+    __slots__ = ("_data", "_id", "_parent_id")
+
+    def __init__(self, data: Json, id: str, parent_id: str | None) -> None:
+        self._data = data
+        self._id = id
+        self._parent_id = parent_id
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    @property
+    def parent_id(self) -> str | None:
+        """The entry above this one. If the stored parent is lost, it is the entry before."""
+        return self._parent_id
+
+    @property
+    def type(self) -> str:
+        return as_text(self._data.get("type"))
+
+    def __getitem__(self, key: str) -> Any:
+        return copy.deepcopy(self._data[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._data)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __repr__(self) -> str:
+        return f"<Entry {self.id} {self.type}>"
+
+
+def link(data: Json, index: int, previous: str | None, earlier: Container[str]) -> Entry:
+    """Give the entry at `index` a place in the tree, the same on every read.
+
+    Version 1 entries have neither id nor parent, and damage can take a parent away. Since a
+    parent must be an earlier entry, no file can hold a cycle.
+    """
+    id = data.get("id")
+    if not isinstance(id, str) or not id or id in earlier:
+        id = f"{index + 1:012x}"
+        while id in earlier:
+            id += "0"
+    parent = data.get("parentId", previous)
+    if parent is not None and not (isinstance(parent, str) and parent in earlier):
+        parent = previous
+    return Entry(data, id, parent)
+
+
+def link_all(entries: Iterable[Json]) -> dict[str, Entry]:
+    """Place a whole session's entries, and return them by id, in order."""
+    linked: dict[str, Entry] = {}
+    previous = None
+    for index, data in enumerate(entries):
+        entry = link(data, index, previous, linked)
+        linked[entry.id] = entry
+        previous = entry.id
+    return linked
+
+
+def linked_data(entry: Entry) -> Json:
+    """Return the entry's JSON with its place in the tree written out."""
+    return {**entry._data, "id": entry.id, "parentId": entry.parent_id}
+
+
+def ancestors(entries: Mapping[str, Entry], id: str | None) -> Iterator[Entry]:
+    """Yield an entry and those above it, nearest first."""
+    while id is not None:
+        entry = entries[id]
+        yield entry
+        id = entry.parent_id
+
+
+def ours(data: Mapping[str, Any]) -> Json:
+    """Return what an entry or header holds under our key."""
+    return as_object(data.get(OURS))
+
+
+def new_id() -> str:
+    return os.urandom(6).hex()
+
+
+def now() -> str:
+    # Local time, because qi shows the digits and ignores the offset.
+    return datetime.now(UTC).astimezone().isoformat(timespec="seconds")
+
+
+def header(id: str, title: str = "", cwd: str | None = None) -> Json:
+    place = {"cwd": cwd} if cwd else {}
+    return {
+        "type": "session",
+        "version": 2,
+        "id": id,
+        "title": title,
+        "created_at": now(),
+        **place,
+        OURS: {"format": FORMAT},
+    }
+
+
+def model_change(model: str) -> Json:
+    provider, _, name = model.partition("/")
+    return {"type": "model_change", "provider": provider, "model_id": name}
+
+
+def thinking_level_change(level: ThinkingLevel) -> Json:
+    return {"type": "thinking_level_change", "thinking_level": level}
+
+
+def user_message(text: str, *, injected_by: str | None = None) -> Json:
+    source = {"injected_by": injected_by} if injected_by else {}
+    return {"type": "message", "role": "user", "content": text, "agent_id": AGENT, **source}
+
+
+def facts(changed: Mapping[str, str]) -> Json:
+    return {"type": FACTS, "facts": dict(changed)}
+
+
+def custom(custom_type: str, **fields: Any) -> Json:
+    return {"type": "custom", "custom_type": custom_type, "agent": AGENT, **fields}
+
+
+def thinking(reply: Reply, model: str) -> list[Json]:
+    """The entry that goes before a reply's own, if the model reasoned."""
+    if not reply.thinking and not reply.signed:
+        return []
+    extra = {"model": model, "field": reply.thinking_field, "signed": reply.signed}
+    return [custom(THINKING, content=reply.thinking, **{OURS: extra})]
+
+
+def narration(reply: Reply, model: str, read_only: Container[str]) -> Json:
+    """A reply that calls tools. `read_only` names the tools whose start is not recorded."""
+    calls = [
+        {
+            "id": call.id,
+            "name": call.name,
+            "arguments": call.arguments,
+            "read_only": call.name in read_only,
+            "replay": call.replay,
+        }
+        for call in reply.calls
+    ]
+    return custom(NARRATION, content=reply.text, **{OURS: {**_step(reply, model), "calls": calls}})
+
+
+def answer(reply: Reply, model: str, earlier: Iterable[Entry]) -> Json:
+    """The reply that ends a turn. qi wants the usage of the turn's `earlier` steps on it too."""
+    extra = _step(reply, model)
+    extra["interrupted"] = reply.finish_reason is None
+    content = reply.text
+    if not content.strip():
+        # qi would send an empty message to its provider, which refuses it.
+        content, extra["empty"] = "(no text output)", True
+    entry = {"type": "message", "role": "assistant", "content": content, "agent_id": AGENT}
+    tally = Tally.of(earlier)
+    tally.add({**entry, OURS: extra})
+    counts = tally.counts
+    usage = {key: counts[key] for key in ("llm_calls", "context_tokens", *TOKENS) if counts[key]}
+    return {**entry, "usage": {"turns": counts["steps"], **usage}, OURS: extra}
+
+
+def _step(reply: Reply, model: str) -> Json:
+    step: Json = {"model": model, "finish_reason": reply.finish_reason}
+    if reply.finish_reason or reply.text or reply.thinking:
+        step["usage"] = reply.tokens
+    return step
+
+
+def tool_started(call_id: str) -> Json:
+    return {"type": TOOL_STARTED, "call_id": call_id}
+
+
+def tool_result(call: ToolCall, result: ToolResult, duration_ms: int) -> Json:
+    return {
+        "type": "tool",
+        "agent": AGENT,
+        "tool": call.name,
+        "args": dict(call.arguments),
+        "status": "ok" if result.error is None else "error",
+        "duration_ms": duration_ms,
+        "exit_code": result.exit_code,
+        "error": result.error,
+        "details": result.details,
+        "result": result.text,
+        OURS: {"call_id": call.id},
+    }
+
+
+@attrs.define
+class Tally:
+    """What a run of entries adds up to, kept current one entry at a time."""
+
+    counts: dict[str, int] = attrs.Factory(lambda: dict.fromkeys(attrs.fields_dict(Usage), 0))
+    messages: int = 0
+    first_prompt: str = ""
+    model: str | None = None
+    thinking: ThinkingLevel | None = None
+
+    @classmethod
+    def of(cls, entries: Iterable[Entry]) -> "Tally":
+        tally = cls()
+        for entry in entries:
+            tally.add(entry._data)
+        return tally
+
+    def copy(self) -> "Tally":
+        return Tally(dict(self.counts), self.messages, self.first_prompt, self.model, self.thinking)
+
+    def add(self, data: Json) -> None:
+        kind = data.get("type")
+        if kind == "tool":
+            self.counts["tools"] += 1
+            self.counts["tool_failures"] += data.get("status") == "error"
+        elif kind == "message":
+            self._add_message(data)
+        elif kind == "model_change" and data.get("provider") and data.get("model_id"):
+            self.model = f"{data['provider']}/{data['model_id']}"
+        elif kind == "thinking_level_change" and data.get("thinking_level") in THINKING_LEVELS:
+            self.thinking = data["thinking_level"]
+        # Our steps are counted one by one, so that a turn that never ended counts too.
+        if isinstance(step := ours(data).get("usage"), dict):
+            self._add_usage(
+                {**step, "turns": 1, "llm_calls": 1, "context_tokens": step.get("prompt_tokens")}
+            )
+
+    def _add_message(self, data: Json) -> None:
+        self.messages += 1
+        if data.get("role") == "user":
+            self.counts["turns"] += 1
+            if not self.first_prompt:
+                self.first_prompt = " ".join(as_text(data.get("content"))[:1000].split())[:200]
+        elif data.get("role") == "assistant" and OURS not in data:
+            self._add_usage(as_object(data.get("usage")))
+
+    def _add_usage(self, usage: Json) -> None:
+        given = {key: value for key, value in usage.items() if type(value) is int}
+        if not given.get("total_tokens"):
+            given["total_tokens"] = sum(given.get(key, 0) for key in TOKENS[:2])
+        counts = self.counts
+        counts["steps"] += given.get("turns", 0)  # qi calls a step a turn
+        for key in ("llm_calls", *TOKENS):
+            counts[key] += given.get(key, 0)
+        counts["context_tokens"] = given.get("context_tokens") or counts["context_tokens"]
+
+    def usage(self) -> Usage:
+        return Usage(**self.counts)
+
+    def summary(self) -> Json:
+        """What a list shows of a session."""
+        return {
+            "first_prompt": self.first_prompt,
+            "messages": self.messages,
+            "total_tokens": self.counts["total_tokens"],
+            "model": self.model,
+        }
+
+
+def summarize(entries: Iterable[Json]) -> Json:
+    """Compute the summary of a whole session, which describes the branch of its last entry."""
+    linked = link_all(entries)
+    branch = list(ancestors(linked, next(reversed(linked), None)))
+    return Tally.of(reversed(branch)).summary()

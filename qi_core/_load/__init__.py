@@ -1,0 +1,98 @@
+"""Assembling the runtime that `qi` runs, from the user's files and environment."""
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from qi_core._limits import Limits, Retry
+from qi_core._model import Model
+from qi_core._runtime._runtime import Runtime
+from qi_core._store import SessionStore
+from qi_core._tools import Tool
+from qi_core.stores import JsonlStore
+
+if TYPE_CHECKING:
+    from qi_core._settings import RetrySettings
+
+_ONLY_IN_QI = ("clarify", "powershell")
+
+
+def load_runtime(
+    *,
+    cwd: str | os.PathLike[str] = ".",
+    model: Model | str | None = None,
+    provider: str | None = None,
+    api_key: str | None = None,
+    store: SessionStore | None = None,
+    system_prompt: str | None = None,
+    instructions: str | None = None,
+    tools: Iterable[Tool] = (),
+    extensions: Iterable[object] = (),
+    builtin_tools: bool = True,
+    only_tools: Iterable[str] | None = None,
+    exclude_tools: Iterable[str] = (),
+    limits: Limits | None = None,
+) -> Runtime:
+    """Return a coding `Runtime` set up by the user's settings.json, models.json and auth.json.
+
+    Its commands get the whole environment, and the keys that it knows are taken out of tool
+    results. It raises `ConfigError` for a bad file; a missing model or key shows at first use.
+
+    Args:
+        model, provider: Win over the settings and over a session's own model. A name may leave
+            out its provider if `provider`, models.json or the settings tell which it is.
+        api_key: For the provider of that model, or of the default one.
+        store: By default, the user's session folder.
+        system_prompt: Replaces the prompt of `coding()`.
+        builtin_tools: False leaves out the tools of `coding()`.
+
+    The other arguments are those of `Runtime`.
+    """
+    # These load pydantic, which `import qi_core` must not pay for.
+    from qi_core._load._keys import Keys
+    from qi_core._load._providers import Providers
+    from qi_core._settings import UserFiles
+    from qi_core.extensions import coding
+
+    environ = dict(os.environ)
+    files = UserFiles(environ)
+    settings, keys = files.settings, Keys(files, environ)
+    providers = Providers(files, keys, environ)
+    default = providers.name(model, provider) if model is None or isinstance(model, str) else model
+    if api_key:
+        keys.give(default, api_key)
+
+    builtin: Iterable[str] | None = None
+    if not builtin_tools:
+        builtin = ()
+    elif only_tools is None and settings.default_tools is not None:
+        builtin = [name for name in settings.default_tools if name not in _ONLY_IN_QI]
+
+    return Runtime(
+        model=default,
+        resolve_model=providers.model,
+        restore_model=settings.restore_model and not model and not provider,
+        thinking=settings.default_thinking_level,
+        instructions=instructions,
+        tools=tools,
+        only_tools=only_tools,
+        exclude_tools=exclude_tools,
+        extensions=[coding(prompt=system_prompt, tools=builtin), *extensions, keys],
+        store=JsonlStore(files.session_folder) if store is None else store,
+        cwd=cwd,
+        env=environ,
+        retry=_retry(settings.retry),
+        limits=limits,
+        tool_history=settings.context.tool_history,
+    )
+
+
+def _retry(settings: "RetrySettings") -> Retry:
+    usual, provider = Retry(), settings.provider
+    tries = (provider.max_retries, settings.max_retries if settings.enabled else 0)
+    delay = settings.base_delay_ms
+    return Retry(
+        max_retries=next((count for count in tries if count is not None), usual.max_retries),
+        base_delay=usual.base_delay if delay is None else delay / 1000,
+        idle_timeout=provider.timeout_ms / 1000 if provider.timeout_ms else usual.idle_timeout,
+    )

@@ -1,0 +1,134 @@
+"""From a model's name, and what the user has configured, to a model on one of the transports."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from qi_core._load._keys import Keys
+from qi_core._model import Model
+from qi_core._settings import ModelConfig, ProviderConfig, UserFiles
+from qi_core.errors import ConfigError
+from qi_core.models import ChatCompletions, LiteLLM
+from qi_core.models._catalog import KEY_VARIABLES, litellm_providers
+from qi_core.models._litellm import split_name
+
+_BASE_URLS = {
+    "deepseek": "https://api.deepseek.com",
+    "openrouter": "https://openrouter.ai/api/v1",
+    "ollama": "http://localhost:11434/v1",
+}
+_ROUTES = {
+    "openai-completions": "openai",
+    "openai-responses": "openai",  # qi sends these as chat completions too
+    "anthropic-messages": "anthropic",
+    "google-generative-ai": "gemini",
+}
+
+
+class Providers:
+    """The providers of models.json, over those that litellm knows."""
+
+    def __init__(self, files: UserFiles, keys: Keys, environ: Mapping[str, str]) -> None:
+        self._files = files
+        self._keys = keys
+        self._openai_url = environ.get("OPENAI_BASE_URL")
+        self._openai_model = environ.get("OPENAI_MODEL")
+
+    def name(self, model: str | None, provider: str | None) -> str:
+        """Return the `provider/name` that the user means, or "" if nothing names a model."""
+        settings, configs = self._files.settings, self._files.providers
+        if provider:
+            model = model or self._usual_model(provider)
+            return f"{provider}/{model.removeprefix(f'{provider}/')}"
+        if not model:
+            if self._openai_model:
+                return f"openai/{self._openai_model}"
+            if not settings.default_model:
+                return ""
+            return self.name(settings.default_model, settings.default_provider)
+        if "/" in model and model.partition("/")[0] in configs:
+            return model
+        listing = [name for name, it in configs.items() if any(m.id == model for m in it.models)]
+        if listing and settings.default_provider not in listing:
+            if len(listing) > 1:
+                raise ConfigError(f"{' and '.join(listing)} have {model}. Write provider/model.")
+            return f"{listing[0]}/{model}"
+        if not listing and "/" in model:
+            return model
+        provider = "openai" if self._openai_url and not listing else settings.default_provider
+        return f"{provider}/{model}" if provider else model
+
+    def _usual_model(self, provider: str) -> str:
+        settings, config = self._files.settings, self._files.providers.get(provider)
+        if provider == "openai" and self._openai_model:
+            return self._openai_model
+        if provider == settings.default_provider and settings.default_model:
+            return settings.default_model
+        if config and config.models:
+            return config.models[0].id
+        raise ConfigError(f"No model of {provider} is configured. Name one with --model.")
+
+    def model(self, name: str) -> Model:
+        """Make the model, or raise ConfigError if its provider or its key is not known."""
+        if not name:
+            raise ConfigError(
+                "No model is set. Pass --model anthropic/claude-sonnet-4-5 and set "
+                "ANTHROPIC_API_KEY, or set OPENAI_BASE_URL and OPENAI_MODEL, or put "
+                f"defaultProvider and defaultModel in {self._files.folder / 'settings.json'}."
+            )
+        provider, id = split_name(name)
+        # The keys and headers in the user's files are not for a server that a variable names.
+        redirected = provider == "openai" and bool(self._openai_url)
+        config = self._files.providers.get(provider) or ProviderConfig()
+        entry = next((model for model in config.models if model.id == id), ModelConfig(id=id))
+        url = self._openai_url if redirected else config.base_url or _BASE_URLS.get(provider)
+        route = self._route(provider, entry.api or config.api, url)
+        key = self._keys.find(provider, stored=not redirected)
+        if not key and provider in KEY_VARIABLES and not (provider == "openai" and url):
+            raise ConfigError(f"{name} needs a key. Set {KEY_VARIABLES[provider]}.")
+
+        compat = {**config.compat, **entry.compat}
+        headers = {} if redirected else {**config.headers, **entry.headers}
+        shared: dict[str, Any] = {
+            "provider": provider,
+            "context_window": entry.context_window,
+            "reasoning": entry.reasoning,
+            "dialect": "deepseek" if compat.get("thinkingFormat") == "deepseek" else None,
+        }
+        if route == "openai" and url:
+            usual = "max_completion_tokens" if "//api.openai.com" in url else "max_tokens"
+            cap = {str(compat.get("maxTokensField", usual)): entry.max_tokens}
+            return ChatCompletions(
+                id, base_url=url, api_key=key, headers=headers, options=_given(cap), **shared
+            )
+        options = {
+            # With no key, litellm would send the one in the route's usual variable.
+            "api_key": key or ("none" if url or route != provider else None),
+            "api_base": url.rstrip("/").removesuffix("/v1" * (route == "anthropic"))
+            if url
+            else None,
+            "extra_headers": headers,
+            "max_tokens": entry.max_tokens,
+        }
+        return LiteLLM(f"{route}/{id}", **shared, **_given(options))
+
+    def _route(self, provider: str, api: str | None, url: str | None) -> str:
+        """Return litellm's name for the protocol that a provider speaks."""
+        if api is not None and api not in _ROUTES:
+            raise ConfigError(
+                f"{provider} has the api {api!r} in models.json. Use {', '.join(_ROUTES)}."
+            )
+        native = {"google": "gemini"}.get(provider, provider)
+        if url:
+            return _ROUTES[api] if api else native if native in _ROUTES.values() else "openai"
+        if native in litellm_providers():
+            return native
+        if api and _ROUTES[api] != "openai":
+            return _ROUTES[api]
+        raise ConfigError(
+            f"The provider {provider!r} is not known. Check the spelling, or give it a baseUrl "
+            f"in {self._files.folder / 'models.json'}."
+        )
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value}

@@ -1,0 +1,208 @@
+"""A session's entries in memory, kept in step with its store and never ahead of it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, TypeVar
+
+from qi_core import _entries
+from qi_core._entries import OURS, Entry, Tally, ours
+from qi_core._json import Json, as_object, dumps, loads
+from qi_core._store import SessionStore, Snapshot
+from qi_core._tasks import describe, uninterrupted
+from qi_core.errors import Conflict, InvalidInput, QiError, SessionBusy, StoreError
+
+T = TypeVar("T")
+
+FIELD_CHARS = 8000
+"""What qi allows in a result, its details, thinking and narration. The rest goes to a blob."""
+
+
+async def storing(operation: Awaitable[T]) -> T:
+    """Await a store's method, so that whatever it raises reaches the caller as a QiError."""
+    try:
+        return await operation
+    except QiError:
+        raise
+    except Exception as error:
+        raise StoreError(f"The session store failed: {describe(error)}") from error
+
+
+class Log:
+    """The tree behind a `Session`, with the write access that only a run gets.
+
+    A log that is not `stored` is reserved: its entries wait in memory until `save`.
+    """
+
+    def __init__(self, store: SessionStore, header: Json, *, stored: bool) -> None:
+        self.store = store
+        self.header = header
+        self.id: str = header["id"]
+        self.stored = stored
+        self.entries: list[Entry] = []
+        self.by_id: dict[str, Entry] = {}
+        self.current: str | None = None
+        self.damage: Sequence[str] = ()
+        self._tally: Tally | None = None
+        self._writing = asyncio.Lock()
+        self._held = False
+        self._failure: StoreError | None = None
+
+    @classmethod
+    async def open(cls, store: SessionStore, id: str) -> "Log":
+        snapshot = await storing(store.read(id))
+        log = cls(store, snapshot.header, stored=True)
+        log._catch_up(snapshot)
+        return log
+
+    @property
+    def leaf(self) -> str | None:
+        return self.entries[-1].id if self.entries else None
+
+    @property
+    def tally(self) -> Tally:
+        """The sums of the current branch."""
+        if self._tally is None:
+            self._tally = Tally.of(self.branch(self.current))
+        return self._tally
+
+    def branch(self, id: str | None) -> list[Entry]:
+        if id is not None:
+            self.check_entry(id)
+        return list(_entries.ancestors(self.by_id, id))[::-1]
+
+    def check_entry(self, id: str) -> None:
+        if id not in self.by_id:
+            raise InvalidInput(f"Session {self.id} has no entry {id!r}. Use the id of an entry.")
+
+    def move_to(self, id: str | None) -> None:
+        if id is not None:
+            self.check_entry(id)
+        if self._held:
+            raise SessionBusy(f"Session {self.id} is running. Move when the turn has ended.")
+        self.current, self._tally = id, None
+
+    def extend(self, entries: Sequence[Json]) -> None:
+        """Take entries into the tree. The position follows them, unless it was moved away."""
+        following = self.current == self.leaf
+        for data in entries:
+            entry = _entries.link(data, len(self.entries), self.leaf, self.by_id)
+            self.entries.append(entry)
+            self.by_id[entry.id] = entry
+        if following and entries:
+            self.current, self._tally = self.leaf, None
+
+    def _catch_up(self, snapshot: Snapshot) -> None:
+        version = ours(snapshot.header).get("format")
+        if isinstance(version, int) and version > _entries.FORMAT:
+            raise StoreError(
+                f"Session {self.id} has format {version}, and this qi_core reads up to "
+                f"{_entries.FORMAT}. Upgrade qi_core to open it."
+            )
+        if snapshot.revision != len(self.entries) + len(snapshot.entries):
+            raise Conflict(f"Entries were removed from session {self.id}. Open it again.")
+        self.header, self.damage = snapshot.header, snapshot.damage
+        self.extend(snapshot.entries)
+
+    @asynccontextmanager
+    async def hold(self) -> AsyncIterator[None]:
+        """Take the lease and read what others have appended. Only the holder may append."""
+        lease = AsyncExitStack()
+        await storing(lease.enter_async_context(self.store.lease(self.id)))
+        try:
+            if self.stored:
+                self._catch_up(await storing(self.store.read(self.id, after=len(self.entries))))
+            self._held, self._failure = True, None
+            yield
+        finally:
+            self._held = False
+            await uninterrupted(storing(lease.aclose()))
+
+    async def append(self, *drafts: Json) -> None:
+        """Store entries under the current one, and move there.
+
+        A cancellation waits for the write, so memory and store agree afterwards. After one
+        failure every append fails until the next `hold`, even if a tool swallowed the error.
+        """
+        await uninterrupted(self._append(drafts))
+
+    async def _append(self, drafts: Sequence[Json]) -> None:
+        async with self._writing:
+            if not self._held:
+                raise InvalidInput("The turn is over, so nothing more can be added to it.")
+            if self._failure:
+                raise self._failure
+            try:
+                await storing(self._write(drafts))
+            except StoreError as error:
+                self._failure = error
+                raise
+
+    async def _write(self, drafts: Sequence[Json]) -> None:
+        tally, parent, time = self.tally.copy(), self.current, _entries.now()
+        entries = []
+        for draft in drafts:
+            id = _entries.new_id()
+            entry = {**await self._cap(draft), "ts": time, "id": id, "parentId": parent}
+            # Through JSON and back: memory then holds just what any store would give back.
+            entries.append(loads(dumps(entry)))
+            tally.add(entries[-1])
+            parent = id
+        if self.stored:
+            await self.store.append(
+                self.id, entries, expect=len(self.entries), summary=tally.summary()
+            )
+        self.extend(entries)
+        self.current, self._tally = parent, tally
+
+    async def save(self) -> None:
+        """Create a reserved session in its store."""
+        if not self.stored:
+            await uninterrupted(self._create())
+
+    async def _create(self) -> None:
+        async with self._writing:
+            if not self.stored:
+                entries = [entry._data for entry in self.entries]
+                summary = _entries.summarize(entries)
+                await storing(self.store.create(self.header, entries, summary=summary))
+                self.stored = True
+
+    async def update(self, changes: Json, *, only_if: Mapping[str, Any] | None = None) -> None:
+        """Change keys of the header."""
+        changes = loads(dumps(changes))
+        if self.stored:
+            self.header = await storing(self.store.update(self.id, changes, only_if=only_if))
+        else:
+            self.header = {**self.header, **changes}
+
+    async def _cap(self, draft: Json) -> Json:
+        """Cut the fields that qi caps, and keep each whole in a blob."""
+        capped: Json = {}
+        if draft["type"] == "tool":
+            if len(draft["result"]) > FIELD_CHARS:
+                capped["result"] = _cut(draft["result"])
+            if draft["details"] and (size := len(dumps(draft["details"]).decode())) > FIELD_CHARS:
+                capped["details"] = {"_truncated": True, "_full_chars": size}
+        elif draft["type"] == "custom" and len(draft.get("content", "")) > FIELD_CHARS:
+            capped["content"] = _cut(draft["content"])
+        if not capped:
+            return draft
+        whole = {key: await self.store.put_blob(self.id, dumps(draft[key])) for key in capped}
+        extra = {**ours(draft), "whole": whole, "blobs": list(whole.values())}
+        return {**draft, **capped, OURS: extra}
+
+    async def whole(self, entry: Entry) -> tuple[Json, bool]:
+        """Return an entry's JSON with its capped fields restored, and whether all could be."""
+        data, intact = entry._data, True
+        for key, digest in as_object(ours(data).get("whole")).items():
+            blob = await storing(self.store.get_blob(self.id, str(digest)))
+            if blob is None:
+                intact = False
+            else:
+                data = {**data, key: loads(blob)}
+        return data, intact
+
+
+def _cut(text: str) -> str:
+    return text[:FIELD_CHARS] + "…(truncated)"

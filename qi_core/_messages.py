@@ -1,0 +1,149 @@
+"""The values that pass between models, tools and sessions."""
+
+import base64
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NoReturn, get_args
+
+import attrs
+
+from qi_core._json import Json
+from qi_core.errors import InvalidInput
+
+ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
+THINKING_LEVELS: tuple[ThinkingLevel, ...] = get_args(ThinkingLevel)
+
+Status = Literal["completed", "paused", "aborted", "blocked", "limit"]
+
+
+def check_thinking(level: str | None) -> ThinkingLevel | None:
+    """Return the level, or raise InvalidInput with the choices."""
+    if level is None or level in THINKING_LEVELS:
+        return level
+    raise InvalidInput(f"{level!r} is not a thinking level. Use {', '.join(THINKING_LEVELS)}.")
+
+
+@attrs.frozen(kw_only=True)
+class Usage:
+    """What a step, a turn or a branch used. Tokens are the provider's counts, never estimates."""
+
+    turns: int = 0
+    """Messages from the user."""
+    steps: int = 0
+    """Replies from the model."""
+    llm_calls: int = 0
+    tools: int = 0
+    tool_failures: int = 0
+    prompt_tokens: int = 0
+    """All input, cache reads and writes included."""
+    completion_tokens: int = 0
+    """All output, reasoning included."""
+    total_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    context_tokens: int = 0
+    """The size of the latest prompt. This one is not a sum."""
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """What a model is asked. `messages` and `tools` have the shape of OpenAI's chat API.
+
+    The messages are shared with later requests: replace one, never change it in place.
+    """
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] = ()
+    thinking: ThinkingLevel | None = None
+    """None leaves the choice to the provider."""
+
+
+@attrs.frozen(kw_only=True)
+class ToolCall:
+    """A call as hooks see it. `id` is ours, and unique whatever the provider sent."""
+
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+
+
+@attrs.frozen
+class ToolResult:
+    """What a tool answered. Return one from a tool to say more than text."""
+
+    text: str = attrs.field(validator=attrs.validators.instance_of(str))
+    """What the model reads."""
+    error: str | None = attrs.field(default=None, kw_only=True)
+    """None for success. Else a short code: the gate's own are `tool_error`, `exception`,
+    `invalid_arguments`, `unknown_tool`, `denied`, `timeout` and `aborted`."""
+    details: Any = attrs.field(default=None, kw_only=True)
+    """JSON for the host and for front ends. It is stored, and never sent to the model."""
+    exit_code: int | None = attrs.field(default=None, kw_only=True)
+
+
+@attrs.define
+class RawCall:
+    """A call as the model wrote it."""
+
+    id: str
+    name: str = ""
+    arguments: str = ""
+    replay: Json = attrs.Factory(dict)
+    """The provider's own id and signature, which only the same model gets back."""
+
+
+@attrs.define
+class Reply:
+    """One answer of a model, whole or cut short."""
+
+    text: str = ""
+    thinking: str = ""
+    thinking_field: str = ""
+    """The field that the reasoning came in, and goes back in."""
+    signed: Json = attrs.Factory(dict)
+    """Signed or encrypted reasoning, by field."""
+    calls: list[RawCall] = attrs.Factory(list)
+    finish_reason: str | None = None
+    tokens: dict[str, int] = attrs.Factory(dict)
+    """The counts that the provider gave, under the names in `Usage`."""
+
+
+def new_call_id(seed: str | None = None) -> str:
+    """Make an id of nine letters and digits, the one form that every provider accepts."""
+    bits = os.urandom(9) if seed is None else hashlib.sha256(seed.encode(errors="replace")).digest()
+    return base64.b64encode(bits, b"xy")[:9].decode()
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+_STRICT_JSON = json.JSONDecoder(parse_constant=_refuse_constant)
+
+
+def parse_arguments(text: str) -> Json:
+    """Return a call's arguments, or raise ValueError. Blank text means none."""
+    try:
+        arguments = _STRICT_JSON.decode(text) if text.strip() else {}
+    except RecursionError:
+        raise ValueError("they are nested too deeply") from None
+    if not isinstance(arguments, dict):
+        raise ValueError("they must be a JSON object")
+    return arguments
+
+
+def shorten(text: str, limit: int) -> str:
+    """Fit text into `limit` characters: 60% head, a note of what is left out, then the tail."""
+    if len(text) <= limit:
+        return text
+    room = max(limit - len(omission(len(text), "characters")), 0)
+    head = room * 6 // 10
+    tail = text[len(text) - (room - head) :]
+    return text[:head] + omission(len(text) - room, "characters") + tail
+
+
+def omission(count: int, unit: str) -> str:
+    """The note that stands where the middle of a long output was."""
+    return f"\n[... {count:,} {unit} left out ...]\n"

@@ -1,0 +1,34 @@
+"""The contract between the loop and a language model."""
+
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any, Protocol
+
+from qi_core._messages import Request
+
+
+class Model(Protocol):
+    """Carries one request to a provider. Retries, deadlines and assembly happen above it."""
+
+    @property
+    def provider(self) -> str:
+        """Who serves the model. A session records the model as `provider/name`."""
+
+    @property
+    def name(self) -> str:
+        """The model's id at that provider."""
+
+    @property
+    def context_window(self) -> int | None:
+        """How many tokens a request may hold, if that was given."""
+
+    def stream(self, request: Request) -> AsyncGenerator[Mapping[str, Any], None]:
+        """Send the request once, and yield chunks in the shape of OpenAI's chat API.
+
+        A whole reply includes a `finish_reason`. Yield `usage` only if the provider counted it.
+        Raise `ModelError` on failure, with no key in the message.
+        """
+
+
+def full_name(model: Model) -> str:
+    """The name under which a session records the model."""
+    return f"{model.provider}/{model.name}"

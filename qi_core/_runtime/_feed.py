@@ -1,0 +1,112 @@
+"""Carrying a run's events to its reader and its observers, in bounded memory."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+
+from qi_core._context import Context
+from qi_core._hooks import Hook
+from qi_core.errors import QiError
+from qi_core.events import Event, Notice, ToolProgress
+
+_BACKLOG = 1024
+"""Past this many unread events, the run waits for whoever lags."""
+
+
+class Channel:
+    """A queue of events. Putting never blocks; a producer that can wait does so with `room`."""
+
+    def __init__(self) -> None:
+        self._events: deque[Event] = deque()
+        self._closed = False
+        self._filled = asyncio.Event()
+        self._emptied = asyncio.Event()
+
+    @property
+    def full(self) -> bool:
+        return len(self._events) >= _BACKLOG
+
+    def put(self, event: Event) -> None:
+        if not self._closed and not (type(event) is ToolProgress and self.full):
+            self._events.append(event)
+            self._filled.set()
+
+    def close(self, *, discard: bool = False) -> None:
+        self._closed = True
+        if discard:
+            self._events.clear()
+        self._filled.set()
+        self._emptied.set()
+
+    async def room(self) -> None:
+        while self.full and not self._closed:
+            self._emptied.clear()
+            await self._emptied.wait()
+
+    async def get(self) -> Event | None:
+        """Return the next event, or None after the last."""
+        while not self._events:
+            if self._closed:
+                return None
+            self._filled.clear()
+            await self._filled.wait()
+        if len(self._events) == 1:
+            self._emptied.set()
+        return self._events.popleft()
+
+
+class Feed:
+    """Where a run's events go. Observers get theirs in a task of their own."""
+
+    def __init__(self, observers: Sequence[Hook]) -> None:
+        self.reader = Channel()
+        self.notices: list[str] = []
+        self._observers = list(observers)
+        self._observed = Channel()
+        self._observing: asyncio.Task[None] | None = None
+
+    def observe(self, ctx: Context) -> None:
+        """Start to call the observers."""
+        if self._observers:
+            self._observing = asyncio.create_task(self._observe(ctx))
+
+    def emit(self, event: Event) -> None:
+        if type(event) is Notice:
+            self.notices.append(event.text)
+        self.reader.put(event)
+        if self._observers:
+            self._observed.put(event)
+
+    @property
+    def full(self) -> bool:
+        return self.reader.full or self._observed.full
+
+    async def room(self) -> None:
+        """Wait until nobody lags."""
+        await self.reader.room()
+        await self._observed.room()
+
+    async def close(self, last: Event, seconds: float) -> None:
+        """Send the last event. The reader gets it once the observers are done, or out of time."""
+        self._observed.put(last)
+        self._observed.close()
+        try:
+            if self._observing:
+                await asyncio.wait_for(self._observing, seconds)
+        except TimeoutError:
+            text = f"qi_event hooks missed events: they were {seconds:g} s behind the turn."
+            self.emit(Notice(session_id=last.session_id, text=text))
+        finally:
+            self.reader.put(last)
+            self.reader.close()
+
+    async def _observe(self, ctx: Context) -> None:
+        failed: set[Hook] = set()
+        while event := await self._observed.get():
+            for hook in self._observers:
+                try:
+                    await hook(event=event, ctx=ctx)
+                except QiError as error:
+                    if hook not in failed:  # once a turn, or the notice would feed itself
+                        failed.add(hook)
+                        ctx.notify(str(error))

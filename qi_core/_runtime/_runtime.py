@@ -1,0 +1,248 @@
+"""The front door: a model, tools and plugins, put together to run turns on any session."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Any, Self, TypedDict, Unpack
+
+import attrs
+
+from qi_core._context import Context
+from qi_core._history import History
+from qi_core._hooks import Hooks
+from qi_core._limits import Limits, Retry
+from qi_core._messages import ThinkingLevel, check_thinking
+from qi_core._model import Model, full_name
+from qi_core._runtime._feed import Feed
+from qi_core._runtime._models import ModelChooser
+from qi_core._runtime._run import Result, Run
+from qi_core._runtime._turn import Agent, Turn
+from qi_core._session import Session
+from qi_core._sessions import Sessions
+from qi_core._store import SessionStore
+from qi_core._tasks import describe, uninterrupted
+from qi_core._tools import Tool, index_tools
+from qi_core._workspace import Workspace
+from qi_core.errors import ConfigError, HookError, InvalidInput, LimitExceeded
+from qi_core.events import TurnStart
+from qi_core.models._litellm import model_from_name
+from qi_core.stores import MemoryStore
+from qi_core.workspaces import LocalWorkspace
+
+
+class _RunOptions(TypedDict, total=False):
+    session: Session | None
+    model: Model | str | None
+    thinking: ThinkingLevel | None
+    workspace: Workspace | None
+    context: Any
+
+
+class Runtime:
+    """Runs turns, on many sessions at once, using nothing but what it is given.
+
+    Args:
+        model: The default: a `Model`, or `provider/name`. A session goes on with the model that
+            it last used, unless this is an object or `restore_model` is false.
+        thinking: The default level, for sessions that have none. None leaves it to the provider.
+        instructions: The end of the system prompt, after the plugins' parts.
+        tools: Tools beside those of the plugins.
+        only_tools, exclude_tools: Keep or drop tools by name, the plugins' too. A name that no
+            tool has is an error.
+        extensions: Plugins: objects or modules with `@hookimpl` functions.
+        store: Where `sessions` keeps them; by default, in memory.
+        cwd, env: The folder and the extra variables of a `LocalWorkspace`.
+        workspace: Where tools act, in place of `cwd` and `env`.
+        tool_history: Whether the model sees the tool calls of earlier turns.
+        resolve_model: Makes a `Model` of a name, or raises `ConfigError` if it has no
+            credentials. It runs in a thread, once for each name. By default, `LiteLLM`.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: Model | str | None = None,
+        thinking: ThinkingLevel | None = None,
+        instructions: str | None = None,
+        tools: Iterable[Tool] = (),
+        only_tools: Iterable[str] | None = None,
+        exclude_tools: Iterable[str] = (),
+        extensions: Iterable[object] = (),
+        store: SessionStore | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        workspace: Workspace | None = None,
+        retry: Retry | None = None,
+        limits: Limits | None = None,
+        tool_history: bool = True,
+        restore_model: bool = True,
+        resolve_model: Callable[[str], Model] | None = None,
+    ) -> None:
+        if workspace is not None and (cwd is not None or env is not None):
+            raise ConfigError("A workspace has its own cwd and env. Give one or the other.")
+        self._workspace = workspace or LocalWorkspace("." if cwd is None else cwd, env=env)
+        self._sessions = Sessions(
+            MemoryStore() if store is None else store, cwd=self._workspace.root
+        )
+        self._models = ModelChooser(model, resolve_model or model_from_name, restore_model)
+        self._thinking = check_thinking(thinking)
+        self._limits = limits or Limits()
+        self._tool_history = tool_history
+        self._only_tools = None if only_tools is None else set(only_tools)
+        self._exclude_tools = set(exclude_tools)
+        self._agent = Agent(
+            tools=index_tools(tools),
+            hooks=Hooks(extensions, seconds=self._limits.hook_seconds),
+            instructions=instructions,
+            retry=retry or Retry(),
+        )
+        self._histories: weakref.WeakKeyDictionary[Session, History] = weakref.WeakKeyDictionary()
+        self._runs: set[Run] = set()
+        self._starting = asyncio.Lock()
+        self._lifespans: AsyncExitStack | None = None
+        self._closed = False
+
+    @property
+    def sessions(self) -> Sessions:
+        """The sessions of this runtime's store. A run also takes a session of any other."""
+        return self._sessions
+
+    async def run(self, prompt: str, **options: Unpack[_RunOptions]) -> Result:
+        """Run a turn to its end. The options are those of `stream`.
+
+        Cancelling the call aborts the turn, and waits until its partial work is stored.
+        """
+        async with self._running(prompt, options, read=False) as run:
+            return await run.result()
+
+    def stream(
+        self, prompt: str, **options: Unpack[_RunOptions]
+    ) -> AbstractAsyncContextManager[Run]:
+        """Start a turn, for use with `async with`. Leaving the block aborts what is left of it.
+
+        Entering returns once the prompt is in the session. It raises what prevents that, such
+        as `SessionBusy`, before any request is paid for.
+
+        Args:
+            session: Where to add the turn; by default, a newly reserved session.
+            model, thinking: For this turn. The session records them, and keeps them.
+            workspace: Where this turn's tools act, in place of the runtime's.
+            context: Anything; tools and hooks get it as `ctx.context`.
+        """
+        return self._running(prompt, options, read=True)
+
+    async def model_for(self, session: Session | None = None) -> Model:
+        """Return the model that a session's next turn would use, or raise `ConfigError`."""
+        model, _ = await self._models.choose(None, session.model if session else None)
+        return model
+
+    async def __aenter__(self) -> Self:
+        await self._start()
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Abort the runs that are left, end the plugins, and close the models made from names."""
+        self._closed = True
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._models.aclose)
+            if self._lifespans:
+                stack.push_async_exit(self._lifespans)
+            if self._runs:
+                await uninterrupted(asyncio.gather(*(run._close() for run in self._runs)))
+
+    async def _start(self) -> None:
+        if self._lifespans is None and not self._closed:
+            async with self._starting:
+                if self._lifespans is None:
+                    self._lifespans = await self._start_plugins()
+        if self._closed:
+            raise ConfigError("This Runtime is closed. Make a new one.")
+
+    async def _start_plugins(self) -> AsyncExitStack:
+        agent = self._agent
+        async with AsyncExitStack() as stack:
+            for hook in agent.hooks["qi_lifespan"]:
+                if lifespan := await hook():
+                    try:
+                        await stack.enter_async_context(lifespan)
+                    except Exception as error:
+                        raise HookError(
+                            f"The hook {hook.name} failed: {describe(error)}"
+                        ) from error
+            provided = [tool for tools in await agent.hooks.collect("qi_tools") for tool in tools]
+            tools = index_tools([*provided, *agent.tools.values()])
+            self._agent = attrs.evolve(agent, tools=self._select(tools))
+            return stack.pop_all()
+
+    def _select(self, tools: Mapping[str, Tool]) -> dict[str, Tool]:
+        wanted = set(tools) if self._only_tools is None else self._only_tools
+        if unknown := (wanted | self._exclude_tools) - tools.keys():
+            choices = ", ".join(tools) or "none"
+            raise ConfigError(f"There is no tool {min(unknown)!r}. The tools are: {choices}.")
+        return {name: tools[name] for name in tools if name in wanted - self._exclude_tools}
+
+    @asynccontextmanager
+    async def _running(
+        self, prompt: str, options: _RunOptions, *, read: bool
+    ) -> AsyncIterator[Run]:
+        self._check(prompt, options)
+        await self._start()
+        session = options.get("session") or self._sessions.reserve(
+            cwd=(options.get("workspace") or self._workspace).root
+        )
+        feed = Feed(self._agent.hooks["qi_event"])
+        if not read:
+            feed.reader.close()
+        run = Run(prompt, session, feed, self._limits, lambda: self._turn(session, feed, options))
+        self._runs.add(run)
+        try:
+            await run._wait_until_begun()
+            yield run
+        finally:
+            try:
+                await run._close()
+            finally:
+                self._runs.discard(run)
+        run._raise_failure()
+
+    def _check(self, prompt: str, options: _RunOptions) -> None:
+        if unknown := options.keys() - _RunOptions.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        if not isinstance(options.get("session"), Session | None):
+            raise InvalidInput("session= takes a Session. Get one with `await sessions.open(id)`.")
+        check_thinking(options.get("thinking"))
+        if not isinstance(prompt, str) or not prompt.strip():
+            raise InvalidInput("The prompt is empty. Give the model some text.")
+        limit = self._limits.prompt_bytes
+        if len(prompt) > limit or len(prompt.encode(errors="replace")) > limit:
+            raise LimitExceeded(
+                f"The prompt is past the limit of {limit:,} bytes (Limits.prompt_bytes). "
+                "Put the text in a file, and name the file."
+            )
+
+    async def _turn(self, session: Session, feed: Feed, options: _RunOptions) -> Turn:
+        """Settle what the turn runs with. This comes after the session has caught up."""
+        model, notice = await self._models.choose(options.get("model"), session.model)
+        ctx = Context(
+            session=session,
+            workspace=options.get("workspace") or self._workspace,
+            context=options.get("context"),
+            model=model,
+            thinking=options.get("thinking") or session.thinking or self._thinking,
+            limits=self._limits,
+            emit=feed.emit,
+        )
+        history = self._histories.get(session)
+        if history is None or history.model != full_name(model):
+            history = History(full_name(model), tool_history=self._tool_history)
+            self._histories[session] = history
+        feed.observe(ctx)
+        feed.emit(TurnStart(session_id=session.id, model=history.model, thinking=ctx.thinking))
+        for text in filter(None, [notice, *session.damage[:10]]):
+            ctx.notify(text)
+        return Turn(self._agent, ctx, history, feed)

@@ -1,0 +1,112 @@
+"""A conversation: a tree of entries, bound to a store."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from qi_core._entries import Entry
+from qi_core._json import as_text
+from qi_core._log import Log
+from qi_core._messages import ThinkingLevel, Usage
+
+
+class Session:
+    """A tree of entries that only grows. Get one from `Sessions`.
+
+    The model sees one branch: the path from the root to `current`. A run adds its entries under
+    `current`, after reading what other processes have added since.
+    """
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def __repr__(self) -> str:
+        return f"<Session {self.id} {self.label!r:.60}>"
+
+    @property
+    def id(self) -> str:
+        return self._log.id
+
+    @property
+    def title(self) -> str:
+        return as_text(self._log.header.get("title"))
+
+    @property
+    def label(self) -> str:
+        """What to show in a list: the title, else the start of the first prompt."""
+        title = self.title.strip()
+        # Early versions of qi gave every session the title "tui".
+        return title if title not in ("", "tui") else self._log.tally.first_prompt
+
+    @property
+    def cwd(self) -> str | None:
+        """The project that the session belongs to. It groups sessions, and grants nothing."""
+        return as_text(self._log.header.get("cwd")) or None
+
+    @property
+    def stored(self) -> bool:
+        """False while the session is reserved, and so not yet in its store."""
+        return self._log.stored
+
+    @property
+    def file(self) -> Path | None:
+        """The session's file, if its store keeps one."""
+        file_of = getattr(self._log.store, "file_of", None)
+        return file_of(self.id) if file_of and self.stored else None
+
+    @property
+    def damage(self) -> Sequence[str]:
+        """One message for each record that the store keeps but cannot read."""
+        return tuple(self._log.damage)
+
+    @property
+    def entries(self) -> Sequence[Entry]:
+        """Every entry of every branch, oldest first. The header is not one."""
+        return tuple(self._log.entries)
+
+    @property
+    def leaf(self) -> str | None:
+        """The id of the newest entry."""
+        return self._log.leaf
+
+    @property
+    def current(self) -> str | None:
+        """The id of the entry that the next one goes under: the leaf, unless `move_to` moved it."""
+        return self._log.current
+
+    @property
+    def branch_points(self) -> int:
+        """How many entries have more than one child. Several roots count as one."""
+        children = Counter(entry.parent_id for entry in self._log.entries)
+        return sum(count > 1 for count in children.values())
+
+    @property
+    def model(self) -> str | None:
+        """The latest model on the current branch, as `provider/name`."""
+        return self._log.tally.model
+
+    @property
+    def thinking(self) -> ThinkingLevel | None:
+        """The latest thinking level on the current branch."""
+        return self._log.tally.thinking
+
+    def branch(self, entry_id: str | None = None) -> Sequence[Entry]:
+        """Return the path from the root to an entry, by default the current one."""
+        return tuple(self._log.branch(entry_id or self.current))
+
+    def children(self, entry_id: str | None = None) -> Sequence[Entry]:
+        """Return the entries directly under one, oldest first. With None, the roots."""
+        if entry_id is not None:
+            self._log.check_entry(entry_id)
+        return tuple(entry for entry in self._log.entries if entry.parent_id == entry_id)
+
+    def move_to(self, entry_id: str | None) -> None:
+        """Make the next prompt start a branch under this entry. With None, from nothing.
+
+        The position is not stored: a session opens at its leaf. Raises `SessionBusy` in a run.
+        """
+        self._log.move_to(entry_id)
+
+    def usage(self) -> Usage:
+        """Return what the current branch has used."""
+        return self._log.tally.usage()

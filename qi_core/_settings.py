@@ -1,0 +1,127 @@
+"""The user's settings.json, models.json and auth.json, in qi's formats."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import pydantic
+from pydantic import NonNegativeInt, PositiveInt
+from pydantic.alias_generators import to_camel
+
+from qi_core._limits import MB
+from qi_core._messages import ThinkingLevel
+from qi_core.errors import ConfigError
+
+T = TypeVar("T")
+
+
+class _Section(pydantic.BaseModel):
+    """Keys that are not declared belong to qi or to a plugin, and are passed over."""
+
+    model_config = pydantic.ConfigDict(alias_generator=to_camel, frozen=True, defer_build=True)
+
+
+class _ContextSettings(_Section):
+    tool_history: bool = True
+
+
+class _ProviderRetry(_Section):
+    timeout_ms: PositiveInt | None = None
+    max_retries: NonNegativeInt | None = None
+
+
+class RetrySettings(_Section):
+    enabled: bool = True
+    max_retries: NonNegativeInt | None = None
+    base_delay_ms: NonNegativeInt | None = None
+    provider: _ProviderRetry = pydantic.Field(default_factory=_ProviderRetry)
+
+
+class Settings(_Section):
+    default_provider: str | None = None
+    default_model: str | None = None
+    default_thinking_level: ThinkingLevel = "medium"
+    default_tools: list[str] | None = None
+    session_dir: str | None = None
+    restore_model: bool = True
+    context: _ContextSettings = pydantic.Field(default_factory=_ContextSettings)
+    retry: RetrySettings = pydantic.Field(default_factory=RetrySettings)
+
+
+class _Endpoint(_Section):
+    """What a provider sets for its models, and a model for itself."""
+
+    api: str | None = None
+    headers: dict[str, str] = pydantic.Field(default_factory=dict, repr=False)
+    compat: dict[str, object] = pydantic.Field(default_factory=dict)
+
+
+class ModelConfig(_Endpoint):
+    id: str
+    reasoning: bool | None = None
+    context_window: PositiveInt | None = None
+    max_tokens: PositiveInt | None = None
+
+
+class ProviderConfig(_Endpoint):
+    base_url: str | None = None
+    api_key: str | None = pydantic.Field(default=None, repr=False)
+    models: list[ModelConfig] = pydantic.Field(default_factory=list)
+
+
+class _ModelsFile(_Section):
+    providers: dict[str, ProviderConfig] = pydantic.Field(default_factory=dict)
+
+
+class _Credential(_Section):
+    key: str | None = pydantic.Field(default=None, repr=False)
+
+
+class UserFiles:
+    """The contents of the agent folder. A file that is not there counts as empty."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        parent = Path(environ.get("QI_CONFIG_DIR") or "~/.qi")
+        self.folder = Path(os.path.expanduser(environ.get("QI_AGENT_HOME") or parent / "agent"))
+        self.settings = _read(self.folder / "settings.json", Settings)
+        self.providers = _read(self.folder / "models.json", _ModelsFile).providers
+        credentials = _read(self.folder / "auth.json", dict[str, _Credential])
+        self.keys = {name: found.key for name, found in credentials.items() if found.key}
+
+    @property
+    def session_folder(self) -> Path:
+        return self.folder / os.path.expanduser(self.settings.session_dir or "sessions")
+
+
+def _read(path: Path, kind: type[T]) -> T:
+    # No error is chained or quotes the file, which may hold keys.
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MB + 1)
+    except FileNotFoundError:
+        data = b""
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(data) > MB:
+        raise ConfigError(f"{path} is past the limit of {MB:,} bytes for settings. Shorten it.")
+    try:
+        text = data.decode("utf-8-sig")
+        value = json.loads(text, object_hook=_without_nulls) if text.strip() else {}
+        return pydantic.TypeAdapter(kind).validate_python(value)
+    except UnicodeDecodeError:
+        problem = "is not UTF-8. Save it as UTF-8"
+    except json.JSONDecodeError as error:
+        problem = f"is not JSON at line {error.lineno}, column {error.colno}: {error.msg}. Fix it"
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        why = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+        problem = f"is wrong at {'.'.join(map(str, first['loc'])) or 'the top'}: {why}"
+    except (RecursionError, ValueError):
+        problem = "nests too deeply, or has too long a number. Simplify it"
+    raise ConfigError(f"{path} {problem}.")
+
+
+def _without_nulls(found: dict[str, object]) -> dict[str, object]:
+    return {key: value for key, value in found.items() if value is not None}

@@ -1,0 +1,206 @@
+"""Tools: what the model is told about one, and how its arguments are checked."""
+
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypedDict, Unpack, overload
+
+import attrs
+
+from qi_core._context import Context
+from qi_core._json import Json
+from qi_core._tasks import call_off_loop
+from qi_core.errors import ConfigError
+
+Function = Callable[..., Any]
+
+
+class Bound(NamedTuple):
+    """Arguments that passed validation."""
+
+    arguments: Json
+    """As JSON, after any coercion, so that a guard judges what the tool will really get."""
+    args: tuple[Any, ...]
+    kwargs: Json
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Tool:
+    """Something that the model can call. `@tool` makes one from a typed function.
+
+    Built directly, `parameters` is a JSON schema of an object, and `function` gets the validated
+    arguments as one dict, then the `Context` if it has an argument named `ctx`.
+
+    The function may be async; a plain one runs in a thread. It returns text, a `ToolResult`, or
+    a value to be sent as JSON. What it raises becomes an error result for the model.
+    """
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    function: Function
+    read_only: bool = False
+    """It changes nothing, so the log need not record that it started."""
+    concurrent: bool = attrs.Factory(lambda self: self.read_only, takes_self=True)
+    """It may overlap with other such calls of the same reply. By default, if it is read-only."""
+    timeout: float | None = None
+    """Seconds; None for `Limits.tool_seconds`."""
+    max_result_chars: int | None = None
+    """None for `Limits.result_chars`."""
+
+    _bind: Callable[[Json], Bound] = attrs.field(init=False, repr=False)
+    _context_argument: str | None = attrs.field(init=False, repr=False)
+    _wire: Json = attrs.field(init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
+            raise ConfigError(
+                f"{self.name!r} cannot name a tool. Use up to 64 letters, digits, '_' and '-'."
+            )
+        parameters = self.parameters
+        bind = parameters.bind if isinstance(parameters, _Signature) else self._schema_binder()
+        wire = {"name": self.name, "description": self.description, "parameters": dict(parameters)}
+        object.__setattr__(self, "_bind", bind)
+        object.__setattr__(self, "_context_argument", _context_argument(self.function))
+        object.__setattr__(self, "_wire", {"type": "function", "function": wire})
+
+    def _schema_binder(self) -> Callable[[Json], Bound]:
+        import jsonschema
+        import referencing
+
+        schema = dict(self.parameters)
+        if schema.get("type") != "object":
+            raise ConfigError(f'The parameters of tool {self.name} need "type": "object".')
+        kind = jsonschema.validators.validator_for(schema)
+        try:
+            kind.check_schema(schema)
+        except jsonschema.SchemaError as error:
+            raise ConfigError(
+                f"The schema of tool {self.name} is invalid at {error.json_path}: {error.message}."
+            ) from None
+        # An empty registry: by default a `$ref` to a URL would be downloaded.
+        validator = kind(schema, registry=referencing.Registry())
+
+        def bind(arguments: Json) -> Bound:
+            if errors := list(validator.iter_errors(arguments)):
+                raise _invalid((error.absolute_path, error.message) for error in errors)
+            return Bound(arguments, (arguments,), {})
+
+        return bind
+
+    async def _call(self, bound: Bound, ctx: Callable[[], Context]) -> Any:
+        extra = {self._context_argument: ctx()} if self._context_argument else {}
+        return await call_off_loop(self.function, *bound.args, **bound.kwargs, **extra)
+
+
+class _Options(TypedDict, total=False):
+    name: str
+    description: str
+    read_only: bool
+    concurrent: bool
+    timeout: float | None
+    max_result_chars: int | None
+
+
+@overload
+def tool(function: Function, /, **options: Unpack[_Options]) -> Tool: ...
+@overload
+def tool(**options: Unpack[_Options]) -> Callable[[Function], Tool]: ...
+def tool(
+    function: Function | None = None, /, **options: Unpack[_Options]
+) -> Tool | Callable[[Function], Tool]:
+    """Make a `Tool` of a function: `@tool`, or `@tool(read_only=True)` with any of its options.
+
+    The signature gives the schema, and the docstring the description. Describe or constrain one
+    argument with `Annotated[int, pydantic.Field(...)]`. An argument that is named `ctx`, or
+    annotated as `Context`, gets the context and is hidden from the model.
+    """
+    if function is None:
+        return lambda function: tool(function, **options)
+    options.setdefault("name", getattr(function, "__name__", ""))
+    options.setdefault("description", inspect.getdoc(function) or "")
+    return Tool(parameters=_Signature(function), function=function, **options)
+
+
+class _Signature(dict[str, Any]):
+    """The JSON schema of a function's arguments, and the validator that it was made from."""
+
+    def __init__(self, function: Function) -> None:
+        import pydantic
+
+        def collect(**kwargs: Any) -> Json:
+            return kwargs
+
+        name = getattr(function, "__name__", repr(function))
+        parameters = dict(inspect.signature(function).parameters)
+        parameters.pop(_context_argument(function) or "", None)
+        if any(
+            p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters.values()
+        ):
+            raise ConfigError(f"Tool {name} must take named arguments: no *args, **kwargs or '/'.")
+        try:
+            hints = typing.get_type_hints(function, include_extras=True)
+            # pydantic validates by calling, so it gets a twin that only hands the values back.
+            collect.__annotations__ = {key: hints.get(key, Any) for key in parameters}
+            collect.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+                [p.replace(kind=p.KEYWORD_ONLY) for p in parameters.values()]
+            )
+            self._adapter = pydantic.TypeAdapter[Json](typing.cast(Any, collect))
+            super().__init__(self._adapter.json_schema(schema_generator=_without_titles()))
+        except (NameError, TypeError, pydantic.PydanticUserError) as error:
+            cause = str(error).splitlines()[0].split(". ")[0]
+            raise ConfigError(
+                f"Tool {name} has an argument with no JSON schema: {cause}. Use types that "
+                "pydantic knows, defined at the top of the module."
+            ) from error
+
+    def bind(self, arguments: Json) -> Bound:
+        import pydantic_core
+
+        try:
+            values = self._adapter.validate_python(arguments)
+        except pydantic_core.ValidationError as error:
+            raise _invalid((found["loc"], found["msg"]) for found in error.errors()) from None
+        given = {key: values.get(key, value) for key, value in arguments.items()}
+        return Bound(pydantic_core.to_jsonable_python(given, fallback=str), (), values)
+
+
+@functools.cache
+def _without_titles() -> Any:
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class WithoutTitles(GenerateJsonSchema):
+        """Titles repeat the names, and cost tokens in every request."""
+
+        def field_title_should_be_set(self, schema: Any) -> bool:
+            return False
+
+    return WithoutTitles
+
+
+def _context_argument(function: Function) -> str | None:
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name == "ctx" or parameter.annotation in (Context, "Context", "qi_core.Context"):
+            return name
+    return None
+
+
+def _invalid(problems: Iterable[tuple[Iterable[object], str]]) -> ValueError:
+    return ValueError(
+        "; ".join(
+            f"{'.'.join(map(str, path)) or 'arguments'}: {why:.300}" for path, why in problems
+        )
+    )
+
+
+def index_tools(tools: Iterable[Tool]) -> dict[str, Tool]:
+    """Return tools by name, or raise ConfigError if one is not a tool or two share a name."""
+    indexed: dict[str, Tool] = {}
+    for item in tools:
+        if not isinstance(item, Tool):
+            raise ConfigError(f"{item!r} is not a Tool. Decorate the function with @tool.")
+        if indexed.setdefault(item.name, item) is not item:
+            raise ConfigError(f"Two tools are named {item.name}. Rename one, or leave it out.")
+    return indexed

@@ -1,0 +1,53 @@
+"""The contract between tools and the machine that they act on."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, Protocol
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class FileInfo:
+    """One item of a folder. A link is reported as a link, never followed."""
+
+    name: str
+    kind: Literal["file", "folder", "link", "other"]
+
+
+class Workspace(Protocol):
+    """Files and processes. Replace it to confine or relocate every tool at once.
+
+    Paths are relative to `root`, or absolute. Each method raises `WorkspaceError`, with a
+    message for the model, if a path leads outside the workspace or the operation fails.
+    """
+
+    @property
+    def root(self) -> str:
+        """The absolute path in which commands start."""
+
+    async def resolve(self, path: str) -> str:
+        """Return the path with links followed, relative to the root, with `/` between parts."""
+
+    async def read(self, path: str, *, limit: int) -> bytes:
+        """Return a regular file's content. A file of more than `limit` bytes is an error."""
+
+    async def write(self, path: str, data: bytes) -> None:
+        """Set a file's content, making folders as needed and keeping its links and mode."""
+
+    async def list(self, path: str) -> Sequence[FileInfo]:
+        """Return a folder's items, sorted by name."""
+
+    async def run(
+        self,
+        command: Sequence[str],
+        *,
+        output: Callable[[bytes], None],
+        env: Mapping[str, str | None] | None = None,
+    ) -> int:
+        """Run a program with no input and no terminal, and return its exit code.
+
+        `output` gets standard output and error as they come. `env` adds variables; None removes
+        one. However the call ends (the program exits, `output` raises, the task is cancelled),
+        the program and the processes that it started end with it. A program that is not
+        installed gives 127, and one killed by a signal 128 plus its number, as in a shell.
+        """

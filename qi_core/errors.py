@@ -1,0 +1,128 @@
+"""Every error that qi_core raises.
+
+QiError
+    ConfigError             a setting, model, tool or plugin is set up wrongly
+    InvalidInput            a prompt, id or argument cannot be used
+        LimitExceeded       ... because it is too large
+    StoreError              a store failed, or refused
+        SessionNotFound
+        AmbiguousSession    a prefix matches several sessions
+        SessionExists
+        SessionBusy         another run holds the session
+        Conflict            someone else appended first
+    ModelError              the provider failed, after any retries
+        AuthenticationFailed
+        ContextOverflow
+        RateLimited
+    HookError               a plugin's hook failed
+    ToolError               a tool reports a failure to the model
+        WorkspaceError      a file or process operation failed
+"""
+
+__all__ = [
+    "AmbiguousSession",
+    "AuthenticationFailed",
+    "ConfigError",
+    "Conflict",
+    "ContextOverflow",
+    "HookError",
+    "InvalidInput",
+    "LimitExceeded",
+    "ModelError",
+    "QiError",
+    "RateLimited",
+    "SessionBusy",
+    "SessionExists",
+    "SessionNotFound",
+    "StoreError",
+    "ToolError",
+    "WorkspaceError",
+]
+
+
+class QiError(Exception):
+    """The base of all errors. Its message names the cause and is fit to show a user."""
+
+    session_id: str | None = None
+    """The stored session whose run this error ended, so that the caller can go on with it."""
+
+
+class ConfigError(QiError):
+    """A setting, model, tool or plugin is set up wrongly."""
+
+
+class InvalidInput(QiError):
+    """A prompt, id or argument cannot be used. Nothing was changed."""
+
+
+class LimitExceeded(InvalidInput):
+    """The input is larger than a limit, which the message names."""
+
+
+class StoreError(QiError):
+    """A store failed or refused. What it had already acknowledged is still there."""
+
+
+class SessionNotFound(StoreError):
+    """The store has no such session."""
+
+
+class AmbiguousSession(StoreError):
+    """A prefix matches several sessions, which the message lists."""
+
+
+class SessionExists(StoreError):
+    """The id is taken. A session is never overwritten."""
+
+
+class SessionBusy(StoreError):
+    """Another run, in this process or another, holds the session's lease."""
+
+
+class Conflict(StoreError):
+    """The session is not at the revision that the writer last saw."""
+
+
+class ModelError(QiError):
+    """A request to a model failed.
+
+    A `Model` sets `retryable` if the same request may succeed later, and `retry_after`
+    (seconds) if the provider said when. `status` is the HTTP status, if there was one.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        retryable: bool = False,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+class AuthenticationFailed(ModelError):
+    """The provider refused the credentials."""
+
+
+class ContextOverflow(ModelError):
+    """The request does not fit the model's context window."""
+
+
+class RateLimited(ModelError):
+    """The provider asks for fewer requests, or the account's quota is spent."""
+
+
+class HookError(QiError):
+    """A hook raised, timed out or returned the wrong thing. The message names it."""
+
+
+class ToolError(QiError):
+    """Raise this in a tool to give the model the message as an error result."""
+
+
+class WorkspaceError(ToolError):
+    """A workspace refused or failed a file or process operation."""

@@ -1,0 +1,143 @@
+"""What a run reports as it goes.
+
+A turn opens with `TurnStart` and closes with `TurnEnd` or `TurnFailed`. Between them, each step
+is its deltas, a `StepEnd`, and then its tools. Later releases may add events and fields, so pass
+over what you do not know.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import attrs
+
+from qi_core._json import dump_line
+from qi_core._messages import Status, ThinkingLevel, ToolResult, Usage
+
+__all__ = [
+    "Event",
+    "Notice",
+    "Retrying",
+    "StepEnd",
+    "TextDelta",
+    "ThinkingDelta",
+    "ToolEnd",
+    "ToolProgress",
+    "ToolStart",
+    "TurnEnd",
+    "TurnFailed",
+    "TurnStart",
+]
+
+
+@attrs.frozen(kw_only=True)
+class Event:
+    """The base of all events."""
+
+    kind: ClassVar[str]
+    session_id: str
+
+    def to_json(self) -> str:
+        """Return one line of JSON: an object with `kind` and this event's fields."""
+        return dump_line({"kind": self.kind, **attrs.asdict(self)})[:-1].decode()
+
+
+@attrs.frozen(kw_only=True)
+class TurnStart(Event):
+    """The turn has begun, with this model and thinking level."""
+
+    kind = "turn_start"
+    model: str
+    thinking: ThinkingLevel | None
+
+
+@attrs.frozen(kw_only=True)
+class TextDelta(Event):
+    """The next piece of what the model says."""
+
+    kind = "text_delta"
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class ThinkingDelta(Event):
+    """The next piece of the model's reasoning."""
+
+    kind = "thinking_delta"
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class Retrying(Event):
+    """The request failed and is sent again in `delay` seconds. Discard this step's deltas."""
+
+    kind = "retrying"
+    attempt: int
+    delay: float
+    reason: str
+
+
+@attrs.frozen(kw_only=True)
+class StepEnd(Event):
+    """The model's reply is whole and stored. `usage` is that of this step alone."""
+
+    kind = "step_end"
+    text: str
+    finish_reason: str | None
+    usage: Usage
+
+
+@attrs.frozen(kw_only=True)
+class ToolStart(Event):
+    """The gate takes up a call. A `ToolEnd` follows, also if the call is refused."""
+
+    kind = "tool_start"
+    call_id: str
+    name: str
+    arguments: Mapping[str, Any]
+
+
+@attrs.frozen(kw_only=True)
+class ToolProgress(Event):
+    """A running tool reports. These are not stored, and are dropped while a reader lags."""
+
+    kind = "tool_progress"
+    call_id: str
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class ToolEnd(Event):
+    """A call has its result, as the model will see it."""
+
+    kind = "tool_end"
+    call_id: str
+    name: str
+    result: ToolResult
+    duration_ms: int
+
+
+@attrs.frozen(kw_only=True)
+class Notice(Event):
+    """Something that a person should know, and that does not stop the run."""
+
+    kind = "notice"
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class TurnEnd(Event):
+    """The turn is over and stored, and the session is free. `usage` is that of the turn."""
+
+    kind = "turn_end"
+    status: Status
+    text: str
+    usage: Usage
+
+
+@attrs.frozen(kw_only=True)
+class TurnFailed(Event):
+    """The turn failed. The error, whose class is named in `error`, is raised next."""
+
+    kind = "turn_failed"
+    error: str
+    message: str

@@ -1,0 +1,122 @@
+"""Searching with nothing but the workspace's file operations."""
+
+import asyncio
+import posixpath
+import threading
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from qi_core import Context, ToolError, Workspace
+from qi_core.errors import WorkspaceError
+from qi_core.extensions._coding._files import text_lines
+from qi_core.extensions._coding._ripgrep import Show
+
+if TYPE_CHECKING:
+    import pathspec
+
+_Rules = Sequence[tuple[str, "pathspec.GitIgnoreSpec"]]
+"""The .gitignore files that apply, nearest first, each with the prefix of its folder."""
+
+_IGNORE_BYTES = 1_000_000
+_LINE_SECONDS = 2
+
+
+async def kind_of(workspace: Workspace, path: str) -> str:
+    """Say whether a resolved path is a "file" or a "folder", or raise ToolError."""
+    if path == ".":
+        return "folder"
+    folder, name = posixpath.split(path)
+    for item in await workspace.list(folder or "."):
+        if item.name == name and item.kind in ("file", "folder"):
+            return item.kind
+    raise ToolError(f"{path}: No such file or folder.")
+
+
+async def files(workspace: Workspace, folder: str) -> AsyncIterator[str]:
+    """Yield the files under a folder that are not ignored, by their paths from the root."""
+    rules: _Rules = ()
+    prefix = ""
+    for part in [] if folder == "." else folder.split("/"):
+        rules = await _with_rules(workspace, prefix, rules)
+        prefix += f"{part}/"
+    async for file in _descend(workspace, prefix, rules):
+        yield file
+
+
+async def _descend(workspace: Workspace, prefix: str, rules: _Rules) -> AsyncIterator[str]:
+    try:
+        items = await workspace.list(f"./{prefix}")
+    except WorkspaceError:
+        return
+    if any(item.name == ".gitignore" for item in items):
+        rules = await _with_rules(workspace, prefix, rules)
+    for item in items:
+        path = prefix + item.name + "/" * (item.kind == "folder")
+        if item.name == ".git" or _ignored(path, rules):
+            continue
+        if item.kind == "file":
+            yield path
+        elif item.kind == "folder":
+            async for file in _descend(workspace, path, rules):
+                yield file
+
+
+async def _with_rules(workspace: Workspace, prefix: str, rules: _Rules) -> _Rules:
+    import pathspec
+
+    try:
+        data = await workspace.read(f"./{prefix}.gitignore", limit=_IGNORE_BYTES)
+    except WorkspaceError:
+        return rules
+    spec = pathspec.GitIgnoreSpec.from_lines([])
+    for line in text_lines(data):
+        with suppress(ValueError):  # git passes over a bad pattern too
+            spec += pathspec.GitIgnoreSpec.from_lines([line])
+    return [(prefix, pathspec.GitIgnoreSpec(spec.patterns)), *rules]
+
+
+def _ignored(path: str, rules: _Rules) -> bool:
+    verdicts = (spec.check_file(path.removeprefix(prefix)).include for prefix, spec in rules)
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+async def grep(
+    ctx: Context, target: str, pattern: str, ignore_case: bool, context: int, show: Show
+) -> None:
+    """Call `show` for each line found, in the order of the paths."""
+    # Unlike `re`, it takes a deadline and lets go of the GIL, so the event loop keeps running.
+    import regex
+
+    try:
+        compiled = await asyncio.to_thread(regex.compile, pattern, regex.I if ignore_case else 0)
+    except (regex.error, RecursionError) as error:
+        raise ToolError(f"The pattern is not valid: {error}") from None
+    over = threading.Event()
+
+    def search(file: str, data: bytes) -> None:
+        lines = text_lines(data)
+        found = set()
+        for index, line in enumerate(lines):
+            if over.is_set():
+                return
+            if compiled.search(line, concurrent=True, timeout=_LINE_SECONDS):
+                found.add(index)
+        near = {index + step for index in found for step in range(-context, context + 1)}
+        for index in sorted(near):
+            if 0 <= index < len(lines):
+                show(file, index + 1, lines[index], index in found)
+
+    async def visit(file: str) -> None:
+        data = await ctx.workspace.read(f"./{file}", limit=ctx.limits.file_bytes)
+        if b"\0" not in data:
+            await asyncio.to_thread(search, file, data)
+
+    try:
+        if await kind_of(ctx.workspace, target) == "file":
+            return await visit(target)
+        async for file in files(ctx.workspace, target):
+            with suppress(WorkspaceError):
+                await visit(file)
+    finally:
+        over.set()

@@ -1,0 +1,43 @@
+"""What is known of providers and models, read from litellm's tables without importing it."""
+
+import functools
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+
+from qi_core._json import Json, as_object, loads
+from qi_core.errors import ConfigError
+
+_REGULAR = (
+    "openai anthropic deepseek gemini openrouter groq mistral xai dashscope moonshot minimax "
+    "siliconflow hunyuan mimo qianfan"
+)
+
+KEY_VARIABLES: Mapping[str, str] = {
+    **{name: f"{name.upper()}_API_KEY" for name in _REGULAR.split()},
+    "google": "GEMINI_API_KEY",
+    "zhipu": "ZHIPUAI_API_KEY",
+    "stepfun": "STEP_API_KEY",
+    "volcengine": "ARK_API_KEY",
+}
+"""The variable in which each provider's key is usually kept."""
+
+
+def _table(name: str) -> Json:
+    spec = importlib.util.find_spec("litellm")
+    if spec is None or spec.origin is None:
+        raise ConfigError("litellm is not installed. Install qi_core again, with its dependencies.")
+    return as_object(loads(Path(spec.origin).with_name(name).read_bytes()))
+
+
+@functools.cache
+def litellm_providers() -> frozenset[str]:
+    """Return the providers that litellm can reach."""
+    return frozenset(_table("provider_endpoints_support_backup.json")["providers"])
+
+
+@functools.lru_cache(maxsize=256)
+def model_facts(provider: str, name: str) -> Mapping[str, object]:
+    """Return litellm's row for a model, or an empty one. This blocks: the table is 5 MB."""
+    table = _table("model_prices_and_context_window_backup.json")
+    return as_object(table.get(f"{provider}/{name}") or table.get(name))

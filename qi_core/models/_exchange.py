@@ -1,0 +1,122 @@
+"""One request to a model, to its end: the only place with retries and deadlines."""
+
+import asyncio
+import math
+import random
+from collections.abc import Awaitable
+from contextlib import aclosing
+from typing import Protocol
+
+from qi_core._json import clean
+from qi_core._limits import Retry
+from qi_core._messages import Reply, Request
+from qi_core._model import Model, full_name
+from qi_core._tasks import describe
+from qi_core.errors import ModelError, QiError
+from qi_core.models._assembler import Assembler
+
+
+class Listener(Protocol):
+    """Hears a reply as it comes."""
+
+    def output(self, thinking: str, text: str) -> Awaitable[None] | None:
+        """The model has sent something. Return an awaitable to hold the stream until it is done."""
+
+    def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
+        """What came so far is void."""
+
+
+class Exchange:
+    """Asks one model, one request at a time."""
+
+    def __init__(self, model: Model, retry: Retry, listener: Listener) -> None:
+        self._model = model
+        self._retry = retry
+        self._listener = listener
+        self._assembler = Assembler()
+        self._heard = 0.0
+        self._watchdog: asyncio.TimerHandle | None = None
+
+    def partial(self) -> Reply:
+        """Return what has come of a request that failed or was cancelled, without its calls."""
+        self._assembler.finish_reason = None
+        return self._assembler.reply()
+
+    async def complete(self, request: Request) -> Reply:
+        """Return a reply that has a finish reason, or raise the last try's ModelError."""
+        attempt = 0
+        while True:
+            try:
+                await self._try(request)
+            except ModelError as error:
+                attempt += 1
+                delay = self._delay(attempt, error)
+                self._assembler = Assembler()
+                self._listener.retrying(attempt, delay, error)
+                await asyncio.sleep(delay)
+            else:
+                reply, self._assembler = self._assembler.reply(), Assembler()
+                return reply
+
+    def _delay(self, attempt: int, error: ModelError) -> float:
+        """Return how long to wait before the next try, or raise the error if there is none."""
+        retry = self._retry
+        if not error.retryable:
+            raise error
+        if attempt > retry.max_retries:
+            error.args = (f"{error} Check the endpoint, or try again later.",)
+            raise error
+        if error.retry_after is None:
+            backoff: float = min(retry.base_delay * 2 ** min(attempt - 1, 30), retry.max_delay)
+            return backoff * random.uniform(0.75, 1)
+        if error.retry_after > retry.max_delay:
+            error.args = (f"{error} It asks for a wait of {error.retry_after:.0f} s; try then.",)
+            raise error
+        return error.retry_after
+
+    async def _try(self, request: Request) -> None:
+        name = full_name(self._model)
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._heard = asyncio.get_running_loop().time()
+                self._watch(deadline)
+                await self._read(request)
+        except ModelError:
+            # With the finish reason in, only the usage can be missing: no cause to pay again.
+            if not self._assembler.finish_reason:
+                raise
+        except QiError:
+            raise
+        except Exception as error:
+            if not deadline.expired():
+                raise ModelError(f"{name} failed: {describe(error)}") from error
+            if not self._assembler.finish_reason:
+                silence = f"{name} sent nothing for {self._retry.idle_timeout:g} s."
+                raise ModelError(silence, retryable=True) from None
+        finally:
+            if self._watchdog:
+                self._watchdog.cancel()
+        if self._assembler.finish_reason in (None, "error", "insufficient_system_resource"):
+            raise ModelError(f"{name} broke off before the end of its reply.", retryable=True)
+
+    async def _read(self, request: Request) -> None:
+        assembler, clock = self._assembler, asyncio.get_running_loop().time
+        async with aclosing(self._model.stream(request)) as chunks:
+            async for chunk in chunks:
+                thinking, text = assembler.add(chunk)
+                if text or assembler.has_output:
+                    pause = self._listener.output(clean(thinking), clean(text))
+                    if pause is not None:
+                        self._heard = math.inf  # our own wait is not the model's silence
+                        await pause
+                self._heard = clock()
+
+    def _watch(self, deadline: asyncio.Timeout) -> None:
+        # Moving a timer for each chunk would cost more than the chunk. This one looks back.
+        loop = asyncio.get_running_loop()
+        now = loop.time()
+        due = min(self._heard, now) + self._retry.idle_timeout
+        if due <= now:
+            deadline.reschedule(now)
+        else:
+            self._watchdog = loop.call_at(due, self._watch, deadline)

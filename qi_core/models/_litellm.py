@@ -1,0 +1,145 @@
+"""The transport through litellm, for every provider that it knows. Its types stop here."""
+
+import asyncio
+import functools
+import os
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import Any
+
+from qi_core._json import Json, as_object, dumps, loads
+from qi_core._messages import Request
+from qi_core._tasks import call_off_loop
+from qi_core.errors import ConfigError, ModelError
+from qi_core.models._body import BodyBuilder, Dialect, choose_dialect
+from qi_core.models._catalog import KEY_VARIABLES, litellm_providers
+from qi_core.models._failures import check_key, failure
+
+_SWITCHES = {
+    "LITELLM_MODE": "PRODUCTION",  # or importing it loads a .env file into the host's variables
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # or it downloads its tables
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+}
+
+
+@functools.cache
+def _import_litellm() -> Any:
+    for name, value in _SWITCHES.items():
+        os.environ.setdefault(name, value)
+    import litellm
+
+    litellm.suppress_debug_info = True  # or a failure prints a banner on standard output
+    return litellm
+
+
+class LiteLLM:
+    """A model that litellm reaches, named as it is there: `anthropic/claude-sonnet-4-5`.
+
+    `options`, such as `api_key`, `api_base` or `max_tokens`, go to `litellm.acompletion`. The
+    other arguments are those of `ChatCompletions`. litellm is imported at the first request,
+    which takes seconds.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        context_window: int | None = None,
+        provider: str | None = None,
+        reasoning: bool | None = None,
+        dialect: Dialect | None = None,
+        **options: Any,
+    ) -> None:
+        route, self.name = split_name(name)
+        self.provider = provider or route
+        self.context_window = context_window
+        self._litellm: Any = None
+        check_key(options.get("api_key"), f"the settings of {self.provider}")
+        self._body = BodyBuilder(
+            provider=route,
+            name=self.name,
+            reasoning=reasoning,
+            dialect=choose_dialect(dialect, name, options.get("api_base"), options.get("base_url")),
+            options={"model": name, "max_retries": 0, **options},
+        )
+
+    def __repr__(self) -> str:
+        return f"<LiteLLM {self.provider}/{self.name}>"
+
+    async def stream(self, request: Request) -> AsyncGenerator[Json, None]:
+        if self._litellm is None:
+            self._litellm = await call_off_loop(_import_litellm)
+        body = await self._arguments(request)
+        stream = None
+        try:
+            stream = await self._litellm.acompletion(**body)
+            async for chunk in stream:
+                data: Json = chunk.model_dump(exclude_none=True, warnings=False)
+                # litellm fills in an estimate, and only its list of raw chunks tells.
+                if "usage" in data and not any(getattr(c, "usage", None) for c in stream.chunks):
+                    del data["usage"]
+                yield data
+        except Exception as error:
+            # Not chained: litellm's errors carry the request, and with it the key.
+            raise self._failure(error) from None
+        finally:
+            if stream is not None:
+                with suppress(Exception):
+                    async with asyncio.timeout(5):
+                        await stream.aclose()
+
+    async def _arguments(self, request: Request) -> Json:
+        body = await self._body.build(request)
+        # litellm changes these in place, and later requests share them.
+        for key in body.keys() & {"messages", "tools"}:
+            body[key] = loads(dumps(body[key]))
+        if self._body.dialect == "deepseek" and "thinking" in body:
+            # In extra_body they pass as they are, where litellm would refuse or translate them.
+            raw = {key: body.pop(key) for key in ("thinking", "reasoning_effort") if key in body}
+            body["extra_body"] = {**raw, **body.get("extra_body", {})}
+        elif "reasoning_effort" in body and self._body.reasoning:
+            # The host says that the model reasons, whether or not litellm has heard of it.
+            body.setdefault("allowed_openai_params", ["reasoning_effort"])
+        return body
+
+    def _failure(self, error: Exception) -> ModelError:
+        broke_off = type(error).__name__ in ("MidStreamFallbackError", "APIConnectionError")
+        status = None if broke_off else getattr(error, "status_code", None)
+        options = self._body.options
+        secrets = [
+            *(value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN"))),
+            *(value for name, value in options.items() if name.endswith(("_key", "_token"))),
+            *as_object(options.get("extra_headers")).values(),
+        ]
+        return failure(
+            f"{self.provider}/{self.name}",
+            status if isinstance(status, int) else None,
+            str(error).partition("Traceback (most recent call last)")[0],
+            secrets=[secret for secret in secrets if isinstance(secret, str)],
+            headers=getattr(error, "litellm_response_headers", None),
+        )
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """Return the provider and the model of `provider/model`, or raise ConfigError."""
+    provider, _, model = name.partition("/")
+    if not provider or not model:
+        raise ConfigError(
+            f"The model {name!r} names no provider. Write provider/model, "
+            "such as anthropic/claude-sonnet-4-5."
+        )
+    return provider, model
+
+
+def model_from_name(name: str) -> LiteLLM:
+    """Return the model for a `provider/model` string, or raise ConfigError if it cannot work."""
+    provider, _ = split_name(name)
+    if provider not in litellm_providers():
+        raise ConfigError(
+            f"litellm knows no provider {provider!r}. Check the spelling, or pass a "
+            "ChatCompletions model with its base URL."
+        )
+    variable = KEY_VARIABLES.get(provider)
+    if variable and not check_key(os.environ.get(variable), variable):
+        raise ConfigError(f"{name} needs a key. Set {variable}, or pass LiteLLM(..., api_key=...).")
+    return LiteLLM(name)

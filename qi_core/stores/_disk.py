@@ -1,0 +1,104 @@
+"""Private files, atomic replacement and locks between processes."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from qi_core.errors import StoreError
+
+LOCK_SECONDS = 30
+
+
+def make_folder(folder: Path) -> None:
+    """Make a folder and its missing parents, for this user alone."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Make a file's content, or the names in a folder, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace(
+    path: Path, parts: Iterable[bytes], *, mtime_ns: int | None = None, durable: bool = True
+) -> None:
+    """Give a path new content. A reader, or a crash, finds all of the old or all of the new."""
+    make_folder(path.parent)
+    scratch = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    try:
+        with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.writelines(parts)
+        if mtime_ns is not None:
+            os.utime(scratch, ns=(mtime_ns, mtime_ns))
+        if durable:
+            sync(scratch)
+        os.replace(scratch, path)
+    except BaseException:
+        scratch.unlink(missing_ok=True)
+        raise
+    if durable:
+        sync(path.parent)
+
+
+class Lock:
+    """An exclusive lock on a file, which the system frees when its holder dies."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor = -1
+
+    def try_acquire(self) -> bool:
+        from filelock import lock_descriptor
+
+        while True:
+            try:
+                descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+            except FileNotFoundError:
+                make_folder(self._path.parent)
+                continue
+            try:
+                if not lock_descriptor(descriptor, blocking=False):
+                    return False
+                # The holder before may have removed the file, and a lock on that excludes no one.
+                if os.fstat(descriptor).st_nlink:
+                    self._descriptor, descriptor = descriptor, -1
+                    return True
+            finally:
+                if descriptor != -1:
+                    os.close(descriptor)
+
+    def release(self) -> None:
+        from filelock import unlock_descriptor
+
+        try:
+            # Closing is not enough while a forked child has a copy of the descriptor.
+            unlock_descriptor(self._descriptor)
+        finally:
+            os.close(self._descriptor)
+
+    def remove(self) -> None:
+        """Remove the file of a lock that is held."""
+        with suppress(OSError):
+            self._path.unlink()
+
+    def __enter__(self) -> "Lock":
+        deadline = time.monotonic() + LOCK_SECONDS
+        while not self.try_acquire():
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    f"{self._path} has been locked for {LOCK_SECONDS} s. "
+                    "Resume or end the process that holds it."
+                )
+            time.sleep(0.002)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.release()

@@ -1,0 +1,114 @@
+"""Sessions that last as long as the process."""
+
+import hashlib
+import threading
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+import attrs
+
+from qi_core._json import dumps, loads
+from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header, paginate
+from qi_core.stores import _refusals
+
+
+@attrs.define
+class _Record:
+    # Held as bytes, so that no caller shares an object with the store.
+    header: bytes
+    entries: list[bytes]
+    summary: bytes
+    updated: datetime
+
+
+class MemoryStore:
+    """A `SessionStore` in memory. It writes nothing to disk."""
+
+    def __init__(self) -> None:
+        self._records: dict[str, _Record] = {}
+        self._blobs: dict[str, dict[str, bytes]] = {}
+        self._leased: set[str] = set()
+        self._lock = threading.Lock()
+
+    def _record(self, id: str) -> _Record:
+        if check_id(id) not in self._records:
+            raise _refusals.not_found(id)
+        return self._records[id]
+
+    async def create(
+        self,
+        header: Mapping[str, Any],
+        entries: Sequence[Mapping[str, Any]],
+        *,
+        summary: Mapping[str, Any],
+    ) -> None:
+        id = check_id(header["id"])
+        record = _Record(dumps(header), [*map(dumps, entries)], dumps(summary), datetime.now(UTC))
+        if self._records.setdefault(id, record) is not record:
+            raise _refusals.exists(id)
+
+    async def append(
+        self,
+        id: str,
+        entries: Sequence[Mapping[str, Any]],
+        *,
+        expect: int,
+        summary: Mapping[str, Any],
+    ) -> None:
+        with self._lock:
+            record = self._record(id)
+            if len(record.entries) != expect:
+                raise _refusals.conflict(id, len(record.entries), expect)
+            record.entries += [*map(dumps, entries)]
+            record.summary, record.updated = dumps(summary), datetime.now(UTC)
+
+    async def read(self, id: str, *, after: int = 0) -> Snapshot:
+        with self._lock:
+            record = self._record(id)
+            entries = [*map(loads, record.entries[after:])]
+            return Snapshot(
+                header=loads(record.header), entries=entries, revision=len(record.entries)
+            )
+
+    async def update(
+        self, id: str, changes: Mapping[str, Any], *, only_if: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        with self._lock:
+            record = self._record(id)
+            header = merge_header(loads(record.header), changes, only_if)
+            record.header = dumps(header)
+            return header
+
+    async def list(self, query: Query) -> Page:
+        listings = [
+            Listing(header=loads(r.header), summary=loads(r.summary), updated=r.updated)
+            for r in tuple(self._records.values())
+        ]
+        return paginate(listings, query)
+
+    async def delete(self, id: str) -> None:
+        with self._lock:
+            self._record(id)
+            del self._records[id]
+            self._blobs.pop(id, None)
+
+    @asynccontextmanager
+    async def lease(self, id: str) -> AsyncIterator[None]:
+        with self._lock:
+            if check_id(id) in self._leased:
+                raise _refusals.busy(id)
+            self._leased.add(id)
+        try:
+            yield
+        finally:
+            self._leased.remove(id)
+
+    async def put_blob(self, id: str, data: bytes) -> str:
+        digest = hashlib.sha256(data).hexdigest()
+        self._blobs.setdefault(check_id(id), {})[digest] = data
+        return digest
+
+    async def get_blob(self, id: str, digest: str) -> bytes | None:
+        return self._blobs.get(check_id(id), {}).get(digest)

@@ -1,0 +1,166 @@
+"""One session file in qi's format: reading it as people leave it, and changing it safely.
+
+Everything here blocks, and the writers expect the caller to hold the session's write lock.
+"""
+
+import codecs
+import os
+import re
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+import attrs
+
+from qi_core._entries import link_all, linked_data
+from qi_core._json import Json, dump_line, loads
+from qi_core._store import SESSION_ID
+from qi_core.errors import StoreError
+from qi_core.stores import _disk
+
+_NAME = re.compile(rf"\d{{8}}T\d{{6}}_({SESSION_ID.pattern})\.jsonl")
+
+Stamp = tuple[int, int, int]
+
+
+def file_name(id: str) -> str:
+    return f"{datetime.now():%Y%m%dT%H%M%S}_{id}.jsonl"
+
+
+def id_in_name(name: str) -> str | None:
+    match = _NAME.fullmatch(name)
+    return match[1] if match else None
+
+
+def stamp(status: os.stat_result) -> Stamp:
+    """What changes whenever anyone changes the file."""
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@attrs.define
+class State:
+    """What is known of a file for as long as its stamp holds: enough to append without reading."""
+
+    path: Path
+    stamp: Stamp
+    header: bytes
+    revision: int
+    damage: tuple[str, ...] = ()
+    ends_line: bool = True
+    outdated: bool = False
+    """The file is version 1 or has lost its header, so the first write must rewrite it."""
+
+    def holds(self) -> bool:
+        try:
+            return stamp(os.stat(self.path)) == self.stamp
+        except FileNotFoundError:
+            return False
+
+
+def _records(path: Path, size: int, limit: int) -> Iterator[tuple[bytes, Json | str | None]]:
+    """Yield each line with its object, the reason why it has none, or None if it is blank."""
+    with open(path, "rb") as file:
+        for line in file:
+            # What another process has appended since the stamp was taken is not ours to count.
+            line = line[:size]
+            if not line:
+                return
+            size -= len(line)
+            yield line, _parse(line.removeprefix(codecs.BOM_UTF8), limit)
+
+
+def _parse(line: bytes, limit: int) -> Json | str | None:
+    if len(line) > limit:
+        return f"is longer than the limit of {limit:,} bytes (max_line_bytes)"
+    if not line or line.isspace():
+        return None
+    try:
+        value = loads(line)
+    except ValueError:
+        return "is not JSON"
+    return value if isinstance(value, dict) else "is not a JSON object"
+
+
+def scan(path: Path, limit: int, *, header_only: bool = False) -> tuple[State, list[Json]]:
+    """Read a file. Lines that cannot be read are reported, and never stop the rest."""
+    status = os.stat(path)
+    header: Json | None = None
+    entries: list[Json] = []
+    damage: list[str] = []
+    line = b"\n"
+    for number, (line, record) in enumerate(_records(path, status.st_size, limit), 1):  # noqa: B007
+        if isinstance(record, str):
+            damage.append(f"Line {number} of {path.name} {record}; it is kept, and skipped.")
+        elif record is not None:
+            if header is None and not entries and record.get("type") == "session":
+                header = record
+            else:
+                entries.append(record)
+            if header_only:
+                break
+    outdated = header is None or header.get("version", 1) == 1
+    if header is None:
+        damage.insert(0, f"{path.name} has lost its header, and with it the title.")
+    state = State(
+        path,
+        stamp(status),
+        dump_line(_identify(path, header)),
+        len(entries),
+        tuple(damage),
+        ends_line=line.endswith(b"\n"),
+        outdated=outdated,
+    )
+    return state, entries
+
+
+def _identify(path: Path, header: Json | None) -> Json:
+    """Return the header to use. The id in a file's name wins, so that a copy is its own session."""
+    id = id_in_name(path.name) or (header or {}).get("id")
+    # pi's files open with the same kind of line, and appending to one would spoil it.
+    foreign = header is not None and "timestamp" in header and "created_at" not in header
+    if foreign or not isinstance(id, str) or not SESSION_ID.fullmatch(id):
+        raise StoreError(f"{path} is not a qi session: it does not start with qi's header.")
+    return {"type": "session", "title": "", **(header or {}), "version": 2, "id": id}
+
+
+def rewrite(state: State, header: Json, limit: int) -> None:
+    """Replace the header. Every other line stays as it is, but version 1 entries gain ids."""
+    records = list(_records(state.path, state.stamp[1], limit))
+    objects = [index for index, (_, record) in enumerate(records) if isinstance(record, dict)]
+    lines = [line.removeprefix(codecs.BOM_UTF8) for line, _ in records]
+    if len(objects) > state.revision:
+        lines[objects.pop(0)] = b""
+    if state.outdated:
+        entries = [record for i in objects if isinstance(record := records[i][1], dict)]
+        for index, entry in zip(objects, link_all(entries).values(), strict=True):
+            if "id" not in entry or "parentId" not in entry:
+                lines[index] = dump_line(linked_data(entry))
+    real = Path(os.path.realpath(state.path))
+    _disk.replace(real, [dump_line(header), *lines], mtime_ns=state.stamp[2])
+
+
+def append(state: State, lines: bytes, count: int) -> None:
+    """Add whole lines, or on failure nothing. A torn last line is closed first, and kept."""
+    descriptor = os.open(state.path, os.O_WRONLY | os.O_APPEND)
+    try:
+        rest = lines if state.ends_line else b"\n" + lines
+        try:
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+        except OSError:
+            os.ftruncate(descriptor, state.stamp[1])
+            raise
+        status = os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+    # qi takes no lock. If it wrote at the same moment, the old stamp forces a new scan.
+    if status.st_size == state.stamp[1] + len(lines) + (not state.ends_line):
+        state.stamp, state.revision, state.ends_line = stamp(status), state.revision + count, True
+
+
+def touch(state: State) -> None:
+    """Set the file's time from the precise clock: the kernel's own is too coarse to sort by."""
+    now = time.time_ns()
+    os.utime(state.path, ns=(now, now))
+    state.stamp = (*state.stamp[:2], os.stat(state.path).st_mtime_ns)

@@ -1,0 +1,89 @@
+"""Running a program so that nothing of it outlives the call."""
+
+import asyncio
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, cast
+
+from qi_core._tasks import uninterrupted
+
+_TERM_SECONDS = 1
+"""How long a program has to clean up before it is killed."""
+_DRAIN_SECONDS = 1
+"""How long to read on, if a process that left the group keeps the pipe open."""
+
+
+class _Child(asyncio.SubprocessProtocol):
+    def __init__(self, output: Callable[[bytes], None]) -> None:
+        loop = asyncio.get_running_loop()
+        self._output = output
+        self._transport: asyncio.SubprocessTransport | None = None
+        self.exited: asyncio.Future[Any] = loop.create_future()
+        self.drained: asyncio.Future[Any] = loop.create_future()
+        self.refused: asyncio.Future[Any] = loop.create_future()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.SubprocessTransport, transport)
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if not self.refused.done():
+            try:
+                self._output(data)
+            except Exception as error:
+                self.refused.set_result(error)
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        self.drained.set_result(None)
+
+    def process_exited(self) -> None:
+        assert self._transport is not None
+        self.exited.set_result(self._transport.get_returncode() or 0)
+
+    async def start(self, command: Sequence[str], cwd: str, env: Mapping[str, str]) -> None:
+        await asyncio.get_running_loop().subprocess_exec(
+            lambda: self,
+            *command,
+            cwd=cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # its own group to signal, and no terminal to prompt on
+        )
+
+    async def end(self) -> None:
+        if self._transport is None:
+            return
+        group = self._transport.get_pid()
+        try:
+            if not self.exited.done():
+                _signal(group, signal.SIGTERM)
+                await asyncio.wait([self.exited], timeout=_TERM_SECONDS)
+        finally:
+            _signal(group, signal.SIGKILL)
+        await asyncio.wait([self.exited, self.drained], timeout=_DRAIN_SECONDS)
+        self._transport.close()
+
+
+def _signal(group: int, number: signal.Signals) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)
+
+
+async def run_process(
+    command: Sequence[str], *, cwd: str, env: Mapping[str, str], output: Callable[[bytes], None]
+) -> int:
+    """Do what `Workspace.run` promises, with this exact environment."""
+    child = _Child(output)
+    try:
+        await uninterrupted(child.start(command, cwd, env))
+        await asyncio.wait([child.exited, child.refused], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await uninterrupted(child.end())
+    if child.refused.done():
+        raise child.refused.result()
+    code: int = child.exited.result()
+    return code if code >= 0 else 128 - code
