@@ -1,0 +1,3 @@
+from qi_cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,113 @@
+"""`qi -p`: one prompt in, one turn, one answer out."""
+
+import asyncio
+import os
+import select
+import signal
+import sys
+from argparse import Namespace
+from contextlib import suppress
+
+from qi_cli import _output
+from qi_core import Limits, QiError, Runtime, Session, SessionStore, load_runtime
+from qi_core.errors import ConfigError, InvalidInput, LimitExceeded, SessionNotFound
+from qi_core.stores import JsonlStore, MemoryStore
+
+_PATIENCE_SECONDS = 3
+
+
+def run(arguments: Namespace) -> int:
+    """Run the turn, and return the exit code."""
+    try:
+        return asyncio.run(_turn(arguments, _runtime(arguments), _prompt(arguments)))
+    except QiError as error:
+        _output.say(str(error))
+        return 2 if isinstance(error, ConfigError | InvalidInput) else 1
+
+
+def _runtime(arguments: Namespace) -> Runtime:
+    store: SessionStore | None = None
+    if arguments.no_session:
+        store = MemoryStore()
+    elif arguments.session_dir:
+        store = JsonlStore(arguments.session_dir)
+    return load_runtime(
+        model=arguments.model,
+        provider=arguments.provider,
+        api_key=arguments.api_key,
+        store=store,
+        system_prompt=arguments.system_prompt,
+        instructions="\n\n".join(arguments.append_system_prompt or ()),
+        builtin_tools=not arguments.no_builtin_tools,
+        only_tools=() if arguments.no_tools else arguments.tools,
+        exclude_tools=arguments.exclude_tools or (),
+    )
+
+
+def _prompt(arguments: Namespace) -> str:
+    """Return the words of the command line, and then what was piped in."""
+    parts = [" ".join(arguments.prompt)]
+    if sys.stdin and not sys.stdin.isatty():
+        if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
+            _output.say("Waiting for standard input. If there is none, add < /dev/null.")
+        limit = Limits().prompt_bytes
+        data = sys.stdin.buffer.read(limit + 1)
+        if len(data) > limit:
+            raise LimitExceeded(
+                f"The piped input is past the limit of {limit:,} bytes. Name the file instead."
+            )
+        parts.append(data.decode("utf-8-sig", "replace").replace("\r\n", "\n").strip("\n"))
+    prompt = "\n\n".join(part for part in parts if part.strip())
+    if not prompt:
+        raise InvalidInput("There is no prompt. Give one as an argument, or pipe it in.")
+    return prompt
+
+
+async def _turn(arguments: Namespace, runtime: Runtime, prompt: str) -> int:
+    draw = [_output.as_json if arguments.mode == "json" else _output.as_text]
+    if arguments.verbose:
+        draw.append(_output.as_trace)
+    signals: list[int] = []
+    async with runtime:
+        session = await _session(arguments, runtime)
+        async with runtime.stream(prompt, session=session, thinking=arguments.thinking) as turn:
+
+            def interrupt(number: signal.Signals) -> None:
+                signals.append(number)
+                signal.signal(number, signal.SIG_DFL)  # a second one does not wait
+                turn.abort()
+
+            for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
+            async for event in turn:
+                for show in draw:
+                    show(event)
+            result = await turn.result()
+    return 128 + signals[0] if signals else int(result.status != "completed")
+
+
+async def _session(arguments: Namespace, runtime: Runtime) -> Session:
+    sessions, session = runtime.sessions, None
+    wanted = arguments.fork if arguments.session is None else arguments.session
+    if wanted is not None:
+        is_path = os.path.isfile(wanted) or os.sep in wanted
+        session = await (sessions.open_file if is_path else sessions.resolve)(wanted)
+    elif arguments.latest:
+        session = await sessions.latest(cwd=".")
+        if session is None:
+            _output.say("This folder has no session to continue, so a new one starts.")
+    elif arguments.session_id is not None:
+        with suppress(SessionNotFound):
+            session = await sessions.open(arguments.session_id)
+
+    await runtime.model_for(session)  # a turn that cannot start must leave no session behind
+    if session and arguments.fork:
+        return await sessions.fork(session, id=arguments.session_id, title=arguments.name, cwd=".")
+    if session is None:
+        if arguments.latest or arguments.session_id or arguments.name:
+            return await sessions.new(id=arguments.session_id, title=arguments.name or "")
+        return sessions.reserve()
+    if arguments.name is not None:
+        await sessions.rename(session, arguments.name)
+    return session

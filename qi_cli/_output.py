@@ -1,0 +1,60 @@
+"""What a headless run writes: the answer or the events to stdout, and the rest to stderr."""
+
+import json
+import os
+import re
+import sys
+from typing import TextIO
+
+from qi_core import events
+
+_CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+
+
+def _inert(text: str) -> str:
+    """Spell out the characters that a terminal would obey."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def _write(stream: TextIO, text: str) -> None:
+    try:
+        stream.buffer.write(text.encode(errors="replace"))
+        stream.buffer.flush()
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. The turn still finishes, and is stored.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def say(text: str) -> None:
+    """Tell the user something, in one line on standard error."""
+    _write(sys.stderr, f"qi: {_inert(' '.join(text.split()))}\n")
+
+
+def as_json(event: events.Event) -> None:
+    # Progress is a command's raw output, which is unbounded and may hold keys.
+    if not isinstance(event, events.ToolProgress):
+        _write(sys.stdout, event.to_json() + "\n")
+
+
+def as_text(event: events.Event) -> None:
+    match event:
+        case events.Notice():
+            say(event.text)
+        case events.Retrying():
+            say(f"{event.reason} Trying again in {event.delay:.0f} s.")
+        case events.TurnEnd(text=text) if text:
+            shown = _inert(text) if sys.stdout.isatty() else text
+            _write(sys.stdout, shown.removesuffix("\n") + "\n")
+
+
+def as_trace(event: events.Event) -> None:
+    match event:
+        case events.TurnStart():
+            say(f"session {event.session_id}, model {event.model}")
+        case events.ToolStart():
+            say(f"{event.name} {json.dumps(event.arguments, ensure_ascii=False):.200}")
+        case events.ToolEnd(result=result):
+            outcome = f"failed: {result.text:.200}" if result.error else "done"
+            say(f"{event.name} ({event.duration_ms} ms) {outcome}")
+        case events.TurnEnd(usage=usage):
+            say(f"{event.status}; steps: {usage.steps}; tokens: {usage.total_tokens:,}")
