@@ -62,7 +62,7 @@ def failure(
     """Classify a failure. With no status, the connection or the stream broke."""
     said = " ".join(redact(text, secrets).split())[:600].rstrip(".")
     cause = f"{model} answered {status}: {said}." if status else f"{model} failed: {said}."
-    if status in (401, 403):
+    if status in (401, 403) or "API key not valid" in text:  # Gemini says so with a 400
         return AuthenticationFailed(f"{cause} Check the API key.", status=status)
     wait = _retry_after({name.lower(): value for name, value in (headers or {}).items()})
     # Gemini words its limit for each minute as a spent quota, but adds when to come back.

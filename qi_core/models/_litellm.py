@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import re
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Any
@@ -104,7 +105,10 @@ class LiteLLM:
 
     def _failure(self, error: Exception) -> ModelError:
         broke_off = type(error).__name__ in ("MidStreamFallbackError", "APIConnectionError")
-        status = None if broke_off else getattr(error, "status_code", None)
+        status = getattr(error, "status_code", None)
+        if broke_off and status != 429:  # Gemini's rate limit comes dressed as a broken stream
+            status = None
+        said = str(getattr(error, "original_exception", None) or error)
         options = self._body.options
         secrets = [
             *(value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN"))),
@@ -114,7 +118,7 @@ class LiteLLM:
         return failure(
             f"{self.provider}/{self.name}",
             status if isinstance(status, int) else None,
-            str(error).partition("Traceback (most recent call last)")[0],
+            re.sub(r"^(litellm\.\w+: )+|Traceback \(most recent.*", "", said, flags=re.DOTALL),
             secrets=[secret for secret in secrets if isinstance(secret, str)],
             headers=getattr(error, "litellm_response_headers", None),
         )

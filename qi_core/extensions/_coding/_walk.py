@@ -40,6 +40,8 @@ async def files(workspace: Workspace, folder: str) -> AsyncIterator[str]:
     for part in [] if folder == "." else folder.split("/"):
         rules = await _with_rules(workspace, prefix, rules)
         prefix += f"{part}/"
+    if _ignored(prefix, rules):
+        rules = ()  # a folder that is asked for by name is searched all the same
     async for file in _descend(workspace, prefix, rules):
         yield file
 

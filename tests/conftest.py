@@ -1,0 +1,91 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from provider import Provider
+
+from qi_core.stores import JsonlStore, MemoryStore
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """An empty agent folder, and none of the developer's keys, endpoints or proxies."""
+    for name in list(os.environ):
+        ours = name.startswith(("QI_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "DEEPSEEK_"))
+        if ours or name.upper().endswith(("_API_KEY", "_PROXY")):
+            monkeypatch.delenv(name)
+    folder = tmp_path_factory.mktemp("agent")
+    monkeypatch.setenv("QI_AGENT_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture
+def configure(home):
+    """Write files of the agent folder: `configure(settings={...}, models={...})`."""
+
+    def write(**files):
+        for name, value in files.items():
+            (home / f"{name}.json").write_text(json.dumps(value))
+
+    return write
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "project").mkdir()
+    return tmp_path / "project"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Where a test's session files go."""
+    return tmp_path / "sessions"
+
+
+@pytest.fixture(params=["memory", "jsonl"])
+def store(request, folder):
+    return MemoryStore() if request.param == "memory" else JsonlStore(folder)
+
+
+@pytest.fixture
+def provider():
+    server = Provider()
+    yield server
+    server.close()
+
+
+@pytest.fixture(scope="session")
+async def closes_litellm():
+    """litellm keeps its connections for good. This gives them one loop, and ends them with it."""
+    yield
+    if litellm := sys.modules.get("litellm"):
+        for client in litellm.in_memory_llm_clients_cache.cache_dict.values():
+            await client.close()
+
+
+@pytest.fixture
+def endpoint(provider, monkeypatch):
+    """The provider, named by the variables that `qi` and `load_runtime` read."""
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
+    monkeypatch.setenv("OPENAI_MODEL", "small")
+    return provider
+
+
+@pytest.fixture
+def qi(project):
+    """Run the command in the project. Its output comes back as bytes."""
+
+    def run(*arguments, input=b"", cwd=project):
+        command = [sys.executable, "-m", "qi_cli", *map(str, arguments)]
+        done = subprocess.run(command, cwd=cwd, input=input, capture_output=True)
+        assert b"Traceback" not in done.stderr, done.stderr.decode()
+        return done
+
+    return run

@@ -1,0 +1,141 @@
+"""A loopback server that plays a provider from a script, and the streams of three protocols."""
+
+import json
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+HANG = object()
+"""In a response: send only comments from here on."""
+DROP = object()
+"""In a response: close the socket."""
+
+
+@dataclass
+class Response:
+    parts: list
+    status: int = 200
+    headers: dict = field(default_factory=lambda: {"Content-Type": "text/event-stream"})
+
+
+@dataclass
+class Received:
+    path: str
+    headers: object
+    body: dict
+    port: int
+
+
+class Provider:
+    def __init__(self):
+        self.script, self.requests = [], []
+        self.closing, self.hung_up = threading.Event(), threading.Event()
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.provider = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
+
+    def will(self, *responses):
+        self.script += responses
+
+    @property
+    def last(self):
+        return self.requests[-1]
+
+    def close(self):
+        self.closing.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        try:
+            super().handle()
+        except OSError:
+            self.server.provider.hung_up.set()
+
+    def do_POST(self):
+        provider = self.server.provider
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        provider.requests.append(Received(self.path, self.headers, body, self.client_address[1]))
+        response = provider.script.pop(0) if provider.script else refusal(418, "No more script.")
+        self.send_response(response.status)
+        for name, value in {**response.headers, "Transfer-Encoding": "chunked"}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        for part in response.parts:
+            while part is HANG and not provider.closing.wait(0.02):
+                self._send(b": still here\n\n")
+            if part in (HANG, DROP):
+                self.close_connection = True
+                return
+            self._send(part if isinstance(part, bytes) else sse(part))
+        self._send(b"")
+
+    def _send(self, data):
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+    def log_message(self, *_):
+        pass
+
+
+def sse(data):
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {json.dumps(data)}\n\n".encode()
+
+
+def refusal(status, message, **headers):
+    body = json.dumps({"error": {"message": message, "type": "error"}}).encode()
+    named = {name.replace("_", "-"): value for name, value in headers.items()}
+    return Response([body], status, {"Content-Type": "application/json", **named})
+
+
+def chunk(finish=None, **delta):
+    choice = {"index": 0, "delta": delta, "finish_reason": finish}
+    return {"id": "c", "object": "chat.completion.chunk", "model": "m", "choices": [choice]}
+
+
+def piece(name=None, arguments="", **more):
+    """A chunk with one piece of a tool call."""
+    function = {"arguments": arguments, **({"name": name} if name else {})}
+    return chunk(tool_calls=[{"type": "function", "function": function, **more}])
+
+
+def openai(*chunks, finish="stop", usage=None):
+    counted = [{**chunk(), "choices": [], "usage": usage}] if usage else []
+    return Response([*chunks, chunk(finish), *counted, b"data: [DONE]\n\n"])
+
+
+def says(text, **options):
+    return openai(chunk(content=text), **options)
+
+
+def calls(name, /, **arguments):
+    return openai(piece(name, json.dumps(arguments), index=0, id="call_1"), finish="tool_calls")
+
+
+def anthropic(*blocks, stop="end_turn"):
+    """Each block is its opening, and then its deltas."""
+    usage = {"input_tokens": 100, "cache_read_input_tokens": 40, "cache_creation_input_tokens": 10}
+    message = {"id": "m", "type": "message", "role": "assistant", "content": [], "model": "m"}
+    parts = [{"type": "message_start", "message": {**message, "usage": usage}}]
+    for index, (opening, *deltas) in enumerate(blocks):
+        parts.append({"type": "content_block_start", "index": index, "content_block": opening})
+        parts += [{"type": "content_block_delta", "index": index, "delta": d} for d in deltas]
+        parts.append({"type": "content_block_stop", "index": index})
+    ending = {"delta": {"stop_reason": stop}, "usage": {"output_tokens": 7}}
+    return Response([*parts, {"type": "message_delta", **ending}, {"type": "message_stop"}])
+
+
+def anthropic_text(text):
+    return [{"type": "text", "text": ""}, {"type": "text_delta", "text": text}]
+
+
+def gemini(*parts):
+    candidate = {"content": {"role": "model", "parts": list(parts)}, "finishReason": "STOP"}
+    usage = {"promptTokenCount": 20, "candidatesTokenCount": 5, "totalTokenCount": 25}
+    return Response([{"candidates": [candidate], "usageMetadata": usage}])

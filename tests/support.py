@@ -1,0 +1,95 @@
+"""Helpers that several test files share."""
+
+import asyncio
+import json
+import re
+import time
+from pathlib import Path
+
+from qi_core import Runtime
+from qi_core.extensions import coding
+from qi_core.testing import Call, Reply, ScriptedModel
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+
+
+async def events_of(runtime, prompt="go", **options):
+    async with runtime.stream(prompt, **options) as run:
+        return [event async for event in run]
+
+
+async def tool_entries(*calls, **runtime_options):
+    """Have the model make these calls in one reply, and return the entries of their results."""
+    model = ScriptedModel(Reply(calls=calls), "done")
+    async with Runtime(model=model, **runtime_options) as runtime:
+        result = await runtime.run("go")
+    assert_valid(model.requests[-1].messages)
+    seen = [m["content"] for m in model.requests[-1].messages if m["role"] == "tool"]
+    [step] = [e for e in result.session.entries if e.get("custom_type") == "assistant_narration"]
+    by_call = {e["qi_core"]["call_id"]: e for e in result.session.entries if e.type == "tool"}
+    ordered = [by_call[call["id"]] for call in step["qi_core"]["calls"]]
+    return [{**entry, "seen": text} for entry, text in zip(ordered, seen, strict=True)]
+
+
+async def use(project, name, limits=None, **arguments):
+    """Call one coding tool. In the entry that comes back, `seen` is what the model got."""
+    options = {"cwd": project, "extensions": [coding()], "limits": limits}
+    [entry] = await tool_entries(Call(name, arguments), **options)
+    return entry
+
+
+async def next_messages(session, prompt="go on", **runtime_options):
+    """Run one more turn, check that its request is valid, and return the request's messages."""
+    model = ScriptedModel("fine")
+    async with Runtime(model=model, **runtime_options) as runtime:
+        await runtime.run(prompt, session=session)
+    assert_valid(model.requests[0].messages)
+    return model.requests[0].messages
+
+
+def assert_valid(messages):
+    """Check what providers check."""
+    json.dumps(messages, ensure_ascii=False, allow_nan=False).encode()
+    spoken = [message for message in messages if message["role"] != "system"]
+    assert spoken[0]["role"] == "user"
+    waiting, used = [], set()
+    for message in spoken:
+        if message["role"] == "tool":
+            assert message["tool_call_id"] == waiting.pop(0)
+        else:
+            assert not waiting
+        for call in message.get("tool_calls", ()):
+            assert call["id"] not in used
+            assert re.fullmatch(r"[\w-]{1,64}", call["function"]["name"])
+            assert isinstance(json.loads(call["function"]["arguments"]), dict)
+            used.add(call["id"])
+            waiting.append(call["id"])
+        if message.get("content") is None:
+            assert message["tool_calls"]
+        else:
+            assert message["content"].strip()
+    assert not waiting
+
+
+def contents(messages):
+    return [message["content"] for message in messages if message["role"] != "system"]
+
+
+def said(session):
+    return [entry["content"] for entry in session.branch() if entry.type == "message"]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+async def until(condition):
+    await asyncio.to_thread(wait_until, condition)
+
+
+async def never(*_):
+    await asyncio.Event().wait()

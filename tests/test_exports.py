@@ -1,0 +1,56 @@
+"""Every public name is a promise, so a change to these lists must be deliberate."""
+
+import importlib
+import pkgutil
+import subprocess
+import sys
+from types import ModuleType
+
+import pytest
+
+import qi_core
+
+EXPORTS = {
+    "qi_core": """Context Deny Entry Limits QiError Request Result Retry Run Runtime Session
+        SessionStore Sessions Stop TextDelta ThinkingLevel Tool ToolCall ToolError ToolResult
+        Usage Workspace hookimpl load_runtime tool""",
+    "qi_core.errors": """AmbiguousSession AuthenticationFailed ConfigError Conflict ContextOverflow
+        HookError InvalidInput LimitExceeded ModelError QiError RateLimited SessionBusy
+        SessionExists SessionNotFound StoreError ToolError WorkspaceError""",
+    "qi_core.events": """Event Notice Retrying StepEnd TextDelta ThinkingDelta ToolEnd ToolProgress
+        ToolStart TurnEnd TurnFailed TurnStart""",
+    "qi_core.extensions": "coding",
+    "qi_core.models": "ChatCompletions LiteLLM Model",
+    "qi_core.stores": "JsonlStore Listing MemoryStore Page Query Snapshot",
+    "qi_core.testing": "Call Reply ScriptedModel",
+    "qi_core.workspaces": "FileInfo LocalWorkspace",
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_exports_are_pinned(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == sorted(EXPORTS[name].split())
+    assert set(module.__all__) <= vars(module).keys()
+
+
+def test_every_other_module_and_root_name_is_private():
+    modules = (found.name for found in pkgutil.walk_packages(qi_core.__path__, "qi_core."))
+    assert {name for name in modules if "._" not in name} == EXPORTS.keys() - {"qi_core"}
+    names = {k for k, v in vars(qi_core).items() if k[0] != "_" and not isinstance(v, ModuleType)}
+    assert names == set(qi_core.__all__)
+
+
+def test_importing_loads_nothing_heavy_and_leaves_the_process_alone():
+    program = """
+import logging, os, signal, sys, threading
+def state():
+    return (dict(os.environ), signal.getsignal(signal.SIGINT), threading.active_count(),
+            list(logging.root.handlers))
+before = state()
+import qi_core, qi_core.models, qi_core.stores, qi_core.testing
+qi_core.Runtime(model=qi_core.models.LiteLLM("anthropic/claude-sonnet-4-5"))
+assert state() == before
+print(sorted({"litellm", "aiohttp", "pydantic", "jsonschema"} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

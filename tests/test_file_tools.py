@@ -1,0 +1,161 @@
+"""`coding()`, and its tools read, ls, write and edit."""
+
+import os
+import random
+import stat
+
+import pytest
+from support import tool_entries, use
+
+from qi_core import Limits, Runtime
+from qi_core.errors import ConfigError
+from qi_core.extensions import coding
+from qi_core.testing import Call, ScriptedModel
+
+
+async def test_coding_brings_a_prompt_and_tools_with_the_argument_names_of_qi(project):
+    model = ScriptedModel("hi")
+    await Runtime(model=model, cwd=project, extensions=[coding()]).run("hi")
+    [request] = model.requests
+    assert request.messages[0]["content"].endswith(f"Working directory: {project}")
+    functions = [offered["function"] for offered in request.tools]
+    assert {f["name"]: " ".join(sorted(f["parameters"]["properties"])) for f in functions} == {
+        "read": "end_line path start_line",
+        "ls": "path",
+        "find": "path pattern",
+        "grep": "context ignore_case max_count path pattern",
+        "write": "content path",
+        "edit": "new_text old_text path",
+        "bash": "command timeout",
+    }
+    with pytest.raises(ConfigError, match="'cat' is not a coding tool"):
+        coding(tools=["cat"])
+
+
+@pytest.mark.parametrize("data", [b"a\nb\x0c\nc\n", b"\xef\xbb\xbfa\r\nb\x0c\r\nc"])
+async def test_read_whole_or_some_lines(project, data):
+    (project / "f").write_bytes(data)
+    assert (await use(project, "read", path="f"))["seen"] == "a\nb\x0c\nc"
+    part = await use(project, "read", path="f", start_line=2, end_line=2)
+    assert part["seen"] == "b\x0c\n\n[Lines 2-2 of 3. Go on with start_line=3.]"
+
+
+async def test_read_stops_at_a_whole_line_and_says_where_to_go_on(project):
+    (project / "f").write_text("".join(f"line {n}\n" for n in range(1, 20_001)))
+    *lines, _, footer = (await use(project, "read", path="f"))["seen"].split("\n")
+    assert lines == [f"line {n}" for n in range(1, len(lines) + 1)]
+    assert footer.endswith(f"of 20000. Go on with start_line={len(lines) + 1}.]")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ({"path": "missing"}, "No such file"),
+        ({"path": "."}, "is a folder"),
+        ({"path": "pipe"}, "is a pipe"),
+        ({"path": "binary"}, "is binary"),
+        ({"path": "big"}, "past the limit of 100"),
+        ({"path": "a\0b"}, "not a valid path"),
+        ({"path": "text", "start_line": 9}, "has 2 lines"),
+        ({"path": "text", "start_line": 2, "end_line": 1}, "before start_line"),
+    ],
+)
+async def test_read_explains_what_it_cannot_do(project, arguments, says):
+    os.mkfifo(project / "pipe")
+    for name, data in {"binary": b"\0", "big": b"x" * 101, "text": b"a\nb\n"}.items():
+        (project / name).write_bytes(data)
+    entry = await use(project, "read", limits=Limits(file_bytes=100), **arguments)
+    assert (entry["error"], says in entry["seen"]) == ("tool_error", True)
+
+
+async def test_write_makes_folders_and_replaces_and_ls_marks_kinds(project):
+    for content in ("a long first version", "é\r\n"):
+        await use(project, "write", path="a/b/c.txt", content=content)
+        assert (project / "a/b/c.txt").read_bytes() == content.encode()
+    (project / "link").symlink_to("a")
+    (project / ".hidden").touch()
+    assert (await use(project, "ls"))["seen"] == ".hidden\na/\nlink@"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (b"0\none\ntwo\n3\n", b"0\n1\n2\n2b\n3\n"),
+        (b"0\r\none\r\ntwo\r\n3\r\n", b"0\r\n1\r\n2\r\n2b\r\n3\r\n"),
+        (b"0\none\r\ntwo\r\n3\n4\r", b"0\n1\r\n2\r\n2b\r\n3\n4\r"),
+        (b"\xef\xbb\xbfone\r\ntwo", b"\xef\xbb\xbf1\r\n2\r\n2b"),
+        (b"caf\xe9 one\ntwo \xff\n", b"caf\xe9 1\n2\n2b \xff\n"),
+    ],
+    ids=["lf", "crlf", "mixed", "bom", "not-utf8"],
+)
+async def test_edit_keeps_endings_and_every_byte_outside_the_span(project, before, after):
+    (project / "f").write_bytes(before)
+    await use(project, "edit", path="f", old_text="one\ntwo", new_text="1\n2\n2b")
+    assert (project / "f").read_bytes() == after
+
+
+async def test_edit_of_random_spans_in_files_with_mixed_endings(project):
+    rng = random.Random(1)
+    for _ in range(40):
+        units = [u for n in range(12) for u in (f"<{n}>", rng.choice(["\n", "\r\n", " "]))]
+        start = rng.randrange(len(units) - 2)
+        end = rng.randrange(start + 2, len(units) + 1)
+        head, span, tail = map("".join, (units[:start], units[start:end], units[end:]))
+        (project / "f").write_bytes((head + span + tail).encode())
+        old = span.replace("\r\n", "\n")
+        await use(project, "edit", path="f", old_text=old, new_text=old.replace("<", "\\1"))
+        assert (project / "f").read_bytes() == (head + span.replace("<", "\\1") + tail).encode()
+
+
+@pytest.mark.parametrize(
+    ("old", "says"),
+    [("zzz", "is not in f"), ("b", "lines 2 and 3"), ("aa", "more than one"), ("", "old_text")],
+)
+async def test_edit_needs_exactly_one_match(project, old, says):
+    (project / "f").write_text("aaa\nb\nb\n")
+    entry = await use(project, "edit", path="f", old_text=old, new_text="new")
+    assert says in entry["seen"]
+    assert (project / "f").read_text() == "aaa\nb\nb\n"
+
+
+@pytest.mark.parametrize("path", ["script", "soft", "hard"])
+async def test_edit_through_a_link_or_of_an_executable(project, path):
+    script = project / "script"
+    script.write_text("echo old\n")
+    script.chmod(0o751)
+    (project / "soft").symlink_to("script")
+    (project / "hard").hardlink_to(script)
+    await use(project, "edit", path=path, old_text="old", new_text="newer")
+    assert {file.read_text() for file in project.iterdir()} == {"echo newer\n"}
+    assert ((project / "soft").is_symlink(), stat.S_IMODE(script.stat().st_mode)) == (True, 0o751)
+
+
+async def test_two_edits_of_one_file_in_one_reply(project):
+    (project / "f").write_text("a")
+    edits = [Call("edit", {"path": "f", "old_text": a, "new_text": b}) for a, b in ["ab", "bc"]]
+    await tool_entries(*edits, cwd=project, extensions=[coding()])
+    assert (project / "f").read_text() == "c"
+
+
+@pytest.mark.parametrize(
+    "way", ["../project-next/secret", "{outside}/secret", "out/secret", "leak"]
+)
+async def test_file_tools_stay_inside_the_workspace(project, way):
+    outside = project.with_name("project-next")
+    outside.mkdir()
+    (outside / "secret").write_text("hunter2")
+    (project / "out").symlink_to(outside)
+    (project / "leak").symlink_to(outside / "secret")
+    path = {"path": way.format(outside=outside)}
+    entries = await tool_entries(
+        Call("read", path),
+        Call("ls", path),
+        Call("find", {**path, "pattern": "*"}),
+        Call("grep", {**path, "pattern": "."}),
+        Call("write", {**path, "content": "x"}),
+        Call("edit", {**path, "old_text": "2", "new_text": "3"}),
+        cwd=project,
+        extensions=[coding()],
+    )
+    assert ["outside the workspace" in entry["seen"] for entry in entries] == [True] * 6
+    assert (outside / "secret").read_text() == "hunter2"

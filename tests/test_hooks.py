@@ -1,0 +1,182 @@
+"""Plugins: what each hook can do, and what happens when one fails."""
+
+import time
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import attrs
+import pytest
+from support import contents, events_of, never, next_messages, said, tool_entries
+
+from qi_core import Deny, Limits, Runtime, Stop, ToolResult, hookimpl, tool
+from qi_core.errors import ConfigError, HookError
+from qi_core.testing import Call, Reply, ScriptedModel
+
+
+def plugin(name="Plugin", **hooks):
+    """Make a plugin of plain functions."""
+    methods = {hook: staticmethod(hookimpl(function)) for hook, function in hooks.items()}
+    return type(name, (), methods)()
+
+
+@tool
+def pay(amount: int):
+    return f"paid {amount}"
+
+
+PAY = Call("pay", {"amount": 5})
+
+
+async def test_providers_and_the_lifespan():
+    log = []
+
+    @asynccontextmanager
+    async def connection():
+        log.append("open")
+        yield
+        log.append("close")
+
+    first = plugin(
+        qi_lifespan=lambda: connection(),
+        qi_tools=lambda: log.append("tools") or [pay],
+        qi_instructions=lambda: "First.",
+    )
+    model = ScriptedModel("a1", "a2")
+    extensions = [first, plugin(qi_instructions=lambda ctx: f"For {ctx.context}.")]
+    async with Runtime(model=model, instructions="Last.", extensions=extensions) as runtime:
+        await runtime.run("q1", context="Acme")
+        await runtime.run("q2")
+    assert log == ["open", "tools", "close"]
+    assert model.requests[0].messages[0]["content"] == "First.\n\nFor Acme.\n\nLast."
+    assert model.requests[0].tools[0]["function"]["name"] == "pay"
+
+
+async def test_plain_and_async_transforms_chain_in_order():
+    async def second(prompt):
+        return prompt + " b"
+
+    extensions = [plugin(qi_input=f) for f in (lambda prompt: prompt + " a", lambda: None, second)]
+    result = await Runtime(model=ScriptedModel("ok"), extensions=extensions).run("q")
+    assert said(result.session) == ["q a b", "ok"]
+
+
+async def test_refused_input_is_not_stored():
+    runtime = Runtime(model=ScriptedModel(), extensions=[plugin(qi_input=lambda: Stop("No."))])
+    result = await runtime.run("q")
+    assert (result.status, result.notices, result.session.entries) == ("blocked", ("No.",), ())
+
+
+async def test_request_hook_changes_the_wire_and_not_the_log():
+    def remind(request):
+        return attrs.evolve(request, messages=[*request.messages, {"role": "user", "content": "!"}])
+
+    model = ScriptedModel(PAY, "ok")
+    await Runtime(model=model, tools=[pay], extensions=[plugin(qi_request=remind)]).run("q")
+    assert contents(model.requests[1].messages) == ["q", None, "paid 5", "!"]
+
+
+async def test_tool_that_a_hook_does_not_offer_is_refused():
+    [entry] = await tool_entries(PAY, tools=[pay], extensions=[plugin(qi_offer_tools=lambda: ())])
+    assert entry["error"] == "unknown_tool"
+
+
+async def test_guard_sees_the_final_validated_arguments():
+    seen = []
+    hooks = plugin(
+        qi_check_tool=lambda call: seen.append(call.arguments),
+        qi_tool_arguments=lambda call: {"amount": f"{call.arguments['amount']}00"},
+        qi_tool_result=lambda result: ToolResult(result.text.upper()),
+    )
+    [entry] = await tool_entries(PAY, tools=[pay], extensions=[hooks])
+    assert (seen, entry["args"], entry["seen"]) == ([{"amount": 500}], {"amount": 500}, "PAID 500")
+
+
+async def test_one_denial_beats_any_allowance():
+    guards = [
+        plugin(qi_check_tool=f) for f in (lambda: None, lambda: Deny("Too much."), lambda: None)
+    ]
+    [entry] = await tool_entries(PAY, tools=[pay], extensions=guards)
+    assert (entry["error"], entry["seen"]) == ("denied", "Denied: Too much.")
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [lambda: 1 / 0, lambda: never(), lambda: time.sleep(1), lambda: False],
+    ids=["raises", "async-hangs", "plain-blocks", "answers-false"],
+)
+async def test_guard_raises_or_times_out(guard):
+    options = {"extensions": [plugin(qi_check_tool=guard)], "limits": Limits(hook_seconds=0.05)}
+    [entry] = await tool_entries(PAY, tools=[pay], **options)
+    assert entry["error"] == "denied"
+
+
+async def test_guard_stops_the_turn_and_no_later_call_runs():
+    guard = plugin(
+        qi_check_tool=lambda call: Stop("Fraud.") if call.arguments["amount"] > 5 else None
+    )
+    model = ScriptedModel(Reply(calls=[PAY, Call("pay", {"amount": 6}), PAY]))
+    result = await Runtime(model=model, tools=[pay], extensions=[guard]).run("q")
+    assert (result.status, result.notices) == ("blocked", ("Fraud.",))
+    stopped = "Not run, and the turn was stopped: Fraud."
+    assert contents(await next_messages(result.session))[2:5] == ["paid 5", stopped, stopped]
+
+
+async def test_turn_end_hook_makes_the_model_go_on():
+    nag = plugin(qi_turn_end=lambda text: None if "tested" in text else "Run the tests.")
+    result = await Runtime(model=ScriptedModel("done", "tested"), extensions=[nag]).run("q")
+    assert (result.text, said(result.session)) == (
+        "tested",
+        ["q", "done", "Run the tests.", "tested"],
+    )
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "qi_tools",
+        "qi_lifespan",
+        "qi_instructions",
+        "qi_context",
+        "qi_input",
+        "qi_offer_tools",
+        "qi_request",
+        "qi_tool_arguments",
+        "qi_tool_result",
+        "qi_turn_end",
+    ],
+)
+@pytest.mark.parametrize("wrong", [lambda: 1 / 0, lambda: 42], ids=["raises", "wrong-type"])
+async def test_failing_hook_stops_the_run_with_its_name(hook, wrong):
+    extensions = [plugin("Faulty", **{hook: lambda: wrong()})]
+    runtime = Runtime(model=ScriptedModel(PAY, "ok"), tools=[pay], extensions=extensions)
+    session = await runtime.sessions.new()
+    with pytest.raises(HookError, match=f"Faulty.{hook}"):
+        await runtime.run("q", session=session)
+    assert contents(await next_messages(session))[-1] == "go on"
+
+
+async def test_observer_sees_every_event_and_its_failure_is_one_notice():
+    seen = []
+    extensions = [
+        plugin("Faulty", qi_event=lambda: 1 / 0),
+        plugin(qi_event=lambda event: seen.append(event)),
+    ]
+    events = await events_of(Runtime(model=ScriptedModel("a b c"), extensions=extensions))
+    assert seen == events
+    [notice] = [event for event in events if event.kind == "notice"]
+    assert "Faulty.qi_event" in notice.text
+    assert events[-1].status == "completed"
+
+
+@pytest.mark.parametrize(
+    ("extension", "says"),
+    [
+        (plugin(qi_chek_tool=lambda: None), "qi_chek_tool"),
+        (plugin(qi_check_tool=lambda cal: None), "cal"),
+        (SimpleNamespace(qi_check_tool=lambda call: None), "@hookimpl"),
+        (plugin, "not a plugin"),
+    ],
+)
+def test_slip_that_would_leave_a_guard_uncalled(extension, says):
+    with pytest.raises(ConfigError, match=says):
+        Runtime(extensions=[extension])

@@ -1,0 +1,191 @@
+"""The real litellm, against loopback servers that speak OpenAI, Anthropic and Gemini."""
+
+import json
+import traceback
+
+import pytest
+from provider import (
+    Response,
+    anthropic,
+    anthropic_text,
+    calls,
+    chunk,
+    gemini,
+    openai,
+    piece,
+    refusal,
+    says,
+)
+from support import DATA, assert_valid, events_of
+
+from qi_core import Retry, Runtime, tool
+from qi_core.errors import AuthenticationFailed, ContextOverflow, ModelError, RateLimited
+from qi_core.models import LiteLLM
+
+pytestmark = pytest.mark.usefixtures("closes_litellm")
+
+KEY = "sk-not-a-real-key"
+CLAUDE, GEMINI, GPT = "anthropic/claude-sonnet-4-5", "gemini/gemini-2.5-pro", "openai/gpt-4o"
+ANSWERS = {CLAUDE: anthropic(anthropic_text("ok")), GEMINI: gemini({"text": "ok"}), GPT: says("ok")}
+each_protocol = pytest.mark.parametrize("name", ANSWERS)
+
+SIGNED = anthropic(
+    [
+        {"type": "thinking", "thinking": ""},
+        {"type": "thinking_delta", "thinking": "Let me "},
+        {"type": "thinking_delta", "thinking": "look."},
+        {"type": "signature_delta", "signature": "CLAUDE-SIGNATURE"},
+    ],
+    [{"type": "redacted_thinking", "data": "CLAUDE-REDACTED"}],
+    [
+        {"type": "tool_use", "id": "toolu_1", "name": "read", "input": {}},
+        {"type": "input_json_delta", "partial_json": '{"path": "a"}'},
+    ],
+    stop="tool_use",
+)
+THOUGHT = gemini(
+    {"functionCall": {"name": "read", "args": {"path": "a"}}, "thoughtSignature": "R0VNSU5J+/8="}
+)
+
+
+@tool(read_only=True)
+async def read(path: str):
+    """Read a file."""
+    return f"text of {path}"
+
+
+@pytest.fixture
+def runtime(provider):
+    def make(name, tools=(read,), **options):
+        model = LiteLLM(name, api_base=provider.url, api_key=KEY, **options)
+        return Runtime(
+            model=model, tools=tools, instructions="Be brief.", retry=Retry(base_delay=0)
+        )
+
+    return make
+
+
+async def test_openai_tool_call_and_usage(provider, runtime):
+    usage = {"prompt_tokens": 9, "completion_tokens": 2, "total_tokens": 11}
+    provider.will(calls("read", path="a"), says("done", usage=usage))
+    result = await runtime(GPT).run("go", thinking="high")
+    # The first reply had no usage, and litellm's estimate for it is not counted.
+    assert (result.text, result.usage.total_tokens) == ("done", 11)
+    assert_valid(provider.last.body["messages"])
+    assert provider.last.body["messages"][-1]["content"] == "text of a"
+    assert "reasoning_effort" not in provider.last.body
+
+
+async def test_anthropic_signed_and_redacted_thinking_goes_back_whole(provider, runtime):
+    provider.will(SIGNED, ANSWERS[CLAUDE], ANSWERS[CLAUDE])
+    agent = runtime(CLAUDE)
+    result = await agent.run("go", thinking="high")
+    usage = result.usage
+    assert (usage.prompt_tokens, usage.cache_read_tokens, usage.cache_write_tokens) == (300, 80, 20)
+    await runtime(CLAUDE).run("again", session=await agent.sessions.open(result.session.id))
+    for request in provider.requests[1:]:
+        assert request.body["messages"][1]["content"] == [
+            {"type": "thinking", "thinking": "Let me look.", "signature": "CLAUDE-SIGNATURE"},
+            {"type": "redacted_thinking", "data": "CLAUDE-REDACTED"},
+            {"type": "tool_use", "id": "toolu_1", "name": "read", "input": {"path": "a"}},
+        ]
+        assert (request.body["thinking"]["type"], request.body["max_tokens"]) == ("enabled", 64_000)
+
+
+async def test_anthropic_stream_of_a_real_server(provider, runtime):
+    names = ("f1-messages-tool-call", "f2-messages-tool-result")
+    provider.will(*(Response([(DATA / "llama-server" / f"{n}.sse").read_bytes()]) for n in names))
+    assert (await runtime("anthropic/small").run("go")).text == "The secret word is pineapple."
+    assert "text of notes.txt" in json.dumps(provider.last.body)
+
+
+async def test_gemini_signature_goes_back(provider, runtime):
+    provider.will(THOUGHT, ANSWERS[GEMINI])
+    result = await runtime(GEMINI).run("go", thinking="low")
+    assert (result.text, result.usage.total_tokens) == ("ok", 50)
+    [part] = provider.last.body["contents"][1]["parts"]
+    assert part["thoughtSignature"] == "R0VNSU5J+/8="
+    assert "text of a" in json.dumps(provider.last.body["contents"][2])
+
+
+async def test_foreign_signatures_are_left_out(provider, runtime):
+    provider.will(SIGNED, ANSWERS[CLAUDE], THOUGHT, ANSWERS[GEMINI], ANSWERS[CLAUDE], ANSWERS[GPT])
+    session = None
+    for name in (CLAUDE, GEMINI, CLAUDE, GPT):
+        session = (await runtime(name).run("go", session=session, thinking="low")).session
+    sent = [json.dumps(request.body) for request in provider.requests[3:]]
+    assert ["CLAUDE-" in body for body in sent] == [False, True, False]
+    assert ["R0VNSU5J" in body for body in sent] == [True, False, False]
+    assert [body.count("text of a") for body in sent] == [2, 2, 2]
+    assert_valid(provider.last.body["messages"])
+
+
+@each_protocol
+async def test_history_with_calls_when_no_tool_is_offered(provider, runtime, name):
+    provider.will(calls("read", path="a"), ANSWERS[GPT], ANSWERS[name])
+    session = (await runtime(GPT).run("go")).session
+    assert (await runtime(name, tools=()).run("again", session=session)).text == "ok"
+    assert "text of a" in json.dumps(provider.last.body)
+
+
+@pytest.mark.parametrize("name", [*ANSWERS, "anthropic/claude-opus-4-6", "openai/gpt-5"])
+async def test_every_thinking_level_is_accepted(provider, runtime, name):
+    [answer] = [reply for known, reply in ANSWERS.items() if known[:6] == name[:6]]
+    agent = runtime(name, tools=())
+    for level in ("off", "minimal", "low", "medium", "high", "xhigh", "max"):
+        provider.will(answer)
+        assert (await agent.run("go", thinking=level)).text == "ok"
+
+
+async def test_deepseek_rules(provider, runtime):
+    call = piece("read", '{"path": "a"}', index=0, id="x")
+    provider.will(openai(chunk(reasoning_content="Think."), call), says("ok"))
+    await runtime("deepseek/deepseek-v4-pro").run("go", thinking="xhigh")
+    body = provider.last.body
+    assert (body["thinking"], body["reasoning_effort"]) == ({"type": "enabled"}, "max")
+    assert body["messages"][2]["reasoning_content"] == "Think."
+
+
+@each_protocol
+@pytest.mark.parametrize(
+    ("response", "error", "requests"),
+    [
+        (refusal(500, "Oops"), ModelError, 4),
+        (refusal(429, "Slow down", retry_after="86400"), RateLimited, 1),
+        (refusal(401, f"Incorrect key {KEY}"), AuthenticationFailed, 1),
+        (refusal(400, "The request exceeds the available context size"), ContextOverflow, 1),
+    ],
+)
+async def test_errors_are_ours_and_only_we_retry(
+    provider, runtime, capfd, name, response, error, requests
+):
+    provider.will(*[response] * 12)
+    with pytest.raises(ModelError) as raised:
+        await runtime(name).run("go")
+    assert (type(raised.value), len(provider.requests)) == (error, requests)
+    assert KEY not in "".join(traceback.format_exception(raised.value))
+    assert capfd.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "broken"),
+    [
+        (GPT, [chunk(content="Half")]),
+        (CLAUDE, anthropic(anthropic_text("Half")).parts[:3]),
+        (GEMINI, [{"candidates": [{"content": {"role": "model", "parts": [{"text": "Half"}]}}]}]),
+    ],
+)
+async def test_stream_ends_with_no_finish_reason(provider, runtime, name, broken):
+    provider.will(Response(broken), ANSWERS[name])
+    events = await events_of(runtime(name))
+    assert [event.kind for event in events].count("retrying") == 1
+    assert events[-1].text == "ok"
+
+
+async def test_provider_string_uses_the_usual_key_variable(provider, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    monkeypatch.setenv("ANTHROPIC_API_BASE", provider.url)
+    provider.will(ANSWERS[CLAUDE])
+    async with Runtime(model=CLAUDE) as agent:
+        assert (await agent.run("go")).session.model == CLAUDE
+    assert (provider.last.path, provider.last.headers["x-api-key"]) == ("/v1/messages", KEY)

@@ -1,0 +1,229 @@
+"""settings.json, models.json, auth.json and the environment."""
+
+import json
+import shlex
+import sys
+
+import pytest
+from provider import anthropic, anthropic_text, calls, gemini, refusal, says
+
+from qi_core import load_runtime
+from qi_core.errors import ConfigError, ModelError
+from qi_core.models import ChatCompletions, LiteLLM
+
+
+@pytest.fixture
+def acme(provider, configure):
+    """Make `acme/small` the default, with more keys for the provider or for the settings."""
+
+    def write(name="acme", settings=(), **config):
+        config = {"baseUrl": f"{provider.url}/v1", "models": [{"id": "small"}], **config}
+        defaults = {"defaultProvider": name, "defaultModel": "small", **dict(settings)}
+        configure(settings=defaults, models={"providers": {name: config}})
+
+    return write
+
+
+@pytest.fixture
+def ask(provider, project):
+    """Run a turn, and return its last request."""
+
+    async def run(*responses, **options):
+        provider.will(*responses or [says("ok")])
+        async with load_runtime(cwd=project, **options) as runtime:
+            await runtime.run("go")
+        return provider.last
+
+    return run
+
+
+def offered(request):
+    return [tool["function"]["name"] for tool in request.body.get("tools", ())]
+
+
+async def test_two_variables_are_enough(endpoint, ask, home):
+    request = await ask()
+    assert (request.body["model"], request.headers["Authorization"]) == ("small", None)
+    assert offered(request) == ["read", "ls", "find", "grep", "write", "edit", "bash"]
+    assert len(list(home.glob("sessions/*.jsonl"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "kind"),
+    [
+        ("anthropic/claude-sonnet-4-5", "ANTHROPIC_API_KEY", LiteLLM),
+        ("google/gemini-2.5-pro", "GEMINI_API_KEY", LiteLLM),
+        ("openai/gpt-5", "OPENAI_API_KEY", LiteLLM),
+        ("deepseek/deepseek-chat", "DEEPSEEK_API_KEY", ChatCompletions),
+        ("openrouter/org/model:free", "OPENROUTER_API_KEY", ChatCompletions),
+    ],
+)
+async def test_usual_key_variable_and_a_name_are_enough(monkeypatch, name, variable, kind):
+    with pytest.raises(ConfigError, match=f"Set {variable}"):
+        await load_runtime(model=name).model_for()
+    monkeypatch.setenv(variable, "a-key")
+    model = await load_runtime(model=name).model_for()
+    assert (type(model), f"{model.provider}/{model.name}") == (kind, name)
+
+
+async def test_key_order(acme, ask, configure, monkeypatch):
+    async def key(**options):
+        return (await ask(**options)).headers["Authorization"].removeprefix("Bearer ")
+
+    acme("groq", apiKey="from-models")
+    assert await key() == "from-models"
+    monkeypatch.setenv("GROQ_API_KEY", "from-variable")
+    assert await key() == "from-variable"
+    configure(auth={"groq": {"type": "api_key", "key": "from-auth"}, "other": {"type": "oauth"}})
+    assert await key() == "from-auth"
+    assert await key(api_key="from-flag") == "from-flag"
+
+
+@pytest.mark.parametrize(
+    ("value", "key"),
+    [
+        ("$PART", "abc"),
+        ("x-${PART}-$PART", "x-abc-abc"),
+        ("$$PART", "$PART"),
+        ("$!literal", "!literal"),
+        (f"!{shlex.quote(sys.executable)} -c 'print(\" printed \")'", "printed"),
+    ],
+)
+async def test_api_key_forms(acme, ask, monkeypatch, value, key):
+    monkeypatch.setenv("PART", "abc")
+    acme(apiKey=value)
+    assert (await ask()).headers["Authorization"] == f"Bearer {key}"
+
+
+@pytest.mark.parametrize(
+    ("config", "says"),
+    [
+        ({"apiKey": "$NOT_SET"}, "NOT_SET is not set"),
+        ({"apiKey": "!false SECRET"}, "exited with 1"),
+        ({"apiKey": "!no-such-program SECRET"}, "could not be started"),
+        ({"apiKey": "SECRET with spaces"}, "holds a space"),
+        ({"apiKey": ["SECRET"]}, "providers.acme.apiKey"),
+        ({"api": "telepathy"}, "openai-completions"),
+        ({"baseUrl": None}, "give it a baseUrl"),
+        ({"baseUrl": "example"}, "not an http or https URL"),
+        ({"settings": {"defaultThinkingLevel": "hard"}}, "defaultThinkingLevel.*'xhigh'"),
+        ({"settings": {"defaultTools": ["cat"]}}, "'cat' is not a coding tool"),
+    ],
+)
+async def test_mistake_is_named_and_shows_no_key(acme, ask, config, says):
+    acme(**config)
+    with pytest.raises(ConfigError, match=says) as raised:
+        await ask()
+    assert "SECRET" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("data", "says"),
+    [
+        (b'{\n"a": 1\n"b": 2}', "line 3"),
+        (b"[]", "should be an object"),
+        ("{}".encode("utf-16"), "UTF-8"),
+        (b"[" * 100_000, "too deeply"),
+        (b" " * 1_000_001, "limit of 1,000,000 bytes"),
+    ],
+    ids=["syntax", "array", "utf-16", "deep", "large"],
+)
+def test_broken_file_is_named(home, data, says):
+    (home / "settings.json").write_bytes(data)
+    with pytest.raises(ConfigError, match=f"settings.json.*{says}"):
+        load_runtime()
+
+
+async def test_files_with_a_bom_crlf_and_unknown_keys(acme, ask, home):
+    acme(settings={"theme": "dark", "sessionDir": "elsewhere"}, colour="red")
+    for file in home.iterdir():
+        text = json.dumps(json.loads(file.read_text()), indent=2).replace("\n", "\r\n\r\n")
+        file.write_bytes(text.encode("utf-8-sig"))
+    (home / "auth.json").touch()
+    assert (await ask()).body["model"] == "small"
+    assert len(list(home.glob("elsewhere/*.jsonl"))) == 1
+
+
+async def test_settings_of_a_model_and_deepseek_rules_for_a_relay(acme, ask):
+    model = {"id": "small", "reasoning": True, "maxTokens": 99, "headers": {"X-Model": "m"}}
+    acme(models=[model], headers={"X-Team": "t"}, compat={"thinkingFormat": "deepseek"})
+    request = await ask()
+    assert (request.headers["X-Team"], request.headers["X-Model"]) == ("t", "m")
+    assert (request.body["thinking"], request.body["max_tokens"]) == ({"type": "enabled"}, 99)
+
+
+@pytest.mark.parametrize(
+    ("api", "answer", "path"),
+    [
+        ("anthropic-messages", anthropic(anthropic_text("ok")), "/v1/messages"),
+        ("google-generative-ai", gemini({"text": "ok"}), "/v1/models/small:streamGenerateContent"),
+    ],
+)
+@pytest.mark.usefixtures("closes_litellm")
+async def test_other_apis_go_through_litellm_and_get_no_other_providers_key(
+    acme, ask, monkeypatch, api, answer, path
+):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "SECRET")
+    monkeypatch.setenv("GEMINI_API_KEY", "SECRET")
+    acme(api=api)
+    request = await ask(answer)
+    assert request.path.startswith(path)
+    assert "SECRET" not in f"{request.path} {request.headers}"
+
+
+async def test_stored_key_does_not_go_to_a_server_that_a_variable_names(endpoint, ask, configure):
+    configure(auth={"openai": {"type": "api_key", "key": "SECRET"}})
+    assert "SECRET" not in str((await ask()).headers)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({}, "acme/small"),
+        ({"model": "unlisted"}, "acme/unlisted"),
+        ({"model": "org/big"}, "zeta/org/big"),
+        ({"model": "zeta/other"}, "zeta/other"),
+        ({"provider": "zeta"}, "zeta/org/big"),
+        ({"provider": "zeta", "model": "org/x"}, "zeta/org/x"),
+    ],
+)
+async def test_ways_to_name_a_model(configure, provider, options, name):
+    zeta = {"baseUrl": provider.url, "models": [{"id": "org/big"}]}
+    configure(
+        settings={"defaultProvider": "acme", "defaultModel": "small"},
+        models={"providers": {"acme": {"baseUrl": provider.url}, "zeta": zeta}},
+    )
+    model = await load_runtime(**options).model_for()
+    assert f"{model.provider}/{model.name}" == name
+
+
+async def test_default_tools_yield_to_an_explicit_list(acme, ask):
+    acme(settings={"defaultTools": ["read", "clarify"]})
+    assert offered(await ask()) == ["read"]
+    assert offered(await ask(only_tools=["bash"])) == ["bash"]
+
+
+@pytest.mark.parametrize(
+    ("retry", "requests"), [({"enabled": False}, 1), ({"maxRetries": 2, "baseDelayMs": 0}, 3)]
+)
+async def test_retry_settings(acme, ask, provider, retry, requests):
+    acme(settings={"retry": retry})
+    with pytest.raises(ModelError):
+        await ask(*[refusal(500, "Oops")] * 9)
+    assert len(provider.requests) == requests
+
+
+async def test_commands_get_the_environment_but_keys_stay_out_of_the_session(
+    acme, ask, home, monkeypatch
+):
+    monkeypatch.setenv("COLOUR", "mauve")
+    monkeypatch.setenv("ACME_TOKEN", "SECRET-in-use")
+    monkeypatch.setenv("MISTRAL_API_KEY", "SECRET-unused")
+    acme(apiKey="$ACME_TOKEN")
+    request = await ask(
+        calls("bash", command="echo $COLOUR $ACME_TOKEN $MISTRAL_API_KEY"), says("k")
+    )
+    assert request.body["messages"][-1]["content"] == "mauve [redacted] [redacted]\n"
+    assert not [
+        path for path in home.rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()
+    ]

@@ -1,0 +1,108 @@
+"""find and grep give the same answers with ripgrep and without it."""
+
+import os
+import shutil
+
+import pytest
+from support import use
+
+from qi_core import Limits
+
+FILES = {
+    ".gitignore": "\ufeff# build output\r\n*.log\r\nbuild/\r\n!keep.log\r\n",
+    ".git/config": "needle",
+    ".github/ci.yml": "needle",
+    "-dash.py": "",
+    "a.log": "needle",
+    "keep.log": "Needle\r\n",
+    "build/out.py": "needle",
+    "image.bin": "\0needle",
+    "src/.gitignore": "/generated.py\n",
+    "src/debug.log": "needle",
+    "src/generated.py": "needle",
+    "src/main.py": "one\ntwo\nneedle = 1\nfour\nfive\n",
+    "src/深 层/generated.py": "needle: 针",
+}
+
+
+@pytest.fixture(params=["ripgrep", "built-in"], autouse=True)
+def searcher(request, project, monkeypatch, tmp_path):
+    if request.param == "built-in":
+        monkeypatch.setenv("PATH", str(tmp_path))
+    elif not shutil.which("rg"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("ripgrep is not installed")
+    for name, text in FILES.items():
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_bytes(text.encode())
+    (tmp_path / "outside.py").write_text("needle")
+    (project / "link.py").symlink_to(tmp_path / "outside.py")
+    (project / "up").symlink_to(tmp_path)
+
+
+async def lines(project, name, **arguments):
+    return (await use(project, name, **arguments))["seen"].split("\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "found"),
+    [
+        ({"pattern": "*.py"}, ["-dash.py", "src/main.py", "src/深 层/generated.py"]),
+        ({"pattern": "*.log"}, ["keep.log"]),
+        ({"pattern": "./src/*.py"}, ["src/main.py"]),
+        ({"pattern": "**/ci.*"}, [".github/ci.yml"]),
+        ({"pattern": "*/*.py", "path": "src"}, ["src/深 层/generated.py"]),
+        ({"pattern": "*.log", "path": "src"}, ["No files match."]),
+        ({"pattern": "*", "path": "build"}, ["build/out.py"]),
+        ({"pattern": "*", "path": "nowhere"}, ["nowhere: No such file or directory."]),
+    ],
+)
+async def test_find(project, arguments, found):
+    assert await lines(project, "find", **arguments) == found
+
+
+@pytest.mark.parametrize("repository", [True, False])
+async def test_grep_respects_gitignore_and_skips_binaries_and_links(project, repository):
+    if not repository:
+        shutil.rmtree(project / ".git")
+    assert await lines(project, "grep", pattern="needle") == [
+        ".github/ci.yml:1:needle",
+        "src/main.py:3:needle = 1",
+        "src/深 层/generated.py:1:needle: 针",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "found"),
+    [
+        ({"pattern": "^needle$", "ignore_case": True, "path": "keep.log"}, ["keep.log:1:Needle"]),
+        (
+            {"pattern": r"(?<== )\d", "context": 1},
+            ["src/main.py-2-two", "src/main.py:3:needle = 1", "src/main.py-4-four"],
+        ),
+        ({"pattern": "needle", "path": "a.log"}, ["a.log:1:needle"]),
+        ({"pattern": "--version"}, ["No matches."]),
+        ({"pattern": "x", "path": "-dash.py"}, ["No matches."]),
+        ({"pattern": "x", "path": "nowhere"}, ["nowhere: No such file or folder."]),
+    ],
+)
+async def test_grep(project, arguments, found):
+    assert await lines(project, "grep", **arguments) == found
+
+
+async def test_grep_bounds_matches_and_lines(project):
+    (project / "wide.txt").write_text(("hay" * 10_000 + "\n") * 50)
+    *found, note = await lines(project, "grep", pattern="hay", max_count=2)
+    assert found == [f"wide.txt:{n}:{('hay' * 200)[:500]}..." for n in (1, 2)]
+    assert "more matches" in note
+
+
+async def test_invalid_regular_expression(project):
+    assert (await lines(project, "grep", pattern="a("))[0].startswith("The pattern is not valid")
+
+
+async def test_regular_expression_that_backtracks_without_end(project):
+    (project / "slow.txt").write_text("a" * 5000 + "!")
+    limits = Limits(search_seconds=30 if shutil.which("rg") else 0.3)
+    [answer] = await lines(project, "grep", limits=limits, pattern="^(a|aa)+$")
+    # ripgrep's engine does not backtrack.
+    assert answer.startswith("No matches" if shutil.which("rg") else "The search took too long")

@@ -1,0 +1,95 @@
+"""The bash tool ends, and leaves nothing behind."""
+
+import subprocess
+import tracemalloc
+
+import pytest
+from support import tool_entries, until, use
+
+from qi_core import Limits, Runtime
+from qi_core.events import ToolProgress
+from qi_core.extensions import coding
+from qi_core.stores import JsonlStore
+from qi_core.testing import Call, ScriptedModel
+
+STUBBORN = """bash -c 'trap "" TERM; echo $$; sleep 600' & wait"""
+
+
+def is_gone(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(int(pid))], capture_output=True).stdout
+    return state.strip()[:1] in (b"", b"Z")
+
+
+async def test_output_and_exit_code(project):
+    entry = await use(project, "bash", command=r"echo out; printf 'err\xff' >&2; exit 3")
+    assert (entry["seen"], entry["exit_code"]) == ("exit=3\nout\nerr\ufffd", 3)
+    assert entry["status"] == "error"
+    entry = await use(project, "bash", command="true")
+    assert (entry["seen"], entry["exit_code"], entry["status"]) == ("(no output)", 0, "ok")
+
+
+async def test_session_variables_are_set_or_removed(project, folder):
+    show = Call("bash", {"command": "env | grep ^QI_ | sort"})
+    options = {"cwd": project, "extensions": [coding()], "env": {"QI_SESSION_FILE": "stale"}}
+    [entry] = await tool_entries(show, store=JsonlStore(folder), thinking="low", **options)
+    [file] = folder.glob("*.jsonl")
+    assert entry["seen"].split() == [
+        "QI_MODEL=scripted",
+        "QI_PROVIDER=test",
+        "QI_REASONING_LEVEL=low",
+        f"QI_SESSION_FILE={file}",
+        f"QI_SESSION_ID={file.stem[-12:]}",
+    ]
+    [entry] = await tool_entries(show, **options)
+    assert [line.split("=")[0] for line in entry["seen"].split()] == [
+        "QI_MODEL",
+        "QI_PROVIDER",
+        "QI_SESSION_ID",
+    ]
+
+
+async def test_background_child_does_not_hold_the_call(project):
+    entry = await use(project, "bash", command="sleep 600 & echo $!")
+    await until(lambda: is_gone(entry["seen"]))
+
+
+async def test_timeout_ends_a_child_that_ignores_term(project):
+    entry = await use(project, "bash", command=STUBBORN, timeout=1.5)
+    note, pid = entry["seen"].splitlines()
+    assert (entry["error"], note) == ("timeout", "Timed out after 1.5 s.")
+    await until(lambda: is_gone(pid))
+
+
+async def test_abort_ends_the_whole_process_group(project):
+    model = ScriptedModel(Call("bash", {"command": STUBBORN}))
+    async with Runtime(model=model, cwd=project, extensions=[coding()]).stream("go") as run:
+        async for event in run:
+            if isinstance(event, ToolProgress):
+                break
+    await until(lambda: is_gone(event.text))
+
+
+async def test_git_commit_with_no_message(project):
+    git = "git -c user.name=T -c user.email=t@example.com -c core.editor='sleep 600'"
+    command = f"git init -q . && touch f && git add f && cat && {git} commit"
+    assert "empty commit message" in (await use(project, "bash", command=command))["seen"]
+
+
+async def test_endless_output_is_stopped_in_bounded_memory(project):
+    await use(project, "bash", command="true")  # so that no import is counted
+    tracemalloc.start()
+    try:
+        entry = await use(project, "bash", Limits(output_bytes=100_000_000), command="yes")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert entry["seen"].startswith("Stopped at the limit of 100,000,000 bytes of output.\ny\n")
+    assert peak < 10_000_000
+
+
+@pytest.mark.parametrize("middle", ["seq 300000", "head -c 1000000 /dev/zero | tr '\\0' x"])
+async def test_long_output_keeps_its_head_and_a_failure_on_the_last_line(project, middle):
+    entry = await use(project, "bash", command=f"echo first; {middle}; echo FAILED; exit 1")
+    assert entry["seen"].startswith("exit=1\nfirst\n")
+    assert entry["seen"].endswith("FAILED\n")
+    assert (entry["seen"].count("left out"), len(entry["seen"]) <= 50_000) == (1, True)
