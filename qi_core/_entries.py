@@ -212,6 +212,12 @@ def _step(reply: Reply, model: str) -> Json:
     return step
 
 
+def step_usage(reply: Reply) -> Usage:
+    prompt, completion = (reply.tokens.get(key, 0) for key in TOKENS[:2])
+    counts = {"total_tokens": prompt + completion, **reply.tokens}
+    return Usage(steps=1, llm_calls=1, context_tokens=prompt, **counts)
+
+
 def tool_started(call_id: str) -> Json:
     return {"type": TOOL_STARTED, "call_id": call_id}
 

@@ -1,5 +1,6 @@
 """Tools: what the model is told about one, and how its arguments are checked."""
 
+import copy
 import functools
 import inspect
 import re
@@ -86,7 +87,8 @@ class Tool:
         def bind(arguments: Json) -> Bound:
             if errors := list(validator.iter_errors(arguments)):
                 raise _invalid((error.absolute_path, error.message) for error in errors)
-            return Bound(arguments, (arguments,), {})
+            # A copy, so that a tool that changes its arguments cannot change the record.
+            return Bound(arguments, (copy.deepcopy(arguments),), {})
 
         return bind
 

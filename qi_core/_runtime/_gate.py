@@ -1,7 +1,6 @@
 """The one way from a model's call to a tool: prepare, execute, record."""
 
 import asyncio
-import copy
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -112,8 +111,7 @@ class Gate:
             if (arguments := await hook(call=call, ctx=self._ctx)) is not None:
                 call = attrs.evolve(call, arguments=arguments)
         try:
-            # A copy, so that a tool that changes its arguments cannot change the record.
-            bound = tool._bind(copy.deepcopy(dict(call.arguments)))
+            bound = tool._bind(dict(call.arguments))
         except Exception as error:
             raise _Refused(f"Invalid arguments: {error}. Nothing was run.", "invalid_arguments")  # noqa: B904
         call = ToolCall(id=call.id, name=call.name, arguments=bound.arguments)

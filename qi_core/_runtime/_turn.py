@@ -144,15 +144,13 @@ class Turn:
             step = _entries.narration(reply, self._model, read_only)
             await self._log.append(*_entries.thinking(reply, self._model), step)
         else:
-            step = await self._answer(reply)
-        tally = Tally()
-        tally.add(step)
+            await self._answer(reply)
         self._feed.emit(
             StepEnd(
                 session_id=self._log.id,
                 text=reply.text,
                 finish_reason=reply.finish_reason,
-                usage=tally.usage(),
+                usage=_entries.step_usage(reply),
             )
         )
         if reply.finish_reason in _CUT_SHORT:
@@ -160,7 +158,7 @@ class Turn:
         elif not reply.calls and not reply.text.strip():
             self._ctx.notify("The model ended its turn without any text.")
 
-    async def _answer(self, reply: Reply) -> Json:
+    async def _answer(self, reply: Reply) -> None:
         answer = _entries.answer(reply, self._model, self._log.entries[self._unanswered :])
         self.text = reply.text
         try:
@@ -168,7 +166,6 @@ class Turn:
         finally:
             self._unanswered = len(self._log.entries)
             await self._log.save()
-        return answer
 
     async def _goes_on(self) -> bool:
         for hook in self._hooks["qi_turn_end"]:

@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
 
-from qi_core._json import Json, as_object, loads
+from qi_core._json import as_object, loads
 from qi_core.errors import ConfigError
 
 _REGULAR = (
@@ -23,21 +23,26 @@ KEY_VARIABLES: Mapping[str, str] = {
 """The variable in which each provider's key is usually kept."""
 
 
-def _table(name: str) -> Json:
+def _table(name: str) -> bytes:
     spec = importlib.util.find_spec("litellm")
     if spec is None or spec.origin is None:
         raise ConfigError("litellm is not installed. Install qi_core again, with its dependencies.")
-    return as_object(loads(Path(spec.origin).with_name(name).read_bytes()))
+    return Path(spec.origin).with_name(name).read_bytes()
 
 
 @functools.cache
 def litellm_providers() -> frozenset[str]:
     """Return the providers that litellm can reach."""
-    return frozenset(_table("provider_endpoints_support_backup.json")["providers"])
+    return frozenset(loads(_table("provider_endpoints_support_backup.json"))["providers"])
 
 
 @functools.lru_cache(maxsize=256)
 def model_facts(provider: str, name: str) -> Mapping[str, object]:
     """Return litellm's row for a model, or an empty one. This blocks: the table is 5 MB."""
-    table = _table("model_prices_and_context_window_backup.json")
+    data = _table("model_prices_and_context_window_backup.json")
+    if not any(
+        f'{start}{name}"'.encode(errors="replace") in data for start in ('"', f'"{provider}/')
+    ):
+        return {}  # as for most local models, which need not wait for the parse
+    table = loads(data)
     return as_object(table.get(f"{provider}/{name}") or table.get(name))

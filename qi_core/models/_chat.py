@@ -1,7 +1,7 @@
 """The direct transport, for any endpoint that speaks OpenAI's chat completions."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urlsplit
@@ -169,29 +169,26 @@ class _EventStream:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._partial = bytearray()
-        self._data = bytearray()
+        self._data: list[bytes] = []
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
-        """Yield the data of each event that these bytes complete."""
+    def feed(self, data: bytes) -> list[bytes]:
+        """Return the data of each event that these bytes complete."""
         *lines, rest = data.split(b"\n")
         if lines and self._partial:
             lines[0] = bytes(self._partial) + lines[0]
             self._partial.clear()
         self._partial += rest
+        events, fields = [], self._data
         for line in lines:
-            if line.startswith(b"data:"):
-                self._data += line[5:]
-                self._check(len(self._data))
-            elif line in (b"", b"\r") and self._data:
-                event = bytes(self._data).strip()
-                self._data.clear()
-                if event:
-                    yield event
-        self._check(len(self._data) + len(self._partial))
-
-    def _check(self, size: int) -> None:
-        if size > self._limit:
+            if line[:5] == b"data:":
+                fields.append(line[5:].strip())
+            elif fields and line in (b"", b"\r"):
+                events.append(b"\n".join(fields))
+                fields.clear()
+        unfinished = len(self._partial) + sum(map(len, fields))
+        if max(unfinished, *map(len, events), 0) > self._limit:
             raise ModelError(
                 f"The model sent an event past the limit of {self._limit:,} bytes. "
                 "Check the base URL, or raise max_event_bytes."
             )
+        return [*filter(None, events)]

@@ -49,40 +49,38 @@ def replace(
 
 
 class Lock:
-    """An exclusive lock on a file, which the system frees when its holder dies."""
+    """An exclusive lock on a file, which the system frees when its holder dies.
+
+    It keeps the file open from its first use until `close`, or the end of a `with`.
+    """
 
     def __init__(self, path: Path) -> None:
+        from filelock import lock_descriptor, unlock_descriptor
+
+        self._lock, self._unlock = lock_descriptor, unlock_descriptor
         self._path = path
-        self._descriptor = -1
+        self._descriptor: int | None = None
 
     def try_acquire(self) -> bool:
-        from filelock import lock_descriptor
-
         while True:
-            try:
-                descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
-            except FileNotFoundError:
+            if self._descriptor is None:
                 make_folder(self._path.parent)
-                continue
-            try:
-                if not lock_descriptor(descriptor, blocking=False):
-                    return False
-                # The holder before may have removed the file, and a lock on that excludes no one.
-                if os.fstat(descriptor).st_nlink:
-                    self._descriptor, descriptor = descriptor, -1
-                    return True
-            finally:
-                if descriptor != -1:
-                    os.close(descriptor)
+                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+            if not self._lock(self._descriptor, blocking=False):
+                return False
+            if os.fstat(self._descriptor).st_nlink:
+                return True
+            self.close()  # The holder before removed the file, so this lock excludes no one.
 
     def release(self) -> None:
-        from filelock import unlock_descriptor
+        if self._descriptor is not None:
+            self._unlock(self._descriptor)
 
-        try:
-            # Closing is not enough while a forked child has a copy of the descriptor.
-            unlock_descriptor(self._descriptor)
-        finally:
+    def close(self) -> None:
+        if self._descriptor is not None:
+            self.release()  # Closing is not enough while a forked child has the descriptor too.
             os.close(self._descriptor)
+            self._descriptor = None
 
     def remove(self) -> None:
         """Remove the file of a lock that is held."""
@@ -93,6 +91,7 @@ class Lock:
         deadline = time.monotonic() + LOCK_SECONDS
         while not self.try_acquire():
             if time.monotonic() > deadline:
+                self.close()
                 raise StoreError(
                     f"{self._path} has been locked for {LOCK_SECONDS} s. "
                     "Resume or end the process that holds it."
@@ -101,4 +100,4 @@ class Lock:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.release()
+        self.close()

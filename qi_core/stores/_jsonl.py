@@ -82,7 +82,10 @@ class JsonlStore:
                 _disk.replace(path, lines, mtime_ns=time.time_ns())
                 state = State(path, _session_file.stamp(path.stat()), lines[0], len(entries))
                 self._remember(id, state)
-                self._index(id, state, summary)
+                if id in self._leases:
+                    self._unsynced[id] = summary  # the end of the lease indexes it
+                else:
+                    self._index(id, state, summary)
 
         await self._in_thread(create)
 
@@ -191,6 +194,7 @@ class JsonlStore:
         lease = _disk.Lock(self._folder / ".locks" / f"{check_id(id)}.lease")
         try:
             if not lease.try_acquire():
+                lease.close()
                 raise _refusals.busy(id)
         except OSError as error:
             raise self._failure(error) from error
@@ -207,9 +211,9 @@ class JsonlStore:
                 if id in self._unsynced:
                     await self._in_thread(sync)
             finally:
-                del self._leases[id]
+                self._leases.pop(id).close()
                 lease.remove()
-                lease.release()
+                lease.close()
 
     async def put_blob(self, id: str, data: bytes) -> str:
         def put() -> str:

@@ -3,18 +3,19 @@
 import asyncio
 import os
 import stat
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
-from qi_core._tasks import describe
+from qi_core._tasks import describe, uninterrupted
 from qi_core._workspace import FileInfo
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.workspaces._process import run_process
 
-T = TypeVar("T")
-
 _INHERITED = ("PATH", "HOME", "LANG")
+_SMALL_BYTES = 64_000
+"""Reading a file up to this size takes less time than handing it to a thread would."""
 
 
 class LocalWorkspace:
@@ -25,8 +26,8 @@ class LocalWorkspace:
     """
 
     def __init__(self, root: str | os.PathLike[str], *, env: Mapping[str, str] | None = None):
-        self._root = Path(os.path.realpath(os.path.expanduser(root)))
-        if not self._root.is_dir():
+        self._root = os.path.realpath(os.path.expanduser(root))
+        if not os.path.isdir(self._root):
             raise ConfigError(f"The workspace {root} is not a folder. Create it, or give another.")
         self._env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         self._env.update(env or {})
@@ -36,22 +37,24 @@ class LocalWorkspace:
 
     @property
     def root(self) -> str:
-        return str(self._root)
+        return self._root
 
     async def resolve(self, path: str) -> str:
-        return await self._at(path, lambda real: real.relative_to(self._root).as_posix())
+        with self._at(path) as real:
+            return Path(real).relative_to(self._root).as_posix()
 
     async def read(self, path: str, *, limit: int) -> bytes:
-        def read(real: Path) -> bytes:
+        with self._at(path) as real:
             size = _regular(path, real).st_size
             if size > limit:
                 raise WorkspaceError(
                     f"{path} has {size:,} bytes, past the limit of {limit:,} for a file. "
                     "Use a command to work on part of it."
                 )
-            return real.read_bytes()
-
-        return await self._at(path, read)
+            if size > _SMALL_BYTES:
+                return await asyncio.to_thread(Path(real).read_bytes)
+            with open(real, "rb", buffering=0) as file:
+                return file.readall()
 
     async def write(self, path: str, data: bytes) -> None:
         def write(real: Path) -> None:
@@ -71,15 +74,17 @@ class LocalWorkspace:
                 file.write(data[:size])
                 file.truncate(len(data))
 
-        await self._at(path, write)
+        with self._at(path) as real:
+            await uninterrupted(asyncio.to_thread(write, Path(real)))
 
     async def list(self, path: str) -> Sequence[FileInfo]:
-        def items(real: Path) -> Sequence[FileInfo]:
+        def items(real: str) -> Sequence[FileInfo]:
             with os.scandir(real) as found:
                 ordered = sorted(found, key=lambda item: item.name)
                 return [FileInfo(name=item.name, kind=_kind(item)) for item in ordered]
 
-        return await self._at(path, items)
+        with self._at(path) as real:
+            return await asyncio.to_thread(items, real)
 
     async def run(
         self,
@@ -98,27 +103,24 @@ class LocalWorkspace:
                 return 127
             raise WorkspaceError(f"Cannot run {command[0]}: {describe(error)}") from error
 
-    async def _at(self, path: str, work: Callable[[Path], T]) -> T:
-        """Do blocking work on the real location of a path that is inside the root."""
-
-        def confined() -> T:
-            try:
-                real = Path(os.path.realpath(self._root / os.path.expanduser(path)))
-                if not real.is_relative_to(self._root):
-                    raise WorkspaceError(
-                        f"{path} leads outside the workspace. Use a path inside {self._root}."
-                    )
-                return work(real)
-            except OSError as error:
-                raise WorkspaceError(f"{path}: {error.strerror}.") from error
-            except ValueError as error:
-                raise WorkspaceError(f"{path!r} is not a valid path: {error}.") from error
-
-        return await asyncio.to_thread(confined)
+    @contextmanager
+    def _at(self, path: str) -> Iterator[str]:
+        """Give the real location of a path inside the root, and word any failure for the model."""
+        try:
+            real = os.path.realpath(os.path.join(self._root, os.path.expanduser(path)))
+            if not os.path.join(real, "").startswith(os.path.join(self._root, "")):
+                raise WorkspaceError(
+                    f"{path} leads outside the workspace. Use a path inside {self._root}."
+                )
+            yield real
+        except OSError as error:
+            raise WorkspaceError(f"{path}: {error.strerror}.") from error
+        except ValueError as error:
+            raise WorkspaceError(f"{path!r} is not a valid path: {error}.") from error
 
 
-def _regular(path: str, real: Path) -> os.stat_result:
-    status = real.stat()
+def _regular(path: str, real: str | Path) -> os.stat_result:
+    status = os.stat(real)
     if not stat.S_ISREG(status.st_mode):  # opening a pipe or a device could block for ever
         what = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe, socket or device"
         raise WorkspaceError(f"{path} is {what}, not a file.")

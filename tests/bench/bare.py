@@ -17,13 +17,15 @@ async def main():
         messages = [system, {"role": "user", "content": prompt}]
         while True:
             body = {"model": "small", "messages": messages, "tools": tools, "stream": True}
-            text, calls = [], []
+            text, calls, rest = [], [], b""
             async with client.post(url, data=orjson.dumps(body)) as response:
-                async for line in response.content:
-                    if line.startswith(b"data: {"):
-                        for choice in orjson.loads(line[6:])["choices"]:
-                            text.append(choice["delta"].get("content", ""))
-                            calls += choice["delta"].get("tool_calls", ())
+                async for data in response.content.iter_any():
+                    *events, rest = (rest + data).split(b"\n\n")
+                    for event in events:
+                        if event.startswith(b"data: {"):
+                            for choice in orjson.loads(event[6:])["choices"]:
+                                text.append(choice["delta"].get("content", ""))
+                                calls += choice["delta"].get("tool_calls", ())
             if not calls:
                 return "".join(text)
             messages.append({"role": "assistant", "content": "".join(text), "tool_calls": calls})

@@ -29,7 +29,7 @@ async def read(
     data = await ctx.workspace.read(path, limit=ctx.limits.file_bytes)
     if b"\0" in data[:8000]:
         raise ToolError(f"{path} is binary or UTF-16 ({len(data):,} bytes). Use a command on it.")
-    lines = await asyncio.to_thread(text_lines, data)
+    lines = text_lines(data) if len(data) < 1_000_000 else await asyncio.to_thread(text_lines, data)
     if not lines:
         return "(empty file)"
     if start_line > len(lines):
