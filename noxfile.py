@@ -1,0 +1,70 @@
+"""The project's checks. `nox` runs those that need no model and no quiet machine."""
+
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests", "install"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+
+def install_with(session: nox.Session, *groups: str) -> None:
+    project = nox.project.load_toml("pyproject.toml")
+    session.install("-e", ".", *nox.project.dependency_groups(project, *groups))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Style, and the direction of imports."""
+    session.install(*nox.project.dependency_groups(nox.project.load_toml("pyproject.toml"), "lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Strict mypy on the two packages, and on the examples as their first consumers."""
+    install_with(session, "types")
+    session.run("mypy")
+    session.run("mypy", *map(str, sorted(Path("examples").glob("*.py"))))
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The test suite. Arguments after -- go to pytest."""
+    install_with(session, "tests")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+def install(session: nox.Session) -> None:
+    """Run a turn from a built wheel, and from an install of the last commit by its git URL."""
+    with tempfile.TemporaryDirectory() as folder:
+        session.run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ".")
+        [wheel] = Path(folder).glob("*.whl")
+        sources = [str(wheel)]
+        if Path(".git").exists():
+            sources.append(f"git+{Path.cwd().as_uri()}")
+        else:
+            session.warn("This is not a git checkout, so only the wheel is tried.")
+        for source in sources:
+            session.install(source)
+            session.run("python", "tests/installed.py")
+            session.run("pip", "uninstall", "--quiet", "--yes", "qi-core")
+
+
+@nox.session
+def live(session: nox.Session) -> None:
+    """Read, edit and continue with the real model at LIVE_BASE_URL."""
+    install_with(session, "tests")
+    session.run("pytest", "-m", "live", "-s", "-v", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """CPU time beside a bare loop."""
+    install_with(session)
+    session.run("python", "tests/bench")

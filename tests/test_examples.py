@@ -1,0 +1,38 @@
+"""Every example runs, as a user would run it."""
+
+import subprocess
+import sys
+
+import pytest
+from provider import anthropic, anthropic_text, calls, says
+from support import ROOT
+
+# For each: the provider's replies, what its last request holds, and what the example prints.
+CASES = {
+    "01_offline": (
+        [],
+        "",
+        "I wrote answer.sh, and it printed 42.\ncompleted: 3 steps, 2 tool calls",
+    ),
+    "02_real_model": ([anthropic(anthropic_text("Nothing yet."))], "grep", "Nothing yet."),
+    "03_streaming": ([calls("ls"), says("Empty.")], "empty folder", "[ls]\nEmpty.\n[completed]"),
+    "04_tools": ([calls("ticket", number=41), says("Rows.")], "drops the last row", "Rows."),
+    "05_sessions": ([], "", "So far: soup, cake\nSo far: soup, fruit\nBoth are kept: 2 branches."),
+    "06_plugin": (
+        [],
+        "",
+        "write: Denied: setup.py is not under docs/.\nwrite: Wrote 8 bytes to docs/intro.md.",
+    ),
+}
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.py")), ids=lambda file: file.stem)
+def test_example(file, endpoint, project, monkeypatch):
+    replies, sent, printed = CASES[file.stem]
+    endpoint.will(*replies)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "a-key")
+    monkeypatch.setenv("ANTHROPIC_API_BASE", endpoint.url)
+    done = subprocess.run([sys.executable, file], cwd=project, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, printed + "\n", "")
+    assert len(endpoint.requests) == len(replies)
+    assert not replies or sent in str(endpoint.last.body)

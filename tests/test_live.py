@@ -1,0 +1,60 @@
+"""`qi -p` against a real model, through both transports. docs/development.md has the variables."""
+
+import json
+import os
+import random
+
+import pytest
+
+pytestmark = [pytest.mark.live, pytest.mark.timeout(900)]
+
+# Read now, since each test starts with the developer's keys removed.
+LIVE = {name: value for name, value in os.environ.items() if name.startswith("LIVE_")}
+# A short prompt and two tools are within reach of the smallest models.
+FLAGS = [
+    "-p",
+    "--verbose",
+    "--tools",
+    "read,edit",
+    "--system-prompt",
+    "You are a helpful assistant.",
+]
+
+
+@pytest.fixture(params=["direct", "litellm-openai", "litellm-anthropic"])
+def model(request, monkeypatch, configure):
+    if not {"LIVE_BASE_URL", "LIVE_MODEL"} <= LIVE.keys():
+        pytest.fail("Set LIVE_BASE_URL and LIVE_MODEL, and LIVE_API_KEY if the server needs one.")
+    monkeypatch.setenv("OPENAI_API_KEY", LIVE.get("LIVE_API_KEY", "none"))
+    if request.param != "litellm-anthropic":
+        # OPENAI_API_BASE is litellm's own variable, so it leaves the request to litellm.
+        variable = "OPENAI_BASE_URL" if request.param == "direct" else "OPENAI_API_BASE"
+        monkeypatch.setenv(variable, LIVE["LIVE_BASE_URL"])
+        return f"openai/{LIVE['LIVE_MODEL']}"
+    if "LIVE_ANTHROPIC_URL" not in LIVE:
+        pytest.skip("LIVE_ANTHROPIC_URL is not set")
+    live = {"baseUrl": LIVE["LIVE_ANTHROPIC_URL"], "api": "anthropic-messages"}
+    configure(models={"providers": {"live": {**live, "apiKey": "$OPENAI_API_KEY"}}})
+    return f"live/{LIVE['LIVE_MODEL']}"
+
+
+def test_read_edit_and_continue(qi, model, project, home):
+    def turn(*arguments):
+        done = qi(*FLAGS, *arguments)
+        print(f"\n$ qi {' '.join(arguments)}\n{done.stderr.decode()}{done.stdout.decode()}", end="")
+        assert done.returncode == 0
+        return done.stdout.decode()
+
+    word = random.choice(["pineapple", "lantern", "walrus"])
+    (project / "notes.txt").write_text(f"The secret word is {word}.\n")
+    (project / "app.py").write_text("x = 1\n")
+
+    assert word in turn("--model", model, "Read notes.txt and tell me the secret word.")
+    (project / "notes.txt").unlink()  # from here on, only the session has the word
+    turn("-c", 'In app.py, replace "x = 1" with "x = 2".')
+    assert (project / "app.py").read_text() == "x = 2\n"
+    assert word in turn("-c", "What is the secret word?")
+
+    [file] = home.glob("sessions/*.jsonl")
+    roles = [json.loads(line).get("role") for line in file.read_bytes().splitlines()]
+    assert [role for role in roles if role] == ["user", "assistant"] * 3
