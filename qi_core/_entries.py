@@ -140,7 +140,7 @@ def header(id: str, title: str = "", cwd: str | None = None) -> Json:
         "title": title,
         "created_at": now(),
         **place,
-        OURS: {"format": FORMAT},
+        OURS: {"format": FORMAT, "nonce": new_id()},
     }
 
 
@@ -270,10 +270,11 @@ class Tally:
         elif kind == "thinking_level_change" and data.get("thinking_level") in THINKING_LEVELS:
             self.thinking = data["thinking_level"]
         # Our steps are counted one by one, so that a turn that never ended counts too.
-        if isinstance(step := ours(data).get("usage"), dict):
-            self._add_usage(
-                {**step, "turns": 1, "llm_calls": 1, "context_tokens": step.get("prompt_tokens")}
-            )
+        if isinstance(call := ours(data).get("usage"), dict):
+            # On any other entry it is a side call: paid for, but no step of the conversation.
+            is_step = kind == "message" or data.get("custom_type") == NARRATION
+            step = {"turns": 1, "context_tokens": call.get("prompt_tokens")} if is_step else {}
+            self._add_usage({**call, "llm_calls": 1, **step})
 
     def _add_message(self, data: Json) -> None:
         self.messages += 1

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from qi_core import _entries
 from qi_core._entries import OURS, Entry, Tally, ours
 from qi_core._json import Json, as_object, dumps, loads
-from qi_core._store import SessionStore, Snapshot
+from qi_core._store import SessionStore, Snapshot, merge_header
 from qi_core._tasks import describe, uninterrupted
 from qi_core.errors import Conflict, InvalidInput, QiError, SessionBusy, StoreError
 
@@ -99,9 +99,10 @@ class Log:
                 f"Session {self.id} has format {version}, and this qi_core reads up to "
                 f"{_entries.FORMAT}. Upgrade qi_core to open it."
             )
+        self._adopt(snapshot.header)
         if snapshot.revision != len(self.entries) + len(snapshot.entries):
             raise Conflict(f"Entries were removed from session {self.id}. Open it again.")
-        self.header, self.damage = snapshot.header, snapshot.damage
+        self.damage = snapshot.damage
         self.extend(snapshot.entries)
 
     @asynccontextmanager
@@ -171,10 +172,16 @@ class Log:
     async def update(self, changes: Json, *, only_if: Mapping[str, Any] | None = None) -> None:
         """Change keys of the header."""
         changes = loads(dumps(changes))
-        if self.stored:
-            self.header = await storing(self.store.update(self.id, changes, only_if=only_if))
-        else:
-            self.header = {**self.header, **changes}
+        async with self._writing:  # or a change could slip in behind the first save
+            if self.stored:
+                self._adopt(await storing(self.store.update(self.id, changes, only_if=only_if)))
+            else:
+                self.header = merge_header(self.header, changes, only_if)
+
+    def _adopt(self, header: Json) -> None:
+        if ours(header).get("nonce") != ours(self.header).get("nonce"):
+            raise Conflict(f"Session {self.id} was deleted, and its id used anew. Open it again.")
+        self.header = header
 
     async def _cap(self, draft: Json) -> Json:
         """Cut the fields that qi caps, and keep each whole in a blob."""

@@ -84,7 +84,10 @@ class SessionStore(Protocol):
     included. They come back equal to what went in. A header's `id` names the session.
 
     A method raises `SessionNotFound` for an id that was never created, except where it says
-    otherwise, and `StoreError` when the storage fails. It must not block the event loop.
+    otherwise, and `StoreError` when the storage fails. It must not block the event loop,
+    and must bound its own waits: a run that is aborted still waits for its last write.
+
+    A store that keeps files may add `file_of(id) -> Path | None`, for `Session.file`.
     """
 
     async def create(
@@ -127,7 +130,7 @@ class SessionStore(Protocol):
         """Return one page, ordered by last append and then id, both descending."""
 
     async def delete(self, id: str) -> None:
-        """Remove the session and its blobs for good."""
+        """Remove the session and its blobs for good. Blobs go even if it is not found."""
 
     def lease(self, id: str) -> AbstractAsyncContextManager[object]:
         """Be the session's one writer, across processes. The id need not exist yet.

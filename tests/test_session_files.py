@@ -1,5 +1,6 @@
 """What can happen to a folder of session files."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -195,3 +196,25 @@ asyncio.run(main())
     assert (said(session), session.damage) == ([*TALK, "q3"], ())
     assert output.startswith(f"{len(session.entries)} Cannot use")
     assert "free space" in output
+
+
+async def test_two_stores_lose_none_of_each_others_header_changes(file):
+    one, other = JsonlStore(file.parent), JsonlStore(file.parent)
+    for number in range(10, 40):
+        for title in ("AA", "BB", "CC")[: number % 3]:  # of one length, so the size never changes
+            await other.update("s", {"title": title})
+        await other.update("s", {"title": str(number)})
+        assert (await one.read("s", after=99)).header["title"] == str(number)
+        assert (await one.update("s", {"tag": number}))["title"] == str(number)
+
+
+async def test_read_that_races_a_rename_is_whole(file):
+    async def rename():
+        for number in range(100):
+            await Sessions(JsonlStore(file.parent)).rename("s", "x" * (number % 2) * 200)
+
+    renaming = asyncio.create_task(rename())
+    while not renaming.done():
+        session = await reopen(file)
+        assert (said(session), session.damage) == (TALK, ())
+    await renaming

@@ -1,11 +1,14 @@
 """The tree, and making, finding and copying sessions."""
 
+import asyncio
+
 import pytest
 from support import contents, next_messages, said
 
 from qi_core import Runtime, Sessions, tool
 from qi_core.errors import (
     AmbiguousSession,
+    Conflict,
     InvalidInput,
     ModelError,
     SessionExists,
@@ -149,3 +152,28 @@ async def test_session_of_a_later_format_is_refused(store):
     await store.create(header, [], summary={})
     with pytest.raises(StoreError, match="Upgrade qi_core"):
         await Sessions(store).open("a")
+
+
+async def test_object_of_a_deleted_session_cannot_join_a_new_one_of_that_id(store):
+    sessions = Sessions(store)
+    old = await talk(await sessions.new(id="chat"), "secret", "a")
+    await store.delete("chat")
+    await talk(await sessions.new(id="chat"), "q1", "a1", "q2", "a2")
+    with pytest.raises(Conflict, match="was deleted"):
+        await talk(old, "more", "a")
+
+
+async def test_rename_during_the_first_save():
+    creating = asyncio.Event()
+
+    class Slow(MemoryStore):
+        async def create(self, header, entries, *, summary):
+            await super().create(header, entries, summary=summary)
+            creating.set()
+            await asyncio.sleep(0.01)
+
+    runtime = Runtime(model=ScriptedModel("a"), store=Slow())
+    async with runtime.stream("q") as run:
+        await creating.wait()
+        await runtime.sessions.rename(run.session, "Named")
+    assert (await runtime.sessions.latest()).title == "Named"

@@ -174,3 +174,10 @@ async def test_blobs_belong_to_a_session_and_go_with_it(store):
     assert await store.get_blob("b", f"../a/{digest}") is None
     await store.delete("a")
     assert (await store.get_blob("a", digest), await listed(store)) == (None, [])
+
+
+async def test_delete_takes_the_blobs_of_a_session_that_was_never_created(store):
+    digest = await store.put_blob("a", b"bytes")
+    with pytest.raises(SessionNotFound):
+        await store.delete("a")
+    assert await store.get_blob("a", digest) is None

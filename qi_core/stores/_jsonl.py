@@ -150,7 +150,7 @@ class JsonlStore:
         def update() -> Json:
             self._path(id)  # before the lock, so that a wrong id leaves no lock file
             with self._write_lock(id):
-                state = self._state(id)
+                state, _ = self._scan(id)  # the clock behind a stamp is too coarse to trust here
                 header = merge_header(loads(state.header), changes, only_if)
                 if self._lines([header]) != state.header:
                     summary = self._listing(id, state.path).summary
@@ -177,15 +177,17 @@ class JsonlStore:
 
     async def delete(self, id: str) -> None:
         def delete() -> None:
-            self._path(id)
             with self._write_lock(id) as lock:
-                self._path(id).unlink()
+                if path := self.file_of(id):
+                    path.unlink()
                 self._states.pop(id, None)
                 self._unsynced.pop(id, None)
                 self._index_file(id).unlink(missing_ok=True)
                 with suppress(FileNotFoundError):
                     shutil.rmtree(self._blobs(id))
                 lock.remove()
+            if path is None:
+                raise _refusals.not_found(id)
 
         await self._in_thread(delete)
 
@@ -326,7 +328,7 @@ class JsonlStore:
                 self._index(id, state, summary)
 
     def _index(self, id: str, state: State, summary: Mapping[str, Any]) -> None:
-        record = {"stamp": state.stamp, "header": loads(state.header), "summary": summary}
+        record = {"stamp": [*state.stamp], "header": loads(state.header), "summary": summary}
         with suppress(OSError):  # only a cache, and the folder may be read-only
             _disk.replace(self._index_file(id), [dumps(record)], durable=False)
 
@@ -357,6 +359,8 @@ def store_for_file(path: str | os.PathLike[str]) -> tuple[JsonlStore, str]:
     except OSError as error:
         raise StoreError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     id = loads(state.header)["id"]
-    state.stamp = (0, 0, 0)  # Only the header was read, so only the path may be relied on.
+    state.stamp = _session_file.Stamp(
+        0, 0, 0, 0
+    )  # Only the header was read, so only the path may be relied on.
     store._remember(id, state)
     return store, id

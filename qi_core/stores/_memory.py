@@ -90,9 +90,9 @@ class MemoryStore:
 
     async def delete(self, id: str) -> None:
         with self._lock:
+            self._blobs.pop(id, None)
             self._record(id)
             del self._records[id]
-            self._blobs.pop(id, None)
 
     @asynccontextmanager
     async def lease(self, id: str) -> AsyncIterator[None]:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import attrs
 
@@ -21,7 +22,15 @@ from qi_core.stores import _disk
 
 _NAME = re.compile(rf"\d{{8}}T\d{{6}}_({SESSION_ID.pattern})\.jsonl")
 
-Stamp = tuple[int, int, int]
+
+class Stamp(NamedTuple):
+    """What changes whenever anyone changes the file."""
+
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    """A rewrite keeps the mtime, may keep the size, and can be given an earlier inode again."""
 
 
 def file_name(id: str) -> str:
@@ -34,8 +43,7 @@ def id_in_name(name: str) -> str | None:
 
 
 def stamp(status: os.stat_result) -> Stamp:
-    """What changes whenever anyone changes the file."""
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 @attrs.define
@@ -58,16 +66,15 @@ class State:
             return False
 
 
-def _records(path: Path, size: int, limit: int) -> Iterator[tuple[bytes, Json | str | None]]:
+def _records(file: BinaryIO, size: int, limit: int) -> Iterator[tuple[bytes, Json | str | None]]:
     """Yield each line with its object, the reason why it has none, or None if it is blank."""
-    with open(path, "rb") as file:
-        for line in file:
-            # What another process has appended since the stamp was taken is not ours to count.
-            line = line[:size]
-            if not line:
-                return
-            size -= len(line)
-            yield line, _parse(line.removeprefix(codecs.BOM_UTF8), limit)
+    for line in file:
+        # What another process has appended since the stamp was taken is not ours to count.
+        line = line[:size]
+        if not line:
+            return
+        size -= len(line)
+        yield line, _parse(line.removeprefix(codecs.BOM_UTF8), limit)
 
 
 def _parse(line: bytes, limit: int) -> Json | str | None:
@@ -84,12 +91,17 @@ def _parse(line: bytes, limit: int) -> Json | str | None:
 
 def scan(path: Path, limit: int, *, header_only: bool = False) -> tuple[State, list[Json]]:
     """Read a file. Lines that cannot be read are reported, and never stop the rest."""
-    status = os.stat(path)
+    with open(path, "rb") as file:
+        return _scan(path, file, limit, header_only)
+
+
+def _scan(path: Path, file: BinaryIO, limit: int, header_only: bool) -> tuple[State, list[Json]]:
+    status = os.fstat(file.fileno())  # not of the path, which a rewrite may have replaced by now
     header: Json | None = None
     entries: list[Json] = []
     damage: list[str] = []
     line = b"\n"
-    for number, (line, record) in enumerate(_records(path, status.st_size, limit), 1):  # noqa: B007
+    for number, (line, record) in enumerate(_records(file, status.st_size, limit), 1):  # noqa: B007
         if isinstance(record, str):
             damage.append(f"Line {number} of {path.name} {record}; it is kept, and skipped.")
         elif record is not None:
@@ -126,7 +138,8 @@ def _identify(path: Path, header: Json | None) -> Json:
 
 def rewrite(state: State, header: Json, limit: int) -> None:
     """Replace the header. Every other line stays as it is, but version 1 entries gain ids."""
-    records = list(_records(state.path, state.stamp[1], limit))
+    with open(state.path, "rb") as file:
+        records = list(_records(file, state.stamp.size, limit))
     objects = [index for index, (_, record) in enumerate(records) if isinstance(record, dict)]
     lines = [line.removeprefix(codecs.BOM_UTF8) for line, _ in records]
     if len(objects) > state.revision:
@@ -137,7 +150,7 @@ def rewrite(state: State, header: Json, limit: int) -> None:
             if "id" not in entry or "parentId" not in entry:
                 lines[index] = dump_line(linked_data(entry))
     real = Path(os.path.realpath(state.path))
-    _disk.replace(real, [dump_line(header), *lines], mtime_ns=state.stamp[2])
+    _disk.replace(real, [dump_line(header), *lines], mtime_ns=state.stamp.mtime_ns)
 
 
 def append(state: State, lines: bytes, count: int) -> None:
@@ -149,13 +162,13 @@ def append(state: State, lines: bytes, count: int) -> None:
             while rest:
                 rest = rest[os.write(descriptor, rest) :]
         except OSError:
-            os.ftruncate(descriptor, state.stamp[1])
+            os.ftruncate(descriptor, state.stamp.size)
             raise
         status = os.fstat(descriptor)
     finally:
         os.close(descriptor)
     # qi takes no lock. If it wrote at the same moment, the old stamp forces a new scan.
-    if status.st_size == state.stamp[1] + len(lines) + (not state.ends_line):
+    if status.st_size == state.stamp.size + len(lines) + (not state.ends_line):
         state.stamp, state.revision, state.ends_line = stamp(status), state.revision + count, True
 
 
@@ -163,4 +176,4 @@ def touch(state: State) -> None:
     """Set the file's time from the precise clock: the kernel's own is too coarse to sort by."""
     now = time.time_ns()
     os.utime(state.path, ns=(now, now))
-    state.stamp = (*state.stamp[:2], os.stat(state.path).st_mtime_ns)
+    state.stamp = stamp(os.stat(state.path))._replace(size=state.stamp.size)
