@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
@@ -105,6 +105,15 @@ _RETURNS: Mapping[str, tuple[type, ...]] = {
 }
 
 
+_RULES: Mapping[str, tuple[Callable[[Any], bool], str]] = {
+    "qi_input": (lambda answer: bool(str(answer).strip()), "a prompt that is not blank, or Stop"),
+    "qi_context": (
+        lambda facts: all(isinstance(text, str) for pair in facts.items() for text in pair),
+        "strings, by name",
+    ),
+}
+
+
 class Hook:
     """One plugin's implementation of one hook."""
 
@@ -114,6 +123,7 @@ class Hook:
         self._function = implementation.function
         self._argnames = implementation.argnames
         self._returns = _RETURNS[hook]
+        self._rule = _RULES.get(hook)
         self._seconds = seconds
         # A deadline cannot interrupt a plain function on the loop, and a guard's must hold.
         self._off_loop = hook == "qi_check_tool"
@@ -136,6 +146,8 @@ class Hook:
             raise HookError(
                 f"The hook {self.name} returned {type(answer).__name__}. Return {expected} or None."
             )
+        if answer is not None and self._rule and not self._rule[0](answer):
+            raise HookError(f"The hook {self.name} must return {self._rule[1]}.")
         return answer
 
     async def _in_time(self, answer: Any) -> Any:

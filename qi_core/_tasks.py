@@ -1,7 +1,10 @@
 """What asyncio makes hard: finishing work under cancellation, and mixed callables."""
 
 import asyncio
+import concurrent.futures
+import contextvars
 import inspect
+import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -36,14 +39,21 @@ async def call_off_loop(function: Callable[..., Any], /, *args: Any, **kwargs: A
     """
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    import anyio.to_thread
+    outcome: concurrent.futures.Future[tuple[Any, BaseException | None]]
+    outcome = concurrent.futures.Future()
 
-    value = await anyio.to_thread.run_sync(
-        lambda: function(*args, **kwargs),
-        abandon_on_cancel=True,
-        # Slow tools must not use up the shared pool, which serves the host's own handlers.
-        limiter=anyio.CapacityLimiter(1),
-    )
+    def work() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result((function(*args, **kwargs), None))
+            except BaseException as error:  # as a value, since a future refuses StopIteration
+                outcome.set_result((None, error))
+
+    # Not a pool's thread: those are joined at exit, and slow tools would use up the host's.
+    threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
+    value, error = await asyncio.wrap_future(outcome)
+    if error is not None:
+        raise error
     return await value if inspect.isawaitable(value) else value
 
 

@@ -164,6 +164,11 @@ class _Signature(dict[str, Any]):
         try:
             values = self._adapter.validate_python(arguments)
         except pydantic_core.ValidationError as error:
+            # Models often send null for an optional argument that they mean to leave out.
+            refused = {found["loc"][:1] for found in error.errors()}
+            nulls = {key for key, value in arguments.items() if value is None and (key,) in refused}
+            if nulls := nulls - set(self.get("required", ())):
+                return self.bind({key: arguments[key] for key in arguments if key not in nulls})
             raise _invalid((found["loc"], found["msg"]) for found in error.errors()) from None
         given = {key: values.get(key, value) for key, value in arguments.items()}
         return Bound(pydantic_core.to_jsonable_python(given, fallback=str), (), values)

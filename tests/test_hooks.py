@@ -1,9 +1,11 @@
 """Plugins: what each hook can do, and what happens when one fails."""
 
+import asyncio
 import time
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
+import anyio
 import attrs
 import pytest
 from support import contents, events_of, never, next_messages, said, tool_entries
@@ -180,3 +182,48 @@ async def test_observer_sees_every_event_and_its_failure_is_one_notice():
 def test_slip_that_would_leave_a_guard_uncalled(extension, says):
     with pytest.raises(ConfigError, match=says):
         Runtime(extensions=[extension])
+
+
+def test_lifespan_has_one_task_and_starts_again_on_a_new_loop():
+    log = []
+
+    @asynccontextmanager
+    async def client():
+        async with anyio.create_task_group():
+            log.append("open")
+            try:
+                yield
+            finally:
+                log.append("close")
+
+    async def run_and_close():
+        await asyncio.create_task(runtime.run("q2"))
+        await runtime.aclose()
+
+    extensions = [plugin(qi_lifespan=lambda: client(), qi_tools=lambda: [pay])]
+    runtime = Runtime(model=ScriptedModel("a1", "a2"), extensions=extensions)
+    asyncio.run(runtime.run("q1"))
+    asyncio.run(run_and_close())
+    assert log == ["open", "close"] * 2
+
+
+async def test_hook_cannot_offer_what_the_host_has_left_out():
+    [entry] = await tool_entries(
+        PAY, only_tools=[], extensions=[plugin(qi_offer_tools=lambda: [pay])]
+    )
+    assert entry["error"] == "unknown_tool"
+
+
+@pytest.mark.parametrize("hooks", [{"qi_input": lambda: " "}, {"qi_context": lambda: {"n": 3}}])
+async def test_answer_of_the_right_type_that_cannot_be_used(hooks):
+    with pytest.raises(HookError, match="must return"):
+        await Runtime(model=ScriptedModel(), extensions=[plugin(**hooks)]).run("q")
+
+
+async def test_result_that_a_failing_hook_should_have_changed_is_withheld():
+    extensions = [plugin(qi_tool_result=lambda: 1 / 0)]
+    runtime = Runtime(model=ScriptedModel(PAY), tools=[pay], extensions=extensions)
+    with pytest.raises(HookError):
+        await runtime.run("q")
+    messages = await next_messages(await runtime.sessions.latest())
+    assert messages[2]["content"].endswith("it ran, but its result is withheld.")

@@ -8,7 +8,7 @@ import anyio
 import pytest
 from support import assert_valid, contents, events_of, never, next_messages, said, until
 
-from qi_core import Limits, Retry, Runtime, TextDelta, tool
+from qi_core import Limits, Retry, Runtime, TextDelta, hookimpl, tool
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded, ModelError, SessionBusy
 from qi_core.events import Retrying, ToolProgress, TurnEnd, TurnFailed
 from qi_core.extensions import coding
@@ -114,13 +114,15 @@ async def test_web_client_goes_away(store):
     assert said(await runtime.sessions.latest()) == ["go", "Half an"]
 
 
-@pytest.mark.parametrize("ticks", range(0, 90, 3))
+@pytest.mark.parametrize("ticks", range(0, 60, 2))
 async def test_cancelling_at_any_moment_leaves_memory_and_store_agreed(store, ticks):
     act = tool(ping.function, name="act")
     step = Reply("one two", calls=[Call("ping"), Call("ping"), Call("act")])
     runtime = Runtime(model=ScriptedModel(step, "the end"), tools=[ping, act], store=store)
     session = await runtime.sessions.new()
     task = asyncio.create_task(runtime.run("go", session=session))
+    while not session.entries:  # count from the prompt, past the store's first thread
+        await asyncio.sleep(0)
     for _ in range(ticks):
         await asyncio.sleep(0)
     while task.cancel():
@@ -145,6 +147,76 @@ async def test_abort_during_a_tool():
     _, _, first, second, _ = contents(await next_messages(run.session))
     assert "outcome unknown" in first
     assert "not started" in second
+
+
+@pytest.mark.parametrize("swallows", [True, False])
+async def test_nothing_starts_after_an_abort_that_a_tool_swallowed(swallows):
+    @tool
+    async def slow(ctx):
+        ctx.progress("started")
+        try:
+            await never()
+        except asyncio.CancelledError:
+            return "ignored" if swallows else 1 / 0
+
+    ran = []
+    tools = [slow, tool(lambda: ran.append(1), name="deploy")]
+    model = ScriptedModel(Reply(calls=[Call("slow"), Call("deploy")]))
+    async with Runtime(model=model, tools=tools).stream("go") as run:
+        async for event in run:
+            if isinstance(event, ToolProgress):
+                run.abort()
+    assert (event.status, ran, len(model.requests)) == ("aborted", [], 1)
+
+
+async def test_task_group_that_fails_inside_a_tool_is_no_abort():
+    async def fail():
+        raise KeyError
+
+    @tool
+    async def gather():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail())
+
+    result = await Runtime(model=ScriptedModel(Call("gather"), "done"), tools=[gather]).run("go")
+    assert (result.status, result.text) == ("completed", "done")
+
+
+async def test_abort_from_the_turns_own_hook(store):
+    class Budget:
+        @hookimpl
+        def qi_turn_end(self):
+            run.abort()
+            return "More."
+
+    runtime = Runtime(model=ScriptedModel("a b c d"), extensions=[Budget()], store=store)
+    async with runtime.stream("go") as run:
+        assert (await run.result()).status == "aborted"
+
+
+async def test_cancelling_before_the_prompt_is_stored(store):
+    entered = asyncio.Event()
+
+    class Slow:
+        @hookimpl
+        async def qi_input(self):
+            entered.set()
+            await never()
+
+    runtime = Runtime(model=ScriptedModel(), extensions=[Slow()], store=store)
+    session = await runtime.sessions.new()
+    task = asyncio.create_task(runtime.run("go", session=session))
+    await entered.wait()
+    task.cancel()
+    await asyncio.wait([task], timeout=30)
+    assert task.cancelled()
+    assert contents(await next_messages(session)) == ["go on"]
+
+
+async def test_waiting_for_the_result_takes_no_event_from_a_reader():
+    async with Runtime(model=ScriptedModel("word " * 3000)).stream("go") as run:
+        result = await run.result()
+        assert "".join([e.text async for e in run if isinstance(e, TextDelta)]) == result.text
 
 
 async def test_closing_the_runtime_aborts_its_runs():
@@ -257,6 +329,8 @@ async def test_failure_in_the_middle_of_a_turn_keeps_the_work_and_names_the_sess
     [
         (" \n", {}, InvalidInput, "empty"),
         ("é" * 6, {}, LimitExceeded, "prompt_bytes"),
+        ([{"role": "user"}], {}, InvalidInput, "one string"),
+        ("go", {"workspace": "."}, ConfigError, "LocalWorkspace"),
         ("go", {"thinking": "hard"}, InvalidInput, "xhigh"),
         ("go", {"session": "abc"}, InvalidInput, "sessions.open"),
         ("go", {"model": "claude"}, ConfigError, "provider/model"),

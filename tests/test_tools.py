@@ -1,6 +1,7 @@
 """Declaring tools, and the gate that every call passes."""
 
 import asyncio
+import subprocess
 import sys
 import threading
 from typing import Annotated, Literal
@@ -106,6 +107,7 @@ def refuses():
         (refuses, "tool_error", "No such ticket."),
         (lambda: 1 / 0, "exception", "ZeroDivisionError: division by zero"),
         (lambda: sys.exit(3), "exception", "SystemExit: 3"),
+        (lambda: next(iter([])), "exception", "RuntimeError: coroutine raised StopIteration"),
         (cancelled_inside, "exception", "CancelledError"),
         (lambda: ToolResult("Try later.", error="busy"), "busy", "Try later."),
     ],
@@ -176,6 +178,9 @@ def opaque(lock: threading.Thread): ...
         (lambda: Tool(name="t", description="", parameters={}, function=print), '"object"'),
         (lambda: Runtime(tools=[opaque]), "@tool"),
         (lambda: Runtime(tools=[ship, tool(refuses, name="ship")]), "Two tools"),
+        (lambda: Runtime(store="folder"), "JsonlStore"),
+        (lambda: Runtime(only_tools="read"), "list of names"),
+        (lambda: Runtime(retry=3), "max_retries=3"),
         (lambda: Runtime(cwd="no/such/folder"), "not a folder"),
     ],
 )
@@ -187,3 +192,21 @@ def test_mistakes_in_a_declaration(mistake, says):
 async def test_misspelt_exclusion_is_an_error_and_not_an_open_door():
     with pytest.raises(ConfigError, match="no tool 'shp'"):
         await events_of(Runtime(model=ScriptedModel(), tools=[ship], exclude_tools=["shp"]))
+
+
+async def test_null_for_an_optional_argument_means_its_default():
+    [entry] = await tool_entries(
+        Call("ship", {"to": {"city": "Oslo"}, "boxes": None}), tools=[ship]
+    )
+    assert entry["seen"] == "2 slow to Oslo for None"
+
+
+def test_plain_tool_that_hangs_does_not_keep_the_process_alive():
+    program = """
+import asyncio, threading
+from qi_core import Runtime, testing, tool
+hang = tool(lambda: threading.Event().wait(), name="hang", timeout=0.01)
+model = testing.ScriptedModel(testing.Call("hang"), "done")
+print(asyncio.run(Runtime(model=model, tools=[hang]).run("go")).text)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=60) == b"done\n"

@@ -19,27 +19,31 @@ class Channel:
     def __init__(self) -> None:
         self._events: deque[Event] = deque()
         self._closed = False
+        self._bounded = True
         self._filled = asyncio.Event()
         self._emptied = asyncio.Event()
 
     @property
     def full(self) -> bool:
-        return len(self._events) >= _BACKLOG
+        return self._bounded and len(self._events) >= _BACKLOG
 
     def put(self, event: Event) -> None:
-        if not self._closed and not (type(event) is ToolProgress and self.full):
+        if not self._closed and (type(event) is not ToolProgress or len(self._events) < _BACKLOG):
             self._events.append(event)
             self._filled.set()
 
-    def close(self, *, discard: bool = False) -> None:
-        self._closed = True
-        if discard:
-            self._events.clear()
-        self._filled.set()
+    def unbind(self) -> None:
+        """Hold the producer no more: the reader may never come."""
+        self._bounded = False
         self._emptied.set()
 
+    def close(self) -> None:
+        self._closed = True
+        self._filled.set()
+        self.unbind()
+
     async def room(self) -> None:
-        while self.full and not self._closed:
+        while self.full:
             self._emptied.clear()
             await self._emptied.wait()
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -30,7 +30,10 @@ class _Refused(Exception):
 class Gate:
     """Runs the calls of one reply, with the tools that its request offered."""
 
-    def __init__(self, tools: Mapping[str, Tool], hooks: Hooks, ctx: Context) -> None:
+    def __init__(
+        self, tools: Mapping[str, Tool], hooks: Hooks, ctx: Context, check_abort: Callable[[], None]
+    ) -> None:
+        self._check_abort = check_abort
         self._tools = tools
         self._hooks = hooks
         self._ctx = ctx
@@ -41,6 +44,7 @@ class Gate:
     async def run(self, calls: Sequence[RawCall]) -> Stop | None:
         """Store a result for each call. Returns a guard's `Stop`, if one ended the turn."""
         for group in self._groups(calls):
+            self._check_abort()
             if len(group) == 1:
                 await self._pass(group[0])
                 continue
@@ -94,6 +98,12 @@ class Gate:
             result = ToolResult(f"This call was interrupted, {text}.", error="aborted")
             await self._record(tool, call, result, began)
             raise
+        except HookError:
+            # The hook may be there to take something out of the result, so that is not kept.
+            text = "it ran, but its result is withheld" if call.id in self._open else "it never ran"
+            result = ToolResult(f"A hook failed on this call: {text}.", error="exception")
+            await self._record(tool, call, result, began)
+            raise
         await self._record(tool, call, result, began)
 
     async def _prepare(
@@ -138,6 +148,7 @@ class Gate:
             raise _Refused(f"Not run, and the turn was stopped: {self._stop.reason}", "denied")
 
     async def _execute(self, tool: Tool, call: ToolCall, bound: Bound) -> ToolResult:
+        self._check_abort()
         if not tool.read_only:
             await self._log.append(_entries.tool_started(call.id))
         self._open.add(call.id)
@@ -153,7 +164,10 @@ class Gate:
             if is_own_cancellation(error):
                 raise
             if deadline.expired():
-                return ToolResult(f"Timed out after {seconds:g} s.", error="timeout")
+                text = (
+                    f"Timed out after {seconds:g} s. It may have run in part, or still be running."
+                )
+                return ToolResult(text, error="timeout")
             return ToolResult(describe(error), error="exception")
         return _as_result(value)
 

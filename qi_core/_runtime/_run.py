@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Self
 
 import attrs
@@ -15,6 +15,9 @@ from qi_core._session import Session
 from qi_core._tasks import uninterrupted
 from qi_core.errors import QiError, StoreError
 from qi_core.events import Event, TurnEnd, TurnFailed
+
+MakeTurn = Callable[[Callable[[], None]], Awaitable[Turn]]
+"""Makes the turn, given a function that raises CancelledError once the run is aborted."""
 
 
 @attrs.frozen(kw_only=True)
@@ -44,13 +47,14 @@ class Run:
         session: Session,
         feed: Feed,
         limits: Limits,
-        make_turn: Callable[[], Awaitable[Turn]],
+        make_turn: MakeTurn,
     ) -> None:
         self._session = session
         self._feed = feed
         self._limits = limits
         self._begun = asyncio.Event()
-        self._looping = False
+        self._turn: Turn | None = None
+        self._abortable = False
         self._aborted = False
         self._outcome: Result | Exception | None = None
         self._reported = False
@@ -64,12 +68,13 @@ class Run:
         """Stop the model and the tools. The turn stores what it has, and ends as `aborted`."""
         if not self._aborted:
             self._aborted = True
-            if self._looping:
+            # From one of the turn's own hooks, a cancellation could land after the turn.
+            if self._abortable and asyncio.current_task(self._task.get_loop()) is not self._task:
                 self._task.cancel()
 
     async def result(self) -> Result:
-        """Wait for the end of the turn. Events that were not read by now are dropped."""
-        self._feed.reader.close(discard=True)
+        """Wait for the end of the turn, whether or not its events are being read."""
+        self._feed.reader.unbind()
         await asyncio.wait([self._task])
         self._reported = True
         if isinstance(self._outcome, Result):
@@ -102,13 +107,23 @@ class Run:
         if not self._task.done():
             await uninterrupted(asyncio.wait([self._task]))
 
-    async def _own(self, prompt: str, make_turn: Callable[[], Awaitable[Turn]]) -> None:
+    def _check_abort(self) -> None:
+        """A tool or a hook can swallow the cancellation, so the turn asks before it acts."""
+        if self._aborted:
+            raise asyncio.CancelledError
+
+    async def _own(self, prompt: str, make_turn: MakeTurn) -> None:
         log, seconds = self._session._log, self._limits.hook_seconds
         try:
-            async with log.hold():
-                turn = await make_turn()
-                status = await self._loop(turn) if await turn.begin(prompt) else "blocked"
-            text, usage = turn.text, turn.usage()
+            async with AsyncExitStack() as lease:
+                try:
+                    status = await self._until_aborted(prompt, make_turn, lease)
+                except Exception:
+                    with suppress(StoreError):  # the first failure is the one to report
+                        await self._salvage()
+                    raise
+                await self._salvage()
+            text, usage = (self._turn.text, self._turn.usage()) if self._turn else ("", Usage())
         except Exception as error:
             if isinstance(error, QiError) and log.stored:
                 error.session_id = log.id
@@ -126,24 +141,26 @@ class Run:
             self._feed.reader.close()
             self._begun.set()
 
-    async def _loop(self, turn: Turn) -> Status:
-        """Run the one part of a turn that an abort interrupts."""
-        self._begun.set()
-        status: Status = "aborted"
+    async def _until_aborted(
+        self, prompt: str, make_turn: MakeTurn, lease: AsyncExitStack
+    ) -> Status:
+        """Do the part that an abort interrupts: all but the last entry and freeing the session."""
+        self._abortable = True
         try:
-            self._looping = True
-            try:
-                if not self._aborted:
-                    status = await turn.loop()
-            finally:
-                self._looping = False
-                while self._task.uncancel():
-                    continue
+            self._check_abort()
+            await lease.enter_async_context(self._session._log.hold())
+            self._turn = await make_turn(self._check_abort)
+            if not await self._turn.begin(prompt):
+                return "blocked"
+            self._begun.set()
+            return await self._turn.loop()
         except asyncio.CancelledError:
-            pass
-        except Exception:
-            with suppress(StoreError):  # the first failure is the one to report
-                await turn.salvage()
-            raise
-        await turn.salvage()
-        return status
+            return "aborted"
+        finally:
+            self._abortable = False
+            while self._task.uncancel():
+                continue
+
+    async def _salvage(self) -> None:
+        if self._turn:
+            await self._turn.salvage()

@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
 import attrs
@@ -15,17 +16,19 @@ from qi_core._hooks import Hooks
 from qi_core._limits import Limits, Retry
 from qi_core._messages import ThinkingLevel, check_thinking
 from qi_core._model import Model, full_name
+from qi_core._runtime._arguments import check_types
 from qi_core._runtime._feed import Feed
+from qi_core._runtime._lifespans import Lifespans
 from qi_core._runtime._models import ModelChooser
 from qi_core._runtime._run import Result, Run
 from qi_core._runtime._turn import Agent, Turn
 from qi_core._session import Session
 from qi_core._sessions import Sessions
 from qi_core._store import SessionStore
-from qi_core._tasks import describe, uninterrupted
+from qi_core._tasks import uninterrupted
 from qi_core._tools import Tool, index_tools
 from qi_core._workspace import Workspace
-from qi_core.errors import ConfigError, HookError, InvalidInput, LimitExceeded
+from qi_core.errors import ConfigError, InvalidInput, LimitExceeded
 from qi_core.events import TurnStart
 from qi_core.models._litellm import model_from_name
 from qi_core.stores import MemoryStore
@@ -80,6 +83,18 @@ class Runtime:
         restore_model: bool = True,
         resolve_model: Callable[[str], Model] | None = None,
     ) -> None:
+        check_types(
+            model=model,
+            instructions=instructions,
+            tools=tools,
+            only_tools=only_tools,
+            exclude_tools=exclude_tools,
+            extensions=extensions,
+            store=store,
+            workspace=workspace,
+            retry=retry,
+            limits=limits,
+        )
         if workspace is not None and (cwd is not None or env is not None):
             raise ConfigError("A workspace has its own cwd and env. Give one or the other.")
         self._workspace = workspace or LocalWorkspace("." if cwd is None else cwd, env=env)
@@ -90,10 +105,12 @@ class Runtime:
         self._thinking = check_thinking(thinking)
         self._limits = limits or Limits()
         self._tool_history = tool_history
-        self._only_tools = None if only_tools is None else set(only_tools)
-        self._exclude_tools = set(exclude_tools)
+        only, excluded = None if only_tools is None else set(only_tools), set(exclude_tools)
+        self._named_tools = excluded.union(only or ())
+        self._own_tools = index_tools(tools)
         self._agent = Agent(
-            tools=index_tools(tools),
+            tools={},
+            allows=lambda name: name not in excluded and (only is None or name in only),
             hooks=Hooks(extensions, seconds=self._limits.hook_seconds),
             instructions=instructions,
             retry=retry or Retry(),
@@ -101,8 +118,8 @@ class Runtime:
         self._histories: weakref.WeakKeyDictionary[Session, History] = weakref.WeakKeyDictionary()
         self._runs: set[Run] = set()
         self._starting = asyncio.Lock()
-        self._lifespans: AsyncExitStack | None = None
-        self._closed = False
+        self._lifespans = Lifespans(self._agent.hooks["qi_lifespan"])
+        self._started = self._closed = False
 
     @property
     def sessions(self) -> Sessions:
@@ -150,41 +167,39 @@ class Runtime:
         self._closed = True
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._models.aclose)
-            if self._lifespans:
-                stack.push_async_exit(self._lifespans)
+            stack.push_async_callback(self._lifespans.leave)
             if self._runs:
                 await uninterrupted(asyncio.gather(*(run._close() for run in self._runs)))
 
+    @property
+    def _must_start(self) -> bool:
+        return not self._closed and (not self._started or self._lifespans.lapsed)
+
     async def _start(self) -> None:
-        if self._lifespans is None and not self._closed:
+        if self._must_start:
             async with self._starting:
-                if self._lifespans is None:
-                    self._lifespans = await self._start_plugins()
+                if self._must_start:
+                    await self._start_plugins()
         if self._closed:
             raise ConfigError("This Runtime is closed. Make a new one.")
 
-    async def _start_plugins(self) -> AsyncExitStack:
-        agent = self._agent
-        async with AsyncExitStack() as stack:
-            for hook in agent.hooks["qi_lifespan"]:
-                if lifespan := await hook():
-                    try:
-                        await stack.enter_async_context(lifespan)
-                    except Exception as error:
-                        raise HookError(
-                            f"The hook {hook.name} failed: {describe(error)}"
-                        ) from error
-            provided = [tool for tools in await agent.hooks.collect("qi_tools") for tool in tools]
-            tools = index_tools([*provided, *agent.tools.values()])
-            self._agent = attrs.evolve(agent, tools=self._select(tools))
-            return stack.pop_all()
+    async def _start_plugins(self) -> None:
+        self._started = False
+        await self._lifespans.enter()
+        try:
+            self._agent = attrs.evolve(self._agent, tools=await self._collect_tools())
+        except BaseException:
+            await self._lifespans.leave()
+            raise
+        self._started = True
 
-    def _select(self, tools: Mapping[str, Tool]) -> dict[str, Tool]:
-        wanted = set(tools) if self._only_tools is None else self._only_tools
-        if unknown := (wanted | self._exclude_tools) - tools.keys():
+    async def _collect_tools(self) -> dict[str, Tool]:
+        provided = [tool for tools in await self._agent.hooks.collect("qi_tools") for tool in tools]
+        tools = index_tools([*provided, *self._own_tools.values()])
+        if unknown := self._named_tools - tools.keys():
             choices = ", ".join(tools) or "none"
             raise ConfigError(f"There is no tool {min(unknown)!r}. The tools are: {choices}.")
-        return {name: tools[name] for name in tools if name in wanted - self._exclude_tools}
+        return {name: tool for name, tool in tools.items() if self._agent.allows(name)}
 
     @asynccontextmanager
     async def _running(
@@ -198,7 +213,7 @@ class Runtime:
         feed = Feed(self._agent.hooks["qi_event"])
         if not read:
             feed.reader.close()
-        run = Run(prompt, session, feed, self._limits, lambda: self._turn(session, feed, options))
+        run = Run(prompt, session, feed, self._limits, partial(self._turn, session, feed, options))
         self._runs.add(run)
         try:
             await run._wait_until_begun()
@@ -215,8 +230,11 @@ class Runtime:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         if not isinstance(options.get("session"), Session | None):
             raise InvalidInput("session= takes a Session. Get one with `await sessions.open(id)`.")
+        check_types(model=options.get("model"), workspace=options.get("workspace"))
         check_thinking(options.get("thinking"))
-        if not isinstance(prompt, str) or not prompt.strip():
+        if not isinstance(prompt, str):
+            raise InvalidInput(f"The prompt is a {type(prompt).__name__}. Give it as one string.")
+        if not prompt.strip():
             raise InvalidInput("The prompt is empty. Give the model some text.")
         limit = self._limits.prompt_bytes
         if len(prompt) > limit or len(prompt.encode(errors="replace")) > limit:
@@ -225,7 +243,9 @@ class Runtime:
                 "Put the text in a file, and name the file."
             )
 
-    async def _turn(self, session: Session, feed: Feed, options: _RunOptions) -> Turn:
+    async def _turn(
+        self, session: Session, feed: Feed, options: _RunOptions, check_abort: Callable[[], None]
+    ) -> Turn:
         """Settle what the turn runs with. This comes after the session has caught up."""
         model, notice = await self._models.choose(options.get("model"), session.model)
         ctx = Context(
@@ -245,4 +265,4 @@ class Runtime:
         feed.emit(TurnStart(session_id=session.id, model=history.model, thinking=ctx.thinking))
         for text in filter(None, [notice, *session.damage[:10]]):
             ctx.notify(text)
-        return Turn(self._agent, ctx, history, feed)
+        return Turn(self._agent, ctx, history, feed, check_abort)

@@ -1,7 +1,6 @@
 """The loop: ask the model, run its calls, and ask again, storing each thing before acting on it."""
 
-import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 import attrs
 
@@ -32,6 +31,8 @@ class Agent:
     """What all the turns of a runtime share."""
 
     tools: Mapping[str, Tool]
+    allows: Callable[[str], bool]
+    """The host's choice of tools by name, which binds the plugins too."""
     hooks: Hooks
     instructions: str | None
     retry: Retry
@@ -40,7 +41,15 @@ class Agent:
 class Turn:
     """One prompt and all that follows from it. The caller holds the session's lease."""
 
-    def __init__(self, agent: Agent, ctx: Context, history: History, feed: Feed) -> None:
+    def __init__(
+        self,
+        agent: Agent,
+        ctx: Context,
+        history: History,
+        feed: Feed,
+        check_abort: Callable[[], None],
+    ) -> None:
+        self._check_abort = check_abort
         self._agent = agent
         self._hooks = agent.hooks
         self._ctx = ctx
@@ -65,6 +74,7 @@ class Turn:
         if isinstance(final, Stop):
             ctx.notify(final.reason)
             return False
+        self._check_abort()
         if session.cwd is None:
             await self._log.update({"cwd": ctx.workspace.root}, only_if={"cwd": None})
         drafts: list[Json] = []
@@ -81,12 +91,16 @@ class Turn:
         instructions = "\n\n".join(filter(None, [*parts, self._agent.instructions]))
         system = [{"role": "system", "content": instructions}] if instructions.strip() else []
         while True:
-            await self._ready()
+            if self._feed.full:
+                await self._feed.room()
             tools = await self._offer()
-            reply = await self._exchange.complete(await self._request(system, tools))
+            request = await self._request(system, tools)
+            self._check_abort()
+            reply = await self._exchange.complete(request)
             await self._store(reply, tools)
             if reply.calls:
-                if stop := await Gate(tools, self._hooks, self._ctx).run(reply.calls):
+                gate = Gate(tools, self._hooks, self._ctx, self._check_abort)
+                if stop := await gate.run(reply.calls):
                     self._ctx.notify(stop.reason)
                     return "blocked"
             elif not await self._goes_on():
@@ -99,22 +113,14 @@ class Turn:
         if reply.text or reply.thinking or steps:
             await self._answer(reply)
 
-    async def _ready(self) -> None:
-        if self._feed.full:
-            await self._feed.room()
-        task = asyncio.current_task()
-        if task and task.cancelling():  # a tool or hook swallowed the abort
-            raise asyncio.CancelledError
-
     async def _offer(self) -> Mapping[str, Tool]:
         tools = self._agent.tools
         if not self._hooks["qi_offer_tools"]:
             return tools
-        return index_tools(
-            await self._hooks.transform(
-                "qi_offer_tools", "tools", tools=tuple(tools.values()), ctx=self._ctx
-            )
+        offered = await self._hooks.transform(
+            "qi_offer_tools", "tools", tools=tuple(tools.values()), ctx=self._ctx
         )
+        return {name: it for name, it in index_tools(offered).items() if self._agent.allows(name)}
 
     async def _request(self, system: list[dict[str, str]], tools: Mapping[str, Tool]) -> Request:
         ctx, history = self._ctx, self._history
