@@ -9,7 +9,7 @@ from support import use
 from qi_core import Limits
 
 FILES = {
-    ".gitignore": "\ufeff# build output\r\n*.log\r\nbuild/\r\n!keep.log\r\n",
+    ".gitignore": "\ufeff# build output\r\n*.log\r\nbuild/\r\n!keep.log\r\n/src/built\r\n",
     ".git/config": "needle",
     ".github/ci.yml": "needle",
     "-dash.py": "",
@@ -18,6 +18,8 @@ FILES = {
     "build/out.py": "needle",
     "image.bin": "\0needle",
     "src/.gitignore": "/generated.py\n",
+    "src/[id].tsx": "",
+    "src/built/x.py": "needle",
     "src/debug.log": "needle",
     "src/generated.py": "needle",
     "src/main.py": "one\ntwo\nneedle = 1\nfour\nfive\n",
@@ -48,6 +50,8 @@ async def lines(project, name, **arguments):
     [
         ({"pattern": "*.py"}, ["-dash.py", "src/main.py", "src/深 层/generated.py"]),
         ({"pattern": "*.log"}, ["keep.log"]),
+        ({"pattern": "{main,keep}.{py,log}"}, ["keep.log", "src/main.py"]),
+        ({"pattern": "src/[id].tsx"}, ["src/[id].tsx"]),
         ({"pattern": "./src/*.py"}, ["src/main.py"]),
         ({"pattern": "**/ci.*"}, [".github/ci.yml"]),
         ({"pattern": "*/*.py", "path": "src"}, ["src/深 层/generated.py"]),
@@ -106,3 +110,9 @@ async def test_regular_expression_that_backtracks_without_end(project):
     [answer] = await lines(project, "grep", limits=limits, pattern="^(a|aa)+$")
     # ripgrep's engine does not backtrack.
     assert answer.startswith("No matches" if shutil.which("rg") else "The search took too long")
+
+
+async def test_glob_that_backtracks_without_end(project):
+    (project / ("a" * 100)).touch()
+    [answer] = await lines(project, "find", pattern="*a" * 15 + "*[bc]")
+    assert answer.startswith(("The search took too long", "No files match"))

@@ -1,6 +1,7 @@
 """The bash tool ends, and leaves nothing behind."""
 
 import subprocess
+import sys
 import tracemalloc
 
 import pytest
@@ -93,3 +94,10 @@ async def test_long_output_keeps_its_head_and_a_failure_on_the_last_line(project
     assert entry["seen"].startswith("exit=1\nfirst\n")
     assert entry["seen"].endswith("FAILED\n")
     assert (entry["seen"].count("left out"), len(entry["seen"]) <= 50_000) == (1, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no /proc to search")
+async def test_child_in_a_process_group_of_its_own_is_ended_too(project):
+    command = "timeout 600 sh -c 'echo $$ > pid; sleep 600' & until [ -s pid ]; do :; done"
+    await use(project, "bash", command=command)
+    await until(lambda: is_gone((project / "pid").read_text()))

@@ -26,7 +26,10 @@ class LocalWorkspace:
     """
 
     def __init__(self, root: str | os.PathLike[str], *, env: Mapping[str, str] | None = None):
-        self._root = os.path.realpath(os.path.expanduser(root))
+        try:
+            self._root = os.path.realpath(os.path.expanduser(root))
+        except FileNotFoundError:
+            raise ConfigError("The current folder no longer exists. Change to another.") from None
         if not os.path.isdir(self._root):
             raise ConfigError(f"The workspace {root} is not a folder. Create it, or give another.")
         self._env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
@@ -74,6 +77,8 @@ class LocalWorkspace:
                 file.write(data[:size])
                 file.truncate(len(data))
 
+        if path.endswith("/"):
+            raise WorkspaceError(f"{path} names a folder. Give the name of a file in it.")
         with self._at(path) as real:
             await uninterrupted(asyncio.to_thread(write, Path(real)))
 

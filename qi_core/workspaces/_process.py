@@ -13,7 +13,7 @@ from qi_core._tasks import uninterrupted
 _TERM_SECONDS = 1
 """How long a program has to clean up before it is killed."""
 _DRAIN_SECONDS = 1
-"""How long to read on, if a process that left the group keeps the pipe open."""
+"""How long to read on, if a process that left the session keeps the pipe open."""
 
 
 class _Child(asyncio.SubprocessProtocol):
@@ -51,26 +51,35 @@ class _Child(asyncio.SubprocessProtocol):
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            start_new_session=True,  # its own group to signal, and no terminal to prompt on
+            start_new_session=True,  # its own session to signal, and no terminal to prompt on
         )
 
     async def end(self) -> None:
         if self._transport is None:
             return
-        group = self._transport.get_pid()
+        leader = self._transport.get_pid()
         try:
             if not self.exited.done():
-                _signal(group, signal.SIGTERM)
+                _signal(leader, signal.SIGTERM)
                 await asyncio.wait([self.exited], timeout=_TERM_SECONDS)
         finally:
-            _signal(group, signal.SIGKILL)
+            _signal(leader, signal.SIGKILL)
         await asyncio.wait([self.exited, self.drained], timeout=_DRAIN_SECONDS)
         self._transport.close()
 
 
-def _signal(group: int, number: signal.Signals) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, number)
+def _signal(leader: int, number: signal.Signals) -> None:
+    """Signal a program's process group and, on Linux, the others of its session."""
+    groups = {leader}
+    # `timeout` and job control put a command in a group of its own.
+    with suppress(FileNotFoundError):
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(ProcessLookupError, PermissionError):
+                if os.getsid(pid) == leader:
+                    groups.add(os.getpgid(pid))
+    for group in groups:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)
 
 
 async def run_process(

@@ -1,6 +1,7 @@
 """Searching with `rg`, run through the workspace."""
 
 import os
+import posixpath
 import re
 from collections.abc import Callable, Sequence
 
@@ -9,7 +10,7 @@ from qi_core import ToolError, Workspace
 Show = Callable[[str, int, str, bool], None]
 """Takes a file, a line's number, its text, and whether it is a match or only context."""
 
-_LINE = re.compile(r"(?:\./)?(.*?)\0(\d+)([:-])(.*?)\r?", re.DOTALL)
+_LINE = re.compile(r"(.*?)\0(\d+)([:-])(.*?)\r?", re.DOTALL)
 
 
 class NotInstalled(Exception):
@@ -20,7 +21,7 @@ async def files(workspace: Workspace, folder: str) -> list[str]:
     """Return the files under a folder that are not ignored, by their paths from the root."""
     data = bytearray()
     await _run(workspace, ["--files"], folder, data.extend)
-    return [name.removeprefix("./") for name in os.fsdecode(bytes(data)).split("\0")[:-1]]
+    return [_relative(workspace, name) for name in os.fsdecode(bytes(data)).split("\0")[:-1]]
 
 
 async def grep(
@@ -36,7 +37,7 @@ async def grep(
         for line in lines:
             text = line.decode(errors="replace")
             if found := _LINE.fullmatch(text):
-                show(found[1], int(found[2]), found[4], found[3] == ":")
+                show(_relative(workspace, found[1]), int(found[2]), found[4], found[3] == ":")
             elif text != "--":
                 complaints.append(text)
 
@@ -64,9 +65,13 @@ async def _run(
     # In a repository, this flag would let a .gitignore above its root hide its files.
     if not any(item.name == ".git" for item in await workspace.list(".")):
         command.append("--no-require-git")
-    code = await workspace.run(
-        [*command, *arguments, "--", f"./{path}".removesuffix("/.")], output=output
-    )
+    # Given a relative path, ripgrep 13 misreads the rules with a slash in the folders above it.
+    absolute = posixpath.normpath(posixpath.join(workspace.root, path))
+    code = await workspace.run([*command, *arguments, "--", absolute], output=output)
     if code == 127:
         raise NotInstalled
     return code
+
+
+def _relative(workspace: Workspace, path: str) -> str:
+    return path.removeprefix(workspace.root).removeprefix("/")

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated
@@ -9,7 +10,7 @@ from typing import Annotated
 from annotated_types import Ge, Le, MinLen
 
 from qi_core import Context, ToolError, tool
-from qi_core.extensions._coding import _ripgrep, _walk
+from qi_core.extensions._coding import _globs, _ripgrep, _walk
 
 _MAX_FILES = 1000
 _LINE_CHARS = 500
@@ -32,13 +33,7 @@ async def _in_time(ctx: Context) -> AsyncIterator[None]:
 
 @tool(read_only=True)
 async def find(ctx: Context, pattern: Annotated[str, MinLen(1)], path: str = ".") -> str:
-    """Find files by a glob: *.py at any depth, or src/**/*.py from path. Respects .gitignore."""
-    import pathspec
-
-    try:
-        glob = pathspec.GitIgnoreSpec.from_lines([re.sub(r"^\./", "/", pattern)])
-    except ValueError:
-        raise ToolError(f"{pattern!r} is not a valid glob.") from None
+    """Find files by a glob: *.{py,md} at any depth, or src/**/*.py from path. Obeys .gitignore."""
     async with _in_time(ctx):
         await ctx.workspace.list(path)  # to say so if it is not a folder
         folder = await ctx.workspace.resolve(path)
@@ -47,9 +42,15 @@ async def find(ctx: Context, pattern: Annotated[str, MinLen(1)], path: str = "."
         except _ripgrep.NotInstalled:
             files = [file async for file in _walk.files(ctx.workspace, folder)]
         prefix = "" if folder == "." else f"{folder}/"
-        found = await asyncio.to_thread(
-            sorted, (file for file in files if glob.match_file(file.removeprefix(prefix)))
-        )
+        anchored = re.sub(rf"^(\.|{re.escape(ctx.workspace.root)})/", "/", pattern)
+        glob = _globs.compile_globs(_globs.readings(anchored))
+        found, rest_at = [], time.monotonic()
+        for file in sorted(files):
+            if glob.match_file(file.removeprefix(prefix)):
+                found.append(file)
+            if time.monotonic() > rest_at:  # for the host's other work, and for the deadline
+                await asyncio.sleep(0)
+                rest_at = time.monotonic() + 0.005
     if len(found) > _MAX_FILES:
         found[_MAX_FILES:] = [f"[{len(found) - _MAX_FILES:,} more files. Narrow the search.]"]
     return "\n".join(found) or "No files match."

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from qi_core import Context, ToolError, Workspace
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding._files import text_lines
+from qi_core.extensions._coding._globs import compile_globs
 from qi_core.extensions._coding._ripgrep import Show
 
 if TYPE_CHECKING:
@@ -65,17 +66,11 @@ async def _descend(workspace: Workspace, prefix: str, rules: _Rules) -> AsyncIte
 
 
 async def _with_rules(workspace: Workspace, prefix: str, rules: _Rules) -> _Rules:
-    import pathspec
-
     try:
         data = await workspace.read(f"./{prefix}.gitignore", limit=_IGNORE_BYTES)
     except WorkspaceError:
         return rules
-    spec = pathspec.GitIgnoreSpec.from_lines([])
-    for line in text_lines(data):
-        with suppress(ValueError):  # git passes over a bad pattern too
-            spec += pathspec.GitIgnoreSpec.from_lines([line])
-    return [(prefix, pathspec.GitIgnoreSpec(spec.patterns)), *rules]
+    return [(prefix, compile_globs(text_lines(data))), *rules]
 
 
 def _ignored(path: str, rules: _Rules) -> bool:
