@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import sys
+from itertools import takewhile
 from typing import NoReturn
 
 from qi_cli import __version__
@@ -74,6 +76,10 @@ def _parser() -> _Parser:
 def parse() -> argparse.Namespace:
     """Return the arguments of this process, or exit with 2."""
     parser = _parser()
+    for word in takewhile("--".__ne__, sys.argv[1:]):
+        # argparse would read qi's other flags, such as -nc, as a name for the session.
+        if word.startswith("-n") and word not in ("-n", "-nt", "-nbt"):
+            parser.error(f"{word} is not an option")
     arguments, unknown = parser.parse_known_args()
     # argparse takes one run of words as the prompt; those after a later option are left over.
     if flags := [word for word in unknown if word.startswith("-")]:
@@ -104,13 +110,14 @@ def _names(text: str) -> list[str]:
 
 def _text(value: str) -> str:
     """Return the content of the file that the value names, or else the value."""
-    if not os.path.isfile(value):
+    if not os.path.exists(value) or os.path.isdir(value):
         return value
     try:
-        if os.path.getsize(value) > _FILE_BYTES:
+        with open(value, "rb") as file:
+            data = file.read(_FILE_BYTES + 1)
+        if len(data) > _FILE_BYTES:
             raise argparse.ArgumentTypeError(f"{value} is past the limit of {_FILE_BYTES:,} bytes")
-        with open(value, encoding="utf-8-sig") as file:
-            return file.read().strip()
+        return data.decode("utf-8-sig").replace("\r\n", "\n").strip()
     except UnicodeDecodeError:
         raise argparse.ArgumentTypeError(f"{value} must be saved as UTF-8") from None
     except OSError as error:

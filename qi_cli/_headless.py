@@ -1,6 +1,7 @@
 """`qi -p`: one prompt in, one turn, one answer out."""
 
 import asyncio
+import errno
 import os
 import select
 import signal
@@ -20,7 +21,7 @@ def run(arguments: Namespace) -> int:
     """Run the turn, and return the exit code."""
     try:
         return asyncio.run(_turn(arguments, _runtime(arguments), _prompt(arguments)))
-    except QiError as error:
+    except (QiError, _output.Unwritable) as error:
         _output.say(str(error))
         return 2 if isinstance(error, ConfigError | InvalidInput) else 1
 
@@ -51,7 +52,12 @@ def _prompt(arguments: Namespace) -> str:
         if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
             _output.say("Waiting for standard input. If there is none, add < /dev/null.")
         limit = Limits().prompt_bytes
-        data = sys.stdin.buffer.read(limit + 1)
+        try:
+            data = sys.stdin.buffer.read(limit + 1)
+        except OSError as error:
+            if error.errno != errno.EBADF:  # which is how nohup says that there is no input
+                raise InvalidInput(f"Cannot read standard input: {error.strerror}.") from None
+            data = b""
         if len(data) > limit:
             raise LimitExceeded(
                 f"The piped input is past the limit of {limit:,} bytes. Name the file instead."
@@ -67,19 +73,20 @@ async def _turn(arguments: Namespace, runtime: Runtime, prompt: str) -> int:
     draw = [_output.as_json if arguments.mode == "json" else _output.as_text]
     if arguments.verbose:
         draw.append(_output.as_trace)
-    signals: list[int] = []
+    loop, signals = asyncio.get_running_loop(), list[int]()
     async with runtime:
         session = await _session(arguments, runtime)
         async with runtime.stream(prompt, session=session, thinking=arguments.thinking) as turn:
 
             def interrupt(number: signal.Signals) -> None:
                 signals.append(number)
-                signal.signal(number, signal.SIG_DFL)  # a second one does not wait
                 turn.abort()
+                # Once there has been time to end the commands, another signal ends us at once.
+                loop.call_later(_PATIENCE_SECONDS, signal.signal, number, signal.SIG_DFL)
 
             for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
+                    loop.add_signal_handler(number, interrupt, number)
             async for event in turn:
                 for show in draw:
                     show(event)
@@ -101,6 +108,8 @@ async def _session(arguments: Namespace, runtime: Runtime) -> Session:
         with suppress(SessionNotFound):
             session = await sessions.open(arguments.session_id)
 
+    if arguments.api_key and session and not (arguments.model or arguments.provider):
+        await _check_whose_key(runtime, session)
     await runtime.model_for(session)  # a turn that cannot start must leave no session behind
     if session and arguments.fork:
         return await sessions.fork(session, id=arguments.session_id, title=arguments.name, cwd=".")
@@ -111,3 +120,13 @@ async def _session(arguments: Namespace, runtime: Runtime) -> Session:
     if arguments.name is not None:
         await sessions.rename(session, arguments.name)
     return session
+
+
+async def _check_whose_key(runtime: Runtime, session: Session) -> None:
+    """Refuse to guess between two providers, since a wrong guess hands one the other's key."""
+    default = await runtime.model_for()
+    if session.model and not session.model.startswith(f"{default.provider}/"):
+        raise ConfigError(
+            f"--api-key could be for {default.provider}, or for the session's {session.model}. "
+            "Add --model."
+        )

@@ -1,5 +1,6 @@
 """What a headless run writes: the answer or the events to stdout, and the rest to stderr."""
 
+import errno
 import json
 import os
 import re
@@ -16,13 +17,21 @@ def _inert(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
-def _write(stream: TextIO, text: str) -> None:
+class Unwritable(Exception):
+    """Standard output failed, for another reason than that its reader has gone."""
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    if stream is None:  # closed before we started
+        return
     try:
         stream.buffer.write(text.encode(errors="replace"))
         stream.buffer.flush()
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. The turn still finishes, and is stored.
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        # If `head` or the terminal has gone, the turn still ends as it would, and is stored.
+        if stream is sys.stdout and error.errno not in (errno.EPIPE, errno.EIO):
+            raise Unwritable(f"Cannot write to standard output: {error.strerror}.") from None
 
 
 def say(text: str) -> None:
@@ -43,7 +52,7 @@ def as_text(event: events.Event) -> None:
         case events.Retrying():
             say(f"{event.reason} Trying again in {event.delay:.0f} s.")
         case events.TurnEnd(text=text) if text:
-            shown = _inert(text) if sys.stdout.isatty() else text
+            shown = _inert(text) if sys.stdout and sys.stdout.isatty() else text
             _write(sys.stdout, shown.removesuffix("\n") + "\n")
 
 

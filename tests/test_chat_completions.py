@@ -124,8 +124,16 @@ async def test_two_calls_however_they_are_cut_up(provider, runtime, pieces):
 
 @pytest.mark.parametrize(
     "ending",
-    [[], [b"data: [DONE]\n\n"], [DROP], [HANG], [{"error": {"message": "busy"}}], [b"data: {\n\n"]],
-    ids=["clean", "done", "socket-drops", "only-comments", "error-event", "not-json"],
+    [
+        [],
+        [b"data: [DONE]\n\n"],
+        [DROP],
+        [HANG],
+        [{"error": {"message": "busy"}}],
+        [b"data: {\n\n"],
+        [chunk("abort")],
+    ],
+    ids=["clean", "done", "socket-drops", "only-comments", "error-event", "not-json", "gave-up"],
 )
 async def test_stream_ends_with_no_finish_reason(provider, runtime, ending):
     broken = Response([chunk(content="Half"), piece("read", A, index=0, id="x"), *ending])
@@ -153,6 +161,7 @@ OVERFLOW = json.loads((DATA / "llama-server" / "d1-overflow.response.json").read
     ("response", "error", "requests"),
     [
         (refusal(500, "Oops"), ModelError, 4),
+        (refusal(503, "Too many tokens in flight"), ModelError, 4),
         (refusal(429, "Slow down"), RateLimited, 4),
         (refusal(429, "You exceeded your current quota"), RateLimited, 1),
         (refusal(429, "Slow down", retry_after="86400"), RateLimited, 1),
@@ -284,3 +293,9 @@ async def test_provider_changes_mid_session(provider, runtime):
         "call_1" in foreign,
         "text of b" in foreign,
     ) == (False, False, True)
+
+
+async def test_key_in_a_header_of_the_hosts_stays_out_of_errors(provider, runtime):
+    provider.will(refusal(401, "Bad token SECRET-01"))
+    with pytest.raises(AuthenticationFailed, match=r"Bad token \[redacted\]"):
+        await runtime(headers={"Authorization": "Bearer SECRET-01"}).run("go")

@@ -138,6 +138,7 @@ def test_version(qi):
         ("go", 2, "give -p"),
         ("-p", 2, "no prompt"),
         ("-p --frobnicate go", 2, "--frobnicate is not an option"),
+        ("-p -nc go", 2, "-nc is not an option"),
         ("-p --mode rpc go", 2, "rpc"),
         ("-p --thinking hard go", 2, "xhigh"),
         ("-p -t read -nt go", 2, "cannot be used together"),
@@ -203,3 +204,31 @@ def test_reader_that_has_gone(endpoint, home):
         done = subprocess.run(command, input=b"", stdout=pipe, stderr=subprocess.PIPE)
     assert (done.returncode, done.stderr) == (0, b"")
     assert b'"content":"ok"' in files(home)[0].read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "out", "err"),
+    [
+        ('"$@" 0>/dev/null', 0, b"ok\n", b""),
+        ('"$@" <&-', 0, b"ok\n", b""),
+        ('"$@" >&-', 0, b"", b""),
+        ('"$@" --verbose 2>&-', 0, b"ok\n", b""),
+        ('"$@" 1</dev/null', 1, b"", b"Cannot write to standard output"),
+        ('rmdir "$PWD"; "$@"', 2, b"", b"no longer exists"),
+    ],
+)
+def test_odd_standard_streams_and_a_folder_that_is_gone(endpoint, project, line, code, out, err):
+    endpoint.will(says("ok"))
+    command = ["bash", "-c", line, "bash", *COMMAND, "-p", "go"]
+    done = subprocess.run(command, cwd=project, input=b"", capture_output=True)
+    assert (done.returncode, done.stdout, err in done.stderr) == (code, out, True)
+    assert len(done.stderr.splitlines()) == bool(err)
+
+
+def test_api_key_is_never_guessed_to_be_another_providers(qi, provider, configure):
+    providers = {name: {"baseUrl": provider.url} for name in ("usual", "other")}
+    configure(models={"providers": providers}, settings={"defaultModel": "usual/m"})
+    provider.will(says("ok"))
+    qi("-p", "--model", "other/m", "--api-key", "for-other", "one")
+    done = qi("-c", "-p", "--api-key", "for-other", "two")
+    assert (done.returncode, b"Add --model" in done.stderr, len(provider.requests)) == (2, True, 1)

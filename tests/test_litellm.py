@@ -170,6 +170,10 @@ async def test_errors_are_ours_and_only_we_retry(
 @pytest.mark.parametrize(
     ("name", "broken"),
     [
+        *((name, []) for name in ANSWERS),
+        (CLAUDE, [b"<html>Sign in</html>"]),
+        (GPT, says("Half", finish="insufficient_system_resource").parts),
+        (GEMINI, [{"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]}]),
         (GPT, [chunk(content="Half")]),
         (CLAUDE, anthropic(anthropic_text("Half")).parts[:3]),
         (GEMINI, [{"candidates": [{"content": {"role": "model", "parts": [{"text": "Half"}]}}]}]),

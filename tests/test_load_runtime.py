@@ -55,6 +55,7 @@ async def test_two_variables_are_enough(endpoint, ask, home):
         ("google/gemini-2.5-pro", "GEMINI_API_KEY", LiteLLM),
         ("openai/gpt-5", "OPENAI_API_KEY", LiteLLM),
         ("deepseek/deepseek-chat", "DEEPSEEK_API_KEY", ChatCompletions),
+        ("zhipu/glm-4.6", "ZHIPUAI_API_KEY", ChatCompletions),
         ("openrouter/org/model:free", "OPENROUTER_API_KEY", ChatCompletions),
     ],
 )
@@ -216,14 +217,41 @@ async def test_retry_settings(acme, ask, provider, retry, requests):
 async def test_commands_get_the_environment_but_keys_stay_out_of_the_session(
     acme, ask, home, monkeypatch
 ):
-    monkeypatch.setenv("COLOUR", "mauve")
-    monkeypatch.setenv("ACME_TOKEN", "SECRET-in-use")
-    monkeypatch.setenv("MISTRAL_API_KEY", "SECRET-unused")
-    acme(apiKey="$ACME_TOKEN")
-    request = await ask(
-        calls("bash", command="echo $COLOUR $ACME_TOKEN $MISTRAL_API_KEY"), says("k")
+    values = {"COLOUR": "mauve", "ACME": "SECRET-01", "AZURE_API_KEY": "SECRET-02"}
+    for name, value in {**values, "LOCAL_API_KEY": "lm-studio"}.items():
+        monkeypatch.setenv(name, value)
+    acme(apiKey="$ACME", headers={"X-Api-Key": "SECRET-03"})
+    command = (
+        "echo $COLOUR $LOCAL_API_KEY $ACME $AZURE_API_KEY; grep -o 'SEC[^\"]*' $QI_AGENT_HOME/m*"
     )
-    assert request.body["messages"][-1]["content"] == "mauve [redacted] [redacted]\n"
-    assert not [
-        path for path in home.rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()
-    ]
+    request = await ask(calls("bash", command=command), says("ok"))
+    shown = request.body["messages"][-1]["content"]
+    assert shown.startswith("mauve lm-studio [redacted] [redacted]\n[redacted]\n")
+    assert b"SECRET" not in next(home.glob("sessions/*.jsonl")).read_bytes()
+
+
+async def test_file_that_was_read_with_its_key_hidden_cannot_be_written_back_so(
+    endpoint, ask, project, monkeypatch
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "SECRET-01")
+    (project / ".env").write_text("KEY=SECRET-01\n")
+    writes = [calls("write", path=path, content="KEY=[redacted]") for path in (".env", "sample")]
+    await ask(*writes, says("ok"))
+    assert (project / ".env").read_text() == "KEY=SECRET-01\n"
+    assert (project / "sample").read_text() == "KEY=[redacted]"
+
+
+async def test_session_of_a_private_server_is_not_taken_up_by_the_provider(
+    endpoint, ask, monkeypatch
+):
+    await ask(model="Qwen/Qwen3-8B")
+    monkeypatch.setenv("OPENAI_API_KEY", "a-key")
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    monkeypatch.delenv("OPENAI_MODEL")
+    runtime = load_runtime()
+    session = await runtime.sessions.latest()
+    assert session.model == "openai-compatible/Qwen/Qwen3-8B"
+    with pytest.raises(ConfigError, match="Set OPENAI_BASE_URL"):
+        await runtime.model_for(session)
+    assert ChatCompletions("m", base_url=endpoint.url).provider == "openai-compatible"
+    assert LiteLLM("anthropic/m", api_base=endpoint.url).provider == "anthropic-compatible"

@@ -7,14 +7,16 @@ from collections.abc import Mapping
 
 import attrs
 
-from qi_core._hooks import hookimpl
-from qi_core._messages import ToolResult
+from qi_core._context import Context
+from qi_core._hooks import Deny, hookimpl
+from qi_core._messages import ToolCall, ToolResult
 from qi_core._settings import UserFiles
-from qi_core.errors import ConfigError
-from qi_core.models._catalog import KEY_VARIABLES
-from qi_core.models._failures import check_key, redact
+from qi_core.errors import ConfigError, WorkspaceError
+from qi_core.models._catalog import KEY_VARIABLES, RELAYED
+from qi_core.models._failures import REDACTED, check_key, redact, secrets_in
 
 _COMMAND_SECONDS = 30
+_HIDDEN = f"(Keys are shown as {REDACTED} here. The original has the real ones.)"
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)")
 
 
@@ -25,21 +27,26 @@ class Keys:
         self._files = files
         self._environ = environ
         self._given: dict[str, str] = {}
-        self._known = [*files.keys.values()]
-        names = [*KEY_VARIABLES.values()]
+        self._known: set[str] = set()
+        self._learn(*files.keys.values(), *secrets_in(environ))
         for config in files.providers.values():
+            for endpoint in (config, *config.models):
+                self._learn(*secrets_in(endpoint.headers))
             if (value := config.api_key) and not value.startswith("!"):
-                found = [braced or bare for braced, bare in _VARIABLE.findall(value)]
-                names += found
-                self._known += [] if found else [value]
-        self._known += [environ[name] for name in names if name in environ]
+                names = [braced or bare for braced, bare in _VARIABLE.findall(value)]
+                self._learn(*[environ.get(name, "") for name in names] or [value])
+
+    def _learn(self, *values: str) -> None:
+        # A short word such as "lm-studio" stands in for a key, and a path only says where one is.
+        keys = (it for it in values if len(it) >= 20 or re.search(r"\d", it))
+        self._known = self._known.union(it for it in keys if not it.startswith(("/", "~")))
 
     def give(self, model: object, key: str) -> None:
         """Let a key from the caller win for the provider of one model, and no other."""
         if not isinstance(model, str):
             raise ConfigError("An API key was given, but no model's name to use it for. Give one.")
-        self._given[model.partition("/")[0]] = key
-        self._known.append(key)
+        self._given[model.partition("/")[0].removesuffix(RELAYED)] = key
+        self._learn(key)
 
     def find(self, provider: str, *, stored: bool) -> str | None:
         """Return the first key there is. `stored=False` passes over those in the user's files."""
@@ -56,7 +63,7 @@ class Keys:
             return None
         source = f"the apiKey of {provider} in models.json"
         key = self._evaluate(config.api_key, source)
-        self._known.append(key)
+        self._learn(key)
         return check_key(key, source)
 
     def _evaluate(self, value: str, source: str) -> str:
@@ -95,6 +102,21 @@ class Keys:
         raise ConfigError(f"The command in {source} {problem}. Try it in a terminal.")
 
     @hookimpl(trylast=True)
-    def qi_tool_result(self, result: ToolResult) -> ToolResult:
+    def qi_tool_result(self, result: ToolResult) -> ToolResult | None:
         """Commands get the user's environment, so `env` would put the keys in the session."""
-        return attrs.evolve(result, text=redact(result.text, self._known))
+        text = redact(result.text, self._known)
+        return None if text == result.text else attrs.evolve(result, text=f"{text}\n{_HIDDEN}")
+
+    @hookimpl
+    async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Deny | None:
+        """Keep a model that has read a file with its keys hidden from writing it back so."""
+        if call.name != "write" or REDACTED not in str(call.arguments.get("content")):
+            return None
+        try:
+            data = await ctx.workspace.read(call.arguments["path"], limit=ctx.limits.file_bytes)
+        except WorkspaceError:
+            return None
+        text = data.decode(errors="replace")
+        if redact(text, self._known) == text:
+            return None
+        return Deny(f"this would put {REDACTED} over a key. Use edit on the lines around it.")

@@ -8,13 +8,23 @@ from qi_core._model import Model
 from qi_core._settings import ModelConfig, ProviderConfig, UserFiles
 from qi_core.errors import ConfigError
 from qi_core.models import ChatCompletions, LiteLLM
-from qi_core.models._catalog import KEY_VARIABLES, litellm_providers
+from qi_core.models._catalog import KEY_VARIABLES, RELAYED, litellm_providers
 from qi_core.models._litellm import split_name
 
 _BASE_URLS = {
+    "dashscope": "https://dashscope.aliyuncs.com/compatible-mode/v1",
     "deepseek": "https://api.deepseek.com",
+    "hunyuan": "https://tokenhub.tencentmaas.com/v1",
+    "mimo": "https://api.xiaomimimo.com/v1",
+    "minimax": "https://api.minimax.cn/v1",
+    "moonshot": "https://api.moonshot.cn/v1",
     "openrouter": "https://openrouter.ai/api/v1",
     "ollama": "http://localhost:11434/v1",
+    "qianfan": "https://qianfan.baidubce.com/v2",
+    "siliconflow": "https://api.siliconflow.cn/v1",
+    "stepfun": "https://api.stepfun.com/v1",
+    "volcengine": "https://ark.cn-beijing.volces.com/api/v3",
+    "zhipu": "https://open.bigmodel.cn/api/paas/v4",
 }
 _ROUTES = {
     "openai-completions": "openai",
@@ -53,7 +63,9 @@ class Providers:
                 raise ConfigError(f"{' and '.join(listing)} have {model}. Write provider/model.")
             return f"{listing[0]}/{model}"
         if not listing and "/" in model:
-            return model
+            prefix = model.partition("/")[0].removesuffix(RELAYED)
+            known = prefix in {*KEY_VARIABLES, *_BASE_URLS} or prefix in litellm_providers()
+            return f"openai/{model}" if self._openai_url and not known else model
         provider = "openai" if self._openai_url and not listing else settings.default_provider
         return f"{provider}/{model}" if provider else model
 
@@ -76,6 +88,10 @@ class Providers:
                 f"defaultProvider and defaultModel in {self._files.folder / 'settings.json'}."
             )
         provider, id = split_name(name)
+        if provider == "openai" + RELAYED:
+            if not self._openai_url:
+                raise ConfigError(f"{name} needs the address of its server. Set OPENAI_BASE_URL.")
+            provider = "openai"
         # The keys and headers in the user's files are not for a server that a variable names.
         redirected = provider == "openai" and bool(self._openai_url)
         config = self._files.providers.get(provider) or ProviderConfig()
@@ -89,7 +105,7 @@ class Providers:
         compat = {**config.compat, **entry.compat}
         headers = {} if redirected else {**config.headers, **entry.headers}
         shared: dict[str, Any] = {
-            "provider": provider,
+            "provider": provider + RELAYED if redirected else provider,
             "context_window": entry.context_window,
             "reasoning": entry.reasoning,
             "dialect": "deepseek" if compat.get("thinkingFormat") == "deepseek" else None,

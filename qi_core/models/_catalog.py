@@ -22,6 +22,10 @@ KEY_VARIABLES: Mapping[str, str] = {
 }
 """The variable in which each provider's key is usually kept."""
 
+RELAYED = "-compatible"
+"""Ends the provider's name for a server that only speaks its protocol. A session that began on a
+private server is then never taken up by the provider itself."""
+
 
 def _table(name: str) -> bytes:
     spec = importlib.util.find_spec("litellm")

@@ -13,7 +13,8 @@ from qi_core._tasks import describe
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models import _pool
 from qi_core.models._body import BodyBuilder, Dialect, choose_dialect
-from qi_core.models._failures import check_key, explain, failure
+from qi_core.models._catalog import RELAYED
+from qi_core.models._failures import check_key, explain, failure, secrets_in
 
 if TYPE_CHECKING:
     import aiohttp
@@ -37,7 +38,7 @@ class ChatCompletions:
         base_url: str,
         api_key: str | None = None,
         context_window: int | None = None,
-        provider: str = "openai",
+        provider: str = "openai" + RELAYED,
         reasoning: bool | None = None,
         dialect: Dialect | None = None,
         headers: Mapping[str, str] | None = None,
@@ -69,11 +70,11 @@ class ChatCompletions:
         self._headers = {"Content-Type": "application/json", **(headers or {})}
         if key:
             self._headers.setdefault("Authorization", f"Bearer {key}")
-        given = (key, url.password, url.query, self._proxy, *(headers or {}).values())
+        given = (key, url.password, url.query, self._proxy, *secrets_in(self._headers))
         self._secrets = [secret for secret in given if secret]
         self._max_event_bytes = max_event_bytes
         self._body = BodyBuilder(
-            provider=provider,
+            provider=provider.removesuffix(RELAYED),
             name=name,
             reasoning=reasoning,
             dialect=choose_dialect(dialect, base_url, name),

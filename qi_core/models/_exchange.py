@@ -14,6 +14,7 @@ from qi_core._model import Model, full_name
 from qi_core._tasks import describe
 from qi_core.errors import ModelError, QiError
 from qi_core.models._assembler import Assembler
+from qi_core.models._failures import BROKEN_ENDINGS
 
 
 class Listener(Protocol):
@@ -96,7 +97,7 @@ class Exchange:
         finally:
             if self._watchdog:
                 self._watchdog.cancel()
-        if self._assembler.finish_reason in (None, "error", "insufficient_system_resource"):
+        if self._assembler.finish_reason in (None, *BROKEN_ENDINGS):
             raise ModelError(f"{name} broke off before the end of its reply.", retryable=True)
 
     async def _read(self, request: Request) -> None:

@@ -14,11 +14,17 @@ from qi_core.errors import (
     RateLimited,
 )
 
+REDACTED = "[redacted]"
+
+BROKEN_ENDINGS = ("error", "abort", "insufficient_system_resource", "MALFORMED_FUNCTION_CALL")
+"""Finish reasons by which a provider says that it could not finish."""
+
 _OVERFLOW = (
     r"context[ _-]?(length|window|size)|prompt is too long|input is too long|too many tokens"
     r"|exceeds the maximum number of tokens|maximum prompt length|reduce the length of the messages"
 )
 _QUOTA = r"insufficient[ _](quota|balance|credits?)|exceeded your current quota|credit balance"
+_CREDENTIAL = re.compile(r"(^|[-_])(api_?key|key|token|secret|authorization)$", re.I)
 _SHORTEST_SECRET = 8
 """Shorter values, such as `none`, are placeholders, and hiding them would garble messages."""
 
@@ -33,11 +39,18 @@ def check_key(key: str | None, source: str) -> str | None:
     return key or None
 
 
+def secrets_in(values: Mapping[str, object]) -> list[str]:
+    """Return the credentials among variables, options or headers, going by their names."""
+    named = (value for name, value in values.items() if _CREDENTIAL.search(name))
+    # The last word, since a header may start with a scheme such as "Bearer".
+    return [value.split()[-1] for value in named if isinstance(value, str) and value.strip()]
+
+
 def redact(text: str, secrets: Iterable[str]) -> str:
     """Take keys out of text."""
-    for secret in secrets:
+    for secret in sorted(secrets, key=len, reverse=True):  # one may hold another
         if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "[redacted]")
+            text = text.replace(secret, REDACTED)
     return text
 
 
@@ -70,7 +83,7 @@ def failure(
         return RateLimited(f"{cause} Check the account's quota and billing.", status=status)
     if status == 429:
         return RateLimited(cause, status=status, retryable=True, retry_after=wait)
-    if re.search(_OVERFLOW, text, re.I):
+    if status != 503 and re.search(_OVERFLOW, text, re.I):
         remedy = "Start a new session, or use a model with a larger window."
         return ContextOverflow(f"{cause} {remedy}", status=status)
     if status is None or status in (408, 409) or (status >= 500 and status != 501):

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import os
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,8 +13,8 @@ from qi_core._messages import Request
 from qi_core._tasks import call_off_loop
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._body import BodyBuilder, Dialect, choose_dialect
-from qi_core.models._catalog import KEY_VARIABLES, litellm_providers
-from qi_core.models._failures import check_key, failure
+from qi_core.models._catalog import KEY_VARIABLES, RELAYED, litellm_providers
+from qi_core.models._failures import BROKEN_ENDINGS, check_key, failure, secrets_in
 
 _SWITCHES = {
     "LITELLM_MODE": "PRODUCTION",  # or importing it loads a .env file into the host's variables
@@ -52,7 +52,8 @@ class LiteLLM:
         **options: Any,
     ) -> None:
         route, self.name = split_name(name)
-        self.provider = provider or route
+        relayed = route in KEY_VARIABLES and options.keys() & {"api_base", "base_url"}
+        self.provider = provider or (route + RELAYED if relayed else route)
         self.context_window = context_window
         self._litellm: Any = None
         check_key(options.get("api_key"), f"the settings of {self.provider}")
@@ -79,6 +80,9 @@ class LiteLLM:
                 # litellm fills in an estimate, and only its list of raw chunks tells.
                 if "usage" in data and not any(getattr(c, "usage", None) for c in stream.chunks):
                     del data["usage"]
+                for choice in data.get("choices", ()):
+                    if choice.get("finish_reason") == "stop":
+                        choice["finish_reason"] = _true_ending(stream, choice)
                 yield data
         except Exception as error:
             # Not chained: litellm's errors carry the request, and with it the key.
@@ -110,18 +114,30 @@ class LiteLLM:
             status = None
         said = str(getattr(error, "original_exception", None) or error)
         options = self._body.options
-        secrets = [
-            *(value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN"))),
-            *(value for name, value in options.items() if name.endswith(("_key", "_token"))),
-            *as_object(options.get("extra_headers")).values(),
+        sources: list[Mapping[str, object]] = [
+            os.environ,
+            options,
+            as_object(options.get("extra_headers")),
         ]
         return failure(
             f"{self.provider}/{self.name}",
             status if isinstance(status, int) else None,
             re.sub(r"^(litellm\.\w+: )+|Traceback \(most recent.*", "", said, flags=re.DOTALL),
-            secrets=[secret for secret in secrets if isinstance(secret, str)],
+            secrets=[secret for source in sources for secret in secrets_in(source)],
             headers=getattr(error, "litellm_response_headers", None),
         )
+
+
+def _true_ending(stream: Any, choice: Json) -> str | None:
+    """litellm says "stop" also for a reason that it does not know, and for an empty response."""
+    native = as_object(choice.get("provider_specific_fields")).get("native_finish_reason")
+    given = native or stream.received_finish_reason or stream.intermittent_finish_reason
+    if given in BROKEN_ENDINGS:
+        return str(given)
+    said = any(
+        c.delta.content or c.delta.tool_calls for chunk in stream.chunks for c in chunk.choices
+    )
+    return "stop" if given or said else None
 
 
 def split_name(name: str) -> tuple[str, str]:
