@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextvars
 import inspect
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -13,7 +14,12 @@ T = TypeVar("T")
 
 async def uninterrupted(work: Awaitable[T]) -> T:
     """Await the work to its end. A cancellation that arrives meanwhile is raised afterwards."""
-    task = asyncio.ensure_future(work)
+    task: asyncio.Future[T]
+    if sys.version_info >= (3, 12) and asyncio.iscoroutine(work):
+        # Most appends never wait, and then cost no trip through the event loop.
+        task = asyncio.Task(work, loop=asyncio.get_running_loop(), eager_start=True)
+    else:
+        task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
