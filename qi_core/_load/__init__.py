@@ -53,6 +53,8 @@ def load_runtime(
     from qi_core._load._providers import Providers
     from qi_core._settings import UserFiles
     from qi_core.extensions import coding
+    from qi_core.extensions._masking import Masking
+    from qi_core.models._failures import REDACTED
 
     environ = dict(os.environ)
     files = UserFiles(environ)
@@ -68,6 +70,8 @@ def load_runtime(
     elif only_tools is None and settings.default_tools is not None:
         builtin = [name for name in settings.default_tools if name not in _ONLY_IN_QI]
 
+    # Commands get the user's environment, so `env` would put the keys in the session.
+    masking = Masking(keys.mask, REDACTED)
     return Runtime(
         model=default,
         resolve_model=providers.model,
@@ -77,7 +81,7 @@ def load_runtime(
         tools=tools,
         only_tools=only_tools,
         exclude_tools=exclude_tools,
-        extensions=[coding(prompt=system_prompt, tools=builtin), *extensions, keys],
+        extensions=[coding(prompt=system_prompt, tools=builtin), *extensions, masking],
         store=JsonlStore(files.session_folder) if store is None else store,
         cwd=cwd,
         env=environ,

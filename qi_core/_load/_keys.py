@@ -1,27 +1,21 @@
-"""Finding a provider's key in qi's order, and keeping every known key out of tool results."""
+"""Finding a provider's key in qi's order, and knowing which text is a key."""
 
 import re
 import shlex
 import subprocess
 from collections.abc import Mapping
 
-import attrs
-
-from qi_core._context import Context
-from qi_core._hooks import Deny, hookimpl
-from qi_core._messages import ToolCall, ToolResult
 from qi_core._settings import UserFiles
-from qi_core.errors import ConfigError, WorkspaceError
+from qi_core.errors import ConfigError
 from qi_core.models._catalog import KEY_VARIABLES, RELAYED
-from qi_core.models._failures import REDACTED, check_key, redact, secrets_in
+from qi_core.models._failures import check_key, redact, secrets_in
 
 _COMMAND_SECONDS = 30
-_HIDDEN = f"(Keys are shown as {REDACTED} here. The original has the real ones.)"
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)")
 
 
 class Keys:
-    """The keys of one runtime. It is also the plugin that hides them."""
+    """The keys of one runtime."""
 
     def __init__(self, files: UserFiles, environ: Mapping[str, str]) -> None:
         self._files = files
@@ -40,6 +34,10 @@ class Keys:
         # A short word such as "lm-studio" stands in for a key, and a path only says where one is.
         keys = (it for it in values if len(it) >= 20 or re.search(r"\d", it))
         self._known = self._known.union(it for it in keys if not it.startswith(("/", "~")))
+
+    def mask(self, text: str) -> str:
+        """Take every key that is known by now out of text."""
+        return redact(text, self._known)
 
     def give(self, model: object, key: str) -> None:
         """Let a key from the caller win for the provider of one model, and no other."""
@@ -100,23 +98,3 @@ class Keys:
                 return done.stdout.decode(errors="replace").strip()
             problem = f"exited with {done.returncode}" if done.returncode else "printed nothing"
         raise ConfigError(f"The command in {source} {problem}. Try it in a terminal.")
-
-    @hookimpl(trylast=True)
-    def qi_tool_result(self, result: ToolResult) -> ToolResult | None:
-        """Commands get the user's environment, so `env` would put the keys in the session."""
-        text = redact(result.text, self._known)
-        return None if text == result.text else attrs.evolve(result, text=f"{text}\n{_HIDDEN}")
-
-    @hookimpl
-    async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Deny | None:
-        """Keep a model that has read a file with its keys hidden from writing it back so."""
-        if call.name != "write" or REDACTED not in str(call.arguments.get("content")):
-            return None
-        try:
-            data = await ctx.workspace.read(call.arguments["path"], limit=ctx.limits.file_bytes)
-        except WorkspaceError:
-            return None
-        text = data.decode(errors="replace")
-        if redact(text, self._known) == text:
-            return None
-        return Deny(f"this would put {REDACTED} over a key. Use edit on the lines around it.")

@@ -116,12 +116,12 @@ class Providers:
             return ChatCompletions(
                 id, base_url=url, api_key=key, headers=headers, options=_given(cap), **shared
             )
+        if route == "anthropic" and url:
+            url = url.rstrip("/").removesuffix("/v1")  # litellm adds its own
         options = {
             # With no key, litellm would send the one in the route's usual variable.
             "api_key": key or ("none" if url or route != provider else None),
-            "api_base": url.rstrip("/").removesuffix("/v1" * (route == "anthropic"))
-            if url
-            else None,
+            "api_base": url and url.rstrip("/"),
             "extra_headers": headers,
             "max_tokens": entry.max_tokens,
         }

@@ -1,0 +1,38 @@
+"""The plugin that keeps keys out of tool results, and so out of sessions and requests."""
+
+from collections.abc import Callable
+
+import attrs
+
+from qi_core import Context, Deny, ToolCall, ToolResult, hookimpl
+from qi_core.errors import WorkspaceError
+
+
+class Masking:
+    """`mask` returns text with each key in it replaced by `mark`."""
+
+    def __init__(self, mask: Callable[[str], str], mark: str) -> None:
+        self._mask = mask
+        self._mark = mark
+
+    @hookimpl(trylast=True)
+    def qi_tool_result(self, result: ToolResult) -> ToolResult | None:
+        text = self._mask(result.text)
+        if text == result.text:
+            return None
+        note = f"(Keys are shown as {self._mark} here. The original has the real ones.)"
+        return attrs.evolve(result, text=f"{text}\n{note}")
+
+    @hookimpl
+    async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Deny | None:
+        """Keep a model that has read a file with its keys hidden from writing it back so."""
+        if call.name != "write" or self._mark not in str(call.arguments.get("content")):
+            return None
+        try:
+            data = await ctx.workspace.read(call.arguments["path"], limit=ctx.limits.file_bytes)
+        except WorkspaceError:
+            return None
+        text = data.decode(errors="replace")
+        if self._mask(text) == text:
+            return None
+        return Deny(f"this would put {self._mark} over a key. Use edit on the lines around it.")
