@@ -12,7 +12,7 @@ nox.options.reuse_venv = "yes"
 
 def install_with(session: nox.Session, *groups: str) -> None:
     project = nox.project.load_toml("pyproject.toml")
-    session.install("-e", ".", *nox.project.dependency_groups(project, *groups))
+    session.install("-e", ".[all]", *nox.project.dependency_groups(project, *groups))
 
 
 @nox.session

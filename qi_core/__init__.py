@@ -4,8 +4,8 @@
         result = await runtime.run("What does this project do?")
         result = await runtime.run("Add a test for it", session=result.session)
 
-The rest is in `qi_core.errors`, `events`, `extensions`, `models`, `stores`, `testing` and
-`workspaces`. A name that starts with an underscore is private.
+The rest is in `qi_core.commands`, `errors`, `events`, `extensions`, `models`, `stores`,
+`testing` and `workspaces`. A name that starts with an underscore is private.
 """
 
 from qi_core._context import Context
@@ -18,6 +18,8 @@ from qi_core._runtime._run import Result, Run
 from qi_core._runtime._runtime import Runtime
 from qi_core._session import Session
 from qi_core._sessions import Sessions
+from qi_core._sessions._info import SessionInfo
+from qi_core._sessions._search import Match
 from qi_core._store import SessionStore
 from qi_core._tools import Tool, tool
 from qi_core._workspace import Workspace
@@ -29,6 +31,7 @@ __all__ = [
     "Deny",
     "Entry",
     "Limits",
+    "Match",
     "QiError",
     "Request",
     "Result",
@@ -36,6 +39,7 @@ __all__ = [
     "Run",
     "Runtime",
     "Session",
+    "SessionInfo",
     "SessionStore",
     "Sessions",
     "Stop",

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,12 +11,13 @@ import attrs
 from qi_core import _entries
 from qi_core._json import clean, dumps
 from qi_core._limits import Limits
-from qi_core._messages import ThinkingLevel
+from qi_core._messages import Request, ThinkingLevel
 from qi_core._model import Model
 from qi_core._session import Session
+from qi_core._tasks import uninterrupted
 from qi_core._workspace import Workspace
 from qi_core.errors import InvalidInput
-from qi_core.events import Event, Notice, ToolProgress
+from qi_core.events import Event, Notice, TitleSet, ToolProgress
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -34,6 +35,7 @@ class Context:
     """The call being served, in a tool."""
 
     _emit: Callable[[Event], None]
+    _ask: Callable[["Context", Request], Awaitable[str]]
     _loop: asyncio.AbstractEventLoop = attrs.field(init=False, factory=asyncio.get_running_loop)
     _thread: int = attrs.field(init=False, factory=threading.get_ident)
 
@@ -54,6 +56,27 @@ class Context:
         except (TypeError, ValueError) as error:
             raise InvalidInput(f"An entry's data must be JSON: {error}.") from None
         await self.session._log.append(_entries.custom(custom_type, data=data))
+
+    async def ask(self, prompt: str, *, instructions: str | None = None) -> str:
+        """Put a question to the turn's model, apart from the conversation, and return the answer.
+
+        The model gets no tools and does not think. Only its usage is stored. Raises `ModelError`.
+        """
+        system = [{"role": "system", "content": clean(instructions)}] if instructions else []
+        messages = [*system, {"role": "user", "content": clean(prompt)}]
+        return await self._ask(self, Request(messages=messages, thinking=self.thinking and "off"))
+
+    async def suggest_title(self, title: str) -> None:
+        """Name the session, and emit `TitleSet`, unless it has a name from anywhere."""
+        log, title = self.session._log, clean(title)
+
+        async def suggest() -> None:
+            await log.update({"title": title}, only_if={"title": log.header.get("title")})
+            if self.session.title == title:
+                self._emit(TitleSet(session_id=log.id, title=title))
+
+        if not self.session.named:
+            await uninterrupted(suggest())
 
     def _send(self, event: Event) -> None:
         if threading.get_ident() == self._thread:

@@ -5,6 +5,7 @@ The outer fields are those of qi's version 2. What qi does not record goes under
 """
 
 import copy
+import hashlib
 import os
 from collections.abc import Container, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
@@ -12,7 +13,7 @@ from typing import Any
 
 import attrs
 
-from qi_core._json import Json, as_object, as_text
+from qi_core._json import Json, as_object, as_text, dumps
 from qi_core._messages import (
     THINKING_LEVELS,
     Reply,
@@ -30,6 +31,10 @@ THINKING = "assistant_thinking"
 NARRATION = "assistant_narration"
 TOOL_STARTED = "qi_core.tool_started"
 FACTS = "qi_core.facts"
+SIDE_CALL = "qi_core.side_call"
+
+FIELD_CHARS = 8000
+"""What qi allows in a result, its details, thinking and narration. The rest goes to a blob."""
 
 TOKENS = (
     "prompt_tokens",
@@ -122,6 +127,25 @@ def ours(data: Mapping[str, Any]) -> Json:
     return as_object(data.get(OURS))
 
 
+def blobs_of(data: Mapping[str, Any]) -> list[str]:
+    """Return the digests of the blobs that an entry names."""
+    digests = ours(data).get("blobs")
+    return [*map(as_text, digests)] if isinstance(digests, list) else []
+
+
+def given_title(header: Mapping[str, Any]) -> str:
+    title = as_text(header.get("title")).strip()
+    return "" if title == "tui" else title  # which early versions of qi gave every session
+
+
+def read_time(value: object) -> datetime | None:
+    """Read an ISO 8601 time. One with no offset, as qi writes them, is local."""
+    try:
+        return datetime.fromisoformat(as_text(value)).astimezone()
+    except (ValueError, OverflowError):
+        return None
+
+
 def new_id() -> str:
     return os.urandom(6).hex()
 
@@ -212,6 +236,10 @@ def _step(reply: Reply, model: str) -> Json:
     return step
 
 
+def side_call(reply: Reply, model: str) -> Json:
+    return {"type": SIDE_CALL, OURS: _step(reply, model)}
+
+
 def step_usage(reply: Reply) -> Usage:
     prompt, completion = (reply.tokens.get(key, 0) for key in TOKENS[:2])
     counts = {"total_tokens": prompt + completion, **reply.tokens}
@@ -238,6 +266,28 @@ def tool_result(call: ToolCall, result: ToolResult, duration_ms: int) -> Json:
     }
 
 
+def cap(draft: Json) -> tuple[Json, dict[str, bytes]]:
+    """Cut the fields that qi caps. Returns the entry, and the blobs of the whole, by digest."""
+    capped: Json = {}
+    if draft["type"] == "tool":
+        if len(draft["result"]) > FIELD_CHARS:
+            capped["result"] = _cut(draft["result"])
+        if draft["details"] and (size := len(dumps(draft["details"]).decode())) > FIELD_CHARS:
+            capped["details"] = {"_truncated": True, "_full_chars": size}
+    elif draft["type"] == "custom" and len(draft.get("content", "")) > FIELD_CHARS:
+        capped["content"] = _cut(draft["content"])
+    if not capped:
+        return draft, {}
+    bodies = {key: dumps(draft[key]) for key in capped}
+    whole = {key: hashlib.sha256(body).hexdigest() for key, body in bodies.items()}
+    extra = {**ours(draft), "whole": whole, "blobs": [*blobs_of(draft), *whole.values()]}
+    return {**draft, **capped, OURS: extra}, {whole[key]: body for key, body in bodies.items()}
+
+
+def _cut(text: str) -> str:
+    return text[:FIELD_CHARS] + "…(truncated)"
+
+
 @attrs.define
 class Tally:
     """What a run of entries adds up to, kept current one entry at a time."""
@@ -247,6 +297,8 @@ class Tally:
     first_prompt: str = ""
     model: str | None = None
     thinking: ThinkingLevel | None = None
+    time: object = None
+    """The `ts` of the last entry."""
 
     @classmethod
     def of(cls, entries: Iterable[Entry]) -> "Tally":
@@ -256,10 +308,11 @@ class Tally:
         return tally
 
     def copy(self) -> "Tally":
-        return Tally(dict(self.counts), self.messages, self.first_prompt, self.model, self.thinking)
+        counts = dict(self.counts)
+        return Tally(counts, self.messages, self.first_prompt, self.model, self.thinking, self.time)
 
     def add(self, data: Json) -> None:
-        kind = data.get("type")
+        kind, self.time = data.get("type"), data.get("ts")
         if kind == "tool":
             self.counts["tools"] += 1
             self.counts["tool_failures"] += data.get("status") == "error"
@@ -303,8 +356,11 @@ class Tally:
         return {
             "first_prompt": self.first_prompt,
             "messages": self.messages,
+            "turns": self.counts["turns"],
+            "tools": self.counts["tools"],
             "total_tokens": self.counts["total_tokens"],
             "model": self.model,
+            "time": self.time,
         }
 
 

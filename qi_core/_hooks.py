@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
@@ -11,8 +12,10 @@ import pluggy
 
 from qi_core._context import Context
 from qi_core._messages import Request, ToolCall, ToolResult
+from qi_core._store import SessionStore
 from qi_core._tasks import call_off_loop, describe, is_own_cancellation
 from qi_core._tools import Tool
+from qi_core.commands import Command
 from qi_core.errors import ConfigError, HookError, StoreError
 from qi_core.events import Event
 
@@ -43,6 +46,14 @@ class Specs(Protocol):
     @_hookspec
     def qi_tools(self) -> Iterable[Tool] | None:
         """Provide tools. Called once, before the first run."""
+
+    @_hookspec
+    def qi_commands(self) -> Iterable[Command] | None:
+        """Provide slash commands. Called whenever one is run or listed."""
+
+    @_hookspec
+    def qi_stores(self) -> Mapping[str, Callable[[str], SessionStore]] | None:
+        """Provide URL schemes, each with a function from a URL to a store. It must be plain."""
 
     @_hookspec
     def qi_lifespan(self) -> AbstractAsyncContextManager[object] | None:
@@ -85,12 +96,21 @@ class Specs(Protocol):
         """See the model's stored answer, and return a prompt to make it go on."""
 
     @_hookspec
+    def qi_during_turn(self, ctx: Context) -> None:
+        """Work beside a turn, from when its prompt is stored until it ends, which cancels this.
+
+        The turn does not wait for it, and a failure becomes a notice.
+        """
+
+    @_hookspec
     def qi_event(self, event: Event, ctx: Context) -> None:
         """Observe each event, in order, beside the run. A failure becomes a notice."""
 
 
 _RETURNS: Mapping[str, tuple[type, ...]] = {
     "qi_tools": (Iterable,),
+    "qi_commands": (Iterable,),
+    "qi_stores": (Mapping,),
     "qi_lifespan": (AbstractAsyncContextManager,),
     "qi_instructions": (str,),
     "qi_context": (Mapping,),
@@ -101,6 +121,7 @@ _RETURNS: Mapping[str, tuple[type, ...]] = {
     "qi_check_tool": (Deny, Stop),
     "qi_tool_result": (ToolResult,),
     "qi_turn_end": (str,),
+    "qi_during_turn": (object,),
     "qi_event": (object,),
 }
 
@@ -124,9 +145,9 @@ class Hook:
         self._argnames = implementation.argnames
         self._returns = _RETURNS[hook]
         self._rule = _RULES.get(hook)
-        self._seconds = seconds
-        # A deadline cannot interrupt a plain function on the loop, and a guard's must hold.
-        self._off_loop = hook == "qi_check_tool"
+        self._seconds = math.inf if hook == "qi_during_turn" else seconds
+        # Nothing can interrupt a plain function on the loop, and these must give way in time.
+        self._off_loop = hook in ("qi_check_tool", "qi_during_turn")
 
     async def __call__(self, **available: Any) -> Any:
         """Return the hook's answer, or raise HookError if it fails or answers the wrong thing."""
@@ -199,6 +220,19 @@ class Hooks:
             if answer is not None:
                 arguments[key] = answer
         return arguments[key]
+
+
+def store_schemes(plugins: Iterable[object]) -> dict[str, Callable[[str], SessionStore]]:
+    """Ask the plugins for their stores. This needs no event loop, and the first plugin wins."""
+    schemes: dict[str, Callable[[str], SessionStore]] = {}
+    for hook in Hooks(plugins, seconds=math.inf)["qi_stores"]:
+        if inspect.iscoroutinefunction(hook._function):
+            raise ConfigError(f"{hook.name} is async. Make it a plain function.")
+        try:
+            schemes = {**(hook._function() or {}), **schemes}  # type: ignore[dict-item]
+        except Exception as error:
+            raise HookError(f"The hook {hook.name} failed: {describe(error)}") from error
+    return schemes
 
 
 def _implementations(manager: pluggy.PluginManager, name: str) -> list[pluggy.HookImpl]:

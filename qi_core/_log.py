@@ -6,16 +6,21 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 from qi_core import _entries
-from qi_core._entries import OURS, Entry, Tally, ours
+from qi_core._entries import Entry, Tally, ours
 from qi_core._json import Json, as_object, dumps, loads
 from qi_core._store import SessionStore, Snapshot, merge_header
 from qi_core._tasks import describe, uninterrupted
-from qi_core.errors import Conflict, InvalidInput, QiError, SessionBusy, StoreError
+from qi_core.errors import (
+    Conflict,
+    InvalidInput,
+    QiError,
+    SessionBusy,
+    SessionNotFound,
+    StoreError,
+    StoreTooNew,
+)
 
 T = TypeVar("T")
-
-FIELD_CHARS = 8000
-"""What qi allows in a result, its details, thinking and narration. The rest goes to a blob."""
 
 
 async def storing(operation: Awaitable[T]) -> T:
@@ -26,6 +31,26 @@ async def storing(operation: Awaitable[T]) -> T:
         raise
     except Exception as error:
         raise StoreError(f"The session store failed: {describe(error)}") from error
+
+
+@asynccontextmanager
+async def leasing(store: SessionStore, id: str) -> AsyncIterator[None]:
+    """Hold a store's lease. Its errors are QiErrors, and a cancellation still frees it."""
+    lease = AsyncExitStack()
+    await storing(lease.enter_async_context(store.lease(id)))
+    try:
+        yield
+    finally:
+        await uninterrupted(storing(lease.aclose()))
+
+
+def check_format(header: Json) -> None:
+    version = ours(header).get("format")
+    if isinstance(version, int) and version > _entries.FORMAT:
+        raise StoreTooNew(
+            f"Session {header['id']} has format {version}, and this qi_core reads up to "
+            f"{_entries.FORMAT}. Upgrade qi_core to open it."
+        )
 
 
 class Log:
@@ -93,12 +118,7 @@ class Log:
             self.current, self._tally = self.leaf, None
 
     def _catch_up(self, snapshot: Snapshot) -> None:
-        version = ours(snapshot.header).get("format")
-        if isinstance(version, int) and version > _entries.FORMAT:
-            raise StoreError(
-                f"Session {self.id} has format {version}, and this qi_core reads up to "
-                f"{_entries.FORMAT}. Upgrade qi_core to open it."
-            )
+        check_format(snapshot.header)
         self._adopt(snapshot.header)
         if snapshot.revision != len(self.entries) + len(snapshot.entries):
             raise Conflict(f"Entries were removed from session {self.id}. Open it again.")
@@ -108,16 +128,20 @@ class Log:
     @asynccontextmanager
     async def hold(self) -> AsyncIterator[None]:
         """Take the lease and read what others have appended. Only the holder may append."""
-        lease = AsyncExitStack()
-        await storing(lease.enter_async_context(self.store.lease(self.id)))
-        try:
+        async with leasing(self.store, self.id):
             if self.stored:
                 self._catch_up(await storing(self.store.read(self.id, after=len(self.entries))))
+                self.check_not_trashed()
             self._held, self._failure = True, None
-            yield
-        finally:
-            self._held = False
-            await uninterrupted(storing(lease.aclose()))
+            try:
+                yield
+            finally:
+                self._held = False
+
+    def check_not_trashed(self) -> None:
+        """What is added to a session in the trash would be purged with it."""
+        if self.header.get("trashed_at"):
+            raise SessionNotFound(f"Session {self.id} is in the trash. Restore it first.")
 
     async def append(self, *drafts: Json) -> None:
         """Store entries under the current one, and move there.
@@ -144,7 +168,10 @@ class Log:
         entries = []
         for draft in drafts:
             id = _entries.new_id()
-            entry = {**await self._cap(draft), "ts": time, "id": id, "parentId": parent}
+            capped, blobs = _entries.cap(draft)
+            for blob in blobs.values():
+                await self.store.put_blob(self.id, blob)
+            entry = {**capped, "ts": time, "id": id, "parentId": parent}
             # Through JSON and back: memory then holds just what any store would give back.
             entries.append(loads(dumps(entry)))
             tally.add(entries[-1])
@@ -183,22 +210,6 @@ class Log:
             raise Conflict(f"Session {self.id} was deleted, and its id used anew. Open it again.")
         self.header = header
 
-    async def _cap(self, draft: Json) -> Json:
-        """Cut the fields that qi caps, and keep each whole in a blob."""
-        capped: Json = {}
-        if draft["type"] == "tool":
-            if len(draft["result"]) > FIELD_CHARS:
-                capped["result"] = _cut(draft["result"])
-            if draft["details"] and (size := len(dumps(draft["details"]).decode())) > FIELD_CHARS:
-                capped["details"] = {"_truncated": True, "_full_chars": size}
-        elif draft["type"] == "custom" and len(draft.get("content", "")) > FIELD_CHARS:
-            capped["content"] = _cut(draft["content"])
-        if not capped:
-            return draft
-        whole = {key: await self.store.put_blob(self.id, dumps(draft[key])) for key in capped}
-        extra = {**ours(draft), "whole": whole, "blobs": list(whole.values())}
-        return {**draft, **capped, OURS: extra}
-
     async def whole(self, entry: Entry) -> tuple[Json, bool]:
         """Return an entry's JSON with its capped fields restored, and whether all could be."""
         data, intact = entry._data, True
@@ -209,7 +220,3 @@ class Log:
             else:
                 data = {**data, key: loads(blob)}
         return data, intact
-
-
-def _cut(text: str) -> str:
-    return text[:FIELD_CHARS] + "…(truncated)"

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from qi_core._entries import Entry
+from qi_core._entries import Entry, given_title
 from qi_core._json import as_text
 from qi_core._log import Log
 from qi_core._messages import ThinkingLevel, Usage
@@ -32,11 +32,14 @@ class Session:
         return as_text(self._log.header.get("title"))
 
     @property
+    def named(self) -> bool:
+        """Whether the title is more than a blank or a placeholder."""
+        return bool(given_title(self._log.header))
+
+    @property
     def label(self) -> str:
         """What to show in a list: the title, else the start of the first prompt."""
-        title = self.title.strip()
-        # Early versions of qi gave every session the title "tui".
-        return title if title not in ("", "tui") else self._log.tally.first_prompt
+        return given_title(self._log.header) or self._log.tally.first_prompt
 
     @property
     def cwd(self) -> str | None:

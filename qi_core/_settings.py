@@ -45,6 +45,8 @@ class Settings(_Section):
     default_thinking_level: ThinkingLevel = "medium"
     default_tools: list[str] | None = None
     session_dir: str | None = None
+    session_store: str | None = pydantic.Field(default=None, repr=False)
+    auto_title: bool = True
     restore_model: bool = True
     context: _ContextSettings = pydantic.Field(default_factory=_ContextSettings)
     retry: RetrySettings = pydantic.Field(default_factory=RetrySettings)
@@ -89,10 +91,6 @@ class UserFiles:
         self.providers = _read(self.folder / "models.json", _ModelsFile).providers
         credentials = _read(self.folder / "auth.json", dict[str, _Credential])
         self.keys = {name: found.key for name, found in credentials.items() if found.key}
-
-    @property
-    def session_folder(self) -> Path:
-        return self.folder / os.path.expanduser(self.settings.session_dir or "sessions")
 
 
 def _read(path: Path, kind: type[T]) -> T:

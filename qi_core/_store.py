@@ -3,12 +3,17 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from datetime import datetime
-from typing import Any, Protocol
+from datetime import UTC, datetime, timedelta
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import attrs
 
 from qi_core.errors import InvalidInput
+
+T = TypeVar("T")
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_MICROSECOND = timedelta(microseconds=1)
 
 SESSION_ID = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
@@ -36,30 +41,13 @@ class Snapshot:
 
 
 @attrs.frozen(kw_only=True)
-class Query:
-    """Which sessions to list. A session must pass every filter."""
-
-    cwd: str | None = None
-    """The header's `cwd` is this; None for any."""
-    prefix: str = ""
-    """The id starts with this."""
-    trashed: bool = False
-    """Whether the header has a `trashed_at`."""
-    owner: str | None = None
-    """The header's `owner` is this; None for the sessions that have no owner."""
-    limit: int = 50
-    cursor: str | None = None
-    """The `cursor` of the page before."""
-
-
-@attrs.frozen(kw_only=True)
 class Listing:
-    """One session in a list."""
+    """One session in a store's list."""
 
     header: Mapping[str, Any]
     summary: Mapping[str, Any]
     updated: datetime
-    """When the session was created or last appended to."""
+    """When the session was created or last appended to, with a time zone."""
 
     @property
     def id(self) -> str:
@@ -67,14 +55,46 @@ class Listing:
 
 
 @attrs.frozen(kw_only=True)
-class Page:
+class Page(Generic[T]):
     """Part of a list, newest first."""
 
-    items: Sequence[Listing]
+    items: Sequence[T]
     cursor: str | None = None
     """Where the next page starts; None on the last."""
     skipped: Sequence[str] = ()
-    """One message for each thing in the store that could not be listed."""
+    """One message for each thing that belongs in this part, but could not be read."""
+
+
+@attrs.frozen(kw_only=True)
+class Query:
+    """Which sessions to list. A session must pass every filter."""
+
+    cwd: str | None = None
+    """The header's `cwd` is this; None for any."""
+    prefix: str = ""
+    """The id starts with this, in this case."""
+    trashed: bool | None = False
+    """Whether the header has a `trashed_at`; None for either."""
+    owner: str | None = None
+    """The header's `owner` is this; None for the sessions that have no owner."""
+    limit: int = 50
+    cursor: str | None = None
+    """The `cursor` of the page before."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.limit < 1:
+            raise InvalidInput(f"A page cannot hold {self.limit} sessions. Ask for at least 1.")
+
+    def page(self, listings: Iterable[Listing]) -> Page[Listing]:
+        """Filter, order and cut: all of `list`, for a store that can name its sessions."""
+        start = read_cursor(self.cursor)
+        found = [
+            listing
+            for listing in listings
+            if admits(self, listing.header) and (start is None or _place(listing) < start)
+        ]
+        found.sort(key=_place, reverse=True)
+        return cut_page(found, self.limit)
 
 
 class SessionStore(Protocol):
@@ -82,12 +102,15 @@ class SessionStore(Protocol):
 
     Headers, entries and summaries are JSON objects, whose strings may hold any character, NUL
     included. They come back equal to what went in. A header's `id` names the session.
+    `Sessions` passes only ids of letters, digits, '.', '_' and '-', which are safe as file names.
 
     A method raises `SessionNotFound` for an id that was never created, except where it says
     otherwise, and `StoreError` when the storage fails. It must not block the event loop,
     and must bound its own waits: a run that is aborted still waits for its last write.
 
-    A store that keeps files may add `file_of(id) -> Path | None`, for `Session.file`.
+    Later abilities come as optional methods, never as required ones. There are two: `search`
+    (see `SearchableStore`), and `file_of(id) -> Path | None`, which gives `Session.file`.
+    `qi_core.testing.store_checks` tests all of this contract but the power cut.
     """
 
     async def create(
@@ -110,7 +133,8 @@ class SessionStore(Protocol):
         """Add entries and replace the summary. Once this returns, they survive a process kill.
 
         Raises `Conflict`, and adds nothing, unless the session has exactly `expect` entries.
-        A kill during the call may leave the first part of the batch.
+        That must hold between writers that have no lease, too. A kill during the call may leave
+        the first part of the batch.
         """
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
@@ -126,16 +150,17 @@ class SessionStore(Protocol):
         append, and moves neither the revision nor the session's place in a list.
         """
 
-    async def list(self, query: Query) -> Page:
+    async def list(self, query: Query) -> Page[Listing]:
         """Return one page, ordered by last append and then id, both descending."""
 
     async def delete(self, id: str) -> None:
-        """Remove the session and its blobs for good. Blobs go even if it is not found."""
+        """Remove the session and its blobs, but not its lease. Blobs go even if it is not found."""
 
     def lease(self, id: str) -> AbstractAsyncContextManager[object]:
         """Be the session's one writer, across processes. The id need not exist yet.
 
-        Entering raises `SessionBusy` at once if the lease is held. A holder's death frees it.
+        Entering raises `SessionBusy` at once if the lease is held. A holder keeps it for as long
+        as it lives, and its death frees it, at once or within a time that the store states.
         By the time that leaving returns, what was appended survives a power cut too.
         """
 
@@ -144,6 +169,18 @@ class SessionStore(Protocol):
 
     async def get_blob(self, id: str, digest: str) -> bytes | None:
         """Return the bytes that were put under this id, or None if they are not there."""
+
+
+@runtime_checkable
+class SearchableStore(SessionStore, Protocol):
+    """A store with an index, which saves `Sessions.search` from reading every session."""
+
+    async def search(self, text: str, query: Query) -> Page[Listing]:
+        """Do as `list` does, but leave out sessions that cannot match.
+
+        A session matches if `text`, which is casefolded, is in `content.casefold()` for an entry
+        whose `content` is a string. Returning too many is harmless: the caller checks each.
+        """
 
 
 def merge_header(
@@ -157,24 +194,38 @@ def merge_header(
     return {k: v for k, v in {**header, **changes}.items() if v is not None or k not in changes}
 
 
-def paginate(listings: Iterable[Listing], query: Query, skipped: Sequence[str] = ()) -> Page:
-    """Answer a query for a store that can name all of its sessions."""
-    if query.limit < 1:
-        raise InvalidInput(f"A page cannot hold {query.limit} sessions. Ask for at least 1.")
+def admits(query: Query, header: Mapping[str, Any]) -> bool:
+    """Whether a session passes the query's filters."""
+    return bool(
+        header["id"].startswith(query.prefix)
+        and query.cwd in (None, header.get("cwd"))
+        and query.trashed in (None, bool(header.get("trashed_at")))
+        and query.owner == header.get("owner")
+    )
 
-    def place(listing: Listing) -> str:
-        return f"{listing.updated.timestamp():020.6f} {listing.id}"
 
-    found = [
-        listing
-        for listing in listings
-        if listing.id.startswith(query.prefix)
-        and query.cwd in (None, listing.header.get("cwd"))
-        and query.trashed == bool(listing.header.get("trashed_at"))
-        and query.owner == listing.header.get("owner")
-        and (query.cursor is None or place(listing) < query.cursor)
-    ]
-    found.sort(key=place, reverse=True)
-    items = found[: query.limit]
-    cursor = place(items[-1]) if len(found) > len(items) else None
-    return Page(items=items, cursor=cursor, skipped=skipped)
+def moment(microseconds: int) -> datetime:
+    return _EPOCH + microseconds * _MICROSECOND
+
+
+def _place(listing: Listing) -> tuple[int, str]:
+    return (listing.updated - _EPOCH) // _MICROSECOND, listing.id
+
+
+def cut_page(found: Sequence[Listing], limit: int, skipped: Sequence[str] = ()) -> Page[Listing]:
+    """Make a page of listings in order. One past the limit shows that another page follows."""
+    cursor = "{}_{}".format(*_place(found[limit - 1])) if len(found) > limit else None
+    return Page(items=found[:limit], cursor=cursor, skipped=skipped)
+
+
+def read_cursor(cursor: str | None) -> tuple[int, str] | None:
+    """Return the microsecond and the id of the last listing before a cursor from `cut_page`."""
+    if cursor is None:
+        return None
+    if match := re.fullmatch(rf"(-?[0-9]{{1,18}})_({SESSION_ID.pattern})", cursor):
+        return int(match[1]), match[2]
+    raise bad_cursor(cursor)
+
+
+def bad_cursor(cursor: str) -> InvalidInput:
+    return InvalidInput(f"{cursor!r:.60} is not a cursor. Use that of the page before.")

@@ -5,6 +5,8 @@ QiError
     InvalidInput            a prompt, id or argument cannot be used
         LimitExceeded       ... because it is too large
     StoreError              a store failed, or refused
+        StoreUnavailable    the database cannot be reached
+        StoreTooNew         a later qi_core wrote the session or the database
         SessionNotFound
         AmbiguousSession    a prefix matches several sessions
         SessionExists
@@ -35,6 +37,8 @@ __all__ = [
     "SessionExists",
     "SessionNotFound",
     "StoreError",
+    "StoreTooNew",
+    "StoreUnavailable",
     "ToolError",
     "WorkspaceError",
 ]
@@ -63,8 +67,16 @@ class StoreError(QiError):
     """A store failed or refused. What it had already acknowledged is still there."""
 
 
+class StoreUnavailable(StoreError):
+    """The database cannot be reached, or is too slow. A write may or may not have landed."""
+
+
+class StoreTooNew(StoreError):
+    """A later release wrote the session or the database. Nothing was changed."""
+
+
 class SessionNotFound(StoreError):
-    """The store has no such session."""
+    """The store has no such session, or has it in the trash."""
 
 
 class AmbiguousSession(StoreError):

@@ -20,6 +20,7 @@ __all__ = [
     "StepEnd",
     "TextDelta",
     "ThinkingDelta",
+    "TitleSet",
     "ToolEnd",
     "ToolProgress",
     "ToolStart",
@@ -122,6 +123,14 @@ class Notice(Event):
 
     kind = "notice"
     text: str
+
+
+@attrs.frozen(kw_only=True)
+class TitleSet(Event):
+    """A plugin has named the session, which had no name."""
+
+    kind = "title_set"
+    title: str
 
 
 @attrs.frozen(kw_only=True)

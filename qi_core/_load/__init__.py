@@ -9,7 +9,7 @@ from qi_core._model import Model
 from qi_core._runtime._runtime import Runtime
 from qi_core._store import SessionStore
 from qi_core._tools import Tool
-from qi_core.stores import JsonlStore
+from qi_core.stores import JsonlStore, open_store
 
 if TYPE_CHECKING:
     from qi_core._settings import RetrySettings
@@ -23,7 +23,8 @@ def load_runtime(
     model: Model | str | None = None,
     provider: str | None = None,
     api_key: str | None = None,
-    store: SessionStore | None = None,
+    store: SessionStore | str | os.PathLike[str] | None = None,
+    auto_title: bool | None = None,
     system_prompt: str | None = None,
     instructions: str | None = None,
     tools: Iterable[Tool] = (),
@@ -42,7 +43,8 @@ def load_runtime(
         model, provider: Win over the settings and over a session's own model. A name may leave
             out its provider if `provider`, models.json or the settings tell which it is.
         api_key: For the provider of that model, or of the default one.
-        store: By default, the user's session folder.
+        store: A store, or what `open_store` takes. By default, the one in the settings.
+        auto_title: Whether the model names unnamed sessions. By default, as the settings say.
         system_prompt: Replaces the prompt of `coding()`.
         builtin_tools: False leaves out the tools of `coding()`.
 
@@ -52,7 +54,7 @@ def load_runtime(
     from qi_core._load._keys import Keys
     from qi_core._load._providers import Providers
     from qi_core._settings import UserFiles
-    from qi_core.extensions import coding
+    from qi_core.extensions import coding, session_commands, titles
     from qi_core.extensions._masking import Masking
     from qi_core.models._failures import REDACTED
 
@@ -70,9 +72,24 @@ def load_runtime(
     elif only_tools is None and settings.default_tools is not None:
         builtin = [name for name in settings.default_tools if name not in _ONLY_IN_QI]
 
+    plugins = list(extensions)
+    plugins[:0] = coding(prompt=system_prompt, tools=builtin), session_commands(extensions=plugins)
+    if settings.auto_title if auto_title is None else auto_title:
+        plugins.append(titles())
     # Commands get the user's environment, so `env` would put the keys in the session.
-    masking = Masking(keys.mask, REDACTED)
-    return Runtime(
+    plugins.append(Masking(keys.mask, REDACTED))
+
+    if store is None and settings.session_store:
+        opened = open_store(settings.session_store, extensions=plugins, relative_to=files.folder)
+    elif store is None:
+        opened = JsonlStore(files.folder / os.path.expanduser(settings.session_dir or "sessions"))
+    elif isinstance(store, str | os.PathLike):
+        keys.learn_from_url(str(store))
+        opened = open_store(store, extensions=plugins)
+    else:
+        opened = store
+
+    runtime = Runtime(
         model=default,
         resolve_model=providers.model,
         restore_model=settings.restore_model and not model and not provider,
@@ -81,14 +98,17 @@ def load_runtime(
         tools=tools,
         only_tools=only_tools,
         exclude_tools=exclude_tools,
-        extensions=[coding(prompt=system_prompt, tools=builtin), *extensions, masking],
-        store=JsonlStore(files.session_folder) if store is None else store,
+        extensions=plugins,
+        store=opened,
         cwd=cwd,
         env=environ,
         retry=_retry(settings.retry),
         limits=limits,
         tool_history=settings.context.tool_history,
     )
+    if opened is not store and hasattr(opened, "aclose"):
+        runtime._owned.push_async_callback(opened.aclose)
+    return runtime
 
 
 def _retry(settings: "RetrySettings") -> Retry:

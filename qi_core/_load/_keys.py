@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 from collections.abc import Mapping
+from urllib.parse import unquote
 
 from qi_core._settings import UserFiles
 from qi_core.errors import ConfigError
@@ -23,6 +24,8 @@ class Keys:
         self._given: dict[str, str] = {}
         self._known: set[str] = set()
         self._learn(*files.keys.values(), *secrets_in(environ))
+        self._learn(environ.get("PGPASSWORD", ""))
+        self.learn_from_url(files.settings.session_store or "")
         for config in files.providers.values():
             for endpoint in (config, *config.models):
                 self._learn(*secrets_in(endpoint.headers))
@@ -34,6 +37,11 @@ class Keys:
         # A short word such as "lm-studio" stands in for a key, and a path only says where one is.
         keys = (it for it in values if len(it) >= 20 or re.search(r"\d", it))
         self._known = self._known.union(it for it in keys if not it.startswith(("/", "~")))
+
+    def learn_from_url(self, url: str) -> None:
+        """Count the password in a store's URL as a key."""
+        for found in re.findall(r"://[^:/@]*:([^@]+)@|[?&]password=([^&]+)", url):
+            self._known = self._known.union(found, map(unquote, found))
 
     def mask(self, text: str) -> str:
         """Take every key that is known by now out of text."""

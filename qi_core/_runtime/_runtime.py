@@ -3,7 +3,7 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, Self, TypedDict, Unpack
@@ -16,6 +16,7 @@ from qi_core._hooks import Hooks
 from qi_core._limits import Limits, Retry
 from qi_core._messages import ThinkingLevel, check_thinking
 from qi_core._model import Model, full_name
+from qi_core._runtime import _commands, _side
 from qi_core._runtime._arguments import check_types
 from qi_core._runtime._feed import Feed
 from qi_core._runtime._lifespans import Lifespans
@@ -28,6 +29,7 @@ from qi_core._store import SessionStore
 from qi_core._tasks import uninterrupted
 from qi_core._tools import Tool, index_tools
 from qi_core._workspace import Workspace
+from qi_core.commands import Command, Invocation, Outcome
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded
 from qi_core.events import TurnStart
 from qi_core.models._litellm import model_from_name
@@ -120,6 +122,8 @@ class Runtime:
         self._starting = asyncio.Lock()
         self._lifespans = Lifespans(self._agent.hooks["qi_lifespan"])
         self._started = self._closed = False
+        self._owned = AsyncExitStack()
+        """What was built for this runtime, and closes with it."""
 
     @property
     def sessions(self) -> Sessions:
@@ -150,6 +154,37 @@ class Runtime:
         """
         return self._running(prompt, options, read=True)
 
+    async def commands(self) -> Sequence[Command]:
+        """Return the plugins' slash commands."""
+        await self._start()
+        return tuple((await _commands.collect(self._agent.hooks)).values())
+
+    async def command(
+        self,
+        line: str,
+        *,
+        session: Session | None = None,
+        workspace: Workspace | None = None,
+        context: Any = None,
+        progress: Callable[[int, int | None], None] | None = None,
+    ) -> Outcome:
+        """Run a slash command, such as `/sessions list --all`, and return what there is to show.
+
+        `session` is the one that the user is in. `progress` hears how much of long work is done,
+        and of how much if that is known. Raises `InvalidInput` for a line that is no command.
+        """
+        await self._start()
+        command, arguments = _commands.find(await _commands.collect(self._agent.hooks), line)
+        invocation = Invocation(
+            arguments=arguments,
+            runtime=self,
+            session=session,
+            workspace=workspace or self._workspace,
+            context=context,
+            progress=progress or (lambda done, total: None),
+        )
+        return await _commands.run(command, invocation)
+
     async def model_for(self, session: Session | None = None) -> Model:
         """Return the model that a session's next turn would use, or raise `ConfigError`."""
         model, _ = await self._models.choose(None, session.model if session else None)
@@ -163,9 +198,10 @@ class Runtime:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Abort the runs that are left, end the plugins, and close the models made from names."""
+        """Abort the runs that are left, end the plugins, and close what was made from a name."""
         self._closed = True
         async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._owned.aclose)
             stack.push_async_callback(self._models.aclose)
             stack.push_async_callback(self._lifespans.leave)
             if self._runs:
@@ -256,6 +292,7 @@ class Runtime:
             thinking=options.get("thinking") or session.thinking or self._thinking,
             limits=self._limits,
             emit=feed.emit,
+            ask=partial(_side.ask, self._agent.hooks, self._agent.retry),
         )
         history = self._histories.get(session)
         if history is None or history.model != full_name(model):

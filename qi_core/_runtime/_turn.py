@@ -15,6 +15,7 @@ from qi_core._messages import Reply, Request, Status, Usage
 from qi_core._model import full_name
 from qi_core._runtime._feed import Feed
 from qi_core._runtime._gate import Gate
+from qi_core._runtime._side import during_turn
 from qi_core._tools import Tool, index_tools
 from qi_core.errors import ModelError
 from qi_core.events import Retrying, StepEnd, TextDelta, ThinkingDelta
@@ -87,6 +88,10 @@ class Turn:
 
     async def loop(self) -> Status:
         """Take steps until the model answers. Cancel this to abort, and then call `salvage`."""
+        async with during_turn(self._hooks, self._ctx):
+            return await self._steps()
+
+    async def _steps(self) -> Status:
         parts = await self._hooks.collect("qi_instructions", ctx=self._ctx)
         instructions = "\n\n".join(filter(None, [*parts, self._agent.instructions]))
         system = [{"role": "system", "content": instructions}] if instructions.strip() else []

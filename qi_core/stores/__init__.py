@@ -1,7 +1,22 @@
-"""Places to keep sessions, and the values that a `SessionStore` of your own takes and returns."""
+"""Places to keep sessions, and what a `SessionStore` of your own takes and returns."""
 
-from qi_core._store import Listing, Page, Query, Snapshot
+from qi_core._store import Listing, Page, Query, SearchableStore, Snapshot, merge_header
 from qi_core.stores._jsonl import JsonlStore
 from qi_core.stores._memory import MemoryStore
+from qi_core.stores._postgres import PostgresStore
+from qi_core.stores._sqlite import SqliteStore
+from qi_core.stores._urls import open_store
 
-__all__ = ["JsonlStore", "Listing", "MemoryStore", "Page", "Query", "Snapshot"]
+__all__ = [
+    "JsonlStore",
+    "Listing",
+    "MemoryStore",
+    "Page",
+    "PostgresStore",
+    "Query",
+    "SearchableStore",
+    "Snapshot",
+    "SqliteStore",
+    "merge_header",
+    "open_store",
+]

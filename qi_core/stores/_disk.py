@@ -27,25 +27,33 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace(
-    path: Path, parts: Iterable[bytes], *, mtime_ns: int | None = None, durable: bool = True
-) -> None:
+def _private(name: str, flags: int) -> int:
+    return os.open(name, flags, 0o600)
+
+
+def overwrite(path: str, data: bytes) -> None:
+    """Write a file the cheap way, for a cache whose reader can tell that it is torn."""
+    if not os.path.isdir(os.path.dirname(path)):
+        make_folder(Path(path).parent)
+    with open(path, "wb", buffering=0, opener=_private) as file:
+        file.write(data)
+
+
+def replace(path: Path, parts: Iterable[bytes], *, mtime_ns: int | None = None) -> None:
     """Give a path new content. A reader, or a crash, finds all of the old or all of the new."""
     make_folder(path.parent)
     scratch = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
-        with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(scratch, "xb", opener=_private) as file:
             file.writelines(parts)
         if mtime_ns is not None:
             os.utime(scratch, ns=(mtime_ns, mtime_ns))
-        if durable:
-            sync(scratch)
+        sync(scratch)
         os.replace(scratch, path)
     except BaseException:
         scratch.unlink(missing_ok=True)
         raise
-    if durable:
-        sync(path.parent)
+    sync(path.parent)
 
 
 class Lock:

@@ -1,11 +1,5 @@
 """Sessions as files in a folder that qi can share.
 
-    <time>_<id>.jsonl     a session
-    .trash/, .owned/      sessions that qi should not list
-    .blobs/<id>/<digest>  large bodies
-    .index/<id>.json      a cache of what `list` shows; safe to delete
-    .locks/               one lease and one write lock for each session
-
 The lease keeps a second run out for a whole turn. The write lock is held for a moment, around
 each change to a file, so that a rename from any process cannot lose an append.
 """
@@ -13,23 +7,32 @@ each change to a file, so that a rename from any process cannot lose an append.
 import asyncio
 import hashlib
 import os
-import re
 import shutil
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, MutableSequence, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
 from qi_core._entries import summarize
-from qi_core._json import Json, dump_line, dumps, loads
-from qi_core._limits import MB
-from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header, paginate
+from qi_core._json import Json, dump_line, loads
+from qi_core._store import (
+    Listing,
+    Page,
+    Query,
+    Snapshot,
+    admits,
+    check_id,
+    cut_page,
+    merge_header,
+    moment,
+    read_cursor,
+)
 from qi_core._tasks import uninterrupted
 from qi_core.errors import LimitExceeded, StoreError
 from qi_core.stores import _disk, _refusals, _session_file
-from qi_core.stores._session_file import State
+from qi_core.stores._folder import LINE_BYTES, Folder, unreadable
+from qi_core.stores._session_file import Stamp, State
 
 T = TypeVar("T")
 
@@ -45,8 +48,8 @@ class JsonlStore:
     refused, and a longer line in a file is reported as damage.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, max_line_bytes: int = 32 * MB) -> None:
-        self._folder = Path(folder).expanduser().absolute()
+    def __init__(self, folder: str | os.PathLike[str], *, max_line_bytes: int = LINE_BYTES) -> None:
+        self._folder = Folder(Path(folder).expanduser().absolute(), max_line_bytes)
         self._limit = max_line_bytes
         self._states: dict[str, State] = {}
         self._leases: dict[str, _disk.Lock] = {}
@@ -55,14 +58,14 @@ class JsonlStore:
         """The latest summary of each leased session that has appends not yet synced."""
 
     def __repr__(self) -> str:
-        return f"JsonlStore({str(self._folder)!r})"
+        return f"JsonlStore({str(self._folder.path)!r})"
 
     def file_of(self, id: str) -> Path | None:
         """Return the file that holds a session, if there is one."""
         state = self._states.get(check_id(id))
         if state and state.path.exists():
             return state.path
-        return next((path for found, path in self._files([]) if found == id), None)
+        return self._folder.find(id)
 
     async def create(
         self,
@@ -78,14 +81,14 @@ class JsonlStore:
             with self._write_lock(id):
                 if self.file_of(id):
                     raise _refusals.exists(id)
-                path = self._shelf(header) / _session_file.file_name(id)
+                path = self._folder.shelf(header) / _session_file.file_name(id)
                 _disk.replace(path, lines, mtime_ns=time.time_ns())
                 state = State(path, _session_file.stamp(path.stat()), lines[0], len(entries))
                 self._remember(id, state)
                 if id in self._leases:
                     self._unsynced[id] = summary  # the end of the lease indexes it
                 else:
-                    self._index(id, state, summary)
+                    self._folder.index(id, state, summary)
 
         await self._in_thread(create)
 
@@ -153,25 +156,32 @@ class JsonlStore:
                 state, _ = self._scan(id)  # the clock behind a stamp is too coarse to trust here
                 header = merge_header(loads(state.header), changes, only_if)
                 if self._lines([header]) != state.header:
-                    summary = self._listing(id, state.path).summary
-                    self._index(id, self._rewrite(id, state, header), summary)
+                    summary = {} if state.hollow else self._listed(id, state.path, state.stamp)[1]
+                    self._folder.index(id, self._rewrite(id, state, header), summary)
                 return header
 
         return await self._in_thread(update)
 
-    async def list(self, query: Query) -> Page:
-        def page() -> Page:
-            listings: dict[str, Listing] = {}
-            skipped: MutableSequence[str] = []
-            for id, path in self._files(skipped):
-                if id in listings:
-                    skipped.append(f"{path} is skipped: another file holds session {id}.")
-                elif id.startswith(query.prefix):
-                    try:
-                        listings[id] = self._listing(id, path)
-                    except (OSError, StoreError) as error:
-                        skipped.append(str(error))
-            return paginate(listings.values(), query, skipped)
+    async def list(self, query: Query) -> Page[Listing]:
+        start = read_cursor(query.cursor)
+
+        def page() -> Page[Listing]:
+            found: list[Listing] = []
+            skipped: list[str] = []
+            # Files that have no place in the order are named once, on the first page.
+            for place, path, stamp in self._folder.newest_first(query, [] if start else skipped):
+                if start and place >= start:
+                    continue
+                try:
+                    header, summary = self._listed(place[1], path, stamp)
+                except (OSError, StoreError) as error:
+                    skipped.append(unreadable(path, error))
+                    continue
+                if admits(query, header):
+                    found.append(Listing(header=header, summary=summary, updated=moment(place[0])))
+                    if len(found) > query.limit:
+                        break
+            return cut_page(found, query.limit, skipped)
 
         return await self._in_thread(page)
 
@@ -182,9 +192,9 @@ class JsonlStore:
                     path.unlink()
                 self._states.pop(id, None)
                 self._unsynced.pop(id, None)
-                self._index_file(id).unlink(missing_ok=True)
+                self._folder.forget(id)
                 with suppress(FileNotFoundError):
-                    shutil.rmtree(self._blobs(id))
+                    shutil.rmtree(self._folder.blobs(id))
                 lock.remove()
             if path is None:
                 raise _refusals.not_found(id)
@@ -193,7 +203,7 @@ class JsonlStore:
 
     @asynccontextmanager
     async def lease(self, id: str) -> AsyncIterator[None]:
-        lease = _disk.Lock(self._folder / ".locks" / f"{check_id(id)}.lease")
+        lease = self._folder.lock(id, "lease")
         try:
             if not lease.try_acquire():
                 lease.close()
@@ -220,22 +230,13 @@ class JsonlStore:
     async def put_blob(self, id: str, data: bytes) -> str:
         def put() -> str:
             digest = hashlib.sha256(data).hexdigest()
-            _disk.replace(self._blobs(id) / digest, [data])
+            _disk.replace(self._folder.blobs(id) / digest, [data])
             return digest
 
         return await self._in_thread(put)
 
     async def get_blob(self, id: str, digest: str) -> bytes | None:
-        def get() -> bytes | None:
-            # The digest comes from a file that anyone may have written, and becomes a path.
-            if re.fullmatch("[0-9a-f]{64}", digest):
-                with suppress(FileNotFoundError):
-                    data = (self._blobs(id) / digest).read_bytes()
-                    if hashlib.sha256(data).hexdigest() == digest:
-                        return data
-            return None
-
-        return await self._in_thread(get)
+        return await self._in_thread(lambda: self._folder.blob(id, digest))
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         try:
@@ -245,7 +246,7 @@ class JsonlStore:
 
     def _failure(self, error: OSError) -> StoreError:
         return StoreError(
-            f"Cannot use {error.filename or self._folder}: {error.strerror or error}. "
+            f"Cannot use {error.filename or self._folder.path}: {error.strerror or error}. "
             "Check the session folder's path, permissions and free space."
         )
 
@@ -259,36 +260,7 @@ class JsonlStore:
         return b"".join(lines)
 
     def _write_lock(self, id: str) -> _disk.Lock:
-        return _disk.Lock(self._folder / ".locks" / f"{check_id(id)}.write")
-
-    def _blobs(self, id: str) -> Path:
-        return self._folder / ".blobs" / check_id(id)
-
-    def _index_file(self, id: str) -> Path:
-        return self._folder / ".index" / f"{id}.json"
-
-    def _shelf(self, header: Mapping[str, Any]) -> Path:
-        if header.get("trashed_at"):
-            return self._folder / ".trash"
-        return self._folder / ".owned" if header.get("owner") else self._folder
-
-    def _files(self, skipped: MutableSequence[str]) -> Iterator[tuple[str, Path]]:
-        """Yield every session's id and file: first those that have their id in their name."""
-        renamed = []
-        for folder in (self._folder, self._folder / ".owned", self._folder / ".trash"):
-            with suppress(FileNotFoundError):
-                for name in sorted(os.listdir(folder)):
-                    if id := _session_file.id_in_name(name):
-                        yield id, folder / name
-                    elif name.endswith(".jsonl"):
-                        renamed.append(folder / name)
-        for path in renamed:
-            try:
-                state, _ = _session_file.scan(path, self._limit, header_only=True)
-            except (OSError, StoreError) as error:
-                skipped.append(str(error))
-            else:
-                yield loads(state.header)["id"], path
+        return self._folder.lock(id, "write")
 
     def _path(self, id: str) -> Path:
         path = self.file_of(id)
@@ -302,7 +274,10 @@ class JsonlStore:
         self._states[id] = state
 
     def _scan(self, id: str) -> tuple[State, Sequence[Json]]:
-        state, entries = _session_file.scan(self._path(id), self._limit)
+        try:
+            state, entries = _session_file.scan(self._path(id), self._limit)
+        except FileNotFoundError:  # it has just been moved to the trash, or out of it
+            state, entries = _session_file.scan(self._path(id), self._limit)
         self._remember(id, state)
         return state, entries
 
@@ -312,7 +287,7 @@ class JsonlStore:
 
     def _rewrite(self, id: str, state: State, header: Json) -> State:
         _session_file.rewrite(state, header, self._limit)
-        if (shelf := self._shelf(header)) != self._shelf(loads(state.header)):
+        if (shelf := self._folder.shelf(header)) != self._folder.shelf(loads(state.header)):
             _disk.make_folder(shelf)
             os.rename(state.path, shelf / state.path.name)
         return self._scan(id)[0]
@@ -325,42 +300,31 @@ class JsonlStore:
             if state and state.holds():
                 with suppress(PermissionError):  # only a file's owner may set its time
                     _session_file.touch(state)
-                self._index(id, state, summary)
+                self._folder.index(id, state, summary)
 
-    def _index(self, id: str, state: State, summary: Mapping[str, Any]) -> None:
-        record = {"stamp": [*state.stamp], "header": loads(state.header), "summary": summary}
-        with suppress(OSError):  # only a cache, and the folder may be read-only
-            _disk.replace(self._index_file(id), [dumps(record)], durable=False)
-
-    def _listing(self, id: str, path: Path) -> Listing:
-        status = path.stat()
-        updated = datetime.fromtimestamp(status.st_mtime, UTC)
+    def _listed(self, id: str, path: str | Path, stamp: Stamp) -> tuple[Json, Mapping[str, Any]]:
+        """Return a session's header and summary, reading its file only if nothing else has them."""
         state, summary = self._states.get(id), self._unsynced.get(id)
-        if not (state and summary is not None and state.holds()):
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                record = loads(self._index_file(id).read_bytes())
-                if tuple(record["stamp"]) == _session_file.stamp(status):
-                    return Listing(
-                        header=record["header"], summary=record["summary"], updated=updated
-                    )
-            state, entries = _session_file.scan(path, self._limit)
+        if not (state and summary is not None and state.stamp == stamp):
+            if known := self._folder.indexed(id, stamp):
+                return known
+            state, entries = _session_file.scan(Path(path), self._limit)
+            if state.hollow:
+                raise StoreError(f"{path} is skipped: it has no header and no messages.")
             summary = summarize(entries)
-            self._index(id, state, summary)
-        return Listing(header=loads(state.header), summary=summary, updated=updated)
+            self._folder.index(id, state, summary)
+        return loads(state.header), summary
 
 
 def store_for_file(path: str | os.PathLike[str]) -> tuple[JsonlStore, str]:
     """Return a store on a file's folder, and the id under which that store finds this very file."""
     path = Path(os.path.realpath(os.path.expanduser(path)))
-    shelved = path.parent.name in (".trash", ".owned")
-    store = JsonlStore(path.parent.parent if shelved else path.parent)
+    store = JsonlStore(Folder.of(path).path)
     try:
         state, _ = _session_file.scan(path, store._limit, header_only=True)
     except OSError as error:
         raise StoreError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     id = loads(state.header)["id"]
-    state.stamp = _session_file.Stamp(
-        0, 0, 0, 0
-    )  # Only the header was read, so only the path may be relied on.
+    state.stamp = Stamp(0, 0, 0, 0)  # Only the header was read, so only the path may be relied on.
     store._remember(id, state)
     return store, id

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from qi_core._json import dumps, loads
-from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header, paginate
+from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
 from qi_core.stores import _refusals
 
 
@@ -81,12 +81,12 @@ class MemoryStore:
             record.header = dumps(header)
             return header
 
-    async def list(self, query: Query) -> Page:
+    async def list(self, query: Query) -> Page[Listing]:
         listings = [
             Listing(header=loads(r.header), summary=loads(r.summary), updated=r.updated)
             for r in tuple(self._records.values())
         ]
-        return paginate(listings, query)
+        return query.page(listings)
 
     async def delete(self, id: str) -> None:
         with self._lock:

@@ -11,8 +11,8 @@ def exists(id: str) -> SessionExists:
     return SessionExists(f"Session {id} exists already. Open it, or choose another id.")
 
 
-def busy(id: str) -> SessionBusy:
-    return SessionBusy(f"Session {id} is in use by another run. Wait for it, or fork the session.")
+def busy(id: str, more: str = "") -> SessionBusy:
+    return SessionBusy(f"Session {id} is in use by another run. Wait for it to end.{more}")
 
 
 def conflict(id: str, revision: int, expect: int) -> Conflict:

@@ -56,6 +56,8 @@ class State:
     revision: int
     damage: tuple[str, ...] = ()
     ends_line: bool = True
+    hollow: bool = False
+    """The file has neither a header nor a message. It opens, but a list passes over it."""
     outdated: bool = False
     """The file is version 1 or has lost its header, so the first write must rewrite it."""
 
@@ -67,17 +69,18 @@ class State:
 
 
 def _records(file: BinaryIO, size: int, limit: int) -> Iterator[tuple[bytes, Json | str | None]]:
-    """Yield each line with its object, the reason why it has none, or None if it is blank."""
+    """Yield each line, with what `parse` makes of it."""
     for line in file:
         # What another process has appended since the stamp was taken is not ours to count.
         line = line[:size]
         if not line:
             return
         size -= len(line)
-        yield line, _parse(line.removeprefix(codecs.BOM_UTF8), limit)
+        yield line, parse(line.removeprefix(codecs.BOM_UTF8), limit)
 
 
-def _parse(line: bytes, limit: int) -> Json | str | None:
+def parse(line: bytes, limit: int) -> Json | str | None:
+    """Return a line's object, the reason why it has none, or None if it is blank."""
     if len(line) > limit:
         return f"is longer than the limit of {limit:,} bytes (max_line_bytes)"
     if not line or line.isspace():
@@ -121,6 +124,7 @@ def _scan(path: Path, file: BinaryIO, limit: int, header_only: bool) -> tuple[St
         len(entries),
         tuple(damage),
         ends_line=line.endswith(b"\n"),
+        hollow=header is None and not any(entry.get("type") == "message" for entry in entries),
         outdated=outdated,
     )
     return state, entries
@@ -132,7 +136,10 @@ def _identify(path: Path, header: Json | None) -> Json:
     # pi's files open with the same kind of line, and appending to one would spoil it.
     foreign = header is not None and "timestamp" in header and "created_at" not in header
     if foreign or not isinstance(id, str) or not SESSION_ID.fullmatch(id):
-        raise StoreError(f"{path} is not a qi session: it does not start with qi's header.")
+        raise StoreError(
+            f"{path} is not a qi session: it does not start with qi's header. "
+            "If it is an export, or from pi or q-code, import it."
+        )
     return {"type": "session", "title": "", **(header or {}), "version": 2, "id": id}
 
 

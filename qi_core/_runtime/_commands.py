@@ -1,0 +1,40 @@
+"""Finding and running the plugins' slash commands."""
+
+from collections.abc import Mapping
+
+from qi_core._hooks import Hooks
+from qi_core._tasks import call_off_loop, describe
+from qi_core.commands import Command, Invocation, Outcome
+from qi_core.errors import ConfigError, HookError, InvalidInput, QiError
+
+
+async def collect(hooks: Hooks) -> dict[str, Command]:
+    found: dict[str, Command] = {}
+    for commands in await hooks.collect("qi_commands"):
+        for command in commands:
+            if not isinstance(command, Command):
+                raise HookError(f"A qi_commands hook returned {command!r:.60}. Return Commands.")
+            if found.setdefault(command.name, command) is not command:
+                raise ConfigError(f"Two plugins provide /{command.name}. Leave one out.")
+    return found
+
+
+def find(commands: Mapping[str, Command], line: str) -> tuple[Command, str]:
+    """Return the command that a line names, and the rest of the line."""
+    name, *rest = line.split(maxsplit=1) or [""]
+    if not name.startswith("/") or name[1:] not in commands:
+        choices = ", ".join(f"/{name}" for name in commands) or "none"
+        raise InvalidInput(f"There is no command {name!r:.60}. The commands are: {choices}.")
+    return commands[name[1:]], "".join(rest).strip()
+
+
+async def run(command: Command, invocation: Invocation) -> Outcome:
+    try:
+        outcome = await call_off_loop(command.function, invocation)
+    except QiError:
+        raise
+    except Exception as error:
+        raise HookError(f"The command /{command.name} failed: {describe(error)}") from error
+    if not isinstance(outcome, Outcome):
+        raise HookError(f"/{command.name} returned {type(outcome).__name__}. Return an Outcome.")
+    return outcome

@@ -1,0 +1,50 @@
+"""What goes on beside the conversation: the plugins' own tasks, and their calls to the model."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from qi_core import _entries
+from qi_core._context import Context
+from qi_core._hooks import Hook, Hooks
+from qi_core._limits import Retry
+from qi_core._messages import Request
+from qi_core._model import full_name
+from qi_core._tasks import uninterrupted
+from qi_core.errors import ModelError, QiError
+from qi_core.models._exchange import Exchange
+
+
+@asynccontextmanager
+async def during_turn(hooks: Hooks, ctx: Context) -> AsyncIterator[None]:
+    """Run each `qi_during_turn` hook in a task, until it or the block ends."""
+
+    async def run(hook: Hook) -> None:
+        try:
+            await hook(ctx=ctx)
+        except QiError as error:
+            ctx.notify(str(error))
+
+    tasks = [asyncio.create_task(run(hook), name=hook.name) for hook in hooks["qi_during_turn"]]
+    try:
+        yield
+    finally:
+        if left := [task for task in tasks if task.cancel()]:
+            await uninterrupted(asyncio.wait(left, timeout=ctx.limits.hook_seconds))
+
+
+class _Deaf:
+    def output(self, thinking: str, text: str) -> None:
+        return None
+
+    def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
+        return None
+
+
+async def ask(hooks: Hooks, retry: Retry, ctx: Context, request: Request) -> str:
+    """Return the model's answer to a side call, once its usage is in the session."""
+    # The host's plugins see all that leaves for the provider, since one may be redacting it.
+    request = await hooks.transform("qi_request", "request", request=request, ctx=ctx)
+    reply = await Exchange(ctx.model, retry, _Deaf()).complete(request)
+    await ctx.session._log.append(_entries.side_call(reply, full_name(ctx.model)))
+    return reply.text

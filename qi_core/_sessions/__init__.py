@@ -1,0 +1,358 @@
+"""Managing the sessions of one store."""
+
+import asyncio
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AsyncExitStack, suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Literal
+
+import attrs
+
+from qi_core import _entries
+from qi_core._entries import OURS, ours
+from qi_core._json import Json, clean
+from qi_core._limits import MB
+from qi_core._log import Log, leasing, storing
+from qi_core._session import Session
+from qi_core._sessions import _bundle
+from qi_core._sessions._info import SessionInfo, describe
+from qi_core._sessions._search import Match, search
+from qi_core._store import Page, Query, SessionStore, check_id
+from qi_core.errors import (
+    AmbiguousSession,
+    InvalidInput,
+    SessionBusy,
+    SessionExists,
+    SessionNotFound,
+)
+from qi_core.stores._jsonl import store_for_file
+
+StrPath = str | os.PathLike[str]
+Progress = Callable[[int, int | None], None]
+
+_PLACE = ("trashed_at", "owner")
+"""The keys of a header that hide a session, which a new one made from it must not inherit."""
+
+
+class Sessions:
+    """The sessions of one store. `cwd` is the project of new sessions that name none.
+
+    A method that takes a session takes a `Session`, of any store, or an exact id in this one.
+    Only `resolve`, `open_file` and `import_file` guess or touch a path, so the rest are safe to
+    call with an id from a web request. `progress` hears how many sessions are done, and of how
+    many if that is known.
+    """
+
+    def __init__(self, store: SessionStore, *, cwd: StrPath | None = None) -> None:
+        self._store = store
+        self._cwd = _project(cwd)
+
+    async def new(
+        self, *, id: str | None = None, title: str = "", cwd: StrPath | None = None
+    ) -> Session:
+        """Create a session in the store, at once. Raises `SessionExists` if the id is taken."""
+        session = self.reserve(id=id, cwd=cwd)
+        try:
+            await self.rename(session, title)
+        except SessionExists:
+            raise _bundle.taken(await _header(self._store, session.id)) from None
+        return session
+
+    def reserve(self, *, id: str | None = None, cwd: StrPath | None = None) -> Session:
+        """Return a session that reaches the store at the model's first output, or when named."""
+        id = _entries.new_id() if id is None else check_id(id)
+        header = _entries.header(id, cwd=_project(cwd) or self._cwd)
+        return Session(Log(self._store, header, stored=False))
+
+    async def open(self, id: str) -> Session:
+        """Read the session with exactly this id. Raises `SessionNotFound`, also for the trash."""
+        log = await self._log(id)
+        log.check_not_trashed()
+        return Session(log)
+
+    async def open_file(self, path: StrPath) -> Session:
+        """Read a session file, wherever it is and whatever its name. Runs append to that file."""
+        store, id = await asyncio.to_thread(store_for_file, path)
+        return Session(await Log.open(store, id))
+
+    async def resolve(self, prefix: str, *, trashed: bool = False) -> Session:
+        """Open the session that a person means by an id, or by the start of an id or file name.
+
+        An exact id wins. Raises `AmbiguousSession` if several others match. With `trashed`, the
+        trash is looked in too; a session from there can be read and restored, but not run.
+        """
+        start = re.sub(r"^\d{8}T\d{6}_(?=.)|\.jsonl$", "", check_id(prefix))
+        for id in dict.fromkeys([prefix, start]):
+            with suppress(SessionNotFound):
+                log = await self._log(id)
+                break
+        else:
+            log = await self._log(await self._complete(start, trashed))
+        if not trashed:
+            log.check_not_trashed()
+        return Session(log)
+
+    async def _complete(self, prefix: str, trashed: bool) -> str:
+        # Even if it is not wanted, a match in the trash makes for a better error than none.
+        for where in [None] if trashed else [False, True]:
+            page = await storing(self._store.list(Query(prefix=prefix, trashed=where, limit=10)))
+            if len(page.items) == 1:
+                return page.items[0].id
+            if page.items and where is not True:
+                matches = ", ".join(it.id for it in page.items) + (", ..." if page.cursor else "")
+                raise AmbiguousSession(f"{prefix!r} matches {matches}. Give more of the id.")
+        raise SessionNotFound(f"No session's id starts with {prefix!r}. Check the id.")
+
+    async def latest(self, *, cwd: StrPath | None = None) -> Session | None:
+        """Open the session that was last added to, in one project or in any."""
+        page = await self.list(cwd=cwd, limit=1)
+        return await self.open(page.items[0].id) if page.items else None
+
+    async def list(
+        self,
+        *,
+        cwd: StrPath | None = None,
+        trashed: bool = False,
+        limit: int = 50,
+        cursor: str | None = None,
+    ) -> Page[SessionInfo]:
+        """Return a page of one project's sessions or of all, the one last added to first."""
+        query = Query(cwd=_project(cwd), trashed=trashed, limit=limit, cursor=cursor)
+        page = await storing(self._store.list(query))
+        items = [describe(listing.header, listing.summary) for listing in page.items]
+        return Page(items=items, cursor=page.cursor, skipped=page.skipped)
+
+    async def search(
+        self,
+        text: str,
+        *,
+        cwd: StrPath | None = None,
+        limit: int = 20,
+        cursor: str | None = None,
+        progress: Progress | None = None,
+    ) -> Page[Match]:
+        """Find the sessions in which the user or the model said this text, in any case.
+
+        The text is taken as it is: no character in it is special. The order is that of `list`.
+        """
+        query = Query(cwd=_project(cwd), limit=limit, cursor=cursor)
+        return await search(self._store, text, query, progress)
+
+    async def info(self, session: Session | str) -> SessionInfo:
+        """Describe a session, which may be in the trash."""
+        log = await self._log(session)
+        tally = log.tally if log.current == log.leaf else _entries.Tally.of(log.branch(log.leaf))
+        return describe(log.header, tally.summary())
+
+    async def rename(self, session: Session | str, title: str) -> None:
+        """Set the title, also while the session runs elsewhere. A reserved session is stored."""
+        if not isinstance(title, str):
+            raise InvalidInput(f"The title is a {type(title).__name__}. Give it as a string.")
+        await self._update(session, {"title": clean(title)})
+
+    async def tag(self, session: Session | str, tags: Iterable[str]) -> None:
+        """Replace the tags. Otherwise, it is like `rename`."""
+        given = [tags] if isinstance(tags, str) else tags
+        await self._update(session, {"tags": [*dict.fromkeys(map(clean, given))] or None})
+
+    async def fork(
+        self,
+        session: Session | str,
+        *,
+        at: str | None = None,
+        id: str | None = None,
+        title: str | None = None,
+        cwd: StrPath | None = None,
+    ) -> Session:
+        """Copy one branch, up to `at` or the current entry, into a new session in this store.
+
+        The entries keep their ids, and their blobs come along. The source does not change.
+        """
+        source = Session(await self._log(session))
+        title = f"{source.label} @fork".strip() if title is None else title
+        return await self._derive(source, source.branch(at), id, title, cwd)
+
+    async def clone(
+        self,
+        session: Session | str,
+        *,
+        id: str | None = None,
+        title: str | None = None,
+        cwd: StrPath | None = None,
+    ) -> Session:
+        """Do as `fork` does, but with every branch."""
+        source = Session(await self._log(session))
+        title = f"{source.label} (copy)".strip() if title is None else title
+        return await self._derive(source, source.entries, id, title, cwd)
+
+    async def _derive(
+        self,
+        source: Session,
+        entries: Sequence[_entries.Entry],
+        id: str | None,
+        title: str,
+        cwd: StrPath | None,
+    ) -> Session:
+        fresh = self.reserve(id=id, cwd=cwd or source.cwd)._log.header
+        header = {
+            **_unplaced(source._log.header),
+            **fresh,
+            "title": clean(title),
+            "parentSession": clean(str(source.file or source.id)),
+            OURS: {**ours(fresh), "forked_from": source.id},
+        }
+        data = [*map(_entries.linked_data, entries)]
+        return await self._add(await _bundle.pack_entries(source._log, header, data))
+
+    async def _add(self, bundle: _bundle.Bundle) -> Session:
+        await _bundle.unpack(bundle, self._store, extend=False)
+        return await self.open(bundle.header["id"])
+
+    async def copy(self, session: Session | str, *, to: SessionStore) -> None:
+        """Put a session in another store under the same id, with its blobs and all that it owns.
+
+        An earlier copy there gets the entries that it lacks. Any other session with that id is
+        left as it is, and `SessionExists` raised.
+        """
+        await _bundle.unpack(await _bundle.pack(await self._log(session)), to, extend=True)
+
+    async def export(
+        self, session: Session | str, *, format: Literal["md", "html", "json", "jsonl"] = "md"
+    ) -> str:
+        """Return a session as a document.
+
+        `md` and `html` are for people, and hold the current branch and nothing else. `json` and
+        `jsonl` hold all that `copy` would carry, and `import_file` reads them back.
+        """
+        from qi_core._sessions._exporting import export
+
+        return await export(await self._log(session), format)
+
+    async def import_file(
+        self,
+        path: StrPath,
+        *,
+        id: str | None = None,
+        cwd: StrPath | None = None,
+        max_bytes: int = 1000 * MB,
+    ) -> Session:
+        """Add the session in a `json` or `jsonl` export, or in a file of qi, pi or q-code.
+
+        It keeps its own id and project, unless others are given. Raises `SessionExists` if the
+        id is taken. The `damage` of the result names the lines that could not be read.
+        """
+        from qi_core._sessions._importing import read
+
+        bundle, damage = await asyncio.to_thread(read, Path(os.path.expanduser(path)), max_bytes)
+        header = _unplaced(bundle.header)
+        header["id"] = header["id"] if id is None else check_id(id)
+        if cwd is not None:
+            header["cwd"] = _project(cwd)
+        owned = [
+            attrs.evolve(it, header={**it.header, "owner": header["id"]}) for it in bundle.owned
+        ]
+        session = await self._add(attrs.evolve(bundle, header=header, owned=owned))
+        session._log.damage = damage
+        return session
+
+    async def trash(self, session: Session | str) -> None:
+        """Hide a session until it is restored or purged. Raises `SessionBusy` during its turn."""
+        async with leasing(*self._place(session)):
+            await self._update(
+                session, {"trashed_at": _entries.now()}, only_if={"trashed_at": None}
+            )
+
+    async def restore(self, session: Session | str) -> None:
+        """Take a session out of the trash, if it is there."""
+        store, id = self._place(session)
+        if (await _header(store, id)).get("trashed_at"):
+            async with leasing(store, id):  # or a purge that has just checked could take it still
+                await self._update(session, {"trashed_at": None})
+
+    async def delete(self, session: Session | str) -> None:
+        """Remove a session for good, with all that it owns. Raises `SessionBusy` in its turn."""
+        store, id = self._place(session)
+        async with leasing(store, id):
+            await _delete(store, id)
+
+    async def purge(
+        self,
+        *,
+        older_than: timedelta = timedelta(days=30),
+        cwd: StrPath | None = None,
+        only: Collection[str] | None = None,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> Sequence[SessionInfo]:
+        """Delete the sessions that have been in the trash this long, and return them.
+
+        `dry_run` deletes nothing. To delete no more than it showed, pass those ids as `only`.
+        """
+        if not isinstance(older_than, timedelta) or older_than < timedelta():
+            raise InvalidInput("Give older_than as a timedelta of zero or more.")
+
+        def is_due(info: SessionInfo) -> bool:
+            return info.trashed is not None and datetime.now(UTC) - info.trashed >= older_than
+
+        listings = _bundle.listings(self._store, Query(cwd=_project(cwd), trashed=True))
+        found = [describe(it.header, it.summary) async for it in listings]
+        due = [info for info in found if is_due(info) and (only is None or info.id in only)]
+        if dry_run:
+            return due
+        purged = []
+        for done, info in enumerate(due, 1):
+            with suppress(SessionBusy, SessionNotFound):  # another is restoring or deleting it
+                async with leasing(self._store, info.id):
+                    if is_due(describe(await _header(self._store, info.id), {})):
+                        await _delete(self._store, info.id)
+                        purged.append(info)
+            if progress:
+                progress(done, len(due))
+        return purged
+
+    def _place(self, session: Session | str) -> tuple[SessionStore, str]:
+        if isinstance(session, Session):
+            return session._log.store, session.id
+        return self._store, check_id(session)
+
+    async def _log(self, session: Session | str) -> Log:
+        if isinstance(session, Session):
+            return session._log
+        return await Log.open(self._store, check_id(session))
+
+    async def _update(
+        self, session: Session | str, changes: Json, *, only_if: Json | None = None
+    ) -> None:
+        if isinstance(session, Session):
+            await session._log.update(changes, only_if=only_if)
+            await session._log.save()
+        else:
+            await storing(self._store.update(check_id(session), changes, only_if=only_if))
+
+
+async def _header(store: SessionStore, id: str) -> Json:
+    return (await storing(store.read(id, after=2**31))).header
+
+
+async def _delete(store: SessionStore, id: str) -> None:
+    """Delete a session whose lease is held, and all that it owns. If one is busy, none goes."""
+    family = [id]
+    async with AsyncExitStack() as leases:
+        for member in family:  # which grows
+            for owned in await _bundle.owned_by(store, member):
+                if owned not in family:
+                    await leases.enter_async_context(leasing(store, owned))
+                    family.append(owned)
+        for member in reversed(family):  # owners last, so that a crash leaves nothing unreachable
+            await storing(store.delete(member))
+
+
+def _unplaced(header: Json) -> Json:
+    return {key: value for key, value in header.items() if key not in _PLACE}
+
+
+def _project(cwd: StrPath | None) -> str | None:
+    return None if cwd is None else clean(os.path.realpath(os.path.expanduser(cwd)))

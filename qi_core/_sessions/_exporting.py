@@ -1,0 +1,22 @@
+"""The four exports."""
+
+import asyncio
+
+from qi_core._entries import Tally
+from qi_core._log import Log
+from qi_core._sessions import _archive, _bundle, _html, _markdown, _transcript
+from qi_core._sessions._info import describe
+from qi_core.errors import InvalidInput
+
+
+async def export(log: Log, format: str) -> str:
+    if format in ("md", "html"):
+        info = describe(log.header, log.tally.summary())
+        render = _markdown.render if format == "md" else _html.render
+        return await asyncio.to_thread(render, info, await _transcript.blocks(log))
+    if format == "json":
+        info = describe(log.header, Tally.of(log.branch(log.leaf)).summary())
+        return await asyncio.to_thread(_archive.to_json, await _bundle.pack(log), info.to_dict())
+    if format == "jsonl":
+        return await asyncio.to_thread(_archive.to_lines, await _bundle.pack(log))
+    raise InvalidInput(f"{format!r:.40} is not a format. Use md, html, json or jsonl.")

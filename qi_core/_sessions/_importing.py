@@ -1,0 +1,94 @@
+"""Telling what a file is, and reading it as a bundle. Everything here blocks."""
+
+import codecs
+import io
+from contextlib import suppress
+from pathlib import Path
+
+from qi_core._entries import blobs_of
+from qi_core._json import Json, as_object, loads
+from qi_core._limits import MB
+from qi_core._sessions import _archive, _pi, _q_code
+from qi_core._sessions._bundle import Bundle
+from qi_core.errors import InvalidInput, LimitExceeded
+from qi_core.stores._folder import Folder
+from qi_core.stores._session_file import id_in_name, parse
+
+_Q_CODE_RECORDS = ("session_meta", "cache_mode")
+
+
+def read(path: Path, limit: int) -> tuple[Bundle, list[str]]:
+    """Return the session in a file, and a message for each line that could not be read."""
+    data = _content(path, limit)
+    try:
+        if (document := _document(data)).get("format") == _archive.FORMAT:
+            return _archive.from_json(document), []
+        records, damage = _records(path, data)
+        return _convert(path, records), damage
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{path} is damaged: {error}. Export the session again.") from None
+
+
+def _content(path: Path, limit: int) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise InvalidInput(f"{path} is not a file. Name the file of one session.")
+        if path.stat().st_size > limit:
+            raise LimitExceeded(
+                f"{path} is past the limit of {limit:,} bytes for an import (max_bytes)."
+            )
+        return path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def _document(data: bytes) -> Json:
+    with suppress(ValueError):
+        return as_object(loads(data))
+    if _archive.FORMAT.encode() in data[:100]:
+        raise ValueError("it is cut off, or is not JSON")
+    return {}
+
+
+def _records(path: Path, data: bytes) -> tuple[list[Json], list[str]]:
+    records, damage = [], []
+    for number, line in enumerate(io.BytesIO(data), 1):
+        record = parse(line, len(line))
+        if isinstance(record, dict):
+            records.append(record)
+        elif record:
+            damage.append(f"Line {number} of {path.name} {record}; it was not imported.")
+            if not records and len(damage) > 10:
+                break
+    return records, damage
+
+
+def _convert(path: Path, records: list[Json]) -> Bundle:
+    first = records[0] if records else {}
+    if first.get("type") == "session":
+        if "timestamp" in first and "created_at" not in first:
+            return _pi.convert(records)
+        first["id"] = id_in_name(path.name) or first.get("id")
+        bundle = _archive.from_lines(records)
+        # A file that is still in its store's folder has its blobs there.
+        folder = Folder.of(path)
+        for digest in {digest for entry in bundle.entries for digest in blobs_of(entry)}:
+            if (blob := folder.blob(first["id"], digest)) is not None:
+                bundle.blobs[digest] = blob
+        return bundle
+    if first.get("type") in _Q_CODE_RECORDS or _q_code.message_in(first):
+        return _q_code.convert(records, _meta(path), path.stem)
+    raise InvalidInput(
+        f"{path} is not a session of qi, pi or q-code, nor a JSON or JSONL export in UTF-8. "
+        "Markdown and HTML exports are for reading only."
+    )
+
+
+def _meta(session: Path) -> Json:
+    path = session.with_suffix(".meta.json")
+    if not path.exists():
+        return {}
+    try:
+        return as_object(loads(_content(path, MB)))
+    except ValueError:
+        raise InvalidInput(f"{path} is not JSON. Fix it, or move it away.") from None

@@ -1,0 +1,138 @@
+"""Searching sessions. A store's index only narrows them down, so all stores find the same."""
+
+import asyncio
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+import attrs
+
+from qi_core._entries import NARRATION, link_all, ours, read_time
+from qi_core._json import Json, as_text, clean
+from qi_core._log import storing
+from qi_core._sessions._info import SessionInfo, describe
+from qi_core._store import Page, Query, SearchableStore, SessionStore, bad_cursor
+from qi_core.errors import (
+    InvalidInput,
+    LimitExceeded,
+    SessionNotFound,
+    StoreError,
+    StoreUnavailable,
+)
+
+_SOUGHT_CHARS = 1000
+_CANDIDATES = 500
+_AROUND = 40
+"""The characters that a snippet has on each side of a match."""
+
+
+@attrs.frozen(kw_only=True)
+class Match:
+    """A session that a search found, and the first of its entries that match."""
+
+    session: SessionInfo
+    count: int
+    """How many of its entries match."""
+    entry_id: str
+    role: str
+    """`user` or `assistant`."""
+    time: datetime | None
+    snippet: str
+    """The match with some text around it, on one line."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields as JSON values, with times in ISO 8601."""
+        time = self.time and self.time.isoformat()
+        return {**attrs.asdict(self), "session": self.session.to_dict(), "time": time}
+
+
+async def search(
+    store: SessionStore, text: str, query: Query, progress: Callable[[int, int | None], None] | None
+) -> Page[Match]:
+    """Our cursor is a place in a page of candidates, and the store's cursor for that page."""
+    sought = _sought(text)
+    candidates = partial(store.search, sought) if isinstance(store, SearchableStore) else store.list
+    resumed = re.fullmatch(r"([0-9]{1,9})\.(.*)", query.cursor or "0.", re.S)
+    if resumed is None:
+        raise bad_cursor(query.cursor or "")
+    start, cursor, done = int(resumed[1]), resumed[2] or None, 0
+    matches: list[Match] = []
+    skipped: list[str] = []
+    while True:
+        page = await storing(candidates(attrs.evolve(query, limit=_CANDIDATES, cursor=cursor)))
+        skipped += () if start else page.skipped
+        for place, listing in enumerate(page.items[start:], start):
+            info = describe(listing.header, listing.summary)
+            if found := await _look_in(store, info, sought, skipped):
+                if len(matches) == query.limit:
+                    return Page(items=matches, cursor=f"{place}.{cursor or ''}", skipped=skipped)
+                matches.append(found)
+            done += 1
+            if progress:
+                progress(done, None if page.cursor else done + len(page.items) - place - 1)
+        if page.cursor is None:
+            return Page(items=matches, skipped=skipped)
+        start, cursor = 0, page.cursor
+
+
+def _sought(text: str) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise InvalidInput("There is nothing to search for. Give some text.")
+    if len(text) > _SOUGHT_CHARS:
+        raise LimitExceeded(f"A search has a limit of {_SOUGHT_CHARS:,} characters. Use fewer.")
+    return clean(text).casefold()
+
+
+async def _look_in(
+    store: SessionStore, info: SessionInfo, sought: str, skipped: list[str]
+) -> Match | None:
+    try:
+        snapshot = await storing(store.read(info.id))
+    except SessionNotFound:  # deleted since it was listed
+        return None
+    except StoreUnavailable:
+        raise
+    except StoreError as error:
+        skipped.append(str(error))
+        return None
+    return await asyncio.to_thread(_match, info, snapshot.entries, sought)
+
+
+def _match(session: SessionInfo, entries: Iterable[Json], sought: str) -> Match | None:
+    """Look for casefolded text in what the user and the model said, on every branch."""
+    found = [
+        entry
+        for entry in link_all(entries).values()
+        if _speaker(entry._data)
+        and isinstance(content := entry._data.get("content"), str)
+        and sought in content.casefold()
+    ]
+    if not found:
+        return None
+    data = found[0]._data
+    return Match(
+        session=session,
+        count=len(found),
+        entry_id=found[0].id,
+        role=_speaker(data),
+        time=read_time(data.get("ts")),
+        snippet=_snippet(as_text(data["content"]), sought),
+    )
+
+
+def _speaker(data: Json) -> str:
+    if data.get("type") == "message":
+        spoken = data.get("role") in ("user", "assistant") and not ours(data).get("empty")
+        return data["role"] if spoken else ""
+    return "assistant" if data.get("custom_type") == NARRATION else ""
+
+
+def _snippet(text: str, sought: str) -> str:
+    # Folding can lengthen text (ß becomes ss), so the place in the original must be looked for.
+    place = text.casefold().find(sought)
+    start = bisect_left(range(len(text)), place, key=lambda end: len(text[:end].casefold()))
+    first, last = max(start - _AROUND, 0), start + len(sought) + _AROUND
+    return "…" * (first > 0) + " ".join(text[first:last].split()) + "…" * (last < len(text))

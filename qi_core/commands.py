@@ -1,0 +1,83 @@
+"""Slash commands. A plugin provides them, `Runtime.command` runs one, and a front end draws it.
+
+Later releases may add fields to `Invocation` and `Outcome`.
+"""
+
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from qi_core._session import Session
+from qi_core._workspace import Workspace
+from qi_core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from qi_core._runtime._runtime import Runtime
+
+__all__ = ["Choice", "Command", "Invocation", "Outcome", "Table"]
+
+
+@attrs.frozen(kw_only=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@attrs.frozen(kw_only=True)
+class Choice:
+    """Something to offer the user. If they take it, the front end runs `command`."""
+
+    label: str
+    command: str
+
+
+@attrs.frozen(kw_only=True)
+class Outcome:
+    """What a command has to show. All of its text is plain, never markup."""
+
+    table: Table | None = None
+    text: str = ""
+    """To show after the table."""
+    notices: Sequence[str] = ()
+    """What was skipped, or went wrong without stopping the command."""
+    failed: bool = False
+    """Whether a part of the work failed. A command that fails whole raises a `QiError`."""
+    choices: Sequence[Choice] = ()
+    """For a front end that has a picker. With a table, there is one for each row."""
+    confirm: Choice | None = None
+    """A question to put, and what to run if the answer is yes."""
+    session: Session | None = None
+    """The session that the front end should switch to."""
+    data: Any = None
+    """The result as JSON, for programs."""
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class Invocation:
+    """One use of a command."""
+
+    arguments: str
+    """What followed the name."""
+    runtime: "Runtime"
+    session: Session | None
+    """The one that the user is in."""
+    workspace: Workspace
+    context: Any
+    """Whatever the host passed as `context=`."""
+    progress: Callable[[int, int | None], None]
+    """Call this in long work, with how much is done and, if that is known, of how much."""
+
+
+@attrs.frozen(kw_only=True)
+class Command:
+    name: str
+    """Without the slash."""
+    description: str
+    function: Callable[[Invocation], Outcome | Awaitable[Outcome]]
+    """A plain function runs in a thread."""
+
+    def __attrs_post_init__(self) -> None:
+        if not re.fullmatch(r"[^\s/]+", self.name):
+            raise ConfigError(f"{self.name!r} cannot name a command. Use one word, with no slash.")

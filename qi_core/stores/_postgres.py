@@ -1,0 +1,340 @@
+"""Sessions in PostgreSQL, for processes on any number of machines.
+
+Each change is one statement. A lease is a row with an expiry, which its holder keeps moving.
+"""
+
+import asyncio
+import hashlib
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Any, Self
+
+from qi_core._json import loads
+from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
+from qi_core._tasks import uninterrupted
+from qi_core.errors import ConfigError, Conflict, StoreError
+from qi_core.stores import _refusals, _sql
+
+if TYPE_CHECKING:
+    from psycopg_pool import AsyncConnectionPool
+
+MIGRATIONS = (
+    """
+    CREATE TABLE qi_schema (version integer NOT NULL);
+    INSERT INTO qi_schema VALUES (0);
+    CREATE TABLE qi_sessions (
+        key bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+        namespace text COLLATE "C" NOT NULL,
+        id text COLLATE "C" NOT NULL,
+        header text NOT NULL,
+        summary text NOT NULL,
+        revision integer NOT NULL,
+        updated bigint NOT NULL,
+        project text COLLATE "C" NOT NULL,
+        owner text COLLATE "C" NOT NULL,
+        trashed boolean NOT NULL,
+        UNIQUE (namespace, id)
+    );
+    CREATE INDEX qi_sessions_by_time ON qi_sessions (namespace, owner, updated, id);
+    CREATE INDEX qi_sessions_by_project ON qi_sessions (namespace, owner, project, updated, id);
+    CREATE TABLE qi_entries (
+        session bigint REFERENCES qi_sessions ON DELETE CASCADE,
+        number integer,
+        entry text NOT NULL,
+        trigrams smallint[],
+        PRIMARY KEY (session, number)
+    );
+    CREATE INDEX qi_search ON qi_entries USING gin (trigrams) WHERE trigrams IS NOT NULL;
+    CREATE TABLE qi_blobs (
+        namespace text COLLATE "C",
+        id text COLLATE "C",
+        digest text COLLATE "C",
+        data bytea NOT NULL,
+        PRIMARY KEY (namespace, id, digest)
+    );
+    CREATE TABLE qi_leases (
+        namespace text COLLATE "C",
+        id text COLLATE "C",
+        token text NOT NULL,
+        expires timestamptz NOT NULL,
+        PRIMARY KEY (namespace, id)
+    );
+    """,
+)
+"""Each takes the schema to the next version. Add to these, and never change one."""
+
+_READ_ROWS = 1000
+_INDEXED_BYTES = 100_000
+"""Longer text is not indexed, but marked with the trigram -1, which every search accepts."""
+
+# Times are the server's, since the clocks of its clients may disagree.
+_NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+_EXPIRY = "clock_timestamp() + make_interval(secs => :seconds)"
+_NAMED = "namespace = :namespace AND id = :id"
+_ADD_ENTRIES = """added AS (
+    INSERT INTO qi_entries
+    SELECT key, :expect + place - 1, entry, trigrams::smallint[]
+    FROM session, unnest(:entries::text[], :trigrams::text[])
+        WITH ORDINALITY AS given (entry, trigrams, place)
+) SELECT key FROM session"""
+
+_CREATE = f"""WITH session AS (
+    INSERT INTO qi_sessions VALUES (
+        DEFAULT, :namespace, :id, :header, :summary, :revision, {_NOW}, :project, :owner, :trashed
+    ) ON CONFLICT DO NOTHING RETURNING key
+), {_ADD_ENTRIES}"""
+
+_APPEND = f"""WITH session AS (
+    UPDATE qi_sessions SET revision = :revision, summary = :summary, updated = {_NOW}
+    WHERE {_NAMED} AND revision = :expect
+        AND (:token = '' OR EXISTS (SELECT FROM qi_leases WHERE {_NAMED} AND token = :token))
+    RETURNING key
+), {_ADD_ENTRIES}"""
+
+_TAKE_LEASE = f"""WITH taken AS (
+    INSERT INTO qi_leases AS held VALUES (:namespace, :id, :token, {_EXPIRY})
+    ON CONFLICT (namespace, id) DO UPDATE SET token = excluded.token, expires = excluded.expires
+    WHERE held.expires < clock_timestamp()
+    RETURNING TRUE
+) SELECT EXISTS (TABLE taken), version FROM qi_schema"""
+
+_MATCHING = """key IN (
+    SELECT session FROM qi_entries
+    WHERE trigrams IS NOT NULL AND (trigrams @> :sought::smallint[] OR trigrams @> '{-1}'))"""
+
+
+class PostgresStore:
+    """A `SessionStore` in PostgreSQL. It needs the extra `postgres`.
+
+    On first use it makes its `qi_` tables, in the first schema of the search path.
+
+    Args:
+        dsn: A libpq URL or connection string, or the host's own open `AsyncConnectionPool`,
+            which stays the host's to close.
+        namespace: Stores with different namespaces share nothing but the tables.
+        lease_seconds: How long a session stays busy after its holder has died or stalled.
+        pool_size: The most connections that a pool of the store's own opens, on each event loop.
+        timeout: The seconds that one call may take, with the wait for a connection.
+    """
+
+    def __init__(
+        self,
+        dsn: "str | AsyncConnectionPool[Any]",
+        *,
+        namespace: str = "default",
+        lease_seconds: float = 15,
+        pool_size: int = 10,
+        timeout: float = 30,
+    ) -> None:
+        try:
+            from qi_core.stores._postgres_pool import Database
+        except ImportError as error:
+            raise ConfigError(
+                "PostgresStore needs the extra 'postgres'. Install it with: "
+                "pip install 'psycopg[binary,pool]'"
+            ) from error
+        if not all(0 < value < 1e9 for value in (lease_seconds, pool_size, timeout)):
+            raise ConfigError("Give lease_seconds, pool_size and timeout as positive numbers.")
+        self._namespace = _sql.check_namespace(namespace)
+        self._lease_seconds = lease_seconds
+        self._db = Database(dsn, MIGRATIONS, size=pool_size, seconds=timeout)
+        self._tokens: dict[str, str] = {}
+        """The sessions leased here, each with the token in its row."""
+
+    def __repr__(self) -> str:
+        return f"<PostgresStore on {self._db.name}, namespace {self._namespace!r}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Close the store's own pool on this event loop. Another use opens one again."""
+        await self._db.aclose()
+
+    async def create(
+        self,
+        header: Mapping[str, Any],
+        entries: Sequence[Mapping[str, Any]],
+        *,
+        summary: Mapping[str, Any],
+    ) -> None:
+        id, columns = header["id"], _sql.header_columns(header)
+        if not await self._add(_CREATE, id, entries, 0, summary, **columns):
+            raise _refusals.exists(id)
+
+    async def append(
+        self,
+        id: str,
+        entries: Sequence[Mapping[str, Any]],
+        *,
+        expect: int,
+        summary: Mapping[str, Any],
+    ) -> None:
+        token = self._tokens.get(id, "")
+        if not await self._add(_APPEND, id, entries, expect, summary, token=token):
+            _, _, revision = await self._session(id)
+            if revision != expect or not token:
+                raise _refusals.conflict(id, revision, expect)
+            raise Conflict(
+                f"Session {id} was taken over, since its lease was not renewed for "
+                f"{self._lease_seconds:g} s. Run again to go on from what is stored."
+            )
+
+    async def read(self, id: str, *, after: int = 0) -> Snapshot:
+        key, header, revision = await self._session(id)
+        entries = []
+        # In parts, so that other tasks get the event loop. Entries never change once stored.
+        for first in range(after, revision, _READ_ROWS):
+            last = min(first + _READ_ROWS, revision) - 1
+            rows = await self._run(
+                """SELECT entry FROM qi_entries
+                WHERE session = :key AND number BETWEEN :first AND :last ORDER BY number""",
+                id,
+                key=key,
+                first=first,
+                last=last,
+            )
+            if not rows:
+                raise _refusals.not_found(id)
+            entries += [loads(entry.encode()) for (entry,) in rows]
+        return Snapshot(header=loads(header.encode()), entries=entries, revision=revision)
+
+    async def update(
+        self, id: str, changes: Mapping[str, Any], *, only_if: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        while True:  # a round is lost only to another update, which has then ended
+            _, old, _ = await self._session(id)
+            header = merge_header(loads(old.encode()), changes, only_if)
+            if await self._run(
+                f"""UPDATE qi_sessions
+                SET header = :header, project = :project, owner = :owner, trashed = :trashed
+                WHERE {_NAMED} AND header = :old RETURNING key""",
+                id,
+                old=old,
+                **_sql.header_columns(header),
+            ):
+                return header
+
+    async def list(self, query: Query) -> Page[Listing]:
+        return await self._page(query)
+
+    async def search(self, text: str, query: Query) -> Page[Listing]:
+        sought = _trigrams(_sql.folded(text)[:_INDEXED_BYTES])
+        return await (self._page(query, _MATCHING, sought=sought) if sought else self._page(query))
+
+    async def delete(self, id: str) -> None:
+        if not await self._run(
+            f"""WITH blobs AS (DELETE FROM qi_blobs WHERE {_NAMED})
+            DELETE FROM qi_sessions WHERE {_NAMED} RETURNING key""",
+            id,
+        ):
+            raise _refusals.not_found(id)
+
+    @asynccontextmanager
+    async def lease(self, id: str) -> AsyncIterator[None]:
+        token = os.urandom(16).hex()
+        if self._tokens.setdefault(check_id(id), token) != token:
+            raise _refusals.busy(id)
+        renewing: asyncio.Task[None] | None = None
+
+        async def take() -> None:
+            nonlocal renewing
+            seconds = self._lease_seconds
+            [(taken, version)] = await self._run(_TAKE_LEASE, id, token=token, seconds=seconds)
+            if not taken:
+                raise _refusals.busy(id, f" If it has died, that takes up to {seconds:g} s.")
+            renewing = asyncio.create_task(self._renew(id, token), name=f"qi lease {id}")
+            _sql.steps_due(version, MIGRATIONS, self._db.name)  # a later release may have been here
+
+        try:
+            await uninterrupted(take())  # or a lease could be taken, and never freed
+            yield
+        finally:
+            try:
+                if renewing:
+                    await uninterrupted(self._free(id, token, renewing))
+            finally:
+                del self._tokens[id]
+
+    async def put_blob(self, id: str, data: bytes) -> str:
+        digest = hashlib.sha256(data).hexdigest()
+        await self._run(
+            "INSERT INTO qi_blobs VALUES (:namespace, :id, :digest, :data) ON CONFLICT DO NOTHING",
+            id,
+            size=len(data),
+            digest=digest,
+            data=data,
+        )
+        return digest
+
+    async def get_blob(self, id: str, digest: str) -> bytes | None:
+        if not digest.isalnum():  # it comes from an entry that anyone may have written
+            return None
+        statement = f"SELECT data FROM qi_blobs WHERE {_NAMED} AND digest = :digest"
+        rows = await self._run(statement, id, digest=digest)
+        return rows[0][0] if rows else None
+
+    async def _run(
+        self, statement: str, id: str, *, size: int = 0, **values: Any
+    ) -> Sequence[tuple[Any, ...]]:
+        values.update(namespace=self._namespace, id=check_id(id))
+        return await self._db.run(statement, values, size=size)
+
+    async def _page(self, query: Query, *conditions: str, **more: str) -> Page[Listing]:
+        statement, values = _sql.list_statement(query, *conditions)
+        values.update(more, namespace=self._namespace)
+        return _sql.page(await self._db.run(statement, values), query)
+
+    async def _session(self, id: str) -> tuple[int, str, int]:
+        rows = await self._run(f"SELECT key, header, revision FROM qi_sessions WHERE {_NAMED}", id)
+        if not rows:
+            raise _refusals.not_found(id)
+        return rows[0]
+
+    async def _add(
+        self,
+        statement: str,
+        id: str,
+        entries: Sequence[Mapping[str, Any]],
+        expect: int,
+        summary: Mapping[str, Any],
+        **values: Any,
+    ) -> bool:
+        def columns() -> dict[str, Any]:
+            texts = [*map(_sql.text, entries)]
+            trigrams = [_trigrams(_sql.folded(entry.get("content"))) for entry in entries]
+            return {"entries": texts, "trigrams": trigrams, "size": sum(map(len, texts))}
+
+        values.update(columns() if len(entries) < 10 else await asyncio.to_thread(columns))
+        values.update(expect=expect, revision=expect + len(entries), summary=_sql.text(summary))
+        return bool(await self._run(statement, id, **values))
+
+    async def _renew(self, id: str, token: str) -> None:
+        statement = f"UPDATE qi_leases SET expires = {_EXPIRY} WHERE {_NAMED} AND token = :token"
+        while True:
+            await asyncio.sleep(self._lease_seconds / 4)
+            with suppress(StoreError):  # if the lease is lost by it, the next append says so
+                await self._run(statement, id, token=token, seconds=self._lease_seconds)
+
+    async def _free(self, id: str, token: str, renewing: asyncio.Task[None]) -> None:
+        renewing.cancel()
+        await asyncio.wait([renewing])
+        with suppress(StoreError):  # the turn is stored, and the lease expires by itself
+            statement = f"DELETE FROM qi_leases WHERE {_NAMED} AND token = :token"
+            await self._run(statement, id, token=token)
+
+
+def _trigrams(text: bytes) -> str | None:
+    """Return an array literal with a 15-bit hash of every three bytes. Stored rows depend on it.
+
+    pg_trgm would have to be installed in the host's database, and has no use for two characters.
+    """
+    if len(text) > _INDEXED_BYTES:
+        return "{-1}"
+    triples = set(zip(text, text[1:], text[2:], strict=False))
+    hashes = {(a << 16 | b << 8 | c) % 32749 for a, b, c in triples}
+    return str(hashes) if hashes else None

@@ -1,0 +1,258 @@
+"""Sessions in a SQLite database.
+
+Leases are file locks in a folder beside the database, so that a holder's death frees one at once.
+"""
+
+import hashlib
+import os
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from qi_core._json import Json, loads
+from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
+from qi_core.errors import ConfigError
+from qi_core.stores import _refusals, _sql
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
+
+T = TypeVar("T")
+
+MIGRATIONS = (
+    """
+    CREATE TABLE qi_schema (version INTEGER NOT NULL);
+    INSERT INTO qi_schema VALUES (0);
+    CREATE TABLE qi_sessions (
+        key INTEGER PRIMARY KEY,
+        namespace TEXT NOT NULL,
+        id TEXT NOT NULL,
+        header TEXT NOT NULL,
+        summary TEXT NOT NULL,
+        revision INTEGER NOT NULL,
+        updated INTEGER NOT NULL,
+        project TEXT NOT NULL,
+        owner TEXT NOT NULL,
+        trashed INTEGER NOT NULL,
+        UNIQUE (namespace, id)
+    );
+    CREATE INDEX qi_sessions_by_time ON qi_sessions (namespace, owner, updated, id);
+    CREATE INDEX qi_sessions_by_project ON qi_sessions (namespace, owner, project, updated, id);
+    CREATE TABLE qi_entries (
+        key INTEGER PRIMARY KEY,
+        session INTEGER NOT NULL REFERENCES qi_sessions,
+        number INTEGER NOT NULL,
+        entry TEXT NOT NULL,
+        UNIQUE (session, number)
+    );
+    CREATE VIRTUAL TABLE qi_search USING fts5 (
+        folded, tokenize = 'trigram case_sensitive 1', detail = none, columnsize = 0
+    );
+    CREATE TABLE qi_blobs (
+        namespace TEXT NOT NULL,
+        id TEXT NOT NULL,
+        digest TEXT NOT NULL,
+        data BLOB NOT NULL,
+        PRIMARY KEY (namespace, id, digest)
+    );
+    """,
+)
+"""Each takes the schema to the next version. Add to these, and never change one."""
+
+_MATCHING = """key IN (
+    SELECT session FROM qi_entries
+    WHERE key IN (SELECT rowid FROM qi_search WHERE qi_search MATCH :sought))"""
+
+
+class SqliteStore:
+    """A `SessionStore` in a SQLite file, which is safe across the processes of one machine.
+
+    It makes the file, for its owner alone, or adds its `qi_` tables to one that exists, and puts
+    it in WAL mode. Stores with different namespaces share nothing but the file.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, namespace: str = "default") -> None:
+        from qi_core.stores._sqlite_file import Database
+
+        if os.fspath(path) in ("", ":memory:"):
+            raise ConfigError("SqliteStore needs a file. Give a path, or use MemoryStore().")
+        self._namespace = _sql.check_namespace(namespace)
+        self._db = Database(Path(os.path.realpath(os.path.expanduser(path))), MIGRATIONS)
+        self._leased: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"SqliteStore({str(self._db.path)!r}, namespace={self._namespace!r})"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Close the connections. Another use opens them again."""
+        await self._db.aclose()
+
+    async def create(
+        self,
+        header: Mapping[str, Any],
+        entries: Sequence[Mapping[str, Any]],
+        *,
+        summary: Mapping[str, Any],
+    ) -> None:
+        id = check_id(header["id"])
+
+        def create(db: "Connection") -> None:
+            added = db.execute(
+                """INSERT INTO qi_sessions VALUES
+                (NULL, :namespace, :id, :header, '{}', 0, 0, :project, :owner, :trashed)
+                ON CONFLICT (namespace, id) DO NOTHING""",
+                {"namespace": self._namespace, "id": id, **_sql.header_columns(header)},
+            )
+            if not added.rowcount:
+                raise _refusals.exists(id)
+            self._add(db, id, entries, 0, summary)
+
+        await self._db.write(create, sync=id not in self._leased)
+
+    async def append(
+        self,
+        id: str,
+        entries: Sequence[Mapping[str, Any]],
+        *,
+        expect: int,
+        summary: Mapping[str, Any],
+    ) -> None:
+        await self._db.write(
+            lambda db: self._add(db, id, entries, expect, summary), sync=id not in self._leased
+        )
+
+    async def read(self, id: str, *, after: int = 0) -> Snapshot:
+        def read(db: "Connection") -> Snapshot:
+            key, header, revision = self._session(db, id)
+            rows = db.execute(
+                """SELECT CAST(entry AS BLOB) FROM qi_entries
+                WHERE session = ? AND number >= ? ORDER BY number""",
+                (key, after),
+            )
+            entries = [loads(entry) for (entry,) in rows]
+            return Snapshot(header=loads(header.encode()), entries=entries, revision=revision)
+
+        return await self._db.read(read)
+
+    async def update(
+        self, id: str, changes: Mapping[str, Any], *, only_if: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        def update(db: "Connection") -> Json:
+            key, old, _ = self._session(db, id)
+            header = merge_header(loads(old.encode()), changes, only_if)
+            db.execute(
+                """UPDATE qi_sessions
+                SET header = :header, project = :project, owner = :owner, trashed = :trashed
+                WHERE key = :key""",
+                {"key": key, **_sql.header_columns(header)},
+            )
+            return header
+
+        return await self._db.write(update, sync=True)
+
+    async def list(self, query: Query) -> Page[Listing]:
+        return await self._page(query)
+
+    async def search(self, text: str, query: Query) -> Page[Listing]:
+        sought = _indexed(text)
+        trigrams = {sought[i : i + 3].replace('"', '""') for i in range(len(sought) - 2)}
+        if not trigrams:
+            return await self._page(query)
+        return await self._page(query, _MATCHING, sought=" ".join(f'"{it}"' for it in trigrams))
+
+    async def delete(self, id: str) -> None:
+        def delete(db: "Connection") -> int:
+            named = (self._namespace, check_id(id))
+            session = "SELECT key FROM qi_sessions WHERE namespace = ? AND id = ?"
+            entries = f"SELECT key FROM qi_entries WHERE session = ({session})"
+            db.execute("DELETE FROM qi_blobs WHERE namespace = ? AND id = ?", named)
+            db.execute(f"DELETE FROM qi_search WHERE rowid IN ({entries})", named)
+            db.execute(f"DELETE FROM qi_entries WHERE session = ({session})", named)
+            return db.execute(f"DELETE FROM qi_sessions WHERE key = ({session})", named).rowcount
+
+        if not await self._db.write(delete, sync=True):
+            raise _refusals.not_found(id)
+
+    @asynccontextmanager
+    async def lease(self, id: str) -> AsyncIterator[None]:
+        name = hashlib.sha256(f"{self._namespace}/{check_id(id)}".encode()).hexdigest()
+        lock = self._db.try_lock(name)
+        if lock is None:
+            raise _refusals.busy(id)
+        self._leased.add(id)
+        try:
+            yield
+        finally:
+            try:
+                await self._db.sync()
+            finally:
+                self._leased.remove(id)
+                lock.remove()
+                lock.close()
+
+    async def put_blob(self, id: str, data: bytes) -> str:
+        def put(db: "Connection") -> str:
+            digest = hashlib.sha256(data).hexdigest()
+            row = (self._namespace, check_id(id), digest, data)
+            db.execute("INSERT OR IGNORE INTO qi_blobs VALUES (?, ?, ?, ?)", row)
+            return digest
+
+        return await self._db.write(put, sync=False)  # the log keeps it ahead of the entry
+
+    async def get_blob(self, id: str, digest: str) -> bytes | None:
+        def get(db: "Connection") -> bytes | None:
+            row = db.execute(
+                "SELECT data FROM qi_blobs WHERE namespace = ? AND id = ? AND digest = ?",
+                (self._namespace, check_id(id), digest),
+            ).fetchone()
+            return row[0] if row else None
+
+        return await self._db.read(get)
+
+    async def _page(self, query: Query, *conditions: str, **more: str) -> Page[Listing]:
+        statement, values = _sql.list_statement(query, *conditions)
+        values.update(more, namespace=self._namespace)
+        return await self._db.read(lambda db: _sql.page(db.execute(statement, values), query))
+
+    def _session(self, db: "Connection", id: str) -> tuple[int, str, int]:
+        row: tuple[int, str, int] | None = db.execute(
+            "SELECT key, header, revision FROM qi_sessions WHERE namespace = ? AND id = ?",
+            (self._namespace, check_id(id)),
+        ).fetchone()
+        if row is None:
+            raise _refusals.not_found(id)
+        return row
+
+    def _add(
+        self,
+        db: "Connection",
+        id: str,
+        entries: Sequence[Mapping[str, Any]],
+        expect: int,
+        summary: Mapping[str, Any],
+    ) -> None:
+        key, _, revision = self._session(db, id)
+        if revision != expect:
+            raise _refusals.conflict(id, revision, expect)
+        for number, entry in enumerate(entries, revision):
+            row = (key, number, _sql.text(entry))
+            added = db.execute("INSERT INTO qi_entries VALUES (NULL, ?, ?, ?)", row)
+            if text := _indexed(entry.get("content")):
+                statement = "INSERT INTO qi_search (rowid, folded) VALUES (?, ?)"
+                db.execute(statement, (added.lastrowid, text))
+        db.execute(
+            "UPDATE qi_sessions SET revision = ?, summary = ?, updated = ? WHERE key = ?",
+            (revision + len(entries), _sql.text(summary), time.time_ns() // 1000, key),
+        )
+
+
+def _indexed(content: object) -> str:
+    return _sql.folded(content).decode("latin-1")  # one character for each byte

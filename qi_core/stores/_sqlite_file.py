@@ -1,0 +1,134 @@
+"""Reaching a SQLite file: threads, transactions, the schema, locks and errors."""
+
+import asyncio
+import sqlite3
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from qi_core._tasks import uninterrupted
+from qi_core.errors import ConfigError, StoreError, StoreUnavailable
+from qi_core.stores import _disk, _sql
+
+T = TypeVar("T")
+
+
+class _Lane:
+    """A connection, and the one thread that uses it.
+
+    That is not a thread of the loop's own pool, which waiting for the write lock would use up.
+    """
+
+    def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1, "qi sqlite")
+        self.connection: sqlite3.Connection | None = None
+
+    def close(self) -> None:
+        if self.connection is not None:
+            self.connection.close()
+            self.connection = None
+
+
+class Database:
+    """Runs functions off the event loop, each in a transaction. It connects on first use."""
+
+    def __init__(self, path: Path, migrations: Sequence[str]) -> None:
+        if sqlite3.sqlite_version_info < (3, 34):
+            raise ConfigError(
+                f"SqliteStore needs SQLite 3.34, and this Python has {sqlite3.sqlite_version}. "
+                "Upgrade it, or use another store."
+            )
+        self.path = path
+        self._locks = Path(f"{path}-locks")
+        self._migrations = migrations
+        # Two, so that reading a long session does not hold up the appends of others.
+        self._reader, self._writer = _Lane(), _Lane()
+        for lane in (self._reader, self._writer):
+            weakref.finalize(self, lane.close)
+
+    async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return await self._transact(self._reader, "BEGIN", work)
+
+    async def write(self, work: Callable[[sqlite3.Connection], T], *, sync: bool) -> T:
+        """A commit survives a kill. To survive a power cut it needs a sync, now or later."""
+        result = await self._transact(self._writer, "BEGIN IMMEDIATE", work)
+        if sync:
+            await self.sync()
+        return result
+
+    async def sync(self) -> None:
+        # What has left the write-ahead log was synced on its way out.
+        with self._translating(), suppress(FileNotFoundError):
+            await uninterrupted(asyncio.to_thread(_disk.sync, Path(f"{self.path}-wal")))
+
+    def try_lock(self, name: str) -> _disk.Lock | None:
+        lock = _disk.Lock(self._locks / name)
+        with self._translating():
+            if lock.try_acquire():
+                return lock
+        lock.close()
+        return None
+
+    async def aclose(self) -> None:
+        for lane in (self._reader, self._writer):
+            if lane.connection is not None:
+                await uninterrupted(asyncio.wrap_future(lane.thread.submit(lane.close)))
+
+    async def _transact(
+        self, lane: _Lane, begin: str, work: Callable[[sqlite3.Connection], T]
+    ) -> T:
+        def transact() -> T:
+            lane.connection = lane.connection or self._connect()
+            with lane.connection as db:
+                db.execute(begin)
+                self._migrations_due(db)  # a later release may have been here meanwhile
+                return work(db)
+
+        with self._translating():
+            return await uninterrupted(asyncio.wrap_future(lane.thread.submit(transact)))
+
+    def _connect(self) -> sqlite3.Connection:
+        # A lock of our own, since SQLite does not wait for its own when it changes to WAL.
+        with _disk.Lock(self._locks / "setup"):
+            with suppress(FileExistsError):
+                self.path.touch(0o600, exist_ok=False)
+                _disk.sync(self.path.parent)
+            db = sqlite3.connect(
+                self.path, timeout=_disk.LOCK_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            try:
+                self._set_up(db)
+            except BaseException:
+                db.close()
+                raise
+        return db
+
+    def _set_up(self, db: sqlite3.Connection) -> None:
+        exists = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'qi_schema'").fetchall()
+        due = self._migrations_due(db) if exists else self._migrations
+        db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+        if due:
+            version = f"UPDATE qi_schema SET version = {len(self._migrations)}"
+            db.executescript(";".join(["BEGIN IMMEDIATE", *due, version, "COMMIT"]))
+
+    def _migrations_due(self, db: sqlite3.Connection) -> Sequence[str]:
+        [(version,)] = db.execute("SELECT version FROM qi_schema")
+        return _sql.steps_due(version, self._migrations, str(self.path))
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+                raise StoreUnavailable(
+                    f"{self.path} has been locked for {_disk.LOCK_SECONDS} s. "
+                    "Resume or end the process that holds it."
+                ) from error
+            cause = getattr(error, "strerror", None) or error
+            raise StoreError(
+                f"Cannot use {self.path}: {cause}. Check the path, permissions and free space."
+            ) from error

@@ -1,0 +1,121 @@
+"""From a folder or a URL to a store."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from qi_core._hooks import store_schemes
+from qi_core._store import SessionStore
+from qi_core._tasks import describe
+from qi_core.errors import ConfigError, HookError, QiError
+from qi_core.stores._jsonl import JsonlStore
+from qi_core.stores._postgres import PostgresStore
+from qi_core.stores._sqlite import SqliteStore
+
+_SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]+):")
+_POSTGRES_OPTIONS = {"namespace": str, "lease_seconds": float, "pool_size": int, "timeout": float}
+
+
+def open_store(
+    url: str | os.PathLike[str],
+    *,
+    extensions: Iterable[object] = (),
+    relative_to: str | os.PathLike[str] = ".",
+) -> SessionStore:
+    """Return the store that a folder or a URL names. It connects on first use.
+
+        a/folder
+        sqlite:///relative.db, sqlite:////absolute.db, sqlite:///~/home.db
+        postgresql://user:password@host/database
+
+    A URL's query may set the store's options, such as `?namespace=acme`. Another scheme is
+    sought in the `qi_stores` hook of `extensions`, and then in that of the installed plugins.
+    No error shows the URL, which may hold a password.
+    """
+    named = _SCHEME.match(url) if isinstance(url, str) else None
+    if not isinstance(url, str) or named is None:
+        return JsonlStore(Path(relative_to, _folder(os.fspath(url))))
+    url, scheme = url.strip(), named[1].lower()
+    if scheme == "sqlite":
+        return _sqlite(url, Path(relative_to))
+    if scheme in ("postgresql", "postgres"):
+        dsn, options = _take_options(url, _POSTGRES_OPTIONS)
+        return PostgresStore(scheme + dsn[len(scheme) :], **options)
+    factory = store_schemes(extensions).get(scheme) or _installed(scheme)
+    try:
+        store = factory(url)
+    except QiError:
+        raise
+    except Exception as error:
+        raise HookError(
+            f"The plugin for {scheme}: URLs raised {type(error).__name__}. Check the URL."
+        ) from None
+    if not hasattr(store, "lease"):
+        raise HookError(f"The plugin for {scheme}: URLs must return a SessionStore.")
+    return store
+
+
+def _folder(path: str) -> str:
+    if not path.strip() or "\0" in path or re.search(r"://|\b(password|dbname|host)=", path):
+        raise ConfigError(
+            "The store is neither a folder nor a URL. Give a folder, sqlite:///file.db or "
+            "postgresql://host/database."
+        )
+    return os.path.expanduser(path)
+
+
+def _sqlite(url: str, base: Path) -> SessionStore:
+    rest, options = _take_options(url, {"namespace": str})
+    named = re.fullmatch(r"(?i)sqlite:///([^?]+)", rest)
+    if named is None or named[1] == ":memory:":
+        raise ConfigError(
+            "Write a SQLite URL as sqlite:///relative.db or sqlite:////absolute.db. "
+            "Its one option is ?namespace=NAME."
+        )
+    path = Path(os.path.expanduser(unquote(named[1])))
+    # One slash too few would otherwise make a second, empty database in a new tree of folders.
+    if not path.is_absolute() and not (base / path).parent.is_dir() and len(path.parts) > 1:
+        raise ConfigError(
+            f"There is no folder {(base / path).parent.absolute()}. Make it, or write an "
+            f"absolute path with four slashes: sqlite:////{path}"
+        )
+    return SqliteStore(base / path, **options)
+
+
+def _take_options(
+    url: str, kinds: Mapping[str, Callable[[str], object]]
+) -> tuple[str, dict[str, Any]]:
+    """Return the URL without our options, and their values. The rest stays as it was written."""
+    start, _, query = url.partition("?")
+    options, others = {}, []
+    for pair in filter(None, query.split("&")):
+        name, _, value = pair.partition("=")
+        if name not in kinds:
+            others.append(pair)
+            continue
+        if name in options:
+            raise ConfigError(f"The store's URL sets {name} twice. Set it once.")
+        try:
+            options[name] = kinds[name](unquote(value))
+        except ValueError:
+            raise ConfigError(f"In the store's URL, give {name} as a number.") from None
+    return f"{start}?{'&'.join(others)}" if others else start, options
+
+
+def _installed(scheme: str) -> Callable[[str], SessionStore]:
+    from importlib.metadata import entry_points
+
+    broken = ""
+    for point in entry_points(group="qi_core"):
+        try:
+            if factory := store_schemes([point.load()]).get(scheme):
+                return factory
+        except Exception as error:
+            broken += f" The plugin {point.name} could not be loaded ({describe(error)})."
+    raise ConfigError(
+        f"No store takes {scheme}: URLs. Give a folder, sqlite:///file.db or "
+        f"postgresql://host/database, or install a plugin that adds the scheme.{broken}"
+    )
