@@ -1,6 +1,7 @@
 """The `qi` command: it parses arguments and draws. The rest is qi_core's public API."""
 
 import gc
+from argparse import Namespace
 
 __version__ = "0.1.0"
 
@@ -13,11 +14,23 @@ def main() -> int:
         # Imported here, so that an early Ctrl+C gives no traceback and --help loads no library.
         from qi_cli._arguments import parse
 
-        arguments = parse()
-        from qi_cli._headless import run
-
-        return run(arguments)
+        return _run(parse())
     except KeyboardInterrupt:
         return 130
     finally:
         gc.freeze()
+
+
+def _run(arguments: Namespace) -> int:
+    from qi_cli import _output
+    from qi_core.errors import ConfigError, InvalidInput, QiError
+
+    if arguments.sessions is None and arguments.export is None:
+        from qi_cli._headless import run
+    else:
+        from qi_cli._commands import run
+    try:
+        return run(arguments)
+    except (QiError, _output.Unwritable) as error:
+        _output.say(str(error))
+        return 2 if isinstance(error, ConfigError | InvalidInput) else 1

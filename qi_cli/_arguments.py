@@ -11,6 +11,10 @@ from qi_cli import __version__
 _LEVELS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
 _FILE_BYTES = 1_000_000
 
+_USAGE = """qi -p [options] [PROMPT ...]
+       qi --export FILE [--session PATH|ID]
+       qi sessions [ACTION ...]    (see qi sessions --help)"""
+
 _EPILOG = """\
 To choose a model, pass --model provider/name and set the provider's key (ANTHROPIC_API_KEY,
 OPENAI_API_KEY, ...), or set OPENAI_BASE_URL and OPENAI_MODEL for a compatible server, or
@@ -28,7 +32,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> _Parser:
     parser = _Parser(
         prog="qi",
-        usage="qi -p [options] [PROMPT ...]",
+        usage=_USAGE,
         description="Run a turn of a coding agent in this folder. Piped input joins the prompt.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -52,9 +56,15 @@ def _parser() -> _Parser:
     add("--session", metavar="PATH|ID", help="a session file, an id, or the start of one")
     add("--session-id", metavar="ID", help="this exact id, created if it is new")
     add("--fork", metavar="PATH|ID", help="go on in a copy of a session")
-    add("--session-dir", metavar="DIR", help="where sessions are kept")
+    add(
+        "--store",
+        "--session-dir",
+        metavar="DIR|URL",
+        help="a folder, sqlite:///... or postgresql://...",
+    )
     add("--no-session", action="store_true", help="store nothing")
     add("-n", "--name", help="the session's title")
+    add("--export", metavar="FILE", help="write a session as .html, .md, .json, or else JSONL")
 
     add = parser.add_argument_group("tools and prompt").add_argument
     names = {"type": _names, "action": "extend", "metavar": "LIST"}
@@ -75,7 +85,27 @@ def _parser() -> _Parser:
 
 def parse() -> argparse.Namespace:
     """Return the arguments of this process, or exit with 2."""
+    return _parse_sessions(sys.argv[1:]) or _parse_turn()
+
+
+def _parse_sessions(words: list[str]) -> argparse.Namespace | None:
+    """Take our own options out of `qi sessions ...`. The library reads the rest."""
+    if "sessions" not in words:
+        return None
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--store", "--session-dir")
+    parser.add_argument("--json", action="store_true")
+    options = list(takewhile("--".__ne__, words))
+    arguments, rest = parser.parse_known_args(options)
+    if rest[:1] != ["sessions"]:
+        return None
+    arguments.sessions, arguments.export = rest[1:] + words[len(options) :], None
+    return arguments
+
+
+def _parse_turn() -> argparse.Namespace:
     parser = _parser()
+    parser.set_defaults(sessions=None)
     for word in takewhile("--".__ne__, sys.argv[1:]):
         # argparse would read qi's other flags, such as -nc, as a name for the session.
         if word.startswith("-n") and word not in ("-n", "-nt", "-nbt"):
@@ -85,7 +115,9 @@ def parse() -> argparse.Namespace:
     if flags := [word for word in unknown if word.startswith("-")]:
         parser.error(f"{flags[0].partition('=')[0]} is not an option")
     arguments.prompt += unknown
-    if not arguments.print and arguments.mode != "json":
+    if arguments.export is not None and arguments.prompt:
+        parser.error("--export runs no turn, so it takes no prompt")
+    if not arguments.print and arguments.mode != "json" and arguments.export is None:
         parser.error('give -p and a prompt, as in: qi -p "What does this project do?"')
 
     def exclusive(*flags: str) -> None:
@@ -96,6 +128,7 @@ def parse() -> argparse.Namespace:
 
     exclusive("continue", "session", "fork", "no-session")
     exclusive("continue", "session", "session-id")
+    exclusive("export", "fork", "no-session")
     exclusive("tools", "no-tools")
     exclusive("tools", "no-builtin-tools")
     model, _, level = (arguments.model or "").rpartition(":")

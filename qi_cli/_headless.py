@@ -10,33 +10,25 @@ from argparse import Namespace
 from contextlib import suppress
 
 from qi_cli import _output
-from qi_core import Limits, QiError, Runtime, Session, SessionStore, load_runtime
+from qi_core import Limits, Runtime, Session, Sessions, load_runtime
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded, SessionNotFound
-from qi_core.stores import JsonlStore, MemoryStore
+from qi_core.stores import MemoryStore
 
 _PATIENCE_SECONDS = 3
 
 
 def run(arguments: Namespace) -> int:
     """Run the turn, and return the exit code."""
-    try:
-        return asyncio.run(_turn(arguments, _runtime(arguments), _prompt(arguments)))
-    except (QiError, _output.Unwritable) as error:
-        _output.say(str(error))
-        return 2 if isinstance(error, ConfigError | InvalidInput) else 1
+    return asyncio.run(_turn(arguments, _runtime(arguments), _prompt(arguments)))
 
 
 def _runtime(arguments: Namespace) -> Runtime:
-    store: SessionStore | None = None
-    if arguments.no_session:
-        store = MemoryStore()
-    elif arguments.session_dir:
-        store = JsonlStore(arguments.session_dir)
     return load_runtime(
         model=arguments.model,
         provider=arguments.provider,
         api_key=arguments.api_key,
-        store=store,
+        store=MemoryStore() if arguments.no_session else arguments.store,
+        auto_title=False if arguments.no_session else None,
         system_prompt=arguments.system_prompt,
         instructions="\n\n".join(arguments.append_system_prompt or ()),
         builtin_tools=not arguments.no_builtin_tools,
@@ -98,8 +90,7 @@ async def _session(arguments: Namespace, runtime: Runtime) -> Session:
     sessions, session = runtime.sessions, None
     wanted = arguments.fork if arguments.session is None else arguments.session
     if wanted is not None:
-        is_path = os.path.isfile(wanted) or os.sep in wanted
-        session = await (sessions.open_file if is_path else sessions.resolve)(wanted)
+        session = await find_session(sessions, wanted)
     elif arguments.latest:
         session = await sessions.latest(cwd=".")
         if session is None:
@@ -120,6 +111,12 @@ async def _session(arguments: Namespace, runtime: Runtime) -> Session:
     if arguments.name is not None:
         await sessions.rename(session, arguments.name)
     return session
+
+
+async def find_session(sessions: Sessions, wanted: str) -> Session:
+    """Open what `--session` names: a file, or else an id or the start of one."""
+    is_path = os.path.isfile(wanted) or os.sep in wanted
+    return await (sessions.open_file if is_path else sessions.resolve)(wanted)
 
 
 async def _check_whose_key(runtime: Runtime, session: Session) -> None:

@@ -1,20 +1,26 @@
-"""What a headless run writes: the answer or the events to stdout, and the rest to stderr."""
+"""What the command writes: its result to stdout, and the rest to stderr."""
 
 import errno
 import json
 import os
 import re
+import signal
 import sys
+from contextlib import suppress
 from typing import TextIO
 
 from qi_core import events
 
-_CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
 
 
 def _inert(text: str) -> str:
     """Spell out the characters that a terminal would obey."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return _inert(" ".join(text.split()))
 
 
 class Unwritable(Exception):
@@ -36,7 +42,29 @@ def _write(stream: TextIO | None, text: str) -> None:
 
 def say(text: str) -> None:
     """Tell the user something, in one line on standard error."""
-    _write(sys.stderr, f"qi: {_inert(' '.join(text.split()))}\n")
+    _write(sys.stderr, f"qi: {one_line(text)}\n")
+
+
+def show(text: str) -> None:
+    """Write a result. A pipe gets it as it is."""
+    shown = _inert(text) if sys.stdout and sys.stdout.isatty() else text
+    _write(sys.stdout, shown.removesuffix("\n") + "\n")
+
+
+def confirm(question: str) -> bool:
+    """Ask on standard error, and read the answer from standard input."""
+    _write(sys.stderr, f"{one_line(question)} [y/N] ")
+    answer = b""
+    # Or asyncio's handler would take a Ctrl+C, and the read go on.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with suppress(OSError):
+            answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if not (answer.endswith(b"\n") and sys.stdin.isatty()):
+        _write(sys.stderr, "\n")
+    return answer.strip().lower() in (b"y", b"yes")
 
 
 def as_json(event: events.Event) -> None:
@@ -52,8 +80,7 @@ def as_text(event: events.Event) -> None:
         case events.Retrying():
             say(f"{event.reason} Trying again in {event.delay:.0f} s.")
         case events.TurnEnd(text=text) if text:
-            shown = _inert(text) if sys.stdout and sys.stdout.isatty() else text
-            _write(sys.stdout, shown.removesuffix("\n") + "\n")
+            show(text)
 
 
 def as_trace(event: events.Event) -> None:

@@ -1,0 +1,105 @@
+"""`qi sessions` and `qi --export`: run the library's slash command, and draw what it returns."""
+
+import asyncio
+import json
+import re
+import shlex
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from qi_cli import _output
+from qi_cli._headless import find_session
+from qi_core import Runtime, load_runtime
+from qi_core.commands import Outcome, Table
+
+_HELP = """
+Every action takes --json, and --store URL for another store than the one in the settings.
+"""
+
+
+def run(arguments: Namespace) -> int:
+    """Run the command, and return the exit code."""
+    runtime = load_runtime(store=arguments.store)
+    if arguments.export is not None:
+        return asyncio.run(_export(runtime, arguments))
+    return asyncio.run(_sessions(runtime, arguments.sessions, arguments.json))
+
+
+async def _export(runtime: Runtime, arguments: Namespace) -> int:
+    words = ["/sessions", "export", f"--out={arguments.export}"]
+    if Path(arguments.export).suffix.lower() not in (".html", ".htm", ".md", ".json"):
+        words.append("--format=jsonl")
+    async with runtime:
+        session = None
+        if arguments.session is not None:
+            session = await find_session(runtime.sessions, arguments.session)
+        elif arguments.session_id is not None:
+            session = await runtime.sessions.open(arguments.session_id)
+        _draw(await runtime.command(shlex.join(words), session=session), as_json=False)
+    return 0
+
+
+async def _sessions(runtime: Runtime, words: list[str], as_json: bool) -> int:
+    line = shlex.join(["/sessions", *words])
+    async with runtime:
+        while True:
+            with _progress_bar() as progress:
+                outcome = await runtime.command(line, progress=progress)
+            _draw(outcome, as_json=as_json)
+            if outcome.confirm is None:
+                return int(outcome.failed)
+            if as_json or not _output.confirm(outcome.confirm.label):
+                _output.say("Nothing was changed. To go ahead without the question, add --yes.")
+                return 0
+            line = outcome.confirm.command
+
+
+def _draw(outcome: Outcome, *, as_json: bool) -> None:
+    for notice in outcome.notices:
+        _output.say(notice)
+    if outcome.data is None:  # it is the help
+        _output.show(outcome.text.replace("usage: ", "usage: qi ", 1) + _HELP)
+    elif as_json:
+        text = json.dumps(outcome.data, ensure_ascii=False, indent=2)
+        _output.show(re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text))
+    else:
+        if outcome.table:
+            _output.show(_as_columns(outcome.table))
+        if outcome.session:
+            _output.show(f"To go on in it: qi -p --session {outcome.session.id} PROMPT")
+        elif outcome.text:
+            _output.show(outcome.text)
+
+
+def _as_columns(table: Table) -> str:
+    from wcwidth import wcswidth
+
+    given = [table.columns, *table.rows] if any(table.columns) else table.rows
+    rows = [[_output.one_line(cell) for cell in row] for row in given]
+    widths = [max(map(wcswidth, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell + " " * (width - wcswidth(cell)) for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    )
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int | None], None] | None]:
+    """Show a bar on a terminal, once the work has taken half a second."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield None
+        return
+    from tqdm import tqdm
+
+    with tqdm(unit=" sessions", delay=0.5, leave=False) as bar:
+
+        def progress(done: int, total: int | None) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield progress
