@@ -2,11 +2,14 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+from postgres import Server, schema_in
 from provider import Provider
+from support import LEASE_SECONDS
 
-from qi_core.stores import JsonlStore, MemoryStore
+from qi_core.stores import JsonlStore, MemoryStore, PostgresStore, SqliteStore
 
 
 @pytest.fixture(scope="session")
@@ -49,9 +52,42 @@ def folder(tmp_path):
     return tmp_path / "sessions"
 
 
-@pytest.fixture(params=["memory", "jsonl"])
-def store(request, folder):
-    return MemoryStore() if request.param == "memory" else JsonlStore(folder)
+@pytest.fixture(scope="session")
+def postgres():
+    """The DSN of a database: TEST_POSTGRES_DSN, or else a server of our own."""
+    if given := os.environ.get("TEST_POSTGRES_DSN"):
+        yield given
+    else:
+        with Server() as server:
+            yield server.dsn
+
+
+@pytest.fixture
+def dsn(postgres):
+    """A URL that leads to an empty schema."""
+    with schema_in(postgres) as url:
+        yield url
+
+
+@pytest.fixture(params=["memory", "jsonl", "sqlite", "postgres"])
+def factory(request, folder):
+    """Makes stores on one storage, which starts empty."""
+    if request.param == "postgres":
+        return partial(PostgresStore, request.getfixturevalue("dsn"), lease_seconds=LEASE_SECONDS)
+    memory = MemoryStore()
+    return {
+        "memory": lambda: memory,
+        "jsonl": partial(JsonlStore, folder),
+        "sqlite": partial(SqliteStore, folder / "sessions.db"),
+    }[request.param]
+
+
+@pytest.fixture
+async def store(factory):
+    store = factory()
+    yield store
+    if hasattr(store, "aclose"):
+        await store.aclose()
 
 
 @pytest.fixture

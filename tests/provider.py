@@ -29,6 +29,8 @@ class Received:
 class Provider:
     def __init__(self):
         self.script, self.requests = [], []
+        # A request for a title races with the turn's own, so it has a script of its own.
+        self.titles, self.title_requests = [], []
         self.closing, self.hung_up = threading.Event(), threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.provider = self
@@ -61,8 +63,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         provider = self.server.provider
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])).decode())
-        provider.requests.append(Received(self.path, self.headers, body, self.client_address[1]))
-        response = provider.script.pop(0) if provider.script else refusal(418, "No more script.")
+        script, requests = provider.script, provider.requests
+        if "Write a title for" in str(body):
+            script, requests = provider.titles, provider.title_requests
+        requests.append(Received(self.path, self.headers, body, self.client_address[1]))
+        response = script.pop(0) if script else refusal(418, "No more script.")
         self.send_response(response.status)
         for name, value in {**response.headers, "Transfer-Encoding": "chunked"}.items():
             self.send_header(name, value)

@@ -12,6 +12,7 @@ from qi_core.testing import Call, Reply, ScriptedModel
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+LEASE_SECONDS = 2
 
 
 async def events_of(runtime, prompt="go", **options):

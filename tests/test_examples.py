@@ -23,6 +23,7 @@ CASES = {
         "",
         "write: Denied: setup.py is not under docs/.\nwrite: Wrote 8 bytes to docs/intro.md.",
     ),
+    "07_store": ([], "", "DocumentStore keeps the contract."),
 }
 
 

@@ -11,18 +11,21 @@ import pytest
 import qi_core
 
 EXPORTS = {
-    "qi_core": """Context Deny Entry Limits QiError Request Result Retry Run Runtime Session
-        SessionStore Sessions Stop TextDelta ThinkingLevel Tool ToolCall ToolError ToolResult
-        Usage Workspace hookimpl load_runtime tool""",
+    "qi_core": """Context Deny Entry Limits Match QiError Request Result Retry Run Runtime Session
+        SessionInfo SessionStore Sessions Stop TextDelta ThinkingLevel Tool ToolCall ToolError
+        ToolResult Usage Workspace hookimpl load_runtime tool""",
+    "qi_core.commands": "Choice Command Invocation Outcome Table",
     "qi_core.errors": """AmbiguousSession AuthenticationFailed ConfigError Conflict ContextOverflow
         HookError InvalidInput LimitExceeded ModelError QiError RateLimited SessionBusy
-        SessionExists SessionNotFound StoreError ToolError WorkspaceError""",
-    "qi_core.events": """Event Notice Retrying StepEnd TextDelta ThinkingDelta ToolEnd ToolProgress
-        ToolStart TurnEnd TurnFailed TurnStart""",
-    "qi_core.extensions": "coding",
+        SessionExists SessionNotFound StoreError StoreTooNew StoreUnavailable ToolError
+        WorkspaceError""",
+    "qi_core.events": """Event Notice Retrying StepEnd TextDelta ThinkingDelta TitleSet ToolEnd
+        ToolProgress ToolStart TurnEnd TurnFailed TurnStart""",
+    "qi_core.extensions": "coding session_commands titles",
     "qi_core.models": "ChatCompletions LiteLLM Model",
-    "qi_core.stores": "JsonlStore Listing MemoryStore Page Query Snapshot",
-    "qi_core.testing": "Call Reply ScriptedModel",
+    "qi_core.stores": """JsonlStore Listing MemoryStore Page PostgresStore Query SearchableStore
+        Snapshot SqliteStore merge_header open_store""",
+    "qi_core.testing": "Call Reply ScriptedModel store_checks",
     "qi_core.workspaces": "FileInfo LocalWorkspace",
 }
 
@@ -51,6 +54,7 @@ before = state()
 import qi_core, qi_core.models, qi_core.stores, qi_core.testing
 qi_core.Runtime(model=qi_core.models.LiteLLM("anthropic/claude-sonnet-4-5"))
 assert state() == before
-print(sorted({"litellm", "aiohttp", "pydantic", "jsonschema"} & sys.modules.keys()))
+heavy = "litellm aiohttp pydantic jsonschema psycopg sqlite3 jinja2 markdown_it multiprocessing"
+print([name for name in heavy.split() if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

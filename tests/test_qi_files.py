@@ -86,12 +86,12 @@ async def test_version_1_keeps_its_ids_through_migration_and_gains_a_cwd(session
 
 
 async def test_listing_rebuilds_the_summaries_of_files_that_qi_wrote(sessions):
-    listed = {item.id: item.summary for item in (await sessions.list()).items}
+    listed = {item.id: item for item in (await sessions.list()).items}
     assert len(listed) == 11
     for expected in map(expected_of, SAMPLES):
-        summary = listed[expected["id"]]
-        assert summary["messages"] == expected["message_count"]
-        assert summary["total_tokens"] == expected["usage_summary"]["total_tokens"]
+        info = listed[expected["id"]]
+        assert info.messages == expected["message_count"]
+        assert info.total_tokens == expected["usage_summary"]["total_tokens"]
 
 
 async def test_our_files_have_the_shape_order_and_caps_that_qi_reads(folder):

@@ -80,6 +80,8 @@ async def test_break_out_of_the_stream(store):
             if isinstance(event, TextDelta):
                 break
     assert said(await runtime.sessions.latest()) == ["go", "Half an"]
+    if hasattr(store, "aclose"):
+        await store.aclose()  # a pool has tasks of its own
     assert asyncio.all_tasks() == before
 
 
@@ -278,8 +280,8 @@ async def test_runtimes_and_workspaces_with_different_cwd_and_env(tmp_path, monk
     await asyncio.gather(run("a", first, {}), run("b", first, second))
 
 
-def test_one_runtime_on_several_loops_and_threads(store):
-    runtime = Runtime(model=ScriptedModel(*["hello"] * 7), store=store)
+def test_one_runtime_on_several_loops_and_threads(factory):
+    runtime = Runtime(model=ScriptedModel(*["hello"] * 7), store=factory())
     session = asyncio.run(runtime.run("one")).session
     asyncio.run(runtime.run("two", session=session))
     with ThreadPoolExecutor(5) as pool:

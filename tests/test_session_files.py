@@ -108,8 +108,9 @@ async def test_one_bad_file_never_breaks_a_listing(file, folder):
     (folder / "20260101T000000_junk.jsonl").write_bytes(b"\xff\0\n[1]\n")
     (folder / ".index" / "s.json").write_text("[")
     page = await Sessions(JsonlStore(folder)).list()
-    summaries = {item.id: item.summary["messages"] for item in page.items}
-    assert (summaries, len(page.skipped)) == ({"s": 4, "junk": 0}, 2)
+    assert {item.id: item.messages for item in page.items} == {"s": 4}
+    for name in ("notes.jsonl", "_dir.jsonl", "_junk.jsonl"):
+        assert sum(name in message for message in page.skipped) == 1
 
 
 async def test_file_under_another_name_opens_and_is_appended_to(file, tmp_path):

@@ -122,7 +122,7 @@ async def test_latest_is_the_last_added_to_in_a_project(store, project, tmp_path
     assert (await sessions.latest(cwd=project)).id == first.id
     assert (await sessions.latest()).id == other.id
     [_, listing, _] = (await sessions.list()).items
-    assert (listing.summary["first_prompt"], listing.summary["messages"]) == ("q", 2)
+    assert (listing.label, listing.messages) == ("q", 2)
 
 
 async def test_usage_sums_the_providers_counts_and_invents_none(store):

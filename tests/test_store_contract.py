@@ -1,183 +1,206 @@
-"""What every `SessionStore` promises."""
+"""The four stores pass the test kit, and broken ones do not."""
 
 import asyncio
-import hashlib
+import json
+from contextlib import asynccontextmanager, nullcontext, suppress
+from functools import partial
 
+import attrs
 import pytest
 
-from qi_core.errors import Conflict, InvalidInput, SessionBusy, SessionExists, SessionNotFound
-from qi_core.stores import Query
+from qi_core.errors import Conflict, InvalidInput, SessionBusy, SessionExists
+from qi_core.stores import JsonlStore, MemoryStore, SqliteStore
+from qi_core.testing import store_checks
+
+CHECKS = {check.__name__: check for check in store_checks()}
+IN_ONE_PROCESS = [check.__name__ for check in store_checks(processes=False)]
+ACROSS_PROCESSES = [name for name in CHECKS if name not in IN_ONE_PROCESS]
 
 
-def header(id, **more):
-    return {"type": "session", "version": 2, "id": id, "title": "", **more}
+@pytest.mark.parametrize("name", IN_ONE_PROCESS)
+def test_in_one_process(name, factory):
+    CHECKS[name](factory)
 
 
-def entry(number, text="hello"):
-    parent = f"e{number - 1}" if number else None
-    return {"type": "message", "id": f"e{number}", "parentId": parent, "content": text}
-
-
-async def create(store, id, *entries, **more):
-    await store.create(header(id, **more), entries, summary={})
-
-
-async def listed(store, **filters):
-    return [item.id for item in (await store.list(Query(**filters))).items]
-
-
-async def test_what_goes_in_comes_back(store):
-    hostile = entry(1, 'nul\0 \u2028\u2029\x85\r\n 𠮷 " \\ \x1b[2J')
-    await create(store, "a", entry(0), unknown={"kept": [1]})
-    await store.append("a", [hostile, entry(2)], expect=1, summary={})
-    snapshot = await store.read("a")
-    assert snapshot.header == header("a", unknown={"kept": [1]})
-    assert list(snapshot.entries) == [entry(0), hostile, entry(2)]
-    assert (snapshot.revision, list(snapshot.damage)) == (3, [])
-
-
-async def test_read_after_gives_only_the_rest(store):
-    await create(store, "a", entry(0), entry(1))
-    assert list((await store.read("a", after=1)).entries) == [entry(1)]
-    snapshot = await store.read("a", after=2)
-    assert (list(snapshot.entries), snapshot.revision) == ([], 2)
-
-
-async def test_no_object_is_shared_with_a_caller(store):
-    given = entry(0)
-    await create(store, "a", given)
-    given["content"] = "changed"
-    (await store.read("a")).entries[0]["content"] = "changed"
-    assert list((await store.read("a")).entries) == [entry(0)]
-
-
-async def test_create_never_overwrites(store):
-    outcomes = await asyncio.gather(
-        *(create(store, "a", entry(0, str(n))) for n in range(5)), return_exceptions=True
-    )
-    assert sum(isinstance(outcome, SessionExists) for outcome in outcomes) == 4
-    assert list((await store.read("a")).entries) == [entry(0, str(outcomes.index(None)))]
-
-
-@pytest.mark.parametrize("expect", [0, 2])
-async def test_append_at_the_wrong_revision_adds_nothing(store, expect):
-    await create(store, "a", entry(0))
-    with pytest.raises(Conflict):
-        await store.append("a", [entry(1)], expect=expect, summary={})
-    assert (await store.read("a")).revision == 1
-
-
-async def test_unknown_id(store):
-    await create(store, "ab")
-    for operation in (
-        store.read("a"),
-        store.append("a", [entry(0)], expect=0, summary={}),
-        store.update("a", {"title": "t"}),
-        store.delete("a"),
-    ):
-        with pytest.raises(SessionNotFound):
-            await operation
+@pytest.mark.parametrize("name", ACROSS_PROCESSES)
+@pytest.mark.parametrize("factory", ["jsonl", "sqlite", "postgres"], indirect=True)
+def test_across_processes(name, factory):
+    checks = store_checks(lease_seconds=factory.keywords.get("lease_seconds", 0))
+    next(check for check in checks if check.__name__ == name)(factory)
 
 
 @pytest.mark.parametrize("id", ["../a", "a/b", "a..b", "", ".a", "a\n", "a" * 129])
 async def test_id_that_could_be_a_path(store, id):
-    for operation in (create(store, id), store.read(id), store.put_blob(id, b"x")):
+    create = store.create({"id": id}, [], summary={})
+    for operation in (create, store.read(id), store.put_blob(id, b"x")):
         with pytest.raises(InvalidInput):
             await operation
 
 
-async def test_update_merges_removes_and_keeps_revision_and_order(store):
-    await create(store, "a", entry(0), tags=["x"], cwd="/p")
-    await create(store, "b")
-    assert await store.update("a", {"title": "t", "tags": None}) == header("a", title="t", cwd="/p")
-    snapshot = await store.read("a")
-    assert (snapshot.header["title"], snapshot.revision) == ("t", 1)
-    assert await listed(store) == ["b", "a"]
-    with pytest.raises(InvalidInput):
-        await store.update("a", {"id": "c"})
+class IgnoresExpect(MemoryStore):
+    async def append(self, id, entries, *, expect, summary):
+        await super().append(id, entries, expect=(await self.read(id)).revision, summary=summary)
 
 
-async def test_update_only_if(store):
-    await create(store, "a")
-    assert (await store.update("a", {"cwd": "/one"}, only_if={"cwd": None}))["cwd"] == "/one"
-    assert (await store.update("a", {"cwd": "/two"}, only_if={"cwd": None}))["cwd"] == "/one"
+class ChecksThenAppends(IgnoresExpect):
+    async def append(self, id, entries, *, expect, summary):
+        if (await self.read(id)).revision != expect:
+            raise Conflict
+        await asyncio.sleep(0)
+        await super().append(id, entries, expect=expect, summary=summary)
 
 
-async def test_update_loses_no_concurrent_append(store):
-    await create(store, "a")
-
-    async def append():
-        async with store.lease("a"):
-            for number in range(60):
-                await store.append("a", [entry(number)], expect=number, summary={})
-                await asyncio.sleep(0.001)
-
-    await asyncio.gather(append(), *(store.update("a", {f"k{n}": n}) for n in range(15)))
-    snapshot = await store.read("a")
-    assert list(snapshot.entries) == [entry(number) for number in range(60)]
-    assert snapshot.header == header("a", **{f"k{n}": n for n in range(15)})
+class Overwrites(MemoryStore):
+    async def create(self, header, entries, *, summary):
+        try:
+            await super().create(header, entries, summary=summary)
+        except SessionExists:
+            await self.delete(header["id"])
+            await super().create(header, entries, summary=summary)
 
 
-async def test_list_orders_by_last_append_and_gives_the_summary(store):
-    for id in "abc":
-        await create(store, id)
-    await store.append("a", [entry(0)], expect=0, summary={"opaque": 1})
-    page = await store.list(Query())
-    assert [item.id for item in page.items] == ["a", "c", "b"]
-    assert (page.items[0].summary, page.cursor) == ({"opaque": 1}, None)
+class DropsNul(MemoryStore):
+    async def append(self, id, entries, **options):
+        text = json.dumps(entries).replace("nul \\u0000", "nul ")
+        await super().append(id, json.loads(text), **options)
 
 
-async def test_list_pages_without_gaps_or_repeats(store):
-    for number in range(7):
-        await create(store, f"s{number}")
-    seen, cursor = [], None
-    for size in (3, 3, 1):
-        page = await store.list(Query(limit=3, cursor=cursor))
-        assert len(page.items) == size
-        seen, cursor = seen + [item.id for item in page.items], page.cursor
-    assert (seen, cursor) == ([f"s{number}" for number in reversed(range(7))], None)
+class ReadsOnePage(MemoryStore):
+    async def read(self, id, *, after=0):
+        read = await super().read(id, after=after)
+        return attrs.evolve(read, entries=read.entries[:1000])
 
 
-async def test_list_filters(store):
-    await create(store, "here", cwd="/p")
-    await create(store, "there", cwd="/q")
-    await create(store, "child", owner="here")
-    await create(store, "gone", entry(0))
-    await store.update("gone", {"trashed_at": "2026-01-01T00:00:00+00:00"})
-    assert await listed(store) == ["there", "here"]
-    assert await listed(store, cwd="/p") == ["here"]
-    assert await listed(store, prefix="th") == ["there"]
-    assert await listed(store, owner="here") == ["child"]
-    assert await listed(store, trashed=True) == ["gone"]
-    await store.update("gone", {"trashed_at": None})
-    assert await listed(store, prefix="g") == ["gone"]
+class IgnoresOnlyIf(MemoryStore):
+    async def update(self, id, changes, *, only_if=None):
+        return await super().update(id, changes)
 
 
-async def test_one_lease_at_a_time_even_before_the_session_exists(store):
-    async with store.lease("a"), store.lease("b"):
-        with pytest.raises(SessionBusy):
-            await store.lease("a").__aenter__()
-        assert await listed(store) == []
-    with pytest.raises(KeyError):
-        async with store.lease("a"):
-            raise KeyError
-    async with store.lease("a"):
-        await create(store, "a")
+class UpdatesWholeHeaders(MemoryStore):
+    async def update(self, id, changes, *, only_if=None):
+        old = (await self.read(id)).header
+        await asyncio.sleep(0)
+        now = (await self.read(id)).header
+        return await super().update(id, {**dict.fromkeys(now), **old, **changes})
 
 
-async def test_blobs_belong_to_a_session_and_go_with_it(store):
-    digest = await store.put_blob("a", b"\0bytes")
-    assert digest == hashlib.sha256(b"\0bytes").hexdigest()
-    await create(store, "a")
-    assert await store.get_blob("a", digest) == b"\0bytes"
-    assert await store.get_blob("b", digest) is None
-    assert await store.get_blob("b", f"../a/{digest}") is None
-    await store.delete("a")
-    assert (await store.get_blob("a", digest), await listed(store)) == (None, [])
+class PagesByOffset(MemoryStore):
+    async def list(self, query):
+        start = int(query.cursor or 0)
+        page = await super().list(attrs.evolve(query, cursor=None, limit=start + query.limit))
+        cursor = page.cursor and str(start + query.limit)
+        return attrs.evolve(page, items=page.items[start:], cursor=cursor)
 
 
-async def test_delete_takes_the_blobs_of_a_session_that_was_never_created(store):
-    digest = await store.put_blob("a", b"bytes")
-    with pytest.raises(SessionNotFound):
-        await store.delete("a")
-    assert await store.get_blob("a", digest) is None
+class ListsTheTrash(MemoryStore):
+    async def list(self, query):
+        return await super().list(attrs.evolve(query, trashed=None))
+
+
+class HasNoLease(MemoryStore):
+    def lease(self, id):
+        return nullcontext()
+
+
+class SharesBlobs(MemoryStore):
+    async def put_blob(self, id, data):
+        return await super().put_blob("all", data)
+
+    async def get_blob(self, id, digest):
+        return await super().get_blob("all", digest)
+
+
+class SearchesWholeWords(MemoryStore):
+    async def search(self, text, query):
+        async def has_word(id):
+            entries = (await self.read(id)).entries
+            return any(text in entry["content"].casefold().split() for entry in entries)
+
+        page = await self.list(query)
+        return attrs.evolve(page, items=[it for it in page.items if await has_word(it.id)])
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "rule"),
+    [
+        (IgnoresExpect, "append_at_the_wrong_revision", "expected Conflict"),
+        (ChecksThenAppends, "one_of_competing_appends_wins", "seven raise Conflict"),
+        (Overwrites, "create_never_overwrites", "four raise SessionExists"),
+        (DropsNul, "hostile_text", "Any text in an entry"),
+        (ReadsOnePage, "long_session", "comes back whole"),
+        (IgnoresOnlyIf, "update_only_if", "one wins"),
+        (UpdatesWholeHeaders, "update_loses_no_append", "lose no other update"),
+        (PagesByOffset, "list_pages", "no gap or repeat"),
+        (ListsTheTrash, "list_filters", "hides the trash"),
+        (HasNoLease, "lease", "keeps out"),
+        (HasNoLease, "lease_under_competition", "one holder"),
+        (SharesBlobs, "blobs", "but its own"),
+        (SearchesWholeWords, "search", "finds each match"),
+    ],
+)
+def test_broken_store_fails(kind, name, rule):
+    store = kind()
+    with pytest.raises(AssertionError, match=rule):
+        CHECKS[name](lambda: store)
+
+
+class OnDisk(SqliteStore):
+    def __init__(self, folder):
+        super().__init__(folder / "sessions.db")
+        self.folder = folder
+
+
+class LeasesInMemory(OnDisk):
+    lease = MemoryStore().lease
+
+
+class LeasesForEver(OnDisk):
+    @asynccontextmanager
+    async def lease(self, id):
+        try:
+            (self.folder / id).touch(exist_ok=False)
+        except FileExistsError:
+            raise SessionBusy from None
+        yield
+        (self.folder / id).unlink()
+
+
+class AppendsLater(OnDisk):
+    async def append(self, *arguments, **options):
+        self.waiting = partial(super().append, *arguments, **options)
+
+
+class CreatesInParts(OnDisk):
+    async def create(self, header, entries, *, summary):
+        await super().create(header, [], summary=summary)
+        for number in range(0, len(entries), 10):
+            await self.append(
+                header["id"], entries[number : number + 10], expect=number, summary={}
+            )
+
+
+class HidesConflicts(OnDisk):
+    async def append(self, *arguments, **options):
+        with suppress(Conflict):
+            await asyncio.sleep(0.005)
+            await super().append(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "rule"),
+    [
+        (LeasesInMemory, "killed_lease_holder", "keeps out another process"),
+        (LeasesForEver, "killed_lease_holder", "death frees its lease"),
+        (AppendsLater, "killed_lease_holder", "append survives a kill"),
+        (CreatesInParts, "killed_creator", "whole, or absent"),
+        (HidesConflicts, "competing_processes", "No append that returned is lost"),
+    ],
+)
+def test_store_that_breaks_across_processes_fails(kind, name, rule, tmp_path):
+    with pytest.raises(AssertionError, match=rule):
+        CHECKS[name](partial(kind, tmp_path))
+
+
+def test_factory_that_cannot_be_pickled(folder):
+    with pytest.raises(TypeError, match=r"functools\.partial"):
+        CHECKS["killed_lease_holder"](lambda: JsonlStore(folder))

@@ -1,5 +1,6 @@
-"""For the tests of programs that use qi_core."""
+"""For the tests of programs that use qi_core, and of stores written for it."""
 
 from qi_core.testing._scripted import Call, Reply, ScriptedModel
+from qi_core.testing._store_kit import store_checks
 
-__all__ = ["Call", "Reply", "ScriptedModel"]
+__all__ = ["Call", "Reply", "ScriptedModel", "store_checks"]
