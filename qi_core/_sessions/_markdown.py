@@ -84,7 +84,10 @@ def _embolden_headings(parser: MarkdownIt, lines: list[str]) -> None:
     for index, token in reversed(list(enumerate(tokens))):
         if token.type == "heading_open" and token.level == 0 and token.map:
             words = " ".join(tokens[index + 1].content.split())
-            lines[slice(*token.map)] = ["", f"**{words}**", ""]
+            start, end = token.map
+            above = [""] if start and lines[start - 1] else []
+            below = [""] if any(lines[end : end + 1]) else []
+            lines[start:end] = [*above, f"**{words}**", *below]
 
 
 def _stays_within(parser: MarkdownIt, quote: str, allowed: Collection[str]) -> bool:
