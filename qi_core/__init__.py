@@ -9,7 +9,6 @@ The rest is in `qi_core.commands`, `errors`, `events`, `extensions`, `models`, `
 """
 
 from qi_core._context import Context
-from qi_core._entries import Entry
 from qi_core._hooks import Deny, Stop, hookimpl
 from qi_core._limits import Limits, Retry
 from qi_core._load import load_runtime
@@ -22,6 +21,7 @@ from qi_core._sessions._info import SessionInfo
 from qi_core._sessions._search import Match
 from qi_core._store import SessionStore
 from qi_core._tools import Tool, tool
+from qi_core._tree import Entry
 from qi_core._workspace import Workspace
 from qi_core.errors import QiError, ToolError
 from qi_core.events import TextDelta

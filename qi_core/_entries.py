@@ -4,10 +4,9 @@ The outer fields are those of qi's version 2. What qi does not record goes under
 `qi_core`, or in entry types with that prefix. docs/format.md is the reference.
 """
 
-import copy
 import hashlib
 import os
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -22,6 +21,7 @@ from qi_core._messages import (
     ToolResult,
     Usage,
 )
+from qi_core._tree import Tree
 
 OURS = "qi_core"
 FORMAT = 1
@@ -43,83 +43,7 @@ TOKENS = (
     "cache_read_tokens",
     "cache_write_tokens",
 )
-
-
-class Entry(Mapping[str, Any]):
-    """One node of a session's tree. Item access reads its stored JSON, and cannot change it."""
-
-    __slots__ = ("_data", "_id", "_parent_id")
-
-    def __init__(self, data: Json, id: str, parent_id: str | None) -> None:
-        self._data = data
-        self._id = id
-        self._parent_id = parent_id
-
-    @property
-    def id(self) -> str:
-        return self._id
-
-    @property
-    def parent_id(self) -> str | None:
-        """The entry above this one. If the stored parent is lost, it is the entry before."""
-        return self._parent_id
-
-    @property
-    def type(self) -> str:
-        return as_text(self._data.get("type"))
-
-    def __getitem__(self, key: str) -> Any:
-        return copy.deepcopy(self._data[key])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._data)
-
-    def __len__(self) -> int:
-        return len(self._data)
-
-    def __repr__(self) -> str:
-        return f"<Entry {self.id} {self.type}>"
-
-
-def link(data: Json, index: int, previous: str | None, earlier: Container[str]) -> Entry:
-    """Give the entry at `index` a place in the tree, the same on every read.
-
-    Version 1 entries have neither id nor parent, and damage can take a parent away. Since a
-    parent must be an earlier entry, no file can hold a cycle.
-    """
-    id = data.get("id")
-    if not isinstance(id, str) or not id or id in earlier:
-        id = f"{index + 1:012x}"
-        while id in earlier:
-            id += "0"
-    parent = data.get("parentId", previous)
-    if parent is not None and not (isinstance(parent, str) and parent in earlier):
-        parent = previous
-    return Entry(data, id, parent)
-
-
-def link_all(entries: Iterable[Json]) -> dict[str, Entry]:
-    """Place a whole session's entries, and return them by id, in order."""
-    linked: dict[str, Entry] = {}
-    previous = None
-    for index, data in enumerate(entries):
-        entry = link(data, index, previous, linked)
-        linked[entry.id] = entry
-        previous = entry.id
-    return linked
-
-
-def linked_data(entry: Entry) -> Json:
-    """Return the entry's JSON with its place in the tree written out."""
-    return {**entry._data, "id": entry.id, "parentId": entry.parent_id}
-
-
-def ancestors(entries: Mapping[str, Entry], id: str | None) -> Iterator[Entry]:
-    """Yield an entry and those above it, nearest first."""
-    while id is not None:
-        entry = entries[id]
-        yield entry
-        id = entry.parent_id
+_SUMMED = frozenset({"llm_calls", *TOKENS})
 
 
 def ours(data: Mapping[str, Any]) -> Json:
@@ -213,7 +137,7 @@ def narration(reply: Reply, model: str, read_only: Container[str]) -> Json:
     return custom(NARRATION, content=reply.text, **{OURS: {**_step(reply, model), "calls": calls}})
 
 
-def answer(reply: Reply, model: str, earlier: Iterable[Entry]) -> Json:
+def answer(reply: Reply, model: str, earlier: Iterable[Json]) -> Json:
     """The reply that ends a turn. qi wants the usage of the turn's `earlier` steps on it too."""
     extra = _step(reply, model)
     extra["interrupted"] = reply.finish_reason is None
@@ -301,10 +225,10 @@ class Tally:
     """The `ts` of the last entry."""
 
     @classmethod
-    def of(cls, entries: Iterable[Entry]) -> "Tally":
+    def of(cls, entries: Iterable[Json]) -> "Tally":
         tally = cls()
-        for entry in entries:
-            tally.add(entry._data)
+        for data in entries:
+            tally.add(data)
         return tally
 
     def copy(self) -> "Tally":
@@ -323,7 +247,7 @@ class Tally:
         elif kind == "thinking_level_change" and data.get("thinking_level") in THINKING_LEVELS:
             self.thinking = data["thinking_level"]
         # Our steps are counted one by one, so that a turn that never ended counts too.
-        if isinstance(call := ours(data).get("usage"), dict):
+        if OURS in data and isinstance(call := ours(data).get("usage"), dict):
             # On any other entry it is a side call: paid for, but no step of the conversation.
             is_step = kind == "message" or data.get("custom_type") == NARRATION
             step = {"turns": 1, "context_tokens": call.get("prompt_tokens")} if is_step else {}
@@ -339,13 +263,14 @@ class Tally:
             self._add_usage(as_object(data.get("usage")))
 
     def _add_usage(self, usage: Json) -> None:
+        counts = self.counts
         given = {key: value for key, value in usage.items() if type(value) is int}
         if not given.get("total_tokens"):
-            given["total_tokens"] = sum(given.get(key, 0) for key in TOKENS[:2])
-        counts = self.counts
+            prompt, completion = given.get("prompt_tokens", 0), given.get("completion_tokens", 0)
+            given["total_tokens"] = prompt + completion
         counts["steps"] += given.get("turns", 0)  # qi calls a step a turn
-        for key in ("llm_calls", *TOKENS):
-            counts[key] += given.get(key, 0)
+        for key in given.keys() & _SUMMED:
+            counts[key] += given[key]
         counts["context_tokens"] = given.get("context_tokens") or counts["context_tokens"]
 
     def usage(self) -> Usage:
@@ -366,6 +291,5 @@ class Tally:
 
 def summarize(entries: Iterable[Json]) -> Json:
     """Compute the summary of a whole session, which describes the branch of its last entry."""
-    linked = link_all(entries)
-    branch = list(ancestors(linked, next(reversed(linked), None)))
-    return Tally.of(reversed(branch)).summary()
+    tree = Tree(entries)
+    return Tally.of(tree.branch_data(tree.leaf)).summary()

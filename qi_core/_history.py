@@ -9,10 +9,11 @@ each request starts with the one before it, so the provider's cache keeps hittin
 import re
 from collections.abc import Callable, Sequence
 
-from qi_core._entries import FACTS, NARRATION, THINKING, TOOL_STARTED, Entry, ancestors, ours
+from qi_core._entries import FACTS, NARRATION, THINKING, TOOL_STARTED, ours
 from qi_core._json import Json, as_object, as_objects, as_text
 from qi_core._log import Log
 from qi_core._messages import new_call_id, parse_arguments
+from qi_core._tree import Entry
 
 OUTCOME_UNKNOWN = (
     "This call was interrupted, outcome unknown: it may have run in part or in full. "
@@ -56,14 +57,14 @@ class History:
 
     def _unread(self, log: Log) -> Sequence[Entry]:
         unread: list[Entry] = []
-        for entry in ancestors(log.by_id, log.current):
+        for entry in log.tree.ancestors(log.current):
             if entry.id == self._last:
                 return unread[::-1]
             if entry.type == "compaction":
                 break
             unread.append(entry)
         self._clear()
-        branch = log.branch(log.current)
+        branch = log.tree.branch(log.current)
         compactions = [i for i, entry in enumerate(branch) if entry.type == "compaction"]
         if not compactions:
             return branch

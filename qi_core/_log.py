@@ -6,10 +6,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 from qi_core import _entries
-from qi_core._entries import Entry, Tally, ours
+from qi_core._entries import Tally, ours
 from qi_core._json import Json, as_object, dumps, loads
 from qi_core._store import SessionStore, Snapshot, merge_header
 from qi_core._tasks import describe, uninterrupted
+from qi_core._tree import Entry, Tree
 from qi_core.errors import (
     Conflict,
     InvalidInput,
@@ -64,8 +65,7 @@ class Log:
         self.header = header
         self.id: str = header["id"]
         self.stored = stored
-        self.entries: list[Entry] = []
-        self.by_id: dict[str, Entry] = {}
+        self.tree = Tree()
         self.current: str | None = None
         self.damage: Sequence[str] = ()
         self._tally: Tally | None = None
@@ -81,23 +81,19 @@ class Log:
         return log
 
     @property
-    def leaf(self) -> str | None:
-        return self.entries[-1].id if self.entries else None
-
-    @property
     def tally(self) -> Tally:
         """The sums of the current branch."""
         if self._tally is None:
-            self._tally = Tally.of(self.branch(self.current))
+            self._tally = Tally.of(self.tree.branch_data(self.current))
         return self._tally
 
-    def branch(self, id: str | None) -> list[Entry]:
-        if id is not None:
-            self.check_entry(id)
-        return list(_entries.ancestors(self.by_id, id))[::-1]
+    def summary(self) -> Json:
+        """Describe the branch on which the session opens, wherever this position is."""
+        at_leaf = self.current == self.tree.leaf
+        return self.tally.summary() if at_leaf else _entries.summarize(self.tree.data)
 
     def check_entry(self, id: str) -> None:
-        if id not in self.by_id:
+        if not self.tree.has(id):
             raise InvalidInput(f"Session {self.id} has no entry {id!r}. Use the id of an entry.")
 
     def move_to(self, id: str | None) -> None:
@@ -109,18 +105,15 @@ class Log:
 
     def extend(self, entries: Sequence[Json]) -> None:
         """Take entries into the tree. The position follows them, unless it was moved away."""
-        following = self.current == self.leaf
-        for data in entries:
-            entry = _entries.link(data, len(self.entries), self.leaf, self.by_id)
-            self.entries.append(entry)
-            self.by_id[entry.id] = entry
+        following = self.current == self.tree.leaf
+        self.tree.extend(entries)
         if following and entries:
-            self.current, self._tally = self.leaf, None
+            self.current, self._tally = self.tree.leaf, None
 
     def _catch_up(self, snapshot: Snapshot) -> None:
         check_format(snapshot.header)
         self._adopt(snapshot.header)
-        if snapshot.revision != len(self.entries) + len(snapshot.entries):
+        if snapshot.revision != len(self.tree) + len(snapshot.entries):
             raise Conflict(f"Entries were removed from session {self.id}. Open it again.")
         self.damage = snapshot.damage
         self.extend(snapshot.entries)
@@ -130,7 +123,7 @@ class Log:
         """Take the lease and read what others have appended. Only the holder may append."""
         async with leasing(self.store, self.id):
             if self.stored:
-                self._catch_up(await storing(self.store.read(self.id, after=len(self.entries))))
+                self._catch_up(await storing(self.store.read(self.id, after=len(self.tree))))
                 self.check_not_trashed()
             self._held, self._failure = True, None
             try:
@@ -178,7 +171,7 @@ class Log:
             parent = id
         if self.stored:
             await self.store.append(
-                self.id, entries, expect=len(self.entries), summary=tally.summary()
+                self.id, entries, expect=len(self.tree), summary=tally.summary()
             )
         self.extend(entries)
         self.current, self._tally = parent, tally
@@ -191,8 +184,7 @@ class Log:
     async def _create(self) -> None:
         async with self._writing:
             if not self.stored:
-                entries = [entry._data for entry in self.entries]
-                summary = _entries.summarize(entries)
+                entries, summary = list(self.tree.data), self.summary()
                 await storing(self.store.create(self.header, entries, summary=summary))
                 self.stored = True
 

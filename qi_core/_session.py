@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from qi_core._entries import Entry, given_title
+from qi_core._entries import given_title
 from qi_core._json import as_text
 from qi_core._log import Log
 from qi_core._messages import ThinkingLevel, Usage
+from qi_core._tree import Entry
 
 
 class Session:
@@ -65,12 +66,12 @@ class Session:
     @property
     def entries(self) -> Sequence[Entry]:
         """Every entry of every branch, oldest first. The header is not one."""
-        return tuple(self._log.entries)
+        return self._log.tree.entries()
 
     @property
     def leaf(self) -> str | None:
         """The id of the newest entry."""
-        return self._log.leaf
+        return self._log.tree.leaf
 
     @property
     def current(self) -> str | None:
@@ -80,7 +81,7 @@ class Session:
     @property
     def branch_points(self) -> int:
         """How many entries have more than one child. Several roots count as one."""
-        children = Counter(entry.parent_id for entry in self._log.entries)
+        children = Counter(entry.parent_id for entry in self._log.tree)
         return sum(count > 1 for count in children.values())
 
     @property
@@ -95,13 +96,15 @@ class Session:
 
     def branch(self, entry_id: str | None = None) -> Sequence[Entry]:
         """Return the path from the root to an entry, by default the current one."""
-        return tuple(self._log.branch(entry_id or self.current))
+        if entry_id:
+            self._log.check_entry(entry_id)
+        return self._log.tree.branch(entry_id or self.current)
 
     def children(self, entry_id: str | None = None) -> Sequence[Entry]:
         """Return the entries directly under one, oldest first. With None, the roots."""
         if entry_id is not None:
             self._log.check_entry(entry_id)
-        return tuple(entry for entry in self._log.entries if entry.parent_id == entry_id)
+        return tuple(entry for entry in self._log.tree if entry.parent_id == entry_id)
 
     def move_to(self, entry_id: str | None) -> None:
         """Make the next prompt start a branch under this entry. With None, from nothing.

@@ -59,14 +59,14 @@ class Turn:
         self._feed = feed
         self._model = full_name(ctx.model)
         self._exchange = Exchange(ctx.model, agent.retry, self)
-        self._start = len(self._log.entries)
+        self._start = len(self._log.tree)
         self._unanswered = self._start
         """Where the entries begin whose usage no answer carries yet."""
         self.text = ""
         """The model's latest answer, whole or not."""
 
     def usage(self) -> Usage:
-        return Tally.of(self._log.entries[self._start :]).usage()
+        return Tally.of(self._log.tree.data[self._start :]).usage()
 
     async def begin(self, prompt: str) -> bool:
         """Store the prompt. Returns False, with nothing stored, if a hook refuses it."""
@@ -114,7 +114,7 @@ class Turn:
     async def salvage(self) -> None:
         """Close a turn that ended without an answer, keeping what the model had said."""
         reply = self._exchange.partial()
-        steps = Tally.of(self._log.entries[self._unanswered :]).usage().steps
+        steps = Tally.of(self._log.tree.data[self._unanswered :]).usage().steps
         if reply.text or reply.thinking or steps:
             await self._answer(reply)
 
@@ -170,12 +170,12 @@ class Turn:
             self._ctx.notify("The model ended its turn without any text.")
 
     async def _answer(self, reply: Reply) -> None:
-        answer = _entries.answer(reply, self._model, self._log.entries[self._unanswered :])
+        answer = _entries.answer(reply, self._model, self._log.tree.data[self._unanswered :])
         self.text = reply.text
         try:
             await self._log.append(*_entries.thinking(reply, self._model), answer)
         finally:
-            self._unanswered = len(self._log.entries)
+            self._unanswered = len(self._log.tree)
             await self._log.save()
 
     async def _goes_on(self) -> bool:

@@ -21,6 +21,7 @@ from qi_core._sessions import _bundle
 from qi_core._sessions._info import SessionInfo, describe
 from qi_core._sessions._search import Match, search
 from qi_core._store import Page, Query, SessionStore, check_id
+from qi_core._tree import Entry, linked_data
 from qi_core.errors import (
     AmbiguousSession,
     InvalidInput,
@@ -144,8 +145,7 @@ class Sessions:
     async def info(self, session: Session | str) -> SessionInfo:
         """Describe a session, which may be in the trash."""
         log = await self._log(session)
-        tally = log.tally if log.current == log.leaf else _entries.Tally.of(log.branch(log.leaf))
-        return describe(log.header, tally.summary())
+        return describe(log.header, log.summary())
 
     async def rename(self, session: Session | str, title: str) -> None:
         """Set the title, also while the session runs elsewhere. A reserved session is stored."""
@@ -191,7 +191,7 @@ class Sessions:
     async def _derive(
         self,
         source: Session,
-        entries: Sequence[_entries.Entry],
+        entries: Sequence[Entry],
         id: str | None,
         title: str,
         cwd: StrPath | None,
@@ -204,7 +204,7 @@ class Sessions:
             "parentSession": clean(str(source.file or source.id)),
             OURS: {**ours(fresh), "forked_from": source.id},
         }
-        data = [*map(_entries.linked_data, entries)]
+        data = [*map(linked_data, entries)]
         return await self._add(await _bundle.pack_entries(source._log, header, data))
 
     async def _add(self, bundle: _bundle.Bundle) -> Session:

@@ -8,10 +8,11 @@ import base64
 import hashlib
 from collections.abc import Sequence
 
-from qi_core._entries import blobs_of, link_all
+from qi_core._entries import blobs_of
 from qi_core._json import Json, as_object, dump_line
 from qi_core._sessions._bundle import Bundle, portable
 from qi_core._store import check_id
+from qi_core._tree import Tree
 from qi_core.errors import StoreTooNew
 
 FORMAT = "qi_core.session"
@@ -52,7 +53,7 @@ def from_lines(records: Sequence[Json]) -> Bundle:
     owned = header.pop(_OWNED, [])
     if header.get("version", 1) == 1:
         header["version"] = 2
-        entries = [*map(portable, link_all(entries).values())]
+        entries = [*map(portable, Tree(entries))]
     return _from_object({"header": header, "entries": entries, "blobs": blobs, "owned": owned})
 
 

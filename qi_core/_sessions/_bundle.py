@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Sequence
 
 import attrs
 
-from qi_core._entries import Entry, blobs_of, link_all, linked_data, summarize
+from qi_core._entries import blobs_of, summarize
 from qi_core._json import Json, dumps
 from qi_core._log import Log, check_format, leasing, storing
 from qi_core._store import Listing, Query, SessionStore
+from qi_core._tree import Entry, Tree, linked_data
 from qi_core.errors import SessionExists, SessionNotFound
 
 _PAGE = 1000
@@ -51,7 +52,7 @@ async def pack_entries(log: Log, header: Json, entries: Sequence[Json]) -> Bundl
 
 async def pack(log: Log, above: Sequence[str] = ()) -> Bundle:
     """Bundle a session, with all of its branches and the sessions that it owns."""
-    bundle = await pack_entries(log, log.header, [*map(portable, log.entries)])
+    bundle = await pack_entries(log, log.header, [*map(portable, log.tree)])
     above = [*above, log.id]  # edited headers could make two sessions own each other
     ids = [id for id in await owned_by(log.store, log.id) if id not in above]
     owned = [await pack(await Log.open(log.store, id), above) for id in ids]
@@ -96,7 +97,7 @@ async def _already_there(bundle: Bundle, store: SessionStore, extend: bool) -> i
 
     def is_earlier_copy() -> bool:
         # As JSON, in which NaN is equal to itself.
-        start = dumps([*map(portable, link_all(there.entries).values())])
+        start = dumps([*map(portable, Tree(there.entries))])
         origin = ("created_at", "owner", "qi_core")
         return start == dumps(bundle.entries[: there.revision]) and all(
             there.header.get(key) == bundle.header.get(key) for key in origin

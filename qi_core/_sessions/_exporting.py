@@ -2,7 +2,6 @@
 
 import asyncio
 
-from qi_core._entries import Tally
 from qi_core._log import Log
 from qi_core._sessions import _archive, _bundle, _html, _markdown, _transcript
 from qi_core._sessions._info import describe
@@ -15,7 +14,7 @@ async def export(log: Log, format: str) -> str:
         render = _markdown.render if format == "md" else _html.render
         return await asyncio.to_thread(render, info, await _transcript.blocks(log))
     if format == "json":
-        info = describe(log.header, Tally.of(log.branch(log.leaf)).summary())
+        info = describe(log.header, log.summary())
         return await asyncio.to_thread(_archive.to_json, await _bundle.pack(log), info.to_dict())
     if format == "jsonl":
         return await asyncio.to_thread(_archive.to_lines, await _bundle.pack(log))

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from qi_core import _entries
-from qi_core._entries import link_all
 from qi_core._json import Json, as_object, as_objects, as_text
 from qi_core._messages import Reply
 from qi_core._sessions._bundle import Bundle
 from qi_core._sessions._foreign import Builder, kept, text_of, tokens
+from qi_core._tree import Tree
 
 _FINISH = {"stop": "stop", "length": "length", "toolUse": "tool_calls"}
 
@@ -20,7 +20,7 @@ def convert(records: Sequence[Json]) -> Bundle:
         builder.add(settings, id="start", parent=None, time=header.get("timestamp"))
     root = builder.leaf
     starts: dict[str, str] = {}  # for each entry so far, the first of those that it became
-    for entry in link_all(rest).values():
+    for entry in Tree(rest):
         record = entry._data
         if entry.type == "session_info":
             title = as_text(record.get("name"))

@@ -10,11 +10,12 @@ from typing import Any
 
 import attrs
 
-from qi_core._entries import NARRATION, link_all, ours, read_time
+from qi_core._entries import NARRATION, ours, read_time
 from qi_core._json import Json, as_text, clean
 from qi_core._log import storing
 from qi_core._sessions._info import SessionInfo, describe
 from qi_core._store import Page, Query, SearchableStore, SessionStore, bad_cursor
+from qi_core._tree import Tree
 from qi_core.errors import (
     InvalidInput,
     LimitExceeded,
@@ -105,7 +106,7 @@ def _match(session: SessionInfo, entries: Iterable[Json], sought: str) -> Match 
     """Look for casefolded text in what the user and the model said, on every branch."""
     found = [
         entry
-        for entry in link_all(entries).values()
+        for entry in Tree(entries)
         if _speaker(entry._data)
         and isinstance(content := entry._data.get("content"), str)
         and sought in content.casefold()

@@ -68,7 +68,7 @@ async def blocks(log: Log) -> list[Block]:
     """Return the current branch, with its capped fields whole."""
     found: list[Block] = []
     waiting: dict[str, int] = {}  # where each call that has no result yet is shown
-    for entry in log.branch(log.current):
+    for entry in log.tree.branch(log.current):
         data, intact = await log.whole(entry)
         if block := _block(data):
             block = attrs.evolve(block, images=await _images(log, data))

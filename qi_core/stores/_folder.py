@@ -85,7 +85,7 @@ class Folder:
                 skipped.append(unreadable(path, error))
             else:
                 found[id] = (stamp.mtime_ns // 1000, id), path, stamp
-        if not query.owner and not query.prefix:
+        if not query.owner:
             self._seen = {id: path for id, (_, path, _) in found.items()}
         return sorted(found.values(), reverse=True)
 
@@ -93,16 +93,13 @@ class Folder:
         self, shelves: Sequence[str], prefix: str, skipped: list[str]
     ) -> Iterator[tuple[str, str]]:
         """Yield the id and path of sessions: first those that have their id in their name."""
-        renamed = []
+        renamed: list[str] = []
         for shelf in shelves:
             folder = os.path.join(self.path, shelf, "")
             with suppress(FileNotFoundError):
-                for name in sorted(os.listdir(folder)):
-                    if (id := _session_file.id_in_name(name)) is None:
-                        if name.endswith(".jsonl"):
-                            renamed.append(folder + name)
-                    elif id.startswith(prefix):
-                        yield id, folder + name
+                named, others = _session_file.sort_names(os.listdir(folder), prefix)
+                yield from ((id, folder + name) for name, id in named)
+                renamed += (folder + name for name in others)
         for path in renamed:
             try:
                 state, _ = _session_file.scan(Path(path), self._line_limit, header_only=True)

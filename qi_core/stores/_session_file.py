@@ -4,23 +4,29 @@ Everything here blocks, and the writers expect the caller to hold the session's 
 """
 
 import codecs
+import io
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
+from itertools import filterfalse
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import attrs
+import orjson
 
-from qi_core._entries import link_all, linked_data
 from qi_core._json import Json, dump_line, loads
 from qi_core._store import SESSION_ID
+from qi_core._tree import Tree, linked_data
 from qi_core.errors import StoreError
 from qi_core.stores import _disk
 
+_BATCH_BYTES = 65_536
 _NAME = re.compile(rf"\d{{8}}T\d{{6}}_({SESSION_ID.pattern})\.jsonl")
+_ID_AT = len("20260101T000000_")
 
 
 class Stamp(NamedTuple):
@@ -40,6 +46,13 @@ def file_name(id: str) -> str:
 def id_in_name(name: str) -> str | None:
     match = _NAME.fullmatch(name)
     return match[1] if match else None
+
+
+def sort_names(names: Sequence[str], prefix: str) -> tuple[list[tuple[str, str]], list[str]]:
+    """Return the names that hold an id with this prefix, each with it; and those that hold none."""
+    named = [(it, id) for it in names if it.startswith(prefix, _ID_AT) and (id := id_in_name(it))]
+    others = [it for it in filterfalse(_NAME.fullmatch, names) if it.endswith(".jsonl")]
+    return sorted(named), sorted(others)
 
 
 def stamp(status: os.stat_result) -> Stamp:
@@ -68,21 +81,20 @@ class State:
             return False
 
 
-def _records(file: BinaryIO, size: int, limit: int) -> Iterator[tuple[bytes, Json | str | None]]:
-    """Yield each line, with what `parse` makes of it."""
-    for line in file:
-        # What another process has appended since the stamp was taken is not ours to count.
-        line = line[:size]
-        if not line:
-            return
-        size -= len(line)
-        yield line, parse(line.removeprefix(codecs.BOM_UTF8), limit)
+def _batches(file: BinaryIO, size: int, hint: int = _BATCH_BYTES) -> Iterator[list[bytes]]:
+    """Yield the lines of the first `size` bytes: what was appended since is not ours to count."""
+    while size > 0 and (lines := file.readlines(hint)):
+        if (length := sum(map(len, lines))) > size:
+            lines = io.BytesIO(b"".join(lines)[:size]).readlines()
+        size -= length
+        yield lines
 
 
 def parse(line: bytes, limit: int) -> Json | str | None:
     """Return a line's object, the reason why it has none, or None if it is blank."""
     if len(line) > limit:
         return f"is longer than the limit of {limit:,} bytes (max_line_bytes)"
+    line = line.removeprefix(codecs.BOM_UTF8)
     if not line or line.isspace():
         return None
     try:
@@ -92,28 +104,40 @@ def parse(line: bytes, limit: int) -> Json | str | None:
     return value if isinstance(value, dict) else "is not a JSON object"
 
 
+def _objects(lines: list[bytes], limit: int) -> list[Json] | None:
+    """Parse lines with no step in Python for each, unless one of them needs `parse`."""
+    with suppress(orjson.JSONDecodeError):
+        if max(map(len, lines)) <= limit:
+            values = [*map(orjson.loads, lines)]
+            return values if {*map(type, values)} == {dict} else None
+    return None
+
+
 def scan(path: Path, limit: int, *, header_only: bool = False) -> tuple[State, list[Json]]:
     """Read a file. Lines that cannot be read are reported, and never stop the rest."""
-    with open(path, "rb") as file:
+    with open(path, "rb", buffering=_BATCH_BYTES) as file:
         return _scan(path, file, limit, header_only)
 
 
 def _scan(path: Path, file: BinaryIO, limit: int, header_only: bool) -> tuple[State, list[Json]]:
     status = os.fstat(file.fileno())  # not of the path, which a rewrite may have replaced by now
-    header: Json | None = None
     entries: list[Json] = []
     damage: list[str] = []
-    line = b"\n"
-    for number, (line, record) in enumerate(_records(file, status.st_size, limit), 1):  # noqa: B007
-        if isinstance(record, str):
-            damage.append(f"Line {number} of {path.name} {record}; it is kept, and skipped.")
-        elif record is not None:
-            if header is None and not entries and record.get("type") == "session":
-                header = record
-            else:
-                entries.append(record)
-            if header_only:
-                break
+    lines, count = [b"\n"], 0
+    for lines in _batches(file, status.st_size, 1 if header_only else _BATCH_BYTES):
+        if (objects := _objects(lines, limit)) is None:
+            records = [parse(line, limit) for line in lines]
+            objects = [record for record in records if isinstance(record, dict)]
+            damage += (
+                f"Line {number} of {path.name} {record}; it is kept, and skipped."
+                for number, record in enumerate(records, count + 1)
+                if isinstance(record, str)
+            )
+        entries += objects
+        count += len(lines)
+        if header_only and entries:
+            break
+    header = entries.pop(0) if entries and entries[0].get("type") == "session" else None
     outdated = header is None or header.get("version", 1) == 1
     if header is None:
         damage.insert(0, f"{path.name} has lost its header, and with it the title.")
@@ -123,7 +147,7 @@ def _scan(path: Path, file: BinaryIO, limit: int, header_only: bool) -> tuple[St
         dump_line(_identify(path, header)),
         len(entries),
         tuple(damage),
-        ends_line=line.endswith(b"\n"),
+        ends_line=lines[-1].endswith(b"\n"),
         hollow=header is None and not any(entry.get("type") == "message" for entry in entries),
         outdated=outdated,
     )
@@ -146,14 +170,16 @@ def _identify(path: Path, header: Json | None) -> Json:
 def rewrite(state: State, header: Json, limit: int) -> None:
     """Replace the header. Every other line stays as it is, but version 1 entries gain ids."""
     with open(state.path, "rb") as file:
-        records = list(_records(file, state.stamp.size, limit))
+        records = [
+            (it, parse(it, limit)) for lines in _batches(file, state.stamp.size) for it in lines
+        ]
     objects = [index for index, (_, record) in enumerate(records) if isinstance(record, dict)]
     lines = [line.removeprefix(codecs.BOM_UTF8) for line, _ in records]
     if len(objects) > state.revision:
         lines[objects.pop(0)] = b""
     if state.outdated:
         entries = [record for i in objects if isinstance(record := records[i][1], dict)]
-        for index, entry in zip(objects, link_all(entries).values(), strict=True):
+        for index, entry in zip(objects, Tree(entries), strict=True):
             if "id" not in entry or "parentId" not in entry:
                 lines[index] = dump_line(linked_data(entry))
     real = Path(os.path.realpath(state.path))

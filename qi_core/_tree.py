@@ -1,0 +1,147 @@
+"""The shape of a session: where each entry hangs, whatever it holds."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+from qi_core._json import Json, as_text
+
+
+class Entry(Mapping[str, Any]):
+    """One node of a session's tree. Item access reads its stored JSON, and cannot change it."""
+
+    __slots__ = ("_data", "_id", "_parent_id")
+
+    def __init__(self, data: Json, id: str, parent_id: str | None) -> None:
+        self._data = data
+        self._id = id
+        self._parent_id = parent_id
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    @property
+    def parent_id(self) -> str | None:
+        """The entry above this one. If the stored parent is lost, it is the entry before."""
+        return self._parent_id
+
+    @property
+    def type(self) -> str:
+        return as_text(self._data.get("type"))
+
+    def __getitem__(self, key: str) -> Any:
+        return copy.deepcopy(self._data[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._data)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __repr__(self) -> str:
+        return f"<Entry {self.id} {self.type}>"
+
+
+def linked_data(entry: Entry) -> Json:
+    """Return the entry's JSON with its place in the tree written out."""
+    return {**entry._data, "id": entry.id, "parentId": entry.parent_id}
+
+
+class Tree:
+    """Entries in their stored order, each with a place that is the same on every read.
+
+    It keeps columns, and makes an `Entry` only when one is asked for. With an object for each,
+    half of the time to open a long session would go to the garbage collector.
+    """
+
+    def __init__(self, entries: Iterable[Json] = ()) -> None:
+        self.data: list[Json] = []
+        self._ids: list[str] = []
+        self._parents: list[str | None] = []
+        self._numbers: dict[str, int] = {}
+        self.extend(entries)
+
+    def extend(self, entries: Iterable[Json]) -> None:
+        """Version 1 entries have neither id nor parent, and damage can take a parent away.
+
+        Since a parent must be an earlier entry, no file can hold a cycle.
+        """
+        numbers, previous = self._numbers, self.leaf
+        for number, data in enumerate(entries, len(numbers)):
+            id, parent = data.get("id"), data.get("parentId", previous)
+            if type(id) is not str or not id or id in numbers:
+                id = f"{number + 1:012x}"
+                while id in numbers:
+                    id += "0"
+            if parent not in (previous, None) and not (type(parent) is str and parent in numbers):
+                parent = previous
+            self.data.append(data)
+            self._ids.append(id)
+            self._parents.append(parent)
+            numbers[id], previous = number, id
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self.entries())
+
+    def has(self, id: str) -> bool:
+        return id in self._numbers
+
+    @property
+    def leaf(self) -> str | None:
+        return self._ids[-1] if self._ids else None
+
+    def entries(self) -> Sequence[Entry]:
+        """Return those that there are by now."""
+        return _Entries(self, range(len(self)))
+
+    def ancestors(self, id: str | None) -> Iterator[Entry]:
+        """Yield an entry and those above it, nearest first."""
+        return map(self._entry, self._upward(id))
+
+    def branch(self, id: str | None) -> Sequence[Entry]:
+        """Return the path from the root to an entry."""
+        return _Entries(self, [*self._upward(id)][::-1])
+
+    def branch_data(self, id: str | None) -> list[Json]:
+        return [self.data[number] for number in self._upward(id)][::-1]
+
+    def _upward(self, id: str | None) -> Iterator[int]:
+        while id is not None:
+            yield (number := self._numbers[id])
+            id = self._parents[number]
+
+    def _entry(self, number: int) -> Entry:
+        return Entry(self.data[number], self._ids[number], self._parents[number])
+
+
+class _Entries(Sequence[Entry]):
+    """Some of a tree's entries. It reads and compares like a tuple of them."""
+
+    def __init__(self, tree: Tree, numbers: Sequence[int]) -> None:
+        self._tree = tree
+        self._numbers = numbers
+
+    @overload
+    def __getitem__(self, index: int) -> Entry: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Entry]: ...
+    def __getitem__(self, index: int | slice) -> Entry | Sequence[Entry]:
+        if isinstance(index, slice):
+            return _Entries(self._tree, self._numbers[index])
+        return self._tree._entry(self._numbers[index])
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(self._tree._entry, self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Entries | tuple) and tuple(self) == tuple(other)
+
+    def __repr__(self) -> str:
+        return repr(tuple(self))
