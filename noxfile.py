@@ -1,5 +1,8 @@
 """The project's checks. `nox` runs those that need no model and no quiet machine."""
 
+import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -65,6 +68,20 @@ def live(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """CPU time beside a bare loop."""
-    install_with(session)
-    session.run("python", "tests/bench")
+    """CPU time beside a bare loop and qi-coding-agent. Arguments after -- choose the suites."""
+    install_with(session, "tests")
+    peer = Path(session.create_tmp(), "peer", "bin", "python").absolute()
+    if "sessions" in (session.posargs or ["sessions"]):
+        session.run(python_for_peer(), "-m", "venv", peer.parent.parent, external=True)
+        session.run(peer, "-m", "pip", "install", "-q", "qi-coding-agent==0.3.0", external=True)
+    session.run("python", "tests/bench", *session.posargs, env={"PEER_PYTHON": str(peer)})
+
+
+def python_for_peer() -> str:
+    """qi-coding-agent needs Python 3.12, which pyenv may have without offering it on the PATH."""
+    in_pyenv = sorted(Path("~/.pyenv/versions").expanduser().glob("3.1[2-9]*/bin/python"))
+    for python in [sys.executable, *in_pyenv, *map(shutil.which, ["python3.12", "python3.13"])]:
+        test = [python, "-c", "import sys; sys.exit(sys.version_info < (3, 12))"]
+        if python and subprocess.run(test, capture_output=True).returncode == 0:
+            return str(python)
+    raise SystemExit("qi-coding-agent needs Python 3.12 or newer. Put python3.12 on the PATH.")
