@@ -4,6 +4,7 @@ The outer fields are those of qi's version 2. What qi does not record goes under
 `qi_core`, or in entry types with that prefix. docs/format.md is the reference.
 """
 
+import base64
 import hashlib
 import os
 from collections.abc import Container, Iterable, Mapping
@@ -33,6 +34,9 @@ TOOL_STARTED = "qi_core.tool_started"
 FACTS = "qi_core.facts"
 SIDE_CALL = "qi_core.side_call"
 
+CARRIED = "qi_core.blobs"
+"""The key under which an entry of a JSONL export carries blobs, in base64 and by digest."""
+
 FIELD_CHARS = 8000
 """What qi allows in a result, its details, thinking and narration. The rest goes to a blob."""
 
@@ -55,6 +59,14 @@ def blobs_of(data: Mapping[str, Any]) -> list[str]:
     """Return the digests of the blobs that an entry names."""
     digests = ours(data).get("blobs")
     return [*map(as_text, digests)] if isinstance(digests, list) else []
+
+
+def decode_blob(digest: str, text: object) -> bytes:
+    """Return the blob that an export holds in base64, or raise ValueError."""
+    blob = base64.b64decode(str(text))
+    if hashlib.sha256(blob).hexdigest() != digest:
+        raise ValueError(f"its blob {digest:.12} has been changed")
+    return blob
 
 
 def given_title(header: Mapping[str, Any]) -> str:

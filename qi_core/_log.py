@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from qi_core import _entries
@@ -69,6 +69,7 @@ class Log:
         self.current: str | None = None
         self.damage: Sequence[str] = ()
         self._tally: Tally | None = None
+        self._carried: Json | None = None
         self._writing = asyncio.Lock()
         self._held = False
         self._failure: StoreError | None = None
@@ -202,11 +203,22 @@ class Log:
             raise Conflict(f"Session {self.id} was deleted, and its id used anew. Open it again.")
         self.header = header
 
+    async def blob(self, digest: str) -> bytes | None:
+        """Return a blob from the store or, in an export that was opened in place, from an entry."""
+        if (blob := await storing(self.store.get_blob(self.id, digest))) is not None:
+            return blob
+        if self._carried is None:
+            carried = (as_object(data.get(_entries.CARRIED)) for data in self.tree.data)
+            self._carried = {key: text for blobs in carried for key, text in blobs.items()}
+        with suppress(KeyError, ValueError):
+            return _entries.decode_blob(digest, self._carried[digest])
+        return None
+
     async def whole(self, entry: Entry) -> tuple[Json, bool]:
         """Return an entry's JSON with its capped fields restored, and whether all could be."""
         data, intact = entry._data, True
         for key, digest in as_object(ours(data).get("whole")).items():
-            blob = await storing(self.store.get_blob(self.id, str(digest)))
+            blob = await self.blob(str(digest))
             if blob is None:
                 intact = False
             else:

@@ -6,18 +6,63 @@ import re
 import time
 from pathlib import Path
 
-from qi_core import Runtime
+from qi_core import Runtime, Sessions, tool
 from qi_core.extensions import coding
+from qi_core.stores import Query
 from qi_core.testing import Call, Reply, ScriptedModel
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 LEASE_SECONDS = 2
+LONG = "long " * 4000
 
 
 async def events_of(runtime, prompt="go", **options):
     async with runtime.stream(prompt, **options) as run:
         return [event async for event in run]
+
+
+async def talk(session, *pairs):
+    """Run a turn for each prompt and answer, and return the session."""
+    async with Runtime(model=ScriptedModel(*pairs[1::2])) as runtime:
+        for prompt in pairs[::2]:
+            await runtime.run(prompt, session=session)
+    return session
+
+
+async def full_session(store, id="full"):
+    """Make a session with all that a copy could lose: branches, a blob, and an owned session."""
+    sessions, long = Sessions(store), tool(lambda: LONG, name="long")
+    session = await talk(await sessions.new(id=id, title="标题", cwd="/project"), "q0", "a0")
+    session.move_to(None)
+    step = Reply("Looking.", calls=[Call("long")], thinking="hm", usage={"prompt_tokens": 7})
+    await Runtime(model=ScriptedModel(step, "a\0\u2028"), tools=[long]).run("q1", session=session)
+    await sessions.tag(session, ["kept"])
+    await store.update(id, {"unknown": {"key": 1}})
+    unknown = {"type": "later", "id": "x", "parentId": session.leaf, "number": 1.5}
+    await store.append(id, [unknown], expect=len(session.entries), summary={})
+    owned = {"type": "session", "version": 2, "id": f"{id}-child", "title": "", "owner": id}
+    blobs = [await store.put_blob(owned["id"], b"\xff\0")]
+    entry = {"type": "later", "id": "y", "parentId": None, "qi_core": {"blobs": blobs}}
+    await store.create(owned, [entry], summary={})
+    return await sessions.open(id)
+
+
+async def everything(store, id):
+    """Return all that a store holds of a session."""
+    found = await store.read(id)
+    digests = [it for entry in found.entries for it in entry.get("qi_core", {}).get("blobs", ())]
+    owned = (await store.list(Query(owner=id))).items
+    return {
+        "header": found.header,
+        "entries": found.entries,
+        "blobs": [await store.get_blob(id, digest) for digest in digests],
+        "owned": [await everything(store, it.id) for it in owned],
+    }
+
+
+async def ids(page):
+    return [item.id for item in (await page).items]
 
 
 async def tool_entries(*calls, **runtime_options):

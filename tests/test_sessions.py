@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from support import contents, next_messages, said
+from support import contents, next_messages, said, talk
 
 from qi_core import Runtime, Sessions, tool
 from qi_core.errors import (
@@ -17,13 +17,6 @@ from qi_core.errors import (
 )
 from qi_core.stores import MemoryStore
 from qi_core.testing import Call, Reply, ScriptedModel
-
-
-async def talk(session, *pairs):
-    async with Runtime(model=ScriptedModel(*pairs[1::2])) as runtime:
-        for prompt in pairs[::2]:
-            await runtime.run(prompt, session=session)
-    return session
 
 
 async def test_new_is_stored_at_once(store, project):

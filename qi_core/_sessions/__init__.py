@@ -248,13 +248,10 @@ class Sessions:
 
         bundle, damage = await asyncio.to_thread(read, Path(os.path.expanduser(path)), max_bytes)
         header = _unplaced(bundle.header)
-        header["id"] = header["id"] if id is None else check_id(id)
         if cwd is not None:
             header["cwd"] = _project(cwd)
-        owned = [
-            attrs.evolve(it, header={**it.header, "owner": header["id"]}) for it in bundle.owned
-        ]
-        session = await self._add(attrs.evolve(bundle, header=header, owned=owned))
+        bundle = attrs.evolve(bundle, header=header)
+        session = await self._add(bundle if id is None else _bundle.with_id(bundle, check_id(id)))
         session._log.damage = damage
         return session
 

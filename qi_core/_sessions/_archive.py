@@ -5,10 +5,9 @@ them and the owned sessions on the header, since a line of their own would count
 """
 
 import base64
-import hashlib
 from collections.abc import Sequence
 
-from qi_core._entries import blobs_of
+from qi_core._entries import CARRIED, blobs_of, decode_blob
 from qi_core._json import Json, as_object, dump_line
 from qi_core._sessions._bundle import Bundle, portable
 from qi_core._store import check_id
@@ -17,7 +16,7 @@ from qi_core.errors import StoreTooNew
 
 FORMAT = "qi_core.session"
 _VERSION = 1
-_BLOBS, _OWNED = "qi_core.blobs", "qi_core.owned"
+_OWNED = "qi_core.owned"
 
 
 def to_json(bundle: Bundle, info: Json) -> str:
@@ -30,7 +29,7 @@ def to_lines(bundle: Bundle) -> str:
     lines = [{**header, _OWNED: [*map(_as_object, bundle.owned)]} if bundle.owned else header]
     for entry in bundle.entries:
         blobs = {digest: waiting.pop(digest) for digest in blobs_of(entry) if digest in waiting}
-        lines.append({**entry, _BLOBS: _encode(blobs)} if blobs else entry)
+        lines.append({**entry, CARRIED: _encode(blobs)} if blobs else entry)
     return b"".join(map(dump_line, lines)).decode()
 
 
@@ -49,7 +48,7 @@ def from_lines(records: Sequence[Json]) -> Bundle:
     header, *entries = records
     blobs: Json = {}
     for entry in entries:
-        blobs.update(as_object(entry.pop(_BLOBS, None)))
+        blobs.update(as_object(entry.pop(CARRIED, None)))
     owned = header.pop(_OWNED, [])
     if header.get("version", 1) == 1:
         header["version"] = 2
@@ -83,17 +82,10 @@ def _from_object(value: Json, owner: str | None = None) -> Bundle:
     return Bundle(
         header=header,
         entries=entries,
-        blobs={digest: _decode(digest, text) for digest, text in blobs.items()},
+        blobs={digest: decode_blob(digest, text) for digest, text in blobs.items()},
         owned=[_from_object(it, id) for it in owned],
     )
 
 
 def _encode(blobs: dict[str, bytes]) -> Json:
     return {digest: base64.b64encode(blob).decode() for digest, blob in blobs.items()}
-
-
-def _decode(digest: str, text: object) -> bytes:
-    blob = base64.b64decode(str(text))
-    if hashlib.sha256(blob).hexdigest() != digest:
-        raise ValueError(f"its blob {digest:.12} has been changed")
-    return blob

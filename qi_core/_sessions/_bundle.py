@@ -1,6 +1,7 @@
 """A whole session as a value, on its way from one store or file to another."""
 
 import asyncio
+import hashlib
 from collections.abc import AsyncIterator, Sequence
 
 import attrs
@@ -45,7 +46,7 @@ async def pack_entries(log: Log, header: Json, entries: Sequence[Json]) -> Bundl
     """Bundle some of a session's entries, with those of their blobs that its store has."""
     blobs = {}
     for digest in {digest for entry in entries for digest in blobs_of(entry)}:
-        if (blob := await storing(log.store.get_blob(log.id, digest))) is not None:
+        if (blob := await log.blob(digest)) is not None:
             blobs[digest] = blob
     return Bundle(header=header, entries=entries, blobs=dict(sorted(blobs.items())))
 
@@ -57,6 +58,17 @@ async def pack(log: Log, above: Sequence[str] = ()) -> Bundle:
     ids = [id for id in await owned_by(log.store, log.id) if id not in above]
     owned = [await pack(await Log.open(log.store, id), above) for id in ids]
     return attrs.evolve(bundle, owned=owned)
+
+
+def with_id(bundle: Bundle, id: str, **more: str) -> Bundle:
+    """Give a session another id. Those that it owns get others too, the same on each try."""
+    if id == bundle.header["id"]:
+        return bundle
+    owned = [
+        with_id(it, hashlib.sha256(dumps([id, it.header["id"]])).hexdigest()[:12], owner=id)
+        for it in bundle.owned
+    ]
+    return attrs.evolve(bundle, header={**bundle.header, "id": id, **more}, owned=owned)
 
 
 def portable(entry: Entry) -> Json:

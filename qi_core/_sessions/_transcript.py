@@ -13,7 +13,7 @@ import attrs
 
 from qi_core._entries import NARRATION, THINKING, ours, read_time
 from qi_core._json import Json, as_object, as_objects, as_text
-from qi_core._log import Log, storing
+from qi_core._log import Log
 from qi_core._messages import parse_arguments
 from qi_core._sessions._info import SessionInfo
 
@@ -154,7 +154,7 @@ async def _images(log: Log, data: Json) -> list[str]:
     for attachment in as_objects(ours(data).get("attachments")):
         if (kind := attachment.get("media_type")) in _IMAGE_TYPES:
             digest = as_text(attachment.get("blob"))
-            if blob := await storing(log.store.get_blob(log.id, digest)):
+            if blob := await log.blob(digest):
                 urls.append(f"data:{kind};base64,{base64.b64encode(blob).decode()}")
     return urls
 
