@@ -1,0 +1,147 @@
+"""What the two database stores promise beyond the contract of every store."""
+
+import asyncio
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from functools import partial
+
+import pytest
+from postgres import sql
+from support import DATA, contents, everything, full_session, ids, next_messages, said, talk
+
+from qi_core import Sessions
+from qi_core.errors import ConfigError, SessionNotFound, StoreError, StoreTooNew
+from qi_core.stores import JsonlStore, MemoryStore, SqliteStore, _postgres, _sqlite
+
+FORMAT_1 = DATA / "format-1"
+
+databases = pytest.mark.parametrize("factory", ["sqlite", "postgres"], indirect=True)
+
+
+def execute(factory, statement):
+    [place] = factory.args
+    if factory.func is not SqliteStore:
+        return sql(place, statement)
+    with closing(sqlite3.connect(place, isolation_level=None)) as database:
+        return database.execute(statement).fetchall()
+
+
+def load_format_1(factory):
+    [place] = factory.args
+    if factory.func is JsonlStore:
+        shutil.copytree(FORMAT_1 / "folder", place)
+    elif factory.func is SqliteStore:
+        place.parent.mkdir()
+        shutil.copy(FORMAT_1 / "sqlite.db", place)
+    else:
+        sql(place, (FORMAT_1 / "postgres.sql").read_text())
+
+
+@pytest.fixture
+def add_migration(monkeypatch):
+    """Play a later release. Only a private name can."""
+
+    def add(script):
+        for module in (_sqlite, _postgres):
+            monkeypatch.setattr(module, "MIGRATIONS", (*module.MIGRATIONS, script))
+
+    return add
+
+
+@pytest.mark.parametrize("factory", ["jsonl", "sqlite", "postgres"], indirect=True)
+async def test_format_1_opens_whole_and_goes_on(store, factory):
+    load_format_1(factory)
+    sessions, exported = Sessions(store), MemoryStore()
+    await Sessions(exported).import_file(FORMAT_1 / "export.json")
+    assert await everything(store, "full") == await everything(exported, "full")
+    assert (await sessions.list(cwd="/project")).items == [await Sessions(exported).info("full")]
+    assert [it.role for it in (await sessions.search("登录")).items] == ["user"]
+    messages = await next_messages(await sessions.open("full"))
+    assert "button { color: grey }\n" * 400 in contents(messages)
+    assert (await sessions.new()).stored
+
+
+@databases
+async def test_migration_runs_once_however_many_stores_start(factory, add_migration):
+    load_format_1(factory)
+    add_migration("ALTER TABLE qi_sessions ADD COLUMN later INTEGER")
+    stores = [factory() for _ in range(6)]
+    opened = await asyncio.gather(*(Sessions(it).open("full") for it in stores))
+    await asyncio.gather(*(it.aclose() for it in stores))
+    expected = json.loads((FORMAT_1 / "export.json").read_text())["entries"]
+    assert all([*map(dict, session.entries)] == expected for session in opened)
+    assert execute(factory, "SELECT version, later FROM qi_schema, qi_sessions") == [(2, None)]
+
+
+@databases
+async def test_migration_that_fails_changes_nothing(factory, add_migration):
+    load_format_1(factory)
+    add_migration("DELETE FROM qi_blobs; SELECT * FROM missing")
+    async with factory() as store:
+        with pytest.raises(StoreError, match="missing"):
+            await store.read("full")
+    assert execute(factory, "SELECT version, id FROM qi_schema, qi_blobs") == [(1, "full")]
+
+
+@databases
+async def test_newer_schema_is_refused_also_by_a_store_that_is_open(store, factory):
+    session = await Sessions(store).new()
+    execute(factory, "UPDATE qi_schema SET version = 99")
+    async with factory() as fresh:
+        for use in (Sessions(fresh).list(), talk(session, "q", "a")):
+            with pytest.raises(StoreTooNew, match=r"version 99.*Upgrade qi_core"):
+                await use
+    assert execute(factory, "SELECT count(*) FROM qi_entries") == [(0,)]
+
+
+@databases
+async def test_namespaces_share_nothing(store, factory):
+    await full_session(store)
+    before = await everything(store, "full")
+    async with factory(namespace="' OR ''='") as other, store.lease("full"):
+        sessions = Sessions(other)
+        assert (await ids(sessions.list()), (await sessions.search("q1")).items) == ([], [])
+        for use in (sessions.open, sessions.resolve, sessions.delete):
+            with pytest.raises(SessionNotFound):
+                await use("full")
+        [[digest]] = execute(factory, "SELECT digest FROM qi_blobs WHERE id = 'full'")
+        assert await other.get_blob("full", digest) is None
+
+        await talk(await sessions.new(id="full", title="Theirs"), "their q", "their a")
+        assert said(await sessions.open("full")) == ["their q", "their a"]
+        await sessions.trash("full")
+        await sessions.delete("full")
+    assert await everything(store, "full") == before
+
+
+@databases
+@pytest.mark.parametrize("namespace", ["", "a\0", "n" * 201, None])
+def test_bad_namespace(factory, namespace):
+    with pytest.raises(ConfigError, match="not a namespace"):
+        factory(namespace=namespace)
+
+
+async def test_sqlite_file_is_private_and_in_wal_mode(folder):
+    factory = partial(SqliteStore, folder / "a.db")
+    async with factory() as store:
+        await Sessions(store).new()
+        assert {it.stat().st_mode & 0o077 for it in [folder, *folder.iterdir()]} == {0}
+    assert execute(factory, "PRAGMA journal_mode") == [("wal",)]
+
+
+async def test_sqlite_shares_a_database_with_its_host(tmp_path):
+    factory = partial(SqliteStore, tmp_path / "app.db")
+    execute(factory, "CREATE TABLE sessions AS SELECT 1")
+    execute(factory, "PRAGMA user_version = 7")
+    async with factory() as store:
+        await Sessions(store).new()
+    assert execute(factory, "SELECT * FROM sessions, pragma_user_version") == [(1, 7)]
+
+
+async def test_file_that_is_no_database_is_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("my notes " * 50)
+    with pytest.raises(StoreError, match=r"notes\.txt: file is not a database"):
+        await Sessions(SqliteStore(tmp_path / "notes.txt")).new()
+    assert (tmp_path / "notes.txt").read_text() == "my notes " * 50
