@@ -10,8 +10,8 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -63,12 +63,14 @@ class DocumentStore:
         return await self._locked(id, update)
 
     async def list(self, query: Query) -> Page[Listing]:
-        def listing(file: Path) -> Listing:
-            found = self._load(file.stem)
-            updated = datetime.fromisoformat(found["updated"])
-            return Listing(header=found["header"], summary=found["summary"], updated=updated)
+        def listings() -> Iterator[Listing]:
+            for file in self.folder.glob("*.json"):
+                with suppress(SessionNotFound):  # deleted just now
+                    found = self._load(file.stem)
+                    updated = datetime.fromisoformat(found["updated"])
+                    yield Listing(header=found["header"], summary=found["summary"], updated=updated)
 
-        return await asyncio.to_thread(query.page, map(listing, self.folder.glob("*.json")))
+        return await asyncio.to_thread(query.page, listings())
 
     async def delete(self, id: str) -> None:
         def delete(id: str) -> None:
@@ -94,9 +96,8 @@ class DocumentStore:
 
     async def get_blob(self, id: str, digest: str) -> bytes | None:
         file = self.folder / f"{id}.blobs" / digest
-        return (
-            await asyncio.to_thread(file.read_bytes) if digest.isalnum() and file.exists() else None
-        )
+        there = digest.isalnum() and file.exists()
+        return await asyncio.to_thread(file.read_bytes) if there else None
 
     async def _locked(self, id: str, change: Callable[[str], Any]) -> Any:
         def run() -> Any:
@@ -106,10 +107,11 @@ class DocumentStore:
         return await asyncio.to_thread(run)
 
     def _load(self, id: str) -> Any:
-        try:
-            return json.loads((self.folder / f"{id}.json").read_bytes())
-        except FileNotFoundError:
-            raise SessionNotFound(f"There is no session {id}.") from None
+        with suppress(FileNotFoundError):
+            found = json.loads((self.folder / f"{id}.json").read_bytes())
+            if found["header"]["id"] == id:  # some disks ignore case
+                return found
+        raise SessionNotFound(f"There is no session {id}.")
 
     def _save(self, id: str, **document: Any) -> None:
         replace(self.folder / f"{id}.json", json.dumps(document).encode())

@@ -65,6 +65,7 @@ def _parser() -> _Parser:
     add("--no-session", action="store_true", help="store nothing")
     add("-n", "--name", help="the session's title")
     add("--export", metavar="FILE", help="write a session as .html, .md, .json, or else JSONL")
+    add("--force", action="store_true", help="let --export replace a file")
 
     add = parser.add_argument_group("tools and prompt").add_argument
     names = {"type": _names, "action": "extend", "metavar": "LIST"}
@@ -117,6 +118,8 @@ def _parse_turn() -> argparse.Namespace:
     arguments.prompt += unknown
     if arguments.export is not None and arguments.prompt:
         parser.error("--export runs no turn, so it takes no prompt")
+    if arguments.force and arguments.export is None:
+        parser.error("--force goes with --export")
     if not arguments.print and arguments.mode != "json" and arguments.export is None:
         parser.error('give -p and a prompt, as in: qi -p "What does this project do?"')
 

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -29,7 +28,7 @@ def run(arguments: Namespace) -> int:
 
 
 async def _export(runtime: Runtime, arguments: Namespace) -> int:
-    words = ["/sessions", "export", f"--out={arguments.export}"]
+    words = ["export", f"--out={arguments.export}", *["--force"] * arguments.force]
     if Path(arguments.export).suffix.lower() not in (".html", ".htm", ".md", ".json"):
         words.append("--format=jsonl")
     async with runtime:
@@ -38,12 +37,12 @@ async def _export(runtime: Runtime, arguments: Namespace) -> int:
             session = await find_session(runtime.sessions, arguments.session)
         elif arguments.session_id is not None:
             session = await runtime.sessions.open(arguments.session_id)
-        _draw(await runtime.command(shlex.join(words), session=session), as_json=False)
+        _draw(await runtime.command(_line(words), session=session), as_json=False)
     return 0
 
 
 async def _sessions(runtime: Runtime, words: list[str], as_json: bool) -> int:
-    line = shlex.join(["/sessions", *words])
+    line = _line(words)
     async with runtime:
         while True:
             with _progress_bar() as progress:
@@ -57,10 +56,14 @@ async def _sessions(runtime: Runtime, words: list[str], as_json: bool) -> int:
             line = outcome.confirm.command
 
 
+def _line(words: list[str]) -> str:
+    return " ".join(["/sessions", *('"' + word.replace('"', '""') + '"' for word in words)])
+
+
 def _draw(outcome: Outcome, *, as_json: bool) -> None:
     for notice in outcome.notices:
         _output.say(notice)
-    if outcome.data is None:  # it is the help
+    if outcome.data is None and outcome.text.startswith("usage: "):
         _output.show(outcome.text.replace("usage: ", "usage: qi ", 1) + _HELP)
     elif as_json:
         text = json.dumps(outcome.data, ensure_ascii=False, indent=2)
@@ -68,10 +71,10 @@ def _draw(outcome: Outcome, *, as_json: bool) -> None:
     else:
         if outcome.table:
             _output.show(_as_columns(outcome.table))
+        if outcome.text:
+            _output.show(outcome.text)
         if outcome.session:
             _output.show(f"To go on in it: qi -p --session {outcome.session.id} PROMPT")
-        elif outcome.text:
-            _output.show(outcome.text)
 
 
 def _as_columns(table: Table) -> str:

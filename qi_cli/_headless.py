@@ -109,14 +109,24 @@ async def _session(arguments: Namespace, runtime: Runtime) -> Session:
             return await sessions.new(id=arguments.session_id, title=arguments.name or "")
         return sessions.reserve()
     if arguments.name is not None:
-        await sessions.rename(session, arguments.name)
+        await Sessions(session.store).rename(session, arguments.name)
     return session
 
 
 async def find_session(sessions: Sessions, wanted: str) -> Session:
     """Open what `--session` names: a file, or else an id or the start of one."""
-    is_path = os.path.isfile(wanted) or os.sep in wanted
-    return await (sessions.open_file if is_path else sessions.resolve)(wanted)
+    if os.path.isfile(wanted):
+        return await sessions.open_file(wanted)
+    if "://" in wanted or "password=" in wanted:  # and so must not be shown
+        raise InvalidInput("That is a store's address, not a session. Give it to --store.")
+    if os.sep in wanted:
+        return await sessions.open_file(wanted)
+    try:
+        return await sessions.resolve(wanted)
+    except SessionNotFound as error:
+        if not wanted.endswith(".jsonl"):
+            raise
+        raise SessionNotFound(f"There is no file {wanted} here. {error}") from None
 
 
 async def _check_whose_key(runtime: Runtime, session: Session) -> None:

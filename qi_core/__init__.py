@@ -18,8 +18,8 @@ from qi_core._runtime._runtime import Runtime
 from qi_core._session import Session
 from qi_core._sessions import Sessions
 from qi_core._sessions._info import SessionInfo
-from qi_core._sessions._search import Match
-from qi_core._store import SessionStore
+from qi_core._sessions._search import SearchMatch
+from qi_core._store import Page, SessionStore
 from qi_core._tools import Tool, tool
 from qi_core._tree import Entry
 from qi_core._workspace import Workspace
@@ -31,13 +31,14 @@ __all__ = [
     "Deny",
     "Entry",
     "Limits",
-    "Match",
+    "Page",
     "QiError",
     "Request",
     "Result",
     "Retry",
     "Run",
     "Runtime",
+    "SearchMatch",
     "Session",
     "SessionInfo",
     "SessionStore",

@@ -69,9 +69,10 @@ class Context:
     async def suggest_title(self, title: str) -> None:
         """Name the session, and emit `TitleSet`, unless it has a name from anywhere."""
         log, title = self.session._log, clean(title)
+        unchanged = {"title": log.header.get("title")}
 
         async def suggest() -> None:
-            await log.update({"title": title}, only_if={"title": log.header.get("title")})
+            await log.update({"title": title}, only_if=unchanged)
             if self.session.title == title:
                 self._emit(TitleSet(session_id=log.id, title=title))
 

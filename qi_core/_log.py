@@ -68,6 +68,8 @@ class Log:
         self.tree = Tree()
         self.current: str | None = None
         self.damage: Sequence[str] = ()
+        self.by_path = False
+        """Whether `store` was made just to reach a file, and so is no place for other sessions."""
         self._tally: Tally | None = None
         self._carried: Json | None = None
         self._writing = asyncio.Lock()
@@ -79,6 +81,24 @@ class Log:
         snapshot = await storing(store.read(id))
         log = cls(store, snapshot.header, stored=True)
         log._catch_up(snapshot)
+        return log
+
+    async def latest(self) -> "Log":
+        """Return a log with all that the store has by now. This one, and its position, stay.
+
+        If the session is no longer in the store, this one is all that is left of it.
+        """
+        if not self.stored:
+            return self
+        try:
+            news = await storing(self.store.read(self.id, after=len(self.tree)))
+            if not self._is_own(news.header) or (news.header == self.header and not news.entries):
+                return self
+            log = await Log.open(self.store, self.id)
+        except SessionNotFound:
+            return self
+        if self.current != self.tree.leaf:
+            log.move_to(self.current)
         return log
 
     @property
@@ -113,7 +133,7 @@ class Log:
 
     def _catch_up(self, snapshot: Snapshot) -> None:
         check_format(snapshot.header)
-        self._adopt(snapshot.header)
+        self.adopt(snapshot.header)
         if snapshot.revision != len(self.tree) + len(snapshot.entries):
             raise Conflict(f"Entries were removed from session {self.id}. Open it again.")
         self.damage = snapshot.damage
@@ -194,12 +214,18 @@ class Log:
         changes = loads(dumps(changes))
         async with self._writing:  # or a change could slip in behind the first save
             if self.stored:
-                self._adopt(await storing(self.store.update(self.id, changes, only_if=only_if)))
+                # Our part of the header has the nonce, so another session under this id is spared.
+                only_if = {_entries.OURS: self.header.get(_entries.OURS), **(only_if or {})}
+                self.adopt(await storing(self.store.update(self.id, changes, only_if=only_if)))
             else:
                 self.header = merge_header(self.header, changes, only_if)
 
-    def _adopt(self, header: Json) -> None:
-        if ours(header).get("nonce") != ours(self.header).get("nonce"):
+    def _is_own(self, header: Json) -> bool:
+        return ours(header).get("nonce") == ours(self.header).get("nonce")
+
+    def adopt(self, header: Json) -> None:
+        """Take the header that the store has, or raise Conflict if it is another session's."""
+        if not self._is_own(header):
             raise Conflict(f"Session {self.id} was deleted, and its id used anew. Open it again.")
         self.header = header
 

@@ -8,6 +8,7 @@ from qi_core._entries import given_title
 from qi_core._json import as_text
 from qi_core._log import Log
 from qi_core._messages import ThinkingLevel, Usage
+from qi_core._store import SessionStore
 from qi_core._tree import Entry
 
 
@@ -46,6 +47,11 @@ class Session:
     def cwd(self) -> str | None:
         """The project that the session belongs to. It groups sessions, and grants nothing."""
         return as_text(self._log.header.get("cwd")) or None
+
+    @property
+    def store(self) -> SessionStore:
+        """Where the session is kept. One from `open_file` has a store of its own."""
+        return self._log.store
 
     @property
     def stored(self) -> bool:

@@ -91,9 +91,9 @@ class Query:
         found = [
             listing
             for listing in listings
-            if admits(self, listing.header) and (start is None or _place(listing) < start)
+            if admits(self, listing.header) and (start is None or place(listing) < start)
         ]
-        found.sort(key=_place, reverse=True)
+        found.sort(key=place, reverse=True)
         return cut_page(found, self.limit)
 
 
@@ -108,9 +108,10 @@ class SessionStore(Protocol):
     otherwise, and `StoreError` when the storage fails. It must not block the event loop,
     and must bound its own waits: a run that is aborted still waits for its last write.
 
-    Later abilities come as optional methods, never as required ones. There are two: `search`
-    (see `SearchableStore`), and `file_of(id) -> Path | None`, which gives `Session.file`.
-    `qi_core.testing.store_checks` tests all of this contract but the power cut.
+    Later abilities come as optional methods, never as required ones. There are two:
+    `list_matching` (see `SearchableStore`), and `file_of(id) -> Path | None`, which gives
+    `Session.file`. `qi_core.testing.store_checks` tests this contract, except for the power cut,
+    the bounded waits and the event loop.
     """
 
     async def create(
@@ -138,7 +139,10 @@ class SessionStore(Protocol):
         """
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
-        """Return the header and the entries past the first `after`. Never writes."""
+        """Return the header and the entries past the first `after`. Never writes.
+
+        `after` may be past the end, up to 2**31 - 1, which asks for the header alone.
+        """
 
     async def update(
         self, id: str, changes: Mapping[str, Any], *, only_if: Mapping[str, Any] | None = None
@@ -175,7 +179,7 @@ class SessionStore(Protocol):
 class SearchableStore(SessionStore, Protocol):
     """A store with an index, which saves `Sessions.search` from reading every session."""
 
-    async def search(self, text: str, query: Query) -> Page[Listing]:
+    async def list_matching(self, text: str, query: Query) -> Page[Listing]:
         """Do as `list` does, but leave out sessions that cannot match.
 
         A session matches if `text`, which is casefolded, is in `content.casefold()` for an entry
@@ -208,24 +212,25 @@ def moment(microseconds: int) -> datetime:
     return _EPOCH + microseconds * _MICROSECOND
 
 
-def _place(listing: Listing) -> tuple[int, str]:
+def place(listing: Listing) -> tuple[int, str]:
+    """What a list is ordered by."""
     return (listing.updated - _EPOCH) // _MICROSECOND, listing.id
+
+
+def cursor_at(listing: Listing) -> str:
+    return "{}_{}".format(*place(listing))
 
 
 def cut_page(found: Sequence[Listing], limit: int, skipped: Sequence[str] = ()) -> Page[Listing]:
     """Make a page of listings in order. One past the limit shows that another page follows."""
-    cursor = "{}_{}".format(*_place(found[limit - 1])) if len(found) > limit else None
+    cursor = cursor_at(found[limit - 1]) if len(found) > limit else None
     return Page(items=found[:limit], cursor=cursor, skipped=skipped)
 
 
 def read_cursor(cursor: str | None) -> tuple[int, str] | None:
-    """Return the microsecond and the id of the last listing before a cursor from `cut_page`."""
+    """Return the place of the listing that `cursor_at` was given."""
     if cursor is None:
         return None
     if match := re.fullmatch(rf"(-?[0-9]{{1,18}})_({SESSION_ID.pattern})", cursor):
         return int(match[1]), match[2]
-    raise bad_cursor(cursor)
-
-
-def bad_cursor(cursor: str) -> InvalidInput:
-    return InvalidInput(f"{cursor!r:.60} is not a cursor. Use that of the page before.")
+    raise InvalidInput(f"{cursor!r:.60} is not a cursor. Use that of the page before.")

@@ -15,6 +15,7 @@ from qi_core.errors import ConfigError
 
 if TYPE_CHECKING:
     from qi_core._runtime._runtime import Runtime
+    from qi_core._sessions import Sessions
 
 __all__ = ["Choice", "Command", "Invocation", "Outcome", "Table"]
 
@@ -63,6 +64,8 @@ class Invocation:
     runtime: "Runtime"
     session: Session | None
     """The one that the user is in."""
+    sessions: "Sessions"
+    """Those of that session's store. With none, or one opened by its path, the runtime's."""
     workspace: Workspace
     context: Any
     """Whatever the host passed as `context=`."""

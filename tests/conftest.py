@@ -84,10 +84,8 @@ def factory(request, folder):
 
 @pytest.fixture
 async def store(factory):
-    store = factory()
-    yield store
-    if hasattr(store, "aclose"):
-        await store.aclose()
+    async with factory() as store:
+        yield store
 
 
 @pytest.fixture

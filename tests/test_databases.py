@@ -4,6 +4,8 @@ import asyncio
 import json
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from functools import partial
 
@@ -97,6 +99,20 @@ async def test_newer_schema_is_refused_also_by_a_store_that_is_open(store, facto
 
 
 @databases
+async def test_damaged_row_is_named_and_the_rest_is_listed(store, factory):
+    sessions = Sessions(store)
+    for id in "abc":
+        await sessions.new(id=id)
+    execute(factory, "UPDATE qi_sessions SET header = '{' WHERE id = 'b'")
+    first = await sessions.list(limit=2)
+    assert ([it.id for it in first.items], len(first.skipped)) == (["c"], 1)
+    assert first.skipped[0].startswith("Session b has a damaged header")
+    assert await ids(sessions.list(cursor=first.cursor)) == ["a"]
+    await sessions.delete("b")
+    assert (await sessions.list()).skipped == []
+
+
+@databases
 async def test_namespaces_share_nothing(store, factory):
     await full_session(store)
     before = await everything(store, "full")
@@ -145,3 +161,34 @@ async def test_file_that_is_no_database_is_left_alone(tmp_path):
     with pytest.raises(StoreError, match=r"notes\.txt: file is not a database"):
         await Sessions(SqliteStore(tmp_path / "notes.txt")).new()
     assert (tmp_path / "notes.txt").read_text() == "my notes " * 50
+
+
+async def test_reading_makes_no_sqlite_file(tmp_path):
+    async with SqliteStore(tmp_path / "typo" / "a.db") as store:
+        assert (await ids(Sessions(store).list()), await store.get_blob("s", "0")) == ([], None)
+        with pytest.raises(SessionNotFound):
+            await store.read("s")
+        assert not (tmp_path / "typo").exists()
+        await Sessions(store).new(id="s")
+        assert await ids(Sessions(store).list()) == ["s"]
+
+
+@pytest.mark.parametrize(("closed", "says"), [(True, "child"), (False, "before the fork")])
+def test_sqlite_store_in_a_forked_process(tmp_path, closed, says):
+    program = f"""
+import asyncio, os, sys
+from qi_core import QiError, Sessions, stores
+store = stores.SqliteStore(sys.argv[1])
+asyncio.run(Sessions(store).new())
+if {closed}:
+    asyncio.run(store.aclose())
+if os.fork():
+    os.wait()
+else:
+    try:
+        print(asyncio.run(Sessions(store).new(id="child")).id)
+    except QiError as error:
+        print(error)
+"""
+    command = [sys.executable, "-c", program, tmp_path / "a.db"]
+    assert says in subprocess.check_output(command, text=True)

@@ -57,6 +57,19 @@ async def test_jsonl_export_also_opens_in_place(sessions, file):
     assert LONG in contents(await next_messages(session))
 
 
+async def test_export_under_the_name_of_a_session_file_takes_that_id(sessions, file):
+    text, _ = await exported("jsonl")
+    session = await sessions.import_file(file(text, name="20260101T000000_backup.jsonl"))
+    found = await everything(session.store, "backup")
+    assert ([it["blobs"] for it in found["owned"]], len(found["blobs"])) == ([[b"\xff\0"]], 1)
+
+
+async def test_version_that_is_no_number_is_damage(sessions, file):
+    text, _ = await exported("json")
+    with pytest.raises(InvalidInput, match="damaged: its version"):
+        await sessions.import_file(file({**json.loads(text), "version": "1"}))
+
+
 async def test_taken_id_is_refused_and_another_can_be_given(file, project):
     store, path = MemoryStore(), file((await exported("json"))[0])
     sessions = Sessions(store)

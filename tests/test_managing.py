@@ -6,7 +6,14 @@ import pytest
 from support import LONG, contents, everything, full_session, ids, never, next_messages, said, talk
 
 from qi_core import Runtime, Sessions
-from qi_core.errors import InvalidInput, SessionBusy, SessionExists, SessionNotFound
+from qi_core.errors import (
+    ConfigError,
+    Conflict,
+    InvalidInput,
+    SessionBusy,
+    SessionExists,
+    SessionNotFound,
+)
 from qi_core.stores import JsonlStore, MemoryStore
 from qi_core.testing import Call, Reply, ScriptedModel
 
@@ -28,7 +35,7 @@ async def test_list_and_info_describe_a_session_alike(store, project):
     assert info == await runtime.sessions.info(session.id)
     assert (info.title, info.label, info.tags) == ("", "Fix the parser", ("bug", "解析"))
     assert (info.messages, info.turns, info.tools, info.total_tokens) == (2, 1, 1, 105)
-    assert (info.model, info.cwd, info.trashed) == ("test/scripted", str(project), None)
+    assert (info.model, info.cwd, info.trashed_at) == ("test/scripted", str(project), None)
     assert began <= info.created <= info.updated <= datetime.now(UTC)
 
 
@@ -78,7 +85,7 @@ async def test_trash_hides_a_session_and_restore_brings_all_of_it_back(store):
     await sessions.trash("full")
     assert (await ids(sessions.list()), await ids(sessions.list(trashed=True))) == ([], ["full"])
     assert (await sessions.latest(), (await sessions.search("q1")).items) == (None, [])
-    assert (await sessions.info("full")).trashed
+    assert (await sessions.info("full")).trashed_at
     for use in (sessions.open("full"), sessions.resolve("fu"), talk(session, "q", "a")):
         with pytest.raises(SessionNotFound, match="Restore it"):
             await use
@@ -170,3 +177,68 @@ async def test_second_copy_adds_what_is_new_and_never_overwrites(store):
     with pytest.raises(SessionExists, match="other entries"):
         await sessions.copy(await talk(session, "here", "a3"), to=store)
     assert said(await Sessions(store).open("s")) == ["q1", "a1", "q2", "a2", "there", "a3"]
+
+
+async def test_copy_that_is_only_ahead_is_left_as_it_is(store):
+    sessions = Sessions(MemoryStore())
+    await sessions.copy(await talk(await sessions.new(id="s"), "q1", "a1"), to=store)
+    await talk(await Sessions(store).open("s"), "q2", "a2")
+    await sessions.copy("s", to=store)
+    assert said(await Sessions(store).open("s")) == ["q1", "a1", "q2", "a2"]
+
+
+async def test_session_that_was_opened_earlier_is_read_as_it_stands_now(store):
+    sessions, backup = Sessions(store), MemoryStore()
+    early = await talk(await sessions.new(id="s"), "q1", "a1")
+    await talk(await sessions.open("s"), "q2", "a2")
+    await sessions.rename("s", "Later")
+
+    assert await sessions.info(early) == await sessions.info("s")
+    assert "q2" in await sessions.export(early)
+    await sessions.copy(early, to=backup)
+    assert await everything(backup, "s") == await everything(store, "s")
+    assert said(await sessions.clone(early)) == ["q1", "a1", "q2", "a2"]
+    assert said(await sessions.fork(early)) == said(early) == ["q1", "a1"]
+
+    early.move_to(early.entries[-2].id)
+    assert "a1" not in await sessions.export(early)
+    await sessions.delete("s")
+    assert "q1" in await sessions.export(early)
+
+
+async def test_changing_a_copy_never_changes_the_original(store):
+    source = MemoryStore()
+    original = await full_session(source)
+    await Sessions(source).copy(original, to=store)
+    before, copies = await everything(source, "full"), Sessions(store)
+    for change in (copies.delete, copies.trash, copies.restore, lambda it: copies.rename(it, "x")):
+        with pytest.raises(InvalidInput, match=r"Sessions\(session.store\)"):
+            await change(original)
+    assert await everything(source, "full") == await everything(store, "full") == before
+
+
+async def test_old_object_cannot_change_a_new_session_with_its_id(store):
+    sessions = Sessions(store)
+    old = await sessions.new(id="s")
+    await sessions.delete("s")
+    await talk(await sessions.new(id="s", title="New"), "q", "a")
+    before = await everything(store, "s")
+    for change in (sessions.delete, sessions.trash, lambda it: sessions.rename(it, "x")):
+        with pytest.raises(Conflict, match="used anew"):
+            await change(old)
+    assert await everything(store, "s") == before
+
+
+async def test_purge_takes_one_id_as_an_id():
+    store = MemoryStore()
+    for id in ("a", "ab"):
+        await trashed_days_ago(store, id, 31)
+    assert [it.id for it in await Sessions(store).purge(only="ab")] == ["ab"]
+
+
+async def test_url_in_place_of_a_store():
+    sessions = Sessions(MemoryStore())
+    with pytest.raises(ConfigError, match="open_store"):
+        Sessions("sqlite:///a.db")
+    with pytest.raises(ConfigError, match="open_store"):
+        await sessions.copy(await sessions.new(), to="sqlite:///a.db")

@@ -10,11 +10,11 @@ import traceback
 from contextlib import contextmanager
 
 import pytest
-from postgres import PASSWORD, Server, sql
+from postgres import PASSWORD, Server, schema_in, sql
 from provider import calls, says
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
-from support import LEASE_SECONDS, contents, never, said, talk, until, wait_until
+from support import LEASE_SECONDS, contents, ids, never, said, talk, until, wait_until
 
 from qi_core import Runtime, Sessions, tool
 from qi_core.errors import ConfigError, SessionBusy, StoreUnavailable
@@ -108,6 +108,25 @@ async def test_hosts_pool_is_used_as_it_is_and_left_open(dsn):
             assert await cursor.fetchall() == [{"revision": 3}]
 
 
+async def test_tables_further_down_the_search_path_are_not_used(postgres, dsn):
+    [(theirs,)] = sql(dsn, "SELECT current_schema()")
+    async with PostgresStore(dsn) as store:
+        await Sessions(store).new()
+    with schema_in(postgres) as url:
+        async with PostgresStore(f"{url},{theirs}") as store:
+            assert await ids(Sessions(store).list()) == []
+
+
+async def test_database_with_a_stricter_isolation_level(dsn):
+    strict = f"{dsn}%20-cdefault_transaction_isolation%3Dserializable"
+    async with PostgresStore(strict) as store:
+        sessions = Sessions(store)
+        session = await sessions.new(id="s")
+        renames = (sessions.rename("s", str(number)) for number in range(30))
+        await asyncio.gather(talk(session, *["q", "a"] * 10), *renames)
+        assert said(await sessions.open("s")) == ["q", "a"] * 10
+
+
 def test_store_serves_several_loops_and_left_open_does_not_hold_up_the_exit(dsn):
     program = """
 import asyncio, sys
@@ -133,7 +152,7 @@ async def test_outage_fails_the_turn_and_the_session_goes_on_afterwards(server):
     async with PostgresStore(server.dsn, timeout=1, lease_seconds=1) as store:
         runtime = Runtime(model=ScriptedModel(Call("stop"), never), tools=[stop], store=store)
         session = await runtime.sessions.new()
-        with pytest.raises(StoreUnavailable):
+        with pytest.raises(StoreUnavailable, match="Connection refused"):
             await runtime.run("q1", session=session)
         await asyncio.to_thread(server.start)
         await until(lambda: lease_has_expired(server.dsn))
@@ -167,6 +186,13 @@ def test_password_in_the_settings_never_reaches_a_session(server, qi, endpoint, 
     assert qi("-p", "q").returncode == 0
     stored = str(sql(server.dsn, "SELECT entry FROM qi_entries"))
     assert ("sessionStore" in stored, PASSWORD in stored) == (True, False)
+
+
+def test_password_that_is_a_plain_word_is_hidden_only_in_its_url(qi, endpoint, configure, home):
+    configure(settings={"sessionStore": "postgresql://me:postgres@db/x"})
+    endpoint.will(calls("bash", command=f"cat {home}/settings.json"), says("a"))
+    assert qi("-p", "--no-session", "q").returncode == 0
+    assert "postgresql://me:[redacted]@db/x" in endpoint.last.body["messages"][-1]["content"]
 
 
 def test_missing_extra_says_how_to_install_it():

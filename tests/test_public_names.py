@@ -11,9 +11,9 @@ import pytest
 import qi_core
 
 EXPORTS = {
-    "qi_core": """Context Deny Entry Limits Match QiError Request Result Retry Run Runtime Session
-        SessionInfo SessionStore Sessions Stop TextDelta ThinkingLevel Tool ToolCall ToolError
-        ToolResult Usage Workspace hookimpl load_runtime tool""",
+    "qi_core": """Context Deny Entry Limits Page QiError Request Result Retry Run Runtime
+        SearchMatch Session SessionInfo SessionStore Sessions Stop TextDelta ThinkingLevel Tool
+        ToolCall ToolError ToolResult Usage Workspace hookimpl load_runtime tool""",
     "qi_core.commands": "Choice Command Invocation Outcome Table",
     "qi_core.errors": """AmbiguousSession AuthenticationFailed ConfigError Conflict ContextOverflow
         HookError InvalidInput LimitExceeded ModelError QiError RateLimited SessionBusy
@@ -24,7 +24,7 @@ EXPORTS = {
     "qi_core.extensions": "coding session_commands titles",
     "qi_core.models": "ChatCompletions LiteLLM Model",
     "qi_core.stores": """JsonlStore Listing MemoryStore Page PostgresStore Query SearchableStore
-        Snapshot SqliteStore merge_header open_store""",
+        SessionStore Snapshot SqliteStore merge_header open_store""",
     "qi_core.testing": "Call Reply ScriptedModel store_checks",
     "qi_core.workspaces": "FileInfo LocalWorkspace",
 }

@@ -101,6 +101,14 @@ def test_export_flag_takes_the_newest_session_and_the_format_from_the_name(qi, a
     qi("--export", "a.out", "--session", "on")
     assert "<title>Second</title>" in (project / "a.html").read_text()
     assert json.loads((project / "a.out").read_text().splitlines()[0])["title"] == "First"
+    assert qi("--export", "a.html", "--session", "one").returncode == 2
+    assert qi("--export", "a.html", "--session", "one", "--force").returncode == 0
+    assert "<title>First</title>" in (project / "a.html").read_text()
+
+
+def test_words_reach_the_command_as_the_shell_gave_them(qi):
+    title = """it's "quoted" \\ '' "" --all"""
+    assert json.loads(qi("sessions", "new", title, "--json").stdout)["title"] == title
 
 
 def test_long_work_shows_a_bar_on_a_terminal(add, project):
@@ -133,16 +141,15 @@ def test_help_needs_no_model(qi):
         ("sessions import nope.json", 2, "Check the path"),
         ("sessions --store mysql://me:secret@db/x", 2, "No store takes mysql:"),
         ("--export a.md", 1, "no sessions"),
+        ("--export a.md --session postgresql://me:secret@db/x", 2, "Give it to --store"),
+        ("--export a.md --session nope.jsonl", 1, "no file nope.jsonl"),
+        ("-p --force q", 2, "goes with --export"),
         ("--export a.md prompt", 2, "takes no prompt"),
     ],
 )
 def test_mistake_gets_one_line(qi, project, arguments, code, says):
     done = qi(*arguments.split())
     [line] = done.stderr.decode().splitlines()
-    assert (done.returncode, done.stdout, says in line, "secret" in line) == (
-        code,
-        b"",
-        True,
-        False,
-    )
+    assert (done.returncode, done.stdout) == (code, b"")
+    assert (says in line, "secret" in line) == (True, False)
     assert list(project.iterdir()) == []

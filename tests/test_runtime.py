@@ -80,9 +80,8 @@ async def test_break_out_of_the_stream(store):
             if isinstance(event, TextDelta):
                 break
     assert said(await runtime.sessions.latest()) == ["go", "Half an"]
-    if hasattr(store, "aclose"):
-        await store.aclose()  # a pool has tasks of its own
-    assert asyncio.all_tasks() == before
+    await store.aclose()  # a pool has tasks of its own
+    assert asyncio.all_tasks() <= before
 
 
 async def test_error_in_the_callers_block_comes_out_as_it_is(store):

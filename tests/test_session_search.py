@@ -76,6 +76,7 @@ async def test_search_by_pages_and_by_project(store, project):
         session = await sessions.new(id=id, cwd=project if id == "b" else None)
         await talk(session, "hay" if id == "c" else "needle", "-")
     first = await sessions.search("needle", limit=2)
+    await talk(await sessions.new(), "a needle that comes between two pages", "-")
     second = await sessions.search("needle", limit=2, cursor=first.cursor)
     assert [it.session.id for it in [*first.items, *second.items]] == list("edba")
     assert second.cursor is None

@@ -7,9 +7,9 @@ from support import everything, full_session, ids, said, talk
 
 from qi_core import Runtime, Sessions, hookimpl
 from qi_core.commands import Command, Outcome
-from qi_core.errors import ConfigError, HookError, InvalidInput, SessionNotFound
+from qi_core.errors import ConfigError, HookError, InvalidInput, SessionExists, SessionNotFound
 from qi_core.extensions import session_commands
-from qi_core.stores import JsonlStore, SqliteStore
+from qi_core.stores import JsonlStore, MemoryStore, SqliteStore
 from qi_core.testing import ScriptedModel
 
 
@@ -125,6 +125,62 @@ async def test_export_and_import(runtime, project):
         await runtime.command(f"/sessions export one --out {shlex.quote(str(own))}")
 
 
+async def test_export_replaces_only_its_own_files_unless_forced(runtime, project):
+    (project / "README.md").write_text("mine")
+    with pytest.raises(InvalidInput, match="add --force"):
+        await runtime.command("/sessions export one --out README.md")
+    assert (project / "README.md").read_text() == "mine"
+    for line in ("export one", "export one", "export one --out README.md --force"):
+        await runtime.command(f"/sessions {line}")
+    assert (project / "README.md").read_text() == (project / "exports/one.md").read_text()
+
+
+async def test_import_says_how_to_get_past_a_taken_id_and_where_the_session_went(runtime):
+    await runtime.command("/sessions export far --out far.json")
+    with pytest.raises(SessionExists, match="another id with --id"):
+        await runtime.command("/sessions import far.json")
+    assert "--all" in (await runtime.command("/sessions import far.json --id a")).text
+    assert "--all" not in (await runtime.command("/sessions import far.json --id b --here")).text
+
+
+async def test_purge_names_an_id_that_it_did_not_find(runtime):
+    await runtime.command("/sessions delete one two")
+    outcome = await runtime.command("/sessions purge on two --older-than 0 --yes")
+    assert (outcome.failed, [it.split()[0] for it in outcome.notices]) == (True, ["on"])
+    assert await ids(runtime.sessions.list(trashed=True)) == ["one"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "title"),
+    [
+        ("it's Bob's", "it's Bob's"),
+        (r"C:\temp \d+", r"C:\temp \d+"),
+        ("'two  spaces'", "two  spaces"),
+        ('"a ""quoted"" word"', 'a "quoted" word'),
+        ('"never closed', '"never closed'),
+        ("\u3000调试\u3000登录", "调试 登录"),
+    ],
+)
+async def test_words_are_taken_as_people_type_them(runtime, typed, title):
+    assert (await runtime.command(f"/sessions rename one {typed}")).data["title"] == title
+
+
+async def test_command_stays_in_the_store_of_the_users_session(runtime, project):
+    tenant = Sessions(MemoryStore(), cwd=project)
+    session = await tenant.new(id="theirs")
+    assert column(await runtime.command("/sessions --all", session=session), "ID") == ["theirs"]
+    with pytest.raises(SessionNotFound):
+        await runtime.command("/sessions delete one", session=session)
+    assert (await runtime.command("/sessions new", session=session)).session.store is session.store
+
+
+async def test_file_that_is_open_is_not_taken_for_the_session_with_its_id(runtime, project):
+    await runtime.command("/sessions export one --out backup.jsonl")
+    backup = await runtime.sessions.open_file(project / "backup.jsonl")
+    await runtime.command("/sessions delete one --force", session=backup)
+    assert (await ids(runtime.sessions.list()), backup.file.exists()) == (["two", "far"], True)
+
+
 async def test_copy_of_a_whole_store(runtime, folder, project):
     await full_session(JsonlStore(folder))
     await runtime.sessions.trash("two")
@@ -142,7 +198,7 @@ async def test_copy_of_a_whole_store(runtime, folder, project):
     [
         ("frob", InvalidInput, "choose from"),
         ("rename one", InvalidInput, "required: NAME"),
-        ("search it's", InvalidInput, "quote is not closed"),
+        ("delete on --force", InvalidInput, r"start of one \('First'\).*whole id"),
         ("purge --older-than 30", InvalidInput, "such as 30d"),
         ("switch nope", SessionNotFound, "Check the id"),
         ("copy postgresql://me:secret@db/x", InvalidInput, "not a store's address"),

@@ -59,6 +59,16 @@ class Overwrites(MemoryStore):
             await super().create(header, entries, summary=summary)
 
 
+class DropsTheFirstSummary(MemoryStore):
+    async def create(self, header, entries, *, summary):
+        await super().create(header, entries, summary={})
+
+
+class IgnoresCase(MemoryStore):
+    async def read(self, id, *, after=0):
+        return await super().read(id.lower(), after=after)
+
+
 class DropsNul(MemoryStore):
     async def append(self, id, entries, **options):
         text = json.dumps(entries).replace("nul \\u0000", "nul ")
@@ -111,7 +121,7 @@ class SharesBlobs(MemoryStore):
 
 
 class SearchesWholeWords(MemoryStore):
-    async def search(self, text, query):
+    async def list_matching(self, text, query):
         async def has_word(id):
             entries = (await self.read(id)).entries
             return any(text in entry["content"].casefold().split() for entry in entries)
@@ -126,6 +136,8 @@ class SearchesWholeWords(MemoryStore):
         (IgnoresExpect, "append_at_the_wrong_revision", "expected Conflict"),
         (ChecksThenAppends, "one_of_competing_appends_wins", "seven raise Conflict"),
         (Overwrites, "create_never_overwrites", "four raise SessionExists"),
+        (DropsTheFirstSummary, "list_order_and_summary", "the last summary"),
+        (IgnoresCase, "unknown_id", "in another case"),
         (DropsNul, "hostile_text", "Any text in an entry"),
         (ReadsOnePage, "long_session", "comes back whole"),
         (IgnoresOnlyIf, "update_only_if", "one wins"),

@@ -43,6 +43,12 @@ async def test_postgres_url_keeps_libpqs_options_beside_ours(dsn):
     [
         ("", "neither a folder nor a URL"),
         ("host=db password=secret", "neither a folder nor a URL"),
+        ("postgresql//me:secret@db/x", "neither a folder nor a URL"),
+        ("sqlite///a", "neither a folder nor a URL"),
+        ("$DATABASE_URL", "not expanded"),
+        ("sessions?namespace=secret", "neither a folder nor a URL"),
+        ("a.db", "write sqlite:///a.db"),
+        (" postgresql://me:secret@db/x?namspace=a", "reads namespace"),
         ("mysql://me:secret@db/x", "No store takes mysql:"),
         ("sqlite://a.db", "Write a SQLite URL"),
         ("sqlite:///a.db?namspace=secret", "one option"),
@@ -56,6 +62,12 @@ def test_bad_url_is_explained_and_not_shown(url, says, tmp_path):
     with pytest.raises(ConfigError, match=says) as raised:
         open_store(url, relative_to=tmp_path)
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("kind", [JsonlStore, SqliteStore])
+def test_url_in_place_of_a_path(kind):
+    with pytest.raises(ConfigError, match="open_store"):
+        kind("sqlite:///a.db")
 
 
 async def test_plugin_adds_a_scheme(configure):

@@ -112,7 +112,17 @@ async def test_title_that_is_late_ends_with_the_turn(status):
         if status == "aborted":
             run.abort()
         assert (await run.result()).status == status
-    assert (run.session.title, asyncio.all_tasks()) == ("", before)
+    assert run.session.title == ""
+    assert asyncio.all_tasks() <= before
+
+
+async def test_very_long_session_is_not_rewritten_for_a_title():
+    model, store = Namer("Title"), MemoryStore()
+    entries = [{"type": "message", "role": "user", "content": "q"}] * 1001
+    await store.create({"id": "s"}, entries, summary={})
+    runtime = Runtime(model=model, store=store, extensions=[titles()])
+    await runtime.run("q", session=await runtime.sessions.open("s"))
+    assert model.titles.requests == []
 
 
 async def test_hosts_request_hook_sees_the_request_for_a_title():

@@ -9,10 +9,11 @@ from urllib.parse import unquote
 from qi_core._settings import UserFiles
 from qi_core.errors import ConfigError
 from qi_core.models._catalog import KEY_VARIABLES, RELAYED
-from qi_core.models._failures import check_key, redact, secrets_in
+from qi_core.models._failures import REDACTED, check_key, redact, secrets_in
 
 _COMMAND_SECONDS = 30
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)")
+_PASSWORDS = {":{}@": r"://[^:/@]*:([^@]+)@", "password={}": r"[?&]password=([^&]+)"}
 
 
 class Keys:
@@ -23,6 +24,7 @@ class Keys:
         self._environ = environ
         self._given: dict[str, str] = {}
         self._known: set[str] = set()
+        self._in_urls: dict[str, str] = {}
         self._learn(*files.keys.values(), *secrets_in(environ))
         self._learn(environ.get("PGPASSWORD", ""))
         self.learn_from_url(files.settings.session_store or "")
@@ -39,12 +41,19 @@ class Keys:
         self._known = self._known.union(it for it in keys if not it.startswith(("/", "~")))
 
     def learn_from_url(self, url: str) -> None:
-        """Count the password in a store's URL as a key."""
-        for found in re.findall(r"://[^:/@]*:([^@]+)@|[?&]password=([^&]+)", url):
-            self._known = self._known.union(found, map(unquote, found))
+        """Count the password in a store's URL as a key.
+
+        A plain word, such as "postgres", is hidden only where it stands as in that URL.
+        """
+        for place, pattern in _PASSWORDS.items():
+            for password in re.findall(pattern, url):
+                self._learn(password, unquote(password))
+                self._in_urls[place.format(password)] = place.format(REDACTED)
 
     def mask(self, text: str) -> str:
         """Take every key that is known by now out of text."""
+        for shown, hidden in self._in_urls.items():
+            text = text.replace(shown, hidden)
         return redact(text, self._known)
 
     def give(self, model: object, key: str) -> None:

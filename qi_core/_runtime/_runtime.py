@@ -175,11 +175,15 @@ class Runtime:
         """
         await self._start()
         command, arguments = _commands.find(await _commands.collect(self._agent.hooks), line)
+        workspace, sessions = workspace or self._workspace, self._sessions
+        if session and not session._log.by_path:  # which may be in a tenant's own store
+            sessions = Sessions(session.store, cwd=workspace.root)
         invocation = Invocation(
             arguments=arguments,
             runtime=self,
             session=session,
-            workspace=workspace or self._workspace,
+            sessions=sessions,
+            workspace=workspace,
             context=context,
             progress=progress or (lambda done, total: None),
         )

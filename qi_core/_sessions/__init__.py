@@ -19,11 +19,12 @@ from qi_core._log import Log, leasing, storing
 from qi_core._session import Session
 from qi_core._sessions import _bundle
 from qi_core._sessions._info import SessionInfo, describe
-from qi_core._sessions._search import Match, search
+from qi_core._sessions._search import SearchMatch, search
 from qi_core._store import Page, Query, SessionStore, check_id
 from qi_core._tree import Entry, linked_data
 from qi_core.errors import (
     AmbiguousSession,
+    ConfigError,
     InvalidInput,
     SessionBusy,
     SessionExists,
@@ -41,14 +42,15 @@ _PLACE = ("trashed_at", "owner")
 class Sessions:
     """The sessions of one store. `cwd` is the project of new sessions that name none.
 
-    A method that takes a session takes a `Session`, of any store, or an exact id in this one.
+    A method that takes a session takes a `Session` or an exact id. Those that only read it take
+    a `Session` of any store, and see what others have added since it was opened, except `fork`.
     Only `resolve`, `open_file` and `import_file` guess or touch a path, so the rest are safe to
     call with an id from a web request. `progress` hears how many sessions are done, and of how
     many if that is known.
     """
 
     def __init__(self, store: SessionStore, *, cwd: StrPath | None = None) -> None:
-        self._store = store
+        self._store = _check_store(store, "Sessions()")
         self._cwd = _project(cwd)
 
     async def new(
@@ -77,7 +79,9 @@ class Sessions:
     async def open_file(self, path: StrPath) -> Session:
         """Read a session file, wherever it is and whatever its name. Runs append to that file."""
         store, id = await asyncio.to_thread(store_for_file, path)
-        return Session(await Log.open(store, id))
+        log = await Log.open(store, id)
+        log.by_path = True
+        return Session(log)
 
     async def resolve(self, prefix: str, *, trashed: bool = False) -> Session:
         """Open the session that a person means by an id, or by the start of an id or file name.
@@ -134,7 +138,7 @@ class Sessions:
         limit: int = 20,
         cursor: str | None = None,
         progress: Progress | None = None,
-    ) -> Page[Match]:
+    ) -> Page[SearchMatch]:
         """Find the sessions in which the user or the model said this text, in any case.
 
         The text is taken as it is: no character in it is special. The order is that of `list`.
@@ -170,8 +174,9 @@ class Sessions:
         """Copy one branch, up to `at` or the current entry, into a new session in this store.
 
         The entries keep their ids, and their blobs come along. The source does not change.
+        The default title is the source's label and "@fork".
         """
-        source = Session(await self._log(session))
+        source = session if isinstance(session, Session) else Session(await self._log(session))
         title = f"{source.label} @fork".strip() if title is None else title
         return await self._derive(source, source.branch(at), id, title, cwd)
 
@@ -183,7 +188,7 @@ class Sessions:
         title: str | None = None,
         cwd: StrPath | None = None,
     ) -> Session:
-        """Do as `fork` does, but with every branch."""
+        """Do as `fork` does, but with every branch. The default title ends in "(copy)"."""
         source = Session(await self._log(session))
         title = f"{source.label} (copy)".strip() if title is None else title
         return await self._derive(source, source.entries, id, title, cwd)
@@ -214,9 +219,10 @@ class Sessions:
     async def copy(self, session: Session | str, *, to: SessionStore) -> None:
         """Put a session in another store under the same id, with its blobs and all that it owns.
 
-        An earlier copy there gets the entries that it lacks. Any other session with that id is
-        left as it is, and `SessionExists` raised.
+        An earlier copy there gets the entries that it lacks, and keeps its own header. Any other
+        session with that id is left as it is, and `SessionExists` raised.
         """
+        _check_store(to, "to=")
         await _bundle.unpack(await _bundle.pack(await self._log(session)), to, extend=True)
 
     async def export(
@@ -257,23 +263,25 @@ class Sessions:
 
     async def trash(self, session: Session | str) -> None:
         """Hide a session until it is restored or purged. Raises `SessionBusy` during its turn."""
-        async with leasing(*self._place(session)):
+        async with leasing(self._store, self._id(session)):
             await self._update(
                 session, {"trashed_at": _entries.now()}, only_if={"trashed_at": None}
             )
 
     async def restore(self, session: Session | str) -> None:
         """Take a session out of the trash, if it is there."""
-        store, id = self._place(session)
-        if (await _header(store, id)).get("trashed_at"):
-            async with leasing(store, id):  # or a purge that has just checked could take it still
+        id = self._id(session)
+        if (await _header(self._store, id)).get("trashed_at"):
+            async with leasing(self._store, id):  # or a purge that has just checked could take it
                 await self._update(session, {"trashed_at": None})
 
     async def delete(self, session: Session | str) -> None:
         """Remove a session for good, with all that it owns. Raises `SessionBusy` in its turn."""
-        store, id = self._place(session)
-        async with leasing(store, id):
-            await _delete(store, id)
+        id = self._id(session)
+        async with leasing(self._store, id):
+            if isinstance(session, Session):
+                session._log.adopt(await _header(self._store, id))
+            await _delete(self._store, id)
 
     async def purge(
         self,
@@ -290,9 +298,10 @@ class Sessions:
         """
         if not isinstance(older_than, timedelta) or older_than < timedelta():
             raise InvalidInput("Give older_than as a timedelta of zero or more.")
+        only = [only] if isinstance(only, str) else only
 
         def is_due(info: SessionInfo) -> bool:
-            return info.trashed is not None and datetime.now(UTC) - info.trashed >= older_than
+            return info.trashed_at is not None and datetime.now(UTC) - info.trashed_at >= older_than
 
         listings = _bundle.listings(self._store, Query(cwd=_project(cwd), trashed=True))
         found = [describe(it.header, it.summary) async for it in listings]
@@ -310,28 +319,44 @@ class Sessions:
                 progress(done, len(due))
         return purged
 
-    def _place(self, session: Session | str) -> tuple[SessionStore, str]:
-        if isinstance(session, Session):
-            return session._log.store, session.id
-        return self._store, check_id(session)
+    def _id(self, session: Session | str) -> str:
+        """Return the id of a session to change. A copy has the same id, so the store must match."""
+        if not isinstance(session, Session):
+            return check_id(session)
+        if session.store is not self._store:
+            raise InvalidInput(
+                f"This Session is from another store object. To change it there, use "
+                f"Sessions(session.store). For the session {session.id} here, pass its id."
+            )
+        return session.id
 
     async def _log(self, session: Session | str) -> Log:
         if isinstance(session, Session):
-            return session._log
+            return await session._log.latest()
         return await Log.open(self._store, check_id(session))
 
     async def _update(
         self, session: Session | str, changes: Json, *, only_if: Json | None = None
     ) -> None:
+        id = self._id(session)
         if isinstance(session, Session):
             await session._log.update(changes, only_if=only_if)
             await session._log.save()
         else:
-            await storing(self._store.update(check_id(session), changes, only_if=only_if))
+            await storing(self._store.update(id, changes, only_if=only_if))
+
+
+def _check_store(store: SessionStore, where: str) -> SessionStore:
+    if not hasattr(store, "lease"):
+        raise ConfigError(
+            f"{where} takes a store, not {type(store).__name__}. "
+            "For a folder or a URL, use qi_core.stores.open_store()."
+        )
+    return store
 
 
 async def _header(store: SessionStore, id: str) -> Json:
-    return (await storing(store.read(id, after=2**31))).header
+    return (await storing(store.read(id, after=2**31 - 1))).header
 
 
 async def _delete(store: SessionStore, id: str) -> None:

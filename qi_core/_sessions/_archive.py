@@ -16,7 +16,7 @@ from qi_core.errors import StoreTooNew
 
 FORMAT = "qi_core.session"
 _VERSION = 1
-_OWNED = "qi_core.owned"
+OWNED = "qi_core.owned"
 
 
 def to_json(bundle: Bundle, info: Json) -> str:
@@ -26,7 +26,7 @@ def to_json(bundle: Bundle, info: Json) -> str:
 
 def to_lines(bundle: Bundle) -> str:
     header, waiting = bundle.header, dict(bundle.blobs)
-    lines = [{**header, _OWNED: [*map(_as_object, bundle.owned)]} if bundle.owned else header]
+    lines = [{**header, OWNED: [*map(_as_object, bundle.owned)]} if bundle.owned else header]
     for entry in bundle.entries:
         blobs = {digest: waiting.pop(digest) for digest in blobs_of(entry) if digest in waiting}
         lines.append({**entry, CARRIED: _encode(blobs)} if blobs else entry)
@@ -35,9 +35,12 @@ def to_lines(bundle: Bundle) -> str:
 
 def from_json(document: Json) -> Bundle:
     """Raises ValueError, with what is wrong, for a document that is damaged."""
-    if document.get("version") != _VERSION:
+    version = document.get("version")
+    if not isinstance(version, int) or version < 1:
+        raise ValueError("its version is not a whole number from 1 up")
+    if version > _VERSION:
         raise StoreTooNew(
-            f"The export has version {document.get('version')!r:.20}, and this qi_core reads "
+            f"The export has version {version}, and this qi_core reads "
             f"{_VERSION}. Upgrade qi_core to import it."
         )
     return _from_object(document)
@@ -49,7 +52,7 @@ def from_lines(records: Sequence[Json]) -> Bundle:
     blobs: Json = {}
     for entry in entries:
         blobs.update(as_object(entry.pop(CARRIED, None)))
-    owned = header.pop(_OWNED, [])
+    owned = header.pop(OWNED, [])
     if header.get("version", 1) == 1:
         header["version"] = 2
         entries = [*map(portable, Tree(entries))]

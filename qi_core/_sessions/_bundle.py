@@ -107,18 +107,19 @@ async def _already_there(bundle: Bundle, store: SessionStore, extend: bool) -> i
     if not extend:
         raise taken(there.header)
 
-    def is_earlier_copy() -> bool:
+    def is_copy() -> bool:
+        shared = min(there.revision, len(bundle.entries))
         # As JSON, in which NaN is equal to itself.
-        start = dumps([*map(portable, Tree(there.entries))])
+        start = dumps([*map(portable, Tree(there.entries[:shared]))])
         origin = ("created_at", "owner", "qi_core")
-        return start == dumps(bundle.entries[: there.revision]) and all(
+        return start == dumps(bundle.entries[:shared]) and all(
             there.header.get(key) == bundle.header.get(key) for key in origin
         )
 
-    if not await asyncio.to_thread(is_earlier_copy):
+    if not await asyncio.to_thread(is_copy):
         raise SessionExists(
             f"The store has a session {id} with other entries, which is left as it is. "
-            "Clone this one, and copy the clone."
+            "To have both there, export this one as JSON, and import it under another id."
         )
     return there.revision
 

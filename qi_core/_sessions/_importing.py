@@ -9,7 +9,7 @@ from qi_core._entries import blobs_of
 from qi_core._json import Json, as_object, loads
 from qi_core._limits import MB
 from qi_core._sessions import _archive, _pi, _q_code
-from qi_core._sessions._bundle import Bundle
+from qi_core._sessions._bundle import Bundle, with_id
 from qi_core.errors import InvalidInput, LimitExceeded
 from qi_core.stores._folder import Folder
 from qi_core.stores._session_file import id_in_name, parse
@@ -68,12 +68,14 @@ def _convert(path: Path, records: list[Json]) -> Bundle:
     if first.get("type") == "session":
         if "timestamp" in first and "created_at" not in first:
             return _pi.convert(records)
-        first["id"] = id_in_name(path.name) or first.get("id")
+        named = id_in_name(path.name)  # which wins, as it does in a store's folder
+        first["id"] = first.get("id") if _archive.OWNED in first else named or first.get("id")
         bundle = _archive.from_lines(records)
+        bundle = with_id(bundle, named) if named else bundle
         # A file that is still in its store's folder has its blobs there.
         folder = Folder.of(path)
         for digest in {digest for entry in bundle.entries for digest in blobs_of(entry)}:
-            if (blob := folder.blob(first["id"], digest)) is not None:
+            if (blob := folder.blob(bundle.header["id"], digest)) is not None:
                 bundle.blobs[digest] = blob
         return bundle
     if first.get("type") in _Q_CODE_RECORDS or _q_code.message_in(first):

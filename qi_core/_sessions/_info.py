@@ -25,13 +25,14 @@ class SessionInfo:
     messages: int
     turns: int
     tools: int
+    """The number of tool calls, as in `Usage`."""
     total_tokens: int
     created: datetime | None
     """None if that is not recorded."""
     updated: datetime | None
     """The time of the last entry, which a copy or an import keeps."""
-    trashed: datetime | None
-    """When it went to the trash."""
+    trashed_at: datetime | None
+    """None unless it is in the trash."""
     forked_from: str | None
     """The id of the session that it was forked or cloned from."""
 
@@ -59,6 +60,6 @@ def describe(header: Mapping[str, Any], summary: Mapping[str, Any]) -> SessionIn
         created=created,
         updated=read_time(summary.get("time")) or created,
         # A time that cannot be read counts as now, so that it is never old enough to purge.
-        trashed=(read_time(trashed) or datetime.now().astimezone()) if trashed else None,
+        trashed_at=(read_time(trashed) or datetime.now().astimezone()) if trashed else None,
         forked_from=as_text(ours(header).get("forked_from")) or None,
     )

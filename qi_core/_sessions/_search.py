@@ -1,7 +1,6 @@
 """Searching sessions. A store's index only narrows them down, so all stores find the same."""
 
 import asyncio
-import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from datetime import datetime
@@ -14,7 +13,7 @@ from qi_core._entries import NARRATION, ours, read_time
 from qi_core._json import Json, as_text, clean
 from qi_core._log import storing
 from qi_core._sessions._info import SessionInfo, describe
-from qi_core._store import Page, Query, SearchableStore, SessionStore, bad_cursor
+from qi_core._store import Page, Query, SearchableStore, SessionStore, cursor_at, place, read_cursor
 from qi_core._tree import Tree
 from qi_core.errors import (
     InvalidInput,
@@ -31,7 +30,7 @@ _AROUND = 40
 
 
 @attrs.frozen(kw_only=True)
-class Match:
+class SearchMatch:
     """A session that a search found, and the first of its entries that match."""
 
     session: SessionInfo
@@ -52,31 +51,38 @@ class Match:
 
 async def search(
     store: SessionStore, text: str, query: Query, progress: Callable[[int, int | None], None] | None
-) -> Page[Match]:
-    """Our cursor is a place in a page of candidates, and the store's cursor for that page."""
+) -> Page[SearchMatch]:
+    """Our cursor is the place of the next match, and the store's cursor for the page it is on.
+
+    So sessions that come and go between two calls make no match appear twice, or not at all.
+    """
     sought = _sought(text)
-    candidates = partial(store.search, sought) if isinstance(store, SearchableStore) else store.list
-    resumed = re.fullmatch(r"([0-9]{1,9})\.(.*)", query.cursor or "0.", re.S)
-    if resumed is None:
-        raise bad_cursor(query.cursor or "")
-    start, cursor, done = int(resumed[1]), resumed[2] or None, 0
-    matches: list[Match] = []
+    candidates = (
+        partial(store.list_matching, sought) if isinstance(store, SearchableStore) else store.list
+    )
+    mark, _, rest = (query.cursor or "").partition(",")
+    start, cursor = read_cursor(mark if query.cursor else None), rest or None
+    matches: list[SearchMatch] = []
     skipped: list[str] = []
+    done = 0
     while True:
         page = await storing(candidates(attrs.evolve(query, limit=_CANDIDATES, cursor=cursor)))
-        skipped += () if start else page.skipped
-        for place, listing in enumerate(page.items[start:], start):
+        listings = [it for it in page.items if start is None or place(it) <= start]
+        skipped += page.skipped if len(listings) == len(page.items) else ()  # else told already
+        total = None if page.cursor else done + len(listings)
+        for listing in listings:
             info = describe(listing.header, listing.summary)
             if found := await _look_in(store, info, sought, skipped):
                 if len(matches) == query.limit:
-                    return Page(items=matches, cursor=f"{place}.{cursor or ''}", skipped=skipped)
+                    cursor = f"{cursor_at(listing)},{cursor or ''}"
+                    return Page(items=matches, cursor=cursor, skipped=skipped)
                 matches.append(found)
             done += 1
             if progress:
-                progress(done, None if page.cursor else done + len(page.items) - place - 1)
+                progress(done, total)
         if page.cursor is None:
             return Page(items=matches, skipped=skipped)
-        start, cursor = 0, page.cursor
+        cursor = page.cursor
 
 
 def _sought(text: str) -> str:
@@ -89,7 +95,7 @@ def _sought(text: str) -> str:
 
 async def _look_in(
     store: SessionStore, info: SessionInfo, sought: str, skipped: list[str]
-) -> Match | None:
+) -> SearchMatch | None:
     try:
         snapshot = await storing(store.read(info.id))
     except SessionNotFound:  # deleted since it was listed
@@ -102,7 +108,7 @@ async def _look_in(
     return await asyncio.to_thread(_match, info, snapshot.entries, sought)
 
 
-def _match(session: SessionInfo, entries: Iterable[Json], sought: str) -> Match | None:
+def _match(session: SessionInfo, entries: Iterable[Json], sought: str) -> SearchMatch | None:
     """Look for casefolded text in what the user and the model said, on every branch."""
     found = [
         entry
@@ -114,7 +120,7 @@ def _match(session: SessionInfo, entries: Iterable[Json], sought: str) -> Match 
     if not found:
         return None
     data = found[0]._data
-    return Match(
+    return SearchMatch(
         session=session,
         count=len(found),
         entry_id=found[0].id,
@@ -133,7 +139,7 @@ def _speaker(data: Json) -> str:
 
 def _snippet(text: str, sought: str) -> str:
     # Folding can lengthen text (ß becomes ss), so the place in the original must be looked for.
-    place = text.casefold().find(sought)
-    start = bisect_left(range(len(text)), place, key=lambda end: len(text[:end].casefold()))
+    folded = text.casefold().find(sought)
+    start = bisect_left(range(len(text)), folded, key=lambda end: len(text[:end].casefold()))
     first, last = max(start - _AROUND, 0), start + len(sought) + _AROUND
     return "…" * (first > 0) + " ".join(text[first:last].split()) + "…" * (last < len(text))

@@ -8,6 +8,8 @@ from qi_core.errors import QiError
 
 _TITLE_CHARS = 30
 _PROMPT_CHARS = 2000
+_MOST_ENTRIES = 1000
+"""A new title rewrites a session's file, and the turn would have to wait for a longer one."""
 
 _INSTRUCTIONS = (
     "Write a title for the conversation that opens with the user's message: two to four words, "
@@ -18,16 +20,15 @@ _INSTRUCTIONS = (
 class _Titles:
     @hookimpl
     async def qi_during_turn(self, ctx: Context) -> None:
-        if ctx.session.named:
+        if ctx.session.named or len(ctx.session.entries) > _MOST_ENTRIES:
             return
         # The first prompt, not this turn's: "now add a test" says little about a conversation.
         prompts = (
             e for e in ctx.session.branch() if e.type == "message" and e.get("role") == "user"
         )
         first = str(next(prompts).get("content"))[:_PROMPT_CHARS]
-        with suppress(
-            QiError
-        ):  # a list shows the first prompt meanwhile, and the next turn asks again
+        # After a failure, lists show the first prompt, and the next turn asks again.
+        with suppress(QiError):
             if title := _tidy(await ctx.ask(first, instructions=_INSTRUCTIONS)):
                 await ctx.suggest_title(title)
 

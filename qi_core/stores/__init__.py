@@ -1,6 +1,14 @@
 """Places to keep sessions, and what a `SessionStore` of your own takes and returns."""
 
-from qi_core._store import Listing, Page, Query, SearchableStore, Snapshot, merge_header
+from qi_core._store import (
+    Listing,
+    Page,
+    Query,
+    SearchableStore,
+    SessionStore,
+    Snapshot,
+    merge_header,
+)
 from qi_core.stores._jsonl import JsonlStore
 from qi_core.stores._memory import MemoryStore
 from qi_core.stores._postgres import PostgresStore
@@ -15,6 +23,7 @@ __all__ = [
     "PostgresStore",
     "Query",
     "SearchableStore",
+    "SessionStore",
     "Snapshot",
     "SqliteStore",
     "merge_header",

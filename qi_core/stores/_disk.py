@@ -6,9 +6,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from qi_core.errors import StoreError
+from qi_core.errors import ConfigError, StoreError
 
 LOCK_SECONDS = 30
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Refuse a URL, which would become a folder with a password in its name."""
+    if isinstance(path, str) and "://" in path:
+        raise ConfigError("This store takes a path. For a URL, use qi_core.stores.open_store().")
+    return Path(path).expanduser()
 
 
 def make_folder(folder: Path) -> None:

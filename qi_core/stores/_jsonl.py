@@ -31,6 +31,7 @@ from qi_core._store import (
 from qi_core._tasks import uninterrupted
 from qi_core.errors import LimitExceeded, StoreError
 from qi_core.stores import _disk, _refusals, _session_file
+from qi_core.stores._closing import Closing
 from qi_core.stores._folder import LINE_BYTES, Folder, unreadable
 from qi_core.stores._session_file import Stamp, State
 
@@ -41,7 +42,7 @@ _SMALL_BYTES = 256_000
 """An append up to this size takes less time than handing it to a thread would."""
 
 
-class JsonlStore:
+class JsonlStore(Closing):
     """A `SessionStore` on a folder of JSON Lines files, which only their owner can read.
 
     It is safe across processes on one machine. An entry of more than `max_line_bytes` is
@@ -49,7 +50,7 @@ class JsonlStore:
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, max_line_bytes: int = LINE_BYTES) -> None:
-        self._folder = Folder(Path(folder).expanduser().absolute(), max_line_bytes)
+        self._folder = Folder(_disk.local_path(folder).absolute(), max_line_bytes)
         self._limit = max_line_bytes
         self._states: dict[str, State] = {}
         self._leases: dict[str, _disk.Lock] = {}

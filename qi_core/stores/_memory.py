@@ -12,6 +12,7 @@ import attrs
 from qi_core._json import dumps, loads
 from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
 from qi_core.stores import _refusals
+from qi_core.stores._closing import Closing
 
 
 @attrs.define
@@ -23,7 +24,7 @@ class _Record:
     updated: datetime
 
 
-class MemoryStore:
+class MemoryStore(Closing):
     """A `SessionStore` in memory. It writes nothing to disk."""
 
     def __init__(self) -> None:

@@ -8,13 +8,14 @@ import hashlib
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from qi_core._json import loads
 from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
 from qi_core._tasks import uninterrupted
 from qi_core.errors import ConfigError, Conflict, StoreError
 from qi_core.stores import _refusals, _sql
+from qi_core.stores._closing import Closing
 
 if TYPE_CHECKING:
     from psycopg_pool import AsyncConnectionPool
@@ -104,7 +105,7 @@ _MATCHING = """key IN (
     WHERE trigrams IS NOT NULL AND (trigrams @> :sought::smallint[] OR trigrams @> '{-1}'))"""
 
 
-class PostgresStore:
+class PostgresStore(Closing):
     """A `SessionStore` in PostgreSQL. It needs the extra `postgres`.
 
     On first use it makes its `qi_` tables, in the first schema of the search path.
@@ -144,12 +145,6 @@ class PostgresStore:
 
     def __repr__(self) -> str:
         return f"<PostgresStore on {self._db.name}, namespace {self._namespace!r}>"
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
-        await self.aclose()
 
     async def aclose(self) -> None:
         """Close the store's own pool on this event loop. Another use opens one again."""
@@ -222,7 +217,7 @@ class PostgresStore:
     async def list(self, query: Query) -> Page[Listing]:
         return await self._page(query)
 
-    async def search(self, text: str, query: Query) -> Page[Listing]:
+    async def list_matching(self, text: str, query: Query) -> Page[Listing]:
         sought = _trigrams(_sql.folded(text)[:_INDEXED_BYTES])
         return await (self._page(query, _MATCHING, sought=sought) if sought else self._page(query))
 
@@ -323,9 +318,10 @@ class PostgresStore:
     async def _free(self, id: str, token: str, renewing: asyncio.Task[None]) -> None:
         renewing.cancel()
         await asyncio.wait([renewing])
-        with suppress(StoreError):  # the turn is stored, and the lease expires by itself
-            statement = f"DELETE FROM qi_leases WHERE {_NAMED} AND token = :token"
-            await self._run(statement, id, token=token)
+        statement = f"DELETE FROM qi_leases WHERE {_NAMED} AND token = :token"
+        with suppress(StoreError, TimeoutError):  # the turn is stored, and the lease expires anyway
+            async with asyncio.timeout(self._lease_seconds):
+                await self._run(statement, id, token=token)
 
 
 def _trigrams(text: bytes) -> str | None:

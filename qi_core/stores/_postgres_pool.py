@@ -12,6 +12,7 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.errors import DeadlockDetected, SerializationFailure
 from psycopg.rows import tuple_row
 from psycopg_pool import AsyncConnectionPool, PoolTimeout
 
@@ -61,18 +62,32 @@ class Database:
             if not self._ready:
                 await self._prepare()
             async with asyncio.timeout(seconds), self._connection() as connection:
-                return await _run(connection, statement, values)
+                while True:  # a database whose default isolation is stricter asks for another try
+                    with suppress(SerializationFailure, DeadlockDetected):
+                        return await _run(connection, statement, values)
         except (TimeoutError, PoolTimeout):
-            raise StoreUnavailable(
-                f"{self.name} did not answer within {self._seconds:g} s. "
-                "Check that it is running, or raise PostgresStore's timeout."
-            ) from None
+            raise await self._silence() from None
         except psycopg.Error as error:
             raise self._failure(error) from None  # psycopg's own may hold the password
 
     async def aclose(self) -> None:
         if found := self._pools.get(asyncio.get_running_loop()):
             await found[1].aclose()
+
+    async def _silence(self) -> StoreError:
+        """Explain a timeout. A pool only logs why it cannot connect, so try that once here."""
+        if self._ready and not self._given:
+            try:
+                async with asyncio.timeout(min(self._seconds, 2)):
+                    await (await Connection.connect(**self._options)).close()
+            except psycopg.Error as error:
+                return self._failure(error)
+            except TimeoutError:
+                pass
+        return StoreUnavailable(
+            f"{self.name} did not answer within {self._seconds:g} s. "
+            "Check that it is running, or raise PostgresStore's timeout."
+        )
 
     def _failure(self, error: psycopg.Error) -> StoreError:
         said = error.diag.message_primary or str(error).partition("\n")[0]
@@ -100,7 +115,7 @@ class Database:
             connection,
             """SELECT EXISTS (
                 SELECT FROM pg_tables
-                WHERE tablename = 'qi_schema' AND schemaname = ANY (current_schemas(FALSE))
+                WHERE tablename = 'qi_schema' AND schemaname = current_schema()
             ), current_setting('server_encoding') = 'UTF8'""",
         )
         if not encoding:
@@ -195,7 +210,8 @@ def _parse(dsn: str) -> dict[str, Any]:
     if options is None:
         raise ConfigError(
             "The PostgreSQL DSN cannot be read. Write postgresql://user:password@host/database, "
-            "with libpq's parameters only, and percent-encode any @, /, ? or % in the password."
+            "and percent-encode any @, /, ? or % in the password. Its parameters are libpq's; "
+            "open_store also reads namespace, lease_seconds, pool_size and timeout."
         )
     return {
         "fallback_application_name": "qi_core",

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from qi_core._json import clean, dumps, loads
+from qi_core._json import Json, as_object, clean, dumps, loads
 from qi_core._store import Listing, Page, Query, cut_page, moment, read_cursor
 from qi_core.errors import ConfigError, StoreTooNew
 
@@ -88,17 +88,34 @@ def list_statement(query: Query, *conditions: str) -> tuple[str, dict[str, Any]]
         where.append("(updated, id) < (:updated, :id)")
         values.update(updated=start[0], id=start[1])
     statement = f"""
-        SELECT header, summary, updated FROM qi_sessions WHERE {" AND ".join(where)}
+        SELECT id, header, summary, updated FROM qi_sessions WHERE {" AND ".join(where)}
         ORDER BY updated DESC, id DESC LIMIT :limit"""
     return statement, values
 
 
 def page(rows: Iterable[Sequence[Any]], query: Query) -> Page[Listing]:
-    """Make a page of the rows of `list_statement`."""
-    found = [
-        Listing(
-            header=loads(header.encode()), summary=loads(summary.encode()), updated=moment(updated)
-        )
-        for header, summary, updated in rows
-    ]
-    return cut_page(found, query.limit)
+    """Make a page of the rows of `list_statement`. A damaged one is named, and left out."""
+    found, damaged = [], set()
+    for id, header, summary, updated in rows:
+        header, summary = _object(header), _object(summary)
+        if header.get("id") != id:
+            damaged.add(id)
+            header = {"id": id}  # it keeps its place until the cursor is made
+        found.append(Listing(header=header, summary=summary, updated=moment(updated)))
+    cut = cut_page(found, query.limit)
+    return Page(
+        items=[it for it in cut.items if it.id not in damaged],
+        cursor=cut.cursor,
+        skipped=[
+            f"Session {it.id} has a damaged header. Mend its row in qi_sessions, or delete it."
+            for it in cut.items
+            if it.id in damaged
+        ],
+    )
+
+
+def _object(column: str) -> Json:
+    try:
+        return as_object(loads(column.encode()))
+    except ValueError:
+        return {}

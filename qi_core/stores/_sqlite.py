@@ -9,12 +9,13 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from qi_core._json import Json, loads
 from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
 from qi_core.errors import ConfigError
-from qi_core.stores import _refusals, _sql
+from qi_core.stores import _disk, _refusals, _sql
+from qi_core.stores._closing import Closing
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -66,7 +67,7 @@ _MATCHING = """key IN (
     WHERE key IN (SELECT rowid FROM qi_search WHERE qi_search MATCH :sought))"""
 
 
-class SqliteStore:
+class SqliteStore(Closing):
     """A `SessionStore` in a SQLite file, which is safe across the processes of one machine.
 
     It makes the file, for its owner alone, or adds its `qi_` tables to one that exists, and puts
@@ -79,20 +80,14 @@ class SqliteStore:
         if os.fspath(path) in ("", ":memory:"):
             raise ConfigError("SqliteStore needs a file. Give a path, or use MemoryStore().")
         self._namespace = _sql.check_namespace(namespace)
-        self._db = Database(Path(os.path.realpath(os.path.expanduser(path))), MIGRATIONS)
+        self._db = Database(Path(os.path.realpath(_disk.local_path(path))), MIGRATIONS)
         self._leased: set[str] = set()
 
     def __repr__(self) -> str:
         return f"SqliteStore({str(self._db.path)!r}, namespace={self._namespace!r})"
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
-        await self.aclose()
-
     async def aclose(self) -> None:
-        """Close the connections. Another use opens them again."""
+        """Close the connections, as is needed before a fork. Another use opens them again."""
         await self._db.aclose()
 
     async def create(
@@ -161,7 +156,7 @@ class SqliteStore:
     async def list(self, query: Query) -> Page[Listing]:
         return await self._page(query)
 
-    async def search(self, text: str, query: Query) -> Page[Listing]:
+    async def list_matching(self, text: str, query: Query) -> Page[Listing]:
         sought = _indexed(text)
         trigrams = {sought[i : i + 3].replace('"', '""') for i in range(len(sought) - 2)}
         if not trigrams:

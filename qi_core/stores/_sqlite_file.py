@@ -1,11 +1,12 @@
 """Reaching a SQLite file: threads, transactions, the schema, locks and errors."""
 
 import asyncio
+import os
 import sqlite3
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,8 +24,18 @@ class _Lane:
     """
 
     def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(1, "qi sqlite")
         self.connection: sqlite3.Connection | None = None
+        self._thread, self._process = ThreadPoolExecutor(1, "qi sqlite"), os.getpid()
+
+    async def run(self, work: Callable[[], T]) -> T:
+        if self._process != os.getpid():  # the thread did not survive the fork
+            if self.connection is not None:  # and SQLite's locks did not, which risks the file
+                raise StoreError(
+                    "This SqliteStore was open when the process forked. "
+                    "Await its aclose() before the fork."
+                )
+            self._thread, self._process = ThreadPoolExecutor(1, "qi sqlite"), os.getpid()
+        return await uninterrupted(asyncio.wrap_future(self._thread.submit(work)))
 
     def close(self) -> None:
         if self.connection is not None:
@@ -75,12 +86,16 @@ class Database:
     async def aclose(self) -> None:
         for lane in (self._reader, self._writer):
             if lane.connection is not None:
-                await uninterrupted(asyncio.wrap_future(lane.thread.submit(lane.close)))
+                await lane.run(lane.close)
 
     async def _transact(
         self, lane: _Lane, begin: str, work: Callable[[sqlite3.Connection], T]
     ) -> T:
         def transact() -> T:
+            if lane is self._reader and lane.connection is None and not self.path.exists():
+                with closing(sqlite3.connect(":memory:")) as empty:  # so that a read makes no file
+                    empty.executescript(";".join(self._migrations))
+                    return work(empty)
             lane.connection = lane.connection or self._connect()
             with lane.connection as db:
                 db.execute(begin)
@@ -88,7 +103,7 @@ class Database:
                 return work(db)
 
         with self._translating():
-            return await uninterrupted(asyncio.wrap_future(lane.thread.submit(transact)))
+            return await lane.run(transact)
 
     def _connect(self) -> sqlite3.Connection:
         # A lock of our own, since SQLite does not wait for its own when it changes to WAL.

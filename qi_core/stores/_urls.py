@@ -16,6 +16,9 @@ from qi_core.stores._postgres import PostgresStore
 from qi_core.stores._sqlite import SqliteStore
 
 _SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]+):")
+_NO_FOLDER = re.compile(
+    r"\0|://|:[^/]*@|\b(password|dbname|host|namespace)=|^\s*(\$|(postgres|postgresql|sqlite)//)"
+)
 _POSTGRES_OPTIONS = {"namespace": str, "lease_seconds": float, "pool_size": int, "timeout": float}
 
 
@@ -37,7 +40,7 @@ def open_store(
     """
     named = _SCHEME.match(url) if isinstance(url, str) else None
     if not isinstance(url, str) or named is None:
-        return JsonlStore(Path(relative_to, _folder(os.fspath(url))))
+        return JsonlStore(_folder(os.fspath(url), relative_to))
     url, scheme = url.strip(), named[1].lower()
     if scheme == "sqlite":
         return _sqlite(url, Path(relative_to))
@@ -58,13 +61,19 @@ def open_store(
     return store
 
 
-def _folder(path: str) -> str:
-    if not path.strip() or "\0" in path or re.search(r"://|\b(password|dbname|host)=", path):
+def _folder(name: str, base: str | os.PathLike[str]) -> Path:
+    """A mistyped URL must not pass for a folder, where its sessions would seem to be lost."""
+    path = Path(base, os.path.expanduser(name))
+    if name.strip() and os.path.isdir(path):
+        return path
+    if not name.strip() or _NO_FOLDER.search(name):
         raise ConfigError(
             "The store is neither a folder nor a URL. Give a folder, sqlite:///file.db or "
-            "postgresql://host/database."
+            "postgresql://host/database. Variables in it are not expanded."
         )
-    return os.path.expanduser(path)
+    if path.suffix.lower() in (".db", ".sqlite", ".sqlite3"):
+        raise ConfigError(f"{name} is no folder. For a SQLite file, write sqlite:///{name}")
+    return path
 
 
 def _sqlite(url: str, base: Path) -> SessionStore:

@@ -10,19 +10,19 @@ from typing import Any
 
 import attrs
 
-from qi_core import Session, Sessions
+from qi_core import Page, Session, Sessions
 from qi_core.commands import Choice, Invocation, Outcome
-from qi_core.errors import InvalidInput, QiError, SessionNotFound, StoreUnavailable
+from qi_core.errors import InvalidInput, QiError, SessionExists, SessionNotFound, StoreUnavailable
 from qi_core.extensions._session_commands import _views
 from qi_core.extensions._session_commands._grammar import FORMATS
-from qi_core.stores import Page, open_store
+from qi_core.stores import open_store
 
 _OTHER_SUFFIXES = {"htm": "html", "markdown": "md"}
 
 
 class Actions:
     def __init__(self, call: Invocation, extensions: Sequence[object]) -> None:
-        self._sessions = call.runtime.sessions
+        self._sessions = call.sessions
         self._current = call.session
         self._here = call.workspace.root
         self._progress = call.progress
@@ -70,10 +70,15 @@ class Actions:
         return Outcome(table=table, notices=session.damage, data={**info.to_dict(), **more})
 
     async def switch(self, id: str) -> Outcome:
-        return await self._enter(await self._sessions.resolve(id))
+        session = await self._sessions.resolve(id)
+        info = await self._sessions.info(session)
+        text = f"Opened {_named(session)}. Messages so far: {info.messages:,}."
+        return Outcome(text=text, notices=session.damage, session=session, data=info.to_dict())
 
     async def new(self, name: list[str]) -> Outcome:
-        return await self._enter(await self._sessions.new(title=" ".join(name), cwd=self._here))
+        session = await self._sessions.new(title=" ".join(name), cwd=self._here)
+        info = await self._sessions.info(session)
+        return Outcome(text=f"Started {_named(session)}.", session=session, data=info.to_dict())
 
     async def rename(self, id: str, name: list[str]) -> Outcome:
         session = await self._to_change(id)
@@ -84,6 +89,11 @@ class Actions:
     async def delete(self, ids: list[str], force: bool) -> Outcome:
         async def delete(id: str) -> Session:
             session = await self._to_change(id)
+            if force and session.id != id:
+                raise InvalidInput(
+                    f"{id!r} is the start of {_named(session)}. "
+                    "To delete that for good, give its whole id."
+                )
             await (self._sessions.delete if force else self._sessions.trash)(session)
             return session
 
@@ -104,33 +114,37 @@ class Actions:
     async def purge(
         self, ids: list[str], older_than: timedelta, everywhere: bool, yes: bool, dry_run: bool
     ) -> Outcome:
-        for_real = yes and not dry_run
+        for_real, everywhere = yes and not dry_run, everywhere or bool(ids)
         due = await self._sessions.purge(
             older_than=older_than,
-            cwd=self._scope(everywhere or bool(ids)),
+            cwd=self._scope(everywhere),
             only=set(ids) or None,
             dry_run=not for_real,
             progress=self._progress,
         )
         data = {"sessions": [it.to_dict() for it in due], "purged": for_real}
-        count = _views.sessions(len(due))
+        count, found = _views.sessions(len(due)), {it.id for it in due}
+        missed = [
+            f"{id} is not the whole id of a session that has been in the trash that long."
+            for id in ids
+            if id not in found
+        ]
+        shown = Outcome(data=data, notices=missed, failed=bool(missed))
         if not due:
-            text = _footer(
-                Page(items=()), "Nothing that old is in the trash", everywhere or bool(ids)
-            )
-            return Outcome(text=text, data=data)
+            text = _footer(Page(items=()), "Nothing that old is in the trash", everywhere)
+            return attrs.evolve(shown, text=text)
         if for_real:
-            return Outcome(text=f"Deleted {count} for good.", data=data)
+            return attrs.evolve(shown, text=f"Deleted {count} for good.")
         table = _views.listing(due, current=None, projects=everywhere)
         if dry_run:
-            return Outcome(table=table, text=f"A purge would delete {count} for good.", data=data)
+            return attrs.evolve(shown, table=table, text=f"A purge would delete {count} for good.")
         # By id, so that what goes to the trash while the question waits is not swept up.
-        age, shown = older_than // timedelta(seconds=1), " ".join(it.id for it in due)
-        command = f"/sessions purge --yes --older-than {age}s {shown}"
+        age, only = older_than // timedelta(seconds=1), " ".join(it.id for it in due)
+        command = f"/sessions purge --yes --older-than {age}s {only}"
         confirm = Choice(label=f"Delete {count} for good?", command=command)
-        return Outcome(table=table, confirm=confirm, data=data)
+        return attrs.evolve(shown, table=table, confirm=confirm)
 
-    async def export(self, id: str | None, format: Any, out: str | None) -> Outcome:
+    async def export(self, id: str | None, format: Any, out: str | None, force: bool) -> Outcome:
         session = await self._to_read(id)
         suffix = Path(out or "").suffix[1:].lower()
         format = format or (suffix if suffix in FORMATS else _OTHER_SUFFIXES.get(suffix, "md"))
@@ -140,8 +154,8 @@ class Actions:
             return Outcome(text=text, notices=session.damage, data={**data, "text": text})
         path = self._path(out or "exports")
         if not out or out.endswith("/") or os.path.isdir(path):
-            path /= f"{session.id}.{format}"
-        await asyncio.to_thread(_write, path, text, session.file)
+            path, force = path / f"{session.id}.{format}", True  # so named, it is an older export
+        await asyncio.to_thread(_write, path, text, session.file, replace=force)
         return Outcome(
             text=f"Exported {session.id} to {path}",
             notices=session.damage,
@@ -153,10 +167,24 @@ class Actions:
             raise InvalidInput("--id names one session. Import one file with it.")
         cwd = self._here if here else None
 
-        async def add(file: str) -> Session:
-            return await self._sessions.import_file(self._path(file), id=id, cwd=cwd)
+        elsewhere: list[str] = []
 
-        return await self._each(files, add, "imported", "Imported {}.", damage=True)
+        async def add(file: str) -> Session:
+            try:
+                session = await self._sessions.import_file(self._path(file), id=id, cwd=cwd)
+            except SessionExists as error:
+                raise SessionExists(f"{str(error).rstrip('.')} with --id.") from None
+            if session.cwd != self._here:
+                elsewhere.append(session.id)
+            return session
+
+        outcome = await self._each(files, add, "imported", "Imported {}.", damage=True)
+        if not elsewhere:
+            return outcome
+        hint = (
+            "Without --here, a session keeps its own project. To list every project's, add --all."
+        )
+        return attrs.evolve(outcome, text=f"{outcome.text}\n{hint}")
 
     async def copy(self, ids: list[str], to: str, everywhere: bool) -> Outcome:
         async def copy(id: str) -> Session:
@@ -223,11 +251,6 @@ class Actions:
             data={key: done, "failed": failures},
         )
 
-    async def _enter(self, session: Session) -> Outcome:
-        info = await self._sessions.info(session)
-        text = f"Now in {_named(session)}. Messages so far: {info.messages:,}."
-        return Outcome(text=text, notices=session.damage, session=session, data=info.to_dict())
-
     async def _to_read(self, id: str | None) -> Session:
         if id is not None:
             return await self._sessions.resolve(id, trashed=True)
@@ -238,10 +261,12 @@ class Actions:
     async def _to_change(self, id: str) -> Session:
         """Prefer the front end's own object, so that it shows the change."""
         current = self._current
-        if current and current.id == id:  # which may not be stored yet
+        if current and current.id == id and not current.stored:
             return current
         found = await self._sessions.resolve(id, trashed=True)
-        return current if current and current.id == found.id else found
+        if current and current.id == found.id and current.store is found.store:
+            return current
+        return found
 
     def _scope(self, everywhere: bool) -> str | None:
         return None if everywhere else self._here
@@ -266,11 +291,13 @@ def _paged(page: Page[Any], **items: object) -> dict[str, object]:
     return {**items, "cursor": page.cursor, "skipped": list(page.skipped)}
 
 
-def _write(path: Path, text: str, source: Path | None) -> None:
+def _write(path: Path, text: str, source: Path | None, *, replace: bool) -> None:
     """Write a file that, like the session, only its owner can read."""
     try:
         if source and path.exists() and path.samefile(source):
             raise InvalidInput(f"{path} is the session's own file. Export to another.")
+        if not replace and path.is_file() and path.stat().st_size:
+            raise InvalidInput(f"{path} exists. Choose another path, or add --force to replace it.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(text.encode())

@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import shlex
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -14,6 +13,8 @@ FORMATS = ("md", "html", "json", "jsonl")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _ID = "an id, or the start of one"
 _ALL = "every project's, not only this one's"
+_WORD = re.compile(r"""(?P<option>--[\w-]+=)?(?P<quoted>(?:"[^"]*")+|(?:'[^']*')+)(?!\S)|\S+""")
+"""Unlike in a shell, only a whole word can be quoted, so that "it's" and "\\d" need no care."""
 
 
 class _Help(Exception):
@@ -34,18 +35,19 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(arguments: str) -> dict[str, Any] | str:
     """Return the options, with a method of `Actions` under "do"; or else the help."""
-    try:
-        words = shlex.split(arguments)
-    except ValueError:
-        raise InvalidInput(
-            "A quote is not closed, or a backslash comes last. Put such text in double quotes."
-        ) from None
+    words = [*map(_unquote, _WORD.finditer(arguments))]
     if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help")):
         words.insert(0, "list")
     try:
         return vars(_parser().parse_args(words))
     except _Help as help:
         return str(help)
+
+
+def _unquote(word: re.Match[str]) -> str:
+    if (quoted := word["quoted"]) is None:
+        return word[0]
+    return (word["option"] or "") + quoted[1:-1].replace(quoted[0] * 2, quoted[0])
 
 
 def _parser() -> _Parser:
@@ -81,7 +83,7 @@ def _parser() -> _Parser:
 
     add = action("delete", "move sessions to the trash")
     add("ids", nargs="+", type=_id, metavar="ID", help=_ID)
-    add("--force", action="store_true", help="delete them for good")
+    add("--force", action="store_true", help="delete them for good; needs their whole ids")
 
     add = action("restore", "take sessions out of the trash")
     add("ids", nargs="+", type=_id, metavar="ID", help=_ID)
@@ -101,6 +103,7 @@ def _parser() -> _Parser:
     add("id", nargs="?", type=_id, metavar="ID", help=f"{_ID} (the current or newest)")
     add("--format", choices=FORMATS, help="by default as the file's name says, else md")
     add("--out", metavar="PATH", help="a file, a folder, or - to show it (exports/ID.FORMAT)")
+    add("--force", action="store_true", help="replace the file that --out names")
 
     add = action(
         "import", "add JSON or JSONL exports, or files of qi, pi or q-code", "import_files"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 
-from qi_core import Match, SessionInfo
+from qi_core import SearchMatch, SessionInfo
 from qi_core.commands import Choice, Table
 
 _NAME_CHARS = 40
@@ -18,7 +18,7 @@ def listing(infos: Sequence[SessionInfo], *, current: str | None, projects: bool
         "Messages": lambda it: f"{it.messages:,}",
         "Tokens": lambda it: _count(it.total_tokens),
         "Updated": lambda it: _when(it.updated),
-        "Trashed": lambda it: _when(it.trashed),
+        "Trashed": lambda it: _when(it.trashed_at),
         "Model": lambda it: (it.model or "").partition("/")[2],
         "Tags": lambda it: ", ".join(it.tags),
         "Project": lambda it: (it.cwd or "") if projects else "",
@@ -27,7 +27,7 @@ def listing(infos: Sequence[SessionInfo], *, current: str | None, projects: bool
     return Table(columns=[*shown], rows=[[cell(it) for cell in shown.values()] for it in infos])
 
 
-def matches(found: Sequence[Match]) -> Table:
+def matches(found: Sequence[SearchMatch]) -> Table:
     rows = [
         [it.session.id, name(it.session), _when(it.time), str(it.count), it.snippet] for it in found
     ]
@@ -43,7 +43,7 @@ def details(info: SessionInfo, more: Mapping[str, object]) -> Table:
         "Tags": ", ".join(info.tags),
         "Created": _when(info.created),
         "Updated": _when(info.updated),
-        "Trashed": _when(info.trashed),
+        "Trashed": _when(info.trashed_at),
         "Forked from": info.forked_from,
         "Messages": info.messages,
         "Turns": info.turns,
@@ -61,7 +61,9 @@ def details(info: SessionInfo, more: Mapping[str, object]) -> Table:
 
 def choices(infos: Sequence[SessionInfo]) -> list[Choice]:
     return [
-        Choice(label=name(it), command=f"/sessions {'restore' if it.trashed else 'switch'} {it.id}")
+        Choice(
+            label=name(it), command=f"/sessions {'restore' if it.trashed_at else 'switch'} {it.id}"
+        )
         for it in infos
     ]
 

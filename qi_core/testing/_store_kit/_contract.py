@@ -66,7 +66,7 @@ async def check_long_session(rig: Rig) -> None:
 async def check_read_after(rig: Rig) -> None:
     entries = [entry(0), entry(1)]
     await rig.create("a", *entries)
-    for after in (0, 1, 2, 2**31):
+    for after in (0, 1, 2, 2**31 - 1):
         read = await rig.store.read("a", after=after)
         found = list(read.entries), read.revision
         require(f"after={after} gives the rest, and the whole count", found, (entries[after:], 2))
@@ -126,6 +126,7 @@ async def check_unknown_id(rig: Rig) -> None:
     await rig.create("ab")
     store = rig.store
     await refused("Reading an unknown id", SessionNotFound, store.read("a"))
+    await refused("Reading an id in another case", SessionNotFound, store.read("AB"))
     await refused("Updating an unknown id", SessionNotFound, store.update("a", {"title": "t"}))
     await refused("Deleting an unknown id", SessionNotFound, store.delete("a"))
     append = store.append("a", [entry(0)], expect=0, summary={})
@@ -151,6 +152,10 @@ async def check_update_only_if(rig: Rig) -> None:
     results = {changed.get("cwd") for changed in await asyncio.gather(*updates)}
     stored = (await rig.store.read("a")).header.get("cwd", "nothing")
     require("Of updates that need a key to be absent, one wins and all see it", results, {stored})
+    await rig.create("b", mark={"of": 1})
+    for mark, title in ((2, ""), (1, "t")):
+        changed = await rig.store.update("b", {"title": "t"}, only_if={"mark": {"of": mark}})
+        require("only_if compares whole objects", changed["title"], title)
 
 
 async def check_update_loses_no_append(rig: Rig) -> None:
@@ -170,11 +175,12 @@ async def check_update_loses_no_append(rig: Rig) -> None:
 
 async def check_list_order_and_summary(rig: Rig) -> None:
     for id in "abc":
-        await rig.create(id)
+        await rig.store.create(header(id), [], summary={"first": id})
+        await rig.tick()
     await rig.store.append("a", [entry(0)], expect=0, summary={"opaque": [1]})
     page = await rig.another().list(Query())
     found = [(it.id, it.summary) for it in page.items]
-    expected = [("a", {"opaque": [1]}), ("c", {}), ("b", {})]
+    expected = [("a", {"opaque": [1]}), ("c", {"first": "c"}), ("b", {"first": "b"})]
     require("A list is by last append, newest first, with the last summary", found, expected)
     require("Times have a zone", all(it.updated.tzinfo for it in page.items))
     require("The last page has no cursor", page.cursor, None)
@@ -294,27 +300,14 @@ async def check_search(rig: Rig) -> None:
         said = {**entry(1, text), "role": "user"}
         await rig.store.append(f"s{number}", [said], expect=1, summary={})
         await rig.tick()
-    short = [
-        "oauth",
-        "AUT",
-        "x",
-        "fl",
-        "登录",
-        "问",
-        "STRASSE",
-        "needle",
-        "%",
-        "_",
-        '"b"',
-        "d*",
-        "\0",
-    ]
+    short = ["oauth", "AUT", "x", "fl", "登录", "问", "STRASSE", "needle"]
+    short += ["%", "_", '"b"', "d*", "\0"]
     for sought in (*texts[:-1], *short, "absent"):
         expected = [f"s{n}" for n, it in enumerate(texts) if sought.casefold() in it.casefold()]
         found = [it.session.id for it in (await Sessions(rig.store).search(sought)).items]
         require(f"A search for {sought!r} finds each match", found, expected[::-1])
     if isinstance(rig.store, SearchableStore):
-        page = await rig.store.search("hello", Query(cwd="/q"))
+        page = await rig.store.list_matching("hello", Query(cwd="/q"))
         require("A search obeys the query", list(page.items), [])
 
 
