@@ -5,9 +5,11 @@ The outer fields are those of qi's version 2. What qi does not record goes under
 """
 
 import base64
+import functools
 import hashlib
 import os
-from collections.abc import Container, Iterable, Mapping
+import time
+from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -22,7 +24,7 @@ from qi_core._messages import (
     ToolResult,
     Usage,
 )
-from qi_core._tree import Tree
+from qi_core._tree import last_branch
 
 OURS = "qi_core"
 FORMAT = 1
@@ -87,8 +89,13 @@ def new_id() -> str:
 
 
 def now() -> str:
+    return _written(int(time.time()))
+
+
+@functools.lru_cache(maxsize=1)
+def _written(second: int) -> str:
     # Local time, because qi shows the digits and ignores the offset.
-    return datetime.now(UTC).astimezone().isoformat(timespec="seconds")
+    return datetime.fromtimestamp(second, UTC).astimezone().isoformat()
 
 
 def header(id: str, title: str = "", cwd: str | None = None) -> Json:
@@ -275,15 +282,19 @@ class Tally:
             self._add_usage(as_object(data.get("usage")))
 
     def _add_usage(self, usage: Json) -> None:
-        counts = self.counts
-        given = {key: value for key, value in usage.items() if type(value) is int}
-        if not given.get("total_tokens"):
-            prompt, completion = given.get("prompt_tokens", 0), given.get("completion_tokens", 0)
-            given["total_tokens"] = prompt + completion
-        counts["steps"] += given.get("turns", 0)  # qi calls a step a turn
-        for key in given.keys() & _SUMMED:
-            counts[key] += given[key]
-        counts["context_tokens"] = given.get("context_tokens") or counts["context_tokens"]
+        counts, total = self.counts, usage.get("total_tokens")
+        has_total = type(total) is int and total != 0
+        for key, value in usage.items():
+            if type(value) is not int:
+                continue
+            if key in _SUMMED:
+                counts[key] += value
+                if not has_total and key in ("prompt_tokens", "completion_tokens"):
+                    counts["total_tokens"] += value
+            elif key == "turns":  # as qi calls steps
+                counts["steps"] += value
+            elif key == "context_tokens" and value:
+                counts[key] = value
 
     def usage(self) -> Usage:
         return Usage(**self.counts)
@@ -301,7 +312,6 @@ class Tally:
         }
 
 
-def summarize(entries: Iterable[Json]) -> Json:
+def summarize(entries: Sequence[Json]) -> Json:
     """Compute the summary of a whole session, which describes the branch of its last entry."""
-    tree = Tree(entries)
-    return Tally.of(tree.branch_data(tree.leaf)).summary()
+    return Tally.of(last_branch(entries)).summary()

@@ -48,6 +48,16 @@ def linked_data(entry: Entry) -> Json:
     return {**entry._data, "id": entry.id, "parentId": entry.parent_id}
 
 
+def last_branch(entries: Sequence[Json]) -> Sequence[Json]:
+    """Return the path from the root to the last entry. A plain chain needs no tree for that."""
+    ids = [data.get("id") for data in entries]
+    chained = [data.get("parentId") for data in entries[1:]] == ids[:-1]
+    if chained and {*map(type, ids)} == {str} and len({*ids} - {""}) == len(ids):
+        return entries
+    tree = Tree(entries)
+    return tree.branch_data(tree.leaf)
+
+
 class Tree:
     """Entries in their stored order, each with a place that is the same on every read.
 
@@ -67,18 +77,20 @@ class Tree:
 
         Since a parent must be an earlier entry, no file can hold a cycle.
         """
-        numbers, previous = self._numbers, self.leaf
-        for number, data in enumerate(entries, len(numbers)):
+        numbers, ids, parents, previous = self._numbers, self._ids, self._parents, self.leaf
+        self.data += entries
+        for number, data in enumerate(self.data[len(ids) :], len(ids)):
             id, parent = data.get("id"), data.get("parentId", previous)
             if type(id) is not str or not id or id in numbers:
                 id = f"{number + 1:012x}"
                 while id in numbers:
                     id += "0"
-            if parent not in (previous, None) and not (type(parent) is str and parent in numbers):
+            if parent == previous or not (
+                parent is None or (type(parent) is str and parent in numbers)
+            ):
                 parent = previous
-            self.data.append(data)
-            self._ids.append(id)
-            self._parents.append(parent)
+            ids.append(id)
+            parents.append(parent)
             numbers[id], previous = number, id
 
     def __len__(self) -> int:

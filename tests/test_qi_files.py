@@ -51,6 +51,25 @@ async def test_we_compute_what_qi_computes(sessions, sample):
     assert session.file.read_bytes() == sample.read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("links", "messages"),
+    [
+        ([("a", None), ("b", "a"), ("c", "b")], 3),
+        ([("a", None), ("b", "a"), ("c", "a")], 2),
+        ([("a", None), ("a", "a"), ("c", "a")], 2),
+        ([(None, None), ("b", None)], 1),
+    ],
+    ids=["chain", "fork", "repeated id", "no id"],
+)
+async def test_a_list_counts_the_branch_that_opens(sessions, folder, links, messages):
+    header = {"type": "session", "version": 2, "id": "tree", "title": ""}
+    said = {"type": "message", "role": "user", "content": "hi"}
+    lines = [header, *({**said, "id": id, "parentId": parent} for id, parent in links)]
+    (folder / "20260101T000000_tree.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    [listed] = [it for it in (await sessions.list()).items if it.id == "tree"]
+    assert listed.messages == len((await sessions.open("tree")).branch()) == messages
+
+
 @each_sample
 async def test_messages_only_history_is_that_of_qi(sessions, sample):
     expected = expected_of(sample)
