@@ -166,7 +166,7 @@ def answer(reply: Reply, model: str, earlier: Iterable[Json]) -> Json:
         content, extra["empty"] = "(no text output)", True
     entry = {"type": "message", "role": "assistant", "content": content, "agent_id": AGENT}
     tally = Tally.of(earlier)
-    tally.add({**entry, OURS: extra})
+    tally.extend([{**entry, OURS: extra}])
     counts = tally.counts
     usage = {key: counts[key] for key in ("llm_calls", "context_tokens", *TOKENS) if counts[key]}
     return {**entry, "usage": {"turns": counts["steps"], **usage}, OURS: extra}
@@ -233,7 +233,7 @@ def _cut(text: str) -> str:
 
 @attrs.define
 class Tally:
-    """What a run of entries adds up to, kept current one entry at a time."""
+    """What a run of entries adds up to, kept current as more of them come."""
 
     counts: dict[str, int] = attrs.Factory(lambda: dict.fromkeys(attrs.fields_dict(Usage), 0))
     messages: int = 0
@@ -246,40 +246,40 @@ class Tally:
     @classmethod
     def of(cls, entries: Iterable[Json]) -> "Tally":
         tally = cls()
-        for data in entries:
-            tally.add(data)
+        tally.extend(entries)
         return tally
 
     def copy(self) -> "Tally":
         counts = dict(self.counts)
         return Tally(counts, self.messages, self.first_prompt, self.model, self.thinking, self.time)
 
-    def add(self, data: Json) -> None:
-        kind, self.time = data.get("type"), data.get("ts")
-        if kind == "tool":
-            self.counts["tools"] += 1
-            self.counts["tool_failures"] += data.get("status") == "error"
-        elif kind == "message":
-            self._add_message(data)
-        elif kind == "model_change" and data.get("provider") and data.get("model_id"):
-            self.model = f"{data['provider']}/{data['model_id']}"
-        elif kind == "thinking_level_change" and data.get("thinking_level") in THINKING_LEVELS:
-            self.thinking = data["thinking_level"]
-        # Our steps are counted one by one, so that a turn that never ended counts too.
-        if OURS in data and isinstance(call := ours(data).get("usage"), dict):
-            # On any other entry it is a side call: paid for, but no step of the conversation.
-            is_step = kind == "message" or data.get("custom_type") == NARRATION
-            step = {"turns": 1, "context_tokens": call.get("prompt_tokens")} if is_step else {}
-            self._add_usage({**call, "llm_calls": 1, **step})
-
-    def _add_message(self, data: Json) -> None:
-        self.messages += 1
-        if data.get("role") == "user":
-            self.counts["turns"] += 1
-            if not self.first_prompt:
-                self.first_prompt = " ".join(as_text(data.get("content"))[:1000].split())[:200]
-        elif data.get("role") == "assistant" and OURS not in data:
-            self._add_usage(as_object(data.get("usage")))
+    def extend(self, entries: Iterable[Json]) -> None:
+        counts, data = self.counts, None
+        for data in entries:
+            kind = data.get("type")
+            if kind == "tool":
+                counts["tools"] += 1
+                if data.get("status") == "error":
+                    counts["tool_failures"] += 1
+            elif kind == "message":
+                self.messages += 1
+                if (role := data.get("role")) == "user":
+                    counts["turns"] += 1
+                    self.first_prompt = self.first_prompt or _opening(data)
+                elif role == "assistant" and OURS not in data:
+                    self._add_usage(as_object(data.get("usage")))
+            elif kind == "model_change" and data.get("provider") and data.get("model_id"):
+                self.model = f"{data['provider']}/{data['model_id']}"
+            elif kind == "thinking_level_change" and data.get("thinking_level") in THINKING_LEVELS:
+                self.thinking = data["thinking_level"]
+            # Our steps are counted one by one, so that a turn that never ended counts too.
+            if OURS in data and isinstance(call := ours(data).get("usage"), dict):
+                # On any other entry it is a side call: paid for, but no step of the conversation.
+                is_step = kind == "message" or data.get("custom_type") == NARRATION
+                step = {"turns": 1, "context_tokens": call.get("prompt_tokens")} if is_step else {}
+                self._add_usage({**call, "llm_calls": 1, **step})
+        if data is not None:
+            self.time = data.get("ts")
 
     def _add_usage(self, usage: Json) -> None:
         counts, total = self.counts, usage.get("total_tokens")
@@ -310,6 +310,10 @@ class Tally:
             "model": self.model,
             "time": self.time,
         }
+
+
+def _opening(message: Json) -> str:
+    return " ".join(as_text(message.get("content"))[:1000].split())[:200]
 
 
 def summarize(entries: Sequence[Json]) -> Json:

@@ -188,8 +188,8 @@ class Log:
             entry = {**capped, "ts": time, "id": id, "parentId": parent}
             # Through JSON and back: memory then holds just what any store would give back.
             entries.append(loads(dumps(entry)))
-            tally.add(entries[-1])
             parent = id
+        tally.extend(entries)
         if self.stored:
             await self.store.append(
                 self.id, entries, expect=len(self.tree), summary=tally.summary()

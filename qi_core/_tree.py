@@ -78,8 +78,7 @@ class Tree:
         Since a parent must be an earlier entry, no file can hold a cycle.
         """
         numbers, ids, parents, previous = self._numbers, self._ids, self._parents, self.leaf
-        self.data += entries
-        for number, data in enumerate(self.data[len(ids) :], len(ids)):
+        for number, data in enumerate(entries, len(ids)):
             id, parent = data.get("id"), data.get("parentId", previous)
             if type(id) is not str or not id or id in numbers:
                 id = f"{number + 1:012x}"
@@ -89,6 +88,7 @@ class Tree:
                 parent is None or (type(parent) is str and parent in numbers)
             ):
                 parent = previous
+            self.data.append(data)
             ids.append(id)
             parents.append(parent)
             numbers[id], previous = number, id

@@ -87,6 +87,14 @@ async def test_damaged_line_in_the_middle_is_reported_and_kept(file, junk):
     assert file.read_bytes().split(b"\n")[4] == junk
 
 
+async def test_damaged_lines_never_join_into_entries(file):
+    with file.open("ab") as end:
+        end.write(b'{"type":"a"},{"type":"b"}\n{"type":"c"\n"torn":true}\n')
+    session = await reopen(file)
+    assert session.entries[-1]["content"] == "a2"
+    assert [text[:6] for text in session.damage] == ["Line 7", "Line 8", "Line 9"]
+
+
 async def test_unknown_entries_and_keys_and_a_cwd_that_is_gone(file):
     header, *entries = map(json.loads, file.read_bytes().splitlines())
     header |= {"cwd": "/no/such/folder", "colour": "red"}

@@ -134,14 +134,14 @@ class JsonlStore(Closing):
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
         def read() -> Snapshot:
             state = self._states.get(id)
-            entries: Sequence[Json] = ()
+            entries: Sequence[Json] = []
             revision = state.revision if state else 0  # read once: an append may be moving it
             if not (state and after >= revision and state.holds()):
                 state, entries = self._scan(id)
                 revision = len(entries)
             return Snapshot(
                 header=loads(state.header),
-                entries=list(entries[after:]),
+                entries=entries[after:],
                 revision=revision,
                 damage=state.damage,
             )

@@ -24,7 +24,7 @@ from qi_core._tree import Tree, linked_data
 from qi_core.errors import StoreError
 from qi_core.stores import _disk
 
-_BATCH_BYTES = 65_536
+_BLOCK_BYTES = 65_536
 _NAME = re.compile(rf"\d{{8}}T\d{{6}}_({SESSION_ID.pattern})\.jsonl")
 _ID_AT = len("20260101T000000_")
 
@@ -81,13 +81,11 @@ class State:
             return False
 
 
-def _batches(file: BinaryIO, size: int, hint: int = _BATCH_BYTES) -> Iterator[list[bytes]]:
-    """Yield the lines of the first `size` bytes: what was appended since is not ours to count."""
-    while size > 0 and (lines := file.readlines(hint)):
-        if (length := sum(map(len, lines))) > size:
-            lines = io.BytesIO(b"".join(lines)[:size]).readlines()
-        size -= length
-        yield lines
+def _blocks(file: BinaryIO, size: int, hint: int = _BLOCK_BYTES) -> Iterator[bytes]:
+    """Yield the first `size` bytes, cut between lines: what came since is not ours to count."""
+    while size > 0 and (block := file.read(hint) + file.readline()):
+        yield block[:size]
+        size -= len(block)
 
 
 def parse(line: bytes, limit: int) -> Json | str | None:
@@ -104,18 +102,29 @@ def parse(line: bytes, limit: int) -> Json | str | None:
     return value if isinstance(value, dict) else "is not a JSON object"
 
 
-def _objects(lines: list[bytes], limit: int) -> list[Json] | None:
-    """Parse lines with no step in Python for each, unless one of them needs `parse`."""
+def _objects(block: bytes, limit: int) -> list[Json] | None:
+    """Parse lines in one call, as the items of an array, unless one of them needs `parse`.
+
+    A number that no file can foresee follows each line. If every other item is that number, no
+    line held two values, and no two torn lines made up one.
+    """
+    if len(block) > limit or not block.endswith(b"\n"):
+        return None
+    mark = int.from_bytes(os.urandom(7))
+    joint = b"\n,%d," % mark
+    items = block.replace(b"\n", joint)
+    count = (len(items) - len(block)) // (len(joint) - 1)
     with suppress(orjson.JSONDecodeError):
-        if max(map(len, lines)) <= limit:
-            values = [*map(orjson.loads, lines)]
-            return values if {*map(type, values)} == {dict} else None
+        values = orjson.loads(b"[%b{}]" % items)
+        objects: list[Json] = values[:-1:2]
+        if values[1::2] == [mark] * count and {*map(type, objects)} == {dict}:
+            return objects
     return None
 
 
 def scan(path: Path, limit: int, *, header_only: bool = False) -> tuple[State, list[Json]]:
     """Read a file. Lines that cannot be read are reported, and never stop the rest."""
-    with open(path, "rb", buffering=_BATCH_BYTES) as file:
+    with open(path, "rb") as file:
         return _scan(path, file, limit, header_only)
 
 
@@ -123,10 +132,13 @@ def _scan(path: Path, file: BinaryIO, limit: int, header_only: bool) -> tuple[St
     status = os.fstat(file.fileno())  # not of the path, which a rewrite may have replaced by now
     entries: list[Json] = []
     damage: list[str] = []
-    lines, count = [b"\n"], 0
-    for lines in _batches(file, status.st_size, 1 if header_only else _BATCH_BYTES):
-        if (objects := _objects(lines, limit)) is None:
-            records = [parse(line, limit) for line in lines]
+    block, count = b"\n", 0
+    for block in _blocks(file, status.st_size, 1 if header_only else _BLOCK_BYTES):
+        records: Sequence[Json | str | None]
+        if objects := _objects(block, limit):
+            records = objects
+        else:
+            records = [parse(line, limit) for line in io.BytesIO(block)]
             objects = [record for record in records if isinstance(record, dict)]
             damage += (
                 f"Line {number} of {path.name} {record}; it is kept, and skipped."
@@ -134,7 +146,7 @@ def _scan(path: Path, file: BinaryIO, limit: int, header_only: bool) -> tuple[St
                 if isinstance(record, str)
             )
         entries += objects
-        count += len(lines)
+        count += len(records)
         if header_only and entries:
             break
     header = entries.pop(0) if entries and entries[0].get("type") == "session" else None
@@ -147,7 +159,7 @@ def _scan(path: Path, file: BinaryIO, limit: int, header_only: bool) -> tuple[St
         dump_line(_identify(path, header)),
         len(entries),
         tuple(damage),
-        ends_line=lines[-1].endswith(b"\n"),
+        ends_line=block.endswith(b"\n"),
         hollow=header is None and not any(entry.get("type") == "message" for entry in entries),
         outdated=outdated,
     )
@@ -170,9 +182,7 @@ def _identify(path: Path, header: Json | None) -> Json:
 def rewrite(state: State, header: Json, limit: int) -> None:
     """Replace the header. Every other line stays as it is, but version 1 entries gain ids."""
     with open(state.path, "rb") as file:
-        records = [
-            (it, parse(it, limit)) for lines in _batches(file, state.stamp.size) for it in lines
-        ]
+        records = [(it, parse(it, limit)) for it in io.BytesIO(file.read(state.stamp.size))]
     objects = [index for index, (_, record) in enumerate(records) if isinstance(record, dict)]
     lines = [line.removeprefix(codecs.BOM_UTF8) for line, _ in records]
     if len(objects) > state.revision:
