@@ -115,11 +115,7 @@ async def _session(arguments: Namespace, runtime: Runtime) -> Session:
 
 async def find_session(sessions: Sessions, wanted: str) -> Session:
     """Open what `--session` names: a file, or else an id or the start of one."""
-    if os.path.isfile(wanted):
-        return await sessions.open_file(wanted)
-    if "://" in wanted or "password=" in wanted:  # and so must not be shown
-        raise InvalidInput("That is a store's address, not a session. Give it to --store.")
-    if os.sep in wanted:
+    if os.path.isfile(wanted) or os.sep in wanted:
         return await sessions.open_file(wanted)
     try:
         return await sessions.resolve(wanted)

@@ -21,11 +21,20 @@ SESSION_ID = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 def check_id(id: str) -> str:
     """Return a session id that is safe as a file name, or raise InvalidInput."""
     if not isinstance(id, str) or not SESSION_ID.fullmatch(id):
+        refuse_address(str(id))
         raise InvalidInput(
             f"{id!r:.140} is not a session id. Use up to 128 letters, digits, '.', '_' and '-', "
             "starting with a letter or digit, and no '..'."
         )
     return id
+
+
+def refuse_address(given: str) -> None:
+    """Call this before an error would show an id or a path, since an address has a password."""
+    if re.search(r"://|:/[^/]*@|password=", given):  # a Path makes "://" into ":/"
+        raise InvalidInput(
+            "That is a store's address, not a session. Give it to --store, or to open_store()."
+        ) from None
 
 
 @attrs.frozen(kw_only=True)

@@ -1,10 +1,12 @@
 """Naming a store by a folder or a URL."""
 
+import traceback
+
 import pytest
 from support import ids
 
 from qi_core import Sessions, hookimpl, load_runtime
-from qi_core.errors import ConfigError, HookError
+from qi_core.errors import ConfigError, HookError, InvalidInput
 from qi_core.stores import JsonlStore, MemoryStore, PostgresStore, SqliteStore, open_store
 
 
@@ -105,3 +107,11 @@ async def test_setting_is_relative_to_its_file_and_an_argument_wins(configure, h
             await runtime.sessions.new(id=id)
     assert await ids(Sessions(SqliteStore(home / "qi.db")).list()) == ["a"]
     assert await ids(Sessions(JsonlStore(folder)).list()) == ["b"]
+
+
+@pytest.mark.parametrize("method", ["open", "resolve", "open_file", "import_file"])
+@pytest.mark.parametrize("address", ["postgresql://me:hunter2@db/x", "host=db password=hunter2"])
+async def test_address_given_for_a_session_is_not_shown(method, address):
+    with pytest.raises(InvalidInput, match="store's address") as caught:
+        await getattr(Sessions(MemoryStore()), method)(address)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))

@@ -10,6 +10,7 @@ from qi_core._json import Json, as_object, loads
 from qi_core._limits import MB
 from qi_core._sessions import _archive, _pi, _q_code
 from qi_core._sessions._bundle import Bundle, with_id
+from qi_core._store import refuse_address
 from qi_core.errors import InvalidInput, LimitExceeded
 from qi_core.stores._folder import Folder
 from qi_core.stores._session_file import id_in_name, parse
@@ -39,6 +40,7 @@ def _content(path: Path, limit: int) -> bytes:
             )
         return path.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
+        refuse_address(str(path))
         raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 

@@ -27,6 +27,7 @@ from qi_core._store import (
     merge_header,
     moment,
     read_cursor,
+    refuse_address,
 )
 from qi_core._tasks import uninterrupted
 from qi_core.errors import LimitExceeded, StoreError
@@ -324,6 +325,7 @@ def store_for_file(path: str | os.PathLike[str]) -> tuple[JsonlStore, str]:
     try:
         state, _ = _session_file.scan(path, store._limit, header_only=True)
     except OSError as error:
+        refuse_address(str(path))
         raise StoreError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     id = loads(state.header)["id"]
     state.stamp = Stamp(0, 0, 0, 0)  # Only the header was read, so only the path may be relied on.
