@@ -12,6 +12,7 @@ _LEVELS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
 _FILE_BYTES = 1_000_000
 
 _USAGE = """qi -p [options] [PROMPT ...]
+       qi -p [-c] /COMMAND         (/context, /usage, /compact, /model, ...)
        qi --export FILE [--session PATH|ID]
        qi sessions [ACTION ...]    (see qi sessions --help)"""
 
@@ -81,6 +82,8 @@ def _parser() -> _Parser:
         metavar="TEXT|FILE",
         help="add to the system prompt; may be repeated",
     )
+    add("-nc", "--no-context-files", action="store_true", help="leave out AGENTS.md and its kin")
+    add("--dump-system-prompt", action="store_true", help="print the system prompt, and exit")
     return parser
 
 
@@ -108,8 +111,8 @@ def _parse_turn() -> argparse.Namespace:
     parser = _parser()
     parser.set_defaults(sessions=None)
     for word in takewhile("--".__ne__, sys.argv[1:]):
-        # argparse would read qi's other flags, such as -nc, as a name for the session.
-        if word.startswith("-n") and word not in ("-n", "-nt", "-nbt"):
+        # argparse would read qi's other flags, such as -ns, as a name for the session.
+        if word.startswith("-n") and word not in ("-n", "-nt", "-nbt", "-nc"):
             parser.error(f"{word} is not an option")
     arguments, unknown = parser.parse_known_args()
     # argparse takes one run of words as the prompt; those after a later option are left over.
@@ -120,7 +123,8 @@ def _parse_turn() -> argparse.Namespace:
         parser.error("--export runs no turn, so it takes no prompt")
     if arguments.force and arguments.export is None:
         parser.error("--force goes with --export")
-    if not arguments.print and arguments.mode != "json" and arguments.export is None:
+    headless = arguments.print or arguments.mode == "json" or arguments.dump_system_prompt
+    if not headless and arguments.export is None:
         parser.error('give -p and a prompt, as in: qi -p "What does this project do?"')
 
     def exclusive(*flags: str) -> None:
@@ -132,6 +136,7 @@ def _parse_turn() -> argparse.Namespace:
     exclusive("continue", "session", "fork", "no-session")
     exclusive("continue", "session", "session-id")
     exclusive("export", "fork", "no-session")
+    exclusive("export", "dump-system-prompt")
     exclusive("tools", "no-tools")
     exclusive("tools", "no-builtin-tools")
     model, _, level = (arguments.model or "").rpartition(":")

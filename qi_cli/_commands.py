@@ -1,8 +1,6 @@
 """`qi sessions` and `qi --export`: run the library's slash command, and draw what it returns."""
 
 import asyncio
-import json
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -12,7 +10,7 @@ from pathlib import Path
 from qi_cli import _output
 from qi_cli._headless import find_session
 from qi_core import Runtime, load_runtime
-from qi_core.commands import Outcome, Table
+from qi_core.commands import Outcome
 
 _HELP = """
 Every action takes --json, and --store URL for another store than the one in the settings.
@@ -61,34 +59,14 @@ def _line(words: list[str]) -> str:
 
 
 def _draw(outcome: Outcome, *, as_json: bool) -> None:
-    for notice in outcome.notices:
-        _output.say(notice)
     if outcome.data is None and outcome.text.startswith("usage: "):
         _output.show(outcome.text.replace("usage: ", "usage: qi ", 1) + _HELP)
     elif as_json:
-        text = json.dumps(outcome.data, ensure_ascii=False, indent=2)
-        _output.show(re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text))
+        for notice in outcome.notices:
+            _output.say(notice)
+        _output.show_json(outcome.data, indent=2)
     else:
-        if outcome.table:
-            _output.show(_as_columns(outcome.table))
-        if outcome.text:
-            _output.show(outcome.text)
-        if outcome.session:
-            _output.show(f"To go on in it: qi -p --session {outcome.session.id} PROMPT")
-
-
-def _as_columns(table: Table) -> str:
-    from wcwidth import wcswidth
-
-    given = [table.columns, *table.rows] if any(table.columns) else table.rows
-    rows = [[_output.one_line(cell) for cell in row] for row in given]
-    widths = [max(map(wcswidth, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell + " " * (width - wcswidth(cell)) for cell, width in zip(row, widths, strict=True)
-        ).rstrip()
-        for row in rows
-    )
+        _output.show_outcome(outcome)
 
 
 @contextmanager

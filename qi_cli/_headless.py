@@ -15,11 +15,48 @@ from qi_core.errors import ConfigError, InvalidInput, LimitExceeded, SessionNotF
 from qi_core.stores import MemoryStore
 
 _PATIENCE_SECONDS = 3
+_SESSIONLESS = ("/models", "/sessions")
 
 
 def run(arguments: Namespace) -> int:
     """Run the turn, and return the exit code."""
+    if arguments.dump_system_prompt:
+        return asyncio.run(_dump(_runtime(arguments)))
+    # Only the arguments can hold a command: what is piped in may be anyone's text.
+    line = " ".join(arguments.prompt)
+    if line.startswith("/") and (code := asyncio.run(_command(arguments, line))) is not None:
+        return code
     return asyncio.run(_turn(arguments, _runtime(arguments), _prompt(arguments)))
+
+
+async def _dump(runtime: Runtime) -> int:
+    async with runtime:
+        preview = await runtime.preview()
+    for notice in preview.notices:
+        _output.say(notice)
+    _output.show(preview.system_prompt)
+    return 0
+
+
+async def _command(arguments: Namespace, line: str) -> int | None:
+    """Run a slash command, or return None if the line is a prompt that starts with a slash."""
+    async with _runtime(arguments) as runtime:
+        if not await runtime.is_command(line):
+            return None
+        session = await _session(arguments, runtime, needs_model=False)
+        if arguments.thinking:
+            await runtime.configure(session, thinking=arguments.thinking)
+        outcome = await runtime.command(line, session=session)
+    if arguments.mode == "json":
+        fields = {name: getattr(outcome, name) for name in ("text", "data", "notices", "failed")}
+        _output.show_json({"kind": "command", "session_id": session.id, **fields})
+    else:
+        _output.show_outcome(outcome)
+    if outcome.confirm:
+        _output.say(f"Nothing was changed. To go ahead, run: {outcome.confirm.command}")
+    if not session.stored and not arguments.no_session and not line.startswith(_SESSIONLESS):
+        _output.say("That was for a new session, which is not kept. Add -c or --session-id ID.")
+    return int(outcome.failed)
 
 
 def _runtime(arguments: Namespace) -> Runtime:
@@ -30,6 +67,7 @@ def _runtime(arguments: Namespace) -> Runtime:
         store=MemoryStore() if arguments.no_session else arguments.store,
         auto_title=False if arguments.no_session else None,
         system_prompt=arguments.system_prompt,
+        context_files=not arguments.no_context_files,
         instructions="\n\n".join(arguments.append_system_prompt or ()),
         builtin_tools=not arguments.no_builtin_tools,
         only_tools=() if arguments.no_tools else arguments.tools,
@@ -86,7 +124,7 @@ async def _turn(arguments: Namespace, runtime: Runtime, prompt: str) -> int:
     return 128 + signals[0] if signals else int(result.status != "completed")
 
 
-async def _session(arguments: Namespace, runtime: Runtime) -> Session:
+async def _session(arguments: Namespace, runtime: Runtime, *, needs_model: bool = True) -> Session:
     sessions, session = runtime.sessions, None
     wanted = arguments.fork if arguments.session is None else arguments.session
     if wanted is not None:
@@ -101,7 +139,8 @@ async def _session(arguments: Namespace, runtime: Runtime) -> Session:
 
     if arguments.api_key and session and not (arguments.model or arguments.provider):
         await _check_whose_key(runtime, session)
-    await runtime.model_for(session)  # a turn that cannot start must leave no session behind
+    if needs_model:
+        await runtime.model_for(session)  # a turn that cannot start must leave no session behind
     if session and arguments.fork:
         return await sessions.fork(session, id=arguments.session_id, title=arguments.name, cwd=".")
     if session is None:

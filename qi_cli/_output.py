@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import TextIO
 
 from qi_core import events
+from qi_core.commands import Outcome, Table
 
 _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
 
@@ -51,6 +52,37 @@ def show(text: str) -> None:
     _write(sys.stdout, shown.removesuffix("\n") + "\n")
 
 
+def show_json(value: object, *, indent: int | None = None) -> None:
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    show(re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text))
+
+
+def show_outcome(outcome: Outcome) -> None:
+    """Write what a slash command returned."""
+    for notice in outcome.notices:
+        say(notice)
+    if outcome.table:
+        show(_as_columns(outcome.table))
+    if outcome.text:
+        show(outcome.text)
+    if outcome.session:
+        show(f"To go on in it: qi -p --session {outcome.session.id} PROMPT")
+
+
+def _as_columns(table: Table) -> str:
+    from wcwidth import wcswidth
+
+    given = [table.columns, *table.rows] if any(table.columns) else table.rows
+    rows = [[one_line(cell) for cell in row] for row in given]
+    widths = [max(map(wcswidth, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell + " " * (width - wcswidth(cell)) for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    )
+
+
 def confirm(question: str) -> bool:
     """Ask on standard error, and read the answer from standard input."""
     _write(sys.stderr, f"{one_line(question)} [y/N] ")
@@ -78,7 +110,9 @@ def as_text(event: events.Event) -> None:
         case events.Notice():
             say(event.text)
         case events.Retrying():
-            say(f"{event.reason} Trying again in {event.delay:.0f} s.")
+            say(f"{event.reason} Trying again{f' in {event.delay:.0f} s' if event.delay else ''}.")
+        case events.Compacting():
+            say(f"Summarising older history, since the context has {event.tokens:,} tokens.")
         case events.TurnEnd(text=text) if text:
             show(text)
 
@@ -92,5 +126,9 @@ def as_trace(event: events.Event) -> None:
         case events.ToolEnd(result=result):
             outcome = f"failed: {result.text:.200}" if result.error else "done"
             say(f"{event.name} ({event.duration_ms} ms) {outcome}")
+        case events.Compacted():
+            say(f"{event.method}: from {event.tokens_before:,} tokens to {event.tokens_after:,}")
         case events.TurnEnd(usage=usage):
-            say(f"{event.status}; steps: {usage.steps}; tokens: {usage.total_tokens:,}")
+            tokens = f"{usage.total_tokens:,} ({usage.cache_read_tokens:,} cached)"
+            cost = "unknown" if usage.cost is None else f"${usage.cost:.4f}"
+            say(f"{event.status}; steps: {usage.steps}; tokens: {tokens}; cost: {cost}")

@@ -10,11 +10,12 @@ The rest is in `qi_core.commands`, `errors`, `events`, `extensions`, `models`, `
 
 from qi_core._context import Context
 from qi_core._hooks import Deny, Stop, hookimpl
-from qi_core._limits import Limits, Retry
+from qi_core._limits import Compaction, Limits, Retry
 from qi_core._load import load_runtime
-from qi_core._messages import Request, ThinkingLevel, ToolCall, ToolResult, Usage
+from qi_core._messages import CacheMode, Request, ThinkingLevel, ToolCall, ToolResult, Usage
 from qi_core._runtime._run import Result, Run
 from qi_core._runtime._runtime import Runtime
+from qi_core._runtime._window import Preview
 from qi_core._session import Session
 from qi_core._sessions import Sessions
 from qi_core._sessions._info import SessionInfo
@@ -27,11 +28,14 @@ from qi_core.errors import QiError, ToolError
 from qi_core.events import TextDelta
 
 __all__ = [
+    "CacheMode",
+    "Compaction",
     "Context",
     "Deny",
     "Entry",
     "Limits",
     "Page",
+    "Preview",
     "QiError",
     "Request",
     "Result",

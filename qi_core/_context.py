@@ -9,9 +9,9 @@ from typing import Any
 import attrs
 
 from qi_core import _entries
-from qi_core._json import clean, dumps
+from qi_core._json import Json, clean, dumps
 from qi_core._limits import Limits
-from qi_core._messages import Request, ThinkingLevel
+from qi_core._messages import ThinkingLevel
 from qi_core._model import Model
 from qi_core._session import Session
 from qi_core._tasks import uninterrupted
@@ -35,7 +35,7 @@ class Context:
     """The call being served, in a tool."""
 
     _emit: Callable[[Event], None]
-    _ask: Callable[["Context", Request], Awaitable[str]]
+    _ask: Callable[["Context", list[Json]], Awaitable[str]]
     _loop: asyncio.AbstractEventLoop = attrs.field(init=False, factory=asyncio.get_running_loop)
     _thread: int = attrs.field(init=False, factory=threading.get_ident)
 
@@ -64,7 +64,7 @@ class Context:
         """
         system = [{"role": "system", "content": clean(instructions)}] if instructions else []
         messages = [*system, {"role": "user", "content": clean(prompt)}]
-        return await self._ask(self, Request(messages=messages, thinking=self.thinking and "off"))
+        return await self._ask(self, messages)
 
     async def suggest_title(self, title: str) -> None:
         """Name the session, and emit `TitleSet`, unless it has a name from anywhere."""

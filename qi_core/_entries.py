@@ -1,4 +1,4 @@
-"""The session format: what each entry holds, and what is counted from it.
+"""The session format: what each entry holds.
 
 The outer fields are those of qi's version 2. What qi does not record goes under the key
 `qi_core`, or in entry types with that prefix. docs/format.md is the reference.
@@ -9,22 +9,12 @@ import functools
 import hashlib
 import os
 import time
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-import attrs
-
 from qi_core._json import Json, as_object, as_text, dumps
-from qi_core._messages import (
-    THINKING_LEVELS,
-    Reply,
-    ThinkingLevel,
-    ToolCall,
-    ToolResult,
-    Usage,
-)
-from qi_core._tree import last_branch
+from qi_core._messages import CacheMode, Reply, ThinkingLevel, ToolCall, ToolResult
 
 OURS = "qi_core"
 FORMAT = 1
@@ -35,21 +25,17 @@ NARRATION = "assistant_narration"
 TOOL_STARTED = "qi_core.tool_started"
 FACTS = "qi_core.facts"
 SIDE_CALL = "qi_core.side_call"
+RESUMED = "qi_core.resumed"
+CACHE_MODE = "qi_core.cache_mode"
+OFFLOAD = "qi_core.offload"
+CLEAR = "qi_core.clear"
+COMPACTION_FAILED = "qi_core.compaction_failed"
 
 CARRIED = "qi_core.blobs"
 """The key under which an entry of a JSONL export carries blobs, in base64 and by digest."""
 
 FIELD_CHARS = 8000
 """What qi allows in a result, its details, thinking and narration. The rest goes to a blob."""
-
-TOKENS = (
-    "prompt_tokens",
-    "completion_tokens",
-    "total_tokens",
-    "cache_read_tokens",
-    "cache_write_tokens",
-)
-_SUMMED = frozenset({"llm_calls", *TOKENS})
 
 
 def ours(data: Mapping[str, Any]) -> Json:
@@ -116,8 +102,17 @@ def model_change(model: str) -> Json:
     return {"type": "model_change", "provider": provider, "model_id": name}
 
 
-def thinking_level_change(level: ThinkingLevel) -> Json:
-    return {"type": "thinking_level_change", "thinking_level": level}
+def thinking_level_change(level: ThinkingLevel, *, chosen: bool = True) -> Json:
+    source = {} if chosen else {OURS: {"default": True}}
+    return {"type": "thinking_level_change", "thinking_level": level, **source}
+
+
+def cache_mode(mode: CacheMode) -> Json:
+    return {"type": CACHE_MODE, "mode": mode}
+
+
+def resumed() -> Json:
+    return {"type": RESUMED}
 
 
 def user_message(text: str, *, injected_by: str | None = None) -> Json:
@@ -156,8 +151,8 @@ def narration(reply: Reply, model: str, read_only: Container[str]) -> Json:
     return custom(NARRATION, content=reply.text, **{OURS: {**_step(reply, model), "calls": calls}})
 
 
-def answer(reply: Reply, model: str, earlier: Iterable[Json]) -> Json:
-    """The reply that ends a turn. qi wants the usage of the turn's `earlier` steps on it too."""
+def answer(reply: Reply, model: str) -> Json:
+    """The reply that ends a turn."""
     extra = _step(reply, model)
     extra["interrupted"] = reply.finish_reason is None
     content = reply.text
@@ -165,28 +160,62 @@ def answer(reply: Reply, model: str, earlier: Iterable[Json]) -> Json:
         # qi would send an empty message to its provider, which refuses it.
         content, extra["empty"] = "(no text output)", True
     entry = {"type": "message", "role": "assistant", "content": content, "agent_id": AGENT}
-    tally = Tally.of(earlier)
-    tally.extend([{**entry, OURS: extra}])
-    counts = tally.counts
-    usage = {key: counts[key] for key in ("llm_calls", "context_tokens", *TOKENS) if counts[key]}
-    return {**entry, "usage": {"turns": counts["steps"], **usage}, OURS: extra}
+    return {**entry, OURS: extra}
 
 
 def _step(reply: Reply, model: str) -> Json:
-    step: Json = {"model": model, "finish_reason": reply.finish_reason}
+    step: Json = {"model": model, "finish_reason": reply.finish_reason, **reply.notes}
     if reply.finish_reason or reply.text or reply.thinking:
         step["usage"] = reply.tokens
     return step
 
 
-def side_call(reply: Reply, model: str) -> Json:
-    return {"type": SIDE_CALL, OURS: _step(reply, model)}
+def side_call(reply: Reply, model: str, purpose: str) -> Json:
+    """A call that was paid for, and whose reply is no part of the conversation."""
+    return {"type": SIDE_CALL, "purpose": purpose, OURS: _step(reply, model)}
 
 
-def step_usage(reply: Reply) -> Usage:
-    prompt, completion = (reply.tokens.get(key, 0) for key in TOKENS[:2])
-    counts = {"total_tokens": prompt + completion, **reply.tokens}
-    return Usage(steps=1, llm_calls=1, context_tokens=prompt, **counts)
+def paid(summary: Json, reply: Reply, model: str) -> Json:
+    """Add to the entry of a summary what it used, in qi's place too."""
+    return {**summary, "usage": reply.tokens, OURS: {**ours(summary), **_step(reply, model)}}
+
+
+def offload(results: Mapping[str, int], tool: str | None) -> Json:
+    """`results` says how many characters of each are still shown, by the id of its entry."""
+    return {"type": OFFLOAD, "results": dict(results), "tool": tool}
+
+
+def clear(results: Iterable[str], tool: str | None) -> Json:
+    return {"type": CLEAR, "results": dict.fromkeys(results, 0), "tool": tool}
+
+
+def compaction(
+    summary: str,
+    *,
+    first_kept: str | None,
+    tokens: int,
+    prompt: str | None,
+    facts: Mapping[str, str],
+) -> Json:
+    """`prompt` is the id of an entry before the first kept one that is kept all the same."""
+    id = new_id()
+    return {
+        "type": "compaction",
+        "id": id,
+        "summary": summary,
+        # If this named no entry of the branch, qi would drop all later messages too.
+        "firstKeptEntryId": first_kept or id,
+        "tokensBefore": tokens,
+        OURS: {"prompt": prompt, "facts": {name: text for name, text in facts.items() if text}},
+    }
+
+
+def compaction_failed(count: int) -> Json:
+    return {"type": COMPACTION_FAILED, "count": count}
+
+
+def branch_summary(summary: str, left: str) -> Json:
+    return {"type": "branch_summary", "summary": summary, "fromId": left}
 
 
 def tool_started(call_id: str) -> Json:
@@ -229,93 +258,3 @@ def cap(draft: Json) -> tuple[Json, dict[str, bytes]]:
 
 def _cut(text: str) -> str:
     return text[:FIELD_CHARS] + "…(truncated)"
-
-
-@attrs.define
-class Tally:
-    """What a run of entries adds up to, kept current as more of them come."""
-
-    counts: dict[str, int] = attrs.Factory(lambda: dict.fromkeys(attrs.fields_dict(Usage), 0))
-    messages: int = 0
-    first_prompt: str = ""
-    model: str | None = None
-    thinking: ThinkingLevel | None = None
-    time: object = None
-    """The `ts` of the last entry."""
-
-    @classmethod
-    def of(cls, entries: Iterable[Json]) -> "Tally":
-        tally = cls()
-        tally.extend(entries)
-        return tally
-
-    def copy(self) -> "Tally":
-        counts = dict(self.counts)
-        return Tally(counts, self.messages, self.first_prompt, self.model, self.thinking, self.time)
-
-    def extend(self, entries: Iterable[Json]) -> None:
-        counts, data = self.counts, None
-        for data in entries:
-            kind = data.get("type")
-            if kind == "tool":
-                counts["tools"] += 1
-                if data.get("status") == "error":
-                    counts["tool_failures"] += 1
-            elif kind == "message":
-                self.messages += 1
-                if (role := data.get("role")) == "user":
-                    counts["turns"] += 1
-                    self.first_prompt = self.first_prompt or _opening(data)
-                elif role == "assistant" and OURS not in data:
-                    self._add_usage(as_object(data.get("usage")))
-            elif kind == "model_change" and data.get("provider") and data.get("model_id"):
-                self.model = f"{data['provider']}/{data['model_id']}"
-            elif kind == "thinking_level_change" and data.get("thinking_level") in THINKING_LEVELS:
-                self.thinking = data["thinking_level"]
-            # Our steps are counted one by one, so that a turn that never ended counts too.
-            if OURS in data and isinstance(call := ours(data).get("usage"), dict):
-                # On any other entry it is a side call: paid for, but no step of the conversation.
-                is_step = kind == "message" or data.get("custom_type") == NARRATION
-                step = {"turns": 1, "context_tokens": call.get("prompt_tokens")} if is_step else {}
-                self._add_usage({**call, "llm_calls": 1, **step})
-        if data is not None:
-            self.time = data.get("ts")
-
-    def _add_usage(self, usage: Json) -> None:
-        counts, total = self.counts, usage.get("total_tokens")
-        has_total = type(total) is int and total != 0
-        for key, value in usage.items():
-            if type(value) is not int:
-                continue
-            if key in _SUMMED:
-                counts[key] += value
-                if not has_total and key in ("prompt_tokens", "completion_tokens"):
-                    counts["total_tokens"] += value
-            elif key == "turns":  # as qi calls steps
-                counts["steps"] += value
-            elif key == "context_tokens" and value:
-                counts[key] = value
-
-    def usage(self) -> Usage:
-        return Usage(**self.counts)
-
-    def summary(self) -> Json:
-        """What a list shows of a session."""
-        return {
-            "first_prompt": self.first_prompt,
-            "messages": self.messages,
-            "turns": self.counts["turns"],
-            "tools": self.counts["tools"],
-            "total_tokens": self.counts["total_tokens"],
-            "model": self.model,
-            "time": self.time,
-        }
-
-
-def _opening(message: Json) -> str:
-    return " ".join(as_text(message.get("content"))[:1000].split())[:200]
-
-
-def summarize(entries: Sequence[Json]) -> Json:
-    """Compute the summary of a whole session, which describes the branch of its last entry."""
-    return Tally.of(last_branch(entries)).summary()

@@ -25,7 +25,7 @@ _hookspec = pluggy.HookspecMarker("qi_core")
 
 @attrs.frozen
 class Deny:
-    """A guard's answer: do not run this call. The model reads the reason, and goes on."""
+    """A guard's answer: do not run this call, or do not make this summary. The turn goes on."""
 
     reason: str
 
@@ -60,8 +60,13 @@ class Specs(Protocol):
         """Provide what to enter before the first run, and leave when the runtime closes."""
 
     @_hookspec
-    def qi_instructions(self, ctx: Context) -> str | None:
-        """Provide part of the system prompt, once a turn. A change empties the provider's cache."""
+    def qi_instructions(
+        self, tools: Sequence[Tool], ctx: Context
+    ) -> str | Mapping[str, str] | None:
+        """Provide a part of the system prompt, or several by name, once a turn.
+
+        `tools` are the runtime's. A change empties the provider's cache.
+        """
 
     @_hookspec
     def qi_context(self, ctx: Context) -> Mapping[str, str] | None:
@@ -70,6 +75,19 @@ class Specs(Protocol):
     @_hookspec
     def qi_input(self, prompt: str, ctx: Context) -> str | Stop | None:
         """Rewrite the prompt before it is stored, or refuse it."""
+
+    @_hookspec
+    def qi_check_step(self, ctx: Context) -> Stop | None:
+        """Guard the next request: `Stop` ends the turn instead."""
+
+    @_hookspec
+    def qi_compact(
+        self, transcript: str, reason: str, focus: str | None, ctx: Context
+    ) -> str | Deny | None:
+        """Supply the summary of a transcript, or cancel it. The first answer wins.
+
+        `reason` is "full", "overflow", "manual" or "branch".
+        """
 
     @_hookspec
     def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> Sequence[Tool] | None:
@@ -112,9 +130,11 @@ _RETURNS: Mapping[str, tuple[type, ...]] = {
     "qi_commands": (Iterable,),
     "qi_stores": (Mapping,),
     "qi_lifespan": (AbstractAsyncContextManager,),
-    "qi_instructions": (str,),
+    "qi_instructions": (str, Mapping),
     "qi_context": (Mapping,),
     "qi_input": (str, Stop),
+    "qi_check_step": (Stop,),
+    "qi_compact": (str, Deny),
     "qi_offer_tools": (list, tuple),
     "qi_request": (Request,),
     "qi_tool_arguments": (Mapping,),
@@ -126,12 +146,18 @@ _RETURNS: Mapping[str, tuple[type, ...]] = {
 }
 
 
+def _named_texts(texts: Mapping[object, object]) -> bool:
+    return all(isinstance(text, str) for pair in texts.items() for text in pair)
+
+
 _RULES: Mapping[str, tuple[Callable[[Any], bool], str]] = {
     "qi_input": (lambda answer: bool(str(answer).strip()), "a prompt that is not blank, or Stop"),
-    "qi_context": (
-        lambda facts: all(isinstance(text, str) for pair in facts.items() for text in pair),
-        "strings, by name",
+    "qi_compact": (
+        lambda answer: bool(str(answer).strip()),
+        "a summary that is not blank, or Deny",
     ),
+    "qi_instructions": (lambda it: isinstance(it, str) or _named_texts(it), "strings, by name"),
+    "qi_context": (_named_texts, "strings, by name"),
 }
 
 

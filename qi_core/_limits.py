@@ -1,7 +1,10 @@
 """The sizes and deadlines that a host can change."""
 
+from collections.abc import Sequence
+
 import attrs
 
+from qi_core._model import Model
 from qi_core.errors import ConfigError
 
 MB = 1_000_000
@@ -25,10 +28,15 @@ class Limits:
     """The deadline of a tool that sets none of its own."""
     hook_seconds: float = 60
     """The deadline of one call to a hook."""
+    reply_tokens: int | None = None
+    """The output limit of a request. None is 8,000, or an eighth of a smaller window; or no
+    limit, if the window is not known."""
+    long_reply_tokens: int = 64_000
+    """The limit of the one retry after a reply was cut off."""
 
     def __attrs_post_init__(self) -> None:
         for name, value in attrs.asdict(self).items():
-            if value <= 0:
+            if value is not None and value <= 0:
                 raise ConfigError(f"Limits.{name} is {value}; give a positive number.")
 
 
@@ -38,9 +46,41 @@ class Retry:
 
     max_retries: int = 3
     """Tries after the first."""
+    stream_retries: int | None = None
+    """In place of that, when the failure came after the reply had begun."""
     base_delay: float = 1
     """The first wait. It doubles each time, less up to a quarter at random."""
     max_delay: float = 120
     """The longest wait. A provider that asks for a longer one fails the run instead."""
     idle_timeout: float = 300
     """How long a model may send nothing, before its first chunk or between two."""
+    wait_notices: Sequence[float] = (10, 30, 60)
+    """After how long with no first token the user is told."""
+
+
+@attrs.frozen(kw_only=True)
+class Compaction:
+    """When a conversation is made smaller, and how. The ratios are of the model's window."""
+
+    enabled: bool = True
+    """False leaves it to `Runtime.compact`."""
+    model: Model | str | None = None
+    """Who writes summaries; by default, the session's model."""
+    reserve_tokens: int | None = None
+    """Compact once less than this is free. None is 16,384, or a quarter of a smaller window."""
+    keep_recent_tokens: int = 20_000
+    """How much of the newest history stays as it is, if the window has room for that."""
+    summary_tokens: int = 20_000
+    """The output limit of a summary, likewise."""
+    branch_reserve_tokens: int | None = None
+    """How much of the window the summary of a branch keeps free of its transcript."""
+    warn_ratio: float = 0.80
+    compact_ratio: float = 0.85
+    block_ratio: float = 0.98
+
+    def __attrs_post_init__(self) -> None:
+        for name, value in attrs.asdict(self, recurse=False).items():
+            if name.endswith("_tokens") and value is not None and value <= 0:
+                raise ConfigError(f"Compaction.{name} is {value}; give a positive number.")
+            if name.endswith("_ratio") and not 0 < value <= 1:
+                raise ConfigError(f"Compaction.{name} is {value}; give over 0, and up to 1.")

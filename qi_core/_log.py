@@ -6,9 +6,10 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from qi_core import _entries
-from qi_core._entries import Tally, ours
+from qi_core._entries import ours
 from qi_core._json import Json, as_object, dumps, loads
 from qi_core._store import SessionStore, Snapshot, merge_header
+from qi_core._tally import Tally, summarize
 from qi_core._tasks import describe, uninterrupted
 from qi_core._tree import Entry, Tree
 from qi_core.errors import (
@@ -111,7 +112,7 @@ class Log:
     def summary(self) -> Json:
         """Describe the branch on which the session opens, wherever this position is."""
         at_leaf = self.current == self.tree.leaf
-        return self.tally.summary() if at_leaf else _entries.summarize(self.tree.data)
+        return self.tally.summary() if at_leaf else summarize(self.tree.data)
 
     def check_entry(self, id: str) -> None:
         if not self.tree.has(id):
@@ -165,6 +166,15 @@ class Log:
         """
         await uninterrupted(self._append(drafts))
 
+    async def branch_off(self, parent: str | None, draft: Json) -> None:
+        """Store an entry under another than the current one, and move there if that works."""
+        before, self.current, self._tally = self.current, parent, None
+        try:
+            await self.append(draft)
+        except QiError:
+            self.current, self._tally = before, None
+            raise
+
     async def _append(self, drafts: Sequence[Json]) -> None:
         async with self._writing:
             if not self._held:
@@ -181,7 +191,7 @@ class Log:
         tally, parent, time = self.tally.copy(), self.current, _entries.now()
         entries = []
         for draft in drafts:
-            id = _entries.new_id()
+            id = draft.get("id") or _entries.new_id()
             capped, blobs = _entries.cap(draft)
             for blob in blobs.values():
                 await self.store.put_blob(self.id, blob)

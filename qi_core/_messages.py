@@ -15,6 +15,9 @@ from qi_core.errors import InvalidInput
 ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
 THINKING_LEVELS: tuple[ThinkingLevel, ...] = get_args(ThinkingLevel)
 
+CacheMode = Literal["auto", "on", "off"]
+CACHE_MODES: tuple[CacheMode, ...] = get_args(CacheMode)
+
 Status = Literal["completed", "paused", "aborted", "blocked", "limit"]
 
 
@@ -23,6 +26,13 @@ def check_thinking(level: str | None) -> ThinkingLevel | None:
     if level is None or level in THINKING_LEVELS:
         return level
     raise InvalidInput(f"{level!r} is not a thinking level. Use {', '.join(THINKING_LEVELS)}.")
+
+
+def check_cache(mode: str) -> CacheMode:
+    """Return the mode, or raise InvalidInput with the choices."""
+    if mode in CACHE_MODES:
+        return mode
+    raise InvalidInput(f"{mode!r:.60} is not a cache mode. Use {', '.join(CACHE_MODES)}.")
 
 
 @attrs.frozen(kw_only=True)
@@ -45,6 +55,10 @@ class Usage:
     cache_write_tokens: int = 0
     context_tokens: int = 0
     """The size of the latest prompt. This one is not a sum."""
+    cost: float | None = 0.0
+    """In US dollars. None if a call had no known price, or the provider did not count it."""
+    cache_saving: float | None = 0.0
+    """How much more it would have cost with no cache. Writes that were never read make it less."""
 
 
 @attrs.frozen(kw_only=True)
@@ -58,6 +72,10 @@ class Request:
     tools: Sequence[Mapping[str, Any]] = ()
     thinking: ThinkingLevel | None = None
     """None leaves the choice to the provider."""
+    max_tokens: int | None = None
+    """The longest reply; None leaves that to the provider too."""
+    cache: CacheMode = "off"
+    """Whether to mark the request for a provider that caches only what is marked."""
 
 
 @attrs.frozen(kw_only=True)
@@ -108,6 +126,8 @@ class Reply:
     finish_reason: str | None = None
     tokens: dict[str, int] = attrs.Factory(dict)
     """The counts that the provider gave, under the names in `Usage`."""
+    notes: Json = attrs.Factory(dict)
+    """What its entry records besides: the cost, and what is known of the request."""
 
 
 def new_call_id(seed: str | None = None) -> str:

@@ -1,7 +1,7 @@
 """A conversation: a tree of entries, bound to a store."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from qi_core._entries import given_title
@@ -9,6 +9,7 @@ from qi_core._json import as_text
 from qi_core._log import Log
 from qi_core._messages import ThinkingLevel, Usage
 from qi_core._store import SessionStore
+from qi_core._tally import Tally
 from qi_core._tree import Entry
 
 
@@ -93,12 +94,12 @@ class Session:
     @property
     def model(self) -> str | None:
         """The latest model on the current branch, as `provider/name`."""
-        return self._log.tally.model
+        return self._log.tally.in_force.model
 
     @property
     def thinking(self) -> ThinkingLevel | None:
         """The latest thinking level on the current branch."""
-        return self._log.tally.thinking
+        return self._log.tally.in_force.thinking
 
     def branch(self, entry_id: str | None = None) -> Sequence[Entry]:
         """Return the path from the root to an entry, by default the current one."""
@@ -119,6 +120,7 @@ class Session:
         """
         self._log.move_to(entry_id)
 
-    def usage(self) -> Usage:
-        """Return what the current branch has used."""
-        return self._log.tally.usage()
+    def usage(self, entries: Iterable[Entry] | None = None) -> Usage:
+        """Return what the current branch has used, or what the given entries have."""
+        tally = self._log.tally if entries is None else Tally.of(it._data for it in entries)
+        return tally.usage()

@@ -4,17 +4,19 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import pydantic
 from pydantic import NonNegativeInt, PositiveInt
 from pydantic.alias_generators import to_camel
 
 from qi_core._limits import MB
-from qi_core._messages import ThinkingLevel
+from qi_core._messages import CacheMode, ThinkingLevel
 from qi_core.errors import ConfigError
 
 T = TypeVar("T")
+_Ratio = Annotated[float, pydantic.Field(gt=0, le=1)]
+_Rate = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 
 
 class _Section(pydantic.BaseModel):
@@ -25,17 +27,48 @@ class _Section(pydantic.BaseModel):
 
 class _ContextSettings(_Section):
     tool_history: bool = True
+    limit_tokens: PositiveInt | None = None
+    file_chars: PositiveInt | None = None
+    file_rule_chars: PositiveInt | None = None
+
+
+class _CompactionSettings(_Section):
+    enabled: bool = True
+    model: str | None = None
+    reserve_tokens: NonNegativeInt | None = None
+    keep_recent_tokens: NonNegativeInt | None = None
+    max_output_tokens: PositiveInt | None = None
+    warning_ratio: _Ratio | None = None
+    trigger_ratio: _Ratio | None = None
+    blocking_ratio: _Ratio | None = None
+
+
+class _BranchSummarySettings(_Section):
+    reserve_tokens: NonNegativeInt | None = None
+
+
+class _OutputSettings(_Section):
+    max_tokens: PositiveInt | None = None
+    escalated_max_tokens: PositiveInt | None = None
+
+
+class _CacheSettings(_Section):
+    mode: CacheMode = "auto"
+    keepalive_interval_ms: NonNegativeInt | None = None
 
 
 class _ProviderRetry(_Section):
     timeout_ms: PositiveInt | None = None
     max_retries: NonNegativeInt | None = None
+    max_retry_delay_ms: NonNegativeInt | None = None
 
 
 class RetrySettings(_Section):
     enabled: bool = True
     max_retries: NonNegativeInt | None = None
     base_delay_ms: NonNegativeInt | None = None
+    max_retry_delay_ms: NonNegativeInt | None = None
+    wait_notices_ms: list[NonNegativeInt] | None = None
     provider: _ProviderRetry = pydantic.Field(default_factory=_ProviderRetry)
 
 
@@ -43,12 +76,19 @@ class Settings(_Section):
     default_provider: str | None = None
     default_model: str | None = None
     default_thinking_level: ThinkingLevel = "medium"
+    model_thinking_levels: dict[str, ThinkingLevel] = pydantic.Field(default_factory=dict)
+    thinking_budgets: dict[ThinkingLevel, NonNegativeInt] = pydantic.Field(default_factory=dict)
     default_tools: list[str] | None = None
     session_dir: str | None = None
     session_store: str | None = pydantic.Field(default=None, repr=False)
     auto_title: bool = True
     restore_model: bool = True
     context: _ContextSettings = pydantic.Field(default_factory=_ContextSettings)
+    loop_detection: bool = True
+    compaction: _CompactionSettings = pydantic.Field(default_factory=_CompactionSettings)
+    branch_summary: _BranchSummarySettings = pydantic.Field(default_factory=_BranchSummarySettings)
+    output: _OutputSettings = pydantic.Field(default_factory=_OutputSettings)
+    cache: _CacheSettings = pydantic.Field(default_factory=_CacheSettings)
     retry: RetrySettings = pydantic.Field(default_factory=RetrySettings)
 
 
@@ -60,11 +100,19 @@ class _Endpoint(_Section):
     compat: dict[str, object] = pydantic.Field(default_factory=dict)
 
 
+class _Cost(_Section):
+    input: _Rate | None = None
+    output: _Rate | None = None
+    cache_read: _Rate | None = None
+    cache_write: _Rate | None = None
+
+
 class ModelConfig(_Endpoint):
     id: str
     reasoning: bool | None = None
     context_window: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
+    cost: _Cost | None = None
 
 
 class ProviderConfig(_Endpoint):
@@ -93,23 +141,29 @@ class UserFiles:
         self.keys = {name: found.key for name, found in credentials.items() if found.key}
 
 
-def _read(path: Path, kind: type[T]) -> T:
+def read_text(path: Path) -> str | None:
+    """Return a file of settings or instructions, or None if it is not there."""
     # No error is chained or quotes the file, which may hold keys.
     try:
         with open(path, "rb") as file:
             data = file.read(MB + 1)
-    except FileNotFoundError:
-        data = b""
+    except (FileNotFoundError, NotADirectoryError):
+        return None
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > MB:
         raise ConfigError(f"{path} is past the limit of {MB:,} bytes for settings. Shorten it.")
     try:
-        text = data.decode("utf-8-sig")
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+
+
+def _read(path: Path, kind: type[T]) -> T:
+    text = read_text(path) or ""
+    try:
         value = json.loads(text, object_hook=_without_nulls) if text.strip() else {}
         return pydantic.TypeAdapter(kind).validate_python(value)
-    except UnicodeDecodeError:
-        problem = "is not UTF-8. Save it as UTF-8"
     except json.JSONDecodeError as error:
         problem = f"is not JSON at line {error.lineno}, column {error.colno}: {error.msg}. Fix it"
     except pydantic.ValidationError as error:

@@ -6,7 +6,7 @@ import inspect
 import re
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypedDict, Unpack, overload
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import attrs
 
@@ -16,6 +16,7 @@ from qi_core._tasks import call_off_loop
 from qi_core.errors import ConfigError
 
 Function = Callable[..., Any]
+Cost = Literal["low", "medium", "high"]
 
 
 class Bound(NamedTuple):
@@ -50,6 +51,8 @@ class Tool:
     """Seconds; None for `Limits.tool_seconds`."""
     max_result_chars: int | None = None
     """None for `Limits.result_chars`."""
+    cost: Cost | None = None
+    """How much of the context a result tends to take. `coding()` tells the model."""
 
     _bind: Callable[[Json], Bound] = attrs.field(init=False, repr=False)
     _context_argument: str | None = attrs.field(init=False, repr=False)
@@ -59,6 +62,10 @@ class Tool:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
             raise ConfigError(
                 f"{self.name!r} cannot name a tool. Use up to 64 letters, digits, '_' and '-'."
+            )
+        if self.cost not in (None, *typing.get_args(Cost)):
+            raise ConfigError(
+                f"Tool {self.name} has the cost {self.cost!r}. Use low, medium or high."
             )
         parameters = self.parameters
         bind = parameters.bind if isinstance(parameters, _Signature) else self._schema_binder()
@@ -104,6 +111,7 @@ class _Options(TypedDict, total=False):
     concurrent: bool
     timeout: float | None
     max_result_chars: int | None
+    cost: Cost | None
 
 
 @overload

@@ -102,6 +102,9 @@ class Tree:
     def has(self, id: str) -> bool:
         return id in self._numbers
 
+    def get(self, id: object) -> Entry | None:
+        return self._entry(self._numbers[id]) if type(id) is str and self.has(id) else None
+
     @property
     def leaf(self) -> str | None:
         return self._ids[-1] if self._ids else None

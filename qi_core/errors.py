@@ -123,6 +123,9 @@ class AuthenticationFailed(ModelError):
 class ContextOverflow(ModelError):
     """The request does not fit the model's context window."""
 
+    window: int | None = None
+    """The size of that window, if the provider named it."""
+
 
 class RateLimited(ModelError):
     """The provider asks for fewer requests, or the account's quota is spent."""

@@ -6,7 +6,7 @@ over what you do not know.
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import attrs
 
@@ -14,6 +14,8 @@ from qi_core._json import dump_line
 from qi_core._messages import Status, ThinkingLevel, ToolResult, Usage
 
 __all__ = [
+    "Compacted",
+    "Compacting",
     "Event",
     "Notice",
     "Retrying",
@@ -69,7 +71,10 @@ class ThinkingDelta(Event):
 
 @attrs.frozen(kw_only=True)
 class Retrying(Event):
-    """The request failed and is sent again in `delay` seconds. Discard this step's deltas."""
+    """The request failed, or its reply was cut off, and is sent again in `delay` seconds.
+
+    Discard this step's deltas.
+    """
 
     kind = "retrying"
     attempt: int
@@ -115,6 +120,24 @@ class ToolEnd(Event):
     name: str
     result: ToolResult
     duration_ms: int
+
+
+@attrs.frozen(kw_only=True)
+class Compacting(Event):
+    """A model is asked for a summary. `Compacted` follows, or a `Notice` if that fails."""
+
+    kind = "compacting"
+    tokens: int
+
+
+@attrs.frozen(kw_only=True)
+class Compacted(Event):
+    """The next request is smaller, by a step that is stored. The sizes are estimates."""
+
+    kind = "compacted"
+    method: Literal["offload", "clear", "summary"]
+    tokens_before: int
+    tokens_after: int
 
 
 @attrs.frozen(kw_only=True)

@@ -29,6 +29,7 @@ class Received:
 class Provider:
     def __init__(self):
         self.script, self.requests = [], []
+        self.answer = lambda body: refusal(418, "No more script.")
         # A request for a title races with the turn's own, so it has a script of its own.
         self.titles, self.title_requests = [], []
         self.closing, self.hung_up = threading.Event(), threading.Event()
@@ -67,7 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
         if "Write a title for" in str(body):
             script, requests = provider.titles, provider.title_requests
         requests.append(Received(self.path, self.headers, body, self.client_address[1]))
-        response = script.pop(0) if script else refusal(418, "No more script.")
+        response = script.pop(0) if script else provider.answer(body)
         self.send_response(response.status)
         for name, value in {**response.headers, "Transfer-Encoding": "chunked"}.items():
             self.send_header(name, value)

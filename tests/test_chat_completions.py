@@ -9,7 +9,7 @@ import pytest
 from provider import DROP, HANG, Response, calls, chunk, openai, piece, refusal, says, sse
 from support import DATA, assert_valid, contents, events_of, next_messages, said
 
-from qi_core import Retry, Runtime, TextDelta, tool
+from qi_core import Limits, Retry, Runtime, TextDelta, tool
 from qi_core.errors import (
     AuthenticationFailed,
     ConfigError,
@@ -30,9 +30,9 @@ async def read(path: str):
 
 @pytest.fixture
 def runtime(provider):
-    def make(name="small", retry=None, **options):
+    def make(name="small", retry=None, limits=None, **options):
         model = ChatCompletions(name, base_url=f"{provider.url}/v1/", api_key=KEY, **options)
-        return Runtime(model=model, tools=[read], retry=retry or Retry(base_delay=0))
+        return Runtime(model=model, tools=[read], retry=retry or Retry(base_delay=0), limits=limits)
 
     return make
 
@@ -75,14 +75,14 @@ async def test_recorded_answers(provider, runtime, name, text, tokens, cut):
 
 async def test_recorded_reasoning_is_kept_apart_from_the_text(provider, runtime):
     provider.will(recorded("c-reasoning-forced"))
-    events = await events_of(runtime())
+    events = await events_of(runtime(limits=Limits(long_reply_tokens=1)))
     thinking = "".join(event.text for event in events if event.kind == "thinking_delta")
     assert thinking == "The sky is blue because of a"
     assert events[-1].text.startswith("\nThe Earth's atmosphere")
 
 
 async def test_recorded_call_cut_by_the_output_limit_does_not_run(provider, runtime):
-    provider.will(recorded("b3-tool-call-cut-by-max-tokens"), says("Sorry."))
+    provider.will(*[recorded("b3-tool-call-cut-by-max-tokens")] * 2, says("Sorry."))
     await runtime().run("go")
     assert_valid(provider.last.body["messages"])
     assert "Nothing was run" in provider.last.body["messages"][-1]["content"]

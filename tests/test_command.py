@@ -17,7 +17,8 @@ COMMAND = [sys.executable, "-m", "qi_cli"]
 
 
 def sent(endpoint):
-    return contents(endpoint.last.body["messages"])
+    said = contents(endpoint.last.body["messages"])
+    return [text for text in said if not str(text).startswith("<context")]
 
 
 def files(home):
@@ -123,7 +124,7 @@ def test_system_prompt_as_text_or_file(qi, endpoint, project):
     endpoint.will(says("ok"))
     appended = ["--append-system-prompt", "more.md", "--append-system-prompt", "Last."]
     qi("-p", "--system-prompt", "Mine.", *appended, "--", "--go")
-    system, user = (message["content"] for message in endpoint.last.body["messages"])
+    system, _, user = (message["content"] for message in endpoint.last.body["messages"])
     assert system == f"Mine.\n\nWorking directory: {project}\n\nFrom\na file.\n\nLast."
     assert user == "--go"
 
@@ -138,7 +139,7 @@ def test_version(qi):
         ("go", 2, "give -p"),
         ("-p", 2, "no prompt"),
         ("-p --frobnicate go", 2, "--frobnicate is not an option"),
-        ("-p -nc go", 2, "-nc is not an option"),
+        ("-p -ns go", 2, "-ns is not an option"),
         ("-p --mode rpc go", 2, "rpc"),
         ("-p --thinking hard go", 2, "xhigh"),
         ("-p -t read -nt go", 2, "cannot be used together"),

@@ -89,7 +89,10 @@ async def test_anthropic_signed_and_redacted_thinking_goes_back_whole(provider, 
             {"type": "redacted_thinking", "data": "CLAUDE-REDACTED"},
             {"type": "tool_use", "id": "toolu_1", "name": "read", "input": {"path": "a"}},
         ]
-        assert (request.body["thinking"]["type"], request.body["max_tokens"]) == ("enabled", 64_000)
+        assert (request.body["thinking"]["type"], request.body["max_tokens"]) == (
+            "enabled",
+            8000 + 4096,
+        )
 
 
 async def test_anthropic_stream_of_a_real_server(provider, runtime):

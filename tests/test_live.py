@@ -3,6 +3,7 @@
 import json
 import os
 import random
+from itertools import pairwise
 
 import pytest
 
@@ -58,3 +59,48 @@ def test_read_edit_and_continue(qi, model, project, home):
     [file] = home.glob("sessions/*.jsonl")
     roles = [json.loads(line).get("role") for line in file.read_bytes().splitlines()]
     assert [role for role in roles if role] == ["user", "assistant"] * 3
+
+
+@pytest.mark.timeout(3600)
+def test_a_conversation_outgrows_the_window_and_stays_cached(qi, project, home, configure):
+    """Each turn is a new process, so the cache is also reused across a restart."""
+    window = int(LIVE.get("LIVE_WINDOW", 8192))
+    models = [{"id": LIVE["LIVE_MODEL"], "contextWindow": window}]
+    live = {"baseUrl": LIVE["LIVE_BASE_URL"], "apiKey": LIVE.get("LIVE_API_KEY", "none")}
+    configure(models={"providers": {"live": {**live, "models": models}}})
+    # A named session, since a request for a title would take a small server's one cache slot.
+    flags = [*FLAGS, "-c", "-n", "Stock", "--model", f"live/{LIVE['LIVE_MODEL']}"]
+    rng = random.Random(1)
+    things = ["apples", "ladders", "candles", "boots", "kettles", "ropes", "brooms", "lamps"]
+
+    def stock():
+        return " ".join(
+            f"The shop has {rng.choice(['few', 'many', 'no'])} {rng.choice(things)} on shelf {n}."
+            for n in range(window // 200)
+        )
+
+    for turn in range(22):
+        prompt = f"Here is list {turn}. {stock()} Reply with OK."
+        if turn % 4 == 3:
+            (project / "notes.txt").write_text(f"{stock()}\nThe secret word is walrus.\n")
+            prompt = "Read notes.txt and tell me the secret word."
+        done = qi(*flags, prompt)
+        print(f"\n{turn}: {done.stderr.decode()}{done.stdout.decode():.200}", end="")
+        assert done.returncode == 0
+
+    [file] = home.glob("sessions/*.jsonl")
+    entries = [json.loads(line) for line in file.read_bytes().splitlines()]
+    runs = [[]]
+    for entry in entries:
+        if entry["type"] in ("compaction", "qi_core.offload", "qi_core.clear"):
+            runs.append([])
+        elif "estimate" in entry.get("qi_core", {}):
+            runs[-1].append(entry["qi_core"]["usage"])
+    steps = [pair for run in runs for pair in pairwise(run)]
+    reused = [new.get("cache_read_tokens", 0) / old["prompt_tokens"] for old, new in steps]
+    added = sum(new["prompt_tokens"] - old["prompt_tokens"] for old, new in steps)
+    print(f"\nPrompts: {[[it['prompt_tokens'] for it in run] for run in runs]}")
+    print(f"{added} tokens added; least reuse in {len(reused)} steps: {min(reused):.1%}")
+    assert any(entry["type"] == "compaction" for entry in entries)
+    assert added > window
+    assert min(reused) >= 0.9

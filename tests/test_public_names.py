@@ -11,18 +11,20 @@ import pytest
 import qi_core
 
 EXPORTS = {
-    "qi_core": """Context Deny Entry Limits Page QiError Request Result Retry Run Runtime
-        SearchMatch Session SessionInfo SessionStore Sessions Stop TextDelta ThinkingLevel Tool
-        ToolCall ToolError ToolResult Usage Workspace hookimpl load_runtime tool""",
+    "qi_core": """CacheMode Compaction Context Deny Entry Limits Page Preview QiError
+        Request Result Retry Run Runtime SearchMatch Session SessionInfo SessionStore Sessions Stop
+        TextDelta ThinkingLevel Tool ToolCall ToolError ToolResult Usage Workspace hookimpl
+        load_runtime tool""",
     "qi_core.commands": "Choice Command Invocation Outcome Table",
     "qi_core.errors": """AmbiguousSession AuthenticationFailed ConfigError Conflict ContextOverflow
         HookError InvalidInput LimitExceeded ModelError QiError RateLimited SessionBusy
         SessionExists SessionNotFound StoreError StoreTooNew StoreUnavailable ToolError
         WorkspaceError""",
-    "qi_core.events": """Event Notice Retrying StepEnd TextDelta ThinkingDelta TitleSet ToolEnd
-        ToolProgress ToolStart TurnEnd TurnFailed TurnStart""",
-    "qi_core.extensions": "coding session_commands titles",
-    "qi_core.models": "ChatCompletions LiteLLM Model",
+    "qi_core.events": """Compacted Compacting Event Notice Retrying StepEnd TextDelta
+        ThinkingDelta TitleSet ToolEnd ToolProgress ToolStart TurnEnd TurnFailed TurnStart""",
+    "qi_core.extensions": """coding context_files conversation_commands environment loop_guard
+        session_commands titles""",
+    "qi_core.models": "ChatCompletions LiteLLM Model Price",
     "qi_core.stores": """JsonlStore Listing MemoryStore Page PostgresStore Query SearchableStore
         SessionStore Snapshot SqliteStore merge_header open_store""",
     "qi_core.testing": "Call Reply ScriptedModel store_checks",

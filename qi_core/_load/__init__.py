@@ -2,17 +2,15 @@
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from qi_core._limits import Limits, Retry
+from qi_core._limits import Limits
 from qi_core._model import Model
 from qi_core._runtime._runtime import Runtime
 from qi_core._store import SessionStore
 from qi_core._tools import Tool
 from qi_core.stores import JsonlStore, open_store
-
-if TYPE_CHECKING:
-    from qi_core._settings import RetrySettings
+from qi_core.workspaces import LocalWorkspace
 
 _ONLY_IN_QI = ("clarify", "powershell")
 
@@ -26,6 +24,7 @@ def load_runtime(
     store: SessionStore | str | os.PathLike[str] | None = None,
     auto_title: bool | None = None,
     system_prompt: str | None = None,
+    context_files: bool = True,
     instructions: str | None = None,
     tools: Iterable[Tool] = (),
     extensions: Iterable[object] = (),
@@ -45,16 +44,19 @@ def load_runtime(
         api_key: For the provider of that model, or of the default one.
         store: A store, or what `open_store` takes. By default, the one in the settings.
         auto_title: Whether the model names unnamed sessions. By default, as the settings say.
-        system_prompt: Replaces the prompt of `coding()`.
+        system_prompt: Replaces the prompt of `coding()`, as SYSTEM.md does otherwise.
+        context_files: False leaves out AGENTS.md and its kin.
         builtin_tools: False leaves out the tools of `coding()`.
 
     The other arguments are those of `Runtime`.
     """
     # These load pydantic, which `import qi_core` must not pay for.
+    from qi_core import extensions as built_in
+    from qi_core._load import _options, _prompts
     from qi_core._load._keys import Keys
+    from qi_core._load._model_list import ModelList
     from qi_core._load._providers import Providers
     from qi_core._settings import UserFiles
-    from qi_core.extensions import coding, session_commands, titles
     from qi_core.extensions._masking import Masking
     from qi_core.models._failures import REDACTED
 
@@ -72,10 +74,21 @@ def load_runtime(
     elif only_tools is None and settings.default_tools is not None:
         builtin = [name for name in settings.default_tools if name not in _ONLY_IN_QI]
 
-    plugins = list(extensions)
-    plugins[:0] = coding(prompt=system_prompt, tools=builtin), session_commands(extensions=plugins)
+    root = Path(LocalWorkspace(cwd).root)
+    if system_prompt is None:
+        system_prompt = _prompts.system_md(root, files.folder)
+    plugins = [built_in.coding(prompt=system_prompt, tools=builtin), built_in.environment()]
+    if context_files:
+        context = settings.context
+        sizes = _options.given(max_chars=context.file_chars, rule_chars=context.file_rule_chars)
+        plugins.append(built_in.context_files(user_folder=files.folder, **sizes))
+    if settings.loop_detection:
+        plugins.append(built_in.loop_guard())
+    extensions = list(extensions)
+    plugins += built_in.session_commands(extensions=extensions), built_in.conversation_commands()
+    plugins += ModelList(providers.available), *extensions
     if settings.auto_title if auto_title is None else auto_title:
-        plugins.append(titles())
+        plugins.append(built_in.titles())
     # Commands get the user's environment, so `env` would put the keys in the session.
     plugins.append(Masking(keys.mask, REDACTED))
 
@@ -94,29 +107,25 @@ def load_runtime(
         resolve_model=providers.model,
         restore_model=settings.restore_model and not model and not provider,
         thinking=settings.default_thinking_level,
+        model_thinking=settings.model_thinking_levels,
         instructions=instructions,
         tools=tools,
         only_tools=only_tools,
         exclude_tools=exclude_tools,
         extensions=plugins,
         store=opened,
-        cwd=cwd,
-        env=environ,
-        retry=_retry(settings.retry),
-        limits=limits,
+        workspace=LocalWorkspace(
+            root,
+            env=environ,
+            readable=_prompts.readable(root, files.folder) if context_files else (),
+        ),
+        retry=_options.retry(settings.retry),
+        limits=_options.limits(settings, limits),
+        compaction=_options.compaction(settings, providers.summary_name()),
+        cache=settings.cache.mode,
+        keep_warm=_options.keep_warm(settings),
         tool_history=settings.context.tool_history,
     )
     if opened is not store and hasattr(opened, "aclose"):
         runtime._owned.push_async_callback(opened.aclose)
     return runtime
-
-
-def _retry(settings: "RetrySettings") -> Retry:
-    usual, provider = Retry(), settings.provider
-    tries = (provider.max_retries, settings.max_retries if settings.enabled else 0)
-    delay = settings.base_delay_ms
-    return Retry(
-        max_retries=next((count for count in tries if count is not None), usual.max_retries),
-        base_delay=usual.base_delay if delay is None else delay / 1000,
-        idle_timeout=provider.timeout_ms / 1000 if provider.timeout_ms else usual.idle_timeout,
-    )

@@ -3,12 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
+from qi_core._json import as_text
 from qi_core._load._keys import Keys
 from qi_core._model import Model
+from qi_core._price import Price
 from qi_core._settings import ModelConfig, ProviderConfig, UserFiles
 from qi_core.errors import ConfigError
 from qi_core.models import ChatCompletions, LiteLLM
-from qi_core.models._catalog import KEY_VARIABLES, RELAYED, litellm_providers
+from qi_core.models._catalog import (
+    KEY_VARIABLES,
+    RELAYED,
+    Profile,
+    chat_models,
+    litellm_providers,
+    model_facts,
+)
 from qi_core.models._litellm import split_name
 
 _BASE_URLS = {
@@ -32,6 +41,8 @@ _ROUTES = {
     "anthropic-messages": "anthropic",
     "google-generative-ai": "gemini",
 }
+_OWN_SERVER = "summary server: "
+"""Starts the name of the model that SUMMARY_BASE_URL and SUMMARY_API_KEY lead to."""
 
 
 class Providers:
@@ -42,6 +53,7 @@ class Providers:
         self._keys = keys
         self._openai_url = environ.get("OPENAI_BASE_URL")
         self._openai_model = environ.get("OPENAI_MODEL")
+        self._environ = environ
 
     def name(self, model: str | None, provider: str | None) -> str:
         """Return the `provider/name` that the user means, or "" if nothing names a model."""
@@ -79,8 +91,50 @@ class Providers:
             return config.models[0].id
         raise ConfigError(f"No model of {provider} is configured. Name one with --model.")
 
+    def summary_name(self) -> str | None:
+        """Return the name of the model that writes summaries, if one is set."""
+        environ = self._environ
+        name = environ.get("SUMMARY_MODEL") or self._files.settings.compaction.model
+        if environ.get("SUMMARY_BASE_URL") or environ.get("SUMMARY_API_KEY"):
+            return _OWN_SERVER + (name or self._openai_model or "")
+        return name and self.name(name, None)
+
+    def _summary_model(self, name: str) -> Model:
+        environ = self._environ
+        if not name:
+            raise ConfigError("The summary server has no model. Set SUMMARY_MODEL.")
+        url = environ.get("SUMMARY_BASE_URL") or self._openai_url or "https://api.openai.com/v1"
+        key = environ.get("SUMMARY_API_KEY") or environ.get("OPENAI_API_KEY")
+        return ChatCompletions(name, base_url=url, api_key=key)
+
+    def available(self, current: str | None) -> dict[str, Profile]:
+        """Return the models in use and in models.json, then those of providers that have a key."""
+        configs, fallback = self._files.providers, self._files.settings.context.limit_tokens
+        listed = {f"{name}/{it.id}": it for name, config in configs.items() for it in config.models}
+        default = self.name(None, None)
+        if self._openai_url and default.startswith("openai/"):
+            default = default.replace("openai", "openai" + RELAYED, 1)
+        found = {}
+        for name in filter(None, dict.fromkeys([current, default, *listed])):
+            provider, _, id = name.partition("/")
+            provider = provider.removesuffix(RELAYED)
+            entry = listed.get(f"{provider}/{id}") or ModelConfig(id=id)
+            window, row = entry.context_window or fallback, model_facts(provider, id)
+            found[name] = Profile.of_row(row, window=window, max_tokens=None, price=_price(entry))
+        keyed = {name for name, variable in KEY_VARIABLES.items() if self._environ.get(variable)}
+        keyed = (keyed | self._files.keys.keys()) - ({"openai"} if self._openai_url else set())
+        for provider, id, row in sorted(chat_models() if keyed else (), key=lambda it: it[:2]):
+            if provider in keyed:
+                profile = Profile.of_row(row, window=fallback, max_tokens=None, price=None)
+                found.setdefault(f"{provider}/{id}", profile)
+        return found
+
     def model(self, name: str) -> Model:
         """Make the model, or raise ConfigError if its provider or its key is not known."""
+        if name.startswith(_OWN_SERVER):
+            return self._summary_model(name.removeprefix(_OWN_SERVER))
+        if name and "/" not in name:  # as a user may type it after /model
+            name = self.name(name, None)
         if not name:
             raise ConfigError(
                 "No model is set. Pass --model anthropic/claude-sonnet-4-5 and set "
@@ -106,15 +160,22 @@ class Providers:
         headers = {} if redirected else {**config.headers, **entry.headers}
         shared: dict[str, Any] = {
             "provider": provider + RELAYED if redirected else provider,
-            "context_window": entry.context_window,
+            "context_window": entry.context_window or self._files.settings.context.limit_tokens,
+            "price": _price(entry),
+            "thinking_budgets": self._files.settings.thinking_budgets,
             "reasoning": entry.reasoning,
             "dialect": "deepseek" if compat.get("thinkingFormat") == "deepseek" else None,
         }
         if route == "openai" and url:
-            usual = "max_completion_tokens" if "//api.openai.com" in url else "max_tokens"
-            cap = {str(compat.get("maxTokensField", usual)): entry.max_tokens}
             return ChatCompletions(
-                id, base_url=url, api_key=key, headers=headers, options=_given(cap), **shared
+                id,
+                base_url=url,
+                api_key=key,
+                headers=headers,
+                options=_given({"max_tokens": entry.max_tokens}),
+                max_tokens_field=as_text(compat.get("maxTokensField")) or None,
+                thinking_budget_field=as_text(compat.get("thinkingTokenBudgetField")) or None,
+                **shared,
             )
         if route == "anthropic" and url:
             url = url.rstrip("/").removesuffix("/v1")  # litellm adds its own
@@ -144,6 +205,15 @@ class Providers:
             f"The provider {provider!r} is not known. Check the spelling, or give it a baseUrl "
             f"in {self._files.folder / 'models.json'}."
         )
+
+
+def _price(entry: ModelConfig) -> Price | None:
+    cost = entry.cost
+    if cost is None or cost.input is None or cost.output is None:
+        return None
+    # These files write 0 for a kind of token that has no price of its own.
+    cached = {"cache_read": cost.cache_read or None, "cache_write": cost.cache_write or None}
+    return Price(input=cost.input, output=cost.output, **cached)
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,12 @@
 """Naming the slips that a type checker would catch, for programs that run none."""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-from qi_core._limits import Limits, Retry
-from qi_core.errors import ConfigError
+from qi_core._limits import Compaction, Limits, Retry
+from qi_core._messages import check_thinking
+from qi_core._session import Session
+from qi_core.errors import ConfigError, InvalidInput, LimitExceeded
 
 
 def _is_list(value: object) -> bool:
@@ -21,6 +24,12 @@ _EXPECTED: Mapping[str, tuple[Callable[[object], bool], str]] = {
     "workspace": (lambda it: hasattr(it, "run"), "a Workspace, such as LocalWorkspace(folder)"),
     "retry": (lambda it: isinstance(it, Retry), "a Retry, such as Retry(max_retries=3)"),
     "limits": (lambda it: isinstance(it, Limits), "a Limits"),
+    "compaction": (lambda it: isinstance(it, Compaction), "a Compaction"),
+    "keep_warm": (
+        lambda it: isinstance(it, int | float) and it > 0,
+        "a positive number of seconds",
+    ),
+    "model_thinking": (lambda it: isinstance(it, Mapping), "levels by the name of a model"),
 }
 
 
@@ -29,4 +38,37 @@ def check_types(**arguments: object) -> None:
     for name, value in arguments.items():
         accepts, expected = _EXPECTED[name]
         if value is not None and not accepts(value):
-            raise ConfigError(f"{name}= takes {expected}, not {type(value).__name__}.")
+            raise ConfigError(f"{name}= takes {expected}, not {_shown(value)}.")
+
+
+def _shown(value: object) -> str:
+    return str(value) if type(value) in (int, float) else type(value).__name__
+
+
+def check_options(options: Mapping[str, Any], allowed: type) -> None:
+    """Check keyword arguments against the TypedDict that lists them."""
+    if unknown := options.keys() - allowed.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if options.get("session") is not None:
+        check_session(options["session"])
+    check_types(model=options.get("model"), workspace=options.get("workspace"))
+    check_thinking(options.get("thinking"))
+
+
+def check_session(session: object) -> Session:
+    if not isinstance(session, Session):
+        raise InvalidInput("session= takes a Session. Get one with `await sessions.open(id)`.")
+    return session
+
+
+def check_prompt(prompt: object, limits: Limits) -> None:
+    if not isinstance(prompt, str):
+        raise InvalidInput(f"The prompt is a {type(prompt).__name__}. Give it as one string.")
+    if not prompt.strip():
+        raise InvalidInput("The prompt is empty. Give the model some text.")
+    limit = limits.prompt_bytes
+    if len(prompt) > limit or len(prompt.encode(errors="replace")) > limit:
+        raise LimitExceeded(
+            f"The prompt is past the limit of {limit:,} bytes (Limits.prompt_bytes). "
+            "Put the text in a file, and name the file."
+        )

@@ -1,5 +1,6 @@
 """Finding and running the plugins' slash commands."""
 
+import re
 from collections.abc import Mapping
 
 from qi_core._hooks import Hooks
@@ -17,6 +18,15 @@ async def collect(hooks: Hooks) -> dict[str, Command]:
             if found.setdefault(command.name, command) is not command:
                 raise ConfigError(f"Two plugins provide /{command.name}. Leave one out.")
     return found
+
+
+def is_meant(commands: Mapping[str, Command], line: str) -> bool:
+    """A path is no command, and nor is an unknown word that starts a sentence."""
+    import difflib
+
+    if not (found := re.fullmatch(r"/([^\s/]+)(\s.*)?", line.strip(), re.DOTALL)):
+        return False
+    return not found[2] or bool(difflib.get_close_matches(found[1], commands, cutoff=0.85))
 
 
 def find(commands: Mapping[str, Command], line: str) -> tuple[Command, str]:

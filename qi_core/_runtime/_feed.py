@@ -90,18 +90,20 @@ class Feed:
         await self.reader.room()
         await self._observed.room()
 
-    async def close(self, last: Event, seconds: float) -> None:
-        """Send the last event. The reader gets it once the observers are done, or out of time."""
-        self._observed.put(last)
+    async def close(self, session_id: str, last: Event | None, seconds: float) -> None:
+        """Send any last event. The reader gets it once the observers are done, or out of time."""
+        if last:
+            self._observed.put(last)
         self._observed.close()
         try:
             if self._observing:
                 await asyncio.wait_for(self._observing, seconds)
         except TimeoutError:
             text = f"qi_event hooks missed events: they were {seconds:g} s behind the turn."
-            self.emit(Notice(session_id=last.session_id, text=text))
+            self.emit(Notice(session_id=session_id, text=text))
         finally:
-            self.reader.put(last)
+            if last:
+                self.reader.put(last)
             self.reader.close()
 
     async def _observe(self, ctx: Context) -> None:

@@ -1,31 +1,63 @@
-"""Which model a turn uses."""
+"""Which model and thinking level a turn uses."""
 
 import asyncio
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
+from typing import NoReturn
 
-from qi_core._model import Model
+from qi_core import _entries
+from qi_core._json import Json
+from qi_core._messages import Request, ThinkingLevel, check_thinking
+from qi_core._model import Model, full_name
+from qi_core._session import Session
 from qi_core.errors import ConfigError
+from qi_core.models._catalog import Profile
+
+
+class NoModel:
+    """Stands in where a request is only described, and so needs no key."""
+
+    provider = name = "none"
+    context_window = None
+
+    def __init__(self, error: ConfigError) -> None:
+        self._error = error
+
+    def stream(self, request: Request) -> NoReturn:
+        raise self._error
 
 
 class ModelChooser:
     """Chooses among the call's model, the session's and the default. Owns those that it makes."""
 
     def __init__(
-        self, default: Model | str | None, resolve: Callable[[str], Model], restore: bool
+        self,
+        default: Model | str | None,
+        resolve: Callable[[str], Model],
+        *,
+        restore: bool,
+        thinking: ThinkingLevel | None,
+        model_thinking: Mapping[str, ThinkingLevel],
     ) -> None:
         self._default = default
         self._resolve = resolve
         # An object may carry a tenant's key or a test's script, so no name takes its place.
-        self._restore = restore and (default is None or isinstance(default, str))
+        self._replaceable = default is None or isinstance(default, str)
+        self._restore = restore and self._replaceable
+        self._switched: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._thinking = check_thinking(thinking)
+        self._levels = {name: check_thinking(level) for name, level in model_thinking.items()}
         self._made: dict[str, Model] = {}
         self._making = asyncio.Lock()
+        self._profiles: dict[tuple[object, ...], Profile] = {}
 
     async def choose(
-        self, given: Model | str | None, recorded: str | None
+        self, given: Model | str | None, session: Session | None
     ) -> tuple[Model, str | None]:
         """Return the model, and a notice if the session's own could not be used."""
+        recorded = session and (self._restore or session in self._switched) and session.model
         notice = None
-        if given is None and recorded and self._restore:
+        if given is None and recorded:
             try:
                 return await self._make(recorded), None
             except ConfigError as error:
@@ -40,6 +72,33 @@ class ModelChooser:
             )
         return await self._make(model) if isinstance(model, str) else model, notice
 
+    async def switch(self, name: str) -> Model:
+        """Return the model that a user asks a session to go on with."""
+        if not self._replaceable:
+            raise ConfigError("This program has fixed the model, so a session cannot change it.")
+        return (await self.choose(None if name == "default" else name, None))[0]
+
+    def switched(self, session: Session) -> None:
+        """Follow this session's model from now on, even if those of others are not restored."""
+        self._switched.add(session)
+
+    def thinking(
+        self, given: ThinkingLevel | None, session: Session, model: Model
+    ) -> ThinkingLevel | None:
+        """A level that was only a default gives way to the next model's. A chosen one stays."""
+        now = session._log.tally.in_force
+        if given or (now.thinking and (now.thinking_chosen or now.model == full_name(model))):
+            return given or now.thinking
+        usual = self._levels.get(full_name(model)) or self._levels.get(model.name)
+        return usual or self._thinking or now.thinking
+
+    async def profile(self, model: Model) -> Profile:
+        told = (getattr(model, name, None) for name in ("max_tokens", "price"))
+        key = (full_name(model), model.context_window, *told)
+        if key not in self._profiles:
+            self._profiles[key] = await asyncio.to_thread(Profile.of, model)
+        return self._profiles[key]
+
     async def _make(self, name: str) -> Model:
         if name not in self._made:
             async with self._making:
@@ -52,3 +111,15 @@ class ModelChooser:
             _, model = self._made.popitem()
             if aclose := getattr(model, "aclose", None):
                 await aclose()
+
+
+def changes(
+    session: Session, model: Model | None, thinking: ThinkingLevel | None, *, chosen: bool
+) -> list[Json]:
+    """Return the entries that record a model and a level, if the session has others."""
+    now, drafts = session._log.tally.in_force, []
+    if model and now.model != full_name(model):
+        drafts.append(_entries.model_change(full_name(model)))
+    if thinking and (now.thinking != thinking or (chosen and not now.thinking_chosen)):
+        drafts.append(_entries.thinking_level_change(thinking, chosen=chosen))
+    return drafts

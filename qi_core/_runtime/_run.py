@@ -43,7 +43,7 @@ class Run:
 
     def __init__(
         self,
-        prompt: str,
+        prompt: str | None,
         session: Session,
         feed: Feed,
         limits: Limits,
@@ -112,7 +112,7 @@ class Run:
         if self._aborted:
             raise asyncio.CancelledError
 
-    async def _own(self, prompt: str, make_turn: MakeTurn) -> None:
+    async def _own(self, prompt: str | None, make_turn: MakeTurn) -> None:
         log, seconds = self._session._log, self._limits.hook_seconds
         try:
             async with AsyncExitStack() as lease:
@@ -129,10 +129,10 @@ class Run:
                 error.session_id = log.id
             self._outcome = error
             failed = TurnFailed(session_id=log.id, error=type(error).__name__, message=str(error))
-            await self._feed.close(failed, seconds)
+            await self._feed.close(log.id, failed, seconds)
         else:
             ended = TurnEnd(session_id=log.id, status=status, text=text, usage=usage)
-            await self._feed.close(ended, seconds)
+            await self._feed.close(log.id, ended, seconds)
             notices = tuple(self._feed.notices)
             self._outcome = Result(
                 text=text, status=status, usage=usage, session=self._session, notices=notices
@@ -142,7 +142,7 @@ class Run:
             self._begun.set()
 
     async def _until_aborted(
-        self, prompt: str, make_turn: MakeTurn, lease: AsyncExitStack
+        self, prompt: str | None, make_turn: MakeTurn, lease: AsyncExitStack
     ) -> Status:
         """Do the part that an abort interrupts: all but the last entry and freeing the session."""
         self._abortable = True
@@ -150,12 +150,13 @@ class Run:
             self._check_abort()
             await lease.enter_async_context(self._session._log.hold())
             self._turn = await make_turn(self._check_abort)
-            if not await self._turn.begin(prompt):
-                return "blocked"
+            if status := await self._turn.begin(prompt):
+                return status
             self._begun.set()
             return await self._turn.loop()
         except asyncio.CancelledError:
-            return "aborted"
+            # Once the answer is there, an abort only spares the wait for a summary.
+            return "completed" if self._turn and self._turn.answered else "aborted"
         finally:
             self._abortable = False
             while self._task.uncancel():

@@ -10,39 +10,53 @@ from typing import Any, Self, TypedDict, Unpack
 
 import attrs
 
+from qi_core import _entries
 from qi_core._context import Context
-from qi_core._history import History
 from qi_core._hooks import Hooks
-from qi_core._limits import Limits, Retry
-from qi_core._messages import ThinkingLevel, check_thinking
+from qi_core._json import clean
+from qi_core._limits import Compaction, Limits, Retry
+from qi_core._messages import CacheMode, ThinkingLevel, check_cache, check_thinking
 from qi_core._model import Model, full_name
 from qi_core._runtime import _commands, _side
-from qi_core._runtime._arguments import check_types
+from qi_core._runtime._agent import Agent
+from qi_core._runtime._arguments import check_options, check_prompt, check_session, check_types
+from qi_core._runtime._compactor import Compactor
 from qi_core._runtime._feed import Feed
+from qi_core._runtime._keepalive import Keepalive
 from qi_core._runtime._lifespans import Lifespans
-from qi_core._runtime._models import ModelChooser
+from qi_core._runtime._models import ModelChooser, NoModel, changes
 from qi_core._runtime._run import Result, Run
-from qi_core._runtime._turn import Agent, Turn
+from qi_core._runtime._summarizer import summarize_branch
+from qi_core._runtime._turn import Turn
+from qi_core._runtime._window import Preview, Window
 from qi_core._session import Session
 from qi_core._sessions import Sessions
 from qi_core._store import SessionStore
 from qi_core._tasks import uninterrupted
 from qi_core._tools import Tool, index_tools
+from qi_core._window._history import History
+from qi_core._window._pruning import RECALL
 from qi_core._workspace import Workspace
 from qi_core.commands import Command, Invocation, Outcome
-from qi_core.errors import ConfigError, InvalidInput, LimitExceeded
-from qi_core.events import TurnStart
+from qi_core.errors import ConfigError
+from qi_core.events import Compacted, TurnStart
 from qi_core.models._litellm import model_from_name
 from qi_core.stores import MemoryStore
 from qi_core.workspaces import LocalWorkspace
 
 
-class _RunOptions(TypedDict, total=False):
-    session: Session | None
-    model: Model | str | None
-    thinking: ThinkingLevel | None
+class _Place(TypedDict, total=False):
     workspace: Workspace | None
     context: Any
+
+
+class _TurnOptions(_Place, total=False):
+    model: Model | str | None
+    thinking: ThinkingLevel | None
+
+
+class _RunOptions(_TurnOptions, total=False):
+    session: Session | None
 
 
 class Runtime:
@@ -52,6 +66,7 @@ class Runtime:
         model: The default: a `Model`, or `provider/name`. A session goes on with the model that
             it last used, unless this is an object or `restore_model` is false.
         thinking: The default level, for sessions that have none. None leaves it to the provider.
+        model_thinking: The default level of some models, by `provider/name` or by name.
         instructions: The end of the system prompt, after the plugins' parts.
         tools: Tools beside those of the plugins.
         only_tools, exclude_tools: Keep or drop tools by name, the plugins' too. A name that no
@@ -60,6 +75,10 @@ class Runtime:
         store: Where `sessions` keeps them; by default, in memory.
         cwd, env: The folder and the extra variables of a `LocalWorkspace`.
         workspace: Where tools act, in place of `cwd` and `env`.
+        compaction: When and how a conversation is made to fit the model's window.
+        cache: For sessions that have no mode: whether requests get cache marks.
+        keep_warm: Seconds between requests that keep the latest session in the provider's cache
+            while it is idle. They are paid for. By default there are none.
         tool_history: Whether the model sees the tool calls of earlier turns.
         resolve_model: Makes a `Model` of a name, or raises `ConfigError` if it has no
             credentials. It runs in a thread, once for each name. By default, `LiteLLM`.
@@ -70,6 +89,7 @@ class Runtime:
         *,
         model: Model | str | None = None,
         thinking: ThinkingLevel | None = None,
+        model_thinking: Mapping[str, ThinkingLevel] | None = None,
         instructions: str | None = None,
         tools: Iterable[Tool] = (),
         only_tools: Iterable[str] | None = None,
@@ -81,6 +101,9 @@ class Runtime:
         workspace: Workspace | None = None,
         retry: Retry | None = None,
         limits: Limits | None = None,
+        compaction: Compaction | None = None,
+        cache: CacheMode = "auto",
+        keep_warm: float | None = None,
         tool_history: bool = True,
         restore_model: bool = True,
         resolve_model: Callable[[str], Model] | None = None,
@@ -96,17 +119,25 @@ class Runtime:
             workspace=workspace,
             retry=retry,
             limits=limits,
+            compaction=compaction,
+            keep_warm=keep_warm,
+            model_thinking=model_thinking,
         )
+        check_types(model=compaction and compaction.model)
         if workspace is not None and (cwd is not None or env is not None):
             raise ConfigError("A workspace has its own cwd and env. Give one or the other.")
         self._workspace = workspace or LocalWorkspace("." if cwd is None else cwd, env=env)
         self._sessions = Sessions(
             MemoryStore() if store is None else store, cwd=self._workspace.root
         )
-        self._models = ModelChooser(model, resolve_model or model_from_name, restore_model)
-        self._thinking = check_thinking(thinking)
+        self._models = ModelChooser(
+            model,
+            resolve_model or model_from_name,
+            restore=restore_model,
+            thinking=thinking,
+            model_thinking=model_thinking or {},
+        )
         self._limits = limits or Limits()
-        self._tool_history = tool_history
         only, excluded = None if only_tools is None else set(only_tools), set(exclude_tools)
         self._named_tools = excluded.union(only or ())
         self._own_tools = index_tools(tools)
@@ -114,9 +145,15 @@ class Runtime:
             tools={},
             allows=lambda name: name not in excluded and (only is None or name in only),
             hooks=Hooks(extensions, seconds=self._limits.hook_seconds),
+            models=self._models,
             instructions=instructions,
+            tool_history=tool_history,
             retry=retry or Retry(),
+            compaction=compaction or Compaction(),
+            cache=check_cache(cache),
+            keep_warm=keep_warm,
         )
+        self._keepalive = Keepalive()
         self._histories: weakref.WeakKeyDictionary[Session, History] = weakref.WeakKeyDictionary()
         self._runs: set[Run] = set()
         self._starting = asyncio.Lock()
@@ -135,6 +172,7 @@ class Runtime:
 
         Cancelling the call aborts the turn, and waits until its partial work is stored.
         """
+        check_prompt(prompt, self._limits)
         async with self._running(prompt, options, read=False) as run:
             return await run.result()
 
@@ -152,12 +190,107 @@ class Runtime:
             workspace: Where this turn's tools act, in place of the runtime's.
             context: Anything; tools and hooks get it as `ctx.context`.
         """
+        check_prompt(prompt, self._limits)
         return self._running(prompt, options, read=True)
+
+    async def resume(self, session: Session, **options: Unpack[_TurnOptions]) -> Result:
+        """Go on with a turn that a crash, a failure or an abort left without an answer.
+
+        No tool runs again by itself. For a turn that has its answer, this returns that, and asks
+        no model. The options are those of `stream`.
+        """
+        check_session(session)
+        async with self._running(None, {**options, "session": session}, read=False) as run:
+            return await run.result()
+
+    async def compact(
+        self, session: Session, *, focus: str | None = None, **options: Unpack[_Place]
+    ) -> Compacted:
+        """Summarise all but the newest history now, with most room for `focus`.
+
+        Raises `InvalidInput` if there is nothing to summarise or a plugin cancels, and
+        `ModelError` if no fit summary comes.
+        """
+        async with self._visit(session, options) as window:
+            return await Compactor(window).by_request(focus and clean(focus))
+
+    async def move_to(
+        self,
+        session: Session,
+        entry_id: str | None,
+        *,
+        focus: str | None = None,
+        **options: Unpack[_Place],
+    ) -> str | None:
+        """Move as `Session.move_to` does, and store there a summary of the part that is left.
+
+        Returns the summary, or None if nothing was said in that part or a plugin cancelled it.
+        On an error the session stays where it was.
+        """
+        async with self._visit(session, options) as window:
+            if entry_id is not None:
+                session._log.check_entry(entry_id)
+            left = str(session.current)
+            if summary := await summarize_branch(window, entry_id, focus and clean(focus)):
+                entry = summary.on(_entries.branch_summary(summary.text, left))
+                await session._log.branch_off(entry_id, entry)
+                return summary.text
+        session.move_to(entry_id)
+        return None
+
+    async def configure(
+        self,
+        session: Session,
+        *,
+        model: str | None = None,
+        thinking: ThinkingLevel | None = None,
+        cache: CacheMode | None = None,
+    ) -> None:
+        """Store what a session's next turns use. The model "default" is the runtime's.
+
+        Raises `ConfigError` for a model that cannot be used, and `SessionBusy` during a turn.
+        """
+        check_session(session)
+        drafts = [] if cache is None else [_entries.cache_mode(check_cache(cache))]
+        level = check_thinking(thinking)
+        await self._start()
+        made = None if model is None else await self._models.switch(model)
+        await self._keepalive.stop()
+        async with session._log.hold():
+            chosen = level is not None
+            if made:
+                level = self._models.thinking(level, session, made)
+            if drafts := [*changes(session, made, level, chosen=chosen), *drafts]:
+                await session._log.append(*drafts)
+        if made:
+            self._models.switched(session)
+
+    async def preview(self, session: Session | None = None, **options: Unpack[_Place]) -> Preview:
+        """Describe a session's next request, or a new session's. This sends and stores nothing."""
+        check_options(options, _Place)
+        session = check_session(session or self._sessions.reserve())
+        await self._start()
+        model: Model
+        try:
+            model = await self.model_for(session)
+        except ConfigError as error:
+            model = NoModel(error)
+        # A history of its own, since a turn may be reading the session's.
+        history = History(full_name(model), tool_history=self._agent.tool_history)
+        window = await self._window(session, model, feed := Feed(()), options, history)
+        await window.instruct()
+        await window.refresh()
+        return window.preview(feed.notices)
 
     async def commands(self) -> Sequence[Command]:
         """Return the plugins' slash commands."""
         await self._start()
         return tuple((await _commands.collect(self._agent.hooks)).values())
+
+    async def is_command(self, line: str) -> bool:
+        """Tell a line for `command`, misspelt or not, from a prompt that starts with a slash."""
+        await self._start()
+        return _commands.is_meant(await _commands.collect(self._agent.hooks), line)
 
     async def command(
         self,
@@ -191,7 +324,7 @@ class Runtime:
 
     async def model_for(self, session: Session | None = None) -> Model:
         """Return the model that a session's next turn would use, or raise `ConfigError`."""
-        model, _ = await self._models.choose(None, session.model if session else None)
+        model, _ = await self._models.choose(None, session)
         return model
 
     async def __aenter__(self) -> Self:
@@ -208,6 +341,7 @@ class Runtime:
             stack.push_async_callback(self._owned.aclose)
             stack.push_async_callback(self._models.aclose)
             stack.push_async_callback(self._lifespans.leave)
+            stack.push_async_callback(self._keepalive.stop)
             if self._runs:
                 await uninterrupted(asyncio.gather(*(run._close() for run in self._runs)))
 
@@ -236,17 +370,18 @@ class Runtime:
     async def _collect_tools(self) -> dict[str, Tool]:
         provided = [tool for tools in await self._agent.hooks.collect("qi_tools") for tool in tools]
         tools = index_tools([*provided, *self._own_tools.values()])
-        if unknown := self._named_tools - tools.keys():
+        if unknown := self._named_tools - tools.keys() - {RECALL}:
             choices = ", ".join(tools) or "none"
             raise ConfigError(f"There is no tool {min(unknown)!r}. The tools are: {choices}.")
         return {name: tool for name, tool in tools.items() if self._agent.allows(name)}
 
     @asynccontextmanager
     async def _running(
-        self, prompt: str, options: _RunOptions, *, read: bool
+        self, prompt: str | None, options: _RunOptions, *, read: bool
     ) -> AsyncIterator[Run]:
-        self._check(prompt, options)
+        check_options(options, _RunOptions)
         await self._start()
+        await self._keepalive.stop()
         session = options.get("session") or self._sessions.reserve(
             cwd=(options.get("workspace") or self._workspace).root
         )
@@ -264,46 +399,68 @@ class Runtime:
             finally:
                 self._runs.discard(run)
         run._raise_failure()
-
-    def _check(self, prompt: str, options: _RunOptions) -> None:
-        if unknown := options.keys() - _RunOptions.__annotations__.keys():
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        if not isinstance(options.get("session"), Session | None):
-            raise InvalidInput("session= takes a Session. Get one with `await sessions.open(id)`.")
-        check_types(model=options.get("model"), workspace=options.get("workspace"))
-        check_thinking(options.get("thinking"))
-        if not isinstance(prompt, str):
-            raise InvalidInput(f"The prompt is a {type(prompt).__name__}. Give it as one string.")
-        if not prompt.strip():
-            raise InvalidInput("The prompt is empty. Give the model some text.")
-        limit = self._limits.prompt_bytes
-        if len(prompt) > limit or len(prompt.encode(errors="replace")) > limit:
-            raise LimitExceeded(
-                f"The prompt is past the limit of {limit:,} bytes (Limits.prompt_bytes). "
-                "Put the text in a file, and name the file."
-            )
+        if self._agent.keep_warm and run._turn and run._turn.answered and not self._closed:
+            self._keepalive.start(run._turn.window, self._agent.keep_warm)
 
     async def _turn(
         self, session: Session, feed: Feed, options: _RunOptions, check_abort: Callable[[], None]
     ) -> Turn:
         """Settle what the turn runs with. This comes after the session has caught up."""
-        model, notice = await self._models.choose(options.get("model"), session.model)
+        model, notice = await self._models.choose(options.get("model"), session)
+        history, level = self._history(session, model), options.get("thinking")
+        window = await self._window(session, model, feed, options, history, level)
+        ctx = window.ctx
+        feed.observe(ctx)
+        feed.emit(TurnStart(session_id=session.id, model=full_name(model), thinking=ctx.thinking))
+        for text in filter(None, [notice, *session.damage[:10]]):
+            ctx.notify(text)
+        return Turn(window, feed, check_abort, level_chosen=bool(level))
+
+    @asynccontextmanager
+    async def _visit(self, session: Session, options: _Place) -> AsyncIterator[Window]:
+        """Hold a session outside a turn. Only the plugins hear the events."""
+        check_options(options, _Place)
+        check_session(session)
+        await self._start()
+        await self._keepalive.stop()
+        feed = Feed(self._agent.hooks["qi_event"])
+        feed.reader.close()
+        async with session._log.hold():
+            model = await self.model_for(session)
+            history = self._history(session, model)
+            window = await self._window(session, model, feed, options, history)
+            feed.observe(window.ctx)
+            try:
+                await window.instruct()
+                await window.refresh()
+                yield window
+            finally:
+                await feed.close(session.id, None, self._limits.hook_seconds)
+
+    def _history(self, session: Session, model: Model) -> History:
+        history = self._histories.get(session)
+        if history is None or history.model != full_name(model):
+            history = History(full_name(model), tool_history=self._agent.tool_history)
+            self._histories[session] = history
+        return history
+
+    async def _window(
+        self,
+        session: Session,
+        model: Model,
+        feed: Feed,
+        options: _Place,
+        history: History,
+        thinking: ThinkingLevel | None = None,
+    ) -> Window:
         ctx = Context(
             session=session,
             workspace=options.get("workspace") or self._workspace,
             context=options.get("context"),
             model=model,
-            thinking=options.get("thinking") or session.thinking or self._thinking,
+            thinking=self._models.thinking(thinking, session, model),
             limits=self._limits,
             emit=feed.emit,
-            ask=partial(_side.ask, self._agent.hooks, self._agent.retry),
+            ask=partial(_side.ask, self._agent),
         )
-        history = self._histories.get(session)
-        if history is None or history.model != full_name(model):
-            history = History(full_name(model), tool_history=self._tool_history)
-            self._histories[session] = history
-        feed.observe(ctx)
-        feed.emit(TurnStart(session_id=session.id, model=history.model, thinking=ctx.thinking))
-        for text in filter(None, [notice, *session.damage[:10]]):
-            ctx.notify(text)
-        return Turn(self._agent, ctx, history, feed, check_abort)
+        return Window(self._agent, ctx, history, await self._models.profile(model))

@@ -7,9 +7,10 @@ from contextlib import asynccontextmanager
 from qi_core import _entries
 from qi_core._context import Context
 from qi_core._hooks import Hook, Hooks
-from qi_core._limits import Retry
-from qi_core._messages import Request
-from qi_core._model import full_name
+from qi_core._json import Json
+from qi_core._messages import Reply, Request
+from qi_core._model import Model, full_name
+from qi_core._runtime._agent import Agent
 from qi_core._tasks import uninterrupted
 from qi_core.errors import ModelError, QiError
 from qi_core.models._exchange import Exchange
@@ -40,11 +41,23 @@ class _Deaf:
     def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
         return None
 
+    def waiting(self, seconds: float) -> None:
+        return None
 
-async def ask(hooks: Hooks, retry: Retry, ctx: Context, request: Request) -> str:
-    """Return the model's answer to a side call, once its usage is in the session."""
+
+async def send(agent: Agent, ctx: Context, model: Model, request: Request) -> Reply:
+    """Return the reply to a request that is no step, with its cost."""
     # The host's plugins see all that leaves for the provider, since one may be redacting it.
-    request = await hooks.transform("qi_request", "request", request=request, ctx=ctx)
-    reply = await Exchange(ctx.model, retry, _Deaf()).complete(request)
-    await ctx.session._log.append(_entries.side_call(reply, full_name(ctx.model)))
+    request = await agent.hooks.transform("qi_request", "request", request=request, ctx=ctx)
+    profile = await agent.models.profile(model)
+    reply = await Exchange(model, agent.retry, _Deaf()).complete(request)
+    profile.bill(reply)
+    return reply
+
+
+async def ask(agent: Agent, ctx: Context, messages: list[Json]) -> str:
+    """Return the model's answer to a plugin's question, once its usage is in the session."""
+    request = Request(messages=messages, thinking=ctx.thinking and "off")
+    reply = await send(agent, ctx, ctx.model, request)
+    await ctx.session._log.append(_entries.side_call(reply, full_name(ctx.model), "plugin"))
     return reply.text

@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Sequence
 
 import attrs
 
-from qi_core._entries import blobs_of, summarize
+from qi_core._entries import blobs_of
 from qi_core._json import Json, dumps
 from qi_core._log import Log, check_format, leasing, storing
 from qi_core._store import Listing, Query, SessionStore
+from qi_core._tally import summarize
 from qi_core._tree import Entry, Tree, linked_data
 from qi_core.errors import SessionExists, SessionNotFound
 

@@ -11,6 +11,7 @@ from qi_core._json import Json, as_object, as_objects, as_text
 from qi_core._messages import RawCall, Reply, ToolCall, ToolResult, new_call_id
 from qi_core._sessions._bundle import Bundle
 from qi_core._store import SESSION_ID
+from qi_core._tally import with_turn_usage
 
 
 class Builder:
@@ -48,7 +49,9 @@ class Builder:
         # As if every tool were read-only: no start is recorded, so any call may have run.
         names = [call.name for call in reply.calls]
         step = (
-            _entries.narration(reply, model, names) if names else _entries.answer(reply, model, ())
+            _entries.narration(reply, model, names)
+            if names
+            else with_turn_usage(_entries.answer(reply, model), ())
         )
         return [*_entries.thinking(reply, model), step]
 

@@ -1,7 +1,8 @@
 """The body of a chat request, for both transports."""
 
 import asyncio
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -14,6 +15,10 @@ from qi_core.models._catalog import model_facts
 Dialect = Literal["openai", "deepseek"]
 
 _EFFORTS = THINKING_LEVELS[1:]
+_USUAL_BUDGETS = dict(zip(_EFFORTS, (1024, 1024, 2048, 4096, 8192, 16384), strict=True))
+"""What litellm gives a Claude for each effort."""
+_LEAST_TOKENS = 1024
+"""Of a thinking budget, and of the answer after it."""
 
 
 def choose_dialect(dialect: Dialect | None, *names: object) -> Dialect:
@@ -35,7 +40,26 @@ class BodyBuilder:
     """Whether the model reasons; None to ask litellm's table."""
     dialect: Dialect
     options: Mapping[str, Any] = attrs.field(repr=False)
-    _facts: Mapping[str, object] | None = attrs.field(default=None, init=False)
+    limit_field: str = "max_tokens"
+    budgets: Mapping[ThinkingLevel, int] = attrs.Factory(dict)
+    budget_field: str | None = None
+    """Where a thinking budget goes: "thinking" for Anthropic's object, and None for nowhere."""
+    _facts: Json | None = attrs.field(default=None, init=False)
+    given_limit: int | None = attrs.field(init=False)
+    """The output limit that was among the options. It bounds that of every request."""
+
+    def __attrs_post_init__(self) -> None:
+        options = dict(self.options)
+        if "max_completion_tokens" in options:
+            self.limit_field = "max_completion_tokens"
+        self.given_limit = options.pop(self.limit_field, options.pop("max_tokens", None))
+        self.options = options
+
+    async def facts(self) -> Json:
+        """Return the model's row in litellm's table."""
+        if self._facts is None:
+            self._facts = await asyncio.to_thread(model_facts, self.provider, self.name)
+        return self._facts
 
     async def build(self, request: Request) -> Json:
         body: Json = {
@@ -48,28 +72,47 @@ class BodyBuilder:
             body["tools"] = request.tools
         else:
             body.pop("tool_choice", None)
+        if request.max_tokens or self.given_limit:
+            body[self.limit_field] = min(filter(None, (request.max_tokens, self.given_limit)))
         level = request.thinking
         if level is None and self.dialect == "deepseek" and "v4-pro" in self.name.lower():
             level = "high"
         if level is not None and self.reasoning is not False:
-            if self._facts is None:
-                self._facts = await asyncio.to_thread(model_facts, self.provider, self.name)
-            if self.reasoning or self._facts.get("supports_reasoning"):
+            facts = await self.facts()
+            if self.reasoning or facts.get("supports_reasoning"):
                 if self.dialect == "deepseek":
                     self._think_like_deepseek(body, level)
                 else:
-                    self._think(body, level, self._facts)
+                    self._think(body, level, facts)
         return body
 
-    def _think(self, body: Json, level: ThinkingLevel, facts: Mapping[str, object]) -> None:
+    def _think(self, body: Json, level: ThinkingLevel, facts: Json) -> None:
         claude = "claude" in self.name.lower()
-        if level == "off" and claude:
+        effort = None if level == "off" and claude else _effort(level, facts, claude=claude)
+        if effort is None:
             return
-        if effort := _effort(level, facts, claude=claude):
-            body.setdefault("reasoning_effort", effort)
-            # Left unset, litellm would allow only 4,096 tokens beyond the thinking budget.
-            if claude and facts.get("max_output_tokens") and "max_completion_tokens" not in body:
-                body.setdefault("max_tokens", facts["max_output_tokens"])
+        body.setdefault("reasoning_effort", effort)
+        if level == "off":
+            return
+        adaptive = claude and facts.get("supports_adaptive_thinking")
+        budget = self.budgets.get(level) if self.budget_field and not adaptive else None
+        if budget or claude:
+            room = self._make_room(body, budget or _USUAL_BUDGETS[level], facts)
+            if budget and self.budget_field == "thinking":
+                del body["reasoning_effort"]  # from which litellm would make a budget of its own
+                body["thinking"] = {"type": "enabled", "budget_tokens": room}
+            elif budget and self.budget_field:
+                body[self.budget_field] = room
+
+    def _make_room(self, body: Json, budget: int, facts: Json) -> int:
+        """Raise the output limit by a thinking budget, and return the budget that then fits."""
+        most = self.given_limit or facts.get("max_output_tokens") or math.inf
+        # Left unset, litellm would allow only 4,096 tokens beyond the budget.
+        limit = min((body.get(self.limit_field) or most) + budget, most)
+        if limit == math.inf:
+            return budget
+        body[self.limit_field] = limit
+        return max(_LEAST_TOKENS, min(budget, int(limit) - _LEAST_TOKENS))
 
     def _think_like_deepseek(self, body: Json, level: ThinkingLevel) -> None:
         body["thinking"] = {"type": "disabled" if level == "off" else "enabled"}
@@ -108,3 +151,21 @@ def _effort(level: ThinkingLevel, facts: Mapping[str, object], *, claude: bool) 
         level = "minimal"  # it always thinks, and its default would be more than the least
     place = _EFFORTS.index(level)
     return next(filter(accepts, (*_EFFORTS[place::-1], *_EFFORTS[place:])), None)
+
+
+def with_cache_marks(messages: Sequence[Json], *, in_blocks: bool) -> list[Json]:
+    """Mark the system prompt, the end of the last request, and the end of this one.
+
+    A provider looks only some twenty blocks back from a mark, and one step can add more.
+    """
+    marked, mark = list(messages), {"cache_control": {"type": "ephemeral"}}
+    replies = (i for i in reversed(range(1, len(marked))) if marked[i]["role"] == "assistant")
+    for place in {0, next(replies, 1) - 1, len(marked) - 1}:
+        message = marked[place]
+        if not isinstance(text := message.get("content"), str):
+            continue
+        if in_blocks:
+            marked[place] = {**message, "content": [{"type": "text", "text": text, **mark}]}
+        else:
+            marked[place] = {**message, **mark}
+    return marked

@@ -1,6 +1,7 @@
 """The direct transport, for any endpoint that speaks OpenAI's chat completions."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
@@ -8,11 +9,12 @@ from urllib.parse import urlsplit
 
 from qi_core._json import Json, dumps, loads
 from qi_core._limits import MB
-from qi_core._messages import Request
+from qi_core._messages import Request, ThinkingLevel
+from qi_core._price import Price
 from qi_core._tasks import describe
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models import _pool
-from qi_core.models._body import BodyBuilder, Dialect, choose_dialect
+from qi_core.models._body import BodyBuilder, Dialect, choose_dialect, with_cache_marks
 from qi_core.models._catalog import RELAYED
 from qi_core.models._failures import check_key, explain, failure, secrets_in
 
@@ -29,6 +31,8 @@ class ChatCompletions:
     record. `reasoning` says whether the model takes a thinking level; None looks it up by name.
     `dialect` is "deepseek" for DeepSeek's rules, by default if the URL or the name says so.
     `options`, such as `temperature` or `max_tokens`, go into every request's body.
+    `max_tokens_field` is the body's name for the output limit, and `thinking_budget_field` for
+    the level's number of tokens in `thinking_budgets`, if the server takes one.
     """
 
     def __init__(
@@ -38,11 +42,15 @@ class ChatCompletions:
         base_url: str,
         api_key: str | None = None,
         context_window: int | None = None,
+        price: Price | None = None,
         provider: str = "openai" + RELAYED,
         reasoning: bool | None = None,
         dialect: Dialect | None = None,
         headers: Mapping[str, str] | None = None,
         options: Mapping[str, Any] | None = None,
+        max_tokens_field: str | None = None,
+        thinking_budgets: Mapping[ThinkingLevel, int] | None = None,
+        thinking_budget_field: str | None = None,
         max_event_bytes: int = 16 * MB,
     ) -> None:
         import urllib.request
@@ -50,6 +58,7 @@ class ChatCompletions:
         self.name = name
         self.provider = provider
         self.context_window = context_window
+        self.price = price
         try:
             url = urlsplit(base_url.strip())
             if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
@@ -79,7 +88,15 @@ class ChatCompletions:
             reasoning=reasoning,
             dialect=choose_dialect(dialect, base_url, name),
             options={"model": name, **(options or {})},
+            limit_field=max_tokens_field or _usual_limit_field(url.hostname, name),
+            budgets=thinking_budgets or {},
+            budget_field=thinking_budget_field,
         )
+        self.max_tokens = self._body.given_limit
+        # Other relays may refuse a mark, so they get one only if the user says so.
+        takes_marks = url.hostname == "openrouter.ai" or provider == "openrouter"
+        modes = ("auto", "on") if takes_marks else ("on",)
+        self._marked_modes = modes if "claude" in name.lower() else ()
 
     def __repr__(self) -> str:
         return f"<ChatCompletions {self._label}>"
@@ -97,12 +114,14 @@ class ChatCompletions:
     async def stream(self, request: Request) -> AsyncGenerator[Json, None]:
         import aiohttp
 
-        body = dumps(await self._body.build(request))
+        body = await self._body.build(request)
+        if request.cache in self._marked_modes:
+            body["messages"] = with_cache_marks(body["messages"], in_blocks=True)
         client = await _pool.connect(self)
         try:
             async with client.post(
                 self._url,
-                data=body,
+                data=dumps(body),
                 headers=self._headers,
                 proxy=self._proxy,
                 allow_redirects=False,  # a redirect would carry the headers to another host
@@ -154,6 +173,12 @@ class ChatCompletions:
         self, status: int | None, text: str, headers: Mapping[str, str] | None = None
     ) -> ModelError:
         return failure(self._label, status, text, secrets=self._secrets, headers=headers)
+
+
+def _usual_limit_field(host: str, model: str) -> str:
+    """OpenAI's newer models refuse the old name, also through a relay."""
+    renamed = host == "api.openai.com" or re.match(r"gpt-[5-9]|o\d", model)
+    return "max_completion_tokens" if renamed else "max_tokens"
 
 
 async def _finish(response: "aiohttp.ClientResponse") -> None:

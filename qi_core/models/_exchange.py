@@ -26,6 +26,9 @@ class Listener(Protocol):
     def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
         """What came so far is void."""
 
+    def waiting(self, seconds: float) -> None:
+        """There is no first token after this long."""
+
 
 class Exchange:
     """Asks one model, one request at a time."""
@@ -34,9 +37,16 @@ class Exchange:
         self._model = model
         self._retry = retry
         self._listener = listener
+        self._notices = sorted(seconds for seconds in retry.wait_notices if seconds > 0)
         self._assembler = Assembler()
-        self._heard = 0.0
+        self._failed = False
+        self._began = self._heard = 0.0
         self._watchdog: asyncio.TimerHandle | None = None
+
+    @property
+    def has_output(self) -> bool:
+        """Whether anything came of a request that failed."""
+        return self._assembler.has_output
 
     def partial(self) -> Reply:
         """Return what has come of a request that failed or was cancelled, without its calls."""
@@ -46,11 +56,13 @@ class Exchange:
     async def complete(self, request: Request) -> Reply:
         """Return a reply that has a finish reason, or raise the last try's ModelError."""
         attempt = 0
+        if self._failed:
+            self._assembler, self._failed = Assembler(), False
         while True:
             try:
                 await self._try(request)
             except ModelError as error:
-                attempt += 1
+                attempt, self._failed = attempt + 1, True
                 delay = self._delay(attempt, error)
                 self._assembler = Assembler()
                 self._listener.retrying(attempt, delay, error)
@@ -64,7 +76,8 @@ class Exchange:
         retry = self._retry
         if not error.retryable:
             raise error
-        if attempt > retry.max_retries:
+        most = retry.stream_retries if self._assembler.has_output else None
+        if attempt > (retry.max_retries if most is None else most):
             error.args = (f"{error} Check the endpoint, or try again later.",)
             raise error
         if error.retry_after is None:
@@ -79,8 +92,8 @@ class Exchange:
         name = full_name(self._model)
         try:
             async with asyncio.timeout(None) as deadline:
-                self._heard = asyncio.get_running_loop().time()
-                self._watch(deadline)
+                self._began = self._heard = asyncio.get_running_loop().time()
+                self._watch(deadline, self._notices)
                 await self._read(request)
         except ModelError:
             # With the finish reason in, only the usage can be missing: no cause to pay again.
@@ -112,12 +125,18 @@ class Exchange:
                         await pause
                 self._heard = clock()
 
-    def _watch(self, deadline: asyncio.Timeout) -> None:
+    def _watch(self, deadline: asyncio.Timeout, notices: list[float]) -> None:
         # Moving a timer for each chunk would cost more than the chunk. This one looks back.
         loop = asyncio.get_running_loop()
         now = loop.time()
         due = min(self._heard, now) + self._retry.idle_timeout
         if due <= now:
             deadline.reschedule(now)
-        else:
-            self._watchdog = loop.call_at(due, self._watch, deadline)
+            return
+        if not self._assembler.has_output:
+            while notices and self._began + notices[0] <= now:
+                self._listener.waiting(notices[0])
+                notices = notices[1:]
+            if notices:
+                due = min(due, self._began + notices[0])
+        self._watchdog = loop.call_at(due, self._watch, deadline, notices)

@@ -23,6 +23,11 @@ _OVERFLOW = (
     r"context[ _-]?(length|window|size)|prompt is too long|input is too long|too many tokens"
     r"|exceeds the maximum number of tokens|maximum prompt length|reduce the length of the messages"
 )
+_WINDOW = (
+    r"(?:context (?:length|size|window)|prompt length|tokens allowed|limit)"
+    r"(?: is| of)? \(?(\d{4,8})\b"
+    r"|> (\d{4,8}) maximum"
+)
 _QUOTA = r"insufficient[ _](quota|balance|credits?)|exceeded your current quota|credit balance"
 _CREDENTIAL = re.compile(r"(^|[-_])(api_?key|key|token|secret|authorization)$", re.I)
 _SHORTEST_SECRET = 8
@@ -84,8 +89,10 @@ def failure(
     if status == 429:
         return RateLimited(cause, status=status, retryable=True, retry_after=wait)
     if status != 503 and re.search(_OVERFLOW, text, re.I):
-        remedy = "Start a new session, or use a model with a larger window."
-        return ContextOverflow(f"{cause} {remedy}", status=status)
+        overflow = ContextOverflow(cause, status=status)
+        if named := re.search(_WINDOW, text, re.I):
+            overflow.window = int(named[1] or named[2])
+        return overflow
     if status is None or status in (408, 409) or (status >= 500 and status != 501):
         return ModelError(cause, status=status, retryable=True, retry_after=wait)
     remedy = " Check the model's name and base URL." if status == 404 or status < 400 else ""

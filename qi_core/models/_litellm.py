@@ -9,10 +9,11 @@ from contextlib import suppress
 from typing import Any
 
 from qi_core._json import Json, as_object, dumps, loads
-from qi_core._messages import Request
+from qi_core._messages import CacheMode, Request, ThinkingLevel
+from qi_core._price import Price
 from qi_core._tasks import call_off_loop
 from qi_core.errors import ConfigError, ModelError
-from qi_core.models._body import BodyBuilder, Dialect, choose_dialect
+from qi_core.models._body import BodyBuilder, Dialect, choose_dialect, with_cache_marks
 from qi_core.models._catalog import KEY_VARIABLES, RELAYED, litellm_providers
 from qi_core.models._failures import BROKEN_ENDINGS, check_key, failure, secrets_in
 
@@ -21,6 +22,8 @@ _SWITCHES = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # or it downloads its tables
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
 }
+_NATIVE = ("anthropic", "bedrock", "vertex_ai", "azure_ai")
+"""The routes on which litellm speaks a Claude's own protocol."""
 
 
 @functools.cache
@@ -46,15 +49,18 @@ class LiteLLM:
         name: str,
         *,
         context_window: int | None = None,
+        price: Price | None = None,
         provider: str | None = None,
         reasoning: bool | None = None,
         dialect: Dialect | None = None,
+        thinking_budgets: Mapping[ThinkingLevel, int] | None = None,
         **options: Any,
     ) -> None:
         route, self.name = split_name(name)
         relayed = route in KEY_VARIABLES and options.keys() & {"api_base", "base_url"}
         self.provider = provider or (route + RELAYED if relayed else route)
         self.context_window = context_window
+        self.price = price
         self._litellm: Any = None
         check_key(options.get("api_key"), f"the settings of {self.provider}")
         self._body = BodyBuilder(
@@ -63,7 +69,10 @@ class LiteLLM:
             reasoning=reasoning,
             dialect=choose_dialect(dialect, name, options.get("api_base"), options.get("base_url")),
             options={"model": name, "max_retries": 0, **options},
+            budgets=thinking_budgets or {},
+            budget_field="thinking" if route in _NATIVE or route == "gemini" else None,
         )
+        self.max_tokens = self._body.given_limit
 
     def __repr__(self) -> str:
         return f"<LiteLLM {self.provider}/{self.name}>"
@@ -95,6 +104,9 @@ class LiteLLM:
 
     async def _arguments(self, request: Request) -> Json:
         body = await self._body.build(request)
+        if await self._needs_marks(request.cache):
+            native = self._body.provider in _NATIVE
+            body["messages"] = with_cache_marks(body["messages"], in_blocks=not native)
         # litellm changes these in place, and later requests share them.
         for key in body.keys() & {"messages", "tools"}:
             body[key] = loads(dumps(body[key]))
@@ -102,10 +114,18 @@ class LiteLLM:
             # In extra_body they pass as they are, where litellm would refuse or translate them.
             raw = {key: body.pop(key) for key in ("thinking", "reasoning_effort") if key in body}
             body["extra_body"] = {**raw, **body.get("extra_body", {})}
-        elif "reasoning_effort" in body and self._body.reasoning:
+        elif self._body.reasoning and (sent := body.keys() & {"reasoning_effort", "thinking"}):
             # The host says that the model reasons, whether or not litellm has heard of it.
-            body.setdefault("allowed_openai_params", ["reasoning_effort"])
+            body.setdefault("allowed_openai_params", [*sent])
         return body
+
+    async def _needs_marks(self, mode: CacheMode) -> bool:
+        route = self._body.provider
+        if mode == "off" or not (route == "anthropic" or "claude" in self.name.lower()):
+            return False
+        if mode == "on" or route in ("anthropic", "openrouter"):
+            return True
+        return route in _NATIVE and bool((await self._body.facts()).get("supports_prompt_caching"))
 
     def _failure(self, error: Exception) -> ModelError:
         broke_off = type(error).__name__ in ("MidStreamFallbackError", "APIConnectionError")

@@ -14,7 +14,6 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from qi_core._entries import summarize
 from qi_core._json import Json, dump_line, loads
 from qi_core._store import (
     Listing,
@@ -29,6 +28,7 @@ from qi_core._store import (
     read_cursor,
     refuse_address,
 )
+from qi_core._tally import summarize
 from qi_core._tasks import uninterrupted
 from qi_core.errors import LimitExceeded, StoreError
 from qi_core.stores import _disk, _refusals, _session_file

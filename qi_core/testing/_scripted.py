@@ -10,6 +10,7 @@ import attrs
 
 from qi_core._json import Json, as_text
 from qi_core._messages import Request
+from qi_core._price import Price
 from qi_core.errors import ModelError
 
 
@@ -50,10 +51,12 @@ class ScriptedModel:
         name: str = "scripted",
         provider: str = "test",
         context_window: int | None = None,
+        price: Price | None = None,
     ) -> None:
         self.name = name
         self.provider = provider
         self.context_window = context_window
+        self.price = price
         self.requests: list[Request] = []
         self._script = script
 

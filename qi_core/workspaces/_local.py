@@ -3,7 +3,7 @@
 import asyncio
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
@@ -22,10 +22,20 @@ class LocalWorkspace:
     """A `Workspace` whose file operations stay inside `root`, links resolved.
 
     Commands start in `root` but are not confined: they can do whatever this process can. They
-    get PATH, HOME, LANG and `env`, and none of the host's other variables.
+    get PATH, HOME, LANG and `env`, and none of the host's other variables. `readable` names
+    files and folders outside the root that `read` may also reach.
     """
 
-    def __init__(self, root: str | os.PathLike[str], *, env: Mapping[str, str] | None = None):
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        readable: Iterable[str | os.PathLike[str]] = (),
+    ) -> None:
+        if isinstance(readable, str):
+            raise ConfigError("readable= takes a list of paths, not one string.")
+        self._readable = [os.path.realpath(os.path.expanduser(path)) for path in readable]
         try:
             self._root = os.path.realpath(os.path.expanduser(root))
         except FileNotFoundError:
@@ -47,7 +57,7 @@ class LocalWorkspace:
             return Path(real).relative_to(self._root).as_posix()
 
     async def read(self, path: str, *, limit: int) -> bytes:
-        with self._at(path) as real:
+        with self._at(path, self._readable) as real:
             size = _regular(path, real).st_size
             if size > limit:
                 raise WorkspaceError(
@@ -109,11 +119,11 @@ class LocalWorkspace:
             raise WorkspaceError(f"Cannot run {command[0]}: {describe(error)}") from error
 
     @contextmanager
-    def _at(self, path: str) -> Iterator[str]:
+    def _at(self, path: str, others: Sequence[str] = ()) -> Iterator[str]:
         """Give the real location of a path inside the root, and word any failure for the model."""
         try:
             real = os.path.realpath(os.path.join(self._root, os.path.expanduser(path)))
-            if not os.path.join(real, "").startswith(os.path.join(self._root, "")):
+            if not _is_in(real, self._root) and not any(_is_in(real, it) for it in others):
                 raise WorkspaceError(
                     f"{path} leads outside the workspace. Use a path inside {self._root}."
                 )
@@ -122,6 +132,10 @@ class LocalWorkspace:
             raise WorkspaceError(f"{path}: {error.strerror}.") from error
         except ValueError as error:
             raise WorkspaceError(f"{path!r} is not a valid path: {error}.") from error
+
+
+def _is_in(path: str, folder: str) -> bool:
+    return (path + os.sep).startswith(folder.rstrip(os.sep) + os.sep)
 
 
 def _regular(path: str, real: str | Path) -> os.stat_result:

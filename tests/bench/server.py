@@ -14,7 +14,8 @@ def event(delta=None, finish=None, **more):
 
 async def complete(request):
     messages = orjson.loads(await request.read())["messages"]
-    steps, chunks = map(int, messages[1]["content"].split())
+    prompt = next(it["content"] for it in messages[1:] if not it["content"].startswith("<context"))
+    steps, chunks = map(int, prompt.split())
     results = [message["content"] for message in messages if message["role"] == "tool"]
     assert all(result.startswith("print(") for result in results)
     if len(results) < steps:

@@ -18,7 +18,7 @@ def text_lines(data: bytes) -> list[str]:
     return text.removesuffix("\n").split("\n") if text else []
 
 
-@tool(read_only=True)
+@tool(read_only=True, cost="high")
 async def read(
     ctx: Context,
     path: str,
@@ -50,7 +50,7 @@ async def read(
     return f"{text}\n\n[Lines {start_line}-{last} of {len(lines)}.{more}]"
 
 
-@tool(read_only=True)
+@tool(read_only=True, cost="low")
 async def ls(ctx: Context, path: str = ".") -> str:
     """List a folder. Folders end in /, and links in @."""
     marks = {"folder": "/", "link": "@"}

@@ -31,7 +31,7 @@ async def _in_time(ctx: Context) -> AsyncIterator[None]:
         ) from None
 
 
-@tool(read_only=True)
+@tool(read_only=True, cost="low")
 async def find(ctx: Context, pattern: Annotated[str, MinLen(1)], path: str = ".") -> str:
     """Find files by a glob: *.{py,md} at any depth, or src/**/*.py from path. Obeys .gitignore."""
     async with _in_time(ctx):
@@ -56,7 +56,7 @@ async def find(ctx: Context, pattern: Annotated[str, MinLen(1)], path: str = "."
     return "\n".join(found) or "No files match."
 
 
-@tool(read_only=True)
+@tool(read_only=True, cost="medium")
 async def grep(
     ctx: Context,
     pattern: Annotated[str, MinLen(1)],

@@ -56,7 +56,7 @@ class _Output:
         return self._head + gap + self._tail
 
 
-@tool(timeout=_MAX_SECONDS + 60)
+@tool(timeout=_MAX_SECONDS + 60, cost="high")
 async def bash(
     ctx: Context, command: str, timeout: Annotated[float, Gt(0), Le(_MAX_SECONDS)] = 120
 ) -> ToolResult:

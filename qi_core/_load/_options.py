@@ -1,0 +1,65 @@
+"""From the settings to the values that a `Runtime` takes. A key that is unset keeps its default."""
+
+from typing import Any
+
+import attrs
+
+from qi_core._limits import Compaction, Limits, Retry
+from qi_core._settings import RetrySettings, Settings
+
+_LEAST_KEEPALIVE_SECONDS = 60
+
+
+def given(**values: object) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _seconds(milliseconds: int | None) -> float | None:
+    return None if milliseconds is None else milliseconds / 1000
+
+
+def retry(settings: RetrySettings) -> Retry:
+    provider, notices = settings.provider, settings.wait_notices_ms
+    steps = settings.max_retries if settings.enabled else 0
+    steps = Retry().max_retries if steps is None else steps
+    return Retry(
+        max_retries=steps if provider.max_retries is None else provider.max_retries,
+        stream_retries=steps,
+        **given(
+            base_delay=_seconds(settings.base_delay_ms),
+            max_delay=_seconds(provider.max_retry_delay_ms or settings.max_retry_delay_ms),
+            idle_timeout=_seconds(provider.timeout_ms),
+            wait_notices=notices and [milliseconds / 1000 for milliseconds in notices],
+        ),
+    )
+
+
+def compaction(settings: Settings, model: str | None) -> Compaction:
+    section = settings.compaction
+    return Compaction(
+        enabled=section.enabled,
+        model=model,
+        # qi reads 0 as unset too.
+        **given(
+            reserve_tokens=section.reserve_tokens or None,
+            keep_recent_tokens=section.keep_recent_tokens or None,
+            summary_tokens=section.max_output_tokens,
+            branch_reserve_tokens=settings.branch_summary.reserve_tokens or None,
+            warn_ratio=section.warning_ratio,
+            compact_ratio=section.trigger_ratio,
+            block_ratio=section.blocking_ratio,
+        ),
+    )
+
+
+def limits(settings: Settings, base: Limits | None) -> Limits:
+    """What the host changed wins over the settings."""
+    base, usual, output = base or Limits(), Limits(), settings.output
+    wanted = given(reply_tokens=output.max_tokens, long_reply_tokens=output.escalated_max_tokens)
+    unchanged = (name for name in wanted if getattr(base, name) == getattr(usual, name))
+    return attrs.evolve(base, **{name: wanted[name] for name in unchanged})
+
+
+def keep_warm(settings: Settings) -> float | None:
+    seconds = _seconds(settings.cache.keepalive_interval_ms)
+    return max(seconds, _LEAST_KEEPALIVE_SECONDS) if seconds else None

@@ -1,0 +1,26 @@
+"""What all the turns of a runtime share."""
+
+from collections.abc import Callable, Mapping
+
+import attrs
+
+from qi_core._hooks import Hooks
+from qi_core._limits import Compaction, Retry
+from qi_core._messages import CacheMode
+from qi_core._runtime._models import ModelChooser
+from qi_core._tools import Tool
+
+
+@attrs.frozen(kw_only=True)
+class Agent:
+    tools: Mapping[str, Tool]
+    allows: Callable[[str], bool]
+    """The host's choice of tools by name, which binds the plugins too."""
+    hooks: Hooks
+    models: ModelChooser
+    instructions: str | None
+    tool_history: bool
+    retry: Retry
+    compaction: Compaction
+    cache: CacheMode
+    keep_warm: float | None

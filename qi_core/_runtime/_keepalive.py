@@ -1,0 +1,64 @@
+"""Keeping the provider's cache of the latest session warm while it is idle."""
+
+import asyncio
+from contextlib import suppress
+
+import attrs
+
+from qi_core import _entries
+from qi_core._runtime import _side
+from qi_core._runtime._window import Window
+from qi_core._tasks import uninterrupted
+from qi_core.errors import QiError
+
+_LONGEST_SECONDS = 3600
+"""By then the requests have cost about as much as filling the cache again would."""
+_REQUEST_SECONDS = 60
+_PING = {"role": "user", "content": "This only keeps the connection warm. Reply with OK."}
+
+
+class Keepalive:
+    """One task at most, so that a server with many idle sessions does not pay for them all."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, window: Window, seconds: float) -> None:
+        for task in self._tasks:
+            task.cancel()
+        task = asyncio.create_task(_keep_warm(window, seconds), name="qi keepalive")
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def stop(self) -> None:
+        """Return once no request is under way, and no lease held."""
+        if self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await uninterrupted(asyncio.wait(self._tasks))
+
+
+async def _keep_warm(window: Window, seconds: float) -> None:
+    """Go on until the session changes or is taken, or a request fails."""
+    ctx, log = window.ctx, window.ctx.session._log
+    last = log.current
+    with suppress(QiError, TimeoutError):
+        for _ in range(int(_LONGEST_SECONDS / seconds)):
+            await asyncio.sleep(seconds)
+            if log.current != last:
+                return
+            await window.read()
+            request = window.request()
+            if request.cache == "off":
+                return
+            ping = attrs.evolve(request, messages=[*request.messages, _PING], max_tokens=16)
+            async with asyncio.timeout(_REQUEST_SECONDS):
+                reply = await _side.send(window.agent, ctx, ctx.model, ping)
+            # The lease only for the append, so that a run elsewhere is not kept out meanwhile.
+            async with log.hold():
+                idle = log.current == last
+                if log.current == log.tree.leaf:  # or the entry would start a branch
+                    await log.append(_entries.side_call(reply, window.history.model, "keepalive"))
+            if not idle:
+                return
+            last = log.current

@@ -1,0 +1,117 @@
+"""Getting a summary, from a plugin or else from a model."""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+
+from qi_core import _entries
+from qi_core._hooks import Deny
+from qi_core._json import Json
+from qi_core._messages import Reply, Request
+from qi_core._model import Model, full_name
+from qi_core._runtime import _side
+from qi_core._runtime._window import Window
+from qi_core._window import _summary
+from qi_core._window._history import History, Item
+from qi_core._window._tokens import estimate
+from qi_core.errors import ContextOverflow, ModelError
+from qi_core.events import Compacting
+
+_UNKNOWN_WINDOW = 128_000
+_TRIES = 3
+_ASKING_TOKENS = 300
+
+
+@attrs.frozen
+class Summary:
+    text: str
+    reply: Reply | None = None
+    model: str = ""
+
+    def on(self, entry: Json) -> Json:
+        """Return the entry that holds this summary, with what it cost."""
+        return _entries.paid(entry, self.reply, self.model) if self.reply else entry
+
+
+@attrs.frozen(kw_only=True)
+class Brief:
+    """What a summary is for, and how long it may be."""
+
+    reason: str
+    focus: str | None
+    tokens: int | None
+    """The output limit, if the room is less than the settings allow."""
+    longest: float = math.inf
+    """The estimate past which it would be of no use."""
+    window: int | None = None
+    """All that the session's model has turned out to take."""
+
+
+async def summarize(window: Window, items: Sequence[Item], brief: Brief) -> Summary | Deny:
+    """Return a summary for the caller to store, or a plugin's refusal.
+
+    Raises `ModelError` if the model fails or its summary is unfit, and `ConfigError` if it has
+    no key.
+    """
+    agent, ctx = window.agent, window.ctx
+    if hooks := agent.hooks["qi_compact"]:
+        text = _summary.transcript(items, (window.profile.window or _UNKNOWN_WINDOW) * 2 // 3)
+        for hook in hooks:
+            answer = await hook(transcript=text, reason=brief.reason, focus=brief.focus, ctx=ctx)
+            if answer is not None:
+                return answer if isinstance(answer, Deny) else Summary(answer)
+    model, _ = await agent.models.choose(agent.compaction.model or ctx.model, None)
+    ctx._emit(Compacting(session_id=ctx.session.id, tokens=window.size()))
+    reply, name = await _ask(window, model, items, brief), full_name(model)
+    text = reply.text.rpartition("</think>")[2].strip()
+    if reply.finish_reason in ("length", "content_filter"):
+        flaw = "cut off"
+    elif not text or estimate(text) > brief.longest:
+        flaw = "longer than what it stands for" if text else "blank"
+    else:
+        return Summary(text, reply, name)
+    await ctx.session._log.append(_entries.side_call(reply, name, "summary"))
+    raise ModelError(f"The summary from {name} was {flaw}.")
+
+
+async def _ask(window: Window, model: Model, items: Sequence[Item], brief: Brief) -> Reply:
+    """Ask with a transcript that fits the model, and a shorter one if it says otherwise."""
+    agent, ctx, settings = window.agent, window.ctx, window.agent.compaction
+    profile = await agent.models.profile(model)
+    known = (brief.window if model is ctx.model else None) or profile.window
+    size, tries = known or _UNKNOWN_WINDOW, 0
+    reserve = settings.branch_reserve_tokens if brief.reason == "branch" else None
+    while True:
+        limits = (settings.summary_tokens, brief.tokens, profile.max_tokens, size // 4)
+        limit = min(filter(None, limits))
+        free = size - max(limit, min(reserve or 0, size * 3 // 4))
+        # A fifth is left over, in case the estimate is low.
+        room = int(free * 0.8) - _ASKING_TOKENS - estimate(brief.focus or "")
+        transcript = _summary.transcript(items, max(room, 100))
+        request = Request(
+            messages=_summary.messages(transcript, brief.focus, limit),
+            thinking=ctx.thinking and "off",
+            max_tokens=limit if known else None,  # a server of unknown size might refuse it
+        )
+        try:
+            return await _side.send(agent, ctx, model, request)
+        except ContextOverflow as overflow:
+            if (tries := tries + 1) == _TRIES:
+                raise
+            named = overflow.window if overflow.window and overflow.window < size else None
+            size = known = named or max(min(estimate(transcript), size) * 2 // 3, 1000)
+
+
+async def summarize_branch(window: Window, target: str | None, focus: str | None) -> Summary | None:
+    """Return a summary of what a move to `target` would leave, if that has anything to tell."""
+    ctx, log = window.ctx, window.ctx.session._log
+    shared = {entry.id for entry in log.tree.ancestors(target)}
+    left = [entry for entry in log.tree.branch(log.current) if entry.id not in shared]
+    history = History(window.history.model, tool_history=window.agent.tool_history)
+    await history.extend(log, left, ctx.notify)
+    if not (items := [item for item in history.items if item.entry]):
+        return None
+    tokens = window.budget.window // 8 if window.budget else None
+    summary = await summarize(window, items, Brief(reason="branch", focus=focus, tokens=tokens))
+    return None if isinstance(summary, Deny) else summary

@@ -1,0 +1,197 @@
+"""The next request of one session: what it is made of, and how large it is."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from qi_core import _entries
+from qi_core._context import Context
+from qi_core._json import Json, clean, dumps
+from qi_core._messages import CacheMode, Request, ThinkingLevel
+from qi_core._runtime._agent import Agent
+from qi_core._runtime._models import NoModel
+from qi_core._tools import Tool, index_tools
+from qi_core._window._budget import Budget, State, reply_limit
+from qi_core._window._history import History
+from qi_core._window._pruning import RECALL, recall_tool
+from qi_core._window._tokens import estimate
+from qi_core.models._catalog import Profile
+
+_PARTS = {
+    "summary": "summaries",
+    "prompt": "user messages",
+    "facts": "changing facts",
+    "reply": "replies",
+    "result": "tool results",
+}
+
+
+@attrs.frozen(kw_only=True)
+class Preview:
+    """What a session's next request would be, without its prompt. Sizes are in tokens."""
+
+    model: str | None
+    """None if there is no model that can be used."""
+    thinking: ThinkingLevel | None
+    cache: CacheMode
+    keep_warm: float | None
+    system_prompt: str
+    instructions: Mapping[str, int]
+    """The estimated size of each part of the system prompt, by name."""
+    tools: Sequence[Tool]
+    prefix: Mapping[str, str]
+    """A digest of each thing before the messages. A change to one empties the cache."""
+    tokens: int
+    """The provider's last count, plus an estimate of what is new."""
+    parts: Mapping[str, int]
+    """That, shared out by estimate among the system prompt, the tools and each kind of message."""
+    state: State
+    reply_tokens: int | None
+    """The output limit."""
+    window: int | None
+    """If this is not known, neither are the three thresholds."""
+    warn_at: int | None
+    compact_at: int | None
+    block_at: int | None
+    notices: Sequence[str]
+    """What the plugins had to say, such as that a file is left out."""
+
+
+class Window:
+    """Builds requests from the instructions, the tools on offer and a history."""
+
+    def __init__(self, agent: Agent, ctx: Context, history: History, profile: Profile) -> None:
+        self.agent = agent
+        self.ctx = ctx
+        self.history = history
+        self.profile = profile
+        self.budget = Budget.of(profile.window, agent.compaction) if profile.window else None
+        self.tools: Mapping[str, Tool] = {}
+        self.fixed = 0
+        """The estimate for the system prompt and the tools."""
+        self._log = ctx.session._log
+        self._instructions: dict[str, str] = {}
+        self._system: list[Json] = []
+        self._offered = agent.tools
+        self._wires: list[Json] = []
+        self._prefix: dict[str, str] = {}
+        self._tool_tokens = 0
+
+    async def instruct(self) -> None:
+        """Put the system prompt together from its parts. This is done once."""
+        named: list[tuple[str, str]] = []
+        for hook in self.agent.hooks["qi_instructions"]:
+            answer = await hook(tools=tuple(self.agent.tools.values()), ctx=self.ctx) or {}
+            named += answer.items() if isinstance(answer, Mapping) else [(hook.plugin, answer)]
+        for name, text in [*named, ("instructions", self.agent.instructions or "")]:
+            if text.strip():
+                earlier = self._instructions.get(name := clean(name))
+                self._instructions[name] = clean(f"{earlier}\n\n{text}" if earlier else text)
+        if self._instructions:
+            self._system = [{"role": "system", "content": "\n\n".join(self._instructions.values())}]
+
+    async def refresh(self) -> None:
+        """Ask which tools to offer, and catch up with the log."""
+        agent = self.agent
+        if agent.hooks["qi_offer_tools"]:
+            offered = await agent.hooks.transform(
+                "qi_offer_tools", "tools", tools=tuple(agent.tools.values()), ctx=self.ctx
+            )
+            self._offered = {k: it for k, it in index_tools(offered).items() if agent.allows(k)}
+        await self.read()
+
+    async def read(self) -> None:
+        """Catch up with the log."""
+        await self.history.read(self._log, self.ctx.notify)
+        tools = self._offered
+        # Only from the first use on, so that a short session does not pay for it.
+        if self._log.tally.in_force.pruned and self.recall:
+            tools = {**tools, RECALL: recall_tool(self.profile.window)}
+        if not self._prefix or [*tools.values()] != [*self.tools.values()]:
+            self._adopt(tools)
+
+    def _adopt(self, tools: Mapping[str, Tool]) -> None:
+        self.tools, self._wires = tools, [tool._wire for tool in tools.values()]
+        system = {f"system: {name}": text for name, text in self._instructions.items()}
+        schemas = {f"tool: {name}": dumps(tool._wire).decode() for name, tool in tools.items()}
+        self._tool_tokens = sum(map(estimate, schemas.values()))
+        self.fixed = self._tool_tokens + sum(map(estimate, system.values()))
+        self._prefix = {name: _digest(text) for name, text in (system | schemas).items()}
+        if self.ctx.thinking:
+            self._prefix["thinking level"] = self.ctx.thinking
+
+    @property
+    def recall(self) -> str | None:
+        """The name of the tool that gets a result back, unless the host has ruled it out."""
+        return RECALL if self.agent.allows(RECALL) and RECALL not in self._offered else None
+
+    async def tell_facts(self) -> None:
+        """Store the plugins' facts that the model has not heard."""
+        changed = {
+            name: text
+            for facts in await self.agent.hooks.collect("qi_context", ctx=self.ctx)
+            for name, text in facts.items()
+            if self.history.facts.get(name, "") != clean(text)
+        }
+        if changed:
+            await self.record(_entries.facts(changed))
+
+    async def record(self, *drafts: Json) -> None:
+        await self._log.append(*drafts)
+        await self.read()
+
+    def size(self) -> int:
+        return self.history.size(self.fixed)
+
+    def request(self) -> Request:
+        return Request(
+            messages=[*self._system, *self.history.messages],
+            tools=[*self._wires],
+            thinking=self.ctx.thinking,
+            max_tokens=reply_limit(self.profile, self.ctx.limits, self.size()),
+            cache=self._log.tally.in_force.cache or self.agent.cache,
+        )
+
+    def notes(self) -> Json:
+        """Return what a step's entry records of this request."""
+        notes: Json = {"estimate": self.fixed + self.history.tokens}
+        if self._prefix != self.history.prefix:
+            notes["prefix"] = self._prefix
+        return notes
+
+    def parts(self) -> dict[str, int]:
+        """Share the size out among the kinds of thing that make it up."""
+        parts = Counter({"system prompt": self.fixed - self._tool_tokens})
+        parts["tool schemas"] = self._tool_tokens
+        for item in self.history.items:
+            parts[_PARTS[item.kind]] += item.tokens
+        scale = self.size() / max(parts.total(), 1)
+        return {name: round(tokens * scale) for name, tokens in parts.items() if tokens}
+
+    def preview(self, notices: Sequence[str]) -> Preview:
+        request, size, budget = self.request(), self.size(), self.budget
+        return Preview(
+            model=None if isinstance(self.ctx.model, NoModel) else self.history.model,
+            thinking=request.thinking,
+            cache=request.cache,
+            keep_warm=self.agent.keep_warm,
+            system_prompt="".join(message["content"] for message in self._system),
+            instructions={name: estimate(text) for name, text in self._instructions.items()},
+            tools=tuple(self.tools.values()),
+            prefix=self._prefix,
+            tokens=size,
+            parts=self.parts(),
+            state=budget.state(size) if budget else "ok",
+            reply_tokens=request.max_tokens,
+            window=budget.window if budget else None,
+            warn_at=budget.warn_at if budget else None,
+            compact_at=budget.compact_at if budget else None,
+            block_at=budget.block_at if budget else None,
+            notices=tuple(notices),
+        )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]

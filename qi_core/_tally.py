@@ -1,0 +1,171 @@
+"""What is counted from entries: usage, cost, and the settings in force."""
+
+from collections.abc import Iterable, Sequence
+
+import attrs
+
+from qi_core._entries import CACHE_MODE, CLEAR, NARRATION, OFFLOAD, OURS, ours
+from qi_core._json import Json, as_object, as_text
+from qi_core._messages import CACHE_MODES, THINKING_LEVELS, CacheMode, Reply, ThinkingLevel, Usage
+from qi_core._tree import last_branch
+
+_TOKENS = (
+    "prompt_tokens",
+    "completion_tokens",
+    "total_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+)
+_SUMMED = frozenset({"llm_calls", *_TOKENS})
+_COUNTS = [field.name for field in attrs.fields(Usage) if field.type is int]
+_SETTINGS = frozenset({"model_change", "thinking_level_change", CACHE_MODE, OFFLOAD, CLEAR})
+
+
+@attrs.frozen
+class InForce:
+    """What the entries so far have set."""
+
+    model: str | None = None
+    thinking: ThinkingLevel | None = None
+    thinking_chosen: bool = False
+    """Whether someone asked for that level, which then outlasts a change of model."""
+    cache: CacheMode | None = None
+    pruned: bool = False
+    """Whether a result has been offloaded or cleared."""
+
+    def after(self, data: Json) -> "InForce":
+        match data:
+            case {"type": "model_change", "provider": provider, "model_id": id} if provider and id:
+                return attrs.evolve(self, model=f"{provider}/{id}")
+            case {"type": "thinking_level_change", "thinking_level": level}:
+                if level in THINKING_LEVELS:
+                    chosen = not ours(data).get("default")
+                    return attrs.evolve(self, thinking=level, thinking_chosen=chosen)
+            case {"type": kind, "mode": mode} if kind == CACHE_MODE and mode in CACHE_MODES:
+                return attrs.evolve(self, cache=mode)
+            case {"type": kind} if kind in (OFFLOAD, CLEAR):
+                return attrs.evolve(self, pruned=True)
+        return self
+
+
+@attrs.define
+class Tally:
+    """What a run of entries adds up to, kept current as more of them come."""
+
+    counts: dict[str, int] = attrs.Factory(lambda: dict.fromkeys(_COUNTS, 0))
+    money: tuple[float, float] | None = (0.0, 0.0)
+    """The cost and the cache's saving, while every call has had them."""
+    messages: int = 0
+    first_prompt: str = ""
+    in_force: InForce = InForce()
+    time: object = None
+    """The `ts` of the last entry."""
+
+    @classmethod
+    def of(cls, entries: Iterable[Json]) -> "Tally":
+        tally = cls()
+        tally.extend(entries)
+        return tally
+
+    def copy(self) -> "Tally":
+        counts = dict(self.counts)
+        return Tally(counts, self.money, self.messages, self.first_prompt, self.in_force, self.time)
+
+    def extend(self, entries: Iterable[Json]) -> None:
+        counts, data = self.counts, None
+        for data in entries:
+            kind = data.get("type")
+            if kind == "tool":
+                counts["tools"] += 1
+                if data.get("status") == "error":
+                    counts["tool_failures"] += 1
+            elif kind == "message":
+                self.messages += 1
+                if (role := data.get("role")) == "user":
+                    counts["turns"] += 1
+                    self.first_prompt = self.first_prompt or _opening(data)
+                elif role == "assistant" and OURS not in data and data.get("usage"):
+                    self._add_usage(as_object(data["usage"]))
+                    self.money = None
+            elif type(kind) is str and kind in _SETTINGS:
+                self.in_force = self.in_force.after(data)
+            # Our steps are counted one by one, so that a turn that never ended counts too.
+            if OURS in data and isinstance((extra := ours(data)).get("usage"), dict):
+                self._add_call(extra, kind == "message" or data.get("custom_type") == NARRATION)
+        if data is not None:
+            self.time = data.get("ts")
+
+    def _add_call(self, call: Json, is_step: bool) -> None:
+        """A side call is paid for, but is no step of the conversation."""
+        tokens = call["usage"]
+        step = {"turns": 1, "context_tokens": tokens.get("prompt_tokens")} if is_step else {}
+        self._add_usage({**tokens, "llm_calls": 1, **step})
+        # A reply that broke off before any count adds no cost, as it adds no tokens.
+        if self.money and (tokens or call.get("finish_reason")):
+            cost, saving = call.get("cost"), call.get("cache_saving")
+            if isinstance(cost, int | float) and isinstance(saving, int | float):
+                self.money = (self.money[0] + cost, self.money[1] + saving)
+            else:
+                self.money = None
+
+    def _add_usage(self, usage: Json) -> None:
+        counts, total = self.counts, usage.get("total_tokens")
+        has_total = type(total) is int and total != 0
+        for key, value in usage.items():
+            if type(value) is not int:
+                continue
+            if key in _SUMMED:
+                counts[key] += value
+                if not has_total and key in ("prompt_tokens", "completion_tokens"):
+                    counts["total_tokens"] += value
+            elif key == "turns":  # as qi calls steps
+                counts["steps"] += value
+            elif key == "context_tokens" and value:
+                counts[key] = value
+
+    def usage(self) -> Usage:
+        cost, saving = [round(sum, 10) for sum in self.money] if self.money else (None, None)
+        return Usage(**self.counts, cost=cost, cache_saving=saving)
+
+    def summary(self) -> Json:
+        """What a list shows of a session."""
+        return {
+            "first_prompt": self.first_prompt,
+            "messages": self.messages,
+            "turns": self.counts["turns"],
+            "tools": self.counts["tools"],
+            "total_tokens": self.counts["total_tokens"],
+            "model": self.in_force.model,
+            "time": self.time,
+        }
+
+
+def _opening(message: Json) -> str:
+    return " ".join(as_text(message.get("content"))[:1000].split())[:200]
+
+
+def with_turn_usage(answer: Json, earlier: Iterable[Json]) -> Json:
+    """Return an answer with the usage of its turn's `earlier` steps too, as qi wants it."""
+    counts = Tally.of([*earlier, answer]).counts
+    usage = {key: counts[key] for key in ("llm_calls", "context_tokens", *_TOKENS) if counts[key]}
+    return {**answer, "usage": {"turns": counts["steps"], **usage}}
+
+
+def step_usage(reply: Reply) -> Usage:
+    prompt, completion = (
+        reply.tokens.get("prompt_tokens", 0),
+        reply.tokens.get("completion_tokens", 0),
+    )
+    return Usage(
+        steps=1,
+        llm_calls=1,
+        context_tokens=prompt,
+        cost=reply.notes.get("cost"),
+        cache_saving=reply.notes.get("cache_saving"),
+        **{"total_tokens": prompt + completion, **reply.tokens},
+    )
+
+
+def summarize(entries: Sequence[Json]) -> Json:
+    """Compute the summary of a whole session, which describes the branch of its last entry."""
+    return Tally.of(last_branch(entries)).summary()

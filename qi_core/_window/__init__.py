@@ -1,0 +1,1 @@
+"""From a branch to what fits in a request: its messages, their size, and making them smaller."""

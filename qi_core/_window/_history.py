@@ -1,0 +1,338 @@
+"""From a branch of the log to the messages of a request.
+
+The log says what happened; a provider accepts less. Whatever point a crash hit, and whoever
+wrote the entries, the messages built here have no empty content, an object for every call's
+arguments, and one result straight after every call. They also only grow: until a compaction,
+each request starts with the one before it, so the provider's cache keeps hitting.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
+
+import attrs
+
+from qi_core import _entries
+from qi_core._entries import NARRATION, THINKING, ours
+from qi_core._json import Json, as_object, as_objects, as_text
+from qi_core._log import Log
+from qi_core._messages import new_call_id, parse_arguments, shorten
+from qi_core._tree import Entry
+from qi_core._window._tokens import MESSAGE_TOKENS, estimate
+
+OUTCOME_UNKNOWN = (
+    "This call was interrupted, outcome unknown: it may have run in part or in full. "
+    "Check before you repeat it."
+)
+NOT_STARTED = "The turn was interrupted, and this call was not started."
+
+Kind = Literal["prompt", "facts", "summary", "reply", "result"]
+
+_MOST_SCALE = 2
+_SETTLING_TOKENS = 2000
+"""In a request smaller than this, a provider's count says more of its template than of the text."""
+
+
+@attrs.define
+class Item:
+    """One message, with what compaction needs to know of it."""
+
+    kind: Kind
+    message: Json
+    text: str
+    """What was said, or the whole of a result."""
+    tokens: int
+    """The estimate for the message."""
+    entry: str | None = None
+    """The id of the entry that it starts at. With none, the history cannot be cut before it."""
+    shown: int | None = None
+    """How many characters of a result are still shown, once it is offloaded or cleared."""
+    counted: tuple[int, int] | None = None
+    """For a reply, the size of its request: as the provider counted it, and as we estimated it."""
+
+
+class History:
+    """The messages of one branch, for one model, built one entry at a time."""
+
+    def __init__(self, model: str, *, tool_history: bool) -> None:
+        self.model = model
+        self._tool_history = tool_history
+        self._clear()
+
+    def _clear(self) -> None:
+        self.items: list[Item] = []
+        self.messages: list[Json] = []
+        """Those of the items. The list is this object's own: copy it before changing it."""
+        self.tokens = 0
+        """The estimate for all of them."""
+        self.facts: dict[str, str] = {}
+        """The changing facts as the model last heard them."""
+        self.prefix: Json = {}
+        """The digests of what came before the messages, when a step last recorded them."""
+        self.failures = 0
+        """How many automatic summaries in a row have failed to make room."""
+        self.open_prompt: Item | None = None
+        """What the user asked for, until a turn has answered it. A summary never replaces it."""
+        self.prompt_entry: str | None = None
+        self._prompt: Item | None = None
+        self._last: str | None = None
+        self._turn_start = 0
+        self._used_ids: set[str] = set()
+        self._counted: Item | None = None
+        self._shrunk = self._unsent_prompt = False
+        self._end_step()
+
+    def _end_step(self) -> None:
+        self._step_entry: str | None = None
+        self._reasoning: Json = {}
+        self._reasoning_tokens = 0
+        self._narration = ""
+        self._results: dict[str, Item] = {}
+
+    def size(self, fixed: int) -> int:
+        """Return the size of a request that has an estimated `fixed` tokens before the messages.
+
+        It is the provider's last count, plus an estimate of what is new. Where the provider
+        counts more than we estimate, estimates are scaled up to match.
+        """
+        if self._counted is None or self._counted.counted is None:
+            return fixed + self.tokens
+        count, then = self._counted.counted
+        new = 0
+        for item in reversed(self.items):
+            new += item.tokens
+            if item is self._counted:
+                break
+        old = fixed + self.tokens - new
+        scale = min(max((count + _SETTLING_TOKENS) / (then + _SETTLING_TOKENS), 1), _MOST_SCALE)
+        if self._shrunk or old < then:
+            return round(old * min(count / then, _MOST_SCALE) + new * scale)
+        return count + round((old - then + new) * scale)
+
+    async def read(self, log: Log, notify: Callable[[str], None]) -> None:
+        """Follow the log's current branch, reading only the entries that are new."""
+        current = log.current
+        await self.extend(log, self._unread(log), notify)
+        self._last = current
+
+    async def extend(
+        self, log: Log, entries: Iterable[Entry], notify: Callable[[str], None]
+    ) -> None:
+        for entry in entries:
+            data, intact = await log.whole(entry)
+            if not intact:
+                notify(f"The full text of entry {entry.id} is missing; the model gets its start.")
+            self._add(entry.id, data)
+            self._last = entry.id
+
+    def _unread(self, log: Log) -> Sequence[Entry]:
+        unread: list[Entry] = []
+        for entry in log.tree.ancestors(log.current):
+            if entry.id == self._last:
+                return unread[::-1]
+            unread.append(entry)
+            if entry.type == "compaction":
+                self._clear()
+                return [*self._open_compaction(log, entry), *unread[::-1]]
+        self._clear()
+        return unread[::-1]
+
+    def _open_compaction(self, log: Log, compaction: Entry) -> list[Entry]:
+        """Say what stands for the older entries, and return those that were kept."""
+        data = compaction._data
+        self._say("summary", as_text(data.get("summary")), None, "the conversation so far")
+        self._add_facts(as_object(ours(data).get("facts")))
+        if prompt := log.tree.get(ours(data).get("prompt")):
+            self._ask(prompt.id, prompt._data, None)
+        kept: list[Entry] = []
+        if (first := log.tree.get(data.get("firstKeptEntryId"))) and first.id != compaction.id:
+            for entry in log.tree.ancestors(compaction.parent_id):
+                if entry.type != _entries.FACTS:  # the compaction has the latest of each
+                    kept.append(entry)
+                if entry.id == first.id:
+                    return kept[::-1]
+        return []
+
+    def _add(self, id: str, data: Json) -> None:
+        match data.get("type"):
+            case "tool":
+                self._add_result(id, data)
+            case "custom" if "data" not in data:
+                self._add_custom(id, data)
+            case "message":
+                self._add_message(id, data)
+            case _entries.TOOL_STARTED:
+                if result := self._results.get(as_text(data.get("call_id"))):
+                    self._fill(result, OUTCOME_UNKNOWN)
+            case _entries.FACTS:
+                self._add_facts(as_object(data.get("facts")))
+            case _entries.RESUMED:
+                self._unsent_prompt = False
+            case "branch_summary":
+                subject = "another branch of this conversation"
+                self._say("summary", as_text(data.get("summary")), id, subject)
+            case _entries.OFFLOAD | _entries.CLEAR:
+                self._prune(as_object(data.get("results")), as_text(data.get("tool")))
+            case "compaction":
+                self._shrunk, self.failures = True, 0
+            case _entries.COMPACTION_FAILED:
+                self.failures = _whole(data.get("count"))
+
+    def _push(self, item: Item, *, before_last: bool = False) -> None:
+        place = len(self.items) - before_last
+        self.items.insert(place, item)
+        self.messages.insert(place, item.message)
+        self.tokens += item.tokens
+        self._unsent_prompt = before_last
+
+    def _replace(self, items: list[Item]) -> None:
+        self.items, self.messages = items, [item.message for item in items]
+        self.tokens = sum(item.tokens for item in items)
+        self._shrunk = True
+
+    def _say(self, kind: Kind, text: str, entry: str | None, summary_of: str = "") -> None:
+        self._end_step()
+        content = (
+            f"A summary of {summary_of}:\n<summary>\n{text}\n</summary>" if summary_of else text
+        )
+        if content.strip():
+            message, tokens = {"role": "user", "content": content}, estimate(content)
+            # A model answers what it read last, so facts go before a prompt that is still unsent.
+            early = kind == "facts" and self._unsent_prompt
+            self._push(Item(kind, message, text, tokens + MESSAGE_TOKENS, entry), before_last=early)
+            self._unsent_prompt = early or (kind == "prompt" and entry is not None)
+
+    def _reply(self, id: str, text: str, message: Json, tokens: int, extra: Json) -> None:
+        start = self._step_entry or id
+        message = {"role": "assistant", **message, **self._reasoning}
+        tokens += estimate(text) + self._reasoning_tokens + MESSAGE_TOKENS
+        if not self.items:
+            self._say("prompt", "(The first message is lost.)", None)
+        self._push(item := Item("reply", message, text, tokens, start))
+        self._end_step()
+        count, then = as_object(extra.get("usage")).get("prompt_tokens"), extra.get("estimate")
+        if extra.get("model") == self.model and _whole(count) > 0 and _whole(then) > 0:
+            item.counted, self._counted, self._shrunk = (_whole(count), _whole(then)), item, False
+        self.prefix = as_object(extra.get("prefix")) or self.prefix
+
+    def _add_message(self, id: str, data: Json) -> None:
+        role, text = data.get("role"), as_text(data.get("content"))
+        if role == "assistant":
+            if text.strip() and not ours(data).get("empty"):
+                self._reply(id, text, {"content": text}, 0, ours(data))
+            self._end_step()
+            if not ours(data).get("interrupted"):
+                self.open_prompt = None
+        elif role != "system":
+            if not self._tool_history:
+                self._forget_tools()
+            self._ask(id, data, id)
+
+    def _ask(self, id: str, data: Json, start: str | None) -> None:
+        text = as_text(data.get("content"))
+        self._say("prompt", text, start)
+        if text.strip():
+            if not data.get("injected_by"):  # which only carries on the turn of the last one
+                self._prompt, self.prompt_entry = self.items[-1], id
+            self.open_prompt = self._prompt
+
+    def _forget_tools(self) -> None:
+        earlier, turn = self.items[: self._turn_start], self.items[self._turn_start :]
+        said = [it for it in turn if it.kind != "result" and "tool_calls" not in it.message]
+        if len(said) < len(turn):
+            self._replace(earlier + said)
+            if self._counted and "tool_calls" in self._counted.message:
+                self._counted = None
+        self._turn_start = len(self.items)
+
+    def _add_facts(self, facts: Json) -> None:
+        changed = {name: as_text(text) for name, text in facts.items()}
+        self.facts.update(changed)
+        blocks = (
+            f'<context name="{name}">\n{text or "(no longer applies)"}\n</context>'
+            for name, text in changed.items()
+        )
+        self._say("facts", "\n".join(blocks), None)
+
+    def _add_custom(self, id: str, data: Json) -> None:
+        kind, extra, text = data.get("custom_type"), ours(data), as_text(data.get("content"))
+        if kind == THINKING:
+            self._step_entry, self._reasoning, self._reasoning_tokens = id, {}, 0
+            if extra.get("model") == self.model:
+                self._reasoning.update(as_object(extra.get("signed")))
+                if field := as_text(extra.get("field")):
+                    self._reasoning[field] = text
+                self._reasoning_tokens = estimate(text)
+        elif kind == NARRATION:
+            if calls := as_objects(extra.get("calls")):
+                self._open_step(id, text, calls, extra)
+            else:  # qi's: the calls are in the tool entries that follow
+                self._step_entry, self._narration = self._step_entry or id, text
+
+    def _open_step(self, entry: str, text: str, calls: list[Json], extra: Json) -> None:
+        """Add calls, each with the result that stands if the log has no other."""
+        wire_calls, results, tokens = [], {}, 0
+        for call in calls:
+            id, function = as_text(call.get("id")), _function(call)
+            replay = as_object(call.get("replay")) if extra.get("model") == self.model else {}
+            wire_id = as_text(replay.get("id")) or id
+            while not wire_id or wire_id in self._used_ids:
+                wire_id = new_call_id(id + wire_id)
+            self._used_ids.add(wire_id)
+            wire_calls.append({**replay, "id": wire_id, "type": "function", "function": function})
+            tokens += estimate(function["name"] + function["arguments"]) + 4 * MESSAGE_TOKENS
+            content = OUTCOME_UNKNOWN if call.get("read_only") else NOT_STARTED
+            message = {"role": "tool", "tool_call_id": wire_id, "content": content}
+            results[id] = Item("result", message, content, len(content) // 3)
+        said = {"content": text if text.strip() else None, "tool_calls": wire_calls}
+        self._reply(entry, text, said, tokens, extra)
+        for result in results.values():
+            self._push(result)
+        self._results = results
+
+    def _add_result(self, entry: str, data: Json) -> None:
+        id = as_text(ours(data).get("call_id"))
+        if id not in self._results:
+            # qi stores no calls, and ours can be lost to damage or a compaction.
+            id = new_call_id(entry)
+            call = {"id": id, "name": data.get("tool"), "arguments": data.get("args")}
+            self._open_step(entry, self._narration, [call], {})
+        text, result = as_text(data.get("result")), self._results.pop(id)
+        result.entry = entry
+        self._fill(result, text if text.strip() else "(no output)")
+
+    def _fill(self, result: Item, text: str) -> None:
+        """Set a result in place, which is safe since no request has held it yet."""
+        tokens = estimate(text) + MESSAGE_TOKENS
+        self.tokens += tokens - result.tokens
+        result.message["content"], result.text, result.tokens = text, text, tokens
+
+    def _prune(self, shown: Json, tool: str) -> None:
+        for item in self.items:
+            if item.kind == "result" and item.entry in shown:
+                item.shown = _whole(shown[item.entry])
+                content = stand_in(item, item.shown, tool)
+                item.message = {**item.message, "content": content}
+                item.tokens = estimate(content) + MESSAGE_TOKENS
+        self._replace(self.items)
+
+
+def stand_in(result: Item, shown: int, tool: str | None) -> str:
+    """Return what the model gets in place of a result, with `shown` characters of it."""
+    way_back = f'; {tool}(id="{result.entry}") has it' if tool else ""
+    note = f"[{'Shortened' if shown else 'Cleared'} result of {len(result.text):,} characters"
+    return f"{note}{way_back}]" + (f"\n{shorten(result.text, shown)}" if shown else "")
+
+
+def _whole(value: object) -> int:
+    return value if type(value) is int else 0
+
+
+def _function(call: Json) -> Json:
+    arguments = as_text(call.get("arguments"))
+    try:
+        valid = bool(parse_arguments(arguments))
+    except ValueError:
+        valid = False
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", as_text(call.get("name")))[:64]
+    return {"name": name or "unnamed", "arguments": arguments if valid else "{}"}

@@ -1,0 +1,102 @@
+"""The plugin with the commands that show and change how a conversation is run."""
+
+from typing import cast, get_args
+
+import attrs
+
+from qi_core import CacheMode, Session, ThinkingLevel, hookimpl
+from qi_core.commands import Choice, Command, Invocation, Outcome
+from qi_core.errors import InvalidInput
+from qi_core.extensions._conversation_commands import _reports
+
+
+def _session(call: Invocation) -> Session:
+    if call.session is None:
+        raise InvalidInput("This command acts on a session. Give it one.")
+    return call.session
+
+
+def _no_arguments(call: Invocation) -> None:
+    if call.arguments:
+        raise InvalidInput(f"This command takes no arguments. Leave out {call.arguments!r:.60}.")
+
+
+async def _compact(call: Invocation) -> Outcome:
+    done = await call.runtime.compact(
+        _session(call), focus=call.arguments or None, workspace=call.workspace, context=call.context
+    )
+    text = f"Compacted from about {done.tokens_before:,} tokens to {done.tokens_after:,}."
+    return Outcome(text=f"{text} The session keeps the originals.", data=attrs.asdict(done))
+
+
+async def _context(call: Invocation) -> Outcome:
+    _no_arguments(call)
+    return _reports.context(await _reports.preview(call))
+
+
+async def _usage(call: Invocation) -> Outcome:
+    _no_arguments(call)
+    return _reports.usage(call.session or call.sessions.reserve())
+
+
+async def _cache(call: Invocation) -> Outcome:
+    if call.arguments not in ("", "status"):
+        await call.runtime.configure(_session(call), cache=cast(CacheMode, call.arguments))
+    return _reports.cache(call.session or call.sessions.reserve(), await _reports.preview(call))
+
+
+async def _model(call: Invocation) -> Outcome:
+    if call.arguments:
+        name, _, level = call.arguments.rpartition(":")
+        if level in get_args(ThinkingLevel):
+            thinking = cast(ThinkingLevel, level)
+            await call.runtime.configure(_session(call), model=name, thinking=thinking)
+        else:
+            await call.runtime.configure(_session(call), model=call.arguments)
+    await call.runtime.model_for(call.session)  # to say why, if there is none
+    now = await _reports.preview(call)
+    data = {"model": now.model, "thinking": now.thinking, "window": now.window}
+    window = f"{now.window:,} tokens" if now.window else "unknown"
+    thinking_now = now.thinking or "as the provider chooses"
+    return Outcome(
+        text=f"Model: {now.model}. Thinking: {thinking_now}. Window: {window}.", data=data
+    )
+
+
+async def _thinking(call: Invocation) -> Outcome:
+    if call.arguments:
+        await call.runtime.configure(_session(call), thinking=cast(ThinkingLevel, call.arguments))
+    level, levels = (await _reports.preview(call)).thinking, get_args(ThinkingLevel)
+    text = f"Thinking: {level or 'as the provider chooses'}."
+    if call.arguments:
+        return Outcome(text=text, data={"thinking": level})
+    return Outcome(
+        text=f"{text} The levels are {', '.join(levels)}.",
+        choices=[Choice(label=it, command=f"/thinking {it}") for it in levels],
+        data={"thinking": level},
+    )
+
+
+_COMMANDS = {
+    "compact": ("Summarise the older history now; give a focus if you like", _compact),
+    "context": ("Show what fills the model's window", _context),
+    "usage": ("Show tokens, cost and what the cache saved", _usage),
+    "cost": ("The same as /usage", _usage),
+    "cache": ("Show how the prompt cache does, or set it to auto, on or off", _cache),
+    "model": ("Show this session's model, or set it", _model),
+    "thinking": ("Show this session's thinking level, or set it", _thinking),
+}
+
+
+class _ConversationCommands:
+    @hookimpl
+    def qi_commands(self) -> list[Command]:
+        return [
+            Command(name=name, description=description, function=function)
+            for name, (description, function) in _COMMANDS.items()
+        ]
+
+
+def conversation_commands() -> object:
+    """Return the plugin with /compact, /context, /usage, /cost, /cache, /model and /thinking."""
+    return _ConversationCommands()
