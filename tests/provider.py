@@ -102,7 +102,8 @@ def refusal(status, message, **headers):
 
 def chunk(finish=None, **delta):
     choice = {"index": 0, "delta": delta, "finish_reason": finish}
-    return {"id": "c", "object": "chat.completion.chunk", "model": "m", "choices": [choice]}
+    kind = "chat.completion.chunk"
+    return {"id": "c", "object": kind, "created": 1, "model": "m", "choices": [choice]}
 
 
 def piece(name=None, arguments="", **more):

@@ -24,6 +24,7 @@ CASES = {
         "write: Denied: setup.py is not under docs/.\nwrite: Wrote 8 bytes to docs/intro.md.",
     ),
     "07_store": ([], "", "DocumentStore keeps the contract."),
+    "08_long_run": ([], "", "Room was made by: clear, summary.\n100 results are in the session."),
 }
 
 

@@ -13,7 +13,7 @@ import attrs
 from qi_core import _entries
 from qi_core._hooks import Deny
 from qi_core._json import Json
-from qi_core._runtime._summarizer import Brief, summarize
+from qi_core._runtime._summarizer import UNKNOWN_WINDOW, Brief, summarize
 from qi_core._runtime._window import Window
 from qi_core._window import _pruning, _summary
 from qi_core._window._budget import Budget
@@ -40,7 +40,6 @@ class _Job:
     """The estimated tokens that history may take, beside the fixed cost and the open prompt."""
     goal: int
     """The size of request that is small enough."""
-    urgent: bool
     focus: str | None = None
     window: int | None = None
 
@@ -67,7 +66,7 @@ class Compactor:
             if self._window.fixed * scale >= budget.compact_at:
                 raise self._no_room_beside_fixed(budget)
             if self._floor() * scale < budget.block_at:
-                await self._make_room(budget)
+                await self._run(self._job("full", self._room(budget)))
             size = self._window.size()
         if size >= budget.block_at:
             raise self.no_room(None)
@@ -85,49 +84,49 @@ class Compactor:
         if budget and self._settings.enabled and self._window.agent.tool_history:
             await self._window.read()
             if self._window.size() >= budget.compact_at > self._window.fixed * self._scale():
-                await self._make_room(budget)
+                await self._run(self._job("full", self._room(budget)))
 
     async def after_overflow(self, overflow: ContextOverflow) -> None:
         """Make room that the provider says is lacking, or raise if nothing can be done."""
         size = self._window.size()
         window = overflow.window or self._window.profile.window
         # Our own count has just been proved wrong, so at least half of the history goes.
-        room = (self._window.fixed + self._history.tokens - self._floor()) // 2
+        room = _tokens(self._movable(self._history.items)) // 2
         if window:
             room = min(room, self._room(Budget.of(window, self._settings)))
-        job = self._job("overflow", room, urgent=True)
-        job = attrs.evolve(job, window=min(window or size, max(size, 4000)))
+        job = self._job("overflow", room, window=min(window or size, max(size, 4000)))
         if not (self._settings.enabled and await self._run(job)):
             raise self.no_room(overflow) from None
 
     async def by_request(self, focus: str | None) -> Compacted:
         """Take all three steps now, whatever the size and the breaker say."""
         before, budget = self._window.size(), self._window.budget
-        room = self._room(budget) if budget else 4 * self._settings.keep_recent_tokens
-        job = attrs.evolve(self._job("manual", room, urgent=True), goal=0, focus=focus)
-        await self._prune(job)
-        if not await self._summarize(job):
+        room = self._room(budget) if budget else UNKNOWN_WINDOW
+        job = _Job(reason="manual", room=room, goal=0, focus=focus)
+        pruned = await self._prune(job)
+        if await self._summarize(job):
+            return self._event("summary", before)
+        if self._obstacle or not pruned:
             raise InvalidInput(self._obstacle or "There is nothing to compact yet.")
-        return self._event("summary", before)
+        return self._event(pruned, before)
 
-    async def _make_room(self, budget: Budget) -> None:
-        urgent = self._window.size() >= budget.block_at
-        await self._run(self._job("full", self._room(budget), urgent=urgent))
-
-    def _job(self, reason: _Reason, room: int, urgent: bool) -> _Job:
+    def _job(self, reason: _Reason, room: int, window: int | None = None) -> _Job:
         goal = round((self._floor() + room * _GOAL) * self._scale())
-        return _Job(reason=reason, room=room, goal=goal, urgent=urgent)
+        return _Job(reason=reason, room=room, goal=goal, window=window)
+
+    def _is_urgent(self, job: _Job) -> bool:
+        """Whether the job must do what it can, worthwhile or not."""
+        budget = self._window.budget
+        return job.reason != "full" or not budget or self._window.size() >= budget.block_at
 
     async def _run(self, job: _Job) -> bool:
         """Take steps until the goal is met, and say whether any was taken."""
-        pruned, failures = await self._prune(job), self._history.failures
-        budget, size = self._window.budget, self._window.size()
-        # The breaker holds only while the turn can go on without a summary.
-        job = attrs.evolve(
-            job, urgent=not budget or job.reason != "full" or size >= budget.block_at
-        )
-        if (pruned and size <= job.goal) or (failures >= _BREAKER and not job.urgent):
+        pruned, failures = bool(await self._prune(job)), self._history.failures
+        if pruned and self._window.size() <= job.goal:
+            return True
+        if failures >= _BREAKER and not self._is_urgent(job):
             return pruned
+        budget = self._window.budget
         try:
             if not await self._summarize(job):
                 return pruned
@@ -141,31 +140,32 @@ class Compactor:
         self._ctx.notify(self._obstacle + last * (failures + 1 == _BREAKER))
         return pruned
 
-    async def _prune(self, job: _Job) -> bool:
-        """Offload large results, and if that is not enough, clear old ones."""
-        plan = _pruning.to_offload(self._history.items, job.room)
-        offloaded = self._is_worth(plan, job)
-        if offloaded:
-            await self._apply("offload", _entries.offload(plan, self._window.recall))
+    async def _prune(self, job: _Job) -> _Method | None:
+        """Offload large results, then clear old ones if need be. Returns the last step taken."""
+        done: _Method | None = None
+        if self._is_worth(plan := _pruning.to_offload(self._history.items, job.room), job):
+            await self._apply(done := "offload", _entries.offload(plan, self._window.recall))
             if self._window.size() <= job.goal:
-                return True
-        plan = _pruning.to_clear(self._history.items, self._keep(job))
-        cleared = self._is_worth(plan, job)
-        if cleared:
-            await self._apply("clear", _entries.clear(plan, self._window.recall))
-        return offloaded or cleared
+                return done
+        if self._is_worth(plan := _pruning.to_clear(self._history.items, self._keep(job)), job):
+            await self._apply(done := "clear", _entries.clear(plan, self._window.recall))
+        return done
 
     def _is_worth(self, plan: dict[str, int], job: _Job) -> bool:
-        least = 1 if job.urgent else job.room * _WORTHWHILE
+        least = 1 if self._is_urgent(job) else job.room * _WORTHWHILE
         return _pruning.saving(self._history.items, plan) >= least
 
     async def _summarize(self, job: _Job) -> bool:
         """Replace the older history with a summary, and say whether that was done."""
         items, prompt = self._history.items, self._history.open_prompt
         place = _summary.cut(items, self._keep(job), int(job.room * _GOAL))
-        dropped = [it for it in items[:place] if it is not prompt and it.kind != "facts"]
-        freed = _tokens(it for it in dropped if it.kind != "summary" or it.entry)
-        if not freed or not (job.urgent or freed >= min(job.room * _WORTHWHILE, self._keep(job))):
+        dropped = self._movable(items[:place])
+        # The last summary alone is worth another only if there is no other way to go on.
+        news = _tokens(it for it in dropped if it.kind != "summary" or it.entry)
+        if self._is_urgent(job):
+            if not (news if job.reason == "manual" else dropped):
+                return False
+        elif news < max(min(job.room * _WORTHWHILE, self._keep(job)), 1):
             return False
         brief = Brief(
             reason=job.reason,
@@ -217,8 +217,12 @@ class Compactor:
         return int(max(budget.compact_at / scale - floor, (budget.block_at / scale - floor) / 2, 1))
 
     def _keep(self, job: _Job) -> int:
-        movable = self._window.fixed + self._history.tokens - self._floor()
-        return min(self._settings.keep_recent_tokens, job.room // 4, movable // 2)
+        movable = self._movable(self._history.items)
+        return min(self._settings.keep_recent_tokens, job.room // 4, _tokens(movable) // 2)
+
+    def _movable(self, items: Iterable[Item]) -> list[Item]:
+        """Return those that a summary can take the place of."""
+        return [it for it in items if it is not self._history.open_prompt and it.kind != "facts"]
 
     def _no_room_beside_fixed(self, budget: Budget) -> ContextOverflow:
         parts = self._window.parts()

@@ -26,7 +26,8 @@ class Keepalive:
     def start(self, window: Window, seconds: float) -> None:
         for task in self._tasks:
             task.cancel()
-        task = asyncio.create_task(_keep_warm(window, seconds), name="qi keepalive")
+        work = _keep_warm(window, seconds, window.ctx.session.current)
+        task = asyncio.create_task(work, name="qi keepalive")
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -38,10 +39,9 @@ class Keepalive:
             await uninterrupted(asyncio.wait(self._tasks))
 
 
-async def _keep_warm(window: Window, seconds: float) -> None:
-    """Go on until the session changes or is taken, or a request fails."""
+async def _keep_warm(window: Window, seconds: float, last: str | None) -> None:
+    """Go on until the session moves from `last` or is taken, or a request fails."""
     ctx, log = window.ctx, window.ctx.session._log
-    last = log.current
     with suppress(QiError, TimeoutError):
         for _ in range(int(_LONGEST_SECONDS / seconds)):
             await asyncio.sleep(seconds)

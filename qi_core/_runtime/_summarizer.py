@@ -18,7 +18,8 @@ from qi_core._window._tokens import estimate
 from qi_core.errors import ContextOverflow, ModelError
 from qi_core.events import Compacting
 
-_UNKNOWN_WINDOW = 128_000
+UNKNOWN_WINDOW = 128_000
+"""What is assumed of a model that has yet to refuse anything."""
 _TRIES = 3
 _ASKING_TOKENS = 300
 
@@ -56,7 +57,7 @@ async def summarize(window: Window, items: Sequence[Item], brief: Brief) -> Summ
     """
     agent, ctx = window.agent, window.ctx
     if hooks := agent.hooks["qi_compact"]:
-        text = _summary.transcript(items, (window.profile.window or _UNKNOWN_WINDOW) * 2 // 3)
+        text = _summary.transcript(items, (window.profile.window or UNKNOWN_WINDOW) * 2 // 3)
         for hook in hooks:
             answer = await hook(transcript=text, reason=brief.reason, focus=brief.focus, ctx=ctx)
             if answer is not None:
@@ -80,7 +81,7 @@ async def _ask(window: Window, model: Model, items: Sequence[Item], brief: Brief
     agent, ctx, settings = window.agent, window.ctx, window.agent.compaction
     profile = await agent.models.profile(model)
     known = (brief.window if model is ctx.model else None) or profile.window
-    size, tries = known or _UNKNOWN_WINDOW, 0
+    size, tries = known or UNKNOWN_WINDOW, 0
     reserve = settings.branch_reserve_tokens if brief.reason == "branch" else None
     while True:
         limits = (settings.summary_tokens, brief.tokens, profile.max_tokens, size // 4)
