@@ -14,14 +14,24 @@ T = TypeVar("T")
 
 async def uninterrupted(work: Awaitable[T]) -> T:
     """Await the work to its end. A cancellation that arrives meanwhile is raised afterwards."""
-    task: asyncio.Future[T]
-    if sys.version_info >= (3, 12) and asyncio.iscoroutine(work):
-        # Most appends never wait, and then cost no trip through the event loop.
-        task = asyncio.Task(work, loop=asyncio.get_running_loop(), eager_start=True)
+    loop = asyncio.get_running_loop()
+    ended: asyncio.Future[None] = loop.create_future()
+
+    async def run() -> T:
+        try:
+            return await work
+        finally:
+            # Sooner than a shield's callback would, by one trip through the event loop.
+            if not ended.done():
+                ended.set_result(None)
+
+    if sys.version_info >= (3, 12):
+        # Most appends never wait, and then cost no trip at all.
+        task = asyncio.Task(run(), loop=loop, eager_start=True)
     else:
-        task = asyncio.ensure_future(work)
+        task = loop.create_task(run())
     try:
-        return await asyncio.shield(task)
+        await ended
     except asyncio.CancelledError:
         import anyio
 
@@ -35,6 +45,7 @@ async def uninterrupted(work: Awaitable[T]) -> T:
         if not task.cancelled():
             task.exception()  # The cancellation wins; this keeps asyncio from logging the loser.
         raise
+    return task.result()
 
 
 async def call_off_loop(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -17,24 +17,24 @@ class Channel:
     """A queue of events. Putting never blocks; a producer that can wait does so with `room`."""
 
     def __init__(self) -> None:
+        self.full = False
         self._events: deque[Event] = deque()
         self._closed = False
         self._bounded = True
         self._filled = asyncio.Event()
         self._emptied = asyncio.Event()
 
-    @property
-    def full(self) -> bool:
-        return self._bounded and len(self._events) >= _BACKLOG
-
     def put(self, event: Event) -> None:
-        if not self._closed and (type(event) is not ToolProgress or len(self._events) < _BACKLOG):
+        waiting = len(self._events)
+        if not self._closed and (waiting < _BACKLOG or type(event) is not ToolProgress):
             self._events.append(event)
-            self._filled.set()
+            self.full = self._bounded and waiting + 1 >= _BACKLOG
+            if not waiting:
+                self._filled.set()
 
     def unbind(self) -> None:
         """Hold the producer no more: the reader may never come."""
-        self._bounded = False
+        self._bounded = self.full = False
         self._emptied.set()
 
     def close(self) -> None:
@@ -55,6 +55,7 @@ class Channel:
             self._filled.clear()
             await self._filled.wait()
         if len(self._events) == 1:
+            self.full = False
             self._emptied.set()
         return self._events.popleft()
 

@@ -109,7 +109,9 @@ class Window:
         # Only from the first use on, so that a short session does not pay for it.
         if self._log.tally.in_force.pruned and self.recall:
             tools = {**tools, RECALL: recall_tool(self.profile.window)}
-        if not self._prefix or [*tools.values()] != [*self.tools.values()]:
+        if tools is not self.tools and (
+            not self._prefix or [*tools.items()] != [*self.tools.items()]
+        ):
             self._adopt(tools)
 
     def _adopt(self, tools: Mapping[str, Tool]) -> None:
@@ -129,6 +131,8 @@ class Window:
 
     async def tell_facts(self) -> None:
         """Store the plugins' facts that the model has not heard."""
+        if not self.agent.hooks["qi_context"]:
+            return
         changed = {
             name: text
             for facts in await self.agent.hooks.collect("qi_context", ctx=self.ctx)

@@ -15,7 +15,7 @@ def estimate(text: str) -> int:
     Lower-case words pack four bytes into a token, punctuation and other scripts about two, and
     numbers and hashes little more than one.
     """
-    data = text.encode(errors="replace")
+    data = text.encode("utf-8", "replace")
     others = data.translate(None, _PLAIN)
     dense = len(others) - len(others.translate(None, _DENSE))
     return (len(data) * 25 + len(others) * 22 + dense * 40 + 99) // 100

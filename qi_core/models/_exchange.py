@@ -119,7 +119,7 @@ class Exchange:
             async for chunk in chunks:
                 thinking, text = assembler.add(chunk)
                 if text or assembler.has_output:
-                    pause = self._listener.output(clean(thinking), clean(text))
+                    pause = self._listener.output(thinking and clean(thinking), clean(text))
                     if pause is not None:
                         self._heard = math.inf  # our own wait is not the model's silence
                         await pause
