@@ -10,8 +10,10 @@ from argparse import Namespace
 from contextlib import suppress
 
 from qi_cli import _output
-from qi_core import Limits, Runtime, Session, Sessions, load_runtime
-from qi_core.errors import ConfigError, InvalidInput, LimitExceeded, SessionNotFound
+from qi_core import Limits, Runtime, Session, Sessions, hookimpl, load_runtime
+from qi_core.commands import Outcome
+from qi_core.errors import ConfigError, InvalidInput, LimitExceeded, QiError, SessionNotFound
+from qi_core.events import Event
 from qi_core.stores import MemoryStore
 
 _PATIENCE_SECONDS = 3
@@ -38,19 +40,35 @@ async def _dump(runtime: Runtime) -> int:
     return 0
 
 
+class _Progress:
+    """Shows the waits of a command, which has no run to read events from."""
+
+    @hookimpl
+    def qi_event(self, event: Event) -> None:
+        _output.as_text()(event)
+
+
 async def _command(arguments: Namespace, line: str) -> int | None:
     """Run a slash command, or return None if the line is a prompt that starts with a slash."""
-    async with _runtime(arguments) as runtime:
+
+    def report(outcome: Outcome) -> None:
+        if arguments.mode == "json":
+            fields = {key: getattr(outcome, key) for key in ("text", "data", "notices", "failed")}
+            _output.show_json({"kind": "command", "session_id": session.id, **fields})
+
+    async with _runtime(arguments, _Progress()) as runtime:
         if not await runtime.is_command(line):
             return None
         session = await _session(arguments, runtime, needs_model=False)
-        if arguments.thinking:
-            await runtime.configure(session, thinking=arguments.thinking)
-        outcome = await runtime.command(line, session=session)
-    if arguments.mode == "json":
-        fields = {name: getattr(outcome, name) for name in ("text", "data", "notices", "failed")}
-        _output.show_json({"kind": "command", "session_id": session.id, **fields})
-    else:
+        try:
+            if arguments.thinking:
+                await runtime.configure(session, thinking=arguments.thinking)
+            outcome = await runtime.command(line, session=session)
+        except QiError as error:
+            report(Outcome(text=str(error), failed=True))
+            raise
+    report(outcome)
+    if arguments.mode != "json":
         _output.show_outcome(outcome)
     if outcome.confirm:
         _output.say(f"Nothing was changed. To go ahead, run: {outcome.confirm.command}")
@@ -59,7 +77,7 @@ async def _command(arguments: Namespace, line: str) -> int | None:
     return int(outcome.failed)
 
 
-def _runtime(arguments: Namespace) -> Runtime:
+def _runtime(arguments: Namespace, *plugins: object) -> Runtime:
     return load_runtime(
         model=arguments.model,
         provider=arguments.provider,
@@ -69,6 +87,7 @@ def _runtime(arguments: Namespace) -> Runtime:
         system_prompt=arguments.system_prompt,
         context_files=not arguments.no_context_files,
         instructions="\n\n".join(arguments.append_system_prompt or ()),
+        extensions=plugins,
         builtin_tools=not arguments.no_builtin_tools,
         only_tools=() if arguments.no_tools else arguments.tools,
         exclude_tools=arguments.exclude_tools or (),
@@ -100,7 +119,7 @@ def _prompt(arguments: Namespace) -> str:
 
 
 async def _turn(arguments: Namespace, runtime: Runtime, prompt: str) -> int:
-    draw = [_output.as_json if arguments.mode == "json" else _output.as_text]
+    draw = [_output.as_json if arguments.mode == "json" else _output.as_text()]
     if arguments.verbose:
         draw.append(_output.as_trace)
     loop, signals = asyncio.get_running_loop(), list[int]()

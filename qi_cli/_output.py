@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TextIO
 
@@ -105,16 +106,29 @@ def as_json(event: events.Event) -> None:
         _write(sys.stdout, event.to_json() + "\n")
 
 
-def as_text(event: events.Event) -> None:
-    match event:
-        case events.Notice():
-            say(event.text)
-        case events.Retrying():
-            say(f"{event.reason} Trying again{f' in {event.delay:.0f} s' if event.delay else ''}.")
-        case events.Compacting():
-            say(f"Summarising older history, since the context has {event.tokens:,} tokens.")
-        case events.TurnEnd(text=text) if text:
-            show(text)
+def as_text() -> Callable[[events.Event], None]:
+    """Return what draws one turn: its answer, once, and its notices."""
+    said, shown = "", False
+
+    def draw(event: events.Event) -> None:
+        nonlocal said, shown
+        match event:
+            case events.Notice():
+                say(event.text)
+            case events.Retrying():
+                wait = f" in {event.delay:.0f} s" if event.delay else ""
+                say(f"{event.reason} Trying again{wait}.")
+            case events.StepEnd():
+                said = event.text
+            case events.Compacting():
+                if event.reason == "turn_end" and said:  # the answer need not wait for it
+                    show(said)
+                    shown = True
+                say("Summarising older history, to make room.")
+            case events.TurnEnd(text=text) if text and not shown:
+                show(text)
+
+    return draw
 
 
 def as_trace(event: events.Event) -> None:

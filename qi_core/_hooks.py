@@ -86,7 +86,7 @@ class Specs(Protocol):
     ) -> str | Deny | None:
         """Supply the summary of a transcript, or cancel it. The first answer wins.
 
-        `reason` is "full", "overflow", "manual" or "branch".
+        `reason` is as in `Compacting`. A `ModelError` from here counts as a failed summary.
         """
 
     @_hookspec
@@ -171,7 +171,7 @@ class Hook:
         self._argnames = implementation.argnames
         self._returns = _RETURNS[hook]
         self._rule = _RULES.get(hook)
-        self._seconds = math.inf if hook == "qi_during_turn" else seconds
+        self._seconds = math.inf if hook in ("qi_during_turn", "qi_compact") else seconds
         # Nothing can interrupt a plain function on the loop, and these must give way in time.
         self._off_loop = hook in ("qi_check_tool", "qi_during_turn")
 

@@ -18,6 +18,8 @@ THINKING_LEVELS: tuple[ThinkingLevel, ...] = get_args(ThinkingLevel)
 CacheMode = Literal["auto", "on", "off"]
 CACHE_MODES: tuple[CacheMode, ...] = get_args(CacheMode)
 
+CompactionReason = Literal["full", "turn_end", "overflow", "manual", "branch"]
+
 Status = Literal["completed", "paused", "aborted", "blocked", "limit"]
 
 
@@ -72,8 +74,10 @@ class Request:
     tools: Sequence[Mapping[str, Any]] = ()
     thinking: ThinkingLevel | None = None
     """None leaves the choice to the provider."""
+    thinking_budget: int | None = None
+    """The tokens that the host allows for that level, for a model that takes a number."""
     max_tokens: int | None = None
-    """The longest reply; None leaves that to the provider too."""
+    """The longest reply, thinking included; None leaves that to the provider too."""
     cache: CacheMode = "off"
     """Whether to mark the request for a provider that caches only what is marked."""
 

@@ -37,24 +37,24 @@ class _CompactionSettings(_Section):
     model: str | None = None
     reserve_tokens: NonNegativeInt | None = None
     keep_recent_tokens: NonNegativeInt | None = None
-    max_output_tokens: PositiveInt | None = None
-    warning_ratio: _Ratio | None = None
-    trigger_ratio: _Ratio | None = None
-    blocking_ratio: _Ratio | None = None
+    summary_tokens: PositiveInt | None = None
+    warn_ratio: _Ratio | None = None
+    compact_ratio: _Ratio | None = None
+    block_ratio: _Ratio | None = None
 
 
 class _BranchSummarySettings(_Section):
     reserve_tokens: NonNegativeInt | None = None
 
 
-class _OutputSettings(_Section):
-    max_tokens: PositiveInt | None = None
-    escalated_max_tokens: PositiveInt | None = None
+class _LimitSettings(_Section):
+    reply_tokens: PositiveInt | None = None
+    long_reply_tokens: PositiveInt | None = None
 
 
 class _CacheSettings(_Section):
     mode: CacheMode = "auto"
-    keepalive_interval_ms: NonNegativeInt | None = None
+    keepalive_ms: NonNegativeInt | None = None
 
 
 class _ProviderRetry(_Section):
@@ -87,7 +87,7 @@ class Settings(_Section):
     loop_detection: bool = True
     compaction: _CompactionSettings = pydantic.Field(default_factory=_CompactionSettings)
     branch_summary: _BranchSummarySettings = pydantic.Field(default_factory=_BranchSummarySettings)
-    output: _OutputSettings = pydantic.Field(default_factory=_OutputSettings)
+    limits: _LimitSettings = pydantic.Field(default_factory=_LimitSettings)
     cache: _CacheSettings = pydantic.Field(default_factory=_CacheSettings)
     retry: RetrySettings = pydantic.Field(default_factory=RetrySettings)
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 import attrs
 
 from qi_core._json import dump_line
-from qi_core._messages import Status, ThinkingLevel, ToolResult, Usage
+from qi_core._messages import CompactionReason, Status, ThinkingLevel, ToolResult, Usage
 
 __all__ = [
     "Compacted",
@@ -127,6 +127,8 @@ class Compacting(Event):
     """A model is asked for a summary. `Compacted` follows, or a `Notice` if that fails."""
 
     kind = "compacting"
+    reason: CompactionReason
+    """With "turn_end", the last `StepEnd` had the turn's answer."""
     tokens: int
 
 

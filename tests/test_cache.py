@@ -82,14 +82,14 @@ async def test_marks_on_the_direct_transport(provider, name, served_by, marked_i
 def test_wrong_options():
     with pytest.raises(InvalidInput, match="auto, on, off"):
         Runtime(cache="yes")
-    with pytest.raises(ConfigError, match=r"keep_warm= takes a positive number of seconds, not 0"):
-        Runtime(keep_warm=0)
+    with pytest.raises(ConfigError, match=r"keepalive= takes a positive number of seconds, not 0"):
+        Runtime(keepalive=0)
 
 
 async def test_keepalive_extends_the_conversation_is_counted_and_ends_with_the_runtime(store):
     model = ScriptedModel(*[Reply("OK", usage={"prompt_tokens": 5})] * 9999)
     tasks = asyncio.all_tasks()
-    async with Runtime(model=model, tools=[NOP], store=store, keep_warm=0.01) as runtime:
+    async with Runtime(model=model, tools=[NOP], store=store, keepalive=0.01) as runtime:
         session = (await runtime.run("q")).session
         await until(lambda: session.usage().llm_calls >= 3)
         first, ping = model.requests[:2]
@@ -102,10 +102,10 @@ async def test_keepalive_extends_the_conversation_is_counted_and_ends_with_the_r
     assert (said(stored), stored.branch_points, stored.usage().steps) == (["q", "OK"] * 11, 0, 11)
 
 
-@pytest.mark.parametrize("change", ["off", "moved", "elsewhere", "failure"])
+@pytest.mark.parametrize("change", ["off", "moved", "elsewhere", "deleted", "failure"])
 async def test_keepalive_stops_by_itself(change):
     model = ScriptedModel("a", ModelError("Down.") if change == "failure" else "OK", *["OK"] * 99)
-    runtime = Runtime(model=model, keep_warm=0.05, cache="off" if change == "off" else "auto")
+    runtime = Runtime(model=model, keepalive=0.3, cache="off" if change == "off" else "auto")
     session = (await runtime.run("q")).session
     [task] = [it for it in asyncio.all_tasks() if "keepalive" in it.get_name()]
     if change == "moved":
@@ -113,9 +113,10 @@ async def test_keepalive_stops_by_itself(change):
     elif change == "elsewhere":
         other = await runtime.sessions.open(session.id)
         await Runtime(model=ScriptedModel("b")).run("q2", session=other)
+    elif change == "deleted":
+        await runtime.sessions.delete(session)
     await task
-    assert len(model.requests) == (1 if change in ("off", "moved") else 2)
-    assert (await runtime.sessions.open(session.id)).branch_points == 0
+    assert len(model.requests) == 1 + (change == "failure")
 
 
 async def test_there_is_no_keepalive_unless_asked():

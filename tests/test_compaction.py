@@ -63,7 +63,8 @@ async def long_session(turns=20):
         (100_000, {}, (78_697, 83_616, 92_000)),
         (8192, {}, (5783, 6144, 7168)),
         (100_000, {"reserve_tokens": 60_000}, (37_647, 40_000, 92_000)),
-        (8192, {"reserve_tokens": 16_384}, (5783, 6144, 7168)),
+        (8192, {"reserve_tokens": 9000}, (5783, 6144, 7168)),
+        (17_000, {"reserve_tokens": 16_384}, (12_000, 12_750, 14_875)),
         (1_000_000, {"compact_ratio": 0.5, "warn_ratio": 0.4}, (400_000, 500_000, 980_000)),
     ],
 )
@@ -231,7 +232,8 @@ async def test_the_newest_results_alone_are_too_large():
 async def test_a_step_too_large_to_keep_is_summarised_whole():
     model = Windowed(Call("text", {"chars": 10, "mark": "word " * 8000}), "done")
     session = (await Runtime(model=model, tools=[text]).run("the request")).session
-    assert contents(model.steps[-1].messages)[1:] == ["the request"]
+    prompt, summary = contents(model.steps[-1].messages)
+    assert (prompt, "already done of the request above" in summary) == ("the request", True)
     [entry] = [it for it in session.entries if it.type == "compaction"]
     assert entry["firstKeptEntryId"] == entry.id
 
@@ -386,6 +388,45 @@ async def test_a_plugin_cancels_the_summary():
     assert (model.summaries, methods(session)) == ([], [])
 
 
+class Asks:
+    @hookimpl
+    async def qi_compact(self, transcript, ctx):
+        return await ctx.ask(f"<transcript>{transcript:.99}")
+
+
+@pytest.mark.parametrize("plugin", [Asks(), Decides("long " * 9000)])
+async def test_a_plugin_whose_summary_fails_ends_no_turn_that_fits(plugin):
+    model = Windowed(*["a"] * 20, summary=ModelError("Down."))
+    session, notices = await chat(Runtime(model=model, extensions=[plugin]), 13)
+    assert (methods(session), "No summary could be made" in " ".join(notices)) == ([], True)
+
+
+async def test_a_manual_compaction_that_is_cancelled_changes_nothing():
+    model = ScriptedModel(*reads(*[20_000] * 5), "done")
+    runtime = Runtime(model=model, tools=[text], extensions=[Decides(Deny("no"))])
+    session = (await runtime.run("go")).session
+    with pytest.raises(InvalidInput):
+        await runtime.compact(session)
+    assert methods(session) == []
+
+
+async def test_huge_results_and_a_window_that_nobody_names():
+    model = Windowed(Reply(calls=reads(*[45_000] * 4)), "done", told=False)
+    assert (await Runtime(model=model, tools=[text]).run("go")).text == "done"
+    assert model.refused == 1
+
+
+async def test_a_plugin_can_withhold_the_tool():
+    class Narrow:
+        @hookimpl
+        def qi_offer_tools(self, tools):
+            return [it for it in tools if it.name == "text"]
+
+    model = Windowed(*reads(40_000), "done")
+    await Runtime(model=model, tools=[text], extensions=[Narrow()]).run("go")
+    assert [len(request.tools) for request in model.steps] == [1, 1]
+
+
 async def test_a_blank_summary_from_a_plugin_names_it():
     runtime = Runtime(model=ScriptedModel(), extensions=[Decides(" ")])
     with pytest.raises(HookError, match=r"Decides\.qi_compact"):
@@ -403,7 +444,7 @@ async def test_moving_with_a_summary_of_the_part_that_is_left(store):
     fork = session.current
     left = (await talk(session, "try redis", "too slow")).current
     model = ScriptedModel(Reply("Redis was too slow.", usage={"prompt_tokens": 9}))
-    assert await Runtime(model=model).move_to(session, fork, focus="why") == "Redis was too slow."
+    assert await Runtime(model=model).move_to(session, fork, summarize=True, focus="why")
     asked = model.requests[0].messages[-1]["content"]
     assert ("try redis" in asked, "q0" in asked, asked.endswith("why")) == (True, False, True)
     session = await Sessions(store).open(session.id)
@@ -418,11 +459,12 @@ async def test_moving_stays_put_if_the_summary_fails_and_needs_none_to_go_forwar
     session = await talk(await Sessions(MemoryStore()).new(), "q0", "a0", "q1", "a1")
     runtime, leaf = Runtime(model=ScriptedModel(ModelError("Down."), never)), session.leaf
     with pytest.raises(ModelError):
-        await runtime.move_to(session, None)
+        await runtime.move_to(session, None, summarize=True)
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(runtime.move_to(session, None), 0.05)
+        await asyncio.wait_for(runtime.move_to(session, None, summarize=True), 0.05)
     with pytest.raises(InvalidInput, match="no entry"):
-        await runtime.move_to(session, "nowhere")
+        await runtime.move_to(session, "nowhere", summarize=True)
     assert session.current == leaf
     session.move_to(session.entries[1].id)
-    assert (await runtime.move_to(session, leaf), session.current) == (None, leaf)
+    assert (await runtime.move_to(session, leaf, summarize=True), session.current) == (None, leaf)
+    assert (await runtime.move_to(session, None), session.current) == (None, None)

@@ -2,9 +2,11 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
-from provider import Provider, calls, says
+from provider import HANG, Provider, Response, calls, says
 from window import is_summary
 
 from qi_core import Runtime, hookimpl, load_runtime, tool
@@ -59,7 +61,8 @@ def test_commands_are_prompts_of_qi_p(qi, own):
     assert re.search(r"Session +2 +4,000 +3,000 +0 +200 +\$0\.0230 +\$0\.0270", run("/usage"))
     assert re.search(r"Next request +2,0\d\d +10\.0%.*Window +20,000", run("/context"), re.S)
     assert "75% of input" in run("/cache")
-    assert "Compacted from" in run("/compact", "the tests")
+    done = qi("-c", "-p", "/compact", "the tests")
+    assert (b"Summarising" in done.stderr, b"Compacted from" in done.stdout) == (True, True)
     assert own.last.body["messages"][-1]["content"].endswith("the tests")
     assert re.search(r"- summaries +1 +2,000", run("/cost"))
     assert "own/two" in run("/model two:low")
@@ -82,10 +85,13 @@ def test_what_only_looks_like_a_command_is_a_prompt(qi, own):
         "/thinking hard": "not a thinking level",
         "/cache maybe": "not a cache mode",
         "/model nobody/knows": "is not known",
+        "/model is wrong here": "not the name of a model",
         "/compact": "nothing to compact",
     }.items():
         done = qi("-p", line)
         assert (done.returncode, why in done.stderr.decode()) == (2, True), done.stderr
+    assert json.loads(qi("--mode", "json", "/cache maybe").stdout)["failed"]
+    assert b"Check its spelling" in qi("-p", "/model tow").stderr
     assert b"not kept" in qi("-p", "/thinking low").stderr
     assert len(own.requests) == 3
 
@@ -159,31 +165,31 @@ async def test_cache_status_names_the_part_that_changed():
 
 
 async def test_settings_reach_the_runtime(own, project):
-    (project / "AGENTS.md").write_text("Background.\n" * 9 + "You must be brief.\nNever shout.")
+    (project / "AGENTS.md").write_text("Background.\n" * 9 + "\nYou must be brief.\n\nNever shout.")
     own.settings(
         defaultModel="two",
         context={"limitTokens": 100_000, "fileChars": 50, "fileRuleChars": 20},
         compaction={
             "reserveTokens": 10,
-            "warningRatio": 0.3,
-            "triggerRatio": 0.6,
-            "blockingRatio": 0.7,
+            "warnRatio": 0.3,
+            "compactRatio": 0.6,
+            "blockRatio": 0.7,
         },
-        output={"maxTokens": 700, "escalatedMaxTokens": 900},
-        cache={"mode": "on", "keepaliveIntervalMs": 5},
+        limits={"replyTokens": 700, "longReplyTokens": 900},
+        cache={"mode": "on", "keepaliveMs": 5},
         loopDetection=False,
     )
     own.will(*[calls("ls")] * 9, says("Half", finish="length"))
     async with load_runtime(cwd=project) as runtime:
-        now, result = await runtime.preview(), await runtime.run("go")
+        now, result = await runtime.preview(), await runtime.run("go", thinking="off")
     assert (now.warn_at, now.compact_at, now.block_at) == (30_000, 60_000, 70_000)
-    assert (now.cache, now.keep_warm, result.status) == ("on", 60, "completed")
+    assert (now.cache, now.keepalive, result.status) == ("on", 60, "completed")
     assert "You must be brief.\n(1 more in the file)" in now.system_prompt
     assert [it.body["max_tokens"] for it in own.requests[-2:]] == [700, 900]
 
 
 async def test_settings_for_summaries(own):
-    compaction = {"model": "one", "keepRecentTokens": 1, "maxOutputTokens": 333}
+    compaction = {"model": "one", "keepRecentTokens": 1, "summaryTokens": 333}
     own.settings(defaultModel="two", compaction=compaction, branchSummary={"reserveTokens": 14_000})
     async with load_runtime() as runtime:
         session = await runtime.sessions.new()
@@ -191,7 +197,7 @@ async def test_settings_for_summaries(own):
             await runtime.run(f"q{turn} " + "word " * 1600, session=session)
         await runtime.compact(session)
         whole = own.last.body
-        await runtime.move_to(session, None)
+        await runtime.move_to(session, None, summarize=True)
     assert (whole["model"], whole["max_tokens"], "q5 " in str(whole)) == ("one", 333, True)
     assert len(str(own.last.body)) < 24_000 < 48_000 < len(str(whole))
 
@@ -214,7 +220,27 @@ async def test_summaries_on_a_server_of_their_own(own, monkeypatch):
     assert (sent, len(own.requests)) == (("org/tiny", "Bearer key-123456"), 1)
 
 
+async def test_a_summary_key_alone_goes_to_that_models_provider(own, monkeypatch):
+    monkeypatch.setenv("SUMMARY_MODEL", "own/two")
+    monkeypatch.setenv("SUMMARY_API_KEY", "key-123456")
+    async with load_runtime() as runtime:
+        await runtime.compact((await runtime.run("q")).session)
+    sent = [(it.body["model"], it.headers["Authorization"]) for it in own.requests]
+    assert sent == [("one", None), ("two", "Bearer key-123456")]
+
+
+def test_the_answer_is_printed_before_the_summary_that_follows_it(own, project):
+    own.will(says("The answer.", usage={"prompt_tokens": 19_000}), Response([HANG]))
+    command = [sys.executable, "-m", "qi_cli", "-p", "q"]
+    with subprocess.Popen(
+        command, cwd=project, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+    ) as running:
+        assert running.stdout.readline() == b"The answer.\n"
+        running.terminate()
+        assert running.stdout.read() == b""
+
+
 def test_a_setting_out_of_range_names_its_place(configure):
-    configure(settings={"compaction": {"triggerRatio": 85}})
-    with pytest.raises(ConfigError, match=r"settings\.json is wrong at compaction\.triggerRatio"):
+    configure(settings={"compaction": {"compactRatio": 85}})
+    with pytest.raises(ConfigError, match=r"settings\.json is wrong at compaction\.compactRatio"):
         load_runtime()

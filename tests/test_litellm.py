@@ -91,7 +91,7 @@ async def test_anthropic_signed_and_redacted_thinking_goes_back_whole(provider, 
         ]
         assert (request.body["thinking"]["type"], request.body["max_tokens"]) == (
             "enabled",
-            8000 + 4096,
+            8000 + 16_000,
         )
 
 

@@ -7,7 +7,7 @@ import pytest
 from support import assert_valid, never, said
 from window import Windowed, Worker, is_summary, methods
 
-from qi_core import Request, Runtime, Sessions, hookimpl, tool
+from qi_core import Runtime, Sessions, hookimpl, tool
 from qi_core.errors import InvalidInput, ModelError
 from qi_core.extensions import coding, loop_guard
 from qi_core.models import ChatCompletions, Price
@@ -124,10 +124,13 @@ async def test_each_request_extends_the_last_until_something_is_compacted(seed, 
             assert after.tools == before.tools
         assert "cloud" in str(after.messages)
     assert not any("cloud" in str(request.messages) for request in model.summaries)
-    for expected, count in sent:
-        copy = await sessions.fork(session, at=entries[count - 1].id)
-        await first_request(runtime(halt := Halt()), copy)
-        assert halt.request == expected
+    for (_, start), (expected, end) in pairwise(sent):
+        # Also from between two steps of a compaction.
+        turn = [it for it in entries[start:end] if it.get("role") == "user"]
+        since = entries[[it.id for it in entries].index(turn[-1].id) if turn else start : end]
+        for entry in [it for it in since[:-1] if it.type in reshaping] + [since[-1]]:
+            await first_request(runtime(halt := Halt()), await sessions.fork(session, at=entry.id))
+            assert halt.request == expected
 
 
 async def test_resume_finishes_a_failed_turn_and_counts_all_of_it(store):
@@ -152,17 +155,23 @@ async def test_resume_finishes_a_failed_turn_and_counts_all_of_it(store):
 
 async def test_resume_after_half_an_answer_does_not_end_on_the_models_words():
     class Stalls(ScriptedModel):
-        async def stream(self, request: Request):
+        async def stream(self, request):
+            if not self.requests:
+                async for chunk in super().stream(request):
+                    yield chunk
+                return
             yield {"choices": [{"delta": {"content": "Half"}}]}
             await never()
 
-    async with Runtime(model=Stalls()).stream("go") as run:
+    async with Runtime(model=Stalls(Call("fetch", {"number": 1})), tools=[fetch]).stream(
+        "go"
+    ) as run:
         async for event in run:
             if event.kind == "text_delta":
                 run.abort()
     model = ScriptedModel("and the rest")
-    await Runtime(model=model).resume(run.session)
-    assert [it["role"] for it in model.requests[0].messages] == ["user", "assistant", "user"]
+    await Runtime(model=model, tool_history=False).resume(run.session)
+    assert [it["role"] for it in model.requests[0].messages][2:] == ["tool", "assistant", "user"]
     assert said(run.session)[-1] == "and the rest"
 
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from provider import DROP, Response, anthropic, anthropic_text, chunk, gemini, refusal, says
-from support import events_of, said
+from support import events_of, never, said
 
 from qi_core import Limits, Retry, Runtime, load_runtime, tool
 from qi_core.errors import ModelError
@@ -54,6 +54,23 @@ async def test_the_calls_of_a_cut_reply_do_not_run_twice():
     assert ran == [1]
 
 
+async def test_an_abort_during_the_retry_keeps_the_cut_text():
+    async with Runtime(model=ScriptedModel(CUT, never)).stream("go") as run:
+        async for event in run:
+            if event.kind == "retrying":
+                run.abort()
+    assert (said(run.session), run.session.usage().total_tokens) == (["go", "Half"], 59)
+
+
+async def test_thinking_gets_room_but_never_past_the_window():
+    model = ScriptedModel(Reply("a", usage={"prompt_tokens": 165_000}), "b", context_window=200_000)
+    model.reasoning = True
+    runtime = Runtime(model=model, thinking="high", thinking_budgets={"high": 32_000})
+    await runtime.run("q", session=(await runtime.run("q")).session)
+    first, second = (request.max_tokens for request in model.requests)
+    assert (first, 30_000 < second < 35_000) == (40_000, True)
+
+
 async def test_the_cut_reply_stands_if_the_higher_limit_is_refused():
     model = ScriptedModel(CUT, ModelError("max_tokens is too large", status=400))
     events = await events_of(Runtime(model=model))
@@ -65,7 +82,7 @@ async def test_the_cut_reply_stands_if_the_higher_limit_is_refused():
     ("name", "options", "field", "expected"),
     [
         ("gpt-4o", {}, "max_tokens", [8000, 16_384]),
-        ("gpt-5", {}, "max_completion_tokens", [8000, 64_000]),
+        ("gpt-5", {}, "max_completion_tokens", [16_000, 64_000]),
         ("m", {"max_tokens": 20_000}, "max_tokens", [20_000]),
     ],
 )
@@ -145,8 +162,8 @@ async def test_a_thinking_budget_leaves_room_for_the_answer(provider, configure,
 @pytest.mark.usefixtures("closes_litellm")
 async def test_a_thinking_budget_reaches_gemini(provider):
     provider.will(gemini({"text": "a"}))
-    options = {"api_base": provider.url, "api_key": "k", "thinking_budgets": {"low": 3000}}
-    await Runtime(model=LiteLLM("gemini/gemini-2.5-flash", **options), thinking="low").run("go")
+    model = LiteLLM("gemini/gemini-2.5-flash", api_base=provider.url, api_key="k")
+    await Runtime(model=model, thinking="low", thinking_budgets={"low": 3000}).run("go")
     assert provider.last.body["generationConfig"]["thinkingConfig"]["thinkingBudget"] == 3000
 
 

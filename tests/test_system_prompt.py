@@ -56,7 +56,9 @@ async def test_the_size_in_the_docs_is_the_real_one():
     now = await Runtime(cwd="/", extensions=[coding()]).preview()
     docs = (ROOT / "docs" / "context.md").read_text()
     for part in ("system prompt", "tool schemas"):
-        assert re.search(rf"(?i)\| {part}.*\| {now.parts[part]:,} \|", docs), now.parts
+        assert re.search(rf"(?i)\| {part}.*\| {now.parts[part.replace(' ', '_')]:,} \|", docs), (
+            now.parts
+        )
 
 
 async def test_files_from_the_user_and_from_the_root_down(repo, home):
@@ -85,7 +87,7 @@ LONG = "\n".join(
         "- Tabs, not spaces.",
         "```sh\n# not a heading\n```",
         "## History",
-        "You must never force-push.",
+        "You must never force-push,\nexcept to your own branch.\n\nNever edit:\n\n- gen/\n- lib/\n",
         "提交前必须运行测试。",
     ]
 )
@@ -111,7 +113,13 @@ async def test_a_long_file_is_cut_to_rules_and_an_index_and_can_be_read(repo, ho
     async with load_runtime(cwd=repo / "a", auto_title=False) as runtime:
         await runtime.run("go")
     system, *rest = endpoint.last.body["messages"]
-    kept = ["Tabs, not", "never force-push", "必须运行", "line 402: ## Conventions"]
+    kept = [
+        "Tabs, not",
+        "own branch.",
+        "edit:\n- gen/\n- lib/",
+        "必须运行",
+        "line 402: ## Conventions",
+    ]
     assert all(it in system["content"] for it in kept)
     assert not re.search("background|not a heading", system["content"])
     read, *refused = [it["content"] for it in rest if it["role"] == "tool"]
@@ -121,7 +129,11 @@ async def test_a_long_file_is_cut_to_rules_and_an_index_and_can_be_read(repo, ho
 
 @pytest.mark.parametrize(
     ("content", "why"),
-    [(b"x" * 1_000_001, "limit of 1,000,000"), ("hi".encode("utf-16"), "UTF-8"), (None, "outside")],
+    [
+        (b"x" * 1_000_001, "limit of 1,000,000"),
+        ("hi".encode("utf-16-le"), "UTF-8"),
+        (None, "outside"),
+    ],
     ids=["large", "utf-16", "link"],
 )
 async def test_a_bad_file_is_left_out_with_a_notice(project, content, why):
@@ -133,6 +145,22 @@ async def test_a_bad_file_is_left_out_with_a_notice(project, content, why):
     now = await preview(project)
     assert "<instructions" not in now.system_prompt
     assert ("AGENTS.md" in now.notices[0], why in now.notices[0]) == (True, True)
+
+
+async def test_the_users_file_may_be_a_link_and_a_broken_one_gets_a_notice(project, home, tmp_path):
+    (home / "AGENTS.md").symlink_to(tmp_path / "dotfiles" / "rules.md")
+    (project / "AGENTS.md").symlink_to("AGENTS.md")
+    assert len((await preview(project)).notices) == 2
+    (tmp_path / "dotfiles").mkdir()
+    (tmp_path / "dotfiles" / "rules.md").write_text("Use tabs.")
+    assert "Use tabs." in (await preview(project)).system_prompt
+
+
+async def test_a_file_is_also_cut_if_it_would_fill_a_small_window(project):
+    (project / "AGENTS.md").write_text("这是项目的说明文字。\n" * 1200)
+    for window, cut in ((24_000, True), (200_000, False)):
+        now = await preview(project, model=ScriptedModel(context_window=window))
+        assert ("only extracts" in now.system_prompt) == cut
 
 
 async def test_another_kind_of_workspace_gives_only_its_own_file(repo):

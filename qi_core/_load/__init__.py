@@ -108,6 +108,7 @@ def load_runtime(
         restore_model=settings.restore_model and not model and not provider,
         thinking=settings.default_thinking_level,
         model_thinking=settings.model_thinking_levels,
+        thinking_budgets=settings.thinking_budgets,
         instructions=instructions,
         tools=tools,
         only_tools=only_tools,
@@ -123,7 +124,7 @@ def load_runtime(
         limits=_options.limits(settings, limits),
         compaction=_options.compaction(settings, providers.summary_name()),
         cache=settings.cache.mode,
-        keep_warm=_options.keep_warm(settings),
+        keepalive=_options.keepalive(settings),
         tool_history=settings.context.tool_history,
     )
     if opened is not store and hasattr(opened, "aclose"):

@@ -43,23 +43,23 @@ def compaction(settings: Settings, model: str | None) -> Compaction:
         **given(
             reserve_tokens=section.reserve_tokens or None,
             keep_recent_tokens=section.keep_recent_tokens or None,
-            summary_tokens=section.max_output_tokens,
+            summary_tokens=section.summary_tokens,
             branch_reserve_tokens=settings.branch_summary.reserve_tokens or None,
-            warn_ratio=section.warning_ratio,
-            compact_ratio=section.trigger_ratio,
-            block_ratio=section.blocking_ratio,
+            warn_ratio=section.warn_ratio,
+            compact_ratio=section.compact_ratio,
+            block_ratio=section.block_ratio,
         ),
     )
 
 
 def limits(settings: Settings, base: Limits | None) -> Limits:
     """What the host changed wins over the settings."""
-    base, usual, output = base or Limits(), Limits(), settings.output
-    wanted = given(reply_tokens=output.max_tokens, long_reply_tokens=output.escalated_max_tokens)
+    base, usual = base or Limits(), Limits()
+    wanted = given(**settings.limits.model_dump())
     unchanged = (name for name in wanted if getattr(base, name) == getattr(usual, name))
     return attrs.evolve(base, **{name: wanted[name] for name in unchanged})
 
 
-def keep_warm(settings: Settings) -> float | None:
-    seconds = _seconds(settings.cache.keepalive_interval_ms)
+def keepalive(settings: Settings) -> float | None:
+    seconds = _seconds(settings.cache.keepalive_ms)
     return max(seconds, _LEAST_KEEPALIVE_SECONDS) if seconds else None

@@ -23,4 +23,4 @@ def system_md(cwd: Path, user_folder: Path) -> str | None:
 def readable(cwd: Path, user_folder: Path) -> list[Path]:
     """Return the context files, which the model may need to read if it was given only an index."""
     found = local_files(cwd, user_folder.resolve())
-    return [file for file, bound in found if file.resolve().is_relative_to(bound)]
+    return [it for it, bound in found if it.is_file() and it.resolve().is_relative_to(bound)]

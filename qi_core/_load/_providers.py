@@ -18,6 +18,7 @@ from qi_core.models._catalog import (
     litellm_providers,
     model_facts,
 )
+from qi_core.models._failures import check_key
 from qi_core.models._litellm import split_name
 
 _BASE_URLS = {
@@ -41,8 +42,8 @@ _ROUTES = {
     "anthropic-messages": "anthropic",
     "google-generative-ai": "gemini",
 }
-_OWN_SERVER = "summary server: "
-"""Starts the name of the model that SUMMARY_BASE_URL and SUMMARY_API_KEY lead to."""
+_FOR_SUMMARIES = "for summaries: "
+"""Marks a name as that of the summary model, which may differ only in its server or its key."""
 
 
 class Providers:
@@ -96,16 +97,17 @@ class Providers:
         environ = self._environ
         name = environ.get("SUMMARY_MODEL") or self._files.settings.compaction.model
         if environ.get("SUMMARY_BASE_URL") or environ.get("SUMMARY_API_KEY"):
-            return _OWN_SERVER + (name or self._openai_model or "")
+            return _FOR_SUMMARIES + (name or self._openai_model or "")
         return name and self.name(name, None)
 
     def _summary_model(self, name: str) -> Model:
-        environ = self._environ
+        url, key = self._environ.get("SUMMARY_BASE_URL"), self._environ.get("SUMMARY_API_KEY")
         if not name:
             raise ConfigError("The summary server has no model. Set SUMMARY_MODEL.")
-        url = environ.get("SUMMARY_BASE_URL") or self._openai_url or "https://api.openai.com/v1"
-        key = environ.get("SUMMARY_API_KEY") or environ.get("OPENAI_API_KEY")
-        return ChatCompletions(name, base_url=url, api_key=key)
+        if url:
+            key = key or self._environ.get("OPENAI_API_KEY")
+            return ChatCompletions(name, base_url=url, api_key=key)
+        return self.model(self.name(name, None), check_key(key, "SUMMARY_API_KEY"))
 
     def available(self, current: str | None) -> dict[str, Profile]:
         """Return the models in use and in models.json, then those of providers that have a key."""
@@ -120,19 +122,19 @@ class Providers:
             provider = provider.removesuffix(RELAYED)
             entry = listed.get(f"{provider}/{id}") or ModelConfig(id=id)
             window, row = entry.context_window or fallback, model_facts(provider, id)
-            found[name] = Profile.of_row(row, window=window, max_tokens=None, price=_price(entry))
+            found[name] = Profile.of_row(row, window=window, price=_price(entry))
         keyed = {name for name, variable in KEY_VARIABLES.items() if self._environ.get(variable)}
         keyed = (keyed | self._files.keys.keys()) - ({"openai"} if self._openai_url else set())
         for provider, id, row in sorted(chat_models() if keyed else (), key=lambda it: it[:2]):
             if provider in keyed:
-                profile = Profile.of_row(row, window=fallback, max_tokens=None, price=None)
+                profile = Profile.of_row(row, window=fallback)
                 found.setdefault(f"{provider}/{id}", profile)
         return found
 
-    def model(self, name: str) -> Model:
+    def model(self, name: str, key: str | None = None) -> Model:
         """Make the model, or raise ConfigError if its provider or its key is not known."""
-        if name.startswith(_OWN_SERVER):
-            return self._summary_model(name.removeprefix(_OWN_SERVER))
+        if name.startswith(_FOR_SUMMARIES):
+            return self._summary_model(name.removeprefix(_FOR_SUMMARIES))
         if name and "/" not in name:  # as a user may type it after /model
             name = self.name(name, None)
         if not name:
@@ -152,7 +154,7 @@ class Providers:
         entry = next((model for model in config.models if model.id == id), ModelConfig(id=id))
         url = self._openai_url if redirected else config.base_url or _BASE_URLS.get(provider)
         route = self._route(provider, entry.api or config.api, url)
-        key = self._keys.find(provider, stored=not redirected)
+        key = key or self._keys.find(provider, stored=not redirected)
         if not key and provider in KEY_VARIABLES and not (provider == "openai" and url):
             raise ConfigError(f"{name} needs a key. Set {KEY_VARIABLES[provider]}.")
 
@@ -162,7 +164,6 @@ class Providers:
             "provider": provider + RELAYED if redirected else provider,
             "context_window": entry.context_window or self._files.settings.context.limit_tokens,
             "price": _price(entry),
-            "thinking_budgets": self._files.settings.thinking_budgets,
             "reasoning": entry.reasoning,
             "dialect": "deepseek" if compat.get("thinkingFormat") == "deepseek" else None,
         }

@@ -6,7 +6,7 @@ import attrs
 
 from qi_core._hooks import Hooks
 from qi_core._limits import Compaction, Retry
-from qi_core._messages import CacheMode
+from qi_core._messages import CacheMode, ThinkingLevel
 from qi_core._runtime._models import ModelChooser
 from qi_core._tools import Tool
 
@@ -18,9 +18,10 @@ class Agent:
     """The host's choice of tools by name, which binds the plugins too."""
     hooks: Hooks
     models: ModelChooser
+    thinking_budgets: Mapping[ThinkingLevel | None, int]
     instructions: str | None
     tool_history: bool
     retry: Retry
     compaction: Compaction
     cache: CacheMode
-    keep_warm: float | None
+    keepalive: float | None

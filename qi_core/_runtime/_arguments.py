@@ -25,10 +25,11 @@ _EXPECTED: Mapping[str, tuple[Callable[[object], bool], str]] = {
     "retry": (lambda it: isinstance(it, Retry), "a Retry, such as Retry(max_retries=3)"),
     "limits": (lambda it: isinstance(it, Limits), "a Limits"),
     "compaction": (lambda it: isinstance(it, Compaction), "a Compaction"),
-    "keep_warm": (
+    "keepalive": (
         lambda it: isinstance(it, int | float) and it > 0,
         "a positive number of seconds",
     ),
+    "thinking_budgets": (lambda it: isinstance(it, Mapping), "numbers of tokens by level"),
     "model_thinking": (lambda it: isinstance(it, Mapping), "levels by the name of a model"),
 }
 

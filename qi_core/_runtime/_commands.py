@@ -26,7 +26,8 @@ def is_meant(commands: Mapping[str, Command], line: str) -> bool:
 
     if not (found := re.fullmatch(r"/([^\s/]+)(\s.*)?", line.strip(), re.DOTALL)):
         return False
-    return not found[2] or bool(difflib.get_close_matches(found[1], commands, cutoff=0.85))
+    alone = not found[2] and "." not in found[1]
+    return alone or bool(difflib.get_close_matches(found[1], commands, cutoff=0.85))
 
 
 def find(commands: Mapping[str, Command], line: str) -> tuple[Command, str]:

@@ -5,23 +5,23 @@ Since every step empties the provider's cache, it frees a good part of the windo
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Literal
 
 import attrs
 
 from qi_core import _entries
+from qi_core._conversation import _pruning, _summary
+from qi_core._conversation._budget import Budget
+from qi_core._conversation._history import Item
 from qi_core._hooks import Deny
 from qi_core._json import Json
+from qi_core._messages import CompactionReason
 from qi_core._runtime._summarizer import UNKNOWN_WINDOW, Brief, summarize
 from qi_core._runtime._window import Window
-from qi_core._window import _pruning, _summary
-from qi_core._window._budget import Budget
-from qi_core._window._history import Item
 from qi_core.errors import ConfigError, ContextOverflow, InvalidInput, ModelError
 from qi_core.events import Compacted
 
-_Reason = Literal["full", "overflow", "manual"]
 _Method = Literal["offload", "clear", "summary"]
 
 _BREAKER = 3
@@ -29,23 +29,27 @@ _GOAL = 0.6
 """How much of the room may still be taken for the cheap steps to have been enough."""
 _WORTHWHILE = 0.1
 """How much of the room a step must free, unless the request cannot be sent without it."""
+_LEAST_WINDOW = 4000
 _SHORT_SUMMARY = 256
 """A summary may always have this many tokens, however little it stands for."""
 
 
 @attrs.frozen(kw_only=True)
 class _Job:
-    reason: _Reason
+    reason: CompactionReason
     room: int
     """The estimated tokens that history may take, beside the fixed cost and the open prompt."""
-    goal: int
-    """The size of request that is small enough."""
     focus: str | None = None
     window: int | None = None
+    """All that the model has turned out to take."""
 
 
 class Compactor:
-    """Acts on one window, whose session's lease the caller holds."""
+    """Acts on one window, whose session's lease the caller holds.
+
+    Thresholds and sizes are in the provider's tokens. Plans are made in estimated ones, since
+    only those are known for each message; `_scale` converts.
+    """
 
     def __init__(self, window: Window) -> None:
         self._window = window
@@ -59,14 +63,16 @@ class Compactor:
     async def before_request(self) -> None:
         """Make room if it is time to, or raise ContextOverflow if the request cannot fit."""
         budget = self._window.budget
-        if budget is None or (size := self._window.size()) < budget.warn_at:
+        if budget is None:
             return
-        if size >= budget.compact_at and self._settings.enabled:
+        size = self._window.size()
+        # After a restart between two steps, the rest of them are still to be taken.
+        if self._settings.enabled and (size >= budget.compact_at or self._history.pruning):
             scale = self._scale()
             if self._window.fixed * scale >= budget.compact_at:
                 raise self._no_room_beside_fixed(budget)
             if self._floor() * scale < budget.block_at:
-                await self._run(self._job("full", self._room(budget)))
+                await self._make_room(budget, "full")
             size = self._window.size()
         if size >= budget.block_at:
             raise self.no_room(None)
@@ -84,7 +90,7 @@ class Compactor:
         if budget and self._settings.enabled and self._window.agent.tool_history:
             await self._window.read()
             if self._window.size() >= budget.compact_at > self._window.fixed * self._scale():
-                await self._run(self._job("full", self._room(budget)))
+                await self._make_room(budget, "turn_end")
 
     async def after_overflow(self, overflow: ContextOverflow) -> None:
         """Make room that the provider says is lacking, or raise if nothing can be done."""
@@ -94,62 +100,80 @@ class Compactor:
         room = _tokens(self._movable(self._history.items)) // 2
         if window:
             room = min(room, self._room(Budget.of(window, self._settings)))
-        job = self._job("overflow", room, window=min(window or size, max(size, 4000)))
-        if not (self._settings.enabled and await self._run(job)):
+        elif self._history.accepted:
+            room = min(room, max(self._history.accepted - self._floor(), _LEAST_WINDOW))
+        job = _Job(
+            reason="overflow", room=room, window=min(window or size, max(size, _LEAST_WINDOW))
+        )
+        changed = False
+        for step in self._steps() if self._settings.enabled else ():
+            if not (changed and self._is_met(job)):
+                changed |= await step(job)
+        if not changed:
             raise self.no_room(overflow) from None
 
     async def by_request(self, focus: str | None) -> Compacted:
-        """Take all three steps now, whatever the size and the breaker say."""
+        """Compact now, whatever the size and the breaker say."""
         before, budget = self._window.size(), self._window.budget
         room = self._room(budget) if budget else UNKNOWN_WINDOW
-        job = _Job(reason="manual", room=room, goal=0, focus=focus)
-        pruned = await self._prune(job)
-        if await self._summarize(job):
-            return self._event("summary", before)
-        if self._obstacle or not pruned:
-            raise InvalidInput(self._obstacle or "There is nothing to compact yet.")
-        return self._event(pruned, before)
+        job = _Job(reason="manual", room=room, focus=focus)
+        # The summary first, so that nothing has changed if it fails or is cancelled.
+        summarized = await self._summarize(job)
+        if self._obstacle:
+            raise InvalidInput(self._obstacle)
+        if not await self._offload(job) and not summarized:
+            raise InvalidInput("There is nothing to compact yet.")
+        return self._event("summary" if summarized else "offload", before)
 
-    def _job(self, reason: _Reason, room: int, window: int | None = None) -> _Job:
-        goal = round((self._floor() + room * _GOAL) * self._scale())
-        return _Job(reason=reason, room=room, goal=goal, window=window)
+    def _steps(self) -> list[Callable[[_Job], Awaitable[bool]]]:
+        """Each says whether it was taken."""
+        return [self._offload, self._clear, self._try_summary]
+
+    async def _make_room(self, budget: Budget, reason: CompactionReason) -> None:
+        taken = (None, _entries.OFFLOAD, _entries.CLEAR).index(self._history.pruning)
+        for step in self._steps()[taken:]:
+            job = _Job(reason=reason, room=self._room(budget))
+            if self._history.pruning and self._is_met(job):
+                return
+            await step(job)
+
+    def _is_met(self, job: _Job) -> bool:
+        return self._window.fixed + self._history.tokens - self._floor() <= job.room * _GOAL
 
     def _is_urgent(self, job: _Job) -> bool:
         """Whether the job must do what it can, worthwhile or not."""
         budget = self._window.budget
-        return job.reason != "full" or not budget or self._window.size() >= budget.block_at
-
-    async def _run(self, job: _Job) -> bool:
-        """Take steps until the goal is met, and say whether any was taken."""
-        pruned, failures = bool(await self._prune(job)), self._history.failures
-        if pruned and self._window.size() <= job.goal:
+        if job.reason in ("overflow", "manual") or budget is None:
             return True
+        return job.reason == "full" and self._window.size() >= budget.block_at
+
+    async def _offload(self, job: _Job) -> bool:
+        if worth := self._is_worth(plan := _pruning.to_offload(self._history.items, job.room), job):
+            await self._apply("offload", _entries.offload(plan, self._window.recall))
+        return worth
+
+    async def _clear(self, job: _Job) -> bool:
+        plan = _pruning.to_clear(self._history.items, self._keep(job))
+        if worth := self._is_worth(plan, job):
+            await self._apply("clear", _entries.clear(plan, self._window.recall))
+        return worth
+
+    async def _try_summary(self, job: _Job) -> bool:
+        """Summarise behind the circuit breaker, with a notice in place of an error."""
+        failures, budget, made = self._history.failures, self._window.budget, False
         if failures >= _BREAKER and not self._is_urgent(job):
-            return pruned
-        budget = self._window.budget
+            return False
         try:
-            if not await self._summarize(job):
-                return pruned
-            if not budget or self._window.size() < budget.compact_at:
-                return True
-            self._obstacle, pruned = "The summary made too little room.", True
+            made = await self._summarize(job)
+            if not made or not budget or self._window.size() < budget.compact_at:
+                return made
+            self._obstacle = "The summary made too little room."
         except (ModelError, ConfigError) as error:
             self._obstacle = f"No summary could be made. {error}"
         await self._window.record(_entries.compaction_failed(failures + 1))
         last = " No more are tried while requests fit. To try one, use /compact."
         self._ctx.notify(self._obstacle + last * (failures + 1 == _BREAKER))
-        return pruned
-
-    async def _prune(self, job: _Job) -> _Method | None:
-        """Offload large results, then clear old ones if need be. Returns the last step taken."""
-        done: _Method | None = None
-        if self._is_worth(plan := _pruning.to_offload(self._history.items, job.room), job):
-            await self._apply(done := "offload", _entries.offload(plan, self._window.recall))
-            if self._window.size() <= job.goal:
-                return done
-        if self._is_worth(plan := _pruning.to_clear(self._history.items, self._keep(job)), job):
-            await self._apply(done := "clear", _entries.clear(plan, self._window.recall))
-        return done
+        return made
 
     def _is_worth(self, plan: dict[str, int], job: _Job) -> bool:
         least = 1 if self._is_urgent(job) else job.room * _WORTHWHILE
@@ -159,6 +183,9 @@ class Compactor:
         """Replace the older history with a summary, and say whether that was done."""
         items, prompt = self._history.items, self._history.open_prompt
         place = _summary.cut(items, self._keep(job), int(job.room * _GOAL))
+        # A prompt on which nothing has been done yet stays where it is, whatever its size.
+        if items and items[-1] is prompt and prompt.entry:
+            place = min(place, len(items) - 1)
         dropped = self._movable(items[:place])
         # The last summary alone is worth another only if there is no other way to go on.
         news = _tokens(it for it in dropped if it.kind != "summary" or it.entry)
@@ -196,6 +223,7 @@ class Compactor:
     async def _apply(self, method: _Method, entry: Json) -> None:
         before = self._window.size()
         await self._window.record(entry)
+        await self._window.refresh()  # there may be a tool more
         self._ctx._emit(self._event(method, before))
 
     def _event(self, method: _Method, before: int) -> Compacted:
@@ -226,9 +254,14 @@ class Compactor:
 
     def _no_room_beside_fixed(self, budget: Budget) -> ContextOverflow:
         parts = self._window.parts()
-        system, tools = parts.get("system prompt", 0), parts.get("tool schemas", 0)
+        system, tools = parts.get("system_prompt", 0), parts.get("tool_schemas", 0)
+        sizes = self._window.instruction_sizes()
+        most = (
+            f"; the largest part is {max(sizes, key=sizes.__getitem__)}" if len(sizes) > 1 else ""
+        )
         return ContextOverflow(
-            f"The system prompt (about {system:,} tokens) and the tool schemas ({tools:,}) leave "
+            f"The system prompt (about {system:,} tokens{most}) and"
+            f" the tool schemas ({tools:,}) leave "
             f"no room: {self._history.model} has a window of {budget.window:,}, and is compacted "
             f"at {budget.compact_at:,}. Shorten the instructions, offer fewer tools, or use a "
             "model with a larger window."
@@ -238,24 +271,24 @@ class Compactor:
         """Return the error for a request that cannot fit, by our count or by the provider's."""
         parts, budget = self._window.parts(), self._window.budget
         largest = sorted(parts, key=parts.__getitem__, reverse=True)
-        shares = ", ".join(f"{name} {parts[name]:,}" for name in largest)
-        cause = str(refusal)
+        shares = ", ".join(f"{name.replace('_', ' ')} {parts[name]:,}" for name in largest)
+        cause, size = str(refusal), self._window.size()
         if budget and not refusal:
             cause = (
                 f"The request is past the {budget.block_at:,} tokens that {self._history.model} "
                 f"can take, with room for a reply, in its window of {budget.window:,}."
             )
-        remedy = "Start a new session"
+        remedy = "Use /compact and go on" if budget else "Set the model's contextWindow and go on"
         if not self._settings.enabled:
             remedy = "Compaction is off: use /compact"
         elif self._obstacle:
-            remedy = f"{self._obstacle.rstrip('.')}. Try /compact"
-        elif largest[:1] == ["user messages"]:
+            remedy = f"{self._obstacle.rstrip('.')}. Try again or set another summary model"
+        elif largest[:1] == ["user_messages"] and 2 * self._floor() * self._scale() > size:
             remedy = "Send a shorter prompt, with long text in a file"
-        elif largest[:1] in (["system prompt"], ["tool schemas"]):
+        elif largest[:1] in (["system_prompt"], ["tool_schemas"]):
             remedy = "Shorten the instructions, offer fewer tools"
         error = ContextOverflow(
-            f"{cause} It has about {self._window.size():,} tokens: {shares}. {remedy}, or use a "
+            f"{cause} It has about {size:,} tokens: {shares}. {remedy}, or use a "
             "model with a larger window.",
             status=refusal.status if refusal else None,
         )

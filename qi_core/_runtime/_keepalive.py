@@ -6,6 +6,7 @@ from contextlib import suppress
 import attrs
 
 from qi_core import _entries
+from qi_core._log import storing
 from qi_core._runtime import _side
 from qi_core._runtime._window import Window
 from qi_core._tasks import uninterrupted
@@ -45,13 +46,16 @@ async def _keep_warm(window: Window, seconds: float, last: str | None) -> None:
     with suppress(QiError, TimeoutError):
         for _ in range(int(_LONGEST_SECONDS / seconds)):
             await asyncio.sleep(seconds)
-            if log.current != last:
+            news = await storing(log.store.read(log.id, after=len(log.tree)))
+            if log.current != last or news.entries or news.header.get("trashed_at"):
                 return
             await window.read()
             request = window.request()
             if request.cache == "off":
                 return
-            ping = attrs.evolve(request, messages=[*request.messages, _PING], max_tokens=16)
+            # A lower limit would change a thinking budget, which is part of what is cached.
+            limit = request.max_tokens if window.profile.reasons else 16
+            ping = attrs.evolve(request, messages=[*request.messages, _PING], max_tokens=limit)
             async with asyncio.timeout(_REQUEST_SECONDS):
                 reply = await _side.send(window.agent, ctx, ctx.model, ping)
             # The lease only for the append, so that a run elsewhere is not kept out meanwhile.

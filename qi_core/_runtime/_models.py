@@ -76,6 +76,8 @@ class ModelChooser:
         """Return the model that a user asks a session to go on with."""
         if not self._replaceable:
             raise ConfigError("This program has fixed the model, so a session cannot change it.")
+        if len(name.split()) != 1:
+            raise ConfigError(f"{name!r:.60} is not the name of a model. Write provider/name.")
         return (await self.choose(None if name == "default" else name, None))[0]
 
     def switched(self, session: Session) -> None:
@@ -93,7 +95,7 @@ class ModelChooser:
         return usual or self._thinking or now.thinking
 
     async def profile(self, model: Model) -> Profile:
-        told = (getattr(model, name, None) for name in ("max_tokens", "price"))
+        told = (getattr(model, name, None) for name in ("max_tokens", "price", "reasoning"))
         key = (full_name(model), model.context_window, *told)
         if key not in self._profiles:
             self._profiles[key] = await asyncio.to_thread(Profile.of, model)

@@ -12,6 +12,8 @@ import attrs
 
 from qi_core import _entries
 from qi_core._context import Context
+from qi_core._conversation._history import History
+from qi_core._conversation._pruning import RECALL
 from qi_core._hooks import Hooks
 from qi_core._json import clean
 from qi_core._limits import Compaction, Limits, Retry
@@ -34,8 +36,6 @@ from qi_core._sessions import Sessions
 from qi_core._store import SessionStore
 from qi_core._tasks import uninterrupted
 from qi_core._tools import Tool, index_tools
-from qi_core._window._history import History
-from qi_core._window._pruning import RECALL
 from qi_core._workspace import Workspace
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.errors import ConfigError
@@ -67,6 +67,7 @@ class Runtime:
             it last used, unless this is an object or `restore_model` is false.
         thinking: The default level, for sessions that have none. None leaves it to the provider.
         model_thinking: The default level of some models, by `provider/name` or by name.
+        thinking_budgets: Tokens by level, for models that take a number.
         instructions: The end of the system prompt, after the plugins' parts.
         tools: Tools beside those of the plugins.
         only_tools, exclude_tools: Keep or drop tools by name, the plugins' too. A name that no
@@ -77,7 +78,7 @@ class Runtime:
         workspace: Where tools act, in place of `cwd` and `env`.
         compaction: When and how a conversation is made to fit the model's window.
         cache: For sessions that have no mode: whether requests get cache marks.
-        keep_warm: Seconds between requests that keep the latest session in the provider's cache
+        keepalive: Seconds between requests that keep the latest session in the provider's cache
             while it is idle. They are paid for. By default there are none.
         tool_history: Whether the model sees the tool calls of earlier turns.
         resolve_model: Makes a `Model` of a name, or raises `ConfigError` if it has no
@@ -90,6 +91,7 @@ class Runtime:
         model: Model | str | None = None,
         thinking: ThinkingLevel | None = None,
         model_thinking: Mapping[str, ThinkingLevel] | None = None,
+        thinking_budgets: Mapping[ThinkingLevel, int] | None = None,
         instructions: str | None = None,
         tools: Iterable[Tool] = (),
         only_tools: Iterable[str] | None = None,
@@ -103,7 +105,7 @@ class Runtime:
         limits: Limits | None = None,
         compaction: Compaction | None = None,
         cache: CacheMode = "auto",
-        keep_warm: float | None = None,
+        keepalive: float | None = None,
         tool_history: bool = True,
         restore_model: bool = True,
         resolve_model: Callable[[str], Model] | None = None,
@@ -120,7 +122,8 @@ class Runtime:
             retry=retry,
             limits=limits,
             compaction=compaction,
-            keep_warm=keep_warm,
+            keepalive=keepalive,
+            thinking_budgets=thinking_budgets,
             model_thinking=model_thinking,
         )
         check_types(model=compaction and compaction.model)
@@ -146,12 +149,13 @@ class Runtime:
             allows=lambda name: name not in excluded and (only is None or name in only),
             hooks=Hooks(extensions, seconds=self._limits.hook_seconds),
             models=self._models,
+            thinking_budgets={check_thinking(k): v for k, v in (thinking_budgets or {}).items()},
             instructions=instructions,
             tool_history=tool_history,
             retry=retry or Retry(),
             compaction=compaction or Compaction(),
             cache=check_cache(cache),
-            keep_warm=keep_warm,
+            keepalive=keepalive,
         )
         self._keepalive = Keepalive()
         self._histories: weakref.WeakKeyDictionary[Session, History] = weakref.WeakKeyDictionary()
@@ -219,22 +223,25 @@ class Runtime:
         session: Session,
         entry_id: str | None,
         *,
+        summarize: bool = False,
         focus: str | None = None,
         **options: Unpack[_Place],
     ) -> str | None:
-        """Move as `Session.move_to` does, and store there a summary of the part that is left.
+        """Move as `Session.move_to` does. `summarize` stores there a summary of what is left.
 
         Returns the summary, or None if nothing was said in that part or a plugin cancelled it.
         On an error the session stays where it was.
         """
-        async with self._visit(session, options) as window:
-            if entry_id is not None:
-                session._log.check_entry(entry_id)
-            left = str(session.current)
-            if summary := await summarize_branch(window, entry_id, focus and clean(focus)):
-                entry = summary.on(_entries.branch_summary(summary.text, left))
-                await session._log.branch_off(entry_id, entry)
-                return summary.text
+        log = check_session(session)._log
+        if summarize:
+            async with self._visit(session, options) as window:
+                if entry_id is not None:
+                    log.check_entry(entry_id)
+                left = str(session.current)
+                if summary := await summarize_branch(window, entry_id, focus and clean(focus)):
+                    entry = summary.on(_entries.branch_summary(summary.text, left))
+                    await log.branch_off(entry_id, entry)
+                    return summary.text
         session.move_to(entry_id)
         return None
 
@@ -399,8 +406,8 @@ class Runtime:
             finally:
                 self._runs.discard(run)
         run._raise_failure()
-        if self._agent.keep_warm and run._turn and run._turn.answered and not self._closed:
-            self._keepalive.start(run._turn.window, self._agent.keep_warm)
+        if self._agent.keepalive and run._turn and run._turn.answered and not self._closed:
+            self._keepalive.start(run._turn.window, self._agent.keepalive)
 
     async def _turn(
         self, session: Session, feed: Feed, options: _RunOptions, check_abort: Callable[[], None]

@@ -13,7 +13,7 @@ from qi_core._model import Model, full_name
 from qi_core._runtime._agent import Agent
 from qi_core._tasks import uninterrupted
 from qi_core.errors import ModelError, QiError
-from qi_core.models._exchange import Exchange
+from qi_core.models._exchange import Exchange, Listener
 
 
 @asynccontextmanager
@@ -45,12 +45,14 @@ class _Deaf:
         return None
 
 
-async def send(agent: Agent, ctx: Context, model: Model, request: Request) -> Reply:
+async def send(
+    agent: Agent, ctx: Context, model: Model, request: Request, listener: Listener | None = None
+) -> Reply:
     """Return the reply to a request that is no step, with its cost."""
     # The host's plugins see all that leaves for the provider, since one may be redacting it.
     request = await agent.hooks.transform("qi_request", "request", request=request, ctx=ctx)
     profile = await agent.models.profile(model)
-    reply = await Exchange(model, agent.retry, _Deaf()).complete(request)
+    reply = await Exchange(model, agent.retry, listener or _Deaf()).complete(request)
     profile.bill(reply)
     return reply
 

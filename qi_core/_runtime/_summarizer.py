@@ -1,21 +1,23 @@
 """Getting a summary, from a plugin or else from a model."""
 
+import asyncio
 import math
 from collections.abc import Sequence
 
 import attrs
 
 from qi_core import _entries
+from qi_core._context import Context
+from qi_core._conversation import _summary
+from qi_core._conversation._history import History, Item
+from qi_core._conversation._tokens import estimate
 from qi_core._hooks import Deny
 from qi_core._json import Json
-from qi_core._messages import Reply, Request
+from qi_core._messages import CompactionReason, Reply, Request
 from qi_core._model import Model, full_name
 from qi_core._runtime import _side
 from qi_core._runtime._window import Window
-from qi_core._window import _summary
-from qi_core._window._history import History, Item
-from qi_core._window._tokens import estimate
-from qi_core.errors import ContextOverflow, ModelError
+from qi_core.errors import ContextOverflow, HookError, ModelError
 from qi_core.events import Compacting
 
 UNKNOWN_WINDOW = 128_000
@@ -39,7 +41,7 @@ class Summary:
 class Brief:
     """What a summary is for, and how long it may be."""
 
-    reason: str
+    reason: CompactionReason
     focus: str | None
     tokens: int | None
     """The output limit, if the room is less than the settings allow."""
@@ -56,14 +58,11 @@ async def summarize(window: Window, items: Sequence[Item], brief: Brief) -> Summ
     no key.
     """
     agent, ctx = window.agent, window.ctx
-    if hooks := agent.hooks["qi_compact"]:
-        text = _summary.transcript(items, (window.profile.window or UNKNOWN_WINDOW) * 2 // 3)
-        for hook in hooks:
-            answer = await hook(transcript=text, reason=brief.reason, focus=brief.focus, ctx=ctx)
-            if answer is not None:
-                return answer if isinstance(answer, Deny) else Summary(answer)
+    if (answer := await _from_plugins(window, items, brief)) is not None:
+        if isinstance(answer, str) and estimate(answer) > brief.longest:
+            raise ModelError("A plugin's summary was longer than what it stands for.")
+        return answer if isinstance(answer, Deny) else Summary(answer)
     model, _ = await agent.models.choose(agent.compaction.model or ctx.model, None)
-    ctx._emit(Compacting(session_id=ctx.session.id, tokens=window.size()))
     reply, name = await _ask(window, model, items, brief), full_name(model)
     text = reply.text.rpartition("</think>")[2].strip()
     if reply.finish_reason in ("length", "content_filter"):
@@ -76,6 +75,44 @@ async def summarize(window: Window, items: Sequence[Item], brief: Brief) -> Summ
     raise ModelError(f"The summary from {name} was {flaw}.")
 
 
+async def _from_plugins(window: Window, items: Sequence[Item], brief: Brief) -> str | Deny | None:
+    ctx, hooks = window.ctx, window.agent.hooks["qi_compact"]
+    if not hooks:
+        return None
+    text = _summary.transcript(items, (window.profile.window or UNKNOWN_WINDOW) * 2 // 3)
+    for hook in hooks:
+        try:
+            async with asyncio.timeout(ctx.limits.tool_seconds):  # it may be asking a model
+                answer: str | Deny | None = await hook(
+                    transcript=text, reason=brief.reason, focus=brief.focus, ctx=ctx
+                )
+        except TimeoutError:
+            raise ModelError(f"{hook.name} took over {ctx.limits.tool_seconds:g} s.") from None
+        except HookError as error:
+            if isinstance(error.__cause__, ModelError):  # its summariser failed, not the plugin
+                raise ModelError(str(error)) from error
+            raise
+        if answer is not None:
+            return answer
+    return None
+
+
+class _Notifier:
+    """Tells the user of the waits for a summary, and nothing of its text."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+
+    def output(self, thinking: str, text: str) -> None:
+        return None
+
+    def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
+        self._ctx.notify(f"The summary is asked for again in {delay:.0f} s. {error}")
+
+    def waiting(self, seconds: float) -> None:
+        self._ctx.notify(f"Still waiting for the summary: no first token after {seconds:g} s.")
+
+
 async def _ask(window: Window, model: Model, items: Sequence[Item], brief: Brief) -> Reply:
     """Ask with a transcript that fits the model, and a shorter one if it says otherwise."""
     agent, ctx, settings = window.agent, window.ctx, window.agent.compaction
@@ -83,6 +120,11 @@ async def _ask(window: Window, model: Model, items: Sequence[Item], brief: Brief
     known = (brief.window if model is ctx.model else None) or profile.window
     size, tries = known or UNKNOWN_WINDOW, 0
     reserve = settings.branch_reserve_tokens if brief.reason == "branch" else None
+    if brief.reason == "turn_end":  # the next turn can try again, and an answer is waiting
+        agent = attrs.evolve(
+            agent, retry=attrs.evolve(agent.retry, max_retries=0, stream_retries=0)
+        )
+    ctx._emit(Compacting(session_id=ctx.session.id, reason=brief.reason, tokens=window.size()))
     while True:
         limits = (settings.summary_tokens, brief.tokens, profile.max_tokens, size // 4)
         limit = min(filter(None, limits))
@@ -96,7 +138,7 @@ async def _ask(window: Window, model: Model, items: Sequence[Item], brief: Brief
             max_tokens=limit if known else None,  # a server of unknown size might refuse it
         )
         try:
-            return await _side.send(agent, ctx, model, request)
+            return await _side.send(agent, ctx, model, request, _Notifier(ctx))
         except ContextOverflow as overflow:
             if (tries := tries + 1) == _TRIES:
                 raise

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 import attrs
 
 from qi_core import _entries
+from qi_core._conversation._budget import long_reply_limit
 from qi_core._entries import ours
 from qi_core._hooks import Stop
 from qi_core._json import Json, as_text
@@ -18,7 +19,6 @@ from qi_core._runtime._side import during_turn
 from qi_core._runtime._window import Window
 from qi_core._tally import Tally, step_usage, with_turn_usage
 from qi_core._tools import Tool
-from qi_core._window._budget import long_reply_limit
 from qi_core.errors import ContextOverflow, InvalidInput, ModelError
 from qi_core.events import Retrying, StepEnd, TextDelta, ThinkingDelta
 from qi_core.models._exchange import Exchange
@@ -29,6 +29,7 @@ _CUT_SHORT = {
 }
 
 
+_SET_WINDOW = " To have that done in time, give the model that contextWindow."
 _GO_ON = "Your reply was interrupted. Go on from where it stopped."
 
 
@@ -54,6 +55,8 @@ class Turn:
         self.text = ""
         """The model's latest answer, whole or not."""
         self.answered = False
+        self._cut = ""
+        """The text of a reply that was cut off, while it is being asked for again."""
 
     def _own(self) -> list[Json]:
         return self._before + self._log.tree.data[self._start :]
@@ -128,6 +131,8 @@ class Turn:
         if self.answered or len(self._log.tree) == self._start:
             return
         reply = self._exchange.partial()
+        if self._cut and not reply.text:
+            reply = Reply(text=self._cut)
         if reply.text or reply.thinking or Tally.of(self._unanswered()).counts["steps"]:
             self.window.profile.bill(reply)
             await self._answer(reply)
@@ -138,13 +143,14 @@ class Turn:
             request, reply = await self._send()
         except ContextOverflow as overflow:
             await self._compactor.after_overflow(overflow)
-            self._retry(1, 0, f"{overflow} The history has been compacted.")
+            hint = "" if overflow.window in (None, self.window.profile.window) else _SET_WINDOW
+            self._retry(1, 0, f"{overflow} The history has been compacted.{hint}")
             try:
                 request, reply = await self._send()
             except ContextOverflow as again:
                 raise self._compactor.no_room(again) from None
         if reply.finish_reason == "length":
-            reply = await self._longer(request, reply)
+            reply, self._cut = await self._longer(request, reply), ""
         reply.notes |= self.window.notes()
         return reply
 
@@ -167,7 +173,7 @@ class Turn:
         if limit <= max(request.max_tokens or 0, cut.tokens.get("completion_tokens", 0)):
             return cut
         self._retry(1, 0, f"The reply was cut off, so its limit is raised to {limit:,} tokens.")
-        stands = False
+        stands, self._cut = False, cut.text
         try:
             return await self._complete(attrs.evolve(request, max_tokens=limit))
         except ModelError:

@@ -8,23 +8,23 @@ import attrs
 
 from qi_core import _entries
 from qi_core._context import Context
+from qi_core._conversation._budget import Budget, State, reply_limit
+from qi_core._conversation._history import History
+from qi_core._conversation._pruning import RECALL, recall_tool
+from qi_core._conversation._tokens import estimate
 from qi_core._json import Json, clean, dumps
 from qi_core._messages import CacheMode, Request, ThinkingLevel
 from qi_core._runtime._agent import Agent
 from qi_core._runtime._models import NoModel
 from qi_core._tools import Tool, index_tools
-from qi_core._window._budget import Budget, State, reply_limit
-from qi_core._window._history import History
-from qi_core._window._pruning import RECALL, recall_tool
-from qi_core._window._tokens import estimate
 from qi_core.models._catalog import Profile
 
 _PARTS = {
     "summary": "summaries",
-    "prompt": "user messages",
-    "facts": "changing facts",
+    "prompt": "user_messages",
+    "facts": "facts",
     "reply": "replies",
-    "result": "tool results",
+    "result": "tool_results",
 }
 
 
@@ -36,7 +36,7 @@ class Preview:
     """None if there is no model that can be used."""
     thinking: ThinkingLevel | None
     cache: CacheMode
-    keep_warm: float | None
+    keepalive: float | None
     system_prompt: str
     instructions: Mapping[str, int]
     """The estimated size of each part of the system prompt, by name."""
@@ -46,7 +46,8 @@ class Preview:
     tokens: int
     """The provider's last count, plus an estimate of what is new."""
     parts: Mapping[str, int]
-    """That, shared out by estimate among the system prompt, the tools and each kind of message."""
+    """That, shared out by estimate among those there are of `system_prompt`, `tool_schemas`,
+    `summaries`, `user_messages`, `facts`, `replies` and `tool_results`."""
     state: State
     reply_tokens: int | None
     """The output limit."""
@@ -54,6 +55,7 @@ class Preview:
     """If this is not known, neither are the three thresholds."""
     warn_at: int | None
     compact_at: int | None
+    """Also None if compaction is off."""
     block_at: int | None
     notices: Sequence[str]
     """What the plugins had to say, such as that a file is left out."""
@@ -74,7 +76,6 @@ class Window:
         self._log = ctx.session._log
         self._instructions: dict[str, str] = {}
         self._system: list[Json] = []
-        self._offered = agent.tools
         self._wires: list[Json] = []
         self._prefix: dict[str, str] = {}
         self._tool_tokens = 0
@@ -93,26 +94,24 @@ class Window:
             self._system = [{"role": "system", "content": "\n\n".join(self._instructions.values())}]
 
     async def refresh(self) -> None:
-        """Ask which tools to offer, and catch up with the log."""
-        agent = self.agent
-        if agent.hooks["qi_offer_tools"]:
-            offered = await agent.hooks.transform(
-                "qi_offer_tools", "tools", tools=tuple(agent.tools.values()), ctx=self.ctx
-            )
-            self._offered = {k: it for k, it in index_tools(offered).items() if agent.allows(k)}
+        """Catch up with the log, and ask which tools to offer."""
+        agent, tools = self.agent, self.agent.tools
         await self.read()
-
-    async def read(self) -> None:
-        """Catch up with the log."""
-        await self.history.read(self._log, self.ctx.notify)
-        tools = self._offered
-        # Only from the first use on, so that a short session does not pay for it.
+        # Only from its first use on, so that a short session does not pay for it.
         if self._log.tally.in_force.pruned and self.recall:
             tools = {**tools, RECALL: recall_tool(self.profile.window)}
+        if agent.hooks["qi_offer_tools"]:
+            offered = await agent.hooks.transform(
+                "qi_offer_tools", "tools", tools=tuple(tools.values()), ctx=self.ctx
+            )
+            tools = {name: it for name, it in index_tools(offered).items() if agent.allows(name)}
         if tools is not self.tools and (
-            not self._prefix or [*tools.items()] != [*self.tools.items()]
+            [*tools.items()] != [*self.tools.items()] or not self.fixed
         ):
             self._adopt(tools)
+
+    async def read(self) -> None:
+        await self.history.read(self._log, self.ctx.notify)
 
     def _adopt(self, tools: Mapping[str, Tool]) -> None:
         self.tools, self._wires = tools, [tool._wire for tool in tools.values()]
@@ -127,7 +126,7 @@ class Window:
     @property
     def recall(self) -> str | None:
         """The name of the tool that gets a result back, unless the host has ruled it out."""
-        return RECALL if self.agent.allows(RECALL) and RECALL not in self._offered else None
+        return RECALL if self.agent.allows(RECALL) and RECALL not in self.agent.tools else None
 
     async def tell_facts(self) -> None:
         """Store the plugins' facts that the model has not heard."""
@@ -150,11 +149,13 @@ class Window:
         return self.history.size(self.fixed)
 
     def request(self) -> Request:
+        level, budget = self.ctx.thinking, self.agent.thinking_budgets.get(self.ctx.thinking)
         return Request(
             messages=[*self._system, *self.history.messages],
             tools=[*self._wires],
-            thinking=self.ctx.thinking,
-            max_tokens=reply_limit(self.profile, self.ctx.limits, self.size()),
+            thinking=level,
+            thinking_budget=budget,
+            max_tokens=reply_limit(self.profile, self.ctx.limits, self.size(), level, budget),
             cache=self._log.tally.in_force.cache or self.agent.cache,
         )
 
@@ -165,10 +166,13 @@ class Window:
             notes["prefix"] = self._prefix
         return notes
 
+    def instruction_sizes(self) -> dict[str, int]:
+        return {name: estimate(text) for name, text in self._instructions.items()}
+
     def parts(self) -> dict[str, int]:
         """Share the size out among the kinds of thing that make it up."""
-        parts = Counter({"system prompt": self.fixed - self._tool_tokens})
-        parts["tool schemas"] = self._tool_tokens
+        parts = Counter({"system_prompt": self.fixed - self._tool_tokens})
+        parts["tool_schemas"] = self._tool_tokens
         for item in self.history.items:
             parts[_PARTS[item.kind]] += item.tokens
         scale = self.size() / max(parts.total(), 1)
@@ -180,9 +184,9 @@ class Window:
             model=None if isinstance(self.ctx.model, NoModel) else self.history.model,
             thinking=request.thinking,
             cache=request.cache,
-            keep_warm=self.agent.keep_warm,
+            keepalive=self.agent.keepalive,
             system_prompt="".join(message["content"] for message in self._system),
-            instructions={name: estimate(text) for name, text in self._instructions.items()},
+            instructions=self.instruction_sizes(),
             tools=tuple(self.tools.values()),
             prefix=self._prefix,
             tokens=size,
@@ -191,7 +195,7 @@ class Window:
             reply_tokens=request.max_tokens,
             window=budget.window if budget else None,
             warn_at=budget.warn_at if budget else None,
-            compact_at=budget.compact_at if budget else None,
+            compact_at=budget.compact_at if budget and self.agent.compaction.enabled else None,
             block_at=budget.block_at if budget else None,
             notices=tuple(notices),
         )

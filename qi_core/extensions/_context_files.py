@@ -1,5 +1,8 @@
 """The plugin that puts AGENTS.md and its kin into the system prompt."""
 
+import asyncio
+import functools
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -11,7 +14,6 @@ from qi_core.workspaces import LocalWorkspace
 
 _NAMES = ("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "AGENT.md", "CLAUDE.md", "CLAUDE.MD")
 _FILE_BYTES = 1_000_000
-_LINE_CHARS = 300
 
 _PREFACE = (
     "The user's standing instructions follow, from the most general file to the nearest. Where "
@@ -33,14 +35,14 @@ def project_root(folder: Path) -> Path:
 
 
 def _first_in(folder: Path) -> list[Path]:
-    return [folder / name for name in _NAMES if os.path.isfile(folder / name)][:1]
+    return [folder / name for name in _NAMES if os.path.lexists(folder / name)][:1]
 
 
 def local_files(cwd: Path, user_folder: Path | None) -> Iterator[tuple[Path, Path]]:
     """Yield each file, the most general first, with the folder that a link may not lead out of."""
     if user_folder:
         # The user's own file may well be a link into their dotfiles.
-        yield from ((file, file.resolve().parent) for file in _first_in(user_folder))
+        yield from ((file, Path(file.anchor)) for file in _first_in(user_folder))
     root = project_root(cwd)
     for folder in reversed([cwd, *cwd.parents]):
         if folder.is_relative_to(root) and folder != user_folder:
@@ -59,15 +61,19 @@ class _ContextFiles:
         for path, workspace in await self._files(ctx.workspace):
             try:
                 data = await workspace.read(path, limit=_FILE_BYTES)
-                text = data.decode("utf-8-sig").replace("\r\n", "\n").rstrip()
             except WorkspaceError as error:
-                ctx.notify(f"An instruction file is left out: {str(error).split('. Use ')[0]}.")
-            except UnicodeDecodeError:
+                cause = str(error).partition(". Use ")[0].rstrip(".")
+                ctx.notify(f"An instruction file is left out: {cause}.")
+                continue
+            text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n").rstrip()
+            if "\0" in text or text.count("\ufffd") > data.count("\ufffd".encode()):
                 ctx.notify(f"{path} is left out, since it is not UTF-8. Save it as UTF-8.")
-            else:
-                if text:
-                    body = text if len(text) <= self._max_chars else _digest(text, self._rule_chars)
-                    parts[path] = f'<instructions file="{path}">\n{body.lstrip()}\n</instructions>'
+            elif text:
+                # A byte for each token of the window is a quarter to a half of it.
+                window = ctx.model.context_window or math.inf
+                if len(text) > self._max_chars or len(text.encode()) > window:
+                    text = await asyncio.to_thread(_digest, text, self._rule_chars)
+                parts[path] = f'<instructions file="{path}">\n{text.lstrip()}\n</instructions>'
         return {"context files": _PREFACE, **parts} if parts else {}
 
     async def _files(self, workspace: Workspace) -> list[tuple[str, Workspace]]:
@@ -80,24 +86,31 @@ class _ContextFiles:
         return [*users, *[(name, workspace) for name in _NAMES if name in names][:1]]
 
 
+@functools.lru_cache(maxsize=16)
 def _digest(text: str, room: int) -> str:
-    """Cut a long file to the lines that state rules, and its headings with their line numbers."""
+    """Cut a long file to the paragraphs that state rules, and its headings with their lines."""
+    from markdown_it import MarkdownIt
+
+    lines = text.split("\n")
     headings: list[tuple[int, str]] = []
-    stated: list[str] = []
     listed: list[str] = []
-    fenced = in_rules = False
-    for number, line in enumerate(text.split("\n"), 1):
-        line = line.strip()[:_LINE_CHARS]
-        if line.startswith(("```", "~~~")):
-            fenced = not fenced
-        elif not fenced and (heading := re.match(r"(#{1,6})\s", line)):
-            headings.append((len(heading[1]), f"line {number}: {line}"))
-            in_rules = bool(_RULE_HEADING.search(line))
-        elif not fenced and line and not line.startswith("|"):
-            if in_rules:
-                listed.append(line)
-            elif _RULE.search(line):
-                stated.append(line)
+    stated: list[str] = []
+    in_rules, introduced, done = False, list[str](), 0
+    for token in MarkdownIt("commonmark").disable("inline").enable("table").parse(text):
+        is_item = token.type == "list_item_open" and token.level == 1
+        if not token.map or (token.level and not is_item) or token.map[0] < done:
+            continue
+        block = "\n".join(lines[slice(*token.map)]).strip()
+        if token.type == "heading_open":
+            title = f"line {token.map[0] + 1}: {lines[token.map[0]].strip():.100}"
+            headings.append((int(token.tag[1]), title))
+            in_rules, introduced = bool(_RULE_HEADING.search(block)), []
+        elif introduced and introduced[-1].endswith((":", "\uff1a")):
+            introduced[-1] += f"\n{block}"  # the list or the command that the rule is about
+            introduced, done = [], token.map[1]
+        elif (is_item or token.type == "paragraph_open") and (in_rules or _RULE.search(block)):
+            introduced = listed if in_rules else stated
+            introduced.append(block)
     # Deeper headings go first if there are too many.
     depth = max(
         (d for d in range(1, 7) if sum(len(it) + 1 for of, it in headings if of <= d) <= room),
@@ -105,17 +118,19 @@ def _digest(text: str, room: int) -> str:
     )
     rules = _fitting([*dict.fromkeys(listed + stated)], room) or text[:room]
     index = _fitting([line for level, line in headings if level <= depth], room)
-    opening = "This file is long, so only its rules are here. Read its sections as you need them."
+    opening = "This file is long, so these are only extracts. Read the sections that you need."
     return "\n\n".join(filter(None, [opening, rules, index and f"Sections:\n{index}"]))
 
 
-def _fitting(lines: list[str], room: int) -> str:
-    kept: list[str] = []
-    for line in lines:
-        if (room := room - len(line) - 1) < 0:
-            return "\n".join([*kept, f"({len(lines) - len(kept):,} more in the file)"])
-        kept.append(line)
-    return "\n".join(kept)
+def _fitting(blocks: list[str], room: int) -> str:
+    """Keep blocks whole or not at all, since half of a rule may say something else."""
+    kept = []
+    for block in blocks:
+        if len(block) < room:
+            kept.append(block)
+            room -= len(block) + 1
+    more = len(blocks) - len(kept)
+    return "\n".join([*kept, f"({more:,} more in the file)"] if more and kept else kept)
 
 
 def context_files(

@@ -41,7 +41,6 @@ class BodyBuilder:
     dialect: Dialect
     options: Mapping[str, Any] = attrs.field(repr=False)
     limit_field: str = "max_tokens"
-    budgets: Mapping[ThinkingLevel, int] = attrs.Factory(dict)
     budget_field: str | None = None
     """Where a thinking budget goes: "thinking" for Anthropic's object, and None for nowhere."""
     _facts: Json | None = attrs.field(default=None, init=False)
@@ -83,36 +82,28 @@ class BodyBuilder:
                 if self.dialect == "deepseek":
                     self._think_like_deepseek(body, level)
                 else:
-                    self._think(body, level, facts)
+                    self._think(body, level, request.thinking_budget, facts)
         return body
 
-    def _think(self, body: Json, level: ThinkingLevel, facts: Json) -> None:
+    def _think(self, body: Json, level: ThinkingLevel, budget: int | None, facts: Json) -> None:
         claude = "claude" in self.name.lower()
         effort = None if level == "off" and claude else _effort(level, facts, claude=claude)
         if effort is None:
             return
         body.setdefault("reasoning_effort", effort)
-        if level == "off":
+        # Left unset, litellm would allow only 4,096 tokens beyond the thinking budget.
+        if claude and facts.get("max_output_tokens"):
+            body.setdefault(self.limit_field, facts["max_output_tokens"])
+        if level == "off" or not self.budget_field or facts.get("supports_adaptive_thinking"):
             return
-        adaptive = claude and facts.get("supports_adaptive_thinking")
-        budget = self.budgets.get(level) if self.budget_field and not adaptive else None
-        if budget or claude:
-            room = self._make_room(body, budget or _USUAL_BUDGETS[level], facts)
-            if budget and self.budget_field == "thinking":
-                del body["reasoning_effort"]  # from which litellm would make a budget of its own
-                body["thinking"] = {"type": "enabled", "budget_tokens": room}
-            elif budget and self.budget_field:
-                body[self.budget_field] = room
-
-    def _make_room(self, body: Json, budget: int, facts: Json) -> int:
-        """Raise the output limit by a thinking budget, and return the budget that then fits."""
-        most = self.given_limit or facts.get("max_output_tokens") or math.inf
-        # Left unset, litellm would allow only 4,096 tokens beyond the budget.
-        limit = min((body.get(self.limit_field) or most) + budget, most)
-        if limit == math.inf:
-            return budget
-        body[self.limit_field] = limit
-        return max(_LEAST_TOKENS, min(budget, int(limit) - _LEAST_TOKENS))
+        room = max(body.get(self.limit_field, math.inf) - _LEAST_TOKENS, _LEAST_TOKENS)
+        if claude and not budget and _USUAL_BUDGETS[level] > room:
+            budget = room
+        if budget and self.budget_field == "thinking":
+            del body["reasoning_effort"]  # from which litellm would make a budget of its own
+            body["thinking"] = {"type": "enabled", "budget_tokens": min(budget, room)}
+        elif budget:
+            body[self.budget_field] = min(budget, room)
 
     def _think_like_deepseek(self, body: Json, level: ThinkingLevel) -> None:
         body["thinking"] = {"type": "disabled" if level == "off" else "enabled"}

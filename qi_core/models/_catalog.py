@@ -84,6 +84,7 @@ class Profile:
     """The longest reply that it can give."""
     fixed_limit: bool
     """Whether the host gave that, as the limit of every request."""
+    reasons: bool
     prices: Sequence[tuple[float, Price]]
     """Each with the size of prompt above which it holds, the largest last."""
 
@@ -96,17 +97,25 @@ class Profile:
             window=model.context_window,
             max_tokens=getattr(model, "max_tokens", None),
             price=getattr(model, "price", None),
+            reasons=getattr(model, "reasoning", None),
         )
 
     @classmethod
     def of_row(
-        cls, row: Json, *, window: int | None, max_tokens: int | None, price: Price | None
+        cls,
+        row: Json,
+        *,
+        window: int | None,
+        price: Price | None = None,
+        max_tokens: int | None = None,
+        reasons: bool | None = None,
     ) -> "Profile":
         sizes = {key: value for key, value in row.items() if type(value) is int and value > 0}
         return cls(
             window=window or sizes.get("max_input_tokens"),
             max_tokens=max_tokens or sizes.get("max_output_tokens"),
             fixed_limit=bool(max_tokens),
+            reasons=bool(row.get("supports_reasoning") if reasons is None else reasons),
             prices=[(0, price)] if price else _prices(row),
         )
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from qi_core._json import Json, dumps, loads
 from qi_core._limits import MB
-from qi_core._messages import Request, ThinkingLevel
+from qi_core._messages import Request
 from qi_core._price import Price
 from qi_core._tasks import describe
 from qi_core.errors import ConfigError, ModelError
@@ -32,7 +32,7 @@ class ChatCompletions:
     `dialect` is "deepseek" for DeepSeek's rules, by default if the URL or the name says so.
     `options`, such as `temperature` or `max_tokens`, go into every request's body.
     `max_tokens_field` is the body's name for the output limit, and `thinking_budget_field` for
-    the level's number of tokens in `thinking_budgets`, if the server takes one.
+    a thinking budget, if the server takes one.
     """
 
     def __init__(
@@ -49,7 +49,6 @@ class ChatCompletions:
         headers: Mapping[str, str] | None = None,
         options: Mapping[str, Any] | None = None,
         max_tokens_field: str | None = None,
-        thinking_budgets: Mapping[ThinkingLevel, int] | None = None,
         thinking_budget_field: str | None = None,
         max_event_bytes: int = 16 * MB,
     ) -> None:
@@ -59,6 +58,7 @@ class ChatCompletions:
         self.provider = provider
         self.context_window = context_window
         self.price = price
+        self.reasoning = reasoning
         try:
             url = urlsplit(base_url.strip())
             if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
@@ -89,7 +89,6 @@ class ChatCompletions:
             dialect=choose_dialect(dialect, base_url, name),
             options={"model": name, **(options or {})},
             limit_field=max_tokens_field or _usual_limit_field(url.hostname, name),
-            budgets=thinking_budgets or {},
             budget_field=thinking_budget_field,
         )
         self.max_tokens = self._body.given_limit

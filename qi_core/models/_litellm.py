@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from qi_core._json import Json, as_object, dumps, loads
-from qi_core._messages import CacheMode, Request, ThinkingLevel
+from qi_core._messages import CacheMode, Request
 from qi_core._price import Price
 from qi_core._tasks import call_off_loop
 from qi_core.errors import ConfigError, ModelError
@@ -53,7 +53,6 @@ class LiteLLM:
         provider: str | None = None,
         reasoning: bool | None = None,
         dialect: Dialect | None = None,
-        thinking_budgets: Mapping[ThinkingLevel, int] | None = None,
         **options: Any,
     ) -> None:
         route, self.name = split_name(name)
@@ -61,6 +60,7 @@ class LiteLLM:
         self.provider = provider or (route + RELAYED if relayed else route)
         self.context_window = context_window
         self.price = price
+        self.reasoning = reasoning
         self._litellm: Any = None
         check_key(options.get("api_key"), f"the settings of {self.provider}")
         self._body = BodyBuilder(
@@ -69,7 +69,6 @@ class LiteLLM:
             reasoning=reasoning,
             dialect=choose_dialect(dialect, name, options.get("api_base"), options.get("base_url")),
             options={"model": name, "max_retries": 0, **options},
-            budgets=thinking_budgets or {},
             budget_field="thinking" if route in _NATIVE or route == "gemini" else None,
         )
         self.max_tokens = self._body.given_limit

@@ -58,8 +58,11 @@ async def _model(call: Invocation) -> Outcome:
     data = {"model": now.model, "thinking": now.thinking, "window": now.window}
     window = f"{now.window:,} tokens" if now.window else "unknown"
     thinking_now = now.thinking or "as the provider chooses"
+    doubt = "Nothing is known of this model. Check its spelling, or give its contextWindow."
     return Outcome(
-        text=f"Model: {now.model}. Thinking: {thinking_now}. Window: {window}.", data=data
+        notices=[doubt] if call.arguments and not now.window else [],
+        text=f"Model: {now.model}. Thinking: {thinking_now}. Window: {window}.",
+        data=data,
     )
 
 

@@ -38,8 +38,8 @@ def context(now: Preview) -> Outcome:
 
     rows = []
     for name, tokens in now.parts.items():
-        rows.append(row(name.capitalize(), tokens))
-        if name == "system prompt":
+        rows.append(row(name.replace("_", " ").capitalize(), tokens))
+        if name == "system_prompt":
             scale = tokens / sum(now.instructions.values())
             rows += [row(f"- {part}", round(it * scale)) for part, it in now.instructions.items()]
     rows.append(row("Next request", now.tokens))
@@ -52,7 +52,9 @@ def context(now: Preview) -> Outcome:
     }
     rows += [row(name, tokens) for name, tokens in limits.items() if tokens]
     text = "The window is not known, so history is compacted only when the provider refuses it."
-    if now.compact_at:
+    if now.window and not now.compact_at:
+        text = f"State: {now.state}. Compaction is off."
+    elif now.compact_at:
         text = (
             f"State: {now.state}; {max(now.compact_at - now.tokens, 0):,} tokens until compaction."
         )
@@ -103,11 +105,11 @@ def usage(session: Session) -> Outcome:
     rows = [_row(name.replace("_", " ").capitalize(), it) for name, it in sums.items()]
     place = [*sums].index("session") + 1 if "session" in sums else len(rows)
     rows[place:place] = [_row(f"- {name}", it) for name, it in parts.items()]
-    total, text = (
-        session.usage(),
-        "The cost is unknown: a model has no known price, or gave no count.",
-    )
-    if total.cost is not None and total.cache_saving is not None:
+    total = session.usage()
+    text = "The cost is unknown, since a model has no known price or a call was not counted."
+    if not total.total_tokens:
+        text = "The provider has given no counts."
+    elif total.cost is not None and total.cache_saving is not None:
         uncached = _dollars(total.cost + total.cache_saving)
         text = f"With no cache the session would have cost {uncached}."
     columns = ["", "Calls", "Input", "Cache read", "Cache write", "Output", "Cost", "Saved"]
@@ -118,8 +120,9 @@ def usage(session: Session) -> Outcome:
 
 def _row(name: str, it: Usage) -> list[str]:
     cached = (it.cache_read_tokens, it.cache_write_tokens)
-    counts = (it.llm_calls, it.prompt_tokens, *cached, it.completion_tokens)
-    return [name, *(f"{count:,}" for count in counts), _dollars(it.cost), _dollars(it.cache_saving)]
+    counts = (it.prompt_tokens, *cached, it.completion_tokens)
+    shown = [f"{count:,}" if it.total_tokens else "-" for count in counts]
+    return [name, f"{it.llm_calls:,}", *shown, _dollars(it.cost), _dollars(it.cache_saving)]
 
 
 def _dollars(amount: float | None) -> str:
@@ -145,11 +148,11 @@ def cache(session: Session, now: Preview) -> Outcome:
         ["Last step", shown["last_hit_rate"]],
         ["Last change", f"before step {last_step:,}: {'; '.join(last)}" if last else "none"],
         ["Next request", "; ".join(upcoming) or ("extends the last" if steps else "is the first")],
-        ["Keepalive", f"every {now.keep_warm:g} s while idle" if now.keep_warm else "off"],
+        ["Keepalive", f"every {now.keepalive:g} s while idle" if now.keepalive else "off"],
     ]
     data = {"mode": now.cache, **rates, "last_change": last, "next_change": upcoming}
     return Outcome(
-        table=Table(columns=["", ""], rows=rows), data={**data, "keep_warm": now.keep_warm}
+        table=Table(columns=["", ""], rows=rows), data={**data, "keepalive": now.keepalive}
     )
 
 
@@ -164,7 +167,7 @@ def _changes(session: Session, now: Preview) -> list[list[str]]:
     reshaped: list[str] = []
     for entry in session.branch():
         if entry.type in _RESHAPING:
-            reshaped.append(_RESHAPING[entry.type])
+            reshaped = [*dict.fromkeys([*reshaped, _RESHAPING[entry.type]])]
         elif _is_step(entry):
             extra = _ours(entry)
             prefix = extra["prefix"] if isinstance(extra.get("prefix"), dict) else prefix

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from qi_core._conversation._history import Item
+from qi_core._conversation._pruning import fair_share
+from qi_core._conversation._tokens import estimate
 from qi_core._json import Json
 from qi_core._messages import shorten
-from qi_core._window._history import Item
-from qi_core._window._pruning import fair_share
-from qi_core._window._tokens import estimate
 
 _TOOL_CHARS = 2000
 """The most that the summariser reads of one result, or of one call's arguments."""

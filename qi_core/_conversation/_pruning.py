@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from qi_core._context import Context
+from qi_core._conversation._history import Item, stand_in
+from qi_core._conversation._tokens import estimate
 from qi_core._json import as_text
 from qi_core._tools import Tool, tool
-from qi_core._window._history import Item, stand_in
-from qi_core._window._tokens import estimate
 from qi_core.errors import ToolError
 
 RECALL = "read_result"

@@ -13,12 +13,12 @@ from typing import Literal
 import attrs
 
 from qi_core import _entries
+from qi_core._conversation._tokens import MESSAGE_TOKENS, estimate
 from qi_core._entries import NARRATION, THINKING, ours
 from qi_core._json import Json, as_object, as_objects, as_text
 from qi_core._log import Log
 from qi_core._messages import new_call_id, parse_arguments, shorten
 from qi_core._tree import Entry
-from qi_core._window._tokens import MESSAGE_TOKENS, estimate
 
 OUTCOME_UNKNOWN = (
     "This call was interrupted, outcome unknown: it may have run in part or in full. "
@@ -47,8 +47,6 @@ class Item:
     """The id of the entry that it starts at. With none, the history cannot be cut before it."""
     shown: int | None = None
     """How many characters of a result are still shown, once it is offloaded or cleared."""
-    counted: tuple[int, int] | None = None
-    """For a reply, the size of its request: as the provider counted it, and as we estimated it."""
 
 
 class History:
@@ -71,6 +69,10 @@ class History:
         """The digests of what came before the messages, when a step last recorded them."""
         self.failures = 0
         """How many automatic summaries in a row have failed to make room."""
+        self.pruning: str | None = None
+        """The type of the entry that has just offloaded or cleared, if nothing has come after."""
+        self.accepted = 0
+        """The estimate for the last request that the model answered."""
         self.open_prompt: Item | None = None
         """What the user asked for, until a turn has answered it. A summary never replaces it."""
         self.prompt_entry: str | None = None
@@ -78,7 +80,8 @@ class History:
         self._last: str | None = None
         self._turn_start = 0
         self._used_ids: set[str] = set()
-        self._counted: Item | None = None
+        self._counted: tuple[Item, int, int] | None = None
+        """The last reply whose request the provider counted, that count, and our estimate."""
         self._shrunk = self._unsent_prompt = False
         self._end_step()
 
@@ -95,13 +98,13 @@ class History:
         It is the provider's last count, plus an estimate of what is new. Where the provider
         counts more than we estimate, estimates are scaled up to match.
         """
-        if self._counted is None or self._counted.counted is None:
+        if self._counted is None:
             return fixed + self.tokens
-        count, then = self._counted.counted
+        reply, count, then = self._counted
         new = 0
         for item in reversed(self.items):
             new += item.tokens
-            if item is self._counted:
+            if item is reply:
                 break
         old = fixed + self.tokens - new
         scale = min(max((count + _SETTLING_TOKENS) / (then + _SETTLING_TOKENS), 1), _MOST_SCALE)
@@ -140,10 +143,13 @@ class History:
     def _open_compaction(self, log: Log, compaction: Entry) -> list[Entry]:
         """Say what stands for the older entries, and return those that were kept."""
         data = compaction._data
-        self._say("summary", as_text(data.get("summary")), None, "the conversation so far")
+        subject = "the conversation so far"
         self._add_facts(as_object(ours(data).get("facts")))
+        # Before the summary, or it would read as a new request, and the work be done again.
         if prompt := log.tree.get(ours(data).get("prompt")):
             self._ask(prompt.id, prompt._data, None)
+            subject += ", with what is already done of the request above"
+        self._say("summary", as_text(data.get("summary")), None, subject)
         kept: list[Entry] = []
         if (first := log.tree.get(data.get("firstKeptEntryId"))) and first.id != compaction.id:
             for entry in log.tree.ancestors(compaction.parent_id):
@@ -173,17 +179,18 @@ class History:
                 self._say("summary", as_text(data.get("summary")), id, subject)
             case _entries.OFFLOAD | _entries.CLEAR:
                 self._prune(as_object(data.get("results")), as_text(data.get("tool")))
+                self.pruning = data["type"]
             case "compaction":
-                self._shrunk, self.failures = True, 0
+                self._shrunk, self.failures, self.pruning = True, 0, None
             case _entries.COMPACTION_FAILED:
-                self.failures = _whole(data.get("count"))
+                self.failures, self.pruning = _whole(data.get("count")), None
 
     def _push(self, item: Item, *, before_last: bool = False) -> None:
         place = len(self.items) - before_last
         self.items.insert(place, item)
         self.messages.insert(place, item.message)
         self.tokens += item.tokens
-        self._unsent_prompt = before_last
+        self._unsent_prompt, self.pruning = before_last, None
 
     def _replace(self, items: list[Item]) -> None:
         self.items, self.messages = items, [item.message for item in items]
@@ -211,8 +218,10 @@ class History:
         self._push(item := Item("reply", message, text, tokens, start))
         self._end_step()
         count, then = as_object(extra.get("usage")).get("prompt_tokens"), extra.get("estimate")
-        if extra.get("model") == self.model and _whole(count) > 0 and _whole(then) > 0:
-            item.counted, self._counted, self._shrunk = (_whole(count), _whole(then)), item, False
+        if extra.get("model") == self.model and _whole(then) > 0:
+            self.accepted = _whole(then)
+            if _whole(count) > 0:
+                self._counted, self._shrunk = (item, _whole(count), self.accepted), False
         self.prefix = as_object(extra.get("prefix")) or self.prefix
 
     def _add_message(self, id: str, data: Json) -> None:
@@ -224,7 +233,7 @@ class History:
             if not ours(data).get("interrupted"):
                 self.open_prompt = None
         elif role != "system":
-            if not self._tool_history:
+            if not self._tool_history and not data.get("injected_by"):
                 self._forget_tools()
             self._ask(id, data, id)
 
@@ -241,7 +250,7 @@ class History:
         said = [it for it in turn if it.kind != "result" and "tool_calls" not in it.message]
         if len(said) < len(turn):
             self._replace(earlier + said)
-            if self._counted and "tool_calls" in self._counted.message:
+            if self._counted and "tool_calls" in self._counted[0].message:
                 self._counted = None
         self._turn_start = len(self.items)
 
