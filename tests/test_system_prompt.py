@@ -94,12 +94,14 @@ LONG = "\n".join(
 
 
 @pytest.mark.parametrize("text", ["One.\n\nTwo.\n", LONG], ids=["short", "long"])
-@pytest.mark.parametrize("name", ["AGENTS.md", ".qi/SYSTEM.md"])
-async def test_a_file_saved_on_windows_reads_the_same(project, name, text):
+@pytest.mark.parametrize(
+    ("name", "ending"), [("AGENTS.md", "\r\n"), ("AGENTS.md", "\r"), (".qi/SYSTEM.md", "\r\n")]
+)
+async def test_a_file_with_a_bom_and_other_line_endings_reads_the_same(project, name, ending, text):
     (project / ".qi").mkdir()
     (project / name).write_text(text)
     clean = await preview(project)
-    (project / name).write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode() + b"\r\n")
+    (project / name).write_bytes(b"\xef\xbb\xbf" + text.replace("\n", ending).encode() + b"\r\n")
     assert (await preview(project)).system_prompt == clean.system_prompt
 
 

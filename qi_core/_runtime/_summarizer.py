@@ -79,7 +79,8 @@ async def _from_plugins(window: Window, items: Sequence[Item], brief: Brief) -> 
     ctx, hooks = window.ctx, window.agent.hooks["qi_compact"]
     if not hooks:
         return None
-    text = _summary.transcript(items, (window.profile.window or UNKNOWN_WINDOW) * 2 // 3)
+    room = (window.profile.window or UNKNOWN_WINDOW) * 2 // 3
+    text = await asyncio.to_thread(_summary.transcript, items, room)
     for hook in hooks:
         try:
             async with asyncio.timeout(ctx.limits.tool_seconds):  # it may be asking a model
@@ -131,7 +132,7 @@ async def _ask(window: Window, model: Model, items: Sequence[Item], brief: Brief
         free = size - max(limit, min(reserve or 0, size * 3 // 4))
         # A fifth is left over, in case the estimate is low.
         room = int(free * 0.8) - _ASKING_TOKENS - estimate(brief.focus or "")
-        transcript = _summary.transcript(items, max(room, 100))
+        transcript = await asyncio.to_thread(_summary.transcript, items, max(room, 100))
         request = Request(
             messages=_summary.messages(transcript, brief.focus, limit),
             thinking=ctx.thinking and "off",

@@ -170,8 +170,8 @@ class Turn:
         """Ask again with the higher output limit, if there is one."""
         size = cut.tokens.get("prompt_tokens") or self.window.size()
         limit = long_reply_limit(self.window.profile, self._ctx.limits, size)
-        if limit <= max(request.max_tokens or 0, cut.tokens.get("completion_tokens", 0)):
-            return cut
+        if limit < 1.2 * max(request.max_tokens or 0, cut.tokens.get("completion_tokens", 0)):
+            return cut  # a little more room is not worth paying twice
         self._retry(1, 0, f"The reply was cut off, so its limit is raised to {limit:,} tokens.")
         stands, self._cut = False, cut.text
         try:

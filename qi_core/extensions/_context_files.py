@@ -65,7 +65,7 @@ class _ContextFiles:
                 cause = str(error).partition(". Use ")[0].rstrip(".")
                 ctx.notify(f"An instruction file is left out: {cause}.")
                 continue
-            text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n").rstrip()
+            text = re.sub("\r\n?", "\n", data.decode("utf-8-sig", "replace")).rstrip()
             if "\0" in text or text.count("\ufffd") > data.count("\ufffd".encode()):
                 ctx.notify(f"{path} is left out, since it is not UTF-8. Save it as UTF-8.")
             elif text:

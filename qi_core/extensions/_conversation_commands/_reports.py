@@ -52,7 +52,9 @@ def context(now: Preview) -> Outcome:
     }
     rows += [row(name, tokens) for name, tokens in limits.items() if tokens]
     text = "The window is not known, so history is compacted only when the provider refuses it."
-    if now.window and not now.compact_at:
+    if now.model is None:
+        text = "No model can be used, and /model says why."
+    elif now.window and not now.compact_at:
         text = f"State: {now.state}. Compaction is off."
     elif now.compact_at:
         text = (
