@@ -247,12 +247,13 @@ async def test_a_summariser_that_fails_trips_the_breaker_and_ends_no_turn_that_f
     session, notices = await chat(Runtime(model=model), 1, chars=110_000)
     while (await Runtime(model=model).preview(session)).tokens < 34_000:
         notices += (await chat(Runtime(model=model), 1, session=session))[1]
-    assert (len(model.summaries), methods(session)) == (3, [])
+    asks = 2 if isinstance(summary, Reply) else 1
+    assert (len(model.summaries), methods(session)) == (3 * asks, [])
     failures = [it for it in notices if "No summary" in it]
     assert ["No more are tried" in it for it in failures] == [False, False, True]
     with pytest.raises(ContextOverflow, match=r"user messages 3\d,\d+.*No summary could be made"):
         await chat(Runtime(model=model), 5, session=session)
-    assert (len(model.summaries), model.refused) == (4, 0)
+    assert (len(model.summaries), model.refused) == (4 * asks, 0)
 
 
 async def test_manual_compaction_takes_a_focus_and_passes_the_breaker():
@@ -271,8 +272,16 @@ async def test_manual_compaction_takes_a_focus_and_passes_the_breaker():
 async def test_a_blank_or_cut_off_summary_is_not_stored(summary):
     session = await long_session(2)
     with pytest.raises(ModelError, match=r"blank|cut off|Down"):
-        await Runtime(model=ScriptedModel(summary)).compact(session)
+        await Runtime(model=ScriptedModel(summary, summary)).compact(session)
     assert len(contents(await next_messages(session))) == 5
+
+
+async def test_after_a_summary_that_is_cut_off_a_short_one_is_asked_for():
+    session = await long_session(2)
+    model = ScriptedModel(Reply("Half", finish_reason="length"), "Short.")
+    await Runtime(model=model).compact(session)
+    assert "one short paragraph" in model.requests[1].messages[-1]["content"]
+    assert (session.entries[-1]["summary"], session.usage().llm_calls) == ("Short.", 4)
 
 
 async def test_nothing_to_compact_and_a_busy_session():

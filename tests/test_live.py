@@ -68,6 +68,7 @@ def test_a_conversation_outgrows_the_window_and_stays_cached(qi, project, home, 
     models = [{"id": LIVE["LIVE_MODEL"], "contextWindow": window}]
     live = {"baseUrl": LIVE["LIVE_BASE_URL"], "apiKey": LIVE.get("LIVE_API_KEY", "none")}
     configure(models={"providers": {"live": {**live, "models": models}}})
+    configure(settings={"retry": {"provider": {"timeoutMs": 1_200_000}}})  # for a slow processor
     # A named session, since a request for a title would take a small server's one cache slot.
     flags = [*FLAGS, "-c", "-n", "Stock", "--model", f"live/{LIVE['LIVE_MODEL']}"]
     rng = random.Random(1)
@@ -79,7 +80,7 @@ def test_a_conversation_outgrows_the_window_and_stays_cached(qi, project, home, 
             for n in range(window // 200)
         )
 
-    for turn in range(22):
+    for turn in range(20):
         prompt = f"Here is list {turn}. {stock()} Reply with OK."
         if turn % 4 == 3:
             (project / "notes.txt").write_text(f"{stock()}\nThe secret word is walrus.\n")

@@ -85,9 +85,14 @@ def _lines(item: Item) -> Iterator[tuple[int, str]]:
             yield 2, f"Assistant calls {name}: {shorten(arguments, _TOOL_CHARS)}"
 
 
-def messages(transcript: str, focus: str | None, tokens: int) -> list[Json]:
-    """Return the messages that ask for a summary, with an output limit of `tokens`."""
+def messages(transcript: str, focus: str | None, tokens: int, *, terse: bool) -> list[Json]:
+    """Return the messages that ask for a summary, with an output limit of `tokens`.
+
+    Asked for notes, a small model may copy the transcript out instead. `terse` is within its reach.
+    """
     task = f"Write the notes now, in at most {min(tokens // 3, _MOST_WORDS)} words."
+    if terse:
+        task = "Summarize the conversation above in one short paragraph. Do not copy from it."
     if focus:
         task += f" Give most room to this: {focus}"
     return [

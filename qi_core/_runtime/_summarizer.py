@@ -63,15 +63,20 @@ async def summarize(window: Window, items: Sequence[Item], brief: Brief) -> Summ
             raise ModelError("A plugin's summary was longer than what it stands for.")
         return answer if isinstance(answer, Deny) else Summary(answer)
     model, _ = await agent.models.choose(agent.compaction.model or ctx.model, None)
-    reply, name = await _ask(window, model, items, brief), full_name(model)
-    text = reply.text.rpartition("</think>")[2].strip()
-    if reply.finish_reason in ("length", "content_filter"):
-        flaw = "cut off"
-    elif not text or estimate(text) > brief.longest:
-        flaw = "longer than what it stands for" if text else "blank"
-    else:
-        return Summary(text, reply, name)
-    await ctx.session._log.append(_entries.side_call(reply, name, "summary"))
+    ctx._emit(Compacting(session_id=ctx.session.id, reason=brief.reason, tokens=window.size()))
+    name = full_name(model)
+    for terse in (False, True):
+        reply = await _ask(window, model, items, brief, terse=terse)
+        text = reply.text.rpartition("</think>")[2].strip()
+        if reply.finish_reason in ("length", "content_filter"):
+            flaw = "cut off"
+        elif not text or estimate(text) > brief.longest:
+            flaw = "longer than what it stands for" if text else "blank"
+        else:
+            return Summary(text, reply, name)
+        await ctx.session._log.append(_entries.side_call(reply, name, "summary"))
+        if reply.finish_reason != "length":
+            break
     raise ModelError(f"The summary from {name} was {flaw}.")
 
 
@@ -114,7 +119,9 @@ class _Notifier:
         self._ctx.notify(f"Still waiting for the summary: no first token after {seconds:g} s.")
 
 
-async def _ask(window: Window, model: Model, items: Sequence[Item], brief: Brief) -> Reply:
+async def _ask(
+    window: Window, model: Model, items: Sequence[Item], brief: Brief, *, terse: bool
+) -> Reply:
     """Ask with a transcript that fits the model, and a shorter one if it says otherwise."""
     agent, ctx, settings = window.agent, window.ctx, window.agent.compaction
     profile = await agent.models.profile(model)
@@ -125,7 +132,6 @@ async def _ask(window: Window, model: Model, items: Sequence[Item], brief: Brief
         agent = attrs.evolve(
             agent, retry=attrs.evolve(agent.retry, max_retries=0, stream_retries=0)
         )
-    ctx._emit(Compacting(session_id=ctx.session.id, reason=brief.reason, tokens=window.size()))
     while True:
         limits = (settings.summary_tokens, brief.tokens, profile.max_tokens, size // 4)
         limit = min(filter(None, limits))
@@ -134,7 +140,7 @@ async def _ask(window: Window, model: Model, items: Sequence[Item], brief: Brief
         room = int(free * 0.8) - _ASKING_TOKENS - estimate(brief.focus or "")
         transcript = await asyncio.to_thread(_summary.transcript, items, max(room, 100))
         request = Request(
-            messages=_summary.messages(transcript, brief.focus, limit),
+            messages=_summary.messages(transcript, brief.focus, limit, terse=terse),
             thinking=ctx.thinking and "off",
             max_tokens=limit if known else None,  # a server of unknown size might refuse it
         )
