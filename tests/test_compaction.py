@@ -2,10 +2,11 @@
 
 import asyncio
 import re
+import shutil
 
 import pytest
 from provider import refusal, says
-from support import contents, events_of, never, next_messages, said, talk
+from support import DATA, contents, events_of, never, next_messages, said, talk
 from window import Windowed, methods, tokens
 
 from qi_core import Compaction, Deny, Runtime, Sessions, hookimpl, tool
@@ -185,6 +186,16 @@ async def test_the_entry_has_what_qi_reads():
     [entry] = [it for it in session.entries if it.type == "compaction"]
     assert (entry["summary"], entry["tokensBefore"] >= 6000) == ("NOTES", True)
     assert entry["firstKeptEntryId"] in [it.id for it in session.branch(entry.id)]
+
+
+async def test_a_compacted_session_of_format_1_gives_the_same_context(tmp_path):
+    file = shutil.copy(DATA / "format-1" / "compacted.jsonl", tmp_path)
+    session = await Sessions(MemoryStore()).open_file(file)
+    assert (await Runtime(model=ScriptedModel()).preview(session)).cache == "off"
+    date, prompt, summary, *rest = filter(None, contents(await next_messages(session)))
+    assert ("2026-01-01" in date, prompt, "NOTES" in summary) == (True, "q1", True)
+    assert ["Cleared" in it for it in rest[:4]] == [True] * 4
+    assert rest[4:] == [words(900, "m4"), words(900, "m5"), words(900, "m6"), "a1", "go on"]
 
 
 async def test_system_prompt_and_schemas_alone_pass_the_threshold():
