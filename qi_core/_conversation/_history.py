@@ -28,6 +28,7 @@ NOT_STARTED = "The turn was interrupted, and this call was not started."
 
 Kind = Literal["prompt", "facts", "summary", "reply", "result"]
 
+_UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _MOST_SCALE = 2
 _SETTLING_TOKENS = 2000
 """In a request smaller than this, a provider's count says more of its template than of the text."""
@@ -122,7 +123,9 @@ class History:
         self, log: Log, entries: Iterable[Entry], notify: Callable[[str], None]
     ) -> None:
         for entry in entries:
-            data, intact = await log.whole(entry)
+            data, intact = entry._data, True
+            if "whole" in ours(data):
+                data, intact = await log.whole(entry)
             if not intact:
                 notify(f"The full text of entry {entry.id} is missing; the model gets its start.")
             self._add(entry.id, data)
@@ -343,5 +346,5 @@ def _function(call: Json) -> Json:
         valid = bool(parse_arguments(arguments))
     except ValueError:
         valid = False
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", as_text(call.get("name")))[:64]
+    name = _UNSAFE.sub("_", as_text(call.get("name")))[:64]
     return {"name": name or "unnamed", "arguments": arguments if valid else "{}"}

@@ -45,6 +45,8 @@ class Assembler:
             self._text.append(text)
             if len(delta) == 1:  # nearly every chunk
                 return "", text
+        elif not delta:
+            return "", ""
         for piece in as_objects(delta.get("tool_calls")):
             self._add_call(piece)
         return self._add_thinking(delta), text

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import time
 from collections.abc import Awaitable
 from contextlib import aclosing
 from typing import Protocol
@@ -92,7 +93,7 @@ class Exchange:
         name = full_name(self._model)
         try:
             async with asyncio.timeout(None) as deadline:
-                self._began = self._heard = asyncio.get_running_loop().time()
+                self._began = self._heard = time.monotonic()
                 self._watch(deadline, self._notices)
                 await self._read(request)
         except ModelError:
@@ -114,7 +115,7 @@ class Exchange:
             raise ModelError(f"{name} broke off before the end of its reply.", retryable=True)
 
     async def _read(self, request: Request) -> None:
-        assembler, clock = self._assembler, asyncio.get_running_loop().time
+        assembler, clock = self._assembler, time.monotonic
         async with aclosing(self._model.stream(request)) as chunks:
             async for chunk in chunks:
                 thinking, text = assembler.add(chunk)
@@ -127,11 +128,10 @@ class Exchange:
 
     def _watch(self, deadline: asyncio.Timeout, notices: list[float]) -> None:
         # Moving a timer for each chunk would cost more than the chunk. This one looks back.
-        loop = asyncio.get_running_loop()
-        now = loop.time()
+        loop, now = asyncio.get_running_loop(), time.monotonic()
         due = min(self._heard, now) + self._retry.idle_timeout
         if due <= now:
-            deadline.reschedule(now)
+            deadline.reschedule(loop.time())
             return
         if not self._assembler.has_output:
             while notices and self._began + notices[0] <= now:
@@ -139,4 +139,4 @@ class Exchange:
                 notices = notices[1:]
             if notices:
                 due = min(due, self._began + notices[0])
-        self._watchdog = loop.call_at(due, self._watch, deadline, notices)
+        self._watchdog = loop.call_later(due - now, self._watch, deadline, notices)

@@ -118,11 +118,20 @@ class LocalWorkspace:
                 return 127
             raise WorkspaceError(f"Cannot run {command[0]}: {describe(error)}") from error
 
+    def _real(self, path: str) -> str:
+        """Resolve links. The root has none, so a plain path is only looked at from there down."""
+        place = self._root.rstrip(os.sep)
+        for name in path.split(os.sep):
+            place += os.sep + name
+            if name in ("", ".", "..") or "\0" in name or os.path.islink(place):
+                return os.path.realpath(os.path.join(self._root, path))
+        return place
+
     @contextmanager
     def _at(self, path: str, others: Sequence[str] = ()) -> Iterator[str]:
         """Give the real location of a path inside the root, and word any failure for the model."""
         try:
-            real = os.path.realpath(os.path.join(self._root, os.path.expanduser(path)))
+            real = self._real(os.path.expanduser(path))
             if not _is_in(real, self._root) and not any(_is_in(real, it) for it in others):
                 raise WorkspaceError(
                     f"{path} leads outside the workspace. Use a path inside {self._root}."

@@ -36,6 +36,8 @@ async def read(
         raise ToolError(f"{path} has {len(lines)} lines, so start_line cannot be {start_line}.")
     if end_line is not None and end_line < start_line:
         raise ToolError(f"end_line is {end_line}, which is before start_line.")
+    if start_line == 1 and end_line is None and len(data) < ctx.limits.result_chars - _FOOTER_CHARS:
+        return "\n".join(lines)
     # Stop at a whole line: the gate's own cap would take out the middle instead.
     room, shown = ctx.limits.result_chars - _FOOTER_CHARS, list[str]()
     for line in lines[start_line - 1 : end_line]:
