@@ -61,7 +61,7 @@ def install(session: nox.Session) -> None:
 
 @nox.session
 def live(session: nox.Session) -> None:
-    """Read, edit and continue with the real model at LIVE_BASE_URL."""
+    """Read, edit, continue and outgrow the window with the real model at LIVE_BASE_URL."""
     install_with(session, "tests")
     session.run("pytest", "-m", "live", "-s", "-v", *session.posargs)
 
