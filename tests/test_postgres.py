@@ -64,7 +64,7 @@ def test_killed_in_a_tool_and_finished_from_an_empty_home(
     done = qi("-p", "--store", url, "--session", "s", "Go on", cwd=elsewhere)
     assert (done.returncode, done.stdout) == (0, b"Finished.\n")
     told = contents(endpoint.last.body["messages"])
-    assert told[0] == "Deploy"
+    assert told[1] == "Deploy"  # after the date
     assert any("interrupted, outcome unknown" in (it or "") for it in told)
     assert (len((project / "ran").read_text().split()), list(elsewhere.iterdir())) == (1, [])
 

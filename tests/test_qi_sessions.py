@@ -87,7 +87,8 @@ def test_move_to_sqlite_and_on_to_postgres_and_continue_there(qi, add, endpoint,
     assert qi("--store", "sqlite:///a.db", "sessions", "copy", "one", "--to", dsn).returncode == 0
     endpoint.will(says("b"))
     assert qi("-p", "--store", dsn, "-c", "more").stdout == b"b\n"
-    assert contents(endpoint.last.body["messages"])[:3] == ["q", "a", "more"]
+    *history, _date, prompt = contents(endpoint.last.body["messages"])
+    assert (history, prompt) == (["q", "a"], "more")
     [match] = json.loads(qi("sessions", "search", "MORE", "--store", dsn, "--json").stdout)[
         "matches"
     ]
