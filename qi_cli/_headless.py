@@ -17,7 +17,6 @@ from qi_core.events import Event
 from qi_core.stores import MemoryStore
 
 _PATIENCE_SECONDS = 3
-_SESSIONLESS = ("/models", "/sessions")
 
 
 def run(arguments: Namespace) -> int:
@@ -72,7 +71,7 @@ async def _command(arguments: Namespace, line: str) -> int | None:
         _output.show_outcome(outcome)
     if outcome.confirm:
         _output.say(f"Nothing was changed. To go ahead, run: {outcome.confirm.command}")
-    if not session.stored and not arguments.no_session and not line.startswith(_SESSIONLESS):
+    if session.entries and not session.stored and not arguments.no_session:
         _output.say("That was for a new session, which is not kept. Add -c or --session-id ID.")
     return int(outcome.failed)
 

@@ -54,10 +54,10 @@ def load_runtime(
     from qi_core import extensions as built_in
     from qi_core._load import _options, _prompts
     from qi_core._load._keys import Keys
-    from qi_core._load._model_list import ModelList
     from qi_core._load._providers import Providers
     from qi_core._settings import UserFiles
     from qi_core.extensions._masking import Masking
+    from qi_core.extensions._model_list import ModelList
     from qi_core.models._failures import REDACTED
 
     environ = dict(os.environ)

@@ -9,6 +9,7 @@ from qi_core._model import Model
 from qi_core._price import Price
 from qi_core._settings import ModelConfig, ProviderConfig, UserFiles
 from qi_core.errors import ConfigError
+from qi_core.extensions._model_list import Listing
 from qi_core.models import ChatCompletions, LiteLLM
 from qi_core.models._catalog import (
     KEY_VARIABLES,
@@ -109,7 +110,7 @@ class Providers:
             return ChatCompletions(name, base_url=url, api_key=key)
         return self.model(self.name(name, None), check_key(key, "SUMMARY_API_KEY"))
 
-    def available(self, current: str | None) -> dict[str, Profile]:
+    def available(self, current: str | None) -> Listing:
         """Return the models in use and in models.json, then those of providers that have a key."""
         configs, fallback = self._files.providers, self._files.settings.context.limit_tokens
         listed = {f"{name}/{it.id}": it for name, config in configs.items() for it in config.models}
@@ -129,7 +130,9 @@ class Providers:
             if provider in keyed:
                 profile = Profile.of_row(row, window=fallback)
                 found.setdefault(f"{provider}/{id}", profile)
-        return found
+        return {
+            name: (it.window, it.prices[0][1] if it.prices else None) for name, it in found.items()
+        }
 
     def model(self, name: str, key: str | None = None) -> Model:
         """Make the model, or raise ConfigError if its provider or its key is not known."""

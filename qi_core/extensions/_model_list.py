@@ -5,15 +5,18 @@ from collections.abc import Callable, Mapping
 
 import attrs
 
-from qi_core._hooks import hookimpl
+from qi_core import hookimpl
 from qi_core.commands import Choice, Command, Invocation, Outcome, Table
-from qi_core.models._catalog import Profile
+from qi_core.models import Price
+
+Listing = Mapping[str, tuple[int | None, Price | None]]
+"""The window and the price of each model, by name."""
 
 
 class ModelList:
     """`available` returns the models by name, given the one in use. It blocks."""
 
-    def __init__(self, available: Callable[[str | None], Mapping[str, Profile]]) -> None:
+    def __init__(self, available: Callable[[str | None], Listing]) -> None:
         self._available = available
 
     @hookimpl
@@ -30,12 +33,11 @@ class ModelList:
             remedy = "Try another word." if everything else "Set a key, or add one to models.json."
             return Outcome(text=f"No model was found. {remedy}", data=[])
         rows, data = [], []
-        for name, profile in models.items():
-            price = profile.prices[0][1] if profile.prices else None
+        for name, (size, price) in models.items():
             rates = [f"${price.input:g}", f"${price.output:g}"] if price else ["unknown"] * 2
-            window = f"{profile.window:,}" if profile.window else "unknown"
+            window = f"{size:,}" if size else "unknown"
             rows.append(["*" * (name == current), name, window, *rates])
-            facts = {"window": profile.window, "price": price and attrs.asdict(price)}
+            facts = {"window": size, "price": price and attrs.asdict(price)}
             data.append({"model": name, "current": name == current, **facts})
         return Outcome(
             table=Table(columns=["", "Model", "Window", "Input", "Output"], rows=rows),
