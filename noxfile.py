@@ -30,15 +30,15 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Strict mypy on the two packages, and on the examples as their first consumers."""
-    install_with(session, "types")
+    install_with(session, "types", "examples")
     session.run("mypy")
-    session.run("mypy", *map(str, sorted(Path("examples").glob("*.py"))))
+    session.run("mypy", *map(str, sorted(Path("examples").rglob("*.py"))))
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """The test suite. Arguments after -- go to pytest."""
-    install_with(session, "tests")
+    install_with(session, "tests", "examples")
     session.run("pytest", *session.posargs)
 
 

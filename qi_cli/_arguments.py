@@ -12,7 +12,7 @@ _LEVELS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
 _FILE_BYTES = 1_000_000
 
 _USAGE = """qi -p [options] [PROMPT ...]
-       qi -p [-c] /COMMAND         (/context, /usage, /compact, /model, ...)
+       qi -p [-c] /COMMAND         (/context, /usage, /compact, /approve, ...)
        qi --export FILE [--session PATH|ID]
        qi sessions [ACTION ...]    (see qi sessions --help)"""
 
@@ -21,7 +21,8 @@ To choose a model, pass --model provider/name and set the provider's key (ANTHRO
 OPENAI_API_KEY, ...), or set OPENAI_BASE_URL and OPENAI_MODEL for a compatible server, or
 put defaultProvider and defaultModel in ~/.qi/agent/settings.json.
 
-exit codes: 0 done; 1 failed, or no such session; 2 usage or configuration; 128+N signal N"""
+exit codes: 0 done; 1 failed, or no such session; 2 usage or configuration;
+3 paused for approval; 128+N signal N"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -74,6 +75,8 @@ def _parser() -> _Parser:
     add("-xt", "--exclude-tools", help="all tools but these", **names)  # type: ignore[arg-type]
     add("-nt", "--no-tools", action="store_true", help="no tools at all")
     add("-nbt", "--no-builtin-tools", action="store_true", help="none of the built-in tools")
+    modes = ("read-only", "workspace-write", "danger-full-access")
+    add("--sandbox", choices=modes, metavar="MODE", help=", ".join(modes) + " (none)")
     add("--system-prompt", type=_text, metavar="TEXT|FILE", help="replace the system prompt")
     add(
         "--append-system-prompt",

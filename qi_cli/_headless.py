@@ -8,15 +8,17 @@ import signal
 import sys
 from argparse import Namespace
 from contextlib import suppress
+from functools import partial
 
 from qi_cli import _output
-from qi_core import Limits, Runtime, Session, Sessions, hookimpl, load_runtime
+from qi_core import Deny, Limits, PendingCall, Runtime, Session, Sessions, hookimpl, load_runtime
 from qi_core.commands import Outcome
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded, QiError, SessionNotFound
 from qi_core.events import Event
 from qi_core.stores import MemoryStore
 
 _PATIENCE_SECONDS = 3
+_PAUSED = 3
 
 
 def run(arguments: Namespace) -> int:
@@ -27,7 +29,7 @@ def run(arguments: Namespace) -> int:
     line = " ".join(arguments.prompt)
     if line.startswith("/") and (code := asyncio.run(_command(arguments, line))) is not None:
         return code
-    return asyncio.run(_turn(arguments, _runtime(arguments), _prompt(arguments)))
+    return asyncio.run(_prompted(arguments, _runtime(arguments), _prompt(arguments)))
 
 
 async def _dump(runtime: Runtime) -> int:
@@ -42,9 +44,12 @@ async def _dump(runtime: Runtime) -> int:
 class _Progress:
     """Shows the waits of a command, which has no run to read events from."""
 
+    on = True
+
     @hookimpl
     def qi_event(self, event: Event) -> None:
-        _output.as_text()(event)
+        if self.on:
+            _output.as_text()(event)
 
 
 async def _command(arguments: Namespace, line: str) -> int | None:
@@ -55,7 +60,7 @@ async def _command(arguments: Namespace, line: str) -> int | None:
             fields = {key: getattr(outcome, key) for key in ("text", "data", "notices", "failed")}
             _output.show_json({"kind": "command", "session_id": session.id, **fields})
 
-    async with _runtime(arguments, _Progress()) as runtime:
+    async with _runtime(arguments, progress := _Progress()) as runtime:
         if not await runtime.is_command(line):
             return None
         session = await _session(arguments, runtime, needs_model=False)
@@ -66,7 +71,10 @@ async def _command(arguments: Namespace, line: str) -> int | None:
         except QiError as error:
             report(Outcome(text=str(error), failed=True))
             raise
-    report(outcome)
+        report(outcome)
+        if outcome.resume:
+            progress.on = False
+            return await _turn(arguments, runtime, session, None)
     if arguments.mode != "json":
         _output.show_outcome(outcome)
     if outcome.confirm:
@@ -90,6 +98,7 @@ def _runtime(arguments: Namespace, *plugins: object) -> Runtime:
         builtin_tools=not arguments.no_builtin_tools,
         only_tools=() if arguments.no_tools else arguments.tools,
         exclude_tools=arguments.exclude_tools or (),
+        sandbox=arguments.sandbox,
     )
 
 
@@ -117,28 +126,45 @@ def _prompt(arguments: Namespace) -> str:
     return prompt
 
 
-async def _turn(arguments: Namespace, runtime: Runtime, prompt: str) -> int:
+async def _prompted(arguments: Namespace, runtime: Runtime, prompt: str) -> int:
+    async with runtime:
+        return await _turn(arguments, runtime, await _session(arguments, runtime), prompt)
+
+
+async def _turn(
+    arguments: Namespace, runtime: Runtime, session: Session, prompt: str | None
+) -> int:
+    """Run a prompt, or with None the rest of the session's last turn."""
     draw = [_output.as_json if arguments.mode == "json" else _output.as_text()]
     if arguments.verbose:
         draw.append(_output.as_trace)
     loop, signals = asyncio.get_running_loop(), list[int]()
-    async with runtime:
-        session = await _session(arguments, runtime)
-        async with runtime.stream(prompt, session=session, thinking=arguments.thinking) as turn:
+    earlier = {call.id for call in session.pending}
 
-            def interrupt(number: signal.Signals) -> None:
-                signals.append(number)
-                turn.abort()
-                # Once there has been time to end the commands, another signal ends us at once.
-                loop.call_later(_PATIENCE_SECONDS, signal.signal, number, signal.SIG_DFL)
+    async def unattended(call: PendingCall) -> Deny | None:
+        if call.question and call.id not in earlier:
+            return Deny("nobody is here to answer. Go on as seems best, and say what you assumed.")
+        return Deny("nobody is here to allow this.") if arguments.no_session else None
 
-            for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    loop.add_signal_handler(number, interrupt, number)
-            async for event in turn:
-                for show in draw:
-                    show(event)
-            result = await turn.result()
+    start = partial(runtime.stream, prompt) if prompt else runtime.stream_resume
+    async with start(session=session, thinking=arguments.thinking, approve=unattended) as turn:
+
+        def interrupt(number: signal.Signals) -> None:
+            signals.append(number)
+            turn.abort()
+            # Once there has been time to end the commands, another signal ends us at once.
+            loop.call_later(_PATIENCE_SECONDS, signal.signal, number, signal.SIG_DFL)
+
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                loop.add_signal_handler(number, interrupt, number)
+        async for event in turn:
+            for show in draw:
+                show(event)
+        result = await turn.result()
+    if result.status == "paused":
+        _output.say_pending(session, arguments.sandbox)
+        return _PAUSED
     return 128 + signals[0] if signals else int(result.status != "completed")
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TextIO
 
-from qi_core import events
+from qi_core import Session, events
 from qi_core.commands import Outcome, Table
 
 _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
@@ -45,6 +45,16 @@ def _write(stream: TextIO | None, text: str) -> None:
 def say(text: str) -> None:
     """Tell the user something, in one line on standard error."""
     _write(sys.stderr, f"qi: {one_line(text)}\n")
+
+
+def say_pending(session: Session, sandbox: str | None) -> None:
+    """Show each waiting call whole, since the user is to decide on it."""
+    for call in session.pending:
+        asks = json.dumps(call.question or call.arguments, ensure_ascii=False)
+        _write(sys.stderr, _inert(f"qi: {call.id} waits: {call.name} {asks}") + "\n")
+    command = f"qi -p --session {session.id}" + (f" --sandbox {sandbox}" if sandbox else "")
+    verb = "/answer TEXT" if session.pending[0].question else "/approve [ID|all]"
+    say(f"Paused. With the same other flags, run: {command} {verb}, or /deny [ID|all] [REASON]")
 
 
 def show(text: str) -> None:

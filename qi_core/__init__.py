@@ -10,17 +10,20 @@ The rest is in `qi_core.commands`, `errors`, `events`, `extensions`, `models`, `
 
 from qi_core._context import Context
 from qi_core._hooks import Deny, Stop, hookimpl
-from qi_core._limits import Compaction, Limits, Retry
+from qi_core._limits import Budget, Compaction, Limits, Retry
 from qi_core._load import load_runtime
-from qi_core._messages import CacheMode, Request, ThinkingLevel, ToolCall, ToolResult, Usage
+from qi_core._messages import Ask, CacheMode, Request, ThinkingLevel, ToolCall, ToolResult, Usage
+from qi_core._pending import PendingCall
 from qi_core._runtime._run import Result, Run
 from qi_core._runtime._runtime import Runtime
+from qi_core._runtime._sync_run import SyncRun
 from qi_core._runtime._window import Preview
 from qi_core._session import Session
 from qi_core._sessions import Sessions
 from qi_core._sessions._info import SessionInfo
 from qi_core._sessions._search import SearchMatch
 from qi_core._store import Page, SessionStore
+from qi_core._sync import sync
 from qi_core._tools import Tool, tool
 from qi_core._tree import Entry
 from qi_core._workspace import Workspace
@@ -28,6 +31,8 @@ from qi_core.errors import QiError, ToolError
 from qi_core.events import TextDelta
 
 __all__ = [
+    "Ask",
+    "Budget",
     "CacheMode",
     "Compaction",
     "Context",
@@ -35,6 +40,7 @@ __all__ = [
     "Entry",
     "Limits",
     "Page",
+    "PendingCall",
     "Preview",
     "QiError",
     "Request",
@@ -48,6 +54,7 @@ __all__ = [
     "SessionStore",
     "Sessions",
     "Stop",
+    "SyncRun",
     "TextDelta",
     "ThinkingLevel",
     "Tool",
@@ -58,5 +65,6 @@ __all__ = [
     "Workspace",
     "hookimpl",
     "load_runtime",
+    "sync",
     "tool",
 ]

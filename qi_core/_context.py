@@ -33,6 +33,8 @@ class Context:
     limits: Limits
     call_id: str | None = None
     """The call being served, in a tool."""
+    answer: str | None = None
+    """In a tool, the text that came with the decision to allow its call."""
 
     _emit: Callable[[Event], None]
     _ask: Callable[["Context", list[Json]], Awaitable[str]]

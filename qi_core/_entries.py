@@ -26,6 +26,8 @@ TOOL_STARTED = "qi_core.tool_started"
 FACTS = "qi_core.facts"
 SIDE_CALL = "qi_core.side_call"
 RESUMED = "qi_core.resumed"
+PAUSED = "qi_core.paused"
+DECISION = "qi_core.decision"
 CACHE_MODE = "qi_core.cache_mode"
 OFFLOAD = "qi_core.offload"
 CLEAR = "qi_core.clear"
@@ -111,13 +113,32 @@ def cache_mode(mode: CacheMode) -> Json:
     return {"type": CACHE_MODE, "mode": mode}
 
 
-def resumed() -> Json:
-    return {"type": RESUMED}
+def resumed(**terms: Any) -> Json:
+    """`terms` replace those that the turn has had so far."""
+    return {"type": RESUMED, **({OURS: terms} if terms else {})}
 
 
-def user_message(text: str, *, injected_by: str | None = None) -> Json:
+def user_message(text: str, *, injected_by: str | None = None, **extra: Any) -> Json:
     source = {"injected_by": injected_by} if injected_by else {}
-    return {"type": "message", "role": "user", "content": text, "agent_id": AGENT, **source}
+    entry = {"type": "message", "role": "user", "content": text, "agent_id": AGENT, **source}
+    return {**entry, OURS: extra} if extra else entry
+
+
+def asked(call_id: str, final: Json, given: Json, reason: str, question: str | None) -> Json:
+    """One call of a `paused` entry. Arguments are text, which keeps every number exact."""
+    arguments, before = as_text(final), as_text(given)
+    unvalidated = {} if before == arguments else {"given": before}
+    why = {"reason": reason, "question": question}
+    return {"id": call_id, "arguments": arguments, **unvalidated, **why}
+
+
+def paused(calls: Iterable[Json], elapsed: float) -> Json:
+    return {"type": PAUSED, "calls": list(calls), OURS: {"elapsed": elapsed}}
+
+
+def decision(call_id: str, session_id: str, allow: bool, reason: str, answer: str = "") -> Json:
+    said = {"allow": allow, "reason": reason, "answer": answer}
+    return {"type": DECISION, "call_id": call_id, "session": session_id, **said}
 
 
 def facts(changed: Mapping[str, str]) -> Json:

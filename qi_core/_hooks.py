@@ -11,7 +11,7 @@ import attrs
 import pluggy
 
 from qi_core._context import Context
-from qi_core._messages import Request, ToolCall, ToolResult
+from qi_core._messages import Ask, Request, ToolCall, ToolResult
 from qi_core._store import SessionStore
 from qi_core._tasks import call_off_loop, describe, is_own_cancellation
 from qi_core._tools import Tool
@@ -74,7 +74,7 @@ class Specs(Protocol):
 
     @_hookspec
     def qi_input(self, prompt: str, ctx: Context) -> str | Stop | None:
-        """Rewrite the prompt before it is stored, or refuse it."""
+        """Rewrite a prompt or a steering message before it is stored, or refuse it."""
 
     @_hookspec
     def qi_check_step(self, ctx: Context) -> Stop | None:
@@ -102,8 +102,11 @@ class Specs(Protocol):
         """Replace a call's arguments, before they are validated and the guards see them."""
 
     @_hookspec
-    def qi_check_tool(self, call: ToolCall, ctx: Context) -> Deny | Stop | None:
-        """Guard a call: None allows it. A failure, a timeout or any other answer denies it."""
+    def qi_check_tool(self, call: ToolCall, ctx: Context) -> Ask | Deny | Stop | None:
+        """Guard a call: None allows it. A failure, a timeout or any other answer denies it.
+
+        Around a pause, a guard is asked about the same call more than once.
+        """
 
     @_hookspec
     def qi_tool_result(self, call: ToolCall, result: ToolResult, ctx: Context) -> ToolResult | None:
@@ -138,7 +141,7 @@ _RETURNS: Mapping[str, tuple[type, ...]] = {
     "qi_offer_tools": (list, tuple),
     "qi_request": (Request,),
     "qi_tool_arguments": (Mapping,),
-    "qi_check_tool": (Deny, Stop),
+    "qi_check_tool": (Ask, Deny, Stop),
     "qi_tool_result": (ToolResult,),
     "qi_turn_end": (str,),
     "qi_during_turn": (object,),

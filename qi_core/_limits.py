@@ -1,5 +1,6 @@
-"""The sizes and deadlines that a host can change."""
+"""The sizes, deadlines and budgets that a host can change."""
 
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -28,6 +29,10 @@ class Limits:
     """The deadline of a tool that sets none of its own."""
     hook_seconds: float = 60
     """The deadline of one call to a hook."""
+    approval_seconds: float = 3600
+    """How long an `approve=` callback may take before the turn pauses instead."""
+    output_tries: int = 3
+    """How many answers may miss the type in `output=` before the turn fails."""
     reply_tokens: int | None = None
     """The output limit of a request. None is 8,000, or an eighth of a smaller window; or no
     limit, if the window is not known."""
@@ -38,6 +43,29 @@ class Limits:
         for name, value in attrs.asdict(self).items():
             if value is not None and value <= 0:
                 raise ConfigError(f"Limits.{name} is {value}; give a positive number.")
+
+
+@attrs.frozen(kw_only=True)
+class Budget:
+    """What one turn may use, over all of its pauses and resumes. Then it ends as `limit`.
+
+    Steps, tokens and cost are checked before each request, so the last one can go past them.
+    """
+
+    steps: int | None = None
+    """Replies from the model."""
+    tokens: int | None = None
+    """Input and output of every call, cached input and summaries included."""
+    cost: float | None = None
+    """US dollars. It needs a model whose price is known."""
+    seconds: float | None = None
+    """Time at work, which waiting for a decision is not. It cuts a request or a tool short."""
+
+    def __attrs_post_init__(self) -> None:
+        for name, value in attrs.asdict(self).items():
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            if value is not None and not (is_number and 0 < value < math.inf):
+                raise ConfigError(f"Budget.{name} is {value!r}; give a positive number, or None.")
 
 
 @attrs.frozen(kw_only=True)

@@ -1,6 +1,8 @@
 """A session's entries in memory, kept in step with its store and never ahead of it."""
 
 import asyncio
+import random
+import time
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
@@ -8,6 +10,7 @@ from typing import Any, TypeVar
 from qi_core import _entries
 from qi_core._entries import ours
 from qi_core._json import Json, as_object, dumps, loads
+from qi_core._pending import OpenStep
 from qi_core._store import SessionStore, Snapshot, merge_header
 from qi_core._tally import Tally, summarize
 from qi_core._tasks import describe, uninterrupted
@@ -36,10 +39,17 @@ async def storing(operation: Awaitable[T]) -> T:
 
 
 @asynccontextmanager
-async def leasing(store: SessionStore, id: str) -> AsyncIterator[None]:
-    """Hold a store's lease. Its errors are QiErrors, and a cancellation still frees it."""
-    lease = AsyncExitStack()
-    await storing(lease.enter_async_context(store.lease(id)))
+async def leasing(store: SessionStore, id: str, patience: float = 0) -> AsyncIterator[None]:
+    """Hold a store's lease, waiting that many seconds for it. A cancellation still frees it."""
+    lease, deadline = AsyncExitStack(), time.monotonic() + patience
+    while True:
+        try:
+            await storing(lease.enter_async_context(store.lease(id)))
+            break
+        except SessionBusy:
+            if time.monotonic() >= deadline:
+                raise
+        await asyncio.sleep(random.uniform(0.01, 0.05))
     try:
         yield
     finally:
@@ -114,6 +124,9 @@ class Log:
         at_leaf = self.current == self.tree.leaf
         return self.tally.summary() if at_leaf else summarize(self.tree.data)
 
+    def open_step(self) -> OpenStep:
+        return OpenStep.at(self.tree, self.current, self.id)
+
     def check_entry(self, id: str) -> None:
         if not self.tree.has(id):
             raise InvalidInput(f"Session {self.id} has no entry {id!r}. Use the id of an entry.")
@@ -141,9 +154,9 @@ class Log:
         self.extend(snapshot.entries)
 
     @asynccontextmanager
-    async def hold(self) -> AsyncIterator[None]:
+    async def hold(self, *, patience: float = 0) -> AsyncIterator[None]:
         """Take the lease and read what others have appended. Only the holder may append."""
-        async with leasing(self.store, self.id):
+        async with leasing(self.store, self.id, patience):
             if self.stored:
                 self._catch_up(await storing(self.store.read(self.id, after=len(self.tree))))
                 self.check_not_trashed()
@@ -188,14 +201,14 @@ class Log:
                 raise
 
     async def _write(self, drafts: Sequence[Json]) -> None:
-        tally, parent, time = self.tally.copy(), self.current, _entries.now()
+        tally, parent, now = self.tally.copy(), self.current, _entries.now()
         entries = []
         for draft in drafts:
             id = draft.get("id") or _entries.new_id()
             capped, blobs = _entries.cap(draft)
             for blob in blobs.values():
                 await self.store.put_blob(self.id, blob)
-            entry = {**capped, "ts": time, "id": id, "parentId": parent}
+            entry = {**capped, "ts": now, "id": id, "parentId": parent}
             # Through JSON and back: memory then holds just what any store would give back.
             entries.append(loads(dumps(entry)))
             parent = id

@@ -105,6 +105,15 @@ class ToolResult:
     exit_code: int | None = attrs.field(default=None, kw_only=True)
 
 
+@attrs.frozen
+class Ask:
+    """A guard's answer: run this call only if someone allows it. The turn pauses until then."""
+
+    reason: str = ""
+    question: str | None = attrs.field(default=None, kw_only=True)
+    """To ask for text in place of a yes or a no. The tool gets it as `ctx.answer`."""
+
+
 @attrs.define
 class RawCall:
     """A call as the model wrote it."""

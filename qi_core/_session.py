@@ -8,9 +8,12 @@ from qi_core._entries import given_title
 from qi_core._json import as_text
 from qi_core._log import Log
 from qi_core._messages import ThinkingLevel, Usage
+from qi_core._pending import PendingCall, decision_on, find_pending
 from qi_core._store import SessionStore
 from qi_core._tally import Tally
 from qi_core._tree import Entry
+
+_DECIDE_SECONDS = 5
 
 
 class Session:
@@ -100,6 +103,30 @@ class Session:
     def thinking(self) -> ThinkingLevel | None:
         """The latest thinking level on the current branch."""
         return self._log.tally.in_force.thinking
+
+    @property
+    def pending(self) -> Sequence[PendingCall]:
+        """The calls that wait for a decision, in the order in which they would run."""
+        return tuple(self._log.open_step().pending())
+
+    async def decide(
+        self,
+        id: str,
+        *,
+        allow: bool | None = None,
+        reason: str | None = None,
+        answer: str | None = None,
+    ) -> None:
+        """Store the decision on a pending call, or the `answer` to its question. It runs nothing.
+
+        The model is told the `reason` of a denial. The first decision wins, in whichever process,
+        and a later one raises `AlreadyDecided`. If a run or another decision holds the session,
+        this waits five seconds for it, and then raises `SessionBusy`.
+        """
+        log = self._log
+        async with log.hold(patience=_DECIDE_SECONDS):
+            call = find_pending(log.tree, log.current, log.id, id)
+            await log.append(decision_on(call, log.id, allow, reason, answer))
 
     def branch(self, entry_id: str | None = None) -> Sequence[Entry]:
         """Return the path from the root to an entry, by default the current one."""

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import pydantic
 from pydantic import NonNegativeInt, PositiveInt
@@ -12,10 +12,12 @@ from pydantic.alias_generators import to_camel
 
 from qi_core._limits import MB
 from qi_core._messages import CacheMode, ThinkingLevel
+from qi_core._workspace import SandboxMode
 from qi_core.errors import ConfigError
 
 T = TypeVar("T")
 _Ratio = Annotated[float, pydantic.Field(gt=0, le=1)]
+_Amount = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 _Rate = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 
 
@@ -57,6 +59,32 @@ class _CacheSettings(_Section):
     keepalive_ms: NonNegativeInt | None = None
 
 
+class _GuardSection(_Section):
+    """A misspelt key here would be a guard that is silently off."""
+
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+
+class _PermissionSettings(_GuardSection):
+    allow: list[str] = pydantic.Field(default_factory=list)
+    ask: list[str] = pydantic.Field(default_factory=list)
+    deny: list[str] = pydantic.Field(default_factory=list)
+    default: Literal["allow", "ask", "deny"] = "allow"
+
+
+class _BudgetSettings(_GuardSection):
+    steps: PositiveInt | None = None
+    tokens: PositiveInt | None = None
+    cost: _Amount | None = None
+    seconds: _Amount | None = None
+
+
+class _SandboxSettings(_GuardSection):
+    mode: SandboxMode = "danger-full-access"
+    network: bool = False
+    readable: list[str] = pydantic.Field(default_factory=list)
+
+
 class _ProviderRetry(_Section):
     timeout_ms: PositiveInt | None = None
     max_retries: NonNegativeInt | None = None
@@ -90,6 +118,9 @@ class Settings(_Section):
     limits: _LimitSettings = pydantic.Field(default_factory=_LimitSettings)
     cache: _CacheSettings = pydantic.Field(default_factory=_CacheSettings)
     retry: RetrySettings = pydantic.Field(default_factory=RetrySettings)
+    permissions: _PermissionSettings | None = None
+    budget: _BudgetSettings | None = None
+    sandbox: _SandboxSettings = pydantic.Field(default_factory=_SandboxSettings)
 
 
 class _Endpoint(_Section):
@@ -169,6 +200,7 @@ def _read(path: Path, kind: type[T]) -> T:
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         why = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+        why = "there is no such key" if first["type"] == "extra_forbidden" else why
         problem = f"is wrong at {'.'.join(map(str, first['loc'])) or 'the top'}: {why}"
     except (RecursionError, ValueError):
         problem = "nests too deeply, or has too long a number. Simplify it"

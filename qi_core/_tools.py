@@ -1,7 +1,6 @@
 """Tools: what the model is told about one, and how its arguments are checked."""
 
 import copy
-import functools
 import inspect
 import re
 import typing
@@ -12,11 +11,14 @@ import attrs
 
 from qi_core._context import Context
 from qi_core._json import Json
+from qi_core._messages import Ask
+from qi_core._schemas import invalid, schema_checker, without_titles
 from qi_core._tasks import call_off_loop
 from qi_core.errors import ConfigError
 
 Function = Callable[..., Any]
 Cost = Literal["low", "medium", "high"]
+Approval = bool | Callable[[Mapping[str, Any]], bool | Ask]
 
 
 class Bound(NamedTuple):
@@ -47,6 +49,9 @@ class Tool:
     """It changes nothing, so the log need not record that it started."""
     concurrent: bool = attrs.Factory(lambda self: self.read_only, takes_self=True)
     """It may overlap with other such calls of the same reply. By default, if it is read-only."""
+    approval: Approval = False
+    """Whether a call waits until someone allows it; or a plain function of its arguments that
+    returns that, or an `Ask`."""
     timeout: float | None = None
     """Seconds; None for `Limits.tool_seconds`."""
     max_result_chars: int | None = None
@@ -71,29 +76,16 @@ class Tool:
         bind = parameters.bind if isinstance(parameters, _Signature) else self._schema_binder()
         wire = {"name": self.name, "description": self.description, "parameters": dict(parameters)}
         object.__setattr__(self, "_bind", bind)
-        object.__setattr__(self, "_context_argument", _context_argument(self.function))
+        object.__setattr__(self, "_context_argument", context_argument(self.function))
         object.__setattr__(self, "_wire", {"type": "function", "function": wire})
 
     def _schema_binder(self) -> Callable[[Json], Bound]:
-        import jsonschema
-        import referencing
-
-        schema = dict(self.parameters)
-        if schema.get("type") != "object":
+        if self.parameters.get("type") != "object":
             raise ConfigError(f'The parameters of tool {self.name} need "type": "object".')
-        kind = jsonschema.validators.validator_for(schema)
-        try:
-            kind.check_schema(schema)
-        except jsonschema.SchemaError as error:
-            raise ConfigError(
-                f"The schema of tool {self.name} is invalid at {error.json_path}: {error.message}."
-            ) from None
-        # An empty registry: by default a `$ref` to a URL would be downloaded.
-        validator = kind(schema, registry=referencing.Registry())
+        check = schema_checker(self.parameters, f"tool {self.name}")
 
         def bind(arguments: Json) -> Bound:
-            if errors := list(validator.iter_errors(arguments)):
-                raise _invalid((error.absolute_path, error.message) for error in errors)
+            check(arguments)
             # A copy, so that a tool that changes its arguments cannot change the record.
             return Bound(arguments, (copy.deepcopy(arguments),), {})
 
@@ -109,6 +101,7 @@ class _Options(TypedDict, total=False):
     description: str
     read_only: bool
     concurrent: bool
+    approval: Approval
     timeout: float | None
     max_result_chars: int | None
     cost: Cost | None
@@ -145,7 +138,7 @@ class _Signature(dict[str, Any]):
 
         name = getattr(function, "__name__", repr(function))
         parameters = dict(inspect.signature(function).parameters)
-        parameters.pop(_context_argument(function) or "", None)
+        parameters.pop(context_argument(function) or "", None)
         if any(
             p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters.values()
         ):
@@ -158,7 +151,7 @@ class _Signature(dict[str, Any]):
                 [p.replace(kind=p.KEYWORD_ONLY) for p in parameters.values()]
             )
             self._adapter = pydantic.TypeAdapter[Json](typing.cast(Any, collect))
-            super().__init__(self._adapter.json_schema(schema_generator=_without_titles()))
+            super().__init__(self._adapter.json_schema(schema_generator=without_titles()))
         except (NameError, TypeError, pydantic.PydanticUserError) as error:
             cause = str(error).splitlines()[0].split(". ")[0]
             raise ConfigError(
@@ -177,37 +170,17 @@ class _Signature(dict[str, Any]):
             nulls = {key for key, value in arguments.items() if value is None and (key,) in refused}
             if nulls := nulls - set(self.get("required", ())):
                 return self.bind({key: arguments[key] for key in arguments if key not in nulls})
-            raise _invalid((found["loc"], found["msg"]) for found in error.errors()) from None
+            raise invalid(error) from None
         given = {key: values.get(key, value) for key, value in arguments.items()}
         return Bound(pydantic_core.to_jsonable_python(given, fallback=str), (), values)
 
 
-@functools.cache
-def _without_titles() -> Any:
-    from pydantic.json_schema import GenerateJsonSchema
-
-    class WithoutTitles(GenerateJsonSchema):
-        """Titles repeat the names, and cost tokens in every request."""
-
-        def field_title_should_be_set(self, schema: Any) -> bool:
-            return False
-
-    return WithoutTitles
-
-
-def _context_argument(function: Function) -> str | None:
+def context_argument(function: Function) -> str | None:
+    """Return the name of the argument by which a function asks for the `Context`."""
     for name, parameter in inspect.signature(function).parameters.items():
         if name == "ctx" or parameter.annotation in (Context, "Context", "qi_core.Context"):
             return name
     return None
-
-
-def _invalid(problems: Iterable[tuple[Iterable[object], str]]) -> ValueError:
-    return ValueError(
-        "; ".join(
-            f"{'.'.join(map(str, path)) or 'arguments'}: {why:.300}" for path, why in problems
-        )
-    )
 
 
 def index_tools(tools: Iterable[Tool]) -> dict[str, Tool]:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
-from qi_core._json import Json, as_text
+from qi_core._json import Json, as_object, as_text
 
 
 class Entry(Mapping[str, Any]):
@@ -30,6 +30,11 @@ class Entry(Mapping[str, Any]):
     def type(self) -> str:
         return as_text(self._data.get("type"))
 
+    @property
+    def starts_turn(self) -> bool:
+        """Whether this is a prompt of the user's. A plugin's, or steering, carries a turn on."""
+        return starts_turn(self._data)
+
     def __getitem__(self, key: str) -> Any:
         return copy.deepcopy(self._data[key])
 
@@ -41,6 +46,11 @@ class Entry(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"<Entry {self.id} {self.type}>"
+
+
+def starts_turn(data: Json) -> bool:
+    spoken = data.get("type") == "message" and data.get("role") == "user"
+    return spoken and not (data.get("injected_by") or as_object(data.get("qi_core")).get("steers"))
 
 
 def linked_data(entry: Entry) -> Json:
@@ -112,6 +122,10 @@ class Tree:
     def entries(self) -> Sequence[Entry]:
         """Return those that there are by now."""
         return _Entries(self, range(len(self)))
+
+    def after(self, id: str) -> list[Json]:
+        """Return the entries that were stored after one, on whichever branch."""
+        return self.data[self._numbers[id] + 1 :]
 
     def ancestors(self, id: str | None) -> Iterator[Entry]:
         """Yield an entry and those above it, nearest first."""

@@ -5,6 +5,8 @@ from typing import Literal, Protocol
 
 import attrs
 
+SandboxMode = Literal["read-only", "workspace-write", "danger-full-access"]
+
 
 @attrs.frozen(kw_only=True)
 class FileInfo:

@@ -51,6 +51,8 @@ class Outcome:
     """A question to put, and what to run if the answer is yes."""
     session: Session | None = None
     """The session that the front end should switch to."""
+    resume: bool = False
+    """Whether the front end should go on with the session's turn."""
     data: Any = None
     """The result as JSON, for programs."""
 

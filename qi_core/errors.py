@@ -4,6 +4,7 @@ QiError
     ConfigError             a setting, model, tool or plugin is set up wrongly
     InvalidInput            a prompt, id or argument cannot be used
         LimitExceeded       ... because it is too large
+        AlreadyDecided      ... because another decision on the call came first
     StoreError              a store failed, or refused
         StoreUnavailable    the database cannot be reached
         StoreTooNew         a later qi_core wrote the session or the database
@@ -16,12 +17,14 @@ QiError
         AuthenticationFailed
         ContextOverflow
         RateLimited
+    NoOutput                a turn has no output of the type that was asked for
     HookError               a plugin's hook failed
     ToolError               a tool reports a failure to the model
         WorkspaceError      a file or process operation failed
 """
 
 __all__ = [
+    "AlreadyDecided",
     "AmbiguousSession",
     "AuthenticationFailed",
     "ConfigError",
@@ -31,6 +34,7 @@ __all__ = [
     "InvalidInput",
     "LimitExceeded",
     "ModelError",
+    "NoOutput",
     "QiError",
     "RateLimited",
     "SessionBusy",
@@ -61,6 +65,10 @@ class InvalidInput(QiError):
 
 class LimitExceeded(InvalidInput):
     """The input is larger than a limit, which the message names."""
+
+
+class AlreadyDecided(InvalidInput):
+    """The call has been allowed or denied before, and that stands."""
 
 
 class StoreError(QiError):
@@ -129,6 +137,10 @@ class ContextOverflow(ModelError):
 
 class RateLimited(ModelError):
     """The provider asks for fewer requests, or the account's quota is spent."""
+
+
+class NoOutput(QiError):
+    """No answer fitted `output=` within `Limits.output_tries`, or the turn is unfinished."""
 
 
 class HookError(QiError):

@@ -1,8 +1,8 @@
 """What a run reports as it goes.
 
 A turn opens with `TurnStart` and closes with `TurnEnd` or `TurnFailed`. Between them, each step
-is its deltas, a `StepEnd`, and then its tools. Later releases may add events and fields, so pass
-over what you do not know.
+is its deltas, a `StepEnd`, and then its tools. A follow-up is a further turn of the same run.
+Later releases may add events and fields, so pass over what you do not know.
 """
 
 from collections.abc import Mapping
@@ -19,11 +19,13 @@ __all__ = [
     "Event",
     "Notice",
     "Retrying",
+    "Steered",
     "StepEnd",
     "TextDelta",
     "ThinkingDelta",
     "TitleSet",
     "ToolEnd",
+    "ToolPending",
     "ToolProgress",
     "ToolStart",
     "TurnEnd",
@@ -93,8 +95,28 @@ class StepEnd(Event):
 
 
 @attrs.frozen(kw_only=True)
+class Steered(Event):
+    """A message from `Run.steer` is stored, and the next request has it."""
+
+    kind = "steered"
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class ToolPending(Event):
+    """A call waits for a decision, and that is stored. The fields are those of `PendingCall`."""
+
+    kind = "tool_pending"
+    call_id: str
+    name: str
+    arguments: Mapping[str, Any]
+    reason: str
+    question: str | None
+
+
+@attrs.frozen(kw_only=True)
 class ToolStart(Event):
-    """The gate takes up a call. A `ToolEnd` follows, also if the call is refused."""
+    """A call is run or refused, and waits no longer. A `ToolEnd` follows."""
 
     kind = "tool_start"
     call_id: str
@@ -160,12 +182,13 @@ class TitleSet(Event):
 
 @attrs.frozen(kw_only=True)
 class TurnEnd(Event):
-    """The turn is over and stored, and the session is free. `usage` is that of the turn."""
+    """The turn is stored, and the session is free unless a follow-up comes next."""
 
     kind = "turn_end"
     status: Status
     text: str
     usage: Usage
+    """That of the whole turn, from its prompt on."""
 
 
 @attrs.frozen(kw_only=True)

@@ -5,9 +5,10 @@ import sys
 from functools import partial
 
 import pytest
+from playwright.async_api import async_playwright
 from postgres import Server, schema_in
 from provider import Provider
-from support import LEASE_SECONDS
+from support import LEASE_SECONDS, need
 
 from qi_core.stores import JsonlStore, MemoryStore, PostgresStore, SqliteStore
 
@@ -86,6 +87,14 @@ def factory(request, folder):
 async def store(factory):
     async with factory() as store:
         yield store
+
+
+@pytest.fixture(scope="module")
+async def browser():
+    program = need("chromium")
+    async with async_playwright() as playwright:
+        only_loopback = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        yield await playwright.chromium.launch(executable_path=program, args=only_loopback)
 
 
 @pytest.fixture

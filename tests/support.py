@@ -2,9 +2,13 @@
 
 import asyncio
 import json
+import os
 import re
+import shutil
 import time
 from pathlib import Path
+
+import pytest
 
 from qi_core import Runtime, Sessions, tool
 from qi_core.extensions import coding
@@ -15,6 +19,12 @@ ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 LEASE_SECONDS = 2
 LONG = "long " * 4000
+
+
+def need(program):
+    """Return the path of a program. Without it the test is skipped, or in CI fails."""
+    missing = pytest.fail if os.environ.get("CI") else pytest.skip
+    return shutil.which(program) or missing(f"{program} is not installed.")
 
 
 async def events_of(runtime, prompt="go", **options):

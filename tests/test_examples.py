@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from provider import anthropic, anthropic_text, calls, says
-from support import ROOT
+from support import ROOT, need
 
 # For each: the provider's replies, what its last request holds, and what the example prints.
 CASES = {
@@ -25,12 +25,50 @@ CASES = {
     ),
     "07_store": ([], "", "DocumentStore keeps the contract."),
     "08_long_run": ([], "", "Room was made by: clear, summary.\n100 results are in the session."),
+    "09_approval": (
+        [],
+        "",
+        "paused: refund, clarify\nRefunding $20.00 on order 41.\n"
+        "completed: The refund is on its way.",
+    ),
+    "10_policy": (
+        [],
+        "",
+        "asked about: echo hello && touch notes\nhello\nDenied: Leave the files alone.\n"
+        "Denied: the rule bash(rm) forbids this. Do not work around it.",
+    ),
+    "11_crash": (
+        [],
+        "",
+        "Deploying.\nI was told: This call was interrupted, outcome unknown: it may have run in "
+        "part or in full. Check before you repeat it.",
+    ),
+    "12_steering": (
+        [],
+        "",
+        "You said: No, use spaces.\nYou said: Now add a test.\nNot sent: Then publish it.",
+    ),
+    "13_budget": (
+        [],
+        "",
+        "limit at $0.06: The turn has used up its budget of $0.05.\ncompleted at $0.18: All read.",
+    ),
+    "14_typed_output": ([], "", "reject ['There are no tests.']"),
+    "15_sync": ([], "", "[2, 3, 5]\nSeven comes next."),
+    "16_replay": (
+        [calls("ls"), says("Yes.")],
+        "empty folder",
+        "Yes.\nYes.\n-Is it empty?\n+Is it full?",
+    ),
+    "17_sandbox": ([], "", "touch notes.txt: done\ntouch ../notes.txt: refused"),
 }
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.py")), ids=lambda file: file.stem)
 def test_example(file, endpoint, project, monkeypatch):
     replies, sent, printed = CASES[file.stem]
+    if "sandbox" in file.stem:
+        need("bwrap")
     endpoint.will(*replies)
     monkeypatch.setenv("ANTHROPIC_API_KEY", "a-key")
     monkeypatch.setenv("ANTHROPIC_API_BASE", endpoint.url)

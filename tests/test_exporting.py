@@ -1,12 +1,10 @@
 """The exports for people: Markdown as a parser reads it, and HTML as Chromium shows it."""
 
 import asyncio
-import os
 import shutil
 
 import pytest
 from markdown_it import MarkdownIt
-from playwright.async_api import async_playwright
 from support import DATA, LONG, full_session, talk
 
 from qi_core import Runtime, Sessions
@@ -107,15 +105,6 @@ async def test_qi_files_export_with_every_prompt(sessions, path):
 async def test_unknown_format(sessions):
     with pytest.raises(InvalidInput, match="Use md, html, json or jsonl"):
         await sessions.export(await sessions.new(), format="pdf")
-
-
-@pytest.fixture(scope="module")
-async def browser():
-    if not (program := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed.")
-    async with async_playwright() as playwright:
-        no_network = ["--host-resolver-rules=MAP * ~NOTFOUND"]
-        yield await playwright.chromium.launch(executable_path=program, args=no_network)
 
 
 @pytest.fixture

@@ -27,6 +27,7 @@ async def test_coding_brings_a_prompt_and_tools_with_the_argument_names_of_qi(pr
         "write": "content path",
         "edit": "new_text old_text path",
         "bash": "command timeout",
+        "clarify": "question",
     }
     with pytest.raises(ConfigError, match="'cat' is not a coding tool"):
         coding(tools=["cat"])

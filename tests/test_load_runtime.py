@@ -44,7 +44,7 @@ def offered(request):
 async def test_two_variables_are_enough(endpoint, ask, home):
     request = await ask()
     assert (request.body["model"], request.headers["Authorization"]) == ("small", None)
-    assert offered(request) == ["read", "ls", "find", "grep", "write", "edit", "bash"]
+    assert offered(request) == ["read", "ls", "find", "grep", "write", "edit", "bash", "clarify"]
     assert len(list(home.glob("sessions/*.jsonl"))) == 1
 
 
@@ -199,8 +199,8 @@ async def test_ways_to_name_a_model(configure, provider, options, name):
 
 
 async def test_default_tools_yield_to_an_explicit_list(acme, ask):
-    acme(settings={"defaultTools": ["read", "clarify"]})
-    assert offered(await ask()) == ["read"]
+    acme(settings={"defaultTools": ["read", "clarify", "powershell"]})
+    assert offered(await ask()) == ["read", "clarify"]
     assert offered(await ask(only_tools=["bash"])) == ["bash"]
 
 

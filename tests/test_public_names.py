@@ -11,24 +11,27 @@ import pytest
 import qi_core
 
 EXPORTS = {
-    "qi_core": """CacheMode Compaction Context Deny Entry Limits Page Preview QiError
+    "qi_core": """Ask Budget CacheMode Compaction Context Deny Entry Limits Page PendingCall
+        Preview QiError
         Request Result Retry Run Runtime SearchMatch Session SessionInfo SessionStore Sessions Stop
-        TextDelta ThinkingLevel Tool ToolCall ToolError ToolResult Usage Workspace hookimpl
-        load_runtime tool""",
+        SyncRun TextDelta ThinkingLevel Tool ToolCall ToolError ToolResult Usage Workspace hookimpl
+        load_runtime sync tool""",
     "qi_core.commands": "Choice Command Invocation Outcome Table",
-    "qi_core.errors": """AmbiguousSession AuthenticationFailed ConfigError Conflict ContextOverflow
+    "qi_core.errors": """AlreadyDecided AmbiguousSession AuthenticationFailed ConfigError Conflict
+        ContextOverflow NoOutput
         HookError InvalidInput LimitExceeded ModelError QiError RateLimited SessionBusy
         SessionExists SessionNotFound StoreError StoreTooNew StoreUnavailable ToolError
         WorkspaceError""",
-    "qi_core.events": """Compacted Compacting Event Notice Retrying StepEnd TextDelta
+    "qi_core.events": """Compacted Compacting Event Notice Retrying Steered StepEnd TextDelta
+        ToolPending
         ThinkingDelta TitleSet ToolEnd ToolProgress ToolStart TurnEnd TurnFailed TurnStart""",
     "qi_core.extensions": """coding context_files conversation_commands environment loop_guard
-        session_commands titles""",
+        permissions session_commands titles""",
     "qi_core.models": "ChatCompletions LiteLLM Model Price",
     "qi_core.stores": """JsonlStore Listing MemoryStore Page PostgresStore Query SearchableStore
         SessionStore Snapshot SqliteStore merge_header open_store""",
-    "qi_core.testing": "Call Reply ScriptedModel store_checks",
-    "qi_core.workspaces": "FileInfo LocalWorkspace",
+    "qi_core.testing": "Call RecordingModel ReplayModel Reply ScriptedModel store_checks",
+    "qi_core.workspaces": "FileInfo LocalWorkspace SandboxWorkspace",
 }
 
 

@@ -1,10 +1,9 @@
 """find and grep give the same answers with ripgrep and without it."""
 
-import os
 import shutil
 
 import pytest
-from support import use
+from support import need, use
 
 from qi_core import Limits
 
@@ -31,8 +30,8 @@ FILES = {
 def searcher(request, project, monkeypatch, tmp_path):
     if request.param == "built-in":
         monkeypatch.setenv("PATH", str(tmp_path))
-    elif not shutil.which("rg"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("ripgrep is not installed")
+    else:
+        need("rg")
     for name, text in FILES.items():
         (project / name).parent.mkdir(exist_ok=True)
         (project / name).write_bytes(text.encode())

@@ -18,7 +18,7 @@ from qi_core._entries import NARRATION, THINKING, ours
 from qi_core._json import Json, as_object, as_objects, as_text
 from qi_core._log import Log
 from qi_core._messages import new_call_id, parse_arguments, shorten
-from qi_core._tree import Entry
+from qi_core._tree import Entry, starts_turn
 
 OUTCOME_UNKNOWN = (
     "This call was interrupted, outcome unknown: it may have run in part or in full. "
@@ -170,9 +170,8 @@ class History:
                 self._add_custom(id, data)
             case "message":
                 self._add_message(id, data)
-            case _entries.TOOL_STARTED:
-                if result := self._results.get(as_text(data.get("call_id"))):
-                    self._fill(result, OUTCOME_UNKNOWN)
+            case _entries.TOOL_STARTED | _entries.PAUSED:
+                self._add_progress(data)
             case _entries.FACTS:
                 self._add_facts(as_object(data.get("facts")))
             case _entries.RESUMED:
@@ -236,7 +235,7 @@ class History:
             if not ours(data).get("interrupted"):
                 self.open_prompt = None
         elif role != "system":
-            if not self._tool_history and not data.get("injected_by"):
+            if not self._tool_history and starts_turn(data):
                 self._forget_tools()
             self._ask(id, data, id)
 
@@ -244,7 +243,7 @@ class History:
         text = as_text(data.get("content"))
         self._say("prompt", text, start)
         if text.strip():
-            if not data.get("injected_by"):  # which only carries on the turn of the last one
+            if starts_turn(data):
                 self._prompt, self.prompt_entry = self.items[-1], id
             self.open_prompt = self._prompt
 
@@ -301,6 +300,14 @@ class History:
         for result in results.values():
             self._push(result)
         self._results = results
+
+    def _add_progress(self, data: Json) -> None:
+        """Correct what is said of calls that have no result. At a pause, none has started."""
+        for id, result in self._results.items():
+            if data["type"] == _entries.PAUSED:
+                self._fill(result, NOT_STARTED)
+            elif id == data.get("call_id"):
+                self._fill(result, OUTCOME_UNKNOWN)
 
     def _add_result(self, entry: str, data: Json) -> None:
         id = as_text(ours(data).get("call_id"))

@@ -4,15 +4,15 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from qi_core._limits import Limits
+from qi_core._limits import Budget, Limits
 from qi_core._model import Model
 from qi_core._runtime._runtime import Runtime
+from qi_core._runtime._terms import Approve
 from qi_core._store import SessionStore
 from qi_core._tools import Tool
+from qi_core._workspace import SandboxMode
 from qi_core.stores import JsonlStore, open_store
 from qi_core.workspaces import LocalWorkspace
-
-_ONLY_IN_QI = ("clarify", "powershell")
 
 
 def load_runtime(
@@ -31,12 +31,15 @@ def load_runtime(
     builtin_tools: bool = True,
     only_tools: Iterable[str] | None = None,
     exclude_tools: Iterable[str] = (),
+    sandbox: SandboxMode | None = None,
     limits: Limits | None = None,
+    budget: Budget | None = None,
+    approve: Approve | None = None,
 ) -> Runtime:
     """Return a coding `Runtime` set up by the user's settings.json, models.json and auth.json.
 
-    Its commands get the whole environment, and the keys that it knows are taken out of tool
-    results. It raises `ConfigError` for a bad file; a missing model or key shows at first use.
+    Outside a sandbox its commands get the whole environment, and the keys that it knows are taken
+    out of tool results. A bad file raises `ConfigError`; a missing model or key shows at first use.
 
     Args:
         model, provider: Win over the settings and over a session's own model. A name may leave
@@ -47,12 +50,13 @@ def load_runtime(
         system_prompt: Replaces the prompt of `coding()`, as SYSTEM.md does otherwise.
         context_files: False leaves out AGENTS.md and its kin.
         builtin_tools: False leaves out the tools of `coding()`.
+        sandbox: Wins over `sandbox.mode`. With "danger-full-access" there is none.
 
     The other arguments are those of `Runtime`.
     """
     # These load pydantic, which `import qi_core` must not pay for.
     from qi_core import extensions as built_in
-    from qi_core._load import _options, _prompts
+    from qi_core._load import _confinement, _options, _prompts
     from qi_core._load._keys import Keys
     from qi_core._load._providers import Providers
     from qi_core._settings import UserFiles
@@ -72,9 +76,11 @@ def load_runtime(
     if not builtin_tools:
         builtin = ()
     elif only_tools is None and settings.default_tools is not None:
-        builtin = [name for name in settings.default_tools if name not in _ONLY_IN_QI]
+        builtin = [name for name in settings.default_tools if name != "powershell"]
 
     root = Path(LocalWorkspace(cwd).root)
+    readable = _prompts.readable(root, files.folder) if context_files else ()
+    workspace = _confinement.workspace(root, sandbox, files, environ, readable)
     if system_prompt is None:
         system_prompt = _prompts.system_md(root, files.folder)
     plugins = [built_in.coding(prompt=system_prompt, tools=builtin), built_in.environment()]
@@ -86,7 +92,7 @@ def load_runtime(
         plugins.append(built_in.loop_guard())
     extensions = list(extensions)
     plugins += built_in.session_commands(extensions=extensions), built_in.conversation_commands()
-    plugins += ModelList(providers.available), *extensions
+    plugins += ModelList(providers.available), *_confinement.policy(files), *extensions
     if settings.auto_title if auto_title is None else auto_title:
         plugins.append(built_in.titles())
     # Commands get the user's environment, so `env` would put the keys in the session.
@@ -115,11 +121,9 @@ def load_runtime(
         exclude_tools=exclude_tools,
         extensions=plugins,
         store=opened,
-        workspace=LocalWorkspace(
-            root,
-            env=environ,
-            readable=_prompts.readable(root, files.folder) if context_files else (),
-        ),
+        workspace=workspace,
+        budget=budget or _options.budget(settings),
+        approve=approve,
         retry=_options.retry(settings.retry),
         limits=_options.limits(settings, limits),
         compaction=_options.compaction(settings, providers.summary_name()),
@@ -128,5 +132,5 @@ def load_runtime(
         tool_history=settings.context.tool_history,
     )
     if opened is not store and hasattr(opened, "aclose"):
-        runtime._owned.push_async_callback(opened.aclose)
+        runtime._engine.owned.push_async_callback(opened.aclose)
     return runtime

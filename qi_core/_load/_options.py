@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from qi_core._limits import Compaction, Limits, Retry
+from qi_core._limits import Budget, Compaction, Limits, Retry
 from qi_core._settings import RetrySettings, Settings
 
 _LEAST_KEEPALIVE_SECONDS = 60
@@ -58,6 +58,10 @@ def limits(settings: Settings, base: Limits | None) -> Limits:
     wanted = given(**settings.limits.model_dump())
     unchanged = (name for name in wanted if getattr(base, name) == getattr(usual, name))
     return attrs.evolve(base, **{name: wanted[name] for name in unchanged})
+
+
+def budget(settings: Settings) -> Budget | None:
+    return Budget(**settings.budget.model_dump()) if settings.budget else None
 
 
 def keepalive(settings: Settings) -> float | None:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 import attrs
 
 from qi_core._hooks import Hooks
-from qi_core._limits import Compaction, Retry
+from qi_core._limits import Budget, Compaction, Retry
 from qi_core._messages import CacheMode, ThinkingLevel
 from qi_core._runtime._models import ModelChooser
+from qi_core._runtime._terms import Approve
 from qi_core._tools import Tool
 
 
@@ -22,6 +23,8 @@ class Agent:
     instructions: str | None
     tool_history: bool
     retry: Retry
+    budget: Budget | None
+    approve: Approve | None
     compaction: Compaction
     cache: CacheMode
     keepalive: float | None

@@ -1,12 +1,31 @@
-"""Naming the slips that a type checker would catch, for programs that run none."""
+"""A runtime's options, and naming the slips in them for programs that run no type checker."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
-from qi_core._limits import Compaction, Limits, Retry
-from qi_core._messages import check_thinking
+from qi_core._limits import Budget, Compaction, Limits, Retry
+from qi_core._messages import ThinkingLevel, check_thinking
+from qi_core._model import Model
+from qi_core._runtime._terms import Approve
 from qi_core._session import Session
+from qi_core._workspace import Workspace
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded
+
+
+class Place(TypedDict, total=False):
+    workspace: Workspace | None
+    context: Any
+
+
+class TurnOptions(Place, total=False):
+    model: Model | str | None
+    thinking: ThinkingLevel | None
+    budget: Budget | None
+    approve: Approve | None
+
+
+class RunOptions(TurnOptions, total=False):
+    session: Session | None
 
 
 def _is_list(value: object) -> bool:
@@ -24,6 +43,8 @@ _EXPECTED: Mapping[str, tuple[Callable[[object], bool], str]] = {
     "workspace": (lambda it: hasattr(it, "run"), "a Workspace, such as LocalWorkspace(folder)"),
     "retry": (lambda it: isinstance(it, Retry), "a Retry, such as Retry(max_retries=3)"),
     "limits": (lambda it: isinstance(it, Limits), "a Limits"),
+    "budget": (lambda it: isinstance(it, Budget), "a Budget, such as Budget(steps=20)"),
+    "approve": (callable, "a function of the pending call"),
     "compaction": (lambda it: isinstance(it, Compaction), "a Compaction"),
     "keepalive": (
         lambda it: isinstance(it, int | float) and it > 0,
@@ -52,7 +73,7 @@ def check_options(options: Mapping[str, Any], allowed: type) -> None:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     if options.get("session") is not None:
         check_session(options["session"])
-    check_types(model=options.get("model"), workspace=options.get("workspace"))
+    check_types(**{name: options.get(name) for name in ("model", "workspace", "budget", "approve")})
     check_thinking(options.get("thinking"))
 
 

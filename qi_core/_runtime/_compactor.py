@@ -12,8 +12,8 @@ import attrs
 
 from qi_core import _entries
 from qi_core._conversation import _pruning, _summary
-from qi_core._conversation._budget import Budget
 from qi_core._conversation._history import Item
+from qi_core._conversation._thresholds import Thresholds
 from qi_core._hooks import Deny
 from qi_core._json import Json
 from qi_core._messages import CompactionReason
@@ -62,35 +62,35 @@ class Compactor:
 
     async def before_request(self) -> None:
         """Make room if it is time to, or raise ContextOverflow if the request cannot fit."""
-        budget = self._window.budget
-        if budget is None:
+        thresholds = self._window.thresholds
+        if thresholds is None:
             return
         size = self._window.size()
         # After a restart between two steps, the rest of them are still to be taken.
-        if self._settings.enabled and (size >= budget.compact_at or self._history.pruning):
+        if self._settings.enabled and (size >= thresholds.compact_at or self._history.pruning):
             scale = self._scale()
-            if self._window.fixed * scale >= budget.compact_at:
-                raise self._no_room_beside_fixed(budget)
-            if self._floor() * scale < budget.block_at:
-                await self._make_room(budget, "full")
+            if self._window.fixed * scale >= thresholds.compact_at:
+                raise self._no_room_beside_fixed(thresholds)
+            if self._floor() * scale < thresholds.block_at:
+                await self._make_room(thresholds, "full")
             size = self._window.size()
-        if size >= budget.block_at:
+        if size >= thresholds.block_at:
             raise self.no_room(None)
-        if size >= budget.warn_at and not self._warned:
+        if size >= thresholds.warn_at and not self._warned:
             self._warned = True
             plan = (
                 "Older parts will be compacted." if self._settings.enabled else "Compact it soon."
             )
-            self._ctx.notify(f"The context is {size / budget.window:.0%} full. {plan}")
+            self._ctx.notify(f"The context is {size / thresholds.window:.0%} full. {plan}")
 
     async def after_turn(self) -> None:
         """Make room for the next turn, which then need not wait."""
-        budget = self._window.budget
+        thresholds = self._window.thresholds
         # With no tool history, the next prompt drops this turn's calls anyway.
-        if budget and self._settings.enabled and self._window.agent.tool_history:
+        if thresholds and self._settings.enabled and self._window.agent.tool_history:
             await self._window.read()
-            if self._window.size() >= budget.compact_at > self._window.fixed * self._scale():
-                await self._make_room(budget, "turn_end")
+            if self._window.size() >= thresholds.compact_at > self._window.fixed * self._scale():
+                await self._make_room(thresholds, "turn_end")
 
     async def after_overflow(self, overflow: ContextOverflow) -> None:
         """Make room that the provider says is lacking, or raise if nothing can be done."""
@@ -99,7 +99,7 @@ class Compactor:
         # Our own count has just been proved wrong, so at least half of the history goes.
         room = _tokens(self._movable(self._history.items)) // 2
         if window:
-            room = min(room, self._room(Budget.of(window, self._settings)))
+            room = min(room, self._room(Thresholds.of(window, self._settings)))
         elif self._history.accepted:
             room = min(room, max(self._history.accepted - self._floor(), _LEAST_WINDOW))
         job = _Job(
@@ -114,8 +114,8 @@ class Compactor:
 
     async def by_request(self, focus: str | None) -> Compacted:
         """Compact now, whatever the size and the breaker say."""
-        before, budget = self._window.size(), self._window.budget
-        room = self._room(budget) if budget else UNKNOWN_WINDOW
+        before, thresholds = self._window.size(), self._window.thresholds
+        room = self._room(thresholds) if thresholds else UNKNOWN_WINDOW
         job = _Job(reason="manual", room=room, focus=focus)
         # The summary first, so that nothing has changed if it fails or is cancelled.
         summarized = await self._summarize(job)
@@ -129,10 +129,10 @@ class Compactor:
         """Each says whether it was taken."""
         return [self._offload, self._clear, self._try_summary]
 
-    async def _make_room(self, budget: Budget, reason: CompactionReason) -> None:
+    async def _make_room(self, thresholds: Thresholds, reason: CompactionReason) -> None:
         taken = (None, _entries.OFFLOAD, _entries.CLEAR).index(self._history.pruning)
         for step in self._steps()[taken:]:
-            job = _Job(reason=reason, room=self._room(budget))
+            job = _Job(reason=reason, room=self._room(thresholds))
             if self._history.pruning and self._is_met(job):
                 return
             await step(job)
@@ -142,10 +142,10 @@ class Compactor:
 
     def _is_urgent(self, job: _Job) -> bool:
         """Whether the job must do what it can, worthwhile or not."""
-        budget = self._window.budget
-        if job.reason in ("overflow", "manual") or budget is None:
+        thresholds = self._window.thresholds
+        if job.reason in ("overflow", "manual") or thresholds is None:
             return True
-        return job.reason == "full" and self._window.size() >= budget.block_at
+        return job.reason == "full" and self._window.size() >= thresholds.block_at
 
     async def _offload(self, job: _Job) -> bool:
         if worth := self._is_worth(plan := _pruning.to_offload(self._history.items, job.room), job):
@@ -160,12 +160,12 @@ class Compactor:
 
     async def _try_summary(self, job: _Job) -> bool:
         """Summarise behind the circuit breaker, with a notice in place of an error."""
-        failures, budget, made = self._history.failures, self._window.budget, False
+        failures, thresholds, made = self._history.failures, self._window.thresholds, False
         if failures >= _BREAKER and not self._is_urgent(job):
             return False
         try:
             made = await self._summarize(job)
-            if not made or not budget or self._window.size() < budget.compact_at:
+            if not made or not thresholds or self._window.size() < thresholds.compact_at:
                 return made
             self._obstacle = "The summary made too little room."
         except (ModelError, ConfigError) as error:
@@ -239,10 +239,12 @@ class Compactor:
         """Return how many of the provider's tokens an estimated one is."""
         return min(self._window.size() / max(self._window.fixed + self._history.tokens, 1), 2)
 
-    def _room(self, budget: Budget) -> int:
+    def _room(self, thresholds: Thresholds) -> int:
         scale, floor = self._scale(), self._floor()
         # Beside a prompt that is itself near the threshold, the history may go on to the last one.
-        return int(max(budget.compact_at / scale - floor, (budget.block_at / scale - floor) / 2, 1))
+        return int(
+            max(thresholds.compact_at / scale - floor, (thresholds.block_at / scale - floor) / 2, 1)
+        )
 
     def _keep(self, job: _Job) -> int:
         movable = self._movable(self._history.items)
@@ -252,7 +254,7 @@ class Compactor:
         """Return those that a summary can take the place of."""
         return [it for it in items if it is not self._history.open_prompt and it.kind != "facts"]
 
-    def _no_room_beside_fixed(self, budget: Budget) -> ContextOverflow:
+    def _no_room_beside_fixed(self, thresholds: Thresholds) -> ContextOverflow:
         parts = self._window.parts()
         system, tools = parts.get("system_prompt", 0), parts.get("tool_schemas", 0)
         sizes = self._window.instruction_sizes()
@@ -262,23 +264,26 @@ class Compactor:
         return ContextOverflow(
             f"The system prompt (about {system:,} tokens{most}) and"
             f" the tool schemas ({tools:,}) leave "
-            f"no room: {self._history.model} has a window of {budget.window:,}, and is compacted "
-            f"at {budget.compact_at:,}. Shorten the instructions, offer fewer tools, or use a "
-            "model with a larger window."
+            f"no room: {self._history.model} has a window of {thresholds.window:,}, and is "
+            f"compacted at {thresholds.compact_at:,}. Shorten the instructions, offer fewer tools, "
+            "or use a model with a larger window."
         )
 
     def no_room(self, refusal: ContextOverflow | None) -> ContextOverflow:
         """Return the error for a request that cannot fit, by our count or by the provider's."""
-        parts, budget = self._window.parts(), self._window.budget
+        parts, thresholds = self._window.parts(), self._window.thresholds
         largest = sorted(parts, key=parts.__getitem__, reverse=True)
         shares = ", ".join(f"{name.replace('_', ' ')} {parts[name]:,}" for name in largest)
         cause, size = str(refusal), self._window.size()
-        if budget and not refusal:
+        if thresholds and not refusal:
             cause = (
-                f"The request is past the {budget.block_at:,} tokens that {self._history.model} "
-                f"can take, with room for a reply, in its window of {budget.window:,}."
+                f"The request is past the {thresholds.block_at:,} tokens that "
+                f"{self._history.model} can take, with room for a reply, in its window of "
+                f"{thresholds.window:,}."
             )
-        remedy = "Use /compact and go on" if budget else "Set the model's contextWindow and go on"
+        remedy = (
+            "Use /compact and go on" if thresholds else "Set the model's contextWindow and go on"
+        )
         if not self._settings.enabled:
             remedy = "Compaction is off: use /compact"
         elif self._obstacle:

@@ -63,6 +63,8 @@ class Channel:
 class Feed:
     """Where a run's events go. Observers get theirs in a task of their own."""
 
+    _ctx: Context
+
     def __init__(self, observers: Sequence[Hook]) -> None:
         self.reader = Channel()
         self.notices: list[str] = []
@@ -71,9 +73,10 @@ class Feed:
         self._observing: asyncio.Task[None] | None = None
 
     def observe(self, ctx: Context) -> None:
-        """Start to call the observers."""
-        if self._observers:
-            self._observing = asyncio.create_task(self._observe(ctx))
+        """Call the observers, from now on with this context."""
+        self._ctx = ctx
+        if self._observers and not self._observing:
+            self._observing = asyncio.create_task(self._observe())
 
     def emit(self, event: Event) -> None:
         if type(event) is Notice:
@@ -107,13 +110,13 @@ class Feed:
                 self.reader.put(last)
             self.reader.close()
 
-    async def _observe(self, ctx: Context) -> None:
+    async def _observe(self) -> None:
         failed: set[Hook] = set()
         while event := await self._observed.get():
             for hook in self._observers:
                 try:
-                    await hook(event=event, ctx=ctx)
+                    await hook(event=event, ctx=self._ctx)
                 except QiError as error:
                     if hook not in failed:  # once a turn, or the notice would feed itself
                         failed.add(hook)
-                        ctx.notify(str(error))
+                        self._ctx.notify(str(error))

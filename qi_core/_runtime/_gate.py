@@ -1,61 +1,88 @@
-"""The one way from a model's call to a tool: prepare, execute, record."""
+"""The one way from a model's call to a tool: judge, execute, record."""
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from qi_core import _entries
 from qi_core._context import Context
-from qi_core._hooks import Deny, Hooks, Stop
-from qi_core._json import clean, dumps, loads
-from qi_core._messages import RawCall, ToolCall, ToolResult, parse_arguments, shorten
+from qi_core._hooks import Hooks, Stop
+from qi_core._json import Json, clean, dumps, loads
+from qi_core._messages import RawCall, ToolCall, ToolResult, shorten
+from qi_core._pending import OpenStep
+from qi_core._runtime._guards import (
+    Cleared,
+    Guards,
+    Held,
+    Refused,
+    as_written,
+    refusal,
+    settled,
+    stopped,
+)
 from qi_core._tasks import describe, is_own_cancellation
-from qi_core._tools import Bound, Tool
+from qi_core._tools import Tool
 from qi_core.errors import HookError, ToolError
 from qi_core.events import Event, ToolEnd, ToolProgress, ToolStart
 
 _MAX_OVERLAP = 16
 
 
-class _Refused(Exception):
-    """A call will not run, and the model is told this instead."""
-
-    def __init__(self, text: str, error: str) -> None:
-        self.result = ToolResult(text, error=error)
-
-
 class Gate:
-    """Runs the calls of one reply, with the tools that its request offered."""
+    """Takes the open calls of one step, in order, as far as they can go."""
 
     def __init__(
-        self, tools: Mapping[str, Tool], hooks: Hooks, ctx: Context, check_abort: Callable[[], None]
+        self,
+        step: OpenStep,
+        tools: Mapping[str, Tool],
+        hooks: Hooks,
+        ctx: Context,
+        check_abort: Callable[[], None],
     ) -> None:
+        self.stop: Stop | None = None
+        """A guard's, if one has ended the turn. Every call then has its result."""
+        self.held: list[RawCall] = []
+        """The calls at which the step came to a halt, since they wait for a decision."""
+        self.asked: list[Json] = []
+        """Those, and later ones, that have to be stored as waiting."""
+        self._step = step
+        self._guards = Guards(step, tools, hooks, ctx)
         self._check_abort = check_abort
         self._tools = tools
         self._hooks = hooks
         self._ctx = ctx
         self._log = ctx.session._log
         self._open: set[str] = set()
-        self._stop: Stop | None = None
 
-    async def run(self, calls: Sequence[RawCall]) -> Stop | None:
-        """Store a result for each call. Returns a guard's `Stop`, if one ended the turn."""
-        for group in self._groups(calls):
+    async def run(self) -> None:
+        """Store a result for each call, up to the first that waits."""
+        groups = self._groups(self._step.calls)
+        for group in groups:
             self._check_abort()
-            if len(group) == 1:
-                await self._pass(group[0])
-                continue
-            try:
-                async with asyncio.TaskGroup() as tasks:
-                    for call in group:
-                        tasks.create_task(self._pass(call))
-            except ExceptionGroup as errors:
-                error = errors.exceptions[0]
-                raise error from error.__cause__
-        return self._stop
+            await (self._pass(group[0]) if len(group) == 1 else self._overlap(group))
+            while self.stop and self.held:
+                self.asked.clear()
+                await self._pass(self.held.pop(0))
+            if self.held:
+                if self.asked:
+                    await self._look_ahead(call for later in groups for call in later)
+                return
+
+    async def dismiss(self, why: str) -> None:
+        """Deny the calls that wait, and close the step without running any."""
+        denials = (
+            _entries.decision(it.id, self._log.id, False, why) for it in self._step.pending()
+        )
+        if drafts := list(denials):
+            await self._log.append(*drafts)
+        for raw in self._step.calls:
+            call, _ = as_written(raw)
+            refused = settled(self._step, call) or refusal(call, f"Denied: {why}")
+            self._announce(call)
+            await self._record(call, refused.result, time.monotonic())
 
     def _groups(self, calls: Sequence[RawCall]) -> Iterator[list[RawCall]]:
         """Keep the order of the calls, and let neighbours that may overlap share a group."""
@@ -73,90 +100,83 @@ class Gate:
         if group:
             yield group
 
+    async def _overlap(self, group: Sequence[RawCall]) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for call in group:
+                    tasks.create_task(self._pass(call))
+        except ExceptionGroup as errors:
+            error = errors.exceptions[0]
+            raise error from error.__cause__
+
+    async def _look_ahead(self, calls: Iterable[RawCall]) -> None:
+        """Find the later calls that will wait too, so that all can be decided in one pause."""
+        for raw in calls:
+            if raw.id in self._step.asked:
+                continue
+            if raw.name not in self._tools:  # now, since a resume may offer more
+                await self._pass(raw)
+            elif isinstance(verdict := await self._guards.judge(*as_written(raw)), Held):
+                self.asked += filter(None, [verdict.asked])
+
     async def _pass(self, raw: RawCall) -> None:
-        began = time.monotonic()
+        began, announced = time.monotonic(), False
+        call, problem = as_written(raw)
         try:
-            arguments, problem = parse_arguments(raw.arguments), None
-        except ValueError as error:
-            arguments, problem = {}, str(error)
-        call = ToolCall(id=raw.id, name=raw.name, arguments=arguments)
-        session_id, tool = self._ctx.session.id, self._tools.get(call.name)
+            verdict = await self._judge(call, problem)
+            if isinstance(verdict, Held):
+                self.held.append(raw)
+                self.asked += filter(None, [verdict.asked])
+                return
+            call, announced = verdict.call, True
+            self._announce(call)
+            if isinstance(verdict, Refused):
+                result = verdict.result
+            else:
+                result = await self._execute(verdict)
+                result = await self._hooks.transform(
+                    "qi_tool_result", "result", call=call, result=result, ctx=self._ctx
+                )
+        except (asyncio.CancelledError, HookError) as error:
+            # A call that was allowed and has not begun stays open, for a later resume.
+            if announced or call.id not in self._step.asked:
+                if not announced:
+                    self._announce(call)
+                await self._record(call, _cut_short(error, call.id in self._open), began)
+            raise
+        await self._record(call, result, began)
+
+    async def _judge(self, call: ToolCall, problem: str | None) -> Cleared | Refused | Held:
+        if self.stop:
+            return settled(self._step, call) or stopped(call, self.stop)
+        verdict = await self._guards.judge(call, problem)
+        if isinstance(verdict, Refused):
+            self.stop = self.stop or verdict.stop
+        elif self.stop:  # from a call beside this one
+            return stopped(call, self.stop)
+        return verdict
+
+    def _announce(self, call: ToolCall) -> None:
         self._ctx._emit(
-            ToolStart(session_id=session_id, call_id=call.id, name=call.name, arguments=arguments)
-        )
-        try:
-            tool, call, bound = await self._prepare(tool, call, problem)
-            result = await self._execute(tool, call, bound)
-            result = await self._hooks.transform(
-                "qi_tool_result", "result", call=call, result=result, ctx=self._ctx
+            ToolStart(
+                session_id=self._log.id, call_id=call.id, name=call.name, arguments=call.arguments
             )
-        except _Refused as refusal:
-            result = refusal.result
-        except asyncio.CancelledError:
-            started = call.id in self._open
-            text = "outcome unknown: it may have run in part" if started else "before it started"
-            result = ToolResult(f"This call was interrupted, {text}.", error="aborted")
-            await self._record(tool, call, result, began)
-            raise
-        except HookError:
-            # The hook may be there to take something out of the result, so that is not kept.
-            text = "it ran, but its result is withheld" if call.id in self._open else "it never ran"
-            result = ToolResult(f"A hook failed on this call: {text}.", error="exception")
-            await self._record(tool, call, result, began)
-            raise
-        await self._record(tool, call, result, began)
+        )
 
-    async def _prepare(
-        self, tool: Tool | None, call: ToolCall, problem: str | None
-    ) -> tuple[Tool, ToolCall, Bound]:
-        """Return the call with its final arguments, or raise _Refused."""
-        if tool is None:
-            offered = ", ".join(self._tools) or "none"
-            raise _Refused(f"There is no tool {call.name!r}. Tools: {offered}.", "unknown_tool")
-        if problem is not None:
-            text = f"The arguments are cut off or not valid JSON: {problem}. Nothing was run."
-            raise _Refused(text, "invalid_arguments")
-        self._check_not_stopped()
-        for hook in self._hooks["qi_tool_arguments"]:
-            if (arguments := await hook(call=call, ctx=self._ctx)) is not None:
-                call = attrs.evolve(call, arguments=arguments)
-        try:
-            bound = tool._bind(dict(call.arguments))
-        except Exception as error:
-            raise _Refused(f"Invalid arguments: {error}. Nothing was run.", "invalid_arguments")  # noqa: B904
-        call = ToolCall(id=call.id, name=call.name, arguments=bound.arguments)
-        await self._ask_guards(call)
-        return tool, call, bound
-
-    async def _ask_guards(self, call: ToolCall) -> None:
-        denial = None
-        for guard in self._hooks["qi_check_tool"]:
-            try:
-                answer = await guard(call=call, ctx=self._ctx)
-            except HookError as error:
-                self._ctx.notify(f"A call to {call.name} was denied. {error}")
-                answer = Deny("a guard could not check it")
-            if isinstance(answer, Stop):
-                self._stop = self._stop or answer
-            denial = denial or answer
-        self._check_not_stopped()
-        if denial:
-            raise _Refused(f"Denied: {denial.reason}", "denied")
-
-    def _check_not_stopped(self) -> None:
-        if self._stop:
-            raise _Refused(f"Not run, and the turn was stopped: {self._stop.reason}", "denied")
-
-    async def _execute(self, tool: Tool, call: ToolCall, bound: Bound) -> ToolResult:
+    async def _execute(self, cleared: Cleared) -> ToolResult:
+        call, tool, bound, answer = cleared
         self._check_abort()
-        if not tool.read_only:
+        if self._step.asked or not tool.read_only:
             await self._log.append(_entries.tool_started(call.id))
         self._open.add(call.id)
         seconds = self._ctx.limits.tool_seconds if tool.timeout is None else tool.timeout
         try:
             async with asyncio.timeout(seconds) as deadline:
                 value = await tool._call(
-                    bound, lambda: attrs.evolve(self._ctx, call_id=call.id, emit=self._emit)
+                    bound,
+                    lambda: attrs.evolve(
+                        self._ctx, call_id=call.id, answer=answer, emit=self._emit
+                    ),
                 )
         except ToolError as error:
             return ToolResult(str(error), error="tool_error")
@@ -176,10 +196,9 @@ class Gate:
         if not isinstance(event, ToolProgress) or event.call_id in self._open:
             self._ctx._emit(event)
 
-    async def _record(
-        self, tool: Tool | None, call: ToolCall, result: ToolResult, began: float
-    ) -> None:
+    async def _record(self, call: ToolCall, result: ToolResult, began: float) -> None:
         self._open.discard(call.id)
+        tool = self._tools.get(call.name)
         limit = (tool and tool.max_result_chars) or self._ctx.limits.result_chars
         result = ToolResult(
             clean(shorten(result.text, limit)),
@@ -200,6 +219,15 @@ class Gate:
                     duration_ms=duration,
                 )
             )
+
+
+def _cut_short(error: BaseException, started: bool) -> ToolResult:
+    if isinstance(error, HookError):
+        # The hook may be there to take something out of the result, so that is not kept.
+        text = "it ran, but its result is withheld" if started else "it never ran"
+        return ToolResult(f"A hook failed on this call: {text}.", error="exception")
+    text = "outcome unknown: it may have run in part" if started else "before it started"
+    return ToolResult(f"This call was interrupted, {text}.", error="aborted")
 
 
 def _as_result(value: Any) -> ToolResult:

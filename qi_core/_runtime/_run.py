@@ -3,39 +3,62 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
-from typing import Self
+from typing import TYPE_CHECKING, Any, Generic, Self, cast
 
 import attrs
 
+from qi_core._json import Json
 from qi_core._limits import Limits
 from qi_core._messages import Status, Usage
+from qi_core._runtime._arguments import check_prompt
+from qi_core._runtime._controls import Controls, Queued
 from qi_core._runtime._feed import Feed
 from qi_core._runtime._turn import Turn
 from qi_core._session import Session
+from qi_core._tally import Tally
 from qi_core._tasks import uninterrupted
-from qi_core.errors import QiError, StoreError
+from qi_core.errors import NoOutput, QiError, StoreError
 from qi_core.events import Event, TurnEnd, TurnFailed
 
-MakeTurn = Callable[[Callable[[], None]], Awaitable[Turn]]
-"""Makes the turn, given a function that raises CancelledError once the run is aborted."""
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    T = TypeVar("T", covariant=True, default=Any)
+else:
+    from typing import TypeVar
+
+    T = TypeVar("T", covariant=True)
 
 
 @attrs.frozen(kw_only=True)
-class Result:
-    """How a turn ended. A turn that fails raises a `QiError` instead."""
+class Result(Generic[T]):
+    """How a run ended: as its last turn did. A turn that fails raises a `QiError` instead."""
 
     text: str
-    """The model's answer. If the turn was aborted, as much of it as had come."""
+    """The model's answer. If the turn was cut short, as much of it as had come."""
     status: Status
     usage: Usage
-    """That of this turn alone."""
+    """That of the turn from its prompt on, and of its follow-ups."""
     session: Session
     notices: Sequence[str]
     """The text of each `Notice`, for callers that read no events."""
+    unsent: Sequence[str] = ()
+    """The steering messages and follow-ups that the run did not get to."""
+    _output: object = attrs.field(default=None, repr=False)
+
+    @property
+    def output(self) -> T:
+        """The answer as the type in `output=`, or None without one.
+
+        Raises `NoOutput` unless the status is `completed`.
+        """
+        if self.status != "completed":
+            raise NoOutput(f"The turn ended as {self.status}, with no output. Check result.status.")
+        return cast(T, self._output)
 
 
-class Run:
-    """A turn in progress. Iterate over it for its events.
+class Run(Generic[T]):
+    """A turn in progress. Iterate over it for its events, and use it on its own event loop.
 
     The turn has a task of its own, so it is safe to leave the loop, or to yield from inside it.
     A failure is raised once: by the iteration, by `result`, or else on leaving the `async with`.
@@ -47,33 +70,53 @@ class Run:
         session: Session,
         feed: Feed,
         limits: Limits,
-        make_turn: MakeTurn,
+        make_turn: Callable[[Controls], Awaitable[Turn]],
     ) -> None:
         self._session = session
         self._feed = feed
         self._limits = limits
+        self._make_turn = make_turn
+        self._controls = Controls()
         self._begun = asyncio.Event()
         self._turn: Turn | None = None
+        self._earlier: list[Json] = []
+        """The entries of the turns before a follow-up."""
         self._abortable = False
-        self._aborted = False
-        self._outcome: Result | Exception | None = None
+        self._outcome: Result[T] | Exception | None = None
         self._reported = False
-        self._task = asyncio.create_task(self._own(prompt, make_turn), name=f"qi {session.id}")
+        self._task = asyncio.create_task(self._own(prompt), name=f"qi {session.id}")
 
     @property
     def session(self) -> Session:
         return self._session
 
-    def abort(self) -> None:
-        """Stop the model and the tools. The turn stores what it has, and ends as `aborted`."""
-        if not self._aborted:
-            self._aborted = True
+    def steer(self, text: str) -> None:
+        """Have a message reach the model with its next request, after the running step's tools.
+
+        If the model answers first, the turn goes on. Raises `InvalidInput` once the run is over.
+        """
+        check_prompt(text, self._limits)
+        self._controls.add(Queued(text, steers=True))
+
+    def follow_up(self, text: str) -> None:
+        """Queue a prompt for when the turn has completed. It runs with the same options."""
+        check_prompt(text, self._limits)
+        self._controls.add(Queued(text, steers=False))
+
+    def abort(self) -> Sequence[str]:
+        """Stop the model and the tools. The turn stores what it has, and ends as `aborted`.
+
+        Returns the messages that are still queued, also after the run has ended or failed.
+        """
+        if not self._controls.aborted:
+            self._controls.aborted = True
             # From one of the turn's own hooks, a cancellation could land after the turn.
             if self._abortable and asyncio.current_task(self._task.get_loop()) is not self._task:
                 self._task.cancel()
+        return self._controls.unsent()
 
-    async def result(self) -> Result:
-        """Wait for the end of the turn, whether or not its events are being read."""
+    async def result(self) -> Result[T]:
+        """Wait for the end of the run, whether or not its events are being read."""
         self._feed.reader.unbind()
         await asyncio.wait([self._task])
         self._reported = True
@@ -107,23 +150,19 @@ class Run:
         if not self._task.done():
             await uninterrupted(asyncio.wait([self._task]))
 
-    def _check_abort(self) -> None:
-        """A tool or a hook can swallow the cancellation, so the turn asks before it acts."""
-        if self._aborted:
-            raise asyncio.CancelledError
-
-    async def _own(self, prompt: str | None, make_turn: MakeTurn) -> None:
+    async def _own(self, prompt: str | None) -> None:
         log, seconds = self._session._log, self._limits.hook_seconds
         try:
             async with AsyncExitStack() as lease:
                 try:
-                    status = await self._until_aborted(prompt, make_turn, lease)
+                    await self._until_aborted(prompt, lease)
                 except Exception:
                     with suppress(StoreError):  # the first failure is the one to report
                         await self._salvage()
                     raise
                 await self._salvage()
-            text, usage = (self._turn.text, self._turn.usage()) if self._turn else ("", Usage())
+            ended, turn = self._ended(), self._turn
+            used = Tally.of([*self._earlier, *(turn.entries() if turn else ())]).usage()
         except Exception as error:
             if isinstance(error, QiError) and log.stored:
                 error.session_id = log.id
@@ -131,36 +170,52 @@ class Run:
             failed = TurnFailed(session_id=log.id, error=type(error).__name__, message=str(error))
             await self._feed.close(log.id, failed, seconds)
         else:
-            ended = TurnEnd(session_id=log.id, status=status, text=text, usage=usage)
             await self._feed.close(log.id, ended, seconds)
-            notices = tuple(self._feed.notices)
             self._outcome = Result(
-                text=text, status=status, usage=usage, session=self._session, notices=notices
+                text=ended.text,
+                status=ended.status,
+                usage=used,
+                session=self._session,
+                notices=tuple(self._feed.notices),
+                unsent=self._controls.unsent(),
+                output=turn and turn.output,
             )
         finally:
             self._feed.reader.close()
             self._begun.set()
 
-    async def _until_aborted(
-        self, prompt: str | None, make_turn: MakeTurn, lease: AsyncExitStack
-    ) -> Status:
+    async def _until_aborted(self, prompt: str | None, lease: AsyncExitStack) -> None:
         """Do the part that an abort interrupts: all but the last entry and freeing the session."""
-        self._abortable = True
+        controls, self._abortable = self._controls, True
+        message = None if prompt is None else Queued(prompt, steers=False)
         try:
-            self._check_abort()
+            controls.check_abort()
             await lease.enter_async_context(self._session._log.hold())
-            self._turn = await make_turn(self._check_abort)
-            if status := await self._turn.begin(prompt):
-                return status
-            self._begun.set()
-            return await self._turn.loop()
+            while True:
+                self._turn = turn = await self._make_turn(controls)
+                await (turn.begin(message) if message else turn.resume())
+                if not turn.status:
+                    self._begun.set()
+                    await turn.loop()
+                if turn.status != "completed" or controls.aborted or not controls.queue:
+                    return
+                # Steering that came too late for its turn is a prompt like any other.
+                message = controls.steering() or controls.queue[0]
+                self._feed.emit(self._ended())
+                self._earlier, self._turn = self._earlier + turn.entries(), None
         except asyncio.CancelledError:
-            # Once the answer is there, an abort only spares the wait for a summary.
-            return "completed" if self._turn and self._turn.answered else "aborted"
+            return
         finally:
-            self._abortable = False
+            controls.closed, self._abortable = True, False
             while self._task.uncancel():
                 continue
+
+    def _ended(self) -> TurnEnd:
+        id, turn = self._session.id, self._turn
+        if not turn:
+            return TurnEnd(session_id=id, status="aborted", text="", usage=Usage())
+        usage = Tally.of(turn.entries()).usage()
+        return TurnEnd(session_id=id, status=turn.status or "aborted", text=turn.text, usage=usage)
 
     async def _salvage(self) -> None:
         if self._turn:

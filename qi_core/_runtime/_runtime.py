@@ -1,62 +1,50 @@
 """The front door: a model, tools and plugins, put together to run turns on any session."""
 
-import asyncio
 import os
-import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from functools import partial
-from typing import Any, Self, TypedDict, Unpack
-
-import attrs
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from types import UnionType
+from typing import Any, Self, TypeAlias, Unpack
 
 from qi_core import _entries
-from qi_core._context import Context
-from qi_core._conversation._history import History
-from qi_core._conversation._pruning import RECALL
 from qi_core._hooks import Hooks
 from qi_core._json import clean
-from qi_core._limits import Compaction, Limits, Retry
+from qi_core._limits import Budget, Compaction, Limits, Retry
 from qi_core._messages import CacheMode, ThinkingLevel, check_cache, check_thinking
-from qi_core._model import Model, full_name
-from qi_core._runtime import _commands, _side
+from qi_core._model import Model
+from qi_core._runtime import _commands
 from qi_core._runtime._agent import Agent
-from qi_core._runtime._arguments import check_options, check_prompt, check_session, check_types
+from qi_core._runtime._arguments import (
+    Place,
+    RunOptions,
+    TurnOptions,
+    check_options,
+    check_prompt,
+    check_session,
+    check_types,
+)
 from qi_core._runtime._compactor import Compactor
-from qi_core._runtime._feed import Feed
-from qi_core._runtime._keepalive import Keepalive
-from qi_core._runtime._lifespans import Lifespans
-from qi_core._runtime._models import ModelChooser, NoModel, changes
-from qi_core._runtime._run import Result, Run
+from qi_core._runtime._engine import Engine
+from qi_core._runtime._models import ModelChooser, changes
+from qi_core._runtime._run import Result, Run, T
 from qi_core._runtime._summarizer import summarize_branch
-from qi_core._runtime._turn import Turn
-from qi_core._runtime._window import Preview, Window
+from qi_core._runtime._sync_run import SyncRun
+from qi_core._runtime._terms import Approve
+from qi_core._runtime._window import Preview
 from qi_core._session import Session
 from qi_core._sessions import Sessions
 from qi_core._store import SessionStore
-from qi_core._tasks import uninterrupted
+from qi_core._sync import sync
 from qi_core._tools import Tool, index_tools
 from qi_core._workspace import Workspace
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.errors import ConfigError
-from qi_core.events import Compacted, TurnStart
+from qi_core.events import Compacted
 from qi_core.models._litellm import model_from_name
 from qi_core.stores import MemoryStore
 from qi_core.workspaces import LocalWorkspace
 
-
-class _Place(TypedDict, total=False):
-    workspace: Workspace | None
-    context: Any
-
-
-class _TurnOptions(_Place, total=False):
-    model: Model | str | None
-    thinking: ThinkingLevel | None
-
-
-class _RunOptions(_TurnOptions, total=False):
-    session: Session | None
+_Shape: TypeAlias = type[T] | UnionType | Mapping[str, Any] | None
 
 
 class Runtime:
@@ -76,6 +64,8 @@ class Runtime:
         store: Where `sessions` keeps them; by default, in memory.
         cwd, env: The folder and the extra variables of a `LocalWorkspace`.
         workspace: Where tools act, in place of `cwd` and `env`.
+        budget: What each turn may use, unless it has a budget of its own.
+        approve: Decides on calls that need approval, for turns that have no such callback.
         compaction: When and how a conversation is made to fit the model's window.
         cache: For sessions that have no mode: whether requests get cache marks.
         keepalive: Seconds between requests that keep the latest session in the provider's cache
@@ -103,6 +93,8 @@ class Runtime:
         workspace: Workspace | None = None,
         retry: Retry | None = None,
         limits: Limits | None = None,
+        budget: Budget | None = None,
+        approve: Approve | None = None,
         compaction: Compaction | None = None,
         cache: CacheMode = "auto",
         keepalive: float | None = None,
@@ -121,6 +113,8 @@ class Runtime:
             workspace=workspace,
             retry=retry,
             limits=limits,
+            budget=budget,
+            approve=approve,
             compaction=compaction,
             keepalive=keepalive,
             thinking_budgets=thinking_budgets,
@@ -129,10 +123,8 @@ class Runtime:
         check_types(model=compaction and compaction.model)
         if workspace is not None and (cwd is not None or env is not None):
             raise ConfigError("A workspace has its own cwd and env. Give one or the other.")
-        self._workspace = workspace or LocalWorkspace("." if cwd is None else cwd, env=env)
-        self._sessions = Sessions(
-            MemoryStore() if store is None else store, cwd=self._workspace.root
-        )
+        workspace = workspace or LocalWorkspace("." if cwd is None else cwd, env=env)
+        self._sessions = Sessions(MemoryStore() if store is None else store, cwd=workspace.root)
         self._models = ModelChooser(
             model,
             resolve_model or model_from_name,
@@ -140,82 +132,100 @@ class Runtime:
             thinking=thinking,
             model_thinking=model_thinking or {},
         )
-        self._limits = limits or Limits()
+        limits = limits or Limits()
         only, excluded = None if only_tools is None else set(only_tools), set(exclude_tools)
-        self._named_tools = excluded.union(only or ())
-        self._own_tools = index_tools(tools)
-        self._agent = Agent(
+        agent = Agent(
             tools={},
             allows=lambda name: name not in excluded and (only is None or name in only),
-            hooks=Hooks(extensions, seconds=self._limits.hook_seconds),
+            hooks=Hooks(extensions, seconds=limits.hook_seconds),
             models=self._models,
             thinking_budgets={check_thinking(k): v for k, v in (thinking_budgets or {}).items()},
             instructions=instructions,
             tool_history=tool_history,
             retry=retry or Retry(),
+            budget=budget,
+            approve=approve,
             compaction=compaction or Compaction(),
             cache=check_cache(cache),
             keepalive=keepalive,
         )
-        self._keepalive = Keepalive()
-        self._histories: weakref.WeakKeyDictionary[Session, History] = weakref.WeakKeyDictionary()
-        self._runs: set[Run] = set()
-        self._starting = asyncio.Lock()
-        self._lifespans = Lifespans(self._agent.hooks["qi_lifespan"])
-        self._started = self._closed = False
-        self._owned = AsyncExitStack()
-        """What was built for this runtime, and closes with it."""
+        named = excluded.union(only or ())
+        self._engine = Engine(agent, workspace, limits, index_tools(tools), named)
 
     @property
     def sessions(self) -> Sessions:
         """The sessions of this runtime's store. A run also takes a session of any other."""
         return self._sessions
 
-    async def run(self, prompt: str, **options: Unpack[_RunOptions]) -> Result:
-        """Run a turn to its end. The options are those of `stream`.
+    async def run(
+        self, prompt: str, *, output: _Shape[T] = None, **options: Unpack[RunOptions]
+    ) -> Result[T]:
+        """Run a turn until it ends or pauses. The options are those of `stream`.
 
         Cancelling the call aborts the turn, and waits until its partial work is stored.
         """
-        check_prompt(prompt, self._limits)
-        async with self._running(prompt, options, read=False) as run:
+        async with self._prompting(prompt, output, options, read=False) as run:
             return await run.result()
 
     def stream(
-        self, prompt: str, **options: Unpack[_RunOptions]
-    ) -> AbstractAsyncContextManager[Run]:
+        self, prompt: str, *, output: _Shape[T] = None, **options: Unpack[RunOptions]
+    ) -> AbstractAsyncContextManager[Run[T]]:
         """Start a turn, for use with `async with`. Leaving the block aborts what is left of it.
 
         Entering returns once the prompt is in the session. It raises what prevents that, such
-        as `SessionBusy`, before any request is paid for.
+        as `SessionBusy`, before any request is paid for. Calls that were pending are denied.
 
         Args:
+            output: A type that pydantic knows, or a JSON schema, for `result.output`.
             session: Where to add the turn; by default, a newly reserved session.
             model, thinking: For this turn. The session records them, and keeps them.
+            budget: For this turn, in place of the runtime's.
+            approve: A function, plain or async, of each `PendingCall`, and of `ctx` if it asks.
+                It returns True, False, `Deny(reason)`, the answer to a question, or None to pause.
             workspace: Where this turn's tools act, in place of the runtime's.
             context: Anything; tools and hooks get it as `ctx.context`.
         """
-        check_prompt(prompt, self._limits)
-        return self._running(prompt, options, read=True)
+        return self._prompting(prompt, output, options, read=True)
 
-    async def resume(self, session: Session, **options: Unpack[_TurnOptions]) -> Result:
-        """Go on with a turn that a crash, a failure or an abort left without an answer.
+    async def resume(
+        self, session: Session, *, output: _Shape[T] = None, **options: Unpack[TurnOptions]
+    ) -> Result[T]:
+        """Go on with a turn that paused, met its budget, or was cut short in any way.
 
-        No tool runs again by itself. For a turn that has its answer, this returns that, and asks
-        no model. The options are those of `stream`.
+        This approves nothing, and runs no call that may have run before. For a turn that has its
+        answer, it returns that, and asks no model. The options are those of `stream`. The turn
+        keeps its `budget`, and the schema of its `output`, unless others are given.
         """
-        check_session(session)
-        async with self._running(None, {**options, "session": session}, read=False) as run:
+        async with self._resuming(session, output, options, read=False) as run:
             return await run.result()
 
+    def stream_resume(
+        self, session: Session, *, output: _Shape[T] = None, **options: Unpack[TurnOptions]
+    ) -> AbstractAsyncContextManager[Run[T]]:
+        """Do as `resume` does, with the events and the handle of `stream`."""
+        return self._resuming(session, output, options, read=True)
+
+    def run_sync(
+        self, prompt: str, *, output: _Shape[T] = None, **options: Unpack[RunOptions]
+    ) -> Result[T]:
+        """Do as `run` does, and block. `sync` does the same for any other call."""
+        return sync(self.run(prompt, output=output, **options))
+
+    def stream_sync(
+        self, prompt: str, *, output: _Shape[T] = None, **options: Unpack[RunOptions]
+    ) -> AbstractContextManager[SyncRun[T]]:
+        """Do as `stream` does, for use with a plain `with` and `for`."""
+        return SyncRun(self.stream(prompt, output=output, **options))
+
     async def compact(
-        self, session: Session, *, focus: str | None = None, **options: Unpack[_Place]
+        self, session: Session, *, focus: str | None = None, **options: Unpack[Place]
     ) -> Compacted:
         """Summarise all but the newest history now, with most room for `focus`.
 
         Raises `InvalidInput` if there is nothing to summarise or a plugin cancels, and
         `ModelError` if no fit summary comes.
         """
-        async with self._visit(session, options) as window:
+        async with self._engine.visit(session, options) as window:
             return await Compactor(window).by_request(focus and clean(focus))
 
     async def move_to(
@@ -225,7 +235,7 @@ class Runtime:
         *,
         summarize: bool = False,
         focus: str | None = None,
-        **options: Unpack[_Place],
+        **options: Unpack[Place],
     ) -> str | None:
         """Move as `Session.move_to` does. `summarize` stores there a summary of what is left.
 
@@ -234,7 +244,7 @@ class Runtime:
         """
         log = check_session(session)._log
         if summarize:
-            async with self._visit(session, options) as window:
+            async with self._engine.visit(session, options) as window:
                 if entry_id is not None:
                     log.check_entry(entry_id)
                 left = str(session.current)
@@ -260,9 +270,9 @@ class Runtime:
         check_session(session)
         drafts = [] if cache is None else [_entries.cache_mode(check_cache(cache))]
         level = check_thinking(thinking)
-        await self._start()
+        await self._engine.start()
         made = None if model is None else await self._models.switch(model)
-        await self._keepalive.stop()
+        await self._engine.keepalive.stop()
         async with session._log.hold():
             chosen = level is not None
             if made:
@@ -272,32 +282,20 @@ class Runtime:
         if made:
             self._models.switched(session)
 
-    async def preview(self, session: Session | None = None, **options: Unpack[_Place]) -> Preview:
+    async def preview(self, session: Session | None = None, **options: Unpack[Place]) -> Preview:
         """Describe a session's next request, or a new session's. This sends and stores nothing."""
-        check_options(options, _Place)
-        session = check_session(session or self._sessions.reserve())
-        await self._start()
-        model: Model
-        try:
-            model = await self.model_for(session)
-        except ConfigError as error:
-            model = NoModel(error)
-        # A history of its own, since a turn may be reading the session's.
-        history = History(full_name(model), tool_history=self._agent.tool_history)
-        window = await self._window(session, model, feed := Feed(()), options, history)
-        await window.instruct()
-        await window.refresh()
-        return window.preview(feed.notices)
+        check_options(options, Place)
+        return await self._engine.preview(
+            check_session(session or self._sessions.reserve()), options
+        )
 
     async def commands(self) -> Sequence[Command]:
         """Return the plugins' slash commands."""
-        await self._start()
-        return tuple((await _commands.collect(self._agent.hooks)).values())
+        return tuple((await self._commands()).values())
 
     async def is_command(self, line: str) -> bool:
         """Tell a line for `command`, misspelt or not, from a prompt that starts with a slash."""
-        await self._start()
-        return _commands.is_meant(await _commands.collect(self._agent.hooks), line)
+        return _commands.is_meant(await self._commands(), line)
 
     async def command(
         self,
@@ -313,9 +311,8 @@ class Runtime:
         `session` is the one that the user is in. `progress` hears how much of long work is done,
         and of how much if that is known. Raises `InvalidInput` for a line that is no command.
         """
-        await self._start()
-        command, arguments = _commands.find(await _commands.collect(self._agent.hooks), line)
-        workspace, sessions = workspace or self._workspace, self._sessions
+        command, arguments = _commands.find(await self._commands(), line)
+        workspace, sessions = workspace or self._engine.workspace, self._sessions
         if session and not session._log.by_path:  # which may be in a tenant's own store
             sessions = Sessions(session.store, cwd=workspace.root)
         invocation = Invocation(
@@ -335,139 +332,37 @@ class Runtime:
         return model
 
     async def __aenter__(self) -> Self:
-        await self._start()
+        await self._engine.start()
         return self
 
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
+    def __enter__(self) -> Self:
+        return sync(self.__aenter__())
+
+    def __exit__(self, *error: object) -> None:
+        sync(self.aclose())
+
     async def aclose(self) -> None:
         """Abort the runs that are left, end the plugins, and close what was made from a name."""
-        self._closed = True
-        async with AsyncExitStack() as stack:
-            stack.push_async_callback(self._owned.aclose)
-            stack.push_async_callback(self._models.aclose)
-            stack.push_async_callback(self._lifespans.leave)
-            stack.push_async_callback(self._keepalive.stop)
-            if self._runs:
-                await uninterrupted(asyncio.gather(*(run._close() for run in self._runs)))
+        await self._engine.close()
 
-    @property
-    def _must_start(self) -> bool:
-        return not self._closed and (not self._started or self._lifespans.lapsed)
+    async def _commands(self) -> Mapping[str, Command]:
+        await self._engine.start()
+        return await _commands.collect(self._engine.agent.hooks)
 
-    async def _start(self) -> None:
-        if self._must_start:
-            async with self._starting:
-                if self._must_start:
-                    await self._start_plugins()
-        if self._closed:
-            raise ConfigError("This Runtime is closed. Make a new one.")
+    def _prompting(
+        self, prompt: str, output: object, options: RunOptions, *, read: bool
+    ) -> AbstractAsyncContextManager[Run[Any]]:
+        check_prompt(prompt, self._engine.limits)
+        check_options(options, RunOptions)
+        workspace = options.get("workspace") or self._engine.workspace
+        session = options.get("session") or self._sessions.reserve(cwd=workspace.root)
+        return self._engine.running(prompt, session, options, output, read=read)
 
-    async def _start_plugins(self) -> None:
-        self._started = False
-        await self._lifespans.enter()
-        try:
-            self._agent = attrs.evolve(self._agent, tools=await self._collect_tools())
-        except BaseException:
-            await self._lifespans.leave()
-            raise
-        self._started = True
-
-    async def _collect_tools(self) -> dict[str, Tool]:
-        provided = [tool for tools in await self._agent.hooks.collect("qi_tools") for tool in tools]
-        tools = index_tools([*provided, *self._own_tools.values()])
-        if unknown := self._named_tools - tools.keys() - {RECALL}:
-            choices = ", ".join(tools) or "none"
-            raise ConfigError(f"There is no tool {min(unknown)!r}. The tools are: {choices}.")
-        return {name: tool for name, tool in tools.items() if self._agent.allows(name)}
-
-    @asynccontextmanager
-    async def _running(
-        self, prompt: str | None, options: _RunOptions, *, read: bool
-    ) -> AsyncIterator[Run]:
-        check_options(options, _RunOptions)
-        await self._start()
-        await self._keepalive.stop()
-        session = options.get("session") or self._sessions.reserve(
-            cwd=(options.get("workspace") or self._workspace).root
-        )
-        feed = Feed(self._agent.hooks["qi_event"])
-        if not read:
-            feed.reader.close()
-        run = Run(prompt, session, feed, self._limits, partial(self._turn, session, feed, options))
-        self._runs.add(run)
-        try:
-            await run._wait_until_begun()
-            yield run
-        finally:
-            try:
-                await run._close()
-            finally:
-                self._runs.discard(run)
-        run._raise_failure()
-        if self._agent.keepalive and run._turn and run._turn.answered and not self._closed:
-            self._keepalive.start(run._turn.window, self._agent.keepalive)
-
-    async def _turn(
-        self, session: Session, feed: Feed, options: _RunOptions, check_abort: Callable[[], None]
-    ) -> Turn:
-        """Settle what the turn runs with. This comes after the session has caught up."""
-        model, notice = await self._models.choose(options.get("model"), session)
-        history, level = self._history(session, model), options.get("thinking")
-        window = await self._window(session, model, feed, options, history, level)
-        ctx = window.ctx
-        feed.observe(ctx)
-        feed.emit(TurnStart(session_id=session.id, model=full_name(model), thinking=ctx.thinking))
-        for text in filter(None, [notice, *session.damage[:10]]):
-            ctx.notify(text)
-        return Turn(window, feed, check_abort, level_chosen=bool(level))
-
-    @asynccontextmanager
-    async def _visit(self, session: Session, options: _Place) -> AsyncIterator[Window]:
-        """Hold a session outside a turn. Only the plugins hear the events."""
-        check_options(options, _Place)
-        check_session(session)
-        await self._start()
-        await self._keepalive.stop()
-        feed = Feed(self._agent.hooks["qi_event"])
-        feed.reader.close()
-        async with session._log.hold():
-            model = await self.model_for(session)
-            history = self._history(session, model)
-            window = await self._window(session, model, feed, options, history)
-            feed.observe(window.ctx)
-            try:
-                await window.instruct()
-                await window.refresh()
-                yield window
-            finally:
-                await feed.close(session.id, None, self._limits.hook_seconds)
-
-    def _history(self, session: Session, model: Model) -> History:
-        history = self._histories.get(session)
-        if history is None or history.model != full_name(model):
-            history = History(full_name(model), tool_history=self._agent.tool_history)
-            self._histories[session] = history
-        return history
-
-    async def _window(
-        self,
-        session: Session,
-        model: Model,
-        feed: Feed,
-        options: _Place,
-        history: History,
-        thinking: ThinkingLevel | None = None,
-    ) -> Window:
-        ctx = Context(
-            session=session,
-            workspace=options.get("workspace") or self._workspace,
-            context=options.get("context"),
-            model=model,
-            thinking=self._models.thinking(thinking, session, model),
-            limits=self._limits,
-            emit=feed.emit,
-            ask=partial(_side.ask, self._agent),
-        )
-        return Window(self._agent, ctx, history, await self._models.profile(model))
+    def _resuming(
+        self, session: Session, output: object, options: TurnOptions, *, read: bool
+    ) -> AbstractAsyncContextManager[Run[Any]]:
+        check_options(options, TurnOptions)
+        return self._engine.running(None, check_session(session), options, output, read=read)

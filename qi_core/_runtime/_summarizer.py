@@ -162,6 +162,6 @@ async def summarize_branch(window: Window, target: str | None, focus: str | None
     await history.extend(log, left, ctx.notify)
     if not (items := [item for item in history.items if item.entry]):
         return None
-    tokens = window.budget.window // 8 if window.budget else None
+    tokens = window.thresholds.window // 8 if window.thresholds else None
     summary = await summarize(window, items, Brief(reason="branch", focus=focus, tokens=tokens))
     return None if isinstance(summary, Deny) else summary

@@ -8,9 +8,9 @@ import attrs
 
 from qi_core import _entries
 from qi_core._context import Context
-from qi_core._conversation._budget import Budget, State, reply_limit
 from qi_core._conversation._history import History
 from qi_core._conversation._pruning import RECALL, recall_tool
+from qi_core._conversation._thresholds import State, Thresholds, reply_limit
 from qi_core._conversation._tokens import estimate
 from qi_core._json import Json, clean, dumps
 from qi_core._messages import CacheMode, Request, ThinkingLevel
@@ -69,7 +69,9 @@ class Window:
         self.ctx = ctx
         self.history = history
         self.profile = profile
-        self.budget = Budget.of(profile.window, agent.compaction) if profile.window else None
+        self.thresholds = (
+            Thresholds.of(profile.window, agent.compaction) if profile.window else None
+        )
         self.tools: Mapping[str, Tool] = {}
         self.fixed = 0
         """The estimate for the system prompt and the tools."""
@@ -128,13 +130,13 @@ class Window:
         """The name of the tool that gets a result back, unless the host has ruled it out."""
         return RECALL if self.agent.allows(RECALL) and RECALL not in self.agent.tools else None
 
-    async def tell_facts(self) -> None:
-        """Store the plugins' facts that the model has not heard."""
-        if not self.agent.hooks["qi_context"]:
+    async def tell_facts(self, own: Mapping[str, str]) -> None:
+        """Store the turn's own facts and the plugins', where the model has not heard them."""
+        if not own and not self.agent.hooks["qi_context"]:
             return
         changed = {
             name: text
-            for facts in await self.agent.hooks.collect("qi_context", ctx=self.ctx)
+            for facts in [*await self.agent.hooks.collect("qi_context", ctx=self.ctx), own]
             for name, text in facts.items()
             if self.history.facts.get(name, "") != clean(text)
         }
@@ -179,7 +181,7 @@ class Window:
         return {name: round(tokens * scale) for name, tokens in parts.items() if tokens}
 
     def preview(self, notices: Sequence[str]) -> Preview:
-        request, size, budget = self.request(), self.size(), self.budget
+        request, size, thresholds = self.request(), self.size(), self.thresholds
         return Preview(
             model=None if isinstance(self.ctx.model, NoModel) else self.history.model,
             thinking=request.thinking,
@@ -191,12 +193,14 @@ class Window:
             prefix=self._prefix,
             tokens=size,
             parts=self.parts(),
-            state=budget.state(size) if budget else "ok",
+            state=thresholds.state(size) if thresholds else "ok",
             reply_tokens=request.max_tokens,
-            window=budget.window if budget else None,
-            warn_at=budget.warn_at if budget else None,
-            compact_at=budget.compact_at if budget and self.agent.compaction.enabled else None,
-            block_at=budget.block_at if budget else None,
+            window=thresholds.window if thresholds else None,
+            warn_at=thresholds.warn_at if thresholds else None,
+            compact_at=thresholds.compact_at
+            if thresholds and self.agent.compaction.enabled
+            else None,
+            block_at=thresholds.block_at if thresholds else None,
             notices=tuple(notices),
         )
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 import attrs
 
-from qi_core._entries import NARRATION, THINKING, ours, read_time
+from qi_core._entries import DECISION, NARRATION, THINKING, ours, read_time
 from qi_core._json import Json, as_object, as_objects, as_text
 from qi_core._log import Log
 from qi_core._messages import parse_arguments
@@ -106,6 +106,9 @@ def _block(data: Json) -> Block | None:
             return attrs.evolve(call, text=_plain(data.get("result")), time=time, problem=problem)
         case {"type": str(kind), "summary": summary} if kind in _SUMMARIES:
             return Block(kind="aside", title=_SUMMARIES[kind], text=_plain(summary), time=time)
+        case {"type": kind} if kind == DECISION:
+            outcome = "allowed" if data.get("allow") is True else "denied"
+            return Block(kind="note", title=f"A call was {outcome}, at {time}.")
         case {"type": "model_change", "provider": provider, "model_id": name}:
             return Block(kind="note", title=_line(f"Model: {provider}/{name}"))
     return None

@@ -41,7 +41,7 @@ class _Watch:
             if entry.id == wanted:
                 if entry.type == "tool":
                     yield entry
-                elif entry.get("role") == "user" and not entry.get("injected_by"):
+                elif entry.starts_turn:
                     return
                 wanted = entry.parent_id
 

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import os
 import re
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Any
 
@@ -132,19 +132,19 @@ class LiteLLM:
         if broke_off and status != 429:  # Gemini's rate limit comes dressed as a broken stream
             status = None
         said = str(getattr(error, "original_exception", None) or error)
-        options = self._body.options
-        sources: list[Mapping[str, object]] = [
-            os.environ,
-            options,
-            as_object(options.get("extra_headers")),
-        ]
         return failure(
             f"{self.provider}/{self.name}",
             status if isinstance(status, int) else None,
             re.sub(r"^(litellm\.\w+: )+|Traceback \(most recent.*", "", said, flags=re.DOTALL),
-            secrets=[secret for source in sources for secret in secrets_in(source)],
+            secrets=self._secrets,
             headers=getattr(error, "litellm_response_headers", None),
         )
+
+    @property
+    def _secrets(self) -> list[str]:
+        options = self._body.options
+        sources = (os.environ, options, as_object(options.get("extra_headers")))
+        return [secret for source in sources for secret in secrets_in(source)]
 
 
 def _true_ending(stream: Any, choice: Json) -> str | None:

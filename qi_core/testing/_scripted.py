@@ -87,14 +87,21 @@ def _as_reply(step: object) -> Reply:
     raise ModelError(f"{step!r} is not a step. Give each str, Call or Reply as its own argument.")
 
 
+def word_chunks(delta: Json) -> Iterator[Json]:
+    """Cut the delta of a whole reply into chunks: its texts by word, and its lists by item."""
+    for field, value in delta.items():
+        is_text = isinstance(value, str)
+        pieces = re.findall(r"\S+\s*|\s+", value) if is_text else [[it] for it in value]
+        yield from ({"choices": [{"delta": {field: piece}}]} for piece in pieces)
+
+
 def _chunks(reply: Reply) -> Iterator[Json]:
-    for field, text in (("reasoning_content", reply.thinking), ("content", reply.text)):
-        for word in re.findall(r"\S+\s*|\s+", text):
-            yield {"choices": [{"delta": {field: word}}]}
+    calls = []
     for index, call in enumerate(reply.calls):
         given = call.arguments
         arguments = given if isinstance(given, str) else as_text(dict(given))
-        piece = {"index": index, "function": {"name": call.name, "arguments": arguments}}
-        yield {"choices": [{"delta": {"tool_calls": [piece]}}]}
+        calls.append({"index": index, "function": {"name": call.name, "arguments": arguments}})
+    delta = {"reasoning_content": reply.thinking, "content": reply.text, "tool_calls": calls}
+    yield from word_chunks(delta)
     reason = reply.finish_reason or ("tool_calls" if reply.calls else "stop")
     yield {"choices": [{"finish_reason": reason}], "usage": dict(reply.usage or {})}

@@ -1,15 +1,16 @@
-"""The plugin that makes a model a coding agent: a system prompt and seven tools."""
+"""The plugin that makes a model a coding agent: a system prompt and eight tools."""
 
 from collections.abc import Iterable, Sequence
 
 from qi_core import Context, Tool, hookimpl
 from qi_core.errors import ConfigError
+from qi_core.extensions._coding._clarify import clarify
 from qi_core.extensions._coding._files import edit, ls, read, write
 from qi_core.extensions._coding._prompt import default_parts
 from qi_core.extensions._coding._search import find, grep
 from qi_core.extensions._coding._shell import bash
 
-_TOOLS = {tool.name: tool for tool in (read, ls, find, grep, write, edit, bash)}
+_TOOLS = {tool.name: tool for tool in (read, ls, find, grep, write, edit, bash, clarify)}
 
 
 class _Coding:
@@ -30,7 +31,7 @@ class _Coding:
 
 
 def coding(*, prompt: str | None = None, tools: Iterable[str] | None = None) -> object:
-    """Return the plugin with `read`, `ls`, `find`, `grep`, `write`, `edit` and `bash`.
+    """Return the plugin with `read`, `ls`, `find`, `grep`, `write`, `edit`, `bash` and `clarify`.
 
     `prompt` replaces the system prompt, which the working directory follows; "" leaves out
     both. `tools` names the tools to keep.

@@ -10,7 +10,8 @@ from typing import Annotated
 from annotated_types import Ge, Le, MinLen
 
 from qi_core import Context, ToolError, tool
-from qi_core.extensions._coding import _globs, _ripgrep, _walk
+from qi_core.extensions import _globs
+from qi_core.extensions._coding import _ripgrep, _walk
 
 _MAX_FILES = 1000
 _LINE_CHARS = 500

@@ -7,7 +7,7 @@ import attrs
 from qi_core import CacheMode, Session, ThinkingLevel, hookimpl
 from qi_core.commands import Choice, Command, Invocation, Outcome
 from qi_core.errors import InvalidInput
-from qi_core.extensions._conversation_commands import _reports
+from qi_core.extensions._conversation_commands import _decisions, _reports
 
 
 def _session(call: Invocation) -> Session:
@@ -80,6 +80,29 @@ async def _thinking(call: Invocation) -> Outcome:
     )
 
 
+async def _pending(call: Invocation) -> Outcome:
+    _no_arguments(call)
+    return _decisions.pending(_session(call))
+
+
+async def _approve(call: Invocation) -> Outcome:
+    return await _decisions.approve(_session(call), call.arguments)
+
+
+async def _deny(call: Invocation) -> Outcome:
+    return await _decisions.deny(_session(call), call.arguments)
+
+
+async def _answer(call: Invocation) -> Outcome:
+    return await _decisions.answer(_session(call), call.arguments)
+
+
+async def _continue(call: Invocation) -> Outcome:
+    _no_arguments(call)
+    _session(call)
+    return Outcome(resume=True)
+
+
 _COMMANDS = {
     "compact": ("Summarise the older history now; give a focus if you like", _compact),
     "context": ("Show what fills the model's window", _context),
@@ -88,6 +111,11 @@ _COMMANDS = {
     "cache": ("Show how the prompt cache does, or set it to auto, on or off", _cache),
     "model": ("Show this session's model, or set it", _model),
     "thinking": ("Show this session's thinking level, or set it", _thinking),
+    "pending": ("Show the calls that wait for a decision", _pending),
+    "approve": ("Allow a waiting call, or all, and go on", _approve),
+    "deny": ("Deny a waiting call, or all, and go on; give a reason if you like", _deny),
+    "answer": ("Answer the model's question, and go on", _answer),
+    "continue": ("Go on with a turn that was cut short", _continue),
 }
 
 
@@ -101,5 +129,5 @@ class _ConversationCommands:
 
 
 def conversation_commands() -> object:
-    """Return the plugin with /compact, /context, /usage, /cost, /cache, /model and /thinking."""
+    """Return the plugin with /compact, /usage, /model, /approve, /continue and their kin."""
     return _ConversationCommands()

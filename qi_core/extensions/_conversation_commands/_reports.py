@@ -78,15 +78,11 @@ def _is_step(entry: Entry) -> bool:
     return entry.type in ("message", "custom") and "usage" in _ours(entry)
 
 
-def _is_prompt(entry: Entry) -> bool:
-    return entry.type == "message" and entry.get("role") == "user" and not entry.get("injected_by")
-
-
 def usage(session: Session) -> Outcome:
     branch = session.branch()
     if not session.usage(session.entries).llm_calls:
         return Outcome(text="This session has not called a model.", data={})
-    turn = next((i for i in reversed(range(len(branch))) if _is_prompt(branch[i])), 0)
+    turn = next((i for i in reversed(range(len(branch))) if branch[i].starts_turn), 0)
     scopes: dict[str, Sequence[Entry]] = {
         "last_step": [entry for entry in branch if _is_step(entry)][-1:],
         "last_turn": branch[turn:],

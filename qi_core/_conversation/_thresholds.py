@@ -19,7 +19,7 @@ _THINKING_TOKENS: Mapping[str | None, int] = {"high": 16_000, "xhigh": 32_000, "
 
 
 @attrs.frozen(kw_only=True)
-class Budget:
+class Thresholds:
     """The sizes of request at which the user is warned, history is compacted, and a turn stops."""
 
     window: int
@@ -28,7 +28,7 @@ class Budget:
     block_at: int
 
     @classmethod
-    def of(cls, window: int, settings: Compaction) -> "Budget":
+    def of(cls, window: int, settings: Compaction) -> "Thresholds":
         reserve = settings.reserve_tokens
         # The usual number may be written out, and one past the window was for a larger model.
         if reserve is None or reserve == _RESERVE_TOKENS or reserve >= window:

@@ -1,0 +1,32 @@
+"""The answer as a validated object. One that does not fit is asked for again."""
+
+import asyncio
+from typing import Literal, assert_type
+
+from pydantic import BaseModel
+
+from qi_core import Runtime
+from qi_core.extensions import coding
+from qi_core.testing import Call, ScriptedModel
+
+
+class Review(BaseModel):
+    verdict: Literal["approve", "reject"]
+    problems: list[str]
+
+
+model = ScriptedModel(
+    Call("ls"),
+    '{"verdict": "maybe", "problems": []}',
+    '{"verdict": "reject", "problems": ["There are no tests."]}',
+)
+
+
+async def main() -> None:
+    async with Runtime(model=model, extensions=[coding(tools=["ls", "read"])]) as runtime:
+        result = await runtime.run("Review this project.", output=Review)
+    assert_type(result.output, Review)
+    print(result.output.verdict, result.output.problems)
+
+
+asyncio.run(main())

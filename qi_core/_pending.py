@@ -1,0 +1,137 @@
+"""The calls of a step that have no result yet, and what has been asked and decided of them."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import attrs
+
+from qi_core import _entries
+from qi_core._entries import ours
+from qi_core._json import Json, as_object, as_objects, as_text
+from qi_core._messages import RawCall, parse_arguments
+from qi_core._tree import Tree
+from qi_core.errors import AlreadyDecided, InvalidInput
+
+_CLOSING = ("message", "branch_summary", _entries.FACTS)
+
+
+@attrs.frozen(kw_only=True)
+class PendingCall:
+    """A call that waits for `Session.decide`."""
+
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+    """As the tool will get them, after every hook and after validation."""
+    reason: str = ""
+    """Why a guard asks, if it said."""
+    question: str | None = None
+    """If there is one, the call wants an answer, where others want a yes or a no."""
+
+
+@attrs.define
+class OpenStep:
+    """A reply whose calls are not all done. The mappings are by the id of a call."""
+
+    calls: Sequence[RawCall] = ()
+    """Those with no result, in order."""
+    begun: frozenset[str] = frozenset()
+    """Those that may have run, and so never will again."""
+    asked: Mapping[str, Json] = {}
+    decisions: Mapping[str, Json] = {}
+
+    @classmethod
+    def at(cls, tree: Tree, current: str | None, session_id: str) -> "OpenStep":
+        """Read the step at the end of a branch. If that is over, the result has no calls."""
+        asked: dict[str, Json] = {}
+        done: set[str] = set()
+        for entry in tree.ancestors(current):
+            data = entry._data
+            if entry.type in _CLOSING or data.get("custom_type") == _entries.THINKING:
+                break
+            if entry.type == _entries.PAUSED:
+                asked |= {as_text(it.get("id")): it for it in as_objects(data.get("calls"))}
+            elif entry.type == "tool":
+                done.add(as_text(ours(data).get("call_id")))
+            elif made := as_objects(ours(data).get("calls")):
+                left = [call for call in made if as_text(call.get("id")) not in done]
+                return cls._of(left, asked, tree.after(entry.id), session_id)
+        return cls()
+
+    @classmethod
+    def _of(
+        cls, calls: list[Json], asked: dict[str, Json], later: Sequence[Json], session_id: str
+    ) -> "OpenStep":
+        """`later` has the entries of every branch, so that moving back runs nothing twice."""
+        # The start of a read-only call is recorded only once its step has paused.
+        begun = {as_text(call.get("id")) for call in calls if call.get("read_only") and not asked}
+        for data in later:
+            if data.get("type") in (_entries.TOOL_STARTED, "tool"):
+                begun.add(as_text(data.get("call_id") or ours(data).get("call_id")))
+        raw = [
+            RawCall(as_text(it.get("id")), as_text(it.get("name")), as_text(it.get("arguments")))
+            for it in calls
+        ]
+        return cls(raw, frozenset(begun), asked, _decisions(later, session_id))
+
+    def waits(self, id: str) -> bool:
+        return id in self.asked and id not in self.decisions and id not in self.begun
+
+    @property
+    def held(self) -> bool:
+        """Whether a call that was asked about has still to start."""
+        return any(it.id in self.asked and it.id not in self.begun for it in self.calls)
+
+    def pending(self) -> list[PendingCall]:
+        return [_pending(it, self.asked[it.id]) for it in self.calls if self.waits(it.id)]
+
+
+def _decisions(entries: Sequence[Json], session_id: str) -> dict[str, Json]:
+    """The first for each call. A fork has its source's too, and must not act on them again."""
+    return {
+        as_text(data.get("call_id")): data
+        for data in reversed(entries)
+        if data.get("type") == _entries.DECISION and data.get("session") == session_id
+    }
+
+
+def _pending(call: RawCall, asked: Json) -> PendingCall:
+    arguments: Json = {}
+    with suppress(ValueError):  # someone has edited the entry, and the gate will refuse the call
+        arguments = parse_arguments(as_text(asked.get("arguments")))
+    question = asked.get("question")
+    return PendingCall(
+        id=call.id,
+        name=call.name,
+        arguments=arguments,
+        reason=as_text(asked.get("reason")),
+        question=None if question is None else as_text(question),
+    )
+
+
+def find_pending(tree: Tree, current: str | None, session_id: str, id: str) -> PendingCall:
+    """Return a call that waits, or raise an error that says why it does not."""
+    pending = {call.id: call for call in OpenStep.at(tree, current, session_id).pending()}
+    if id in pending:
+        return pending[id]
+    if decision := as_object(_decisions(tree.data, session_id).get(id)):
+        outcome = "allowed" if decision.get("allow") is True else "denied"
+        raise AlreadyDecided(f"Call {id} has been {outcome} already. The first decision stands.")
+    choices = f"Use one of {', '.join(pending)}" if pending else "None is"
+    raise InvalidInput(f"No call {id!r:.60} is waiting in session {session_id}. {choices}.")
+
+
+def decision_on(
+    call: PendingCall, session_id: str, allow: object, reason: object, answer: object
+) -> Json:
+    """Return the entry of a decision. Whatever is in doubt is an error, and never a yes."""
+    if not all(text is None or isinstance(text, str) for text in (reason, answer)):
+        raise InvalidInput("A reason or an answer is text. Give it as a string.")
+    if call.question is not None and allow is not False:
+        if not as_text(answer).strip():
+            raise InvalidInput(f"Call {call.id} asks a question. Give an answer, or deny it.")
+        allow = True if allow is None else allow
+    if not isinstance(allow, bool):
+        raise InvalidInput(f"Call {call.id} needs a yes or a no. Give allow=True or allow=False.")
+    return _entries.decision(call.id, session_id, allow, as_text(reason), as_text(answer))

@@ -1,0 +1,54 @@
+"""What the host tells a run while it goes on."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import attrs
+
+from qi_core.errors import InvalidInput, StoreError
+
+
+@attrs.frozen(eq=False)
+class Queued:
+    text: str
+    steers: bool
+    """Whether it is for the next request, or else for the next turn."""
+
+
+class Controls:
+    """An abort, and the messages that are not yet in the session."""
+
+    def __init__(self) -> None:
+        self.aborted = False
+        self.closed = False
+        self.queue: list[Queued] = []
+
+    def check_abort(self) -> None:
+        """A tool or a hook can swallow the cancellation, so the turn asks before it acts."""
+        if self.aborted:
+            raise asyncio.CancelledError
+
+    def add(self, message: Queued) -> None:
+        if self.aborted or self.closed:
+            raise InvalidInput("This run is over. Send the message as the prompt of another.")
+        self.queue.append(message)
+
+    def steering(self) -> Queued | None:
+        return next((message for message in self.queue if message.steers), None)
+
+    def unsent(self) -> tuple[str, ...]:
+        return tuple(message.text for message in self.queue)
+
+    @contextmanager
+    def storing(self, message: Queued) -> Iterator[None]:
+        """Take a message out for the block that appends it: it is stored or unsent, never both."""
+        self.check_abort()
+        if (place := self.queue.index(message) if message in self.queue else None) is not None:
+            del self.queue[place]
+        try:
+            yield
+        except StoreError:
+            if place is not None:
+                self.queue.insert(place, message)
+            raise

@@ -1,0 +1,217 @@
+"""What is behind a `Runtime`: its started plugins, its runs, and each session's history."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncIterator, Mapping, Set
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import Any
+
+import attrs
+
+from qi_core._context import Context
+from qi_core._conversation._history import History
+from qi_core._conversation._pruning import RECALL
+from qi_core._limits import Limits
+from qi_core._messages import ThinkingLevel
+from qi_core._model import Model, full_name
+from qi_core._runtime import _side
+from qi_core._runtime._agent import Agent
+from qi_core._runtime._arguments import Place, TurnOptions, check_options, check_session
+from qi_core._runtime._controls import Controls
+from qi_core._runtime._feed import Feed
+from qi_core._runtime._keepalive import Keepalive
+from qi_core._runtime._lifespans import Lifespans
+from qi_core._runtime._models import NoModel
+from qi_core._runtime._output import Output
+from qi_core._runtime._run import Run
+from qi_core._runtime._terms import Terms
+from qi_core._runtime._turn import Turn
+from qi_core._runtime._window import Preview, Window
+from qi_core._session import Session
+from qi_core._tasks import uninterrupted
+from qi_core._tools import Tool, index_tools
+from qi_core._workspace import Workspace
+from qi_core.errors import ConfigError
+from qi_core.events import TurnStart
+
+
+class Engine:
+    """`named` are the tools that the host has kept or dropped by name, which must exist."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        workspace: Workspace,
+        limits: Limits,
+        own_tools: Mapping[str, Tool],
+        named: Set[str],
+    ) -> None:
+        self.agent = agent
+        self.workspace = workspace
+        self.limits = limits
+        self.keepalive = Keepalive()
+        self.owned = AsyncExitStack()
+        """What was built for this runtime, and closes with it."""
+        self._own_tools = own_tools
+        self._named = named
+        self._histories: weakref.WeakKeyDictionary[Session, History] = weakref.WeakKeyDictionary()
+        self._runs: set[Run] = set()
+        self._starting = asyncio.Lock()
+        self._lifespans = Lifespans(agent.hooks["qi_lifespan"])
+        self._started = self._closed = False
+
+    async def start(self) -> None:
+        if self._must_start:
+            async with self._starting:
+                if self._must_start:
+                    await self._start_plugins()
+        if self._closed:
+            raise ConfigError("This Runtime is closed. Make a new one.")
+
+    async def close(self) -> None:
+        self._closed = True
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self.owned.aclose)
+            stack.push_async_callback(self.agent.models.aclose)
+            stack.push_async_callback(self._lifespans.leave)
+            stack.push_async_callback(self.keepalive.stop)
+            if self._runs:
+                await uninterrupted(asyncio.gather(*(run._close() for run in self._runs)))
+
+    @asynccontextmanager
+    async def running(
+        self,
+        prompt: str | None,
+        session: Session,
+        options: TurnOptions,
+        output: object,
+        *,
+        read: bool,
+    ) -> AsyncIterator[Run[Any]]:
+        """Run a prompt, or with None the rest of the last turn. `read`: the events will be."""
+        terms = Terms(
+            level_chosen=bool(options.get("thinking")),
+            approve=options.get("approve") or self.agent.approve,
+            budget=options.get("budget"),
+            output=None if output is None else Output(output),
+        )
+        await self.start()
+        await self.keepalive.stop()
+        feed = Feed(self.agent.hooks["qi_event"])
+        if not read:
+            feed.reader.close()
+        make_turn = partial(self._turn, session, feed, options, terms)
+        run = Run(prompt, session, feed, self.limits, make_turn)
+        self._runs.add(run)
+        try:
+            await run._wait_until_begun()
+            yield run
+        finally:
+            try:
+                await run._close()
+            finally:
+                self._runs.discard(run)
+        run._raise_failure()
+        turn, seconds = run._turn, self.agent.keepalive
+        if seconds and turn and turn.answered and not self._closed:
+            self.keepalive.start(turn.window, seconds)
+
+    @asynccontextmanager
+    async def visit(self, session: Session, options: Place) -> AsyncIterator[Window]:
+        """Hold a session outside a turn. Only the plugins hear the events."""
+        check_options(options, Place)
+        check_session(session)
+        await self.start()
+        await self.keepalive.stop()
+        feed = Feed(self.agent.hooks["qi_event"])
+        feed.reader.close()
+        async with session._log.hold():
+            model, _ = await self.agent.models.choose(None, session)
+            history = self._history(session, model)
+            window = await self._window(session, model, feed, options, history)
+            feed.observe(window.ctx)
+            try:
+                await window.instruct()
+                await window.refresh()
+                yield window
+            finally:
+                await feed.close(session.id, None, self.limits.hook_seconds)
+
+    async def preview(self, session: Session, options: Place) -> Preview:
+        await self.start()
+        model: Model
+        try:
+            model, _ = await self.agent.models.choose(None, session)
+        except ConfigError as error:
+            model = NoModel(error)
+        # A history of its own, since a turn may be reading the session's.
+        history = History(full_name(model), tool_history=self.agent.tool_history)
+        window = await self._window(session, model, feed := Feed(()), options, history)
+        await window.instruct()
+        await window.refresh()
+        return window.preview(feed.notices)
+
+    @property
+    def _must_start(self) -> bool:
+        return not self._closed and (not self._started or self._lifespans.lapsed)
+
+    async def _start_plugins(self) -> None:
+        self._started = False
+        await self._lifespans.enter()
+        try:
+            self.agent = attrs.evolve(self.agent, tools=await self._collect_tools())
+        except BaseException:
+            await self._lifespans.leave()
+            raise
+        self._started = True
+
+    async def _collect_tools(self) -> dict[str, Tool]:
+        provided = [tool for tools in await self.agent.hooks.collect("qi_tools") for tool in tools]
+        tools = index_tools([*provided, *self._own_tools.values()])
+        if unknown := self._named - tools.keys() - {RECALL}:
+            choices = ", ".join(tools) or "none"
+            raise ConfigError(f"There is no tool {min(unknown)!r}. The tools are: {choices}.")
+        return {name: tool for name, tool in tools.items() if self.agent.allows(name)}
+
+    async def _turn(
+        self, session: Session, feed: Feed, options: TurnOptions, terms: Terms, controls: Controls
+    ) -> Turn:
+        """Settle what the turn runs with. This comes after the session has caught up."""
+        model, notice = await self.agent.models.choose(options.get("model"), session)
+        history = self._history(session, model)
+        window = await self._window(session, model, feed, options, history, options.get("thinking"))
+        ctx = window.ctx
+        feed.observe(ctx)
+        feed.emit(TurnStart(session_id=session.id, model=full_name(model), thinking=ctx.thinking))
+        for text in filter(None, [notice, *session.damage[:10]]):
+            ctx.notify(text)
+        return Turn(window, feed, controls, terms)
+
+    def _history(self, session: Session, model: Model) -> History:
+        history = self._histories.get(session)
+        if history is None or history.model != full_name(model):
+            history = History(full_name(model), tool_history=self.agent.tool_history)
+            self._histories[session] = history
+        return history
+
+    async def _window(
+        self,
+        session: Session,
+        model: Model,
+        feed: Feed,
+        options: Place,
+        history: History,
+        thinking: ThinkingLevel | None = None,
+    ) -> Window:
+        ctx = Context(
+            session=session,
+            workspace=options.get("workspace") or self.workspace,
+            context=options.get("context"),
+            model=model,
+            thinking=self.agent.models.thinking(thinking, session, model),
+            limits=self.limits,
+            emit=feed.emit,
+            ask=partial(_side.ask, self.agent),
+        )
+        return Window(self.agent, ctx, history, await self.agent.models.profile(model))

@@ -1,0 +1,95 @@
+"""Typed output: the answer is JSON that fits a schema.
+
+The schema reaches the model as a changing fact. As a tool it would stand before the messages,
+and each turn that asks for another type would empty the provider's cache.
+"""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from qi_core._json import Json, as_text, dumps, loads
+from qi_core._schemas import invalid, schema_checker, without_titles
+from qi_core.errors import ConfigError
+
+FACT = "output format"
+RETRY = "output"
+"""Who the prompt that asks for another try is injected by."""
+
+
+class Output:
+    """A type that pydantic knows, or a JSON schema."""
+
+    def __init__(self, kind: object) -> None:
+        self.schema: Json
+        self._parse: Callable[[str], Any]
+        try:
+            self.schema, self._parse = _of_schema(kind) if isinstance(kind, Mapping) else _of(kind)
+        except (TypeError, NameError, AttributeError, RuntimeError) as error:
+            cause = str(error).splitlines()[0].split(". ")[0].rstrip(".")
+            raise ConfigError(
+                f"output= has no JSON schema: {cause}. Give a type that pydantic knows, or a "
+                "schema as a dict."
+            ) from None
+
+    @property
+    def fact(self) -> str:
+        return (
+            "A program reads your final answer. Use any tools that you need first. Then reply "
+            f"with nothing but JSON that fits this schema:\n{as_text(self.schema)}"
+        )
+
+    def retry(self, problem: ValueError) -> str:
+        return f"That answer cannot be used: {problem}. {self.fact}"
+
+    def parse(self, answer: str) -> Any:
+        """Return the value in an answer, or raise ValueError with what is wrong."""
+        text = answer.strip()
+        if not _is_json(text):
+            # Models like to think aloud first, and to put a fence around JSON.
+            text = text.rpartition("</think>")[2].strip()
+            blocks = re.split(r"^[ \t]*```.*$", text, flags=re.MULTILINE)[1::2]
+            text = blocks[0] if len(blocks) == 1 else text
+        if not _is_json(text):
+            raise ValueError("it is not one JSON value alone")
+        return self._parse(text)
+
+
+def _is_json(text: str) -> bool:
+    import pydantic_core
+
+    try:
+        pydantic_core.from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return False
+    return True
+
+
+def _of_schema(schema: Mapping[str, Any]) -> tuple[Json, Callable[[str], Any]]:
+    import referencing.exceptions
+
+    check = schema_checker(schema, "output=")
+
+    def parse(text: str) -> Any:
+        try:
+            check(value := json.loads(text))
+        except referencing.exceptions.Unresolvable as error:
+            raise ConfigError(f"The schema of output= lacks {error.ref}. Put it inside.") from None
+        return value
+
+    return loads(dumps(dict(schema))), parse
+
+
+def _of(kind: Any) -> tuple[Json, Callable[[str], Any]]:
+    import pydantic
+
+    adapter = pydantic.TypeAdapter[Any](kind)
+
+    def parse(text: str) -> Any:
+        try:
+            return adapter.validate_json(text)
+        except pydantic.ValidationError as error:
+            raise invalid(error) from None
+
+    return adapter.json_schema(schema_generator=without_titles()), parse

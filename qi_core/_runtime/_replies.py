@@ -1,0 +1,120 @@
+"""Getting a step's reply out of the model, and passing on its text as it comes."""
+
+from collections.abc import Awaitable, Callable
+
+import attrs
+
+from qi_core import _entries
+from qi_core._conversation._thresholds import long_reply_limit
+from qi_core._messages import Reply, Request
+from qi_core._runtime._compactor import Compactor
+from qi_core._runtime._feed import Feed
+from qi_core._runtime._window import Window
+from qi_core.errors import ContextOverflow, ModelError
+from qi_core.events import Retrying, TextDelta, ThinkingDelta
+from qi_core.models._exchange import Exchange
+
+_SET_WINDOW = " To have that done in time, give the model that contextWindow."
+
+
+class Replies:
+    """Sends the requests of one turn."""
+
+    def __init__(
+        self, window: Window, compactor: Compactor, feed: Feed, check_abort: Callable[[], None]
+    ) -> None:
+        self._window = window
+        self._compactor = compactor
+        self._feed = feed
+        self._check_abort = check_abort
+        self._hooks = window.agent.hooks
+        self._ctx = window.ctx
+        self._log = window.ctx.session._log
+        self._model = window.history.model
+        self._exchange = Exchange(window.ctx.model, window.agent.retry, self)
+        self._cut = ""
+        """The text of a reply that was cut off, while it is being asked for again."""
+
+    def partial(self) -> Reply:
+        """Return what had come of the reply that a failure or an abort interrupted."""
+        reply = self._exchange.partial()
+        if self._cut and not reply.text:
+            reply = Reply(text=self._cut)
+        self._window.profile.bill(reply)
+        return reply
+
+    async def reply(self) -> Reply:
+        """Get the next reply. An overflow and a cut each earn one more try."""
+        try:
+            request, reply = await self._send()
+        except ContextOverflow as overflow:
+            await self._compactor.after_overflow(overflow)
+            hint = "" if overflow.window in (None, self._window.profile.window) else _SET_WINDOW
+            self._retry(1, 0, f"{overflow} The history has been compacted.{hint}")
+            try:
+                request, reply = await self._send()
+            except ContextOverflow as again:
+                raise self._compactor.no_room(again) from None
+        if reply.finish_reason == "length":
+            reply, self._cut = await self._longer(request, reply), ""
+        reply.notes |= self._window.notes()
+        return reply
+
+    async def _send(self) -> tuple[Request, Reply]:
+        request: Request = await self._hooks.transform(
+            "qi_request", "request", request=self._window.request(), ctx=self._ctx
+        )
+        return request, await self._complete(request)
+
+    async def _complete(self, request: Request) -> Reply:
+        self._check_abort()
+        reply = await self._exchange.complete(request)
+        self._window.profile.bill(reply)
+        return reply
+
+    async def _longer(self, request: Request, cut: Reply) -> Reply:
+        """Ask again with the higher output limit, if there is one."""
+        size = cut.tokens.get("prompt_tokens") or self._window.size()
+        limit = long_reply_limit(self._window.profile, self._ctx.limits, size)
+        if limit < 1.2 * max(request.max_tokens or 0, cut.tokens.get("completion_tokens", 0)):
+            return cut  # a little more room is not worth paying twice
+        self._retry(1, 0, f"The reply was cut off, so its limit is raised to {limit:,} tokens.")
+        stands, self._cut = False, cut.text
+        try:
+            return await self._complete(attrs.evolve(request, max_tokens=limit))
+        except ModelError:
+            # Most likely the server allows no such limit. Part of a reply is better than none.
+            stands = not self._exchange.has_output
+            if not stands:
+                raise
+        finally:
+            if not stands:
+                await self._log.append(_entries.side_call(cut, self._model, "cut_reply"))
+        if pause := self.output(cut.thinking, cut.text):
+            await pause
+        return cut
+
+    def output(self, thinking: str, text: str) -> Awaitable[None] | None:
+        if not self._log.stored:
+            return self._first_output(thinking, text)
+        if thinking:
+            self._feed.emit(ThinkingDelta(session_id=self._log.id, text=thinking))
+        if text:
+            self._feed.emit(TextDelta(session_id=self._log.id, text=text))
+        return self._feed.room() if self._feed.full else None
+
+    async def _first_output(self, thinking: str, text: str) -> None:
+        await self._log.save()
+        if pause := self.output(thinking, text):
+            await pause
+
+    def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
+        self._retry(attempt, delay, str(error))
+
+    def _retry(self, attempt: int, delay: float, reason: str) -> None:
+        self._feed.emit(
+            Retrying(session_id=self._log.id, attempt=attempt, delay=delay, reason=reason)
+        )
+
+    def waiting(self, seconds: float) -> None:
+        self._ctx.notify(f"Still waiting for {self._model}: no first token after {seconds:g} s.")

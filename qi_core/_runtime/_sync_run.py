@@ -1,0 +1,65 @@
+"""A `Run` for code that has no event loop."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from types import TracebackType
+from typing import Generic, Self, TypeVar
+
+from qi_core._runtime._run import Result, Run, T
+from qi_core._session import Session
+from qi_core._sync import sync
+from qi_core.events import Event
+
+R = TypeVar("R")
+
+
+class SyncRun(Generic[T]):
+    """Makes a `with` of `runtime.stream(...)` or `runtime.stream_resume(...)`.
+
+    It has the methods of `Run`, which any thread may call. The turn goes on between two events.
+    """
+
+    _run: Run[T]
+
+    def __init__(self, stream: AbstractAsyncContextManager[Run[T]]) -> None:
+        self._stream = stream
+
+    def __enter__(self) -> Self:
+        self._run = sync(self._stream.__aenter__())
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        sync(self._stream.__aexit__(kind, error, traceback))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        if (event := sync(anext(self._run, None))) is None:
+            raise StopIteration
+        return event
+
+    @property
+    def session(self) -> Session:
+        return self._run.session
+
+    def steer(self, text: str) -> None:
+        sync(_call(self._run.steer, text))
+
+    def follow_up(self, text: str) -> None:
+        sync(_call(self._run.follow_up, text))
+
+    def abort(self) -> Sequence[str]:
+        return sync(_call(self._run.abort))
+
+    def result(self) -> Result[T]:
+        return sync(self._run.result())
+
+
+async def _call(method: Callable[..., R], *arguments: str) -> R:
+    return method(*arguments)

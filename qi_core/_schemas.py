@@ -1,0 +1,57 @@
+"""Checking what a model wrote against a JSON schema or a type, in words that it can act on."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from qi_core.errors import ConfigError
+
+if TYPE_CHECKING:
+    import pydantic_core
+
+_MOST_PROBLEMS = 20
+
+
+def schema_checker(schema: Mapping[str, Any], owner: str) -> Callable[[Any], None]:
+    """Return a function that raises ValueError for a value that the schema does not allow."""
+    import jsonschema
+    import referencing
+
+    schema = dict(schema)
+    kind = jsonschema.validators.validator_for(schema)
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise ConfigError(
+            f"The schema of {owner} is invalid at {error.json_path}: {error.message}."
+        ) from None
+    # An empty registry: by default a `$ref` to a URL would be downloaded.
+    validator = kind(schema, registry=referencing.Registry())
+
+    def check(value: Any) -> None:
+        if errors := list(validator.iter_errors(value)):
+            raise _listed((error.absolute_path, error.message) for error in errors)
+
+    return check
+
+
+def invalid(error: "pydantic_core.ValidationError") -> ValueError:
+    return _listed((found["loc"], found["msg"]) for found in error.errors())
+
+
+def _listed(problems: Iterable[tuple[Iterable[object], str]]) -> ValueError:
+    lines = [f"{'.'.join(map(str, path)) or 'the whole'}: {why:.300}" for path, why in problems]
+    return ValueError("; ".join(lines[:_MOST_PROBLEMS]))
+
+
+@functools.cache
+def without_titles() -> Any:
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class WithoutTitles(GenerateJsonSchema):
+        """Titles repeat the names, and cost tokens in every request."""
+
+        def field_title_should_be_set(self, schema: Any) -> bool:
+            return False
+
+    return WithoutTitles

@@ -1,0 +1,119 @@
+"""One rule of a policy: a tool, and perhaps a pattern for one of its arguments."""
+
+import fnmatch
+import json
+import posixpath
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from qi_core import ToolCall, Workspace
+from qi_core.errors import ConfigError, WorkspaceError
+from qi_core.extensions._globs import compile_globs, readings
+from qi_core.extensions._permissions._shell import Prefix, plain_commands
+
+_FORM = re.compile(r"([\w*?-]+)(?:(?:\.(\w+))?\((.+)\))?", re.DOTALL)
+_Q_CODE = {
+    "read_file": "read",
+    "write_file": "write",
+    "edit_file": "edit",
+    "list_directory": "ls",
+    "glob": "find",
+    "f": "bash",
+}
+
+
+class Rule:
+    """`tool`, `tool(pattern)` or `tool.argument(pattern)`."""
+
+    def __init__(self, text: object) -> None:
+        if not (isinstance(text, str) and (parts := _FORM.fullmatch(text.strip()))):
+            raise _bad(text, "it must be tool, tool(pattern) or tool.argument(pattern)")
+        self.text = text.strip()
+        self.tool = parts[1].lower()
+        self.argument: str | None = parts[2]
+        self.pattern: str | None = None if parts[3] == "*" and not parts[2] else parts[3]
+        if self.pattern and self.argument in (None, "command") and self.tool in ("bash", "f"):
+            self._prefix()
+
+    def names(self, tool: str) -> bool:
+        return fnmatch.fnmatchcase(tool.lower(), self.tool) or _Q_CODE.get(self.tool) == tool
+
+    def subjects(self, call: ToolCall) -> Sequence[str]:
+        """Return the names of the arguments that the pattern is for."""
+        if self.argument:
+            return [self.argument]
+        usual = [name for name in ("command", "path") if name in call.arguments]
+        return usual[:1] or (["path"] if call.name in ("ls", "find", "grep") else [*call.arguments])
+
+    async def may_cover(self, call: ToolCall, workspace: Workspace) -> bool:
+        """Match broadly, as a rule that denies or asks must."""
+        if self.pattern is None:
+            return True
+        for name in self.subjects(call):
+            value = call.arguments.get(name)
+            if name == "command" and isinstance(value, str):
+                if self._prefix().is_hinted_in(value):
+                    return True
+            elif name == "path" and isinstance(value := value or ".", str):
+                written = posixpath.relpath(posixpath.join(workspace.root, value), workspace.root)
+                if self._fits_path(written) or self._fits_path(await _real(workspace, value)):
+                    return True
+            elif any(map(self._fits, _items(value))):
+                return True
+        return False
+
+    async def covers(self, call: ToolCall, workspace: Workspace) -> bool:
+        """Match narrowly, as a rule that allows must. For a shell command, see `starts`."""
+        if self.pattern is None:
+            return True
+        for name in (subjects := self.subjects(call)):
+            value = call.arguments.get(name)
+            if name == "path" and isinstance(value := value or ".", str):
+                if not self._fits_path(await _real(workspace, value)):
+                    return False
+            elif name == "command" or not (_items(value) and all(map(self._fits, _items(value)))):
+                return False
+        return bool(subjects)
+
+    def starts(self, call: ToolCall, words: list[str]) -> bool:
+        """Whether this is a rule for the call's command, and one part of that starts so."""
+        return self.subjects(call) == ["command"] and self._prefix().starts(words)
+
+    def _prefix(self) -> Prefix:
+        try:
+            return Prefix(self.pattern or "*")
+        except ValueError as error:
+            raise _bad(self.text, str(error)) from None
+
+    def _fits(self, value: object) -> bool:
+        text = value if isinstance(value, str) else json.dumps(value)
+        return fnmatch.fnmatchcase(text, self.pattern or "*")
+
+    def _fits_path(self, path: str | None) -> bool:
+        globs = compile_globs(readings(re.sub(r"^\./", "/", self.pattern or "*")))
+        return path is not None and globs.match_file(path)
+
+
+async def all_allowed(rules: Sequence[Rule], call: ToolCall, workspace: Workspace) -> bool:
+    """Whether one rule covers the call, or each part of its shell command has a rule."""
+    for rule in rules:
+        if await rule.covers(call, workspace):
+            return True
+    line = call.arguments.get("command")
+    parts = plain_commands(line) if isinstance(line, str) else None
+    return bool(parts) and all(any(it.starts(call, part) for it in rules) for part in parts or ())
+
+
+async def _real(workspace: Workspace, path: str) -> str | None:
+    with suppress(WorkspaceError):
+        return await workspace.resolve(path)
+    return None
+
+
+def _items(value: object) -> Sequence[object]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _bad(text: object, why: str) -> ConfigError:
+    return ConfigError(f"{text!r:.80} is not a permission rule: {why}, as in bash(git status).")
