@@ -158,7 +158,9 @@ def _as_allowed(tool: Tool, asked: Json) -> Bound:
     """Validate what was validated before, since a validator may change a value each time."""
     final = as_text(asked.get("arguments"))
     bound = tool._bind(parse_arguments(as_text(asked.get("given")) or final))
-    if _unordered(parse_arguments(as_text(bound.arguments))) != _unordered(parse_arguments(final)):
+    now, then = parse_arguments(as_text(bound.arguments)), parse_arguments(final)
+    has_sets = '"uniqueItems":true' in as_text(dict(tool.parameters))
+    if now != then and not (has_sets and _unordered(now) == _unordered(then)):
         raise ValueError("they no longer come out as those that were allowed")
     return bound
 

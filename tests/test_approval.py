@@ -1,0 +1,356 @@
+"""A call that needs approval waits in the session, and runs as it was allowed, or not at all."""
+
+import asyncio
+import itertools
+import shutil
+from typing import Annotated
+
+import pytest
+from pydantic import AfterValidator
+from support import DATA, assert_valid, contents, events_of, never, next_messages
+
+from qi_core import Ask, Deny, Limits, Runtime, Sessions, Stop, events, hookimpl, tool
+from qi_core.errors import AlreadyDecided, InvalidInput, SessionBusy
+from qi_core.extensions import coding
+from qi_core.stores import MemoryStore
+from qi_core.testing import Call, Reply, ScriptedModel
+
+
+def report(request):
+    """Answer with the results that the model was given."""
+    assert_valid(request.messages)
+    return " | ".join(it["content"] for it in request.messages if it["role"] == "tool")
+
+
+@pytest.fixture
+def ran():
+    return []
+
+
+@pytest.fixture
+def bank(ran):
+    """Makes runtimes that share nothing but the record of what their tools did."""
+
+    @tool(approval=True)
+    async def pay(to: str, dollars: int = 1):
+        ran.append((to, dollars))
+        return f"paid {to}"
+
+    @tool(read_only=True)
+    async def look():
+        ran.append("look")
+        return "looked"
+
+    def make(*script, **options):
+        return Runtime(model=ScriptedModel(*script), tools=[pay, look], **options)
+
+    return make
+
+
+def pay(to, **more):
+    return Call("pay", {"to": to, **more})
+
+
+async def paused(bank, *calls, **options):
+    result = await bank(Reply(calls=calls), **options).run("go")
+    assert result.status == "paused"
+    return result.session
+
+
+def guard(answer):
+    class Guard:
+        @hookimpl
+        async def qi_check_tool(self, call):
+            return answer(call)
+
+    return Guard()
+
+
+async def test_three_calls_of_which_two_wait_through_restarts(bank, ran, store, factory):
+    id = (await paused(bank, Call("look"), pay("ann"), pay("bob"), store=store)).id
+
+    async def restart(step):
+        async with factory() as other:
+            return await step(await Sessions(other).open(id))
+
+    async def approve_first(session):
+        assert [call.arguments for call in session.pending] == [{"to": "ann"}, {"to": "bob"}]
+        await session.decide(session.pending[0].id, allow=True)
+        assert ran == ["look"]
+        return (await bank().resume(session)).status
+
+    async def deny_second(session):
+        [call] = session.pending
+        await session.decide(call.id, allow=False, reason="Bob has had enough.")
+        return (await bank(report).resume(session)).text
+
+    assert await restart(approve_first) == "paused"
+    assert await restart(deny_second) == "looked | paid ann | Denied: Bob has had enough."
+    assert ran == ["look", ("ann", 1)]
+
+
+async def test_calls_run_in_order_whatever_the_order_of_the_decisions(bank, ran):
+    session = await paused(bank, pay("ann"), Call("look"), pay("bob"))
+    first, second = session.pending
+    await session.decide(second.id, allow=True)
+    assert ((await bank().resume(session)).status, ran) == ("paused", [])
+    await session.decide(first.id, allow=True)
+    await bank(report).resume(session)
+    assert ran == [("ann", 1), "look", ("bob", 1)]
+
+
+async def test_resuming_approves_nothing_and_writes_nothing(bank, ran):
+    session = await paused(bank, pay("ann"))
+    before = len(session.entries)
+    async with bank().stream_resume(session) as run:
+        seen = [event async for event in run]
+    assert [event.kind for event in seen] == ["turn_start", "tool_pending", "turn_end"]
+    assert (seen[1].call_id, seen[2].status) == (session.pending[0].id, "paused")
+    assert (ran, len(session.entries)) == ([], before)
+
+
+async def test_a_runtime_that_would_not_ask_does_not_approve_either(bank, ran):
+    session = await paused(bank, Call("look"), extensions=[guard(lambda call: Ask("Why?"))])
+    assert session.pending[0].reason == "Why?"
+    assert ((await bank().resume(session)).status, ran) == ("paused", [])
+
+
+async def test_the_first_of_many_decisions_wins(bank, ran, store):
+    session = await paused(bank, pay("ann"), store=store)
+    [call], copies = session.pending, [await Sessions(store).open(session.id) for _ in range(4)]
+    decisions = (it.decide(call.id, allow=n % 2 == 0) for n, it in enumerate(copies))
+    outcomes = await asyncio.gather(*decisions, return_exceptions=True)
+    assert [type(it) for it in outcomes if it] == [AlreadyDecided] * 3
+    await bank(report).resume(session)
+    assert len(ran) == (outcomes.index(None) % 2 == 0)
+    with pytest.raises(AlreadyDecided, match="first decision stands"):
+        await session.decide(call.id, allow=True)
+
+
+@pytest.mark.parametrize(
+    "given", [{}, {"allow": "no"}, {"allow": 1}, {"answer": "yes"}, {"allow": False, "reason": 3}]
+)
+async def test_an_unclear_decision_is_an_error(bank, given):
+    session = await paused(bank, pay("ann"))
+    [call] = session.pending
+    with pytest.raises(InvalidInput):
+        await session.decide(call.id, **given)
+    with pytest.raises(InvalidInput, match=f"Use one of {call.id}"):
+        await session.decide("other", allow=True)
+    assert session.pending == (call,)
+
+
+async def test_what_was_shown_is_what_runs(bank, ran):
+    amounts = itertools.count(5)
+
+    class Haggler:
+        @hookimpl
+        def qi_tool_arguments(self, call):
+            return {**call.arguments, "dollars": str(next(amounts))}
+
+    session = await paused(bank, pay("ann"), extensions=[Haggler()])
+    [call] = session.pending
+    assert call.arguments == {"to": "ann", "dollars": 5}
+    call.arguments["to"] = "eve"
+    await session.decide(call.id, allow=True)
+    await bank(report, extensions=[Haggler()]).resume(session)
+    assert ran == [("ann", 5)]
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "told"),
+    [
+        (lambda it: [n * 2 for n in it], lambda it: [n * 2 for n in it], "[2,4]"),
+        (lambda it: it, lambda it: [n * 2 for n in it], "no longer come out"),
+        (lambda it: it, lambda it: it[::-1], "no longer come out"),
+    ],
+    ids=["the same validator", "other values", "another order"],
+)
+async def test_a_validator_cannot_change_what_was_allowed(then, now, told):
+    def runtime(validator, step):
+        @tool(approval=True)
+        async def move(places: Annotated[list[int], AfterValidator(validator)]):
+            return places
+
+        return Runtime(model=ScriptedModel(step), tools=[move])
+
+    session = (await runtime(then, Call("move", {"places": [1, 2]})).run("go")).session
+    await session.decide(session.pending[0].id, allow=True)
+    assert told in (await runtime(now, report).resume(session)).text
+
+
+async def test_a_denial_by_a_guard_beats_asking_and_an_approval(bank, ran):
+    denies = guard(lambda call: Deny("closed"))
+    assert (await bank(pay("ann"), report, extensions=[denies]).run("go")).text == "Denied: closed"
+    session = await paused(bank, pay("ann"))
+    await session.decide(session.pending[0].id, allow=True)
+    assert (await bank(report, extensions=[denies]).resume(session)).text == "Denied: closed"
+    assert ran == []
+
+
+async def test_a_stop_leaves_nothing_waiting(bank, ran):
+    stops = guard(lambda call: Stop("enough") if call.name == "look" else None)
+    result = await bank(Reply(calls=[Call("look"), pay("ann")]), extensions=[stops]).run("go")
+    assert (result.status, result.session.pending, ran) == ("blocked", (), [])
+    await next_messages(result.session)
+
+
+async def test_nobody_is_asked_about_a_call_that_cannot_run(bank):
+    result = await bank(Reply(calls=[Call("pay"), Call("pay", "{")]), report).run("go")
+    assert result.text.count("Nothing was run") == 2
+
+
+async def test_a_function_chooses_the_calls_to_ask_about():
+    send = tool(lambda n: "sent", name="send", approval=lambda given: 10 / given["n"] < 1)
+    calls = [Call("send", {"n": n}) for n in (1, 0, 50)]
+    result = await Runtime(model=ScriptedModel(Reply(calls=calls)), tools=[send]).run("go")
+    results = [entry["result"] for entry in result.session.entries if entry.type == "tool"]
+    assert results == ["sent", "Denied: a guard could not check it"]
+    assert [call.arguments for call in result.session.pending] == [{"n": 50}]
+
+
+async def test_a_new_prompt_denies_what_waits_and_drops_what_was_allowed(bank, ran):
+    session = await paused(bank, pay("ann"), pay("bob"), Call("look"))
+    first, second = session.pending
+    await session.decide(first.id, allow=True)
+    result = await bank(report).run("Never mind.", session=session)
+    assert result.text.split(" | ") == ["Denied: the user sent a new message instead."] * 3
+    assert (ran, session.pending) == ([], ())
+    with pytest.raises(AlreadyDecided, match="denied"):
+        await session.decide(second.id, allow=True)
+
+
+async def test_moving_back_does_not_run_a_call_again_and_a_fork_asks_anew(bank, ran):
+    sessions = Sessions(store := MemoryStore())
+    session = await paused(bank, pay("ann"), store=store)
+    waiting = session.current
+    await session.decide(session.pending[0].id, allow=True)
+    fork, allowed = await sessions.fork(session), session.current
+    await bank(report).resume(session)
+    for place in (allowed, waiting):
+        session.move_to(place)
+        assert session.pending == ()
+        assert "outcome unknown" in (await bank(report).resume(session)).text
+    assert ((await bank().resume(fork)).status, len(fork.pending)) == ("paused", 1)
+    assert ran == [("ann", 1)]
+
+
+async def test_a_call_goes_on_waiting_through_other_work_on_the_session(bank, ran):
+    notes = "## Goal\nPay Ann, who is owed money for all of the work that she has done so far."
+    runtime = bank("old " * 9000, "older " * 9000, pay("ann"), notes, report)
+    session = await runtime.sessions.new()
+    for prompt in ("one", "two", "go"):
+        await runtime.run(prompt, session=session)
+    [call] = session.pending
+    await runtime.compact(session)
+    await runtime.configure(session, thinking="high", cache="off")
+    await runtime.sessions.rename(session, "Wages")
+    assert session.pending == (call,)
+    await session.decide(call.id, allow=True)
+    assert (await runtime.resume(session)).text == "paid ann"
+
+
+async def test_a_request_after_a_pause_extends_the_one_before(bank):
+    models = ScriptedModel(pay("ann")), ScriptedModel("Paid.")
+    session = (await bank().run("go", model=models[0])).session
+    await session.decide(session.pending[0].id, allow=True)
+    await bank().resume(session, model=models[1])
+    before, after = (model.requests[0].messages for model in models)
+    assert [*after[: len(before)]] == [*before]
+    assert contents(after) == ["go", None, "paid ann"]
+
+
+async def test_a_paused_session_of_format_1_goes_on(bank, ran, tmp_path):
+    file = shutil.copy(DATA / "format-1" / "paused.jsonl", tmp_path)
+    session = await Sessions(MemoryStore()).open_file(file)
+    [call] = session.pending
+    assert (call.arguments, call.reason) == ({"to": "bob", "dollars": 2}, "Why?")
+    await session.decide(call.id, allow=False)
+    result = await bank("3").resume(session)
+    assert (ran, result.output) == ([("ann", 1)], 3)
+
+
+# A host that is present
+
+
+@pytest.mark.parametrize(
+    ("verdict", "told"),
+    [
+        (True, "paid ann"),
+        (False, "Denied: the user did not allow this call."),
+        (Deny("Not today."), "Denied: Not today."),
+    ],
+)
+async def test_a_callback_decides_inline(bank, verdict, told):
+    def approve(call, ctx):
+        asked.append((call.arguments, ctx.context))
+        return verdict
+
+    asked = []
+    result = await bank(pay("ann"), report, approve=approve).run("go", context="me")
+    assert (result.text, asked) == (told, [({"to": "ann"}, "me")])
+
+
+@pytest.mark.parametrize(
+    ("approve", "notice"),
+    [
+        (lambda call: None, ""),
+        (lambda call: "no", "it returned str"),
+        (lambda call: 1 / 0, "ZeroDivisionError"),
+        (never, "took over 0.05 s"),
+    ],
+)
+async def test_a_callback_that_does_not_decide_leaves_the_call_waiting(bank, ran, approve, notice):
+    limits = Limits(approval_seconds=0.05) if approve is never else None
+    result = await bank(pay("ann"), limits=limits).run("go", approve=approve)
+    assert (result.status, len(result.session.pending), ran) == ("paused", 1, [])
+    assert notice in "".join(result.notices)
+    result = await bank(report).resume(result.session, approve=lambda call: True)
+    assert result.text == "paid ann"
+
+
+async def test_an_abort_while_the_host_is_asked_leaves_the_call_waiting(bank, ran):
+    runtime = bank(pay("ann"))
+    async with runtime.stream("go", approve=never) as run:
+        async for event in run:
+            if isinstance(event, events.ToolPending):
+                copy = await runtime.sessions.open(run.session.id)
+                with pytest.raises(SessionBusy):
+                    await copy.decide(event.call_id, allow=True)
+                run.abort()
+    assert (event.status, len(run.session.pending), ran) == ("aborted", 1, [])
+
+
+async def test_events_of_an_approved_call(bank):
+    seen = await events_of(bank(pay("ann", dollars="2"), "ok", approve=lambda call: True))
+    about_it = [event for event in seen if hasattr(event, "call_id")]
+    assert [event.kind for event in about_it] == ["tool_pending", "tool_start", "tool_end"]
+    assert [event.arguments for event in about_it[:2]] == [{"to": "ann", "dollars": 2}] * 2
+
+
+# clarify
+
+
+def asking(*script, **options):
+    return Runtime(model=ScriptedModel(*script), extensions=[coding()], **options)
+
+
+QUESTION = Call("clarify", {"question": "Which port?"})
+
+
+async def test_a_question_waits_for_its_answer():
+    session = (await asking(QUESTION).run("go")).session
+    [call] = session.pending
+    assert call.question == "Which port?"
+    for empty in ({"allow": True}, {"answer": " "}):
+        with pytest.raises(InvalidInput, match="Give an answer"):
+            await session.decide(call.id, **empty)
+    await session.decide(call.id, answer="8080")
+    assert (await asking(report).resume(session)).text == "8080"
+
+
+@pytest.mark.parametrize(
+    ("verdict", "told"), [("8080", "8080"), (Deny("Guess."), "Denied: Guess.")]
+)
+async def test_a_callback_answers_a_question(verdict, told):
+    assert (await asking(QUESTION, report, approve=lambda call: verdict).run("go")).text == told

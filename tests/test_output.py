@@ -1,0 +1,97 @@
+"""`output=` gives a validated value, or an error. The examples hold its type under mypy."""
+
+import dataclasses
+import datetime
+import threading
+from typing import Literal
+
+import pydantic
+import pytest
+from support import contents, next_messages
+
+from qi_core import Budget, Limits, Runtime, tool
+from qi_core.errors import ConfigError, NoOutput
+from qi_core.testing import Call, ScriptedModel
+
+
+class Review(pydantic.BaseModel):
+    stars: int = pydantic.Field(ge=1, le=5)
+
+
+@dataclasses.dataclass
+class Trip:
+    day: datetime.date
+
+
+@pytest.mark.parametrize(
+    ("kind", "answer", "value"),
+    [
+        (Review, '{"stars": 4}', Review(stars=4)),
+        (Review, 'Here:\r\n```json\r\n{"stars": 4}\r\n```\r\nDone.', Review(stars=4)),
+        (Review, '<think>{"stars": 1}?</think>\n{"stars": 4}', Review(stars=4)),
+        (Review | None, "null", None),
+        (Trip, '{"day": "2026-01-02"}', Trip(datetime.date(2026, 1, 2))),
+        (list[str], '["```", "</think>"]', ["```", "</think>"]),
+        (Literal["yes", "no"], '"no"', "no"),
+        ({"type": "array", "maxItems": 1}, "[0]", [0]),
+    ],
+)
+async def test_kinds_of_output(kind, answer, value):
+    assert (await Runtime(model=ScriptedModel(answer)).run("go", output=kind)).output == value
+
+
+async def test_a_miss_is_explained_to_the_model_which_may_use_tools_again():
+    model = ScriptedModel('{"stars": 9}', Call("look"), '{"stars": 5}')
+    runtime = Runtime(model=model, tools=[tool(lambda: "", name="look")])
+    result = await runtime.run("go", output=Review)
+    assert (result.output.stars, result.usage.tools) == (5, 1)
+    assert '"maximum":5' in str(contents(model.requests[0].messages))
+    assert "less than or equal to 5" in model.requests[1].messages[-1]["content"]
+
+
+@pytest.mark.parametrize("answer", ["Sure!", "", "NaN", "```\n1\n```\n```\n2\n```", "[" * 100_000])
+async def test_tries_are_bounded(answer):
+    model = ScriptedModel(answer, answer, "1")
+    runtime = Runtime(model=model, limits=Limits(output_tries=2))
+    session = await runtime.sessions.new()
+    with pytest.raises(NoOutput, match="in 2 tries"):
+        await runtime.run("go", session=session, output=float)
+    with pytest.raises(NoOutput):
+        await runtime.resume(session)
+    assert len(model.requests) == 2
+    await next_messages(session)
+
+
+async def test_the_schema_outlives_a_pause_and_the_type_is_given_again():
+    waits = tool(lambda: "", name="waits", approval=True)
+    result = await Runtime(model=ScriptedModel(Call("waits")), tools=[waits]).run(
+        "go", output=Review
+    )
+    with pytest.raises(NoOutput, match="ended as paused"):
+        _ = result.output
+    await (session := result.session).decide(session.pending[0].id, allow=True)
+    later = Runtime(model=ScriptedModel('{"stars": 0}', '{"stars": 2}'), tools=[waits])
+    assert (await later.resume(session)).output == {"stars": 2}
+    assert (await later.resume(session, output=Review)).output == Review(stars=2)
+
+
+async def test_a_retry_keeps_to_the_budget():
+    runtime = Runtime(model=ScriptedModel("no"), budget=Budget(steps=1))
+    assert (await runtime.run("go", output=int)).status == "limit"
+
+
+async def test_the_next_turn_is_free_of_the_format_and_keeps_the_prefix():
+    runtime = Runtime(model=(model := ScriptedModel("1", "Prose.")))
+    session = (await runtime.run("go", output=int)).session
+    result = await runtime.run("Explain.", session=session)
+    assert (result.text, result.output) == ("Prose.", None)
+    first, second = (request.messages for request in model.requests)
+    assert [*second[: len(first)]] == [*first]
+    assert "output format" in second[-2]["content"]
+
+
+@pytest.mark.parametrize("kind", [threading.Thread, Review(stars=1), "Review", 3, {"type": "what"}])
+async def test_what_has_no_schema_is_refused_before_any_request(kind):
+    with pytest.raises(ConfigError, match="output="):
+        await Runtime(model=(model := ScriptedModel())).run("go", output=kind)
+    assert model.requests == []
