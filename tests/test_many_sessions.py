@@ -4,9 +4,13 @@ import asyncio
 import gc
 import json
 import os
+import subprocess
+import sys
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
+import pytest
 from provider import calls, says
 from support import said
 
@@ -15,6 +19,8 @@ from qi_core.extensions import coding
 from qi_core.models import ChatCompletions
 from qi_core.stores import JsonlStore, SqliteStore
 from qi_core.workspaces import LocalWorkspace
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 
 SESSIONS = 500
 ENDS = ("completed", "completed", "paused", "aborted")
@@ -35,11 +41,15 @@ def answer(body):
     return calls("bash", command=command) if len(seen) == 1 else calls("confirm")
 
 
-def held():
-    """This process's tasks, descriptors and children."""
+def held(folder):
+    """This process's tasks, descriptors and children, and whatever runs in a workspace."""
     gc.collect()
-    children = [it.read_text().split() for it in Path("/proc/self/task").glob("*/children")]
-    return len(asyncio.all_tasks()), len(os.listdir("/proc/self/fd")), sum(map(len, children))
+    children = subprocess.check_output(["ps", "--ppid", str(os.getpid())]).splitlines()
+    inside = 0
+    for link in Path("/proc").glob("[0-9]*/cwd"):
+        with suppress(OSError):
+            inside += link.readlink().is_relative_to(folder)
+    return len(asyncio.all_tasks()), len(os.listdir("/proc/self/fd")), len(children), inside
 
 
 async def one_session(runtime, store, url, folder, end):
@@ -72,7 +82,10 @@ async def one_session(runtime, store, url, folder, end):
 
 async def test_five_hundred_sessions(provider, tmp_path):
     provider.answer = answer
-    before, room = held(), asyncio.Semaphore(100)  # under the usual limit of 1,024 descriptors
+    before, room = (
+        held(tmp_path),
+        asyncio.Semaphore(100),
+    )  # under the usual limit of 1,024 descriptors
     process = os.getcwd(), dict(os.environ)
 
     async def limited(number, runtime, store):
@@ -91,6 +104,6 @@ async def test_five_hundred_sessions(provider, tmp_path):
             await runtime.aclose()
 
     async with asyncio.timeout(30):  # the provider's threads have their own ends to close
-        while any(now > then for now, then in zip(held(), before, strict=True)):
+        while any(now > then for now, then in zip(held(tmp_path), before, strict=True)):
             await asyncio.sleep(0.05)
     assert (os.getcwd(), dict(os.environ)) == process
