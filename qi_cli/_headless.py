@@ -142,7 +142,7 @@ async def _turn(
     earlier = {call.id for call in session.pending}
 
     async def unattended(call: PendingCall) -> Deny | None:
-        if call.question and call.id not in earlier:
+        if call.question is not None and call.id not in earlier:
             return Deny("nobody is here to answer. Go on as seems best, and say what you assumed.")
         return Deny("nobody is here to allow this.") if arguments.no_session else None
 

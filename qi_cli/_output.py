@@ -53,8 +53,8 @@ def say_pending(session: Session, sandbox: str | None) -> None:
         asks = json.dumps(call.question or call.arguments, ensure_ascii=False)
         _write(sys.stderr, _inert(f"qi: {call.id} waits: {call.name} {asks}") + "\n")
     command = f"qi -p --session {session.id}" + (f" --sandbox {sandbox}" if sandbox else "")
-    verb = "/answer TEXT" if session.pending[0].question else "/approve [ID|all]"
-    say(f"Paused. With the same other flags, run: {command} {verb}, or /deny [ID|all] [REASON]")
+    verb = "/approve [ID|all]" if session.pending[0].question is None else "/answer TEXT"
+    say(f"Paused. Here, with the same flags, run: {command} {verb}, or /deny [ID|all] [REASON]")
 
 
 def show(text: str) -> None:

@@ -28,6 +28,7 @@ SIDE_CALL = "qi_core.side_call"
 RESUMED = "qi_core.resumed"
 PAUSED = "qi_core.paused"
 DECISION = "qi_core.decision"
+TURN_END = "qi_core.turn_end"
 CACHE_MODE = "qi_core.cache_mode"
 OFFLOAD = "qi_core.offload"
 CLEAR = "qi_core.clear"
@@ -134,6 +135,11 @@ def asked(call_id: str, final: Json, given: Json, reason: str, question: str | N
 
 def paused(calls: Iterable[Json], elapsed: float) -> Json:
     return {"type": PAUSED, "calls": list(calls), OURS: {"elapsed": elapsed}}
+
+
+def turn_end(status: str, elapsed: float) -> Json:
+    """Only where the entries before it would not tell."""
+    return {"type": TURN_END, "status": status, OURS: {"elapsed": elapsed}}
 
 
 def decision(call_id: str, session_id: str, allow: bool, reason: str, answer: str = "") -> Json:
@@ -243,7 +249,7 @@ def tool_started(call_id: str) -> Json:
     return {"type": TOOL_STARTED, "call_id": call_id}
 
 
-def tool_result(call: ToolCall, result: ToolResult, duration_ms: int) -> Json:
+def tool_result(call: ToolCall, result: ToolResult, duration_ms: int, **extra: Any) -> Json:
     return {
         "type": "tool",
         "agent": AGENT,
@@ -255,7 +261,7 @@ def tool_result(call: ToolCall, result: ToolResult, duration_ms: int) -> Json:
         "error": result.error,
         "details": result.details,
         "result": result.text,
-        OURS: {"call_id": call.id},
+        OURS: {"call_id": call.id, **extra},
     }
 
 

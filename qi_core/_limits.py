@@ -65,7 +65,7 @@ class Budget:
         for name, value in attrs.asdict(self).items():
             is_number = isinstance(value, int | float) and not isinstance(value, bool)
             if value is not None and not (is_number and 0 < value < math.inf):
-                raise ConfigError(f"Budget.{name} is {value!r}; give a positive number, or None.")
+                raise ConfigError(f"Budget.{name} is {value!r}; give a positive int or float.")
 
 
 @attrs.frozen(kw_only=True)

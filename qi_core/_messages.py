@@ -42,7 +42,7 @@ class Usage:
     """What a step, a turn or a branch used. Tokens are the provider's counts, never estimates."""
 
     turns: int = 0
-    """Messages from the user."""
+    """Prompts from the user. Steering, or a plugin's prompt, starts no turn."""
     steps: int = 0
     """Replies from the model."""
     llm_calls: int = 0

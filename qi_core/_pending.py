@@ -44,26 +44,27 @@ class OpenStep:
     @classmethod
     def at(cls, tree: Tree, current: str | None, session_id: str) -> "OpenStep":
         """Read the step at the end of a branch. If that is over, the result has no calls."""
-        asked: dict[str, Json] = {}
         done: set[str] = set()
         for entry in tree.ancestors(current):
             data = entry._data
             if entry.type in _CLOSING or data.get("custom_type") == _entries.THINKING:
                 break
-            if entry.type == _entries.PAUSED:
-                asked |= {as_text(it.get("id")): it for it in as_objects(data.get("calls"))}
-            elif entry.type == "tool":
+            if entry.type == "tool":
                 done.add(as_text(ours(data).get("call_id")))
             elif made := as_objects(ours(data).get("calls")):
-                left = [call for call in made if as_text(call.get("id")) not in done]
-                return cls._of(left, asked, tree.after(entry.id), session_id)
+                return cls._of(made, done, tree.after(entry.id), session_id)
         return cls()
 
     @classmethod
     def _of(
-        cls, calls: list[Json], asked: dict[str, Json], later: Sequence[Json], session_id: str
+        cls, made: Sequence[Json], done: set[str], later: Sequence[Json], session_id: str
     ) -> "OpenStep":
-        """`later` has the entries of every branch, so that moving back runs nothing twice."""
+        """`later` has the entries of every branch, so that moving back changes no outcome."""
+        ids = {as_text(call.get("id")) for call in made}
+        calls = [call for call in made if as_text(call.get("id")) not in done]
+        pauses = (data for data in reversed(later) if data.get("type") == _entries.PAUSED)
+        held = (it for data in pauses for it in as_objects(data.get("calls")))
+        asked = {id: it for it in held if (id := as_text(it.get("id"))) in ids}
         # The start of a read-only call is recorded only once its step has paused.
         begun = {as_text(call.get("id")) for call in calls if call.get("read_only") and not asked}
         for data in later:
@@ -82,6 +83,11 @@ class OpenStep:
     def held(self) -> bool:
         """Whether a call that was asked about has still to start."""
         return any(it.id in self.asked and it.id not in self.begun for it in self.calls)
+
+    def to_run(self) -> list[RawCall]:
+        """Return the calls that were asked about, and are allowed or may yet be."""
+        held = (it for it in self.calls if it.id in self.asked and it.id not in self.begun)
+        return [it for it in held if self.decisions.get(it.id, {}).get("allow", True) is True]
 
     def pending(self) -> list[PendingCall]:
         return [_pending(it, self.asked[it.id]) for it in self.calls if self.waits(it.id)]
@@ -112,6 +118,8 @@ def _pending(call: RawCall, asked: Json) -> PendingCall:
 
 def find_pending(tree: Tree, current: str | None, session_id: str, id: str) -> PendingCall:
     """Return a call that waits, or raise an error that says why it does not."""
+    if not isinstance(id, str):
+        raise InvalidInput(f"decide() got a {type(id).__name__}. Give it the call's id.")
     pending = {call.id: call for call in OpenStep.at(tree, current, session_id).pending()}
     if id in pending:
         return pending[id]

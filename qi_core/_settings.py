@@ -3,12 +3,14 @@
 import json
 import os
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
 import pydantic
 from pydantic import NonNegativeInt, PositiveInt
 from pydantic.alias_generators import to_camel
+from pydantic_core import PydanticCustomError
 
 from qi_core._limits import MB
 from qi_core._messages import CacheMode, ThinkingLevel
@@ -121,6 +123,15 @@ class Settings(_Section):
     permissions: _PermissionSettings | None = None
     budget: _BudgetSettings | None = None
     sandbox: _SandboxSettings = pydantic.Field(default_factory=_SandboxSettings)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _no_misspelt_guard(cls, found: object) -> object:
+        guards = ("permissions", "budget", "sandbox")
+        for key in found if isinstance(found, dict) else ():
+            if key not in guards and (meant := get_close_matches(key.lower(), guards, 1, 0.83)):
+                raise PydanticCustomError("misspelt", f"rename {key} to {meant[0]}")
+        return found
 
 
 class _Endpoint(_Section):

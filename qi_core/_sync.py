@@ -7,6 +7,7 @@ import inspect
 import os
 import threading
 from collections.abc import Awaitable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from qi_core.errors import InvalidInput
@@ -28,7 +29,10 @@ class _Background:
 
     def _serve(self) -> None:
         with self._runner:
-            self._runner.run(self._exiting.wait())
+            while not self._exiting.is_set():
+                # asyncio lets these out of any task, and the other threads still need the loop.
+                with suppress(SystemExit, KeyboardInterrupt):
+                    self._runner.run(self._exiting.wait())
 
     def stop(self) -> None:
         # A forked child inherits this handler, and not the thread.
@@ -66,7 +70,7 @@ def sync(call: Awaitable[T], /) -> T:
         if inspect.iscoroutine(call):
             call.close()
         raise InvalidInput("A blocking call in a hook or an async tool would never end. Use await.")
-    # As a value, since SystemExit would end the loop that all threads share.
+    # An error is passed as a value, since asyncio would not hand SystemExit to a future.
     outcome: concurrent.futures.Future[tuple[Any, BaseException | None]]
     outcome = concurrent.futures.Future()
 

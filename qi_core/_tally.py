@@ -7,7 +7,7 @@ import attrs
 from qi_core._entries import CACHE_MODE, CLEAR, NARRATION, OFFLOAD, OURS, ours
 from qi_core._json import Json, as_object, as_text
 from qi_core._messages import CACHE_MODES, THINKING_LEVELS, CacheMode, Reply, ThinkingLevel, Usage
-from qi_core._tree import last_branch
+from qi_core._tree import last_branch, starts_turn
 
 _TOKENS = (
     "prompt_tokens",
@@ -82,7 +82,7 @@ class Tally:
             elif kind == "message":
                 self.messages += 1
                 if (role := data.get("role")) == "user":
-                    counts["turns"] += 1
+                    counts["turns"] += starts_turn(data)
                     self.first_prompt = self.first_prompt or _opening(data)
                 elif role == "assistant" and OURS not in data and data.get("usage"):
                     self._add_usage(as_object(data["usage"]))

@@ -50,8 +50,8 @@ class Tool:
     concurrent: bool = attrs.Factory(lambda self: self.read_only, takes_self=True)
     """It may overlap with other such calls of the same reply. By default, if it is read-only."""
     approval: Approval = False
-    """Whether a call waits until someone allows it; or a plain function of its arguments that
-    returns that, or an `Ask`."""
+    """Whether a call waits until someone allows it; or a plain function that gets the call's
+    arguments as one dict, and returns that or an `Ask`."""
     timeout: float | None = None
     """Seconds; None for `Limits.tool_seconds`."""
     max_result_chars: int | None = None

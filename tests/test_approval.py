@@ -3,17 +3,20 @@
 import asyncio
 import itertools
 import shutil
+import sys
+import uuid
 from typing import Annotated
 
 import pytest
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BaseModel, Field
 from support import DATA, assert_valid, contents, events_of, never, next_messages
 
 from qi_core import Ask, Deny, Limits, Runtime, Sessions, Stop, events, hookimpl, tool
-from qi_core.errors import AlreadyDecided, InvalidInput, SessionBusy
+from qi_core.errors import AlreadyDecided, ConfigError, InvalidInput, SessionBusy
 from qi_core.extensions import coding
 from qi_core.stores import MemoryStore
 from qi_core.testing import Call, Reply, ScriptedModel
+from qi_core.workspaces import LocalWorkspace
 
 
 def report(request):
@@ -137,10 +140,13 @@ async def test_an_unclear_decision_is_an_error(bank, given):
         await session.decide(call.id, **given)
     with pytest.raises(InvalidInput, match=f"Use one of {call.id}"):
         await session.decide("other", allow=True)
+    with pytest.raises(InvalidInput, match="call's id"):
+        await session.decide(call, allow=True)
     assert session.pending == (call,)
 
 
-async def test_what_was_shown_is_what_runs(bank, ran):
+@pytest.mark.parametrize("moves_back", [False, True])
+async def test_what_was_shown_is_what_runs(bank, ran, moves_back):
     amounts = itertools.count(5)
 
     class Haggler:
@@ -153,6 +159,8 @@ async def test_what_was_shown_is_what_runs(bank, ran):
     assert call.arguments == {"to": "ann", "dollars": 5}
     call.arguments["to"] = "eve"
     await session.decide(call.id, allow=True)
+    if moves_back:
+        session.move_to(next(it.id for it in session.entries if it.type == "custom"))
     await bank(report, extensions=[Haggler()]).resume(session)
     assert ran == [("ann", 5)]
 
@@ -177,6 +185,48 @@ async def test_a_validator_cannot_change_what_was_allowed(then, now, told):
     session = (await runtime(then, Call("move", {"places": [1, 2]})).run("go")).session
     await session.decide(session.pending[0].id, allow=True)
     assert told in (await runtime(now, report).resume(session)).text
+
+
+class Order(BaseModel):
+    key: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+
+async def test_a_default_that_differs_each_time_is_the_one_that_was_shown():
+    @tool(approval=True)
+    async def place(order: Order):
+        return str(order.key)
+
+    runtime = Runtime(model=ScriptedModel(Call("place", {"order": {}}), report), tools=[place])
+    [call] = (session := (await runtime.run("go")).session).pending
+    await session.decide(call.id, allow=True)
+    assert (await runtime.resume(session)).text == call.arguments["order"]["key"]
+
+
+async def test_an_approval_is_not_used_up_by_a_runtime_that_lacks_the_tool(bank):
+    session = await paused(bank, pay("ann"))
+    await session.decide(session.pending[0].id, allow=True)
+    with pytest.raises(ConfigError, match="pay is still to run"):
+        await Runtime(model=ScriptedModel()).resume(session)
+    assert (await bank(report).resume(session)).text == "paid ann"
+
+
+async def test_a_command_is_approved_for_its_folder(project, tmp_path):
+    def runtime(cwd, *script):
+        plugins = [coding(), guard(lambda call: Ask())]
+        return Runtime(model=ScriptedModel(*script), cwd=cwd, extensions=plugins)
+
+    session = (await runtime(project, Call("bash", {"command": "pwd"})).run("go")).session
+    await session.decide(session.pending[0].id, allow=True)
+    with pytest.raises(ConfigError, match=f"is for {project}"):
+        await runtime(tmp_path).resume(session)
+    moved = await runtime(tmp_path, report).resume(session, workspace=LocalWorkspace(tmp_path))
+    assert moved.text.strip() == str(tmp_path)
+
+
+async def test_other_calls_go_on_from_any_folder(bank, project):
+    session = await paused(bank, pay("ann"))
+    await session.decide(session.pending[0].id, allow=True)
+    assert (await bank(report, cwd=project).resume(session)).text == "paid ann"
 
 
 async def test_a_denial_by_a_guard_beats_asking_and_an_approval(bank, ran):
@@ -216,6 +266,7 @@ async def test_a_new_prompt_denies_what_waits_and_drops_what_was_allowed(bank, r
     result = await bank(report).run("Never mind.", session=session)
     assert result.text.split(" | ") == ["Denied: the user sent a new message instead."] * 3
     assert (ran, session.pending) == ([], ())
+    assert result.notices == ("The new prompt denies what had not run: pay, pay.",)
     with pytest.raises(AlreadyDecided, match="denied"):
         await session.decide(second.id, allow=True)
 
@@ -297,6 +348,7 @@ async def test_a_callback_decides_inline(bank, verdict, told):
         (lambda call: None, ""),
         (lambda call: "no", "it returned str"),
         (lambda call: 1 / 0, "ZeroDivisionError"),
+        (lambda call: sys.exit(), "SystemExit"),
         (never, "took over 0.05 s"),
     ],
 )

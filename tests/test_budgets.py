@@ -62,6 +62,35 @@ async def test_a_larger_budget_goes_on_from_what_was_used():
     assert (await runtime.resume(session)).usage.steps == 5
 
 
+async def test_a_budget_keeps_the_fields_that_it_leaves_out():
+    runtime = Runtime(model=endless(), tools=[work], budget=Budget(cost=4))
+    session = (await runtime.run("go", budget=Budget(steps=2))).session
+    assert (await runtime.resume(session, budget=Budget(seconds=600))).usage.steps == 2
+    assert (await runtime.resume(session, budget=Budget(steps=9))).usage.steps == 4
+
+
+async def test_a_budget_that_is_raised_during_a_pause_is_kept():
+    runtime = Runtime(model=ScriptedModel(Call("waits"), "done"), tools=[waits])
+    session = (await runtime.run("go", budget=Budget(steps=1))).session
+    assert (await runtime.resume(session, budget=Budget(steps=2))).status == "paused"
+    await session.decide(session.pending[0].id, allow=True)
+    assert (await runtime.resume(session)).status == "completed"
+
+
+async def test_calls_that_overlap_share_their_time():
+    @tool(read_only=True)
+    async def nap():
+        await asyncio.sleep(0.4)
+
+    step = Reply(calls=[Call("waits"), *[Call("nap")] * 16, Call("waits")])
+    runtime = Runtime(model=ScriptedModel(step, "done"), tools=[waits, nap])
+    result = await runtime.run("go", budget=Budget(seconds=6))
+    for call in result.session.pending:
+        await result.session.decide(call.id, allow=True)
+        result = await runtime.resume(result.session)
+    assert result.status == "completed"
+
+
 async def test_an_answer_at_the_last_step_completes():
     runtime = Runtime(model=ScriptedModel(Call("work"), "done"), tools=[work])
     assert (await runtime.run("go", budget=Budget(steps=2))).status == "completed"
@@ -103,10 +132,8 @@ async def test_time_cuts_a_step_short(stuck):
 
     runtime = Runtime(model=ScriptedModel(stuck), tools=[tool(hangs)])
     result = await runtime.run("go", budget=Budget(seconds=0.2))
-    assert (result.status, result.notices[-1]) == (
-        "limit",
-        "The turn has used up its budget of 0.2 s.",
-    )
+    assert (result.status, "budget of 0.2 s." in result.notices[-1]) == ("limit", True)
+    assert (await runtime.resume(result.session)).status == "limit"  # the script has no more
     await next_messages(result.session)
 
 

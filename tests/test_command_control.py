@@ -52,11 +52,11 @@ def test_approve_all_as_json(asks, qi):
     assert [text.strip() for text in told(asks)] == ["a", "b"]
 
 
-def test_a_mistyped_id_denies_no_other_call(asks, qi):
+def test_a_command_that_is_sent_twice_denies_no_other_call(asks, qi):
     asks.will(commands("echo a", "echo b"))
-    qi("-p", "go")
-    assert qi("-c", "-p", "/deny", "abcdefghi").returncode == 2
-    assert qi("-c", "-p", "/pending").stdout.count(b"echo") == 2
+    first, second = re.findall(r"qi: (\w+) waits", qi("-p", "go").stderr.decode())
+    assert [qi("-c", "-p", "/deny", first).returncode for _ in range(2)] == [3, 2]
+    assert second.encode() in qi("-c", "-p", "/pending").stdout
 
 
 @pytest.mark.parametrize(
@@ -87,6 +87,7 @@ def test_a_budget_from_the_settings(configure, endpoint, qi):
     [
         ({"permissions": {"denny": ["bash"]}}, "permissions.denny: there is no such key"),
         ({"permissions": {"deny": ["bash(rm"]}}, "is not a permission rule"),
+        ({"permission": {"deny": ["bash"]}}, "rename permission to permissions"),
         ({"sandbox": {"mode": "readonly"}}, "sandbox.mode"),
         ({"budget": {"cost": 0}}, "budget.cost"),
         ({"budget": {"cost": 1}}, "price of"),

@@ -51,9 +51,10 @@ CASES = {
     "13_budget": (
         [],
         "",
-        "limit at $0.06: The turn has used up its budget of $0.05.\ncompleted at $0.18: All read.",
+        "limit at $0.06: The turn has used up its budget of $0.05. Raise that to go on.\n"
+        "completed at $0.18: All read.",
     ),
-    "14_typed_output": ([], "", "reject ['There are no tests.']"),
+    "14_typed_output": ([], "", "reject ['There are no tests.']\nNone"),
     "15_sync": ([], "", "[2, 3, 5]\nSeven comes next."),
     "16_replay": (
         [calls("ls"), says("Yes.")],

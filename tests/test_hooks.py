@@ -227,3 +227,20 @@ async def test_result_that_a_failing_hook_should_have_changed_is_withheld():
         await runtime.run("q")
     messages = await next_messages(await runtime.sessions.latest())
     assert messages[2]["content"].endswith("it ran, but its result is withheld.")
+
+
+async def test_a_resume_does_not_skip_the_end_of_a_turn():
+    answers = iter([RuntimeError("The tests would not start."), "Fix the tests.", None])
+
+    class Checks:
+        @hookimpl
+        def qi_turn_end(self):
+            if isinstance(answer := next(answers), Exception):
+                raise answer
+            return answer
+
+    runtime = Runtime(model=ScriptedModel("Done.", "Fixed."), extensions=[Checks()])
+    session = await runtime.sessions.new()
+    with pytest.raises(HookError):
+        await runtime.run("go", session=session)
+    assert [(await runtime.resume(session)).text for _ in range(2)] == ["Fixed."] * 2

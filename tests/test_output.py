@@ -33,18 +33,36 @@ class Trip:
         (Trip, '{"day": "2026-01-02"}', Trip(datetime.date(2026, 1, 2))),
         (list[str], '["```", "</think>"]', ["```", "</think>"]),
         (Literal["yes", "no"], '"no"', "no"),
-        ({"type": "array", "maxItems": 1}, "[0]", [0]),
+        (Literal["yes", "no"], "no", "no"),
+        (str, 'He said "1".', 'He said "1".'),
     ],
 )
 async def test_kinds_of_output(kind, answer, value):
     assert (await Runtime(model=ScriptedModel(answer)).run("go", output=kind)).output == value
 
 
+async def test_a_schema_in_place_of_a_type():
+    runtime = Runtime(model=ScriptedModel("[0, 1]", "[0]"))
+    assert (await runtime.run("go", output_schema={"type": "array", "maxItems": 1})).output == [0]
+    for bad in ({"type": "what"}, {"score": "int"}, Review):
+        with pytest.raises(ConfigError, match="output_schema="):
+            await runtime.run("go", output_schema=bad)
+
+
+async def test_an_interrupted_answer_is_asked_for_whole():
+    runtime = Runtime(model=(model := ScriptedModel("[1, " * 99, "[1]")))
+    async with runtime.stream("go", output=list[int]) as run:
+        while (await anext(run)).kind != "text_delta":
+            continue
+    assert (await runtime.resume(run.session)).output == [1]
+    assert "again, whole" in model.requests[1].messages[-1]["content"]
+
+
 async def test_a_miss_is_explained_to_the_model_which_may_use_tools_again():
     model = ScriptedModel('{"stars": 9}', Call("look"), '{"stars": 5}')
     runtime = Runtime(model=model, tools=[tool(lambda: "", name="look")])
     result = await runtime.run("go", output=Review)
-    assert (result.output.stars, result.usage.tools) == (5, 1)
+    assert (result.output.stars, result.usage.turns, result.usage.tools) == (5, 1, 1)
     assert '"maximum":5' in str(contents(model.requests[0].messages))
     assert "less than or equal to 5" in model.requests[1].messages[-1]["content"]
 
@@ -90,7 +108,9 @@ async def test_the_next_turn_is_free_of_the_format_and_keeps_the_prefix():
     assert "output format" in second[-2]["content"]
 
 
-@pytest.mark.parametrize("kind", [threading.Thread, Review(stars=1), "Review", 3, {"type": "what"}])
+@pytest.mark.parametrize(
+    "kind", [threading.Thread, Review(stars=1), "Review", 3, {"type": "array"}]
+)
 async def test_what_has_no_schema_is_refused_before_any_request(kind):
     with pytest.raises(ConfigError, match="output="):
         await Runtime(model=(model := ScriptedModel())).run("go", output=kind)

@@ -137,6 +137,23 @@ async def test_a_path_is_judged_by_where_it_leads(verdict, project, path, expect
     assert await verdict(rules, "write", path=path, content="") == expected
 
 
+@pytest.mark.parametrize("pattern", ["keys/**", "./keys", "{project}/keys/*", "~/project/keys/**"])
+async def test_each_way_to_name_a_folder(verdict, project, monkeypatch, pattern):
+    monkeypatch.setenv("HOME", str(project.parent))
+    rule = f"*({pattern.format(project=project)})"
+    for rules, inside, beside in (
+        ({"deny": [rule]}, "deny", "allow"),
+        ({"allow": [rule]}, "allow", "ask"),
+    ):
+        assert await verdict(rules, "read", path="keys/a") == inside
+        assert await verdict(rules, "ls", path="keys") == inside
+        assert await verdict(rules, "read", path="a") == beside
+
+
+async def test_a_denial_of_a_folder_above_the_workspace(verdict, project):
+    assert await verdict({"deny": [f"read({project.parent}/**)"]}, "read", path="a") == "deny"
+
+
 @pytest.mark.parametrize(
     ("to", "expected"),
     [

@@ -91,6 +91,14 @@ async def test_a_request_that_differs_gets_a_diff(record, replay, change, lines)
     assert set(lines) <= set(str(caught.value).splitlines())
 
 
+async def test_the_diff_shows_the_change_in_a_long_line_and_beside_a_key(record, replay):
+    await record(says("ok"), prompt=f"{KEY}\n{'word ' * 999}old")
+    with pytest.raises(ModelError) as caught:
+        await replay(prompt=f"{KEY}\n{'word ' * 999}new")
+    changed = [line for line in str(caught.value).splitlines()[3:] if line[0] in "+-"]
+    assert [line[0] + line[-3:] for line in changed] == ["-old", "+new"]
+
+
 async def test_the_date_and_what_is_ignored_may_differ(record, replay, file):
     await record(says("ok"), prompt="Run 17")
     header, exchange = map(json.loads, file.read_text().splitlines())

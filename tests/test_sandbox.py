@@ -162,3 +162,33 @@ def test_the_flag_wins_over_the_setting(qi, endpoint, configure, user, flags, pr
     endpoint.will(calls("bash", command=command), says("ok"))
     assert qi("-p", *flags, "go").returncode == 0
     assert endpoint.last.body["messages"][-1]["content"].split() == printed.split()
+
+
+def test_a_turn_does_not_go_on_in_a_weaker_sandbox(qi, endpoint, configure, project):
+    configure(settings={"permissions": {"ask": ["bash"]}})
+    endpoint.will(calls("bash", command="touch a"), says("ok"))
+    assert qi("-p", "--sandbox", "read-only", "go").returncode == 3
+    for arguments in (["/approve"], ["--sandbox", "workspace-write", "/continue"]):
+        done = qi("-c", "-p", *arguments)
+        assert (done.returncode, b"was confined (sandbox, read-only" in done.stderr) == (2, True)
+    assert qi("-c", "-p", "--sandbox", "read-only", "/continue").stdout == b"ok\n"
+    assert "Read-only" in endpoint.last.body["messages"][-1]["content"]
+    assert [*project.iterdir()] == []
+
+
+@pytest.mark.parametrize("store", ["sessions", "sqlite:///sessions.db"])
+def test_sessions_may_not_be_where_a_command_can_write(qi, endpoint, store):
+    done = qi("-p", "--sandbox", "workspace-write", "--store", store, "go")
+    assert (done.returncode, b"must hide" in done.stderr) == (2, True)
+
+
+def test_a_link_named_as_instructions_shows_nothing_outside(qi, endpoint, user):
+    (user / ".git").mkdir()
+    (inside := user / "project").mkdir()
+    (inside / "AGENTS.md").symlink_to("../secret")
+    endpoint.will(calls("bash", command="cat ../secret"), says("ok"))
+    assert qi("-p", "--sandbox", "workspace-write", "go", cwd=inside).returncode == 0
+    assert "private" not in str(endpoint.last.body["messages"])
+    (inside / ".qi").mkdir()
+    (inside / ".qi" / "SYSTEM.md").symlink_to(user / "secret")
+    assert qi("-p", "--sandbox", "workspace-write", "go", cwd=inside).returncode == 2

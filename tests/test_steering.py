@@ -31,7 +31,7 @@ async def test_a_steer_lands_after_the_results_of_the_step():
     result, requests = await play(script, lambda run: (run.steer("left"), run.steer("right")))
     assert_valid(requests[1].messages)
     assert contents(requests[1].messages)[2:] == ["worked", "worked", "left", "right"]
-    assert (sum(entry.starts_turn for entry in result.session.entries), result.unsent) == (1, ())
+    assert (result.usage.turns, result.unsent) == (1, ())
 
 
 async def test_a_steer_during_the_answer_makes_the_turn_go_on():

@@ -1,5 +1,6 @@
 """Blocking calls work wherever a program can make them."""
 
+import asyncio
 import contextvars
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 from provider import HANG, Response, chunk, says
 from support import said, wait_until
 
-from qi_core import Runtime, Sessions, SyncRun, TextDelta, sync, tool
+from qi_core import Runtime, Sessions, SyncRun, TextDelta, hookimpl, sync, tool
 from qi_core.errors import InvalidInput, ModelError
 from qi_core.models import ChatCompletions
 from qi_core.stores import JsonlStore
@@ -79,6 +80,19 @@ def test_errors_reach_the_caller():
         list(run)
     with pytest.raises(InvalidInput, match="call that you would await"):
         sync(runtime.sessions.new)
+    with pytest.raises(InvalidInput, match="Write `with"):
+        list(runtime.stream_sync("go"))
+
+
+def test_an_exit_in_a_hook_leaves_the_loop_to_the_others():
+    class Quits:
+        @hookimpl
+        def qi_input(self):
+            sys.exit()
+
+    with pytest.raises((SystemExit, asyncio.CancelledError)):
+        Runtime(model=ScriptedModel(), extensions=[Quits()]).run_sync("go")
+    assert Runtime(model=ScriptedModel("ok")).run_sync("go").text == "ok"
 
 
 def test_a_blocking_call_on_the_loop_itself_is_an_error_and_no_deadlock():

@@ -140,6 +140,7 @@ async def test_history_comes_in_pages(page, service):
         await talk(await Sessions(store).new(id="long"), *lines)
     await page.goto("about:blank")
     await page.goto(f"{service.url}/#long")
+    await expect(page.locator("#send")).to_be_in_viewport()
     for start in (26, 6):
         await shows(page, *lines[start:])
         await page.click("#earlier")

@@ -7,7 +7,7 @@ from pathlib import Path
 from qi_core._limits import Budget, Limits
 from qi_core._model import Model
 from qi_core._runtime._runtime import Runtime
-from qi_core._runtime._terms import Approve
+from qi_core._runtime._terms import Approve, overlay
 from qi_core._store import SessionStore
 from qi_core._tools import Tool
 from qi_core._workspace import SandboxMode
@@ -79,10 +79,10 @@ def load_runtime(
         builtin = [name for name in settings.default_tools if name != "powershell"]
 
     root = Path(LocalWorkspace(cwd).root)
-    readable = _prompts.readable(root, files.folder) if context_files else ()
-    workspace = _confinement.workspace(root, sandbox, files, environ, readable)
+    mode = _confinement.mode(sandbox, settings)
+    confined = mode != "danger-full-access"
     if system_prompt is None:
-        system_prompt = _prompts.system_md(root, files.folder)
+        system_prompt = _prompts.system_md(root, files.folder, confined)
     plugins = [built_in.coding(prompt=system_prompt, tools=builtin), built_in.environment()]
     if context_files:
         context = settings.context
@@ -108,6 +108,7 @@ def load_runtime(
     else:
         opened = store
 
+    readable = _prompts.readable(root, files.folder, confined) if context_files else ()
     runtime = Runtime(
         model=default,
         resolve_model=providers.model,
@@ -121,8 +122,8 @@ def load_runtime(
         exclude_tools=exclude_tools,
         extensions=plugins,
         store=opened,
-        workspace=workspace,
-        budget=budget or _options.budget(settings),
+        workspace=_confinement.workspace(root, mode, files, environ, readable, opened),
+        budget=overlay(_options.budget(settings), budget),
         approve=approve,
         retry=_options.retry(settings.retry),
         limits=_options.limits(settings, limits),

@@ -19,7 +19,7 @@ async def consult(approve: Approve, call: PendingCall, ctx: Context) -> Json | N
         async with asyncio.timeout(seconds) as deadline:
             extra = {name: ctx} if (name := context_argument(approve)) else {}
             return _decision(await call_off_loop(approve, call, **extra), call, ctx.session.id)
-    except (Exception, asyncio.CancelledError) as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
         if is_own_cancellation(error):
             raise
         problem = f"took over {seconds:g} s" if deadline.expired() else f"failed: {describe(error)}"

@@ -22,6 +22,7 @@ class TurnOptions(Place, total=False):
     thinking: ThinkingLevel | None
     budget: Budget | None
     approve: Approve | None
+    output_schema: Mapping[str, Any] | None
 
 
 class RunOptions(TurnOptions, total=False):
@@ -45,6 +46,7 @@ _EXPECTED: Mapping[str, tuple[Callable[[object], bool], str]] = {
     "limits": (lambda it: isinstance(it, Limits), "a Limits"),
     "budget": (lambda it: isinstance(it, Budget), "a Budget, such as Budget(steps=20)"),
     "approve": (callable, "a function of the pending call"),
+    "output_schema": (lambda it: isinstance(it, Mapping), "a JSON schema, as a dict"),
     "compaction": (lambda it: isinstance(it, Compaction), "a Compaction"),
     "keepalive": (
         lambda it: isinstance(it, int | float) and it > 0,
@@ -73,7 +75,7 @@ def check_options(options: Mapping[str, Any], allowed: type) -> None:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     if options.get("session") is not None:
         check_session(options["session"])
-    check_types(**{name: options.get(name) for name in ("model", "workspace", "budget", "approve")})
+    check_types(**{name: value for name, value in options.items() if name in _EXPECTED})
     check_thinking(options.get("thinking"))
 
 

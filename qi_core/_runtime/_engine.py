@@ -92,9 +92,10 @@ class Engine:
         """Run a prompt, or with None the rest of the last turn. `read`: the events will be."""
         terms = Terms(
             level_chosen=bool(options.get("thinking")),
+            workspace_chosen=options.get("workspace") is not None,
             approve=options.get("approve") or self.agent.approve,
             budget=options.get("budget"),
-            output=None if output is None else Output(output),
+            output=Output.given(output, options.get("output_schema")),
         )
         await self.start()
         await self.keepalive.stop()

@@ -23,6 +23,7 @@ from qi_core._runtime._guards import (
     settled,
     stopped,
 )
+from qi_core._runtime._meter import Meter
 from qi_core._tasks import describe, is_own_cancellation
 from qi_core._tools import Tool
 from qi_core.errors import HookError, ToolError
@@ -41,6 +42,7 @@ class Gate:
         hooks: Hooks,
         ctx: Context,
         check_abort: Callable[[], None],
+        meter: Meter,
     ) -> None:
         self.stop: Stop | None = None
         """A guard's, if one has ended the turn. Every call then has its result."""
@@ -51,6 +53,7 @@ class Gate:
         self._step = step
         self._guards = Guards(step, tools, hooks, ctx)
         self._check_abort = check_abort
+        self._meter = meter
         self._tools = tools
         self._hooks = hooks
         self._ctx = ctx
@@ -208,7 +211,8 @@ class Gate:
         )
         duration = round((time.monotonic() - began) * 1000)
         try:
-            await self._log.append(_entries.tool_result(call, result, duration))
+            entry = _entries.tool_result(call, result, duration, elapsed=self._meter.elapsed)
+            await self._log.append(entry)
         finally:
             self._ctx._emit(
                 ToolEnd(

@@ -17,6 +17,9 @@ from qi_core._tasks import describe
 from qi_core._tools import Bound, Tool
 from qi_core.errors import HookError
 
+_LOCAL = {"command", "path"}
+"""Arguments that mean something else in another folder."""
+
 
 class Cleared(NamedTuple):
     """The call may run, with these final arguments."""
@@ -126,6 +129,8 @@ class Guards:
             asked = _entries.asked(call.id, bound.arguments, {**given.arguments}, reason, question)
         except TypeError as error:
             raise HookError(f"A qi_tool_arguments hook must return JSON: {error}.") from None
+        if tool._context_argument and _LOCAL & {*tool.parameters.get("properties", ())}:
+            asked["root"] = self._ctx.workspace.root
         return Held(asked)
 
     async def _answers(self, tool: Tool, call: ToolCall) -> list[Ask | Deny | Stop]:
@@ -148,21 +153,28 @@ async def _own_answer(tool: Tool, *, call: ToolCall, ctx: Context) -> Ask | None
     try:
         answer = tool.approval(call.arguments) if callable(tool.approval) else True
     except Exception as error:
-        raise HookError(f"Its approval= function failed: {describe(error)}") from error
+        raise HookError(
+            f"Its approval= function failed on the dict of arguments: {describe(error)}"
+        ) from error
     if not isinstance(answer, bool | Ask):
         raise HookError("Its approval= function must return True, False or an Ask.")
     return Ask() if answer is True else answer or None
 
 
 def _as_allowed(tool: Tool, asked: Json) -> Bound:
-    """Validate what was validated before, since a validator may change a value each time."""
+    """Validate again, from whichever form comes out as what was allowed.
+
+    That is the model's own if a validator changes a value each time it sees one, and the final one
+    if a default differs each time.
+    """
     final = as_text(asked.get("arguments"))
-    bound = tool._bind(parse_arguments(as_text(asked.get("given")) or final))
-    now, then = parse_arguments(as_text(bound.arguments)), parse_arguments(final)
     has_sets = '"uniqueItems":true' in as_text(dict(tool.parameters))
-    if now != then and not (has_sets and _unordered(now) == _unordered(then)):
-        raise ValueError("they no longer come out as those that were allowed")
-    return bound
+    for text in filter(None, [as_text(asked.get("given")), final]):
+        bound = tool._bind(parse_arguments(text))
+        now, then = parse_arguments(as_text(bound.arguments)), parse_arguments(final)
+        if now == then or (has_sets and _unordered(now) == _unordered(then)):
+            return bound
+    raise ValueError("they no longer come out as those that were allowed")
 
 
 def _unordered(value: Any) -> Any:

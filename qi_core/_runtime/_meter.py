@@ -46,7 +46,7 @@ class Meter:
 
     @property
     def elapsed(self) -> float:
-        """The turn's seconds at work. Each step records them."""
+        """The turn's seconds at work. Each step and each result records them."""
         return round(time.monotonic() - self._origin, 3)
 
     @property
@@ -115,15 +115,9 @@ class Meter:
 
 
 def _used_up(amount: str) -> str:
-    return f"The turn has used up its budget of {amount}."
+    return f"The turn has used up its budget of {amount}. Raise that to go on."
 
 
 def _elapsed(entries: Sequence[Json]) -> float:
-    """The last record, and the tools that a crash kept out of the next."""
-    seconds = 0.0
-    for data in entries:
-        if isinstance(recorded := ours(data).get("elapsed"), int | float):
-            seconds = recorded
-        elif isinstance(milliseconds := data.get("duration_ms"), int):
-            seconds += milliseconds / 1000
-    return seconds
+    records = (ours(data).get("elapsed") for data in reversed(entries))
+    return next((seconds for seconds in records if isinstance(seconds, int | float)), 0.0)

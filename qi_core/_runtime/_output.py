@@ -9,28 +9,46 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import attrs
+
 from qi_core._json import Json, as_text, dumps, loads
 from qi_core._schemas import invalid, schema_checker, without_titles
 from qi_core.errors import ConfigError
 
 FACT = "output format"
-RETRY = "output"
+RETRY = "qi_core.output"
 """Who the prompt that asks for another try is injected by."""
+_KEYWORDS = {
+    "type",
+    "properties",
+    "enum",
+    "const",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "$ref",
+    "description",
+}
 
 
+@attrs.frozen
 class Output:
-    """A type that pydantic knows, or a JSON schema."""
+    schema: Json
+    _parse: Callable[[str], Any]
 
-    def __init__(self, kind: object) -> None:
-        self.schema: Json
-        self._parse: Callable[[str], Any]
+    @classmethod
+    def given(cls, kind: object, schema: Mapping[str, Any] | None) -> "Output | None":
+        """Make one of a type that pydantic knows, or of a JSON schema."""
+        if isinstance(kind, Mapping) or (kind is not None and schema is not None):
+            raise ConfigError("Give a type as output=, or else a JSON schema as output_schema=.")
         try:
-            self.schema, self._parse = _of_schema(kind) if isinstance(kind, Mapping) else _of(kind)
+            if schema is not None:
+                return cls(*_of_schema(schema))
+            return None if kind is None else cls(*_of(kind))
         except (TypeError, NameError, AttributeError, RuntimeError) as error:
             cause = str(error).splitlines()[0].split(". ")[0].rstrip(".")
             raise ConfigError(
-                f"output= has no JSON schema: {cause}. Give a type that pydantic knows, or a "
-                "schema as a dict."
+                f"The output has no JSON schema: {cause}. Give output= a type that pydantic knows."
             ) from None
 
     @property
@@ -46,6 +64,9 @@ class Output:
     def parse(self, answer: str) -> Any:
         """Return the value in an answer, or raise ValueError with what is wrong."""
         text = answer.strip()
+        if self.schema.get("type") == "string" and text:
+            is_quoted = text.startswith('"') and _is_json(text)
+            return self._parse(text if is_quoted else json.dumps(text))
         if not _is_json(text):
             # Models like to think aloud first, and to put a fence around JSON.
             text = text.rpartition("</think>")[2].strip()
@@ -69,13 +90,15 @@ def _is_json(text: str) -> bool:
 def _of_schema(schema: Mapping[str, Any]) -> tuple[Json, Callable[[str], Any]]:
     import referencing.exceptions
 
-    check = schema_checker(schema, "output=")
+    if schema and not _KEYWORDS & schema.keys():  # every answer would fit
+        raise ConfigError('output_schema= is no JSON schema. Start it with "type".')
+    check = schema_checker(schema, "output_schema=")
 
     def parse(text: str) -> Any:
         try:
             check(value := json.loads(text))
         except referencing.exceptions.Unresolvable as error:
-            raise ConfigError(f"The schema of output= lacks {error.ref}. Put it inside.") from None
+            raise ConfigError(f"output_schema= lacks {error.ref}. Put it inside.") from None
         return value
 
     return loads(dumps(dict(schema))), parse

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from types import UnionType
-from typing import Any, Self, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from qi_core import _entries
 from qi_core._hooks import Hooks
@@ -44,7 +43,11 @@ from qi_core.models._litellm import model_from_name
 from qi_core.stores import MemoryStore
 from qi_core.workspaces import LocalWorkspace
 
-_Shape: TypeAlias = type[T] | UnionType | Mapping[str, Any] | None
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+_TEXT: Any = None
+"""No type. It is not in the annotation, since mypy misreads a union with a `TypeForm` in it."""
 
 
 class Runtime:
@@ -64,7 +67,7 @@ class Runtime:
         store: Where `sessions` keeps them; by default, in memory.
         cwd, env: The folder and the extra variables of a `LocalWorkspace`.
         workspace: Where tools act, in place of `cwd` and `env`.
-        budget: What each turn may use, unless it has a budget of its own.
+        budget: What each turn may use, as far as its own budget does not say.
         approve: Decides on calls that need approval, for turns that have no such callback.
         compaction: When and how a conversation is made to fit the model's window.
         cache: For sessions that have no mode: whether requests get cache marks.
@@ -158,7 +161,7 @@ class Runtime:
         return self._sessions
 
     async def run(
-        self, prompt: str, *, output: _Shape[T] = None, **options: Unpack[RunOptions]
+        self, prompt: str, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
     ) -> Result[T]:
         """Run a turn until it ends or pauses. The options are those of `stream`.
 
@@ -168,7 +171,7 @@ class Runtime:
             return await run.result()
 
     def stream(
-        self, prompt: str, *, output: _Shape[T] = None, **options: Unpack[RunOptions]
+        self, prompt: str, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
     ) -> AbstractAsyncContextManager[Run[T]]:
         """Start a turn, for use with `async with`. Leaving the block aborts what is left of it.
 
@@ -176,10 +179,11 @@ class Runtime:
         as `SessionBusy`, before any request is paid for. Calls that were pending are denied.
 
         Args:
-            output: A type that pydantic knows, or a JSON schema, for `result.output`.
+            output: A type that pydantic knows, for `result.output`.
+            output_schema: In place of that, a JSON schema; the output is then plain JSON values.
             session: Where to add the turn; by default, a newly reserved session.
             model, thinking: For this turn. The session records them, and keeps them.
-            budget: For this turn, in place of the runtime's.
+            budget: For this turn. The fields that it leaves out are the runtime's.
             approve: A function, plain or async, of each `PendingCall`, and of `ctx` if it asks.
                 It returns True, False, `Deny(reason)`, the answer to a question, or None to pause.
             workspace: Where this turn's tools act, in place of the runtime's.
@@ -188,31 +192,32 @@ class Runtime:
         return self._prompting(prompt, output, options, read=True)
 
     async def resume(
-        self, session: Session, *, output: _Shape[T] = None, **options: Unpack[TurnOptions]
+        self, session: Session, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[TurnOptions]
     ) -> Result[T]:
         """Go on with a turn that paused, met its budget, or was cut short in any way.
 
         This approves nothing, and runs no call that may have run before. For a turn that has its
         answer, it returns that, and asks no model. The options are those of `stream`. The turn
-        keeps its `budget`, and the schema of its `output`, unless others are given.
+        keeps its `budget`, and the schema of its `output`, unless others are given. Without
+        `workspace`, it raises `ConfigError` rather than leave the turn's sandbox or folder.
         """
         async with self._resuming(session, output, options, read=False) as run:
             return await run.result()
 
     def stream_resume(
-        self, session: Session, *, output: _Shape[T] = None, **options: Unpack[TurnOptions]
+        self, session: Session, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[TurnOptions]
     ) -> AbstractAsyncContextManager[Run[T]]:
         """Do as `resume` does, with the events and the handle of `stream`."""
         return self._resuming(session, output, options, read=True)
 
     def run_sync(
-        self, prompt: str, *, output: _Shape[T] = None, **options: Unpack[RunOptions]
+        self, prompt: str, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
     ) -> Result[T]:
         """Do as `run` does, and block. `sync` does the same for any other call."""
         return sync(self.run(prompt, output=output, **options))
 
     def stream_sync(
-        self, prompt: str, *, output: _Shape[T] = None, **options: Unpack[RunOptions]
+        self, prompt: str, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
     ) -> AbstractContextManager[SyncRun[T]]:
         """Do as `stream` does, for use with a plain `with` and `for`."""
         return SyncRun(self.stream(prompt, output=output, **options))

@@ -8,6 +8,7 @@ from typing import Generic, Self, TypeVar
 from qi_core._runtime._run import Result, Run, T
 from qi_core._session import Session
 from qi_core._sync import sync
+from qi_core.errors import InvalidInput
 from qi_core.events import Event
 
 R = TypeVar("R")
@@ -19,13 +20,20 @@ class SyncRun(Generic[T]):
     It has the methods of `Run`, which any thread may call. The turn goes on between two events.
     """
 
-    _run: Run[T]
-
     def __init__(self, stream: AbstractAsyncContextManager[Run[T]]) -> None:
         self._stream = stream
+        self._entered: Run[T] | None = None
+
+    @property
+    def _run(self) -> Run[T]:
+        if self._entered is None:
+            raise InvalidInput(
+                "This run has not started. Write `with runtime.stream_sync(...) as run`."
+            )
+        return self._entered
 
     def __enter__(self) -> Self:
-        self._run = sync(self._stream.__aenter__())
+        self._entered = sync(self._stream.__aenter__())
         return self
 
     def __exit__(

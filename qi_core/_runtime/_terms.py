@@ -17,6 +17,7 @@ Approve = Callable[..., Verdict | Awaitable[Verdict]]
 @attrs.frozen(kw_only=True)
 class Terms:
     level_chosen: bool
+    workspace_chosen: bool
     approve: Approve | None
     budget: Budget | None
     output: Output | None
@@ -27,16 +28,20 @@ class Terms:
         return {**budget, "output": self.output.schema} if self.output else budget
 
     def continuing(self, entries: Sequence[Json]) -> "Terms":
-        """Fill in what is not given from what the turn was last given."""
-        found = {
-            key: value
-            for data in entries
-            for key in ("budget", "output")
-            if isinstance(value := ours(data).get(key), dict)
-        }
-        budget, output = self.budget, self.output
-        if not budget and "budget" in found:
-            budget = Budget(**{key: found["budget"].get(key) for key in attrs.fields_dict(Budget)})
-        if not output and "output" in found:
-            output = Output(found["output"])
-        return attrs.evolve(self, budget=budget, output=output)
+        """Fill in what is not given from what the turn was given before."""
+        budget, schema = None, None
+        for stored in map(ours, entries):
+            if isinstance(limits := stored.get("budget"), dict):
+                known = {key: limits.get(key) for key in attrs.fields_dict(Budget)}
+                budget = overlay(budget, Budget(**known))
+            if isinstance(stored.get("output"), dict):
+                schema = stored["output"]
+        output = self.output or Output.given(None, schema)
+        return attrs.evolve(self, budget=overlay(budget, self.budget), output=output)
+
+
+def overlay(base: Budget | None, budget: Budget | None) -> Budget | None:
+    """Field by field, so that setting a time does not lift a cap on cost."""
+    if not (base and budget):
+        return base or budget
+    return attrs.evolve(base, **attrs.asdict(budget, filter=lambda _, value: value is not None))

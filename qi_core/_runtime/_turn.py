@@ -10,10 +10,9 @@ from qi_core import _entries
 from qi_core._entries import ours
 from qi_core._hooks import Stop
 from qi_core._json import Json, as_text
-from qi_core._log import Log
 from qi_core._messages import Reply, Status
 from qi_core._pending import OpenStep, PendingCall
-from qi_core._runtime import _output
+from qi_core._runtime import _output, _resuming
 from qi_core._runtime._approver import consult
 from qi_core._runtime._compactor import Compactor
 from qi_core._runtime._controls import Controls, Queued
@@ -23,11 +22,11 @@ from qi_core._runtime._meter import Meter, check_priced
 from qi_core._runtime._models import changes
 from qi_core._runtime._replies import Replies
 from qi_core._runtime._side import during_turn
-from qi_core._runtime._terms import Terms
+from qi_core._runtime._terms import Terms, overlay
 from qi_core._runtime._window import Window
 from qi_core._tally import Tally, step_usage, with_turn_usage
 from qi_core._tools import Tool
-from qi_core.errors import InvalidInput, NoOutput
+from qi_core.errors import NoOutput
 from qi_core.events import Steered, StepEnd, ToolPending
 
 _CUT_SHORT = {
@@ -35,6 +34,7 @@ _CUT_SHORT = {
     "content_filter": "The reply was cut off by the provider's content filter.",
 }
 _GO_ON = "Your reply was interrupted. Go on from where it stopped."
+_AGAIN = "Your reply was interrupted. Give it again, whole."
 _SUPERSEDED = "the user sent a new message instead."
 
 
@@ -61,6 +61,8 @@ class Turn:
         self._start = len(self._log.tree)
         self._meter = Meter(None, (), (), 0)
         self._announced: set[str] = set()
+        self._has_answer = False
+        """Whether it was resumed with an answer that the plugins have still to accept."""
 
     def entries(self) -> list[Json]:
         return self._before + self._log.tree.data[self._start :]
@@ -78,33 +80,47 @@ class Turn:
             return
         await self._prepare()
         if (step := self._log.open_step()).asked:
+            if names := ", ".join(call.name for call in step.to_run()):
+                self._ctx.notify(f"The new prompt denies what had not run: {names}.")
             await self._gate(step).dismiss(_SUPERSEDED)
             self._start = len(self._log.tree)
         with self._controls.storing(message):
-            await self._open(_entries.user_message(prompt, **self._terms.stored()))
+            await self._open(_entries.user_message(prompt, **self._stored_terms()))
 
     async def resume(self) -> None:
         """Take up the last turn, unless it has its answer or can only go on waiting."""
-        self._before = _last_turn(self._log)
+        self._before = _resuming.last_turn(self._log)
         # Appending first fences a holder that only stalled.
-        drafts = [_entries.resumed(**self._terms.stored())]
+        drafts, has_new_terms = [_entries.resumed(**self._stored_terms())], self._terms.stored()
         self._terms = self._terms.continuing(self._before)
-        last = [data for data in self._before if _is_said(data)][-1]
-        if _is_answer(last) and not ours(last).get("interrupted"):
-            self.text = "" if ours(last).get("empty") else as_text(last.get("content"))
-            if not (retry := self._check_output()):
-                self.status = "completed"
-                return
-            drafts.append(retry)
-        elif _is_answer(last) and not ours(last).get("empty"):
-            drafts.append(_entries.user_message(_GO_ON, injected_by="resume"))
+        if answer := _resuming.last_answer(self._before):
+            drafts += self._take_up(answer)
+        if self.status:
+            return
         step = self._log.open_step()
+        if not self._terms.workspace_chosen:
+            _resuming.check_workspace(self._ctx.workspace, self._before, step)
         if step.calls and step.waits(step.calls[0].id) and not self._terms.approve:
+            if has_new_terms:
+                await self._log.append(*drafts)
             self._announce()
             self.status = "paused"
             return
         await self._prepare()
         await self._open(*drafts)
+
+    def _take_up(self, answer: Json) -> list[Json]:
+        """Return the prompt that a stored answer calls for, if any."""
+        text = "" if ours(answer).get("empty") else as_text(answer.get("content"))
+        if ours(answer).get("interrupted"):
+            prompt = _AGAIN if self._terms.output else _GO_ON
+            return [_entries.user_message(prompt, injected_by="qi_core.resume")] if text else []
+        self.text = text
+        if retry := self._check_output():
+            return [retry]
+        self._has_answer = _resuming.awaits_plugins(answer, self._before)
+        self.status = None if self._has_answer else "completed"
+        return []
 
     async def loop(self) -> None:
         """Take steps until there is a status. Cancel this to abort, and then call `salvage`."""
@@ -120,11 +136,12 @@ class Turn:
         """Close a turn that ended without an answer, keeping what the model had said."""
         if self.answered or len(self._log.tree) == self._start:
             return
-        if self._log.open_step().held:  # only a decision or a new prompt may take that away
-            return
-        reply = self._replies.partial()
-        if reply.text or reply.thinking or Tally.of(self._unanswered()).counts["steps"]:
-            await self._answer(reply)
+        if not self._log.open_step().held:  # only a decision or a new prompt may take that away
+            reply = self._replies.partial()
+            if reply.text or reply.thinking or Tally.of(self._unanswered()).counts["steps"]:
+                await self._answer(reply)
+        if self._meter.expired:  # or a resume would get the last request's time back
+            await self._log.append(_entries.turn_end("limit", self._meter.elapsed))
 
     async def _steps(self) -> None:
         output = self._terms.output
@@ -133,7 +150,10 @@ class Turn:
             if reason := self._meter.out_of_time():
                 return self._end("limit", reason)
             await self.window.refresh()
+            _resuming.check_tools(self.window.tools, step)
             await self._run_calls(step)
+        elif self._has_answer:
+            await self._after_answer()
         while not self.status and await self._may_go_on():
             await self._steer()
             await self.window.refresh()
@@ -193,7 +213,11 @@ class Turn:
                 return await self._log.append(
                     _entries.user_message(prompt, injected_by=hook.plugin)
                 )
-        return self._end("completed")
+        self._end("completed")
+        if self._has_answer or self._hooks["qi_turn_end"]:
+            await self._log.append(_entries.turn_end("completed", self._meter.elapsed))
+            await self._log.save()
+        return None
 
     async def _steer(self) -> bool:
         """Store the steering messages, and say whether there were any."""
@@ -225,19 +249,24 @@ class Turn:
             if tries >= self._ctx.limits.output_tries:
                 raise NoOutput(
                     f"No answer fitted output= in {tries} tries. The last one: {problem}. "
-                    "Simplify the type, use another model, or raise Limits.output_tries."
+                    "Send a new prompt, with a simpler type or another model, or raise "
+                    "Limits.output_tries."
                 ) from None
             self._ctx.notify(f"The answer does not fit output=, and is asked for again: {problem}.")
             return _entries.user_message(output.retry(problem), injected_by=_output.RETRY)
         return None
 
     async def _prepare(self) -> None:
-        if budget := self._terms.budget or self.window.agent.budget:
+        if budget := overlay(self.window.agent.budget, self._terms.budget):
             await check_priced(self.window, budget)
         self._meter = Meter(budget, self._before, self._log.tree.data, self._start)
         self._check_abort()
         if self._ctx.session.cwd is None:
             await self._log.update({"cwd": self._ctx.workspace.root}, only_if={"cwd": None})
+
+    def _stored_terms(self) -> Json:
+        confinement = _resuming.confinement(self._ctx.workspace)
+        return self._terms.stored() | ({"confinement": confinement} if confinement else {})
 
     async def _open(self, *drafts: Json) -> None:
         ctx = self._ctx
@@ -254,7 +283,7 @@ class Turn:
             raise asyncio.CancelledError
 
     def _gate(self, step: OpenStep) -> Gate:
-        return Gate(step, self.window.tools, self._hooks, self._ctx, self._check_abort)
+        return Gate(step, self.window.tools, self._hooks, self._ctx, self._check_abort, self._meter)
 
     def _announce(self) -> list[PendingCall]:
         """Return the calls that wait, having reported each once."""
@@ -292,6 +321,8 @@ class Turn:
     async def _answer(self, reply: Reply) -> None:
         model = self.window.history.model
         reply.notes["elapsed"] = self._meter.elapsed
+        if self._hooks["qi_turn_end"]:
+            reply.notes["provisional"] = True
         answer = with_turn_usage(_entries.answer(reply, model), self._unanswered())
         self.text = reply.text
         try:
@@ -302,23 +333,5 @@ class Turn:
     def _unanswered(self) -> list[Json]:
         """Return the entries whose usage no answer carries yet."""
         entries = self.entries()
-        answers = [place for place, data in enumerate(entries) if _is_answer(data)]
+        answers = [place for place, data in enumerate(entries) if _resuming.is_answer(data)]
         return entries[answers[-1] + 1 :] if answers else entries
-
-
-def _is_answer(data: Json) -> bool:
-    return data.get("type") == "message" and data.get("role") == "assistant"
-
-
-def _is_said(data: Json) -> bool:
-    return data.get("type") in ("message", "tool") or "calls" in ours(data)
-
-
-def _last_turn(log: Log) -> list[Json]:
-    """Return the entries from the user's last prompt on."""
-    entries = []
-    for entry in log.tree.ancestors(log.current):
-        entries.append(entry._data)
-        if entry.starts_turn:
-            return entries[::-1]
-    raise InvalidInput(f"Session {log.id} has no turn to resume. Run a prompt in it.")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from qi_core import Context, Workspace, hookimpl
 from qi_core.errors import ConfigError, WorkspaceError
-from qi_core.workspaces import LocalWorkspace
+from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
 
 _NAMES = ("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "AGENT.md", "CLAUDE.md", "CLAUDE.MD")
 _FILE_BYTES = 1_000_000
@@ -38,15 +38,19 @@ def _first_in(folder: Path) -> list[Path]:
     return [folder / name for name in _NAMES if os.path.lexists(folder / name)][:1]
 
 
-def local_files(cwd: Path, user_folder: Path | None) -> Iterator[tuple[Path, Path]]:
-    """Yield each file, the most general first, with the folder that a link may not lead out of."""
+def local_files(cwd: Path, user_folder: Path | None, confined: bool) -> Iterator[tuple[Path, Path]]:
+    """Yield each file, the most general first, with the folder that a link may not lead out of.
+
+    A `confined` command could make such a link in `cwd`, to be shown what it cannot reach.
+    """
     if user_folder:
         # The user's own file may well be a link into their dotfiles.
         yield from ((file, Path(file.anchor)) for file in _first_in(user_folder))
     root = project_root(cwd)
     for folder in reversed([cwd, *cwd.parents]):
         if folder.is_relative_to(root) and folder != user_folder:
-            yield from ((file, root) for file in _first_in(folder))
+            bound = cwd if confined and folder == cwd else root
+            yield from ((file, bound) for file in _first_in(folder))
 
 
 class _ContextFiles:
@@ -77,7 +81,8 @@ class _ContextFiles:
         return {"context files": _PREFACE, **parts} if parts else {}
 
     async def _files(self, workspace: Workspace) -> list[tuple[str, Workspace]]:
-        found = [*local_files(Path(workspace.root), self._user_folder)]
+        confined = isinstance(workspace, SandboxWorkspace)
+        found = [*local_files(Path(workspace.root), self._user_folder, confined)]
         if isinstance(workspace, LocalWorkspace):
             return [(str(file), LocalWorkspace(bound)) for file, bound in found]
         # Its root may be on another machine, where this one's folders say nothing.

@@ -51,7 +51,8 @@ class JsonlStore(Closing):
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, max_line_bytes: int = LINE_BYTES) -> None:
-        self._folder = Folder(_disk.local_path(folder).absolute(), max_line_bytes)
+        self._place = _disk.local_path(folder).absolute()
+        self._folder = Folder(self._place, max_line_bytes)
         self._limit = max_line_bytes
         self._states: dict[str, State] = {}
         self._leases: dict[str, _disk.Lock] = {}

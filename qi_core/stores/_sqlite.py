@@ -80,7 +80,8 @@ class SqliteStore(Closing):
         if os.fspath(path) in ("", ":memory:"):
             raise ConfigError("SqliteStore needs a file. Give a path, or use MemoryStore().")
         self._namespace = _sql.check_namespace(namespace)
-        self._db = Database(Path(os.path.realpath(_disk.local_path(path))), MIGRATIONS)
+        self._place = Path(os.path.realpath(_disk.local_path(path)))
+        self._db = Database(self._place, MIGRATIONS)
         self._leased: set[str] = set()
 
     def __repr__(self) -> str:

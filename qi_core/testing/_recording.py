@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from qi_core._json import Json, as_objects, as_text, dumps, loads
@@ -112,8 +113,22 @@ def same_line(recorded: str, now: str) -> bool:
 
 
 def difference(recorded: Sequence[str], now: Sequence[str]) -> str:
-    keyed = [line for line in recorded if REDACTED in line]
-    now = [next((it for it in keyed if same_line(it, line)), line) for line in now]
-    lines = [*difflib.unified_diff(recorded, now, "recorded", "now", n=2, lineterm="")]
+    old, new = [*recorded], [*now]
+    for kind, start, end, start_now, end_now in difflib.SequenceMatcher(
+        None, old, new
+    ).get_opcodes():
+        if kind == "replace":
+            for i, j in zip(range(start, end), range(start_now, end_now), strict=False):
+                old[i], new[j] = _side_by_side(old[i], new[j])
+    lines = [*difflib.unified_diff(old, new, "recorded", "now", n=2, lineterm="")]
     shown = [line[:_LINE_CHARS] + "..." * (len(line) > _LINE_CHARS) for line in lines]
     return "\n".join(shown[:_DIFF_LINES] + ["..."] * (len(shown) > _DIFF_LINES))
+
+
+def _side_by_side(recorded: str, now: str) -> tuple[str, str]:
+    """Return two lines as they are shown: from shortly before the place where they part."""
+    if same_line(recorded, now):
+        return recorded, recorded
+    shared = sum(1 for _ in takewhile(bool, map(str.__eq__, recorded, now)))
+    skipped = shared - _LINE_CHARS // 2
+    return (f"...{recorded[skipped:]}", f"...{now[skipped:]}") if skipped > 0 else (recorded, now)

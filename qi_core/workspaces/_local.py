@@ -44,6 +44,9 @@ class LocalWorkspace:
             raise ConfigError(f"The workspace {root} is not a folder. Create it, or give another.")
         self._env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         self._env.update(env or {})
+        for name, value in self._env.items():
+            if not isinstance(value, str | os.PathLike):
+                raise ConfigError(f"env= has a {type(value).__name__} for {name}. Give a string.")
 
     def __repr__(self) -> str:
         return f"LocalWorkspace({self.root!r})"

@@ -48,7 +48,10 @@ class SandboxWorkspace(LocalWorkspace):
         super().__init__(root, env={"HOME": str(_TEMP), **(env or {})}, readable=readable)
         if isinstance(hidden, str):
             raise ConfigError("hidden= takes a list of paths, not one string.")
+        if not (isinstance(read_only, bool) and isinstance(network, bool)):
+            raise ConfigError("read_only= and network= each take True or False.")
         self._read_only = read_only
+        self._confinement = ["sandbox", *["read-only"] * read_only, *["offline"] * (not network)]
         here, shown = Path(self.root), [*map(Path, self._readable)]
         secret = {Path(path).expanduser().resolve() for path in ("~", *hidden)} - {Path("/")}
         _check_apart([here, *shown], secret)
@@ -86,7 +89,7 @@ def _check_apart(shown: Sequence[Path], secret: Iterable[Path]) -> None:
             if folder.is_relative_to(place):
                 raise ConfigError(
                     f"The sandbox must hide {folder}, so it cannot show {place}. "
-                    "Use a narrower folder."
+                    "Use a narrower folder, or move what is hidden."
                 )
 
 

@@ -7,7 +7,7 @@ import attrs
 
 from qi_core import PendingCall, Session
 from qi_core.commands import Outcome, Table
-from qi_core.errors import InvalidInput
+from qi_core.errors import AlreadyDecided, InvalidInput
 
 
 def pending(session: Session) -> Outcome:
@@ -23,7 +23,7 @@ def pending(session: Session) -> Outcome:
 
 
 async def approve(session: Session, arguments: str) -> Outcome:
-    calls, rest = _chosen(session, arguments, [it for it in session.pending if not it.question])
+    calls, rest = _chosen(session, arguments, [it for it in session.pending if it.question is None])
     if rest:
         raise InvalidInput(f"No call {rest!r:.60} is waiting. See /pending.")
     for call in calls:
@@ -39,7 +39,7 @@ async def deny(session: Session, arguments: str) -> Outcome:
 
 
 async def answer(session: Session, arguments: str) -> Outcome:
-    questions = [call for call in session.pending if call.question]
+    questions = [call for call in session.pending if call.question is not None]
     calls, text = _chosen(session, arguments, questions, every=None)
     await session.decide(calls[0].id, answer=text)
     return _decided(calls)
@@ -52,8 +52,13 @@ def _chosen(
     first, rest, *_ = *arguments.split(maxsplit=1), "", ""
     if named := [call for call in session.pending if call.id == first]:
         return named, rest
+    # Or a command that is sent twice would decide on another call, with the id as its reason.
+    if any(it.type == "qi_core.decision" and it.get("call_id") == first for it in session.entries):
+        raise AlreadyDecided(f"Call {first} has been decided already. See /pending, or /continue.")
+    if not session.entries:
+        raise InvalidInput("This session is new, so nothing waits. Choose the one that paused.")
     if not fitting:
-        raise InvalidInput("No call is waiting for that. See /pending.")
+        raise InvalidInput("No call is waiting for that. See /pending, or /continue.")
     if first == every:
         return fitting, rest
     if len(fitting) > 1:

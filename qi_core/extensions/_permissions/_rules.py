@@ -13,6 +13,7 @@ from qi_core.extensions._globs import compile_globs, readings
 from qi_core.extensions._permissions._shell import Prefix, plain_commands
 
 _FORM = re.compile(r"([\w*?-]+)(?:(?:\.(\w+))?\((.+)\))?", re.DOTALL)
+_ON_FOLDERS = ("ls", "find", "grep")
 _Q_CODE = {
     "read_file": "read",
     "write_file": "write",
@@ -44,7 +45,7 @@ class Rule:
         if self.argument:
             return [self.argument]
         usual = [name for name in ("command", "path") if name in call.arguments]
-        return usual[:1] or (["path"] if call.name in ("ls", "find", "grep") else [*call.arguments])
+        return usual[:1] or (["path"] if call.name in _ON_FOLDERS else [*call.arguments])
 
     async def may_cover(self, call: ToolCall, workspace: Workspace) -> bool:
         """Match broadly, as a rule that denies or asks must."""
@@ -56,8 +57,11 @@ class Rule:
                 if self._prefix().is_hinted_in(value):
                     return True
             elif name == "path" and isinstance(value := value or ".", str):
-                written = posixpath.relpath(posixpath.join(workspace.root, value), workspace.root)
-                if self._fits_path(written) or self._fits_path(await _real(workspace, value)):
+                whole = posixpath.join(workspace.root, posixpath.expanduser(value))
+                forms = [posixpath.relpath(whole, workspace.root), await _real(workspace, value)]
+                if self.pattern.startswith(("/", "~")):
+                    forms.append(posixpath.normpath(whole))
+                if any(self._fits_path(path, call, workspace) for path in forms):
                     return True
             elif any(map(self._fits, _items(value))):
                 return True
@@ -70,7 +74,7 @@ class Rule:
         for name in (subjects := self.subjects(call)):
             value = call.arguments.get(name)
             if name == "path" and isinstance(value := value or ".", str):
-                if not self._fits_path(await _real(workspace, value)):
+                if not self._fits_path(await _real(workspace, value), call, workspace):
                     return False
             elif name == "command" or not (_items(value) and all(map(self._fits, _items(value)))):
                 return False
@@ -90,9 +94,14 @@ class Rule:
         text = value if isinstance(value, str) else json.dumps(value)
         return fnmatch.fnmatchcase(text, self.pattern or "*")
 
-    def _fits_path(self, path: str | None) -> bool:
-        globs = compile_globs(readings(re.sub(r"^\./", "/", self.pattern or "*")))
-        return path is not None and globs.match_file(path)
+    def _fits_path(self, path: str | None, call: ToolCall, workspace: Workspace) -> bool:
+        pattern = posixpath.expanduser(self.pattern or "*")
+        pattern = re.sub(rf"^(\.|{re.escape(workspace.root)})/", "/", pattern)
+        if path is None:
+            return False
+        # To look into a folder is to look at anything in it.
+        paths = [path, f"{path}/\0"] if call.name in _ON_FOLDERS else [path]
+        return any(map(compile_globs(readings(pattern)).match_file, paths))
 
 
 async def all_allowed(rules: Sequence[Rule], call: ToolCall, workspace: Workspace) -> bool:

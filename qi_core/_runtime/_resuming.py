@@ -1,0 +1,76 @@
+"""Where a turn stands, and what it must have again to go on.
+
+A host that forgets a flag or a tool gets an error, before that can use up an approval or run a
+call somewhere else.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from qi_core import _entries
+from qi_core._entries import ours
+from qi_core._json import Json
+from qi_core._log import Log
+from qi_core._pending import OpenStep
+from qi_core._tools import Tool
+from qi_core._workspace import Workspace
+from qi_core.errors import ConfigError, InvalidInput
+
+_KEPT = "Every decision is kept, and a new prompt drops the turn."
+
+
+def last_turn(log: Log) -> list[Json]:
+    """Return the entries from the user's last prompt on."""
+    entries = []
+    for entry in log.tree.ancestors(log.current):
+        entries.append(entry._data)
+        if entry.starts_turn:
+            return entries[::-1]
+    raise InvalidInput(f"Session {log.id} has no turn to resume. Run a prompt in it.")
+
+
+def is_answer(data: Json) -> bool:
+    return data.get("type") == "message" and data.get("role") == "assistant"
+
+
+def last_answer(entries: Sequence[Json]) -> Json | None:
+    """Return the answer, whole or not, if nothing has been said or done since."""
+    for data in reversed(entries):
+        if data.get("type") in ("message", "tool") or "calls" in ours(data):
+            return data if is_answer(data) else None
+    return None
+
+
+def awaits_plugins(answer: Json, entries: Sequence[Json]) -> bool:
+    """Whether `qi_turn_end` has still to accept the answer."""
+    later = entries[entries.index(answer) :]
+    ended = (data.get("status") for data in later if data.get("type") == _entries.TURN_END)
+    return bool(ours(answer).get("provisional")) and "completed" not in ended
+
+
+def confinement(workspace: Workspace) -> list[str]:
+    return [*getattr(workspace, "_confinement", ())]
+
+
+def check_workspace(workspace: Workspace, entries: Sequence[Json], step: OpenStep) -> None:
+    """Raise ConfigError for a weaker sandbox than the turn's, or another folder than a call's."""
+    given = [it for data in entries if isinstance(it := ours(data).get("confinement"), list)]
+    if given and any(it not in confinement(workspace) for it in given[-1]):
+        raise ConfigError(
+            f"The turn was confined ({', '.join(map(str, given[-1]))}), and would now be less so. "
+            f"Go on in the same sandbox, or choose another with workspace=. {_KEPT}"
+        )
+    for call in step.to_run():
+        if (root := step.asked[call.id].get("root")) not in (None, workspace.root):
+            raise ConfigError(
+                f"The call to {call.name} is for {root}, not {workspace.root}. Go on from that "
+                f"folder, or choose this one with workspace=. {_KEPT}"
+            )
+
+
+def check_tools(tools: Mapping[str, Tool], step: OpenStep) -> None:
+    for call in step.to_run():
+        if call.name not in tools:
+            raise ConfigError(
+                f"A call to {call.name} is still to run, and that tool is not offered. Go on with "
+                f"the same tools. {_KEPT}"
+            )
