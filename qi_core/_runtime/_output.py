@@ -53,9 +53,12 @@ class Output:
 
     @property
     def fact(self) -> str:
+        # A small model copies what it saw last, so that must not be the schema.
+        keys = ", ".join(f"{json.dumps(key)}: ..." for key in self.schema.get("properties", ()))
         return (
-            "A program reads your final answer. Use any tools that you need first. Then reply "
-            f"with nothing but JSON that fits this schema:\n{as_text(self.schema)}"
+            "A program reads your final answer, and checks it against this schema:\n"
+            f"{as_text(self.schema)}\nUse any tools that you need first. Then reply with nothing "
+            f"but your answer as JSON{f', like {{{keys}}}' if keys else '.'}"
         )
 
     def retry(self, problem: ValueError) -> str:
