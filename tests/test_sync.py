@@ -139,9 +139,16 @@ else:
 
 def test_ctrl_c_stores_the_partial_answer(provider, folder):
     provider.will(Response([chunk(content="Half"), HANG]))
-    code = "runtime.run_sync('go', session=runtime.sessions.reserve(id='s'))"
-    process = start(code, provider, folder)
-    wait_until(lambda: any(folder.glob("*.jsonl")))
-    process.send_signal(signal.SIGINT)
-    assert process.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n")
+    code = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+runtime.run_sync("go", session=runtime.sessions.reserve(id="s"))
+"""
+    with start(code, provider, folder) as process:
+        try:
+            wait_until(lambda: any(folder.glob("*.jsonl")))
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n")
+        finally:
+            process.kill()
     assert said(sync(Sessions(JsonlStore(folder)).open("s"))) == ["go", "Half"]
