@@ -79,15 +79,16 @@ class OpenStep:
     def waits(self, id: str) -> bool:
         return id in self.asked and id not in self.decisions and id not in self.begun
 
-    @property
-    def held(self) -> bool:
-        """Whether a call that was asked about has still to start."""
-        return any(it.id in self.asked and it.id not in self.begun for it in self.calls)
+    def held(self) -> list[RawCall]:
+        """Return the calls that were asked about, and have still to start."""
+        return [it for it in self.calls if it.id in self.asked and it.id not in self.begun]
 
     def to_run(self) -> list[RawCall]:
-        """Return the calls that were asked about, and are allowed or may yet be."""
-        held = (it for it in self.calls if it.id in self.asked and it.id not in self.begun)
-        return [it for it in held if self.decisions.get(it.id, {}).get("allow", True) is True]
+        """Return those of them that are allowed, or may yet be."""
+        return [it for it in self.held() if not self.denies(it.id)]
+
+    def denies(self, id: str) -> bool:
+        return id in self.decisions and self.decisions[id].get("allow") is not True
 
     def pending(self) -> list[PendingCall]:
         return [_pending(it, self.asked[it.id]) for it in self.calls if self.waits(it.id)]

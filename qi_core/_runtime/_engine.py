@@ -24,6 +24,7 @@ from qi_core._runtime._keepalive import Keepalive
 from qi_core._runtime._lifespans import Lifespans
 from qi_core._runtime._models import NoModel
 from qi_core._runtime._output import Output
+from qi_core._runtime._resuming import confinement
 from qi_core._runtime._run import Run
 from qi_core._runtime._terms import Terms
 from qi_core._runtime._turn import Turn
@@ -93,6 +94,7 @@ class Engine:
         terms = Terms(
             level_chosen=bool(options.get("thinking")),
             workspace_chosen=options.get("workspace") is not None,
+            confinement=confinement(options.get("workspace") or self.workspace),
             approve=options.get("approve") or self.agent.approve,
             budget=options.get("budget"),
             output=Output.given(output, options.get("output_schema")),

@@ -66,8 +66,8 @@ def settled(step: OpenStep, call: ToolCall) -> Refused | None:
     """Return the refusal of a call that may have run before, or that someone has denied."""
     if call.id in step.begun:
         return refusal(call, OUTCOME_UNKNOWN, "aborted")
-    if (decision := step.decisions.get(call.id)) and decision.get("allow") is not True:
-        reason = as_text(decision.get("reason"))
+    if step.denies(call.id):
+        reason = as_text(step.decisions[call.id].get("reason"))
         return refusal(call, f"Denied: {reason or 'the user did not allow this call.'}")
     return None
 

@@ -18,14 +18,19 @@ Approve = Callable[..., Verdict | Awaitable[Verdict]]
 class Terms:
     level_chosen: bool
     workspace_chosen: bool
+    confinement: Sequence[str]
     approve: Approve | None
     budget: Budget | None
     output: Output | None
 
     def stored(self) -> Json:
         """Return the part that must outlive this process, for the entry that starts the run."""
-        budget = {"budget": attrs.asdict(self.budget)} if self.budget else {}
-        return {**budget, "output": self.output.schema} if self.output else budget
+        terms = {
+            "budget": self.budget and attrs.asdict(self.budget),
+            "output": self.output and self.output.schema,
+            "confinement": self.confinement or None,
+        }
+        return {key: value for key, value in terms.items() if value is not None}
 
     def continuing(self, entries: Sequence[Json]) -> "Terms":
         """Fill in what is not given from what the turn was given before."""

@@ -85,13 +85,14 @@ class Turn:
             await self._gate(step).dismiss(_SUPERSEDED)
             self._start = len(self._log.tree)
         with self._controls.storing(message):
-            await self._open(_entries.user_message(prompt, **self._stored_terms()))
+            await self._open(_entries.user_message(prompt, **self._terms.stored()))
 
     async def resume(self) -> None:
         """Take up the last turn, unless it has its answer or can only go on waiting."""
         self._before = _resuming.last_turn(self._log)
+        has_new_terms = self._terms.budget or self._terms.output
         # Appending first fences a holder that only stalled.
-        drafts, has_new_terms = [_entries.resumed(**self._stored_terms())], self._terms.stored()
+        drafts = [_entries.resumed(**self._terms.stored())]
         self._terms = self._terms.continuing(self._before)
         if answer := _resuming.last_answer(self._before):
             drafts += self._take_up(answer)
@@ -136,7 +137,7 @@ class Turn:
         """Close a turn that ended without an answer, keeping what the model had said."""
         if self.answered or len(self._log.tree) == self._start:
             return
-        if not self._log.open_step().held:  # only a decision or a new prompt may take that away
+        if not self._log.open_step().held():  # only a decision or a new prompt may take that away
             reply = self._replies.partial()
             if reply.text or reply.thinking or Tally.of(self._unanswered()).counts["steps"]:
                 await self._answer(reply)
@@ -160,7 +161,7 @@ class Turn:
             await self.window.tell_facts(facts)
             facts = {}
             await self._compactor.before_request()
-            if self._controls.queue and self._controls.steering():
+            if self._controls.steering():
                 continue  # it came during a summary, and is still in time for this request
             reply = await self._replies.reply()
             await self._store(reply, self.window.tools)
@@ -222,7 +223,7 @@ class Turn:
     async def _steer(self) -> bool:
         """Store the steering messages, and say whether there were any."""
         steered = False
-        while self._controls.queue and (message := self._controls.steering()):
+        while message := self._controls.steering():
             text = await self._input(message.text)
             with self._controls.storing(message):
                 if text is not None:
@@ -264,10 +265,6 @@ class Turn:
         if self._ctx.session.cwd is None:
             await self._log.update({"cwd": self._ctx.workspace.root}, only_if={"cwd": None})
 
-    def _stored_terms(self) -> Json:
-        confinement = _resuming.confinement(self._ctx.workspace)
-        return self._terms.stored() | ({"confinement": confinement} if confinement else {})
-
     async def _open(self, *drafts: Json) -> None:
         ctx = self._ctx
         settings = changes(ctx.session, ctx.model, ctx.thinking, chosen=self._terms.level_chosen)
@@ -279,7 +276,8 @@ class Turn:
             self._ctx.notify(reason)
 
     def _check_abort(self) -> None:
-        if self._controls.aborted or self._meter.expired:
+        self._controls.check_abort()
+        if self._meter.expired:
             raise asyncio.CancelledError
 
     def _gate(self, step: OpenStep) -> Gate:
