@@ -73,6 +73,15 @@ def test_what_nobody_could_answer_is_denied(asks, qi, project, flags, call, text
     assert (text in told(asks)[0], [*project.iterdir()]) == (True, [])
 
 
+def test_a_question_behind_a_waiting_call_stays_for_its_answer(asks, qi):
+    question = piece("clarify", '{"question": "Which port?"}', index=1, id="c1")
+    command = piece("bash", '{"command": "true"}', index=0, id="c0")
+    asks.will(openai(command, question, finish="tool_calls"), says("Done."))
+    assert [qi("-c", "-p", line).returncode for line in ("go", "/approve")] == [3, 3]
+    assert qi("-c", "-p", "/answer", "Port", "8080").stdout == b"Done.\n"
+    assert told(asks)[1] == "Port 8080"
+
+
 def test_a_budget_from_the_settings(configure, endpoint, qi):
     configure(settings={"budget": {"steps": 1}})
     endpoint.will(calls("ls"), says("Done."))
