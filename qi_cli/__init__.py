@@ -22,10 +22,15 @@ def main() -> int:
 
 
 def _run(arguments: Namespace) -> int:
+    import logging
+
     from qi_cli import _output
     from qi_core.errors import ConfigError, InvalidInput, QiError
 
-    if arguments.sessions is None and arguments.export is None:
+    # Or Python would print the MCP SDK's tracebacks, of failures that the library reports itself.
+    for name in ("mcp", "client"):
+        logging.getLogger(name).addHandler(logging.NullHandler())
+    if arguments.sessions is None and arguments.export is None and not arguments.subcommand:
         from qi_cli._headless import run
     else:
         from qi_cli._commands import run

@@ -2,24 +2,29 @@
 
 import argparse
 import os
+import re
 import sys
-from itertools import takewhile
+from collections.abc import Callable
+from itertools import islice, takewhile
 from typing import NoReturn
 
 from qi_cli import __version__
 
 _LEVELS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
 _FILE_BYTES = 1_000_000
+_HEADLESS = ("-p", "--print", "--mode", "--dump-system-prompt", "--list-models", "--export")
+
+NO_PROMPT = 'give -p and a prompt, as in: qi -p "What does this project do?"'
 
 _USAGE = """qi -p [options] [PROMPT ...]
        qi -p [-c] /COMMAND         (/context, /usage, /compact, /approve, ...)
        qi --export FILE [--session PATH|ID]
-       qi sessions [ACTION ...]    (see qi sessions --help)"""
+       qi --list-models [WORD]
+       qi init | config | auth | sessions | list | doctor    (each takes --help)"""
 
 _EPILOG = """\
-To choose a model, pass --model provider/name and set the provider's key (ANTHROPIC_API_KEY,
-OPENAI_API_KEY, ...), or set OPENAI_BASE_URL and OPENAI_MODEL for a compatible server, or
-put defaultProvider and defaultModel in ~/.qi/agent/settings.json.
+To choose a model, run qi init. Or pass --model provider/name and set the provider's key
+(ANTHROPIC_API_KEY, OPENAI_API_KEY, ...), or set OPENAI_BASE_URL and OPENAI_MODEL.
 
 exit codes: 0 done; 1 failed, or no such session; 2 usage or configuration;
 3 paused for approval; 128+N signal N"""
@@ -52,6 +57,7 @@ def _parser() -> _Parser:
     add("--provider", metavar="NAME")
     add("--api-key", metavar="KEY", help="for that model's provider")
     add("--thinking", choices=_LEVELS, metavar="LEVEL", help=", ".join(_LEVELS))
+    add("--list-models", nargs="?", const="", metavar="WORD", help="those that can be used; exit")
 
     add = parser.add_argument_group("session").add_argument
     add("-c", "--continue", dest="latest", action="store_true", help="this folder's newest")
@@ -87,35 +93,68 @@ def _parser() -> _Parser:
     )
     add("-nc", "--no-context-files", action="store_true", help="leave out AGENTS.md and its kin")
     add("--dump-system-prompt", action="store_true", help="print the system prompt, and exit")
+    _add_loading(parser.add_argument_group("trust, plugins and skills").add_argument)
     return parser
 
 
+def _add_loading(add: Callable[..., object]) -> None:
+    trust = {"dest": "trust", "action": "store_const"}
+    add("-a", "--approve", const=True, help="trust this project for this run", **trust)
+    add("-na", "--no-approve", const=False, help="do not, whatever was decided", **trust)
+    paths = {"type": os.path.abspath, "action": "append", "metavar": "PATH"}
+    add("-e", "--extension", help="load a plugin's folder or .py file", **paths)
+    add("-ne", "--no-extensions", action="store_true", help="load no other plugins but our own")
+    add("--skill", help="load a skill, or a folder of them", **paths)
+    add("-ns", "--no-skills", action="store_true", help="load no other skills")
+
+
 def parse() -> argparse.Namespace:
-    """Return the arguments of this process, or exit with 2."""
-    return _parse_sessions(sys.argv[1:]) or _parse_turn()
+    """Return the arguments of this process, or exit with 2.
+
+    `loading` has those that `load_runtime` and `run_subcommand` share.
+    """
+    arguments = _parse_subcommand(sys.argv[1:]) or _parse_turn()
+    settings = {
+        "extensions": arguments.extension,
+        "extensionsEnabled": False if arguments.no_extensions else None,
+        "skills": arguments.skill,
+        "skillsEnabled": False if arguments.no_skills else None,
+    }
+    arguments.loading = {"trust": arguments.trust, "settings": settings}
+    return arguments
 
 
-def _parse_sessions(words: list[str]) -> argparse.Namespace | None:
-    """Take our own options out of `qi sessions ...`. The library reads the rest."""
-    if "sessions" not in words:
-        return None
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--store", "--session-dir")
-    parser.add_argument("--json", action="store_true")
+def _parse_subcommand(words: list[str]) -> argparse.Namespace | None:
+    """Take our own options out of `qi NAME ...`. The library reads the rest."""
     options = list(takewhile("--".__ne__, words))
-    arguments, rest = parser.parse_known_args(options)
-    if rest[:1] != ["sessions"]:
+    flags = ["-a", "--approve", "-na", "--no-approve", "-ne", "--no-extensions", "--json"]
+    valued = ["-e", "--extension", *["--store", "--session-dir"] * ("sessions" in options)]
+    # By hand, since argparse would take a subcommand's -n for the start of our -na.
+    ours, rest, remaining = list[str](), list[str](), iter(options)
+    for word in remaining:
+        (ours if word.partition("=")[0] in (*flags, *valued) else rest).append(word)
+        ours += islice(remaining, int(word in valued))
+    rest += words[len(options) :]
+    if not (rest and re.fullmatch(r"[a-z][a-z0-9-]*", rest[0])):
         return None
-    arguments.sessions, arguments.export = rest[1:] + words[len(options) :], None
+    if rest[0] != "sessions" and any(it.partition("=")[0] in _HEADLESS for it in options):
+        return None  # the first word of a prompt
+    parser = _Parser(add_help=False)
+    _add_loading(parser.add_argument)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--store", "--session-dir")
+    arguments = parser.parse_args(ours)
+    arguments.sessions = rest[1:] if rest[0] == "sessions" else None
+    arguments.subcommand, arguments.export = rest, None
     return arguments
 
 
 def _parse_turn() -> argparse.Namespace:
     parser = _parser()
-    parser.set_defaults(sessions=None)
+    parser.set_defaults(sessions=None, subcommand=None)
     for word in takewhile("--".__ne__, sys.argv[1:]):
-        # argparse would read qi's other flags, such as -ns, as a name for the session.
-        if word.startswith("-n") and word not in ("-n", "-nt", "-nbt", "-nc"):
+        # argparse would read qi's other flags, such as -np, as a name for the session.
+        if word.startswith("-n") and word not in ("-n", "-nt", "-nbt", "-nc", "-na", "-ne", "-ns"):
             parser.error(f"{word} is not an option")
     arguments, unknown = parser.parse_known_args()
     # argparse takes one run of words as the prompt; those after a later option are left over.
@@ -126,9 +165,11 @@ def _parse_turn() -> argparse.Namespace:
         parser.error("--export runs no turn, so it takes no prompt")
     if arguments.force and arguments.export is None:
         parser.error("--force goes with --export")
+    if arguments.list_models is not None:
+        arguments.print, arguments.prompt = True, ["/models", arguments.list_models]
     headless = arguments.print or arguments.mode == "json" or arguments.dump_system_prompt
     if not headless and arguments.export is None:
-        parser.error('give -p and a prompt, as in: qi -p "What does this project do?"')
+        parser.error(NO_PROMPT)
 
     def exclusive(*flags: str) -> None:
         values = {**vars(arguments), "continue": arguments.latest}

@@ -1,4 +1,4 @@
-"""`qi sessions` and `qi --export`: run the library's slash command, and draw what it returns."""
+"""Subcommands and `qi --export`: have the library run one, and draw what it returns."""
 
 import asyncio
 import sys
@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from qi_cli import _output
+from qi_cli._arguments import NO_PROMPT
 from qi_cli._headless import find_session
-from qi_core import Runtime, load_runtime
+from qi_core import Runtime, load_runtime, run_subcommand
 from qi_core.commands import Outcome
+from qi_core.errors import InvalidInput
 
 _HELP = """
 Every action takes --json, and --store URL for another store than the one in the settings.
@@ -19,10 +21,23 @@ Every action takes --json, and --store URL for another store than the one in the
 
 def run(arguments: Namespace) -> int:
     """Run the command, and return the exit code."""
-    runtime = load_runtime(store=arguments.store)
+    if arguments.subcommand and arguments.sessions is None:
+        return _subcommand(arguments)
+    runtime = load_runtime(store=arguments.store, **arguments.loading)
     if arguments.export is not None:
         return asyncio.run(_export(runtime, arguments))
     return asyncio.run(_sessions(runtime, arguments.sessions, arguments.json))
+
+
+def _subcommand(arguments: Namespace) -> int:
+    words = arguments.subcommand
+    if (outcome := run_subcommand(words, _output.Console(), **arguments.loading)) is None:
+        raise InvalidInput(f"{words[0]:.40} is no subcommand. To ask the model, {NO_PROMPT}")
+    if arguments.json and not outcome.text.startswith("usage: "):
+        _show_data(outcome)
+    else:
+        _output.show_outcome(outcome)
+    return int(outcome.failed)
 
 
 async def _export(runtime: Runtime, arguments: Namespace) -> int:
@@ -62,11 +77,15 @@ def _draw(outcome: Outcome, *, as_json: bool) -> None:
     if outcome.data is None and outcome.text.startswith("usage: "):
         _output.show(outcome.text.replace("usage: ", "usage: qi ", 1) + _HELP)
     elif as_json:
-        for notice in outcome.notices:
-            _output.say(notice)
-        _output.show_json(outcome.data, indent=2)
+        _show_data(outcome)
     else:
         _output.show_outcome(outcome)
+
+
+def _show_data(outcome: Outcome) -> None:
+    for notice in outcome.notices:
+        _output.say(notice)
+    _output.show_json(outcome.data, indent=2)
 
 
 @contextmanager

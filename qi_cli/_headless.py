@@ -10,9 +10,11 @@ from argparse import Namespace
 from contextlib import suppress
 from functools import partial
 
+import attrs
+
 from qi_cli import _output
 from qi_core import Deny, Limits, PendingCall, Runtime, Session, Sessions, hookimpl, load_runtime
-from qi_core.commands import Outcome
+from qi_core.commands import Outcome, Prompt
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded, QiError, SessionNotFound
 from qi_core.events import Event
 from qi_core.stores import MemoryStore
@@ -29,13 +31,14 @@ def run(arguments: Namespace) -> int:
     line = " ".join(arguments.prompt)
     if line.startswith("/") and (code := asyncio.run(_command(arguments, line))) is not None:
         return code
-    return asyncio.run(_prompted(arguments, _runtime(arguments), _prompt(arguments)))
+    return asyncio.run(_prompted(arguments, _runtime(arguments), _prompt(line)))
 
 
 async def _dump(runtime: Runtime) -> int:
     async with runtime:
         preview = await runtime.preview()
-    for notice in preview.notices:
+        notices = await runtime.notices()
+    for notice in [*notices, *preview.notices]:
         _output.say(notice)
     _output.show(preview.system_prompt)
     return 0
@@ -72,9 +75,16 @@ async def _command(arguments: Namespace, line: str) -> int | None:
             report(Outcome(text=str(error), failed=True))
             raise
         report(outcome)
-        if outcome.resume:
+        if outcome.resume or outcome.prompt:
             progress.on = False
-            return await _turn(arguments, runtime, session, None)
+            for notice in outcome.notices if arguments.mode != "json" else ():
+                _output.say(notice)
+            prompt = outcome.prompt
+            if prompt:
+                prompt = attrs.evolve(prompt, text=_prompt(prompt.text))
+                # A model that the flags name wins over the command's.
+                prompt = attrs.evolve(prompt, model=None) if arguments.model else prompt
+            return await _turn(arguments, runtime, session, prompt)
     if arguments.mode != "json":
         _output.show_outcome(outcome)
     if outcome.confirm:
@@ -99,12 +109,13 @@ def _runtime(arguments: Namespace, *plugins: object) -> Runtime:
         only_tools=() if arguments.no_tools else arguments.tools,
         exclude_tools=arguments.exclude_tools or (),
         sandbox=arguments.sandbox,
+        **arguments.loading,
     )
 
 
-def _prompt(arguments: Namespace) -> str:
-    """Return the words of the command line, and then what was piped in."""
-    parts = [" ".join(arguments.prompt)]
+def _prompt(words: str) -> str:
+    """Return the words, and then what was piped in."""
+    parts = [words]
     if sys.stdin and not sys.stdin.isatty():
         if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
             _output.say("Waiting for standard input. If there is none, add < /dev/null.")
@@ -132,7 +143,7 @@ async def _prompted(arguments: Namespace, runtime: Runtime, prompt: str) -> int:
 
 
 async def _turn(
-    arguments: Namespace, runtime: Runtime, session: Session, prompt: str | None
+    arguments: Namespace, runtime: Runtime, session: Session, prompt: str | Prompt | None
 ) -> int:
     """Run a prompt, or with None the rest of the session's last turn."""
     draw = [_output.as_json if arguments.mode == "json" else _output.as_text()]

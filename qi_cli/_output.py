@@ -12,6 +12,7 @@ from typing import TextIO
 
 from qi_core import Session, events
 from qi_core.commands import Outcome, Table
+from qi_core.errors import InvalidInput
 
 _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
 
@@ -108,6 +109,25 @@ def confirm(question: str) -> bool:
     if not (answer.endswith(b"\n") and sys.stdin.isatty()):
         _write(sys.stderr, "\n")
     return answer.strip().lower() in (b"y", b"yes")
+
+
+class Console:
+    """The person at a subcommand. Answers may be piped in, one on each line."""
+
+    def say(self, text: str) -> None:
+        _write(sys.stderr, _inert(text) + "\n")
+
+    def ask(self, question: str, *, secret: bool = False) -> str:
+        typed = bool(sys.stdin and sys.stdin.isatty())
+        with suppress(EOFError, OSError):
+            if secret and typed:
+                from getpass import getpass
+
+                return getpass(f"{one_line(question)} ")
+            _write(sys.stderr, one_line(question) + (" " if typed else "\n"))
+            if line := sys.stdin and sys.stdin.buffer.readline(100_000):
+                return line.decode("utf-8-sig", "replace").rstrip("\r\n")
+        raise InvalidInput("The input ended before this was answered. See --help for the flags.")
 
 
 def as_json(event: events.Event) -> None:

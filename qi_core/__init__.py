@@ -4,14 +4,14 @@
         result = await runtime.run("What does this project do?")
         result = await runtime.run("Add a test for it", session=result.session)
 
-The rest is in `qi_core.commands`, `errors`, `events`, `extensions`, `models`, `stores`,
-`testing` and `workspaces`. A name that starts with an underscore is private.
+The rest is in `qi_core.commands`, `config`, `errors`, `events`, `extensions`, `models`,
+`stores`, `testing` and `workspaces`. A name that starts with an underscore is private.
 """
 
 from qi_core._context import Context
-from qi_core._hooks import Deny, Stop, hookimpl
+from qi_core._hookspecs import Deny, Stop, hookimpl
 from qi_core._limits import Budget, Compaction, Limits, Retry
-from qi_core._load import load_runtime
+from qi_core._load import load_runtime, run_subcommand
 from qi_core._messages import Ask, CacheMode, Request, ThinkingLevel, ToolCall, ToolResult, Usage
 from qi_core._pending import PendingCall
 from qi_core._runtime._run import Result, Run
@@ -65,6 +65,7 @@ __all__ = [
     "Workspace",
     "hookimpl",
     "load_runtime",
+    "run_subcommand",
     "sync",
     "tool",
 ]

@@ -4,12 +4,13 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 import attrs
 
 from qi_core import _entries
-from qi_core._json import Json, clean, dumps
+from qi_core._json import Json, clean
 from qi_core._limits import Limits
 from qi_core._messages import ThinkingLevel
 from qi_core._model import Model
@@ -18,6 +19,10 @@ from qi_core._tasks import uninterrupted
 from qi_core._workspace import Workspace
 from qi_core.errors import InvalidInput
 from qi_core.events import Event, Notice, TitleSet, ToolProgress
+
+HOST = "host"
+SOURCE = ContextVar("qi_core.source", default=HOST)
+"""The plugin whose hook or tool is running, also in the threads and tasks that it starts."""
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -52,12 +57,11 @@ class Context:
         self._send(Notice(session_id=self.session.id, text=clean(text)))
 
     async def append(self, custom_type: str, data: Any) -> None:
-        """Store JSON in the session as a `custom` entry, which the model never sees."""
-        try:
-            dumps(data)
-        except (TypeError, ValueError) as error:
-            raise InvalidInput(f"An entry's data must be JSON: {error}.") from None
-        await self.session._log.append(_entries.custom(custom_type, data=data))
+        """Store JSON in the session as a `custom` entry, which the model never sees.
+
+        Its `source` is the plugin that calls. `Session.state` gives the newest of a type back.
+        """
+        await self.session._log.append(_entries.plugin_entry(custom_type, data, SOURCE.get()))
 
     async def ask(self, prompt: str, *, instructions: str | None = None) -> str:
         """Put a question to the turn's model, apart from the conversation, and return the answer.

@@ -15,6 +15,7 @@ from typing import Any
 
 from qi_core._json import Json, as_object, as_text, dumps
 from qi_core._messages import CacheMode, Reply, ThinkingLevel, ToolCall, ToolResult
+from qi_core.errors import InvalidInput
 
 OURS = "qi_core"
 FORMAT = 1
@@ -36,6 +37,8 @@ COMPACTION_FAILED = "qi_core.compaction_failed"
 
 CARRIED = "qi_core.blobs"
 """The key under which an entry of a JSONL export carries blobs, in base64 and by digest."""
+
+_UNSAVED = "qi_core.unsaved"
 
 FIELD_CHARS = 8000
 """What qi allows in a result, its details, thinking and narration. The rest goes to a blob."""
@@ -155,6 +158,16 @@ def custom(custom_type: str, **fields: Any) -> Json:
     return {"type": "custom", "custom_type": custom_type, "agent": AGENT, **fields}
 
 
+def plugin_entry(custom_type: str, data: Any, source: str) -> Json:
+    if not (isinstance(custom_type, str) and custom_type.strip()):
+        raise InvalidInput("An entry's type must be a name, such as my_plugin.state.")
+    try:
+        dumps(data)
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"An entry's data must be JSON: {error}.") from None
+    return custom(custom_type, source=source, data=data)
+
+
 def thinking(reply: Reply, model: str) -> list[Json]:
     """The entry that goes before a reply's own, if the model reasoned."""
     if not reply.thinking and not reply.signed:
@@ -265,8 +278,19 @@ def tool_result(call: ToolCall, result: ToolResult, duration_ms: int, **extra: A
     }
 
 
+def with_images(draft: Json, images: Iterable[tuple[str, bytes]]) -> Json:
+    """Add images, each with its media type, which `cap` then hands over as blobs."""
+    named = [(hashlib.sha256(data).hexdigest(), kind, data) for kind, data in images]
+    blobs = {digest: data for digest, _, data in named}
+    listed = [{"blob": digest, "media_type": kind} for digest, kind, _ in named]
+    return {**draft, OURS: {**ours(draft), "images": listed, "blobs": [*blobs]}, _UNSAVED: blobs}
+
+
 def cap(draft: Json) -> tuple[Json, dict[str, bytes]]:
     """Cut the fields that qi caps. Returns the entry, and the blobs of the whole, by digest."""
+    if _UNSAVED in draft:
+        entry, blobs = cap({key: value for key, value in draft.items() if key != _UNSAVED})
+        return entry, {**draft[_UNSAVED], **blobs}
     capped: Json = {}
     if draft["type"] == "tool":
         if len(draft["result"]) > FIELD_CHARS:

@@ -1,204 +1,120 @@
-"""The hooks that a plugin can implement, and the dispatcher that calls them."""
+"""Calling the plugins' hooks: in order, plain or async, in time, and with their answers checked."""
 
 import asyncio
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import attrs
 import pluggy
 
-from qi_core._context import Context
-from qi_core._messages import Ask, Request, ToolCall, ToolResult
-from qi_core._store import SessionStore
+from qi_core._context import SOURCE
+from qi_core._hookspecs import GUARDS, PROVIDERS, RETURNS, RULES, Specs, Stop
 from qi_core._tasks import call_off_loop, describe, is_own_cancellation
-from qi_core._tools import Tool
-from qi_core.commands import Command
-from qi_core.errors import ConfigError, HookError, StoreError
-from qi_core.events import Event
-
-hookimpl = pluggy.HookimplMarker("qi_core")
-_hookspec = pluggy.HookspecMarker("qi_core")
+from qi_core.errors import ConfigError, HookError, QiError, StoreError
 
 
-@attrs.frozen
-class Deny:
-    """A guard's answer: do not run this call, or do not make this summary. The turn goes on."""
+@attrs.define(eq=False)
+class Plugin:
+    """A plugin's object, with the name that the user knows it by."""
 
-    reason: str
+    hooks: object
+    name: str
+    discovered: bool = False
+    """Whether it was only found, so that a run can do without it."""
+    problem: str | None = None
+    """Why it is left out."""
 
+    @classmethod
+    def of(cls, given: object) -> "Plugin":
+        if isinstance(given, cls):
+            return given
+        return cls(given, str(getattr(given, "__name__", type(given).__name__)))
 
-@attrs.frozen
-class Stop:
-    """A guard's or input hook's answer: end the turn, with the status `blocked`."""
+    @property
+    def dispensable(self) -> bool:
+        return self.discovered and not any(hasattr(self.hooks, name) for name in GUARDS)
 
-    reason: str
-
-
-class Specs(Protocol):
-    """Each hook may be plain or async, and takes only the arguments that it names.
-
-    Plugins are called in the order in which they were given. None always means "no change".
-    """
-
-    @_hookspec
-    def qi_tools(self) -> Iterable[Tool] | None:
-        """Provide tools. Called once, before the first run."""
-
-    @_hookspec
-    def qi_commands(self) -> Iterable[Command] | None:
-        """Provide slash commands. Called whenever one is run or listed."""
-
-    @_hookspec
-    def qi_stores(self) -> Mapping[str, Callable[[str], SessionStore]] | None:
-        """Provide URL schemes, each with a function from a URL to a store. It must be plain."""
-
-    @_hookspec
-    def qi_lifespan(self) -> AbstractAsyncContextManager[object] | None:
-        """Provide what to enter before the first run, and leave when the runtime closes."""
-
-    @_hookspec
-    def qi_instructions(
-        self, tools: Sequence[Tool], ctx: Context
-    ) -> str | Mapping[str, str] | None:
-        """Provide a part of the system prompt, or several by name, once a turn.
-
-        `tools` are the runtime's. A change empties the provider's cache.
-        """
-
-    @_hookspec
-    def qi_context(self, ctx: Context) -> Mapping[str, str] | None:
-        """Provide changing facts by name, before each request. Only changes reach the model."""
-
-    @_hookspec
-    def qi_input(self, prompt: str, ctx: Context) -> str | Stop | None:
-        """Rewrite a prompt or a steering message before it is stored, or refuse it."""
-
-    @_hookspec
-    def qi_check_step(self, ctx: Context) -> Stop | None:
-        """Guard the next request: `Stop` ends the turn instead."""
-
-    @_hookspec
-    def qi_compact(
-        self, transcript: str, reason: str, focus: str | None, ctx: Context
-    ) -> str | Deny | None:
-        """Supply the summary of a transcript, or cancel it. The first answer wins.
-
-        `reason` is as in `Compacting`. A `ModelError` from here counts as a failed summary.
-        """
-
-    @_hookspec
-    def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> Sequence[Tool] | None:
-        """Choose the tools of the next request. The gate refuses calls to any other."""
-
-    @_hookspec
-    def qi_request(self, request: Request, ctx: Context) -> Request | None:
-        """Replace a request as it leaves. The log does not record the change."""
-
-    @_hookspec
-    def qi_tool_arguments(self, call: ToolCall, ctx: Context) -> Mapping[str, Any] | None:
-        """Replace a call's arguments, before they are validated and the guards see them."""
-
-    @_hookspec
-    def qi_check_tool(self, call: ToolCall, ctx: Context) -> Ask | Deny | Stop | None:
-        """Guard a call: None allows it. A failure, a timeout or any other answer denies it.
-
-        Around a pause, a guard is asked about the same call more than once.
-        """
-
-    @_hookspec
-    def qi_tool_result(self, call: ToolCall, result: ToolResult, ctx: Context) -> ToolResult | None:
-        """Replace what a tool answered, before it is capped and stored."""
-
-    @_hookspec
-    def qi_turn_end(self, text: str, ctx: Context) -> str | None:
-        """See the model's stored answer, and return a prompt to make it go on."""
-
-    @_hookspec
-    def qi_during_turn(self, ctx: Context) -> None:
-        """Work beside a turn, from when its prompt is stored until it ends, which cancels this.
-
-        The turn does not wait for it, and a failure becomes a notice.
-        """
-
-    @_hookspec
-    def qi_event(self, event: Event, ctx: Context) -> None:
-        """Observe each event, in order, beside the run. A failure becomes a notice."""
-
-
-_RETURNS: Mapping[str, tuple[type, ...]] = {
-    "qi_tools": (Iterable,),
-    "qi_commands": (Iterable,),
-    "qi_stores": (Mapping,),
-    "qi_lifespan": (AbstractAsyncContextManager,),
-    "qi_instructions": (str, Mapping),
-    "qi_context": (Mapping,),
-    "qi_input": (str, Stop),
-    "qi_check_step": (Stop,),
-    "qi_compact": (str, Deny),
-    "qi_offer_tools": (list, tuple),
-    "qi_request": (Request,),
-    "qi_tool_arguments": (Mapping,),
-    "qi_check_tool": (Ask, Deny, Stop),
-    "qi_tool_result": (ToolResult,),
-    "qi_turn_end": (str,),
-    "qi_during_turn": (object,),
-    "qi_event": (object,),
-}
-
-
-def _named_texts(texts: Mapping[object, object]) -> bool:
-    return all(isinstance(text, str) for pair in texts.items() for text in pair)
-
-
-_RULES: Mapping[str, tuple[Callable[[Any], bool], str]] = {
-    "qi_input": (lambda answer: bool(str(answer).strip()), "a prompt that is not blank, or Stop"),
-    "qi_compact": (
-        lambda answer: bool(str(answer).strip()),
-        "a summary that is not blank, or Deny",
-    ),
-    "qi_instructions": (lambda it: isinstance(it, str) or _named_texts(it), "strings, by name"),
-    "qi_context": (_named_texts, "strings, by name"),
-}
+    def fail(self, error: QiError) -> None:
+        """Leave the plugin out if a run can do without it, and otherwise raise the error."""
+        if not self.dispensable:
+            raise error
+        self.problem = f"The plugin {self.name} is left out. {error}"
 
 
 class Hook:
     """One plugin's implementation of one hook."""
 
-    def __init__(self, hook: str, implementation: pluggy.HookImpl, seconds: float) -> None:
-        self.plugin = _plugin_name(implementation.plugin)
+    def __init__(self, hook: str, owner: Plugin, found: pluggy.HookImpl, seconds: float) -> None:
+        self.owner = owner
+        self.plugin = owner.name
         self.name = f"{self.plugin}.{hook}"
-        self._function = implementation.function
-        self._argnames = implementation.argnames
-        self._returns = _RETURNS[hook]
-        self._rule = _RULES.get(hook)
+        self._function = found.function
+        self._argnames = found.argnames
+        self._returns = RETURNS[hook]
+        self._rule = RULES.get(hook)
+        self._provides = hook in PROVIDERS
+        self._lists = self._returns == (Iterable,)
+        seconds = max(seconds, getattr(owner.hooks, "hook_seconds", 0))
         self._seconds = math.inf if hook in ("qi_during_turn", "qi_compact") else seconds
         # Nothing can interrupt a plain function on the loop, and these must give way in time.
         self._off_loop = hook in ("qi_check_tool", "qi_during_turn")
 
     async def __call__(self, **available: Any) -> Any:
         """Return the hook's answer, or raise HookError if it fails or answers the wrong thing."""
+        if self.owner.problem:
+            return None
         args = [available[name] for name in self._argnames]
+        source = SOURCE.set(self.plugin)
         try:
             answer = (
                 call_off_loop(self._function, *args) if self._off_loop else self._function(*args)
             )
             if inspect.isawaitable(answer):
                 answer = await self._in_time(answer)
+            return self._checked(answer)
         except (Exception, asyncio.CancelledError) as error:
-            if is_own_cancellation(error) or isinstance(error, HookError | StoreError):
+            if is_own_cancellation(error) or isinstance(error, StoreError):
                 raise
-            raise HookError(f"The hook {self.name} failed: {describe(error)}") from error
-        if answer is not None and not isinstance(answer, self._returns):
+            return self._failed(error, HookError)
+        finally:
+            SOURCE.reset(source)
+
+    def now(self, **available: Any) -> Any:
+        """Do the same with no event loop. The hook may raise `ConfigError`."""
+        if self.owner.problem:
+            return None
+        try:
+            if inspect.iscoroutinefunction(self._function):
+                raise ConfigError(f"{self.name} is async. Make it a plain function.")
+            return self._checked(self._function(*[available[name] for name in self._argnames]))
+        except Exception as error:
+            return self._failed(error, HookError, ConfigError)
+
+    def _checked(self, answer: Any) -> Any:
+        if answer is None:
+            return None
+        if not isinstance(answer, self._returns):
             expected = ", ".join(kind.__name__ for kind in self._returns)
             raise HookError(
                 f"The hook {self.name} returned {type(answer).__name__}. Return {expected} or None."
             )
-        if answer is not None and self._rule and not self._rule[0](answer):
+        if self._lists and not isinstance(answer, str):
+            answer = list(
+                cast(Iterable[Any], answer)
+            )  # here, where a generator's failure is the hook's
+        if self._rule and not self._rule[0](answer):
             raise HookError(f"The hook {self.name} must return {self._rule[1]}.")
         return answer
+
+    def _failed(self, error: BaseException, *fit_to_show: type[QiError]) -> Any:
+        if not isinstance(error, fit_to_show):
+            cause, error = error, HookError(f"The hook {self.name} failed: {describe(error)}")
+            error.__cause__ = cause
+        if not self._provides:
+            raise error
+        self.owner.fail(error)
 
     async def _in_time(self, answer: Any) -> Any:
         try:
@@ -214,22 +130,31 @@ class Hook:
 
 
 class Hooks:
-    """The hooks of one runtime. pluggy registers and validates them; the calls are ours."""
+    """The hooks of some plugins. pluggy registers and validates them; the calls are ours."""
 
-    def __init__(self, plugins: Iterable[object], *, seconds: float) -> None:
+    def __init__(self, plugins: Iterable[object], *, seconds: float = math.inf) -> None:
+        self._plugins = [*map(Plugin.of, plugins)]
+        self._told: set[str] = set()
+        self.tool_sources: dict[str, str] = {}
+        """The plugin that provided each tool."""
         manager = pluggy.PluginManager("qi_core")
         manager.add_hookspecs(Specs)
+        owners = {id(it.hooks): it for it in self._plugins}
         try:
-            for plugin in reversed(list(plugins)):  # pluggy calls the last one first
-                _check_plugin(manager, plugin)
-                manager.register(plugin, name=f"{_plugin_name(plugin)} at {id(plugin):#x}")
+            for plugin in reversed(self._plugins):  # pluggy calls the last one first
+                if not plugin.problem:
+                    _check_plugin(manager, plugin)
+                    manager.register(plugin.hooks, name=f"{plugin.name} at {id(plugin.hooks):#x}")
             manager.check_pending()
         except (pluggy.PluginValidationError, ValueError) as error:
             cause = " ".join(str(error).split())
-            raise ConfigError(f"{cause}. The hooks are {', '.join(_RETURNS)}.") from None
+            raise ConfigError(f"{cause}. The hooks are {', '.join(RETURNS)}.") from None
         self._hooks = {
-            name: [Hook(name, found, seconds) for found in _implementations(manager, name)]
-            for name in _RETURNS
+            name: [
+                _hook(name, owners[id(found.plugin)], found, seconds)
+                for found in reversed(getattr(manager.hook, name).get_hookimpls())
+            ]
+            for name in RETURNS
         }
 
     def __getitem__(self, name: str) -> Sequence[Hook]:
@@ -239,6 +164,33 @@ class Hooks:
         """Return every plugin's answer but None."""
         answers = [await hook(**arguments) for hook in self._hooks[name]]
         return [answer for answer in answers if answer is not None]
+
+    async def gather(
+        self,
+        name: str,
+        check: Callable[[list[Any]], object],
+        beside: Iterable[Any] = (),
+        **arguments: Any,
+    ) -> list[tuple[str, Any]]:
+        """Return the things that the plugins provide, each after its plugin's name.
+
+        `check` raises if some cannot stand together. The fault is then a discovered plugin's.
+        """
+        answers = {hook: await hook(**arguments) or [] for hook in self._hooks[name]}
+        accepted = [*beside]
+        for hook in sorted(answers, key=lambda it: it.owner.dispensable):
+            try:
+                check([*accepted, *answers[hook]])
+            except ConfigError as error:
+                hook.owner.fail(error)
+                answers[hook] = []
+            accepted += answers[hook]
+        return [(hook.plugin, item) for hook, items in answers.items() for item in items]
+
+    def by_name(self, name: str) -> dict[str, Any]:
+        """Join the mappings that a plain hook returns. The first plugin wins."""
+        answers = [hook.now() or {} for hook in self._hooks[name]]
+        return {key: value for answer in reversed(answers) for key, value in answer.items()}
 
     async def transform(self, name: str, key: str, **arguments: Any) -> Any:
         """Pass the argument `key` through each plugin in turn. A `Stop` ends the chain."""
@@ -250,40 +202,35 @@ class Hooks:
                 arguments[key] = answer
         return arguments[key]
 
+    async def notices(self) -> list[str]:
+        """Return what is wrong at present."""
+        texts = [text for texts in await self.collect("qi_notices") for text in texts]
+        return [*dict.fromkeys([*texts, *(it.problem for it in self._plugins if it.problem)])]
 
-def store_schemes(plugins: Iterable[object]) -> dict[str, Callable[[str], SessionStore]]:
-    """Ask the plugins for their stores. This needs no event loop, and the first plugin wins."""
-    schemes: dict[str, Callable[[str], SessionStore]] = {}
-    for hook in Hooks(plugins, seconds=math.inf)["qi_stores"]:
-        if inspect.iscoroutinefunction(hook._function):
-            raise ConfigError(f"{hook.name} is async. Make it a plain function.")
-        try:
-            schemes = {**(hook._function() or {}), **schemes}  # type: ignore[dict-item]
-        except Exception as error:
-            raise HookError(f"The hook {hook.name} failed: {describe(error)}") from error
-    return schemes
-
-
-def _implementations(manager: pluggy.PluginManager, name: str) -> list[pluggy.HookImpl]:
-    found: list[pluggy.HookImpl] = getattr(manager.hook, name).get_hookimpls()
-    for implementation in found:
-        where = f"{_plugin_name(implementation.plugin)}.{name}"
-        if implementation.wrapper or implementation.hookwrapper:
-            raise ConfigError(f"{where} is a wrapper. Use tryfirst or trylast instead.")
-        if implementation.kwargnames:
-            raise ConfigError(f"The arguments of {where} would not be passed. Remove the defaults.")
-    return found[::-1]
+    async def news(self) -> list[str]:
+        """Return those of the notices that were not there the last time."""
+        if not self._hooks["qi_notices"] and not any(it.problem for it in self._plugins):
+            return []
+        notices = await self.notices()
+        told, self._told = self._told, set(notices)
+        return [text for text in notices if text not in told]
 
 
-def _check_plugin(manager: pluggy.PluginManager, plugin: object) -> None:
+def _hook(name: str, owner: Plugin, found: pluggy.HookImpl, seconds: float) -> Hook:
+    if found.wrapper or found.hookwrapper:
+        raise ConfigError(f"{owner.name}.{name} is a wrapper. Use tryfirst or trylast instead.")
+    if found.kwargnames:
+        raise ConfigError(
+            f"The arguments of {owner.name}.{name} would not be passed. Remove the defaults."
+        )
+    return Hook(name, owner, found, seconds)
+
+
+def _check_plugin(manager: pluggy.PluginManager, plugin: Plugin) -> None:
     """Refuse the slips that would leave a hook, perhaps a guard, silently uncalled."""
-    name = _plugin_name(plugin)
-    if inspect.isclass(plugin) or inspect.isfunction(plugin):
+    name, hooks = plugin.name, plugin.hooks
+    if inspect.isclass(hooks) or inspect.isfunction(hooks):
         raise ConfigError(f"{name} is not a plugin. Pass an object or a module, such as {name}().")
-    for hook in _RETURNS:
-        if hasattr(plugin, hook) and manager.parse_hookimpl_opts(plugin, hook) is None:
+    for hook in RETURNS:
+        if hasattr(hooks, hook) and manager.parse_hookimpl_opts(hooks, hook) is None:
             raise ConfigError(f"{name}.{hook} would never be called. Decorate it with @hookimpl.")
-
-
-def _plugin_name(plugin: object) -> str:
-    return str(getattr(plugin, "__name__", type(plugin).__name__))

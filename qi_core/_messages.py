@@ -103,6 +103,24 @@ class ToolResult:
     details: Any = attrs.field(default=None, kw_only=True)
     """JSON for the host and for front ends. It is stored, and never sent to the model."""
     exit_code: int | None = attrs.field(default=None, kw_only=True)
+    images: Sequence[bytes] = attrs.field(
+        default=(),
+        kw_only=True,
+        repr=False,
+        validator=attrs.validators.deep_iterable(attrs.validators.instance_of(bytes)),
+    )
+    """The content of image files, for a model that can see. Another is told that there are some."""
+
+
+@attrs.frozen
+class Prompt:
+    """A prompt with terms that hold for its own turn, pauses included, and for no other."""
+
+    text: str
+    model: str | None = attrs.field(default=None, kw_only=True)
+    """Who answers, unless the host gave a model for the run or fixed the runtime's."""
+    tools: Sequence[str] | None = attrs.field(default=None, kw_only=True)
+    """The only tools to offer, of those that there are. A name may have `*` in it."""
 
 
 @attrs.frozen

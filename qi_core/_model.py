@@ -9,8 +9,9 @@ from qi_core._messages import Request
 class Model(Protocol):
     """Carries one request to a provider. Retries, deadlines and assembly happen above it.
 
-    It may also have `price`, a `Price`; `max_tokens`, the output limit of all its requests; and
-    `reasoning`, whether it thinks. What it does not say is looked up in litellm's table.
+    It may also have `price`, a `Price`; `max_tokens`, the output limit of all its requests;
+    `reasoning`, whether it thinks; and `vision`, whether it takes images. What it does not say is
+    looked up in litellm's table.
     """
 
     @property

@@ -1,8 +1,10 @@
 """A conversation: a tree of entries, bound to a store."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from qi_core._entries import given_title
 from qi_core._json import as_text
@@ -51,6 +53,11 @@ class Session:
     def cwd(self) -> str | None:
         """The project that the session belongs to. It groups sessions, and grants nothing."""
         return as_text(self._log.header.get("cwd")) or None
+
+    @property
+    def owner(self) -> str | None:
+        """The id of the session that this one works for, if it is a subagent's."""
+        return as_text(self._log.header.get("owner")) or None
 
     @property
     def store(self) -> SessionStore:
@@ -127,6 +134,10 @@ class Session:
         async with log.hold(patience=_DECIDE_SECONDS):
             call = find_pending(log.tree, log.current, log.id, id)
             await log.append(decision_on(call, log.id, allow, reason, answer))
+
+    def state(self, custom_type: str) -> Any:
+        """Return the data that a plugin last appended under this type on this branch, or None."""
+        return copy.deepcopy(self._log.tally.in_force.states.get(custom_type))
 
     def branch(self, entry_id: str | None = None) -> Sequence[Entry]:
         """Return the path from the root to an entry, by default the current one."""

@@ -1,6 +1,6 @@
 """What is counted from entries: usage, cost, and the settings in force."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
@@ -32,6 +32,8 @@ class InForce:
     cache: CacheMode | None = None
     pruned: bool = False
     """Whether a result has been offloaded or cleared."""
+    states: Mapping[str, object] = attrs.Factory(dict)
+    """The data of the plugins' newest entry of each type."""
 
     def after(self, data: Json) -> "InForce":
         match data:
@@ -45,6 +47,8 @@ class InForce:
                 return attrs.evolve(self, cache=mode)
             case {"type": kind} if kind in (OFFLOAD, CLEAR):
                 return attrs.evolve(self, pruned=True)
+            case {"type": "custom", "custom_type": str(kind), "data": state}:
+                return attrs.evolve(self, states={**self.states, kind: state})
         return self
 
 
@@ -87,7 +91,7 @@ class Tally:
                 elif role == "assistant" and OURS not in data and data.get("usage"):
                     self._add_usage(as_object(data["usage"]))
                     self.money = None
-            elif type(kind) is str and kind in _SETTINGS:
+            elif type(kind) is str and (kind in _SETTINGS or "data" in data):
                 self.in_force = self.in_force.after(data)
             # Our steps are counted one by one, so that a turn that never ended counts too.
             if OURS in data and isinstance((extra := ours(data)).get("usage"), dict):

@@ -58,6 +58,10 @@ class Tool:
     """None for `Limits.result_chars`."""
     cost: Cost | None = None
     """How much of the context a result tends to take. `coding()` tells the model."""
+    deferred: bool = False
+    """It is offered to a session only once the model has found it with `tool_search`."""
+    replaces: bool = False
+    """It takes the place of another tool of its name, which is otherwise an error."""
 
     _bind: Callable[[Json], Bound] = attrs.field(init=False, repr=False)
     _context_argument: str | None = attrs.field(init=False, repr=False)
@@ -105,6 +109,8 @@ class _Options(TypedDict, total=False):
     timeout: float | None
     max_result_chars: int | None
     cost: Cost | None
+    deferred: bool
+    replaces: bool
 
 
 @overload
@@ -189,6 +195,9 @@ def index_tools(tools: Iterable[Tool]) -> dict[str, Tool]:
     for item in tools:
         if not isinstance(item, Tool):
             raise ConfigError(f"{item!r} is not a Tool. Decorate the function with @tool.")
-        if indexed.setdefault(item.name, item) is not item:
+        other = indexed.setdefault(item.name, item)
+        if other is not item and item.replaces == other.replaces:
             raise ConfigError(f"Two tools are named {item.name}. Rename one, or leave it out.")
+        if item.replaces:
+            indexed[item.name] = item
     return indexed

@@ -45,11 +45,15 @@ class Workspace(Protocol):
         *,
         output: Callable[[bytes], None],
         env: Mapping[str, str | None] | None = None,
+        input: bytes = b"",
+        errors: Callable[[bytes], None] | None = None,
     ) -> int:
-        """Run a program with no input and no terminal, and return its exit code.
+        """Run a program with no terminal, and return its exit code.
 
-        `output` gets standard output and error as they come. `env` adds variables; None removes
-        one. However the call ends (the program exits, `output` raises, the task is cancelled),
-        the program and the processes that it started end with it. A program that is not
-        installed gives 127, and one killed by a signal 128 plus its number, as in a shell.
+        `input` is all that it can read. `output` gets standard output as it comes, and standard
+        error too unless there is `errors`. `env` adds variables; None removes one.
+
+        However the call ends (the program exits, `output` raises, the task is cancelled), the
+        program and the processes that it started end with it. A program that is not installed
+        gives 127, and one killed by a signal 128 plus its number, as in a shell.
         """

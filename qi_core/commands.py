@@ -1,23 +1,35 @@
-"""Slash commands. A plugin provides them, `Runtime.command` runs one, and a front end draws it.
+"""Slash commands and subcommands. A plugin provides them, and a front end draws what they return.
 
 Later releases may add fields to `Invocation` and `Outcome`.
 """
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 
+from qi_core import _entries
+from qi_core._context import SOURCE
+from qi_core._messages import Prompt
 from qi_core._session import Session
 from qi_core._workspace import Workspace
-from qi_core.errors import ConfigError
+from qi_core.errors import ConfigError, InvalidInput
 
 if TYPE_CHECKING:
     from qi_core._runtime._runtime import Runtime
     from qi_core._sessions import Sessions
 
-__all__ = ["Choice", "Command", "Invocation", "Outcome", "Table"]
+__all__ = [
+    "Choice",
+    "Command",
+    "Invocation",
+    "Outcome",
+    "Prompt",
+    "Subcommand",
+    "Table",
+    "Terminal",
+]
 
 
 @attrs.frozen(kw_only=True)
@@ -53,6 +65,8 @@ class Outcome:
     """The session that the front end should switch to."""
     resume: bool = False
     """Whether the front end should go on with the session's turn."""
+    prompt: Prompt | None = None
+    """What the front end should run as the session's next turn."""
     data: Any = None
     """The result as JSON, for programs."""
 
@@ -74,6 +88,14 @@ class Invocation:
     progress: Callable[[int, int | None], None]
     """Call this in long work, with how much is done and, if that is known, of how much."""
 
+    async def append(self, custom_type: str, data: Any) -> None:
+        """Do as `Context.append` does. Raises `SessionBusy` during a turn."""
+        if self.session is None:
+            raise InvalidInput("This command changes a session. Run it in one.")
+        draft = _entries.plugin_entry(custom_type, data, SOURCE.get())
+        async with self.session._log.hold():
+            await self.session._log.append(draft)
+
 
 @attrs.frozen(kw_only=True)
 class Command:
@@ -82,7 +104,33 @@ class Command:
     description: str
     function: Callable[[Invocation], Outcome | Awaitable[Outcome]]
     """A plain function runs in a thread."""
+    fallback: bool = False
+    """It gives way to another command of its name, which is otherwise an error."""
 
     def __attrs_post_init__(self) -> None:
         if not re.fullmatch(r"[^\s/]+", self.name):
             raise ConfigError(f"{self.name!r} cannot name a command. Use one word, with no slash.")
+
+
+class Terminal(Protocol):
+    """The person at a subcommand."""
+
+    def say(self, text: str) -> None:
+        """Show something at once, beside the outcome."""
+
+    def ask(self, question: str, *, secret: bool = False) -> str:
+        """Return a line of input. Raises `InvalidInput` if there is no more."""
+
+
+@attrs.frozen(kw_only=True)
+class Subcommand:
+    """`qi NAME WORDS...`, which needs no session and no model."""
+
+    name: str
+    description: str
+    function: Callable[[Sequence[str], Terminal], Outcome]
+    """It gets the words after the name. It is plain, and no event loop is running."""
+
+    def __attrs_post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z][a-z0-9-]*", self.name):
+            raise ConfigError(f"{self.name!r} cannot name a subcommand. Use a-z, digits and '-'.")

@@ -5,6 +5,7 @@ is its deltas, a `StepEnd`, and then its tools. A follow-up is a further turn of
 Later releases may add events and fields, so pass over what you do not know.
 """
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -43,7 +44,13 @@ class Event:
 
     def to_json(self) -> str:
         """Return one line of JSON: an object with `kind` and this event's fields."""
-        return dump_line({"kind": self.kind, **attrs.asdict(self)})[:-1].decode()
+        fields = attrs.asdict(self, value_serializer=_by_digest)
+        return dump_line({"kind": self.kind, **fields})[:-1].decode()
+
+
+def _by_digest(owner: object, field: object, value: object) -> object:
+    """An image is named as the blob in which it is stored."""
+    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else value
 
 
 @attrs.frozen(kw_only=True)

@@ -27,6 +27,7 @@ def home(tmp_path_factory, monkeypatch):
             monkeypatch.delenv(name)
     folder = tmp_path_factory.mktemp("agent")
     monkeypatch.setenv("QI_AGENT_HOME", str(folder))
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # which may have skills
     return folder
 
 

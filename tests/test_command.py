@@ -139,7 +139,7 @@ def test_version(qi):
         ("go", 2, "give -p"),
         ("-p", 2, "no prompt"),
         ("-p --frobnicate go", 2, "--frobnicate is not an option"),
-        ("-p -ns go", 2, "-ns is not an option"),
+        ("-p -np go", 2, "-np is not an option"),
         ("-p --mode rpc go", 2, "rpc"),
         ("-p --thinking hard go", 2, "xhigh"),
         ("-p -t read -nt go", 2, "cannot be used together"),

@@ -15,8 +15,9 @@ EXPORTS = {
         Preview QiError
         Request Result Retry Run Runtime SearchMatch Session SessionInfo SessionStore Sessions Stop
         SyncRun TextDelta ThinkingLevel Tool ToolCall ToolError ToolResult Usage Workspace hookimpl
-        load_runtime sync tool""",
-    "qi_core.commands": "Choice Command Invocation Outcome Table",
+        load_runtime run_subcommand sync tool""",
+    "qi_core.commands": "Choice Command Invocation Outcome Prompt Subcommand Table Terminal",
+    "qi_core.config": "Config Layer Root Section",
     "qi_core.errors": """AlreadyDecided AmbiguousSession AuthenticationFailed ConfigError Conflict
         ContextOverflow NoOutput
         HookError InvalidInput LimitExceeded ModelError QiError RateLimited SessionBusy
@@ -26,7 +27,8 @@ EXPORTS = {
         ToolPending
         ThinkingDelta TitleSet ToolEnd ToolProgress ToolStart TurnEnd TurnFailed TurnStart""",
     "qi_core.extensions": """coding context_files conversation_commands environment loop_guard
-        permissions session_commands titles""",
+        permissions session_commands titles
+        command_hooks mcp_servers output_styles skills tool_folders user_commands""",
     "qi_core.models": "ChatCompletions LiteLLM Model Price",
     "qi_core.stores": """JsonlStore Listing MemoryStore Page PostgresStore Query SearchableStore
         SessionStore Snapshot SqliteStore merge_header open_store""",

@@ -6,6 +6,7 @@ arguments, and one result straight after every call. They also only grow: until 
 each request starts with the one before it, so the provider's cache keeps hitting.
 """
 
+import base64
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
@@ -26,10 +27,11 @@ OUTCOME_UNKNOWN = (
 )
 NOT_STARTED = "The turn was interrupted, and this call was not started."
 
-Kind = Literal["prompt", "facts", "summary", "reply", "result"]
+Kind = Literal["prompt", "facts", "summary", "reply", "result", "images"]
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _MOST_SCALE = 2
+_IMAGE_TOKENS = 1600
 _SETTLING_TOKENS = 2000
 """In a request smaller than this, a provider's count says more of its template than of the text."""
 
@@ -41,7 +43,7 @@ class Item:
     kind: Kind
     message: Json
     text: str
-    """What was said, or the whole of a result."""
+    """What was said, or the whole of a result. For images, the id of their result's entry."""
     tokens: int
     """The estimate for the message."""
     entry: str | None = None
@@ -53,8 +55,9 @@ class Item:
 class History:
     """The messages of one branch, for one model, built one entry at a time."""
 
-    def __init__(self, model: str, *, tool_history: bool) -> None:
+    def __init__(self, model: str, *, tool_history: bool, vision: bool = False) -> None:
         self.model = model
+        self._vision = vision
         self._tool_history = tool_history
         self._clear()
 
@@ -128,8 +131,27 @@ class History:
                 data, intact = await log.whole(entry)
             if not intact:
                 notify(f"The full text of entry {entry.id} is missing; the model gets its start.")
-            self._add(entry.id, data)
+            if data.get("type") == "tool" and "images" in ours(data):
+                await self._add_pictured(log, entry.id, data)
+            else:
+                self._add(entry.id, data)
             self._last = entry.id
+
+    async def _add_pictured(self, log: Log, id: str, data: Json) -> None:
+        """A tool's message takes only text, so its images follow the step's results."""
+        listed, blocks = as_objects(ours(data)["images"]), []
+        for image in listed if self._vision else ():
+            if blob := await log.blob(as_text(image.get("blob"))):
+                url = f"data:{image.get('media_type')};base64,{base64.b64encode(blob).decode()}"
+                blocks.append({"type": "image_url", "image_url": {"url": url}})
+        why = "missing from the store" if self._vision else "that this model cannot see"
+        note = f"[Images {why}: {len(listed) - len(blocks)}]" * (len(blocks) < len(listed))
+        text = "\n".join(filter(None, [as_text(data.get("result")), note])) or "(images follow)"
+        self._add_result(id, {**data, "result": text})
+        if blocks:
+            label = {"type": "text", "text": f"Images in the result of {data.get('tool')}:"}
+            message = {"role": "user", "content": [label, *blocks]}
+            self._push(Item("images", message, id, len(blocks) * _IMAGE_TOKENS))
 
     def _unread(self, log: Log) -> Sequence[Entry]:
         unread: list[Entry] = []
@@ -249,7 +271,8 @@ class History:
 
     def _forget_tools(self) -> None:
         earlier, turn = self.items[: self._turn_start], self.items[self._turn_start :]
-        said = [it for it in turn if it.kind != "result" and "tool_calls" not in it.message]
+        said = [it for it in turn if it.kind not in ("result", "images")]
+        said = [it for it in said if "tool_calls" not in it.message]
         if len(said) < len(turn):
             self._replace(earlier + said)
             if self._counted and "tool_calls" in self._counted[0].message:
@@ -333,7 +356,7 @@ class History:
                 content = stand_in(item, item.shown, tool)
                 item.message = {**item.message, "content": content}
                 item.tokens = estimate(content) + MESSAGE_TOKENS
-        self._replace(self.items)
+        self._replace([it for it in self.items if it.kind != "images" or shown.get(it.text) != 0])
 
 
 def stand_in(result: Item, shown: int, tool: str | None) -> str:

@@ -33,7 +33,8 @@ def _results(items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
 def saving(items: Sequence[Item], plan: dict[str, int]) -> int:
     """Return how many tokens a plan would free."""
     planned = (item for item in items if item.kind == "result" and item.entry in plan)
-    return sum(it.tokens - estimate(stand_in(it, plan[str(it.entry)], RECALL)) for it in planned)
+    text = sum(it.tokens - estimate(stand_in(it, plan[str(it.entry)], RECALL)) for it in planned)
+    return text + sum(it.tokens for it in items if it.kind == "images" and plan.get(it.text) == 0)
 
 
 def to_offload(items: Sequence[Item], room: int) -> dict[str, int]:
@@ -59,8 +60,9 @@ def to_clear(items: Sequence[Item], keep: int) -> dict[str, int]:
     while place and (keep := keep - items[place - 1].tokens) >= 0:
         place -= 1
     recent = {it.entry for it in (*items[place:], *(seen + newest)[-_RECENT_RESULTS:])}
-    worth_it = (it for it in seen if len(it.message["content"]) > 200 and it.entry not in recent)
-    return {str(item.entry): 0 for item in worth_it}
+    pictured = {it.text for it in items if it.kind == "images"}
+    worth_it = (it for it in seen if len(it.message["content"]) > 200 or it.entry in pictured)
+    return {str(item.entry): 0 for item in worth_it if item.entry not in recent}
 
 
 def fair_share(sizes: Sequence[int], room: int) -> int:

@@ -1,50 +1,43 @@
 """What the settings allow the tools to do: the workspace, and the policy."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import get_args
 
-from qi_core._settings import Settings, UserFiles
+from qi_core._load._settings import Settings
 from qi_core._store import SessionStore
-from qi_core._workspace import SandboxMode, Workspace
+from qi_core._workspace import Workspace
+from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.extensions import permissions
 from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
 
 
-def mode(given: SandboxMode | None, settings: Settings) -> SandboxMode:
-    if given not in (None, *(modes := get_args(SandboxMode))):
-        raise ConfigError(f"{given!r:.60} is not a sandbox mode. Use {', '.join(modes)}.")
-    return given or settings.sandbox.mode
-
-
 def workspace(
-    root: Path,
-    mode: SandboxMode,
-    files: UserFiles,
-    environ: Mapping[str, str],
-    readable: Iterable[Path],
-    store: SessionStore,
+    config: Config, settings: Settings, readable: Iterable[Path], store: SessionStore
 ) -> Workspace:
+    mode = settings.sandbox.mode
+    outside = (it for it in config._readable if not it.resolve().is_relative_to(config.cwd))
+    readable = [*readable, *outside]
     if mode == "danger-full-access":
-        return LocalWorkspace(root, env=environ, readable=readable)
-    settings = files.settings.sandbox
+        return LocalWorkspace(config.cwd, env=dict(os.environ), readable=readable)
+    for layer in config.layers("sandbox", "readable")[-1:]:
+        readable += [layer.folder / os.path.expanduser(it) for it in settings.sandbox.readable]
     # A command that could write to the store could approve itself.
     sessions = getattr(store, "_place", None) if mode == "workspace-write" else None
     return SandboxWorkspace(
-        root,
+        config.cwd,
         read_only=mode == "read-only",
-        network=settings.network,
-        readable=[*readable, *(files.folder / os.path.expanduser(it) for it in settings.readable)],
-        hidden=filter(None, [files.folder, sessions]),
+        network=settings.sandbox.network,
+        readable=readable,
+        hidden=filter(None, [config.user_folder, sessions]),
     )
 
 
-def policy(files: UserFiles) -> list[object]:
-    if not (rules := files.settings.permissions):
-        return []
+def policy(config: Config, settings: Settings) -> object:
+    assert settings.permissions
     try:
-        return [permissions(**rules.model_dump())]
+        return permissions(**settings.permissions.model_dump())
     except ConfigError as error:
-        raise ConfigError(f"{files.folder / 'settings.json'}: {error}") from None
+        sources = " or ".join(layer.source for layer in config.layers("permissions"))
+        raise ConfigError(f"{sources}: {error}") from None

@@ -1,60 +1,39 @@
-"""Finding a provider's key in qi's order, and knowing which text is a key."""
+"""Finding a provider's key in qi's order."""
 
 import re
 import shlex
 import subprocess
 from collections.abc import Mapping
-from urllib.parse import unquote
 
-from qi_core._settings import UserFiles
+from qi_core._load._model_files import ProviderConfig, read_keys
+from qi_core._secrets import secrets_in
+from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.models._catalog import KEY_VARIABLES, RELAYED
-from qi_core.models._failures import REDACTED, check_key, redact, secrets_in
+from qi_core.models._failures import check_key
 
 _COMMAND_SECONDS = 30
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)")
-_PASSWORDS = {":{}@": r"://[^:/@]*:([^@]+)@", "password={}": r"[?&]password=([^&]+)"}
 
 
 class Keys:
-    """The keys of one runtime."""
+    """The keys of one runtime. `Config.mask` gets to know each."""
 
-    def __init__(self, files: UserFiles, environ: Mapping[str, str]) -> None:
-        self._files = files
-        self._environ = environ
+    def __init__(self, config: Config, providers: Mapping[str, ProviderConfig]) -> None:
+        self.stored = read_keys(config.user_folder)
+        self._providers = providers
+        self._environ = environ = config.environ
         self._given: dict[str, str] = {}
-        self._known: set[str] = set()
-        self._in_urls: dict[str, str] = {}
-        self._learn(*files.keys.values(), *secrets_in(environ))
-        self._learn(environ.get("PGPASSWORD", ""))
-        self.learn_from_url(files.settings.session_store or "")
-        for config in files.providers.values():
-            for endpoint in (config, *config.models):
-                self._learn(*secrets_in(endpoint.headers))
-            if (value := config.api_key) and not value.startswith("!"):
+        self._learn = config._secrets.learn
+        self._learn(*self.stored.values(), environ.get("PGPASSWORD", ""))
+        for provider in providers.values():
+            config._secrets.learn_from_url(provider.base_url or "")
+            values = [provider.api_key or ""]
+            for endpoint in (provider, *provider.models):
+                values += secrets_in(endpoint.headers)
+            for value in (it for it in values if not it.startswith("!")):
                 names = [braced or bare for braced, bare in _VARIABLE.findall(value)]
                 self._learn(*[environ.get(name, "") for name in names] or [value])
-
-    def _learn(self, *values: str) -> None:
-        # A short word such as "lm-studio" stands in for a key, and a path only says where one is.
-        keys = (it for it in values if len(it) >= 20 or re.search(r"\d", it))
-        self._known = self._known.union(it for it in keys if not it.startswith(("/", "~")))
-
-    def learn_from_url(self, url: str) -> None:
-        """Count the password in a store's URL as a key.
-
-        A plain word, such as "postgres", is hidden only where it stands as in that URL.
-        """
-        for place, pattern in _PASSWORDS.items():
-            for password in re.findall(pattern, url):
-                self._learn(password, unquote(password))
-                self._in_urls[place.format(password)] = place.format(REDACTED)
-
-    def mask(self, text: str) -> str:
-        """Take every key that is known by now out of text."""
-        for shown, hidden in self._in_urls.items():
-            text = text.replace(shown, hidden)
-        return redact(text, self._known)
 
     def give(self, model: object, key: str) -> None:
         """Let a key from the caller win for the provider of one model, and no other."""
@@ -63,23 +42,40 @@ class Keys:
         self._given[model.partition("/")[0].removesuffix(RELAYED)] = key
         self._learn(key)
 
-    def find(self, provider: str, *, stored: bool) -> str | None:
+    def find(self, provider: str, *, stored: bool = True) -> str | None:
         """Return the first key there is. `stored=False` passes over those in the user's files."""
         variable = KEY_VARIABLES.get(provider, "")
         for source, key in (
             ("--api-key", self._given.get(provider)),
-            ("auth.json", stored and self._files.keys.get(provider)),
+            ("auth.json", stored and self.stored.get(provider)),
             (variable, self._environ.get(variable)),
         ):
             if key:
                 return check_key(key, source)
-        config = self._files.providers.get(provider)
+        config = self._providers.get(provider)
         if not (stored and config and config.api_key):
             return None
         source = f"the apiKey of {provider} in models.json"
         key = self._evaluate(config.api_key, source)
         self._learn(key)
         return check_key(key, source)
+
+    def sources(self, provider: str) -> list[str]:
+        """Name the places that have a key, in that order. This runs no command."""
+        variable, config = KEY_VARIABLES.get(provider, ""), self._providers.get(provider)
+        places = {
+            "auth.json": self.stored.get(provider),
+            variable: self._environ.get(variable),
+            "models.json": config and config.api_key,
+        }
+        return [place for place, key in places.items() if key]
+
+    def headers(self, provider: str, given: Mapping[str, str]) -> dict[str, str]:
+        """A header's value has the same forms as `apiKey`."""
+        source = f"a header of {provider} in models.json"
+        headers = {name: self._evaluate(value, source) for name, value in given.items()}
+        self._learn(*secrets_in(headers))
+        return headers
 
     def _evaluate(self, value: str, source: str) -> str:
         if value.startswith(("$$", "$!")):

@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 
 from qi_core._limits import Budget, Compaction, Limits, Retry
-from qi_core._settings import RetrySettings, Settings
+from qi_core._load._settings import RetrySettings, Settings
 
 _LEAST_KEEPALIVE_SECONDS = 60
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from qi_core._settings import read_text
+from qi_core.config._files import read_text
 from qi_core.errors import ConfigError
 from qi_core.extensions._context_files import local_files, project_root
 

@@ -1,13 +1,17 @@
 """From a model's name, and what the user has configured, to a model on one of the transports."""
 
-from collections.abc import Mapping
-from typing import Any
+import os
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 from qi_core._json import as_text
 from qi_core._load._keys import Keys
+from qi_core._load._model_files import ModelConfig, ProviderConfig, read_providers
+from qi_core._load._presets import PRESETS
+from qi_core._load._settings import Settings
 from qi_core._model import Model
 from qi_core._price import Price
-from qi_core._settings import ModelConfig, ProviderConfig, UserFiles
+from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.extensions._model_list import Listing
 from qi_core.models import ChatCompletions, LiteLLM
@@ -22,44 +26,84 @@ from qi_core.models._catalog import (
 from qi_core.models._failures import check_key
 from qi_core.models._litellm import split_name
 
-_BASE_URLS = {
-    "dashscope": "https://dashscope.aliyuncs.com/compatible-mode/v1",
-    "deepseek": "https://api.deepseek.com",
-    "hunyuan": "https://tokenhub.tencentmaas.com/v1",
-    "mimo": "https://api.xiaomimimo.com/v1",
-    "minimax": "https://api.minimax.cn/v1",
-    "moonshot": "https://api.moonshot.cn/v1",
-    "openrouter": "https://openrouter.ai/api/v1",
-    "ollama": "http://localhost:11434/v1",
-    "qianfan": "https://qianfan.baidubce.com/v2",
-    "siliconflow": "https://api.siliconflow.cn/v1",
-    "stepfun": "https://api.stepfun.com/v1",
-    "volcengine": "https://ark.cn-beijing.volces.com/api/v3",
-    "zhipu": "https://open.bigmodel.cn/api/paas/v4",
-}
-_ROUTES = {
+ROUTES = {
     "openai-completions": "openai",
     "openai-responses": "openai",  # qi sends these as chat completions too
     "anthropic-messages": "anthropic",
     "google-generative-ai": "gemini",
 }
+_NATIVE_URLS = {
+    "anthropic": "https://api.anthropic.com",
+    "gemini": "https://generativelanguage.googleapis.com/v1beta",
+    "openai": "https://api.openai.com/v1",
+}
 _FOR_SUMMARIES = "for summaries: "
 """Marks a name as that of the summary model, which may differ only in its server or its key."""
 
 
-class Providers:
-    """The providers of models.json, over those that litellm knows."""
+class Endpoint(NamedTuple):
+    url: str
+    route: str
+    key: str | None
+    headers: Mapping[str, str]
 
-    def __init__(self, files: UserFiles, keys: Keys, environ: Mapping[str, str]) -> None:
-        self._files = files
-        self._keys = keys
-        self._openai_url = environ.get("OPENAI_BASE_URL")
-        self._openai_model = environ.get("OPENAI_MODEL")
-        self._environ = environ
+
+class Providers:
+    """The providers of models.json, over the presets and those that litellm knows.
+
+    `extra` are those that plugins provide.
+    """
+
+    def __init__(self, config: Config, settings: Settings, extra: Collection[str] = ()) -> None:
+        self.configs = read_providers(config)
+        self.keys = Keys(config, self.configs)
+        self._folder = config.user_folder
+        self._settings = settings
+        self._extra = extra
+        # What an env file says gives way to the settings.
+        overruled = {
+            "OPENAI_MODEL": settings.default_model,
+            "OPENAI_BASE_URL": self.configs.get("openai", ProviderConfig()).base_url,
+            "SUMMARY_MODEL": settings.compaction.model,
+        }
+        self._environ = {
+            name: value
+            for name, value in config.environ.items()
+            if os.environ.get(name) or not overruled.get(name)
+        }
+        self._openai_url = self._environ.get("OPENAI_BASE_URL")
+        self._openai_model = self._environ.get("OPENAI_MODEL")
+        if any(layer.scope == "flag" for layer in config.layers("defaultModel")):
+            self._openai_model = None
+
+    def base_url(self, provider: str) -> str | None:
+        config, preset = self.configs.get(provider), PRESETS.get(provider)
+        return (config and config.base_url) or (preset.base_url if preset else None)
+
+    def endpoint(
+        self, provider: str, *, key: str | None, url: str | None = None, api: str | None = None
+    ) -> Endpoint | None:
+        """Return where a provider's models can be listed, if that is known."""
+        if provider == "openai" + RELAYED and self._openai_url:
+            return Endpoint(self._openai_url, "openai", key, {})
+        config = self.configs.get(provider) or ProviderConfig()
+        native = _NATIVE_URLS.get(provider.replace("google", "gemini"))
+        if not (url := url or self.base_url(provider) or native):
+            return None
+        route = self._route(provider, api or config.api, url)
+        return Endpoint(url, route, key, self.keys.headers(provider, config.headers))
+
+    def _entry(self, provider: str, id: str) -> ModelConfig:
+        config = self.configs.get(provider) or ProviderConfig()
+        entry = next((model for model in config.models if model.id == id), ModelConfig(id=id))
+        window = entry.context_window or self._settings.context.limit_tokens
+        if not window and provider in PRESETS:
+            window = PRESETS[provider].windows.get(id)
+        return entry.model_copy(update={"context_window": window})
 
     def name(self, model: str | None, provider: str | None) -> str:
         """Return the `provider/name` that the user means, or "" if nothing names a model."""
-        settings, configs = self._files.settings, self._files.providers
+        settings, configs = self._settings, self.configs
         if provider:
             model = model or self._usual_model(provider)
             return f"{provider}/{model.removeprefix(f'{provider}/')}"
@@ -69,7 +113,7 @@ class Providers:
             if not settings.default_model:
                 return ""
             return self.name(settings.default_model, settings.default_provider)
-        if "/" in model and model.partition("/")[0] in configs:
+        if "/" in model and model.partition("/")[0] in {*configs, *self._extra}:
             return model
         listing = [name for name, it in configs.items() if any(m.id == model for m in it.models)]
         if listing and settings.default_provider not in listing:
@@ -78,25 +122,27 @@ class Providers:
             return f"{listing[0]}/{model}"
         if not listing and "/" in model:
             prefix = model.partition("/")[0].removesuffix(RELAYED)
-            known = prefix in {*KEY_VARIABLES, *_BASE_URLS} or prefix in litellm_providers()
+            known = prefix in {*KEY_VARIABLES, *PRESETS} or prefix in litellm_providers()
             return f"openai/{model}" if self._openai_url and not known else model
         provider = "openai" if self._openai_url and not listing else settings.default_provider
         return f"{provider}/{model}" if provider else model
 
     def _usual_model(self, provider: str) -> str:
-        settings, config = self._files.settings, self._files.providers.get(provider)
+        settings, config = self._settings, self.configs.get(provider)
         if provider == "openai" and self._openai_model:
             return self._openai_model
         if provider == settings.default_provider and settings.default_model:
             return settings.default_model
         if config and config.models:
             return config.models[0].id
+        if provider in PRESETS and PRESETS[provider].windows:
+            return next(iter(PRESETS[provider].windows))
         raise ConfigError(f"No model of {provider} is configured. Name one with --model.")
 
     def summary_name(self) -> str | None:
         """Return the name of the model that writes summaries, if one is set."""
         environ = self._environ
-        name = environ.get("SUMMARY_MODEL") or self._files.settings.compaction.model
+        name = environ.get("SUMMARY_MODEL") or self._settings.compaction.model
         if environ.get("SUMMARY_BASE_URL") or environ.get("SUMMARY_API_KEY"):
             return _FOR_SUMMARIES + (name or self._openai_model or "")
         return name and self.name(name, None)
@@ -112,8 +158,11 @@ class Providers:
 
     def available(self, current: str | None) -> Listing:
         """Return the models in use and in models.json, then those of providers that have a key."""
-        configs, fallback = self._files.providers, self._files.settings.context.limit_tokens
-        listed = {f"{name}/{it.id}": it for name, config in configs.items() for it in config.models}
+        configs, fallback = self.configs, self._settings.context.limit_tokens
+        keyed = {name for name, variable in KEY_VARIABLES.items() if self._environ.get(variable)}
+        keyed = (keyed | self.keys.stored.keys()) - ({"openai"} if self._openai_url else set())
+        listed = [f"{name}/{it.id}" for name, config in configs.items() for it in config.models]
+        listed += [f"{k}/{id}" for k, it in PRESETS.items() if k in keyed for id in it.windows]
         default = self.name(None, None)
         if self._openai_url and default.startswith("openai/"):
             default = default.replace("openai", "openai" + RELAYED, 1)
@@ -121,11 +170,8 @@ class Providers:
         for name in filter(None, dict.fromkeys([current, default, *listed])):
             provider, _, id = name.partition("/")
             provider = provider.removesuffix(RELAYED)
-            entry = listed.get(f"{provider}/{id}") or ModelConfig(id=id)
-            window, row = entry.context_window or fallback, model_facts(provider, id)
-            found[name] = Profile.of_row(row, window=window, price=_price(entry))
-        keyed = {name for name, variable in KEY_VARIABLES.items() if self._environ.get(variable)}
-        keyed = (keyed | self._files.keys.keys()) - ({"openai"} if self._openai_url else set())
+            entry, row = self._entry(provider, id), model_facts(provider, id)
+            found[name] = Profile.of_row(row, window=entry.context_window, price=_price(entry))
         for provider, id, row in sorted(chat_models() if keyed else (), key=lambda it: it[:2]):
             if provider in keyed:
                 profile = Profile.of_row(row, window=fallback)
@@ -142,9 +188,9 @@ class Providers:
             name = self.name(name, None)
         if not name:
             raise ConfigError(
-                "No model is set. Pass --model anthropic/claude-sonnet-4-5 and set "
-                "ANTHROPIC_API_KEY, or set OPENAI_BASE_URL and OPENAI_MODEL, or put "
-                f"defaultProvider and defaultModel in {self._files.folder / 'settings.json'}."
+                "No model is set. Run qi init; or pass --model anthropic/claude-sonnet-4-5 and set "
+                "ANTHROPIC_API_KEY; or set OPENAI_BASE_URL and OPENAI_MODEL; or put "
+                f"defaultProvider and defaultModel in {self._folder / 'settings.json'}."
             )
         provider, id = split_name(name)
         if provider == "openai" + RELAYED:
@@ -153,21 +199,23 @@ class Providers:
             provider = "openai"
         # The keys and headers in the user's files are not for a server that a variable names.
         redirected = provider == "openai" and bool(self._openai_url)
-        config = self._files.providers.get(provider) or ProviderConfig()
-        entry = next((model for model in config.models if model.id == id), ModelConfig(id=id))
-        url = self._openai_url if redirected else config.base_url or _BASE_URLS.get(provider)
+        config = self.configs.get(provider) or ProviderConfig()
+        entry = self._entry(provider, id)
+        url = self._openai_url if redirected else self.base_url(provider)
         route = self._route(provider, entry.api or config.api, url)
-        key = key or self._keys.find(provider, stored=not redirected)
+        key = key or self.keys.find(provider, stored=not redirected)
         if not key and provider in KEY_VARIABLES and not (provider == "openai" and url):
-            raise ConfigError(f"{name} needs a key. Set {KEY_VARIABLES[provider]}.")
+            remedy = f"Set {KEY_VARIABLES[provider]}, or run qi auth login {provider}."
+            raise ConfigError(f"{name} needs a key. {remedy}")
 
         compat = {**config.compat, **entry.compat}
-        headers = {} if redirected else {**config.headers, **entry.headers}
+        headers = self.keys.headers(provider, {} if redirected else config.headers | entry.headers)
         shared: dict[str, Any] = {
             "provider": provider + RELAYED if redirected else provider,
-            "context_window": entry.context_window or self._files.settings.context.limit_tokens,
+            "context_window": entry.context_window,
             "price": _price(entry),
             "reasoning": entry.reasoning,
+            "vision": None if entry.input is None else "image" in entry.input,
             "dialect": "deepseek" if compat.get("thinkingFormat") == "deepseek" else None,
         }
         if route == "openai" and url:
@@ -194,20 +242,20 @@ class Providers:
 
     def _route(self, provider: str, api: str | None, url: str | None) -> str:
         """Return litellm's name for the protocol that a provider speaks."""
-        if api is not None and api not in _ROUTES:
+        if api is not None and api not in ROUTES:
             raise ConfigError(
-                f"{provider} has the api {api!r} in models.json. Use {', '.join(_ROUTES)}."
+                f"{provider} has the api {api!r} in models.json. Use {', '.join(ROUTES)}."
             )
         native = {"google": "gemini"}.get(provider, provider)
         if url:
-            return _ROUTES[api] if api else native if native in _ROUTES.values() else "openai"
+            return ROUTES[api] if api else native if native in ROUTES.values() else "openai"
         if native in litellm_providers():
             return native
-        if api and _ROUTES[api] != "openai":
-            return _ROUTES[api]
+        if api and ROUTES[api] != "openai":
+            return ROUTES[api]
         raise ConfigError(
             f"The provider {provider!r} is not known. Check the spelling, or give it a baseUrl "
-            f"in {self._files.folder / 'models.json'}."
+            f"in {self._folder / 'models.json'}."
         )
 
 

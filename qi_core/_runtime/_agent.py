@@ -7,6 +7,7 @@ import attrs
 from qi_core._hooks import Hooks
 from qi_core._limits import Budget, Compaction, Retry
 from qi_core._messages import CacheMode, ThinkingLevel
+from qi_core._runtime._deferred import Deferred
 from qi_core._runtime._models import ModelChooser
 from qi_core._runtime._terms import Approve
 from qi_core._tools import Tool
@@ -15,6 +16,7 @@ from qi_core._tools import Tool
 @attrs.frozen(kw_only=True)
 class Agent:
     tools: Mapping[str, Tool]
+    deferred: Deferred
     allows: Callable[[str], bool]
     """The host's choice of tools by name, which binds the plugins too."""
     hooks: Hooks

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from qi_core._context import Context
-from qi_core._hooks import Deny
+from qi_core._hookspecs import Deny
 from qi_core._json import Json
 from qi_core._pending import PendingCall, decision_on
 from qi_core._runtime._terms import Approve

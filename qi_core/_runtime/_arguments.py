@@ -1,10 +1,10 @@
 """A runtime's options, and naming the slips in them for programs that run no type checker."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from qi_core._limits import Budget, Compaction, Limits, Retry
-from qi_core._messages import ThinkingLevel, check_thinking
+from qi_core._messages import Prompt, ThinkingLevel, check_thinking
 from qi_core._model import Model
 from qi_core._runtime._terms import Approve
 from qi_core._session import Session
@@ -39,6 +39,7 @@ _EXPECTED: Mapping[str, tuple[Callable[[object], bool], str]] = {
     "tools": (_is_list, "a list of tools"),
     "only_tools": (_is_list, "a list of names"),
     "exclude_tools": (_is_list, "a list of names"),
+    "defer_tools": (_is_list, "a list of names"),
     "extensions": (_is_list, "a list of plugins"),
     "store": (lambda it: hasattr(it, "lease"), "a store, such as JsonlStore(folder)"),
     "workspace": (lambda it: hasattr(it, "run"), "a Workspace, such as LocalWorkspace(folder)"),
@@ -85,14 +86,19 @@ def check_session(session: object) -> Session:
     return session
 
 
-def check_prompt(prompt: object, limits: Limits) -> None:
-    if not isinstance(prompt, str):
-        raise InvalidInput(f"The prompt is a {type(prompt).__name__}. Give it as one string.")
-    if not prompt.strip():
+def check_prompt(given: object, limits: Limits) -> Prompt:
+    prompt = given if isinstance(given, Prompt) else Prompt(cast(str, given))
+    text = prompt.text
+    if not isinstance(text, str):
+        raise InvalidInput(f"The prompt is a {type(text).__name__}. Give it as one string.")
+    if not text.strip():
         raise InvalidInput("The prompt is empty. Give the model some text.")
+    if isinstance(prompt.tools, str):
+        raise InvalidInput("A Prompt's tools= takes a list of names, not one string.")
     limit = limits.prompt_bytes
-    if len(prompt) > limit or len(prompt.encode(errors="replace")) > limit:
+    if len(text) > limit or len(text.encode(errors="replace")) > limit:
         raise LimitExceeded(
             f"The prompt is past the limit of {limit:,} bytes (Limits.prompt_bytes). "
             "Put the text in a file, and name the file."
         )
+    return prompt

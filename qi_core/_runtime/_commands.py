@@ -1,26 +1,37 @@
 """Finding and running the plugins' slash commands."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from qi_core._context import SOURCE
 from qi_core._hooks import Hooks
 from qi_core._tasks import call_off_loop, describe
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.errors import ConfigError, HookError, InvalidInput, QiError
 
 
-async def collect(hooks: Hooks) -> dict[str, Command]:
-    found: dict[str, Command] = {}
-    for commands in await hooks.collect("qi_commands"):
-        for command in commands:
-            if not isinstance(command, Command):
-                raise HookError(f"A qi_commands hook returned {command!r:.60}. Return Commands.")
-            if found.setdefault(command.name, command) is not command:
-                raise ConfigError(f"Two plugins provide /{command.name}. Leave one out.")
+class Provided(NamedTuple):
+    command: Command
+    plugin: str
+
+
+async def collect(hooks: Hooks) -> dict[str, Provided]:
+    provided = await hooks.gather("qi_commands", _check_names)
+    found: dict[str, Provided] = {}
+    for plugin, command in sorted(provided, key=lambda it: it[1].fallback):
+        found.setdefault(command.name, Provided(command, plugin))
     return found
 
 
-def is_meant(commands: Mapping[str, Command], line: str) -> bool:
+def _check_names(commands: Sequence[Command]) -> None:
+    firm: dict[str, Command] = {}
+    for command in commands:
+        if not command.fallback and firm.setdefault(command.name, command) is not command:
+            raise ConfigError(f"Two plugins provide /{command.name}. Leave one out.")
+
+
+def is_meant(commands: Mapping[str, Provided], line: str) -> bool:
     """A path is no command, and nor is an unknown word that starts a sentence."""
     import difflib
 
@@ -30,7 +41,7 @@ def is_meant(commands: Mapping[str, Command], line: str) -> bool:
     return alone or bool(difflib.get_close_matches(found[1], commands, cutoff=0.85))
 
 
-def find(commands: Mapping[str, Command], line: str) -> tuple[Command, str]:
+def find(commands: Mapping[str, Provided], line: str) -> tuple[Provided, str]:
     """Return the command that a line names, and the rest of the line."""
     name, *rest = line.split(maxsplit=1) or [""]
     if not name.startswith("/") or name[1:] not in commands:
@@ -39,13 +50,16 @@ def find(commands: Mapping[str, Command], line: str) -> tuple[Command, str]:
     return commands[name[1:]], "".join(rest).strip()
 
 
-async def run(command: Command, invocation: Invocation) -> Outcome:
+async def run(provided: Provided, invocation: Invocation) -> Outcome:
+    command, source = provided.command, SOURCE.set(provided.plugin)
     try:
         outcome = await call_off_loop(command.function, invocation)
     except QiError:
         raise
     except Exception as error:
         raise HookError(f"The command /{command.name} failed: {describe(error)}") from error
+    finally:
+        SOURCE.reset(source)
     if not isinstance(outcome, Outcome):
         raise HookError(f"/{command.name} returned {type(outcome).__name__}. Return an Outcome.")
     return outcome

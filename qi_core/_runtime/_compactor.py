@@ -14,7 +14,7 @@ from qi_core import _entries
 from qi_core._conversation import _pruning, _summary
 from qi_core._conversation._history import Item
 from qi_core._conversation._thresholds import Thresholds
-from qi_core._hooks import Deny
+from qi_core._hookspecs import Deny
 from qi_core._json import Json
 from qi_core._messages import CompactionReason
 from qi_core._runtime._summarizer import UNKNOWN_WINDOW, Brief, summarize

@@ -6,14 +6,19 @@ from contextlib import contextmanager
 
 import attrs
 
+from qi_core._messages import Prompt
 from qi_core.errors import InvalidInput, StoreError
 
 
 @attrs.frozen(eq=False)
 class Queued:
-    text: str
+    prompt: Prompt
     steers: bool
     """Whether it is for the next request, or else for the next turn."""
+
+    @property
+    def text(self) -> str:
+        return self.prompt.text
 
 
 class Controls:

@@ -13,18 +13,19 @@ from qi_core._context import Context
 from qi_core._conversation._history import History
 from qi_core._conversation._pruning import RECALL
 from qi_core._limits import Limits
-from qi_core._messages import ThinkingLevel
+from qi_core._messages import Prompt, ThinkingLevel
 from qi_core._model import Model, full_name
 from qi_core._runtime import _side
 from qi_core._runtime._agent import Agent
 from qi_core._runtime._arguments import Place, TurnOptions, check_options, check_session
-from qi_core._runtime._controls import Controls
+from qi_core._runtime._controls import Controls, Queued
+from qi_core._runtime._deferred import SEARCH
 from qi_core._runtime._feed import Feed
 from qi_core._runtime._keepalive import Keepalive
 from qi_core._runtime._lifespans import Lifespans
 from qi_core._runtime._models import NoModel
 from qi_core._runtime._output import Output
-from qi_core._runtime._resuming import confinement
+from qi_core._runtime._resuming import confinement, prompt_terms
 from qi_core._runtime._run import Run
 from qi_core._runtime._terms import Terms
 from qi_core._runtime._turn import Turn
@@ -38,7 +39,10 @@ from qi_core.events import TurnStart
 
 
 class Engine:
-    """`named` are the tools that the host has kept or dropped by name, which must exist."""
+    """`named` are the tools that the host has chosen by name, which must exist.
+
+    `postponed` are those of them that it has deferred.
+    """
 
     def __init__(
         self,
@@ -47,6 +51,7 @@ class Engine:
         limits: Limits,
         own_tools: Mapping[str, Tool],
         named: Set[str],
+        postponed: Set[str],
     ) -> None:
         self.agent = agent
         self.workspace = workspace
@@ -56,6 +61,7 @@ class Engine:
         """What was built for this runtime, and closes with it."""
         self._own_tools = own_tools
         self._named = named
+        self._postponed = postponed
         self._histories: weakref.WeakKeyDictionary[Session, History] = weakref.WeakKeyDictionary()
         self._runs: set[Run] = set()
         self._starting = asyncio.Lock()
@@ -83,7 +89,7 @@ class Engine:
     @asynccontextmanager
     async def running(
         self,
-        prompt: str | None,
+        prompt: Prompt | None,
         session: Session,
         options: TurnOptions,
         output: object,
@@ -131,7 +137,7 @@ class Engine:
         feed.reader.close()
         async with session._log.hold():
             model, _ = await self.agent.models.choose(None, session)
-            history = self._history(session, model)
+            history = await self._history(session, model)
             window = await self._window(session, model, feed, options, history)
             feed.observe(window.ctx)
             try:
@@ -149,7 +155,7 @@ class Engine:
         except ConfigError as error:
             model = NoModel(error)
         # A history of its own, since a turn may be reading the session's.
-        history = History(full_name(model), tool_history=self.agent.tool_history)
+        history = await self._new_history(model)
         window = await self._window(session, model, feed := Feed(()), options, history)
         await window.instruct()
         await window.refresh()
@@ -170,33 +176,58 @@ class Engine:
         self._started = True
 
     async def _collect_tools(self) -> dict[str, Tool]:
-        provided = [tool for tools in await self.agent.hooks.collect("qi_tools") for tool in tools]
-        tools = index_tools([*provided, *self._own_tools.values()])
-        if unknown := self._named - tools.keys() - {RECALL}:
-            choices = ", ".join(tools) or "none"
-            raise ConfigError(f"There is no tool {min(unknown)!r}. The tools are: {choices}.")
-        return {name: tool for name, tool in tools.items() if self.agent.allows(name)}
+        agent, own = self.agent, self._own_tools.values()
+        provided = await agent.hooks.gather("qi_tools", index_tools, own)
+        tools = index_tools([*(tool for _, tool in provided), *own])
+        agent.hooks.tool_sources = {it.name: by for by, it in provided if tools[it.name] is it}
+        if unknown := self._named - tools.keys() - {RECALL, SEARCH}:
+            others = await agent.deferred.provided(unknown)
+            if unknown := unknown - others.keys():
+                choices = ", ".join([*tools, *others]) or "none"
+                problem = f"There is no tool {min(unknown)!r}. The tools are: {choices}."
+                raise ConfigError(" ".join([problem, *await agent.hooks.notices()]))
+        for name in self._postponed & tools.keys():
+            tools[name] = attrs.evolve(tools[name], deferred=True)
+        tools = {name: tool for name, tool in tools.items() if agent.allows(name)}
+        agent.deferred.adopt(tools)
+        return tools
 
     async def _turn(
-        self, session: Session, feed: Feed, options: TurnOptions, terms: Terms, controls: Controls
+        self,
+        session: Session,
+        feed: Feed,
+        options: TurnOptions,
+        terms: Terms,
+        controls: Controls,
+        message: Queued | None,
     ) -> Turn:
         """Settle what the turn runs with. This comes after the session has caught up."""
-        model, notice = await self.agent.models.choose(options.get("model"), session)
-        history = self._history(session, model)
+        models, given = self.agent.models, options.get("model")
+        own = message.prompt if message else prompt_terms(session._log)
+        if own.model and (given or not models.replaceable):
+            own = attrs.evolve(own, model=None)
+        model, notice = await models.choose(given or own.model, session)
+        history = await self._history(session, model)
         window = await self._window(session, model, feed, options, history, options.get("thinking"))
+        window.only = own.tools
         ctx = window.ctx
         feed.observe(ctx)
         feed.emit(TurnStart(session_id=session.id, model=full_name(model), thinking=ctx.thinking))
         for text in filter(None, [notice, *session.damage[:10]]):
             ctx.notify(text)
+        await window.tell_news()
+        terms = attrs.evolve(terms, model=own.model and full_name(model), tools=own.tools)
         return Turn(window, feed, controls, terms)
 
-    def _history(self, session: Session, model: Model) -> History:
+    async def _history(self, session: Session, model: Model) -> History:
         history = self._histories.get(session)
         if history is None or history.model != full_name(model):
-            history = History(full_name(model), tool_history=self.agent.tool_history)
-            self._histories[session] = history
+            history = self._histories[session] = await self._new_history(model)
         return history
+
+    async def _new_history(self, model: Model) -> History:
+        vision = (await self.agent.models.profile(model)).vision
+        return History(full_name(model), tool_history=self.agent.tool_history, vision=vision)
 
     async def _window(
         self,

@@ -8,8 +8,10 @@ from typing import Any
 import attrs
 
 from qi_core import _entries
-from qi_core._context import Context
-from qi_core._hooks import Hooks, Stop
+from qi_core._context import HOST, SOURCE, Context
+from qi_core._hooks import Hooks
+from qi_core._hookspecs import Stop
+from qi_core._images import MOST_IMAGES, Image, prepare
 from qi_core._json import Json, clean, dumps, loads
 from qi_core._messages import RawCall, ToolCall, ToolResult, shorten
 from qi_core._pending import OpenStep
@@ -123,7 +125,7 @@ class Gate:
                 self.asked += filter(None, [verdict.asked])
 
     async def _pass(self, raw: RawCall) -> None:
-        began, announced = time.monotonic(), False
+        began, announced, images = time.monotonic(), False, list[Image]()
         call, problem = as_written(raw)
         try:
             verdict = await self._judge(call, problem)
@@ -140,6 +142,8 @@ class Gate:
                 result = await self._hooks.transform(
                     "qi_tool_result", "result", call=call, result=result, ctx=self._ctx
                 )
+                if result.images:
+                    result, images = await asyncio.to_thread(_checked, result)
         except (asyncio.CancelledError, HookError) as error:
             # A call that was allowed and has not begun stays open, for a later resume.
             if announced or call.id not in self._step.asked:
@@ -147,7 +151,7 @@ class Gate:
                     self._announce(call)
                 await self._record(call, _cut_short(error, call.id in self._open), began)
             raise
-        await self._record(call, result, began)
+        await self._record(call, result, began, images)
 
     async def _judge(self, call: ToolCall, problem: str | None) -> Cleared | Refused | Held:
         if self.stop:
@@ -173,6 +177,7 @@ class Gate:
             await self._log.append(_entries.tool_started(call.id))
         self._open.add(call.id)
         seconds = self._ctx.limits.tool_seconds if tool.timeout is None else tool.timeout
+        source = SOURCE.set(self._hooks.tool_sources.get(tool.name, HOST))
         try:
             async with asyncio.timeout(seconds) as deadline:
                 value = await tool._call(
@@ -192,6 +197,8 @@ class Gate:
                 )
                 return ToolResult(text, error="timeout")
             return ToolResult(describe(error), error="exception")
+        finally:
+            SOURCE.reset(source)
         return _as_result(value)
 
     def _emit(self, event: Event) -> None:
@@ -199,7 +206,9 @@ class Gate:
         if not isinstance(event, ToolProgress) or event.call_id in self._open:
             self._ctx._emit(event)
 
-    async def _record(self, call: ToolCall, result: ToolResult, began: float) -> None:
+    async def _record(
+        self, call: ToolCall, result: ToolResult, began: float, images: Sequence[Image] = ()
+    ) -> None:
         self._open.discard(call.id)
         tool = self._tools.get(call.name)
         limit = (tool and tool.max_result_chars) or self._ctx.limits.result_chars
@@ -208,11 +217,12 @@ class Gate:
             error=result.error,
             details=_as_details(result.details),
             exit_code=result.exit_code,
+            images=tuple(image.data for image in images),
         )
         duration = round((time.monotonic() - began) * 1000)
         try:
             entry = _entries.tool_result(call, result, duration, elapsed=self._meter.elapsed)
-            await self._log.append(entry)
+            await self._log.append(_entries.with_images(entry, images) if images else entry)
         finally:
             self._ctx._emit(
                 ToolEnd(
@@ -232,6 +242,19 @@ def _cut_short(error: BaseException, started: bool) -> ToolResult:
         return ToolResult(f"A hook failed on this call: {text}.", error="exception")
     text = "outcome unknown: it may have run in part" if started else "before it started"
     return ToolResult(f"This call was interrupted, {text}.", error="aborted")
+
+
+def _checked(result: ToolResult) -> tuple[ToolResult, list[Image]]:
+    """Return the images that can be sent, and the result with a note on each of the others."""
+    images, lines = [], [result.text]
+    for number, data in enumerate(result.images[:MOST_IMAGES], 1):
+        try:
+            images.append(prepare(data))
+        except ValueError as why:
+            lines.append(f"[Image {number} is left out: {why}.]")
+    if len(result.images) > MOST_IMAGES:
+        lines.append(f"[The images after the first {MOST_IMAGES} are left out.]")
+    return attrs.evolve(result, text="\n".join(filter(None, lines))), images
 
 
 def _as_result(value: Any) -> ToolResult:

@@ -9,7 +9,8 @@ import attrs
 from qi_core import _entries
 from qi_core._context import Context
 from qi_core._conversation._history import OUTCOME_UNKNOWN
-from qi_core._hooks import Deny, Hooks, Stop
+from qi_core._hooks import Hooks
+from qi_core._hookspecs import Deny, Stop
 from qi_core._json import Json, as_text
 from qi_core._messages import Ask, RawCall, ToolCall, ToolResult, parse_arguments
 from qi_core._pending import OpenStep

@@ -54,12 +54,21 @@ class Lifespans:
                 for hook in self._hooks:
                     suspects = [hook]
                     if lifespan := await hook():
-                        await stack.enter_async_context(lifespan)
+                        try:
+                            await stack.enter_async_context(lifespan)
+                        except Exception as error:
+                            if not hook.owner.dispensable:
+                                raise
+                            hook.owner.fail(_failure([hook], error))
                 suspects = self._hooks
                 entered.set_result(None)
                 await self._leaving.wait()
         except QiError:
             raise
         except Exception as error:
-            names = " or ".join(hook.name for hook in suspects)
-            raise HookError(f"The hook {names} failed: {describe(error)}") from error
+            raise _failure(suspects, error) from error
+
+
+def _failure(suspects: Sequence[Hook], error: Exception) -> HookError:
+    names = " or ".join(hook.name for hook in suspects)
+    return HookError(f"The hook {names} failed: {describe(error)}")

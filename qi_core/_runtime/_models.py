@@ -10,7 +10,8 @@ from qi_core._json import Json
 from qi_core._messages import Request, ThinkingLevel, check_thinking
 from qi_core._model import Model, full_name
 from qi_core._session import Session
-from qi_core.errors import ConfigError
+from qi_core._tasks import describe
+from qi_core.errors import ConfigError, HookError, QiError
 from qi_core.models._catalog import Profile
 
 
@@ -42,8 +43,8 @@ class ModelChooser:
         self._default = default
         self._resolve = resolve
         # An object may carry a tenant's key or a test's script, so no name takes its place.
-        self._replaceable = default is None or isinstance(default, str)
-        self._restore = restore and self._replaceable
+        self.replaceable = default is None or isinstance(default, str)
+        self._restore = restore and self.replaceable
         self._switched: weakref.WeakSet[Session] = weakref.WeakSet()
         self._thinking = check_thinking(thinking)
         self._levels = {name: check_thinking(level) for name, level in model_thinking.items()}
@@ -74,7 +75,7 @@ class ModelChooser:
 
     async def switch(self, name: str) -> Model:
         """Return the model that a user asks a session to go on with."""
-        if not self._replaceable:
+        if not self.replaceable:
             raise ConfigError("This program has fixed the model, so a session cannot change it.")
         if len(name.split()) != 1:
             raise ConfigError(f"{name!r:.60} is not the name of a model. Write provider/name.")
@@ -95,7 +96,7 @@ class ModelChooser:
         return usual or self._thinking or now.thinking
 
     async def profile(self, model: Model) -> Profile:
-        told = (getattr(model, name, None) for name in ("max_tokens", "price", "reasoning"))
+        told = (getattr(model, it, None) for it in ("max_tokens", "price", "reasoning", "vision"))
         key = (full_name(model), model.context_window, *told)
         if key not in self._profiles:
             self._profiles[key] = await asyncio.to_thread(Profile.of, model)
@@ -113,6 +114,28 @@ class ModelChooser:
             _, model = self._made.popitem()
             if aclose := getattr(model, "aclose", None):
                 await aclose()
+
+
+def with_providers(
+    providers: Mapping[str, Callable[[str], Model]], otherwise: Callable[[str], Model]
+) -> Callable[[str], Model]:
+    """Return what makes a model of a name, asking the plugins' providers first."""
+
+    def resolve(name: str) -> Model:
+        provider, _, id = name.partition("/")
+        if not (id and provider in providers):
+            return otherwise(name)
+        try:
+            model = providers[provider](id)
+        except QiError:
+            raise
+        except Exception as error:
+            raise HookError(f"The plugin for {name} failed: {describe(error)}") from error
+        if not hasattr(model, "stream"):
+            raise HookError(f"The plugin for {name} must return a Model.")
+        return model
+
+    return resolve
 
 
 def changes(

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from qi_core import _entries
 from qi_core._entries import ours
-from qi_core._json import Json
+from qi_core._json import Json, as_text
 from qi_core._log import Log
+from qi_core._messages import Prompt
 from qi_core._pending import OpenStep
 from qi_core._tools import Tool
 from qi_core._workspace import Workspace
@@ -26,6 +27,15 @@ def last_turn(log: Log) -> list[Json]:
         if entry.starts_turn:
             return entries[::-1]
     raise InvalidInput(f"Session {log.id} has no turn to resume. Run a prompt in it.")
+
+
+def prompt_terms(log: Log) -> Prompt:
+    """Return the model and the tools that the last prompt brought, without its text."""
+    prompts = (entry for entry in log.tree.ancestors(log.current) if entry.starts_turn)
+    stored = ours(next(prompts, {}))
+    tools = stored.get("turn_tools")
+    named = [*map(as_text, tools)] if isinstance(tools, list) else None
+    return Prompt("", model=as_text(stored.get("turn_model")) or None, tools=named)
 
 
 def is_answer(data: Json) -> bool:

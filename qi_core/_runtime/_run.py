@@ -9,7 +9,7 @@ import attrs
 
 from qi_core._json import Json
 from qi_core._limits import Limits
-from qi_core._messages import Status, Usage
+from qi_core._messages import Prompt, Status, Usage
 from qi_core._runtime._arguments import check_prompt
 from qi_core._runtime._controls import Controls, Queued
 from qi_core._runtime._feed import Feed
@@ -66,11 +66,11 @@ class Run(Generic[T]):
 
     def __init__(
         self,
-        prompt: str | None,
+        prompt: Prompt | None,
         session: Session,
         feed: Feed,
         limits: Limits,
-        make_turn: Callable[[Controls], Awaitable[Turn]],
+        make_turn: Callable[[Controls, Queued | None], Awaitable[Turn]],
     ) -> None:
         self._session = session
         self._feed = feed
@@ -95,13 +95,11 @@ class Run(Generic[T]):
 
         If the model answers first, the turn goes on. Raises `InvalidInput` once the run is over.
         """
-        check_prompt(text, self._limits)
-        self._controls.add(Queued(text, steers=True))
+        self._controls.add(Queued(Prompt(check_prompt(text, self._limits).text), steers=True))
 
-    def follow_up(self, text: str) -> None:
+    def follow_up(self, text: str | Prompt) -> None:
         """Queue a prompt for when the turn has completed. It runs with the same options."""
-        check_prompt(text, self._limits)
-        self._controls.add(Queued(text, steers=False))
+        self._controls.add(Queued(check_prompt(text, self._limits), steers=False))
 
     def abort(self) -> Sequence[str]:
         """Stop the model and the tools. The turn stores what it has, and ends as `aborted`.
@@ -150,7 +148,7 @@ class Run(Generic[T]):
         if not self._task.done():
             await uninterrupted(asyncio.wait([self._task]))
 
-    async def _own(self, prompt: str | None) -> None:
+    async def _own(self, prompt: Prompt | None) -> None:
         log, seconds = self._session._log, self._limits.hook_seconds
         try:
             async with AsyncExitStack() as lease:
@@ -184,7 +182,7 @@ class Run(Generic[T]):
             self._feed.reader.close()
             self._begun.set()
 
-    async def _until_aborted(self, prompt: str | None, lease: AsyncExitStack) -> None:
+    async def _until_aborted(self, prompt: Prompt | None, lease: AsyncExitStack) -> None:
         """Do the part that an abort interrupts: all but the last entry and freeing the session."""
         controls, self._abortable = self._controls, True
         message = None if prompt is None else Queued(prompt, steers=False)
@@ -192,7 +190,7 @@ class Run(Generic[T]):
             controls.check_abort()
             await lease.enter_async_context(self._session._log.hold())
             while True:
-                self._turn = turn = await self._make_turn(controls)
+                self._turn = turn = await self._make_turn(controls, message)
                 await (turn.begin(message) if message else turn.resume())
                 if not turn.status:
                     self._begun.set()

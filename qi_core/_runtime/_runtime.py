@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+import attrs
+
 from qi_core import _entries
 from qi_core._hooks import Hooks
 from qi_core._json import clean
 from qi_core._limits import Budget, Compaction, Limits, Retry
-from qi_core._messages import CacheMode, ThinkingLevel, check_cache, check_thinking
+from qi_core._messages import CacheMode, Prompt, ThinkingLevel, check_cache, check_thinking
 from qi_core._model import Model
 from qi_core._runtime import _commands
 from qi_core._runtime._agent import Agent
@@ -23,8 +25,9 @@ from qi_core._runtime._arguments import (
     check_types,
 )
 from qi_core._runtime._compactor import Compactor
+from qi_core._runtime._deferred import Deferred
 from qi_core._runtime._engine import Engine
-from qi_core._runtime._models import ModelChooser, changes
+from qi_core._runtime._models import ModelChooser, changes, with_providers
 from qi_core._runtime._run import Result, Run, T
 from qi_core._runtime._summarizer import summarize_branch
 from qi_core._runtime._sync_run import SyncRun
@@ -63,6 +66,7 @@ class Runtime:
         tools: Tools beside those of the plugins.
         only_tools, exclude_tools: Keep or drop tools by name, the plugins' too. A name that no
             tool has is an error.
+        defer_tools: Names of tools to treat as `deferred`.
         extensions: Plugins: objects or modules with `@hookimpl` functions.
         store: Where `sessions` keeps them; by default, in memory.
         cwd, env: The folder and the extra variables of a `LocalWorkspace`.
@@ -75,7 +79,8 @@ class Runtime:
             while it is idle. They are paid for. By default there are none.
         tool_history: Whether the model sees the tool calls of earlier turns.
         resolve_model: Makes a `Model` of a name, or raises `ConfigError` if it has no
-            credentials. It runs in a thread, once for each name. By default, `LiteLLM`.
+            credentials. It runs in a thread, once for each name. By default, `LiteLLM`. The
+            providers of `qi_models` hooks come first.
     """
 
     def __init__(
@@ -89,6 +94,7 @@ class Runtime:
         tools: Iterable[Tool] = (),
         only_tools: Iterable[str] | None = None,
         exclude_tools: Iterable[str] = (),
+        defer_tools: Iterable[str] = (),
         extensions: Iterable[object] = (),
         store: SessionStore | None = None,
         cwd: str | os.PathLike[str] | None = None,
@@ -111,6 +117,7 @@ class Runtime:
             tools=tools,
             only_tools=only_tools,
             exclude_tools=exclude_tools,
+            defer_tools=defer_tools,
             extensions=extensions,
             store=store,
             workspace=workspace,
@@ -128,19 +135,25 @@ class Runtime:
             raise ConfigError("A workspace has its own cwd and env. Give one or the other.")
         workspace = workspace or LocalWorkspace("." if cwd is None else cwd, env=env)
         self._sessions = Sessions(MemoryStore() if store is None else store, cwd=workspace.root)
+        limits = limits or Limits()
+        hooks = Hooks(extensions, seconds=limits.hook_seconds)
         self._models = ModelChooser(
             model,
-            resolve_model or model_from_name,
+            with_providers(hooks.by_name("qi_models"), resolve_model or model_from_name),
             restore=restore_model,
             thinking=thinking,
             model_thinking=model_thinking or {},
         )
-        limits = limits or Limits()
         only, excluded = None if only_tools is None else set(only_tools), set(exclude_tools)
+
+        def allows(name: str) -> bool:
+            return name not in excluded and (only is None or name in only)
+
         agent = Agent(
             tools={},
-            allows=lambda name: name not in excluded and (only is None or name in only),
-            hooks=Hooks(extensions, seconds=limits.hook_seconds),
+            deferred=Deferred(hooks, allows, (only or set()) - excluded),
+            allows=allows,
+            hooks=hooks,
             models=self._models,
             thinking_budgets={check_thinking(k): v for k, v in (thinking_budgets or {}).items()},
             instructions=instructions,
@@ -152,8 +165,9 @@ class Runtime:
             cache=check_cache(cache),
             keepalive=keepalive,
         )
-        named = excluded.union(only or ())
-        self._engine = Engine(agent, workspace, limits, index_tools(tools), named)
+        postponed = set(defer_tools)
+        named = excluded.union(only or (), postponed)
+        self._engine = Engine(agent, workspace, limits, index_tools(tools), named, postponed)
 
     @property
     def sessions(self) -> Sessions:
@@ -161,7 +175,7 @@ class Runtime:
         return self._sessions
 
     async def run(
-        self, prompt: str, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
+        self, prompt: str | Prompt, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
     ) -> Result[T]:
         """Run a turn until it ends or pauses. The options are those of `stream`.
 
@@ -171,7 +185,7 @@ class Runtime:
             return await run.result()
 
     def stream(
-        self, prompt: str, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
+        self, prompt: str | Prompt, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
     ) -> AbstractAsyncContextManager[Run[T]]:
         """Start a turn, for use with `async with`. Leaving the block aborts what is left of it.
 
@@ -211,13 +225,13 @@ class Runtime:
         return self._resuming(session, output, options, read=True)
 
     def run_sync(
-        self, prompt: str, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
+        self, prompt: str | Prompt, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
     ) -> Result[T]:
         """Do as `run` does, and block. `sync` does the same for any other call."""
         return sync(self.run(prompt, output=output, **options))
 
     def stream_sync(
-        self, prompt: str, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
+        self, prompt: str | Prompt, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
     ) -> AbstractContextManager[SyncRun[T]]:
         """Do as `stream` does, for use with a plain `with` and `for`."""
         return SyncRun(self.stream(prompt, output=output, **options))
@@ -296,7 +310,15 @@ class Runtime:
 
     async def commands(self) -> Sequence[Command]:
         """Return the plugins' slash commands."""
-        return tuple((await self._commands()).values())
+        return tuple(it.command for it in (await self._commands()).values())
+
+    async def notices(self) -> Sequence[str]:
+        """Return what is ignored, left out or broken at present.
+
+        Each is also told once, with the next turn or command.
+        """
+        await self._engine.start()
+        return await self._engine.agent.hooks.notices()
 
     async def is_command(self, line: str) -> bool:
         """Tell a line for `command`, misspelt or not, from a prompt that starts with a slash."""
@@ -329,7 +351,9 @@ class Runtime:
             context=context,
             progress=progress or (lambda done, total: None),
         )
-        return await _commands.run(command, invocation)
+        outcome = await _commands.run(command, invocation)
+        news = await self._engine.agent.hooks.news()
+        return attrs.evolve(outcome, notices=[*news, *outcome.notices]) if news else outcome
 
     async def model_for(self, session: Session | None = None) -> Model:
         """Return the model that a session's next turn would use, or raise `ConfigError`."""
@@ -353,18 +377,18 @@ class Runtime:
         """Abort the runs that are left, end the plugins, and close what was made from a name."""
         await self._engine.close()
 
-    async def _commands(self) -> Mapping[str, Command]:
+    async def _commands(self) -> Mapping[str, _commands.Provided]:
         await self._engine.start()
         return await _commands.collect(self._engine.agent.hooks)
 
     def _prompting(
-        self, prompt: str, output: object, options: RunOptions, *, read: bool
+        self, prompt: str | Prompt, output: object, options: RunOptions, *, read: bool
     ) -> AbstractAsyncContextManager[Run[Any]]:
-        check_prompt(prompt, self._engine.limits)
+        checked = check_prompt(prompt, self._engine.limits)
         check_options(options, RunOptions)
         workspace = options.get("workspace") or self._engine.workspace
         session = options.get("session") or self._sessions.reserve(cwd=workspace.root)
-        return self._engine.running(prompt, session, options, output, read=read)
+        return self._engine.running(checked, session, options, output, read=read)
 
     def _resuming(
         self, session: Session, output: object, options: TurnOptions, *, read: bool

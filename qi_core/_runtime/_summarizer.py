@@ -11,7 +11,7 @@ from qi_core._context import Context
 from qi_core._conversation import _summary
 from qi_core._conversation._history import History, Item
 from qi_core._conversation._tokens import estimate
-from qi_core._hooks import Deny
+from qi_core._hookspecs import Deny
 from qi_core._json import Json
 from qi_core._messages import CompactionReason, Reply, Request
 from qi_core._model import Model, full_name

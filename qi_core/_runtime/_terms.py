@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import attrs
 
 from qi_core._entries import ours
-from qi_core._hooks import Deny
+from qi_core._hookspecs import Deny
 from qi_core._json import Json
 from qi_core._limits import Budget
 from qi_core._runtime._output import Output
@@ -22,6 +22,9 @@ class Terms:
     approve: Approve | None
     budget: Budget | None
     output: Output | None
+    model: str | None = None
+    tools: Sequence[str] | None = None
+    """These two are the prompt's own."""
 
     def stored(self) -> Json:
         """Return the part that must outlive this process, for the entry that starts the run."""
@@ -29,6 +32,8 @@ class Terms:
             "budget": self.budget and attrs.asdict(self.budget),
             "output": self.output and self.output.schema,
             "confinement": self.confinement or None,
+            "turn_model": self.model,
+            "turn_tools": None if self.tools is None else [*self.tools],
         }
         return {key: value for key, value in terms.items() if value is not None}
 

@@ -8,7 +8,7 @@ import attrs
 
 from qi_core import _entries
 from qi_core._entries import ours
-from qi_core._hooks import Stop
+from qi_core._hookspecs import Stop
 from qi_core._json import Json, as_text
 from qi_core._messages import Reply, Status
 from qi_core._pending import OpenStep, PendingCall
@@ -128,6 +128,7 @@ class Turn:
         async with during_turn(self._hooks, self._ctx), self._meter.deadline():
             await self.window.instruct()
             await self._steps()
+            await self.window.tell_news()
             if self.status == "completed" and not self._meter.spent():
                 await self._compactor.after_turn()
         if not self.status:
@@ -159,6 +160,7 @@ class Turn:
             await self._steer()
             await self.window.refresh()
             await self.window.tell_facts(facts)
+            await self.window.tell_news()
             facts = {}
             await self._compactor.before_request()
             if self._controls.steering():
@@ -210,13 +212,16 @@ class Turn:
         if retry := self._check_output():
             return await self._log.append(retry)
         for hook in self._hooks["qi_turn_end"]:
-            if prompt := await hook(text=self.text, ctx=self._ctx):
+            if isinstance(prompt := await hook(text=self.text, ctx=self._ctx), Stop):
+                self._end("blocked", prompt.reason)
+                break
+            if prompt:
                 return await self._log.append(
                     _entries.user_message(prompt, injected_by=hook.plugin)
                 )
-        self._end("completed")
+        self.status = self.status or "completed"
         if self._has_answer or self._hooks["qi_turn_end"]:
-            await self._log.append(_entries.turn_end("completed", self._meter.elapsed))
+            await self._log.append(_entries.turn_end(self.status, self._meter.elapsed))
             await self._log.save()
         return None
 
@@ -268,7 +273,7 @@ class Turn:
     async def _open(self, *drafts: Json) -> None:
         ctx = self._ctx
         settings = changes(ctx.session, ctx.model, ctx.thinking, chosen=self._terms.level_chosen)
-        await self._log.append(*settings, *drafts)
+        await self._log.append(*([] if self._terms.model else settings), *drafts)
 
     def _end(self, status: Status, reason: str | None = None) -> None:
         self.status = status

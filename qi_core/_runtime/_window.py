@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 
 import attrs
 
@@ -15,6 +16,7 @@ from qi_core._conversation._tokens import estimate
 from qi_core._json import Json, clean, dumps
 from qi_core._messages import CacheMode, Request, ThinkingLevel
 from qi_core._runtime._agent import Agent
+from qi_core._runtime._deferred import SEARCH
 from qi_core._runtime._models import NoModel
 from qi_core._tools import Tool, index_tools
 from qi_core.models._catalog import Profile
@@ -25,6 +27,7 @@ _PARTS = {
     "facts": "facts",
     "reply": "replies",
     "result": "tool_results",
+    "images": "tool_results",
 }
 
 
@@ -73,6 +76,8 @@ class Window:
             Thresholds.of(profile.window, agent.compaction) if profile.window else None
         )
         self.tools: Mapping[str, Tool] = {}
+        self.only: Sequence[str] | None = None
+        """The patterns to which the turn's prompt narrows the offer."""
         self.fixed = 0
         """The estimate for the system prompt and the tools."""
         self._log = ctx.session._log
@@ -97,8 +102,9 @@ class Window:
 
     async def refresh(self) -> None:
         """Catch up with the log, and ask which tools to offer."""
-        agent, tools = self.agent, self.agent.tools
+        agent = self.agent
         await self.read()
+        tools = await agent.deferred.offer(self.ctx.session)
         # Only from its first use on, so that a short session does not pay for it.
         if self._log.tally.in_force.pruned and self.recall:
             tools = {**tools, RECALL: recall_tool(self.profile.window)}
@@ -107,10 +113,22 @@ class Window:
                 "qi_offer_tools", "tools", tools=tuple(tools.values()), ctx=self.ctx
             )
             tools = {name: it for name, it in index_tools(offered).items() if agent.allows(name)}
+        if self.only is not None:
+            tools = {name: it for name, it in tools.items() if self._is_wanted(name, self.only)}
         if tools is not self.tools and (
             [*tools.items()] != [*self.tools.items()] or not self.fixed
         ):
             self._adopt(tools)
+
+    def _is_wanted(self, name: str, patterns: Sequence[str]) -> bool:
+        if name == SEARCH:  # needed unless each pattern is a tool that is there already
+            tools = self.agent.tools
+            return any(it not in tools or tools[it].deferred for it in patterns)
+        return name == RECALL or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+    async def tell_news(self) -> None:
+        for text in await self.agent.hooks.news():
+            self.ctx.notify(text)
 
     async def read(self) -> None:
         await self.history.read(self._log, self.ctx.notify)

@@ -153,9 +153,11 @@ def with_cache_marks(messages: Sequence[Json], *, in_blocks: bool) -> list[Json]
     replies = (i for i in reversed(range(1, len(marked))) if marked[i]["role"] == "assistant")
     for place in {0, next(replies, 1) - 1, len(marked) - 1}:
         message = marked[place]
-        if not isinstance(text := message.get("content"), str):
+        if isinstance(text := message.get("content"), list) and text:
+            marked[place] = {**message, "content": [*text[:-1], {**text[-1], **mark}]}
+        elif not isinstance(text, str):
             continue
-        if in_blocks:
+        elif in_blocks:
             marked[place] = {**message, "content": [{"type": "text", "text": text, **mark}]}
         else:
             marked[place] = {**message, **mark}

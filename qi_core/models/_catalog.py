@@ -16,7 +16,7 @@ from qi_core.errors import ConfigError
 
 _REGULAR = (
     "openai anthropic deepseek gemini openrouter groq mistral xai dashscope moonshot minimax "
-    "siliconflow hunyuan mimo qianfan"
+    "siliconflow hunyuan mimo qianfan cerebras fireworks together"
 )
 
 KEY_VARIABLES: Mapping[str, str] = {
@@ -85,6 +85,7 @@ class Profile:
     fixed_limit: bool
     """Whether the host gave that, as the limit of every request."""
     reasons: bool
+    vision: bool
     prices: Sequence[tuple[float, Price]]
     """Each with the size of prompt above which it holds, the largest last."""
 
@@ -98,6 +99,7 @@ class Profile:
             max_tokens=getattr(model, "max_tokens", None),
             price=getattr(model, "price", None),
             reasons=getattr(model, "reasoning", None),
+            vision=getattr(model, "vision", None),
         )
 
     @classmethod
@@ -109,6 +111,7 @@ class Profile:
         price: Price | None = None,
         max_tokens: int | None = None,
         reasons: bool | None = None,
+        vision: bool | None = None,
     ) -> "Profile":
         sizes = {key: value for key, value in row.items() if type(value) is int and value > 0}
         return cls(
@@ -116,6 +119,7 @@ class Profile:
             max_tokens=max_tokens or sizes.get("max_output_tokens"),
             fixed_limit=bool(max_tokens),
             reasons=bool(row.get("supports_reasoning") if reasons is None else reasons),
+            vision=bool(row.get("supports_vision") if vision is None else vision),
             prices=[(0, price)] if price else _prices(row),
         )
 

@@ -11,12 +11,14 @@ from qi_core._json import Json, dumps, loads
 from qi_core._limits import MB
 from qi_core._messages import Request
 from qi_core._price import Price
+from qi_core._secrets import secrets_in
 from qi_core._tasks import describe
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models import _pool
 from qi_core.models._body import BodyBuilder, Dialect, choose_dialect, with_cache_marks
 from qi_core.models._catalog import RELAYED
-from qi_core.models._failures import check_key, explain, failure, secrets_in
+from qi_core.models._failures import check_key, explain, failure
+from qi_core.models._pool import proxy_for
 
 if TYPE_CHECKING:
     import aiohttp
@@ -28,7 +30,8 @@ class ChatCompletions:
     """A model behind an OpenAI-compatible endpoint, reached without litellm.
 
     `base_url` is what comes before `/chat/completions`, and `provider` the name that sessions
-    record. `reasoning` says whether the model takes a thinking level; None looks it up by name.
+    record. `reasoning` says whether the model takes a thinking level, and `vision` whether it takes
+    images; None looks that up by name.
     `dialect` is "deepseek" for DeepSeek's rules, by default if the URL or the name says so.
     `options`, such as `temperature` or `max_tokens`, go into every request's body.
     `max_tokens_field` is the body's name for the output limit, and `thinking_budget_field` for
@@ -45,6 +48,7 @@ class ChatCompletions:
         price: Price | None = None,
         provider: str = "openai" + RELAYED,
         reasoning: bool | None = None,
+        vision: bool | None = None,
         dialect: Dialect | None = None,
         headers: Mapping[str, str] | None = None,
         options: Mapping[str, Any] | None = None,
@@ -52,13 +56,13 @@ class ChatCompletions:
         thinking_budget_field: str | None = None,
         max_event_bytes: int = 16 * MB,
     ) -> None:
-        import urllib.request
 
         self.name = name
         self.provider = provider
         self.context_window = context_window
         self.price = price
         self.reasoning = reasoning
+        self.vision = vision
         try:
             url = urlsplit(base_url.strip())
             if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
@@ -71,9 +75,7 @@ class ChatCompletions:
         self._url = url._replace(path=url.path.rstrip("/") + "/chat/completions").geturl()
         self._label = f"{provider}/{name} at {url.netloc.rpartition('@')[2]}"
         # Looked up once: aiohttp's own way costs a thread for every request.
-        direct = url.hostname in ("localhost", "127.0.0.1", "::1")
-        direct = direct or bool(urllib.request.proxy_bypass(url.hostname))
-        self._proxy = None if direct else urllib.request.getproxies().get(url.scheme)
+        self._proxy = proxy_for(url)
 
         key = check_key(api_key, f"the settings of {provider}")
         self._headers = {"Content-Type": "application/json", **(headers or {})}

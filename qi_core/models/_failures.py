@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from qi_core._json import as_object, as_text
+from qi_core._secrets import redact
 from qi_core.errors import (
     AuthenticationFailed,
     ConfigError,
@@ -13,8 +14,6 @@ from qi_core.errors import (
     ModelError,
     RateLimited,
 )
-
-REDACTED = "[redacted]"
 
 BROKEN_ENDINGS = ("error", "abort", "insufficient_system_resource", "MALFORMED_FUNCTION_CALL")
 """Finish reasons by which a provider says that it could not finish."""
@@ -29,9 +28,6 @@ _WINDOW = (
     r"|> (\d{4,8}) maximum"
 )
 _QUOTA = r"insufficient[ _](quota|balance|credits?)|exceeded your current quota|credit balance"
-_CREDENTIAL = re.compile(r"(^|[-_])(api_?key|key|token|secret|authorization)$", re.I)
-_SHORTEST_SECRET = 8
-"""Shorter values, such as `none`, are placeholders, and hiding them would garble messages."""
 
 
 def check_key(key: str | None, source: str) -> str | None:
@@ -42,21 +38,6 @@ def check_key(key: str | None, source: str) -> str | None:
             "Copy it again."
         )
     return key or None
-
-
-def secrets_in(values: Mapping[str, object]) -> list[str]:
-    """Return the credentials among variables, options or headers, going by their names."""
-    named = (value for name, value in values.items() if _CREDENTIAL.search(name))
-    # The last word, since a header may start with a scheme such as "Bearer".
-    return [value.split()[-1] for value in named if isinstance(value, str) and value.strip()]
-
-
-def redact(text: str, secrets: Iterable[str]) -> str:
-    """Take keys out of text."""
-    for secret in sorted(secrets, key=len, reverse=True):  # one may hold another
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, REDACTED)
-    return text
 
 
 def explain(body: object) -> str:

@@ -11,11 +11,12 @@ from typing import Any
 from qi_core._json import Json, as_object, dumps, loads
 from qi_core._messages import CacheMode, Request
 from qi_core._price import Price
+from qi_core._secrets import secrets_in
 from qi_core._tasks import call_off_loop
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._body import BodyBuilder, Dialect, choose_dialect, with_cache_marks
 from qi_core.models._catalog import KEY_VARIABLES, RELAYED, litellm_providers
-from qi_core.models._failures import BROKEN_ENDINGS, check_key, failure, secrets_in
+from qi_core.models._failures import BROKEN_ENDINGS, check_key, failure
 
 _SWITCHES = {
     "LITELLM_MODE": "PRODUCTION",  # or importing it loads a .env file into the host's variables
@@ -52,6 +53,7 @@ class LiteLLM:
         price: Price | None = None,
         provider: str | None = None,
         reasoning: bool | None = None,
+        vision: bool | None = None,
         dialect: Dialect | None = None,
         **options: Any,
     ) -> None:
@@ -61,6 +63,7 @@ class LiteLLM:
         self.context_window = context_window
         self.price = price
         self.reasoning = reasoning
+        self.vision = vision
         self._litellm: Any = None
         check_key(options.get("api_key"), f"the settings of {self.provider}")
         self._body = BodyBuilder(

@@ -14,6 +14,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from qi_core import _disk
 from qi_core._json import Json, dump_line, loads
 from qi_core._store import (
     Listing,
@@ -31,7 +32,7 @@ from qi_core._store import (
 from qi_core._tally import summarize
 from qi_core._tasks import uninterrupted
 from qi_core.errors import LimitExceeded, StoreError
-from qi_core.stores import _disk, _refusals, _session_file
+from qi_core.stores import _refusals, _session_file
 from qi_core.stores._closing import Closing
 from qi_core.stores._folder import LINE_BYTES, Folder, unreadable
 from qi_core.stores._session_file import Stamp, State

@@ -18,11 +18,11 @@ from typing import BinaryIO, NamedTuple
 import attrs
 import orjson
 
+from qi_core import _disk
 from qi_core._json import Json, dump_line, loads
 from qi_core._store import SESSION_ID
 from qi_core._tree import Tree, linked_data
 from qi_core.errors import StoreError
-from qi_core.stores import _disk
 
 _BLOCK_BYTES = 65_536
 _NAME = re.compile(rf"\d{{8}}T\d{{6}}_({SESSION_ID.pattern})\.jsonl")

@@ -11,10 +11,11 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from qi_core import _disk
 from qi_core._json import Json, loads
 from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
 from qi_core.errors import ConfigError
-from qi_core.stores import _disk, _refusals, _sql
+from qi_core.stores import _refusals, _sql
 from qi_core.stores._closing import Closing
 
 if TYPE_CHECKING:

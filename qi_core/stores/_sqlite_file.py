@@ -10,9 +10,10 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from qi_core import _disk
 from qi_core._tasks import uninterrupted
 from qi_core.errors import ConfigError, StoreError, StoreUnavailable
-from qi_core.stores import _disk, _sql
+from qi_core.stores import _sql
 
 T = TypeVar("T")
 

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote
 
-from qi_core._hooks import store_schemes
+from qi_core._hooks import Hooks
 from qi_core._store import SessionStore
 from qi_core._tasks import describe
 from qi_core.errors import ConfigError, HookError, QiError
@@ -47,7 +47,7 @@ def open_store(
     if scheme in ("postgresql", "postgres"):
         dsn, options = _take_options(url, _POSTGRES_OPTIONS)
         return PostgresStore(scheme + dsn[len(scheme) :], **options)
-    factory = store_schemes(extensions).get(scheme) or _installed(scheme)
+    factory = Hooks(extensions).by_name("qi_stores").get(scheme) or _installed(scheme)
     try:
         store = factory(url)
     except QiError:
@@ -120,8 +120,8 @@ def _installed(scheme: str) -> Callable[[str], SessionStore]:
     broken = ""
     for point in entry_points(group="qi_core"):
         try:
-            if factory := store_schemes([point.load()]).get(scheme):
-                return factory
+            if factory := Hooks([point.load()]).by_name("qi_stores").get(scheme):
+                return cast(Callable[[str], SessionStore], factory)
         except Exception as error:
             broken += f" The plugin {point.name} could not be loaded ({describe(error)})."
     raise ConfigError(

@@ -10,7 +10,7 @@ from typing import Any
 
 from qi_core._json import Json, as_objects, as_text, dumps, loads
 from qi_core._messages import Request
-from qi_core.models._failures import REDACTED, redact
+from qi_core._secrets import REDACTED, redact
 
 FORMAT = {"format": "qi_core.recording", "version": 1}
 

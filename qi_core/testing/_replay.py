@@ -16,16 +16,16 @@ from qi_core._json import Json, as_object, dump_line, loads
 from qi_core._messages import Request
 from qi_core._model import Model
 from qi_core._price import Price
+from qi_core._secrets import secrets_in
 from qi_core._tasks import describe, uninterrupted
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._assembler import Assembler
-from qi_core.models._failures import secrets_in
 from qi_core.testing import _recording
 from qi_core.testing._scripted import word_chunks
 
 StrPath = str | os.PathLike[str]
 
-_TRAITS = ("provider", "name", "context_window", "max_tokens", "reasoning", "price")
+_TRAITS = ("provider", "name", "context_window", "max_tokens", "reasoning", "vision", "price")
 
 
 class _Described:

@@ -52,11 +52,13 @@ class ScriptedModel:
         provider: str = "test",
         context_window: int | None = None,
         price: Price | None = None,
+        vision: bool = False,
     ) -> None:
         self.name = name
         self.provider = provider
         self.context_window = context_window
         self.price = price
+        self.vision = vision
         self.requests: list[Request] = []
         self._script = script
 

@@ -110,14 +110,16 @@ class LocalWorkspace:
         *,
         output: Callable[[bytes], None],
         env: Mapping[str, str | None] | None = None,
+        input: bytes = b"",
+        errors: Callable[[bytes], None] | None = None,
     ) -> int:
         merged = {**self._env, **(env or {})}
         variables = {name: value for name, value in merged.items() if value is not None}
         try:
-            return await run_process(command, cwd=self.root, env=variables, output=output)
+            return await run_process(command, self.root, variables, input, output, errors)
         except (OSError, ValueError) as error:
             if isinstance(error, FileNotFoundError) and error.filename == command[0]:
-                output(f"{command[0]}: command not found\n".encode())
+                (errors or output)(f"{command[0]}: command not found\n".encode())
                 return 127
             raise WorkspaceError(f"Cannot run {command[0]}: {describe(error)}") from error
 

@@ -10,6 +10,8 @@ from typing import Any, cast
 
 from qi_core._tasks import uninterrupted
 
+_Reader = Callable[[bytes], None]
+
 _TERM_SECONDS = 1
 """How long a program has to clean up before it is killed."""
 _DRAIN_SECONDS = 1
@@ -17,9 +19,9 @@ _DRAIN_SECONDS = 1
 
 
 class _Child(asyncio.SubprocessProtocol):
-    def __init__(self, output: Callable[[bytes], None]) -> None:
+    def __init__(self, output: _Reader, errors: _Reader | None) -> None:
         loop = asyncio.get_running_loop()
-        self._output = output
+        self._readers = {1: output, 2: errors} if errors else {1: output}
         self._transport: asyncio.SubprocessTransport | None = None
         self.exited: asyncio.Future[Any] = loop.create_future()
         self.drained: asyncio.Future[Any] = loop.create_future()
@@ -31,28 +33,35 @@ class _Child(asyncio.SubprocessProtocol):
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if not self.refused.done():
             try:
-                self._output(data)
+                self._readers[fd](data)
             except Exception as error:
                 self.refused.set_result(error)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
-        self.drained.set_result(None)
+        if self._readers.pop(fd, None) and not self._readers:
+            self.drained.set_result(None)
 
     def process_exited(self) -> None:
         assert self._transport is not None
         self.exited.set_result(self._transport.get_returncode() or 0)
 
-    async def start(self, command: Sequence[str], cwd: str, env: Mapping[str, str]) -> None:
-        await asyncio.get_running_loop().subprocess_exec(
+    async def start(
+        self, command: Sequence[str], cwd: str, env: Mapping[str, str], input: bytes
+    ) -> None:
+        transport, _ = await asyncio.get_running_loop().subprocess_exec(
             lambda: self,
             *command,
             cwd=cwd,
             env=env,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE if input else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=subprocess.PIPE if 2 in self._readers else subprocess.STDOUT,
             start_new_session=True,  # its own session to signal, and no terminal to prompt on
         )
+        if input:
+            pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
+            pipe.write(input)
+            pipe.close()
 
     async def end(self) -> None:
         if self._transport is None:
@@ -83,12 +92,17 @@ def _signal(leader: int, number: signal.Signals) -> None:
 
 
 async def run_process(
-    command: Sequence[str], *, cwd: str, env: Mapping[str, str], output: Callable[[bytes], None]
+    command: Sequence[str],
+    cwd: str,
+    env: Mapping[str, str],
+    input: bytes,
+    output: _Reader,
+    errors: _Reader | None,
 ) -> int:
     """Do what `Workspace.run` promises, with this exact environment."""
-    child = _Child(output)
+    child = _Child(output, errors)
     try:
-        await uninterrupted(child.start(command, cwd, env))
+        await uninterrupted(child.start(command, cwd, env, input))
         await asyncio.wait([child.exited, child.refused], return_when=asyncio.FIRST_COMPLETED)
     finally:
         await uninterrupted(child.end())

@@ -76,10 +76,13 @@ class SandboxWorkspace(LocalWorkspace):
         *,
         output: Callable[[bytes], None],
         env: Mapping[str, str | None] | None = None,
+        input: bytes = b"",
+        errors: Callable[[bytes], None] | None = None,
     ) -> int:
         # Through a shell, since bwrap answers 1 and not 127 for a program that is missing.
         inside = ["--chdir", self.root, "--", "/bin/sh", "-c", 'exec "$@"', "sh", *command]
-        return await super().run([*self._bwrap, *inside], output=output, env=env)
+        confined = [*self._bwrap, *inside]
+        return await super().run(confined, output=output, env=env, input=input, errors=errors)
 
 
 def _check_apart(shown: Sequence[Path], secret: Iterable[Path]) -> None:

@@ -8,9 +8,9 @@ from qi_core.extensions._coding._clarify import clarify
 from qi_core.extensions._coding._files import edit, ls, read, write
 from qi_core.extensions._coding._prompt import default_parts
 from qi_core.extensions._coding._search import find, grep
-from qi_core.extensions._coding._shell import bash
+from qi_core.extensions._coding._shell import shell_tool
 
-_TOOLS = {tool.name: tool for tool in (read, ls, find, grep, write, edit, bash, clarify)}
+_TOOLS = {it.name: it for it in (read, ls, find, grep, write, edit, shell_tool("bash"), clarify)}
 
 
 class _Coding:
@@ -30,14 +30,17 @@ class _Coding:
         return {**parts, "workspace": f"Working directory: {ctx.workspace.root}"}
 
 
-def coding(*, prompt: str | None = None, tools: Iterable[str] | None = None) -> object:
+def coding(
+    *, prompt: str | None = None, tools: Iterable[str] | None = None, shell: str | None = None
+) -> object:
     """Return the plugin with `read`, `ls`, `find`, `grep`, `write`, `edit`, `bash` and `clarify`.
 
     `prompt` replaces the system prompt, which the working directory follows; "" leaves out
-    both. `tools` names the tools to keep.
+    both. `tools` names the tools to keep. `shell` is the program that `bash` runs.
     """
     names = list(_TOOLS if tools is None else tools)
     if unknown := [name for name in names if name not in _TOOLS]:
         raise ConfigError(f"{unknown[0]!r} is not a coding tool. Choose from {', '.join(_TOOLS)}.")
-    kept = [tool for name, tool in _TOOLS.items() if name in names]
+    every = {**_TOOLS, "bash": shell_tool(shell)} if shell else _TOOLS
+    kept = [tool for name, tool in every.items() if name in names]
     return _Coding(prompt, kept)

@@ -34,7 +34,7 @@ def default_parts(tools: Sequence[Tool]) -> dict[str, str]:
     tiers = (
         f"{cost}: {', '.join(names)}"
         for cost in ("low", "medium", "high")
-        if (names := [tool.name for tool in tools if tool.cost == cost])
+        if (names := [tool.name for tool in tools if tool.cost == cost and not tool.deferred])
     )
     ladder = "; ".join(tiers)
     return {

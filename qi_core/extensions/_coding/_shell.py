@@ -6,7 +6,7 @@ from typing import Annotated
 
 from annotated_types import Gt, Le
 
-from qi_core import Context, ToolResult, tool
+from qi_core import Context, Tool, ToolResult, tool
 
 _MAX_SECONDS = 1800
 _NOTE_CHARS = 300
@@ -56,14 +56,21 @@ class _Output:
         return self._head + gap + self._tail
 
 
-@tool(timeout=_MAX_SECONDS + 60, cost="high")
-async def bash(
-    ctx: Context, command: str, timeout: Annotated[float, Gt(0), Le(_MAX_SECONDS)] = 120
-) -> ToolResult:
-    """Run a command in a new bash in the working directory. timeout is in seconds.
+def shell_tool(shell: str) -> Tool:
+    @tool(timeout=_MAX_SECONDS + 60, cost="high")
+    async def bash(
+        ctx: Context, command: str, timeout: Annotated[float, Gt(0), Le(_MAX_SECONDS)] = 120
+    ) -> ToolResult:
+        """Run a command in a new bash in the working directory. timeout is in seconds.
 
-    It gets no input. Whatever it leaves running in the background is ended when it returns.
-    """
+        It gets no input. Whatever it leaves running in the background is ended when it returns.
+        """
+        return await _run(ctx, shell, command, timeout)
+
+    return bash
+
+
+async def _run(ctx: Context, shell: str, command: str, timeout: float) -> ToolResult:
     output = _Output(ctx)
     file = ctx.session.file
     env = {
@@ -76,7 +83,7 @@ async def bash(
     }
     try:
         async with asyncio.timeout(timeout):
-            code = await ctx.workspace.run(["bash", "-c", command], output=output.add, env=env)
+            code = await ctx.workspace.run([shell, "-c", command], output=output.add, env=env)
     except TimeoutError:
         return ToolResult(f"Timed out after {timeout:g} s.\n{output.text()}", error="timeout")
     except _Flood:

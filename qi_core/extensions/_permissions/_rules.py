@@ -10,18 +10,11 @@ from contextlib import suppress
 from qi_core import ToolCall, Workspace
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._globs import compile_globs, readings
+from qi_core.extensions._names import Q_CODE_TOOLS
 from qi_core.extensions._permissions._shell import Prefix, plain_commands
 
 _FORM = re.compile(r"([\w*?-]+)(?:(?:\.(\w+))?\((.+)\))?", re.DOTALL)
 _ON_FOLDERS = ("ls", "find", "grep")
-_Q_CODE = {
-    "read_file": "read",
-    "write_file": "write",
-    "edit_file": "edit",
-    "list_directory": "ls",
-    "glob": "find",
-    "f": "bash",
-}
 
 
 class Rule:
@@ -38,7 +31,7 @@ class Rule:
             self._prefix()
 
     def names(self, tool: str) -> bool:
-        return fnmatch.fnmatchcase(tool.lower(), self.tool) or _Q_CODE.get(self.tool) == tool
+        return fnmatch.fnmatchcase(tool.lower(), self.tool) or Q_CODE_TOOLS.get(self.tool) == tool
 
     def subjects(self, call: ToolCall) -> Sequence[str]:
         """Return the names of the arguments that the pattern is for."""

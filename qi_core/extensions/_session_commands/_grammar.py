@@ -4,9 +4,9 @@ import argparse
 import re
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 
-from qi_core.errors import InvalidInput
+from qi_core.extensions._parser import Help, Parser
 
 FORMATS = ("md", "html", "json", "jsonl")
 
@@ -17,22 +17,6 @@ _WORD = re.compile(r"""(?P<option>--[\w-]+=)?(?P<quoted>(?:"[^"]*")+|(?:'[^']*')
 """Unlike in a shell, only a whole word can be quoted, so that "it's" and "\\d" need no care."""
 
 
-class _Help(Exception):
-    pass
-
-
-class _Parser(argparse.ArgumentParser):
-    """A parser that neither prints nor exits."""
-
-    def print_help(self, file: object = None) -> NoReturn:
-        raise _Help(self.format_help())
-
-    def error(self, message: str) -> NoReturn:
-        # A store's URL in the wrong place would be quoted, password and all.
-        shown = re.sub(r"(?s)(://|password=).*", r"\1...", message)
-        raise InvalidInput(f"{shown[:1].upper()}{shown[1:300]}. See: {self.prog} --help")
-
-
 def parse(arguments: str) -> dict[str, Any] | str:
     """Return the options, with a method of `Actions` under "do"; or else the help."""
     words = [*map(_unquote, _WORD.finditer(arguments))]
@@ -40,7 +24,7 @@ def parse(arguments: str) -> dict[str, Any] | str:
         words.insert(0, "list")
     try:
         return vars(_parser().parse_args(words))
-    except _Help as help:
+    except Help as help:
         return str(help)
 
 
@@ -50,8 +34,8 @@ def _unquote(word: re.Match[str]) -> str:
     return (word["option"] or "") + quoted[1:-1].replace(quoted[0] * 2, quoted[0])
 
 
-def _parser() -> _Parser:
-    parser = _Parser(prog="sessions", description="Manage the stored sessions.")
+def _parser() -> Parser:
+    parser = Parser(prog="sessions", description="Manage the stored sessions.")
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     def action(name: str, help: str, do: str = "") -> Callable[..., object]:

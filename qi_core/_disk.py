@@ -46,13 +46,17 @@ def overwrite(path: str, data: bytes) -> None:
         file.write(data)
 
 
-def replace(path: Path, parts: Iterable[bytes], *, mtime_ns: int | None = None) -> None:
+def replace(
+    path: Path, parts: Iterable[bytes], *, mtime_ns: int | None = None, mode: int | None = None
+) -> None:
     """Give a path new content. A reader, or a crash, finds all of the old or all of the new."""
     make_folder(path.parent)
     scratch = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         with open(scratch, "xb", opener=_private) as file:
             file.writelines(parts)
+        if mode is not None:
+            scratch.chmod(mode)
         if mtime_ns is not None:
             os.utime(scratch, ns=(mtime_ns, mtime_ns))
         sync(scratch)

@@ -1,0 +1,43 @@
+"""Making an image fit to send. One that a provider refuses would fail every later request."""
+
+import io
+from typing import NamedTuple
+
+from qi_core._limits import MB
+
+MOST_IMAGES = 8
+_MOST_BYTES = 10 * MB
+_MOST_PIXELS = 50_000_000
+_PLAIN_BYTES = MB
+_SIDE = 2000
+_SENT_AS_THEY_ARE = ("PNG", "JPEG", "WEBP")
+
+
+class Image(NamedTuple):
+    media_type: str
+    data: bytes
+
+
+def prepare(data: bytes) -> Image:
+    """Decode an image whole, and shrink it if it is large. Blocks, and raises ValueError."""
+    import PIL.Image
+
+    if len(data) > _MOST_BYTES:
+        raise ValueError(f"it is past the limit of {_MOST_BYTES:,} bytes")
+    try:
+        image = PIL.Image.open(io.BytesIO(data), formats=[*_SENT_AS_THEY_ARE, "GIF", "BMP"])
+        if image.width * image.height <= _MOST_PIXELS:
+            image.load()
+    except Exception:  # each decoder has errors of its own
+        raise ValueError("it is not a whole PNG, JPEG, WebP, GIF or BMP") from None
+    if image.width * image.height > _MOST_PIXELS:
+        raise ValueError(f"it is past the limit of {_MOST_PIXELS:,} pixels")
+    small = len(data) <= _PLAIN_BYTES and max(image.size) <= _SIDE
+    if small and image.format in _SENT_AS_THEY_ARE:
+        return Image(PIL.Image.MIME[image.format], data)
+    layer = image.convert("RGBA")
+    layer.thumbnail((_SIDE, _SIDE))
+    flat, out = PIL.Image.new("RGB", layer.size, "white"), io.BytesIO()
+    flat.paste(layer, mask=layer)
+    flat.save(out, "JPEG", quality=85)
+    return Image("image/jpeg", out.getvalue())

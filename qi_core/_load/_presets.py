@@ -1,0 +1,50 @@
+"""The OpenAI-compatible providers that need no entry in models.json."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_MI = 1024 * 1024
+
+
+class Preset(NamedTuple):
+    base_url: str
+    windows: Mapping[str, int] = {}
+    """Of some models that litellm's table may lack, the usual one first. The makers publish
+    these, and qi-coding-agent 0.3.0 collected them."""
+
+
+PRESETS: Mapping[str, Preset] = {
+    "cerebras": Preset("https://api.cerebras.ai/v1"),
+    "dashscope": Preset(
+        "https://dashscope.aliyuncs.com/compatible-mode/v1",
+        dict.fromkeys(["qwen3.7-plus", "qwen3.8-max", "qwen3.8-flash"], 1_000_000),
+    ),
+    "deepseek": Preset(
+        "https://api.deepseek.com", dict.fromkeys(["deepseek-flash", "deepseek-v4-pro"], 1_000_000)
+    ),
+    "fireworks": Preset("https://api.fireworks.ai/inference/v1"),
+    "groq": Preset("https://api.groq.com/openai/v1"),
+    "hunyuan": Preset("https://tokenhub.tencentmaas.com/v1", {"hy4-preview": _MI, "hy3": 262_144}),
+    "llamacpp": Preset("http://localhost:8080/v1"),
+    "lmstudio": Preset("http://localhost:1234/v1"),
+    "mimo": Preset(
+        "https://api.xiaomimimo.com/v1", dict.fromkeys(["mimo-v2.6-flash", "mimo-v2.6-pro"], _MI)
+    ),
+    "minimax": Preset("https://api.minimax.cn/v1", {"MiniMax-M3": 1_000_000}),
+    "moonshot": Preset("https://api.moonshot.cn/v1", {"kimi-k3": _MI, "kimi-k2.7-code": 262_144}),
+    "ollama": Preset("http://localhost:11434/v1"),
+    "openrouter": Preset("https://openrouter.ai/api/v1"),
+    "qianfan": Preset(
+        "https://qianfan.baidubce.com/v2", dict.fromkeys(["ernie-5.1", "ernie-5.0"], 131_072)
+    ),
+    "siliconflow": Preset(
+        "https://api.siliconflow.cn/v1", {"deepseek-ai/DeepSeek-V4-Flash": 1_000_000}
+    ),
+    "stepfun": Preset("https://api.stepfun.com/v1", {"step-3.7-flash": 262_144}),
+    "together": Preset("https://api.together.xyz/v1"),
+    "volcengine": Preset(
+        "https://ark.cn-beijing.volces.com/api/v3", {"doubao-seed-evolving": 262_144}
+    ),
+    "xai": Preset("https://api.x.ai/v1"),
+    "zhipu": Preset("https://open.bigmodel.cn/api/paas/v4", {"glm-5.2": _MI, "glm-4.7": 202_752}),
+}

@@ -1,0 +1,122 @@
+"""The settings of the runtime itself. A plugin declares its own."""
+
+from difflib import get_close_matches
+from typing import Annotated, Literal
+
+import pydantic
+from pydantic import NonNegativeInt, PositiveInt
+from pydantic_core import PydanticCustomError
+
+from qi_core._messages import CacheMode, ThinkingLevel
+from qi_core._workspace import SandboxMode
+from qi_core.config import Section
+
+_Ratio = Annotated[float, pydantic.Field(gt=0, le=1)]
+_Amount = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+
+
+class _ContextSettings(Section):
+    tool_history: bool = True
+    limit_tokens: PositiveInt | None = None
+    file_chars: PositiveInt | None = None
+    file_rule_chars: PositiveInt | None = None
+
+
+class _CompactionSettings(Section):
+    enabled: bool = True
+    model: str | None = None
+    reserve_tokens: NonNegativeInt | None = None
+    keep_recent_tokens: NonNegativeInt | None = None
+    summary_tokens: PositiveInt | None = None
+    warn_ratio: _Ratio | None = None
+    compact_ratio: _Ratio | None = None
+    block_ratio: _Ratio | None = None
+
+
+class _BranchSummarySettings(Section):
+    reserve_tokens: NonNegativeInt | None = None
+
+
+class _LimitSettings(Section):
+    reply_tokens: PositiveInt | None = None
+    long_reply_tokens: PositiveInt | None = None
+
+
+class _CacheSettings(Section):
+    mode: CacheMode = "auto"
+    keepalive_ms: NonNegativeInt | None = None
+
+
+class _GuardSection(Section):
+    """A misspelt key here would be a guard that is silently off."""
+
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+
+class _PermissionSettings(_GuardSection):
+    allow: list[str] = pydantic.Field(default_factory=list)
+    ask: list[str] = pydantic.Field(default_factory=list)
+    deny: list[str] = pydantic.Field(default_factory=list)
+    default: Literal["allow", "ask", "deny"] = "allow"
+
+
+class _BudgetSettings(_GuardSection):
+    steps: PositiveInt | None = None
+    tokens: PositiveInt | None = None
+    cost: _Amount | None = None
+    seconds: _Amount | None = None
+
+
+class _SandboxSettings(_GuardSection):
+    mode: SandboxMode = "danger-full-access"
+    network: bool = False
+    readable: list[str] = pydantic.Field(default_factory=list)
+
+
+class _ProviderRetry(Section):
+    timeout_ms: PositiveInt | None = None
+    max_retries: NonNegativeInt | None = None
+    max_retry_delay_ms: NonNegativeInt | None = None
+
+
+class RetrySettings(Section):
+    enabled: bool = True
+    max_retries: NonNegativeInt | None = None
+    base_delay_ms: NonNegativeInt | None = None
+    max_retry_delay_ms: NonNegativeInt | None = None
+    wait_notices_ms: list[NonNegativeInt] | None = None
+    provider: _ProviderRetry = pydantic.Field(default_factory=_ProviderRetry)
+
+
+class Settings(Section):
+    default_provider: str | None = None
+    default_model: str | None = None
+    default_thinking_level: ThinkingLevel = "medium"
+    model_thinking_levels: dict[str, ThinkingLevel] = pydantic.Field(default_factory=dict)
+    thinking_budgets: dict[ThinkingLevel, NonNegativeInt] = pydantic.Field(default_factory=dict)
+    default_tools: list[str] | None = None
+    deferred_tools: list[str] = pydantic.Field(default_factory=list)
+    shell_path: str | None = None
+    session_dir: str | None = None
+    session_store: str | None = pydantic.Field(default=None, repr=False)
+    auto_title: bool = True
+    restore_model: bool = True
+    context: _ContextSettings = pydantic.Field(default_factory=_ContextSettings)
+    loop_detection: bool = True
+    compaction: _CompactionSettings = pydantic.Field(default_factory=_CompactionSettings)
+    branch_summary: _BranchSummarySettings = pydantic.Field(default_factory=_BranchSummarySettings)
+    limits: _LimitSettings = pydantic.Field(default_factory=_LimitSettings)
+    cache: _CacheSettings = pydantic.Field(default_factory=_CacheSettings)
+    retry: RetrySettings = pydantic.Field(default_factory=RetrySettings)
+    permissions: _PermissionSettings | None = None
+    budget: _BudgetSettings | None = None
+    sandbox: _SandboxSettings = pydantic.Field(default_factory=_SandboxSettings)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _no_misspelt_guard(cls, found: object) -> object:
+        guards = ("permissions", "budget", "sandbox")
+        for key in found if isinstance(found, dict) else ():
+            if key not in guards and (meant := get_close_matches(key.lower(), guards, 1, 0.83)):
+                raise PydanticCustomError("misspelt", f"rename {key} to {meant[0]}")
+        return found

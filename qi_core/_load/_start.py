@@ -1,0 +1,135 @@
+"""One start: the settings that hold in a folder, and the plugins and the store that they name."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, get_args
+
+from qi_core import extensions as built_in
+from qi_core._hooks import Hooks, Plugin
+from qi_core._load import _confinement, _options, _prompts
+from qi_core._load._plugins import Plugins
+from qi_core._load._providers import Providers
+from qi_core._load._settings import Settings
+from qi_core._load._trusting import Trusting, ignored
+from qi_core._secrets import REDACTED
+from qi_core._store import SessionStore
+from qi_core._workspace import SandboxMode
+from qi_core.config import Config
+from qi_core.errors import ConfigError
+from qi_core.extensions import _command_hooks, _mcp, _skills, _styles, _tool_folders, _user_commands
+from qi_core.extensions._masking import Masking
+from qi_core.extensions._model_list import ModelList
+from qi_core.stores import JsonlStore, open_store
+from qi_core.workspaces import LocalWorkspace
+
+SELF_CONFIGURED = {
+    "user_commands": _user_commands,
+    "skills": _skills,
+    "output_styles": _styles,
+    "tool_folders": _tool_folders,
+    "mcp": _mcp,
+    "command_hooks": _command_hooks,
+}
+"""Modules with a `qi_setup`, just as an installed plugin may be."""
+
+
+def with_flags(
+    settings: Mapping[str, Any] | None, *, sandbox: SandboxMode | None, auto_title: bool | None
+) -> Mapping[str, Any]:
+    """Return the top layer, with the arguments that stand for a setting."""
+    if sandbox not in (None, *(modes := get_args(SandboxMode))):
+        raise ConfigError(f"{sandbox!r:.60} is not a sandbox mode. Use {', '.join(modes)}.")
+    if not isinstance(settings, Mapping | None):
+        raise ConfigError(f"settings= takes a dict, not {type(settings).__name__}.")
+    flags = {**(settings or {}), **_options.given(autoTitle=auto_title)}
+    if sandbox:
+        flags["sandbox"] = {**flags.get("sandbox", {}), "mode": sandbox}
+    return flags
+
+
+class Start:
+    def __init__(
+        self, cwd: str | os.PathLike[str], trust: bool | None, flags: Mapping[str, Any] | None
+    ) -> None:
+        self.config = Config(LocalWorkspace(cwd).root, trust=trust, settings=flags)
+        self.settings = self.config.read(Settings)
+        self.confined = self.settings.sandbox.mode != "danger-full-access"
+        self.plugins = Plugins(self.config)
+
+    def assemble(
+        self,
+        *,
+        prompt: str | None = None,
+        tools: Iterable[str] | None = None,
+        context_files: bool = True,
+        given: Sequence[object] = (),
+    ) -> tuple[list[Plugin], Providers]:
+        """Return every plugin, in the order in which they are called, and the providers."""
+        config, settings, plugins = self.config, self.settings, self.plugins
+        others = plugins.discover(beside=given)
+        others += [plugin for hooks in given for plugin in plugins.given(hooks)]
+        providers = Providers(config, settings, Hooks(others).by_name("qi_models"))
+        if prompt is None:
+            prompt = _prompts.system_md(config.cwd, config.user_folder, self.confined)
+        context = settings.context
+        sizes = _options.given(max_chars=context.file_chars, rule_chars=context.file_rule_chars)
+        makers: dict[str, Callable[[], object]] = {
+            "coding": partial(built_in.coding, prompt=prompt, tools=tools, shell=self._shell()),
+            "environment": built_in.environment,
+            "context_files": partial(
+                built_in.context_files, user_folder=config.user_folder, **sizes
+            ),
+            "loop_guard": built_in.loop_guard,
+            "session_commands": partial(built_in.session_commands, extensions=others),
+            "conversation_commands": built_in.conversation_commands,
+            "models": partial(ModelList, providers.available),
+            "trust": partial(Trusting, config, plugins.notices),
+            "permissions": partial(_confinement.policy, config, settings),
+            "titles": built_in.titles,
+            **{name: partial(_same, module) for name, module in SELF_CONFIGURED.items()},
+        }
+        wanted = {
+            "context_files": context_files,
+            "loop_guard": settings.loop_detection,
+            "permissions": settings.permissions is not None,
+            "titles": settings.auto_title,
+        }
+        own = [
+            plugin
+            for name, make in makers.items()
+            for plugin in plugins.built_in(name, make, wanted=wanted.get(name, True))
+        ]
+        plugins.check_disabled()
+        # Commands get the user's environment, so `env` would put the keys in the session.
+        return [*own, *others, Plugin(Masking(config.mask, REDACTED), "masking")], providers
+
+    def notices(self, plugins: Iterable[Plugin]) -> list[str]:
+        """Return what was passed over on the way to these plugins."""
+        problems = [it.problem for it in plugins if it.problem]
+        return [*ignored(self.config), *self.plugins.notices(), *problems]
+
+    def store(self, plugins: Iterable[object]) -> SessionStore:
+        """Open the store that the highest layer names. Within one, `sessionStore` wins."""
+        config, folder = self.config, self.config.user_folder / "sessions"
+        layers = config._layers([("sessionDir",), ("sessionStore",)])
+        for layer in reversed(layers):
+            if url := layer.data.get("sessionStore"):
+                return open_store(url, extensions=plugins, relative_to=layer.folder)
+            if layer.data.get("sessionDir"):
+                return JsonlStore(config.path("sessionDir") or folder)
+        return JsonlStore(folder)
+
+    def _shell(self) -> str | None:
+        if not (given := self.settings.shell_path):
+            return None
+        path = str(self.config.path("shellPath")) if os.sep in given else given
+        if not (program := shutil.which(path)):
+            source = self.config.layers("shellPath")[-1].source
+            raise ConfigError(f"{source} is wrong at shellPath: there is no program {path}.")
+        return program
+
+
+def _same(module: object) -> object:
+    return module

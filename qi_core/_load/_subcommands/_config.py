@@ -1,0 +1,182 @@
+"""`qi config`: show and change settings.json."""
+
+import csv
+import difflib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from qi_core._json import Json
+from qi_core._load._subcommands._call import Call
+from qi_core._load._trusting import ignored
+from qi_core._secrets import REDACTED, Secrets, names_secret
+from qi_core.commands import Outcome, Table
+from qi_core.config import Config, Layer
+from qi_core.config._files import editing, parse_json, read_json
+from qi_core.config._layers import FLAGS, Key, lookup, merged
+from qi_core.errors import ConfigError, InvalidInput, QiError
+from qi_core.extensions._parser import Parser
+
+
+def run(call: Call) -> Outcome:
+    parser = Parser(
+        prog="qi config", description="Show the settings that hold here, or change some."
+    )
+    add = parser.add_argument
+    add("-l", "--local", action="store_true", help="the project's settings.json, not your own")
+    add("--get", metavar="KEY", help="one value, such as compaction.enabled")
+    add("--set", metavar="KEY=VALUE", action="append", default=[], help="JSON, or else text")
+    add("--unset", metavar="KEY", action="append", default=[])
+    options = call.parse(parser)
+    if options.set or options.unset:
+        if options.get:
+            parser.error("--get cannot go with --set or --unset")
+        file = call.folder(local=options.local) / "settings.json"
+        return _change(call, file, options.set, options.unset)
+    config, notices = _in_force(call)
+    layers = config._layers([*config._keys])
+    if options.local:
+        file = call.folder(local=True) / "settings.json"
+        layers = [
+            Layer(scope="project", source=str(file), folder=file.parent, data=read_json(file))
+        ]
+    shown = _masked(merged(layers), config)
+    if options.get is None:
+        return _overview(config, layers, shown, notices)
+    if (value := lookup(shown, _key(options.get))) is None:
+        return Outcome(notices=[*notices, f"{options.get} is not set."], failed=True)
+    return Outcome(
+        text=value if isinstance(value, str) else _as_json(value), data=value, notices=notices
+    )
+
+
+def _in_force(call: Call, more: Mapping[str, Any] | None = None) -> tuple[Config, list[str]]:
+    """Start as far as can be done, since only a key's reader knows its type and its variable."""
+    config = None
+    try:
+        config = (start := call.start(more)).config
+        return config, start.notices(start.assemble()[0])
+    except QiError as error:
+        config = config or Config(call.cwd, trust=call.trust, settings=call.settings)
+        return config, [*ignored(config), str(error)]
+
+
+def _overview(config: Config, layers: Sequence[Layer], shown: Json, notices: list[str]) -> Outcome:
+    rows = []
+    for key, value in _leaves(shown, ()):
+        layer = next(it for it in reversed(layers) if lookup(it.data, key) is not None)
+        source = layer.source if layer.scope == "variable" else layer.scope
+        rows.append(
+            [".".join(key), f"{_as_json(value):.100}", source.removeprefix("The variable ")]
+        )
+    lines = [f"User: {config.user_folder / 'settings.json'}"]
+    if folder := config.project_folder:
+        lines.append(
+            f"Project: {folder / 'settings.json'} ({'' if config.trusted else 'not '}trusted)"
+        )
+    return Outcome(
+        table=Table(columns=["Key", "Value", "From"], rows=rows) if rows else None,
+        text="\n".join(lines if rows else ["Nothing is set.", *lines]),
+        notices=notices,
+        data=shown,
+    )
+
+
+def _leaves(data: Json, at: Key) -> Iterator[tuple[Key, Any]]:
+    for name, value in data.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, (*at, name))
+        else:
+            yield (*at, name), value
+
+
+def _masked(data: Json, config: Config) -> Json:
+    (own := Secrets()).learn_from_json(data)
+
+    def hide(value: Any, secret: bool) -> Any:
+        if isinstance(value, dict):
+            private = {k: secret or names_secret(k) or k in ("env", "headers") for k in value}
+            return {key: hide(item, private[key]) for key, item in value.items()}
+        if isinstance(value, list):
+            return [hide(item, secret) for item in value]
+        if isinstance(value, str):
+            return REDACTED if secret else own.mask(config.mask(value))
+        return value
+
+    return dict(hide(data, False))
+
+
+def _change(call: Call, file: Path, sets: Sequence[str], unsets: Sequence[str]) -> Outcome:
+    if not all("=" in it for it in sets):
+        raise InvalidInput(
+            "--set takes KEY=VALUE, as in: qi config --set defaultThinkingLevel=high"
+        )
+    values = {_key(key): _value(key, text) for key, _, text in (it.partition("=") for it in sets)}
+    notices = []
+    with editing(file) as data:
+        for key in map(_key, unsets):
+            if isinstance(parent := lookup(data, key[:-1]), dict) and key[-1] in parent:
+                del parent[key[-1]]
+            else:
+                notices.append(f"{'.'.join(key)} was not set in {file}.")
+        for key, value in values.items():
+            _put(data, key, value)
+        _check(call, {key[0]: data[key[0]] for key in values})
+    with suppress(ConfigError):  # as when the other settings.json is broken
+        config, left = _in_force(call)
+        known = [".".join(it) for it in config._keys]
+        for name in (it for it in map(".".join, values) if it not in known):
+            meant = difflib.get_close_matches(name, known, 1, 0.9)
+            notices += [f"Nothing reads {name}. Is {it} meant?" for it in meant]
+        notices += left
+    return Outcome(text=f"Saved {file}.", notices=notices, data={"file": str(file)})
+
+
+def _check(call: Call, sections: Json) -> None:
+    """Try the new values as the top layer, and refuse what their reader does."""
+    problems: list[str] = []
+    try:
+        problems = _in_force(call, sections)[1] if sections else []
+    except ConfigError as error:
+        problems = [str(error)]
+    for problem in problems:
+        # A server may take several calls to write.
+        if FLAGS in problem and " is wrong at mcpServers." not in problem:
+            why = problem.partition(FLAGS)[2].replace(
+                ": ", " is wrong: ", problem.count(f"{FLAGS}:")
+            )
+            raise ConfigError(f"Nothing was saved. The new value{why}")
+
+
+def _put(data: Json, key: Key, value: object) -> None:
+    for name in key[:-1]:
+        if data.get(name) is None:
+            data[name] = {}
+        if not isinstance(data := data[name], dict):
+            raise InvalidInput(f"{name} is not an object, so it has no keys. Unset it first.")
+    data[key[-1]] = value
+
+
+def _key(text: str) -> Key:
+    """A part with a dot in it goes in double quotes."""
+    key = tuple(next(csv.reader([" ".join(text.split())], delimiter="."), ()))
+    if not (key and all(key)) or len(key) > 20:
+        raise InvalidInput("That is not a key. Write one such as compaction.enabled.")
+    return key
+
+
+def _value(key: str, text: str) -> object:
+    try:
+        value = parse_json(text, f"The value of {key}")
+        json.dumps(value, allow_nan=False)
+    except (ConfigError, ValueError):
+        if text.lstrip().startswith(("[", "{")):
+            raise InvalidInput(f"The value of {key} is not JSON. Check its quotes.") from None
+        return text
+    return value
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

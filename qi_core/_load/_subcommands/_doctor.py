@@ -1,0 +1,132 @@
+"""`qi list` and `qi doctor`: what a start here would load, and whether it would work."""
+
+import asyncio
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from qi_core._hooks import Hooks
+from qi_core._load import load_runtime
+from qi_core._load._providers import Providers
+from qi_core._load._start import Start
+from qi_core._load._subcommands._call import Call
+from qi_core._load._subcommands._endpoint import list_models
+from qi_core._model import full_name
+from qi_core.commands import Outcome, Table
+from qi_core.config._files import read_json
+from qi_core.errors import ConfigError, InvalidInput, ModelError, QiError
+from qi_core.extensions._parser import Parser
+from qi_core.models._catalog import RELAYED
+
+
+def list_plugins(call: Call) -> Outcome:
+    call.parse(Parser(prog="qi list", description="List the plugins, and where each is from."))
+    start = call.start()
+    start.plugins.tolerant = True
+    plugins, _ = start.assemble()
+    added = [(of.plugin, it) for of in Hooks(plugins)["qi_subcommands"] for it in of.now() or ()]
+    notices = start.notices(plugins)
+    data = [
+        {
+            "name": name,
+            "from": origin,
+            "state": "off" if not it else "skipped" if it.problem else "on",
+        }
+        for name, origin, it in start.plugins.found
+    ]
+    return Outcome(
+        table=Table(columns=["Plugin", "From", "State"], rows=[[*it.values()] for it in data]),
+        text="\n".join(f"qi {it.name}: {it.description} ({by})" for by, it in added),
+        notices=notices,
+        data=data,
+    )
+
+
+class _Finding(NamedTuple):
+    state: Literal["ok", "note", "error"]
+    subject: str
+    detail: str
+
+
+def run(call: Call) -> Outcome:
+    parser = Parser(prog="qi doctor", description="Check the set-up. An error gives exit code 1.")
+    parser.add_argument("--offline", action="store_true", help="ask no model or MCP server")
+    online = not call.parse(parser).offline
+    findings = [*_files(call)]
+    if all(it.state != "error" for it in findings):
+        try:
+            findings += _setup(call, online)
+        except QiError as error:
+            findings.append(_Finding("error", "start", str(error)))
+    for program, use in {
+        "bash": "the bash tool",
+        "git": "git's state",
+        "rg": "a faster grep",
+    }.items():
+        if not shutil.which(program):
+            findings.append(_Finding("note", program, f"Install it, for {use}."))
+    return Outcome(
+        text="\n".join(f"{it.state:5}  {it.subject}: {it.detail}" for it in findings),
+        failed=any(it.state == "error" for it in findings),
+        data=[it._asdict() for it in findings],
+    )
+
+
+def _files(call: Call) -> Iterator[_Finding]:
+    files = [call.folder() / f"{it}.json" for it in ("settings", "models", "auth", "trust")]
+    with suppress(ConfigError):
+        files.append(call.folder(local=True) / "settings.json")
+    for file in (it for it in files if it.exists()):
+        try:
+            read_json(file)
+        except ConfigError as error:
+            yield _Finding("error", "file", str(error))
+        else:
+            exposed = file.name == "auth.json" and file.stat().st_mode & 0o077
+            detail = f"Others can read {file}. Run chmod 600 on it." if exposed else str(file)
+            yield _Finding("note" if exposed else "ok", "file", detail)
+
+
+def _setup(call: Call, online: bool) -> list[_Finding]:
+    start = call.start()
+    trust = f"{start.config.project} is {'' if start.config.trusted else 'not '}trusted."
+    findings, model = asyncio.run(_running(call, online))
+    findings.insert(0, _Finding("ok", "project", trust))
+    return [*findings, *(_server(start, model) if online and model else ())]
+
+
+async def _running(call: Call, online: bool) -> tuple[list[_Finding], str | None]:
+    findings, model = [], None
+    async with load_runtime(cwd=call.cwd, trust=call.trust, settings=call.settings) as runtime:
+        try:
+            findings.append(_Finding("ok", "model", model := full_name(await runtime.model_for())))
+        except QiError as error:
+            findings.append(_Finding("error", "model", str(error)))
+        try:
+            await runtime.sessions.list(limit=1)
+            findings.append(_Finding("ok", "sessions", "The store can be read."))
+        except QiError as error:
+            findings.append(_Finding("error", "sessions", str(error)))
+        with suppress(InvalidInput):  # the plugin may be off
+            for it in (await runtime.command("/mcp")).data if online else ():
+                fine = it["state"] in ("connected", "disabled")
+                detail = f"{it['name']} is {it['state']}, with {it['tools']} tools."
+                findings.append(_Finding("ok" if fine else "error", "MCP", detail))
+        findings += [_Finding("note", "notice", it) for it in await runtime.notices()]
+    return findings, model
+
+
+def _server(start: Start, model: str) -> Iterator[_Finding]:
+    providers, (provider, _, id) = Providers(start.config, start.settings), model.partition("/")
+    key = providers.keys.find(provider.removesuffix(RELAYED), stored=not provider.endswith(RELAYED))
+    if not (endpoint := providers.endpoint(provider, key=key)):
+        return
+    try:
+        listed = id in list_models(endpoint)
+    except ModelError as error:
+        # Some servers have no such list, and work all the same.
+        yield _Finding("note" if error.status in (404, 405) else "error", "server", str(error))
+    else:
+        detail = f"It answers, and {'lists' if listed else 'does not list'} {id}."
+        yield _Finding("ok" if listed else "note", "server", detail)

@@ -1,0 +1,259 @@
+"""`qi init`: choose a provider and its models, with flags or by answering questions."""
+
+import os
+import re
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+
+from qi_core._json import Json
+from qi_core._load._model_files import model_files
+from qi_core._load._presets import PRESETS
+from qi_core._load._providers import ROUTES, Endpoint, Providers
+from qi_core._load._start import Start
+from qi_core._load._subcommands._auth import check_name, save_key
+from qi_core._load._subcommands._call import Call
+from qi_core._load._subcommands._endpoint import list_models
+from qi_core._load._trusting import ignored
+from qi_core.commands import Outcome, Table
+from qi_core.config import Config
+from qi_core.config._files import editing, read_json
+from qi_core.config._layers import lookup
+from qi_core.errors import ConfigError, InvalidInput, ModelError
+from qi_core.extensions._parser import Parser
+from qi_core.models._catalog import KEY_VARIABLES, litellm_providers
+from qi_core.models._failures import check_key
+
+_MOST_SHOWN = 40
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="qi init", description="Set up a model. What no flag gives is asked for.")
+    add = parser.add_argument
+    add("-y", "--yes", action="store_true", help="ask nothing")
+    add("-l", "--local", action="store_true", help="write the project's files; a key stays yours")
+    add("--provider", "--preset", metavar="NAME", help="a preset, or any name with --base-url")
+    add("--base-url", metavar="URL")
+    add("--api", choices=ROUTES, metavar="API", help=", ".join(ROUTES))
+    add("--api-key", metavar="KEY", help="saved in auth.json")
+    add("--api-key-env", metavar="VARIABLE", help="where the key is to be read from")
+    add("--model", metavar="ID")
+    add("--summary-model", metavar="ID", help="the one that compacts long sessions")
+    add("--reasoning", action="store_const", const=True)
+    add("--no-reasoning", dest="reasoning", action="store_const", const=False)
+    add("--context-window", type=int, metavar="N")
+    add("--max-tokens", type=int, metavar="N")
+    add("--env-file", metavar="FILE", help="a .env file to read at each start")
+    add("--no-check", action="store_true", help="do not ask the server for its models")
+    add("--list-presets", action="store_true")
+    add("--refresh", metavar="PROVIDER", help="add the models that its server lists; drop none")
+    add("--refresh-all", action="store_true", help="likewise for all of models.json")
+    return parser
+
+
+def run(call: Call) -> Outcome:
+    options = call.parse(parser := _parser())
+    if options.list_presets:
+        data = {
+            k: {"baseUrl": it.base_url, "variable": KEY_VARIABLES.get(k)}
+            for k, it in PRESETS.items()
+        }
+        rows = [[name, *(value or "" for value in it.values())] for name, it in data.items()]
+        return Outcome(table=Table(columns=["Preset", "Base URL", "Key"], rows=rows), data=data)
+    if any(it is not None and it <= 0 for it in (options.context_window, options.max_tokens)):
+        parser.error("a number of tokens must be positive")
+    if options.api_key_env and not re.fullmatch(r"[A-Za-z_]\w*", options.api_key_env):
+        parser.error("--api-key-env takes the name of a variable")
+    if options.env_file and not os.path.isfile(Path(call.cwd, options.env_file)):
+        parser.error(f"there is no file {options.env_file}")
+    more = {"envFile": options.env_file} if options.env_file else {}
+    if options.refresh or options.refresh_all:
+        return _refresh(call.start(more), options.refresh)
+    return _Wizard(call, call.start(more), options).run()
+
+
+class _Wizard:
+    """It writes nothing until it has every answer."""
+
+    def __init__(self, call: Call, start: Start, options: Namespace) -> None:
+        self._call = call
+        self._options = options
+        self._config = start.config
+        self._settings = start.settings
+        self._providers = Providers(start.config, start.settings)
+        self._folder = call.folder(local=options.local)
+        self._notices: list[str] = []
+
+    def run(self) -> Outcome:
+        options = self._options
+        provider = options.provider or self._ask_provider()
+        check_name(provider)
+        url = options.base_url or self._providers.base_url(provider)
+        if not url and provider not in {"google", *litellm_providers()}:
+            url = self._ask("Base URL, such as http://localhost:8080/v1:", "--base-url")
+        if url and not re.match(r"https?://[^/\s]", url, re.I):
+            raise InvalidInput("The base URL should start with http:// or https://.")
+        key, new_key = self._key(provider)
+        listed = self._listed(self._providers.endpoint(provider, url=url, api=options.api, key=key))
+        known = self._providers.configs.get(provider)
+        usual = [it.id for it in known.models] if known else []
+        usual += PRESETS[provider].windows if provider in PRESETS else []
+        choices = [*dict.fromkeys([*(it for it in usual if not listed or it in listed), *listed])]
+        if not (options.yes or options.model):
+            for number, id in enumerate(choices[:_MOST_SHOWN], 1):
+                self._call.terminal.say(f"{number:3}. {id}")
+            if choices[_MOST_SHOWN:]:
+                self._call.terminal.say(f"... and {len(choices) - _MOST_SHOWN:,} more, by name.")
+        model = options.model or self._choose("Model", choices, next(iter(choices), None))
+        summary = options.summary_model
+        if not (summary or options.model):
+            summary = self._choose("Model for summaries", choices, model)
+            summary = None if summary == model else summary
+        chosen = {id: listed.get(id) for id in (model, summary) if id}
+        unlisted = (id for id in chosen if listed and id not in listed)
+        self._notices += [f"The server does not list {id}. Check its spelling." for id in unlisted]
+        return self._save(provider, url, new_key, chosen)
+
+    def _ask(self, question: str, flag: str, default: str | None = None) -> str:
+        answer = "" if self._options.yes else self._call.terminal.ask(question).strip()
+        if not (answer or default):
+            raise InvalidInput(f"Nothing was saved, since {flag} is needed.")
+        return answer or str(default)
+
+    def _ask_provider(self) -> str:
+        if not self._options.yes:
+            names = ", ".join(["anthropic", "openai", "google", *PRESETS])
+            self._call.terminal.say(f"Known providers: {names}. For another server, pick any name.")
+        usual = "custom" if self._options.base_url else self._settings.default_provider
+        return self._ask(f"Provider [{usual}]:" if usual else "Provider:", "--provider", usual)
+
+    def _choose(self, what: str, choices: list[str], usual: str | None) -> str:
+        answer = self._ask(f"{what} [{usual}]:" if usual else f"{what}:", "--model", usual)
+        return {str(number): id for number, id in enumerate(choices, 1)}.get(answer, answer)
+
+    def _key(self, provider: str) -> tuple[str | None, str | None]:
+        """Return the key to check with, and the same again if it is to be stored."""
+        options = self._options
+        if options.api_key:
+            return (key := check_key(options.api_key, "--api-key")), key
+        if options.api_key_env:
+            if not (key := self._config.environ.get(options.api_key_env)) and not options.no_check:
+                raise ConfigError(
+                    "The variable of --api-key-env is not set. Set it, or --no-check."
+                )
+            return check_key(key, "--api-key-env"), None
+        sources = self._providers.keys.sources(provider)
+        if not options.yes:
+            blank = f"use the one in {sources[0]}" if sources else "use none"
+            typed = self._call.terminal.ask(f"API key (Enter to {blank}):", secret=True).strip()
+            if key := check_key(typed, "your input"):
+                return key, key
+        return self._providers.keys.find(provider), None
+
+    def _listed(self, endpoint: Endpoint | None) -> Mapping[str, int | None]:
+        if self._options.no_check:
+            return {}
+        if endpoint is None:
+            self._notices.append("This provider has no list of models, so it was not checked.")
+            return {}
+        try:
+            return list_models(endpoint)
+        except ModelError as error:
+            if not self._options.yes:
+                self._call.terminal.say(str(error))
+                if self._call.terminal.ask("Go on anyway? [y/N]").strip().lower() in ("y", "yes"):
+                    return {}
+            cause = str(error) if self._options.yes else ""
+            raise ModelError(f"{cause} Nothing was saved. --no-check skips this.".strip()) from None
+
+    def _save(
+        self, provider: str, url: str | None, key: str | None, chosen: Mapping[str, int | None]
+    ) -> Outcome:
+        options, (model, *summary) = self._options, chosen
+        files = [self._folder / "models.json", self._folder / "settings.json"]
+        for file in files:
+            read_json(file)  # so that a broken one stops this before another is written
+        if key:
+            save_key(auth := self._config.user_folder / "auth.json", provider, key)
+        variable = options.api_key_env and f"${options.api_key_env}"
+        with editing(files[0]) as data:
+            entry = _within(data, "providers", provider)
+            entry |= _given(baseUrl=url, api=options.api, apiKey=variable)
+            _add_models(entry, chosen)
+            sizes = _given(contextWindow=options.context_window, maxTokens=options.max_tokens)
+            main = next(it for it in entry["models"] if it.get("id") == model)
+            main |= sizes | _given(reasoning=options.reasoning)
+        with editing(files[1]) as data:
+            data |= {"defaultProvider": provider, "defaultModel": model}
+            if summary:
+                _within(data, "compaction")["model"] = f"{provider}/{summary[0]}"
+            if options.env_file:
+                path = os.path.abspath(Path(self._call.cwd, options.env_file))
+                data["envFile"] = os.path.relpath(path, self._folder) if options.local else path
+        saved = [*map(str, [*files, auth] if key else files)]
+        return Outcome(
+            text=f"Saved {', '.join(saved)}.\nThe default model is {provider}/{model}.",
+            notices=[*self._notices, *self._overruled(f"{provider}/{model}")],
+            data={"provider": provider, "model": model, "files": saved},
+        )
+
+    def _overruled(self, name: str) -> list[str]:
+        start = self._call.start()
+        now = Providers(start.config, start.settings).name(None, None)
+        why = f"Here a variable or the project's settings still choose {now or 'no model'}."
+        return ignored(start.config) or [why] * (now != name)
+
+
+def _given(**values: object) -> Json:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _within(data: Json, *at: str) -> Json:
+    for name in at:
+        if data.get(name) is None:
+            data[name] = {}
+        if not isinstance(data := data[name], dict):
+            raise ConfigError(f"In the file to be written, {name} should be an object. Fix it.")
+    return data
+
+
+def _add_models(provider: Json, windows: Mapping[str, int | None]) -> list[str]:
+    """Return the ids that were new. A model that is there stays as the user has it."""
+    models = provider["models"] = provider.get("models") or []
+    if not (isinstance(models, list) and all(isinstance(it, dict) for it in models)):
+        raise ConfigError("In models.json, models should be a list of objects. Fix it.")
+    there = {it.get("id") for it in models}
+    new = [id for id in windows if id not in there]
+    models += [_given(id=id, contextWindow=windows[id]) for id in new]
+    return new
+
+
+def _refresh(start: Start, only: str | None) -> Outcome:
+    providers = Providers(start.config, start.settings)
+    lines, notices, data = [], ignored(start.config), dict[str, list[str]]()
+    names = [only] if only else [*providers.configs]
+    for name in names:
+        try:
+            if not (endpoint := providers.endpoint(name, key=providers.keys.find(name))):
+                raise ConfigError("It has no server to ask. Give it a baseUrl in models.json.")
+            listed = list_models(endpoint)
+        except (ConfigError, ModelError) as error:
+            notices.append(f"{name} was not refreshed. {error}")
+            continue
+        with editing(_file_of(start.config, name)) as file:
+            entry = _within(file, "providers", name)
+            data[name] = _add_models(entry, listed)
+        lines.append(f"{name}: {len(data[name]):,} new of {len(listed):,} listed.")
+        if gone := [str(it.get("id")) for it in entry["models"] if it.get("id") not in listed]:
+            lines.append(f"{name} does not list these, which are kept: {', '.join(gone)}.")
+    text = "\n".join(lines) if names else "models.json has no provider. Run qi init."
+    return Outcome(text=text, notices=notices, failed=len(data) < len(names), data=data)
+
+
+def _file_of(config: Config, provider: str) -> Path:
+    """Return the file whose list of models holds, since a list elsewhere would hide it."""
+    layers = model_files(config)
+    for at in (("providers", provider, "models"), ("providers", provider)):
+        if having := [it for it in layers if lookup(it.data, at) is not None]:
+            return Path(having[-1].source)
+    return Path(layers[0].source)

@@ -1,0 +1,56 @@
+"""The plugin that says what a start passed over, and has /trust."""
+
+from collections.abc import Callable
+
+from qi_core._hookspecs import hookimpl
+from qi_core.commands import Command, Invocation, Outcome
+from qi_core.config import Config, _trust
+from qi_core.errors import InvalidInput
+
+_DECISIONS = {"": True, "yes": True, "no": False, "forget": None}
+
+
+def ignored(config: Config) -> list[str]:
+    """Return the notices on what the project may not set."""
+    notices = []
+    if config._ignored:
+        remedy = "run /trust (as in: qi -p /trust), or pass -a for one run"
+        if config._confined:
+            remedy = "pass -a. Nothing else counts in a sandbox that can write to the project"
+        notices.append(
+            f"The project {config.project} is not trusted, so this is ignored: "
+            f"{'; '.join(config._ignored)}. To trust it, {remedy}."
+        )
+    for layer in config.layers("defaultProjectTrust"):
+        if layer.scope == "project":
+            notices.append(f"defaultProjectTrust is ignored in {layer.source}. Remove it.")
+    return notices
+
+
+class Trusting:
+    """`others` returns further notices on the settings."""
+
+    def __init__(self, config: Config, others: Callable[[], list[str]]) -> None:
+        self._config = config
+        self._others = others
+
+    @hookimpl
+    def qi_notices(self) -> list[str]:
+        return [*ignored(self._config), *self._others()]
+
+    @hookimpl
+    def qi_commands(self) -> list[Command]:
+        description = "Let this project's settings and code apply: yes, no or forget"
+        return [Command(name="trust", description=description, function=self._decide)]
+
+    def _decide(self, call: Invocation) -> Outcome:
+        config = self._config
+        if call.arguments not in _DECISIONS:
+            raise InvalidInput("/trust takes yes, no or forget.")
+        _trust.record(config.user_folder, config.project, _DECISIONS[call.arguments])
+        config._ignored.clear()  # the user has answered that notice
+        trusted = Config(config.cwd).trusted
+        return Outcome(
+            text=f"From the next start, {config.project} is {'' if trusted else 'not '}trusted.",
+            data={"project": str(config.project), "trusted": trusted},
+        )

@@ -1,0 +1,13 @@
+"""The user's and the project's settings, as a plugin gets them in `qi_setup`.
+
+class Lint(Section):
+    max_warnings: int = 0
+
+config.read(Lint, "lint")   # {"lint": {"maxWarnings": 3}}, or QI_LINT_MAX_WARNINGS=3
+"""
+
+from qi_core.config._config import Config
+from qi_core.config._layers import Layer, Section
+from qi_core.config._roots import Root
+
+__all__ = ["Config", "Layer", "Root", "Section"]

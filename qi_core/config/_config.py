@@ -1,0 +1,216 @@
+"""All the layers of settings that hold in one folder."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from qi_core._secrets import Secrets
+from qi_core.config import _trust
+from qi_core.config._files import parse_json, read_json, read_variables
+from qi_core.config._layers import (
+    FLAGS,
+    Key,
+    Layer,
+    Scope,
+    Section,
+    T,
+    declared,
+    lookup,
+    nested,
+    validated,
+    variable_for,
+)
+from qi_core.config._roots import Listed, Root
+from qi_core.errors import ConfigError
+
+_NOT_FROM_A_FILE = ("QI_AGENT_HOME", "QI_CONFIG_DIR", "QI_DEFAULT_PROJECT_TRUST", "QI_ENV_FILE")
+_SANDBOX = ("sandbox", "mode")
+_KEY_NAMES = ("QI_", "OPENAI_", "SUMMARY_")
+
+
+class Own(Section):
+    """The settings that decide which others there are."""
+
+    default_project_trust: Literal["ask", "always", "never"] = "ask"
+    env_file: str | None = None
+
+
+def folders(cwd: Path) -> tuple[Path, Path, Path]:
+    """Return the agent folder, the project, and the git root above that or else `cwd`."""
+    parent = Path(os.environ.get("QI_CONFIG_DIR") or "~/.qi")
+    user = os.path.abspath(os.path.expanduser(os.environ.get("QI_AGENT_HOME") or parent / "agent"))
+    top = next((it for it in (cwd, *cwd.parents) if os.path.exists(it / ".git")), cwd)
+    return Path(user), cwd if os.path.isdir(cwd / ".qi") else top, top
+
+
+def project_folder(project: Path, user_folder: Path) -> Path | None:
+    """The home folder's `.qi` is the user's own, and no project's."""
+    users = Path(os.path.realpath(user_folder))
+    return None if project / ".qi" in (users, users.parent, user_folder.parent) else project / ".qi"
+
+
+class Config:
+    """From the lowest: env files, the user's settings.json, the project's, variables, `settings`.
+
+    Of a project that is not trusted, only harmless keys count. Files are read once, here.
+
+    Args:
+        trust: Whether the project is trusted. By default, trust.json and the user's settings say.
+        settings: The top layer. Its relative paths start at `cwd`.
+    """
+
+    def __init__(
+        self,
+        cwd: str | os.PathLike[str] = ".",
+        *,
+        trust: bool | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(trust, bool | None) or not isinstance(settings, Mapping | None):
+            raise ConfigError("trust= takes True, False or None, and settings= takes a dict.")
+        self.cwd = Path(os.path.realpath(os.path.expanduser(cwd)))
+        self.user_folder, self.project, self._top = folders(self.cwd)
+        self.project_folder = project_folder(self.project, self.user_folder)
+        self.environ: Mapping[str, str] = dict(os.environ)
+        """The process's variables, over those of the env files."""
+        self._from_files: dict[str, tuple[Path, str]] = {}
+        self._keys: dict[Key, None] = {}
+        self._ignored: dict[str, None] = {}
+        self._readable: list[Path] = []
+        self._secrets = Secrets()
+        self._flags = Layer(scope="flag", source=FLAGS, folder=self.cwd, data=settings or {})
+        self._files = [self._file("user", self.user_folder / "settings.json")]
+
+        # A confined command can write to the project, and so could leave code to be run outside.
+        self._confined = any(
+            it.read(str, *_SANDBOX) == "workspace-write" for it in self.layers(*_SANDBOX)[-1:]
+        )
+        usual = self.read(Own).default_project_trust == "always"
+        if trust is None and not self._confined:
+            trust = _trust.recorded(self.user_folder, self.project)
+            trust = usual if trust is None else trust
+        self.trusted = bool(trust)
+
+        if self.project_folder:
+            self._files.append(self._project_layer(self.project_folder / "settings.json"))
+        self._read_env_files()
+        self._secrets.learn_from_json([self.environ, self._flags.data])
+
+    def read(self, kind: type[T], *at: str) -> T:
+        """Return the merged settings at a key, or with none all, as a `Section` or another type.
+
+        Raises `ConfigError` with the file, the place and what was expected.
+        """
+        return validated(kind, at, self._layers(declared(kind, at)))
+
+    def layers(self, *at: str) -> Sequence[Layer]:
+        """Return those that set a key, the lowest first."""
+        return [it for it in self._layers([at]) if lookup(it.data, at) is not None]
+
+    def path(self, *at: str) -> Path | None:
+        """Return the path that a key names, which starts at the folder of the file that set it."""
+        for layer in self.layers(*at)[-1:]:
+            if given := layer.read(str, *at):
+                return layer.folder / os.path.expanduser(given)
+        return None
+
+    def roots(
+        self, folder: str, *, key: str | None = None, shared: bool = False, code: bool = False
+    ) -> Sequence[Root]:
+        """Return where to look for things of one kind, from the place that gives way to all others.
+
+        Args:
+            folder: Its name in the agent folder, and in the project's `.qi`.
+            key: The setting that lists more paths, and excludes some. Every layer's list counts.
+            shared: Whether `.agents` has such a folder too, at home and from the git root down.
+            code: Whether these run code, so that an untrusted project has none.
+        """
+        listed = Listed(key or "", self.layers(key) if key else ())
+        users, projects = [self.user_folder / folder], list[Path]()
+        if self.project_folder:
+            projects.append(self.project_folder / folder)
+        if shared:
+            users.append(Path(os.path.expanduser("~"), ".agents", folder))
+            down = [it for it in (self.cwd, *self.cwd.parents) if it.is_relative_to(self._top)]
+            projects += [it / ".agents" / folder for it in reversed(down)]
+        projects = [it for it in projects if it not in users and os.path.isdir(it)]
+        if code and not self.trusted:
+            self._ignored |= dict.fromkeys(map(str, projects))
+            projects = []
+        usual: list[tuple[Scope, Path, bool]] = [("user", it, False) for it in users]
+        usual += [("project", it, False) for it in projects]
+        roots = []
+        order = ["user", "project", "variable", "flag"]
+        for scope, path, exact in sorted(usual + listed.added, key=lambda it: order.index(it[0])):
+            trusted = self.trusted or scope != "project"
+            allows = listed.allows if trusted else partial(self._stays_in_project, listed)
+            roots.append(Root(path, scope=scope, listed=exact, trusted=trusted, allows=allows))
+        return roots
+
+    def allow_reading(self, path: Path) -> None:
+        """Let the tools read a file or a folder that is outside the workspace."""
+        self._readable.append(path)
+
+    def mask(self, text: str) -> str:
+        """Take the keys that are in the settings and the environment out of text."""
+        return self._secrets.mask(text)
+
+    def _file(self, scope: Scope, file: Path) -> Layer:
+        self._secrets.learn_from_json(data := read_json(file))
+        return Layer(scope=scope, source=str(file), folder=file.parent, data=data)
+
+    def _project_layer(self, file: Path) -> Layer:
+        data, dropped = read_json(file), list[str]()
+        if self.trusted:
+            self._secrets.learn_from_json(data)
+        else:
+            data, dropped = _trust.harmless({k: v for k, v in data.items() if v is not None})
+        if dropped:
+            more = f" and {len(dropped) - 20:,} more" if dropped[20:] else ""
+            self._ignored[f"{', '.join(it[:60] for it in dropped[:20])}{more} in {file}"] = None
+        return Layer(scope="project", source=str(file), folder=file.parent, data=data)
+
+    def _read_env_files(self) -> None:
+        files = [*filter(None, [self.path("envFile")])]
+        if os.path.isfile(own := self.project / ".env"):
+            if self.trusted:
+                files.insert(0, own)
+            elif _is_meant_for_us(own):
+                self._ignored[str(own)] = None
+        for file in files:
+            for name, value in read_variables(file).items():
+                if name not in _NOT_FROM_A_FILE and not self.environ.get(name):
+                    self._from_files[name] = file, value
+        self.environ = {**self.environ, **{k: v for k, (_, v) in self._from_files.items()}}
+
+    def _layers(self, keys: Iterable[Key]) -> list[Layer]:
+        under, over = list[Layer](), list[Layer]()
+        for key in keys:
+            self._keys[key] = None
+            if text := self.environ.get(name := variable_for(key)):
+                file, _ = self._from_files.get(name, (None, None))
+                source = f"{name} in {file}" if file else f"The variable {name}"
+                value = parse_json(text, source) if text.startswith(("[", "{")) else text
+                self._secrets.learn_from_json(data := nested(key, value))
+                folder = file.parent if file else self.cwd
+                layer = Layer(scope="variable", source=source, folder=folder, data=data)
+                (under if file else over).append(layer)
+        return [*under, *self._files, *over, self._flags]
+
+    def _stays_in_project(self, listed: Listed, path: Path) -> bool:
+        """Or a cloned project could have any file of the user's sent to the provider."""
+        bound = self.cwd if self._confined and path.is_relative_to(self.cwd) else self._top
+        if Path(os.path.realpath(path)).is_relative_to(bound):
+            return listed.allows(path)
+        self._ignored[f"the link {path}"] = None
+        return False
+
+
+def _is_meant_for_us(file: Path) -> bool:
+    """Most projects have a .env for ends of their own, which is not worth a notice."""
+    try:
+        return any(it.startswith(_KEY_NAMES) for it in read_variables(file))
+    except ConfigError:
+        return False

@@ -1,0 +1,165 @@
+"""The plugin that runs the user's shell commands at eight points of a session."""
+
+import json
+import os
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from qi_core import Context, Deny, Stop, ToolCall, ToolResult, hookimpl
+from qi_core.config import Config, Layer
+from qi_core.extensions._command_hooks._protocol import Declared, Event, Hook, Occasion
+
+
+@attrs.define
+class _Verdict:
+    """What the hooks of one event came to. Each sees what those before it have changed."""
+
+    fields: dict[str, Any]
+    blocked: str | None = None
+
+
+@attrs.define
+class _Kept:
+    """What waits, within one turn, for another of our hooks to pass it on."""
+
+    facts: dict[str, str] = attrs.Factory(dict)
+    denials: dict[str, str | None] = attrs.Factory(dict)
+
+
+class _CommandHooks:
+    __name__ = "command_hooks"
+
+    def __init__(
+        self, hooks: Sequence[Hook], env: Mapping[str, str], mask: Callable[[str], str]
+    ) -> None:
+        self.hook_seconds = sum(it.declared.timeout_ms / 1000 + 3 for it in hooks)
+        self._hooks = hooks
+        self._env = env
+        self._mask = mask
+        self._started: dict[str, Occasion] = {}
+        self._kept: weakref.WeakKeyDictionary[Context, _Kept] = weakref.WeakKeyDictionary()
+
+    @hookimpl
+    @asynccontextmanager
+    async def qi_lifespan(self) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            while self._started:
+                _, occasion = self._started.popitem()
+                for hook in (it for it in self._hooks if it.event == "session_end"):
+                    await hook.ask(occasion, {}, self._env)
+
+    @hookimpl
+    async def qi_input(self, prompt: str, ctx: Context) -> str | Stop:
+        if blocked := await self._start(ctx):
+            return Stop(blocked)
+        event: Event = "subagent_start" if ctx.session.owner else "user_prompt_submit"
+        verdict = await self._fire(event, ctx, prompt=prompt)
+        return Stop(verdict.blocked) if verdict.blocked else str(verdict.fields["prompt"])
+
+    @hookimpl
+    async def qi_check_step(self, ctx: Context) -> Stop | None:
+        """A resumed turn has no prompt, and its session starts here."""
+        return Stop(blocked) if (blocked := await self._start(ctx)) else None
+
+    @hookimpl(trylast=True)
+    async def qi_tool_arguments(self, call: ToolCall, ctx: Context) -> Mapping[str, Any]:
+        verdict = await self._fire("pre_tool_use", ctx, tool=_described(call))
+        self._kept.setdefault(ctx, _Kept()).denials[call.id] = verdict.blocked
+        return dict(verdict.fields["tool"]["input"])
+
+    @hookimpl
+    async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Deny | None:
+        reason = self._kept.get(ctx, _Kept()).denials.pop(call.id, None)
+        return Deny(reason) if reason else None
+
+    @hookimpl
+    async def qi_tool_result(self, call: ToolCall, result: ToolResult, ctx: Context) -> ToolResult:
+        tool = {**_described(call), "output": result.text, "isError": bool(result.error)}
+        verdict = await self._fire("post_tool_use", ctx, tool=tool)
+        if verdict.blocked:
+            text = f"The call ran, but its result is withheld. {verdict.blocked}"
+            return ToolResult(text, error="denied")
+        return attrs.evolve(result, text=verdict.fields["tool"]["output"])
+
+    @hookimpl
+    async def qi_turn_end(self, text: str, ctx: Context) -> Stop | None:
+        verdict = await self._fire("subagent_stop" if ctx.session.owner else "stop", ctx, text=text)
+        return Stop(verdict.blocked) if verdict.blocked else None
+
+    @hookimpl
+    def qi_context(self, ctx: Context) -> Mapping[str, str]:
+        return dict(self._kept.get(ctx, _Kept()).facts)
+
+    async def _start(self, ctx: Context) -> str | None:
+        if ctx.session.owner or ctx.session.id in self._started:
+            return None
+        verdict = await self._fire("session_start", ctx)
+        if not verdict.blocked:
+            self._started[ctx.session.id] = _occasion(ctx)
+        return verdict.blocked
+
+    async def _fire(self, event: Event, ctx: Context, **fields: Any) -> _Verdict:
+        tool = fields.get("tool")
+        for hook in self._hooks:
+            if hook.event != event or (tool and not hook.declared.matcher.matches(tool["name"])):
+                continue
+            answer = await hook.ask(_occasion(ctx), fields, self._env)
+            said = self._mask(answer.reason or answer.message or "")
+            if answer.action == "block":
+                return _Verdict(fields, f"The hook {hook.name} blocked this. {said}".strip())
+            if said or answer.action == "warn":
+                ctx.notify(f"The hook {hook.name}: {said or 'a warning, with no message.'}")
+            if answer.action != "modify":
+                continue
+            if answer.append_context:
+                facts = self._kept.setdefault(ctx, _Kept()).facts
+                facts[f"hook {hook.name}"] = self._mask(answer.append_context)
+            if answer.prompt and "prompt" in fields:
+                fields["prompt"] = answer.prompt
+            if tool and answer.input is not None:
+                tool["input"] = answer.input
+            if tool and (output := answer.output) is not None:
+                tool["output"] = output if isinstance(output, str) else json.dumps(output)
+        return _Verdict(fields)
+
+
+def _occasion(ctx: Context) -> Occasion:
+    return Occasion(ctx.session.id, ctx.workspace.root, bool(ctx.session.owner))
+
+
+def _described(call: ToolCall) -> dict[str, Any]:
+    return {"name": call.name, "toolCallId": call.id, "input": dict(call.arguments)}
+
+
+def _declared(layers: Iterable[Layer], project: Path | None) -> list[Hook]:
+    return [
+        Hook(event, it.name or f"{event}[{number}] of {layer.scope}", it, layer, folder)
+        for layer in layers
+        for folder in [project if layer.scope == "project" else None]
+        for event, hooks in layer.read(dict[Event, list[Declared]], "hooks").items()
+        for number, it in enumerate(hooks)
+    ]
+
+
+def command_hooks(
+    hooks: Mapping[str, Sequence[Mapping[str, Any]]], *, env: Mapping[str, str] | None = None
+) -> object:
+    """Return the plugin for hooks that are written as in settings.json.
+
+    They run on this machine, outside any sandbox, and get PATH, HOME, LANG and `env`.
+    """
+    layer = Layer(scope="flag", source="command_hooks()", folder=Path(), data={"hooks": hooks})
+    return _CommandHooks(_declared([layer], None), env or {}, str)
+
+
+@hookimpl
+def qi_setup(config: Config) -> list[object]:
+    hooks = _declared(config.layers("hooks"), config.project)
+    return [_CommandHooks(hooks, dict(os.environ), config.mask)] if hooks else []
