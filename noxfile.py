@@ -8,7 +8,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests", "install"]
+nox.options.sessions = ["lint", "types", "tests", "npm", "install"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -40,6 +40,20 @@ def tests(session: nox.Session) -> None:
     """The test suite. Arguments after -- go to pytest."""
     install_with(session, "tests", "examples")
     session.run("pytest", *session.posargs)
+
+
+@nox.session
+def npm(session: nox.Session) -> None:
+    """Use the MCP reference servers from npm, on each transport."""
+    install_with(session, "tests")
+    folder = Path(session.create_tmp()).absolute()
+    servers = [
+        f"@modelcontextprotocol/server-{it}@2026.8.31" for it in ("everything", "filesystem")
+    ]
+    quiet = ["--no-audit", "--no-fund", "--no-package-lock", "--ignore-scripts"]
+    session.run("npm", "install", *quiet, "--prefix", folder, *servers, external=True)
+    env = {"NPM_BIN": str(folder / "node_modules" / ".bin")}
+    session.run("pytest", "-m", "npm", *session.posargs, env=env)
 
 
 @nox.session(reuse_venv=False)

@@ -1,6 +1,7 @@
 """Making an image fit to send. One that a provider refuses would fail every later request."""
 
 import io
+import zlib
 from typing import NamedTuple
 
 from qi_core._limits import MB
@@ -24,6 +25,7 @@ def prepare(data: bytes) -> Image:
 
     if len(data) > _MOST_BYTES:
         raise ValueError(f"it is past the limit of {_MOST_BYTES:,} bytes")
+    data = _without_damaged_extras(data) if data.startswith(b"\x89PNG") else data
     try:
         image = PIL.Image.open(io.BytesIO(data), formats=[*_SENT_AS_THEY_ARE, "GIF", "BMP"])
         if image.width * image.height <= _MOST_PIXELS:
@@ -41,3 +43,14 @@ def prepare(data: bytes) -> Image:
     flat.paste(layer, mask=layer)
     flat.save(out, "JPEG", quality=85)
     return Image("image/jpeg", out.getvalue())
+
+
+def _without_damaged_extras(png: bytes) -> bytes:
+    """Viewers skip an optional chunk with a wrong checksum, but Pillow refuses the whole file."""
+    kept, start = [png[:8]], 8
+    while start + 12 <= len(png):
+        chunk = png[start : start + 12 + int.from_bytes(png[start : start + 4])]
+        if chunk[4:5].isupper() or zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:]):
+            kept.append(chunk)
+        start += len(chunk)
+    return b"".join(kept)

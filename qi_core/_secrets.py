@@ -62,10 +62,7 @@ class Secrets:
             value = [*value.values()]
         if isinstance(value, list):
             words = [it for it in value if isinstance(it, str)]
-            options = [
-                *pairwise(words),
-                *(w.partition("=")[::2] for w in words),
-            ]
+            options = [*pairwise(words), *(it.split("=", 1) for it in words if "=" in it)]
             self.learn(*secrets_in({k: v for k, v in options if k[:1] == "-" or k.isupper()}))
             for item in value:
                 self.learn_from_json(item)

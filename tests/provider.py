@@ -61,9 +61,14 @@ class _Handler(BaseHTTPRequestHandler):
         except OSError:
             self.server.provider.hung_up.set()
 
+    def do_GET(self):
+        self._respond({})
+
     def do_POST(self):
+        self._respond(json.loads(self.rfile.read(int(self.headers["Content-Length"])).decode()))
+
+    def _respond(self, body):
         provider = self.server.provider
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])).decode())
         script, requests = provider.script, provider.requests
         if "Write a title for" in str(body):
             script, requests = provider.titles, provider.title_requests

@@ -7,10 +7,11 @@ import re
 import shutil
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
-from qi_core import Runtime, Sessions, tool
+from qi_core import Runtime, Sessions, load_runtime, tool
 from qi_core.extensions import coding
 from qi_core.stores import Query
 from qi_core.testing import Call, Reply, ScriptedModel
@@ -149,3 +150,49 @@ async def until(condition):
 
 async def never(*_):
     await asyncio.Event().wait()
+
+
+def write(path, content):
+    """Write text, or anything else as JSON, making the folders on the way."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+    return path
+
+
+def as_on_windows(file):
+    file.write_bytes(file.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+
+
+def offered(request):
+    """Return the names of the tools in a request to a scripted model."""
+    return [it["function"]["name"] for it in request.tools]
+
+
+def told(request):
+    """Return the text of all of a request's messages."""
+    return "\n".join(str(message.get("content")) for message in request.messages)
+
+
+def results(session):
+    return [entry["result"] for entry in session.branch() if entry.type == "tool"]
+
+
+def notices_in(events):
+    return [event.text for event in events if event.kind == "notice"]
+
+
+async def loaded(project, *script, prompt="go", **options):
+    """Run a turn as `qi` would. Return the model's requests, the notices and the result."""
+    model = ScriptedModel(*script or ["done"])
+    async with (
+        load_runtime(cwd=project, model=model, auto_title=False, **options) as runtime,
+        runtime.stream(prompt) as run,
+    ):
+        notices = notices_in([event async for event in run])
+        return Turn(model.requests, notices, await run.result())
+
+
+class Turn(NamedTuple):
+    requests: list
+    notices: list
+    result: object

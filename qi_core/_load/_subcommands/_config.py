@@ -15,7 +15,7 @@ from qi_core._secrets import REDACTED, Secrets, names_secret
 from qi_core.commands import Outcome, Table
 from qi_core.config import Config, Layer
 from qi_core.config._files import editing, parse_json, read_json
-from qi_core.config._layers import FLAGS, Key, lookup, merged
+from qi_core.config._layers import FLAGS, Key, lookup, merged, variable_for
 from qi_core.errors import ConfigError, InvalidInput, QiError
 from qi_core.extensions._parser import Parser
 
@@ -29,6 +29,7 @@ def run(call: Call) -> Outcome:
     add("--get", metavar="KEY", help="one value, such as compaction.enabled")
     add("--set", metavar="KEY=VALUE", action="append", default=[], help="JSON, or else text")
     add("--unset", metavar="KEY", action="append", default=[])
+    add("--keys", action="store_true", help="list every key, with its variable")
     options = call.parse(parser)
     if options.set or options.unset:
         if options.get:
@@ -36,6 +37,11 @@ def run(call: Call) -> Outcome:
         file = call.folder(local=options.local) / "settings.json"
         return _change(call, file, options.set, options.unset)
     config, notices = _in_force(call)
+    if options.keys:
+        sections = {key[:-1] for key in config._keys}
+        keys = {".".join(it): variable_for(it) for it in sorted(config._keys.keys() - sections)}
+        table = Table(columns=["Key", "Variable"], rows=[*keys.items()])
+        return Outcome(table=table, data=keys, notices=notices)
     layers = config._layers([*config._keys])
     if options.local:
         file = call.folder(local=True) / "settings.json"
@@ -128,7 +134,7 @@ def _change(call: Call, file: Path, sets: Sequence[str], unsets: Sequence[str]) 
         config, left = _in_force(call)
         known = [".".join(it) for it in config._keys]
         for name in (it for it in map(".".join, values) if it not in known):
-            meant = difflib.get_close_matches(name, known, 1, 0.9)
+            meant = difflib.get_close_matches(name, known, 1, 0.85)
             notices += [f"Nothing reads {name}. Is {it} meant?" for it in meant]
         notices += left
     return Outcome(text=f"Saved {file}.", notices=notices, data={"file": str(file)})
