@@ -30,7 +30,7 @@ def read_text(path: Path) -> str | None:
     if len(data) > MB:
         raise ConfigError(f"{path} is past the limit of {MB:,} bytes. Shorten it.")
     try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
+        return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8. Save it as UTF-8.") from None
 
