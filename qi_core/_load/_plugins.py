@@ -62,8 +62,12 @@ class Plugins:
         """Whether one that is listed and cannot be imported is only skipped too."""
         self._missing: list[str] = []
 
-    def built_in(self, name: str, make: Callable[[], object], *, wanted: bool) -> list[Plugin]:
-        return self._start(Candidate(name, "built in", True, make, wanted), own=True)
+    def built_in(
+        self, name: str, make: Callable[[], Iterable[object]], *, wanted: bool
+    ) -> list[Plugin]:
+        wanted = wanted and name not in self._settings.disabled_plugins
+        self.found.append((name, "built in", Plugin(object(), name) if wanted else None))
+        return [Plugin(hooks, name) for hooks in make()] if wanted else []
 
     def given(self, hooks: object) -> list[Plugin]:
         plugin = Plugin.of(hooks)
@@ -73,7 +77,7 @@ class Plugins:
         """Import what is found, and is not among `beside`. Of two with one name, the later wins."""
         candidates = {it.name: it for it in (*self._installed(), *self._in_folders())}
         taken = {*map(id, beside)}
-        return [plugin for it in candidates.values() for plugin in self._start(it, taken=taken)]
+        return [plugin for it in candidates.values() for plugin in self._start(it, taken)]
 
     def notices(self) -> list[str]:
         return self._missing
@@ -84,9 +88,7 @@ class Plugins:
         for name in sorted(unknown) if self._settings.extensions_enabled else ():
             self._missing.append(f"disabledPlugins has {name}, which is no plugin. See qi list.")
 
-    def _start(
-        self, candidate: Candidate, *, own: bool = False, taken: Iterable[int] = ()
-    ) -> list[Plugin]:
+    def _start(self, candidate: Candidate, taken: Iterable[int]) -> list[Plugin]:
         name, origin = candidate.name, candidate.origin
         if name in self._settings.disabled_plugins or not candidate.wanted:
             self.found.append((name, origin, None))
@@ -94,10 +96,8 @@ class Plugins:
         plugin = Plugin(object(), name, discovered=not candidate.listed)
         self.found.append((name, origin, plugin))
         try:
-            plugin.hooks = candidate.load() if own else _imported(candidate)
+            plugin.hooks = _imported(candidate)
         except ConfigError as error:
-            if own:
-                raise
             problem = self._config.mask(f"({origin}) cannot be loaded. {error}")
             if candidate.listed and not self.tolerant:
                 raise ConfigError(

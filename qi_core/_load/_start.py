@@ -88,7 +88,10 @@ class Start:
             "trust": partial(Trusting, config, plugins.notices),
             "permissions": partial(_confinement.policy, config, settings),
             "titles": built_in.titles,
-            **{name: partial(_same, module) for name, module in SELF_CONFIGURED.items()},
+        }
+        sources = {
+            **{name: partial(_alone, make) for name, make in makers.items()},
+            **{name: partial(it.qi_setup, config) for name, it in SELF_CONFIGURED.items()},
         }
         wanted = {
             "context_files": context_files,
@@ -98,7 +101,7 @@ class Start:
         }
         own = [
             plugin
-            for name, make in makers.items()
+            for name, make in sources.items()
             for plugin in plugins.built_in(name, make, wanted=wanted.get(name, True))
         ]
         plugins.check_disabled()
@@ -131,5 +134,5 @@ class Start:
         return program
 
 
-def _same(module: object) -> object:
-    return module
+def _alone(make: Callable[[], object]) -> list[object]:
+    return [make()]

@@ -1,19 +1,10 @@
-"""The built-in plugins. They use only the names and hooks that any plugin has."""
+"""The built-in plugins. They use only the names and hooks that any plugin has.
 
-from qi_core.extensions._coding import coding
-from qi_core.extensions._command_hooks import command_hooks
-from qi_core.extensions._context_files import context_files
-from qi_core.extensions._conversation_commands import conversation_commands
-from qi_core.extensions._environment import environment
-from qi_core.extensions._loops import loop_guard
-from qi_core.extensions._mcp import mcp_servers
-from qi_core.extensions._permissions import permissions
-from qi_core.extensions._session_commands import session_commands
-from qi_core.extensions._skills import skills
-from qi_core.extensions._styles import output_styles
-from qi_core.extensions._titles import titles
-from qi_core.extensions._tool_folders import tool_folders
-from qi_core.extensions._user_commands import user_commands
+Each is imported when it is first named, so that a program pays only for those that it uses.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
 
 __all__ = [
     "coding",
@@ -31,3 +22,44 @@ __all__ = [
     "tool_folders",
     "user_commands",
 ]
+
+if TYPE_CHECKING:
+    from qi_core.extensions._coding import coding
+    from qi_core.extensions._command_hooks import command_hooks
+    from qi_core.extensions._context_files import context_files
+    from qi_core.extensions._conversation_commands import conversation_commands
+    from qi_core.extensions._environment import environment
+    from qi_core.extensions._loops import loop_guard
+    from qi_core.extensions._mcp import mcp_servers
+    from qi_core.extensions._permissions import permissions
+    from qi_core.extensions._session_commands import session_commands
+    from qi_core.extensions._skills import skills
+    from qi_core.extensions._styles import output_styles
+    from qi_core.extensions._titles import titles
+    from qi_core.extensions._tool_folders import tool_folders
+    from qi_core.extensions._user_commands import user_commands
+else:
+    _MODULES = {
+        "coding": "_coding",
+        "command_hooks": "_command_hooks",
+        "context_files": "_context_files",
+        "conversation_commands": "_conversation_commands",
+        "environment": "_environment",
+        "loop_guard": "_loops",
+        "mcp_servers": "_mcp",
+        "output_styles": "_styles",
+        "permissions": "_permissions",
+        "session_commands": "_session_commands",
+        "skills": "_skills",
+        "titles": "_titles",
+        "tool_folders": "_tool_folders",
+        "user_commands": "_user_commands",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
