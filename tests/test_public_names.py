@@ -41,7 +41,7 @@ EXPORTS = {
 def test_exports_are_pinned(name):
     module = importlib.import_module(name)
     assert sorted(module.__all__) == sorted(EXPORTS[name].split())
-    assert set(module.__all__) <= vars(module).keys()
+    assert all(hasattr(module, it) for it in module.__all__)
 
 
 def test_every_other_module_and_root_name_is_private():
@@ -58,7 +58,7 @@ def state():
     return (dict(os.environ), signal.getsignal(signal.SIGINT), threading.active_count(),
             list(logging.root.handlers))
 before = state()
-import qi_core, qi_core.models, qi_core.stores, qi_core.testing
+import qi_core, qi_core.extensions, qi_core.models, qi_core.stores, qi_core.testing
 qi_core.Runtime(model=qi_core.models.LiteLLM("anthropic/claude-sonnet-4-5"))
 assert state() == before
 heavy = "litellm aiohttp pydantic jsonschema psycopg sqlite3 jinja2 markdown_it multiprocessing"

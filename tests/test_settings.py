@@ -62,6 +62,17 @@ def test_order_of_the_layers(project, home, configure, monkeypatch):
     assert size(settings={"mine": {"inner": {"maxSize": 7}}}) == 7
 
 
+def test_a_bad_line_is_an_error_in_env_file_but_not_in_a_dot_env(project, configure, home):
+    text = "QI_MINE_ON=1\n\n\nMY_KEY sk-0123456789\n"
+    write(project / ".env", text)
+    assert mine(project).on
+    write(home / "vars", text)
+    configure(settings={"envFile": "vars"})
+    with pytest.raises(ConfigError, match="vars is wrong at line 4") as caught:
+        mine(project)
+    assert "sk-" not in str(caught.value)
+
+
 def test_variables_of_each_type(project, monkeypatch):
     for name, value in {
         "ON": "yes",

@@ -173,14 +173,14 @@ class Config:
         return Layer(scope="project", source=str(file), folder=file.parent, data=data)
 
     def _read_env_files(self) -> None:
-        files = [*filter(None, [self.path("envFile")])]
+        files = [*filter(None, [named := self.path("envFile")])]
         if os.path.isfile(own := self.project / ".env"):
             if self.trusted:
                 files.insert(0, own)
             elif _is_meant_for_us(own):
                 self._ignored[str(own)] = None
         for file in files:
-            for name, value in read_variables(file).items():
+            for name, value in read_variables(file, strict=file == named).items():
                 if name not in _NOT_FROM_A_FILE and not self.environ.get(name):
                     self._from_files[name] = file, value
         self.environ = {**self.environ, **{k: v for k, (_, v) in self._from_files.items()}}

@@ -60,13 +60,20 @@ def _depth(value: object) -> int:
     return 1 + max(map(_depth, items), default=0)
 
 
-def read_variables(path: Path) -> dict[str, str]:
-    """Return what a .env file sets. Values are taken as they stand, with no `$` expanded."""
+def read_variables(path: Path, *, strict: bool = False) -> dict[str, str]:
+    """Return what a .env file sets. Values are taken as they stand, with no `$` expanded.
+
+    A line that makes no sense is passed over, since it may be for a shell, unless `strict`.
+    """
     from dotenv.parser import parse_stream
 
     if (text := read_text(path)) is None:
         raise ConfigError(f"The envFile {path} does not exist. Create it, or unset envFile.")
-    return {it.key: it.value for it in parse_stream(io.StringIO(text)) if it.key and it.value}
+    lines = [*parse_stream(io.StringIO(text))]
+    for source, first in (it.original for it in lines if strict and it.error):
+        number = first + source.removesuffix(source.lstrip()).count("\n")
+        raise ConfigError(f"{path} is wrong at line {number}. Write NAME=value, and close quotes.")
+    return {it.key: it.value for it in lines if it.key and it.value}
 
 
 @contextmanager
