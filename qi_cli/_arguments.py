@@ -127,13 +127,16 @@ def parse() -> argparse.Namespace:
 def _parse_subcommand(words: list[str]) -> argparse.Namespace | None:
     """Take our own options out of `qi NAME ...`. The library reads the rest."""
     options = list(takewhile("--".__ne__, words))
-    flags = ["-a", "--approve", "-na", "--no-approve", "-ne", "--no-extensions", "--json"]
-    valued = ["-e", "--extension", *["--store", "--session-dir"] * ("sessions" in options)]
+    flags = ["--approve", "-na", "--no-approve", "-ne", "--no-extensions", "--json"]
+    valued = ["--extension", *["--store", "--session-dir"] * ("sessions" in options)]
     # By hand, since argparse would take a subcommand's -n for the start of our -na.
     ours, rest, remaining = list[str](), list[str](), iter(options)
     for word in remaining:
-        (ours if word.partition("=")[0] in (*flags, *valued) else rest).append(word)
-        ours += islice(remaining, int(word in valued))
+        # After the name, -a is more likely meant as "all" than as a grant of trust.
+        short = [] if rest else ["-a", "-e"]
+        is_ours = word.partition("=")[0] in (*flags, *valued, *short)
+        (ours if is_ours else rest).append(word)
+        ours += islice(remaining, int(is_ours and word in (*valued, "-e")))
     rest += words[len(options) :]
     if not (rest and re.fullmatch(r"[a-z][a-z0-9-]*", rest[0])):
         return None

@@ -161,6 +161,8 @@ def custom(custom_type: str, **fields: Any) -> Json:
 def plugin_entry(custom_type: str, data: Any, source: str) -> Json:
     if not (isinstance(custom_type, str) and custom_type.strip()):
         raise InvalidInput("An entry's type must be a name, such as my_plugin.state.")
+    if custom_type in (THINKING, NARRATION):
+        raise InvalidInput(f"{custom_type} is the model's. Use a type such as my_plugin.state.")
     try:
         dumps(data)
     except (TypeError, ValueError) as error:

@@ -55,6 +55,7 @@ class Hook:
         self._returns = RETURNS[hook]
         self._rule = RULES.get(hook)
         self._provides = hook in PROVIDERS
+        self._sets_up = hook == "qi_setup"
         self._lists = self._returns == (Iterable,)
         seconds = max(seconds, getattr(owner.hooks, "hook_seconds", 0))
         self._seconds = math.inf if hook in ("qi_during_turn", "qi_compact") else seconds
@@ -90,6 +91,8 @@ class Hook:
                 raise ConfigError(f"{self.name} is async. Make it a plain function.")
             return self._checked(self._function(*[available[name] for name in self._argnames]))
         except Exception as error:
+            if self._sets_up and isinstance(error, ConfigError):
+                raise  # or a slip in its settings would turn off the guard that it was to make
             return self._failed(error, HookError, ConfigError)
 
     def _checked(self, answer: Any) -> Any:

@@ -94,8 +94,11 @@ class Specs(Protocol):
         """
 
     @_hookspec
-    def qi_context(self, ctx: Context) -> Mapping[str, str] | None:
-        """Provide changing facts by name, before each request. Only changes reach the model."""
+    def qi_context(self, tools: Sequence[Tool], ctx: Context) -> Mapping[str, str] | None:
+        """Provide changing facts by name, before each request. Only changes reach the model.
+
+        `tools` are those that the request offers.
+        """
 
     @_hookspec
     def qi_input(self, prompt: str, ctx: Context) -> str | Stop | None:
@@ -123,8 +126,8 @@ class Specs(Protocol):
         """Replace a request as it leaves. The log does not record the change."""
 
     @_hookspec
-    def qi_tool_arguments(self, call: ToolCall, ctx: Context) -> Mapping[str, Any] | None:
-        """Replace a call's arguments, before they are validated and the guards see them."""
+    def qi_tool_arguments(self, call: ToolCall, ctx: Context) -> Mapping[str, Any] | Deny | None:
+        """Replace a call's arguments before they are validated and guarded, or refuse it."""
 
     @_hookspec
     def qi_check_tool(self, call: ToolCall, ctx: Context) -> Ask | Deny | Stop | None:
@@ -170,7 +173,7 @@ RETURNS: Mapping[str, tuple[type, ...]] = {
     "qi_compact": (str, Deny),
     "qi_offer_tools": (list, tuple),
     "qi_request": (Request,),
-    "qi_tool_arguments": (Mapping,),
+    "qi_tool_arguments": (Mapping, Deny),
     "qi_check_tool": (Ask, Deny, Stop),
     "qi_tool_result": (ToolResult,),
     "qi_turn_end": (str, Stop),
@@ -205,5 +208,5 @@ PROVIDERS = {
     *("qi_commands", "qi_stores", "qi_lifespan", "qi_instructions", "qi_context"),
 }
 """A plugin that nobody asked for by name is left out if one of these fails..."""
-GUARDS = ("qi_check_tool", "qi_check_step", "qi_input")
+GUARDS = ("qi_check_tool", "qi_check_step", "qi_input", "qi_tool_arguments")
 """...unless it has one of these, which someone may be relying on."""

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 REDACTED = "[redacted]"
 
 _CREDENTIAL = re.compile(
-    r"(?i:(^|[-_])(api_?key|key|token|secret|password|authorization))$"
+    r"(?i:(^|[-_])(api_?key|key|token|secret|passw(or)?d|pat|credentials?|authorization))$"
     r"|[a-z](Key|Token|Secret|Password)$"
 )
 _PASSWORDS = {":{}@": r"://[^:/@]*:([^@/]+)@", "password={}": r"[?&]password=([^&]+)"}
@@ -64,6 +64,7 @@ class Secrets:
             words = [it for it in value if isinstance(it, str)]
             options = [*pairwise(words), *(it.split("=", 1) for it in words if "=" in it)]
             self.learn(*secrets_in({k: v for k, v in options if k[:1] == "-" or k.isupper()}))
+            self.learn(*secrets_in(dict(it.split(":", 1) for it in words if ":" in it)))  # headers
             for item in value:
                 self.learn_from_json(item)
         elif isinstance(value, str) and "://" in value:

@@ -1,10 +1,11 @@
 """Slash commands and subcommands. A plugin provides them, and a front end draws what they return.
 
-Later releases may add fields to `Invocation` and `Outcome`.
+Later releases may add fields to `Invocation`, `CommandLine` and `Outcome`.
 """
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Choice",
     "Command",
+    "CommandLine",
     "Invocation",
     "Outcome",
     "Prompt",
@@ -122,14 +124,26 @@ class Terminal(Protocol):
         """Return a line of input. Raises `InvalidInput` if there is no more."""
 
 
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class CommandLine:
+    """One use of a subcommand. `cwd`, `trust` and `settings` are for `load_runtime`."""
+
+    words: Sequence[str]
+    """Those after its name."""
+    terminal: Terminal
+    cwd: Path
+    trust: bool | None
+    settings: Mapping[str, Any]
+
+
 @attrs.frozen(kw_only=True)
 class Subcommand:
     """`qi NAME WORDS...`, which needs no session and no model."""
 
     name: str
     description: str
-    function: Callable[[Sequence[str], Terminal], Outcome]
-    """It gets the words after the name. It is plain, and no event loop is running."""
+    function: Callable[[CommandLine], Outcome]
+    """It is plain, and no event loop is running."""
 
     def __attrs_post_init__(self) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9-]*", self.name):

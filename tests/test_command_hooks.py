@@ -235,3 +235,30 @@ async def test_tool_runs_in_the_sandbox(project, home):
         (await loaded(project, Call("peek"), "done", sandbox="read-only")).result.session
     )
     assert ("own data" in text, "auth.json" in text, "Read-only" in text) == (True, False, True)
+
+
+@pytest.mark.parametrize("tool", ["Bash", "write, bash", "Edit|F", "^BA.h"])
+async def test_matcher_takes_names_as_other_agents_write_them(project, tool):
+    hook = {"matcher": {"tool": tool}, "command": "exit 2"}
+    await run(project, {"pre_tool_use": [hook]}, TOUCH, "done")
+    assert not (project / "made").exists()
+
+
+def test_unknown_key_of_a_hook_is_an_error():
+    with pytest.raises(ConfigError, match=r"0.matcher.tools: there is no such key"):
+        command_hooks({"pre_tool_use": [{"command": "exit 2", "matcher": {"tools": "bash"}}]})
+
+
+@pytest.mark.parametrize(("command", "told"), [("./absent", 1), ("exit 2", 0)])
+async def test_user_hears_of_a_tool_hook_that_is_broken(project, command, told):
+    *_, events = await run(project, {"pre_tool_use": [{"command": command}]}, TOUCH, "done")
+    assert ["failed, which blocks bash" in it for it in notices_in(events)] == [True] * told
+
+
+async def test_sessions_end_side_by_side(project):
+    meet = "echo >> arrived; until [ $(wc -l < arrived) = 3 ]; do sleep 0.01; done; echo >> left"
+    plugin = command_hooks({"session_end": [{"command": meet}]})
+    async with Runtime(model=ScriptedModel(*"abc"), cwd=project, extensions=[plugin]) as runtime:
+        for _ in range(3):
+            await runtime.run("go")
+    assert (project / "left").read_text() == "\n" * 3

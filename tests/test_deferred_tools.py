@@ -81,3 +81,9 @@ async def test_images_are_blobs_that_only_a_model_with_vision_gets(store):
     assert "base64" not in str([dict(it) for it in session.entries])
     assert_valid(blind := await next_messages(session))
     assert "base64" not in str(blind)
+
+
+async def test_deferring_an_absent_tool_does_nothing():
+    model = ScriptedModel("done")
+    await Runtime(model=model, defer_tools=["absent"]).run("go")
+    assert offered(model.requests[0]) == []

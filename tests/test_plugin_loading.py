@@ -95,7 +95,7 @@ BROKEN = {
     "def (": "SyntaxError",
     "raise SystemExit(3)": "SystemExit",
     "from qi_agent.extensions import Tool\ndef register(api): ...": r"register\(api\)",
-    "x = 1": "none of the hooks",
+    "x = 1": "at its top level",
     saying("1").replace("qi_instructions", "qi_instruction"): "qi_instruction",
     saying("1 / 0"): "ZeroDivisionError",
     saying("1 / 0").replace("qi_instructions", "qi_setup"): "ZeroDivisionError",
@@ -159,3 +159,17 @@ def qi_stores():
 async def test_built_in_ones_are_turned_off_by_name(project):
     turn = await loaded(project, Call("ls"), "done", settings={"disabledPlugins": ["coding"]})
     assert (offered(turn.requests[0]), turn.notices) == ([], [])
+
+
+async def test_slip_in_the_settings_of_one_that_was_only_found_stops_the_start(project, home):
+    setup = "@hookimpl\ndef qi_setup(config):\n    config.read(bool, 'guard')\n"
+    write(home / "extensions/guard.py", saying("''") + setup)
+    with pytest.raises(ConfigError, match="wrong at guard"):
+        load_runtime(cwd=project, settings={"guard": "ture"})
+
+
+async def test_user_is_told_of_a_plugin_that_another_hides(project, home, tmp_path):
+    hidden = write(home / "extensions/guard.py", saying("''"))
+    other = write(tmp_path / "guard.py", saying("''"))
+    turn = await loaded(project, settings={"extensions": [str(other)]})
+    assert turn.notices == [f"The plugin guard ({other}) hides {hidden}."]

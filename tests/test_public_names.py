@@ -16,7 +16,8 @@ EXPORTS = {
         Request Result Retry Run Runtime SearchMatch Session SessionInfo SessionStore Sessions Stop
         SyncRun TextDelta ThinkingLevel Tool ToolCall ToolError ToolResult Usage Workspace hookimpl
         load_runtime run_subcommand sync tool""",
-    "qi_core.commands": "Choice Command Invocation Outcome Prompt Subcommand Table Terminal",
+    "qi_core.commands": """Choice Command CommandLine Invocation Outcome Prompt Subcommand Table
+        Terminal""",
     "qi_core.config": "Config Layer Root Section",
     "qi_core.errors": """AlreadyDecided AmbiguousSession AuthenticationFailed ConfigError Conflict
         ContextOverflow NoOutput

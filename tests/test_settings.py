@@ -255,3 +255,11 @@ async def test_confined_command_cannot_leave_a_plugin_for_the_next_start(project
     [notice] = (await loaded(project, sandbox="workspace-write")).notices
     assert "pass -a" in notice
     assert not [*project.rglob("*.ran")]
+
+
+async def test_known_key_in_a_prompt_is_not_stored(project, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "tok-0123456789")
+    turn = await loaded(project, prompt="Why is tok-0123456789 refused?")
+    assert "Why is [redacted] refused?" in told(turn.requests[0])
+    assert (len(turn.notices), turn.result.session.title.count("tok-")) == (1, 0)
+    assert "tok-" not in turn.result.session.file.read_text()

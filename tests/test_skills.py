@@ -93,11 +93,11 @@ async def test_forms_of_a_skill_and_bad_ones(project, home):
     folder = home / "skills"
     write(folder / "bare/SKILL.md", "# Title\n\nThe first\nparagraph.\n\nThe second.")
     as_on_windows(skill(folder, "windows", name="no", description=">\n  Two\n  lines"))
-    write(folder / "loose.md", "---\ndescription: Loose\nargument-hint: [file]\n---\nBody")
+    write(folder / "loose.md", "---\ndescription: It's: #1\nargument-hint: [a] [b]\n---\nBody")
     write(folder / "README.md", "Not a skill.")
     (folder / "loop").symlink_to(folder)
     bad = {
-        "is not YAML at line 2": skill(folder, "yaml", description="a: b: c"),
+        "is not YAML at line 2": skill(folder, "yaml", paths="a: b: c"),
         "wrong at name": skill(folder, "named", name="a/b"),
         "true or false": skill(folder, "flag", disable__model__invocation="perhaps"),
         "has no instructions": skill(folder, "empty", ""),
@@ -108,7 +108,7 @@ async def test_forms_of_a_skill_and_bad_ones(project, home):
     assert await listed(project) == {
         "bare": "The first paragraph.",
         "no": "Two lines",
-        "loose": "Loose",
+        "loose": "It's: #1",
     }
     notices = (await loaded(project)).notices
     assert len(notices) == len(bad)
@@ -212,3 +212,19 @@ async def test_style_follows_the_session_and_keeps_the_prefix(tmp_path):
     assert "rubber duck" in told(duck)
     assert "Mine.\n\nWhere this disagrees" in told(learning)
     assert "duck" not in told(other)
+
+
+async def test_no_argument_is_lost_and_no_price_is_filled(tmp_path):
+    write(tmp_path / "c/r.md", "---\nallowed-tools: Read Bash(git add:*)\n---\nPay $1.50, or $5.")
+    prompt = (await command("/r a.py", user_commands(tmp_path / "c"))).prompt
+    assert (prompt.text, [*prompt.tools]) == ("Pay $1.50, or .\n\na.py", ["read", "bash"])
+    skill(tmp_path / "s", "s", "$ARGUMENTS[1], awk '{print $1}', ${HOME}")
+    prompt = (await command("/s a 'b c'", skills(tmp_path / "s"))).prompt
+    assert prompt.text.endswith("b c, awk '{print $1}', ${HOME}")
+
+
+def test_broken_command_and_unknown_skill_are_not_sent_as_prompts(qi, endpoint, home):
+    write(home / "commands/pr.md", "---\nmodel: [\n---\nReview $1")
+    broken, unknown = qi("-p", "/pr", "12"), qi("-p", "/skill:nope", "x")
+    assert (broken.returncode, unknown.returncode, endpoint.requests) == (2, 2, [])
+    assert b"pr.md is not YAML" in broken.stderr

@@ -92,7 +92,7 @@ def test_overview_gives_sources_and_no_key(qi, project, configure, monkeypatch):
         b"not trusted"
         in qi("config", "-l", "--set", "theme=dark", "--set", "restoreModel=false").stderr
     )
-    table, data = qi("config").stdout.decode(), qi("config", "-a", "--json").stdout.decode()
+    table, data = qi("config").stdout.decode(), qi("-a", "config", "--json").stdout.decode()
     sources = {line.split()[0]: line.split()[-1] for line in table.splitlines()}
     assert [sources.get(it) for it in ("theme", "autoTitle", "x.apiKey", "restoreModel")] == [
         *("project", "QI_AUTO_TITLE", "user", None)
@@ -214,3 +214,43 @@ def test_list_works_when_a_start_would_fail(qi, home, configure):
 def test_name_of_a_subcommand_can_start_a_prompt(qi, endpoint):
     endpoint.will(says("a"), says("b"))
     assert qi("-p", "list", "files").stdout + qi("config", "is", "where", "-p").stdout == b"a\nb\n"
+
+
+def test_wizard_asks_again(qi, provider, home):
+    provider.will(refusal(401, "Bad key"), models("big"))
+    answers = ["My Server", "acme", "localhost", provider.url, "sk-wrong", KEY, "9", "1", ""]
+    done = qi("init", input="\n".join([*answers, ""]).encode())
+    assert done.returncode == 0
+    assert read(home / "auth.json")["acme"]["key"] == KEY
+    assert read(home / "settings.json") == {"defaultProvider": "acme", "defaultModel": "big"}
+
+
+def test_init_reads_the_window_that_llama_server_has(qi, provider, home):
+    row = {"id": "small", "meta": {"n_ctx": 8192, "n_ctx_train": 32768}}
+    provider.will(Response([json.dumps({"data": [row]}).encode()]))
+    qi("init", "-y", "--provider", "p", "--base-url", provider.url, "--model", "p/small")
+    assert read(home / "models.json")["providers"]["p"]["models"] == [
+        {"id": "small", "contextWindow": 8192}
+    ]
+
+
+def test_init_says_what_still_wins_and_keeps_a_projects_address_there(qi, home, project, configure):
+    configure(settings={"compaction": {"model": "old/small"}}, auth={"p": {"key": KEY}})
+    configure(models={"providers": {"p": {"baseUrl": "http://127.0.0.1/mine"}}})
+    write(project / ".qi/models.json", {"providers": {"p": {"baseUrl": "http://127.0.0.1/its"}}})
+    flags = ["-y", "--no-check", "--provider", "p", "--model", "m", "--api-key-env", "NEW"]
+    notices = qi("-a", "init", *flags).stderr
+    assert b"The key in auth.json wins" in notices
+    assert b"Summaries still go to old/small" in notices
+    assert read(home / "models.json")["providers"]["p"]["baseUrl"].endswith("/mine")
+
+
+def test_doctor_finds_slips_that_a_start_lets_pass(qi, endpoint, configure):
+    servers = {"a": {"disabled": True}}
+    compaction = {"model": "lco/small", "reserveToken": 5}
+    configure(settings={"compaction": compaction, "mcpServers": servers, "theme": "dark"})
+    configure(models={"providers": {"lco": {"apikey": "x"}}})
+    done = qi("doctor", "--offline")
+    assert (done.returncode, done.stdout.count(b"Nothing reads")) == (1, 2)
+    for text in (b"Is reserveTokens meant?", b"Is apiKey meant?", b"error  summary model"):
+        assert text in done.stdout

@@ -3,11 +3,8 @@
 It has a setting, a tool, a guard, entries of its own, a slash command and a subcommand.
 """
 
-from collections.abc import Sequence
-from pathlib import Path
-
 from qi_core import Context, Deny, Tool, ToolCall, hookimpl, tool
-from qi_core.commands import Command, Invocation, Outcome, Subcommand, Terminal
+from qi_core.commands import Command, CommandLine, Invocation, Outcome, Subcommand
 from qi_core.config import Config, Section
 
 
@@ -18,9 +15,8 @@ class Settings(Section):
 
 
 class Changelog:
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
-        self.folder = folder
 
     @hookimpl
     def qi_tools(self) -> list[Tool]:
@@ -51,8 +47,8 @@ class Changelog:
 
     @hookimpl
     def qi_subcommands(self) -> list[Subcommand]:
-        def show(words: Sequence[str], terminal: Terminal) -> Outcome:
-            if not (file := self.folder / self.name).exists():
+        def show(line: CommandLine) -> Outcome:
+            if not (file := line.cwd / self.name).exists():
                 return Outcome(text=f"There is no {self.name} yet.", failed=True)
             return Outcome(text=file.read_text(encoding="utf-8"))
 
@@ -61,4 +57,4 @@ class Changelog:
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    return [Changelog(config.read(Settings, "changelog").file_name, config.cwd)]
+    return [Changelog(config.read(Settings, "changelog").file_name)]

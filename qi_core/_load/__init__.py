@@ -41,7 +41,8 @@ def load_runtime(
     """Return a coding `Runtime` set up by the user's and the project's settings and plugins.
 
     Outside a sandbox its commands get the whole environment, and the keys that it knows are taken
-    out of tool results. A bad file raises `ConfigError`; a missing model or key shows at first use.
+    out of prompts and tool results. A bad file raises `ConfigError`; a missing model or key shows
+    at first use.
 
     Args:
         trust: Whether the project may run code and change any setting. By default, as the user
@@ -61,10 +62,11 @@ def load_runtime(
     """
     # These load pydantic, which `import qi_core` must not pay for.
     from qi_core._load import _confinement, _options, _prompts
-    from qi_core._load._start import Start, with_flags
+    from qi_core._load._start import Start, real_folder, with_flags
+    from qi_core.config import Config
 
     flags = with_flags(settings, sandbox=sandbox, auto_title=auto_title)
-    start = Start(cwd, trust, flags)
+    start = Start(Config(real_folder(cwd), trust=trust, settings=flags))
     config, values = start.config, start.settings
 
     builtin: Iterable[str] | None = None
@@ -87,7 +89,7 @@ def load_runtime(
     else:
         opened = store
 
-    readable = _prompts.readable(config.cwd, config.user_folder, start.confined)
+    readable = _prompts.readable(config, start.sandboxed)
     runtime = Runtime(
         model=default,
         resolve_model=providers.model,

@@ -40,4 +40,4 @@ def policy(config: Config, settings: Settings) -> object:
         return permissions(**settings.permissions.model_dump())
     except ConfigError as error:
         sources = " or ".join(layer.source for layer in config.layers("permissions"))
-        raise ConfigError(f"{sources}: {error}") from None
+        raise ConfigError(f"{sources} is wrong at permissions: {error}") from None

@@ -4,8 +4,9 @@ import re
 import shlex
 import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 
-from qi_core._load._model_files import ProviderConfig, read_keys
+from qi_core._load._model_files import ProviderConfig, folders_of, read_keys
 from qi_core._secrets import secrets_in
 from qi_core.config import Config
 from qi_core.errors import ConfigError
@@ -22,6 +23,7 @@ class Keys:
     def __init__(self, config: Config, providers: Mapping[str, ProviderConfig]) -> None:
         self.stored = read_keys(config.user_folder)
         self._providers = providers
+        self._folders = folders_of(config)
         self._environ = environ = config.environ
         self._given: dict[str, str] = {}
         self._learn = config._secrets.learn
@@ -56,7 +58,7 @@ class Keys:
         if not (stored and config and config.api_key):
             return None
         source = f"the apiKey of {provider} in models.json"
-        key = self._evaluate(config.api_key, source)
+        key = self._evaluate(config.api_key, provider, source)
         self._learn(key)
         return check_key(key, source)
 
@@ -73,15 +75,15 @@ class Keys:
     def headers(self, provider: str, given: Mapping[str, str]) -> dict[str, str]:
         """A header's value has the same forms as `apiKey`."""
         source = f"a header of {provider} in models.json"
-        headers = {name: self._evaluate(value, source) for name, value in given.items()}
+        headers = {name: self._evaluate(text, provider, source) for name, text in given.items()}
         self._learn(*secrets_in(headers))
         return headers
 
-    def _evaluate(self, value: str, source: str) -> str:
+    def _evaluate(self, value: str, provider: str, source: str) -> str:
         if value.startswith(("$$", "$!")):
             return value[1:]
         if value.startswith("!"):
-            return self._output_of(value[1:], source)
+            return self._output_of(value[1:], self._folders[provider], source)
 
         def expand(match: re.Match[str]) -> str:
             name = match[1] or match[2]
@@ -91,11 +93,12 @@ class Keys:
 
         return _VARIABLE.sub(expand, value)
 
-    def _output_of(self, command: str, source: str) -> str:
+    def _output_of(self, command: str, folder: Path, source: str) -> str:
         # The command and what it prints may hold the key, so the error shows neither.
         try:
             done = subprocess.run(
                 shlex.split(command) or [""],
+                cwd=folder,
                 env=self._environ,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -110,4 +113,6 @@ class Keys:
             if done.returncode == 0 and done.stdout.strip():
                 return done.stdout.decode(errors="replace").strip()
             problem = f"exited with {done.returncode}" if done.returncode else "printed nothing"
-        raise ConfigError(f"The command in {source} {problem}. Try it in a terminal.")
+        raise ConfigError(
+            f"The command in {source} {problem}. Try it; it gets no shell, so no ~ or |."
+        )

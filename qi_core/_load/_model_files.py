@@ -68,6 +68,11 @@ def read_providers(config: Config) -> dict[str, ProviderConfig]:
     return validated(dict[str, ProviderConfig], ("providers",), model_files(config))
 
 
+def folders_of(config: Config) -> dict[str, Path]:
+    """Return, by provider, the folder of the last file that has it."""
+    return {name: it.folder for it in model_files(config) for name in it.data.get("providers", ())}
+
+
 def read_keys(user_folder: Path) -> dict[str, str]:
     credentials = _layer("user", user_folder / "auth.json").read(dict[str, _Credential])
     return {name: found.key for name, found in credentials.items() if found.key}

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,13 +15,16 @@ from typing import Any, NamedTuple
 import pydantic
 
 from qi_core._hooks import Hooks, Plugin
-from qi_core._hookspecs import RETURNS
 from qi_core._tasks import describe
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, QiError
 from qi_core.extensions._resources import find
 
 _FOR_QI = "It was written for qi-coding-agent's register(api). Port it to @hookimpl functions."
+_NO_HOOKS = (
+    "It has no @hookimpl function at its top level. "
+    "Return objects that have hooks from a qi_setup, and tools from a qi_tools."
+)
 
 
 class Package(Section):
@@ -60,7 +64,7 @@ class Plugins:
         """The name and origin of each, and the plugin unless it is turned off."""
         self.tolerant = False
         """Whether one that is listed and cannot be imported is only skipped too."""
-        self._missing: list[str] = []
+        self._notices: list[str] = []
 
     def built_in(
         self, name: str, make: Callable[[], Iterable[object]], *, wanted: bool
@@ -75,18 +79,22 @@ class Plugins:
 
     def discover(self, beside: Iterable[object] = ()) -> list[Plugin]:
         """Import what is found, and is not among `beside`. Of two with one name, the later wins."""
-        candidates = {it.name: it for it in (*self._installed(), *self._in_folders())}
+        candidates: dict[str, Candidate] = {}
+        for it in (*self._installed(), *self._in_folders()):
+            if (hidden := candidates.get(it.name, it)).origin != it.origin and hidden.wanted:
+                self._notices.append(f"The plugin {it.name} ({it.origin}) hides {hidden.origin}.")
+            candidates[it.name] = it
         taken = {*map(id, beside)}
         return [plugin for it in candidates.values() for plugin in self._start(it, taken)]
 
     def notices(self) -> list[str]:
-        return self._missing
+        return self._notices
 
     def check_disabled(self) -> None:
         """Note the names in `disabledPlugins` that are idle, once all plugins are known."""
         unknown = {*self._settings.disabled_plugins} - {name for name, _, _ in self.found}
         for name in sorted(unknown) if self._settings.extensions_enabled else ():
-            self._missing.append(f"disabledPlugins has {name}, which is no plugin. See qi list.")
+            self._notices.append(f"disabledPlugins has {name}, which is no plugin. See qi list.")
 
     def _start(self, candidate: Candidate, taken: Iterable[int]) -> list[Plugin]:
         name, origin = candidate.name, candidate.origin
@@ -139,7 +147,7 @@ class Plugins:
             origin = f"{project} {point.dist.version}" if point.dist else project
             yield Candidate(point.name, origin, package is not None, point.load, wanted)
         for name in sorted(unmet):
-            self._missing.append(self._config.mask(_why_missing(name, packages[name].source)))
+            self._notices.append(self._config.mask(_why_missing(name, packages[name].source)))
 
     def _in_folders(self) -> Iterator[Candidate]:
         roots = [
@@ -187,10 +195,12 @@ def _imported(candidate: Candidate) -> object:
     except ConfigError:
         raise
     except (Exception, SystemExit) as error:
-        raise ConfigError(f"{describe(error).rstrip('.')}.") from None
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [it.lineno for it in frames if it.filename.startswith(candidate.origin)]
+        place = f" (line {lines[-1]})" if lines else ""
+        raise ConfigError(f"{describe(error).rstrip('.')}{place}.") from None
     if not any(name.startswith("qi_") and name != "qi_core" for name in dir(hooks)):
-        lacking = f"It has none of the hooks: {', '.join(RETURNS)}."
-        raise ConfigError(_FOR_QI if hasattr(hooks, "register") else lacking)
+        raise ConfigError(_FOR_QI if hasattr(hooks, "register") else _NO_HOOKS)
     return hooks
 
 

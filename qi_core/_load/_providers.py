@@ -9,6 +9,7 @@ from qi_core._load._keys import Keys
 from qi_core._load._model_files import ModelConfig, ProviderConfig, read_providers
 from qi_core._load._presets import PRESETS
 from qi_core._load._settings import Settings
+from qi_core._load._trusting import ignored
 from qi_core._model import Model
 from qi_core._price import Price
 from qi_core.config import Config
@@ -57,9 +58,10 @@ class Providers:
     def __init__(self, config: Config, settings: Settings, extra: Collection[str] = ()) -> None:
         self.configs = read_providers(config)
         self.keys = Keys(config, self.configs)
+        self._config = config
         self._folder = config.user_folder
         self._settings = settings
-        self._extra = extra
+        self.extra = extra
         # What an env file says gives way to the settings.
         overruled = {
             "OPENAI_MODEL": settings.default_model,
@@ -113,7 +115,7 @@ class Providers:
             if not settings.default_model:
                 return ""
             return self.name(settings.default_model, settings.default_provider)
-        if "/" in model and model.partition("/")[0] in {*configs, *self._extra}:
+        if "/" in model and model.partition("/")[0] in {*configs, *self.extra}:
             return model
         listing = [name for name, it in configs.items() if any(m.id == model for m in it.models)]
         if listing and settings.default_provider not in listing:
@@ -187,11 +189,12 @@ class Providers:
         if name and "/" not in name:  # as a user may type it after /model
             name = self.name(name, None)
         if not name:
-            raise ConfigError(
+            problem = (
                 "No model is set. Run qi init; or pass --model anthropic/claude-sonnet-4-5 and set "
                 "ANTHROPIC_API_KEY; or set OPENAI_BASE_URL and OPENAI_MODEL; or put "
                 f"defaultProvider and defaultModel in {self._folder / 'settings.json'}."
             )
+            raise ConfigError(" ".join([problem, *ignored(self._config)]))  # which may be why
         provider, id = split_name(name)
         if provider == "openai" + RELAYED:
             if not self._openai_url:

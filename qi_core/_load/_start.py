@@ -49,13 +49,16 @@ def with_flags(
     return flags
 
 
+def real_folder(cwd: str | os.PathLike[str]) -> str:
+    """Raises ConfigError if it is no folder."""
+    return LocalWorkspace(cwd).root
+
+
 class Start:
-    def __init__(
-        self, cwd: str | os.PathLike[str], trust: bool | None, flags: Mapping[str, Any] | None
-    ) -> None:
-        self.config = Config(LocalWorkspace(cwd).root, trust=trust, settings=flags)
+    def __init__(self, config: Config) -> None:
+        self.config = config
         self.settings = self.config.read(Settings)
-        self.confined = self.settings.sandbox.mode != "danger-full-access"
+        self.sandboxed = self.settings.sandbox.mode != "danger-full-access"
         self.plugins = Plugins(self.config)
 
     def assemble(
@@ -72,7 +75,7 @@ class Start:
         others += [plugin for hooks in given for plugin in plugins.given(hooks)]
         providers = Providers(config, settings, Hooks(others).by_name("qi_models"))
         if prompt is None:
-            prompt = _prompts.system_md(config.cwd, config.user_folder, self.confined)
+            prompt = _prompts.system_md(config, self.sandboxed)
         context = settings.context
         sizes = _options.given(max_chars=context.file_chars, rule_chars=context.file_rule_chars)
         makers: dict[str, Callable[[], object]] = {

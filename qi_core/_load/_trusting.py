@@ -1,6 +1,7 @@
 """The plugin that says what a start passed over, and has /trust."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from qi_core._hookspecs import hookimpl
 from qi_core.commands import Command, Invocation, Outcome
@@ -47,10 +48,17 @@ class Trusting:
         config = self._config
         if call.arguments not in _DECISIONS:
             raise InvalidInput("/trust takes yes, no or forget.")
-        _trust.record(config.user_folder, config.project, _DECISIONS[call.arguments])
+        decision = _DECISIONS[call.arguments]
+        if decision and Path.home().resolve().is_relative_to(config.project):
+            raise InvalidInput(
+                f"That would trust every project under {config.project}. Run it in one of them, "
+                "or set defaultProjectTrust to always."
+            )
+        _trust.record(config.user_folder, config.project, decision)
         config._ignored.clear()  # the user has answered that notice
         trusted = Config(config.cwd).trusted
+        state = "trusted, with the folders in it" if trusted else "not trusted"
         return Outcome(
-            text=f"From the next start, {config.project} is {'' if trusted else 'not '}trusted.",
+            text=f"From the next start, {config.project} is {state}.",
             data={"project": str(config.project), "trusted": trusted},
         )

@@ -38,7 +38,8 @@ def is_meant(commands: Mapping[str, Provided], line: str) -> bool:
     if not (found := re.fullmatch(r"/([^\s/]+)(\s.*)?", line.strip(), re.DOTALL)):
         return False
     alone = not found[2] and "." not in found[1]
-    return alone or bool(difflib.get_close_matches(found[1], commands, cutoff=0.85))
+    in_group = re.fullmatch(r"[\w-]+(:[\w-]+)+", found[1])  # such as /skill:NAME
+    return alone or bool(in_group or difflib.get_close_matches(found[1], commands, cutoff=0.85))
 
 
 def find(commands: Mapping[str, Provided], line: str) -> tuple[Provided, str]:

@@ -12,7 +12,7 @@ from qi_core._tools import Tool, index_tools, tool
 
 SEARCH = "tool_search"
 
-_TURNED_ON = "tool_search.turned_on"
+_TURNED_ON = "qi_core.tools_turned_on"
 _MOST_FOUND = 5
 _LISTING_CHARS = 4000
 _DESCRIPTION = """\

@@ -99,8 +99,10 @@ class Guards:
             return refusal(call, text, "invalid_arguments")
         # What was allowed is what runs, whatever the hooks would make of the call by now.
         for hook in () if asked else self._hooks["qi_tool_arguments"]:
-            if (arguments := await hook(call=call, ctx=self._ctx)) is not None:
-                call = attrs.evolve(call, arguments=arguments)
+            if isinstance(answer := await hook(call=call, ctx=self._ctx), Deny):
+                return refusal(call, f"Denied: {answer.reason}")
+            if answer is not None:
+                call = attrs.evolve(call, arguments=answer)
         try:
             bound = _as_allowed(tool, asked) if asked else tool._bind(dict(call.arguments))
         except Exception as error:

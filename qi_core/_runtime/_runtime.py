@@ -66,7 +66,7 @@ class Runtime:
         tools: Tools beside those of the plugins.
         only_tools, exclude_tools: Keep or drop tools by name, the plugins' too. A name that no
             tool has is an error.
-        defer_tools: Names of tools to treat as `deferred`.
+        defer_tools: Names of tools to treat as `deferred`, where there are such.
         extensions: Plugins: objects or modules with `@hookimpl` functions.
         store: Where `sessions` keeps them; by default, in memory.
         cwd, env: The folder and the extra variables of a `LocalWorkspace`.
@@ -165,8 +165,7 @@ class Runtime:
             cache=check_cache(cache),
             keepalive=keepalive,
         )
-        postponed = set(defer_tools)
-        named = excluded.union(only or (), postponed)
+        named, postponed = excluded.union(only or ()), set(defer_tools)
         self._engine = Engine(agent, workspace, limits, index_tools(tools), named, postponed)
 
     @property

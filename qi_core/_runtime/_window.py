@@ -152,9 +152,13 @@ class Window:
         """Store the turn's own facts and the plugins', where the model has not heard them."""
         if not own and not self.agent.hooks["qi_context"]:
             return
+        tools = tuple(self.tools.values())
         changed = {
             name: text
-            for facts in [*await self.agent.hooks.collect("qi_context", ctx=self.ctx), own]
+            for facts in [
+                *await self.agent.hooks.collect("qi_context", tools=tools, ctx=self.ctx),
+                own,
+            ]
             for name, text in facts.items()
             if self.history.facts.get(name, "") != clean(text)
         }

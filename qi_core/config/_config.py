@@ -83,20 +83,25 @@ class Config:
         self._flags = Layer(scope="flag", source=FLAGS, folder=self.cwd, data=settings or {})
         self._files = [self._file("user", self.user_folder / "settings.json")]
 
+        self._use_env_files(self._env_files())
+
         # A confined command can write to the project, and so could leave code to be run outside.
-        self._confined = any(
-            it.read(str, *_SANDBOX) == "workspace-write" for it in self.layers(*_SANDBOX)[-1:]
-        )
+        self._confined = bool(self._confining())
         usual = self.read(Own).default_project_trust == "always"
         if trust is None and not self._confined:
             trust = _trust.recorded(self.user_folder, self.project)
-            trust = usual if trust is None else trust
-        self.trusted = bool(trust)
+            trust = True if usual and trust is None else trust
+        self.trusted, refused = bool(trust), trust is False
 
         if self.project_folder:
-            self._files.append(self._project_layer(self.project_folder / "settings.json"))
-        self._read_env_files()
+            self._files.append(self._project_layer(self.project_folder / "settings.json", refused))
+        self._use_env_files({**self._projects_env_file(), **self._env_files()})
         self._secrets.learn_from_json([self.environ, self._flags.data])
+        if not self._confined and (layer := self._confining()):
+            raise ConfigError(
+                f"{layer.source} cannot set the sandbox to workspace-write, since a command could "
+                "then undo that. Set it in your own settings, or with --sandbox."
+            )
 
     def read(self, kind: type[T], *at: str) -> T:
         """Return the merged settings at a key, or with none all, as a `Section` or another type.
@@ -107,7 +112,8 @@ class Config:
 
     def layers(self, *at: str) -> Sequence[Layer]:
         """Return those that set a key, the lowest first."""
-        return [it for it in self._layers([at]) if lookup(it.data, at) is not None]
+        layers = self._layers(at[:length] for length in range(1, len(at) + 1))
+        return [it for it in layers if lookup(it.data, at) is not None]
 
     def path(self, *at: str) -> Path | None:
         """Return the path that a key names, which starts at the folder of the file that set it."""
@@ -149,9 +155,30 @@ class Config:
             roots.append(Root(path, scope=scope, listed=exact, trusted=trusted, allows=allows))
         return roots
 
+    def working_folder(self, layer: Layer) -> Path:
+        """Return where to start a program that a layer names.
+
+        That is the project for its own, and `cwd` for others. But in a project that is not trusted
+        it is a folder apart, since `npx` or `python -m` would run the code that they found there.
+        """
+        if layer.scope == "project":
+            return self.project
+        is_home = self.cwd == self.project and not self.project_folder
+        if self.trusted or is_home:
+            return self.cwd
+        try:
+            (apart := self.user_folder / "scratch").mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError:  # an agent folder that is mounted read-only must not stop a start
+            return Path(os.sep)
+        return apart
+
     def allow_reading(self, path: Path) -> None:
-        """Let the tools read a file or a folder that is outside the workspace."""
+        """Let the tools read a file or a folder outside the workspace. Call it in `qi_setup`."""
         self._readable.append(path)
+
+    def hide(self, values: Mapping[str, Any]) -> None:
+        """Have `mask`, and so every tool result, go without the values that are named like keys."""
+        self._secrets.learn_from_json(values)
 
     def mask(self, text: str) -> str:
         """Take the keys that are in the settings and the environment out of text."""
@@ -161,8 +188,14 @@ class Config:
         self._secrets.learn_from_json(data := read_json(file))
         return Layer(scope=scope, source=str(file), folder=file.parent, data=data)
 
-    def _project_layer(self, file: Path) -> Layer:
-        data, dropped = read_json(file), list[str]()
+    def _project_layer(self, file: Path, refused: bool) -> Layer:
+        data, dropped = dict[str, Any](), list[str]()
+        try:
+            data = read_json(file)
+        except ConfigError:
+            if not refused:
+                raise
+            self._ignored[f"{file}, which cannot be read"] = None
         if self.trusted:
             self._secrets.learn_from_json(data)
         else:
@@ -172,18 +205,30 @@ class Config:
             self._ignored[f"{', '.join(it[:60] for it in dropped[:20])}{more} in {file}"] = None
         return Layer(scope="project", source=str(file), folder=file.parent, data=data)
 
-    def _read_env_files(self) -> None:
-        files = [*filter(None, [named := self.path("envFile")])]
-        if os.path.isfile(own := self.project / ".env"):
+    def _confining(self) -> Layer | None:
+        last = self.layers(*_SANDBOX)[-1:]
+        return next((it for it in last if it.read(str, *_SANDBOX) == "workspace-write"), None)
+
+    def _env_files(self) -> dict[Path, dict[str, str]]:
+        file = self.path("envFile")
+        return {file: read_variables(file, strict=True)} if file else {}
+
+    def _projects_env_file(self) -> dict[Path, dict[str, str]]:
+        if os.path.isfile(file := self.project / ".env"):
             if self.trusted:
-                files.insert(0, own)
-            elif _is_meant_for_us(own):
-                self._ignored[str(own)] = None
-        for file in files:
-            for name, value in read_variables(file, strict=file == named).items():
-                if name not in _NOT_FROM_A_FILE and not self.environ.get(name):
-                    self._from_files[name] = file, value
-        self.environ = {**self.environ, **{k: v for k, (_, v) in self._from_files.items()}}
+                return {file: read_variables(file)}
+            if _is_meant_for_us(file):
+                self._ignored[str(file)] = None
+        return {}
+
+    def _use_env_files(self, files: Mapping[Path, Mapping[str, str]]) -> None:
+        self._from_files = {
+            name: (file, value)
+            for file, variables in files.items()
+            for name, value in variables.items()
+            if name not in _NOT_FROM_A_FILE and not os.environ.get(name)
+        }
+        self.environ = {**os.environ, **{k: v for k, (_, v) in self._from_files.items()}}
 
     def _layers(self, keys: Iterable[Key]) -> list[Layer]:
         under, over = list[Layer](), list[Layer]()

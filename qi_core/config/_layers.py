@@ -2,7 +2,8 @@
 
 import re
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -62,6 +63,24 @@ def nested(at: Key, value: Any) -> Any:
     return {at[0]: nested(at[1:], value)} if at else value
 
 
+def leaves(data: Mapping[str, Any], at: Key = ()) -> Iterator[tuple[Key, Any]]:
+    for name, value in data.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaves(value, (*at, name))
+        else:
+            yield (*at, name), value
+
+
+def misspelt(known: Collection[Key], given: Iterable[Key]) -> Iterator[str]:
+    """Yield a notice for each key that nothing reads, and that is much like one that is read."""
+    for key in given:
+        depth = next((n for n in range(len(key)) if key[: n + 1] not in known), None)
+        if depth is not None:
+            beside = [it[-1] for it in known if it[:-1] == key[:depth]]
+            for meant in get_close_matches(key[depth], beside, 1, 0.8):
+                yield f"Nothing reads {'.'.join(key[: depth + 1])}. Is {meant} meant?"
+
+
 def merged(layers: Sequence[Layer]) -> Json:
     """Join layers, the lowest first."""
     whole: Json = {}
@@ -109,6 +128,7 @@ def _wrong(source: str, at: Key, error: Mapping[str, Any]) -> ConfigError:
     why = {
         "model_type": "Input should be an object",
         "dict_type": "Input should be an object",
+        "list_type": 'Input should be a list, such as ["a", "b"]',
         "extra_forbidden": "there is no such key",
         "missing": "this key is needed",
     }.get(error["type"], error["msg"].removeprefix("Value error, "))

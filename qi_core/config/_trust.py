@@ -15,7 +15,7 @@ _HARMLESS = """
     compaction.enabled compaction.reserveTokens compaction.keepRecentTokens compaction.warnRatio
     compaction.compactRatio compaction.blockRatio compaction.summaryTokens
     branchSummary.skipPrompt branchSummary.reserveTokens
-    context.toolHistory context.fileChars context.fileRuleChars
+    context.toolHistory
 """.split()  # noqa: SIM905
 """Any other key needs trust, so a new one is safe until someone has thought about it."""
 

@@ -1,4 +1,4 @@
-"""The plugin that keeps keys out of tool results, and so out of sessions and requests."""
+"""The plugin that keeps keys out of prompts and tool results, and so out of sessions."""
 
 from collections.abc import Callable
 
@@ -14,6 +14,14 @@ class Masking:
     def __init__(self, mask: Callable[[str], str], mark: str) -> None:
         self._mask = mask
         self._mark = mark
+
+    @hookimpl(trylast=True)
+    def qi_input(self, prompt: str, ctx: Context) -> str:
+        if (text := self._mask(prompt)) != prompt:
+            ctx.notify(
+                f"A key of yours in the prompt became {self._mark}. Name its variable instead."
+            )
+        return text
 
     @hookimpl(trylast=True)
     def qi_tool_result(self, result: ToolResult) -> ToolResult | None:

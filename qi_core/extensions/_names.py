@@ -8,3 +8,8 @@ Q_CODE_TOOLS = {
     "glob": "find",
     "f": "bash",
 }
+
+
+def is_called(tool: str, given: str) -> bool:
+    """Whether a name in a user's file means that tool, as `Bash` and `f` mean `bash`."""
+    return tool.lower() in (given.lower(), Q_CODE_TOOLS.get(given.lower()))

@@ -12,6 +12,10 @@ from qi_core.errors import ConfigError
 _DEEPEST = 6
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.S | re.M)
 _FRONT_CHARS = 20_000
+_FREE_TEXT = re.compile(
+    r"""^(description|argument-hint|when.to.use): +([^\s"'|>].*)$(?!\n\s+\S)""", re.M
+)
+"""People write `argument-hint: [a] [b]`, and colons in a description, which YAML would refuse."""
 
 Folders = Iterable[str | os.PathLike[str]]
 
@@ -100,6 +104,7 @@ def _parse(text: str, file: Path, lines_before: int) -> dict[str, Any]:
 
     if len(text) > _FRONT_CHARS:
         raise ConfigError(f"The front matter of {file} is past {_FRONT_CHARS:,} characters.")
+    text = _FREE_TEXT.sub(lambda it: "{}: '{}'".format(it[1], it[2].replace("'", "''")), text)
     try:
         fields = yaml.load(text, yaml.BaseLoader) or {}  # which builds only text, lists and dicts
     except (yaml.YAMLError, RecursionError) as error:

@@ -13,13 +13,14 @@ from qi_core.commands import Command, Invocation, Outcome, Prompt, Table
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._globs import compile_globs, readings
+from qi_core.extensions._placeholders import fill
 from qi_core.extensions._resources import Document, as_roots, find
 
 _MARKER = "SKILL.md"
-_VARIABLE = re.compile(r"\$ARGUMENTS\b|\$\{(?:QI|Q_CODE|CLAUDE)_(SKILL_DIR|SESSION_ID)\}")
+_VARIABLE_PREFIXES = ("QI", "Q_CODE", "CLAUDE")
 _OPENING = "When a task fits one of these, load it with the skill tool first."
 _SUMMARY_CHARS = 1024
-_ACTIVE = "skills.active."
+_ACTIVE = "qi_core.skill_listed."
 
 
 class Settings(Section):
@@ -60,12 +61,12 @@ class _Skill:
         return False
 
     def render(self, arguments: str, session_id: str) -> str:
-        """Fill the variables in one pass, so that the arguments stay as they were typed."""
-        values = {None: arguments, "SKILL_DIR": str(self.file.parent), "SESSION_ID": session_id}
-        body = _VARIABLE.sub(lambda found: values[found[1]], self._body)
-        rest = f"\n\n{arguments}" if arguments and "$ARGUMENTS" not in self._body else ""
+        values = {"SKILL_DIR": str(self.file.parent), "SESSION_ID": session_id}
+        variables = {f"{it}_{k}": v for it in _VARIABLE_PREFIXES for k, v in values.items()}
+        # A skill's $1 is more often a shell script's.
+        body = fill(self._body, arguments, numbered=False, variables=variables)
         opening = f"Follow the skill {self.name}. Its relative paths start at {self.file.parent}."
-        return f"{opening}\n\n{body}{rest}"
+        return f"{opening}\n\n{body}"
 
 
 class _Skills:
@@ -76,7 +77,6 @@ class _Skills:
         self._problems: list[str] = []
         self._budget = budget
         self._commands = commands
-        self._has_tool = False
         for root in roots:
             self.found |= self._read(root)
 
@@ -119,13 +119,9 @@ class _Skills:
         return self._problems
 
     @hookimpl
-    def qi_instructions(self, tools: Sequence[Tool]) -> None:
-        """Add nothing, but learn whether the host has kept the tool."""
-        self._has_tool = any(it.name == "skill" for it in tools)
-
-    @hookimpl
-    def qi_context(self, ctx: Context) -> Mapping[str, str]:
-        listed = [it for it in self.found.values() if self._has_tool and it.is_listed(ctx)]
+    def qi_context(self, tools: Sequence[Tool], ctx: Context) -> Mapping[str, str]:
+        offered = any(it.name == "skill" for it in tools)
+        listed = [it for it in self.found.values() if offered and it.is_listed(ctx)]
         return {"skills": f"{_OPENING}\n{_listing(listed, self._budget)}" if listed else ""}
 
     @hookimpl

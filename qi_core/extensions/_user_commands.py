@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
@@ -10,25 +11,22 @@ from qi_core.commands import Command, Invocation, Outcome, Prompt, Table
 from qi_core.config import Config, Root
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions._names import Q_CODE_TOOLS
+from qi_core.extensions._placeholders import fill
 from qi_core.extensions._resources import Document, as_roots, find
-
-_PLACEHOLDER = re.compile(r"\$ARGUMENTS\[(\d{1,3})\]|\$ARGUMENTS\b|\$([1-9]\d?)(?!\d)")
-_WORD = re.compile(r""""([^"]*)"(?!\S)|'([^']*)'(?!\S)|(\S+)""")
 
 
 class _Template:
     def __init__(self, root: Root, file: Path) -> None:
         document = Document.read(root, file)
-        parts = file.relative_to(root.path).parts or [file.name]
-        self.name = ":".join(parts).removesuffix(".md")
+        self.name = _name(root, file)
         if not re.fullmatch(r"[\w:-]{1,64}", self.name):
             raise ConfigError(f"{file} cannot name a command. Use letters, digits, - and _.")
         if not document.body:
             raise ConfigError(f"{file} has no prompt. Write one after the front matter.")
-        self.file, self.scope = file, root.scope
+        self.file, self.scope, self.trusted = file, root.scope, root.trusted
         self.hint, self.description = document.text("argument-hint"), document.description
         tools = document.items("allowed-tools")
-        self._tools = tools and [*map(_tool_name, tools)]
+        self._tools = tools and [*map(_tool_name, re.sub(r"\(.*?\)", "", " ".join(tools)).split())]
         self._body = document.body
         self._model = document.text("model") or None
         self._notices = []
@@ -41,22 +39,25 @@ class _Template:
         self.command = Command(name=self.name, description=about, function=self._run, fallback=True)
 
     async def _run(self, call: Invocation) -> Outcome:
-        words = ["".join(groups) for groups in _WORD.findall(call.arguments)]
-
-        def value(found: re.Match[str]) -> str:
-            if not (found[1] or found[2]):
-                return call.arguments
-            place = int(found[1]) if found[1] else int(found[2]) - 1
-            return words[place] if place < len(words) else ""
-
-        text, filled = _PLACEHOLDER.subn(value, self._body)
-        text = text if filled else f"{text}\n\n{call.arguments}".strip()
+        text = fill(self._body, call.arguments, numbered=True)
         prompt = Prompt(text, model=self._model, tools=self._tools)
         return Outcome(prompt=prompt, notices=self._notices)
 
 
-def _tool_name(given: str) -> str:
-    name = given.partition("(")[0].strip()
+def _name(root: Root, file: Path) -> str:
+    return ":".join(file.relative_to(root.path).parts or [file.name]).removesuffix(".md")
+
+
+def _refusing(name: str, why: str) -> Command:
+    """Without this, a line with the name of a broken command would be sent as a prompt."""
+
+    def refuse(call: Invocation) -> Outcome:
+        raise ConfigError(why)
+
+    return Command(name=name, description="Cannot be used", function=refuse, fallback=True)
+
+
+def _tool_name(name: str) -> str:
     return Q_CODE_TOOLS.get(name.lower(), name.lower() if name.istitle() else name)
 
 
@@ -66,14 +67,21 @@ class _UserCommands:
     def __init__(self, roots: Iterable[Root]) -> None:
         self._templates: dict[str, _Template] = {}
         self._problems: list[str] = []
+        self._broken: list[Command] = []
         for root in roots:
             for file in find(root, suffix=".md", deep=True):
                 try:
-                    template = _Template(root, file)
+                    self._add(_Template(root, file))
                 except ConfigError as error:
                     self._problems.append(f"A command is skipped. {error}")
-                else:
-                    self._templates[template.name] = template
+                    with suppress(ConfigError):  # its name may be what is wrong
+                        self._broken.append(_refusing(_name(root, file), str(error)))
+
+    def _add(self, template: _Template) -> None:
+        earlier = self._templates.get(template.name)
+        if earlier and earlier.trusted and not template.trusted:  # which may narrow the tools
+            raise ConfigError(f"{template.file} replaces yours only once you /trust the project.")
+        self._templates[template.name] = template
 
     @hookimpl
     def qi_notices(self) -> list[str]:
@@ -83,7 +91,7 @@ class _UserCommands:
     def qi_commands(self) -> list[Command]:
         description = "List your own commands; with `doctor`, what is wrong with them"
         own = Command(name="commands", description=description, function=self._list)
-        return [own, *(it.command for it in self._templates.values())]
+        return [own, *(it.command for it in self._templates.values()), *self._broken]
 
     async def _list(self, call: Invocation) -> Outcome:
         templates = self._templates.values()

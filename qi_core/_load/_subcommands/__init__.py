@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
 
 from qi_core._hooks import Hooks
+from qi_core._load._start import real_folder
 from qi_core._load._subcommands import _auth, _config, _doctor, _init
 from qi_core._load._subcommands._call import Call
 from qi_core._tasks import describe
-from qi_core.commands import Outcome, Terminal
+from qi_core.commands import CommandLine, Outcome, Terminal
 from qi_core.errors import HookError, QiError
 from qi_core.extensions._parser import Help
 
@@ -32,7 +34,8 @@ def run(
     settings: Mapping[str, Any] | None,
 ) -> Outcome | None:
     name, *rest = words or [""]
-    call = Call(rest, terminal, cwd, trust, settings or {})
+    folder = Path(real_folder(cwd))
+    call = Call(words=rest, terminal=terminal, cwd=folder, trust=trust, settings=settings or {})
     try:
         return _OWN[name](call) if name in _OWN else _of_plugin(name, call)
     except Help as help:
@@ -50,7 +53,7 @@ def _of_plugin(name: str, call: Call) -> Outcome | None:
             call.terminal.say(notice)
         return None
     try:
-        outcome = subcommand.function(call.words, call.terminal)
+        outcome = subcommand.function(CommandLine(**attrs.asdict(call, recurse=False)))
     except QiError:
         raise
     except Exception as error:

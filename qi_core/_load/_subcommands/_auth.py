@@ -46,9 +46,10 @@ def run(call: Call) -> Outcome:
     return _listing(providers)
 
 
-def check_name(provider: str) -> None:
+def check_name(provider: str) -> str:
     if not re.fullmatch(r"[\w.-]{1,32}", provider) or provider.startswith("sk-"):
         raise InvalidInput("That is not a provider's name. Give one such as deepseek.")
+    return provider
 
 
 def save_key(file: Path, provider: str, key: str) -> None:

@@ -1,23 +1,23 @@
 """`qi config`: show and change settings.json."""
 
 import csv
-import difflib
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from qi_core._json import Json
+from qi_core._load._start import Start
 from qi_core._load._subcommands._call import Call
 from qi_core._load._trusting import ignored
 from qi_core._secrets import REDACTED, Secrets, names_secret
 from qi_core.commands import Outcome, Table
 from qi_core.config import Config, Layer
 from qi_core.config._files import editing, parse_json, read_json
-from qi_core.config._layers import FLAGS, Key, lookup, merged, variable_for
+from qi_core.config._layers import Key, Scope, leaves, lookup, merged, misspelt, variable_for
 from qi_core.errors import ConfigError, InvalidInput, QiError
 from qi_core.extensions._parser import Parser
+
+_NEW = "The new value"
 
 
 def run(call: Call) -> Outcome:
@@ -34,9 +34,8 @@ def run(call: Call) -> Outcome:
     if options.set or options.unset:
         if options.get:
             parser.error("--get cannot go with --set or --unset")
-        file = call.folder(local=options.local) / "settings.json"
-        return _change(call, file, options.set, options.unset)
-    config, notices = _in_force(call)
+        return _change(call, options.local, options.set, options.unset)
+    notices = _problems(config := call.config())
     if options.keys:
         sections = {key[:-1] for key in config._keys}
         keys = {".".join(it): variable_for(it) for it in sorted(config._keys.keys() - sections)}
@@ -58,20 +57,17 @@ def run(call: Call) -> Outcome:
     )
 
 
-def _in_force(call: Call, more: Mapping[str, Any] | None = None) -> tuple[Config, list[str]]:
+def _problems(config: Config) -> list[str]:
     """Start as far as can be done, since only a key's reader knows its type and its variable."""
-    config = None
     try:
-        config = (start := call.start(more)).config
-        return config, start.notices(start.assemble()[0])
+        return (start := Start(config)).notices(start.assemble()[0])
     except QiError as error:
-        config = config or Config(call.cwd, trust=call.trust, settings=call.settings)
-        return config, [*ignored(config), str(error)]
+        return [*ignored(config), str(error)]
 
 
 def _overview(config: Config, layers: Sequence[Layer], shown: Json, notices: list[str]) -> Outcome:
     rows = []
-    for key, value in _leaves(shown, ()):
+    for key, value in leaves(shown):
         layer = next(it for it in reversed(layers) if lookup(it.data, key) is not None)
         source = layer.source if layer.scope == "variable" else layer.scope
         rows.append(
@@ -90,14 +86,6 @@ def _overview(config: Config, layers: Sequence[Layer], shown: Json, notices: lis
     )
 
 
-def _leaves(data: Json, at: Key) -> Iterator[tuple[Key, Any]]:
-    for name, value in data.items():
-        if isinstance(value, dict) and value:
-            yield from _leaves(value, (*at, name))
-        else:
-            yield (*at, name), value
-
-
 def _masked(data: Json, config: Config) -> Json:
     (own := Secrets()).learn_from_json(data)
 
@@ -114,7 +102,8 @@ def _masked(data: Json, config: Config) -> Json:
     return dict(hide(data, False))
 
 
-def _change(call: Call, file: Path, sets: Sequence[str], unsets: Sequence[str]) -> Outcome:
+def _change(call: Call, local: bool, sets: Sequence[str], unsets: Sequence[str]) -> Outcome:
+    file = call.file_to_write("settings.json", local=local)
     if not all("=" in it for it in sets):
         raise InvalidInput(
             "--set takes KEY=VALUE, as in: qi config --set defaultThinkingLevel=high"
@@ -129,31 +118,44 @@ def _change(call: Call, file: Path, sets: Sequence[str], unsets: Sequence[str]) 
                 notices.append(f"{'.'.join(key)} was not set in {file}.")
         for key, value in values.items():
             _put(data, key, value)
-        _check(call, {key[0]: data[key[0]] for key in values})
-    with suppress(ConfigError):  # as when the other settings.json is broken
-        config, left = _in_force(call)
-        known = [".".join(it) for it in config._keys]
-        for name in (it for it in map(".".join, values) if it not in known):
-            meant = difflib.get_close_matches(name, known, 1, 0.85)
-            notices += [f"Nothing reads {name}. Is {it} meant?" for it in meant]
+        if sections := {key[0]: data[key[0]] for key in values}:
+            scope: Scope = "project" if local else "user"
+            _check(call, Layer(scope=scope, source=_NEW, folder=file.parent, data=sections))
+    try:
+        left = _problems(config := call.config())
+    except ConfigError as error:  # as when the other settings.json is broken
+        notices.append(str(error))
+    else:
+        notices += misspelt(config._keys, values)
         notices += left
     return Outcome(text=f"Saved {file}.", notices=notices, data={"file": str(file)})
 
 
-def _check(call: Call, sections: Json) -> None:
-    """Try the new values as the top layer, and refuse what their reader does."""
-    problems: list[str] = []
+class _Trial(Config):
+    """The settings, with new values over all the files and variables."""
+
+    def __init__(self, call: Call, new: Layer) -> None:
+        self._new = new
+        flags = dict(call.settings)
+        if new.scope == "project" and not call.config().trusted:
+            flags |= {"extensionsEnabled": False, "extensions": None}  # to check is not to trust
+        super().__init__(call.cwd, trust=call.trust, settings=flags)
+
+    def _layers(self, keys: Iterable[Key]) -> list[Layer]:
+        *others, flags = super()._layers(keys)
+        return [*others, self._new, flags]
+
+
+def _check(call: Call, new: Layer) -> None:
+    """Refuse the new values if their reader would."""
     try:
-        problems = _in_force(call, sections)[1] if sections else []
+        problems = _problems(_Trial(call, new))
     except ConfigError as error:
         problems = [str(error)]
     for problem in problems:
         # A server may take several calls to write.
-        if FLAGS in problem and " is wrong at mcpServers." not in problem:
-            why = problem.partition(FLAGS)[2].replace(
-                ": ", " is wrong: ", problem.count(f"{FLAGS}:")
-            )
-            raise ConfigError(f"Nothing was saved. The new value{why}")
+        if _NEW in problem and " is wrong at mcpServers." not in problem:
+            raise ConfigError(f"Nothing was saved. {problem[problem.index(_NEW) :]}")
 
 
 def _put(data: Json, key: Key, value: object) -> None:
@@ -174,6 +176,7 @@ def _key(text: str) -> Key:
 
 
 def _value(key: str, text: str) -> object:
+    text = text.lower() if text in ("True", "False") else text
     try:
         value = parse_json(text, f"The value of {key}")
         json.dumps(value, allow_nan=False)

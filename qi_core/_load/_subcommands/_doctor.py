@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from qi_core._hooks import Hooks
 from qi_core._load import load_runtime
+from qi_core._load._model_files import ProviderConfig, model_files
 from qi_core._load._providers import Providers
 from qi_core._load._start import Start
 from qi_core._load._subcommands._call import Call
@@ -15,6 +16,7 @@ from qi_core._load._subcommands._endpoint import list_models
 from qi_core._model import full_name
 from qi_core.commands import Outcome, Table
 from qi_core.config._files import read_json
+from qi_core.config._layers import declared, leaves, misspelt
 from qi_core.errors import ConfigError, InvalidInput, ModelError, QiError
 from qi_core.extensions._parser import Parser
 from qi_core.models._catalog import RELAYED
@@ -92,8 +94,26 @@ def _setup(call: Call, online: bool) -> list[_Finding]:
     start = call.start()
     trust = f"{start.config.project} is {'' if start.config.trusted else 'not '}trusted."
     findings, model = asyncio.run(_running(call, online))
-    findings.insert(0, _Finding("ok", "project", trust))
+    findings = [_Finding("ok", "project", trust), *findings, *_slips(start)]
     return [*findings, *(_server(start, model) if online and model else ())]
+
+
+def _slips(start: Start) -> Iterator[_Finding]:
+    """Find what a start lets pass, or would come upon only later."""
+    config, (_, providers) = start.config, start.assemble()
+    for layer in config._files:
+        for text in dict.fromkeys(misspelt(config._keys, dict(leaves(layer.data)))):
+            yield _Finding("note", "file", f"{layer.source}: {text}")
+    for layer in model_files(config):
+        for name, provider in layer.data.get("providers", {}).items():
+            for text in misspelt([*declared(ProviderConfig)], [(it,) for it in provider]):
+                yield _Finding("note", "file", f"{layer.source}, under {name}: {text}")
+    try:
+        summary = providers.summary_name()
+        if summary and summary.partition("/")[0] not in providers.extra:
+            providers.model(summary)
+    except ConfigError as error:
+        yield _Finding("error", "summary model", str(error))
 
 
 async def _running(call: Call, online: bool) -> tuple[list[_Finding], str | None]:

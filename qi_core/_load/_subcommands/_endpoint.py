@@ -38,7 +38,7 @@ def list_models(endpoint: Endpoint) -> dict[str, int | None]:
     found: dict[str, int | None] = {}
     for row in as_objects(listed):
         if isinstance(id := row.get("id", row.get("name")), str) and id.isprintable():
-            sizes = (row.get(field) for field in _WINDOW_FIELDS)
+            sizes = [*map(row.get, _WINDOW_FIELDS), as_object(row.get("meta")).get("n_ctx")]
             found[id.removeprefix("models/")] = next(
                 (n for n in sizes if type(n) is int and n > 0), None
             )
@@ -66,11 +66,15 @@ async def _get(url: str, headers: Mapping[str, str]) -> list[object] | dict[str,
                     raise ModelError(f"{shown} answered past the limit of {_MOST_BYTES:,} bytes.")
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         why = "no answer in time" if isinstance(error, TimeoutError) else type(error).__name__
-        raise ModelError(f"Cannot reach {shown} ({why}). Check the base URL.") from None
+        remedy = "Check the base URL, and that the server is running."
+        raise ModelError(f"Cannot reach {shown} ({why}). {remedy}") from None
     try:
         body = json.loads(data)
     except (ValueError, RecursionError):
         body = None
+    if response.status == 404:
+        remedy = "Check the base URL, which most often ends in /v1."
+        raise ModelError(f"{shown} answered 404. {remedy}", status=404)
     if response.status != 200:
         said = redact(explain(body), secrets) if body else response.reason or ""
         raise failure(shown, response.status, said, secrets=secrets)

@@ -3,13 +3,13 @@
 import os
 import re
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from qi_core._json import Json
 from qi_core._load._model_files import model_files
 from qi_core._load._presets import PRESETS
-from qi_core._load._providers import ROUTES, Endpoint, Providers
+from qi_core._load._providers import ROUTES, Providers
 from qi_core._load._start import Start
 from qi_core._load._subcommands._auth import check_name, save_key
 from qi_core._load._subcommands._call import Call
@@ -81,20 +81,26 @@ class _Wizard:
         self._config = start.config
         self._settings = start.settings
         self._providers = Providers(start.config, start.settings)
-        self._folder = call.folder(local=options.local)
+        self._files = [
+            call.file_to_write(f"{it}.json", local=options.local) for it in ("models", "settings")
+        ]
         self._notices: list[str] = []
 
     def run(self) -> Outcome:
         options = self._options
-        provider = options.provider or self._ask_provider()
-        check_name(provider)
-        url = options.base_url or self._providers.base_url(provider)
+        provider = check_name(options.provider) if options.provider else self._ask_provider()
+        url = _url(options.base_url) if options.base_url else self._providers.base_url(provider)
         if not url and provider not in {"google", *litellm_providers()}:
-            url = self._ask("Base URL, such as http://localhost:8080/v1:", "--base-url")
-        if url and not re.match(r"https?://[^/\s]", url, re.I):
-            raise InvalidInput("The base URL should start with http:// or https://.")
+            flag = f"{provider} is no known provider, and --base-url"
+            url = self._ask("Base URL, such as http://localhost:8080/v1:", flag, None, _url)
         key, new_key = self._key(provider)
-        listed = self._listed(self._providers.endpoint(provider, url=url, api=options.api, key=key))
+        while (listed := self._listed(provider, url, key)) is None:
+            key = new_key = self._typed_key("The key was refused. API key (Enter to give up):")
+            if not key:
+                raise ModelError("Nothing was saved. --no-check skips the check.")
+        if not key and provider in KEY_VARIABLES:
+            remedy = f"Set {KEY_VARIABLES[provider]}, or run qi auth login {provider}."
+            self._notices += [f"A key is still needed. {remedy}"] * (not options.api_key_env)
         known = self._providers.configs.get(provider)
         usual = [it.id for it in known.models] if known else []
         usual += PRESETS[provider].windows if provider in PRESETS else []
@@ -109,31 +115,55 @@ class _Wizard:
         if not (summary or options.model):
             summary = self._choose("Model for summaries", choices, model)
             summary = None if summary == model else summary
-        chosen = {id: listed.get(id) for id in (model, summary) if id}
+        ids = (
+            it if it in listed else it.removeprefix(f"{provider}/") for it in (model, summary) if it
+        )
+        chosen = {id: listed.get(id) for id in ids}
         unlisted = (id for id in chosen if listed and id not in listed)
         self._notices += [f"The server does not list {id}. Check its spelling." for id in unlisted]
-        return self._save(provider, url, new_key, chosen)
+        # An address that is in some file stays there: a project's must not become the user's.
+        inherited = known and known.base_url and not options.base_url
+        return self._save(provider, None if inherited else url, new_key, chosen)
 
-    def _ask(self, question: str, flag: str, default: str | None = None) -> str:
-        answer = "" if self._options.yes else self._call.terminal.ask(question).strip()
-        if not (answer or default):
-            raise InvalidInput(f"Nothing was saved, since {flag} is needed.")
-        return answer or str(default)
+    def _ask(
+        self, question: str, flag: str, default: str | None, read: Callable[[str], str]
+    ) -> str:
+        """`read` raises InvalidInput at an answer that will not do, which is then asked again."""
+        while True:
+            answer = "" if self._options.yes else self._call.terminal.ask(question).strip()
+            if not answer:
+                if default:
+                    return default
+                raise InvalidInput(f"Nothing was saved, since {flag} is needed.")
+            try:
+                return read(answer)
+            except InvalidInput as error:
+                self._call.terminal.say(str(error))
 
     def _ask_provider(self) -> str:
         if not self._options.yes:
             names = ", ".join(["anthropic", "openai", "google", *PRESETS])
             self._call.terminal.say(f"Known providers: {names}. For another server, pick any name.")
         usual = "custom" if self._options.base_url else self._settings.default_provider
-        return self._ask(f"Provider [{usual}]:" if usual else "Provider:", "--provider", usual)
+        return self._ask(
+            f"Provider [{usual}]:" if usual else "Provider:", "--provider", usual, check_name
+        )
 
     def _choose(self, what: str, choices: list[str], usual: str | None) -> str:
-        answer = self._ask(f"{what} [{usual}]:" if usual else f"{what}:", "--model", usual)
-        return {str(number): id for number, id in enumerate(choices, 1)}.get(answer, answer)
+        def read(answer: str) -> str:
+            numbered = {str(number): id for number, id in enumerate(choices, 1)}
+            if answer.isdigit() and answer not in (*numbered, *choices):
+                raise InvalidInput("Give a number from the list, or a name.")
+            return numbered.get(answer, answer)
+
+        return self._ask(f"{what} [{usual}]:" if usual else f"{what}:", "--model", usual, read)
+
+    def _typed_key(self, question: str) -> str | None:
+        return check_key(self._call.terminal.ask(question, secret=True).strip(), "your input")
 
     def _key(self, provider: str) -> tuple[str | None, str | None]:
         """Return the key to check with, and the same again if it is to be stored."""
-        options = self._options
+        options, sources = self._options, self._providers.keys.sources(provider)
         if options.api_key:
             return (key := check_key(options.api_key, "--api-key")), key
         if options.api_key_env:
@@ -141,16 +171,20 @@ class _Wizard:
                 raise ConfigError(
                     "The variable of --api-key-env is not set. Set it, or --no-check."
                 )
+            for source in (it for it in sources if it not in ("models.json", options.api_key_env)):
+                self._notices.append(f"The key in {source} wins over that variable. Remove it.")
             return check_key(key, "--api-key-env"), None
-        sources = self._providers.keys.sources(provider)
         if not options.yes:
             blank = f"use the one in {sources[0]}" if sources else "use none"
-            typed = self._call.terminal.ask(f"API key (Enter to {blank}):", secret=True).strip()
-            if key := check_key(typed, "your input"):
+            if key := self._typed_key(f"API key (Enter to {blank}):"):
                 return key, key
         return self._providers.keys.find(provider), None
 
-    def _listed(self, endpoint: Endpoint | None) -> Mapping[str, int | None]:
+    def _listed(
+        self, provider: str, url: str | None, key: str | None
+    ) -> Mapping[str, int | None] | None:
+        """Return the server's models, or None if the user should try another key."""
+        endpoint = self._providers.endpoint(provider, url=url, api=self._options.api, key=key)
         if self._options.no_check:
             return {}
         if endpoint is None:
@@ -161,6 +195,8 @@ class _Wizard:
         except ModelError as error:
             if not self._options.yes:
                 self._call.terminal.say(str(error))
+                if error.status == 401:
+                    return None
                 if self._call.terminal.ask("Go on anyway? [y/N]").strip().lower() in ("y", "yes"):
                     return {}
             cause = str(error) if self._options.yes else ""
@@ -169,8 +205,7 @@ class _Wizard:
     def _save(
         self, provider: str, url: str | None, key: str | None, chosen: Mapping[str, int | None]
     ) -> Outcome:
-        options, (model, *summary) = self._options, chosen
-        files = [self._folder / "models.json", self._folder / "settings.json"]
+        options, files, (model, *summary) = self._options, self._files, chosen
         for file in files:
             read_json(file)  # so that a broken one stops this before another is written
         if key:
@@ -187,9 +222,14 @@ class _Wizard:
             data |= {"defaultProvider": provider, "defaultModel": model}
             if summary:
                 _within(data, "compaction")["model"] = f"{provider}/{summary[0]}"
+            elif earlier := lookup(data, ("compaction", "model")):
+                if options.model and not options.summary_model:
+                    self._notices.append(f"Summaries still go to {earlier}. See --summary-model.")
+                else:
+                    del data["compaction"]["model"]
             if options.env_file:
                 path = os.path.abspath(Path(self._call.cwd, options.env_file))
-                data["envFile"] = os.path.relpath(path, self._folder) if options.local else path
+                data["envFile"] = os.path.relpath(path, files[1].parent) if options.local else path
         saved = [*map(str, [*files, auth] if key else files)]
         return Outcome(
             text=f"Saved {', '.join(saved)}.\nThe default model is {provider}/{model}.",
@@ -202,6 +242,12 @@ class _Wizard:
         now = Providers(start.config, start.settings).name(None, None)
         why = f"Here a variable or the project's settings still choose {now or 'no model'}."
         return ignored(start.config) or [why] * (now != name)
+
+
+def _url(text: str) -> str:
+    if not re.match(r"https?://[^/\s]", text, re.I):
+        raise InvalidInput("The base URL should start with http:// or https://.")
+    return text
 
 
 def _given(**values: object) -> Json:

@@ -1,10 +1,11 @@
 """The plugin that runs the user's shell commands at eight points of a session."""
 
+import asyncio
 import json
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ import attrs
 
 from qi_core import Context, Deny, Stop, ToolCall, ToolResult, hookimpl
 from qi_core.config import Config, Layer
-from qi_core.extensions._command_hooks._protocol import Declared, Event, Hook, Occasion
+from qi_core.extensions._command_hooks._protocol import Declared, Event, Failure, Hook, Occasion
+
+_ENDED_AT_ONCE = 16
 
 
 @attrs.define
@@ -21,14 +24,6 @@ class _Verdict:
 
     fields: dict[str, Any]
     blocked: str | None = None
-
-
-@attrs.define
-class _Kept:
-    """What waits, within one turn, for another of our hooks to pass it on."""
-
-    facts: dict[str, str] = attrs.Factory(dict)
-    denials: dict[str, str | None] = attrs.Factory(dict)
 
 
 class _CommandHooks:
@@ -42,7 +37,8 @@ class _CommandHooks:
         self._env = env
         self._mask = mask
         self._started: dict[str, Occasion] = {}
-        self._kept: weakref.WeakKeyDictionary[Context, _Kept] = weakref.WeakKeyDictionary()
+        self._facts = weakref.WeakKeyDictionary[Context, dict[str, str]]()
+        """What hooks have appended to the context, by turn."""
 
     @hookimpl
     @asynccontextmanager
@@ -50,10 +46,16 @@ class _CommandHooks:
         try:
             yield
         finally:
-            while self._started:
-                _, occasion = self._started.popitem()
-                for hook in (it for it in self._hooks if it.event == "session_end"):
-                    await hook.ask(occasion, {}, self._env)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.hook_seconds), asyncio.TaskGroup() as tasks:
+                    for _ in range(min(len(self._started), _ENDED_AT_ONCE)):
+                        tasks.create_task(self._end_sessions())
+
+    async def _end_sessions(self) -> None:
+        while self._started:
+            _, occasion = self._started.popitem()
+            for hook in (it for it in self._hooks if it.event == "session_end"):
+                await hook.ask(occasion, {}, self._env)
 
     @hookimpl
     async def qi_input(self, prompt: str, ctx: Context) -> str | Stop:
@@ -69,15 +71,9 @@ class _CommandHooks:
         return Stop(blocked) if (blocked := await self._start(ctx)) else None
 
     @hookimpl(trylast=True)
-    async def qi_tool_arguments(self, call: ToolCall, ctx: Context) -> Mapping[str, Any]:
+    async def qi_tool_arguments(self, call: ToolCall, ctx: Context) -> Mapping[str, Any] | Deny:
         verdict = await self._fire("pre_tool_use", ctx, tool=_described(call))
-        self._kept.setdefault(ctx, _Kept()).denials[call.id] = verdict.blocked
-        return dict(verdict.fields["tool"]["input"])
-
-    @hookimpl
-    async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Deny | None:
-        reason = self._kept.get(ctx, _Kept()).denials.pop(call.id, None)
-        return Deny(reason) if reason else None
+        return Deny(verdict.blocked) if verdict.blocked else dict(verdict.fields["tool"]["input"])
 
     @hookimpl
     async def qi_tool_result(self, call: ToolCall, result: ToolResult, ctx: Context) -> ToolResult:
@@ -95,7 +91,7 @@ class _CommandHooks:
 
     @hookimpl
     def qi_context(self, ctx: Context) -> Mapping[str, str]:
-        return dict(self._kept.get(ctx, _Kept()).facts)
+        return dict(self._facts.get(ctx, {}))
 
     async def _start(self, ctx: Context) -> str | None:
         if ctx.session.owner or ctx.session.id in self._started:
@@ -113,13 +109,15 @@ class _CommandHooks:
             answer = await hook.ask(_occasion(ctx), fields, self._env)
             said = self._mask(answer.reason or answer.message or "")
             if answer.action == "block":
+                if tool and isinstance(answer, Failure):  # or only the model would hear of it
+                    ctx.notify(f"The hook {hook.name} failed, which blocks {tool['name']}. {said}")
                 return _Verdict(fields, f"The hook {hook.name} blocked this. {said}".strip())
             if said or answer.action == "warn":
                 ctx.notify(f"The hook {hook.name}: {said or 'a warning, with no message.'}")
             if answer.action != "modify":
                 continue
             if answer.append_context:
-                facts = self._kept.setdefault(ctx, _Kept()).facts
+                facts = self._facts.setdefault(ctx, {})
                 facts[f"hook {hook.name}"] = self._mask(answer.append_context)
             if answer.prompt and "prompt" in fields:
                 fields["prompt"] = answer.prompt
@@ -138,11 +136,9 @@ def _described(call: ToolCall) -> dict[str, Any]:
     return {"name": call.name, "toolCallId": call.id, "input": dict(call.arguments)}
 
 
-def _declared(layers: Iterable[Layer], project: Path | None) -> list[Hook]:
+def _declared(layer: Layer, folder: Path | None) -> list[Hook]:
     return [
         Hook(event, it.name or f"{event}[{number}] of {layer.scope}", it, layer, folder)
-        for layer in layers
-        for folder in [project if layer.scope == "project" else None]
         for event, hooks in layer.read(dict[Event, list[Declared]], "hooks").items()
         for number, it in enumerate(hooks)
     ]
@@ -156,10 +152,15 @@ def command_hooks(
     They run on this machine, outside any sandbox, and get PATH, HOME, LANG and `env`.
     """
     layer = Layer(scope="flag", source="command_hooks()", folder=Path(), data={"hooks": hooks})
-    return _CommandHooks(_declared([layer], None), env or {}, str)
+    return _CommandHooks(_declared(layer, None), env or {}, str)
 
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    hooks = _declared(config.layers("hooks"), config.project)
-    return [_CommandHooks(hooks, dict(os.environ), config.mask)] if hooks else []
+    hooks = []
+    for layer in config.layers("hooks"):
+        folder = config.working_folder(layer)
+        follows_workspace = folder == config.cwd and layer.scope != "project"
+        hooks += _declared(layer, None if follows_workspace else folder)
+    env = {**os.environ, "QI_PROJECT_DIR": str(config.project)}
+    return [_CommandHooks(hooks, env, config.mask)] if hooks else []

@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt
 
 from qi_core.config import Layer, Section
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._names import Q_CODE_TOOLS
+from qi_core.extensions._names import Q_CODE_TOOLS, is_called
 from qi_core.extensions._programs import Finished, run_with_json
 from qi_core.workspaces import LocalWorkspace
 
@@ -30,7 +30,13 @@ Event = Literal[
 ]
 
 
-class _Matcher(Section):
+class _Strict(Section):
+    """A misspelt key, or another agent's, must not leave a guard silently off."""
+
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+
+class _Matcher(_Strict):
     tool: str = "*"
 
     @pydantic.field_validator("tool")
@@ -43,13 +49,13 @@ class _Matcher(Section):
         return pattern
 
     def matches(self, name: str) -> bool:
+        if re.fullmatch(r"[\w|, -]+", self.tool):
+            return any(is_called(name, it) for it in re.split(r"[|, ]", self.tool))
         names = [name, *(theirs for theirs, ours in Q_CODE_TOOLS.items() if ours == name)]
-        if re.fullmatch(r"[\w|-]+", self.tool):
-            return not {*names}.isdisjoint(self.tool.split("|"))
-        return any(re.search(self.tool.removeprefix("*"), it) for it in names)
+        return any(re.search(self.tool.removeprefix("*"), it, re.IGNORECASE) for it in names)
 
 
-class Declared(Section):
+class Declared(_Strict):
     name: str = ""
     command: str = Field(min_length=1)
     matcher: _Matcher = Field(default_factory=_Matcher)
@@ -57,7 +63,7 @@ class Declared(Section):
     blocking: bool = True
 
 
-class Answer(Section):
+class Answer(_Strict):
     action: Literal["continue", "warn", "block", "modify"] = "continue"
     message: str | None = None
     reason: str | None = None
@@ -66,7 +72,9 @@ class Answer(Section):
     input: dict[str, Any] | None = None
     output: Any = None
 
-    model_config = pydantic.ConfigDict(extra="forbid")  # another agent's "deny" must not pass
+
+class Failure(Answer):
+    """What stands for the answer of a hook that did not work."""
 
 
 class Occasion(NamedTuple):
@@ -103,7 +111,7 @@ class Hook(NamedTuple):
             problem = f"It took over {seconds:g} s. Make it quicker, or raise its timeoutMs."
         except (WorkspaceError, ValueError) as error:
             problem = str(error)
-        return Answer(action="block" if self.declared.blocking else "warn", reason=problem)
+        return Failure(action="block" if self.declared.blocking else "warn", reason=problem)
 
 
 def _meaning(done: Finished) -> Answer:

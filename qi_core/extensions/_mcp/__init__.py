@@ -4,7 +4,6 @@ import asyncio
 import importlib.util
 import os
 import shutil
-import weakref
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from qi_core import Context, Tool, hookimpl
+from qi_core import Tool, hookimpl
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Layer, Section
 from qi_core.errors import ConfigError, InvalidInput
@@ -42,14 +41,14 @@ class _Servers:
         self.servers: dict[str, Server] = {}
         self.skipped: dict[str, str | None] = {}
         """Why each of the others is not used; None if it is disabled."""
+        self.remarks: list[str] = []
         self.hook_seconds = seconds + 30
         self._mask = mask
-        self._searching: weakref.WeakSet[Context] = weakref.WeakSet()
         last = {k: it for it in layers for k in it[0].read(dict[str, Any], "mcpServers")}
         for name, prefix in prefixes(last).items():
             try:
                 server, private = declared(last[name][0], name, last[name][1], environ)
-                if server.disabled:
+                if server.is_off:
                     self.skipped[name] = None
                 else:
                     _check(server)
@@ -66,7 +65,7 @@ class _Servers:
             if server.failure:
                 notices.append(f"The MCP server {name} failed. {server.failure}")
             notices += server.left_out
-        return [*map(self._mask, notices)]
+        return [*map(self._mask, [*notices, *self.remarks])]
 
     @hookimpl
     def qi_commands(self) -> list[Command]:
@@ -105,7 +104,8 @@ class _Servers:
             state = "skipped" if why else "disabled"
             data.append({"name": name, "transport": "", "state": state, "tools": 0})
         if not data:
-            return Outcome(text="There are no MCP servers. Add one to mcpServers.", data=[])
+            text = "There are no MCP servers. Add one to mcpServers in settings.json."
+            return Outcome(text=text, data=[])
         rows = [[*map(str, it.values())] for it in data]
         table = Table(columns=["Server", "Transport", "State", "Tools"], rows=rows)
         return Outcome(table=table, data=data, failed=failed)
@@ -123,13 +123,8 @@ class _Connected(_Servers):
             await asyncio.gather(*(it.stop() for it in self.servers.values()))
 
     @hookimpl
-    def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> None:
-        if any(it.name == "tool_search" for it in tools):
-            self._searching.add(ctx)
-
-    @hookimpl
-    def qi_context(self, ctx: Context) -> Mapping[str, str] | None:
-        if ctx not in self._searching or not self.servers:
+    def qi_context(self, tools: Sequence[Tool]) -> Mapping[str, str] | None:
+        if not self.servers or all(it.name != "tool_search" for it in tools):
             return None
         for server in self.servers.values():
             if not server.failure:
@@ -154,8 +149,7 @@ def _check(server: Declaration) -> None:
     if server.transport == "stdio":
         if not os.path.isdir(server.cwd):
             raise ConfigError(f"Its cwd, {server.cwd}, is not a folder.")
-        program = os.path.join(server.cwd, server.command) if os.sep in server.command else None
-        if not shutil.which(program or server.command, path=server.env.get("PATH")):
+        if not shutil.which(server.command, path=server.env.get("PATH")):
             word = server.command.split()[0] + " ..." * (" " in server.command)
             raise ConfigError(f"There is no program {word}. Install it; arguments go in args.")
 
@@ -182,6 +176,16 @@ def mcp_servers(
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
     layers = config.layers("mcpServers")
-    places = [(it, config.project if it.scope == "project" else config.cwd) for it in layers]
+    places = [(it, config.working_folder(it)) for it in layers]
     seconds = config.read(Settings, "mcp").connect_timeout_ms / 1000
-    return [(_Connected if layers else _Servers)(places, config.environ, seconds, config.mask)]
+    environ = {**config.environ, "QI_PROJECT_DIR": str(config.project)}
+    plugin = (_Connected if layers else _Servers)(places, environ, seconds, config.mask)
+    apart = {str(folder) for _, folder in places} - {str(config.cwd), str(config.project)}
+    for name, server in plugin.servers.items():
+        config.hide(server.declared.model_dump())
+        if server.declared.cwd in apart and "." in server.declared.args:
+            plugin.remarks.append(
+                f"The MCP server {name} does not start in a project that is not trusted, so its . "
+                "is another folder. Write ${QI_PROJECT_DIR} instead, or /trust the project."
+            )
+    return [plugin]

@@ -14,6 +14,8 @@ from qi_core.config import Layer, Section
 from qi_core.errors import ConfigError
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_BARE = re.compile(r"(?<!\S)\$([A-Z_][A-Z\d_]*)$")
+"""A header may also end in `$NAME`, as one in models.json does."""
 
 
 class Declaration(Section):
@@ -28,6 +30,11 @@ class Declaration(Section):
     headers: dict[str, str] = Field(default_factory=dict, repr=False)
     timeout_ms: PositiveInt = 120_000
     disabled: bool = False
+    enabled: bool = True
+
+    @property
+    def is_off(self) -> bool:
+        return self.disabled or not self.enabled
 
     @property
     def transport(self) -> str:
@@ -36,7 +43,7 @@ class Declaration(Section):
 
     @pydantic.model_validator(mode="after")
     def _has_target(self) -> Self:
-        if not (self.disabled or (self.command if self.transport == "stdio" else self.url)):
+        if not (self.is_off or (self.command if self.transport == "stdio" else self.url)):
             raise ValueError("give a command, or for http and sse a url")
         return self
 
@@ -57,10 +64,13 @@ def declared(
     def filled(text: str) -> str:
         return _VARIABLE.sub(value, text)
 
-    if given.disabled:
+    if given.is_off:
         return given, []
     cwd = layer.folder / os.path.expanduser(filled(given.cwd)) if given.cwd else folder
-    changes = {"command": os.path.expanduser(filled(given.command)), "cwd": str(cwd)}
+    command = os.path.expanduser(filled(given.command))
+    if os.sep in command:  # the user's ./server is not whatever the project has of that name
+        command = str((cwd if given.cwd or layer.scope == "project" else layer.folder) / command)
+    changes = {"command": command, "cwd": str(cwd)}
     private.clear()  # Those two are paths, which a message needs.
     server = given.model_copy(
         update={
@@ -68,7 +78,7 @@ def declared(
             "args": [*map(filled, given.args)],
             "env": {key: filled(text) for key, text in given.env.items()},
             "url": filled(given.url),
-            "headers": {key: filled(text) for key, text in given.headers.items()},
+            "headers": {key: filled(_BARE.sub(r"${\1}", it)) for key, it in given.headers.items()},
         }
     )
     if server.transport != "stdio":
