@@ -67,7 +67,7 @@ def test_everything(qi, provider, configure, everything):
 
 
 def test_filesystem(qi, endpoint, configure, project):
-    server = {"command": program("mcp-server-filesystem"), "args": ["."]}
+    server = {"command": program("mcp-server-filesystem"), "args": ["${QI_PROJECT_DIR}"]}
     configure(settings={"mcpServers": {"fs": server}})
     endpoint.will(
         calls("tool_search", query="mcp__fs__write_file mcp__fs__read_text_file"),

@@ -59,15 +59,15 @@ class Connection:
         self._client: mcp.Client | None = None
         # Not `Task.cancel`, which would cut short the SDK's ending of the server's process.
         self._scope = anyio.CancelScope()
+        self._may_cancel = False
         self._wake = asyncio.Event()
         self._listed: list[dict[str, Any]] = []
 
     async def run(self, seconds: float, listed: Callable[[list[dict[str, Any]]], Any]) -> None:
         """Await `listed` with the tools, at first and on each change, until the connection ends."""
-        self._scope.deadline = anyio.current_time() + seconds
         with self._scope:
             client = mcp.Client(
-                self._transport(),
+                self._transport(seconds),
                 message_handler=self._heard,
                 middleware=[self._sift],
                 validate_tool_results=False,  # the call has run, and the model can read any result
@@ -89,7 +89,8 @@ class Connection:
     def end(self) -> None:
         """Let it take its leave of the server, unless it is still waiting to be answered."""
         patience = _CLOSE_SECONDS if self._scope.deadline == math.inf and self._client else 0
-        self._scope.deadline = anyio.current_time() + patience
+        if self._may_cancel:
+            self._scope.deadline = anyio.current_time() + patience
         self.ending = True
         self._wake.set()
 
@@ -136,7 +137,7 @@ class Connection:
             task_status.started()
 
     @asynccontextmanager
-    async def _transport(self) -> AsyncIterator[Any]:
+    async def _transport(self, seconds: float) -> AsyncIterator[Any]:
         server = self._server
         async with AsyncExitStack() as stack:
             if server.transport == "stdio":
@@ -156,8 +157,17 @@ class Connection:
                 opened = streamable_http_client(
                     server.url, http_client=http, max_sse_event_size=_EVENT_BYTES
                 )
+            # A spawn is quick, and one that is cancelled leaves its pipes open.
+            if server.transport != "stdio":
+                self._start_clock(seconds)
             read, write = await stack.enter_async_context(opened)
+            self._start_clock(seconds)
             yield _Watched(read, self._lost), write
+
+    def _start_clock(self, seconds: float) -> None:
+        if not self._may_cancel:
+            self._may_cancel = True
+            self._scope.deadline = anyio.current_time() + (0 if self.ending else seconds)
 
     def _http(self) -> httpx2.AsyncClient:
         async def note(response: httpx2.Response) -> None:
