@@ -8,7 +8,7 @@ from urllib.parse import unquote
 REDACTED = "[redacted]"
 
 _CREDENTIAL = re.compile(
-    r"(?i:(^|[-_])(api_?key|key|token|secret|passw(or)?d|pat|credentials?|authorization))$"
+    r"(?i:(^|[-_])(api_?key|key|token|secret|passw(or)?d|pat|authorization))$"
     r"|[a-z](Key|Token|Secret|Password)$"
 )
 _PASSWORDS = {":{}@": r"://[^:/@]*:([^@/]+)@", "password={}": r"[?&]password=([^&]+)"}

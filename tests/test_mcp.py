@@ -6,8 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from provider import calls, says
@@ -250,22 +248,6 @@ def test_command_lists_servers_and_takes_their_tools_by_name(qi, endpoint, confi
     endpoint.will(calls("mcp__s__fail"), says("ok"))
     assert qi("-p", "-t", "mcp__s__fail", "go").stdout == b"ok\n"
     assert endpoint.last.body["messages"][-1]["content"] == "fail"
-
-
-async def test_what_a_server_started_ends_with_it(project):
-    script = 'sleep 600 & echo $! > child; exec "$@"'
-    server = {"command": "sh", "args": ["-c", script, "sh", sys.executable, SERVERS, "raw"]}
-    async with Runtime(extensions=[mcp_servers({"s": server}, cwd=project)]) as runtime:
-        assert await names(runtime)
-        status = Path("/proc", (project / "child").read_text().strip(), "status")
-        assert status.exists()
-
-    def has_ended():
-        with suppress(OSError):
-            return "zombie" in status.read_text()
-        return True
-
-    await until(has_ended)
 
 
 async def test_keys_of_a_server_stay_out_of_results(project, configure, monkeypatch):

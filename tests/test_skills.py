@@ -215,7 +215,10 @@ async def test_style_follows_the_session_and_keeps_the_prefix(tmp_path):
 
 
 async def test_no_argument_is_lost_and_no_price_is_filled(tmp_path):
-    write(tmp_path / "c/r.md", "---\nallowed-tools: Read Bash(git add:*)\n---\nPay $1.50, or $5.")
+    write(
+        tmp_path / "c/r.md",
+        "---\nallowed-tools: Read Bash(python -c 'f(1)':*)\n---\nPay $1.50, or $5.",
+    )
     prompt = (await command("/r a.py", user_commands(tmp_path / "c"))).prompt
     assert (prompt.text, [*prompt.tools]) == ("Pay $1.50, or .\n\na.py", ["read", "bash"])
     skill(tmp_path / "s", "s", "$ARGUMENTS[1], awk '{print $1}', ${HOME}")

@@ -54,6 +54,8 @@ def test_set_get_and_unset_keep_the_rest_the_link_and_the_mode(qi, home, tmp_pat
         ('--set permissions.deny=["bash("]', "not a permission rule"),
         ("--set permisions.default=deny", "rename permisions"),
         ("--set skills=[a]", "not JSON"),
+        ("--set envFile=absent", "does not exist"),
+        ("-l --set sandbox.mode=workspace-write", "could then undo that"),
         ("--set theme", "KEY=VALUE"),
         ("--set theme.shade=1", "not an object"),
         ("--set =1", "not a key"),
@@ -234,12 +236,20 @@ def test_init_reads_the_window_that_llama_server_has(qi, provider, home):
     ]
 
 
+def test_init_keeps_an_id_that_starts_with_its_providers_name(qi, provider):
+    provider.will(models("r/m"), says("ok"))
+    assert qi("init", "-y", "--provider", "r", "--base-url", provider.url).stderr == b""
+    qi("-p", "--no-session", "go")
+    assert provider.last.body["model"] == "r/m"
+
+
 def test_init_says_what_still_wins_and_keeps_a_projects_address_there(qi, home, project, configure):
     configure(settings={"compaction": {"model": "old/small"}}, auth={"p": {"key": KEY}})
     configure(models={"providers": {"p": {"baseUrl": "http://127.0.0.1/mine"}}})
     write(project / ".qi/models.json", {"providers": {"p": {"baseUrl": "http://127.0.0.1/its"}}})
     flags = ["-y", "--no-check", "--provider", "p", "--model", "m", "--api-key-env", "NEW"]
-    notices = qi("-a", "init", *flags).stderr
+    assert b"Add -l or --base-url" in qi("-a", "init", *flags).stderr
+    notices = qi("-a", "init", "-l", *flags).stderr
     assert b"The key in auth.json wins" in notices
     assert b"Summaries still go to old/small" in notices
     assert read(home / "models.json")["providers"]["p"]["baseUrl"].endswith("/mine")

@@ -1,6 +1,7 @@
 """The roundabout ways by which a project's files might get to run, or to loosen a guard."""
 
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -26,6 +27,14 @@ async def test_users_hook_starts_only_in_a_trusted_project(project, configure, t
     assert ((project / "hooked").exists(), (project / "ran").exists()) == (True, trust)
 
 
+async def test_moved_hook_is_named_and_finds_no_repository_above_it(project, home, configure):
+    subprocess.run(["git", "init", "-q", home], check=True)
+    hook = {"name": "commit", "command": "git status -s >&2", "blocking": False}
+    configure(settings={"hooks": {"stop": [hook]}})
+    moved, failed = (await loaded(project)).notices
+    assert ("not trusted: commit." in moved, "not a git repository" in failed) == (True, True)
+
+
 @pytest.mark.parametrize("trust", [False, True])
 async def test_users_server_starts_only_in_a_trusted_project(project, home, configure, trust):
     serve = f"{sys.executable} -c 'import colorsys'; exec {sys.executable} $1 raw"
@@ -44,8 +53,9 @@ def test_key_command_starts_beside_its_file(qi, project, home, provider, configu
     for folder in (home, project):
         write(folder / "key.sh", f"#!/bin/sh\necho key-of-{folder.name}").chmod(0o700)
     configure(models={"providers": {"p": {"baseUrl": provider.url, "apiKey": "!./key.sh"}}})
+    write(project / ".qi/models.json", {"providers": {"p": {"models": [{"id": "m"}]}}})
     provider.will(says("ok"))
-    qi("-p", "--model", "p/m", "--no-session", "go")
+    qi("-p", "-a", "--model", "p/m", "--no-session", "go")
     assert provider.last.headers["Authorization"] == f"Bearer key-of-{home.name}"
 
 

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from qi_core._load._model_files import ProviderConfig, folders_of, read_keys
+from qi_core._load._model_files import ProviderConfig, command_folders, read_keys
 from qi_core._secrets import secrets_in
 from qi_core.config import Config
 from qi_core.errors import ConfigError
@@ -23,7 +23,7 @@ class Keys:
     def __init__(self, config: Config, providers: Mapping[str, ProviderConfig]) -> None:
         self.stored = read_keys(config.user_folder)
         self._providers = providers
-        self._folders = folders_of(config)
+        self._folders = command_folders(config)
         self._environ = environ = config.environ
         self._given: dict[str, str] = {}
         self._learn = config._secrets.learn
@@ -83,7 +83,7 @@ class Keys:
         if value.startswith(("$$", "$!")):
             return value[1:]
         if value.startswith("!"):
-            return self._output_of(value[1:], self._folders[provider], source)
+            return self._output_of(value[1:], self._folders[provider, value], source)
 
         def expand(match: re.Match[str]) -> str:
             name = match[1] or match[2]

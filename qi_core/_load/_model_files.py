@@ -1,6 +1,7 @@
 """models.json and auth.json, in qi's formats."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -68,9 +69,22 @@ def read_providers(config: Config) -> dict[str, ProviderConfig]:
     return validated(dict[str, ProviderConfig], ("providers",), model_files(config))
 
 
-def folders_of(config: Config) -> dict[str, Path]:
-    """Return, by provider, the folder of the last file that has it."""
-    return {name: it.folder for it in model_files(config) for name in it.data.get("providers", ())}
+def command_folders(config: Config) -> dict[tuple[str, str], Path]:
+    """Return the folder of the file that has each `!command`, by its provider and its text."""
+    return {
+        (name, text): layer.folder
+        for layer in model_files(config)
+        for name, provider in layer.data.get("providers", {}).items()
+        for text in _commands(provider)
+    }
+
+
+def _commands(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _commands(item)
+    elif isinstance(value, str) and value.startswith("!"):
+        yield value
 
 
 def read_keys(user_folder: Path) -> dict[str, str]:

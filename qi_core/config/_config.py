@@ -83,10 +83,11 @@ class Config:
         self._flags = Layer(scope="flag", source=FLAGS, folder=self.cwd, data=settings or {})
         self._files = [self._file("user", self.user_folder / "settings.json")]
 
-        self._use_env_files(self._env_files())
+        self._use_env_files(users := self._env_files())
 
         # A confined command can write to the project, and so could leave code to be run outside.
-        self._confined = bool(self._confining())
+        layer = self._confining()
+        self._confined = layer is not None and layer.scope != "project"
         usual = self.read(Own).default_project_trust == "always"
         if trust is None and not self._confined:
             trust = _trust.recorded(self.user_folder, self.project)
@@ -95,12 +96,12 @@ class Config:
 
         if self.project_folder:
             self._files.append(self._project_layer(self.project_folder / "settings.json", refused))
-        self._use_env_files({**self._projects_env_file(), **self._env_files()})
+        self._use_env_files(self._projects_env_file() | users | self._env_files())
         self._secrets.learn_from_json([self.environ, self._flags.data])
         if not self._confined and (layer := self._confining()):
             raise ConfigError(
                 f"{layer.source} cannot set the sandbox to workspace-write, since a command could "
-                "then undo that. Set it in your own settings, or with --sandbox."
+                "then undo that. Leave it out there, and use your own settings or --sandbox."
             )
 
     def read(self, kind: type[T], *at: str) -> T:
@@ -166,10 +167,15 @@ class Config:
         is_home = self.cwd == self.project and not self.project_folder
         if self.trusted or is_home:
             return self.cwd
+        apart = self.user_folder / "scratch"
         try:
-            (apart := self.user_folder / "scratch").mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError:  # an agent folder that is mounted read-only must not stop a start
-            return Path(os.sep)
+            if not (stop := apart / ".git").exists():
+                apart.mkdir(mode=0o700, parents=True, exist_ok=True)
+                stop.write_text("gitdir: none\n")  # or git would act on a repository above it
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot make {apart}: {error.strerror}. Make that possible, or trust the project."
+            ) from None
         return apart
 
     def allow_reading(self, path: Path) -> None:

@@ -104,9 +104,12 @@ def _parse(text: str, file: Path, lines_before: int) -> dict[str, Any]:
 
     if len(text) > _FRONT_CHARS:
         raise ConfigError(f"The front matter of {file} is past {_FRONT_CHARS:,} characters.")
-    text = _FREE_TEXT.sub(lambda it: "{}: '{}'".format(it[1], it[2].replace("'", "''")), text)
+    quoted = _FREE_TEXT.sub(lambda it: "{}: '{}'".format(it[1], it[2].replace("'", "''")), text)
     try:
-        fields = yaml.load(text, yaml.BaseLoader) or {}  # which builds only text, lists and dicts
+        try:
+            fields = yaml.load(text, yaml.BaseLoader) or {}  # it builds only text, lists and dicts
+        except yaml.YAMLError:
+            fields = yaml.load(quoted, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f" at line {lines_before + mark.line + 1}" if mark else ""

@@ -23,10 +23,10 @@ class _Template:
             raise ConfigError(f"{file} cannot name a command. Use letters, digits, - and _.")
         if not document.body:
             raise ConfigError(f"{file} has no prompt. Write one after the front matter.")
-        self.file, self.scope, self.trusted = file, root.scope, root.trusted
+        self.file, self.scope = file, root.scope
         self.hint, self.description = document.text("argument-hint"), document.description
         tools = document.items("allowed-tools")
-        self._tools = tools and [*map(_tool_name, re.sub(r"\(.*?\)", "", " ".join(tools)).split())]
+        self._tools = tools and _tool_names(" ".join(tools))
         self._body = document.body
         self._model = document.text("model") or None
         self._notices = []
@@ -57,8 +57,11 @@ def _refusing(name: str, why: str) -> Command:
     return Command(name=name, description="Cannot be used", function=refuse, fallback=True)
 
 
-def _tool_name(name: str) -> str:
-    return Q_CODE_TOOLS.get(name.lower(), name.lower() if name.istitle() else name)
+def _tool_names(text: str) -> list[str]:
+    while (shorter := re.sub(r"\([^()]*\)", "", text)) != text:
+        text = shorter
+    names = (it.lower() if it.istitle() else it for it in text.split())
+    return [Q_CODE_TOOLS.get(it.lower(), it) for it in names]
 
 
 class _UserCommands:
@@ -68,20 +71,24 @@ class _UserCommands:
         self._templates: dict[str, _Template] = {}
         self._problems: list[str] = []
         self._broken: list[Command] = []
+        trusted: set[str] = set()
         for root in roots:
             for file in find(root, suffix=".md", deep=True):
                 try:
-                    self._add(_Template(root, file))
+                    self._add(root, file, trusted)
                 except ConfigError as error:
                     self._problems.append(f"A command is skipped. {error}")
-                    with suppress(ConfigError):  # its name may be what is wrong
-                        self._broken.append(_refusing(_name(root, file), str(error)))
+                    if root.trusted:
+                        with suppress(ConfigError):  # its name may be what is wrong
+                            self._broken.append(_refusing(_name(root, file), str(error)))
 
-    def _add(self, template: _Template) -> None:
-        earlier = self._templates.get(template.name)
-        if earlier and earlier.trusted and not template.trusted:  # which may narrow the tools
-            raise ConfigError(f"{template.file} replaces yours only once you /trust the project.")
-        self._templates[template.name] = template
+    def _add(self, root: Root, file: Path, trusted: set[str]) -> None:
+        name = _name(root, file)
+        if root.trusted:
+            trusted.add(name)
+        elif name in trusted:  # the user's may narrow the tools
+            raise ConfigError(f"{file} replaces yours only once you /trust the project.")
+        self._templates[name] = _Template(root, file)
 
     @hookimpl
     def qi_notices(self) -> list[str]:

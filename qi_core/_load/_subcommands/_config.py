@@ -2,7 +2,8 @@
 
 import csv
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from qi_core._json import Json
@@ -59,10 +60,8 @@ def run(call: Call) -> Outcome:
 
 def _problems(config: Config) -> list[str]:
     """Start as far as can be done, since only a key's reader knows its type and its variable."""
-    try:
-        return (start := Start(config)).notices(start.assemble()[0])
-    except QiError as error:
-        return [*ignored(config), str(error)]
+    problems, stopped = _tried(lambda: config)
+    return [*ignored(config), *problems] if stopped else problems
 
 
 def _overview(config: Config, layers: Sequence[Layer], shown: Json, notices: list[str]) -> Outcome:
@@ -147,15 +146,22 @@ class _Trial(Config):
 
 
 def _check(call: Call, new: Layer) -> None:
-    """Refuse the new values if their reader would."""
-    try:
-        problems = _problems(_Trial(call, new))
-    except ConfigError as error:
-        problems = [str(error)]
+    """Refuse the new values if their reader would, or if they would stop a start."""
+    problems, stopped = _tried(partial(_Trial, call, new))
     for problem in problems:
         # A server may take several calls to write.
         if _NEW in problem and " is wrong at mcpServers." not in problem:
             raise ConfigError(f"Nothing was saved. {problem[problem.index(_NEW) :]}")
+    if stopped and not _tried(call.config)[1]:
+        raise ConfigError(f"Nothing was saved. {problems[-1]}")
+
+
+def _tried(make: Callable[[], Config]) -> tuple[list[str], bool]:
+    """Return the problems of a start, and whether the last one stopped it."""
+    try:
+        return (start := Start(make())).notices(start.assemble()[0]), False
+    except QiError as error:
+        return [str(error)], True
 
 
 def _put(data: Json, key: Key, value: object) -> None:

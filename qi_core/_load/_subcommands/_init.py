@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from qi_core._json import Json
+from qi_core._json import Json, as_object
 from qi_core._load._model_files import model_files
 from qi_core._load._presets import PRESETS
 from qi_core._load._providers import ROUTES, Providers
@@ -93,11 +93,13 @@ class _Wizard:
         if not url and provider not in {"google", *litellm_providers()}:
             flag = f"{provider} is no known provider, and --base-url"
             url = self._ask("Base URL, such as http://localhost:8080/v1:", flag, None, _url)
+        inherited = not options.base_url and self._has_address(provider)
         key, new_key = self._key(provider)
         while (listed := self._listed(provider, url, key)) is None:
             key = new_key = self._typed_key("The key was refused. API key (Enter to give up):")
             if not key:
                 raise ModelError("Nothing was saved. --no-check skips the check.")
+            options.api_key_env = None
         if not key and provider in KEY_VARIABLES:
             remedy = f"Set {KEY_VARIABLES[provider]}, or run qi auth login {provider}."
             self._notices += [f"A key is still needed. {remedy}"] * (not options.api_key_env)
@@ -115,15 +117,19 @@ class _Wizard:
         if not (summary or options.model):
             summary = self._choose("Model for summaries", choices, model)
             summary = None if summary == model else summary
-        ids = (
-            it if it in listed else it.removeprefix(f"{provider}/") for it in (model, summary) if it
-        )
-        chosen = {id: listed.get(id) for id in ids}
+        full = {f"{provider}/{it}": it for it in choices if f"{provider}/{it}" not in choices}
+        chosen = {id: listed.get(id) for it in (model, summary) if it and (id := full.get(it, it))}
         unlisted = (id for id in chosen if listed and id not in listed)
         self._notices += [f"The server does not list {id}. Check its spelling." for id in unlisted]
-        # An address that is in some file stays there: a project's must not become the user's.
-        inherited = known and known.base_url and not options.base_url
         return self._save(provider, None if inherited else url, new_key, chosen)
+
+    def _has_address(self, provider: str) -> bool:
+        """Whether some models.json has one. A project's must not become the user's."""
+        at = ("providers", provider, "baseUrl")
+        having = [it for it in model_files(self._config) if lookup(it.data, at)]
+        if having and having[-1].scope == "project" and not self._options.local:
+            raise InvalidInput(f"The address of {provider} is the project's. Add -l or --base-url.")
+        return bool(having)
 
     def _ask(
         self, question: str, flag: str, default: str | None, read: Callable[[str], str]
@@ -219,29 +225,31 @@ class _Wizard:
             main = next(it for it in entry["models"] if it.get("id") == model)
             main |= sizes | _given(reasoning=options.reasoning)
         with editing(files[1]) as data:
-            data |= {"defaultProvider": provider, "defaultModel": model}
+            # The reader takes one such prefix off.
+            whole = f"{provider}/{model}" if model.startswith(f"{provider}/") else model
+            data |= {"defaultProvider": provider, "defaultModel": whole}
             if summary:
                 _within(data, "compaction")["model"] = f"{provider}/{summary[0]}"
-            elif earlier := lookup(data, ("compaction", "model")):
-                if options.model and not options.summary_model:
-                    self._notices.append(f"Summaries still go to {earlier}. See --summary-model.")
-                else:
-                    del data["compaction"]["model"]
+            elif options.summary_model or not (options.yes or options.model):  # the main one
+                as_object(data.get("compaction")).pop("model", None)
             if options.env_file:
                 path = os.path.abspath(Path(self._call.cwd, options.env_file))
                 data["envFile"] = os.path.relpath(path, files[1].parent) if options.local else path
         saved = [*map(str, [*files, auth] if key else files)]
         return Outcome(
             text=f"Saved {', '.join(saved)}.\nThe default model is {provider}/{model}.",
-            notices=[*self._notices, *self._overruled(f"{provider}/{model}")],
+            notices=[*self._notices, *self._overruled(*(f"{provider}/{it}" for it in chosen))],
             data={"provider": provider, "model": model, "files": saved},
         )
 
-    def _overruled(self, name: str) -> list[str]:
+    def _overruled(self, name: str, summary: str | None = None) -> list[str]:
         start = self._call.start()
         now = Providers(start.config, start.settings).name(None, None)
         why = f"Here a variable or the project's settings still choose {now or 'no model'}."
-        return ignored(start.config) or [why] * (now != name)
+        notices = ignored(start.config) or [why] * (now != name)
+        if not summary and (earlier := start.settings.compaction.model) not in (None, name):
+            notices.append(f"Summaries still go to {earlier}. See --summary-model.")
+        return notices
 
 
 def _url(text: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import weakref
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -16,6 +17,7 @@ from qi_core.config import Config, Layer
 from qi_core.extensions._command_hooks._protocol import Declared, Event, Failure, Hook, Occasion
 
 _ENDED_AT_ONCE = 16
+_SELF_PLACED = re.compile(r"^[/~]|QI_PROJECT_DIR")
 
 
 @attrs.define
@@ -33,12 +35,17 @@ class _CommandHooks:
         self, hooks: Sequence[Hook], env: Mapping[str, str], mask: Callable[[str], str]
     ) -> None:
         self.hook_seconds = sum(it.declared.timeout_ms / 1000 + 3 for it in hooks)
+        self.notices: list[str] = []
         self._hooks = hooks
         self._env = env
         self._mask = mask
         self._started: dict[str, Occasion] = {}
         self._facts = weakref.WeakKeyDictionary[Context, dict[str, str]]()
         """What hooks have appended to the context, by turn."""
+
+    @hookimpl
+    def qi_notices(self) -> list[str]:
+        return self.notices
 
     @hookimpl
     @asynccontextmanager
@@ -162,5 +169,13 @@ def qi_setup(config: Config) -> list[object]:
         folder = config.working_folder(layer)
         follows_workspace = folder == config.cwd and layer.scope != "project"
         hooks += _declared(layer, None if follows_workspace else folder)
-    env = {**os.environ, "QI_PROJECT_DIR": str(config.project)}
-    return [_CommandHooks(hooks, env, config.mask)] if hooks else []
+    plugin = _CommandHooks(
+        hooks, {**os.environ, "QI_PROJECT_DIR": str(config.project)}, config.mask
+    )
+    apart = (it for it in hooks if it.folder not in (None, config.project))
+    if moved := [it.name for it in apart if not _SELF_PLACED.search(it.declared.command)]:
+        plugin.notices.append(
+            f"These hooks do not start in a project that is not trusted: {', '.join(moved)}. "
+            'Begin their commands with a whole path or cd "$QI_PROJECT_DIR", or /trust it.'
+        )
+    return [plugin] if hooks else []

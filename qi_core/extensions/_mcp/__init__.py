@@ -16,7 +16,7 @@ from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Layer, Section
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions._mcp._adapting import prefixes
-from qi_core.extensions._mcp._declaration import Declaration, declared
+from qi_core.extensions._mcp._declaration import PROJECT, Declaration, declared
 from qi_core.extensions._mcp._server import Server
 
 _NO_SDK = "It needs the extra 'mcp'. Install it with: pip install 'mcp>=2.4.1,<3'"
@@ -178,14 +178,15 @@ def qi_setup(config: Config) -> list[object]:
     layers = config.layers("mcpServers")
     places = [(it, config.working_folder(it)) for it in layers]
     seconds = config.read(Settings, "mcp").connect_timeout_ms / 1000
-    environ = {**config.environ, "QI_PROJECT_DIR": str(config.project)}
+    environ = {**config.environ, PROJECT: str(config.project)}
     plugin = (_Connected if layers else _Servers)(places, environ, seconds, config.mask)
     apart = {str(folder) for _, folder in places} - {str(config.cwd), str(config.project)}
     for name, server in plugin.servers.items():
         config.hide(server.declared.model_dump())
-        if server.declared.cwd in apart and "." in server.declared.args:
+        relative = any(it.partition("/")[0] in (".", "..") for it in server.declared.args)
+        if relative and server.declared.cwd in apart:
             plugin.remarks.append(
-                f"The MCP server {name} does not start in a project that is not trusted, so its . "
-                "is another folder. Write ${QI_PROJECT_DIR} instead, or /trust the project."
+                f"The MCP server {name} does not start in a project that is not trusted. Begin the "
+                f"paths in its args with ${{{PROJECT}}}, or /trust the project."
             )
     return [plugin]

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, TextIO
@@ -25,8 +24,6 @@ from qi_core.extensions._mcp._declaration import Declaration
 _EVENT_BYTES = 16_000_000
 _MOST_TOOLS = 5000
 _CLOSE_SECONDS = 3
-_TIDYING = ["/bin/sh", "-c", '"$@"; kill -s TERM -- -$$', "sh"] if os.name == "posix" else []
-"""The SDK gives a server its own process group, but leaves the rest of that if the server exits."""
 
 
 class _Watched(anyio.abc.ObjectReceiveStream[Any]):
@@ -141,9 +138,8 @@ class Connection:
         server = self._server
         async with AsyncExitStack() as stack:
             if server.transport == "stdio":
-                words: list[str] = [*_TIDYING, server.command, *server.args]
                 program = mcp.StdioServerParameters(
-                    command=words[0], args=words[1:], env=server.env, cwd=server.cwd
+                    command=server.command, args=server.args, env=server.env, cwd=server.cwd
                 )
                 opened = stdio_client(program, self._errors)
             elif server.transport == "sse":

@@ -13,6 +13,8 @@ from pydantic import Field, PositiveInt
 from qi_core.config import Layer, Section
 from qi_core.errors import ConfigError
 
+PROJECT = "QI_PROJECT_DIR"
+
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _BARE = re.compile(r"(?<!\S)\$([A-Z_][A-Z\d_]*)$")
 """A header may also end in `$NAME`, as one in models.json does."""
@@ -58,7 +60,8 @@ def declared(
     def value(found: re.Match[str]) -> str:
         if not (text := environ.get(found[1]) or found[2]) and text is None:
             raise ConfigError(f"{found[1]} is not set, and {layer.source} needs it. Set it.")
-        private.append(text)
+        if found[1] != PROJECT:
+            private.append(text)
         return text
 
     def filled(text: str) -> str:
@@ -71,12 +74,13 @@ def declared(
     if os.sep in command:  # the user's ./server is not whatever the project has of that name
         command = str((cwd if given.cwd or layer.scope == "project" else layer.folder) / command)
     changes = {"command": command, "cwd": str(cwd)}
+    project = {PROJECT: environ[PROJECT]} if PROJECT in environ else {}
     private.clear()  # Those two are paths, which a message needs.
     server = given.model_copy(
         update={
             **changes,
             "args": [*map(filled, given.args)],
-            "env": {key: filled(text) for key, text in given.env.items()},
+            "env": {**project, **{key: filled(text) for key, text in given.env.items()}},
             "url": filled(given.url),
             "headers": {key: filled(_BARE.sub(r"${\1}", it)) for key, it in given.headers.items()},
         }
@@ -85,7 +89,6 @@ def declared(
         if not re.match(r"https?://[^/\s\[\]]|https?://\[[\da-f:]+\]", server.url, re.I):
             raise ConfigError(f"Its url in {layer.source} should start with http:// or https://.")
         private += [server.url, urlsplit(server.url).query]
-    words = (
-        it.split()[-1] for it in (*server.env.values(), *server.headers.values()) if it.strip()
-    )
+    values = (*(server.env[key] for key in given.env), *server.headers.values())
+    words = (it.split()[-1] for it in values if it.strip())
     return server, sorted((it for it in (*private, *words) if len(it) >= 8), key=len, reverse=True)
