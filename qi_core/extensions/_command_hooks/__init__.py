@@ -175,7 +175,7 @@ def qi_setup(config: Config) -> list[object]:
     apart = (it for it in hooks if it.folder not in (None, config.project))
     if moved := [it.name for it in apart if not _SELF_PLACED.search(it.declared.command)]:
         plugin.notices.append(
-            f"These hooks do not start in a project that is not trusted: {', '.join(moved)}. "
+            f"These hooks start outside the project, since it is not trusted: {', '.join(moved)}. "
             'Begin their commands with a whole path or cd "$QI_PROJECT_DIR", or /trust it.'
         )
     return [plugin] if hooks else []

@@ -186,7 +186,7 @@ def qi_setup(config: Config) -> list[object]:
         relative = any(it.partition("/")[0] in (".", "..") for it in server.declared.args)
         if relative and server.declared.cwd in apart:
             plugin.remarks.append(
-                f"The MCP server {name} does not start in a project that is not trusted. Begin the "
-                f"paths in its args with ${{{PROJECT}}}, or /trust the project."
+                f"The MCP server {name} starts outside the project, since that is not trusted. "
+                f"Begin the paths in its args with ${{{PROJECT}}}, or /trust the project."
             )
     return [plugin]
