@@ -67,6 +67,7 @@ def test_everything(qi, provider, configure, everything):
 
 
 def test_filesystem(qi, endpoint, configure, project):
+    subprocess.run(["git", "init", "-q", project], check=True)  # nox's temp folder is in ours
     server = {"command": program("mcp-server-filesystem"), "args": ["${QI_PROJECT_DIR}"]}
     configure(settings={"mcpServers": {"fs": server}})
     endpoint.will(
