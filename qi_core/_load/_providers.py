@@ -59,7 +59,6 @@ class Providers:
         self.configs = read_providers(config)
         self.keys = Keys(config, self.configs)
         self._config = config
-        self._folder = config.user_folder
         self._settings = settings
         self.extra = extra
         # What an env file says gives way to the settings.
@@ -192,7 +191,7 @@ class Providers:
             problem = (
                 "No model is set. Run qi init; or pass --model anthropic/claude-sonnet-4-5 and set "
                 "ANTHROPIC_API_KEY; or set OPENAI_BASE_URL and OPENAI_MODEL; or put "
-                f"defaultProvider and defaultModel in {self._folder / 'settings.json'}."
+                f"defaultProvider and defaultModel in {self._config.user_folder / 'settings.json'}."
             )
             raise ConfigError(" ".join([problem, *ignored(self._config)]))  # which may be why
         provider, id = split_name(name)
@@ -258,7 +257,7 @@ class Providers:
             return ROUTES[api]
         raise ConfigError(
             f"The provider {provider!r} is not known. Check the spelling, or give it a baseUrl "
-            f"in {self._folder / 'models.json'}."
+            f"in {self._config.user_folder / 'models.json'}."
         )
 
 

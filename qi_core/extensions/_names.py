@@ -1,5 +1,7 @@
 """Other agents' names for the coding tools, which their users' files go on using."""
 
+from fnmatch import fnmatchcase
+
 Q_CODE_TOOLS = {
     "read_file": "read",
     "write_file": "write",
@@ -11,5 +13,5 @@ Q_CODE_TOOLS = {
 
 
 def is_called(tool: str, given: str) -> bool:
-    """Whether a name in a user's file means that tool, as `Bash` and `f` mean `bash`."""
-    return tool.lower() in (given.lower(), Q_CODE_TOOLS.get(given.lower()))
+    """Whether a user's name or pattern means that tool, as `Bash`, `f` and `b*` mean `bash`."""
+    return fnmatchcase(tool.lower(), given.lower()) or Q_CODE_TOOLS.get(given.lower()) == tool

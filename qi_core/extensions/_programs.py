@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 from qi_core import Workspace
 from qi_core.errors import WorkspaceError
 
+PROJECT = "QI_PROJECT_DIR"
+"""The variable that tells a hook or a server where the project is, wherever it starts."""
+
 _OUTPUT_BYTES = 10_000_000
 
 

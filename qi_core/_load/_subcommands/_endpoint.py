@@ -18,11 +18,15 @@ _MOST_BYTES = 16_000_000
 _WINDOW_FIELDS = ("context_length", "context_window", "max_model_len", "inputTokenLimit")
 
 
-def list_models(endpoint: Endpoint) -> dict[str, int | None]:
-    """Return each model's id, and its window if the server says. Blocks, and raises ModelError."""
-    url, key = endpoint.url.rstrip("/"), endpoint.key
+def check_url(url: str) -> str:
     if not re.match(r"https?://[^/\s]", url, re.I):
         raise ConfigError("The base URL should start with http:// or https://.")
+    return url
+
+
+def list_models(endpoint: Endpoint) -> dict[str, int | None]:
+    """Return each model's id, and its window if the server says. Blocks, and raises ModelError."""
+    url, key = check_url(endpoint.url).rstrip("/"), endpoint.key
     if endpoint.route == "anthropic":
         url = url.removesuffix("/v1") + "/v1/models?limit=1000"
         own = {"x-api-key": key, "anthropic-version": "2023-06-01"}

@@ -13,7 +13,7 @@ from qi_core._load._providers import ROUTES, Providers
 from qi_core._load._start import Start
 from qi_core._load._subcommands._auth import check_name, save_key
 from qi_core._load._subcommands._call import Call
-from qi_core._load._subcommands._endpoint import list_models
+from qi_core._load._subcommands._endpoint import check_url, list_models
 from qi_core._load._trusting import ignored
 from qi_core.commands import Outcome, Table
 from qi_core.config import Config
@@ -89,10 +89,12 @@ class _Wizard:
     def run(self) -> Outcome:
         options = self._options
         provider = check_name(options.provider) if options.provider else self._ask_provider()
-        url = _url(options.base_url) if options.base_url else self._providers.base_url(provider)
+        url = (
+            check_url(options.base_url) if options.base_url else self._providers.base_url(provider)
+        )
         if not url and provider not in {"google", *litellm_providers()}:
             flag = f"{provider} is no known provider, and --base-url"
-            url = self._ask("Base URL, such as http://localhost:8080/v1:", flag, None, _url)
+            url = self._ask("Base URL, such as http://localhost:8080/v1:", flag, None, check_url)
         inherited = not options.base_url and self._has_address(provider)
         key, new_key = self._key(provider)
         while (listed := self._listed(provider, url, key)) is None:
@@ -100,9 +102,15 @@ class _Wizard:
             if not key:
                 raise ModelError("Nothing was saved. --no-check skips the check.")
             options.api_key_env = None
-        if not key and provider in KEY_VARIABLES:
+        if not (key or options.api_key_env) and provider in KEY_VARIABLES:
             remedy = f"Set {KEY_VARIABLES[provider]}, or run qi auth login {provider}."
-            self._notices += [f"A key is still needed. {remedy}"] * (not options.api_key_env)
+            self._notices.append(f"A key is still needed. {remedy}")
+        chosen = self._models(provider, listed)
+        return self._save(provider, None if inherited else url, new_key, chosen)
+
+    def _models(self, provider: str, listed: Mapping[str, int | None]) -> dict[str, int | None]:
+        """Return the main model and then any other for summaries, each with its window."""
+        options = self._options
         known = self._providers.configs.get(provider)
         usual = [it.id for it in known.models] if known else []
         usual += PRESETS[provider].windows if provider in PRESETS else []
@@ -116,12 +124,11 @@ class _Wizard:
         summary = options.summary_model
         if not (summary or options.model):
             summary = self._choose("Model for summaries", choices, model)
-            summary = None if summary == model else summary
         full = {f"{provider}/{it}": it for it in choices if f"{provider}/{it}" not in choices}
         chosen = {id: listed.get(id) for it in (model, summary) if it and (id := full.get(it, it))}
         unlisted = (id for id in chosen if listed and id not in listed)
         self._notices += [f"The server does not list {id}. Check its spelling." for id in unlisted]
-        return self._save(provider, None if inherited else url, new_key, chosen)
+        return chosen
 
     def _has_address(self, provider: str) -> bool:
         """Whether some models.json has one. A project's must not become the user's."""
@@ -134,7 +141,7 @@ class _Wizard:
     def _ask(
         self, question: str, flag: str, default: str | None, read: Callable[[str], str]
     ) -> str:
-        """`read` raises InvalidInput at an answer that will not do, which is then asked again."""
+        """`read` raises at an answer that will not do, which is then asked again."""
         while True:
             answer = "" if self._options.yes else self._call.terminal.ask(question).strip()
             if not answer:
@@ -143,7 +150,7 @@ class _Wizard:
                 raise InvalidInput(f"Nothing was saved, since {flag} is needed.")
             try:
                 return read(answer)
-            except InvalidInput as error:
+            except (ConfigError, InvalidInput) as error:
                 self._call.terminal.say(str(error))
 
     def _ask_provider(self) -> str:
@@ -250,12 +257,6 @@ class _Wizard:
         if not summary and (earlier := start.settings.compaction.model) not in (None, name):
             notices.append(f"Summaries still go to {earlier}. See --summary-model.")
         return notices
-
-
-def _url(text: str) -> str:
-    if not re.match(r"https?://[^/\s]", text, re.I):
-        raise InvalidInput("The base URL should start with http:// or https://.")
-    return text
 
 
 def _given(**values: object) -> Json:

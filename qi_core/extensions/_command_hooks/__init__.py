@@ -15,9 +15,10 @@ import attrs
 from qi_core import Context, Deny, Stop, ToolCall, ToolResult, hookimpl
 from qi_core.config import Config, Layer
 from qi_core.extensions._command_hooks._protocol import Declared, Event, Failure, Hook, Occasion
+from qi_core.extensions._programs import PROJECT
 
 _ENDED_AT_ONCE = 16
-_SELF_PLACED = re.compile(r"^[/~]|QI_PROJECT_DIR")
+_SELF_PLACED = re.compile(rf"^[/~]|{PROJECT}")
 
 
 @attrs.define
@@ -169,13 +170,11 @@ def qi_setup(config: Config) -> list[object]:
         folder = config.working_folder(layer)
         follows_workspace = folder == config.cwd and layer.scope != "project"
         hooks += _declared(layer, None if follows_workspace else folder)
-    plugin = _CommandHooks(
-        hooks, {**os.environ, "QI_PROJECT_DIR": str(config.project)}, config.mask
-    )
+    plugin = _CommandHooks(hooks, {**os.environ, PROJECT: str(config.project)}, config.mask)
     apart = (it for it in hooks if it.folder not in (None, config.project))
     if moved := [it.name for it in apart if not _SELF_PLACED.search(it.declared.command)]:
         plugin.notices.append(
             f"These hooks start outside the project, since it is not trusted: {', '.join(moved)}. "
-            'Begin their commands with a whole path or cd "$QI_PROJECT_DIR", or /trust it.'
+            f'Begin their commands with a whole path or cd "${PROJECT}", or /trust it.'
         )
     return [plugin] if hooks else []

@@ -16,8 +16,9 @@ from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Layer, Section
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions._mcp._adapting import prefixes
-from qi_core.extensions._mcp._declaration import PROJECT, Declaration, declared
+from qi_core.extensions._mcp._declaration import Declaration, declared
 from qi_core.extensions._mcp._server import Server
+from qi_core.extensions._programs import PROJECT
 
 _NO_SDK = "It needs the extra 'mcp'. Install it with: pip install 'mcp>=2.4.1,<3'"
 

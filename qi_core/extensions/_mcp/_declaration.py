@@ -12,8 +12,7 @@ from pydantic import Field, PositiveInt
 
 from qi_core.config import Layer, Section
 from qi_core.errors import ConfigError
-
-PROJECT = "QI_PROJECT_DIR"
+from qi_core.extensions._programs import PROJECT
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _BARE = re.compile(r"(?<!\S)\$([A-Z_][A-Z\d_]*)$")

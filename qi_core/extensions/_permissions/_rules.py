@@ -10,7 +10,7 @@ from contextlib import suppress
 from qi_core import ToolCall, Workspace
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._globs import compile_globs, readings
-from qi_core.extensions._names import Q_CODE_TOOLS
+from qi_core.extensions._names import is_called
 from qi_core.extensions._permissions._shell import Prefix, plain_commands
 
 _FORM = re.compile(r"([\w*?-]+)(?:(?:\.(\w+))?\((.+)\))?", re.DOTALL)
@@ -31,7 +31,7 @@ class Rule:
             self._prefix()
 
     def names(self, tool: str) -> bool:
-        return fnmatch.fnmatchcase(tool.lower(), self.tool) or Q_CODE_TOOLS.get(self.tool) == tool
+        return is_called(tool, self.tool)
 
     def subjects(self, call: ToolCall) -> Sequence[str]:
         """Return the names of the arguments that the pattern is for."""
