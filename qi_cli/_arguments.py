@@ -49,6 +49,7 @@ def _parser() -> _Parser:
     add("prompt", nargs="*", metavar="PROMPT", help="put -- before one that starts with a dash")
     add("-p", "--print", action="store_true", help="print the answer, and exit")
     add("--mode", choices=("text", "json"), help="json prints one event on each line")
+    add("--plan", action="store_true", help="change nothing until a plan is approved")
     add("--verbose", action="store_true", help="show tool calls and usage on standard error")
     add("-v", "--version", action="version", version=f"qi {__version__}")
 

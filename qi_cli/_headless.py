@@ -13,8 +13,18 @@ from functools import partial
 import attrs
 
 from qi_cli import _output
-from qi_core import Deny, Limits, PendingCall, Runtime, Session, Sessions, hookimpl, load_runtime
-from qi_core.commands import Outcome, Prompt
+from qi_core import (
+    Deny,
+    Limits,
+    PendingCall,
+    Prompt,
+    Runtime,
+    Session,
+    Sessions,
+    hookimpl,
+    load_runtime,
+)
+from qi_core.commands import Outcome
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded, QiError, SessionNotFound
 from qi_core.events import Event
 from qi_core.stores import MemoryStore
@@ -70,6 +80,7 @@ async def _command(arguments: Namespace, line: str) -> int | None:
         try:
             if arguments.thinking:
                 await runtime.configure(session, thinking=arguments.thinking)
+            await _set_mode(arguments, runtime, session)
             outcome = await runtime.command(line, session=session)
         except QiError as error:
             report(Outcome(text=str(error), failed=True))
@@ -139,7 +150,15 @@ def _prompt(words: str) -> str:
 
 async def _prompted(arguments: Namespace, runtime: Runtime, prompt: str) -> int:
     async with runtime:
-        return await _turn(arguments, runtime, await _session(arguments, runtime), prompt)
+        await _set_mode(arguments, runtime, session := await _session(arguments, runtime))
+        return await _turn(arguments, runtime, session, prompt)
+
+
+async def _set_mode(arguments: Namespace, runtime: Runtime, session: Session) -> None:
+    if arguments.plan:
+        if not await runtime.is_command("/approve-plan"):
+            raise ConfigError("--plan needs plan_mode. Take it out of disabledPlugins.")
+        await runtime.command("/mode plan", session=session)
 
 
 async def _turn(
@@ -155,7 +174,9 @@ async def _turn(
     async def unattended(call: PendingCall) -> Deny | None:
         if call.question is not None and call.id not in earlier:
             return Deny("nobody is here to answer. Go on as seems best, and say what you assumed.")
-        return Deny("nobody is here to allow this.") if arguments.no_session else None
+        if arguments.no_session and _output.plan_in(call) is None:
+            return Deny("nobody is here to allow this.")
+        return None
 
     start = partial(runtime.stream, prompt) if prompt else runtime.stream_resume
     async with start(session=session, thinking=arguments.thinking, approve=unattended) as turn:
@@ -174,7 +195,7 @@ async def _turn(
                 show(event)
         result = await turn.result()
     if result.status == "paused":
-        _output.say_pending(session, arguments.sandbox)
+        _output.show_pause(session, arguments)
         return _PAUSED
     return 128 + signals[0] if signals else int(result.status != "completed")
 

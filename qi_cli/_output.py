@@ -6,11 +6,12 @@ import os
 import re
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TextIO
 
-from qi_core import Session, events
+from qi_core import PendingCall, Session, events
 from qi_core.commands import Outcome, Table
 from qi_core.errors import InvalidInput
 
@@ -48,14 +49,28 @@ def say(text: str) -> None:
     _write(sys.stderr, f"qi: {one_line(text)}\n")
 
 
-def say_pending(session: Session, sandbox: str | None) -> None:
-    """Show each waiting call whole, since the user is to decide on it."""
+def plan_in(call: PendingCall) -> str | None:
+    return call.arguments.get("plan") if call.name == "exit_plan_mode" else None
+
+
+def show_pause(session: Session, arguments: Namespace) -> None:
+    """Show each waiting call whole, since the user is to decide on it. A plan is a result."""
     for call in session.pending:
-        asks = json.dumps(call.question or call.arguments, ensure_ascii=False)
-        _write(sys.stderr, _inert(f"qi: {call.id} waits: {call.name} {asks}") + "\n")
-    command = f"qi -p --session {session.id}" + (f" --sandbox {sandbox}" if sandbox else "")
-    verb = "/approve [ID|all]" if session.pending[0].question is None else "/answer TEXT"
-    say(f"Paused. Here, with the same flags, run: {command} {verb}, or /deny [ID|all] [REASON]")
+        if (plan := plan_in(call)) is None:
+            asks = json.dumps(call.question or call.arguments, ensure_ascii=False)
+            _write(sys.stderr, _inert(f"qi: {call.id} waits: {call.name} {asks}") + "\n")
+        elif arguments.mode != "json":
+            show(plan)
+    if arguments.no_session:
+        return say("With --no-session, this plan cannot be approved later.")
+    command = f"qi -p --session {session.id}"
+    command += f" --sandbox {arguments.sandbox}" if arguments.sandbox else ""
+    if plan_in(first := session.pending[0]) is not None:
+        return say(f"The plan waits. Run: {command} /approve-plan, or /revise-plan FEEDBACK")
+    verb = "/approve [ID|all]" if first.question is None else "/answer TEXT"
+    return say(
+        f"Paused. Here, with the same flags, run: {command} {verb}, or /deny [ID|all] [REASON]"
+    )
 
 
 def show(text: str) -> None:

@@ -12,7 +12,17 @@ from qi_core._context import Context
 from qi_core._hookspecs import Deny, Stop, hookimpl
 from qi_core._limits import Budget, Compaction, Limits, Retry
 from qi_core._load import load_runtime, run_subcommand
-from qi_core._messages import Ask, CacheMode, Request, ThinkingLevel, ToolCall, ToolResult, Usage
+from qi_core._messages import (
+    Ask,
+    Attachment,
+    CacheMode,
+    Prompt,
+    Request,
+    ThinkingLevel,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
 from qi_core._pending import PendingCall
 from qi_core._runtime._run import Result, Run
 from qi_core._runtime._runtime import Runtime
@@ -32,6 +42,7 @@ from qi_core.events import TextDelta
 
 __all__ = [
     "Ask",
+    "Attachment",
     "Budget",
     "CacheMode",
     "Compaction",
@@ -42,6 +53,7 @@ __all__ = [
     "Page",
     "PendingCall",
     "Preview",
+    "Prompt",
     "QiError",
     "Request",
     "Result",

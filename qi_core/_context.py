@@ -2,14 +2,12 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
 from typing import Any
 
 import attrs
 
-from qi_core import _entries
 from qi_core._json import Json, clean
 from qi_core._limits import Limits
 from qi_core._messages import ThinkingLevel
@@ -19,10 +17,6 @@ from qi_core._tasks import uninterrupted
 from qi_core._workspace import Workspace
 from qi_core.errors import InvalidInput
 from qi_core.events import Event, Notice, TitleSet, ToolProgress
-
-HOST = "host"
-SOURCE = ContextVar("qi_core.source", default=HOST)
-"""The plugin whose hook or tool is running, also in the threads and tasks that it starts."""
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -56,12 +50,13 @@ class Context:
         """Tell the user something, as a `Notice` event. Safe from any thread."""
         self._send(Notice(session_id=self.session.id, text=clean(text)))
 
-    async def append(self, custom_type: str, data: Any) -> None:
+    async def append(self, custom_type: str, data: Any, *, blobs: Sequence[bytes] = ()) -> None:
         """Store JSON in the session as a `custom` entry, which the model never sees.
 
-        Its `source` is the plugin that calls. `Session.state` gives the newest of a type back.
+        Its `source` is the plugin that calls. `Session.state` gives the newest of a type back, and
+        `Session.blob` one of the `blobs`, which go wherever the entry does.
         """
-        await self.session._log.append(_entries.plugin_entry(custom_type, data, SOURCE.get()))
+        await self.session._append(custom_type, data, blobs=blobs)
 
     async def ask(self, prompt: str, *, instructions: str | None = None) -> str:
         """Put a question to the turn's model, apart from the conversation, and return the answer.

@@ -9,9 +9,9 @@ import functools
 import hashlib
 import os
 import time
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from qi_core._json import Json, as_object, as_text, dumps
 from qi_core._messages import CacheMode, Reply, ThinkingLevel, ToolCall, ToolResult
@@ -38,10 +38,18 @@ COMPACTION_FAILED = "qi_core.compaction_failed"
 CARRIED = "qi_core.blobs"
 """The key under which an entry of a JSONL export carries blobs, in base64 and by digest."""
 
+TEXT = "text/plain"
+
 _UNSAVED = "qi_core.unsaved"
 
 FIELD_CHARS = 8000
 """What qi allows in a result, its details, thinking and narration. The rest goes to a blob."""
+
+
+class Attached(NamedTuple):
+    name: str
+    media_type: str
+    data: bytes
 
 
 def ours(data: Mapping[str, Any]) -> Json:
@@ -55,11 +63,15 @@ def blobs_of(data: Mapping[str, Any]) -> list[str]:
     return [*map(as_text, digests)] if isinstance(digests, list) else []
 
 
-def decode_blob(digest: str, text: object) -> bytes:
+def digest(blob: bytes) -> str:
+    return hashlib.sha256(blob).hexdigest()
+
+
+def decode_blob(name: str, text: object) -> bytes:
     """Return the blob that an export holds in base64, or raise ValueError."""
     blob = base64.b64decode(str(text))
-    if hashlib.sha256(blob).hexdigest() != digest:
-        raise ValueError(f"its blob {digest:.12} has been changed")
+    if digest(blob) != name:
+        raise ValueError(f"its blob {name:.12} has been changed")
     return blob
 
 
@@ -158,7 +170,7 @@ def custom(custom_type: str, **fields: Any) -> Json:
     return {"type": "custom", "custom_type": custom_type, "agent": AGENT, **fields}
 
 
-def plugin_entry(custom_type: str, data: Any, source: str) -> Json:
+def plugin_entry(custom_type: str, data: Any, source: str, blobs: Sequence[bytes]) -> Json:
     if not (isinstance(custom_type, str) and custom_type.strip()):
         raise InvalidInput("An entry's type must be a name, such as my_plugin.state.")
     if custom_type in (THINKING, NARRATION):
@@ -167,7 +179,9 @@ def plugin_entry(custom_type: str, data: Any, source: str) -> Json:
         dumps(data)
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"An entry's data must be JSON: {error}.") from None
-    return custom(custom_type, source=source, data=data)
+    if not all(isinstance(blob, bytes) for blob in blobs):
+        raise InvalidInput("blobs= takes a list of bytes objects.")
+    return with_blobs(custom(custom_type, source=source, data=data), blobs)
 
 
 def thinking(reply: Reply, model: str) -> list[Json]:
@@ -280,12 +294,25 @@ def tool_result(call: ToolCall, result: ToolResult, duration_ms: int, **extra: A
     }
 
 
-def with_images(draft: Json, images: Iterable[tuple[str, bytes]]) -> Json:
-    """Add images, each with its media type, which `cap` then hands over as blobs."""
-    named = [(hashlib.sha256(data).hexdigest(), kind, data) for kind, data in images]
-    blobs = {digest: data for digest, _, data in named}
-    listed = [{"blob": digest, "media_type": kind} for digest, kind, _ in named]
-    return {**draft, OURS: {**ours(draft), "images": listed, "blobs": [*blobs]}, _UNSAVED: blobs}
+def with_blobs(draft: Json, blobs: Iterable[bytes], **extra: Any) -> Json:
+    """Add blobs, which `cap` then hands over, and `extra` under our key."""
+    named = {digest(blob): blob for blob in blobs}
+    if not named:
+        return draft
+    return {**draft, OURS: {**ours(draft), **extra, "blobs": [*named]}, _UNSAVED: named}
+
+
+def with_images(draft: Json, images: Sequence[tuple[str, bytes]]) -> Json:
+    """Add a result's images, each with its media type."""
+    listed = [{"blob": digest(data), "media_type": kind} for kind, data in images]
+    return with_blobs(draft, [data for _, data in images], images=listed)
+
+
+def with_attachments(draft: Json, attached: Sequence[Attached]) -> Json:
+    listed = [
+        {"name": it.name, "media_type": it.media_type, "blob": digest(it.data)} for it in attached
+    ]
+    return with_blobs(draft, [it.data for it in attached], attachments=listed)
 
 
 def cap(draft: Json) -> tuple[Json, dict[str, bytes]]:
@@ -304,7 +331,7 @@ def cap(draft: Json) -> tuple[Json, dict[str, bytes]]:
     if not capped:
         return draft, {}
     bodies = {key: dumps(draft[key]) for key in capped}
-    whole = {key: hashlib.sha256(body).hexdigest() for key, body in bodies.items()}
+    whole = {key: digest(body) for key, body in bodies.items()}
     extra = {**ours(draft), "whole": whole, "blobs": [*blobs_of(draft), *whole.values()]}
     return {**draft, **capped, OURS: extra}, {whole[key]: body for key, body in bodies.items()}
 

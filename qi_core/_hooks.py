@@ -3,14 +3,14 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, cast
 
 import attrs
 import pluggy
 
-from qi_core._context import SOURCE
 from qi_core._hookspecs import GUARDS, PROVIDERS, RETURNS, RULES, Specs, Stop
+from qi_core._session import SOURCE
 from qi_core._tasks import call_off_loop, describe, is_own_cancellation
 from qi_core.errors import ConfigError, HookError, QiError, StoreError
 
@@ -25,6 +25,8 @@ class Plugin:
     """Whether it was only found, so that a run can do without it."""
     problem: str | None = None
     """Why it is left out."""
+    withheld: Container[str] = ()
+    """The names of those of its tools that are not wanted."""
 
     @classmethod
     def of(cls, given: object) -> "Plugin":
@@ -56,6 +58,7 @@ class Hook:
         self._rule = RULES.get(hook)
         self._provides = hook in PROVIDERS
         self._sets_up = hook == "qi_setup"
+        self._withheld = owner.withheld if hook == "qi_tools" else ()
         self._lists = self._returns == (Iterable,)
         seconds = max(seconds, getattr(owner.hooks, "hook_seconds", 0))
         self._seconds = math.inf if hook in ("qi_during_turn", "qi_compact") else seconds
@@ -109,7 +112,7 @@ class Hook:
             )  # here, where a generator's failure is the hook's
         if self._rule and not self._rule[0](answer):
             raise HookError(f"The hook {self.name} must return {self._rule[1]}.")
-        return answer
+        return [it for it in answer if it.name not in self._withheld] if self._withheld else answer
 
     def _failed(self, error: BaseException, *fit_to_show: type[QiError]) -> Any:
         if not isinstance(error, fit_to_show):

@@ -8,10 +8,12 @@ import attrs
 import pluggy
 
 from qi_core._context import Context
-from qi_core._messages import Ask, Request, ToolCall, ToolResult
+from qi_core._messages import Ask, Attachment, Request, ToolCall, ToolResult
 from qi_core._model import Model
+from qi_core._pending import PendingCall
 from qi_core._store import SessionStore
 from qi_core._tools import Tool
+from qi_core._workspace import Workspace
 from qi_core.commands import Command, Subcommand
 from qi_core.events import Event
 
@@ -105,6 +107,20 @@ class Specs(Protocol):
         """Rewrite a prompt or a steering message before it is stored, or refuse it."""
 
     @_hookspec
+    def qi_attach(
+        self, attachments: Sequence[Attachment], prompt: str, ctx: Context
+    ) -> Sequence[Attachment] | None:
+        """Replace what goes with a prompt or a steering message, once every `qi_input` is done."""
+
+    @_hookspec
+    def qi_reply(self, prompt: str, call: PendingCall, ctx: Context) -> ToolResult | Stop | None:
+        """Read a new prompt as the reply to a waiting call, which it would otherwise deny.
+
+        The first answer is the call's result, and its tool does not run. With `Stop`, the prompt
+        is dropped and the turn stays paused.
+        """
+
+    @_hookspec
     def qi_check_step(self, ctx: Context) -> Stop | None:
         """Guard the next request: `Stop` ends the turn instead."""
 
@@ -135,6 +151,10 @@ class Specs(Protocol):
 
         Around a pause, a guard is asked about the same call more than once.
         """
+
+    @_hookspec
+    def qi_workspace(self, workspace: Workspace, call: ToolCall, ctx: Context) -> Workspace | None:
+        """Replace or wrap the workspace of one call that is about to run."""
 
     @_hookspec
     def qi_tool_result(self, call: ToolCall, result: ToolResult, ctx: Context) -> ToolResult | None:
@@ -169,12 +189,15 @@ RETURNS: Mapping[str, tuple[type, ...]] = {
     "qi_instructions": (str, Mapping),
     "qi_context": (Mapping,),
     "qi_input": (str, Stop),
+    "qi_attach": (list, tuple),
+    "qi_reply": (ToolResult, Stop),
     "qi_check_step": (Stop,),
     "qi_compact": (str, Deny),
     "qi_offer_tools": (list, tuple),
     "qi_request": (Request,),
     "qi_tool_arguments": (Mapping, Deny),
     "qi_check_tool": (Ask, Deny, Stop),
+    "qi_workspace": (object,),
     "qi_tool_result": (ToolResult,),
     "qi_turn_end": (str, Stop),
     "qi_during_turn": (object,),
@@ -198,6 +221,8 @@ RULES: Mapping[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "qi_instructions": (lambda it: isinstance(it, str) or _named_texts(it), "strings, by name"),
     "qi_context": (_named_texts, "strings, by name"),
+    "qi_attach": (lambda it: _all_of(Attachment)([*it]), "a list of Attachments"),
+    "qi_workspace": (lambda it: hasattr(it, "run"), "a Workspace"),
     "qi_notices": (_all_of(str), "a list of strings"),
     "qi_commands": (_all_of(Command), "a list of Commands"),
     "qi_subcommands": (_all_of(Subcommand), "a list of Subcommands"),
@@ -208,5 +233,5 @@ PROVIDERS = {
     *("qi_commands", "qi_stores", "qi_lifespan", "qi_instructions", "qi_context"),
 }
 """A plugin that nobody asked for by name is left out if one of these fails..."""
-GUARDS = ("qi_check_tool", "qi_check_step", "qi_input", "qi_tool_arguments")
+GUARDS = ("qi_check_tool", "qi_check_step", "qi_input", "qi_tool_arguments", "qi_workspace")
 """...unless it has one of these, which someone may be relying on."""

@@ -16,7 +16,10 @@ class Limits:
     """Bounds on a run. `math.inf` lifts a deadline."""
 
     prompt_bytes: int = 10 * MB
-    """The longest prompt, as UTF-8."""
+    """The longest prompt, as UTF-8, with the text that the host attaches."""
+    prompt_images: int = 4
+    prompt_image_bytes: int = 20 * MB
+    """For all the images of one prompt. One alone may have 10 MB."""
     result_chars: int = 50_000
     """How much of a tool's result the model sees: the first 60% of this, then the tail."""
     file_bytes: int = 50 * MB

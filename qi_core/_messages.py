@@ -113,10 +113,24 @@ class ToolResult:
 
 
 @attrs.frozen
+class Attachment:
+    """What the model gets beside the words of a prompt. It is stored as a blob."""
+
+    name: str = attrs.field(validator=attrs.validators.instance_of(str))
+    content: str | bytes = attrs.field(
+        repr=False, validator=attrs.validators.instance_of((str, bytes))
+    )
+    """Text, or the content of an image file."""
+    path: str | None = attrs.field(default=None, kw_only=True)
+    """The file that it was read from, for a policy to judge."""
+
+
+@attrs.frozen
 class Prompt:
-    """A prompt with terms that hold for its own turn, pauses included, and for no other."""
+    """A prompt with attachments, or with terms that hold for its own turn, pauses included."""
 
     text: str
+    attachments: Sequence[Attachment] = attrs.field(default=(), kw_only=True)
     model: str | None = attrs.field(default=None, kw_only=True)
     """Who answers, unless the host gave a model for the run or fixed the runtime's."""
     tools: Sequence[str] | None = attrs.field(default=None, kw_only=True)

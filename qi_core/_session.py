@@ -2,11 +2,13 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from qi_core._entries import given_title
+from qi_core._entries import given_title, plugin_entry
 from qi_core._json import as_text
 from qi_core._log import Log
 from qi_core._messages import ThinkingLevel, Usage
@@ -15,7 +17,17 @@ from qi_core._store import SessionStore
 from qi_core._tally import Tally
 from qi_core._tree import Entry
 
+HOST = "host"
+SOURCE = ContextVar("qi_core.source", default=HOST)
+"""The plugin whose hook or tool is running, also in the threads and tasks that it starts."""
+
 _DECIDE_SECONDS = 5
+
+
+class _Append(Protocol):
+    async def __call__(
+        self, custom_type: str, data: Any, *, blobs: Sequence[bytes] = ()
+    ) -> None: ...
 
 
 class Session:
@@ -138,6 +150,22 @@ class Session:
     def state(self, custom_type: str) -> Any:
         """Return the data that a plugin last appended under this type on this branch, or None."""
         return copy.deepcopy(self._log.tally.in_force.states.get(custom_type))
+
+    async def blob(self, digest: str) -> bytes | None:
+        """Return the blob that has this SHA-256, in hex, or None if the store lacks it."""
+        return await self._log.blob(digest)
+
+    @asynccontextmanager
+    async def hold(self) -> AsyncIterator[_Append]:
+        """Catch up with the store, and keep runs out, for a change between turns.
+
+        It gives a function like `Context.append`. Raises `SessionBusy` during a turn.
+        """
+        async with self._log.hold():
+            yield self._append
+
+    async def _append(self, custom_type: str, data: Any, *, blobs: Sequence[bytes] = ()) -> None:
+        await self._log.append(plugin_entry(custom_type, data, SOURCE.get(), blobs))
 
     def branch(self, entry_id: str | None = None) -> Sequence[Entry]:
         """Return the path from the root to an entry, by default the current one."""

@@ -36,6 +36,9 @@ class Workspace(Protocol):
     async def write(self, path: str, data: bytes) -> None:
         """Set a file's content, making folders as needed and keeping its links and mode."""
 
+    async def remove(self, path: str) -> None:
+        """Remove a file or an empty folder."""
+
     async def list(self, path: str) -> Sequence[FileInfo]:
         """Return a folder's items, sorted by name."""
 
@@ -44,6 +47,7 @@ class Workspace(Protocol):
         command: Sequence[str],
         *,
         output: Callable[[bytes], None],
+        cwd: str = ".",
         env: Mapping[str, str | None] | None = None,
         input: bytes = b"",
         errors: Callable[[bytes], None] | None = None,
@@ -51,7 +55,8 @@ class Workspace(Protocol):
         """Run a program with no terminal, and return its exit code.
 
         `input` is all that it can read. `output` gets standard output as it comes, and standard
-        error too unless there is `errors`. `env` adds variables; None removes one.
+        error too unless there is `errors`. `env` adds variables; None removes one. `cwd`
+        may be any folder that the program itself could change to.
 
         However the call ends (the program exits, `output` raises, the task is cancelled), the
         program and the processes that it started end with it. A program that is not installed

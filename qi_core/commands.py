@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 
-from qi_core import _entries
-from qi_core._context import SOURCE
 from qi_core._messages import Prompt
 from qi_core._session import Session
 from qi_core._workspace import Workspace
@@ -27,7 +25,6 @@ __all__ = [
     "CommandLine",
     "Invocation",
     "Outcome",
-    "Prompt",
     "Subcommand",
     "Table",
     "Terminal",
@@ -94,9 +91,8 @@ class Invocation:
         """Do as `Context.append` does. Raises `SessionBusy` during a turn."""
         if self.session is None:
             raise InvalidInput("This command changes a session. Run it in one.")
-        draft = _entries.plugin_entry(custom_type, data, SOURCE.get())
-        async with self.session._log.hold():
-            await self.session._log.append(draft)
+        async with self.session.hold() as append:
+            await append(custom_type, data)
 
 
 @attrs.frozen(kw_only=True)

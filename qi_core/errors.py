@@ -18,6 +18,7 @@ QiError
         ContextOverflow
         RateLimited
     NoOutput                a turn has no output of the type that was asked for
+    RewindConflict          files cannot be put back, so none was
     HookError               a plugin's hook failed
     ToolError               a tool reports a failure to the model
         WorkspaceError      a file or process operation failed
@@ -37,6 +38,7 @@ __all__ = [
     "NoOutput",
     "QiError",
     "RateLimited",
+    "RewindConflict",
     "SessionBusy",
     "SessionExists",
     "SessionNotFound",
@@ -141,6 +143,13 @@ class RateLimited(ModelError):
 
 class NoOutput(QiError):
     """No answer fitted `output=` within `Limits.output_tries`, or the turn is unfinished."""
+
+
+class RewindConflict(QiError):
+    """Some files cannot be put back as they were, so none was."""
+
+    conflicts: dict[str, str]
+    """The reason for each, by its path."""
 
 
 class HookError(QiError):

@@ -108,7 +108,7 @@ async def test_api_key_forms(acme, ask, monkeypatch, value, key):
         ({"baseUrl": None}, "give it a baseUrl"),
         ({"baseUrl": "example"}, "not an http or https URL"),
         ({"settings": {"defaultThinkingLevel": "hard"}}, "defaultThinkingLevel.*'xhigh'"),
-        ({"settings": {"defaultTools": ["cat"]}}, "'cat' is not a coding tool"),
+        ({"settings": {"defaultTools": ["cat"]}}, "'cat', which is no built-in tool"),
     ],
 )
 async def test_mistake_is_named_and_shows_no_key(acme, ask, config, says):

@@ -11,25 +11,26 @@ import pytest
 import qi_core
 
 EXPORTS = {
-    "qi_core": """Ask Budget CacheMode Compaction Context Deny Entry Limits Page PendingCall
-        Preview QiError
+    "qi_core": """Ask Attachment Budget CacheMode Compaction Context Deny Entry Limits Page
+        PendingCall Preview Prompt QiError
         Request Result Retry Run Runtime SearchMatch Session SessionInfo SessionStore Sessions Stop
         SyncRun TextDelta ThinkingLevel Tool ToolCall ToolError ToolResult Usage Workspace hookimpl
         load_runtime run_subcommand sync tool""",
-    "qi_core.commands": """Choice Command CommandLine Invocation Outcome Prompt Subcommand Table
+    "qi_core.commands": """Choice Command CommandLine Invocation Outcome Subcommand Table
         Terminal""",
     "qi_core.config": "Config Layer Root Section",
     "qi_core.errors": """AlreadyDecided AmbiguousSession AuthenticationFailed ConfigError Conflict
         ContextOverflow NoOutput
         HookError InvalidInput LimitExceeded ModelError QiError RateLimited SessionBusy
         SessionExists SessionNotFound StoreError StoreTooNew StoreUnavailable ToolError
-        WorkspaceError""",
+        RewindConflict WorkspaceError""",
     "qi_core.events": """Compacted Compacting Event Notice Retrying Steered StepEnd TextDelta
         ToolPending
         ThinkingDelta TitleSet ToolEnd ToolProgress ToolStart TurnEnd TurnFailed TurnStart""",
     "qi_core.extensions": """coding context_files conversation_commands environment loop_guard
         permissions session_commands titles
-        command_hooks mcp_servers output_styles skills tool_folders user_commands""",
+        command_hooks mcp_servers output_styles skills tool_folders user_commands
+        Shell code_search memory mentions plan_mode rewind rewind_files tasks web""",
     "qi_core.models": "ChatCompletions LiteLLM Model Price",
     "qi_core.stores": """JsonlStore Listing MemoryStore Page PostgresStore Query SearchableStore
         SessionStore Snapshot SqliteStore merge_header open_store""",

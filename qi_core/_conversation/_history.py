@@ -6,7 +6,6 @@ arguments, and one result straight after every call. They also only grow: until 
 each request starts with the one before it, so the provider's cache keeps hitting.
 """
 
-import base64
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
@@ -14,6 +13,7 @@ from typing import Literal
 import attrs
 
 from qi_core import _entries
+from qi_core._conversation import _blobs
 from qi_core._conversation._tokens import MESSAGE_TOKENS, estimate
 from qi_core._entries import NARRATION, THINKING, ours
 from qi_core._json import Json, as_object, as_objects, as_text
@@ -31,7 +31,6 @@ Kind = Literal["prompt", "facts", "summary", "reply", "result", "images"]
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _MOST_SCALE = 2
-_IMAGE_TOKENS = 1600
 _SETTLING_TOKENS = 2000
 """In a request smaller than this, a provider's count says more of its template than of the text."""
 
@@ -119,7 +118,7 @@ class History:
     async def read(self, log: Log, notify: Callable[[str], None]) -> None:
         """Follow the log's current branch, reading only the entries that are new."""
         current = log.current
-        await self.extend(log, self._unread(log), notify)
+        await self.extend(log, await self._unread(log), notify)
         self._last = current
 
     async def extend(
@@ -133,27 +132,23 @@ class History:
                 notify(f"The full text of entry {entry.id} is missing; the model gets its start.")
             if data.get("type") == "tool" and "images" in ours(data):
                 await self._add_pictured(log, entry.id, data)
+            elif "attachments" in ours(data):
+                self._add_message(entry.id, data, await _blobs.attached(log, data, self._vision))
             else:
                 self._add(entry.id, data)
             self._last = entry.id
 
     async def _add_pictured(self, log: Log, id: str, data: Json) -> None:
         """A tool's message takes only text, so its images follow the step's results."""
-        listed, blocks = as_objects(ours(data)["images"]), []
-        for image in listed if self._vision else ():
-            if blob := await log.blob(as_text(image.get("blob"))):
-                url = f"data:{image.get('media_type')};base64,{base64.b64encode(blob).decode()}"
-                blocks.append({"type": "image_url", "image_url": {"url": url}})
-        why = "missing from the store" if self._vision else "that this model cannot see"
-        note = f"[Images {why}: {len(listed) - len(blocks)}]" * (len(blocks) < len(listed))
+        blocks, note = await _blobs.images(log, as_objects(ours(data)["images"]), self._vision)
         text = "\n".join(filter(None, [as_text(data.get("result")), note])) or "(images follow)"
         self._add_result(id, {**data, "result": text})
         if blocks:
             label = {"type": "text", "text": f"Images in the result of {data.get('tool')}:"}
             message = {"role": "user", "content": [label, *blocks]}
-            self._push(Item("images", message, id, len(blocks) * _IMAGE_TOKENS))
+            self._push(Item("images", message, id, len(blocks) * _blobs.IMAGE_TOKENS))
 
-    def _unread(self, log: Log) -> Sequence[Entry]:
+    async def _unread(self, log: Log) -> Sequence[Entry]:
         unread: list[Entry] = []
         for entry in log.tree.ancestors(log.current):
             if entry.id == self._last:
@@ -161,18 +156,19 @@ class History:
             unread.append(entry)
             if entry.type == "compaction":
                 self._clear()
-                return [*self._open_compaction(log, entry), *unread[::-1]]
+                return [*await self._open_compaction(log, entry), *unread[::-1]]
         self._clear()
         return unread[::-1]
 
-    def _open_compaction(self, log: Log, compaction: Entry) -> list[Entry]:
+    async def _open_compaction(self, log: Log, compaction: Entry) -> list[Entry]:
         """Say what stands for the older entries, and return those that were kept."""
         data = compaction._data
         subject = "the conversation so far"
         self._add_facts(as_object(ours(data).get("facts")))
         # Before the summary, or it would read as a new request, and the work be done again.
         if prompt := log.tree.get(ours(data).get("prompt")):
-            self._ask(prompt.id, prompt._data, None)
+            attached = await _blobs.attached(log, prompt._data, self._vision)
+            self._ask(prompt.id, prompt._data, None, attached)
             subject += ", with what is already done of the request above"
         self._say("summary", as_text(data.get("summary")), None, subject)
         kept: list[Entry] = []
@@ -248,7 +244,7 @@ class History:
                 self._counted, self._shrunk = (item, _whole(count), self.accepted), False
         self.prefix = as_object(extra.get("prefix")) or self.prefix
 
-    def _add_message(self, id: str, data: Json) -> None:
+    def _add_message(self, id: str, data: Json, attached: _blobs.Attached | None = None) -> None:
         role, text = data.get("role"), as_text(data.get("content"))
         if role == "assistant":
             if text.strip() and not ours(data).get("empty"):
@@ -259,15 +255,28 @@ class History:
         elif role != "system":
             if not self._tool_history and starts_turn(data):
                 self._forget_tools()
-            self._ask(id, data, id)
+            self._ask(id, data, id, attached)
 
-    def _ask(self, id: str, data: Json, start: str | None) -> None:
+    def _ask(
+        self, id: str, data: Json, start: str | None, attached: _blobs.Attached | None
+    ) -> None:
         text = as_text(data.get("content"))
         self._say("prompt", text, start)
         if text.strip():
+            if attached:
+                self._attach(self.items[-1], attached)
             if starts_turn(data):
                 self._prompt, self.prompt_entry = self.items[-1], id
             self.open_prompt = self._prompt
+
+    def _attach(self, prompt: Item, attached: _blobs.Attached) -> None:
+        """Extend a prompt in place, which is safe since no request has held it yet."""
+        text = "\n\n".join(filter(None, [prompt.text, attached.text]))
+        blocks = [{"type": "text", "text": text}, *attached.images]
+        tokens = estimate(attached.text) + len(attached.images) * _blobs.IMAGE_TOKENS
+        prompt.message["content"] = blocks if attached.images else text
+        prompt.tokens += tokens
+        self.tokens += tokens
 
     def _forget_tools(self) -> None:
         earlier, turn = self.items[: self._turn_start], self.items[self._turn_start :]

@@ -55,7 +55,7 @@ def load_runtime(
         auto_title: Whether the model names unnamed sessions. By default, as the settings say.
         system_prompt: Replaces the prompt of `coding()`, as SYSTEM.md does otherwise.
         context_files: False leaves out AGENTS.md and its kin.
-        builtin_tools: False leaves out the tools of `coding()`.
+        builtin_tools: False leaves out the tools that `defaultTools` chooses from.
         sandbox: Wins over `sandbox.mode`. With "danger-full-access" there is none.
 
     The other arguments are those of `Runtime`.

@@ -47,6 +47,14 @@ class _CacheSettings(Section):
     keepalive_ms: NonNegativeInt | None = None
 
 
+class _ShellSettings(Section):
+    timeout_ms: PositiveInt = 120_000
+    max_timeout_ms: PositiveInt = 1_800_000
+    max_buffer: PositiveInt = 4_194_304
+    allow_absolute_cwd: bool = False
+    kill_background_on_exit: bool = False
+
+
 class _GuardSection(Section):
     """A misspelt key here would be a guard that is silently off."""
 
@@ -97,6 +105,7 @@ class Settings(Section):
     default_tools: list[str] | None = None
     deferred_tools: list[str] = pydantic.Field(default_factory=list)
     shell_path: str | None = None
+    shell: _ShellSettings = pydantic.Field(default_factory=_ShellSettings)
     session_dir: str | None = None
     session_store: str | None = pydantic.Field(default=None, repr=False)
     auto_title: bool = True

@@ -18,13 +18,32 @@ from qi_core._store import SessionStore
 from qi_core._workspace import SandboxMode
 from qi_core.config import Config
 from qi_core.errors import ConfigError
-from qi_core.extensions import _command_hooks, _mcp, _skills, _styles, _tool_folders, _user_commands
+from qi_core.extensions import (
+    _code_search,
+    _command_hooks,
+    _mcp,
+    _memory,
+    _mentions,
+    _plan,
+    _rewind,
+    _skills,
+    _styles,
+    _tool_folders,
+    _user_commands,
+    _web,
+)
 from qi_core.extensions._masking import Masking
 from qi_core.extensions._model_list import ModelList
 from qi_core.stores import JsonlStore, open_store
 from qi_core.workspaces import LocalWorkspace
 
 SELF_CONFIGURED = {
+    "mentions": _mentions,
+    "code_search": _code_search,
+    "web": _web,
+    "memory": _memory,
+    "rewind": _rewind,
+    "plan_mode": _plan,
     "user_commands": _user_commands,
     "skills": _skills,
     "output_styles": _styles,
@@ -33,6 +52,16 @@ SELF_CONFIGURED = {
     "command_hooks": _command_hooks,
 }
 """Modules with a `qi_setup`, just as an installed plugin may be."""
+
+BUILT_IN_TOOLS = {
+    "coding": "read ls find grep write edit bash clarify job_status job_tail job_kill job_list",
+    "tasks": "task_create task_update task_get task_list todo_write",
+    "code_search": "code_search",
+    "web": "web_fetch web_search start_preview",
+    "memory": "memory_write memory_read",
+    "plan_mode": "enter_plan_mode",
+}
+"""What `defaultTools` chooses from, by plugin. Plan mode keeps the tools that lead out of it."""
 
 
 def with_flags(
@@ -79,7 +108,8 @@ class Start:
         context = settings.context
         sizes = _options.given(max_chars=context.file_chars, rule_chars=context.file_rule_chars)
         makers: dict[str, Callable[[], object]] = {
-            "coding": partial(built_in.coding, prompt=prompt, tools=tools, shell=self._shell()),
+            "coding": partial(built_in.coding, prompt=prompt, shell=self._shell()),
+            "tasks": built_in.tasks,
             "environment": built_in.environment,
             "context_files": partial(
                 built_in.context_files, user_folder=config.user_folder, **sizes
@@ -101,6 +131,7 @@ class Start:
             "loop_guard": settings.loop_detection,
             "permissions": settings.permissions is not None,
             "titles": settings.auto_title,
+            "web": not self.sandboxed or settings.sandbox.network,
         }
         own = [
             plugin
@@ -108,6 +139,9 @@ class Start:
             for plugin in plugins.built_in(name, make, wanted=wanted.get(name, True))
         ]
         plugins.check_disabled()
+        withheld = () if tools is None else _all_but({*tools})
+        for plugin in (it for it in own if it.name in BUILT_IN_TOOLS):
+            plugin.withheld = withheld
         # Commands get the user's environment, so `env` would put the keys in the session.
         return [*own, *others, Plugin(Masking(config.mask, REDACTED), "masking")], providers
 
@@ -127,7 +161,19 @@ class Start:
                 return JsonlStore(config.path("sessionDir") or folder)
         return JsonlStore(folder)
 
-    def _shell(self) -> str | None:
+    def _shell(self) -> built_in.Shell:
+        given = self.settings.shell
+        return built_in.Shell(
+            program=self._shell_program(),
+            seconds=given.timeout_ms / 1000,
+            max_seconds=given.max_timeout_ms / 1000,
+            buffer_chars=given.max_buffer,
+            any_cwd=given.allow_absolute_cwd,
+            folder=self.config.user_folder / "jobs",
+            keep_jobs=not given.kill_background_on_exit,
+        )
+
+    def _shell_program(self) -> str | None:
         if not (given := self.settings.shell_path):
             return None
         path = str(self.config.path("shellPath")) if os.sep in given else given
@@ -135,6 +181,17 @@ class Start:
             source = self.config.layers("shellPath")[-1].source
             raise ConfigError(f"{source} is wrong at shellPath: there is no program {path}.")
         return program
+
+
+def _all_but(wanted: set[str]) -> set[str]:
+    known = " ".join(BUILT_IN_TOOLS.values()).split()
+    if unknown := wanted - {*known}:
+        raise ConfigError(
+            f"defaultTools has {min(unknown)!r}, which is no built-in tool. "
+            f"Choose from {', '.join(known)}."
+        )
+    jobs = {name for name in known if name.startswith("job_") and "bash" in wanted}
+    return {*known} - wanted - jobs
 
 
 def _alone(make: Callable[[], object]) -> list[object]:

@@ -1,10 +1,10 @@
 """A runtime's options, and naming the slips in them for programs that run no type checker."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, cast
 
 from qi_core._limits import Budget, Compaction, Limits, Retry
-from qi_core._messages import Prompt, ThinkingLevel, check_thinking
+from qi_core._messages import Attachment, Prompt, ThinkingLevel, check_thinking
 from qi_core._model import Model
 from qi_core._runtime._terms import Approve
 from qi_core._session import Session
@@ -95,8 +95,12 @@ def check_prompt(given: object, limits: Limits) -> Prompt:
         raise InvalidInput("The prompt is empty. Give the model some text.")
     if isinstance(prompt.tools, str):
         raise InvalidInput("A Prompt's tools= takes a list of names, not one string.")
+    attached = prompt.attachments
+    if not (isinstance(attached, Sequence) and all(isinstance(it, Attachment) for it in attached)):
+        raise InvalidInput("A Prompt's attachments= takes a list of Attachment(name, content).")
+    texts = [text, *(it.content for it in attached if isinstance(it.content, str))]
     limit = limits.prompt_bytes
-    if len(text) > limit or len(text.encode(errors="replace")) > limit:
+    if sum(len(it[: limit + 1].encode(errors="replace")) for it in texts) > limit:
         raise LimitExceeded(
             f"The prompt is past the limit of {limit:,} bytes (Limits.prompt_bytes). "
             "Put the text in a file, and name the file."

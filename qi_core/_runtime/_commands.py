@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from qi_core._context import SOURCE
 from qi_core._hooks import Hooks
+from qi_core._session import SOURCE
 from qi_core._tasks import call_off_loop, describe
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.errors import ConfigError, HookError, InvalidInput, QiError

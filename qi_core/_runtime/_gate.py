@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from qi_core import _entries
-from qi_core._context import HOST, SOURCE, Context
+from qi_core._context import Context
 from qi_core._hooks import Hooks
 from qi_core._hookspecs import Stop
 from qi_core._images import MOST_IMAGES, Image, prepare
@@ -26,6 +26,7 @@ from qi_core._runtime._guards import (
     stopped,
 )
 from qi_core._runtime._meter import Meter
+from qi_core._session import HOST, SOURCE
 from qi_core._tasks import describe, is_own_cancellation
 from qi_core._tools import Tool
 from qi_core.errors import HookError, ToolError
@@ -76,18 +77,16 @@ class Gate:
                     await self._look_ahead(call for later in groups for call in later)
                 return
 
-    async def dismiss(self, why: str) -> None:
-        """Deny the calls that wait, and close the step without running any."""
-        denials = (
-            _entries.decision(it.id, self._log.id, False, why) for it in self._step.pending()
-        )
-        if drafts := list(denials):
+    async def dismiss(self, why: str, answered: Mapping[str, ToolResult]) -> None:
+        """Close the step without running any call, and deny those that wait for an answer."""
+        waiting = (it.id for it in self._step.pending() if it.id not in answered)
+        if drafts := [_entries.decision(id, self._log.id, False, why) for id in waiting]:
             await self._log.append(*drafts)
         for raw in self._step.calls:
             call, _ = as_written(raw)
             refused = settled(self._step, call) or refusal(call, f"Denied: {why}")
             self._announce(call)
-            await self._record(call, refused.result, time.monotonic())
+            await self._record(call, answered.get(call.id, refused.result), time.monotonic())
 
     def _groups(self, calls: Sequence[RawCall]) -> Iterator[list[RawCall]]:
         """Keep the order of the calls, and let neighbours that may overlap share a group."""
@@ -172,6 +171,9 @@ class Gate:
 
     async def _execute(self, cleared: Cleared) -> ToolResult:
         call, tool, bound, answer = cleared
+        workspace = await self._hooks.transform(
+            "qi_workspace", "workspace", workspace=self._ctx.workspace, call=call, ctx=self._ctx
+        )
         self._check_abort()
         if self._step.asked or not tool.read_only:
             await self._log.append(_entries.tool_started(call.id))
@@ -183,7 +185,11 @@ class Gate:
                 value = await tool._call(
                     bound,
                     lambda: attrs.evolve(
-                        self._ctx, call_id=call.id, answer=answer, emit=self._emit
+                        self._ctx,
+                        workspace=workspace,
+                        call_id=call.id,
+                        answer=answer,
+                        emit=self._emit,
                     ),
                 )
         except ToolError as error:

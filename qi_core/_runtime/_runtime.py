@@ -173,6 +173,11 @@ class Runtime:
         """The sessions of this runtime's store. A run also takes a session of any other."""
         return self._sessions
 
+    @property
+    def workspace(self) -> Workspace:
+        """Where tools act, in a run that is given no other."""
+        return self._engine.workspace
+
     async def run(
         self, prompt: str | Prompt, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
     ) -> Result[T]:

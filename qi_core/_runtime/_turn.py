@@ -12,7 +12,7 @@ from qi_core._hookspecs import Stop
 from qi_core._json import Json, as_text
 from qi_core._messages import Reply, Status
 from qi_core._pending import OpenStep, PendingCall
-from qi_core._runtime import _output, _resuming
+from qi_core._runtime import _output, _prompting, _resuming
 from qi_core._runtime._approver import consult
 from qi_core._runtime._compactor import Compactor
 from qi_core._runtime._controls import Controls, Queued
@@ -73,19 +73,24 @@ class Turn:
         return self.status == "completed" and len(self._log.tree) > self._start
 
     async def begin(self, message: Queued) -> None:
-        """Store the prompt, and deny the calls that were waiting."""
-        prompt = await self._input(message.text)
+        """Store the prompt, and close the calls that were waiting."""
+        prompt = await _prompting.accept(self.window, message.prompt)
         if prompt is None:
             self.status = "blocked"
             return
         await self._prepare()
         if (step := self._log.open_step()).asked:
-            if names := ", ".join(call.name for call in step.to_run()):
+            answered = await _prompting.replies(self.window, prompt.text, step.pending())
+            if answered is None:
+                self._announce()
+                self.status = "paused"
+                return
+            if names := ", ".join(it.name for it in step.to_run() if it.id not in answered):
                 self._ctx.notify(f"The new prompt denies what had not run: {names}.")
-            await self._gate(step).dismiss(_SUPERSEDED)
+            await self._gate(step).dismiss(_SUPERSEDED, answered)
             self._start = len(self._log.tree)
         with self._controls.storing(message):
-            await self._open(_entries.user_message(prompt, **self._terms.stored()))
+            await self._open(prompt.entry(**self._terms.stored()))
 
     async def resume(self) -> None:
         """Take up the last turn, unless it has its answer or can only go on waiting."""
@@ -229,20 +234,13 @@ class Turn:
         """Store the steering messages, and say whether there were any."""
         steered = False
         while message := self._controls.steering():
-            text = await self._input(message.text)
+            prompt = await _prompting.accept(self.window, message.prompt)
             with self._controls.storing(message):
-                if text is not None:
-                    await self._log.append(_entries.user_message(text, steers=True))
-                    self._feed.emit(Steered(session_id=self._log.id, text=text))
+                if prompt is not None:
+                    await self._log.append(prompt.entry(steers=True))
+                    self._feed.emit(Steered(session_id=self._log.id, text=prompt.text))
                     steered = True
         return steered
-
-    async def _input(self, text: str) -> str | None:
-        final = await self._hooks.transform("qi_input", "prompt", prompt=text, ctx=self._ctx)
-        if isinstance(final, Stop):
-            self._ctx.notify(final.reason)
-            return None
-        return str(final)
 
     def _check_output(self) -> Json | None:
         """Take the output from the answer, or return the prompt that asks for another try."""

@@ -154,7 +154,7 @@ def _diff(old: str, new: str) -> list[str]:
 
 async def _images(log: Log, data: Json) -> list[str]:
     urls = []
-    for attachment in as_objects(ours(data).get("attachments")):
+    for attachment in as_objects(ours(data).get("attachments") or ours(data).get("images")):
         if (kind := attachment.get("media_type")) in _IMAGE_TYPES:
             digest = as_text(attachment.get("blob"))
             if blob := await log.blob(digest):

@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "Shell",
+    "code_search",
     "coding",
     "command_hooks",
     "context_files",
@@ -14,32 +16,48 @@ __all__ = [
     "environment",
     "loop_guard",
     "mcp_servers",
+    "memory",
+    "mentions",
     "output_styles",
     "permissions",
+    "plan_mode",
+    "rewind",
+    "rewind_files",
     "session_commands",
     "skills",
+    "tasks",
     "titles",
     "tool_folders",
     "user_commands",
+    "web",
 ]
 
 if TYPE_CHECKING:
-    from qi_core.extensions._coding import coding
+    from qi_core.extensions._code_search import code_search
+    from qi_core.extensions._coding import Shell, coding
     from qi_core.extensions._command_hooks import command_hooks
     from qi_core.extensions._context_files import context_files
     from qi_core.extensions._conversation_commands import conversation_commands
     from qi_core.extensions._environment import environment
     from qi_core.extensions._loops import loop_guard
     from qi_core.extensions._mcp import mcp_servers
+    from qi_core.extensions._memory import memory
+    from qi_core.extensions._mentions import mentions
     from qi_core.extensions._permissions import permissions
+    from qi_core.extensions._plan import plan_mode
+    from qi_core.extensions._rewind import rewind, rewind_files
     from qi_core.extensions._session_commands import session_commands
     from qi_core.extensions._skills import skills
     from qi_core.extensions._styles import output_styles
+    from qi_core.extensions._tasks import tasks
     from qi_core.extensions._titles import titles
     from qi_core.extensions._tool_folders import tool_folders
     from qi_core.extensions._user_commands import user_commands
+    from qi_core.extensions._web import web
 else:
     _MODULES = {
+        "Shell": "_coding",
+        "code_search": "_code_search",
         "coding": "_coding",
         "command_hooks": "_command_hooks",
         "context_files": "_context_files",
@@ -47,13 +65,20 @@ else:
         "environment": "_environment",
         "loop_guard": "_loops",
         "mcp_servers": "_mcp",
+        "memory": "_memory",
+        "mentions": "_mentions",
         "output_styles": "_styles",
         "permissions": "_permissions",
+        "plan_mode": "_plan",
+        "rewind": "_rewind",
+        "rewind_files": "_rewind",
         "session_commands": "_session_commands",
         "skills": "_skills",
+        "tasks": "_tasks",
         "titles": "_titles",
         "tool_folders": "_tool_folders",
         "user_commands": "_user_commands",
+        "web": "_web",
     }
 
     def __getattr__(name: str) -> object:

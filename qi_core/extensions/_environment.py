@@ -3,11 +3,11 @@
 import asyncio
 import datetime
 import re
-import weakref
 from collections.abc import Callable, Mapping
 
 from qi_core import Context, Workspace, hookimpl
 from qi_core.errors import WorkspaceError
+from qi_core.extensions._prompted import Prompted
 
 _GIT_SECONDS = 3
 
@@ -15,21 +15,11 @@ _STATUS = ("status", "--porcelain", "--branch", "--no-renames", "--ignore-submod
 _CAREFUL = {"GIT_OPTIONAL_LOCKS": "0", "GIT_ALLOW_PROTOCOL": "none", "LC_ALL": "C"}
 
 
-class _Environment:
-    def __init__(self) -> None:
-        self._prompted: weakref.WeakSet[Context] = weakref.WeakSet()
-
-    @hookimpl
-    def qi_input(self, ctx: Context) -> None:
-        self._prompted.add(ctx)
-
+class _Environment(Prompted):
     @hookimpl
     async def qi_context(self, ctx: Context) -> dict[str, str] | None:
-        # Once for each prompt. The model knows what it changes, and a message between its steps
-        # makes some providers drop its reasoning.
-        if ctx not in self._prompted:
+        if self.new_prompt(ctx) is None:
             return None
-        self._prompted.discard(ctx)
         try:
             async with asyncio.timeout(_GIT_SECONDS):
                 git = await _git_state(ctx.workspace)

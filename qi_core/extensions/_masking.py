@@ -1,10 +1,10 @@
 """The plugin that keeps keys out of prompts and tool results, and so out of sessions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import attrs
 
-from qi_core import Context, Deny, ToolCall, ToolResult, hookimpl
+from qi_core import Attachment, Context, Deny, ToolCall, ToolResult, hookimpl
 from qi_core.errors import WorkspaceError
 
 
@@ -22,6 +22,13 @@ class Masking:
                 f"A key of yours in the prompt became {self._mark}. Name its variable instead."
             )
         return text
+
+    @hookimpl(trylast=True)
+    def qi_attach(self, attachments: Sequence[Attachment]) -> list[Attachment]:
+        return [
+            attrs.evolve(it, content=self._mask(it.content)) if isinstance(it.content, str) else it
+            for it in attachments
+        ]
 
     @hookimpl(trylast=True)
     def qi_tool_result(self, result: ToolResult) -> ToolResult | None:

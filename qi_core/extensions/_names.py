@@ -9,6 +9,12 @@ Q_CODE_TOOLS = {
     "list_directory": "ls",
     "glob": "find",
     "f": "bash",
+    "f_status": "job_status",
+    "f_tail": "job_tail",
+    "f_kill": "job_kill",
+    "f_list": "job_list",
+    "fetch_url": "web_fetch",
+    "pick_search": "code_search",
 }
 
 

@@ -8,8 +8,8 @@ from os import PathLike
 
 from pydantic import PositiveInt
 
-from qi_core import Context, Tool, ToolCall, ToolError, ToolResult, hookimpl, tool
-from qi_core.commands import Command, Invocation, Outcome, Prompt, Table
+from qi_core import Context, Prompt, Tool, ToolCall, ToolError, ToolResult, hookimpl, tool
+from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._globs import compile_globs, readings

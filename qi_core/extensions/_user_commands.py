@@ -6,8 +6,8 @@ from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
-from qi_core import hookimpl
-from qi_core.commands import Command, Invocation, Outcome, Prompt, Table
+from qi_core import Prompt, hookimpl
+from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Root
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions._names import Q_CODE_TOOLS

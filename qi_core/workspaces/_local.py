@@ -13,7 +13,7 @@ from qi_core._workspace import FileInfo
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.workspaces._process import run_process
 
-_INHERITED = ("PATH", "HOME", "LANG")
+_INHERITED = ("PATH", "HOME", "LANG", *(("SYSTEMROOT", "PATHEXT") if os.name == "nt" else ()))
 _SMALL_BYTES = 64_000
 """Reading a file up to this size takes less time than handing it to a thread would."""
 
@@ -95,6 +95,12 @@ class LocalWorkspace:
         with self._at(path) as real:
             await uninterrupted(asyncio.to_thread(write, Path(real)))
 
+    async def remove(self, path: str) -> None:
+        with self._at(path) as real:
+            if real == self._root:
+                raise WorkspaceError("The root of the workspace cannot be removed.")
+            (os.rmdir if os.path.isdir(real) else os.unlink)(real)
+
     async def list(self, path: str) -> Sequence[FileInfo]:
         def items(real: str) -> Sequence[FileInfo]:
             with os.scandir(real) as found:
@@ -109,6 +115,7 @@ class LocalWorkspace:
         command: Sequence[str],
         *,
         output: Callable[[bytes], None],
+        cwd: str = ".",
         env: Mapping[str, str | None] | None = None,
         input: bytes = b"",
         errors: Callable[[bytes], None] | None = None,
@@ -116,7 +123,8 @@ class LocalWorkspace:
         merged = {**self._env, **(env or {})}
         variables = {name: value for name, value in merged.items() if value is not None}
         try:
-            return await run_process(command, self.root, variables, input, output, errors)
+            folder = os.path.join(self.root, cwd)
+            return await run_process(command, folder, variables, input, output, errors)
         except (OSError, ValueError) as error:
             if isinstance(error, FileNotFoundError) and error.filename == command[0]:
                 (errors or output)(f"{command[0]}: command not found\n".encode())

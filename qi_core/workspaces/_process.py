@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, cast
@@ -67,12 +68,17 @@ class _Child(asyncio.SubprocessProtocol):
         if self._transport is None:
             return
         leader = self._transport.get_pid()
-        try:
+        if sys.platform == "win32":  # untested
+            kill = ["taskkill", "/F", "/T", "/PID", str(leader)]
             if not self.exited.done():
-                _signal(leader, signal.SIGTERM)
-                await asyncio.wait([self.exited], timeout=_TERM_SECONDS)
-        finally:
-            _signal(leader, signal.SIGKILL)
+                await asyncio.to_thread(subprocess.run, kill, capture_output=True)
+        else:
+            try:
+                if not self.exited.done():
+                    _signal(leader, signal.SIGTERM)
+                    await asyncio.wait([self.exited], timeout=_TERM_SECONDS)
+            finally:
+                _signal(leader, signal.SIGKILL)
         await asyncio.wait([self.exited, self.drained], timeout=_DRAIN_SECONDS)
         self._transport.close()
 

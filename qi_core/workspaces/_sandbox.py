@@ -66,21 +66,30 @@ class SandboxWorkspace(LocalWorkspace):
         return f"SandboxWorkspace({self.root!r})"
 
     async def write(self, path: str, data: bytes) -> None:
+        self._check_writable(path)
+        await super().write(path, data)
+
+    async def remove(self, path: str) -> None:
+        self._check_writable(path)
+        await super().remove(path)
+
+    def _check_writable(self, path: str) -> None:
         if self._read_only:
             raise WorkspaceError(f"{path} cannot be written: the workspace is read-only.")
-        await super().write(path, data)
 
     async def run(
         self,
         command: Sequence[str],
         *,
         output: Callable[[bytes], None],
+        cwd: str = ".",
         env: Mapping[str, str | None] | None = None,
         input: bytes = b"",
         errors: Callable[[bytes], None] | None = None,
     ) -> int:
         # Through a shell, since bwrap answers 1 and not 127 for a program that is missing.
-        inside = ["--chdir", self.root, "--", "/bin/sh", "-c", 'exec "$@"', "sh", *command]
+        folder = os.path.join(self.root, cwd)
+        inside = ["--chdir", folder, "--", "/bin/sh", "-c", 'exec "$@"', "sh", *command]
         confined = [*self._bwrap, *inside]
         return await super().run(confined, output=output, env=env, input=input, errors=errors)
 

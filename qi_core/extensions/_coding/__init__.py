@@ -1,22 +1,30 @@
-"""The plugin that makes a model a coding agent: a system prompt and eight tools."""
+"""The plugin that makes a model a coding agent: a system prompt, file tools and a shell."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 
 from qi_core import Context, Tool, hookimpl
+from qi_core.commands import Command
 from qi_core.errors import ConfigError
 from qi_core.extensions._coding._clarify import clarify
 from qi_core.extensions._coding._files import edit, ls, read, write
+from qi_core.extensions._coding._jobs import Jobs, job_tools, standing
 from qi_core.extensions._coding._prompt import default_parts
 from qi_core.extensions._coding._search import find, grep
-from qi_core.extensions._coding._shell import shell_tool
+from qi_core.extensions._coding._shell import Shell, shell_tool
+from qi_core.extensions._prompted import Prompted
 
-_TOOLS = {it.name: it for it in (read, ls, find, grep, write, edit, shell_tool("bash"), clarify)}
+__all__ = ["Shell", "coding"]
+
+_TOLD_JOBS = 10
 
 
-class _Coding:
-    def __init__(self, prompt: str | None, tools: Sequence[Tool]) -> None:
+class _Coding(Prompted):
+    def __init__(self, prompt: str | None, tools: Sequence[Tool], jobs: Jobs) -> None:
+        super().__init__()
         self._prompt = prompt
         self._tools = tools
+        self._jobs = jobs
 
     @hookimpl
     def qi_tools(self) -> Sequence[Tool]:
@@ -29,18 +37,38 @@ class _Coding:
         parts = default_parts(tools) if self._prompt is None else {"rules": self._prompt}
         return {**parts, "workspace": f"Working directory: {ctx.workspace.root}"}
 
+    @hookimpl
+    def qi_lifespan(self) -> AbstractAsyncContextManager[None]:
+        return self._jobs.lifespan()
+
+    @hookimpl
+    def qi_context(self, ctx: Context) -> dict[str, str] | None:
+        if self.new_prompt(ctx) is None or not (jobs := self._jobs.list(ctx.session)):
+            return None
+        lines = (f"{it['id']} {standing(it)}. $ {it['command']:.80}" for it in jobs[-_TOLD_JOBS:])
+        return {"jobs": "\n".join(["When the user last wrote:", *lines])}
+
+    @hookimpl
+    def qi_commands(self) -> list[Command]:
+        description = "List the session's background jobs, or end one: kill ID"
+        return [Command(name="jobs", description=description, function=self._jobs.command)]
+
 
 def coding(
-    *, prompt: str | None = None, tools: Iterable[str] | None = None, shell: str | None = None
+    *, prompt: str | None = None, tools: Iterable[str] | None = None, shell: Shell | None = None
 ) -> object:
     """Return the plugin with `read`, `ls`, `find`, `grep`, `write`, `edit`, `bash` and `clarify`.
 
     `prompt` replaces the system prompt, which the working directory follows; "" leaves out
-    both. `tools` names the tools to keep. `shell` is the program that `bash` runs.
+    both. `tools` names the tools to keep. The four `job_*` tools come with `bash`.
     """
-    names = list(_TOOLS if tools is None else tools)
-    if unknown := [name for name in names if name not in _TOOLS]:
-        raise ConfigError(f"{unknown[0]!r} is not a coding tool. Choose from {', '.join(_TOOLS)}.")
-    every = {**_TOOLS, "bash": shell_tool(shell)} if shell else _TOOLS
-    kept = [tool for name, tool in every.items() if name in names]
-    return _Coding(prompt, kept)
+    if not isinstance(shell := shell or Shell(), Shell):
+        raise ConfigError('shell= takes a Shell, such as Shell(program="zsh").')
+    jobs = Jobs(shell.folder, shell.keep_jobs)
+    every = [read, ls, find, grep, write, edit, shell_tool(shell, jobs), clarify]
+    known = [it.name for it in every]
+    names = known if tools is None else [*tools]
+    if unknown := [name for name in names if name not in known]:
+        raise ConfigError(f"{unknown[0]!r} is not a coding tool. Choose from {', '.join(known)}.")
+    kept = [it for it in every if it.name in names] + (job_tools(jobs) if "bash" in names else [])
+    return _Coding(prompt, kept, jobs)

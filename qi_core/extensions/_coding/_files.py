@@ -7,15 +7,10 @@ from typing import Annotated
 
 from annotated_types import Ge, MinLen
 
-from qi_core import Context, ToolError, tool
+from qi_core import Context, ToolError, ToolResult, tool
+from qi_core.extensions._text import is_binary, names_image, text_lines
 
 _FOOTER_CHARS = 200
-
-
-def text_lines(data: bytes) -> list[str]:
-    """Return a file's lines as the model sees them, numbered as editors and ripgrep do."""
-    text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
-    return text.removesuffix("\n").split("\n") if text else []
 
 
 @tool(read_only=True, cost="high")
@@ -24,10 +19,12 @@ async def read(
     path: str,
     start_line: Annotated[int, Ge(1)] = 1,
     end_line: int | None = None,
-) -> str:
-    """Read a text file, or some of its lines. They count from 1, and end_line is included."""
+) -> str | ToolResult:
+    """Read an image, a text file, or some of its lines, from 1 and with end_line included."""
     data = await ctx.workspace.read(path, limit=ctx.limits.file_bytes)
-    if b"\0" in data[:8000]:
+    if names_image(path):
+        return ToolResult(f"{path}: an image of {len(data):,} bytes.", images=[data])
+    if is_binary(data):
         raise ToolError(f"{path} is binary or UTF-16 ({len(data):,} bytes). Use a command on it.")
     lines = text_lines(data) if len(data) < 1_000_000 else await asyncio.to_thread(text_lines, data)
     if not lines:

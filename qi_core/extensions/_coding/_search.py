@@ -9,7 +9,7 @@ from typing import Annotated
 
 from annotated_types import Ge, Le, MinLen
 
-from qi_core import Context, ToolError, tool
+from qi_core import Context, ToolError, Workspace, tool
 from qi_core.extensions import _globs
 from qi_core.extensions._coding import _ripgrep, _walk
 
@@ -22,7 +22,7 @@ class _Enough(Exception):
 
 
 @asynccontextmanager
-async def _in_time(ctx: Context) -> AsyncIterator[None]:
+async def in_time(ctx: Context) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(ctx.limits.search_seconds):
             yield
@@ -32,16 +32,21 @@ async def _in_time(ctx: Context) -> AsyncIterator[None]:
         ) from None
 
 
+async def files_under(workspace: Workspace, path: str) -> tuple[str, list[str]]:
+    """Return a folder and its files that are not ignored, all by their paths from the root."""
+    await workspace.list(path)  # to say so if it is not a folder
+    folder = await workspace.resolve(path)
+    try:
+        return folder, await _ripgrep.files(workspace, folder)
+    except _ripgrep.NotInstalled:
+        return folder, [file async for file in _walk.files(workspace, folder)]
+
+
 @tool(read_only=True, cost="low")
 async def find(ctx: Context, pattern: Annotated[str, MinLen(1)], path: str = ".") -> str:
     """Find files by a glob: *.{py,md} at any depth, or src/**/*.py from path. Obeys .gitignore."""
-    async with _in_time(ctx):
-        await ctx.workspace.list(path)  # to say so if it is not a folder
-        folder = await ctx.workspace.resolve(path)
-        try:
-            files = await _ripgrep.files(ctx.workspace, folder)
-        except _ripgrep.NotInstalled:
-            files = [file async for file in _walk.files(ctx.workspace, folder)]
+    async with in_time(ctx):
+        folder, files = await files_under(ctx.workspace, path)
         prefix = "" if folder == "." else f"{folder}/"
         anchored = re.sub(rf"^(\.|{re.escape(ctx.workspace.root)})/", "/", pattern)
         glob = _globs.compile_globs(_globs.readings(anchored))
@@ -83,7 +88,7 @@ async def grep(
         shown.append(line)
 
     try:
-        async with _in_time(ctx):
+        async with in_time(ctx):
             target = await ctx.workspace.resolve(path)
             await _walk.kind_of(ctx.workspace, target)  # to say so if there is nothing to search
             try:

@@ -1,15 +1,27 @@
 """Running a shell command."""
 
 import asyncio
-import codecs
+import os
+import re
+import shutil
+import sys
+import time
+from pathlib import Path, PureWindowsPath
 from typing import Annotated
 
+import attrs
 from annotated_types import Gt, Le
 
-from qi_core import Context, Tool, ToolResult, tool
+from qi_core import Context, Tool, ToolError, ToolResult, tool
+from qi_core.errors import ConfigError
+from qi_core.extensions._coding._cautions import catastrophe, ends_in_prompt
+from qi_core.extensions._coding._jobs import Jobs
+from qi_core.extensions._coding._output import Output
+from qi_core.extensions._job_folder import Flood, Order
 
-_MAX_SECONDS = 1800
-_NOTE_CHARS = 300
+_PROMPT_SECONDS = 3
+_POWERSHELL = ["-NoProfile", "-NonInteractive", "-Command"]
+_FLAGS = {"pwsh": _POWERSHELL, "powershell": _POWERSHELL}
 
 _UNATTENDED = {
     "EDITOR": "true",
@@ -21,74 +33,140 @@ _UNATTENDED = {
     "GIT_TERMINAL_PROMPT": "0",
 }
 
+_DESCRIPTION = """\
+Run a command in a new {name}. timeout is in seconds, by default {seconds:g}.
 
-class _Flood(Exception):
-    """The command has printed more than it may."""
-
-
-class _Output:
-    """Keeps the head and the tail of what a command prints, and reports it as progress."""
-
-    def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        room = max(ctx.limits.result_chars - _NOTE_CHARS, 2)
-        self._head_room = room * 6 // 10
-        self._tail_room = room - self._head_room
-        self._head = self._tail = ""
-        self._chars = self._bytes = 0
-
-    def add(self, data: bytes) -> None:
-        if text := self._decoder.decode(data, final=not data):
-            self._ctx.progress(text[-self._tail_room :])
-            self._chars += len(text)
-            free = self._head_room - len(self._head)
-            self._head += text[:free]
-            self._tail = (self._tail + text[free:])[-self._tail_room :]
-        self._bytes += len(data)
-        if data and self._bytes > self._ctx.limits.output_bytes:
-            raise _Flood
-
-    def text(self) -> str:
-        self.add(b"")
-        lost = self._chars - len(self._head) - len(self._tail)
-        gap = f"\n[... {lost:,} characters left out ...]\n" if lost else ""
-        return self._head + gap + self._tail
+Nobody answers a prompt. What it leaves running ends when it returns, so run a server or a long \
+command with background, which gives a job."""
 
 
-def shell_tool(shell: str) -> Tool:
-    @tool(timeout=_MAX_SECONDS + 60, cost="high")
+@attrs.frozen(kw_only=True)
+class Shell:
+    """How the `bash` tool of `coding()` runs commands."""
+
+    program: str | None = None
+    """By default bash; on Windows Git Bash, else PowerShell."""
+    seconds: float = 120
+    """The deadline of a command in the foreground for which the model sets none."""
+    max_seconds: float = 1800
+    """The longest that the model may set."""
+    buffer_chars: int = 4_194_304
+    """Output past this, or past `Limits.result_chars`, is spilled to a file."""
+    any_cwd: bool = False
+    """Whether a command's `cwd` may lie outside the workspace."""
+    folder: str | os.PathLike[str] | None = None
+    """Where the output of jobs stays for a week. By default, a temporary one that goes at close."""
+    keep_jobs: bool = False
+    """Whether jobs in a `LocalWorkspace` go on when the runtime closes. It needs a `folder`."""
+
+    def __attrs_post_init__(self) -> None:
+        if min(self.seconds, self.max_seconds, self.buffer_chars) <= 0:
+            raise ConfigError("A Shell's seconds, max_seconds and buffer_chars must be positive.")
+        if self.keep_jobs and self.folder is None:
+            raise ConfigError("keep_jobs=True needs a folder= in which to find the jobs again.")
+
+
+def _usual_program() -> str:
+    if sys.platform != "win32":
+        return "bash"
+    # Untested. The `bash` on PATH is often WSL's, which sees other files.
+    beside_git = [it / "bin" / "bash.exe" for it in Path(shutil.which("git") or "").parents]
+    return next(filter(None, map(shutil.which, [*map(str, beside_git), "pwsh"])), "powershell")
+
+
+def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
+    program = shell.program or _usual_program()
+    name, usual = PureWindowsPath(program).stem.lower(), min(shell.seconds, shell.max_seconds)
+    description = _DESCRIPTION.format(name=name, seconds=usual)
+
+    @tool(description=description, timeout=shell.max_seconds + 60, cost="high")
     async def bash(
-        ctx: Context, command: str, timeout: Annotated[float, Gt(0), Le(_MAX_SECONDS)] = 120
-    ) -> ToolResult:
-        """Run a command in a new bash in the working directory. timeout is in seconds.
-
-        It gets no input. Whatever it leaves running in the background is ended when it returns.
-        """
-        return await _run(ctx, shell, command, timeout)
+        ctx: Context,
+        command: str,
+        timeout: Annotated[float, Gt(0), Le(shell.max_seconds)] | None = None,
+        background: bool = False,
+        cwd: str = ".",
+        stdin: str = "",
+        env: dict[str, str] | None = None,
+    ) -> ToolResult | str:
+        if what := await asyncio.to_thread(catastrophe, command):
+            return ToolResult(f"Refused: this command {what}. Nothing was run.", error="denied")
+        if any(not key or "=" in key for key in env or ()):
+            raise ToolError("A name in env cannot be empty, or have an = in it.")
+        order = Order(
+            command=[program, *_FLAGS.get(name, ["-c"]), command],
+            cwd=await _folder(ctx, cwd, shell.any_cwd),
+            env={**_UNATTENDED, **_session_variables(ctx), **(env or {})},
+            stdin=stdin,
+            seconds=timeout if background else timeout or usual,
+            output_bytes=ctx.limits.output_bytes,
+        )
+        if background:
+            return f"Job {await jobs.start(ctx, command, order)} has started. See job_status."
+        return await _wait_for(ctx, order, Output(ctx, shell.buffer_chars, jobs.new_folder), jobs)
 
     return bash
 
 
-async def _run(ctx: Context, shell: str, command: str, timeout: float) -> ToolResult:
-    output = _Output(ctx)
+async def _folder(ctx: Context, cwd: str, anywhere: bool) -> str:
+    if cwd == "." or anywhere:
+        return os.path.expanduser(cwd)
+    await ctx.workspace.list(cwd)  # to say so if it is not a folder of the workspace
+    return await ctx.workspace.resolve(cwd)
+
+
+def _session_variables(ctx: Context) -> dict[str, str | None]:
     file = ctx.session.file
-    env = {
-        **_UNATTENDED,
+    return {
         "QI_SESSION_ID": ctx.session.id,
         "QI_SESSION_FILE": str(file) if file else None,
         "QI_PROVIDER": ctx.model.provider,
         "QI_MODEL": ctx.model.name,
         "QI_REASONING_LEVEL": ctx.thinking,
     }
+
+
+async def _wait_for(ctx: Context, order: Order, output: Output, jobs: Jobs) -> ToolResult:
+    started, where = time.time(), ""
     try:
-        async with asyncio.timeout(timeout):
-            code = await ctx.workspace.run([shell, "-c", command], output=output.add, env=env)
+        result = await _run(ctx, order, output)
+    finally:
+        output.close()
+    if spill := output.spill:
+        status = {0: "completed", None: "killed"}.get(result.exit_code, "failed")
+        spill.finish(status, exit_code=result.exit_code)
+        id = await jobs.record(ctx, spill, order.command[-1], started)
+        where = f". All of it is job {id}, for job_tail, and the file {spill.output}"
+    return attrs.evolve(result, text=result.text + output.text(where))
+
+
+async def _run(ctx: Context, order: Order, output: Output) -> ToolResult:
+    """Return the result but for the output, which is to follow its text."""
+    # A command that is fed its answers may well be silent after a prompt.
+    fed = order.stdin or re.search(
+        r"\b(?:yes|echo|printf|cat)\b[^;&|]*\|(?!\|)|<", order.command[-1]
+    )
+    loop, patience = asyncio.get_running_loop(), asyncio.timeout(None)
+
+    def add(data: bytes) -> None:
+        output.add(data)
+        if not fed and not patience.expired():
+            waits = ends_in_prompt(output.recent)
+            patience.reschedule(loop.time() + _PROMPT_SECONDS if waits else None)
+
+    try:
+        async with asyncio.timeout(order.seconds), patience:
+            code = await ctx.workspace.run(
+                order.command, output=add, cwd=order.cwd, env=order.env, input=order.stdin.encode()
+            )
     except TimeoutError:
-        return ToolResult(f"Timed out after {timeout:g} s.\n{output.text()}", error="timeout")
-    except _Flood:
-        note = f"Stopped at the limit of {ctx.limits.output_bytes:,} bytes of output."
-        return ToolResult(f"{note}\n{output.text()}", error="tool_error")
+        if patience.expired():
+            note = "Ended, since it waits at a prompt. Give it stdin, or a flag such as --yes.\n"
+            return ToolResult(note, error="tool_error")
+        return ToolResult(f"Timed out after {order.seconds:g} s.\n", error="timeout")
+    except Flood:
+        note = f"Stopped at the limit of {order.output_bytes:,} bytes of output.\n"
+        return ToolResult(note, error="tool_error")
     if code:
-        return ToolResult(f"exit={code}\n{output.text()}", error="tool_error", exit_code=code)
-    return ToolResult(output.text(), exit_code=0)
+        return ToolResult(f"exit={code}\n", error="tool_error", exit_code=code)
+    return ToolResult("", exit_code=0)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from qi_core import Context, ToolError, Workspace
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._coding._files import text_lines
 from qi_core.extensions._coding._ripgrep import Show
 from qi_core.extensions._globs import compile_globs
+from qi_core.extensions._text import text_lines
 
 if TYPE_CHECKING:
     import pathspec

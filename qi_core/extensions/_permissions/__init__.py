@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from qi_core import Ask, Context, Deny, Tool, ToolCall, hookimpl
+from qi_core import Ask, Attachment, Context, Deny, Tool, ToolCall, hookimpl
 from qi_core.errors import ConfigError
 from qi_core.extensions._permissions._rules import Rule, all_allowed
 
@@ -37,6 +37,20 @@ class _Permissions:
         if self._default == "deny":
             return Deny("no rule allows this. Do not work around it.")
         return Ask("No rule allows this.") if allow or self._default == "ask" else None
+
+    @hookimpl(trylast=True)
+    async def qi_attach(self, attachments: Sequence[Attachment], ctx: Context) -> list[Attachment]:
+        """Leave out the files that a rule forbids `read` to show."""
+        rules, kept = [it for it in self._lists[2] if it.names("read")], []
+        for it in attachments:
+            call = ToolCall(id="", name="read", arguments={"path": it.path})
+            for rule in rules if it.path else ():
+                if await rule.may_cover(call, ctx.workspace):
+                    ctx.notify(f"{it.name} is not attached: the rule {rule.text} forbids it.")
+                    break
+            else:
+                kept.append(it)
+        return kept
 
     @hookimpl
     def qi_instructions(self, tools: Sequence[Tool], ctx: Context) -> None:

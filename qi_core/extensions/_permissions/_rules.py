@@ -4,17 +4,19 @@ import fnmatch
 import json
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from qi_core import ToolCall, Workspace
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._globs import compile_globs, readings
 from qi_core.extensions._names import is_called
-from qi_core.extensions._permissions._shell import Prefix, plain_commands
+from qi_core.extensions._shell_words import Prefix, plain_commands
 
 _FORM = re.compile(r"([\w*?-]+)(?:(?:\.(\w+))?\((.+)\))?", re.DOTALL)
-_ON_FOLDERS = ("ls", "find", "grep")
+_ON_FOLDERS = ("ls", "find", "grep", "code_search", "start_preview")
+_SHAPING = {"stdin": "", "env": {}, "cwd": "."}
+"""Arguments of `bash` with which a command can do more than its words say, and their defaults."""
 
 
 class Rule:
@@ -37,7 +39,7 @@ class Rule:
         """Return the names of the arguments that the pattern is for."""
         if self.argument:
             return [self.argument]
-        usual = [name for name in ("command", "path") if name in call.arguments]
+        usual = [name for name in ("command", "path", "url") if name in call.arguments]
         return usual[:1] or (["path"] if call.name in _ON_FOLDERS else [*call.arguments])
 
     async def may_cover(self, call: ToolCall, workspace: Workspace) -> bool:
@@ -47,7 +49,7 @@ class Rule:
         for name in self.subjects(call):
             value = call.arguments.get(name)
             if name == "command" and isinstance(value, str):
-                if self._prefix().is_hinted_in(value):
+                if any(map(self._prefix().is_hinted_in, [value, *_fed(call)])):
                     return True
             elif name == "path" and isinstance(value := value or ".", str):
                 whole = posixpath.join(workspace.root, posixpath.expanduser(value))
@@ -103,8 +105,16 @@ async def all_allowed(rules: Sequence[Rule], call: ToolCall, workspace: Workspac
         if await rule.covers(call, workspace):
             return True
     line = call.arguments.get("command")
-    parts = plain_commands(line) if isinstance(line, str) else None
+    shaped = any((call.arguments.get(name) or it) != it for name, it in _SHAPING.items())
+    parts = plain_commands(line) if isinstance(line, str) and not shaped else None
     return bool(parts) and all(any(it.starts(call, part) for it in rules) for part in parts or ())
+
+
+def _fed(call: ToolCall) -> list[str]:
+    """Return the other text that a shell may come to run."""
+    env = call.arguments.get("env")
+    texts = [call.arguments.get("stdin"), *(env.values() if isinstance(env, Mapping) else ())]
+    return [it for it in texts if isinstance(it, str)]
 
 
 async def _real(workspace: Workspace, path: str) -> str | None:

@@ -67,10 +67,11 @@ class Prefix:
 
     def is_hinted_in(self, line: str) -> bool:
         """Whether anything that looks like a command starts so, wherever it stands."""
-        return any(self._loose.match(text, start) for text, start in _likely_commands(line))
+        return any(self._loose.match(text, start) for text, start in likely_commands(line))
 
 
-def _likely_commands(line: str) -> Iterator[tuple[str, int]]:
+def likely_commands(line: str) -> Iterator[tuple[str, int]]:
+    """Yield text with a space after each word, and a place in it where a program may be named."""
     bare = re.sub(r"""\\\n|['"\\]""", "", line)
     for piece in re.split(r"[;&|(){}`\n]", bare):
         program, *rest = piece.split() or [""]

@@ -1,0 +1,181 @@
+"""The plugin for plan mode, in which the model may only look until a plan is approved."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Annotated, Literal, get_args
+
+import pydantic
+from annotated_types import MaxLen
+
+from qi_core import (
+    Ask,
+    Context,
+    Deny,
+    PendingCall,
+    Session,
+    Stop,
+    Tool,
+    ToolCall,
+    ToolResult,
+    hookimpl,
+    tool,
+)
+from qi_core.commands import Command
+from qi_core.config import Config, Section
+from qi_core.errors import ConfigError
+from qi_core.extensions._plan import _intent, _state
+from qi_core.extensions._plan._commands import COMMANDS
+from qi_core.extensions._plan._state import MODE, PLAN, SUBMIT
+
+Entry = Literal["auto", "suggest", "off"]
+_Plan = Annotated[str, MaxLen(100_000)]
+
+_APPROVED = "The user approved the plan, and plan mode is over. Carry the plan out now."
+_CANCELLED = "The user cancelled the plan. Carry none of it out; just acknowledge that."
+_REVISE = "Not approved. Answer the user's message, revise the plan, and submit it again."
+_PLANNING = (
+    "Plan mode: you can read and search, but change nothing. Study the task, then make a plan: "
+    "what will change in which files, the risks, and how you will check it. "
+)
+_WAITS = 'The plan still waits. Reply "go ahead" or "cancel", or use /revise-plan FEEDBACK.'
+
+
+class _PlanSettings(Section):
+    intent: Entry = "auto"
+    intent_model_timeout_ms: pydantic.NonNegativeInt = 3000
+
+
+class Settings(Section):
+    plan: _PlanSettings = pydantic.Field(default_factory=_PlanSettings)
+
+
+@tool(read_only=True, concurrent=False)
+async def enter_plan_mode(ctx: Context) -> str:
+    """Stop changing things until the user approves a plan. Only if they want a plan first."""
+    await _state.enter(ctx.session, ctx.append)
+    return "Plan mode is on."
+
+
+@tool(read_only=True, concurrent=False)
+async def plan_write(ctx: Context, content: _Plan) -> str:
+    """Save the plan, in Markdown, in place of any earlier one."""
+    await ctx.append(PLAN, content.strip())
+    return "The plan is saved."
+
+
+@tool(read_only=True, concurrent=False, approval=lambda _: Ask("The plan needs approval."))
+async def exit_plan_mode(ctx: Context, plan: _Plan = "") -> str:
+    """Submit the saved plan, or this one, and wait for the user's decision."""
+    await ctx.append(MODE, _state.ended(ctx.session, "approved", next_turn=False))
+    return _APPROVED
+
+
+def _may_only_look(session: Session) -> bool:
+    return _state.is_planning(session) or _state.ending(session) == "cancelled"
+
+
+class _PlanMode:
+    __name__ = "plan_mode"
+
+    def __init__(self, entry: Entry, judge_seconds: float) -> None:
+        self._entry = entry
+        self._judge_seconds = judge_seconds
+        self._harmless: weakref.WeakKeyDictionary[Context, set[str]] = weakref.WeakKeyDictionary()
+
+    @hookimpl
+    def qi_tools(self) -> list[Tool]:
+        return [enter_plan_mode, plan_write, exit_plan_mode]
+
+    @hookimpl
+    def qi_commands(self) -> list[Command]:
+        return COMMANDS
+
+    @hookimpl
+    async def qi_attach(self, prompt: str, ctx: Context) -> None:
+        """Attach nothing, but see whether the final prompt calls for a plan."""
+        if self._entry == "off" or _state.is_planning(ctx.session):
+            return
+        asked = _intent.asks_for_plan(prompt)
+        if asked and self._entry == "auto":
+            await _state.enter(ctx.session, ctx.append)
+            ctx.notify("Plan mode is on, as the prompt asks. /mode normal ends it.")
+        elif asked or _intent.is_large(prompt):
+            ctx.notify("This may be worth planning first: /mode plan.")
+
+    @hookimpl(trylast=True)
+    def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool]:
+        self._harmless[ctx] = {it.name for it in tools if it.read_only}
+        if _may_only_look(ctx.session):
+            tools = [it for it in tools if it.read_only]
+        planning = _state.is_planning(ctx.session)
+        idle = (enter_plan_mode.name,) if planning else (plan_write.name, SUBMIT)
+        return [it for it in tools if it.name not in idle]
+
+    @hookimpl
+    async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Deny | None:
+        """Refuse what was offered before the mode changed, or by a plugin after this one."""
+        if _may_only_look(ctx.session) and call.name not in self._harmless.get(ctx, ()):
+            return Deny(f"{call.name} changes things, and no plan is approved.")
+        return None
+
+    @hookimpl
+    def qi_context(self, tools: Sequence[Tool], ctx: Context) -> dict[str, str]:
+        if _state.is_planning(ctx.session):
+            can_submit = any(it.name == SUBMIT for it in tools)
+            how = f"Submit it with {SUBMIT}." if can_submit else "Give it as your answer."
+            return {"mode": _PLANNING + how}
+        # As a fact, the plan outlasts a summary of the turn that carries it out.
+        if _state.ending(ctx.session) == "approved":
+            return {"mode": f"{_APPROVED}\n\n{ctx.session.state(PLAN)}"}
+        return {"mode": ""}
+
+    @hookimpl
+    async def qi_tool_arguments(self, call: ToolCall, ctx: Context) -> dict[str, str] | Deny | None:
+        """Put the plan in the call, so that whoever decides on it sees what they approve."""
+        if call.name != SUBMIT:
+            return None
+        saved, given = ctx.session.state(PLAN), call.arguments.get("plan")
+        if not (plan := (isinstance(given, str) and given.strip()) or saved):
+            return Deny("there is no plan. Save one with plan_write first.")
+        if plan != saved:
+            await ctx.append(PLAN, plan)
+        return {"plan": plan}
+
+    @hookimpl
+    async def qi_reply(
+        self, prompt: str, call: PendingCall, ctx: Context
+    ) -> ToolResult | Stop | None:
+        if call.name != SUBMIT:
+            return None
+        verdict: str | None = _intent.read_reply(prompt)
+        if verdict is None and self._judge_seconds:
+            verdict = await _intent.judge_reply(prompt, ctx, self._judge_seconds)
+            if verdict == "approve":  # a model's guess is not the user's word
+                return Stop(f"That sounds like a yes, but nothing runs on a guess. {_WAITS}")
+        if verdict == "revise":
+            return ToolResult(_REVISE)
+        if verdict not in ("approve", "cancel"):
+            return Stop(f"Nothing was run. {_WAITS}")
+        how: _state.Ending = "approved" if verdict == "approve" else "cancelled"
+        await ctx.append(MODE, _state.ended(ctx.session, how, next_turn=True))
+        return ToolResult(_APPROVED if verdict == "approve" else _CANCELLED)
+
+
+def plan_mode(*, entry: Entry = "auto", judge_seconds: float = 3) -> object:
+    """Return the plugin with plan mode's three tools and four commands.
+
+    Args:
+        entry: What happens when a prompt asks for a plan first: "auto" enters the mode, "suggest"
+            gives a notice, and "off" does nothing.
+        judge_seconds: How long the model has to read an unclear reply to a plan. With 0, it is
+            not asked.
+    """
+    if entry not in get_args(Entry):
+        raise ConfigError(f"{entry!r:.60} is no way into plan mode. Use auto, suggest or off.")
+    return _PlanMode(entry, judge_seconds)
+
+
+@hookimpl
+def qi_setup(config: Config) -> list[object]:
+    given = config.read(Settings).plan
+    return [plan_mode(entry=given.intent, judge_seconds=given.intent_model_timeout_ms / 1000)]

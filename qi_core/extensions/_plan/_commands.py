@@ -1,0 +1,76 @@
+"""The slash commands of plan mode."""
+
+from qi_core import Prompt, Session
+from qi_core.commands import Command, Invocation, Outcome
+from qi_core.errors import InvalidInput
+from qi_core.extensions._invocations import session_of
+from qi_core.extensions._plan import _state
+from qi_core.extensions._plan._state import MODE, NORMAL, PLAN
+
+
+async def _mode(call: Invocation) -> Outcome:
+    if call.arguments not in ("", "plan", "normal", "toggle"):
+        raise InvalidInput("Use /mode, /mode plan, /mode normal or /mode toggle.")
+    if call.arguments:
+        async with (session := session_of(call)).hold() as append:
+            was = _state.is_planning(session)
+            if was != {"plan": True, "normal": False, "toggle": not was}[call.arguments]:
+                await (append(MODE, NORMAL) if was else _state.enter(session, append))
+        if not _state.is_planning(session):
+            await _turn_down(session, "the user left plan mode without approving the plan.")
+    if call.session and _state.is_planning(call.session):
+        return Outcome(text="Plan mode: nothing is changed until you approve a plan.", data="plan")
+    return Outcome(text="Normal mode.", data="normal")
+
+
+async def _show(call: Invocation) -> Outcome:
+    if call.arguments:
+        raise InvalidInput("/plan only shows the plan. To have one made, use /mode plan, and ask.")
+    plan = call.session and call.session.state(PLAN)
+    waits = bool(call.session and _state.submitted(call.session))
+    return Outcome(
+        text=plan or "There is no plan. /mode plan starts planning.",
+        notices=["It waits for /approve-plan, or /revise-plan FEEDBACK."] * waits,
+        data={"plan": plan, "waiting": waits},
+    )
+
+
+async def _approve(call: Invocation) -> Outcome:
+    if call.arguments:
+        raise InvalidInput("/approve-plan takes the plan as it is. Else use /revise-plan FEEDBACK.")
+    async with (session := session_of(call)).hold() as append:
+        _check_has_plan(session)
+        if not (waiting := _state.submitted(session)):
+            await append(MODE, _state.ended(session, "approved", next_turn=True))
+            return Outcome(prompt=Prompt("I approve the plan. Carry it out."))
+    await session.decide(waiting.id, allow=True)
+    return Outcome(resume=True)
+
+
+async def _revise(call: Invocation) -> Outcome:
+    if not call.arguments:
+        raise InvalidInput("Say what to change: /revise-plan FEEDBACK.")
+    async with (session := session_of(call)).hold():
+        _check_has_plan(session)
+    await _turn_down(session, "the user wants the plan revised. Submit it again when it is.")
+    return Outcome(prompt=Prompt(call.arguments))
+
+
+def _check_has_plan(session: Session) -> None:
+    if not (_state.is_planning(session) and session.state(PLAN)):
+        raise InvalidInput("No plan is open in this session. Use /mode plan, and ask for one.")
+
+
+async def _turn_down(session: Session, reason: str) -> None:
+    while waiting := _state.submitted(session):
+        await session.decide(waiting.id, allow=False, reason=reason)
+
+
+COMMANDS = [
+    Command(
+        name="mode", description="Show the mode, or set it: plan, normal, toggle", function=_mode
+    ),
+    Command(name="plan", description="Show the plan", function=_show),
+    Command(name="approve-plan", description="Have the plan carried out", function=_approve),
+    Command(name="revise-plan", description="Have the plan changed as you say", function=_revise),
+]

@@ -1,0 +1,186 @@
+"""The plugin that can undo what the file tools did."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, cast
+
+from qi_core import Context, Limits, Session, ToolCall, Workspace, hookimpl
+from qi_core.commands import Command, Invocation, Outcome
+from qi_core.config import Config
+from qi_core.errors import ConfigError, InvalidInput, RewindConflict, WorkspaceError
+from qi_core.extensions._rewind._recording import CHANGE, Change, Recording, content, digest
+
+_REWOUND = "qi_core.rewound"
+_FILE_TOOLS = ("write", "edit")
+_NAMED = 50
+
+
+class _Stuck(Exception):
+    """A file cannot be put back, for this reason."""
+
+
+def _standing(session: Session) -> Iterator[tuple[int, str, Change]]:
+    """Yield what is not undone, the newest first: how many turns back, its entry's id, and it."""
+    back, undone = 1, set[str]()
+    for entry in reversed(session.branch()):
+        back += entry.starts_turn
+        if (kind := entry.get("custom_type")) == _REWOUND:
+            undone.update(entry["data"]["changes"])
+        elif kind == CHANGE and entry.id not in undone:
+            yield back, entry.id, entry["data"]
+
+
+async def _as_it_was(
+    session: Session, data: bytes | None, changes: Sequence[Change]
+) -> bytes | None:
+    """Take a file's content back through its changes, the newest first."""
+    now = await asyncio.to_thread(digest, data)
+    if now == changes[-1]["before"] and "lost" not in changes[-1]:
+        return data  # by the user's hand, or by a rewind that was cut short
+    for change in changes:
+        if data is None or now != change["after"]:
+            if now == change["before"]:
+                continue  # that write failed
+            raise _Stuck("it has been changed since" if data is not None else "it is gone")
+        if "lost" in change:
+            raise _Stuck(change["lost"])
+        if change["before"] is None:
+            data = None
+        elif (span := await session.blob(change["blob"])) is not None:
+            data = data[: change["head"]] + span + data[len(data) - change["tail"] :]
+        if (now := await asyncio.to_thread(digest, data)) != change["before"]:
+            raise _Stuck("the store has lost its old content")
+    return data
+
+
+async def rewind_files(
+    session: Session, workspace: Workspace, *, turns: int = 1, keep: Iterable[str] = ()
+) -> list[str]:
+    """Undo the changes that `rewind()` recorded in a session's last turns, and return the paths.
+
+    The conversation stays. So do the files in `keep`. If any other cannot be put back, this
+    changes nothing and raises `RewindConflict`. During a turn, it raises `SessionBusy`.
+    """
+    if type(turns) is not int or turns < 1 or isinstance(keep, str):
+        raise InvalidInput("turns= takes a whole number from 1 up, and keep= a list of paths.")
+    async with session.hold() as append:
+        by_path, ids, keep = dict[str, list[Change]](), [], {*keep}
+        for back, id, change in _standing(session):
+            if back <= turns and change["path"] not in keep:
+                by_path.setdefault(change["path"], []).append(change)
+                ids.append(id)
+        targets = await _targets(session, workspace, by_path)
+        for path, data in targets.items():
+            await (
+                workspace.remove(f"./{path}")
+                if data is None
+                else workspace.write(f"./{path}", data)
+            )
+        made = {it for all in by_path.values() for one in all for it in one.get("folders", ())}
+        for folder in sorted(made, reverse=True):
+            with suppress(WorkspaceError):  # it holds something else by now
+                if await workspace.resolve(f"./{folder}") == folder:
+                    await workspace.list(f"./{folder}")
+                    await workspace.remove(f"./{folder}")
+        if ids:
+            done = {"changes": ids, "paths": [*targets], "turn": session.usage().turns}
+            await append(_REWOUND, done)
+        return [*targets]
+
+
+async def _targets(
+    session: Session, workspace: Workspace, by_path: dict[str, list[Change]]
+) -> dict[str, bytes | None]:
+    """Return what each file must hold again, of those that hold something else now."""
+    targets, conflicts = {}, {}
+    for path, changes in sorted(by_path.items()):
+        try:
+            if await workspace.resolve(f"./{path}") != path:
+                raise _Stuck("it is a link now")
+            data = await content(workspace, path, 20 * Limits().file_bytes)
+            if (old := await _as_it_was(session, data, changes)) != data:
+                targets[path] = old
+        except (_Stuck, WorkspaceError) as why:
+            conflicts[path] = str(why).rstrip(".")
+    if conflicts:
+        lines = "".join(f"\n  {path}: {why}" for path, why in conflicts.items())
+        error = RewindConflict(f"Nothing was undone, since these cannot be put back:{lines}")
+        error.conflicts = conflicts
+        raise error
+    return targets
+
+
+async def _command(call: Invocation) -> Outcome:
+    words = call.arguments.split()
+    skips = "--skip-conflicts" in words
+    count, *others = [it for it in words if it != "--skip-conflicts"] or ["1"]
+    if others or not (count.isdecimal() and len(count) < 10 and int(count)):
+        raise InvalidInput("Use /rewind [TURNS] [--skip-conflicts], with TURNS from 1 up.")
+    if (session := call.session) is None or not session.entries:
+        raise InvalidInput("This session is new, so there is nothing to undo. Choose another.")
+    conflicts = dict[str, str]()
+    try:
+        paths = await rewind_files(session, call.workspace, turns=int(count))
+    except RewindConflict as error:
+        conflicts = error.conflicts
+        if not skips:
+            text = f"{error}\nTo undo the rest: /rewind {count} --skip-conflicts"
+            return Outcome(text=text, failed=True, data={"paths": [], "conflicts": conflicts})
+        paths = await rewind_files(session, call.workspace, turns=int(count), keep=conflicts)
+    lines = [f"Put back {path}" for path in paths] or ["There is no change by a file tool to undo."]
+    lines += [f"Left {path}: {why}" for path, why in conflicts.items()]
+    if not (paths or conflicts) and (older := next(_standing(session), None)):
+        lines.append(f"/rewind {older[0]} reaches the latest.")
+    return Outcome(text="\n".join(lines), data={"paths": paths, "conflicts": conflicts})
+
+
+class _Rewind:
+    __name__ = "rewind"
+
+    def __init__(self, tools: Iterable[str], holds_key: Callable[[bytes], bool]) -> None:
+        self._tools = {*tools}
+        self._holds_key = holds_key
+
+    @hookimpl
+    def qi_workspace(self, workspace: Workspace, call: ToolCall, ctx: Context) -> Workspace | None:
+        if call.name not in self._tools:
+            return None
+        return cast(Workspace, Recording(workspace, ctx, self._holds_key))
+
+    @hookimpl
+    def qi_context(self, ctx: Context) -> dict[str, str] | None:
+        if (last := ctx.session.state(_REWOUND)) is None:
+            return None
+        if ctx.session.usage().turns > last["turn"] + 1:
+            return {"rewind": ""}
+        return {"rewind": _told(ctx.session, last)}
+
+    @hookimpl
+    def qi_commands(self) -> list[Command]:
+        description = "Undo the file tools' changes of the last turn, or of that many"
+        return [Command(name="rewind", description=description, function=_command)]
+
+
+def _told(session: Session, last: dict[str, Any]) -> str:
+    """Name the files of every rewind since the last prompt but one."""
+    marks = (it["data"] for it in session.branch() if it.get("custom_type") == _REWOUND)
+    paths = sorted({path for it in marks if it["turn"] == last["turn"] for path in it["paths"]})
+    named = ", ".join(paths[:_NAMED]) + " and more" * (len(paths) > _NAMED)
+    text = f"After turn {last['turn']}, the user undid your recent changes to: {named}."
+    return f"{text} Read them again before you rely on them." if paths else ""
+
+
+def rewind(*, tools: Iterable[str] = _FILE_TOOLS) -> object:
+    """Return the plugin with `/rewind`. It records what these tools write through the workspace."""
+    if isinstance(tools, str):
+        raise ConfigError("tools= takes a list of names, not one string.")
+    return _Rewind(tools, lambda data: False)
+
+
+@hookimpl
+def qi_setup(config: Config) -> list[object]:
+    def holds_key(data: bytes) -> bool:
+        return config.mask(text := data.decode(errors="replace")) != text
+
+    return [_Rewind(_FILE_TOOLS, holds_key)]

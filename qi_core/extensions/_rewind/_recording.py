@@ -1,0 +1,112 @@
+"""Storing what it takes to undo a write, before the write."""
+
+import asyncio
+import hashlib
+import posixpath
+from collections.abc import Callable
+from os.path import commonprefix
+from typing import Any, NotRequired, TypedDict
+
+from qi_core import Context, Workspace
+from qi_core.errors import WorkspaceError
+
+CHANGE = "qi_core.file_change"
+
+
+class Change(TypedDict):
+    """One write. The old content is the new one's `head` and `tail` bytes, around a blob."""
+
+    path: str
+    before: str | None
+    """The SHA-256 of the content, or None for no file."""
+    after: str | None
+    head: NotRequired[int]
+    tail: NotRequired[int]
+    blob: NotRequired[str]
+    folders: NotRequired[list[str]]
+    """Those that the write creates, the deepest first."""
+    lost: NotRequired[str]
+    """Why the old content could not be kept."""
+
+
+def digest(data: bytes | None) -> str | None:
+    return None if data is None else hashlib.sha256(data).hexdigest()
+
+
+async def missing(workspace: Workspace, path: str) -> list[str]:
+    """Return a resolved path and the folders above it, as far as they do not exist."""
+    folder, name = posixpath.split(path)
+    try:
+        items = await workspace.list(f"./{folder}")
+    except WorkspaceError:
+        if not folder or not (above := await missing(workspace, folder)):
+            raise
+        return [path, *above]
+    return [] if any(item.name == name for item in items) else [path]
+
+
+async def content(workspace: Workspace, path: str, limit: int) -> bytes | None:
+    """Return None if there is no such file. Raises WorkspaceError if one cannot be read."""
+    try:
+        return await workspace.read(f"./{path}", limit=limit)
+    except WorkspaceError:
+        if await missing(workspace, path):
+            return None
+        raise
+
+
+class Recording:
+    """A workspace that is another in all but this: it stores each change first."""
+
+    def __init__(self, inner: Workspace, ctx: Context, holds_key: Callable[[bytes], bool]) -> None:
+        self._inner = inner
+        self._ctx = ctx
+        self._holds_key = holds_key
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    async def write(self, path: str, data: bytes) -> None:
+        await self._record(await self._inner.resolve(path), data)
+        await self._inner.write(path, data)
+
+    async def _record(self, path: str, new: bytes) -> None:
+        change, blobs = Change(path=path, before=None, after=digest(new)), []
+        try:
+            old = await content(self._inner, path, self._ctx.limits.file_bytes)
+        except WorkspaceError:
+            if await _is_no_file(self._inner, path):
+                return  # the write is about to fail
+            change["lost"] = "it was too large to keep, or could not be read"
+        else:
+            if old is None:
+                change["folders"] = (await missing(self._inner, path))[1:]
+            elif old == new:
+                return
+            else:
+                blobs = await asyncio.to_thread(self._compare, change, old, new)
+        await self._ctx.append(CHANGE, change, blobs=blobs)
+
+    def _compare(self, change: Change, old: bytes, new: bytes) -> list[bytes]:
+        """Fill the change in, and return the old lines from the first that differs to the last."""
+        was, now = old.splitlines(keepends=True), new.splitlines(keepends=True)
+        same = commonprefix([was, now])
+        ending = commonprefix([was[len(same) :][::-1], now[len(same) :][::-1]])
+        head, tail = sum(map(len, same)), sum(map(len, ending))
+        span = old[head : len(old) - tail]
+        change["before"] = digest(old)
+        if self._holds_key(span):
+            change["lost"] = "its old lines held a key, which no session may"
+            return []
+        change.update({"head": head, "tail": tail, "blob": hashlib.sha256(span).hexdigest()})
+        return [span]
+
+
+async def _is_no_file(workspace: Workspace, path: str) -> bool:
+    folder, name = posixpath.split(path)
+    try:
+        return not any(
+            it.name == name and it.kind == "file" for it in await workspace.list(f"./{folder}")
+        )
+    except WorkspaceError:
+        return True

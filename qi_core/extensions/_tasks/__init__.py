@@ -1,0 +1,126 @@
+"""The plugin with which the model keeps track of its work: a graph of tasks, or a plain list."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import pydantic
+
+from qi_core import Context, Session, Tool, hookimpl, tool
+from qi_core.commands import Command, Invocation, Outcome, Table
+from qi_core.errors import ConfigError, InvalidInput
+from qi_core.extensions._invocations import session_of
+from qi_core.extensions._prompted import Prompted
+from qi_core.extensions._tasks import _graph
+from qi_core.extensions._tasks._graph import Graph, Line
+
+Kind = Literal["task", "todo"]
+
+_KIND = "qi_core.task_kind"
+_TODOS = "qi_core.todos"
+_FACT_LINES = 50
+
+
+class Todo(pydantic.BaseModel):
+    content: Line
+    status: Literal["pending", "in_progress", "completed"]
+    activeForm: str = ""
+
+
+@tool(read_only=True, concurrent=False)
+async def todo_write(ctx: Context, todos: list[Todo]) -> str:
+    """Replace the whole to-do list, for work of many steps. Keep one item in_progress."""
+    left = sum(it.status != "completed" for it in todos)
+    await ctx.append(_TODOS, [it.model_dump() for it in todos] if left else [])
+    return f"{left} of {len(todos)} left." if left else "Nothing is left, so the list is cleared."
+
+
+_TOOLS = {
+    "task": (_graph.task_create, _graph.task_update, _graph.task_get, _graph.task_list),
+    "todo": (todo_write,),
+}
+
+
+class _Tasks(Prompted):
+    __name__ = "tasks"
+
+    def __init__(self, default: Kind) -> None:
+        super().__init__()
+        self._default = default
+
+    def _kind(self, session: Session | None) -> str:
+        return str((session and session.state(_KIND)) or self._default)
+
+    @hookimpl
+    def qi_tools(self) -> list[Tool]:
+        return [*_TOOLS["task"], *_TOOLS["todo"]]
+
+    @hookimpl
+    def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool]:
+        others = {it.name for it in _TOOLS["todo" if self._kind(ctx.session) == "task" else "task"]}
+        return [it for it in tools if it.name not in others]
+
+    @hookimpl
+    def qi_context(self, ctx: Context) -> dict[str, str] | None:
+        if self.new_prompt(ctx) is None:
+            return None
+        if self._kind(ctx.session) == "task":
+            lines = Graph(ctx.session).lines(completed=False)
+        else:
+            lines = [f"[{it['status']}] {it['content']}" for it in _todos(ctx.session)]
+        if more := lines[_FACT_LINES:]:
+            lines[_FACT_LINES:] = [f"and {len(more):,} more"]
+        return {"tasks": "\n".join(["Open when the user last wrote:", *lines]) if lines else ""}
+
+    @hookimpl
+    def qi_commands(self) -> list[Command]:
+        tasks = "Show the tasks; task or todo chooses the kind, and reset clears the graph"
+        return [
+            Command(name="tasks", description=tasks, function=self._tasks),
+            Command(name="todos", description="Show the to-do list, or clear it", function=_list),
+        ]
+
+    async def _tasks(self, call: Invocation) -> Outcome:
+        if call.arguments in _TOOLS:
+            await call.append(_KIND, call.arguments)
+            kind = "graph of tasks" if call.arguments == "task" else "to-do list"
+            return Outcome(text=f"This session now uses the {kind}.")
+        if call.arguments not in ("", "reset"):
+            raise InvalidInput("Use /tasks, /tasks task, /tasks todo or /tasks reset.")
+        if call.arguments:
+            async with (session := session_of(call)).hold() as append:
+                await append(_graph.CLEARED, Graph(session).last_id)
+            return Outcome(text="The tasks are cleared. Their ids will not be used again.")
+        if self._kind(call.session) == "todo":
+            return await _list(call)
+        found = [*Graph(call.session).tasks().values()] if call.session else []
+        rows = [
+            (it["id"], _graph.standing(it), it["subject"], ", ".join(it["blockedBy"]))
+            for it in found
+        ]
+        table = Table(columns=("Id", "Status", "Task", "After"), rows=rows) if rows else None
+        return Outcome(table=table, text="" if rows else "There are no tasks.", data=found)
+
+
+def _todos(session: Session | None) -> list[dict[str, str]]:
+    return (session and session.state(_TODOS)) or []
+
+
+async def _list(call: Invocation) -> Outcome:
+    if call.arguments not in ("", "clear"):
+        raise InvalidInput("Use /todos, or /todos clear.")
+    if call.arguments:
+        await call.append(_TODOS, [])
+    if not (todos := _todos(call.session)):
+        return Outcome(text="The to-do list is empty.", data=[])
+    rows = [(it["status"], it["content"]) for it in todos]
+    return Outcome(table=Table(columns=("Status", "To do"), rows=rows), data=todos)
+
+
+def tasks(*, default: Kind = "task") -> object:
+    """Return the plugin with the four `task_*` tools or `todo_write`, and `/tasks` and `/todos`.
+
+    `default` is the kind for sessions that have chosen none.
+    """
+    if default not in get_args(Kind):
+        raise ConfigError(f"{default!r:.60} is no kind of task list. Use task or todo.")
+    return _Tasks(default)

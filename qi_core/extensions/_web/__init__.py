@@ -1,0 +1,86 @@
+"""The plugin with the tools for the web."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
+
+import pydantic
+
+from qi_core import Tool, hookimpl
+from qi_core.config import Config, Section
+from qi_core.errors import ConfigError
+from qi_core.extensions._web._addresses import Addresses
+from qi_core.extensions._web._fetch import fetch_tool
+from qi_core.extensions._web._preview import Previews
+from qi_core.extensions._web._search import SERPER, TAVILY, search_tool
+
+
+class _WebSettings(Section):
+    allow: list[str] = pydantic.Field(default_factory=list)
+    search_url: str | None = None
+
+
+class Settings(Section):
+    web: _WebSettings = pydantic.Field(default_factory=_WebSettings)
+
+
+class _Web:
+    __name__ = "web"
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        self._previews = Previews()
+        self._tools = [*tools, self._previews.tool()]
+
+    @hookimpl
+    def qi_tools(self) -> list[Tool]:
+        return self._tools
+
+    @hookimpl
+    def qi_lifespan(self) -> AbstractAsyncContextManager[None]:
+        return self._previews.lifespan()
+
+
+def web(
+    *,
+    allow: Iterable[str] = (),
+    page_bytes: int = 5_000_000,
+    seconds: float = 30,
+    tavily_key: str | None = None,
+    serper_key: str | None = None,
+    search_url: str | None = None,
+) -> object:
+    """Return the plugin with `web_fetch` and `start_preview`, and with a key `web_search`.
+
+    They use this process's network, not the workspace's.
+
+    Args:
+        allow: Addresses and networks, such as "10.0.0.0/8", to fetch from besides public ones.
+        page_bytes, seconds: The limits of one fetch. A search has the same deadline.
+        tavily_key, serper_key: With both, Tavily is used.
+        search_url: In place of that service's own.
+    """
+    if isinstance(allow, str):
+        raise ConfigError("allow= takes a list of networks, not one string.")
+    if min(page_bytes, seconds) <= 0:
+        raise ConfigError("page_bytes= and seconds= take positive numbers.")
+    tools = [fetch_tool(Addresses(allow), page_bytes, seconds)]
+    if key := tavily_key or serper_key:
+        service = TAVILY if tavily_key else SERPER
+        service = service._replace(url=search_url or service.url)
+        tools.append(search_tool(service, key.strip(), seconds))
+    return _Web(tools)
+
+
+@hookimpl
+def qi_setup(config: Config) -> list[object]:
+    given = config.read(Settings).web
+    try:
+        plugin = web(
+            allow=given.allow,
+            tavily_key=config.environ.get("TAVILY_API_KEY"),
+            serper_key=config.environ.get("SERPER_API_KEY"),
+            search_url=given.search_url,
+        )
+    except ConfigError as error:
+        source = config.layers("web", "allow")[-1].source
+        raise ConfigError(f"{source} is wrong at web.allow: {error}") from None
+    return [plugin]
