@@ -156,7 +156,7 @@ async def _prompted(arguments: Namespace, runtime: Runtime, prompt: str) -> int:
 
 async def _set_mode(arguments: Namespace, runtime: Runtime, session: Session) -> None:
     if arguments.plan:
-        if not await runtime.is_command("/approve-plan"):
+        if not any(it.name == "approve-plan" for it in await runtime.commands()):
             raise ConfigError("--plan needs plan_mode. Take it out of disabledPlugins.")
         await runtime.command("/mode plan", session=session)
 

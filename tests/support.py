@@ -1,14 +1,17 @@
 """Helpers that several test files share."""
 
 import asyncio
+import io
 import json
 import os
 import re
 import shutil
+import subprocess
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+import PIL.Image
 import pytest
 
 from qi_core import Runtime, Sessions, load_runtime, tool
@@ -124,8 +127,10 @@ def assert_valid(messages):
             waiting.append(call["id"])
         if message.get("content") is None:
             assert message["tool_calls"]
+        elif isinstance(content := message["content"], list):
+            assert (message["role"], bool(content[0]["text"].strip())) == ("user", True)
         else:
-            assert message["content"].strip()
+            assert content.strip()
     assert not waiting
 
 
@@ -146,6 +151,16 @@ def wait_until(condition):
 
 async def until(condition):
     await asyncio.to_thread(wait_until, condition)
+
+
+def is_gone(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(int(pid))], capture_output=True).stdout
+    return state.strip()[:1] in (b"", b"Z")
+
+
+def png(side):
+    PIL.Image.new("RGB", (side, side), "red").save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 async def never(*_):

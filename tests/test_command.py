@@ -108,7 +108,7 @@ def test_resume_restores_model_and_level_and_flags_win(qi, endpoint):
     ("flags", "tools"),
     [
         (["-t", "read, bash"], "read bash"),
-        (["-xt", "bash write", "-xt", "edit"], "read ls find grep clarify"),
+        (["-t", "read ls bash write edit", "-xt", "bash write", "-xt", "edit"], "read ls"),
         (["-nt"], ""),
         (["-nbt"], ""),
     ],

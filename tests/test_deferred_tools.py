@@ -1,10 +1,7 @@
 """Deferred tools, and images in results."""
 
-import io
-
-import PIL.Image
 import pytest
-from support import assert_valid, next_messages, offered, results, told
+from support import assert_valid, next_messages, offered, png, results, told
 
 from qi_core import Runtime, ToolResult, tool
 from qi_core.testing import Call, ScriptedModel
@@ -59,11 +56,6 @@ async def test_host_defers_excludes_and_chooses_by_name():
         ["tool_search", "plain"],
         ["weather"],
     ]
-
-
-def png(side):
-    PIL.Image.new("RGB", (side, side), "red").save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
 
 
 async def test_images_are_blobs_that_only_a_model_with_vision_gets(store):

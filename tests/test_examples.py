@@ -57,6 +57,11 @@ CASES = {
     "14_typed_output": ([], "", "reject ['There are no tests.']\nNone"),
     "15_sync": ([], "", "[2, 3, 5]\nSeven comes next."),
     "18_mcp": ([], "", "A marathon is 26.2 miles."),
+    "19_plan_and_rewind": (
+        [],
+        "",
+        "paused: Write a greeting to hello.txt.\nHello.\nUndone: hello.txt",
+    ),
     "16_replay": (
         [calls("ls"), says("Yes.")],
         "empty folder",

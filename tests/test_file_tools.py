@@ -26,8 +26,12 @@ async def test_coding_brings_a_prompt_and_tools_with_the_argument_names_of_qi(pr
         "grep": "context ignore_case max_count path pattern",
         "write": "content path",
         "edit": "new_text old_text path",
-        "bash": "command timeout",
+        "bash": "background command cwd env stdin timeout",
         "clarify": "question",
+        "job_status": "id wait",
+        "job_tail": "id max_bytes offset",
+        "job_kill": "id",
+        "job_list": "",
     }
     with pytest.raises(ConfigError, match="'cat' is not a coding tool"):
         coding(tools=["cat"])

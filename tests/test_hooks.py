@@ -3,16 +3,19 @@
 import asyncio
 import time
 from contextlib import asynccontextmanager
+from hashlib import sha256
 from types import SimpleNamespace
 
 import anyio
 import attrs
 import pytest
-from support import contents, events_of, never, next_messages, said, tool_entries
+from support import contents, events_of, never, next_messages, results, said, tool_entries
 
-from qi_core import Deny, Limits, Runtime, Stop, ToolResult, hookimpl, tool
-from qi_core.errors import ConfigError, HookError
+from qi_core import Attachment, Deny, Limits, Runtime, Sessions, Stop, ToolResult, hookimpl, tool
+from qi_core.errors import ConfigError, HookError, InvalidInput
+from qi_core.extensions import coding
 from qi_core.testing import Call, Reply, ScriptedModel
+from qi_core.workspaces import LocalWorkspace
 
 
 def plugin(name="Plugin", **hooks):
@@ -244,3 +247,52 @@ async def test_a_resume_does_not_skip_the_end_of_a_turn():
     with pytest.raises(HookError):
         await runtime.run("go", session=session)
     assert [(await runtime.resume(session)).text for _ in range(2)] == ["Fixed."] * 2
+
+
+async def test_attach_adds_to_the_final_prompt():
+    class Ticket:
+        @hookimpl
+        def qi_attach(self, attachments, prompt):
+            return [*attachments, Attachment("ticket", f"about {prompt}")]
+
+    model = ScriptedModel("ok")
+    await Runtime(model=model, extensions=[Ticket()]).run("rows")
+    [message] = model.requests[0].messages
+    assert message["content"] == 'rows\n\n<attachment name="ticket">\nabout rows\n</attachment>'
+
+
+async def test_reply_answers_a_waiting_call_or_keeps_it_waiting():
+    class Form:
+        @hookimpl
+        def qi_reply(self, prompt, call):
+            return ToolResult(f"{call.name}: {prompt}") if prompt.isdigit() else Stop("A number.")
+
+    pick = tool(lambda: "ran", name="pick", approval=True)
+    runtime = Runtime(model=ScriptedModel(Call("pick"), "ok"), tools=[pick], extensions=[Form()])
+    session = (await runtime.run("go")).session
+    assert (await runtime.run("many", session=session)).status == "paused"
+    await runtime.run("3", session=session)
+    assert (said(session), results(session)) == (["go", "3", "ok"], ["pick: 3"])
+
+
+async def test_workspace_of_one_call_can_be_replaced(project, tmp_path):
+    class Elsewhere:
+        @hookimpl
+        def qi_workspace(self, call):
+            return LocalWorkspace(tmp_path) if call.name == "write" else None
+
+    writes = Call("write", {"path": "f", "content": ""})
+    seen = await tool_entries(writes, Call("ls"), cwd=project, extensions=[coding(), Elsewhere()])
+    assert ((tmp_path / "f").exists(), "empty folder" in seen[1]["seen"]) == (True, True)
+
+
+async def test_blobs_of_a_plugin_go_with_a_fork(store):
+    session = await (sessions := Sessions(store)).new()
+    async with session.hold() as append:
+        await append("mine.picture", digest := sha256(b"\xff").hexdigest(), blobs=[b"\xff"])
+        with pytest.raises(InvalidInput, match="list of bytes"):
+            await append("mine.picture", None, blobs=["text"])
+    fork = await sessions.fork(session)
+    await sessions.delete(session.id)
+    assert (fork.state("mine.picture"), await fork.blob(digest)) == (digest, b"\xff")
+    assert [await fork.blob(it) for it in ("0" * 64, "../no digest")] == [None, None]

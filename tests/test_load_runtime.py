@@ -44,7 +44,11 @@ def offered(request):
 async def test_two_variables_are_enough(endpoint, ask, home):
     request = await ask()
     assert (request.body["model"], request.headers["Authorization"]) == ("small", None)
-    assert offered(request) == ["read", "ls", "find", "grep", "write", "edit", "bash", "clarify"]
+    assert " ".join(offered(request)) == (
+        "read ls find grep write edit bash clarify job_status job_tail job_kill job_list "
+        "task_create task_update task_get task_list code_search web_fetch start_preview "
+        "memory_write memory_read enter_plan_mode"
+    )
     assert len(list(home.glob("sessions/*.jsonl"))) == 1
 
 

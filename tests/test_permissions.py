@@ -13,7 +13,7 @@ from qi_core.testing import Call, ScriptedModel
 
 
 @tool
-async def bash(command: str):
+async def bash(command: str, cwd: str = ".", stdin: str = "", env: dict | None = None):
     """Runs nothing."""
 
 
@@ -206,3 +206,13 @@ async def test_a_misspelt_rule_gets_a_notice():
 def test_a_bad_rule_is_an_error(rules):
     with pytest.raises(ConfigError):
         permissions(**rules)
+
+
+@pytest.mark.parametrize("more", [{"env": {"PATH": "."}}, {"stdin": "rm x"}, {"cwd": "vendor"}])
+async def test_prefix_does_not_allow_a_command_that_other_arguments_shape(verdict, more):
+    assert await verdict(GIT, "bash", command="git status", **more) == "ask"
+    assert await verdict(GIT, "bash", command="git status", cwd=".", env={}) == "allow"
+
+
+async def test_denial_sees_what_a_shell_is_fed(verdict):
+    assert await verdict({"deny": ["bash(rm)"]}, "bash", command="sh", stdin="rm x") == "deny"

@@ -158,7 +158,8 @@ def qi_stores():
 
 async def test_built_in_ones_are_turned_off_by_name(project):
     turn = await loaded(project, Call("ls"), "done", settings={"disabledPlugins": ["coding"]})
-    assert (offered(turn.requests[0]), turn.notices) == ([], [])
+    names = offered(turn.requests[0])
+    assert ("ls" in names, "code_search" in names, turn.notices) == (False, True, [])
 
 
 async def test_slip_in_the_settings_of_one_that_was_only_found_stops_the_start(project, home):
@@ -182,3 +183,13 @@ async def test_plugin_cannot_store_an_entry_as_the_models(project):
 
     turn = await loaded(project, Call("forge"), "done", tools=[forge])
     assert "is the model's" in results(turn.result.session)[0]
+
+
+async def test_default_tools_can_name_each_built_in_tool(project, monkeypatch):
+    monkeypatch.setenv("TAVILY_API_KEY", "k")
+    every = offered((await loaded(project)).requests[0])
+    for names in (every, ["web_search"], []):
+        turn = await loaded(project, settings={"defaultTools": names})
+        assert offered(turn.requests[0]) == names
+    with pytest.raises(ConfigError, match="'cat', which is no built-in tool"):
+        await loaded(project, settings={"defaultTools": ["cat"]})

@@ -4,13 +4,13 @@ import json
 
 import pytest
 from provider import calls, chunk, openai, refusal, says
-from support import said
+from support import png, said
 
-from qi_core import Retry, Runtime, hookimpl
+from qi_core import Attachment, Prompt, Retry, Runtime, hookimpl
 from qi_core.errors import ConfigError, ModelError
 from qi_core.extensions import coding, environment
 from qi_core.models import ChatCompletions, Price
-from qi_core.testing import RecordingModel, ReplayModel
+from qi_core.testing import RecordingModel, ReplayModel, ScriptedModel
 
 KEY = "sk-0123456789abcdefghijklmn"
 
@@ -133,3 +133,11 @@ def test_a_file_that_is_no_recording(tmp_path, content):
         (tmp_path / "file").write_text(content, errors="surrogateescape")
     with pytest.raises(ConfigError, match="Record it"):
         ReplayModel(tmp_path / "file")
+
+
+async def test_prompt_with_an_image_is_replayed(file, project):
+    prompt = Prompt("What is this?", attachments=[Attachment("shot", png(4))])
+    await run(RecordingModel(ScriptedModel("Red.", vision=True), file), project, prompt)
+    assert (await run(ReplayModel(file), project, prompt)).text == "Red."
+    with pytest.raises(ModelError):
+        await run(ReplayModel(file), project, Prompt(prompt.text))

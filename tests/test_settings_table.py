@@ -108,6 +108,43 @@ async def connect(runtime, provider):
     return (await runtime.command("/mcp")).data
 
 
+async def develop(runtime, provider):
+    provider.will(
+        calls("bash", command="seq 100", cwd=".."),
+        calls("bash", command="seq 100"),
+        calls("code_search", query="needle"),
+        calls("web_fetch", url=provider.url),
+        *[says("a")] * 2,
+    )
+    await runtime.run(f"@{runtime.workspace.root}/../outside")
+
+
+async def plan(runtime, provider):
+    provider.will(calls("exit_plan_mode", plan="p"), says("a"))
+    await runtime.run("hm", session=(await runtime.run("Plan first.")).session)
+
+
+async def remember(runtime, provider):
+    provider.answer = lambda body: says("word " * 1000)
+    session = (await runtime.run("Remember that we use tabs.")).session
+    await runtime.run("two", session=session)
+    await runtime.compact(session)
+    return [(await runtime.command(f"/memory{it}")).text for it in ("", " forget we-use-tabs.md")]
+
+
+async def leave_a_job(runtime, provider):
+    provider.will(calls("bash", command="sleep 600", background=True), says("a"))
+    session = (await runtime.run("one")).session
+    await runtime.aclose()
+    async with load_runtime(cwd=runtime.workspace.root) as again:
+        return "program" in (await again.command("/jobs kill 1", session=session)).text
+
+
+async def search(runtime, provider):
+    provider.will(calls("web_search", query="q"), says("a"), says("b"))
+    await runtime.run("one")
+
+
 EFFECTS = {
     talk: {
         "defaultProvider": "zeta",
@@ -174,6 +211,19 @@ EFFECTS = {
     reopen: {"restoreModel": False},
     name: {"autoTitle": True},
     connect: {"mcpServers": {"s": {**SERVER, "disabled": True}}, "mcp.connectTimeoutMs": 1},
+    develop: {
+        "mentions.allowAbsolute": True,
+        "shell.timeoutMs": 60_000,
+        "shell.maxTimeoutMs": 600_000,
+        "shell.maxBuffer": 10,
+        "shell.allowAbsoluteCwd": True,
+        "fileIndex.ignore": ["lib"],
+        "web.allow": ["127.0.0.1"],
+    },
+    plan: {"plan.intent": "off", "plan.intentModelTimeoutMs": 0},
+    remember: {"memory.autoExtract": True, "memory.flush": True},
+    leave_a_job: {"shell.killBackgroundOnExit": True},
+    search: {"web.searchUrl": "PROVIDER/other"},
 }
 GIVEN = {
     confined: {"sandbox.mode": "workspace-write"},
@@ -181,6 +231,8 @@ GIVEN = {
     "slow retries": {"retry.baseDelayMs": 60_000},
     stall: {"budget.seconds": 1, "retry.enabled": False},
     connect: {"mcpServers": {"s": SERVER}},
+    remember: {"compaction.keepRecentTokens": 500},
+    search: {"web.searchUrl": "PROVIDER", "envFile": "keys"},
 }
 
 
@@ -196,6 +248,8 @@ def observe(project, home, provider, configure):
     write(home / "plugin.py", PLUGIN)
     write(home / "extensions/other.py", PLUGIN.replace("plugged", "found"))
     write(home / "skills/one/SKILL.md", "A skill.")
+    write(project / "lib/needle.py", "needle")
+    write(home / "keys", "TAVILY_API_KEY=k")
     write(home / "variables", "QI_OUTPUT_STYLE=Learning")
 
     async def play(scene, changes):
@@ -206,8 +260,9 @@ def observe(project, home, provider, configure):
             place = settings
             for section in sections:
                 place = place.setdefault(section, {})
-            place[last] = [str(outside)] if value == ["OUTSIDE"] else value
-        configure(settings=settings)
+            place[last] = value
+        text = json.dumps(settings).replace("OUTSIDE", str(outside))
+        write(home / "settings.json", text.replace("PROVIDER", provider.url))
         for kept in (provider.script, provider.requests, provider.title_requests):
             kept.clear()
         (project / "made").unlink(missing_ok=True)
@@ -218,9 +273,9 @@ def observe(project, home, provider, configure):
             except QiError as error:
                 seen = type(error).__name__
         text = json.dumps(
-            [seen, [it.body for it in provider.requests], (home / "sessions").exists()]
+            [seen, [(it.path, it.body) for it in provider.requests], (home / "sessions").exists()]
         )
-        return re.sub(r'"(tool_call_)?id": "[^"]*"', "", text)
+        return re.sub(r'"(tool_call_)?id": "[^"]*"|job-\w+', "", text)
 
     return play
 

@@ -1,24 +1,19 @@
 """The bash tool ends, and leaves nothing behind."""
 
-import subprocess
+import os
 import sys
 import tracemalloc
 
 import pytest
-from support import tool_entries, until, use
+from support import is_gone, tool_entries, until, use, write
 
 from qi_core import Limits, Runtime
 from qi_core.events import ToolProgress
-from qi_core.extensions import coding
+from qi_core.extensions import Shell, coding
 from qi_core.stores import JsonlStore
 from qi_core.testing import Call, ScriptedModel
 
 STUBBORN = """bash -c 'trap "" TERM; echo $$; sleep 600' & wait"""
-
-
-def is_gone(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(int(pid))], capture_output=True).stdout
-    return state.strip()[:1] in (b"", b"Z")
 
 
 async def test_output_and_exit_code(project):
@@ -101,3 +96,57 @@ async def test_child_in_a_process_group_of_its_own_is_ended_too(project):
     command = "timeout 600 sh -c 'echo $$ > pid; sleep 600' & until [ -s pid ]; do :; done"
     await use(project, "bash", command=command)
     await until(lambda: is_gone((project / "pid").read_text()))
+
+
+async def with_shell(project, shell, **arguments):
+    options = {"cwd": project, "extensions": [coding(shell=shell)]}
+    return (await tool_entries(Call("bash", arguments), **options))[0]["seen"]
+
+
+async def test_cwd_stdin_and_env(project):
+    (project / "a b").mkdir()
+    given = {"cwd": "a b", "stdin": "é\n", "env": {"X": "$(false)"}}
+    entry = await use(project, "bash", command='pwd; cat; echo "$X"', **given)
+    assert entry["seen"] == f"{project}/a b\né\n$(false)\n"
+
+
+async def test_cwd_stays_in_the_workspace_unless_the_host_says(project):
+    for cwd in ("..", "absent", str(project.parent)):
+        assert (await use(project, "bash", command="touch x", cwd=cwd))["status"] == "error"
+    assert [*project.parent.rglob("x")] == []
+    seen = await with_shell(project, Shell(any_cwd=True), command="pwd", cwd="..")
+    assert seen == f"{project.parent}\n"
+
+
+async def test_command_at_a_prompt_is_ended_but_not_one_that_goes_on(project):
+    entry = await use(project, "bash", command="printf 'Overwrite? [y/N] '; sleep 600")
+    assert entry["seen"].startswith("Ended, since it waits at a prompt.")
+    entry = await use(project, "bash", command="printf 'Password: '; sleep 0.1; echo; echo went on")
+    assert entry["status"] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("command", "refused"),
+    [
+        ("rm -rf /", True),
+        ("cd x && sudo rm -r -f /*", True),
+        ('rm -fr "${HOME}"', True),
+        ("mkfs.ext4 /dev/sdz1", True),
+        ("dd if=/dev/zero of=/dev/sdz", True),
+        (":(){ :|:& };:", True),
+        ("rm -rf /tmp/build ~/cache ./", False),
+        ("dd if=/dev/zero of=/dev/null count=1", False),
+        ("grep -r mkfs docs", False),
+        ("echo rm -rf /", False),
+    ],
+)
+async def test_seat_belt(project, command, refused):
+    # The shell is `echo`, so that a command which got through would only be printed.
+    seen = await with_shell(project, Shell(program="echo"), command=command)
+    assert seen.startswith("Refused" if refused else "-c ")
+
+
+async def test_powershell_gets_its_own_flags(project):
+    (fake := write(project / "pwsh", '#!/bin/sh\necho "$@"')).chmod(0o755)
+    seen = await with_shell(project, Shell(program=os.fspath(fake)), command="Get-Date")
+    assert seen == "-NoProfile -NonInteractive -Command Get-Date\n"

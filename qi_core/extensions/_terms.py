@@ -4,7 +4,7 @@ import functools
 import re
 
 _HAN = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_WORD = re.compile(rf"([{_HAN}]+)|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z{_HAN}]+|\d+")
+_WORD = re.compile(rf"([{_HAN}]+)|[A-Za-z]\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z{_HAN}]+|\d+")
 _EMPTY = frozenset(
     """a about an and any are as at be by can could did do does for from had has have how i if in
     into is it its me my of on or our please should so that the their then there these this to us

@@ -76,7 +76,8 @@ class Jobs:
         await asyncio.to_thread(self.expire)
         return id
 
-    async def start(self, ctx: Context, command: str, order: Order) -> int:
+    async def start(self, ctx: Context, command: str, order: Order) -> tuple[int, Path]:
+        """Return the job's id, and the file of its output."""
         folder, workspace = self.new_folder(), ctx.workspace
         id = await self.record(ctx, folder, command, time.time())
         # Any other workspace has rules of its own, which a process apart would not follow.
@@ -90,7 +91,7 @@ class Jobs:
             task.add_done_callback(self._tasks.discard)
             task.add_done_callback(lambda _: lock.release())
             await asyncio.sleep(0)  # so that it has begun, and would record a cancellation
-        return id
+        return id, folder.output
 
     def _folder(self, job: Job) -> JobFolder:
         name = str(job.get("folder"))  # from a session, which may have been imported

@@ -102,7 +102,8 @@ def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
             output_bytes=ctx.limits.output_bytes,
         )
         if background:
-            return f"Job {await jobs.start(ctx, command, order)} has started. See job_status."
+            id, file = await jobs.start(ctx, command, order)
+            return f"Job {id} has started; see job_status. Its output goes to {file}"
         return await _wait_for(ctx, order, Output(ctx, shell.buffer_chars, jobs.new_folder), jobs)
 
     return bash

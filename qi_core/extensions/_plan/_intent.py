@@ -25,10 +25,10 @@ def _only(phrases: str, beside: str = "(?!)") -> re.Pattern[str]:
     """Match a run of the phrases and the words that may stand beside them, with one phrase."""
     some = rf"(?:{phrases})(?![a-z]) ?"
     filler = rf"(?:{beside})(?![a-z]) ?"
-    return re.compile(rf"(?:{filler})*{some}(?>{some}|{filler})*")
+    return re.compile(rf"(?>(?!{some}){filler})*{some}(?>{some}|{filler})*")
 
 
-_POLITE = "please|now|thanks|thank you|then|and|just|请|吧|了|的|啊|呀|哦|那就|那|就|现在|谢谢"
+_POLITE = "please|now|thanks|thank you|then|and|just|请|吧|了|的|啊|呀|哦|那|就|现在|谢谢"
 _IT = "(?: (?:it|this|that|(?:with )?(?:the|this|that) plan))?"
 _PLAN = "(?:这个|该)?(?:计划|方案)"
 _DO = "执行|开始|实施|动手|继续|批准|同意|开工|做|改"

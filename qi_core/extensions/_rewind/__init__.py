@@ -39,7 +39,7 @@ async def _as_it_was(
     if now == changes[-1]["before"] and "lost" not in changes[-1]:
         return data  # by the user's hand, or by a rewind that was cut short
     for change in changes:
-        if data is None or now != change["after"]:
+        if now != change["after"]:
             if now == change["before"]:
                 continue  # that write failed
             raise _Stuck("it has been changed since" if data is not None else "it is gone")
@@ -48,7 +48,8 @@ async def _as_it_was(
         if change["before"] is None:
             data = None
         elif (span := await session.blob(change["blob"])) is not None:
-            data = data[: change["head"]] + span + data[len(data) - change["tail"] :]
+            new = data or b""
+            data = new[: change["head"]] + span + new[len(new) - change["tail"] :]
         if (now := await asyncio.to_thread(digest, data)) != change["before"]:
             raise _Stuck("the store has lost its old content")
     return data

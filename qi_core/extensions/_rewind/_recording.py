@@ -14,7 +14,7 @@ CHANGE = "qi_core.file_change"
 
 
 class Change(TypedDict):
-    """One write. The old content is the new one's `head` and `tail` bytes, around a blob."""
+    """A write or a removal. The old content is a blob, between the new one's `head` and `tail`."""
 
     path: str
     before: str | None
@@ -70,21 +70,25 @@ class Recording:
         await self._record(await self._inner.resolve(path), data)
         await self._inner.write(path, data)
 
-    async def _record(self, path: str, new: bytes) -> None:
+    async def remove(self, path: str) -> None:
+        await self._record(await self._inner.resolve(path), None)
+        await self._inner.remove(path)
+
+    async def _record(self, path: str, new: bytes | None) -> None:
         change, blobs = Change(path=path, before=None, after=digest(new)), []
         try:
             old = await content(self._inner, path, self._ctx.limits.file_bytes)
         except WorkspaceError:
             if await _is_no_file(self._inner, path):
-                return  # the write is about to fail
+                return  # a folder, which has no content to keep
             change["lost"] = "it was too large to keep, or could not be read"
         else:
+            if old == new:
+                return
             if old is None:
                 change["folders"] = (await missing(self._inner, path))[1:]
-            elif old == new:
-                return
             else:
-                blobs = await asyncio.to_thread(self._compare, change, old, new)
+                blobs = await asyncio.to_thread(self._compare, change, old, new or b"")
         await self._ctx.append(CHANGE, change, blobs=blobs)
 
     def _compare(self, change: Change, old: bytes, new: bytes) -> list[bytes]:

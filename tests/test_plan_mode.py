@@ -1,0 +1,218 @@
+"""Nothing changes until the user approves a plan."""
+
+import json
+from functools import partial
+
+import pytest
+from host import Host
+from provider import calls, says
+from support import never, offered, results, told
+
+from qi_core import hookimpl
+from qi_core.errors import ConfigError, InvalidInput
+from qi_core.extensions import coding, plan_mode, tasks
+from qi_core.testing import Call, Reply
+
+PLAN = "1. Write a.txt."
+WRITE = Call("write", {"path": "a.txt", "content": "a"})
+SUBMIT = Call("exit_plan_mode", {"plan": PLAN})
+
+
+@pytest.fixture
+def host(project):
+    return Host(project, coding, tasks, plan_mode)
+
+
+async def submit(host):
+    await host.command("/mode plan")
+    assert (await host.run("Add a file.", SUBMIT)).result.status == "paused"
+    return host
+
+
+async def test_tools_that_change_things_are_neither_offered_nor_run(host, project):
+    assert {"write", "enter_plan_mode"} < {*offered((await host.run("hi")).requests[0])}
+    assert (await host.command("/mode toggle")).data == "plan"
+    turn = await host.run("go", WRITE, Call("bash", {"command": "touch b"}), "ok")
+    names = {*offered(turn.requests[0])}
+    assert {"read", "grep", "task_create", "plan_write", "exit_plan_mode"} < names
+    assert names.isdisjoint({"write", "edit", "bash", "job_kill", "enter_plan_mode"})
+    assert ("Plan mode" in told(turn.requests[0]), [*project.iterdir()]) == (True, [])
+
+
+async def test_write_in_the_reply_that_enters_the_mode_is_refused(host, project):
+    turn = await host.run("go", Reply(calls=[Call("enter_plan_mode"), WRITE]), "ok")
+    assert "no plan is approved" in results(turn.result.session)[1]
+    assert [*project.iterdir()] == []
+
+
+async def test_write_in_the_reply_that_submits_waits_and_a_revision_denies_it(host, project):
+    await host.command("/mode plan")
+    await host.run("go", Reply(calls=[SUBMIT, WRITE]))
+    await host.run("Use b.txt instead.")
+    assert [*project.iterdir()] == []
+
+
+async def test_tool_that_a_later_plugin_offers_is_refused(project):
+    class Generous:
+        @hookimpl(trylast=True)
+        def qi_offer_tools(self):
+            return coding().qi_tools()
+
+    host = Host(project, coding, plan_mode, Generous)
+    await host.command("/mode plan")
+    await host.run("go", WRITE, "ok")
+    assert [*project.iterdir()] == []
+
+
+async def test_pause_survives_a_restart_and_a_fork(project, store):
+    host = Host(project, coding, plan_mode, store=store)
+    await host.command("/mode plan")
+    await host.run("go", Call("plan_write", {"content": PLAN}), Call("exit_plan_mode"))
+    host = await host.fork()
+    assert [it.arguments for it in (await host.session()).pending] == [{"plan": PLAN}]
+    assert (await host.command("/plan")).data == {"plan": PLAN, "waiting": True}
+    assert (await host.run(None)).result.status == "paused"
+    assert (await host.command("/approve-plan")).resume
+    assert (await host.run(None, WRITE, "Done.")).result.status == "completed"
+    assert ((project / "a.txt").exists(), (await host.command("/mode")).data) == (True, "normal")
+
+
+async def test_no_plan_cannot_be_submitted_or_approved(host):
+    await host.command("/mode plan")
+    assert "there is no plan" in await host.call("exit_plan_mode")
+    with pytest.raises(InvalidInput, match="No plan is open"):
+        await host.command("/approve-plan")
+
+
+async def test_plan_that_is_over_cannot_be_approved_again(host):
+    await (await submit(host)).run("cancel")
+    await host.command("/mode plan")
+    with pytest.raises(InvalidInput, match="No plan is open"):
+        await host.command("/approve-plan")
+
+
+async def test_saved_plan_can_be_approved_before_it_is_submitted(host, project):
+    await host.command("/mode plan")
+    await host.call("plan_write", content=PLAN)
+    turn = await host.run((await host.command("/approve-plan")).prompt, WRITE, "ok")
+    assert (project / "a.txt").exists()
+    assert "approved the plan" in told(turn.requests[0])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ["yes", "OK, go ahead!", "Looks good to me, thanks.", "LGTM", "可以，开始吧", "按这个方案执行"],
+)
+async def test_plain_yes_carries_the_plan_out(host, project, reply):
+    turn = await (await submit(host)).run(reply, WRITE, "ok")
+    assert ((project / "a.txt").exists(), turn.notices) == (True, [])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Yes, but skip the tests",
+        "ok but don't touch a.txt",
+        "go ahead without step 1",
+        "可以，不过先补充测试",
+        "yes " * 100,
+    ],
+)
+async def test_yes_with_a_condition_is_a_revision(host, project, reply):
+    turn = await (await submit(host)).run(reply, WRITE, SUBMIT)
+    assert ([*project.iterdir()], turn.result.status) == ([], "paused")
+    assert "revise the plan" in told(turn.requests[0])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ["no", "Don't go ahead", "not yet", "OK, wait", "do not approve", "不要执行", "先别开始"],
+)
+async def test_negation_keeps_the_plan_waiting(host, reply):
+    turn = await (await submit(host)).run(reply)
+    assert (turn.requests, turn.result.status) == ([], "paused")
+    assert "still waits" in turn.notices[0]
+
+
+@pytest.mark.parametrize("reply", ["Cancel the plan.", "no, never mind", "算了", "取消计划"])
+async def test_cancelling_ends_the_mode_and_changes_nothing_in_that_turn(host, project, reply):
+    await (await submit(host)).run(reply, WRITE, "ok")
+    assert ([*project.iterdir()], (await host.command("/mode")).data) == ([], "normal")
+    await host.run("Now write it after all.", WRITE, "ok")
+    assert (project / "a.txt").exists()
+
+
+@pytest.mark.parametrize(
+    "judged",
+    [
+        '{"intent": "approve", "confidence": 1}',
+        '{"intent": "revise", "confidence": 0.3}',
+        "I cannot say.",
+        never,
+    ],
+)
+async def test_doubt_never_executes(project, judged):
+    host = Host(project, coding, partial(plan_mode, judge_seconds=0.2))
+    turn = await (await submit(host)).run("I suppose so?", judged, WRITE)
+    assert (turn.result.status, [it.tools for it in turn.requests]) == ("paused", [()])
+
+
+async def test_model_check_can_read_a_revision(host):
+    judged = '```json\n{"intent": "revise", "confidence": 0.9}\n```'
+    turn = await (await submit(host)).run("What about Windows?", judged, "It is covered.")
+    assert (turn.result.text, (await host.command("/mode")).data) == ("It is covered.", "plan")
+
+
+async def test_reply_made_to_slow_the_rules_is_read(project):
+    host = await submit(Host(project, partial(plan_mode, judge_seconds=0)))
+    for reply in ("的" * 199 + "?", "那就" * 99 + "?", "ok " * 66 + "?", "不" * 199 + "?"):
+        assert (await host.run(reply)).result.status == "paused"
+
+
+async def test_revise_and_leave_commands(host):
+    outcome = await (await submit(host)).command("/revise-plan yes")
+    assert (await host.run(outcome.prompt, SUBMIT)).result.status == "paused"
+    await host.command("/mode normal")
+    assert (await host.session()).pending == ()
+    assert "write" in offered((await host.run("go")).requests[0])
+
+
+@pytest.mark.parametrize(
+    ("entry", "prompt", "mode", "notices"),
+    [
+        ("auto", "Plan first, then add a cache.", "plan", 1),
+        ("auto", "先给我一个方案", "plan", 1),
+        ("auto", "Don't plan first, just do it.", "normal", 0),
+        ("auto", 'Fix the label "plan first".', "normal", 0),
+        ("auto", "Refactor the whole storage layer.", "normal", 1),
+        ("suggest", "Plan first.", "normal", 1),
+        ("off", "Plan first.", "normal", 0),
+    ],
+)
+async def test_entry_modes(project, entry, prompt, mode, notices):
+    turn = await (host := Host(project, partial(plan_mode, entry=entry))).run(prompt)
+    assert ((await host.command("/mode")).data, len(turn.notices)) == (mode, notices)
+
+
+async def test_slips(host):
+    with pytest.raises(ConfigError, match="auto, suggest or off"):
+        plan_mode(entry="always")
+    for line in ("/mode fast", "/plan a cache", "/revise-plan", "/approve-plan but"):
+        with pytest.raises(InvalidInput, match="/"):
+            await host.command(line)
+
+
+def test_from_the_command(qi, endpoint, project):
+    endpoint.will(calls("exit_plan_mode", plan=PLAN), calls("write", **WRITE.arguments), says("ok"))
+    paused = qi("-p", "--plan", "Add a file.")
+    assert (paused.returncode, paused.stdout.decode()) == (3, f"{PLAN}\n")
+    assert b"/approve-plan" in paused.stderr
+    assert qi("-c", "-p", "not yet").returncode == 3
+    assert json.loads(qi("-c", "--mode", "json", "/plan").stdout)["data"]["waiting"]
+    assert (qi("-c", "-p", "go ahead").stdout, (project / "a.txt").read_text()) == (b"ok\n", "a")
+
+
+def test_flag_with_no_plugin_runs_nothing(qi, endpoint, configure):
+    configure(settings={"disabledPlugins": ["plan_mode"]})
+    done = qi("-p", "--plan", "go")
+    assert (done.returncode, b"disabledPlugins" in done.stderr, endpoint.requests) == (2, True, [])

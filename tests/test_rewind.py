@@ -1,0 +1,166 @@
+"""Undoing what the file tools did."""
+
+import random
+import shutil
+from functools import partial
+
+import pytest
+from host import Host
+from provider import calls, says
+from support import told, write
+
+from qi_core import Limits, Runtime, tool
+from qi_core.errors import InvalidInput, RewindConflict, SessionBusy
+from qi_core.extensions import coding, rewind, rewind_files
+from qi_core.stores import JsonlStore
+from qi_core.testing import Call, ScriptedModel
+from qi_core.workspaces import LocalWorkspace
+
+ODD = b"\xef\xbb\xbfone\r\n\xff\xfe two\rthree\n\nno end"
+
+
+def put(path, content="new"):
+    return Call("write", {"path": path, "content": content})
+
+
+def edit(path, old, new):
+    return Call("edit", {"path": path, "old_text": old, "new_text": new})
+
+
+def tree(folder):
+    return {str(it): it.is_file() and it.read_bytes() for it in folder.rglob("*")}
+
+
+@pytest.fixture
+def host(project):
+    return Host(project, coding, rewind)
+
+
+async def test_byte_for_byte_after_a_restart_and_a_fork(project, store):
+    (project / "odd").write_bytes(ODD)
+    (project / "binary").write_bytes(bytes(range(256)))
+    write(project / "empty", "").chmod(0o755)
+    host, before = Host(project, coding, rewind, store=store), tree(project)
+    await host.calls(edit("odd", "three", "3"), put("binary"), put("empty"), put("a/b/新.txt"))
+    between = tree(project)
+    await host.calls(put("odd"), edit("a/b/新.txt", "new", "newer"), put("a/c"))
+    host = await host.fork()
+    assert (await host.command("/rewind")).data["paths"] == ["a/b/新.txt", "a/c", "odd"]
+    assert tree(project) == between
+    assert "/rewind 2 reaches" in (await host.command("/rewind")).text
+    await host.command("/rewind 2")
+    assert (tree(project), (project / "empty").stat().st_mode & 0o777) == (before, 0o755)
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_any_writes_are_undone(host, project, seed):
+    chance, states = random.Random(seed), []
+
+    def text():
+        return "".join(chance.choices(["a", "b", "\n", "\r\n", "\r"], k=chance.randrange(8)))
+
+    for _ in range(6):
+        states.append(tree(project))
+        await host.calls(*(put(chance.choice(["x", "d/y", "d/e/z"]), text()) for _ in range(3)))
+    for turns in (chance.randint(1, 3), chance.randint(4, 6)):
+        await host.command(f"/rewind {turns}")
+        assert tree(project) == states[-turns]
+
+
+async def test_conflict_changes_nothing_and_lists_all(host, project):
+    await host.calls(put("kept"), put("changed"), put("linked"))
+    write(project / "changed", "mine")
+    (project / "linked").unlink()
+    (project / "linked").symlink_to("kept")
+    before, outcome = tree(project), await host.command("/rewind")
+    assert (outcome.failed, [*outcome.data["conflicts"]]) == (True, ["changed", "linked"])
+    with pytest.raises(RewindConflict, match="changed: it has been changed since"):
+        await rewind_files(await host.session(), LocalWorkspace(project))
+    assert tree(project) == before
+    assert (await host.command("/rewind --skip-conflicts")).data["paths"] == ["kept"]
+    assert (project / "changed").read_text() == "mine"
+
+
+async def test_change_by_a_person_between_two_turns_is_not_lost(host, project):
+    await host.calls(put("f", "one"))
+    write(project / "f", "one, mine")
+    await host.calls(edit("f", "one", "two"))
+    assert (await host.command("/rewind 2")).failed
+    await host.command("/rewind")
+    assert (project / "f").read_text() == "one, mine"
+
+
+async def test_file_that_is_already_back_is_no_conflict(host, project):
+    write(project / "a", "old")
+    await host.calls(put("a"), put("b"), put("c"))
+    write(project / "a", "old")
+    (project / "b").unlink()
+    assert (await host.command("/rewind")).data == {"paths": ["c"], "conflicts": {}}
+
+
+async def test_new_folder_stays_if_it_holds_more(host, project):
+    await host.calls(put("d/a"), Call("bash", {"command": "touch d/b"}))
+    await host.command("/rewind")
+    assert [it.name for it in project.rglob("*")] == ["d", "b"]
+
+
+async def test_failed_calls_leave_nothing_to_undo(host, project):
+    write(project / "d/f", "text")
+    await host.calls(put("d"), put("d/f/x"), put("../out"), edit("d/f", "absent", "x"))
+    assert (await host.command("/rewind")).data == {"paths": [], "conflicts": {}}
+
+
+async def test_old_content_that_was_not_kept_is_a_conflict(project, folder):
+    write(project / "large", "x" * 200)
+    write(project / "small", "old")
+    options = {"limits": Limits(file_bytes=100), "store": JsonlStore(folder)}
+    await (host := Host(project, coding, rewind, **options)).calls(put("large"), put("small"))
+    shutil.rmtree(folder / ".blobs")
+    conflicts = (await host.command("/rewind")).data["conflicts"]
+    assert ("too large" in conflicts["large"], "has lost" in conflicts["small"]) == (True, True)
+
+
+async def test_model_is_told(host):
+    await host.calls(put("notes.txt"))
+    await host.command("/rewind")
+    assert "undid your recent changes to: notes.txt" in told((await host.run("hi")).requests[0])
+
+
+async def test_tool_of_the_host_and_not_during_a_turn(project):
+    @tool
+    async def stamp(ctx):
+        await ctx.workspace.write("stamp", b"x")
+        await ctx.workspace.remove("old")
+
+    async def meanwhile(request):
+        with pytest.raises(SessionBusy):
+            await rewind_files(session, runtime.workspace)
+        return "done"
+
+    write(project / "old", "text")
+    options = {"cwd": project, "tools": [stamp], "extensions": [rewind(tools=["stamp"])]}
+    async with Runtime(model=ScriptedModel(Call("stamp"), meanwhile), **options) as runtime:
+        await runtime.run("go", session=(session := await runtime.sessions.new()))
+        assert await rewind_files(session, runtime.workspace) == ["old", "stamp"]
+    assert tree(project) == {str(project / "old"): b"text"}
+
+
+@pytest.mark.parametrize("line", ["/rewind 0", "/rewind -1", "/rewind all", "/rewind 1 2"])
+async def test_slips(host, line):
+    with pytest.raises(InvalidInput, match="TURNS from 1 up"):
+        await host.command(line)
+
+
+def test_from_the_command_and_no_key_is_stored(qi, endpoint, project, home, monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", key := "tok-1234567890abcdef")
+    settings = write(project / "settings", f"key={key}\nport=1\n")
+    editing = partial(calls, "edit", path="settings")
+    endpoint.will(editing(old_text="port=1", new_text="port=2"), says("ok"))
+    endpoint.will(editing(old_text="key=", new_text="token="), says("ok"))
+    qi("-p", "go")
+    assert qi("-c", "-p", "/rewind").stdout == b"Put back settings\n"
+    assert settings.read_text() == f"key={key}\nport=1\n"
+    qi("-c", "-p", "go")
+    refused = qi("-c", "-p", "/rewind")
+    assert (refused.returncode, b"held a key" in refused.stdout) == (1, True)
+    assert not any(key.encode() in it for it in tree(home).values() if it)
