@@ -121,6 +121,8 @@ def parse() -> argparse.Namespace:
         "skills": arguments.skill,
         "skillsEnabled": False if arguments.no_skills else None,
     }
+    if getattr(arguments, "no_session", False):  # nothing could find such a job again
+        settings["shell"] = {"killBackgroundOnExit": True}
     arguments.loading = {"trust": arguments.trust, "settings": settings}
     return arguments
 

@@ -1,11 +1,8 @@
 """`qi -p`: one prompt in, one turn, one answer out."""
 
 import asyncio
-import errno
 import os
-import select
 import signal
-import sys
 from argparse import Namespace
 from contextlib import suppress
 from functools import partial
@@ -13,9 +10,9 @@ from functools import partial
 import attrs
 
 from qi_cli import _output
+from qi_cli._input import Input
 from qi_core import (
     Deny,
-    Limits,
     PendingCall,
     Prompt,
     Runtime,
@@ -25,7 +22,7 @@ from qi_core import (
     load_runtime,
 )
 from qi_core.commands import Outcome
-from qi_core.errors import ConfigError, InvalidInput, LimitExceeded, QiError, SessionNotFound
+from qi_core.errors import ConfigError, QiError, SessionNotFound
 from qi_core.events import Event
 from qi_core.stores import MemoryStore
 
@@ -41,7 +38,8 @@ def run(arguments: Namespace) -> int:
     line = " ".join(arguments.prompt)
     if line.startswith("/") and (code := asyncio.run(_command(arguments, line))) is not None:
         return code
-    return asyncio.run(_prompted(arguments, _runtime(arguments), _prompt(line)))
+    runtime = _runtime(arguments, given := Input())
+    return asyncio.run(_prompted(arguments, runtime, given.prompt(line)))
 
 
 async def _dump(runtime: Runtime) -> int:
@@ -73,7 +71,7 @@ async def _command(arguments: Namespace, line: str) -> int | None:
             fields = {key: getattr(outcome, key) for key in ("text", "data", "notices", "failed")}
             _output.show_json({"kind": "command", "session_id": session.id, **fields})
 
-    async with _runtime(arguments, progress := _Progress()) as runtime:
+    async with _runtime(arguments, progress := _Progress(), given := Input()) as runtime:
         if not await runtime.is_command(line):
             return None
         session = await _session(arguments, runtime, needs_model=False)
@@ -92,7 +90,7 @@ async def _command(arguments: Namespace, line: str) -> int | None:
                 _output.say(notice)
             prompt = outcome.prompt
             if prompt:
-                prompt = attrs.evolve(prompt, text=_prompt(prompt.text))
+                prompt = attrs.evolve(prompt, text=given.prompt(prompt.text))
                 # A model that the flags name wins over the command's.
                 prompt = attrs.evolve(prompt, model=None) if arguments.model else prompt
             return await _turn(arguments, runtime, session, prompt)
@@ -122,30 +120,6 @@ def _runtime(arguments: Namespace, *plugins: object) -> Runtime:
         sandbox=arguments.sandbox,
         **arguments.loading,
     )
-
-
-def _prompt(words: str) -> str:
-    """Return the words, and then what was piped in."""
-    parts = [words]
-    if sys.stdin and not sys.stdin.isatty():
-        if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
-            _output.say("Waiting for standard input. If there is none, add < /dev/null.")
-        limit = Limits().prompt_bytes
-        try:
-            data = sys.stdin.buffer.read(limit + 1)
-        except OSError as error:
-            if error.errno != errno.EBADF:  # which is how nohup says that there is no input
-                raise InvalidInput(f"Cannot read standard input: {error.strerror}.") from None
-            data = b""
-        if len(data) > limit:
-            raise LimitExceeded(
-                f"The piped input is past the limit of {limit:,} bytes. Name the file instead."
-            )
-        parts.append(data.decode("utf-8-sig", "replace").replace("\r\n", "\n").strip("\n"))
-    prompt = "\n\n".join(part for part in parts if part.strip())
-    if not prompt:
-        raise InvalidInput("There is no prompt. Give one as an argument, or pipe it in.")
-    return prompt
 
 
 async def _prompted(arguments: Namespace, runtime: Runtime, prompt: str) -> int:

@@ -96,10 +96,13 @@ class Specs(Protocol):
         """
 
     @_hookspec
-    def qi_context(self, tools: Sequence[Tool], ctx: Context) -> Mapping[str, str] | None:
+    def qi_context(
+        self, tools: Sequence[Tool], prompt: str | None, ctx: Context
+    ) -> Mapping[str, str] | None:
         """Provide changing facts by name, before each request. Only changes reach the model.
 
-        `tools` are those that the request offers.
+        `tools` are those that the request offers. `prompt` is what the user has written in this
+        turn since the model last replied, or None.
         """
 
     @_hookspec

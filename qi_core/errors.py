@@ -148,8 +148,14 @@ class NoOutput(QiError):
 class RewindConflict(QiError):
     """Some files cannot be put back as they were, so none was."""
 
-    conflicts: dict[str, str]
-    """The reason for each, by its path."""
+    def __init__(self, conflicts: dict[str, str]) -> None:
+        super().__init__(conflicts)
+        self.conflicts = conflicts
+        """The reason for each, by its path."""
+
+    def __str__(self) -> str:
+        lines = "".join(f"\n  {path}: {why}" for path, why in self.conflicts.items())
+        return f"Nothing was undone, since these cannot be put back:{lines}"
 
 
 class HookError(QiError):

@@ -2,9 +2,10 @@
 
 import copy
 
-from support import Turn, assert_valid, notices_in, results
+from support import Turn, assert_valid, notices_in, results, told
 
-from qi_core import Runtime, Sessions
+from qi_core import Compaction, Runtime, Sessions
+from qi_core.errors import StoreError
 from qi_core.stores import MemoryStore
 from qi_core.testing import Call, Reply, ScriptedModel
 
@@ -51,9 +52,28 @@ class Host:
         async with self._runtime(ScriptedModel()) as runtime:
             return await runtime.command(line, session=await self.session())
 
+    async def compact(self):
+        """Have all but the last step summarised, and return what the summariser read."""
+        options = {**self._options, "compaction": Compaction(keep_recent_tokens=1)}
+        async with Runtime(model=(model := ScriptedModel("Summary.")), **options) as runtime:
+            await runtime.compact(await self.session())
+        return told(model.requests[0])
+
     async def fork(self):
         """Return a host with a copy of the session, and delete the original."""
         other = copy.copy(self)
         other.id = (await self.sessions.fork(await self.session())).id
         await self.sessions.delete(self.id)
         return other
+
+
+class FailingStore(MemoryStore):
+    """Refuses the next append that has an entry of the type in `fails_at`."""
+
+    fails_at = None
+
+    async def append(self, id, entries, **options):
+        if any(entry["type"] == self.fails_at for entry in entries):
+            self.fails_at = None
+            raise StoreError("The disk is full.")
+        return await super().append(id, entries, **options)

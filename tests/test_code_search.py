@@ -16,6 +16,7 @@ FILES = {
     "src/noise.py": "request = request\n" * 50,
     "tests/test_net.py": "def test_it():\n    retryWithBackoff(request)\n",
     "built/net.py": "def retry_with_backoff(): ...\n",
+    "node_modules/x/net.js": "function retryWithBackoff(request) {}\n",
     "blob": "\0 retry backoff",
     ".gitignore": "built\n",
 }

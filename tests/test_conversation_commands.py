@@ -81,7 +81,7 @@ def test_what_only_looks_like_a_command_is_a_prompt(qi, own):
         assert own.last.body["messages"][-1]["content"] == (" ".join(words) or "/usage")
     for line, why in {
         "/nothing": "The commands are",
-        "/compct now": "The commands are",
+        "/compct now": "Is /compact meant",
         "/thinking hard": "not a thinking level",
         "/cache maybe": "not a cache mode",
         "/model nobody/knows": "is not known",

@@ -47,6 +47,6 @@ def test_plan_approve_edit_test_and_rewind(qi, endpoint, project):
     tasks = json.loads(qi("-c", "--mode", "json", "/tasks").stdout)["data"]
     assert [it["status"] for it in tasks] == ["completed"] * 2
 
-    assert qi("-c", "-p", "/rewind").stdout == b"Put back calc.py\nPut back docs/changes.md\n"
+    assert qi("-c", "-p", "/rewind").stdout == b"Put back calc.py\nRemoved docs/changes.md\n"
     assert calc.read_bytes() == BROKEN.encode()
     assert sorted(it.name for it in project.iterdir()) == ["calc.py", "test_calc.py"]

@@ -90,7 +90,7 @@ async def test_long_output_is_spilled_whole_and_read_in_pages(host):
 
 async def test_temporary_output_goes_with_the_runtime(project):
     host = Host(project, coding)
-    [file] = re.findall(r"the file (\S+)", await host.call("bash", command="seq 20000"))
+    [file] = re.findall(r"for a command, (\S+)", await host.call("bash", command="seq 20000"))
     assert not os.path.exists(file)
     assert "Job 1 lost" in await host.call("job_status", id=1)
 
@@ -128,6 +128,15 @@ async def test_job_in_the_sandbox_is_confined_and_never_detached(project, spool)
     assert not (project.parent / "out").exists()
 
 
+async def test_job_stays_in_reach_from_another_branch(project):
+    model = ScriptedModel(start("sleep 600"), "ok", start("true"), "ok")
+    async with Runtime(model=model, cwd=project, extensions=[coding()]) as runtime:
+        (session := (await runtime.run("go")).session).move_to(None)
+        await runtime.run("go", session=session)
+        assert [it["id"] for it in (await runtime.command("/jobs", session=session)).data] == [1, 2]
+        assert "Job 1 killed" in (await runtime.command("/jobs kill 1", session=session)).text
+
+
 def test_slips():
     with pytest.raises(ConfigError, match="needs a folder"):
         Shell(keep_jobs=True)
@@ -146,8 +155,9 @@ def status(qi):
 
 def test_job_outlives_the_command_until_it_is_killed(qi, endpoint, project):
     serve(endpoint)
-    qi("-p", "go")
+    done = qi("-p", "go")
     try:
+        assert b"/jobs kill 1" in done.stderr
         pid = (project / "pid").read_text()
         assert (status(qi), is_gone(pid)) == ("running", False)
     finally:
@@ -172,3 +182,9 @@ def test_job_whose_watcher_died_is_lost_and_not_running(qi, endpoint, project):
     os.killpg(pid, signal.SIGKILL)
     wait_until(lambda: is_gone(watcher))
     assert status(qi) == "lost"
+
+
+def test_job_of_no_session_ends_at_exit(qi, endpoint, project):
+    serve(endpoint)
+    qi("-p", "--no-session", "go")
+    assert is_gone((project / "pid").read_text())

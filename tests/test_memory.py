@@ -5,12 +5,12 @@ import sys
 from functools import partial
 
 import pytest
-from host import Host
+from host import FailingStore, Host
 from provider import calls, says
-from support import as_on_windows, told, write
+from support import as_on_windows, loaded, need, offered, told, write
 
 from qi_core import Compaction, Runtime
-from qi_core.errors import InvalidInput
+from qi_core.errors import InvalidInput, StoreError
 from qi_core.extensions import memory
 from qi_core.testing import Call, ScriptedModel
 
@@ -86,21 +86,56 @@ async def test_memory_is_told_once_until_it_changes_also_in_a_fork(host, notes):
     assert "GREEN" in told((await host.run("deploy")).requests[0])
 
 
+async def test_memory_that_a_summary_replaced_is_told_again(host, notes):
+    by_hand(notes, "deploy", "deploying", "BLUE")
+    by_hand(notes, "database", "storing", "ALEMBIC")
+    await host.run("deploy", "word " * 500)
+    await host.run("database")
+    await host.compact()
+    seen = told((await host.run("deploy the database")).requests[0])
+    assert (seen.count("BLUE"), seen.count("ALEMBIC")) == (1, 1)
+
+
+async def test_turn_that_was_cut_short_before_its_request_recalls_on_resuming(project, notes):
+    by_hand(notes, "deploy", "deploying", "BLUE")
+    host = Host(project, partial(memory, notes), store=(store := FailingStore()))
+    store.fails_at = "qi_core.facts"
+    with pytest.raises(StoreError):
+        await host.run("deploy")
+    assert "BLUE" in told((await host.run(None)).requests[0])
+
+
+async def test_key_in_a_note_is_masked(project, home, monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", key := "tok-1234567890abcdef")
+    await loaded(project, save("deploy", "deploying"), "ok")
+    [note] = home.glob("memory/*/deploy.md")
+    by_hand(note.parent, "deploy", f"with {key}", f"Use {key}.")
+    seen = told((await loaded(project, prompt="deploy")).requests[0])
+    assert ("Use [redacted]." in seen, key in seen) == (True, False)
+
+
+async def test_read_only_sandbox_writes_no_notes(project):
+    need("bwrap")
+    names = offered((await loaded(project, sandbox="read-only")).requests[0])
+    assert ("memory_read" in names, "memory_write" in names) == (True, False)
+
+
 async def test_budgets_of_a_file_a_turn_and_a_session(host, notes):
     for number in range(30):
         by_hand(notes, f"n{number}", f"{'abcdef'[number // 5] * 3}", "§" * 3000)
     sizes = [told((await host.run(it * 3)).requests[0]).count("§") * 2 for it in "abcd"]
-    assert sizes == [20_000, 40_000, 60_000, 60_000]
+    assert sizes[:2] == [20_000, 40_000]
+    assert 55_000 < sizes[2] == sizes[3] <= 60_000
     assert (await host.call("memory_read", name="n0")).count("§") == 3000
 
 
 async def test_index_is_bounded_and_keeps_what_a_person_added(host, notes):
     for number in range(300):
         by_hand(notes, f"n{number}", "word", "text")
-    write(notes / "MEMORY.md", "Ask before you edit these.\n")
+    write(notes / "MEMORY.md", "- [Design](../design.md) — mine\n")
     await host.calls(save("newest", "new"))
     lines = (notes / "MEMORY.md").read_text().splitlines()
-    assert (len(lines), lines[-1]) == (201, "Ask before you edit these.")
+    assert (len(lines), lines[-1]) == (201, "- [Design](../design.md) — mine")
     assert ("newest" in lines[2], lines[-2]) == (True, "(104 older memories are not listed.)")
 
 
@@ -147,7 +182,7 @@ async def test_extraction_is_opt_in_and_yields_to_the_model(host, project, notes
     await host.run("Remember that we use tabs.")
     assert not notes.exists()
     host = Host(project, partial(memory, notes, extract=True))
-    await host.run("Remember that we use tabs.")
+    await host.run("Remember that we use tabs. Now fix the bug.")
     await host.run("请记住：提交前先跑测试")
     await host.run("Remember that bug?")
     await host.run("Remember that CI is slow.", save("ci", "about CI"), "ok")

@@ -49,6 +49,9 @@ def images(request):
         ("@src/a.py:99-200, twice: @src/a.py:99-200", "src/a.py:99-100", "line 99\nline 100"),
         (r"@src/a.py:#e\s10{2}", "src/a.py:95-100", LINES[LINES.index("line 95") :].strip()),
         ('@"my notes.md":2?', "my notes.md:2", "second"),
+        ("@“my notes.md”:2", "my notes.md:2", "second"),
+        ("@src/a.py#L2-L3", "src/a.py:2-3", "line 2\nline 3"),
+        ("@src/a.py:2:5", "src/a.py:2", "line 2"),
         ("请看@说明.md，好吗", "说明.md", "中文"),
         ("@src/a.py:3里有什么", "src/a.py:3", "line 3"),
     ],
@@ -82,6 +85,8 @@ async def test_other_uses_of_the_sign_stay_text(host, prompt):
         ("@../outside.txt", "outside"),
         ("@link.txt", "outside"),
         ("@data.bin", "binary"),
+        ("@src/", "folder"),
+        ("@src/a.py:3-", "a.py:3-"),
         ("@src/a.py:101", "it has 100"),
         ("@src/a.py:5-2", "no such lines"),
         ("@src/a.py:#absent", "no match"),
@@ -93,6 +98,17 @@ async def test_what_cannot_be_attached_is_named(host, project, prompt, why):
     (project / "data.bin").write_bytes(b"\0\1")
     text, [notice] = await sent(host, prompt)
     assert (text, why in notice) == ("", True), notice
+
+
+@pytest.mark.parametrize("between", ["和", "、", "，然后", ","])
+async def test_mentions_need_no_space_between_them(host, between):
+    text, notices = await sent(host, f"对比@说明.md{between}@src/a.py:2")
+    assert ("中文" in text, "line 2" in text, notices) == (True, True, [])
+
+
+async def test_file_in_another_encoding_gets_a_notice(host, project):
+    (project / "old.txt").write_bytes("中文".encode("gbk"))
+    assert "not all UTF-8" in (await sent(host, "@old.txt"))[1][0]
 
 
 async def test_absolute_paths(host, project):
@@ -132,9 +148,25 @@ async def test_rewrite_by_a_hook_comes_first(host, project):
 async def test_steering_message_has_mentions_too(host, project):
     model = ScriptedModel("a", "b")
     async with Runtime(model=model, cwd=project, extensions=[mentions()]).stream("go") as run:
-        run.steer("and @说明.md")
+        run.steer(Prompt("and @说明.md", attachments=[Attachment("given", "SPEC")]))
         await run.result()
-    assert "中文" in told(model.requests[-1])
+    assert ("中文" in told(model.requests[-1]), "SPEC" in told(model.requests[-1])) == (True, True)
+
+
+async def test_summariser_reads_what_was_attached(host):
+    await host.run("@src/a.py")
+    await host.run("more")
+    assert "line 100" in await host.compact()
+
+
+@pytest.mark.parametrize(
+    "policy", [{"ask": ["read(src/**)"]}, {"default": "deny"}, {"allow": ["read(docs/**)"]}]
+)
+async def test_file_that_read_could_not_show_unasked_is_left_out(host, project, policy):
+    text, [notice] = await sent(
+        Host(project, mentions, partial(permissions, **policy)), "@src/a.py"
+    )
+    assert (text, "is not attached" in notice) == ("", True)
 
 
 async def test_policy_and_masking_apply(host, project, monkeypatch):
@@ -144,6 +176,8 @@ async def test_policy_and_masking_apply(host, project, monkeypatch):
     monkeypatch.setenv("SOME_TOKEN", key := "tok-1234567890abcdef")
     write(project / "keys.txt", f"use {key}")
     assert "use [redacted]" in told((await loaded(project, prompt="@keys.txt")).requests[0])
+    write(project / "keys.txt", f"{'.' * 49_982}{key}")  # the limit falls inside it
+    assert key[:8] not in told((await loaded(project, prompt="@keys.txt")).requests[0])
 
 
 async def test_what_was_sent_stays_after_a_change_a_restart_and_a_fork(host, project, store):
@@ -200,3 +234,12 @@ def test_from_the_command(host, qi, provider, configure):
     text, image = provider.last.body["messages"][-1]["content"]
     assert ("line 2" in text["text"], image["type"]) == (True, "image_url")
     assert b"@absent.py is not attached" in done.stderr
+
+
+def test_piped_text_attaches_files_only_if_it_is_the_whole_prompt(host, qi, endpoint):
+    endpoint.answer = lambda body: says("ok")
+    done = qi("-p", "Compare with @src/a.py:2", input=b"see @src/a.py:2 and @shot.png")
+    assert ("line 2" in str(endpoint.last.body), b"only the piped" in done.stderr) == (True, True)
+    assert 'name="shot.png"' not in str(endpoint.last.body)
+    qi("-p", input=b"Explain @src/a.py:3")
+    assert "line 3" in str(endpoint.last.body)

@@ -4,12 +4,12 @@ import json
 from functools import partial
 
 import pytest
-from host import Host
+from host import FailingStore, Host
 from provider import calls, says
 from support import never, offered, results, told
 
 from qi_core import hookimpl
-from qi_core.errors import ConfigError, InvalidInput
+from qi_core.errors import ConfigError, InvalidInput, StoreError
 from qi_core.extensions import coding, plan_mode, tasks
 from qi_core.testing import Call, Reply
 
@@ -101,7 +101,10 @@ async def test_saved_plan_can_be_approved_before_it_is_submitted(host, project):
 
 @pytest.mark.parametrize(
     "reply",
-    ["yes", "OK, go ahead!", "Looks good to me, thanks.", "LGTM", "可以，开始吧", "按这个方案执行"],
+    [
+        *("yes", "OK, go ahead!", "Looks good to me, thanks.", "LGTM", "confirm"),
+        *("Go ahead, no changes needed", "可以，开始吧", "按这个方案执行", "不错，开始吧"),
+    ],
 )
 async def test_plain_yes_carries_the_plan_out(host, project, reply):
     turn = await (await submit(host)).run(reply, WRITE, "ok")
@@ -134,7 +137,9 @@ async def test_negation_keeps_the_plan_waiting(host, reply):
     assert "still waits" in turn.notices[0]
 
 
-@pytest.mark.parametrize("reply", ["Cancel the plan.", "no, never mind", "算了", "取消计划"])
+@pytest.mark.parametrize(
+    "reply", ["Cancel the plan.", "no, never mind", "cancel, don't do it", "算了", "取消，不要执行"]
+)
 async def test_cancelling_ends_the_mode_and_changes_nothing_in_that_turn(host, project, reply):
     await (await submit(host)).run(reply, WRITE, "ok")
     assert ([*project.iterdir()], (await host.command("/mode")).data) == ([], "normal")
@@ -155,6 +160,61 @@ async def test_doubt_never_executes(project, judged):
     host = Host(project, coding, partial(plan_mode, judge_seconds=0.2))
     turn = await (await submit(host)).run("I suppose so?", judged, WRITE)
     assert (turn.result.status, [it.tools for it in turn.requests]) == ("paused", [()])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ["No. Problem.", "ok, just", "yes and", "请确认", "行了行了", "don't cancel", "不要取消"],
+)
+async def test_words_that_only_look_like_a_decision_decide_nothing(project, reply):
+    host = await submit(Host(project, coding, partial(plan_mode, judge_seconds=0)))
+    await host.run(reply, WRITE, "ok")
+    assert ([*project.iterdir()], (await host.command("/mode")).data) == ([], "plan")
+
+
+@pytest.mark.parametrize("lost", ["tool", "message"])
+async def test_approval_that_was_cut_short_does_not_bind_the_next_prompt(project, lost):
+    host = await submit(Host(project, coding, plan_mode, store=(store := FailingStore())))
+    store.fails_at = lost
+    with pytest.raises(StoreError):
+        await host.run("ok")
+    assert (await host.command("/mode")).data == "plan"
+    await host.run("Wait, use b.txt instead.", WRITE, "ok")
+    assert ([*project.iterdir()], (await host.command("/mode")).data) == ([], "plan")
+
+
+@pytest.mark.parametrize("by_command", [False, True])
+async def test_second_plan_of_one_step_can_be_turned_down(host, project, by_command):
+    await host.command("/mode plan")
+    await host.run("go", Reply(calls=[SUBMIT, Call("exit_plan_mode", {"plan": "Another."})]))
+    assert (await host.command("/plan")).data["plan"] == PLAN
+    await host.command("/approve-plan")
+    assert (await host.run(None)).result.status == "paused"
+    reply = "No, use c.txt instead."
+    reply = (await host.command(f"/revise-plan {reply}")).prompt if by_command else reply
+    await host.run(reply, WRITE, "ok")
+    assert [*project.iterdir()] == []
+
+
+async def test_approved_plan_is_the_one_that_was_shown(host):
+    await host.command("/mode plan")
+    await host.run("go", Reply(calls=[SUBMIT, Call("plan_write", {"content": "Another."})]))
+    await host.command("/approve-plan")
+    await host.run(None, "word " * 500)
+    assert (await host.command("/plan")).data["plan"] == PLAN
+    with pytest.raises(InvalidInput, match="approved; if its turn was cut short, use /continue"):
+        await host.command("/approve-plan")
+
+
+async def test_mode_and_tasks_outlast_a_summary(host):
+    await host.call("task_create", subject="Measure it")
+    await host.command("/mode plan")
+    await host.run("one", "word " * 500)
+    await host.run("two")
+    await host.compact()
+    [request] = (await host.run("three")).requests
+    assert ("Plan mode" in told(request), "Measure it" in told(request)) == (True, True)
+    assert "write" not in offered(request)
 
 
 async def test_model_check_can_read_a_revision(host):
@@ -183,6 +243,13 @@ async def test_revise_and_leave_commands(host):
         ("auto", "Plan first, then add a cache.", "plan", 1),
         ("auto", "先给我一个方案", "plan", 1),
         ("auto", "Don't plan first, just do it.", "normal", 0),
+        ("auto", "Add a cache, but give me a plan first.", "plan", 1),
+        ("auto", "只分析不要修改", "plan", 1),
+        ("auto", "Make the export button available on the Pro plan only", "normal", 0),
+        ("auto", "Show the free plan first on the pricing page", "normal", 0),
+        ("auto", "Plan first-class support for Go", "normal", 0),
+        ("auto", "no need to plan first, just do it", "normal", 0),
+        ("auto", "让它只分析 Python 文件", "normal", 0),
         ("auto", 'Fix the label "plan first".', "normal", 0),
         ("auto", "Refactor the whole storage layer.", "normal", 1),
         ("suggest", "Plan first.", "normal", 1),
@@ -207,6 +274,7 @@ def test_from_the_command(qi, endpoint, project):
     paused = qi("-p", "--plan", "Add a file.")
     assert (paused.returncode, paused.stdout.decode()) == (3, f"{PLAN}\n")
     assert b"/approve-plan" in paused.stderr
+    assert b"This session is new" in qi("-p", "/plan").stderr
     assert qi("-c", "-p", "not yet").returncode == 3
     assert json.loads(qi("-c", "--mode", "json", "/plan").stdout)["data"]["waiting"]
     assert (qi("-c", "-p", "go ahead").stdout, (project / "a.txt").read_text()) == (b"ok\n", "a")

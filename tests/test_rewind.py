@@ -10,7 +10,7 @@ from provider import calls, says
 from support import told, write
 
 from qi_core import Limits, Runtime, tool
-from qi_core.errors import InvalidInput, RewindConflict, SessionBusy
+from qi_core.errors import InvalidInput, RewindConflict, SessionBusy, WorkspaceError
 from qi_core.extensions import coding, rewind, rewind_files
 from qi_core.stores import JsonlStore
 from qi_core.testing import Call, ScriptedModel
@@ -77,7 +77,7 @@ async def test_conflict_changes_nothing_and_lists_all(host, project):
     with pytest.raises(RewindConflict, match="changed: it has been changed since"):
         await rewind_files(await host.session(), LocalWorkspace(project))
     assert tree(project) == before
-    assert (await host.command("/rewind --skip-conflicts")).data["paths"] == ["kept"]
+    assert (await host.command("/rewind skip-conflicts")).data["paths"] == ["kept"]
     assert (project / "changed").read_text() == "mine"
 
 
@@ -96,6 +96,30 @@ async def test_file_that_is_already_back_is_no_conflict(host, project):
     write(project / "a", "old")
     (project / "b").unlink()
     assert (await host.command("/rewind")).data == {"paths": ["c"], "conflicts": {}}
+
+
+async def test_another_folder_does_not_use_the_rewind_up(host, project, tmp_path):
+    await host.calls(put("made"))
+    shutil.copytree(project, copy := tmp_path / "copy")
+    (empty := tmp_path / "empty").mkdir()
+    with pytest.raises(RewindConflict, match=f"made: it was changed in {project}"):
+        await rewind_files(await host.session(), LocalWorkspace(empty))
+    assert await rewind_files(await host.session(), LocalWorkspace(copy)) == ["made"]
+    assert await rewind_files(await host.session(), LocalWorkspace(copy)) == []
+    assert ((await host.command("/rewind")).text, tree(project)) == ("Removed made", {})
+
+
+async def test_rewind_that_fails_halfway_says_so_and_can_be_finished(host, project):
+    class Stubborn(LocalWorkspace):
+        async def remove(self, path):
+            if path.endswith("b"):
+                raise WorkspaceError("b is busy.")
+            await super().remove(path)
+
+    await host.calls(put("a"), put("b"))
+    with pytest.raises(WorkspaceError, match=r"b is busy\. Put back so far: a\."):
+        await rewind_files(await host.session(), Stubborn(project))
+    assert ((await host.command("/rewind")).data["paths"], tree(project)) == (["b"], {})
 
 
 async def test_new_folder_stays_if_it_holds_more(host, project):

@@ -123,6 +123,8 @@ async def test_command_at_a_prompt_is_ended_but_not_one_that_goes_on(project):
     assert entry["seen"].startswith("Ended, since it waits at a prompt.")
     entry = await use(project, "bash", command="printf 'Password: '; sleep 0.1; echo; echo went on")
     assert entry["status"] == "ok"
+    entry = await use(project, "bash", command="echo 'Verifying password:'; sleep 3.5")
+    assert entry["status"] == "ok"
 
 
 @pytest.mark.parametrize(
@@ -136,6 +138,7 @@ async def test_command_at_a_prompt_is_ended_but_not_one_that_goes_on(project):
         (":(){ :|:& };:", True),
         ("rm -rf /tmp/build ~/cache ./", False),
         ("dd if=/dev/zero of=/dev/null count=1", False),
+        ("mkfs.ext4 disk.img", False),
         ("grep -r mkfs docs", False),
         ("echo rm -rf /", False),
     ],

@@ -108,7 +108,7 @@ async def test_default_and_slips(project):
     host = Host(project, partial(tasks, default="todo"))
     assert offered((await host.run("hi")).requests[0]) == ["todo_write"]
     with pytest.raises(InvalidInput, match="/tasks reset"):
-        await host.command("/tasks clear")
+        await host.command("/tasks wipe")
     with pytest.raises(ConfigError, match="task or todo"):
         tasks(default="both")
 
@@ -118,3 +118,11 @@ def test_from_the_command(qi, endpoint):
     qi("-p", "go")
     shown = qi("-c", "-p", "/tasks").stdout
     assert (b"pending, ready" in shown, b"\x1b" in shown) == (True, False)
+
+
+async def test_reset_clears_the_kind_that_is_in_use(host):
+    await host.command("/tasks todo")
+    await host.call("todo_write", todos=[{"content": "one", "status": "pending"}])
+    assert len((await host.command("/tasks")).data) == 1
+    await host.command("/tasks reset")
+    assert (await host.command("/todos")).data == []

@@ -73,6 +73,21 @@ async def test_html_becomes_markdown(fetch, provider):
     )
 
 
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [
+        ('<meta charset="gbk"><p>中文</p>'.encode("gbk"), "text/html"),
+        ("\ufeff中文".encode(), "text/plain"),
+        ("中文".encode(), "text/plain"),
+        ("中文".encode(), "text/plain; charset=utf8mb4"),
+        ("中文".encode(), "text/plain; charset=punycode"),
+    ],
+)
+async def test_text_is_decoded_as_in_a_browser(fetch, provider, body, kind):
+    provider.will(page(body, kind))
+    assert (await fetch(provider.url)).endswith("\n\n中文")
+
+
 async def test_long_text_comes_in_pages(fetch, provider):
     provider.answer = lambda body: page("a" * 1000 + "b" * 500, "text/plain")
     first = await fetch(provider.url, Limits(result_chars=1200))
@@ -168,6 +183,13 @@ async def test_search_needs_a_key(project, monkeypatch):
     assert "web_search" not in offered((await loaded(project)).requests[0])
     monkeypatch.setenv("SERPER_API_KEY", KEY)
     assert "web_search" in offered((await loaded(project)).requests[0])
+
+
+async def test_sessions_share_no_preview(project):
+    model = ScriptedModel(*[Call("start_preview"), "ok"] * 2)
+    async with Runtime(model=model, cwd=project, extensions=[web()]) as runtime:
+        one, two = [results((await runtime.run("go")).session) for _ in range(2)]
+    assert ("is served" in one[0], one == two) == (True, False)
 
 
 async def test_preview_serves_one_folder_and_no_dotfile(project):

@@ -79,6 +79,8 @@ class History:
         self.open_prompt: Item | None = None
         """What the user asked for, until a turn has answered it. A summary never replaces it."""
         self.prompt_entry: str | None = None
+        self.unanswered: list[str] = []
+        """The user's messages of this turn that the model has not replied to."""
         self._prompt: Item | None = None
         self._last: str | None = None
         self._turn_start = 0
@@ -236,6 +238,7 @@ class History:
         if not self.items:
             self._say("prompt", "(The first message is lost.)", None)
         self._push(item := Item("reply", message, text, tokens, start))
+        self.unanswered = []
         self._end_step()
         count, then = as_object(extra.get("usage")).get("prompt_tokens"), extra.get("estimate")
         if extra.get("model") == self.model and _whole(then) > 0:
@@ -256,6 +259,8 @@ class History:
             if not self._tool_history and starts_turn(data):
                 self._forget_tools()
             self._ask(id, data, id, attached)
+            if not data.get("injected_by"):
+                self.unanswered = [text] if starts_turn(data) else [*self.unanswered, text]
 
     def _ask(
         self, id: str, data: Json, start: str | None, attached: _blobs.Attached | None
@@ -275,7 +280,7 @@ class History:
         blocks = [{"type": "text", "text": text}, *attached.images]
         tokens = estimate(attached.text) + len(attached.images) * _blobs.IMAGE_TOKENS
         prompt.message["content"] = blocks if attached.images else text
-        prompt.tokens += tokens
+        prompt.text, prompt.tokens = text, prompt.tokens + tokens
         self.tokens += tokens
 
     def _forget_tools(self) -> None:

@@ -139,7 +139,9 @@ class Start:
             for plugin in plugins.built_in(name, make, wanted=wanted.get(name, True))
         ]
         plugins.check_disabled()
-        withheld = () if tools is None else _all_but({*tools})
+        withheld = set() if tools is None else _all_but({*tools})
+        if settings.sandbox.mode == "read-only":  # its notes would reach sessions with no sandbox
+            withheld.add("memory_write")
         for plugin in (it for it in own if it.name in BUILT_IN_TOOLS):
             plugin.withheld = withheld
         # Commands get the user's environment, so `env` would put the keys in the session.

@@ -46,7 +46,11 @@ def find(commands: Mapping[str, Provided], line: str) -> tuple[Provided, str]:
     """Return the command that a line names, and the rest of the line."""
     name, *rest = line.split(maxsplit=1) or [""]
     if not name.startswith("/") or name[1:] not in commands:
-        choices = ", ".join(f"/{name}" for name in commands) or "none"
+        import difflib
+
+        for meant in difflib.get_close_matches(name[1:], commands, 1, 0.85):
+            raise InvalidInput(f"There is no command {name!r:.60}. Is /{meant} meant?")
+        choices = ", ".join(f"/{name}" for name in sorted(commands)) or "none"
         raise InvalidInput(f"There is no command {name!r:.60}. The commands are: {choices}.")
     return commands[name[1:]], "".join(rest).strip()
 

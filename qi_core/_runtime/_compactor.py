@@ -289,7 +289,7 @@ class Compactor:
         elif self._obstacle:
             remedy = f"{self._obstacle.rstrip('.')}. Try again or set another summary model"
         elif largest[:1] == ["user_messages"] and 2 * self._floor() * self._scale() > size:
-            remedy = "Send a shorter prompt, with long text in a file"
+            remedy = "Send a shorter prompt, and name long files without an @"
         elif largest[:1] in (["system_prompt"], ["tool_schemas"]):
             remedy = "Shorten the instructions, offer fewer tools"
         error = ContextOverflow(

@@ -90,12 +90,14 @@ class Run(Generic[T]):
     def session(self) -> Session:
         return self._session
 
-    def steer(self, text: str) -> None:
+    def steer(self, text: str | Prompt) -> None:
         """Have a message reach the model with its next request, after the running step's tools.
 
-        If the model answers first, the turn goes on. Raises `InvalidInput` once the run is over.
+        If the model answers first, the turn goes on. Of a `Prompt`, the text and the attachments
+        count. Raises `InvalidInput` once the run is over.
         """
-        self._controls.add(Queued(Prompt(check_prompt(text, self._limits).text), steers=True))
+        given = check_prompt(text, self._limits)
+        self._controls.add(Queued(Prompt(given.text, attachments=given.attachments), steers=True))
 
     def follow_up(self, text: str | Prompt) -> None:
         """Queue a prompt for when the turn has completed. It runs with the same options."""

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Generic, Self, TypeVar
 
+from qi_core._messages import Prompt
 from qi_core._runtime._run import Result, Run, T
 from qi_core._session import Session
 from qi_core._sync import sync
@@ -56,7 +57,7 @@ class SyncRun(Generic[T]):
     def session(self) -> Session:
         return self._run.session
 
-    def steer(self, text: str) -> None:
+    def steer(self, text: str | Prompt) -> None:
         sync(_call(self._run.steer, text))
 
     def follow_up(self, text: str) -> None:
@@ -69,5 +70,5 @@ class SyncRun(Generic[T]):
         return sync(self._run.result())
 
 
-async def _call(method: Callable[..., R], *arguments: str) -> R:
+async def _call(method: Callable[..., R], *arguments: object) -> R:
     return method(*arguments)

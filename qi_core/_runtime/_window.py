@@ -152,13 +152,13 @@ class Window:
         """Store the turn's own facts and the plugins', where the model has not heard them."""
         if not own and not self.agent.hooks["qi_context"]:
             return
-        tools = tuple(self.tools.values())
+        tools, prompt = tuple(self.tools.values()), "\n\n".join(self.history.unanswered) or None
+        given = await self.agent.hooks.collect(
+            "qi_context", tools=tools, prompt=prompt, ctx=self.ctx
+        )
         changed = {
             name: text
-            for facts in [
-                *await self.agent.hooks.collect("qi_context", tools=tools, ctx=self.ctx),
-                own,
-            ]
+            for facts in [*given, own]
             for name, text in facts.items()
             if self.history.facts.get(name, "") != clean(text)
         }

@@ -30,6 +30,7 @@ _MOST_TERMS = 20
 _PASSAGE_LINES = 20
 _SHOWN_LINES = 4
 _LINE_CHARS = 200
+_OTHERS_CODE = ("node_modules", ".venv")
 _DEFINES = re.compile(
     r"\s*(?:(?:export|default|pub|public|private|static|async)\s+)*"
     r"(?:def|class|function|func|fn|struct|interface|trait|enum|type|const)\s+(?:\(.*?\)\s*)?(\w+)"
@@ -162,7 +163,8 @@ def _search_tool(ignore: frozenset[str]) -> Tool:
             raise ToolError("The query has no word to search for. For symbols, use grep.")
         async with in_time(ctx):
             files = (await files_under(ctx.workspace, path))[1]
-            files = sorted(it for it in files if ignore.isdisjoint(it.split("/")[:-1]))
+            skipped = ignore - {*path.split("/")}
+            files = sorted(it for it in files if skipped.isdisjoint(it.split("/")[:-1]))
             counted = await _count(ctx.workspace, files, needles)
             weights, priors = await asyncio.to_thread(_pick, counted, needles)
             found = []
@@ -179,7 +181,7 @@ class _CodeSearch:
     __name__ = "code_search"
 
     def __init__(self, ignore: Iterable[str]) -> None:
-        self._tool = _search_tool(frozenset(ignore))
+        self._tool = _search_tool(frozenset({*ignore, *_OTHERS_CODE}))
 
     @hookimpl
     def qi_tools(self) -> list[Tool]:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 
 from qi_core import Context, Workspace, hookimpl
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._prompted import Prompted
 
 _GIT_SECONDS = 3
 
@@ -15,10 +14,10 @@ _STATUS = ("status", "--porcelain", "--branch", "--no-renames", "--ignore-submod
 _CAREFUL = {"GIT_OPTIONAL_LOCKS": "0", "GIT_ALLOW_PROTOCOL": "none", "LC_ALL": "C"}
 
 
-class _Environment(Prompted):
+class _Environment:
     @hookimpl
-    async def qi_context(self, ctx: Context) -> dict[str, str] | None:
-        if self.new_prompt(ctx) is None:
+    async def qi_context(self, prompt: str | None, ctx: Context) -> dict[str, str] | None:
+        if prompt is None:
             return None
         try:
             async with asyncio.timeout(_GIT_SECONDS):

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,20 +12,24 @@ import pydantic
 from qi_core import Attachment, Context, hookimpl
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError, WorkspaceError
-from qi_core.extensions._text import is_binary, names_image, start_of, text_lines
+from qi_core.extensions._text import as_text, is_binary, names_image, start_of
 from qi_core.workspaces import LocalWorkspace
 
 _MOST_TRIED = 200
 _BEFORE_MATCH, _AFTER_MATCH = 5, 40
 _PATTERN_SECONDS = 2
+_FILE_BYTES, _TOTAL_BYTES = 50_000, 200_000
+_KEY_CHARS = 10_000
 
 _TOKEN = re.compile(
     r"^[ \t]{0,8}```(?s:.*?)(?:^[ \t]{0,8}```|\Z)|`[^`\n]{1,2000}`"  # code, which is passed over
     r"|(?<![A-Za-z0-9_.+@/\\-])@(?P<image>image:)?"
-    r'(?:"(?P<quoted>[^"\n]{1,1000})"(?P<part>:\S{1,1000})?|(?P<bare>[^\s@"`]\S{0,1000}))',
+    r'(?:["\u201c](?P<quoted>[^"\u201d\n]{1,1000})["\u201d]|(?=[^\s@"`]))'
+    # An @ after a comma or a Chinese character starts the next mention.
+    r"(?P<rest>(?:[^\s@]|(?<=[!-+\--:<-~])@){0,1000})",
     re.M,
 )
-_PARTS = re.compile(r"(.*?)(?::(\d{1,9})(?:-(\d{1,9}))?|:#(.+))?")
+_PARTS = re.compile(r"(.*?)(?:(?::L?|#L)(\d{1,9})(?:-L?(\d{1,9})|:\d{1,9})?|:#(.+))?")
 _ENDINGS = (
     re.compile(r"[.,;:!?)\]}>'\"]+$"),
     re.compile(r"[\u3000-\u303f\uff00-\uffef].*"),  # from full-width punctuation on
@@ -33,8 +37,8 @@ _ENDINGS = (
 )
 """What may follow a mention with no space between."""
 _SURELY_A_PATH = re.compile(
-    r"^[.~]{0,2}/.|/[^/]*\.\w+$|^[^(]*\.(py|[jt]sx?|go|rs|java|c|cpp|h|rb|sh|sql|html|css|md|txt|"
-    r"json|ya?ml|toml|csv|png|jpe?g)$"
+    r"^[.~]{0,2}/.|./$|/[^/]*\.\w+$|^[^(]*\.(py|[jt]sx?|go|rs|java|c|cpp|h|rb|sh|sql|html|css|md|"
+    r"txt|json|ya?ml|toml|csv|png|jpe?g)($|[:#'])"
 )
 """Of other words after an @, such as a decorator or a name, it is no news that no file has them."""
 
@@ -62,7 +66,9 @@ class _Unfit(Exception):
 
 def _readings(found: re.Match[str]) -> Iterator[_Reading]:
     """Yield the longest first."""
-    word = found["bare"] or found["part"] or ""
+    word = found["rest"]
+    if found["quoted"] and not word.startswith((":", "#")):
+        word = ""
     for text in dict.fromkeys([word, *(ending.sub("", word) for ending in _ENDINGS)]):
         parts = _PARTS.fullmatch(text)
         assert parts
@@ -74,7 +80,10 @@ def _readings(found: re.Match[str]) -> Iterator[_Reading]:
 class _Mentions:
     __name__ = "mentions"
 
-    def __init__(self, file_bytes: int, total_bytes: int, allow_absolute: bool) -> None:
+    def __init__(
+        self, file_bytes: int, total_bytes: int, allow_absolute: bool, mask: Callable[[str], str]
+    ) -> None:
+        self._mask = mask
         self._file_bytes = file_bytes
         self._total_bytes = total_bytes
         self._allow_absolute = allow_absolute
@@ -85,7 +94,7 @@ class _Mentions:
     ) -> list[Attachment] | None:
         if "@" not in prompt:
             return None
-        tokens = (it for it in _TOKEN.finditer(prompt) if it["quoted"] or it["bare"])
+        tokens = (it for it in _TOKEN.finditer(prompt) if it["quoted"] or it["rest"])
         found = await asyncio.to_thread(lambda: [*islice(tokens, _MOST_TRIED + 1)])
         if found[_MOST_TRIED:]:
             ctx.notify(f"Only the first {_MOST_TRIED} words after an @ are looked up as files.")
@@ -121,14 +130,19 @@ class _Mentions:
             return Attachment(path, data, path=path)
         if is_binary(data):
             raise _Unfit("is binary or UTF-16")
-        return await asyncio.to_thread(_excerpt, reading, data)
+        excerpt = await asyncio.to_thread(_excerpt, reading, data)
+        if "\ufffd" in str(excerpt.content):
+            ctx.notify(f"{path} is not all UTF-8, so some of it is garbled. Save it as UTF-8.")
+        return excerpt
 
     def _fit(self, whole: Attachment, room: int, ctx: Context) -> Attachment:
         if isinstance(whole.content, bytes):
             return whole
-        text = start_of(whole.content, max(min(room, self._file_bytes), 0))
-        if text == whole.content:
+        size = max(min(room, self._file_bytes), 0)
+        if start_of(whole.content, size) == whole.content:
             return whole
+        # Before the cut, since half of a key is no longer known for one.
+        text = start_of(self._mask(whole.content[: 2 * size + _KEY_CHARS]), size)
         limit = (
             f"{self._file_bytes:,} bytes for a mention"
             if room >= self._file_bytes
@@ -140,17 +154,17 @@ class _Mentions:
 
 
 def _excerpt(reading: _Reading, data: bytes) -> Attachment:
-    (path, first, last, pattern), lines = reading, text_lines(data)
+    (path, first, last, pattern), text = reading, as_text(data).removesuffix("\n")
     if pattern:
-        line = _first_match(pattern, "\n".join(lines))
+        line = _first_match(pattern, text)
         first, last = max(line - _BEFORE_MATCH, 1), line + _AFTER_MATCH
     if first is None or last is None:
-        return Attachment(path, "\n".join(lines), path=path)
-    if not 1 <= first <= min(last, len(lines)):
-        raise _Unfit(f"has no such lines: it has {len(lines):,}, counted from 1")
-    last = min(last, len(lines))
+        return Attachment(path, text, path=path)
+    count = text.count("\n") + bool(text)
+    if not 1 <= first <= (last := min(last, count)):
+        raise _Unfit(f"has no such lines: it has {count:,}, counted from 1")
     name = f"{path}:{first}" + f"-{last}" * (last > first)
-    return Attachment(name, "\n".join(lines[first - 1 : last]), path=path)
+    return Attachment(name, "\n".join(text.split("\n", last)[first - 1 : last]), path=path)
 
 
 def _first_match(pattern: str, text: str) -> int:
@@ -166,7 +180,7 @@ def _first_match(pattern: str, text: str) -> int:
 
 
 def mentions(
-    *, file_bytes: int = 50_000, total_bytes: int = 200_000, allow_absolute: bool = False
+    *, file_bytes: int = _FILE_BYTES, total_bytes: int = _TOTAL_BYTES, allow_absolute: bool = False
 ) -> object:
     """Return the plugin for `@path`, `@path:10-30`, `@path:#regex` and `@image:path` in prompts.
 
@@ -175,9 +189,10 @@ def mentions(
     """
     if min(file_bytes, total_bytes) < 1:
         raise ConfigError("file_bytes= and total_bytes= take positive numbers.")
-    return _Mentions(file_bytes, total_bytes, allow_absolute)
+    return _Mentions(file_bytes, total_bytes, allow_absolute, str)
 
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    return [mentions(allow_absolute=config.read(Settings).mentions.allow_absolute)]
+    absolute = config.read(Settings).mentions.allow_absolute
+    return [_Mentions(_FILE_BYTES, _TOTAL_BYTES, absolute, config.mask)]

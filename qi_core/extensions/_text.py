@@ -5,9 +5,13 @@ import re
 _IMAGE = re.compile(r"\.(png|jpe?g|gif|webp|bmp)$", re.I)
 
 
+def as_text(data: bytes) -> str:
+    return data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+
+
 def text_lines(data: bytes) -> list[str]:
     """Return a file's lines, numbered as editors and ripgrep do."""
-    text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    text = as_text(data)
     return text.removesuffix("\n").split("\n") if text else []
 
 

@@ -8,20 +8,18 @@ from qi_core.commands import Command
 from qi_core.errors import ConfigError
 from qi_core.extensions._coding._clarify import clarify
 from qi_core.extensions._coding._files import edit, ls, read, write
-from qi_core.extensions._coding._jobs import Jobs, job_tools, standing
+from qi_core.extensions._coding._jobs import Jobs, has_jobs, job_tools, standing
 from qi_core.extensions._coding._prompt import default_parts
 from qi_core.extensions._coding._search import find, grep
 from qi_core.extensions._coding._shell import Shell, shell_tool
-from qi_core.extensions._prompted import Prompted
 
 __all__ = ["Shell", "coding"]
 
 _TOLD_JOBS = 10
 
 
-class _Coding(Prompted):
+class _Coding:
     def __init__(self, prompt: str | None, tools: Sequence[Tool], jobs: Jobs) -> None:
-        super().__init__()
         self._prompt = prompt
         self._tools = tools
         self._jobs = jobs
@@ -42,9 +40,10 @@ class _Coding(Prompted):
         return self._jobs.lifespan()
 
     @hookimpl
-    def qi_context(self, ctx: Context) -> dict[str, str] | None:
-        if self.new_prompt(ctx) is None or not (jobs := self._jobs.list(ctx.session)):
+    def qi_context(self, prompt: str | None, ctx: Context) -> dict[str, str] | None:
+        if prompt is None or not has_jobs(ctx.session):
             return None
+        jobs = self._jobs.list(ctx.session)
         lines = (f"{it['id']} {standing(it)}. $ {it['command']:.80}" for it in jobs[-_TOLD_JOBS:])
         return {"jobs": "\n".join(["When the user last wrote:", *lines])}
 

@@ -10,7 +10,7 @@ _CATASTROPHES = {
         rf"rm (?={_WORDS}(?:-[a-zA-Z]*[rR][a-zA-Z]*|--recursive) )"
         rf"{_WORDS}(?:/+|(?:~|\$HOME)/*)[.*]? "
     ),
-    "formats a disk": re.compile(r"mkfs(?:\.\w+)? \S"),
+    "formats a disk": re.compile(rf"mkfs(?:\.\w+)? {_WORDS}/dev/"),
     "overwrites a disk": re.compile(
         rf"dd {_WORDS}of=/dev/(?:[shv]d|xvd|nvme|mmcblk|r?disk|mapper|md|dm-)"
     ),
@@ -18,7 +18,8 @@ _CATASTROPHES = {
 _FORK_BOMB = re.compile(r"(?<![\w:])([\w:]{1,40})\s*\(\)\s*\{\s*\1\s*\|\s*\1\s*&")
 
 _PROMPT = re.compile(
-    r"(?:pass(?:word|phrase)[^\n]{0,80}:|[\[(]y(?:es)?/no?\b[^\n]{0,20}[\])][ ?:]*)\s*\Z"
+    r"pass(?:word|phrase)(?: (?:for |again|\()[^\n]{0,80})?: *\Z"
+    r"|[\[(]y(?:es)?/no?\b[^\n]{0,20}[\])][ ?:]*\s*\Z"
     r"|^(?:enter [^\n]*[:>]|press (?:enter|return|any key)[^\n]*) *\Z",
     re.I | re.M,
 )

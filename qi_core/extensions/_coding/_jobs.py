@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from itertools import count, takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,10 +16,11 @@ from annotated_types import Ge, Le
 from qi_core import Context, Session, Tool, ToolError, tool
 from qi_core.commands import Invocation, Outcome, Table
 from qi_core.errors import InvalidInput
+from qi_core.extensions._invocations import if_new
 from qi_core.extensions._job_folder import JobFolder, Order
 from qi_core.workspaces import LocalWorkspace
 
-_JOB = "qi_core.job.{}"
+_JOB = "qi_core.job"
 _KEPT_SECONDS = 7 * 24 * 3600
 _FOLDER_NAME = re.compile(r"job-[0-9a-f]{16}")
 _STOP_SECONDS = 10
@@ -70,9 +70,9 @@ class Jobs:
                     shutil.rmtree(path)
 
     async def record(self, ctx: Context, folder: JobFolder, command: str, started: float) -> int:
-        id = len(_recorded(ctx.session)) + 1
+        id = max(_recorded(ctx.session), default=0) + 1
         job = {"id": id, "command": command[:300], "folder": folder.path.name, "started": started}
-        await ctx.append(_JOB.format(id), job)
+        await ctx.append(_JOB, job)
         await asyncio.to_thread(self.expire)
         return id
 
@@ -83,6 +83,7 @@ class Jobs:
         # Any other workspace has rules of its own, which a process apart would not follow.
         if self._keep and type(workspace) is LocalWorkspace and hasattr(os, "fork"):
             await folder.run_detached(workspace, order)
+            ctx.notify(f"Job {id} can outlive this program. To end it: /jobs kill {id}")
         else:
             (lock := folder.lock()).acquire()
             self._tasks.add(
@@ -99,12 +100,12 @@ class Jobs:
         return JobFolder(self._spool / name if self._spool and known else Path(os.devnull))
 
     def find(self, session: Session, id: int) -> tuple[Job, JobFolder]:
-        if not (job := session.state(_JOB.format(id))):
+        if not (job := _recorded(session).get(id)):
             raise ToolError(f"This session has no job {id}.")
         return job, self._folder(job)
 
     def list(self, session: Session) -> list[Job]:
-        return [{**job, **self._folder(job).state()} for job in _recorded(session)]
+        return [{**job, **self._folder(job).state()} for job in _recorded(session).values()]
 
     async def kill(self, session: Session, id: int) -> str:
         job, folder = self.find(session, id)
@@ -115,7 +116,7 @@ class Jobs:
 
     async def command(self, call: Invocation) -> Outcome:
         if asked := re.fullmatch(r"kill +(\d{1,9})", call.arguments):
-            if not (call.session and call.session.state(_JOB.format(int(asked[1])))):
+            if not (call.session and int(asked[1]) in _recorded(call.session)):
                 raise InvalidInput(f"This session has no job {asked[1]}. See /jobs.")
             return Outcome(text=await self.kill(call.session, int(asked[1])))
         if call.arguments:
@@ -123,15 +124,23 @@ class Jobs:
         jobs = self.list(call.session) if call.session else []
         rows = [(str(it["id"]), standing(it), it["command"][:100]) for it in jobs]
         table = Table(columns=("Id", "Status", "Command"), rows=rows) if rows else None
-        return Outcome(table=table, text="" if rows else "This session has no jobs.", data=jobs)
+        text = "" if rows else "This session has no jobs."
+        return Outcome(table=table, text=text, notices=if_new(call), data=jobs)
 
 
 def _age(path: Path) -> float:
     return time.time() - path.stat().st_mtime
 
 
-def _recorded(session: Session) -> list[Job]:
-    return [*takewhile(bool, (session.state(_JOB.format(id)) for id in count(1)))]
+def has_jobs(session: Session) -> bool:
+    """Whether the current branch has started any, which is quick to tell."""
+    return session.state(_JOB) is not None
+
+
+def _recorded(session: Session) -> dict[int, Job]:
+    """Those of every branch, since a process runs on wherever the conversation goes."""
+    jobs = (entry["data"] for entry in session.entries if entry.get("custom_type") == _JOB)
+    return {job["id"]: dict(job) for job in jobs}
 
 
 def standing(job: Job) -> str:

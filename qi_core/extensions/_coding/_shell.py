@@ -103,7 +103,7 @@ def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
         )
         if background:
             id, file = await jobs.start(ctx, command, order)
-            return f"Job {id} has started; see job_status. Its output goes to {file}"
+            return f"Job {id} has started; see job_status. For a command, its output is {file}"
         return await _wait_for(ctx, order, Output(ctx, shell.buffer_chars, jobs.new_folder), jobs)
 
     return bash
@@ -137,7 +137,7 @@ async def _wait_for(ctx: Context, order: Order, output: Output, jobs: Jobs) -> T
         status = {0: "completed", None: "killed"}.get(result.exit_code, "failed")
         spill.finish(status, exit_code=result.exit_code)
         id = await jobs.record(ctx, spill, order.command[-1], started)
-        where = f". All of it is job {id}, for job_tail, and the file {spill.output}"
+        where = f". All of it is job {id}, for job_tail; for a command, {spill.output}"
     return attrs.evolve(result, text=result.text + output.text(where))
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,14 +12,10 @@ from annotated_types import Len
 from qi_core import Context, Tool, ToolError, hookimpl, tool
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Section
-from qi_core.errors import ConfigError, InvalidInput
+from qi_core.errors import InvalidInput
 from qi_core.extensions._memory import _recall
-from qi_core.extensions._memory._folder import Folder, Memory, index
-from qi_core.extensions._prompted import Prompted
-
-_RECALLED = "qi_core.memory_recalled"
-_EXTRACTED = "qi_core.memory_extracted"
-_FILE_BYTES, _TURN_FILES, _SESSION_BYTES = 4000, 5, 60_000
+from qi_core.extensions._memory._extraction import save_unsaved
+from qi_core.extensions._memory._folder import Folder, index
 
 _ABOUT = "Notes from earlier sessions. Where the project or the user says otherwise, they lose."
 _IGNORED = "The user wants memory ignored for now. Rely on none that you were shown."
@@ -55,17 +50,25 @@ def _tools(folder: Folder) -> list[Tool]:
     @tool(read_only=True)
     def memory_read(name: str) -> str:
         """Read a saved note, by its name or file."""
-        return _recall.shown(found := folder.find(name), 4 * len(found.document.body))
+        return _recall.shown(found := folder.find(name), 4 * len(found.body))
 
     return [memory_write, memory_read]
 
 
-class _Memory(Prompted):
+class _Memory:
     __name__ = "memory"
 
-    def __init__(self, folder: Folder) -> None:
-        super().__init__()
+    def __init__(self, folder: Folder, extract: bool, flush: bool) -> None:
         self._folder = folder
+
+        @hookimpl
+        async def save(ctx: Context) -> None:
+            await save_unsaved(folder, ctx)
+
+        if extract:  # only then, since a `qi_turn_end` costs each turn an entry
+            self.qi_turn_end = save
+        if flush:
+            self.qi_compact = save
 
     @hookimpl
     def qi_tools(self) -> list[Tool]:
@@ -76,37 +79,20 @@ class _Memory(Prompted):
         return self._folder.problems
 
     @hookimpl
-    async def qi_context(self, ctx: Context) -> dict[str, str] | None:
-        if (prompt := self.new_prompt(ctx)) is None:
+    async def qi_context(self, prompt: str | None, ctx: Context) -> dict[str, str] | None:
+        if prompt is None:
             return None
         if not self._folder.path.is_dir():
             return {"memory": ""}
         if _recall.wants_none(prompt):
-            if (state := ctx.session.state(_RECALLED)) and state["told"]:
-                await ctx.append(_RECALLED, {**state, "told": {}})
-            return {"memory": _IGNORED, "recalled memory": ""}
+            return {"memory": _IGNORED, _recall.FACT: ""}
         memories = await asyncio.to_thread(self._folder.memories)
         facts = {"memory": f"{_ABOUT}\n{index(memories)}" if memories else ""}
         chosen = await asyncio.to_thread(_recall.relevant, prompt, memories)
-        if text := await self._recall(chosen[:_TURN_FILES], ctx):
-            facts["recalled memory"] = text
-        return facts
-
-    async def _recall(self, chosen: Sequence[Memory], ctx: Context) -> str:
-        """Return those that this branch has not been told as they are, within its budget."""
-        state, told = ctx.session.state(_RECALLED) or {"bytes": 0, "told": {}}, {}
-        for memory in chosen:
-            body = memory.document.body.encode(errors="replace")
-            version = hashlib.sha256(body).hexdigest()[:12]
-            size = min(len(body), _FILE_BYTES, _SESSION_BYTES - state["bytes"])
-            if size > 0 and state["told"].get(memory.file) != version:
-                told[memory.file] = _recall.shown(memory, size)
-                state["told"][memory.file] = version
-                state["bytes"] += size
-        if told:
-            await ctx.append(_RECALLED, state)
+        if chosen and (told := _recall.fitting(chosen, ctx.session)):
+            facts[_recall.FACT] = "\n\n".join(told.values())
             await asyncio.to_thread(self._folder.touch, told)
-        return "\n\n".join(told.values())
+        return facts
 
     @hookimpl
     def qi_commands(self) -> list[Command]:
@@ -130,34 +116,8 @@ class _Memory(Prompted):
         return Outcome(
             table=Table(columns=[*map(str.title, columns)], rows=rows) if rows else None,
             text=f"{'The' if rows else 'There are no'} memories in {self._folder.path}.",
-            notices=self._folder.problems,
             data=[dict(zip(columns, row, strict=True)) for row in rows],
         )
-
-    async def _extract(self, ctx: Context) -> None:
-        """Save what the user asked to have remembered, in the turns in which the model did not."""
-        turns: list[list[str]] = [[]]
-        for entry in ctx.session.branch():
-            if entry.get("custom_type") == _EXTRACTED:
-                turns = [[]]
-            elif entry.get("role") == "user" and not entry.get("injected_by"):
-                turns += [[]] * entry.starts_turn
-                turns[-1] += _recall.to_remember(str(entry.get("content")))
-            elif entry.get("tool") == "memory_write" and entry.get("status") == "ok":
-                turns[-1].clear()
-        try:
-            for text in (texts := [text for turn in turns for text in turn]):
-                name = text if len(text) <= 60 else f"{text[:50]} {_mark(text)}"
-                file, _ = await asyncio.to_thread(self._folder.write, name, text, "user", text)
-                ctx.notify(f"Remembered, in {file}.")
-        except (ToolError, ConfigError) as error:
-            return ctx.notify(str(error))
-        return await ctx.append(_EXTRACTED, len(texts)) if texts else None
-
-
-def _mark(text: str) -> str:
-    """Keep two long notes that start alike from replacing each other."""
-    return hashlib.sha256(text.encode()).hexdigest()[:6]
 
 
 def memory(folder: str | os.PathLike[str], *, extract: bool = False, flush: bool = False) -> object:
@@ -166,22 +126,12 @@ def memory(folder: str | os.PathLike[str], *, extract: bool = False, flush: bool
     Every session of the runtime shares it. With `extract`, a "remember that ..." that the model
     did not save is saved at the turn's end; with `flush`, before the history is summarised.
     """
-    plugin = _Memory(Folder(Path(folder).expanduser().absolute()))
-
-    @hookimpl
-    async def save(ctx: Context) -> None:
-        await plugin._extract(ctx)
-
-    # Only if asked for, since a `qi_turn_end` costs each turn an entry.
-    for hook, wanted in (("qi_turn_end", extract), ("qi_compact", flush)):
-        if wanted:
-            setattr(plugin, hook, save)
-    return plugin
+    return _Memory(Folder(Path(folder).expanduser().absolute()), extract, flush)
 
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
     given, project = config.read(Settings).memory, config.project
     name = f"{project.name[:40]}-{hashlib.sha256(os.fsencode(project)).hexdigest()[:12]}"
-    folder = config.user_folder / "memory" / name
-    return [memory(folder, extract=given.auto_extract, flush=given.flush)]
+    folder = Folder(config.user_folder / "memory" / name, config.mask)
+    return [_Memory(folder, given.auto_extract, given.flush)]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import accumulate, count
@@ -18,7 +18,7 @@ INDEX = "MEMORY.md"
 _HEADING = "# Project Memory"
 _INDEX_LINES, _INDEX_BYTES = 200, 25_000
 _MORE = "({} older memories are not listed.)"
-_GENERATED = re.compile(rf"{_HEADING}|- \[.*\]\(.*\.md\).*|\(\d+ older memories .*|\s*")
+_GENERATED = re.compile(rf"{_HEADING}|- \[.*\]\([^/]*\.md\) —.*|\(\d+ older memories .*|\s*")
 _LOCK_SECONDS = 30
 
 
@@ -26,6 +26,7 @@ class Memory(NamedTuple):
     document: Document
     name: str
     description: str
+    body: str
     kind: str
     updated: datetime
 
@@ -48,8 +49,10 @@ def index(memories: Iterable[Memory]) -> str:
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mask: Callable[[str], str] = str) -> None:
+        """`mask` takes keys out of what is read."""
         self.path = path
+        self._mask = mask
         self.problems: list[str] = []
         """What was wrong at the last reading."""
 
@@ -71,8 +74,9 @@ class Folder:
         updated = datetime.fromtimestamp(file.stat().st_mtime, UTC)
         with suppress(ValueError, OverflowError):
             updated = datetime.fromisoformat(document.text("updatedAt")).astimezone(UTC)
-        name = document.text("name") or file.stem
-        return Memory(document, name, document.description, document.text("type"), updated)
+        texts = (document.text("name") or file.stem, document.description, document.body)
+        name, description, body = map(self._mask, texts)
+        return Memory(document, name, description, body, document.text("type"), updated)
 
     def find(self, name: str) -> Memory:
         for memory in self.memories():

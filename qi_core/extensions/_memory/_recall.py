@@ -1,4 +1,4 @@
-"""Which memories a prompt calls for, and what a prompt asks to have remembered."""
+"""Which memories a prompt calls for, and how the model is shown them."""
 
 # ruff: noqa: RUF001
 
@@ -7,11 +7,17 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import takewhile
 
+from qi_core import Session
 from qi_core.extensions._memory._folder import Memory
 from qi_core.extensions._terms import terms
 from qi_core.extensions._text import start_of
 
+FACT = "recalled memory"
+
+_FILE_BYTES, _TURN_FILES, _SESSION_BYTES = 4000, 5, 60_000
+_HEADING_BYTES = 700
 _PROMPT_CHARS = 4000
 _IGNORE = re.compile(
     r"(?<!n't )(?<!not )(?<!never )\b(?:ignore|without using|(?:do not|don't) use) "
@@ -20,21 +26,37 @@ _IGNORE = re.compile(
     r"|(?<!不要)(?<![别不])(?:忽略|不要?使用|不要用|别用|不用)(?:所有|之前|项目|的)*记忆(?!化)",
     re.I,
 )
-_REMEMBER = re.compile(
-    r"(?:^|(?<=[.!] ))(?:please )?(?:always )?remember(?: that |[:,] *)(.{3,2000})$"
-    r"|(?:^|(?<=[。！]))(?:(?:请|帮我)你?记住[:：,，]?|记住[:：,，]) *(.{2,2000})$",
-    re.I | re.M,
-)
 
 
 def wants_none(prompt: str) -> bool:
     return bool(_IGNORE.search(prompt[:_PROMPT_CHARS].replace("’", "'")))
 
 
-def to_remember(prompt: str) -> list[str]:
-    """Return what the first paragraph, which is the user's own, says to remember."""
-    found = (it[1] or it[2] for it in _REMEMBER.finditer(prompt[:_PROMPT_CHARS].split("\n\n")[0]))
-    return [text for it in found if (text := it.strip()) and not text.endswith(("?", "？", "吗"))]
+def _heard(session: Session) -> tuple[list[str], int]:
+    """Return the recalled texts that the model has and may use, and the bytes of all that it has.
+
+    They are read from the facts in the log, back to the last summary, which keeps only the latest.
+    """
+    texts = []
+    for entry in reversed(session.branch()):
+        if entry.type in ("qi_core.facts", "compaction"):
+            facts = entry.get("facts") or entry.get("qi_core", {}).get("facts", {})
+            texts += [facts[FACT]] if FACT in facts else []
+            if entry.type == "compaction":
+                break
+    return [*takewhile(bool, texts)], sum(len(it.encode()) for it in texts)
+
+
+def fitting(chosen: Sequence[Memory], session: Session) -> dict[str, str]:
+    """Return by file the text of those that the model lacks, within the budgets."""
+    (texts, spent), told = _heard(session), {}
+    for memory in chosen[:_TURN_FILES]:
+        room = min(_SESSION_BYTES - spent - _HEADING_BYTES, _FILE_BYTES)
+        start = f"\n{start_of(memory.body, _FILE_BYTES)}\n"
+        if room > 0 and not any(_title(memory) in it and start in f"{it}\n" for it in texts):
+            told[memory.file] = shown(memory, room)
+            spent += len(told[memory.file].encode(errors="replace")) + 2
+    return told
 
 
 def relevant(prompt: str, memories: Sequence[Memory]) -> list[Memory]:
@@ -52,17 +74,21 @@ def relevant(prompt: str, memories: Sequence[Memory]) -> list[Memory]:
     return [memory for score, memory in ranked if score > least]
 
 
+def _title(memory: Memory) -> str:
+    return f"## {memory.name:.100} ("
+
+
 def shown(memory: Memory, size: int) -> str:
     """Return a memory with its age, and that many bytes of its body."""
     days = (datetime.now(UTC) - memory.updated).days
     about = f"{memory.kind or 'note'}, updated {memory.updated:%Y-%m-%d}"
-    lines = [f"## {memory.name:.100} ({about:.100})"]
+    lines = [f"{_title(memory)}{about:.100})"]
     if days >= 1:
         lines.append(
             f"This is a snapshot from {days} day{'s' * (days > 1)} ago. Check what it says of "
             "files, commands, settings or other systems before you rely on it."
         )
-    lines.append(body := start_of(memory.document.body, size))
-    if body != memory.document.body:
+    lines.append(body := start_of(memory.body, size))
+    if body != memory.body:
         lines.append("[truncated; memory_read has the rest]")
     return "\n".join(lines)

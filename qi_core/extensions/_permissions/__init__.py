@@ -10,6 +10,8 @@ from qi_core.extensions._permissions._rules import Rule, all_allowed
 
 Default = Literal["allow", "ask", "deny"]
 
+_FINAL = " Do not work around it."
+
 
 class _Permissions:
     def __init__(
@@ -23,7 +25,7 @@ class _Permissions:
         allow, ask, deny = ([it for it in rules if it.names(call.name)] for rules in self._lists)
         for rule in deny:
             if await rule.may_cover(call, ctx.workspace):
-                return Deny(f"the rule {rule.text} forbids this. Do not work around it.")
+                return Deny(f"the rule {rule.text} forbids this.{_FINAL}")
         for rule in ask:
             if rule.pattern and await rule.may_cover(call, ctx.workspace):
                 return Ask(f"The rule {rule.text} asks.")
@@ -35,19 +37,18 @@ class _Permissions:
         if await all_allowed(allow, call, ctx.workspace):
             return None
         if self._default == "deny":
-            return Deny("no rule allows this. Do not work around it.")
+            return Deny(f"no rule allows this.{_FINAL}")
         return Ask("No rule allows this.") if allow or self._default == "ask" else None
 
     @hookimpl(trylast=True)
     async def qi_attach(self, attachments: Sequence[Attachment], ctx: Context) -> list[Attachment]:
-        """Leave out the files that a rule forbids `read` to show."""
-        rules, kept = [it for it in self._lists[2] if it.names("read")], []
+        """Leave out the files that `read` could not show without asking."""
+        kept = []
         for it in attachments:
             call = ToolCall(id="", name="read", arguments={"path": it.path})
-            for rule in rules if it.path else ():
-                if await rule.may_cover(call, ctx.workspace):
-                    ctx.notify(f"{it.name} is not attached: the rule {rule.text} forbids it.")
-                    break
+            if it.path and (verdict := await self.qi_check_tool(call, ctx)):
+                why = verdict.reason.removesuffix(_FINAL)
+                ctx.notify(f"{it.name} is not attached: {why[0].lower()}{why[1:]}")
             else:
                 kept.append(it)
         return kept

@@ -16,6 +16,7 @@ from qi_core import (
     Stop,
     Tool,
     ToolCall,
+    ToolError,
     ToolResult,
     hookimpl,
     tool,
@@ -59,6 +60,8 @@ async def enter_plan_mode(ctx: Context) -> str:
 @tool(read_only=True, concurrent=False)
 async def plan_write(ctx: Context, content: _Plan) -> str:
     """Save the plan, in Markdown, in place of any earlier one."""
+    if not _state.is_planning(ctx.session):
+        raise ToolError("Plan mode is over, so the plan stays as it was.")
     await ctx.append(PLAN, content.strip())
     return "The plan is saved."
 
@@ -66,7 +69,8 @@ async def plan_write(ctx: Context, content: _Plan) -> str:
 @tool(read_only=True, concurrent=False, approval=lambda _: Ask("The plan needs approval."))
 async def exit_plan_mode(ctx: Context, plan: _Plan = "") -> str:
     """Submit the saved plan, or this one, and wait for the user's decision."""
-    await ctx.append(MODE, _state.ended(ctx.session, "approved", next_turn=False))
+    await _state.save(ctx.session, ctx.append, plan)
+    await ctx.append(MODE, _state.ended(ctx.session, "approved", "tool"))
     return _APPROVED
 
 
@@ -90,9 +94,10 @@ class _PlanMode:
     def qi_commands(self) -> list[Command]:
         return COMMANDS
 
-    @hookimpl
-    async def qi_attach(self, prompt: str, ctx: Context) -> None:
-        """Attach nothing, but see whether the final prompt calls for a plan."""
+    @hookimpl(trylast=True)
+    async def qi_input(self, prompt: str, ctx: Context) -> None:
+        """See whether the prompt, as the other plugins leave it, calls for a plan."""
+        await _state.reopen(ctx.session, ctx.append)
         if self._entry == "off" or _state.is_planning(ctx.session):
             return
         asked = _intent.asks_for_plan(prompt)
@@ -137,8 +142,7 @@ class _PlanMode:
         saved, given = ctx.session.state(PLAN), call.arguments.get("plan")
         if not (plan := (isinstance(given, str) and given.strip()) or saved):
             return Deny("there is no plan. Save one with plan_write first.")
-        if plan != saved:
-            await ctx.append(PLAN, plan)
+        await _state.save(ctx.session, ctx.append, plan)
         return {"plan": plan}
 
     @hookimpl
@@ -157,7 +161,8 @@ class _PlanMode:
         if verdict not in ("approve", "cancel"):
             return Stop(f"Nothing was run. {_WAITS}")
         how: _state.Ending = "approved" if verdict == "approve" else "cancelled"
-        await ctx.append(MODE, _state.ended(ctx.session, how, next_turn=True))
+        await _state.save(ctx.session, ctx.append, call.arguments["plan"])
+        await ctx.append(MODE, _state.ended(ctx.session, how, "reply"))
         return ToolResult(_APPROVED if verdict == "approve" else _CANCELLED)
 
 

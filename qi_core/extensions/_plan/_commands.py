@@ -3,7 +3,7 @@
 from qi_core import Prompt, Session
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.errors import InvalidInput
-from qi_core.extensions._invocations import session_of
+from qi_core.extensions._invocations import NEW_SESSION, if_new, session_of
 from qi_core.extensions._plan import _state
 from qi_core.extensions._plan._state import MODE, NORMAL, PLAN
 
@@ -13,6 +13,7 @@ async def _mode(call: Invocation) -> Outcome:
         raise InvalidInput("Use /mode, /mode plan, /mode normal or /mode toggle.")
     if call.arguments:
         async with (session := session_of(call)).hold() as append:
+            await _state.reopen(session, append)
             was = _state.is_planning(session)
             if was != {"plan": True, "normal": False, "toggle": not was}[call.arguments]:
                 await (append(MODE, NORMAL) if was else _state.enter(session, append))
@@ -26,11 +27,12 @@ async def _mode(call: Invocation) -> Outcome:
 async def _show(call: Invocation) -> Outcome:
     if call.arguments:
         raise InvalidInput("/plan only shows the plan. To have one made, use /mode plan, and ask.")
-    plan = call.session and call.session.state(PLAN)
-    waits = bool(call.session and _state.submitted(call.session))
+    waiting = call.session and _state.submitted(call.session)
+    plan = waiting.arguments["plan"] if waiting else call.session and call.session.state(PLAN)
+    waits = waiting is not None
     return Outcome(
         text=plan or "There is no plan. /mode plan starts planning.",
-        notices=["It waits for /approve-plan, or /revise-plan FEEDBACK."] * waits,
+        notices=["It waits for /approve-plan, or /revise-plan FEEDBACK."] * waits + if_new(call),
         data={"plan": plan, "waiting": waits},
     )
 
@@ -40,8 +42,9 @@ async def _approve(call: Invocation) -> Outcome:
         raise InvalidInput("/approve-plan takes the plan as it is. Else use /revise-plan FEEDBACK.")
     async with (session := session_of(call)).hold() as append:
         _check_has_plan(session)
+        await _state.reopen(session, append)
         if not (waiting := _state.submitted(session)):
-            await append(MODE, _state.ended(session, "approved", next_turn=True))
+            await append(MODE, _state.ended(session, "approved", "command"))
             return Outcome(prompt=Prompt("I approve the plan. Carry it out."))
     await session.decide(waiting.id, allow=True)
     return Outcome(resume=True)
@@ -50,15 +53,23 @@ async def _approve(call: Invocation) -> Outcome:
 async def _revise(call: Invocation) -> Outcome:
     if not call.arguments:
         raise InvalidInput("Say what to change: /revise-plan FEEDBACK.")
-    async with (session := session_of(call)).hold():
+    async with (session := session_of(call)).hold() as append:
         _check_has_plan(session)
+        await _state.reopen(session, append)
     await _turn_down(session, "the user wants the plan revised. Submit it again when it is.")
     return Outcome(prompt=Prompt(call.arguments))
 
 
 def _check_has_plan(session: Session) -> None:
-    if not (_state.is_planning(session) and session.state(PLAN)):
-        raise InvalidInput("No plan is open in this session. Use /mode plan, and ask for one.")
+    if _state.is_planning(session):
+        if session.state(PLAN):
+            return
+        remedy = "Ask the model to submit one, or leave the mode with /mode normal."
+    elif _state.ending(session) == "approved":
+        remedy = "The last one is approved; if its turn was cut short, use /continue."
+    else:
+        remedy = "Use /mode plan, and ask for one." if session.entries else NEW_SESSION
+    raise InvalidInput(f"No plan is open. {remedy}")
 
 
 async def _turn_down(session: Session, reason: str) -> None:

@@ -24,48 +24,54 @@ _SURE = 0.7
 def _only(phrases: str, beside: str = "(?!)") -> re.Pattern[str]:
     """Match a run of the phrases and the words that may stand beside them, with one phrase."""
     some = rf"(?:{phrases})(?![a-z]) ?"
-    filler = rf"(?:{beside})(?![a-z]) ?"
-    return re.compile(rf"(?>(?!{some}){filler})*{some}(?>{some}|{filler})*")
+    filler = rf"(?:{beside})(?![a-z]) ?|, ?"
+    return re.compile(rf"(?>(?!{some})(?:{filler}))*{some}(?>{some}|{filler})*")
 
 
-_POLITE = "please|now|thanks|thank you|then|and|just|请|吧|了|的|啊|呀|哦|那|就|现在|谢谢"
+_POLITE = (
+    "please|now|thanks|thank you|then|(?:and|just)(?= [a-z])|请|吧|了|的|啊|呀|哦|那|就|现在|谢谢"
+)
 _IT = "(?: (?:it|this|that|(?:with )?(?:the|this|that) plan))?"
 _PLAN = "(?:这个|该)?(?:计划|方案)"
 _DO = "执行|开始|实施|动手|继续|批准|同意|开工|做|改"
 _APPROVES = _only(
     rf"(?:go ahead|go for|approved?|proceed|execute|implement|start|ship){_IT}|do (?:it|that)"
     r"|(?:the plan |that |this |it )?(?:looks|sounds) (?:good|great|fine)(?: to me)?"
-    r"|let'?s (?:go|do it|start)|no problem|okay|ok|yes|yeah|yep|y|sure|go|lgtm|confirmed?|agreed?"
+    r"|let'?s (?:go|do it|start)|no problem|okay|ok|yes|yeah|yep|y|sure|go|lgtm"
+    r"|confirm(?:ed)?|agreed?"
     rf"|(?:就)?按(?:照)?(?:{_PLAN}|这个)(?:来|做|执行|实施)?|(?:执行|批准|同意|实施)(?:{_PLAN})?"
-    r"|没问题|可以|好|行|开始|确认|通过|开工|动手|就这样|就这么[做办]",
-    f"{_POLITE}|great|perfect|good",
+    r"|没问题|可以|[好行](?!了)|开始|(?<!请)确认|通过|开工|动手|就这样|就这么[做办]",
+    f"{_POLITE}|great|perfect|good|no changes(?: needed)?|不错",
+)
+_NOT_YET = (
+    r"(?:do not|don'?t|not)(?: (?:go ahead|go|approved?|proceed|execute|implement|start|do|run|"
+    rf"okay|ok))?{_IT}|wait|hold on|hold off|stop|no|nope"
+    rf"|(?:不要|不用|不能|不可以|别|不)(?:{_DO}|行|好)?(?:{_PLAN})?|等等|等一下|稍等"
 )
 _CANCELS = _only(
     rf"(?:cancel|abort|abandon|discard|drop|forget|scrap){_IT}|never ?mind"
     r"|(?:exit|leave|quit) plan(?:ning| mode)"
     rf"|(?:取消|放弃)(?:{_PLAN})?|退出(?:计划|规划|plan)(?:模式)?|算了|不做了",
-    f"{_POLITE}|no|nope|不用|不要|不",
+    # But "don't cancel" is no cancellation, so a negation must have a clause to itself.
+    f"{_POLITE}|(?:{_NOT_YET})(?= ,|$)|no|nope",
 )
-_HOLDS = _only(
-    r"(?:do not|don'?t|not)(?: (?:go ahead|go|approved?|proceed|execute|implement|start|do|run|"
-    rf"okay|ok))?{_IT}|wait|hold on|hold off|stop|no|nope"
-    rf"|(?:不要|不用|不能|不可以|别|不)(?:{_DO}|行|好)?(?:{_PLAN})?|等等|等一下|稍等",
-    f"{_POLITE}|yet|okay|ok|but|先|暂时|还",
-)
+_HOLDS = _only(_NOT_YET, f"{_POLITE}|yet|okay|ok|but|先|暂时|还")
 _REVISES = re.compile(
     r"\b(?:add|adjust|also|but|change|except|include|instead|make|remove|replace|revise|rewrite|"
     r"skip|split|update|use|without|no|not|never|don'?t)\b"
     r"|补充|调整|修改|改成|改为|改用|换成|增加|添加|加上|删|去掉|细化|重新|但|不过|不要|别"
 )
 
+# Only at the start of a clause, where neither "the free plan first" nor a negation can be.
 _ASKS_FOR_PLAN = re.compile(
-    r"(?<!don't )(?<!not )(?<!n't just )\b(?:(?:plan (?:(?:it|this) (?:out )?)?first)"
-    r"|(?:give me|make|write|draft|propose|show me) an? (?:\w+ )?plan (?:first|before))\b"
-    r"|^(?:please )?(?:(?:only|just) (?:analy[sz]e|plan)|(?:assess|evaluate) the risks?)\b"
-    r"|\b(?:analysis|plan|analy[sz]e) only\b"
-    r"|(?<![不别])(?<!不[要用必])(?<!无需)(?<!不需要)"
-    r"(?:先(?:给|出|写|做|制定)(?:我|出)?(?:一?[个份下])?(?:方案|计划)|先规划|只(?:做)?分析)"
-    r"|^(?:请|先|帮我)*评估(?:一下)?风险"
+    r"(?:^|[,;:!?。\n]|\. | but ) *(?:(?:please|but|and|so|let's|can you|could you) )*"
+    r"(?:请|你|帮我|麻烦|但是?|不过)*"
+    r"(?:plan (?:(?:it|this) (?:out )?)?first\b(?!-)|(?:assess|evaluate) the risks?\b"
+    r"|(?:give me|make|write|draft|propose|show me) an? (?:\w+ )?plan (?:first|before)\b"
+    r"|(?:(?:analysis|plan|analy[sz]e) only|(?:only|just) (?:analy[sz]e|plan)(?: it| this)?"
+    r"|只做?分析(?:一下)?)(?= *(?:$|[,;:!.。\n]|不|别|and do(?:n't| not)))"
+    r"|先(?:给|出|写|做|制定)(?:我|出)?(?:一?[个份下])?(?:方案|计划)|先规划|先?评估(?:一下)?风险"
+    r"|先(?:别|不要)[改动]代码)"
 )
 _IS_LARGE = re.compile(
     r"\b(?:refactor|migrate|redesign|rewrite|overhaul|port)\b.{0,40}"
@@ -88,7 +94,7 @@ def read_reply(text: str) -> Verdict | None:
     """Return what a reply to a plan says, or None if these rules cannot tell."""
     if len(text.strip()) > _SHORT:
         return "revise"
-    words = " ".join(re.sub(r"[.,!;。、~]", " ", _plain(text)).split())
+    words = " ".join(re.sub(r"[.,!;。、~]+", " , ", _plain(text)).split())
     rules: dict[Verdict, re.Pattern[str]] = {
         "hold": _HOLDS,
         "cancel": _CANCELS,

@@ -10,22 +10,43 @@ PLAN = "qi_core.plan"
 SUBMIT = "exit_plan_mode"
 
 NORMAL = {"mode": "normal"}
+_PLANNING = {"mode": "plan"}
 Ending = Literal["approved", "cancelled"]
+_Append = Callable[[str, Any], Awaitable[None]]
 
 
 def is_planning(session: Session) -> bool:
-    return bool((session.state(MODE) or NORMAL)["mode"] == "plan")
+    """Also true if a plan's ending is stored, but has not taken hold or has another plan after it.
+
+    A crash can come between a reply's reading and its storing, and one step can submit twice.
+    """
+    state: dict[str, Any] = session.state(MODE) or NORMAL
+    if "plan" not in state:
+        return bool(state["mode"] == "plan")
+    cut_short = state["by"] == "reply" and state["turn"] > session.usage().turns
+    return cut_short or submitted(session) is not None
 
 
-async def enter(session: Session, append: Callable[[str, Any], Awaitable[None]]) -> None:
+async def enter(session: Session, append: _Append) -> None:
     if "plan" in (session.state(MODE) or NORMAL):  # or one that is over could be approved again
         await append(PLAN, None)
-    await append(MODE, {"mode": "plan"})
+    await append(MODE, _PLANNING)
 
 
-def ended(session: Session, how: Ending, *, next_turn: bool) -> dict[str, Any]:
-    """Return the state after a plan, whose ending binds one turn: this, or the next to start."""
-    return {**NORMAL, "plan": how, "turn": session.usage().turns + next_turn}
+async def reopen(session: Session, append: _Append) -> None:
+    """Withdraw an ending that has not taken hold, before anything else is decided."""
+    if is_planning(session) and session.state(MODE) != _PLANNING:
+        await append(MODE, _PLANNING)
+
+
+async def save(session: Session, append: _Append, plan: str) -> None:
+    if plan != session.state(PLAN):
+        await append(PLAN, plan)
+
+
+def ended(session: Session, how: Ending, by: Literal["tool", "reply", "command"]) -> dict[str, Any]:
+    """Return the state after a plan. Its ending binds one turn: the tool's, or else the next."""
+    return {**NORMAL, "plan": how, "by": by, "turn": session.usage().turns + (by != "tool")}
 
 
 def ending(session: Session) -> str | None:

@@ -9,33 +9,50 @@ from qi_core import Context, Limits, Session, ToolCall, Workspace, hookimpl
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config
 from qi_core.errors import ConfigError, InvalidInput, RewindConflict, WorkspaceError
-from qi_core.extensions._rewind._recording import CHANGE, Change, Recording, content, digest
+from qi_core.extensions._rewind._recording import (
+    CHANGE,
+    Change,
+    Recording,
+    content,
+    digest,
+    missing,
+)
 
 _REWOUND = "qi_core.rewound"
 _FILE_TOOLS = ("write", "edit")
 _NAMED = 50
+_SKIP = "skip-conflicts"
 
 
 class _Stuck(Exception):
     """A file cannot be put back, for this reason."""
 
 
-def _standing(session: Session) -> Iterator[tuple[int, str, Change]]:
-    """Yield what is not undone, the newest first: how many turns back, its entry's id, and it."""
-    back, undone = 1, set[str]()
+def _standing(session: Session, root: str) -> Iterator[tuple[int, str, Change]]:
+    """Yield what is not undone, the newest first: how many turns back, its entry's id, and it.
+
+    What was undone in a copy of its folder still stands in any other.
+    """
+    back, undone = 1, set[tuple[str, str]]()
     for entry in reversed(session.branch()):
         back += entry.starts_turn
         if (kind := entry.get("custom_type")) == _REWOUND:
-            undone.update(entry["data"]["changes"])
-        elif kind == CHANGE and entry.id not in undone:
-            yield back, entry.id, entry["data"]
+            done = entry["data"]
+            undone.update((id, done["root"]) for id in done["changes"])
+        elif kind == CHANGE:
+            change = entry["data"]
+            if undone.isdisjoint({(entry.id, root), (entry.id, change["root"])}):
+                yield back, entry.id, change
 
 
 async def _as_it_was(
-    session: Session, data: bytes | None, changes: Sequence[Change]
+    session: Session, root: str, data: bytes | None, changes: Sequence[Change]
 ) -> bytes | None:
     """Take a file's content back through its changes, the newest first."""
     now = await asyncio.to_thread(digest, data)
+    # Another folder stands for the change's own only if the file is there as it was left.
+    if changes[0]["root"] != root and now != changes[0]["after"]:
+        raise _Stuck(f"it was changed in {changes[0]['root']}, so rewind there")
     if now == changes[-1]["before"] and "lost" not in changes[-1]:
         return data  # by the user's hand, or by a rewind that was cut short
     for change in changes:
@@ -63,21 +80,18 @@ async def rewind_files(
     The conversation stays. So do the files in `keep`. If any other cannot be put back, this
     changes nothing and raises `RewindConflict`. During a turn, it raises `SessionBusy`.
     """
+    if not isinstance(session, Session):
+        raise InvalidInput("rewind_files takes a Session. Get one with `await sessions.open(id)`.")
     if type(turns) is not int or turns < 1 or isinstance(keep, str):
         raise InvalidInput("turns= takes a whole number from 1 up, and keep= a list of paths.")
     async with session.hold() as append:
         by_path, ids, keep = dict[str, list[Change]](), [], {*keep}
-        for back, id, change in _standing(session):
+        for back, id, change in _standing(session, workspace.root):
             if back <= turns and change["path"] not in keep:
                 by_path.setdefault(change["path"], []).append(change)
                 ids.append(id)
         targets = await _targets(session, workspace, by_path)
-        for path, data in targets.items():
-            await (
-                workspace.remove(f"./{path}")
-                if data is None
-                else workspace.write(f"./{path}", data)
-            )
+        await _put_back(workspace, targets)
         made = {it for all in by_path.values() for one in all for it in one.get("folders", ())}
         for folder in sorted(made, reverse=True):
             with suppress(WorkspaceError):  # it holds something else by now
@@ -86,8 +100,22 @@ async def rewind_files(
                     await workspace.remove(f"./{folder}")
         if ids:
             done = {"changes": ids, "paths": [*targets], "turn": session.usage().turns}
-            await append(_REWOUND, done)
+            await append(_REWOUND, {**done, "root": workspace.root})
         return [*targets]
+
+
+async def _put_back(workspace: Workspace, targets: dict[str, bytes | None]) -> None:
+    for done, (path, data) in enumerate(targets.items()):
+        try:
+            if data is None:
+                await workspace.remove(f"./{path}")
+            else:
+                await workspace.write(f"./{path}", data)
+        except WorkspaceError as error:
+            so_far = ", ".join([*targets][:done]) or "nothing"
+            raise WorkspaceError(
+                f"{error} Put back so far: {so_far}. Mend that, and rewind again."
+            ) from None
 
 
 async def _targets(
@@ -100,24 +128,21 @@ async def _targets(
             if await workspace.resolve(f"./{path}") != path:
                 raise _Stuck("it is a link now")
             data = await content(workspace, path, 20 * Limits().file_bytes)
-            if (old := await _as_it_was(session, data, changes)) != data:
+            if (old := await _as_it_was(session, workspace.root, data, changes)) != data:
                 targets[path] = old
         except (_Stuck, WorkspaceError) as why:
             conflicts[path] = str(why).rstrip(".")
     if conflicts:
-        lines = "".join(f"\n  {path}: {why}" for path, why in conflicts.items())
-        error = RewindConflict(f"Nothing was undone, since these cannot be put back:{lines}")
-        error.conflicts = conflicts
-        raise error
+        raise RewindConflict(conflicts)
     return targets
 
 
 async def _command(call: Invocation) -> Outcome:
-    words = call.arguments.split()
-    skips = "--skip-conflicts" in words
-    count, *others = [it for it in words if it != "--skip-conflicts"] or ["1"]
+    words = call.arguments.replace(f"--{_SKIP}", _SKIP).split()
+    skips = _SKIP in words
+    count, *others = [it for it in words if it != _SKIP] or ["1"]
     if others or not (count.isdecimal() and len(count) < 10 and int(count)):
-        raise InvalidInput("Use /rewind [TURNS] [--skip-conflicts], with TURNS from 1 up.")
+        raise InvalidInput(f"Use /rewind [TURNS] [{_SKIP}], with TURNS from 1 up.")
     if (session := call.session) is None or not session.entries:
         raise InvalidInput("This session is new, so there is nothing to undo. Choose another.")
     conflicts = dict[str, str]()
@@ -126,12 +151,15 @@ async def _command(call: Invocation) -> Outcome:
     except RewindConflict as error:
         conflicts = error.conflicts
         if not skips:
-            text = f"{error}\nTo undo the rest: /rewind {count} --skip-conflicts"
+            text = f"{error}\nTo undo the rest: /rewind {count} {_SKIP}"
             return Outcome(text=text, failed=True, data={"paths": [], "conflicts": conflicts})
         paths = await rewind_files(session, call.workspace, turns=int(count), keep=conflicts)
-    lines = [f"Put back {path}" for path in paths] or ["There is no change by a file tool to undo."]
+    lines = [
+        f"{'Removed' if await missing(call.workspace, it) else 'Put back'} {it}" for it in paths
+    ]
+    lines = lines or ["There is no change by a file tool to undo."]
     lines += [f"Left {path}: {why}" for path, why in conflicts.items()]
-    if not (paths or conflicts) and (older := next(_standing(session), None)):
+    if not (paths or conflicts) and (older := next(_standing(session, call.workspace.root), None)):
         lines.append(f"/rewind {older[0]} reaches the latest.")
     return Outcome(text="\n".join(lines), data={"paths": paths, "conflicts": conflicts})
 

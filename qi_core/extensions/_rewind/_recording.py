@@ -1,10 +1,10 @@
 """Storing what it takes to undo a write, before the write."""
 
 import asyncio
+import bisect
 import hashlib
 import posixpath
 from collections.abc import Callable
-from os.path import commonprefix
 from typing import Any, NotRequired, TypedDict
 
 from qi_core import Context, Workspace
@@ -16,6 +16,8 @@ CHANGE = "qi_core.file_change"
 class Change(TypedDict):
     """A write or a removal. The old content is a blob, between the new one's `head` and `tail`."""
 
+    root: str
+    """That of the workspace."""
     path: str
     before: str | None
     """The SHA-256 of the content, or None for no file."""
@@ -75,7 +77,7 @@ class Recording:
         await self._inner.remove(path)
 
     async def _record(self, path: str, new: bytes | None) -> None:
-        change, blobs = Change(path=path, before=None, after=digest(new)), []
+        change, blobs = Change(root=self._inner.root, path=path, before=None, after=digest(new)), []
         try:
             old = await content(self._inner, path, self._ctx.limits.file_bytes)
         except WorkspaceError:
@@ -93,10 +95,7 @@ class Recording:
 
     def _compare(self, change: Change, old: bytes, new: bytes) -> list[bytes]:
         """Fill the change in, and return the old lines from the first that differs to the last."""
-        was, now = old.splitlines(keepends=True), new.splitlines(keepends=True)
-        same = commonprefix([was, now])
-        ending = commonprefix([was[len(same) :][::-1], now[len(same) :][::-1]])
-        head, tail = sum(map(len, same)), sum(map(len, ending))
+        head, tail = _shared_ends(old, new)
         span = old[head : len(old) - tail]
         change["before"] = digest(old)
         if self._holds_key(span):
@@ -104,6 +103,16 @@ class Recording:
             return []
         change.update({"head": head, "tail": tail, "blob": hashlib.sha256(span).hexdigest()})
         return [span]
+
+
+def _shared_ends(old: bytes, new: bytes) -> tuple[int, int]:
+    """Return how many bytes, in whole lines of the old, both start with and both end with."""
+    view, most = memoryview(old), min(len(old), len(new))
+    head = bisect.bisect(range(most), False, key=lambda it: not new.startswith(view[: it + 1]))
+    head = old.rfind(b"\n", 0, head) + 1
+    tail = bisect.bisect(range(most - head), False, key=lambda it: not new.endswith(view[~it:]))
+    end = old.find(b"\n", max(len(old) - tail - 1, 0))
+    return head, 0 if end < 0 else len(old) - end - 1
 
 
 async def _is_no_file(workspace: Workspace, path: str) -> bool:

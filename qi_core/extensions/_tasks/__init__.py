@@ -8,8 +8,7 @@ import pydantic
 from qi_core import Context, Session, Tool, hookimpl, tool
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.errors import ConfigError, InvalidInput
-from qi_core.extensions._invocations import session_of
-from qi_core.extensions._prompted import Prompted
+from qi_core.extensions._invocations import if_new, session_of
 from qi_core.extensions._tasks import _graph
 from qi_core.extensions._tasks._graph import Graph, Line
 
@@ -18,6 +17,7 @@ Kind = Literal["task", "todo"]
 _KIND = "qi_core.task_kind"
 _TODOS = "qi_core.todos"
 _FACT_LINES = 50
+_CLEARING = ("reset", "clear")
 
 
 class Todo(pydantic.BaseModel):
@@ -40,11 +40,10 @@ _TOOLS = {
 }
 
 
-class _Tasks(Prompted):
+class _Tasks:
     __name__ = "tasks"
 
     def __init__(self, default: Kind) -> None:
-        super().__init__()
         self._default = default
 
     def _kind(self, session: Session | None) -> str:
@@ -60,8 +59,8 @@ class _Tasks(Prompted):
         return [it for it in tools if it.name not in others]
 
     @hookimpl
-    def qi_context(self, ctx: Context) -> dict[str, str] | None:
-        if self.new_prompt(ctx) is None:
+    def qi_context(self, prompt: str | None, ctx: Context) -> dict[str, str] | None:
+        if prompt is None:
             return None
         if self._kind(ctx.session) == "task":
             lines = Graph(ctx.session).lines(completed=False)
@@ -73,7 +72,7 @@ class _Tasks(Prompted):
 
     @hookimpl
     def qi_commands(self) -> list[Command]:
-        tasks = "Show the tasks; task or todo chooses the kind, and reset clears the graph"
+        tasks = "Show the tasks; task or todo chooses the kind, and reset clears them"
         return [
             Command(name="tasks", description=tasks, function=self._tasks),
             Command(name="todos", description="Show the to-do list, or clear it", function=_list),
@@ -84,21 +83,22 @@ class _Tasks(Prompted):
             await call.append(_KIND, call.arguments)
             kind = "graph of tasks" if call.arguments == "task" else "to-do list"
             return Outcome(text=f"This session now uses the {kind}.")
-        if call.arguments not in ("", "reset"):
+        if call.arguments not in ("", *_CLEARING):
             raise InvalidInput("Use /tasks, /tasks task, /tasks todo or /tasks reset.")
+        if self._kind(call.session) == "todo":
+            return await _list(call)
         if call.arguments:
             async with (session := session_of(call)).hold() as append:
                 await append(_graph.CLEARED, Graph(session).last_id)
             return Outcome(text="The tasks are cleared. Their ids will not be used again.")
-        if self._kind(call.session) == "todo":
-            return await _list(call)
         found = [*Graph(call.session).tasks().values()] if call.session else []
         rows = [
             (it["id"], _graph.standing(it), it["subject"], ", ".join(it["blockedBy"]))
             for it in found
         ]
         table = Table(columns=("Id", "Status", "Task", "After"), rows=rows) if rows else None
-        return Outcome(table=table, text="" if rows else "There are no tasks.", data=found)
+        text = "" if rows else "There are no tasks."
+        return Outcome(table=table, text=text, notices=if_new(call), data=found)
 
 
 def _todos(session: Session | None) -> list[dict[str, str]]:
@@ -106,12 +106,12 @@ def _todos(session: Session | None) -> list[dict[str, str]]:
 
 
 async def _list(call: Invocation) -> Outcome:
-    if call.arguments not in ("", "clear"):
+    if call.arguments not in ("", *_CLEARING):
         raise InvalidInput("Use /todos, or /todos clear.")
     if call.arguments:
         await call.append(_TODOS, [])
     if not (todos := _todos(call.session)):
-        return Outcome(text="The to-do list is empty.", data=[])
+        return Outcome(text="The to-do list is empty.", notices=if_new(call), data=[])
     rows = [(it["status"], it["content"]) for it in todos]
     return Outcome(table=Table(columns=("Status", "To do"), rows=rows), data=todos)
 

@@ -40,6 +40,7 @@ async def body_of(response: "aiohttp.ClientResponse", limit: int) -> bytes:
 async def _download(url: str, allowed: Addresses, limit: int) -> tuple[str, str, str]:
     """Return the final URL, the media type and the text."""
     import aiohttp
+    from w3lib.encoding import html_to_unicode
 
     refused: list[str] = []
 
@@ -61,16 +62,18 @@ async def _download(url: str, allowed: Addresses, limit: int) -> tuple[str, str,
                 raise ToolError(f"The server answered {response.status} {response.reason}.")
             if not _TEXT.fullmatch(kind := response.content_type):
                 raise ToolError(f"This is {kind:.100}, not text.")
-            text = (await body_of(response, limit)).decode(response.charset or "utf-8", "replace")
-            return str(response.url), kind, text.removeprefix("\ufeff").replace("\r\n", "\n")
+            body, header = await body_of(response, limit), response.headers.get("Content-Type")
+            _, text = await asyncio.to_thread(html_to_unicode, header, body)
+            return str(response.url), kind, text.replace("\r\n", "\n")
     except aiohttp.TooManyRedirects:
         raise ToolError(f"The page redirects more than {_REDIRECTS} times.") from None
     except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as error:
         raise ToolError(f"Only a whole http or https URL can be fetched, not {error}.") from None
-    except (aiohttp.ClientError, LookupError, ValueError) as error:
+    except (aiohttp.ClientError, ValueError) as error:
         if refused:
             raise ToolError(
-                f"Refused: {refused[-1]} is not a public address. Only the user can allow it."
+                f"Refused: {refused[-1]} is not a public address. Only the user can allow it, "
+                "with web.allow."
             ) from None
         raise ToolError(f"The page cannot be fetched: {error}") from None
 

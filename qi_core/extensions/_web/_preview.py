@@ -49,10 +49,10 @@ async def _answer(
 
 
 class Previews:
-    """One server for each folder, until the runtime closes."""
+    """One server for each folder of a session, until the runtime closes."""
 
     def __init__(self) -> None:
-        self._servers: dict[tuple[str, str], tuple[str, web.ServerRunner]] = {}
+        self._servers: dict[tuple[str, str, str], tuple[str, web.ServerRunner]] = {}
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -83,7 +83,8 @@ class Previews:
             folder = await ctx.workspace.resolve(path)
             if folder != "." and _is_hidden(folder):
                 raise ToolError(f"{path} is a hidden folder, and those are not served.")
-            if (key := (ctx.workspace.root, folder)) not in self._servers:
+            # By session, since the workspaces of two tenants may well have the same root.
+            if (key := (ctx.session.id, ctx.workspace.root, folder)) not in self._servers:
                 self._servers[key] = await self._start(ctx, folder)
             url = self._servers[key][0]
             if len(self._servers) > _MOST_SERVERS:
