@@ -4,7 +4,8 @@ import functools
 import re
 
 _HAN = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_WORD = re.compile(rf"([{_HAN}]+)|[A-Za-z]\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z{_HAN}]+|\d+")
+_WORD = rf"([{_HAN}]+)|[A-Za-z]\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z{_HAN}]+|\d+"
+"""Not compiled here, which would cost each start 10 ms."""
 _EMPTY = frozenset(
     """a about an and any are as at be by can could did do does for from had has have how i if in
     into is it its me my of on or our please should so that the their then there these this to us
@@ -27,7 +28,7 @@ def words(text: str) -> list[str]:
     Chinese has no spaces, so each pair of neighbouring characters counts as a word.
     """
     found = []
-    for word in _WORD.finditer(text):
+    for word in re.finditer(_WORD, text):
         if run := word[1]:
             found += [run[at : at + 2] for at in range(max(len(run) - 1, 1))]
         elif len(word[0]) > 1:

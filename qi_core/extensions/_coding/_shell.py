@@ -78,12 +78,14 @@ def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
     program = shell.program or _usual_program()
     name, usual = PureWindowsPath(program).stem.lower(), min(shell.seconds, shell.max_seconds)
     description = _DESCRIPTION.format(name=name, seconds=usual)
+    # typing caches 1800 and 1800.0 as one, so the schema would depend on which came first.
+    most = int(shell.max_seconds) if shell.max_seconds % 1 == 0 else shell.max_seconds
 
     @tool(description=description, timeout=shell.max_seconds + 60, cost="high")
     async def bash(
         ctx: Context,
         command: str,
-        timeout: Annotated[float, Gt(0), Le(shell.max_seconds)] | None = None,
+        timeout: Annotated[float, Gt(0), Le(most)] | None = None,
         background: bool = False,
         cwd: str = ".",
         stdin: str = "",

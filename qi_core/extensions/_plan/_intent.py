@@ -21,13 +21,14 @@ _SHORT = 200
 _SURE = 0.7
 
 
-def _only(phrases: str, beside: str = "(?!)") -> re.Pattern[str]:
+def _only(phrases: str, beside: str = "(?!)") -> str:
     """Match a run of the phrases and the words that may stand beside them, with one phrase."""
     some = rf"(?:{phrases})(?![a-z]) ?"
     filler = rf"(?:{beside})(?![a-z]) ?|, ?"
-    return re.compile(rf"(?>(?!{some})(?:{filler}))*{some}(?>{some}|{filler})*")
+    return rf"(?>(?!{some})(?:{filler}))*{some}(?>{some}|{filler})*"
 
 
+# The patterns are compiled on first use, since most starts need few of them.
 _POLITE = (
     "please|now|thanks|thank you|then|(?:and|just)(?= [a-z])|请|吧|了|的|啊|呀|哦|那|就|现在|谢谢"
 )
@@ -56,14 +57,14 @@ _CANCELS = _only(
     f"{_POLITE}|(?:{_NOT_YET})(?= ,|$)|no|nope",
 )
 _HOLDS = _only(_NOT_YET, f"{_POLITE}|yet|okay|ok|but|先|暂时|还")
-_REVISES = re.compile(
+_REVISES = (
     r"\b(?:add|adjust|also|but|change|except|include|instead|make|remove|replace|revise|rewrite|"
     r"skip|split|update|use|without|no|not|never|don'?t)\b"
     r"|补充|调整|修改|改成|改为|改用|换成|增加|添加|加上|删|去掉|细化|重新|但|不过|不要|别"
 )
 
 # Only at the start of a clause, where neither "the free plan first" nor a negation can be.
-_ASKS_FOR_PLAN = re.compile(
+_ASKS_FOR_PLAN = (
     r"(?:^|[,;:!?。\n]|\. | but ) *(?:(?:please|but|and|so|let's|can you|could you) )*"
     r"(?:请|你|帮我|麻烦|但是?|不过)*"
     r"(?:plan (?:(?:it|this) (?:out )?)?first\b(?!-)|(?:assess|evaluate) the risks?\b"
@@ -73,7 +74,7 @@ _ASKS_FOR_PLAN = re.compile(
     r"|先(?:给|出|写|做|制定)(?:我|出)?(?:一?[个份下])?(?:方案|计划)|先规划|先?评估(?:一下)?风险"
     r"|先(?:别|不要)[改动]代码)"
 )
-_IS_LARGE = re.compile(
+_IS_LARGE = (
     r"\b(?:refactor|migrate|redesign|rewrite|overhaul|port)\b.{0,40}"
     r"\b(?:entire|whole|all|every|across|architecture|codebase)\b"
     r"|(?:重构|迁移|重写|重新设计).{0,10}(?:整个|全部|所有|架构)"
@@ -95,13 +96,13 @@ def read_reply(text: str) -> Verdict | None:
     if len(text.strip()) > _SHORT:
         return "revise"
     words = " ".join(re.sub(r"[.,!;。、~]+", " , ", _plain(text)).split())
-    rules: dict[Verdict, re.Pattern[str]] = {
+    rules: dict[Verdict, str] = {
         "hold": _HOLDS,
         "cancel": _CANCELS,
         "approve": _APPROVES,
     }
-    verdicts = (verdict for verdict, rule in rules.items() if rule.fullmatch(words))
-    return next(verdicts, "revise" if _REVISES.search(words) else None)
+    verdicts = (verdict for verdict, rule in rules.items() if re.fullmatch(rule, words))
+    return next(verdicts, "revise" if re.search(_REVISES, words) else None)
 
 
 async def judge_reply(text: str, ctx: Context, seconds: float) -> str | None:
@@ -122,8 +123,8 @@ def _opening(prompt: str) -> str:
 
 
 def asks_for_plan(prompt: str) -> bool:
-    return bool(_ASKS_FOR_PLAN.search(_opening(prompt)))
+    return bool(re.search(_ASKS_FOR_PLAN, _opening(prompt)))
 
 
 def is_large(prompt: str) -> bool:
-    return bool(_IS_LARGE.search(_opening(prompt)))
+    return bool(re.search(_IS_LARGE, _opening(prompt)))
