@@ -1,6 +1,7 @@
 """The prompt of a headless run: the user's words, and what is piped in."""
 
 import errno
+import re
 import select
 import sys
 from collections.abc import Sequence
@@ -28,11 +29,15 @@ class Input:
     def qi_attach(self, attachments: Sequence[Attachment], ctx: Context) -> list[Attachment]:
         kept = []
         for it in attachments:
-            if it.path and self._words and it.path in self._piped and it.path not in self._words:
+            if it.path and self._words and it.path in self._piped and not self._names(it.path):
                 ctx.notify(f"{it.name} is not attached, since only the piped text names it.")
             else:
                 kept.append(it)
         return kept
+
+    def _names(self, path: str) -> bool:
+        mention = rf'(?<!\w)@(image:)?["\u201c]?{re.escape(path)}(?![\w/-]|\.\w)'
+        return bool(re.search(mention, self._words, re.ASCII))
 
 
 def _piped() -> str:

@@ -82,8 +82,10 @@ async def test_memory_is_told_once_until_it_changes_also_in_a_fork(host, notes):
     host = await host.fork()
     assert told((await host.run("deploy again")).requests[0]).count("BLUE") == 1
     assert "lastAccessedAt" in (notes / "deploy.md").read_text()
-    by_hand(notes, "deploy", "deploying", "GREEN")
-    assert "GREEN" in told((await host.run("deploy")).requests[0])
+    for body in ("BLUE\nGREEN", "BLUE"):
+        by_hand(notes, "deploy", "deploying", body)
+        facts = (await host.run("deploy")).requests[0].messages[-2]["content"]
+        assert facts.endswith(f"\n{body}\n</context>")
 
 
 async def test_memory_that_a_summary_replaced_is_told_again(host, notes):

@@ -106,6 +106,12 @@ async def test_mentions_need_no_space_between_them(host, between):
     assert ("中文" in text, "line 2" in text, notices) == (True, True, [])
 
 
+async def test_sign_in_a_name_and_words_after_a_quote(host, project):
+    write(project / "图标@2x.txt", "icon")
+    text, _ = await sent(host, '@图标@2x.txt @"my notes.md"#intro @"说明.md"(@src/a.py:2)')
+    assert all(it in text for it in ("icon", "second", "中文", "line 2"))
+
+
 async def test_file_in_another_encoding_gets_a_notice(host, project):
     (project / "old.txt").write_bytes("中文".encode("gbk"))
     assert "not all UTF-8" in (await sent(host, "@old.txt"))[1][0]
@@ -238,7 +244,9 @@ def test_from_the_command(host, qi, provider, configure):
 
 def test_piped_text_attaches_files_only_if_it_is_the_whole_prompt(host, qi, endpoint):
     endpoint.answer = lambda body: says("ok")
-    done = qi("-p", "Compare with @src/a.py:2", input=b"see @src/a.py:2 and @shot.png")
+    done = qi(
+        "-p", "Compare screenshot.png with @src/a.py:2", input=b"see @src/a.py:2 and @shot.png"
+    )
     assert ("line 2" in str(endpoint.last.body), b"only the piped" in done.stderr) == (True, True)
     assert 'name="shot.png"' not in str(endpoint.last.body)
     qi("-p", input=b"Explain @src/a.py:3")

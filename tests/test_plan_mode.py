@@ -103,7 +103,13 @@ async def test_saved_plan_can_be_approved_before_it_is_submitted(host, project):
     "reply",
     [
         *("yes", "OK, go ahead!", "Looks good to me, thanks.", "LGTM", "confirm"),
-        *("Go ahead, no changes needed", "可以，开始吧", "按这个方案执行", "不错，开始吧"),
+        *(
+            "Go ahead, no changes needed",
+            "可以，开始吧",
+            "按这个方案执行",
+            "不错，开始吧",
+            "好了，开始吧",
+        ),
     ],
 )
 async def test_plain_yes_carries_the_plan_out(host, project, reply):
@@ -138,7 +144,15 @@ async def test_negation_keeps_the_plan_waiting(host, reply):
 
 
 @pytest.mark.parametrize(
-    "reply", ["Cancel the plan.", "no, never mind", "cancel, don't do it", "算了", "取消，不要执行"]
+    "reply",
+    [
+        "Cancel the plan.",
+        "no, never mind",
+        "cancel, don't do it",
+        "算了",
+        "取消，不要执行",
+        "不用了，取消吧",
+    ],
 )
 async def test_cancelling_ends_the_mode_and_changes_nothing_in_that_turn(host, project, reply):
     await (await submit(host)).run(reply, WRITE, "ok")
@@ -164,7 +178,16 @@ async def test_doubt_never_executes(project, judged):
 
 @pytest.mark.parametrize(
     "reply",
-    ["No. Problem.", "ok, just", "yes and", "请确认", "行了行了", "don't cancel", "不要取消"],
+    [
+        "No. Problem.",
+        "OK, no changes please",
+        "ok, just",
+        "yes and",
+        "请确认",
+        "行了行了",
+        "don't cancel",
+        "不要取消",
+    ],
 )
 async def test_words_that_only_look_like_a_decision_decide_nothing(project, reply):
     host = await submit(Host(project, coding, partial(plan_mode, judge_seconds=0)))
@@ -194,6 +217,21 @@ async def test_second_plan_of_one_step_can_be_turned_down(host, project, by_comm
     reply = (await host.command(f"/revise-plan {reply}")).prompt if by_command else reply
     await host.run(reply, WRITE, "ok")
     assert [*project.iterdir()] == []
+
+
+async def test_yes_to_two_plans_approves_the_one_that_is_shown(host):
+    await host.command("/mode plan")
+    await host.run("go", Reply(calls=[SUBMIT, Call("exit_plan_mode", {"plan": "Another."})]))
+    await host.run("ok")
+    assert (await host.command("/plan")).data == {"plan": PLAN, "waiting": False}
+
+
+async def test_approval_of_a_saved_plan_binds_only_its_own_prompt(host, project):
+    await host.command("/mode plan")
+    await host.call("plan_write", content=PLAN)
+    await host.command("/approve-plan")
+    await host.run("Wait, not yet.", WRITE, "ok")
+    assert ([*project.iterdir()], (await host.command("/mode")).data) == ([], "plan")
 
 
 async def test_approved_plan_is_the_one_that_was_shown(host):
@@ -245,6 +283,14 @@ async def test_revise_and_leave_commands(host):
         ("auto", "Don't plan first, just do it.", "normal", 0),
         ("auto", "Add a cache, but give me a plan first.", "plan", 1),
         ("auto", "只分析不要修改", "plan", 1),
+        ("auto", "只分析这个问题，不要改代码", "plan", 1),
+        ("auto", "重构之前先给我一个方案", "plan", 1),
+        ("auto", "Add a cache and give me a plan first", "plan", 1),
+        ("auto", "I want you to plan first", "plan", 1),
+        ("auto", "Just analyze the auth module, don't change anything", "plan", 1),
+        ("auto", "Don't give me a plan first", "normal", 0),
+        ("auto", "Run static analysis only on changed files", "normal", 0),
+        ("auto", "In loans.py, evaluate the risk before saving", "normal", 0),
         ("auto", "Make the export button available on the Pro plan only", "normal", 0),
         ("auto", "Show the free plan first on the pricing page", "normal", 0),
         ("auto", "Plan first-class support for Go", "normal", 0),

@@ -109,7 +109,8 @@ async def test_another_folder_does_not_use_the_rewind_up(host, project, tmp_path
     assert ((await host.command("/rewind")).text, tree(project)) == ("Removed made", {})
 
 
-async def test_rewind_that_fails_halfway_says_so_and_can_be_finished(host, project):
+@pytest.mark.parametrize("moved", [False, True])
+async def test_rewind_that_fails_halfway_says_so_and_can_be_finished(host, project, moved):
     class Stubborn(LocalWorkspace):
         async def remove(self, path):
             if path.endswith("b"):
@@ -117,9 +118,11 @@ async def test_rewind_that_fails_halfway_says_so_and_can_be_finished(host, proje
             await super().remove(path)
 
     await host.calls(put("a"), put("b"))
+    project = shutil.copytree(project, project.with_name("moved")) if moved else project
     with pytest.raises(WorkspaceError, match=r"b is busy\. Put back so far: a\."):
         await rewind_files(await host.session(), Stubborn(project))
-    assert ((await host.command("/rewind")).data["paths"], tree(project)) == (["b"], {})
+    assert await rewind_files(await host.session(), LocalWorkspace(project)) == ["b"]
+    assert tree(project) == {}
 
 
 async def test_new_folder_stays_if_it_holds_more(host, project):

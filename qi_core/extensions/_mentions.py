@@ -21,12 +21,13 @@ _PATTERN_SECONDS = 2
 _FILE_BYTES, _TOTAL_BYTES = 50_000, 200_000
 _KEY_CHARS = 10_000
 
+# An @ after a comma or a Chinese character starts the next mention, but for that of `icon@2x.png`.
+_WORD = r"(?:[^\s@]|(?<=[!-+\--:<-~])@|@\dx){0,1000}"
 _TOKEN = re.compile(
     r"^[ \t]{0,8}```(?s:.*?)(?:^[ \t]{0,8}```|\Z)|`[^`\n]{1,2000}`"  # code, which is passed over
     r"|(?<![A-Za-z0-9_.+@/\\-])@(?P<image>image:)?"
-    r'(?:["\u201c](?P<quoted>[^"\u201d\n]{1,1000})["\u201d]|(?=[^\s@"`]))'
-    # An @ after a comma or a Chinese character starts the next mention.
-    r"(?P<rest>(?:[^\s@]|(?<=[!-+\--:<-~])@){0,1000})",
+    rf'(?:["\u201c](?P<quoted>[^"\u201d\n]{{1,1000}})["\u201d](?P<part>(?::|#L){_WORD})?'
+    rf'|(?P<bare>[^\s@"`]{_WORD}))',
     re.M,
 )
 _PARTS = re.compile(r"(.*?)(?:(?::L?|#L)(\d{1,9})(?:-L?(\d{1,9})|:\d{1,9})?|:#(.+))?")
@@ -66,9 +67,7 @@ class _Unfit(Exception):
 
 def _readings(found: re.Match[str]) -> Iterator[_Reading]:
     """Yield the longest first."""
-    word = found["rest"]
-    if found["quoted"] and not word.startswith((":", "#")):
-        word = ""
+    word = found["bare"] or found["part"] or ""
     for text in dict.fromkeys([word, *(ending.sub("", word) for ending in _ENDINGS)]):
         parts = _PARTS.fullmatch(text)
         assert parts
@@ -94,7 +93,7 @@ class _Mentions:
     ) -> list[Attachment] | None:
         if "@" not in prompt:
             return None
-        tokens = (it for it in _TOKEN.finditer(prompt) if it["quoted"] or it["rest"])
+        tokens = (it for it in _TOKEN.finditer(prompt) if it["quoted"] or it["bare"])
         found = await asyncio.to_thread(lambda: [*islice(tokens, _MOST_TRIED + 1)])
         if found[_MOST_TRIED:]:
             ctx.notify(f"Only the first {_MOST_TRIED} words after an @ are looked up as files.")

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF001
 
+import hashlib
 import math
 import re
 from collections import Counter
@@ -17,7 +18,7 @@ from qi_core.extensions._text import start_of
 FACT = "recalled memory"
 
 _FILE_BYTES, _TURN_FILES, _SESSION_BYTES = 4000, 5, 60_000
-_HEADING_BYTES = 700
+_HEADING_BYTES = 1000
 _PROMPT_CHARS = 4000
 _IGNORE = re.compile(
     r"(?<!n't )(?<!not )(?<!never )\b(?:ignore|without using|(?:do not|don't) use) "
@@ -52,8 +53,9 @@ def fitting(chosen: Sequence[Memory], session: Session) -> dict[str, str]:
     (texts, spent), told = _heard(session), {}
     for memory in chosen[:_TURN_FILES]:
         room = min(_SESSION_BYTES - spent - _HEADING_BYTES, _FILE_BYTES)
-        start = f"\n{start_of(memory.body, _FILE_BYTES)}\n"
-        if room > 0 and not any(_title(memory) in it and start in f"{it}\n" for it in texts):
+        versions = (re.search(rf"\({re.escape(memory.file)} v(\w+), ", it) for it in texts)
+        newest = next((it[1] for it in versions if it), None)
+        if room > 0 and newest != _version(memory):
             told[memory.file] = shown(memory, room)
             spent += len(told[memory.file].encode(errors="replace")) + 2
     return told
@@ -74,15 +76,15 @@ def relevant(prompt: str, memories: Sequence[Memory]) -> list[Memory]:
     return [memory for score, memory in ranked if score > least]
 
 
-def _title(memory: Memory) -> str:
-    return f"## {memory.name:.100} ("
+def _version(memory: Memory) -> str:
+    return hashlib.sha256(memory.body.encode(errors="replace")).hexdigest()[:8]
 
 
 def shown(memory: Memory, size: int) -> str:
     """Return a memory with its age, and that many bytes of its body."""
     days = (datetime.now(UTC) - memory.updated).days
     about = f"{memory.kind or 'note'}, updated {memory.updated:%Y-%m-%d}"
-    lines = [f"{_title(memory)}{about:.100})"]
+    lines = [f"## {memory.name:.100} ({memory.file} v{_version(memory)}, {about:.100})"]
     if days >= 1:
         lines.append(
             f"This is a snapshot from {days} day{'s' * (days > 1)} ago. Check what it says of "

@@ -26,7 +26,7 @@ from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
 from qi_core.extensions._plan import _intent, _state
 from qi_core.extensions._plan._commands import COMMANDS
-from qi_core.extensions._plan._state import MODE, PLAN, SUBMIT
+from qi_core.extensions._plan._state import APPROVAL, MODE, PLAN, SUBMIT
 
 Entry = Literal["auto", "suggest", "off"]
 _Plan = Annotated[str, MaxLen(100_000)]
@@ -70,7 +70,7 @@ async def plan_write(ctx: Context, content: _Plan) -> str:
 async def exit_plan_mode(ctx: Context, plan: _Plan = "") -> str:
     """Submit the saved plan, or this one, and wait for the user's decision."""
     await _state.save(ctx.session, ctx.append, plan)
-    await ctx.append(MODE, _state.ended(ctx.session, "approved", "tool"))
+    await ctx.append(MODE, _state.ended(ctx.session, "approved", next_turn=False))
     return _APPROVED
 
 
@@ -94,10 +94,17 @@ class _PlanMode:
     def qi_commands(self) -> list[Command]:
         return COMMANDS
 
+    @hookimpl(specname="qi_input", tryfirst=True)
+    async def qi_input_as_given(self, prompt: str, ctx: Context) -> None:
+        """An approval is stored only with its own prompt, so that it can bind no other."""
+        await _state.reopen(session := ctx.session, ctx.append)
+        approves = prompt.partition("\n\n")[0] == APPROVAL and _state.is_planning(session)
+        if approves and session.state(PLAN) and not _state.submitted(session):
+            await ctx.append(MODE, _state.ended(session, "approved", next_turn=True))
+
     @hookimpl(trylast=True)
     async def qi_input(self, prompt: str, ctx: Context) -> None:
         """See whether the prompt, as the other plugins leave it, calls for a plan."""
-        await _state.reopen(ctx.session, ctx.append)
         if self._entry == "off" or _state.is_planning(ctx.session):
             return
         asked = _intent.asks_for_plan(prompt)
@@ -149,7 +156,7 @@ class _PlanMode:
     async def qi_reply(
         self, prompt: str, call: PendingCall, ctx: Context
     ) -> ToolResult | Stop | None:
-        if call.name != SUBMIT:
+        if call != _state.submitted(ctx.session):  # of two plans, `/plan` shows the first
             return None
         verdict: str | None = _intent.read_reply(prompt)
         if verdict is None and self._judge_seconds:
@@ -162,7 +169,7 @@ class _PlanMode:
             return Stop(f"Nothing was run. {_WAITS}")
         how: _state.Ending = "approved" if verdict == "approve" else "cancelled"
         await _state.save(ctx.session, ctx.append, call.arguments["plan"])
-        await ctx.append(MODE, _state.ended(ctx.session, how, "reply"))
+        await ctx.append(MODE, _state.ended(ctx.session, how, next_turn=True))
         return ToolResult(_APPROVED if verdict == "approve" else _CANCELLED)
 
 

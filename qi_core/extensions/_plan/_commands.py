@@ -44,8 +44,7 @@ async def _approve(call: Invocation) -> Outcome:
         _check_has_plan(session)
         await _state.reopen(session, append)
         if not (waiting := _state.submitted(session)):
-            await append(MODE, _state.ended(session, "approved", "command"))
-            return Outcome(prompt=Prompt("I approve the plan. Carry it out."))
+            return Outcome(prompt=Prompt(_state.APPROVAL))
     await session.decide(waiting.id, allow=True)
     return Outcome(resume=True)
 

@@ -42,7 +42,7 @@ _APPROVES = _only(
     r"|confirm(?:ed)?|agreed?"
     rf"|(?:就)?按(?:照)?(?:{_PLAN}|这个)(?:来|做|执行|实施)?|(?:执行|批准|同意|实施)(?:{_PLAN})?"
     r"|没问题|可以|[好行](?!了)|开始|(?<!请)确认|通过|开工|动手|就这样|就这么[做办]",
-    f"{_POLITE}|great|perfect|good|no changes(?: needed)?|不错",
+    f"{_POLITE}|great|perfect|good|no changes needed|不错|好了",
 )
 _NOT_YET = (
     r"(?:do not|don'?t|not)(?: (?:go ahead|go|approved?|proceed|execute|implement|start|do|run|"
@@ -54,7 +54,7 @@ _CANCELS = _only(
     r"|(?:exit|leave|quit) plan(?:ning| mode)"
     rf"|(?:取消|放弃)(?:{_PLAN})?|退出(?:计划|规划|plan)(?:模式)?|算了|不做了",
     # But "don't cancel" is no cancellation, so a negation must have a clause to itself.
-    f"{_POLITE}|(?:{_NOT_YET})(?= ,|$)|no|nope",
+    f"{_POLITE}|(?:{_NOT_YET})了?(?= ,|$)|no|nope",
 )
 _HOLDS = _only(_NOT_YET, f"{_POLITE}|yet|okay|ok|but|先|暂时|还")
 _REVISES = (
@@ -63,16 +63,20 @@ _REVISES = (
     r"|补充|调整|修改|改成|改为|改用|换成|增加|添加|加上|删|去掉|细化|重新|但|不过|不要|别"
 )
 
-# Only at the start of a clause, where neither "the free plan first" nor a negation can be.
 _ASKS_FOR_PLAN = (
-    r"(?:^|[,;:!?。\n]|\. | but ) *(?:(?:please|but|and|so|let's|can you|could you) )*"
-    r"(?:请|你|帮我|麻烦|但是?|不过)*"
-    r"(?:plan (?:(?:it|this) (?:out )?)?first\b(?!-)|(?:assess|evaluate) the risks?\b"
-    r"|(?:give me|make|write|draft|propose|show me) an? (?:\w+ )?plan (?:first|before)\b"
-    r"|(?:(?:analysis|plan|analy[sz]e) only|(?:only|just) (?:analy[sz]e|plan)(?: it| this)?"
-    r"|只做?分析(?:一下)?)(?= *(?:$|[,;:!.。\n]|不|别|and do(?:n't| not)))"
-    r"|先(?:给|出|写|做|制定)(?:我|出)?(?:一?[个份下])?(?:方案|计划)|先规划|先?评估(?:一下)?风险"
-    r"|先(?:别|不要)[改动]代码)"
+    # These mean it wherever they stand, unless they are negated.
+    r"(?<!n't )(?<!not )(?<!n't just )(?<!need to )"
+    r"\b(?:give me|make|write|draft|propose|show me) an? (?:\w+ )?plan (?:first|before)\b"
+    r"|(?<![不别])(?<!不[要用必])(?<!无需)(?<!不需要)"
+    r"(?:先(?:给|出|写|做|制定)(?:我|出)?(?:一?[个份下])?(?:方案|计划)|先规划|先(?:别|不要)[改动]代码)"
+    # These only at the start of a clause: "the free plan first" is about something else.
+    r"|(?:^|[,;:!?(。\n]|\. | - | but | and |(?:want|like) you to ) *"
+    r"(?:(?:please|so|let's|can you|could you) )*(?:请|你|帮我|麻烦|但是?|不过)*"
+    r"(?:plan (?:(?:it|this) (?:out )?)?first\b(?!-)"
+    r"|(?:(?:analysis|plan|analy[sz]e) only|(?:only|just) (?:analy[sz]e|plan)|只做?分析)"
+    r"(?:(?: it| this|一下)? *(?:$|[,;:!)。\n]|\.(?!\w))"
+    r"|.{0,80}(?:do(?:n't| not) (?:change|edit|modify)|(?:不要?|别)修?改)))"
+    r"|^(?:please |请|先|帮我)*(?:(?:assess|evaluate) the risks?\b|评估(?:一下)?风险)"
 )
 _IS_LARGE = (
     r"\b(?:refactor|migrate|redesign|rewrite|overhaul|port)\b.{0,40}"

@@ -8,6 +8,8 @@ from qi_core import PendingCall, Session
 MODE = "qi_core.mode"
 PLAN = "qi_core.plan"
 SUBMIT = "exit_plan_mode"
+APPROVAL = "I approve the plan. Carry it out."
+"""The prompt that approves a plan which is saved, but not submitted."""
 
 NORMAL = {"mode": "normal"}
 _PLANNING = {"mode": "plan"}
@@ -23,8 +25,7 @@ def is_planning(session: Session) -> bool:
     state: dict[str, Any] = session.state(MODE) or NORMAL
     if "plan" not in state:
         return bool(state["mode"] == "plan")
-    cut_short = state["by"] == "reply" and state["turn"] > session.usage().turns
-    return cut_short or submitted(session) is not None
+    return bool(state["turn"] > session.usage().turns or submitted(session))
 
 
 async def enter(session: Session, append: _Append) -> None:
@@ -44,9 +45,9 @@ async def save(session: Session, append: _Append, plan: str) -> None:
         await append(PLAN, plan)
 
 
-def ended(session: Session, how: Ending, by: Literal["tool", "reply", "command"]) -> dict[str, Any]:
-    """Return the state after a plan. Its ending binds one turn: the tool's, or else the next."""
-    return {**NORMAL, "plan": how, "by": by, "turn": session.usage().turns + (by != "tool")}
+def ended(session: Session, how: Ending, *, next_turn: bool) -> dict[str, Any]:
+    """Return the state after a plan, whose ending binds one turn: this, or the one now starting."""
+    return {**NORMAL, "plan": how, "turn": session.usage().turns + next_turn}
 
 
 def ending(session: Session) -> str | None:

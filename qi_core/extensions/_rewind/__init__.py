@@ -46,13 +46,10 @@ def _standing(session: Session, root: str) -> Iterator[tuple[int, str, Change]]:
 
 
 async def _as_it_was(
-    session: Session, root: str, data: bytes | None, changes: Sequence[Change]
+    session: Session, data: bytes | None, changes: Sequence[Change]
 ) -> bytes | None:
     """Take a file's content back through its changes, the newest first."""
     now = await asyncio.to_thread(digest, data)
-    # Another folder stands for the change's own only if the file is there as it was left.
-    if changes[0]["root"] != root and now != changes[0]["after"]:
-        raise _Stuck(f"it was changed in {changes[0]['root']}, so rewind there")
     if now == changes[-1]["before"] and "lost" not in changes[-1]:
         return data  # by the user's hand, or by a rewind that was cut short
     for change in changes:
@@ -128,10 +125,14 @@ async def _targets(
             if await workspace.resolve(f"./{path}") != path:
                 raise _Stuck("it is a link now")
             data = await content(workspace, path, 20 * Limits().file_bytes)
-            if (old := await _as_it_was(session, workspace.root, data, changes)) != data:
+            if (old := await _as_it_was(session, data, changes)) != data:
                 targets[path] = old
         except (_Stuck, WorkspaceError) as why:
             conflicts[path] = str(why).rstrip(".")
+    # Another folder can stand for the turn's own, if it has something to put back.
+    for path, (change, *_) in sorted(by_path.items()):
+        if change["root"] != workspace.root and (path in conflicts or not targets):
+            conflicts[path] = f"it was changed in {change['root']}, and is not so here"
     if conflicts:
         raise RewindConflict(conflicts)
     return targets
