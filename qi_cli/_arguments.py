@@ -50,6 +50,7 @@ def _parser() -> _Parser:
     add("-p", "--print", action="store_true", help="print the answer, and exit")
     add("--mode", choices=("text", "json"), help="json prints one event on each line")
     add("--plan", action="store_true", help="change nothing until a plan is approved")
+    add("--agent-teams", action="store_true", help="let the model form a team of subagents")
     add("--verbose", action="store_true", help="show tool calls and usage on standard error")
     add("-v", "--version", action="version", version=f"qi {__version__}")
 
@@ -121,6 +122,8 @@ def parse() -> argparse.Namespace:
         "skills": arguments.skill,
         "skillsEnabled": False if arguments.no_skills else None,
     }
+    if getattr(arguments, "agent_teams", False):
+        settings["agentTeams"] = True
     if getattr(arguments, "no_session", False):  # nothing could find such a job again
         settings["shell"] = {"killBackgroundOnExit": True}
     arguments.loading = {"trust": arguments.trust, "settings": settings}

@@ -153,7 +153,9 @@ async def _turn(
         return None
 
     start = partial(runtime.stream, prompt) if prompt else runtime.stream_resume
-    async with start(session=session, thinking=arguments.thinking, approve=unattended) as turn:
+    async with start(
+        session=session, thinking=arguments.thinking, approve=unattended, wait_for_subagents=True
+    ) as turn:
 
         def interrupt(number: signal.Signals) -> None:
             signals.append(number)

@@ -147,7 +147,8 @@ class Console:
 
 def as_json(event: events.Event) -> None:
     # Progress is a command's raw output, which is unbounded and may hold keys.
-    if not isinstance(event, events.ToolProgress):
+    inner = event.event if isinstance(event, events.SubagentEvent) else event
+    if not isinstance(inner, events.ToolProgress):
         _write(sys.stdout, event.to_json() + "\n")
 
 
@@ -160,6 +161,8 @@ def as_text() -> Callable[[events.Event], None]:
         match event:
             case events.Notice():
                 say(event.text)
+            case events.SubagentEvent(event=events.Notice(text=text)):
+                say(f"{event.title}: {text}")
             case events.Retrying():
                 wait = f" in {event.delay:.0f} s" if event.delay else ""
                 say(f"{event.reason} Trying again{wait}.")
@@ -177,17 +180,28 @@ def as_text() -> Callable[[events.Event], None]:
 
 
 def as_trace(event: events.Event) -> None:
+    if isinstance(event, events.SubagentEvent):
+        if line := _traced(event.event):
+            say(f"[{event.subagent}] {line}")
+    elif line := _traced(event):
+        say(line)
+
+
+def _traced(event: events.Event) -> str | None:
     match event:
         case events.TurnStart():
-            say(f"session {event.session_id}, model {event.model}")
+            return f"session {event.session_id}, model {event.model}"
         case events.ToolStart():
-            say(f"{event.name} {json.dumps(event.arguments, ensure_ascii=False):.200}")
+            return f"{event.name} {json.dumps(event.arguments, ensure_ascii=False):.200}"
         case events.ToolEnd(result=result):
             outcome = f"failed: {result.text:.200}" if result.error else "done"
-            say(f"{event.name} ({event.duration_ms} ms) {outcome}")
+            return f"{event.name} ({event.duration_ms} ms) {outcome}"
+        case events.Received():
+            return f"from {event.sender}: {event.text:.200}"
         case events.Compacted():
-            say(f"{event.method}: from {event.tokens_before:,} tokens to {event.tokens_after:,}")
+            return f"{event.method}: from {event.tokens_before:,} tokens to {event.tokens_after:,}"
         case events.TurnEnd(usage=usage):
             tokens = f"{usage.total_tokens:,} ({usage.cache_read_tokens:,} cached)"
             cost = "unknown" if usage.cost is None else f"${usage.cost:.4f}"
-            say(f"{event.status}; steps: {usage.steps}; tokens: {tokens}; cost: {cost}")
+            return f"{event.status}; steps: {usage.steps}; tokens: {tokens}; cost: {cost}"
+    return None

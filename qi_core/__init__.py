@@ -4,7 +4,7 @@
         result = await runtime.run("What does this project do?")
         result = await runtime.run("Add a test for it", session=result.session)
 
-The rest is in `qi_core.commands`, `config`, `errors`, `events`, `extensions`, `models`,
+The rest is in `qi_core.agents`, `commands`, `config`, `errors`, `events`, `extensions`, `models`,
 `stores`, `testing` and `workspaces`. A name that starts with an underscore is private.
 """
 

@@ -15,6 +15,7 @@ from qi_core._model import Model
 from qi_core._session import Session
 from qi_core._tasks import uninterrupted
 from qi_core._workspace import Workspace
+from qi_core.agents import Assignment, Subagents
 from qi_core.errors import InvalidInput
 from qi_core.events import Event, Notice, TitleSet, ToolProgress
 
@@ -30,6 +31,9 @@ class Context:
     model: Model
     thinking: ThinkingLevel | None
     limits: Limits
+    subagents: Subagents
+    assignment: Assignment | None = None
+    """What this session has been given to do, if it is a subagent's."""
     call_id: str | None = None
     """The call being served, in a tool."""
     answer: str | None = None

@@ -34,6 +34,12 @@ CACHE_MODE = "qi_core.cache_mode"
 OFFLOAD = "qi_core.offload"
 CLEAR = "qi_core.clear"
 COMPACTION_FAILED = "qi_core.compaction_failed"
+SUBAGENT = "qi_core.subagent"
+BILL = "qi_core.bill"
+ASSIGNMENT = "qi_core.assignment"
+REPORT = "qi_core.report"
+LETTER = "qi_core.letter"
+STOP = "qi_core.stop"
 
 CARRIED = "qi_core.blobs"
 """The key under which an entry of a JSONL export carries blobs, in base64 and by digest."""
@@ -115,6 +121,30 @@ def header(id: str, title: str = "", cwd: str | None = None) -> Json:
     }
 
 
+def owned_id(owner: str, key: str) -> str:
+    """An owner knows a session by its key, so that its entries hold under any id of its own."""
+    return hashlib.sha256(dumps([owner, key])).hexdigest()[:12]
+
+
+def owned_header(owner: Json, key: str, title: str) -> Json:
+    made = header(owned_id(owner["id"], key), title, owner.get("cwd"))
+    return {**made, "owner": owner["id"], OURS: {**made[OURS], "key": key}}
+
+
+def link(id: str, **marks: Any) -> Json:
+    """`marks` add to what the branch has recorded of that subagent."""
+    return {"type": SUBAGENT, OURS: {"subagent": {"id": id, **marks}}}
+
+
+def link_in(data: Mapping[str, Any]) -> Json:
+    return as_object(ours(data).get("subagent"))
+
+
+def bill(id: str, count: int, used: Json) -> Json:
+    """What a subagent has used since its last bill, up to that `count` of its entries."""
+    return {**link(id, billed=count), "type": BILL, "used": used}
+
+
 def model_change(model: str) -> Json:
     provider, _, name = model.partition("/")
     return {"type": "model_change", "provider": provider, "model_id": name}
@@ -148,8 +178,10 @@ def asked(call_id: str, final: Json, given: Json, reason: str, question: str | N
     return {"id": call_id, "arguments": arguments, **unvalidated, **why}
 
 
-def paused(calls: Iterable[Json], elapsed: float) -> Json:
-    return {"type": PAUSED, "calls": list(calls), OURS: {"elapsed": elapsed}}
+def paused(calls: Iterable[Json], elapsed: float, delegated: Sequence[str]) -> Json:
+    """`delegated` are the ids of calls that wait because their subagents do."""
+    more = {"delegated": [*delegated]} if delegated else {}
+    return {"type": PAUSED, "calls": list(calls), **more, OURS: {"elapsed": elapsed}}
 
 
 def turn_end(status: str, elapsed: float) -> Json:

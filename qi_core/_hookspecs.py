@@ -14,6 +14,7 @@ from qi_core._pending import PendingCall
 from qi_core._store import SessionStore
 from qi_core._tools import Tool
 from qi_core._workspace import Workspace
+from qi_core.agents import SubagentStatus
 from qi_core.commands import Command, Subcommand
 from qi_core.events import Event
 
@@ -168,6 +169,22 @@ class Specs(Protocol):
         """See the model's stored answer, and return a prompt to make it go on, or refuse it."""
 
     @_hookspec
+    def qi_subagent_start(self, workspace: Workspace, ctx: Context) -> Workspace | Stop | None:
+        """Replace a subagent's workspace, or refuse to let it work. `ctx` is the subagent's.
+
+        Called whenever one is set to work: at first, after a pause or a crash, and when woken.
+        """
+
+    @_hookspec
+    def qi_subagent_stop(
+        self, report: str, status: SubagentStatus, ctx: Context
+    ) -> str | Stop | None:
+        """Replace a subagent's report, however it has ended. `Stop` withholds it, as `blocked`.
+
+        `ctx` is the subagent's, but with its parent's workspace. Every plugin is called.
+        """
+
+    @_hookspec
     def qi_during_turn(self, ctx: Context) -> None:
         """Work beside a turn, from when its prompt is stored until it ends, which cancels this.
 
@@ -203,6 +220,8 @@ RETURNS: Mapping[str, tuple[type, ...]] = {
     "qi_workspace": (object,),
     "qi_tool_result": (ToolResult,),
     "qi_turn_end": (str, Stop),
+    "qi_subagent_start": (object,),
+    "qi_subagent_stop": (str, Stop),
     "qi_during_turn": (object,),
     "qi_event": (object,),
 }
@@ -226,6 +245,10 @@ RULES: Mapping[str, tuple[Callable[[Any], bool], str]] = {
     "qi_context": (_named_texts, "strings, by name"),
     "qi_attach": (lambda it: _all_of(Attachment)([*it]), "a list of Attachments"),
     "qi_workspace": (lambda it: hasattr(it, "run"), "a Workspace"),
+    "qi_subagent_start": (
+        lambda it: hasattr(it, "run") or isinstance(it, Stop),
+        "a Workspace, or Stop",
+    ),
     "qi_notices": (_all_of(str), "a list of strings"),
     "qi_commands": (_all_of(Command), "a list of Commands"),
     "qi_subcommands": (_all_of(Subcommand), "a list of Subcommands"),
@@ -236,5 +259,8 @@ PROVIDERS = {
     *("qi_commands", "qi_stores", "qi_lifespan", "qi_instructions", "qi_context"),
 }
 """A plugin that nobody asked for by name is left out if one of these fails..."""
-GUARDS = ("qi_check_tool", "qi_check_step", "qi_input", "qi_tool_arguments", "qi_workspace")
+GUARDS = (
+    *("qi_check_tool", "qi_check_step", "qi_input", "qi_tool_arguments"),
+    *("qi_workspace", "qi_subagent_start"),
+)
 """...unless it has one of these, which someone may be relying on."""

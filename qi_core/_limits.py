@@ -41,6 +41,12 @@ class Limits:
     limit, if the window is not known."""
     long_reply_tokens: int = 64_000
     """The limit of the one retry after a reply was cut off."""
+    subagents: int = 8
+    """How many of one session's may run at once."""
+    report_chars: int = 6000
+    """How much of a subagent's report its parent is shown. It can read the rest."""
+    message_chars: int = 10_000
+    """The longest message to or from a subagent."""
 
     def __attrs_post_init__(self) -> None:
         for name, value in attrs.asdict(self).items():

@@ -3,14 +3,16 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
+import attrs
+
 from qi_core import _entries
-from qi_core._entries import ours
+from qi_core._entries import SUBAGENT, ours
 from qi_core._json import Json, as_object, dumps, loads
-from qi_core._pending import OpenStep
+from qi_core._pending import OpenStep, PendingCall
 from qi_core._store import SessionStore, Snapshot, merge_header
 from qi_core._tally import Tally, summarize
 from qi_core._tasks import describe, uninterrupted
@@ -81,10 +83,13 @@ class Log:
         self.damage: Sequence[str] = ()
         self.by_path = False
         """Whether `store` was made just to reach a file, and so is no place for other sessions."""
+        self.children: dict[str, Log] = {}
+        """The logs of its subagents, as far as `follow` has read them."""
+        self.held = False
+        self._linked = False
         self._tally: Tally | None = None
         self._carried: Json | None = None
         self._writing = asyncio.Lock()
-        self._held = False
         self._failure: StoreError | None = None
 
     @classmethod
@@ -92,6 +97,7 @@ class Log:
         snapshot = await storing(store.read(id))
         log = cls(store, snapshot.header, stored=True)
         log._catch_up(snapshot)
+        await log.follow()
         return log
 
     async def latest(self) -> "Log":
@@ -127,6 +133,51 @@ class Log:
     def open_step(self) -> OpenStep:
         return OpenStep.at(self.tree, self.current, self.id)
 
+    def open_children(self) -> list[str]:
+        """Return the ids of this branch's subagents that may have more to say."""
+        if not self._linked:  # which spares the tally of a session that is only opened
+            return []
+        return [id for id, link in self.tally.in_force.subagents.items() if not link.get("closed")]
+
+    async def follow(self, ids: Iterable[str] | None = None) -> None:
+        """Read what these subagents, or else the open ones, have stored by now."""
+        for id in self.open_children() if ids is None else ids:
+            try:
+                if child := self.children.get(id):
+                    await child.catch_up()
+                else:
+                    child = await Log.open(self.store, _entries.owned_id(self.id, id))
+                    self.children.setdefault(id, child)
+            except SessionNotFound:
+                self.children.pop(id, None)
+
+    def pending(self) -> list[PendingCall]:
+        """Return the calls that wait: those of the open step, then those in the background."""
+        step, children = self.open_step(), self.open_children()
+        own = {it.id: attrs.evolve(it, subagent=self.key) for it in step.pending()}
+        found = []
+        for call in step.calls:
+            if call.id in own:
+                found.append(own[call.id])
+            elif (id := step.delegated.get(call.id)) in self.children:
+                found += self.children[id].pending()
+        others = (id for id in children if id not in step.delegated.values())
+        return found + [
+            it for id in others if id in self.children for it in self.children[id].pending()
+        ]
+
+    def waits(self) -> bool:
+        """Whether the open step can do nothing until there is a decision."""
+        if not (step := self.open_step()).calls:
+            return False
+        child = self.children.get(step.delegated.get(first := step.calls[0].id, ""))
+        return child.waits() if child else step.waits(first)
+
+    @property
+    def key(self) -> str | None:
+        """What its owner knows it by."""
+        return ours(self.header).get("key")
+
     def check_entry(self, id: str) -> None:
         if not self.tree.has(id):
             raise InvalidInput(f"Session {self.id} has no entry {id!r}. Use the id of an entry.")
@@ -134,7 +185,7 @@ class Log:
     def move_to(self, id: str | None) -> None:
         if id is not None:
             self.check_entry(id)
-        if self._held:
+        if self.held:
             raise SessionBusy(f"Session {self.id} is running. Move when the turn has ended.")
         self.current, self._tally = id, None
 
@@ -152,19 +203,26 @@ class Log:
             raise Conflict(f"Entries were removed from session {self.id}. Open it again.")
         self.damage = snapshot.damage
         self.extend(snapshot.entries)
+        self._linked = self._linked or any(it.get("type") == SUBAGENT for it in snapshot.entries)
+
+    async def catch_up(self) -> None:
+        """Read what others have appended, which they cannot while this log is held."""
+        async with self._writing:
+            if self.stored and not self.held:
+                self._catch_up(await storing(self.store.read(self.id, after=len(self.tree))))
 
     @asynccontextmanager
     async def hold(self, *, patience: float = 0) -> AsyncIterator[None]:
         """Take the lease and read what others have appended. Only the holder may append."""
         async with leasing(self.store, self.id, patience):
-            if self.stored:
-                self._catch_up(await storing(self.store.read(self.id, after=len(self.tree))))
-                self.check_not_trashed()
-            self._held, self._failure = True, None
+            await self.catch_up()
+            self.check_not_trashed()
+            await self.follow()
+            self.held, self._failure = True, None
             try:
                 yield
             finally:
-                self._held = False
+                self.held = False
 
     def check_not_trashed(self) -> None:
         """What is added to a session in the trash would be purged with it."""
@@ -190,7 +248,7 @@ class Log:
 
     async def _append(self, drafts: Sequence[Json]) -> None:
         async with self._writing:
-            if not self._held:
+            if not self.held:
                 raise InvalidInput("The turn is over, so nothing more can be added to it.")
             if self._failure:
                 raise self._failure
@@ -219,6 +277,7 @@ class Log:
             )
         self.extend(entries)
         self.current, self._tally = parent, tally
+        self._linked = self._linked or bool(tally.in_force.subagents)
 
     async def save(self) -> None:
         """Create a reserved session in its store."""

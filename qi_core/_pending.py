@@ -13,7 +13,7 @@ from qi_core._messages import RawCall, parse_arguments
 from qi_core._tree import Tree
 from qi_core.errors import AlreadyDecided, InvalidInput
 
-_CLOSING = ("message", "branch_summary", _entries.FACTS)
+_CLOSING = ("message", "branch_summary", _entries.FACTS, _entries.REPORT)
 
 
 @attrs.frozen(kw_only=True)
@@ -28,6 +28,8 @@ class PendingCall:
     """Why a guard asks, if it said."""
     question: str | None = None
     """If there is one, the call wants an answer, where others want a yes or a no."""
+    subagent: str | None = None
+    """The id of the subagent that made the call, if one did."""
 
 
 @attrs.define
@@ -40,6 +42,10 @@ class OpenStep:
     """Those that may have run, and so never will again."""
     asked: Mapping[str, Json] = {}
     decisions: Mapping[str, Json] = {}
+    delegated: Mapping[str, str] = {}
+    """The subagent whose report is to be the call's result."""
+    paused: bool = False
+    """Whether it ever has."""
 
     @classmethod
     def at(cls, tree: Tree, current: str | None, session_id: str) -> "OpenStep":
@@ -62,19 +68,24 @@ class OpenStep:
         """`later` has the entries of every branch, so that moving back changes no outcome."""
         ids = {as_text(call.get("id")) for call in made}
         calls = [call for call in made if as_text(call.get("id")) not in done]
-        pauses = (data for data in reversed(later) if data.get("type") == _entries.PAUSED)
+        pauses = [data for data in reversed(later) if data.get("type") == _entries.PAUSED]
         held = (it for data in pauses for it in as_objects(data.get("calls")))
         asked = {id: it for it in held if (id := as_text(it.get("id"))) in ids}
+        paused = bool(asked) or any(id in it.get("delegated", ()) for it in pauses for id in ids)
         # The start of a read-only call is recorded only once its step has paused.
-        begun = {as_text(call.get("id")) for call in calls if call.get("read_only") and not asked}
+        begun = {as_text(call.get("id")) for call in calls if call.get("read_only") and not paused}
+        delegated = {}
         for data in later:
             if data.get("type") in (_entries.TOOL_STARTED, "tool"):
                 begun.add(as_text(data.get("call_id") or ours(data).get("call_id")))
+            elif (id := as_text(_entries.link_in(data).get("call"))) in ids and id not in done:
+                delegated[id] = as_text(_entries.link_in(data).get("id"))
         raw = [
             RawCall(as_text(it.get("id")), as_text(it.get("name")), as_text(it.get("arguments")))
             for it in calls
         ]
-        return cls(raw, frozenset(begun), asked, _decisions(later, session_id))
+        decisions = _decisions(later, session_id)
+        return cls(raw, frozenset({*begun, *delegated}), asked, decisions, delegated, paused)
 
     def waits(self, id: str) -> bool:
         return id in self.asked and id not in self.decisions and id not in self.begun
@@ -117,11 +128,13 @@ def _pending(call: RawCall, asked: Json) -> PendingCall:
     )
 
 
-def find_pending(tree: Tree, current: str | None, session_id: str, id: str) -> PendingCall:
+def find_pending(
+    tree: Tree, session_id: str, waiting: Sequence[PendingCall], id: str
+) -> PendingCall:
     """Return a call that waits, or raise an error that says why it does not."""
     if not isinstance(id, str):
         raise InvalidInput(f"decide() got a {type(id).__name__}. Give it the call's id.")
-    pending = {call.id: call for call in OpenStep.at(tree, current, session_id).pending()}
+    pending = {call.id: call for call in waiting}
     if id in pending:
         return pending[id]
     if decision := as_object(_decisions(tree.data, session_id).get(id)):

@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol
 
-from qi_core._entries import given_title, plugin_entry
-from qi_core._json import as_text
+from qi_core._entries import PAUSED, given_title, plugin_entry
+from qi_core._json import as_objects, as_text
 from qi_core._log import Log
 from qi_core._messages import ThinkingLevel, Usage
 from qi_core._pending import PendingCall, decision_on, find_pending
@@ -125,8 +125,11 @@ class Session:
 
     @property
     def pending(self) -> Sequence[PendingCall]:
-        """The calls that wait for a decision, in the order in which they would run."""
-        return tuple(self._log.open_step().pending())
+        """The calls that wait for a decision, in the order in which they would run.
+
+        Those of subagents are among them, and those of subagents in the background come last.
+        """
+        return tuple(self._log.pending())
 
     async def decide(
         self,
@@ -142,10 +145,15 @@ class Session:
         and a later one raises `AlreadyDecided`. If a run or another decision holds the session,
         this waits five seconds for it, and then raises `SessionBusy`.
         """
-        log = self._log
-        async with log.hold(patience=_DECIDE_SECONDS):
-            call = find_pending(log.tree, log.current, log.id, id)
-            await log.append(decision_on(call, log.id, allow, reason, answer))
+        # A subagent's call needs only its own lease, so the parent's turn may be running.
+        await self._log.follow()
+        log = _asker(self._log, id)
+        while True:
+            async with log.hold(patience=_DECIDE_SECONDS):
+                if (asker := _asker(log, id)) is log:
+                    call = find_pending(log.tree, log.id, log.pending(), id)
+                    return await log.append(decision_on(call, log.id, allow, reason, answer))
+            log = asker
 
     def state(self, custom_type: str) -> Any:
         """Return the data that a plugin last appended under this type on this branch, or None."""
@@ -190,3 +198,12 @@ class Session:
         """Return what the current branch has used, or what the given entries have."""
         tally = self._log.tally if entries is None else Tally.of(it._data for it in entries)
         return tally.usage()
+
+
+def _asker(log: Log, call_id: str) -> Log:
+    """Return the log of the subagent that has asked about a call, or else this one."""
+    for child in log.children.values():
+        pauses = (data for data in child.tree.data if data.get("type") == PAUSED)
+        if any(it.get("id") == call_id for data in pauses for it in as_objects(data.get("calls"))):
+            return child
+    return log

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
-from qi_core._entries import CACHE_MODE, CLEAR, NARRATION, OFFLOAD, OURS, ours
+from qi_core._entries import BILL, CACHE_MODE, CLEAR, NARRATION, OFFLOAD, OURS, ours
 from qi_core._json import Json, as_object, as_text
 from qi_core._messages import CACHE_MODES, THINKING_LEVELS, CacheMode, Reply, ThinkingLevel, Usage
 from qi_core._tree import last_branch, starts_turn
@@ -18,6 +18,7 @@ _TOKENS = (
 )
 _SUMMED = frozenset({"llm_calls", *_TOKENS})
 _COUNTS = [field.name for field in attrs.fields(Usage) if field.type is int]
+_BILLED = [name for name in _COUNTS if name not in ("turns", "context_tokens")]
 _SETTINGS = frozenset({"model_change", "thinking_level_change", CACHE_MODE, OFFLOAD, CLEAR})
 
 
@@ -31,9 +32,16 @@ class InForce:
     """Whether someone asked for that level, which then outlasts a change of model."""
     cache: CacheMode | None = None
     pruned: bool = False
-    """Whether a result has been offloaded or cleared."""
+    """Whether a result has been offloaded or cleared, or a report previewed."""
     states: Mapping[str, object] = attrs.Factory(dict)
     """The data of the plugins' newest entry of each type."""
+    subagents: Mapping[str, Json] = attrs.Factory(dict)
+    """What is recorded of each, by id."""
+
+    def linked(self, extra: Json) -> "InForce":
+        id = as_text((marks := as_object(extra["subagent"])).get("id"))
+        links = {**self.subagents, id: {**self.subagents.get(id, {}), **marks}}
+        return attrs.evolve(self, subagents=links, pruned=self.pruned or "full" in extra)
 
     def after(self, data: Json) -> "InForce":
         match data:
@@ -93,11 +101,20 @@ class Tally:
                     self.money = None
             elif type(kind) is str and (kind in _SETTINGS or "data" in data):
                 self.in_force = self.in_force.after(data)
-            # Our steps are counted one by one, so that a turn that never ended counts too.
-            if OURS in data and isinstance((extra := ours(data)).get("usage"), dict):
-                self._add_call(extra, kind == "message" or data.get("custom_type") == NARRATION)
+            if OURS in data:
+                self._add_ours(data, ours(data))
         if data is not None:
             self.time = data.get("ts")
+
+    def _add_ours(self, data: Json, extra: Json) -> None:
+        # Our steps are counted one by one, so that a turn that never ended counts too.
+        if isinstance(extra.get("usage"), dict):
+            is_step = data.get("type") == "message" or data.get("custom_type") == NARRATION
+            self._add_call(extra, is_step)
+        elif "subagent" in extra:
+            self.in_force = self.in_force.linked(extra)
+            if data.get("type") == BILL:
+                self._add_bill(as_object(data.get("used")))
 
     def _add_call(self, call: Json, is_step: bool) -> None:
         """A side call is paid for, but is no step of the conversation."""
@@ -105,12 +122,21 @@ class Tally:
         step = {"turns": 1, "context_tokens": tokens.get("prompt_tokens")} if is_step else {}
         self._add_usage({**tokens, "llm_calls": 1, **step})
         # A reply that broke off before any count adds no cost, as it adds no tokens.
-        if self.money and (tokens or call.get("finish_reason")):
-            cost, saving = call.get("cost"), call.get("cache_saving")
-            if isinstance(cost, int | float) and isinstance(saving, int | float):
-                self.money = (self.money[0] + cost, self.money[1] + saving)
-            else:
-                self.money = None
+        if tokens or call.get("finish_reason"):
+            self._add_money(call)
+
+    def _add_bill(self, used: Json) -> None:
+        for name in _BILLED:
+            if type(used.get(name)) is int:
+                self.counts[name] += used[name]
+        self._add_money(used)
+
+    def _add_money(self, paid: Json) -> None:
+        cost, saving = paid.get("cost"), paid.get("cache_saving")
+        if self.money and isinstance(cost, int | float) and isinstance(saving, int | float):
+            self.money = (self.money[0] + cost, self.money[1] + saving)
+        else:
+            self.money = None
 
     def _add_usage(self, usage: Json) -> None:
         counts, total = self.counts, usage.get("total_tokens")
@@ -153,6 +179,24 @@ def with_turn_usage(answer: Json, earlier: Iterable[Json]) -> Json:
     counts = Tally.of([*earlier, answer]).counts
     usage = {key: counts[key] for key in ("llm_calls", "context_tokens", *_TOKENS) if counts[key]}
     return {**answer, "usage": {"turns": counts["steps"], **usage}}
+
+
+def bill(entries: Sequence[Json]) -> Json | None:
+    """Return what a subagent's entries add to its parent's usage, if anything."""
+    used = Tally.of(entries).usage()
+    counts = {name: count for name in _BILLED if (count := getattr(used, name))}
+    return {**counts, "cost": used.cost, "cache_saving": used.cache_saving} if counts else None
+
+
+def unbilled(entries: Iterable[Json]) -> list[Json]:
+    """Leave out what stands for the work of subagents."""
+    return [data for data in entries if data.get("type") != BILL]
+
+
+def seconds_at_work(entries: Sequence[Json]) -> float:
+    """Return how long the last turn among the entries had worked, when it last recorded that."""
+    records = (ours(data).get("elapsed") for data in reversed(entries))
+    return next((seconds for seconds in records if isinstance(seconds, int | float)), 0.0)
 
 
 def step_usage(reply: Reply) -> Usage:

@@ -18,6 +18,7 @@ from qi_core.errors import ConfigError
 
 Function = Callable[..., Any]
 Cost = Literal["low", "medium", "high"]
+Overlap = bool | Callable[[Mapping[str, Any]], bool]
 Approval = bool | Callable[[Mapping[str, Any]], bool | Ask]
 
 
@@ -37,8 +38,9 @@ class Tool:
     Built directly, `parameters` is a JSON schema of an object, and `function` gets the validated
     arguments as one dict, then the `Context` if it has an argument named `ctx`.
 
-    The function may be async; a plain one runs in a thread. It returns text, a `ToolResult`, or
-    a value to be sent as JSON. What it raises becomes an error result for the model.
+    The function may be async; a plain one runs in a thread. It returns text, a `ToolResult`, a
+    value to be sent as JSON, or an `Assignment`, whose subagent's report is then the result. What
+    it raises becomes an error result for the model.
     """
 
     name: str
@@ -47,8 +49,9 @@ class Tool:
     function: Function
     read_only: bool = False
     """It changes nothing, so the log need not record that it started."""
-    concurrent: bool = attrs.Factory(lambda self: self.read_only, takes_self=True)
-    """It may overlap with other such calls of the same reply. By default, if it is read-only."""
+    concurrent: Overlap = attrs.Factory(lambda self: self.read_only, takes_self=True)
+    """It may overlap with other such calls of the same reply. By default, if it is read-only.
+    Or a plain function that tells that from the call's arguments, as the model wrote them."""
     approval: Approval = False
     """Whether a call waits until someone allows it; or a plain function that gets the call's
     arguments as one dict, and returns that or an `Ask`."""
@@ -104,7 +107,7 @@ class _Options(TypedDict, total=False):
     name: str
     description: str
     read_only: bool
-    concurrent: bool
+    concurrent: Overlap
     approval: Approval
     timeout: float | None
     max_result_chars: int | None

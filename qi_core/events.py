@@ -19,9 +19,11 @@ __all__ = [
     "Compacting",
     "Event",
     "Notice",
+    "Received",
     "Retrying",
     "Steered",
     "StepEnd",
+    "SubagentEvent",
     "TextDelta",
     "ThinkingDelta",
     "TitleSet",
@@ -44,8 +46,10 @@ class Event:
 
     def to_json(self) -> str:
         """Return one line of JSON: an object with `kind` and this event's fields."""
-        fields = attrs.asdict(self, value_serializer=_by_digest)
-        return dump_line({"kind": self.kind, **fields})[:-1].decode()
+        return dump_line(self._fields())[:-1].decode()
+
+    def _fields(self) -> dict[str, Any]:
+        return {"kind": self.kind, **attrs.asdict(self, value_serializer=_by_digest)}
 
 
 def _by_digest(owner: object, field: object, value: object) -> object:
@@ -110,6 +114,32 @@ class Steered(Event):
 
 
 @attrs.frozen(kw_only=True)
+class Received(Event):
+    """Another agent's report or message is stored, and the next request has it."""
+
+    kind = "received"
+    sender: str
+    """A subagent's name or id, or what the sender called itself."""
+    text: str
+    status: str | None = None
+    """How the subagent has ended, if this is its report."""
+
+
+@attrs.frozen(kw_only=True)
+class SubagentEvent(Event):
+    """An event of one of this session's subagents. Its `ToolPending` comes as the session's own."""
+
+    kind = "subagent_event"
+    subagent: str
+    """Its id."""
+    title: str
+    event: Event
+
+    def _fields(self) -> dict[str, Any]:
+        return {**super()._fields(), "event": self.event._fields()}
+
+
+@attrs.frozen(kw_only=True)
 class ToolPending(Event):
     """A call waits for a decision, and that is stored. The fields are those of `PendingCall`."""
 
@@ -119,6 +149,7 @@ class ToolPending(Event):
     arguments: Mapping[str, Any]
     reason: str
     question: str | None
+    subagent: str | None = None
 
 
 @attrs.frozen(kw_only=True)

@@ -9,9 +9,9 @@ from provider import calls, says
 from support import as_on_windows, events_of, loaded, need, notices_in, results, said, told, write
 
 from qi_core import Runtime
+from qi_core.agents import Assignment
 from qi_core.errors import ConfigError
 from qi_core.extensions import coding, command_hooks, permissions
-from qi_core.stores import MemoryStore
 from qi_core.testing import Call, ScriptedModel
 
 TOUCH = Call("bash", {"command": "touch made"})
@@ -33,17 +33,14 @@ async def test_all_eight_events_and_their_payloads(project):
     events = "session_start user_prompt_submit pre_tool_use post_tool_use stop session_end"
     every = [*events.split(), "subagent_start", "subagent_stop"]
     plugin = command_hooks({it: [{"name": "log", "command": "cat >> log"}] for it in every})
-    store, prompt = MemoryStore(), "$(touch evil) `touch evil`; '\"\n你好"
-    header = {"type": "session", "version": 2, "id": "child", "title": "", "owner": "main"}
-    await store.create(header, [], summary={})
+    prompt = "$(touch evil) `touch evil`; '\"\n你好"
     model = ScriptedModel(Call("ls"), "first", "second", "the child's")
-    async with Runtime(
-        model=model, cwd=project, extensions=[coding(), plugin], store=store
-    ) as runtime:
+    async with Runtime(model=model, cwd=project, extensions=[coding(), plugin]) as runtime:
         session = await runtime.sessions.new(id="main")
         await runtime.run(prompt, session=session)
         await runtime.run("again", session=session)
-        await runtime.run("help", session=await runtime.sessions.open("child"))
+        helpers = runtime.subagents(session)
+        await helpers.wait((await helpers.start(Assignment("help"))).id)
     log = [*map(json.loads, (project / "log").read_text().splitlines())]
     assert [it["event"] for it in log] == [*every[:5], every[1], "stop", *every[6:], "session_end"]
     assert [it.name for it in project.iterdir()] == ["log"]

@@ -67,6 +67,12 @@ CASES = {
         "empty folder",
         "Yes.\nYes.\n-Is it empty?\n+Is it full?",
     ),
+    "20_team": (
+        [],
+        "",
+        "api has api.txt and note.txt: Hi from docs.\nui has note.txt and ui.txt: Hi from api.\n"
+        "docs has docs.txt and note.txt: Hi from ui.",
+    ),
     "17_sandbox": ([], "", "touch notes.txt: done\ntouch ../notes.txt: refused"),
 }
 

@@ -47,7 +47,7 @@ async def test_two_variables_are_enough(endpoint, ask, home):
     assert " ".join(offered(request)) == (
         "read ls find grep write edit bash clarify job_status job_tail job_kill job_list "
         "task_create task_update task_get task_list code_search web_fetch start_preview "
-        "memory_write memory_read enter_plan_mode"
+        "memory_write memory_read enter_plan_mode agent"
     )
     assert len(list(home.glob("sessions/*.jsonl"))) == 1
 

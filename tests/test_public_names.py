@@ -16,6 +16,7 @@ EXPORTS = {
         Request Result Retry Run Runtime SearchMatch Session SessionInfo SessionStore Sessions Stop
         SyncRun TextDelta ThinkingLevel Tool ToolCall ToolError ToolResult Usage Workspace hookimpl
         load_runtime run_subcommand sync tool""",
+    "qi_core.agents": "Assignment Subagent SubagentStatus Subagents",
     "qi_core.commands": """Choice Command CommandLine Invocation Outcome Subcommand Table
         Terminal""",
     "qi_core.config": "Config Layer Root Section",
@@ -25,12 +26,13 @@ EXPORTS = {
         SessionExists SessionNotFound StoreError StoreTooNew StoreUnavailable ToolError
         RewindConflict WorkspaceError""",
     "qi_core.events": """Compacted Compacting Event Notice Retrying Steered StepEnd TextDelta
-        ToolPending
+        Received SubagentEvent ToolPending
         ThinkingDelta TitleSet ToolEnd ToolProgress ToolStart TurnEnd TurnFailed TurnStart""",
     "qi_core.extensions": """coding context_files conversation_commands environment loop_guard
         permissions session_commands titles
         command_hooks mcp_servers output_styles skills tool_folders user_commands
-        Shell code_search memory mentions plan_mode rewind rewind_files tasks web""",
+        Shell code_search memory mentions plan_mode rewind rewind_files tasks web
+        AgentType Team subagents""",
     "qi_core.models": "ChatCompletions LiteLLM Model Price",
     "qi_core.stores": """JsonlStore Listing MemoryStore Page PostgresStore Query SearchableStore
         SessionStore Snapshot SqliteStore merge_header open_store""",

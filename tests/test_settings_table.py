@@ -154,6 +154,7 @@ EFFECTS = {
         "thinkingBudgets": {"medium": 2000},
         "defaultTools": ["bash", "ls"],
         "deferredTools": ["grep"],
+        "agentTeams": True,
         "shellPath": "sh",
         "sessionDir": "elsewhere",
         "sessionStore": "sqlite:///sessions.db",

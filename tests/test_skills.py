@@ -176,7 +176,7 @@ def test_model_and_tools_hold_for_one_turn_and_widen_nothing(qi, endpoint, home,
     qi("-p", "-c", "go on")
     first, _, later = (it.body for it in endpoint.requests)
     assert [it["function"]["name"] for it in first["tools"]] == ["read", "find", "grep"]
-    assert (first["model"], later["model"], len(later["tools"])) == ("other", "small", 22)
+    assert (first["model"], later["model"], len(later["tools"])) == ("other", "small", 23)
     assert not (project / "a").exists()
 
 

@@ -7,7 +7,9 @@ from typing import Annotated
 from qi_core._context import Context
 from qi_core._conversation._history import Item, stand_in
 from qi_core._conversation._tokens import estimate
+from qi_core._entries import ours
 from qi_core._json import as_text
+from qi_core._log import Log
 from qi_core._tools import Tool, tool
 from qi_core.errors import ToolError
 
@@ -75,6 +77,15 @@ def fair_share(sizes: Sequence[int], room: int) -> int:
     return room
 
 
+async def _whole_text(log: Log, id: str) -> str:
+    entry = log.tree.get(id)
+    if entry and "full" in ours(entry) and (blob := await log.blob(as_text(ours(entry)["full"]))):
+        return blob.decode(errors="replace")
+    if entry is None or entry.type != "tool":
+        raise ToolError(f"There is no result {id!r}. Copy the id from the note in its place.")
+    return as_text((await log.whole(entry))[0].get("result"))
+
+
 @functools.lru_cache(maxsize=32)
 def recall_tool(window: int | None) -> Tool:
     """Return the tool, with pages small enough that they are not shortened in their turn."""
@@ -82,11 +93,7 @@ def recall_tool(window: int | None) -> Tool:
 
     async def read_result(ctx: Context, id: str, offset: Annotated[int, Ge(0)] = 0) -> str:
         """Read a shortened or cleared tool result, from the character at offset."""
-        log = ctx.session._log
-        entry = log.tree.get(id)
-        if entry is None or entry.type != "tool":
-            raise ToolError(f"There is no result {id!r}. Copy the id from the note in its place.")
-        text = as_text((await log.whole(entry))[0].get("result"))
+        text = await _whole_text(ctx.session._log, id)
         if offset and offset >= len(text):
             raise ToolError(f"The result has {len(text)} characters, so offset cannot be {offset}.")
         page = text[offset : offset + max(ctx.limits.result_chars - 100, 1)]

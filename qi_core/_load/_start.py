@@ -28,6 +28,7 @@ from qi_core.extensions import (
     _rewind,
     _skills,
     _styles,
+    _subagents,
     _tool_folders,
     _user_commands,
     _web,
@@ -44,6 +45,7 @@ SELF_CONFIGURED = {
     "memory": _memory,
     "rewind": _rewind,
     "plan_mode": _plan,
+    "subagents": _subagents,
     "user_commands": _user_commands,
     "skills": _skills,
     "output_styles": _styles,
@@ -60,6 +62,7 @@ BUILT_IN_TOOLS = {
     "web": "web_fetch web_search start_preview",
     "memory": "memory_write memory_read",
     "plan_mode": "enter_plan_mode",
+    "subagents": "agent team_create send_message team_delete",
 }
 """What `defaultTools` chooses from, by plugin. Plan mode keeps the tools that lead out of it."""
 
@@ -193,7 +196,8 @@ def _all_but(wanted: set[str]) -> set[str]:
             f"Choose from {', '.join(known)}."
         )
     jobs = {name for name in known if name.startswith("job_") and "bash" in wanted}
-    return {*known} - wanted - jobs
+    teams = BUILT_IN_TOOLS["subagents"].split() if "agent" in wanted else []
+    return {*known} - wanted - jobs - {*teams}
 
 
 def _alone(make: Callable[[], object]) -> list[object]:

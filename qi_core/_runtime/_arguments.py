@@ -17,12 +17,16 @@ class Place(TypedDict, total=False):
     context: Any
 
 
-class TurnOptions(Place, total=False):
+class SubagentOptions(Place, total=False):
     model: Model | str | None
-    thinking: ThinkingLevel | None
     budget: Budget | None
     approve: Approve | None
+
+
+class TurnOptions(SubagentOptions, total=False):
+    thinking: ThinkingLevel | None
     output_schema: Mapping[str, Any] | None
+    wait_for_subagents: bool
 
 
 class RunOptions(TurnOptions, total=False):

@@ -1,7 +1,7 @@
 """What the host tells a run while it goes on."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import attrs
@@ -28,6 +28,7 @@ class Controls:
         self.aborted = False
         self.closed = False
         self.queue: list[Queued] = []
+        self.on_add: Callable[[], None] = lambda: None
 
     def check_abort(self) -> None:
         """A tool or a hook can swallow the cancellation, so the turn asks before it acts."""
@@ -38,6 +39,7 @@ class Controls:
         if self.aborted or self.closed:
             raise InvalidInput("This run is over. Send the message as the prompt of another.")
         self.queue.append(message)
+        self.on_add()
 
     def steering(self) -> Queued | None:
         return next((message for message in self.queue if message.steers), None)

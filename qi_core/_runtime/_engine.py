@@ -5,7 +5,7 @@ import weakref
 from collections.abc import AsyncIterator, Mapping, Set
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
@@ -17,7 +17,13 @@ from qi_core._messages import Prompt, ThinkingLevel
 from qi_core._model import Model, full_name
 from qi_core._runtime import _side
 from qi_core._runtime._agent import Agent
-from qi_core._runtime._arguments import Place, TurnOptions, check_options, check_session
+from qi_core._runtime._arguments import (
+    Place,
+    SubagentOptions,
+    TurnOptions,
+    check_options,
+    check_session,
+)
 from qi_core._runtime._controls import Controls, Queued
 from qi_core._runtime._deferred import SEARCH
 from qi_core._runtime._feed import Feed
@@ -27,6 +33,9 @@ from qi_core._runtime._models import NoModel
 from qi_core._runtime._output import Output
 from qi_core._runtime._resuming import confinement, prompt_terms
 from qi_core._runtime._run import Run
+from qi_core._runtime._subagents._handle import Handle
+from qi_core._runtime._subagents._job import Job
+from qi_core._runtime._subagents._owner import Owner
 from qi_core._runtime._terms import Terms
 from qi_core._runtime._turn import Turn
 from qi_core._runtime._window import Preview, Window
@@ -34,7 +43,7 @@ from qi_core._session import Session
 from qi_core._tasks import uninterrupted
 from qi_core._tools import Tool, index_tools
 from qi_core._workspace import Workspace
-from qi_core.errors import ConfigError
+from qi_core.errors import ConfigError, InvalidInput
 from qi_core.events import TurnStart
 
 
@@ -57,6 +66,7 @@ class Engine:
         self.workspace = workspace
         self.limits = limits
         self.keepalive = Keepalive()
+        self.subagents = Owner(self)
         self.owned = AsyncExitStack()
         """What was built for this runtime, and closes with it."""
         self._own_tools = own_tools
@@ -83,6 +93,7 @@ class Engine:
             stack.push_async_callback(self.agent.models.aclose)
             stack.push_async_callback(self._lifespans.leave)
             stack.push_async_callback(self.keepalive.stop)
+            stack.push_async_callback(self.subagents.close)
             if self._runs:
                 await uninterrupted(asyncio.gather(*(run._close() for run in self._runs)))
 
@@ -97,20 +108,18 @@ class Engine:
         read: bool,
     ) -> AsyncIterator[Run[Any]]:
         """Run a prompt, or with None the rest of the last turn. `read`: the events will be."""
-        terms = Terms(
-            level_chosen=bool(options.get("thinking")),
-            workspace_chosen=options.get("workspace") is not None,
-            confinement=confinement(options.get("workspace") or self.workspace),
-            approve=options.get("approve") or self.agent.approve,
-            budget=options.get("budget"),
-            output=Output.given(output, options.get("output_schema")),
-        )
+        if session._log.key:
+            raise InvalidInput(
+                f"Session {session.id} is a subagent's, and works only for its parent. Run the "
+                f"session {session.owner}, or a fork of this one."
+            )
+        terms = self.terms(options, output)
         await self.start()
         await self.keepalive.stop()
         feed = Feed(self.agent.hooks["qi_event"])
         if not read:
             feed.reader.close()
-        make_turn = partial(self._turn, session, feed, options, terms)
+        make_turn = partial(self.turn, session, feed, options, terms, None)
         run = Run(prompt, session, feed, self.limits, make_turn)
         self._runs.add(run)
         try:
@@ -138,7 +147,7 @@ class Engine:
         async with session._log.hold():
             model, _ = await self.agent.models.choose(None, session)
             history = await self._history(session, model)
-            window = await self._window(session, model, feed, options, history)
+            window = await self._window(self._context(session, model, feed, options), history)
             feed.observe(window.ctx)
             try:
                 await window.instruct()
@@ -148,18 +157,23 @@ class Engine:
                 await feed.close(session.id, None, self.limits.hook_seconds)
 
     async def preview(self, session: Session, options: Place) -> Preview:
-        await self.start()
-        model: Model
-        try:
-            model, _ = await self.agent.models.choose(None, session)
-        except ConfigError as error:
-            model = NoModel(error)
-        # A history of its own, since a turn may be reading the session's.
-        history = await self._new_history(model)
-        window = await self._window(session, model, feed := Feed(()), options, history)
+        window = await self.window_apart(session, feed := Feed(()), options, None)
         await window.instruct()
         await window.refresh()
         return window.preview(feed.notices)
+
+    def terms(self, options: Mapping[str, Any], output: object = None) -> Terms:
+        named = isinstance(options.get("model"), str | None)
+        return Terms(
+            level_chosen=bool(options.get("thinking")),
+            workspace_chosen=options.get("workspace") is not None,
+            confinement=confinement(options.get("workspace") or self.workspace),
+            approve=options.get("approve") or self.agent.approve,
+            budget=options.get("budget"),
+            output=Output.given(output, options.get("output_schema")),
+            model_fixed=not (named and self.agent.models.replaceable),
+            waits=bool(options.get("wait_for_subagents")),
+        )
 
     @property
     def _must_start(self) -> bool:
@@ -192,12 +206,13 @@ class Engine:
         agent.deferred.adopt(tools)
         return tools
 
-    async def _turn(
+    async def turn(
         self,
         session: Session,
         feed: Feed,
         options: TurnOptions,
         terms: Terms,
+        job: Job | None,
         controls: Controls,
         message: Queued | None,
     ) -> Turn:
@@ -208,16 +223,19 @@ class Engine:
             own = attrs.evolve(own, model=None)
         model, notice = await models.choose(given or own.model, session)
         history = await self._history(session, model)
-        window = await self._window(session, model, feed, options, history, options.get("thinking"))
+        handle = Handle(self.subagents, session, options, in_turn=True, job=job)
+        ctx = self._context(session, model, feed, options, handle, options.get("thinking"))
+        if job:
+            ctx = attrs.evolve(ctx, assignment=job.child.assignment)
+        window = await self._window(ctx, history)
         window.only = own.tools
-        ctx = window.ctx
         feed.observe(ctx)
         feed.emit(TurnStart(session_id=session.id, model=full_name(model), thinking=ctx.thinking))
         for text in filter(None, [notice, *session.damage[:10]]):
             ctx.notify(text)
         await window.tell_news()
         terms = attrs.evolve(terms, model=own.model and full_name(model), tools=own.tools)
-        return Turn(window, feed, controls, terms)
+        return Turn(window, feed, controls, terms, self.subagents.family(session), job)
 
     async def _history(self, session: Session, model: Model) -> History:
         history = self._histories.get(session)
@@ -229,23 +247,39 @@ class Engine:
         vision = (await self.agent.models.profile(model)).vision
         return History(full_name(model), tool_history=self.agent.tool_history, vision=vision)
 
-    async def _window(
+    async def window_apart(
+        self, session: Session, feed: Feed, options: Place, given: Model | str | None
+    ) -> Window:
+        """Return one that needs no model, with a history that no turn may be reading."""
+        await self.start()
+        model: Model
+        try:
+            model, _ = await self.agent.models.choose(given, session)
+        except ConfigError as error:
+            model = NoModel(error)
+        ctx = self._context(session, model, feed, options)
+        return await self._window(ctx, await self._new_history(model))
+
+    async def _window(self, ctx: Context, history: History) -> Window:
+        return Window(self.agent, ctx, history, await self.agent.models.profile(ctx.model))
+
+    def _context(
         self,
         session: Session,
         model: Model,
         feed: Feed,
         options: Place,
-        history: History,
+        subagents: Handle | None = None,
         thinking: ThinkingLevel | None = None,
-    ) -> Window:
-        ctx = Context(
+    ) -> Context:
+        return Context(
             session=session,
             workspace=options.get("workspace") or self.workspace,
             context=options.get("context"),
             model=model,
             thinking=self.agent.models.thinking(thinking, session, model),
             limits=self.limits,
+            subagents=subagents or Handle(self.subagents, session, cast(SubagentOptions, options)),
             emit=feed.emit,
             ask=partial(_side.ask, self.agent),
         )
-        return Window(self.agent, ctx, history, await self.agent.models.profile(model))

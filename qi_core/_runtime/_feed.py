@@ -2,12 +2,14 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import attrs
 
 from qi_core._context import Context
 from qi_core._hooks import Hook
 from qi_core.errors import QiError
-from qi_core.events import Event, Notice, ToolProgress
+from qi_core.events import Event, Notice, SubagentEvent, ToolPending, ToolProgress
 
 _BACKLOG = 1024
 """Past this many unread events, the run waits for whoever lags."""
@@ -60,13 +62,40 @@ class Channel:
         return self._events.popleft()
 
 
+class Relay(Channel):
+    """Stands in for a subagent's reader: what is put here goes to the reader of its parent."""
+
+    def __init__(self, id: str, title: str, parent: Callable[[], "Feed"]) -> None:
+        super().__init__()
+        self._id = id
+        self._title = title
+        self._parent = parent
+
+    def put(self, event: Event) -> None:
+        feed = self._parent()
+        if type(event) is ToolPending:
+            return feed.announce(attrs.evolve(event, session_id=feed.session_id))
+        if type(event) is Notice:
+            feed.notices.append(f"{self._title}: {event.text}")
+        if not (feed.reader.full and type(event) is ToolProgress):
+            tag = {"session_id": feed.session_id, "subagent": self._id, "title": self._title}
+            feed.reader.put(SubagentEvent(event=event, **tag))
+        self.full = feed.reader.full
+        return None
+
+    async def room(self) -> None:
+        await self._parent().reader.room()
+        self.full = False
+
+
 class Feed:
     """Where a run's events go. Observers get theirs in a task of their own."""
 
     _ctx: Context
 
-    def __init__(self, observers: Sequence[Hook]) -> None:
-        self.reader = Channel()
+    def __init__(self, observers: Sequence[Hook], reader: Channel | None = None) -> None:
+        self.reader = reader or Channel()
+        self._announced: set[str] = set()
         self.notices: list[str] = []
         self._observers = list(observers)
         self._observed = Channel()
@@ -84,6 +113,17 @@ class Feed:
         self.reader.put(event)
         if self._observers:
             self._observed.put(event)
+
+    def announce(self, event: ToolPending) -> None:
+        """Tell of a waiting call, once. The observers hear of a subagent's in its own run."""
+        if event.call_id not in self._announced:
+            self._announced.add(event.call_id)
+            is_own = event.subagent == self._ctx.session._log.key
+            (self.emit if is_own else self.reader.put)(event)
+
+    @property
+    def session_id(self) -> str:
+        return self._ctx.session.id
 
     @property
     def full(self) -> bool:

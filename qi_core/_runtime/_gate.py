@@ -13,7 +13,7 @@ from qi_core._hooks import Hooks
 from qi_core._hookspecs import Stop
 from qi_core._images import MOST_IMAGES, Image, prepare
 from qi_core._json import Json, clean, dumps, loads
-from qi_core._messages import RawCall, ToolCall, ToolResult, shorten
+from qi_core._messages import RawCall, ToolCall, ToolResult, parse_arguments, shorten
 from qi_core._pending import OpenStep
 from qi_core._runtime._guards import (
     Cleared,
@@ -26,10 +26,13 @@ from qi_core._runtime._guards import (
     stopped,
 )
 from qi_core._runtime._meter import Meter
+from qi_core._runtime._subagents._family import Family
+from qi_core._runtime._subagents._letters import with_whole
 from qi_core._session import HOST, SOURCE
-from qi_core._tasks import describe, is_own_cancellation
+from qi_core._tasks import describe, is_own_cancellation, uninterrupted
 from qi_core._tools import Tool
-from qi_core.errors import HookError, ToolError
+from qi_core.agents import Assignment
+from qi_core.errors import ConfigError, HookError, InvalidInput, ToolError
 from qi_core.events import Event, ToolEnd, ToolProgress, ToolStart
 
 _MAX_OVERLAP = 16
@@ -46,6 +49,7 @@ class Gate:
         ctx: Context,
         check_abort: Callable[[], None],
         meter: Meter,
+        family: Family,
     ) -> None:
         self.stop: Stop | None = None
         """A guard's, if one has ended the turn. Every call then has its result."""
@@ -53,7 +57,10 @@ class Gate:
         """The calls at which the step came to a halt, since they wait for a decision."""
         self.asked: list[Json] = []
         """Those, and later ones, that have to be stored as waiting."""
+        self.delegated = {**step.delegated}
+        """The subagent of each call that has one."""
         self._step = step
+        self._family = family
         self._guards = Guards(step, tools, hooks, ctx)
         self._check_abort = check_abort
         self._meter = meter
@@ -73,7 +80,7 @@ class Gate:
                 self.asked.clear()
                 await self._pass(self.held.pop(0))
             if self.held:
-                if self.asked:
+                if self.asked or self.delegated:
                     await self._look_ahead(call for later in groups for call in later)
                 return
 
@@ -86,14 +93,14 @@ class Gate:
             call, _ = as_written(raw)
             refused = settled(self._step, call) or refusal(call, f"Denied: {why}")
             self._announce(call)
-            await self._record(call, answered.get(call.id, refused.result), time.monotonic())
+            result = await self._abandon(call) or answered.get(call.id, refused.result)
+            await self._record(call, result, time.monotonic())
 
     def _groups(self, calls: Sequence[RawCall]) -> Iterator[list[RawCall]]:
         """Keep the order of the calls, and let neighbours that may overlap share a group."""
         group: list[RawCall] = []
         for call in calls:
-            tool = self._tools.get(call.name)
-            alone = tool is None or not tool.concurrent
+            alone = not _may_overlap(self._tools.get(call.name), call)
             if group and (alone or len(group) == _MAX_OVERLAP):
                 yield group
                 group = []
@@ -116,7 +123,7 @@ class Gate:
     async def _look_ahead(self, calls: Iterable[RawCall]) -> None:
         """Find the later calls that will wait too, so that all can be decided in one pause."""
         for raw in calls:
-            if raw.id in self._step.asked:
+            if raw.id in self._step.asked or raw.id in self.delegated:
                 continue
             if raw.name not in self._tools:  # now, since a resume may offer more
                 await self._pass(raw)
@@ -127,30 +134,63 @@ class Gate:
         began, announced, images = time.monotonic(), False, list[Image]()
         call, problem = as_written(raw)
         try:
-            verdict = await self._judge(call, problem)
-            if isinstance(verdict, Held):
-                self.held.append(raw)
-                self.asked += filter(None, [verdict.asked])
-                return
-            call, announced = verdict.call, True
-            self._announce(call)
-            if isinstance(verdict, Refused):
-                result = verdict.result
+            if call.id in self.delegated:
+                announced = ran = True
+                self._announce(call)
+                result = await self._attend(call)
             else:
-                result = await self._execute(verdict)
+                verdict = await self._judge(call, problem)
+                if isinstance(verdict, Held):
+                    self.held.append(raw)
+                    self.asked += filter(None, [verdict.asked])
+                    return
+                call, announced = verdict.call, True
+                self._announce(call)
+                ran = isinstance(verdict, Cleared)
+                result = (
+                    await self._execute(verdict) if isinstance(verdict, Cleared) else verdict.result
+                )
+            if result is None:
+                self.held.append(raw)
+                return
+            if ran:
                 result = await self._hooks.transform(
                     "qi_tool_result", "result", call=call, result=result, ctx=self._ctx
                 )
-                if result.images:
-                    result, images = await asyncio.to_thread(_checked, result)
+            if result.images:
+                result, images = await asyncio.to_thread(_checked, result)
         except (asyncio.CancelledError, HookError) as error:
             # A call that was allowed and has not begun stays open, for a later resume.
             if announced or call.id not in self._step.asked:
                 if not announced:
                     self._announce(call)
-                await self._record(call, _cut_short(error, call.id in self._open), began)
+                await uninterrupted(self._cut(call, error, began))
             raise
         await self._record(call, result, began, images)
+
+    async def _cut(self, call: ToolCall, error: BaseException, began: float) -> None:
+        report = None if isinstance(error, HookError) else await self._abandon(call)
+        started = call.id in self._open or call.id in self.delegated
+        await self._record(call, report or _cut_short(error, started), began)
+
+    async def _attend(self, call: ToolCall) -> ToolResult | None:
+        """Return the report of the call's subagent, or None while that waits for a decision."""
+        return await self._family.attend(self.delegated[call.id], "stopped" if self.stop else None)
+
+    async def _abandon(self, call: ToolCall) -> ToolResult | None:
+        """Stop the call's subagent, if it has one, and return its report."""
+        id = self.delegated.get(call.id)
+        return await self._family.attend(id, "stopped") if id else None
+
+    async def _delegate(self, call: ToolCall, assignment: Assignment) -> ToolResult | None:
+        async def assign() -> None:
+            self.delegated[call.id] = (await self._family.assign(assignment, call.id)).id
+
+        try:
+            await uninterrupted(assign())
+        except (ConfigError, InvalidInput) as error:
+            return ToolResult(str(error), error="tool_error")
+        return await self._attend(call)
 
     async def _judge(self, call: ToolCall, problem: str | None) -> Cleared | Refused | Held:
         if self.stop:
@@ -169,13 +209,13 @@ class Gate:
             )
         )
 
-    async def _execute(self, cleared: Cleared) -> ToolResult:
+    async def _execute(self, cleared: Cleared) -> ToolResult | None:
         call, tool, bound, answer = cleared
         workspace = await self._hooks.transform(
             "qi_workspace", "workspace", workspace=self._ctx.workspace, call=call, ctx=self._ctx
         )
         self._check_abort()
-        if self._step.asked or not tool.read_only:
+        if self._step.paused or not tool.read_only:
             await self._log.append(_entries.tool_started(call.id))
         self._open.add(call.id)
         seconds = self._ctx.limits.tool_seconds if tool.timeout is None else tool.timeout
@@ -205,6 +245,8 @@ class Gate:
             return ToolResult(describe(error), error="exception")
         finally:
             SOURCE.reset(source)
+        if isinstance(value, Assignment):
+            return await self._delegate(call, value)
         return _as_result(value)
 
     def _emit(self, event: Event) -> None:
@@ -218,8 +260,10 @@ class Gate:
         self._open.discard(call.id)
         tool = self._tools.get(call.name)
         limit = (tool and tool.max_result_chars) or self._ctx.limits.result_chars
+        subagent, whole, id = self.delegated.get(call.id), result.text, _entries.new_id()
+        text = self._family.preview(whole, id) if subagent else shorten(whole, limit)
         result = ToolResult(
-            clean(shorten(result.text, limit)),
+            clean(text),
             error=result.error,
             details=_as_details(result.details),
             exit_code=result.exit_code,
@@ -228,6 +272,10 @@ class Gate:
         duration = round((time.monotonic() - began) * 1000)
         try:
             entry = _entries.tool_result(call, result, duration, elapsed=self._meter.elapsed)
+            entry["id"] = id
+            if subagent:
+                entry[_entries.OURS]["subagent"] = {"id": subagent, "closed": True}
+                entry = with_whole(entry, whole, text)
             await self._log.append(_entries.with_images(entry, images) if images else entry)
         finally:
             self._ctx._emit(
@@ -239,6 +287,15 @@ class Gate:
                     duration_ms=duration,
                 )
             )
+
+
+def _may_overlap(tool: Tool | None, call: RawCall) -> bool:
+    if tool is None or not callable(tool.concurrent):
+        return bool(tool and tool.concurrent)
+    try:
+        return bool(tool.concurrent(parse_arguments(call.arguments)))
+    except Exception:  # on arguments that are still to be validated
+        return False
 
 
 def _cut_short(error: BaseException, started: bool) -> ToolResult:

@@ -1,8 +1,9 @@
 """What a turn has used, against its budget."""
 
 import asyncio
+import math
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 
 from qi_core._conversation._tokens import estimate
@@ -11,7 +12,7 @@ from qi_core._json import Json, as_objects, as_text
 from qi_core._limits import Budget
 from qi_core._model import full_name
 from qi_core._runtime._window import Window
-from qi_core._tally import Tally
+from qi_core._tally import Tally, seconds_at_work, unbilled
 from qi_core.errors import ConfigError
 
 
@@ -31,34 +32,55 @@ async def check_priced(window: Window, budget: Budget) -> None:
 
 
 class Meter:
-    """Counts from the turn's entries, `before` and those that follow `start` in `entries`."""
+    """Counts from the turn's entries, `before` and those that follow `start` in `entries`.
+
+    A subagent's meter is also bound by the one that `above` returns.
+    """
 
     def __init__(
-        self, budget: Budget | None, before: Sequence[Json], entries: Sequence[Json], start: int
+        self,
+        budget: Budget | None,
+        before: Sequence[Json],
+        entries: Sequence[Json],
+        start: int,
+        above: Callable[[], "Meter"] | None = None,
     ) -> None:
-        self._budget = budget
-        self._entries, self._read = entries, start
+        self.budget = budget
+        self._above = above
+        self._sources = {"": (entries, start)}
+        """Growing lists of entries, each with how much of it is counted."""
         self._tally, self._uncounted = Tally(), 0
-        self._origin = time.monotonic() - _elapsed(before)
+        self._origin = time.monotonic() - seconds_at_work(before)
+        self._stops, self._stopped_at = 0, 0.0
         self._deadline: asyncio.Timeout | None = None
+        self._seconds: float | None = budget.seconds if budget else None
+        if above:
+            self._seconds = above()._seconds
         if budget:
             self._count(before)
 
     @property
     def elapsed(self) -> float:
         """The turn's seconds at work. Each step and each result records them."""
-        return round(time.monotonic() - self._origin, 3)
+        return round((self._stopped_at if self._stops else time.monotonic()) - self._origin, 3)
 
     @property
     def expired(self) -> bool:
         return self._deadline is not None and self._deadline.expired()
 
+    def follow(self, subagent: str, entries: Sequence[Json], start: int) -> None:
+        """Count a subagent's entries too, as they come. Its bills would be too late."""
+        self._sources.setdefault(subagent, (entries, start))
+
     def spent(self) -> str | None:
         """Say which budget allows no further request, if one does."""
-        if not (budget := self._budget):
+        if self._above and (reason := self._above().spent()):
+            return reason
+        if not (budget := self.budget):
             return None
-        self._count(self._entries[self._read :])
-        self._read = len(self._entries)
+        for name, (entries, read) in self._sources.items():
+            self._count(unbilled(entries[read:]))
+            self._sources[name] = entries, len(entries)
         used = self._tally.usage()
         if budget.steps and used.steps >= budget.steps:
             return _used_up(f"{budget.steps:,} step{'s' * (budget.steps != 1)}")
@@ -71,9 +93,8 @@ class Meter:
         return self.out_of_time()
 
     def out_of_time(self) -> str | None:
-        seconds = self._budget and self._budget.seconds
-        if seconds and (self.expired or self.elapsed >= seconds):
-            return _used_up(f"{seconds:g} s")
+        if self._seconds and (self.expired or self._left() <= 0):
+            return _used_up(f"{self._seconds:g} s")
         return None
 
     @asynccontextmanager
@@ -86,23 +107,33 @@ class Meter:
         except TimeoutError:
             if not self.expired:
                 raise
+        finally:
+            self._deadline = self._deadline if self.expired else None
 
     @contextmanager
     def stopped(self) -> Iterator[None]:
-        """Do not count the block's time."""
-        began = time.monotonic()
-        if self._deadline and not self.expired:
-            self._deadline.reschedule(None)
+        """Do not count the block's time. Such blocks may overlap."""
+        if not self._stops:
+            self._stopped_at = time.monotonic()
+        self._stops += 1
+        self._wind()
         try:
             yield
         finally:
-            self._origin += time.monotonic() - began
+            self._stops -= 1
+            if not self._stops:
+                self._origin += time.monotonic() - self._stopped_at
             self._wind()
 
+    def _left(self) -> float:
+        if self._above:
+            return self._above()._left()
+        return self._seconds - self.elapsed if self._seconds else math.inf
+
     def _wind(self) -> None:
-        if self._budget and self._budget.seconds and self._deadline and not self.expired:
-            left = self._budget.seconds - self.elapsed
-            self._deadline.reschedule(asyncio.get_running_loop().time() + left)
+        if self._seconds and self._deadline and not self.expired:
+            when = asyncio.get_running_loop().time() + self._left()
+            self._deadline.reschedule(None if self._stops or math.isinf(when) else when)
 
     def _count(self, entries: Sequence[Json]) -> None:
         self._tally.extend(entries)
@@ -116,8 +147,3 @@ class Meter:
 
 def _used_up(amount: str) -> str:
     return f"The turn has used up its budget of {amount}. Raise that to go on."
-
-
-def _elapsed(entries: Sequence[Json]) -> float:
-    records = (ours(data).get("elapsed") for data in reversed(entries))
-    return next((seconds for seconds in records if isinstance(seconds, int | float)), 0.0)

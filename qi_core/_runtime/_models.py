@@ -22,10 +22,10 @@ class NoModel:
     context_window = None
 
     def __init__(self, error: ConfigError) -> None:
-        self._error = error
+        self.error = error
 
     def stream(self, request: Request) -> NoReturn:
-        raise self._error
+        raise self.error
 
 
 class ModelChooser:

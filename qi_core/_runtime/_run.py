@@ -71,7 +71,11 @@ class Run(Generic[T]):
         feed: Feed,
         limits: Limits,
         make_turn: Callable[[Controls, Queued | None], Awaitable[Turn]],
+        *,
+        leased: bool = False,
     ) -> None:
+        self._leased = leased
+        """Whether the caller holds the session."""
         self._session = session
         self._feed = feed
         self._limits = limits
@@ -190,7 +194,8 @@ class Run(Generic[T]):
         message = None if prompt is None else Queued(prompt, steers=False)
         try:
             controls.check_abort()
-            await lease.enter_async_context(self._session._log.hold())
+            if not self._leased:
+                await lease.enter_async_context(self._session._log.hold())
             while True:
                 self._turn = turn = await self._make_turn(controls, message)
                 await (turn.begin(message) if message else turn.resume())

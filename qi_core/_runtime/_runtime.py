@@ -18,6 +18,7 @@ from qi_core._runtime._agent import Agent
 from qi_core._runtime._arguments import (
     Place,
     RunOptions,
+    SubagentOptions,
     TurnOptions,
     check_options,
     check_prompt,
@@ -29,6 +30,7 @@ from qi_core._runtime._deferred import Deferred
 from qi_core._runtime._engine import Engine
 from qi_core._runtime._models import ModelChooser, changes, with_providers
 from qi_core._runtime._run import Result, Run, T
+from qi_core._runtime._subagents._handle import Handle
 from qi_core._runtime._summarizer import summarize_branch
 from qi_core._runtime._sync_run import SyncRun
 from qi_core._runtime._terms import Approve
@@ -39,6 +41,7 @@ from qi_core._store import SessionStore
 from qi_core._sync import sync
 from qi_core._tools import Tool, index_tools
 from qi_core._workspace import Workspace
+from qi_core.agents import Subagents
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.errors import ConfigError
 from qi_core.events import Compacted
@@ -206,6 +209,8 @@ class Runtime:
                 It returns True, False, `Deny(reason)`, the answer to a question, or None to pause.
             workspace: Where this turn's tools act, in place of the runtime's.
             context: Anything; tools and hooks get it as `ctx.context`.
+            wait_for_subagents: The turn goes on until none in the background is running, and the
+                model has answered their reports.
         """
         return self._prompting(prompt, output, options, read=True)
 
@@ -239,6 +244,15 @@ class Runtime:
     ) -> AbstractContextManager[SyncRun[T]]:
         """Do as `stream` does, for use with a plain `with` and `for`."""
         return SyncRun(self.stream(prompt, output=output, **options))
+
+    def subagents(self, session: Session, **options: Unpack[SubagentOptions]) -> Subagents:
+        """Return a session's subagents. The options are those of `stream`.
+
+        Outside a turn, `start` and `send` put the session's subagents under these options, as a
+        turn would. During one, `start` and `dismiss` raise `SessionBusy`.
+        """
+        check_options(options, SubagentOptions)
+        return Handle(self._engine.subagents, check_session(session), options)
 
     async def compact(
         self, session: Session, *, focus: str | None = None, **options: Unpack[Place]
@@ -378,7 +392,7 @@ class Runtime:
         sync(self.aclose())
 
     async def aclose(self) -> None:
-        """Abort the runs that are left, end the plugins, and close what was made from a name."""
+        """End the runs, subagents and plugins, and close what was made from a name."""
         await self._engine.close()
 
     async def _commands(self) -> Mapping[str, _commands.Provided]:

@@ -22,6 +22,10 @@ class Terms:
     approve: Approve | None
     budget: Budget | None
     output: Output | None
+    model_fixed: bool = False
+    """Whether the host gave the model as an object, which no name may replace."""
+    waits: bool = False
+    """Whether the turn lasts as long as its subagents work."""
     model: str | None = None
     tools: Sequence[str] | None = None
     """These two are the prompt's own."""

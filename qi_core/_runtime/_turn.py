@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import attrs
@@ -22,9 +23,11 @@ from qi_core._runtime._meter import Meter, check_priced
 from qi_core._runtime._models import changes
 from qi_core._runtime._replies import Replies
 from qi_core._runtime._side import during_turn
+from qi_core._runtime._subagents._family import Family, Patron
+from qi_core._runtime._subagents._job import Job
 from qi_core._runtime._terms import Terms, overlay
 from qi_core._runtime._window import Window
-from qi_core._tally import Tally, step_usage, with_turn_usage
+from qi_core._tally import Tally, step_usage, unbilled, with_turn_usage
 from qi_core._tools import Tool
 from qi_core.errors import NoOutput
 from qi_core.events import Steered, StepEnd, ToolPending
@@ -35,13 +38,24 @@ _CUT_SHORT = {
 }
 _GO_ON = "Your reply was interrupted. Go on from where it stopped."
 _AGAIN = "Your reply was interrupted. Give it again, whole."
+_LINGERING = ("paused", "limit")
+"""After these, a turn that waits for its subagents lets them get as far as they can."""
 _SUPERSEDED = "the user sent a new message instead."
 
 
 class Turn:
     """One prompt and all that follows from it. The caller holds the session's lease."""
 
-    def __init__(self, window: Window, feed: Feed, controls: Controls, terms: Terms) -> None:
+    def __init__(
+        self,
+        window: Window,
+        feed: Feed,
+        controls: Controls,
+        terms: Terms,
+        family: Family,
+        job: Job | None,
+    ) -> None:
+        """`job` is what runs it, if it is a subagent's."""
         self.window = window
         self.text = ""
         """The model's latest answer, whole or not."""
@@ -51,6 +65,8 @@ class Turn:
         self._feed = feed
         self._controls = controls
         self._terms = terms
+        self._family = family
+        self._job = job
         self._hooks = window.agent.hooks
         self._ctx = window.ctx
         self._log = window.ctx.session._log
@@ -60,7 +76,7 @@ class Turn:
         """The entries that the turn had before it was resumed."""
         self._start = len(self._log.tree)
         self._meter = Meter(None, (), (), 0)
-        self._announced: set[str] = set()
+        self._is_prepared = False
         self._has_answer = False
         """Whether it was resumed with an answer that the plugins have still to accept."""
 
@@ -79,7 +95,7 @@ class Turn:
             self.status = "blocked"
             return
         await self._prepare()
-        if (step := self._log.open_step()).asked:
+        if (step := self._log.open_step()).paused or step.delegated:
             answered = await _prompting.replies(self.window, prompt.text, step.pending())
             if answered is None:
                 self._announce()
@@ -89,6 +105,8 @@ class Turn:
                 self._ctx.notify(f"The new prompt denies what had not run: {names}.")
             await self._gate(step).dismiss(_SUPERSEDED, answered)
             self._start = len(self._log.tree)
+        if not self._job:  # before the prompt, since a model answers what it read last
+            await self._receive()
         with self._controls.storing(message):
             await self._open(prompt.entry(**self._terms.stored()))
 
@@ -99,14 +117,21 @@ class Turn:
         # Appending first fences a holder that only stalled.
         drafts = [_entries.resumed(**self._terms.stored())]
         self._terms = self._terms.continuing(self._before)
+        lingers = False
         if answer := _resuming.last_answer(self._before):
             drafts += self._take_up(answer)
+        if self._log.open_children():
+            await self._prepare()
+            busy = await self._family.tend(resuming=True)
+            lingers = self._terms.waits and (busy or self._family.unsettled)
+            if lingers and self.status:
+                self.status, self._has_answer = None, True
         if self.status:
             return
         step = self._log.open_step()
         if not self._terms.workspace_chosen:
             _resuming.check_workspace(self._ctx.workspace, self._before, step)
-        if step.calls and step.waits(step.calls[0].id) and not self._terms.approve:
+        if self._log.waits() and not (self._terms.approve or lingers):
             if has_new_terms:
                 await self._log.append(*drafts)
             self._announce()
@@ -134,18 +159,26 @@ class Turn:
             await self.window.instruct()
             await self._steps()
             await self.window.tell_news()
-            if self.status == "completed" and not self._meter.spent():
+            if self.status == "completed" and not (self._job or self._meter.spent()):
                 await self._compactor.after_turn()
+            while self._terms.waits and self.status in _LINGERING and await self._family.tend():
+                await self._family.change()
+            self._announce()
         if not self.status:
             self._end("limit", self._meter.out_of_time())
 
     async def salvage(self) -> None:
         """Close a turn that ended without an answer, keeping what the model had said."""
-        if self.answered or len(self._log.tree) == self._start:
-            return
-        if not self._log.open_step().held():  # only a decision or a new prompt may take that away
-            reply = self._replies.partial()
-            if reply.text or reply.thinking or Tally.of(self._unanswered()).counts["steps"]:
+        if not self.answered and len(self._log.tree) > self._start:
+            await self._keep_partial()
+        if self._family.parent is self._log:
+            await self._family.bill()
+
+    async def _keep_partial(self) -> None:
+        step = self._log.open_step()
+        if not (step.held() or step.delegated):  # only a decision or a new prompt may end those
+            reply, own = self._replies.partial(), Tally.of(unbilled(self._unanswered()))
+            if reply.text or reply.thinking or own.counts["steps"]:
                 await self._answer(reply)
         if self._meter.expired:  # or a resume would get the last request's time back
             await self._log.append(_entries.turn_end("limit", self._meter.elapsed))
@@ -162,6 +195,7 @@ class Turn:
         elif self._has_answer:
             await self._after_answer()
         while not self.status and await self._may_go_on():
+            await self._receive()
             await self._steer()
             await self.window.refresh()
             await self.window.tell_facts(facts)
@@ -198,11 +232,13 @@ class Turn:
                 self._end("blocked", gate.stop.reason)
             if not gate.held:
                 return None
-            if gate.asked:
-                await self._log.append(_entries.paused(gate.asked, self._meter.elapsed))
-            first, decision = self._announce()[0], None
-            if self._terms.approve:
-                with self._meter.stopped():
+            attended = [it.id for it in gate.held if it.id in gate.delegated]
+            if gate.asked or (attended and not step.paused):
+                await self._log.append(_entries.paused(gate.asked, self._meter.elapsed, attended))
+            first, decision = next(iter(self._announce()), None), None
+            # A subagent has put its own calls to the callback.
+            if self._terms.approve and first and first.subagent == self._log.key:
+                with self._meter.stopped(), self._holding_up():
                     decision = await consult(self._terms.approve, first, self._ctx)
             if not decision:
                 return self._end("paused")
@@ -212,7 +248,7 @@ class Turn:
 
     async def _after_answer(self) -> None:
         """End the turn, unless the user, the type of the output or a plugin has more to say."""
-        if await self._steer():
+        if await self._steer() or await self._hear_out():
             return None
         if retry := self._check_output():
             return await self._log.append(retry)
@@ -229,6 +265,37 @@ class Turn:
             await self._log.append(_entries.turn_end(self.status, self._meter.elapsed))
             await self._log.save()
         return None
+
+    async def _receive(self) -> bool:
+        """Store what other agents have said, and say whether there was anything."""
+        if self._job:
+            return await self._job.receive(self._feed)
+        if not self._log.open_children():
+            return False
+        await self._family.tend()
+        return await self._family.receive()
+
+    async def _hear_out(self) -> bool:
+        """Say whether an answer does not end the turn, as there is news or a subagent waits."""
+        if not self._terms.waits:
+            return bool(self._job) and await self._receive()
+        while True:
+            busy = await self._family.tend()
+            if await self._family.receive() or await self._steer():
+                return True
+            if not busy:
+                break
+            await self._family.change()
+        for error in self._family.stuck.values():
+            raise error
+        if self._announce():
+            self._end("paused")
+        return bool(self.status)
+
+    def _holding_up(self) -> AbstractContextManager[None]:
+        """While a foreground subagent waits for a decision, so does its parent."""
+        job = self._job
+        return job.above().stopped() if job and job.foreground else nullcontext()
 
     async def _steer(self) -> bool:
         """Store the steering messages, and say whether there were any."""
@@ -261,9 +328,15 @@ class Turn:
         return None
 
     async def _prepare(self) -> None:
-        if budget := overlay(self.window.agent.budget, self._terms.budget):
-            await check_priced(self.window, budget)
-        self._meter = Meter(budget, self._before, self._log.tree.data, self._start)
+        if self._is_prepared:
+            return
+        job, entries, self._is_prepared = self._job, self._log.tree.data, True
+        budget = overlay(None if job else self.window.agent.budget, self._terms.budget)
+        if binding := job.above().budget if job else budget:
+            await check_priced(self.window, binding)
+        self._meter = Meter(budget, self._before, entries, self._start, job.above if job else None)
+        patron = Patron(self.window, self._feed, self._meter, self._terms, self._controls)
+        self._family.enter(patron, resumed=bool(self._before))
         self._check_abort()
         if self._ctx.session.cwd is None:
             await self._log.update({"cwd": self._ctx.workspace.root}, only_if={"cwd": None})
@@ -284,17 +357,16 @@ class Turn:
             raise asyncio.CancelledError
 
     def _gate(self, step: OpenStep) -> Gate:
-        return Gate(step, self.window.tools, self._hooks, self._ctx, self._check_abort, self._meter)
+        tools, meter = self.window.tools, self._meter
+        return Gate(step, tools, self._hooks, self._ctx, self._check_abort, meter, self._family)
 
     def _announce(self) -> list[PendingCall]:
         """Return the calls that wait, having reported each once."""
-        pending = self._log.open_step().pending()
+        pending = self._log.pending()
         for call in pending:
-            if call.id not in self._announced:
-                self._announced.add(call.id)
-                fields = attrs.asdict(call, recurse=False)
-                event = ToolPending(session_id=self._log.id, call_id=fields.pop("id"), **fields)
-                self._feed.emit(event)
+            fields = attrs.asdict(call, recurse=False)
+            id = fields.pop("id")
+            self._feed.announce(ToolPending(session_id=self._log.id, call_id=id, **fields))
         return pending
 
     async def _store(self, reply: Reply, tools: Mapping[str, Tool]) -> None:

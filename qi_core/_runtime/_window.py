@@ -19,6 +19,7 @@ from qi_core._runtime._agent import Agent
 from qi_core._runtime._deferred import SEARCH
 from qi_core._runtime._models import NoModel
 from qi_core._tools import Tool, index_tools
+from qi_core.agents import Assignment
 from qi_core.models._catalog import Profile
 
 _PARTS = {
@@ -93,7 +94,10 @@ class Window:
         for hook in self.agent.hooks["qi_instructions"]:
             answer = await hook(tools=tuple(self.agent.tools.values()), ctx=self.ctx) or {}
             named += answer.items() if isinstance(answer, Mapping) else [(hook.plugin, answer)]
-        for name, text in [*named, ("instructions", self.agent.instructions or "")]:
+        named.append(("instructions", self.agent.instructions or ""))
+        if assignment := self.ctx.assignment:
+            named.append(("assignment", assignment.instructions or ""))
+        for name, text in named:
             if text.strip():
                 earlier = self._instructions.get(name := clean(name))
                 self._instructions[name] = clean(f"{earlier}\n\n{text}" if earlier else text)
@@ -102,12 +106,21 @@ class Window:
 
     async def refresh(self) -> None:
         """Catch up with the log, and ask which tools to offer."""
-        agent = self.agent
         await self.read()
+        _, tools = await self.offer()
+        if tools is not self.tools and (
+            [*tools.items()] != [*self.tools.items()] or not self.fixed
+        ):
+            self._adopt(tools)
+
+    async def offer(self) -> tuple[Mapping[str, Tool], Mapping[str, Tool]]:
+        """Return the tools that the session has by now, and those that are to be offered."""
+        agent = self.agent
         tools = await agent.deferred.offer(self.ctx.session)
         # Only from its first use on, so that a short session does not pay for it.
         if self._log.tally.in_force.pruned and self.recall:
             tools = {**tools, RECALL: recall_tool(self.profile.window)}
+        known = tools
         if agent.hooks["qi_offer_tools"]:
             offered = await agent.hooks.transform(
                 "qi_offer_tools", "tools", tools=tuple(tools.values()), ctx=self.ctx
@@ -115,10 +128,17 @@ class Window:
             tools = {name: it for name, it in index_tools(offered).items() if agent.allows(name)}
         if self.only is not None:
             tools = {name: it for name, it in tools.items() if self._is_wanted(name, self.only)}
-        if tools is not self.tools and (
-            [*tools.items()] != [*self.tools.items()] or not self.fixed
-        ):
-            self._adopt(tools)
+        if given := self.ctx.assignment:
+            tools = {name: it for name, it in tools.items() if self._is_assigned(it, given)}
+        return known, tools
+
+    def _is_assigned(self, tool: Tool, given: Assignment) -> bool:
+        if any(fnmatchcase(tool.name, pattern) for pattern in given.exclude_tools):
+            return False
+        wanted = given.tools is None or self._is_wanted(tool.name, given.tools)
+        return (
+            wanted and (tool.read_only or not given.read_only)
+        ) or tool.name in given.extra_tools
 
     def _is_wanted(self, name: str, patterns: Sequence[str]) -> bool:
         if name == SEARCH:  # needed unless each pattern is a tool that is there already

@@ -12,6 +12,7 @@ from typing import Literal
 import attrs
 
 from qi_core import _entries
+from qi_core._children import roster
 from qi_core._entries import OURS, ours
 from qi_core._json import Json, clean
 from qi_core._limits import MB
@@ -22,6 +23,7 @@ from qi_core._sessions._info import SessionInfo, describe
 from qi_core._sessions._search import SearchMatch, search
 from qi_core._store import Page, Query, SessionStore, check_id
 from qi_core._tree import Entry, linked_data
+from qi_core.agents import Subagent
 from qi_core.errors import (
     AmbiguousSession,
     ConfigError,
@@ -73,8 +75,18 @@ class Sessions:
     async def open(self, id: str) -> Session:
         """Read the session with exactly this id. Raises `SessionNotFound`, also for the trash."""
         log = await self._log(id)
-        log.check_not_trashed()
+        await self._check_not_trashed(log)
         return Session(log)
+
+    async def _check_not_trashed(self, log: Log) -> None:
+        log.check_not_trashed()
+        if owner := log.header.get("owner"):
+            with suppress(InvalidInput):
+                above = await _header_if_any(self._store, check_id(owner))
+                if above.get("trashed_at"):
+                    raise SessionNotFound(
+                        f"Session {log.id} is in the trash with its owner. Restore {owner} first."
+                    )
 
     async def open_file(self, path: StrPath) -> Session:
         """Read a session file, wherever it is and whatever its name. Runs append to that file."""
@@ -97,7 +109,7 @@ class Sessions:
         else:
             log = await self._log(await self._complete(start, trashed))
         if not trashed:
-            log.check_not_trashed()
+            await self._check_not_trashed(log)
         return Session(log)
 
     async def _complete(self, prefix: str, trashed: bool) -> str:
@@ -151,6 +163,10 @@ class Sessions:
         log = await self._log(session)
         return describe(log.header, log.summary())
 
+    async def subagents(self, session: Session | str) -> Sequence[Subagent]:
+        """Describe the subagents of a session's current branch, oldest first, from any process."""
+        return await roster(await self._log(session))
+
     async def rename(self, session: Session | str, title: str) -> None:
         """Set the title, also while the session runs elsewhere. A reserved session is stored."""
         if not isinstance(title, str):
@@ -173,8 +189,8 @@ class Sessions:
     ) -> Session:
         """Copy one branch, up to `at` or the current entry, into a new session in this store.
 
-        The entries keep their ids, and their blobs come along. The source does not change.
-        The default title is the source's label and "@fork".
+        The entries keep their ids, and their blobs and subagents come along. The source does not
+        change. The default title is the source's label and "@fork".
         """
         source = session if isinstance(session, Session) else Session(await self._log(session))
         title = f"{source.label} @fork".strip() if title is None else title
@@ -210,7 +226,9 @@ class Sessions:
             OURS: {**ours(fresh), "forked_from": source.id},
         }
         data = [*map(linked_data, entries)]
-        return await self._add(await _bundle.pack_entries(source._log, header, data))
+        bundle = await _bundle.pack_entries(source._log, header, data)
+        owned = await _bundle.pack_subagents(source._log, data, header["id"])
+        return await self._add(attrs.evolve(bundle, owned=owned))
 
     async def _add(self, bundle: _bundle.Bundle) -> Session:
         await _bundle.unpack(bundle, self._store, extend=False)
@@ -262,8 +280,14 @@ class Sessions:
         return session
 
     async def trash(self, session: Session | str) -> None:
-        """Hide a session until it is restored or purged. Raises `SessionBusy` during its turn."""
-        async with leasing(self._store, self._id(session)):
+        """Hide a session and all that it owns until it is restored or purged.
+
+        Raises `SessionBusy` during its turn, or while a subagent of its is running.
+        """
+        async with leasing(self._store, id := self._id(session)):
+            for owned in await _bundle.owned_by(self._store, id):
+                async with leasing(self._store, owned):
+                    continue
             await self._update(
                 session, {"trashed_at": _entries.now()}, only_if={"trashed_at": None}
             )
@@ -359,6 +383,12 @@ async def _header(store: SessionStore, id: str) -> Json:
     return (await storing(store.read(id, after=2**31 - 1))).header
 
 
+async def _header_if_any(store: SessionStore, id: str) -> Json:
+    with suppress(SessionNotFound):
+        return await _header(store, id)
+    return {}
+
+
 async def _delete(store: SessionStore, id: str) -> None:
     """Delete a session whose lease is held, and all that it owns. If one is busy, none goes."""
     family = [id]
@@ -373,7 +403,10 @@ async def _delete(store: SessionStore, id: str) -> None:
 
 
 def _unplaced(header: Json) -> Json:
-    return {key: value for key, value in header.items() if key not in _PLACE}
+    kept = {key: value for key, value in header.items() if key not in _PLACE}
+    if "key" in ours(kept):
+        kept[OURS] = {key: value for key, value in ours(kept).items() if key != "key"}
+    return kept
 
 
 def _project(cwd: StrPath | None) -> str | None:

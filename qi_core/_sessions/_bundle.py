@@ -1,13 +1,12 @@
 """A whole session as a value, on its way from one store or file to another."""
 
 import asyncio
-import hashlib
 from collections.abc import AsyncIterator, Sequence
 
 import attrs
 
-from qi_core._entries import blobs_of
-from qi_core._json import Json, dumps
+from qi_core._entries import blobs_of, link_in, ours, owned_id
+from qi_core._json import Json, as_text, dumps
 from qi_core._log import Log, check_format, leasing, storing
 from qi_core._store import Listing, Query, SessionStore
 from qi_core._tally import summarize
@@ -65,11 +64,21 @@ def with_id(bundle: Bundle, id: str, **more: str) -> Bundle:
     """Give a session another id. Those that it owns get others too, the same on each try."""
     if id == bundle.header["id"]:
         return bundle
-    owned = [
-        with_id(it, hashlib.sha256(dumps([id, it.header["id"]])).hexdigest()[:12], owner=id)
-        for it in bundle.owned
-    ]
+    owned = [_under(id, it) for it in bundle.owned]
     return attrs.evolve(bundle, header={**bundle.header, "id": id, **more}, owned=owned)
+
+
+def _under(owner: str, bundle: Bundle) -> Bundle:
+    key = ours(bundle.header).get("key") or bundle.header["id"]
+    return with_id(bundle, owned_id(owner, key), owner=owner)
+
+
+async def pack_subagents(log: Log, entries: Sequence[Json], owner: str) -> list[Bundle]:
+    """Bundle the subagents that some of a session's entries name, for a session with another id."""
+    ids = [*dict.fromkeys(id for data in entries if (id := as_text(link_in(data).get("id"))))]
+    await log.follow(ids)
+    found = [child for id in ids if (child := log.children.get(id))]
+    return [_under(owner, await pack(child, [log.id])) for child in found]
 
 
 def portable(entry: Entry) -> Json:

@@ -7,7 +7,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "AgentType",
     "Shell",
+    "Team",
     "code_search",
     "coding",
     "command_hooks",
@@ -25,6 +27,7 @@ __all__ = [
     "rewind_files",
     "session_commands",
     "skills",
+    "subagents",
     "tasks",
     "titles",
     "tool_folders",
@@ -49,6 +52,7 @@ if TYPE_CHECKING:
     from qi_core.extensions._session_commands import session_commands
     from qi_core.extensions._skills import skills
     from qi_core.extensions._styles import output_styles
+    from qi_core.extensions._subagents import AgentType, Team, subagents
     from qi_core.extensions._tasks import tasks
     from qi_core.extensions._titles import titles
     from qi_core.extensions._tool_folders import tool_folders
@@ -56,7 +60,9 @@ if TYPE_CHECKING:
     from qi_core.extensions._web import web
 else:
     _MODULES = {
+        "AgentType": "_subagents",
         "Shell": "_coding",
+        "Team": "_subagents",
         "code_search": "_code_search",
         "coding": "_coding",
         "command_hooks": "_command_hooks",
@@ -74,6 +80,7 @@ else:
         "rewind_files": "_rewind",
         "session_commands": "_session_commands",
         "skills": "_skills",
+        "subagents": "_subagents",
         "tasks": "_tasks",
         "titles": "_titles",
         "tool_folders": "_tool_folders",

@@ -91,7 +91,7 @@ class _Mentions:
     async def qi_attach(
         self, attachments: Sequence[Attachment], prompt: str, ctx: Context
     ) -> list[Attachment] | None:
-        if "@" not in prompt:
+        if "@" not in prompt or ctx.assignment:  # whose prompt a model may have written
             return None
         tokens = (it for it in _TOKEN.finditer(prompt) if it["quoted"] or it["bare"])
         found = await asyncio.to_thread(lambda: [*islice(tokens, _MOST_TRIED + 1)])

@@ -1,5 +1,7 @@
 """Other agents' names for the coding tools, which their users' files go on using."""
 
+import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 Q_CODE_TOOLS = {
@@ -15,9 +17,21 @@ Q_CODE_TOOLS = {
     "f_list": "job_list",
     "fetch_url": "web_fetch",
     "pick_search": "code_search",
+    "sendmessage": "send_message",
+    "teamcreate": "team_create",
+    "teamdelete": "team_delete",
 }
 
 
 def is_called(tool: str, given: str) -> bool:
     """Whether a user's name or pattern means that tool, as `Bash`, `f` and `b*` mean `bash`."""
     return fnmatchcase(tool.lower(), given.lower()) or Q_CODE_TOOLS.get(given.lower()) == tool
+
+
+def tool_names(written: Iterable[str]) -> list[str]:
+    """Return our names for a list of tools in a user's file, without any `(pattern)`."""
+    text = " ".join(written)
+    while (shorter := re.sub(r"\([^()]*\)", "", text)) != text:
+        text = shorter
+    names = (it.lower() if it.istitle() else it for it in text.split())
+    return [Q_CODE_TOOLS.get(it.lower(), it) for it in names]

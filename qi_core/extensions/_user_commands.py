@@ -10,7 +10,7 @@ from qi_core import Prompt, hookimpl
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Root
 from qi_core.errors import ConfigError, InvalidInput
-from qi_core.extensions._names import Q_CODE_TOOLS
+from qi_core.extensions._names import tool_names
 from qi_core.extensions._placeholders import fill
 from qi_core.extensions._resources import Document, as_roots, find
 
@@ -26,7 +26,7 @@ class _Template:
         self.file, self.scope = file, root.scope
         self.hint, self.description = document.text("argument-hint"), document.description
         tools = document.items("allowed-tools")
-        self._tools = tools and _tool_names(" ".join(tools))
+        self._tools = tools and tool_names(tools)
         self._body = document.body
         self._model = document.text("model") or None
         self._notices = []
@@ -55,13 +55,6 @@ def _refusing(name: str, why: str) -> Command:
         raise ConfigError(why)
 
     return Command(name=name, description="Cannot be used", function=refuse, fallback=True)
-
-
-def _tool_names(text: str) -> list[str]:
-    while (shorter := re.sub(r"\([^()]*\)", "", text)) != text:
-        text = shorter
-    names = (it.lower() if it.istitle() else it for it in text.split())
-    return [Q_CODE_TOOLS.get(it.lower(), it) for it in names]
 
 
 class _UserCommands:

@@ -80,8 +80,9 @@ class Jobs:
         """Return the job's id, and the file of its output."""
         folder, workspace = self.new_folder(), ctx.workspace
         id = await self.record(ctx, folder, command, time.time())
+        keep = self._keep and not ctx.assignment  # the user's `/jobs` would not list a subagent's
         # Any other workspace has rules of its own, which a process apart would not follow.
-        if self._keep and type(workspace) is LocalWorkspace and hasattr(os, "fork"):
+        if keep and type(workspace) is LocalWorkspace and hasattr(os, "fork"):
             await folder.run_detached(workspace, order)
             ctx.notify(f"Job {id} can outlive this program. To end it: /jobs kill {id}")
         else:

@@ -69,7 +69,7 @@ class _CommandHooks:
     async def qi_input(self, prompt: str, ctx: Context) -> str | Stop:
         if blocked := await self._start(ctx):
             return Stop(blocked)
-        event: Event = "subagent_start" if ctx.session.owner else "user_prompt_submit"
+        event: Event = "subagent_start" if ctx.assignment else "user_prompt_submit"
         verdict = await self._fire(event, ctx, prompt=prompt)
         return Stop(verdict.blocked) if verdict.blocked else str(verdict.fields["prompt"])
 
@@ -94,7 +94,15 @@ class _CommandHooks:
 
     @hookimpl
     async def qi_turn_end(self, text: str, ctx: Context) -> Stop | None:
-        verdict = await self._fire("subagent_stop" if ctx.session.owner else "stop", ctx, text=text)
+        verdict = None if ctx.assignment else await self._fire("stop", ctx, text=text)
+        return Stop(verdict.blocked) if verdict and verdict.blocked else None
+
+    @hookimpl
+    async def qi_subagent_stop(self, report: str, status: str, ctx: Context) -> Stop | None:
+        text, whole = report[: ctx.limits.report_chars], len(report)
+        verdict = await self._fire(
+            "subagent_stop", ctx, text=text, originalChars=whole, status=status
+        )
         return Stop(verdict.blocked) if verdict.blocked else None
 
     @hookimpl
@@ -102,7 +110,7 @@ class _CommandHooks:
         return dict(self._facts.get(ctx, {}))
 
     async def _start(self, ctx: Context) -> str | None:
-        if ctx.session.owner or ctx.session.id in self._started:
+        if ctx.assignment or ctx.session.id in self._started:
             return None
         verdict = await self._fire("session_start", ctx)
         if not verdict.blocked:
@@ -137,7 +145,7 @@ class _CommandHooks:
 
 
 def _occasion(ctx: Context) -> Occasion:
-    return Occasion(ctx.session.id, ctx.workspace.root, bool(ctx.session.owner))
+    return Occasion(ctx.session.id, ctx.workspace.root, bool(ctx.assignment))
 
 
 def _described(call: ToolCall) -> dict[str, Any]:

@@ -92,7 +92,9 @@ def usage(session: Session) -> Outcome:
     models: dict[str, list[Entry]] = defaultdict(list)
     purposes: dict[str, list[Entry]] = defaultdict(list)
     for entry in branch:
-        if "usage" in (extra := _ours(entry)):
+        if entry.type == "qi_core.bill":
+            purposes["subagents"].append(entry)
+        elif "usage" in (extra := _ours(entry)):
             models[str(extra.get("model"))].append(entry)
             if not _is_step(entry):
                 purpose = entry.get("purpose", "summary" if "summary" in entry else None)

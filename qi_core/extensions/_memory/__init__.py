@@ -63,7 +63,8 @@ class _Memory:
 
         @hookimpl
         async def save(ctx: Context) -> None:
-            await save_unsaved(folder, ctx)
+            if not ctx.assignment:  # whose prompt is not the user's word
+                await save_unsaved(folder, ctx)
 
         if extract:  # only then, since a `qi_turn_end` costs each turn an entry
             self.qi_turn_end = save

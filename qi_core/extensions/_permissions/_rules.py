@@ -9,11 +9,13 @@ from contextlib import suppress
 
 from qi_core import ToolCall, Workspace
 from qi_core.errors import ConfigError, WorkspaceError
+from qi_core.extensions._git import WORKTREES
 from qi_core.extensions._globs import compile_globs, readings
 from qi_core.extensions._names import is_called
 from qi_core.extensions._shell_words import Prefix, plain_commands
 
 _FORM = re.compile(r"([\w*?-]+)(?:(?:\.(\w+))?\((.+)\))?", re.DOTALL)
+_IN_WORKTREE = rf"{re.escape(WORKTREES)}/[^/]+"
 _ON_FOLDERS = ("ls", "find", "grep", "code_search", "start_preview")
 _SHAPING = {"stdin": "", "env": {}, "cwd": "."}
 """Arguments of `bash` with which a command can do more than its words say, and their defaults."""
@@ -56,6 +58,7 @@ class Rule:
                 forms = [posixpath.relpath(whole, workspace.root), await _real(workspace, value)]
                 if self.pattern.startswith(("/", "~")):
                     forms.append(posixpath.normpath(whole))
+                forms += [_original(it) for it in forms if it and WORKTREES in it]
                 if any(self._fits_path(path, call, workspace) for path in forms):
                     return True
             elif any(map(self._fits, _items(value))):
@@ -91,7 +94,7 @@ class Rule:
 
     def _fits_path(self, path: str | None, call: ToolCall, workspace: Workspace) -> bool:
         pattern = posixpath.expanduser(self.pattern or "*")
-        pattern = re.sub(rf"^(\.|{re.escape(workspace.root)})/", "/", pattern)
+        pattern = re.sub(rf"^(\.|{re.escape(_original(workspace.root))})/", "/", pattern)
         if path is None:
             return False
         # To look into a folder is to look at anything in it.
@@ -108,6 +111,11 @@ async def all_allowed(rules: Sequence[Rule], call: ToolCall, workspace: Workspac
     shaped = any((call.arguments.get(name) or it) != it for name, it in _SHAPING.items())
     parts = plain_commands(line) if isinstance(line, str) and not shaped else None
     return bool(parts) and all(any(it.starts(call, part) for it in rules) for part in parts or ())
+
+
+def _original(path: str) -> str:
+    """Return the path of what a worktree has a copy of, since the same rules hold for both."""
+    return re.sub(rf"/{_IN_WORKTREE}|^{_IN_WORKTREE}/", "", path)
 
 
 def _fed(call: ToolCall) -> list[str]:

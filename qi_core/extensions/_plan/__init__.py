@@ -105,7 +105,7 @@ class _PlanMode:
     @hookimpl(trylast=True)
     async def qi_input(self, prompt: str, ctx: Context) -> None:
         """See whether the prompt, as the other plugins leave it, calls for a plan."""
-        if self._entry == "off" or _state.is_planning(ctx.session):
+        if self._entry == "off" or ctx.assignment or _state.is_planning(ctx.session):
             return
         asked = _intent.asks_for_plan(prompt)
         if asked and self._entry == "auto":
@@ -121,7 +121,8 @@ class _PlanMode:
             tools = [it for it in tools if it.read_only]
         planning = _state.is_planning(ctx.session)
         idle = (enter_plan_mode.name,) if planning else (plan_write.name, SUBMIT)
-        return [it for it in tools if it.name not in idle]
+        unwanted = (enter_plan_mode.name, plan_write.name, SUBMIT) if ctx.assignment else idle
+        return [it for it in tools if it.name not in unwanted]
 
     @hookimpl
     async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Deny | None:

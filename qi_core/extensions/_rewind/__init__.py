@@ -1,14 +1,14 @@
 """The plugin that can undo what the file tools did."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from qi_core import Context, Limits, Session, ToolCall, Workspace, hookimpl
+from qi_core import Context, Limits, Session, Sessions, ToolCall, Workspace, hookimpl
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config
-from qi_core.errors import ConfigError, InvalidInput, RewindConflict, WorkspaceError
+from qi_core.errors import ConfigError, InvalidInput, RewindConflict, SessionBusy, WorkspaceError
 from qi_core.extensions._rewind._recording import (
     CHANGE,
     Change,
@@ -28,31 +28,45 @@ class _Stuck(Exception):
     """A file cannot be put back, for this reason."""
 
 
-def _standing(session: Session, root: str) -> Iterator[tuple[int, str, Change]]:
-    """Yield what is not undone, the newest first: how many turns back, its entry's id, and it.
+class _Made(NamedTuple):
+    back: int
+    """How many turns ago."""
+    id: str
+    change: Change
+    session: Session
+    """The one that has its entry and its blob."""
+
+
+async def _standing(session: Session, root: str) -> list[_Made]:
+    """Return what is not undone, the newest first, with what subagents did in this folder.
 
     What was undone in a copy of its folder still stands in any other.
     """
-    back, undone = 1, set[tuple[str, str]]()
-    for entry in reversed(session.branch()):
+    found, back, undone = list[_Made](), 1, set[tuple[str, str]]()
+    branch, children = session.branch(), await Sessions(session.store).subagents(session)
+    # A subagent's changes count from the entry that started it, which is the first to name it.
+    links = (it for it in reversed(branch) if it.type == "qi_core.subagent")
+    starts = {it["qi_core"]["subagent"]["id"]: it.id for it in links}
+    started = {starts.get(it.id): it.session for it in children}
+    for entry in reversed(branch):
         back += entry.starts_turn
-        if (kind := entry.get("custom_type")) == _REWOUND:
-            done = entry["data"]
-            undone.update((id, done["root"]) for id in done["changes"])
-        elif kind == CHANGE:
-            change = entry["data"]
-            if undone.isdisjoint({(entry.id, root), (entry.id, change["root"])}):
-                yield back, entry.id, change
+        if entry.get("custom_type") == _REWOUND:
+            undone.update((id, entry["data"]["root"]) for id in entry["data"]["changes"])
+        child = started.get(entry.id)
+        for it in reversed(child.entries) if child else [entry]:
+            if it.get("custom_type") != CHANGE or (child and it["data"]["root"] != root):
+                continue
+            if undone.isdisjoint({(it.id, root), (it.id, it["data"]["root"])}):
+                found.append(_Made(back, it.id, it["data"], child or session))
+    return found
 
 
-async def _as_it_was(
-    session: Session, data: bytes | None, changes: Sequence[Change]
-) -> bytes | None:
+async def _as_it_was(data: bytes | None, made: Sequence[_Made]) -> bytes | None:
     """Take a file's content back through its changes, the newest first."""
     now = await asyncio.to_thread(digest, data)
-    if now == changes[-1]["before"] and "lost" not in changes[-1]:
+    if now == made[-1].change["before"] and "lost" not in made[-1].change:
         return data  # by the user's hand, or by a rewind that was cut short
-    for change in changes:
+    for _, _, change, session in made:
         if now != change["after"]:
             if now == change["before"]:
                 continue  # that write failed
@@ -82,14 +96,19 @@ async def rewind_files(
     if type(turns) is not int or turns < 1 or isinstance(keep, str):
         raise InvalidInput("turns= takes a whole number from 1 up, and keep= a list of paths.")
     async with session.hold() as append:
-        by_path, ids, keep = dict[str, list[Change]](), [], {*keep}
-        for back, id, change in _standing(session, workspace.root):
-            if back <= turns and change["path"] not in keep:
-                by_path.setdefault(change["path"], []).append(change)
-                ids.append(id)
-        targets = await _targets(session, workspace, by_path)
+        for child in await Sessions(session.store).subagents(session):
+            if child.status == "running" and not (
+                child.assignment.read_only or child.assignment.isolation
+            ):
+                raise SessionBusy(f"The subagent {child.id} may still edit. Wait, or stop it.")
+        standing, kept = await _standing(session, workspace.root), {*keep}
+        due = [it for it in standing if it.back <= turns and it.change["path"] not in kept]
+        by_path, ids = dict[str, list[_Made]](), [it.id for it in due]
+        for it in due:
+            by_path.setdefault(it.change["path"], []).append(it)
+        targets = await _targets(workspace, by_path)
         await _put_back(workspace, targets)
-        made = {it for all in by_path.values() for one in all for it in one.get("folders", ())}
+        made = {folder for it in due for folder in it.change.get("folders", ())}
         for folder in sorted(made, reverse=True):
             with suppress(WorkspaceError):  # it holds something else by now
                 if await workspace.resolve(f"./{folder}") == folder:
@@ -116,7 +135,7 @@ async def _put_back(workspace: Workspace, targets: dict[str, bytes | None]) -> N
 
 
 async def _targets(
-    session: Session, workspace: Workspace, by_path: dict[str, list[Change]]
+    workspace: Workspace, by_path: dict[str, list[_Made]]
 ) -> dict[str, bytes | None]:
     """Return what each file must hold again, of those that hold something else now."""
     targets, conflicts = {}, {}
@@ -125,12 +144,12 @@ async def _targets(
             if await workspace.resolve(f"./{path}") != path:
                 raise _Stuck("it is a link now")
             data = await content(workspace, path, 20 * Limits().file_bytes)
-            if (old := await _as_it_was(session, data, changes)) != data:
+            if (old := await _as_it_was(data, changes)) != data:
                 targets[path] = old
         except (_Stuck, WorkspaceError) as why:
             conflicts[path] = str(why).rstrip(".")
     # Another folder can stand for the turn's own, if it has something to put back.
-    for path, (change, *_) in sorted(by_path.items()):
+    for path, ((_, _, change, _), *_) in sorted(by_path.items()):
         if change["root"] != workspace.root and (path in conflicts or not targets):
             conflicts[path] = f"it was changed in {change['root']}, and is not so here"
     if conflicts:
@@ -160,8 +179,8 @@ async def _command(call: Invocation) -> Outcome:
     ]
     lines = lines or ["There is no change by a file tool to undo."]
     lines += [f"Left {path}: {why}" for path, why in conflicts.items()]
-    if not (paths or conflicts) and (older := next(_standing(session, call.workspace.root), None)):
-        lines.append(f"/rewind {older[0]} reaches the latest.")
+    if not (paths or conflicts) and (older := await _standing(session, call.workspace.root)):
+        lines.append(f"/rewind {older[0].back} reaches the latest.")
     return Outcome(text="\n".join(lines), data={"paths": paths, "conflicts": conflicts})
 
 

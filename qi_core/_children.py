@@ -1,0 +1,131 @@
+"""A subagent as its log tells it, and the inbox through which others reach it."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+from typing import cast
+
+import attrs
+
+from qi_core import _entries
+from qi_core._entries import ours
+from qi_core._json import Json, as_object, as_objects, as_text, dumps, loads
+from qi_core._log import Log, leasing, storing
+from qi_core._session import Session
+from qi_core._tally import seconds_at_work
+from qi_core.agents import Assignment, Subagent, SubagentStatus
+from qi_core.errors import Conflict, SessionBusy, StoreError
+
+_INBOX = "inbox"
+_WAKEABLE = ("completed", "failed", "interrupted")
+_TRIES = 200
+
+
+class Child:
+    """Reads the log of one subagent, which is one chain: only its own work appends to it."""
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.id = as_text(ours(log.header).get("key"))
+        first = next(iter(log.tree.data), {})
+        given = as_object(first.get("assignment"))
+        known = {key: given[key] for key in attrs.fields_dict(Assignment) if key in given}
+        self.assignment = Assignment(**{"prompt": "(lost)", **known})
+        self.within: Sequence[str] | None = first.get("within")
+        """The patterns to which the parent's prompt had narrowed its tools."""
+
+    @classmethod
+    async def create(
+        cls, parent: Log, assignment: Assignment, within: Sequence[str] | None
+    ) -> "Child":
+        key = _entries.new_id()[:8]
+        header = _entries.owned_header(parent.header, key, assignment.title)
+        log = Log(parent.store, header, stored=False)
+        async with log.hold():
+            given = {**attrs.asdict(assignment, recurse=False), "data": {**assignment.data}}
+            await log.append({"type": _entries.ASSIGNMENT, "assignment": given, "within": within})
+            await log.save()
+        # Now, since a file store has to search its folder to learn that a session is not there.
+        inbox = _entries.owned_header(header, _INBOX, "")
+        await storing(parent.store.create(inbox, [], summary={}))
+        return cls(log)
+
+    @property
+    def report(self) -> Json | None:
+        """The entry of its report, unless it is still to make one, or has been woken since."""
+        said = (
+            it for it in reversed(self.log.tree.data) if it["type"] in (_entries.REPORT, "message")
+        )
+        return last if (last := next(said, {})).get("type") == _entries.REPORT else None
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.log.tally.counts["turns"])
+
+    @property
+    def can_wake(self) -> bool:
+        """Whether a message would reach it."""
+        report = self.report
+        return self.assignment.standby and (not report or report.get("status") in _WAKEABLE)
+
+    async def status(self) -> SubagentStatus:
+        if report := self.report:
+            return cast(SubagentStatus, report.get("status"))
+        if self.log.held:
+            return "running"
+        try:
+            async with leasing(self.log.store, self.log.id):
+                await self.log.catch_up()
+        except SessionBusy:
+            return "running"
+        if self.report:
+            return await self.status()
+        return "paused" if self.log.open_step().held() else "interrupted"
+
+    async def describe(self, link: Json) -> Subagent:
+        """`link` is what the parent has recorded of it."""
+        status, entries = await self.status(), self.log.tree.data
+        steps = (calls for it in reversed(entries) if (calls := as_objects(ours(it).get("calls"))))
+        return Subagent(
+            id=self.id,
+            assignment=self.assignment,
+            status=status,
+            report=as_text(report.get("text")) if (report := self.report) else None,
+            background="call" not in link,
+            dismissed=bool(link.get("dismissed")),
+            last_tool=next(steps, [{}])[-1].get("name"),
+            seconds=seconds_at_work(entries),
+            session=Session(self.log),
+        )
+
+    async def unread(self) -> list[tuple[int, Json]]:
+        """Return what is new in its inbox, each after how many are read with it."""
+        marks = (ours(it).get("letter") for it in reversed(self.log.tree.data))
+        read = next((it for it in marks if type(it) is int), 0)
+        found = await storing(self.log.store.read(self._inbox, after=read))
+        return [*enumerate(found.entries, read + 1)]
+
+    async def post(self, draft: Json) -> None:
+        """Add to its inbox. That has many writers and no lease, so a conflict is tried again."""
+        store, entry = self.log.store, {**draft, "ts": _entries.now(), "id": _entries.new_id()}
+        for _ in range(_TRIES):
+            count = (await storing(store.read(self._inbox, after=2**31 - 1))).revision
+            try:
+                entries = [loads(dumps(entry))]
+                return await storing(store.append(self._inbox, entries, expect=count, summary={}))
+            except Conflict:
+                await asyncio.sleep(random.uniform(0, 0.02))
+        raise StoreError(f"The inbox of subagent {self.id} has too many writers. Try again.")
+
+    @property
+    def _inbox(self) -> str:
+        return _entries.owned_id(self.log.id, _INBOX)
+
+
+async def roster(parent: Log) -> list[Subagent]:
+    """Describe every subagent of a session's current branch that is still in the store."""
+    links = parent.tally.in_force.subagents
+    await parent.follow([key for key in links if key not in parent.children])
+    await parent.follow()
+    found = [(Child(log), link) for key, link in links.items() if (log := parent.children.get(key))]
+    return [await child.describe(link) for child, link in found]

@@ -1,0 +1,1 @@
+"""Running subagents: sessions that work for another, on the same loop."""

@@ -1,0 +1,266 @@
+"""A session's side of its subagents: starting them, keeping them going, and hearing from them.
+
+A subagent never writes to its parent. The parent reads each one's log, and the entry that takes
+something in also says how far it has read. So nothing is heard or billed twice, or not at all.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+import attrs
+
+from qi_core import _entries
+from qi_core._children import Child
+from qi_core._json import Json, as_text, clean
+from qi_core._log import Log
+from qi_core._messages import Prompt, ToolResult
+from qi_core._runtime._arguments import check_prompt
+from qi_core._runtime._controls import Controls
+from qi_core._runtime._feed import Feed
+from qi_core._runtime._meter import Meter
+from qi_core._runtime._subagents import _letters
+from qi_core._runtime._subagents._job import POLL_SECONDS, Job
+from qi_core._runtime._terms import Terms
+from qi_core._runtime._window import Window
+from qi_core._tally import bill
+from qi_core.agents import Assignment, SubagentStatus
+from qi_core.errors import InvalidInput, QiError
+from qi_core.events import Received
+
+if TYPE_CHECKING:
+    from qi_core._runtime._subagents._owner import Owner
+
+
+class Patron(NamedTuple):
+    """The turn that subagents work for. Outside one, the host's call stands in for it."""
+
+    window: Window
+    feed: Feed
+    meter: Meter
+    terms: Terms
+    controls: Controls | None
+
+
+class Family:
+    """One for each session in a runtime, however many `Session` objects there are of it."""
+
+    patron: Patron
+
+    def __init__(self, owner: "Owner", parent: Log) -> None:
+        self.owner = owner
+        self.limits = owner.engine.limits
+        self.parent = parent
+        self.jobs: dict[str, Job] = {}
+        self.slots = asyncio.Semaphore(self.limits.subagents)
+        self.stuck: dict[str, QiError] = {}
+        """What keeps some from going on in this turn."""
+        self._stirred = asyncio.Event()
+        self._billing = asyncio.Lock()
+
+    @property
+    def in_turn(self) -> bool:
+        controls = self.patron.controls if hasattr(self, "patron") else None
+        return bool(controls and not controls.closed)
+
+    def enter(self, patron: Patron, *, resumed: bool = False) -> None:
+        """From now on they use up this turn's budget, and their events go to its reader."""
+        self.patron, self.parent, self.stuck = patron, patron.window.ctx.session._log, {}
+        self.parent.children.update({id: job.child.log for id, job in self.jobs.items()})
+        if patron.controls:
+            patron.controls.on_add = self.stir
+        for id in self.parent.open_children():
+            if log := self.parent.children.get(id):
+                start = self._link(id).get("billed", 0) if resumed else len(log.tree)
+                patron.meter.follow(id, log.tree.data, start)
+
+    async def child(self, id: str) -> Child:
+        if isinstance(id, str) and (id in self.jobs or self._link(id)):
+            await self.parent.follow([id])
+            if log := self.parent.children.get(id):
+                return Child(log)
+        raise InvalidInput(f"Session {self.parent.id} has no subagent {id!r:.60}. Check the id.")
+
+    async def assign(self, given: Assignment, call_id: str | None = None) -> Child:
+        """Store a subagent and the link to it, with no more tools than the parent has by now."""
+        window, parent = self.patron.window, self.parent
+        if window.ctx.assignment:
+            raise InvalidInput("A subagent cannot start subagents. Do this work yourself.")
+        check_prompt(Prompt(given.prompt), self.limits)
+        await self.owner.model_of(given, self.patron)
+        known, offered = await window.offer()
+        assignment = attrs.evolve(
+            given,
+            title=" ".join(clean(given.title or given.prompt)[:80].split()),
+            exclude_tools=[*given.exclude_tools, *(it for it in known if it not in offered)],
+            read_only=given.read_only or all(it.read_only for it in offered.values()),
+            standby=given.standby and call_id is None,
+        )
+        await parent.save()
+        child = await Child.create(parent, assignment, window.only)
+        parent.children[child.id] = child.log
+        self.patron.meter.follow(child.id, child.log.tree.data, 0)
+        await parent.append(_entries.link(child.id, **({"call": call_id} if call_id else {})))
+        return child
+
+    def launch(self, child: Child, *, foreground: bool = False) -> Job:
+        """Return its job, which is new unless it has one."""
+        if not (job := self.jobs.get(child.id)):
+            job = self.jobs[child.id] = Job(self, child, foreground=foreground)
+            self.owner.adopt(job)
+        return job
+
+    def ended(self, job: Job) -> None:
+        del self.jobs[job.child.id]
+        if job.error and not job.is_elsewhere:
+            self.stuck[job.child.id] = job.error
+            if not job.foreground:
+                self.patron.window.ctx.notify(f"Subagent {job.child.id} cannot go on. {job.error}")
+        self.stir()
+
+    async def conclude(self, child: Child, ending: SubagentStatus) -> None:
+        """Have it report now. If another process runs it, that is asked to."""
+        if child.id in self.jobs or not child.report:
+            (job := self.launch(child)).halt(ending)
+            await asyncio.wait([job.task])
+            if job.is_elsewhere and ending == "stopped":
+                await child.post({"type": _entries.STOP})
+            elif job.error and not job.is_elsewhere:
+                raise job.error
+
+    async def attend(self, id: str, ending: SubagentStatus | None = None) -> ToolResult | None:
+        """Return a foreground subagent's report, or None while it waits for a decision.
+
+        With an `ending` it does no more work. A cancellation leaves it running: call this again.
+        """
+        await self.parent.follow([id])
+        if not (log := self.parent.children.get(id)):
+            return ToolResult("The subagent's session is gone from the store.", error="subagent")
+        child = Child(log)
+        if ending:
+            was_cut = id not in self.jobs and await child.status() == "interrupted"
+            await self.conclude(child, "interrupted" if was_cut else ending)
+        elif not child.report and (self.patron.terms.approve or not log.waits()):
+            job = self.launch(child, foreground=True)
+            await asyncio.wait([job.task])
+            if job.error:
+                raise job.error
+        await self._bill(id)
+        if not (report := child.report):
+            return None
+        status = as_text(report.get("status"))
+        return ToolResult(
+            _letters.report(child, report),
+            error=None if status == "completed" else "subagent",
+            details={"subagent": id, "status": status},
+        )
+
+    async def tend(self, *, resuming: bool = False) -> bool:
+        """Start those in the background that can go on, and say whether any is running.
+
+        One that was interrupted goes on only when its parent resumes, and otherwise reports.
+        """
+        await self.parent.follow()
+        busy = False
+        for child in self._in_background():
+            if child.id in self.jobs or child.id in self.stuck:
+                continue
+            status = await child.status()
+            if status == "interrupted" and not (child.report or resuming):
+                await self.conclude(child, status)
+            elif await self._is_due(child, status, resuming):
+                await self.launch(child).begun.wait()
+            else:
+                busy |= status == "running"
+        return busy or any(child.id in self.jobs for child in self._in_background())
+
+    async def _is_due(self, child: Child, status: SubagentStatus, resuming: bool) -> bool:
+        if status == "paused":
+            return not child.log.waits() or (resuming and bool(self.patron.terms.approve))
+        if child.report and (status == "completed" or resuming):
+            return self.may_wake(child) and bool(await child.unread())
+        return status == "interrupted" and not child.report
+
+    def may_wake(self, child: Child) -> bool:
+        link = self._link(child.id)
+        return child.can_wake and not (link.get("dismissed") or link.get("closed"))
+
+    async def receive(self) -> bool:
+        """Copy in the reports and messages that have come, and say whether there were any."""
+        heard = False
+        for child in self._in_background():
+            for count, entry in self.news(child):
+                await self._hear(child, count, entry)
+                heard = True
+        for id in self.parent.open_children():
+            if id not in self.parent.children:
+                await self.parent.append(_entries.link(id, closed=True))
+                self.patron.window.ctx.notify(f"The session of subagent {id} is gone.")
+        return heard
+
+    def news(self, child: Child) -> list[tuple[int, Json]]:
+        """Return what it has said that the parent has not heard, each after how much is then."""
+        start = self._link(child.id).get("heard", 0)
+        entries = enumerate(child.log.tree.data[start:], start + 1)
+        return [it for it in entries if it[1].get("type") in (_entries.LETTER, _entries.REPORT)]
+
+    @property
+    def unsettled(self) -> bool:
+        """Whether one in the background has still to report, or to be heard."""
+        return any(not it.report or self.news(it) for it in self._in_background())
+
+    async def _hear(self, child: Child, count: int, entry: Json) -> None:
+        is_report = entry["type"] == _entries.REPORT
+        whole = _letters.report(child, entry) if is_report else _letters.message(entry)
+        id = _entries.new_id()
+        shown = self.preview(whole, id) if is_report else whole
+        is_last = entry is child.report and not self.may_wake(child)
+        await self._bill(child.id)
+        link = {"id": child.id, "heard": count, **({"closed": True} if is_last else {})}
+        message = _entries.user_message(shown, injected_by=_letters.SOURCE, subagent=link)
+        await self.parent.append(_letters.with_whole({**message, "id": id}, whole, shown))
+        event = Received(
+            session_id=self.parent.id,
+            sender=as_text(entry.get("sender")) or child.assignment.name or child.id,
+            text=as_text(entry.get("text")),
+            status=entry.get("status"),
+        )
+        self.patron.feed.emit(event)
+
+    def preview(self, report: str, entry_id: str) -> str:
+        limits, tool = self.limits, self.patron.window.recall
+        room = limits.report_chars if tool else limits.result_chars
+        return _letters.previewed(report, room, tool, entry_id)
+
+    async def bill(self) -> None:
+        """Add to the parent's log what they have used since it last did."""
+        for id in self.parent.open_children():
+            await self._bill(id)
+
+    async def _bill(self, id: str) -> None:
+        async with self._billing:
+            if log := self.parent.children.get(id):
+                start, entries = self._link(id).get("billed", 0), log.tree.data
+                if used := bill(entries[start:]):
+                    await self.parent.append(_entries.bill(id, len(entries), used))
+
+    def stir(self) -> None:
+        self._stirred.set()
+
+    async def change(self) -> None:
+        """Wait until something has happened here, or may have in another process."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS):
+                await self._stirred.wait()
+        self._stirred.clear()
+
+    def _link(self, id: str) -> Json:
+        return self.parent.tally.in_force.subagents.get(id, {})
+
+    def _in_background(self) -> Iterator[Child]:
+        """Yield those that have more to say, and no open call to say it through."""
+        if ids := self.parent.open_children():
+            attended = self.parent.open_step().delegated.values()
+            logs = (self.parent.children.get(id) for id in ids if id not in attended)
+            yield from map(Child, filter(None, logs))

@@ -1,0 +1,164 @@
+"""The `Subagents` that a tool, a hook or a host gets."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from qi_core import _entries
+from qi_core._children import Child, roster
+from qi_core._json import clean
+from qi_core._runtime._arguments import SubagentOptions
+from qi_core._runtime._subagents._family import Family, Patron
+from qi_core._runtime._subagents._job import Job
+from qi_core._session import Session
+from qi_core._tasks import uninterrupted
+from qi_core.agents import Assignment, Subagent
+from qi_core.errors import InvalidInput, LimitExceeded
+
+if TYPE_CHECKING:
+    from qi_core._runtime._subagents._owner import Owner
+
+
+class Handle:
+    """`in_turn`: the caller is part of the session's turn. `job`: it is that subagent."""
+
+    def __init__(
+        self,
+        owner: "Owner",
+        session: Session,
+        options: SubagentOptions,
+        *,
+        in_turn: bool = False,
+        job: Job | None = None,
+    ) -> None:
+        self._owner = owner
+        self._session = session
+        self._options = options
+        self._in_turn = in_turn
+        self._job = job
+        self._patron: Patron | None = None
+
+    @property
+    def session(self) -> Session:
+        return Session(self._job.family.parent) if self._job else self._session
+
+    async def start(self, assignment: Assignment) -> Subagent:
+        if not isinstance(assignment, Assignment):
+            raise InvalidInput('start() takes an Assignment, such as Assignment("Find the bug").')
+        async with self._holding("start", pays=True) as family:
+            if len(family.jobs) >= (most := self._owner.engine.limits.subagents):
+                raise LimitExceeded(
+                    f"{most} subagents are running, which is the limit (Limits.subagents). "
+                    "Start this one when another has reported."
+                )
+            child = await uninterrupted(self._begin(family, assignment))
+        return await child.describe({})
+
+    async def _begin(self, family: Family, assignment: Assignment) -> Child:
+        child = await family.assign(assignment)
+        await family.launch(child).begun.wait()
+        return child
+
+    async def list(self) -> Sequence[Subagent]:
+        if self._job:  # the parent may have gone on in another process
+            parent = self._job.family.parent
+            parent = parent if parent.held else await parent.latest()
+        else:
+            await (parent := self._session._log).catch_up()
+        return [it for it in await roster(parent) if not it.dismissed]
+
+    async def send(self, to: str | None, text: str, *, sender: str | None = None) -> None:
+        if not (isinstance(text, str) and text.strip()):
+            raise InvalidInput("The message is empty. Give it some text.")
+        if len(text) > (most := self._owner.engine.limits.message_chars):
+            raise LimitExceeded(
+                f"The message has {len(text):,} characters, past the limit of {most:,} "
+                "(Limits.message_chars). Shorten it, or put the text in a file and name that."
+            )
+        own = self._job and self._job.child
+        if to == (own and own.id):
+            raise InvalidInput("A message cannot go to its own sender. Name another recipient.")
+        name = sender or (own.assignment.name or own.id if own else "parent")
+        letter = {"type": _entries.LETTER, "sender": clean(name), "text": clean(text)}
+        family = await self._family(pays=True)
+        if to is not None:
+            await uninterrupted(_post(family, await family.child(to), letter))
+        elif own:
+            await own.log.append(letter)
+            family.stir()
+
+    async def wait(self, id: str) -> Subagent:
+        self._refuse_subagent("wait for")
+        family = await self._family()
+        while True:
+            child = await family.child(id)
+            if (
+                id not in family.jobs
+                and (found := await _describe(family, child)).status != "running"
+            ):
+                return found
+            await family.change()
+
+    async def stop(self, id: str) -> Subagent:
+        self._refuse_subagent("stop")
+        family = await self._family()
+        await family.conclude(child := await family.child(id), "stopped")
+        return await _describe(family, child)
+
+    async def dismiss(self, id: str) -> None:
+        async with self._holding("dismiss") as family:
+            await family.conclude(child := await family.child(id), "stopped")
+            await family.bill()
+            closed = bool(child.report) and not family.news(child)
+            marks = {"closed": True} if closed else {}
+            await family.parent.append(_entries.link(id, dismissed=True, **marks))
+
+    def _refuse_subagent(self, verb: str) -> None:
+        if self._job:
+            raise InvalidInput(f"A subagent cannot {verb} subagents. Leave that to its parent.")
+
+    @asynccontextmanager
+    async def _holding(self, verb: str, *, pays: bool = False) -> AsyncIterator[Family]:
+        self._refuse_subagent(verb)
+        if self._in_turn:
+            yield await self._family()
+        else:
+            async with self._session._log.hold():
+                yield await self._family(pays=pays)
+
+    async def _family(self, *, pays: bool = False) -> Family:
+        """`pays`: this may set one to work, which outside a turn is on this handle's terms."""
+        if self._job:
+            family = self._job.family
+            if not family.parent.held:
+                family.parent = await family.parent.latest()
+            return family
+        await self._owner.engine.start()
+        family, log = self._owner.family(self._session), self._session._log
+        if not family.in_turn:
+            await log.catch_up()
+            if pays or not hasattr(family, "patron"):
+                self._patron = self._patron or await self._owner.patron(
+                    self._session, self._options
+                )
+                family.enter(self._patron)
+            else:
+                family.parent = log
+        return family
+
+
+async def _post(family: Family, child: Child, letter: dict[str, str]) -> None:
+    if not family.may_wake(child):
+        why = "has ended for good" if child.assignment.standby else "takes no messages"
+        name = child.assignment.name or child.id
+        raise InvalidInput(f"The subagent {name} {why}. Start another.")
+    await child.post(letter)
+    await child.log.catch_up()
+    if job := family.jobs.get(child.id):
+        job.poked = True
+    elif child.report or await child.status() == "interrupted":
+        await family.launch(child).begun.wait()
+
+
+async def _describe(family: Family, child: Child) -> Subagent:
+    return await child.describe(family.parent.tally.in_force.subagents.get(child.id, {}))

@@ -1,0 +1,194 @@
+"""The task that holds one subagent's session, and works on it until it reports or pauses."""
+
+import asyncio
+from typing import TYPE_CHECKING, NamedTuple
+
+from qi_core import _entries
+from qi_core._children import Child
+from qi_core._context import Context
+from qi_core._hookspecs import Stop
+from qi_core._json import as_text
+from qi_core._messages import Prompt
+from qi_core._runtime._feed import Feed, Relay
+from qi_core._runtime._meter import Meter
+from qi_core._runtime._subagents import _letters
+from qi_core._tasks import describe
+from qi_core._workspace import Workspace
+from qi_core.agents import SubagentStatus
+from qi_core.errors import ConfigError, HookError, QiError, SessionBusy, StoreError
+from qi_core.events import Event, Received
+
+if TYPE_CHECKING:
+    from qi_core._runtime._subagents._family import Family
+
+POLL_SECONDS = 1
+"""How soon what another process has done is noticed."""
+
+_LEASE_SECONDS = 1
+"""Long enough to outlast one who takes the lease only to see whether it is free."""
+
+_CAUSES = {
+    "stopped": "It was stopped before it had finished.",
+    "interrupted": "It was interrupted before it had finished, by a crash or a shutdown.",
+}
+
+
+class _Outcome(NamedTuple):
+    status: SubagentStatus
+    text: str
+
+
+class Job:
+    """It has the lease from start to end, so that any process can tell that it is alive."""
+
+    def __init__(self, family: "Family", child: Child, *, foreground: bool) -> None:
+        self.family = family
+        self.child = child
+        self.foreground = foreground
+        self.patron = family.patron
+        """The turn that it takes its workspace, context and model from."""
+        self.relay = Relay(child.id, child.assignment.title, lambda: family.patron.feed)
+        self.error: QiError | None = None
+        """What kept it from going on, and from reporting. With SessionBusy, another has it."""
+        self.begun = asyncio.Event()
+        self.poked = False
+        """Whether a message has come since it last looked."""
+        self._halted = False
+        self._ending: SubagentStatus | None = None
+        self._working: asyncio.Task[_Outcome | None] | None = None
+        self.task = asyncio.create_task(self._own(), name=f"qi subagent {child.id}")
+
+    def above(self) -> Meter:
+        """Return the meter of the parent's latest turn, whose budget binds it."""
+        return self.family.patron.meter
+
+    def halt(self, ending: SubagentStatus | None) -> None:
+        """Abort the work, and report it so. With None, make no report, as in a crash."""
+        self._ending = self._ending or ending
+        if not self._halted and self._working:
+            self._working.cancel()
+        self._halted = True
+
+    async def receive(self, feed: Feed | None = None) -> bool:
+        """Copy in the messages that have come, and say whether there were any."""
+        if not self.child.assignment.standby:
+            return False
+        log, letters = self.child.log, await self.child.unread()
+        letters = [(count, it) for count, it in letters if it.get("type") == _entries.LETTER]
+        for count, letter in letters:
+            text, sender = _letters.message(letter), as_text(letter.get("sender"))
+            await log.append(_entries.user_message(text, injected_by=_letters.SOURCE, letter=count))
+            event: Event = Received(session_id=log.id, sender=sender, text=as_text(letter["text"]))
+            (feed.emit if feed else self.relay.put)(event)
+        return bool(letters)
+
+    async def _own(self) -> None:
+        try:
+            while True:
+                self.poked = False
+                async with self.child.log.hold(patience=_LEASE_SECONDS):
+                    await self._round()
+                # Only now: a sender in another process who found the lease held relies on this.
+                if not await self._is_woken():
+                    return
+        except QiError as error:
+            self.error = error
+        finally:
+            self.begun.set()
+            self.family.ended(self)
+
+    async def _is_woken(self) -> bool:
+        """After a failure, a message that it had no time to read must not start it for ever."""
+        if self._halted or not (report := self.child.report) or not self.child.can_wake:
+            return False
+        return bool(report["status"] == "completed" and await self.child.unread()) or self.poked
+
+    async def _round(self) -> None:
+        child = self.child
+        if child.report and (self._halted or not child.can_wake or not await self.receive()):
+            return
+        self.begun.set()
+        await self._look_for_stop()
+        outcome = None
+        if not self._halted:
+            self._working = working = asyncio.create_task(self._work(), name=self.task.get_name())
+            try:
+                while not (await asyncio.wait([working], timeout=POLL_SECONDS))[0]:
+                    await self._look_for_stop()
+            finally:
+                if not working.done():
+                    self.halt(None)
+                    await asyncio.wait([working])
+            outcome = None if working.cancelled() else working.result()
+        if not outcome and self._ending:
+            outcome = self._cut_short(self._ending, _CAUSES[self._ending])
+        if outcome:
+            await self._report(outcome)
+
+    async def _look_for_stop(self) -> None:
+        if any(it.get("type") == _entries.STOP for _, it in await self.child.unread()):
+            self.halt("stopped")
+
+    async def _work(self) -> _Outcome | None:
+        """Return None for a pause."""
+        child, owner = self.child, self.family.owner
+        prompt = None if child.has_begun else Prompt(child.assignment.prompt, tools=child.within)
+        try:
+            async with self.family.slots:
+                if isinstance(workspace := await self._place(), Stop):
+                    return _Outcome("blocked", workspace.reason)
+                result = await owner.run(self, prompt, workspace)
+        except StoreError:
+            raise
+        except Exception as error:
+            if isinstance(error, ConfigError) and child.log.open_step().held():
+                raise  # the host has forgotten a tool or a sandbox, and every decision is kept
+            why = str(error) if isinstance(error, QiError) else describe(error)
+            return self._cut_short("failed", f"It failed: {why}")
+        match result.status:
+            case "completed":
+                return _Outcome("completed", result.text.strip() or "(It gave no answer.)")
+            case "limit" | "blocked":
+                return self._cut_short(result.status, " ".join(result.notices[-1:]))
+        return None
+
+    async def _place(self) -> Workspace | Stop:
+        """Return the workspace that the plugins give it."""
+        ctx, wanted = self._context(), self.child.assignment.isolation
+        workspace: Workspace | None = None
+        for hook in self.patron.window.agent.hooks["qi_subagent_start"]:
+            answer = await hook(workspace=workspace or ctx.workspace, ctx=ctx)
+            if isinstance(answer, Stop):
+                return answer
+            workspace = answer or workspace
+        if wanted and workspace is None:
+            raise ConfigError(f"No plugin provides the isolation {wanted!r}. Add subagents().")
+        return workspace or ctx.workspace
+
+    def _cut_short(self, status: SubagentStatus, why: str) -> _Outcome:
+        entries = reversed(self.child.log.tree.data)
+        replies = (it for it in entries if "usage" in _entries.ours(it))
+        texts = (as_text(it.get("content")) for it in replies if not _entries.ours(it).get("empty"))
+        last = next(filter(str.strip, texts), "")
+        return _Outcome(status, f"{why}\n\nIt had last said: {last}" if last else why)
+
+    async def _report(self, outcome: _Outcome) -> None:
+        """Every hook is called, whatever the others do, since one may have to clean up."""
+        (status, text), ctx = outcome, self._context()
+        for hook in self.patron.window.agent.hooks["qi_subagent_stop"]:
+            try:
+                answer = await hook(report=text, status=status, ctx=ctx)
+            except HookError as error:
+                answer = Stop(f"Its report is withheld. {error}")
+            if isinstance(answer, Stop):
+                status, text = "blocked", answer.reason
+            else:
+                text = answer or text
+        await self.child.log.append({"type": _entries.REPORT, "status": status, "text": text})
+
+    def _context(self) -> Context:
+        return self.family.owner.context(self)
+
+    @property
+    def is_elsewhere(self) -> bool:
+        return isinstance(self.error, SessionBusy)

@@ -1,0 +1,45 @@
+"""How a model is told what another agent has said."""
+
+import json
+import re
+
+from qi_core import _entries
+from qi_core._children import Child
+from qi_core._json import Json, as_text
+from qi_core._messages import shorten
+
+SOURCE = "qi_core.subagent"
+"""The `injected_by` of these messages."""
+
+
+def report(child: Child, entry: Json) -> str:
+    given = child.assignment
+    about = {"id": child.id, "name": given.name, "task": given.title, "status": entry.get("status")}
+    return _framed("report", as_text(entry.get("text")), about)
+
+
+def message(letter: Json) -> str:
+    return _framed("message", as_text(letter.get("text")), {"from": letter.get("sender")})
+
+
+def _framed(kind: str, text: str, about: Json) -> str:
+    """Neither the text nor a label can close the frame, and so speak as the user."""
+    labels = (f"{key}={json.dumps(it, ensure_ascii=False)}" for key, it in about.items() if it)
+    inside = re.sub(r"<(?=\s*/?\s*agent-)", "&lt;", f"{' '.join(labels)}>\n{text}", flags=re.I)
+    return f"<agent-{kind} {inside}\n</agent-{kind}>"
+
+
+def previewed(text: str, limit: int, tool: str | None, id: str) -> str:
+    """Return a report as it is shown in the entry with this id."""
+    if len(text) <= limit:
+        return text
+    way_back = f'; {tool}(id="{id}") has all of it' if tool else ""
+    return f"{shorten(text, limit)}\n[The report has {len(text):,} characters{way_back}]"
+
+
+def with_whole(draft: Json, whole: str, shown: str) -> Json:
+    """Have the entry of a preview keep all of the text, as a blob."""
+    if shown == whole:
+        return draft
+    blob = whole.encode(errors="replace")
+    return _entries.with_blobs(draft, [blob], full=_entries.digest(blob))

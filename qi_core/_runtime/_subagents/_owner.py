@@ -1,0 +1,101 @@
+"""What a runtime keeps of subagents, and how it runs their turns."""
+
+import asyncio
+import weakref
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from qi_core._context import Context
+from qi_core._limits import Budget
+from qi_core._messages import Prompt
+from qi_core._model import Model
+from qi_core._runtime._arguments import SubagentOptions, TurnOptions
+from qi_core._runtime._feed import Feed
+from qi_core._runtime._meter import Meter
+from qi_core._runtime._models import NoModel
+from qi_core._runtime._run import Result, Run
+from qi_core._runtime._subagents._family import Family, Patron
+from qi_core._runtime._subagents._handle import Handle
+from qi_core._runtime._subagents._job import Job
+from qi_core._runtime._terms import overlay
+from qi_core._session import Session
+from qi_core._tasks import uninterrupted
+from qi_core._workspace import Workspace
+from qi_core.agents import Assignment
+
+if TYPE_CHECKING:
+    from qi_core._runtime._engine import Engine
+
+
+class Owner:
+    """Owns the jobs, so that they outlast the turns that began them, and end with the runtime."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self.engine = engine
+        self._families = weakref.WeakValueDictionary[tuple[object, ...], Family]()
+        self._jobs: set[Job] = set()
+        self._closed = False
+
+    def family(self, session: Session) -> Family:
+        key = id(session.store), session.id, asyncio.get_running_loop()
+        return self._families.get(key) or self._families.setdefault(key, Family(self, session._log))
+
+    async def patron(self, session: Session, options: SubagentOptions) -> Patron:
+        """Return what stands for a turn, for subagents that are set to work outside one."""
+        (feed := Feed(())).reader.close()
+        window = await self.engine.window_apart(session, feed, options, options.get("model"))
+        feed.observe(window.ctx)
+        terms = self.engine.terms(options)
+        meter = Meter(overlay(window.agent.budget, terms.budget), (), (), 0)
+        return Patron(window, feed, meter, terms, None)
+
+    async def model_of(self, assignment: Assignment, patron: Patron) -> Model:
+        """Raises ConfigError if it cannot be used."""
+        if assignment.model and not patron.terms.model_fixed:
+            return await self.engine.agent.models.switch(assignment.model)
+        if isinstance(model := patron.window.ctx.model, NoModel):
+            raise model.error
+        return model
+
+    def adopt(self, job: Job) -> None:
+        self._jobs.add(job)
+        job.task.add_done_callback(lambda _: self._jobs.discard(job))
+        if self._closed:
+            job.halt(None)
+
+    def context(self, job: Job) -> Context:
+        """Return what the hooks get that are called around a subagent's runs."""
+        session = Session(job.child.log)
+        return attrs.evolve(
+            job.patron.window.ctx,
+            session=session,
+            assignment=job.child.assignment,
+            subagents=Handle(self, session, {}, job=job),
+            emit=job.relay.put,
+        )
+
+    async def run(self, job: Job, prompt: Prompt | None, workspace: Workspace) -> Result[Any]:
+        """Run a subagent's turn, or with None the rest of it. Its job holds the session."""
+        engine, assignment, patron = self.engine, job.child.assignment, job.patron
+        above, model = patron.window.ctx, await self.model_of(assignment, patron)
+        options = TurnOptions(model=model, workspace=workspace, context=above.context)
+        options["thinking"] = above.thinking if model is above.model else None
+        budget = Budget(steps=assignment.steps)
+        terms = attrs.evolve(patron.terms, budget=budget, output=None, waits=False)
+        session, feed = Session(job.child.log), Feed(engine.agent.hooks["qi_event"], job.relay)
+        make_turn = partial(engine.turn, session, feed, options, terms, job)
+        run = Run[Any](prompt, session, feed, engine.limits, make_turn, leased=True)
+        try:
+            return await run.result()
+        finally:
+            await run._close()
+
+    async def close(self) -> None:
+        """Interrupt them all, so that a resume can go on with them."""
+        self._closed = True
+        while jobs := [job for job in self._jobs if not job.task.done()]:
+            for job in jobs:
+                job.halt(None)
+            await uninterrupted(asyncio.wait([job.task for job in jobs]))

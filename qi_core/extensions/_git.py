@@ -1,0 +1,53 @@
+"""Running git in a workspace, without the programs that a repository's own files name.
+
+A model that may write files but run no command could have put those there.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from qi_core import Workspace
+
+WORKTREES = ".qi-worktrees"
+"""The folder, in a workspace's root, that has the worktrees of subagents."""
+
+_CAREFUL = {
+    **dict.fromkeys(("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")),
+    "GIT_OPTIONAL_LOCKS": "0",
+    "GIT_ALLOW_PROTOCOL": "none",
+    "LC_ALL": "C",
+}
+
+
+class Done(NamedTuple):
+    code: int
+    output: str
+    errors: str
+
+
+class Git:
+    def __init__(self, workspace: Workspace, env: Mapping[str, str | None]) -> None:
+        self._workspace = workspace
+        self._env = env
+
+    @classmethod
+    async def at(cls, workspace: Workspace, cwd: str = ".") -> "Git | None":
+        """Return None if git is missing, or cannot read its configuration in that folder."""
+        listed = await cls(workspace, _CAREFUL)(
+            "config", "-l", "--show-scope", "--name-only", cwd=cwd
+        )
+        filters = re.findall(r"^(?:local|worktree)\t(filter\..*)", listed.output, re.M)
+        settings = {**dict.fromkeys([*filters, "core.fsmonitor"], ""), "core.hooksPath": os.devnull}
+        env = {**_CAREFUL, "GIT_CONFIG_COUNT": str(len(settings))}
+        for number, (key, value) in enumerate(settings.items()):
+            env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+        return None if listed.code else cls(workspace, env)
+
+    async def __call__(self, *arguments: str, cwd: str = ".") -> Done:
+        output, errors = bytearray(), bytearray()
+        code = await self._workspace.run(
+            ["git", *arguments], output=output.extend, errors=errors.extend, env=self._env, cwd=cwd
+        )
+        return Done(code, os.fsdecode(bytes(output)), errors.decode(errors="replace").strip())

@@ -1,0 +1,117 @@
+"""The kinds of subagent that a model can choose from: built in, in code, or in Markdown."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, get_args
+
+import attrs
+
+from qi_core.agents import Assignment
+from qi_core.config import Root
+from qi_core.errors import ConfigError, InvalidInput
+from qi_core.extensions._names import tool_names
+from qi_core.extensions._resources import Document
+
+Isolation = Literal["none", "worktree"]
+
+NAME = re.compile(r"[^\W_][\w-]{0,63}")
+NAME_RULE = "Use up to 64 letters, digits, '-' and '_', and start with a letter or digit."
+
+_ROLE = (
+    "You work for another agent, which sees only your last reply. Make that a short report that "
+    "stands alone: what you found or changed, with paths, and what is left undone."
+)
+
+
+@attrs.frozen(kw_only=True)
+class AgentType:
+    """A kind of subagent. The fields that it shares with `Assignment` mean the same."""
+
+    name: str
+    description: str
+    """When to use it. The parent's model chooses by this."""
+    instructions: str = ""
+    model: str | None = None
+    steps: int = 30
+    tools: Sequence[str] | None = None
+    exclude_tools: Sequence[str] = ()
+    read_only: bool = False
+    isolation: Isolation = "none"
+
+    def __attrs_post_init__(self) -> None:
+        if not (isinstance(self.name, str) and NAME.fullmatch(self.name)):
+            raise ConfigError(f"{self.name!r:.80} cannot name an agent. {NAME_RULE}")
+        try:
+            self.assignment("a trial")
+        except InvalidInput as error:
+            raise ConfigError(f"The agent {self.name} is wrong. {error}") from None
+
+    def assignment(
+        self,
+        prompt: str,
+        *,
+        title: str = "",
+        model: str | None = None,
+        isolation: Isolation | None = None,
+    ) -> Assignment:
+        """Return what to give `Subagents.start` or `Team.add`, or to return from a tool."""
+        if (isolation := isolation or self.isolation) not in get_args(Isolation):
+            raise InvalidInput(f"{isolation!r:.60} is no isolation. Use none or worktree.")
+        return Assignment(
+            prompt,
+            title=title,
+            instructions=f"{_ROLE}\n\n{self.instructions}".strip(),
+            model=model or self.model,
+            steps=self.steps,
+            tools=self.tools,
+            exclude_tools=self.exclude_tools,
+            read_only=self.read_only,
+            isolation=None if isolation == "none" else isolation,
+            data={"type": self.name},
+        )
+
+
+BUILT_IN = (
+    AgentType(name="general-purpose", description="Any focused task of several steps."),
+    AgentType(
+        name="Explore",
+        description="Read-only. Finds files, traces calls, explains how something is built.",
+        instructions="You can only read and search. Cite the lines behind each finding.",
+        read_only=True,
+    ),
+)
+
+
+def read_type(root: Root, file: Path, notices: list[str]) -> AgentType:
+    """Raises ConfigError, which names the file."""
+    document = Document.read(root, file)
+    model, steps = document.text("model"), document.text("maxTurns") or "30"
+    if not (steps.isascii() and steps.isdecimal() and len(steps) < 10 and int(steps)):
+        raise ConfigError(f"{file} is wrong at maxTurns: it should be a number from 1 up.")
+    if not document.description:
+        raise ConfigError(f"{file} has no description. Add one that says when to use it.")
+    if model == "inherit":
+        model = ""
+    elif model and not root.trusted:  # it would choose where the project's files are sent
+        notices.append(f"The model in {file} is ignored until you /trust the project.")
+        model = ""
+    tools, excluded = document.items("tools"), document.items("disallowedTools") or []
+    if any("(" in it for it in (*(tools or ()), *excluded)):
+        notices.append(f"In {file}, the lists of tools count whole tools, not patterns.")
+    name, read_only = document.text("name") or file.stem, document.flag("readOnlyOnly", False)
+    isolation = document.text("isolation") or "none"
+    try:
+        return AgentType(
+            name=name,
+            description=document.description,
+            instructions=document.body,
+            model=model or None,
+            steps=int(steps),
+            tools=None if tools is None or "*" in tools else tool_names(tools),
+            exclude_tools=tool_names(excluded),
+            read_only=read_only,
+            isolation=isolation,  # type: ignore[arg-type]
+        )
+    except ConfigError as error:
+        raise ConfigError(f"In {file}: {error}") from None
