@@ -173,7 +173,14 @@ async def _turn(
     if result.status == "paused":
         _output.show_pause(session, arguments)
         return _PAUSED
+    if result.status != "completed" and not arguments.no_session:
+        await _tell_of_unfinished(runtime, session)
     return 128 + signals[0] if signals else int(result.status != "completed")
+
+
+async def _tell_of_unfinished(runtime: Runtime, session: Session) -> None:
+    if left := [it.id for it in await runtime.subagents(session).list() if it.report is None]:
+        _output.say(f"These subagents have not finished: {', '.join(left)}. See /agents.")
 
 
 async def _session(arguments: Namespace, runtime: Runtime, *, needs_model: bool = True) -> Session:

@@ -58,7 +58,8 @@ def show_pause(session: Session, arguments: Namespace) -> None:
     for call in session.pending:
         if (plan := plan_in(call)) is None:
             asks = json.dumps(call.question or call.arguments, ensure_ascii=False)
-            _write(sys.stderr, _inert(f"qi: {call.id} waits: {call.name} {asks}") + "\n")
+            whose = f" of subagent {call.subagent}" if call.subagent else ""
+            _write(sys.stderr, _inert(f"qi: {call.id}{whose} waits: {call.name} {asks}") + "\n")
         elif arguments.mode != "json":
             show(plan)
     if arguments.no_session:
@@ -163,6 +164,8 @@ def as_text() -> Callable[[events.Event], None]:
                 say(event.text)
             case events.SubagentEvent(event=events.Notice(text=text)):
                 say(f"{event.title}: {text}")
+            case events.AgentMessage(status=status) if status not in (None, "completed"):
+                say(f"Subagent {event.sender} has ended as {status}. {event.text:.300}")
             case events.Retrying():
                 wait = f" in {event.delay:.0f} s" if event.delay else ""
                 say(f"{event.reason} Trying again{wait}.")
@@ -196,7 +199,7 @@ def _traced(event: events.Event) -> str | None:
         case events.ToolEnd(result=result):
             outcome = f"failed: {result.text:.200}" if result.error else "done"
             return f"{event.name} ({event.duration_ms} ms) {outcome}"
-        case events.Received():
+        case events.AgentMessage():
             return f"from {event.sender}: {event.text:.200}"
         case events.Compacted():
             return f"{event.method}: from {event.tokens_before:,} tokens to {event.tokens_after:,}"

@@ -16,7 +16,11 @@ from qi_core._tally import seconds_at_work
 from qi_core.agents import Assignment, Subagent, SubagentStatus
 from qi_core.errors import Conflict, SessionBusy, StoreError
 
+PROBE_SECONDS = 0.2
+"""One who takes a lease only to see whether it is free has given it back by then."""
+
 _INBOX = "inbox"
+_END = 2**31 - 1
 _WAKEABLE = ("completed", "failed", "interrupted")
 _TRIES = 200
 
@@ -33,17 +37,20 @@ class Child:
         self.assignment = Assignment(**{"prompt": "(lost)", **known})
         self.within: Sequence[str] | None = first.get("within")
         """The patterns to which the parent's prompt had narrowed its tools."""
+        self.root: str | None = first.get("root")
+        """That of the parent's workspace, when it was assigned."""
 
     @classmethod
     async def create(
-        cls, parent: Log, assignment: Assignment, within: Sequence[str] | None
+        cls, parent: Log, assignment: Assignment, within: Sequence[str] | None, root: str
     ) -> "Child":
         key = _entries.new_id()[:8]
         header = _entries.owned_header(parent.header, key, assignment.title)
         log = Log(parent.store, header, stored=False)
         async with log.hold():
             given = {**attrs.asdict(assignment, recurse=False), "data": {**assignment.data}}
-            await log.append({"type": _entries.ASSIGNMENT, "assignment": given, "within": within})
+            terms = {"assignment": given, "within": within, "root": root}
+            await log.append({"type": _entries.ASSIGNMENT, **terms})
             await log.save()
         # Now, since a file store has to search its folder to learn that a session is not there.
         inbox = _entries.owned_header(header, _INBOX, "")
@@ -74,7 +81,7 @@ class Child:
         if self.log.held:
             return "running"
         try:
-            async with leasing(self.log.store, self.log.id):
+            async with leasing(self.log.store, self.log.id, PROBE_SECONDS):
                 await self.log.catch_up()
         except SessionBusy:
             return "running"
@@ -109,13 +116,20 @@ class Child:
         """Add to its inbox. That has many writers and no lease, so a conflict is tried again."""
         store, entry = self.log.store, {**draft, "ts": _entries.now(), "id": _entries.new_id()}
         for _ in range(_TRIES):
-            count = (await storing(store.read(self._inbox, after=2**31 - 1))).revision
+            count = (await storing(store.read(self._inbox, after=_END))).revision
             try:
                 entries = [loads(dumps(entry))]
                 return await storing(store.append(self._inbox, entries, expect=count, summary={}))
             except Conflict:
                 await asyncio.sleep(random.uniform(0, 0.02))
         raise StoreError(f"The inbox of subagent {self.id} has too many writers. Try again.")
+
+    async def ask_to_stop(self) -> None:
+        """In the inbox's header, where no reading of messages can pass it by."""
+        await storing(self.log.store.update(self._inbox, {"stop": True}))
+
+    async def is_asked_to_stop(self) -> bool:
+        return "stop" in (await storing(self.log.store.read(self._inbox, after=_END))).header
 
     @property
     def _inbox(self) -> str:
@@ -128,4 +142,4 @@ async def roster(parent: Log) -> list[Subagent]:
     await parent.follow([key for key in links if key not in parent.children])
     await parent.follow()
     found = [(Child(log), link) for key, link in links.items() if (log := parent.children.get(key))]
-    return [await child.describe(link) for child, link in found]
+    return await asyncio.gather(*(child.describe(link) for child, link in found))

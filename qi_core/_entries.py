@@ -39,10 +39,12 @@ BILL = "qi_core.bill"
 ASSIGNMENT = "qi_core.assignment"
 REPORT = "qi_core.report"
 LETTER = "qi_core.letter"
-STOP = "qi_core.stop"
 
 CARRIED = "qi_core.blobs"
 """The key under which an entry of a JSONL export carries blobs, in base64 and by digest."""
+
+OWNED = "qi_core.owned"
+"""The key under which the header of a JSONL export carries the sessions that it owns."""
 
 TEXT = "text/plain"
 

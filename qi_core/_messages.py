@@ -22,6 +22,10 @@ CompactionReason = Literal["full", "turn_end", "overflow", "manual", "branch"]
 
 Status = Literal["completed", "paused", "aborted", "blocked", "limit"]
 
+SubagentStatus = Literal[
+    "running", "paused", "interrupted", "completed", "failed", "stopped", "blocked", "limit"
+]
+
 
 def check_thinking(level: str | None) -> ThinkingLevel | None:
     """Return the level, or raise InvalidInput with the choices."""

@@ -9,19 +9,16 @@ the report is its result. Later releases may add fields, statuses and methods.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import attrs
 
 from qi_core._json import dumps
+from qi_core._messages import SubagentStatus
 from qi_core._session import Session
 from qi_core.errors import InvalidInput
 
 __all__ = ["Assignment", "Subagent", "SubagentStatus", "Subagents"]
-
-SubagentStatus = Literal[
-    "running", "paused", "interrupted", "completed", "failed", "stopped", "blocked", "limit"
-]
 
 
 @attrs.frozen(kw_only=True)
@@ -83,6 +80,7 @@ class Subagent:
     id: str
     """Unique among its parent's, and the same in a fork. Its session has another."""
     assignment: Assignment
+    """As it was stored: with a title, and narrowed to what the parent could do."""
     status: SubagentStatus
     """`interrupted`: its process died or its runtime closed. `paused`: a call of its has waited."""
     report: str | None
@@ -117,14 +115,20 @@ class Subagents(Protocol):
     async def list(self) -> Sequence[Subagent]:
         """Return those of the parent's current branch, oldest first, but for the dismissed."""
 
-    async def send(self, to: str | None, text: str, *, sender: str | None = None) -> None:
-        """Store a message for the next request of a `standby` subagent, or with None the parent's.
+    async def send(self, to: str, text: str, *, sender: str | None = None) -> None:
+        """Store a message for the next request of a `standby` subagent, by id, or of "parent".
 
         Messages from one sender arrive once and in order. `sender` is who the model is told wrote.
         """
 
     async def wait(self, id: str) -> Subagent:
         """Return once it is not running, in this process or any other."""
+
+    async def resume(self, id: str) -> None:
+        """Set one to work again that was interrupted, or whose calls have been decided.
+
+        `Runtime.resume` does that for all of the parent's.
+        """
 
     async def stop(self, id: str) -> Subagent:
         """End its work for good. One that another process runs stops within a few seconds."""

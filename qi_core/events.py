@@ -12,14 +12,21 @@ from typing import Any, ClassVar, Literal
 import attrs
 
 from qi_core._json import dump_line
-from qi_core._messages import CompactionReason, Status, ThinkingLevel, ToolResult, Usage
+from qi_core._messages import (
+    CompactionReason,
+    Status,
+    SubagentStatus,
+    ThinkingLevel,
+    ToolResult,
+    Usage,
+)
 
 __all__ = [
+    "AgentMessage",
     "Compacted",
     "Compacting",
     "Event",
     "Notice",
-    "Received",
     "Retrying",
     "Steered",
     "StepEnd",
@@ -114,14 +121,16 @@ class Steered(Event):
 
 
 @attrs.frozen(kw_only=True)
-class Received(Event):
+class AgentMessage(Event):
     """Another agent's report or message is stored, and the next request has it."""
 
-    kind = "received"
+    kind = "agent_message"
     sender: str
-    """A subagent's name or id, or what the sender called itself."""
+    """What the model is told the sender is called."""
     text: str
-    status: str | None = None
+    subagent: str | None = None
+    """Its id, if it is one of this session's subagents."""
+    status: SubagentStatus | None = None
     """How the subagent has ended, if this is its report."""
 
 

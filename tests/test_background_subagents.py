@@ -12,7 +12,7 @@ from test_subagents import USED, WRITE, AsksToWrite
 from qi_core import Budget, Limits, Sessions, sync
 from qi_core.agents import Assignment
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded, SessionBusy, StoreError
-from qi_core.extensions import conversation_commands, rewind
+from qi_core.extensions import conversation_commands, plan_mode, rewind
 from qi_core.stores import JsonlStore, MemoryStore
 from qi_core.testing import Call, Reply
 
@@ -60,7 +60,7 @@ async def test_a_report_reaches_the_next_request_of_a_running_turn(project):
     async with runtime_for(model, project) as runtime:
         events = await events_of(runtime, session=(session := await runtime.sessions.new()))
     assert "Found it." in model["lead"][2].messages[-1]["content"]
-    assert [(it.text, it.status) for it in events if it.kind == "received"] == [
+    assert [(it.text, it.status) for it in events if it.kind == "agent_message"] == [
         ("Found it.", "completed")
     ]
 
@@ -275,7 +275,7 @@ async def test_a_host_can_start_message_and_wait_with_no_plugin(project):
             (child.id, "Far too long.", LimitExceeded),
             (child.id, " ", InvalidInput),
             ("../x", "Hi.", InvalidInput),
-            (None, "Hi.", InvalidInput),
+            ("parent", "Hi.", InvalidInput),
             (deaf.id, "Hi.", InvalidInput),
         ]:
             with pytest.raises(error):
@@ -298,6 +298,73 @@ async def test_a_child_whose_session_is_gone_is_told_of_once(project):
     async with runtime_for(Cast("a", "b"), project) as runtime:
         notices = [(await runtime.run("go", session=session, **WAITING)).notices for _ in "ab"]
     assert ["is gone" in " ".join(it) for it in notices] == [True, False]
+
+
+async def test_a_turn_that_waited_still_does_after_its_pause(project):
+    model = Cast(background("edit"), "Started.", "Good.", edit=[WRITE, "Written."])
+    async with runtime_for(model, project, AsksToWrite()) as runtime:
+        session = (await runtime.run("go", **WAITING)).session
+        assert (await runtime.resume(session)).status == "paused"
+        assert (await runtime.resume(session, approve=lambda call: True)).text == "Good."
+
+
+async def test_a_host_goes_on_with_its_own_after_a_decision(project):
+    async with runtime_for(Cast(edit=[WRITE, "Written."]), project, AsksToWrite()) as runtime:
+        helpers = runtime.subagents(session := runtime.sessions.reserve())
+        child = await helpers.wait((await helpers.start(Assignment("edit"))).id)
+        assert child.status == "paused"
+        await session.decide(session.pending[0].id, allow=True)
+        await helpers.resume(child.id)
+        assert (await helpers.wait(child.id)).report == "Written."
+
+
+async def test_a_turn_on_another_branch_interrupts_it(project):
+    model = Cast(background("slow"), "Started.", "Fresh.", slow=[stuck := Latch()])
+    async with runtime_for(model, project) as runtime:
+        session = (await runtime.run("go")).session
+        await stuck.reached.wait()
+        left, child = session.leaf, await only_child(session)
+        session.move_to(None)
+        assert "on another branch" in (await runtime.run("anew", session=session)).notices[0]
+        session.move_to(left)
+        assert (await runtime.subagents(session).wait(child.id)).status == "interrupted"
+
+
+async def test_looking_at_a_dead_one_does_not_make_it_seem_alive(project, store):
+    session = await interrupted(project, store)
+    for _ in range(5):
+        assert await asyncio.gather(statuses(session), statuses(session)) == [["interrupted"]] * 2
+
+
+async def test_it_can_only_look_while_its_parent_plans(project):
+    session = await interrupted(project, MemoryStore())
+    async with runtime_for(Cast("Fine.", look=[WRITE, "No."]), project, plan_mode()) as runtime:
+        await runtime.command("/mode plan", session=session)
+        assert (await runtime.resume(session, **WAITING)).text == "Fine."
+    assert not (project / "made.txt").exists()
+
+
+async def test_rewind_takes_its_edits_in_their_order_and_turn(project):
+    def writes(text):
+        return Call("write", {"path": "a.txt", "content": text})
+
+    async def once_it_has_written(request):
+        await finish(runtime, session, late)
+        return writes("third")
+
+    late = Latch(writes("second"))
+    lead = [background("edit"), "Started.", writes("first"), once_it_has_written, "Done."]
+    async with runtime_for(Cast(*lead, edit=[late, "Written."]), project, rewind()) as runtime:
+        await runtime.run("again", session=(session := (await runtime.run("go")).session))
+        assert (await runtime.command("/rewind", session=session)).text == "Removed a.txt"
+
+
+async def test_an_export_with_one_unfinished_must_be_imported_to_run(project, tmp_path):
+    sessions = Sessions(store := MemoryStore())
+    text = await sessions.export(await interrupted(project, store), format="jsonl")
+    async with runtime_for(Cast(), project) as runtime:
+        with pytest.raises(InvalidInput, match="Import it first"):
+            await runtime.resume(await sessions.open_file(write(tmp_path / "a.jsonl", text)))
 
 
 def answer_as(body, **roles):
@@ -324,9 +391,10 @@ def test_a_headless_run_waits_and_pauses_for_its_subagents(qi, endpoint, project
 
 def test_agents_are_read_from_markdown(qi, endpoint, project, home):
     fields = "name: reviewer\ndescription: Use for: reviews\ntools: 'read_file, Grep, f'\n"
-    text = f"---\n{fields}disallowedTools: [Bash, wirte]\nmaxTurns: 1\n---\n\nBe strict.\n"
+    text = f"---\n{fields}exclude_tools: [BASH, wirte]\nmax-turns: 1\ntoosl: x\n---\n\nBe strict.\n"
     (home / "agents").mkdir()
     (home / "agents/a.md").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    write(home / "agents/README.md", "These are my agents.")
     write(home / "agents/bad.md", "---\nname: ../up\n---\nText.")
     write(home / "agents/worse.md", "---\nmaxTurns: many\n---\nText.")
     write(project / ".qi/agents/Explore.md", "Can write.")
@@ -345,5 +413,6 @@ def test_agents_are_read_from_markdown(qi, endpoint, project, home):
         "replaces Explore",
         "is ignored until",
         "wirte",
+        "toosl",
     ):
         assert part in errors

@@ -26,7 +26,7 @@ EXPORTS = {
         SessionExists SessionNotFound StoreError StoreTooNew StoreUnavailable ToolError
         RewindConflict WorkspaceError""",
     "qi_core.events": """Compacted Compacting Event Notice Retrying Steered StepEnd TextDelta
-        Received SubagentEvent ToolPending
+        AgentMessage SubagentEvent ToolPending
         ThinkingDelta TitleSet ToolEnd ToolProgress ToolStart TurnEnd TurnFailed TurnStart""",
     "qi_core.extensions": """coding context_files conversation_commands environment loop_guard
         permissions session_commands titles

@@ -19,15 +19,16 @@ from cast import (
     teammate,
 )
 from provider import says
-from support import ROOT, never, offered, results, told
+from support import ROOT, never, offered, results, told, until
 from test_subagents import WRITE
 
-from qi_core import Limits, Sessions, tool
+from qi_core import Budget, Limits, Sessions, tool
 from qi_core.agents import Assignment
-from qi_core.errors import InvalidInput
+from qi_core.errors import InvalidInput, SessionNotFound
 from qi_core.extensions import Team
 from qi_core.stores import JsonlStore
 from qi_core.testing import Call, Reply
+from qi_core.workspaces import LocalWorkspace
 
 pytestmark = pytest.mark.anyio
 
@@ -198,6 +199,74 @@ async def test_deleting_needs_idle_teammates_or_force_and_keeps_their_work(proje
         assert await Team(runtime.subagents(session)).members() == {}
     assert git(kept, "status", "--short") == "?? made.txt"
     assert kept in told(model["lead"][2])
+
+
+async def test_a_stop_from_elsewhere_holds_though_the_teammate_finishes_first(project, folder):
+    model = Cast(a=[last := Latch("Finished.")])
+    async with (
+        runtime_for(model, project, store=JsonlStore(folder)) as runtime,
+        runtime_for(Cast(), project, store=JsonlStore(folder)) as other,
+    ):
+        helpers = runtime.subagents(session := await runtime.sessions.new())
+        member = await helpers.start(Assignment("a", standby=True))
+        await other.subagents(await other.sessions.open(session.id)).stop(member.id)
+        last.open.set()
+        assert (await helpers.wait(member.id)).status == "stopped"
+
+
+async def test_an_idle_one_can_be_stopped_and_is_not_woken_in_the_trash(project):
+    async with runtime_for(Cast(a=["Idle."]), project) as runtime:
+        helpers = runtime.subagents(session := await runtime.sessions.new())
+        member = await helpers.wait((await helpers.start(Assignment("a", standby=True))).id)
+        await runtime.sessions.trash(session.id)
+        with pytest.raises(SessionNotFound):
+            await helpers.send(member.id, "Hi.")
+        await runtime.sessions.restore(session.id)
+        assert (await helpers.stop(member.id)).status == "stopped"
+        with pytest.raises(InvalidInput, match="ended for good"):
+            await helpers.send(member.id, "Hi.")
+
+
+async def test_neither_a_second_object_nor_a_hosts_message_lifts_the_budget(project):
+    first = Latch(message("b", "Go."))
+    lead = [Reply(calls=[CREATE, teammate("a"), teammate("b")]), "ok"]
+    model = Cast(*lead, a=[first, never], b=["Idle.", *[Call("ls")] * 30])
+    async with runtime_for(model, project, teams=True) as runtime:
+        session = (await runtime.run("go", budget=Budget(steps=8))).session
+        team = Team(helpers := runtime.subagents(await runtime.sessions.open(session.id)))
+        b = (await team.members())["b"]
+        await helpers.wait(b.id)
+        await runtime.sessions.rename(session.id, "Renamed")
+        await team.send("a", "Hurry.")
+        first.open.set()
+        await until(lambda: len(model["b"]) > 1)
+        assert (await helpers.wait(b.id)).status == "limit"
+    assert len(model["b"]) <= 6
+
+
+async def test_a_hosts_look_does_not_move_the_team_out_of_its_workspace(project, tmp_path):
+    lead = [Reply(calls=[CREATE, teammate("a"), teammate("b")]), "ok"]
+    model = Cast(*lead, a=[first := Latch(message("b", "Go.")), "Sent."], b=["Idle.", WRITE, "ok"])
+    async with runtime_for(model, tmp_path, teams=True) as runtime:
+        session = (await runtime.run("go", workspace=LocalWorkspace(project))).session
+        a, b = await (helpers := runtime.subagents(session)).list()
+        await helpers.wait(b.id)
+        await runtime.command("/agents clear-completed", session=session)
+        first.open.set()
+        await helpers.wait(a.id)
+        await helpers.wait(b.id)
+    assert (project / "made.txt").exists()
+
+
+async def test_a_team_can_be_finished_without_the_switch(project):
+    model = Cast(Reply(calls=[CREATE, teammate("a")]), "ok", a=[stuck := Latch()])
+    async with runtime_for(model, project, teams=True) as runtime:
+        session = (await runtime.run("go")).session
+        await stuck.reached.wait()
+    model = Cast(*["Noted."] * 2, a=[message("team-lead", "Back."), "Done."])
+    async with runtime_for(model, project) as runtime:
+        await runtime.resume(session, wait_for_subagents=True)
+    assert letters(model["lead"][-1]) == [("a", "Back.")]
 
 
 DOOMED = """

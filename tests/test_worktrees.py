@@ -9,6 +9,7 @@ from support import need, results, told, write
 from test_subagents import WRITE, AsksToWrite
 
 from qi_core import Runtime, Sessions
+from qi_core.errors import ConfigError
 from qi_core.extensions import coding, permissions, rewind, subagents
 from qi_core.testing import Call, Reply
 from qi_core.workspaces import SandboxWorkspace
@@ -100,10 +101,36 @@ async def test_with_no_repository_or_no_commit_it_falls_back_with_a_warning(proj
     assert not (project / ".qi-worktrees").exists()
 
 
-async def test_any_other_failure_fails_the_child(repository):
-    git(repository, "branch", "qi")  # which leaves no room for qi/NAME
+@pytest.mark.parametrize("fault", ["config", "filter", "link"])
+async def test_any_other_failure_fails_the_child(repository, fault):
+    if fault == "config":
+        write(repository / ".git/config", "[broken")
+    elif fault == "filter":
+        write(repository / ".git/info/attributes", "*.txt filter=secret")
+        git(repository, "config", "filter.secret.smudge", "touch ran; cat")
+    else:
+        (repository / ".qi-worktrees").symlink_to(repository.parent)
     result, seen = await work(repository, WRITE)
-    assert (seen, "git cannot make a worktree" in results(result.session)[0]) == ([], True)
+    why = {"config": "git failed", "filter": "A worktree's checkout", "link": ".qi-worktrees"}
+    assert (seen, f"It failed: {why[fault]}" in results(result.session)[0]) == ([], True)
+
+
+async def test_its_jobs_end_before_its_worktree_is_looked_at(repository):
+    result, _ = await work(repository, Call("bash", {"command": "sleep 600", "background": True}))
+    assert "Its jobs end with it:\nJob 1 " in results(result.session)[0]
+
+
+async def test_a_resume_from_another_folder_leaves_it_as_it_is(repository):
+    (repository / "other").mkdir()
+    model = Cast(background("work", isolation="worktree"), "Started.", work=[stuck := Latch()])
+    async with runtime_for(model, repository) as runtime:
+        session = (await runtime.run("go")).session
+        await stuck.reached.wait()
+    async with runtime_for(Cast(), repository / "other") as runtime:
+        with pytest.raises(ConfigError, match="Go on from that folder"):
+            await runtime.resume(session, wait_for_subagents=True)
+    async with runtime_for(Cast("Good.", work=["Finished."]), repository) as runtime:
+        assert (await runtime.resume(session)).text == "Good."
 
 
 async def test_from_a_subfolder_it_works_in_the_same_subfolder(repository):
@@ -119,18 +146,22 @@ async def test_no_program_that_the_repository_names_is_run(repository):
     mark = repository.parent / "ran"
     for hook in ("post-checkout", "reference-transaction"):
         write(repository / ".git/hooks" / hook, f"#!/bin/sh\ntouch {mark}").chmod(0o755)
-    write(repository / ".git/info/attributes", "* filter=evil")
-    git(repository, "config", "filter.evil.smudge", f"touch {mark}; cat")
+    git(repository, "config", "filter.unused.smudge", f"touch {mark}; cat")
     _, seen = await work(repository, Call("read", {"path": "a.txt"}))
     assert ("one" in seen[0], mark.exists()) == (True, False)
 
 
-@pytest.mark.parametrize("rule", ["read(/a.txt)", "read({}/a.txt)"])
-async def test_a_rule_on_a_path_holds_for_its_copy(repository, rule):
+@pytest.mark.parametrize("start", [".", "pkg"])
+@pytest.mark.parametrize("rule", ["read(/key.txt)", "read({}/key.txt)"])
+async def test_a_rule_on_a_path_holds_for_its_copy(repository, rule, start):
+    write(repository / start / "key.txt", "secret")
+    git(repository, "add", ".")
+    git(repository, "commit", "-qm", "Second")
+    repository /= start
     policy = permissions(deny=[rule.format(repository)])
-    _, seen = await work(repository, Call("read", {"path": "a.txt"}), WRITE, plugins=[policy])
+    _, seen = await work(repository, Call("read", {"path": "key.txt"}), WRITE, plugins=[policy])
     [tree] = worktrees(repository)
-    model = Cast(Call("read", {"path": str(tree / "a.txt")}), "done")
+    model = Cast(Call("read", {"path": str(tree / start / "key.txt")}), "done")
     async with runtime_for(model, repository, policy) as runtime:
         seen[1:] = results((await runtime.run("go")).session)
     assert [it[:7] for it in seen] == ["Denied:"] * 2
@@ -160,7 +191,7 @@ async def test_after_a_pause_it_goes_on_in_the_same_one_and_a_fork_does_not(repo
             await runtime.command("/rewind", session=it)
         [tree] = worktrees(repository)
         assert {file.name for file in tree.iterdir()} - {".git", ".gitignore", "a.txt"} == names
-    assert "cannot go on without its worktree" in results(fork)[0]
+    assert "that this is a copy of" in results(fork)[0]
 
 
 @pytest.mark.parametrize("lost", [False, True])

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import attrs
 
+from qi_core import _entries
 from qi_core._context import Context
 from qi_core._conversation._history import History
 from qi_core._conversation._pruning import RECALL
@@ -113,6 +114,11 @@ class Engine:
                 f"Session {session.id} is a subagent's, and works only for its parent. Run the "
                 f"session {session.owner}, or a fork of this one."
             )
+        if _entries.OWNED in session._log.header and session._log.open_children():
+            raise InvalidInput(
+                "This file is an export with subagents that have not finished, and they cannot "
+                "run from it. Import it first."
+            )
         terms = self.terms(options, output)
         await self.start()
         await self.keepalive.stop()
@@ -172,7 +178,7 @@ class Engine:
             budget=options.get("budget"),
             output=Output.given(output, options.get("output_schema")),
             model_fixed=not (named and self.agent.models.replaceable),
-            waits=bool(options.get("wait_for_subagents")),
+            waits=options.get("wait_for_subagents"),
         )
 
     @property

@@ -153,10 +153,7 @@ class Gate:
             if result is None:
                 self.held.append(raw)
                 return
-            if ran:
-                result = await self._hooks.transform(
-                    "qi_tool_result", "result", call=call, result=result, ctx=self._ctx
-                )
+            result = await self._through_hooks(call, result) if ran else result
             if result.images:
                 result, images = await asyncio.to_thread(_checked, result)
         except (asyncio.CancelledError, HookError) as error:
@@ -180,7 +177,18 @@ class Gate:
     async def _abandon(self, call: ToolCall) -> ToolResult | None:
         """Stop the call's subagent, if it has one, and return its report."""
         id = self.delegated.get(call.id)
-        return await self._family.attend(id, "stopped") if id else None
+        if not (report := await self._family.attend(id, "stopped") if id else None):
+            return None
+        try:
+            return await self._through_hooks(call, report)
+        except HookError as error:
+            return _cut_short(error, started=True)
+
+    async def _through_hooks(self, call: ToolCall, result: ToolResult) -> ToolResult:
+        changed: ToolResult = await self._hooks.transform(
+            "qi_tool_result", "result", call=call, result=result, ctx=self._ctx
+        )
+        return changed
 
     async def _delegate(self, call: ToolCall, assignment: Assignment) -> ToolResult | None:
         async def assign() -> None:

@@ -70,7 +70,7 @@ class Meter:
 
     def follow(self, subagent: str, entries: Sequence[Json], start: int) -> None:
         """Count a subagent's entries too, as they come. Its bills would be too late."""
-        self._sources.setdefault(subagent, (entries, start))
+        self._sources[subagent] = entries, self._sources.get(subagent, (entries, start))[1]
 
     def spent(self) -> str | None:
         """Say which budget allows no further request, if one does."""
@@ -80,7 +80,7 @@ class Meter:
             return None
         for name, (entries, read) in self._sources.items():
             self._count(unbilled(entries[read:]))
-            self._sources[name] = entries, len(entries)
+            self._sources[name] = entries, max(len(entries), read)
         used = self._tally.usage()
         if budget.steps and used.steps >= budget.steps:
             return _used_up(f"{budget.steps:,} step{'s' * (budget.steps != 1)}")

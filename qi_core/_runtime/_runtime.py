@@ -221,8 +221,9 @@ class Runtime:
 
         This approves nothing, and runs no call that may have run before. For a turn that has its
         answer, it returns that, and asks no model. The options are those of `stream`. The turn
-        keeps its `budget`, and the schema of its `output`, unless others are given. Without
-        `workspace`, it raises `ConfigError` rather than leave the turn's sandbox or folder.
+        keeps its `budget`, its `wait_for_subagents` and the schema of its `output`, unless others
+        are given. Without `workspace`, it raises `ConfigError` rather than leave the turn's sandbox
+        or folder. Subagents that were interrupted, or whose calls are decided, go on too.
         """
         async with self._resuming(session, output, options, read=False) as run:
             return await run.result()
@@ -248,8 +249,9 @@ class Runtime:
     def subagents(self, session: Session, **options: Unpack[SubagentOptions]) -> Subagents:
         """Return a session's subagents. The options are those of `stream`.
 
-        Outside a turn, `start` and `send` put the session's subagents under these options, as a
-        turn would. During one, `start` and `dismiss` raise `SessionBusy`.
+        They hold for those that it sets to work outside a turn. While some are running, the budget
+        that they have stays, unless another is given. During a turn, that turn's options hold, and
+        `start` and `dismiss` raise `SessionBusy`.
         """
         check_options(options, SubagentOptions)
         return Handle(self._engine.subagents, check_session(session), options)

@@ -24,7 +24,7 @@ class Terms:
     output: Output | None
     model_fixed: bool = False
     """Whether the host gave the model as an object, which no name may replace."""
-    waits: bool = False
+    waits: bool | None = None
     """Whether the turn lasts as long as its subagents work."""
     model: str | None = None
     tools: Sequence[str] | None = None
@@ -36,6 +36,7 @@ class Terms:
             "budget": self.budget and attrs.asdict(self.budget),
             "output": self.output and self.output.schema,
             "confinement": self.confinement or None,
+            "wait_for_subagents": self.waits,
             "turn_model": self.model,
             "turn_tools": None if self.tools is None else [*self.tools],
         }
@@ -43,15 +44,17 @@ class Terms:
 
     def continuing(self, entries: Sequence[Json]) -> "Terms":
         """Fill in what is not given from what the turn was given before."""
-        budget, schema = None, None
+        budget, schema, waits = None, None, None
         for stored in map(ours, entries):
+            waits = stored.get("wait_for_subagents", waits)
             if isinstance(limits := stored.get("budget"), dict):
                 known = {key: limits.get(key) for key in attrs.fields_dict(Budget)}
                 budget = overlay(budget, Budget(**known))
             if isinstance(stored.get("output"), dict):
                 schema = stored["output"]
         output = self.output or Output.given(None, schema)
-        return attrs.evolve(self, budget=overlay(budget, self.budget), output=output)
+        waits = waits if self.waits is None else self.waits
+        return attrs.evolve(self, budget=overlay(budget, self.budget), output=output, waits=waits)
 
 
 def overlay(base: Budget | None, budget: Budget | None) -> Budget | None:

@@ -113,24 +113,20 @@ class Turn:
     async def resume(self) -> None:
         """Take up the last turn, unless it has its answer or can only go on waiting."""
         self._before = _resuming.last_turn(self._log)
-        has_new_terms = self._terms.budget or self._terms.output
+        has_new_terms = self._terms.budget or self._terms.output or self._terms.waits is False
         # Appending first fences a holder that only stalled.
         drafts = [_entries.resumed(**self._terms.stored())]
         self._terms = self._terms.continuing(self._before)
-        lingers = False
         if answer := _resuming.last_answer(self._before):
             drafts += self._take_up(answer)
-        if self._log.open_children():
-            await self._prepare()
-            busy = await self._family.tend(resuming=True)
-            lingers = self._terms.waits and (busy or self._family.unsettled)
-            if lingers and self.status:
-                self.status, self._has_answer = None, True
+        if self.status and not self._log.open_children():
+            return
+        if not self._terms.workspace_chosen:
+            _resuming.check_workspace(self._ctx.workspace, self._before, self._log.open_step())
+        if (lingers := await self._resume_subagents()) and self.status:
+            self.status, self._has_answer = None, True
         if self.status:
             return
-        step = self._log.open_step()
-        if not self._terms.workspace_chosen:
-            _resuming.check_workspace(self._ctx.workspace, self._before, step)
         if self._log.waits() and not (self._terms.approve or lingers):
             if has_new_terms:
                 await self._log.append(*drafts)
@@ -139,6 +135,14 @@ class Turn:
             return
         await self._prepare()
         await self._open(*drafts)
+
+    async def _resume_subagents(self) -> bool:
+        """Set them to work, and say whether the turn has to wait for any."""
+        if not self._log.open_children():
+            return False
+        await self._prepare()
+        busy = await self._family.tend()
+        return bool(self._terms.waits) and (busy or self._family.unsettled)
 
     def _take_up(self, answer: Json) -> list[Json]:
         """Return the prompt that a stored answer calls for, if any."""
@@ -335,8 +339,9 @@ class Turn:
         if binding := job.above().budget if job else budget:
             await check_priced(self.window, binding)
         self._meter = Meter(budget, self._before, entries, self._start, job.above if job else None)
-        patron = Patron(self.window, self._feed, self._meter, self._terms, self._controls)
-        self._family.enter(patron, resumed=bool(self._before))
+        patron = Patron(self.window, self._feed, self._meter, self._terms, bool(self._before))
+        self._family.enter(patron)
+        self._controls.on_add = self._family.stirred.set
         self._check_abort()
         if self._ctx.session.cwd is None:
             await self._log.update({"cwd": self._ctx.workspace.root}, only_if={"cwd": None})

@@ -12,7 +12,7 @@ from typing import Literal
 import attrs
 
 from qi_core import _entries
-from qi_core._children import roster
+from qi_core._children import PROBE_SECONDS, roster
 from qi_core._entries import OURS, ours
 from qi_core._json import Json, clean
 from qi_core._limits import MB
@@ -286,7 +286,7 @@ class Sessions:
         """
         async with leasing(self._store, id := self._id(session)):
             for owned in await _bundle.owned_by(self._store, id):
-                async with leasing(self._store, owned):
+                async with leasing(self._store, owned, PROBE_SECONDS):
                     continue
             await self._update(
                 session, {"trashed_at": _entries.now()}, only_if={"trashed_at": None}

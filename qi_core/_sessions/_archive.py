@@ -7,7 +7,7 @@ them and the owned sessions on the header, since a line of their own would count
 import base64
 from collections.abc import Sequence
 
-from qi_core._entries import CARRIED, blobs_of, decode_blob
+from qi_core._entries import CARRIED, OWNED, blobs_of, decode_blob
 from qi_core._json import Json, as_object, dump_line
 from qi_core._sessions._bundle import Bundle, portable
 from qi_core._store import check_id
@@ -16,7 +16,6 @@ from qi_core.errors import StoreTooNew
 
 FORMAT = "qi_core.session"
 _VERSION = 1
-OWNED = "qi_core.owned"
 
 
 def to_json(bundle: Bundle, info: Json) -> str:

@@ -5,7 +5,7 @@ import io
 from contextlib import suppress
 from pathlib import Path
 
-from qi_core._entries import blobs_of
+from qi_core._entries import OWNED, blobs_of
 from qi_core._json import Json, as_object, loads
 from qi_core._limits import MB
 from qi_core._sessions import _archive, _pi, _q_code
@@ -71,7 +71,7 @@ def _convert(path: Path, records: list[Json]) -> Bundle:
         if "timestamp" in first and "created_at" not in first:
             return _pi.convert(records)
         named = id_in_name(path.name)  # which wins, as it does in a store's folder
-        first["id"] = first.get("id") if _archive.OWNED in first else named or first.get("id")
+        first["id"] = first.get("id") if OWNED in first else named or first.get("id")
         bundle = _archive.from_lines(records)
         bundle = with_id(bundle, named) if named else bundle
         # A file that is still in its store's folder has its blobs there.

@@ -29,7 +29,7 @@ class _Environment:
 async def _git_state(workspace: Workspace) -> str:
     """Return the branch and the number of changed files, or nothing outside a repository."""
     git = await Git.at(workspace)
-    if not git or (status := await git(*_STATUS)).code:
+    if (status := await git(*_STATUS)).code:
         return ""
     lines = status.output.split("\n")
     heads = [line[3:].partition("...")[0] for line in lines if line.startswith("## ")] or ["?"]

@@ -5,10 +5,11 @@ A model that may write files but run no command could have put those there.
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from qi_core import Workspace
+from qi_core.errors import WorkspaceError
 
 WORKTREES = ".qi-worktrees"
 """The folder, in a workspace's root, that has the worktrees of subagents."""
@@ -26,24 +27,36 @@ class Done(NamedTuple):
     output: str
     errors: str
 
+    def checked(self) -> str:
+        """Return the output without its last newline, or raise WorkspaceError with git's words."""
+        if self.code:
+            raise WorkspaceError(f"git failed: {self.errors:.500}")
+        return self.output.removesuffix("\n")
+
 
 class Git:
-    def __init__(self, workspace: Workspace, env: Mapping[str, str | None]) -> None:
+    def __init__(
+        self, workspace: Workspace, env: Mapping[str, str | None], filters: Sequence[str] = ()
+    ) -> None:
+        self.filters = filters
+        """The names of those that are turned off."""
         self._workspace = workspace
         self._env = env
 
     @classmethod
-    async def at(cls, workspace: Workspace, cwd: str = ".") -> "Git | None":
-        """Return None if git is missing, or cannot read its configuration in that folder."""
+    async def at(cls, workspace: Workspace, cwd: str = ".") -> "Git":
+        """Raises WorkspaceError if git is missing, or cannot read its configuration there."""
         listed = await cls(workspace, _CAREFUL)(
             "config", "-l", "--show-scope", "--name-only", cwd=cwd
         )
+        listed.checked()
         filters = re.findall(r"^(?:local|worktree)\t(filter\..*)", listed.output, re.M)
         settings = {**dict.fromkeys([*filters, "core.fsmonitor"], ""), "core.hooksPath": os.devnull}
         env = {**_CAREFUL, "GIT_CONFIG_COUNT": str(len(settings))}
         for number, (key, value) in enumerate(settings.items()):
             env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
-        return None if listed.code else cls(workspace, env)
+        names = {key.removeprefix("filter.").rpartition(".")[0] for key in filters}
+        return cls(workspace, env, sorted(names))
 
     async def __call__(self, *arguments: str, cwd: str = ".") -> Done:
         output, errors = bytearray(), bytearray()

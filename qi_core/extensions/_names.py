@@ -17,9 +17,6 @@ Q_CODE_TOOLS = {
     "f_list": "job_list",
     "fetch_url": "web_fetch",
     "pick_search": "code_search",
-    "sendmessage": "send_message",
-    "teamcreate": "team_create",
-    "teamdelete": "team_delete",
 }
 
 
@@ -33,5 +30,10 @@ def tool_names(written: Iterable[str]) -> list[str]:
     text = " ".join(written)
     while (shorter := re.sub(r"\([^()]*\)", "", text)) != text:
         text = shorter
-    names = (it.lower() if it.istitle() else it for it in text.split())
-    return [Q_CODE_TOOLS.get(it.lower(), it) for it in names]
+    names = []
+    for word in text.split():
+        if re.fullmatch(r"[A-Z][A-Za-z_]*", word):
+            names += [word] * (not word.istitle())  # which a tool of the user's may be called
+            word = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", word).lower()
+        names.append(Q_CODE_TOOLS.get(word.lower(), word))
+    return names

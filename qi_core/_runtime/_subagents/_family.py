@@ -17,7 +17,6 @@ from qi_core._json import Json, as_text, clean
 from qi_core._log import Log
 from qi_core._messages import Prompt, ToolResult
 from qi_core._runtime._arguments import check_prompt
-from qi_core._runtime._controls import Controls
 from qi_core._runtime._feed import Feed
 from qi_core._runtime._meter import Meter
 from qi_core._runtime._subagents import _letters
@@ -27,7 +26,7 @@ from qi_core._runtime._window import Window
 from qi_core._tally import bill
 from qi_core.agents import Assignment, SubagentStatus
 from qi_core.errors import InvalidInput, QiError
-from qi_core.events import Received
+from qi_core.events import AgentMessage
 
 if TYPE_CHECKING:
     from qi_core._runtime._subagents._owner import Owner
@@ -40,13 +39,12 @@ class Patron(NamedTuple):
     feed: Feed
     meter: Meter
     terms: Terms
-    controls: Controls | None
+    resumes: bool
+    """Whether those that were interrupted are to go on, and not to report."""
 
 
 class Family:
     """One for each session in a runtime, however many `Session` objects there are of it."""
-
-    patron: Patron
 
     def __init__(self, owner: "Owner", parent: Log) -> None:
         self.owner = owner
@@ -56,23 +54,36 @@ class Family:
         self.slots = asyncio.Semaphore(self.limits.subagents)
         self.stuck: dict[str, QiError] = {}
         """What keeps some from going on in this turn."""
-        self._stirred = asyncio.Event()
+        self.stirred = asyncio.Event()
+        self._patron: Patron | None = None
+        self._launched: set[str] = set()
         self._billing = asyncio.Lock()
 
     @property
-    def in_turn(self) -> bool:
-        controls = self.patron.controls if hasattr(self, "patron") else None
-        return bool(controls and not controls.closed)
+    def patron(self) -> Patron:
+        assert self._patron, "nothing is done for a family before `enter`"
+        return self._patron
 
-    def enter(self, patron: Patron, *, resumed: bool = False) -> None:
-        """From now on they use up this turn's budget, and their events go to its reader."""
-        self.patron, self.parent, self.stuck = patron, patron.window.ctx.session._log, {}
-        self.parent.children.update({id: job.child.log for id, job in self.jobs.items()})
-        if patron.controls:
-            patron.controls.on_add = self.stir
+    @property
+    def is_taken(self) -> bool:
+        """Whether its patron holds the parent, so that no other may `enter`."""
+        return self._patron is not None and self.parent.held
+
+    def enter(self, patron: Patron) -> None:
+        """From now on they use up this turn's budget, and their events go to its reader.
+
+        Nothing else changes the patron or the parent.
+        """
+        ctx = patron.window.ctx
+        self._patron, self.parent, self.stuck, self._launched = patron, ctx.session._log, {}, set()
+        for id, job in self.jobs.items():
+            self.parent.children[id] = job.child.log
+            if not self._link(id):
+                job.halt(None)
+                ctx.notify(f"Subagent {id} is interrupted, since it is on another branch.")
         for id in self.parent.open_children():
             if log := self.parent.children.get(id):
-                start = self._link(id).get("billed", 0) if resumed else len(log.tree)
+                start = self._link(id).get("billed", 0) if patron.resumes else len(log.tree)
                 patron.meter.follow(id, log.tree.data, start)
 
     async def child(self, id: str) -> Child:
@@ -98,16 +109,20 @@ class Family:
             standby=given.standby and call_id is None,
         )
         await parent.save()
-        child = await Child.create(parent, assignment, window.only)
+        child = await Child.create(parent, assignment, window.only, window.ctx.workspace.root)
         parent.children[child.id] = child.log
-        self.patron.meter.follow(child.id, child.log.tree.data, 0)
         await parent.append(_entries.link(child.id, **({"call": call_id} if call_id else {})))
         return child
 
-    def launch(self, child: Child, *, foreground: bool = False) -> Job:
+    def launch(
+        self, child: Child, *, foreground: bool = False, patron: Patron | None = None
+    ) -> Job:
         """Return its job, which is new unless it has one."""
         if not (job := self.jobs.get(child.id)):
-            job = self.jobs[child.id] = Job(self, child, foreground=foreground)
+            self.parent.children[child.id] = log = child.log
+            self.patron.meter.follow(child.id, log.tree.data, len(log.tree))
+            self._launched.add(child.id)
+            job = self.jobs[child.id] = Job(self, child, patron or self.patron, foreground)
             self.owner.adopt(job)
         return job
 
@@ -117,15 +132,15 @@ class Family:
             self.stuck[job.child.id] = job.error
             if not job.foreground:
                 self.patron.window.ctx.notify(f"Subagent {job.child.id} cannot go on. {job.error}")
-        self.stir()
+        self.stirred.set()
 
     async def conclude(self, child: Child, ending: SubagentStatus) -> None:
-        """Have it report now. If another process runs it, that is asked to."""
-        if child.id in self.jobs or not child.report:
+        """Have it report now, unless it has ended for good. Another process is asked to."""
+        if child.id in self.jobs or not child.report or child.can_wake:
             (job := self.launch(child)).halt(ending)
             await asyncio.wait([job.task])
             if job.is_elsewhere and ending == "stopped":
-                await child.post({"type": _entries.STOP})
+                await child.ask_to_stop()
             elif job.error and not job.is_elsewhere:
                 raise job.error
 
@@ -156,31 +171,30 @@ class Family:
             details={"subagent": id, "status": status},
         )
 
-    async def tend(self, *, resuming: bool = False) -> bool:
-        """Start those in the background that can go on, and say whether any is running.
-
-        One that was interrupted goes on only when its parent resumes, and otherwise reports.
-        """
+    async def tend(self) -> bool:
+        """Start those in the background that can go on, and say whether any is running."""
         await self.parent.follow()
         busy = False
         for child in self._in_background():
             if child.id in self.jobs or child.id in self.stuck:
                 continue
             status = await child.status()
-            if status == "interrupted" and not (child.report or resuming):
-                await self.conclude(child, status)
-            elif await self._is_due(child, status, resuming):
+            if await self._is_due(child, status):
                 await self.launch(child).begun.wait()
+            elif status == "interrupted" and not child.report:
+                await self.conclude(child, status)
             else:
                 busy |= status == "running"
         return busy or any(child.id in self.jobs for child in self._in_background())
 
-    async def _is_due(self, child: Child, status: SubagentStatus, resuming: bool) -> bool:
+    async def _is_due(self, child: Child, status: SubagentStatus) -> bool:
+        first = child.id not in self._launched
         if status == "paused":
-            return not child.log.waits() or (resuming and bool(self.patron.terms.approve))
-        if child.report and (status == "completed" or resuming):
-            return self.may_wake(child) and bool(await child.unread())
-        return status == "interrupted" and not child.report
+            return not child.log.waits() or (first and bool(self.patron.terms.approve))
+        if not child.report:
+            return status == "interrupted" and self.patron.resumes and first
+        wakes = status == "completed" or (self.patron.resumes and first)
+        return wakes and self.may_wake(child) and bool(await child.unread())
 
     def may_wake(self, child: Child) -> bool:
         link = self._link(child.id)
@@ -220,10 +234,11 @@ class Family:
         link = {"id": child.id, "heard": count, **({"closed": True} if is_last else {})}
         message = _entries.user_message(shown, injected_by=_letters.SOURCE, subagent=link)
         await self.parent.append(_letters.with_whole({**message, "id": id}, whole, shown))
-        event = Received(
+        event = AgentMessage(
             session_id=self.parent.id,
             sender=as_text(entry.get("sender")) or child.assignment.name or child.id,
             text=as_text(entry.get("text")),
+            subagent=child.id,
             status=entry.get("status"),
         )
         self.patron.feed.emit(event)
@@ -245,15 +260,12 @@ class Family:
                 if used := bill(entries[start:]):
                     await self.parent.append(_entries.bill(id, len(entries), used))
 
-    def stir(self) -> None:
-        self._stirred.set()
-
     async def change(self) -> None:
         """Wait until something has happened here, or may have in another process."""
         with suppress(TimeoutError):
             async with asyncio.timeout(POLL_SECONDS):
-                await self._stirred.wait()
-        self._stirred.clear()
+                await self.stirred.wait()
+        self.stirred.clear()
 
     def _link(self, id: str) -> Json:
         return self.parent.tally.in_force.subagents.get(id, {})

@@ -18,6 +18,8 @@ from qi_core.errors import InvalidInput, LimitExceeded
 if TYPE_CHECKING:
     from qi_core._runtime._subagents._owner import Owner
 
+_PARENT = "parent"
+
 
 class Handle:
     """`in_turn`: the caller is part of the session's turn. `job`: it is that subagent."""
@@ -45,7 +47,7 @@ class Handle:
     async def start(self, assignment: Assignment) -> Subagent:
         if not isinstance(assignment, Assignment):
             raise InvalidInput('start() takes an Assignment, such as Assignment("Find the bug").')
-        async with self._holding("start", pays=True) as family:
+        async with self._holding("start") as family:
             if len(family.jobs) >= (most := self._owner.engine.limits.subagents):
                 raise LimitExceeded(
                     f"{most} subagents are running, which is the limit (Limits.subagents). "
@@ -60,14 +62,10 @@ class Handle:
         return child
 
     async def list(self) -> Sequence[Subagent]:
-        if self._job:  # the parent may have gone on in another process
-            parent = self._job.family.parent
-            parent = parent if parent.held else await parent.latest()
-        else:
-            await (parent := self._session._log).catch_up()
+        await (parent := self.session._log).catch_up()
         return [it for it in await roster(parent) if not it.dismissed]
 
-    async def send(self, to: str | None, text: str, *, sender: str | None = None) -> None:
+    async def send(self, to: str, text: str, *, sender: str | None = None) -> None:
         if not (isinstance(text, str) and text.strip()):
             raise InvalidInput("The message is empty. Give it some text.")
         if len(text) > (most := self._owner.engine.limits.message_chars):
@@ -76,28 +74,34 @@ class Handle:
                 "(Limits.message_chars). Shorten it, or put the text in a file and name that."
             )
         own = self._job and self._job.child
-        if to == (own and own.id):
+        if to == (own.id if own else _PARENT):
             raise InvalidInput("A message cannot go to its own sender. Name another recipient.")
-        name = sender or (own.assignment.name or own.id if own else "parent")
+        name = sender or (own.assignment.name or own.id if own else _PARENT)
         letter = {"type": _entries.LETTER, "sender": clean(name), "text": clean(text)}
-        family = await self._family(pays=True)
-        if to is not None:
-            await uninterrupted(_post(family, await family.child(to), letter))
-        elif own:
+        family = await self._family()
+        if own and to == _PARENT:
             await own.log.append(letter)
-            family.stir()
+            family.stirred.set()
+        else:
+            await uninterrupted(self._post(family, await family.child(to), letter))
 
     async def wait(self, id: str) -> Subagent:
         self._refuse_subagent("wait for")
-        family = await self._family()
         while True:
-            child = await family.child(id)
-            if (
-                id not in family.jobs
-                and (found := await _describe(family, child)).status != "running"
-            ):
+            family = await self._family()
+            found = await _describe(family, await family.child(id))
+            if found.status != "running" and id not in family.jobs:
                 return found
             await family.change()
+
+    async def resume(self, id: str) -> None:
+        self._refuse_subagent("resume")
+        family = await self._family()
+        if (child := await family.child(id)).report:
+            raise InvalidInput(f"The subagent {id} has reported, so there is nothing to resume.")
+        if id in family.parent.open_step().delegated.values():
+            raise InvalidInput(f"The subagent {id} is in the foreground. Resume its parent.")
+        await self._launch(family, child)
 
     async def stop(self, id: str) -> Subagent:
         self._refuse_subagent("stop")
@@ -107,7 +111,8 @@ class Handle:
 
     async def dismiss(self, id: str) -> None:
         async with self._holding("dismiss") as family:
-            await family.conclude(child := await family.child(id), "stopped")
+            if not (child := await family.child(id)).report or id in family.jobs:
+                await family.conclude(child, "stopped")
             await family.bill()
             closed = bool(child.report) and not family.news(child)
             marks = {"closed": True} if closed else {}
@@ -118,46 +123,49 @@ class Handle:
             raise InvalidInput(f"A subagent cannot {verb} subagents. Leave that to its parent.")
 
     @asynccontextmanager
-    async def _holding(self, verb: str, *, pays: bool = False) -> AsyncIterator[Family]:
+    async def _holding(self, verb: str) -> AsyncIterator[Family]:
         self._refuse_subagent(verb)
         if self._in_turn:
             yield await self._family()
         else:
             async with self._session._log.hold():
-                yield await self._family(pays=pays)
+                yield await self._family(holds=True)
 
-    async def _family(self, *, pays: bool = False) -> Family:
-        """`pays`: this may set one to work, which outside a turn is on this handle's terms."""
+    async def _family(self, *, holds: bool = False) -> Family:
+        """Return it up to date. If no turn has it, this handle's options take a turn's place."""
         if self._job:
-            family = self._job.family
-            if not family.parent.held:
-                family.parent = await family.parent.latest()
-            return family
-        await self._owner.engine.start()
+            await self._job.family.parent.catch_up()
+            return self._job.family
         family, log = self._owner.family(self._session), self._session._log
-        if not family.in_turn:
-            await log.catch_up()
-            if pays or not hasattr(family, "patron"):
-                self._patron = self._patron or await self._owner.patron(
-                    self._session, self._options
-                )
-                family.enter(self._patron)
-            else:
-                family.parent = log
+        await log.catch_up()
+        log.check_not_trashed()
+        if holds or not family.is_taken:
+            self._patron = self._patron or await self._owner.patron(self._session, self._options)
+        # Only after the last wait, in which a turn may have begun.
+        keeps_budget = bool(family.jobs) and not self._options.get("budget")
+        if self._patron and (holds or not (family.is_taken or keeps_budget)):
+            meter = family.patron.meter if keeps_budget else self._patron.meter
+            family.enter(self._patron._replace(meter=meter))
+        else:
+            await family.parent.catch_up()
         return family
 
+    async def _launch(self, family: Family, child: Child) -> None:
+        """It gets the workspace, context and callback of whoever sets it to work."""
+        own = self._job.patron if self._job else None if family.is_taken else self._patron
+        await family.launch(child, patron=own).begun.wait()
 
-async def _post(family: Family, child: Child, letter: dict[str, str]) -> None:
-    if not family.may_wake(child):
-        why = "has ended for good" if child.assignment.standby else "takes no messages"
-        name = child.assignment.name or child.id
-        raise InvalidInput(f"The subagent {name} {why}. Start another.")
-    await child.post(letter)
-    await child.log.catch_up()
-    if job := family.jobs.get(child.id):
-        job.poked = True
-    elif child.report or await child.status() == "interrupted":
-        await family.launch(child).begun.wait()
+    async def _post(self, family: Family, child: Child, letter: dict[str, str]) -> None:
+        if not family.may_wake(child):
+            why = "has ended for good" if child.assignment.standby else "takes no messages"
+            name = child.assignment.name or child.id
+            raise InvalidInput(f"The subagent {name} {why}. Start another.")
+        await child.post(letter)
+        await child.log.catch_up()
+        if job := family.jobs.get(child.id):
+            job.poked = True
+        elif child.report or await child.status() == "interrupted":
+            await self._launch(family, child)
 
 
 async def _describe(family: Family, child: Child) -> Subagent:

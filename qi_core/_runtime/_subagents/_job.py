@@ -15,11 +15,11 @@ from qi_core._runtime._subagents import _letters
 from qi_core._tasks import describe
 from qi_core._workspace import Workspace
 from qi_core.agents import SubagentStatus
-from qi_core.errors import ConfigError, HookError, QiError, SessionBusy, StoreError
-from qi_core.events import Event, Received
+from qi_core.errors import ConfigError, HookError, QiError, SessionBusy, StoreError, WorkspaceError
+from qi_core.events import AgentMessage
 
 if TYPE_CHECKING:
-    from qi_core._runtime._subagents._family import Family
+    from qi_core._runtime._subagents._family import Family, Patron
 
 POLL_SECONDS = 1
 """How soon what another process has done is noticed."""
@@ -41,11 +41,11 @@ class _Outcome(NamedTuple):
 class Job:
     """It has the lease from start to end, so that any process can tell that it is alive."""
 
-    def __init__(self, family: "Family", child: Child, *, foreground: bool) -> None:
+    def __init__(self, family: "Family", child: Child, patron: "Patron", foreground: bool) -> None:
         self.family = family
         self.child = child
         self.foreground = foreground
-        self.patron = family.patron
+        self.patron = patron
         """The turn that it takes its workspace, context and model from."""
         self.relay = Relay(child.id, child.assignment.title, lambda: family.patron.feed)
         self.error: QiError | None = None
@@ -64,7 +64,7 @@ class Job:
 
     def halt(self, ending: SubagentStatus | None) -> None:
         """Abort the work, and report it so. With None, make no report, as in a crash."""
-        self._ending = self._ending or ending
+        self._ending = ending if ending == "stopped" else self._ending or ending
         if not self._halted and self._working:
             self._working.cancel()
         self._halted = True
@@ -74,11 +74,10 @@ class Job:
         if not self.child.assignment.standby:
             return False
         log, letters = self.child.log, await self.child.unread()
-        letters = [(count, it) for count, it in letters if it.get("type") == _entries.LETTER]
         for count, letter in letters:
             text, sender = _letters.message(letter), as_text(letter.get("sender"))
             await log.append(_entries.user_message(text, injected_by=_letters.SOURCE, letter=count))
-            event: Event = Received(session_id=log.id, sender=sender, text=as_text(letter["text"]))
+            event = AgentMessage(session_id=log.id, sender=sender, text=as_text(letter["text"]))
             (feed.emit if feed else self.relay.put)(event)
         return bool(letters)
 
@@ -99,16 +98,20 @@ class Job:
 
     async def _is_woken(self) -> bool:
         """After a failure, a message that it had no time to read must not start it for ever."""
-        if self._halted or not (report := self.child.report) or not self.child.can_wake:
+        if not ((report := self.child.report) and self.child.can_wake):
             return False
-        return bool(report["status"] == "completed" and await self.child.unread()) or self.poked
+        if self._halted:
+            return self._ending == "stopped"
+        if report["status"] == "completed" and await self.child.unread():
+            return True
+        return await self.child.is_asked_to_stop() or self.poked or self._ending == "stopped"
 
     async def _round(self) -> None:
         child = self.child
-        if child.report and (self._halted or not child.can_wake or not await self.receive()):
+        await self._look_for_stop()
+        if child.report and not await self._has_more_to_do():
             return
         self.begun.set()
-        await self._look_for_stop()
         outcome = None
         if not self._halted:
             self._working = working = asyncio.create_task(self._work(), name=self.task.get_name())
@@ -125,14 +128,27 @@ class Job:
         if outcome:
             await self._report(outcome)
 
+    async def _has_more_to_do(self) -> bool:
+        """One that is idle has a message to answer, or a stop to report."""
+        if not self.child.can_wake:
+            return False
+        return self._ending == "stopped" if self._halted else await self.receive()
+
     async def _look_for_stop(self) -> None:
-        if any(it.get("type") == _entries.STOP for _, it in await self.child.unread()):
+        if await self.child.is_asked_to_stop():
             self.halt("stopped")
 
     async def _work(self) -> _Outcome | None:
         """Return None for a pause."""
         child, owner = self.child, self.family.owner
         prompt = None if child.has_begun else Prompt(child.assignment.prompt, tools=child.within)
+        here = self.patron.window.ctx.workspace.root
+        moved = child.root not in (None, here) and not self.patron.terms.workspace_chosen
+        if moved and child.assignment.isolation:
+            raise ConfigError(
+                f"The subagent {child.id} has a workspace of its own under {child.root}. Go on "
+                f"from that folder, or choose {here} with workspace=."
+            )
         try:
             async with self.family.slots:
                 if isinstance(workspace := await self._place(), Stop):
@@ -143,11 +159,14 @@ class Job:
         except Exception as error:
             if isinstance(error, ConfigError) and child.log.open_step().held():
                 raise  # the host has forgotten a tool or a sandbox, and every decision is kept
-            why = str(error) if isinstance(error, QiError) else describe(error)
+            cause = error.__cause__ if isinstance(error.__cause__, WorkspaceError) else error
+            why = str(cause) if isinstance(cause, QiError) else describe(cause)
             return self._cut_short("failed", f"It failed: {why}")
         match result.status:
             case "completed":
                 return _Outcome("completed", result.text.strip() or "(It gave no answer.)")
+            case "limit" if result.usage.steps >= (steps := child.assignment.steps):
+                return self._cut_short("limit", f"It has used up its {steps:,} steps (maxTurns).")
             case "limit" | "blocked":
                 return self._cut_short(result.status, " ".join(result.notices[-1:]))
         return None
@@ -175,6 +194,8 @@ class Job:
     async def _report(self, outcome: _Outcome) -> None:
         """Every hook is called, whatever the others do, since one may have to clean up."""
         (status, text), ctx = outcome, self._context()
+        if status in ("stopped", "blocked", "limit") and (unread := await self.child.unread()):
+            text += f"\n\nMessages that it never read: {len(unread)}."
         for hook in self.patron.window.agent.hooks["qi_subagent_stop"]:
             try:
                 answer = await hook(report=text, status=status, ctx=ctx)

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from qi_core._context import Context
+from qi_core._entries import ours
+from qi_core._json import as_text
 from qi_core._limits import Budget
 from qi_core._messages import Prompt
 from qi_core._model import Model
@@ -39,7 +41,8 @@ class Owner:
         self._closed = False
 
     def family(self, session: Session) -> Family:
-        key = id(session.store), session.id, asyncio.get_running_loop()
+        nonce = as_text(ours(session._log.header).get("nonce"))
+        key = id(session.store), session.id, nonce, asyncio.get_running_loop()
         return self._families.get(key) or self._families.setdefault(key, Family(self, session._log))
 
     async def patron(self, session: Session, options: SubagentOptions) -> Patron:
@@ -49,7 +52,7 @@ class Owner:
         feed.observe(window.ctx)
         terms = self.engine.terms(options)
         meter = Meter(overlay(window.agent.budget, terms.budget), (), (), 0)
-        return Patron(window, feed, meter, terms, None)
+        return Patron(window, feed, meter, terms, resumes=False)
 
     async def model_of(self, assignment: Assignment, patron: Patron) -> Model:
         """Raises ConfigError if it cannot be used."""
@@ -83,7 +86,7 @@ class Owner:
         options = TurnOptions(model=model, workspace=workspace, context=above.context)
         options["thinking"] = above.thinking if model is above.model else None
         budget = Budget(steps=assignment.steps)
-        terms = attrs.evolve(patron.terms, budget=budget, output=None, waits=False)
+        terms = attrs.evolve(patron.terms, budget=budget, output=None, waits=None)
         session, feed = Session(job.child.log), Feed(engine.agent.hooks["qi_event"], job.relay)
         make_turn = partial(engine.turn, session, feed, options, terms, job)
         run = Run[Any](prompt, session, feed, engine.limits, make_turn, leased=True)

@@ -48,6 +48,13 @@ class _Coding:
         return {"jobs": "\n".join(["When the user last wrote:", *lines])}
 
     @hookimpl
+    async def qi_subagent_stop(self, report: str, ctx: Context) -> str | None:
+        """Nobody would be left to read or to end its jobs, and its worktree may go."""
+        left = [it["id"] for it in self._jobs.list(ctx.session) if it["status"] == "running"]
+        ended = [await self._jobs.kill(ctx.session, id) for id in left]
+        return "\n".join([report, "", "Its jobs end with it:", *ended]) if ended else None
+
+    @hookimpl
     def qi_commands(self) -> list[Command]:
         description = "List the session's background jobs, or end one: kill ID"
         return [Command(name="jobs", description=description, function=self._jobs.command)]

@@ -12,7 +12,7 @@ from qi_core.errors import AlreadyDecided, InvalidInput
 
 def pending(session: Session) -> Outcome:
     rows = [
-        (call.id, call.name, call.question or json.dumps(call.arguments, ensure_ascii=False))
+        (call.id, _asker(call), call.question or json.dumps(call.arguments, ensure_ascii=False))
         for call in session.pending
     ]
     return Outcome(
@@ -20,6 +20,10 @@ def pending(session: Session) -> Outcome:
         text="" if rows else "No call is waiting.",
         data=[attrs.asdict(call) for call in session.pending],
     )
+
+
+def _asker(call: PendingCall) -> str:
+    return f"{call.name}, in subagent {call.subagent}" if call.subagent else call.name
 
 
 async def approve(session: Session, arguments: str) -> Outcome:

@@ -15,7 +15,6 @@ from qi_core.extensions._names import is_called
 from qi_core.extensions._shell_words import Prefix, plain_commands
 
 _FORM = re.compile(r"([\w*?-]+)(?:(?:\.(\w+))?\((.+)\))?", re.DOTALL)
-_IN_WORKTREE = rf"{re.escape(WORKTREES)}/[^/]+"
 _ON_FOLDERS = ("ls", "find", "grep", "code_search", "start_preview")
 _SHAPING = {"stdin": "", "env": {}, "cwd": "."}
 """Arguments of `bash` with which a command can do more than its words say, and their defaults."""
@@ -56,9 +55,12 @@ class Rule:
             elif name == "path" and isinstance(value := value or ".", str):
                 whole = posixpath.join(workspace.root, posixpath.expanduser(value))
                 forms = [posixpath.relpath(whole, workspace.root), await _real(workspace, value)]
+                copied = [it for form in forms if form for it in _originals(form, workspace.root)]
                 if self.pattern.startswith(("/", "~")):
+                    home = _home(workspace.root)
                     forms.append(posixpath.normpath(whole))
-                forms += [_original(it) for it in forms if it and WORKTREES in it]
+                    forms += [posixpath.join(home, it) for it in (*forms[:2], *copied) if it]
+                forms += copied
                 if any(self._fits_path(path, call, workspace) for path in forms):
                     return True
             elif any(map(self._fits, _items(value))):
@@ -94,7 +96,8 @@ class Rule:
 
     def _fits_path(self, path: str | None, call: ToolCall, workspace: Workspace) -> bool:
         pattern = posixpath.expanduser(self.pattern or "*")
-        pattern = re.sub(rf"^(\.|{re.escape(_original(workspace.root))})/", "/", pattern)
+        roots = "|".join(map(re.escape, (workspace.root, _home(workspace.root))))
+        pattern = re.sub(rf"^(\.|{roots})/", "/", pattern)
         if path is None:
             return False
         # To look into a folder is to look at anything in it.
@@ -113,9 +116,18 @@ async def all_allowed(rules: Sequence[Rule], call: ToolCall, workspace: Workspac
     return bool(parts) and all(any(it.starts(call, part) for it in rules) for part in parts or ())
 
 
-def _original(path: str) -> str:
-    """Return the path of what a worktree has a copy of, since the same rules hold for both."""
-    return re.sub(rf"/{_IN_WORKTREE}|^{_IN_WORKTREE}/", "", path)
+def _home(root: str) -> str:
+    """Return the workspace that a worktree was made for. The same rules hold in both."""
+    return root.partition(f"/{WORKTREES}/")[0]
+
+
+def _originals(path: str, root: str) -> list[str]:
+    """Return what a path in a worktree may be the copy of, wherever the repository starts."""
+    if not (found := re.match(rf"{re.escape(WORKTREES)}/[^/]+/(.+)", path)):
+        return []
+    parts = root.split("/")
+    prefixes = ("".join(f"{it}/" for it in parts[start:]) for start in range(1, len(parts) + 1))
+    return [found[1].removeprefix(it) for it in prefixes if found[1].startswith(it)]
 
 
 def _fed(call: ToolCall) -> list[str]:

@@ -12,7 +12,6 @@ from qi_core import (
     Context,
     Deny,
     PendingCall,
-    Session,
     Stop,
     Tool,
     ToolCall,
@@ -74,7 +73,8 @@ async def exit_plan_mode(ctx: Context, plan: _Plan = "") -> str:
     return _APPROVED
 
 
-def _may_only_look(session: Session) -> bool:
+def _may_only_look(ctx: Context) -> bool:
+    session = ctx.subagents.session  # in a subagent, its parent
     return _state.is_planning(session) or _state.ending(session) == "cancelled"
 
 
@@ -117,7 +117,7 @@ class _PlanMode:
     @hookimpl(trylast=True)
     def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool]:
         self._harmless[ctx] = {it.name for it in tools if it.read_only}
-        if _may_only_look(ctx.session):
+        if _may_only_look(ctx):
             tools = [it for it in tools if it.read_only]
         planning = _state.is_planning(ctx.session)
         idle = (enter_plan_mode.name,) if planning else (plan_write.name, SUBMIT)
@@ -127,7 +127,7 @@ class _PlanMode:
     @hookimpl
     async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Deny | None:
         """Refuse what was offered before the mode changed, or by a plugin after this one."""
-        if _may_only_look(ctx.session) and call.name not in self._harmless.get(ctx, ()):
+        if _may_only_look(ctx) and call.name not in self._harmless.get(ctx, ()):
             return Deny(f"{call.name} changes things, and no plan is approved.")
         return None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
-from qi_core import Context, Limits, Session, Sessions, ToolCall, Workspace, hookimpl
+from qi_core import Context, Entry, Limits, Session, Sessions, ToolCall, Workspace, hookimpl
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config
 from qi_core.errors import ConfigError, InvalidInput, RewindConflict, SessionBusy, WorkspaceError
@@ -43,30 +43,51 @@ async def _standing(session: Session, root: str) -> list[_Made]:
     What was undone in a copy of its folder still stands in any other.
     """
     found, back, undone = list[_Made](), 1, set[tuple[str, str]]()
-    branch, children = session.branch(), await Sessions(session.store).subagents(session)
-    # A subagent's changes count from the entry that started it, which is the first to name it.
-    links = (it for it in reversed(branch) if it.type == "qi_core.subagent")
-    starts = {it["qi_core"]["subagent"]["id"]: it.id for it in links}
-    started = {starts.get(it.id): it.session for it in children}
-    for entry in reversed(branch):
-        back += entry.starts_turn
-        if entry.get("custom_type") == _REWOUND:
+    for entry, whose in reversed(await _interleaved(session)):
+        if entry.get("custom_type") == CHANGE:
+            places = {(entry.id, root), (entry.id, (change := entry["data"])["root"])}
+            if undone.isdisjoint(places) and (whose is session or change["root"] == root):
+                found.append(_Made(back, entry.id, change, whose))
+        elif whose is session and entry.get("custom_type") == _REWOUND:
             undone.update((id, entry["data"]["root"]) for id in entry["data"]["changes"])
-        child = started.get(entry.id)
-        for it in reversed(child.entries) if child else [entry]:
-            if it.get("custom_type") != CHANGE or (child and it["data"]["root"] != root):
-                continue
-            if undone.isdisjoint({(it.id, root), (it.id, it["data"]["root"])}):
-                found.append(_Made(back, it.id, it["data"], child or session))
+        back += whose is session and entry.starts_turn
+    return found
+
+
+async def _interleaved(session: Session) -> list[tuple[Entry, Session]]:
+    """Return a branch, with each subagent's entries where the branch first takes note of them."""
+    children = {it.id: it.session for it in await Sessions(session.store).subagents(session)}
+    merged, taken = list[tuple[Entry, Session]](), dict.fromkeys(children, 0)
+    for entry in session.branch():
+        marks = entry.get("qi_core", {}).get("subagent", {}) if children else {}
+        if child := children.get(id := marks.get("id", "")):
+            count = len(child.entries) if marks.get("closed") else marks.get("billed", taken[id])
+            merged += [(it, child) for it in child.entries[taken[id] : count]]
+            taken[id] = count
+        merged.append((entry, session))
+    return merged + [
+        (it, child) for id, child in children.items() for it in child.entries[taken[id] :]
+    ]
+
+
+def _next(left: list[_Made], now: str | None) -> _Made:
+    """Take the newest change. Between sessions, only the content can tell which that is."""
+    newest = {it.session.id: it for it in reversed(left)}.values()
+    left.remove(found := next((it for it in newest if it.change["after"] == now), left[0]))
     return found
 
 
 async def _as_it_was(data: bytes | None, made: Sequence[_Made]) -> bytes | None:
     """Take a file's content back through its changes, the newest first."""
     now = await asyncio.to_thread(digest, data)
-    if now == made[-1].change["before"] and "lost" not in made[-1].change:
+    is_made = len({it.session.id for it in made}) > 1 and any(
+        now == it.change["after"] for it in made
+    )
+    if now == made[-1].change["before"] and "lost" not in made[-1].change and not is_made:
         return data  # by the user's hand, or by a rewind that was cut short
-    for _, _, change, session in made:
+    left = [*made]
+    while left:
+        _, _, change, session = _next(left, now)
         if now != change["after"]:
             if now == change["before"]:
                 continue  # that write failed

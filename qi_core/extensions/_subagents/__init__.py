@@ -39,24 +39,24 @@ class _Subagents:
 
     def __init__(self, given: Iterable[AgentType | Root], teams: bool) -> None:
         self._teams = teams
-        self._types = {it.name: it for it in BUILT_IN}
+        self._types = {it.name.casefold(): it for it in BUILT_IN}
         self._notices: list[str] = []
         self._harmless: set[str] = set()
         self._worktrees = Worktrees()
         for it in given:
             if isinstance(it, AgentType):
-                self._types[it.name] = it
+                self._types[it.name.casefold()] = it
             else:
                 self._read(it)
 
     def _read(self, root: Root) -> None:
-        for file in find(root, suffix=".md"):
+        for file in (it for it in find(root, suffix=".md") if it.stem.upper() != "README"):
             try:
                 kind = read_type(root, file, self._notices)
                 # That one may be read-only, or have few tools, and someone rely on it.
-                if not root.trusted and kind.name.casefold() in map(str.casefold, self._types):
+                if not root.trusted and kind.name.casefold() in self._types:
                     raise ConfigError(f"{file} replaces {kind.name} once you /trust the project.")
-                self._types[kind.name] = kind
+                self._types[kind.name.casefold()] = kind
             except ConfigError as error:
                 self._notices.append(f"An agent is skipped. {error}")
 
@@ -93,9 +93,8 @@ class _Subagents:
         team_name: str | None = None,
     ) -> Assignment | str:
         if not (kind := self._type(subagent_type)):
-            raise ToolError(
-                f"There is no type {subagent_type!r:.80}. Use {', '.join(self._types)}."
-            )
+            known = ", ".join(it.name for it in self._types.values())
+            raise ToolError(f"There is no type {subagent_type!r:.80}. Use {known}.")
         async with as_tool_error():
             work = kind.assignment(prompt, title=description, model=model, isolation=isolation)
             if name or team_name:
@@ -110,8 +109,7 @@ class _Subagents:
         )
 
     def _type(self, name: str) -> AgentType | None:
-        alike = (it for it in self._types.values() if it.name.casefold() == name.casefold())
-        return self._types.get(name or _DEFAULT) or next(alike, None)
+        return self._types.get((name or _DEFAULT).casefold())
 
     def _only_looks(self, arguments: Mapping[str, Any]) -> bool:
         kind = self._type(arguments.get("subagent_type") or _DEFAULT)
@@ -124,19 +122,20 @@ class _Subagents:
     def qi_instructions(self, tools: Sequence[Tool], ctx: Context) -> None:
         """Add nothing, but learn the tools, and tell of a slip in those of a subagent's type."""
         self._harmless = {it.name for it in tools if it.read_only}
-        if kind := ctx.assignment and self._types.get(str(ctx.assignment.data.get("type"))):
-            for name in (*(kind.tools or ()), *kind.exclude_tools):
-                if not name.startswith("mcp") and not any(
-                    fnmatchcase(it.name, name) for it in tools
-                ):
+        kind = ctx.assignment and self._type(str(ctx.assignment.data.get("type")))
+        if kind and kind not in BUILT_IN:
+            for name in filter(str.islower, (*(kind.tools or ()), *kind.exclude_tools)):
+                is_there = any(fnmatchcase(it.name, name) for it in (*tools, *_teams.TOOLS))
+                if not (is_there or name.startswith("mcp")):  # those come and go
                     ctx.notify(f"The agent {kind.name} names the tool {name}, which is not there.")
 
     @hookimpl
-    def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool] | None:
-        if not ctx.assignment:
-            return None
-        idle = (*_FOR_THE_PARENT, *(() if Team(ctx).name else [_teams.send_message.name]))
-        return [it for it in tools if it.name not in idle]
+    def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool]:
+        in_team = Team(ctx).name
+        if in_team and not self._teams:  # one that was begun can be finished
+            tools = [*tools, _teams.send_message, _teams.team_delete]
+        idle = (*_FOR_THE_PARENT, *(() if in_team else [_teams.send_message.name]))
+        return [it for it in tools if not (ctx.assignment and it.name in idle)]
 
     @hookimpl
     def qi_tool_arguments(self, call: ToolCall) -> Deny | None:
@@ -146,7 +145,7 @@ class _Subagents:
 
     @hookimpl
     async def qi_context(self, prompt: str | None, ctx: Context) -> dict[str, str] | None:
-        return await _teams.facts(ctx, prompt) if self._teams else None
+        return await _teams.facts(ctx, prompt) if self._teams or Team(ctx).name else None
 
     @hookimpl
     async def qi_subagent_start(

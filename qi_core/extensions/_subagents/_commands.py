@@ -11,7 +11,7 @@ from qi_core.errors import InvalidInput
 from qi_core.extensions._invocations import if_new, session_of
 from qi_core.extensions._subagents._teams import Team, deleted, standing
 from qi_core.extensions._subagents._types import AgentType
-from qi_core.extensions._subagents._worktrees import worktree_of
+from qi_core.extensions._subagents._worktrees import standing_worktree
 
 _COLUMNS = (
     "Id",
@@ -63,7 +63,7 @@ async def _kill(subagents: Subagents, which: str) -> Outcome:
         raise InvalidInput(f"This session has no subagent {which!r:.60}. See /agents.")
     lines = []
     for before in chosen:
-        if before.report is not None:
+        if before.report is not None and not before.assignment.standby:
             lines.append(f"{before.id} is not at work: it is {standing(before)}.")
         elif (after := await subagents.stop(before.id)).report is None:
             lines.append(f"{after.id} runs in another process, which has been asked to stop it.")
@@ -91,7 +91,7 @@ async def teams(call: Invocation) -> Outcome:
 
 
 def _described(it: Subagent) -> dict[str, Any]:
-    tree = worktree_of(it.session)
+    tree = standing_worktree(it.session)
     return {
         "id": it.id,
         "name": it.assignment.name,
@@ -103,9 +103,7 @@ def _described(it: Subagent) -> dict[str, Any]:
         "last_tool": it.last_tool,
         "seconds": it.seconds,
         "usage": attrs.asdict(it.session.usage()),
-        "worktree": {"path": tree["path"], "branch": tree["branch"]}
-        if tree and tree["status"] != "removed"
-        else None,
+        "worktree": tree and {"path": tree["path"], "branch": tree["branch"]},
     }
 
 

@@ -20,9 +20,7 @@ class Subfolder:
     async def resolve(self, path: str) -> str:
         try:
             real = await self._whole.resolve(self._from_here(path))
-        except WorkspaceError as error:
-            if "leads outside" not in str(error):
-                raise
+        except WorkspaceError:  # whose message would send the model to the whole
             real = ""
         if not f"{real}/".startswith(f"{self._folder}/"):
             raise WorkspaceError(f"{path} leads outside your worktree. Use a path in {self.root}.")

@@ -12,7 +12,7 @@ from qi_core import Context, Tool, ToolError, tool
 from qi_core.agents import Assignment, Subagent, Subagents
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded
 from qi_core.extensions._subagents._types import NAME, NAME_RULE
-from qi_core.extensions._subagents._worktrees import worktree_of
+from qi_core.extensions._subagents._worktrees import standing_worktree
 
 LEAD = "team-lead"
 EVERYONE = "*"
@@ -38,6 +38,8 @@ class Team:
     """
 
     def __init__(self, where: Context | Subagents) -> None:
+        if not (isinstance(where, Context) or hasattr(where, "dismiss")):
+            raise InvalidInput("Team() takes a ctx, or runtime.subagents(session).")
         self._ctx = where if isinstance(where, Context) else None
         self._subagents = where.subagents if isinstance(where, Context) else where
         self._own = self._ctx and self._ctx.assignment
@@ -65,13 +67,15 @@ class Team:
         """Start a teammate. One of that name that is not at work is replaced."""
         self._check_lead()
         _check_name(name, "a teammate")
+        if not isinstance(assignment, Assignment):
+            raise InvalidInput('add() takes an Assignment, such as Assignment("Write the API").')
         if name.casefold() == LEAD:
             raise InvalidInput(f"{LEAD} is reserved. Choose another name.")
         old = (await self.members()).get(name)
         team = self._active()
         if old and old.status in AT_WORK:
             raise InvalidInput(f"{name} is at work. Send it a message, or choose another name.")
-        role = _MEMBER.format(name=name, team=team["name"])
+        role = f"{_MEMBER.format(name=name, team=team['name'])}\n{team['description']}"
         new = await self._subagents.start(
             attrs.evolve(
                 assignment,
@@ -88,10 +92,12 @@ class Team:
 
     async def send(self, to: str, text: str) -> Sequence[str]:
         """Write to a teammate, to "team-lead", or with "*" to all others. Return who gets it."""
+        if not (isinstance(text, str) and text.strip()):
+            raise InvalidInput("The message is empty. Give it some text.")
         members = await self.members()
         self._active()
         own = str(self._own.name) if self._own else LEAD
-        others = {LEAD: None, **{name: it.id for name, it in members.items()}}
+        others = {LEAD: "parent", **{name: it.id for name, it in members.items()}}
         others.pop(own, None)
         if to == own:
             raise InvalidInput("A message cannot go to its own sender. Name another recipient.")
@@ -104,7 +110,7 @@ class Team:
                 await self._subagents.send(others[name], text, sender=own)
                 reached.append(name)
             except InvalidInput as error:  # a broadcast passes over those that have ended for good
-                if to != EVERYONE or isinstance(error, LimitExceeded) or not text.strip():
+                if to != EVERYONE or isinstance(error, LimitExceeded):
                     raise
         return reached
 
@@ -120,12 +126,15 @@ class Team:
             busy := [str(it.assignment.name) for it in members if it.status in AT_WORK]
         ) and not force:
             raise InvalidInput(f"Still at work: {', '.join(busy)}. Wait for their reports.")
+        for member in members:  # first, since this needs no hold on the lead
+            if member.report is None:
+                await self._subagents.stop(member.id)
         for member in members:
             await self._subagents.dismiss(member.id)
         async with self._changing() as append:
             await append(_STATE, None)
-        trees = (worktree_of(it.session) for it in members)
-        return [it["path"] for it in trees if it and it["status"] != "removed"]
+        trees = (standing_worktree(it.session) for it in members)
+        return [it["path"] for it in trees if it]
 
     @property
     def _state(self) -> Mapping[str, Any]:

@@ -18,6 +18,13 @@ Isolation = Literal["none", "worktree"]
 NAME = re.compile(r"[^\W_][\w-]{0,63}")
 NAME_RULE = "Use up to 64 letters, digits, '-' and '_', and start with a letter or digit."
 
+_FIELDS = {
+    **{it: it for it in ("name", "description", "model", "isolation", "color")},
+    **dict.fromkeys(("tools", "allowedtools"), "tools"),
+    **dict.fromkeys(("disallowedtools", "excludetools"), "disallowedTools"),
+    **dict.fromkeys(("readonlyonly", "readonly"), "readOnlyOnly"),
+    **dict.fromkeys(("maxturns", "steps"), "maxTurns"),
+}
 _ROLE = (
     "You work for another agent, which sees only your last reply. Make that a short report that "
     "stands alone: what you found or changed, with paths, and what is left undone."
@@ -42,6 +49,8 @@ class AgentType:
     def __attrs_post_init__(self) -> None:
         if not (isinstance(self.name, str) and NAME.fullmatch(self.name)):
             raise ConfigError(f"{self.name!r:.80} cannot name an agent. {NAME_RULE}")
+        if not (isinstance(self.description, str) and isinstance(self.instructions, str)):
+            raise ConfigError(f"The description and instructions of {self.name} must be strings.")
         try:
             self.assignment("a trial")
         except InvalidInput as error:
@@ -78,6 +87,7 @@ BUILT_IN = (
         name="Explore",
         description="Read-only. Finds files, traces calls, explains how something is built.",
         instructions="You can only read and search. Cite the lines behind each finding.",
+        exclude_tools=("task_*", "todo_write"),
         read_only=True,
     ),
 )
@@ -86,6 +96,10 @@ BUILT_IN = (
 def read_type(root: Root, file: Path, notices: list[str]) -> AgentType:
     """Raises ConfigError, which names the file."""
     document = Document.read(root, file)
+    # A restriction that is spelt another way must not be silently off.
+    spelt = {key: _FIELDS.get(re.sub("[-_]", "", key.lower())) for key in document.fields}
+    notices += [f"In {file}, {key} is no field, and is ignored." for key in spelt if not spelt[key]]
+    document = document._replace(fields={spelt[k] or k: it for k, it in document.fields.items()})
     model, steps = document.text("model"), document.text("maxTurns") or "30"
     if not (steps.isascii() and steps.isdecimal() and len(steps) < 10 and int(steps)):
         raise ConfigError(f"{file} is wrong at maxTurns: it should be a number from 1 up.")

@@ -15,7 +15,7 @@ from qi_core.extensions._subagents._subfolder import Subfolder
 _STATE = "qi_core.worktree"
 _NAME = re.compile(r"[0-9a-f]{8}")
 _CACHES = re.compile(r"!! (.*/)?(__pycache__|\.pytest_cache|\.mypy_cache|\.ruff_cache)/.*")
-_SHARED = "There is no worktree, since the workspace is not in a git repository with a commit."
+_SHARED = "There is no worktree, since git finds no repository with a commit from here."
 
 
 class Worktree(TypedDict):
@@ -29,7 +29,13 @@ class Worktree(TypedDict):
     status: Literal["creating", "in_use", "kept", "removed"]
 
 
-def worktree_of(session: Session) -> Worktree | None:
+def standing_worktree(session: Session) -> Worktree | None:
+    """Return a subagent's worktree, if it has one at present."""
+    tree = _recorded(session)
+    return tree if tree and tree["status"] in ("in_use", "kept") else None
+
+
+def _recorded(session: Session) -> Worktree | None:
     found = session.state(_STATE)
     # The name becomes a path, and the session may have been imported.
     is_sound = isinstance(found, dict) and _NAME.fullmatch(str(found.get("name")))
@@ -43,18 +49,19 @@ class Worktrees:
 
     async def enter(self, workspace: Workspace, ctx: Context) -> Workspace | Stop:
         """Return the subagent's own, as it left it or anew; or, with a warning, the one given."""
-        git, tree = await Git.at(workspace), worktree_of(ctx.session)
-        found = git and await git("rev-parse", "--show-prefix", "--verify", "HEAD^{commit}")
+        git, tree = await Git.at(workspace), _recorded(ctx.session)
         is_own = tree and tree["session"] == ctx.session.id
-        is_there = tree and is_own and git and await _is_there(git, workspace, tree)
+        is_there = tree and is_own and await _is_there(git, workspace, tree)
         if tree and tree["status"] == "in_use" and not is_there:
-            return Stop(f"It cannot go on without its worktree {tree['path']}, which is not here.")
-        if not (git and found) or found.code:
+            await ctx.append(_STATE, None)
+            why = "is gone or broken" if is_own else "is that of the session that this is a copy of"
+            return Stop(f"It cannot go on: its worktree {tree['path']} ({tree['branch']}) {why}.")
+        if not (place := await _place(git)):
             if ctx.session.state(_STATE) is not False:
                 ctx.notify(f"{_SHARED} The subagent works in {workspace.root}.")
                 await ctx.append(_STATE, False)
             return workspace
-        prefix, _, head = found.output.rstrip("\n").rpartition("\n")
+        prefix, head = place
         if not (tree and is_there and tree["status"] in ("in_use", "kept")):
             # Under the same name, the paths in its history still hold.
             name = tree["name"] if tree and is_own and tree["status"] == "removed" else None
@@ -71,7 +78,7 @@ class Worktrees:
         """Remove it if it is untouched. Otherwise, return what the parent must know."""
         if ctx.session.state(_STATE) is False:
             return f"{_SHARED} Any changes are in the shared folder."
-        if not (tree := worktree_of(ctx.session)) or tree["status"] in ("creating", "removed"):
+        if not (tree := standing_worktree(ctx.session)):
             return None
         removed = False
         if tree["session"] == ctx.session.id:
@@ -83,24 +90,37 @@ class Worktrees:
         return None if removed else f"{kept} It is not merged, and may not be committed."
 
 
+async def _place(git: Git) -> tuple[str, str] | None:
+    """Return the workspace's path in its repository, and the commit. None if either is lacking."""
+    found = await git("rev-parse", "--show-prefix")
+    if found.code and "not a git repository (or any" in found.errors:
+        return None
+    prefix, head = found.checked(), await git("rev-parse", "--verify", "-q", "HEAD^{commit}")
+    return None if head.code == 1 else (prefix, head.checked())
+
+
 def _folder(tree: Worktree) -> str:
     return f"{WORKTREES}/{tree['name']}"
 
 
 def _branch(name: str) -> str:
-    return f"qi/agent-{name}"
+    return f"qi-agent-{name}"
 
 
 async def _create(git: Git, ctx: Context, workspace: Workspace, name: str, base: str) -> Worktree:
+    for it in git.filters:  # the subagent's own git would run it, on files that never passed it
+        if (await git("ls-files", "--", f":(top,attr:filter={it})")).checked():
+            raise WorkspaceError(
+                f"A worktree's checkout would run the filter {it}, which this repository's own "
+                "configuration names. Move that to your global one, or use no worktree."
+            )
     path, branch = posixpath.join(workspace.root, WORKTREES, name), _branch(name)
     tree = Worktree(
         name=name, path=path, branch=branch, base=base, session=ctx.session.id, status="creating"
     )
     await ctx.append(_STATE, tree)
     await workspace.write(f"{WORKTREES}/.gitignore", b"/*\n")
-    done = await git("worktree", "add", "--quiet", "-b", branch, _folder(tree), base)
-    if done.code:
-        raise WorkspaceError(f"git cannot make a worktree: {done.errors:.500}")
+    (await git("worktree", "add", "--quiet", "-b", branch, _folder(tree), base)).checked()
     return tree
 
 
@@ -117,7 +137,7 @@ async def _is_there(git: Git, workspace: Workspace, tree: Worktree) -> bool:
 async def _remove_if_untouched(workspace: Workspace, tree: Worktree) -> bool:
     """Whatever cannot be checked counts as work."""
     folder, ref = _folder(tree), f"refs/heads/{_branch(tree['name'])}"
-    if not ((git := await Git.at(workspace, folder)) and await _is_there(git, workspace, tree)):
+    if not await _is_there(git := await Git.at(workspace, folder), workspace, tree):
         return False
     untracked = ("--untracked-files=all", "--ignored=matching", "--ignore-submodules=none")
     status, marks, tips, visited = checks = [
