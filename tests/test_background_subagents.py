@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import asynccontextmanager
 
 import pytest
 from cast import Cast, Latch, after, background, only_child, runtime_for, statuses, times_told
@@ -365,6 +366,51 @@ async def test_an_export_with_one_unfinished_must_be_imported_to_run(project, tm
     async with runtime_for(Cast(), project) as runtime:
         with pytest.raises(InvalidInput, match="Import it first"):
             await runtime.resume(await sessions.open_file(write(tmp_path / "a.jsonl", text)))
+
+
+async def test_a_stop_holds_though_it_comes_as_the_child_pauses(project):
+    class SlowToRelease(MemoryStore):
+        @asynccontextmanager
+        async def lease(self, id):
+            async with super().lease(id):
+                yield
+                if session.pending:
+                    releasing.set()
+                    await asyncio.sleep(0.05)
+
+    model, releasing = Cast(edit=[WRITE]), asyncio.Event()
+    async with runtime_for(model, project, AsksToWrite(), store=SlowToRelease()) as runtime:
+        helpers = runtime.subagents(session := runtime.sessions.reserve())
+        child = await helpers.start(Assignment("edit"))
+        await releasing.wait()
+        assert ((await helpers.stop(child.id)).status, session.pending) == ("stopped", ())
+
+
+async def test_many_reports_fit_a_small_window_unsummarised(project):
+    model = Cast("Read.", **{name: [f"{name} spotted " + "this. " * 950] for name in "abcdef"})
+    model.context_window = 8000
+    async with runtime_for(model, project) as runtime:
+        helpers = runtime.subagents(session := runtime.sessions.reserve())
+        for name in "abcdef":
+            await helpers.wait((await helpers.start(Assignment(name))).id)
+        await runtime.run("news?", session=session)
+    assert [times_told(model["lead"][0], it) for it in (" spotted ", "read_result(id=")] == [6, 6]
+
+
+async def test_only_the_latest_turns_budget_counts_and_only_from_its_prompt(project):
+    first, busy = Latch(Call("ls")), Latch("Found.")
+    model = Cast(
+        background("look"), "Started.", WRITE, "Done.", look=[first, *[Call("ls")] * 8, busy]
+    )
+    async with runtime_for(model, project, AsksToWrite()) as runtime:
+        session = (await runtime.run("go", budget=Budget(seconds=2))).session
+        first.open.set()
+        await busy.reached.wait()
+        await runtime.run("write", session=session, budget=Budget(steps=5))
+        await session.decide(session.pending[0].id, allow=True)
+        assert (await runtime.resume(session)).text == "Done."
+        await asyncio.sleep(2)
+        assert (await finish(runtime, session, busy)).status == "completed"
 
 
 def answer_as(body, **roles):

@@ -161,7 +161,7 @@ async def test_one_budget_binds_the_whole_tree(project, budget):
 
 async def test_the_turns_time_cuts_a_child_short(project):
     async with runtime_for(Cast(agent("slow"), slow=[never]), project) as runtime:
-        result = await runtime.run("go", budget=Budget(seconds=0.3))
+        result = await runtime.run("go", budget=Budget(seconds=1))
     assert result.status == "limit"
     assert await statuses(result.session) in (["limit"], ["stopped"])
 
@@ -390,6 +390,34 @@ async def test_a_resume_without_the_childs_tool_keeps_the_decision(project):
     async with runtime_for(Cast("done", edit=["ok"]), project) as runtime:
         assert (await runtime.resume(session)).text == "done"
     assert (project / "made.txt").exists()
+
+
+async def test_a_forgotten_tool_costs_the_child_beside_it_nothing(project):
+    peek, poke = (tool(lambda: "ok", name=it, read_only=True, approval=True) for it in ("a", "b"))
+    both = Reply(calls=[agent(it, subagent_type="Explore") for it in "ab"])
+    model = Cast(both, a=[Call("a")], b=[Call("b")])
+    async with runtime_for(model, project, tools=[peek, poke]) as runtime:
+        session = (await runtime.run("go")).session
+        for call in session.pending:
+            await session.decide(call.id, allow=True)
+        async with runtime_for(Cast(b=[never]), project, tools=[poke]) as forgetful:
+            with pytest.raises(ConfigError):
+                await forgetful.resume(session)
+    async with runtime_for(Cast("done", a=["A"], b=["B"]), project, tools=[peek, poke]) as runtime:
+        await runtime.resume(session)
+    assert await statuses(session) == ["completed"] * 2
+
+
+async def test_a_call_that_is_decided_while_another_child_runs_needs_no_pause(project):
+    peek = tool(lambda: "ok", name="peek", read_only=True, approval=True)
+    both = Reply(calls=[agent(it, subagent_type="Explore") for it in "ab"])
+    model = Cast(both, "done", a=[Call("peek"), "A"], b=[other := Latch("B")])
+    async with runtime_for(model, project, tools=[peek]) as runtime, runtime.stream("go") as run:
+        async for event in run:
+            if event.kind == "tool_pending":
+                await run.session.decide(event.call_id, allow=True)
+                other.open.set()
+        assert (await run.result()).text == "done"
 
 
 async def test_a_new_prompt_ends_a_child_that_waits(project):

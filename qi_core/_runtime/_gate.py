@@ -69,6 +69,7 @@ class Gate:
         self._ctx = ctx
         self._log = ctx.session._log
         self._open: set[str] = set()
+        self._tasks: list[asyncio.Task[None]] = []
 
     async def run(self) -> None:
         """Store a result for each call, up to the first that waits."""
@@ -114,8 +115,7 @@ class Gate:
     async def _overlap(self, group: Sequence[RawCall]) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                for call in group:
-                    tasks.create_task(self._pass(call))
+                self._tasks = [tasks.create_task(self._pass(call)) for call in group]
         except ExceptionGroup as errors:
             error = errors.exceptions[0]
             raise error from error.__cause__
@@ -166,9 +166,12 @@ class Gate:
         await self._record(call, result, began, images)
 
     async def _cut(self, call: ToolCall, error: BaseException, began: float) -> None:
+        ended = (it for it in self._tasks if it.done() and not it.cancelled())
+        if call.id in self.delegated and any(it.exception() for it in ended):
+            return await self._family.interrupt(self.delegated[call.id])  # for another's failure
         report = None if isinstance(error, HookError) else await self._abandon(call)
         started = call.id in self._open or call.id in self.delegated
-        await self._record(call, report or _cut_short(error, started), began)
+        return await self._record(call, report or _cut_short(error, started), began)
 
     async def _attend(self, call: ToolCall) -> ToolResult | None:
         """Return the report of the call's subagent, or None while that waits for a decision."""

@@ -53,9 +53,6 @@ class Meter:
         self._origin = time.monotonic() - seconds_at_work(before)
         self._stops, self._stopped_at = 0, 0.0
         self._deadline: asyncio.Timeout | None = None
-        self._seconds: float | None = budget.seconds if budget else None
-        if above:
-            self._seconds = above()._seconds
         if budget:
             self._count(before)
 
@@ -102,7 +99,7 @@ class Meter:
         """Cancel the block when the time is up, and go on after it."""
         try:
             async with asyncio.timeout(None) as self._deadline:
-                self._wind()
+                self.wind()
                 yield
         except TimeoutError:
             if not self.expired:
@@ -116,22 +113,29 @@ class Meter:
         if not self._stops:
             self._stopped_at = time.monotonic()
         self._stops += 1
-        self._wind()
+        self.wind()
         try:
             yield
         finally:
             self._stops -= 1
             if not self._stops:
                 self._origin += time.monotonic() - self._stopped_at
-            self._wind()
+            self.wind()
+
+    @property
+    def _seconds(self) -> float | None:
+        if self._above:
+            return self._above()._seconds
+        return self.budget.seconds if self.budget else None
 
     def _left(self) -> float:
         if self._above:
             return self._above()._left()
         return self._seconds - self.elapsed if self._seconds else math.inf
 
-    def _wind(self) -> None:
-        if self._seconds and self._deadline and not self.expired:
+    def wind(self) -> None:
+        """Set the deadline by the time that is left now."""
+        if self._deadline and not self.expired:
             when = asyncio.get_running_loop().time() + self._left()
             self._deadline.reschedule(None if self._stops or math.isinf(when) else when)
 

@@ -101,12 +101,17 @@ class Turn:
                 self._announce()
                 self.status = "paused"
                 return
-            if names := ", ".join(it.name for it in step.to_run() if it.id not in answered):
+            unrun = [it.name for it in step.to_run() if it.id not in answered]
+            unrun += [
+                it.name for it in self._log.pending() if it.subagent in step.delegated.values()
+            ]
+            if names := ", ".join(unrun):
                 self._ctx.notify(f"The new prompt denies what had not run: {names}.")
             await self._gate(step).dismiss(_SUPERSEDED, answered)
             self._start = len(self._log.tree)
         if not self._job:  # before the prompt, since a model answers what it read last
             await self._receive()
+            await self._family.bill()
         with self._controls.storing(message):
             await self._open(prompt.entry(**self._terms.stored()))
 
@@ -239,6 +244,9 @@ class Turn:
             attended = [it.id for it in gate.held if it.id in gate.delegated]
             if gate.asked or (attended and not step.paused):
                 await self._log.append(_entries.paused(gate.asked, self._meter.elapsed, attended))
+            if attended and not self._log.waits():  # decided while a call beside it ran
+                step = self._log.open_step()
+                continue
             first, decision = next(iter(self._announce()), None), None
             # A subagent has put its own calls to the callback.
             if self._terms.approve and first and first.subagent == self._log.key:
@@ -339,6 +347,8 @@ class Turn:
         if binding := job.above().budget if job else budget:
             await check_priced(self.window, binding)
         self._meter = Meter(budget, self._before, entries, self._start, job.above if job else None)
+        if job:
+            job.meter = self._meter
         patron = Patron(self.window, self._feed, self._meter, self._terms, bool(self._before))
         self._family.enter(patron)
         self._controls.on_add = self._family.stirred.set

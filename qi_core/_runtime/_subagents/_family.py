@@ -13,6 +13,7 @@ import attrs
 
 from qi_core import _entries
 from qi_core._children import Child
+from qi_core._conversation._tokens import estimate
 from qi_core._json import Json, as_text, clean
 from qi_core._log import Log
 from qi_core._messages import Prompt, ToolResult
@@ -30,6 +31,8 @@ from qi_core.events import AgentMessage
 
 if TYPE_CHECKING:
     from qi_core._runtime._subagents._owner import Owner
+
+_LEAST_CHARS = 400
 
 
 class Patron(NamedTuple):
@@ -78,6 +81,8 @@ class Family:
         self._patron, self.parent, self.stuck, self._launched = patron, ctx.session._log, {}, set()
         for id, job in self.jobs.items():
             self.parent.children[id] = job.child.log
+            if job.meter:
+                job.meter.wind()
             if not self._link(id):
                 job.halt(None)
                 ctx.notify(f"Subagent {id} is interrupted, since it is on another branch.")
@@ -144,6 +149,12 @@ class Family:
             elif job.error and not job.is_elsewhere:
                 raise job.error
 
+    async def interrupt(self, id: str) -> None:
+        """Abort its work and make no report, so that a resume goes on with it."""
+        if job := self.jobs.get(id):
+            job.halt(None)
+            await asyncio.wait([job.task])
+
     async def attend(self, id: str, ending: SubagentStatus | None = None) -> ToolResult | None:
         """Return a foreground subagent's report, or None while it waits for a decision.
 
@@ -202,16 +213,14 @@ class Family:
 
     async def receive(self) -> bool:
         """Copy in the reports and messages that have come, and say whether there were any."""
-        heard = False
-        for child in self._in_background():
-            for count, entry in self.news(child):
-                await self._hear(child, count, entry)
-                heard = True
+        heard = [(child, *it) for child in self._in_background() for it in self.news(child)]
+        for child, count, entry in heard:
+            await self._hear(child, count, entry, len(heard))
         for id in self.parent.open_children():
             if id not in self.parent.children:
                 await self.parent.append(_entries.link(id, closed=True))
                 self.patron.window.ctx.notify(f"The session of subagent {id} is gone.")
-        return heard
+        return bool(heard)
 
     def news(self, child: Child) -> list[tuple[int, Json]]:
         """Return what it has said that the parent has not heard, each after how much is then."""
@@ -224,11 +233,11 @@ class Family:
         """Whether one in the background has still to report, or to be heard."""
         return any(not it.report or self.news(it) for it in self._in_background())
 
-    async def _hear(self, child: Child, count: int, entry: Json) -> None:
+    async def _hear(self, child: Child, count: int, entry: Json, among: int) -> None:
         is_report = entry["type"] == _entries.REPORT
         whole = _letters.report(child, entry) if is_report else _letters.message(entry)
         id = _entries.new_id()
-        shown = self.preview(whole, id) if is_report else whole
+        shown = self.preview(whole, id, among) if is_report else whole
         is_last = entry is child.report and not self.may_wake(child)
         await self._bill(child.id)
         link = {"id": child.id, "heard": count, **({"closed": True} if is_last else {})}
@@ -243,9 +252,13 @@ class Family:
         )
         self.patron.feed.emit(event)
 
-    def preview(self, report: str, entry_id: str) -> str:
-        limits, tool = self.limits, self.patron.window.recall
-        room = limits.report_chars if tool else limits.result_chars
+    def preview(self, report: str, entry_id: str, among: int = 1) -> str:
+        """Those that come together share part of the window, or a summary would come first."""
+        tool, window = self.patron.window.recall, self.patron.window.profile.window
+        room = self.limits.report_chars if tool else self.limits.result_chars
+        if tool and window:
+            share = len(report) * (window // 8) // (among * max(estimate(report), 1))
+            room = min(room, max(share, _LEAST_CHARS))
         return _letters.previewed(report, room, tool, entry_id)
 
     async def bill(self) -> None:

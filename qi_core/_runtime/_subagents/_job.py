@@ -53,6 +53,8 @@ class Job:
         self.begun = asyncio.Event()
         self.poked = False
         """Whether a message has come since it last looked."""
+        self.meter: Meter | None = None
+        """That of its turn."""
         self._halted = False
         self._ending: SubagentStatus | None = None
         self._working: asyncio.Task[_Outcome | None] | None = None
@@ -97,14 +99,16 @@ class Job:
             self.family.ended(self)
 
     async def _is_woken(self) -> bool:
-        """After a failure, a message that it had no time to read must not start it for ever."""
-        if not ((report := self.child.report) and self.child.can_wake):
+        """Whether a message or a stop has come too late for the last round."""
+        child = self.child
+        if (report := child.report) and not child.can_wake:
             return False
+        # After a failure, a message that it had no time to read must not start it for ever.
+        has_mail = report and report["status"] == "completed" and await child.unread()
+        await self._look_for_stop()
         if self._halted:
-            return self._ending == "stopped"
-        if report["status"] == "completed" and await self.child.unread():
-            return True
-        return await self.child.is_asked_to_stop() or self.poked or self._ending == "stopped"
+            return self._ending == "stopped" or bool(self._ending and not report)
+        return bool(report and (has_mail or self.poked))
 
     async def _round(self) -> None:
         child = self.child

@@ -19,6 +19,7 @@ from qi_core.extensions._rewind._recording import (
 )
 
 _REWOUND = "qi_core.rewound"
+_WORKTREE = "qi_core.worktree"
 _FILE_TOOLS = ("write", "edit")
 _NAMED = 50
 _SKIP = "skip-conflicts"
@@ -118,9 +119,8 @@ async def rewind_files(
         raise InvalidInput("turns= takes a whole number from 1 up, and keep= a list of paths.")
     async with session.hold() as append:
         for child in await Sessions(session.store).subagents(session):
-            if child.status == "running" and not (
-                child.assignment.read_only or child.assignment.isolation
-            ):
+            apart = child.assignment.isolation and child.session.state(_WORKTREE) is not False
+            if child.status == "running" and not (child.assignment.read_only or apart):
                 raise SessionBusy(f"The subagent {child.id} may still edit. Wait, or stop it.")
         standing, kept = await _standing(session, workspace.root), {*keep}
         due = [it for it in standing if it.back <= turns and it.change["path"] not in kept]
