@@ -286,7 +286,7 @@ asyncio.run(runpy.run_path(sys.argv[1])["main"](sys.argv[2], Doomed(sys.argv[3])
 """
 
 
-@pytest.mark.parametrize("appends", range(4, 90, 7))
+@pytest.mark.parametrize("appends", range(4, 80, 6))
 def test_a_kill_in_the_example_loses_no_message_or_edit(project, folder, appends):
     arguments = [ROOT / "examples/20_team.py", make_repository(project), folder]
     killed = subprocess.run([sys.executable, "-c", DOOMED, *arguments, str(appends)], check=False)
