@@ -10,7 +10,7 @@ import attrs
 from qi_core import _entries
 from qi_core._entries import ours
 from qi_core._json import Json, as_object, as_objects, as_text, dumps, loads
-from qi_core._log import Log, leasing, storing
+from qi_core._log import Log, leasing, peek, storing
 from qi_core._session import Session
 from qi_core._tally import seconds_at_work
 from qi_core.agents import Assignment, Subagent, SubagentStatus
@@ -20,7 +20,6 @@ PROBE_SECONDS = 0.2
 """One who takes a lease only to see whether it is free has given it back by then."""
 
 _INBOX = "inbox"
-_END = 2**31 - 1
 _WAKEABLE = ("completed", "failed", "interrupted")
 _TRIES = 200
 
@@ -116,7 +115,7 @@ class Child:
         """Add to its inbox. That has many writers and no lease, so a conflict is tried again."""
         store, entry = self.log.store, {**draft, "ts": _entries.now(), "id": _entries.new_id()}
         for _ in range(_TRIES):
-            count = (await storing(store.read(self._inbox, after=_END))).revision
+            count = (await peek(store, self._inbox)).revision
             try:
                 entries = [loads(dumps(entry))]
                 return await storing(store.append(self._inbox, entries, expect=count, summary={}))
@@ -129,7 +128,7 @@ class Child:
         await storing(self.log.store.update(self._inbox, {"stop": True}))
 
     async def is_asked_to_stop(self) -> bool:
-        return "stop" in (await storing(self.log.store.read(self._inbox, after=_END))).header
+        return "stop" in (await peek(self.log.store, self._inbox)).header
 
     @property
     def _inbox(self) -> str:

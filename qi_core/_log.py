@@ -58,6 +58,11 @@ async def leasing(store: SessionStore, id: str, patience: float = 0) -> AsyncIte
         await uninterrupted(storing(lease.aclose()))
 
 
+async def peek(store: SessionStore, id: str) -> Snapshot:
+    """Read a session's header and revision, and none of its entries."""
+    return await storing(store.read(id, after=2**31 - 1))
+
+
 def check_format(header: Json) -> None:
     version = ours(header).get("format")
     if isinstance(version, int) and version > _entries.FORMAT:

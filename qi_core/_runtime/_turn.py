@@ -170,8 +170,8 @@ class Turn:
             await self.window.tell_news()
             if self.status == "completed" and not (self._job or self._meter.spent()):
                 await self._compactor.after_turn()
-            while self._terms.waits and self.status in _LINGERING and await self._family.tend():
-                await self._family.change()
+            if self._terms.waits and self.status in _LINGERING:
+                await self._family.settle()
             self._announce()
         if not self.status:
             self._end("limit", self._meter.out_of_time())
@@ -280,26 +280,14 @@ class Turn:
 
     async def _receive(self) -> bool:
         """Store what other agents have said, and say whether there was anything."""
-        if self._job:
-            return await self._job.receive(self._feed)
-        if not self._log.open_children():
-            return False
-        await self._family.tend()
-        return await self._family.receive()
+        return await (self._job.receive(self._feed) if self._job else self._family.receive())
 
     async def _hear_out(self) -> bool:
         """Say whether an answer does not end the turn, as there is news or a subagent waits."""
         if not self._terms.waits:
             return bool(self._job) and await self._receive()
-        while True:
-            busy = await self._family.tend()
-            if await self._family.receive() or await self._steer():
-                return True
-            if not busy:
-                break
-            await self._family.change()
-        for error in self._family.stuck.values():
-            raise error
+        if await self._family.listen(self._steer):
+            return True
         if self._announce():
             self._end("paused")
         return bool(self.status)

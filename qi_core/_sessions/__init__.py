@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Literal
@@ -12,13 +12,13 @@ from typing import Literal
 import attrs
 
 from qi_core import _entries
-from qi_core._children import PROBE_SECONDS, roster
+from qi_core._children import roster
 from qi_core._entries import OURS, ours
 from qi_core._json import Json, clean
 from qi_core._limits import MB
-from qi_core._log import Log, leasing, storing
+from qi_core._log import Log, leasing, peek, storing
 from qi_core._session import Session
-from qi_core._sessions import _bundle
+from qi_core._sessions import _bundle, _owning
 from qi_core._sessions._info import SessionInfo, describe
 from qi_core._sessions._search import SearchMatch, search
 from qi_core._store import Page, Query, SessionStore, check_id
@@ -63,7 +63,7 @@ class Sessions:
         try:
             await self.rename(session, title)
         except SessionExists:
-            raise _bundle.taken(await _header(self._store, session.id)) from None
+            raise _bundle.taken((await peek(self._store, session.id)).header) from None
         return session
 
     def reserve(self, *, id: str | None = None, cwd: StrPath | None = None) -> Session:
@@ -75,18 +75,8 @@ class Sessions:
     async def open(self, id: str) -> Session:
         """Read the session with exactly this id. Raises `SessionNotFound`, also for the trash."""
         log = await self._log(id)
-        await self._check_not_trashed(log)
+        await _owning.check_not_trashed(log)
         return Session(log)
-
-    async def _check_not_trashed(self, log: Log) -> None:
-        log.check_not_trashed()
-        if owner := log.header.get("owner"):
-            with suppress(InvalidInput):
-                above = await _header_if_any(self._store, check_id(owner))
-                if above.get("trashed_at"):
-                    raise SessionNotFound(
-                        f"Session {log.id} is in the trash with its owner. Restore {owner} first."
-                    )
 
     async def open_file(self, path: StrPath) -> Session:
         """Read a session file, wherever it is and whatever its name. Runs append to that file."""
@@ -109,7 +99,7 @@ class Sessions:
         else:
             log = await self._log(await self._complete(start, trashed))
         if not trashed:
-            await self._check_not_trashed(log)
+            await _owning.check_not_trashed(log)
         return Session(log)
 
     async def _complete(self, prefix: str, trashed: bool) -> str:
@@ -285,9 +275,7 @@ class Sessions:
         Raises `SessionBusy` during its turn, or while a subagent of its is running.
         """
         async with leasing(self._store, id := self._id(session)):
-            for owned in await _bundle.owned_by(self._store, id):
-                async with leasing(self._store, owned, PROBE_SECONDS):
-                    continue
+            await _owning.check_none_runs(self._store, id)
             await self._update(
                 session, {"trashed_at": _entries.now()}, only_if={"trashed_at": None}
             )
@@ -295,7 +283,7 @@ class Sessions:
     async def restore(self, session: Session | str) -> None:
         """Take a session out of the trash, if it is there."""
         id = self._id(session)
-        if (await _header(self._store, id)).get("trashed_at"):
+        if (await peek(self._store, id)).header.get("trashed_at"):
             async with leasing(self._store, id):  # or a purge that has just checked could take it
                 await self._update(session, {"trashed_at": None})
 
@@ -304,8 +292,8 @@ class Sessions:
         id = self._id(session)
         async with leasing(self._store, id):
             if isinstance(session, Session):
-                session._log.adopt(await _header(self._store, id))
-            await _delete(self._store, id)
+                session._log.adopt((await peek(self._store, id)).header)
+            await _owning.delete(self._store, id)
 
     async def purge(
         self,
@@ -336,8 +324,8 @@ class Sessions:
         for done, info in enumerate(due, 1):
             with suppress(SessionBusy, SessionNotFound):  # another is restoring or deleting it
                 async with leasing(self._store, info.id):
-                    if is_due(describe(await _header(self._store, info.id), {})):
-                        await _delete(self._store, info.id)
+                    if is_due(describe((await peek(self._store, info.id)).header, {})):
+                        await _owning.delete(self._store, info.id)
                         purged.append(info)
             if progress:
                 progress(done, len(due))
@@ -377,29 +365,6 @@ def _check_store(store: SessionStore, where: str) -> SessionStore:
             "For a folder or a URL, use qi_core.stores.open_store()."
         )
     return store
-
-
-async def _header(store: SessionStore, id: str) -> Json:
-    return (await storing(store.read(id, after=2**31 - 1))).header
-
-
-async def _header_if_any(store: SessionStore, id: str) -> Json:
-    with suppress(SessionNotFound):
-        return await _header(store, id)
-    return {}
-
-
-async def _delete(store: SessionStore, id: str) -> None:
-    """Delete a session whose lease is held, and all that it owns. If one is busy, none goes."""
-    family = [id]
-    async with AsyncExitStack() as leases:
-        for member in family:  # which grows
-            for owned in await _bundle.owned_by(store, member):
-                if owned not in family:
-                    await leases.enter_async_context(leasing(store, owned))
-                    family.append(owned)
-        for member in reversed(family):  # owners last, so that a crash leaves nothing unreachable
-            await storing(store.delete(member))
 
 
 def _unplaced(header: Json) -> Json:

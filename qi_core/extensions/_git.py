@@ -13,6 +13,8 @@ from qi_core.errors import WorkspaceError
 
 WORKTREES = ".qi-worktrees"
 """The folder, in a workspace's root, that has the worktrees of subagents."""
+WORKTREE_STATE = "qi_core.worktree"
+"""The entry type in which a subagent has its worktree, or False if it had to do without."""
 
 _CAREFUL = {
     **dict.fromkeys(("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")),

@@ -5,7 +5,7 @@ something in also says how far it has read. So nothing is heard or billed twice,
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,7 +25,7 @@ from qi_core._runtime._subagents._job import POLL_SECONDS, Job
 from qi_core._runtime._terms import Terms
 from qi_core._runtime._window import Window
 from qi_core._tally import bill
-from qi_core.agents import Assignment, SubagentStatus
+from qi_core.agents import Assignment, Subagent, SubagentStatus
 from qi_core.errors import InvalidInput, QiError
 from qi_core.events import AgentMessage
 
@@ -97,6 +97,9 @@ class Family:
             if log := self.parent.children.get(id):
                 return Child(log)
         raise InvalidInput(f"Session {self.parent.id} has no subagent {id!r:.60}. Check the id.")
+
+    async def describe(self, child: Child) -> Subagent:
+        return await child.describe(self._link(child.id))
 
     async def assign(self, given: Assignment, call_id: str | None = None) -> Child:
         """Store a subagent and the link to it, with no more tools than the parent has by now."""
@@ -212,7 +215,31 @@ class Family:
         return child.can_wake and not (link.get("dismissed") or link.get("closed"))
 
     async def receive(self) -> bool:
-        """Copy in the reports and messages that have come, and say whether there were any."""
+        """Tend them, copy in their reports and messages, and say whether there were any."""
+        if not self.parent.open_children():
+            return False
+        await self.tend()
+        return await self._take_in()
+
+    async def listen(self, steered: Callable[[], Awaitable[bool]]) -> bool:
+        """Wait for news from them or from the user. Return False once none is running."""
+        while True:
+            busy = await self.tend()
+            if await self._take_in() or await steered():
+                return True
+            if not busy:
+                break
+            await self.change()
+        for error in self.stuck.values():
+            raise error
+        return False
+
+    async def settle(self) -> None:
+        """Wait until none is running."""
+        while await self.tend():
+            await self.change()
+
+    async def _take_in(self) -> bool:
         heard = [(child, *it) for child in self._in_background() for it in self.news(child)]
         for child, count, entry in heard:
             await self._hear(child, count, entry, len(heard))

@@ -54,7 +54,7 @@ class Handle:
                     "Start this one when another has reported."
                 )
             child = await uninterrupted(self._begin(family, assignment))
-        return await child.describe({})
+        return await family.describe(child)
 
     async def _begin(self, family: Family, assignment: Assignment) -> Child:
         child = await family.assign(assignment)
@@ -89,7 +89,7 @@ class Handle:
         self._refuse_subagent("wait for")
         while True:
             family = await self._family()
-            found = await _describe(family, await family.child(id))
+            found = await family.describe(await family.child(id))
             if found.status != "running" and id not in family.jobs:
                 return found
             await family.change()
@@ -107,7 +107,7 @@ class Handle:
         self._refuse_subagent("stop")
         family = await self._family()
         await family.conclude(child := await family.child(id), "stopped")
-        return await _describe(family, child)
+        return await family.describe(child)
 
     async def dismiss(self, id: str) -> None:
         async with self._holding("dismiss") as family:
@@ -166,7 +166,3 @@ class Handle:
             job.poked = True
         elif child.report or await child.status() == "interrupted":
             await self._launch(family, child)
-
-
-async def _describe(family: Family, child: Child) -> Subagent:
-    return await child.describe(family.parent.tally.in_force.subagents.get(child.id, {}))

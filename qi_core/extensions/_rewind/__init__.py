@@ -9,6 +9,7 @@ from qi_core import Context, Entry, Limits, Session, Sessions, ToolCall, Workspa
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config
 from qi_core.errors import ConfigError, InvalidInput, RewindConflict, SessionBusy, WorkspaceError
+from qi_core.extensions._git import WORKTREE_STATE
 from qi_core.extensions._rewind._recording import (
     CHANGE,
     Change,
@@ -19,7 +20,6 @@ from qi_core.extensions._rewind._recording import (
 )
 
 _REWOUND = "qi_core.rewound"
-_WORKTREE = "qi_core.worktree"
 _FILE_TOOLS = ("write", "edit")
 _NAMED = 50
 _SKIP = "skip-conflicts"
@@ -119,7 +119,7 @@ async def rewind_files(
         raise InvalidInput("turns= takes a whole number from 1 up, and keep= a list of paths.")
     async with session.hold() as append:
         for child in await Sessions(session.store).subagents(session):
-            apart = child.assignment.isolation and child.session.state(_WORKTREE) is not False
+            apart = child.assignment.isolation and child.session.state(WORKTREE_STATE) is not False
             if child.status == "running" and not (child.assignment.read_only or apart):
                 raise SessionBusy(f"The subagent {child.id} may still edit. Wait, or stop it.")
         standing, kept = await _standing(session, workspace.root), {*keep}

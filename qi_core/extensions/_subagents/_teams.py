@@ -122,9 +122,8 @@ class Team:
         self._check_lead()
         members = await self._ever_added()
         self._active()
-        if (
-            busy := [str(it.assignment.name) for it in members if it.status in AT_WORK]
-        ) and not force:
+        busy = [str(it.assignment.name) for it in members if it.status in AT_WORK]
+        if busy and not force:
             raise InvalidInput(f"Still at work: {', '.join(busy)}. Wait for their reports.")
         for member in members:  # first, since this needs no hold on the lead
             if member.report is None:

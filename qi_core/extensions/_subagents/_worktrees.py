@@ -9,10 +9,9 @@ from typing import Literal, TypedDict, cast
 
 from qi_core import Context, Session, Stop, Workspace
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._git import WORKTREES, Git
+from qi_core.extensions._git import WORKTREE_STATE, WORKTREES, Git
 from qi_core.extensions._subagents._subfolder import Subfolder
 
-_STATE = "qi_core.worktree"
 _NAME = re.compile(r"[0-9a-f]{8}")
 _CACHES = re.compile(r"!! (.*/)?(__pycache__|\.pytest_cache|\.mypy_cache|\.ruff_cache)/.*")
 _SHARED = "There is no worktree, since git finds no repository with a commit from here."
@@ -36,7 +35,7 @@ def standing_worktree(session: Session) -> Worktree | None:
 
 
 def _recorded(session: Session) -> Worktree | None:
-    found = session.state(_STATE)
+    found = session.state(WORKTREE_STATE)
     # The name becomes a path, and the session may have been imported.
     is_sound = isinstance(found, dict) and _NAME.fullmatch(str(found.get("name")))
     return cast(Worktree, found) if is_sound else None
@@ -53,13 +52,13 @@ class Worktrees:
         is_own = tree and tree["session"] == ctx.session.id
         is_there = tree and is_own and await _is_there(git, workspace, tree)
         if tree and tree["status"] == "in_use" and not is_there:
-            await ctx.append(_STATE, None)
+            await ctx.append(WORKTREE_STATE, None)
             why = "is gone or broken" if is_own else "is that of the session that this is a copy of"
             return Stop(f"It cannot go on: its worktree {tree['path']} ({tree['branch']}) {why}.")
         if not (place := await _place(git)):
-            if ctx.session.state(_STATE) is not False:
+            if ctx.session.state(WORKTREE_STATE) is not False:
                 ctx.notify(f"{_SHARED} The subagent works in {workspace.root}.")
-                await ctx.append(_STATE, False)
+                await ctx.append(WORKTREE_STATE, False)
             return workspace
         prefix, head = place
         if not (tree and is_there and tree["status"] in ("in_use", "kept")):
@@ -68,7 +67,7 @@ class Worktrees:
             async with self._lock:
                 tree = await _create(git, ctx, workspace, name or os.urandom(4).hex(), head)
         if tree["status"] != "in_use":
-            await ctx.append(_STATE, {**tree, "status": "in_use"})
+            await ctx.append(WORKTREE_STATE, {**tree, "status": "in_use"})
         folder = posixpath.normpath(f"{_folder(tree)}/{prefix}")
         if prefix:  # which git has not made, if it tracks nothing there
             await workspace.run(["mkdir", "-p", folder], output=lambda _: None)
@@ -76,7 +75,7 @@ class Worktrees:
 
     async def leave(self, ctx: Context) -> str | None:
         """Remove it if it is untouched. Otherwise, return what the parent must know."""
-        if ctx.session.state(_STATE) is False:
+        if ctx.session.state(WORKTREE_STATE) is False:
             return f"{_SHARED} Any changes are in the shared folder."
         if not (tree := standing_worktree(ctx.session)):
             return None
@@ -85,7 +84,7 @@ class Worktrees:
             with suppress(WorkspaceError):
                 async with self._lock:
                     removed = await _remove_if_untouched(ctx.workspace, tree)
-        await ctx.append(_STATE, {**tree, "status": "removed" if removed else "kept"})
+        await ctx.append(WORKTREE_STATE, {**tree, "status": "removed" if removed else "kept"})
         kept = f"Its work is in the worktree {tree['path']}, on the branch {tree['branch']}."
         return None if removed else f"{kept} It is not merged, and may not be committed."
 
@@ -118,7 +117,7 @@ async def _create(git: Git, ctx: Context, workspace: Workspace, name: str, base:
     tree = Worktree(
         name=name, path=path, branch=branch, base=base, session=ctx.session.id, status="creating"
     )
-    await ctx.append(_STATE, tree)
+    await ctx.append(WORKTREE_STATE, tree)
     await workspace.write(f"{WORKTREES}/.gitignore", b"/*\n")
     (await git("worktree", "add", "--quiet", "-b", branch, _folder(tree), base)).checked()
     return tree
