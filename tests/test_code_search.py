@@ -68,6 +68,12 @@ async def test_nothing_to_find(host):
     assert "outside" in await host.call("code_search", query="x1", path="..")
 
 
+async def test_after_a_restart_and_a_fork_it_finds_what_is_there_by_then(host, project):
+    assert (await found(host, "backoff"))[0] == "src/net.py"
+    (project / "src/net.py").rename(project / "src/http.py")
+    assert (await found(await host.fork(), "backoff"))[0] == "src/http.py"
+
+
 def test_from_the_command(host, qi, endpoint):
     endpoint.will(calls("code_search", query="backoff"), says("ok"))
     qi("-p", "-t", "code_search", "go")

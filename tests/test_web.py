@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 from host import Host
 from provider import HANG, Response, calls, refusal, says
-from support import loaded, offered, results, write
+from support import loaded, offered, results, told, write
 
 from qi_core import Limits, Runtime
 from qi_core.errors import ConfigError
@@ -215,6 +215,16 @@ async def test_preview_serves_one_folder_and_no_dotfile(project):
             assert await get("", headers={"Host": "elsewhere.test:80"}) == 403
         with socket.create_server(("127.0.0.1", int(url.split(":")[2][:-1]))):
             pass  # its port is free again
+
+
+async def test_a_page_stays_and_another_is_fetched_after_a_restart_and_a_fork(project, provider):
+    provider.will(page(PAGE), page("Second.", "text/plain"))
+    host = Host(project, partial(web, allow=OURS))
+    first = await host.call("web_fetch", url=provider.url)
+    fork = await host.fork()
+    assert "Second." in await fork.call("web_fetch", url=provider.url)
+    assert "# Café" in first
+    assert first in told((await fork.run("again")).requests[0])
 
 
 def test_from_the_command(qi, endpoint, configure):
