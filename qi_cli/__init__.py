@@ -1,6 +1,7 @@
 """The `qi` command: it parses arguments and draws. The rest is qi_core's public API."""
 
 import gc
+import time
 from argparse import Namespace
 
 __version__ = "0.1.0"
@@ -10,11 +11,14 @@ def main() -> int:
     """Run the command line, and return its exit code."""
     # Start-up makes many objects and little garbage, and the exit need not sweep either.
     gc.set_threshold(50_000)
+    began = time.monotonic()
     try:
         # Imported here, so that an early Ctrl+C gives no traceback and --help loads no library.
         from qi_cli._arguments import parse
 
-        return _run(parse())
+        arguments = parse()
+        arguments.began = began
+        return _run(arguments)
     except KeyboardInterrupt:
         return 130
     finally:
@@ -30,7 +34,9 @@ def _run(arguments: Namespace) -> int:
     # Or Python would print the MCP SDK's tracebacks, of failures that the library reports itself.
     for name in ("mcp", "client"):
         logging.getLogger(name).addHandler(logging.NullHandler())
-    if arguments.sessions is None and arguments.export is None and not arguments.subcommand:
+    if arguments.interactive:
+        from qi_cli._interactive import run
+    elif arguments.sessions is None and arguments.export is None and not arguments.subcommand:
         from qi_cli._headless import run
     else:
         from qi_cli._commands import run

@@ -14,9 +14,13 @@ _LEVELS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
 _FILE_BYTES = 1_000_000
 _HEADLESS = ("-p", "--print", "--mode", "--dump-system-prompt", "--list-models", "--export")
 
-NO_PROMPT = 'give -p and a prompt, as in: qi -p "What does this project do?"'
+_NO_TERMINAL = (
+    "there is no terminal to talk in. For one answer, give -p and a prompt, as in: "
+    'qi -p "What does this project do?". To read lines from a pipe, give --classic'
+)
 
-_USAGE = """qi -p [options] [PROMPT ...]
+_USAGE = """qi [options] ["PROMPT"]      (talk in this terminal)
+       qi -p [options] [PROMPT ...]
        qi -p [-c] /COMMAND         (/context, /usage, /compact, /approve, ...)
        qi --export FILE [--session PATH|ID]
        qi --list-models [WORD]
@@ -40,7 +44,7 @@ def _parser() -> _Parser:
     parser = _Parser(
         prog="qi",
         usage=_USAGE,
-        description="Run a turn of a coding agent in this folder. Piped input joins the prompt.",
+        description="A coding agent for this folder. With -p, piped input joins the prompt.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -54,15 +58,23 @@ def _parser() -> _Parser:
     add("--verbose", action="store_true", help="show tool calls and usage on standard error")
     add("-v", "--version", action="version", version=f"qi {__version__}")
 
+    add = parser.add_argument_group("interface").add_argument
+    add("--tui-mode", choices=("fullscreen", "regular"), help="regular scrolls with the terminal")
+    add("--classic", action="store_true", help="plain lines")
+    add("--no-color", action="store_true", help="as NO_COLOR=1")
+    add("--debug", action="store_true", help="show how long each part of the start takes")
+
     add = parser.add_argument_group("model").add_argument
     add("--model", metavar="PROVIDER/NAME[:LEVEL]")
     add("--provider", metavar="NAME")
     add("--api-key", metavar="KEY", help="for that model's provider")
     add("--thinking", choices=_LEVELS, metavar="LEVEL", help=", ".join(_LEVELS))
+    add("--models", type=_names, metavar="LIST", help="those that ctrl+p goes through")
     add("--list-models", nargs="?", const="", metavar="WORD", help="those that can be used; exit")
 
     add = parser.add_argument_group("session").add_argument
     add("-c", "--continue", dest="latest", action="store_true", help="this folder's newest")
+    add("-r", "--resume", action="store_true", help="choose one from a list")
     add("--session", metavar="PATH|ID", help="a session file, an id, or the start of one")
     add("--session-id", metavar="ID", help="this exact id, created if it is new")
     add("--fork", metavar="PATH|ID", help="go on in a copy of a session")
@@ -126,6 +138,9 @@ def parse() -> argparse.Namespace:
         settings["agentTeams"] = True
     if getattr(arguments, "no_session", False):  # nothing could find such a job again
         settings["shell"] = {"killBackgroundOnExit": True}
+    if arguments.interactive:
+        settings |= {"tuiMode": arguments.tui_mode, "enabledModels": arguments.models}
+        settings["startupTrace"] = arguments.debug or None
     arguments.loading = {"trust": arguments.trust, "settings": settings}
     return arguments
 
@@ -154,7 +169,7 @@ def _parse_subcommand(words: list[str]) -> argparse.Namespace | None:
     parser.add_argument("--store", "--session-dir")
     arguments = parser.parse_args(ours)
     arguments.sessions = rest[1:] if rest[0] == "sessions" else None
-    arguments.subcommand, arguments.export = rest, None
+    arguments.subcommand, arguments.export, arguments.interactive = rest, None, False
     return arguments
 
 
@@ -176,9 +191,7 @@ def _parse_turn() -> argparse.Namespace:
         parser.error("--force goes with --export")
     if arguments.list_models is not None:
         arguments.print, arguments.prompt = True, ["/models", arguments.list_models]
-    headless = arguments.print or arguments.mode == "json" or arguments.dump_system_prompt
-    if not headless and arguments.export is None:
-        parser.error(NO_PROMPT)
+    _choose_interface(parser, arguments)
 
     def exclusive(*flags: str) -> None:
         values = {**vars(arguments), "continue": arguments.latest}
@@ -186,8 +199,8 @@ def _parse_turn() -> argparse.Namespace:
         if len(given) > 1:
             parser.error(f"--{given[0]} and --{given[1]} cannot be used together")
 
-    exclusive("continue", "session", "fork", "no-session")
-    exclusive("continue", "session", "session-id")
+    exclusive("continue", "resume", "session", "fork", "no-session")
+    exclusive("continue", "resume", "session", "session-id")
     exclusive("export", "fork", "no-session")
     exclusive("export", "dump-system-prompt")
     exclusive("tools", "no-tools")
@@ -196,6 +209,15 @@ def _parse_turn() -> argparse.Namespace:
     if model and level in _LEVELS:
         arguments.model, arguments.thinking = model, arguments.thinking or level
     return arguments
+
+
+def _choose_interface(parser: _Parser, arguments: argparse.Namespace) -> None:
+    headless = arguments.print or arguments.mode == "json" or arguments.dump_system_prompt
+    arguments.interactive = not headless and arguments.export is None
+    if arguments.resume and not arguments.interactive:
+        parser.error("-r shows a list, so it cannot go with -p or --export. Use -c or --session")
+    if arguments.interactive and not (arguments.classic or (os.isatty(0) and os.isatty(1))):
+        parser.error(_NO_TERMINAL)
 
 
 def _names(text: str) -> list[str]:

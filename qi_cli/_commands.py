@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from qi_cli import _output
-from qi_cli._arguments import NO_PROMPT
-from qi_cli._headless import find_session
+from qi_cli._flags import find_session
 from qi_core import Runtime, load_runtime, run_subcommand
 from qi_core.commands import Outcome
 from qi_core.errors import InvalidInput
@@ -32,7 +31,10 @@ def run(arguments: Namespace) -> int:
 def _subcommand(arguments: Namespace) -> int:
     words = arguments.subcommand
     if (outcome := run_subcommand(words, _output.Console(), **arguments.loading)) is None:
-        raise InvalidInput(f"{words[0]:.40} is no subcommand. To ask the model, {NO_PROMPT}")
+        raise InvalidInput(
+            f"{words[0]:.40} is no subcommand. To ask the model, give -p, or put -- before a "
+            'prompt or quotes around it: qi "What does this project do?"'
+        )
     if arguments.json and not outcome.text.startswith("usage: "):
         _show_data(outcome)
     else:

@@ -1,15 +1,14 @@
 """`qi -p`: one prompt in, one turn, one answer out."""
 
 import asyncio
-import os
 import signal
 from argparse import Namespace
-from contextlib import suppress
 from functools import partial
 
 import attrs
 
 from qi_cli import _output
+from qi_cli._flags import choose_session, load_options, set_mode, set_up
 from qi_cli._input import Input
 from qi_core import (
     Deny,
@@ -17,14 +16,12 @@ from qi_core import (
     Prompt,
     Runtime,
     Session,
-    Sessions,
     hookimpl,
     load_runtime,
 )
 from qi_core.commands import Outcome
-from qi_core.errors import ConfigError, QiError, SessionNotFound
+from qi_core.errors import QiError
 from qi_core.events import Event
-from qi_core.stores import MemoryStore
 
 _PATIENCE_SECONDS = 3
 _PAUSED = 3
@@ -74,11 +71,9 @@ async def _command(arguments: Namespace, line: str) -> int | None:
     async with _runtime(arguments, progress := _Progress(), given := Input()) as runtime:
         if not await runtime.is_command(line):
             return None
-        session = await _session(arguments, runtime, needs_model=False)
+        session = await choose_session(arguments, runtime, _output.say, needs_model=False)
         try:
-            if arguments.thinking:
-                await runtime.configure(session, thinking=arguments.thinking)
-            await _set_mode(arguments, runtime, session)
+            await set_up(arguments, runtime, session)
             outcome = await runtime.command(line, session=session)
         except QiError as error:
             report(Outcome(text=str(error), failed=True))
@@ -104,35 +99,14 @@ async def _command(arguments: Namespace, line: str) -> int | None:
 
 
 def _runtime(arguments: Namespace, *plugins: object) -> Runtime:
-    return load_runtime(
-        model=arguments.model,
-        provider=arguments.provider,
-        api_key=arguments.api_key,
-        store=MemoryStore() if arguments.no_session else arguments.store,
-        auto_title=False if arguments.no_session else None,
-        system_prompt=arguments.system_prompt,
-        context_files=not arguments.no_context_files,
-        instructions="\n\n".join(arguments.append_system_prompt or ()),
-        extensions=plugins,
-        builtin_tools=not arguments.no_builtin_tools,
-        only_tools=() if arguments.no_tools else arguments.tools,
-        exclude_tools=arguments.exclude_tools or (),
-        sandbox=arguments.sandbox,
-        **arguments.loading,
-    )
+    return load_runtime(**load_options(arguments), extensions=plugins)
 
 
 async def _prompted(arguments: Namespace, runtime: Runtime, prompt: str) -> int:
     async with runtime:
-        await _set_mode(arguments, runtime, session := await _session(arguments, runtime))
+        session = await choose_session(arguments, runtime, _output.say)
+        await set_mode(arguments, runtime, session)
         return await _turn(arguments, runtime, session, prompt)
-
-
-async def _set_mode(arguments: Namespace, runtime: Runtime, session: Session) -> None:
-    if arguments.plan:
-        if not any(it.name == "approve-plan" for it in await runtime.commands()):
-            raise ConfigError("--plan needs plan_mode. Take it out of disabledPlugins.")
-        await runtime.command("/mode plan", session=session)
 
 
 async def _turn(
@@ -181,53 +155,3 @@ async def _turn(
 async def _tell_of_unfinished(runtime: Runtime, session: Session) -> None:
     if left := [it.id for it in await runtime.subagents(session).list() if it.report is None]:
         _output.say(f"These subagents have not finished: {', '.join(left)}. See /agents.")
-
-
-async def _session(arguments: Namespace, runtime: Runtime, *, needs_model: bool = True) -> Session:
-    sessions, session = runtime.sessions, None
-    wanted = arguments.fork if arguments.session is None else arguments.session
-    if wanted is not None:
-        session = await find_session(sessions, wanted)
-    elif arguments.latest:
-        session = await sessions.latest(cwd=".")
-        if session is None:
-            _output.say("This folder has no session to continue, so a new one starts.")
-    elif arguments.session_id is not None:
-        with suppress(SessionNotFound):
-            session = await sessions.open(arguments.session_id)
-
-    if arguments.api_key and session and not (arguments.model or arguments.provider):
-        await _check_whose_key(runtime, session)
-    if needs_model:
-        await runtime.model_for(session)  # a turn that cannot start must leave no session behind
-    if session and arguments.fork:
-        return await sessions.fork(session, id=arguments.session_id, title=arguments.name, cwd=".")
-    if session is None:
-        if arguments.latest or arguments.session_id or arguments.name:
-            return await sessions.new(id=arguments.session_id, title=arguments.name or "")
-        return sessions.reserve()
-    if arguments.name is not None:
-        await Sessions(session.store).rename(session, arguments.name)
-    return session
-
-
-async def find_session(sessions: Sessions, wanted: str) -> Session:
-    """Open what `--session` names: a file, or else an id or the start of one."""
-    if os.path.isfile(wanted) or os.sep in wanted:
-        return await sessions.open_file(wanted)
-    try:
-        return await sessions.resolve(wanted)
-    except SessionNotFound as error:
-        if not wanted.endswith(".jsonl"):
-            raise
-        raise SessionNotFound(f"There is no file {wanted} here. {error}") from None
-
-
-async def _check_whose_key(runtime: Runtime, session: Session) -> None:
-    """Refuse to guess between two providers, since a wrong guess hands one the other's key."""
-    default = await runtime.model_for()
-    if session.model and not session.model.startswith(f"{default.provider}/"):
-        raise ConfigError(
-            f"--api-key could be for {default.provider}, or for the session's {session.model}. "
-            "Add --model."
-        )

@@ -7,12 +7,12 @@ import re
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TextIO
 
 from qi_core import PendingCall, Session, events
-from qi_core.commands import Outcome, Table
+from qi_core.commands import Outcome
 from qi_core.errors import InvalidInput
 
 _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
@@ -80,6 +80,11 @@ def show(text: str) -> None:
     _write(sys.stdout, shown.removesuffix("\n") + "\n")
 
 
+def put(text: str) -> None:
+    """Write text that is safe to show, as it is."""
+    _write(sys.stdout, text)
+
+
 def show_json(value: object, *, indent: int | None = None) -> None:
     text = json.dumps(value, ensure_ascii=False, indent=indent)
     show(re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text))
@@ -90,18 +95,18 @@ def show_outcome(outcome: Outcome) -> None:
     for notice in outcome.notices:
         say(notice)
     if outcome.table:
-        show(_as_columns(outcome.table))
+        show(as_columns([outcome.table.columns, *outcome.table.rows]))
     if outcome.text:
         show(outcome.text)
     if outcome.session:
         show(f"To go on in it: qi -p --session {outcome.session.id} PROMPT")
 
 
-def _as_columns(table: Table) -> str:
+def as_columns(table: Sequence[Sequence[str]]) -> str:
+    """The first row has the names of the columns, or is blank."""
     from wcwidth import wcswidth
 
-    given = [table.columns, *table.rows] if any(table.columns) else table.rows
-    rows = [[one_line(cell) for cell in row] for row in given]
+    rows = [[one_line(cell) for cell in row] for row in (table if any(table[0]) else table[1:])]
     widths = [max(map(wcswidth, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(

@@ -39,6 +39,8 @@ BILL = "qi_core.bill"
 ASSIGNMENT = "qi_core.assignment"
 REPORT = "qi_core.report"
 LETTER = "qi_core.letter"
+SHELL = "qi_core.shell"
+LABEL = "qi_core.label"
 
 CARRIED = "qi_core.blobs"
 """The key under which an entry of a JSONL export carries blobs, in base64 and by digest."""

@@ -169,7 +169,7 @@ class Start:
     def _shell(self) -> built_in.Shell:
         given = self.settings.shell
         return built_in.Shell(
-            program=self._shell_program(),
+            program=self.shell_program(),
             seconds=given.timeout_ms / 1000,
             max_seconds=given.max_timeout_ms / 1000,
             buffer_chars=given.max_buffer,
@@ -178,7 +178,7 @@ class Start:
             keep_jobs=not given.kill_background_on_exit,
         )
 
-    def _shell_program(self) -> str | None:
+    def shell_program(self) -> str | None:
         if not (given := self.settings.shell_path):
             return None
         path = str(self.config.path("shellPath")) if os.sep in given else given

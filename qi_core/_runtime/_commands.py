@@ -1,7 +1,7 @@
 """Finding and running the plugins' slash commands."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from qi_core._hooks import Hooks
@@ -31,7 +31,7 @@ def _check_names(commands: Sequence[Command]) -> None:
             raise ConfigError(f"Two plugins provide /{command.name}. Leave one out.")
 
 
-def is_meant(commands: Mapping[str, Provided], line: str) -> bool:
+def is_meant(commands: Collection[str], line: str) -> bool:
     """A path is no command, and nor is an unknown word that starts a sentence."""
     import difflib
 

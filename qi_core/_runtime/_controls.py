@@ -29,6 +29,7 @@ class Controls:
         self.closed = False
         self.queue: list[Queued] = []
         self.on_add: Callable[[], None] = lambda: None
+        self._claimed: Queued | None = None
 
     def check_abort(self) -> None:
         """A tool or a hook can swallow the cancellation, so the turn asks before it acts."""
@@ -42,7 +43,14 @@ class Controls:
         self.on_add()
 
     def steering(self) -> Queued | None:
-        return next((message for message in self.queue if message.steers), None)
+        self._claimed = next((message for message in self.queue if message.steers), None)
+        return self._claimed
+
+    def withdraw(self) -> list[Prompt]:
+        """Take the messages out, but for one that the turn has begun to store."""
+        kept = [it for it in self.queue if it is self._claimed and not self.closed]
+        taken, self.queue[:] = [it.prompt for it in self.queue if it not in kept], kept
+        return taken
 
     def unsent(self) -> tuple[str, ...]:
         return tuple(message.text for message in self.queue)

@@ -39,6 +39,8 @@ class Preview:
     model: str | None
     """None if there is no model that can be used."""
     thinking: ThinkingLevel | None
+    thinks: bool
+    """Whether the model is known to take a level."""
     cache: CacheMode
     keepalive: float | None
     system_prompt: str
@@ -227,6 +229,7 @@ class Window:
         return Preview(
             model=None if isinstance(self.ctx.model, NoModel) else self.history.model,
             thinking=request.thinking,
+            thinks=self.profile.reasons,
             cache=request.cache,
             keepalive=self.agent.keepalive,
             system_prompt="".join(message["content"] for message in self._system),

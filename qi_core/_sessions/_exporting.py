@@ -3,7 +3,7 @@
 import asyncio
 
 from qi_core._log import Log
-from qi_core._sessions import _archive, _bundle, _html, _markdown, _transcript
+from qi_core._sessions import _archive, _bundle, _document, _html, _markdown
 from qi_core._sessions._info import describe
 from qi_core.errors import InvalidInput
 
@@ -12,7 +12,7 @@ async def export(log: Log, format: str) -> str:
     if format in ("md", "html"):
         info = describe(log.header, log.tally.summary())
         render = _markdown.render if format == "md" else _html.render
-        return await asyncio.to_thread(render, info, await _transcript.blocks(log))
+        return await asyncio.to_thread(render, info, await _document.body(log))
     if format == "json":
         info = describe(log.header, log.summary())
         return await asyncio.to_thread(_archive.to_json, await _bundle.pack(log), info.to_dict())

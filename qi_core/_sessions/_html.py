@@ -8,8 +8,9 @@ import jinja2
 from markdown_it import MarkdownIt
 from markupsafe import Markup
 
+from qi_core._sessions._document import MARKUP_CHARS, facts, heading
 from qi_core._sessions._info import SessionInfo
-from qi_core._sessions._transcript import MARKUP_CHARS, Block, facts, heading
+from qi_core._transcript import Block
 
 
 class _Parser(MarkdownIt):

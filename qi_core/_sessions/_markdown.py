@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 from markdown_it import MarkdownIt
 
+from qi_core._sessions._document import MARKUP_CHARS, facts, heading
 from qi_core._sessions._info import SessionInfo
-from qi_core._sessions._transcript import MARKUP_CHARS, Block, facts, heading
+from qi_core._transcript import Block
 
 _PROSE = frozenset({"paragraph", "inline", "text", "code_inline", "fence"})
 """What reads the same whether or not its writer meant it as Markdown. Users often do not."""
@@ -53,7 +54,7 @@ def _parts(blocks: Sequence[Block]) -> Iterator[str]:
             if block.kind == "tool":
                 yield from _tool(block)
             else:
-                if block.kind == "aside":
+                if block.kind in ("thinking", "aside"):
                     yield f"*{title}:*"
                 yield _quoted(parser, block.text, _MARKUP)
 

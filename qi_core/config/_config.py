@@ -88,10 +88,11 @@ class Config:
         # A confined command can write to the project, and so could leave code to be run outside.
         layer = self._confining()
         self._confined = layer is not None and layer.scope != "project"
-        usual = self.read(Own).default_project_trust == "always"
+        usual = self.read(Own).default_project_trust
         if trust is None and not self._confined:
             trust = _trust.recorded(self.user_folder, self.project)
-            trust = True if usual and trust is None else trust
+            trust = True if usual == "always" and trust is None else trust
+        self._undecided = trust is None and usual == "ask" and not self._confined
         self.trusted, refused = bool(trust), trust is False
 
         if self.project_folder:

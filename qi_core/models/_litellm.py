@@ -28,7 +28,7 @@ _NATIVE = ("anthropic", "bedrock", "vertex_ai", "azure_ai")
 
 
 @functools.cache
-def _import_litellm() -> Any:
+def import_litellm() -> Any:
     for name, value in _SWITCHES.items():
         os.environ.setdefault(name, value)
     import litellm
@@ -81,7 +81,7 @@ class LiteLLM:
 
     async def stream(self, request: Request) -> AsyncGenerator[Json, None]:
         if self._litellm is None:
-            self._litellm = await call_off_loop(_import_litellm)
+            self._litellm = await call_off_loop(import_litellm)
         body = await self._arguments(request)
         stream = None
         try:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from qi_core._json import Json
+from qi_core._load._chat_settings import ChatSettings
 from qi_core._load._start import Start
 from qi_core._load._subcommands._call import Call
 from qi_core._load._trusting import ignored
@@ -159,7 +160,8 @@ def _check(call: Call, new: Layer) -> None:
 def _tried(make: Callable[[], Config]) -> tuple[list[str], bool]:
     """Return the problems of a start, and whether the last one stopped it."""
     try:
-        return (start := Start(make())).notices(start.assemble()[0]), False
+        (start := Start(make())).config.read(ChatSettings)
+        return start.notices(start.assemble()[0]), False
     except QiError as error:
         return [str(error)], True
 

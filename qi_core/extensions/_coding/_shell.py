@@ -23,7 +23,7 @@ _PROMPT_SECONDS = 3
 _POWERSHELL = ["-NoProfile", "-NonInteractive", "-Command"]
 _FLAGS = {"pwsh": _POWERSHELL, "powershell": _POWERSHELL}
 
-_UNATTENDED = {
+UNATTENDED = {
     "EDITOR": "true",
     "VISUAL": "true",
     "GIT_EDITOR": "true",
@@ -74,9 +74,18 @@ def _usual_program() -> str:
     return next(filter(None, map(shutil.which, [*map(str, beside_git), "pwsh"])), "powershell")
 
 
+def _name_of(program: str) -> str:
+    return PureWindowsPath(program).stem.lower()
+
+
+def command_line(program: str | None, command: str) -> list[str]:
+    program = program or _usual_program()
+    return [program, *_FLAGS.get(_name_of(program), ["-c"]), command]
+
+
 def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
     program = shell.program or _usual_program()
-    name, usual = PureWindowsPath(program).stem.lower(), min(shell.seconds, shell.max_seconds)
+    name, usual = _name_of(program), min(shell.seconds, shell.max_seconds)
     description = _DESCRIPTION.format(name=name, seconds=usual)
     # typing caches 1800 and 1800.0 as one, so the schema would depend on which came first.
     most = int(shell.max_seconds) if shell.max_seconds % 1 == 0 else shell.max_seconds
@@ -96,9 +105,9 @@ def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
         if any(not key or "=" in key for key in env or ()):
             raise ToolError("A name in env cannot be empty, or have an = in it.")
         order = Order(
-            command=[program, *_FLAGS.get(name, ["-c"]), command],
+            command=command_line(program, command),
             cwd=await _folder(ctx, cwd, shell.any_cwd),
-            env={**_UNATTENDED, **_session_variables(ctx), **(env or {})},
+            env={**UNATTENDED, **_session_variables(ctx), **(env or {})},
             stdin=stdin,
             seconds=timeout if background else timeout or usual,
             output_bytes=ctx.limits.output_bytes,

@@ -12,6 +12,7 @@ from qi_core import (
     Context,
     Deny,
     PendingCall,
+    Session,
     Stop,
     Tool,
     ToolCall,
@@ -29,6 +30,8 @@ from qi_core.extensions._plan._state import APPROVAL, MODE, PLAN, SUBMIT
 
 Entry = Literal["auto", "suggest", "off"]
 _Plan = Annotated[str, MaxLen(100_000)]
+
+SUGGESTION = "This may be worth planning first: /mode plan."
 
 _APPROVED = "The user approved the plan, and plan mode is over. Carry the plan out now."
 _CANCELLED = "The user cancelled the plan. Carry none of it out; just acknowledge that."
@@ -73,6 +76,15 @@ async def exit_plan_mode(ctx: Context, plan: _Plan = "") -> str:
     return _APPROVED
 
 
+def first_step(entry: Entry, session: Session, prompt: str) -> Literal["enter", "suggest"] | None:
+    """Return what a prompt has to do with plan mode, before it is run."""
+    if entry == "off" or _state.is_planning(session):
+        return None
+    if _intent.asks_for_plan(prompt):
+        return "enter" if entry == "auto" else "suggest"
+    return "suggest" if _intent.is_large(prompt) else None
+
+
 def _may_only_look(ctx: Context) -> bool:
     session = ctx.subagents.session  # in a subagent, its parent
     return _state.is_planning(session) or _state.ending(session) == "cancelled"
@@ -105,14 +117,13 @@ class _PlanMode:
     @hookimpl(trylast=True)
     async def qi_input(self, prompt: str, ctx: Context) -> None:
         """See whether the prompt, as the other plugins leave it, calls for a plan."""
-        if self._entry == "off" or ctx.assignment or _state.is_planning(ctx.session):
+        if ctx.assignment:
             return
-        asked = _intent.asks_for_plan(prompt)
-        if asked and self._entry == "auto":
+        if (step := first_step(self._entry, ctx.session, prompt)) == "enter":
             await _state.enter(ctx.session, ctx.append)
             ctx.notify("Plan mode is on, as the prompt asks. /mode normal ends it.")
-        elif asked or _intent.is_large(prompt):
-            ctx.notify("This may be worth planning first: /mode plan.")
+        elif step == "suggest":
+            ctx.notify(SUGGESTION)
 
     @hookimpl(trylast=True)
     def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool]:

@@ -105,6 +105,13 @@ def _todos(session: Session | None) -> list[dict[str, str]]:
     return (session and session.state(_TODOS)) or []
 
 
+def progress(session: Session) -> list[tuple[str, str]]:
+    """Return each task or to-do with its status."""
+    if session.state(_KIND) == "todo":
+        return [(it["content"], it["status"]) for it in _todos(session)]
+    return [(it["subject"], it["status"]) for it in Graph(session).stored.values()]
+
+
 async def _list(call: Invocation) -> Outcome:
     if call.arguments not in ("", *_CLEARING):
         raise InvalidInput("Use /todos, or /todos clear.")

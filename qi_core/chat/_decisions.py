@@ -1,0 +1,131 @@
+"""The questions that a chat puts on its own: approvals, plans and trust."""
+
+import asyncio
+from contextlib import suppress
+
+import attrs
+
+from qi_core._pending import PendingCall
+from qi_core._transcript import Block, call_block, diff, plain
+from qi_core.chat._desk import Desk
+from qi_core.chat._view import Dialog, Option
+from qi_core.commands import Outcome
+from qi_core.errors import WorkspaceError
+from qi_core.extensions import _plan
+from qi_core.extensions._plan._state import SUBMIT
+from qi_core.extensions._text import as_text
+
+_LATER = "decide later"
+_LEFT = Outcome(text="It goes on waiting, also after you quit. /pending asks again.")
+_COMPARED_BYTES = 200_000
+
+
+async def decide(desk: Desk, *, busy: bool = False) -> Outcome | str:
+    """Ask about each waiting call, and return how to go on. In a turn, only subagents' wait."""
+    subagents = desk.runtime.subagents(desk.session)
+    apart = {it.id for it in await subagents.list() if it.background}
+    whose: set[str | None] = set()
+    while calls := [it for it in desk.session.pending if it.subagent in apart or not busy]:
+        desk.asked.update(it.id for it in calls)
+        if calls[0].name == SUBMIT:
+            return await _on_plan(desk, calls[0]) or _LEFT
+        if not await _on_call(desk, calls[0], len(calls)):
+            return _LEFT
+        whose.add(calls[0].subagent)
+    for id in apart & whose:
+        await subagents.resume(id)
+    return Outcome(resume=bool(whose - apart))
+
+
+async def _on_call(desk: Desk, call: PendingCall, count: int) -> bool:
+    """Return whether the user has decided."""
+    who = f"Subagent {call.subagent}" if call.subagent else "The model"
+    if call.question is not None:
+        body = [Block(kind="assistant", text=plain(call.question))]
+        if (text := await desk.write(f"{who} asks", "Your answer", body=body)) is None:
+            return False
+        await (
+            desk.session.decide(call.id, answer=text)
+            if text
+            else desk.session.decide(call.id, allow=False, reason="the user gave no answer.")
+        )
+        return True
+    title = f"{who} wants to run {call.name}" + f" (1 of {count})" * (count > 1)
+    body = [
+        await _card(desk, call),
+        *[Block(kind="note", title=plain(call.reason))] * bool(call.reason),
+    ]
+    while True:
+        labels = "Allow", "Deny", "Deny, and say why"
+        if (choice := await desk.choose(title, *labels, body=body, escape=_LATER)) is None:
+            return False
+        reason = await desk.write("Why not?", "For the model", body=body) if choice == 2 else ""
+        if reason is not None:
+            await desk.session.decide(call.id, allow=choice == 0, reason=reason or None)
+            return True
+
+
+async def _card(desk: Desk, call: PendingCall) -> Block:
+    """A file that is written whole is compared with what it would replace."""
+    card = attrs.evolve(call_block(call.name, call.arguments), folded=False, running=True)
+    if call.name == "write" and not call.subagent:  # which may be in another workspace
+        with suppress(WorkspaceError):
+            old = await desk.runtime.workspace.read(call.arguments["path"], limit=_COMPARED_BYTES)
+            changed = await asyncio.to_thread(diff, as_text(old), call.arguments["content"])
+            return attrs.evolve(card, diff=changed)
+    return card
+
+
+async def _on_plan(desk: Desk, call: PendingCall) -> str | None:
+    body = [Block(kind="assistant", text=plain(call.arguments.get("plan")))]
+    labels = "Approve, and carry it out", "Have it revised", "Drop it, and leave plan mode"
+    while (choice := await desk.choose("The plan", *labels, body=body, escape=_LATER)) is not None:
+        if choice != 1:
+            return "/mode normal" if choice else "/approve-plan"
+        if feedback := await desk.write("What should change?", "For the model", body=body):
+            return f"/revise-plan {feedback}"
+    return None
+
+
+async def offer_plan(desk: Desk, prompt: str) -> bool:
+    """Suggest plan mode if the prompt calls for it, and return whether to send the prompt."""
+    entry = desk.config.read(_plan.Settings).plan.intent if desk.has_plans else "off"
+    if desk.session.pending or _plan.first_step(entry, desk.session, prompt) != "suggest":
+        return True
+    dialog = Dialog(
+        title="This looks like a large change. Plan it first?",
+        options=[
+            Option("Plan first", "plan", "nothing changes until you approve"),
+            Option("Go ahead"),
+        ],
+        keys={"ctrl+c": "do not send"},
+        escape="go ahead",
+    )
+    answer = await desk.view.ask(dialog)
+    if answer and answer.key != "enter":
+        return False
+    if answer and answer.value:
+        await desk.command("/mode plan")
+    return True
+
+
+async def ask_trust(desk: Desk) -> bool:
+    """Ask only if there is no decision and something is ignored. Return whether it is trusted."""
+    config = desk.config
+    if not (config._undecided and config._ignored):
+        return False
+    text = "\n".join(
+        [
+            "It would then run code and change settings. Until then this is ignored:",
+            *config._ignored,
+        ]
+    )
+    choice = await desk.choose(
+        f"Do you trust {config.project}?",
+        *("Not now", "Trust it", "No, and do not ask again"),
+        body=[Block(kind="output", text=plain(text))],
+        escape="not now",
+    )
+    if choice:
+        await desk.runtime.command("/trust yes" if choice == 1 else "/trust no")
+    return choice == 1

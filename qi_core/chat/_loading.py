@@ -1,0 +1,103 @@
+"""Making a chat's runtime, at its start and for `/reload`."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from itertools import pairwise
+from typing import Any
+
+from qi_core._context import Context
+from qi_core._hookspecs import hookimpl
+from qi_core._load import load_runtime
+from qi_core._load._chat_settings import ChatSettings
+from qi_core._messages import Attachment
+from qi_core._runtime._runtime import Runtime
+from qi_core._session import Session
+from qi_core._tasks import call_off_loop
+from qi_core.chat import _decisions, _shell
+from qi_core.chat._desk import Desk
+from qi_core.chat._files import FileIndex
+from qi_core.chat._history import InputHistory
+from qi_core.config import Config
+from qi_core.errors import QiError
+
+
+class _Plugin:
+    __name__ = "chat"
+    config: Config
+
+    @hookimpl
+    def qi_setup(self, config: Config) -> None:
+        self.config = config
+
+    @hookimpl
+    def qi_attach(self, attachments: Sequence[Attachment], ctx: Context) -> list[Attachment]:
+        return [*attachments, *_shell.unheard(ctx)]
+
+
+class Loader:
+    def __init__(
+        self,
+        desk: Desk,
+        options: Mapping[str, Any],
+        open: Callable[[Runtime], Awaitable[Session]] | None,
+    ) -> None:
+        self._desk = desk
+        self._options = options
+        self._open = open
+        self._loaded = AsyncExitStack()
+        self._stores = AsyncExitStack()
+        """They outlast a reload, since the session that is open is in one."""
+
+    async def start(self) -> None:
+        desk, marks = self._desk, {"": time.monotonic()}
+        desk.doing("command", "Starting. What you send now waits until that is done")
+        await self.load()
+        marks["settings and plugins"] = time.monotonic()
+        try:
+            if await _decisions.ask_trust(desk):
+                await self.load()
+            refusal = None
+        except QiError as error:
+            refusal = error
+        marks["trust"] = time.monotonic()
+        runtime = desk.runtime
+        await desk.adopt(await self._open(runtime) if self._open else runtime.sessions.reserve())
+        marks["session"] = time.monotonic()
+        await desk.settle()
+        marks["status"] = time.monotonic()
+        if refusal:
+            desk.fail(refusal)
+        try:
+            await runtime.model_for(desk.session)
+        except QiError as error:
+            desk.warn(str(error))
+        if desk.settings.startup_trace:
+            for (_, began), (name, ended) in pairwise(marks.items()):
+                desk.say(f"[start-up] {name}: {(ended - began) * 1000:.0f} ms")
+        desk.doing("command", "")
+
+    async def load(self) -> None:
+        """If this fails, the runtime that there was goes on."""
+        desk, plugin = self._desk, _Plugin()
+        extensions = [*self._options.get("extensions", ()), plugin]
+        runtime = await call_off_loop(load_runtime, **{**self._options, "extensions": extensions})
+        self._stores.push_async_exit(runtime._engine.owned.pop_all())
+        async with AsyncExitStack() as loading:
+            await loading.enter_async_context(runtime)
+            settings = plugin.config.read(ChatSettings)
+            files = FileIndex(plugin.config, runtime.workspace, desk.warn)
+            loading.push_async_callback(files.aclose)
+            history = InputHistory(plugin.config, settings)
+            with suppress(OSError):  # which is told when there is a line to add
+                await asyncio.to_thread(history.load)
+            desk.has_plans = any(it.name == "approve-plan" for it in await runtime.commands())
+            old, self._loaded = self._loaded, loading.pop_all()
+        desk.runtime, desk.config, desk.settings = runtime, plugin.config, settings
+        desk.files, desk.history = files, history
+        await old.aclose()
+
+    async def aclose(self) -> None:
+        async with self._stores:
+            await self._loaded.aclose()

@@ -1,0 +1,116 @@
+"""What a front end is given to draw. No text in it has a character that a terminal would obey."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Protocol
+
+import attrs
+
+from qi_core._messages import Prompt
+from qi_core._transcript import Block, line, plain
+from qi_core.chat._matching import search
+
+
+@attrs.frozen
+class Option:
+    """One line of a dialog, or one completion."""
+
+    label: str = attrs.field(converter=line)
+    value: str = ""
+    """What it stands for. It is not for showing."""
+    detail: str = attrs.field(default="", converter=line)
+    """To show after the label, and less brightly."""
+    depth: int = attrs.field(default=0, kw_only=True)
+    current: bool = attrs.field(default=False, kw_only=True)
+    """Whether to mark it as the one in use, or as ticked."""
+    gone: bool = attrs.field(default=False, kw_only=True)
+    """Whether to strike it out."""
+
+
+@attrs.frozen(kw_only=True)
+class Dialog:
+    """A question: some things to read, and options to choose from or a line to write."""
+
+    title: str = attrs.field(converter=plain)
+    body: Sequence[Block] = ()
+    options: Sequence[Option] = ()
+    selected: str | None = None
+    """The value of the option to start on; by default, the first."""
+    field: str = ""
+    """If there is a line to type in, what it is for. With options, it searches them."""
+    text: str = attrs.field(default="", converter=plain)
+    """What that line starts with."""
+    ranked: bool = False
+    """Whether a search puts the best match first."""
+    keys: Mapping[str, str] = attrs.Factory(dict)
+    """Further keys that answer, such as "ctrl+r", each with a word or two on what it does."""
+    escape: str = "cancel"
+    """What no answer does."""
+    refresh: Callable[[], Awaitable["Dialog"]] | None = None
+    """For one that follows work in progress: call it now and then, and show what it returns."""
+
+    def matching(self, query: str) -> Sequence[Option]:
+        """Return the options that fit a search: loose words, a "phrase", or `re:` and a pattern."""
+        if not query.strip():
+            return self.options
+        found = search(query, [f"{it.label} {it.detail}" for it in self.options], self.ranked)
+        return [self.options[number] for number in found]
+
+
+@attrs.frozen(kw_only=True)
+class Answer:
+    key: str = "enter"
+    """Or one of the dialog's `keys`."""
+    value: str = ""
+    """That of the highlighted option."""
+    text: str = ""
+    """What was typed."""
+
+
+@attrs.frozen(kw_only=True)
+class Status:
+    """How things stand. The model, level and mode are those of the next request."""
+
+    session: str = ""
+    """Its title, or the start of its first prompt."""
+    model: str = ""
+    thinking: str = ""
+    """Empty for a model that takes no level."""
+    mode: str = ""
+    tokens: int = 0
+    """The size of the next request, without its prompt."""
+    window: int | None = None
+    cost: float | None = None
+    activity: str = ""
+    """What is being done or waited for. Empty while nothing is."""
+    queued: Sequence[str] = ()
+    """A line for each thing that the user has sent, and that still waits."""
+    tasks: Sequence[Option] = ()
+    """The model's, each with "pending", "in_progress" or "completed" as its value."""
+    subagents: int = 0
+    """How many are running."""
+    pending: int = 0
+    """How many calls wait for a decision."""
+    details: str = ""
+    """One more line, after `/status on`."""
+
+
+class View(Protocol):
+    """The front end. It is called on the chat's event loop."""
+
+    def reset(self, blocks: Sequence[Block]) -> None:
+        """Start the transcript anew, with the end of another session or branch."""
+
+    def show(self, block: Block) -> None:
+        """Add a block to the transcript, or put it in the place of the one with its key."""
+
+    def report(self, status: Status) -> None:
+        """Show how things stand now."""
+
+    async def ask(self, dialog: Dialog) -> Answer | None:
+        """Put a question, and return None if the user backs out. There is one at a time."""
+
+    def edit(self, prompt: Prompt) -> None:
+        """Give the user something back to edit. Keep what they have typed meanwhile."""
+
+    def copy(self, text: str) -> None:
+        """Put text on the clipboard."""
