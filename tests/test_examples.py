@@ -43,6 +43,12 @@ CASES = {
         "Deploying.\nI was told: This call was interrupted, outcome unknown: it may have run in "
         "part or in full. Check before you repeat it.",
     ),
+    "21_chat": (
+        [],
+        "",
+        "User: Paint the shed.\nThe model asks: Which colour?\nclarify: Blue.\n"
+        "Assistant: Blue it is.",
+    ),
     "12_steering": (
         [],
         "",

@@ -83,7 +83,8 @@ class SharingApp(App[None]):
                 os.kill(os.getpid(), signal.SIGSTOP)
 
     def _rewind(self) -> None:
-        self._write(f"{Control.move(0, -self._previous_cursor_position.y)}\r\x1b[J")
+        # Not from the first column: tmux would keep a screen that is cleared from its corner.
+        self._write(f"{Control.move(0, -self._previous_cursor_position.y)}\r \x1b[J\r")
         self._previous_cursor_position = Offset()
 
     def _put(self, lines: Sequence[Strip]) -> None:

@@ -11,7 +11,7 @@ from qi_core._runtime._run import Run
 from qi_core._tasks import call_off_loop
 from qi_core._transcript import subject_of
 from qi_core.chat._desk import Desk
-from qi_core.errors import ModelError, QiError
+from qi_core.errors import ContextOverflow, ModelError, QiError
 from qi_core.extensions._plan import SUGGESTION
 from qi_core.models._litellm import LiteLLM, import_litellm
 
@@ -97,7 +97,8 @@ class Turns:
                 status = await self._follow(run)
         except Exception as error:
             await desk.live.catch_up()
-            desk.fail(error, " /continue tries again." if isinstance(error, ModelError) else "")
+            may_pass = isinstance(error, ModelError) and not isinstance(error, ContextOverflow)
+            desk.fail(error, " /continue tries again." * may_pass)
         finally:
             if prompt and session.usage().turns == turns:  # it never reached the session
                 desk.view.edit(prompt)

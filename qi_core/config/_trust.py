@@ -9,7 +9,7 @@ from qi_core.config._files import editing, read_json
 from qi_core.config._layers import Key, Layer, matches
 
 _HARMLESS = """
-    theme tuiMode doubleEscapeAction hideThinkingBlock editorPaddingX outputPad quietStartup
+    tui theme tuiMode doubleEscapeAction hideThinkingBlock editorPaddingX outputPad quietStartup
     autocompleteMaxVisible defaultThinkingLevel modelThinkingLevels thinkingBudgets outputStyle
     skillsEnabled enableSkillCommands skillCharBudget permissions.deny history.excludePatterns
     compaction.enabled compaction.reserveTokens compaction.keepRecentTokens compaction.warnRatio
