@@ -82,10 +82,10 @@ def live(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """CPU time beside a bare loop and qi-coding-agent. Arguments after -- choose the suites."""
+    """Times beside a bare loop and qi-coding-agent. Arguments after -- choose the suites."""
     install_with(session, "tests")
     peer = Path(session.create_tmp(), "peer", "bin", "python").absolute()
-    if "sessions" in (session.posargs or ["sessions"]):
+    if {"sessions", "interface"} & {*(session.posargs or ["sessions"])}:
         session.run(python_for_peer(), "-m", "venv", peer.parent.parent, external=True)
         session.run(peer, "-m", "pip", "install", "-q", "qi-coding-agent==0.3.0", external=True)
     session.run("python", "tests/bench", *session.posargs, env={"PEER_PYTHON": str(peer)})

@@ -8,6 +8,7 @@ import sys
 import pytest
 from provider import HANG, Response, calls, refusal, says
 from support import ROOT, need, results, write
+from test_tui_settings import ELSEWHERE, LOOKS
 
 from qi_core import QiError, load_runtime, run_subcommand
 
@@ -28,7 +29,7 @@ def documented():
 
 def test_table_has_the_keys_that_are_read(project):
     assert documented() == run_subcommand(["config", "--keys"], None, cwd=project).data.keys()
-    assert documented() == {key for effects in EFFECTS.values() for key in effects}
+    assert documented() == {key for keys in (*EFFECTS.values(), LOOKS, ELSEWHERE) for key in keys}
 
 
 async def talk(runtime, provider):

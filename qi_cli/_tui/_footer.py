@@ -1,6 +1,5 @@
 """What is shown of the status: the work in progress above the editor, and the footer below."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +10,6 @@ from textual.geometry import Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from qi_cli._output import one_line
 from qi_cli._tui._painter import Painter
 from qi_core.chat import Status
 
@@ -78,14 +76,13 @@ def footer(status: Status, hint: str) -> Iterator[RenderableType]:
     cost = "$?" if status.cost is None else f"${status.cost:.{2 if status.cost >= 1 else 4}f}"
     level = f" · {status.thinking}" if status.thinking else ""
     mode = (status.mode, "bold" if status.mode == "plan" else "muted")
-    folder = one_line(os.path.basename(os.getcwd()))
     if status.mode:
         yield _ends(_line(status.model or "no model"), _line((f"{level} · ", "muted"), mode), True)
     yield _ends(
         _line(
             (hint, "warn")
             if hint
-            else (" · ".join(filter(None, [folder, status.session])), "muted")
+            else (" · ".join(filter(None, [status.folder, status.session])), "muted")
         ),
         _line((f" {context}", "warn" if share >= 0.8 else "muted"), (f" · {cost}", "muted"))
         if status.mode

@@ -1,6 +1,7 @@
 """What a chat's commands and turns share: the runtime, the session, and the user's view of them."""
 
 import asyncio
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
@@ -136,7 +137,8 @@ class Desk:
         """Show a session, or this one from where it now is."""
         self.live, self._running = Live(session, self.view.show), set()
         self.view.reset(await self.live.page())
-        self.report(session=line(session.label))
+        folder = line(os.path.basename(self.runtime.workspace.root))
+        self.report(folder=folder, session=line(session.label))
 
     async def settle(self) -> None:
         """Between turns, show what is stored and what the next request would be."""

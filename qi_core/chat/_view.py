@@ -70,6 +70,8 @@ class Answer:
 class Status:
     """How things stand. The model, level and mode are those of the next request."""
 
+    folder: str = ""
+    """The name of the one in which tools act."""
     session: str = ""
     """Its title, or the start of its first prompt."""
     model: str = ""

@@ -1,4 +1,4 @@
-"""CPU time, as ratios. Name `turns`, `sessions` or `appends` to run only those.
+"""Times, as ratios. Name `turns`, `sessions`, `appends` or `interface` to run only those.
 
 Each figure is the median of several rounds. A round runs every contender once, so that a busy
 moment on the machine hits them alike. Exits with 1 if a target is missed.
@@ -11,10 +11,11 @@ import sys
 import tempfile
 
 import appends
+import interface
 import sessions
 import turns
 
-SUITES = {"turns": turns, "sessions": sessions, "appends": appends}
+SUITES = {"turns": turns, "sessions": sessions, "appends": appends, "interface": interface}
 
 print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
 met = []

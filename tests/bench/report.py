@@ -14,8 +14,8 @@ def self_timed(command):
     return float(subprocess.check_output(command))
 
 
-def heading(ours, other):
-    print(f"\n{'CPU, ms':34}{ours:>12}{other:>12}{'ratio':>9} {'(range)':18}target")
+def heading(ours, other, unit="CPU"):
+    print(f"\n{f'{unit}, ms':34}{ours:>12}{other:>12}{'ratio':>9} {'(range)':18}target")
 
 
 def compare(label, target, ours, other, rounds):

@@ -1,0 +1,53 @@
+"""`qi --classic`, with its lines from a pipe."""
+
+import pytest
+from provider import calls, says
+
+
+def lines(qi, *given, flags=()):
+    done = qi("--classic", *flags, input="\n".join([*given, ""]).encode())
+    assert done.returncode == 0, done.stderr
+    return done.stdout.decode()
+
+
+@pytest.mark.parametrize("arguments", [[], ["What is this?"], ["-r"]])
+def test_no_terminal_says_what_to_do(qi, arguments):
+    done = qi(*arguments)
+    assert (done.returncode, b"give -p" in done.stderr) == (2, True)
+
+
+def test_turns_commands_and_dialogs(qi, endpoint, project, configure):
+    configure(settings={"permissions": {"ask": ["bash"]}})
+    endpoint.will(calls("bash", command="touch made"), says("Made."), says("Two."), says("Other."))
+    out = lines(qi, "one \\", "more", "1", "two", "/fork", "2", "other", "/status")
+    assert (project / "made").exists()
+    assert endpoint.requests[0].body["messages"][-1]["content"] == "one \nmore"
+    for text in ("[bash] touch made", "1 Allow", "Made.", "2. two", "This is a fork", "Context"):
+        assert text in out
+    assert out.count("Two.") == 1
+    assert "two" not in str(endpoint.last.body["messages"][1:])
+
+
+def test_picker_takes_a_search_an_action_and_a_number(qi, endpoint):
+    for name in ("Apples", "Pears"):
+        endpoint.will(says(f"About {name}."))
+        qi("-p", "-n", name, "hello")
+    out = lines(qi, "/resume", "appl", "rename 1", "Applesauce", "1", "/session")
+    assert "> hello\nAbout Apples." in out
+    assert "About Pears." not in out
+    assert "Applesauce" in out.rpartition("Name")[2]
+
+
+def test_end_of_input_leaves_a_call_waiting(qi, endpoint, project, configure):
+    configure(settings={"permissions": {"ask": ["bash"]}})
+    endpoint.will(calls("bash", command="touch made"), says("Made."))
+    assert "goes on waiting" in lines(qi, "go")
+    assert not (project / "made").exists()
+    assert "Made." in lines(qi, "1", flags=["-c"])
+
+
+def test_lines_as_windows_saves_them(qi, endpoint):
+    endpoint.will(says("Hi."))
+    assert b"Hi." in qi("--classic", input="/name Mine\r\n\r\nhello\r\n".encode("utf-8-sig")).stdout
+    assert endpoint.last.body["messages"][-1]["content"] == "hello"
+    assert b"Mine" in qi("sessions").stdout
