@@ -14,7 +14,7 @@ from typing import NoReturn, TypeVar
 import anyio.from_thread
 
 from qi_cli import __version__
-from qi_cli._output import as_columns, one_line, put
+from qi_cli._output import as_columns, inert, one_line, put
 from qi_core import Prompt
 from qi_core.chat import Answer, Block, Chat, ChatSettings, Dialog, Status, View
 
@@ -33,7 +33,8 @@ _Question = tuple[Dialog, concurrent.futures.Future[Answer | None]]
 
 def run(connect: Callable[[View, Mapping[str, str]], Chat], settings: ChatSettings) -> int:
     def leave(number: int, frame: object) -> NoReturn:
-        signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a closed terminal sends it twice
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         raise SystemExit(128 + number)
 
     for number in (signal.SIGHUP, signal.SIGTERM):
@@ -48,6 +49,7 @@ def run(connect: Callable[[View, Mapping[str, str]], Chat], settings: ChatSettin
         try:
             _Keyboard(chat, screen, portal, serving).read()
         except SystemExit as signalled:
+            screen.write("")
             return int(signalled.code or 0)
         finally:
             serving.cancel()
@@ -102,7 +104,7 @@ class _Screen:
 
     def report(self, status: Status) -> None:
         if status.tasks != self.status.tasks and status.tasks:
-            done = sum(it.value == "completed" for it in status.tasks)
+            done = sum(state == "completed" for _, state in status.tasks)
             self.write(f"Tasks: {done} of {len(status.tasks)} done.")
         self.status = status
 
@@ -111,7 +113,8 @@ class _Screen:
         return await asyncio.wrap_future(answer)
 
     def edit(self, prompt: Prompt) -> None:
-        self.draft = prompt
+        text = "\n\n".join(filter(None, [self.draft.text, prompt.text]))
+        self.draft = Prompt(text, attachments=[*self.draft.attachments, *prompt.attachments])
 
     def copy(self, text: str) -> None:
         if sys.stdout.isatty():
@@ -125,10 +128,18 @@ def _as_text(block: Block, *, named: bool = False) -> str:
         title = "" if named else f"[{block.title}] {block.subject}"
         title += f"\n  {block.problem}: {one_line(block.text):.200}" if block.problem else ""
     if block.folded:
-        return title.lstrip("\n") if block.kind == "tool" else f"({title})"
-    details = [block.arguments, *block.diff] if block.kind == "tool" and not block.text else []
+        return {"tool": title.lstrip("\n"), "note": ""}.get(block.kind, f"({title})")
+    details = [block.command if block.command != block.subject else "", block.details, *block.diff]
     table = as_columns(block.rows) if block.rows else ""
     return "\n".join(filter(None, [title.lstrip("\n"), *details, table, block.text.rstrip("\n")]))
+
+
+def _hints(dialog: Dialog, count: int) -> str:
+    hints = ["Type a number." if count else "", "Words search." if dialog.field else ""]
+    hints.append(f"An empty line: {dialog.escape}.")
+    if dialog.keys:
+        hints.append(f"Or type one of these, then any number: {', '.join(dialog.keys.values())}.")
+    return " ".join(filter(None, hints))
 
 
 class _Keyboard:
@@ -142,6 +153,7 @@ class _Keyboard:
         self._chat, self._screen, self._portal, self._serving = chat, screen, portal, serving
         self._readline: ModuleType | None = None
         self._matches: list[str] = []
+        self._unread = ""
         with suppress(ImportError):
             import readline
 
@@ -186,6 +198,10 @@ class _Keyboard:
     def _ask(self, dialog: Dialog) -> Answer | None:
         write = self._screen.write
         write("\n".join(["", dialog.title, *map(_as_text, dialog.body)]))
+        if dialog.grants and sys.stdin.isatty() and sys.platform != "win32":
+            import termios
+
+            termios.tcflush(0, termios.TCIFLUSH)  # what was typed ahead is no answer to this
         with suppress(EOFError, KeyboardInterrupt):
             if dialog.field and not dialog.options and not dialog.keys:
                 return Answer(text=self._line(f"{dialog.field}: ", dialog.text))
@@ -203,26 +219,30 @@ class _Keyboard:
             for number, it in enumerate(found[start : start + _LISTED], start + 1):
                 mark = "*" if it.current else " "
                 write(f"{mark}{number:3} {'  ' * it.depth}{it.label}  {it.detail}".rstrip())
-            hints = [f"A number up to {len(found)}"] * bool(found)
-            hints += ["words to search"] * bool(dialog.field)
-            hints += [f"one of these, and a number: {', '.join(actions)}"] * bool(actions)
-            write("; ".join([*hints, f"nothing to {dialog.escape}."]))
+            write(_hints(dialog, len(found)))
             if not (said := self._line("? ").strip()):
                 return None
             action, digits = said.rstrip("0123456789"), said[len(said.rstrip("0123456789")) :]
             picked = found[int(digits) - 1 :][:1] if int(digits[:9] or 0) > 0 else []
             if key := actions.get(action.strip()) or (picked and not action and "enter"):
                 return Answer(key=str(key), value=picked[0].value if picked else "", text=query)
+            if not (dialog.field or sys.stdin.isatty()):  # or a later line could pass for an answer
+                self._unread = said
+                return None
             query = said if dialog.field else query
 
     def _line(self, question: str, text: str = "", history: Sequence[str] = ()) -> str:
         if readline := self._readline:
             readline.clear_history()
             for line in reversed(history):
-                readline.add_history(line)
-            readline.set_startup_hook(lambda: readline.insert_text(text))
+                readline.add_history(inert(line))
+            readline.set_startup_hook(lambda: readline.insert_text(inert(text)))
             return input(question)
         put(question)
+        if unread := self._unread:
+            self._unread = ""
+            put("\n")
+            return unread
         if not (data := sys.stdin.buffer.readline()):
             raise EOFError
         put("" if sys.stdin.isatty() else "\n")

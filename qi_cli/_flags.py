@@ -64,7 +64,11 @@ async def choose_session(
     if session and arguments.fork:
         return await sessions.fork(session, id=arguments.session_id, title=arguments.name, cwd=".")
     if session is None:
-        if arguments.latest or arguments.session_id or arguments.name:
+        if (
+            (arguments.latest and not arguments.interactive)
+            or arguments.session_id
+            or arguments.name
+        ):
             return await sessions.new(id=arguments.session_id, title=arguments.name or "")
         return sessions.reserve()
     if arguments.name is not None:

@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> int:
     chats: list[Chat] = []
 
     def connect(view: View, keys: Mapping[str, str]) -> Chat:
-        async def open(runtime: Runtime) -> Session:
+        async def open_session(runtime: Runtime) -> Session:
             session = await choose_session(arguments, runtime, say, needs_model=False)
             await set_up(arguments, runtime, session)
             return session
@@ -28,7 +28,11 @@ def run(arguments: Namespace) -> int:
         def say(text: str) -> None:
             view.show(Block(kind="note", title=text))
 
-        chats.append(chat := Chat(view, options=load_options(arguments), open=open, keys=keys))
+        chats.append(
+            chat := Chat(
+                view, options=load_options(arguments), open_session=open_session, keys=keys
+            )
+        )
         if arguments.resume:
             chat.submit("/resume", typed=False)
         chat.submit(" ".join(arguments.prompt))

@@ -18,13 +18,13 @@ from qi_core.errors import InvalidInput
 _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     """Spell out the characters that a terminal would obey."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:
-    return _inert(" ".join(text.split()))
+    return inert(" ".join(text.split()))
 
 
 class Unwritable(Exception):
@@ -59,7 +59,7 @@ def show_pause(session: Session, arguments: Namespace) -> None:
         if (plan := plan_in(call)) is None:
             asks = json.dumps(call.question or call.arguments, ensure_ascii=False)
             whose = f" of subagent {call.subagent}" if call.subagent else ""
-            _write(sys.stderr, _inert(f"qi: {call.id}{whose} waits: {call.name} {asks}") + "\n")
+            _write(sys.stderr, inert(f"qi: {call.id}{whose} waits: {call.name} {asks}") + "\n")
         elif arguments.mode != "json":
             show(plan)
     if arguments.no_session:
@@ -76,7 +76,7 @@ def show_pause(session: Session, arguments: Namespace) -> None:
 
 def show(text: str) -> None:
     """Write a result. A pipe gets it as it is."""
-    shown = _inert(text) if sys.stdout and sys.stdout.isatty() else text
+    shown = inert(text) if sys.stdout and sys.stdout.isatty() else text
     _write(sys.stdout, shown.removesuffix("\n") + "\n")
 
 
@@ -136,7 +136,7 @@ class Console:
     """The person at a subcommand. Answers may be piped in, one on each line."""
 
     def say(self, text: str) -> None:
-        _write(sys.stderr, _inert(text) + "\n")
+        _write(sys.stderr, inert(text) + "\n")
 
     def ask(self, question: str, *, secret: bool = False) -> str:
         typed = bool(sys.stdin and sys.stdin.isatty())

@@ -1,6 +1,5 @@
 """A branch as a person reads it: what a front end and the Markdown and HTML exports all show."""
 
-import base64
 import difflib
 import json
 import re
@@ -11,7 +10,7 @@ from typing import Any, Literal
 
 import attrs
 
-from qi_core._entries import DECISION, NARRATION, OURS, SHELL, THINKING, ours, read_time
+from qi_core._entries import DECISION, NARRATION, OURS, SHELL, SUBAGENT, THINKING, ours, read_time
 from qi_core._json import Json, as_object, as_objects, as_text
 from qi_core._log import Log
 from qi_core._messages import parse_arguments
@@ -20,9 +19,10 @@ from qi_core._tree import Entry
 NO_RESULT = "no result"
 
 _COMPARED_LINES = 2000
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SUMMARIES = {"compaction": "Summary of the above", "branch_summary": "Summary of another branch"}
+_SUBJECTS = ("command", "pattern", "path", "file_path", "subject", "description")
+_FRAME = re.compile(r"\A<agent-\w+ .*>\n|\n</agent-\w+>\Z")
 _SILENT = ("message", "model_change", "thinking_level_change", "label")
 
 
@@ -50,8 +50,6 @@ class Block:
     """Whether one line should stand for it, until the user asks for more."""
     attachments: Sequence[str] = ()
     """Their names."""
-    images: Sequence[str] = ()
-    """As data URLs, in an export."""
     rows: Sequence[Sequence[str]] = ()
     """A table to show before the text. Its first row, which may be blank, names the columns."""
     subject: str = ""
@@ -65,16 +63,21 @@ class Block:
     problem: str = ""
     """How a tool's call fell short, if it did."""
 
+    @property
+    def details(self) -> str:
+        """The `arguments`, unless `subject` or `command` has all that is in them."""
+        is_one = self.arguments.count("\n") == 2
+        is_told = self.command or f': "{self.subject}"\n' in self.arguments
+        return "" if is_one and is_told else self.arguments
 
-async def blocks(log: Log, entries: Iterable[Entry], *, images: bool = False) -> list[Block]:
+
+async def blocks(log: Log, entries: Iterable[Entry]) -> list[Block]:
     """Return what these entries show, with their capped fields whole."""
     found: dict[str, Block] = {}
     for entry in entries:
         data, intact = await log.whole(entry)
         if block := _block(data):
-            key = as_text(ours(data).get("call_id")) or entry.id
-            urls = await _images(log, data) if images else ()
-            found[key] = attrs.evolve(block, key=key, images=urls)
+            found[key_of(entry)] = attrs.evolve(block, key=key_of(entry))
         for call in as_objects(ours(data).get("calls")):
             key = as_text(call.get("id"))
             found[key] = attrs.evolve(_unanswered(call), key=key)
@@ -88,10 +91,18 @@ async def blocks(log: Log, entries: Iterable[Entry], *, images: bool = False) ->
     return [*found.values()]
 
 
+def key_of(entry: Entry) -> str:
+    """A result takes the place of its call."""
+    return (entry.type == "tool" and as_text(ours(entry._data).get("call_id"))) or entry.id
+
+
 def _block(data: Json) -> Block | None:
     text, time = plain(data.get("content")), when(read_time(data.get("ts")))
     spoken = text.strip() and not ours(data).get("empty")
     match data:
+        case {"type": "message", "role": "user", "injected_by": source} if source == SUBAGENT:
+            text = _FRAME.sub("", text)
+            return Block(kind="user", title="Another agent", text=text, time=time, folded=True)
         case {"type": "message", "role": "user"} if plugin := line(data.get("injected_by")):
             return Block(kind="user", title=f"Plugin {plugin}", text=text, time=time, folded=True)
         case {"type": "message", "role": "user"}:
@@ -120,7 +131,7 @@ def _remark(data: Json, time: str) -> Block | None:
     match data:
         case {"type": kind} if kind == DECISION:
             outcome = "allowed" if data.get("allow") is True else "denied"
-            return Block(kind="note", title=f"A call was {outcome}, at {time}.")
+            return Block(kind="note", title=f"A call was {outcome}, at {time}.", folded=True)
         case {"type": "model_change", "provider": provider, "model_id": name}:
             return Block(kind="note", title=line(f"Model: {provider}/{name}"))
         case {"type": "dispatch"}:
@@ -165,7 +176,7 @@ def call_block(name: object, arguments: Mapping[str, Any]) -> Block:
 
 
 def subject_of(arguments: Mapping[str, Any]) -> str:
-    named = (arguments.get(key) for key in ("command", "pattern", "path", "file_path", *arguments))
+    named = (arguments.get(key) for key in (*_SUBJECTS, *arguments))
     return line(next((value for value in named if isinstance(value, str)), ""))
 
 
@@ -187,16 +198,6 @@ def diff(old: object, new: object) -> list[str]:
         # With all of the context there is one hunk, whose three lines of heading say nothing.
         return list(difflib.unified_diff(before, after, n=_COMPARED_LINES))[3:]
     return [*(f"-{it}" for it in before), *(f"+{it}" for it in after)]
-
-
-async def _images(log: Log, data: Json) -> list[str]:
-    urls = []
-    for attachment in as_objects(ours(data).get("attachments") or ours(data).get("images")):
-        if (kind := attachment.get("media_type")) in _IMAGE_TYPES:
-            digest = as_text(attachment.get("blob"))
-            if blob := await log.blob(digest):
-                urls.append(f"data:{kind};base64,{base64.b64encode(blob).decode()}")
-    return urls
 
 
 def _json(value: Json) -> str:

@@ -88,7 +88,7 @@ async def screen(project, *script, size=(100, 40), open=None, first=(), ready=Tr
     options = {"cwd": project, "model": ScriptedModel(*script), "auto_title": False, **options}
 
     def connect(view, keys):
-        chat = Chat(view, options=options, open=open, keys=keys)
+        chat = Chat(view, options=options, open_session=open, keys=keys)
         for text in first:
             chat.submit(text)
         return chat

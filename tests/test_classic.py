@@ -51,3 +51,10 @@ def test_lines_as_windows_saves_them(qi, endpoint):
     assert b"Hi." in qi("--classic", input="/name Mine\r\n\r\nhello\r\n".encode("utf-8-sig")).stdout
     assert endpoint.last.body["messages"][-1]["content"] == "hello"
     assert b"Mine" in qi("sessions").stdout
+
+
+def test_later_line_of_a_pipe_is_no_approval(qi, endpoint, project, configure):
+    configure(settings={"permissions": {"ask": ["bash"]}})
+    endpoint.will(calls("bash", command="touch made"), says("Second."), says("Third."))
+    assert "Third." in lines(qi, "go", "another prompt", "1")
+    assert not (project / "made").exists()

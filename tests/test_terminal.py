@@ -53,6 +53,7 @@ def test_signal_keeps_the_partial_answer(tmux, endpoint, home, form, number):
     os.kill(tmux.pid, number)
     assert_left(tmux, 128 + number)
     assert "Half of it" in stored(home)
+    assert tmux.text().count("Half of it") == bool(form)
 
 
 @each_form
@@ -68,7 +69,7 @@ def test_closed_terminal_keeps_the_partial_answer(project, endpoint, home, form)
 
 @each_form
 def test_opening_and_quitting_leaves_no_session(tmux, home, form):
-    tmux.start(*form, "--debug")
+    tmux.start(*form, "--debug", "-c")
     tmux.sees("[start-up] settings and plugins")
     tmux.send("/quit")
     assert_left(tmux, 0)
@@ -88,6 +89,9 @@ def test_inline_puts_each_line_in_the_scrollback_once(tmux, endpoint, configure)
     endpoint.will(calls("bash", command="seq 9; sleep 0.3"), says("\n\n".join(lines)))
     tmux.start("Go on")
     tmux.sees("Line 59.")
+    for width in (70, 45, 90):
+        tmux("resize-window", "-x", str(width))
+        wait_until(lambda width=width: tmux.text().split("\n").count("─" * width) == 2)
     tmux.send("/quit")
     assert_left(tmux, 0)
     every = tmux.text("-S", "-")

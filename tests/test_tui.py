@@ -8,7 +8,7 @@ import pytest
 from cast import Latch
 from provider import DROP, HANG, Response, calls, chunk, openai, refusal, says
 from screens import opening, screen
-from support import DATA, contents, said, talk, write
+from support import DATA, contents, offered, said, talk, write
 
 from qi_core import Sessions, hookimpl
 from qi_core.models import Price
@@ -150,8 +150,6 @@ async def test_wait_notice_and_progress_of_a_command(project, acme):
 async def test_error_is_shown_and_the_session_goes_on(project, acme):
     acme.will(refusal(400, "Bad [/request]"), says("Better."))
     async with screen(project, model=None) as tui:
-        await tui.ask("/tre")
-        await tui.press("ctrl+c")
         await tui.ask("/stauts")
         await tui.sees("Is /status meant?")
         await tui.ask("go")
@@ -283,7 +281,7 @@ async def test_prompt_sent_early_waits_with_a_notice(project):
 
     async with screen(project, "Here.", extensions=[Slow()], ready=False) as tui:
         await tui.send("early")
-        await tui.sees("What you send now waits", "↳ early")
+        await tui.sees("What you send now waits", "↳ Your message")
         Slow.go.set()
         await tui.sees("› early", "Here.")
         assert contents(tui.model.requests[0].messages)[-1] == "early"
@@ -321,3 +319,63 @@ async def test_quitting_at_once_leaves_no_session(project, home, keys):
         await tui.press(*keys)
         await tui.until(lambda: not tui.app.is_running)
     assert not [*home.rglob("sessions/*.jsonl")]
+
+
+async def test_markdown_loses_no_word(project):
+    text = "| a |\n|---|\n| `ls | xargs rm` |\n\n```wipe\n```\n\nSee __init__.py\n\n1. x\n\n1. y"
+    async with screen(project, text) as tui:
+        await tui.ask("go")
+        await tui.sees("xargs rm", "wipe", "__init__.py", "2 y")
+
+
+async def test_prompt_does_not_pass_a_change_of_mode(project):
+    async with screen(project, latch := Latch("First."), "Second.") as tui:
+        await tui.send("go")
+        await latch.reached.wait()
+        await tui.press("alt+p", *"rework it", "enter")
+        await tui.sees("2 queued")
+        latch.open.set()
+        await tui.sees("Second.")
+        assert "write" not in offered(tui.model.requests[1])
+
+
+async def test_change_of_mode_outlasts_an_interrupt_and_a_prompt_after_it_is_sent(project):
+    async with screen(project, latch := Latch(), "Second.") as tui:
+        await tui.send("go")
+        await latch.reached.wait()
+        await tui.press("alt+p")
+        await tui.sees("1 queued")
+        await tui.press("escape", *"instead", "enter")
+        await tui.sees("Second.", "· plan")
+        assert tui.draft == ""
+
+
+@pytest.mark.parametrize("trips", range(0, 40, 5))
+async def test_interrupt_at_any_moment_loses_no_prompt(project, trips):
+    async with screen(project, Latch()) as tui:
+        tui.app.chat.submit("precious")
+        for _ in range(trips):
+            await asyncio.sleep(0.0002 * (trips > 10))
+        tui.app.chat.interrupt()
+        await tui.idle()
+        assert [*said(tui.session), tui.draft].count("precious") == 1
+
+
+async def test_broken_plugin_and_pattern_leave_the_interface_running(project):
+    class Breaks:
+        broken = False
+
+        @hookimpl
+        def qi_commands(self):
+            if self.broken:
+                raise RuntimeError("out of order")
+
+    async with screen(project, "Answer.", extensions=[plugin := Breaks()]) as tui:
+        await tui.ask("go")
+        plugin.broken = True
+        await tui.ask("/usage")
+        await tui.sees("out of order")
+        await tui.press("ctrl+c", *"/tree", "enter")
+        await tui.sees("Session tree")
+        await tui.type("re:(?au)")
+        await tui.sees("nothing to show")

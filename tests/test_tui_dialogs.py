@@ -30,9 +30,9 @@ async def test_approval_shows_what_a_write_replaces_and_takes_a_reason(project):
     call = Call("write", {"path": "a.txt", "content": "same\nnew\n"})
     async with screen(project, Reply(calls=[call, TOUCH]), "Fine.", **ASKING) as tui:
         await tui.send("go")
-        await tui.sees("(1 of 2)", "- old", "+ new", no="+ same")
+        await tui.sees("(1 of 2)", "❯ Allow", "- old", "+ new", no="+ same")
         await tui.press("up", "enter", *"Not that", "enter")
-        await tui.sees("wants to run bash")
+        await tui.sees("wants to run bash", "❯ Allow")
         await tui.press("down", "enter")
         await tui.sees("Fine.")
         assert "Not that" in results(tui.session)[0]
@@ -115,7 +115,7 @@ async def test_suggestion_can_call_the_prompt_off(project):
 async def test_trust_is_asked_before_the_first_prompt(project, home, downs, decision):
     write(project / ".qi/settings.json", {"defaultTools": ["ls"]})
     async with screen(project, "Answered.", first=["go"], ready=False) as tui:
-        await tui.sees("Do you trust", "defaultTools")
+        await tui.sees("Do you trust", "defaultTools", "❯ Not now")
         await tui.press(*["down"] * downs, "enter")
         await tui.sees("Answered.")
         assert ("bash" not in offered(tui.model.requests[0])) == bool(decision)
@@ -163,7 +163,7 @@ async def test_subagent_asks_while_the_parent_is_idle_and_its_end_is_told(projec
     async with screen(project, model=model, **ASKING) as tui:
         await tui.ask("go")
         latch.open.set()
-        await tui.sees("wants to run bash", "Subagent ")
+        await tui.sees("wants to run bash", "Subagent ", "❯ Allow")
         await tui.press("enter")
         await tui.sees("has ended as completed")
         await tui.ask("well?")
@@ -175,7 +175,7 @@ async def test_foreground_subagent_is_approved(project):
     model = Cast(agent("dig"), "All done.", dig=[TOUCH, "Dug."])
     async with screen(project, model=model, **ASKING) as tui:
         await tui.send("go")
-        await tui.sees("wants to run bash")
+        await tui.sees("wants to run bash", "❯ Allow")
         await tui.press("enter")
         await tui.sees("All done.", "✓ agent")
 
@@ -194,3 +194,51 @@ async def test_switch_asks_about_running_subagents(project, keys, status):
         while await statuses(first) == ["running"]:
             await tui.pilot.pause()
         assert await statuses(first) == [status]
+
+
+async def test_typing_that_was_meant_for_the_editor_allows_nothing(project):
+    async with screen(
+        project, Reply(calls=[TOUCH, Call("bash", {"command": "touch 2"})]), **ASKING
+    ) as tui:
+        await tui.send("go")
+        await tui.sees("❯ Allow")
+        await tui.send("no stop")
+        await tui.sees("Choose with up and down", no="❯")
+        assert (tui.draft, len(tui.session.pending)) == ("no stop", 2)
+        await tui.press("down", "enter", "enter")
+        await tui.sees("touch 2", "Choose with up and down")
+        assert len(tui.session.pending) == 1
+
+
+async def test_approval_hides_nothing_in_a_small_window(project):
+    write(project / "big", "x" * 300_000)
+    path = "deep/" * 15 + "../PRODUCTION"
+    calls = [
+        Call("write", {"path": path, "content": "x"}),
+        Call("write", {"path": "big", "content": "x"}),
+        Call("bash", {"command": "echo hi" + "\n" * 30 + "rm -rf data"}),
+    ]
+    async with screen(project, Reply(calls=calls), size=(60, 24), **ASKING) as tui:
+        await tui.send("go")
+        for shown in ("PRODUCTION", "replaces a file of 300,000 bytes"):
+            await tui.sees(shown, "❯ Allow")
+            await tui.press("down", "enter")
+        await tui.sees("more lines: pgdn")
+        await tui.press("pagedown", "pagedown", "pagedown")
+        await tui.sees("   rm -rf data", no="more lines")
+
+
+async def test_one_subagent_goes_on_while_another_waits(project):
+    both, ended = Reply(calls=[background("a"), background("b")]), Latch("Started.")
+    model = Cast(both, ended, a=[TOUCH, "A done."], b=[TOUCH, "B done."])
+    async with screen(project, model=model, **ASKING) as tui:
+        await tui.send("go")
+        await tui.until(lambda: len(tui.session.pending) == 2)
+        ended.open.set()
+        await tui.sees("❯ Allow")
+        await tui.press("enter")
+        await tui.until(lambda: len(tui.session.pending) == 1)
+        await tui.sees("❯ Allow", no="of 2")
+        await tui.press("escape")
+        while sorted(await statuses(tui.session)) != ["completed", "paused"]:
+            await tui.pilot.pause()

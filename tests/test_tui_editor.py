@@ -42,6 +42,8 @@ async def test_commands_complete(project, home):
         await tui.sees("Ship it.")
         await tui.press("enter")
         assert tui.draft == "/deploy "
+        await tui.press("ctrl+c", *"/sessions sw", "tab")
+        assert tui.draft == "/sessions switch "
 
 
 async def test_paths_complete_loosely_and_follow_changes(project, home):
@@ -57,9 +59,10 @@ async def test_paths_complete_loosely_and_follow_changes(project, home):
         await tui.type("@fres")
         while "fresh.txt" not in tui.text:
             await tui.press("backspace", "s")
+        await tui.press("enter")
         await tui.ask("")
         assert 'name="docs/my notes.md"' in told(tui.model.requests[0])
-        assert said(tui.session)[0].endswith("@fres")
+        assert said(tui.session)[0].endswith("@fresh.txt ")
     assert "src/router.py" in next(home.glob("cache/*")).read_text()
 
 
@@ -91,7 +94,7 @@ async def test_dragged_image_is_attached(project, tmp_path, form):
         await tui.sees("+ my shot.png")
         assert contents(tui.model.requests[0].messages)[-1][-1]["type"] == "image_url"
         await tui.paste(form.format(path))
-        await tui.press("ctrl+u")
+        await tui.press("backspace", "left", "backspace")
         await tui.ask("Deleted")
         assert contents(tui.model.requests[1].messages)[-1] == "Deleted"
 
@@ -165,9 +168,9 @@ async def test_history_leaves_out_secrets(project, home, configure, monkeypatch)
     monkeypatch.setenv("ACME_API_KEY", key := "sk-0123456789abcdefghij")
     configure(settings={"history": {"excludePatterns": ["^mine"]}})
     write(project / ".qi/settings.json", {"history": {"excludePatterns": ["^theirs", "(a|aa)+$"]}})
-    private = [" spaced", "TOKEN=abc", f"use {key}", "mine", "theirs", "a" * 60 + "b"]
+    private = [" spaced", "MY_SECRET_KEY=abc", f"use {key}", "mine", "theirs", "a" * 60 + "b"]
     async with screen(project, *"x" * 9) as tui:
-        for text in ("ok", "ok", *private, "/history off", "unseen"):
+        for text in ("ok", "ok", *private, "/history off", "/reload", "unseen"):
             await tui.ask(text)
     assert [it["text"] for it in kept(home)] == ["ok", "/history off"]
 

@@ -55,7 +55,7 @@ async def test_picker_searches_scopes_and_indents_forks(project, sessions, chain
             await tui.press("ctrl+u", *query)
             await tui.sees(found, no=hidden)
         await tui.press("ctrl+u", *'"th wo"', "enter")
-        await tui.sees("› token", "refresh", no="a3")
+        await tui.sees("› token", "refresh", no=" a3\n")
 
 
 async def test_picker_renames_and_deletes(project, sessions, chain):
@@ -65,13 +65,13 @@ async def test_picker_renames_and_deletes(project, sessions, chain):
         await tui.press("ctrl+r", *'-A "name"', "enter")
         await tui.sees('* -A "name"')
         await tui.press("ctrl+d", "enter")
-        await tui.sees("/sessions restore chain", no="a3")
+        await tui.sees("/sessions restore chain", no=" a3\n")
         assert (await sessions.list()).items == []
         await tui.ask("/sessions restore chain")
         await tui.send("/sessions search a2")
         await tui.sees('❯ -A "name"')
         await tui.press("enter")
-        await tui.sees("a3")
+        await tui.sees(" a3\n")
 
 
 async def test_purge_asks(project, sessions, chain):
@@ -96,7 +96,7 @@ async def test_switch_in_a_turn_asks(project, sessions, chain, leaves):
         await tui.sees("A turn is running")
         await tui.press("enter" if leaves else "escape")
         if leaves:
-            await tui.sees("a3")
+            await tui.sees(" a3\n")
             await tui.idle()
             assert tui.draft == "for the first"
             assert results(await sessions.open(first.id)) == ["(empty folder)"]
@@ -124,7 +124,7 @@ async def test_tree_takes_a_prompt_back_and_branches(project, chain):
         await tui.press("up", "enter")
         await tui.sees("❯ No summary")
         await tui.press("enter")
-        await tui.sees("a1", no="a2")
+        await tui.sees("a1", no=" a2\n")
         await tui.ask(" again")
         assert [it for it in contents(tui.model.requests[0].messages) if it[0] != "<"] == [
             "q1",
@@ -166,7 +166,7 @@ async def test_fork_and_clone(project, sessions, chain):
         await tui.send("/fork")
         await tui.sees("❯ 3. q3")
         await tui.press("up", "enter")
-        await tui.sees("This is a fork", no="a2")
+        await tui.sees("This is a fork", no=" a2\n")
         assert (said(tui.session), tui.draft) == (["q1", "a1"], "q2")
     assert len((await sessions.list()).items) == 3
 
@@ -189,9 +189,9 @@ async def test_export_and_import(project, sessions, chain):
         await tui.ask("/export my notes.md")
         await tui.sees("exists")
         await tui.ask("/sessions delete chain --force")
-        await tui.sees(no="a3")
+        await tui.sees(no=" a3\n")
         await tui.ask("/import qi-chain.jsonl")
-        await tui.sees("a3")
+        await tui.sees(" a3\n")
 
 
 async def test_reload_takes_new_skills_and_survives_bad_settings(project, home, tmp_path):
@@ -207,3 +207,20 @@ async def test_reload_takes_new_skills_and_survives_bad_settings(project, home, 
         await tui.ask("still")
         await tui.sees("is not JSON", "Three.")
         assert said(tui.session) == ["go", "One.", "on", "Two.", "still", "Three."]
+
+
+async def test_staying_makes_no_session_and_a_prompt_after_a_switch_is_sent(project, sessions):
+    async with screen(project, Call("ls"), latch := Latch(), "Hello.") as tui:
+        await tui.send("go")
+        await latch.reached.wait()
+        for command in ("/fork 1", "/clone", "/new named", "/sessions new other"):
+            await tui.send(command)
+            await tui.sees("A turn is running")
+            await tui.press("escape")
+            await tui.sees(no="A turn is running")
+        assert (len((await sessions.list()).items), tui.draft) == (1, "")
+        latch.open.set()
+        await tui.idle()
+        for text in ("/new", "hello"):
+            tui.app.chat.submit(text)
+        await tui.sees("Hello.", no="› go")

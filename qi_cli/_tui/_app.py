@@ -1,6 +1,7 @@
 """The application: a chat's `View`, and what each key does."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -56,8 +57,9 @@ class Qi(SharingApp):
         inline: bool = False,
         typed: str = "",
     ) -> None:
-        super().__init__()
-        self.register_theme(_colours.theme(dark, painted=not (inline or self.no_color)))
+        painted = not (inline or "NO_COLOR" in os.environ)
+        super().__init__(ansi_color=not painted)
+        self.register_theme(_colours.theme(dark, painted=painted))
         self.theme = "qi"
         self.failure: BaseException | None = None
         self.settings, self.status, self.painter = settings, Status(), Painter(settings, dark)
@@ -69,7 +71,7 @@ class Qi(SharingApp):
         self.editor = Editor(id="editor", placeholder="Ask for something, or type /")
         most = settings.autocomplete_max_visible
         self.completions = Options(self.painter, id="completions", most=most)
-        self.panel = Panel(self.painter)
+        self.panel = Panel(self.painter, self.editor)
         self._progress = _footer.Lines(self.painter, id="progress")
         self._foot = _footer.Lines(self.painter)
         self._connect, self._typed, self._hint = connect, typed, ""
@@ -108,6 +110,8 @@ class Qi(SharingApp):
         if self._serving:
             self._serving.cancel()
             await asyncio.wait([self._serving])
+        if self.is_inline:
+            self.transcript.hand_over_finished()
 
     async def on_event(self, event: events.Event) -> None:
         """Keys and pastes are taken here, in order, whichever widget has the focus."""
@@ -168,7 +172,7 @@ class Qi(SharingApp):
 
     async def ask(self, dialog: Dialog) -> Answer | None:
         async with self._one_dialog:
-            # Or an Enter that was meant for a prompt could allow a call.
+            # Or the end of a sentence would go into the dialog.
             while self.editor.text and time.monotonic() - self._keys.typed_at < _TYPING_SECONDS:
                 await asyncio.sleep(0.05)
             self._use_panel(True)

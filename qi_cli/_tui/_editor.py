@@ -5,6 +5,7 @@ import re
 from textual import events
 from textual.binding import Binding
 from textual.widgets import TextArea
+from textual.widgets.text_area import Selection
 
 from qi_core import Attachment, Prompt
 
@@ -52,6 +53,7 @@ class Editor(TextArea):
     async def press(self, key: events.Key) -> None:
         """Do what a key means at once. By a binding it could fall behind the keys after it."""
         before = self.text
+        self._spare_token(_ACTIONS.get(key.key, ""))
         if key.key in ("ctrl+j", "shift+enter"):
             self.type("\n")
         elif action := _ACTIONS.get(key.key):
@@ -60,6 +62,22 @@ class Editor(TextArea):
             self.type(key.character)
         if key.key in _KILLS and (count := len(before) - len(self.text)):
             self._killed = [*self._killed[-20:], before[len(self.before_cursor) :][:count]]
+
+    def _spare_token(self, action: str) -> None:
+        """A token is deleted whole or not at all, and nothing is typed into it."""
+        row, column = self.cursor_location
+        for found in _TOKEN.finditer(self.document[row]) if self.selection.is_empty else ():
+            start, end = found.span()
+            if found[0] not in self._tokens or action.startswith("cursor"):
+                continue
+            is_near = not self.document[row][end:column].strip() and action == "delete_word_left"
+            hit_from_right = (
+                action.endswith("left") and start < column and (column <= end or is_near)
+            )
+            if hit_from_right or (action.endswith("right") and start <= column < end):
+                self.selection = Selection((row, start), (row, max(end, column)))
+            elif start < column < end:
+                self.cursor_location = row, end
 
     def action_yank(self, older: bool) -> None:
         if older and self._killed and self.before_cursor.endswith(self._killed[-1]):
@@ -78,6 +96,7 @@ class Editor(TextArea):
         self.replace(text, place, self.cursor_location, maintain_selection_offset=False)
 
     def paste(self, text: str) -> None:
+        self._spare_token("")
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         if len(text) > _FOLDED_CHARS or text.count("\n") > _FOLDED_LINES or _UNSAFE.search(text):
             self._tokens[token := self._token("paste", f"{len(text):,} characters")] = text

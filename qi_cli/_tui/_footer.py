@@ -10,7 +10,7 @@ from textual.geometry import Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from qi_cli._tui._painter import Painter
+from qi_cli._tui._painter import Painter, one_line
 from qi_core.chat import Status
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -44,29 +44,25 @@ class Lines(Widget):
         return line.apply_style(self.rich_style).crop_extend(0, self.size.width, self.rich_style)
 
 
-def _line(*pieces: str | tuple[str, str]) -> Text:
-    return Text.assemble(*pieces, no_wrap=True, overflow="ellipsis")
-
-
 def progress(status: Status, since: float) -> Iterator[Text]:
     tasks, seconds = status.tasks, time.monotonic() - since
-    if left := [number for number, it in enumerate(tasks) if it.value != "completed"]:
-        yield _line((f"Tasks: {len(tasks) - len(left)} of {len(tasks)} done", "muted"))
-        for task in tasks[max(min(left[0] - 1, len(tasks) - _SHOWN), 0) :][:_SHOWN]:
-            mark, style = _TASKS.get(task.value, ("○ ", ""))
-            yield _line((f"  {mark}{task.label}", style))
+    if left := [number for number, (_, state) in enumerate(tasks) if state != "completed"]:
+        yield one_line((f"Tasks: {len(tasks) - len(left)} of {len(tasks)} done", "muted"))
+        for task, state in tasks[max(min(left[0] - 1, len(tasks) - _SHOWN), 0) :][:_SHOWN]:
+            mark, style = _TASKS.get(state, ("○ ", ""))
+            yield one_line((f"  {mark}{task}", style))
     if status.activity:
         spinner = _SPINNER[int(seconds * 8) % len(_SPINNER)]
         clock = f" · {seconds:.0f} s · esc interrupts" if seconds >= 1 else ""
-        yield _line((f"{spinner} {status.activity}", "accent"), (clock, "muted"))
+        yield one_line((f"{spinner} {status.activity}", "accent"), (clock, "muted"))
     elif status.pending:
-        yield _line((f"Calls that wait for you: {status.pending}. See /pending", "warn"))
+        yield one_line((f"Calls that wait for you: {status.pending}. See /pending", "warn"))
     if status.subagents:
-        yield _line((f"Subagents at work: {status.subagents} · ctrl+a shows them", "muted"))
+        yield one_line((f"Subagents at work: {status.subagents} · ctrl+a shows them", "muted"))
     for text in status.queued[:_SHOWN]:
-        yield _line((f"↳ {text}", "muted"))
+        yield one_line((f"↳ {text}", "muted"))
     if status.queued:
-        yield _line((f"  {len(status.queued)} queued · alt+up takes that back", "muted"))
+        yield one_line((f"  {len(status.queued)} queued · alt+up takes that back", "muted"))
 
 
 def footer(status: Status, hint: str) -> Iterator[RenderableType]:
@@ -77,14 +73,16 @@ def footer(status: Status, hint: str) -> Iterator[RenderableType]:
     level = f" · {status.thinking}" if status.thinking else ""
     mode = (status.mode, "bold" if status.mode == "plan" else "muted")
     if status.mode:
-        yield _ends(_line(status.model or "no model"), _line((f"{level} · ", "muted"), mode), True)
+        yield _ends(
+            one_line(status.model or "no model"), one_line((f"{level} · ", "muted"), mode), True
+        )
     yield _ends(
-        _line(
+        one_line(
             (hint, "warn")
             if hint
             else (" · ".join(filter(None, [status.folder, status.session])), "muted")
         ),
-        _line((f" {context}", "warn" if share >= 0.8 else "muted"), (f" · {cost}", "muted"))
+        one_line((f" {context}", "warn" if share >= 0.8 else "muted"), (f" · {cost}", "muted"))
         if status.mode
         else Text(),
         False,

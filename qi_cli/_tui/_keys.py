@@ -104,7 +104,7 @@ class Keys:
             app.run_worker(cast(Any, self._complete), group="completion", exclusive=True)
 
     async def paste(self, text: str) -> None:
-        for image in (images := await self._chat.images(text)):
+        for image in (images := await self._chat.dropped_images(text)):
             self._editor.attach(image)
         if not images:
             self._editor.paste(text)
@@ -114,9 +114,10 @@ class Keys:
     async def _send(self, *, follow_up: bool = False) -> None:
         completions, (text, start) = self._app.completions, self._completed
         if (option := completions.chosen) and text == self._editor.before_cursor:
-            word, whole = text[start:], option.value.strip()
-            # Any word after an @ matches some file, so Enter takes only one that was chosen.
-            if completions.place or (word[:1] == "/" and whole.startswith(word) and whole != word):
+            word, whole = text[start:].lower(), option.value.strip().lower()
+            # Most words match something loosely, so Enter takes only what is surely meant.
+            is_begun = whole.startswith(word) or (word[:1] == "@" and f"/{word[1:]}" in whole)
+            if completions.place or (is_begun and whole != word and word != "@"):
                 return await self._accept()
         self._chat.submit(self._editor.prompt, follow_up=follow_up)
         self._editor.fill(Prompt(""))
@@ -197,7 +198,7 @@ class Keys:
         self._app.transcript.paint()
 
     async def _attach_clipboard(self) -> None:
-        for image in await self._chat.images():
+        for image in await self._chat.clipboard_images():
             self._editor.attach(image)
 
     async def _edit_outside(self) -> None:

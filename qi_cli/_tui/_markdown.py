@@ -1,8 +1,10 @@
 """A model's Markdown, in which nothing is hidden: HTML, images and definitions stay text."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import ClassVar
+from urllib.parse import unquote
 
 from markdown_it import MarkdownIt
 from rich import markdown
@@ -14,6 +16,9 @@ from rich.text import Text
 _PARSER = MarkdownIt("js-default").disable(["image", "reference", "entity"])
 _DEEPEST = 12
 _HIGHLIGHTED_CHARS = 20_000
+_WORD = re.compile(r"[^\W\d_]+")
+_OPENING = re.compile(r"(?!\d+[.)] )\S")
+"""Not a numbered item, whose number depends on those before it."""
 _FENCE = re.compile(r"\s*(?:[-*+] +|\d+[.)] +)?(`{3,}(?!.*`)|~{3,})")
 
 
@@ -53,16 +58,24 @@ def code(text: str, language: str, theme: str) -> Text:
 
 
 def prose(text: str, theme: str) -> markdown.Markdown | Text:
+    """Where the parser would drop a word, as from a table's surplus cell, the text stays plain."""
     drawn = _Markdown("", code_theme=theme, hyperlinks=False)
     drawn.parsed = _PARSER.parse(text)
-    return drawn if all(it.level < _DEEPEST for it in drawn.parsed) else Text(text)
+    kept = []
+    for token in (it for block in drawn.parsed for it in block.children or [block]):
+        if token.markup == "__":  # far more often __init__ than an emphasis
+            token.type, token.tag, token.nesting, token.content = "text", "", 0, "__"
+        language = token.info.partition(" ")[0] if token.content.strip() else ""
+        kept += [token.content, language, unquote(str(token.attrs.get("href", "")))]
+    lost = Counter(_WORD.findall(text)) - Counter(_WORD.findall(" ".join(kept)))
+    return Text(text) if lost or any(it.level > _DEEPEST for it in drawn.parsed) else drawn
 
 
 def parts(text: str) -> Iterator[str]:
     """Cut where a new block starts, so that a stream need draw only its last part anew."""
     part, fence = list[str](), ""
     for line in text.strip("\n").split("\n"):
-        if not fence and part and not part[-1].strip() and line[:1].strip():
+        if not fence and part and not part[-1].strip() and _OPENING.match(line):
             yield "\n".join(part)
             part = []
         part.append(line)

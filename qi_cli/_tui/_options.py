@@ -18,12 +18,13 @@ class Options(Widget):
         super().__init__(id=id)
         self.options: Sequence[Option] = ()
         self.place = 0
+        """That of the highlight, or -1 for none."""
         self.most = most
         self._painter = painter
 
     @property
     def chosen(self) -> Option | None:
-        return self.options[self.place] if self.options else None
+        return self.options[self.place] if self.options and self.place >= 0 else None
 
     def offer(self, options: Sequence[Option], selected: str | None = None) -> None:
         self.options = options
@@ -31,12 +32,16 @@ class Options(Widget):
         self.display = bool(options)
         self.refresh(layout=True)
 
+    def highlight(self, place: int) -> None:
+        self.place = place
+        self.refresh()
+
     def move(self, key: str) -> bool:
         """Return whether the key is one that moves the highlight."""
         steps = {"up": -1, "down": 1, "pageup": -self.most, "pagedown": self.most}
         if not (self.options and key in steps):
             return False
-        place, count = self.place + steps[key], len(self.options)
+        place, count = self.place + steps[key] if self.place >= 0 else 0, len(self.options)
         self.place = place % count if abs(steps[key]) == 1 else max(min(place, count - 1), 0)
         self.refresh()
         return True
@@ -61,8 +66,7 @@ class Options(Widget):
         least, marks = min(it.depth for it in shown), any(it.current for it in shown)
 
         def label(it: Option) -> Text:
-            depth = min(it.depth - max(least - 1, 0), _DEEPEST)
-            indent = "  " * (depth - 1) + "└ " * bool(depth) if marks or depth else ""
+            indent = "  " * min(it.depth - least, _DEEPEST)
             mark = ("* " if it.current else "  ") * marks
             return Text.assemble((mark + indent, "muted"), (it.label, "strike" if it.gone else ""))
 

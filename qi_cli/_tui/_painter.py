@@ -46,7 +46,8 @@ class Painter:
         pad = min(self._pad, width // 4)
         if block.kind == "user" and not block.folded:
             return self.draw(Padding(_prompt(block, is_open), (0, 1), style="user"), width)
-        if block.kind in ("assistant", "thinking") and not block.text.strip():
+        is_void = block.kind in ("assistant", "thinking") and not block.text.strip()
+        if is_void or (block.kind == "note" and not is_open):
             return []
         if block.kind == "assistant" or (block.kind in ("thinking", "aside") and is_open):
             lines = self._prose(block, width - pad - 1)
@@ -87,7 +88,7 @@ class Painter:
             mark, style = _REMARKS[block.kind]
             yield Text(mark + _clipped(block.title), style)
         elif not is_open:
-            yield _one_line((f"▸ {block.title}  ", "muted"), (_gist(block), "thinking"))
+            yield one_line((f"▸ {block.title}  ", "muted"), (_gist(block), "thinking"))
         else:
             yield from [Text(f"▾ {block.title}", "muted")] * bool(block.title)
             yield from [_table(block.rows)] if block.rows else ()
@@ -96,16 +97,14 @@ class Painter:
     def _inside(self, block: Block, is_open: bool) -> Iterator[RenderableType]:
         if not is_open:
             tail = block.text.rstrip().split("\n")[-_PROGRESS_LINES:] if block.running else ()
-            yield from (_one_line((line, "muted")) for line in tail if line)
+            yield from (one_line((line, "muted")) for line in tail if line)
             return
         from qi_cli._tui._markdown import code
 
         if _has_long_command(block):
             yield code(block.command, "bash", self._code_theme)
-        # Two line breaks mean one argument, which may have been shown already.
-        is_shown = block.command or f'"{block.subject}"' in block.arguments
-        if block.arguments and not (is_shown and block.arguments.count("\n") == 2):
-            yield code(block.arguments, "json", self._code_theme)
+        if block.details:
+            yield code(block.details, "json", self._code_theme)
         yield from _diff(block.diff)
         if block.text.strip():
             yield Text(_clipped(block.text).rstrip("\n"), "bad" if block.problem else "muted")
@@ -119,7 +118,7 @@ def _on_paper(segment: Segment) -> Segment:
     return segment
 
 
-def _one_line(*pieces: str | tuple[str, str]) -> Text:
+def one_line(*pieces: str | tuple[str, str]) -> Text:
     return Text.assemble(*pieces, no_wrap=True, overflow="ellipsis")
 
 
@@ -128,8 +127,8 @@ def _is_long(text: str) -> bool:
 
 
 def _has_long_command(block: Block) -> bool:
-    """Whether the headline, which may be cut, cannot stand for it."""
-    return bool(block.command) and (block.command != block.subject or len(block.command) > 24)
+    """Whether it gets lines of its own, with colours."""
+    return bool(block.command) and (block.command != block.subject or len(block.command) > 40)
 
 
 def _clipped(text: str) -> str:
@@ -155,7 +154,7 @@ def _prompt(block: Block, is_open: bool) -> Text:
 def _headline(block: Block, is_open: bool) -> Text:
     mark = ("○ ", "warn") if block.running else ("✗ ", "bad") if block.problem else ("✓ ", "good")
     subject = "" if is_open and _has_long_command(block) else f" {block.subject}"
-    line = _one_line(mark, (block.title, "bold"), subject)
+    line = (Text.assemble if is_open else one_line)(mark, (block.title, "bold"), subject)
     for sign, style in (("+", "good"), ("-", "bad")):
         if count := sum(it[:1] == sign for it in block.diff):
             line.append(f" {sign}{count:,}", style)

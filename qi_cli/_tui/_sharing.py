@@ -4,17 +4,20 @@ Textual has no public way to do the last two inline, so this module alone uses i
 """
 
 import asyncio
+import math
 import os
+import shutil
 import signal
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.control import Control
+from rich.style import Style
 from rich.traceback import Traceback
 from textual import events
 from textual.app import App
-from textual.geometry import Offset
+from textual.color import Color
+from textual.geometry import Offset, Size
 from textual.strip import Strip
 
 
@@ -22,18 +25,17 @@ class SharingApp(App[None]):
     ENABLE_COMMAND_PALETTE = False
     INLINE_PADDING = 0
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._printed: deque[Strip] = deque(maxlen=200)
+    def __init__(self, *, ansi_color: bool) -> None:
+        super().__init__(ansi_color=ansi_color)
         self._unprinted: list[Strip] | None = None
         """What came while another program has the terminal."""
-        self._size_seen = self.size
 
     def on_mount(self) -> None:
         loop = asyncio.get_running_loop()
         loop.set_task_factory(None)  # Textual sets the eager one, for every task of the library too
         for number in () if self.is_headless else (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self.exit, None, 128 + number)
+        self._follow_size()
 
     def _fatal_error(self) -> None:
         """Textual's own report shows local variables, which may be keys."""
@@ -42,20 +44,25 @@ class SharingApp(App[None]):
 
     def print_above(self, lines: Sequence[Strip]) -> None:
         """Put lines in the terminal's own scrollback."""
-        self._printed += lines
         if self._unprinted is None:
             self._rewind()
             self._put(lines)
         else:
             self._unprinted += lines
 
-    def on_resize(self, event: events.Resize) -> None:
-        if self.is_inline and self._printed and event.size != self._size_seen:
-            # Textual has cleared the screen.
-            self._write("\x1b[H")
-            self._previous_cursor_position = Offset()
-            self._put([it.crop(0, event.size.width) for it in self._printed][-event.size.height :])
-        self._size_seen = event.size
+    def _follow_size(self) -> None:
+        """Textual's own handler clears the screen, and with it the end of the transcript."""
+        if self.is_inline:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, self._resized)
+
+    def _resized(self) -> None:
+        size, (x, y) = Size(*shutil.get_terminal_size()), self._previous_cursor_position
+        # The terminal has folded each of our lines that no longer fits.
+        rows = y * math.ceil(self.size.width / size.width) + x // size.width
+        self._previous_cursor_position = Offset(0, rows)
+        self._rewind()
+        self.post_message(events.Resize(size, size))
+        self.screen.refresh()
 
     @contextmanager
     def stepped_aside(self) -> Iterator[None]:
@@ -72,6 +79,7 @@ class SharingApp(App[None]):
                 yield
         finally:
             driver.resume_application_mode()
+            self._follow_size()
             lines, self._unprinted = self._unprinted, None
             self._put(lines)
             self.refresh(layout=True)
@@ -84,15 +92,18 @@ class SharingApp(App[None]):
 
     def _rewind(self) -> None:
         # Not from the first column: tmux would keep a screen that is cleared from its corner.
-        self._write(f"{Control.move(0, -self._previous_cursor_position.y)}\r \x1b[J\r")
+        rows = self._previous_cursor_position.y if self.is_running else 0
+        self._write(f"{Control.move(0, -rows)}\r \x1b[J\r")
         self._previous_cursor_position = Offset()
 
     def _put(self, lines: Sequence[Strip]) -> None:
         for line in lines:
+            line = line.apply_style(Style())  # a filter needs each segment to have one
             for it in self.get_line_filters():
-                line = line.apply_filter(it, self.screen.background_colors[1])
+                line = line.apply_filter(it, Color(0, 0, 0))
             self._write(f"{line.render(self.console)}\x1b[0m\n")
-        self.screen.refresh()
+        if self.is_running:
+            self.screen.refresh()
 
     def _write(self, text: str) -> None:
         if self._driver:

@@ -1,5 +1,6 @@
 """A list of blocks that scrolls. Each is painted once, and only the visible lines are drawn."""
 
+import itertools
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -79,16 +80,7 @@ class Transcript(ScrollView, can_focus=False):
 
     def paint(self) -> None:
         began, self._due = time.monotonic(), False
-        if self._hand_over:
-            count = next((n for n, it in enumerate(self._items) if it.block.running), None)
-            done, self._items = (
-                self._items[:count],
-                self._items[count:] if count is not None else [],
-            )
-            if rows := self._rows_of(done):
-                self._above = rows[-1][1]
-                self._hand_over([line for line, _ in rows])
-            self._keyed = {it.block.key: it for it in self._items if it.block.key}
+        self.hand_over_finished()
         self._rows = self._rows_of(self._items)
         self.virtual_size = Size(0, len(self._rows))
         self.refresh(layout=True)
@@ -96,9 +88,18 @@ class Transcript(ScrollView, can_focus=False):
             self.scroll_end(animate=False, x_axis=False)
         self._pause = min(max(_FRAME_SECONDS, 3 * (time.monotonic() - began)), 0.5)
 
+    def hand_over_finished(self) -> None:
+        if self._hand_over:
+            done = [*itertools.takewhile(lambda it: not it.block.running, self._items)]
+            del self._items[: len(done)]
+            self._keyed = {it.block.key: it for it in self._items if it.block.key}
+            if rows := self._rows_of(done):
+                self._above = rows[-1][1]
+                self._hand_over([line for line, _ in rows])
+
     def _rows_of(self, items: Sequence[_Item]) -> list[tuple[Strip, _Item]]:
         rows, above = list[tuple[Strip, _Item]](), self._above
-        width = self.scrollable_content_region.width or self.app.size.width - 1
+        width = self.app.size.width - 1  # for the scroll bar
         for item in items:
             look = width, self._painter.is_open(item.block) != item.flipped
             if item.painted != look:

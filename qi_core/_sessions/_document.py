@@ -1,11 +1,16 @@
 """What the Markdown and HTML exports have in common."""
 
+import base64
+
+from qi_core._entries import ours
+from qi_core._json import Json, as_objects, as_text
 from qi_core._log import Log
 from qi_core._sessions._info import SessionInfo
-from qi_core._transcript import Block, blocks, line, when
+from qi_core._transcript import Block, blocks, key_of, line, when
 
 MARKUP_CHARS = 100_000
 """A longer message is shown as plain text, since parsing Markdown can take quadratic time."""
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 def heading(info: SessionInfo) -> str:
@@ -28,5 +33,20 @@ def facts(info: SessionInfo) -> dict[str, str]:
 
 async def body(log: Log) -> list[Block]:
     """Return the current branch. What plugins have stored is theirs, and not for a reader."""
-    found = await blocks(log, log.tree.branch(log.current), images=True)
+    found = await blocks(log, log.tree.branch(log.current))
     return [it for it in found if it.kind != "output"]
+
+
+async def images(log: Log) -> dict[str, list[str]]:
+    """Return those of the current branch as data URLs, by the key of their block."""
+    return {key_of(it): await _images(log, it._data) for it in log.tree.branch(log.current)}
+
+
+async def _images(log: Log, data: Json) -> list[str]:
+    urls = []
+    for attachment in as_objects(ours(data).get("attachments") or ours(data).get("images")):
+        if (kind := attachment.get("media_type")) in _IMAGE_TYPES:
+            digest = as_text(attachment.get("blob"))
+            if blob := await log.blob(digest):
+                urls.append(f"data:{kind};base64,{base64.b64encode(blob).decode()}")
+    return urls

@@ -11,8 +11,10 @@ from qi_core.errors import InvalidInput
 async def export(log: Log, format: str) -> str:
     if format in ("md", "html"):
         info = describe(log.header, log.tally.summary())
-        render = _markdown.render if format == "md" else _html.render
-        return await asyncio.to_thread(render, info, await _document.body(log))
+        blocks = await _document.body(log)
+        if format == "md":
+            return await asyncio.to_thread(_markdown.render, info, blocks)
+        return await asyncio.to_thread(_html.render, info, blocks, await _document.images(log))
     if format == "json":
         info = describe(log.header, log.summary())
         return await asyncio.to_thread(_archive.to_json, await _bundle.pack(log), info.to_dict())

@@ -1,7 +1,7 @@
 """The HTML export: one page with no script, which loads nothing."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 
 import jinja2
@@ -30,7 +30,7 @@ class _Parser(MarkdownIt):
         return Markup('<div class="plain">{}</div>').format(text)
 
 
-def render(info: SessionInfo, blocks: Sequence[Block]) -> str:
+def render(info: SessionInfo, blocks: Sequence[Block], images: Mapping[str, Sequence[str]]) -> str:
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -40,7 +40,7 @@ def render(info: SessionInfo, blocks: Sequence[Block]) -> str:
     environment.filters.update(markdown=_Parser().to_html, is_diff=_is_diff)
     source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return environment.from_string(source).render(
-        heading=heading(info), facts=facts(info), blocks=blocks
+        heading=heading(info), facts=facts(info), blocks=blocks, urls=images
     )
 
 

@@ -57,7 +57,7 @@ async def _status(desk: Desk, word: str) -> Outcome:
         "Mode": now.mode,
         "Context": f"{now.tokens:,} of {f'{now.window:,}' if now.window else 'unknown'} tokens",
         "Cost": "unknown" if now.cost is None else f"${now.cost:.4f}",
-        "Tasks": f"{sum(it.value == 'completed' for it in now.tasks)} of {len(now.tasks)} done",
+        "Tasks": f"{sum(state == 'completed' for _, state in now.tasks)} of {len(now.tasks)} done",
         "Subagents": f"{now.subagents} running",
         "Calls": f"{now.pending} waiting",
     }

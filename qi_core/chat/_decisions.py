@@ -1,10 +1,10 @@
 """The questions that a chat puts on its own: approvals, plans and trust."""
 
 import asyncio
-from contextlib import suppress
 
 import attrs
 
+from qi_core._limits import Limits
 from qi_core._pending import PendingCall
 from qi_core._transcript import Block, call_block, diff, plain
 from qi_core.chat._desk import Desk
@@ -20,21 +20,22 @@ _LEFT = Outcome(text="It goes on waiting, also after you quit. /pending asks aga
 _COMPARED_BYTES = 200_000
 
 
-async def decide(desk: Desk, *, busy: bool = False) -> Outcome | str:
-    """Ask about each waiting call, and return how to go on. In a turn, only subagents' wait."""
-    subagents = desk.runtime.subagents(desk.session)
+async def decide(desk: Desk, *, only_background: bool = False) -> Outcome | str:
+    """Ask about each waiting call, and return how to go on."""
+    session, subagents = desk.session, desk.runtime.subagents(desk.session)
     apart = {it.id for it in await subagents.list() if it.background}
-    whose: set[str | None] = set()
-    while calls := [it for it in desk.session.pending if it.subagent in apart or not busy]:
+    resume = False
+    while calls := [it for it in session.pending if it.subagent in apart or not only_background]:
         desk.asked.update(it.id for it in calls)
-        if calls[0].name == SUBMIT:
-            return await _on_plan(desk, calls[0]) or _LEFT
-        if not await _on_call(desk, calls[0], len(calls)):
+        if (call := calls[0]).name == SUBMIT:
+            return await _on_plan(desk, call) or _LEFT
+        if not await _on_call(desk, call, len(calls)):
             return _LEFT
-        whose.add(calls[0].subagent)
-    for id in apart & whose:
-        await subagents.resume(id)
-    return Outcome(resume=bool(whose - apart))
+        if call.subagent not in apart:
+            resume = True
+        elif all(it.subagent != call.subagent for it in session.pending):
+            await subagents.resume(call.subagent)
+    return Outcome(resume=resume)
 
 
 async def _on_call(desk: Desk, call: PendingCall, count: int) -> bool:
@@ -51,13 +52,14 @@ async def _on_call(desk: Desk, call: PendingCall, count: int) -> bool:
         )
         return True
     title = f"{who} wants to run {call.name}" + f" (1 of {count})" * (count > 1)
-    body = [
-        await _card(desk, call),
-        *[Block(kind="note", title=plain(call.reason))] * bool(call.reason),
-    ]
+    body = await _proposal(desk, call)
+    if call.reason:
+        body.append(Block(kind="note", title=plain(call.reason)))
     while True:
         labels = "Allow", "Deny", "Deny, and say why"
-        if (choice := await desk.choose(title, *labels, body=body, escape=_LATER)) is None:
+        if (
+            choice := await desk.choose(title, *labels, body=body, escape=_LATER, grants=True)
+        ) is None:
             return False
         reason = await desk.write("Why not?", "For the model", body=body) if choice == 2 else ""
         if reason is not None:
@@ -65,21 +67,29 @@ async def _on_call(desk: Desk, call: PendingCall, count: int) -> bool:
             return True
 
 
-async def _card(desk: Desk, call: PendingCall) -> Block:
+async def _proposal(desk: Desk, call: PendingCall) -> list[Block]:
     """A file that is written whole is compared with what it would replace."""
     card = attrs.evolve(call_block(call.name, call.arguments), folded=False, running=True)
-    if call.name == "write" and not call.subagent:  # which may be in another workspace
-        with suppress(WorkspaceError):
-            old = await desk.runtime.workspace.read(call.arguments["path"], limit=_COMPARED_BYTES)
-            changed = await asyncio.to_thread(diff, as_text(old), call.arguments["content"])
-            return attrs.evolve(card, diff=changed)
-    return card
+    path, content = call.arguments.get("path"), call.arguments.get("content")
+    if call.name != "write" or not isinstance(path, str):
+        return [card]
+    if call.subagent:  # which may be in another workspace
+        return [Block(kind="warning", title="This replaces any file of that name."), card]
+    try:
+        old = await desk.runtime.workspace.read(path, limit=Limits().file_bytes)
+    except WorkspaceError:
+        return [card]
+    if len(old) > _COMPARED_BYTES:
+        return [Block(kind="warning", title=f"This replaces a file of {len(old):,} bytes."), card]
+    return [attrs.evolve(card, diff=await asyncio.to_thread(diff, as_text(old), content))]
 
 
 async def _on_plan(desk: Desk, call: PendingCall) -> str | None:
     body = [Block(kind="assistant", text=plain(call.arguments.get("plan")))]
     labels = "Approve, and carry it out", "Have it revised", "Drop it, and leave plan mode"
-    while (choice := await desk.choose("The plan", *labels, body=body, escape=_LATER)) is not None:
+    while (
+        choice := await desk.choose("The plan", *labels, body=body, escape=_LATER, grants=True)
+    ) is not None:
         if choice != 1:
             return "/mode normal" if choice else "/approve-plan"
         if feedback := await desk.write("What should change?", "For the model", body=body):
@@ -125,6 +135,7 @@ async def ask_trust(desk: Desk) -> bool:
         *("Not now", "Trust it", "No, and do not ask again"),
         body=[Block(kind="output", text=plain(text))],
         escape="not now",
+        grants=True,
     )
     if choice:
         await desk.runtime.command("/trust yes" if choice == 1 else "/trust no")

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -17,13 +17,16 @@ from qi_core._transcript import Block, line, plain
 from qi_core.agents import Subagent
 from qi_core.chat._files import FileIndex
 from qi_core.chat._history import InputHistory
-from qi_core.chat._live import Live
+from qi_core.chat._live import Live, Streams
 from qi_core.chat._view import Dialog, Option, Status, View
 from qi_core.commands import Outcome
 from qi_core.config import Config
 from qi_core.errors import QiError
 from qi_core.extensions import _tasks
 from qi_core.extensions._plan._state import is_planning
+
+_GIST_CHARS = 10_000
+"""Far more than is shown, so that a key is whole when it is masked."""
 
 
 class Desk:
@@ -36,12 +39,17 @@ class Desk:
     history: InputHistory
     live: Live
 
-    def __init__(self, view: View) -> None:
+    def __init__(
+        self, view: View, own: Mapping[str, str], may_leave: Callable[[], Awaitable[bool]]
+    ) -> None:
         self.view = view
+        self.may_leave = may_leave
+        """A command calls this before it makes a session to switch to."""
         self.status = Status()
         self.detailed = self.has_plans = False
-        self.own: Mapping[str, str] = {}
+        self.own = own
         """What each of the chat's own commands does."""
+        self.streams = Streams()
         self.asked: set[str] = set()
         """The calls that the user has been asked about."""
         self._activities: dict[str, str] = {}
@@ -65,6 +73,9 @@ class Desk:
     def warn(self, *texts: str) -> None:
         for text in texts:
             self.say(text, "warning")
+
+    def gist(self, typed: str) -> str:
+        return line(self.config.mask(typed[:_GIST_CHARS]))
 
     def fail(self, error: BaseException, advice: str = "") -> None:
         text = str(error) if isinstance(error, QiError) else describe(error)
@@ -94,11 +105,10 @@ class Desk:
         self._activities[who] = what
         self.report(activity=line(" · ".join(filter(None, self._activities.values()))))
 
-    async def choose(
-        self, title: str, *labels: str, body: Sequence[Block] = (), escape: str = "cancel"
-    ) -> int | None:
+    async def choose(self, title: str, *labels: str, **more: Any) -> int | None:
+        """Return the place of the label that the user takes. `more` is for the `Dialog`."""
         options = [Option(label, str(number)) for number, label in enumerate(labels)]
-        answer = await self.view.ask(Dialog(title=title, options=options, body=body, escape=escape))
+        answer = await self.view.ask(Dialog(title=title, options=options, **more))
         return int(answer.value) if answer else None
 
     async def write(
@@ -119,7 +129,7 @@ class Desk:
             )
             for it, row in zip(outcome.choices, rows, strict=False)
         ]
-        dialog = Dialog(title=outcome.text or "Choose one", options=options, field="Search")
+        dialog = Dialog(title="Choose one", options=options, field="Search")
         answer = await self.view.ask(dialog)
         return answer.value if answer else None
 
@@ -139,6 +149,8 @@ class Desk:
         self.view.reset(await self.live.page())
         folder = line(os.path.basename(self.runtime.workspace.root))
         self.report(folder=folder, session=line(session.label))
+        if session.cwd not in (None, root := self.runtime.workspace.root):
+            self.warn(f"This session was begun in {session.cwd}, but tools act in {root}.")
 
     async def settle(self) -> None:
         """Between turns, show what is stored and what the next request would be."""
@@ -162,7 +174,7 @@ class Desk:
             if ended and not self._activities.get("turn"):
                 await self._tell_of(ended)
         details = (
-            f"{session.id} · {used.turns:,} turns · {used.prompt_tokens:,} in "
+            f"{session.id} · turn {used.turns:,} · {used.prompt_tokens:,} in "
             f"({used.cache_read_tokens:,} cached) · {used.completion_tokens:,} out · "
             f"cache {self._cache}"
         )
@@ -170,10 +182,18 @@ class Desk:
             session=line(session.label),
             mode="plan" if self.has_plans and is_planning(session) else "normal",
             cost=used.cost,
-            tasks=[Option(*it) for it in _tasks.progress(session)],
+            tasks=self._tasks(),
             pending=len(session.pending),
             details=details if self.detailed else "",
         )
+
+    def _tasks(self) -> list[tuple[str, str]]:
+        try:
+            return [
+                (line(subject), line(state)) for subject, state in _tasks.progress(self.session)
+            ]
+        except (KeyError, TypeError):  # in a file that someone has changed
+            return []
 
     async def _tell_of(self, ended: set[str]) -> None:
         for it in await self.runtime.subagents(self.session).list():

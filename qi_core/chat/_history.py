@@ -17,7 +17,8 @@ SCOPES = ("project", "global", "both")
 _KEPT = 1000
 _LONGEST = 20_000
 _PREVIEW_CHARS = 40
-_SECRET = re.compile(r"(?:password|passwd|secret|api[_-]?key|token)[\"']?\s*=", re.I)
+_NAMED = r"(?:passw(?:or)?d|secret|api[_-]?key|token)\w{0,30}"
+_SECRET = re.compile(rf"""{_NAMED}(?:["']?\s*=|["']\s*:)|password:|bearer \S{{16}}""", re.I)
 
 
 def project_key(config: Config) -> str:
@@ -30,9 +31,12 @@ class InputHistory:
     Its methods that touch them block, and raise OSError.
     """
 
-    def __init__(self, config: Config, settings: ChatSettings) -> None:
-        self.on = True
-        self.lines: list[str] = []
+    def __init__(
+        self, config: Config, settings: ChatSettings, before: "InputHistory | None"
+    ) -> None:
+        """`before` is the one that it replaces, at a reload."""
+        self.on: bool = before.on if before else True
+        self.lines: list[str] = before.lines if before else []
         """Oldest first, and each once."""
         self._settings = settings.history
         self._mask: Callable[[str], str] = config.mask

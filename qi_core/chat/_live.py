@@ -4,6 +4,7 @@ All but the deltas is drawn from the entries, by the code that draws a replay, s
 """
 
 import itertools
+import time
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -120,6 +121,31 @@ class Live:
     def _news(self) -> list[Entry]:
         above = self._log.tree.ancestors(self._log.current)
         return [*itertools.takewhile(lambda it: it.id != self._last, above)][::-1]
+
+
+class Streams:
+    """What each subagent is saying, which is in no log yet, and since when it has been at it."""
+
+    def __init__(self) -> None:
+        self._texts: dict[str, str] = {}
+        self._since: dict[str, float] = {}
+
+    def hear(self, event: events.Event) -> None:
+        id = event.session_id
+        if isinstance(event, events.TextDelta):
+            self._texts[id] = (self._texts.get(id, "") + event.text)[-_PROGRESS_CHARS:]
+        elif isinstance(
+            event, events.StepEnd | events.Retrying | events.TurnEnd | events.TurnFailed
+        ):
+            self._texts.pop(id, None)
+        if isinstance(event, events.TurnStart | events.StepEnd | events.ToolEnd):
+            self._since[id] = time.monotonic()
+
+    def text(self, session: Session) -> str:
+        return plain(self._texts.get(session.id))
+
+    def seconds(self, session: Session) -> float:
+        return time.monotonic() - self._since.get(session.id, time.monotonic())
 
 
 def _is_reply(entry: Entry) -> bool:

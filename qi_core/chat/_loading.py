@@ -19,13 +19,23 @@ from qi_core.chat import _decisions, _shell
 from qi_core.chat._desk import Desk
 from qi_core.chat._files import FileIndex
 from qi_core.chat._history import InputHistory
+from qi_core.chat._inbox import STARTING
 from qi_core.config import Config
 from qi_core.errors import QiError
+from qi_core.events import Event
 
 
 class _Plugin:
     __name__ = "chat"
     config: Config
+
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+
+    @hookimpl
+    def qi_event(self, event: Event, ctx: Context) -> None:
+        if ctx.assignment:
+            self._desk.streams.hear(event)
 
     @hookimpl
     def qi_setup(self, config: Config) -> None:
@@ -41,18 +51,19 @@ class Loader:
         self,
         desk: Desk,
         options: Mapping[str, Any],
-        open: Callable[[Runtime], Awaitable[Session]] | None,
+        open_session: Callable[[Runtime], Awaitable[Session]] | None,
     ) -> None:
         self._desk = desk
         self._options = options
-        self._open = open
+        self._open = open_session
+        self._history: InputHistory | None = None
         self._loaded = AsyncExitStack()
         self._stores = AsyncExitStack()
         """They outlast a reload, since the session that is open is in one."""
 
     async def start(self) -> None:
         desk, marks = self._desk, {"": time.monotonic()}
-        desk.doing("command", "Starting. What you send now waits until that is done")
+        desk.doing("command", STARTING)
         await self.load()
         marks["settings and plugins"] = time.monotonic()
         try:
@@ -80,7 +91,7 @@ class Loader:
 
     async def load(self) -> None:
         """If this fails, the runtime that there was goes on."""
-        desk, plugin = self._desk, _Plugin()
+        desk, plugin = self._desk, _Plugin(self._desk)
         extensions = [*self._options.get("extensions", ()), plugin]
         runtime = await call_off_loop(load_runtime, **{**self._options, "extensions": extensions})
         self._stores.push_async_exit(runtime._engine.owned.pop_all())
@@ -89,13 +100,13 @@ class Loader:
             settings = plugin.config.read(ChatSettings)
             files = FileIndex(plugin.config, runtime.workspace, desk.warn)
             loading.push_async_callback(files.aclose)
-            history = InputHistory(plugin.config, settings)
+            history = InputHistory(plugin.config, settings, self._history)
             with suppress(OSError):  # which is told when there is a line to add
                 await asyncio.to_thread(history.load)
             desk.has_plans = any(it.name == "approve-plan" for it in await runtime.commands())
             old, self._loaded = self._loaded, loading.pop_all()
         desk.runtime, desk.config, desk.settings = runtime, plugin.config, settings
-        desk.files, desk.history = files, history
+        desk.files, desk.history, self._history = files, history, history
         await old.aclose()
 
     async def aclose(self) -> None:

@@ -44,11 +44,13 @@ def _by_pattern(pattern: str, texts: Sequence[str]) -> list[int]:
     import regex
 
     found, deadline = list[int](), time.monotonic() + _PATTERN_SECONDS
+    if re.search(r"\{\d*,?\d{4}", pattern):  # which would take seconds to compile
+        return []
     try:
         compiled = regex.compile(pattern, regex.I)
         for number, text in enumerate(texts):
             if compiled.search(text, timeout=max(deadline - time.monotonic(), 0)):
                 found.append(number)
-    except (regex.error, TimeoutError, RecursionError):
+    except (regex.error, ValueError, TimeoutError, RecursionError):
         return []  # as it is while half typed
     return found

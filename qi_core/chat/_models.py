@@ -17,7 +17,7 @@ from qi_core.models._catalog import RELAYED
 _STEPS = {"next": 1, "previous": -1}
 
 
-async def _available(desk: Desk) -> dict[str, str]:
+async def available(desk: Desk) -> dict[str, str]:
     """Return what is known of each model, by name."""
     found = {}
     for it in (await desk.command("/models")).data:
@@ -42,11 +42,12 @@ def _covers(pattern: str, name: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name.partition("/")[2], pattern)
 
 
-async def model(desk: Desk, arguments: str) -> Outcome | str | None:
+async def model(desk: Desk, arguments: str) -> str | None:
     if arguments in _STEPS:
         return f"/model {await _neighbour(desk, _STEPS[arguments])}"
-    if arguments or not (models := await _available(desk)):
-        return await desk.command(f"/model {arguments}")
+    if arguments or not (models := await available(desk)):
+        await desk.command(f"/model {arguments}")
+        return None  # the footer and the transcript tell the rest
     now = desk.status.model
     options = [Option(name, name, facts, current=name == now) for name, facts in models.items()]
     keys = {"ctrl+s": "use and save as the default"}
@@ -61,25 +62,27 @@ async def model(desk: Desk, arguments: str) -> Outcome | str | None:
 
 
 async def _neighbour(desk: Desk, step: int) -> str:
-    providers, available = read_providers(desk.config), sorted(await _available(desk))
+    providers, usable = read_providers(desk.config), sorted(await available(desk))
     configured = [f"{name}/{it.id}" for name, config in providers.items() for it in config.models]
     patterns = desk.settings.enabled_models or configured or ["*"]
-    names = [*dict.fromkeys(name for it in patterns for name in available if _covers(it, name))]
+    names = [*dict.fromkeys(name for it in patterns for name in usable if _covers(it, name))]
     if not {*names} - {now := desk.status.model}:
         raise InvalidInput("There is no other model to go to. Choose some with /scoped-models.")
     return names[(names.index(now) + step) % len(names) if now in names else 0]
 
 
 async def scoped_models(desk: Desk, arguments: str) -> None:
-    models, answer = await _available(desk), Answer()
+    models, answer = await available(desk), Answer()
     while True:
         patterns = desk.settings.enabled_models
         ticked = [name for it in patterns for name in models if _covers(it, name)]
         gone = [it for it in patterns if not any(_covers(it, name) for name in models)]
-        options = [Option(it, it, "[unavailable]", current=True, gone=True) for it in gone]
-        options += [Option(it, it, models[it], current=it in ticked) for it in sorted(models)]
+        options = [Option(f"☑ {it}", it, "[unavailable]", gone=True) for it in gone]
+        options += [
+            Option(f"{'☑' if it in ticked else '☐'} {it}", it, models[it]) for it in sorted(models)
+        ]
         dialog = Dialog(
-            title="The models that ctrl+p goes through. Enter ticks one, or unticks it",
+            title="The models to go through. Choose one to tick or untick it",
             options=options,
             selected=answer.value,
             field="Search",

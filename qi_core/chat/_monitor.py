@@ -46,10 +46,11 @@ async def _stop(desk: Desk, which: str) -> None:
     desk.draw(await desk.command(f"/agents kill {which}"))
 
 
-def _facts(it: Subagent) -> str:
+def _facts(desk: Desk, it: Subagent) -> str:
+    seconds = it.seconds + (desk.streams.seconds(it.session) if it.status == "running" else 0)
     used, tree = it.session.usage(), standing_worktree(it.session)
     facts = [standing(it), it.id, "background" if it.background else "foreground", it.last_tool]
-    facts += [f"{used.tools:,} tools", f"{used.total_tokens:,} tokens", f"{it.seconds:.0f} s"]
+    facts += [f"{used.tools:,} tools", f"{used.total_tokens:,} tokens", f"{seconds:.0f} s"]
     return " · ".join(filter(None, [*facts, tree and tree["branch"]]))
 
 
@@ -60,7 +61,8 @@ async def _listing(desk: Desk, everything: bool, selected: str) -> Dialog:
     return Dialog(
         title="Subagents" + f" ({hidden} completed, not shown)" * bool(hidden),
         options=[
-            Option(it.assignment.name or it.assignment.title, it.id, _facts(it)) for it in shown
+            Option(it.assignment.name or it.assignment.title, it.id, _facts(desk, it))
+            for it in shown
         ],
         selected=selected,
         keys=_KEYS,
@@ -72,10 +74,11 @@ async def _listing(desk: Desk, everything: bool, selected: str) -> Dialog:
 async def _details(desk: Desk, id: str) -> Dialog:
     it = (await _subagents(desk))[id]
     body = await Live(it.session, desk.view.show).page(running=it.status == "running")
+    body.append(Block(kind="assistant", text=desk.streams.text(it.session), running=True))
     if it.report is not None and it.status != "completed":
         body.append(Block(kind="warning", title=plain(it.report)))
     return Dialog(
-        title=f"{it.assignment.title}\n{_facts(it)}",
+        title=f"{it.assignment.title}\n{_facts(desk, it)}",
         body=body,
         keys={"x": "stop"},
         escape="back",

@@ -1,5 +1,6 @@
 """The commands that choose, name and move sessions."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -18,8 +19,6 @@ _DOCUMENTS = (".md", ".markdown", ".html", ".htm", ".json")
 
 
 def _quoted(word: str) -> str:
-    if word[:1] == word[-1:] in ("'", '"'):
-        return word
     return '"' + word.replace('"', '""') + '"'
 
 
@@ -28,14 +27,20 @@ def _check_stored(desk: Desk) -> None:
         raise InvalidInput("This session has nothing in it yet. Send a prompt first.")
 
 
-async def new(desk: Desk, name: str) -> Outcome | str:
-    if name:
-        return f"/sessions new -- {_quoted(name)}"
-    return Outcome(session=desk.sessions.reserve(), text="This is a new session.")
+def _title(given: str) -> str:
+    """Quotes around the whole of a name are no part of it."""
+    return given[1:-1] if re.fullmatch(r"([\"'])[^\"']*\1", given) else given
+
+
+async def new(desk: Desk, name: str) -> Outcome | None:
+    if not await desk.may_leave():
+        return None
+    session = await desk.sessions.new(title=_title(name)) if name else desk.sessions.reserve()
+    return Outcome(session=session, text="This is a new session.")
 
 
 async def name(desk: Desk, title: str) -> str | None:
-    given = title or await desk.write("Name this session", "Name", text=desk.session.title)
+    given = _title(title) or await desk.write("Name this session", "Name", text=desk.session.title)
     return given and f"/sessions rename {desk.session.id} -- {_quoted(given)}"
 
 
@@ -43,30 +48,38 @@ async def describe(desk: Desk, id: str) -> str:
     return f"/sessions info {id}"
 
 
-async def clone(desk: Desk, name: str) -> Outcome:
+async def clone(desk: Desk, name: str) -> Outcome | None:
     _check_stored(desk)
-    copy = await desk.sessions.clone(desk.session, title=name or None)
+    if not await desk.may_leave():
+        return None
+    copy = await desk.sessions.clone(desk.session, title=_title(name) or None)
     return Outcome(session=copy, text=f"This is a copy of {desk.session.id}, with every branch.")
 
 
-async def export(desk: Desk, file: str) -> str:
+async def export(desk: Desk, arguments: str) -> str:
     _check_stored(desk)
-    file, forced = file.removesuffix("--force").strip(), file.endswith("--force")
-    is_document = Path(file.strip("'\"")).suffix.lower() in _DOCUMENTS
-    flags = "" if is_document else " --format=jsonl"
-    flags += " --force" if forced or not file else ""
-    return f"/sessions export --out={_quoted(file or f'qi-{desk.session.id}.jsonl')}{flags}"
+    given = _title(arguments.removesuffix("--force").strip())
+    words = ["/sessions export", f"--out={_quoted(given or f'qi-{desk.session.id}.jsonl')}"]
+    if Path(given).suffix.lower() not in _DOCUMENTS:
+        words.append("--format=jsonl")
+    if arguments.endswith("--force") or not given:  # so named, it is an older export
+        words.append("--force")
+    return " ".join(words)
 
 
-async def import_file(desk: Desk, file: str) -> str:
+async def import_file(desk: Desk, arguments: str) -> str | None:
+    file, flag, id = arguments.partition(" --id")
     if not file:
         raise InvalidInput("Name the file: /import FILE.")
-    words = file if " --id" in file else _quoted(file)
-    outcome = await desk.command(f"/sessions import --here {words}")
+    if not await desk.may_leave():
+        return None
+    outcome = await desk.command(f"/sessions import --here {_quoted(_title(file))}{flag}{id}")
     return f"/sessions switch {outcome.data['imported'][0]}"
 
 
-async def manage(desk: Desk, arguments: str) -> Outcome | str:
+async def manage(desk: Desk, arguments: str) -> Outcome | str | None:
+    if arguments.split()[:1] == ["new"] and not await desk.may_leave():
+        return None
     return await desk.command(f"/sessions {arguments}") if arguments else "/resume"
 
 
@@ -113,16 +126,16 @@ class _Picker:
         return None
 
     async def _dialog(self, last: Answer) -> Dialog:
-        everywhere, named, paths = self._on.values()
+        everywhere, named, paths = self._on["tab"], self._on["ctrl+n"], self._on["ctrl+p"]
         infos = [it for it in await self._listed(everywhere) if it.title or not named]
         self._infos = {it.id: it for it in infos}
         rows = _with_forks(infos) if self._order == "tree" else ((it, 0) for it in infos)
         options = [
             Option(
-                it.label or "(no messages)",
+                ("└ " if depth else "") + (it.label or "(no messages)"),
                 it.id,
                 _facts(it, project=everywhere or paths),
-                depth=depth,
+                depth=max(depth - 1, 0),
                 current=it.id == self._desk.session.id,
             )
             for it, depth in rows
@@ -175,5 +188,10 @@ def _with_forks(infos: Sequence[SessionInfo]) -> Iterator[tuple[SessionInfo, int
 def _facts(info: SessionInfo, *, project: bool) -> str:
     seconds = (datetime.now(UTC) - info.updated).total_seconds() if info.updated else 0
     age = next((f"{seconds // size:.0f} {unit}" for unit, size in _AGES if seconds >= size), "now")
-    parts = [age, f"{info.messages:,} messages", info.id, info.cwd if project else ""]
+    parts = [
+        age,
+        f"{info.messages:,} message{'' if info.messages == 1 else 's'}",
+        info.id,
+        info.cwd if project else "",
+    ]
     return " · ".join(filter(None, parts))

@@ -18,6 +18,7 @@ from qi_core.errors import InvalidInput
 from qi_core.extensions._coding._shell import UNATTENDED, command_line
 
 _KEY_CHARS = 10_000
+_LIVE_CHARS = 4000
 
 
 async def run(desk: Desk, text: str) -> None:
@@ -31,7 +32,8 @@ async def run(desk: Desk, text: str) -> None:
     def add(data: bytes) -> None:
         nonlocal output
         output = (output + decoder.decode(data))[-most - _KEY_CHARS :]
-        card = shell_block({**ran, "output": output[-4000:], "exit_code": 0})
+        whole_lines = output[-_LIVE_CHARS:].rpartition("\n")[0]  # the rest may be half a key
+        card = shell_block({**ran, "output": mask(whole_lines), "exit_code": 0})
         desk.view.show(attrs.evolve(card, key=key, running=True))
 
     words = command_line(Start(desk.config).shell_program(), command)

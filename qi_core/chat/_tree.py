@@ -53,12 +53,15 @@ async def tree(desk: Desk, id: str) -> Outcome | None:
 
 def _dialog(session: Session, shown: str, times: bool, last: Answer) -> Dialog:
     labels, path = _labels(session), {it.id for it in session.branch()}
-    options, here = [], None
-    for entry, depth in _outline(session):
+    options, here, begun = [], None, {""}
+    for entry, depth, branch in _outline(session):
         kind, text = _gist(entry._data)
         label, time = labels.get(entry.id, ("", ""))
         if shown == "all" or kind in _KINDS[shown] or (label and shown != "user only"):
             mark = f"[{label}{f' {time}' * times}] " if label else ""
+            if branch not in begun:
+                mark, depth = f"└ {mark}", depth - 1
+                begun.add(branch)
             current = entry.id in path
             options.append(Option(f"{mark}{text}", entry.id, depth=depth, current=current))
             here = entry.id if current else here
@@ -72,16 +75,20 @@ def _dialog(session: Session, shown: str, times: bool, last: Answer) -> Dialog:
     )
 
 
-def _outline(session: Session) -> Iterator[tuple[Entry, int]]:
-    """Yield the entries, a branch at a time. Only a fork in the tree adds to the depth."""
+def _outline(session: Session) -> Iterator[tuple[Entry, int, str]]:
+    """Yield the entries, each with the number of forks above it and the first id after the last."""
     children = defaultdict(list)
     for entry in session.entries:
         children[entry.parent_id].append(entry)
-    stack = [(it, int(len(children[None]) > 1)) for it in reversed(children[None])]
+
+    def below(id: str | None, depth: int, branch: str) -> list[tuple[Entry, int, str]]:
+        found = children[id][::-1]
+        return [(it, depth + 1, it.id) if found[1:] else (it, depth, branch) for it in found]
+
+    stack = below(None, 0, "")
     while stack:
-        yield (found := stack.pop())
-        below = children[found[0].id]
-        stack += ((it, found[1] + (len(below) > 1)) for it in reversed(below))
+        yield (place := stack.pop())
+        stack += below(place[0].id, *place[1:])
 
 
 def _gist(data: Json) -> tuple[str, str]:
@@ -154,6 +161,8 @@ async def fork(desk: Desk, which: str) -> Outcome | None:
         which = answer.value
     if not (entry := prompts.get(which) or {it.id: it for it in prompts.values()}.get(which)):
         raise InvalidInput(f"Give a prompt's number, from 1 to {len(prompts)}, or its id.")
+    if not await desk.may_leave():
+        return None
     sessions = desk.sessions
     copy = (
         await sessions.fork(session, at=entry.parent_id) if entry.parent_id else sessions.reserve()

@@ -30,15 +30,16 @@ class Turns:
         """What no run has at present."""
         self._warming: asyncio.Future[object] | None = None
         self._tools: dict[str, str] = {}
+        self._aborted = False
 
     @property
     def busy(self) -> bool:
         return self._task is not None
 
     @property
-    def over(self) -> bool:
-        """Whether `finish` would not have to wait."""
-        return self._task is not None and self._task.done()
+    def ending(self) -> bool:
+        """Whether the turn is over, or has been told to stop."""
+        return self._task is not None and (self._task.done() or self._aborted)
 
     @property
     def queued(self) -> list[str]:
@@ -49,11 +50,11 @@ class Turns:
     def start(self, prompt: Prompt | None) -> None:
         """Run a prompt, or with None the rest of the last turn."""
         self._desk.doing("turn", "Starting")
-        self._task = asyncio.create_task(self._turn(prompt))
+        self._task, self._aborted = asyncio.create_task(self._turn(prompt)), False
         self._task.add_done_callback(lambda _: self._stir())
 
     def steer(self, prompt: Prompt) -> None:
-        if self._run and not (self._run._controls.closed or self._run._controls.aborted):
+        if self._run and not (self._run._controls.closed or self._aborted):
             self._run.steer(prompt)
         else:
             self._steering.append(prompt)
@@ -66,8 +67,10 @@ class Turns:
     def abort(self) -> None:
         if self._run:
             self._run.abort()
-        elif self._task:
-            self._task.cancel()
+        elif self._task and not self._aborted:
+            # Not before it has begun, or it could not give its prompt back.
+            self._task.get_loop().call_soon(self._task.cancel)
+        self._aborted = True
 
     async def finish(self) -> Status | None:
         """Wait for the turn, and return how it ended. With None, it failed."""

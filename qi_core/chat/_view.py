@@ -1,4 +1,7 @@
-"""What a front end is given to draw. No text in it has a character that a terminal would obey."""
+"""What a front end is given to draw. Its text has no character that a terminal would obey.
+
+That does not hold for what is not to be shown as it is: a `Prompt`, a value, or text to copy.
+"""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Protocol
@@ -42,7 +45,10 @@ class Dialog:
     ranked: bool = False
     """Whether a search puts the best match first."""
     keys: Mapping[str, str] = attrs.Factory(dict)
-    """Further keys that answer, such as "ctrl+r", each with a word or two on what it does."""
+    """Further answers, each with a word or two on what it does. Their names, such as "ctrl+r", are
+    the keys that `qi` has for them; another front end may offer them as it likes."""
+    grants: bool = False
+    """Whether an answer lets something run. Then take no key that was meant for anything else."""
     escape: str = "cancel"
     """What no answer does."""
     refresh: Callable[[], Awaitable["Dialog"]] | None = None
@@ -86,8 +92,8 @@ class Status:
     """What is being done or waited for. Empty while nothing is."""
     queued: Sequence[str] = ()
     """A line for each thing that the user has sent, and that still waits."""
-    tasks: Sequence[Option] = ()
-    """The model's, each with "pending", "in_progress" or "completed" as its value."""
+    tasks: Sequence[tuple[str, str]] = ()
+    """The model's: a line for each, and "pending", "in_progress" or "completed"."""
     subagents: int = 0
     """How many are running."""
     pending: int = 0
