@@ -25,8 +25,8 @@ def stored(home):
 
 def assert_left(tmux, code):
     tmux.sees(f"code {code} restored")
-    state = [tmux.says(it) for it in ("alternate_on", "mouse_any_flag", "cursor_flag")]
-    assert state == ["0", "0", "1"]
+    state = [tmux.says(it) for it in ("alternate_on", "mouse_any_flag", "cursor_flag", "wrap_flag")]
+    assert state == ["0", "0", "1", "1"]
     assert "Traceback" not in tmux.text("-S", "-")
 
 

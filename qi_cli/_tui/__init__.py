@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import sys
 import time
 from collections.abc import Callable, Mapping
 
 from qi_cli._tui._app import Qi
-from qi_cli._tui._terminal import background
+from qi_cli._tui._terminal import background, output
 from qi_core.chat import Chat, ChatSettings, View
 
 
@@ -23,6 +24,7 @@ def run(
         app.call_after_refresh(
             lambda: app.say(f"[start-up] editor: {(time.monotonic() - began) * 1000:.0f} ms")
         )
+    sys.__stderr__ = output()  # type: ignore[misc]  # which is where Textual draws
     asyncio.run(app.run_async(inline=inline, mouse=not inline))
     if app.failure:
         raise app.failure

@@ -11,6 +11,7 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from rich.cells import cell_len
 from rich.control import Control
 from rich.style import Style
 from rich.traceback import Traceback
@@ -19,6 +20,8 @@ from textual.app import App
 from textual.color import Color
 from textual.geometry import Offset, Size
 from textual.strip import Strip
+
+_WRAPPING, _NO_WRAPPING = "\x1b[?7h", "\x1b[?7l"
 
 
 class SharingApp(App[None]):
@@ -54,12 +57,19 @@ class SharingApp(App[None]):
         """Textual's own handler clears the screen, and with it the end of the transcript."""
         if self.is_inline:
             asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, self._resized)
+            self._write(_NO_WRAPPING)  # or a frame of the old width would shift all that follow
+
+    async def on_unmount(self) -> None:
+        if self.is_inline:
+            self._write(_WRAPPING)
 
     def _resized(self) -> None:
         size, (x, y) = Size(*shutil.get_terminal_size()), self._previous_cursor_position
-        # The terminal has folded each of our lines that no longer fits.
-        rows = y * math.ceil(self.size.width / size.width) + x // size.width
-        self._previous_cursor_position = Offset(0, rows)
+        # The terminal has folded the lines that no longer fit. Whether their padding counts is up
+        # to it, and a stray line is better than a lost one.
+        above = self.screen._compositor.render_strips()[:y]
+        rows = sum(math.ceil(cell_len(it.text.rstrip()) / size.width) or 1 for it in above)
+        self._previous_cursor_position = Offset(0, rows + x // size.width)
         self._rewind()
         self.post_message(events.Resize(size, size))
         self.screen.refresh()
@@ -72,6 +82,7 @@ class SharingApp(App[None]):
             return
         if self.is_inline:
             self._rewind()
+            self._write(_WRAPPING)
         driver.suspend_application_mode()
         self._unprinted = []
         try:
@@ -98,6 +109,7 @@ class SharingApp(App[None]):
 
     def _put(self, lines: Sequence[Strip]) -> None:
         for line in lines:
+            line = line.crop(0, cell_len(line.text.rstrip()) + 1)  # padding would fold in a resize
             line = line.apply_style(Style())  # a filter needs each segment to have one
             for it in self.get_line_filters():
                 line = line.apply_filter(it, Color(0, 0, 0))

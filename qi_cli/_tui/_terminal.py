@@ -1,16 +1,35 @@
-"""Asking the terminal whether it is dark or light."""
+"""The terminal itself: writing to it, and asking whether it is dark or light."""
 
+import io
 import os
 import re
 import select
 import sys
 import time
-from typing import Literal
+from typing import Any, Literal
 
 _SECONDS = 0.5
 _COLOUR = re.compile(r"\x1b\]11;rgba?:(\w\w)\w*/(\w\w)\w*/(\w\w)[\w/]*(?:\a|\x1b\\)")
 _ATTRIBUTES = re.compile(r"\x1b\[\?[\d;]*c")
 _SEQUENCE = re.compile(r"\x1b(?:\[[\d;?]*.|\][^\a\x1b]*[\a]?|.)?")
+
+
+class _Forgiving(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def output() -> io.TextIOWrapper:
+    """Return standard output as a file that ignores a closed terminal.
+
+    An error would end the thread that Textual writes in, and the exit would wait for it for ever.
+    """
+    return io.TextIOWrapper(
+        io.BufferedWriter(_Forgiving(1, "w", closefd=False)), "utf-8", "replace"
+    )
 
 
 def background() -> tuple[Literal["dark", "light"], str]:
