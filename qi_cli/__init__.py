@@ -35,6 +35,7 @@ def _run(arguments: Namespace) -> int:
     for name in ("mcp", "client"):
         logging.getLogger(name).addHandler(logging.NullHandler())
     if arguments.interactive:
+        gc.set_threshold(300_000)  # past all that is made before the first screen
         from qi_cli._interactive import run
     elif arguments.sessions is None and arguments.export is None and not arguments.subcommand:
         from qi_cli._headless import run

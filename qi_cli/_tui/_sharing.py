@@ -14,7 +14,6 @@ from contextlib import contextmanager
 from rich.cells import cell_len
 from rich.control import Control
 from rich.style import Style
-from rich.traceback import Traceback
 from textual import events
 from textual.app import App
 from textual.color import Color
@@ -42,6 +41,8 @@ class SharingApp(App[None]):
 
     def _fatal_error(self) -> None:
         """Textual's own report shows local variables, which may be keys."""
+        from rich.traceback import Traceback
+
         self._exit_renderables.append(Traceback())
         self._close_messages_no_wait()
 

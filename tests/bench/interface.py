@@ -33,7 +33,7 @@ def seconds_until(command, sought):
         while sought not in drawn:
             assert process.poll() is None, drawn[-2000:]
             assert time.monotonic() < began + 60, drawn[-2000:]
-            if select.select([ours], [], [], 0.05)[0]:
+            if select.select([ours], [], [], 0.01)[0]:
                 drawn += (new := os.read(ours, 65536))
                 os.write(ours, b"".join(it for question, it in ANSWERS.items() if question in new))
             # Not while the terminal itself would echo it.
