@@ -94,7 +94,8 @@ class Turns:
         begin = partial(desk.runtime.stream, prompt) if prompt else desk.runtime.stream_resume
         try:
             if self._warming and not self._warming.done():
-                desk.doing("turn", "Loading litellm. The prompt is sent when that is done")
+                waiting = desk.gist(prompt.text) if prompt else "/continue"
+                desk.doing("turn", f"Loading litellm, before it sends: {waiting}")
                 await asyncio.wait([self._warming])
             async with begin(session=session) as run:
                 status = await self._follow(run)
