@@ -16,7 +16,7 @@ import anyio.from_thread
 from qi_cli import __version__
 from qi_cli._output import as_columns, inert, one_line, put
 from qi_core import Prompt
-from qi_core.chat import Answer, Block, Chat, ChatSettings, Dialog, Status, View
+from qi_core.chat import Answer, Block, Chat, ChatSettings, Dialog, Status, View, join_prompts
 
 T = TypeVar("T")
 
@@ -113,8 +113,7 @@ class _Screen:
         return await asyncio.wrap_future(answer)
 
     def edit(self, prompt: Prompt) -> None:
-        text = "\n\n".join(filter(None, [self.draft.text, prompt.text]))
-        self.draft = Prompt(text, attachments=[*self.draft.attachments, *prompt.attachments])
+        self.draft = join_prompts(self.draft, prompt)
 
     def copy(self, text: str) -> None:
         if sys.stdout.isatty():

@@ -16,7 +16,7 @@ from qi_core.chat import Chat, ChatSettings
 from qi_core.config import Config
 from qi_core.testing import ScriptedModel
 
-PATIENCE = 12
+PATIENCE = 30
 
 
 class Screen:

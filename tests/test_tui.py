@@ -56,7 +56,7 @@ async def test_click_opens_one_card(project):
         await tui.sees("✓ bash echo $((40 + 2))")
         row = next(n for n, it in enumerate(tui.text.split("\n")) if "40 + 2" in it)
         await tui.pilot.click(offset=(5, row))
-        await tui.sees("42", no="41")
+        await tui.sees("   42\n", no="   41\n")
 
 
 async def test_replay_looks_like_the_live_run(project):
@@ -144,7 +144,7 @@ async def test_wait_notice_and_progress_of_a_command(project, acme):
         await tui.send("go")
         await tui.sees("○ bash", "42", "Running bash")
         await asyncio.to_thread((project / "fifo").write_text, "\n")
-        await tui.sees("✓ bash", "Waiting for the model", "! ")
+        await tui.sees("✓ bash", "Waiting for the model", "no first token after")
 
 
 async def test_error_is_shown_and_the_session_goes_on(project, acme):
@@ -350,7 +350,7 @@ async def test_change_of_mode_outlasts_an_interrupt_and_a_prompt_after_it_is_sen
         assert tui.draft == ""
 
 
-@pytest.mark.parametrize("trips", range(0, 40, 5))
+@pytest.mark.parametrize("trips", [0, 1, 2, 3, 5, 12, 20, 35])
 async def test_interrupt_at_any_moment_loses_no_prompt(project, trips):
     async with screen(project, Latch()) as tui:
         tui.app.chat.submit("precious")
@@ -379,3 +379,35 @@ async def test_broken_plugin_and_pattern_leave_the_interface_running(project):
         await tui.sees("Session tree")
         await tui.type("re:(?au)")
         await tui.sees("nothing to show")
+
+
+async def test_queue_that_comes_back_is_no_shell_command(project):
+    async with screen(project, latch := Latch(), "Second.") as tui:
+        await tui.send("go")
+        await latch.reached.wait()
+        await tui.press(*"!ls", "enter", *"touch up", "ctrl+q")
+        await tui.sees("2 queued")
+        await tui.press("escape")
+        await tui.ask("")
+        await tui.sees("Second.")
+    assert not [*project.iterdir()]
+
+
+async def test_dragging_copies_and_the_scroll_bar_stops_following(project):
+    async with screen(project, "Copy me.", "\n\n".join(f"Line {n}." for n in range(60))) as tui:
+        await tui.ask("go")
+        await tui.sees("Copy me.")
+        row = tui.text.split("\n").index(" Copy me.")
+        for start, end in [((0, row + 1), (9, row + 3)), ((1, row), (4, row))]:
+            await tui.pilot.mouse_down(offset=start)
+            await tui.pilot.hover(offset=end)
+            await tui.pilot.mouse_up(offset=end)
+        await tui.until(lambda: tui.app.clipboard.startswith("Cop"))
+        await tui.ask("more")
+        await tui.sees("Line 59.")
+        await tui.pilot.click(offset=(99, 1))
+        await tui.pilot.wait_for_scheduled_animations()
+        tui.app.chat.submit("/status")
+        await tui.idle()
+        await tui.pilot.pause(0.2)
+        assert "Line 59." not in tui.text

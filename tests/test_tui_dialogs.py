@@ -205,7 +205,9 @@ async def test_typing_that_was_meant_for_the_editor_allows_nothing(project):
         await tui.send("no stop")
         await tui.sees("Choose with up and down", no="❯")
         assert (tui.draft, len(tui.session.pending)) == ("no stop", 2)
-        await tui.press("down", "enter", "enter")
+        await tui.press("down")
+        await tui.sees("❯ Allow")
+        await tui.press("enter", "enter")
         await tui.sees("touch 2", "Choose with up and down")
         assert len(tui.session.pending) == 1
 
@@ -242,3 +244,21 @@ async def test_one_subagent_goes_on_while_another_waits(project):
         await tui.press("escape")
         while sorted(await statuses(tui.session)) != ["completed", "paused"]:
             await tui.pilot.pause()
+
+
+@pytest.mark.parametrize("size", [(80, 24), (60, 18)])
+async def test_options_of_a_long_call_stay_on_the_screen(project, size):
+    tasks = [Call("task_create", {"subject": it, "description": "."}) for it in "abcd"]
+    long = Call("bash", {"command": "true\n" * 60})
+    async with screen(project, Reply(calls=tasks), long, size=size, **ASKING) as tui:
+        await tui.send("go")
+        await tui.sees("wants to run", "more lines", "❯ Allow", "Deny, and say why", "· normal")
+
+
+async def test_up_and_enter_allow_nothing_as_the_dialog_opens(project):
+    async with screen(project, TOUCH, "Refused.", **ASKING) as tui:
+        await tui.send("go")
+        await tui.until(lambda: tui.app.panel.display)
+        await tui.press("up", "enter", "escape", "escape")
+        await tui.idle()
+    assert not (project / "made").exists()

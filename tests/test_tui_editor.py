@@ -1,5 +1,6 @@
 """Writing a prompt: keys, completion, pastes, shell commands and the input history."""
 
+import asyncio
 import hashlib
 import json
 import os
@@ -57,8 +58,10 @@ async def test_paths_complete_loosely_and_follow_changes(project, home):
         assert tui.draft == 'see @src/router.py @"docs/my notes.md" '
         write(project / "fresh.txt", "")
         await tui.type("@fres")
-        while "fresh.txt" not in tui.text:
-            await tui.press("backspace", "s")
+        async with asyncio.timeout(30):
+            while "fresh.txt" not in tui.text:
+                await tui.press("backspace", "s")
+                await tui.pilot.pause(0.2)
         await tui.press("enter")
         await tui.ask("")
         assert 'name="docs/my notes.md"' in told(tui.model.requests[0])
@@ -207,3 +210,11 @@ async def test_history_that_cannot_be_saved_is_one_warning(project, home):
         await tui.ask("two")
         await tui.sees("Second.")
         assert tui.text.count("cannot be saved") == 1
+
+
+async def test_undo_of_a_paste_that_scrolls(project):
+    async with screen(project) as tui:
+        await tui.paste("line\n" * 14)
+        await tui.pilot.pause()
+        await tui.press("ctrl+underscore", "x")
+        assert tui.draft == "x"

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-import attrs
 from textual import events
 from textual.app import ComposeResult
 
@@ -15,17 +14,18 @@ from qi_cli._tui._editor import Editor
 from qi_cli._tui._keys import HELP, Keys
 from qi_cli._tui._options import Options
 from qi_cli._tui._painter import Painter
-from qi_cli._tui._panel import LINGER_SECONDS, Panel
+from qi_cli._tui._panel import Panel
 from qi_cli._tui._sharing import SharingApp
 from qi_cli._tui._transcript import Transcript
 from qi_core import Prompt
-from qi_core.chat import Answer, Block, Chat, ChatSettings, Dialog, Status, View
+from qi_core.chat import Answer, Block, Chat, ChatSettings, Dialog, Status, View, join_prompts
 
 _BANNER = (
     f"qi {__version__} · / commands · @ files · ! shell\n"
     "esc interrupts · ctrl+o expands · alt+p plans · /hotkeys"
 )
 _TYPING_SECONDS = 0.7
+_LINGER_SECONDS = 1.5
 
 
 class Qi(SharingApp):
@@ -34,7 +34,7 @@ class Qi(SharingApp):
     CSS = """
     Screen { overflow: hidden; }
     Screen:inline { border: none; }
-    Transcript { height: 1fr; overflow: hidden auto; scrollbar-size-vertical: 1;
+    Transcript { height: 1fr; min-height: 0; overflow: hidden auto; scrollbar-size-vertical: 1;
                  scrollbar-gutter: stable; background: $background; }
     Screen:inline > Transcript { height: auto; max-height: 50vh; }
     Lines, Options { height: auto; padding: 0 1; }
@@ -45,6 +45,7 @@ class Qi(SharingApp):
     #editor.plan { border-top: solid $warning; border-bottom: solid $warning; }
     #field { max-height: 5; }
     Panel { display: none; border-top: solid $primary; border-bottom: solid $primary; }
+    Screen:inline.asking > Transcript { display: none; }
     Panel Transcript { height: auto; margin: 1 0; }
     """
 
@@ -75,7 +76,7 @@ class Qi(SharingApp):
         self._progress = _footer.Lines(self.painter, id="progress")
         self._foot = _footer.Lines(self.painter)
         self._connect, self._typed, self._hint = connect, typed, ""
-        self._busy_since = 0.0
+        self._busy_since = self._answered_at = 0.0
         self._early: list[Block] | None = []
         """What is shown before the first session, and stays above it."""
         self._one_dialog = asyncio.Lock()
@@ -117,12 +118,18 @@ class Qi(SharingApp):
         """Keys and pastes are taken here, in order, whichever widget has the focus."""
         if not isinstance(event, events.Key | events.Paste):
             return await super().on_event(event)
-        self.app_focus, is_asking = True, await self.panel.is_asking()
-        if self.panel.display and not is_asking:
-            self._leave_panel()
-        if isinstance(event, events.Key):
-            return await (self.panel.press if is_asking else self._keys.press)(event)
-        return self.panel.paste(event.text) if is_asking else await self._keys.paste(event.text)
+        self.app_focus = True
+        await self.panel.settled()
+        try:
+            if isinstance(event, events.Key):
+                await (self.panel.press if self.panel.display else self._keys.press)(event)
+            elif self.panel.display:
+                self.panel.paste(event.text)
+            else:
+                await self._keys.paste(event.text)
+        except Exception as error:  # a key that fails must not take the draft and the turn with it
+            self.show(Block(kind="error", title=f"That key failed, with {type(error).__name__}."))
+        return None
 
     def on_text_selected(self) -> None:
         if text := self.screen.get_selected_text():
@@ -160,14 +167,16 @@ class Qi(SharingApp):
         self.status = status
         if self.is_running:
             (self._spinner.resume if status.activity else self._spinner.pause)()
+            self._leave_panel()
             self._draw_status()
 
     def _draw_status(self) -> None:
-        status = (
-            attrs.evolve(self.status, activity="", pending=0) if self.panel.display else self.status
-        )
+        status = self.status
         self.editor.set_class(status.mode == "plan", "plan")
-        self._progress.draw(*_footer.progress(status, self._busy_since))
+        # A dialog needs the room.
+        self._progress.draw(
+            *() if self.panel.display else _footer.progress(status, self._busy_since)
+        )
         self._foot.draw(*_footer.footer(status, self._hint))
 
     async def ask(self, dialog: Dialog) -> Answer | None:
@@ -176,28 +185,31 @@ class Qi(SharingApp):
             while self.editor.text and time.monotonic() - self._keys.typed_at < _TYPING_SECONDS:
                 await asyncio.sleep(0.05)
             self._use_panel(True)
+            self.set_focus(self.panel.field if dialog.field else None)
             try:
-                self.set_focus(self.panel.field if dialog.field else None)
                 return await self.panel.ask(dialog)
             finally:
+                self._answered_at = time.monotonic()
                 if self.is_running:
-                    self.set_timer(LINGER_SECONDS, self._leave_panel)
+                    for delay in (0, _LINGER_SECONDS + 0.01):
+                        asyncio.get_running_loop().call_later(delay, self._leave_panel)
 
     def _leave_panel(self) -> None:
-        if not self._one_dialog.locked():
+        """It stays while another question may follow, so that no key for that goes astray."""
+        is_over = not self.status.asking or time.monotonic() >= self._answered_at + _LINGER_SECONDS
+        if is_over and self.is_running and self.panel.display and not self._one_dialog.locked():
             self._use_panel(False)
-            self.editor.focus()
+            self.set_focus(self.editor)
 
     def _use_panel(self, on: bool) -> None:
         self.panel.display, self.editor.display = on, not on
+        self.screen.set_class(on, "asking")
         self.completions.offer(())
         self._draw_status()
 
     def edit(self, prompt: Prompt) -> None:
         if self.is_running:
-            own = self.editor.prompt
-            text = "\n\n".join(filter(None, [prompt.text, own.text]))
-            self.editor.fill(Prompt(text, attachments=[*prompt.attachments, *own.attachments]))
+            self.editor.fill(join_prompts(prompt, self.editor.prompt))
 
     def copy(self, text: str) -> None:
         self.copy_to_clipboard(text)

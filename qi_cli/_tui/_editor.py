@@ -52,12 +52,16 @@ class Editor(TextArea):
 
     async def press(self, key: events.Key) -> None:
         """Do what a key means at once. By a binding it could fall behind the keys after it."""
-        before = self.text
+        before, place = self.text, self.cursor_location
         self._spare_token(_ACTIONS.get(key.key, ""))
         if key.key in ("ctrl+j", "shift+enter"):
             self.type("\n")
         elif action := _ACTIONS.get(key.key):
+            if action in ("undo", "redo"):  # Textual scrolls to the cursor, whose line may go
+                self.cursor_location = 0, 0
             await self.run_action(action)
+            if action in ("undo", "redo") and self.text == before:
+                self.cursor_location = place
         elif key.is_printable and key.character and not key.key.startswith("alt+"):
             self.type(key.character)
         if key.key in _KILLS and (count := len(before) - len(self.text)):
@@ -112,7 +116,11 @@ class Editor(TextArea):
         """Replace the text, in a way that can be undone."""
         self.history.checkpoint()
         self.clear()
-        self.paste(_TOKEN.sub("", prompt.text).strip() if prompt.attachments else prompt.text)
+        self.paste(
+            re.sub(f"{_TOKEN.pattern} ?", "", prompt.text).rstrip()
+            if prompt.attachments
+            else prompt.text
+        )
         for image in prompt.attachments:
             self.type(" ")
             self.attach(image)

@@ -77,7 +77,7 @@ class Keys:
             "ctrl+o": lambda: self._toggle("expanded"),
             "ctrl+t": lambda: self._toggle("thinking"),
             "ctrl+g": self._edit_outside,
-            "ctrl+r": lambda: self._in_background(self._search_history()),
+            "ctrl+r": self._open_search,
             **dict.fromkeys(("ctrl+v", "alt+v", "ctrl+shift+v"), self._attach_clipboard),
             "pageup": lambda: app.transcript.page(2 - app.transcript.size.height),
             "pagedown": lambda: app.transcript.page(app.transcript.size.height - 2),
@@ -163,9 +163,10 @@ class Keys:
         if (answer := await self._app.ask(dialog)) and answer.value:
             self._editor.fill(Prompt(answer.value))
 
-    async def _in_background(self, work: Awaitable[None]) -> None:
-        self._app.run_worker(work)
-        await self._app.panel.opened()
+    async def _open_search(self) -> None:
+        searching = self._app.run_worker(self._search_history())
+        while not (self._app.panel.display or searching.is_finished):  # for the keys after it
+            await asyncio.sleep(0.01)
 
     def _escape(self) -> None:
         action = self._app.settings.double_escape_action

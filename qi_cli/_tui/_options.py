@@ -41,7 +41,9 @@ class Options(Widget):
         steps = {"up": -1, "down": 1, "pageup": -self.most, "pagedown": self.most}
         if not (self.options and key in steps):
             return False
-        place, count = self.place + steps[key] if self.place >= 0 else 0, len(self.options)
+        place, count = self.place + steps[key], len(self.options)
+        if self.place < 0:
+            place = 0 if key == "down" else count - 1
         self.place = place % count if abs(steps[key]) == 1 else max(min(place, count - 1), 0)
         self.refresh()
         return True

@@ -16,7 +16,10 @@ from qi_cli._tui import _colours
 from qi_core.chat import Block, ChatSettings
 
 _MARKDOWN_CHARS = 50_000
-_SHOWN_CHARS = 200_000
+_MOST_PARTS = 2000
+_STREAMED_CHARS = 4000
+"""A longer paragraph or code block is plain until it has ended, since it is drawn at each frame."""
+_SHOWN_CHARS, _SHOWN_LINES, _OWN_LINES = 200_000, 2000, 200
 _PROMPT_LINES, _PROMPT_CHARS = 12, 1500
 _PROGRESS_LINES = 4
 _CONTEXT_LINES = 3
@@ -32,7 +35,7 @@ class Painter:
         )
         self._pad = settings.output_pad
         self._code_theme = _colours.code_theme(dark)
-        self._part = functools.lru_cache(500)(self._draw_part)
+        self._part = functools.lru_cache(2 * _MOST_PARTS)(self._draw_part)
 
     def is_open(self, block: Block) -> bool:
         """Whether all of it shows, unless the user has clicked on it."""
@@ -68,8 +71,18 @@ class Painter:
 
         style = "none" if block.kind == "assistant" else "thinking"
         lines = self.draw(Text(f"▾ {block.title}", "muted"), width) if block.kind == "aside" else []
-        for part in parts(block.text):
-            lines += [Strip([])] * bool(lines) + self._part(part, width, style)
+        *whole, last = parts(block.text)
+        if len(whole) > _MOST_PARTS:
+            return lines + self.draw(Text(block.text), width, style)
+        drawn = [self._part(it, width, style) for it in whole]
+        if not block.running:
+            drawn.append(self._part(last, width, style))
+        elif len(last) < _STREAMED_CHARS:
+            drawn.append(self._draw_part(last, width, style))
+        else:
+            drawn.append(self.draw(Text(last), width, style))
+        for part in drawn:
+            lines += [Strip([]), *part] if lines else part
         return lines
 
     def _draw_part(self, text: str, width: int, style: str) -> list[Strip]:
@@ -107,7 +120,8 @@ class Painter:
             yield code(block.details, "json", self._code_theme)
         yield from _diff(block.diff)
         if block.text.strip():
-            yield Text(_clipped(block.text).rstrip("\n"), "bad" if block.problem else "muted")
+            text = _clipped(block.text.rstrip("\n"), _SHOWN_LINES if block.folded else _OWN_LINES)
+            yield Text(text, "bad" if block.problem else "muted")
 
 
 def _on_paper(segment: Segment) -> Segment:
@@ -131,7 +145,11 @@ def _has_long_command(block: Block) -> bool:
     return bool(block.command) and (block.command != block.subject or len(block.command) > 40)
 
 
-def _clipped(text: str) -> str:
+def _clipped(text: str, most: int = _SHOWN_LINES) -> str:
+    if (count := text.count("\n") + 1 - most) > 0:
+        lines = text.split("\n")
+        lines[most // 2 : -most // 2] = [f"… {count:,} more lines; see /export"]
+        text = "\n".join(lines)
     more = len(text) - _SHOWN_CHARS
     return f"{text[:_SHOWN_CHARS]}\n… {more:,} more characters; see /export" if more > 0 else text
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from contextlib import suppress
+import time
 
 from rich.columns import Columns
 from rich.text import Text
@@ -20,9 +20,8 @@ from qi_core.chat import Answer, Dialog
 
 _TICK_SECONDS = 0.1
 _TICKS = 4
-"""Between two refreshes, and until Enter can grant something."""
-LINGER_SECONDS = 0.15
-"""How long it stays after an answer, so that it does not flicker between two questions."""
+"""Between two refreshes, and until the first option of a dialog that grants is highlighted."""
+_DEAF_SECONDS = _TICKS * _TICK_SECONDS
 
 
 class Panel(VerticalGroup):
@@ -39,7 +38,8 @@ class Panel(VerticalGroup):
         self._options = Options(painter, id="options", most=12)
         self._dialog = Dialog(title="")
         self._answer: asyncio.Future[Answer | None] | None = None
-        self._asking = asyncio.Event()
+        self._is_asking = False
+        self._deaf_until = 0.0
 
     def compose(self) -> ComposeResult:
         yield from (self._title, self._body, self._more, self.field, self._options, self._hints)
@@ -48,12 +48,15 @@ class Panel(VerticalGroup):
         self._answer = answer = asyncio.Future[Answer | None]()
         self.field.fill(Prompt(dialog.text))
         self._body.following = dialog.refresh is not None
-        self._body.scroll_home(animate=False)
+        if not dialog.refresh:
+            self._body.scroll_home(animate=False, immediate=True)
+            self._body.following = False
         self._present(dialog, dialog.selected)
         self._arming = dialog.grants and not self._editor.text
         if dialog.grants:
             self._options.highlight(-1)
-        self._asking.set()
+        self._is_asking = True
+        self._deaf_until = time.monotonic() + dialog.grants * _DEAF_SECONDS
         try:
             for tick in itertools.count(1):
                 if (await asyncio.wait([answer], timeout=_TICK_SECONDS))[0]:
@@ -67,18 +70,12 @@ class Panel(VerticalGroup):
                     self._present(dialog, chosen.value if chosen else None)
             return answer.result()
         finally:
-            self._asking.clear()
+            self._is_asking = False
 
-    async def is_asking(self) -> bool:
-        """After an answer another question often comes at once, so this waits a little."""
-        if self.display:
-            await self.opened()
-        return self._asking.is_set()
-
-    async def opened(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LINGER_SECONDS):
-                await self._asking.wait()
+    async def settled(self) -> None:
+        """Wait, between two questions, until there is the next or the panel has gone."""
+        while self.display and not self._is_asking:
+            await asyncio.sleep(0.01)
 
     def _present(self, dialog: Dialog, selected: str | None) -> None:
         is_changed, height = dialog.body != self._dialog.body, self.app.size.height
@@ -87,7 +84,7 @@ class Panel(VerticalGroup):
         if is_changed:
             self._body.reset(dialog.body, following=self._body.following)
         self._body.display, self.field.display = bool(dialog.body), bool(dialog.field)
-        self._body.styles.max_height = max(height - 9 - min(len(dialog.options), 6), 3)
+        self._body.styles.max_height = max(height - 12 - min(len(dialog.options), 6), 2)
         self._options.most = max(min(12, height - 10), 3)
         self.field.placeholder = dialog.field
         self._more.draw()
@@ -129,6 +126,8 @@ class Panel(VerticalGroup):
             self._give(None)
         elif lines := self._scrolls().get(name):
             self._body.page(lines)
+        elif name in ("up", "down") and time.monotonic() < self._deaf_until:
+            self._stray()
         elif self._options.move(name):
             self._arming = False
         elif dialog.field:
@@ -156,6 +155,6 @@ class Panel(VerticalGroup):
         }
 
     def _give(self, answer: Answer | None) -> None:
-        self._asking.clear()
+        self._is_asking = False
         if self._answer and not self._answer.done():
             self._answer.set_result(answer)

@@ -84,9 +84,8 @@ class Transcript(ScrollView, can_focus=False):
         self._rows = self._rows_of(self._items)
         self.virtual_size = Size(0, len(self._rows))
         self.refresh(layout=True)
-        if self.following:
-            self.scroll_end(animate=False, x_axis=False)
-        self._pause = min(max(_FRAME_SECONDS, 3 * (time.monotonic() - began)), 0.5)
+        self.call_after_refresh(self._follow)
+        self._pause = min(max(_FRAME_SECONDS, 3 * (time.monotonic() - began)), 2)
 
     def hand_over_finished(self) -> None:
         if self._hand_over:
@@ -111,11 +110,26 @@ class Transcript(ScrollView, can_focus=False):
                 above = item
         return rows
 
+    def _follow(self) -> None:
+        if self.following:
+            self.scroll_to(y=self.max_scroll_y, animate=False, immediate=True)
+
     def page(self, lines: int) -> None:
         """Scroll down by that much, or up."""
         self.scroll_to(y=self.scroll_y + lines, animate=False, immediate=True)
-        self.following = self.scroll_y >= self.max_scroll_y
-        if lines < 0 and not self.scroll_y and self._earlier and not self._paging:
+        if lines < 0:
+            self._page_at_top()
+
+    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        super().watch_scroll_y(old_value, new_value)
+        self.following = new_value >= self.max_scroll_y or (
+            self.following and new_value > old_value
+        )
+        if not self.following:
+            self._page_at_top()
+
+    def _page_at_top(self) -> None:
+        if not self.scroll_y and self._earlier and not self._paging:
             self._paging = True
             self.call_next(self._add_earlier, self._earlier)
 
@@ -134,10 +148,6 @@ class Transcript(ScrollView, can_focus=False):
         event.stop().prevent_default()
         self.page(3)
 
-    def on_scroll_to(self) -> None:
-        """The scroll bar is dragged."""
-        self.following = False
-
     def on_resize(self) -> None:
         self.repaint()
 
@@ -148,7 +158,10 @@ class Transcript(ScrollView, can_focus=False):
                 self.paint()
 
     def get_selection(self, selection: Selection) -> tuple[str, str]:
-        return selection.extract("\n".join(line.text.rstrip() for line, _ in self._rows)), "\n"
+        lines = [line.text.rstrip() for line, _ in self._rows]
+        spans = ((line, selection.get_span(y)) for y, line in enumerate(lines))
+        parts = [line[span[0] : None if span[1] < 0 else span[1]] for line, span in spans if span]
+        return "\n".join(parts), "\n"
 
     def render_line(self, y: int) -> Strip:
         y, paper = y + self.scroll_offset.y, self.rich_style

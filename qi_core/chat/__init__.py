@@ -11,6 +11,17 @@
 from qi_core._load._chat_settings import ChatSettings
 from qi_core._transcript import Block
 from qi_core.chat._chat import Chat
+from qi_core.chat._inbox import join_prompts
 from qi_core.chat._view import Answer, Dialog, Option, Status, View
 
-__all__ = ["Answer", "Block", "Chat", "ChatSettings", "Dialog", "Option", "Status", "View"]
+__all__ = [
+    "Answer",
+    "Block",
+    "Chat",
+    "ChatSettings",
+    "Dialog",
+    "Option",
+    "Status",
+    "View",
+    "join_prompts",
+]

@@ -11,8 +11,8 @@ from qi_core._session import Session
 from qi_core._tasks import call_off_loop
 from qi_core._transcript import Block, plain
 from qi_core.chat import _images
-from qi_core.chat._inbox import STARTING, Inbox, Sent, joined
-from qi_core.chat._view import Option, Status, View
+from qi_core.chat._inbox import Inbox, Sent, join_prompts
+from qi_core.chat._view import Option, View
 from qi_core.errors import QiError
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class Chat:
         self._inbox = Inbox()
         self._server: Server | None = None
         """There once it has started."""
+        self._starting: Server | None = None
 
     @property
     def session(self) -> Session | None:
@@ -60,7 +61,8 @@ class Chat:
             await call_off_loop(importlib.import_module, "qi_core.chat._server")
             from qi_core.chat._server import Server
 
-            async with Server(self._view, self._inbox, *self._given) as self._server:
+            self._starting = Server(self._view, self._inbox, *self._given)
+            async with self._starting as self._server:
                 await self._server.serve()
         finally:
             self._inbox.idle.set()
@@ -92,7 +94,7 @@ class Chat:
         queued += (it.prompt for it in self._inbox.new if it.by == "typing")
         self._inbox.new.clear()
         if queued:
-            self._view.edit(joined(queued))
+            self._view.edit(join_prompts(*queued))
         self._report()
 
     async def idle(self) -> None:
@@ -134,6 +136,7 @@ class Chat:
     def _report(self) -> None:
         if self._server:
             self._server.report_queue()
-        else:  # the keys that would have to be masked are not known yet
-            queued = ["Your message"] * sum(it.by == "typing" for it in self._inbox.new)
-            self._view.report(Status(activity=STARTING, queued=queued))
+        elif self._starting:
+            self._starting.desk.report(queued=self._inbox.starting().queued)
+        else:
+            self._view.report(self._inbox.starting())

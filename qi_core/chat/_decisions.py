@@ -111,7 +111,7 @@ async def offer_plan(desk: Desk, prompt: str) -> bool:
         keys={"ctrl+c": "do not send"},
         escape="go ahead",
     )
-    answer = await desk.view.ask(dialog)
+    answer = await desk.ask(dialog)
     if answer and answer.key != "enter":
         return False
     if answer and answer.value:

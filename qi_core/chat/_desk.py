@@ -18,7 +18,7 @@ from qi_core.agents import Subagent
 from qi_core.chat._files import FileIndex
 from qi_core.chat._history import InputHistory
 from qi_core.chat._live import Live, Streams
-from qi_core.chat._view import Dialog, Option, Status, View
+from qi_core.chat._view import Answer, Dialog, Option, Status, View
 from qi_core.commands import Outcome
 from qi_core.config import Config
 from qi_core.errors import QiError
@@ -40,12 +40,16 @@ class Desk:
     live: Live
 
     def __init__(
-        self, view: View, own: Mapping[str, str], may_leave: Callable[[], Awaitable[bool]]
+        self,
+        view: View,
+        status: Status,
+        own: Mapping[str, str],
+        may_leave: Callable[[], Awaitable[bool]],
     ) -> None:
         self.view = view
         self.may_leave = may_leave
         """A command calls this before it makes a session to switch to."""
-        self.status = Status()
+        self.status = status
         self.detailed = self.has_plans = False
         self.own = own
         """What each of the chat's own commands does."""
@@ -105,16 +109,20 @@ class Desk:
         self._activities[who] = what
         self.report(activity=line(" · ".join(filter(None, self._activities.values()))))
 
+    async def ask(self, dialog: Dialog) -> Answer | None:
+        self.report(asking=True)
+        return await self.view.ask(dialog)
+
     async def choose(self, title: str, *labels: str, **more: Any) -> int | None:
         """Return the place of the label that the user takes. `more` is for the `Dialog`."""
         options = [Option(label, str(number)) for number, label in enumerate(labels)]
-        answer = await self.view.ask(Dialog(title=title, options=options, **more))
+        answer = await self.ask(Dialog(title=title, options=options, **more))
         return int(answer.value) if answer else None
 
     async def write(
         self, title: str, field: str, *, text: str = "", body: Sequence[Block] = ()
     ) -> str | None:
-        answer = await self.view.ask(Dialog(title=title, field=field, text=text, body=body))
+        answer = await self.ask(Dialog(title=title, field=field, text=text, body=body))
         return answer.text.strip() if answer else None
 
     async def pick(self, outcome: Outcome) -> str | None:
@@ -130,7 +138,7 @@ class Desk:
             for it, row in zip(outcome.choices, rows, strict=False)
         ]
         dialog = Dialog(title="Choose one", options=options, field="Search")
-        answer = await self.view.ask(dialog)
+        answer = await self.ask(dialog)
         return answer.value if answer else None
 
     async def command(self, text: str) -> Outcome:

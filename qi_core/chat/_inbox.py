@@ -2,10 +2,10 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from qi_core._messages import Prompt
+from qi_core.chat._view import Status
 
 STARTING = "Starting. What you send now waits until that is done"
 
@@ -26,13 +26,20 @@ class Inbox:
         """Set when there may be something to do."""
         self.idle = asyncio.Event()
 
+    def starting(self) -> Status:
+        """The keys that would have to be masked are not known yet, so it quotes nothing."""
+        count = sum(it.by == "typing" for it in self.new)
+        return Status(activity=STARTING, queued=["Your message"] * count)
+
     def put(self, sent: Sent) -> None:
         self.new.append(sent)
         self.idle.clear()
         self.stirred.set()
 
 
-def joined(prompts: Iterable[Prompt]) -> Prompt:
-    every = [*prompts]
-    attachments = [it for prompt in every for it in prompt.attachments]
-    return Prompt("\n\n".join(it.text for it in every), attachments=attachments)
+def join_prompts(*prompts: Prompt) -> Prompt:
+    """Return one draft of several. It is no command, or that would take the rest as its own."""
+    texts = [it.text for it in prompts if it.text]
+    space = " " if texts[1:] and texts[0].startswith(("!", "/")) else ""
+    attachments = [it for prompt in prompts for it in prompt.attachments]
+    return Prompt(space + "\n\n".join(texts), attachments=attachments)

@@ -72,6 +72,7 @@ class Loader:
             refusal = None
         except QiError as error:
             refusal = error
+        desk.report(asking=False)
         marks["trust"] = time.monotonic()
         runtime = desk.runtime
         await desk.adopt(await self._open(runtime) if self._open else runtime.sessions.reserve())

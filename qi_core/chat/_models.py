@@ -52,7 +52,7 @@ async def model(desk: Desk, arguments: str) -> str | None:
     options = [Option(name, name, facts, current=name == now) for name, facts in models.items()]
     keys = {"ctrl+s": "use and save as the default"}
     dialog = Dialog(title="Model", options=options, field="Search", ranked=True, keys=keys)
-    if not (answer := await desk.view.ask(dialog)) or not answer.value:
+    if not (answer := await desk.ask(dialog)) or not answer.value:
         return None
     if answer.key == "ctrl+s":
         provider, _, name = answer.value.partition("/")
@@ -89,7 +89,7 @@ async def scoped_models(desk: Desk, arguments: str) -> None:
             text=answer.text,
             escape="done",
         )
-        if not (given := await desk.view.ask(dialog)):
+        if not (given := await desk.ask(dialog)):
             return
         answer, chosen = given, [*dict.fromkeys([*ticked, *gone])]
         (chosen.remove if answer.value in chosen else chosen.append)(answer.value)

@@ -19,13 +19,13 @@ async def agents(desk: Desk, arguments: str) -> Outcome | None:
     if arguments or not await _subagents(desk):
         return await desk.command(f"/agents {arguments}")
     everything, selected = False, ""
-    while answer := await desk.view.ask(await _listing(desk, everything, selected)):
+    while answer := await desk.ask(await _listing(desk, everything, selected)):
         selected = answer.value
         try:
             if answer.key == "a":
                 everything = not everything
             elif answer.key == "enter":
-                if await desk.view.ask(await _details(desk, selected)):
+                if await desk.ask(await _details(desk, selected)):
                     await _stop(desk, selected)
             elif answer.key == "c":
                 desk.draw(await desk.command("/agents clear-completed"))

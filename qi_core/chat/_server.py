@@ -18,7 +18,7 @@ from qi_core._tasks import uninterrupted
 from qi_core._transcript import Block
 from qi_core.chat import _commands, _completion, _decisions, _shell
 from qi_core.chat._desk import Desk
-from qi_core.chat._inbox import Inbox, Sent, joined
+from qi_core.chat._inbox import Inbox, Sent, join_prompts
 from qi_core.chat._loading import Loader
 from qi_core.chat._turns import Turns
 from qi_core.chat._view import Option, View
@@ -48,7 +48,7 @@ class Server:
             "quit": _commands.Own("Leave", self._quit),
         }
         own = {name: it.description for name, it in self._own.items()}
-        self.desk = Desk(view, own, self._may_leave)
+        self.desk = Desk(view, inbox.starting(), own, self._may_leave)
         self._inbox = inbox
         self._loader = Loader(self.desk, options, open_session)
         self._turns = Turns(self.desk, inbox.stirred.set)
@@ -76,9 +76,17 @@ class Server:
             await (self._attempt(job) if job else self._rest())
 
     def interrupt(self) -> bool:
-        is_busy = self._turns.busy
         self._turns.abort()
-        return bool(self._job and self._job.cancel()) or is_busy
+        if self._job and not self._job.done():
+            # Not before it has begun, or it could not give its prompt back.
+            self._job.get_loop().call_soon(self._cancel, self._job)
+            return True
+        return self._turns.busy
+
+    def _cancel(self, job: asyncio.Task[None]) -> None:
+        job.cancel()
+        self._turns.abort()  # which it may just have started
+        self._give_back()
 
     def withdraw(self, *, settings: bool = False) -> list[Prompt]:
         """Take out what waits for the turn, and return what the user would miss of it.
@@ -136,6 +144,7 @@ class Server:
         self._inbox.idle.clear()
         await asyncio.wait([self._job])
         desk.doing("command", "")
+        desk.report(asking=False)
         if not self._job.cancelled() and (error := self._job.exception()):
             desk.fail(error)
         if self._turns.busy:
@@ -195,7 +204,7 @@ class Server:
         if name not in (names := await self._names(text)):
             raise InvalidInput(f"There is no command /{name:.60}. {_advice(name, names)}")
         own = self._own.get(name)
-        if own and own.between_turns and self._turns.busy:
+        if self._turns.busy and ((own and own.between_turns) or _SETTING.match(text)):
             return self._inbox.held.append(sent)
         desk.doing("command", f"Running /{name}")
         try:
@@ -246,7 +255,7 @@ class Server:
 
     def _give_back(self) -> None:
         if waiting := self.withdraw():
-            self.desk.view.edit(joined(waiting))
+            self.desk.view.edit(join_prompts(*waiting))
 
     async def _decide_for_subagents(self) -> None:
         await self._go_on(await _decisions.decide(self.desk, only_background=True))

@@ -97,7 +97,7 @@ class _Picker:
 
     async def pick(self) -> Outcome | str | None:
         answer: Answer | None = Answer()
-        while answer and (answer := await self._desk.view.ask(await self._dialog(answer))):
+        while answer and (answer := await self._desk.ask(await self._dialog(answer))):
             if answer.key in self._on:
                 self._on[answer.key] = not self._on[answer.key]
             elif answer.key == "ctrl+s":

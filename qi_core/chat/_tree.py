@@ -36,7 +36,7 @@ async def tree(desk: Desk, id: str) -> Outcome | None:
         return await _jump(desk, desk.session.branch(id)[-1])
     shown, times, filters = "default", False, [*_FILTERS.values()]
     answer: Answer | None = Answer()
-    while answer and (answer := await desk.view.ask(_dialog(desk.session, shown, times, answer))):
+    while answer and (answer := await desk.ask(_dialog(desk.session, shown, times, answer))):
         if answer.key == "enter":
             if outcome := await _jump(desk, desk.session.branch(answer.value)[-1]):
                 return outcome
@@ -156,7 +156,7 @@ async def fork(desk: Desk, which: str) -> Outcome | None:
         options = [Option(f"{n}. {as_text(it['content']):.200}", n) for n, it in prompts.items()]
         title, last = "Fork before which prompt?", options[-1].value
         dialog = Dialog(title=title, options=options, selected=last, field="Search")
-        if not (answer := await desk.view.ask(dialog)):
+        if not (answer := await desk.ask(dialog)):
             return None
         which = answer.value
     if not (entry := prompts.get(which) or {it.id: it for it in prompts.values()}.get(which)):

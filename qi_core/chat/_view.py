@@ -90,6 +90,8 @@ class Status:
     cost: float | None = None
     activity: str = ""
     """What is being done or waited for. Empty while nothing is."""
+    asking: bool = False
+    """Whether the work that has put a dialog is still going on, so that another may follow."""
     queued: Sequence[str] = ()
     """A line for each thing that the user has sent, and that still waits."""
     tasks: Sequence[tuple[str, str]] = ()
@@ -118,7 +120,7 @@ class View(Protocol):
         """Put a question, and return None if the user backs out. There is one at a time."""
 
     def edit(self, prompt: Prompt) -> None:
-        """Give the user something back to edit. Keep what they have typed meanwhile."""
+        """Give the user something back to edit. `join_prompts` keeps what they have typed too."""
 
     def copy(self, text: str) -> None:
         """Put text on the clipboard."""
