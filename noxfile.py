@@ -44,14 +44,16 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def npm(session: nox.Session) -> None:
-    """Use the MCP reference servers from npm, on each transport."""
+    """Use peers from npm: the MCP reference servers, the Codex SDK, acpx and the ACP SDK."""
     install_with(session, "tests")
     folder = Path(session.create_tmp()).absolute()
     servers = [
         f"@modelcontextprotocol/server-{it}@2026.8.31" for it in ("everything", "filesystem")
     ]
-    quiet = ["--no-audit", "--no-fund", "--no-package-lock", "--ignore-scripts"]
-    session.run("npm", "install", *quiet, "--prefix", folder, *servers, external=True)
+    clients = ["@openai/codex-sdk@0.169.0", "acpx@0.19.1", "@agentclientprotocol/sdk@2.12.1"]
+    # What is optional is Codex's own program, which is large and is not run.
+    quiet = ["--omit=optional", "--no-audit", "--no-fund", "--no-package-lock", "--ignore-scripts"]
+    session.run("npm", "install", *quiet, "--prefix", folder, *servers, *clients, external=True)
     env = {"NPM_BIN": str(folder / "node_modules" / ".bin")}
     session.run("pytest", "-m", "npm", *session.posargs, env=env)
 

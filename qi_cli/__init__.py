@@ -34,7 +34,11 @@ def _run(arguments: Namespace) -> int:
     # Or Python would print the MCP SDK's tracebacks, of failures that the library reports itself.
     for name in ("mcp", "client"):
         logging.getLogger(name).addHandler(logging.NullHandler())
-    if arguments.interactive:
+    if arguments.protocol == "exec":
+        from qi_cli._exec import run
+    elif arguments.protocol == "acp":
+        from qi_cli._acp import run
+    elif arguments.interactive:
         gc.set_threshold(300_000)  # past all that is made before the first screen
         from qi_cli._interactive import run
     elif arguments.sessions is None and arguments.export is None and not arguments.subcommand:

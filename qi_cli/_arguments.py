@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from qi_cli import __version__
 
-_LEVELS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
+LEVELS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
 _FILE_BYTES = 1_000_000
 _HEADLESS = ("-p", "--print", "--mode", "--dump-system-prompt", "--list-models", "--export")
 
@@ -24,6 +24,7 @@ _USAGE = """qi [options] ["PROMPT"]      (talk in this terminal)
        qi -p [-c] /COMMAND         (/context, /usage, /compact, /approve, ...)
        qi --export FILE [--session PATH|ID]
        qi --list-models [WORD]
+       qi exec | acp               (for other programs to drive)
        qi init | config | auth | sessions | list | doctor    (each takes --help)"""
 
 _EPILOG = """\
@@ -34,14 +35,14 @@ exit codes: 0 done; 1 failed, or no such session; 2 usage or configuration;
 3 paused for approval; 128+N signal N"""
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
-        self.exit(2, f"qi: {shown}. See qi --help.\n")
+        self.exit(2, f"qi: {shown}. See {self.prog} --help.\n")
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="qi",
         usage=_USAGE,
         description="A coding agent for this folder. With -p, piped input joins the prompt.",
@@ -68,7 +69,7 @@ def _parser() -> _Parser:
     add("--model", metavar="PROVIDER/NAME[:LEVEL]")
     add("--provider", metavar="NAME")
     add("--api-key", metavar="KEY", help="for that model's provider")
-    add("--thinking", choices=_LEVELS, metavar="LEVEL", help=", ".join(_LEVELS))
+    add("--thinking", choices=LEVELS, metavar="LEVEL", help=", ".join(LEVELS))
     add("--models", type=_names, metavar="LIST", help="those that ctrl+p goes through")
     add("--list-models", nargs="?", const="", metavar="WORD", help="those that can be used; exit")
 
@@ -127,7 +128,12 @@ def parse() -> argparse.Namespace:
 
     `loading` has those that `load_runtime` and `run_subcommand` share.
     """
+    if sys.argv[1:2] in (["exec"], ["acp"]):
+        from qi_cli._protocol_flags import parse_acp, parse_exec
+
+        return (parse_exec if sys.argv[1] == "exec" else parse_acp)(sys.argv[2:])
     arguments = _parse_subcommand(sys.argv[1:]) or _parse_turn()
+    arguments.protocol = None
     settings = {
         "extensions": arguments.extension,
         "extensionsEnabled": False if arguments.no_extensions else None,
@@ -163,7 +169,7 @@ def _parse_subcommand(words: list[str]) -> argparse.Namespace | None:
         return None
     if rest[0] != "sessions" and any(it.partition("=")[0] in _HEADLESS for it in options):
         return None  # the first word of a prompt
-    parser = _Parser(add_help=False)
+    parser = Parser(prog="qi", add_help=False)
     _add_loading(parser.add_argument)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--store", "--session-dir")
@@ -206,12 +212,12 @@ def _parse_turn() -> argparse.Namespace:
     exclusive("tools", "no-tools")
     exclusive("tools", "no-builtin-tools")
     model, _, level = (arguments.model or "").rpartition(":")
-    if model and level in _LEVELS:
+    if model and level in LEVELS:
         arguments.model, arguments.thinking = model, arguments.thinking or level
     return arguments
 
 
-def _choose_interface(parser: _Parser, arguments: argparse.Namespace) -> None:
+def _choose_interface(parser: Parser, arguments: argparse.Namespace) -> None:
     headless = arguments.print or arguments.mode == "json" or arguments.dump_system_prompt
     arguments.interactive = not headless and arguments.export is None
     if arguments.resume and not arguments.interactive:

@@ -121,9 +121,9 @@ async def _turn(
 
     async def unattended(call: PendingCall) -> Deny | None:
         if call.question is not None and call.id not in earlier:
-            return Deny("nobody is here to answer. Go on as seems best, and say what you assumed.")
+            return Deny(_output.NOBODY_ANSWERS)
         if arguments.no_session and _output.plan_in(call) is None:
-            return Deny("nobody is here to allow this.")
+            return Deny(_output.NOBODY_ALLOWS)
         return None
 
     start = partial(runtime.stream, prompt) if prompt else runtime.stream_resume

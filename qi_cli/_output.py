@@ -15,6 +15,9 @@ from qi_core import PendingCall, Session, events
 from qi_core.commands import Outcome
 from qi_core.errors import InvalidInput
 
+NOBODY_ANSWERS = "nobody is here to answer. Go on as seems best, and say what you assumed."
+NOBODY_ALLOWS = "nobody is here to allow this."
+
 _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
 
 
@@ -78,6 +81,13 @@ def show(text: str) -> None:
     """Write a result. A pipe gets it as it is."""
     shown = inert(text) if sys.stdout and sys.stdout.isatty() else text
     _write(sys.stdout, shown.removesuffix("\n") + "\n")
+
+
+def divert_stdout() -> None:
+    """Send all that a plugin, a library or a child prints from now on to standard error."""
+    sys.stdout.flush()
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
 
 
 def put(text: str) -> None:
@@ -185,6 +195,13 @@ def as_text() -> Callable[[events.Event], None]:
                 show(text)
 
     return draw
+
+
+def as_progress(event: events.Event) -> None:
+    """Say on standard error what a turn does, and nothing of its answer."""
+    if isinstance(event, events.Notice | events.Retrying):
+        as_text()(event)
+    as_trace(event)
 
 
 def as_trace(event: events.Event) -> None:

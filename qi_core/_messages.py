@@ -59,6 +59,7 @@ class Usage:
     total_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
     context_tokens: int = 0
     """The size of the latest prompt. This one is not a sum."""
     cost: float | None = 0.0

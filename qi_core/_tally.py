@@ -15,6 +15,7 @@ _TOKENS = (
     "total_tokens",
     "cache_read_tokens",
     "cache_write_tokens",
+    "reasoning_tokens",
 )
 _SUMMED = frozenset({"llm_calls", *_TOKENS})
 _COUNTS = [field.name for field in attrs.fields(Usage) if field.type is int]

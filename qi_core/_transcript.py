@@ -14,6 +14,7 @@ from qi_core._entries import DECISION, NARRATION, OURS, SHELL, SUBAGENT, THINKIN
 from qi_core._json import Json, as_object, as_objects, as_text
 from qi_core._log import Log
 from qi_core._messages import parse_arguments
+from qi_core._session import Session
 from qi_core._tree import Entry
 
 NO_RESULT = "no result"
@@ -63,12 +64,22 @@ class Block:
     problem: str = ""
     """How a tool's call fell short, if it did."""
 
+    @staticmethod
+    def of_call(name: str, arguments: Mapping[str, Any]) -> "Block":
+        """Return the block of a tool's call, without its result."""
+        return call_block(name, arguments)
+
     @property
     def details(self) -> str:
         """The `arguments`, unless `subject` or `command` has all that is in them."""
         is_one = self.arguments.count("\n") == 2
         is_told = self.command or f': "{self.subject}"\n' in self.arguments
         return "" if is_one and is_told else self.arguments
+
+
+async def transcript(session: Session) -> list[Block]:
+    """Return all of a session's current branch. A tool's block has the call's id as its key."""
+    return await blocks(session._log, session.branch())
 
 
 async def blocks(log: Log, entries: Iterable[Entry]) -> list[Block]:

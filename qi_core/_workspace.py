@@ -28,7 +28,10 @@ class Workspace(Protocol):
         """The absolute path in which commands start."""
 
     async def resolve(self, path: str) -> str:
-        """Return the path with links followed, relative to the root, with `/` between parts."""
+        """Return the path with links followed, relative to the root, with `/` between parts.
+
+        It starts with `..` if it is in a further folder that the workspace has.
+        """
 
     async def read(self, path: str, *, limit: int) -> bytes:
         """Return a regular file's content. A file of more than `limit` bytes is an error."""

@@ -17,7 +17,8 @@ EXPORTS = {
         SyncRun TextDelta ThinkingLevel Tool ToolCall ToolError ToolResult Usage Workspace hookimpl
         load_runtime run_subcommand sync tool""",
     "qi_core.agents": "Assignment Subagent SubagentStatus Subagents",
-    "qi_core.chat": "Answer Block Chat ChatSettings Dialog Option Status View join_prompts",
+    "qi_core.chat": """Answer Block Chat ChatSettings Dialog Option Status View join_prompts
+        transcript""",
     "qi_core.commands": """Choice Command CommandLine Invocation Outcome Subcommand Table
         Terminal""",
     "qi_core.config": "Config Layer Root Section",

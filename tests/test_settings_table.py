@@ -29,7 +29,9 @@ def documented():
 
 def test_table_has_the_keys_that_are_read(project):
     assert documented() == run_subcommand(["config", "--keys"], None, cwd=project).data.keys()
-    assert documented() == {key for keys in (*EFFECTS.values(), LOOKS, ELSEWHERE) for key in keys}
+    assert documented() == {
+        key for keys in (*EFFECTS.values(), LOOKS, ELSEWHERE, OF_EXEC) for key in keys
+    }
 
 
 async def talk(runtime, provider):
@@ -227,6 +229,8 @@ EFFECTS = {
     leave_a_job: {"shell.killBackgroundOnExit": True},
     search: {"web.searchUrl": "PROVIDER/other"},
 }
+OF_EXEC = ["sandbox.required", "additionalDirectories"]
+"""These have tests of their own."""
 GIVEN = {
     confined: {"sandbox.mode": "workspace-write"},
     summarise: {"compaction.keepRecentTokens": 500},

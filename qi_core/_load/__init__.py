@@ -89,7 +89,8 @@ def load_runtime(
     else:
         opened = store
 
-    readable = _prompts.readable(config, start.sandboxed)
+    readable = _prompts.readable(config, start.sandboxed) if context_files else ()
+    workspace, stand_ins = _confinement.workspace(config, values, readable, opened)
     runtime = Runtime(
         model=default,
         resolve_model=providers.model,
@@ -102,9 +103,9 @@ def load_runtime(
         only_tools=only_tools,
         exclude_tools=exclude_tools,
         defer_tools=values.deferred_tools,
-        extensions=plugins,
+        extensions=[*plugins, *stand_ins],
         store=opened,
-        workspace=_confinement.workspace(config, values, readable if context_files else (), opened),
+        workspace=workspace,
         budget=overlay(_options.budget(values), budget),
         approve=approve,
         retry=_options.retry(values.retry),

@@ -1,37 +1,74 @@
 """What the settings allow the tools to do: the workspace, and the policy."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from qi_core._hookspecs import hookimpl
 from qi_core._load._settings import Settings
 from qi_core._store import SessionStore
+from qi_core._tools import Tool
 from qi_core._workspace import Workspace
 from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.extensions import permissions
 from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
+from qi_core.workspaces._sandbox import NoSandbox
+
+
+class _Unconfined:
+    """Stands in for a sandbox that was asked for but not required, where there is none."""
+
+    __name__ = "sandbox"
+
+    def __init__(self, read_only: bool, why: str) -> None:
+        self._read_only = read_only
+        self._why = why.partition(". ")[0]
+
+    @hookimpl
+    def qi_notices(self) -> list[str]:
+        instead = "the file tools stay in the workspace, but commands are not confined"
+        if self._read_only:
+            instead = "only the tools that change nothing are offered"
+        return [f"{self._why}. So {instead}."]
+
+    @hookimpl(trylast=True)
+    def qi_offer_tools(self, tools: Sequence[Tool]) -> list[Tool]:
+        return [it for it in tools if it.read_only or not self._read_only]
 
 
 def workspace(
     config: Config, settings: Settings, readable: Iterable[Path], store: SessionStore
-) -> Workspace:
+) -> tuple[Workspace, list[object]]:
+    """Return it, and any plugin that has to make up for what it lacks."""
     mode = settings.sandbox.mode
     outside = (it for it in config._readable if not it.resolve().is_relative_to(config.cwd))
-    readable = [*readable, *outside]
+    readable, writable = [*readable, *outside], _paths(config, "additionalDirectories")
     if mode == "danger-full-access":
-        return LocalWorkspace(config.cwd, env=dict(os.environ), readable=readable)
-    for layer in config.layers("sandbox", "readable")[-1:]:
-        readable += [layer.folder / os.path.expanduser(it) for it in settings.sandbox.readable]
+        env = dict(os.environ)
+        return LocalWorkspace(config.cwd, env=env, readable=readable, writable=writable), []
+    readable += _paths(config, "sandbox", "readable")
     # A command that could write to the store could approve itself.
     sessions = getattr(store, "_place", None) if mode == "workspace-write" else None
-    return SandboxWorkspace(
-        config.cwd,
-        read_only=mode == "read-only",
-        network=settings.sandbox.network,
-        readable=readable,
-        hidden=filter(None, [config.user_folder, sessions]),
-    )
+    try:
+        return SandboxWorkspace(
+            config.cwd,
+            read_only=mode == "read-only",
+            network=settings.sandbox.network,
+            readable=readable,
+            writable=writable,
+            hidden=filter(None, [config.user_folder, sessions]),
+        ), []
+    except NoSandbox as error:
+        if settings.sandbox.required:
+            raise
+        plain = LocalWorkspace(config.cwd, readable=readable, writable=writable)
+        return plain, [_Unconfined(mode == "read-only", str(error))]
+
+
+def _paths(config: Config, *key: str) -> list[Path]:
+    layers = config.layers(*key)[-1:]
+    return [of.folder / os.path.expanduser(it) for of in layers for it in of.read(list[str], *key)]
 
 
 def policy(config: Config, settings: Settings) -> object:

@@ -78,6 +78,7 @@ class _BudgetSettings(_GuardSection):
 class _SandboxSettings(_GuardSection):
     mode: SandboxMode = "danger-full-access"
     network: bool = False
+    required: bool = True
     readable: list[str] = pydantic.Field(default_factory=list)
 
 
@@ -104,6 +105,7 @@ class Settings(Section):
     thinking_budgets: dict[ThinkingLevel, NonNegativeInt] = pydantic.Field(default_factory=dict)
     default_tools: list[str] | None = None
     deferred_tools: list[str] = pydantic.Field(default_factory=list)
+    additional_directories: list[str] = pydantic.Field(default_factory=list)
     shell_path: str | None = None
     shell: _ShellSettings = pydantic.Field(default_factory=_ShellSettings)
     session_dir: str | None = None

@@ -9,7 +9,7 @@
 """
 
 from qi_core._load._chat_settings import ChatSettings
-from qi_core._transcript import Block
+from qi_core._transcript import Block, transcript
 from qi_core.chat._chat import Chat
 from qi_core.chat._inbox import join_prompts
 from qi_core.chat._view import Answer, Dialog, Option, Status, View
@@ -24,4 +24,5 @@ __all__ = [
     "Status",
     "View",
     "join_prompts",
+    "transcript",
 ]

@@ -152,11 +152,13 @@ class _Call:
 
 def _tokens(usage: Json) -> dict[str, int]:
     details = as_object(usage.get("prompt_tokens_details"))
+    output = usage.get("completion_tokens_details")
     counts = {
         "prompt_tokens": usage.get("prompt_tokens"),
         "completion_tokens": usage.get("completion_tokens"),
         "total_tokens": usage.get("total_tokens"),
         "cache_read_tokens": details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens"),
         "cache_write_tokens": details.get("cache_write_tokens"),
+        "reasoning_tokens": as_object(output).get("reasoning_tokens") or None,
     }
     return {name: count for name, count in counts.items() if type(count) is int}

@@ -23,7 +23,8 @@ class LocalWorkspace:
 
     Commands start in `root` but are not confined: they can do whatever this process can. They
     get PATH, HOME, LANG and `env`, and none of the host's other variables. `readable` names
-    files and folders outside the root that `read` may also reach.
+    files and folders outside the root that `read` may also reach, and `writable` folders that
+    count as part of it.
     """
 
     def __init__(
@@ -32,9 +33,13 @@ class LocalWorkspace:
         *,
         env: Mapping[str, str] | None = None,
         readable: Iterable[str | os.PathLike[str]] = (),
+        writable: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
-        if isinstance(readable, str):
-            raise ConfigError("readable= takes a list of paths, not one string.")
+        if isinstance(readable, str) or isinstance(writable, str):
+            raise ConfigError("readable= and writable= each take a list of paths, not one string.")
+        self._writable = [os.path.realpath(os.path.expanduser(path)) for path in writable]
+        for folder in (it for it in self._writable if not os.path.isdir(it)):
+            raise ConfigError(f"{folder} is not a folder, so it cannot be added to the workspace.")
         self._readable = [os.path.realpath(os.path.expanduser(path)) for path in readable]
         try:
             self._root = os.path.realpath(os.path.expanduser(root))
@@ -57,7 +62,7 @@ class LocalWorkspace:
 
     async def resolve(self, path: str) -> str:
         with self._at(path) as real:
-            return Path(real).relative_to(self._root).as_posix()
+            return os.path.relpath(real, self._root).replace(os.sep, "/")
 
     async def read(self, path: str, *, limit: int) -> bytes:
         with self._at(path, self._readable) as real:
@@ -97,7 +102,7 @@ class LocalWorkspace:
 
     async def remove(self, path: str) -> None:
         with self._at(path) as real:
-            if real == self._root:
+            if real in (self._root, *self._writable):
                 raise WorkspaceError("The root of the workspace cannot be removed.")
             (os.rmdir if os.path.isdir(real) else os.unlink)(real)
 
@@ -145,7 +150,7 @@ class LocalWorkspace:
         """Give the real location of a path inside the root, and word any failure for the model."""
         try:
             real = self._real(os.path.expanduser(path))
-            if not _is_in(real, self._root) and not any(_is_in(real, it) for it in others):
+            if not any(_is_in(real, it) for it in (self._root, *self._writable, *others)):
                 raise WorkspaceError(
                     f"{path} leads outside the workspace. Use a path inside {self._root}."
                 )

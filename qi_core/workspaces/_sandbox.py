@@ -21,6 +21,10 @@ _ISOLATION = ("--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--new-
 _PROBE_SECONDS = 20
 
 
+class NoSandbox(ConfigError):
+    """This machine cannot have one."""
+
+
 class SandboxWorkspace(LocalWorkspace):
     """A `LocalWorkspace` whose commands can write only to `root` and to a private /tmp.
 
@@ -32,6 +36,7 @@ class SandboxWorkspace(LocalWorkspace):
         read_only: Neither commands nor the file tools may change `root`.
         network: Commands reach all that this process can, its loopback included.
         readable: More files and folders to show, read-only, such as a toolchain in the home folder.
+        writable: More folders to treat as `root` is treated.
         hidden: Folders to keep out of sight like the home folder, even if they are in /etc or /opt.
     """
 
@@ -43,24 +48,26 @@ class SandboxWorkspace(LocalWorkspace):
         network: bool = False,
         env: Mapping[str, str] | None = None,
         readable: Iterable[str | os.PathLike[str]] = (),
+        writable: Iterable[str | os.PathLike[str]] = (),
         hidden: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
-        super().__init__(root, env={"HOME": str(_TEMP), **(env or {})}, readable=readable)
+        env = {"HOME": str(_TEMP), **(env or {})}
+        super().__init__(root, env=env, readable=readable, writable=writable)
         if isinstance(hidden, str):
             raise ConfigError("hidden= takes a list of paths, not one string.")
         if not (isinstance(read_only, bool) and isinstance(network, bool)):
             raise ConfigError("read_only= and network= each take True or False.")
         self._read_only = read_only
         self._confinement = ["sandbox", *["read-only"] * read_only, *["offline"] * (not network)]
-        here, shown = Path(self.root), [*map(Path, self._readable)]
+        roots, shown = [*map(Path, (self.root, *self._writable))], [*map(Path, self._readable)]
         secret = {Path(path).expanduser().resolve() for path in ("~", *hidden)} - {Path("/")}
-        _check_apart([here, *shown], secret)
-        program = _find_bwrap(here)
+        program = _find_bwrap(roots)
         isolation = (*_ISOLATION, *["--share-net"] * network)
         _probe(program, isolation)
+        _check_apart([*roots, *shown], secret)
         temp = tempfile.TemporaryDirectory(prefix="qi-sandbox-", ignore_cleanup_errors=True)
         weakref.finalize(self, temp.cleanup)
-        self._bwrap = [program, *isolation, *_mounts(here, read_only, shown, secret, temp.name)]
+        self._bwrap = [program, *isolation, *_mounts(roots, read_only, shown, secret, temp.name)]
 
     def __repr__(self) -> str:
         return f"SandboxWorkspace({self.root!r})"
@@ -105,12 +112,16 @@ def _check_apart(shown: Sequence[Path], secret: Iterable[Path]) -> None:
                 )
 
 
-def _find_bwrap(root: Path) -> str:
+def _is_under(path: Path, roots: Sequence[Path]) -> bool:
+    return any(map(path.is_relative_to, roots))
+
+
+def _find_bwrap(roots: Sequence[Path]) -> str:
     # Not from the workspace, where a confined command could have left one.
-    folders = (it for it in os.get_exec_path() if not Path(it).resolve().is_relative_to(root))
+    folders = (it for it in os.get_exec_path() if not _is_under(Path(it).resolve(), roots))
     if program := shutil.which("bwrap", path=os.pathsep.join(filter(os.path.isabs, folders))):
         return program
-    raise ConfigError(
+    raise NoSandbox(
         "The sandbox needs Linux and bubblewrap, and there is no bwrap on the PATH. Install it "
         "(apt install bubblewrap), or do without the sandbox."
     )
@@ -130,7 +141,7 @@ def _probe(program: str, isolation: Sequence[str]) -> None:
         if done.returncode == 0:
             return
         problem = done.stderr.strip() or f"it exited with {done.returncode}"
-    raise ConfigError(
+    raise NoSandbox(
         f"The sandbox cannot start: {problem.rstrip('.')}. It needs user namespaces, which some "
         "containers and AppArmor profiles forbid. Allow them, or do without the sandbox."
     )
@@ -144,15 +155,15 @@ def _system() -> list[str]:
 
 
 def _mounts(
-    root: Path, read_only: bool, shown: Sequence[Path], secret: Iterable[Path], temp: str
+    roots: Sequence[Path], read_only: bool, shown: Sequence[Path], secret: Iterable[Path], temp: str
 ) -> list[str]:
     """Return bwrap's arguments, in which a later mount covers an earlier one."""
-    outside = [place for place in shown if not place.is_relative_to(root)]
+    outside = [place for place in shown if not _is_under(place, roots)]
     masked = {*map(Path, _SYSTEM_SECRETS), *secret}
     masked = {it for it in masked if it.exists() and any(map(it.is_relative_to, _SYSTEM))}
     empty = {it for it in masked if it.is_dir()}
     # The way to a mount in /tmp is built anew each time, or a command could make a link of it.
-    empty |= {Path(*it.parts[:3]) for it in (root, *outside) if _TEMP in it.parents[1:]}
+    empty |= {Path(*it.parts[:3]) for it in (*roots, *outside) if _TEMP in it.parents[1:]}
     words = [*_system(), "--bind", temp, str(_TEMP)]
     for file in masked - empty:
         words += "--ro-bind", os.devnull, str(file)
@@ -160,7 +171,9 @@ def _mounts(
         words += "--tmpfs", str(folder)
     for place in sorted(outside):
         words += "--ro-bind-try", str(place), str(place)
-    words += "--ro-bind" if read_only else "--bind", str(root), str(root)
+    # One inside another needs no mount, whose way there a command could make a link of.
+    for root in sorted({it for it in roots if not _is_under(it.parent, roots)}):
+        words += "--ro-bind" if read_only else "--bind", str(root), str(root)
     for folder in (*sorted(empty), Path("/")):
         words += "--remount-ro", str(folder)
     return words

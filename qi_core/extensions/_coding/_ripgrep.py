@@ -74,4 +74,5 @@ async def _run(
 
 
 def _relative(workspace: Workspace, path: str) -> str:
-    return path.removeprefix(workspace.root).removeprefix("/")
+    inside = path.removeprefix(workspace.root.rstrip("/") + "/")
+    return inside if inside != path else posixpath.relpath(path, workspace.root)

@@ -25,7 +25,8 @@ _LINE_SECONDS = 2
 
 async def kind_of(workspace: Workspace, path: str) -> str:
     """Say whether a resolved path is a "file" or a "folder", or raise ToolError."""
-    if path == ".":
+    with suppress(WorkspaceError):  # the folder above a root may be out of reach
+        await workspace.list(path)
         return "folder"
     folder, name = posixpath.split(path)
     for item in await workspace.list(folder or "."):
