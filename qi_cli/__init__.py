@@ -31,8 +31,8 @@ def _run(arguments: Namespace) -> int:
     from qi_cli import _output
     from qi_core.errors import ConfigError, InvalidInput, QiError
 
-    # Or Python would print the MCP SDK's tracebacks, of failures that the library reports itself.
-    for name in ("mcp", "client"):
+    # Or Python would print the SDKs' tracebacks, of failures that are reported in other ways.
+    for name in ("mcp", "client", "acp"):
         logging.getLogger(name).addHandler(logging.NullHandler())
     if arguments.protocol == "exec":
         from qi_cli._exec import run

@@ -3,12 +3,15 @@
 import posixpath
 from argparse import Namespace
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from qi_core import Context, Runtime, Session, ToolCall, hookimpl
+from qi_core.config import Config
 from qi_core.errors import InvalidInput, WorkspaceError
 
 FILE_TOOLS = ("write", "edit")
+ATTACHED = "(attached)"
+"""The words of a prompt that has only attachments."""
 TASK_TOOLS = ("task_create", "task_update", "todo_write")
 
 
@@ -20,24 +23,35 @@ def load_options(arguments: Namespace, **settings: Any) -> dict[str, Any]:
     return {**given, "settings": settings}
 
 
-def absolute(runtime: Runtime, path: object) -> str:
-    return posixpath.normpath(posixpath.join(runtime.workspace.root, str(path)))
+def absolute(root: str, path: object) -> str:
+    return posixpath.normpath(posixpath.join(root, posixpath.expanduser(str(path))))
 
 
-class Replaced:
-    """A plugin that notes what each `write` would replace. By its event, that may be gone."""
+class Target(NamedTuple):
+    path: str
+    old: str | None = None
+    """What a `write` would replace, with its keys masked. None for a new file."""
+
+
+class Targets:
+    """A plugin that notes the file of each change before it runs, in the call's own workspace."""
 
     def __init__(self) -> None:
-        self.texts: dict[str, str] = {}
-        """By the id of the call. One that makes a new file is not among them."""
+        self.by_call: dict[str, Target] = {}
+
+    @hookimpl
+    def qi_setup(self, config: Config) -> None:
+        self._mask = config.mask
 
     @hookimpl
     async def qi_check_tool(self, call: ToolCall, ctx: Context) -> None:
-        if call.name == "write":
+        if call.name in FILE_TOOLS:
+            path, old = str(call.arguments.get("path")), None
             with suppress(WorkspaceError):
-                path, limit = call.arguments.get("path", ""), ctx.limits.file_bytes
-                data = await ctx.workspace.read(path, limit=limit)
-                self.texts[call.id] = data.decode(errors="replace")
+                if call.name == "write":
+                    data = await ctx.workspace.read(path, limit=ctx.limits.file_bytes)
+                    old = self._mask(data.decode(errors="replace"))
+            self.by_call[call.id] = Target(absolute(ctx.workspace.root, path), old)
 
 
 async def tasks(runtime: Runtime, session: Session) -> list[tuple[str, str]]:

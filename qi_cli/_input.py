@@ -18,10 +18,12 @@ class Input:
 
     _words = _piped = ""
 
-    def prompt(self, words: str) -> str:
+    def prompt(self, words: str, otherwise: str = "") -> str:
         """Return the words, and then what was piped in."""
         self._words, self._piped = words, _piped()
-        if not (prompt := "\n\n".join(it for it in (words, self._piped) if it.strip())):
+        if not (
+            prompt := "\n\n".join(it for it in (words, self._piped) if it.strip()) or otherwise
+        ):
             raise InvalidInput("There is no prompt. Give one as an argument, or pipe it in.")
         return prompt
 

@@ -9,9 +9,10 @@ from typing import Any
 from qi_cli._arguments import LEVELS, Parser
 
 _MODES = ("read-only", "workspace-write", "danger-full-access")
+_EFFORTS = {"none": "off", "ultra": "max", "persistent": "max"}
 _CONFIG: dict[str, tuple[str, type | tuple[str, ...]]] = {
     "model": ("model", str),
-    "model_reasoning_effort": ("thinking", ("none", *LEVELS)),
+    "model_reasoning_effort": ("thinking", (*LEVELS, *_EFFORTS)),
     "openai_base_url": ("base_url", str),
     "sandbox_mode": ("sandbox", _MODES),
     "sandbox_workspace_write.network_access": ("network", bool),
@@ -88,7 +89,7 @@ def _setting(parser: Parser, pair: str) -> tuple[str, object]:
         parser.error(f"--config {key}={text:.40} is not supported. Use {', '.join(takes)}")
     if isinstance(takes, type) and not isinstance(value, takes):
         parser.error(f"--config {key} takes {'true or false' if takes is bool else 'a string'}")
-    return name, "off" if (name, value) == ("thinking", "none") else value
+    return name, _EFFORTS.get(str(value), value) if name == "thinking" else value
 
 
 def _read_words(parser: Parser, arguments: argparse.Namespace, literal: list[str]) -> None:

@@ -201,17 +201,87 @@ async def test_plan_mode(project, acme):
     assert [it["currentModeId"] for it in client.updates("current_mode_update")] == ["normal"]
 
 
-async def test_question_is_answered_by_the_next_prompt(project, acme):
+async def test_question_is_answered_by_the_next_prompt(project, acme, home, monkeypatch):
+    monkeypatch.setenv("ACME_API_KEY", key := "sk-0123456789abcdefghij")
     acme.will(calls("clarify", question="Which?"), says("ok"))
+    notes = schema.TextResourceContents(uri="zed:///notes", text="in the notes")
     async with editor(project) as client:
         await client.say(id := await client.new(), "Go")
         assert client.text() == "Which?"
-        await client.say(id, "The blue")
-    assert acme.last.body["messages"][-1] | {"tool_call_id": ""} == {
-        "role": "tool",
-        "tool_call_id": "",
-        "content": "The blue",
-    }
+        await client.say(id, f"The blue {key}", schema.EmbeddedResourceContentBlock(resource=notes))
+    result, answer = (it["content"] for it in acme.last.body["messages"][-2:])
+    assert ("Denied" in result, "The blue" in answer, "in the notes" in answer) == (
+        False,
+        True,
+        True,
+    )
+    assert key not in next(home.glob("sessions/*.jsonl")).read_text()
+
+
+async def test_diffs_show_no_key_and_nothing_of_a_refused_call(project, acme, monkeypatch):
+    monkeypatch.setenv("ACME_API_KEY", key := "sk-0123456789abcdefghij")
+    monkeypatch.setenv("QI_PERMISSIONS_DENY", '["write(closed)"]')
+    write(project / "closed", "private")
+    write(project / "open", f"KEY={key}")
+    acme.will(*(calls("write", path=it, content="x") for it in ("closed", "open")), says("ok"))
+    async with editor(project) as client:
+        await client.say(await client.new(), "Go")
+    assert [it in str(client.traffic) for it in (key, "private", "KEY=[redacted]")] == [
+        False,
+        False,
+        True,
+    ]
+
+
+async def test_mode_chosen_at_a_question_binds_the_rest_of_the_turn(project, acme):
+    acme.will(calls("bash", command="true"), calls("write", path="a", content=""), says("ok"))
+    async with editor(project) as client:
+        id = await client.new()
+
+        async def plan_and_deny():
+            await client.agent.set_session_mode(session_id=id, mode_id="plan")
+            return "reject_once"
+
+        client.choices = [plan_and_deny]
+        await client.say(id, "Go")
+        assert (await client.load(id)).modes.current_mode_id == "plan"
+    assert not (project / "a").exists()
+
+
+async def test_requests_need_not_wait_for_each_other(project, acme):
+    acme.will(
+        Response([chunk(content="Half"), HANG]),
+        says("Whole."),
+        Response([chunk(content="Cut"), HANG]),
+    )
+    async with editor(project) as client:
+        id, agent = await client.new(), client.agent
+        first = asyncio.create_task(client.say(id, "Go"))
+        await client.until(client.text)
+        _, second = await asyncio.gather(agent.cancel(session_id=id), client.say(id, "Instead"))
+        assert (await first, second) == ("cancelled", "end_turn")
+        last = asyncio.gather(
+            agent.set_session_mode(session_id=id, mode_id="plan"), client.say(id, "On")
+        )
+        await client.until(lambda: "Cut" in client.text())
+        await client.load(id)
+        assert (await last)[1] == "cancelled"
+    assert client.text().count("Cut") == 2
+    assert '"write"' not in json.dumps(acme.last.body["tools"])
+
+
+@pytest.mark.parametrize("requests", [0, 2])
+def test_requests_before_the_end_of_input_are_answered(qi, project, requests):
+    asked = [
+        ("initialize", {"protocolVersion": 1}),
+        ("session/new", {"cwd": str(project), "mcpServers": []}),
+    ]
+    lines = [
+        json.dumps({"jsonrpc": "2.0", "id": it, "method": it, "params": params})
+        for it, params in asked[:requests]
+    ]
+    done = qi("acp", input="\n".join(lines).encode())
+    assert (done.returncode, done.stdout.count(b'"result"')) == (0, requests)
 
 
 async def test_slash_commands(project, acme, home):
@@ -228,7 +298,7 @@ async def test_slash_commands(project, acme, home):
     names = {
         it["name"] for it in client.updates("available_commands_update")[0]["availableCommands"]
     }
-    assert names & {"greet", "compact", "sessions", "tree"} == {"greet", "compact"}
+    assert names & {"greet", "compact", "sessions"} == {"greet", "compact"}
     assert acme.last.body["messages"][-1]["content"] == "Say hello to Ann"
     assert "Next request" in client.text()
     assert client.updates("current_mode_update")[0]["currentModeId"] == "plan"
@@ -237,7 +307,12 @@ async def test_slash_commands(project, acme, home):
 async def test_sessions_run_at_once_each_with_its_folder_and_servers(project, acme, tmp_path):
     (other := tmp_path / "other").mkdir()
     script = str(ROOT / "tests/mcp_servers.py")
-    server = schema.McpServerStdio(name="srv", command=sys.executable, args=[script, "raw"], env=[])
+    server = schema.McpServerStdio(
+        name="srv",
+        command=sys.executable,
+        args=[script, "raw"],
+        env=[schema.EnvVariable(name="ODD", value="${LITERAL}")],
+    )
     acme.will(
         Response([chunk(content="Slow"), HANG]),
         calls("tool_search", query="pid"),
@@ -273,9 +348,10 @@ async def test_subagents_call_is_put_to_the_user(project, acme):
     async with editor(project) as client:
         client.choices = ["allow_once"]
         await client.say(await client.new(), "Go")
+    child = client.asked[0]["title"].rpartition(" ")[2][:-1]
     assert [(it["title"], it["status"]) for it in client.calls()] == [
         ("agent Helper", "completed"),
-        (f"bash {TOUCH}", "completed"),
+        (f"bash {TOUCH} (subagent {child})", "completed"),
     ]
     assert client.text() == "ok"
 

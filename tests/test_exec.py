@@ -107,7 +107,9 @@ def test_prompt_from_an_argument_or_standard_input(run, endpoint, arguments, pip
 
 def test_without_json_only_the_answer_is_printed(qi, endpoint, project):
     endpoint.will(calls("ls"), says("Answer."))
-    done = qi("exec", "-o", write(project / "last.txt", "old"), "Go")
+    write(project / "last.txt", "old").chmod(0o600)
+    done = qi("exec", "-o", "last.txt", "Go")
+    assert (project / "last.txt").stat().st_mode & 0o777 == 0o600
     assert (done.stdout, (project / "last.txt").read_text()) == (b"Answer.\n", "Answer.")
     assert b"qi: ls" in done.stderr
 
@@ -164,7 +166,7 @@ def test_image_base_url_key_and_effort(run, provider, project, configure, monkey
         ("--profile=work", "--profile"),
         ("-c features.x=true", "features.x"),
         ('-c web_search="cached"', "web_search"),
-        ("-c model_reasoning_effort=ultra", "model_reasoning_effort"),
+        ("-c model_reasoning_effort=huge", "model_reasoning_effort"),
         ("-c sandbox_workspace_write.network_access=3", "network_access"),
         ("-s open", "--sandbox"),
         ("--last", "--last"),
@@ -226,6 +228,8 @@ def test_without_an_os_sandbox_it_says_what_holds(run, qi, endpoint, tmp_path, m
     assert "commands are not confined" in run.errors
     assert items(events, "file_change")[0]["status"] == "failed"
     assert qi("-p", "--sandbox", "read-only", "Go").returncode == 2
+    monkeypatch.setenv("QI_SANDBOX_REQUIRED", "true")
+    run("-s", "read-only", "Go", code=2)
 
 
 @pytest.mark.parametrize("has_ripgrep", [True, False])
@@ -334,3 +338,58 @@ def qi_event(event):
     if event.kind == "text_delta":
         open("streaming", "w").close()
 """
+
+
+def test_callers_key_and_server_are_the_agents_alone(run, provider, configure, monkeypatch):
+    theirs, ours = "sk-codex-0123456789abcdef", "sk-users-0123456789abcdef"
+    monkeypatch.delenv("OPENAI_MODEL")
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    monkeypatch.setenv("CODEX_API_KEY", theirs)
+    monkeypatch.setenv("OPENAI_API_KEY", ours)
+    provider.will(
+        calls("bash", command="echo $OPENAI_API_KEY ${OPENAI_API_KEY:3:5}-$OPENAI_BASE_URL."),
+        says("a"),
+        says("b"),
+    )
+    server = [
+        "-c",
+        f"openai_base_url={provider.url}",
+        "-c",
+        "sandbox_workspace_write.network_access=false",
+    ]
+    events = run(*server, "-m", "mine", "Go")
+    assert items(events, "command_execution")[0]["aggregated_output"].startswith(
+        "[redacted] users-."
+    )
+    assert "needs the sandbox" in items(events, "error")[0]["message"]
+    run(*server, "resume", "--last", "On")
+    assert (provider.last.body["model"], provider.last.headers["Authorization"]) == (
+        "mine",
+        f"Bearer {theirs}",
+    )
+
+
+def test_rules_hold_in_added_folders(run, endpoint, project, tmp_path, configure):
+    extra, kept = tmp_path / "extra", tmp_path / "kept"
+    (project / "link").symlink_to(write(extra / "secret/key", "private").parent)
+    kept.mkdir()
+    rules = {"deny": [f"read({extra}/secret/**)"], "allow": ["write(*.md)", f"write({kept}/**)"]}
+    configure(settings={"permissions": rules, "additionalDirectories": [str(kept)]})
+    writes = [calls("write", path=str(it / "a.md"), content="") for it in (extra, kept, project)]
+    endpoint.will(calls("read", path="link/key"), *writes, says("ok"))
+    events = run("--add-dir", extra, "Go")
+    assert [it["status"] for it in items(events) if "status" in it] == ["failed"] * 2 + [
+        "completed"
+    ] * 2
+
+
+def test_signal_as_the_thread_starts_keeps_the_prompt(endpoint, project, home):
+    endpoint.will(Response([HANG]))
+    command = [sys.executable, "-m", "qi_cli", "exec", "--json", "precious"]
+    with subprocess.Popen(
+        command, cwd=project, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+    ) as process:
+        process.stdout.readline()
+        process.terminate()
+        assert (b"turn.failed" in process.stdout.read(), process.wait(60)) == (True, 143)
+    assert "precious" in next(home.glob("sessions/*.jsonl")).read_text()

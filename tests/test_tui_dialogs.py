@@ -71,13 +71,15 @@ async def test_steering_outlasts_an_approval(project):
         assert said(tui.session) == ["go", "and this", "Done."]
 
 
-async def test_clarify(project):
+async def test_clarify(project, monkeypatch):
+    monkeypatch.setenv("ACME_API_KEY", key := "sk-0123456789abcdefghij")
     async with screen(project, Call("clarify", {"question": "Which one?"}), "Good.") as tui:
         await tui.send("go")
         await tui.sees("The model asks", "Your answer")
-        await tui.send("The [blue]")
+        await tui.send(f"The [blue] {key}")
         await tui.sees("Good.")
-        assert results(tui.session) == ["The [blue]"]
+        assert results(tui.session) == ["The [blue] [redacted]"]
+        assert key not in tui.session.file.read_text()
 
 
 async def test_plan_is_revised_and_approved(project):

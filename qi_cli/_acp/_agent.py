@@ -1,21 +1,20 @@
-"""The protocol's methods, and the process that serves them."""
+"""The protocol's methods."""
 
 import asyncio
 import functools
 import os
-import signal
 from argparse import Namespace
 from collections.abc import Awaitable, Callable, Sequence
 from importlib.util import find_spec
-from typing import Any, ParamSpec, TypeVar, cast
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
 
 import acp
 from acp import RequestError, schema
-from acp.stdio import stdio_streams
 
-from qi_cli import __version__, _output
-from qi_cli._acp._conversation import Conversation
-from qi_cli._driven import Replaced, load_options
+from qi_cli import __version__
+from qi_cli._acp._conversation import Answers, Conversation
+from qi_cli._driven import Targets, load_options
 from qi_core import Runtime, load_runtime
 from qi_core.errors import (
     AuthenticationFailed,
@@ -29,32 +28,6 @@ T = TypeVar("T")
 
 _CODES = {SessionNotFound: -32002, AuthenticationFailed: -32000, InvalidInput: -32602}
 _INTERNAL = -32603
-
-
-async def serve(arguments: Namespace) -> int:
-    try:
-        reader, writer = await stdio_streams(limit=2**20)
-    except ValueError:
-        raise InvalidInput("qi acp is for an editor to start, with a pipe at each end.") from None
-    _output.divert_stdout()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or a plugin could read a request away
-    loop, agent = asyncio.get_running_loop(), Agent(arguments)
-    signals = asyncio.Queue[int]()
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, signals.put_nowait, number)
-    endings: list[asyncio.Task[Any]] = [
-        signalled := asyncio.create_task(signals.get()),
-        asyncio.create_task(acp.run_agent(cast(acp.Agent, agent), writer, reader)),
-        asyncio.create_task(writer.wait_closed()),
-    ]
-    done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-    await agent.aclose()
-    if not writer.is_closing():
-        writer.transport.abort()  # a client that has stopped reading must not hold up the exit
-    for task in endings:
-        task.cancel()
-    await asyncio.gather(*endings, return_exceptions=True)
-    return 128 + signalled.result() if signalled in done else 0
 
 
 def _method(function: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
@@ -190,42 +163,58 @@ class Agent:
         additional_directories: Sequence[str] | None = None,
         **_: Any,
     ) -> Conversation:
-        self._check_folder(cwd)
-        runtime = await self._load(
-            cwd,
-            replaced := Replaced(),
-            mcpServers={it.name: _declaration(it, cwd) for it in mcp_servers or ()} or None,
-            additionalDirectories=additional_directories or None,
-        )
+        folders = [*(additional_directories or ())]
+        for folder in (cwd, *folders):
+            self._check_folder(folder)
+        servers = {it.name: _declaration(it, cwd) for it in mcp_servers or ()} or None
+        # First, so that what its turn has said is stored, and is replayed.
+        if before := self._open.pop(id or "", None):
+            await before.aclose()
+        plugins = (targets := Targets()), Answers()
+        runtime = await self._load(cwd, *plugins, mcpServers=servers, additionalDirectories=folders)
         try:
-            sessions, before = runtime.sessions, self._open.get(id or "")
             if id is None or (before and not before.session.stored):
-                session = sessions.reserve(id=id)
+                session = runtime.sessions.reserve(id=id)
             else:
-                session = await sessions.open(id)
-            await runtime.__aenter__()
+                session = await runtime.sessions.open(id)
+            conversation = Conversation(
+                self._client, runtime, session, targets, self._takes_notices
+            )
+            if await conversation.modes() and before and before.mode and not session.stored:
+                await conversation.set_mode(before.mode)
         except BaseException:
             await runtime.aclose()
             raise
-        conversation = Conversation(self._client, runtime, session, replaced, self._takes_notices)
-        before, self._open[session.id] = self._open.get(session.id), conversation
-        if before:
-            await before.aclose()
+        rival, self._open[session.id] = self._open.get(session.id), conversation
+        if rival:  # of a load that ran at the same time
+            await rival.aclose()
         return conversation
 
     def _check_folder(self, cwd: str) -> None:
         if not (os.path.isabs(cwd) and os.path.isdir(cwd)):
             raise InvalidInput(f"{cwd!r:.200} is not the absolute path of a folder.")
-        if (only := self._arguments.cd) and os.path.realpath(only) != os.path.realpath(cwd):
+        if (only := self._arguments.cd) and not Path(cwd).resolve().is_relative_to(
+            Path(only).resolve()
+        ):
             raise InvalidInput(f"This agent was started with --cd {only}, and works only there.")
 
 
 def _declaration(server: Any, cwd: str) -> dict[str, Any]:
     """Return a client's MCP server as it would stand in the settings."""
     if isinstance(server, schema.McpServerStdio):
-        env = {it.name: it.value for it in server.env}
-        return {"command": server.command, "args": server.args, "env": env, "cwd": cwd}
+        env = {it.name: _literal(it.value) for it in server.env}
+        return {
+            "command": server.command,
+            "args": [*map(_literal, server.args)],
+            "env": env,
+            "cwd": cwd,
+        }
     if not isinstance(server, schema.HttpMcpServer | schema.SseMcpServer):
         raise InvalidInput(f"The MCP server {server.name!r:.60} must use stdio, http or sse.")
-    headers = {it.name: it.value for it in server.headers}
+    headers = {it.name: _literal(it.value) for it in server.headers}
     return {"type": server.type, "url": server.url, "headers": headers}
+
+
+def _literal(value: str) -> str:
+    """The settings fill in variables, and a default is their only way to write a plain `$`."""
+    return value.replace("$", "${QI_NO_SUCH_VARIABLE:-$}")

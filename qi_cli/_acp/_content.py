@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 from acp import schema
 
-from qi_cli._driven import FILE_TOOLS, absolute
+from qi_cli._driven import ATTACHED, FILE_TOOLS, Target, absolute
 from qi_core import Attachment, Prompt, Runtime
 from qi_core.chat import Block
 from qi_core.errors import InvalidInput
@@ -32,7 +32,9 @@ def prompt_of(blocks: Sequence[Any]) -> Prompt:
         if isinstance(block, schema.TextContentBlock):
             words.append(block.text)
         elif isinstance(block, schema.ImageContentBlock):
-            attachments.append(Attachment(block.uri or "image", _decoded(block.data)))
+            attachments.append(
+                Attachment(block.uri or f"#{len(attachments) + 1}", _decoded(block.data))
+            )
         elif isinstance(block, schema.ResourceContentBlock):
             words.append(_mention(block.uri) or f"[{block.name}]({block.uri})")
         elif isinstance(block, schema.EmbeddedResourceContentBlock):
@@ -43,9 +45,7 @@ def prompt_of(blocks: Sequence[Any]) -> Prompt:
     text = ""
     for word in words:
         text += word if not text or text[-1].isspace() or word[:1].isspace() else f" {word}"
-    return Prompt(
-        text if text.strip() or not attachments else "(attached)", attachments=attachments
-    )
+    return Prompt(text if text.strip() or not attachments else ATTACHED, attachments=attachments)
 
 
 def _path(uri: str) -> str | None:
@@ -107,33 +107,31 @@ def _heading(block: Block) -> dict[str, Any]:
     }
 
 
-def call(
-    runtime: Runtime, name: str, arguments: Mapping[str, Any], old: str | None
-) -> dict[str, Any]:
-    """Return the fields that describe a call. `old` is what a `write` replaces."""
-    block, path, content = Block.of_call(name, arguments), arguments.get("path"), list[Any]()
-    place = absolute(runtime, path) if isinstance(path, str) else None
-    if place and name == "write":
-        content.append(_diff(place, old, str(arguments.get("content", ""))))
-    elif place and name == "edit":
-        content.append(
-            _diff(place, *(str(arguments.get(it, "")) for it in ("old_text", "new_text")))
-        )
-    elif name == "exit_plan_mode":
-        return {
-            **_heading(block),
-            "title": "The plan",
-            "content": [_content(str(arguments.get("plan", "")))],
-        }
-    elif block.command != block.subject or block.details:  # a title may be cut short
-        content = result("\n".join(filter(None, [block.command, block.details])))
-    locations = [schema.ToolCallLocation(path=place)] if place else []
+def call(root: str, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields that describe a call, but for its change."""
+    block, path = Block.of_call(name, arguments), arguments.get("path")
+    if name == "exit_plan_mode":
+        plan = _content(str(arguments.get("plan", "")))
+        return {**_heading(block), "title": "The plan", "content": [plan]}
+    # A title may be cut short.
+    whole = [block.command if block.command != block.subject else "", block.details]
+    places = [absolute(root, path)] if isinstance(path, str) else []
     return {
         **_heading(block),
-        "content": content,
-        "locations": locations,
+        "content": result("\n".join(filter(None, whole))),
+        "locations": [schema.ToolCallLocation(path=it) for it in places],
         "raw_input": dict(arguments),
     }
+
+
+def change(arguments: Mapping[str, Any], target: Target) -> dict[str, Any]:
+    """Return the fields that show what a `write` or an `edit` does to its file."""
+    old, new = (
+        arguments.get("old_text", target.old),
+        arguments.get("new_text", arguments.get("content")),
+    )
+    place = schema.ToolCallLocation(path=target.path)
+    return {"content": [_diff(target.path, old, str(new))], "locations": [place]}
 
 
 def past_call(runtime: Runtime, block: Block) -> dict[str, Any]:
@@ -141,7 +139,7 @@ def past_call(runtime: Runtime, block: Block) -> dict[str, Any]:
     content = result(block.text)
     if block.diff and not block.problem:
         old, new = ("\n".join(it[1:] for it in block.diff if it[0] != sign) for sign in "+-")
-        content = [_diff(absolute(runtime, block.subject), old or None, new)]
+        content = [_diff(absolute(runtime.workspace.root, block.subject), old or None, new)]
     return {
         **_heading(block),
         "content": content,

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,8 @@ from acp import schema
 from qi_cli import _output
 from qi_cli._acp import _content
 from qi_cli._acp._updates import Updates
-from qi_cli._driven import Replaced
-from qi_core import PendingCall, Prompt, Runtime, Session, events
+from qi_cli._driven import Targets
+from qi_core import PendingCall, Prompt, Runtime, Session, ToolResult, events, hookimpl
 from qi_core.commands import Outcome
 from qi_core.errors import InvalidInput, QiError, SessionBusy
 
@@ -33,30 +33,46 @@ _THE_CLIENTS = ("sessions",)
 """Commands for what the client does itself."""
 
 
+class Answers:
+    """A plugin. The protocol has no answer in words, so the next prompt is that to a question."""
+
+    @hookimpl
+    def qi_reply(self, call: PendingCall) -> ToolResult | None:
+        return None if call.question is None else ToolResult("The answer is the next message.")
+
+
+def _cancel(task: asyncio.Task[Any] | None) -> None:
+    """Only once, or its tidying up would be cut short."""
+    if task and not task.cancelling():
+        task.cancel()
+
+
 class Conversation:
     def __init__(
         self,
         client: acp.Client,
         runtime: Runtime,
         session: Session,
-        replaced: Replaced,
+        targets: Targets,
         takes_notices: bool,
     ) -> None:
         self.session = session
         self._client, self._runtime = client, runtime
-        self._updates = Updates(client, runtime, session, replaced, takes_notices)
+        self._updates = Updates(client, runtime, session, targets, takes_notices)
         self.replay = self._updates.replay
         self._work: asyncio.Task[schema.StopReason] | None = None
         self._greeting: asyncio.Task[None] | None = None
-        self._mode: str | None = None
-        """As the client last heard it."""
+        self._changing = asyncio.Lock()
+        """Held by whatever may change the session: a prompt, or a change of mode."""
+        self.mode: str | None = None
+        """As the client has it. None if there are no modes."""
         self._wanted_mode: str | None = None
         self._told: set[str] = set()
 
     async def modes(self) -> schema.SessionModeState | None:
         if all(it.name != "approve-plan" for it in await self._runtime.commands()):
             return None
-        self._mode = mode = (await self._runtime.command("/mode", session=self.session)).data
+        self.mode = mode = (await self._runtime.command("/mode", session=self.session)).data
         every = [
             schema.SessionMode(id=id, name=it[0], description=it[1]) for id, it in _MODES.items()
         ]
@@ -81,76 +97,88 @@ class Conversation:
         self._greeting = asyncio.create_task(greet())
 
     async def set_mode(self, mode: str) -> None:
-        """During a turn, the change is made when that has ended."""
-        if mode not in _MODES or self._mode is None:
+        """During a turn, the change is made when that next pauses or ends."""
+        if mode not in _MODES or self.mode is None:
             raise InvalidInput(f"There is no mode {mode!r:.60}. Use one that the session lists.")
-        self._mode = self._wanted_mode = mode
-        if not self._work:
-            await self._settle_mode()
+        self.mode = self._wanted_mode = mode
+        if not self._changing.locked():
+            async with self._changing:
+                await self._settle_mode()
 
     async def prompt(self, blocks: Sequence[Any]) -> schema.StopReason:
-        if self._work:
+        if self._work and not (self._work.done() or self._work.cancelling()):
             raise SessionBusy("This session is still at its last prompt. Wait, or cancel that.")
-        self._work = work = asyncio.create_task(self._answer(_content.prompt_of(blocks)))
+        self._work = work = asyncio.create_task(self._serve(_content.prompt_of(blocks)))
         try:
-            try:
-                await asyncio.wait([work])
-            finally:
-                await self._wind_up(work)
-        finally:
-            self._work = None
+            await asyncio.wait([work])
+        except asyncio.CancelledError:  # the request itself is
+            _cancel(work)
+            raise
         return "cancelled" if work.cancelled() else work.result()
 
     def cancel(self) -> None:
-        if self._work:
-            self._work.cancel()
+        _cancel(self._work)
 
     async def aclose(self) -> None:
-        for task in filter(None, [self._work, self._greeting]):
-            task.cancel()
-            await asyncio.wait([task])
-        self._mode = None  # nothing more is asked of the runtime
-        await self._runtime.aclose()
+        _cancel(self._greeting)
+        self.cancel()
+        async with self._changing, AsyncExitStack() as closing:
+            closing.push_async_callback(self._runtime.aclose)
+            if self._wanted_mode:
+                await self._settle_mode()
 
-    async def _wind_up(self, work: asyncio.Task[Any]) -> None:
-        work.cancel()
-        await asyncio.wait([work])
-        with suppress(QiError, ConnectionError):
-            subagents = self._runtime.subagents(self.session)
-            for it in await subagents.list() if work.cancelled() else ():
-                if it.status == "running":
-                    await subagents.stop(it.id)
-        with suppress(QiError, ConnectionError):
-            await self._updates.end_turn(keep={it.id for it in self.session.pending})
-            await self._settle_mode()
-            now = await self._runtime.preview(self.session)
-            await self._updates.usage(now.tokens, now.window)
+    async def _serve(self, prompt: Prompt) -> schema.StopReason:
+        async with self._changing:
+            try:
+                await self._settle_mode()
+                return await self._answer(prompt)
+            except asyncio.CancelledError:
+                with suppress(QiError):
+                    await self._call_off()
+                raise
+            finally:
+                with suppress(QiError, ConnectionError):
+                    await self._wind_up()
+
+    async def _call_off(self) -> None:
+        """A cancel leaves nothing at work, and nothing waiting."""
+        subagents = self._runtime.subagents(self.session)
+        for it in await subagents.list():
+            if it.report is None:
+                await subagents.stop(it.id)
+        for call in self.session.pending:
+            await self.session.decide(call.id, allow=False, reason="the user cancelled the turn.")
+
+    async def _wind_up(self) -> None:
+        await self._updates.end_turn(keep={it.id for it in self.session.pending})
+        now = await self._runtime.preview(self.session)
+        await self._updates.usage(now.tokens, now.window)
+        await self._settle_mode()
 
     async def _settle_mode(self) -> None:
         """Make the change that the client wants, or tell it of one that the turn has made."""
-        if self._mode is not None:
-            wanted, self._wanted_mode = self._wanted_mode or "", None
-            mode = (await self._runtime.command(f"/mode {wanted}", session=self.session)).data
-            await self._tell_mode(mode)
+        while self.mode is not None:
+            wanted = self._wanted_mode
+            mode = (await self._runtime.command(f"/mode {wanted or ''}", session=self.session)).data
+            if wanted == self._wanted_mode:  # or another has come meanwhile
+                self._wanted_mode = None
+                return await self._tell_mode(mode)
+        return None
 
     async def _tell_mode(self, mode: str) -> None:
-        if mode != self._mode:
-            self._mode = mode
+        if mode != self.mode:
+            self.mode = mode
             await self._updates.send(schema.CurrentModeUpdate(current_mode_id=mode))
 
     async def _answer(self, prompt: Prompt) -> schema.StopReason:
-        runtime, session = self._runtime, self.session
-        await self._tell(await runtime.notices())
-        if await runtime.is_command(prompt.text):
-            outcome = await self._command(prompt.text.strip())
-            if made := outcome.prompt:
-                every = [*made.attachments, *prompt.attachments]
-                return await self._turn(attrs.evolve(made, attachments=every))
-            return await self._turn(None) if outcome.resume else "end_turn"
-        if session.pending and session.pending[0].question is not None:
-            await session.decide(session.pending[0].id, answer=prompt.text)
-            return await self._turn(None)
-        return await self._turn(prompt)
+        await self._tell(await self._runtime.notices())
+        if not await self._runtime.is_command(prompt.text):
+            return await self._turn(prompt)
+        outcome = await self._command(prompt.text.strip())
+        if made := outcome.prompt:
+            every = [*made.attachments, *prompt.attachments]
+            return await self._turn(attrs.evolve(made, attachments=every))
+        return await self._turn(None) if outcome.resume else "end_turn"
 
     async def _tell(self, notices: Sequence[str]) -> None:
         """Those of the runtime come again with its next turn or command, and are told once."""
@@ -182,6 +210,7 @@ class Conversation:
         runtime, updates = self._runtime, self._updates
         window = (await runtime.preview(self.session)).window
         while True:
+            await self._settle_mode()
             start = partial(runtime.stream, prompt) if prompt else runtime.stream_resume
             async with start(session=self.session, wait_for_subagents=True) as run:
                 async for event in run:
@@ -201,14 +230,15 @@ class Conversation:
         if isinstance(event, events.StepEnd) and (used := event.usage).prompt_tokens:
             await self._updates.usage(used.prompt_tokens + used.completion_tokens, window)
         may_change = isinstance(event, events.ToolEnd) and event.name.endswith("_plan_mode")
-        if may_change and self._mode and not self._wanted_mode:
-            await self._settle_mode()
+        if may_change and not self._wanted_mode:
+            mode = (await self._runtime.command("/mode", session=self.session)).data
+            await self._tell_mode(self._wanted_mode or mode)
 
     async def _decide(self) -> bool:
         """Ask about the calls that wait, and return whether the turn can go on."""
         while pending := self.session.pending:
             call = pending[0]
-            if call.question is not None:  # the protocol has no answer in words but the next prompt
+            if call.question is not None:
                 await self._updates.say("assistant", call.question)
                 return False
             is_plan = _output.plan_in(call) is not None
@@ -221,14 +251,19 @@ class Conversation:
 
     async def _permits(self, call: PendingCall, is_plan: bool) -> bool:
         yes, no = ("Approve the plan", "Keep planning") if is_plan else ("Allow", "Deny")
-        response = await self._client.request_permission(
-            session_id=self.session.id,
-            tool_call=await self._updates.propose(call),
-            options=[
-                schema.PermissionOption(option_id="allow", name=yes, kind="allow_once"),
-                schema.PermissionOption(option_id="deny", name=no, kind="reject_once"),
-            ],
-        )
+        options = [
+            schema.PermissionOption(option_id="allow", name=yes, kind="allow_once"),
+            schema.PermissionOption(option_id="deny", name=no, kind="reject_once"),
+        ]
+        shown = await self._updates.propose(call)
+        try:
+            response = await self._client.request_permission(
+                session_id=self.session.id, tool_call=shown, options=options
+            )
+        except (acp.RequestError, ValueError):
+            raise QiError(
+                f"The client gave no valid answer, so {call.name} waits. Use /approve or /deny."
+            ) from None
         if not isinstance(response.outcome, schema.AllowedOutcome):  # which only means "chosen"
             raise asyncio.CancelledError
         return response.outcome.option_id == "allow"

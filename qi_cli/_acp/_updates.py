@@ -1,12 +1,13 @@
 """From the library's events to the updates of one session."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
 import acp
 from acp import schema
 
 from qi_cli._acp import _content
-from qi_cli._driven import FILE_TOOLS, TASK_TOOLS, Replaced, tasks
+from qi_cli._driven import FILE_TOOLS, TASK_TOOLS, Target, Targets, absolute, tasks
 from qi_core import PendingCall, Runtime, Session, events
 from qi_core.chat import transcript
 
@@ -23,15 +24,16 @@ class Updates:
         client: acp.Client,
         runtime: Runtime,
         session: Session,
-        replaced: Replaced,
+        targets: Targets,
         takes_notices: bool,
     ) -> None:
         self.finish_reason: str | None = None
         """That of the last reply."""
         self._client, self._runtime, self._session = client, runtime, session
-        self._replaced, self._takes_notices = replaced, takes_notices
-        self._open: set[str] = set()
-        """The calls that the client knows of, and that have not ended."""
+        self._targets, self._takes_notices = targets, takes_notices
+        self._open: dict[str, Mapping[str, Any]] = {}
+        """The arguments of the calls that the client knows of, and that have not ended."""
+        self._ended: set[str] = set()
         self._last: str | None = None
         """The kind of the last chunk, while no other update has come since."""
         self._is_over = False
@@ -74,46 +76,61 @@ class Updates:
                     await self._tool(inner)
 
     async def _tool(self, event: events.ToolStart | events.ToolEnd) -> None:
-        id = event.call_id
+        if (id := event.call_id) in self._ended:  # by a cancel, before the library closed it
+            return
         if isinstance(event, events.ToolStart):
-            return await self._report(
-                id, "in_progress", self._fields(id, event.name, event.arguments)
+            fields = _content.call(self._runtime.workspace.root, event.name, event.arguments)
+            # Not its change: the call may yet be refused. One that was asked about has that.
+            await self._begin(
+                id, event.arguments, "in_progress", {} if id in self._open else fields
             )
-        self._replaced.texts.pop(id, None)
-        keeps_diff = event.name in FILE_TOOLS and not event.result.error
-        fields: dict[str, Any] = (
-            {} if keeps_diff else {"content": _content.result(event.result.text)}
+            return
+        target = self._targets.by_call.pop(id, None)
+        fields = {"content": _content.result(event.result.text)}
+        if target and id in self._open and not event.result.error:
+            fields = _content.change(self._open[id], target)
+        await self._end(
+            id,
+            "failed" if event.result.error else "completed",
+            {"title": event.name} | fields if id not in self._open else fields,
         )
-        if id not in self._open:
-            fields["title"] = event.name
-        await self._report(id, "failed" if event.result.error else "completed", fields)
-        return await self.plan() if event.name in TASK_TOOLS else None
+        if event.name in TASK_TOOLS:
+            await self.plan()
 
-    def _fields(self, id: str, name: str, arguments: Any) -> dict[str, Any]:
-        return _content.call(self._runtime, name, arguments, self._replaced.texts.get(id))
-
-    async def _report(
+    async def _begin(
         self,
         id: str,
-        status: Literal["pending", "in_progress", "completed", "failed"],
-        fields: dict[str, Any],
+        arguments: Mapping[str, Any],
+        status: schema.ToolCallStatus,
+        fields: Mapping[str, Any],
     ) -> None:
         update = schema.ToolCallProgress if id in self._open else schema.ToolCallStart
-        (self._open.add if status in ("pending", "in_progress") else self._open.discard)(id)
+        self._open[id], self._last = arguments, None
+        await self.send(update(tool_call_id=id, status=status, **fields))
+
+    async def _end(self, id: str, status: schema.ToolCallStatus, fields: Mapping[str, Any]) -> None:
+        update = (
+            schema.ToolCallStart if self._open.pop(id, None) is None else schema.ToolCallProgress
+        )
+        self._ended.add(id)
         self._last = None
         await self.send(update(tool_call_id=id, status=status, **fields))
 
     async def propose(self, call: PendingCall) -> schema.ToolCallUpdate:
         """Show a call that waits, and return it as a request for permission names it."""
-        await self._report(
-            call.id, "pending", fields := self._fields(call.id, call.name, call.arguments)
-        )
+        fields = _content.call(root := self._runtime.workspace.root, call.name, call.arguments)
+        if call.name in FILE_TOOLS:
+            unseen = Target(absolute(root, call.arguments.get("path")))
+            fields |= _content.change(call.arguments, self._targets.by_call.get(call.id, unseen))
+        if call.subagent:
+            fields["title"] += f" (subagent {call.subagent})"
+        await self._begin(call.id, call.arguments, "pending", fields)
         return schema.ToolCallUpdate(tool_call_id=call.id, **fields)
 
     async def end_turn(self, *, keep: set[str]) -> None:
         """No call is left spinning, but for those that are to be kept."""
-        for id in self._open - keep:
-            await self._report(id, "failed", {})
+        for id in self._open.keys() - keep:
+            await self._end(id, "failed", {})
         self._last = None
 
     async def plan(self, *, if_any: bool = False) -> None:
@@ -137,8 +154,9 @@ class Updates:
                 await self.propose(call)
             elif block.kind == "tool":
                 fields = _content.past_call(self._runtime, block)
-                await self._report(block.key, fields.pop("status"), fields)
+                await self._end(block.key, fields.pop("status"), fields)
             elif block.kind in _CHUNKS and not block.folded:
-                await self.say(block.kind, block.text)
+                names = (f"[{name}]" for name in block.attachments if name not in block.text)
+                await self.say(block.kind, " ".join([block.text, *names]))
         await self.plan(if_any=True)
         self._last = None

@@ -4,25 +4,23 @@ import asyncio
 import json
 import os
 import signal
-import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from qi_cli import _output
-from qi_cli._driven import Replaced, load_options
+from qi_cli._driven import ATTACHED, Targets, load_options
+from qi_cli._exec import _files
 from qi_cli._exec._items import Items, Json, as_line, completed, failed
 from qi_cli._exec._pipe import Pipe
 from qi_cli._input import Input
 from qi_core import (
-    Attachment,
     Deny,
-    Limits,
     PendingCall,
     Prompt,
     Result,
+    Run,
     Runtime,
     Session,
     Sessions,
@@ -30,10 +28,11 @@ from qi_core import (
     hookimpl,
     load_runtime,
 )
-from qi_core.errors import InvalidInput, QiError, SessionNotFound
+from qi_core.config import Config
+from qi_core.errors import QiError, SessionNotFound
 from qi_core.stores import MemoryStore
+from qi_core.workspaces import SandboxWorkspace
 
-_SCHEMA_BYTES = 1_000_000
 _PATIENCE_SECONDS = 2
 
 
@@ -41,14 +40,14 @@ def run(arguments: Namespace) -> int:
     """Run the turn, and return the exit code."""
     turn = _Turn(arguments, pipe := Pipe())
     try:
-        code = asyncio.run(turn.run())
-    except QiError as error:
-        if not turn.has_failed:
-            turn.send({"type": "error", "message": str(error)})
+        code = turn.run()
+    except Exception as error:
+        known = isinstance(error, QiError)  # only ours are known to hold no key
+        turn.fail(str(error) if known else f"qi failed with {type(error).__name__}.")
         raise
     finally:
         is_read = pipe.close(_PATIENCE_SECONDS if turn.stopped_by else None)
-    return code or int(not is_read)
+    return code or (0 if is_read else 128 + signal.SIGPIPE)
 
 
 class _Offer:
@@ -74,40 +73,55 @@ def _unattended(call: PendingCall) -> Deny | None:
 class _Turn:
     def __init__(self, arguments: Namespace, pipe: Pipe) -> None:
         self.stopped_by: signal.Signals | None = None
-        self.has_failed = False
-        """Whether the caller has been told so."""
         self._arguments, self._pipe = arguments, pipe
-        self._replaced = Replaced()
+        self._given, self._targets = Input(), Targets()
+        self._items: Items | None = None
+        """There once the caller has heard that the turn has started."""
+        self._run: Run[Any] | None = None
 
-    def send(self, *events: Json) -> None:
+    def run(self) -> int:
+        arguments = self._arguments
+        images = [*map(_files.image, arguments.image)]
+        schema = _files.schema(arguments.output_schema) if arguments.output_schema else None
+        text = self._given.prompt(arguments.prompt, ATTACHED if images else "")
+        plugins = [self._given, self._targets, _Offer(arguments)]
+        runtime = load_runtime(**_options(arguments), extensions=plugins)
+        return asyncio.run(self._turn(runtime, Prompt(text, attachments=images), schema))
+
+    def fail(self, message: str) -> None:
+        if self._items:
+            self._send(*self._items.closing(), failed(message))
+        else:
+            self._send({"type": "error", "message": message})
+
+    def _send(self, *events: Json) -> None:
         if self._arguments.json:
             self._pipe.put("".join(map(as_line, events)))
 
-    async def run(self) -> int:
-        arguments, given = self._arguments, Input()
-        images = [
-            Attachment(os.path.basename(it), _read(it, Limits().prompt_image_bytes))
-            for it in arguments.image
-        ]
-        schema = _schema(arguments.output_schema) if arguments.output_schema else None
-        prompt = Prompt(given.prompt(arguments.prompt), attachments=images)
-        plugins = [given, self._replaced, _Offer(arguments)]
-        async with load_runtime(**_options(arguments), extensions=plugins) as runtime:
+    def _stop(self, number: signal.Signals) -> None:
+        self.stopped_by = self.stopped_by or number
+        if self._run:
+            self._run.abort()
+
+    async def _turn(self, runtime: Runtime, prompt: Prompt, schema: Json | None) -> int:
+        async with runtime:
             session = await self._session(runtime)
-            for notice in await self._notices(runtime):
-                _output.say(notice)
-            self.send({"type": "thread.started", "thread_id": session.id}, {"type": "turn.started"})
-            items = Items(runtime, session, self._replaced)
+            for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
+            self._send(
+                {"type": "thread.started", "thread_id": session.id}, {"type": "turn.started"}
+            )
+            self._items = items = Items(runtime, session, self._targets)
+            for text in await self._warnings(runtime):
+                _output.say(text)
+                self._send(items.warn(text))
+            watching = asyncio.create_task(self._pipe.watch(partial(self._stop, signal.SIGPIPE)))
             try:
                 result = await self._stream(runtime, session, items, prompt, schema)
-                answer = self._answer(result, schema is not None)
-                if answer is not None and arguments.output_last_message:
-                    _replace(arguments.output_last_message, answer)
-            except QiError as error:
-                self.send(*items.closing(), failed(str(error)))
-                self.has_failed = True
-                raise
-            return self._end(items, result, answer)
+            finally:
+                watching.cancel()
+            return self._end(items, result, is_typed=schema is not None)
 
     async def _session(self, runtime: Runtime) -> Session:
         arguments, sessions, session = self._arguments, runtime.sessions, None
@@ -121,18 +135,21 @@ class _Turn:
         # The caller is given the id at once, so it must be good whatever happens next.
         return session or await sessions.new()
 
-    async def _notices(self, runtime: Runtime) -> list[str]:
-        notices = [*await runtime.notices()]
-        if self._arguments.web_search == "live":
-            tools = (await runtime.preview()).tools
-            if all(it.name != "web_search" for it in tools):
-                notices.append("There is no web search: it needs a key, and the network.")
-        return notices
+    async def _warnings(self, runtime: Runtime) -> list[str]:
+        """Return what was asked for, and has no effect here."""
+        arguments, found = self._arguments, []
+        if arguments.network is False and not isinstance(runtime.workspace, SandboxWorkspace):
+            found.append("network_access=false needs the sandbox. Commands have the network.")
+        tools = (await runtime.preview()).tools if arguments.web_search == "live" else None
+        if tools is not None and all(it.name != "web_search" for it in tools):
+            found.append("There is no web search: it needs a key, and the network.")
+        return found
 
     async def _stream(
         self, runtime: Runtime, session: Session, items: Items, prompt: Prompt, schema: Json | None
     ) -> Result[Any]:
-        loop, told = asyncio.get_running_loop(), {*await runtime.notices()}
+        for text in await runtime.notices() if self._arguments.json else ():
+            _output.say(text)
         async with runtime.stream(
             prompt,
             session=session,
@@ -140,98 +157,58 @@ class _Turn:
             output_schema=schema,
             approve=_unattended,
             wait_for_subagents=True,
-        ) as turn:
+        ) as self._run:
+            if self.stopped_by:  # only now, so that the prompt is stored
+                self._run.abort()
+            async for event in self._run:
+                self._send(*await items.of(event))
+                if not self._arguments.json:
+                    _output.as_progress(event)
+            return await self._run.result()
 
-            def stop(number: signal.Signals) -> None:
-                self.stopped_by = self.stopped_by or number
-                turn.abort()
-
-            for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    loop.add_signal_handler(number, stop, number)
-            watching = asyncio.create_task(self._pipe.watch(partial(stop, signal.SIGPIPE)))
-            try:
-                async for event in turn:
-                    self.send(*await items.of(event))
-                    if not (self._arguments.json or getattr(event, "text", None) in told):
-                        _output.as_progress(event)
-                return await turn.result()
-            finally:
-                watching.cancel()
-
-    def _answer(self, result: Result[Any], is_typed: bool) -> str | None:
-        if result.status == "paused":
-            return next(filter(None, map(_output.plan_in, result.session.pending)), None)
-        if result.status != "completed":
-            return None
-        return json.dumps(result.output, ensure_ascii=False) if is_typed else result.text
-
-    def _end(self, items: Items, result: Result[Any], answer: str | None) -> int:
+    def _end(self, items: Items, result: Result[Any], *, is_typed: bool) -> int:
+        answer = None
+        if result.status == "completed":
+            answer = json.dumps(result.output, ensure_ascii=False) if is_typed else result.text
+        elif result.status == "paused" and not is_typed:
+            answer = next(filter(None, map(_output.plan_in, result.session.pending)), None)
+        if not self._arguments.json and (shown := answer or result.text):
+            shown = _output.inert(shown) if self._pipe.is_terminal else shown
+            self._pipe.put(shown.removesuffix("\n") + "\n")
         if answer is None:
             why = result.notices[-1:] if result.status != "aborted" else ()
-            message = " ".join([f"The turn ended as {result.status}.", *why])
-            self.send(*items.closing(), failed(message))
+            self.fail(message := " ".join([f"The turn ended as {result.status}.", *why]))
             _output.say(message)
             return 128 + self.stopped_by if self.stopped_by else 1
+        if path := self._arguments.output_last_message:
+            _files.replace(path, answer)
         # The caller takes the last message for the answer.
         last = [] if answer == items.message else [items.say(answer)]
-        self.send(*items.closing(), *last, completed(result.usage))
-        if not self._arguments.json:
-            shown = _output.inert(answer) if self._pipe.is_terminal else answer
-            self._pipe.put(shown.removesuffix("\n") + "\n")
+        self._send(*items.closing(), *last, completed(result.usage))
         return 0
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:
-    sandbox = {"network": arguments.network, "required": False if arguments.sandbox else None}
-    options = load_options(
-        arguments, sandbox=sandbox, additionalDirectories=arguments.add_dir or None
-    )
-    if key := os.environ.get("CODEX_API_KEY"):
-        os.environ["OPENAI_API_KEY"] = key
-    if arguments.base_url:
-        os.environ["OPENAI_BASE_URL"], options["provider"] = arguments.base_url, "openai"
-    if arguments.ephemeral and not (arguments.thread or arguments.last):
-        options["store"] = MemoryStore()
-    return {
-        **options,
-        "cwd": arguments.cd or ".",
-        "auto_title": False if arguments.ephemeral else None,
+    """Return those for `load_runtime`."""
+    cwd, resumes = arguments.cd or ".", arguments.thread is not None or arguments.last
+    sandbox: dict[str, object] = {}
+    if arguments.sandbox and not Config(cwd, trust=arguments.trust).layers("sandbox", "required"):
+        sandbox["required"] = False
+    if not (arguments.network and arguments.sandbox == "read-only"):  # as the key's name says
+        sandbox["network"] = arguments.network
+    settings = {"sandbox": sandbox, "additionalDirectories": arguments.add_dir}
+    if arguments.output_schema:  # a plan would not fit it
+        settings["plan"] = {"intent": "off"}
+    given = {
+        "OPENAI_API_KEY": os.environ.get("CODEX_API_KEY"),
+        "OPENAI_BASE_URL": arguments.base_url,
     }
-
-
-def _read(path: str, limit: int) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if len(data) > limit:
-        raise InvalidInput(f"{path} is past the limit of {limit:,} bytes. Give a smaller file.")
-    return data
-
-
-def _schema(path: str) -> Json:
-    try:
-        schema = json.loads(_read(path, _SCHEMA_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"--output-schema {path} is not JSON: {error}.") from None
-    if not isinstance(schema, dict):
-        raise InvalidInput(f"--output-schema {path} must hold an object.")
-    return schema
-
-
-def _replace(path: str, text: str) -> None:
-    """A reader finds the old file or the new one. A pipe or a device is just written to."""
-    real = Path(os.path.realpath(path))
-    try:
-        if real.exists() and not real.is_file():
-            real.write_text(text, "utf-8")
-            return
-        with tempfile.TemporaryDirectory(dir=real.parent) as folder:
-            (new := Path(folder, "answer")).write_text(text, "utf-8")
-            new.replace(real)
-    except OSError as error:
-        raise QiError(
-            f"Cannot write {path}: {error.strerror}. The session has the answer."
-        ) from None
+    options = load_options(arguments, **settings)
+    options |= {"cwd": cwd, "variables": {name: it for name, it in given.items() if it}}
+    if arguments.base_url and (arguments.model or not resumes):
+        options["provider"] = "openai"
+    if arguments.ephemeral:
+        options |= (
+            {"auto_title": False} if resumes else {"auto_title": False, "store": MemoryStore()}
+        )
+    return options

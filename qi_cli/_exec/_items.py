@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from qi_cli._driven import FILE_TOOLS, TASK_TOOLS, Replaced, absolute, tasks
+from qi_cli._driven import FILE_TOOLS, TASK_TOOLS, Target, Targets, absolute, tasks
 from qi_core import Runtime, Session, ToolResult, Usage, events
 
 Json = dict[str, Any]
@@ -29,10 +29,10 @@ def completed(used: Usage) -> Json:
 class Items:
     """One turn's. Codex has no deltas, so text and reasoning come when their step has ended."""
 
-    def __init__(self, runtime: Runtime, session: Session, replaced: Replaced) -> None:
+    def __init__(self, runtime: Runtime, session: Session, targets: Targets) -> None:
         self.message: str | None = None
         """The text of the last `agent_message`."""
-        self._runtime, self._session, self._replaced = runtime, session, replaced
+        self._runtime, self._session, self._targets = runtime, session, targets
         self._ids = (f"item_{number}" for number in itertools.count())
         self._thinking: list[str] = []
         self._open: dict[str, Json] = {}
@@ -55,14 +55,17 @@ class Items:
                 return await self._todo_list()
             case events.Retrying():
                 self._thinking = []
-                return [self._whole("error", message=f"{event.reason} Trying again.")]
+                return [self.warn(f"{event.reason} Trying again.")]
             case events.Notice(text=text) | events.SubagentEvent(event=events.Notice(text=text)):
-                return [self._whole("error", message=text)]
+                return [self.warn(text)]
         return []
 
     def say(self, text: str) -> Json:
         self.message = text
         return self._whole("agent_message", text=text)
+
+    def warn(self, text: str) -> Json:
+        return self._whole("error", message=text)
 
     def closing(self) -> Iterator[Json]:
         """Complete what is still open at the end of the turn."""
@@ -92,9 +95,12 @@ class Items:
                 **running,
             }
         if call.name in FILE_TOOLS:
-            path = absolute(self._runtime, arguments.get("path", ""))
-            is_new = call.name == "write" and self._replaced.texts.pop(call.call_id, None) is None
-            change = {"path": path, "kind": "add" if is_new else "update"}
+            refused = Target(absolute(self._runtime.workspace.root, arguments.get("path", "")))
+            path, old = self._targets.by_call.pop(call.call_id, refused)
+            change = {
+                "path": path,
+                "kind": "add" if call.name == "write" and old is None else "update",
+            }
             return {"type": "file_change", "changes": [change]}
         if call.name == "web_search":
             return {"type": "web_search", "query": str(arguments.get("query", ""))}

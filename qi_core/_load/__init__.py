@@ -20,6 +20,7 @@ def load_runtime(
     cwd: str | os.PathLike[str] = ".",
     trust: bool | None = None,
     settings: Mapping[str, Any] | None = None,
+    variables: Mapping[str, str] | None = None,
     model: Model | str | None = None,
     provider: str | None = None,
     api_key: str | None = None,
@@ -48,6 +49,8 @@ def load_runtime(
         trust: Whether the project may run code and change any setting. By default, as the user
             has decided; a host that opens other people's projects should pass False.
         settings: Keys of settings.json that win over every other source.
+        variables: Read as if they were in the environment, but commands do not get them. A
+            provider's key among them wins over auth.json.
         model, provider: Win over the settings and over a session's own model. A name may leave
             out its provider if `provider`, models.json or the settings tell which it is.
         api_key: For the provider of that model, or of the default one.
@@ -66,7 +69,7 @@ def load_runtime(
     from qi_core.config import Config
 
     flags = with_flags(settings, sandbox=sandbox, auto_title=auto_title)
-    start = Start(Config(real_folder(cwd), trust=trust, settings=flags))
+    start = Start(Config(real_folder(cwd), trust=trust, settings=flags, variables=variables))
     config, values = start.config, start.settings
 
     builtin: Iterable[str] | None = None

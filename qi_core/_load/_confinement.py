@@ -9,11 +9,13 @@ from qi_core._load._settings import Settings
 from qi_core._store import SessionStore
 from qi_core._tools import Tool
 from qi_core._workspace import Workspace
-from qi_core.config import Config
+from qi_core.config import Config, Layer
 from qi_core.errors import ConfigError
 from qi_core.extensions import permissions
 from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
 from qi_core.workspaces._sandbox import NoSandbox
+
+_MORE = "additionalDirectories"
 
 
 class _Unconfined:
@@ -27,7 +29,7 @@ class _Unconfined:
 
     @hookimpl
     def qi_notices(self) -> list[str]:
-        instead = "the file tools stay in the workspace, but commands are not confined"
+        instead = "commands are not confined, and have the network. The file tools are confined"
         if self._read_only:
             instead = "only the tools that change nothing are offered"
         return [f"{self._why}. So {instead}."]
@@ -43,11 +45,11 @@ def workspace(
     """Return it, and any plugin that has to make up for what it lacks."""
     mode = settings.sandbox.mode
     outside = (it for it in config._readable if not it.resolve().is_relative_to(config.cwd))
-    readable, writable = [*readable, *outside], _paths(config, "additionalDirectories")
+    readable, writable = [*readable, *outside], _paths(config.layers(_MORE), _MORE)
     if mode == "danger-full-access":
         env = dict(os.environ)
         return LocalWorkspace(config.cwd, env=env, readable=readable, writable=writable), []
-    readable += _paths(config, "sandbox", "readable")
+    readable += _paths(config.layers("sandbox", "readable")[-1:], "sandbox", "readable")
     # A command that could write to the store could approve itself.
     sessions = getattr(store, "_place", None) if mode == "workspace-write" else None
     try:
@@ -66,8 +68,7 @@ def workspace(
         return plain, [_Unconfined(mode == "read-only", str(error))]
 
 
-def _paths(config: Config, *key: str) -> list[Path]:
-    layers = config.layers(*key)[-1:]
+def _paths(layers: Iterable[Layer], *key: str) -> list[Path]:
     return [of.folder / os.path.expanduser(it) for of in layers for it in of.read(list[str], *key)]
 
 

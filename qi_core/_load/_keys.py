@@ -25,7 +25,8 @@ class Keys:
         self._providers = providers
         self._folders = command_folders(config)
         self._environ = environ = config.environ
-        self._given: dict[str, str] = {}
+        given = config._given_variables
+        self._given = {name: given[it] for name, it in KEY_VARIABLES.items() if it in given}
         self._learn = config._secrets.learn
         self._learn(*self.stored.values(), environ.get("PGPASSWORD", ""))
         for provider in providers.values():

@@ -1,6 +1,5 @@
 """From a model's name, and what the user has configured, to a model on one of the transports."""
 
-import os
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -70,7 +69,7 @@ class Providers:
         self._environ = {
             name: value
             for name, value in config.environ.items()
-            if os.environ.get(name) or not overruled.get(name)
+            if config._own_variables.get(name) or not overruled.get(name)
         }
         self._openai_url = self._environ.get("OPENAI_BASE_URL")
         self._openai_model = self._environ.get("OPENAI_MODEL")

@@ -33,6 +33,7 @@ from qi_core.extensions import (
     _user_commands,
     _web,
 )
+from qi_core.extensions._conversation_commands import ConversationCommands
 from qi_core.extensions._masking import Masking
 from qi_core.extensions._model_list import ModelList
 from qi_core.stores import JsonlStore, open_store
@@ -119,7 +120,7 @@ class Start:
             ),
             "loop_guard": built_in.loop_guard,
             "session_commands": partial(built_in.session_commands, extensions=others),
-            "conversation_commands": built_in.conversation_commands,
+            "conversation_commands": partial(ConversationCommands, config.mask),
             "models": partial(ModelList, providers.available),
             "trust": partial(Trusting, config, plugins.notices),
             "permissions": partial(_confinement.policy, config, settings),

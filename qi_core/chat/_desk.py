@@ -123,7 +123,7 @@ class Desk:
         self, title: str, field: str, *, text: str = "", body: Sequence[Block] = ()
     ) -> str | None:
         answer = await self.ask(Dialog(title=title, field=field, text=text, body=body))
-        return answer.text.strip() if answer else None
+        return self.config.mask(answer.text.strip()) if answer else None
 
     async def pick(self, outcome: Outcome) -> str | None:
         """Return the command of the choice that the user takes."""

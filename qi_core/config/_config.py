@@ -59,6 +59,7 @@ class Config:
     Args:
         trust: Whether the project is trusted. By default, trust.json and the user's settings say.
         settings: The top layer. Its relative paths start at `cwd`.
+        variables: They count as the process's own do, and win over those.
     """
 
     def __init__(
@@ -67,13 +68,16 @@ class Config:
         *,
         trust: bool | None = None,
         settings: Mapping[str, Any] | None = None,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         if not isinstance(trust, bool | None) or not isinstance(settings, Mapping | None):
             raise ConfigError("trust= takes True, False or None, and settings= takes a dict.")
         self.cwd = Path(os.path.realpath(os.path.expanduser(cwd)))
         self.user_folder, self.project, self._top = folders(self.cwd)
         self.project_folder = project_folder(self.project, self.user_folder)
-        self.environ: Mapping[str, str] = dict(os.environ)
+        self._given_variables = dict(variables or {})
+        self._own_variables = {**os.environ, **self._given_variables}
+        self.environ: Mapping[str, str] = self._own_variables
         """The process's variables, over those of the env files."""
         self._from_files: dict[str, tuple[Path, str]] = {}
         self._keys: dict[Key, None] = {}
@@ -98,7 +102,7 @@ class Config:
         if self.project_folder:
             self._files.append(self._project_layer(self.project_folder / "settings.json", refused))
         self._use_env_files(self._projects_env_file() | users | self._env_files())
-        self._secrets.learn_from_json([self.environ, self._flags.data])
+        self._secrets.learn_from_json([dict(os.environ), self.environ, self._flags.data])
         if not self._confined and (layer := self._confining()):
             raise ConfigError(
                 f"{layer.source} cannot set the sandbox to workspace-write, since a command could "
@@ -233,9 +237,9 @@ class Config:
             name: (file, value)
             for file, variables in files.items()
             for name, value in variables.items()
-            if name not in _NOT_FROM_A_FILE and not os.environ.get(name)
+            if name not in _NOT_FROM_A_FILE and not self._own_variables.get(name)
         }
-        self.environ = {**os.environ, **{k: v for k, (_, v) in self._from_files.items()}}
+        self.environ = {**self._own_variables, **{k: v for k, (_, v) in self._from_files.items()}}
 
     def _layers(self, keys: Iterable[Key]) -> list[Layer]:
         under, over = list[Layer](), list[Layer]()

@@ -21,7 +21,7 @@ Scope = Literal["user", "project", "variable", "flag"]
 
 FLAGS = "settings="
 """What messages call the top layer."""
-_ADD_UP = ("hooks.*", "permissions.deny", "history.excludePatterns")
+_ADD_UP = ("hooks.*", "permissions.deny", "history.excludePatterns", "additionalDirectories")
 
 
 class Section(pydantic.BaseModel):

@@ -61,10 +61,10 @@ class SandboxWorkspace(LocalWorkspace):
         self._confinement = ["sandbox", *["read-only"] * read_only, *["offline"] * (not network)]
         roots, shown = [*map(Path, (self.root, *self._writable))], [*map(Path, self._readable)]
         secret = {Path(path).expanduser().resolve() for path in ("~", *hidden)} - {Path("/")}
+        _check_apart([*roots, *shown], secret)
         program = _find_bwrap(roots)
         isolation = (*_ISOLATION, *["--share-net"] * network)
         _probe(program, isolation)
-        _check_apart([*roots, *shown], secret)
         temp = tempfile.TemporaryDirectory(prefix="qi-sandbox-", ignore_cleanup_errors=True)
         weakref.finalize(self, temp.cleanup)
         self._bwrap = [program, *isolation, *_mounts(roots, read_only, shown, secret, temp.name)]

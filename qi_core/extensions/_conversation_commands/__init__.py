@@ -1,5 +1,7 @@
 """The plugin with the commands that show and change how a conversation is run."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import cast, get_args
 
 import attrs
@@ -119,15 +121,27 @@ _COMMANDS = {
 }
 
 
-class _ConversationCommands:
+class ConversationCommands:
+    """`mask` takes keys out of what the user gives a command, which may be stored."""
+
+    __name__ = "conversation_commands"
+
+    def __init__(self, mask: Callable[[str], str]) -> None:
+        self._mask = mask
+
     @hookimpl
     def qi_commands(self) -> list[Command]:
         return [
-            Command(name=name, description=description, function=function)
+            Command(name=name, description=description, function=partial(self._run, function))
             for name, (description, function) in _COMMANDS.items()
         ]
+
+    async def _run(
+        self, function: Callable[[Invocation], Awaitable[Outcome]], call: Invocation
+    ) -> Outcome:
+        return await function(attrs.evolve(call, arguments=self._mask(call.arguments)))
 
 
 def conversation_commands() -> object:
     """Return the plugin with /compact, /usage, /model, /approve, /continue and their kin."""
-    return _ConversationCommands()
+    return ConversationCommands(str)

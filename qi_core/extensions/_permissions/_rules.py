@@ -59,7 +59,7 @@ class Rule:
                 if self.pattern.startswith(("/", "~")):
                     home = _home(workspace.root)
                     forms.append(posixpath.normpath(whole))
-                    forms += [posixpath.join(home, it) for it in (*forms[:2], *copied) if it]
+                    forms += [_below(home, it) for it in (*forms[:2], *copied) if it]
                 forms += copied
                 if any(self._fits_path(path, call, workspace) for path in forms):
                     return True
@@ -74,11 +74,18 @@ class Rule:
         for name in (subjects := self.subjects(call)):
             value = call.arguments.get(name)
             if name == "path" and isinstance(value := value or ".", str):
-                if not self._fits_path(await _real(workspace, value), call, workspace):
+                if not self._fits_path(await self._narrowly(value, workspace), call, workspace):
                     return False
             elif name == "command" or not (_items(value) and all(map(self._fits, _items(value)))):
                 return False
         return bool(subjects)
+
+    async def _narrowly(self, path: str, workspace: Workspace) -> str | None:
+        """Only a pattern that leads out of the root is for a further folder of the workspace."""
+        real, pattern = await _real(workspace, path), self.pattern or ""
+        if real is None or real.partition("/")[0] != ".." or pattern.startswith("../"):
+            return real
+        return _below(workspace.root, real) if pattern.startswith(("/", "~")) else None
 
     def starts(self, call: ToolCall, words: list[str]) -> bool:
         """Whether this is a rule for the call's command, and one part of that starts so."""
@@ -114,6 +121,10 @@ async def all_allowed(rules: Sequence[Rule], call: ToolCall, workspace: Workspac
     shaped = any((call.arguments.get(name) or it) != it for name, it in _SHAPING.items())
     parts = plain_commands(line) if isinstance(line, str) and not shaped else None
     return bool(parts) and all(any(it.starts(call, part) for it in rules) for part in parts or ())
+
+
+def _below(root: str, path: str) -> str:
+    return posixpath.normpath(posixpath.join(root, path))
 
 
 def _home(root: str) -> str:

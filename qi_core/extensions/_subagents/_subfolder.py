@@ -28,8 +28,10 @@ class Subfolder:
 
     async def read(self, path: str, *, limit: int) -> bytes:
         try:
-            await self._whole.resolve(self._from_here(path))
+            is_extra = (await self._whole.resolve(self._from_here(path))).startswith("../")
         except WorkspaceError:  # it may be one of the extra places that can be read
+            is_extra = True
+        if is_extra:
             return await self._whole.read(self._from_here(path), limit=limit)
         return await self._whole.read(await self._checked(path), limit=limit)
 

@@ -1,0 +1,56 @@
+"""The files that the flags of `qi exec` name."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from qi_core import Attachment, Limits
+from qi_core.errors import InvalidInput, QiError
+
+_SCHEMA_BYTES = 1_000_000
+
+
+def image(path: str) -> Attachment:
+    return Attachment(os.path.basename(path), _read(path, Limits().prompt_image_bytes))
+
+
+def _read(path: str, limit: int) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(data) > limit:
+        raise InvalidInput(f"{path} is past the limit of {limit:,} bytes. Give a smaller file.")
+    return data
+
+
+def schema(path: str) -> dict[str, Any]:
+    try:
+        schema = json.loads(_read(path, _SCHEMA_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"--output-schema {path} is not JSON: {error}.") from None
+    if not isinstance(schema, dict):
+        raise InvalidInput(f"--output-schema {path} must hold an object.")
+    return schema
+
+
+def replace(path: str, text: str) -> None:
+    """A reader finds the old file or the new one. A pipe or a device is just written to."""
+    real = Path(os.path.realpath(path))
+    try:
+        if real.exists() and not real.is_file():
+            real.write_text(text, "utf-8")
+            return
+        with tempfile.TemporaryDirectory(dir=real.parent) as folder:
+            (new := Path(folder, "answer")).write_text(text, "utf-8")
+            if real.exists():
+                shutil.copymode(real, new)
+            new.replace(real)
+    except OSError as error:
+        raise QiError(
+            f"Cannot write {path}: {error.strerror}. The session has the answer."
+        ) from None
