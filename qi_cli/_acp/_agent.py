@@ -14,6 +14,7 @@ from acp import RequestError, schema
 
 from qi_cli import __version__
 from qi_cli._acp._conversation import Answers, Conversation
+from qi_cli._acp._updates import Updates
 from qi_cli._driven import Targets, load_options
 from qi_core import Runtime, load_runtime
 from qi_core.errors import (
@@ -177,9 +178,8 @@ class Agent:
                 session = runtime.sessions.reserve(id=id)
             else:
                 session = await runtime.sessions.open(id)
-            conversation = Conversation(
-                self._client, runtime, session, targets, self._takes_notices
-            )
+            updates = Updates(self._client, runtime, session, targets, self._takes_notices)
+            conversation = Conversation(self._client, runtime, session, updates)
             if await conversation.modes() and before and before.mode and not session.stored:
                 await conversation.set_mode(before.mode)
         except BaseException:

@@ -13,7 +13,6 @@ from acp import schema
 from qi_cli import _output
 from qi_cli._acp import _content
 from qi_cli._acp._updates import Updates
-from qi_cli._driven import Targets
 from qi_core import PendingCall, Prompt, Runtime, Session, ToolResult, events, hookimpl
 from qi_core.commands import Outcome
 from qi_core.errors import InvalidInput, QiError, SessionBusy
@@ -49,17 +48,10 @@ def _cancel(task: asyncio.Task[Any] | None) -> None:
 
 class Conversation:
     def __init__(
-        self,
-        client: acp.Client,
-        runtime: Runtime,
-        session: Session,
-        targets: Targets,
-        takes_notices: bool,
+        self, client: acp.Client, runtime: Runtime, session: Session, updates: Updates
     ) -> None:
-        self.session = session
-        self._client, self._runtime = client, runtime
-        self._updates = Updates(client, runtime, session, targets, takes_notices)
-        self.replay = self._updates.replay
+        self.session, self.replay = session, updates.replay
+        self._client, self._runtime, self._updates = client, runtime, updates
         self._work: asyncio.Task[schema.StopReason] | None = None
         self._greeting: asyncio.Task[None] | None = None
         self._changing = asyncio.Lock()
