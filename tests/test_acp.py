@@ -396,3 +396,51 @@ def test_end_of_the_client_keeps_the_turn_and_leaves_no_child(project, endpoint,
         assert (process.wait(60), b"Traceback" in process.stderr.read()) == (code, False)
     assert "Half of it" in next(home.glob("sessions/*.jsonl")).read_text()
     wait_until(lambda: is_gone((project / "pid").read_text()))
+
+
+@pytest.mark.parametrize(
+    ("before", "asks", "after"),
+    [
+        ("normal", calls("bash", command=TOUCH), "plan"),
+        ("plan", calls("exit_plan_mode", plan="Dig."), "normal"),
+    ],
+)
+async def test_mode_is_changed_and_the_call_then_allowed(project, acme, before, asks, after):
+    acme.will(asks, says("ok"))
+    async with editor(project) as client:
+        await client.agent.set_session_mode(session_id=(id := await client.new()), mode_id=before)
+
+        async def change_and_allow():
+            await client.agent.set_session_mode(session_id=id, mode_id=after)
+            return "allow_once"
+
+        client.choices = [change_and_allow]
+        assert await client.say(id, "Go") == "end_turn"
+        assert client.calls()[0]["status"] == ("failed" if after == "plan" else "completed")
+        assert (await client.load(id)).modes.current_mode_id == after
+    assert not (project / "made").exists()
+
+
+async def test_failed_load_leaves_the_session_open(project, acme, home):
+    acme.will(says("One."), says("Two."))
+    async with editor(project) as client:
+        await client.say(id := await client.new(), "Go")
+        write(home / "settings.json", "{")
+        with pytest.raises(RequestError, match=r"settings\.json"):
+            await client.load(id)
+        await client.say(id, "On")
+    assert client.text() == "One.Two."
+
+
+async def test_cd_keeps_other_folders_sessions_out(project, acme, tmp_path):
+    (other := tmp_path / "other").mkdir()
+    acme.will(says("ok"), says("ok"))
+    async with editor(project) as client:
+        await client.say(theirs := await client.new(other), "Go")
+        await client.say(ours := await client.new(), "Go")
+    async with editor(project, "--cd", project) as client:
+        assert [it.session_id for it in (await client.agent.list_sessions()).sessions] == [ours]
+        for refused in (client.agent.list_sessions(cwd=str(other)), client.load(theirs)):
+            with pytest.raises(RequestError, match="works only there"):
+                await refused
+        await client.load(ours)

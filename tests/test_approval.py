@@ -13,7 +13,7 @@ from support import DATA, assert_valid, contents, events_of, never, next_message
 
 from qi_core import Ask, Deny, Limits, Runtime, Sessions, Stop, events, hookimpl, tool
 from qi_core.errors import AlreadyDecided, ConfigError, InvalidInput, SessionBusy
-from qi_core.extensions import coding
+from qi_core.extensions import coding, plan_mode
 from qi_core.stores import MemoryStore
 from qi_core.testing import Call, Reply, ScriptedModel
 from qi_core.workspaces import LocalWorkspace
@@ -208,6 +208,18 @@ async def test_an_approval_is_not_used_up_by_a_runtime_that_lacks_the_tool(bank)
     with pytest.raises(ConfigError, match="pay is still to run"):
         await Runtime(model=ScriptedModel()).resume(session)
     assert (await bank(report).resume(session)).text == "paid ann"
+
+
+async def test_an_allowed_call_is_refused_once_plan_mode_is_on(project):
+    model = ScriptedModel(Call("write", {"path": "a", "content": ""}), report)
+    plugins = [coding(), plan_mode(), guard(lambda call: Ask())]
+    async with Runtime(model=model, cwd=project, extensions=plugins) as runtime:
+        session = (await runtime.run("go")).session
+        await session.decide(session.pending[0].id, allow=True)
+        await runtime.command("/mode plan", session=session)
+        result = await runtime.resume(session)
+    assert (result.status, (project / "a").exists()) == ("completed", False)
+    assert "write" in result.text
 
 
 async def test_a_command_is_approved_for_its_folder(project, tmp_path):

@@ -175,6 +175,7 @@ def test_image_base_url_key_and_effort(run, provider, project, configure, monkey
         ("--add-dir absent", "absent"),
         ("--output-schema absent.json", "absent.json"),
         ("-C absent", "absent"),
+        ("-o /dev/stdout", "/dev/stdout"),
     ],
 )
 def test_what_cannot_be_honoured_exits_2_and_is_named(run, endpoint, home, arguments, named):
@@ -393,3 +394,44 @@ def test_signal_as_the_thread_starts_keeps_the_prompt(endpoint, project, home):
         process.terminate()
         assert (b"turn.failed" in process.stdout.read(), process.wait(60)) == (True, 143)
     assert "precious" in next(home.glob("sessions/*.jsonl")).read_text()
+
+
+def test_server_that_a_resumed_model_would_not_use_is_refused(run, provider, configure):
+    configure(models={"providers": {"acme": {"baseUrl": provider.url, "models": [{"id": "m"}]}}})
+    provider.will(says("ok"))
+    run("-m", "acme/m", "Go")
+    run("-c", f"openai_base_url={provider.url}/other", "resume", "--last", "On", code=2)
+    assert ("openai_base_url" in run.errors, len(provider.requests)) == (True, 1)
+
+
+def test_read_only_in_the_settings_keeps_the_network_shut(run, endpoint, configure):
+    need("bwrap")
+    configure(settings={"sandbox": {"mode": "read-only"}})
+    endpoint.will(
+        calls("bash", command=f": </dev/tcp/127.0.0.1/{endpoint.url.split(':')[2]}"), says("ok")
+    )
+    events = run("-c", "sandbox_workspace_write.network_access=true", "Go")
+    assert items(events, "command_execution")[0]["exit_code"] == 1
+
+
+@pytest.mark.parametrize(
+    ("rest", "logged"),
+    [
+        ("--json -o /dev/fd/3 3>&1 >/dev/null | cat >>log", "Answer."),
+        ("-o /dev/fd/3 3>>log", "Answer."),
+        ("-o /dev/stderr 2>>log", "Answer."),
+        ("-o /dev/stdout >>log 2>&1", "Answer.\n"),
+    ],
+)
+def test_answer_to_an_open_file_is_added_to_it(endpoint, project, rest, logged):
+    endpoint.will(says("Answer."))
+    log = write(project / "log", "earlier\n")
+    command = ["sh", "-c", f'"$0" -m qi_cli exec Go {rest}', sys.executable]
+    subprocess.run(command, cwd=project, stdin=subprocess.DEVNULL, check=True)
+    but_progress = [it for it in log.read_text().splitlines(True) if not it.startswith("qi: ")]
+    assert but_progress == ["earlier\n", logged]
+
+
+def test_malformed_key_is_traced_to_the_caller(run, monkeypatch):
+    monkeypatch.setenv("CODEX_API_KEY", "sk-with a-space")
+    assert "from the calling program" in run("Go", code=2)[0]["message"]

@@ -107,6 +107,7 @@ class Agent:
     async def list_sessions(
         self, cwd: str | None = None, cursor: str | None = None, **_: Any
     ) -> schema.ListSessionsResponse:
+        self._check_scope(cwd)
         runtime = await self._load(cwd if cwd and os.path.isdir(cwd) else self._arguments.cd or ".")
         try:
             page = await runtime.sessions.list(cwd=cwd, cursor=cursor)
@@ -120,6 +121,7 @@ class Agent:
                 updated_at=it.updated.isoformat() if it.updated else None,
             )
             for it in page.items
+            if self._is_in_scope(it.cwd)
         ]
         return schema.ListSessionsResponse(sessions=sessions, next_cursor=page.cursor)
 
@@ -168,16 +170,17 @@ class Agent:
         for folder in (cwd, *folders):
             self._check_folder(folder)
         servers = {it.name: _declaration(it, cwd) for it in mcp_servers or ()} or None
-        # First, so that what its turn has said is stored, and is replayed.
-        if before := self._open.pop(id or "", None):
-            await before.aclose()
         plugins = (targets := Targets()), Answers()
         runtime = await self._load(cwd, *plugins, mcpServers=servers, additionalDirectories=folders)
         try:
+            # Before it is read, so that what its turn has said is stored, and is replayed.
+            if before := self._open.pop(id or "", None):
+                await before.aclose()
             if id is None or (before and not before.session.stored):
                 session = runtime.sessions.reserve(id=id)
             else:
                 session = await runtime.sessions.open(id)
+                self._check_scope(session.cwd)
             updates = Updates(self._client, runtime, session, targets, self._takes_notices)
             conversation = Conversation(self._client, runtime, session, updates)
             if await conversation.modes() and before and before.mode and not session.stored:
@@ -193,10 +196,16 @@ class Agent:
     def _check_folder(self, cwd: str) -> None:
         if not (os.path.isabs(cwd) and os.path.isdir(cwd)):
             raise InvalidInput(f"{cwd!r:.200} is not the absolute path of a folder.")
-        if (only := self._arguments.cd) and not Path(cwd).resolve().is_relative_to(
-            Path(only).resolve()
-        ):
+        self._check_scope(cwd)
+
+    def _check_scope(self, cwd: str | None) -> None:
+        if not self._is_in_scope(cwd):
+            only = self._arguments.cd
             raise InvalidInput(f"This agent was started with --cd {only}, and works only there.")
+
+    def _is_in_scope(self, cwd: str | None) -> bool:
+        only = self._arguments.cd
+        return not only or not cwd or Path(cwd).resolve().is_relative_to(Path(only).resolve())
 
 
 def _declaration(server: Any, cwd: str) -> dict[str, Any]:

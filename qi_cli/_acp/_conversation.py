@@ -238,6 +238,8 @@ class Conversation:
             if is_plan and not allowed:
                 await self._updates.say("assistant", "What should change in the plan?")
                 return False
+            if is_plan and self._wanted_mode == "normal":
+                self._wanted_mode = None  # the approved call ends plan mode, and must still run
             await self.session.decide(call.id, allow=allowed)
         return True
 

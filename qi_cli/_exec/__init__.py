@@ -29,7 +29,7 @@ from qi_core import (
     load_runtime,
 )
 from qi_core.config import Config
-from qi_core.errors import QiError, SessionNotFound
+from qi_core.errors import InvalidInput, QiError, SessionNotFound
 from qi_core.stores import MemoryStore
 from qi_core.workspaces import SandboxWorkspace
 
@@ -81,6 +81,10 @@ class _Turn:
 
     def run(self) -> int:
         arguments = self._arguments
+        if arguments.json and arguments.output_last_message in _files.STDOUT:
+            raise InvalidInput(
+                f"With --json, {arguments.output_last_message} is for the events. Give -o a file."
+            )
         images = [*map(_files.image, arguments.image)]
         schema = _files.schema(arguments.output_schema) if arguments.output_schema else None
         text = self._given.prompt(arguments.prompt, ATTACHED if images else "")
@@ -129,7 +133,12 @@ class _Turn:
             session = await sessions.resolve(arguments.thread)
         elif arguments.last and not (session := await sessions.latest(cwd=runtime.workspace.root)):
             raise SessionNotFound("This folder has no session to resume. Leave out resume --last.")
-        await runtime.model_for(session)  # a turn that cannot start must leave no session behind
+        model = await runtime.model_for(session)  # a turn that cannot start must leave no session
+        if arguments.base_url and model.provider != "openai-compatible":
+            raise InvalidInput(
+                f"openai_base_url does not apply to {model.provider}/{model.name}. "
+                "Name a model of that server with -m."
+            )
         if session and arguments.ephemeral:
             return await Sessions(MemoryStore()).fork(session, id=session.id, title=session.title)
         # The caller is given the id at once, so it must be good whatever happens next.
@@ -180,7 +189,7 @@ class _Turn:
             self.fail(message := " ".join([f"The turn ended as {result.status}.", *why]))
             _output.say(message)
             return 128 + self.stopped_by if self.stopped_by else 1
-        if path := self._arguments.output_last_message:
+        if (path := self._arguments.output_last_message) and path not in _files.STDOUT:
             _files.replace(path, answer)
         # The caller takes the last message for the answer.
         last = [] if answer == items.message else [items.say(answer)]
@@ -191,12 +200,7 @@ class _Turn:
 def _options(arguments: Namespace) -> dict[str, Any]:
     """Return those for `load_runtime`."""
     cwd, resumes = arguments.cd or ".", arguments.thread is not None or arguments.last
-    sandbox: dict[str, object] = {}
-    if arguments.sandbox and not Config(cwd, trust=arguments.trust).layers("sandbox", "required"):
-        sandbox["required"] = False
-    if not (arguments.network and arguments.sandbox == "read-only"):  # as the key's name says
-        sandbox["network"] = arguments.network
-    settings = {"sandbox": sandbox, "additionalDirectories": arguments.add_dir}
+    settings = {"sandbox": _sandbox(arguments, cwd), "additionalDirectories": arguments.add_dir}
     if arguments.output_schema:  # a plan would not fit it
         settings["plan"] = {"intent": "off"}
     given = {
@@ -212,3 +216,17 @@ def _options(arguments: Namespace) -> dict[str, Any]:
             {"auto_title": False} if resumes else {"auto_title": False, "store": MemoryStore()}
         )
     return options
+
+
+def _sandbox(arguments: Namespace, cwd: str) -> dict[str, bool]:
+    """Return the settings of the sandbox that the flags imply."""
+    if not arguments.sandbox and arguments.network is None:
+        return {}
+    config, sandbox = Config(cwd, trust=arguments.trust), {}
+    if arguments.sandbox and not config.layers("sandbox", "required"):
+        sandbox["required"] = False
+    set_modes = [it.read(str, "sandbox", "mode") for it in config.layers("sandbox", "mode")]
+    mode = arguments.sandbox or next(reversed(set_modes), None)
+    if not (arguments.network and mode == "read-only"):  # as the key's name says
+        sandbox["network"] = arguments.network
+    return sandbox

@@ -10,6 +10,8 @@ from typing import Any
 from qi_core import Attachment, Limits
 from qi_core.errors import InvalidInput, QiError
 
+STDOUT = ("/dev/stdout", "/dev/fd/1")
+_DESCRIPTORS = ("/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _SCHEMA_BYTES = 1_000_000
 
 
@@ -39,11 +41,12 @@ def schema(path: str) -> dict[str, Any]:
 
 
 def replace(path: str, text: str) -> None:
-    """A reader finds the old file or the new one. A pipe or a device is just written to."""
+    """A reader finds the old file or the new one. A pipe, device or descriptor is added to."""
     real = Path(os.path.realpath(path))
     try:
-        if real.exists() and not real.is_file():
-            real.write_text(text, "utf-8")
+        if path.startswith(_DESCRIPTORS) or (os.path.exists(path) and not os.path.isfile(path)):
+            with open(path, "a", encoding="utf-8") as file:
+                file.write(text)
             return
         with tempfile.TemporaryDirectory(dir=real.parent) as folder:
             (new := Path(folder, "answer")).write_text(text, "utf-8")

@@ -26,7 +26,11 @@ class Keys:
         self._folders = command_folders(config)
         self._environ = environ = config.environ
         given = config._given_variables
-        self._given = {name: given[it] for name, it in KEY_VARIABLES.items() if it in given}
+        self._given = {
+            name: ("the calling program", given[it])
+            for name, it in KEY_VARIABLES.items()
+            if it in given
+        }
         self._learn = config._secrets.learn
         self._learn(*self.stored.values(), environ.get("PGPASSWORD", ""))
         for provider in providers.values():
@@ -42,14 +46,14 @@ class Keys:
         """Let a key from the caller win for the provider of one model, and no other."""
         if not isinstance(model, str):
             raise ConfigError("An API key was given, but no model's name to use it for. Give one.")
-        self._given[model.partition("/")[0].removesuffix(RELAYED)] = key
+        self._given[model.partition("/")[0].removesuffix(RELAYED)] = "--api-key", key
         self._learn(key)
 
     def find(self, provider: str, *, stored: bool = True) -> str | None:
         """Return the first key there is. `stored=False` passes over those in the user's files."""
         variable = KEY_VARIABLES.get(provider, "")
         for source, key in (
-            ("--api-key", self._given.get(provider)),
+            self._given.get(provider, ("", None)),
             ("auth.json", stored and self.stored.get(provider)),
             (variable, self._environ.get(variable)),
         ):

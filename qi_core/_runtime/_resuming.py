@@ -4,7 +4,7 @@ A host that forgets a flag or a tool gets an error, before that can use up an ap
 call somewhere else.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from qi_core import _entries
 from qi_core._entries import ours
@@ -12,7 +12,6 @@ from qi_core._json import Json, as_text
 from qi_core._log import Log
 from qi_core._messages import Prompt
 from qi_core._pending import OpenStep
-from qi_core._tools import Tool
 from qi_core._workspace import Workspace
 from qi_core.errors import ConfigError, InvalidInput
 
@@ -77,7 +76,8 @@ def check_workspace(workspace: Workspace, entries: Sequence[Json], step: OpenSte
             )
 
 
-def check_tools(tools: Mapping[str, Tool], step: OpenStep) -> None:
+def check_tools(tools: Collection[str], step: OpenStep) -> None:
+    """Raise ConfigError for a tool that is gone. The gate refuses one that is only withheld."""
     for call in step.to_run():
         if call.name not in tools:
             raise ConfigError(

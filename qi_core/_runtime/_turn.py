@@ -199,7 +199,7 @@ class Turn:
             if reason := self._meter.out_of_time():
                 return self._end("limit", reason)
             await self.window.refresh()
-            _resuming.check_tools(self.window.tools, step)
+            _resuming.check_tools({*self.window.known, *self.window.tools}, step)
             await self._run_calls(step)
         elif self._has_answer:
             await self._after_answer()
