@@ -68,6 +68,10 @@ def parse_exec(words: list[str]) -> argparse.Namespace:
     arguments, unknown = parser.parse_known_intermixed_args(words[:split])
     for word in unknown:
         parser.error(f"{word.partition('=')[0]:.60} is not supported")
+    if (path := arguments.output_last_message) in ("/dev/stdout", "/dev/fd/1"):
+        if arguments.json:
+            parser.error(f"with --json, {path} is for the events. Give -o a file")
+        arguments.output_last_message = None  # the answer is printed there anyway
     flags = dict(vars(arguments))
     for pair in arguments.config:
         name, value = _setting(parser, pair)

@@ -81,10 +81,6 @@ class _Turn:
 
     def run(self) -> int:
         arguments = self._arguments
-        if arguments.json and arguments.output_last_message in _files.STDOUT:
-            raise InvalidInput(
-                f"With --json, {arguments.output_last_message} is for the events. Give -o a file."
-            )
         images = [*map(_files.image, arguments.image)]
         schema = _files.schema(arguments.output_schema) if arguments.output_schema else None
         text = self._given.prompt(arguments.prompt, ATTACHED if images else "")
@@ -189,7 +185,7 @@ class _Turn:
             self.fail(message := " ".join([f"The turn ended as {result.status}.", *why]))
             _output.say(message)
             return 128 + self.stopped_by if self.stopped_by else 1
-        if (path := self._arguments.output_last_message) and path not in _files.STDOUT:
+        if path := self._arguments.output_last_message:
             _files.replace(path, answer)
         # The caller takes the last message for the answer.
         last = [] if answer == items.message else [items.say(answer)]
@@ -225,8 +221,7 @@ def _sandbox(arguments: Namespace, cwd: str) -> dict[str, bool]:
     config, sandbox = Config(cwd, trust=arguments.trust), {}
     if arguments.sandbox and not config.layers("sandbox", "required"):
         sandbox["required"] = False
-    set_modes = [it.read(str, "sandbox", "mode") for it in config.layers("sandbox", "mode")]
-    mode = arguments.sandbox or next(reversed(set_modes), None)
+    mode = arguments.sandbox or config.read(object, "sandbox", "mode")
     if not (arguments.network and mode == "read-only"):  # as the key's name says
         sandbox["network"] = arguments.network
     return sandbox

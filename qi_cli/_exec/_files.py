@@ -10,7 +10,6 @@ from typing import Any
 from qi_core import Attachment, Limits
 from qi_core.errors import InvalidInput, QiError
 
-STDOUT = ("/dev/stdout", "/dev/fd/1")
 _DESCRIPTORS = ("/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _SCHEMA_BYTES = 1_000_000
 
