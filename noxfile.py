@@ -1,7 +1,5 @@
 """The project's checks. `nox` runs those that need no model and no quiet machine."""
 
-import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -11,6 +9,21 @@ import nox
 nox.options.sessions = ["lint", "types", "tests", "npm", "install"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
+nox.options.error_on_missing_interpreters = True
+
+PEERS = {
+    "agno": ["agno[openai,sqlite]==3.1.10"],
+    "openai-agents": ["openai-agents==0.30.0"],
+    "pydantic-ai": ["pydantic-ai-slim[openai]==2.84.0"],
+    "langgraph": [
+        "langgraph==1.3.6",
+        "langgraph-checkpoint-sqlite==3.2.0",
+        "langchain==1.7.1",
+        "langchain-openai==1.8.11",
+    ],
+    "qi-coding-agent": ["qi-coding-agent==0.3.0"],
+}
+"""What `bench` compares with. Each gets an environment of its own, on the same Python as ours."""
 
 
 def install_with(session: nox.Session, *groups: str) -> None:
@@ -82,22 +95,21 @@ def live(session: nox.Session) -> None:
     session.run("pytest", "-m", "live", "-s", "-v", *session.posargs)
 
 
-@nox.session
-def bench(session: nox.Session) -> None:
-    """Times beside a bare loop and qi-coding-agent. Arguments after -- choose the suites."""
-    install_with(session, "tests")
-    peer = Path(session.create_tmp(), "peer", "bin", "python").absolute()
-    if {"sessions", "interface"} & {*(session.posargs or ["sessions"])}:
-        session.run(python_for_peer(), "-m", "venv", peer.parent.parent, external=True)
-        session.run(peer, "-m", "pip", "install", "-q", "qi-coding-agent==0.3.0", external=True)
-    session.run("python", "tests/bench", *session.posargs, env={"PEER_PYTHON": str(peer)})
-
-
-def python_for_peer() -> str:
+def python_for_peers() -> str:
     """qi-coding-agent needs Python 3.12, which pyenv may have without offering it on the PATH."""
+    if sys.version_info >= (3, 12):
+        return sys.executable
     in_pyenv = sorted(Path("~/.pyenv/versions").expanduser().glob("3.1[2-9]*/bin/python"))
-    for python in [sys.executable, *in_pyenv, *map(shutil.which, ["python3.12", "python3.13"])]:
-        test = [python, "-c", "import sys; sys.exit(sys.version_info < (3, 12))"]
-        if python and subprocess.run(test, capture_output=True).returncode == 0:
-            return str(python)
-    raise SystemExit("qi-coding-agent needs Python 3.12 or newer. Put python3.12 on the PATH.")
+    return str(in_pyenv[0]) if in_pyenv else "3.12"
+
+
+@nox.session(python=python_for_peers())
+def bench(session: nox.Session) -> None:
+    """Times beside bare loops and other libraries. Arguments after -- choose the suites."""
+    install_with(session, "tests")
+    folder = Path(session.create_tmp()).absolute()
+    for name, packages in PEERS.items():
+        python = folder / name / "bin" / "python"
+        session.run_install("python", "-m", "venv", folder / name)
+        session.run_install(python, "-m", "pip", "install", *packages, external=True, silent=True)
+    session.run("python", "tests/bench", *session.posargs, env={"PEERS": str(folder)})

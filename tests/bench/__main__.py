@@ -1,9 +1,10 @@
-"""Times, as ratios. Name `turns`, `sessions`, `appends` or `interface` to run only those.
+"""Times, as ratios. Name suites to run only those; `--help` lists them.
 
 Each figure is the median of several rounds. A round runs every contender once, so that a busy
 moment on the machine hits them alike. Exits with 1 if a target is missed.
 """
 
+import argparse
 import contextlib
 import os
 import platform
@@ -11,19 +12,31 @@ import sys
 import tempfile
 
 import appends
+import arena
 import interface
 import sessions
 import turns
 
-SUITES = {"turns": turns, "sessions": sessions, "appends": appends, "interface": interface}
+SUITES = {
+    **turns.ROWS,
+    "sessions": sessions,
+    "appends": appends,
+    "interface": interface,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("suites", nargs="*", help=f"{', '.join(SUITES)}; turns is the first six")
+parser.add_argument("--only", nargs="+", default=[], choices=arena.CONTENDERS, help="in turns")
+arguments = parser.parse_args()
+names = [name for it in arguments.suites for name in (turns.ROWS if it == "turns" else [it])]
 
 print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
 met = []
-for name in sys.argv[1:] or SUITES:
+for name in names or SUITES:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ.update(
-            PYTHONPYCACHEPREFIX=f"{folder}/bytecode",
+            CONTENDERS=" ".join(arguments.only),
             QI_AGENT_HOME=f"{folder}/agent",
             LITELLM_LOCAL_MODEL_COST_MAP="True",
         )

@@ -14,7 +14,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from report import compare, heading
+from report import compare, heading, peer
 from sessions import write_session
 
 TYPED = b"zqzq"
@@ -55,7 +55,7 @@ def run():
     (agent / "models.json").write_text(json.dumps({"providers": {"acme": acme}}))
     (agent / "settings.json").write_text('{"defaultProvider": "acme", "defaultModel": "m"}')
     ours = [sys.executable, "-m", "qi_cli"]
-    peer = [Path(os.environ["PEER_PYTHON"]).with_name("qi")]
+    theirs = [peer("qi-coding-agent", "qi")]
 
     def tree(entries):
         id = write_session(agent / "sessions", entries, 1000, chance)
@@ -63,7 +63,7 @@ def run():
         return partial(seconds_until, [*ours, "--session", id, "/tree"], f"/{entries:,}".encode())
 
     heading("qi_core", "qi 0.3.0", unit="Elapsed")
-    typing = (partial(seconds_until, it, TYPED) for it in (ours, peer))
+    typing = (partial(seconds_until, it, TYPED) for it in (ours, theirs))
     met = [compare("shows what is typed", 1, *typing, rounds=15)]
     heading("10,000", "100", unit="Elapsed")
     return [*met, compare("resume and open the tree", 2, tree(10_000), tree(100), rounds=15)]

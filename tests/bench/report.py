@@ -1,5 +1,6 @@
 """Running contenders, and printing their rows."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -7,7 +8,12 @@ from pathlib import Path
 
 
 def script(name, *arguments, python=sys.executable):
-    return [python, str(Path(__file__).with_name(name)), *arguments]
+    return [python, str(Path(__file__).parent / name), *arguments]
+
+
+def peer(name, program="python"):
+    """Return a program in the environment that noxfile.py has made for a peer."""
+    return str(Path(os.environ.get("PEERS", ""), name, "bin", program))
 
 
 def self_timed(command):
@@ -21,10 +27,16 @@ def heading(ours, other, unit="CPU"):
 def compare(label, target, ours, other, rounds):
     """Print one row, and return whether it meets its target. Each side returns its seconds."""
     times = [(ours(), other()) for _ in range(rounds + 1)][1:]  # the first warms up
+    return judge(label, target, times)
+
+
+def judge(label, target, times, width=34):
+    """Do the same, given the two sides' seconds in each round."""
     ratios = sorted(a / b for a, b in times)
     ratio = statistics.median(ratios)
     a, b = (statistics.median(side) * 1000 for side in zip(*times, strict=True))
     spread = f"({ratios[0]:.3g}-{ratios[-1]:.3g})"
     verdict = "met" if ratio <= target else "MISSED"
-    print(f"{label:34}{a:12.4g}{b:12.4g}{ratio:9.3g} {spread:18}{target:<6g} {verdict}", flush=True)
+    figures = f"{a:12.4g}{b:12.4g}{ratio:9.3g} {spread:18}{target:<6.3g}"
+    print(f"{label:{width}}{figures} {verdict}", flush=True)
     return ratio <= target

@@ -1,13 +1,12 @@
 """Opening, listing and finding sessions, beside qi-coding-agent on the same files."""
 
 import json
-import os
 import random
 import shutil
 from functools import partial
 from pathlib import Path
 
-from report import compare, heading, script, self_timed
+from report import compare, heading, peer, script, self_timed
 
 LONG, MANY, EACH = 100_000, 3000, 200
 TEXT = (
@@ -57,8 +56,8 @@ def run():
             before()
             return self_timed(script("sessions_ours.py", *map(str, job)))
 
-        peer = script("sessions_qi.py", *map(str, job), python=os.environ["PEER_PYTHON"])
-        return compare(label, target, ours, partial(self_timed, peer), rounds=7)
+        theirs = script("sessions_qi.py", *map(str, job), python=peer("qi-coding-agent"))
+        return compare(label, target, ours, partial(self_timed, theirs), rounds=7)
 
     unindex = partial(shutil.rmtree, "many/.index", ignore_errors=True)
     heading("qi_core", "qi 0.3.0")

@@ -1,61 +1,143 @@
-"""Turns, beside a bare aiohttp and orjson loop on the same server."""
+"""Turns beside other agent libraries and two bare loops, all on the same server."""
 
-import json
 import os
-import resource
-import subprocess
-import sys
-from functools import partial
-from pathlib import Path
+import statistics
+import time
+from collections import Counter
+from typing import NamedTuple
 
-from report import compare, heading, script, self_timed
+import arena
+from arena import CONTENDERS, FRAMEWORKS, LIMIT_SECONDS, TooSlow
+from report import judge
 
-
-def whole_process(command):
-    def used():
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return usage.ru_utime + usage.ru_stime
-
-    before = used()
-    assert subprocess.check_output(command, stdin=subprocess.DEVNULL) == b"word \n"
-    return used() - before
+BEST = "the best framework"
+LIBRARIES = ("aiohttp", "qi_core", *FRAMEWORKS, "qi_core+LiteLLM", "litellm")
+MOST_ROUNDS, LEAST_ROUNDS, ENOUGH_SECONDS = 15, 3, 15
+CLOSE = 1.25
+"""A framework within this factor of the best may turn out to be the best."""
 
 
-def record_preamble():
-    """Save the system prompt and the tools, so that the bare loop sends the same."""
-    import asyncio
-
-    from qi_core import Runtime
-    from qi_core.extensions import coding
-    from qi_core.testing import ScriptedModel
-
-    model = ScriptedModel("ok")
-    asyncio.run(Runtime(model=model, extensions=[coding()]).run("go"))
-    [request] = model.requests
-    Path("preamble.json").write_text(json.dumps([request.messages[0], request.tools]))
+class Target(NamedTuple):
+    ours: str
+    other: str
+    most: float
+    of: str = "cpu"
 
 
-def row(label, target, measure, job, ours=None):
-    ours, bare = ours or script("turn_ours.py", *job), script("turn_bare.py", *job)
-    return compare(label, target, partial(measure, ours), partial(measure, bare), rounds=15)
+class Row(NamedTuple):
+    title: str
+    targets: list
+    job: tuple = ()
+    units: int = 1
+    """What the job's time is divided by."""
+    names: tuple = LIBRARIES
+    most_bytes: int | None = None
+
+    def run(self):
+        only = os.environ["CONTENDERS"].split()
+        names = [it for it in self.names if it in only or not only]
+        print(f"\n{self.title:44}{'CPU, ms':>12}{'peak MB':>9}{'rounds':>8}", flush=True)
+        with arena.serving() as url:
+            runs = self.race(names, url)
+        for name in names:
+            print(f"{name:44}{self.figures(runs.get(name))}")
+        met = []
+        for ours, other, most, of in self.targets:
+            if other == BEST and {*FRAMEWORKS} & {*runs}:
+                other = leaders(runs)[0]
+            label = f"{ours} / {other}" + ("" if of == "cpu" else f", ms to {of}")
+            if {ours, other} <= {*runs}:
+                pairs = zip(runs[ours], runs[other], strict=False)
+                met.append(judge(label, most, [self.each(it, of) for it in pairs], width=44))
+            elif not only or {ours, other} <= {*only}:
+                print(f"{label:44}MISSED, for want of a figure")
+                met.append(False)
+        if self.most_bytes and "qi_core" in runs:
+            met.append(median(runs["qi_core"], "bytes") <= self.most_bytes)
+            print(f"qi_core in {self.most_bytes / 1e6:g} MB: {'met' if met[-1] else 'MISSED'}")
+        return met
+
+    def race(self, names, url):
+        """Run everyone once, and those whom a target depends on again, in turns."""
+        runs, spent = {name: [] for name in names}, Counter()
+        for name in names if not self.job else ():  # a job has its own warm-up
+            self.once(name, url)
+        for round in range(MOST_ROUNDS):
+            for name in names:
+                began = time.monotonic()
+                try:
+                    runs[name].append(self.once(name, url))
+                except TooSlow:
+                    del runs[name]
+                spent[name] += time.monotonic() - began
+            judged = {*leaders(runs), *(name for it in self.targets for name in it[:2])} & {*runs}
+            names = [it for it in names if it in judged]
+            if round + 1 >= LEAST_ROUNDS:
+                names = [it for it in names if spent[it] < ENOUGH_SECONDS]
+        return runs
+
+    def once(self, name, url):
+        return arena.run(name, url, self.job)
+
+    def each(self, runs, of):
+        return [it[of] / self.units for it in runs]
+
+    def figures(self, runs):
+        if not runs:
+            return f"stopped after {LIMIT_SECONDS} s"
+        cpu, size = median(runs, "cpu") / self.units, median(runs, "bytes")
+        return f"{cpu * 1000:12.4g}{size / 1e6:9.0f}{len(runs):8}"
 
 
-def run():
-    Path("file.py").write_text("print('a line of a small file')\n" * 30)
-    record_preamble()
-    with subprocess.Popen(script("server.py"), stdout=subprocess.PIPE, text=True) as server:
-        try:
-            os.environ.pop("OPENAI_API_KEY", None)
-            os.environ.update(
-                OPENAI_BASE_URL=server.stdout.readline().strip(), OPENAI_MODEL="small"
-            )
-            one, qi = ("answer", "0 1"), [sys.executable, "-m", "qi_cli", "-p", "0 1"]
-            heading("qi_core", "bare loop")
-            return [
-                row("one-answer process", 2, whole_process, one),
-                row("the same, as qi -p", 2, whole_process, one, qi),
-                row("step of a 50-step turn", 3, self_timed, ("steps", "49 20")),
-                row("streamed chunk", 6, self_timed, ("chunks", "0 20000")),
-            ]
-        finally:
-            server.terminate()
+class Version(Row):
+    def once(self, name, url):
+        used = arena.metered([CONTENDERS[name].command[0], "--version"])
+        assert "0." in used["lines"][0], used
+        return used
+
+
+def median(runs, of):
+    return statistics.median(it[of] for it in runs)
+
+
+def leaders(runs):
+    """Return the best framework, and then those close behind it."""
+    cpu = {name: median(runs[name], "cpu") for name in FRAMEWORKS if name in runs}
+    return [it for it in sorted(cpu, key=cpu.get) if cpu[it] <= CLOSE * min(cpu.values())]
+
+
+THIN = Target("qi_core+LiteLLM", "litellm", 1.1)
+ROWS = {
+    "process": Row(
+        "A whole process, one answer",
+        [
+            Target("qi_core", BEST, 1 / 3),
+            Target("qi_core", "aiohttp", 2),
+            Target("qi", "aiohttp", 2),
+            Target("qi", "qi-0.3.0", 1 / 6),
+            THIN,
+            Target("qi+LiteLLM", "litellm", 1 / 4, of="exit"),
+        ],
+        names=("qi", *LIBRARIES, "qi+LiteLLM", "qi-0.3.0"),
+        most_bytes=60_000_000,
+    ),
+    "version": Version("qi --version", [Target("qi", "qi-0.3.0", 1 / 4)], names=("qi", "qi-0.3.0")),
+    "step50": Row(
+        "A step of a 50-step turn",
+        [Target("qi_core", BEST, 1 / 5), Target("qi_core", "aiohttp", 3), THIN],
+        job=(1, 50, 20),
+        units=50,
+    ),
+    "step500": Row(
+        "A step of a 500-step turn", [Target("qi_core", BEST, 1 / 10)], job=(1, 500, 20), units=500
+    ),
+    "chunk": Row(
+        "A chunk of a 5,000-chunk answer",
+        [Target("qi_core", BEST, 1 / 4), Target("qi_core", "aiohttp", 6), THIN],
+        job=(1, 1, 5000),
+        units=5000,
+    ),
+    "crowd": Row(
+        "200 sessions of 5 steps at once", [Target("qi_core", BEST, 1 / 4)], job=(200, 5, 20)
+    ),
+}

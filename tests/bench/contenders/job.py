@@ -1,0 +1,44 @@
+"""What every contender is given, and what is done with its `turn` function.
+
+`turn(prompt, session)` runs a prompt in a new session, and returns all the text that it streamed.
+"""
+
+import asyncio
+import itertools
+import json
+import os
+import sys
+import time
+
+URL = os.environ["SCRIPTED_URL"]
+with open("preamble.json") as file:
+    SYSTEM, TOOLS = json.load(file)
+FUNCTIONS = [it["function"] for it in TOOLS]
+LEAST_SECONDS = 0.3
+
+
+async def read(path):
+    """Stands for every tool of a peer, since the server calls no other."""
+    with open(path) as file:
+        return file.read()
+
+
+async def work(turn):
+    """Print each turn's text. Given a job, also save its CPU seconds, all threads included."""
+    names = (f"s{number}" for number in itertools.count())
+
+    async def at_once(sessions, steps, chunks):
+        batch = itertools.islice(names, int(sessions))
+        return await asyncio.gather(*(turn(f"{steps} {chunks} {it}", it) for it in batch))
+
+    if not (job := sys.argv[1:]):
+        print(*await at_once(1, 1, 1), flush=True)
+        return
+    texts = await at_once(1, 2, 2)  # for whatever is imported or opened at first use
+    began, times = time.process_time(), 0
+    while (seconds := time.process_time() - began) < LEAST_SECONDS:
+        texts += await at_once(*job)
+        times += 1
+    with open("seconds", "w") as file:
+        file.write(str(seconds / times))
+    print(*texts, sep="\n", flush=True)

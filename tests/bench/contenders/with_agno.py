@@ -1,0 +1,27 @@
+"""agno with `SqliteDb`, which by default is written to once a turn."""
+
+import asyncio
+
+from agno.agent import Agent
+from agno.db.sqlite import SqliteDb
+from agno.models.openai import OpenAIChat
+from agno.run.agent import RunContentEvent
+from agno.tools import Function
+from job import FUNCTIONS, SYSTEM, URL, read, work
+
+agent = Agent(
+    model=OpenAIChat(id="small", base_url=URL, api_key="none"),
+    system_message=SYSTEM,
+    tools=[Function(**it, entrypoint=read, skip_entrypoint_processing=True) for it in FUNCTIONS],
+    db=SqliteDb(db_file="store/sessions.db"),
+    add_history_to_context=True,
+    telemetry=False,
+)
+
+
+async def turn(prompt, session):
+    events = agent.arun(prompt, session_id=session, stream=True)
+    return "".join([it.content or "" async for it in events if isinstance(it, RunContentEvent)])
+
+
+asyncio.run(work(turn))

@@ -1,0 +1,38 @@
+"""pydantic-ai ships no store that lasts, so each turn's conversation goes to a file of JSON."""
+
+import asyncio
+from pathlib import Path
+
+from job import FUNCTIONS, SYSTEM, URL, read, work
+from pydantic_ai import Agent, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta, Tool
+from pydantic_ai.conversation import ConversationTypeAdapter
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+from pydantic_ai.run import AgentRunResultEvent
+from pydantic_ai.usage import UsageLimits
+
+agent = Agent(
+    OpenAIChatModel("small", provider=OpenAIProvider(base_url=URL, api_key="none")),
+    instructions=SYSTEM,
+    tools=[
+        Tool.from_schema(read, it["name"], it["description"], it["parameters"]) for it in FUNCTIONS
+    ],
+)
+
+
+async def turn(prompt, session):
+    said = []
+    async with agent.run_stream_events(prompt, usage_limits=UsageLimits(request_limit=None)) as run:
+        async for event in run:
+            match event:
+                case PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
+                    said.append(text)
+                case PartStartEvent(part=TextPart(content=text)):
+                    said.append(text)
+                case AgentRunResultEvent(result=result):
+                    stored = ConversationTypeAdapter.dump_json(result.conversation)
+                    Path("store", f"{session}.json").write_bytes(stored)
+    return "".join(said)
+
+
+asyncio.run(work(turn))

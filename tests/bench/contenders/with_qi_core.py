@@ -1,0 +1,27 @@
+"""A coding agent as a program would embed it: all tools, files on disk, every event read."""
+
+import asyncio
+import os
+
+from job import URL, work
+
+from qi_core import Runtime, TextDelta
+from qi_core.extensions import coding
+from qi_core.models import ChatCompletions, LiteLLM
+from qi_core.stores import JsonlStore
+
+
+async def main():
+    async def turn(prompt, session):
+        async with runtime.stream(prompt) as run:
+            return "".join([it.text async for it in run if isinstance(it, TextDelta)])
+
+    if os.environ.get("TRANSPORT") == "LiteLLM":
+        model = LiteLLM("openai/small", api_base=URL, api_key="none")
+    else:
+        model = ChatCompletions("small", base_url=URL)
+    async with Runtime(model=model, extensions=[coding()], store=JsonlStore("store")) as runtime:
+        await work(turn)
+
+
+asyncio.run(main())
