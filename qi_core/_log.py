@@ -188,6 +188,12 @@ class Log:
             raise InvalidInput(f"Session {self.id} has no entry {id!r}. Use the id of an entry.")
 
     def move_to(self, id: str | None) -> None:
+        if self.held:
+            raise SessionBusy(f"Session {self.id} is running. Move when the turn has ended.")
+        self.start_from(id)
+
+    def start_from(self, id: str | None) -> None:
+        """Move, as the holder may before its turn."""
         if id is not None:
             self.check_entry(id)
         if self.held:
@@ -228,6 +234,15 @@ class Log:
                 yield
             finally:
                 self.held = False
+
+    async def confirm_lease(self) -> None:
+        """Raise Conflict if the session was taken over. Only a lease that expires can be."""
+        if confirm := getattr(self.store, "_confirm_lease", None):
+            try:
+                await confirm(self.id)
+            except StoreError as error:
+                self._failure = error
+                raise
 
     def check_not_trashed(self) -> None:
         """What is added to a session in the trash would be purged with it."""

@@ -7,8 +7,9 @@ import socket
 import subprocess
 import sys
 import traceback
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
+import psycopg
 import pytest
 from postgres import PASSWORD, Server, schema_in, sql
 from provider import calls, says
@@ -157,6 +158,19 @@ async def test_outage_fails_the_turn_and_the_session_goes_on_afterwards(server):
         await asyncio.to_thread(server.start)
         await until(lambda: lease_has_expired(server.dsn))
         assert said(await talk(session, "q2", "a")) == ["q1", "q2", "a"]
+
+
+async def test_a_cancellation_is_not_lost_in_the_error_of_a_crash(server):
+    async with PostgresStore(server.dsn) as store:
+        await Sessions(store).new(id="a")
+        with closing(psycopg.connect(server.dsn)) as blocker:
+            blocker.execute("LOCK qi_sessions")
+            reading = asyncio.create_task(store.read("a"))
+            await until(lambda: sql(server.dsn, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+            server.stop()
+            reading.cancel()
+            await asyncio.wait([reading])
+    assert reading.cancelled()
 
 
 async def test_no_error_shows_the_password(server):

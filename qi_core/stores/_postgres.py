@@ -6,6 +6,7 @@ Each change is one statement. A lease is a row with an expiry, which its holder 
 import asyncio
 import hashlib
 import os
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -100,6 +101,9 @@ _TAKE_LEASE = f"""WITH taken AS (
     RETURNING TRUE
 ) SELECT EXISTS (TABLE taken), version FROM qi_schema"""
 
+_RENEW_LEASE = f"""UPDATE qi_leases SET expires = {_EXPIRY}
+    WHERE {_NAMED} AND token = :token RETURNING TRUE"""
+
 _MATCHING = """key IN (
     SELECT session FROM qi_entries
     WHERE trigrams IS NOT NULL AND (trigrams @> :sought::smallint[] OR trigrams @> '{-1}'))"""
@@ -142,6 +146,8 @@ class PostgresStore(Closing):
         self._db = Database(dsn, MIGRATIONS, size=pool_size, seconds=timeout)
         self._tokens: dict[str, str] = {}
         """The sessions leased here, each with the token in its row."""
+        self._sure_until: dict[str, float] = {}
+        """For each of them: when, by the monotonic clock, another could first take it."""
 
     def __repr__(self) -> str:
         return f"<PostgresStore on {self._db.name}, namespace {self._namespace!r}>"
@@ -174,10 +180,7 @@ class PostgresStore(Closing):
             _, _, revision = await self._session(id)
             if revision != expect or not token:
                 raise _refusals.conflict(id, revision, expect)
-            raise Conflict(
-                f"Session {id} was taken over, since its lease was not renewed for "
-                f"{self._lease_seconds:g} s. Run again to go on from what is stored."
-            )
+            raise self._taken_over(id)
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
         key, header, revision = await self._session(id)
@@ -239,10 +242,11 @@ class PostgresStore(Closing):
         async def take() -> None:
             nonlocal renewing
             seconds = self._lease_seconds
+            self._sure_until[id] = time.monotonic() + seconds
             [(taken, version)] = await self._run(_TAKE_LEASE, id, token=token, seconds=seconds)
             if not taken:
                 raise _refusals.busy(id, f" If it has died, that takes up to {seconds:g} s.")
-            renewing = asyncio.create_task(self._renew(id, token), name=f"qi lease {id}")
+            renewing = asyncio.create_task(self._keep(id), name=f"qi lease {id}")
             _sql.steps_due(version, MIGRATIONS, self._db.name)  # a later release may have been here
 
         try:
@@ -254,6 +258,7 @@ class PostgresStore(Closing):
                     await uninterrupted(self._free(id, token, renewing))
             finally:
                 del self._tokens[id]
+                self._sure_until.pop(id, None)
 
     async def put_blob(self, id: str, data: bytes) -> str:
         digest = hashlib.sha256(data).hexdigest()
@@ -308,12 +313,28 @@ class PostgresStore(Closing):
         values.update(expect=expect, revision=expect + len(entries), summary=_sql.text(summary))
         return bool(await self._run(statement, id, **values))
 
-    async def _renew(self, id: str, token: str) -> None:
-        statement = f"UPDATE qi_leases SET expires = {_EXPIRY} WHERE {_NAMED} AND token = :token"
+    async def _keep(self, id: str) -> None:
         while True:
             await asyncio.sleep(self._lease_seconds / 4)
             with suppress(StoreError):  # if the lease is lost by it, the next append says so
-                await self._run(statement, id, token=token, seconds=self._lease_seconds)
+                await self._renew(id)
+
+    async def _renew(self, id: str) -> None:
+        seconds, began = self._lease_seconds, time.monotonic()
+        if not await self._run(_RENEW_LEASE, id, token=self._tokens[id], seconds=seconds):
+            raise self._taken_over(id)
+        self._sure_until[id] = began + seconds
+
+    async def _confirm_lease(self, id: str) -> None:
+        """Raise Conflict if a lease is lost. This asks the server only if it may have run out."""
+        if id in self._sure_until and time.monotonic() >= self._sure_until[id]:
+            await self._renew(id)
+
+    def _taken_over(self, id: str) -> Conflict:
+        return Conflict(
+            f"Session {id} was taken over, since its lease was not renewed for "
+            f"{self._lease_seconds:g} s. Run again to go on from what is stored."
+        )
 
     async def _free(self, id: str, token: str, renewing: asyncio.Task[None]) -> None:
         renewing.cancel()

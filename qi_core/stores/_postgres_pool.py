@@ -1,7 +1,4 @@
-"""Reaching PostgreSQL: pools, deadlines, the schema, and errors that show no password.
-
-This is the only module that imports psycopg.
-"""
+"""Reaching PostgreSQL: pools, deadlines, the schema, and errors that show no password."""
 
 import asyncio
 import functools
@@ -13,13 +10,12 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.errors import DeadlockDetected, SerializationFailure
-from psycopg.rows import tuple_row
+from psycopg.rows import AsyncRowFactory, tuple_row
 from psycopg_pool import AsyncConnectionPool, PoolTimeout
 
 from qi_core.errors import ConfigError, StoreError, StoreUnavailable
 from qi_core.stores import _sql
 
-Row = tuple[Any, ...]
 Connection = psycopg.AsyncConnection[Any]
 Pool = AsyncConnectionPool[Any]
 
@@ -55,16 +51,36 @@ class Database:
         place = "/".join(self._options[key] for key in ("host", "dbname") if key in self._options)
         self.name = f"PostgreSQL ({place})" if place else "PostgreSQL"
 
-    async def run(self, statement: str, values: Mapping[str, Any], *, size: int = 0) -> list[Row]:
+    async def run(
+        self,
+        statement: str,
+        values: Mapping[str, Any],
+        *,
+        size: int = 0,
+        rows: AsyncRowFactory[Any] = tuple_row,
+    ) -> list[Any]:
         """Run a statement with `:name` parameters. A large `size`, in bytes, earns more time."""
-        seconds = self._seconds + size / _BYTES_A_SECOND
+        async with self._borrowing(self._seconds + size / _BYTES_A_SECOND) as connection:
+            while True:  # a database whose default isolation is stricter asks for another try
+                with suppress(SerializationFailure, DeadlockDetected):
+                    return await _run(connection, statement, values, rows)
+
+    async def add_tables(self, table: str, script: str) -> None:
+        """Run another library's script, unless the table that it makes is there."""
+        async with self._borrowing(self._seconds) as connection:
+            if not await _has_table(connection, table):
+                async with _migrating(connection):
+                    if not await _has_table(connection, table):
+                        await connection.execute(script.encode(), prepare=False)
+
+    @asynccontextmanager
+    async def _borrowing(self, seconds: float) -> AsyncIterator[Connection]:
         try:
-            if not self._ready:
-                await self._prepare()
-            async with asyncio.timeout(seconds), self._connection() as connection:
-                while True:  # a database whose default isolation is stricter asks for another try
-                    with suppress(SerializationFailure, DeadlockDetected):
-                        return await _run(connection, statement, values)
+            async with _cancellable():
+                if not self._ready:
+                    await self._prepare()
+                async with asyncio.timeout(seconds), self._connection() as connection:
+                    yield connection
         except (TimeoutError, PoolTimeout):
             raise await self._silence() from None
         except psycopg.Error as error:
@@ -110,23 +126,14 @@ class Database:
         self._ready = True
 
     async def _migrations_due(self, connection: Connection) -> Sequence[str]:
-        # Not to_regclass(), whose cache can miss a table made while we waited for the lock.
-        [(exists, encoding)] = await _run(
-            connection,
-            """SELECT EXISTS (
-                SELECT FROM pg_tables
-                WHERE tablename = 'qi_schema' AND schemaname = current_schema()
-            ), current_setting('server_encoding') = 'UTF8'""",
-        )
-        if not encoding:
+        if await _run(connection, "SHOW server_encoding") != [("UTF8",)]:
             raise ConfigError(f"{self.name} is not in UTF-8. Use a database with ENCODING 'UTF8'.")
+        exists = await _has_table(connection, "qi_schema")
         [(version,)] = await _run(connection, "TABLE qi_schema") if exists else [(0,)]
         return _sql.steps_due(version, self._migrations, self.name)
 
     async def _migrate(self, connection: Connection) -> None:
-        async with connection.transaction():
-            await _run(connection, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-            await _run(connection, f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        async with _migrating(connection):
             for script in await self._migrations_due(connection):
                 await _run(connection, script)
             await _run(connection, f"UPDATE qi_schema SET version = {len(self._migrations)}")
@@ -178,12 +185,49 @@ class Database:
                 await pool.close()
 
 
+@asynccontextmanager
+async def _cancellable() -> AsyncIterator[None]:
+    """Raise a cancellation that the block lets slip, or a task that is told to end never would.
+
+    psycopg raises its own error instead if the connection breaks, and on Python 3.11 its pool
+    drops one that comes together with a connection.
+    """
+    task = asyncio.current_task()
+    before = task.cancelling() if task else 0
+    try:
+        yield
+    except asyncio.CancelledError:
+        task = None
+        raise
+    finally:
+        if task and task.cancelling() > before:
+            await asyncio.sleep(0)  # anyio repeats its own, and would not know this one
+            raise asyncio.CancelledError from None
+
+
+@asynccontextmanager
+async def _migrating(connection: Connection) -> AsyncIterator[None]:
+    async with connection.transaction():
+        await _run(connection, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        await _run(connection, f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        yield
+
+
+async def _has_table(connection: Connection, name: str) -> bool:
+    # Not to_regclass(), whose cache can miss a table made while we waited for the lock.
+    statement = "SELECT 1 FROM pg_tables WHERE tablename = :name AND schemaname = current_schema()"
+    return bool(await _run(connection, statement, {"name": name}))
+
+
 async def _run(
-    connection: Connection, statement: str, values: Mapping[str, Any] | None = None
-) -> list[Row]:
+    connection: Connection,
+    statement: str,
+    values: Mapping[str, Any] | None = None,
+    rows: AsyncRowFactory[Any] = tuple_row,
+) -> list[Any]:
     # A cursor of our own, since the host's connections may have other kinds of rows. Nothing is
     # prepared, since a pooler such as PgBouncer may give the next statement to another backend.
-    async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
+    async with psycopg.AsyncCursor(connection, row_factory=rows) as cursor:
         await cursor.execute(_for_psycopg(statement), values, prepare=False)
         return await cursor.fetchall() if cursor.description else []
 
