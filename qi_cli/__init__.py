@@ -38,6 +38,8 @@ def _run(arguments: Namespace) -> int:
         from qi_cli._exec import run
     elif arguments.protocol == "acp":
         from qi_cli._acp import run
+    elif arguments.protocol == "worker":
+        from qi_cli._worker import run
     elif arguments.interactive:
         gc.set_threshold(300_000)  # past all that is made before the first screen
         from qi_cli._interactive import run

@@ -24,7 +24,7 @@ _USAGE = """qi [options] ["PROMPT"]      (talk in this terminal)
        qi -p [-c] /COMMAND         (/context, /usage, /compact, /approve, ...)
        qi --export FILE [--session PATH|ID]
        qi --list-models [WORD]
-       qi exec | acp               (for other programs to drive)
+       qi exec | acp | worker      (for other programs to drive)
        qi init | config | auth | sessions | list | doctor    (each takes --help)"""
 
 _EPILOG = """\
@@ -128,10 +128,11 @@ def parse() -> argparse.Namespace:
 
     `loading` has those that `load_runtime` and `run_subcommand` share.
     """
-    if sys.argv[1:2] in (["exec"], ["acp"]):
-        from qi_cli._protocol_flags import parse_acp, parse_exec
+    if sys.argv[1:2] in (["exec"], ["acp"], ["worker"]):
+        from qi_cli._protocol_flags import parse_acp, parse_exec, parse_worker
 
-        return (parse_exec if sys.argv[1] == "exec" else parse_acp)(sys.argv[2:])
+        parsers = {"exec": parse_exec, "acp": parse_acp, "worker": parse_worker}
+        return parsers[sys.argv[1]](sys.argv[2:])
     arguments = _parse_subcommand(sys.argv[1:]) or _parse_turn()
     arguments.protocol = None
     settings = {

@@ -1,6 +1,7 @@
-"""The flags of `qi exec`, which are Codex's, and of `qi acp`."""
+"""The flags of `qi exec`, which are Codex's, and of `qi acp` and `qi worker`."""
 
 import argparse
+import math
 import os
 import tomllib
 from contextlib import suppress
@@ -39,6 +40,24 @@ def _parser(name: str, usage: str, description: str) -> Parser:
 def parse_acp(words: list[str]) -> argparse.Namespace:
     about = "Be an editor's agent: the Agent Client Protocol, on standard input and output."
     return _parser("acp", "qi acp [options]", about).parse_args(words)
+
+
+def parse_worker(words: list[str]) -> argparse.Namespace:
+    about = "Run the turns that a Fleet has queued in PostgreSQL. SIGTERM or Ctrl+C drains."
+    parser = _parser("worker", "qi worker [options] [MODULE:FUNCTION]", about)
+    add = parser.add_argument
+    about = "builds the Runtime of each job; by default, all share the one that qi uses"
+    add("function", nargs="?", metavar="MODULE:FUNCTION", help=about)
+    add("--queue", default="default", metavar="NAME", help="take the jobs of this queue")
+    add("--concurrency", type=int, default=16, metavar="N", help="turns at once (16)")
+    add("--tries", type=int, default=3, metavar="N", help="for a turn that kills its worker (3)")
+    add("--drain", type=float, default=25, metavar="SECONDS", help="time left after a signal (25)")
+    arguments = parser.parse_args(words)
+    if not 0 <= arguments.drain <= math.inf:
+        parser.error("--drain takes a number of seconds")
+    if arguments.function and (arguments.model or arguments.sandbox):
+        parser.error("with MODULE:FUNCTION, the function chooses the model and the sandbox")
+    return arguments
 
 
 def parse_exec(words: list[str]) -> argparse.Namespace:

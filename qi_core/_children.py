@@ -1,7 +1,6 @@
-"""A subagent as its log tells it, and the inbox through which others reach it."""
+"""A subagent as its log tells it."""
 
 import asyncio
-import random
 from collections.abc import Sequence
 from typing import cast
 
@@ -9,19 +8,18 @@ import attrs
 
 from qi_core import _entries
 from qi_core._entries import ours
-from qi_core._json import Json, as_object, as_objects, as_text, dumps, loads
+from qi_core._inbox import Inbox
+from qi_core._json import Json, as_object, as_objects, as_text
 from qi_core._log import Log, leasing, peek, storing
 from qi_core._session import Session
 from qi_core._tally import seconds_at_work
 from qi_core.agents import Assignment, Subagent, SubagentStatus
-from qi_core.errors import Conflict, SessionBusy, StoreError
+from qi_core.errors import SessionBusy
 
 PROBE_SECONDS = 0.2
 """One who takes a lease only to see whether it is free has given it back by then."""
 
-_INBOX = "inbox"
 _WAKEABLE = ("completed", "failed", "interrupted")
-_TRIES = 200
 
 
 class Child:
@@ -29,6 +27,7 @@ class Child:
 
     def __init__(self, log: Log) -> None:
         self.log = log
+        self.inbox = Inbox(log)
         self.id = as_text(ours(log.header).get("key"))
         first = next(iter(log.tree.data), {})
         given = as_object(first.get("assignment"))
@@ -52,8 +51,7 @@ class Child:
             await log.append({"type": _entries.ASSIGNMENT, **terms})
             await log.save()
         # Now, since a file store has to search its folder to learn that a session is not there.
-        inbox = _entries.owned_header(header, _INBOX, "")
-        await storing(parent.store.create(inbox, [], summary={}))
+        await Inbox(log).make()
         return cls(log)
 
     @property
@@ -108,31 +106,14 @@ class Child:
         """Return what is new in its inbox, each after how many are read with it."""
         marks = (ours(it).get("letter") for it in reversed(self.log.tree.data))
         read = next((it for it in marks if type(it) is int), 0)
-        found = await storing(self.log.store.read(self._inbox, after=read))
-        return [*enumerate(found.entries, read + 1)]
-
-    async def post(self, draft: Json) -> None:
-        """Add to its inbox. That has many writers and no lease, so a conflict is tried again."""
-        store, entry = self.log.store, {**draft, "ts": _entries.now(), "id": _entries.new_id()}
-        for _ in range(_TRIES):
-            count = (await peek(store, self._inbox)).revision
-            try:
-                entries = [loads(dumps(entry))]
-                return await storing(store.append(self._inbox, entries, expect=count, summary={}))
-            except Conflict:
-                await asyncio.sleep(random.uniform(0, 0.02))
-        raise StoreError(f"The inbox of subagent {self.id} has too many writers. Try again.")
+        return [*enumerate(await self.inbox.read(read), read + 1)]
 
     async def ask_to_stop(self) -> None:
         """In the inbox's header, where no reading of messages can pass it by."""
-        await storing(self.log.store.update(self._inbox, {"stop": True}))
+        await storing(self.log.store.update(self.inbox.id, {"stop": True}))
 
     async def is_asked_to_stop(self) -> bool:
-        return "stop" in (await peek(self.log.store, self._inbox)).header
-
-    @property
-    def _inbox(self) -> str:
-        return _entries.owned_id(self.log.id, _INBOX)
+        return "stop" in (await peek(self.log.store, self.inbox.id)).header
 
 
 async def roster(parent: Log) -> list[Subagent]:

@@ -18,6 +18,7 @@ QiError
         ContextOverflow
         RateLimited
     NoOutput                a turn has no output of the type that was asked for
+    JobLost                 workers could not finish a job, or the queue does not have it
     RewindConflict          files cannot be put back, so none was
     HookError               a plugin's hook failed
     ToolError               a tool reports a failure to the model
@@ -33,6 +34,7 @@ __all__ = [
     "ContextOverflow",
     "HookError",
     "InvalidInput",
+    "JobLost",
     "LimitExceeded",
     "ModelError",
     "NoOutput",
@@ -143,6 +145,10 @@ class RateLimited(ModelError):
 
 class NoOutput(QiError):
     """No answer fitted `output=` within `Limits.output_tries`, or the turn is unfinished."""
+
+
+class JobLost(QiError):
+    """Workers kept dying on a job, or it is neither queued nor ended. Its session is whole."""
 
 
 class RewindConflict(QiError):

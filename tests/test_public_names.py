@@ -24,7 +24,7 @@ EXPORTS = {
     "qi_core.config": "Config Layer Root Section",
     "qi_core.errors": """AlreadyDecided AmbiguousSession AuthenticationFailed ConfigError Conflict
         ContextOverflow NoOutput
-        HookError InvalidInput LimitExceeded ModelError QiError RateLimited SessionBusy
+        HookError InvalidInput JobLost LimitExceeded ModelError QiError RateLimited SessionBusy
         SessionExists SessionNotFound StoreError StoreTooNew StoreUnavailable ToolError
         RewindConflict WorkspaceError""",
     "qi_core.events": """Compacted Compacting Event Notice Retrying Steered StepEnd TextDelta
@@ -39,6 +39,7 @@ EXPORTS = {
     "qi_core.stores": """JsonlStore Listing MemoryStore Page PostgresStore Query SearchableStore
         SessionStore Snapshot SqliteStore merge_header open_store""",
     "qi_core.testing": "Call RecordingModel ReplayModel Reply ScriptedModel store_checks",
+    "qi_core.workers": "Fleet Job Worker",
     "qi_core.workspaces": "FileInfo LocalWorkspace SandboxWorkspace",
 }
 
@@ -64,6 +65,7 @@ def state():
     return (dict(os.environ), signal.getsignal(signal.SIGINT), threading.active_count(),
             list(logging.root.handlers))
 before = state()
+import qi_core.workers
 import qi_core, qi_core.extensions, qi_core.models, qi_core.stores, qi_core.testing
 qi_core.Runtime(model=qi_core.models.LiteLLM("anthropic/claude-sonnet-4-5"))
 assert state() == before

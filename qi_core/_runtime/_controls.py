@@ -1,7 +1,7 @@
 """What the host tells a run while it goes on."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import attrs
@@ -15,16 +15,28 @@ class Queued:
     prompt: Prompt
     steers: bool
     """Whether it is for the next request, or else for the next turn."""
+    letter: str | None = None
+    """Its id in the inbox, if it came from another process."""
 
     @property
     def text(self) -> str:
         return self.prompt.text
 
 
+@attrs.frozen
+class Errand:
+    """A turn that another process has asked for. Whoever runs it holds the session already."""
+
+    job: str
+    steering: Callable[[], Awaitable[Sequence[Queued]]]
+    """Returns the messages that have come since it was last called."""
+
+
 class Controls:
     """An abort, and the messages that are not yet in the session."""
 
-    def __init__(self) -> None:
+    def __init__(self, errand: Errand | None = None) -> None:
+        self._errand = errand
         self.aborted = False
         self.closed = False
         self.queue: list[Queued] = []
@@ -41,6 +53,11 @@ class Controls:
             raise InvalidInput("This run is over. Send the message as the prompt of another.")
         self.queue.append(message)
         self.on_add()
+
+    async def collect(self) -> None:
+        """Queue what other processes have sent."""
+        if self._errand:
+            self.queue += await self._errand.steering()
 
     def steering(self) -> Queued | None:
         self._claimed = next((message for message in self.queue if message.steers), None)

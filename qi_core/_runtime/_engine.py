@@ -25,7 +25,7 @@ from qi_core._runtime._arguments import (
     check_options,
     check_session,
 )
-from qi_core._runtime._controls import Controls, Queued
+from qi_core._runtime._controls import Controls, Errand, Queued
 from qi_core._runtime._deferred import SEARCH
 from qi_core._runtime._feed import Feed
 from qi_core._runtime._keepalive import Keepalive
@@ -107,6 +107,7 @@ class Engine:
         output: object,
         *,
         read: bool,
+        errand: Errand | None = None,
     ) -> AsyncIterator[Run[Any]]:
         """Run a prompt, or with None the rest of the last turn. `read`: the events will be."""
         if session._log.key:
@@ -120,13 +121,15 @@ class Engine:
                 "run from it. Import it first."
             )
         terms = self.terms(options, output)
+        if errand:
+            terms = attrs.evolve(terms, job=errand.job)
         await self.start()
         await self.keepalive.stop()
         feed = Feed(self.agent.hooks["qi_event"])
         if not read:
             feed.reader.close()
         make_turn = partial(self.turn, session, feed, options, terms, None)
-        run = Run(prompt, session, feed, self.limits, make_turn)
+        run = Run(prompt, session, feed, self.limits, make_turn, leased=bool(errand), errand=errand)
         self._runs.add(run)
         try:
             await run._wait_until_begun()

@@ -11,7 +11,7 @@ from qi_core._json import Json
 from qi_core._limits import Limits
 from qi_core._messages import Prompt, Status, Usage
 from qi_core._runtime._arguments import check_prompt
-from qi_core._runtime._controls import Controls, Queued
+from qi_core._runtime._controls import Controls, Errand, Queued
 from qi_core._runtime._feed import Feed
 from qi_core._runtime._turn import Turn
 from qi_core._session import Session
@@ -73,6 +73,7 @@ class Run(Generic[T]):
         make_turn: Callable[[Controls, Queued | None], Awaitable[Turn]],
         *,
         leased: bool = False,
+        errand: Errand | None = None,
     ) -> None:
         self._leased = leased
         """Whether the caller holds the session."""
@@ -80,7 +81,7 @@ class Run(Generic[T]):
         self._feed = feed
         self._limits = limits
         self._make_turn = make_turn
-        self._controls = Controls()
+        self._controls = Controls(errand)
         self._begun = asyncio.Event()
         self._turn: Turn | None = None
         self._earlier: list[Json] = []

@@ -153,7 +153,7 @@ class Turn:
         """Return the prompt that a stored answer calls for, if any."""
         text = "" if ours(answer).get("empty") else as_text(answer.get("content"))
         if ours(answer).get("interrupted"):
-            prompt = _AGAIN if self._terms.output else _GO_ON
+            prompt = _AGAIN if self._terms.output or self._terms.job else _GO_ON
             return [_entries.user_message(prompt, injected_by="qi_core.resume")] if text else []
         self.text = text
         if retry := self._check_output():
@@ -300,11 +300,13 @@ class Turn:
     async def _steer(self) -> bool:
         """Store the steering messages, and say whether there were any."""
         steered = False
+        await self._controls.collect()
         while message := self._controls.steering():
             prompt = await _prompting.accept(self.window, message.prompt)
             with self._controls.storing(message):
                 if prompt is not None:
-                    await self._log.append(prompt.entry(steers=True))
+                    source = {"steer": message.letter} if message.letter else {}
+                    await self._log.append(prompt.entry(steers=True, **source))
                     self._feed.emit(Steered(session_id=self._log.id, text=prompt.text))
                     steered = True
         return steered

@@ -160,7 +160,7 @@ class Handle:
             why = "has ended for good" if child.assignment.standby else "takes no messages"
             name = child.assignment.name or child.id
             raise InvalidInput(f"The subagent {name} {why}. Start another.")
-        await child.post(letter)
+        await child.inbox.post(letter)
         await child.log.catch_up()
         if job := family.jobs.get(child.id):
             job.poked = True

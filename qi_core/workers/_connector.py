@@ -1,0 +1,33 @@
+"""Lets procrastinate use a store's pool, and so its deadlines and its errors without passwords."""
+
+from typing import Any
+
+from procrastinate.connector import BaseAsyncConnector
+from procrastinate.manager import JobManager
+from procrastinate.schema import SchemaManager
+from psycopg.rows import dict_row
+
+from qi_core._json import Json, as_text
+from qi_core.stores._postgres_pool import Database
+
+
+async def manager_on(db: Database) -> JobManager:
+    """Make procrastinate's tables, unless the database has them."""
+    await db.add_tables("procrastinate_jobs", SchemaManager.get_schema())
+    return JobManager(_Connector(db))
+
+
+class _Connector(BaseAsyncConnector):
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    async def execute_query_all_async(self, query: str, **arguments: Any) -> list[Json]:
+        jobs = [job._replace(args=as_text(job.args)) for job in arguments.get("jobs", ())]
+        size = sum(len(job.args) for job in jobs)
+        return await self._db.run(query, {**arguments, "jobs": jobs}, size=size, rows=dict_row)
+
+    async def execute_query_one_async(self, query: str, **arguments: Any) -> Json:
+        return (await self.execute_query_all_async(query, **arguments))[0]
+
+    async def execute_query_async(self, query: str, **arguments: Any) -> None:
+        await self.execute_query_all_async(query, **arguments)

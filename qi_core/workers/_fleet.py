@@ -1,0 +1,100 @@
+"""The side that asks for turns."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Unpack
+
+from qi_core import _entries
+from qi_core._limits import Limits
+from qi_core._log import Log, peek
+from qi_core._messages import Prompt
+from qi_core._runtime._arguments import check_prompt, check_types
+from qi_core._session import Session
+from qi_core._sessions import Sessions
+from qi_core._store import SESSION_ID
+from qi_core.errors import InvalidInput
+from qi_core.stores import PostgresStore
+from qi_core.workers import _order
+from qi_core.workers._job import Job
+from qi_core.workers._order import JobOptions
+from qi_core.workers._queue import Queue
+
+
+class Fleet:
+    """Sends turns to the workers of one queue. It needs no model, and holds only the store.
+
+    A method that takes a session takes a `Session` of that store, or an exact id. Of `limits`,
+    those on a prompt apply.
+    """
+
+    def __init__(
+        self, store: PostgresStore, *, queue: str = "default", limits: Limits | None = None
+    ) -> None:
+        check_types(limits=limits)
+        self._queue = Queue(store, queue)
+        self._limits = limits or Limits()
+        self._sessions = Sessions(store)
+
+    @property
+    def sessions(self) -> Sessions:
+        """The sessions of the store."""
+        return self._sessions
+
+    async def submit(
+        self,
+        prompt: str | Prompt,
+        *,
+        session: Session | str | None = None,
+        id: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Job:
+        """Queue a turn after the session's other jobs; by default, in a new session.
+
+        Args:
+            id: The job's; by default, a new one. A session runs each id once, so with one of your
+                own it is safe to submit again after an error.
+            model, thinking, budget, output_schema: As for `Runtime.stream`. A model is a name.
+            context: Any JSON, for the function that builds the runtime and as `ctx.context`.
+        """
+        checked = check_prompt(prompt, self._limits)
+        session = self._sessions.reserve() if session is None else session
+        return await self._add(checked, session, id, options)
+
+    async def resume(
+        self, session: Session | str, *, id: str | None = None, **options: Unpack[JobOptions]
+    ) -> Job:
+        """Queue what `Runtime.resume` does. The options are those of `submit`."""
+        return await self._add(None, session, id, options)
+
+    def job(self, session: Session | str, id: str) -> Job:
+        """Return the handle of a job that any process has submitted. This reads nothing."""
+        if not (isinstance(id, str) and SESSION_ID.fullmatch(id)):
+            raise InvalidInput(
+                f"{id!r:.140} is not a job id. Use up to 128 letters, digits, '.', '_' and '-', "
+                "starting with a letter or digit."
+            )
+        return Job(self._queue, self._sessions._id(session), id, self._limits)
+
+    async def jobs(self, session: Session | str) -> Sequence[Job]:
+        """Return a session's jobs that are running or waiting, in their order."""
+        found = await self._queue.of_session(self._sessions._id(session))
+        return [self.job(session, id) for id in dict(found)]
+
+    async def _add(
+        self, prompt: Prompt | None, session: Session | str, id: str | None, options: JobOptions
+    ) -> Job:
+        job = self.job(session, _entries.new_id() if id is None else id)
+        moved = isinstance(session, Session) and session.current != session.leaf
+        position = {"current": session.current} if isinstance(session, Session) and moved else {}
+        order = await asyncio.to_thread(_order.write, prompt, options, position, self._limits)
+        if isinstance(session, Session):
+            await session._log.save()
+        store = self._queue.store
+        log = Log(store, (await peek(store, job.session_id)).header, stored=True)
+        log.check_not_trashed()
+        if log.key:
+            raise InvalidInput(
+                f"Session {log.id} works only for its owner. Submit to {log.header['owner']}."
+            )
+        await self._queue.add(job.session_id, job.id, order)
+        return job
