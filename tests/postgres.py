@@ -52,6 +52,10 @@ class Server:
         options = f"-p {self.port} -h 127.0.0.1 -k '' -c fsync={self._fsync}"
         self._run("pg_ctl", "-l", "log", "-o", options, "start")
 
+    @property
+    def pid(self):
+        return int((self._folder / "data" / "postmaster.pid").read_text().split()[0])
+
     def stop(self):
         """Stop as in a crash."""
         self._run("pg_ctl", "-m", "immediate", "stop")

@@ -79,15 +79,18 @@ CASES = {
         "api has api.txt and note.txt: Hi from docs.\nui has note.txt and ui.txt: Hi from api.\n"
         "docs has docs.txt and note.txt: Hi from ui.",
     ),
+    "22_workers": ([], "", "paused\nOrder 41 of Acme is refunded.\nDone."),
     "17_sandbox": ([], "", "touch notes.txt: done\ntouch ../notes.txt: refused"),
 }
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.py")), ids=lambda file: file.stem)
-def test_example(file, endpoint, project, monkeypatch):
+def test_example(file, endpoint, project, monkeypatch, request):
     replies, sent, printed = CASES[file.stem]
     if "sandbox" in file.stem:
         need("bwrap")
+    if "workers" in file.stem:
+        monkeypatch.setenv("QI_SESSION_STORE", request.getfixturevalue("dsn"))
     endpoint.will(*replies)
     monkeypatch.setenv("ANTHROPIC_API_KEY", "a-key")
     monkeypatch.setenv("ANTHROPIC_API_BASE", endpoint.url)

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 import attrs
 
-from qi_core._json import Json, as_text, loads
+from qi_core._json import Json, dumps, loads
 from qi_core._limits import Budget, Limits
 from qi_core._messages import Attachment, Prompt, ThinkingLevel
 from qi_core._runtime._arguments import TurnOptions, check_options
@@ -32,7 +32,7 @@ class Order:
 
     @classmethod
     def read(cls, text: str) -> "Order":
-        data = loads(text.encode())
+        data = loads(base64.b64decode(text))
         prompt, options = data["prompt"], data["options"]
         if prompt:
             attachments = [*map(_attachment, prompt.pop("attachments"))]
@@ -43,7 +43,7 @@ class Order:
 
 
 def write(prompt: Prompt | None, options: JobOptions, position: Json, limits: Limits) -> str:
-    """Check all that can be checked without a runtime. The result is text, as jsonb refuses NUL."""
+    """Check all that can be checked without a runtime, and return the text for the queue."""
     check_options(options, JobOptions)
     if not isinstance(options.get("model"), str | None):
         raise InvalidInput(
@@ -53,7 +53,7 @@ def write(prompt: Prompt | None, options: JobOptions, position: Json, limits: Li
     plain = {**options, "output_schema": output and output.schema}
     plain["budget"] = budget and attrs.asdict(budget)
     try:
-        size = len(as_text(plain).encode())
+        size = len(dumps(plain))
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"A job's context= must be JSON: {error}.") from None
     _check_size(size, "context", "prompt_bytes", limits)
@@ -63,7 +63,9 @@ def write(prompt: Prompt | None, options: JobOptions, position: Json, limits: Li
         _check_size(sum(map(len, images)), "images", "prompt_image_bytes", limits)
         fields["attachments"] = [*map(_plain, prompt.attachments)]
         fields["tools"] = None if prompt.tools is None else [*prompt.tools]
-    return as_text({"prompt": fields, "options": plain, "position": position})
+    # jsonb refuses NUL, and psycopg takes minutes to escape megabytes of quotes in a job.
+    order = {"prompt": fields, "options": plain, "position": position}
+    return base64.b64encode(dumps(order)).decode()
 
 
 def _check_size(size: int, what: str, name: str, limits: Limits) -> None:
