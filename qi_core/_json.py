@@ -43,6 +43,12 @@ def dump_line(value: Any) -> bytes:
     return line + b"\n"
 
 
+def discard(values: list[Any]) -> None:
+    """Empty a list in a thread, a part at a time. Freeing a long one at once keeps the GIL."""
+    while values:
+        del values[-1000:]
+
+
 def as_object(value: Any) -> Json:
     """Return the value if it is an object, else an empty one. For data that others wrote."""
     return value if isinstance(value, dict) else {}

@@ -12,6 +12,7 @@ import attrs
 from qi_core import _entries
 from qi_core._entries import SUBAGENT, ours
 from qi_core._json import Json, as_object, dumps, loads
+from qi_core._limits import MB
 from qi_core._pending import OpenStep, PendingCall
 from qi_core._store import SessionStore, Snapshot, merge_header
 from qi_core._tally import Tally, summarize
@@ -28,6 +29,9 @@ from qi_core.errors import (
 )
 
 T = TypeVar("T")
+
+_FEW = 5000
+"""Going through this many entries holds the event loop for a few milliseconds."""
 
 
 async def storing(operation: Awaitable[T]) -> T:
@@ -101,7 +105,7 @@ class Log:
     async def open(cls, store: SessionStore, id: str) -> "Log":
         snapshot = await storing(store.read(id))
         log = cls(store, snapshot.header, stored=True)
-        log._catch_up(snapshot)
+        await log._catch_up(snapshot)
         await log.follow()
         return log
 
@@ -130,6 +134,14 @@ class Log:
             self._tally = Tally.of(self.tree.branch_data(self.current))
         return self._tally
 
+    async def add_up(self) -> None:
+        """Work out the `tally` of a long session in a thread, ahead of its use."""
+        if self._tally is None and len(self.tree) > _FEW:
+            end = self.current
+            tally = await asyncio.to_thread(lambda: Tally.of(self.tree.branch_data(end)))
+            if self._tally is None and self.current == end:
+                self._tally = tally
+
     def summary(self) -> Json:
         """Describe the branch on which the session opens, wherever this position is."""
         at_leaf = self.current == self.tree.leaf
@@ -146,6 +158,8 @@ class Log:
 
     async def follow(self, ids: Iterable[str] | None = None) -> None:
         """Read what these subagents, or else the open ones, have stored by now."""
+        if ids is None and self._linked:
+            await self.add_up()
         for id in self.open_children() if ids is None else ids:
             try:
                 if child := self.children.get(id):
@@ -196,8 +210,6 @@ class Log:
         """Move, as the holder may before its turn."""
         if id is not None:
             self.check_entry(id)
-        if self.held:
-            raise SessionBusy(f"Session {self.id} is running. Move when the turn has ended.")
         self.current, self._tally = id, None
 
     def extend(self, entries: Sequence[Json]) -> None:
@@ -207,20 +219,23 @@ class Log:
         if following and entries:
             self.current, self._tally = self.tree.leaf, None
 
-    def _catch_up(self, snapshot: Snapshot) -> None:
+    async def _catch_up(self, snapshot: Snapshot) -> None:
         check_format(snapshot.header)
         self.adopt(snapshot.header)
         if snapshot.revision != len(self.tree) + len(snapshot.entries):
             raise Conflict(f"Entries were removed from session {self.id}. Open it again.")
         self.damage = snapshot.damage
-        self.extend(snapshot.entries)
-        self._linked = self._linked or any(it.get("type") == SUBAGENT for it in snapshot.entries)
+        for start in range(0, len(snapshot.entries), _FEW):
+            if start:
+                await asyncio.sleep(0)
+            self.extend(part := snapshot.entries[start : start + _FEW])
+            self._linked = self._linked or any(it.get("type") == SUBAGENT for it in part)
 
     async def catch_up(self) -> None:
         """Read what others have appended, which they cannot while this log is held."""
         async with self._writing:
             if self.stored and not self.held:
-                self._catch_up(await storing(self.store.read(self.id, after=len(self.tree))))
+                await self._catch_up(await storing(self.store.read(self.id, after=len(self.tree))))
 
     @asynccontextmanager
     async def hold(self, *, patience: float = 0) -> AsyncIterator[None]:
@@ -228,6 +243,7 @@ class Log:
         async with leasing(self.store, self.id, patience):
             await self.catch_up()
             self.check_not_trashed()
+            await self.add_up()
             await self.follow()
             self.held, self._failure = True, None
             try:
@@ -288,7 +304,8 @@ class Log:
                 await self.store.put_blob(self.id, blob)
             entry = {**capped, "ts": now, "id": id, "parentId": parent}
             # Through JSON and back: memory then holds just what any store would give back.
-            entries.append(loads(dumps(entry)))
+            line = dumps(entry)
+            entries.append(loads(line) if len(line) < MB else await asyncio.to_thread(loads, line))
             parent = id
         tally.extend(entries)
         if self.stored:

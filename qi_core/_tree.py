@@ -54,8 +54,11 @@ def starts_turn(data: Json) -> bool:
 
 
 def linked_data(entry: Entry) -> Json:
-    """Return the entry's JSON with its place in the tree written out."""
-    return {**entry._data, "id": entry.id, "parentId": entry.parent_id}
+    """Return the entry's JSON with its place in the tree written out. Do not change it."""
+    data = entry._data
+    if data.get("id") == entry.id and data.get("parentId", "") == entry.parent_id:
+        return data
+    return {**data, "id": entry.id, "parentId": entry.parent_id}
 
 
 def last_branch(entries: Sequence[Json]) -> Sequence[Json]:

@@ -9,10 +9,21 @@ import attrs
 from qi_core._context import Context
 from qi_core._hooks import Hook
 from qi_core.errors import QiError
-from qi_core.events import Event, Notice, SubagentEvent, ToolPending, ToolProgress
+from qi_core.events import (
+    Event,
+    Notice,
+    SubagentEvent,
+    TextDelta,
+    ThinkingDelta,
+    ToolPending,
+    ToolProgress,
+)
 
 _BACKLOG = 1024
 """Past this many unread events, the run waits for whoever lags."""
+_PROGRESS_CHARS = 1_000_000
+"""Past this much unread progress, or past the backlog, more is dropped: a tool never waits."""
+_JOINED_CHARS = 4096
 
 
 class Channel:
@@ -21,18 +32,28 @@ class Channel:
     def __init__(self) -> None:
         self.full = False
         self._events: deque[Event] = deque()
+        self._progress_chars = 0
         self._closed = False
         self._bounded = True
         self._filled = asyncio.Event()
         self._emptied = asyncio.Event()
 
     def put(self, event: Event) -> None:
+        if self._closed:
+            return
         waiting = len(self._events)
-        if not self._closed and (waiting < _BACKLOG or type(event) is not ToolProgress):
-            self._events.append(event)
-            self.full = self._bounded and waiting + 1 >= _BACKLOG
-            if not waiting:
-                self._filled.set()
+        if type(event) is not TextDelta and (progress := _progress_in(event)):
+            if waiting >= _BACKLOG or self._progress_chars >= _PROGRESS_CHARS:
+                return
+            self._progress_chars += len(progress.text)
+        # With nothing to hold the model, an event for each token would outweigh the text manyfold.
+        if waiting >= _BACKLOG and not self._bounded and (both := _join(self._events[-1], event)):
+            self._events[-1] = both
+            return
+        self._events.append(event)
+        self.full = self._bounded and waiting + 1 >= _BACKLOG
+        if not waiting:
+            self._filled.set()
 
     def unbind(self) -> None:
         """Hold the producer no more: the reader may never come."""
@@ -59,7 +80,27 @@ class Channel:
         if len(self._events) == 1:
             self.full = False
             self._emptied.set()
-        return self._events.popleft()
+        event = self._events.popleft()
+        if self._progress_chars and (progress := _progress_in(event)):
+            self._progress_chars -= len(progress.text)
+        return event
+
+
+def _progress_in(event: Event) -> ToolProgress | None:
+    if type(event) is SubagentEvent:
+        return _progress_in(event.event)
+    return event if type(event) is ToolProgress else None
+
+
+def _join(first: Event, second: Event) -> Event | None:
+    """Return one delta that says what two in a row do, if there is such a one."""
+    if type(first) is SubagentEvent and type(second) is SubagentEvent:
+        both = _join(first.event, second.event)
+        return both and attrs.evolve(first, event=both)
+    if isinstance(first, TextDelta | ThinkingDelta) and isinstance(second, type(first)):
+        fits = first.session_id == second.session_id and len(first.text) < _JOINED_CHARS
+        return attrs.evolve(first, text=first.text + second.text) if fits else None
+    return None
 
 
 class Relay(Channel):

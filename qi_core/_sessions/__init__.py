@@ -150,7 +150,7 @@ class Sessions:
 
     async def info(self, session: Session | str) -> SessionInfo:
         """Describe a session, which may be in the trash."""
-        log = await self._log(session)
+        await (log := await self._log(session)).add_up()
         return describe(log.header, log.summary())
 
     async def subagents(self, session: Session | str) -> Sequence[Subagent]:
@@ -183,8 +183,9 @@ class Sessions:
         change. The default title is the source's label and "@fork".
         """
         source = session if isinstance(session, Session) else Session(await self._log(session))
-        title = f"{source.label} @fork".strip() if title is None else title
-        return await self._derive(source, source.branch(at), id, title, cwd)
+        branch = await asyncio.to_thread(source.branch, at)
+        title = await _title_after(source, "@fork") if title is None else title
+        return await self._derive(source, branch, id, title, cwd)
 
     async def clone(
         self,
@@ -196,7 +197,7 @@ class Sessions:
     ) -> Session:
         """Do as `fork` does, but with every branch. The default title ends in "(copy)"."""
         source = Session(await self._log(session))
-        title = f"{source.label} (copy)".strip() if title is None else title
+        title = await _title_after(source, "(copy)") if title is None else title
         return await self._derive(source, source.entries, id, title, cwd)
 
     async def _derive(
@@ -215,7 +216,7 @@ class Sessions:
             "parentSession": clean(str(source.file or source.id)),
             OURS: {**ours(fresh), "forked_from": source.id},
         }
-        data = [*map(linked_data, entries)]
+        data = await asyncio.to_thread(lambda: [*map(linked_data, entries)])
         bundle = await _bundle.pack_entries(source._log, header, data)
         owned = await _bundle.pack_subagents(source._log, data, header["id"])
         return await self._add(attrs.evolve(bundle, owned=owned))
@@ -365,6 +366,12 @@ def _check_store(store: SessionStore, where: str) -> SessionStore:
             "For a folder or a URL, use qi_core.stores.open_store()."
         )
     return store
+
+
+async def _title_after(source: Session, mark: str) -> str:
+    if not source.named:  # its label is then its first prompt
+        await source._log.add_up()
+    return f"{source.label} {mark}".strip()
 
 
 def _unplaced(header: Json) -> Json:

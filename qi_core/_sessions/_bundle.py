@@ -45,7 +45,7 @@ async def owned_by(store: SessionStore, id: str) -> list[str]:
 async def pack_entries(log: Log, header: Json, entries: Sequence[Json]) -> Bundle:
     """Bundle some of a session's entries, with those of their blobs that its store has."""
     blobs = {}
-    for digest in {digest for entry in entries for digest in blobs_of(entry)}:
+    for digest in await asyncio.to_thread(lambda: {it for e in entries for it in blobs_of(e)}):
         if (blob := await log.blob(digest)) is not None:
             blobs[digest] = blob
     return Bundle(header=header, entries=entries, blobs=dict(sorted(blobs.items())))
@@ -53,7 +53,9 @@ async def pack_entries(log: Log, header: Json, entries: Sequence[Json]) -> Bundl
 
 async def pack(log: Log, above: Sequence[str] = ()) -> Bundle:
     """Bundle a session, with all of its branches and the sessions that it owns."""
-    bundle = await pack_entries(log, log.header, [*map(portable, log.tree)])
+    header, entries = log.header, log.tree.entries()
+    data = await asyncio.to_thread(lambda: [*map(portable, entries)])
+    bundle = await pack_entries(log, header, data)
     above = [*above, log.id]  # edited headers could make two sessions own each other
     ids = [id for id in await owned_by(log.store, log.id) if id not in above]
     owned = [await pack(await Log.open(log.store, id), above) for id in ids]
@@ -75,7 +77,8 @@ def _under(owner: str, bundle: Bundle) -> Bundle:
 
 async def pack_subagents(log: Log, entries: Sequence[Json], owner: str) -> list[Bundle]:
     """Bundle the subagents that some of a session's entries name, for a session with another id."""
-    ids = [*dict.fromkeys(id for data in entries if (id := as_text(link_in(data).get("id"))))]
+    named = (id for data in entries if (id := as_text(link_in(data).get("id"))))
+    ids = await asyncio.to_thread(dict.fromkeys, named)
     await log.follow(ids)
     found = [child for id in ids if (child := log.children.get(id))]
     return [_under(owner, await pack(child, [log.id])) for child in found]

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from qi_core._entries import NARRATION, ours, read_time
-from qi_core._json import Json, as_text, clean
+from qi_core._json import Json, as_text, clean, discard
 from qi_core._log import storing
 from qi_core._sessions._info import SessionInfo, describe
 from qi_core._store import Page, Query, SearchableStore, SessionStore, cursor_at, place, read_cursor
@@ -97,7 +97,7 @@ async def _look_in(
     store: SessionStore, info: SessionInfo, sought: str, skipped: list[str]
 ) -> SearchMatch | None:
     try:
-        snapshot = await storing(store.read(info.id))
+        entries = [*(await storing(store.read(info.id))).entries]
     except SessionNotFound:  # deleted since it was listed
         return None
     except StoreUnavailable:
@@ -105,7 +105,13 @@ async def _look_in(
     except StoreError as error:
         skipped.append(str(error))
         return None
-    return await asyncio.to_thread(_match, info, snapshot.entries, sought)
+
+    def look() -> SearchMatch | None:
+        found = _match(info, entries, sought)
+        discard(entries)
+        return found
+
+    return await asyncio.to_thread(look)
 
 
 def _match(session: SessionInfo, entries: Iterable[Json], sought: str) -> SearchMatch | None:

@@ -7,7 +7,6 @@ BM25 over split identifiers.
 import asyncio
 import math
 import re
-import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -21,6 +20,7 @@ from qi_core import Context, Tool, ToolError, Workspace, hookimpl, tool
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._coding._search import files_under, in_time
+from qi_core.extensions._pacing import Pace
 from qi_core.extensions._terms import stem, terms, words
 from qi_core.extensions._text import is_binary, text_lines
 
@@ -80,15 +80,13 @@ async def _text(workspace: Workspace, path: str) -> bytes:
 async def _count(
     workspace: Workspace, paths: Sequence[str], needles: Mapping[str, bytes]
 ) -> list[_Counted]:
-    counted, rest_at = [], time.monotonic()
+    counted, pace = [], Pace()
     for path in paths:
         if data := await _text(workspace, path):
             text = data.lower() + path.lower().encode(errors="replace")
             counts = {term: n for term, needle in needles.items() if (n := text.count(needle))}
             counted.append(_Counted(path, len(data), counts))
-        if time.monotonic() > rest_at:  # for the host's other work, and for the deadline
-            await asyncio.sleep(0)
-            rest_at = time.monotonic() + 0.005
+        await pace.rest()
     return counted
 
 
@@ -164,8 +162,8 @@ def _search_tool(ignore: frozenset[str]) -> Tool:
         async with in_time(ctx):
             files = (await files_under(ctx.workspace, path))[1]
             skipped = ignore - {*path.split("/")}
-            files = sorted(it for it in files if skipped.isdisjoint(it.split("/")[:-1]))
-            counted = await _count(ctx.workspace, files, needles)
+            kept = (it for it in files if skipped.isdisjoint(it.split("/")[:-1]))
+            counted = await _count(ctx.workspace, await asyncio.to_thread(sorted, kept), needles)
             weights, priors = await asyncio.to_thread(_pick, counted, needles)
             found = []
             for file, prior in priors.items():

@@ -1,8 +1,11 @@
 """Telling what a file holds, and reading it as the model sees it."""
 
+import codecs
 import re
+from collections.abc import Iterator
 
 _IMAGE = re.compile(r"\.(png|jpe?g|gif|webp|bmp)$", re.I)
+_BLOCK_BYTES = 256_000
 
 
 def as_text(data: bytes) -> str:
@@ -13,6 +16,32 @@ def text_lines(data: bytes) -> list[str]:
     """Return a file's lines, numbered as editors and ripgrep do."""
     text = as_text(data)
     return text.removesuffix("\n").split("\n") if text else []
+
+
+def blocks(data: bytes, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+    """Cut data into parts, never inside a CRLF.
+
+    One call on a whole large file keeps the GIL, and so holds the event loop even from a thread.
+    """
+    end = len(data) if end is None else end
+    while start < end:
+        cut = start + _BLOCK_BYTES
+        cut = min(cut + data.startswith(b"\r\n", cut - 1), end)
+        yield data[start:cut]
+        start = cut
+
+
+def each_line(data: bytes) -> Iterator[str]:
+    """Yield what `text_lines` returns, decoding a block at a time."""
+    decoder, unfinished = codecs.getincrementaldecoder("utf-8")("replace"), list[str]()
+    for block in blocks(data, 3 * data.startswith(codecs.BOM_UTF8)):
+        *lines, rest = decoder.decode(block).replace("\r\n", "\n").split("\n")
+        if lines:
+            lines[0], unfinished = "".join([*unfinished, lines[0]]), []
+        unfinished.append(rest)
+        yield from lines
+    if last := "".join([*unfinished, decoder.decode(b"", final=True)]):
+        yield last
 
 
 def is_binary(data: bytes) -> bool:

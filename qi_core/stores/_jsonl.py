@@ -8,6 +8,7 @@ import asyncio
 import hashlib
 import os
 import shutil
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from qi_core import _disk
-from qi_core._json import Json, dump_line, loads
+from qi_core._json import Json, discard, dump_line, loads
 from qi_core._store import (
     Listing,
     Page,
@@ -32,7 +33,7 @@ from qi_core._store import (
 from qi_core._tally import summarize
 from qi_core._tasks import uninterrupted
 from qi_core.errors import LimitExceeded, StoreError
-from qi_core.stores import _refusals, _session_file
+from qi_core.stores import _bulk, _refusals, _session_file
 from qi_core.stores._closing import Closing
 from qi_core.stores._folder import LINE_BYTES, Folder, unreadable
 from qi_core.stores._session_file import Stamp, State
@@ -40,8 +41,6 @@ from qi_core.stores._session_file import Stamp, State
 T = TypeVar("T")
 
 _REMEMBERED = 10_000
-_SMALL_BYTES = 256_000
-"""An append up to this size takes less time than handing it to a thread would."""
 
 
 class JsonlStore(Closing):
@@ -104,7 +103,7 @@ class JsonlStore(Closing):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
-        lines = self._lines(entries)
+        lines = await _bulk.in_thread_if(_bulk.are_large(entries), lambda: self._lines(entries))
 
         def write(state: State) -> None:
             if state.revision != expect:
@@ -124,7 +123,7 @@ class JsonlStore(Closing):
         # The usual case stays on the event loop: it neither waits, nor reads, nor syncs.
         lock, state = self._leases.get(id), self._states.get(id)
         try:
-            if lock and state and len(lines) < _SMALL_BYTES and lock.try_acquire():
+            if lock and state and len(lines) < _bulk.SMALL_BYTES and lock.try_acquire():
                 try:
                     if not state.outdated and state.holds():
                         return write(state)
@@ -140,11 +139,12 @@ class JsonlStore(Closing):
             entries: Sequence[Json] = []
             revision = state.revision if state else 0  # read once: an append may be moving it
             if not (state and after >= revision and state.holds()):
-                state, entries = self._scan(id)
-                revision = len(entries)
+                state, entries = self._scan(id, after)
+                # An append may have moved the state on since the scan, too.
+                revision = after + len(entries) if entries else min(state.revision, after)
             return Snapshot(
                 header=loads(state.header),
-                entries=entries[after:],
+                entries=entries,
                 revision=revision,
                 damage=state.damage,
             )
@@ -249,10 +249,9 @@ class JsonlStore(Closing):
             raise self._failure(error) from error
 
     def _failure(self, error: OSError) -> StoreError:
-        return StoreError(
-            f"Cannot use {error.filename or self._folder.path}: {error.strerror or error}. "
-            "Check the session folder's path, permissions and free space."
-        )
+        place, cause = error.filename or self._folder.path, error.strerror or error
+        usual = "Check the session folder's path, permissions and free space."
+        return StoreError(f"Cannot use {place}: {cause}. {_refusals.remedy(error, usual)}")
 
     def _lines(self, objects: Sequence[Mapping[str, Any]]) -> bytes:
         lines = [dump_line(value) for value in objects]
@@ -277,11 +276,11 @@ class JsonlStore(Closing):
             self._states = {k: v for k, v in self._states.copy().items() if k in self._leases}
         self._states[id] = state
 
-    def _scan(self, id: str) -> tuple[State, Sequence[Json]]:
+    def _scan(self, id: str, after: int = sys.maxsize) -> tuple[State, Sequence[Json]]:
         try:
-            state, entries = _session_file.scan(self._path(id), self._limit)
+            state, entries = _session_file.scan(self._path(id), self._limit, after=after)
         except FileNotFoundError:  # it has just been moved to the trash, or out of it
-            state, entries = _session_file.scan(self._path(id), self._limit)
+            state, entries = _session_file.scan(self._path(id), self._limit, after=after)
         self._remember(id, state)
         return state, entries
 
@@ -316,6 +315,7 @@ class JsonlStore(Closing):
             if state.hollow:
                 raise StoreError(f"{path} is skipped: it has no header and no messages.")
             summary = summarize(entries)
+            discard(entries)
             self._folder.index(id, state, summary)
         return loads(state.header), summary
 

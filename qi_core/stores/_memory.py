@@ -1,6 +1,5 @@
 """Sessions that last as long as the process."""
 
-import hashlib
 import threading
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -11,8 +10,10 @@ import attrs
 
 from qi_core._json import dumps, loads
 from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
-from qi_core.stores import _refusals
+from qi_core.stores import _bulk, _refusals
 from qi_core.stores._closing import Closing
+
+_FEW_SESSIONS = 500
 
 
 @attrs.define
@@ -46,7 +47,7 @@ class MemoryStore(Closing):
         summary: Mapping[str, Any],
     ) -> None:
         id = check_id(header["id"])
-        record = _Record(dumps(header), [*map(dumps, entries)], dumps(summary), datetime.now(UTC))
+        record = _Record(dumps(header), await _dumped(entries), dumps(summary), datetime.now(UTC))
         if self._records.setdefault(id, record) is not record:
             raise _refusals.exists(id)
 
@@ -58,20 +59,21 @@ class MemoryStore(Closing):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
+        dumped = await _dumped(entries)
         with self._lock:
             record = self._record(id)
             if len(record.entries) != expect:
                 raise _refusals.conflict(id, len(record.entries), expect)
-            record.entries += [*map(dumps, entries)]
+            record.entries += dumped
             record.summary, record.updated = dumps(summary), datetime.now(UTC)
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
         with self._lock:
             record = self._record(id)
-            entries = [*map(loads, record.entries[after:])]
-            return Snapshot(
-                header=loads(record.header), entries=entries, revision=len(record.entries)
-            )
+            header, revision, wanted = record.header, len(record.entries), record.entries[after:]
+        large = sum(map(len, wanted)) > _bulk.SMALL_BYTES
+        entries = await _bulk.in_thread_if(large, lambda: [loads(it) for it in wanted])
+        return Snapshot(header=loads(header), entries=entries, revision=revision)
 
     async def update(
         self, id: str, changes: Mapping[str, Any], *, only_if: Mapping[str, Any] | None = None
@@ -83,11 +85,12 @@ class MemoryStore(Closing):
             return header
 
     async def list(self, query: Query) -> Page[Listing]:
-        listings = [
-            Listing(header=loads(r.header), summary=loads(r.summary), updated=r.updated)
-            for r in tuple(self._records.values())
-        ]
-        return query.page(listings)
+        records = tuple(self._records.values())
+        listings = (
+            Listing(header=loads(it.header), summary=loads(it.summary), updated=it.updated)
+            for it in records
+        )
+        return await _bulk.in_thread_if(len(records) > _FEW_SESSIONS, lambda: query.page(listings))
 
     async def delete(self, id: str) -> None:
         with self._lock:
@@ -107,9 +110,13 @@ class MemoryStore(Closing):
             self._leased.remove(id)
 
     async def put_blob(self, id: str, data: bytes) -> str:
-        digest = hashlib.sha256(data).hexdigest()
+        digest = await _bulk.digest(data)
         self._blobs.setdefault(check_id(id), {})[digest] = data
         return digest
 
     async def get_blob(self, id: str, digest: str) -> bytes | None:
         return self._blobs.get(check_id(id), {}).get(digest)
+
+
+async def _dumped(entries: Sequence[Mapping[str, Any]]) -> list[bytes]:
+    return await _bulk.in_thread_if(_bulk.are_large(entries), lambda: [*map(dumps, entries)])

@@ -4,18 +4,17 @@ Each change is one statement. A lease is a row with an expiry, which its holder 
 """
 
 import asyncio
-import hashlib
 import os
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from qi_core._json import loads
+from qi_core._json import dumps, loads
 from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
 from qi_core._tasks import uninterrupted
 from qi_core.errors import ConfigError, Conflict, StoreError
-from qi_core.stores import _refusals, _sql
+from qi_core.stores import _bulk, _refusals, _sql
 from qi_core.stores._closing import Closing
 
 if TYPE_CHECKING:
@@ -67,6 +66,7 @@ MIGRATIONS = (
 """Each takes the schema to the next version. Add to these, and never change one."""
 
 _READ_ROWS = 1000
+_READ_BYTES = 2_000_000
 _INDEXED_BYTES = 100_000
 """Longer text is not indexed, but marked with the trigram -1, which every search accepts."""
 
@@ -74,11 +74,14 @@ _INDEXED_BYTES = 100_000
 _NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
 _EXPIRY = "clock_timestamp() + make_interval(secs => :seconds)"
 _NAMED = "namespace = :namespace AND id = :id"
+# Each column comes as lines, since psycopg would quote every item of an array on the event loop.
 _ADD_ENTRIES = """added AS (
     INSERT INTO qi_entries
     SELECT key, :expect + place - 1, entry, trigrams::smallint[]
-    FROM session, unnest(:entries::text[], :trigrams::text[])
-        WITH ORDINALITY AS given (entry, trigrams, place)
+    FROM session, unnest(
+        string_to_array(convert_from(:entries, 'UTF8'), chr(10)),
+        string_to_array(convert_from(:trigrams, 'UTF8'), chr(10), '')
+    ) WITH ORDINALITY AS given (entry, trigrams, place)
 ) SELECT key FROM session"""
 
 _CREATE = f"""WITH session AS (
@@ -261,7 +264,7 @@ class PostgresStore(Closing):
                 self._sure_until.pop(id, None)
 
     async def put_blob(self, id: str, data: bytes) -> str:
-        digest = hashlib.sha256(data).hexdigest()
+        digest = await _bulk.digest(data)
         await self._run(
             "INSERT INTO qi_blobs VALUES (:namespace, :id, :digest, :data) ON CONFLICT DO NOTHING",
             id,
@@ -274,9 +277,18 @@ class PostgresStore(Closing):
     async def get_blob(self, id: str, digest: str) -> bytes | None:
         if not digest.isalnum():  # it comes from an entry that anyone may have written
             return None
-        statement = f"SELECT data FROM qi_blobs WHERE {_NAMED} AND digest = :digest"
-        rows = await self._run(statement, id, digest=digest)
-        return rows[0][0] if rows else None
+        statement = f"""SELECT substr(data, :start, {_READ_BYTES}), length(data) FROM qi_blobs
+            WHERE {_NAMED} AND digest = :digest"""
+        parts: list[bytes] = []
+        # In parts, as entries are read. A digest names the same bytes each time.
+        while rows := await self._run(
+            statement, id, digest=digest, start=len(parts) * _READ_BYTES + 1
+        ):
+            [(part, size)] = rows
+            parts.append(part)
+            if len(parts) * _READ_BYTES >= size:
+                return await _bulk.in_thread_if(len(parts) > 1, lambda: b"".join(parts))
+        return None
 
     async def _run(
         self, statement: str, id: str, *, size: int = 0, **values: Any
@@ -305,11 +317,12 @@ class PostgresStore(Closing):
         **values: Any,
     ) -> bool:
         def columns() -> dict[str, Any]:
-            texts = [*map(_sql.text, entries)]
-            trigrams = [_trigrams(_sql.folded(entry.get("content"))) for entry in entries]
-            return {"entries": texts, "trigrams": trigrams, "size": sum(map(len, texts))}
+            texts = b"\n".join(map(dumps, entries))
+            arrays = (_trigrams(_sql.folded(entry.get("content"))) or "" for entry in entries)
+            trigrams = b"\n".join(array.encode() for array in arrays)
+            return {"entries": texts, "trigrams": trigrams, "size": len(texts)}
 
-        values.update(columns() if len(entries) < 10 else await asyncio.to_thread(columns))
+        values.update(await _bulk.in_thread_if(_bulk.are_large(entries), columns))
         values.update(expect=expect, revision=expect + len(entries), summary=_sql.text(summary))
         return bool(await self._run(statement, id, **values))
 

@@ -1,5 +1,7 @@
 """The refusals of the store contract, in the same words for every store."""
 
+import errno
+
 from qi_core.errors import Conflict, SessionBusy, SessionExists, SessionNotFound
 
 
@@ -13,6 +15,16 @@ def exists(id: str) -> SessionExists:
 
 def busy(id: str, more: str = "") -> SessionBusy:
     return SessionBusy(f"Session {id} is in use by another run. Wait for it to end.{more}")
+
+
+def remedy(error: Exception, usual: str) -> str:
+    """Say what to do about a failure to use a file."""
+    if getattr(error, "errno", None) != errno.EMFILE:
+        return usual
+    return (
+        "Each running session keeps up to three files and sockets open. "
+        "Raise this process's limit (ulimit -n), or run fewer sessions at once."
+    )
 
 
 def conflict(id: str, revision: int, expect: int) -> Conflict:

@@ -122,17 +122,25 @@ def _objects(block: bytes, limit: int) -> list[Json] | None:
     return None
 
 
-def scan(path: Path, limit: int, *, header_only: bool = False) -> tuple[State, list[Json]]:
-    """Read a file. Lines that cannot be read are reported, and never stop the rest."""
+def scan(
+    path: Path, limit: int, *, after: int = 0, header_only: bool = False
+) -> tuple[State, list[Json]]:
+    """Read a file, and keep the entries past the first `after`.
+
+    Lines that cannot be read are reported, and never stop the rest.
+    """
     with open(path, "rb") as file:
-        return _scan(path, file, limit, header_only)
+        return _scan(path, file, limit, after, header_only)
 
 
-def _scan(path: Path, file: BinaryIO, limit: int, header_only: bool) -> tuple[State, list[Json]]:
+def _scan(
+    path: Path, file: BinaryIO, limit: int, after: int, header_only: bool
+) -> tuple[State, list[Json]]:
     status = os.fstat(file.fileno())  # not of the path, which a rewrite may have replaced by now
     entries: list[Json] = []
     damage: list[str] = []
-    block, count = b"\n", 0
+    header: Json | None = None
+    block, count, revision, spoken = b"\n", 0, 0, False
     for block in _blocks(file, status.st_size, 1 if header_only else _BLOCK_BYTES):
         records: Sequence[Json | str | None]
         if objects := _objects(block, limit):
@@ -145,11 +153,14 @@ def _scan(path: Path, file: BinaryIO, limit: int, header_only: bool) -> tuple[St
                 for number, record in enumerate(records, count + 1)
                 if isinstance(record, str)
             )
-        entries += objects
         count += len(records)
-        if header_only and entries:
+        if header is None and not revision and objects and objects[0].get("type") == "session":
+            header = objects.pop(0)
+        entries += objects[max(after - revision, 0) :]
+        revision += len(objects)
+        spoken = spoken or any(entry.get("type") == "message" for entry in objects)
+        if header_only and (header or revision):
             break
-    header = entries.pop(0) if entries and entries[0].get("type") == "session" else None
     outdated = header is None or header.get("version", 1) == 1
     if header is None:
         damage.insert(0, f"{path.name} has lost its header, and with it the title.")
@@ -157,10 +168,10 @@ def _scan(path: Path, file: BinaryIO, limit: int, header_only: bool) -> tuple[St
         path,
         stamp(status),
         dump_line(_identify(path, header)),
-        len(entries),
+        revision,
         tuple(damage),
         ends_line=block.endswith(b"\n"),
-        hollow=header is None and not any(entry.get("type") == "message" for entry in entries),
+        hollow=header is None and not spoken,
         outdated=outdated,
     )
     return state, entries
@@ -182,14 +193,13 @@ def _identify(path: Path, header: Json | None) -> Json:
 def rewrite(state: State, header: Json, limit: int) -> None:
     """Replace the header. Every other line stays as it is, but version 1 entries gain ids."""
     with open(state.path, "rb") as file:
-        records = [(it, parse(it, limit)) for it in io.BytesIO(file.read(state.stamp.size))]
-    objects = [index for index, (_, record) in enumerate(records) if isinstance(record, dict)]
-    lines = [line.removeprefix(codecs.BOM_UTF8) for line, _ in records]
+        lines = [line for block in _blocks(file, state.stamp.size) for line in io.BytesIO(block)]
+    objects = [index for index, line in enumerate(lines) if isinstance(parse(line, limit), dict)]
+    lines = [line.removeprefix(codecs.BOM_UTF8) for line in lines]
     if len(objects) > state.revision:
         lines[objects.pop(0)] = b""
     if state.outdated:
-        entries = [record for i in objects if isinstance(record := records[i][1], dict)]
-        for index, entry in zip(objects, Tree(entries), strict=True):
+        for index, entry in zip(objects, Tree(loads(lines[it]) for it in objects), strict=True):
             if "id" not in entry or "parentId" not in entry:
                 lines[index] = dump_line(linked_data(entry))
     real = Path(os.path.realpath(state.path))

@@ -198,8 +198,12 @@ class SqliteStore(Closing):
     async def put_blob(self, id: str, data: bytes) -> str:
         def put(db: "Connection") -> str:
             digest = hashlib.sha256(data).hexdigest()
-            row = (self._namespace, check_id(id), digest, data)
-            db.execute("INSERT OR IGNORE INTO qi_blobs VALUES (?, ?, ?, ?)", row)
+            row = (self._namespace, check_id(id), digest, len(data))
+            added = db.execute("INSERT OR IGNORE INTO qi_blobs VALUES (?, ?, ?, zeroblob(?))", row)
+            if added.rowcount and added.lastrowid:
+                # Unlike a parameter or a column, a handle copies the bytes without the GIL.
+                with db.blobopen("qi_blobs", "data", added.lastrowid) as blob:
+                    blob.write(data)
             return digest
 
         return await self._db.write(put, sync=False)  # the log keeps it ahead of the entry
@@ -207,10 +211,13 @@ class SqliteStore(Closing):
     async def get_blob(self, id: str, digest: str) -> bytes | None:
         def get(db: "Connection") -> bytes | None:
             row = db.execute(
-                "SELECT data FROM qi_blobs WHERE namespace = ? AND id = ? AND digest = ?",
+                "SELECT rowid FROM qi_blobs WHERE namespace = ? AND id = ? AND digest = ?",
                 (self._namespace, check_id(id), digest),
             ).fetchone()
-            return row[0] if row else None
+            if row is None:
+                return None
+            with db.blobopen("qi_blobs", "data", row[0], readonly=True) as blob:
+                return blob.read()
 
         return await self._db.read(get)
 

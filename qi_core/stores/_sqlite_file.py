@@ -13,7 +13,7 @@ from typing import TypeVar
 from qi_core import _disk
 from qi_core._tasks import uninterrupted
 from qi_core.errors import ConfigError, StoreError, StoreUnavailable
-from qi_core.stores import _sql
+from qi_core.stores import _refusals, _sql
 
 T = TypeVar("T")
 
@@ -145,6 +145,5 @@ class Database:
                     "Resume or end the process that holds it."
                 ) from error
             cause = getattr(error, "strerror", None) or error
-            raise StoreError(
-                f"Cannot use {self.path}: {cause}. Check the path, permissions and free space."
-            ) from error
+            remedy = _refusals.remedy(error, "Check the path, permissions and free space.")
+            raise StoreError(f"Cannot use {self.path}: {cause}. {remedy}") from error

@@ -1,10 +1,12 @@
 """A folder on this machine."""
 
 import asyncio
+import heapq
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +18,8 @@ from qi_core.workspaces._process import run_process
 _INHERITED = ("PATH", "HOME", "LANG", *(("SYSTEMROOT", "PATHEXT") if os.name == "nt" else ()))
 _SMALL_BYTES = 64_000
 """Reading a file up to this size takes less time than handing it to a thread would."""
+_SORTED_AT_ONCE = 10_000
+"""A sort keeps the GIL, so a long one would hold the event loop even from a thread."""
 
 
 class LocalWorkspace:
@@ -87,12 +91,12 @@ class LocalWorkspace:
             # first, so that a full disk leaves the old content as it was.
             try:
                 with open(real, "ab") as file:
-                    file.write(data[size:])
+                    file.write(memoryview(data)[size:])
             except OSError:
                 os.truncate(real, size)
                 raise
             with open(real, "r+b") as file:
-                file.write(data[:size])
+                file.write(memoryview(data)[:size])
                 file.truncate(len(data))
 
         if path.endswith("/"):
@@ -108,9 +112,11 @@ class LocalWorkspace:
 
     async def list(self, path: str) -> Sequence[FileInfo]:
         def items(real: str) -> Sequence[FileInfo]:
+            runs = []
             with os.scandir(real) as found:
-                ordered = sorted(found, key=lambda item: item.name)
-                return [FileInfo(name=item.name, kind=_kind(item)) for item in ordered]
+                while run := [(it.name, _kind(it)) for it in islice(found, _SORTED_AT_ONCE)]:
+                    runs.append(sorted(run))
+            return [FileInfo(name=name, kind=kind) for name, kind in heapq.merge(*runs)]
 
         with self._at(path) as real:
             return await asyncio.to_thread(items, real)

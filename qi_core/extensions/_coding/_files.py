@@ -2,15 +2,17 @@
 
 import asyncio
 import re
+from collections.abc import Iterator
 from itertools import chain, repeat
 from typing import Annotated
 
 from annotated_types import Ge, MinLen
 
 from qi_core import Context, ToolError, ToolResult, tool
-from qi_core.extensions._text import is_binary, names_image, text_lines
+from qi_core.extensions._text import blocks, each_line, is_binary, names_image, text_lines
 
 _FOOTER_CHARS = 200
+_SMALL_BYTES = 256_000
 
 
 @tool(read_only=True, cost="high")
@@ -26,27 +28,33 @@ async def read(
         return ToolResult(f"{path}: an image of {len(data):,} bytes.", images=[data])
     if is_binary(data):
         raise ToolError(f"{path} is binary or UTF-16 ({len(data):,} bytes). Use a command on it.")
-    lines = text_lines(data) if len(data) < 1_000_000 else await asyncio.to_thread(text_lines, data)
-    if not lines:
+    room = ctx.limits.result_chars - _FOOTER_CHARS
+    if len(data) > _SMALL_BYTES:
+        return await asyncio.to_thread(_excerpt, path, data, start_line, end_line, room)
+    if start_line == 1 and end_line is None and len(data) < room and (lines := text_lines(data)):
+        return "\n".join(lines)
+    return _excerpt(path, data, start_line, end_line, room)
+
+
+def _excerpt(path: str, data: bytes, start_line: int, end_line: int | None, room: int) -> str:
+    """Stop at a whole line: the gate's own cap would take out the middle instead."""
+    shown, count = list[str](), 0
+    for count, line in enumerate(each_line(data), 1):
+        if start_line <= count <= (end_line or count) and (room >= 0 or not shown):
+            room -= len(line) + 1
+            if room >= 0 or not shown:
+                shown.append(line)
+    if not count:
         return "(empty file)"
-    if start_line > len(lines):
-        raise ToolError(f"{path} has {len(lines)} lines, so start_line cannot be {start_line}.")
+    if start_line > count:
+        raise ToolError(f"{path} has {count} lines, so start_line cannot be {start_line}.")
     if end_line is not None and end_line < start_line:
         raise ToolError(f"end_line is {end_line}, which is before start_line.")
-    if start_line == 1 and end_line is None and len(data) < ctx.limits.result_chars - _FOOTER_CHARS:
-        return "\n".join(lines)
-    # Stop at a whole line: the gate's own cap would take out the middle instead.
-    room, shown = ctx.limits.result_chars - _FOOTER_CHARS, list[str]()
-    for line in lines[start_line - 1 : end_line]:
-        room -= len(line) + 1
-        if room < 0 and shown:
-            break
-        shown.append(line)
     text, last = "\n".join(shown), start_line + len(shown) - 1
-    if len(shown) == len(lines):
+    if len(shown) == count:
         return text
-    more = f" Go on with start_line={last + 1}." if last < len(lines) else ""
-    return f"{text}\n\n[Lines {start_line}-{last} of {len(lines)}.{more}]"
+    more = f" Go on with start_line={last + 1}." if last < count else ""
+    return f"{text}\n\n[Lines {start_line}-{last} of {count}.{more}]"
 
 
 @tool(read_only=True, cost="low")
@@ -54,7 +62,8 @@ async def ls(ctx: Context, path: str = ".") -> str:
     """List a folder. Folders end in /, and links in @."""
     marks = {"folder": "/", "link": "@"}
     items = await ctx.workspace.list(path)
-    return "\n".join(item.name + marks.get(item.kind, "") for item in items) or "(empty folder)"
+    names = (item.name + marks.get(item.kind, "") for item in items)
+    return await asyncio.to_thread("\n".join, names) or "(empty folder)"
 
 
 @tool
@@ -82,26 +91,46 @@ def _replace(path: str, data: bytes, old: bytes, new: bytes) -> tuple[bytes, int
 
     This never decodes the file, so every byte outside the span stays, whatever its encoding.
     """
-    plain = data.replace(b"\r\n", b"\n")
-
-    def line_at(offset: int) -> int:
-        return plain.count(b"\n", 0, offset) + 1
-
-    def in_data(offset: int) -> int:
-        column = offset - plain.rfind(b"\n", 0, offset) - 1
-        return len(data) - len(data.split(b"\n", line_at(offset) - 1)[-1]) + column
-
-    found = plain.find(old)
-    if found < 0:
+    plain = b"".join(block.replace(b"\r\n", b"\n") for block in blocks(data))
+    places = _places(plain, old)
+    if (found := next(places, None)) is None:
         raise ToolError(f"old_text is not in {path}. Read the file, and copy the text exactly.")
-    if (again := plain.find(old, found + 1)) >= 0:
+    start, line = _locate(data, found)
+    if (again := next(places, None)) is not None:
         raise ToolError(
-            f"old_text matches more than one place in {path}, first at lines {line_at(found)} and "
-            f"{line_at(again)}. Include more of the text around it."
+            f"old_text matches more than one place in {path}, first at lines {line} and "
+            f"{_locate(data, again)[1]}. Include more of the text around it."
         )
-    start, end = in_data(found), in_data(found + len(old))
+    end, _ = _locate(data, found + len(old))
     # The new lines take the endings of those that they replace, and then that of the nearest.
-    nearest = data.find(b"\n", start) if b"\n" in data[start:] else data.rfind(b"\n")
+    if (nearest := data.find(b"\n", start)) < 0:
+        nearest = data.rfind(b"\n")
     further = b"\r\n" if nearest > 0 and data[nearest - 1 : nearest] == b"\r" else b"\n"
     endings = chain(re.findall(rb"\r?\n", data[start:end]), repeat(further))
-    return data[:start] + re.sub(b"\n", lambda _: next(endings), new) + data[end:], line_at(found)
+    middle = re.sub(b"\n", lambda _: next(endings), new)
+    return b"".join([*blocks(data, 0, start), middle, *blocks(data, end)]), line
+
+
+def _places(data: bytes, sought: bytes) -> Iterator[int]:
+    """Yield where it starts, overlaps included. Each search is short, as `blocks` are."""
+    start, reach = 0, max(len(sought), _SMALL_BYTES)
+    while start < len(data):
+        if (found := data.find(sought, start, start + reach + len(sought))) < 0:
+            start += reach
+        else:
+            yield found
+            start = found + 1
+
+
+def _locate(data: bytes, offset: int) -> tuple[int, int]:
+    """Return the true offset, and the line, of an offset that counts each CRLF as one byte."""
+    end, line = 0, 1
+    for block in blocks(data):
+        plain, end = block.replace(b"\r\n", b"\n"), end + len(block)
+        breaks = plain.count(b"\n", 0, offset)
+        line += breaks
+        if offset <= len(plain):
+            column = offset - plain.rfind(b"\n", 0, offset) - 1
+            return end - len(block.split(b"\n", breaks)[-1]) + column, line
+        offset -= len(plain)
+    return end, line

@@ -19,9 +19,15 @@ class NotInstalled(Exception):
 
 async def files(workspace: Workspace, folder: str) -> list[str]:
     """Return the files under a folder that are not ignored, by their paths from the root."""
-    data = bytearray()
-    await _run(workspace, ["--files"], folder, data.extend)
-    return [_relative(workspace, name) for name in os.fsdecode(bytes(data)).split("\0")[:-1]]
+    found, rest = list[str](), b""
+
+    def output(data: bytes) -> None:
+        nonlocal rest
+        *names, rest = (rest + data).split(b"\0")
+        found.extend(_relative(workspace, os.fsdecode(name)) for name in names)
+
+    await _run(workspace, ["--files"], folder, output)
+    return found
 
 
 async def grep(

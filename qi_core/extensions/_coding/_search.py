@@ -1,8 +1,8 @@
 """The search tools. ripgrep does the work where it is installed, and `_walk` elsewhere."""
 
 import asyncio
+import heapq
 import re
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated
@@ -12,6 +12,7 @@ from annotated_types import Ge, Le, MinLen
 from qi_core import Context, ToolError, Workspace, tool
 from qi_core.extensions import _globs
 from qi_core.extensions._coding import _ripgrep, _walk
+from qi_core.extensions._pacing import Pace
 
 _MAX_FILES = 1000
 _LINE_CHARS = 500
@@ -49,17 +50,16 @@ async def find(ctx: Context, pattern: Annotated[str, MinLen(1)], path: str = "."
         folder, files = await files_under(ctx.workspace, path)
         prefix = "" if folder == "." else f"{folder}/"
         anchored = re.sub(rf"^(\.|{re.escape(ctx.workspace.root)})/", "/", pattern)
-        glob = _globs.compile_globs(_globs.readings(anchored))
-        found, rest_at = [], time.monotonic()
-        for file in sorted(files):
+        glob = await asyncio.to_thread(_globs.compile_globs, _globs.readings(anchored))
+        found, pace = [], Pace()
+        for file in files:
             if glob.match_file(file.removeprefix(prefix)):
                 found.append(file)
-            if time.monotonic() > rest_at:  # for the host's other work, and for the deadline
-                await asyncio.sleep(0)
-                rest_at = time.monotonic() + 0.005
+            await pace.rest()
+    shown = await asyncio.to_thread(heapq.nsmallest, _MAX_FILES, found)
     if len(found) > _MAX_FILES:
-        found[_MAX_FILES:] = [f"[{len(found) - _MAX_FILES:,} more files. Narrow the search.]"]
-    return "\n".join(found) or "No files match."
+        shown.append(f"[{len(found) - _MAX_FILES:,} more files. Narrow the search.]")
+    return "\n".join(shown) or "No files match."
 
 
 @tool(read_only=True, cost="medium")

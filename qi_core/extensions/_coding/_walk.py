@@ -3,6 +3,7 @@
 import asyncio
 import posixpath
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -11,7 +12,8 @@ from qi_core import Context, ToolError, Workspace
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding._ripgrep import Show
 from qi_core.extensions._globs import compile_globs
-from qi_core.extensions._text import text_lines
+from qi_core.extensions._pacing import Pace, preload
+from qi_core.extensions._text import each_line, text_lines
 
 if TYPE_CHECKING:
     import pathspec
@@ -55,7 +57,9 @@ async def _descend(workspace: Workspace, prefix: str, rules: _Rules) -> AsyncIte
         return
     if any(item.name == ".gitignore" for item in items):
         rules = await _with_rules(workspace, prefix, rules)
+    pace = Pace()
     for item in items:
+        await pace.rest()
         path = prefix + item.name + "/" * (item.kind == "folder")
         if item.name == ".git" or _ignored(path, rules):
             continue
@@ -71,7 +75,7 @@ async def _with_rules(workspace: Workspace, prefix: str, rules: _Rules) -> _Rule
         data = await workspace.read(f"./{prefix}.gitignore", limit=_IGNORE_BYTES)
     except WorkspaceError:
         return rules
-    return [(prefix, compile_globs(text_lines(data))), *rules]
+    return [(prefix, await asyncio.to_thread(compile_globs, text_lines(data))), *rules]
 
 
 def _ignored(path: str, rules: _Rules) -> bool:
@@ -83,6 +87,7 @@ async def grep(
     ctx: Context, target: str, pattern: str, ignore_case: bool, context: int, show: Show
 ) -> None:
     """Call `show` for each line found, in the order of the paths."""
+    await preload("regex")
     # Unlike `re`, it takes a deadline and lets go of the GIL, so the event loop keeps running.
     import regex
 
@@ -93,17 +98,19 @@ async def grep(
     over = threading.Event()
 
     def search(file: str, data: bytes) -> None:
-        lines = text_lines(data)
-        found = set()
-        for index, line in enumerate(lines):
+        before, shown_to = deque[str](maxlen=context), 0
+        for number, line in enumerate(each_line(data), 1):
             if over.is_set():
                 return
             if compiled.search(line, concurrent=True, timeout=_LINE_SECONDS):
-                found.add(index)
-        near = {index + step for index in found for step in range(-context, context + 1)}
-        for index in sorted(near):
-            if 0 <= index < len(lines):
-                show(file, index + 1, lines[index], index in found)
+                while before:
+                    show(file, number - len(before), before.popleft(), False)
+                show(file, number, line, True)
+                shown_to = number + context
+            elif number <= shown_to:
+                show(file, number, line, False)
+            else:
+                before.append(line)
 
     async def visit(file: str) -> None:
         data = await ctx.workspace.read(f"./{file}", limit=ctx.limits.file_bytes)

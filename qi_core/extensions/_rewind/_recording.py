@@ -77,7 +77,8 @@ class Recording:
         await self._inner.remove(path)
 
     async def _record(self, path: str, new: bytes | None) -> None:
-        change, blobs = Change(root=self._inner.root, path=path, before=None, after=digest(new)), []
+        after = await asyncio.to_thread(digest, new)
+        change, blobs = Change(root=self._inner.root, path=path, before=None, after=after), []
         try:
             old = await content(self._inner, path, self._ctx.limits.file_bytes)
         except WorkspaceError:

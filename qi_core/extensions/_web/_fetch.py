@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from annotated_types import Ge, MaxLen
 
 from qi_core import Context, Tool, ToolError, tool
+from qi_core.extensions._pacing import preload
 from qi_core.extensions._web._addresses import Addresses
 from qi_core.workspaces import LocalWorkspace
 
@@ -39,6 +40,7 @@ async def body_of(response: "aiohttp.ClientResponse", limit: int) -> bytes:
 
 async def _download(url: str, allowed: Addresses, limit: int) -> tuple[str, str, str]:
     """Return the final URL, the media type and the text."""
+    await preload("aiohttp", "w3lib.encoding")
     import aiohttp
     from w3lib.encoding import html_to_unicode
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from qi_core import Context, Tool, ToolError, Workspace, tool
 from qi_core.errors import WorkspaceError
+from qi_core.extensions._pacing import preload
 
 if TYPE_CHECKING:
     from aiohttp import web
@@ -79,6 +80,7 @@ class Previews:
         @tool
         async def start_preview(ctx: Context, path: str = ".") -> str:
             """Serve a folder of static files to the user's browser, and return its URL."""
+            await preload("aiohttp.web")
             await ctx.workspace.list(path)  # to say so if it is not a folder
             folder = await ctx.workspace.resolve(path)
             if folder != "." and _is_hidden(folder):

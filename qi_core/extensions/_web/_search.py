@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 from annotated_types import Ge, Le, Len
 
 from qi_core import Tool, ToolError, tool
+from qi_core.extensions._pacing import preload
 from qi_core.extensions._web._fetch import body_of
 
 _ANSWER_BYTES = 5_000_000
@@ -44,6 +45,7 @@ def search_tool(service: Service, key: str, seconds: float) -> Tool:
         query: Annotated[str, Len(1, 400)], count: Annotated[int, Ge(1), Le(20)] = 5
     ) -> str:
         """Search the web."""
+        await preload("aiohttp")
         import aiohttp
 
         (header, form), (results, url, excerpt) = service.header, service.found
