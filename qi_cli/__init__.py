@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 def main() -> int:
     """Run the command line, and return its exit code."""
     # Start-up makes many objects and little garbage, and the exit need not sweep either.
-    gc.set_threshold(50_000)
+    gc.set_threshold(300_000)
     began = time.monotonic()
     try:
         # Imported here, so that an early Ctrl+C gives no traceback and --help loads no library.
@@ -41,7 +41,6 @@ def _run(arguments: Namespace) -> int:
     elif arguments.protocol == "worker":
         from qi_cli._worker import run
     elif arguments.interactive:
-        gc.set_threshold(300_000)  # past all that is made before the first screen
         from qi_cli._interactive import run
     elif arguments.sessions is None and arguments.export is None and not arguments.subcommand:
         from qi_cli._headless import run

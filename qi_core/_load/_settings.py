@@ -1,7 +1,7 @@
 """The settings of the runtime itself. A plugin declares its own."""
 
 from difflib import get_close_matches
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import NonNegativeInt, PositiveInt
@@ -13,6 +13,11 @@ from qi_core.config import Section
 
 _Ratio = Annotated[float, pydantic.Field(gt=0, le=1)]
 _Amount = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+
+
+def _defaults() -> Any:
+    """A section's default. Calling its class instead would build its validator a second time."""
+    return pydantic.Field(default_factory=dict, validate_default=True)
 
 
 class _ContextSettings(Section):
@@ -94,7 +99,7 @@ class RetrySettings(Section):
     base_delay_ms: NonNegativeInt | None = None
     max_retry_delay_ms: NonNegativeInt | None = None
     wait_notices_ms: list[NonNegativeInt] | None = None
-    provider: _ProviderRetry = pydantic.Field(default_factory=_ProviderRetry)
+    provider: _ProviderRetry = _defaults()
 
 
 class Settings(Section):
@@ -107,21 +112,21 @@ class Settings(Section):
     deferred_tools: list[str] = pydantic.Field(default_factory=list)
     additional_directories: list[str] = pydantic.Field(default_factory=list)
     shell_path: str | None = None
-    shell: _ShellSettings = pydantic.Field(default_factory=_ShellSettings)
+    shell: _ShellSettings = _defaults()
     session_dir: str | None = None
     session_store: str | None = pydantic.Field(default=None, repr=False)
     auto_title: bool = True
     restore_model: bool = True
-    context: _ContextSettings = pydantic.Field(default_factory=_ContextSettings)
+    context: _ContextSettings = _defaults()
     loop_detection: bool = True
-    compaction: _CompactionSettings = pydantic.Field(default_factory=_CompactionSettings)
-    branch_summary: _BranchSummarySettings = pydantic.Field(default_factory=_BranchSummarySettings)
-    limits: _LimitSettings = pydantic.Field(default_factory=_LimitSettings)
-    cache: _CacheSettings = pydantic.Field(default_factory=_CacheSettings)
-    retry: RetrySettings = pydantic.Field(default_factory=RetrySettings)
+    compaction: _CompactionSettings = _defaults()
+    branch_summary: _BranchSummarySettings = _defaults()
+    limits: _LimitSettings = _defaults()
+    cache: _CacheSettings = _defaults()
+    retry: RetrySettings = _defaults()
     permissions: _PermissionSettings | None = None
     budget: _BudgetSettings | None = None
-    sandbox: _SandboxSettings = pydantic.Field(default_factory=_SandboxSettings)
+    sandbox: _SandboxSettings = _defaults()
 
     @pydantic.model_validator(mode="before")
     @classmethod
