@@ -20,8 +20,12 @@ def self_timed(command):
     return float(subprocess.check_output(command))
 
 
-def heading(ours, other, unit="CPU"):
-    print(f"\n{f'{unit}, ms':34}{ours:>12}{other:>12}{'ratio':>9} {'(range)':18}target")
+def milliseconds(seconds):
+    return f"{float(f'{seconds * 1000:.4g}'):12g}"
+
+
+def heading(ours, other, unit="CPU", width=34):
+    print(f"\n{f'{unit}, ms':{width}}{ours:>12}{other:>12}{'ratio':>9} {'(range)':18}target")
 
 
 def compare(label, target, ours, other, rounds):
@@ -34,9 +38,9 @@ def judge(label, target, times, width=34):
     """Do the same, given the two sides' seconds in each round."""
     ratios = sorted(a / b for a, b in times)
     ratio = statistics.median(ratios)
-    a, b = (statistics.median(side) * 1000 for side in zip(*times, strict=True))
+    a, b = (milliseconds(statistics.median(side)) for side in zip(*times, strict=True))
     spread = f"({ratios[0]:.3g}-{ratios[-1]:.3g})"
     verdict = "met" if ratio <= target else "MISSED"
-    figures = f"{a:12.4g}{b:12.4g}{ratio:9.3g} {spread:18}{target:<6.3g}"
+    figures = f"{a}{b}{ratio:9.3g} {spread:18}{target:<6.3g}"
     print(f"{label:{width}}{figures} {verdict}", flush=True)
     return ratio <= target

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import arena
 from arena import CONTENDERS, FRAMEWORKS, LIMIT_SECONDS, TooSlow
-from report import judge
+from report import heading, judge, milliseconds
 
 BEST = "the best framework"
 LIBRARIES = ("aiohttp", "qi_core", *FRAMEWORKS, "qi_core+LiteLLM", "litellm")
@@ -22,6 +22,7 @@ class Target(NamedTuple):
     other: str
     most: float
     of: str = "cpu"
+    """Or "exit", the seconds from the last output to the end of the process."""
 
 
 class Row(NamedTuple):
@@ -41,11 +42,15 @@ class Row(NamedTuple):
             runs = self.race(names, url)
         for name in names:
             print(f"{name:44}{self.figures(runs.get(name))}")
+        heading("ours", "the other", width=44)
+        return self.verdicts(runs, only)
+
+    def verdicts(self, runs, only):
         met = []
         for ours, other, most, of in self.targets:
             if other == BEST and {*FRAMEWORKS} & {*runs}:
                 other = leaders(runs)[0]
-            label = f"{ours} / {other}" + ("" if of == "cpu" else f", ms to {of}")
+            label = f"{ours} / {other}" + ("" if of == "cpu" else f", elapsed to {of}")
             if {ours, other} <= {*runs}:
                 pairs = zip(runs[ours], runs[other], strict=False)
                 met.append(judge(label, most, [self.each(it, of) for it in pairs], width=44))
@@ -60,8 +65,9 @@ class Row(NamedTuple):
     def race(self, names, url):
         """Run everyone once, and those whom a target depends on again, in turns."""
         runs, spent = {name: [] for name in names}, Counter()
-        for name in names if not self.job else ():  # a job has its own warm-up
-            self.once(name, url)
+        if not self.job:  # a job has its own warm-up
+            for name in names:
+                self.once(name, url)
         for round in range(MOST_ROUNDS):
             for name in names:
                 began = time.monotonic()
@@ -86,7 +92,7 @@ class Row(NamedTuple):
         if not runs:
             return f"stopped after {LIMIT_SECONDS} s"
         cpu, size = median(runs, "cpu") / self.units, median(runs, "bytes")
-        return f"{cpu * 1000:12.4g}{size / 1e6:9.0f}{len(runs):8}"
+        return f"{milliseconds(cpu)}{size / 1e6:9.0f}{len(runs):8}"
 
 
 class Version(Row):
