@@ -95,11 +95,12 @@ class Log:
         self.children: dict[str, Log] = {}
         """The logs of its subagents, as far as `follow` has read them."""
         self.held = False
+        self.failure: StoreError | None = None
+        """What every append raises until the next `hold`."""
         self._linked = False
         self._tally: Tally | None = None
         self._carried: Json | None = None
         self._writing = asyncio.Lock()
-        self._failure: StoreError | None = None
 
     @classmethod
     async def open(cls, store: SessionStore, id: str) -> "Log":
@@ -245,19 +246,23 @@ class Log:
             self.check_not_trashed()
             await self.add_up()
             await self.follow()
-            self.held, self._failure = True, None
+            self.held, self.failure = True, None
             try:
                 yield
             finally:
                 self.held = False
 
     async def confirm_lease(self) -> None:
-        """Raise Conflict if the session was taken over. Only a lease that expires can be."""
+        """Raise Conflict if the session, or its owner, was held here and is taken over.
+
+        Only a lease that expires can be.
+        """
         if confirm := getattr(self.store, "_confirm_lease", None):
             try:
-                await confirm(self.id)
+                for id in (self.id, self.header.get("owner")):
+                    await confirm(id)
             except StoreError as error:
-                self._failure = error
+                self.failure = error
                 raise
 
     def check_not_trashed(self) -> None:
@@ -286,12 +291,12 @@ class Log:
         async with self._writing:
             if not self.held:
                 raise InvalidInput("The turn is over, so nothing more can be added to it.")
-            if self._failure:
-                raise self._failure
+            if self.failure:
+                raise self.failure
             try:
                 await storing(self._write(drafts))
             except StoreError as error:
-                self._failure = error
+                self.failure = error
                 raise
 
     async def _write(self, drafts: Sequence[Json]) -> None:

@@ -18,7 +18,7 @@ QiError
         ContextOverflow
         RateLimited
     NoOutput                a turn has no output of the type that was asked for
-    JobLost                 workers could not finish a job, or the queue does not have it
+    JobLost                 workers could not finish a job
     RewindConflict          files cannot be put back, so none was
     HookError               a plugin's hook failed
     ToolError               a tool reports a failure to the model
@@ -148,7 +148,7 @@ class NoOutput(QiError):
 
 
 class JobLost(QiError):
-    """Workers kept dying on a job, or it is neither queued nor ended. Its session is whole."""
+    """Workers kept dying on a job, or it left the queue with no end. Its session is whole."""
 
 
 class RewindConflict(QiError):

@@ -78,7 +78,7 @@ async def test_every_turn_finishes_once_and_in_order_whatever_befalls_the_worker
             ]
 
             def start():
-                return crew.start(server.dsn, "fleet:build", "--tries", 9, lease=lease)
+                return crew.start(server.dsn, "fleet:build", lease=lease)
 
             killed, stopped, _ = start(), start(), start()
             await until(lambda: len({it.pid for it in crew.ledger()}) == 3)
@@ -145,6 +145,34 @@ async def test_a_worker_that_wakes_from_a_stall_starts_no_tool(crew, fleet, dsn,
 
     sql(dsn, "DELETE FROM procrastinate_workers")  # as procrastinate's own workers prune them
     assert (await (await fleet.submit("b mark 1", session=session)).result()).text == "b"
+
+
+async def test_a_worker_that_wakes_in_a_subagent_starts_no_tool(crew, fleet, dsn, project):
+    first = crew.start(dsn, "fleet:build")
+    job = await fleet.submit("parent mark 2", context="stall")
+    await until((project / "stalled").exists)
+    crew.start(dsn, "fleet:build", "--tries", 1)  # which takes the parent's lease, and no other
+    with pytest.raises(JobLost):
+        await job.result()
+    first.send_signal(signal.SIGCONT)
+    await until(lambda: "goes back in the queue" in crew.log())
+    assert crew.ledger() == []
+
+
+async def test_a_restart_of_the_database_uses_up_no_try_and_an_outage_holds_up_no_exit(crew):
+    with Server() as server:
+        async with PostgresStore(server.dsn) as store:
+            first = crew.start(server.dsn, "fleet:build", "--drain", 0, lease=600)
+            job = await Fleet(store).submit("a wait 1")
+            await crew.has_run(1)
+            await asyncio.to_thread(server.stop)
+            first.terminate()
+            assert await asyncio.to_thread(first.wait) == 0
+
+            await asyncio.to_thread(server.start)
+            sql(server.dsn, "UPDATE qi_leases SET expires = now()")
+            crew.start(server.dsn, "fleet:build", "--tries", 1)
+            assert (await job.result()).text == "a"
 
 
 async def test_a_turn_that_keeps_killing_workers_fails_and_its_neighbour_does_not(

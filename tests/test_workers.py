@@ -1,10 +1,10 @@
 """A `Fleet` and its `Worker`s in one process, on a real PostgreSQL."""
 
 import asyncio
-import logging
 from contextlib import asynccontextmanager, nullcontext
 
 import pytest
+from fleet import Door, running, working
 from postgres import sql
 from support import LEASE_SECONDS, contents, never, png, results, said, talk, told, until
 
@@ -13,8 +13,8 @@ from qi_core.errors import (
     AuthenticationFailed,
     ConfigError,
     InvalidInput,
-    JobLost,
     LimitExceeded,
+    QiError,
     SessionNotFound,
 )
 from qi_core.extensions import subagents
@@ -32,36 +32,6 @@ async def store(dsn):
 @pytest.fixture
 def fleet(store):
     return Fleet(store)
-
-
-@asynccontextmanager
-async def running(worker):
-    task = asyncio.create_task(worker.run())
-    try:
-        yield worker
-    finally:
-        worker.stop(seconds=0)
-        await task
-
-
-def working(store, model, concurrency=16, queue="default", **options):
-    def build(session, context):
-        return Runtime(model=model, **options)
-
-    return running(Worker(store, build, concurrency=concurrency, queue=queue))
-
-
-class Door:
-    """A tool that lasts until the test lets it end."""
-
-    def __init__(self):
-        self.entered, self.opened = asyncio.Event(), asyncio.Event()
-
-        async def door():
-            self.entered.set()
-            await self.opened.wait()
-
-        self.tool = tool(door)
 
 
 async def test_a_job_returns_what_a_run_would(store, fleet):
@@ -216,9 +186,10 @@ async def test_a_jobs_options_and_context_reach_the_worker(store, fleet):
 async def test_a_session_that_was_moved_branches_there(store, fleet):
     session = await talk(await fleet.sessions.new(), "q1", "a1", "q2", "a2")
     session.move_to(next(it.id for it in session.entries if it.get("content") == "a1"))
-    async with working(store, ScriptedModel("a3")):
-        result = await (await fleet.submit("q3", session=session)).result()
-    assert said(result.session) == ["q1", "a1", "q3", "a3"]
+    await fleet.submit("q3", session=session)
+    async with working(store, ScriptedModel("a3", "a4")):
+        result = await (await fleet.submit("q4", session=session)).result()
+    assert said(result.session) == ["q1", "a1", "q3", "a3", "q4", "a4"]
 
 
 async def test_a_job_lasts_as_long_as_its_subagents_in_a_shared_runtime(store, fleet):
@@ -265,10 +236,18 @@ async def test_a_prompt_that_a_plugin_refuses_ends_as_blocked(store, fleet):
     assert (result.status, result.notices, said(result.session)) == ("blocked", ("Not here.",), [])
 
 
+class Leaks:
+    @hookimpl
+    def qi_input(self):
+        raise KeyError("sk-secret")
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda session, context: {}["sk-secret"], "raised KeyError"),
+        (lambda session, context: session.move_to(None), "is running"),
+        (lambda session, context: Runtime(model=ScriptedModel(), extensions=[Leaks()]), "KeyError"),
         (lambda session, context: None, "returned NoneType"),
         (lambda session, context: nullcontext(3), "returned int"),
     ],
@@ -276,46 +255,96 @@ async def test_a_prompt_that_a_plugin_refuses_ends_as_blocked(store, fleet):
 async def test_a_broken_function_fails_the_job_and_shows_no_secret(store, fleet, build, message):
     async with running(Worker(store, build)):
         job = await fleet.submit("go")
-        with pytest.raises(ConfigError, match=message):
+        with pytest.raises(QiError, match=message):
             await job.result()
     assert "sk-secret" not in await fleet.sessions.export(job.session_id, format="json")
 
 
-async def test_an_answer_that_a_shutdown_cuts_short_is_given_again_whole(store, fleet):
-    class Halting(ScriptedModel):
-        async def stream(self, request):
-            yield {"choices": [{"delta": {"content": "One, two,"}}]}
-            halted.set()
-            await never()
+async def test_a_failure_to_clean_up_does_not_hide_the_result(store, fleet):
+    @asynccontextmanager
+    async def build(session, context):
+        yield Runtime(model=ScriptedModel("done"))
+        raise OSError("sk-secret")
 
-    halted, job = asyncio.Event(), await fleet.submit("Count")
-    async with working(store, Halting()):
-        await halted.wait()
-    async with working(store, model := ScriptedModel("One, two, three.")):
-        assert (await job.result()).text == "One, two, three."
-    assert contents(model.requests[0].messages)[:2] == ["Count", "One, two,"]
-    assert "again, whole" in told(model.requests[0])
+    async with running(Worker(store, build)):
+        result = await (await fleet.submit("go")).result()
+    assert result.text == "done"
+    assert result.notices == ("The worker's code raised OSError. See the worker's log.",)
 
 
-async def test_a_job_waits_for_a_run_from_outside_the_queue(store, fleet, caplog):
-    caplog.set_level(logging.INFO, "qi_core.workers")
-    session = await fleet.sessions.new()
-    async with running(Worker(store, lambda *_: Runtime(model=ScriptedModel("a")), tries=1)):
-        async with session.hold():
-            job = await fleet.submit("q", session=session)
-            await until(lambda: "goes back in the queue" in caplog.text)
-        assert (await job.result()).text == "a"
+async def test_an_abort_ends_a_job_whose_runtime_is_never_built(store, fleet):
+    async def build(session, context):
+        building.set()
+        await never()
+
+    building, job = asyncio.Event(), await fleet.submit("go")
+    async with running(Worker(store, build)):
+        await building.wait()
+        await job.abort()
+        assert (await job.result()).status == "aborted"
 
 
-async def test_an_interrupted_job_does_not_take_up_another_turn(store, fleet):
-    door, job = Door(), await fleet.submit("q1")
-    async with working(store, ScriptedModel(Call("door")), tools=[door.tool]):
+async def test_an_abort_frees_a_session_from_a_queue_that_has_no_worker(store, fleet):
+    stuck = await Fleet(store, queue="misspelt").submit("q1")
+    later = await fleet.submit("q2", session=stuck.session_id)
+    async with working(store, ScriptedModel("a2")):
+        await stuck.abort()
+        assert said((await later.result()).session) == ["q2", "a2"]
+
+
+async def test_an_abort_leaves_no_subagent_running_in_a_shared_runtime(store, fleet):
+    def reply(request):
+        if "Dig" in contents(request.messages):
+            return Call("door")
+        dig = {"prompt": "Dig", "description": "dig", "run_in_background": True}
+        return "Sent." if request.messages[-1]["role"] == "tool" else Call("agent", dig)
+
+    door, model = Door(), ScriptedModel(*[reply] * 9)
+    async with (
+        Runtime(model=model, tools=[door.tool], extensions=[subagents()]) as runtime,
+        running(Worker(store, lambda session, context: nullcontext(runtime))),
+    ):
+        job = await fleet.submit("Send someone")
         await door.entered.wait()
-    await talk(await fleet.sessions.open(job.session_id), "q2", "a2")
-    async with working(store, ScriptedModel()):
-        result = await job.result()
-    assert (result.status, result.text) == ("aborted", "")
-    assert "another prompt" in result.notices[0]
+        await job.abort()
+        [child] = await fleet.sessions.subagents((await job.result()).session)
+    assert child.status == "interrupted"
+
+
+async def test_steering_that_a_failure_cuts_off_can_be_had_back(store, fleet):
+    async def fails(request):
+        await job.steer("and then")
+        return AuthenticationFailed("No key.")
+
+    job = await fleet.submit("go")
+    async with working(store, ScriptedModel(fails)):
+        with pytest.raises(AuthenticationFailed):
+            await job.result()
+    assert await job.abort() == ("and then",)
+
+
+async def test_a_resume_that_forgets_the_context_uses_up_no_approval(store, fleet):
+    @tool(approval=True)
+    def pay(ctx: Context) -> str:
+        return ctx.context
+
+    async with working(store, ScriptedModel(Call("pay"), "Paid."), tools=[pay]):
+        session = (await (await fleet.submit("Pay", context="acme")).result()).session
+        await session.decide(session.pending[0].id, allow=True)
+        with pytest.raises(InvalidInput, match="context="):
+            await (await fleet.resume(session)).result()
+        result = await (await fleet.resume(session, context="acme")).result()
+    assert results(result.session) == ["acme"]
+
+
+async def test_a_deleted_sessions_job_does_not_run_in_a_new_one_with_its_id(store, fleet, dsn):
+    await fleet.submit("old", session=await fleet.sessions.new(id="chat"))
+    await fleet.sessions.delete("chat")
+    job = await fleet.submit("new", session=await fleet.sessions.new(id="chat"))
+    async with working(store, ScriptedModel("yes", "no")):
+        await job.result()
+        await until(lambda: not sql(dsn, "SELECT 1 FROM procrastinate_jobs"))
+    assert said(await fleet.sessions.open("chat")) == ["new", "yes"]
 
 
 @pytest.mark.parametrize("removal", ["trash", "delete"])
@@ -349,7 +378,7 @@ async def test_a_worker_takes_only_its_own_queue_and_namespace(store, dsn):
 async def test_an_unknown_job_is_an_error_and_no_endless_wait(fleet):
     job = fleet.job(await fleet.sessions.new(), "unknown")
     for call in (job.result(), job.abort(), job.steer("a"), anext(job.entries())):
-        with pytest.raises(JobLost, match="no job unknown"):
+        with pytest.raises(InvalidInput, match="no job unknown"):
             await call
 
 
@@ -364,7 +393,8 @@ async def test_an_unknown_job_is_an_error_and_no_endless_wait(fleet):
         ("go", {"model": ScriptedModel()}, InvalidInput, "by name"),
         ("go", {"thinking": "hard"}, InvalidInput, "thinking level"),
         ("go", {"output_schema": {"a": 1}}, ConfigError, "no JSON schema"),
-        ("go", {"id": "a b"}, InvalidInput, "not a job id"),
+        ("go", {"id": "a"}, InvalidInput, "session= too"),
+        ("go", {"id": "a b", "session": "s"}, InvalidInput, "not a job id"),
         ("go", {"session": "missing"}, SessionNotFound, "missing"),
         ("go", {"approve": print}, TypeError, "approve"),
     ],

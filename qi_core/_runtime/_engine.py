@@ -122,7 +122,7 @@ class Engine:
             )
         terms = self.terms(options, output)
         if errand:
-            terms = attrs.evolve(terms, job=errand.job)
+            terms = attrs.evolve(terms, errand=errand.job)
         await self.start()
         await self.keepalive.stop()
         feed = Feed(self.agent.hooks["qi_event"])
@@ -139,6 +139,8 @@ class Engine:
                 await run._close()
             finally:
                 self._runs.discard(run)
+                if errand:  # whoever has the session next may be in another process
+                    await uninterrupted(self.subagents.family(session).interrupt_all())
         run._raise_failure()
         turn, seconds = run._turn, self.agent.keepalive
         if seconds and turn and turn.answered and not self._closed:

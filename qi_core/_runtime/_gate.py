@@ -167,7 +167,7 @@ class Gate:
 
     async def _cut(self, call: ToolCall, error: BaseException, began: float) -> None:
         ended = (it for it in self._tasks if it.done() and not it.cancelled())
-        if call.id in self.delegated and any(it.exception() for it in ended):
+        if call.id in self.delegated and (self._log.failure or any(it.exception() for it in ended)):
             return await self._family.interrupt(self.delegated[call.id])  # for another's failure
         report = None if isinstance(error, HookError) else await self._abandon(call)
         started = call.id in self._open or call.id in self.delegated
@@ -285,6 +285,8 @@ class Gate:
         try:
             entry = _entries.tool_result(call, result, duration, elapsed=self._meter.elapsed)
             entry["id"] = id
+            if self.stop:
+                entry[_entries.OURS]["stop"] = self.stop.reason
             if subagent:
                 entry[_entries.OURS]["subagent"] = {"id": subagent, "closed": True}
                 entry = with_whole(entry, whole, text)

@@ -29,8 +29,8 @@ class Terms:
     model: str | None = None
     tools: Sequence[str] | None = None
     """These two are the prompt's own."""
-    job: str | None = None
-    """The id under which it was submitted to workers."""
+    errand: str | None = None
+    """The id of its job, if it was submitted to workers."""
 
     def stored(self) -> Json:
         """Return the part that must outlive this process, for the entry that starts the run."""
@@ -39,7 +39,7 @@ class Terms:
             "output": self.output and self.output.schema,
             "confinement": self.confinement or None,
             "wait_for_subagents": self.waits,
-            "job": self.job,
+            "job": self.errand,
             "turn_model": self.model,
             "turn_tools": None if self.tools is None else [*self.tools],
         }

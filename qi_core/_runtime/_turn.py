@@ -153,7 +153,7 @@ class Turn:
         """Return the prompt that a stored answer calls for, if any."""
         text = "" if ours(answer).get("empty") else as_text(answer.get("content"))
         if ours(answer).get("interrupted"):
-            prompt = _AGAIN if self._terms.output or self._terms.job else _GO_ON
+            prompt = _AGAIN if self._terms.output or self._terms.errand else _GO_ON
             return [_entries.user_message(prompt, injected_by="qi_core.resume")] if text else []
         self.text = text
         if retry := self._check_output():
@@ -210,7 +210,10 @@ class Turn:
             await self.window.tell_facts(facts)
             await self.window.tell_news()
             facts = {}
+            count = len(self._log.tree)
             await self._compactor.before_request()
+            if len(self._log.tree) > count:
+                await self._controls.collect()
             if self._controls.steering():
                 continue  # it came during a summary, and is still in time for this request
             reply = await self._replies.reply()

@@ -3,20 +3,30 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any
 
+import attrs
+
 from qi_core._json import Json
-from qi_core._log import Log, peek
+from qi_core._log import Log
 from qi_core._messages import Prompt
 from qi_core._runtime._arguments import check_prompt
 from qi_core._runtime._controls import Errand, Queued
-from qi_core._runtime._run import Run
+from qi_core._runtime._run import Result, Run
 from qi_core._runtime._runtime import Runtime
 from qi_core._session import Session
-from qi_core._store import SessionStore
-from qi_core._tasks import call_off_loop
-from qi_core.errors import ConfigError, JobLost, QiError, SessionNotFound, StoreError
+from qi_core._tasks import call_off_loop, describe
+from qi_core.errors import (
+    ConfigError,
+    HookError,
+    InvalidInput,
+    JobLost,
+    QiError,
+    SessionNotFound,
+    StoreError,
+    StoreUnavailable,
+)
 from qi_core.workers._order import Order
 from qi_core.workers._queue import Ticket
 from qi_core.workers._record import Record
@@ -27,17 +37,16 @@ Build = Callable[[Session, Any], Built | Awaitable[Built]]
 logger = logging.getLogger("qi_core.workers")
 
 _ABORT_SECONDS = 0.5
+_START_SECONDS = 600
 _BUSY_SECONDS = 1
 """Enough for a decision, or the job before, to free the session."""
 
 
-async def attempt(store: SessionStore, ticket: Ticket, build: Build, tries: int) -> str:
+async def attempt(log: Log, ticket: Ticket, build: Build, tries: int) -> str:
     """See to it that the job's end is in its session, and return its status.
 
     After a cancellation or a StoreError it is not there, and another attempt goes on.
     """
-    # The lease comes first, so that a session that is busy is not read in vain.
-    log = Log(store, (await peek(store, ticket.session)).header, stored=True)
     async with log.hold(patience=_BUSY_SECONDS):
         record = Record(log, ticket.id)
         if not (end := record.end()):
@@ -49,9 +58,12 @@ async def attempt(store: SessionStore, ticket: Ticket, build: Build, tries: int)
 
 def _without_a_run(record: Record, ticket: Ticket, tries: int) -> Json | None:
     if record.is_aborted():
-        return record.dropped()
+        return record.dropped("aborted")
     if record.is_superseded():
-        return record.dropped("The turn was interrupted, and another prompt has taken its place.")
+        why = "The turn was interrupted, and another prompt has taken its place."
+        return record.dropped("aborted", why)
+    if (reason := record.guards_stop()) is not None:
+        return record.dropped("blocked", reason)
     if ticket.tries >= tries:
         return record.failed(
             JobLost(
@@ -67,51 +79,95 @@ class _Turn:
         self._record = record
         self._build = build
         self._passed_on: set[str] = set()
+        self._is_built = False
+        self._starting = asyncio.timeout(_START_SECONDS)
+        self._run: Run[Any] | None = None
+        self._result: Result[Any] | None = None
 
     async def end(self, ticket: Ticket) -> Json:
         """Run it, and return the entry of its result or its failure."""
+        record, order = self._record, await asyncio.to_thread(Order.read, ticket.order)
+        record.has_context = order.options.get("context") is not None
         try:
-            return await self._run(await asyncio.to_thread(Order.read, ticket.order))
-        except QiError as error:
-            # If it is this session that is not found, the append says so.
-            if isinstance(error, StoreError) and not isinstance(error, SessionNotFound):
-                raise
-            return self._record.failed(error)
+            async with AsyncExitStack() as stack:
+                await self._work(order, stack)
         except (Exception, SystemExit) as error:
-            # The host's own error may hold a key, so only its type goes into the session.
-            logger.exception("Job %s of session %s has failed.", ticket.id, ticket.session)
-            text = f"The worker's code raised {type(error).__name__}. See its log."
-            return self._record.failed(ConfigError(text))
+            if self._result:  # the host's own clean-up cannot undo the turn
+                notices = *self._result.notices, str(self._fit_to_store(error))
+                return record.ended(attrs.evolve(self._result, notices=notices))
+            if self._is_passing(error):
+                raise
+            if self._starting.expired() and record.is_aborted():
+                return record.dropped("aborted")
+            return record.failed(self._fit_to_store(error))
+        if not self._result:
+            raise StoreError("The worker's context manager has swallowed the turn's error.")
+        return record.ended(self._result)
 
-    async def _run(self, order: Order) -> Json:
-        log, prompt = self._record.log, None
-        if not self._record.span():
+    async def _work(self, order: Order, stack: AsyncExitStack) -> None:
+        watching = asyncio.create_task(self._watch())
+        try:
+            async with self._starting:
+                run = self._run = await self._start(order, stack)
+            self._result = await run.result()
+        except asyncio.CancelledError:
+            # An abort would close its calls and stop its subagents, where a crash leaves them open.
+            self._record.log.failure = StoreError("The turn is handed to another worker.")
+            raise
+        finally:
+            watching.cancel()
+
+    async def _start(self, order: Order, stack: AsyncExitStack) -> Run[Any]:
+        record, prompt = self._record, None
+        if not record.span():
             prompt = order.prompt
             if order.position:
-                log.start_from(order.position["current"])
-        session = Session(log)
-        built = await call_off_loop(self._build, session, order.options.get("context"))
-        async with built if hasattr(built, "__aenter__") else nullcontext(built) as runtime:
-            if not isinstance(runtime, Runtime):
-                raise ConfigError(
-                    f"The worker's function returned {type(runtime).__name__}. Return a Runtime."
+                record.log.start_from(order.position["current"])
+            if not prompt and "context" not in order.options and record.turn_had_context():
+                raise InvalidInput(
+                    "This turn was given a context. Give context= to resume too, or None for "
+                    "none. Every decision is kept."
                 )
-            engine = runtime._engine
-            async with engine.running(
-                prompt and check_prompt(prompt, engine.limits),
-                session,
-                # One left in the background would run on a worker that nobody counts on.
-                {**order.options, "wait_for_subagents": True},
-                None,
-                read=False,
-                errand=Errand(self._record.id, self._steering),
-            ) as run:
-                watching = asyncio.create_task(self._watch(run))
-                try:
-                    result = await run.result()
-                finally:
-                    watching.cancel()
-        return self._record.ended(result)
+        session = Session(record.log)
+        runtime = await call_off_loop(self._build, session, order.options.get("context"))
+        if isinstance(built := runtime, AbstractAsyncContextManager):
+            runtime = await stack.enter_async_context(built)
+        if not isinstance(runtime, Runtime):
+            raise ConfigError(
+                f"The worker's function returned {type(runtime).__name__}. Return a Runtime."
+            )
+        self._is_built, engine = True, runtime._engine
+        running = engine.running(
+            prompt and check_prompt(prompt, engine.limits),
+            session,
+            # One left in the background would run on a worker that nobody counts on.
+            {**order.options, "wait_for_subagents": True},
+            None,
+            read=False,
+            errand=Errand(record.id, self._steering),
+        )
+        return await stack.enter_async_context(running)
+
+    def _is_passing(self, error: BaseException) -> bool:
+        """Whether another attempt is called for. If the session is gone, the append says so."""
+        kind = StoreError if self._is_built else StoreUnavailable
+        return isinstance(error, kind) and not isinstance(error, SessionNotFound)
+
+    def _fit_to_store(self, error: BaseException) -> QiError:
+        """The host's own error may hold a key, so only its type goes into the session."""
+        if self._starting.expired():
+            return ConfigError(
+                f"The turn had not begun after {_START_SECONDS} s. Check the worker."
+            )
+        cause = error.__cause__ if isinstance(error, HookError) else error
+        if isinstance(error, QiError) and isinstance(cause, QiError | None):
+            return error
+        ids = self._record.id, self._record.log.id
+        logger.error("Job %s of session %s has met an error.", *ids, exc_info=error)
+        brief = f"{type(cause).__name__}. See the worker's log."
+        if cause and cause is not error:
+            return HookError(str(error).replace(describe(cause), brief))
+        return ConfigError(f"The worker's code raised {brief}")
 
     async def _steering(self) -> Sequence[Queued]:
         await self._look()
@@ -121,11 +177,14 @@ class _Turn:
         self._passed_on |= new.keys()
         return [Queued(Prompt(text), steers=True, letter=id) for id, text in new.items()]
 
-    async def _watch(self, run: Run[Any]) -> None:
+    async def _watch(self) -> None:
         while not self._record.is_aborted():
             await asyncio.sleep(_ABORT_SECONDS)
             await self._look()
-        run.abort()
+        if self._run:
+            self._run.abort()
+        elif not self._starting.expired():
+            self._starting.reschedule(0)
 
     async def _look(self) -> None:
         with suppress(StoreError):  # if it lasts, the turn finds out at its next append

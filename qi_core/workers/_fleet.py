@@ -6,7 +6,6 @@ from typing import Unpack
 
 from qi_core import _entries
 from qi_core._limits import Limits
-from qi_core._log import Log, peek
 from qi_core._messages import Prompt
 from qi_core._runtime._arguments import check_prompt, check_types
 from qi_core._session import Session
@@ -51,12 +50,15 @@ class Fleet:
         """Queue a turn after the session's other jobs; by default, in a new session.
 
         Args:
+            session: If it was moved, the turn branches there, and the move is used up.
             id: The job's; by default, a new one. A session runs each id once, so with one of your
-                own it is safe to submit again after an error.
+                own, and a session that is stored, it is safe to submit again after an error.
             model, thinking, budget, output_schema: As for `Runtime.stream`. A model is a name.
             context: Any JSON, for the function that builds the runtime and as `ctx.context`.
         """
         checked = check_prompt(prompt, self._limits)
+        if session is None and id is not None:
+            raise InvalidInput("An id= holds within one session. Give session= too.")
         session = self._sessions.reserve() if session is None else session
         return await self._add(checked, session, id, options)
 
@@ -77,24 +79,27 @@ class Fleet:
 
     async def jobs(self, session: Session | str) -> Sequence[Job]:
         """Return a session's jobs that are running or waiting, in their order."""
-        found = await self._queue.of_session(self._sessions._id(session))
+        found = await self._queue.of_session(await self._queue.unread(self._sessions._id(session)))
         return [self.job(session, id) for id in dict(found)]
 
     async def _add(
         self, prompt: Prompt | None, session: Session | str, id: str | None, options: JobOptions
     ) -> Job:
         job = self.job(session, _entries.new_id() if id is None else id)
-        moved = isinstance(session, Session) and session.current != session.leaf
-        position = {"current": session.current} if isinstance(session, Session) and moved else {}
+        held = session._log if isinstance(session, Session) else None
+        position = {"current": held.current} if held and held.current != held.tree.leaf else {}
         order = await asyncio.to_thread(_order.write, prompt, options, position, self._limits)
-        if isinstance(session, Session):
-            await session._log.save()
-        store = self._queue.store
-        log = Log(store, (await peek(store, job.session_id)).header, stored=True)
+        if held:
+            await held.save()
+        log = await self._queue.unread(job.session_id)
+        if held:
+            held.adopt(log.header)
         log.check_not_trashed()
         if log.key:
             raise InvalidInput(
                 f"Session {log.id} works only for its owner. Submit to {log.header['owner']}."
             )
-        await self._queue.add(job.session_id, job.id, order)
+        await self._queue.add(log, job.id, order)
+        if held and position:
+            held.start_from(held.tree.leaf)
         return job

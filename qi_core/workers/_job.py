@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -28,7 +28,7 @@ class Job:
     """A turn in the queue, on a worker, or ended. Get one from `Fleet`.
 
     It holds nothing: dropping it, or cancelling a wait, leaves the turn as it is. For an id that
-    the session does not know, every method raises `JobLost`.
+    the session does not know, every method raises `InvalidInput`.
     """
 
     def __init__(self, queue: Queue, session_id: str, id: str, limits: Limits) -> None:
@@ -65,7 +65,10 @@ class Job:
                 done = max(span.stop, done or 0)
 
     async def result(self) -> Result[Any]:
-        """Wait for the end, and return or raise what `Runtime.run` would have."""
+        """Wait for the end, and return or raise what `Runtime.run` would have.
+
+        After two minutes without the database this raises `StoreUnavailable`, as `entries` does.
+        """
         [record] = {it async for it in self._watch()}
         end = record.end()
         assert end, "watching stops only there"
@@ -87,9 +90,16 @@ class Job:
             if letter is None or letter in record.unsent():
                 raise InvalidInput("This job is over. Submit the message as the prompt of another.")
 
-    async def abort(self) -> None:
-        """Ask for the turn to stop, and keep what it has. One that waits will not begin."""
-        await self._post(await self._open(), _entries.ABORT)
+    async def abort(self) -> Sequence[str]:
+        """Ask for the turn to stop, and keep what it has. One that waits will not begin.
+
+        Returns the steering messages that are not in the session, also after a failure.
+        """
+        if await self._post(record := await self._open(), _entries.ABORT):
+            await self._queue.hurry(record.log, self._id)
+        await record.log.catch_up()
+        await record.read_inbox()
+        return tuple(record.unsent().values())
 
     async def _post(self, record: Record, type: str, **fields: str) -> str | None:
         """Return the letter's id, or None if the job has ended."""
@@ -100,20 +110,20 @@ class Job:
 
     async def _open(self) -> Record:
         record = Record(await Log.open(self._queue.store, self._session_id), self._id)
-        await self._check(record)
-        return record
-
-    async def _check(self, record: Record) -> None:
-        """A job leaves the queue after its end is stored, so look in that order."""
-        record.log.check_not_trashed()
-        if record.end() or self._id in dict(await self._queue.of_session(self._session_id)):
-            return
-        await record.log.catch_up()
-        if not record.end():
-            raise JobLost(
+        if not await self._exists(record):
+            raise InvalidInput(
                 f"Session {self._session_id} has no job {self._id}, queued or ended. "
                 "Check the id, or submit it again."
             )
+        return record
+
+    async def _exists(self, record: Record) -> bool:
+        """A job leaves the queue after its end is stored, so look in that order."""
+        record.log.check_not_trashed()
+        if record.end() or self._id in dict(await self._queue.of_session(record.log)):
+            return True
+        await record.log.catch_up()
+        return bool(record.end())
 
     async def _watch(self) -> AsyncGenerator[Record, None]:
         """Yield the record whenever it may have grown, and last when it is whole."""
@@ -127,7 +137,8 @@ class Job:
                 if is_whole := bool(record.end()):
                     await self._settle(record)
                 elif time.monotonic() > checked + _CHECK_SECONDS:
-                    await self._check(record)
+                    if not await self._exists(record):
+                        raise JobLost(f"Job {self._id} has left the queue. See the workers' logs.")
                     checked = time.monotonic()
             except StoreUnavailable:
                 if time.monotonic() > reached + _OUTAGE_SECONDS:
@@ -145,6 +156,6 @@ class Job:
         await record.log.follow()
         with suppress(StoreUnavailable):
             for _ in range(_RELEASE_POLLS):
-                if (self._id, True) not in await self._queue.of_session(self._session_id):
+                if (self._id, True) not in await self._queue.of_session(record.log):
                     return
                 await asyncio.sleep(POLL_SECONDS / 10)

@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
-from qi_core._entries import digest
+from qi_core._entries import digest, ours
+from qi_core._log import Log, peek
 from qi_core.errors import ConfigError
 from qi_core.stores import PostgresStore
 
@@ -34,6 +35,13 @@ _RELEASE = _PUT_BACK.format(
     "scheduled_at = now() + make_interval(secs => :seconds)",
     "worker_id = :worker AND id <> ALL(:kept::bigint[])",
 )
+_EXCUSE = _PUT_BACK.format(
+    "scheduled_at = NULL",
+    """queue_name = ANY(:lanes) AND worker_id IN (
+        SELECT id FROM procrastinate_workers WHERE last_heartbeat < pg_postmaster_start_time())""",
+)
+_HURRY = """UPDATE procrastinate_jobs SET queue_name = :lane
+    WHERE lock = :lock AND status = 'todo' AND args->>'id' = :id"""
 # Likewise its heartbeat, which does nothing for a worker that was pruned while it stalled.
 _BEAT = """INSERT INTO procrastinate_workers OVERRIDING SYSTEM VALUE VALUES (:worker)
     ON CONFLICT (id) DO UPDATE SET last_heartbeat = now()"""
@@ -46,6 +54,7 @@ class Ticket(NamedTuple):
     id: str
     session: str
     order: str
+    lock: str | None
     worker: int | None
     tries: int
     """How many have failed."""
@@ -55,7 +64,8 @@ class Queue:
     """One named queue of a store's namespace.
 
     It has a second lane, for jobs on their last try. Those of one worker die together, so they
-    have to be kept apart before one can be blamed.
+    have to be kept apart before one can be blamed. All the queues of a namespace share a third,
+    for jobs that are aborted, which any worker can end.
     """
 
     def __init__(self, store: PostgresStore, name: str) -> None:
@@ -76,31 +86,47 @@ class Queue:
         self.patience = store._lease_seconds
         """How long a worker may be silent before its jobs and its sessions go to another."""
         self._db = store._db
-        self._lane = f"qi_core {digest(store._namespace.encode())[:16]} {name}"
+        self._shared_lane = f"qi_core {digest(store._namespace.encode())[:16]}"
+        self._lane = f"{self._shared_lane} {name}"
         self._last_lane = f"{self._lane} last"
+        self._lanes = [self._shared_lane, self._lane, self._last_lane]
         self._made: JobManager | None = None
 
-    async def add(self, session: str, id: str, order: str) -> None:
+    async def unread(self, session: str) -> Log:
+        """Return a session's log with its header, and none of its entries yet."""
+        return Log(self.store, (await peek(self.store, session)).header, stored=True)
+
+    def lock(self, session: Log) -> str:
+        """Return what its jobs share, and those of a later session with the same id do not."""
+        return f"{self._shared_lane} {session.id} {ours(session.header).get('nonce', '')}"
+
+    async def add(self, session: Log, id: str, order: str) -> None:
         manager = await self._manager()
         from procrastinate.jobs import Job
 
         await manager.defer_job_async(
             Job(
                 queue=self._lane,
-                lock=self._lock(session),
+                lock=self.lock(session),
                 queueing_lock=None,
                 task_name=_TASK,
-                task_kwargs={"id": id, "session": session, "order": order},
+                task_kwargs={"id": id, "session": session.id, "order": order},
             )
         )
 
-    async def of_session(self, session: str) -> list[tuple[str, bool]]:
+    async def of_session(self, session: Log) -> list[tuple[str, bool]]:
         """Return its jobs in every queue, in order: each id, and whether a worker has it."""
         await self._manager()
         return await self._db.run(
             """SELECT args->>'id', status = 'doing' FROM procrastinate_jobs
             WHERE lock = :lock AND status IN ('todo', 'doing') ORDER BY id""",
-            {"lock": self._lock(session)},
+            {"lock": self.lock(session)},
+        )
+
+    async def hurry(self, session: Log, id: str) -> None:
+        """Let any worker take a job that waits, since its own queue may have none."""
+        await self._db.run(
+            _HURRY, {"lane": self._shared_lane, "lock": self.lock(session), "id": id}
         )
 
     async def join(self) -> int:
@@ -117,7 +143,7 @@ class Queue:
         await (await self._manager()).unregister_worker(worker)
 
     async def take(self, worker: int, *, last_tries: bool) -> Ticket | None:
-        lanes = [self._lane, self._last_lane] if last_tries else [self._lane]
+        lanes = self._lanes if last_tries else self._lanes[:-1]
         job = await (await self._manager()).fetch_job(lanes, worker)
         return _ticket(job) if job else None
 
@@ -135,15 +161,16 @@ class Queue:
         await self._db.run(_CHARGE, {**values, "queue": self._last_lane if is_last else self._lane})
 
     async def orphans(self) -> Iterable[Ticket]:
-        """Return the jobs of workers that have been silent for too long."""
+        """Return the jobs of workers that have been silent for too long.
+
+        Those of a worker that has been so since the database restarted go back with no blame.
+        """
+        await self._db.run(_EXCUSE, {"lanes": self._lanes})
         manager, found = await self._manager(), list[Ticket]()
-        for lane in (self._lane, self._last_lane):
+        for lane in self._lanes:
             jobs = await manager.get_stalled_jobs(queue=lane, seconds_since_heartbeat=self.patience)
             found += map(_ticket, jobs)
         return found
-
-    def _lock(self, session: str) -> str:
-        return f"qi_core {self.store._namespace} {session}"
 
     async def _manager(self) -> "JobManager":
         if self._made is None:
@@ -156,4 +183,4 @@ class Queue:
 def _ticket(job: "procrastinate.jobs.Job") -> Ticket:
     assert job.id is not None, "it came from the table"
     id, session, order = (str(job.task_kwargs[key]) for key in ("id", "session", "order"))
-    return Ticket(job.id, id, session, order, job.worker_id, job.attempts)
+    return Ticket(job.id, id, session, order, job.lock, job.worker_id, job.attempts)

@@ -10,7 +10,8 @@ from qi_core._entries import JOB_END, OURS, ours
 from qi_core._inbox import Inbox
 from qi_core._json import Json, as_object, as_text
 from qi_core._log import Log
-from qi_core._messages import Usage
+from qi_core._messages import Status, Usage
+from qi_core._runtime._resuming import last_turn
 from qi_core._runtime._run import Result
 from qi_core._session import Session
 from qi_core._tally import Tally
@@ -25,6 +26,8 @@ class Record:
         self.log = log
         self.id = id
         self.inbox = Inbox(log)
+        self.has_context = False
+        """Whether its end is to say that it was given one."""
         self._letters: list[Json] = []
         self._scanned = 0
         self._first: int | None = None
@@ -50,6 +53,16 @@ class Record:
     def is_superseded(self) -> bool:
         """Whether a prompt from outside the queue has come since it was cut short."""
         return any(map(starts_turn, self.entries()[1:]))
+
+    def guards_stop(self) -> str | None:
+        """Return the reason, if a guard has ended its turn. A resume would go past that."""
+        reasons = (ours(it).get("stop") for it in self.entries() if it.get("type") == "tool")
+        return next((it for it in reasons if isinstance(it, str)), None)
+
+    def turn_had_context(self) -> bool:
+        """Whether an earlier job of the session's last turn was given one."""
+        ends = (it for it in last_turn(self.log) if it.get("type") == JOB_END)
+        return any(ours(it).get("context") for it in ends)
 
     async def read_inbox(self) -> None:
         count = len(self._letters)
@@ -77,17 +90,18 @@ class Record:
         said = {"text": result.text, "output": result._output, "notices": [*result.notices]}
         return self._end(result.status, **said, used=attrs.asdict(result.usage))
 
-    def dropped(self, *notices: str) -> Json:
-        """Likewise, for a job that is aborted while no run is going on."""
+    def dropped(self, status: Status, *notices: str) -> Json:
+        """Likewise, for a job that ends while no run is going on."""
         used = Tally.of(self.entries()).usage()
-        return self._end("aborted", notices=[*notices], used=attrs.asdict(used))
+        return self._end(status, notices=[*notices], used=attrs.asdict(used))
 
     def failed(self, error: QiError) -> Json:
         kind = next(it for it in type(error).__mro__ if it.__module__ == errors.__name__)
         return self._end("failed", error=kind.__name__, message=str(error))
 
     def _end(self, status: str, **fields: Any) -> Json:
-        return {"type": JOB_END, "status": status, **fields, OURS: {"job": self.id}}
+        marks = {"job": self.id, **({"context": True} if self.has_context else {})}
+        return {"type": JOB_END, "status": status, **fields, OURS: marks}
 
     def result(self, end: Json) -> Result[Any]:
         """Return what `ended` was given, or raise what `failed` was."""

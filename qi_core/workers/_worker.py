@@ -26,6 +26,8 @@ from qi_core.workers._queue import POLL_SECONDS, Queue, Ticket
 _BLAMELESS = (StoreUnavailable, SessionBusy, Conflict, StoreTooNew)
 """These say nothing about the job, and so use up none of its tries."""
 
+_LEAVE_SECONDS = 2
+
 
 class Worker:
     """Runs the jobs of one queue, several at once, and takes over those of workers that died.
@@ -61,6 +63,7 @@ class Worker:
         self._running: dict[asyncio.Task[None], Ticket] = {}
         self._stirred = asyncio.Event()
         self._deadline: float | None = None
+        self._drain: asyncio.Timeout | None = None
         self._started = False
         self._beaten = self._steady_since = -math.inf
 
@@ -75,8 +78,13 @@ class Worker:
         id = await self._queue.join()
         logger.info("Worker %d is ready.", id)
         try:
-            await self._work(id)
+            # A call to a database that is down must not hold up the deadline.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as self._drain:
+                    if self._deadline is None:
+                        await self._work(id)
         finally:
+            self._drain = None
             await uninterrupted(self._leave(id))
 
     def stop(self, *, seconds: float = 25) -> None:
@@ -84,12 +92,16 @@ class Worker:
 
         Call it on the worker's event loop. A second call can only shorten the time.
         """
-        self._deadline = min(self._deadline or math.inf, time.monotonic() + seconds)
+        self._deadline = min(
+            self._deadline or math.inf, asyncio.get_running_loop().time() + seconds
+        )
+        if self._drain and not self._drain.expired():
+            self._drain.reschedule(self._deadline if self._running else 0)
         self._stirred.set()
 
     async def _work(self, id: int) -> None:
         trouble = None
-        while self._deadline is None or (self._running and time.monotonic() < self._deadline):
+        while self._deadline is None or self._running:
             self._stirred.clear()
             try:
                 if time.monotonic() >= self._beaten + self._queue.patience / 4:
@@ -148,10 +160,12 @@ class Worker:
     async def _outcome(self, ticket: Ticket) -> str:
         if ticket.tries > self._tries:
             return "dropped, since not even its failure could be stored"
-        try:
-            return await attempt(self._queue.store, ticket, self._build, self._tries)
-        except SessionNotFound:
-            return "dropped, since the session is deleted or in the trash"
+        with suppress(SessionNotFound):
+            # Its entries are read only with the lease, and so not in vain while it is busy.
+            log = await self._queue.unread(ticket.session)
+            if self._queue.lock(log) == ticket.lock:
+                return await attempt(log, ticket, self._build, self._tries)
+        return "dropped, since the session is deleted or in the trash"
 
     async def _charge(self, ticket: Ticket) -> None:
         await self._queue.charge(ticket, is_last=ticket.tries + 2 == self._tries)
@@ -161,11 +175,12 @@ class Worker:
             logger.info("Worker %d hands back %d unfinished job(s).", id, len(tasks))
             for task in tasks:
                 task.cancel()
-            await asyncio.wait(tasks)
+            await asyncio.wait(tasks, timeout=_LEAVE_SECONDS)
         try:
-            await self._queue.leave(id)
-        except StoreError as error:  # the others notice that it is gone
-            logger.warning("%s", error)
+            async with asyncio.timeout(_LEAVE_SECONDS):
+                await self._queue.leave(id)
+        except (StoreError, TimeoutError):
+            logger.warning("Worker %d cannot reach the database. The others will notice.", id)
 
 
 def _names(ticket: Ticket) -> tuple[str, str]:

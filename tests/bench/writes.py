@@ -18,7 +18,7 @@ sys.path.append(str(Path(__file__).parent.parent))
 from postgres import Server, sql
 
 JOBS, STEPS, ROUNDS = 100, 20, 3
-COLUMNS = "commits", "statements", "WAL kB", "tables kB", "server ms", "worker ms"
+COLUMNS = "commits", "statements", "WAL kB", "tables kB", "server ms", "Python ms"
 COUNTERS = """SELECT pg_current_xact_id()::text::bigint, xact_commit,
     (pg_current_wal_lsn() - '0/0')::float / 1000, pg_database_size(datname) / 1000.0::float
     FROM pg_stat_database WHERE datname = current_database()"""
@@ -59,7 +59,8 @@ async def work(dsn, steps, read_only):
         return Runtime(model=ScriptedModel(*script, text(500)), tools=[act])
 
     async with PostgresStore(dsn) as store:
-        jobs = [await Fleet(store).submit(text(200)) for _ in range(JOBS)]
+        fleet = Fleet(store)
+        jobs = [await fleet.submit(text(200)) for _ in range(JOBS)]
         working = asyncio.create_task((worker := Worker(store, build)).run())
         for job in jobs:
             assert (await job.result()).status == "completed"
@@ -69,6 +70,7 @@ async def work(dsn, steps, read_only):
 
 
 def cost(server, steps, read_only=False):
+    sql(server.dsn, "CHECKPOINT")  # after which the WAL takes each page whole, once
     before = counters(server)
     asyncio.run(work(server.dsn, steps, read_only))
     return [(new - old) / JOBS for old, new in zip(before, counters(server), strict=True)]

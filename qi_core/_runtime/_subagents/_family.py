@@ -158,6 +158,9 @@ class Family:
             job.halt(None)
             await asyncio.wait([job.task])
 
+    async def interrupt_all(self) -> None:
+        await asyncio.gather(*map(self.interrupt, [*self.jobs]))
+
     async def attend(self, id: str, ending: SubagentStatus | None = None) -> ToolResult | None:
         """Return a foreground subagent's report, or None while it waits for a decision.
 

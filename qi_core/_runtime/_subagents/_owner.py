@@ -86,7 +86,7 @@ class Owner:
         options = TurnOptions(model=model, workspace=workspace, context=above.context)
         options["thinking"] = above.thinking if model is above.model else None
         budget = Budget(steps=assignment.steps)
-        terms = attrs.evolve(patron.terms, budget=budget, output=None, waits=None, job=None)
+        terms = attrs.evolve(patron.terms, budget=budget, output=None, waits=None, errand=None)
         session, feed = Session(job.child.log), Feed(engine.agent.hooks["qi_event"], job.relay)
         make_turn = partial(engine.turn, session, feed, options, terms, job)
         run = Run[Any](prompt, session, feed, engine.limits, make_turn, leased=True)
