@@ -7,9 +7,8 @@ import socket
 import subprocess
 import sys
 import traceback
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
-import psycopg
 import pytest
 from postgres import PASSWORD, Server, schema_in, sql
 from provider import calls, says
@@ -160,17 +159,18 @@ async def test_outage_fails_the_turn_and_the_session_goes_on_afterwards(server):
         assert said(await talk(session, "q2", "a")) == ["q1", "q2", "a"]
 
 
-async def test_a_cancellation_is_not_lost_in_the_error_of_a_crash(server):
-    async with PostgresStore(server.dsn) as store:
-        await Sessions(store).new(id="a")
-        with closing(psycopg.connect(server.dsn)) as blocker:
-            blocker.execute("LOCK qi_sessions")
-            reading = asyncio.create_task(store.read("a"))
-            await until(lambda: sql(server.dsn, "SELECT 1 FROM pg_locks WHERE NOT granted"))
-            server.stop()
-            reading.cancel()
+async def test_a_cancellation_that_comes_together_with_a_connection_is_not_lost(dsn):
+    async with AsyncConnectionPool(dsn, min_size=1, max_size=1, open=False) as pool:
+        await Sessions(store := PostgresStore(pool)).new(id="a")
+        for trips in range(6):
+            async with pool.connection():
+                reading = asyncio.create_task(store.read("a"))
+                await until(lambda: pool.get_stats()["requests_waiting"])
+            for _ in range(trips):
+                await asyncio.sleep(0)
+            asked = reading.cancel()
             await asyncio.wait([reading])
-    assert reading.cancelled()
+            assert reading.cancelled() == asked
 
 
 async def test_no_error_shows_the_password(server):

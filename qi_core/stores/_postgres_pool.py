@@ -189,8 +189,7 @@ class Database:
 async def _cancellable() -> AsyncIterator[None]:
     """Raise a cancellation that the block lets slip, or a task that is told to end never would.
 
-    psycopg raises its own error instead if the connection breaks, and on Python 3.11 its pool
-    drops one that comes together with a connection.
+    On Python 3.11, psycopg's pool drops one that comes together with a connection.
     """
     task = asyncio.current_task()
     before = task.cancelling() if task else 0
