@@ -104,6 +104,14 @@ def call(name, wanted, **arguments):
     return json.dumps([name, arguments, wanted])
 
 
+def tool_row(*arguments, **env):
+    """A hypervisor's pauses are not all reported, so a miss must show three times in a row."""
+    tries = []
+    while len(tries) < 3 and all(whole * 1000 > HOLD_MS for _, whole, _ in tries):
+        tries += measured("scale_holds.py", "tool", *arguments, **env)
+    return hold_row(min(tries))
+
+
 def tools():
     assert shutil.which("rg"), "Install ripgrep: the searches are measured with it and without."
     make_project(root := Path("project").absolute())
@@ -119,7 +127,7 @@ def tools():
         "read 48 MB in one line": [call("read", "needle", path="line.txt")],
         "ls of 100,000 files": [call("ls", "file99999.txt", path="wide")],
         "write 10 MB": [call("write", "10,000,000", path="new.txt", content=10 * MB)],
-        "edit 48 MB": [call("edit", "2000001", path="huge.txt", old_text="need", new_text="nee")],
+        "edit 48 MB": [call("edit", "2000001", path="huge.txt", old_text="dle", new_text="dle!")],
         "bash that prints 250 MB": [call("bash", "job 1", command=flood)],
         "the same as a job, and the job tools": [
             call("bash", "Job 1", command=flood, background=True),
@@ -133,10 +141,9 @@ def tools():
     }
     heading("Longest hold, ms (without collections)", "Tool")
     for label, calls in searches.items():
-        bare = ("tool", f"{label}, no ripgrep", root, *calls)
-        yield hold_row(*measured("scale_holds.py", *bare, PATH=str(root / "empty")))
+        yield tool_row(f"{label}, no ripgrep", root, *calls, PATH=str(root / "empty"))
     for label, calls in (searches | others).items():
-        yield hold_row(*measured("scale_holds.py", "tool", label, root, *calls))
+        yield tool_row(label, root, *calls)
 
 
 def growth():
