@@ -14,6 +14,7 @@ import tempfile
 import appends
 import arena
 import interface
+import scale
 import sessions
 import turns
 
@@ -22,6 +23,7 @@ SUITES = {
     "sessions": sessions,
     "appends": appends,
     "interface": interface,
+    "scale": scale,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
