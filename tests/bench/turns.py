@@ -12,7 +12,9 @@ from report import heading, judge, milliseconds
 
 BEST = "the best framework"
 LIBRARIES = ("aiohttp", "qi_core", *FRAMEWORKS, "qi_core+LiteLLM", "litellm")
-MOST_ROUNDS, LEAST_ROUNDS, ENOUGH_SECONDS = 15, 3, 15
+IN_LONG_ROWS = LIBRARIES[:-1]
+"""There the bare litellm loop would take half a minute, and no target depends on it."""
+MOST_ROUNDS, LEAST_ROUNDS, ENOUGH_SECONDS = 15, 3, 10
 CLOSE = 1.25
 """A framework within this factor of the best may turn out to be the best."""
 
@@ -135,7 +137,11 @@ ROWS = {
         units=50,
     ),
     "step500": Row(
-        "A step of a 500-step turn", [Target("qi_core", BEST, 1 / 10)], job=(1, 500, 20), units=500
+        "A step of a 500-step turn",
+        [Target("qi_core", BEST, 1 / 10)],
+        job=(1, 500, 20),
+        units=500,
+        names=IN_LONG_ROWS,
     ),
     "chunk": Row(
         "A chunk of a 5,000-chunk answer",
@@ -144,6 +150,9 @@ ROWS = {
         units=5000,
     ),
     "crowd": Row(
-        "200 sessions of 5 steps at once", [Target("qi_core", BEST, 1 / 4)], job=(200, 5, 20)
+        "200 sessions of 5 steps at once",
+        [Target("qi_core", BEST, 1 / 4)],
+        job=(200, 5, 20),
+        names=IN_LONG_ROWS,
     ),
 }
