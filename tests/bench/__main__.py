@@ -17,6 +17,7 @@ import interface
 import scale
 import sessions
 import turns
+import writes
 
 SUITES = {
     **turns.ROWS,
@@ -24,6 +25,7 @@ SUITES = {
     "appends": appends,
     "interface": interface,
     "scale": scale,
+    "writes": writes,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
