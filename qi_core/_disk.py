@@ -9,6 +9,7 @@ from pathlib import Path
 from qi_core.errors import ConfigError, StoreError
 
 LOCK_SECONDS = 30
+_BUFFER_BYTES = 65_536
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -38,12 +39,22 @@ def _private(name: str, flags: int) -> int:
     return os.open(name, flags, 0o600)
 
 
+def _open(path: str | Path, flags: int) -> int:
+    """Open a private file, making it and its folder if need be."""
+    try:
+        return os.open(path, flags | os.O_CREAT, 0o600)
+    except FileNotFoundError:
+        make_folder(Path(path).parent)
+        return os.open(path, flags | os.O_CREAT, 0o600)
+
+
 def overwrite(path: str, data: bytes) -> None:
     """Write a file the cheap way, for a cache whose reader can tell that it is torn."""
-    if not os.path.isdir(os.path.dirname(path)):
-        make_folder(Path(path).parent)
-    with open(path, "wb", buffering=0, opener=_private) as file:
-        file.write(data)
+    descriptor = _open(path, os.O_WRONLY | os.O_TRUNC)
+    try:
+        os.write(descriptor, data)
+    finally:
+        os.close(descriptor)
 
 
 def replace(
@@ -53,13 +64,14 @@ def replace(
     make_folder(path.parent)
     scratch = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
-        with open(scratch, "xb", opener=_private) as file:
+        with open(scratch, "xb", buffering=_BUFFER_BYTES, opener=_private) as file:
             file.writelines(parts)
-        if mode is not None:
-            scratch.chmod(mode)
-        if mtime_ns is not None:
-            os.utime(scratch, ns=(mtime_ns, mtime_ns))
-        sync(scratch)
+            file.flush()
+            if mode is not None:
+                scratch.chmod(mode)
+            if mtime_ns is not None:
+                os.utime(scratch, ns=(mtime_ns, mtime_ns))
+            os.fsync(file.fileno())
         os.replace(scratch, path)
     except BaseException:
         scratch.unlink(missing_ok=True)
@@ -73,7 +85,7 @@ class Lock:
     It keeps the file open from its first use until `close`, or the end of a `with`.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str | Path) -> None:
         from filelock import lock_descriptor, unlock_descriptor
 
         self._lock, self._unlock = lock_descriptor, unlock_descriptor
@@ -83,8 +95,7 @@ class Lock:
     def try_acquire(self) -> bool:
         while True:
             if self._descriptor is None:
-                make_folder(self._path.parent)
-                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+                self._descriptor = _open(self._path, os.O_RDWR)
             if not self._lock(self._descriptor, blocking=False):
                 return False
             if os.fstat(self._descriptor).st_nlink:
@@ -104,7 +115,7 @@ class Lock:
     def remove(self) -> None:
         """Remove the file of a lock that is held."""
         with suppress(OSError):
-            self._path.unlink()
+            os.unlink(self._path)
 
     def __enter__(self) -> "Lock":
         deadline = time.monotonic() + LOCK_SECONDS

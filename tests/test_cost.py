@@ -71,6 +71,11 @@ async def test_prices_come_from_the_table_with_their_tiers(provider, name, promp
     assert result.usage.cost == pytest.approx((prompt * rates[0] + 10 * rates[1]) / 1e6)
 
 
+async def test_an_alias_has_the_window_of_the_model_that_it_stands_for():
+    model = LiteLLM("anthropic/claude-sonnet-latest")
+    assert (await Runtime(model=model).preview()).window >= 200_000
+
+
 @pytest.mark.usefixtures("closes_litellm")
 async def test_anthropics_cache_reads_and_writes(provider):
     provider.will(anthropic(anthropic_text("a")))

@@ -6,12 +6,14 @@ import resource
 from contextlib import AsyncExitStack
 
 import pytest
+from provider import says
 
 from qi_core import Context, Runtime, Sessions, TextDelta, tool
-from qi_core.errors import StoreError
+from qi_core.errors import ModelError, StoreError
 from qi_core.events import ThinkingDelta, ToolProgress
 from qi_core.extensions import _text, coding
 from qi_core.extensions._coding import _files
+from qi_core.models import ChatCompletions
 from qi_core.stores import JsonlStore, SqliteStore
 from qi_core.testing import Call, Reply, ScriptedModel
 from qi_core.workspaces import LocalWorkspace, _local
@@ -120,6 +122,20 @@ async def test_running_out_of_files_names_the_remedy(tmp_path, kind):
     async with kind(tmp_path / "store") as store:
         with pytest.raises(StoreError, match=r"Too many open files.*ulimit -n"):
             await lease_many(store)
+
+
+async def test_running_out_of_sockets_names_the_remedy(provider):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    provider.will(says("a"))
+    provider.script[0].headers["Connection"] = "close"
+    async with Runtime(model=ChatCompletions("small", base_url=provider.url)) as runtime:
+        await runtime.run("for the imports")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        try:
+            with pytest.raises(ModelError, match=r"Too many open files.*ulimit -n"):
+                await runtime.run("go")
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 async def test_unread_progress_is_bounded_by_its_size_and_comes_again_once_read():

@@ -1,5 +1,6 @@
 """The next request of one session: what it is made of, and how large it is."""
 
+import functools
 import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from qi_core._conversation._history import History
 from qi_core._conversation._pruning import RECALL, recall_tool
 from qi_core._conversation._thresholds import State, Thresholds, reply_limit
 from qi_core._conversation._tokens import estimate
-from qi_core._json import Json, clean, dumps
+from qi_core._json import Json, as_text, clean
 from qi_core._messages import CacheMode, Request, ThinkingLevel
 from qi_core._runtime._agent import Agent
 from qi_core._runtime._deferred import SEARCH
@@ -160,10 +161,11 @@ class Window:
     def _adopt(self, tools: Mapping[str, Tool]) -> None:
         self.tools, self._wires = tools, [tool._wire for tool in tools.values()]
         system = {f"system: {name}": text for name, text in self._instructions.items()}
-        schemas = {f"tool: {name}": dumps(tool._wire).decode() for name, tool in tools.items()}
-        self._tool_tokens = sum(map(estimate, schemas.values()))
-        self.fixed = self._tool_tokens + sum(map(estimate, system.values()))
-        self._prefix = {name: _digest(text) for name, text in (system | schemas).items()}
+        parts = {name: _measure(text) for name, text in system.items()}
+        schemas = {f"tool: {name}": _measure(as_text(tool._wire)) for name, tool in tools.items()}
+        self._tool_tokens = sum(tokens for tokens, _ in schemas.values())
+        self.fixed = self._tool_tokens + sum(tokens for tokens, _ in parts.values())
+        self._prefix = {name: digest for name, (_, digest) in (parts | schemas).items()}
         if self.ctx.thinking:
             self._prefix["thinking level"] = self.ctx.thinking
 
@@ -252,5 +254,7 @@ class Window:
         )
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
+@functools.lru_cache(maxsize=128)
+def _measure(text: str) -> tuple[int, str]:
+    """Return the tokens and a digest of something that most turns send again."""
+    return estimate(text), hashlib.sha256(text.encode()).hexdigest()[:8]

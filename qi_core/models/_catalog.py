@@ -2,13 +2,14 @@
 
 import functools
 import importlib.util
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import attrs
 
-from qi_core._json import Json, as_object, as_objects, loads
+from qi_core._json import Json, as_objects, dumps, loads
 from qi_core._messages import Reply
 from qi_core._model import Model
 from qi_core._price import Price, charge
@@ -34,6 +35,7 @@ private server is then never taken up by the provider itself."""
 
 
 _MODELS = "model_prices_and_context_window_backup.json"
+_ROW_BYTES = 200_000
 _RATES = {
     "input": "input_cost_per_token",
     "output": "output_cost_per_token",
@@ -59,12 +61,13 @@ def litellm_providers() -> frozenset[str]:
 def model_facts(provider: str, name: str) -> Json:
     """Return litellm's row for a model, or an empty one. This blocks: the table is 5 MB."""
     data = _table(_MODELS)
-    if not any(
-        f'{start}{name}"'.encode(errors="replace") in data for start in ('"', f'"{provider}/')
-    ):
-        return {}  # as for most local models, which need not wait for the parse
-    table = loads(data)
-    return as_object(table.get(f"{provider}/{name}") or table.get(name))
+    # Parsing it all would take more memory than the rest of a turn, and keep the GIL.
+    for key in (f"{provider}/{name}", name):
+        if found := re.search(re.escape(dumps(key)) + rb"\s*:\s*(?=\{)", data):
+            rest = data[found.end() : found.end() + _ROW_BYTES].decode(errors="replace")
+            row: Json = json.JSONDecoder().raw_decode(rest)[0]
+            return model_facts(provider, row["alias_of"]) if "alias_of" in row else row
+    return {}
 
 
 def chat_models() -> Iterator[tuple[str, str, Json]]:

@@ -1,6 +1,7 @@
 """The direct transport, for any endpoint that speaks OpenAI's chat completions."""
 
 import asyncio
+import errno
 import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
@@ -142,6 +143,11 @@ class ChatCompletions:
         except ValueError as error:  # a URL or header that aiohttp will not send
             raise ConfigError(str(self._failure(None, describe(error)))) from None
         except (aiohttp.ClientError, TimeoutError) as error:
+            if getattr(error, "errno", None) == errno.EMFILE:
+                raise ModelError(
+                    f"{self._label} cannot be reached: Too many open files. Raise this process's "
+                    "limit (ulimit -n), or run fewer sessions at once."
+                ) from None
             # Not chained: aiohttp's errors carry the request's headers.
             raise self._failure(None, describe(error)) from None
 

@@ -34,6 +34,7 @@ class Folder:
         self.path = path
         self._line_limit = line_limit
         self._index = str(path / ".index")
+        self._locks = str(path / ".locks")
         self._seen: dict[str, str] = {}
         """The paths in the last list, so that opening each of them does not walk the folder."""
 
@@ -43,7 +44,7 @@ class Folder:
         return cls(file.parent.parent if file.parent.name in (TRASH, OWNED) else file.parent)
 
     def lock(self, id: str, purpose: str) -> _disk.Lock:
-        return _disk.Lock(self.path / ".locks" / f"{check_id(id)}.{purpose}")
+        return _disk.Lock(f"{self._locks}/{check_id(id)}.{purpose}")
 
     def blobs(self, id: str) -> Path:
         return self.path / ".blobs" / check_id(id)
