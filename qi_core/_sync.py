@@ -28,7 +28,8 @@ class _Background:
         self.thread.start()
 
     def _serve(self) -> None:
-        with self._runner:
+        # At exit, Python 3.12 refuses the thread that would wait for a pool which has ended anyway.
+        with suppress(RuntimeError), self._runner:
             while not self._exiting.is_set():
                 # asyncio lets these out of any task, and the other threads still need the loop.
                 with suppress(SystemExit, KeyboardInterrupt):

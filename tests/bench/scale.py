@@ -89,7 +89,8 @@ def stores():
 
 
 def make_project(root):
-    for folder in ("empty", "wide", *(f"tree/p{it}" for it in range(200))):
+    # Outside a repository, ripgrep would obey the .gitignore of nox's folder above it.
+    for folder in (".git", "empty", "wide", *(f"tree/p{it}" for it in range(200))):
         (root / folder).mkdir(parents=True)
     for number in range(100_000):
         (root / f"wide/file{number}.txt").touch()
