@@ -6,6 +6,7 @@ import random
 import statistics
 import sys
 import time
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from qi_core.workers import Fleet, Worker
 sys.path.append(str(Path(__file__).parent.parent))
 from postgres import Server, sql
 
-JOBS, STEPS, ROUNDS = 100, 20, 3
+JOBS, STEPS, SECONDS, ROUNDS = 100, 20, 15, 3
 COLUMNS = "commits", "statements", "WAL kB", "tables kB", "server ms", "Python ms"
 COUNTERS = """SELECT pg_current_xact_id()::text::bigint, xact_commit,
     (pg_current_wal_lsn() - '0/0')::float / 1000, pg_database_size(datname) / 1000.0::float
@@ -46,7 +47,8 @@ def counters(server):
     return [*found, ticks / os.sysconf("SC_CLK_TCK") * 1000, time.process_time() * 1000]
 
 
-async def work(dsn, steps, read_only):
+async def work(dsn, steps=0, read_only=False, seconds=0):
+    """With `seconds`, every job runs at once, with a caller, and its model takes that long."""
     ran = []
 
     @tool(read_only=read_only)
@@ -56,36 +58,42 @@ async def work(dsn, steps, read_only):
 
     async def build(session, context):
         script = [Reply(text(200), calls=[Call("act")]) for _ in range(steps)]
-        return Runtime(model=ScriptedModel(*script, text(500)), tools=[act])
+        model = ScriptedModel(*script, lambda request: asyncio.sleep(seconds, text(500)))
+        return Runtime(model=model, tools=[act])
 
     async with PostgresStore(dsn) as store:
-        fleet = Fleet(store)
+        fleet, worker = Fleet(store), Worker(store, build, concurrency=JOBS if seconds else 16)
         jobs = [await fleet.submit(text(200)) for _ in range(JOBS)]
-        working = asyncio.create_task((worker := Worker(store, build)).run())
-        for job in jobs:
-            assert (await job.result()).status == "completed"
+        working = asyncio.create_task(worker.run())
+        for batch in [jobs] if seconds else zip(jobs):
+            results = await asyncio.gather(*(job.result() for job in batch))
+            assert {it.status for it in results} == {"completed"}
         worker.stop()
         await working
     assert len(ran) == JOBS * steps
 
 
-def cost(server, steps, read_only=False):
+def cost(server, **options):
     sql(server.dsn, "CHECKPOINT")  # after which the WAL takes each page whole, once
     before = counters(server)
-    asyncio.run(work(server.dsn, steps, read_only))
+    asyncio.run(work(server.dsn, **options))
     return [(new - old) / JOBS for old, new in zip(before, counters(server), strict=True)]
 
 
 def run():
-    rows = {"a job with no tool call": [], "each step that reads": [], "each step that changes": []}
+    extras = {
+        "each step that reads": (STEPS, {"steps": STEPS, "read_only": True}),
+        "each step that changes": (STEPS, {"steps": STEPS}),
+        "each second of waiting": (SECONDS, {"seconds": SECONDS}),
+    }
+    rows = defaultdict(list)
     with Server(fsync=True) as server:
-        cost(server, 0)  # which makes the tables
+        cost(server)  # which makes the tables
         for _ in range(ROUNDS):
-            job, reads, changes = rows.values()
-            job.append(cost(server, 0))
-            for row, read_only in (reads, True), (changes, False):
-                pairs = zip(cost(server, STEPS, read_only), job[-1], strict=True)
-                row.append([(whole - bare) / STEPS for whole, bare in pairs])
+            rows["a job with no tool call"].append(job := cost(server))
+            for label, (units, options) in extras.items():
+                pairs = zip(cost(server, **options), job, strict=True)
+                rows[label].append([(whole - bare) / units for whole, bare in pairs])
     print(f"\n{'PostgreSQL':24}" + "".join(f"{it:>12}" for it in COLUMNS))
     for label, rounds in rows.items():
         medians = map(statistics.median, zip(*rounds, strict=True))
