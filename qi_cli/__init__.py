@@ -34,6 +34,8 @@ def _run(arguments: Namespace) -> int:
     # Or Python would print the SDKs' tracebacks, of failures that are reported in other ways.
     for name in ("mcp", "client", "acp"):
         logging.getLogger(name).addHandler(logging.NullHandler())
+    if arguments.protocol in ("acp", "worker"):  # where finished runs would pile up for days
+        gc.set_threshold(10_000)
     if arguments.protocol == "exec":
         from qi_cli._exec import run
     elif arguments.protocol == "acp":

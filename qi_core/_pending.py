@@ -1,6 +1,6 @@
 """The calls of a step that have no result yet, and what has been asked and decided of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -46,19 +46,24 @@ class OpenStep:
     """The subagent whose report is to be the call's result."""
     paused: bool = False
     """Whether it ever has."""
+    stop: str | None = None
+    """The reason of a guard that has ended the turn in this step."""
 
     @classmethod
     def at(cls, tree: Tree, current: str | None, session_id: str) -> "OpenStep":
         """Read the step at the end of a branch. If that is over, the result has no calls."""
-        done: set[str] = set()
+        done, stop = set[str](), None
         for entry in tree.ancestors(current):
             data = entry._data
             if entry.type in _CLOSING or data.get("custom_type") == _entries.THINKING:
                 break
             if entry.type == "tool":
                 done.add(as_text(ours(data).get("call_id")))
+                stop = stop_in([data]) if stop is None else stop
             elif made := as_objects(ours(data).get("calls")):
-                return cls._of(made, done, tree.after(entry.id), session_id)
+                step = cls._of(made, done, tree.after(entry.id), session_id)
+                step.stop = stop
+                return step
         return cls()
 
     @classmethod
@@ -103,6 +108,12 @@ class OpenStep:
 
     def pending(self) -> list[PendingCall]:
         return [_pending(it, self.asked[it.id]) for it in self.calls if self.waits(it.id)]
+
+
+def stop_in(entries: Iterable[Json]) -> str | None:
+    """Return the reason of the first guard that has ended a turn among these entries."""
+    reasons = (ours(it).get("stop") for it in entries if it.get("type") == "tool")
+    return next((it for it in reasons if isinstance(it, str)), None)
 
 
 def _decisions(entries: Sequence[Json], session_id: str) -> dict[str, Json]:

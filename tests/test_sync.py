@@ -109,7 +109,7 @@ def test_a_blocking_call_on_the_loop_itself_is_an_error_and_no_deadlock():
 
 
 PROGRAM = """
-import os, sys
+import os, sys, warnings
 from qi_core import Runtime, models, stores
 url, folder = sys.argv[1:]
 runtime = Runtime(model=models.ChatCompletions("m", base_url=url), store=stores.JsonlStore(folder))
@@ -127,6 +127,7 @@ def test_a_forked_worker_has_a_loop_of_its_own_and_neither_holds_up_the_exit(
 ):
     code = """
 print(runtime.run_sync("before").text, flush=True)
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 if os.fork():
     os.wait()
     print(runtime.run_sync("parent").text)

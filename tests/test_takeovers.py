@@ -12,7 +12,7 @@ from qi_core import Budget, Context, Runtime, Stop, hookimpl, tool
 from qi_core.errors import StoreUnavailable
 from qi_core.extensions import subagents
 from qi_core.stores import PostgresStore
-from qi_core.testing import Call, ScriptedModel
+from qi_core.testing import Call, Reply, ScriptedModel
 from qi_core.workers import Fleet, Worker
 
 
@@ -56,6 +56,7 @@ class Guard:
         (["change"], {"output_schema": {"type": "object"}}, "completed"),
         (["change", "ask"], {}, "paused"),
         (["forbidden", "change"], {}, "blocked"),
+        (["forbidden change", "change"], {}, "blocked"),
         (["change", "change"], {"budget": Budget(steps=1)}, "limit"),
     ],
 )
@@ -66,14 +67,16 @@ async def test_a_fault_at_any_append_changes_nothing(store, fleet, calls, option
         ran.append(ctx.call_id)
 
     def reply(request):
-        step = sum(it["role"] == "tool" for it in request.messages)
-        return Call(calls[step]) if step < len(calls) else '{"done": true}'
+        if (step := sum("tool_calls" in it for it in request.messages)) < len(calls):
+            return Reply(calls=[*map(Call, calls[step].split())])
+        return '{"done": true}'
 
     async def outcome(job):
         result = await job.result()
         heard = [it["content"] for it in result.session.branch() if it.get("role") == "user"]
         output = result.output if result.status == "completed" else None
-        return result.status, result.text, output, result.usage.steps, result.unsent, heard
+        counts = result.usage.steps, result.usage.tools
+        return result.status, result.text, output, counts, result.unsent, heard
 
     async def submit(*fault):
         session = await fleet.sessions.new()
@@ -95,6 +98,31 @@ async def test_a_fault_at_any_append_changes_nothing(store, fleet, calls, option
     async with working(store, ScriptedModel(*[reply] * 999), **given):
         assert await asyncio.gather(*map(outcome, jobs)) == [expected] * len(jobs)
     assert len(ran) == len({*ran})
+
+
+async def test_a_guards_stop_in_a_subagent_outlasts_the_loss_of_its_report(store, fleet):
+    class Lingers:
+        @hookimpl
+        async def qi_subagent_stop(self):
+            await door.tool.function()
+
+    def reply(request):
+        step = sum(it["role"] == "tool" for it in request.messages)
+        if "Dig" in contents(request.messages):
+            return "went on" if step else Call("forbidden")
+        return "Done." if step else Call("agent", {"prompt": "Dig", "description": "dig"})
+
+    door, model = Door(), ScriptedModel(*[reply] * 9)
+    tools, plugins = [tool(lambda: None, name="forbidden")], [subagents(), Guard()]
+    job = await fleet.submit("Send someone")
+    async with working(store, model, tools=tools, extensions=[*plugins, Lingers()]):
+        await door.entered.wait()
+        [child] = await fleet.sessions.subagents(job.session_id)
+        store.faults[child.session.id] = store.appends[child.session.id] + 1, False
+        door.opened.set()
+        [report] = results((await job.result()).session)
+    assert 'status="blocked"' in report
+    assert "went on" not in report
 
 
 async def test_a_subagent_goes_on_after_a_shutdown(store, fleet):

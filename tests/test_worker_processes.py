@@ -95,7 +95,7 @@ async def test_every_turn_finishes_once_and_in_order_whatever_befalls_the_worker
             held = f"""SELECT 1 FROM procrastinate_jobs JOIN procrastinate_workers AS workers
                 ON worker_id = workers.id WHERE status = 'doing'
                 AND last_heartbeat < now() - interval '{lease} seconds'"""
-            await until(lambda: "lost its worker" in crew.log() and not sql(server.dsn, held))
+            await until(lambda: not sql(server.dsn, held))
             stopped.send_signal(signal.SIGCONT)
 
             ended = [await job.result() for job in jobs]

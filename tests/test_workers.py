@@ -236,6 +236,11 @@ async def test_a_prompt_that_a_plugin_refuses_ends_as_blocked(store, fleet):
     assert (result.status, result.notices, said(result.session)) == ("blocked", ("Not here.",), [])
 
 
+async def awaits_a_cancelled_task(session, context):
+    (task := asyncio.create_task(never())).cancel()
+    await task
+
+
 class Leaks:
     @hookimpl
     def qi_input(self):
@@ -248,6 +253,7 @@ class Leaks:
         (lambda session, context: {}["sk-secret"], "raised KeyError"),
         (lambda session, context: session.move_to(None), "is running"),
         (lambda session, context: Runtime(model=ScriptedModel(), extensions=[Leaks()]), "KeyError"),
+        (awaits_a_cancelled_task, "raised CancelledError"),
         (lambda session, context: None, "returned NoneType"),
         (lambda session, context: nullcontext(3), "returned int"),
     ],
@@ -335,6 +341,16 @@ async def test_a_resume_that_forgets_the_context_uses_up_no_approval(store, flee
             await (await fleet.resume(session)).result()
         result = await (await fleet.resume(session, context="acme")).result()
     assert results(result.session) == ["acme"]
+
+
+async def test_a_job_that_ends_with_no_run_still_asks_for_its_context(store, fleet):
+    door, job = Door(), await fleet.submit("go", context="acme")
+    async with working(store, ScriptedModel(Call("door")), tools=[door.tool]):
+        await door.entered.wait()
+    await job.abort()
+    async with working(store, ScriptedModel("went on")):
+        with pytest.raises(InvalidInput, match="context="):
+            await (await fleet.resume(job.session_id)).result()
 
 
 async def test_a_deleted_sessions_job_does_not_run_in_a_new_one_with_its_id(store, fleet, dsn):

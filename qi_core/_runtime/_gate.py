@@ -51,7 +51,7 @@ class Gate:
         meter: Meter,
         family: Family,
     ) -> None:
-        self.stop: Stop | None = None
+        self.stop = None if step.stop is None else Stop(step.stop)
         """A guard's, if one has ended the turn. Every call then has its result."""
         self.held: list[RawCall] = []
         """The calls at which the step came to a halt, since they wait for a decision."""

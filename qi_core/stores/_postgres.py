@@ -277,16 +277,14 @@ class PostgresStore(Closing):
     async def get_blob(self, id: str, digest: str) -> bytes | None:
         if not digest.isalnum():  # it comes from an entry that anyone may have written
             return None
-        statement = f"""SELECT substr(data, :start, {_READ_BYTES}), length(data) FROM qi_blobs
-            WHERE {_NAMED} AND digest = :digest"""
+        # In parts, as entries are read; but in few, since each is decompressed from the start.
+        statement = f"""SELECT substr(data, :start, greatest({_READ_BYTES}, length(data) / 8 + 1)),
+            length(data) FROM qi_blobs WHERE {_NAMED} AND digest = :digest"""
         parts: list[bytes] = []
-        # In parts, as entries are read. A digest names the same bytes each time.
-        while rows := await self._run(
-            statement, id, digest=digest, start=len(parts) * _READ_BYTES + 1
-        ):
+        while rows := await self._run(statement, id, digest=digest, start=sum(map(len, parts)) + 1):
             [(part, size)] = rows
             parts.append(part)
-            if len(parts) * _READ_BYTES >= size:
+            if sum(map(len, parts)) >= size:
                 return await _bulk.in_thread_if(len(parts) > 1, lambda: b"".join(parts))
         return None
 

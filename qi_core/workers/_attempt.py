@@ -16,7 +16,7 @@ from qi_core._runtime._controls import Errand, Queued
 from qi_core._runtime._run import Result, Run
 from qi_core._runtime._runtime import Runtime
 from qi_core._session import Session
-from qi_core._tasks import call_off_loop, describe
+from qi_core._tasks import call_off_loop, describe, is_own_cancellation
 from qi_core.errors import (
     ConfigError,
     HookError,
@@ -51,7 +51,9 @@ async def attempt(log: Log, ticket: Ticket, build: Build, tries: int) -> str:
         record = Record(log, ticket.id)
         if not (end := record.end()):
             await record.read_inbox()
-            end = _without_a_run(record, ticket, tries) or await _Turn(record, build).end(ticket)
+            order = await asyncio.to_thread(Order.read, ticket.order)
+            record.has_context = order.options.get("context") is not None
+            end = _without_a_run(record, ticket, tries) or await _Turn(record, build).end(order)
             await log.append(end)
     return str(end["status"])
 
@@ -84,14 +86,15 @@ class _Turn:
         self._run: Run[Any] | None = None
         self._result: Result[Any] | None = None
 
-    async def end(self, ticket: Ticket) -> Json:
+    async def end(self, order: Order) -> Json:
         """Run it, and return the entry of its result or its failure."""
-        record, order = self._record, await asyncio.to_thread(Order.read, ticket.order)
-        record.has_context = order.options.get("context") is not None
+        record = self._record
         try:
             async with AsyncExitStack() as stack:
                 await self._work(order, stack)
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if is_own_cancellation(error):
+                raise
             if self._result:  # the host's own clean-up cannot undo the turn
                 notices = *self._result.notices, str(self._fit_to_store(error))
                 return record.ended(attrs.evolve(self._result, notices=notices))
@@ -109,10 +112,13 @@ class _Turn:
         try:
             async with self._starting:
                 run = self._run = await self._start(order, stack)
+            if self._record.is_aborted():  # just as it began
+                run.abort()
             self._result = await run.result()
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as error:
             # An abort would close its calls and stop its subagents, where a crash leaves them open.
-            self._record.log.failure = StoreError("The turn is handed to another worker.")
+            if is_own_cancellation(error):
+                self._record.log.failure = StoreError("The turn is handed to another worker.")
             raise
         finally:
             watching.cancel()

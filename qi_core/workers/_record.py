@@ -11,6 +11,7 @@ from qi_core._inbox import Inbox
 from qi_core._json import Json, as_object, as_text
 from qi_core._log import Log
 from qi_core._messages import Status, Usage
+from qi_core._pending import stop_in
 from qi_core._runtime._resuming import last_turn
 from qi_core._runtime._run import Result
 from qi_core._session import Session
@@ -55,9 +56,8 @@ class Record:
         return any(map(starts_turn, self.entries()[1:]))
 
     def guards_stop(self) -> str | None:
-        """Return the reason, if a guard has ended its turn. A resume would go past that."""
-        reasons = (ours(it).get("stop") for it in self.entries() if it.get("type") == "tool")
-        return next((it for it in reasons if isinstance(it, str)), None)
+        """Return the reason, if a guard has ended its turn and a resume would go past that."""
+        return None if self.log.open_step().calls else stop_in(self.entries())
 
     def turn_had_context(self) -> bool:
         """Whether an earlier job of the session's last turn was given one."""

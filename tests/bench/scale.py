@@ -72,7 +72,7 @@ def memory():
     [errors] = measured("scale_memory.py", "errors_with_few_files")
     told = sum("Too many open files" in it and "ulimit -n" in it for it in errors)
     label = "1,024 files: errors that name the remedy"
-    yield row(label, [f"{told} of {len(errors)}"], "all", told == len(errors))
+    yield row(label, [f"{told} of {len(errors)}"], "all", 0 < told == len(errors))
 
 
 def hold_row(*holds):

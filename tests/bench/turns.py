@@ -12,9 +12,7 @@ from report import heading, judge, milliseconds
 
 BEST = "the best framework"
 LIBRARIES = ("aiohttp", "qi_core", *FRAMEWORKS, "qi_core+LiteLLM", "litellm")
-IN_LONG_ROWS = LIBRARIES[:-1]
-"""There the bare litellm loop would take half a minute, and no target depends on it."""
-MOST_ROUNDS, LEAST_ROUNDS, ENOUGH_SECONDS = 15, 3, 10
+MOST_ROUNDS, LEAST_ROUNDS = 15, 3
 CLOSE = 1.25
 """A framework within this factor of the best may turn out to be the best."""
 
@@ -35,6 +33,8 @@ class Row(NamedTuple):
     """What the job's time is divided by."""
     names: tuple = LIBRARIES
     most_bytes: int | None = None
+    enough_seconds: float = 10
+    """A contender that has taken this long sits out the rounds past the least."""
 
     def run(self):
         only = os.environ["CONTENDERS"].split()
@@ -81,7 +81,7 @@ class Row(NamedTuple):
             judged = {*leaders(runs), *(name for it in self.targets for name in it[:2])} & {*runs}
             names = [it for it in names if it in judged]
             if round + 1 >= LEAST_ROUNDS:
-                names = [it for it in names if spent[it] < ENOUGH_SECONDS]
+                names = [it for it in names if spent[it] < self.enough_seconds]
         return runs
 
     def once(self, name, url):
@@ -128,6 +128,7 @@ ROWS = {
         ],
         names=("qi", *LIBRARIES, "qi+LiteLLM", "qi-0.3.0"),
         most_bytes=60_000_000,
+        enough_seconds=60,
     ),
     "version": Version("qi --version", [Target("qi", "qi-0.3.0", 1 / 4)], names=("qi", "qi-0.3.0")),
     "step50": Row(
@@ -138,10 +139,9 @@ ROWS = {
     ),
     "step500": Row(
         "A step of a 500-step turn",
-        [Target("qi_core", BEST, 1 / 10)],
+        [Target("qi_core", BEST, 1 / 10), THIN],
         job=(1, 500, 20),
         units=500,
-        names=IN_LONG_ROWS,
     ),
     "chunk": Row(
         "A chunk of a 5,000-chunk answer",
@@ -151,8 +151,7 @@ ROWS = {
     ),
     "crowd": Row(
         "200 sessions of 5 steps at once",
-        [Target("qi_core", BEST, 1 / 4)],
+        [Target("qi_core", BEST, 1 / 4), THIN],
         job=(200, 5, 20),
-        names=IN_LONG_ROWS,
     ),
 }

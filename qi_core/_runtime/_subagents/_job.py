@@ -9,6 +9,7 @@ from qi_core._context import Context
 from qi_core._hookspecs import Stop
 from qi_core._json import as_text
 from qi_core._messages import Prompt
+from qi_core._pending import stop_in
 from qi_core._runtime._feed import Feed, Relay
 from qi_core._runtime._meter import Meter
 from qi_core._runtime._subagents import _letters
@@ -145,6 +146,8 @@ class Job:
     async def _work(self) -> _Outcome | None:
         """Return None for a pause."""
         child, owner = self.child, self.family.owner
+        if (reason := stop_in(child.log.tree.data)) is not None:  # a crash came before its report
+            return self._cut_short("blocked", reason)
         prompt = None if child.has_begun else Prompt(child.assignment.prompt, tools=child.within)
         here = self.patron.window.ctx.workspace.root
         moved = child.root not in (None, here) and not self.patron.terms.workspace_chosen
