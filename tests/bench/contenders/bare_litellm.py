@@ -13,8 +13,8 @@ async def turn(prompt, session):
     while True:
         text, calls = [], []
         async for chunk in await litellm.acompletion(
-            "openai/small",
-            messages,
+            model="openai/small",
+            messages=messages,  # by position, they would skip its removal of foreign signatures
             tools=TOOLS,
             stream=True,
             stream_options={"include_usage": True},
