@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ from qi_core._tasks import uninterrupted
 from qi_core._workspace import Workspace
 from qi_core.agents import Assignment, Subagents
 from qi_core.errors import InvalidInput
-from qi_core.events import Event, Notice, TitleSet, ToolProgress
+from qi_core.events import Event, Notice, PluginEvent, TitleSet, ToolProgress
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -53,6 +53,15 @@ class Context:
     def notify(self, text: str) -> None:
         """Tell the user something, as a `Notice` event. Safe from any thread."""
         self._send(Notice(session_id=self.session.id, text=clean(text)))
+
+    def emit(
+        self, name: str, data: Mapping[str, Any] | None = None, *, text: str | None = None
+    ) -> None:
+        """Tell the run's reader and observers of something, as a `PluginEvent`. It is not stored.
+
+        Safe from any thread.
+        """
+        self._send(PluginEvent(session_id=self.session.id, name=name, data=data or {}, text=text))
 
     async def append(self, custom_type: str, data: Any, *, blobs: Sequence[bytes] = ()) -> None:
         """Store JSON in the session as a `custom` entry, which the model never sees.

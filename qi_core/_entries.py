@@ -64,6 +64,9 @@ class Attached(NamedTuple):
     media_type: str
     data: bytes
 
+    def listed(self) -> Json:
+        return {"name": self.name, "media_type": self.media_type, "blob": digest(self.data)}
+
 
 def ours(data: Mapping[str, Any]) -> Json:
     """Return what an entry or header holds under our key."""
@@ -348,9 +351,7 @@ def with_images(draft: Json, images: Sequence[tuple[str, bytes]]) -> Json:
 
 
 def with_attachments(draft: Json, attached: Sequence[Attached]) -> Json:
-    listed = [
-        {"name": it.name, "media_type": it.media_type, "blob": digest(it.data)} for it in attached
-    ]
+    listed = [it.listed() for it in attached]
     return with_blobs(draft, [it.data for it in attached], attachments=listed)
 
 

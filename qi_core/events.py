@@ -1,17 +1,19 @@
 """What a run reports as it goes.
 
 A turn opens with `TurnStart` and closes with `TurnEnd` or `TurnFailed`. Between them, each step
-is its deltas, a `StepEnd`, and then its tools. A follow-up is a further turn of the same run.
-Later releases may add events and fields, so pass over what you do not know.
+is a `StepStart`, its deltas, a `StepEnd`, and then its tools. A follow-up is a further turn of the
+same run. Later releases may add events and fields, so pass over what you do not know.
 """
 
 import hashlib
-from collections.abc import Mapping
+import re
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import attrs
 
-from qi_core._json import dump_line
+from qi_core._json import dump_line, dumps, loads
 from qi_core._messages import (
     CompactionReason,
     Status,
@@ -20,6 +22,7 @@ from qi_core._messages import (
     ToolResult,
     Usage,
 )
+from qi_core.errors import InvalidInput
 
 __all__ = [
     "AgentMessage",
@@ -27,9 +30,13 @@ __all__ = [
     "Compacting",
     "Event",
     "Notice",
+    "PluginEvent",
+    "Prompted",
     "Retrying",
+    "SideCall",
     "Steered",
     "StepEnd",
+    "StepStart",
     "SubagentEvent",
     "TextDelta",
     "ThinkingDelta",
@@ -50,13 +57,17 @@ class Event:
 
     kind: ClassVar[str]
     session_id: str
+    time: float = attrs.field(factory=time.time, eq=False, repr=False)
+    """When it happened, in Unix seconds. An observer may hear of it later."""
 
     def to_json(self) -> str:
-        """Return one line of JSON: an object with `kind` and this event's fields."""
+        """Return one line of JSON: an object with `kind` and this event's fields, but `time`."""
         return dump_line(self._fields())[:-1].decode()
 
     def _fields(self) -> dict[str, Any]:
-        return {"kind": self.kind, **attrs.asdict(self, value_serializer=_by_digest)}
+        fields = attrs.asdict(self, value_serializer=_by_digest)
+        del fields["time"]
+        return {"kind": self.kind, **fields}
 
 
 def _by_digest(owner: object, field: object, value: object) -> object:
@@ -71,6 +82,28 @@ class TurnStart(Event):
     kind = "turn_start"
     model: str
     thinking: ThinkingLevel | None
+    turns_before: int = 0
+    """How many the branch already has. One that is resumed is among them."""
+    parent_call: str | None = None
+    """In a subagent, the id of its parent's call, if that waits for it."""
+
+
+@attrs.frozen(kw_only=True)
+class Prompted(Event):
+    """The turn's prompt is in the session, as the plugins have left it."""
+
+    kind = "prompted"
+    text: str
+    attachments: Sequence[Mapping[str, Any]] = ()
+    """Each has a `name`, a `media_type`, its size in `bytes`, and the digest of its `blob`."""
+
+
+@attrs.frozen(kw_only=True)
+class StepStart(Event):
+    """The model is asked for its next reply. If that never comes whole, no `StepEnd` follows."""
+
+    kind = "step_start"
+    model: str
 
 
 @attrs.frozen(kw_only=True)
@@ -110,6 +143,22 @@ class StepEnd(Event):
     text: str
     finish_reason: str | None
     usage: Usage
+    duration_ms: int = attrs.field(default=0, eq=False)
+    """From `StepStart` to the reply's end, retries included."""
+    first_token_ms: int | None = attrs.field(default=None, eq=False)
+    """From `StepStart` to the first text, thinking or call of this reply, if it has any."""
+
+
+@attrs.frozen(kw_only=True)
+class SideCall(Event):
+    """A model has answered a request that is no step: for a summary, or a plugin's question."""
+
+    kind = "side_call"
+    purpose: str
+    """`summary`, `plugin` or `keepalive`."""
+    model: str
+    usage: Usage
+    duration_ms: int = attrs.field(eq=False)
 
 
 @attrs.frozen(kw_only=True)
@@ -118,6 +167,8 @@ class Steered(Event):
 
     kind = "steered"
     text: str
+    attachments: Sequence[Mapping[str, Any]] = ()
+    """As in `Prompted`."""
 
 
 @attrs.frozen(kw_only=True)
@@ -217,6 +268,28 @@ class Notice(Event):
 
     kind = "notice"
     text: str
+
+
+@attrs.frozen(kw_only=True)
+class PluginEvent(Event):
+    """What a plugin or the host has told of with `emit`, such as `mode.change`."""
+
+    kind = "plugin_event"
+    name: str
+    data: Mapping[str, Any] = attrs.Factory(dict)
+    """Names, ids and counts, which the audit log and traces keep as they are."""
+    text: str | None = None
+    """What a person, a model or a program wrote. Those keep it only if they are asked to."""
+
+    def __attrs_post_init__(self) -> None:
+        if not (isinstance(self.name, str) and re.fullmatch(r"[\w-]+(\.[\w-]+)+", self.name)):
+            raise InvalidInput(f"{self.name!r:.60} cannot name an event. Write as in deploy.start.")
+        if not isinstance(self.text, str | None):
+            raise InvalidInput("An event's text must be a string. Put other values in its data.")
+        try:  # a copy, since observers read it later
+            object.__setattr__(self, "data", loads(dumps({**self.data})))
+        except (TypeError, ValueError) as error:
+            raise InvalidInput(f"An event's data must be a JSON object: {error}.") from None
 
 
 @attrs.frozen(kw_only=True)

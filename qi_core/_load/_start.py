@@ -19,6 +19,7 @@ from qi_core._workspace import SandboxMode
 from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.extensions import (
+    _audit,
     _code_search,
     _command_hooks,
     _mcp,
@@ -30,6 +31,7 @@ from qi_core.extensions import (
     _styles,
     _subagents,
     _tool_folders,
+    _tracing,
     _user_commands,
     _web,
 )
@@ -53,6 +55,8 @@ SELF_CONFIGURED = {
     "tool_folders": _tool_folders,
     "mcp": _mcp,
     "command_hooks": _command_hooks,
+    "audit": _audit,
+    "tracing": _tracing,
 }
 """Modules with a `qi_setup`, just as an installed plugin may be."""
 

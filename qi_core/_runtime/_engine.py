@@ -45,7 +45,7 @@ from qi_core._tasks import uninterrupted
 from qi_core._tools import Tool, index_tools
 from qi_core._workspace import Workspace
 from qi_core.errors import ConfigError, InvalidInput
-from qi_core.events import TurnStart
+from qi_core.events import PluginEvent, TurnStart
 
 
 class Engine:
@@ -167,6 +167,14 @@ class Engine:
             finally:
                 await feed.close(session.id, None, self.limits.hook_seconds)
 
+    async def emit(self, event: PluginEvent, session: Session) -> None:
+        """Have the observers hear of something outside a turn, with no model to be made."""
+        await self.start()
+        feed = Feed(self.agent.hooks["qi_event"])
+        model = NoModel(ConfigError("There is no model to ask outside a turn."))
+        feed.observe(self._context(session, model, feed, {}))
+        await feed.close(session.id, event, self.limits.hook_seconds)
+
     async def preview(self, session: Session, options: Place) -> Preview:
         window = await self.window_apart(session, feed := Feed(()), options, None)
         await window.instruct()
@@ -241,7 +249,15 @@ class Engine:
         window = await self._window(ctx, history)
         window.only = own.tools
         feed.observe(ctx)
-        feed.emit(TurnStart(session_id=session.id, model=full_name(model), thinking=ctx.thinking))
+        feed.emit(
+            TurnStart(
+                session_id=session.id,
+                model=full_name(model),
+                thinking=ctx.thinking,
+                turns_before=session.usage().turns,
+                parent_call=job.call_id if job else None,
+            )
+        )
         for text in filter(None, [notice, *session.damage[:10]]):
             ctx.notify(text)
         await window.tell_news()

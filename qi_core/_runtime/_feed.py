@@ -119,8 +119,10 @@ class Relay(Channel):
         if type(event) is Notice:
             feed.notices.append(f"{self._title}: {event.text}")
         if not (feed.reader.full and type(event) is ToolProgress):
-            tag = {"session_id": feed.session_id, "subagent": self._id, "title": self._title}
-            feed.reader.put(SubagentEvent(event=event, **tag))
+            id, title = self._id, self._title
+            feed.reader.put(
+                SubagentEvent(session_id=feed.session_id, subagent=id, title=title, event=event)
+            )
         self.full = feed.reader.full
         return None
 

@@ -57,7 +57,7 @@ async def _keep_warm(window: Window, seconds: float, last: str | None) -> None:
             limit = request.max_tokens if window.profile.reasons else 16
             ping = attrs.evolve(request, messages=[*request.messages, _PING], max_tokens=limit)
             async with asyncio.timeout(_REQUEST_SECONDS):
-                reply = await _side.send(window.agent, ctx, ctx.model, ping)
+                reply = await _side.send(window.agent, ctx, "keepalive", ctx.model, ping)
             # The lease only for the append, so that a run elsewhere is not kept out meanwhile.
             async with log.hold():
                 idle = log.current == last

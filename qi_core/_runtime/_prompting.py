@@ -13,6 +13,7 @@ from qi_core._messages import Prompt, ToolResult
 from qi_core._pending import PendingCall
 from qi_core._runtime._window import Window
 from qi_core.errors import InvalidInput
+from qi_core.events import Event, Prompted, Steered
 
 
 class Accepted(NamedTuple):
@@ -23,6 +24,10 @@ class Accepted(NamedTuple):
         return _entries.with_attachments(
             _entries.user_message(self.text, **extra), self.attachments
         )
+
+    def event(self, kind: type[Prompted | Steered], session_id: str) -> Event:
+        listed = [{**it.listed(), "bytes": len(it.data)} for it in self.attachments]
+        return kind(session_id=session_id, text=self.text, attachments=listed)
 
 
 async def accept(window: Window, prompt: Prompt) -> Accepted | None:

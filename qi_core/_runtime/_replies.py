@@ -1,5 +1,6 @@
 """Getting a step's reply out of the model, and passing on its text as it comes."""
 
+import time
 from collections.abc import Awaitable, Callable
 
 import attrs
@@ -10,8 +11,9 @@ from qi_core._messages import Reply, Request
 from qi_core._runtime._compactor import Compactor
 from qi_core._runtime._feed import Feed
 from qi_core._runtime._window import Window
+from qi_core._tally import step_usage
 from qi_core.errors import ContextOverflow, ModelError
-from qi_core.events import Retrying, TextDelta, ThinkingDelta
+from qi_core.events import Retrying, StepEnd, StepStart, TextDelta, ThinkingDelta
 from qi_core.models._exchange import Exchange
 
 _SET_WINDOW = " To have that done in time, give the model that contextWindow."
@@ -34,6 +36,8 @@ class Replies:
         self._exchange = Exchange(window.ctx.model, window.agent.retry, self)
         self._cut = ""
         """The text of a reply that was cut off, while it is being asked for again."""
+        self._began = self._ended = 0.0
+        self._first_token: float | None = None
 
     def partial(self) -> Reply:
         """Return what had come of the reply that a failure or an abort interrupted."""
@@ -45,6 +49,8 @@ class Replies:
 
     async def reply(self) -> Reply:
         """Get the next reply. An overflow and a cut each earn one more try."""
+        self._began, self._first_token = time.monotonic(), None
+        self._feed.emit(StepStart(session_id=self._log.id, model=self._model))
         try:
             request, reply = await self._send()
         except ContextOverflow as overflow:
@@ -57,8 +63,21 @@ class Replies:
                 raise self._compactor.no_room(again) from None
         if reply.finish_reason == "length":
             reply, self._cut = await self._longer(request, reply), ""
+        self._ended = time.monotonic()
         reply.notes |= self._window.notes()
         return reply
+
+    def step_end(self, reply: Reply) -> StepEnd:
+        """Return the event for the latest reply."""
+        first = self._first_token
+        return StepEnd(
+            session_id=self._log.id,
+            text=reply.text,
+            finish_reason=reply.finish_reason,
+            usage=step_usage(reply),
+            duration_ms=round((self._ended - self._began) * 1000),
+            first_token_ms=None if first is None else round((first - self._began) * 1000),
+        )
 
     async def _send(self) -> tuple[Request, Reply]:
         request: Request = await self._hooks.transform(
@@ -95,6 +114,8 @@ class Replies:
         return cut
 
     def output(self, thinking: str, text: str) -> Awaitable[None] | None:
+        if self._first_token is None:
+            self._first_token = time.monotonic()
         if not self._log.stored:
             return self._first_output(thinking, text)
         if thinking:
@@ -112,6 +133,7 @@ class Replies:
         self._retry(attempt, delay, str(error))
 
     def _retry(self, attempt: int, delay: float, reason: str) -> None:
+        self._first_token = None
         self._feed.emit(
             Retrying(session_id=self._log.id, attempt=attempt, delay=delay, reason=reason)
         )

@@ -44,7 +44,7 @@ from qi_core._workspace import Workspace
 from qi_core.agents import Subagents
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.errors import ConfigError
-from qi_core.events import Compacted
+from qi_core.events import Compacted, PluginEvent
 from qi_core.models._litellm import model_from_name
 from qi_core.stores import MemoryStore
 from qi_core.workspaces import LocalWorkspace
@@ -374,6 +374,19 @@ class Runtime:
         outcome = await _commands.run(command, invocation)
         news = await self._engine.agent.hooks.news()
         return attrs.evolve(outcome, notices=[*news, *outcome.notices]) if news else outcome
+
+    async def emit(
+        self,
+        name: str,
+        data: Mapping[str, Any] | None = None,
+        *,
+        session: Session,
+        text: str | None = None,
+    ) -> None:
+        """Do as `Context.emit` does, outside a turn. Only the `qi_event` hooks hear of it."""
+        id = check_session(session).id
+        event = PluginEvent(session_id=id, name=name, data=data or {}, text=text)
+        await self._engine.emit(event, session)
 
     async def model_for(self, session: Session | None = None) -> Model:
         """Return the model that a session's next turn would use, or raise `ConfigError`."""

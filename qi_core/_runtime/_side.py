@@ -1,8 +1,11 @@
 """What goes on beside the conversation: the plugins' own tasks, and their calls to the model."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+
+import attrs
 
 from qi_core import _entries
 from qi_core._context import Context
@@ -11,8 +14,10 @@ from qi_core._json import Json
 from qi_core._messages import Reply, Request
 from qi_core._model import Model, full_name
 from qi_core._runtime._agent import Agent
+from qi_core._tally import step_usage
 from qi_core._tasks import uninterrupted
 from qi_core.errors import ModelError, QiError
+from qi_core.events import SideCall
 from qi_core.models._exchange import Exchange, Listener
 
 
@@ -46,20 +51,34 @@ class _Deaf:
 
 
 async def send(
-    agent: Agent, ctx: Context, model: Model, request: Request, listener: Listener | None = None
+    agent: Agent,
+    ctx: Context,
+    purpose: str,
+    model: Model,
+    request: Request,
+    listener: Listener | None = None,
 ) -> Reply:
     """Return the reply to a request that is no step, with its cost."""
     # The host's plugins see all that leaves for the provider, since one may be redacting it.
     request = await agent.hooks.transform("qi_request", "request", request=request, ctx=ctx)
-    profile = await agent.models.profile(model)
+    profile, began = await agent.models.profile(model), time.monotonic()
     reply = await Exchange(model, agent.retry, listener or _Deaf()).complete(request)
     profile.bill(reply)
+    ctx._emit(
+        SideCall(
+            session_id=ctx.session.id,
+            purpose=purpose,
+            model=full_name(model),
+            usage=attrs.evolve(step_usage(reply), steps=0),
+            duration_ms=round((time.monotonic() - began) * 1000),
+        )
+    )
     return reply
 
 
 async def ask(agent: Agent, ctx: Context, messages: list[Json]) -> str:
     """Return the model's answer to a plugin's question, once its usage is in the session."""
     request = Request(messages=messages, thinking=ctx.thinking and "off")
-    reply = await send(agent, ctx, ctx.model, request)
+    reply = await send(agent, ctx, "plugin", ctx.model, request)
     await ctx.session._log.append(_entries.side_call(reply, full_name(ctx.model), "plugin"))
     return reply.text

@@ -145,7 +145,7 @@ async def _ask(
             max_tokens=limit if known else None,  # a server of unknown size might refuse it
         )
         try:
-            return await _side.send(agent, ctx, model, request, _Notifier(ctx))
+            return await _side.send(agent, ctx, "summary", model, request, _Notifier(ctx))
         except ContextOverflow as overflow:
             if (tries := tries + 1) == _TRIES:
                 raise

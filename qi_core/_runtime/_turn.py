@@ -27,10 +27,10 @@ from qi_core._runtime._subagents._family import Family, Patron
 from qi_core._runtime._subagents._job import Job
 from qi_core._runtime._terms import Terms, overlay
 from qi_core._runtime._window import Window
-from qi_core._tally import Tally, step_usage, unbilled, with_turn_usage
+from qi_core._tally import Tally, unbilled, with_turn_usage
 from qi_core._tools import Tool
 from qi_core.errors import NoOutput
-from qi_core.events import Steered, StepEnd, ToolPending
+from qi_core.events import Prompted, Steered, ToolPending
 
 _CUT_SHORT = {
     "length": "The reply was cut off by the model's output limit or context window.",
@@ -114,6 +114,7 @@ class Turn:
             await self._family.bill()
         with self._controls.storing(message):
             await self._open(prompt.entry(**self._terms.stored()))
+            self._feed.emit(prompt.event(Prompted, self._log.id))
 
     async def resume(self) -> None:
         """Take up the last turn, unless it has its answer or can only go on waiting."""
@@ -310,7 +311,7 @@ class Turn:
                 if prompt is not None:
                     source = {"steer": message.letter} if message.letter else {}
                     await self._log.append(prompt.entry(steers=True, **source))
-                    self._feed.emit(Steered(session_id=self._log.id, text=prompt.text))
+                    self._feed.emit(prompt.event(Steered, self._log.id))
                     steered = True
         return steered
 
@@ -386,14 +387,7 @@ class Turn:
             await self._log.append(*_entries.thinking(reply, model), step)
         else:
             await self._answer(reply)
-        self._feed.emit(
-            StepEnd(
-                session_id=self._log.id,
-                text=reply.text,
-                finish_reason=reply.finish_reason,
-                usage=step_usage(reply),
-            )
-        )
+        self._feed.emit(self._replies.step_end(reply))
         if reply.finish_reason in _CUT_SHORT:
             self._ctx.notify(_CUT_SHORT[reply.finish_reason])
         elif not reply.calls and not reply.text.strip():

@@ -293,6 +293,8 @@ class Server:
         if not await self._may_leave():
             return False
         await self.desk.adopt(session)
+        switch = {"from": here.id, "to": session.id}
+        await self.desk.runtime.emit("session.switch", switch, session=session)
         self._ask_pending()
         return True
 

@@ -38,6 +38,7 @@ async def run(desk: Desk, text: str) -> None:
 
     words = command_line(Start(desk.config).shell_program(), command)
     async with desk.session.hold() as append:
+        await desk.runtime.emit("user.shell", session=desk.session, text=ran["command"])
         add(b"")
         try:
             ran["exit_code"] = await desk.runtime.workspace.run(words, output=add, env=UNATTENDED)

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "AgentType",
+    "AuditLog",
+    "Langfuse",
     "Shell",
     "Team",
     "code_search",
@@ -31,11 +33,13 @@ __all__ = [
     "tasks",
     "titles",
     "tool_folders",
+    "tracing",
     "user_commands",
     "web",
 ]
 
 if TYPE_CHECKING:
+    from qi_core.extensions._audit import AuditLog
     from qi_core.extensions._code_search import code_search
     from qi_core.extensions._coding import Shell, coding
     from qi_core.extensions._command_hooks import command_hooks
@@ -56,11 +60,14 @@ if TYPE_CHECKING:
     from qi_core.extensions._tasks import tasks
     from qi_core.extensions._titles import titles
     from qi_core.extensions._tool_folders import tool_folders
+    from qi_core.extensions._tracing import Langfuse, tracing
     from qi_core.extensions._user_commands import user_commands
     from qi_core.extensions._web import web
 else:
     _MODULES = {
         "AgentType": "_subagents",
+        "AuditLog": "_audit",
+        "Langfuse": "_tracing",
         "Shell": "_coding",
         "Team": "_subagents",
         "code_search": "_code_search",
@@ -84,6 +91,7 @@ else:
         "tasks": "_tasks",
         "titles": "_titles",
         "tool_folders": "_tool_folders",
+        "tracing": "_tracing",
         "user_commands": "_user_commands",
         "web": "_web",
     }

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from qi_core import _entries
 from qi_core._children import Child
-from qi_core._context import Context
 from qi_core._hookspecs import Stop
 from qi_core._json import as_text
 from qi_core._messages import Prompt
@@ -64,6 +63,12 @@ class Job:
     def above(self) -> Meter:
         """Return the meter of the parent's latest turn, whose budget binds it."""
         return self.family.patron.meter
+
+    @property
+    def call_id(self) -> str | None:
+        """The parent's call that waits for it."""
+        waiting = self.family.parent.open_step().delegated.items()
+        return next((call for call, child in waiting if child == self.child.id), None)
 
     def halt(self, ending: SubagentStatus | None) -> None:
         """Abort the work, and report it so. With None, make no report, as in a crash."""
@@ -180,14 +185,14 @@ class Job:
 
     async def _place(self) -> Workspace | Stop:
         """Return the workspace that the plugins give it."""
-        ctx, wanted = self._context(), self.child.assignment.isolation
         workspace: Workspace | None = None
-        for hook in self.patron.window.agent.hooks["qi_subagent_start"]:
-            answer = await hook(workspace=workspace or ctx.workspace, ctx=ctx)
-            if isinstance(answer, Stop):
-                return answer
-            workspace = answer or workspace
-        if wanted and workspace is None:
+        async with self.family.owner.context(self) as ctx:
+            for hook in self.patron.window.agent.hooks["qi_subagent_start"]:
+                answer = await hook(workspace=workspace or ctx.workspace, ctx=ctx)
+                if isinstance(answer, Stop):
+                    return answer
+                workspace = answer or workspace
+        if (wanted := self.child.assignment.isolation) and workspace is None:
             raise ConfigError(f"No plugin provides the isolation {wanted!r}. Add subagents().")
         return workspace or ctx.workspace
 
@@ -200,22 +205,20 @@ class Job:
 
     async def _report(self, outcome: _Outcome) -> None:
         """Every hook is called, whatever the others do, since one may have to clean up."""
-        (status, text), ctx = outcome, self._context()
+        status, text = outcome
         if status in ("stopped", "blocked", "limit") and (unread := await self.child.unread()):
             text += f"\n\nMessages that it never read: {len(unread)}."
-        for hook in self.patron.window.agent.hooks["qi_subagent_stop"]:
-            try:
-                answer = await hook(report=text, status=status, ctx=ctx)
-            except HookError as error:
-                answer = Stop(f"Its report is withheld. {error}")
-            if isinstance(answer, Stop):
-                status, text = "blocked", answer.reason
-            else:
-                text = answer or text
-        await self.child.log.append({"type": _entries.REPORT, "status": status, "text": text})
-
-    def _context(self) -> Context:
-        return self.family.owner.context(self)
+        async with self.family.owner.context(self) as ctx:
+            for hook in self.patron.window.agent.hooks["qi_subagent_stop"]:
+                try:
+                    answer = await hook(report=text, status=status, ctx=ctx)
+                except HookError as error:
+                    answer = Stop(f"Its report is withheld. {error}")
+                if isinstance(answer, Stop):
+                    status, text = "blocked", answer.reason
+                else:
+                    text = answer or text
+            await self.child.log.append({"type": _entries.REPORT, "status": status, "text": text})
 
     @property
     def is_elsewhere(self) -> bool:

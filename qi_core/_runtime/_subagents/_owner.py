@@ -2,6 +2,8 @@
 
 import asyncio
 import weakref
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -68,16 +70,22 @@ class Owner:
         if self._closed:
             job.halt(None)
 
-    def context(self, job: Job) -> Context:
-        """Return what the hooks get that are called around a subagent's runs."""
-        session = Session(job.child.log)
-        return attrs.evolve(
+    @asynccontextmanager
+    async def context(self, job: Job) -> AsyncIterator[Context]:
+        """Give what the hooks get that are called around a subagent's runs."""
+        session, feed = Session(job.child.log), Feed(self.engine.agent.hooks["qi_event"], job.relay)
+        ctx = attrs.evolve(
             job.patron.window.ctx,
             session=session,
             assignment=job.child.assignment,
             subagents=Handle(self, session, {}, job=job),
-            emit=job.relay.put,
+            emit=feed.emit,
         )
+        feed.observe(ctx)
+        try:
+            yield ctx
+        finally:
+            await feed.close(session.id, None, ctx.limits.hook_seconds)
 
     async def run(self, job: Job, prompt: Prompt | None, workspace: Workspace) -> Result[Any]:
         """Run a subagent's turn, or with None the rest of it. Its job holds the session."""

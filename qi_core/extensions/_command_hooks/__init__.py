@@ -124,6 +124,9 @@ class _CommandHooks:
                 continue
             answer = await hook.ask(_occasion(ctx), fields, self._env)
             said = self._mask(answer.reason or answer.message or "")
+            decision = {"hook": hook.name, "hookEvent": event, "action": answer.action}
+            about = {"toolCallId": tool["toolCallId"]} if tool else {}
+            ctx.emit("hook.decision", decision | about, text=said or None)
             if answer.action == "block":
                 if tool and isinstance(answer, Failure):  # or only the model would hear of it
                     ctx.notify(f"The hook {hook.name} failed, which blocks {tool['name']}. {said}")

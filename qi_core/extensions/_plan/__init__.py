@@ -52,10 +52,21 @@ class Settings(Section):
     plan: _PlanSettings = pydantic.Field(default_factory=_PlanSettings)
 
 
+async def _enter(ctx: Context) -> None:
+    await _state.enter(ctx.session, ctx.append)
+    ctx.emit(*_state.changed_to("plan"))
+
+
+async def _end(ctx: Context, how: _state.Ending, *, next_turn: bool) -> None:
+    await ctx.append(MODE, _state.ended(ctx.session, how, next_turn=next_turn))
+    ctx.emit("plan.approve" if how == "approved" else "plan.cancel", text=ctx.session.state(PLAN))
+    ctx.emit(*_state.changed_to("normal"))
+
+
 @tool(read_only=True, concurrent=False)
 async def enter_plan_mode(ctx: Context) -> str:
     """Stop changing things until the user approves a plan. Only if they want a plan first."""
-    await _state.enter(ctx.session, ctx.append)
+    await _enter(ctx)
     return "Plan mode is on."
 
 
@@ -72,7 +83,7 @@ async def plan_write(ctx: Context, content: _Plan) -> str:
 async def exit_plan_mode(ctx: Context, plan: _Plan = "") -> str:
     """Submit the saved plan, or this one, and wait for the user's decision."""
     await _state.save(ctx.session, ctx.append, plan)
-    await ctx.append(MODE, _state.ended(ctx.session, "approved", next_turn=False))
+    await _end(ctx, "approved", next_turn=False)
     return _APPROVED
 
 
@@ -112,7 +123,7 @@ class _PlanMode:
         await _state.reopen(session := ctx.session, ctx.append)
         approves = prompt.partition("\n\n")[0] == APPROVAL and _state.is_planning(session)
         if approves and session.state(PLAN) and not _state.submitted(session):
-            await ctx.append(MODE, _state.ended(session, "approved", next_turn=True))
+            await _end(ctx, "approved", next_turn=True)
 
     @hookimpl(trylast=True)
     async def qi_input(self, prompt: str, ctx: Context) -> None:
@@ -120,7 +131,7 @@ class _PlanMode:
         if ctx.assignment:
             return
         if (step := first_step(self._entry, ctx.session, prompt)) == "enter":
-            await _state.enter(ctx.session, ctx.append)
+            await _enter(ctx)
             ctx.notify("Plan mode is on, as the prompt asks. /mode normal ends it.")
         elif step == "suggest":
             ctx.notify(SUGGESTION)
@@ -162,6 +173,7 @@ class _PlanMode:
         if not (plan := (isinstance(given, str) and given.strip()) or saved):
             return Deny("there is no plan. Save one with plan_write first.")
         await _state.save(ctx.session, ctx.append, plan)
+        ctx.emit("plan.markReady", text=plan)
         return {"plan": plan}
 
     @hookimpl
@@ -176,12 +188,13 @@ class _PlanMode:
             if verdict == "approve":  # a model's guess is not the user's word
                 return Stop(f"That sounds like a yes, but nothing runs on a guess. {_WAITS}")
         if verdict == "revise":
+            ctx.emit("plan.revise")
             return ToolResult(_REVISE)
         if verdict not in ("approve", "cancel"):
             return Stop(f"Nothing was run. {_WAITS}")
         how: _state.Ending = "approved" if verdict == "approve" else "cancelled"
         await _state.save(ctx.session, ctx.append, call.arguments["plan"])
-        await ctx.append(MODE, _state.ended(ctx.session, how, next_turn=True))
+        await _end(ctx, how, next_turn=True)
         return ToolResult(_APPROVED if verdict == "approve" else _CANCELLED)
 
 

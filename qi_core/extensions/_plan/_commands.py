@@ -17,6 +17,8 @@ async def _mode(call: Invocation) -> Outcome:
             was = _state.is_planning(session)
             if was != {"plan": True, "normal": False, "toggle": not was}[call.arguments]:
                 await (append(MODE, NORMAL) if was else _state.enter(session, append))
+                event = _state.changed_to("normal" if was else "plan")
+                await call.runtime.emit(*event, session=session)
         if not _state.is_planning(session):
             await _turn_down(session, "the user left plan mode without approving the plan.")
     if call.session and _state.is_planning(call.session):
@@ -56,6 +58,7 @@ async def _revise(call: Invocation) -> Outcome:
         _check_has_plan(session)
         await _state.reopen(session, append)
     await _turn_down(session, "the user wants the plan revised. Submit it again when it is.")
+    await call.runtime.emit("plan.revise", session=session)
     return Outcome(prompt=Prompt(call.arguments))
 
 

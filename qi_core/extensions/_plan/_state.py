@@ -34,6 +34,11 @@ async def enter(session: Session, append: _Append) -> None:
     await append(MODE, _PLANNING)
 
 
+def changed_to(mode: Literal["plan", "normal"]) -> tuple[str, dict[str, str]]:
+    """Return the name and the data of the event."""
+    return "mode.change", {"from": "normal" if mode == "plan" else "plan", "to": mode}
+
+
 async def reopen(session: Session, append: _Append) -> None:
     """Withdraw an ending that has not taken hold, before anything else is decided."""
     if is_planning(session) and session.state(MODE) != _PLANNING:

@@ -58,6 +58,7 @@ class Team:
                 raise InvalidInput(f"The team {self.name} is active. Delete it first.")
             state = {"name": name, "description": description, "id": os.urandom(4).hex()}
             await append(_STATE, state)
+        self._emit("team.create", {"team": name})
 
     async def members(self) -> Mapping[str, Subagent]:
         """Return the teammates by name. One that is `completed` is idle."""
@@ -95,7 +96,7 @@ class Team:
         if not (isinstance(text, str) and text.strip()):
             raise InvalidInput("The message is empty. Give it some text.")
         members = await self.members()
-        self._active()
+        team = self._active()
         own = str(self._own.name) if self._own else LEAD
         others = {LEAD: "parent", **{name: it.id for name, it in members.items()}}
         others.pop(own, None)
@@ -112,6 +113,7 @@ class Team:
             except InvalidInput as error:  # a broadcast passes over those that have ended for good
                 if to != EVERYONE or isinstance(error, LimitExceeded):
                     raise
+        self._emit("team.message", {"team": team["name"], "from": own, "to": reached}, text)
         return reached
 
     async def delete(self, *, force: bool = False) -> Sequence[str]:
@@ -121,7 +123,7 @@ class Team:
         """
         self._check_lead()
         members = await self._ever_added()
-        self._active()
+        team = self._active()
         busy = [str(it.assignment.name) for it in members if it.status in AT_WORK]
         if busy and not force:
             raise InvalidInput(f"Still at work: {', '.join(busy)}. Wait for their reports.")
@@ -132,6 +134,7 @@ class Team:
             await self._subagents.dismiss(member.id)
         async with self._changing() as append:
             await append(_STATE, None)
+        self._emit("team.delete", {"team": team["name"]})
         trees = (standing_worktree(it.session) for it in members)
         return [it["path"] for it in trees if it]
 
@@ -148,6 +151,10 @@ class Team:
         if not self._state:
             raise InvalidInput("No team is active. Create one first.")
         return self._state
+
+    def _emit(self, name: str, data: Mapping[str, Any], text: str | None = None) -> None:
+        if self._ctx:
+            self._ctx.emit(name, data, text=text)
 
     def _check_lead(self) -> None:
         if self._own:

@@ -1,0 +1,200 @@
+"""The plugin that keeps a line of JSON for each thing that an agent does."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from datetime import date
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pydantic
+
+from qi_core import Context, hookimpl
+from qi_core.config import Config, Section
+from qi_core.errors import ConfigError
+from qi_core.events import Event, PluginEvent, TextDelta, ThinkingDelta, ToolProgress, TurnStart
+from qi_core.extensions._audit._folder import Appender, files_in
+from qi_core.extensions._audit._lines import finished, lines_of, with_text
+from qi_core.extensions._audit._reading import Filter, Tail, verify
+from qi_core.extensions._audit._writer import NOBODYS, Draft, Writer
+from qi_core.extensions._observing import Mask
+
+_FLUSH_SECONDS = 3
+_OPEN_SESSIONS = 1000
+"""Past this many, the one that has been idle longest counts as ended."""
+
+
+class _AuditSettings(Section):
+    enabled: bool = True
+    dir: str | None = None
+    pii: Literal["hash", "full"] = "hash"
+    retention_days: pydantic.NonNegativeInt = 30
+    max_file_bytes: pydantic.PositiveInt = 50_000_000
+    max_queue_size: pydantic.PositiveInt = 1000
+
+
+class Settings(Section):
+    audit: _AuditSettings = pydantic.Field(default_factory=dict, validate_default=True)
+
+
+class AuditLog:
+    """A folder of `audit-DATE.ndjson` files. As a plugin, it writes a runtime's events there.
+
+    Many runtimes and processes may share a folder. No turn waits for the disk or fails with it:
+    events are then dropped and counted, with one notice.
+
+    Args:
+        text: Whether to keep prompts, answers, arguments and results beside their digests.
+        keep_days: Files older than this are deleted. With None, none is.
+        file_bytes: The size at which a day's next file is begun.
+        queue_size: How many events may wait for the disk.
+    """
+
+    __name__ = "audit"
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        text: bool = False,
+        keep_days: int | None = 30,
+        file_bytes: int = 50_000_000,
+        queue_size: int = 1000,
+    ) -> None:
+        if min(file_bytes, queue_size, 1 if keep_days is None else keep_days) < 1:
+            raise ConfigError("AuditLog takes numbers above 0. To keep all, give keep_days=None.")
+        self.folder = Path(os.path.abspath(os.path.expanduser(folder)))
+        self._enabled = True
+        self._mask: Mask = str
+        self._writer = Writer(
+            Appender(self.folder, file_bytes, keep_days),
+            lambda payload: finished(payload, self._mask, text=text),
+            queue_size,
+            str(self.folder),
+        )
+        self._open: dict[str, None] = {}
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """Return the one in the settings. If they turn it off, it can only be read."""
+        given = config.read(Settings).audit
+        log = cls(
+            config.path("audit", "dir") or config.user_folder / "logs",
+            text=given.pii == "full",
+            keep_days=given.retention_days or None,
+            file_bytes=given.max_file_bytes,
+            queue_size=given.max_queue_size,
+        )
+        log._enabled, log._mask = given.enabled, config.mask
+        return log
+
+    def record(
+        self,
+        name: str,
+        data: Mapping[str, Any] | None = None,
+        *,
+        session: str | None = None,
+        text: str | None = None,
+    ) -> None:
+        """Write a line where there is no runtime to `emit` it. It blocks, for 3 s at most."""
+        event = PluginEvent(session_id=session or "", name=name, data=data or {}, text=text)
+        self._put(event.time, _of_session(session), name, with_text(event.data, text))
+        self._flush()
+
+    def read(
+        self, *, last: int = 20, session: str | None = None, event: str | None = None
+    ) -> list[dict[str, Any]]:
+        """Return the last records that match, oldest first. It blocks.
+
+        A session's include its subagents'. `event` may have `*` in it. Damaged lines are left out.
+        """
+        with self._reading():
+            return Tail(self.folder).last(last, Filter(session, event))
+
+    def follow(
+        self, *, last: int = 20, session: str | None = None, event: str | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Yield what `read` returns, and then each new record as it comes, for ever."""
+        with self._reading():
+            tail, wanted = Tail(self.folder), Filter(session, event)
+            yield from tail.last(last, wanted)
+            yield from tail.follow(wanted)
+
+    def verify(self, *, since: date = date.min, until: date = date.max) -> dict[str, Any]:
+        """Check that each line of these days is a record, and that no `seq` is out of place.
+
+        Returns the numbers of `files`, `events`, `dropped` events and `faults`, and as `problems`
+        a message for each of the first 1,000 faults.
+        """
+        first, last = since.isoformat()[:10], until.isoformat()[:10]
+        with self._reading():
+            return verify(self.folder, [f for f in files_in(self.folder) if first <= f.day <= last])
+
+    @hookimpl
+    def qi_event(self, event: Event, ctx: Context) -> None:
+        if type(event) in (TextDelta, ThinkingDelta, ToolProgress):
+            return
+        session = ctx.session
+        whose = _of_session(session.owner or session.id)
+        if ctx.assignment:
+            agent = "teammate" if "team" in ctx.assignment.data else "subagent"
+            whose |= {"agent": agent, "subagentId": session.id}
+        elif isinstance(event, TurnStart):
+            self._begin(event, ctx)
+        for name, payload in lines_of(event, ctx):
+            self._put(event.time, whose, name, payload)
+
+    @hookimpl
+    def qi_notices(self) -> list[str]:
+        return self._writer.trouble.notices()
+
+    @hookimpl
+    @asynccontextmanager
+    async def qi_lifespan(self) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            while self._open:
+                self._end_oldest()
+            await asyncio.to_thread(self._flush)
+
+    def _begin(self, event: TurnStart, ctx: Context) -> None:
+        if (id := event.session_id) not in self._open:
+            name = "session.resume" if event.turns_before else "session.start"
+            self._put(event.time, _of_session(id), name, {"cwd": ctx.workspace.root})
+        self._open[id] = self._open.pop(id, None)
+        if len(self._open) > _OPEN_SESSIONS:
+            self._end_oldest()
+
+    def _end_oldest(self) -> None:
+        del self._open[id := next(iter(self._open))]
+        self._put(time.time(), _of_session(id), "session.end", {})
+
+    def _put(self, time: float, whose: dict[str, Any], name: str, payload: dict[str, Any]) -> None:
+        if self._enabled:
+            self._writer.put(Draft(time, whose, name, payload))
+
+    def _flush(self) -> None:
+        self._writer.flush(_FLUSH_SECONDS)
+        self._writer.trouble.close()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot read {error.filename or self.folder}: {error.strerror}. Check that "
+                "path and its permissions."
+            ) from None
+
+
+def _of_session(id: str | None) -> dict[str, Any]:
+    return {**NOBODYS, "sessionId": id}
+
+
+@hookimpl
+def qi_setup(config: Config) -> list[object]:
+    return [log] if (log := AuditLog.of(config))._enabled else []
