@@ -1,0 +1,152 @@
+"""What a run finds. As JSON, with camelCase keys, these values are the format of its files."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+import pydantic
+from pydantic.alias_generators import to_camel
+
+RUN_LIMITS = "__run_limits__"
+"""How the id starts of the result that says why a run stopped early."""
+
+
+class Stored(pydantic.BaseModel):
+    """A value that is written to a file and read back. Keys from a later release are ignored."""
+
+    model_config = pydantic.ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        frozen=True,
+        defer_build=True,
+    )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return it as plain JSON values, under the keys that the files have."""
+        return self.model_dump(mode="json")
+
+
+class Check(Stored):
+    """The verdict on one assertion."""
+
+    name: str
+    """Its key in the case, such as `final.contains`."""
+    passed: bool | None
+    """None for a judge's assertion in a run that has no judge."""
+    detail: str = ""
+    """Why it did not pass."""
+
+
+class Result(Stored):
+    """One attempt at one case. Its paths start at the folder of its run."""
+
+    id: str
+    repeat: int = 1
+    mode: str | None = None
+    difficulty: str | None = None
+    tags: Sequence[str] = ()
+    model: str | None = None
+    started: pydantic.AwareDatetime
+    duration_ms: int = 0
+
+    success: bool = False
+    score: float = 0
+    """The share of its checks that passed, or 0 with an `error`."""
+    checks: Sequence[Check] = ()
+    error: str | None = None
+    """What kept the attempt from coming to its end."""
+    error_type: str | None = None
+    """The kind of that, or else the family of the first check that failed."""
+    progress_rate: float = 0
+    """The share of its checkpoints that it reached. With none, 1 for a success."""
+    progress_timeline: Sequence[Mapping[str, Any]] = ()
+    judge_score: float | None = None
+
+    tool_execution_validity: float | None = None
+    """The share of its tool calls that did not fail, if it made any."""
+    tool_metrics: Mapping[str, Mapping[str, int]] = {}
+    usage: Mapping[str, int] = {}
+    estimated_cost_usd: float | None = 0
+    """None if it is not known. Like `usage`, it leaves out the judge."""
+
+    prompt: str = ""
+    final: str = ""
+    exit_code: int | None = None
+    changed_files: Sequence[str] = ()
+    reproduce: str | None = None
+    trace: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    workspace: str | None = None
+    """A copy of the files that a failed attempt left."""
+
+    @property
+    def label(self) -> str:
+        """The id, and from the second attempt on its number."""
+        return self.id if self.repeat == 1 else f"{self.id} #{self.repeat}"
+
+    @property
+    def problems(self) -> list[str]:
+        """Say why it failed: the error, and each check that did not hold."""
+        failed = [f"{it.name}: {it.detail}" for it in self.checks if it.passed is False]
+        return [self.error, *failed] if self.error else failed
+
+
+class Scores(Stored):
+    """How a group of results did. The rates are means, from 0 to 1."""
+
+    results: int
+    passed: int
+    pass_rate: float
+    score: float
+    progress: float
+
+
+class Summary(Scores):
+    """A run in figures, as in its run.json. Tokens and cost include the judge's."""
+
+    version: Literal[1] = 1
+    id: str
+    started: pydantic.AwareDatetime
+    seconds: float
+    total_tokens: int
+    cost: float | None
+    """In US dollars. None if that of any call is not known."""
+    by_difficulty: Mapping[str, Scores] = {}
+
+
+@attrs.frozen(kw_only=True)
+class Report:
+    """What `run` returns."""
+
+    summary: Summary
+    results: Sequence[Result]
+    """In the order of the cases."""
+    folder: Path
+    """Where its files are."""
+    notices: Sequence[str] = ()
+    """What a person should know, such as that the disk is full."""
+
+    @property
+    def success(self) -> bool:
+        """Whether every case was run, and passed."""
+        return all(it.success for it in self.results)
+
+
+def mean(values: Iterable[float]) -> float:
+    """Return it to four places, or 0 if there are no values."""
+    listed = [*values]
+    return round(math.fsum(listed) / len(listed), 4) if listed else 0
+
+
+def scores(results: Sequence[Result]) -> Scores:
+    return Scores(
+        results=len(results),
+        passed=sum(it.success for it in results),
+        pass_rate=mean(it.success for it in results),
+        score=mean(it.score for it in results),
+        progress=mean(it.progress_rate for it in results),
+    )
