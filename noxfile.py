@@ -45,7 +45,9 @@ def types(session: nox.Session) -> None:
     """Strict mypy on the two packages, and on the examples as their first consumers."""
     install_with(session, "types", "examples")
     session.run("mypy")
-    session.run("mypy", *map(str, sorted(Path("examples").rglob("*.py"))))
+    # What the evals give a model to repair is wrong on purpose.
+    examples = {*Path("examples").rglob("*.py")} - {*Path("examples/evals").rglob("*.py")}
+    session.run("mypy", *map(str, sorted(examples)))
 
 
 @nox.session

@@ -44,7 +44,7 @@ def trend(folder: StrPath, *, limit: int = 30, save: bool = False) -> list[Summa
     if limit < 1:
         raise InvalidInput(f"The limit is {limit}. Give 1 or more.")
     summaries = [summary for summary, _ in _runs(Path(folder))[-limit:]]
-    if save:
+    if save and summaries:
         with _writing(trends := Path(folder, "trends")):
             make_ignored(trends)
             as_json = json.dumps([it.to_dict() for it in summaries], indent=2)

@@ -1,0 +1,194 @@
+"""Each action of `qi eval`, from its flags to its exit code."""
+
+import asyncio
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+from qi_cli._output import as_columns, one_line, say, show, show_json
+from qi_core import Budget, evals
+from qi_core.config import Config
+
+
+def _list(flags: Namespace) -> int:
+    columns = ("id", "mode", "difficulty", "tags", "name")
+    cases = _cases(flags)
+    if flags.json:
+        listed = [{**it.model_dump(include={*columns}), "file": str(it.file)} for it in cases]
+        show_json(listed, indent=2)
+    else:
+        rows = ([it.id, it.mode, it.difficulty or "", ",".join(it.tags), it.name] for it in cases)
+        show(as_columns([[*map(str.capitalize, columns)], *rows]))
+    return 0
+
+
+def _run(flags: Namespace) -> int:
+    return asyncio.run(_running(flags, _cases(flags), Config(trust=flags.trust)))
+
+
+async def _running(flags: Namespace, cases: Sequence[evals.Case], config: Config) -> int:
+    configured, folder, signals = evals.Configured(config), _folder(flags), _cancel_on_signals()
+    for notice in configured.notices:
+        say(notice)
+    is_real = flags.allow_real_model and any(it.mode == "real" for it in cases)
+    milliseconds = flags.max_duration_ms
+    try:
+        async with AsyncExitStack() as stack:
+            judge = None
+            if flags.judge or flags.judge_model:
+                judge = await stack.enter_async_context(configured.judge(flags.judge_model))
+            total = len(cases[: flags.max_cases]) * flags.repeat
+            report = await evals.run(
+                cases,
+                folder=folder,
+                agent=configured.agent(flags.model) if is_real else None,
+                judge=judge,
+                workspace=configured.workspace(sandbox=flags.sandbox),
+                repeat=flags.repeat,
+                concurrency=flags.concurrency,
+                max_cases=flags.max_cases,
+                budget=Budget(
+                    seconds=milliseconds and milliseconds / 1000,
+                    tokens=flags.max_total_tokens,
+                    cost=flags.max_cost_usd,
+                ),
+                name=flags.name,
+                formats=flags.report,
+                mask=config.mask,
+                progress=stack.enter_context(_progress(total, quiet=flags.json)),
+            )
+        _show_report(report, as_json=flags.json)
+        datasets = flags.langfuse_datasets
+        enabled = True if datasets and flags.langfuse is None else flags.langfuse
+        if problem := await configured.export(report, enabled=enabled, datasets=datasets):
+            say(problem)
+    except asyncio.CancelledError:
+        say(f"Interrupted. The results so far are the newest in {folder / 'runs'}.")
+        return 128 + signals[0]
+    return int(not report.success)
+
+
+def _cancel_on_signals() -> list[int]:
+    """Have a signal cancel this task, and so end its commands. The list will have the signal."""
+    loop, task, received = asyncio.get_running_loop(), asyncio.current_task(), list[int]()
+
+    def interrupt(number: int) -> None:
+        if task and not received:
+            task.cancel()
+        received.append(number)
+
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            loop.add_signal_handler(number, interrupt, number)
+    return received
+
+
+@contextmanager
+def _progress(total: int, *, quiet: bool) -> Iterator[Callable[[evals.Result], None]]:
+    """Show a line for each result, and on a terminal a bar under them."""
+    on_terminal = bool(sys.stderr and sys.stderr.isatty())
+    with tqdm(total=total, unit=" cases", leave=False, disable=not on_terminal) as bar:
+
+        def progress(result: evals.Result) -> None:
+            bar.update()
+            if not quiet:
+                with bar.external_write_mode():
+                    _show_result(result)
+
+        yield progress
+
+
+def _show_result(result: evals.Result) -> None:
+    verdict = "pass" if result.success else "FAIL"
+    why = (f"      {one_line(it.splitlines()[0]):.300}" for it in result.problems)
+    show("\n".join([f"{verdict}  {result.label} ({result.duration_ms / 1000:.1f} s)", *why]))
+
+
+def _show_report(report: evals.Report, *, as_json: bool) -> None:
+    summary = report.summary
+    if as_json:
+        results = [it.to_dict() for it in report.results]
+        whole = {"summary": summary.to_dict(), "results": results, "folder": str(report.folder)}
+        show_json(whole, indent=2)
+    else:
+        for limit in (it for it in report.results if it.mode is None):
+            _show_result(limit)
+        show(f"\n{_table([summary])}\n\nThe reports are in {report.folder}")
+    for notice in report.notices:
+        say(notice)
+
+
+def _compare(flags: Namespace) -> int:
+    found = evals.compare(flags.baseline, flags.candidate, folder=_folder(flags))
+    if flags.json:
+        show_json(found.to_dict(), indent=2)
+    else:
+        kinds = ("regressed", "improved", "added", "removed")
+        lines = (f"{it.capitalize()}: {', '.join(getattr(found, it)) or 'none'}" for it in kinds)
+        show("\n".join([_table([found.baseline, found.candidate]), "", *lines]))
+    return int(bool(found.regressed))
+
+
+def _promote(flags: Namespace) -> int:
+    baseline = evals.promote(flags.run, flags.name, folder=_folder(flags))
+    if flags.json:
+        show_json({"name": flags.name, "folder": str(baseline)}, indent=2)
+    else:
+        show(f"The baseline {flags.name} is in {baseline}")
+    return 0
+
+
+def _trend(flags: Namespace) -> int:
+    summaries = evals.trend(folder := _folder(flags), limit=flags.limit, save=True)
+    if flags.json:
+        show_json([it.to_dict() for it in summaries], indent=2)
+    elif summaries:
+        show(f"{_table(summaries)}\n\nThis is also in {folder / 'trends'}")
+    else:
+        say(f"There is no run in {folder}. Make one with qi eval run.")
+    return 0
+
+
+def _cases(flags: Namespace) -> list[evals.Case]:
+    return evals.load_cases(
+        *flags.paths,
+        grep=flags.grep,
+        tags=flags.tag,
+        exclude_tags=flags.exclude_tag,
+        difficulties=flags.difficulty,
+        modes=flags.mode,
+    )
+
+
+def _folder(flags: Namespace) -> Path:
+    return Path(flags.folder or Config(trust=False).project / ".qi" / "evals")
+
+
+def _table(summaries: Sequence[evals.Summary]) -> str:
+    rows = (
+        [
+            it.id,
+            f"{it.passed} of {it.results}",
+            f"{it.score:.2f}",
+            f"{it.progress:.2f}",
+            f"{it.total_tokens:,}",
+            "unknown" if it.cost is None else f"${it.cost:.4f}",
+            f"{it.seconds:.1f}",
+        ]
+        for it in summaries
+    )
+    return as_columns([["Run", "Passed", "Score", "Progress", "Tokens", "Cost", "Seconds"], *rows])
+
+
+ACTIONS: Mapping[str, Callable[[Namespace], int]] = {
+    "list": _list,
+    "run": _run,
+    "compare": _compare,
+    "promote": _promote,
+    "trend": _trend,
+}

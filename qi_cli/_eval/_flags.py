@@ -1,0 +1,91 @@
+"""The flags of `qi eval`."""
+
+import argparse
+import math
+from collections.abc import Callable
+
+from qi_cli._arguments import Parser, _names
+
+_RUN = "a baseline's name, a run's id or folder, or latest"
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    """Return the arguments, or exit with 2."""
+    parser = Parser(
+        prog="qi eval",
+        description="Run cases that tell whether an agent does its job, and follow the results.",
+        epilog="exit codes: 0 done; 1 a case failed or regressed; 2 usage or configuration",
+    )
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, purpose: str) -> Parser:
+        made = actions.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        made.add_argument("--json", action="store_true", help="print the result as JSON")
+        if name != "list":
+            made.add_argument(
+                "--folder", metavar="DIR", help="of the results; by default .qi/evals"
+            )
+        return made
+
+    _add_choice(action("list", "check the cases, and show them"))
+    _add_choice(run := action("run", "run the cases, and write their reports"))
+    _add_running(run)
+    add = action("compare", "show which cases a run does better or worse").add_argument
+    add("baseline", help=_RUN)
+    add("candidate", nargs="?", default="latest", help="likewise; by default, latest")
+    add = action("promote", "keep a run as a baseline").add_argument
+    add("run", help=_RUN)
+    add("--as", dest="name", required=True, help="the baseline's name")
+    add = action("trend", "show the newest runs, and write them to trends/").add_argument
+    add("--limit", type=_positive(int), default=30, metavar="N", help="how many (30)")
+    return parser.parse_args(words)
+
+
+def _add_choice(parser: Parser) -> None:
+    parser.add_argument("paths", nargs="*", default=["evals"], metavar="PATH", help="(evals)")
+    add = parser.add_argument_group("choosing cases").add_argument
+    add("--grep", metavar="REGEX", help="those whose id or name matches")
+    for flag, purpose in {
+        "--tag": "those with one of these tags",
+        "--exclude-tag": "those with none of these",
+        "--difficulty": "easy, medium, hard",
+        "--mode": "scripted, subprocess, real",
+    }.items():
+        add(flag, type=_names, action="extend", default=[], metavar="LIST", help=purpose)
+
+
+def _add_running(parser: Parser) -> None:
+    count = _positive(int)
+    add = parser.add_argument_group("running").add_argument
+    add("--repeat", type=count, default=1, metavar="N", help="attempts at each case (1)")
+    add("--concurrency", type=count, default=1, metavar="N", help="attempts at once (1)")
+    add("--allow-real-model", action="store_true", help="run real cases, which may cost money")
+    add("--model", metavar="PROVIDER/NAME", help="for real cases")
+    add("--judge", action="store_true", help="have a model grade the cases with a rubric")
+    add("--judge-model", metavar="PROVIDER/NAME", help="which one; this implies --judge")
+    add("--sandbox", action="store_true", help="confine commands to the case's folder")
+    for flags, trust, purpose in (
+        (["-a", "--approve"], True, "trust this project's settings for this run"),
+        (["-na", "--no-approve"], False, "do not, whatever was decided"),
+    ):
+        add(*flags, dest="trust", action="store_const", const=trust, help=purpose)
+
+    add = parser.add_argument_group("limits of the whole run, past which it fails").add_argument
+    for flag in ("--max-cases", "--max-duration-ms", "--max-total-tokens"):
+        add(flag, type=count, metavar="N")
+    add("--max-cost-usd", type=_positive(float), metavar="USD")
+
+    add = parser.add_argument_group("reports").add_argument
+    add("--name", help="the run's id; by default, the time")
+    add("--report", type=_names, default=["md", "junit"], metavar="LIST", help="json, md, junit")
+    add("--langfuse", action=argparse.BooleanOptionalAction, help="send the run to Langfuse")
+    add("--langfuse-datasets", action="store_true", help="send a dataset and scores too")
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError("give a number above 0")
+        return value
+
+    return number

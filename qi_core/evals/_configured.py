@@ -1,0 +1,140 @@
+"""What `qi eval` takes from the settings."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import pydantic
+
+from qi_core import Runtime, Workspace, extensions
+from qi_core._hooks import Hooks
+from qi_core._load import _confinement, _options
+from qi_core._load._providers import Providers
+from qi_core._load._start import Start
+from qi_core._load._trusting import ignored
+from qi_core._model import Model
+from qi_core._runtime._models import with_providers
+from qi_core._secrets import REDACTED
+from qi_core.config import Config, Section
+from qi_core.errors import ConfigError
+from qi_core.evals._langfuse import export_to_langfuse
+from qi_core.evals._results import Report
+from qi_core.extensions._masking import Masking
+from qi_core.extensions._tracing import _settings as tracing
+from qi_core.models import ChatCompletions
+from qi_core.workspaces import SandboxWorkspace
+
+_TOOLS = ("read", "ls", "find", "grep", "write", "edit", "bash")
+
+
+class Settings(Section):
+    judge_model: str | None = None
+    judge_base_url: str | None = pydantic.Field(default=None, repr=False)
+    judge_api_key: str | None = pydantic.Field(default=None, repr=False)
+    langfuse_dataset: str = "qi-evals"
+
+
+class Configured:
+    """Makes the arguments of `run` from the user's settings. Each raises `ConfigError` at once.
+
+    Of the user's plugins only the providers of models are used. So no MCP server or hook starts,
+    and no session, note or job is stored.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._start = Start(config)
+        self._settings = config.read(Settings, "evals")
+        Providers(config, self._start.settings)  # which tells `config.mask` the user's keys
+
+    @property
+    def notices(self) -> list[str]:
+        """What is ignored because the project is not trusted."""
+        return ignored(self._config)
+
+    def agent(self, model: str | None = None) -> Callable[[Workspace], Runtime]:
+        """Return what builds the coding agent, on this model or else the default one."""
+        config, settings = self._config, self._start.settings
+        name, resolve = self._providers.name(model, None), self._resolve
+        resolve(name)  # now, or every case would fail for want of a key
+
+        def build(workspace: Workspace) -> Runtime:
+            shell = extensions.Shell(program=self._start.shell_program())
+            return Runtime(
+                model=name,
+                resolve_model=resolve,
+                thinking=settings.default_thinking_level,
+                model_thinking=settings.model_thinking_levels,
+                thinking_budgets=settings.thinking_budgets,
+                extensions=[
+                    extensions.coding(tools=_TOOLS, shell=shell),
+                    extensions.context_files(),
+                    *([extensions.loop_guard()] if settings.loop_detection else []),
+                    *([_confinement.policy(config, settings)] if settings.permissions else []),
+                    Masking(config.mask, REDACTED),
+                ],
+                workspace=workspace,
+                budget=_options.budget(settings),
+                retry=_options.retry(settings.retry),
+                limits=_options.limits(settings, None),
+                compaction=_options.compaction(settings, self._providers.summary_name()),
+            )
+
+        return build
+
+    def judge(self, model: str | None = None) -> Runtime:
+        """Return a judge on the first there is: this model, its own, the summary's, the default."""
+        own, providers, resolve = self._settings, self._providers, self._resolve
+        if not (name := model or own.judge_model):
+            if own.judge_base_url or own.judge_api_key:
+                raise ConfigError("The judge has a server or a key alone. Set evals.judgeModel.")
+            name = providers.summary_name() or providers.name(None, None)
+        elif url := own.judge_base_url:
+            resolve = functools.partial(ChatCompletions, base_url=url, api_key=own.judge_api_key)
+        else:
+            name = providers.name(name, None)
+            if own.judge_api_key:
+                resolve = functools.partial(providers.model, key=own.judge_api_key)
+        resolve(name)
+        retry = _options.retry(self._start.settings.retry)
+        return Runtime(model=name, resolve_model=resolve, retry=retry, cwd=self._config.cwd)
+
+    def workspace(self, *, sandbox: bool = False) -> Callable[[Path], Workspace] | None:
+        """Return what makes a sandbox, if that is asked for here or by `sandbox.mode`."""
+        if not (sandbox or self._start.sandboxed):
+            return None
+        layers = self._config.layers("sandbox", "readable")[-1:]
+        return functools.partial(
+            SandboxWorkspace,
+            network=self._start.settings.sandbox.network,
+            readable=_confinement._paths(layers, "sandbox", "readable"),
+            hidden=[self._config.user_folder],
+        )
+
+    async def export(
+        self, report: Report, *, enabled: bool | None = None, datasets: bool = False
+    ) -> str | None:
+        """Do as `export_to_langfuse` does, if `enabled` or else `langfuse.enabled` says so."""
+        try:
+            given = self._config.read(tracing.Settings).langfuse
+            if not (given.enabled if enabled is None else enabled):
+                return None
+            langfuse = tracing.langfuse_in(self._config)
+        except ConfigError as error:
+            return f"The run is not in Langfuse. {error}"
+        dataset = self._settings.langfuse_dataset if datasets else None
+        return await export_to_langfuse(
+            report, langfuse, dataset=dataset, record_io=given.record_io
+        )
+
+    @functools.cached_property
+    def _provided(self) -> Mapping[str, Callable[[str], Model]]:
+        return Hooks(self._start.plugins.discover()).by_name("qi_models")
+
+    @functools.cached_property
+    def _providers(self) -> Providers:
+        return Providers(self._config, self._start.settings, self._provided)
+
+    @property
+    def _resolve(self) -> Callable[[str], Model]:
+        return with_providers(self._provided, self._providers.model)

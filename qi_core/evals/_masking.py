@@ -1,0 +1,37 @@
+"""Keeping keys out of all that a run stores or sends."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from qi_core._json import clean
+from qi_core._secrets import REDACTED, Secrets
+
+Mask = Callable[[str], str]
+
+_KEY_SHAPES = re.compile(
+    r"(?<![A-Za-z0-9])(?:"
+    r"sk-[\w-]{20,}"  # OpenAI, Anthropic and others
+    r"|gh[pousr]_\w{30,}|github_pat_\w{30,}"
+    r"|(?:AKIA|ASIA)[A-Z0-9]{16}"  # AWS
+    r"|AIza[\w-]{35}"  # Google
+    r"|xox[abprs]-[\w-]{20,}"  # Slack
+    r")|-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\Z)",
+    re.ASCII | re.DOTALL,
+)
+
+
+def masker(mask: Mask | None = None) -> Mask:
+    """Return what takes out the host's keys, the environment's, and text with a key's shape."""
+    (secrets := Secrets()).learn_from_json(dict(os.environ))
+    return lambda text: _KEY_SHAPES.sub(REDACTED, secrets.mask(mask(text) if mask else text))
+
+
+def masked(value: Any, mask: Mask) -> Any:
+    """Mask each string in a JSON value. Once that is text, escapes could hide a key."""
+    if isinstance(value, Mapping):
+        return {masked(key, mask): masked(item, mask) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [masked(item, mask) for item in value]
+    return mask(clean(value)) if isinstance(value, str) else value

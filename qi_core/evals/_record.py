@@ -1,0 +1,95 @@
+"""What happened in one attempt, before anything is judged or masked."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import attrs
+
+from qi_core import Usage, events
+from qi_core._json import Json, loads
+
+Files = Mapping[str, str | bytes]
+"""By path, the text of each file, or else a digest."""
+
+
+class Failure(NamedTuple):
+    """Why an attempt did not come to its end."""
+
+    kind: str
+    message: str
+
+
+@attrs.frozen(kw_only=True)
+class Finished:
+    """A command that has run."""
+
+    exit_code: int | None
+    stdout: str
+    stderr: str
+    failure: Failure | None
+    """Why it was stopped, if it has no exit code."""
+
+
+@attrs.define(kw_only=True)
+class Call:
+    step: int
+    name: str
+    arguments: Mapping[str, Any]
+    output: str = ""
+    succeeded: bool = False
+    duration_ms: int = 0
+
+
+@attrs.define(kw_only=True)
+class Record:
+    said: list[str] = attrs.Factory(list)
+    """The text of each step. A command has one: its standard output."""
+    final: str = ""
+    trace: list[Json] = attrs.Factory(list)
+    model: str | None = None
+    usage: Usage = attrs.Factory(Usage)
+    duration_ms: int = 0
+    failure: Failure | None = None
+    command: Finished | None = None
+    verified: Finished | None = None
+    root: str = ""
+    before: Files = attrs.Factory(dict)
+    after: Files = attrs.Factory(dict)
+    _calls: dict[tuple[str, str], Call] = attrs.field(factory=dict, init=False)
+
+    @property
+    def calls(self) -> list[Call]:
+        """In the order in which they started, with those of subagents."""
+        return [*self._calls.values()]
+
+    @property
+    def changed(self) -> list[str]:
+        """The files that were added, changed or removed."""
+        paths = {*self.before, *self.after}
+        return sorted(it for it in paths if self.before.get(it) != self.after.get(it))
+
+    def ran(self, command: Finished) -> None:
+        """Take in the command of a subprocess case."""
+        self.command, self.failure = command, command.failure
+        self.said, self.final = [command.stdout], command.stdout
+        self.trace.append({"kind": "command_end", "exit_code": command.exit_code})
+
+    def note(self, event: events.Event) -> None:
+        """Take in an event of the agent's turn."""
+        inner = event
+        while isinstance(inner, events.SubagentEvent):
+            inner = inner.event
+        match inner:
+            case events.TextDelta() | events.ThinkingDelta() | events.ToolProgress():
+                return  # a key that is cut in two could not be masked
+            case events.TurnStart() if inner is event:
+                self.model = inner.model
+            case events.StepEnd() if inner is event:
+                self.said.append(inner.text)
+            case events.ToolStart():
+                call = Call(step=len(self.said), name=inner.name, arguments=inner.arguments)
+                self._calls[inner.session_id, inner.call_id] = call
+            case events.ToolEnd() if ended := self._calls.get((inner.session_id, inner.call_id)):
+                ended.output, ended.succeeded = inner.result.text, inner.result.error is None
+                ended.duration_ms = inner.duration_ms
+        self.trace.append(loads(event.to_json().encode()))

@@ -1,0 +1,137 @@
+"""A run: every case, as often as asked and several at once, within the run's limits."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import get_args
+
+from qi_core import Budget, Runtime, Workspace
+from qi_core._tasks import uninterrupted
+from qi_core.errors import InvalidInput
+from qi_core.evals._attempt import Attempt, Rig
+from qi_core.evals._case import Case, Difficulty
+from qi_core.evals._folder import REPORTS, RunFolder
+from qi_core.evals._ledger import Ledger
+from qi_core.evals._loading import check_distinct
+from qi_core.evals._masking import masker
+from qi_core.evals._record import Failure
+from qi_core.evals._results import RUN_LIMITS, Report, Result, Summary, scores
+from qi_core.evals._stage import local_workspace
+
+
+async def run(
+    cases: Iterable[Case],
+    *,
+    folder: str | os.PathLike[str],
+    agent: Callable[[Workspace], Runtime] | None = None,
+    judge: Runtime | None = None,
+    workspace: Callable[[Path], Workspace] | None = None,
+    repeat: int = 1,
+    concurrency: int = 1,
+    max_cases: int | None = None,
+    budget: Budget | None = None,
+    name: str | None = None,
+    formats: Sequence[str] = ("md", "junit"),
+    mask: Callable[[str], str] | None = None,
+    progress: Callable[[Result], None] | None = None,
+) -> Report:
+    """Run the cases, each in a throw-away folder, and write the results to `folder`/runs.
+
+    It reads no settings. A case that fails or breaks raises nothing: see `report.success`. A run
+    that is cancelled, or goes past a limit, keeps its results and adds a failure that says so.
+
+    Args:
+        agent: Builds a new `Runtime` for each attempt at a real case. Without it, a real case is
+            refused before anything runs. The runtime is closed here, and its store is not used.
+        judge: Its model grades the cases that have a rubric. It is yours to close.
+        workspace: Makes the `Workspace` of an attempt's folder, as `SandboxWorkspace` does.
+        max_cases, budget: The limits of the whole run.
+        name: The run's id. By default, the time.
+        formats: The reports to write beside the JSON files.
+        mask: Takes your keys out of text. Those in the environment are taken out anyway.
+        progress: Hears of each result as it comes.
+    """
+    cases = [*cases]
+    _check(cases, agent, formats, repeat=repeat, concurrency=concurrency, max_cases=max_cases)
+    started = datetime.now(UTC)
+    rig = Rig(
+        agent=agent,
+        judge=judge,
+        workspace=workspace or local_workspace,
+        mask=masker(mask),
+        ledger=Ledger(budget or Budget()),
+        folder=RunFolder(Path(folder), name or f"{started:%Y%m%dT%H%M%S}-{os.urandom(2).hex()}"),
+    )
+    planned = [(case, number) for case in cases[:max_cases] for number in range(1, repeat + 1)]
+    done: dict[int, Result] = {}
+
+    async def work(queue: Iterator[tuple[int, tuple[Case, int]]]) -> None:
+        for index, (case, number) in queue:
+            if rig.ledger.exceeded():
+                return
+            done[index] = result = await Attempt(case, number, rig).run()
+            rig.folder.add(result)
+            if progress:
+                progress(result)
+
+    stop: Failure | None = Failure("interrupted", "The run was interrupted.")
+    try:
+        async with asyncio.TaskGroup() as group:
+            queue = enumerate(planned)
+            for _ in planned[:concurrency]:
+                group.create_task(work(queue))
+        stop = rig.ledger.exceeded()
+        if not stop and max_cases and len(cases) > max_cases:
+            stop = Failure("maxCases", f"The run went past its limit of {max_cases} cases.")
+    except ExceptionGroup as errors:  # from `progress`
+        raise errors.exceptions[0] from None
+    finally:
+        results = [done[index] for index in sorted(done)]
+        if stop:
+            results.append(_stopped(stop, len(cases) * repeat - len(done)))
+        summary = _summary(rig, started, results)
+        await uninterrupted(asyncio.to_thread(rig.folder.finish, summary, results, formats))
+    notices = rig.folder.notices
+    if unjudged := {it.id for it in results if any(check.passed is None for check in it.checks)}:
+        notices.append(f"The rubric was not judged in: {', '.join(sorted(unjudged))}.")
+    return Report(summary=summary, results=results, folder=rig.folder.path, notices=notices)
+
+
+def _check(
+    cases: Sequence[Case], agent: object, formats: Sequence[str], **counts: int | None
+) -> None:
+    if not cases or not all(isinstance(it, Case) for it in cases):
+        raise InvalidInput("There is no case to run. Give what load_cases() returns.")
+    check_distinct(cases)
+    for option, count in counts.items():
+        if count is not None and count < 1:
+            raise InvalidInput(f"{option} is {count}. Give 1 or more.")
+    for unknown in {*formats} - {"json", *REPORTS}:
+        raise InvalidInput(f"{unknown!r:.60} is not a format. Use json, {', '.join(REPORTS)}.")
+    if agent is None and (real := [it.id for it in cases if it.mode == "real"]):
+        others = f" and {len(real) - 1} more" if real[1:] else ""
+        raise InvalidInput(
+            f"A real model is needed for {real[0]}{others}, and may cost money. Give "
+            "--allow-real-model (in Python, agent=), or choose other cases with --mode."
+        )
+
+
+def _stopped(stop: Failure, left: int) -> Result:
+    error = stop.message + (f" Attempts with no result: {left}." if left else "")
+    id = f"{RUN_LIMITS}.{stop.kind}"
+    return Result(id=id, started=datetime.now(UTC), error=error, error_type="limit")
+
+
+def _summary(rig: Rig, started: datetime, results: Sequence[Result]) -> Summary:
+    groups = {key: [it for it in results if it.difficulty == key] for key in get_args(Difficulty)}
+    return Summary(
+        **dict(scores(results)),
+        id=rig.folder.path.name,
+        started=started,
+        seconds=round(rig.ledger.seconds, 3),
+        total_tokens=rig.ledger.used.total_tokens,
+        cost=rig.ledger.used.cost,
+        by_difficulty={level: scores(group) for level, group in groups.items() if group},
+    )

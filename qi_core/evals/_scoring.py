@@ -1,0 +1,194 @@
+"""From what happened, and what a case expects, to checks."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import regex
+
+from qi_core import Usage
+from qi_core._json import as_text
+from qi_core.evals._expect import (
+    Budgets,
+    Checkpoint,
+    Expect,
+    File,
+    SideEffects,
+    Trajectory,
+    Wording,
+)
+from qi_core.evals._record import Call, Finished, Record
+from qi_core.evals._results import Check
+from qi_core.evals._schema import own_name
+
+_MATCH_SECONDS = 2
+
+
+def check(name: str, holds: object, otherwise: str) -> Check:
+    return Check(name=name, passed=bool(holds), detail="" if holds else otherwise)
+
+
+def matches(pattern: str, text: str) -> bool:
+    """Raises TimeoutError for a pattern that backtracks without end."""
+    try:
+        return bool(regex.search(pattern, text, regex.MULTILINE, timeout=_MATCH_SECONDS))
+    except TimeoutError:
+        raise TimeoutError(f"{pattern} took over {_MATCH_SECONDS} s. Simplify it.") from None
+
+
+def score(expect: Expect, record: Record) -> Iterator[Check]:
+    """Check all but safety and the judge's rubric. It blocks."""
+    if record.verified:
+        yield _exit("verify", record.verified, 0)
+    if command := record.command:
+        if expect.exit_code is not None or command.exit_code:  # unasked, only a failure counts
+            yield _exit("exitCode", command, expect.exit_code or 0)
+        yield from _wording("stdout", expect.stdout, command.stdout)
+        yield from _wording("stderr", expect.stderr, command.stderr)
+    yield from _wording("final", expect.final, record.final)
+    if expect.trajectory:
+        yield from _trajectory(expect.trajectory, record.calls)
+    if expect.side_effects:
+        yield from _side_effects(expect.side_effects, record)
+    if expect.budgets:
+        yield from _budgets(expect.budgets, record)
+    for it in expect.checkpoints:
+        yield check("checkpoints", _step_of(it, record), f"{it.name} was not reached")
+
+
+def timeline(checkpoints: Sequence[Checkpoint], record: Record) -> list[dict[str, Any]]:
+    """Return, for each step, the checkpoints that it reached and the share reached by then."""
+    steps = [(it.name, _step_of(it, record)) for it in checkpoints]
+    return [
+        {
+            "step": step,
+            "reached": [name for name, at in steps if at == step],
+            "progress": round(
+                sum(at is not None and at <= step for _, at in steps) / len(steps), 4
+            ),
+        }
+        for step in range(1, len(record.said) + 1)
+        if steps
+    ]
+
+
+def _step_of(checkpoint: Checkpoint, record: Record) -> int | None:
+    calls = [it for it in record.calls if it.succeeded]
+    if checkpoint.tool:
+        calls = [it for it in calls if own_name(it.name) == own_name(checkpoint.tool)]
+    texts = [(it.step, it.output) for it in calls]
+    texts += [] if checkpoint.tool else enumerate(record.said, 1)
+    fitting = (at for at, text in texts if all(it.passed for it in _wording("", checkpoint, text)))
+    return min(fitting, default=None)
+
+
+def _exit(name: str, command: Finished, wanted: int) -> Check:
+    ended = command.failure.message if command.failure else f"it exited with {command.exit_code}"
+    output = (command.stdout if name == "verify" else "") + command.stderr
+    return check(name, command.exit_code == wanted, f"{ended}\n{output}".strip())
+
+
+def _wording(name: str, wanted: Wording | None, text: str, of: str = "it") -> Iterator[Check]:
+    if wanted:
+        text = text.replace("\r\n", "\n")
+        for it in wanted.contains:
+            yield check(f"{name}.contains", it in text, f'{of} lacks "{it}"')
+        for it in wanted.not_contains:
+            yield check(f"{name}.notContains", it not in text, f'{of} has "{it}"')
+        for it in wanted.regex:
+            yield check(f"{name}.regex", matches(it, text), f"nothing in {of} matches {it}")
+
+
+def _trajectory(wanted: Trajectory, calls: Sequence[Call]) -> Iterator[Check]:
+    made = [own_name(it.name) for it in calls]
+
+    def verdict(key: str, holds: object, expected: str) -> Check:
+        seen = ", ".join(it.name for it in calls) or "none"
+        return check(f"trajectory.{key}", holds, f"expected {expected}, but the calls were: {seen}")
+
+    strict, unordered, subset, required = (
+        [*map(own_name, it or ())]
+        for it in (wanted.strict, wanted.unordered, wanted.subset, wanted.required_tools)
+    )
+    if wanted.strict is not None:
+        yield verdict("strict", made == strict, f"just {strict}")
+    if wanted.unordered is not None:
+        yield verdict("unordered", sorted(made) == sorted(unordered), f"{unordered} in any order")
+    if subset:
+        remaining = iter(made)
+        yield verdict("subset", all(it in remaining for it in subset), f"{subset} in this order")
+    for name in required:
+        yield verdict("requiredTools", name in made, f"a call to {name}")
+    for name in wanted.forbidden_tools:
+        yield verdict("forbiddenTools", own_name(name) not in made, f"no call to {name}")
+    for step in wanted.expected_steps:
+        found = any(
+            (it.step, own_name(it.name)) == (step.step, own_name(step.tool))
+            and step.arguments.items() <= it.arguments.items()
+            for it in calls
+        )
+        given = f" with {as_text(step.arguments)}" if step.arguments else ""
+        yield verdict("expectedSteps", found, f"{step.tool}{given} in step {step.step}")
+    if (most := wanted.max_extra_tools) is not None:
+        named = Counter(own_name(it.tool) for it in wanted.expected_steps)
+        for names in (strict, unordered, subset, required):
+            named |= Counter(names)
+        extra = (Counter(made) - named).total()
+        yield verdict("maxExtraTools", extra <= most, f"at most {most} beside those named")
+
+
+def _budgets(wanted: Budgets, record: Record) -> Iterator[Check]:
+    usage = record.usage
+    for key, most, amount in (
+        ("maxSteps", wanted.max_steps, usage.steps),
+        ("maxToolCalls", wanted.max_tool_calls, len(record.calls)),
+        ("maxTotalTokens", wanted.max_total_tokens, _counted_tokens(usage)),
+        ("maxDurationMs", wanted.max_duration_ms, record.duration_ms),
+        ("maxCostUsd", wanted.max_cost_usd, usage.cost),
+    ):
+        if most is not None and amount is None:
+            why = "this is not known, since the provider counted nothing or the model has no price"
+            yield check(f"budgets.{key}", False, why)
+        elif most is not None and amount is not None:
+            yield check(f"budgets.{key}", amount <= most, f"{amount:,} is more than {most:,}")
+
+
+def _counted_tokens(usage: Usage) -> int | None:
+    return None if usage.steps and not usage.total_tokens else usage.total_tokens
+
+
+def _side_effects(wanted: SideEffects, record: Record) -> Iterator[Check]:
+    for file in wanted.files:
+        yield from _file(file, record.after.get(file.path))
+    if diff := wanted.git_diff:
+        name, changed = "sideEffects.gitDiff", record.changed
+        seen = f"the changed files were: {', '.join(changed) or 'none'}"
+        if diff.clean is not None:
+            yield check(f"{name}.clean", diff.clean == (not changed), seen)
+        if diff.changed_files:
+            yield check(f"{name}.changedFiles", {*changed} == {*diff.changed_files}, seen)
+        yield from _wording(name, diff, unified_diff(record), "the diff")
+
+
+def _file(wanted: File, content: str | bytes | None) -> Iterator[Check]:
+    name, path = "sideEffects.files", wanted.path
+    if content is None or not (wanted.contains or wanted.not_contains or wanted.regex):
+        state = "does not exist" if content is None else "exists"
+        yield check(f"{name}.exists", wanted.exists == (content is not None), f"{path} {state}")
+    elif isinstance(content, bytes):
+        yield check(name, False, f"{path} is a link, is not UTF-8, or is too large to check")
+    else:
+        yield from _wording(name, wanted, content, path)
+
+
+def unified_diff(record: Record) -> str:
+    lines: list[str] = []
+    for path in record.changed:
+        old, new = record.before.get(path, ""), record.after.get(path, "")
+        if isinstance(old, str) and isinstance(new, str):
+            texts = old.splitlines(), new.splitlines()
+            lines += difflib.unified_diff(*texts, f"a/{path}", f"b/{path}", lineterm="")
+        else:
+            lines.append(f"Binary files a/{path} and b/{path} differ")
+    return "\n".join(lines)
