@@ -166,6 +166,7 @@ class Tally:
             "turns": self.counts["turns"],
             "tools": self.counts["tools"],
             "total_tokens": self.counts["total_tokens"],
+            "cost": round(self.money[0], 10) if self.money else None,
             "model": self.in_force.model,
             "time": self.time,
         }

@@ -14,6 +14,7 @@ from qi_core.errors import (
     SessionExists,
     SessionNotFound,
 )
+from qi_core.models import Price
 from qi_core.stores import JsonlStore, MemoryStore
 from qi_core.testing import Call, Reply, ScriptedModel
 
@@ -37,6 +38,17 @@ async def test_list_and_info_describe_a_session_alike(store, project):
     assert (info.messages, info.turns, info.tools, info.total_tokens) == (2, 1, 1, 105)
     assert (info.model, info.cwd, info.trashed_at) == ("test/scripted", str(project), None)
     assert began <= info.created <= info.updated <= datetime.now(UTC)
+
+
+async def test_a_list_has_the_cost_if_it_is_known(store):
+    reply = Reply("a", usage={"prompt_tokens": 100, "completion_tokens": 5})
+    sessions = Sessions(store)
+    for id, price in {"priced": Price(input=1000, output=2000), "unpriced": None}.items():
+        session = await sessions.new(id=id)
+        await Runtime(model=ScriptedModel(reply, price=price)).run("q", session=session)
+    await store.create({"type": "session", "version": 2, "id": "older"}, [], summary={"turns": 1})
+    costs = {it.id: it.cost for it in (await sessions.list()).items}
+    assert costs == {"priced": 0.11, "unpriced": None, "older": None}
 
 
 async def test_list_by_pages_and_by_project(store, project):

@@ -27,6 +27,8 @@ class SessionInfo:
     tools: int
     """The number of tool calls, as in `Usage`."""
     total_tokens: int
+    cost: float | None
+    """In US dollars, as in `Usage`. None too if the store's summary is from an earlier release."""
     created: datetime | None
     """None if that is not recorded."""
     updated: datetime | None
@@ -57,6 +59,7 @@ def describe(header: Mapping[str, Any], summary: Mapping[str, Any]) -> SessionIn
         turns=summary.get("turns", 0),
         tools=summary.get("tools", 0),
         total_tokens=summary.get("total_tokens", 0),
+        cost=summary.get("cost"),
         created=created,
         updated=read_time(summary.get("time")) or created,
         # A time that cannot be read counts as now, so that it is never old enough to purge.
