@@ -18,7 +18,12 @@ def main() -> int:
 
         arguments = parse()
         arguments.began = began
-        return _run(arguments)
+
+        from qi_cli._crash import Guard
+
+        guard = Guard(arguments)
+        arguments.plugins = [guard.witness]
+        return guard.run(lambda: _run(arguments))
     except KeyboardInterrupt:
         return 130
     finally:
@@ -26,30 +31,20 @@ def main() -> int:
 
 
 def _run(arguments: Namespace) -> int:
+    import importlib
     import logging
 
     from qi_cli import _output
     from qi_core.errors import ConfigError, InvalidInput, QiError
 
     # Or Python would print the SDKs' tracebacks, of failures that are reported in other ways.
-    for name in ("mcp", "client", "acp"):
+    for name in ("mcp", "client", "acp", "opentelemetry"):
         logging.getLogger(name).addHandler(logging.NullHandler())
-    if arguments.protocol in ("acp", "worker"):  # where finished runs would pile up for days
+    if arguments.module in ("acp", "worker", "eval", "dashboard"):  # where garbage piles up
         gc.set_threshold(10_000)
-    if arguments.protocol == "exec":
-        from qi_cli._exec import run
-    elif arguments.protocol == "acp":
-        from qi_cli._acp import run
-    elif arguments.protocol == "worker":
-        from qi_cli._worker import run
-    elif arguments.interactive:
-        from qi_cli._interactive import run
-    elif arguments.sessions is None and arguments.export is None and not arguments.subcommand:
-        from qi_cli._headless import run
-    else:
-        from qi_cli._commands import run
     try:
-        return run(arguments)
+        code: int = importlib.import_module(f"qi_cli._{arguments.module}").run(arguments)
     except (QiError, _output.Unwritable) as error:
         _output.say(str(error))
         return 2 if isinstance(error, ConfigError | InvalidInput) else 1
+    return code

@@ -25,6 +25,7 @@ _USAGE = """qi [options] ["PROMPT"]      (talk in this terminal)
        qi --export FILE [--session PATH|ID]
        qi --list-models [WORD]
        qi exec | acp | worker      (for other programs to drive)
+       qi audit | dashboard | eval (what it did, and how well)
        qi init | config | auth | sessions | list | doctor    (each takes --help)"""
 
 _EPILOG = """\
@@ -126,15 +127,20 @@ def _add_loading(add: Callable[..., object]) -> None:
 def parse() -> argparse.Namespace:
     """Return the arguments of this process, or exit with 2.
 
-    `loading` has those that `load_runtime` and `run_subcommand` share.
+    `module` names the one that runs them. `loading` has those that `load_runtime` and
+    `run_subcommand` share.
     """
     if sys.argv[1:2] in (["exec"], ["acp"], ["worker"]):
         from qi_cli._protocol_flags import parse_acp, parse_exec, parse_worker
 
         parsers = {"exec": parse_exec, "acp": parse_acp, "worker": parse_worker}
         return parsers[sys.argv[1]](sys.argv[2:])
+    if sys.argv[1:2] in (["audit"], ["eval"], ["dashboard"]):  # each reads its own flags
+        return argparse.Namespace(module=sys.argv[1], words=sys.argv[2:])
     arguments = _parse_subcommand(sys.argv[1:]) or _parse_turn()
-    arguments.protocol = None
+    arguments.module = "interactive" if arguments.interactive else "headless"
+    if arguments.subcommand or arguments.export is not None:
+        arguments.module = "commands"
     settings = {
         "extensions": arguments.extension,
         "extensionsEnabled": False if arguments.no_extensions else None,

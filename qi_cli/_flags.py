@@ -11,7 +11,7 @@ from qi_core.errors import ConfigError, SessionNotFound
 from qi_core.stores import MemoryStore
 
 
-def load_options(arguments: Namespace) -> dict[str, Any]:
+def load_options(arguments: Namespace, *plugins: object) -> dict[str, Any]:
     return dict(
         model=arguments.model,
         provider=arguments.provider,
@@ -25,6 +25,7 @@ def load_options(arguments: Namespace) -> dict[str, Any]:
         only_tools=() if arguments.no_tools else arguments.tools,
         exclude_tools=arguments.exclude_tools or (),
         sandbox=arguments.sandbox,
+        extensions=[*arguments.plugins, *plugins],
         **arguments.loading,
     )
 

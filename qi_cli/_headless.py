@@ -99,7 +99,7 @@ async def _command(arguments: Namespace, line: str) -> int | None:
 
 
 def _runtime(arguments: Namespace, *plugins: object) -> Runtime:
-    return load_runtime(**load_options(arguments), extensions=plugins)
+    return load_runtime(**load_options(arguments, *plugins))
 
 
 async def _prompted(arguments: Namespace, runtime: Runtime, prompt: str) -> int:

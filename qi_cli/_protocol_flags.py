@@ -25,7 +25,7 @@ _CONFIG: dict[str, tuple[str, type | tuple[str, ...]]] = {
 
 def _parser(name: str, usage: str, description: str) -> Parser:
     parser = Parser(prog=f"qi {name}", usage=usage, description=description, allow_abbrev=False)
-    parser.set_defaults(protocol=name)
+    parser.set_defaults(module=name)
     add = parser.add_argument
     add("-C", "--cd", metavar="DIR", help="work in this folder")
     add("-m", "--model", metavar="PROVIDER/NAME")

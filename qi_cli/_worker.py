@@ -46,6 +46,7 @@ async def _work(arguments: Namespace) -> None:
             build = _imported(arguments.function)
         else:
             given = {name: getattr(arguments, name) for name in ("model", "sandbox", "trust")}
+            given["extensions"] = arguments.plugins
             runtime = await stack.enter_async_context(load_runtime(store=store, **given))
             await runtime.model_for()  # now, or it would fail every job that it takes
             build = lambda session, context: nullcontext(runtime)  # noqa: E731

@@ -282,7 +282,7 @@ class PluginEvent(Event):
     """What a person, a model or a program wrote. Those keep it only if they are asked to."""
 
     def __attrs_post_init__(self) -> None:
-        if not (isinstance(self.name, str) and re.fullmatch(r"[\w-]+(\.[\w-]+)+", self.name)):
+        if not (isinstance(self.name, str) and re.fullmatch(r"[\w-]+(\.[\w-]+)*", self.name)):
             raise InvalidInput(f"{self.name!r:.60} cannot name an event. Write as in deploy.start.")
         if not isinstance(self.text, str | None):
             raise InvalidInput("An event's text must be a string. Put other values in its data.")

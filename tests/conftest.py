@@ -20,15 +20,20 @@ def anyio_backend():
 
 @pytest.fixture(autouse=True)
 def home(tmp_path_factory, monkeypatch):
-    """An empty agent folder, and none of the developer's keys, endpoints or proxies."""
+    """An empty agent folder, and none of the developer's keys, endpoints or proxies.
+
+    A crash report that is left there fails the test.
+    """
     for name in list(os.environ):
         ours = name.startswith(("QI_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "DEEPSEEK_"))
+        ours = ours or name.startswith(("OTEL_", "LANGFUSE_"))
         if ours or name.upper().endswith(("_API_KEY", "_PROXY")):
             monkeypatch.delenv(name)
     folder = tmp_path_factory.mktemp("agent")
     monkeypatch.setenv("QI_AGENT_HOME", str(folder))
     monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # which may have skills
-    return folder
+    yield folder
+    assert [report.read_text() for report in folder.glob("crashes/*")] == []
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ import sys
 import pytest
 from provider import HANG, Response, calls, refusal, says
 from support import ROOT, need, results, write
+from test_audit import SETTINGS as OF_AUDIT
+from test_tracing import TESTED as OF_TRACES
 from test_tui_settings import ELSEWHERE, LOOKS
 
 from qi_core import QiError, load_runtime, run_subcommand
@@ -29,9 +31,8 @@ def documented():
 
 def test_table_has_the_keys_that_are_read(project):
     assert documented() == run_subcommand(["config", "--keys"], None, cwd=project).data.keys()
-    assert documented() == {
-        key for keys in (*EFFECTS.values(), LOOKS, ELSEWHERE, OF_EXEC) for key in keys
-    }
+    tested = *EFFECTS.values(), LOOKS, ELSEWHERE, OF_EXEC, OF_OBSERVERS
+    assert documented() == {key for keys in tested for key in keys}
 
 
 async def talk(runtime, provider):
@@ -230,6 +231,7 @@ EFFECTS = {
     search: {"web.searchUrl": "PROVIDER/other"},
 }
 OF_EXEC = ["sandbox.required", "additionalDirectories"]
+OF_OBSERVERS = [*OF_AUDIT, *OF_TRACES, "crashGuard"]
 """These have tests of their own."""
 GIVEN = {
     confined: {"sandbox.mode": "workspace-write"},

@@ -155,7 +155,8 @@ class Agent:
 
     async def _load(self, cwd: str, *plugins: object, **settings: Any) -> Runtime:
         options = load_options(self._arguments, **settings)
-        return await asyncio.to_thread(load_runtime, cwd=cwd, extensions=plugins, **options)
+        extensions = [*self._arguments.plugins, *plugins]
+        return await asyncio.to_thread(load_runtime, cwd=cwd, extensions=extensions, **options)
 
     async def _start(
         self,

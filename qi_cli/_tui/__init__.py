@@ -14,7 +14,7 @@ from qi_core.chat import Chat, ChatSettings, View
 def run(
     connect: Callable[[View, Mapping[str, str]], Chat], settings: ChatSettings, began: float
 ) -> int:
-    """Return the exit code, or raise what kept the chat from starting."""
+    """Return the exit code, or raise what kept the chat from starting or has broken the screen."""
     if not os.environ.get("NO_COLOR"):
         os.environ.pop("NO_COLOR", None)  # or Textual would count an empty one
     theme, typed = background() if settings.theme == "auto" else (settings.theme, "")

@@ -62,7 +62,6 @@ class Qi(SharingApp):
         super().__init__(ansi_color=not painted)
         self.register_theme(_colours.theme(dark, painted=painted))
         self.theme = "qi"
-        self.failure: BaseException | None = None
         self.settings, self.status, self.painter = settings, Status(), Painter(settings, dark)
         self.transcript = Transcript(
             self.painter,
@@ -101,7 +100,7 @@ class Qi(SharingApp):
     def _serve(self) -> None:
         def ended(task: asyncio.Task[None]) -> None:
             if not task.cancelled():
-                self.failure = task.exception()
+                self.failure = self.failure or task.exception()
                 self.exit()
 
         self._serving = asyncio.create_task(self.chat.run())

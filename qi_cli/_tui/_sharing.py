@@ -29,6 +29,7 @@ class SharingApp(App[None]):
 
     def __init__(self, *, ansi_color: bool) -> None:
         super().__init__(ansi_color=ansi_color)
+        self.failure: BaseException | None = None
         self._unprinted: list[Strip] | None = None
         """What came while another program has the terminal."""
 
@@ -40,10 +41,8 @@ class SharingApp(App[None]):
         self._follow_size()
 
     def _fatal_error(self) -> None:
-        """Textual's own report shows local variables, which may be keys."""
-        from rich.traceback import Traceback
-
-        self._exit_renderables.append(Traceback())
+        """Leave the report to the caller. Textual's own shows variables, which may be keys."""
+        self.failure = self.failure or self._exception
         self._close_messages_no_wait()
 
     def print_above(self, lines: Sequence[Strip]) -> None:

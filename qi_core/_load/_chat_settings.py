@@ -45,6 +45,7 @@ class ChatSettings(Section):
     autocomplete_max_visible: PositiveInt = 5
     quiet_startup: bool = False
     startup_trace: bool = False
+    crash_guard: bool = True
     enabled_models: list[str] = pydantic.Field(default_factory=list)
     branch_summary: _BranchSummary = pydantic.Field(default_factory=_BranchSummary)
     history: _History = pydantic.Field(default_factory=_History)

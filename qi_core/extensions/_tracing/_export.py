@@ -44,9 +44,11 @@ class Exporter:
         )
         sender = _Sender(endpoint, headers=headers, timeout=timeout)
         sender.failed = lambda: self._trouble.note(self._failure)
-        named = {} if os.environ.get("OTEL_SERVICE_NAME") else {"service.name": "qi"}
+        resource = Resource.create()
+        if str(resource.attributes["service.name"]).startswith("unknown_service"):
+            resource = resource.merge(Resource({"service.name": "qi"}))
         self.provider = TracerProvider(
-            resource=Resource.create(named),
+            resource=resource,
             sampler=None if sample_rate is None else TraceIdRatioBased(sample_rate),
             shutdown_on_exit=False,  # which would hold the exit up for a dead collector
         )

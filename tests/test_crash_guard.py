@@ -1,0 +1,186 @@
+"""What `qi` leaves behind when a bug ends it. A plugin plants the bug, in a real process."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from provider import HANG, Response, calls, chunk, says
+from screens import terminal
+from support import ROOT, is_gone, wait_until, write
+
+from qi_core import Sessions, sync
+from qi_core.extensions import AuditLog
+from qi_core.stores import JsonlStore
+
+KEY = "acme-0123456789abcdef"
+BUG = """
+import os, pkgutil
+
+owner, name = os.environ["BUG_IN"].rsplit(".", 1)
+owner = pkgutil.resolve_name(owner)
+works = getattr(owner, name)
+
+def fails(*given):
+    local = "a private variable"
+    if os.environ["BUG_AT"] in repr(given) or os.path.exists("now"):
+        raise KeyError("\\x1b[2J " + os.environ["ACME_API_KEY"] + " Bearer unknown-token")
+    return works(*given)
+
+setattr(owner, name, fails)
+
+from qi_core import hookimpl
+
+@hookimpl
+def qi_notices():
+    return []
+"""
+STRAYS = """
+import asyncio, threading
+from qi_core import hookimpl
+
+@hookimpl
+def qi_input():
+    (thread := threading.Thread(target=lambda: 1 / 0)).start()
+    thread.join()
+    asyncio.get_running_loop().call_soon([].pop)
+"""
+HALF = Response([chunk(content="Half an answer"), HANG])
+
+
+@pytest.fixture
+def bug(home, monkeypatch):
+    """Have a function fail once it is given some text, or there is a file named `now`."""
+
+    def plant(function, text):
+        write(home / "extensions/bug.py", BUG)
+        for name, value in {"BUG_IN": function, "BUG_AT": text, "ACME_API_KEY": KEY}.items():
+            monkeypatch.setenv(name, value)
+
+    return plant
+
+
+def take_reports(home):
+    files = sorted(home.glob("crashes/*"))
+    assert [it.stat().st_mode & 0o077 for it in files] == [0] * len(files)
+    texts = [it.read_text() for it in files]
+    shutil.rmtree(home / "crashes")
+    assert not any(it in "".join(texts) for it in (KEY, "unknown-token", "private"))
+    return [*map(json.loads, texts)]
+
+
+def last_entry(home):
+    return sync(Sessions(JsonlStore(home / "sessions")).open("s")).entries[-1]
+
+
+def test_a_crash_in_a_reply_is_reported_and_the_session_goes_on(qi, endpoint, home, bug):
+    bug("qi_cli._output.as_json", "Half an answer")
+    endpoint.will(calls("ls"), HALF, says("The rest."))
+    done = qi("-p", "--mode", "json", "--plan", "--session-id", "s", "a private prompt")
+    [file] = home.glob("crashes/crash-s-*.json")
+    crashed, go_on = done.stderr.decode().splitlines()
+    assert (done.returncode, go_on) == (1, "qi: The session is saved. To go on: qi --session s")
+    assert crashed.startswith("qi: Crashed with KeyError")
+    assert crashed.endswith(f"[redacted] Bearer [redacted]. The report is in {file}")
+
+    [report] = take_reports(home)
+    digest = hashlib.sha256(b"a private prompt").hexdigest()
+    assert (
+        report.items()
+        >= {
+            "sessionId": "s",
+            "fatal": True,
+            "model": "openai-compatible/small",
+            "mode": "plan",
+            "lastPrompt": {"chars": 16, "sha256": digest},
+            "replyInterrupted": True,
+        }.items()
+    )
+    assert (report["lastTool"]["name"], report["lastTool"]["status"]) == ("ls", "ok")
+    assert report["errors"][0]["frames"][-1].endswith("bug.py:11 fails")
+    assert report["peakMemoryBytes"] > 10_000_000
+
+    answer = last_entry(home)
+    assert (answer["content"], answer["qi_core"]["interrupted"]) == ("Half an answer", True)
+    log = AuditLog(home / "logs")
+    [error] = log.read(event="error", session="s")
+    assert (error["payload"]["crash"], log.verify()["faults"]) == (True, 0)
+    assert qi("-p", "--session", "s", "/continue").stdout == b"The rest.\n"
+
+
+def test_a_crash_ends_commands_servers_and_subagents(qi, endpoint, project, home, bug, configure):
+    server = f"echo $$ >{project}/server; exec {sys.executable} {ROOT}/tests/mcp_servers.py raw"
+    configure(settings={"mcpServers": {"raw": {"command": "sh", "args": ["-c", server]}}})
+    bug("qi_cli._output.as_json", "ToolProgress")
+    stubborn = "trap '' TERM; sleep 600 & echo $! >child; until [ -s server ]; do sleep 0.1; done"
+    endpoint.will(
+        calls("agent", prompt="work", description="work"),
+        calls("bash", command=f"{stubborn}; echo started; wait"),
+    )
+    assert qi("-p", "--mode", "json", "go").returncode == 1
+    [report] = take_reports(home)
+    assert ([*report["subagents"].values()], report["mcpServers"]) == (["aborted"], ["raw"])
+    wait_until(lambda: all(is_gone((project / it).read_text()) for it in ("child", "server")))
+
+
+@pytest.mark.parametrize("mode", ["fullscreen", "regular"])
+def test_a_crash_of_the_screen_restores_the_terminal(project, endpoint, home, bug, mode):
+    bug("qi_cli._tui._footer.footer", "only once the file exists")
+    endpoint.will(HALF)
+    with terminal(project) as tmux:
+        tmux.start("--session-id", "s", "--tui-mode", mode, "go")
+        tmux.sees("Half an answer")
+        write(project / "now", "")
+        tmux.sees("Crashed with KeyError", "qi --session s", "code 1 restored")
+        state = [tmux.says(it) for it in ("alternate_on", "cursor_flag", "mouse_any_flag")]
+        assert state == ["0", "1", "0"]
+        assert KEY not in tmux.text("-S", "-")
+    assert take_reports(home)[0]["replyInterrupted"]
+    assert last_entry(home)["qi_core"]["interrupted"]
+
+
+def test_a_terminal_that_the_front_end_cannot_put_back_is_restored(project, endpoint, home, bug):
+    bug("textual.drivers.linux_driver.LinuxDriver.stop_application_mode", "")
+    with terminal(project) as tmux:
+        tmux.start()
+        tmux.sees(" · $")
+        tmux.send("/quit")
+        tmux.sees("Crashed with KeyError", "code 1 restored")
+        state = [tmux.says(it) for it in ("alternate_on", "cursor_flag", "mouse_any_flag")]
+        assert state == ["0", "1", "0"]
+    assert len(take_reports(home)) == 1
+
+
+def test_stray_failures_are_reported_and_the_turn_goes_on(qi, endpoint, home):
+    write(home / "extensions/strays.py", STRAYS)
+    endpoint.will(says("done"))
+    done = qi("-p", "go")
+    assert (done.returncode, done.stdout, done.stderr.count(b"in the background")) == (
+        0,
+        b"done\n",
+        2,
+    )
+    found = {(it["fatal"], it["errors"][0]["type"]) for it in take_reports(home)}
+    assert found == {(False, "ZeroDivisionError"), (False, "IndexError")}
+
+
+def test_with_no_room_for_a_report_the_error_is_still_told(qi, endpoint, home, bug):
+    bug("qi_cli._output.as_json", "TurnStart")
+    write(home / "crashes", "")
+    endpoint.will(HALF)
+    done = qi("-p", "--mode", "json", "--no-session", "go")
+    [said] = done.stderr.decode().splitlines()
+    assert done.returncode == 1
+    assert "bug.py:11 fails. There is no report, since File exists" in said
+
+
+def test_turned_off_python_reports_it(project, endpoint, home, bug, monkeypatch):
+    bug("qi_cli._output.as_json", "TurnStart")
+    monkeypatch.setenv("QI_CRASH_GUARD", "false")
+    endpoint.will(HALF)
+    command = [sys.executable, "-m", "qi_cli", "-p", "--mode", "json", "go"]
+    done = subprocess.run(command, cwd=project, input=b"", capture_output=True)
+    assert (done.returncode, b"Traceback" in done.stderr) == (1, True)
+    assert not (home / "crashes").exists()
