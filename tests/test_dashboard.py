@@ -320,15 +320,10 @@ from qi_core import hookimpl
 from qi_core.stores import JsonlStore
 
 class Spy:
-    lease = None
-
     def __init__(self, url):
         self.folder = url.removeprefix("spy:")
 
-    def __getattribute__(self, name):
-        if name in ("folder", "aclose") or name.startswith("_"):
-            return object.__getattribute__(self, name)
-
+    def __getattr__(self, name):
         def call(*arguments, **options):
             with open(f"{self.folder}/calls", "a") as calls:
                 print(name, file=calls)
@@ -385,9 +380,10 @@ async def test_foreign_damaged_and_mistyped_sessions(serve, folder, tmp_path):
 
     wrongs = [None, True, -1, 1e308, float("nan"), "\ud800", [1], {"a": 1}]
     for number, wrong in enumerate(wrongs):
-        lines = [json.dumps(spoilt(it, wrong)) for it in records]
-        lines[0] = json.dumps({**spoilt(records[0], wrong), "qi_core": {}})
-        write(folder / f"20260101T000000_bad{number}.jsonl", "\n".join([*lines, "{torn"]))
+        bad = spoilt(records, wrong)
+        bad[0]["qi_core"], bad[-1]["ts"] = {}, records[-1]["ts"]  # so that it opens, and is charted
+        lines = [*map(json.dumps, bad), "{torn"]
+        write(folder / f"20260101T000000_bad{number}.jsonl", "\n".join(lines))
     before = {it: it.read_bytes() for it in folder.glob("*.jsonl")}
     dashboard = serve("--store", folder, "--text")
 

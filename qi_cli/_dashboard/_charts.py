@@ -7,7 +7,7 @@ from datetime import date, timedelta
 
 import attrs
 
-from qi_cli._dashboard._showing import compact, dollars, percent, when
+from qi_cli._dashboard._showing import compact, dollars, percent
 from qi_core import SessionInfo
 from qi_core.evals import Summary
 
@@ -38,7 +38,7 @@ class Chart:
     def ticks(self) -> list[float]:
         """Round values, from zero up to the top of the axis."""
         most = self.ceiling or max(it.value or 0 for it in self.bars)
-        if most <= 0:
+        if not 1e-12 < most < 1e18:  # nothing, or the nonsense of a damaged file
             return [0, 1]
         power = 10 ** math.floor(math.log10(most / _LINES))
         step = next(it * power for it in (1, 2, 2.5, 5, 10) if it * power * _LINES >= most)
@@ -57,7 +57,7 @@ def by_day(infos: Sequence[SessionInfo]) -> list[Chart]:
         ended[info.updated.date() if info.updated else None].append(info)
     tokens, costs = list[Bar](), list[Bar]()
     for day in (date.today() - timedelta(days=ago) for ago in reversed(range(_DAYS))):
-        names = day.isoformat(), f"{day:%b} {day.day}"
+        names = day.isoformat(), _label(day)
         tokens.append(Bar(*names, sum(it.total_tokens for it in ended[day])))
         costs.append(Bar(*names, known_cost(ended[day])))
     return [Chart("Tokens by day", tokens, compact), Chart("Cost by day", costs, dollars)]
@@ -73,7 +73,7 @@ def by_run(runs: Sequence[Summary]) -> list[Chart]:
     """Return how good the evals' runs were, and then what they used."""
 
     def bars(field: str) -> list[Bar]:
-        return [Bar(when(it.started), when(it.started)[5:], getattr(it, field)) for it in runs]
+        return [Bar(it.id, _label(it.started.astimezone()), getattr(it, field)) for it in runs]
 
     charts = [
         Chart("Pass rate by run", bars("pass_rate"), percent, ceiling=1),
@@ -82,3 +82,7 @@ def by_run(runs: Sequence[Summary]) -> list[Chart]:
         Chart("Cost by run", bars("cost"), dollars),
     ]
     return charts if runs else []
+
+
+def _label(day: date) -> str:
+    return f"{day:%b} {day.day}"
