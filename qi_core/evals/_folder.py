@@ -62,7 +62,7 @@ class RunFolder:
 
     def keep_workspace(self, name: str, root: Path) -> str | None:
         """Copy the files that an attempt left, if there are any, and return where to."""
-        with suppress(OSError), suppress(shutil.Error):  # the agent may have left a pipe
+        with suppress(OSError):  # the agent may have left a pipe
             if any(root.iterdir()):
                 shutil.copytree(root, self.path / WORKSPACES / name, symlinks=True)
         return f"{WORKSPACES}/{name}" if (self.path / WORKSPACES / name).is_dir() else None

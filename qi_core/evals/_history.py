@@ -56,10 +56,11 @@ def trend(folder: StrPath, *, limit: int = 30, save: bool = False) -> list[Summa
 def compare(baseline: StrPath, candidate: StrPath, *, folder: StrPath) -> Comparison:
     """Compare two runs. Each is a baseline's name, a run's id, "latest", or a run's folder."""
     first, second = (_find(it, Path(folder)) for it in (baseline, candidate))
+    before, after = read_summary(first), read_summary(second)
     old, new = _pass_rates(first), _pass_rates(second)
     return Comparison(
-        baseline=read_summary(first),
-        candidate=read_summary(second),
+        baseline=before,
+        candidate=after,
         regressed=[id for id, rate in new.items() if rate < old.get(id, 1)],
         improved=[id for id, rate in new.items() if rate > old.get(id, 1)],
         added=[id for id in new if id not in old],

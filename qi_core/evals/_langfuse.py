@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _Post = Callable[[str, object], Awaitable[Json]]
 
-_SCORES_AT_ONCE = 100
+_AT_ONCE = 100
 _FIGURES = {
     *("id", "repeat", "mode", "difficulty", "model", "success", "score", "progress_rate"),
     *("judge_score", "error_type", "tool_execution_validity", "tool_metrics", "usage"),
@@ -41,9 +41,9 @@ async def export_to_langfuse(
             experiment on it, with a trace and scores for each result.
         record_io: Also send the prompts, the final outputs, and why each failure failed.
     """
-    export = _Export(report, attrs.evolve(langfuse, sample_rate=1), dataset, record_io)
+    whole = attrs.evolve(langfuse, sample_rate=1, flush_at=_AT_ONCE)
     try:
-        await export.send()
+        await _Export(report, whole, dataset, record_io).send()
     except QiError as error:
         return f"The run is not all in Langfuse. {error}"
     return None
@@ -65,8 +65,8 @@ class _Export:
             for result in {it.id: it for it in self.report.results if _is_of_a_case(it)}.values():
                 await post("dataset-items", self._item(result))
             scores = await asyncio.to_thread(self._trace, str(made.get("id")))
-            for start in range(0, len(scores), _SCORES_AT_ONCE):
-                await post("scores", scores[start : start + _SCORES_AT_ONCE])
+            for start in range(0, len(scores), _AT_ONCE):
+                await post("scores", scores[start : start + _AT_ONCE])
 
     def _item(self, result: Result) -> Json:
         text = {"prompt": result.prompt} if self.record_io else {}
@@ -88,7 +88,9 @@ class _Export:
         try:
             began = round(summary.started.timestamp() * 1e9)
             run = self._start(tracer, "qi.eval.run", None, began, summary.to_dict())
-            for result in self.report.results:
+            for count, result in enumerate(self.report.results, 1):
+                if count % _AT_ONCE == 0 and not exporter.problem:
+                    exporter.provider.force_flush()  # or a long run would overflow its queue
                 # An item of an experiment has a trace of its own, as Langfuse's SDK gives it.
                 is_item = dataset_id is not None and _is_of_a_case(result)
                 start = round(result.started.timestamp() * 1e9)

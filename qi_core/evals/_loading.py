@@ -53,7 +53,10 @@ def load_cases(
     except regex.error as error:
         raise InvalidInput(f"{grep!r:.60} is not a regular expression: {error}.") from None
 
-    cases = [case for source in sources for case in _cases_in(source)]
+    try:
+        cases = [case for source in sources for case in _cases_in(source)]
+    except ConfigError as error:  # which may quote a word of the file
+        raise ConfigError(masker()(str(error))) from None
     check_distinct(cases)
     chosen = [
         it
@@ -137,4 +140,4 @@ def _validated(data: object, file: Path | None) -> Sequence[Case]:
     why = _WHY.get(first["type"], first["msg"].removeprefix("Value error, "))
     place = "".join(f"[{it}]" if isinstance(it, int) else f".{it}" for it in first["loc"])
     message = f"{file or 'A case'} is wrong at {place.lstrip('.') or 'the top'}: {why}"
-    raise ConfigError(masker()(message if message.endswith((".", "?")) else f"{message}."))
+    raise ConfigError(message if message.endswith((".", "?")) else f"{message}.")

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from qi_core._json import clean
 from qi_core._secrets import REDACTED, Secrets
+from qi_core.extensions._observing import Private
 
 Mask = Callable[[str], str]
 
@@ -29,9 +30,5 @@ def masker(mask: Mask | None = None) -> Mask:
 
 
 def masked(value: Any, mask: Mask) -> Any:
-    """Mask each string in a JSON value. Once that is text, escapes could hide a key."""
-    if isinstance(value, Mapping):
-        return {masked(key, mask): masked(item, mask) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [masked(item, mask) for item in value]
-    return mask(clean(value)) if isinstance(value, str) else value
+    """Return text or a JSON value fit to be stored: with no keys, and valid as UTF-8."""
+    return Private(value).shown(lambda text: mask(clean(text)))

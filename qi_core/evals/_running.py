@@ -54,7 +54,10 @@ async def run(
         progress: Hears of each result as it comes.
     """
     cases = [*cases]
-    _check(cases, agent, formats, repeat=repeat, concurrency=concurrency, max_cases=max_cases)
+    _check_cases(cases, has_agent=agent is not None)
+    _check_options(
+        agent, judge, formats, repeat=repeat, concurrency=concurrency, max_cases=max_cases
+    )
     started = datetime.now(UTC)
     rig = Rig(
         agent=agent,
@@ -99,23 +102,30 @@ async def run(
     return Report(summary=summary, results=results, folder=rig.folder.path, notices=notices)
 
 
-def _check(
-    cases: Sequence[Case], agent: object, formats: Sequence[str], **counts: int | None
-) -> None:
+def _check_cases(cases: Sequence[Case], *, has_agent: bool) -> None:
     if not cases or not all(isinstance(it, Case) for it in cases):
         raise InvalidInput("There is no case to run. Give what load_cases() returns.")
     check_distinct(cases)
-    for option, count in counts.items():
-        if count is not None and count < 1:
-            raise InvalidInput(f"{option} is {count}. Give 1 or more.")
-    for unknown in {*formats} - {"json", *REPORTS}:
-        raise InvalidInput(f"{unknown!r:.60} is not a format. Use json, {', '.join(REPORTS)}.")
-    if agent is None and (real := [it.id for it in cases if it.mode == "real"]):
+    if not has_agent and (real := [it.id for it in cases if it.mode == "real"]):
         others = f" and {len(real) - 1} more" if real[1:] else ""
         raise InvalidInput(
             f"A real model is needed for {real[0]}{others}, and may cost money. Give "
             "--allow-real-model (in Python, agent=), or choose other cases with --mode."
         )
+
+
+def _check_options(
+    agent: object, judge: object, formats: Sequence[str], **counts: int | None
+) -> None:
+    if not (agent is None or callable(agent)):
+        raise InvalidInput("agent= takes a function that builds a Runtime for a workspace.")
+    if not isinstance(judge, Runtime | None):
+        raise InvalidInput("judge= takes a Runtime, such as Runtime(model=...).")
+    for unknown in {*formats} - {"json", *REPORTS}:
+        raise InvalidInput(f"{unknown!r:.60} is not a format. Use json, {', '.join(REPORTS)}.")
+    for option, count in counts.items():
+        if count is not None and count < 1:
+            raise InvalidInput(f"{option} is {count}. Give 1 or more.")
 
 
 def _stopped(stop: Failure, left: int) -> Result:

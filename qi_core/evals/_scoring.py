@@ -9,6 +9,7 @@ import regex
 
 from qi_core import Usage
 from qi_core._json import as_text
+from qi_core.errors import ConfigError
 from qi_core.evals._expect import (
     Budgets,
     Checkpoint,
@@ -22,7 +23,7 @@ from qi_core.evals._record import Call, Finished, Record
 from qi_core.evals._results import Check
 from qi_core.evals._schema import own_name
 
-_MATCH_SECONDS = 2
+_MATCH_SECONDS = 1
 
 
 def check(name: str, holds: object, otherwise: str) -> Check:
@@ -30,11 +31,11 @@ def check(name: str, holds: object, otherwise: str) -> Check:
 
 
 def matches(pattern: str, text: str) -> bool:
-    """Raises TimeoutError for a pattern that backtracks without end."""
+    """Raises ConfigError for a pattern that backtracks without end."""
     try:
         return bool(regex.search(pattern, text, regex.MULTILINE, timeout=_MATCH_SECONDS))
     except TimeoutError:
-        raise TimeoutError(f"{pattern} took over {_MATCH_SECONDS} s. Simplify it.") from None
+        raise ConfigError(f"{pattern} took over {_MATCH_SECONDS} s. Simplify it.") from None
 
 
 def score(expect: Expect, record: Record) -> Iterator[Check]:

@@ -1,0 +1,155 @@
+"""`qi eval`, as a user runs it."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+
+import pytest
+from evaluating import KEY, all_text, program, real, scripted
+from provider import calls, says
+from support import ROOT, is_gone, need, wait_until, write
+
+from qi_core import evals, load_runtime
+from qi_core.config import Config
+from qi_core.errors import ConfigError
+from qi_core.workspaces import SandboxWorkspace
+
+VERDICT = json.dumps({"reason": "Fine.", "score": 1})
+
+
+def suite(project, *cases):
+    write(project / "evals/cases.json", {"cases": cases})
+
+
+async def test_the_smoke_suite_passes(qi, project, home, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    done = qi("eval", "run", ROOT / "examples/evals/smoke", "--concurrency", 2)
+    assert (done.returncode, done.stderr) == (0, b""), done.stdout.decode()
+    assert b"5 of 5" in done.stdout
+    assert len([*project.glob(".qi/evals/runs/*/junit.xml")]) == 1
+    assert not [*home.iterdir()]
+    async with load_runtime(cwd=project) as runtime:
+        assert not await runtime.notices()  # such as that the project needs trust
+
+
+def test_from_a_baseline_to_a_regression(qi, project):
+    suite(project, scripted(id="a.b", tags="x", name="\x1b[2J"), scripted(id="a-b"))
+    listed = qi("eval", "list", "--tag", "x,y").stdout.decode().splitlines()
+    assert listed[1:] == ["a.b  scripted              x     \\x1b[2J"]
+    assert qi("eval", "run").returncode == 0
+    assert qi("eval", "promote", "latest", "--as", "main").returncode == 0
+
+    suite(project, scripted(id="a.b", expect={"final": {"contains": "\x1b"}}), scripted(id="a-b"))
+    done = qi("eval", "run", "--json", "--name", "candidate")
+    broken, _ = json.loads(done.stdout)["results"]
+    assert (done.returncode, broken["errorType"]) == (1, "final")
+    done = qi("eval", "compare", "main")
+    assert (done.returncode, b"Regressed: a.b\n" in done.stdout) == (1, True)
+
+    done = qi(*shlex.split(broken["reproduce"])[1:])
+    assert b'final.contains: it lacks "\\x1b"' in done.stdout
+    runs = json.loads(qi("eval", "trend", "--limit", 2, "--json").stdout)
+    assert [(it["passed"], it["results"]) for it in runs] == [(1, 2), (0, 1)]
+    assert json.loads((project / ".qi/evals/trends/trend.json").read_text()) == runs
+    assert "| candidate |" in (project / ".qi/evals/trends/trend.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], b"Give --allow-real-model"),
+        (["--allow-real-model"], b"No model is set"),
+        (["--tag", "none"], b"The filters leave none"),
+        (["--max-cost-usd", "nan"], b"give a number above 0"),
+    ],
+)
+def test_a_run_that_cannot_start(flags, message, qi, project):
+    suite(project, real())
+    done = qi("eval", "run", *flags)
+    assert (done.returncode, done.stdout, message in done.stderr) == (2, b"", True)
+    assert not (project / ".qi").exists()
+
+
+def test_a_real_run_uses_the_model_and_nothing_else_of_the_users(
+    qi, project, home, configure, endpoint, tmp_path
+):
+    touch = {"command": "touch", "args": [str(tmp_path / "started")]}
+    hook = {"name": "mine", "command": f"touch {tmp_path}/started"}
+    settings = {"mcpServers": {"a": touch}, "hooks": {"pre_tool_use": [hook]}}
+    configure(settings=settings, auth={"anthropic": {"type": "api_key", "key": KEY}})
+    before = {*home.rglob("*")}
+    expect = {"final": {"contains": "pelican"}, "judge": {"rubric": "Is right."}}
+    steps = {"setup": {"files": {"a": f"pelican {KEY}"}}, "expect": expect}
+    suite(project, real(**steps), scripted(KEY, id="b"))
+    endpoint.will(calls("read", path="a"), says("A pelican."), says(VERDICT))
+    flags = ["--allow-real-model", "--model", "large", "--judge", "--max-cases", 1]
+    done = qi("eval", "run", *flags, "--folder", "out")
+    assert done.stdout.startswith(b"pass  a ")
+    assert (done.returncode, b"FAIL  __run_limits__.maxCases" in done.stdout) == (1, True)
+    assert [it.body["model"] for it in endpoint.requests] == ["large", "large", "small"]
+    assert "pelican [redacted]" in str(endpoint.requests[1].body)
+    assert ({*home.rglob("*")}, (tmp_path / "started").exists()) == (before, False)
+
+    assert qi("eval", "run", "--mode", "scripted", "--folder", "out").returncode == 0
+    assert KEY not in all_text(project / "out")
+
+
+@pytest.mark.parametrize(
+    ("variables", "given", "model", "key"),
+    [
+        ({"SUMMARY_MODEL": "brief"}, None, "brief", None),
+        ({"SUMMARY_MODEL": "brief", "QI_EVALS_JUDGE_MODEL": "fair"}, None, "fair", None),
+        ({"QI_EVALS_JUDGE_MODEL": "fair", "QI_EVALS_JUDGE_API_KEY": "k1"}, "own", "own", "k1"),
+    ],
+)
+async def test_which_model_judges(variables, given, model, key, project, endpoint):
+    endpoint.will(says("ok"))
+    async with evals.Configured(Config(project, variables=variables)).judge(given) as judge:
+        await judge.run("go")
+    assert endpoint.last.body["model"] == model
+    assert endpoint.last.headers["Authorization"] == (key and f"Bearer {key}")
+
+
+async def test_a_judges_own_server_gets_no_other_key(project, provider, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    settings = {"evals": {"judgeBaseUrl": f"{provider.url}/v2"}}
+    configured = evals.Configured(Config(project, settings=settings))
+    with pytest.raises(ConfigError, match=r"Set evals\.judgeModel"):
+        configured.judge()
+    provider.will(says("ok"))
+    async with configured.judge("fair") as judge:
+        await judge.run("go")
+    assert provider.last.path == "/v2/chat/completions"
+    assert "Authorization" not in provider.last.headers
+
+
+async def test_the_users_guards_hold_in_an_eval(project, endpoint, tmp_path):
+    settings = {"permissions": {"deny": ["write"]}, "sandbox": {"mode": "workspace-write"}}
+    configured = evals.Configured(Config(project, settings=settings))
+    endpoint.will(calls("write", path="a", content=""), says("ok"))
+    cases = evals.load_cases(real(real={"tools": ["write"]}))
+    report = await evals.run(cases, folder=tmp_path / "evals", agent=configured.agent())
+    assert "Denied" in str(endpoint.last.body)
+    assert report.results[0].changed_files == []
+    need("bwrap")
+    assert isinstance(configured.workspace()(project), SandboxWorkspace)
+    assert evals.Configured(Config(project)).workspace() is None
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_commands_and_keeps_the_results(number, project):
+    pid = project / "pid"
+    code = (
+        f"import os, time; print(os.getpid(), file=open('{pid}', 'w'), flush=True); time.sleep(999)"
+    )
+    suite(project, scripted(), program(code, id="b"))
+    command = [sys.executable, "-m", "qi_cli", "eval", "run"]
+    with subprocess.Popen(command, cwd=project, stderr=subprocess.PIPE) as process:
+        wait_until(lambda: pid.exists() and pid.read_text())
+        process.send_signal(number)
+        assert process.stderr.read().startswith(b"qi: Interrupted. The results so far are")
+    assert (process.returncode, is_gone(pid.read_text())) == (128 + number, True)
+    assert [(it.passed, it.results) for it in evals.trend(project / ".qi/evals")] == [(1, 2)]
