@@ -42,7 +42,8 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 
 def _add_choice(parser: Parser) -> None:
-    parser.add_argument("paths", nargs="*", default=["evals"], metavar="PATH", help="(evals)")
+    purpose = "files or folders of cases; by default, evals"
+    parser.add_argument("paths", nargs="*", default=["evals"], metavar="PATH", help=purpose)
     add = parser.add_argument_group("choosing cases").add_argument
     add("--grep", metavar="REGEX", help="those whose id or name matches")
     for flag, purpose in {
