@@ -140,7 +140,9 @@ async def test_stream_ends_with_no_finish_reason(provider, runtime, ending):
     provider.will(broken, says("Whole"))
     events = await events_of(runtime(retry=Retry(base_delay=0, idle_timeout=1)))
     kinds = " ".join(event.kind for event in events)
-    assert kinds == "turn_start text_delta retrying text_delta step_end turn_end"
+    assert (
+        kinds == "turn_start prompted step_start text_delta retrying text_delta step_end turn_end"
+    )
     assert events[-1].text == "Whole"
     assert provider.requests[0].body == provider.requests[1].body
 

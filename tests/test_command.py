@@ -49,7 +49,10 @@ def test_json_mode_and_verbose(qi, endpoint):
     done = qi("--mode", "json", "--verbose", "go")
     events = [json.loads(line) for line in done.stdout.splitlines()]
     kinds = " ".join(event["kind"] for event in events)
-    assert kinds == "turn_start step_end tool_start tool_end text_delta step_end turn_end"
+    assert kinds == (
+        "turn_start prompted step_start step_end tool_start tool_end step_start text_delta "
+        "step_end turn_end"
+    )
     assert rb"failed: exit=1 a\x1b[2J" in done.stderr
     assert events[0]["session_id"].encode() in done.stderr
 
@@ -88,7 +91,7 @@ def test_session_dir_and_no_session(qi, endpoint, home, folder):
     endpoint.will(says("ok"), says("ok"))
     assert qi("-p", "--no-session", "go").stdout == b"ok\n"
     qi("-p", "--session-dir", folder, "go")
-    assert (list(home.iterdir()), len(list(folder.glob("*.jsonl")))) == ([], 1)
+    assert (list(home.iterdir()), len(list(folder.glob("*.jsonl")))) == ([home / "logs"], 1)
 
 
 def test_resume_restores_model_and_level_and_flags_win(qi, endpoint):

@@ -91,7 +91,7 @@ async def test_a_turn_that_ends_over_the_threshold_makes_room_for_the_next():
     runtime = Runtime(model=model)
     session = (await runtime.run("q0")).session
     events = await events_of(runtime, "q1", session=session)
-    assert [it.kind for it in events][-3:] == ["compacting", "compacted", "turn_end"]
+    assert [it.kind for it in events][-4:] == ["compacting", "side_call", "compacted", "turn_end"]
     assert events[-2].tokens_before > 95_000 > 100 > events[-2].tokens_after
     assert (events[-1].text, events[-1].usage.llm_calls) == ("a1", 2)
     await runtime.run("q2", session=session)
@@ -340,7 +340,7 @@ async def test_an_overflow_worded_as_a_plain_400(provider, wording):
     provider.will(refusal(400, wording), says("NOTES"), says("fine"))
     runtime = Runtime(model=ChatCompletions("m", base_url=provider.url))
     events = await events_of(runtime, session=await long_session())
-    assert [it.kind for it in events][1:4] == ["compacting", "compacted", "retrying"]
+    assert [it.kind for it in events][3:7] == ["compacting", "side_call", "compacted", "retrying"]
     assert events[-1].text == "fine"
     assert [tokens(it.body["messages"]) < 6200 for it in provider.requests] == [False, True, True]
 

@@ -80,6 +80,11 @@ CASES = {
         "docs has docs.txt and note.txt: Hi from ui.",
     ),
     "22_workers": ([], "", "paused\nOrder 41 of Acme is refunded.\nDone."),
+    "23_evals": (
+        [],
+        "",
+        'looks-it-up passed\nnames-the-feature failed: final.contains: it lacks "export"',
+    ),
     "17_sandbox": ([], "", "touch notes.txt: done\ntouch ../notes.txt: refused"),
 }
 

@@ -27,14 +27,16 @@ EXPORTS = {
         HookError InvalidInput JobLost LimitExceeded ModelError QiError RateLimited SessionBusy
         SessionExists SessionNotFound StoreError StoreTooNew StoreUnavailable ToolError
         RewindConflict WorkspaceError""",
+    "qi_core.evals": """Case Check Comparison Configured Report Result Scores Summary compare
+        export_to_langfuse load_cases promote run trend""",
     "qi_core.events": """Compacted Compacting Event Notice Retrying Steered StepEnd TextDelta
-        AgentMessage SubagentEvent ToolPending
+        AgentMessage SubagentEvent ToolPending PluginEvent Prompted SideCall StepStart
         ThinkingDelta TitleSet ToolEnd ToolProgress ToolStart TurnEnd TurnFailed TurnStart""",
     "qi_core.extensions": """coding context_files conversation_commands environment loop_guard
         permissions session_commands titles
         command_hooks mcp_servers output_styles skills tool_folders user_commands
         Shell code_search memory mentions plan_mode rewind rewind_files tasks web
-        AgentType Team subagents""",
+        AgentType Team subagents AuditLog Langfuse tracing""",
     "qi_core.models": "ChatCompletions LiteLLM Model Price",
     "qi_core.stores": """JsonlStore Listing MemoryStore Page PostgresStore Query SearchableStore
         SessionStore Snapshot SqliteStore merge_header open_store""",

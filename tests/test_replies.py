@@ -29,7 +29,7 @@ async def test_a_cut_reply_is_retried_with_the_higher_limit(window, limits, expe
     events = await events_of(runtime, session=(session := await runtime.sessions.new()))
     assert [request.max_tokens for request in model.requests] == expected
     assert model.requests[0].messages == model.requests[1].messages
-    assert [it.kind for it in events][1:4] == ["text_delta", "retrying", "text_delta"]
+    assert [it.kind for it in events][3:6] == ["text_delta", "retrying", "text_delta"]
     used = events[-1].usage
     assert (said(session), used.steps, used.llm_calls, used.total_tokens) == (
         ["go", "Whole"],
@@ -74,7 +74,7 @@ async def test_thinking_gets_room_but_never_past_the_window():
 async def test_the_cut_reply_stands_if_the_higher_limit_is_refused():
     model = ScriptedModel(CUT, ModelError("max_tokens is too large", status=400))
     events = await events_of(Runtime(model=model))
-    assert [it.kind for it in events][1:4] == ["text_delta", "retrying", "text_delta"]
+    assert [it.kind for it in events][3:6] == ["text_delta", "retrying", "text_delta"]
     assert (events[-1].text, events[-1].usage.total_tokens) == ("Half", 59)
 
 

@@ -37,13 +37,14 @@ async def test_events_of_a_turn_and_their_json():
     events = await events_of(Runtime(model=model, tools=[ping]))
     lines = [json.loads(line) for event in events for line in event.to_json().splitlines()]
     assert " ".join(line["kind"] for line in lines) == (
-        "turn_start thinking_delta text_delta text_delta step_end tool_start tool_progress "
-        "tool_end text_delta text_delta step_end turn_end"
+        "turn_start prompted step_start thinking_delta text_delta text_delta step_end tool_start "
+        "tool_progress tool_end step_start text_delta text_delta step_end turn_end"
     )
     assert len({line["session_id"] for line in lines}) == 1
-    assert lines[5]["call_id"] == lines[6]["call_id"] == lines[7]["call_id"]
-    assert lines[7]["result"]["text"] == "pong"
-    assert [lines[n]["usage"]["prompt_tokens"] for n in (4, 10, 11)] == [3, 4, 7]
+    assert lines[7]["call_id"] == lines[8]["call_id"] == lines[9]["call_id"]
+    assert lines[9]["result"]["text"] == "pong"
+    assert [lines[n]["usage"]["prompt_tokens"] for n in (6, 13, 14)] == [3, 4, 7]
+    assert [it.time for it in events] == sorted(it.time for it in events)
     assert (lines[-1]["status"], lines[-1]["text"]) == ("completed", "All\u2028well")
 
 

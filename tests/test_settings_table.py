@@ -31,7 +31,7 @@ def documented():
 
 def test_table_has_the_keys_that_are_read(project):
     assert documented() == run_subcommand(["config", "--keys"], None, cwd=project).data.keys()
-    tested = *EFFECTS.values(), LOOKS, ELSEWHERE, OF_EXEC, OF_OBSERVERS
+    tested = *EFFECTS.values(), LOOKS, ELSEWHERE, OF_EXEC, OF_OBSERVERS, OF_EVALS
     assert documented() == {key for keys in tested for key in keys}
 
 
@@ -232,6 +232,7 @@ EFFECTS = {
 }
 OF_EXEC = ["sandbox.required", "additionalDirectories"]
 OF_OBSERVERS = [*OF_AUDIT, *OF_TRACES, "crashGuard"]
+OF_EVALS = ["evals.judgeModel", "evals.judgeBaseUrl", "evals.judgeApiKey", "evals.langfuseDataset"]
 """These have tests of their own."""
 GIVEN = {
     confined: {"sandbox.mode": "workspace-write"},

@@ -109,20 +109,15 @@ async def test_its_events_are_tagged_and_observers_get_each_once(project):
         events = await events_of(runtime)
     tagged = [it for it in events if it.kind == "subagent_event"]
     kinds = [
-        "turn_start",
-        "step_end",
-        "tool_start",
-        "tool_end",
-        "text_delta",
-        "step_end",
-        "turn_end",
+        *("turn_start", "prompted", "step_start", "step_end", "tool_start", "tool_end"),
+        *("step_start", "text_delta", "step_end", "turn_end"),
     ]
     assert [it.event.kind for it in tagged] == kinds == [kind for kind, child in seen if child]
     assert (
         {it.session_id for it in events} == {events[0].session_id} != {tagged[0].event.session_id}
     )
     assert [it.text for it in events if it.kind == "text_delta"] == ["done"]
-    line = json.loads(tagged[2].to_json())
+    line = json.loads(tagged[4].to_json())
     assert (line["subagent"], line["event"]["kind"]) == (tagged[0].subagent, "tool_start")
 
 

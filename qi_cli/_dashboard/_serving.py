@@ -46,7 +46,7 @@ async def serve(flags: Namespace, ports: Sequence[int]) -> None:
         screen = Screen(config, text=flags.text)
         pages = Pages(
             screen,
-            sessions=Sessions(ReadOnly(runtime.sessions.reserve().store)),
+            sessions=Sessions(ReadOnly(runtime.sessions.store)),
             audit=AuditLog(flags.audit_dir) if flags.audit_dir else AuditLog.of(config),
             evals=config.project / ".qi" / "evals",
         )

@@ -102,6 +102,15 @@ class RetrySettings(Section):
     provider: _ProviderRetry = _defaults()
 
 
+class EvalSettings(Section):
+    """Under `evals`. A start does not read them."""
+
+    judge_model: str | None = None
+    judge_base_url: str | None = pydantic.Field(default=None, repr=False)
+    judge_api_key: str | None = pydantic.Field(default=None, repr=False)
+    langfuse_dataset: str = "qi-evals"
+
+
 class Settings(Section):
     default_provider: str | None = None
     default_model: str | None = None

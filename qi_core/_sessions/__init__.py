@@ -55,6 +55,10 @@ class Sessions:
         self._store = _check_store(store, "Sessions()")
         self._cwd = _project(cwd)
 
+    @property
+    def store(self) -> SessionStore:
+        return self._store
+
     async def new(
         self, *, id: str | None = None, title: str = "", cwd: StrPath | None = None
     ) -> Session:

@@ -4,18 +4,17 @@ import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import pydantic
-
 from qi_core import Runtime, Workspace, extensions
 from qi_core._hooks import Hooks
 from qi_core._load import _confinement, _options
 from qi_core._load._providers import Providers
+from qi_core._load._settings import EvalSettings
 from qi_core._load._start import Start
 from qi_core._load._trusting import ignored
 from qi_core._model import Model
 from qi_core._runtime._models import with_providers
 from qi_core._secrets import REDACTED
-from qi_core.config import Config, Section
+from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.evals._langfuse import export_to_langfuse
 from qi_core.evals._results import Report
@@ -25,13 +24,6 @@ from qi_core.models import ChatCompletions
 from qi_core.workspaces import SandboxWorkspace
 
 _TOOLS = ("read", "ls", "find", "grep", "write", "edit", "bash")
-
-
-class Settings(Section):
-    judge_model: str | None = None
-    judge_base_url: str | None = pydantic.Field(default=None, repr=False)
-    judge_api_key: str | None = pydantic.Field(default=None, repr=False)
-    langfuse_dataset: str = "qi-evals"
 
 
 class Configured:
@@ -44,7 +36,7 @@ class Configured:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._start = Start(config)
-        self._settings = config.read(Settings, "evals")
+        self._settings = config.read(EvalSettings, "evals")
         Providers(config, self._start.settings)  # which tells `config.mask` the user's keys
 
     @property

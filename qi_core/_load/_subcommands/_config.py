@@ -8,6 +8,7 @@ from typing import Any
 
 from qi_core._json import Json
 from qi_core._load._chat_settings import ChatSettings
+from qi_core._load._settings import EvalSettings
 from qi_core._load._start import Start
 from qi_core._load._subcommands._call import Call
 from qi_core._load._trusting import ignored
@@ -161,6 +162,7 @@ def _tried(make: Callable[[], Config]) -> tuple[list[str], bool]:
     """Return the problems of a start, and whether the last one stopped it."""
     try:
         (start := Start(make())).config.read(ChatSettings)
+        start.config.read(EvalSettings, "evals")
         return start.notices(start.assemble()[0]), False
     except QiError as error:
         return [str(error)], True
