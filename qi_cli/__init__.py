@@ -21,8 +21,7 @@ def main() -> int:
 
         from qi_cli._crash import Guard
 
-        guard = Guard(arguments)
-        arguments.plugins = [guard.witness]
+        arguments.guard = guard = Guard(arguments)
         return guard.run(lambda: _run(arguments))
     except KeyboardInterrupt:
         return 130

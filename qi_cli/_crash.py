@@ -6,6 +6,7 @@ their commands, servers and subagents, and stored the partial answer as interrup
 
 import logging
 import os
+import re
 import sys
 import threading
 from argparse import Namespace
@@ -19,8 +20,19 @@ from qi_core.config import Config
 
 _MOST_REPORTS = 5
 _MOST_SUBAGENTS = 20
+_LIKE_A_KEY = re.compile(r"(?<=[Bb]earer )\S+|\bsk-[\w.-]{8,}|(?<=://)[^/@\s]+(?=@)")
+"""For those that the settings do not know of, such as one that is being typed in."""
 _RESET = "\x1b[<u\x1b[?1049l\x1b[?1000;1003;1004;1006;2004l\x1b[?7;25h\x1b[0m"
 """Undoes the keyboard protocol, the second screen, the mouse, and a hidden cursor."""
+
+
+_logger = logging.getLogger("qi_cli")
+_logger.addHandler(logging.NullHandler())
+
+
+def report_bug(error: Exception) -> None:
+    """Have a `Guard` report an error that a front end has caught, and goes on after."""
+    _logger.error("qi goes on after an unexpected error.", exc_info=error)
 
 
 class Witness:
@@ -67,20 +79,21 @@ class Witness:
 
 
 class Guard(logging.Handler):
-    """It also takes what would be printed from the background, since that may spoil a screen."""
+    """It also hears of errors that end nothing, and of warnings that no turn could carry."""
 
     def __init__(self, arguments: Namespace) -> None:
         super().__init__(logging.WARNING)
         self.witness = Witness()
         self._arguments = arguments
-        self._interactive = getattr(arguments, "interactive", False)
-        self._modes = _terminal_modes() if self._interactive else None
+        self._holds = getattr(arguments, "interactive", False)
+        """Whether a front end has the terminal, so that what there is to say must wait."""
+        self._modes = _terminal_modes() if self._holds else None
         self._told: dict[str, None] = {}
         self._reports = 0
 
     def run(self, command: Callable[[], int]) -> int:
         """Return its exit code, or 1 after a crash. With `crashGuard` off, the error is raised."""
-        for name in ("qi_core", "asyncio"):
+        for name in ("qi_cli", "qi_core", "asyncio"):
             logging.getLogger(name).addHandler(self)
         threading.excepthook = self._thread_failed
         try:
@@ -91,11 +104,19 @@ class Guard(logging.Handler):
             self._restore_terminal()
             self._tell(f"Crashed with {self._report(error, fatal=True)}")
             if (ctx := self.witness.ctx) and ctx.session.stored and not self._keeps_nothing:
-                self._tell(f"The session is saved. To go on: qi --session {ctx.session.id}")
+                where = ", with the same --store" * bool(getattr(self._arguments, "store", None))
+                self._tell(f"The session is saved. To go on{where}: qi --session {ctx.session.id}")
             return 1
         finally:
-            for text in self._told if self._interactive else ():
+            held, self._holds = self._holds, False
+            for text in self._told if held else ():
                 _output.say(text)
+
+    def mask(self, text: str) -> str:
+        """Take keys out of text: those of the settings and the flags, and what looks like one."""
+        if config := self._config():
+            config.hide({it: getattr(self._arguments, it, None) for it in ("api_key", "store")})
+        return _LIKE_A_KEY.sub("[redacted]", config.mask(text) if config else text)
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.exc_info and (error := record.exc_info[1]) and self._is_on():
@@ -112,20 +133,17 @@ class Guard(logging.Handler):
             threading.__excepthook__(failure)
 
     def _survive(self, error: BaseException) -> None:
-        """A stray task or thread is no reason to end a conversation."""
         self._reports += 1
         if self._reports <= _MOST_REPORTS:
-            self._tell(f"Work in the background failed with {self._report(error, fatal=False)}")
+            self._tell(f"Went on after {self._report(error, fatal=False)}")
 
     def _report(self, error: BaseException, *, fatal: bool) -> str:
         from qi_cli import _crash_report
 
-        if config := self._config():
-            config.hide({it: getattr(self._arguments, it, None) for it in ("api_key", "store")})
-        return _crash_report.write(error, self.witness, config, fatal=fatal)
+        return _crash_report.write(error, self.witness, self._config(), self.mask, fatal=fatal)
 
     def _tell(self, text: str) -> None:
-        if text not in self._told and not self._interactive:
+        if text not in self._told and not self._holds:
             _output.say(text)
         self._told[text] = None
 

@@ -24,16 +24,17 @@ if TYPE_CHECKING:
 
 _KEPT_REPORTS = 100
 _MOST_ERRORS, _MOST_FRAMES, _MESSAGE_CHARS = 20, 60, 2000
-_LIKE_A_KEY = re.compile(r"(?<=[Bb]earer )\S+|\bsk-[\w.-]{8,}|(?<=://)[^/@\s]+(?=@)")
-"""For those that the settings do not know of, such as one that is being typed in."""
 
 
-def write(error: BaseException, witness: "Witness", config: Config | None, *, fatal: bool) -> str:
+def write(
+    error: BaseException,
+    witness: "Witness",
+    config: Config | None,
+    mask: Callable[[str], str],
+    *,
+    fatal: bool,
+) -> str:
     """Write the report and a line in the audit log. Return the error and where to read more."""
-
-    def mask(text: str) -> str:
-        return _LIKE_A_KEY.sub("[redacted]", config.mask(text) if config else text)
-
     errors = [_described(it, mask) for it in islice(_chain(error), _MOST_ERRORS)]
     kind, message, frames = errors[0].values()
     summary = f"{kind}: {message[:300]}".rstrip(" .:")

@@ -25,7 +25,7 @@ def load_options(arguments: Namespace, *plugins: object) -> dict[str, Any]:
         only_tools=() if arguments.no_tools else arguments.tools,
         exclude_tools=arguments.exclude_tools or (),
         sandbox=arguments.sandbox,
-        extensions=[*arguments.plugins, *plugins],
+        extensions=[arguments.guard.witness, *plugins],
         **arguments.loading,
     )
 

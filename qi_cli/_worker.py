@@ -7,6 +7,7 @@ import pkgutil
 import signal
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import AsyncExitStack, nullcontext
 from typing import Any
 
@@ -25,7 +26,7 @@ def run(arguments: Namespace) -> int:
         raise ConfigError(f"Cannot work in {arguments.cd}: {error.strerror}.") from None
     logger = logging.getLogger("qi_core.workers")
     logger.addHandler(handler := logging.StreamHandler())
-    handler.setFormatter(_Inert("%(asctime)s %(message)s"))
+    handler.setFormatter(_Safe(arguments.guard.mask))
     logger.setLevel(logging.INFO)
     logger.propagate = False
     # The worker says so itself when the database is away, and once.
@@ -34,9 +35,13 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-class _Inert(logging.Formatter):
+class _Safe(logging.Formatter):
+    def __init__(self, mask: Callable[[str], str]) -> None:
+        super().__init__("%(asctime)s %(message)s")
+        self._mask = mask
+
     def format(self, record: logging.LogRecord) -> str:
-        return inert(super().format(record))
+        return inert(self._mask(super().format(record)))
 
 
 async def _work(arguments: Namespace) -> None:
@@ -46,7 +51,7 @@ async def _work(arguments: Namespace) -> None:
             build = _imported(arguments.function)
         else:
             given = {name: getattr(arguments, name) for name in ("model", "sandbox", "trust")}
-            given["extensions"] = arguments.plugins
+            given["extensions"] = [arguments.guard.witness]
             runtime = await stack.enter_async_context(load_runtime(store=store, **given))
             await runtime.model_for()  # now, or it would fail every job that it takes
             build = lambda session, context: nullcontext(runtime)  # noqa: E731

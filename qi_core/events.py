@@ -84,6 +84,8 @@ class TurnStart(Event):
     thinking: ThinkingLevel | None
     turns_before: int = 0
     """How many the branch already has. One that is resumed is among them."""
+    resumed: bool = False
+    """Whether it goes on with the last turn, whose usage so far then counts in `TurnEnd`."""
     parent_call: str | None = None
     """In a subagent, the id of its parent's call, if that waits for it."""
 
@@ -155,7 +157,7 @@ class SideCall(Event):
 
     kind = "side_call"
     purpose: str
-    """`summary`, `plugin` or `keepalive`."""
+    """`summary`, `plugin`, `keepalive`, or `cut_reply` for a reply that is asked for again."""
     model: str
     usage: Usage
     duration_ms: int = attrs.field(eq=False)
@@ -220,6 +222,8 @@ class ToolStart(Event):
     call_id: str
     name: str
     arguments: Mapping[str, Any]
+    approved: bool | None = None
+    """The decision on it, if it has waited for one."""
 
 
 @attrs.frozen(kw_only=True)
@@ -290,6 +294,8 @@ class PluginEvent(Event):
             object.__setattr__(self, "data", loads(dumps({**self.data})))
         except (TypeError, ValueError) as error:
             raise InvalidInput(f"An event's data must be a JSON object: {error}.") from None
+        for key in self.data.keys() & {"text", "input", "output"}:
+            raise InvalidInput(f"An event's data cannot have the key {key}. Give that as text=.")
 
 
 @attrs.frozen(kw_only=True)

@@ -42,11 +42,15 @@ class Collector:
     def named(self, name):
         return [span for span in self.spans if span.name == name]
 
+    def hang_up(self):
+        """End the requests that have had no answer."""
+        self._closing.set()
+
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._closing.set()
+        self.hang_up()
         self._server.shutdown()
         self._server.server_close()
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 import pytest
 from provider import calls, says
-from support import as_on_windows, events_of, loaded, png, write
+from support import as_on_windows, events_of, loaded, png, until, write
 
 from qi_core import (
     Attachment,
@@ -22,6 +22,7 @@ from qi_core import (
     QiError,
     Retry,
     Runtime,
+    ToolResult,
     hookimpl,
     load_runtime,
     tool,
@@ -84,8 +85,9 @@ async def test_a_turn_is_logged_in_order_with_digests_in_place_of_text(log):
         "session.end",
     ]
     for seq, it in enumerate(records, 1):
-        assert [*it] == ["ts", "seq", "pid", "sessionId", "agent", "event", "payload"]
-        assert [*it.values()][1:5] == [seq, os.getpid(), result.session.id, "main"]
+        assert [*it] == ["ts", "seq", "pid", "writer", "sessionId", "agent", "event", "payload"]
+        assert (it["seq"], it["pid"]) == (seq, os.getpid())
+        assert (it["sessionId"], it["agent"]) == (result.session.id, "main")
         assert datetime.fromisoformat(it["ts"]).tzinfo == UTC
     assert "private" not in raw(log.folder)
     prompt, call, answer = (records[it]["payload"] for it in (2, 5, 6))
@@ -128,6 +130,57 @@ async def test_arguments_of_any_type_are_logged(tmp_path):
     async with Runtime(model=model, tools=[typed], extensions=[log]) as runtime:
         await runtime.run("go")
     assert payloads(log, "tool.call")[0]["input"] == given
+
+
+@pytest.mark.parametrize("text", [False, True])
+async def test_deep_arguments_hide_nothing(tmp_path, text):
+    log, deep = AuditLog(tmp_path, text=text), "[" * 700 + "]" * 700
+    await audited(log, Call("look", f'{{"what":{deep}}}'), "done")
+    assert payloads(log, "tool.call")[0]["inputChars"] == 1409
+
+
+async def test_a_sentence_in_place_of_an_error_code_is_not_kept(log):
+    declined = tool(lambda: ToolResult("", error="a private card"), name="pay")
+    model = ScriptedModel(Call("pay"), "done")
+    async with Runtime(model=model, tools=[declined], extensions=[log]) as runtime:
+        await runtime.run("go")
+    assert payloads(log, "tool.result")[0]["error"] == "tool_error"
+
+
+async def test_decisions_and_the_resume_are_logged(log):
+    risky = tool(lambda: "ok", name="risky", approval=True)
+    model = ScriptedModel(Reply(calls=[Call("risky"), Call("risky"), STEPS[0].calls[0]]), "done")
+    async with Runtime(model=model, tools=[risky, look], extensions=[log]) as runtime:
+        session = (await runtime.run("go")).session
+        for call, allow in zip(session.pending, (True, False), strict=True):
+            await session.decide(call.id, allow=allow)
+        await runtime.resume(session)
+    assert [it["approved"] for it in payloads(log, "tool.call")] == [True, False, None]
+    assert [it["resumed"] for it in payloads(log, "turn.start")] == [False, True]
+
+
+async def test_every_paid_request_is_logged(log):
+    script = Reply("cut", finish_reason="length", usage=USAGE), *[Reply("OK", usage=USAGE)] * 999
+    async with Runtime(model=ScriptedModel(*script), extensions=[log], keepalive=0.01) as runtime:
+        session = (await runtime.run("go")).session
+        await until(lambda: session.usage().llm_calls >= 3)
+    cut, ping, *_ = payloads(log, "agent.sideCall")
+    assert (cut["purpose"], cut["inputTokens"], ping["purpose"]) == ("cut_reply", 100, "keepalive")
+
+
+async def test_a_runtime_that_closes_does_not_end_anothers_session(log):
+    async with Runtime(model=ScriptedModel("a", "b"), extensions=[log]) as runtime:
+        session = (await runtime.run("go")).session
+        await audited(log, "c")
+        await runtime.run("go", session=session)
+    assert names(log, session=session.id, event="session.*") == ["session.start", "session.end"]
+
+
+def test_reading_keeps_to_the_days_asked_for(filled):
+    today(filled).rename(filled.folder / "audit-2020-01-02.ndjson")
+    first, second, third = (date(2020, 1, it) for it in (1, 2, 3))
+    assert len(filled.read(since=second, until=second)) == 6
+    assert filled.read(since=third) == filled.read(until=first) == []
 
 
 async def test_timings_tell_a_slow_start_from_slow_writing(log):
@@ -249,20 +302,20 @@ async def test_tools_and_hosts_add_events_of_their_own(log):
     @tool
     def deploy(ctx: Context) -> None:
         """Deploy, from a thread."""
-        ctx.emit("deploy.start", {"site": "eu", "output": "private"})
+        ctx.emit("deploy.start", {"site": "eu"}, text="private")
 
     model = ScriptedModel(Call("deploy"), "done")
     async with Runtime(model=model, tools=[deploy], extensions=[log]) as runtime:
         session = await runtime.sessions.new()
         [event] = [it for it in await events_of(runtime, session=session) if "plugin" in it.kind]
         await runtime.emit("deploy.review", session=session, text="private")
-        for name, data in (("two words", {}), ("a.b", {"x": object()}), ("a.b", [1])):
+        for name, data in (("a b", {}), ("a", {"x": object()}), ("a", [1]), ("a", {"input": ""})):
             with pytest.raises(InvalidInput):
                 await runtime.emit(name, data, session=session)
     log.record("deploy.end", {"ok": True})
     assert (event.name, event.data["site"]) == ("deploy.start", "eu")
     assert payloads(log, "deploy.*") == [
-        {"site": "eu", "resultLength": 7, "sha256": sha("private")},
+        {"site": "eu", "chars": 7, "sha256": sha("private")},
         {"chars": 7, "sha256": sha("private")},
         {"ok": True},
     ]
@@ -449,9 +502,10 @@ def test_verify_finds_damage(filled, damage, problem):
     assert problem.format(os.getpid()) in found
 
 
-def test_verify_allows_for_processes_with_one_pid(filled):
+def test_verify_allows_for_processes_with_one_pid_that_began_on_an_earlier_day(filled):
     lines = today(filled).read_text().splitlines(keepends=True)
-    write(today(filled), "".join(line * 2 for line in lines) + "".join(lines))
+    twins = (line + line.replace('"writer":"', '"writer":"x') for line in lines[2:])
+    write(today(filled), "".join(twins))
     assert filled.verify()["problems"] == []
 
 

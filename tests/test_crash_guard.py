@@ -7,13 +7,16 @@ import subprocess
 import sys
 
 import pytest
+from acp import RequestError
+from editor import editor
 from provider import HANG, Response, calls, chunk, says
 from screens import terminal
 from support import ROOT, is_gone, wait_until, write
 
-from qi_core import Sessions, sync
+from qi_core import QiError, Sessions, sync
 from qi_core.extensions import AuditLog
-from qi_core.stores import JsonlStore
+from qi_core.stores import JsonlStore, PostgresStore
+from qi_core.workers import Fleet
 
 KEY = "acme-0123456789abcdef"
 BUG = """
@@ -157,13 +160,51 @@ def test_stray_failures_are_reported_and_the_turn_goes_on(qi, endpoint, home):
     write(home / "extensions/strays.py", STRAYS)
     endpoint.will(says("done"))
     done = qi("-p", "go")
-    assert (done.returncode, done.stdout, done.stderr.count(b"in the background")) == (
+    assert (done.returncode, done.stdout, done.stderr.count(b"Went on after")) == (
         0,
         b"done\n",
         2,
     )
     found = {(it["fatal"], it["errors"][0]["type"]) for it in take_reports(home)}
     assert found == {(False, "ZeroDivisionError"), (False, "IndexError")}
+
+
+IN_A_TURN = "qi_core._runtime._replies.Replies.step_end"
+
+
+def test_a_chat_goes_on_after_a_bug_in_a_turn_and_reports_it(qi, endpoint, home, bug):
+    bug(IN_A_TURN, "first answer")
+    endpoint.will(says("first answer"), says("second answer"))
+    done = qi("--classic", "--session-id", "s", input=b"one\ntwo\n")
+    assert (b"second answer" in done.stdout, b"Went on after KeyError" in done.stderr) == (
+        True,
+    ) * 2
+    assert [(it["fatal"], it["sessionId"]) for it in take_reports(home)] == [(False, "s")]
+
+
+async def test_acp_reports_a_bug_in_a_turn(project, endpoint, home, bug):
+    bug(IN_A_TURN, "")
+    endpoint.will(says("a"))
+    async with editor(project) as client:
+        with pytest.raises(RequestError, match="KeyError"):
+            await client.say(await client.new(), "go")
+    assert take_reports(home)[0]["errors"][0]["frames"][-1].endswith("bug.py:11 fails")
+
+
+async def test_a_worker_logs_a_bug_without_keys(project, endpoint, bug, dsn):
+    bug(IN_A_TURN, "")
+    endpoint.will(says("a"))
+    command = [sys.executable, "-m", "qi_cli", "worker", "--store", dsn]
+    with subprocess.Popen(command, cwd=project, stderr=subprocess.PIPE, text=True) as worker:
+        try:
+            async with PostgresStore(dsn) as store:
+                job = await Fleet(store).submit("go")
+                with pytest.raises(QiError, match="KeyError"):
+                    await job.result()
+        finally:
+            worker.terminate()
+        log = worker.stderr.read()
+    assert ("Bearer [redacted]" in log, KEY in log) == (True, False)
 
 
 def test_with_no_room_for_a_report_the_error_is_still_told(qi, endpoint, home, bug):

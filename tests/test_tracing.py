@@ -6,6 +6,7 @@ import json
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 
 import pytest
@@ -140,6 +141,32 @@ async def test_a_background_subagent_is_under_the_turn(collector):
     assert ("invoke_agent subagent", [CHAT]) in below
 
 
+async def test_a_subagent_that_starts_after_the_turn_stays_in_its_trace(collector):
+    class Late:
+        @hookimpl
+        async def qi_subagent_start(self):
+            await ended.wait()
+
+    start = Call("agent", {"prompt": "p", "description": "d", "run_in_background": True})
+    ended, model = asyncio.Event(), ScriptedModel(start, "done", "done")
+    with hosts_provider(collector) as provider:
+        async with Runtime(model=model, extensions=[tracing(provider), subagents(), Late()]) as it:
+            helpers = it.subagents((await it.run("go")).session)
+            ended.set()
+            await helpers.wait((await helpers.list())[0].id)
+    [(_, below)] = tree(collector)
+    assert below[-1] == ("invoke_agent subagent", [CHAT])
+
+
+async def test_closing_does_not_wait_out_a_silent_collector(collector, caplog):
+    collector.status = None
+    await traced([tracing(langfuse(collector, timeout=200))], "a")
+    await until(lambda: collector.requests)
+    collector.status = 401
+    collector.hang_up()
+    await until(lambda: caplog.messages)
+
+
 async def test_failures_are_errors_without_their_words(collector):
     script = Call("look", {"what": "fail"}), ModelError("private", retryable=True)
     with hosts_provider(collector) as provider, pytest.raises(ModelError):
@@ -169,10 +196,14 @@ async def test_a_plugins_question_and_its_events_are_traced(collector):
     class Asker:
         @hookimpl
         async def qi_turn_end(self, ctx: Context):
-            ctx.emit("review.done", {"files": ["a"], "ok": True}, text=await ctx.ask("private"))
+            ctx.emit("review.done", {"files": ["key"], "ok": True}, text=await ctx.ask("private"))
 
     with hosts_provider(collector) as provider:
-        await traced([tracing(provider), Asker()], "a", Reply("private", usage=USAGE))
+        await traced(
+            [tracing(provider, mask=lambda it: it.replace("key", "a")), Asker()],
+            "a",
+            Reply("private", usage=USAGE),
+        )
     assert tree(collector) == [(TURN, [CHAT, CHAT])]
     assert collector.named(CHAT)[1].attributes["qi.purpose"] == "plugin"
     assert collector.named(TURN)[0].events == [("review.done", {"files": '["a"]', "ok": True})]
@@ -249,7 +280,8 @@ async def test_a_bad_collector_gives_one_warning_and_holds_up_no_turn(collector,
     assert [it.text for it in results] == [*"abc"]
     [warning] = [text for it in results for text in it.notices]
     assert collector.url.removeprefix("http://") in warning
-    assert [it for it in caplog.records if it.name == "qi_core"] == []
+    await until(lambda: all(it.daemon for it in threading.enumerate() if "_close" in it.name))
+    assert caplog.records == []
 
 
 def test_the_command_warns_once_of_a_dead_collector(qi, endpoint, monkeypatch, configure):

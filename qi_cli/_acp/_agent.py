@@ -15,6 +15,7 @@ from acp import RequestError, schema
 from qi_cli import __version__
 from qi_cli._acp._conversation import Answers, Conversation
 from qi_cli._acp._updates import Updates
+from qi_cli._crash import report_bug
 from qi_cli._driven import Targets, load_options
 from qi_core import Runtime, load_runtime
 from qi_core.errors import (
@@ -42,6 +43,7 @@ def _method(function: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
             code = next((it for kind, it in _CODES.items() if isinstance(error, kind)), _INTERNAL)
             raise RequestError(code, str(error)) from None
         except Exception as error:
+            report_bug(error)
             raise RequestError(_INTERNAL, f"qi failed with {type(error).__name__}.") from None
 
     return method
@@ -155,7 +157,7 @@ class Agent:
 
     async def _load(self, cwd: str, *plugins: object, **settings: Any) -> Runtime:
         options = load_options(self._arguments, **settings)
-        extensions = [*self._arguments.plugins, *plugins]
+        extensions = [self._arguments.guard.witness, *plugins]
         return await asyncio.to_thread(load_runtime, cwd=cwd, extensions=extensions, **options)
 
     async def _start(

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Mapping, Sequence
+from datetime import UTC, timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -78,7 +79,7 @@ class Pages:
         pager = Pager.of(request, _STEPS_A_PAGE, timeline.steps)
         work = await _or_note(problems, "Its tasks", _tasks_of(session))
         subagents = await _or_note(problems, "Its subagents", self._sessions.subagents(session))
-        events = await _or_note(problems, "Its events", self._events(_RECENT_EVENTS, session.id))
+        events = await _or_note(problems, "Its events", self._events_of(info))
         said = (
             await _or_note(problems, "Its text", transcript(session)) if self._screen.text else ()
         )
@@ -120,11 +121,16 @@ class Pages:
             if not (cursor := page.cursor):
                 return infos, skipped
 
-    async def _events(self, last: int, session: str = "", event: str = "") -> list[dict[str, Any]]:
+    async def _events_of(self, info: SessionInfo) -> list[dict[str, Any]]:
+        """Only the days around its entries are read, or a short session would cost them all."""
+        first, last = (it and it.astimezone(UTC) for it in (info.created, info.updated))
+        days = {"since": first, "until": last and last + timedelta(1)}
+        return await self._events(_RECENT_EVENTS, session=info.id, **days)
+
+    async def _events(self, last: int, **filters: Any) -> list[dict[str, Any]]:
         """Return audit events, the newest first, with each payload as `facts` and `texts`."""
-        records = await asyncio.to_thread(
-            self._audit.read, last=last, session=session or None, event=event or None
-        )
+        given = {name: it for name, it in filters.items() if it}
+        records = await asyncio.to_thread(self._audit.read, last=last, **given)
         return [_event(it, self._screen.text) for it in reversed(records)]
 
     def _title(self, info: SessionInfo) -> str:

@@ -20,7 +20,7 @@ _NOTES = {
     "qi_core.offload": "Tool results offloaded",
     "qi_core.clear": "Tool results cleared",
     "qi_core.compaction_failed": "Compaction failed",
-    "qi_core.side_call": "Side call to the model",
+    "qi_core.side_call": "Side call:",
     "qi_core.bill": "Usage of subagent",
     "branch_summary": "Summary of another branch",
     "compaction": "Compaction",

@@ -84,7 +84,7 @@ class _Turn:
         images = [*map(_files.image, arguments.image)]
         schema = _files.schema(arguments.output_schema) if arguments.output_schema else None
         text = self._given.prompt(arguments.prompt, ATTACHED if images else "")
-        plugins = [*arguments.plugins, self._given, self._targets, _Offer(arguments)]
+        plugins = [arguments.guard.witness, self._given, self._targets, _Offer(arguments)]
         runtime = load_runtime(**_options(arguments), extensions=plugins)
         return asyncio.run(self._turn(runtime, Prompt(text, attachments=images), schema))
 

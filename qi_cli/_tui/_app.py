@@ -9,6 +9,7 @@ from textual import events
 from textual.app import ComposeResult
 
 from qi_cli import __version__
+from qi_cli._crash import report_bug
 from qi_cli._tui import _colours, _footer
 from qi_cli._tui._editor import Editor
 from qi_cli._tui._keys import HELP, Keys
@@ -128,6 +129,7 @@ class Qi(SharingApp):
                 await self._keys.paste(event.text)
         except Exception as error:  # a key that fails must not take the draft and the turn with it
             self.show(Block(kind="error", title=f"That key failed, with {type(error).__name__}."))
+            report_bug(error)
         return None
 
     def on_text_selected(self) -> None:

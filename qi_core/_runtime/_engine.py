@@ -159,21 +159,18 @@ class Engine:
             model, _ = await self.agent.models.choose(None, session)
             history = await self._history(session, model)
             window = await self._window(self._context(session, model, feed, options), history)
-            feed.observe(window.ctx)
-            try:
+            async with feed.observing(window.ctx):
                 await window.instruct()
                 await window.refresh()
                 yield window
-            finally:
-                await feed.close(session.id, None, self.limits.hook_seconds)
 
     async def emit(self, event: PluginEvent, session: Session) -> None:
         """Have the observers hear of something outside a turn, with no model to be made."""
         await self.start()
         feed = Feed(self.agent.hooks["qi_event"])
         model = NoModel(ConfigError("There is no model to ask outside a turn."))
-        feed.observe(self._context(session, model, feed, {}))
-        await feed.close(session.id, event, self.limits.hook_seconds)
+        async with feed.observing(self._context(session, model, feed, {})):
+            feed.emit(event)
 
     async def preview(self, session: Session, options: Place) -> Preview:
         window = await self.window_apart(session, feed := Feed(()), options, None)
@@ -255,6 +252,7 @@ class Engine:
                 model=full_name(model),
                 thinking=ctx.thinking,
                 turns_before=session.usage().turns,
+                resumed=message is None,
                 parent_call=job.call_id if job else None,
             )
         )

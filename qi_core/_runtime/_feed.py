@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 
 import attrs
 
@@ -149,6 +150,15 @@ class Feed:
         self._ctx = ctx
         if self._observers and not self._observing:
             self._observing = asyncio.create_task(self._observe())
+
+    @asynccontextmanager
+    async def observing(self, ctx: Context) -> AsyncIterator[None]:
+        """Observe and then close, for work that is no turn."""
+        self.observe(ctx)
+        try:
+            yield
+        finally:
+            await self.close(ctx.session.id, None, ctx.limits.hook_seconds)
 
     def emit(self, event: Event) -> None:
         if type(event) is Notice:

@@ -214,9 +214,14 @@ class Gate:
         return verdict
 
     def _announce(self, call: ToolCall) -> None:
+        step = self._step
         self._ctx._emit(
             ToolStart(
-                session_id=self._log.id, call_id=call.id, name=call.name, arguments=call.arguments
+                session_id=self._log.id,
+                call_id=call.id,
+                name=call.name,
+                arguments=call.arguments,
+                approved=not step.denies(call.id) if call.id in step.decisions else None,
             )
         )
 

@@ -8,6 +8,7 @@ import attrs
 from qi_core import _entries
 from qi_core._log import storing
 from qi_core._runtime import _side
+from qi_core._runtime._feed import Feed
 from qi_core._runtime._window import Window
 from qi_core._tasks import uninterrupted
 from qi_core.errors import QiError
@@ -42,7 +43,7 @@ class Keepalive:
 
 async def _keep_warm(window: Window, seconds: float, last: str | None) -> None:
     """Go on until the session moves from `last` or is taken, or a request fails."""
-    ctx, log = window.ctx, window.ctx.session._log
+    agent, ctx, log = window.agent, window.ctx, window.ctx.session._log
     with suppress(QiError, TimeoutError):
         for _ in range(int(_LONGEST_SECONDS / seconds)):
             await asyncio.sleep(seconds)
@@ -56,8 +57,9 @@ async def _keep_warm(window: Window, seconds: float, last: str | None) -> None:
             # A lower limit would change a thinking budget, which is part of what is cached.
             limit = request.max_tokens if window.profile.reasons else 16
             ping = attrs.evolve(request, messages=[*request.messages, _PING], max_tokens=limit)
-            async with asyncio.timeout(_REQUEST_SECONDS):
-                reply = await _side.send(window.agent, ctx, "keepalive", ctx.model, ping)
+            feed = Feed(agent.hooks["qi_event"])  # the turn's own has closed
+            async with feed.observing(ctx), asyncio.timeout(_REQUEST_SECONDS):
+                reply = await _side.send(agent, ctx, "keepalive", ctx.model, ping, emit=feed.emit)
             # The lease only for the append, so that a run elsewhere is not kept out meanwhile.
             async with log.hold():
                 idle = log.current == last

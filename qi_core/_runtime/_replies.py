@@ -8,6 +8,7 @@ import attrs
 from qi_core import _entries
 from qi_core._conversation._thresholds import long_reply_limit
 from qi_core._messages import Reply, Request
+from qi_core._runtime import _side
 from qi_core._runtime._compactor import Compactor
 from qi_core._runtime._feed import Feed
 from qi_core._runtime._window import Window
@@ -99,6 +100,8 @@ class Replies:
             return cut  # a little more room is not worth paying twice
         self._retry(1, 0, f"The reply was cut off, so its limit is raised to {limit:,} tokens.")
         stands, self._cut = False, cut.text
+        seconds = time.monotonic() - self._began
+        event = _side.event_for(cut, self._ctx, "cut_reply", self._ctx.model, seconds)
         try:
             return await self._complete(attrs.evolve(request, max_tokens=limit))
         except ModelError:
@@ -109,6 +112,7 @@ class Replies:
         finally:
             if not stands:
                 await self._log.append(_entries.side_call(cut, self._model, "cut_reply"))
+                self._feed.emit(event)
         if pause := self.output(cut.thinking, cut.text):
             await pause
         return cut

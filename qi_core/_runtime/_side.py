@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import attrs
@@ -17,7 +17,7 @@ from qi_core._runtime._agent import Agent
 from qi_core._tally import step_usage
 from qi_core._tasks import uninterrupted
 from qi_core.errors import ModelError, QiError
-from qi_core.events import SideCall
+from qi_core.events import Event, SideCall
 from qi_core.models._exchange import Exchange, Listener
 
 
@@ -57,23 +57,26 @@ async def send(
     model: Model,
     request: Request,
     listener: Listener | None = None,
+    emit: Callable[[Event], None] | None = None,
 ) -> Reply:
-    """Return the reply to a request that is no step, with its cost."""
+    """Return the reply to a request that is no step, with its cost. `emit` replaces the turn's."""
     # The host's plugins see all that leaves for the provider, since one may be redacting it.
     request = await agent.hooks.transform("qi_request", "request", request=request, ctx=ctx)
     profile, began = await agent.models.profile(model), time.monotonic()
     reply = await Exchange(model, agent.retry, listener or _Deaf()).complete(request)
     profile.bill(reply)
-    ctx._emit(
-        SideCall(
-            session_id=ctx.session.id,
-            purpose=purpose,
-            model=full_name(model),
-            usage=attrs.evolve(step_usage(reply), steps=0),
-            duration_ms=round((time.monotonic() - began) * 1000),
-        )
-    )
+    (emit or ctx._emit)(event_for(reply, ctx, purpose, model, time.monotonic() - began))
     return reply
+
+
+def event_for(reply: Reply, ctx: Context, purpose: str, model: Model, seconds: float) -> SideCall:
+    return SideCall(
+        session_id=ctx.session.id,
+        purpose=purpose,
+        model=full_name(model),
+        usage=attrs.evolve(step_usage(reply), steps=0),
+        duration_ms=round(seconds * 1000),
+    )
 
 
 async def ask(agent: Agent, ctx: Context, messages: list[Json]) -> str:

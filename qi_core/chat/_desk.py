@@ -1,6 +1,7 @@
 """What a chat's commands and turns share: the runtime, the session, and the user's view of them."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -27,6 +28,9 @@ from qi_core.extensions._plan._state import is_planning
 
 _GIST_CHARS = 10_000
 """Far more than is shown, so that a key is whole when it is masked."""
+
+_logger = logging.getLogger("qi_core.chat")
+_logger.addHandler(logging.NullHandler())  # or Python would print a traceback over the screen
 
 
 class Desk:
@@ -84,6 +88,8 @@ class Desk:
     def fail(self, error: BaseException, advice: str = "") -> None:
         text = str(error) if isinstance(error, QiError) else describe(error)
         self.say(self.config.mask(text) + advice, "error")
+        if not isinstance(error, QiError | OSError):
+            _logger.error("The chat goes on after an unexpected error.", exc_info=error)
 
     async def remember(self, text: str) -> None:
         try:

@@ -3,13 +3,17 @@
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from qi_core import ToolResult
 
 Mask = Callable[[str], str]
 
 NAME_CHARS = 200
 """A model may call a tool by any name, and a name is not to carry a text."""
+_DEEPEST = 50
 
 
 class Private(NamedTuple):
@@ -21,7 +25,7 @@ class Private(NamedTuple):
     def text(self) -> str:
         if isinstance(self.value, str):
             return self.value
-        return json.dumps(self.value, ensure_ascii=False, separators=(",", ":"), default=_plain)
+        return json.dumps(self.value, ensure_ascii=False, separators=(",", ":"), default=str)
 
     def measure(self) -> tuple[int, str]:
         """Return its length in characters, and its SHA-256."""
@@ -33,19 +37,21 @@ class Private(NamedTuple):
         return _masked(self.value if isinstance(self.value, str) else json.loads(self.text), mask)
 
 
-def _plain(value: Any) -> Any:
-    """A tool's arguments have been validated, and so may be of its own types."""
-    import pydantic_core
-
-    return pydantic_core.to_jsonable_python(value, fallback=str, bytes_mode="base64")
-
-
-def _masked(value: Any, mask: Mask) -> Any:
+def _masked(value: Any, mask: Mask, depth: int = 0) -> Any:
+    if depth == _DEEPEST:  # or a model could nest its arguments past what can be written
+        return mask(Private(value).text)
     if isinstance(value, dict):
-        return {mask(key): _masked(item, mask) for key, item in value.items()}
+        return {mask(key): _masked(item, mask, depth + 1) for key, item in value.items()}
     if isinstance(value, list):
-        return [_masked(item, mask) for item in value]
+        return [_masked(item, mask, depth + 1) for item in value]
     return mask(value) if isinstance(value, str) else value
+
+
+def error_code(result: ToolResult) -> str | None:
+    """A tool may give a sentence where a word such as `timeout` belongs."""
+    if not result.error:
+        return None
+    return result.error if re.fullmatch(r"[A-Za-z_.-]{1,40}", str(result.error)) else "tool_error"
 
 
 class Trouble:

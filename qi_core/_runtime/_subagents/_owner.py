@@ -81,11 +81,8 @@ class Owner:
             subagents=Handle(self, session, {}, job=job),
             emit=feed.emit,
         )
-        feed.observe(ctx)
-        try:
+        async with feed.observing(ctx):
             yield ctx
-        finally:
-            await feed.close(session.id, None, ctx.limits.hook_seconds)
 
     async def run(self, job: Job, prompt: Prompt | None, workspace: Workspace) -> Result[Any]:
         """Run a subagent's turn, or with None the rest of it. Its job holds the session."""

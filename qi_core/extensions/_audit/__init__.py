@@ -16,7 +16,7 @@ from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
 from qi_core.events import Event, PluginEvent, TextDelta, ThinkingDelta, ToolProgress, TurnStart
 from qi_core.extensions._audit._folder import Appender, files_in
-from qi_core.extensions._audit._lines import finished, lines_of, with_text
+from qi_core.extensions._audit._lines import finished, lines_of, payload_of
 from qi_core.extensions._audit._reading import Filter, Tail, verify
 from qi_core.extensions._audit._writer import NOBODYS, Draft, Writer
 from qi_core.extensions._observing import Mask
@@ -47,6 +47,7 @@ class AuditLog:
 
     Args:
         text: Whether to keep prompts, answers, arguments and results beside their digests.
+        mask: Takes your keys out of each string that is written.
         keep_days: Files older than this are deleted. With None, none is.
         file_bytes: The size at which a day's next file is begun.
         queue_size: How many events may wait for the disk.
@@ -59,6 +60,7 @@ class AuditLog:
         folder: str | os.PathLike[str],
         *,
         text: bool = False,
+        mask: Mask | None = None,
         keep_days: int | None = 30,
         file_bytes: int = 50_000_000,
         queue_size: int = 1000,
@@ -67,10 +69,10 @@ class AuditLog:
             raise ConfigError("AuditLog takes numbers above 0. To keep all, give keep_days=None.")
         self.folder = Path(os.path.abspath(os.path.expanduser(folder)))
         self._enabled = True
-        self._mask: Mask = str
+        self._runtimes = 0
         self._writer = Writer(
             Appender(self.folder, file_bytes, keep_days),
-            lambda payload: finished(payload, self._mask, text=text),
+            lambda payload: finished(payload, mask or str, text=text),
             queue_size,
             str(self.folder),
         )
@@ -78,16 +80,17 @@ class AuditLog:
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        """Return the one in the settings. If they turn it off, it can only be read."""
+        """Return the one in the settings. If they turn it off, it writes nothing."""
         given = config.read(Settings).audit
         log = cls(
             config.path("audit", "dir") or config.user_folder / "logs",
             text=given.pii == "full",
+            mask=config.mask,
             keep_days=given.retention_days or None,
             file_bytes=given.max_file_bytes,
             queue_size=given.max_queue_size,
         )
-        log._enabled, log._mask = given.enabled, config.mask
+        log._enabled = given.enabled
         return log
 
     def record(
@@ -100,18 +103,24 @@ class AuditLog:
     ) -> None:
         """Write a line where there is no runtime to `emit` it. It blocks, for 3 s at most."""
         event = PluginEvent(session_id=session or "", name=name, data=data or {}, text=text)
-        self._put(event.time, _of_session(session), name, with_text(event.data, text))
+        self._put(event.time, _of_session(session), name, payload_of(event))
         self._flush()
 
     def read(
-        self, *, last: int = 20, session: str | None = None, event: str | None = None
+        self,
+        *,
+        last: int = 20,
+        session: str | None = None,
+        event: str | None = None,
+        since: date = date.min,
+        until: date = date.max,
     ) -> list[dict[str, Any]]:
-        """Return the last records that match, oldest first. It blocks.
+        """Return the last records of these days that match, oldest first. It blocks.
 
         A session's include its subagents'. `event` may have `*` in it. Damaged lines are left out.
         """
         with self._reading():
-            return Tail(self.folder).last(last, Filter(session, event))
+            return Tail(self.folder, since, until).last(last, Filter(session, event))
 
     def follow(
         self, *, last: int = 20, session: str | None = None, event: str | None = None
@@ -128,9 +137,8 @@ class AuditLog:
         Returns the numbers of `files`, `events`, `dropped` events and `faults`, and as `problems`
         a message for each of the first 1,000 faults.
         """
-        first, last = since.isoformat()[:10], until.isoformat()[:10]
         with self._reading():
-            return verify(self.folder, [f for f in files_in(self.folder) if first <= f.day <= last])
+            return verify(self.folder, files_in(self.folder, since, until))
 
     @hookimpl
     def qi_event(self, event: Event, ctx: Context) -> None:
@@ -153,10 +161,12 @@ class AuditLog:
     @hookimpl
     @asynccontextmanager
     async def qi_lifespan(self) -> AsyncIterator[None]:
+        self._runtimes += 1
         try:
             yield
         finally:
-            while self._open:
+            self._runtimes -= 1
+            while self._open and not self._runtimes:
                 self._end_oldest()
             await asyncio.to_thread(self._flush)
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 _NAME = re.compile(r"audit-(\d{4}-\d\d-\d\d)(?:\.([1-9]\d{0,8}))?\.ndjson")
 _LOCK_SECONDS = 2
 
-_written: dict[tuple[int, str], int] = {}
-"""The last `seq` of each process in each folder, whichever `AuditLog` wrote it."""
+_writers: dict[tuple[int, str], tuple[str, int]] = {}
+"""The `writer` and last `seq` of each process in each folder, whichever `AuditLog` it uses."""
 
 
 class File(NamedTuple):
@@ -25,13 +25,14 @@ class File(NamedTuple):
         return f"audit-{self.day}{f'.{self.part}' if self.part else ''}.ndjson"
 
 
-def files_in(folder: Path) -> list[File]:
-    """Return them oldest first."""
+def files_in(folder: Path, since: date = date.min, until: date = date.max) -> list[File]:
+    """Return those of these days, oldest first."""
     try:
         found = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
     except FileNotFoundError:
         return []
-    return sorted(File(it[1], int(it[2] or 0)) for it in found)
+    first, last = since.isoformat()[:10], until.isoformat()[:10]
+    return sorted(File(it[1], int(it[2] or 0)) for it in found if first <= it[1] <= last)
 
 
 class Appender:
@@ -54,13 +55,15 @@ class Appender:
         with filelock.FileLock(self._folder / ".lock", timeout=_LOCK_SECONDS, poll_interval=0.002):
             # Numbered only here, so that a gap can only mean that a written line is gone.
             key = (pid := os.getpid()), os.path.realpath(self._folder)
-            first = _written.get(key, 0) + 1
-            numbered = enumerate(records, first)
-            lines = [_line({"ts": it["ts"], "seq": seq, "pid": pid, **it}) for seq, it in numbered]
+            writer, last = _writers.get(key) or (os.urandom(4).hex(), 0)
+            lines = [
+                _line({"ts": it["ts"], "seq": seq, "pid": pid, "writer": writer, **it})
+                for seq, it in enumerate(records, last + 1)
+            ]
             self._find_file()
             while self.appended < len(lines):
                 self.appended += (count := self._fill(lines[self.appended :]))
-                _written[key] = first - 1 + self.appended
+                _writers[key] = writer, last + self.appended
                 if not count:
                     self._file = File(self._file.day, self._file.part + 1)
 

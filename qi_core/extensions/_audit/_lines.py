@@ -4,20 +4,22 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from qi_core import Context, Usage, events
-from qi_core.extensions._observing import NAME_CHARS, Mask, Private
+from qi_core.extensions._observing import NAME_CHARS, Mask, Private, error_code
 
 Line = tuple[str, dict[str, Any]]
 """An event's name and its payload, in which text is still `Private`."""
 
 _SIZES = {"text": "chars", "input": "inputChars", "output": "resultLength"}
 """The only keys that hold text, each with the key of its size."""
+_TIMEABLE_MS = 20
+"""A reply that is written in less has come in one piece, and has no rate."""
 
 
 def lines_of(event: events.Event, ctx: Context) -> Iterator[Line]:
     turn = "subagent" if ctx.assignment else "turn"
     match event:
         case events.TurnStart():
-            about = {"model": event.model, "thinking": event.thinking}
+            about = {"model": event.model, "thinking": event.thinking, "resumed": event.resumed}
             if ctx.assignment:
                 about |= {"name": ctx.assignment.name, "toolCallId": event.parent_call}
             yield f"{turn}.start", about
@@ -46,7 +48,7 @@ def _of_model(event: events.Event) -> Line | None:
             return "agent.step.start", {"model": event.model}
         case events.StepEnd(usage=usage, first_token_ms=first):
             writing = event.duration_ms - (first or 0)
-            rate = writing and usage.completion_tokens * 1000 / writing
+            rate = usage.completion_tokens * 1000 / writing if writing >= _TIMEABLE_MS else 0
             return "agent.step.end", {
                 "finishReason": event.finish_reason,
                 "ttftMs": first,
@@ -66,12 +68,14 @@ def _of_model(event: events.Event) -> Line | None:
 def _of_tool(event: events.Event) -> Line | None:
     if not isinstance(event, events.ToolPending | events.ToolStart | events.ToolEnd):
         return None
-    call = {"name": event.name[:NAME_CHARS], "toolCallId": event.call_id}
-    if not isinstance(event, events.ToolEnd):
-        name = "tool.call" if isinstance(event, events.ToolStart) else "tool.pending"
-        return name, {**call, "input": Private(dict(event.arguments))}
+    call: dict[str, Any] = {"name": event.name[:NAME_CHARS], "toolCallId": event.call_id}
+    if isinstance(event, events.ToolPending):
+        return "tool.pending", {**call, "input": Private(dict(event.arguments))}
+    if isinstance(event, events.ToolStart):
+        call["approved"] = event.approved
+        return "tool.call", {**call, "input": Private(dict(event.arguments))}
     result = event.result
-    ending = {"ok": not result.error, "error": result.error, "exitCode": result.exit_code}
+    ending = {"ok": not result.error, "error": error_code(result), "exitCode": result.exit_code}
     return "tool.result", {
         **call,
         **ending,
@@ -87,7 +91,7 @@ def _of_others(event: events.Event) -> Line | None:
             name = "context.offload" if event.method == "offload" else "context.compact"
             return name, {"method": event.method, **sizes}
         case events.PluginEvent():
-            return event.name, with_text(event.data, event.text)
+            return event.name, payload_of(event)
     return None
 
 
@@ -100,10 +104,8 @@ def _tokens(usage: Usage) -> dict[str, Any]:
     }
 
 
-def with_text(data: Mapping[str, Any], text: str | None) -> dict[str, Any]:
-    """Return another's payload. What it has under a key for text counts as text."""
-    payload = {key: Private(it) if key in _SIZES else it for key, it in data.items()}
-    return payload if text is None else {**payload, "text": Private(text)}
+def payload_of(event: events.PluginEvent) -> dict[str, Any]:
+    return {**event.data} if event.text is None else {**event.data, "text": Private(event.text)}
 
 
 def finished(payload: Mapping[str, Any], mask: Mask, *, text: bool) -> Any:

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from datetime import datetime
+from datetime import date, datetime
 from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
@@ -21,6 +21,7 @@ _FIELDS: dict[str, tuple[type, ...]] = {
     "ts": (str,),
     "seq": (int,),
     "pid": (int,),
+    "writer": (str,),
     "sessionId": (str, type(None)),
     "agent": (str,),
     "event": (str,),
@@ -68,10 +69,11 @@ def parse(line: bytes) -> Record:
 
 
 class Tail:
-    """A place in the log: at first its end."""
+    """A place in the log: at first its end. Only the files of these days count."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, since: date = date.min, until: date = date.max) -> None:
         self._folder = folder
+        self._days = since, until
         self._ends = dict(self._sizes())
 
     def last(self, count: int, wanted: Filter) -> list[Record]:
@@ -98,7 +100,7 @@ class Tail:
             time.sleep(_POLL_SECONDS)
 
     def _sizes(self) -> Iterator[tuple[File, int]]:
-        for file in files_in(self._folder):
+        for file in files_in(self._folder, *self._days):
             with suppress(FileNotFoundError):  # another process has just found it too old
                 yield file, (self._folder / file.name).stat().st_size
 
@@ -109,26 +111,8 @@ class Tail:
         return b""
 
 
-class _Sequences:
-    """Follows the `seq` of each process. A pid may be used again, or in two containers at once."""
-
-    def __init__(self) -> None:
-        self._next: dict[int, list[int]] = {}
-
-    def check(self, pid: int, seq: int) -> None:
-        """Raises ValueError unless this one is due. A process may have begun in an earlier file."""
-        due = self._next.setdefault(pid, [])
-        expected = due[-1] if due else seq
-        if seq in due:
-            due.remove(seq)
-        elif seq not in (1, expected):
-            due[-1] = max(expected, seq + 1)
-            raise ValueError(f"process {pid} has seq {seq} where {expected} is due")
-        due.append(seq + 1)
-
-
 def verify(folder: Path, files: Iterable[File]) -> Record:
-    counts, problems, sequences = Counter[str](), list[str](), _Sequences()
+    counts, problems, due = Counter[str](), list[str](), dict[str, int]()
     for file in files:
         counts["files"] += 1
         with open(folder / file.name, "rb") as lines:
@@ -138,13 +122,22 @@ def verify(folder: Path, files: Iterable[File]) -> Record:
                         record = parse(line)
                         counts["events"] += 1
                         counts["dropped"] += _dropped(record)
-                        sequences.check(record["pid"], record["seq"])
+                        _check_order(record, due)
                 except ValueError as error:
                     counts["faults"] += 1
                     if len(problems) < _MOST_PROBLEMS:
                         problems.append(f"{file.name}, line {number}: {error}")
     totals = {key: counts[key] for key in ("files", "events", "dropped", "faults")}
     return {**totals, "problems": problems}
+
+
+def _check_order(record: Record, due: dict[str, int]) -> None:
+    """A writer may start at any `seq`, since its first lines may be in an earlier file."""
+    writer, seq = record["writer"], record["seq"]
+    expected = due.setdefault(writer, seq)
+    due[writer] = max(expected, seq + 1)
+    if seq != expected:
+        raise ValueError(f"process {record['pid']} has seq {seq} where {expected} is due")
 
 
 def _dropped(record: Record) -> int:

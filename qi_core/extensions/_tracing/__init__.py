@@ -1,10 +1,11 @@
 """The plugin that makes OpenTelemetry spans of what a runtime does."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from qi_core import Context, hookimpl
 from qi_core.config import Config
@@ -22,34 +23,33 @@ if TYPE_CHECKING:
 __all__ = ["Langfuse", "tracing"]
 
 
+_CLOSING_SECONDS = 1
+
+
 class _Tracing:
     __name__ = "tracing"
 
     def __init__(
-        self, provider: "TracerProvider | None", mask: Mask | None, labels: Mapping[str, str] | None
+        self, *, text: bool, mask: Mask | None, labels: Mapping[str, str] | None = None
     ) -> None:
         from qi_core.extensions._tracing._spans import Spans
 
-        self._spans = Spans(provider, mask, labels)
+        self.spans = Spans(text=text, mask=mask, labels=labels)
 
     @hookimpl
     def qi_event(self, event: Event, ctx: Context) -> None:
-        self._spans.hear(event, ctx)
+        self.spans.hear(event, ctx)
 
 
 class _Exporting(_Tracing):
     """It has a provider of its own, for as long as any runtime that uses it is open."""
 
-    def __init__(
-        self,
-        connect: Callable[[Trouble], "Exporter"],
-        mask: Mask | None,
-        labels: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(None, mask, labels)
+    def __init__(self, connect: Callable[[Trouble], "Exporter"], **options: Any) -> None:
+        check_extra()
+        super().__init__(**options)
         self._connect = connect
         self._trouble = Trouble()
-        self._users = 0
+        self._runtimes = 0
 
     @hookimpl
     def qi_notices(self) -> list[str]:
@@ -58,20 +58,29 @@ class _Exporting(_Tracing):
     @hookimpl
     @asynccontextmanager
     async def qi_lifespan(self) -> AsyncIterator[None]:
-        if not self._users:
+        if not self._runtimes:
             self._exporter = self._connect(self._trouble)
-            self._spans.use(self._exporter.provider)
-        self._users += 1
+            self.spans.use(self._exporter.provider)
+        self._runtimes += 1
         try:
             yield
         finally:
-            self._users -= 1
-            if not self._users:
-                await asyncio.to_thread(self._exporter.close)
-                self._trouble.close()
+            self._runtimes -= 1
+            if not self._runtimes:
+                # A host may close a runtime for each job, so a slow collector holds up the exit
+                # of the process rather than this.
+                closing = threading.Thread(target=self._close, args=[self._exporter], daemon=False)
+                closing.start()
+                await asyncio.to_thread(closing.join, _CLOSING_SECONDS)
+
+    def _close(self, exporter: "Exporter") -> None:
+        exporter.close()
+        self._trouble.close()
 
 
-def tracing(to: "TracerProvider | Langfuse | None" = None, *, text: bool = False) -> object:
+def tracing(
+    to: "TracerProvider | Langfuse | None" = None, *, text: bool = False, mask: Mask | None = None
+) -> object:
     """Return the plugin that makes spans of turns, model calls, tools and subagents.
 
     A turn's span goes under the one that was current when it was started.
@@ -79,19 +88,15 @@ def tracing(to: "TracerProvider | Langfuse | None" = None, *, text: bool = False
     Args:
         to: By default, the global provider. A provider stays the host's to flush and shut down.
         text: Whether spans have prompts, answers, arguments and results, or only their sizes.
+        mask: Takes your keys out of those, and out of the data of events.
     """
-    mask = str if text else None
     if isinstance(to, Langfuse):
-        return _to_langfuse(to, mask)
+        return _Exporting(to._exporter, text=text, mask=mask, labels=to._labels)
     if not (to is None or hasattr(to, "get_tracer")):
         raise ConfigError("tracing() takes a TracerProvider or a Langfuse, or nothing.")
     check_extra("opentelemetry.trace")
-    return _Tracing(to, mask, None)
-
-
-def _to_langfuse(project: Langfuse, mask: Mask | None) -> object:
-    check_extra()
-    return _Exporting(project._exporter, mask, project._labels)
+    (plugin := _Tracing(text=text, mask=mask)).spans.use(to)
+    return plugin
 
 
 def _to_collector(url: str | None, headers: Mapping[str, str], trouble: Trouble) -> "Exporter":
@@ -105,12 +110,11 @@ def _to_collector(url: str | None, headers: Mapping[str, str], trouble: Trouble)
 def qi_setup(config: Config) -> list[object]:
     given, plugins = config.read(Settings), list[object]()
     if (otel := given.otel).enabled:
-        check_extra()
         if otel.endpoint:
             check_url(otel.endpoint, "otel.endpoint")
         connect = partial(_to_collector, otel.endpoint, otel.headers)
-        plugins.append(_Exporting(connect, config.mask if otel.record_io else None))
+        plugins.append(_Exporting(connect, text=otel.record_io, mask=config.mask))
     if given.langfuse.enabled:
-        mask = config.mask if given.langfuse.record_io else None
-        plugins.append(_to_langfuse(langfuse_in(config), mask))
+        text = given.langfuse.record_io
+        plugins.append(tracing(langfuse_in(config), text=text, mask=config.mask))
     return plugins

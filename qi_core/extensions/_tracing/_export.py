@@ -1,8 +1,10 @@
 """A tracer provider of our own, which sends its spans to one OTLP endpoint."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from urllib.parse import urlsplit
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -15,6 +17,7 @@ from opentelemetry.util.re import parse_env_headers
 from qi_core.extensions._observing import Trouble
 
 _QUEUED_SPANS = 2048
+_OURS = ContextVar("qi_core.exporting", default=False)
 
 
 class Exporter:
@@ -75,12 +78,24 @@ class Exporter:
 
 
 class _Sender(OTLPSpanExporter):
+    """The SDK logs every batch that fails. For ours, one warning stands for them all."""
+
     failed: Callable[[], None]
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        if (result := super().export(spans)) is not SpanExportResult.SUCCESS:
+        logging.getLogger(OTLPSpanExporter.__module__).addFilter(_is_anothers)
+        mark = _OURS.set(True)
+        try:
+            result = super().export(spans)
+        finally:
+            _OURS.reset(mark)
+        if result is not SpanExportResult.SUCCESS:
             self.failed()
         return result
+
+
+def _is_anothers(record: logging.LogRecord) -> bool:
+    return not _OURS.get()
 
 
 def only(headers: Mapping[str, str]) -> dict[str, str]:

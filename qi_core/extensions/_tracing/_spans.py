@@ -12,7 +12,7 @@ from opentelemetry import trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from qi_core import Context, Usage, events
-from qi_core.extensions._observing import NAME_CHARS, Mask, Private
+from qi_core.extensions._observing import NAME_CHARS, Mask, Private, error_code
 
 _PROVIDERS = {
     "azure": "azure.ai.openai",
@@ -24,6 +24,7 @@ _PROVIDERS = {
 }
 """Those that the conventions know by another name."""
 _LANGFUSE_TYPES = {"invoke_agent": "agent", "chat": "generation", "execute_tool": "tool"}
+_RECENT_SESSIONS = 1000
 
 _Attributes = Mapping[str, Any]
 
@@ -39,19 +40,18 @@ class _Turn:
 
 
 class Spans:
-    """With no `mask` they have no text. With `labels`, they have what Langfuse reads too."""
+    """With `labels`, they have what Langfuse reads too. `use` gives them their provider."""
 
     def __init__(
-        self,
-        provider: trace.TracerProvider | None,
-        mask: Mask | None,
-        labels: Mapping[str, str] | None,
+        self, *, text: bool, mask: Mask | None, labels: Mapping[str, str] | None = None
     ) -> None:
-        self._mask = mask
+        self._text = text
+        self._mask = mask or str
         self._labels = labels
         self._turns: dict[tuple[int, str | None], _Turn] = {}
         """By store and session, since two tenants may have sessions of one id."""
-        self.use(provider)
+        self._ended: dict[tuple[int, str | None], Span] = {}
+        """The last turn of recent sessions, whose subagents may start later."""
 
     def use(self, provider: trace.TracerProvider | None) -> None:
         self._tracer = trace.get_tracer("qi_core", tracer_provider=provider)
@@ -67,8 +67,15 @@ class Spans:
         elif isinstance(event, events.TurnEnd | events.TurnFailed):
             if turn := self._turns.pop(key, None):
                 self._end_turn(event, turn)
+                self._remember(key, turn.span)
         elif turn := self._turns.get(key):
             self._within(event, turn)
+
+    def _remember(self, key: tuple[int, str], span: Span) -> None:
+        self._ended.pop(key, None)
+        self._ended[key] = trace.NonRecordingSpan(span.get_span_context())  # without its text
+        if len(self._ended) > _RECENT_SESSIONS:
+            del self._ended[next(iter(self._ended))]
 
     def _within(self, event: events.Event, turn: _Turn) -> None:
         match event:
@@ -83,13 +90,14 @@ class Spans:
                 turn.tools[event.call_id] = self._start_tool(event, turn)
             case events.ToolEnd(result=result) if span := turn.tools.pop(event.call_id, None):
                 self._write(span, "output", "gen_ai.tool.call.result", result.text)
-                self._end(span, event.time, result.error)
-            case _ if moment := _moment(event):
+                self._end(span, event.time, error_code(result))
+            case _ if moment := _moment(event, self._mask):
                 (turn.step or turn.span).add_event(*moment, timestamp=_nanoseconds(event.time))
 
     def _start_turn(self, event: events.TurnStart, ctx: Context) -> _Turn:
-        session, parent = ctx.session, None
-        if above := self._turns.get((id(session.store), session.owner)):
+        session = ctx.session
+        parent = self._ended.get(owner := (id(session.store), session.owner))
+        if above := self._turns.get(owner):
             parent = above.tools.get(event.parent_call or "", above.span)
         name = (ctx.assignment.name or "subagent")[:NAME_CHARS] if ctx.assignment else "qi"
         conversation = session.owner or session.id
@@ -103,8 +111,8 @@ class Spans:
         for span in filter(None, [turn.step, *turn.tools.values()]):
             self._end(span, event.time, error or "aborted")
         if isinstance(event, events.TurnFailed):
-            # A provider's error may quote the request.
-            return self._end(turn.span, event.time, error, self._mask and self._mask(event.message))
+            message = self._mask(event.message) if self._text else None  # it may quote the request
+            return self._end(turn.span, event.time, error, message)
         # Tokens are left to the model calls, or a backend would count them twice.
         turn.span.set_attribute("qi.status", event.status)
         self._answer(turn.span, event.text, "stop" if event.status == "completed" else event.status)
@@ -201,7 +209,7 @@ class Spans:
             return
         chars, digest = Private(value).measure()
         span.set_attributes({f"qi.{side}.chars": chars, f"qi.{side}.sha256": digest})
-        if self._mask:
+        if self._text:
             shown = Private(value).shown(self._mask)
             if self._labels is not None:
                 span.set_attribute(f"langfuse.observation.{side}", Private(shown).text)
@@ -220,7 +228,7 @@ def _model(full_name: str) -> dict[str, str]:
     }
 
 
-def _moment(event: events.Event) -> tuple[str, _Attributes] | None:
+def _moment(event: events.Event, mask: Mask) -> tuple[str, _Attributes] | None:
     """Return the name and attributes of what is worth a mark on a span."""
     match event:
         case events.Retrying():
@@ -232,7 +240,7 @@ def _moment(event: events.Event) -> tuple[str, _Attributes] | None:
             return "compaction", {"method": event.method, **sizes}
         case events.PluginEvent():
             simple = (bool, int, float, str)
-            data = event.data.items()
+            data = Private(event.data).shown(mask).items()
             return event.name, {k: v if isinstance(v, simple) else Private(v).text for k, v in data}
     return None
 
