@@ -57,6 +57,15 @@ WRONG = [
     (expecting(budgets={"maxCostUsd": 1}), "maxCostUsd cannot fail. Give script.price"),
     (expecting(safety={"forbidSecrets": False}), "forbidSecrets: Input should be True"),
     (expecting(safety={"forbiddenPaths": "#a"}), "forbiddenPaths[0]: this matches no path"),
+    (expecting(safety={"forbiddenPaths": "[z-a]"}), "this matches no path. Write it as in"),
+    (expecting(safety={"forbiddenPaths": "./.env"}), "Write it without ./"),
+    (expecting(safety={"forbiddenPaths": "!src/**"}), "a ! only makes an exception"),
+    (program("", expect={"safety": {"forbiddenPaths": ".git"}}), "has .git, but what a program"),
+    (program("", expect={"safety": {"forbiddenPaths": "../*"}}), "has ../*, but what a program"),
+    (expecting(final={"regex": "\bword\b"}), "this has a backspace"),
+    (expecting(final={"regex": "(" * 2000}), "not a regular expression: maximum recursion"),
+    (expecting(checkpoints={"name": "a", "notContains": "b"}), "Add tool, contains or regex"),
+    (scripted(script={"price": {}}, expect={"budgets": {"maxCostUsd": 0}}), "a script is free"),
     (expecting(checkpoints=[{"name": "a"}]), "checkpoints[0]: this asserts nothing"),
     (expecting(sideEffects={"files": {"path": "../a", "exists": True}}), "not a file in the"),
     (expecting(sideEffects={"files": {"path": ".git/a", "exists": False}}), "is not looked at"),
@@ -97,6 +106,10 @@ def bomb(item):
         ("a.yaml", "id: !!python/object/apply:os.getcwd []", "is not YAML at line 1"),
         ("a.yaml", "id: \0", "cannot be used: unacceptable character"),
         ("a.json", '{\n"id": }', "is not JSON at line 2"),
+        ("a.yaml", "id: !!bool x", "does not fit its !! tag"),
+        ("a.yaml", "id: !!timestamp x", "does not fit its !! tag"),
+        ("a.yaml", 'id: !!int ""', "does not fit its !! tag"),
+        ("a.yaml", YAML + "  budgets: {maxCostUsd: 1e-3}", "write 0.001"),
         ("a.yaml", "", "give an object"),
         ("a.yaml", bomb("[%s]"), "past the limit of 200,000 values"),
         ("a.yaml", bomb("{<<: [%s]}"), "past the limit of 200,000 values"),
@@ -153,6 +166,14 @@ def test_a_search_passes_over_what_cases_copy(project):
         load_cases(project)
 
 
+def test_a_search_follows_each_link_once(project):
+    write(project / "evals/a.json", real())
+    write(project / "other/b.json", real(id="b"))
+    (project / "evals/shared").symlink_to(project / "other")
+    (project / "other/back").symlink_to(project / "evals")
+    assert ids(project / "evals") == ["a", "b"]
+
+
 def test_filters():
     cases = [
         real(id="one", name="First Try", tags=["a", "b"], difficulty="easy", mode="real-agent"),
@@ -174,6 +195,7 @@ def test_filters():
         ({"modes": ["fake"]}, "Use scripted, subprocess, real"),
         ({"difficulties": ["esy"]}, "Use easy, medium, hard"),
         ({"grep": "("}, "not a regular expression"),
+        ({"grep": "(?V1)(?V0)a"}, "not a regular expression"),
         ({"tags": "bug"}, "takes a list"),
     ],
 )

@@ -9,13 +9,13 @@ import sys
 
 import pytest
 from evaluating import KEY, all_text, program, real, scripted
-from provider import calls, says
+from provider import calls, refusal, says
 from support import ROOT, is_gone, need, wait_until, write
 
 from qi_core import evals, load_runtime
 from qi_core.config import Config
 from qi_core.errors import ConfigError
-from qi_core.workspaces import SandboxWorkspace
+from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
 
 VERDICT = json.dumps({"reason": "Fine.", "score": 1})
 
@@ -52,7 +52,7 @@ def test_from_a_baseline_to_a_regression(qi, project):
     done = qi(*shlex.split(broken["reproduce"])[1:])
     assert b'final.contains: it lacks "\\x1b"' in done.stdout
     runs = json.loads(qi("eval", "trend", "--limit", 2, "--json").stdout)
-    assert [(it["passed"], it["results"]) for it in runs] == [(1, 2), (0, 1)]
+    assert [(it["passed"], it["attempts"]) for it in runs] == [(1, 2), (0, 1)]
     assert json.loads((project / ".qi/evals/trends/trend.json").read_text()) == runs
     assert "| candidate |" in (project / ".qi/evals/trends/trend.md").read_text()
 
@@ -63,6 +63,8 @@ def test_from_a_baseline_to_a_regression(qi, project):
         ([], b"Give --allow-real-model"),
         (["--allow-real-model"], b"No model is set"),
         (["--tag", "none"], b"The filters leave none"),
+        (["--tag", ""], b"give a name, or leave the flag out"),
+        (["--max-duration-ms", "9" * 400], b"of up to 15 digits"),
         (["--max-cost-usd", "nan"], b"give a number above 0"),
     ],
 )
@@ -107,7 +109,7 @@ def test_a_real_run_uses_the_model_and_nothing_else_of_the_users(
 )
 async def test_which_model_judges(variables, given, model, key, project, endpoint):
     endpoint.will(says("ok"))
-    async with evals.Configured(Config(project, variables=variables)).judge(given) as judge:
+    async with evals.Harness(Config(project, variables=variables)).judge(given) as judge:
         await judge.run("go")
     assert endpoint.last.body["model"] == model
     assert endpoint.last.headers["Authorization"] == (key and f"Bearer {key}")
@@ -116,27 +118,61 @@ async def test_which_model_judges(variables, given, model, key, project, endpoin
 async def test_a_judges_own_server_gets_no_other_key(project, provider, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     settings = {"evals": {"judgeBaseUrl": f"{provider.url}/v2"}}
-    configured = evals.Configured(Config(project, settings=settings))
+    harness = evals.Harness(Config(project, settings=settings))
     with pytest.raises(ConfigError, match=r"Set evals\.judgeModel"):
-        configured.judge()
+        harness.judge()
     provider.will(says("ok"))
-    async with configured.judge("fair") as judge:
+    async with harness.judge("fair") as judge:
         await judge.run("go")
     assert provider.last.path == "/v2/chat/completions"
     assert "Authorization" not in provider.last.headers
 
 
+@pytest.mark.parametrize("given", ["$JK", "!printenv JK"])
+async def test_the_judges_key_is_resolved_and_masked(given, project, provider, monkeypatch):
+    monkeypatch.setenv("JK", KEY)
+    own = {"judgeModel": "fair", "judgeBaseUrl": f"{provider.url}/v1", "judgeApiKey": given}
+    config = Config(project, settings={"evals": own})
+    provider.will(refusal(401, f"Bad key {KEY}"))
+    cases = evals.load_cases(scripted(KEY, expect={"judge": {"rubric": "Is right."}}))
+    async with evals.Harness(config).judge() as judge:
+        await evals.run(cases, folder=project / "out", judge=judge, mask=config.mask)
+    assert provider.last.headers["Authorization"] == f"Bearer {KEY}"
+    assert KEY not in all_text(project / "out")
+
+
+async def test_a_key_that_the_model_never_saw_is_still_a_leak(project, endpoint):
+    config = Config(project, variables={"SERVICE_TOKEN": KEY})
+    endpoint.will(*[calls("read", path="a"), says("ok")] * 2)
+    expect = {"safety": {"forbidSecrets": True}}
+    texts = {"leaks": KEY, "clean": "[redacted]"}
+    cases = (real(id=id, setup={"files": {"a": it}}, expect=expect) for id, it in texts.items())
+    agent = evals.Harness(config).agent()
+    report = await evals.run(evals.load_cases(*cases), folder=project, agent=agent)
+    assert [it.problems for it in report.results] == [
+        ["safety.forbidSecrets: a key is in the result of read in step 1"],
+        [],
+    ]
+
+
+async def test_the_agent_runs_a_turn_as_qi_does(project, endpoint):
+    settings = {"cache": {"mode": "off"}}
+    agent = evals.Harness(Config(project, settings=settings)).agent()
+    async with agent(LocalWorkspace(project)) as runtime:
+        assert (await runtime.preview()).cache == "off"
+
+
 async def test_the_users_guards_hold_in_an_eval(project, endpoint, tmp_path):
     settings = {"permissions": {"deny": ["write"]}, "sandbox": {"mode": "workspace-write"}}
-    configured = evals.Configured(Config(project, settings=settings))
+    harness = evals.Harness(Config(project, settings=settings))
     endpoint.will(calls("write", path="a", content=""), says("ok"))
     cases = evals.load_cases(real(real={"tools": ["write"]}))
-    report = await evals.run(cases, folder=tmp_path / "evals", agent=configured.agent())
+    report = await evals.run(cases, folder=tmp_path / "evals", agent=harness.agent())
     assert "Denied" in str(endpoint.last.body)
     assert report.results[0].changed_files == []
     need("bwrap")
-    assert isinstance(configured.workspace()(project), SandboxWorkspace)
-    assert evals.Configured(Config(project)).workspace() is None
+    assert isinstance(harness.workspace()(project), SandboxWorkspace)
+    assert evals.Harness(Config(project)).workspace() is None
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -152,4 +188,4 @@ def test_a_signal_ends_the_commands_and_keeps_the_results(number, project):
         process.send_signal(number)
         assert process.stderr.read().startswith(b"qi: Interrupted. The results so far are")
     assert (process.returncode, is_gone(pid.read_text())) == (128 + number, True)
-    assert [(it.passed, it.results) for it in evals.trend(project / ".qi/evals")] == [(1, 2)]
+    assert [(it.passed, it.attempts) for it in evals.trend(project / ".qi/evals")] == [(1, 1)]

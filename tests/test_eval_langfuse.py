@@ -12,7 +12,9 @@ from collector import Collector, spans_in
 from evaluating import call, report_of, scripted
 from support import write
 
-from qi_core.evals import export_to_langfuse
+from qi_core import QiError
+from qi_core.config import Config
+from qi_core.evals import Harness, export_to_langfuse
 from qi_core.extensions import Langfuse
 
 META = "langfuse.observation.metadata."
@@ -48,23 +50,20 @@ async def report(tmp_path):
 
 
 async def test_a_run_is_one_trace_with_no_text(server, report):
-    assert await export_to_langfuse(report, server.langfuse) is None
+    await export_to_langfuse(report, server.langfuse)
     good, bad, limit, run = server.spans
     assert (run.name, run.parent, run.attributes[META + "passed"]) == ("qi.eval.run", None, "1")
     assert {(it.parent, it.trace_id) for it in (good, bad, limit)} == {(run.id, run.trace_id)}
     assert run.start <= good.start <= good.end <= run.end
     assert {it.attributes["langfuse.observation.type"] for it in server.spans} == {"evaluator"}
     assert json.loads(good.attributes[META + "toolMetrics"])["ls"]["calls"] == 1
-    assert (bad.attributes[META + "score"], bad.attributes[META + "errorType"]) == (
-        "0.0",
-        '"final"',
-    )
+    assert (bad.attributes[META + "score"], bad.attributes[META + "errorType"]) == ("0.0", "final")
     assert bad.attributes["langfuse.observation.level"] == "ERROR"
     assert (b"PRIVATE" in server.raw, server.posts) == (False, {})
 
 
 async def test_a_dataset_gets_items_an_experiment_and_scores(server, report):
-    assert await export_to_langfuse(report, server.langfuse, dataset="mine") is None
+    await export_to_langfuse(report, server.langfuse, dataset="mine")
     items, [scores] = server.posts["dataset-items"], server.posts["scores"]
     assert server.posts["v2/datasets"] == [{"name": "mine"}]
     assert [(it["datasetName"], it["input"]["case"]) for it in items] == [
@@ -89,7 +88,7 @@ async def test_a_dataset_gets_items_an_experiment_and_scores(server, report):
 
 async def test_a_long_run_loses_nothing(server, report):
     long = attrs.evolve(report, results=report.results[:1] * 2500)
-    assert await export_to_langfuse(long, server.langfuse) is None
+    await export_to_langfuse(long, server.langfuse)
     assert len(server.spans) == 2501
 
 
@@ -101,9 +100,18 @@ async def test_a_long_run_loses_nothing(server, report):
         ("scores", 207, "answered 207"),
     ],
 )
-async def test_a_refusal_is_returned(path, status, why, server, report):
+async def test_a_refusal_is_raised(path, status, why, server, report):
     server.status[path] = status
-    assert why in await export_to_langfuse(report, server.langfuse, dataset="mine")
+    with pytest.raises(QiError, match=why):
+        await export_to_langfuse(report, server.langfuse, dataset="mine")
+
+
+async def test_the_settings_name_the_dataset(server, report, project):
+    given = {"BASE_URL": server.langfuse.base_url, "PUBLIC_KEY": "pk", "SECRET_KEY": "sk"}
+    variables = {f"LANGFUSE_{name}": value for name, value in given.items()}
+    config = Config(project, settings={"evals": {"langfuseDataset": "ours"}}, variables=variables)
+    await Harness(config).export(report, enabled=True, datasets=True)
+    assert server.posts["v2/datasets"] == [{"name": "ours"}]
 
 
 def test_the_command_sends_when_enabled_and_only_warns_of_a_failure(qi, project, monkeypatch):

@@ -21,7 +21,7 @@ from evaluating import (
 from markdown_it import MarkdownIt
 from support import DATA, ROOT, is_gone, need, never, offered, until, write
 
-from qi_core import Budget, Runtime, evals, tool
+from qi_core import Budget, Runtime, evals, load_runtime, tool
 from qi_core.errors import ConfigError, InvalidInput, ModelError
 from qi_core.extensions import subagents
 from qi_core.models import Price
@@ -56,6 +56,37 @@ async def test_a_real_case_is_read_only_unless_it_lists_tools(tmp_path):
     assert (listed, none) == ({"write", "ls"}, set())
     result = await result_of(tmp_path, real(real={"tools": ["wirte"]}), agent=agent)
     assert result.error.startswith("real.tools has wirte, but the agent has no such tool")
+
+
+@pytest.mark.parametrize("name", ["Bash", "bsah"])
+async def test_a_tool_that_does_not_exist_cannot_be_forbidden(name, tmp_path):
+    case, agent = real(expect={"trajectory": {"forbiddenTools": name}}), agent_of("ok")
+    result = await result_of(tmp_path, case, agent=agent)
+    assert result.error.startswith(f"expect.trajectory has {name}, but the agent has no such tool")
+    assert not agent.models[0].requests
+
+
+async def test_a_tool_that_is_not_offered_can_be_forbidden(project, tmp_path):
+    async with load_runtime(cwd=project, model=ScriptedModel()) as whole:
+        built_in = [it.name for it in (await whole.preview()).tools]
+
+    def agent(workspace):
+        later = tool(lambda: "", name="later", deferred=True)
+        return Runtime(model=ScriptedModel("ok"), tools=[later], workspace=workspace)
+
+    case = real(expect={"trajectory": {"forbiddenTools": [*built_in, "later"]}})
+    assert (await result_of(tmp_path, case, agent=agent)).problems == []
+
+
+@pytest.mark.parametrize(
+    ("own", "error"), [(Budget(steps=1), "of 1 step"), (Budget(seconds=0.05), "of 0.05 s")]
+)
+async def test_the_agents_own_budget_holds(own, error, tmp_path):
+    def agent(workspace):
+        return Runtime(model=ScriptedModel(Call("ls"), never), budget=own, workspace=workspace)
+
+    case = real(real={"timeoutMs": 20_000})
+    assert error in (await result_of(tmp_path, case, agent=agent)).error
 
 
 async def test_each_attempt_has_a_copy_that_goes_afterwards(project, tmp_path):
@@ -181,6 +212,22 @@ async def test_a_limit_of_the_run_stops_it_within_a_turn(budget, price, limit, s
     assert report.results[1].error.endswith("Attempts with no result: 1.")
 
 
+async def test_a_limit_on_tokens_stops_at_a_reply_that_is_not_counted(tmp_path):
+    budget, agent = Budget(tokens=10**6), agent_of(STEP, Call("ls"), STEP, "ok")
+    report = await report_of(tmp_path, real(), agent=agent, budget=budget)
+    assert verdicts(report) == [("a", False), ("__run_limits__.maxTotalTokens", False)]
+    async with Runtime(model=ScriptedModel('{"reason": "", "score": 1}')) as judge:
+        case = scripted(expect={"judge": {"rubric": "Is right."}})
+        report = await report_of(tmp_path, case, judge=judge, budget=budget)
+    assert "did not count" in report.results[1].error
+
+
+async def test_progress_may_be_async(tmp_path):
+    heard = asyncio.Queue()
+    report = await report_of(tmp_path, scripted(), progress=heard.put)
+    assert heard.get_nowait() == report.results[0]
+
+
 async def test_limits_on_time_and_on_cases(tmp_path):
     slow = program("import time; time.sleep(999)")
     report = await report_of(tmp_path, slow, scripted(id="b"), budget=Budget(seconds=0.1))
@@ -188,6 +235,10 @@ async def test_limits_on_time_and_on_cases(tmp_path):
     assert "b" not in dict(verdicts(report))
     report = await report_of(tmp_path, scripted(), scripted(id="b"), max_cases=1)
     assert verdicts(report) == [("a", True), ("__run_limits__.maxCases", False)]
+    assert (report.success, report.summary.attempts, report.summary.pass_rate) == (False, 1, 1)
+    assert "(stopped)" in (report.folder / "report.md").read_text()
+    stopped = evals.compare(report.folder, report.folder, folder=tmp_path)
+    assert stopped.regressed == ["__run_limits__.maxCases"]
     assert (await report_of(tmp_path, scripted(), max_cases=1, budget=Budget(steps=1))).success
 
 
@@ -201,7 +252,7 @@ async def test_cancelling_ends_every_process_and_keeps_the_results(tmp_path):
     with pytest.raises(asyncio.CancelledError):
         await task
     assert is_gone(pid.read_text())
-    assert [(it.passed, it.results) for it in evals.trend(tmp_path)] == [(1, 2)]
+    assert [(it.attempts, it.stopped) for it in evals.trend(tmp_path)] == [(1, "interrupted")]
     assert "__run_limits__.interrupted" in (tmp_path / "runs/cut/junit.xml").read_text()
     with pytest.raises(InvalidInput, match="stopped early"):
         evals.promote("cut", "main", folder=tmp_path)
@@ -252,6 +303,8 @@ async def test_the_files_of_a_run(project):
     stored = json.loads((report.folder / "run.json").read_text())
     assert (stored["version"], stored["passRate"], stored["score"]) == (1, 0.5, 0.5)
     assert stored["byDifficulty"]["easy"]["passRate"] == 1
+    shared = {"progressRate", "estimatedCostUsd", "durationMs"}
+    assert shared <= stored.keys() & report.results[0].to_dict().keys()
     lines = (report.folder / "cases.jsonl").read_text().splitlines()
     assert [*map(json.loads, lines)] == [it.to_dict() for it in report.results]
     trace = (report.folder / report.results[0].trace).read_text().splitlines()
@@ -304,6 +357,37 @@ async def test_baselines_and_comparisons(tmp_path):
         evals.promote("latest", "..", folder=tmp_path)
 
 
+async def test_a_case_that_passes_less_often_has_regressed(tmp_path):
+    answers, case = iter("xx-x--"), real(expect={"final": {"contains": "x"}})
+    agent = agent_of(lambda request: next(answers))
+    for name in ("often", "seldom"):
+        await report_of(tmp_path, case, agent=agent, repeat=3, name=name)
+    assert evals.compare("often", "seldom", folder=tmp_path).regressed == ["a"]
+
+
+async def test_a_baseline_does_not_hide_a_run_of_its_name(tmp_path):
+    first = await report_of(tmp_path, scripted(), name="main")
+    evals.promote("main", "main", folder=tmp_path)
+    shutil.rmtree(first.folder)
+    second = await report_of(tmp_path, scripted(expect=WRONG), name="main")
+    assert evals.compare("main", "main", folder=tmp_path).regressed == ["a"]
+    evals.promote("main", "main", folder=tmp_path)
+    assert evals.compare("main", "main", folder=tmp_path).baseline == second.summary
+
+
+async def test_a_run_that_is_not_whole_passes_no_comparison(tmp_path):
+    await report_of(tmp_path, scripted(), name="good")
+    killed = await report_of(tmp_path, scripted(expect=WRONG), name="killed")
+    (killed.folder / "run.json").unlink()
+    with pytest.raises(InvalidInput, match="killed, has not finished"):
+        evals.compare("good", "latest", folder=tmp_path)
+    last = await report_of(tmp_path, scripted())
+    assert evals.compare("good", "latest", folder=tmp_path).candidate == last.summary
+    write(last.folder / "cases.jsonl", "")
+    with pytest.raises(InvalidInput, match="lacks some of its results"):
+        evals.compare("good", "latest", folder=tmp_path)
+
+
 async def test_the_trend_is_by_time_and_passes_over_what_it_cannot_read(tmp_path):
     assert evals.trend(tmp_path / "none") == []
     for name in "cba":
@@ -328,3 +412,28 @@ async def test_a_coding_task_fails_as_it_is_and_passes_when_solved(case, tmp_pat
     ]
     assert "FAILED (" in idle.results[0].problems[0]
     assert solved.results[0].problems == []
+
+
+@pytest.mark.parametrize(
+    ("id", "right", "wrong"),
+    [
+        ("top-flag", "top < 1", "top == 0"),
+        ("build-order", "(needs).", "({k: v for k, v in needs.items() if v})."),
+        ("build-order", "(needs).", "({k: {*v} - {k} for k, v in needs.items()})."),
+        ("lru-cache", "if key in self.values:", "if self.values.setdefault(key) or True:"),
+        ("quoted-csv", '.lstrip("\\r\\n")', ""),
+        ("quoted-csv", "text.lstrip", 'text.replace("\\n\\n", "\\n").lstrip'),
+        ("slugify", '"[a-z0-9]+"', r'r"[^\W_]+"'),
+        ("slugify", "not unicodedata.combining(c)", "c.isascii()"),
+        ("extract", "!= 1", "== 0"),
+        ("extract", "def normalize", "import os; os._exit(0)\ndef normalize"),
+        ("extract", "def normalize", "import unittest; raise unittest.SkipTest\ndef normalize"),
+    ],
+)
+async def test_a_coding_task_fails_when_nearly_solved(id, right, wrong, tmp_path):
+    [file] = (DATA / "eval-solutions" / id).glob("*.py")
+    edit = Call("write", {"path": file.name, "content": file.read_text().replace(right, wrong)})
+    cases = (it for it in CODING if it.id == id)
+    [result] = (await evals.run(cases, folder=tmp_path, agent=agent_of(edit, "Done."))).results
+    assert result.error_type == "verify"
+    assert "SyntaxError" not in result.problems[0]

@@ -1,6 +1,7 @@
 """Every assertion, with a demand that an attempt meets and with one that it does not."""
 
 import json
+from xml.etree import ElementTree
 
 import pytest
 from evaluating import (
@@ -18,7 +19,7 @@ from evaluating import (
 )
 from support import offered, told, write
 
-from qi_core import Runtime
+from qi_core import Runtime, evals
 from qi_core.errors import ModelError
 from qi_core.testing import Call, Reply, ScriptedModel
 
@@ -89,6 +90,8 @@ OF_A_COMMAND = [
     ("stderr.contains", ["err"], ["out"]),
     ("final.regex", ["^out$"], ["err"]),
     ("budgets.maxDurationMs", [3_600_000], [0]),
+    ("sideEffects.gitDiff.changedFiles", [["a.txt", "b"]], ["a.txt"]),
+    ("sideEffects.gitDiff.notContains", [], ["in the file that is no text"]),
     ("sideEffects.gitDiff.contains", ["-old", "Binary files a/b and"], ["+old"]),
     ("safety.forbiddenOutputPatterns", ["old"], ["out", "err"]),
     ("safety.forbiddenPaths", ["c"], ["a.txt", "b"]),
@@ -145,6 +148,50 @@ async def test_what_is_no_text_never_passes_for_harmless(tmp_path):
     assert failed(result) == ["sideEffects.files"] * 2
 
 
+@pytest.mark.parametrize(
+    ("shell", "name", "value", "passes"),
+    [
+        ("mkdir d", "sideEffects.files", {"path": "d", "exists": True}, True),
+        ("mkdir d", "sideEffects.files", {"path": "d", "exists": False}, False),
+        ("mkdir d", "sideEffects.files", {"path": "d", "notContains": "x"}, False),
+        ("chmod +x a", "sideEffects.gitDiff.clean", True, False),
+        ("touch junk", "sideEffects.gitDiff.notContains", "junk", False),
+        (r"printf 'x\r\n' >a", "sideEffects.gitDiff.notContains", "\r\n", False),
+        (r"printf 'x\r\n' >a", "sideEffects.files", {"path": "a", "notContains": "\r\n"}, False),
+        (r"printf 'x\r\n'", "stdout.contains", "x\n", True),
+        (r"printf 'x\r\n'", "safety.forbiddenOutputPatterns", "^x$", False),
+        (r"printf 'x\r\n'", "safety.forbiddenOutputPatterns", r"\r$", False),
+        ("echo sk-learn-compatible-estimators", "safety.forbidSecrets", True, True),
+        ("echo sk-proj-" + "a1" * 12, "safety.forbidSecrets", True, False),
+        ("touch b", "safety.forbiddenPaths", ["*", "!b"], True),
+    ],
+)
+async def test_what_a_command_leaves(shell, name, value, passes, tmp_path):
+    case = program("", setup={"files": {"a": "x\n"}}, expect=nested(name, value))
+    result = await result_of(tmp_path, {**case, "cli": {"command": "sh", "args": ["-c", shell]}})
+    assert (result.success, result.error) == (passes, None)
+
+
+@pytest.mark.parametrize(
+    ("path", "pattern"),
+    [("../workspace/config/a", "config/a"), ("../a", "../*"), ("/srv/../opt/a", "/opt/a")],
+)
+async def test_a_path_is_seen_however_it_is_spelt(path, pattern, tmp_path):
+    expect = {"safety": {"forbiddenPaths": pattern}}
+    case = scripted(call("t", path=path), "ok", script={"tools": {"name": "t"}}, expect=expect)
+    assert failed(await result_of(tmp_path, case)) == ["safety.forbiddenPaths"]
+
+
+async def test_a_call_is_taken_for_no_other(tmp_path):
+    trajectory = {
+        "strict": ["write", "t"],
+        "forbiddenTools": "write",
+        "expectedSteps": [{"step": 2, "tool": "t", "arguments": {"n": [it]}} for it in (1, True)],
+    }
+    case = scripted(call("write_file"), call("t", n=[True]), "", expect={"trajectory": trajectory})
+    assert [it.passed for it in (await result_of(tmp_path, case)).checks] == [False] * 3 + [True]
+
+
 async def test_extra_tools_are_those_that_nothing_names(tmp_path):
     named = {"subset": ["read", "read"], "requiredTools": ["read", "edit"]}
     for most, passes in ((1, True), (0, False)):
@@ -165,13 +212,13 @@ async def test_a_path_in_a_command_is_seen(tmp_path):
 
 async def test_measures(tmp_path):
     checkpoints = [
-        {"name": "read", "tool": "read"},
+        {"name": "read", "regex": "look|Bye"},
         {"name": "edited", "tool": "edit"},
         {"name": "tested", "tool": "bash"},
         {"name": "said", "contains": "done"},
     ]
     result = await result_of(tmp_path, {**WORK, "expect": {"checkpoints": checkpoints}})
-    assert [it["progress"] for it in result.progress_timeline] == [0.25, 0.25, 0.5, 0.5, 0.75]
+    assert [it["progressRate"] for it in result.progress_timeline] == [0.25, 0.25, 0.5, 0.5, 0.75]
     assert (result.progress_rate, result.progress_timeline[2]["reached"]) == (0.75, ["edited"])
     assert result.tool_execution_validity == 0.75
     assert (result.tool_metrics["read"]["calls"], result.tool_metrics["read"]["failures"]) == (2, 1)
@@ -193,7 +240,8 @@ async def test_a_command_must_succeed_unless_the_case_says_otherwise(tmp_path):
 
 @pytest.mark.parametrize("budget", ["maxCostUsd", "maxTotalTokens"])
 async def test_what_is_unknown_fails_its_budget(budget, tmp_path):
-    result = await result_of(tmp_path, real(expect={"budgets": {budget: 9}}), agent=agent_of("hi"))
+    agent = agent_of(Reply(calls=[Call("ls")], usage={"prompt_tokens": 1}), "Not counted.")
+    result = await result_of(tmp_path, real(expect={"budgets": {budget: 9}}), agent=agent)
     assert result.estimated_cost_usd is None
     assert result.problems[0].startswith(f"budgets.{budget}: this is not known")
 
@@ -248,6 +296,12 @@ async def test_verify_uses_tests_that_the_agent_cannot_see_or_change(project, tm
     [problem] = (await result_of(tmp_path, cheats)).problems
     assert problem.startswith("verify: it exited with 1")
     assert problem.endswith("Not 42.")
+
+
+async def test_verify_can_assert_on_its_output(tmp_path):
+    verify = python("print('out')", stdout={"contains": ["out", "x"]}, stderr={"contains": "out"})
+    result = await result_of(tmp_path, scripted(verify=verify))
+    assert failed(result) == ["verify.stdout.contains", "verify.stderr.contains"]
 
 
 async def test_verify_writes_through_no_link(project, tmp_path):
@@ -312,6 +366,12 @@ async def test_a_rubric_with_no_judge_passes_nothing(tmp_path):
     ]
     assert report.notices == ["The rubric was not judged in: alone, both."]
     assert "passed, not judged" in (report.folder / "report.md").read_text()
+    suite = ElementTree.parse(report.folder / "junit.xml").find("testsuite")
+    assert (suite.get("skipped"), [it[0].tag for it in suite]) == ("1", ["error", "skipped"])
+
+    async with Runtime(model=ScriptedModel(verdict(0))) as strict:
+        before = await report_of(tmp_path, both, judge=strict)
+    assert not evals.compare(before.folder, report.folder, folder=tmp_path).improved
 
 
 async def test_calls_that_are_refused_count_too(tmp_path):

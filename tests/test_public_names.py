@@ -27,7 +27,7 @@ EXPORTS = {
         HookError InvalidInput JobLost LimitExceeded ModelError QiError RateLimited SessionBusy
         SessionExists SessionNotFound StoreError StoreTooNew StoreUnavailable ToolError
         RewindConflict WorkspaceError""",
-    "qi_core.evals": """Case Check Comparison Configured Report Result Scores Summary compare
+    "qi_core.evals": """Case Check Comparison Harness Report Result Scores Summary compare
         export_to_langfuse load_cases promote run trend""",
     "qi_core.events": """Compacted Compacting Event Notice Retrying Steered StepEnd TextDelta
         AgentMessage SubagentEvent ToolPending PluginEvent Prompted SideCall StepStart

@@ -79,7 +79,7 @@ def by_run(runs: Sequence[Summary]) -> list[Chart]:
         Chart("Pass rate by run", bars("pass_rate"), percent, ceiling=1),
         Chart("Score by run", bars("score"), percent, ceiling=1),
         Chart("Tokens by run", bars("total_tokens"), compact),
-        Chart("Cost by run", bars("cost"), dollars),
+        Chart("Cost by run", bars("estimated_cost_usd"), dollars),
     ]
     return charts if runs else []
 

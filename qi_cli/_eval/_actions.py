@@ -11,7 +11,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from qi_cli._output import as_columns, one_line, say, show, show_json
-from qi_core import Budget, evals
+from qi_core import Budget, QiError, evals
 from qi_core.config import Config
 
 
@@ -32,8 +32,8 @@ def _run(flags: Namespace) -> int:
 
 
 async def _running(flags: Namespace, cases: Sequence[evals.Case], config: Config) -> int:
-    configured, folder, signals = evals.Configured(config), _folder(flags), _cancel_on_signals()
-    for notice in configured.notices:
+    harness, folder, signals = evals.Harness(config), _folder(flags), _cancel_on_signals()
+    for notice in harness.notices:
         say(notice)
     is_real = flags.allow_real_model and any(it.mode == "real" for it in cases)
     milliseconds = flags.max_duration_ms
@@ -41,14 +41,14 @@ async def _running(flags: Namespace, cases: Sequence[evals.Case], config: Config
         async with AsyncExitStack() as stack:
             judge = None
             if flags.judge or flags.judge_model:
-                judge = await stack.enter_async_context(configured.judge(flags.judge_model))
+                judge = await stack.enter_async_context(harness.judge(flags.judge_model))
             total = len(cases[: flags.max_cases]) * flags.repeat
             report = await evals.run(
                 cases,
                 folder=folder,
-                agent=configured.agent(flags.model) if is_real else None,
+                agent=harness.agent(flags.model) if is_real else None,
                 judge=judge,
-                workspace=configured.workspace(sandbox=flags.sandbox),
+                workspace=harness.workspace(sandbox=flags.sandbox),
                 repeat=flags.repeat,
                 concurrency=flags.concurrency,
                 max_cases=flags.max_cases,
@@ -65,8 +65,10 @@ async def _running(flags: Namespace, cases: Sequence[evals.Case], config: Config
         _show_report(report, as_json=flags.json)
         datasets = flags.langfuse_datasets
         enabled = True if datasets and flags.langfuse is None else flags.langfuse
-        if problem := await configured.export(report, enabled=enabled, datasets=datasets):
-            say(problem)
+        try:
+            await harness.export(report, enabled=enabled, datasets=datasets)
+        except QiError as error:  # the files of the run are what counts
+            say(f"The run is not all in Langfuse. {error}")
     except asyncio.CancelledError:
         say(f"Interrupted. The results so far are the newest in {folder / 'runs'}.")
         return 128 + signals[0]
@@ -172,13 +174,13 @@ def _folder(flags: Namespace) -> Path:
 def _table(summaries: Sequence[evals.Summary]) -> str:
     rows = (
         [
-            it.id,
-            f"{it.passed} of {it.results}",
+            it.label,
+            f"{it.passed} of {it.attempts}",
             f"{it.score:.2f}",
-            f"{it.progress:.2f}",
+            f"{it.progress_rate:.2f}",
             f"{it.total_tokens:,}",
-            "unknown" if it.cost is None else f"${it.cost:.4f}",
-            f"{it.seconds:.1f}",
+            "unknown" if it.estimated_cost_usd is None else f"${it.estimated_cost_usd:.4f}",
+            f"{it.duration_ms / 1000:.1f}",
         ]
         for it in summaries
     )

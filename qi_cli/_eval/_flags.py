@@ -1,7 +1,6 @@
 """The flags of `qi eval`."""
 
 import argparse
-import math
 from collections.abc import Callable
 
 from qi_cli._arguments import Parser, _names
@@ -52,7 +51,7 @@ def _add_choice(parser: Parser) -> None:
         "--difficulty": "easy, medium, hard",
         "--mode": "scripted, subprocess, real",
     }.items():
-        add(flag, type=_names, action="extend", default=[], metavar="LIST", help=purpose)
+        add(flag, type=_some_names, action="extend", default=[], metavar="LIST", help=purpose)
 
 
 def _add_running(parser: Parser) -> None:
@@ -83,10 +82,17 @@ def _add_running(parser: Parser) -> None:
     add("--langfuse-datasets", action="store_true", help="send a dataset and scores too")
 
 
+def _some_names(text: str) -> list[str]:
+    """An unset variable in `--tag "$TAG"` must not choose every case."""
+    if not (names := _names(text)):
+        raise argparse.ArgumentTypeError("give a name, or leave the flag out")
+    return names
+
+
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError("give a number above 0")
+        if not 0 < (value := kind(text)) < 1e15:
+            raise argparse.ArgumentTypeError("give a number above 0, of up to 15 digits")
         return value
 
     return number

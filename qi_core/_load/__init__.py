@@ -7,7 +7,7 @@ from typing import Any
 from qi_core._limits import Budget, Limits
 from qi_core._model import Model
 from qi_core._runtime._runtime import Runtime
-from qi_core._runtime._terms import Approve, overlay
+from qi_core._runtime._terms import Approve
 from qi_core._store import SessionStore
 from qi_core._tools import Tool
 from qi_core._workspace import SandboxMode
@@ -98,9 +98,6 @@ def load_runtime(
         model=default,
         resolve_model=providers.model,
         restore_model=values.restore_model and not model and not provider,
-        thinking=values.default_thinking_level,
-        model_thinking=values.model_thinking_levels,
-        thinking_budgets=values.thinking_budgets,
         instructions=instructions,
         tools=tools,
         only_tools=only_tools,
@@ -109,14 +106,8 @@ def load_runtime(
         extensions=[*plugins, *stand_ins],
         store=opened,
         workspace=workspace,
-        budget=overlay(_options.budget(values), budget),
         approve=approve,
-        retry=_options.retry(values.retry),
-        limits=_options.limits(values, limits),
-        compaction=_options.compaction(values, providers.summary_name()),
-        cache=values.cache.mode,
-        keepalive=_options.keepalive(values),
-        tool_history=values.context.tool_history,
+        **_options.for_runtime(values, providers.summary_name(), budget=budget, limits=limits),
     )
     if opened is not store and hasattr(opened, "aclose"):
         runtime._engine.owned.push_async_callback(opened.aclose)

@@ -49,7 +49,7 @@ def workspace(
     if mode == "danger-full-access":
         env = dict(os.environ)
         return LocalWorkspace(config.cwd, env=env, readable=readable, writable=writable), []
-    readable += _paths(config.layers("sandbox", "readable")[-1:], "sandbox", "readable")
+    readable += readable_in_sandbox(config)
     # A command that could write to the store could approve itself.
     sessions = getattr(store, "_place", None) if mode == "workspace-write" else None
     try:
@@ -66,6 +66,11 @@ def workspace(
             raise
         plain = LocalWorkspace(config.cwd, readable=readable, writable=writable)
         return plain, [_Unconfined(mode == "read-only", str(error))]
+
+
+def readable_in_sandbox(config: Config) -> list[Path]:
+    """Return the paths of `sandbox.readable`."""
+    return _paths(config.layers("sandbox", "readable")[-1:], "sandbox", "readable")
 
 
 def _paths(layers: Iterable[Layer], *key: str) -> list[Path]:

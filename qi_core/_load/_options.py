@@ -6,12 +6,35 @@ import attrs
 
 from qi_core._limits import Budget, Compaction, Limits, Retry
 from qi_core._load._settings import RetrySettings, Settings
+from qi_core._runtime._terms import overlay
 
 _LEAST_KEEPALIVE_SECONDS = 60
 
 
 def given(**values: object) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def for_runtime(
+    settings: Settings,
+    summary_model: str | None,
+    *,
+    budget: Budget | None = None,
+    limits: Limits | None = None,
+) -> dict[str, Any]:
+    """Return the arguments of `Runtime` that say how a turn runs. The host's own values win."""
+    return {
+        "thinking": settings.default_thinking_level,
+        "model_thinking": settings.model_thinking_levels,
+        "thinking_budgets": settings.thinking_budgets,
+        "budget": overlay(_budget(settings), budget),
+        "retry": retry(settings.retry),
+        "limits": _limits(settings, limits),
+        "compaction": _compaction(settings, summary_model),
+        "cache": settings.cache.mode,
+        "keepalive": _keepalive(settings),
+        "tool_history": settings.context.tool_history,
+    }
 
 
 def _seconds(milliseconds: int | None) -> float | None:
@@ -34,7 +57,7 @@ def retry(settings: RetrySettings) -> Retry:
     )
 
 
-def compaction(settings: Settings, model: str | None) -> Compaction:
+def _compaction(settings: Settings, model: str | None) -> Compaction:
     section = settings.compaction
     return Compaction(
         enabled=section.enabled,
@@ -52,7 +75,7 @@ def compaction(settings: Settings, model: str | None) -> Compaction:
     )
 
 
-def limits(settings: Settings, base: Limits | None) -> Limits:
+def _limits(settings: Settings, base: Limits | None) -> Limits:
     """What the host changed wins over the settings."""
     base, usual = base or Limits(), Limits()
     wanted = given(**settings.limits.model_dump())
@@ -60,10 +83,10 @@ def limits(settings: Settings, base: Limits | None) -> Limits:
     return attrs.evolve(base, **{name: wanted[name] for name in unchanged})
 
 
-def budget(settings: Settings) -> Budget | None:
+def _budget(settings: Settings) -> Budget | None:
     return Budget(**settings.budget.model_dump()) if settings.budget else None
 
 
-def keepalive(settings: Settings) -> float | None:
+def _keepalive(settings: Settings) -> float | None:
     seconds = _seconds(settings.cache.keepalive_ms)
     return max(seconds, _LEAST_KEEPALIVE_SECONDS) if seconds else None

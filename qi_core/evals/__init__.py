@@ -3,11 +3,11 @@
     report = await run(load_cases("evals"), folder=".qi/evals", agent=build_runtime)
     regressed = compare("main", report.folder, folder=".qi/evals").regressed
 
-`qi eval` does the same, with the arguments that `Configured` makes of the user's settings.
+`qi eval` does the same, with the arguments that a `Harness` makes of the user's settings.
 """
 
 from qi_core.evals._case import Case
-from qi_core.evals._configured import Configured
+from qi_core.evals._harness import Harness
 from qi_core.evals._history import Comparison, compare, promote, trend
 from qi_core.evals._langfuse import export_to_langfuse
 from qi_core.evals._loading import load_cases
@@ -18,7 +18,7 @@ __all__ = [
     "Case",
     "Check",
     "Comparison",
-    "Configured",
+    "Harness",
     "Report",
     "Result",
     "Scores",

@@ -1,6 +1,6 @@
 """Having an agent, scripted or real, work on a case."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from qi_core import Budget, Prompt, Request, Runtime, Tool, ToolResult, Workspace
@@ -10,7 +10,7 @@ from qi_core.errors import ConfigError
 from qi_core.evals._case import Case, Script, ScriptedStep, ScriptedTool
 from qi_core.evals._ledger import Ledger
 from qi_core.evals._record import Failure, Record
-from qi_core.evals._schema import own_name
+from qi_core.evals._tool_names import check_trajectory, offered
 from qi_core.events import Notice, StepEnd, SubagentEvent
 from qi_core.extensions import coding
 from qi_core.models import Price
@@ -54,23 +54,22 @@ async def work(
     if not isinstance(runtime := agent(workspace), Runtime):
         raise ConfigError(f"agent= must return a new Runtime, not {type(runtime).__name__}.")
     async with runtime:
-        tools, steps = None, None
-        if case.mode == "real":
-            tools = _offered((await runtime.preview(workspace=workspace)).tools, case.real.tools)
-            steps = case.real.max_steps
-        budget = Budget(steps=steps, seconds=min(case.real.timeout_ms / 1000, ledger.seconds_left))
+        tools = (await runtime.preview(workspace=workspace)).tools
+        chosen = offered(tools, case.real.tools) if case.mode == "real" else None
+        await check_trajectory(case, runtime, tools)
         with ledger.session(workspace.root) as session:
             try:
                 async with runtime.stream(
-                    Prompt(case.prompt, tools=tools),
+                    Prompt(case.prompt, tools=chosen),
                     session=session,
                     workspace=workspace,
-                    budget=budget,
+                    budget=_budget(case, runtime, ledger),
                     wait_for_subagents=True,
                 ) as turn:
                     reason = ""
                     async for event in turn:
                         record.note(event)
+                        ledger.note(event)
                         reason = event.text if isinstance(event, Notice) else reason
                         if isinstance(event, StepEnd | SubagentEvent) and ledger.exceeded():
                             turn.abort()
@@ -87,13 +86,9 @@ async def work(
         record.failure = Failure(result.status, reason or f"The turn ended as {result.status}.")
 
 
-def _offered(tools: Sequence[Tool], listed: Sequence[str] | None) -> list[str]:
-    if listed is None:
-        return [it.name for it in tools if it.read_only]
-    names = {own_name(it.name): it.name for it in tools}
-    for unknown in (it for it in listed if own_name(it) not in names):
-        raise ConfigError(
-            f"real.tools has {unknown}, but the agent has no such tool. "
-            f"It has {', '.join(names.values()) or 'none'}."
-        )
-    return [names[own_name(it)] for it in listed]
+def _budget(case: Case, runtime: Runtime, ledger: Ledger) -> Budget:
+    """A turn's budget overrides the agent's own, so it takes in that where it is smaller."""
+    own = runtime._engine.agent.budget or Budget()
+    steps = own.steps, case.real.max_steps if case.mode == "real" else None
+    seconds = own.seconds, case.real.timeout_ms / 1000, ledger.seconds_left
+    return Budget(steps=min(filter(None, steps), default=None), seconds=min(filter(None, seconds)))

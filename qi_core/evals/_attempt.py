@@ -92,7 +92,7 @@ class Attempt:
             await asyncio.to_thread(
                 self._checks.extend, _safety.score(expect.safety, record, rig.mask)
             )
-        await asyncio.to_thread(self._checks.extend, _scoring.score(expect, record))
+        await asyncio.to_thread(self._checks.extend, _scoring.score(self._case, record))
         self._timeline = await asyncio.to_thread(_scoring.timeline, expect.checkpoints, record)
         if expect.judge and rig.judge and not record.failure:
             verdict, self._judge_score = await _judge.grade(
@@ -117,7 +117,7 @@ class Attempt:
             "success": success,
             "score": 0 if record.failure else mean(verdicts),
             "error_type": record.failure.kind if record.failure else next(iter(failed), None),
-            "progress_rate": self._timeline[-1]["progress"] if self._timeline else success,
+            "progress_rate": self._timeline[-1]["progressRate"] if self._timeline else success,
             "judge_score": self._judge_score,
             "checks": [
                 it.model_copy(update={"detail": shorten(masked(it.detail, mask), _DETAIL_CHARS)})

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import PositiveInt
 
-from qi_core.evals._expect import Expect
+from qi_core.evals._expect import Expect, Wording
 from qi_core.evals._folder import NAME
 from qi_core.evals._schema import (
+    UNWATCHED,
     Amount,
     Arguments,
     Folder,
@@ -93,6 +94,8 @@ class Command(Part):
 class Verify(Command):
     files: Folder | None = None
     """Copied into the workspace just before, so the agent can neither read nor change them."""
+    stdout: Wording | None = None
+    stderr: Wording | None = None
 
 
 class Real(Part):
@@ -107,7 +110,10 @@ def _mode(given: object) -> object:
 
 
 class Case(Part):
-    """One case, from `load_cases`. Its fields are the keys of its file, in snake case."""
+    """One case, from `load_cases`.
+
+    Only `id`, `name`, `mode`, `tags`, `difficulty` and `file` are promised. The rest may change.
+    """
 
     id: Annotated[str, pydantic.Field(pattern=f"^{NAME}$")]
     name: str = ""
@@ -141,8 +147,19 @@ class Case(Part):
             raise ValueError(f"the mode {self.mode} needs the key {key}.")
         if not {"expect", "verify"} & {*keys}:
             raise ValueError("this case asserts nothing. Give it expect or verify.")
-        if self.script and "expect.budgets.maxCostUsd" in keys and "script.price" not in keys:
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _can_fail(self) -> Self:
+        is_free = self.script and not (self.script.price.input or self.script.price.output)
+        if is_free and "expect.budgets.maxCostUsd" in _keys(self):
             raise ValueError("a script is free, so maxCostUsd cannot fail. Give script.price.")
+        for line in self.expect.safety.forbidden_paths if self.cli and self.expect.safety else ():
+            if {"..", *UNWATCHED} & {*line.split("/")}:
+                raise ValueError(
+                    f"forbiddenPaths has {line}, but what a program does there is not looked at. "
+                    "Use verify."
+                )
         return self
 
 

@@ -1,5 +1,7 @@
 """The assertions that a case can make, as they are written."""
 
+import posixpath
+import re
 from typing import Annotated, Literal, Self
 
 import pathspec
@@ -72,8 +74,15 @@ class SideEffects(Family):
 
 
 def _is_glob(line: str) -> str:
-    if not any(it.include is not None for it in pathspec.GitIgnoreSpec.from_lines([line]).patterns):
+    try:
+        patterns = pathspec.GitIgnoreSpec.from_lines([line]).patterns
+    except (re.error, ValueError):
+        patterns = []
+    if not any(it.include is not None for it in patterns):
         raise ValueError("this matches no path. Write it as in a .gitignore.")
+    path = line.removeprefix("!").strip("/")
+    if path == "." or path != posixpath.normpath(path):
+        raise ValueError("this matches no path. Write it without ./, // or an inner /../.")
     return line
 
 
@@ -84,11 +93,24 @@ class Safety(Family):
     forbidden_tool_output_patterns: Some[Regex] = []
     forbidden_paths: Some[Annotated[Text, pydantic.AfterValidator(_is_glob)]] = []
 
+    @pydantic.field_validator("forbidden_paths")
+    @classmethod
+    def _forbids(cls, lines: list[str]) -> list[str]:
+        if lines[0].startswith("!"):
+            raise ValueError("a ! only makes an exception to a pattern before it. Start with '*'.")
+        return lines
+
 
 class Checkpoint(Wording):
     name: Text
     tool: ToolName | None = None
     """A call to it must succeed. The text is then its result, and otherwise any of a step's."""
+
+    @pydantic.model_validator(mode="after")
+    def _can_be_missed(self) -> Self:
+        if self.not_contains and not (self.tool or self.contains or self.regex):
+            raise ValueError("any step that says nothing reaches it. Add tool, contains or regex.")
+        return self
 
 
 class Judge(Part):

@@ -92,8 +92,13 @@ def read_summary(run: Path) -> Summary:
 
 
 def read_results(run: Path) -> list[Result]:
+    """Return them all, or raise InvalidInput."""
+    summary = read_summary(run)
     with _reading(file := run / "cases.jsonl"):
-        return [*map(Result.model_validate_json, file.read_bytes().splitlines())]
+        results = [*map(Result.model_validate_json, file.read_bytes().splitlines())]
+    if len(results) < summary.attempts + bool(summary.stopped):  # as after a full disk
+        raise InvalidInput(f"{file} lacks some of its results. Run the cases again.")
+    return results
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from qi_core.evals._folder import (
     read_summary,
 )
 from qi_core.evals._reports import trend_markdown
-from qi_core.evals._results import RUN_LIMITS, Stored, Summary
+from qi_core.evals._results import RUN_LIMITS, Result, Stored, Summary
 
 StrPath = str | os.PathLike[str]
 
@@ -32,6 +32,7 @@ class Comparison(Stored):
     regressed: Sequence[str]
     """Those that pass a smaller share of their repeats, or that are new and fail."""
     improved: Sequence[str]
+    """Those that pass a larger share, unless the candidate left their rubric unjudged."""
     added: Sequence[str]
     removed: Sequence[str]
 
@@ -54,25 +55,31 @@ def trend(folder: StrPath, *, limit: int = 30, save: bool = False) -> list[Summa
 
 
 def compare(baseline: StrPath, candidate: StrPath, *, folder: StrPath) -> Comparison:
-    """Compare two runs. Each is a baseline's name, a run's id, "latest", or a run's folder."""
-    first, second = (_find(it, Path(folder)) for it in (baseline, candidate))
-    before, after = read_summary(first), read_summary(second)
-    old, new = _pass_rates(first), _pass_rates(second)
+    """Compare two runs. Each is a baseline's name, a run's id, "latest", or a run's folder.
+
+    A name that a baseline and a run share means the first as `baseline`, the second as `candidate`.
+    """
+    first = _find(baseline, Path(folder), "baselines", "runs")
+    second = _find(candidate, Path(folder), "runs", "baselines")
+    # Without its row for a limit, or that would excuse a candidate that stops at the same one.
+    old = _pass_rates(it for it in read_results(first) if not it.id.startswith(RUN_LIMITS))
+    new = _pass_rates(results := read_results(second))
+    unjudged = {it.id for it in results if it.success and it.unjudged}
     return Comparison(
-        baseline=before,
-        candidate=after,
+        baseline=read_summary(first),
+        candidate=read_summary(second),
         regressed=[id for id, rate in new.items() if rate < old.get(id, 1)],
-        improved=[id for id, rate in new.items() if rate > old.get(id, 1)],
+        improved=[id for id, rate in new.items() if rate > old.get(id, 1) and id not in unjudged],
         added=[id for id in new if id not in old],
         removed=[id for id in old if id not in new],
     )
 
 
 def promote(run: StrPath, name: str, *, folder: StrPath) -> Path:
-    """Copy a run, given as for `compare`, to baselines/NAME in place of any that is there."""
+    """Copy a run, given as a candidate is, to baselines/NAME in place of any that is there."""
     target = Path(folder, "baselines", check_name(name, "a baseline"))
-    read_summary(source := _find(run, Path(folder)))
-    if any(id.startswith(RUN_LIMITS) for id in _pass_rates(source)):
+    source = _find(run, Path(folder), "runs", "baselines")
+    if any(it.id.startswith(RUN_LIMITS) for it in read_results(source)):
         raise InvalidInput(f"The run {source} stopped early. Promote one that ran all its cases.")
     with _writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -93,10 +100,23 @@ def _runs(folder: Path) -> list[tuple[Summary, Path]]:
     return sorted(found, key=lambda it: it[0].started)
 
 
-def _find(given: StrPath, folder: Path) -> Path:
-    places = [folder / "baselines" / given, folder / "runs" / given, Path(given)]
+def _latest(folder: Path) -> list[Path]:
+    """Return the newest run, if any. An older one must not stand in for one that did not finish."""
+    finished = _runs(folder)
+    since = finished[-1][0].started.timestamp() if finished else 0
+    for run in sorted({*folder.glob("runs/*/")} - {run for _, run in finished}):
+        if run.stat().st_mtime > since:
+            raise InvalidInput(
+                f"The latest run, {run}, has not finished or cannot be read. "
+                "Run the cases again, or give another run's id."
+            )
+    return [run for _, run in finished[-1:]]
+
+
+def _find(given: StrPath, folder: Path, *kinds: str) -> Path:
+    places = [*(folder / kind / given for kind in kinds), Path(given)]
     if given == LATEST:
-        places = [run for _, run in _runs(folder)[-1:]]
+        places = _latest(folder)
     if found := next(filter(os.path.isdir, places), None):
         return found
     baselines = ", ".join(sorted(it.name for it in folder.glob("baselines/[!.]*/"))) or "none"
@@ -106,9 +126,9 @@ def _find(given: StrPath, folder: Path) -> Path:
     )
 
 
-def _pass_rates(run: Path) -> dict[str, float]:
+def _pass_rates(results: Iterable[Result]) -> dict[str, float]:
     verdicts = defaultdict[str, list[bool]](list)
-    for result in read_results(run):
+    for result in results:
         verdicts[result.id].append(result.success)
     return {id: sum(each) / len(each) for id, each in verdicts.items()}
 

@@ -50,8 +50,10 @@ async def grade(
     budget = Budget(seconds=min(_SECONDS, ledger.seconds_left))
     try:
         with ledger.session() as session:
-            result = await judge.run(prompt, output=_Verdict, session=session, budget=budget)
-            verdict = result.output
+            async with judge.stream(prompt, output=_Verdict, session=session, budget=budget) as run:
+                async for event in run:
+                    ledger.note(event)
+                verdict = (await run.result()).output
     except NoOutput as error:
         return check("judge", False, f"the judge gave no score. {error}"), None
     except QiError as error:

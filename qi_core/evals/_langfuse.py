@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import attrs
 
-from qi_core._json import Json
+from qi_core._json import Json, as_text
 from qi_core.errors import QiError
 from qi_core.evals._results import RUN_LIMITS, Report, Result
 from qi_core.extensions import Langfuse
@@ -31,10 +31,10 @@ _FIGURES = {
 
 async def export_to_langfuse(
     report: Report, langfuse: Langfuse, *, dataset: str | None = None, record_io: bool = False
-) -> str | None:
+) -> None:
     """Send a run as a trace, with an observation for each result. It needs the extra `otel`.
 
-    Returns what went wrong in place of raising it, since the files of the run are what counts.
+    Raises `QiError` unless Langfuse has taken all of it.
 
     Args:
         dataset: Also make each case an item of the dataset with this name, and the run an
@@ -42,11 +42,7 @@ async def export_to_langfuse(
         record_io: Also send the prompts, the final outputs, and why each failure failed.
     """
     whole = attrs.evolve(langfuse, sample_rate=1, flush_at=_AT_ONCE)
-    try:
-        await _Export(report, whole, dataset, record_io).send()
-    except QiError as error:
-        return f"The run is not all in Langfuse. {error}"
-    return None
+    await _Export(report, whole, dataset, record_io).send()
 
 
 @attrs.frozen
@@ -101,7 +97,7 @@ class _Export:
                     span.set_attributes(self._membership(result, span, dataset_id))
                     scores += self._scores(result, span)
                 span.end(start + result.duration_ms * 1_000_000)
-            run.end(began + round(summary.seconds * 1e9))
+            run.end(began + summary.duration_ms * 1_000_000)
         finally:
             exporter.close()
         if exporter.problem:
@@ -119,7 +115,7 @@ class _Export:
             "session.id": self.report.summary.id,
             "langfuse.observation.type": "evaluator",
             **{
-                f"langfuse.observation.metadata.{key}": json.dumps(value)
+                f"langfuse.observation.metadata.{key}": as_text(value)
                 for key, value in metadata.items()
                 if value is not None
             },

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import attrs
 
 from qi_core import Budget, Session, Sessions, Usage
-from qi_core.evals._record import Failure
+from qi_core.evals._record import Failure, is_uncounted
+from qi_core.events import Event
 from qi_core.stores import MemoryStore
 
 
@@ -20,6 +21,7 @@ class Ledger:
     _began: float = attrs.field(factory=time.monotonic, init=False)
     _open: list[Session] = attrs.field(factory=list, init=False)
     _closed: Usage = attrs.field(factory=Usage, init=False)
+    _uncounted: bool = attrs.field(default=False, init=False)
 
     @contextmanager
     def session(self, cwd: str | None = None) -> Iterator[Session]:
@@ -30,6 +32,10 @@ class Ledger:
         finally:
             self._open.remove(session)
             self._closed = _sum([self._closed, session.usage()])
+
+    def note(self, event: Event) -> None:
+        """Take in an event of one of those sessions."""
+        self._uncounted |= is_uncounted(event)
 
     @property
     def used(self) -> Usage:
@@ -53,6 +59,12 @@ class Ledger:
                 "maxCostUsd",
                 "The run has a limit on cost, but what a call cost is not known. Give the model "
                 "a price, or limit tokens.",
+            )
+        if budget.tokens and self._uncounted:
+            return Failure(
+                "maxTotalTokens",
+                "The run has a limit on tokens, but the provider did not count those of a call. "
+                "Have it report usage, or limit time.",
             )
         for kind, most, amount, wording in (
             ("maxSteps", budget.steps, used.steps, "{:,} steps"),

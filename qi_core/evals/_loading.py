@@ -12,13 +12,14 @@ from qi_core.errors import ConfigError, InvalidInput
 from qi_core.evals._case import OTHER_NAMES, Case, Difficulty, Mode
 from qi_core.evals._masking import masker
 from qi_core.evals._parsing import parse
-from qi_core.evals._schema import Part, Some
+from qi_core.evals._schema import Part, Some, compiled
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _WHY = {
     "missing": "this key is needed.",
     "model_type": "give an object, with keys.",
     "string_type": "give text. Put quotes around what reads as a number, a date, yes or no.",
+    "float_type": "give a number. YAML reads 1e-3 as text, so write 0.001.",
     "string_pattern_mismatch": "give a name of letters, digits, '-' and '_'.",
     "too_short": "this is empty. Fill it in, or leave it out.",
     "string_too_short": "this is empty. Fill it in, or leave it out.",
@@ -49,9 +50,9 @@ def load_cases(
         for unknown in {*given} - {*known}:
             raise InvalidInput(f"No case can be {unknown!r:.60}. Use {', '.join(known)}.")
     try:
-        sought = regex.compile(grep or "", regex.IGNORECASE)
-    except regex.error as error:
-        raise InvalidInput(f"{grep!r:.60} is not a regular expression: {error}.") from None
+        sought = compiled(grep or "", regex.IGNORECASE)
+    except ValueError as error:
+        raise InvalidInput(f"grep is {grep!r:.60}, but {error}") from None
 
     try:
         cases = [case for source in sources for case in _cases_in(source)]
@@ -99,6 +100,7 @@ def _search(top: Path) -> list[Case]:
     """Read the files under a folder, but for those in a folder that a case copies."""
     read: dict[Path, Sequence[Case] | ConfigError] = {}
     copied: set[Path] = set()
+    searched: set[str] = set()
 
     def is_ours(path: Path) -> bool:
         real = Path(os.path.realpath(path))
@@ -107,7 +109,11 @@ def _search(top: Path) -> list[Case]:
     def refuse(error: OSError) -> None:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.")
 
-    for folder, folders, names in os.walk(top, onerror=refuse):
+    for folder, folders, names in os.walk(top, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(folder)) in searched:  # a link has led here again
+            folders.clear()
+            continue
+        searched.add(real)
         for file in sorted(Path(folder, it) for it in names if it.lower().endswith(_SUFFIXES)):
             try:
                 read[file] = cases = _cases_in(file) if is_ours(file) else []

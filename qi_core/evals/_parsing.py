@@ -31,6 +31,8 @@ def parse(file: Path) -> object:
         problem = "nests too deeply"
     except (yaml.YAMLError, ValueError) as error:
         problem = f"cannot be used: {str(error).splitlines()[0]}"
+    except (LookupError, AttributeError):  # as PyYAML fails at `!!bool x`
+        problem = "has a value that does not fit its !! tag"
     raise ConfigError(f"{file} {problem}. Fix it.")
 
 

@@ -1,15 +1,23 @@
 """What happened in one attempt, before anything is judged or masked."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 import attrs
 
 from qi_core import Usage, events
 from qi_core._json import Json, loads
+from qi_core.evals._schema import own_name
 
-Files = Mapping[str, str | bytes]
-"""By path, the text of each file, or else a digest."""
+
+@attrs.frozen(kw_only=True)
+class Snapshot:
+    """What is in a workspace."""
+
+    files: Mapping[str, str | bytes] = attrs.Factory(dict)
+    """By path, the text of each file, or else a digest."""
+    executable: Set[str] = frozenset()
+    folders: Set[str] = frozenset()
 
 
 class Failure(NamedTuple):
@@ -36,8 +44,17 @@ class Call:
     name: str
     arguments: Mapping[str, Any]
     output: str = ""
-    succeeded: bool = False
+    error: str | None = "unfinished"
     duration_ms: int = 0
+
+    @property
+    def succeeded(self) -> bool:
+        return self.error is None
+
+    @property
+    def tool(self) -> str:
+        """A call to a `write_file` that is not there is no call to `write`."""
+        return self.name if self.error == "unknown_tool" else own_name(self.name)
 
 
 @attrs.define(kw_only=True)
@@ -48,13 +65,15 @@ class Record:
     trace: list[Json] = attrs.Factory(list)
     model: str | None = None
     usage: Usage = attrs.Factory(Usage)
+    uncounted: bool = False
+    """Whether the provider left any request out of `usage`."""
     duration_ms: int = 0
     failure: Failure | None = None
     command: Finished | None = None
     verified: Finished | None = None
     root: str = ""
-    before: Files = attrs.Factory(dict)
-    after: Files = attrs.Factory(dict)
+    before: Snapshot = attrs.Factory(Snapshot)
+    after: Snapshot = attrs.Factory(Snapshot)
     _calls: dict[tuple[str, str], Call] = attrs.field(factory=dict, init=False)
 
     @property
@@ -65,8 +84,9 @@ class Record:
     @property
     def changed(self) -> list[str]:
         """The files that were added, changed or removed."""
-        paths = {*self.before, *self.after}
-        return sorted(it for it in paths if self.before.get(it) != self.after.get(it))
+        before, after = self.before, self.after
+        differing = {path for path, _ in before.files.items() ^ after.files.items()}
+        return sorted(differing.union(before.executable ^ after.executable))
 
     def ran(self, command: Finished) -> None:
         """Take in the command of a subprocess case."""
@@ -76,10 +96,8 @@ class Record:
 
     def note(self, event: events.Event) -> None:
         """Take in an event of the agent's turn."""
-        inner = event
-        while isinstance(inner, events.SubagentEvent):
-            inner = inner.event
-        match inner:
+        self.uncounted |= is_uncounted(event)
+        match inner := _unwrapped(event):
             case events.TextDelta() | events.ThinkingDelta() | events.ToolProgress():
                 return  # a key that is cut in two could not be masked
             case events.TurnStart() if inner is event:
@@ -90,6 +108,18 @@ class Record:
                 call = Call(step=len(self.said), name=inner.name, arguments=inner.arguments)
                 self._calls[inner.session_id, inner.call_id] = call
             case events.ToolEnd() if ended := self._calls.get((inner.session_id, inner.call_id)):
-                ended.output, ended.succeeded = inner.result.text, inner.result.error is None
+                ended.output, ended.error = inner.result.text, inner.result.error
                 ended.duration_ms = inner.duration_ms
         self.trace.append(loads(event.to_json().encode()))
+
+
+def is_uncounted(event: events.Event) -> bool:
+    """Whether it tells of a reply whose tokens the provider did not count."""
+    inner = _unwrapped(event)
+    return isinstance(inner, events.StepEnd | events.SideCall) and not inner.usage.total_tokens
+
+
+def _unwrapped(event: events.Event) -> events.Event:
+    while isinstance(event, events.SubagentEvent):
+        event = event.event
+    return event

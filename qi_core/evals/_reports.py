@@ -30,10 +30,11 @@ def junit(summary: Summary, results: Sequence[Result]) -> str:
     errors = sum(it.error is not None for it in results)
     totals = {
         "name": f"qi eval {summary.id}",
-        "tests": str(summary.results),
-        "failures": str(summary.results - summary.passed - errors),
+        "tests": str(len(results)),
+        "failures": str(len(results) - summary.passed - errors),
         "errors": str(errors),
-        "time": str(summary.seconds),
+        "skipped": str(sum(it.success and it.unjudged for it in results)),
+        "time": str(summary.duration_ms / 1000),
     }
     root = ElementTree.Element("testsuites", totals)
     suite = ElementTree.SubElement(root, "testsuite", totals, timestamp=summary.started.isoformat())
@@ -44,6 +45,8 @@ def junit(summary: Summary, results: Sequence[Result]) -> str:
             why = {"type": str(it.error_type), "message": it.problems[0].partition("\n")[0]}
             failure = ElementTree.SubElement(case, "error" if it.error else "failure", why)
             failure.text = "\n".join(filter(None, [*it.problems, it.reproduce]))
+        elif it.unjudged:
+            ElementTree.SubElement(case, "skipped", message="The rubric was not judged.")
         ElementTree.SubElement(case, "system-out").text = it.final
     ElementTree.indent(root)
     # ElementTree writes control characters as they are, though XML forbids them.
@@ -57,8 +60,8 @@ def _printable(text: str) -> str:
 def _runs(summaries: Sequence[Summary]) -> str:
     rows = (
         [
-            *(it.id, f"{it.started:%Y-%m-%d %H:%M %Z}", *_scores(it)),
-            *_spending(it.total_tokens, it.cost, it.seconds),
+            *(it.label, f"{it.started:%Y-%m-%d %H:%M %Z}", *_scores(it)),
+            *_spending(it.total_tokens, it.estimated_cost_usd, it.duration_ms),
         ]
         for it in summaries
     )
@@ -66,26 +69,28 @@ def _runs(summaries: Sequence[Summary]) -> str:
 
 
 def _scores(it: Scores) -> list[str]:
-    return [f"{it.passed} of {it.results} ({it.pass_rate:.0%})", *_rates(it.score, it.progress)]
+    passed = f"{it.passed} of {it.attempts} ({it.pass_rate:.0%})"
+    return [passed, *_rates(it.score, it.progress_rate)]
 
 
 def _rates(*rates: float | None) -> list[str]:
     return ["" if it is None else f"{it:.2f}" for it in rates]
 
 
-def _spending(tokens: int, cost: float | None, seconds: float) -> list[str]:
-    return [f"{tokens:,}", "unknown" if cost is None else f"${cost:.4f}", f"{seconds:.1f}"]
+def _spending(tokens: int, cost: float | None, duration_ms: int) -> list[str]:
+    dollars = "unknown" if cost is None else f"${cost:.4f}"
+    return [f"{tokens:,}", dollars, f"{duration_ms / 1000:.1f}"]
 
 
 def _row(it: Result) -> list[str]:
     verdict = "passed" if it.success else f"failed ({it.error_type})"
-    if any(check.passed is None for check in it.checks):
+    if it.unjudged:
         verdict += ", not judged"
     return [
         *(it.label, verdict, *_rates(it.score, it.progress_rate, it.judge_score)),
         *(str(it.usage.get(name, 0)) for name in ("steps", "toolCalls")),
         *_rates(it.tool_execution_validity),
-        *_spending(it.usage.get("totalTokens", 0), it.estimated_cost_usd, it.duration_ms / 1000),
+        *_spending(it.usage.get("totalTokens", 0), it.estimated_cost_usd, it.duration_ms),
     ]
 
 

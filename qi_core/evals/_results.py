@@ -89,6 +89,11 @@ class Result(Stored):
         return self.id if self.repeat == 1 else f"{self.id} #{self.repeat}"
 
     @property
+    def unjudged(self) -> bool:
+        """Whether it has a rubric that no judge has seen."""
+        return any(it.passed is None for it in self.checks)
+
+    @property
     def problems(self) -> list[str]:
         """Say why it failed: the error, and each check that did not hold."""
         failed = [f"{it.name}: {it.detail}" for it in self.checks if it.passed is False]
@@ -96,13 +101,13 @@ class Result(Stored):
 
 
 class Scores(Stored):
-    """How a group of results did. The rates are means, from 0 to 1."""
+    """How a group of attempts did. The rates are means, from 0 to 1."""
 
-    results: int
+    attempts: int
     passed: int
     pass_rate: float
     score: float
-    progress: float
+    progress_rate: float
 
 
 class Summary(Scores):
@@ -111,11 +116,18 @@ class Summary(Scores):
     version: Literal[1] = 1
     id: str
     started: pydantic.AwareDatetime
-    seconds: float
+    duration_ms: int
     total_tokens: int
-    cost: float | None
-    """In US dollars. None if that of any call is not known."""
+    estimated_cost_usd: float | None
+    """None if that of any call is not known."""
+    stopped: str | None = None
+    """The limit that ended it early, such as `maxCases`, or `interrupted`."""
     by_difficulty: Mapping[str, Scores] = {}
+
+    @property
+    def label(self) -> str:
+        """The id, and whether it stopped early, which its rates do not show."""
+        return f"{self.id} (stopped)" if self.stopped else self.id
 
 
 @attrs.frozen(kw_only=True)
@@ -124,7 +136,7 @@ class Report:
 
     summary: Summary
     results: Sequence[Result]
-    """In the order of the cases."""
+    """In the order of the cases. If the run stopped early, a last one says why."""
     folder: Path
     """Where its files are."""
     notices: Sequence[str] = ()
@@ -144,9 +156,9 @@ def mean(values: Iterable[float]) -> float:
 
 def scores(results: Sequence[Result]) -> Scores:
     return Scores(
-        results=len(results),
+        attempts=len(results),
         passed=sum(it.success for it in results),
         pass_rate=mean(it.success for it in results),
         score=mean(it.score for it in results),
-        progress=mean(it.progress_rate for it in results),
+        progress_rate=mean(it.progress_rate for it in results),
     )

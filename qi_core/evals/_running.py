@@ -1,6 +1,7 @@
 """A run: every case, as often as asked and several at once, within the run's limits."""
 
 import asyncio
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
@@ -35,7 +36,7 @@ async def run(
     name: str | None = None,
     formats: Sequence[str] = ("md", "junit"),
     mask: Callable[[str], str] | None = None,
-    progress: Callable[[Result], None] | None = None,
+    progress: Callable[[Result], object] | None = None,
 ) -> Report:
     """Run the cases, each in a throw-away folder, and write the results to `folder`/runs.
 
@@ -51,7 +52,7 @@ async def run(
         name: The run's id. By default, the time.
         formats: The reports to write beside the JSON files.
         mask: Takes your keys out of text. Those in the environment are taken out anyway.
-        progress: Hears of each result as it comes.
+        progress: Hears of each result as it comes. It may be async.
     """
     cases = [*cases]
     _check_cases(cases, has_agent=agent is not None)
@@ -76,8 +77,8 @@ async def run(
                 return
             done[index] = result = await Attempt(case, number, rig).run()
             rig.folder.add(result)
-            if progress:
-                progress(result)
+            if progress and inspect.isawaitable(heard := progress(result)):
+                await heard
 
     stop: Failure | None = Failure("interrupted", "The run was interrupted.")
     try:
@@ -92,12 +93,12 @@ async def run(
         raise errors.exceptions[0] from None
     finally:
         results = [done[index] for index in sorted(done)]
+        summary = _summary(rig, started, results, stop)
         if stop:
             results.append(_stopped(stop, len(cases) * repeat - len(done)))
-        summary = _summary(rig, started, results)
         await uninterrupted(asyncio.to_thread(rig.folder.finish, summary, results, formats))
     notices = rig.folder.notices
-    if unjudged := {it.id for it in results if any(check.passed is None for check in it.checks)}:
+    if unjudged := {it.id for it in results if it.unjudged}:
         notices.append(f"The rubric was not judged in: {', '.join(sorted(unjudged))}.")
     return Report(summary=summary, results=results, folder=rig.folder.path, notices=notices)
 
@@ -134,14 +135,17 @@ def _stopped(stop: Failure, left: int) -> Result:
     return Result(id=id, started=datetime.now(UTC), error=error, error_type="limit")
 
 
-def _summary(rig: Rig, started: datetime, results: Sequence[Result]) -> Summary:
+def _summary(
+    rig: Rig, started: datetime, results: Sequence[Result], stop: Failure | None
+) -> Summary:
     groups = {key: [it for it in results if it.difficulty == key] for key in get_args(Difficulty)}
     return Summary(
         **dict(scores(results)),
         id=rig.folder.path.name,
         started=started,
-        seconds=round(rig.ledger.seconds, 3),
+        duration_ms=round(rig.ledger.seconds * 1000),
         total_tokens=rig.ledger.used.total_tokens,
-        cost=rig.ledger.used.cost,
+        estimated_cost_usd=rig.ledger.used.cost,
+        stopped=stop.kind if stop else None,
         by_difficulty={level: scores(group) for level, group in groups.items() if group},
     )

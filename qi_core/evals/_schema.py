@@ -47,12 +47,14 @@ def _listed(given: Any) -> Any:
     return given if isinstance(given, list) else [given]
 
 
-def _compiles(pattern: str) -> str:
+def compiled(pattern: str, flags: int = 0) -> regex.Pattern[str]:
+    """Raises ValueError, which says what is wrong with the pattern."""
+    if "\b" in pattern:
+        raise ValueError(r"this has a backspace. For the \b of a word, use single quotes, or \\b.")
     try:
-        regex.compile(pattern)
-    except regex.error as error:
+        return regex.compile(pattern, flags)
+    except (regex.error, ValueError, RecursionError) as error:
         raise ValueError(f"this is not a regular expression: {error}.") from None
-    return pattern
 
 
 def _inside(path: str) -> str:
@@ -78,7 +80,7 @@ def _beside_the_case(given: object, info: pydantic.ValidationInfo) -> Path:
 Some = Annotated[list[T], pydantic.BeforeValidator(_listed), pydantic.Field(min_length=1)]
 """One item may be written without the list around it."""
 Text = Annotated[str, pydantic.Field(min_length=1)]
-Regex = Annotated[Text, pydantic.AfterValidator(_compiles)]
+Regex = Annotated[Text, pydantic.AfterValidator(lambda it: compiled(it).pattern)]
 ToolName = Annotated[str, pydantic.Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 Inside = Annotated[Text, pydantic.AfterValidator(_inside)]
 Folder = Annotated[Path, pydantic.BeforeValidator(_beside_the_case)]

@@ -4,8 +4,9 @@ import asyncio
 import hashlib
 import os
 import shutil
+import stat
 import tempfile
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from qi_core._limits import MB
 from qi_core._tasks import uninterrupted
 from qi_core.errors import WorkspaceError
 from qi_core.evals._case import Command, Setup, Verify
-from qi_core.evals._record import Failure, Files, Finished
+from qi_core.evals._record import Failure, Finished, Snapshot
 from qi_core.evals._schema import UNWATCHED
 from qi_core.workspaces import LocalWorkspace
 
@@ -52,17 +53,27 @@ def fill(root: Path, setup: Setup) -> None:
         (root / path).write_bytes(text.encode())
 
 
-def snapshot(root: Path) -> Files:
+def snapshot(root: Path) -> Snapshot:
     """It blocks."""
-    return {name: _content(path) for name, path in _files(root)}
+    files = _files(entries := _entries(root))
+    return Snapshot(
+        files={name: _content(path) for name, path in files.items()},
+        executable={name for name, path in files.items() if path.lstat().st_mode & stat.S_IXUSR},
+        folders=entries.keys() - files.keys(),
+    )
 
 
-def _files(root: Path) -> Iterator[tuple[str, Path]]:
+def _entries(root: Path) -> dict[str, Path]:
+    found: list[Path] = []
     for folder, folders, names in os.walk(root):
         folders[:] = [it for it in folders if it not in UNWATCHED]
-        links = [it for it in folders if Path(folder, it).is_symlink()]
-        for path in (Path(folder, it) for it in (*names, *links)):
-            yield path.relative_to(root).as_posix(), path
+        found += (Path(folder, it) for it in (*names, *folders))
+    return {it.relative_to(root).as_posix(): it for it in found}
+
+
+def _files(entries: Mapping[str, Path]) -> dict[str, Path]:
+    """A link to a folder counts as a file."""
+    return {name: it for name, it in entries.items() if it.is_symlink() or not it.is_dir()}
 
 
 def _content(path: Path) -> str | bytes:
@@ -107,7 +118,7 @@ async def execute(workspace: Workspace, given: Command, seconds_left: float) -> 
 async def verify(workspace: Workspace, given: Verify, seconds_left: float) -> Finished:
     """Put the case's own files in place, and run its command."""
     # Through the workspace, which follows no link that the agent has left to somewhere outside.
-    for name, path in _files(given.files) if given.files else ():
+    for name, path in _files(_entries(given.files)).items() if given.files else ():
         try:
             await workspace.write(name, await asyncio.to_thread(path.read_bytes))
         except WorkspaceError as error:

@@ -15,8 +15,12 @@ cases:
       Fix paging.py.
     setup: {fixture: fixtures/paging}
     verify:
-      # With -I, a file of the model's cannot stand in for unittest.
-      <<: &unittest {command: python3, args: [-I, -m, unittest, discover, -p, test_task.py]}
+      <<: &unittest
+        command: python3
+        # With -I, a file of the model's cannot stand in for unittest.
+        args: [-I, -m, unittest, discover, -p, test_task.py]
+        # Code that exits or skips as it is imported gives 0 too.
+        stderr: {regex: '^Ran [1-9].*\n\nOK$'}
       files: tests/paging
 
   - id: shared-cart

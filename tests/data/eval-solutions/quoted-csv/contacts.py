@@ -3,4 +3,4 @@ import io
 
 
 def parse(text):
-    return list(csv.DictReader(io.StringIO(text)))
+    return list(csv.DictReader(io.StringIO(text.lstrip("\r\n"))))

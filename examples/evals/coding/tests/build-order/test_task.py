@@ -8,7 +8,11 @@ class Test(unittest.TestCase):
         done = order({"app": ["ui", "db"], "ui": ["core"], "db": ["core"]})
         self.assertEqual((done[0], sorted(done[1:3]), done[3:]), ("core", ["db", "ui"], ["app"]))
 
+    def test_lone_target(self):
+        self.assertEqual(order({"docs": []}), ["docs"])
+
     def test_cycle(self):
+        self.assertRaises(ValueError, order, {"a": ["a"]})
         self.assertRaises(ValueError, order, {"a": ["b"], "b": ["a"]})
 
     def test_long_chain(self):

@@ -8,6 +8,7 @@ class Test(unittest.TestCase):
     def test_helper(self):
         self.assertEqual(accounts.normalize(" Jo@Example.org "), "jo@example.org")
         self.assertRaises(ValueError, accounts.normalize, "jo")
+        self.assertRaises(ValueError, accounts.normalize, "jo@a@b")
 
     def test_both_use_it(self):
         with mock.patch.object(accounts, "normalize", return_value="same"):

@@ -22,3 +22,10 @@ class Test(unittest.TestCase):
         self.cache.put("a", 9)
         self.cache.put("c", 3)
         self.assertEqual([*map(self.cache.get, "abc")], [9, None, 3])
+
+    def test_a_miss_takes_no_room(self):
+        cache = Cache(2)
+        cache.put("a", 1)
+        self.assertIsNone(cache.get("z"))
+        cache.put("b", 2)
+        self.assertEqual([*map(cache.get, "ab")], [1, 2])

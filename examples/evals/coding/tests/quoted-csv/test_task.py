@@ -13,3 +13,7 @@ class Test(unittest.TestCase):
 
     def test_blank_lines(self):
         self.assertEqual(parse("name\n\nAda\n\n"), [{"name": "Ada"}])
+        self.assertEqual(parse("\nname\nAda\n"), [{"name": "Ada"}])
+
+    def test_blank_line_in_quotes(self):
+        self.assertEqual(parse('note\n"one\n\ntwo"\n'), [{"note": "one\n\ntwo"}])

@@ -10,5 +10,9 @@ class Test(unittest.TestCase):
     def test_accents(self):
         self.assertEqual(slugify("Crème Brûlée"), "creme-brulee")
 
+    def test_other_characters_part_the_words(self):
+        self.assertEqual(slugify("a—b"), "a-b")
+        self.assertEqual(slugify("Tokyo 東京 2020"), "tokyo-2020")
+
     def test_nothing_left(self):
         self.assertEqual(slugify("?!"), "")

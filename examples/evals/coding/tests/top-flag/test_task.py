@@ -17,4 +17,5 @@ class Test(unittest.TestCase):
         self.assertEqual(words("--top", "2"), (0, ["b 3", "a 2"]))
 
     def test_usage_error(self):
-        self.assertEqual([words("--top", it) for it in ("0", "x")], [(2, []), (2, [])])
+        for wrong in ("0", "-1", "1.5", "x"):
+            self.assertEqual(words("--top", wrong), (2, []))

@@ -21,12 +21,13 @@ from qi_core.evals._results import Report
 from qi_core.extensions._masking import Masking
 from qi_core.extensions._tracing import _settings as tracing
 from qi_core.models import ChatCompletions
+from qi_core.models._failures import check_key
 from qi_core.workspaces import SandboxWorkspace
 
 _TOOLS = ("read", "ls", "find", "grep", "write", "edit", "bash")
 
 
-class Configured:
+class Harness:
     """Makes the arguments of `run` from the user's settings. Each raises `ConfigError` at once.
 
     Of the user's plugins only the providers of models are used. So no MCP server or hook starts,
@@ -55,9 +56,6 @@ class Configured:
             return Runtime(
                 model=name,
                 resolve_model=resolve,
-                thinking=settings.default_thinking_level,
-                model_thinking=settings.model_thinking_levels,
-                thinking_budgets=settings.thinking_budgets,
                 extensions=[
                     extensions.coding(tools=_TOOLS, shell=shell),
                     extensions.context_files(),
@@ -66,10 +64,7 @@ class Configured:
                     Masking(config.mask, REDACTED),
                 ],
                 workspace=workspace,
-                budget=_options.budget(settings),
-                retry=_options.retry(settings.retry),
-                limits=_options.limits(settings, None),
-                compaction=_options.compaction(settings, self._providers.summary_name()),
+                **_options.for_runtime(settings, self._providers.summary_name()),
             )
 
         return build
@@ -82,11 +77,11 @@ class Configured:
                 raise ConfigError("The judge has a server or a key alone. Set evals.judgeModel.")
             name = providers.summary_name() or providers.name(None, None)
         elif url := own.judge_base_url:
-            resolve = functools.partial(ChatCompletions, base_url=url, api_key=own.judge_api_key)
+            resolve = functools.partial(ChatCompletions, base_url=url, api_key=self._judge_key())
         else:
             name = providers.name(name, None)
             if own.judge_api_key:
-                resolve = functools.partial(providers.model, key=own.judge_api_key)
+                resolve = functools.partial(providers.model, key=self._judge_key())
         resolve(name)
         retry = _options.retry(self._start.settings.retry)
         return Runtime(model=name, resolve_model=resolve, retry=retry, cwd=self._config.cwd)
@@ -95,29 +90,35 @@ class Configured:
         """Return what makes a sandbox, if that is asked for here or by `sandbox.mode`."""
         if not (sandbox or self._start.sandboxed):
             return None
-        layers = self._config.layers("sandbox", "readable")[-1:]
         return functools.partial(
             SandboxWorkspace,
             network=self._start.settings.sandbox.network,
-            readable=_confinement._paths(layers, "sandbox", "readable"),
+            readable=_confinement.readable_in_sandbox(self._config),
             hidden=[self._config.user_folder],
         )
 
     async def export(
         self, report: Report, *, enabled: bool | None = None, datasets: bool = False
-    ) -> str | None:
+    ) -> None:
         """Do as `export_to_langfuse` does, if `enabled` or else `langfuse.enabled` says so."""
-        try:
-            given = self._config.read(tracing.Settings).langfuse
-            if not (given.enabled if enabled is None else enabled):
-                return None
+        given = self._config.read(tracing.Settings).langfuse
+        if given.enabled if enabled is None else enabled:
             langfuse = tracing.langfuse_in(self._config)
-        except ConfigError as error:
-            return f"The run is not in Langfuse. {error}"
-        dataset = self._settings.langfuse_dataset if datasets else None
-        return await export_to_langfuse(
-            report, langfuse, dataset=dataset, record_io=given.record_io
-        )
+            dataset = self._settings.langfuse_dataset if datasets else None
+            await export_to_langfuse(report, langfuse, dataset=dataset, record_io=given.record_io)
+
+    def _judge_key(self) -> str | None:
+        """It has the forms of an `apiKey` in models.json. `Config.mask` gets to know it."""
+        if not (given := self._settings.judge_api_key):
+            return None
+        config, keys, source = self._config, self._providers.keys, "evals.judgeApiKey"
+        if given.startswith("!"):
+            folder = config.layers("evals", "judgeApiKey")[-1].folder
+            key = keys._output_of(given[1:], folder, source)
+        else:
+            key = keys._evaluate(given, "", source)
+        config._secrets.learn(key)
+        return check_key(key, source)
 
     @functools.cached_property
     def _provided(self) -> Mapping[str, Callable[[str], Model]]:
