@@ -63,8 +63,11 @@ class Keys:
         if not (stored and config and config.api_key):
             return None
         source = f"the apiKey of {provider} in models.json"
-        key = self._evaluate(config.api_key, provider, source)
-        self._learn(key)
+        return self.resolve(config.api_key, self._folders.get((provider, config.api_key)), source)
+
+    def resolve(self, value: str, folder: Path | None, source: str) -> str | None:
+        """Return the key that a value such as `$NAME` stands for. A `!command` runs in `folder`."""
+        self._learn(key := self._evaluate(value, folder, source))
         return check_key(key, source)
 
     def sources(self, provider: str) -> list[str]:
@@ -80,15 +83,18 @@ class Keys:
     def headers(self, provider: str, given: Mapping[str, str]) -> dict[str, str]:
         """A header's value has the same forms as `apiKey`."""
         source = f"a header of {provider} in models.json"
-        headers = {name: self._evaluate(text, provider, source) for name, text in given.items()}
+        headers = {
+            name: self._evaluate(text, self._folders.get((provider, text)), source)
+            for name, text in given.items()
+        }
         self._learn(*secrets_in(headers))
         return headers
 
-    def _evaluate(self, value: str, provider: str, source: str) -> str:
+    def _evaluate(self, value: str, folder: Path | None, source: str) -> str:
         if value.startswith(("$$", "$!")):
             return value[1:]
         if value.startswith("!"):
-            return self._output_of(value[1:], self._folders[provider, value], source)
+            return self._output_of(value[1:], folder, source)
 
         def expand(match: re.Match[str]) -> str:
             name = match[1] or match[2]
@@ -98,7 +104,7 @@ class Keys:
 
         return _VARIABLE.sub(expand, value)
 
-    def _output_of(self, command: str, folder: Path, source: str) -> str:
+    def _output_of(self, command: str, folder: Path | None, source: str) -> str:
         # The command and what it prints may hold the key, so the error shows neither.
         try:
             done = subprocess.run(

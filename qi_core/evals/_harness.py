@@ -21,7 +21,6 @@ from qi_core.evals._results import Report
 from qi_core.extensions._masking import Masking
 from qi_core.extensions._tracing import _settings as tracing
 from qi_core.models import ChatCompletions
-from qi_core.models._failures import check_key
 from qi_core.workspaces import SandboxWorkspace
 
 _TOOLS = ("read", "ls", "find", "grep", "write", "edit", "bash")
@@ -111,14 +110,8 @@ class Harness:
         """It has the forms of an `apiKey` in models.json. `Config.mask` gets to know it."""
         if not (given := self._settings.judge_api_key):
             return None
-        config, keys, source = self._config, self._providers.keys, "evals.judgeApiKey"
-        if given.startswith("!"):
-            folder = config.layers("evals", "judgeApiKey")[-1].folder
-            key = keys._output_of(given[1:], folder, source)
-        else:
-            key = keys._evaluate(given, "", source)
-        config._secrets.learn(key)
-        return check_key(key, source)
+        folder = self._config.layers("evals", "judgeApiKey")[-1].folder
+        return self._providers.keys.resolve(given, folder, "evals.judgeApiKey")
 
     @functools.cached_property
     def _provided(self) -> Mapping[str, Callable[[str], Model]]:
