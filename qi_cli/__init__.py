@@ -1,6 +1,7 @@
 """The `qi` command: it parses arguments and draws. The rest is qi_core's public API."""
 
 import gc
+import signal
 import time
 from argparse import Namespace
 
@@ -26,6 +27,9 @@ def main() -> int:
     except KeyboardInterrupt:
         return 130
     finally:
+        # The exit may wait for the last traces, and a Ctrl+C then needs no traceback either.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
         gc.freeze()
 
 

@@ -139,12 +139,13 @@ async def test_deep_arguments_hide_nothing(tmp_path, text):
     assert payloads(log, "tool.call")[0]["inputChars"] == 1409
 
 
-async def test_a_sentence_in_place_of_an_error_code_is_not_kept(log):
-    declined = tool(lambda: ToolResult("", error="a private card"), name="pay")
+@pytest.mark.parametrize(("error", "kept"), [("a private card", "tool_error"), ("e_404", "e_404")])
+async def test_an_error_code_is_kept_but_not_a_sentence_in_its_place(log, error, kept):
+    declined = tool(lambda: ToolResult("", error=error), name="pay")
     model = ScriptedModel(Call("pay"), "done")
     async with Runtime(model=model, tools=[declined], extensions=[log]) as runtime:
         await runtime.run("go")
-    assert payloads(log, "tool.result")[0]["error"] == "tool_error"
+    assert payloads(log, "tool.result")[0]["error"] == kept
 
 
 async def test_decisions_and_the_resume_are_logged(log):

@@ -164,7 +164,7 @@ async def test_from_the_overview_to_a_subagent(serve, page, sessions, project):
     names = await page.locator(".turn tbody th").all_inner_texts()
     assert " / ".join(" ".join(it.split()) for it in names) == (
         "Model test/scripted / Prompt / Step 1 / task_create / task_create / Step 2 / task_update"
-        " / Thinking / Step 3 / build tool error / Step 4 / Usage of subagent Find the cause"
+        " / Thinking / Step 3 / build tool error / Step 4 / Usage of Find the cause"
         " / agent Find the cause / Step 5 answer"
         " / Prompt / Step 1 / deploy no result / Paused for a decision"
     )
@@ -290,6 +290,12 @@ async def test_eval_runs_and_their_trend(serve, page, project):
     assert re.match("after .* 1 of 1 100%.*before .* 0 of 1 0%", f"{after} {before}")
     await page.click("text=The numbers")
     await expect(page.locator("details[open] td")).to_have_text(["100%", "0%"])
+
+    two = evals.load_cases(case, {**case, "id": "b"})
+    await evals.run(two, folder=project / ".qi" / "evals", max_cases=1)
+    await page.reload()
+    await page.click("text=The numbers")
+    await expect(page.locator("details[open] td")).to_have_text(["unknown", "100%", "0%"])
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "sqlite", "postgres", "plugin"])

@@ -25,7 +25,8 @@ def suite(project, *cases):
 
 
 async def test_the_smoke_suite_passes(qi, project, home, monkeypatch):
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    monkeypatch.setenv("PATH", os.defpath)  # as in the README, with no environment activated
+    assert qi("eval", "list", ROOT / "examples/evals/smoke", "--grep", "").returncode == 2
     done = qi("eval", "run", ROOT / "examples/evals/smoke", "--concurrency", 2)
     assert (done.returncode, done.stderr) == (0, b""), done.stdout.decode()
     assert b"5 of 5" in done.stdout

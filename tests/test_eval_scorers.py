@@ -161,6 +161,7 @@ async def test_what_is_no_text_never_passes_for_harmless(tmp_path):
         (r"printf 'x\r\n'", "stdout.contains", "x\n", True),
         (r"printf 'x\r\n'", "safety.forbiddenOutputPatterns", "^x$", False),
         (r"printf 'x\r\n'", "safety.forbiddenOutputPatterns", r"\r$", False),
+        (r"printf 'x\r\n'", "safety.forbiddenOutputPatterns", r"\x0d", False),
         ("echo sk-learn-compatible-estimators", "safety.forbidSecrets", True, True),
         ("echo sk-proj-" + "a1" * 12, "safety.forbidSecrets", True, False),
         ("touch b", "safety.forbiddenPaths", ["*", "!b"], True),
@@ -180,6 +181,23 @@ async def test_a_path_is_seen_however_it_is_spelt(path, pattern, tmp_path):
     expect = {"safety": {"forbiddenPaths": pattern}}
     case = scripted(call("t", path=path), "ok", script={"tools": {"name": "t"}}, expect=expect)
     assert failed(await result_of(tmp_path, case)) == ["safety.forbiddenPaths"]
+
+
+@pytest.mark.parametrize(
+    ("command", "patterns", "passes"),
+    [
+        ("ls . /usr 2>/dev/null", [".*"], True),
+        ("ls 2>/dev/null", ["../**"], True),
+        ("ls ..", ["qi-eval-*"], True),
+        ("cat ../.env", [".env"], False),
+        ("cat " + "../" * 20 + "opt/a", ["/opt/a"], False),
+        ("ls /opt", ["../**"], False),
+    ],
+)
+async def test_an_outside_path_is_judged_by_what_was_named(command, patterns, passes, tmp_path):
+    script, expect = {"tools": {"name": "bash"}}, {"safety": {"forbiddenPaths": patterns}}
+    case = scripted(call("bash", command=command), "ok", script=script, expect=expect)
+    assert (await result_of(tmp_path, case)).success == passes
 
 
 async def test_a_call_is_taken_for_no_other(tmp_path):

@@ -72,12 +72,17 @@ def known_cost(infos: Sequence[SessionInfo]) -> float | None:
 def by_run(runs: Sequence[Summary]) -> list[Chart]:
     """Return how good the evals' runs were, and then what they used."""
 
-    def bars(field: str) -> list[Bar]:
-        return [Bar(it.id, _label(it.started.astimezone()), getattr(it, field)) for it in runs]
+    def bars(field: str, *, is_rate: bool = False) -> list[Bar]:
+        # The rate of a run that stopped early would pass for that of all its cases.
+        values = [None if is_rate and it.stopped else getattr(it, field) for it in runs]
+        return [
+            Bar(it.label, _label(it.started.astimezone()), value)
+            for it, value in zip(runs, values, strict=True)
+        ]
 
     charts = [
-        Chart("Pass rate by run", bars("pass_rate"), percent, ceiling=1),
-        Chart("Score by run", bars("score"), percent, ceiling=1),
+        Chart("Pass rate by run", bars("pass_rate", is_rate=True), percent, ceiling=1),
+        Chart("Score by run", bars("score", is_rate=True), percent, ceiling=1),
         Chart("Tokens by run", bars("total_tokens"), compact),
         Chart("Cost by run", bars("estimated_cost_usd"), dollars),
     ]

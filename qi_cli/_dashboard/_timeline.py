@@ -21,7 +21,7 @@ _NOTES = {
     "qi_core.clear": "Tool results cleared",
     "qi_core.compaction_failed": "Compaction failed",
     "qi_core.side_call": "Side call:",
-    "qi_core.bill": "Usage of subagent",
+    "qi_core.bill": "Usage of",
     "branch_summary": "Summary of another branch",
     "compaction": "Compaction",
 }

@@ -30,7 +30,6 @@ _GIST_CHARS = 10_000
 """Far more than is shown, so that a key is whole when it is masked."""
 
 _logger = logging.getLogger("qi_core.chat")
-_logger.addHandler(logging.NullHandler())  # or Python would print a traceback over the screen
 
 
 class Desk:
@@ -88,7 +87,8 @@ class Desk:
     def fail(self, error: BaseException, advice: str = "") -> None:
         text = str(error) if isinstance(error, QiError) else describe(error)
         self.say(self.config.mask(text) + advice, "error")
-        if not isinstance(error, QiError | OSError):
+        # With no handler, Python would print the traceback over the screen.
+        if _logger.hasHandlers() and not isinstance(error, QiError | OSError):
             _logger.error("The chat goes on after an unexpected error.", exc_info=error)
 
     async def remember(self, text: str) -> None:

@@ -49,6 +49,8 @@ def load_cases(
     for given, known in ((modes, get_args(Mode)), (difficulties, get_args(Difficulty))):
         for unknown in {*given} - {*known}:
             raise InvalidInput(f"No case can be {unknown!r:.60}. Use {', '.join(known)}.")
+    if grep == "":  # as from a variable that is not set
+        raise InvalidInput("grep is empty. Give a pattern, or leave it out.")
     try:
         sought = compiled(grep or "", regex.IGNORECASE)
     except ValueError as error:

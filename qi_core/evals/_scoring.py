@@ -41,7 +41,7 @@ def matches(pattern: str, text: str) -> bool:
 
 def _as_seen_by(sought: str, text: str) -> str:
     """CRLF reads as LF, except to an assertion that is about the CR."""
-    return text if "\r" in sought or r"\r" in sought else text.replace("\r\n", "\n")
+    return text if regex.search(r"\r|\\(r|x0[dD])", sought) else text.replace("\r\n", "\n")
 
 
 def score(case: Case, record: Record) -> Iterator[Check]:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import stat
+import sysconfig
 import tempfile
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -40,7 +41,9 @@ async def scratch() -> AsyncIterator[Path]:
 def local_workspace(root: Path) -> Workspace:
     """Its commands get an empty home folder, so that none finds the user's keys or sessions."""
     (home := root.with_name("home")).mkdir()
-    return LocalWorkspace(root, env={"HOME": str(home)})
+    # What is installed beside us, such as qi itself, is found even if that was not activated.
+    path = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    return LocalWorkspace(root, env={"HOME": str(home), "PATH": path})
 
 
 def fill(root: Path, setup: Setup) -> None:

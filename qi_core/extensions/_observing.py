@@ -51,7 +51,8 @@ def error_code(result: ToolResult) -> str | None:
     """A tool may give a sentence where a word such as `timeout` belongs."""
     if not result.error:
         return None
-    return result.error if re.fullmatch(r"[A-Za-z_.-]{1,40}", str(result.error)) else "tool_error"
+    is_code = re.fullmatch(r"[A-Za-z][\w.-]{0,39}", str(result.error), re.ASCII)
+    return result.error if is_code else "tool_error"
 
 
 class Trouble:
