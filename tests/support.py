@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -151,6 +152,11 @@ def wait_until(condition):
 
 async def until(condition):
     await asyncio.to_thread(wait_until, condition)
+
+
+def hears_ctrl_c():
+    """For `preexec_fn`. A suite that was started in the background hands on an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def is_gone(pid):

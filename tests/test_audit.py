@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 import pytest
 from provider import calls, says
-from support import as_on_windows, events_of, loaded, png, until, write
+from support import as_on_windows, events_of, hears_ctrl_c, loaded, png, until, write
 
 from qi_core import (
     Attachment,
@@ -532,7 +532,7 @@ def test_tail_filters(qi, filled):
 @pytest.mark.parametrize("ending", ["signal", "reader"])
 def test_tail_follows_through_rotations(filled, ending):
     command = [sys.executable, "-m", "qi_cli", "audit", "tail", "-f", "-n", "1"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as tail:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=hears_ctrl_c) as tail:
         seen = [tail.stdout.readline()]
         for number in range(6, 12):
             AuditLog(filled.folder, file_bytes=1000).record("a.b", {"n": number})

@@ -10,7 +10,7 @@ import sys
 import pytest
 from evaluating import KEY, all_text, program, real, scripted
 from provider import calls, refusal, says
-from support import ROOT, is_gone, need, wait_until, write
+from support import ROOT, hears_ctrl_c, is_gone, need, wait_until, write
 
 from qi_core import evals, load_runtime
 from qi_core.config import Config
@@ -184,7 +184,9 @@ def test_a_signal_ends_the_commands_and_keeps_the_results(number, project):
     )
     suite(project, scripted(), program(code, id="b"))
     command = [sys.executable, "-m", "qi_cli", "eval", "run"]
-    with subprocess.Popen(command, cwd=project, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, preexec_fn=hears_ctrl_c, cwd=project, stderr=subprocess.PIPE
+    ) as process:
         wait_until(lambda: pid.exists() and pid.read_text())
         process.send_signal(number)
         assert process.stderr.read().startswith(b"qi: Interrupted. The results so far are")

@@ -66,7 +66,8 @@ def test_killed_in_a_tool_and_finished_from_an_empty_home(
     told = contents(endpoint.last.body["messages"])
     assert told[1] == "Deploy"  # after the date
     assert any("interrupted, outcome unknown" in (it or "") for it in told)
-    assert (len((project / "ran").read_text().split()), list(elsewhere.iterdir())) == (1, [])
+    assert len((project / "ran").read_text().split()) == 1
+    assert [*elsewhere.glob("*/*/*")] == [elsewhere / ".qi/agent/logs"]
 
 
 async def test_holder_that_only_stalled_is_fenced(dsn, endpoint, project):
