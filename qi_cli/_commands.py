@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> int:
     """Run the command, and return the exit code."""
     if arguments.subcommand and arguments.sessions is None:
         return _subcommand(arguments)
-    runtime = load_runtime(store=arguments.store, **arguments.loading)
+    runtime = load_runtime(store=arguments.store, provision=False, **arguments.loading)
     if arguments.export is not None:
         return asyncio.run(_export(runtime, arguments))
     return asyncio.run(_sessions(runtime, arguments.sessions, arguments.json))

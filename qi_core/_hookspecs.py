@@ -53,6 +53,14 @@ class Specs(Protocol):
         """
 
     @_hookspec
+    def qi_provision(self) -> bool | None:
+        """Bring files such as settings or skills up to date, and return whether any changed.
+
+        `load_runtime` calls it once, and after a change reads everything and sets up every plugin
+        anew. It must be plain, and may block.
+        """
+
+    @_hookspec
     def qi_tools(self) -> Iterable[Tool] | None:
         """Provide tools. Called once, before the first run."""
 
@@ -198,6 +206,7 @@ class Specs(Protocol):
 
 RETURNS: Mapping[str, tuple[type, ...]] = {
     "qi_setup": (Iterable,),
+    "qi_provision": (bool,),
     "qi_tools": (Iterable,),
     "qi_find_tools": (Iterable,),
     "qi_subcommands": (Iterable,),
@@ -257,6 +266,7 @@ RULES: Mapping[str, tuple[Callable[[Any], bool], str]] = {
 PROVIDERS = {
     *("qi_setup", "qi_tools", "qi_find_tools", "qi_subcommands", "qi_models", "qi_notices"),
     *("qi_commands", "qi_stores", "qi_lifespan", "qi_instructions", "qi_context"),
+    "qi_provision",
 }
 """A plugin that nobody asked for by name is left out if one of these fails..."""
 GUARDS = (

@@ -64,6 +64,8 @@ class Outcome:
     """The session that the front end should switch to."""
     resume: bool = False
     """Whether the front end should go on with the session's turn."""
+    reload: bool = False
+    """Whether the front end should read the settings, plugins and skills anew, if it can."""
     prompt: Prompt | None = None
     """What the front end should run as the session's next turn."""
     data: Any = None

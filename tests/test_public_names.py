@@ -36,7 +36,7 @@ EXPORTS = {
         permissions session_commands titles
         command_hooks mcp_servers output_styles skills tool_folders user_commands
         Shell code_search memory mentions plan_mode rewind rewind_files tasks web
-        AgentType Team subagents AuditLog Langfuse tracing""",
+        AgentType Team subagents AuditLog Langfuse tracing gitlab_kb""",
     "qi_core.models": "ChatCompletions LiteLLM Model Price",
     "qi_core.stores": """JsonlStore Listing MemoryStore Page PostgresStore Query SearchableStore
         SessionStore Snapshot SqliteStore merge_header open_store""",

@@ -9,6 +9,8 @@ import pytest
 from provider import HANG, Response, calls, refusal, says
 from support import ROOT, need, results, write
 from test_audit import SETTINGS as OF_AUDIT
+from test_gitlab import TESTED as OF_GITLAB
+from test_infra import TESTED as OF_INFRA
 from test_tracing import TESTED as OF_TRACES
 from test_tui_settings import ELSEWHERE, LOOKS
 
@@ -31,7 +33,7 @@ def documented():
 
 def test_table_has_the_keys_that_are_read(project):
     assert documented() == run_subcommand(["config", "--keys"], None, cwd=project).data.keys()
-    tested = *EFFECTS.values(), LOOKS, ELSEWHERE, OF_EXEC, OF_OBSERVERS, OF_EVALS
+    tested = *EFFECTS.values(), LOOKS, ELSEWHERE, OF_EXEC, OF_OBSERVERS, OF_EVALS, OF_SERVICES
     assert documented() == {key for keys in tested for key in keys}
 
 
@@ -232,6 +234,7 @@ EFFECTS = {
 }
 OF_EXEC = ["sandbox.required", "additionalDirectories"]
 OF_OBSERVERS = [*OF_AUDIT, *OF_TRACES, "crashGuard"]
+OF_SERVICES = [*OF_GITLAB, *OF_INFRA, "versionNotice"]
 OF_EVALS = ["evals.judgeModel", "evals.judgeBaseUrl", "evals.judgeApiKey", "evals.langfuseDataset"]
 """These have tests of their own."""
 GIVEN = {

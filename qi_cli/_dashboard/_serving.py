@@ -41,7 +41,8 @@ async def serve(flags: Namespace, ports: Sequence[int]) -> None:
         logging.getLogger(name).addHandler(logging.NullHandler())
     settings = _Settings()
     # The runtime finds the store just as `qi` does. It is never entered, so it starts nothing.
-    async with aclosing(load_runtime(store=flags.store, extensions=[settings])) as runtime:
+    loaded = load_runtime(store=flags.store, extensions=[settings], provision=False)
+    async with aclosing(loaded) as runtime:
         config = settings.config
         screen = Screen(config, text=flags.text)
         pages = Pages(

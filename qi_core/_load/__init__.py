@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from qi_core._hooks import Plugin
 from qi_core._limits import Budget, Limits
 from qi_core._model import Model
 from qi_core._runtime._runtime import Runtime
@@ -35,6 +36,7 @@ def load_runtime(
     only_tools: Iterable[str] | None = None,
     exclude_tools: Iterable[str] = (),
     sandbox: SandboxMode | None = None,
+    provision: bool = True,
     limits: Limits | None = None,
     budget: Budget | None = None,
     approve: Approve | None = None,
@@ -60,26 +62,35 @@ def load_runtime(
         context_files: False leaves out AGENTS.md and its kin.
         builtin_tools: False leaves out the tools that `defaultTools` chooses from.
         sandbox: Wins over `sandbox.mode`. With "danger-full-access" there is none.
+        provision: Whether plugins may first bring the files up to date, as the sync with an
+            organisation's server does. That blocks. A read-only sandbox turns it off.
 
     The other arguments are those of `Runtime`.
     """
     # These load pydantic, which `import qi_core` must not pay for.
     from qi_core._load import _confinement, _options, _prompts
+    from qi_core._load._providers import Providers
     from qi_core._load._start import Start, real_folder, with_flags
     from qi_core.config import Config
 
     flags = with_flags(settings, sandbox=sandbox, auto_title=auto_title)
-    start = Start(Config(real_folder(cwd), trust=trust, settings=flags, variables=variables))
-    config, values = start.config, start.settings
+    given = [*extensions]
 
-    builtin: Iterable[str] | None = None
-    if not builtin_tools:
-        builtin = ()
-    elif only_tools is None and values.default_tools is not None:
-        builtin = [name for name in values.default_tools if name != "powershell"]
-    plugins, providers = start.assemble(
-        prompt=system_prompt, tools=builtin, context_files=context_files, given=[*extensions]
-    )
+    def assemble() -> tuple[Start, list[Plugin], Providers]:
+        start = Start(Config(real_folder(cwd), trust=trust, settings=flags, variables=variables))
+        builtin: Iterable[str] | None = None
+        if not builtin_tools:
+            builtin = ()
+        elif only_tools is None and (chosen := start.settings.default_tools) is not None:
+            builtin = [name for name in chosen if name != "powershell"]
+        return start, *start.assemble(
+            prompt=system_prompt, tools=builtin, context_files=context_files, given=given
+        )
+
+    start, plugins, providers = assemble()
+    if provision and start.provision(plugins):
+        start, plugins, providers = assemble()
+    config, values = start.config, start.settings
     default = providers.name(model, provider) if model is None or isinstance(model, str) else model
     if api_key:
         providers.keys.give(default, api_key)
@@ -122,9 +133,10 @@ def run_subcommand(
     trust: bool | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Outcome | None:
-    """Run `qi WORDS...`: config, init, auth, list, doctor, or a plugin's. None if there is none.
+    """Run `qi WORDS...`: config, init, auth, list, doctor, update, or a plugin's.
 
-    It blocks, and may start an event loop. The other arguments are those of `load_runtime`.
+    Returns None if there is none of that name. It blocks, and may start an event loop.
+    The other arguments are those of `load_runtime`.
     """
     from qi_core._load._subcommands import run
 

@@ -44,6 +44,7 @@ class ChatSettings(Section):
     output_pad: NonNegativeInt = 1
     autocomplete_max_visible: PositiveInt = 5
     quiet_startup: bool = False
+    version_notice: bool = True
     startup_trace: bool = False
     crash_guard: bool = True
     enabled_models: list[str] = pydantic.Field(default_factory=list)

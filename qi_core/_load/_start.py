@@ -22,6 +22,8 @@ from qi_core.extensions import (
     _audit,
     _code_search,
     _command_hooks,
+    _gitlab,
+    _infra,
     _mcp,
     _memory,
     _mentions,
@@ -55,6 +57,8 @@ SELF_CONFIGURED = {
     "tool_folders": _tool_folders,
     "mcp": _mcp,
     "command_hooks": _command_hooks,
+    "gitlab_kb": _gitlab,
+    "infra": _infra,
     "audit": _audit,
     "tracing": _tracing,
 }
@@ -139,7 +143,7 @@ class Start:
             "loop_guard": settings.loop_detection,
             "permissions": settings.permissions is not None,
             "titles": settings.auto_title,
-            "web": not self.sandboxed or settings.sandbox.network,
+            **dict.fromkeys(["web", "gitlab_kb"], not self.sandboxed or settings.sandbox.network),
         }
         own = [
             plugin
@@ -154,6 +158,14 @@ class Start:
             plugin.withheld = withheld
         # Commands get the user's environment, so `env` would put the keys in the session.
         return [*own, *others, Plugin(Masking(config.mask, REDACTED), "masking")], providers
+
+    def provision(self, plugins: Iterable[Plugin]) -> bool:
+        """Let the plugins bring the files up to date, and return whether any has changed."""
+        able = [it for it in plugins if hasattr(it.hooks, "qi_provision")]
+        if not able or self.settings.sandbox.mode == "read-only":
+            return False
+        answers = [hook.now() for hook in Hooks(able)["qi_provision"]]
+        return any(answers)
 
     def notices(self, plugins: Iterable[Plugin]) -> list[str]:
         """Return what was passed over on the way to these plugins."""

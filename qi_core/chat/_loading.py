@@ -23,6 +23,7 @@ from qi_core.chat._inbox import STARTING
 from qi_core.config import Config
 from qi_core.errors import QiError
 from qi_core.events import Event
+from qi_core.extensions import _update
 
 
 class _Plugin:
@@ -81,6 +82,9 @@ class Loader:
         marks["status"] = time.monotonic()
         if refusal:
             desk.fail(refusal)
+        news = await asyncio.to_thread(_update.news, desk.config.user_folder)
+        if news and desk.settings.version_notice:
+            desk.say(news)
         try:
             await runtime.model_for(desk.session)
         except QiError as error:

@@ -96,3 +96,13 @@ def editing(path: Path, *, private: bool = False) -> Iterator[Json]:
                 lock.remove()
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}. Check the path.") from None
+
+
+def within(data: Json, *at: str) -> Json:
+    """Return the object at a key of a file that is being edited, making it if need be."""
+    for name in at:
+        if data.get(name) is None:
+            data[name] = {}
+        if not isinstance(data := data[name], dict):
+            raise ConfigError(f"{name} is not an object, so it has no keys. Unset it first.")
+    return data

@@ -18,6 +18,7 @@ __all__ = [
     "context_files",
     "conversation_commands",
     "environment",
+    "gitlab_kb",
     "loop_guard",
     "mcp_servers",
     "memory",
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from qi_core.extensions._context_files import context_files
     from qi_core.extensions._conversation_commands import conversation_commands
     from qi_core.extensions._environment import environment
+    from qi_core.extensions._gitlab import gitlab_kb
     from qi_core.extensions._loops import loop_guard
     from qi_core.extensions._mcp import mcp_servers
     from qi_core.extensions._memory import memory
@@ -76,6 +78,7 @@ else:
         "context_files": "_context_files",
         "conversation_commands": "_conversation_commands",
         "environment": "_environment",
+        "gitlab_kb": "_gitlab",
         "loop_guard": "_loops",
         "mcp_servers": "_mcp",
         "memory": "_memory",

@@ -66,3 +66,23 @@ class Git:
             ["git", *arguments], output=output.extend, errors=errors.extend, env=self._env, cwd=cwd
         )
         return Done(code, os.fsdecode(bytes(output)), errors.decode(errors="replace").strip())
+
+
+class Remote(NamedTuple):
+    """A repository's address, without its user or password."""
+
+    host: str
+    path: str
+    """Such as `group/project`."""
+    url: str
+
+
+async def origin_of(git: Git) -> Remote | None:
+    """Return the remote `origin`, unless there is none or it is a local folder."""
+    url = (await git("remote", "get-url", "origin")).output.strip()
+    found = re.fullmatch(r"(\w[\w+]*://)(?:.*@)?((\[.*?\]|[^/:]+)(?::\d*)?/([^?#]+)).*", url)
+    found = found or re.fullmatch(r"()(?:[^/]*@)?(([^/:]+):(?!//)(.+))", url)  # as scp has it
+    if not found:
+        return None
+    scheme, rest, host, path = found.groups()
+    return Remote(host.strip("[]").lower(), path.strip("/").removesuffix(".git"), scheme + rest)

@@ -1,4 +1,4 @@
-"""`qi config`, `init`, `auth`, `list` and `doctor`, and the way to a plugin's subcommands."""
+"""`qi config`, `init`, `auth`, `list`, `doctor` and `update`, and the way to a plugin's."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ from qi_core._load._subcommands._call import Call
 from qi_core._tasks import describe
 from qi_core.commands import CommandLine, Outcome, Terminal
 from qi_core.errors import HookError, QiError
+from qi_core.extensions import _update
 from qi_core.extensions._parser import Help
 
 # These come before the plugins, since they must work when a start would fail.
@@ -23,6 +24,7 @@ _OWN = {
     "auth": _auth.run,
     "list": _doctor.list_plugins,
     "doctor": _doctor.run,
+    "update": _update.run,
 }
 
 

@@ -15,7 +15,7 @@ from qi_core._load._trusting import ignored
 from qi_core._secrets import REDACTED, Secrets, names_secret
 from qi_core.commands import Outcome, Table
 from qi_core.config import Config, Layer
-from qi_core.config._files import editing, parse_json, read_json
+from qi_core.config._files import editing, parse_json, read_json, within
 from qi_core.config._layers import Key, Scope, leaves, lookup, merged, misspelt, variable_for
 from qi_core.errors import ConfigError, InvalidInput, QiError
 from qi_core.extensions._parser import Parser
@@ -118,7 +118,7 @@ def _change(call: Call, local: bool, sets: Sequence[str], unsets: Sequence[str])
             else:
                 notices.append(f"{'.'.join(key)} was not set in {file}.")
         for key, value in values.items():
-            _put(data, key, value)
+            within(data, *key[:-1])[key[-1]] = value
         if sections := {key[0]: data[key[0]] for key in values}:
             scope: Scope = "project" if local else "user"
             _check(call, Layer(scope=scope, source=_NEW, folder=file.parent, data=sections))
@@ -166,15 +166,6 @@ def _tried(make: Callable[[], Config]) -> tuple[list[str], bool]:
         return start.notices(start.assemble()[0]), False
     except QiError as error:
         return [str(error)], True
-
-
-def _put(data: Json, key: Key, value: object) -> None:
-    for name in key[:-1]:
-        if data.get(name) is None:
-            data[name] = {}
-        if not isinstance(data := data[name], dict):
-            raise InvalidInput(f"{name} is not an object, so it has no keys. Unset it first.")
-    data[key[-1]] = value
 
 
 def _key(text: str) -> Key:

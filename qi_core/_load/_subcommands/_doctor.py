@@ -120,7 +120,8 @@ def _slips(start: Start) -> Iterator[_Finding]:
 
 async def _running(call: Call, online: bool) -> tuple[list[_Finding], str | None]:
     findings, model = [], None
-    async with load_runtime(cwd=call.cwd, trust=call.trust, settings=call.settings) as runtime:
+    loaded = load_runtime(cwd=call.cwd, trust=call.trust, settings=call.settings, provision=False)
+    async with loaded as runtime:
         try:
             findings.append(_Finding("ok", "model", model := full_name(await runtime.model_for())))
         except QiError as error:

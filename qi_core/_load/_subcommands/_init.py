@@ -8,18 +8,21 @@ from pathlib import Path
 
 from qi_core._json import Json, as_object
 from qi_core._load._model_files import model_files
+from qi_core._load._options import given
 from qi_core._load._presets import PRESETS
 from qi_core._load._providers import ROUTES, Providers
 from qi_core._load._start import Start
+from qi_core._load._subcommands import _wiki
 from qi_core._load._subcommands._auth import check_name, save_key
 from qi_core._load._subcommands._call import Call
 from qi_core._load._subcommands._endpoint import check_url, list_models
+from qi_core._load._subcommands._refresh import add_models, refresh
 from qi_core._load._trusting import ignored
 from qi_core.commands import Outcome, Table
-from qi_core.config import Config
-from qi_core.config._files import editing, read_json
+from qi_core.config._files import editing, read_json, within
 from qi_core.config._layers import lookup
 from qi_core.errors import ConfigError, InvalidInput, ModelError
+from qi_core.extensions._gitlab import PREFIX
 from qi_core.extensions._parser import Parser
 from qi_core.models._catalog import KEY_VARIABLES, litellm_providers
 from qi_core.models._failures import check_key
@@ -44,6 +47,9 @@ def _parser() -> Parser:
     add("--context-window", type=int, metavar="N")
     add("--max-tokens", type=int, metavar="N")
     add("--env-file", metavar="FILE", help="a .env file to read at each start")
+    add("--gitlab-url", metavar="URL", help="of a project or an instance, for the knowledge base")
+    add("--gitlab-token", metavar="TOKEN", help="saved in your own settings.json")
+    add("--gitlab-prefix", metavar="FOLDER", help=f"the wiki's folder for it ({PREFIX})")
     add("--no-check", action="store_true", help="do not ask the server for its models")
     add("--list-presets", action="store_true")
     add("--refresh", metavar="PROVIDER", help="add the models that its server lists; drop none")
@@ -68,7 +74,7 @@ def run(call: Call) -> Outcome:
         parser.error(f"there is no file {options.env_file}")
     more = {"envFile": options.env_file} if options.env_file else {}
     if options.refresh or options.refresh_all:
-        return _refresh(call.start(more), options.refresh)
+        return refresh(call.start(more), options.refresh)
     return _Wizard(call, call.start(more), options).run()
 
 
@@ -106,7 +112,8 @@ class _Wizard:
             remedy = f"Set {KEY_VARIABLES[provider]}, or run qi auth login {provider}."
             self._notices.append(f"A key is still needed. {remedy}")
         chosen = self._models(provider, listed)
-        return self._save(provider, None if inherited else url, new_key, chosen)
+        wiki = _wiki.ask(self._call.terminal, self._config, options, self._notices.append)
+        return self._save(provider, None if inherited else url, new_key, chosen, wiki)
 
     def _models(self, provider: str, listed: Mapping[str, int | None]) -> dict[str, int | None]:
         """Return the main model and then any other for summaries, each with its window."""
@@ -216,33 +223,46 @@ class _Wizard:
             raise ModelError(f"{cause} Nothing was saved. --no-check skips this.".strip()) from None
 
     def _save(
-        self, provider: str, url: str | None, key: str | None, chosen: Mapping[str, int | None]
+        self,
+        provider: str,
+        url: str | None,
+        key: str | None,
+        chosen: Mapping[str, int | None],
+        wiki: Json,
     ) -> Outcome:
         options, files, (model, *summary) = self._options, self._files, chosen
         for file in files:
             read_json(file)  # so that a broken one stops this before another is written
+        private, users = [], self._config.user_folder
         if key:
-            save_key(auth := self._config.user_folder / "auth.json", provider, key)
+            save_key(users / "auth.json", provider, key)
+            private.append(users / "auth.json")
+        if token := wiki.pop("token", None):
+            with editing(users / "settings.json", private=True) as data:
+                within(data, "gitlabKb")["token"] = token
+            private.append(users / "settings.json")
         variable = options.api_key_env and f"${options.api_key_env}"
         with editing(files[0]) as data:
-            entry = _within(data, "providers", provider)
-            entry |= _given(baseUrl=url, api=options.api, apiKey=variable)
-            _add_models(entry, chosen)
-            sizes = _given(contextWindow=options.context_window, maxTokens=options.max_tokens)
+            entry = within(data, "providers", provider)
+            entry |= given(baseUrl=url, api=options.api, apiKey=variable)
+            add_models(entry, chosen)
+            sizes = given(contextWindow=options.context_window, maxTokens=options.max_tokens)
             main = next(it for it in entry["models"] if it.get("id") == model)
-            main |= sizes | _given(reasoning=options.reasoning)
+            main |= sizes | given(reasoning=options.reasoning)
         with editing(files[1]) as data:
             # The reader takes one such prefix off.
             whole = f"{provider}/{model}" if model.startswith(f"{provider}/") else model
             data |= {"defaultProvider": provider, "defaultModel": whole}
             if summary:
-                _within(data, "compaction")["model"] = f"{provider}/{summary[0]}"
+                within(data, "compaction")["model"] = f"{provider}/{summary[0]}"
             elif options.summary_model or not (options.yes or options.model):  # the main one
                 as_object(data.get("compaction")).pop("model", None)
             if options.env_file:
                 path = os.path.abspath(Path(self._call.cwd, options.env_file))
                 data["envFile"] = os.path.relpath(path, files[1].parent) if options.local else path
-        saved = [*map(str, [*files, auth] if key else files)]
+            if wiki:
+                within(data, "gitlabKb").update(wiki)
+        saved = [*map(str, dict.fromkeys([*files, *private]))]
         return Outcome(
             text=f"Saved {', '.join(saved)}.\nThe default model is {provider}/{model}.",
             notices=[*self._notices, *self._overruled(*(f"{provider}/{it}" for it in chosen))],
@@ -257,58 +277,3 @@ class _Wizard:
         if not summary and (earlier := start.settings.compaction.model) not in (None, name):
             notices.append(f"Summaries still go to {earlier}. See --summary-model.")
         return notices
-
-
-def _given(**values: object) -> Json:
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _within(data: Json, *at: str) -> Json:
-    for name in at:
-        if data.get(name) is None:
-            data[name] = {}
-        if not isinstance(data := data[name], dict):
-            raise ConfigError(f"In the file to be written, {name} should be an object. Fix it.")
-    return data
-
-
-def _add_models(provider: Json, windows: Mapping[str, int | None]) -> list[str]:
-    """Return the ids that were new. A model that is there stays as the user has it."""
-    models = provider["models"] = provider.get("models") or []
-    if not (isinstance(models, list) and all(isinstance(it, dict) for it in models)):
-        raise ConfigError("In models.json, models should be a list of objects. Fix it.")
-    there = {it.get("id") for it in models}
-    new = [id for id in windows if id not in there]
-    models += [_given(id=id, contextWindow=windows[id]) for id in new]
-    return new
-
-
-def _refresh(start: Start, only: str | None) -> Outcome:
-    providers = Providers(start.config, start.settings)
-    lines, notices, data = [], ignored(start.config), dict[str, list[str]]()
-    names = [only] if only else [*providers.configs]
-    for name in names:
-        try:
-            if not (endpoint := providers.endpoint(name, key=providers.keys.find(name))):
-                raise ConfigError("It has no server to ask. Give it a baseUrl in models.json.")
-            listed = list_models(endpoint)
-        except (ConfigError, ModelError) as error:
-            notices.append(f"{name} was not refreshed. {error}")
-            continue
-        with editing(_file_of(start.config, name)) as file:
-            entry = _within(file, "providers", name)
-            data[name] = _add_models(entry, listed)
-        lines.append(f"{name}: {len(data[name]):,} new of {len(listed):,} listed.")
-        if gone := [str(it.get("id")) for it in entry["models"] if it.get("id") not in listed]:
-            lines.append(f"{name} does not list these, which are kept: {', '.join(gone)}.")
-    text = "\n".join(lines) if names else "models.json has no provider. Run qi init."
-    return Outcome(text=text, notices=notices, failed=len(data) < len(names), data=data)
-
-
-def _file_of(config: Config, provider: str) -> Path:
-    """Return the file whose list of models holds, since a list elsewhere would hide it."""
-    layers = model_files(config)
-    for at in (("providers", provider, "models"), ("providers", provider)):
-        if having := [it for it in layers if lookup(it.data, at) is not None]:
-            return Path(having[-1].source)
-    return Path(layers[0].source)

@@ -1,0 +1,89 @@
+"""The plugin that keeps a team's knowledge in the wiki of its GitLab project."""
+
+from pydantic import PositiveInt
+
+from qi_core import hookimpl
+from qi_core.commands import Command, Invocation, Outcome
+from qi_core.config import Config, Section
+from qi_core.errors import ConfigError
+
+PREFIX = "qi-kb"
+
+
+class Settings(Section):
+    enabled: bool = True
+    url: str | None = None
+    token: str | None = None
+    project_id: int | str | None = None
+    prefix: str = PREFIX
+    timeout_ms: PositiveInt = 10_000
+
+
+class _Off:
+    def __init__(self, why: str) -> None:
+        self._why = why
+
+    @hookimpl
+    def qi_commands(self) -> list[Command]:
+        about = "The GitLab knowledge base, which is off"
+        return [
+            Command(name=name, description=about, function=self._run, fallback=True)
+            for name in ("gitlab-kb", "kb")
+        ]
+
+    async def _run(self, call: Invocation) -> Outcome:
+        text = f"The GitLab knowledge base is off. {self._why}"
+        return Outcome(text=text, failed=bool(call.arguments), data={"enabled": False})
+
+
+class _Incomplete(_Off):
+    @hookimpl
+    def qi_notices(self) -> list[str]:
+        return [f"The GitLab knowledge base is off. {self._why}"]
+
+
+def gitlab_kb(
+    url: str,
+    *,
+    token: str,
+    project: int | str | None = None,
+    prefix: str = PREFIX,
+    seconds: float = 10,
+) -> object:
+    """Return the plugin with `/kb`, and deferred tools that search, read and publish wiki pages.
+
+    Publishing waits for approval. Requests use this process's network, not the workspace's.
+
+    Args:
+        url: Of a project, or of the instance. The token goes to no other host.
+        project: An id or a path. By default that in `url`, or else the workspace's git remote's.
+        prefix: The wiki's folder for these pages. No page outside it is shown or changed.
+        seconds: The deadline of each request.
+    """
+    from qi_core.extensions._gitlab._plugin import KnowledgeBase
+    from qi_core.extensions._gitlab._wiki import Site
+
+    return KnowledgeBase(Site.at(url, token, project, prefix, seconds))
+
+
+@hookimpl
+def qi_setup(config: Config) -> list[object]:
+    given = config.read(Settings, "gitlabKb")
+    if not given.enabled:
+        return [_Off("gitlabKb.enabled is false.")]
+    if not given.url:
+        return [_Off("Set gitlabKb.url and gitlabKb.token, or run qi init.")]
+    if not given.token:
+        return [_Incomplete("Set gitlabKb.token, or QI_GITLAB_KB_TOKEN.")]
+    try:
+        plugin = gitlab_kb(
+            given.url,
+            token=given.token,
+            project=given.project_id,
+            prefix=given.prefix,
+            seconds=given.timeout_ms / 1000,
+        )
+    except ConfigError as error:
+        sources = " or ".join(dict.fromkeys(it.source for it in config.layers("gitlabKb")))
+        raise ConfigError(f"{sources or 'A variable'} is wrong at gitlabKb: {error}") from None
+    return [plugin]

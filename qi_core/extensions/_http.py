@@ -1,0 +1,88 @@
+"""One request to a service that speaks JSON."""
+
+import asyncio
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import urlsplit
+
+from qi_core import ToolError
+from qi_core.extensions._pacing import preload
+
+if TYPE_CHECKING:
+    import aiohttp
+
+_ANSWER_BYTES = 20_000_000
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: Any
+    """None if it is not JSON."""
+
+
+def origin(url: str) -> tuple[str, str, int] | None:
+    """Return the scheme, host and port of a whole http or https URL that has no password."""
+    try:
+        parts = urlsplit(url)
+        usual = {"http": 80, "https": 443}.get(parts.scheme)
+        if usual and parts.hostname and "@" not in parts.netloc:
+            return parts.scheme, parts.hostname, parts.port or usual
+    except ValueError:
+        pass
+    return None
+
+
+def fits_a_header(text: str) -> bool:
+    return bool(text) and text.isascii() and text.isprintable()
+
+
+async def body_of(response: "aiohttp.ClientResponse", limit: int) -> bytes:
+    """Read no more than the limit, counted after decompression."""
+    data = bytearray()
+    too_large = ToolError(f"The answer is past the limit of {limit:,} bytes.")
+    if (response.content_length or 0) > limit:
+        raise too_large
+    async for chunk in response.content.iter_chunked(65_536):
+        data += chunk
+        if len(data) > limit:
+            raise too_large
+    return bytes(data)
+
+
+async def call(
+    method: str, url: str, headers: Mapping[str, str], *, seconds: float, body: object = None
+) -> Answer:
+    """Raises ToolError if there is no answer. A redirect is an answer, lest a key follow it."""
+    await preload("aiohttp")
+    import aiohttp
+
+    host = urlsplit(url).netloc
+    try:
+        async with (
+            asyncio.timeout(seconds),
+            aiohttp.ClientSession() as client,
+            client.request(
+                method, url, headers=headers, json=body, proxy=_proxy(url), allow_redirects=False
+            ) as response,
+        ):
+            data = await body_of(response, _ANSWER_BYTES)
+    except TimeoutError:
+        raise ToolError(f"{host} did not answer in {seconds:g} s.") from None
+    except (aiohttp.ClientError, ValueError) as error:
+        # Not the error's own words, which may quote the request.
+        raise ToolError(f"{host} cannot be reached ({type(error).__name__}).") from None
+    try:
+        return Answer(response.status, response.headers, json.loads(data))
+    except (ValueError, RecursionError):
+        return Answer(response.status, response.headers, None)
+
+
+def _proxy(url: str) -> str | None:
+    """aiohttp's `trust_env` would also bring in .netrc, which clashes with a bearer token."""
+    import urllib.request
+
+    parts = urlsplit(url)
+    direct = urllib.request.proxy_bypass(parts.netloc)
+    return None if direct else urllib.request.getproxies().get(parts.scheme)
