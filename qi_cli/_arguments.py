@@ -64,7 +64,7 @@ def _parser() -> Parser:
     add("--tui-mode", choices=("fullscreen", "regular"), help="regular scrolls with the terminal")
     add("--classic", action="store_true", help="plain lines")
     add("--no-color", action="store_true", help="as NO_COLOR=1")
-    add("--debug", action="store_true", help="show how long each part of the start takes")
+    add("--debug", action="store_true", help="time the start, and list the prompt's parts")
 
     add = parser.add_argument_group("model").add_argument
     add("--model", metavar="PROVIDER/NAME[:LEVEL]")
@@ -130,6 +130,8 @@ def parse() -> argparse.Namespace:
     `module` names the one that runs them. `loading` has those that `load_runtime` and
     `run_subcommand` share.
     """
+    if sys.argv[1:] in (["help"], ["version"]):
+        _parser().parse_args([f"--{sys.argv[1]}"])
     if sys.argv[1:2] in (["exec"], ["acp"], ["worker"]):
         from qi_cli._protocol_flags import parse_acp, parse_exec, parse_worker
 
@@ -205,6 +207,7 @@ def _parse_turn() -> argparse.Namespace:
     if arguments.list_models is not None:
         arguments.print, arguments.prompt = True, ["/models", arguments.list_models]
     _choose_interface(parser, arguments)
+    arguments.verbose |= arguments.debug and not arguments.interactive
 
     def exclusive(*flags: str) -> None:
         values = {**vars(arguments), "continue": arguments.latest}

@@ -130,6 +130,23 @@ def calls(name, /, **arguments):
     return openai(piece(name, json.dumps(arguments), index=0, id="call_1"), finish="tool_calls")
 
 
+def responses(item, delta):
+    """A stream of OpenAI's Responses API, with one item of output."""
+    whole = {"id": "r", "object": "response", "created_at": 1, "model": "m", "output": []}
+    usage = {"input_tokens": 10, "output_tokens": 2, "total_tokens": 12}
+    place, empty = {"output_index": 0}, {"arguments": "", "content": []}
+    ending = {**whole, "status": "completed", "output": [item], "usage": usage}
+    return Response(
+        [
+            {"type": "response.created", "response": whole},
+            {"type": "response.output_item.added", **place, "item": {**item, **empty}},
+            {**delta, **place, "item_id": item["id"], "content_index": 0},
+            {"type": "response.output_item.done", **place, "item": item},
+            {"type": "response.completed", "response": ending},
+        ]
+    )
+
+
 def anthropic(*blocks, stop="end_turn"):
     """Each block is its opening, and then its deltas."""
     usage = {"input_tokens": 100, "cache_read_input_tokens": 40, "cache_creation_input_tokens": 10}

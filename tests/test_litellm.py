@@ -14,6 +14,7 @@ from provider import (
     openai,
     piece,
     refusal,
+    responses,
     says,
 )
 from support import DATA, assert_valid, events_of
@@ -196,3 +197,18 @@ async def test_provider_string_uses_the_usual_key_variable(provider, monkeypatch
     async with Runtime(model=CLAUDE) as agent:
         assert (await agent.run("go")).session.model == CLAUDE
     assert (provider.last.path, provider.last.headers["x-api-key"]) == ("/v1/messages", KEY)
+
+
+async def test_openai_model_thinks_beside_tools_in_the_responses_api(provider):
+    call = {"type": "function_call", "id": "f", "call_id": "c", "name": "ls", "arguments": "{}"}
+    text = {"type": "output_text", "text": "Done.", "annotations": []}
+    message = {"type": "message", "id": "m", "role": "assistant", "content": [text]}
+    provider.will(
+        responses(call, {"type": "response.function_call_arguments.delta", "delta": "{}"}),
+        responses(message, {"type": "response.output_text.delta", "delta": "Done."}),
+    )
+    model = LiteLLM("openai/gpt-5.4", api_key=KEY, api_base=provider.url)
+    async with Runtime(model=model, tools=[tool(lambda: "a.py", name="ls")]) as runtime:
+        assert (await runtime.run("go", thinking="high")).text == "Done."
+    assert (provider.last.path, provider.last.body["reasoning"]["effort"]) == ("/responses", "high")
+    assert "a.py" in str(provider.last.body["input"])

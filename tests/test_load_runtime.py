@@ -259,3 +259,35 @@ async def test_session_of_a_private_server_is_not_taken_up_by_the_provider(
         await runtime.model_for(session)
     assert ChatCompletions("m", base_url=endpoint.url).provider == "openai-compatible"
     assert LiteLLM("anthropic/m", api_base=endpoint.url).provider == "anthropic-compatible"
+
+
+@pytest.mark.parametrize(("name", "kind"), [("gpt-5.4", LiteLLM), ("gpt-4o", ChatCompletions)])
+async def test_reasoning_model_at_openais_own_address_goes_through_litellm(monkeypatch, name, kind):
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://api.openai.com/v1/")
+    monkeypatch.setenv("OPENAI_MODEL", name)
+    async with load_runtime() as runtime:
+        assert type(await runtime.model_for()) is kind
+
+
+@pytest.mark.parametrize(
+    ("id", "dialect", "sent"),
+    [("alias", "deepseek", {"type": "enabled"}), ("deepseek-reasoner", "openai", None)],
+)
+async def test_thinking_format_alone_decides_the_rules(acme, ask, id, dialect, sent):
+    acme(settings={"defaultModel": id}, compat={"thinkingFormat": dialect})
+    assert (await ask()).body.get("thinking") == sent
+
+
+@pytest.mark.parametrize("variable", ["SUMMARY_API_KEY", "SUMMARY_BASE_URL"])
+@pytest.mark.parametrize(("chosen", "sent"), [(None, "small"), ("acme/org/tiny", "org/tiny")])
+async def test_summary_variables_fall_back_on_the_settings(
+    acme, provider, project, monkeypatch, variable, chosen, sent
+):
+    acme(settings={"autoTitle": False, "compaction": {"model": chosen, "keepRecentTokens": 1}})
+    monkeypatch.setenv(variable, provider.url if "URL" in variable else "key-123456")
+    provider.will(says("word " * 2000), says("two"), says("A summary."))
+    async with load_runtime(cwd=project) as runtime:
+        session = (await runtime.run("one")).session
+        await runtime.run("two", session=session)
+        await runtime.compact(session)
+    assert (len(provider.requests), provider.last.body["model"]) == (3, sent)

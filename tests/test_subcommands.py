@@ -9,6 +9,9 @@ import pytest
 from provider import Response, refusal, says
 from support import as_on_windows, write
 
+from qi_core import run_subcommand
+from qi_core.errors import ConfigError
+
 KEY = "sk-secret-123456"
 
 
@@ -264,3 +267,20 @@ def test_doctor_finds_slips_that_a_start_lets_pass(qi, endpoint, configure):
     assert (done.returncode, done.stdout.count(b"Nothing reads")) == (1, 2)
     for text in (b"Is reserveTokens meant?", b"Is apiKey meant?", b"error  summary model"):
         assert text in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--set", 'defaultTools=["reed"]'], "defaultTools has 'reed'"),
+        (["-l", "--set", "defaultProjectTrust=always"], "which a project cannot"),
+    ],
+)
+def test_value_that_only_a_start_would_refuse_is_not_saved(project, home, words, said):
+    with pytest.raises(ConfigError, match=f"Nothing was saved.*{said}"):
+        run_subcommand(["config", *words], None, cwd=project)
+    assert [*home.glob("*.json"), *project.rglob("*.json")] == []
+
+
+def test_help_and_version_are_words_too(qi):
+    assert (qi("version").stdout, qi("help").stdout) == (qi("-v").stdout, qi("-h").stdout)

@@ -70,7 +70,7 @@ def load_runtime(
     # These load pydantic, which `import qi_core` must not pay for.
     from qi_core._load import _confinement, _options, _prompts
     from qi_core._load._providers import Providers
-    from qi_core._load._start import Start, real_folder, with_flags
+    from qi_core._load._start import EVERY_TOOL, Start, real_folder, with_flags
     from qi_core.config import Config
 
     flags = with_flags(settings, sandbox=sandbox, auto_title=auto_title)
@@ -78,11 +78,7 @@ def load_runtime(
 
     def assemble() -> tuple[Start, list[Plugin], Providers]:
         start = Start(Config(real_folder(cwd), trust=trust, settings=flags, variables=variables))
-        builtin: Iterable[str] | None = None
-        if not builtin_tools:
-            builtin = ()
-        elif only_tools is None and (chosen := start.settings.default_tools) is not None:
-            builtin = [name for name in chosen if name != "powershell"]
+        builtin = () if not builtin_tools else None if only_tools is None else EVERY_TOOL
         return start, *start.assemble(
             prompt=system_prompt, tools=builtin, context_files=context_files, given=given
         )

@@ -144,7 +144,11 @@ class Providers:
         environ = self._environ
         name = environ.get("SUMMARY_MODEL") or self._settings.compaction.model
         if environ.get("SUMMARY_BASE_URL") or environ.get("SUMMARY_API_KEY"):
-            return _FOR_SUMMARIES + (name or self._openai_model or "")
+            if not environ.get("SUMMARY_MODEL"):
+                provider, _, id = (name := self.name(name, None)).partition("/")
+                if environ.get("SUMMARY_BASE_URL") and provider in {*self.configs, *KEY_VARIABLES}:
+                    name = id  # that server knows nothing of our providers
+            return _FOR_SUMMARIES + (name or "")
         return name and self.name(name, None)
 
     def _summary_model(self, name: str) -> Model:
@@ -211,15 +215,18 @@ class Providers:
 
         compat = {**config.compat, **entry.compat}
         headers = self.keys.headers(provider, {} if redirected else config.headers | entry.headers)
+        dialect = compat.get("thinkingFormat")
         shared: dict[str, Any] = {
             "provider": provider + RELAYED if redirected else provider,
             "context_window": entry.context_window,
             "price": _price(entry),
-            "reasoning": entry.reasoning,
+            "reasoning": True
+            if dialect == "deepseek" and entry.reasoning is None
+            else entry.reasoning,
             "vision": None if entry.input is None else "image" in entry.input,
-            "dialect": "deepseek" if compat.get("thinkingFormat") == "deepseek" else None,
+            "dialect": dialect if dialect in ("openai", "deepseek") else None,
         }
-        if route == "openai" and url:
+        if route == "openai" and url and not _needs_responses(url, id):
             return ChatCompletions(
                 id,
                 base_url=url,
@@ -258,6 +265,12 @@ class Providers:
             f"The provider {provider!r} is not known. Check the spelling, or give it a baseUrl "
             f"in {self._config.user_folder / 'models.json'}."
         )
+
+
+def _needs_responses(url: str, id: str) -> bool:
+    """OpenAI lets its newer models think beside tools only in an API that litellm speaks."""
+    is_official = url.strip().rstrip("/") == _NATIVE_URLS["openai"]
+    return is_official and bool(model_facts("openai", id).get("supports_reasoning"))
 
 
 def _price(entry: ModelConfig) -> Price | None:

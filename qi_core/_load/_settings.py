@@ -45,6 +45,9 @@ class _BranchSummarySettings(Section):
 class _LimitSettings(Section):
     reply_tokens: PositiveInt | None = None
     long_reply_tokens: PositiveInt | None = None
+    prompt_bytes: PositiveInt | None = None
+    result_chars: PositiveInt | None = None
+    output_bytes: PositiveInt | None = None
 
 
 class _CacheSettings(Section):

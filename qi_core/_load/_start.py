@@ -40,6 +40,7 @@ from qi_core.extensions import (
 from qi_core.extensions._conversation_commands import ConversationCommands
 from qi_core.extensions._masking import Masking
 from qi_core.extensions._model_list import ModelList
+from qi_core.extensions._names import Q_CODE_TOOLS
 from qi_core.stores import JsonlStore, open_store
 from qi_core.workspaces import LocalWorkspace
 
@@ -74,6 +75,7 @@ BUILT_IN_TOOLS = {
     "subagents": "agent team_create send_message team_delete",
 }
 """What `defaultTools` chooses from, by plugin. Plan mode keeps the tools that lead out of it."""
+EVERY_TOOL = " ".join(BUILT_IN_TOOLS.values()).split()
 
 
 def with_flags(
@@ -110,7 +112,10 @@ class Start:
         context_files: bool = True,
         given: Sequence[object] = (),
     ) -> tuple[list[Plugin], Providers]:
-        """Return every plugin, in the order in which they are called, and the providers."""
+        """Return every plugin, in the order in which they are called, and the providers.
+
+        `tools` are the built-in ones to offer; by default, those in `defaultTools`.
+        """
         config, settings, plugins = self.config, self.settings, self.plugins
         others = plugins.discover(beside=given)
         others += [plugin for hooks in given for plugin in plugins.given(hooks)]
@@ -151,7 +156,8 @@ class Start:
             for plugin in plugins.built_in(name, make, wanted=wanted.get(name, True))
         ]
         plugins.check_disabled()
-        withheld = set() if tools is None else _all_but({*tools})
+        tools = settings.default_tools if tools is None else tools
+        withheld = set() if tools is None else _all_but(tools)
         if settings.sandbox.mode == "read-only":  # its notes would reach sessions with no sandbox
             withheld.add("memory_write")
         for plugin in (it for it in own if it.name in BUILT_IN_TOOLS):
@@ -205,8 +211,8 @@ class Start:
         return program
 
 
-def _all_but(wanted: set[str]) -> set[str]:
-    known = " ".join(BUILT_IN_TOOLS.values()).split()
+def _all_but(names: Iterable[str]) -> set[str]:
+    known, wanted = EVERY_TOOL, {Q_CODE_TOOLS.get(it, it) for it in names} - {"powershell"}
     if unknown := wanted - {*known}:
         raise ConfigError(
             f"defaultTools has {min(unknown)!r}, which is no built-in tool. "

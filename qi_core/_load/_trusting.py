@@ -24,7 +24,7 @@ def ignored(config: Config) -> list[str]:
         )
     for layer in config.layers("defaultProjectTrust"):
         if layer.scope == "project":
-            notices.append(f"defaultProjectTrust is ignored in {layer.source}. Remove it.")
+            notices.append(f"{layer.source} sets defaultProjectTrust, which a project cannot.")
     return notices
 
 

@@ -153,7 +153,8 @@ def _check(call: Call, new: Layer) -> None:
     for problem in problems:
         # A server may take several calls to write.
         if _NEW in problem and " is wrong at mcpServers." not in problem:
-            raise ConfigError(f"Nothing was saved. {problem[problem.index(_NEW) :]}")
+            start = max(problem.find(f"{_NEW} is wrong"), 0)
+            raise ConfigError(f"Nothing was saved. {problem[start:]}")
     if stopped and not _tried(call.config)[1]:
         raise ConfigError(f"Nothing was saved. {problems[-1]}")
 

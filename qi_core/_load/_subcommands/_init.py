@@ -35,6 +35,7 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("-y", "--yes", action="store_true", help="ask nothing")
     add("-l", "--local", action="store_true", help="write the project's files; a key stays yours")
+    add("--user", dest="local", action="store_false", help="write your own, as by default")
     add("--provider", "--preset", metavar="NAME", help="a preset, or any name with --base-url")
     add("--base-url", metavar="URL")
     add("--api", choices=ROUTES, metavar="API", help=", ".join(ROUTES))

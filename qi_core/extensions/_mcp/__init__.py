@@ -20,7 +20,7 @@ from qi_core.extensions._mcp._declaration import Declaration, declared
 from qi_core.extensions._mcp._server import Server
 from qi_core.extensions._programs import PROJECT
 
-_NO_SDK = "It needs the extra 'mcp'. Install it with: pip install 'mcp>=2.4.1,<3'"
+_NO_SDK = "It needs the extra 'mcp'. In a clone: pip install '.[mcp]'"
 
 
 class Settings(Section):
