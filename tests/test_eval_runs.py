@@ -161,6 +161,7 @@ def broken(workspace):
     ("agent", "limits", "kind", "error"),
     [
         (agent_of(ModelError("Down.")), {}, "model", "Down."),
+        (agent_of(ModelError("")), {}, "model", "ModelError"),
         (agent_of(Call("ls"), Call("ls")), {"maxSteps": 1}, "limit", "its budget of 1 step"),
         (agent_of(never), {"timeoutMs": 50}, "limit", "its budget of 0.05 s"),
         (agent_of(Call("clarify", {"question": "?"})), {}, "paused", "to answer clarify"),

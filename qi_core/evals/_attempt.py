@@ -160,10 +160,11 @@ class Attempt:
 
 
 def _failure(error: Exception) -> Failure:
+    """Its message is never empty, since a result with no `error` counts as having had none."""
+    message = (isinstance(error, QiError) and str(error)) or describe(error)
     if isinstance(error, ModelError):
-        return Failure("model", str(error))
-    kind = "setup" if isinstance(error, ConfigError | OSError) else "exception"
-    return Failure(kind, str(error) if isinstance(error, QiError) else describe(error))
+        return Failure("model", message)
+    return Failure("setup" if isinstance(error, ConfigError | OSError) else "exception", message)
 
 
 def _measures(record: Record) -> Json:
