@@ -4,6 +4,7 @@ import asyncio
 import base64
 import concurrent.futures
 import signal
+import string
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -221,10 +222,13 @@ class _Keyboard:
             write(_hints(dialog, len(found)))
             if not (said := self._line("? ").strip()):
                 return None
-            action, digits = said.rstrip("0123456789"), said[len(said.rstrip("0123456789")) :]
-            picked = found[int(digits) - 1 :][:1] if int(digits[:9] or 0) > 0 else []
-            if key := actions.get(action.strip()) or (picked and not action and "enter"):
-                return Answer(key=str(key), value=picked[0].value if picked else "", text=query)
+            action = said.rstrip(string.digits)
+            numbered = {str(number): it for number, it in enumerate(found, 1)}
+            picked = numbered.get(said.removeprefix(action).lstrip("0"))
+            if key := actions.get(action.strip()):
+                return Answer(key=key, value=picked.value if picked else "", text=query)
+            if picked and not action:
+                return Answer(value=picked.value, text=query)
             if not (dialog.field or sys.stdin.isatty()):  # or a later line could pass for an answer
                 self._unread = said
                 return None

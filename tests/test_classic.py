@@ -58,3 +58,10 @@ def test_later_line_of_a_pipe_is_no_approval(qi, endpoint, project, configure):
     endpoint.will(calls("bash", command="touch made"), says("Second."), says("Third."))
     assert "Third." in lines(qi, "go", "another prompt", "1")
     assert not (project / "made").exists()
+
+
+def test_number_that_no_option_has_answers_nothing(qi, endpoint, project, configure):
+    configure(settings={"permissions": {"ask": ["bash"]}})
+    endpoint.will(calls("bash", command="touch made"), says("Second."))
+    assert "Second." in lines(qi, "go", "1" * 5000)
+    assert not (project / "made").exists()
