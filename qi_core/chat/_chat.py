@@ -65,7 +65,7 @@ class Chat:
             async with self._starting as self._server:
                 await self._server.serve()
         finally:
-            self._inbox.idle.set()
+            self._inbox.close()
 
     def submit(self, prompt: str | Prompt, *, follow_up: bool = False, typed: bool = True) -> None:
         """Take a prompt, a slash command or a `!command`, at any time.

@@ -25,6 +25,7 @@ class Inbox:
         self.stirred = asyncio.Event()
         """Set when there may be something to do."""
         self.idle = asyncio.Event()
+        self._closed = False
 
     def starting(self) -> Status:
         """The keys that would have to be masked are not known yet, so it quotes nothing."""
@@ -32,9 +33,15 @@ class Inbox:
         return Status(activity=STARTING, queued=["Your message"] * count)
 
     def put(self, sent: Sent) -> None:
-        self.new.append(sent)
-        self.idle.clear()
-        self.stirred.set()
+        if not self._closed:
+            self.new.append(sent)
+            self.idle.clear()
+            self.stirred.set()
+
+    def close(self) -> None:
+        """Nothing more will be done, so nobody must wait for that."""
+        self._closed = True
+        self.idle.set()
 
 
 def join_prompts(*prompts: Prompt) -> Prompt:
