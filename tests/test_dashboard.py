@@ -368,6 +368,13 @@ async def test_long_lists_and_long_turns_come_in_pages(serve, sessions, project)
     assert "no result" not in "".join(pages)
 
 
+async def test_a_size_that_is_capped_in_the_entry_does_not_pass_for_the_whole(serve, sessions):
+    dump = tool(lambda: "x" * 30_000, name="dump")
+    async with Runtime(model=ScriptedModel(Call("dump"), "y" * 9000), tools=[dump]) as runtime:
+        await runtime.run("go", session=await sessions.new(id="s"))
+    assert re.findall(r"\d,\d{3}\S*", serve().words("/sessions/s")) == ["8,000+", "9,000"]
+
+
 async def test_foreign_damaged_and_mistyped_sessions(serve, folder, tmp_path):
     shutil.copytree(DATA / "qi-sessions", folder, ignore=shutil.ignore_patterns("*.json"))
     foreign = [it.stem.partition("_")[2] for it in folder.iterdir()]

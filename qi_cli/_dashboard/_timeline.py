@@ -37,7 +37,7 @@ class Row:
     """That of its block in the transcript."""
     detail: str = ""
     problem: str = ""
-    chars: int = 0
+    chars: str = ""
     span: tuple[float, float] | None = None
     """When it began and ended, in its turn's seconds at work."""
     usage: Usage | None = None
@@ -160,7 +160,7 @@ def _step(entry: Entry, number: int, span: tuple[float, float] | None, usage: Us
         key=entry.id,
         detail="answer" if entry.type == "message" else "",
         problem="interrupted" if ours.get("interrupted") else cut,
-        chars=0 if ours.get("empty") else _size(entry.get("content")),
+        chars="" if ours.get("empty") else _size(entry, "content"),
         span=span,
         usage=usage,
     )
@@ -176,7 +176,7 @@ def _tool(entry: Entry, span: tuple[float, float]) -> Row:
         name=_text(entry.get("tool")) or "unnamed",
         key=_text(ours.get("call_id")) or entry.id,
         problem=problem,
-        chars=_size(entry.get("result")),
+        chars=_size(entry, "result"),
         span=span,
         subagent=_subagent(entry),
     )
@@ -199,10 +199,10 @@ def _remark(entry: Entry) -> Row | None:
             name = "Prompt" if entry.starts_turn else "Steering"
             if source := _text(entry.get("injected_by")):
                 name = "From another agent" if source == "qi_core.subagent" else f"From {source}"
-            size = _size(entry.get("content"))
+            size = _size(entry, "content")
             return Row(kind="prompt", name=name, chars=size, subagent=_subagent(entry))
         case {"type": "custom", "custom_type": "assistant_thinking"}:
-            return Row(kind="note", name="Thinking", chars=_size(entry.get("content")))
+            return Row(kind="note", name="Thinking", chars=_size(entry, "content"))
         case {"type": "model_change", "provider": str(provider), "model_id": str(name)}:
             return Row(kind="note", name="Model", detail=f"{provider}/{name}")
         case {"type": "qi_core.decision", "allow": allow}:
@@ -239,8 +239,11 @@ def _text(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _size(value: object) -> int:
-    return len(_text(value))
+def _size(entry: Entry, field: str) -> str:
+    """The size of a field that is capped is not known without reading its blob."""
+    if field in _object(_ours(entry).get("whole")):
+        return "8,000+"
+    return f"{chars:,}" if (chars := len(_text(entry.get(field)))) else ""
 
 
 def _code(value: object) -> str:
