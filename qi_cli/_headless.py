@@ -7,7 +7,7 @@ from functools import partial
 
 import attrs
 
-from qi_cli import _output
+from qi_cli import _events, _output
 from qi_cli._flags import choose_session, load_options, set_mode, set_up
 from qi_cli._input import Input
 from qi_core import (
@@ -57,7 +57,7 @@ class _Progress:
     @hookimpl
     def qi_event(self, event: Event) -> None:
         if self.on:
-            _output.as_text()(event)
+            _events.as_notice(event)
 
 
 async def _command(arguments: Namespace, line: str) -> int | None:
@@ -113,9 +113,11 @@ async def _turn(
     arguments: Namespace, runtime: Runtime, session: Session, prompt: str | Prompt | None
 ) -> int:
     """Run a prompt, or with None the rest of the session's last turn."""
-    draw = [_output.as_json if arguments.mode == "json" else _output.as_text()]
+    draw = (
+        [_events.as_json] if arguments.mode == "json" else [_events.as_answer(), _events.as_notice]
+    )
     if arguments.verbose:
-        draw.append(_output.as_trace)
+        draw.append(_events.as_trace)
     loop, signals = asyncio.get_running_loop(), list[int]()
     earlier = {call.id for call in session.pending}
 

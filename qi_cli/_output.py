@@ -7,11 +7,11 @@ import re
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TextIO
 
-from qi_core import PendingCall, Session, events
+from qi_core import PendingCall, Session
 from qi_core.commands import Outcome
 from qi_core.errors import InvalidInput
 
@@ -159,74 +159,3 @@ class Console:
             if line := sys.stdin and sys.stdin.buffer.readline(100_000):
                 return line.decode("utf-8-sig", "replace").rstrip("\r\n")
         raise InvalidInput("The input ended before this was answered. See --help for the flags.")
-
-
-def as_json(event: events.Event) -> None:
-    # Progress is a command's raw output, which is unbounded and may hold keys.
-    inner = event.event if isinstance(event, events.SubagentEvent) else event
-    if not isinstance(inner, events.ToolProgress):
-        _write(sys.stdout, event.to_json() + "\n")
-
-
-def as_text() -> Callable[[events.Event], None]:
-    """Return what draws one turn: its answer, once, and its notices."""
-    said, shown = "", False
-
-    def draw(event: events.Event) -> None:
-        nonlocal said, shown
-        match event:
-            case events.Notice():
-                say(event.text)
-            case events.SubagentEvent(event=events.Notice(text=text)):
-                say(f"{event.title}: {text}")
-            case events.AgentMessage(status=status) if status not in (None, "completed"):
-                say(f"Subagent {event.sender} has ended as {status}. {event.text:.300}")
-            case events.Retrying():
-                wait = f" in {event.delay:.0f} s" if event.delay else ""
-                say(f"{event.reason} Trying again{wait}.")
-            case events.StepEnd():
-                said = event.text
-            case events.Compacting():
-                if event.reason == "turn_end" and said:  # the answer need not wait for it
-                    show(said)
-                    shown = True
-                say("Summarising older history, to make room.")
-            case events.TurnEnd(text=text) if text and not shown:
-                show(text)
-
-    return draw
-
-
-def as_progress(event: events.Event) -> None:
-    """Say on standard error what a turn does, and nothing of its answer."""
-    if isinstance(event, events.Notice | events.Retrying):
-        as_text()(event)
-    as_trace(event)
-
-
-def as_trace(event: events.Event) -> None:
-    if isinstance(event, events.SubagentEvent):
-        if line := _traced(event.event):
-            say(f"[{event.subagent}] {line}")
-    elif line := _traced(event):
-        say(line)
-
-
-def _traced(event: events.Event) -> str | None:
-    match event:
-        case events.TurnStart():
-            return f"session {event.session_id}, model {event.model}"
-        case events.ToolStart():
-            return f"{event.name} {json.dumps(event.arguments, ensure_ascii=False):.200}"
-        case events.ToolEnd(result=result):
-            outcome = f"failed: {result.text:.200}" if result.error else "done"
-            return f"{event.name} ({event.duration_ms} ms) {outcome}"
-        case events.AgentMessage():
-            return f"from {event.sender}: {event.text:.200}"
-        case events.Compacted():
-            return f"{event.method}: from {event.tokens_before:,} tokens to {event.tokens_after:,}"
-        case events.TurnEnd(usage=usage):
-            tokens = f"{usage.total_tokens:,} ({usage.cache_read_tokens:,} cached)"
-            cost = "unknown" if usage.cost is None else f"${usage.cost:.4f}"
-            return f"{event.status}; steps: {usage.steps}; tokens: {tokens}; cost: {cost}"
-    return None

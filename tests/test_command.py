@@ -10,10 +10,21 @@ from importlib.metadata import version
 
 import pytest
 from provider import HANG, Response, calls, chunk, refusal, says
-from support import contents
+from support import contents, write
 
 HOSTILE = "  arr[i] [/etc/hosts] [bold]x[/] \x1b[2J\x1b]0;title\x07 汉字\n\n"
 COMMAND = [sys.executable, "-m", "qi_cli"]
+CONSULTING = """
+from qi_core import hookimpl
+from qi_core.commands import Command, Outcome
+
+async def consult(call):
+    return Outcome(text=(await call.runtime.run("Well?")).text.upper())
+
+@hookimpl
+def qi_commands():
+    return [Command(name="consult", description="Ask aside", function=consult)]
+"""
 
 
 def sent(endpoint):
@@ -130,6 +141,13 @@ def test_system_prompt_as_text_or_file(qi, endpoint, project):
     system, _, user = (message["content"] for message in endpoint.last.body["messages"])
     assert system == f"Mine.\n\nWorking directory: {project}\n\nFrom\na file.\n\nLast."
     assert user == "--go"
+
+
+def test_a_command_that_runs_a_turn_prints_only_its_outcome(qi, endpoint, home):
+    write(home / "extensions/consulting.py", CONSULTING)
+    endpoint.will(says("aside"), says("aside"))
+    assert qi("-p", "/consult").stdout == b"ASIDE\n"
+    assert json.loads(qi("--mode", "json", "/consult").stdout)["text"] == "ASIDE"
 
 
 def test_version(qi):

@@ -79,7 +79,7 @@ def last_entry(home):
 
 
 def test_a_crash_in_a_reply_is_reported_and_the_session_goes_on(qi, endpoint, home, bug):
-    bug("qi_cli._output.as_json", "Half an answer")
+    bug("qi_cli._events.as_json", "Half an answer")
     endpoint.will(calls("ls"), HALF, says("The rest."))
     done = qi("-p", "--mode", "json", "--plan", "--session-id", "s", "a private prompt")
     [file] = home.glob("crashes/crash-s-*.json")
@@ -116,7 +116,7 @@ def test_a_crash_in_a_reply_is_reported_and_the_session_goes_on(qi, endpoint, ho
 def test_a_crash_ends_commands_servers_and_subagents(qi, endpoint, project, home, bug, configure):
     server = f"echo $$ >{project}/server; exec {sys.executable} {ROOT}/tests/mcp_servers.py raw"
     configure(settings={"mcpServers": {"raw": {"command": "sh", "args": ["-c", server]}}})
-    bug("qi_cli._output.as_json", "ToolProgress")
+    bug("qi_cli._events.as_json", "ToolProgress")
     stubborn = "trap '' TERM; sleep 600 & echo $! >child; until [ -s server ]; do sleep 0.1; done"
     endpoint.will(
         calls("agent", prompt="work", description="work"),
@@ -208,7 +208,7 @@ async def test_a_worker_logs_a_bug_without_keys(project, endpoint, bug, dsn):
 
 
 def test_with_no_room_for_a_report_the_error_is_still_told(qi, endpoint, home, bug):
-    bug("qi_cli._output.as_json", "TurnStart")
+    bug("qi_cli._events.as_json", "TurnStart")
     write(home / "crashes", "")
     endpoint.will(HALF)
     done = qi("-p", "--mode", "json", "--no-session", "go")
@@ -218,7 +218,7 @@ def test_with_no_room_for_a_report_the_error_is_still_told(qi, endpoint, home, b
 
 
 def test_turned_off_python_reports_it(project, endpoint, home, bug, monkeypatch):
-    bug("qi_cli._output.as_json", "TurnStart")
+    bug("qi_cli._events.as_json", "TurnStart")
     monkeypatch.setenv("QI_CRASH_GUARD", "false")
     endpoint.will(HALF)
     command = [sys.executable, "-m", "qi_cli", "-p", "--mode", "json", "go"]

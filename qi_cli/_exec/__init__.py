@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from qi_cli import _output
+from qi_cli import _events, _output
 from qi_cli._driven import ATTACHED, Targets, load_options
 from qi_cli._exec import _files
 from qi_cli._exec._items import Items, Json, as_line, completed, failed
@@ -168,7 +168,7 @@ class _Turn:
             async for event in self._run:
                 self._send(*await items.of(event))
                 if not self._arguments.json:
-                    _output.as_progress(event)
+                    _events.as_progress(event)
             return await self._run.result()
 
     def _end(self, items: Items, result: Result[Any], *, is_typed: bool) -> int:
