@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qi_cli import __version__
+from qi_cli._plans import stored_mode
 from qi_core import QiError
 from qi_core.config import Config
 from qi_core.extensions import AuditLog
@@ -82,7 +83,6 @@ def _process() -> dict[str, Any]:
 
 def _work(witness: "Witness", config: Config) -> dict[str, Any]:
     ctx, prompt = witness.ctx, witness.prompt
-    mode = ctx and (ctx.session.state("qi_core.mode") or {"mode": "normal"})["mode"]
     servers: dict[str, Any] = {}
     with suppress(QiError):
         for layer in config.layers("mcpServers"):
@@ -91,7 +91,7 @@ def _work(witness: "Witness", config: Config) -> dict[str, Any]:
         "sessionId": ctx and ctx.session.id,
         "cwd": str(config.cwd),
         "model": ctx and f"{ctx.model.provider}/{ctx.model.name}",
-        "mode": mode,
+        "mode": ctx and stored_mode(ctx.session),
         "lastPrompt": prompt
         and {"chars": len(prompt), "sha256": hashlib.sha256(prompt.encode()).hexdigest()},
         "lastTool": witness.tool,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from qi_cli._plans import has_plans
 from qi_core import Runtime, Session, Sessions
 from qi_core.errors import ConfigError, SessionNotFound
 from qi_core.stores import MemoryStore
@@ -38,7 +39,7 @@ async def set_up(arguments: Namespace, runtime: Runtime, session: Session) -> No
 
 async def set_mode(arguments: Namespace, runtime: Runtime, session: Session) -> None:
     if arguments.plan:
-        if not any(it.name == "approve-plan" for it in await runtime.commands()):
+        if not await has_plans(runtime):
             raise ConfigError("--plan needs plan_mode. Take it out of disabledPlugins.")
         await runtime.command("/mode plan", session=session)
 

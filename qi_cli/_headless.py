@@ -1,6 +1,7 @@
 """`qi -p`: one prompt in, one turn, one answer out."""
 
 import asyncio
+import json
 import signal
 from argparse import Namespace
 from functools import partial
@@ -10,6 +11,8 @@ import attrs
 from qi_cli import _events, _output
 from qi_cli._flags import choose_session, load_options, set_mode, set_up
 from qi_cli._input import Input
+from qi_cli._plans import plan_in
+from qi_cli._unattended import on_signals, refuse
 from qi_core import (
     Deny,
     PendingCall,
@@ -122,11 +125,9 @@ async def _turn(
     earlier = {call.id for call in session.pending}
 
     async def unattended(call: PendingCall) -> Deny | None:
-        if call.question is not None and call.id not in earlier:
-            return Deny(_output.NOBODY_ANSWERS)
-        if arguments.no_session and _output.plan_in(call) is None:
-            return Deny(_output.NOBODY_ALLOWS)
-        return None
+        """What a later `qi -p` can decide is left to wait, but for a question that is new."""
+        is_new_question = call.question is not None and call.id not in earlier
+        return refuse(call) if is_new_question or arguments.no_session else None
 
     start = partial(runtime.stream, prompt) if prompt else runtime.stream_resume
     async with start(
@@ -139,19 +140,40 @@ async def _turn(
             # Once there has been time to end the commands, another signal ends us at once.
             loop.call_later(_PATIENCE_SECONDS, signal.signal, number, signal.SIG_DFL)
 
-        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                loop.add_signal_handler(number, interrupt, number)
+        on_signals(interrupt)
         async for event in turn:
             for show in draw:
                 show(event)
         result = await turn.result()
     if result.status == "paused":
-        _output.show_pause(session, arguments)
+        _show_pause(session, arguments)
         return _PAUSED
     if result.status != "completed" and not arguments.no_session:
         await _tell_of_unfinished(runtime, session)
     return 128 + signals[0] if signals else int(result.status != "completed")
+
+
+def _show_pause(session: Session, arguments: Namespace) -> None:
+    """Show each waiting call whole, since the user is to decide on it. A plan is a result."""
+    for call in session.pending:
+        if (plan := plan_in(call)) is None:
+            asks = json.dumps(call.question or call.arguments, ensure_ascii=False)
+            whose = f" of subagent {call.subagent}" if call.subagent else ""
+            _output.put_error(f"qi: {call.id}{whose} waits: {call.name} {asks}")
+        elif arguments.mode != "json":
+            _output.show(plan)
+    if arguments.no_session:
+        return _output.say("With --no-session, this plan cannot be approved later.")
+    command = f"qi -p --session {session.id}"
+    command += f" --sandbox {arguments.sandbox}" if arguments.sandbox else ""
+    if plan_in(first := session.pending[0]) is not None:
+        return _output.say(
+            f"The plan waits. Run: {command} /approve-plan, or /revise-plan FEEDBACK"
+        )
+    verb = "/approve [ID|all]" if first.question is None else "/answer TEXT"
+    return _output.say(
+        f"Paused. Here, with the same flags, run: {command} {verb}, or /deny [ID|all] [REASON]"
+    )
 
 
 async def _tell_of_unfinished(runtime: Runtime, session: Session) -> None:

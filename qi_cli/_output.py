@@ -6,17 +6,12 @@ import os
 import re
 import signal
 import sys
-from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TextIO
 
-from qi_core import PendingCall, Session
 from qi_core.commands import Outcome
 from qi_core.errors import InvalidInput
-
-NOBODY_ANSWERS = "nobody is here to answer. Go on as seems best, and say what you assumed."
-NOBODY_ALLOWS = "nobody is here to allow this."
 
 _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
 
@@ -47,34 +42,14 @@ def _write(stream: TextIO | None, text: str) -> None:
             raise Unwritable(f"Cannot write to standard output: {error.strerror}.") from None
 
 
+def put_error(text: str) -> None:
+    """Write lines to standard error, with their spaces as they are."""
+    _write(sys.stderr, inert(text) + "\n")
+
+
 def say(text: str) -> None:
     """Tell the user something, in one line on standard error."""
     _write(sys.stderr, f"qi: {one_line(text)}\n")
-
-
-def plan_in(call: PendingCall) -> str | None:
-    return call.arguments.get("plan") if call.name == "exit_plan_mode" else None
-
-
-def show_pause(session: Session, arguments: Namespace) -> None:
-    """Show each waiting call whole, since the user is to decide on it. A plan is a result."""
-    for call in session.pending:
-        if (plan := plan_in(call)) is None:
-            asks = json.dumps(call.question or call.arguments, ensure_ascii=False)
-            whose = f" of subagent {call.subagent}" if call.subagent else ""
-            _write(sys.stderr, inert(f"qi: {call.id}{whose} waits: {call.name} {asks}") + "\n")
-        elif arguments.mode != "json":
-            show(plan)
-    if arguments.no_session:
-        return say("With --no-session, this plan cannot be approved later.")
-    command = f"qi -p --session {session.id}"
-    command += f" --sandbox {arguments.sandbox}" if arguments.sandbox else ""
-    if plan_in(first := session.pending[0]) is not None:
-        return say(f"The plan waits. Run: {command} /approve-plan, or /revise-plan FEEDBACK")
-    verb = "/approve [ID|all]" if first.question is None else "/answer TEXT"
-    return say(
-        f"Paused. Here, with the same flags, run: {command} {verb}, or /deny [ID|all] [REASON]"
-    )
 
 
 def show(text: str) -> None:
@@ -146,7 +121,7 @@ class Console:
     """The person at a subcommand. Answers may be piped in, one on each line."""
 
     def say(self, text: str) -> None:
-        _write(sys.stderr, inert(text) + "\n")
+        put_error(text)
 
     def ask(self, question: str, *, secret: bool = False) -> str:
         typed = bool(sys.stdin and sys.stdin.isatty())

@@ -1,7 +1,6 @@
 """Between the protocol's content and the library's: prompts one way, tool calls the other."""
 
 import base64
-import binascii
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from acp import schema
 
+from qi_cli import _plans
 from qi_cli._driven import ATTACHED, FILE_TOOLS, Target, absolute
 from qi_core import Attachment, Prompt, Runtime
 from qi_core.chat import Block
@@ -20,7 +20,7 @@ _KINDS: dict[str, schema.ToolKind] = {
     **dict.fromkeys(("find", "grep", "code_search"), "search"),
     **dict.fromkeys(FILE_TOOLS, "edit"),
     **dict.fromkeys(("web_fetch", "web_search"), "fetch"),
-    **dict.fromkeys(("enter_plan_mode", "exit_plan_mode"), "switch_mode"),
+    **dict.fromkeys(_plans.TOOLS, "switch_mode"),
     "bash": "execute",
 }
 
@@ -74,7 +74,7 @@ def _embedded(resource: schema.TextResourceContents | schema.BlobResourceContent
 def _decoded(data: str) -> bytes:
     try:
         return base64.b64decode(data)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise InvalidInput("An image or a resource of the prompt is not in base64.") from None
 
 
@@ -110,7 +110,7 @@ def _heading(block: Block) -> dict[str, Any]:
 def call(root: str, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fields that describe a call, but for its change."""
     block, path = Block.of_call(name, arguments), arguments.get("path")
-    if name == "exit_plan_mode":
+    if name == _plans.SUBMIT:
         plan = _content(str(arguments.get("plan", "")))
         return {**_heading(block), "title": "The plan", "content": [plan]}
     # A title may be cut short.

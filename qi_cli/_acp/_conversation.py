@@ -10,7 +10,7 @@ import acp
 import attrs
 from acp import schema
 
-from qi_cli import _output
+from qi_cli import _output, _plans
 from qi_cli._acp import _content
 from qi_cli._acp._updates import Updates
 from qi_core import PendingCall, Prompt, Runtime, Session, ToolResult, events, hookimpl
@@ -62,7 +62,7 @@ class Conversation:
         self._told: set[str] = set()
 
     async def modes(self) -> schema.SessionModeState | None:
-        if all(it.name != "approve-plan" for it in await self._runtime.commands()):
+        if not await _plans.has_plans(self._runtime):
             return None
         self.mode = mode = (await self._runtime.command("/mode", session=self.session)).data
         every = [
@@ -221,7 +221,7 @@ class Conversation:
     async def _follow(self, event: events.Event, window: int | None) -> None:
         if isinstance(event, events.StepEnd) and (used := event.usage).prompt_tokens:
             await self._updates.usage(used.prompt_tokens + used.completion_tokens, window)
-        may_change = isinstance(event, events.ToolEnd) and event.name.endswith("_plan_mode")
+        may_change = isinstance(event, events.ToolEnd) and event.name in _plans.TOOLS
         if may_change and not self._wanted_mode:
             mode = (await self._runtime.command("/mode", session=self.session)).data
             await self._tell_mode(self._wanted_mode or mode)
@@ -233,7 +233,7 @@ class Conversation:
             if call.question is not None:
                 await self._updates.say("assistant", call.question)
                 return False
-            is_plan = _output.plan_in(call) is not None
+            is_plan = _plans.plan_in(call) is not None
             allowed = await self._permits(call, is_plan)
             if is_plan and not allowed:
                 await self._updates.say("assistant", "What should change in the plan?")

@@ -1,7 +1,6 @@
 """Each action of `qi eval`, from its flags to its exit code."""
 
 import asyncio
-import signal
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from qi_cli._output import as_columns, one_line, say, show, show_json
+from qi_cli._unattended import on_signals
 from qi_core import Budget, QiError, evals
 from qi_core.config import Config
 
@@ -77,16 +77,14 @@ async def _running(flags: Namespace, cases: Sequence[evals.Case], config: Config
 
 def _cancel_on_signals() -> list[int]:
     """Have a signal cancel this task, and so end its commands. The list will have the signal."""
-    loop, task, received = asyncio.get_running_loop(), asyncio.current_task(), list[int]()
+    task, received = asyncio.current_task(), list[int]()
 
     def interrupt(number: int) -> None:
         if task and not received:
             task.cancel()
         received.append(number)
 
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            loop.add_signal_handler(number, interrupt, number)
+    on_signals(interrupt)
     return received
 
 

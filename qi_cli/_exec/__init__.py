@@ -15,6 +15,8 @@ from qi_cli._exec import _files
 from qi_cli._exec._items import Items, Json, as_line, completed, failed
 from qi_cli._exec._pipe import Pipe
 from qi_cli._input import Input
+from qi_cli._plans import plan_in
+from qi_cli._unattended import on_signals, refuse
 from qi_core import (
     Deny,
     PendingCall,
@@ -63,13 +65,6 @@ class _Offer:
         return [it for it in allowed if it.name not in self._withheld]
 
 
-def _unattended(call: PendingCall) -> Deny | None:
-    """A plan waits, so that the next prompt can approve it."""
-    if call.question is not None:
-        return Deny(_output.NOBODY_ANSWERS)
-    return None if _output.plan_in(call) is not None else Deny(_output.NOBODY_ALLOWS)
-
-
 class _Turn:
     def __init__(self, arguments: Namespace, pipe: Pipe) -> None:
         self.stopped_by: signal.Signals | None = None
@@ -106,9 +101,7 @@ class _Turn:
     async def _turn(self, runtime: Runtime, prompt: Prompt, schema: Json | None) -> int:
         async with runtime:
             session = await self._session(runtime)
-            for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
+            on_signals(self._stop)
             self._send(
                 {"type": "thread.started", "thread_id": session.id}, {"type": "turn.started"}
             )
@@ -160,7 +153,7 @@ class _Turn:
             session=session,
             thinking=self._arguments.thinking,
             output_schema=schema,
-            approve=_unattended,
+            approve=refuse,
             wait_for_subagents=True,
         ) as self._run:
             if self.stopped_by:  # only now, so that the prompt is stored
@@ -176,7 +169,7 @@ class _Turn:
         if result.status == "completed":
             answer = json.dumps(result.output, ensure_ascii=False) if is_typed else result.text
         elif result.status == "paused" and not is_typed:
-            answer = next(filter(None, map(_output.plan_in, result.session.pending)), None)
+            answer = next(filter(None, map(plan_in, result.session.pending)), None)
         if not self._arguments.json and (shown := answer or result.text):
             shown = _output.inert(shown) if self._pipe.is_terminal else shown
             self._pipe.put(shown.removesuffix("\n") + "\n")
