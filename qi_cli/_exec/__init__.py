@@ -2,35 +2,20 @@
 
 import asyncio
 import json
-import os
 import signal
 from argparse import Namespace
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from qi_cli import _events, _output
-from qi_cli._driven import ATTACHED, Targets, load_options
-from qi_cli._exec import _files
+from qi_cli._driven import ATTACHED, Targets
+from qi_cli._exec import _files, _options
 from qi_cli._exec._items import Items, Json, as_line, completed, failed
 from qi_cli._exec._pipe import Pipe
 from qi_cli._input import Input
 from qi_cli._plans import plan_in
 from qi_cli._unattended import on_signals, refuse
-from qi_core import (
-    Deny,
-    PendingCall,
-    Prompt,
-    Result,
-    Run,
-    Runtime,
-    Session,
-    Sessions,
-    Tool,
-    hookimpl,
-    load_runtime,
-)
-from qi_core.config import Config
+from qi_core import Prompt, Result, Run, Runtime, Session, Sessions, load_runtime
 from qi_core.errors import InvalidInput, QiError, SessionNotFound
 from qi_core.stores import MemoryStore
 from qi_core.workspaces import SandboxWorkspace
@@ -52,19 +37,6 @@ def run(arguments: Namespace) -> int:
     return code or (0 if is_read else 128 + signal.SIGPIPE)
 
 
-class _Offer:
-    """The plugin that withholds what `--config` rules out."""
-
-    def __init__(self, arguments: Namespace) -> None:
-        self._only_looks = arguments.approval == "untrusted"  # nobody could approve the rest
-        self._withheld = ("web_search",) if arguments.web_search == "disabled" else ()
-
-    @hookimpl(trylast=True)
-    def qi_offer_tools(self, tools: Sequence[Tool]) -> list[Tool]:
-        allowed = (it for it in tools if it.read_only or not self._only_looks)
-        return [it for it in allowed if it.name not in self._withheld]
-
-
 class _Turn:
     def __init__(self, arguments: Namespace, pipe: Pipe) -> None:
         self.stopped_by: signal.Signals | None = None
@@ -79,8 +51,8 @@ class _Turn:
         images = [*map(_files.image, arguments.image)]
         schema = _files.schema(arguments.output_schema) if arguments.output_schema else None
         text = self._given.prompt(arguments.prompt, ATTACHED if images else "")
-        plugins = [arguments.guard.witness, self._given, self._targets, _Offer(arguments)]
-        runtime = load_runtime(**_options(arguments), extensions=plugins)
+        plugins = [arguments.guard.witness, self._given, self._targets, _options.Offer(arguments)]
+        runtime = load_runtime(**_options.for_runtime(arguments), extensions=plugins)
         return asyncio.run(self._turn(runtime, Prompt(text, attachments=images), schema))
 
     def fail(self, message: str) -> None:
@@ -184,37 +156,3 @@ class _Turn:
         last = [] if answer == items.message else [items.say(answer)]
         self._send(*items.closing(), *last, completed(result.usage))
         return 0
-
-
-def _options(arguments: Namespace) -> dict[str, Any]:
-    """Return those for `load_runtime`."""
-    cwd, resumes = arguments.cd or ".", arguments.thread is not None or arguments.last
-    settings = {"sandbox": _sandbox(arguments, cwd), "additionalDirectories": arguments.add_dir}
-    if arguments.output_schema:  # a plan would not fit it
-        settings["plan"] = {"intent": "off"}
-    given = {
-        "OPENAI_API_KEY": os.environ.get("CODEX_API_KEY"),
-        "OPENAI_BASE_URL": arguments.base_url,
-    }
-    options = load_options(arguments, **settings)
-    options |= {"cwd": cwd, "variables": {name: it for name, it in given.items() if it}}
-    if arguments.base_url and (arguments.model or not resumes):
-        options["provider"] = "openai"
-    if arguments.ephemeral:
-        options |= (
-            {"auto_title": False} if resumes else {"auto_title": False, "store": MemoryStore()}
-        )
-    return options
-
-
-def _sandbox(arguments: Namespace, cwd: str) -> dict[str, bool]:
-    """Return the settings of the sandbox that the flags imply."""
-    if not arguments.sandbox and arguments.network is None:
-        return {}
-    config, sandbox = Config(cwd, trust=arguments.trust), {}
-    if arguments.sandbox and not config.layers("sandbox", "required"):
-        sandbox["required"] = False
-    mode = arguments.sandbox or config.read(object, "sandbox", "mode")
-    if not (arguments.network and mode == "read-only"):  # as the key's name says
-        sandbox["network"] = arguments.network
-    return sandbox
