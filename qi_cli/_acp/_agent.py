@@ -93,7 +93,7 @@ class Agent:
     @_method
     async def new_session(self, **given: Any) -> schema.NewSessionResponse:
         conversation = await self._start(None, **given)
-        modes = await conversation.modes()
+        modes = await conversation.mode.describe()
         conversation.greet()
         return schema.NewSessionResponse(session_id=conversation.session.id, modes=modes)
 
@@ -101,7 +101,7 @@ class Agent:
     async def load_session(self, session_id: str, **given: Any) -> schema.LoadSessionResponse:
         conversation = await self._start(session_id, **given)
         await conversation.replay()
-        modes = await conversation.modes()
+        modes = await conversation.mode.describe()
         conversation.greet()
         return schema.LoadSessionResponse(modes=modes)
 
@@ -186,8 +186,9 @@ class Agent:
                 self._check_scope(session.cwd)
             updates = Updates(self._client, runtime, session, targets, self._takes_notices)
             conversation = Conversation(self._client, runtime, session, updates)
-            if await conversation.modes() and before and before.mode and not session.stored:
-                await conversation.set_mode(before.mode)
+            mode = before.mode.shown if before and not session.stored else None
+            if await conversation.mode.describe() and mode:
+                await conversation.set_mode(mode)
         except BaseException:
             await runtime.aclose()
             raise

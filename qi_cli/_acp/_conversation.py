@@ -1,4 +1,4 @@
-"""One open session of a client: its prompts, its questions and its mode."""
+"""One open session of a client: its prompts and its questions."""
 
 import asyncio
 from collections.abc import Sequence
@@ -12,15 +12,12 @@ from acp import schema
 
 from qi_cli import _output, _plans
 from qi_cli._acp import _content
+from qi_cli._acp._mode import Mode
 from qi_cli._acp._updates import Updates
 from qi_core import PendingCall, Prompt, Runtime, Session, ToolResult, events, hookimpl
 from qi_core.commands import Outcome
 from qi_core.errors import InvalidInput, QiError, SessionBusy
 
-_MODES = {
-    "normal": ("Normal", "Reads, edits and runs commands"),
-    "plan": ("Plan", "Changes nothing until you approve a plan"),
-}
 _STOPS: dict[str | None, schema.StopReason] = {
     "aborted": "cancelled",
     "limit": "max_turn_requests",
@@ -51,24 +48,13 @@ class Conversation:
         self, client: acp.Client, runtime: Runtime, session: Session, updates: Updates
     ) -> None:
         self.session, self.replay = session, updates.replay
+        self.mode = Mode(runtime, session, updates)
         self._client, self._runtime, self._updates = client, runtime, updates
         self._work: asyncio.Task[schema.StopReason] | None = None
         self._greeting: asyncio.Task[None] | None = None
         self._changing = asyncio.Lock()
         """Held by whatever may change the session: a prompt, or a change of mode."""
-        self.mode: str | None = None
-        """As the client has it. None if there are no modes."""
-        self._wanted_mode: str | None = None
         self._told: set[str] = set()
-
-    async def modes(self) -> schema.SessionModeState | None:
-        if not await _plans.has_plans(self._runtime):
-            return None
-        self.mode = mode = (await self._runtime.command("/mode", session=self.session)).data
-        every = [
-            schema.SessionMode(id=id, name=it[0], description=it[1]) for id, it in _MODES.items()
-        ]
-        return schema.SessionModeState(current_mode_id=mode, available_modes=every)
 
     def greet(self) -> None:
         """List the commands, after the response from which the client learns of the session."""
@@ -90,12 +76,10 @@ class Conversation:
 
     async def set_mode(self, mode: str) -> None:
         """During a turn, the change is made when that next pauses or ends."""
-        if mode not in _MODES or self.mode is None:
-            raise InvalidInput(f"There is no mode {mode!r:.60}. Use one that the session lists.")
-        self.mode = self._wanted_mode = mode
+        self.mode.want(mode)
         if not self._changing.locked():
             async with self._changing:
-                await self._settle_mode()
+                await self.mode.settle()
 
     async def prompt(self, blocks: Sequence[Any]) -> schema.StopReason:
         if self._work and not (self._work.done() or self._work.cancelling()):
@@ -116,13 +100,13 @@ class Conversation:
         self.cancel()
         async with self._changing, AsyncExitStack() as closing:
             closing.push_async_callback(self._runtime.aclose)
-            if self._wanted_mode:
-                await self._settle_mode()
+            if self.mode.wanted:
+                await self.mode.settle()
 
     async def _serve(self, prompt: Prompt) -> schema.StopReason:
         async with self._changing:
             try:
-                await self._settle_mode()
+                await self.mode.settle()
                 return await self._answer(prompt)
             except asyncio.CancelledError:
                 with suppress(QiError):
@@ -145,22 +129,7 @@ class Conversation:
         await self._updates.end_turn(keep={it.id for it in self.session.pending})
         now = await self._runtime.preview(self.session)
         await self._updates.usage(now.tokens, now.window)
-        await self._settle_mode()
-
-    async def _settle_mode(self) -> None:
-        """Make the change that the client wants, or tell it of one that the turn has made."""
-        while self.mode is not None:
-            wanted = self._wanted_mode
-            mode = (await self._runtime.command(f"/mode {wanted or ''}", session=self.session)).data
-            if wanted == self._wanted_mode:  # or another has come meanwhile
-                self._wanted_mode = None
-                return await self._tell_mode(mode)
-        return None
-
-    async def _tell_mode(self, mode: str) -> None:
-        if mode != self.mode:
-            self.mode = mode
-            await self._updates.send(schema.CurrentModeUpdate(current_mode_id=mode))
+        await self.mode.settle()
 
     async def _answer(self, prompt: Prompt) -> schema.StopReason:
         await self._tell(await self._runtime.notices())
@@ -202,7 +171,7 @@ class Conversation:
         runtime, updates = self._runtime, self._updates
         window = (await runtime.preview(self.session)).window
         while True:
-            await self._settle_mode()
+            await self.mode.settle()
             start = partial(runtime.stream, prompt) if prompt else runtime.stream_resume
             async with start(session=self.session, wait_for_subagents=True) as run:
                 async for event in run:
@@ -221,10 +190,8 @@ class Conversation:
     async def _follow(self, event: events.Event, window: int | None) -> None:
         if isinstance(event, events.StepEnd) and (used := event.usage).prompt_tokens:
             await self._updates.usage(used.prompt_tokens + used.completion_tokens, window)
-        may_change = isinstance(event, events.ToolEnd) and event.name in _plans.TOOLS
-        if may_change and not self._wanted_mode:
-            mode = (await self._runtime.command("/mode", session=self.session)).data
-            await self._tell_mode(self._wanted_mode or mode)
+        if isinstance(event, events.ToolEnd) and event.name in _plans.TOOLS:
+            await self.mode.follow()
 
     async def _decide(self) -> bool:
         """Ask about the calls that wait, and return whether the turn can go on."""
@@ -238,8 +205,8 @@ class Conversation:
             if is_plan and not allowed:
                 await self._updates.say("assistant", "What should change in the plan?")
                 return False
-            if is_plan and self._wanted_mode == "normal":
-                self._wanted_mode = None  # the approved call ends plan mode, and must still run
+            if is_plan and self.mode.wanted == "normal":
+                self.mode.wanted = None  # the approved call ends plan mode, and must still run
             await self.session.decide(call.id, allow=allowed)
         return True
 
