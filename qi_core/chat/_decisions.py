@@ -1,4 +1,4 @@
-"""The questions that a chat puts on its own: approvals, plans and trust."""
+"""What a chat asks about calls that wait, and about plans."""
 
 import asyncio
 
@@ -117,26 +117,3 @@ async def offer_plan(desk: Desk, prompt: str) -> bool:
     if answer and answer.value:
         await desk.command("/mode plan")
     return True
-
-
-async def ask_trust(desk: Desk) -> bool:
-    """Ask only if there is no decision and something is ignored. Return whether it is trusted."""
-    config = desk.config
-    if not (config._undecided and config._ignored):
-        return False
-    text = "\n".join(
-        [
-            "It would then run code and change settings. Until then this is ignored:",
-            *config._ignored,
-        ]
-    )
-    choice = await desk.choose(
-        f"Do you trust {config.project}?",
-        *("Not now", "Trust it", "No, and do not ask again"),
-        body=[Block(kind="output", text=plain(text))],
-        escape="not now",
-        grants=True,
-    )
-    if choice:
-        await desk.runtime.command("/trust yes" if choice == 1 else "/trust no")
-    return choice == 1

@@ -15,7 +15,8 @@ from qi_core._messages import Attachment
 from qi_core._runtime._runtime import Runtime
 from qi_core._session import Session
 from qi_core._tasks import call_off_loop
-from qi_core.chat import _decisions, _shell
+from qi_core._transcript import Block, plain
+from qi_core.chat import _shell
 from qi_core.chat._desk import Desk
 from qi_core.chat._files import FileIndex
 from qi_core.chat._history import InputHistory
@@ -68,7 +69,7 @@ class Loader:
         await self.load()
         marks["settings and plugins"] = time.monotonic()
         try:
-            if await _decisions.ask_trust(desk):
+            if await _ask_trust(desk):
                 await self.load()
             refusal = None
         except QiError as error:
@@ -117,3 +118,26 @@ class Loader:
     async def aclose(self) -> None:
         async with self._stores:
             await self._loaded.aclose()
+
+
+async def _ask_trust(desk: Desk) -> bool:
+    """Ask only if there is no decision and something is ignored. Return whether it is trusted."""
+    config = desk.config
+    if not (config._undecided and config._ignored):
+        return False
+    text = "\n".join(
+        [
+            "It would then run code and change settings. Until then this is ignored:",
+            *config._ignored,
+        ]
+    )
+    choice = await desk.choose(
+        f"Do you trust {config.project}?",
+        *("Not now", "Trust it", "No, and do not ask again"),
+        body=[Block(kind="output", text=plain(text))],
+        escape="not now",
+        grants=True,
+    )
+    if choice:
+        await desk.runtime.command("/trust yes" if choice == 1 else "/trust no")
+    return choice == 1
