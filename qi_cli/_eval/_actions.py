@@ -14,16 +14,20 @@ from qi_cli._unattended import on_signals
 from qi_core import Budget, QiError, evals
 from qi_core.config import Config
 
+_LISTED = ("id", "name", "mode", "tags", "difficulty")
+
 
 def _list(flags: Namespace) -> int:
-    columns = ("id", "mode", "difficulty", "tags", "name")
     cases = _cases(flags)
     if flags.json:
-        listed = [{**it.model_dump(include={*columns}), "file": str(it.file)} for it in cases]
+        listed = [
+            {**{key: getattr(it, key) for key in _LISTED}, "file": str(it.file)} for it in cases
+        ]
         show_json(listed, indent=2)
     else:
+        columns = ["Id", "Mode", "Difficulty", "Tags", "Name"]
         rows = ([it.id, it.mode, it.difficulty or "", ",".join(it.tags), it.name] for it in cases)
-        show(as_columns([[*map(str.capitalize, columns)], *rows]))
+        show(as_columns([columns, *rows]))
     return 0
 
 
@@ -116,8 +120,8 @@ def _show_report(report: evals.Report, *, as_json: bool) -> None:
         whole = {"summary": summary.to_dict(), "results": results, "folder": str(report.folder)}
         show_json(whole, indent=2)
     else:
-        for limit in (it for it in report.results if it.mode is None):
-            _show_result(limit)
+        if summary.stopped:
+            _show_result(report.results[-1])
         show(f"\n{_table([summary])}\n\nThe reports are in {report.folder}")
     for notice in report.notices:
         say(notice)

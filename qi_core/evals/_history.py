@@ -19,7 +19,7 @@ from qi_core.evals._folder import (
     read_summary,
 )
 from qi_core.evals._reports import trend_markdown
-from qi_core.evals._results import RUN_LIMITS, Result, Stored, Summary
+from qi_core.evals._results import Result, Stored, Summary, is_attempt
 
 StrPath = str | os.PathLike[str]
 
@@ -62,7 +62,7 @@ def compare(baseline: StrPath, candidate: StrPath, *, folder: StrPath) -> Compar
     first = _find(baseline, Path(folder), "baselines", "runs")
     second = _find(candidate, Path(folder), "runs", "baselines")
     # Without its row for a limit, or that would excuse a candidate that stops at the same one.
-    old = _pass_rates(it for it in read_results(first) if not it.id.startswith(RUN_LIMITS))
+    old = _pass_rates(filter(is_attempt, read_results(first)))
     new = _pass_rates(results := read_results(second))
     unjudged = {it.id for it in results if it.success and it.unjudged}
     return Comparison(
@@ -79,7 +79,7 @@ def promote(run: StrPath, name: str, *, folder: StrPath) -> Path:
     """Copy a run, given as a candidate is, to baselines/NAME in place of any that is there."""
     target = Path(folder, "baselines", check_name(name, "a baseline"))
     source = _find(run, Path(folder), "runs", "baselines")
-    if any(it.id.startswith(RUN_LIMITS) for it in read_results(source)):
+    if not all(map(is_attempt, read_results(source))):
         raise InvalidInput(f"The run {source} stopped early. Promote one that ran all its cases.")
     with _writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ import attrs
 
 from qi_core._json import Json, as_text
 from qi_core.errors import QiError
-from qi_core.evals._results import RUN_LIMITS, Report, Result
+from qi_core.evals._results import Report, Result, is_attempt
 from qi_core.extensions import Langfuse
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class _Export:
             return
         async with _api(self.langfuse) as post:
             made = await post("v2/datasets", {"name": self.dataset})
-            for result in {it.id: it for it in self.report.results if _is_of_a_case(it)}.values():
+            for result in {it.id: it for it in self.report.results if is_attempt(it)}.values():
                 await post("dataset-items", self._item(result))
             scores = await asyncio.to_thread(self._trace, str(made.get("id")))
             for start in range(0, len(scores), _AT_ONCE):
@@ -88,7 +88,7 @@ class _Export:
                 if count % _AT_ONCE == 0 and not exporter.problem:
                     exporter.provider.force_flush()  # or a long run would overflow its queue
                 # An item of an experiment has a trace of its own, as Langfuse's SDK gives it.
-                is_item = dataset_id is not None and _is_of_a_case(result)
+                is_item = dataset_id is not None and is_attempt(result)
                 start = round(result.started.timestamp() * 1e9)
                 figures = result.model_dump(mode="json", include=_FIGURES)
                 span = self._start(tracer, result.id, None if is_item else run, start, figures)
@@ -149,10 +149,6 @@ class _Export:
             if (value := figures[name]) is not None:
                 kind = "BOOLEAN" if isinstance(value, bool) else "NUMERIC"
                 yield {"name": name, "value": float(value), "dataType": kind, **place}
-
-
-def _is_of_a_case(result: Result) -> bool:
-    return not result.id.startswith(RUN_LIMITS)
 
 
 def _short_hash(*parts: object) -> str:

@@ -148,6 +148,11 @@ class Report:
         return all(it.success for it in self.results)
 
 
+def is_attempt(result: Result) -> bool:
+    """All are, but for the one that says why a run stopped early."""
+    return not result.id.startswith(RUN_LIMITS)
+
+
 def mean(values: Iterable[float]) -> float:
     """Return it to four places, or 0 if there are no values."""
     listed = [*values]
