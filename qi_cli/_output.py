@@ -25,6 +25,14 @@ def one_line(text: str) -> str:
     return inert(" ".join(text.split()))
 
 
+def compact(number: float) -> str:
+    """Write a count in three digits, as 12.3k."""
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g}{suffix}"
+    return f"{number:.3g}"
+
+
 class Unwritable(Exception):
     """Standard output failed, for another reason than that its reader has gone."""
 

@@ -7,7 +7,8 @@ from datetime import date, timedelta
 
 import attrs
 
-from qi_cli._dashboard._showing import compact, dollars, percent
+from qi_cli._dashboard._showing import dollars, percent
+from qi_cli._output import compact
 from qi_core import SessionInfo
 from qi_core.evals import Summary
 

@@ -7,6 +7,7 @@ from pathlib import Path, PureWindowsPath
 import jinja2
 from markupsafe import Markup
 
+from qi_cli._output import compact
 from qi_core.config import Config
 
 _LINE_CHARS = 300
@@ -75,13 +76,6 @@ def last_name(path: str) -> str:
 
 def count(number: float, noun: str = "") -> str:
     return f"{number:,.0f} {noun}{'s' * (number != 1)}" if noun else f"{number:,.0f}"
-
-
-def compact(number: float) -> str:
-    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if number >= size * 0.9995:
-            return f"{number / size:.3g}{suffix}"
-    return f"{number:.3g}"
 
 
 def dollars(cost: float | None) -> str:

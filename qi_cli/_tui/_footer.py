@@ -10,6 +10,7 @@ from textual.geometry import Size
 from textual.strip import Strip
 from textual.widget import Widget
 
+from qi_cli._output import compact
 from qi_cli._tui._painter import Painter, one_line
 from qi_core.chat import Status
 
@@ -67,8 +68,8 @@ def progress(status: Status, since: float) -> Iterator[Text]:
 
 def footer(status: Status, hint: str) -> Iterator[RenderableType]:
     share = status.tokens / status.window if status.window else 0
-    context = _count(status.tokens)
-    context += f"/{_count(status.window)} ({share:.0%})" if status.window else " tokens"
+    context = compact(status.tokens)
+    context += f"/{compact(status.window)} ({share:.0%})" if status.window else " tokens"
     cost = "$?" if status.cost is None else f"${status.cost:.{2 if status.cost >= 1 else 4}f}"
     level = f" · {status.thinking}" if status.thinking else ""
     mode = (status.mode, "bold" if status.mode == "plan" else "muted")
@@ -98,9 +99,3 @@ def _ends(left: Text, right: Text, adjoining: bool) -> Table:
     row.add_column(no_wrap=True)
     row.add_row(left, right)
     return row
-
-
-def _count(number: int) -> str:
-    if number >= 999_500:
-        return f"{number / 1e6:.3g}M"
-    return f"{number / 1e3:.3g}k" if number >= 1000 else str(number)
