@@ -20,15 +20,18 @@ if TYPE_CHECKING:
 
 
 class Chat:
-    """One person's sessions with the runtime that `load_runtime` makes.
+    """One person's interactive conversation, on the runtime that `load_runtime` makes.
 
-    They can run any shell command and reach any file, so it is for the machine's own user.
+    The person can run any shell command and reach any file, so it is for the machine's own user.
+    Call its methods on the event loop that `run` is on.
 
     Args:
-        options: For `load_runtime`, which is called in a thread: at first, and for `/reload`.
-        open_session: Returns the one to start in. By default that is a new one, which is stored
-            only once the model has answered.
-        keys: The front end's, each with what it does, for `/hotkeys`.
+        view: Draws what the chat has to show, and puts its questions.
+        options: The keyword arguments for `load_runtime`, which is called in a thread: at the
+            start, and for each `/reload`.
+        open_session: Is given the runtime, and returns the session to start in. By default that
+            is a new one, which is stored only once the model has answered.
+        keys: The names of the front end's keys, each with what it does, for `/hotkeys` to list.
     """
 
     def __init__(
@@ -48,13 +51,14 @@ class Chat:
 
     @property
     def session(self) -> Session | None:
-        """None until the chat has started."""
+        """The session that the user is in, or was in at the end. None until it has started."""
         return self._server.desk.session if self._server else None
 
     async def run(self) -> None:
         """Serve until `/quit` or a cancellation; then store what is unfinished, and close.
 
-        Raises what keeps it from starting. Any later error is shown, and the chat goes on.
+        Call it once. It raises what keeps the chat from starting, such as a `ConfigError`. Any
+        later error is shown, and the chat goes on.
         """
         try:
             self._report()
@@ -68,11 +72,16 @@ class Chat:
             self._inbox.close()
 
     def submit(self, prompt: str | Prompt, *, follow_up: bool = False, typed: bool = True) -> None:
-        """Take a prompt, a slash command or a `!command`, at any time.
+        """Queue a prompt, a slash command or a `!command`, and return at once.
 
-        During a turn a prompt steers it, or as a `follow_up` waits for its end. So does a command
-        that would change the session. What is not `typed`, such as the command behind a key, stays
-        out of the input history, and out of the transcript if it is a command.
+        What comes before the chat has started waits for that. Blank text is ignored, and so is
+        all that comes after `run` has ended. During a turn a prompt steers it, and a `!command`,
+        or a slash command that would change the session, waits for its end.
+
+        Args:
+            follow_up: The prompt waits for the end of a running turn, and does not steer it.
+            typed: False for what the user has not written, such as the command behind a key. That
+                stays out of the input history, and out of the transcript if it is a command.
         """
         given = Prompt(prompt) if isinstance(prompt, str) else prompt
         if given.text.strip():
@@ -80,13 +89,17 @@ class Chat:
             self._report()
 
     def interrupt(self) -> bool:
-        """Stop the turn and any command, and give back the queue. Returns whether there was any."""
+        """Stop the turn and any command, and give queued text back through `View.edit`.
+
+        A change of model or mode that waits for the turn's end is still made. Returns whether
+        anything was running or waiting.
+        """
         was_waiting = bool(self._inbox.new)
         self._take_back(settings=False)
         return bool(self._server and self._server.interrupt()) or was_waiting
 
     def take_back(self) -> None:
-        """Give all that is queued back to the user, through `View.edit`."""
+        """Give all that the user has queued back through `View.edit`. The turn goes on."""
         self._take_back(settings=True)
 
     def _take_back(self, *, settings: bool) -> None:
@@ -98,30 +111,40 @@ class Chat:
         self._report()
 
     async def idle(self) -> None:
-        """Wait until all that was submitted is done, dialogs included."""
+        """Wait until the chat has started and done all that was submitted, or has ended.
+
+        That includes the answers to its dialogs, but not subagents in the background.
+        """
         await self._inbox.idle.wait()
 
     async def earlier(self) -> Sequence[Block]:
-        """Return the part of the transcript before what the view has, or nothing at its start."""
+        """Return the page of the transcript before those that the view has been given.
+
+        Each call goes further back. The blocks are oldest first, and there are none at the start.
+        """
         return await self._server.earlier() if self._server else []
 
     async def complete(self, text: str) -> tuple[int, Sequence[Option]]:
-        """Complete the command or the `@path` that a text ends in.
+        """Complete the slash command or the `@path` that the text before the cursor ends in.
 
-        Returns the place from which an option's value replaces the text, and the options.
+        Returns an index into the text, and the options, best first. To take one, replace the text
+        from that index on with its `value`. There are none until the chat has started.
         """
         return await self._server.complete(text) if self._server else (0, [])
 
     def recall(self) -> Sequence[str]:
-        """Return the input history, newest first."""
+        """Return the input history, newest first. It is empty until the chat has started."""
         return self._server.desk.history.lines[::-1] if self._server else []
 
     async def dropped_images(self, pasted: str) -> Sequence[Attachment]:
-        """Return the images, if a paste is nothing but their paths."""
+        """Return the images if a paste is nothing but their absolute paths, and else none.
+
+        That is what a terminal pastes for dropped files. If one cannot be read, the user is told.
+        """
         return await self._images(_images.dropped, pasted)
 
     async def clipboard_images(self) -> Sequence[Attachment]:
-        """Return what is on the clipboard. If that is no image, the user is told."""
+        """Return the image on the clipboard. If there is none, the user is told."""
         return await self._images(_images.on_clipboard)
 
     async def _images(

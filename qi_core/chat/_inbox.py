@@ -45,7 +45,11 @@ class Inbox:
 
 
 def join_prompts(*prompts: Prompt) -> Prompt:
-    """Return one draft of several. It is no command, or that would take the rest as its own."""
+    """Return one draft with the texts of several, a blank line apart, and all their attachments.
+
+    Their other fields are dropped. If a command comes first and other text follows, a space goes
+    before it, so that it does not run with that text as its arguments.
+    """
     texts = [it.text for it in prompts if it.text]
     space = " " if texts[1:] and texts[0].startswith(("!", "/")) else ""
     attachments = [it for prompt in prompts for it in prompt.attachments]

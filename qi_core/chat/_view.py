@@ -19,10 +19,11 @@ class Option:
 
     label: str = attrs.field(converter=line)
     value: str = ""
-    """What it stands for. It is not for showing."""
+    """What to answer with, or the text of a completion. It is not for showing."""
     detail: str = attrs.field(default="", converter=line)
     """To show after the label, and less brightly."""
     depth: int = attrs.field(default=0, kw_only=True)
+    """How many levels to indent it, in a tree."""
     current: bool = attrs.field(default=False, kw_only=True)
     """Whether to mark it as the one in use, or as ticked."""
     gone: bool = attrs.field(default=False, kw_only=True)
@@ -35,6 +36,7 @@ class Dialog:
 
     title: str = attrs.field(converter=plain)
     body: Sequence[Block] = ()
+    """What to read before answering, such as the call that is to be approved."""
     options: Sequence[Option] = ()
     selected: str | None = None
     """The value of the option to start on; by default, the first."""
@@ -50,12 +52,15 @@ class Dialog:
     grants: bool = False
     """Whether an answer lets something run. Then take no key that was meant for anything else."""
     escape: str = "cancel"
-    """What no answer does."""
+    """A word or two on what backing out does."""
     refresh: Callable[[], Awaitable["Dialog"]] | None = None
     """For one that follows work in progress: call it now and then, and show what it returns."""
 
     def matching(self, query: str) -> Sequence[Option]:
-        """Return the options that fit a search: loose words, a "phrase", or `re:` and a pattern."""
+        """Return the options whose label and detail fit a search. A blank one fits all.
+
+        It takes loosely spelt words, a "phrase" in quotes, or `re:` and a regular expression.
+        """
         if not query.strip():
             return self.options
         found = search(query, [f"{it.label} {it.detail}" for it in self.options], self.ranked)
@@ -64,30 +69,35 @@ class Dialog:
 
 @attrs.frozen(kw_only=True)
 class Answer:
+    """What the user did with a `Dialog`."""
+
     key: str = "enter"
-    """Or one of the dialog's `keys`."""
+    """How they answered: "enter", or one of the dialog's `keys`."""
     value: str = ""
-    """That of the highlighted option."""
+    """The `value` of the highlighted option. If there are options, "enter" needs one."""
     text: str = ""
-    """What was typed."""
+    """What they typed in the dialog's `field`."""
 
 
 @attrs.frozen(kw_only=True)
 class Status:
-    """How things stand. The model, level and mode are those of the next request."""
+    """How things stand, for a footer. The model, level and mode are those of the next request."""
 
     folder: str = ""
-    """The name of the one in which tools act."""
+    """The name of the folder in which tools act."""
     session: str = ""
-    """Its title, or the start of its first prompt."""
+    """The session's title, or the start of its first prompt."""
     model: str = ""
     thinking: str = ""
     """Empty for a model that takes no level."""
     mode: str = ""
+    """Either "normal" or "plan". Empty until the chat has started."""
     tokens: int = 0
     """The size of the next request, without its prompt."""
     window: int | None = None
+    """The model's context window in tokens, if that is known."""
     cost: float | None = None
+    """What the session's current branch has cost in US dollars, if that is known."""
     activity: str = ""
     """What is being done or waited for. Empty while nothing is."""
     asking: bool = False
@@ -95,9 +105,9 @@ class Status:
     queued: Sequence[str] = ()
     """A line for each thing that the user has sent, and that still waits."""
     tasks: Sequence[tuple[str, str]] = ()
-    """The model's: a line for each, and "pending", "in_progress" or "completed"."""
+    """The model's tasks: a line for each, and "pending", "in_progress" or "completed"."""
     subagents: int = 0
-    """How many are running."""
+    """How many subagents are running."""
     pending: int = 0
     """How many calls wait for a decision."""
     details: str = ""
@@ -105,10 +115,16 @@ class Status:
 
 
 class View(Protocol):
-    """The front end. It is called on the chat's event loop."""
+    """What a front end implements for a `Chat`.
+
+    Its methods are called on the chat's event loop, so they must not block.
+    """
 
     def reset(self, blocks: Sequence[Block]) -> None:
-        """Start the transcript anew, with the end of another session or branch."""
+        """Start the transcript anew, with the end of a session or branch.
+
+        `Chat.earlier` has what comes before these blocks.
+        """
 
     def show(self, block: Block) -> None:
         """Add a block to the transcript, or put it in the place of the one with its key."""

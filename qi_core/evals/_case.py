@@ -110,7 +110,7 @@ def _mode(given: object) -> object:
 
 
 class Case(Part):
-    """One case, from `load_cases`.
+    """A task, how it is carried out, and what must hold afterwards. Get one from `load_cases`.
 
     Only `id`, `name`, `mode`, `tags`, `difficulty` and `file` are promised. The rest may change.
     """

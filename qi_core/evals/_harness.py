@@ -27,10 +27,11 @@ _TOOLS = ("read", "ls", "find", "grep", "write", "edit", "bash")
 
 
 class Harness:
-    """Makes the arguments of `run` from the user's settings. Each raises `ConfigError` at once.
+    """Makes the arguments of `run` from the user's settings, as `qi eval` does.
 
-    Of the user's plugins only the providers of models are used. So no MCP server or hook starts,
-    and no session, note or job is stored.
+    Wrong settings or a missing key raise `ConfigError` here, before any case has run. Of the
+    user's plugins only the providers of models are used. So no MCP server or hook starts, and no
+    session, note or job is stored.
     """
 
     def __init__(self, config: Config) -> None:
@@ -41,11 +42,14 @@ class Harness:
 
     @property
     def notices(self) -> list[str]:
-        """What is ignored because the project is not trusted."""
+        """What to tell the user of settings that are ignored because the project is not trusted."""
         return ignored(self._config)
 
     def agent(self, model: str | None = None) -> Callable[[Workspace], Runtime]:
-        """Return what builds the coding agent, on this model or else the default one."""
+        """Return an `agent=` for `run`: the coding agent, on this model or else the default one.
+
+        It has the file tools and `bash`, and follows context files and the user's permissions.
+        """
         config, settings = self._config, self._start.settings
         name, resolve = self._providers.name(model, None), self._resolve
         resolve(name)  # now, or every case would fail for want of a key
@@ -69,7 +73,10 @@ class Harness:
         return build
 
     def judge(self, model: str | None = None) -> Runtime:
-        """Return a judge on the first there is: this model, its own, the summary's, the default."""
+        """Return a `judge=` for `run`, which is yours to close.
+
+        Its model is this one, else `evals.judgeModel`, else the summary model, else the default.
+        """
         own, providers, resolve = self._settings, self._providers, self._resolve
         if not (name := model or own.judge_model):
             if own.judge_base_url or own.judge_api_key:
@@ -86,7 +93,10 @@ class Harness:
         return Runtime(model=name, resolve_model=resolve, retry=retry, cwd=self._config.cwd)
 
     def workspace(self, *, sandbox: bool = False) -> Callable[[Path], Workspace] | None:
-        """Return what makes a sandbox, if that is asked for here or by `sandbox.mode`."""
+        """Return a `workspace=` for `run` that gives each attempt a sandbox.
+
+        It is None, which `run` also takes, unless `sandbox` or the setting `sandbox.mode` asks.
+        """
         if not (sandbox or self._start.sandboxed):
             return None
         return functools.partial(
@@ -99,7 +109,12 @@ class Harness:
     async def export(
         self, report: Report, *, enabled: bool | None = None, datasets: bool = False
     ) -> None:
-        """Do as `export_to_langfuse` does, if `enabled` or else `langfuse.enabled` says so."""
+        """Do as `export_to_langfuse` does, with the Langfuse project of the settings.
+
+        Args:
+            enabled: Whether to send anything. By default, the setting `langfuse.enabled` says.
+            datasets: Also add the cases to the dataset that `evals.langfuseDataset` names.
+        """
         given = self._config.read(tracing.Settings).langfuse
         if given.enabled if enabled is None else enabled:
             langfuse = tracing.langfuse_in(self._config)

@@ -34,13 +34,16 @@ class Comparison(Stored):
     improved: Sequence[str]
     """Those that pass a larger share, unless the candidate left their rubric unjudged."""
     added: Sequence[str]
+    """Those that only the candidate has."""
     removed: Sequence[str]
+    """Those that only the baseline has."""
 
 
 def trend(folder: StrPath, *, limit: int = 30, save: bool = False) -> list[Summary]:
     """Return the newest runs of an evals folder, oldest first, without those that are unreadable.
 
-    Only with `save` does it write: trends/trend.json and trends/trend.md.
+    There are at most `limit`. Only with `save` does it write, to trends/trend.json and
+    trends/trend.md, and then it raises `ConfigError` if it cannot.
     """
     if limit < 1:
         raise InvalidInput(f"The limit is {limit}. Give 1 or more.")
@@ -55,9 +58,11 @@ def trend(folder: StrPath, *, limit: int = 30, save: bool = False) -> list[Summa
 
 
 def compare(baseline: StrPath, candidate: StrPath, *, folder: StrPath) -> Comparison:
-    """Compare two runs. Each is a baseline's name, a run's id, "latest", or a run's folder.
+    """Compare two runs of the evals `folder`, case by case.
 
-    A name that a baseline and a run share means the first as `baseline`, the second as `candidate`.
+    Each is a baseline's name, a run's id, "latest", or a run's own folder. A name that a baseline
+    and a run share means the baseline as `baseline`, and the run as `candidate`. Raises
+    `InvalidInput` for a run that is missing, unfinished or damaged.
     """
     first = _find(baseline, Path(folder), "baselines", "runs")
     second = _find(candidate, Path(folder), "runs", "baselines")
@@ -76,7 +81,11 @@ def compare(baseline: StrPath, candidate: StrPath, *, folder: StrPath) -> Compar
 
 
 def promote(run: StrPath, name: str, *, folder: StrPath) -> Path:
-    """Copy a run, given as a candidate is, to baselines/NAME in place of any that is there."""
+    """Keep a run as the baseline `name`, in place of any so named, and return its folder.
+
+    The run is given as the candidate of `compare` is, and copied without its workspaces. Raises
+    `InvalidInput` for one that is missing or stopped early, and `ConfigError` if it cannot write.
+    """
     target = Path(folder, "baselines", check_name(name, "a baseline"))
     source = _find(run, Path(folder), "runs", "baselines")
     if not all(map(is_attempt, read_results(source))):

@@ -38,10 +38,18 @@ def load_cases(
     difficulties: Collection[str] = (),
     modes: Collection[str] = (),
 ) -> list[Case]:
-    """Return the cases in files, in folders and in dicts, as far as they pass every filter.
+    """Return the cases in these files, folders and dicts that pass every filter.
 
-    `grep` is a regular expression for the id or the name, in any case. Of `tags`, a case needs one.
-    Raises `ConfigError` for a case that is wrong, chosen or not, and `InvalidInput` if none is.
+    Raises `ConfigError` for a case that is wrong, whether it is chosen or not, and `InvalidInput`
+    for a wrong filter or if no case is chosen.
+
+    Args:
+        sources: A folder is searched at every depth for .yaml, .yml and .json files.
+        grep: A regular expression to find in the id or the name. It ignores case.
+        tags: A case needs one of these.
+        exclude_tags: A case must have none of these.
+        difficulties: Any of "easy", "medium" and "hard".
+        modes: Any of "scripted", "subprocess" and "real".
     """
     if any(isinstance(it, str) for it in (tags, exclude_tags, difficulties, modes)):
         raise InvalidInput("Each filter but grep takes a list, not one string.")

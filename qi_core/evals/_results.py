@@ -37,14 +37,16 @@ class Check(Stored):
     passed: bool | None
     """None for a judge's assertion in a run that has no judge."""
     detail: str = ""
-    """Why it did not pass."""
+    """Why it did not pass, or what the judge said."""
 
 
 class Result(Stored):
     """One attempt at one case. Its paths start at the folder of its run."""
 
     id: str
+    """The case's."""
     repeat: int = 1
+    """Which attempt at that case this is, from 1."""
     mode: str | None = None
     difficulty: str | None = None
     tags: Sequence[str] = ()
@@ -53,6 +55,7 @@ class Result(Stored):
     duration_ms: int = 0
 
     success: bool = False
+    """Whether it came to its end, and no check failed."""
     score: float = 0
     """The share of its checks that passed, or 0 with an `error`."""
     checks: Sequence[Check] = ()
@@ -63,21 +66,29 @@ class Result(Stored):
     progress_rate: float = 0
     """The share of its checkpoints that it reached. With none, 1 for a success."""
     progress_timeline: Sequence[Mapping[str, Any]] = ()
+    """For each `step`, the checkpoints that it `reached`, and the `progressRate` by then."""
     judge_score: float | None = None
+    """From 0 to 1, if a judge gave one."""
 
     tool_execution_validity: float | None = None
     """The share of its tool calls that did not fail, if it made any."""
     tool_metrics: Mapping[str, Mapping[str, int]] = {}
+    """By tool, its `calls`, `failures` and `durationMs`."""
     usage: Mapping[str, int] = {}
+    """Its `steps`, `toolCalls`, `promptTokens`, `completionTokens` and `totalTokens`."""
     estimated_cost_usd: float | None = 0
     """None if it is not known. Like `usage`, it leaves out the judge."""
 
     prompt: str = ""
     final: str = ""
+    """The agent's answer or the program's standard output, cut to 10,000 characters."""
     exit_code: int | None = None
+    """That of a subprocess case's program."""
     changed_files: Sequence[str] = ()
     reproduce: str | None = None
+    """The command that runs this case again, if it came from a file."""
     trace: str | None = None
+    """The file with its events. The next two have a program's output."""
     stdout: str | None = None
     stderr: str | None = None
     workspace: str | None = None
@@ -95,7 +106,7 @@ class Result(Stored):
 
     @property
     def problems(self) -> list[str]:
-        """Say why it failed: the error, and each check that did not hold."""
+        """Why it failed: the error, and each check that did not hold. Empty for a success."""
         failed = [f"{it.name}: {it.detail}" for it in self.checks if it.passed is False]
         return [self.error, *failed] if self.error else failed
 
@@ -132,7 +143,7 @@ class Summary(Scores):
 
 @attrs.frozen(kw_only=True)
 class Report:
-    """What `run` returns."""
+    """What `run` returns: the figures of a run, each attempt's result, and where they are kept."""
 
     summary: Summary
     results: Sequence[Result]

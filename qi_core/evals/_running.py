@@ -42,15 +42,19 @@ async def run(
 
     It reads no settings. A case that fails or breaks raises nothing: see `report.success`. A run
     that is cancelled, or goes past a limit, keeps its results and adds a failure that says so.
+    Before any case runs, it raises `InvalidInput` for a wrong argument, and `ConfigError` if it
+    cannot make the run's folder.
 
     Args:
         agent: Builds a new `Runtime` for each attempt at a real case. Without it, a real case is
             refused before anything runs. The runtime is closed here, and its store is not used.
         judge: Its model grades the cases that have a rubric. It is yours to close.
         workspace: Makes the `Workspace` of an attempt's folder, as `SandboxWorkspace` does.
-        max_cases, budget: The limits of the whole run.
+        repeat: How many attempts each case gets.
+        concurrency: How many attempts run at once.
+        max_cases, budget: The limits of the whole run, with the judge's calls.
         name: The run's id. By default, the time.
-        formats: The reports to write beside the JSON files.
+        formats: The reports to write, of "md" and "junit". The JSON files are always written.
         mask: Takes your keys out of text. Those in the environment are taken out anyway.
         progress: Hears of each result as it comes. It may be async.
     """
