@@ -259,3 +259,17 @@ async def test_sessions_end_side_by_side(project):
         for _ in range(3):
             await runtime.run("go")
     assert (project / "left").read_text() == "\n" * 3
+
+
+async def test_runtime_that_closes_ends_no_session_of_another(project):
+    log = {"command": "cat >> log"}
+    plugin = command_hooks({"session_start": [log], "session_end": [log]})
+    options = {"cwd": project, "extensions": [plugin]}
+    async with Runtime(model=ScriptedModel("a", "b"), **options) as staying:
+        session = (await staying.run("one")).session
+        async with Runtime(model=ScriptedModel("c"), **options) as leaving:
+            await leaving.run("other")
+        await staying.run("two", session=session)
+    heard = map(json.loads, (project / "log").read_text().splitlines())
+    events = [it["event"] for it in heard if it["sessionId"] == session.id]
+    assert events == ["session_start", "session_end"]

@@ -192,6 +192,23 @@ async def test_sessions_share_no_preview(project):
     assert ("is served" in one[0], one == two) == (True, False)
 
 
+async def start_preview(runtime, **options):
+    [said] = results((await runtime.run("go", **options)).session)
+    return re.search(r"http://\S+", said)[0]
+
+
+async def test_runtime_that_closes_stops_no_preview_of_another(project):
+    write(project / "index.html", "here")
+    model = ScriptedModel(Call("start_preview"), "ok", "other")
+    options = {"model": model, "cwd": project, "extensions": [web()]}
+    async with Runtime(**options) as staying, aiohttp.ClientSession() as client:
+        url = await start_preview(staying)
+        async with Runtime(**options) as leaving:
+            await leaving.run("go")
+        async with client.get(url) as response:
+            assert await response.text() == "here"
+
+
 async def test_preview_serves_one_folder_and_no_dotfile(project):
     for name in ("site/index.html", "site/a b/index.html", "site/.env", "site/.git/x", "private"):
         write(project / name, name)

@@ -20,6 +20,7 @@ from qi_core.extensions._audit._lines import finished, lines_of, payload_of
 from qi_core.extensions._audit._reading import Filter, Tail, verify
 from qi_core.extensions._audit._writer import NOBODYS, Draft, Writer
 from qi_core.extensions._observing import Mask
+from qi_core.extensions._sharing import Sharing
 
 _FLUSH_SECONDS = 3
 _OPEN_SESSIONS = 1000
@@ -69,7 +70,7 @@ class AuditLog:
             raise ConfigError("AuditLog takes numbers above 0. To keep all, give keep_days=None.")
         self.folder = Path(os.path.abspath(os.path.expanduser(folder)))
         self._enabled = True
-        self._runtimes = 0
+        self._sharing = Sharing(end=self._end_sessions)
         self._writer = Writer(
             Appender(self.folder, file_bytes, keep_days),
             lambda payload: finished(payload, mask or str, text=text),
@@ -161,13 +162,10 @@ class AuditLog:
     @hookimpl
     @asynccontextmanager
     async def qi_lifespan(self) -> AsyncIterator[None]:
-        self._runtimes += 1
         try:
-            yield
+            async with self._sharing.lifespan():
+                yield
         finally:
-            self._runtimes -= 1
-            while self._open and not self._runtimes:
-                self._end_oldest()
             await asyncio.to_thread(self._flush)
 
     def _begin(self, event: TurnStart, ctx: Context) -> None:
@@ -176,6 +174,10 @@ class AuditLog:
             self._put(event.time, _of_session(id), name, {"cwd": ctx.workspace.root})
         self._open[id] = self._open.pop(id, None)
         if len(self._open) > _OPEN_SESSIONS:
+            self._end_oldest()
+
+    async def _end_sessions(self) -> None:
+        while self._open:
             self._end_oldest()
 
     def _end_oldest(self) -> None:

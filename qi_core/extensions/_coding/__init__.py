@@ -12,6 +12,7 @@ from qi_core.extensions._coding._jobs import Jobs, has_jobs, job_tools, standing
 from qi_core.extensions._coding._prompt import default_parts
 from qi_core.extensions._coding._search import find, grep
 from qi_core.extensions._coding._shell import Shell, shell_tool
+from qi_core.extensions._sharing import Sharing
 
 __all__ = ["Shell", "coding"]
 
@@ -23,6 +24,7 @@ class _Coding:
         self._prompt = prompt
         self._tools = tools
         self._jobs = jobs
+        self._sharing = Sharing(end=jobs.close)
 
     @hookimpl
     def qi_tools(self) -> Sequence[Tool]:
@@ -37,7 +39,7 @@ class _Coding:
 
     @hookimpl
     def qi_lifespan(self) -> AbstractAsyncContextManager[None]:
-        return self._jobs.lifespan()
+        return self._sharing.lifespan()
 
     @hookimpl
     def qi_context(self, prompt: str | None, ctx: Context) -> dict[str, str] | None:

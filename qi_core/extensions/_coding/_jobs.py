@@ -6,8 +6,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -38,21 +37,14 @@ class Jobs:
         self._spool = None if spool is None else Path(spool).expanduser().absolute()
         self._keep = keep
         self._tasks: set[asyncio.Task[None]] = set()
-        self._runtimes = 0
 
-    @asynccontextmanager
-    async def lifespan(self) -> AsyncIterator[None]:
-        self._runtimes += 1
-        try:
-            yield
-        finally:
-            self._runtimes -= 1
-            if not self._runtimes:
-                if running := [task for task in self._tasks if task.cancelling() or task.cancel()]:
-                    await asyncio.wait(running)
-                if self._temporary and self._spool:
-                    shutil.rmtree(self._spool, ignore_errors=True)
-                    self._spool = None
+    async def close(self) -> None:
+        """End the jobs that this process runs, and remove a temporary spool."""
+        if running := [task for task in self._tasks if task.cancelling() or task.cancel()]:
+            await asyncio.wait(running)
+        if self._temporary and self._spool:
+            shutil.rmtree(self._spool, ignore_errors=True)
+            self._spool = None
 
     def new_folder(self) -> JobFolder:
         """Raises OSError."""

@@ -5,8 +5,8 @@ import json
 import os
 import re
 import weakref
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from qi_core import Context, Deny, Stop, ToolCall, ToolResult, hookimpl
 from qi_core.config import Config, Layer
 from qi_core.extensions._command_hooks._protocol import Declared, Event, Failure, Hook, Occasion
 from qi_core.extensions._programs import PROJECT
+from qi_core.extensions._sharing import Sharing
 
 _ENDED_AT_ONCE = 16
 _SELF_PLACED = re.compile(rf"^[/~]|{PROJECT}")
@@ -40,6 +41,7 @@ class _CommandHooks:
         self._hooks = hooks
         self._env = env
         self._mask = mask
+        self._sharing = Sharing(end=self._close)
         self._started: dict[str, Occasion] = {}
         self._facts = weakref.WeakKeyDictionary[Context, dict[str, str]]()
         """What hooks have appended to the context, by turn."""
@@ -49,15 +51,14 @@ class _CommandHooks:
         return self.notices
 
     @hookimpl
-    @asynccontextmanager
-    async def qi_lifespan(self) -> AsyncIterator[None]:
-        try:
-            yield
-        finally:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self.hook_seconds), asyncio.TaskGroup() as tasks:
-                    for _ in range(min(len(self._started), _ENDED_AT_ONCE)):
-                        tasks.create_task(self._end_sessions())
+    def qi_lifespan(self) -> AbstractAsyncContextManager[None]:
+        return self._sharing.lifespan()
+
+    async def _close(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.hook_seconds), asyncio.TaskGroup() as tasks:
+                for _ in range(min(len(self._started), _ENDED_AT_ONCE)):
+                    tasks.create_task(self._end_sessions())
 
     async def _end_sessions(self) -> None:
         while self._started:

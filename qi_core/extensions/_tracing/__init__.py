@@ -2,8 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.events import Event
 from qi_core.extensions._observing import Mask, Trouble
+from qi_core.extensions._sharing import Sharing
 from qi_core.extensions._tracing._langfuse import Langfuse, check_extra, check_url
 from qi_core.extensions._tracing._settings import Settings, langfuse_in
 
@@ -49,29 +50,26 @@ class _Exporting(_Tracing):
         super().__init__(**options)
         self._connect = connect
         self._trouble = Trouble()
-        self._runtimes = 0
+        self._sharing = Sharing(begin=self._begin, end=self._end)
 
     @hookimpl
     def qi_notices(self) -> list[str]:
         return self._trouble.notices()
 
     @hookimpl
-    @asynccontextmanager
-    async def qi_lifespan(self) -> AsyncIterator[None]:
-        if not self._runtimes:
-            self._exporter = self._connect(self._trouble)
-            self.spans.use(self._exporter.provider)
-        self._runtimes += 1
-        try:
-            yield
-        finally:
-            self._runtimes -= 1
-            if not self._runtimes:
-                # A host may close a runtime for each job, so a slow collector holds up the exit
-                # of the process rather than this.
-                closing = threading.Thread(target=self._close, args=[self._exporter], daemon=False)
-                closing.start()
-                await asyncio.to_thread(closing.join, _CLOSING_SECONDS)
+    def qi_lifespan(self) -> AbstractAsyncContextManager[None]:
+        return self._sharing.lifespan()
+
+    def _begin(self) -> None:
+        self._exporter = self._connect(self._trouble)
+        self.spans.use(self._exporter.provider)
+
+    async def _end(self) -> None:
+        # A host may close a runtime for each job, so a slow collector holds up the exit of the
+        # process rather than this.
+        closing = threading.Thread(target=self._close, args=[self._exporter], daemon=False)
+        closing.start()
+        await asyncio.to_thread(closing.join, _CLOSING_SECONDS)
 
     def _close(self, exporter: "Exporter") -> None:
         exporter.close()

@@ -8,6 +8,7 @@ import pydantic
 from qi_core import Tool, hookimpl
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
+from qi_core.extensions._sharing import Sharing
 from qi_core.extensions._web._addresses import Addresses
 from qi_core.extensions._web._fetch import fetch_tool
 from qi_core.extensions._web._preview import Previews
@@ -27,8 +28,9 @@ class _Web:
     __name__ = "web"
 
     def __init__(self, tools: Sequence[Tool]) -> None:
-        self._previews = Previews()
-        self._tools = [*tools, self._previews.tool()]
+        previews = Previews()
+        self._tools = [*tools, previews.tool()]
+        self._sharing = Sharing(end=previews.close)
 
     @hookimpl
     def qi_tools(self) -> list[Tool]:
@@ -36,7 +38,7 @@ class _Web:
 
     @hookimpl
     def qi_lifespan(self) -> AbstractAsyncContextManager[None]:
-        return self._previews.lifespan()
+        return self._sharing.lifespan()
 
 
 def web(

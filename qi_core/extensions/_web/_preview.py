@@ -3,8 +3,6 @@
 import mimetypes
 import posixpath
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from qi_core import Context, Tool, ToolError, Workspace, tool
@@ -50,18 +48,14 @@ async def _answer(
 
 
 class Previews:
-    """One server for each folder of a session, until the runtime closes."""
+    """One server for each folder of a session, until `close`."""
 
     def __init__(self) -> None:
         self._servers: dict[tuple[str, str, str], tuple[str, web.ServerRunner]] = {}
 
-    @asynccontextmanager
-    async def lifespan(self) -> AsyncIterator[None]:
-        try:
-            yield
-        finally:
-            while self._servers:
-                await self._stop_oldest()
+    async def close(self) -> None:
+        while self._servers:
+            await self._stop_oldest()
 
     async def _stop_oldest(self) -> None:
         await self._servers.pop(next(iter(self._servers)))[1].cleanup()
