@@ -12,10 +12,11 @@ from host import Host
 from provider import HANG, Response, calls, refusal, says
 from support import loaded, offered, results, told, write
 
-from qi_core import Limits, Runtime
+from qi_core import Limits, Runtime, Sessions
 from qi_core.errors import ConfigError
 from qi_core.extensions import web
 from qi_core.extensions._web._addresses import Addresses
+from qi_core.stores import MemoryStore
 from qi_core.testing import Call, ScriptedModel
 
 OURS = ["127.0.0.1"]
@@ -207,6 +208,14 @@ async def test_runtime_that_closes_stops_no_preview_of_another(project):
             await leaving.run("go")
         async with client.get(url) as response:
             assert await response.text() == "here"
+
+
+async def test_sessions_of_one_id_in_two_stores_share_no_preview(project):
+    model = ScriptedModel(*[Call("start_preview"), "ok"] * 2)
+    async with Runtime(model=model, cwd=project, extensions=[web()]) as runtime:
+        tenants = [await Sessions(MemoryStore()).new(id="main") for _ in range(2)]
+        one, two = [await start_preview(runtime, session=it) for it in tenants]
+    assert one != two
 
 
 async def test_preview_serves_one_folder_and_no_dotfile(project):

@@ -3,9 +3,9 @@
 import mimetypes
 import posixpath
 import socket
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from qi_core import Context, Tool, ToolError, Workspace, tool
+from qi_core import Context, SessionStore, Tool, ToolError, Workspace, tool
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._pacing import preload
 
@@ -47,20 +47,27 @@ async def _answer(
     return web.Response(body=data, content_type=kind, charset=charset, headers=_HEADERS)
 
 
+class _Preview(NamedTuple):
+    url: str
+    runner: "web.ServerRunner"
+    store: SessionStore
+    """Held, so that no other store can get its `id()` while this is served."""
+
+
 class Previews:
     """One server for each folder of a session, until `close`."""
 
     def __init__(self) -> None:
-        self._servers: dict[tuple[str, str, str], tuple[str, web.ServerRunner]] = {}
+        self._servers: dict[tuple[int, str, str, str], _Preview] = {}
 
     async def close(self) -> None:
         while self._servers:
             await self._stop_oldest()
 
     async def _stop_oldest(self) -> None:
-        await self._servers.pop(next(iter(self._servers)))[1].cleanup()
+        await self._servers.pop(next(iter(self._servers))).runner.cleanup()
 
-    async def _start(self, ctx: Context, folder: str) -> tuple[str, "web.ServerRunner"]:
+    async def _start(self, ctx: Context, folder: str) -> _Preview:
         from aiohttp import web
 
         workspace, limit = ctx.workspace, ctx.limits.file_bytes
@@ -68,7 +75,7 @@ class Previews:
         await (runner := web.ServerRunner(server, shutdown_timeout=1)).setup()
         listener = socket.create_server(("127.0.0.1", 0))
         await web.SockSite(runner, listener).start()
-        return f"http://127.0.0.1:{listener.getsockname()[1]}/", runner
+        return _Preview(f"http://127.0.0.1:{listener.getsockname()[1]}/", runner, ctx.session.store)
 
     def tool(self) -> Tool:
         @tool
@@ -79,10 +86,11 @@ class Previews:
             folder = await ctx.workspace.resolve(path)
             if folder != "." and _is_hidden(folder):
                 raise ToolError(f"{path} is a hidden folder, and those are not served.")
-            # By session, since the workspaces of two tenants may well have the same root.
-            if (key := (ctx.session.id, ctx.workspace.root, folder)) not in self._servers:
+            # Two tenants may well have workspaces with one root, and sessions with one id.
+            key = id(ctx.session.store), ctx.session.id, ctx.workspace.root, folder
+            if key not in self._servers:
                 self._servers[key] = await self._start(ctx, folder)
-            url = self._servers[key][0]
+            url = self._servers[key].url
             if len(self._servers) > _MOST_SERVERS:
                 await self._stop_oldest()
             return f"{path} is served at {url} until this program ends."
