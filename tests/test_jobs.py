@@ -137,6 +137,12 @@ async def test_job_stays_in_reach_from_another_branch(project):
         assert "Job 1 killed" in (await runtime.command("/jobs kill 1", session=session)).text
 
 
+async def test_job_is_stored_under_the_name_that_qi_gives_the_plugin(host):
+    await host.calls(start("true"))
+    entries = (await host.session()).entries
+    assert [it["source"] for it in entries if it.get("custom_type") == "qi_core.job"] == ["coding"]
+
+
 def test_slips():
     with pytest.raises(ConfigError, match="needs a folder"):
         Shell(keep_jobs=True)

@@ -54,6 +54,8 @@ def local_files(cwd: Path, user_folder: Path | None, confined: bool) -> Iterator
 
 
 class _ContextFiles:
+    __name__ = "context_files"
+
     def __init__(self, user_folder: Path | None, max_chars: int, rule_chars: int) -> None:
         self._user_folder = user_folder
         self._max_chars = max_chars

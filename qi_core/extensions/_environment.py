@@ -14,6 +14,8 @@ _STATUS = ("status", "--porcelain", "--branch", "--no-renames", "--ignore-submod
 
 
 class _Environment:
+    __name__ = "environment"
+
     @hookimpl
     async def qi_context(self, prompt: str | None, ctx: Context) -> dict[str, str] | None:
         if prompt is None:

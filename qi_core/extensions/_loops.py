@@ -75,6 +75,8 @@ class _Watch:
 
 
 class _LoopGuard:
+    __name__ = "loop_guard"
+
     def __init__(self) -> None:
         self._watches: weakref.WeakKeyDictionary[Context, _Watch] = weakref.WeakKeyDictionary()
 

@@ -18,6 +18,8 @@ _INSTRUCTIONS = (
 
 
 class _Titles:
+    __name__ = "titles"
+
     @hookimpl
     async def qi_during_turn(self, ctx: Context) -> None:
         if ctx.session.named or len(ctx.session.entries) > _MOST_ENTRIES:

@@ -20,6 +20,8 @@ _TOLD_JOBS = 10
 
 
 class _Coding:
+    __name__ = "coding"
+
     def __init__(self, prompt: str | None, tools: Sequence[Tool], jobs: Jobs) -> None:
         self._prompt = prompt
         self._tools = tools

@@ -14,6 +14,8 @@ _FINAL = " Do not work around it."
 
 
 class _Permissions:
+    __name__ = "permissions"
+
     def __init__(
         self, allow: list[Rule], ask: list[Rule], deny: list[Rule], default: Default
     ) -> None:

@@ -7,6 +7,8 @@ from qi_core.commands import Command, Invocation, Outcome
 
 
 class _SessionCommands:
+    __name__ = "session_commands"
+
     def __init__(self, extensions: Iterable[object]) -> None:
         self._extensions = tuple(extensions)
 
