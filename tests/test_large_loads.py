@@ -45,7 +45,6 @@ def test_edit_is_the_same_wherever_a_block_ends(monkeypatch, size):
 
     whole = [*outcomes()]
     monkeypatch.setattr(_text, "_BLOCK_BYTES", size)
-    monkeypatch.setattr(_files, "_SMALL_BYTES", size)
     assert [*outcomes()] == whole
 
 

@@ -31,6 +31,22 @@ def blocks(data: bytes, start: int = 0, end: int | None = None) -> Iterator[byte
         start = cut
 
 
+def is_large(data: bytes) -> bool:
+    """Whether it is more than one of `blocks`, and so work for a thread."""
+    return len(data) > _BLOCK_BYTES
+
+
+def places(data: bytes, sought: bytes) -> Iterator[int]:
+    """Yield where it starts, overlaps included. Each search is short, as `blocks` are."""
+    start, reach = 0, max(len(sought), _BLOCK_BYTES)
+    while start < len(data):
+        if (found := data.find(sought, start, start + reach + len(sought))) < 0:
+            start += reach
+        else:
+            yield found
+            start = found + 1
+
+
 def each_line(data: bytes) -> Iterator[str]:
     """Yield what `text_lines` returns, decoding a block at a time."""
     decoder, unfinished = codecs.getincrementaldecoder("utf-8")("replace"), list[str]()

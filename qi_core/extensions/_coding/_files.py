@@ -2,17 +2,23 @@
 
 import asyncio
 import re
-from collections.abc import Iterator
 from itertools import chain, repeat
 from typing import Annotated
 
 from annotated_types import Ge, MinLen
 
 from qi_core import Context, ToolError, ToolResult, tool
-from qi_core.extensions._text import blocks, each_line, is_binary, names_image, text_lines
+from qi_core.extensions._text import (
+    blocks,
+    each_line,
+    is_binary,
+    is_large,
+    names_image,
+    places,
+    text_lines,
+)
 
 _FOOTER_CHARS = 200
-_SMALL_BYTES = 256_000
 
 
 @tool(read_only=True, cost="high")
@@ -29,7 +35,7 @@ async def read(
     if is_binary(data):
         raise ToolError(f"{path} is binary or UTF-16 ({len(data):,} bytes). Use a command on it.")
     room = ctx.limits.result_chars - _FOOTER_CHARS
-    if len(data) > _SMALL_BYTES:
+    if is_large(data):
         return await asyncio.to_thread(_excerpt, path, data, start_line, end_line, room)
     if start_line == 1 and end_line is None and len(data) < room and (lines := text_lines(data)):
         return "\n".join(lines)
@@ -92,11 +98,11 @@ def _replace(path: str, data: bytes, old: bytes, new: bytes) -> tuple[bytes, int
     This never decodes the file, so every byte outside the span stays, whatever its encoding.
     """
     plain = b"".join(block.replace(b"\r\n", b"\n") for block in blocks(data))
-    places = _places(plain, old)
-    if (found := next(places, None)) is None:
+    starts = places(plain, old)
+    if (found := next(starts, None)) is None:
         raise ToolError(f"old_text is not in {path}. Read the file, and copy the text exactly.")
     start, line = _locate(data, found)
-    if (again := next(places, None)) is not None:
+    if (again := next(starts, None)) is not None:
         raise ToolError(
             f"old_text matches more than one place in {path}, first at lines {line} and "
             f"{_locate(data, again)[1]}. Include more of the text around it."
@@ -109,17 +115,6 @@ def _replace(path: str, data: bytes, old: bytes, new: bytes) -> tuple[bytes, int
     endings = chain(re.findall(rb"\r?\n", data[start:end]), repeat(further))
     middle = re.sub(b"\n", lambda _: next(endings), new)
     return b"".join([*blocks(data, 0, start), middle, *blocks(data, end)]), line
-
-
-def _places(data: bytes, sought: bytes) -> Iterator[int]:
-    """Yield where it starts, overlaps included. Each search is short, as `blocks` are."""
-    start, reach = 0, max(len(sought), _SMALL_BYTES)
-    while start < len(data):
-        if (found := data.find(sought, start, start + reach + len(sought))) < 0:
-            start += reach
-        else:
-            yield found
-            start = found + 1
 
 
 def _locate(data: bytes, offset: int) -> tuple[int, int]:
