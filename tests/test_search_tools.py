@@ -115,3 +115,10 @@ async def test_glob_that_backtracks_without_end(project):
     (project / ("a" * 100)).touch()
     [answer] = await lines(project, "find", pattern="*a" * 15 + "*[bc]")
     assert answer.startswith(("The search took too long", "No files match"))
+
+
+async def test_grep_in_a_folder_whose_name_is_a_tilde(project):
+    (project / "~").mkdir()
+    (project / "~/notes").write_text("needle")
+    entry = await use(project, "grep", pattern="needle", path="./~/notes")
+    assert entry["seen"] == "~/notes:1:needle"

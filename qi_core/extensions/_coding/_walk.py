@@ -1,7 +1,6 @@
 """Searching with nothing but the workspace's file operations."""
 
 import asyncio
-import posixpath
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
@@ -13,6 +12,7 @@ from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding._ripgrep import Show
 from qi_core.extensions._globs import compile_globs
 from qi_core.extensions._pacing import Pace, preload
+from qi_core.extensions._paths import kind_at
 from qi_core.extensions._text import each_line, text_lines
 
 if TYPE_CHECKING:
@@ -28,12 +28,10 @@ _LINE_SECONDS = 2
 async def kind_of(workspace: Workspace, path: str) -> str:
     """Say whether a resolved path is a "file" or a "folder", or raise ToolError."""
     with suppress(WorkspaceError):  # the folder above a root may be out of reach
-        await workspace.list(path)
+        await workspace.list(f"./{path}")
         return "folder"
-    folder, name = posixpath.split(path)
-    for item in await workspace.list(folder or "."):
-        if item.name == name and item.kind in ("file", "folder"):
-            return item.kind
+    if (kind := await kind_at(workspace, path)) in ("file", "folder"):
+        return kind
     raise ToolError(f"{path}: No such file or folder.")
 
 

@@ -9,6 +9,7 @@ from typing import Any, NotRequired, TypedDict
 
 from qi_core import Context, Workspace
 from qi_core.errors import WorkspaceError
+from qi_core.extensions._paths import kind_at
 
 CHANGE = "qi_core.file_change"
 
@@ -37,14 +38,13 @@ def digest(data: bytes | None) -> str | None:
 
 async def missing(workspace: Workspace, path: str) -> list[str]:
     """Return a resolved path and the folders above it, as far as they do not exist."""
-    folder, name = posixpath.split(path)
     try:
-        items = await workspace.list(f"./{folder}")
+        return [] if await kind_at(workspace, path) else [path]
     except WorkspaceError:
+        folder = posixpath.dirname(path)
         if not folder or not (above := await missing(workspace, folder)):
             raise
         return [path, *above]
-    return [] if any(item.name == name for item in items) else [path]
 
 
 async def content(workspace: Workspace, path: str, limit: int) -> bytes | None:
@@ -117,10 +117,7 @@ def _shared_ends(old: bytes, new: bytes) -> tuple[int, int]:
 
 
 async def _is_no_file(workspace: Workspace, path: str) -> bool:
-    folder, name = posixpath.split(path)
     try:
-        return not any(
-            it.name == name and it.kind == "file" for it in await workspace.list(f"./{folder}")
-        )
+        return await kind_at(workspace, path) != "file"
     except WorkspaceError:
         return True

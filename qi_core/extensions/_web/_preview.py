@@ -1,13 +1,13 @@
 """Serving a folder of the workspace to the user's browser."""
 
 import mimetypes
-import posixpath
 import socket
 from typing import TYPE_CHECKING, NamedTuple
 
 from qi_core import Context, SessionStore, Tool, ToolError, Workspace, tool
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._pacing import preload
+from qi_core.extensions._paths import kind_at
 
 if TYPE_CHECKING:
     from aiohttp import web
@@ -36,8 +36,7 @@ async def _answer(
         real = await workspace.resolve(f"./{prefix}{path}")
         if _is_hidden(path) or not real.startswith(prefix) or _is_hidden(real.removeprefix(prefix)):
             raise web.HTTPNotFound
-        items = await workspace.list(f"./{posixpath.dirname(real)}")
-        if any(it.name == posixpath.basename(real) and it.kind == "folder" for it in items):
+        if await kind_at(workspace, real) == "folder":
             raise web.HTTPFound(f"./{request.rel_url.raw_name}/")
         data = await workspace.read(f"./{real}", limit=limit)
     except WorkspaceError:
