@@ -191,3 +191,11 @@ def test_from_the_command_and_no_key_is_stored(qi, endpoint, project, home, monk
     refused = qi("-c", "-p", "/rewind")
     assert (refused.returncode, b"held a key" in refused.stdout) == (1, True)
     assert not any(key.encode() in it for it in tree(home).values() if it)
+
+
+@pytest.mark.parametrize("spelt", ["a/kept", "./a/kept", "a//kept", "{root}/a/kept"])
+async def test_file_is_kept_however_its_path_is_spelt(host, project, spelt):
+    await host.calls(put("a/kept"), put("other"))
+    keep = [spelt.format(root=(workspace := LocalWorkspace(project)).root)]
+    assert await rewind_files(await host.session(), workspace, keep=keep) == ["other"]
+    assert (project / "a/kept").read_text() == "new"

@@ -1,6 +1,7 @@
 """Putting files back, from the changes that a session has recorded."""
 
 import asyncio
+import posixpath
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -110,7 +111,9 @@ async def rewind_files(
             apart = child.assignment.isolation and child.session.state(WORKTREE_STATE) is not False
             if child.status == "running" and not (child.assignment.read_only or apart):
                 raise SessionBusy(f"The subagent {child.id} may still edit. Wait, or stop it.")
-        made, kept = await standing(session, workspace.root), {*keep}
+        made = await standing(session, root := workspace.root)
+        # Not `resolve`: a recorded file may be a link by now, and its target is not meant.
+        kept = {posixpath.relpath(posixpath.join(root, path), root) for path in keep}
         due = [it for it in made if it.back <= turns and it.change["path"] not in kept]
         by_path, ids = dict[str, list[_Made]](), [it.id for it in due]
         for it in due:
@@ -125,7 +128,7 @@ async def rewind_files(
                     await workspace.remove(f"./{folder}")
         if ids:
             done = {"changes": ids, "paths": [*targets], "turn": session.usage().turns}
-            await append(REWOUND, {**done, "root": workspace.root})
+            await append(REWOUND, {**done, "root": root})
         return [*targets]
 
 
