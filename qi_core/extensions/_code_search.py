@@ -18,8 +18,9 @@ from annotated_types import Ge, Le, Len
 
 from qi_core import Context, Tool, ToolError, Workspace, hookimpl, tool
 from qi_core.config import Config, Section
-from qi_core.errors import ConfigError, WorkspaceError
+from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding._search import files_under, in_time
+from qi_core.extensions._options import names_in
 from qi_core.extensions._pacing import Pace
 from qi_core.extensions._terms import stem, terms, words
 from qi_core.extensions._text import is_binary, text_lines
@@ -188,9 +189,7 @@ class _CodeSearch:
 
 def code_search(*, ignore: Iterable[str] = ()) -> object:
     """Return the plugin with `code_search`. It skips what git ignores, and folders so named."""
-    if isinstance(ignore, str):
-        raise ConfigError("ignore= takes a list of names, not one string.")
-    return _CodeSearch(ignore)
+    return _CodeSearch(names_in("ignore", ignore))
 
 
 @hookimpl

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +17,10 @@ _FREE_TEXT = re.compile(
 )
 """People write `argument-hint: [a] [b]`, and colons in a description, which YAML would refuse."""
 
-Folders = Iterable[str | os.PathLike[str]]
 
-
-def as_roots(folders: Folders) -> list[Root]:
+def as_roots(folders: Sequence[str | os.PathLike[str]]) -> list[Root]:
+    if wrong := [it for it in folders if not isinstance(it, str | os.PathLike)]:
+        raise ConfigError(f"A {type(wrong[0]).__name__} is no folder. Give each path by itself.")
     return [Root(Path(os.path.abspath(os.path.expanduser(it)))) for it in folders]
 
 

@@ -180,6 +180,8 @@ def skills(*folders: str | PathLike[str], char_budget: int = 8000, commands: boo
     Each SKILL.md under the folders is one, and a later folder's wins its name. The model's list
     of them has at most `char_budget` characters. The files are read now.
     """
+    if char_budget < 1:
+        raise ConfigError("char_budget= takes a positive number.")
     return _Skills(as_roots(folders), char_budget, commands)
 
 

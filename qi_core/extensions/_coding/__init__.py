@@ -12,6 +12,7 @@ from qi_core.extensions._coding._jobs import Jobs, has_jobs, job_tools, standing
 from qi_core.extensions._coding._prompt import default_parts
 from qi_core.extensions._coding._search import find, grep
 from qi_core.extensions._coding._shell import Shell, shell_tool
+from qi_core.extensions._options import names_in
 from qi_core.extensions._sharing import Sharing
 
 __all__ = ["Shell", "coding"]
@@ -77,7 +78,7 @@ def coding(
     jobs = Jobs(shell.folder, shell.keep_jobs)
     every = [read, ls, find, grep, write, edit, shell_tool(shell, jobs), clarify]
     known = [it.name for it in every]
-    names = known if tools is None else [*tools]
+    names = known if tools is None else names_in("tools", tools)
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(f"{unknown[0]!r} is not a coding tool. Choose from {', '.join(known)}.")
     kept = [it for it in every if it.name in names] + (job_tools(jobs) if "bash" in names else [])

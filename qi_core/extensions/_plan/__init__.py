@@ -209,6 +209,8 @@ def plan_mode(*, entry: Entry = "auto", judge_seconds: float = 3) -> object:
     """
     if entry not in get_args(Entry):
         raise ConfigError(f"{entry!r:.60} is no way into plan mode. Use auto, suggest or off.")
+    if judge_seconds < 0:
+        raise ConfigError("judge_seconds= takes a number from 0 up.")
     return _PlanMode(entry, judge_seconds)
 
 

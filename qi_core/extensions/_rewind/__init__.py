@@ -6,7 +6,8 @@ from typing import Any, cast
 from qi_core import Context, Session, ToolCall, Workspace, hookimpl
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config
-from qi_core.errors import ConfigError, InvalidInput, RewindConflict
+from qi_core.errors import InvalidInput, RewindConflict
+from qi_core.extensions._options import names_in
 from qi_core.extensions._rewind._recording import Recording, missing
 from qi_core.extensions._rewind._undoing import REWOUND, rewind_files, standing
 
@@ -82,9 +83,7 @@ def _told(session: Session, last: dict[str, Any]) -> str:
 
 def rewind(*, tools: Iterable[str] = _FILE_TOOLS) -> object:
     """Return the plugin with `/rewind`. It records what these tools write through the workspace."""
-    if isinstance(tools, str):
-        raise ConfigError("tools= takes a list of names, not one string.")
-    return _Rewind(tools, lambda data: False)
+    return _Rewind(names_in("tools", tools), lambda data: False)
 
 
 @hookimpl
