@@ -231,3 +231,8 @@ def test_broken_command_and_unknown_skill_are_not_sent_as_prompts(qi, endpoint, 
     broken, unknown = qi("-p", "/pr", "12"), qi("-p", "/skill:nope", "x")
     assert (broken.returncode, unknown.returncode, endpoint.requests) == (2, 2, [])
     assert b"pr.md is not YAML" in broken.stderr
+
+
+async def test_command_inherits_the_model_as_an_agent_does(tmp_path):
+    write(tmp_path / "r.md", "---\nmodel: inherit\n---\nReview.")
+    assert (await command("/r", user_commands(tmp_path))).prompt.model is None

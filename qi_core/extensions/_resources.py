@@ -99,6 +99,16 @@ class Document(NamedTuple):
         return ConfigError(f"{self.file} is wrong at {name}: it should be {expected}.")
 
 
+def model_in(document: Document, root: Root, notices: list[str]) -> str | None:
+    """Return the model that a command or an agent asks for, if it may choose one."""
+    if (model := document.text("model")) in ("", "inherit"):
+        return None
+    if not root.trusted:  # it would choose where the conversation and the files are sent
+        notices.append(f"The model in {document.file} is ignored until you /trust the project.")
+        return None
+    return model
+
+
 def _parse(text: str, file: Path, lines_before: int) -> dict[str, Any]:
     import yaml
 

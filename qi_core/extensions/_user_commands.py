@@ -12,7 +12,7 @@ from qi_core.config import Config, Root
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions._names import tool_names
 from qi_core.extensions._placeholders import fill
-from qi_core.extensions._resources import Document, as_roots, find
+from qi_core.extensions._resources import Document, as_roots, find, model_in
 
 
 class _Template:
@@ -28,20 +28,17 @@ class _Template:
         tools = document.items("allowed-tools")
         self._tools = tools and tool_names(tools)
         self._body = document.body
-        self._model = document.text("model") or None
-        self._notices = []
-        if self._model and not root.trusted:  # it would choose where the conversation is sent
-            self._model = None
-            self._notices.append(f"The model in {file} is ignored until you /trust the project.")
+        self.notices: list[str] = []
+        self._model = model_in(document, root, self.notices)
         if any("(" in it for it in tools or ()):
-            self._notices.append(f"In {file}, allowed-tools counts whole tools, not patterns.")
+            self.notices.append(f"In {file}, allowed-tools counts whole tools, not patterns.")
         about = f"{self.hint} {self.description}".strip()
         self.command = Command(name=self.name, description=about, function=self._run, fallback=True)
 
     async def _run(self, call: Invocation) -> Outcome:
         text = fill(self._body, call.arguments, numbered=True)
         prompt = Prompt(text, model=self._model, tools=self._tools)
-        return Outcome(prompt=prompt, notices=self._notices)
+        return Outcome(prompt=prompt, notices=self.notices)
 
 
 def _name(root: Root, file: Path) -> str:
@@ -98,7 +95,7 @@ class _UserCommands:
         if call.arguments == "doctor":
             live = await call.runtime.commands()
             hidden = (it for it in templates if it.command not in live)
-            problems = [*self._problems, *(text for it in templates for text in it._notices)]
+            problems = [*self._problems, *(text for it in templates for text in it.notices)]
             problems += [f"Another /{it.name} hides {it.file}. Rename the file." for it in hidden]
             return Outcome(text="\n".join(problems) or "Nothing is wrong.", data=problems)
         if call.arguments not in ("", "list"):

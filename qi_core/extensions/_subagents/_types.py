@@ -11,7 +11,7 @@ from qi_core.agents import Assignment
 from qi_core.config import Root
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions._names import tool_names
-from qi_core.extensions._resources import Document
+from qi_core.extensions._resources import Document, model_in
 
 Isolation = Literal["none", "worktree"]
 
@@ -100,16 +100,12 @@ def read_type(root: Root, file: Path, notices: list[str]) -> AgentType:
     spelt = {key: _FIELDS.get(re.sub("[-_]", "", key.lower())) for key in document.fields}
     notices += [f"In {file}, {key} is no field, and is ignored." for key in spelt if not spelt[key]]
     document = document._replace(fields={spelt[k] or k: it for k, it in document.fields.items()})
-    model, steps = document.text("model"), document.text("maxTurns") or "30"
+    steps = document.text("maxTurns") or "30"
     if not (steps.isascii() and steps.isdecimal() and len(steps) < 10 and int(steps)):
         raise ConfigError(f"{file} is wrong at maxTurns: it should be a number from 1 up.")
     if not document.description:
         raise ConfigError(f"{file} has no description. Add one that says when to use it.")
-    if model == "inherit":
-        model = ""
-    elif model and not root.trusted:  # it would choose where the project's files are sent
-        notices.append(f"The model in {file} is ignored until you /trust the project.")
-        model = ""
+    model = model_in(document, root, notices)
     tools, excluded = document.items("tools"), document.items("disallowedTools") or []
     if any("(" in it for it in (*(tools or ()), *excluded)):
         notices.append(f"In {file}, the lists of tools count whole tools, not patterns.")
@@ -120,7 +116,7 @@ def read_type(root: Root, file: Path, notices: list[str]) -> AgentType:
             name=name,
             description=document.description,
             instructions=document.body,
-            model=model or None,
+            model=model,
             steps=int(steps),
             tools=None if tools is None or "*" in tools else tool_names(tools),
             exclude_tools=tool_names(excluded),
