@@ -63,6 +63,10 @@ class JobFolder:
             draft.write_text(json.dumps({"status": status, "ended": time.time(), **rest}))
             draft.replace(self.path / "end")
 
+    def exited(self, code: int | None) -> None:
+        """Finish with the command's exit code, which is None if it was stopped."""
+        self.finish("killed" if code is None else "failed" if code else "completed", exit_code=code)
+
     def state(self) -> dict[str, Any]:
         """Return `status`, and as far as they are known `exit_code`, `why` and `ended`."""
         if not self.path.is_dir():
@@ -104,8 +108,7 @@ class JobFolder:
         except (WorkspaceError, OSError) as error:
             self.finish("failed", why=str(error))
         else:
-            status = "killed" if code is None else "failed" if code else "completed"
-            self.finish(status, exit_code=code)
+            self.exited(code)
 
     async def _until_stopped(self, workspace: Workspace, order: Order) -> int | None:
         with open(self.output, "ab", buffering=0) as file:

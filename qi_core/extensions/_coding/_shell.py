@@ -145,8 +145,7 @@ async def _wait_for(ctx: Context, order: Order, output: Output, jobs: Jobs) -> T
     finally:
         output.close()
     if spill := output.spill:
-        status = {0: "completed", None: "killed"}.get(result.exit_code, "failed")
-        spill.finish(status, exit_code=result.exit_code)
+        spill.exited(result.exit_code)
         id = await jobs.record(ctx, spill, order.command[-1], started)
         where = f". All of it is job {id}, for job_tail; for a command, {spill.output}"
     return attrs.evolve(result, text=result.text + output.text(where))

@@ -6,16 +6,11 @@ from typing import cast, get_args
 
 import attrs
 
-from qi_core import CacheMode, Session, ThinkingLevel, hookimpl
+from qi_core import CacheMode, ThinkingLevel, hookimpl
 from qi_core.commands import Choice, Command, Invocation, Outcome
 from qi_core.errors import InvalidInput
 from qi_core.extensions._conversation_commands import _decisions, _reports
-
-
-def _session(call: Invocation) -> Session:
-    if call.session is None:
-        raise InvalidInput("This command acts on a session. Give it one.")
-    return call.session
+from qi_core.extensions._invocations import session_of
 
 
 def _no_arguments(call: Invocation) -> None:
@@ -25,7 +20,10 @@ def _no_arguments(call: Invocation) -> None:
 
 async def _compact(call: Invocation) -> Outcome:
     done = await call.runtime.compact(
-        _session(call), focus=call.arguments or None, workspace=call.workspace, context=call.context
+        session_of(call),
+        focus=call.arguments or None,
+        workspace=call.workspace,
+        context=call.context,
     )
     text = f"Compacted from about {done.tokens_before:,} tokens to {done.tokens_after:,}."
     return Outcome(text=f"{text} The session keeps the originals.", data=attrs.asdict(done))
@@ -43,7 +41,7 @@ async def _usage(call: Invocation) -> Outcome:
 
 async def _cache(call: Invocation) -> Outcome:
     if call.arguments not in ("", "status"):
-        await call.runtime.configure(_session(call), cache=cast(CacheMode, call.arguments))
+        await call.runtime.configure(session_of(call), cache=cast(CacheMode, call.arguments))
     return _reports.cache(call.session or call.sessions.reserve(), await _reports.preview(call))
 
 
@@ -52,9 +50,9 @@ async def _model(call: Invocation) -> Outcome:
         name, _, level = call.arguments.rpartition(":")
         if level in get_args(ThinkingLevel):
             thinking = cast(ThinkingLevel, level)
-            await call.runtime.configure(_session(call), model=name, thinking=thinking)
+            await call.runtime.configure(session_of(call), model=name, thinking=thinking)
         else:
-            await call.runtime.configure(_session(call), model=call.arguments)
+            await call.runtime.configure(session_of(call), model=call.arguments)
     await call.runtime.model_for(call.session)  # to say why, if there is none
     now = await _reports.preview(call)
     data = {"model": now.model, "thinking": now.thinking, "window": now.window}
@@ -70,7 +68,7 @@ async def _model(call: Invocation) -> Outcome:
 
 async def _thinking(call: Invocation) -> Outcome:
     if call.arguments:
-        await call.runtime.configure(_session(call), thinking=cast(ThinkingLevel, call.arguments))
+        await call.runtime.configure(session_of(call), thinking=cast(ThinkingLevel, call.arguments))
     level, levels = (await _reports.preview(call)).thinking, get_args(ThinkingLevel)
     text = f"Thinking: {level or 'as the provider chooses'}."
     if call.arguments:
@@ -84,24 +82,24 @@ async def _thinking(call: Invocation) -> Outcome:
 
 async def _pending(call: Invocation) -> Outcome:
     _no_arguments(call)
-    return _decisions.pending(_session(call))
+    return _decisions.pending(session_of(call))
 
 
 async def _approve(call: Invocation) -> Outcome:
-    return await _decisions.approve(_session(call), call.arguments)
+    return await _decisions.approve(session_of(call), call.arguments)
 
 
 async def _deny(call: Invocation) -> Outcome:
-    return await _decisions.deny(_session(call), call.arguments)
+    return await _decisions.deny(session_of(call), call.arguments)
 
 
 async def _answer(call: Invocation) -> Outcome:
-    return await _decisions.answer(_session(call), call.arguments)
+    return await _decisions.answer(session_of(call), call.arguments)
 
 
 async def _continue(call: Invocation) -> Outcome:
     _no_arguments(call)
-    _session(call)
+    session_of(call)
     return Outcome(resume=True)
 
 
