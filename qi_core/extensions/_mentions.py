@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-import pydantic
-
 from qi_core import Attachment, Context, hookimpl
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError, WorkspaceError
@@ -44,12 +42,8 @@ _SURELY_A_PATH = re.compile(
 """Of other words after an @, such as a decorator or a name, it is no news that no file has them."""
 
 
-class _MentionSettings(Section):
-    allow_absolute: bool = False
-
-
 class Settings(Section):
-    mentions: _MentionSettings = pydantic.Field(default_factory=_MentionSettings)
+    allow_absolute: bool = False
 
 
 class _Reading(NamedTuple):
@@ -193,5 +187,5 @@ def mentions(
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    absolute = config.read(Settings).mentions.allow_absolute
+    absolute = config.read(Settings, "mentions").allow_absolute
     return [_Mentions(_FILE_BYTES, _TOTAL_BYTES, absolute, config.mask)]

@@ -27,17 +27,13 @@ _OPEN_SESSIONS = 1000
 """Past this many, the one that has been idle longest counts as ended."""
 
 
-class _AuditSettings(Section):
+class Settings(Section):
     enabled: bool = True
     dir: str | None = None
     pii: Literal["hash", "full"] = "hash"
     retention_days: pydantic.NonNegativeInt = 30
     max_file_bytes: pydantic.PositiveInt = 50_000_000
     max_queue_size: pydantic.PositiveInt = 1000
-
-
-class Settings(Section):
-    audit: _AuditSettings = pydantic.Field(default_factory=dict, validate_default=True)
 
 
 class AuditLog:
@@ -82,7 +78,7 @@ class AuditLog:
     @classmethod
     def of(cls, config: Config) -> Self:
         """Return the one in the settings. If they turn it off, it writes nothing."""
-        given = config.read(Settings).audit
+        given = config.read(Settings, "audit")
         log = cls(
             config.path("audit", "dir") or config.user_folder / "logs",
             text=given.pii == "full",

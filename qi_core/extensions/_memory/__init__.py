@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-import pydantic
 from annotated_types import Len
 
 from qi_core import Context, Tool, ToolError, hookimpl, tool
@@ -21,13 +20,9 @@ _ABOUT = "Notes from earlier sessions. Where the project or the user says otherw
 _IGNORED = "The user wants memory ignored for now. Rely on none that you were shown."
 
 
-class _MemorySettings(Section):
+class Settings(Section):
     auto_extract: bool = False
     flush: bool = False
-
-
-class Settings(Section):
-    memory: _MemorySettings = pydantic.Field(default_factory=_MemorySettings)
 
 
 def _tools(folder: Folder) -> list[Tool]:
@@ -132,7 +127,7 @@ def memory(folder: str | os.PathLike[str], *, extract: bool = False, flush: bool
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    given, project = config.read(Settings).memory, config.project
+    given, project = config.read(Settings, "memory"), config.project
     name = f"{project.name[:40]}-{hashlib.sha256(os.fsencode(project)).hexdigest()[:12]}"
     folder = Folder(config.user_folder / "memory" / name, config.mask)
     return [_Memory(folder, given.auto_extract, given.flush)]

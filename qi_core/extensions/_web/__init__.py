@@ -15,13 +15,9 @@ from qi_core.extensions._web._preview import Previews
 from qi_core.extensions._web._search import SERPER, TAVILY, search_tool
 
 
-class _WebSettings(Section):
+class Settings(Section):
     allow: list[str] = pydantic.Field(default_factory=list)
     search_url: str | None = None
-
-
-class Settings(Section):
-    web: _WebSettings = pydantic.Field(default_factory=_WebSettings)
 
 
 class _Web:
@@ -74,7 +70,7 @@ def web(
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    given = config.read(Settings).web
+    given = config.read(Settings, "web")
     try:
         plugin = web(
             allow=given.allow,
