@@ -17,7 +17,7 @@ from qi_core.errors import ConfigError
 from qi_core.events import Event, PluginEvent, TextDelta, ThinkingDelta, ToolProgress, TurnStart
 from qi_core.extensions._audit._folder import Appender, files_in
 from qi_core.extensions._audit._lines import finished, lines_of, payload_of
-from qi_core.extensions._audit._reading import Filter, Tail, verify
+from qi_core.extensions._audit._reading import Filter, Tail, Verification, verify
 from qi_core.extensions._audit._writer import NOBODYS, Draft, Writer
 from qi_core.extensions._observing import Mask
 from qi_core.extensions._sharing import Sharing
@@ -128,7 +128,7 @@ class AuditLog:
             yield from tail.last(last, wanted)
             yield from tail.follow(wanted)
 
-    def verify(self, *, since: date = date.min, until: date = date.max) -> dict[str, Any]:
+    def verify(self, *, since: date = date.min, until: date = date.max) -> Verification:
         """Check that each line of these days is a record, and that no `seq` is out of place.
 
         Returns the numbers of `files`, `events`, `dropped` events and `faults`, and as `problems`

@@ -2,14 +2,13 @@
 
 import json
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import date, datetime
 from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from qi_core.extensions._audit._folder import File, files_in
 
@@ -111,24 +110,37 @@ class Tail:
         return b""
 
 
-def verify(folder: Path, files: Iterable[File]) -> Record:
-    counts, problems, due = Counter[str](), list[str](), dict[str, int]()
+class Verification(TypedDict):
+    """What `AuditLog.verify` has found. The log is whole if `dropped` and `faults` are 0."""
+
+    files: int
+    events: int
+    dropped: int
+    """Events that were never written, as the log itself has counted them."""
+    faults: int
+    """Lines that are damaged, or whose `seq` is out of place."""
+    problems: list[str]
+    """A message for each of the first 1,000 faults."""
+
+
+def verify(folder: Path, files: Iterable[File]) -> Verification:
+    found = Verification(files=0, events=0, dropped=0, faults=0, problems=[])
+    due: dict[str, int] = {}
     for file in files:
-        counts["files"] += 1
+        found["files"] += 1
         with open(folder / file.name, "rb") as lines:
             for number, line in enumerate(lines, 1):
                 try:
                     if line.strip():
                         record = parse(line)
-                        counts["events"] += 1
-                        counts["dropped"] += _dropped(record)
+                        found["events"] += 1
+                        found["dropped"] += _dropped(record)
                         _check_order(record, due)
                 except ValueError as error:
-                    counts["faults"] += 1
-                    if len(problems) < _MOST_PROBLEMS:
-                        problems.append(f"{file.name}, line {number}: {error}")
-    totals = {key: counts[key] for key in ("files", "events", "dropped", "faults")}
-    return {**totals, "problems": problems}
+                    found["faults"] += 1
+                    if found["faults"] <= _MOST_PROBLEMS:
+                        found["problems"].append(f"{file.name}, line {number}: {error}")
+    return found
 
 
 def _check_order(record: Record, due: dict[str, int]) -> None:
