@@ -188,7 +188,11 @@ class _CodeSearch:
 
 
 def code_search(*, ignore: Iterable[str] = ()) -> object:
-    """Return the plugin with `code_search`. It skips what git ignores, and folders so named."""
+    """Return the plugin with the tool `code_search`, which ranks the workspace's code by words.
+
+    It keeps no index. It skips what git ignores, binary files, files past 1 MB, and folders that
+    are named `node_modules`, `.venv` or as in `ignore`.
+    """
     return _CodeSearch(names_in("ignore", ignore))
 
 

@@ -148,8 +148,13 @@ def context_files(
 ) -> object:
     """Return the plugin that adds AGENTS.md, AGENT.md or CLAUDE.md to the system prompt.
 
-    It takes one from `user_folder`, and one from each folder between the git root and the
-    workspace. A file past `max_chars` is cut to `rule_chars` of its rules, and as much of an index.
+    It takes one from each folder between the git root and the workspace, and reads them anew at
+    each turn. One that cannot be read is left out, with a notice.
+
+    Args:
+        user_folder: Has the user's own file, which comes first.
+        max_chars: A longer file is cut to its rules and an index of its headings.
+        rule_chars: The room for those rules, and again for that index.
     """
     if min(max_chars, rule_chars) <= 0:
         raise ConfigError("context_files() takes positive numbers of characters.")

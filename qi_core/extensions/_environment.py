@@ -42,5 +42,9 @@ async def _git_state(workspace: Workspace) -> str:
 
 
 def environment() -> object:
-    """Return the plugin that gives the date and git's state as changing facts, with each prompt."""
+    """Return the plugin that tells the model the date and git's state, with each prompt.
+
+    That state is the workspace's branch and its number of changed files. It is left out if there
+    is no repository, or if git takes over 3 s.
+    """
     return _Environment()

@@ -98,5 +98,10 @@ class _LoopGuard:
 
 
 def loop_guard() -> object:
-    """Return the plugin that warns a model which repeats itself, and then stops its turn."""
+    """Return the plugin that warns a model which repeats itself, and then stops its turn.
+
+    A repeat has the same arguments and the same result. The model is warned at 5 in a row, of one
+    call or of two that take turns. The turn ends as `blocked` at 8, or when a call has come 10
+    times with nothing new in between.
+    """
     return _LoopGuard()

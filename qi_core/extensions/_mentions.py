@@ -177,8 +177,13 @@ def mentions(
 ) -> object:
     """Return the plugin for `@path`, `@path:10-30`, `@path:#regex` and `@image:path` in prompts.
 
-    The sizes bound the text of one mention, and of all in a prompt. With `allow_absolute`, an
-    absolute path may name any file of this machine.
+    It attaches those files of the workspace, and leaves the prompt as it is. What is cut short or
+    cannot be attached gets a notice. A subagent's prompt attaches nothing.
+
+    Args:
+        file_bytes: The most text of one mention; by default 50,000.
+        total_bytes: The most of all in a prompt; by default 200,000.
+        allow_absolute: Whether an absolute path may name any file of this machine.
     """
     if min(file_bytes, total_bytes) < 1:
         raise ConfigError("file_bytes= and total_bytes= take positive numbers.")

@@ -175,10 +175,14 @@ def _listing(skills: Sequence[_Skill], budget: int) -> str:
 
 
 def skills(*folders: str | PathLike[str], char_budget: int = 8000, commands: bool = True) -> object:
-    """Return the plugin with the `skill` tool, `/skills`, and a command for each skill.
+    """Return the plugin with the `skill` tool and `/skills`. The model sees a list, and loads one.
 
-    Each SKILL.md under the folders is one, and a later folder's wins its name. The model's list
-    of them has at most `char_budget` characters. The files are read now.
+    The files are read now. One that is wrong is skipped, with a notice.
+
+    Args:
+        folders: Each SKILL.md under them is a skill, and a later folder's wins its name.
+        char_budget: The most characters of the model's list.
+        commands: Whether each skill is also the commands `/NAME` and `/skill:NAME`.
     """
     if char_budget < 1:
         raise ConfigError("char_budget= takes a positive number.")

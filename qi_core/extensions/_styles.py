@@ -104,9 +104,14 @@ def _style(document: Document) -> _Style:
 
 
 def output_styles(*folders: str | PathLike[str], default: str = "default") -> object:
-    """Return the plugin with `/output-style`: Explanatory, Learning, and the folders' .md files.
+    """Return the plugin with `/output-style`, which sets how the model writes in a session.
 
-    `default` is for sessions that have chosen none.
+    The files are read now. One that is wrong is skipped, with a notice.
+
+    Args:
+        folders: Each .md file in them is a style, beside `default`, `Explanatory` and `Learning`.
+            A later one wins its name.
+        default: The style of sessions that have chosen none. An unknown one gives a notice.
     """
     return _Styles(as_roots(folders), default)
 

@@ -49,5 +49,8 @@ def _tidy(answer: str) -> str:
 
 
 def titles() -> object:
-    """Return the plugin that names each unnamed session, with a model call beside its turn."""
+    """Return the plugin that names each unnamed session, with a model call beside its turn.
+
+    No turn waits for that call or fails with it. If it gives no title, the next turn asks again.
+    """
     return _Titles()

@@ -105,7 +105,8 @@ class _ToolFolders:
 def tool_folders(*folders: str | PathLike[str]) -> object:
     """Return the plugin with a tool for each NAME/schema.json in the folders.
 
-    Such a tool replaces any other of its name. Its command runs through the workspace.
+    Such a tool replaces any other of its name, and a later folder's wins. Its command runs through
+    the workspace. The files are read now, and one that is wrong is skipped, with a notice.
     """
     return _ToolFolders(as_roots(folders))
 

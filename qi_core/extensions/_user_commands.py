@@ -113,9 +113,10 @@ class _UserCommands:
 
 
 def user_commands(*folders: str | PathLike[str]) -> object:
-    """Return the plugin with `/commands`, in which `git/sync.md` of a folder is `/git:sync`.
+    """Return the plugin with a slash command for each Markdown file, and `/commands` to list them.
 
-    Such a command returns its text as `Outcome.prompt`. A later folder's wins its name.
+    `git/sync.md` in a folder is `/git:sync`, which returns its text as `Outcome.prompt`. A later
+    folder's wins its name. The files are read now, and one that is wrong gets a notice.
     """
     return _UserCommands(as_roots(folders))
 

@@ -40,9 +40,11 @@ class AuditLog:
     """A folder of `audit-DATE.ndjson` files. As a plugin, it writes a runtime's events there.
 
     Many runtimes and processes may share a folder. No turn waits for the disk or fails with it:
-    events are then dropped and counted, with one notice.
+    events are then dropped and counted, with one notice. Days are those of UTC. A method that reads
+    raises `ConfigError` if the files cannot be read, and finds nothing if the folder is not there.
 
     Args:
+        folder: It is made with the first line, for this user alone.
         text: Whether to keep prompts, answers, arguments and results beside their digests.
         mask: Takes your keys out of each string that is written.
         keep_days: Files older than this are deleted. With None, none is.
@@ -65,6 +67,7 @@ class AuditLog:
         if min(file_bytes, queue_size, 1 if keep_days is None else keep_days) < 1:
             raise ConfigError("AuditLog takes numbers above 0. To keep all, give keep_days=None.")
         self.folder = Path(os.path.abspath(os.path.expanduser(folder)))
+        """Where the files are, as an absolute path."""
         self._enabled = True
         self._sharing = Sharing(end=self._end_sessions)
         self._writer = Writer(
@@ -77,7 +80,7 @@ class AuditLog:
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        """Return the one in the settings. If they turn it off, it writes nothing."""
+        """Return the log that the `audit` settings describe. If they turn it off, it only reads."""
         given = config.read(Settings, "audit")
         log = cls(
             config.path("audit", "dir") or config.user_folder / "logs",
@@ -98,7 +101,11 @@ class AuditLog:
         session: str | None = None,
         text: str | None = None,
     ) -> None:
-        """Write a line where there is no runtime to `emit` it. It blocks, for 3 s at most."""
+        """Write a line where there is no runtime to `emit` it. It blocks, for 3 s at most.
+
+        `name`, `data` and `text` are as in `Context.emit`, and `session` is a session's id. A line
+        that cannot be written is counted as dropped, and raises nothing.
+        """
         event = PluginEvent(session_id=session or "", name=name, data=data or {}, text=text)
         self._put(event.time, _of_session(session), name, payload_of(event))
         self._flush()
@@ -112,9 +119,14 @@ class AuditLog:
         since: date = date.min,
         until: date = date.max,
     ) -> list[dict[str, Any]]:
-        """Return the last records of these days that match, oldest first. It blocks.
+        """Return the last records that match, oldest first. It blocks, and skips damaged lines.
 
-        A session's include its subagents'. `event` may have `*` in it. Damaged lines are left out.
+        Args:
+            last: How many, at most.
+            session: A session's whole id. Its records include those of its subagents.
+            event: The name of an event, which may have `*` in it.
+            since: The first day to look at.
+            until: The last.
         """
         with self._reading():
             return Tail(self.folder, since, until).last(last, Filter(session, event))
@@ -122,7 +134,7 @@ class AuditLog:
     def follow(
         self, *, last: int = 20, session: str | None = None, event: str | None = None
     ) -> Iterator[dict[str, Any]]:
-        """Yield what `read` returns, and then each new record as it comes, for ever."""
+        """Yield what `read` returns, and then each new record, for ever. It blocks in between."""
         with self._reading():
             tail, wanted = Tail(self.folder), Filter(session, event)
             yield from tail.last(last, wanted)
@@ -132,13 +144,14 @@ class AuditLog:
         """Check that each line of these days is a record, and that no `seq` is out of place.
 
         Returns the numbers of `files`, `events`, `dropped` events and `faults`, and as `problems`
-        a message for each of the first 1,000 faults.
+        a message for each of the first 1,000 faults. Both days count. It blocks.
         """
         with self._reading():
             return verify(self.folder, files_in(self.folder, since, until))
 
     @hookimpl
     def qi_event(self, event: Event, ctx: Context) -> None:
+        """Queue the lines for an event. The runtime calls this."""
         if type(event) in (TextDelta, ThinkingDelta, ToolProgress):
             return
         session = ctx.session
@@ -153,11 +166,13 @@ class AuditLog:
 
     @hookimpl
     def qi_notices(self) -> list[str]:
+        """Tell of the first write that failed. The runtime calls this."""
         return self._writer.trouble.notices()
 
     @hookimpl
     @asynccontextmanager
     async def qi_lifespan(self) -> AsyncIterator[None]:
+        """Write what is queued at close, for 3 s at most. The runtime calls this."""
         try:
             async with self._sharing.lifespan():
                 yield

@@ -68,10 +68,15 @@ class _Coding:
 def coding(
     *, prompt: str | None = None, tools: Iterable[str] | None = None, shell: Shell | None = None
 ) -> object:
-    """Return the plugin with `read`, `ls`, `find`, `grep`, `write`, `edit`, `bash` and `clarify`.
+    """Return the plugin that makes a model a coding agent: a system prompt, tools and `/jobs`.
 
-    `prompt` replaces the system prompt, which the working directory follows; "" leaves out
-    both. `tools` names the tools to keep. The four `job_*` tools come with `bash`.
+    The tools are `read`, `ls`, `find`, `grep`, `write`, `edit`, `bash` and `clarify`, and with
+    `bash` four `job_*` tools. None asks for approval; for that, add `permissions()`.
+
+    Args:
+        prompt: Replaces the system prompt, which the working directory follows. "" leaves out both.
+        tools: The names of those of the eight to keep. Any other name raises `ConfigError`.
+        shell: How `bash` runs commands.
     """
     if not isinstance(shell := shell or Shell(), Shell):
         raise ConfigError('shell= takes a Shell, such as Shell(program="zsh").')

@@ -42,7 +42,10 @@ command with background, which gives a job."""
 
 @attrs.frozen(kw_only=True)
 class Shell:
-    """How the `bash` tool of `coding()` runs commands."""
+    """How the `bash` tool of `coding()` runs commands.
+
+    A number that is not above 0, or `keep_jobs` with no `folder`, raises `ConfigError`.
+    """
 
     program: str | None = None
     """By default bash; on Windows Git Bash, else PowerShell."""

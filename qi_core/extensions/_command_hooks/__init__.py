@@ -167,9 +167,11 @@ def _declared(layer: Layer, folder: Path | None) -> list[Hook]:
 def command_hooks(
     hooks: Mapping[str, Sequence[Mapping[str, Any]]], *, env: Mapping[str, str] | None = None
 ) -> object:
-    """Return the plugin for hooks that are written as in settings.json.
+    """Return the plugin that runs shell commands at points of a session, which they may block.
 
-    They run on this machine, outside any sandbox, and get PATH, HOME, LANG and `env`.
+    `hooks` is written as the setting of that name: `{"pre_tool_use": [{"command": "..."}]}`. An
+    unknown event or key raises `ConfigError`. The commands run on this machine, outside any
+    sandbox, in the root of the turn's workspace, and get PATH, HOME, LANG and `env`.
     """
     layer = Layer(scope="flag", source="command_hooks()", folder=Path(), data={"hooks": hooks})
     return _CommandHooks(_declared(layer, None), env or {}, str)

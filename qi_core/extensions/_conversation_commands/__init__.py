@@ -141,5 +141,10 @@ class ConversationCommands:
 
 
 def conversation_commands() -> object:
-    """Return the plugin with /compact, /usage, /model, /approve, /continue and their kin."""
+    """Return the plugin with the commands that show and change how a conversation is run.
+
+    They are `/compact`, `/context`, `/usage`, `/cost`, `/cache`, `/model` and `/thinking`; and for
+    a turn that has paused or was cut short, `/pending`, `/approve`, `/deny`, `/answer` and
+    `/continue`.
+    """
     return ConversationCommands(str)

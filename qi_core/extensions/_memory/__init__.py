@@ -117,10 +117,15 @@ class _Memory:
 
 
 def memory(folder: str | os.PathLike[str], *, extract: bool = False, flush: bool = False) -> object:
-    """Return the plugin with `memory_write`, `memory_read` and `/memory`, for one folder.
+    """Return the plugin with `memory_write`, `memory_read` and `/memory`, for notes that last.
 
-    Every session of the runtime shares it. With `extract`, a "remember that ..." that the model
-    did not save is saved at the turn's end; with `flush`, before the history is summarised.
+    With each prompt, the model gets an index of the notes, and those that share words with it.
+
+    Args:
+        folder: Has the notes, as Markdown files, on this machine. Every session of the runtime
+            shares it, and so may other processes.
+        extract: Whether to save, at the turn's end, a "remember that ..." that the model did not.
+        flush: Whether to do that before the history is summarised.
     """
     return _Memory(Folder(Path(folder).expanduser().absolute()), extract, flush)
 

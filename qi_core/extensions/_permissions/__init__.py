@@ -80,9 +80,13 @@ def permissions(
 ) -> object:
     """Return the plugin that guards calls by rules such as `bash(git status)` or `edit(src/**)`.
 
+    A rule is `tool`, `tool(pattern)` or `tool.argument(pattern)`. Anything else raises
+    `ConfigError`.
+
     A rule in `deny` wins. Then come the patterns in `ask`, those in `allow`, whole tools in `ask`,
     and whole tools in `allow`. Any other call gets the `default`; but if its tool has patterns in
-    `allow`, it is at least asked about.
+    `allow`, it is at least asked about. A file that `read` could not show without asking is not
+    attached to a prompt either.
     """
     if default not in ("allow", "ask", "deny"):
         raise ConfigError(f"The default permission is {default!r}. Use allow, ask or deny.")

@@ -28,7 +28,7 @@ from qi_core.extensions._plan import _intent, _state
 from qi_core.extensions._plan._commands import COMMANDS
 from qi_core.extensions._plan._state import APPROVAL, MODE, PLAN, SUBMIT
 
-Entry = Literal["auto", "suggest", "off"]
+WayIn = Literal["auto", "suggest", "off"]
 _Plan = Annotated[str, MaxLen(100_000)]
 
 SUGGESTION = "This may be worth planning first: /mode plan."
@@ -44,7 +44,7 @@ _WAITS = 'The plan still waits. Reply "go ahead" or "cancel", or use /revise-pla
 
 
 class _PlanSettings(Section):
-    intent: Entry = "auto"
+    intent: WayIn = "auto"
     intent_model_timeout_ms: pydantic.NonNegativeInt = 3000
 
 
@@ -87,7 +87,7 @@ async def exit_plan_mode(ctx: Context, plan: _Plan = "") -> str:
     return _APPROVED
 
 
-def first_step(entry: Entry, session: Session, prompt: str) -> Literal["enter", "suggest"] | None:
+def first_step(entry: WayIn, session: Session, prompt: str) -> Literal["enter", "suggest"] | None:
     """Return what a prompt has to do with plan mode, before it is run."""
     if entry == "off" or _state.is_planning(session):
         return None
@@ -104,7 +104,7 @@ def _may_only_look(ctx: Context) -> bool:
 class _PlanMode:
     __name__ = "plan_mode"
 
-    def __init__(self, entry: Entry, judge_seconds: float) -> None:
+    def __init__(self, entry: WayIn, judge_seconds: float) -> None:
         self._entry = entry
         self._judge_seconds = judge_seconds
         self._harmless: weakref.WeakKeyDictionary[Context, set[str]] = weakref.WeakKeyDictionary()
@@ -198,16 +198,20 @@ class _PlanMode:
         return ToolResult(_APPROVED if verdict == "approve" else _CANCELLED)
 
 
-def plan_mode(*, entry: Entry = "auto", judge_seconds: float = 3) -> object:
-    """Return the plugin with plan mode's three tools and four commands.
+def plan_mode(*, entry: WayIn = "auto", judge_seconds: float = 3) -> object:
+    """Return the plugin for plan mode, in which the model may only look until a plan is approved.
+
+    It has the tools `enter_plan_mode`, `plan_write` and `exit_plan_mode`, and the commands `/mode`,
+    `/plan`, `/approve-plan` and `/revise-plan`. A submitted plan pauses the turn as a call of
+    `exit_plan_mode`, and to allow that call is to approve the plan.
 
     Args:
         entry: What happens when a prompt asks for a plan first: "auto" enters the mode, "suggest"
             gives a notice, and "off" does nothing.
         judge_seconds: How long the model has to read an unclear reply to a plan. With 0, it is
-            not asked.
+            not asked. Its reading never approves.
     """
-    if entry not in get_args(Entry):
+    if entry not in get_args(WayIn):
         raise ConfigError(f"{entry!r:.60} is no way into plan mode. Use auto, suggest or off.")
     if judge_seconds < 0:
         raise ConfigError("judge_seconds= takes a number from 0 up.")

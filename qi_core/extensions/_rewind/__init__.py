@@ -82,7 +82,11 @@ def _told(session: Session, last: dict[str, Any]) -> str:
 
 
 def rewind(*, tools: Iterable[str] = _FILE_TOOLS) -> object:
-    """Return the plugin with `/rewind`. It records what these tools write through the workspace."""
+    """Return the plugin that records changes to files, for `/rewind` and `rewind_files` to undo.
+
+    It stores in the session what `tools` write or remove through the workspace. They are given by
+    name, and by default are `write` and `edit`. What a command changes is not recorded.
+    """
     return _Rewind(names_in("tools", tools), lambda data: False)
 
 

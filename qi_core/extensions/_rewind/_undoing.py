@@ -99,8 +99,19 @@ async def rewind_files(
 ) -> list[str]:
     """Undo the changes that `rewind()` recorded in a session's last turns, and return the paths.
 
-    The conversation stays. So do the files in `keep`. If any other cannot be put back, this
-    changes nothing and raises `RewindConflict`. During a turn, it raises `SessionBusy`.
+    The conversation stays, and the model is told. Turns count from the end each time, and there is
+    no redo. The paths that it returns are relative to the workspace's root.
+
+    Args:
+        session: Its current branch counts, with what its subagents did in this workspace.
+        workspace: Where the files are.
+        turns: How many to undo.
+        keep: Files to leave as they are, by paths that are absolute or start at the root.
+
+    Raises:
+        RewindConflict: A file cannot be put back, so nothing was changed.
+        SessionBusy: A turn is running, or a subagent that may still edit.
+        WorkspaceError: A write failed midway. The same call can then be made again.
     """
     if not isinstance(session, Session):
         raise InvalidInput("rewind_files takes a Session. Get one with `await sessions.open(id)`.")

@@ -185,8 +185,11 @@ def _checked_team(ctx: Context, name: str | None, team_name: str | None, backgro
 def subagents(*agents: AgentType | str | os.PathLike[str], teams: bool = False) -> object:
     """Return the plugin with the `agent` tool, worktrees, `/agents` and `/teams`.
 
-    Beside `general-purpose` and `Explore`, it has these types, and one for each Markdown file in
-    these folders. A later one wins its name. `teams` adds the three tools for teams.
+    Args:
+        agents: Types to offer beside `general-purpose` and `Explore`, and folders in which each
+            Markdown file is one. A later one wins its name. The files are read now, and one that is
+            wrong is skipped, with a notice.
+        teams: Whether to add `team_create`, `send_message` and `team_delete`.
     """
     if wrong := [it for it in agents if not isinstance(it, AgentType | str | os.PathLike)]:
         kind = type(wrong[0]).__name__

@@ -32,9 +32,12 @@ _HOW = (
 
 
 class Team:
-    """A session's team: `Team(ctx)` in a tool or a hook, or `Team(runtime.subagents(session))`.
+    """A session's team: named subagents, which can write to each other and to it, their lead.
 
-    It keeps nothing itself. A call that cannot be done raises `InvalidInput`.
+    Use `Team(ctx)` in a tool or a hook, or `Team(runtime.subagents(session))` between turns: during
+    one, that raises `SessionBusy` from `create` and `delete`. The team is in the session, and this
+    keeps nothing itself. A teammate may only look and `send`. A call that cannot be done raises
+    `InvalidInput`.
     """
 
     def __init__(self, where: Context | Subagents) -> None:
@@ -46,11 +49,14 @@ class Team:
 
     @property
     def name(self) -> str | None:
-        """None if there is no team."""
+        """The name of the active team, or None if there is none."""
         return self._state.get("name")
 
     async def create(self, name: str, *, description: str = "") -> None:
-        """Make the session the lead of a team. It can lead one at a time."""
+        """Make the session the lead of a team. It can lead one at a time.
+
+        A name has up to 64 letters, digits, `-` and `_`. Every teammate is told the `description`.
+        """
         self._check_lead()
         _check_name(name, "a team")
         async with self._changing() as append:
@@ -61,11 +67,15 @@ class Team:
         self._emit("team.create", {"team": name})
 
     async def members(self) -> Mapping[str, Subagent]:
-        """Return the teammates by name. One that is `completed` is idle."""
+        """Return the teammates by name; none if there is no team. A `completed` one is idle."""
         return {str(it.assignment.name): it for it in await self._ever_added()}
 
     async def add(self, name: str, assignment: Assignment) -> Subagent:
-        """Start a teammate. One of that name that is not at work is replaced."""
+        """Start a teammate in the background. One of that name is replaced, unless it is at work.
+
+        It gets `send_message`, and a message wakes it after it has reported. Raises `LimitExceeded`
+        if `Limits.subagents` are running.
+        """
         self._check_lead()
         _check_name(name, "a teammate")
         if not isinstance(assignment, Assignment):
@@ -92,7 +102,11 @@ class Team:
         return new
 
     async def send(self, to: str, text: str) -> Sequence[str]:
-        """Write to a teammate, to "team-lead", or with "*" to all others. Return who gets it."""
+        """Write to a teammate, to "team-lead", or with "*" to all others. Return who gets it.
+
+        The message is stored for each one's next request. "*" passes over those that have ended for
+        good.
+        """
         if not (isinstance(text, str) and text.strip()):
             raise InvalidInput("The message is empty. Give it some text.")
         members = await self.members()

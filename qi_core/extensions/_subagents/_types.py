@@ -33,18 +33,26 @@ _ROLE = (
 
 @attrs.frozen(kw_only=True)
 class AgentType:
-    """A kind of subagent. The fields that it shares with `Assignment` mean the same."""
+    """A kind of subagent that a model can choose. A wrong field raises `ConfigError`."""
 
     name: str
+    """Up to 64 letters, digits, `-` and `_`. A model may give it in either case."""
     description: str
     """When to use it. The parent's model chooses by this."""
     instructions: str = ""
+    """The end of its system prompt."""
     model: str | None = None
+    """By default its parent's, and always so if the host gave that as an object."""
     steps: int = 30
+    """How many replies it may take in all."""
     tools: Sequence[str] | None = None
+    """The only tools to offer. A name may have `*` in it, here and in `exclude_tools`."""
     exclude_tools: Sequence[str] = ()
+    """Tools not to offer."""
     read_only: bool = False
+    """Offer only the tools that change nothing."""
     isolation: Isolation = "none"
+    """With "worktree", it works in a git worktree of its own, made from the last commit."""
 
     def __attrs_post_init__(self) -> None:
         if not (isinstance(self.name, str) and NAME.fullmatch(self.name)):
@@ -64,7 +72,11 @@ class AgentType:
         model: str | None = None,
         isolation: Isolation | None = None,
     ) -> Assignment:
-        """Return what to give `Subagents.start` or `Team.add`, or to return from a tool."""
+        """Return what to give `Subagents.start` or `Team.add`, or to return from a tool.
+
+        `model` and `isolation` replace the type's own. Raises `InvalidInput` for a blank prompt or
+        an unknown isolation.
+        """
         if (isolation := isolation or self.isolation) not in get_args(Isolation):
             raise InvalidInput(f"{isolation!r:.60} is no isolation. Use none or worktree.")
         return Assignment(

@@ -124,9 +124,10 @@ async def _list(call: Invocation) -> Outcome:
 
 
 def tasks(*, default: Kind = "task") -> object:
-    """Return the plugin with the four `task_*` tools or `todo_write`, and `/tasks` and `/todos`.
+    """Return the plugin with which the model keeps track of its work, and `/tasks` and `/todos`.
 
-    `default` is the kind for sessions that have chosen none.
+    A session has one kind of list: "task" is a graph, with the four `task_*` tools, and "todo" a
+    plain list, with `todo_write`. `default` is the kind for sessions that have chosen none.
     """
     if default not in get_args(Kind):
         raise ConfigError(f"{default!r:.60} is no kind of task list. Use task or todo.")

@@ -79,12 +79,14 @@ class _Exporting(_Tracing):
 def tracing(
     to: "TracerProvider | Langfuse | None" = None, *, text: bool = False, mask: Mask | None = None
 ) -> object:
-    """Return the plugin that makes spans of turns, model calls, tools and subagents.
+    """Return the plugin that makes OpenTelemetry spans of turns, model calls, tools and subagents.
 
-    A turn's span goes under the one that was current when it was started.
+    A turn's span goes under the one that was current when it was started. Raises `ConfigError`
+    without the extra `otel`.
 
     Args:
         to: By default, the global provider. A provider stays the host's to flush and shut down.
+            For a `Langfuse`, what is left is sent when the plugin's last runtime closes.
         text: Whether spans have prompts, answers, arguments and results, or only their sizes.
         mask: Takes your keys out of those, and out of the data of events.
     """

@@ -32,13 +32,19 @@ def check_url(url: str, what: str) -> None:
 
 @attrs.frozen(kw_only=True)
 class Langfuse:
-    """A Langfuse project to send traces to. Times are in seconds."""
+    """A Langfuse project, for `tracing` and for `evals.export_to_langfuse`. Times are in seconds.
+
+    A blank key, a wrong address or a number out of range raises `ConfigError`.
+    """
 
     public_key: str
     secret_key: str = attrs.field(repr=False)
     base_url: str = attrs.field(default="https://cloud.langfuse.com", repr=False)
+    """The server's address; by default, that of Langfuse's cloud."""
     environment: str | None = None
+    """A label of every span, such as "production"."""
     release: str | None = None
+    """Another, for the version of your program."""
     sample_rate: float = 1
     """The share of traces to send, each whole."""
     flush_at: int = 20

@@ -48,12 +48,15 @@ def web(
 ) -> object:
     """Return the plugin with `web_fetch` and `start_preview`, and with a key `web_search`.
 
-    They use this process's network, not the workspace's.
+    They use this process's network, not the workspace's. A preview is served on 127.0.0.1 until
+    the plugin's last runtime closes.
 
     Args:
         allow: Addresses and networks, such as "10.0.0.0/8", to fetch from besides public ones.
-        page_bytes, seconds: The limits of one fetch. A search has the same deadline.
-        tavily_key, serper_key: With both, Tavily is used.
+        page_bytes: The most of one page, after decompression.
+        seconds: The deadline of one fetch or search.
+        tavily_key: To search with Tavily.
+        serper_key: To search with Serper, if there is no `tavily_key`.
         search_url: In place of that service's own.
     """
     if isinstance(allow, str):
