@@ -17,7 +17,7 @@ from psycopg_pool import AsyncConnectionPool
 from support import LEASE_SECONDS, contents, ids, never, said, talk, until, wait_until
 
 from qi_core import Runtime, Sessions, tool
-from qi_core.errors import ConfigError, SessionBusy, StoreUnavailable
+from qi_core.errors import ConfigError, SessionBusy, SessionNotFound, StoreUnavailable
 from qi_core.stores import PostgresStore
 from qi_core.testing import Call, ScriptedModel
 
@@ -118,6 +118,18 @@ async def test_tables_further_down_the_search_path_are_not_used(postgres, dsn):
             assert await ids(Sessions(store).list()) == []
 
 
+async def test_reading_makes_no_tables(dsn):
+    async with PostgresStore(dsn) as reader, PostgresStore(dsn) as writer:
+        sessions = Sessions(reader)
+        assert (await ids(sessions.list()), await reader.get_blob("s", "0")) == ([], None)
+        assert (await sessions.search("anything")).items == []
+        with pytest.raises(SessionNotFound):
+            await sessions.open("s")
+        assert sql(dsn, "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()") == []
+        await Sessions(writer).new(id="s")
+        assert await ids(sessions.list()) == ["s"]
+
+
 async def test_database_with_a_stricter_isolation_level(dsn):
     strict = f"{dsn}%20-cdefault_transaction_isolation%3Dserializable"
     async with PostgresStore(strict) as store:
@@ -213,4 +225,5 @@ def test_password_that_is_a_plain_word_is_hidden_only_in_its_url(qi, endpoint, c
 def test_missing_extra_says_how_to_install_it():
     program = "import sys, qi_core.stores as s; sys.modules['psycopg'] = None; s.PostgresStore('')"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "ConfigError: PostgresStore needs the extra 'postgres'" in done.stderr
+    assert "ConfigError: PostgresStore needs the extra postgres." in done.stderr
+    assert "In a clone: pip install '.[postgres]'" in done.stderr

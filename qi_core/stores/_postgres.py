@@ -115,7 +115,7 @@ _MATCHING = """key IN (
 class PostgresStore(Closing):
     """A `SessionStore` in PostgreSQL. It needs the extra `postgres`.
 
-    On first use it makes its `qi_` tables, in the first schema of the search path.
+    At its first write it makes its `qi_` tables, in the first schema of the search path.
 
     Args:
         dsn: A libpq URL or connection string, or the host's own open `AsyncConnectionPool`,
@@ -139,8 +139,7 @@ class PostgresStore(Closing):
             from qi_core.stores._postgres_pool import Database
         except ImportError as error:
             raise ConfigError(
-                "PostgresStore needs the extra 'postgres'. Install it with: "
-                "pip install 'psycopg[binary,pool]'"
+                "PostgresStore needs the extra postgres. In a clone: pip install '.[postgres]'"
             ) from error
         if not all(0 < value < 1e9 for value in (lease_seconds, pool_size, timeout)):
             raise ConfigError("Give lease_seconds, pool_size and timeout as positive numbers.")
@@ -281,27 +280,28 @@ class PostgresStore(Closing):
         statement = f"""SELECT substr(data, :start, greatest({_READ_BYTES}, length(data) / 8 + 1)),
             length(data) FROM qi_blobs WHERE {_NAMED} AND digest = :digest"""
         parts: list[bytes] = []
-        while rows := await self._run(statement, id, digest=digest, start=sum(map(len, parts)) + 1):
+        done = 0
+        while rows := await self._run(statement, id, reading=True, digest=digest, start=done + 1):
             [(part, size)] = rows
             parts.append(part)
-            if sum(map(len, parts)) >= size:
+            if (done := done + len(part)) >= size:
                 return await _bulk.in_thread_if(len(parts) > 1, lambda: b"".join(parts))
         return None
 
     async def _run(
-        self, statement: str, id: str, *, size: int = 0, **values: Any
+        self, statement: str, id: str, *, size: int = 0, reading: bool = False, **values: Any
     ) -> Sequence[tuple[Any, ...]]:
         values.update(namespace=self._namespace, id=check_id(id))
-        return await self._db.run(statement, values, size=size)
+        return await self._db.run(statement, values, size=size, reading=reading)
 
     async def _page(self, query: Query, *conditions: str, **more: str) -> Page[Listing]:
         statement, values = _sql.list_statement(query, *conditions)
         values.update(more, namespace=self._namespace)
-        return _sql.page(await self._db.run(statement, values), query)
+        return _sql.page(await self._db.run(statement, values, reading=True), query)
 
     async def _session(self, id: str) -> tuple[int, str, int]:
-        rows = await self._run(f"SELECT key, header, revision FROM qi_sessions WHERE {_NAMED}", id)
-        if not rows:
+        statement = f"SELECT key, header, revision FROM qi_sessions WHERE {_NAMED}"
+        if not (rows := await self._run(statement, id, reading=True)):
             raise _refusals.not_found(id)
         return rows[0]
 

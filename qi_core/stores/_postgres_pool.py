@@ -58,9 +58,15 @@ class Database:
         *,
         size: int = 0,
         rows: AsyncRowFactory[Any] = tuple_row,
+        reading: bool = False,
     ) -> list[Any]:
-        """Run a statement with `:name` parameters. A large `size`, in bytes, earns more time."""
-        async with self._borrowing(self._seconds + size / _BYTES_A_SECOND) as connection:
+        """Run a statement with `:name` parameters. A large `size`, in bytes, earns more time.
+
+        `reading` makes no tables: a database that has none yet gives no rows.
+        """
+        async with self._borrowing(self._seconds + size / _BYTES_A_SECOND, reading) as connection:
+            if not self._ready:
+                return []
             while True:  # a database whose default isolation is stricter asks for another try
                 with suppress(SerializationFailure, DeadlockDetected):
                     return await _run(connection, statement, values, rows)
@@ -74,11 +80,11 @@ class Database:
                         await connection.execute(script.encode(), prepare=False)
 
     @asynccontextmanager
-    async def _borrowing(self, seconds: float) -> AsyncIterator[Connection]:
+    async def _borrowing(self, seconds: float, reading: bool = False) -> AsyncIterator[Connection]:
         try:
             async with _cancellable():
                 if not self._ready:
-                    await self._prepare()
+                    await self._prepare(reading)
                 async with asyncio.timeout(seconds), self._connection() as connection:
                     yield connection
         except (TimeoutError, PoolTimeout):
@@ -114,13 +120,16 @@ class Database:
             return StoreUnavailable(f"{cause} Check that it is running, and the DSN.")
         return StoreError(f"{cause} Check the role's rights and the qi_ tables.")
 
-    async def _prepare(self) -> None:
+    async def _prepare(self, reading: bool) -> None:
         """Bring the schema up to date. Only connecting has a deadline: a migration may be long."""
         async with asyncio.timeout(self._seconds) as deadline:
             # A pool would keep trying in the background, and never say what is wrong.
             first = self._connection() if self._given else await Connection.connect(**self._options)
             async with first as connection:
-                if await self._migrations_due(connection):
+                due = await self._migrations_due(connection)
+                if reading and len(due) == len(self._migrations):
+                    return
+                if due:
                     deadline.reschedule(None)
                     await self._migrate(connection)
         self._ready = True
