@@ -124,6 +124,21 @@ async def test_an_abort_stops_a_running_turn_and_keeps_a_waiting_one_from_starti
     assert (await jobs[2].result()).status == "completed"
 
 
+async def test_an_interrupted_answer_is_resumed_as_a_runtime_resumes_it(store, fleet):
+    class BreaksOff(ScriptedModel):
+        async def stream(self, request):
+            yield {"choices": [{"delta": {"content": "Half an"}}]}
+            raise AuthenticationFailed("No key.")
+
+    session, here, there = await fleet.sessions.new(), ScriptedModel("a"), ScriptedModel("a")
+    with pytest.raises(AuthenticationFailed):
+        await Runtime(model=BreaksOff()).run("q", session=session)
+    await Runtime(model=here).resume(await fleet.sessions.fork(session))
+    async with working(store, there):
+        await (await fleet.resume(session)).result()
+    assert there.requests[0].messages == here.requests[0].messages
+
+
 async def test_a_paused_turn_holds_no_worker_and_goes_on_at_another(store, fleet):
     ran = []
     deploy = tool(lambda: ran.append(1), name="deploy", approval=True)

@@ -154,7 +154,7 @@ class Turn:
         """Return the prompt that a stored answer calls for, if any."""
         text = "" if ours(answer).get("empty") else as_text(answer.get("content"))
         if ours(answer).get("interrupted"):
-            prompt = _AGAIN if self._terms.output or self._terms.errand else _GO_ON
+            prompt = _AGAIN if self._terms.output else _GO_ON
             return [_entries.user_message(prompt, injected_by="qi_core.resume")] if text else []
         self.text = text
         if retry := self._check_output():
