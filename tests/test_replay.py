@@ -8,9 +8,9 @@ from support import png, said
 
 from qi_core import Attachment, Prompt, Retry, Runtime, hookimpl
 from qi_core.errors import ConfigError, ModelError
-from qi_core.extensions import coding, environment
+from qi_core.extensions import coding, environment, subagents
 from qi_core.models import ChatCompletions, Price
-from qi_core.testing import RecordingModel, ReplayModel, ScriptedModel
+from qi_core.testing import Call, RecordingModel, ReplayModel, ScriptedModel
 
 KEY = "sk-0123456789abcdefghijklmn"
 
@@ -141,3 +141,11 @@ async def test_prompt_with_an_image_is_replayed(file, project):
     assert (await run(ReplayModel(file), project, prompt)).text == "Red."
     with pytest.raises(ModelError):
         await run(ReplayModel(file), project, Prompt(prompt.text))
+
+
+@pytest.mark.parametrize("report", ["Found it.", "word " * 2000], ids=["whole", "previewed"])
+async def test_the_report_of_a_subagent_is_replayed(file, project, report):
+    dig = Call("agent", {"prompt": "Dig", "description": "dig"})
+    recorder = RecordingModel(ScriptedModel(dig, report, "Done."), file)
+    await run(recorder, project, extensions=[subagents()])
+    assert (await run(ReplayModel(file), project, extensions=[subagents()])).text == "Done."

@@ -16,7 +16,8 @@ FORMAT = {"format": "qi_core.recording", "version": 1}
 
 _VOLATILE = (
     r'(?<=<context name="date">\n).*',
-    r'(?<=\(id=")[0-9a-f]{12}(?="\) has it\])',  # the entry of a result that was cleared
+    r'(?<=\(id=")[0-9a-f]{12}(?="\) has (all of )?it\])',  # the entry of what was shortened
+    r'(?<=<agent-report id=")[0-9a-f]{8}',
 )
 _DIFF_LINES = 60
 _LINE_CHARS = 300
