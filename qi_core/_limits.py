@@ -1,7 +1,7 @@
 """The sizes, deadlines and budgets that a host can change."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
@@ -9,6 +9,18 @@ from qi_core._model import Model
 from qi_core.errors import ConfigError
 
 MB = 1_000_000
+
+
+def _check(
+    options: attrs.AttrsInstance, names: Iterable[str], fits: Callable[[float], bool], wanted: str
+) -> None:
+    """Raise ConfigError for a field that is no such number. None passes where it is the default."""
+    fields = attrs.fields_dict(type(options))
+    for name in names:
+        if (value := getattr(options, name)) is fields[name].default:
+            continue
+        if isinstance(value, bool) or not isinstance(value, int | float) or not fits(value):
+            raise ConfigError(f"{type(options).__name__}.{name} is {value!r}; give {wanted}.")
 
 
 @attrs.frozen(kw_only=True)
@@ -49,9 +61,7 @@ class Limits:
     """The longest message to or from a subagent."""
 
     def __attrs_post_init__(self) -> None:
-        for name, value in attrs.asdict(self).items():
-            if value is not None and value <= 0:
-                raise ConfigError(f"Limits.{name} is {value}; give a positive number.")
+        _check(self, attrs.fields_dict(Limits), lambda it: it > 0, "a positive number")
 
 
 @attrs.frozen(kw_only=True)
@@ -71,10 +81,8 @@ class Budget:
     """Time at work, which waiting for a decision is not. It cuts a request or a tool short."""
 
     def __attrs_post_init__(self) -> None:
-        for name, value in attrs.asdict(self).items():
-            is_number = isinstance(value, int | float) and not isinstance(value, bool)
-            if value is not None and not (is_number and 0 < value < math.inf):
-                raise ConfigError(f"Budget.{name} is {value!r}; give a positive int or float.")
+        names = attrs.fields_dict(Budget)
+        _check(self, names, lambda it: 0 < it < math.inf, "a positive int or float")
 
 
 @attrs.frozen(kw_only=True)
@@ -93,6 +101,11 @@ class Retry:
     """How long a model may send nothing, before its first chunk or between two."""
     wait_notices: Sequence[float] = (10, 30, 60)
     """After how long with no first token the user is told."""
+
+    def __attrs_post_init__(self) -> None:
+        from_zero = ("max_retries", "stream_retries", "base_delay", "max_delay")
+        _check(self, from_zero, lambda it: it >= 0, "a number, from 0 up")
+        _check(self, ["idle_timeout"], lambda it: it > 0, "a positive number")
 
 
 @attrs.frozen(kw_only=True)
@@ -116,8 +129,7 @@ class Compaction:
     block_ratio: float = 0.98
 
     def __attrs_post_init__(self) -> None:
-        for name, value in attrs.asdict(self, recurse=False).items():
-            if name.endswith("_tokens") and value is not None and value <= 0:
-                raise ConfigError(f"Compaction.{name} is {value}; give a positive number.")
-            if name.endswith("_ratio") and not 0 < value <= 1:
-                raise ConfigError(f"Compaction.{name} is {value}; give over 0, and up to 1.")
+        names = attrs.fields_dict(Compaction)
+        sizes, ratios = ([it for it in names if it.endswith(end)] for end in ("_tokens", "_ratio"))
+        _check(self, sizes, lambda it: it > 0, "a positive number")
+        _check(self, ratios, lambda it: 0 < it <= 1, "over 0, and up to 1")

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
 from support import assert_valid, contents, events_of, never, next_messages, said, until
 
-from qi_core import Limits, Retry, Runtime, TextDelta, hookimpl, tool
+from qi_core import Compaction, Limits, Retry, Runtime, TextDelta, hookimpl, tool
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded, ModelError, SessionBusy
 from qi_core.events import Retrying, ToolProgress, TurnEnd, TurnFailed
 from qi_core.extensions import coding
@@ -347,6 +348,25 @@ async def test_mistakes_are_named_and_store_nothing(prompt, options, error, says
     with pytest.raises(error, match=says):
         await runtime.run(prompt, **{"session": session, **options})
     assert session.entries == ()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (Limits, "result_chars", "500"),
+        (Limits, "result_chars", None),
+        (Limits, "tool_seconds", math.nan),
+        (Retry, "max_retries", -1),
+        (Retry, "max_retries", None),
+        (Retry, "base_delay", "1"),
+        (Retry, "idle_timeout", 0),
+        (Compaction, "keep_recent_tokens", None),
+        (Compaction, "warn_ratio", "0.8"),
+    ],
+)
+def test_a_number_that_cannot_work_is_refused_at_once(kind, name, value):
+    with pytest.raises(ConfigError, match=rf"{kind.__name__}\.{name} is"):
+        kind(**{name: value})
 
 
 def named_models(*names):
