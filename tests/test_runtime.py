@@ -350,6 +350,17 @@ async def test_mistakes_are_named_and_store_nothing(prompt, options, error, says
     assert session.entries == ()
 
 
+async def test_mistakes_outside_a_turn_are_named_too():
+    runtime = Runtime(model=ScriptedModel("a"))
+    session = (await runtime.run("q")).session
+    with pytest.raises(TypeError, match="summarise"):
+        await runtime.move_to(session, None, summarise=True)
+    assert session.current == session.leaf
+    for call in (runtime.model_for(session.id), runtime.command("/any", session=session.id)):
+        with pytest.raises(InvalidInput, match=r"sessions\.open"):
+            await call
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "value"),
     [

@@ -18,13 +18,7 @@ from qi_core._messages import Prompt, ThinkingLevel
 from qi_core._model import Model, full_name
 from qi_core._runtime import _side
 from qi_core._runtime._agent import Agent
-from qi_core._runtime._arguments import (
-    Place,
-    SubagentOptions,
-    TurnOptions,
-    check_options,
-    check_session,
-)
+from qi_core._runtime._arguments import Place, SubagentOptions, TurnOptions
 from qi_core._runtime._controls import Controls, Errand, Queued
 from qi_core._runtime._deferred import SEARCH
 from qi_core._runtime._feed import Feed
@@ -149,8 +143,6 @@ class Engine:
     @asynccontextmanager
     async def visit(self, session: Session, options: Place) -> AsyncIterator[Window]:
         """Hold a session outside a turn. Only the plugins hear the events."""
-        check_options(options, Place)
-        check_session(session)
         await self.start()
         await self.keepalive.stop()
         feed = Feed(self.agent.hooks["qi_event"])

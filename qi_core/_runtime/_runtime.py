@@ -264,7 +264,8 @@ class Runtime:
         Raises `InvalidInput` if there is nothing to summarise or a plugin cancels, and
         `ModelError` if no fit summary comes.
         """
-        async with self._engine.visit(session, options) as window:
+        check_options(options, Place)
+        async with self._engine.visit(check_session(session), options) as window:
             return await Compactor(window).by_request(focus and clean(focus))
 
     async def move_to(
@@ -281,6 +282,7 @@ class Runtime:
         Returns the summary, or None if nothing was said in that part or a plugin cancelled it.
         On an error the session stays where it was.
         """
+        check_options(options, Place)
         log = check_session(session)._log
         if summarize:
             async with self._engine.visit(session, options) as window:
@@ -358,6 +360,7 @@ class Runtime:
         `session` is the one that the user is in. `progress` hears how much of long work is done,
         and of how much if that is known. Raises `InvalidInput` for a line that is no command.
         """
+        check_options({"session": session, "workspace": workspace}, RunOptions)
         command, arguments = _commands.find(await self._commands(), line)
         workspace, sessions = workspace or self._engine.workspace, self._sessions
         if session and not session._log.by_path:  # which may be in a tenant's own store
@@ -390,7 +393,7 @@ class Runtime:
 
     async def model_for(self, session: Session | None = None) -> Model:
         """Return the model that a session's next turn would use, or raise `ConfigError`."""
-        model, _ = await self._models.choose(None, session)
+        model, _ = await self._models.choose(None, session and check_session(session))
         return model
 
     async def __aenter__(self) -> Self:
