@@ -254,3 +254,12 @@ async def test_url_in_place_of_a_store():
         Sessions("sqlite:///a.db")
     with pytest.raises(ConfigError, match="open_store"):
         await sessions.copy(await sessions.new(), to="sqlite:///a.db")
+
+
+async def test_a_title_or_a_tag_that_is_no_string_changes_nothing():
+    sessions = Sessions(MemoryStore())
+    await sessions.new(id="s")
+    for call in (sessions.tag("s", [7]), sessions.fork("s", title=7), sessions.rename("s", 7)):
+        with pytest.raises(InvalidInput, match="as a string"):
+            await call
+    assert [(it.id, it.title, it.tags) for it in (await sessions.list()).items] == [("s", "", ())]

@@ -163,14 +163,12 @@ class Sessions:
 
     async def rename(self, session: Session | str, title: str) -> None:
         """Set the title, also while the session runs elsewhere. A reserved session is stored."""
-        if not isinstance(title, str):
-            raise InvalidInput(f"The title is a {type(title).__name__}. Give it as a string.")
-        await self._update(session, {"title": clean(title)})
+        await self._update(session, {"title": _text(title, "title")})
 
     async def tag(self, session: Session | str, tags: Iterable[str]) -> None:
         """Replace the tags. Otherwise, it is like `rename`."""
-        given = [tags] if isinstance(tags, str) else tags
-        await self._update(session, {"tags": [*dict.fromkeys(map(clean, given))] or None})
+        given = (_text(it, "tag") for it in ([tags] if isinstance(tags, str) else tags))
+        await self._update(session, {"tags": [*dict.fromkeys(given)] or None})
 
     async def fork(
         self,
@@ -216,7 +214,7 @@ class Sessions:
         header = {
             **_unplaced(source._log.header),
             **fresh,
-            "title": clean(title),
+            "title": _text(title, "title"),
             "parentSession": clean(str(source.file or source.id)),
             OURS: {**ours(fresh), "forked_from": source.id},
         }
@@ -370,6 +368,12 @@ def _check_store(store: SessionStore, where: str) -> SessionStore:
             "For a folder or a URL, use qi_core.stores.open_store()."
         )
     return store
+
+
+def _text(given: object, what: str) -> str:
+    if not isinstance(given, str):
+        raise InvalidInput(f"The {what} is a {type(given).__name__}. Give it as a string.")
+    return clean(given)
 
 
 async def _title_after(source: Session, mark: str) -> str:
