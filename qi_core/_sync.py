@@ -28,12 +28,15 @@ class _Background:
         self.thread.start()
 
     def _serve(self) -> None:
-        # At exit, Python 3.12 refuses the thread that would wait for a pool which has ended anyway.
-        with suppress(RuntimeError), self._runner:
+        try:
             while not self._exiting.is_set():
                 # asyncio lets these out of any task, and the other threads still need the loop.
                 with suppress(SystemExit, KeyboardInterrupt):
                     self._runner.run(self._exiting.wait())
+        finally:
+            # At exit, Python 3.12 refuses the thread that would wait for a pool which has ended.
+            with suppress(RuntimeError):
+                self._runner.close()
 
     def stop(self) -> None:
         # A forked child inherits this handler, and not the thread.
