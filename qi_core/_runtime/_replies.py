@@ -15,12 +15,12 @@ from qi_core._runtime._window import Window
 from qi_core._tally import step_usage
 from qi_core.errors import ContextOverflow, ModelError
 from qi_core.events import Retrying, StepEnd, StepStart, TextDelta, ThinkingDelta
-from qi_core.models._exchange import Exchange
+from qi_core.models._exchange import Exchange, Listener
 
 _SET_WINDOW = " To have that done in time, give the model that contextWindow."
 
 
-class Replies:
+class Replies(Listener):
     """Sends the requests of one turn."""
 
     def __init__(

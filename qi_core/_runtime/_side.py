@@ -16,7 +16,7 @@ from qi_core._model import Model, full_name
 from qi_core._runtime._agent import Agent
 from qi_core._tally import step_usage
 from qi_core._tasks import uninterrupted
-from qi_core.errors import ModelError, QiError
+from qi_core.errors import QiError
 from qi_core.events import Event, SideCall
 from qi_core.models._exchange import Exchange, Listener
 
@@ -39,17 +39,6 @@ async def during_turn(hooks: Hooks, ctx: Context) -> AsyncIterator[None]:
             await uninterrupted(asyncio.wait(left, timeout=ctx.limits.hook_seconds))
 
 
-class _Deaf:
-    def output(self, thinking: str, text: str) -> None:
-        return None
-
-    def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
-        return None
-
-    def waiting(self, seconds: float) -> None:
-        return None
-
-
 async def send(
     agent: Agent,
     ctx: Context,
@@ -63,7 +52,7 @@ async def send(
     # The host's plugins see all that leaves for the provider, since one may be redacting it.
     request = await agent.hooks.transform("qi_request", "request", request=request, ctx=ctx)
     profile, began = await agent.models.profile(model), time.monotonic()
-    reply = await Exchange(model, agent.retry, listener or _Deaf()).complete(request)
+    reply = await Exchange(model, agent.retry, listener or Listener()).complete(request)
     profile.bill(reply)
     (emit or ctx._emit)(event_for(reply, ctx, purpose, model, time.monotonic() - began))
     return reply

@@ -19,6 +19,7 @@ from qi_core._runtime import _side
 from qi_core._runtime._window import Window
 from qi_core.errors import ContextOverflow, HookError, ModelError
 from qi_core.events import Compacting
+from qi_core.models._exchange import Listener
 
 UNKNOWN_WINDOW = 128_000
 """What is assumed of a model that has yet to refuse anything."""
@@ -103,14 +104,11 @@ async def _from_plugins(window: Window, items: Sequence[Item], brief: Brief) -> 
     return None
 
 
-class _Notifier:
+class _Notifier(Listener):
     """Tells the user of the waits for a summary, and nothing of its text."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-
-    def output(self, thinking: str, text: str) -> None:
-        return None
 
     def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
         self._ctx.notify(f"The summary is asked for again in {delay:.0f} s. {error}")

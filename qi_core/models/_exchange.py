@@ -6,7 +6,6 @@ import random
 import time
 from collections.abc import Awaitable
 from contextlib import aclosing
-from typing import Protocol
 
 from qi_core._json import clean
 from qi_core._limits import Retry
@@ -18,11 +17,12 @@ from qi_core.models._assembler import Assembler
 from qi_core.models._failures import BROKEN_ENDINGS
 
 
-class Listener(Protocol):
-    """Hears a reply as it comes."""
+class Listener:
+    """Hears a reply as it comes, and by itself does nothing about it."""
 
     def output(self, thinking: str, text: str) -> Awaitable[None] | None:
         """The model has sent something. Return an awaitable to hold the stream until it is done."""
+        return None
 
     def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
         """What came so far is void."""
