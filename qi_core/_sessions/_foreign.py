@@ -1,12 +1,11 @@
 """Building a session of ours from another agent's: what the importers for pi and q-code share."""
 
 import base64
-import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 
 from qi_core import _entries
-from qi_core._entries import OURS, blobs_of, ours
+from qi_core._entries import OURS
 from qi_core._json import Json, as_object, as_objects, as_text
 from qi_core._messages import RawCall, Reply, ToolCall, ToolResult, new_call_id
 from qi_core._sessions._bundle import Bundle
@@ -36,9 +35,8 @@ class Builder:
         return ids[0]
 
     def user(self, content: object, *, injected_by: str | None = None) -> Json:
-        return self._attach(
-            _entries.user_message(text_of(content), injected_by=injected_by), content
-        )
+        message = _entries.user_message(text_of(content), injected_by=injected_by)
+        return _with_images(message, content)
 
     def call(self, id: object, name: object, arguments: object) -> RawCall:
         own = new_call_id(as_text(id))  # the original may be one that only its provider accepts
@@ -62,24 +60,7 @@ class Builder:
         call = ToolCall(id=own, name=as_text(name), arguments=self._arguments.get(own, {}))
         error = "tool_error" if failed else None
         result = ToolResult(text_of(content), error=error, details=details)
-        return self._attach(_entries.tool_result(call, result, 0), content)
-
-    def _attach(self, draft: Json, content: object) -> Json:
-        """Keep the images among some content as blobs."""
-        images = []
-        for block in as_objects(content):
-            if block.get("type") == "image":
-                with suppress(ValueError):  # a URL, or cut off
-                    encoded = as_text(block.get("data") or block.get("image"))
-                    data = base64.b64decode(encoded.rpartition(",")[2], validate=True)
-                    digest = hashlib.sha256(data).hexdigest()
-                    self._blobs[digest] = data
-                    kind = as_text(block.get("mimeType") or block.get("mediaType"))
-                    images.append({"media_type": kind, "blob": digest})
-        if not images:
-            return draft
-        blobs = [*blobs_of(draft), *(image["blob"] for image in images)]
-        return {**draft, OURS: {**ours(draft), "attachments": images, "blobs": blobs}}
+        return _with_images(_entries.tool_result(call, result, 0), content)
 
     def bundle(
         self, source: str, *, id: object, title: object, cwd: object, **more: object
@@ -90,6 +71,19 @@ class Builder:
         header[OURS]["imported_from"] = source
         header.update({key: value for key, value in more.items() if value})
         return Bundle(header=header, entries=self.entries, blobs=self._blobs)
+
+
+def _with_images(draft: Json, content: object) -> Json:
+    """Keep the images among some content as blobs."""
+    images = []
+    for block in as_objects(content):
+        if block.get("type") == "image":
+            encoded = as_text(block.get("data") or block.get("image")).rpartition(",")[2]
+            kind = as_text(block.get("mimeType") or block.get("mediaType"))
+            with suppress(ValueError):  # a URL, or cut off
+                images.append((kind, base64.b64decode(encoded, validate=True)))
+    listed = [{"media_type": kind, "blob": _entries.digest(data)} for kind, data in images]
+    return _entries.with_blobs(draft, [data for _, data in images], attachments=listed)
 
 
 def text_of(content: object) -> str:

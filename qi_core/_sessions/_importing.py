@@ -13,7 +13,7 @@ from qi_core._sessions._bundle import Bundle, with_id
 from qi_core._store import refuse_address
 from qi_core.errors import InvalidInput, LimitExceeded
 from qi_core.stores._folder import Folder
-from qi_core.stores._session_file import id_in_name, parse
+from qi_core.stores._session_file import id_in_name, is_from_pi, parse
 
 _Q_CODE_RECORDS = ("session_meta", "cache_mode")
 
@@ -68,7 +68,7 @@ def _records(path: Path, data: bytes) -> tuple[list[Json], list[str]]:
 def _convert(path: Path, records: list[Json]) -> Bundle:
     first = records[0] if records else {}
     if first.get("type") == "session":
-        if "timestamp" in first and "created_at" not in first:
+        if is_from_pi(first):
             return _pi.convert(records)
         named = id_in_name(path.name)  # which wins, as it does in a store's folder
         first["id"] = first.get("id") if OWNED in first else named or first.get("id")

@@ -177,11 +177,15 @@ def _scan(
     return state, entries
 
 
+def is_from_pi(header: Json) -> bool:
+    """pi's files open with the same kind of line as qi's."""
+    return "timestamp" in header and "created_at" not in header
+
+
 def _identify(path: Path, header: Json | None) -> Json:
     """Return the header to use. The id in a file's name wins, so that a copy is its own session."""
     id = id_in_name(path.name) or (header or {}).get("id")
-    # pi's files open with the same kind of line, and appending to one would spoil it.
-    foreign = header is not None and "timestamp" in header and "created_at" not in header
+    foreign = header is not None and is_from_pi(header)  # which an append would spoil
     if foreign or not isinstance(id, str) or not SESSION_ID.fullmatch(id):
         raise StoreError(
             f"{path} is not a qi session: it does not start with qi's header. "
