@@ -107,9 +107,8 @@ class Hook:
                 f"The hook {self.name} returned {type(answer).__name__}. Return {expected} or None."
             )
         if self._lists and not isinstance(answer, str):
-            answer = list(
-                cast(Iterable[Any], answer)
-            )  # here, where a generator's failure is the hook's
+            # Here, where a generator's failure is the hook's.
+            answer = list(cast(Iterable[Any], answer))
         if self._rule and not self._rule[0](answer):
             raise HookError(f"The hook {self.name} must return {self._rule[1]}.")
         return [it for it in answer if it.name not in self._withheld] if self._withheld else answer

@@ -39,6 +39,11 @@ def invalid(error: "pydantic_core.ValidationError") -> ValueError:
     return _listed((found["loc"], found["msg"]) for found in error.errors())
 
 
+def first_sentence(error: Exception) -> str:
+    """Return why pydantic has no schema for a type, without its advice and its link."""
+    return str(error).partition("\n")[0].split(". ")[0].rstrip(".")
+
+
 def _listed(problems: Iterable[tuple[Iterable[object], str]]) -> ValueError:
     lines = [f"{'.'.join(map(str, path)) or 'the whole'}: {why:.300}" for path, why in problems]
     return ValueError("; ".join(lines[:_MOST_PROBLEMS]))

@@ -12,7 +12,7 @@ import attrs
 from qi_core._context import Context
 from qi_core._json import Json
 from qi_core._messages import Ask
-from qi_core._schemas import invalid, schema_checker, without_titles
+from qi_core._schemas import first_sentence, invalid, schema_checker, without_titles
 from qi_core._tasks import call_off_loop
 from qi_core.errors import ConfigError
 
@@ -162,10 +162,9 @@ class _Signature(dict[str, Any]):
             self._adapter = pydantic.TypeAdapter[Json](typing.cast(Any, collect))
             super().__init__(self._adapter.json_schema(schema_generator=without_titles()))
         except (NameError, TypeError, pydantic.PydanticUserError) as error:
-            cause = str(error).splitlines()[0].split(". ")[0]
             raise ConfigError(
-                f"Tool {name} has an argument with no JSON schema: {cause}. Use types that "
-                "pydantic knows, defined at the top of the module."
+                f"Tool {name} has an argument with no JSON schema: {first_sentence(error)}. "
+                "Use types that pydantic knows, defined at the top of the module."
             ) from error
 
     def bind(self, arguments: Json) -> Bound:

@@ -361,9 +361,9 @@ def _as_details(details: Any) -> Any:
 
 def _to_json(value: Any) -> bytes:
     """Serialise JSON, and what has an evident JSON form: models, dataclasses, dates, sets."""
-    import pydantic_core
-
     try:
         return dumps(value)
     except (TypeError, RecursionError):
+        import pydantic_core
+
         return pydantic_core.to_json(value)

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from qi_core._json import Json, as_text, dumps, loads
-from qi_core._schemas import invalid, schema_checker, without_titles
+from qi_core._schemas import first_sentence, invalid, schema_checker, without_titles
 from qi_core.errors import ConfigError
 
 FACT = "output format"
@@ -46,9 +46,9 @@ class Output:
                 return cls(*_of_schema(schema))
             return None if kind is None else cls(*_of(kind))
         except (TypeError, NameError, AttributeError, RuntimeError) as error:
-            cause = str(error).splitlines()[0].split(". ")[0].rstrip(".")
             raise ConfigError(
-                f"The output has no JSON schema: {cause}. Give output= a type that pydantic knows."
+                f"The output has no JSON schema: {first_sentence(error)}. "
+                "Give output= a type that pydantic knows."
             ) from None
 
     @property

@@ -57,7 +57,6 @@ class ChatCompletions:
         thinking_budget_field: str | None = None,
         max_event_bytes: int = 16 * MB,
     ) -> None:
-
         self.name = name
         self.provider = provider
         self.context_window = context_window

@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from qi_core import _disk
 from qi_core._json import Json, loads
@@ -20,8 +20,6 @@ from qi_core.stores._closing import Closing
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
-
-T = TypeVar("T")
 
 MIGRATIONS = (
     """

@@ -8,7 +8,7 @@ from qi_core._children import Child
 from qi_core._json import Json, as_text
 from qi_core._messages import shorten
 
-SOURCE = "qi_core.subagent"
+SOURCE = _entries.SUBAGENT
 """The `injected_by` of these messages."""
 
 
