@@ -43,6 +43,7 @@ class Snapshot:
 
     header: dict[str, Any]
     entries: Sequence[dict[str, Any]]
+    """Those past the first `after`, oldest first."""
     revision: int
     """The number of entries in the whole session."""
     damage: Sequence[str] = ()
@@ -55,11 +56,13 @@ class Listing:
 
     header: Mapping[str, Any]
     summary: Mapping[str, Any]
+    """The one that was last given to `create` or `append`."""
     updated: datetime
     """When the session was created or last appended to, with a time zone."""
 
     @property
     def id(self) -> str:
+        """The session's id, from its header."""
         return str(self.header["id"])
 
 
@@ -87,6 +90,7 @@ class Query:
     owner: str | None = None
     """The header's `owner` is this; None for the sessions that have no owner."""
     limit: int = 50
+    """The most sessions that the page may have."""
     cursor: str | None = None
     """The `cursor` of the page before."""
 
@@ -199,7 +203,11 @@ class SearchableStore(SessionStore, Protocol):
 def merge_header(
     header: Mapping[str, Any], changes: Mapping[str, Any], only_if: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    """Return the header as `SessionStore.update` leaves it."""
+    """Return a new header, as `SessionStore.update` leaves it.
+
+    A change to None removes its key. Nothing changes unless each key of `only_if` has that value.
+    Raises `InvalidInput` for a change of `id`.
+    """
     if changes.get("id", header["id"]) != header["id"]:
         raise InvalidInput("A session's id cannot change. Fork the session instead.")
     if any(header.get(key) != value for key, value in (only_if or {}).items()):

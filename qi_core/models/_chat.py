@@ -113,6 +113,10 @@ class ChatCompletions:
         await _pool.leave(self)
 
     async def stream(self, request: Request) -> AsyncGenerator[Json, None]:
+        """Send the request once, and yield the endpoint's chunks. Raises `ModelError`.
+
+        It has no retries and no deadline for the reply: a `Runtime` adds those.
+        """
         import aiohttp
 
         body = await self._body.build(request)

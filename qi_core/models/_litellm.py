@@ -80,6 +80,10 @@ class LiteLLM:
         return f"<LiteLLM {self.provider}/{self.name}>"
 
     async def stream(self, request: Request) -> AsyncGenerator[Json, None]:
+        """Send the request once, and yield chunks in OpenAI's shape. Raises `ModelError`.
+
+        litellm's own retries are off, unless `options` has `max_retries`: a `Runtime` does those.
+        """
         if self._litellm is None:
             self._litellm = await call_off_loop(import_litellm)
         body = await self._arguments(request)

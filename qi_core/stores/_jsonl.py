@@ -77,6 +77,7 @@ class JsonlStore(Closing):
         *,
         summary: Mapping[str, Any],
     ) -> None:
+        """Store a new session, whole or not at all. Raises `SessionExists` if the id is taken."""
         id = check_id(header["id"])
 
         def create() -> None:
@@ -103,6 +104,7 @@ class JsonlStore(Closing):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
+        """Add entries and replace the summary. Raises `Conflict` unless `expect` are there."""
         lines = await _bulk.in_thread_if(_bulk.are_large(entries), lambda: self._lines(entries))
 
         def write(state: State) -> None:
@@ -134,6 +136,11 @@ class JsonlStore(Closing):
         return await self._in_thread(wait_and_write)
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
+        """Return the header and the entries past the first `after`, or raise `SessionNotFound`.
+
+        Lines that cannot be read are skipped, and named in `damage`.
+        """
+
         def read() -> Snapshot:
             state = self._states.get(id)
             entries: Sequence[Json] = []
@@ -154,6 +161,11 @@ class JsonlStore(Closing):
     async def update(
         self, id: str, changes: Mapping[str, Any], *, only_if: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
+        """Merge keys into the header as `merge_header` does, and return the result.
+
+        The file is replaced atomically, and moves to or from `.trash` with `trashed_at`.
+        """
+
         def update() -> Json:
             self._path(id)  # before the lock, so that a wrong id leaves no lock file
             with self._write_lock(id):
@@ -167,6 +179,10 @@ class JsonlStore(Closing):
         return await self._in_thread(update)
 
     async def list(self, query: Query) -> Page[Listing]:
+        """Return one page of the sessions that pass the query, the one last added to first.
+
+        A file that cannot be read is named in `skipped`. This may refresh the cache in `.index`.
+        """
         start = read_cursor(query.cursor)
 
         def page() -> Page[Listing]:
@@ -190,6 +206,8 @@ class JsonlStore(Closing):
         return await self._in_thread(page)
 
     async def delete(self, id: str) -> None:
+        """Remove a session and its blobs. Raises `SessionNotFound` if there is none."""
+
         def delete() -> None:
             with self._write_lock(id) as lock:
                 if path := self.file_of(id):
@@ -207,6 +225,11 @@ class JsonlStore(Closing):
 
     @asynccontextmanager
     async def lease(self, id: str) -> AsyncIterator[None]:
+        """Be the session's one writer, or raise `SessionBusy` at once.
+
+        It is a lock on a file, so the holder's death frees it at once. Leaving syncs what was
+        appended to the disk.
+        """
         lease = self._folder.lock(id, "lease")
         try:
             if not lease.try_acquire():
@@ -232,6 +255,8 @@ class JsonlStore(Closing):
                 lease.close()
 
     async def put_blob(self, id: str, data: bytes) -> str:
+        """Keep bytes for a session that need not exist yet. Returns their SHA-256, in hex."""
+
         def put() -> str:
             digest = hashlib.sha256(data).hexdigest()
             _disk.replace(self._folder.blobs(id) / digest, [data])
@@ -240,6 +265,7 @@ class JsonlStore(Closing):
         return await self._in_thread(put)
 
     async def get_blob(self, id: str, digest: str) -> bytes | None:
+        """Return the bytes that were put under this id, or None if they are not there."""
         return await self._in_thread(lambda: self._folder.blob(id, digest))
 
     async def _in_thread(self, work: Callable[[], T]) -> T:

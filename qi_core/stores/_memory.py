@@ -46,6 +46,7 @@ class MemoryStore(Closing):
         *,
         summary: Mapping[str, Any],
     ) -> None:
+        """Store a new session, whole or not at all. Raises `SessionExists` if the id is taken."""
         id = check_id(header["id"])
         record = _Record(dumps(header), await _dumped(entries), dumps(summary), datetime.now(UTC))
         if self._records.setdefault(id, record) is not record:
@@ -59,6 +60,7 @@ class MemoryStore(Closing):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
+        """Add entries and replace the summary. Raises `Conflict` unless `expect` are there."""
         dumped = await _dumped(entries)
         with self._lock:
             record = self._record(id)
@@ -68,6 +70,7 @@ class MemoryStore(Closing):
             record.summary, record.updated = dumps(summary), datetime.now(UTC)
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
+        """Return the header and the entries past the first `after`, or raise `SessionNotFound`."""
         with self._lock:
             record = self._record(id)
             header, revision, wanted = record.header, len(record.entries), record.entries[after:]
@@ -78,6 +81,7 @@ class MemoryStore(Closing):
     async def update(
         self, id: str, changes: Mapping[str, Any], *, only_if: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
+        """Merge keys into the header as `merge_header` does, and return the result."""
         with self._lock:
             record = self._record(id)
             header = merge_header(loads(record.header), changes, only_if)
@@ -85,6 +89,7 @@ class MemoryStore(Closing):
             return header
 
     async def list(self, query: Query) -> Page[Listing]:
+        """Return one page of the sessions that pass the query, the one last added to first."""
         records = tuple(self._records.values())
         listings = (
             Listing(header=loads(it.header), summary=loads(it.summary), updated=it.updated)
@@ -93,6 +98,7 @@ class MemoryStore(Closing):
         return await _bulk.in_thread_if(len(records) > _FEW_SESSIONS, lambda: query.page(listings))
 
     async def delete(self, id: str) -> None:
+        """Remove a session and its blobs. Raises `SessionNotFound` if there is none."""
         with self._lock:
             self._blobs.pop(id, None)
             self._record(id)
@@ -100,6 +106,7 @@ class MemoryStore(Closing):
 
     @asynccontextmanager
     async def lease(self, id: str) -> AsyncIterator[None]:
+        """Be the session's one writer, or raise `SessionBusy` at once."""
         with self._lock:
             if check_id(id) in self._leased:
                 raise _refusals.busy(id)
@@ -110,11 +117,13 @@ class MemoryStore(Closing):
             self._leased.remove(id)
 
     async def put_blob(self, id: str, data: bytes) -> str:
+        """Keep bytes for a session that need not exist yet. Returns their SHA-256, in hex."""
         digest = await _bulk.digest(data)
         self._blobs.setdefault(check_id(id), {})[digest] = data
         return digest
 
     async def get_blob(self, id: str, digest: str) -> bytes | None:
+        """Return the bytes that were put under this id, or None if they are not there."""
         return self._blobs.get(check_id(id), {}).get(digest)
 
 

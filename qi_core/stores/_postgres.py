@@ -165,6 +165,7 @@ class PostgresStore(Closing):
         *,
         summary: Mapping[str, Any],
     ) -> None:
+        """Store a new session, whole or not at all. Raises `SessionExists` if the id is taken."""
         id, columns = header["id"], _sql.header_columns(header)
         if not await self._add(_CREATE, id, entries, 0, summary, **columns):
             raise _refusals.exists(id)
@@ -177,6 +178,10 @@ class PostgresStore(Closing):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
+        """Add entries and replace the summary. Raises `Conflict` unless `expect` are there.
+
+        It also does so if this store's lease on the session has run out and been taken over.
+        """
         token = self._tokens.get(id, "")
         if not await self._add(_APPEND, id, entries, expect, summary, token=token):
             _, _, revision = await self._session(id)
@@ -185,6 +190,7 @@ class PostgresStore(Closing):
             raise self._taken_over(id)
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
+        """Return the header and the entries past the first `after`, or raise `SessionNotFound`."""
         key, header, revision = await self._session(id)
         entries = []
         # In parts, so that other tasks get the event loop. Entries never change once stored.
@@ -206,6 +212,7 @@ class PostgresStore(Closing):
     async def update(
         self, id: str, changes: Mapping[str, Any], *, only_if: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
+        """Merge keys into the header as `merge_header` does, and return the result."""
         while True:  # a round is lost only to another update, which has then ended
             _, old, _ = await self._session(id)
             header = merge_header(loads(old.encode()), changes, only_if)
@@ -220,13 +227,16 @@ class PostgresStore(Closing):
                 return header
 
     async def list(self, query: Query) -> Page[Listing]:
+        """Return one page of the sessions that pass the query, the one last added to first."""
         return await self._page(query)
 
     async def list_matching(self, text: str, query: Query) -> Page[Listing]:
+        """Do as `list` does, but leave out sessions that the index shows cannot have this text."""
         sought = _trigrams(_sql.folded(text)[:_INDEXED_BYTES])
         return await (self._page(query, _MATCHING, sought=sought) if sought else self._page(query))
 
     async def delete(self, id: str) -> None:
+        """Remove a session and its blobs. Raises `SessionNotFound` if there is none."""
         if not await self._run(
             f"""WITH blobs AS (DELETE FROM qi_blobs WHERE {_NAMED})
             DELETE FROM qi_sessions WHERE {_NAMED} RETURNING key""",
@@ -236,6 +246,11 @@ class PostgresStore(Closing):
 
     @asynccontextmanager
     async def lease(self, id: str) -> AsyncIterator[None]:
+        """Be the session's one writer, or raise `SessionBusy` at once.
+
+        It is renewed in the background, and runs out within `lease_seconds` of its holder's death
+        or stall.
+        """
         token = os.urandom(16).hex()
         if self._tokens.setdefault(check_id(id), token) != token:
             raise _refusals.busy(id)
@@ -263,6 +278,7 @@ class PostgresStore(Closing):
                 self._sure_until.pop(id, None)
 
     async def put_blob(self, id: str, data: bytes) -> str:
+        """Keep bytes for a session that need not exist yet. Returns their SHA-256, in hex."""
         digest = await _bulk.digest(data)
         await self._run(
             "INSERT INTO qi_blobs VALUES (:namespace, :id, :digest, :data) ON CONFLICT DO NOTHING",
@@ -274,6 +290,7 @@ class PostgresStore(Closing):
         return digest
 
     async def get_blob(self, id: str, digest: str) -> bytes | None:
+        """Return the bytes that were put under this id, or None if they are not there."""
         if not digest.isalnum():  # it comes from an entry that anyone may have written
             return None
         # In parts, as entries are read; but in few, since each is decompressed from the start.

@@ -97,6 +97,7 @@ class SqliteStore(Closing):
         *,
         summary: Mapping[str, Any],
     ) -> None:
+        """Store a new session, whole or not at all. Raises `SessionExists` if the id is taken."""
         id = check_id(header["id"])
 
         def create(db: "Connection") -> None:
@@ -120,11 +121,14 @@ class SqliteStore(Closing):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
+        """Add entries and replace the summary. Raises `Conflict` unless `expect` are there."""
         await self._db.write(
             lambda db: self._add(db, id, entries, expect, summary), sync=id not in self._leased
         )
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
+        """Return the header and the entries past the first `after`, or raise `SessionNotFound`."""
+
         def read(db: "Connection") -> Snapshot:
             key, header, revision = self._session(db, id)
             rows = db.execute(
@@ -140,6 +144,8 @@ class SqliteStore(Closing):
     async def update(
         self, id: str, changes: Mapping[str, Any], *, only_if: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
+        """Merge keys into the header as `merge_header` does, and return the result."""
+
         def update(db: "Connection") -> Json:
             key, old, _ = self._session(db, id)
             header = merge_header(loads(old.encode()), changes, only_if)
@@ -154,9 +160,11 @@ class SqliteStore(Closing):
         return await self._db.write(update, sync=True)
 
     async def list(self, query: Query) -> Page[Listing]:
+        """Return one page of the sessions that pass the query, the one last added to first."""
         return await self._page(query)
 
     async def list_matching(self, text: str, query: Query) -> Page[Listing]:
+        """Do as `list` does, but leave out sessions that the index shows cannot have this text."""
         sought = _indexed(text)
         trigrams = {sought[i : i + 3].replace('"', '""') for i in range(len(sought) - 2)}
         if not trigrams:
@@ -164,6 +172,8 @@ class SqliteStore(Closing):
         return await self._page(query, _MATCHING, sought=" ".join(f'"{it}"' for it in trigrams))
 
     async def delete(self, id: str) -> None:
+        """Remove a session and its blobs. Raises `SessionNotFound` if there is none."""
+
         def delete(db: "Connection") -> int:
             named = (self._namespace, check_id(id))
             session = "SELECT key FROM qi_sessions WHERE namespace = ? AND id = ?"
@@ -178,6 +188,11 @@ class SqliteStore(Closing):
 
     @asynccontextmanager
     async def lease(self, id: str) -> AsyncIterator[None]:
+        """Be the session's one writer, or raise `SessionBusy` at once.
+
+        It is a lock on a file beside the database, so the holder's death frees it at once. Leaving
+        syncs what was appended to the disk.
+        """
         name = hashlib.sha256(f"{self._namespace}/{check_id(id)}".encode()).hexdigest()
         lock = self._db.try_lock(name)
         if lock is None:
@@ -194,6 +209,8 @@ class SqliteStore(Closing):
                 lock.close()
 
     async def put_blob(self, id: str, data: bytes) -> str:
+        """Keep bytes for a session that need not exist yet. Returns their SHA-256, in hex."""
+
         def put(db: "Connection") -> str:
             digest = hashlib.sha256(data).hexdigest()
             row = (self._namespace, check_id(id), digest, len(data))
@@ -207,6 +224,8 @@ class SqliteStore(Closing):
         return await self._db.write(put, sync=False)  # the log keeps it ahead of the entry
 
     async def get_blob(self, id: str, digest: str) -> bytes | None:
+        """Return the bytes that were put under this id, or None if they are not there."""
+
         def get(db: "Connection") -> bytes | None:
             row = db.execute(
                 "SELECT rowid FROM qi_blobs WHERE namespace = ? AND id = ? AND digest = ?",

@@ -60,6 +60,7 @@ class RecordingModel(_Described):
         self._writing = threading.Lock()
 
     async def stream(self, request: Request) -> AsyncGenerator[Mapping[str, Any], None]:
+        """Yield the other model's chunks, and record the exchange however it ends."""
         asked, assembler, usage = _recording.as_json(request), Assembler(), None
         outcome: Json = {}
         try:
@@ -157,6 +158,7 @@ class ReplayModel(_Described):
         return len(self._unused)
 
     async def stream(self, request: Request) -> AsyncGenerator[Mapping[str, Any], None]:
+        """Yield the reply that was recorded for this request, and then raise any failure of it."""
         exchange = self._take(request)
         for chunk in exchange.chunks:
             await asyncio.sleep(0)

@@ -63,6 +63,7 @@ class ScriptedModel:
         self._script = script
 
     async def stream(self, request: Request) -> AsyncGenerator[Json, None]:
+        """Add the request to `requests`, and yield the next step as chunks, or raise it."""
         self.requests.append(request)
         if len(self.requests) > len(self._script):
             raise ModelError(

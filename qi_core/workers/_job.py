@@ -42,10 +42,12 @@ class Job:
 
     @property
     def id(self) -> str:
+        """Unique within its session. With `session_id`, it is what `Fleet.job` takes."""
         return self._id
 
     @property
     def session_id(self) -> str:
+        """The id of the session that the turn is in."""
         return self._session_id
 
     async def entries(self, *, after: str | None = None) -> AsyncIterator[Entry]:

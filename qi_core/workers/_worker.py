@@ -33,9 +33,11 @@ class Worker:
     """Runs the jobs of one queue, several at once, and takes over those of workers that died.
 
     Args:
+        store: Where the sessions and the queue are.
         build: A function, plain or async, of the job's `Session` and its `context`. It returns
             a `Runtime`, which is closed after the turn, or any async context manager that gives
             one. Its own store is not used.
+        queue: The name that a `Fleet` submits to.
         concurrency: How many turns it runs at once.
         tries: How often a job may take a worker down with it before it fails with `JobLost`.
     """

@@ -28,7 +28,8 @@ class LocalWorkspace:
     Commands start in `root` but are not confined: they can do whatever this process can. They
     get PATH, HOME, LANG and `env`, and none of the host's other variables. `readable` names
     files and folders outside the root that `read` may also reach, and `writable` folders that
-    count as part of it.
+    count as part of it. A path that leads elsewhere, or an operation that fails, raises
+    `WorkspaceError`.
     """
 
     def __init__(
@@ -62,13 +63,16 @@ class LocalWorkspace:
 
     @property
     def root(self) -> str:
+        """The absolute path of the folder, with links resolved."""
         return self._root
 
     async def resolve(self, path: str) -> str:
+        """Return the path with links followed, relative to the root. It need not exist."""
         with self._at(path) as real:
             return os.path.relpath(real, self._root).replace(os.sep, "/")
 
     async def read(self, path: str, *, limit: int) -> bytes:
+        """Return a regular file's content. A file of more than `limit` bytes is an error."""
         with self._at(path, self._readable) as real:
             size = _regular(path, real).st_size
             if size > limit:
@@ -82,6 +86,11 @@ class LocalWorkspace:
                 return file.readall()
 
     async def write(self, path: str, data: bytes) -> None:
+        """Set a file's content, making folders as needed.
+
+        It is written in place, which keeps its links and mode, so a kill can leave it half changed.
+        """
+
         def write(real: Path) -> None:
             real.parent.mkdir(parents=True, exist_ok=True)
             if not real.exists():
@@ -105,12 +114,15 @@ class LocalWorkspace:
             await uninterrupted(asyncio.to_thread(write, Path(real)))
 
     async def remove(self, path: str) -> None:
+        """Remove a file or an empty folder. Of a link, it is the target that goes."""
         with self._at(path) as real:
             if real in (self._root, *self._writable):
                 raise WorkspaceError("The root of the workspace cannot be removed.")
             (os.rmdir if os.path.isdir(real) else os.unlink)(real)
 
     async def list(self, path: str) -> Sequence[FileInfo]:
+        """Return a folder's items, sorted by name."""
+
         def items(real: str) -> Sequence[FileInfo]:
             runs = []
             with os.scandir(real) as found:
@@ -131,6 +143,11 @@ class LocalWorkspace:
         input: bytes = b"",
         errors: Callable[[bytes], None] | None = None,
     ) -> int:
+        """Run a program with no terminal, as `Workspace.run` says, and return its exit code.
+
+        It is not confined. What it started ends with it, but for a daemon that has left its
+        session.
+        """
         merged = {**self._env, **(env or {})}
         variables = {name: value for name, value in merged.items() if value is not None}
         try:

@@ -73,10 +73,12 @@ class SandboxWorkspace(LocalWorkspace):
         return f"SandboxWorkspace({self.root!r})"
 
     async def write(self, path: str, data: bytes) -> None:
+        """Do as `LocalWorkspace.write` does, or with `read_only` raise `WorkspaceError`."""
         self._check_writable(path)
         await super().write(path, data)
 
     async def remove(self, path: str) -> None:
+        """Do as `LocalWorkspace.remove` does, or with `read_only` raise `WorkspaceError`."""
         self._check_writable(path)
         await super().remove(path)
 
@@ -94,6 +96,7 @@ class SandboxWorkspace(LocalWorkspace):
         input: bytes = b"",
         errors: Callable[[bytes], None] | None = None,
     ) -> int:
+        """Run a program in the sandbox, as `Workspace.run` says, and return its exit code."""
         # Through a shell, since bwrap answers 1 and not 127 for a program that is missing.
         folder = os.path.join(self.root, cwd)
         inside = ["--chdir", folder, "--", "/bin/sh", "-c", 'exec "$@"', "sh", *command]
