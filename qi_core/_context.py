@@ -26,9 +26,11 @@ class Context:
 
     session: Session
     workspace: Workspace
+    """Where to act. In a tool, it is the one that the `qi_workspace` hooks gave its call."""
     context: Any
     """Whatever the host passed to the run as `context=`."""
     model: Model
+    """The turn's. To put a question to it, use `ask`, which counts the cost."""
     thinking: ThinkingLevel | None
     limits: Limits
     subagents: Subagents

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from qi_core.config import Config
 
 hookimpl = pluggy.HookimplMarker("qi_core")
+"""Marks a function as a plugin's hook. `tryfirst=True` or `trylast=True` moves it in the order."""
 _hookspec = pluggy.HookspecMarker("qi_core")
 
 

@@ -30,6 +30,7 @@ class Limits:
     prompt_bytes: int = 10 * MB
     """The longest prompt, as UTF-8, with the text that the host attaches."""
     prompt_images: int = 4
+    """How many images one prompt may have."""
     prompt_image_bytes: int = 20 * MB
     """For all the images of one prompt. One alone may have 10 MB."""
     result_chars: int = 50_000
@@ -125,8 +126,11 @@ class Compaction:
     branch_reserve_tokens: int | None = None
     """How much of the window the summary of a branch keeps free of its transcript."""
     warn_ratio: float = 0.80
+    """How full the window is when the user is told. It moves down with `reserve_tokens`."""
     compact_ratio: float = 0.85
+    """How full it is when the history is compacted, unless `reserve_tokens` comes first."""
     block_ratio: float = 0.98
+    """How full it is when a request is not sent, unless the room for a reply comes first."""
 
     def __attrs_post_init__(self) -> None:
         names = attrs.fields_dict(Compaction)

@@ -13,9 +13,11 @@ from qi_core._json import Json
 from qi_core.errors import InvalidInput
 
 ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
+"""How hard a model is asked to think. One that lacks a level gets the nearest that it has."""
 THINKING_LEVELS: tuple[ThinkingLevel, ...] = get_args(ThinkingLevel)
 
 CacheMode = Literal["auto", "on", "off"]
+"""Whether a Claude's requests get cache marks: where they are known to work, always, or never."""
 CACHE_MODES: tuple[CacheMode, ...] = get_args(CacheMode)
 
 CompactionReason = Literal["full", "turn_end", "overflow", "manual", "branch"]
@@ -25,6 +27,7 @@ Status = Literal["completed", "paused", "aborted", "blocked", "limit"]
 SubagentStatus = Literal[
     "running", "paused", "interrupted", "completed", "failed", "stopped", "blocked", "limit"
 ]
+"""How a subagent stands. With any but the first three, it has made its report."""
 
 
 def check_thinking(level: str | None) -> ThinkingLevel | None:
@@ -50,8 +53,11 @@ class Usage:
     steps: int = 0
     """Replies from the model."""
     llm_calls: int = 0
+    """Steps, and requests beside the conversation, such as for a summary or a title."""
     tools: int = 0
+    """Tool calls that have a result."""
     tool_failures: int = 0
+    """Tool calls whose result is an error, a denial included."""
     prompt_tokens: int = 0
     """All input, cache reads and writes included."""
     completion_tokens: int = 0
@@ -108,6 +114,7 @@ class ToolResult:
     details: Any = attrs.field(default=None, kw_only=True)
     """JSON for the host and for front ends. It is stored, and never sent to the model."""
     exit_code: int | None = attrs.field(default=None, kw_only=True)
+    """That of the program which the tool ran, if it ran one."""
     images: Sequence[bytes] = attrs.field(
         default=(),
         kw_only=True,
@@ -147,6 +154,7 @@ class Ask:
     """A guard's answer: run this call only if someone allows it. The turn pauses until then."""
 
     reason: str = ""
+    """Why, for whoever decides."""
     question: str | None = attrs.field(default=None, kw_only=True)
     """To ask for text in place of a yes or a no. The tool gets it as `ctx.answer`."""
 

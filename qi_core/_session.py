@@ -45,10 +45,12 @@ class Session:
 
     @property
     def id(self) -> str:
+        """What `Sessions.open` takes. It never changes."""
         return self._log.id
 
     @property
     def title(self) -> str:
+        """The title as it is stored, which may be empty. To show a session, use `label`."""
         return as_text(self._log.header.get("title"))
 
     @property
@@ -99,7 +101,7 @@ class Session:
 
     @property
     def leaf(self) -> str | None:
-        """The id of the newest entry."""
+        """The id of the newest entry, or None if there is none."""
         return self._log.tree.leaf
 
     @property
@@ -176,7 +178,10 @@ class Session:
         await self._log.append(plugin_entry(custom_type, data, SOURCE.get(), blobs))
 
     def branch(self, entry_id: str | None = None) -> Sequence[Entry]:
-        """Return the path from the root to an entry, by default the current one."""
+        """Return the path from the root to an entry, by default the current one.
+
+        Raises `InvalidInput` for an id that is not in the session, as `children` and `move_to` do.
+        """
         if entry_id:
             self._log.check_entry(entry_id)
         return self._log.tree.branch(entry_id or self.current)

@@ -19,6 +19,7 @@ class Entry(Mapping[str, Any]):
 
     @property
     def id(self) -> str:
+        """Unique in its session, and kept by a fork. If none is stored, its position gives one."""
         return self._id
 
     @property
@@ -28,6 +29,7 @@ class Entry(Mapping[str, Any]):
 
     @property
     def type(self) -> str:
+        """What kind of entry it is, such as `message` or `tool`. Later releases may add kinds."""
         return as_text(self._data.get("type"))
 
     @property

@@ -86,8 +86,11 @@ class Subagent:
     report: str | None
     """None until it has ended."""
     background: bool
+    """False if a call of its parent's is to have the report as its result."""
     dismissed: bool
+    """Whether `Subagents.dismiss` has taken it off the list."""
     last_tool: str | None
+    """The name of the tool that it called last."""
     seconds: float
     """Its time at work, up to its last step or result."""
     session: Session

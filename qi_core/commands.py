@@ -33,6 +33,8 @@ __all__ = [
 
 @attrs.frozen(kw_only=True)
 class Table:
+    """Plain text in rows, each with one cell for each of the `columns`, which are headings."""
+
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
 
@@ -99,6 +101,8 @@ class Invocation:
 
 @attrs.frozen(kw_only=True)
 class Command:
+    """`/NAME ARGUMENTS`, which a `qi_commands` hook provides and `Runtime.command` runs."""
+
     name: str
     """Without the slash."""
     description: str

@@ -56,6 +56,7 @@ class Event:
     """The base of all events."""
 
     kind: ClassVar[str]
+    """The name of its class in JSON, such as `text_delta`."""
     session_id: str
     time: float = attrs.field(factory=time.time, eq=False, repr=False)
     """When it happened, in Unix seconds. An observer may hear of it later."""
@@ -133,6 +134,7 @@ class Retrying(Event):
 
     kind = "retrying"
     attempt: int
+    """How many tries have failed, from 1."""
     delay: float
     reason: str
 
@@ -144,6 +146,7 @@ class StepEnd(Event):
     kind = "step_end"
     text: str
     finish_reason: str | None
+    """As in OpenAI's chat API, such as `stop`, `tool_calls` or `length`."""
     usage: Usage
     duration_ms: int = attrs.field(default=0, eq=False)
     """From `StepStart` to the reply's end, retries included."""
@@ -254,6 +257,7 @@ class Compacting(Event):
     reason: CompactionReason
     """With "turn_end", the last `StepEnd` had the turn's answer."""
     tokens: int
+    """The size of the request before it."""
 
 
 @attrs.frozen(kw_only=True)
@@ -262,6 +266,7 @@ class Compacted(Event):
 
     kind = "compacted"
     method: Literal["offload", "clear", "summary"]
+    """Large results were shortened, old ones cleared, or older history summarised."""
     tokens_before: int
     tokens_after: int
 

@@ -37,9 +37,11 @@ class Result(Generic[T]):
     text: str
     """The model's answer. If the turn was cut short, as much of it as had come."""
     status: Status
+    """`completed`; `paused` for a decision; `aborted`; `blocked` by a plugin; or `limit`."""
     usage: Usage
     """That of the turn from its prompt on, and of its follow-ups."""
     session: Session
+    """Pass it as `session=` to go on with the conversation."""
     notices: Sequence[str]
     """The text of each `Notice`, for callers that read no events."""
     unsent: Sequence[str] = ()
@@ -93,6 +95,7 @@ class Run(Generic[T]):
 
     @property
     def session(self) -> Session:
+        """The one that was given, or else the one that was reserved for the turn."""
         return self._session
 
     def steer(self, text: str | Prompt) -> None:

@@ -59,6 +59,9 @@ _TEXT: Any = None
 class Runtime:
     """Runs turns, on many sessions at once, using nothing but what it is given.
 
+    Use it with `async with` or `with`, or call `aclose`. Its plugins start at first use. An option
+    that cannot work raises `ConfigError`.
+
     Args:
         model: The default: a `Model`, or `provider/name`. A session goes on with the model that
             it last used, unless this is an object or `restore_model` is false.
@@ -74,6 +77,8 @@ class Runtime:
         store: Where `sessions` keeps them; by default, in memory.
         cwd, env: The folder and the extra variables of a `LocalWorkspace`.
         workspace: Where tools act, in place of `cwd` and `env`.
+        retry: How a request that fails is tried again.
+        limits: The sizes and deadlines that bound a run.
         budget: What each turn may use, as far as its own budget does not say.
         approve: Decides on calls that need approval, for turns that have no such callback.
         compaction: When and how a conversation is made to fit the model's window.
@@ -81,6 +86,7 @@ class Runtime:
         keepalive: Seconds between requests that keep the latest session in the provider's cache
             while it is idle. They are paid for. By default there are none.
         tool_history: Whether the model sees the tool calls of earlier turns.
+        restore_model: Whether a session goes on with the model that it last used.
         resolve_model: Makes a `Model` of a name, or raises `ConfigError` if it has no
             credentials. It runs in a thread, once for each name. By default, `LiteLLM`. The
             providers of `qi_models` hooks come first.
@@ -186,6 +192,7 @@ class Runtime:
     ) -> Result[T]:
         """Run a turn until it ends or pauses. The options are those of `stream`.
 
+        A failure raises a `QiError`, whose `session_id` says where the work so far is stored.
         Cancelling the call aborts the turn, and waits until its partial work is stored.
         """
         async with self._prompting(prompt, output, options, read=False) as run:
@@ -410,7 +417,10 @@ class Runtime:
         sync(self.aclose())
 
     async def aclose(self) -> None:
-        """End the runs, subagents and plugins, and close what was made from a name."""
+        """End the runs, subagents and plugins, and close what was made from a name.
+
+        A model or a store that was given stays open. A later run raises `ConfigError`.
+        """
         await self._engine.close()
 
     async def _commands(self) -> Mapping[str, _commands.Provided]:

@@ -55,18 +55,23 @@ class SyncRun(Generic[T]):
 
     @property
     def session(self) -> Session:
+        """The one that was given, or else the one that was reserved for the turn."""
         return self._run.session
 
     def steer(self, text: str | Prompt) -> None:
+        """Have a message reach the model with its next request, as `Run.steer` does."""
         sync(_call(self._run.steer, text))
 
     def follow_up(self, text: str) -> None:
+        """Queue a prompt for when the turn has completed, as `Run.follow_up` does."""
         sync(_call(self._run.follow_up, text))
 
     def abort(self) -> Sequence[str]:
+        """Stop the turn, as `Run.abort` does, and return the messages that are still queued."""
         return sync(_call(self._run.abort))
 
     def result(self) -> Result[T]:
+        """Block until the run has ended, and return how; or raise its failure."""
         return sync(self._run.result())
 
 

@@ -44,10 +44,12 @@ class Preview:
     """Whether the model is known to take a level."""
     cache: CacheMode
     keepalive: float | None
+    """The runtime's, in seconds."""
     system_prompt: str
     instructions: Mapping[str, int]
     """The estimated size of each part of the system prompt, by name."""
     tools: Sequence[Tool]
+    """Those that would be offered."""
     prefix: Mapping[str, str]
     """A digest of each thing before the messages. A change to one empties the cache."""
     tokens: int
@@ -56,14 +58,17 @@ class Preview:
     """That, shared out by estimate among those there are of `system_prompt`, `tool_schemas`,
     `summaries`, `user_messages`, `facts`, `replies` and `tool_results`."""
     state: State
+    """The highest of the thresholds that `tokens` has reached, or `ok`."""
     reply_tokens: int | None
     """The output limit."""
     window: int | None
     """If this is not known, neither are the three thresholds."""
     warn_at: int | None
+    """The size at which the user is told that the context is filling up."""
     compact_at: int | None
-    """Also None if compaction is off."""
+    """The size at which the history is compacted. Also None if compaction is off."""
     block_at: int | None
+    """The size at which a request is not sent, and `ContextOverflow` raised."""
     notices: Sequence[str]
     """What the plugins had to say, such as that a file is left out."""
 

@@ -57,6 +57,7 @@ class Sessions:
 
     @property
     def store(self) -> SessionStore:
+        """The store that was given."""
         return self._store
 
     async def new(
@@ -118,7 +119,7 @@ class Sessions:
         raise SessionNotFound(f"No session's id starts with {prefix!r}. Check the id.")
 
     async def latest(self, *, cwd: StrPath | None = None) -> Session | None:
-        """Open the session that was last added to, in one project or in any."""
+        """Open the session that was last added to, in one project or in any; or return None."""
         page = await self.list(cwd=cwd, limit=1)
         return await self.open(page.items[0].id) if page.items else None
 
@@ -130,7 +131,11 @@ class Sessions:
         limit: int = 50,
         cursor: str | None = None,
     ) -> Page[SessionInfo]:
-        """Return a page of one project's sessions or of all, the one last added to first."""
+        """Return a page of one project's sessions or of all, the one last added to first.
+
+        `trashed` lists the trash instead, and `cursor` is that of the page before. The sessions of
+        subagents are never among them.
+        """
         query = Query(cwd=_project(cwd), trashed=trashed, limit=limit, cursor=cursor)
         page = await storing(self._store.list(query))
         items = [describe(listing.header, listing.summary) for listing in page.items]
@@ -166,7 +171,7 @@ class Sessions:
         await self._update(session, {"title": _text(title, "title")})
 
     async def tag(self, session: Session | str, tags: Iterable[str]) -> None:
-        """Replace the tags. Otherwise, it is like `rename`."""
+        """Replace the tags, also while the session runs elsewhere. A reserved session is stored."""
         given = (_text(it, "tag") for it in ([tags] if isinstance(tags, str) else tags))
         await self._update(session, {"tags": [*dict.fromkeys(given)] or None})
 

@@ -20,10 +20,14 @@ class SessionInfo:
     label: str
     """The title, else the start of the first prompt."""
     cwd: str | None
+    """The project that it belongs to."""
     tags: Sequence[str]
     model: str | None
+    """The latest one, as `provider/name`."""
     messages: int
+    """The number of prompts and answers. A reply that calls tools is not one."""
     turns: int
+    """The number of the user's prompts, as in `Usage`."""
     tools: int
     """The number of tool calls, as in `Usage`."""
     total_tokens: int

@@ -104,7 +104,7 @@ class JsonlStore(Closing):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
-        """Add entries and replace the summary. Raises `Conflict` unless `expect` are there."""
+        """Add entries and replace the summary, or raise `Conflict` if `expect` is not the count."""
         lines = await _bulk.in_thread_if(_bulk.are_large(entries), lambda: self._lines(entries))
 
         def write(state: State) -> None:

@@ -60,7 +60,7 @@ class MemoryStore(Closing):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
-        """Add entries and replace the summary. Raises `Conflict` unless `expect` are there."""
+        """Add entries and replace the summary, or raise `Conflict` if `expect` is not the count."""
         dumped = await _dumped(entries)
         with self._lock:
             record = self._record(id)

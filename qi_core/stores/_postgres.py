@@ -178,9 +178,9 @@ class PostgresStore(Closing):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
-        """Add entries and replace the summary. Raises `Conflict` unless `expect` are there.
+        """Add entries and replace the summary, or raise `Conflict` if `expect` is not the count.
 
-        It also does so if this store's lease on the session has run out and been taken over.
+        It raises that too if this store's lease on the session has run out and been taken over.
         """
         token = self._tokens.get(id, "")
         if not await self._add(_APPEND, id, entries, expect, summary, token=token):

@@ -121,7 +121,7 @@ class SqliteStore(Closing):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
-        """Add entries and replace the summary. Raises `Conflict` unless `expect` are there."""
+        """Add entries and replace the summary, or raise `Conflict` if `expect` is not the count."""
         await self._db.write(
             lambda db: self._add(db, id, entries, expect, summary), sync=id not in self._leased
         )
