@@ -6,7 +6,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests", "npm", "install"]
+nox.options.sessions = ["lint", "types", "tests", "slow", "npm", "install"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 nox.options.error_on_missing_interpreters = True
@@ -52,9 +52,24 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The test suite. Arguments after -- go to pytest."""
+    """The default suite. Arguments after -- go to pytest."""
     install_with(session, "tests", "examples")
     session.run("pytest", *session.posargs)
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """The tests that take seconds each: fleets of processes, long runs, a terminal, a browser."""
+    install_with(session, "tests", "examples")
+    session.run("pytest", "-m", "slow", *session.posargs)
+
+
+@nox.session
+def api(session: nox.Session) -> None:
+    """Pin the names that are new, and write the API reference."""
+    install_with(session, "tests")
+    session.run("python", "tests/promises.py")
+    session.run("python", "tests/reference.py")
 
 
 @nox.session
@@ -94,7 +109,7 @@ def install(session: nox.Session) -> None:
 def live(session: nox.Session) -> None:
     """Read, edit, continue and outgrow the window with the real model at LIVE_BASE_URL."""
     install_with(session, "tests")
-    session.run("pytest", "-m", "live", "-s", "-v", *session.posargs)
+    session.run("pytest", "-m", "live", "-n0", "-s", "-v", *session.posargs)
 
 
 def python_for_peers() -> str:

@@ -1,4 +1,4 @@
-"""`qi -p` against a real model, through both transports. docs/development.md has the variables."""
+"""`qi -p` against a real model, through both transports. docs/contributing.md has the variables."""
 
 import json
 import os

@@ -1,63 +1,48 @@
-"""Every public name is a promise, so a change to these lists must be deliberate."""
+"""Every public name is a promise, so a change to them must be deliberate."""
 
-import importlib
-import pkgutil
 import subprocess
 import sys
+import typing
 from types import ModuleType
 
+import promises
 import pytest
+import surface
 
 import qi_core
 
-EXPORTS = {
-    "qi_core": """Ask Attachment Budget CacheMode Compaction Context Deny Entry Limits Page
-        PendingCall Preview Prompt QiError
-        Request Result Retry Run Runtime SearchMatch Session SessionInfo SessionStore Sessions Stop
-        SyncRun TextDelta ThinkingLevel Tool ToolCall ToolError ToolResult Usage Workspace hookimpl
-        load_runtime run_subcommand sync tool""",
-    "qi_core.agents": "Assignment Subagent SubagentStatus Subagents",
-    "qi_core.chat": """Answer Block Chat ChatSettings Dialog Option Status View join_prompts
-        transcript""",
-    "qi_core.commands": """Choice Command CommandLine Invocation Outcome Subcommand Table
-        Terminal""",
-    "qi_core.config": "Config Layer Root Section",
-    "qi_core.errors": """AlreadyDecided AmbiguousSession AuthenticationFailed ConfigError Conflict
-        ContextOverflow NoOutput
-        HookError InvalidInput JobLost LimitExceeded ModelError QiError RateLimited SessionBusy
-        SessionExists SessionNotFound StoreError StoreTooNew StoreUnavailable ToolError
-        RewindConflict WorkspaceError""",
-    "qi_core.evals": """Case Check Comparison Harness Report Result Scores Summary compare
-        export_to_langfuse load_cases promote run trend""",
-    "qi_core.events": """Compacted Compacting Event Notice Retrying Steered StepEnd TextDelta
-        AgentMessage SubagentEvent ToolPending PluginEvent Prompted SideCall StepStart
-        ThinkingDelta TitleSet ToolEnd ToolProgress ToolStart TurnEnd TurnFailed TurnStart""",
-    "qi_core.extensions": """coding context_files conversation_commands environment loop_guard
-        permissions session_commands titles
-        command_hooks mcp_servers output_styles skills tool_folders user_commands
-        Shell code_search memory mentions plan_mode rewind rewind_files tasks web
-        AgentType Team subagents AuditLog Langfuse tracing gitlab_kb""",
-    "qi_core.models": "ChatCompletions LiteLLM Model Price",
-    "qi_core.stores": """JsonlStore Listing MemoryStore Page PostgresStore Query SearchableStore
-        SessionStore Snapshot SqliteStore merge_header open_store""",
-    "qi_core.testing": "Call RecordingModel ReplayModel Reply ScriptedModel store_checks",
-    "qi_core.workers": "Fleet Job Worker",
-    "qi_core.workspaces": "FileInfo LocalWorkspace SandboxWorkspace",
-}
+
+def test_promises_are_kept_and_all_are_pinned():
+    pinned = promises.parse(promises.FILE.read_text())
+    printed = subprocess.check_output([sys.executable, promises.__file__, "--print"], text=True)
+    assert [*promises.breaks(pinned, promises.parse(printed))] == []
+    assert promises.parse(printed) == pinned, "If these are meant to be promised, run nox -s api."
 
 
-@pytest.mark.parametrize("name", EXPORTS)
-def test_exports_are_pinned(name):
-    module = importlib.import_module(name)
-    assert sorted(module.__all__) == sorted(EXPORTS[name].split())
-    assert all(hasattr(module, it) for it in module.__all__)
+@pytest.mark.parametrize(
+    ("now", "broken"),
+    [
+        ("f: 0@a! b c\ng:", []),
+        ("g:", ["f is gone"]),
+        ("f: 0@a!", ["f has lost b"]),
+        ("f: 0@a! b c!", ["f needs c!"]),
+        ("f: async 0@a! b", ["f needs async"]),
+        ("f: 0@c 1@a! b", ["f has lost 0@a!", "f needs 1@a!"]),
+    ],
+)
+def test_what_counts_as_a_break(now, broken):
+    assert [*promises.breaks(promises.parse("f: 0@a! b"), promises.parse(now))] == broken
 
 
-def test_every_other_module_and_root_name_is_private():
-    modules = (found.name for found in pkgutil.walk_packages(qi_core.__path__, "qi_core."))
-    assert {name for name in modules if "._" not in name} == EXPORTS.keys() - {"qi_core"}
+def test_root_is_small_and_has_no_other_names():
     names = {k for k, v in vars(qi_core).items() if k[0] != "_" and not isinstance(v, ModuleType)}
     assert names == set(qi_core.__all__)
+    assert len(names) <= 40
+
+
+def test_no_public_signature_names_a_private_class():
+    classes = [it for it in surface.reached().values() if it.is_class]
+    assert [it.name for it in classes if not typing.is_typeddict(it.value)] == []
 
 
 def test_importing_loads_nothing_heavy_and_leaves_the_process_alone():
