@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 import PIL.Image
 import pytest
+from postgres import sql
 
 from qi_core import Runtime, Sessions, load_runtime, tool
 from qi_core.extensions import coding
-from qi_core.stores import Query
+from qi_core.stores import JsonlStore, Query, SqliteStore
 from qi_core.testing import Call, Reply, ScriptedModel
 
 ROOT = Path(__file__).parent.parent
@@ -67,13 +68,25 @@ async def everything(store, id):
     """Return all that a store holds of a session."""
     found = await store.read(id)
     digests = [it for entry in found.entries for it in entry.get("qi_core", {}).get("blobs", ())]
-    owned = (await store.list(Query(owner=id))).items
+    owned = sorted((await store.list(Query(owner=id))).items, key=lambda it: it.id)
     return {
         "header": found.header,
         "entries": found.entries,
         "blobs": [await store.get_blob(id, digest) for digest in digests],
         "owned": [await everything(store, it.id) for it in owned],
     }
+
+
+def load_sample(factory, folder):
+    """Fill the empty storage of a factory of stores with what a release has written."""
+    [place] = factory.args
+    if factory.func is JsonlStore:
+        shutil.copytree(folder / "folder", place)
+    elif factory.func is SqliteStore:
+        place.parent.mkdir()
+        shutil.copy(folder / "sqlite.db", place)
+    else:
+        sql(place, (folder / "postgres.sql").read_text())
 
 
 async def ids(page):

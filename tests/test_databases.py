@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import shutil
 import sqlite3
 import subprocess
 import sys
@@ -11,11 +10,21 @@ from functools import partial
 
 import pytest
 from postgres import sql
-from support import DATA, contents, everything, full_session, ids, next_messages, said, talk
+from support import (
+    DATA,
+    contents,
+    everything,
+    full_session,
+    ids,
+    load_sample,
+    next_messages,
+    said,
+    talk,
+)
 
 from qi_core import Sessions
 from qi_core.errors import ConfigError, SessionNotFound, StoreError, StoreTooNew
-from qi_core.stores import JsonlStore, MemoryStore, SqliteStore, _postgres, _sqlite
+from qi_core.stores import MemoryStore, SqliteStore, _postgres, _sqlite
 
 FORMAT_1 = DATA / "format-1"
 
@@ -28,17 +37,6 @@ def execute(factory, statement):
         return sql(place, statement)
     with closing(sqlite3.connect(place, isolation_level=None)) as database:
         return database.execute(statement).fetchall()
-
-
-def load_format_1(factory):
-    [place] = factory.args
-    if factory.func is JsonlStore:
-        shutil.copytree(FORMAT_1 / "folder", place)
-    elif factory.func is SqliteStore:
-        place.parent.mkdir()
-        shutil.copy(FORMAT_1 / "sqlite.db", place)
-    else:
-        sql(place, (FORMAT_1 / "postgres.sql").read_text())
 
 
 @pytest.fixture
@@ -54,7 +52,7 @@ def add_migration(monkeypatch):
 
 @pytest.mark.parametrize("factory", ["jsonl", "sqlite", "postgres"], indirect=True)
 async def test_format_1_opens_whole_and_goes_on(store, factory):
-    load_format_1(factory)
+    load_sample(factory, FORMAT_1)
     sessions, exported = Sessions(store), MemoryStore()
     await Sessions(exported).import_file(FORMAT_1 / "export.json")
     assert await everything(store, "full") == await everything(exported, "full")
@@ -67,7 +65,7 @@ async def test_format_1_opens_whole_and_goes_on(store, factory):
 
 @databases
 async def test_migration_runs_once_however_many_stores_start(factory, add_migration):
-    load_format_1(factory)
+    load_sample(factory, FORMAT_1)
     add_migration("ALTER TABLE qi_sessions ADD COLUMN later INTEGER")
     stores = [factory() for _ in range(6)]
     opened = await asyncio.gather(*(Sessions(it).open("full") for it in stores))
@@ -79,7 +77,7 @@ async def test_migration_runs_once_however_many_stores_start(factory, add_migrat
 
 @databases
 async def test_migration_that_fails_changes_nothing(factory, add_migration):
-    load_format_1(factory)
+    load_sample(factory, FORMAT_1)
     add_migration("DELETE FROM qi_blobs; SELECT * FROM missing")
     async with factory() as store:
         with pytest.raises(StoreError, match="missing"):
