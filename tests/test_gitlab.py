@@ -17,7 +17,7 @@ from qi_core.testing import Call, Reply, ScriptedModel
 
 TOKEN = "glpat-0123456789abcdefghij"
 TOOLS = ["gitlab_kb_search", "gitlab_kb_read", "gitlab_kb_publish"]
-TESTED = [f"gitlabKb.{it}" for it in "enabled url token projectId prefix timeoutMs".split()]  # noqa: SIM905
+TESTED = [f"gitlabKb.{it}" for it in "enabled url token project prefix timeoutMs".split()]  # noqa: SIM905
 
 
 class GitLab(Service):
@@ -86,7 +86,7 @@ async def test_only_pages_under_the_prefix_are_listed_and_the_best_match_is_firs
     assert await slugs(kb(prefix="/qi-kb/build/")) == ["qi-kb/build/flaky"]
 
 
-@pytest.mark.parametrize("name", ["build/flaky", "qi-kb/build/flaky", "/build/flaky"])
+@pytest.mark.parametrize("name", ["build/flaky", "QI-KB/build/flaky", "/build/flaky"])
 async def test_project_and_slug_are_one_segment_each(kb, gitlab, name):
     outcome = await kb().command(f"/gitlab-kb get {name}")
     assert outcome.text == "# Flaky tests\nThey fail after a deploy, in C++."
@@ -151,8 +151,24 @@ async def test_command_replaces_a_page_in_place_and_keeps_the_text_as_typed(kb, 
     assert gitlab.requests[-1].method == "PUT"
 
 
+async def test_title_alone_replaces_only_the_page_of_that_title(kb, gitlab):
+    for line in ("'C++ tips' One.", "'c++ Tips' Two.", "'हिन्दी नोट' Three."):
+        await kb().command(f"/kb publish --title {line}")
+    with pytest.raises(ToolError, match=r"qi-kb/c-tips is the page 'c\+\+ Tips'"):
+        await kb().command("/kb publish --title 'C# tips' Four.")
+    assert [gitlab.pages[f"qi-kb/{it}"][-4:] for it in ("c-tips", "हिन्दी-नोट")] == ["Two.", "ree."]
+
+
 @pytest.mark.parametrize(
-    "words", ["get", "drop x", "publish text", "publish --title t", "publish --title t --slgu s x"]
+    "words",
+    [
+        "get",
+        "drop x",
+        "publish text",
+        "publish --title t",
+        "publish --title t --slgu s x",
+        "publish --title t text --slug s",
+    ],
 )
 async def test_wrong_words_give_the_usage(kb, gitlab, words):
     with pytest.raises(InvalidInput, match="Use /kb"):
@@ -200,7 +216,7 @@ async def test_remote_on_another_host_names_no_project(kb, gitlab, project, remo
         git(project, "remote", "add", "origin", remote)
     outcome = await kb(url="").command("/kb")
     assert (outcome.failed, gitlab.requests) == (True, [])
-    assert "gitlabKb.projectId" in outcome.notices[0]
+    assert "gitlabKb.project" in outcome.notices[0]
 
 
 @pytest.mark.parametrize(
@@ -255,7 +271,7 @@ async def test_unanswered_write_is_not_repeated(kb, gitlab):
         {"token": f"{TOKEN}\nX: y"},
         {"prefix": "/"},
         {"prefix": "a/.."},
-        {"projectId": ".."},
+        {"project": ".."},
     ],
 )
 def test_wrong_setting_stops_the_start(configure, project, wrong):
@@ -267,7 +283,7 @@ def test_wrong_setting_stops_the_start(configure, project, wrong):
 
 async def test_settings(gitlab, project, configure, monkeypatch):
     async def state(**settings):
-        given = {"url": gitlab.url, "projectId": 7, **settings}
+        given = {"url": gitlab.url, "project": 7, **settings}
         async with load_runtime(cwd=project, settings={"gitlabKb": given}) as runtime:
             return await runtime.command("/kb"), await runtime.notices()
 
@@ -321,3 +337,5 @@ def test_init_flags(qi, home):
     qi(*flags, "--gitlab-url", "https://gitlab.example", "--gitlab-prefix", "kb")
     saved = json.loads((home / "settings.json").read_text())["gitlabKb"]
     assert saved == {"token": TOKEN, "url": "https://gitlab.example", "prefix": "kb"}
+    assert qi(*flags[:-2], "--gitlab-url", "https://gitlab.example/a/b").returncode == 0
+    assert b"for another host" in qi(*flags[:-2], "--gitlab-url", "https://other.example").stderr

@@ -122,7 +122,14 @@ async def test_nothing_is_asked_or_written_unless_it_is_wanted(org, project, hom
 
 
 def test_commands_that_run_no_model_do_not_sync(org, qi):
-    for words in ("sessions", "config", "list", "doctor --offline"):
+    for words in (
+        "sessions",
+        "config",
+        "list",
+        "doctor --offline",
+        "--list-models",
+        "--dump-system-prompt",
+    ):
         qi(*words.split())
     assert org.requests == []
     assert b"status: applied" in qi("-p", "/infra").stdout

@@ -14,7 +14,7 @@ from support import ROOT, write
 from qi_core import run_subcommand
 from qi_core.errors import ConfigError
 
-EXTRA = "Requires-Dist: {}>=1; extra == '{}'\n"
+EXTRA = "Provides-Extra: {1}\nRequires-Dist: {0}; extra == '{1}'\n"
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def installed(tmp_path, monkeypatch):
 
     def install(source, version="1.0"):
         record = tmp_path / "site/qi_core-1.dist-info"
-        extras = [("pytest", "tui"), ("pytest", "mcp"), ("no-such-package", "mcp")]
+        extras = [("pytest>=1", "tui"), ("pytest<1", "web"), ("pytest", "mcp"), ("absent", "mcp")]
         listed = "".join(EXTRA.format(*it) for it in extras)
         write(record / "METADATA", f"Name: qi-core\nVersion: {version}\n{listed}")
         if source:

@@ -4,7 +4,6 @@ import importlib.metadata
 import importlib.util
 import json
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -108,6 +107,7 @@ def _commands(source: dict[str, Any]) -> list[list[str]]:
         return [[*_installer(), "--editable", str(Path(path, inside or "")) + extras]]
     if vcs := source.get("vcs_info"):
         revision = vcs.get("requested_revision")
+        url = url.replace("file:///", "file://localhost/", 1)  # an older pip wants a host here
         url = f"{vcs['vcs']}+{url}" + (f"@{revision}" if revision else "")
     wanted = f"{_NAME}{extras} @ {url}" + (f"#subdirectory={inside}" if inside else "")
     # The first brings what the new code needs, but may skip the code if its number is the same.
@@ -124,13 +124,23 @@ def _installer() -> list[str]:
 
 
 def _extras() -> list[str]:
-    """No installer records them, so take each whose packages are all there."""
-    whole: dict[str, bool] = {}
-    for requirement in _installed().requires or ():
-        if found := re.match(r"([\w.-]+).*extra *== *['\"]([\w-]+)", requirement):
-            is_there = any(True for _ in importlib.metadata.distributions(name=found[1]))
-            whole[found[2]] = whole.get(found[2], True) and is_there
-    return ["all"] if whole.get("all") else sorted(name for name in whole if whole[name])
+    """No installer records them, so take each that is met as it stands.
+
+    One that only has packages of the right names may be the host's, in versions that it needs.
+    """
+    from packaging.requirements import Requirement
+
+    def is_met(wanted: Requirement) -> bool:
+        found = next(iter(importlib.metadata.distributions(name=wanted.name)), None)
+        return bool(found and wanted.specifier.contains(found.version, prereleases=True))
+
+    every = [*map(Requirement, _installed().requires or ())]
+    met = [
+        name
+        for name in _installed().metadata.get_all("Provides-Extra") or ()
+        if all(is_met(it) for it in every if it.marker and it.marker.evaluate({"extra": name}))
+    ]
+    return ["all"] if "all" in met else met
 
 
 def _install(command: Sequence[str], terminal: Terminal) -> int:

@@ -12,7 +12,7 @@ from qi_core._load._options import given
 from qi_core._load._presets import PRESETS
 from qi_core._load._providers import ROUTES, Providers
 from qi_core._load._start import Start
-from qi_core._load._subcommands import _wiki
+from qi_core._load._subcommands import _wiki_step
 from qi_core._load._subcommands._auth import check_name, save_key
 from qi_core._load._subcommands._call import Call
 from qi_core._load._subcommands._endpoint import check_url, list_models
@@ -113,7 +113,7 @@ class _Wizard:
             remedy = f"Set {KEY_VARIABLES[provider]}, or run qi auth login {provider}."
             self._notices.append(f"A key is still needed. {remedy}")
         chosen = self._models(provider, listed)
-        wiki = _wiki.ask(self._call.terminal, self._config, options, self._notices.append)
+        wiki = _wiki_step.ask(self._call.terminal, self._config, options, self._notices.append)
         return self._save(provider, None if inherited else url, new_key, chosen, wiki)
 
     def _models(self, provider: str, listed: Mapping[str, int | None]) -> dict[str, int | None]:

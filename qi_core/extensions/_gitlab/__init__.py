@@ -14,7 +14,7 @@ class Settings(Section):
     enabled: bool = True
     url: str | None = None
     token: str | None = None
-    project_id: int | str | None = None
+    project: int | str | None = None
     prefix: str = PREFIX
     timeout_ms: PositiveInt = 10_000
 
@@ -79,7 +79,7 @@ def qi_setup(config: Config) -> list[object]:
         plugin = gitlab_kb(
             given.url,
             token=given.token,
-            project=given.project_id,
+            project=given.project,
             prefix=given.prefix,
             seconds=given.timeout_ms / 1000,
         )

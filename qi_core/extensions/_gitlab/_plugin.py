@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -16,6 +17,7 @@ from qi_core.extensions._terms import terms
 _PAGE_CHARS = 1_000_000
 _USAGE = 'Use /kb, /kb list [WORDS], /kb get SLUG, or /kb publish --title "TITLE" [--slug S] TEXT.'
 _OPTION = re.compile(r"""--(title|slug)(?:=|\s+)(?:"([^"]*)"|'([^']*)'|([^\s"']\S*))(?:\s+|$)""")
+_MISPLACED = re.compile(r"\A--\w|\s--slug[= ]\S+\Z")
 
 
 class KnowledgeBase:
@@ -86,7 +88,7 @@ class KnowledgeBase:
                 while option := _OPTION.match(text):
                     given[option[1]] = "".join(filter(None, option.groups()[1:]))
                     text = text[option.end() :]
-                if given.get("title") and text and not re.match(r"--\w", text):
+                if given.get("title") and text and not _MISPLACED.search(text):
                     return await self._publish(
                         call.workspace, given["title"], text, given.get("slug")
                     )
@@ -119,7 +121,9 @@ class KnowledgeBase:
         raise ToolError(f"There is no page {slug}. Search for its slug.")
 
     def _slug(self, title: str, given: str | None) -> str:
-        return self._site.slug(given or re.sub(r"[\W_]+", "-", title.lower())[:80].strip("-"))
+        # Letters, numbers, and the marks without which many scripts have no words.
+        kept = (it if unicodedata.category(it)[0] in "LMN" else " " for it in title.lower())
+        return self._site.slug(given or "".join(kept).strip()[:80])
 
     def _ask(self, arguments: Mapping[str, Any]) -> Ask | bool:
         try:
@@ -138,7 +142,18 @@ class KnowledgeBase:
         if not re.match(r"\s*# ", content):
             content = f"# {' '.join(title.split())}\n\n{content}"
         wiki = await self._site.wiki(workspace)
-        page, is_new = await wiki.publish(slug, content)
+        old, page = await wiki.page(slug), Page(slug, content)
+        # "C++ tips" and "C# tips" give one slug.
+        if (
+            old
+            and not name
+            and old.title.casefold() not in (title.casefold(), page.title.casefold())
+        ):
+            raise ToolError(
+                f"{old.slug} is the page {old.title!r:.100}. To replace it, give that slug."
+            )
+        is_new = old is None
+        page = await wiki.save(Page(old.slug, content) if old else page, is_new=is_new)
         text = f"{'Created' if is_new else 'Replaced'} {page.slug} in the wiki of {wiki.project}."
         return Outcome(text=text, data={"slug": page.slug, "created": is_new})
 

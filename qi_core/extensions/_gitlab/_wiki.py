@@ -57,7 +57,7 @@ class Site:
     ) -> "Site":
         """Raises ConfigError if a part will not do."""
         if not _http.origin(url := url.strip()):
-            raise ConfigError("The URL should start with https://, and have no user or password.")
+            raise ConfigError("The URL should start with https:// or http://, and have no user.")
         if not _http.fits_a_header(token := token.strip()):
             raise ConfigError("The token should be one line of ASCII. Copy it again.")
         if not _is_path(prefix := "-".join(prefix.strip("/").split())):
@@ -75,9 +75,14 @@ class Site:
         root = f"{parts.scheme}://{parts.netloc}/{path}".removesuffix(_API).rstrip("/")
         return cls(root, token, named, prefix, seconds)
 
+    def has(self, slug: str) -> bool:
+        """GitLab finds a page in any letter case."""
+        return slug.lower().startswith(f"{self.prefix.lower()}/")
+
     def slug(self, given: str) -> str:
         """Return the whole slug of a page under the prefix, or raise ToolError."""
-        name = "-".join(given.split()).strip("/").removeprefix(f"{self.prefix}/")
+        name = "-".join(given.split()).strip("/")
+        name = name[len(self.prefix) + 1 :] if self.has(name) else name
         if not _is_path(name) or len(name) > 1000:
             raise ToolError(
                 f"{given!r:.100} cannot name a page. Use one such as build/flaky-tests."
@@ -96,7 +101,7 @@ class Site:
         if not (remote and remote.host == site.hostname and _is_path(remote.path)):
             raise ToolError(
                 f"There is no git remote origin on {site.hostname} here. Name the project, in "
-                "gitlabKb.url or gitlabKb.projectId."
+                "gitlabKb.url or gitlabKb.project."
             )
         mount = f"{site.path[1:]}/" if remote.url.startswith("http") else ""
         return Wiki(self, remote.path.removeprefix(mount))
@@ -120,20 +125,16 @@ class Wiki:
             return None
         return self._ours(self._accepted(answer, dict))
 
-    async def publish(self, slug: str, content: str) -> tuple[Page, bool]:
-        """Return the page as GitLab has it, and whether it is new."""
+    async def save(self, page: Page, *, is_new: bool) -> Page:
+        """Return the page as GitLab has it."""
+        method, path = ("POST", "") if is_new else ("PUT", f"/{quote(page.slug, safe='')}")
         # The title is what gives a page its place.
-        if old := await self.page(slug):
-            method, path, slug = "PUT", f"/{quote(old.slug, safe='')}", old.slug
-        else:
-            method, path = "POST", ""
-        body = {"title": slug, "content": content, "format": "markdown"}
-        saved = self._accepted(await self._call(method, path, body), dict)
-        return self._ours(saved) or Page(slug, content), old is None
+        body = {"title": page.slug, "content": page.content, "format": "markdown"}
+        return self._ours(self._accepted(await self._call(method, path, body), dict)) or page
 
     def _ours(self, given: Any) -> Page | None:
         slug = given.get("slug") if isinstance(given, dict) else None
-        if isinstance(slug, str) and slug.casefold().startswith(f"{self.site.prefix.casefold()}/"):
+        if isinstance(slug, str) and self.site.has(slug):
             return Page(slug, str(given.get("content") or "").replace("\r\n", "\n"))
         return None
 
@@ -145,8 +146,9 @@ class Wiki:
             try:
                 answer = await _http.call(method, url, headers, seconds=site.seconds, body=body)
             except ToolError as error:
-                unsure = " The page may have been saved all the same." * (method != "GET")
-                raise ToolError(f"{error}{unsure}") from None
+                if method == "GET":
+                    raise
+                raise ToolError(f"{error} The page may have been saved all the same.") from None
             if answer.status != 429 or not retries or _wait(answer) > _LONGEST_WAIT:
                 return answer
             retries -= 1
@@ -156,7 +158,7 @@ class Wiki:
         status = answer.status
         if status < 300 and isinstance(answer.body, kind):
             return answer.body
-        remedy = _REMEDIES.get(status, "Try again later." * (status >= 500))
+        remedy = _REMEDIES.get(status, "Try again later." if status >= 500 else "")
         if status < 400:
             remedy = f"Check that {self.site.url} is GitLab, and that the project has not moved."
         elif status == 429:
