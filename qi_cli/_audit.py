@@ -16,7 +16,7 @@ from qi_core.extensions import AuditLog
 
 def run(arguments: Namespace) -> int:
     options = _parser().parse_args(arguments.words)
-    log = AuditLog(options.dir) if options.dir else AuditLog.of(Config())
+    log = AuditLog(options.dir) if options.dir else AuditLog.from_config(Config())
     if not os.path.exists(log.folder) and not getattr(options, "follow", False):
         raise InvalidInput(f"There is no audit log in {log.folder}. Run a turn, or give --dir.")
     return _verify(log, options) if options.action == "verify" else _tail(log, options)

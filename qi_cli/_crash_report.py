@@ -44,7 +44,9 @@ def write(
         report = {**_process(), "fatal": fatal, **_work(witness, config), "errors": errors}
         with suppress(QiError):
             data = {"error": kind, "crash": True}
-            AuditLog.of(config).record("error", data, session=report["sessionId"], text=message)
+            AuditLog.from_config(config).record(
+                "error", data, session=report["sessionId"], text=message
+            )
         try:
             return f"{summary}. The report is in {_save(report, config.user_folder / 'crashes')}"
         except OSError as failure:

@@ -455,7 +455,7 @@ def test_bad_options_are_refused(project, tmp_path):
     with pytest.raises(ConfigError, match="keep_days=None"):
         AuditLog(tmp_path, keep_days=0)
     with pytest.raises(QiError, match=r"audit\.pii"):
-        AuditLog.of(Config(project, settings={"audit": {"pii": "yes"}}))
+        AuditLog.from_config(Config(project, settings={"audit": {"pii": "yes"}}))
     with pytest.raises(QiError, match="Cannot read"):
         AuditLog(write(tmp_path / "file", "")).read()
 
@@ -541,3 +541,10 @@ def test_tail_follows_through_rotations(filled, ending):
         assert tail.wait() == (130 if ending == "signal" else 0)
     assert [json.loads(line)["payload"]["n"] for line in seen] == [*range(5, 12)]
     assert today(filled, ".1").exists()
+
+
+def test_the_folder_cannot_be_changed(home, project):
+    log = AuditLog.from_config(Config(project))
+    with pytest.raises(AttributeError):
+        log.folder = project
+    assert log.folder == home / "logs"

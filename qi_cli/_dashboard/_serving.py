@@ -48,7 +48,7 @@ async def serve(flags: Namespace, ports: Sequence[int]) -> None:
         pages = Pages(
             screen,
             sessions=Sessions(ReadOnly(runtime.sessions.store)),
-            audit=AuditLog(flags.audit_dir) if flags.audit_dir else AuditLog.of(config),
+            audit=AuditLog(flags.audit_dir) if flags.audit_dir else AuditLog.from_config(config),
             evals=config.project / ".qi" / "evals",
         )
         server = uvicorn.Server(

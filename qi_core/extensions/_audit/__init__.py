@@ -66,8 +66,7 @@ class AuditLog:
     ) -> None:
         if min(file_bytes, queue_size, 1 if keep_days is None else keep_days) < 1:
             raise ConfigError("AuditLog takes numbers above 0. To keep all, give keep_days=None.")
-        self.folder = Path(os.path.abspath(os.path.expanduser(folder)))
-        """Where the files are, as an absolute path."""
+        self._folder = Path(os.path.abspath(os.path.expanduser(folder)))
         self._enabled = True
         self._sharing = Sharing(end=self._end_sessions)
         self._writer = Writer(
@@ -78,8 +77,13 @@ class AuditLog:
         )
         self._open: dict[str, None] = {}
 
+    @property
+    def folder(self) -> Path:
+        """Where the files are, as an absolute path."""
+        return self._folder
+
     @classmethod
-    def of(cls, config: Config) -> Self:
+    def from_config(cls, config: Config) -> Self:
         """Return the log that the `audit` settings describe. If they turn it off, it only reads."""
         given = config.read(Settings, "audit")
         log = cls(
@@ -220,4 +224,4 @@ def _of_session(id: str | None) -> dict[str, Any]:
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    return [log] if (log := AuditLog.of(config))._enabled else []
+    return [log] if (log := AuditLog.from_config(config))._enabled else []
