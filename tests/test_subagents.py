@@ -477,3 +477,10 @@ def test_a_wrong_type_is_refused():
         AgentType(name="--force", description="x")
     with pytest.raises(ConfigError, match="by itself"):
         subagents([AgentType(name="a", description="x")])
+
+
+def test_a_type_keeps_no_list_of_the_callers():
+    names = ["read"]
+    kind = AgentType(name="reader", description="Reads.", tools=names, exclude_tools=names)
+    names.append("bash")
+    assert (kind.tools, kind.exclude_tools, kind in {kind}) == (("read",), ("read",), True)

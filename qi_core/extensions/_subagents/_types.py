@@ -63,6 +63,10 @@ class AgentType:
             self.assignment("a trial")
         except InvalidInput as error:
             raise ConfigError(f"The agent {self.name} is wrong. {error}") from None
+        # Only now, since a converter would take one string for a list of letters.
+        object.__setattr__(self, "exclude_tools", tuple(self.exclude_tools))
+        if self.tools is not None:
+            object.__setattr__(self, "tools", tuple(self.tools or ()))
 
     def assignment(
         self,
