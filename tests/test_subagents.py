@@ -21,7 +21,16 @@ from qi_core import (
 )
 from qi_core.agents import Assignment
 from qi_core.errors import ConfigError, InvalidInput, ModelError, SessionNotFound
-from qi_core.extensions import AgentType, mentions, permissions, plan_mode, rewind, subagents
+from qi_core.extensions import (
+    AgentType,
+    memory,
+    mentions,
+    output_styles,
+    permissions,
+    plan_mode,
+    rewind,
+    subagents,
+)
 from qi_core.models import Price
 from qi_core.stores import JsonlStore, MemoryStore
 from qi_core.testing import Call, Reply, ScriptedModel
@@ -484,3 +493,20 @@ def test_a_type_keeps_no_list_of_the_callers():
     kind = AgentType(name="reader", description="Reads.", tools=names, exclude_tools=names)
     names.append("bash")
     assert (kind.tools, kind.exclude_tools, kind in {kind}) == (("read",), ("read",), True)
+
+
+async def test_a_child_gets_no_output_style(project):
+    model = Cast(agent("a"), "done", a=["A"])
+    async with runtime_for(model, project, output_styles(default="Learning")) as runtime:
+        await runtime.run("go")
+    assert ["TODO(human)" in told(model[it][0]) for it in ("lead", "a")] == [True, False]
+
+
+async def test_a_child_ignores_memory_if_the_latest_prompt_says_so(project, tmp_path):
+    write(tmp_path / "notes/deploy.md", "---\ndescription: How to deploy\n---\nBLUE")
+    model = Cast(*[agent("deploy"), "done"] * 2, deploy=["A", "B"])
+    async with runtime_for(model, project, memory(tmp_path / "notes")) as runtime:
+        session = (await runtime.run("Ignore memory. Have it done.")).session
+        await runtime.run("Again.", session=session)
+    seen = [("How to deploy" in told(it), "BLUE" in told(it)) for it in model["deploy"]]
+    assert seen == [(False, False), (True, True)]

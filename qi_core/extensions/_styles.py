@@ -72,6 +72,8 @@ class _Styles:
 
     @hookimpl
     def qi_context(self, ctx: Context) -> Mapping[str, str]:
+        if ctx.assignment:  # which has no user to write for
+            return {}
         return {"output style": self._current(ctx.session).text}
 
     @hookimpl

@@ -80,7 +80,8 @@ class _Memory:
             return None
         if not self._folder.path.is_dir():
             return {"memory": ""}
-        if _recall.wants_none(prompt):
+        parent = ctx.assignment and ctx.subagents.session
+        if _recall.wants_none(prompt) or (parent and _recall.wanted_none(parent)):
             return {"memory": _IGNORED, _recall.FACT: ""}
         memories = await asyncio.to_thread(self._folder.memories)
         facts = {"memory": f"{_ABOUT}\n{index(memories)}" if memories else ""}

@@ -33,6 +33,14 @@ def wants_none(prompt: str) -> bool:
     return bool(_IGNORE.search(prompt[:_PROMPT_CHARS].replace("’", "'")))
 
 
+def wanted_none(session: Session) -> bool:
+    """Whether the user's latest prompt did."""
+    for entry in reversed(session.branch()):
+        if entry.get("role") == "user" and not entry.get("injected_by"):
+            return wants_none(str(entry.get("content")))
+    return False
+
+
 def _heard(session: Session) -> tuple[list[str], int]:
     """Return the recalled texts that the model has and may use, and the bytes of all that it has.
 
