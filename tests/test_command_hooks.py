@@ -11,7 +11,7 @@ from support import as_on_windows, events_of, loaded, need, notices_in, results,
 from qi_core import Runtime
 from qi_core.agents import Assignment
 from qi_core.errors import ConfigError
-from qi_core.extensions import coding, command_hooks, permissions
+from qi_core.extensions import coding, command_hooks, permissions, subagents
 from qi_core.testing import Call, ScriptedModel
 
 TOUCH = Call("bash", {"command": "touch made"})
@@ -273,3 +273,22 @@ async def test_runtime_that_closes_ends_no_session_of_another(project):
     heard = map(json.loads, (project / "log").read_text().splitlines())
     events = [it["event"] for it in heard if it["sessionId"] == session.id]
     assert events == ["session_start", "session_end"]
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("TeamCreate", Call("team_create", {"team_name": "crew"})),
+        ("SendMessage", Call("send_message", {"to": "*", "message": "hi"})),
+        ("TeamDelete", Call("team_delete")),
+    ],
+)
+async def test_q_codes_names_for_the_team_tools_in_matchers_and_rules(project, name, call):
+    teams = subagents(teams=True)
+    for matcher in (name, f"^{name}$"):
+        hooks = {"pre_tool_use": [{"matcher": {"tool": matcher}, "command": "exit 2"}]}
+        _, session, _ = await run(project, hooks, call, "done", more=[teams])
+        assert "blocked this" in results(session)[0]
+    more = [teams, permissions(deny=[name], default="allow")]
+    _, session, events = await run(project, {}, call, "done", more=more)
+    assert (results(session)[0].startswith("Denied"), notices_in(events)) == (True, [])

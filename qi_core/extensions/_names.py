@@ -17,6 +17,9 @@ Q_CODE_TOOLS = {
     "f_list": "job_list",
     "fetch_url": "web_fetch",
     "pick_search": "code_search",
+    "teamcreate": "team_create",
+    "sendmessage": "send_message",
+    "teamdelete": "team_delete",
 }
 
 
