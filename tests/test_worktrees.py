@@ -10,7 +10,7 @@ from test_subagents import WRITE, AsksToWrite
 
 from qi_core import Runtime, Sessions
 from qi_core.errors import ConfigError
-from qi_core.extensions import coding, permissions, rewind, subagents
+from qi_core.extensions import coding, permissions, plan_mode, rewind, subagents
 from qi_core.testing import Call, Reply
 from qi_core.workspaces import SandboxWorkspace
 
@@ -211,3 +211,11 @@ async def test_one_that_was_interrupted_reports_where_its_work_is(repository, lo
     assert str(tree) in told(model["lead"][0])
     assert Path(tree, "made.txt").exists() != lost
     assert not (repository / "made.txt").exists()
+
+
+async def test_plan_mode_makes_none(repository):
+    model = Cast(APART, "done", work=[Call("read", {"path": "a.txt"}), WRITE, "Finished."])
+    async with runtime_for(model, repository, plan_mode()) as runtime:
+        session = (await runtime.run("Plan first.")).session
+    assert results((await only_child(session)).session)[0] == "one"
+    assert {it.name for it in repository.iterdir()} == {".git", ".gitignore", "a.txt"}

@@ -96,11 +96,6 @@ def first_step(entry: WayIn, session: Session, prompt: str) -> Literal["enter", 
     return "suggest" if _intent.is_large(prompt) else None
 
 
-def _may_only_look(ctx: Context) -> bool:
-    session = ctx.subagents.session  # in a subagent, its parent
-    return _state.is_planning(session) or _state.ending(session) == "cancelled"
-
-
 class _PlanMode:
     __name__ = "plan_mode"
 
@@ -139,7 +134,7 @@ class _PlanMode:
     @hookimpl(trylast=True)
     def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool]:
         self._harmless[ctx] = {it.name for it in tools if it.read_only}
-        if _may_only_look(ctx):
+        if _state.may_only_look(ctx):
             tools = [it for it in tools if it.read_only]
         planning = _state.is_planning(ctx.session)
         idle = (enter_plan_mode.name,) if planning else (plan_write.name, SUBMIT)
@@ -149,7 +144,7 @@ class _PlanMode:
     @hookimpl
     async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Deny | None:
         """Refuse what was offered before the mode changed, or by a plugin after this one."""
-        if _may_only_look(ctx) and call.name not in self._harmless.get(ctx, ()):
+        if _state.may_only_look(ctx) and call.name not in self._harmless.get(ctx, ()):
             return Deny(f"{call.name} changes things, and no plan is approved.")
         return None
 

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
-from qi_core import PendingCall, Session
+from qi_core import Context, PendingCall, Session
 
 MODE = "qi_core.mode"
 PLAN = "qi_core.plan"
@@ -59,6 +59,11 @@ def ending(session: Session) -> str | None:
     """Return how a plan ended, if that binds the current turn."""
     state = session.state(MODE) or NORMAL
     return state["plan"] if "turn" in state and state["turn"] == session.usage().turns else None
+
+
+def may_only_look(ctx: Context) -> bool:
+    session = ctx.subagents.session  # in a subagent, its parent
+    return is_planning(session) or ending(session) == "cancelled"
 
 
 def submitted(session: Session) -> PendingCall | None:

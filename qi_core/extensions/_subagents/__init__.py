@@ -14,7 +14,7 @@ from qi_core.extensions._resources import as_roots, find
 from qi_core.extensions._subagents import _commands, _teams
 from qi_core.extensions._subagents._teams import Team, as_tool_error
 from qi_core.extensions._subagents._types import BUILT_IN, AgentType, Isolation, read_type
-from qi_core.extensions._subagents._worktrees import Worktrees
+from qi_core.extensions._subagents._worktrees import Worktrees, standing_worktree
 
 __all__ = ["AgentType", "Team", "subagents"]
 
@@ -151,9 +151,14 @@ class _Subagents:
     async def qi_subagent_start(
         self, workspace: Workspace, ctx: Context
     ) -> Workspace | Stop | None:
-        if ctx.assignment and ctx.assignment.isolation == "worktree":
-            return await self._worktrees.enter(workspace, ctx)
-        return None
+        if not (ctx.assignment and ctx.assignment.isolation == "worktree"):
+            return None
+        from qi_core.extensions._plan._state import may_only_look
+
+        # To make one changes the repository. But one who may write later cannot do without.
+        if ctx.assignment.read_only and may_only_look(ctx) and not standing_worktree(ctx.session):
+            return workspace
+        return await self._worktrees.enter(workspace, ctx)
 
     @hookimpl(trylast=True)
     async def qi_subagent_stop(self, report: str, ctx: Context) -> str | None:
