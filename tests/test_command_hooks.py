@@ -47,7 +47,13 @@ async def test_all_eight_events_and_their_payloads(project):
     assert (log[1]["prompt"], log[4]["text"], log[7]["agent"]) == (
         prompt,
         "first",
-        {"kind": "subagent"},
+        {
+            "kind": "subagent",
+            "type": None,
+            "title": "help",
+            "name": None,
+            "parentSessionId": "main",
+        },
     )
     assert log[2].keys() == {
         "id",
@@ -292,3 +298,13 @@ async def test_q_codes_names_for_the_team_tools_in_matchers_and_rules(project, n
     more = [teams, permissions(deny=[name], default="allow")]
     _, session, events = await run(project, {}, call, "done", more=more)
     assert (results(session)[0].startswith("Denied"), notices_in(events)) == (True, [])
+
+
+@pytest.mark.parametrize(("size", "key"), [(10, "finalText"), (7000, "finalTextPreview")])
+async def test_hook_hears_a_subagents_type_and_its_report(project, size, key):
+    start = Call("agent", {"prompt": "look", "description": "Look", "subagent_type": "explore"})
+    hooks = {"subagent_stop": [{"command": "cat > log"}]}
+    await run(project, hooks, start, "x" * size, "done", more=[subagents()])
+    heard = json.loads((project / "log").read_text())
+    assert (heard["agent"]["type"], heard["resultTruncated"]) == ("Explore", size > 6000)
+    assert {it: heard[it] for it in heard if it.startswith("final")} == {key: heard["text"]}

@@ -101,8 +101,10 @@ class _CommandHooks:
     @hookimpl
     async def qi_subagent_stop(self, report: str, status: str, ctx: Context) -> Stop | None:
         text, whole = report[: ctx.limits.report_chars], len(report)
+        cut = whole > len(text)
+        q_codes = {"finalTextPreview" if cut else "finalText": text, "resultTruncated": cut}
         verdict = await self._fire(
-            "subagent_stop", ctx, text=text, originalChars=whole, status=status
+            "subagent_stop", ctx, text=text, originalChars=whole, status=status, **q_codes
         )
         return Stop(verdict.blocked) if verdict.blocked else None
 
@@ -149,7 +151,16 @@ class _CommandHooks:
 
 
 def _occasion(ctx: Context) -> Occasion:
-    return Occasion(ctx.session.id, ctx.workspace.root, bool(ctx.assignment))
+    agent: dict[str, Any] = {"kind": "main"}
+    if work := ctx.assignment:
+        agent = {
+            "kind": "subagent",
+            "type": work.data.get("type"),
+            "title": work.title,
+            "name": work.name,
+            "parentSessionId": ctx.subagents.session.id,
+        }
+    return Occasion(ctx.session.id, ctx.workspace.root, agent)
 
 
 def _described(call: ToolCall) -> dict[str, Any]:

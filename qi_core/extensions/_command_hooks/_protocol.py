@@ -80,7 +80,7 @@ class Failure(Answer):
 class Occasion(NamedTuple):
     session_id: str
     cwd: str
-    is_subagent: bool
+    agent: Mapping[str, Any]
 
 
 class Hook(NamedTuple):
@@ -99,7 +99,7 @@ class Hook(NamedTuple):
             "sessionId": at.session_id,
             "cwd": at.cwd,
             "timestamp": datetime.datetime.now(datetime.UTC).isoformat(),
-            "agent": {"kind": "subagent" if at.is_subagent else "main"},
+            "agent": at.agent,
             "hook": {"name": self.name, "scope": self.layer.scope, "sourcePath": self.layer.source},
             **fields,
         }
