@@ -1,16 +1,19 @@
 """The graph of tasks, and the plain list."""
 
+import asyncio
 import json
 from functools import partial
+from unittest.mock import create_autospec
 
 import pytest
 from host import Host
 from provider import calls, says
 from support import offered, told
 
+from qi_core.chat import Chat, View
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions import tasks
-from qi_core.testing import Call, Reply
+from qi_core.testing import Call, Reply, ScriptedModel
 
 
 def create(*subjects):
@@ -126,3 +129,32 @@ async def test_reset_clears_the_kind_that_is_in_use(host):
     assert len((await host.command("/tasks")).data) == 1
     await host.command("/tasks reset")
     assert (await host.command("/todos")).data == []
+
+
+async def test_the_kind_is_named_and_reset_always_clears_the_graph(host):
+    await host.calls(*create("a"))
+    assert "graph of tasks" in (await host.command("/tasks")).text
+    await host.command("/tasks todo")
+    assert "uses the to-do list" in (await host.command("/tasks")).text
+    await host.command("/tasks reset")
+    await host.command("/tasks task")
+    assert (await host.command("/tasks")).data == []
+
+
+@pytest.mark.parametrize("kind", ["task", "todo"])
+async def test_a_chat_shows_the_default_kind_and_what_is_being_done(project, kind):
+    doing = {"status": "in_progress", "activeForm": "Doing a"}
+    todos = [{"content": "a", **doing}, {"content": "b", "status": "pending", "activeForm": "x"}]
+    made = {
+        "task": [*create("a", "b"), update(1, **doing), update(2, activeForm="x")],
+        "todo": [Call("todo_write", {"todos": todos})],
+    }
+    options = {"cwd": project, "model": ScriptedModel(*made[kind], "done"), "auto_title": False}
+    options |= {"settings": {"disabledPlugins": ["tasks"]}, "extensions": [tasks(default=kind)]}
+    chat = Chat(view := create_autospec(View, instance=True), options=options)
+    async with asyncio.TaskGroup() as group:
+        group.create_task(chat.run())
+        chat.submit("go")
+        await chat.idle()
+        chat.submit("/quit")
+    assert [*view.report.call_args.args[0].tasks] == [("Doing a", "in_progress"), ("b", "pending")]

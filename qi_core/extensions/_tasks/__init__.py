@@ -1,8 +1,9 @@
 """The plugin with which the model keeps track of its work: a graph of tasks, or a plain list."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, get_args
 
+import attrs
 import pydantic
 
 from qi_core import Context, Session, Tool, hookimpl, tool
@@ -18,6 +19,7 @@ _KIND = "qi_core.task_kind"
 _TODOS = "qi_core.todos"
 _FACT_LINES = 50
 _CLEARING = ("reset", "clear")
+_TITLES = {"task": "graph of tasks", "todo": "to-do list"}
 
 
 class Todo(pydantic.BaseModel):
@@ -81,23 +83,27 @@ class _Tasks:
     async def _tasks(self, call: Invocation) -> Outcome:
         if call.arguments in _TOOLS:
             await call.append(_KIND, call.arguments)
-            kind = "graph of tasks" if call.arguments == "task" else "to-do list"
-            return Outcome(text=f"This session now uses the {kind}.")
+            return Outcome(text=f"This session now uses the {_TITLES[call.arguments]}.")
         if call.arguments not in ("", *_CLEARING):
             raise InvalidInput("Use /tasks, /tasks task, /tasks todo or /tasks reset.")
-        if self._kind(call.session) == "todo":
-            return await _list(call)
+        kind = self._kind(call.session)
         if call.arguments:
             async with (session := session_of(call)).hold() as append:
                 await append(_graph.CLEARED, Graph(session).last_id)
+                if kind == "todo":
+                    await append(_TODOS, [])
             return Outcome(text="The tasks are cleared. Their ids will not be used again.")
+        uses = f"This session uses the {_TITLES.get(kind, kind)}."
+        if kind == "todo":
+            listed = await _list(call)
+            return attrs.evolve(listed, text=f"{listed.text} {uses}".strip())
         found = [*Graph(call.session).tasks().values()] if call.session else []
         rows = [
             (it["id"], _graph.standing(it), it["subject"], ", ".join(it["blockedBy"]))
             for it in found
         ]
         table = Table(columns=("Id", "Status", "Task", "After"), rows=rows) if rows else None
-        text = "" if rows else "There are no tasks."
+        text = uses if rows else f"There are no tasks. {uses}"
         return Outcome(table=table, text=text, notices=if_new(call), data=found)
 
 
@@ -106,10 +112,16 @@ def _todos(session: Session | None) -> list[dict[str, str]]:
 
 
 def progress(session: Session) -> list[tuple[str, str]]:
-    """Return each task or to-do with its status."""
-    if session.state(_KIND) == "todo":
-        return [(it["content"], it["status"]) for it in _todos(session)]
-    return [(it["subject"], it["status"]) for it in Graph(session).stored.values()]
+    """Return each task or to-do with its status. If no kind was chosen, the one in use counts."""
+    todos = _todos(session)
+    if session.state(_KIND) == "todo" or (todos and not session.state(_KIND)):
+        return [_line(it, "content") for it in todos]
+    return [_line(it, "subject") for it in Graph(session).stored.values()]
+
+
+def _line(item: Mapping[str, str], key: str) -> tuple[str, str]:
+    active = item["status"] == "in_progress" and item.get("activeForm")
+    return active or item[key], item["status"]
 
 
 async def _list(call: Invocation) -> Outcome:
