@@ -68,7 +68,8 @@ _ASKS_FOR_PLAN = (
     r"(?<!n't )(?<!not )(?<!n't just )(?<!need to )"
     r"\b(?:give me|make|write|draft|propose|show me) an? (?:\w+ )?plan (?:first|before)\b"
     r"|(?<![不别])(?<!不[要用必])(?<!无需)(?<!不需要)"
-    r"(?:先(?:给|出|写|做|制定)(?:我|出)?(?:一?[个份下])?(?:方案|计划)|先规划|先(?:别|不要)[改动]代码)"
+    r"(?:先(?:给|出|写|做|制定)(?:我|出)?(?:一?[个份下])?(?:方案|计划)|先规划|先(?:别|不要)[改动]代码"
+    r"|只分析.{0,3}不要修改|先评估(?:一下)?风险)"
     # These only at the start of a clause: "the free plan first" is about something else.
     r"|(?:^|[,;:!?(。\n]|\. | - | but | and |(?:want|like) you to ) *"
     r"(?:(?:please|so|let's|can you|could you) )*(?:请|你|帮我|麻烦|但是?|不过)*"
