@@ -83,23 +83,27 @@ async def test_a_child_cannot_spawn_through_any_tool_or_change_a_mode(project):
     assert (project / "made.txt").exists()
 
 
-@pytest.mark.parametrize("kind", ["Explore", "explore", "reader"])
+@pytest.mark.parametrize("kind", ["Explore", "explore", "reader", "globber"])
 async def test_read_only_children_run_side_by_side(project, kind):
     first, second = Latch("A"), Latch("B")
     first.open, second.open = second.reached, first.reached
     calls = [agent(it, subagent_type=kind) for it in "ab"]
     model = Cast(Reply(calls=calls), "done", a=[first], b=[second])
     reader = AgentType(name="reader", description="Reads.", tools=["read", "grep"])
-    async with runtime_for(model, project, types=[reader]) as runtime:
+    globber = AgentType(name="globber", description="Reads.", tools=["read", "gr*"])
+    async with runtime_for(model, project, types=[reader, globber]) as runtime:
         await runtime.run("go")
     assert {"read", "grep"} <= {*offered(model["a"][0])}
     assert not {"write", "edit", "bash"} & {*offered(model["a"][0])}
     assert [it["content"].split("\n")[1] for it in model["lead"][1].messages[-2:]] == ["A", "B"]
 
 
-async def test_children_that_can_write_run_one_after_the_other(project):
-    model = Cast(Reply(calls=[agent("a"), agent("b")]), "done", a=[Call("ls"), "A"], b=["B"])
-    async with runtime_for(model, project) as runtime:
+@pytest.mark.parametrize("kind", ["general-purpose", "mixed"])
+async def test_children_that_can_write_run_one_after_the_other(project, kind):
+    calls = [agent(it, subagent_type=kind) for it in "ab"]
+    model = Cast(Reply(calls=calls), "done", a=[Call("ls"), "A"], b=["B"])
+    mixed = AgentType(name="mixed", description="Has bash too.", tools=["*s*"])
+    async with runtime_for(model, project, types=[mixed]) as runtime:
         events = await events_of(runtime)
     titles = [it.title for it in events if it.kind == "subagent_event"]
     assert titles == sorted(titles)

@@ -41,7 +41,7 @@ class _Subagents:
         self._teams = teams
         self._types = {it.name.casefold(): it for it in BUILT_IN}
         self._notices: list[str] = []
-        self._harmless: set[str] = set()
+        self._read_only: dict[str, bool] = {}
         self._worktrees = Worktrees()
         for it in given:
             if isinstance(it, AgentType):
@@ -115,13 +115,16 @@ class _Subagents:
         kind = self._type(arguments.get("subagent_type") or _DEFAULT)
         if not kind or arguments.get("run_in_background"):
             return False
-        harmless = kind.read_only or (kind.tools is not None and {*kind.tools} <= self._harmless)
+        harmless = kind.read_only or (kind.tools is not None and all(map(self._reads, kind.tools)))
         return harmless and (arguments.get("isolation") or kind.isolation) == "none"
+
+    def _reads(self, pattern: str) -> bool:
+        return {it for name, it in self._read_only.items() if fnmatchcase(name, pattern)} == {True}
 
     @hookimpl
     def qi_instructions(self, tools: Sequence[Tool], ctx: Context) -> None:
         """Add nothing, but learn the tools, and tell of a slip in those of a subagent's type."""
-        self._harmless = {it.name for it in tools if it.read_only}
+        self._read_only = {it.name: it.read_only for it in tools}
         kind = ctx.assignment and self._type(str(ctx.assignment.data.get("type")))
         if kind and kind not in BUILT_IN:
             for name in filter(str.islower, (*(kind.tools or ()), *kind.exclude_tools)):
