@@ -393,3 +393,17 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry.trace", None)
     with pytest.raises(ConfigError, match=r"pip install '\.\[otel\]'"):
         tracing()
+
+
+async def test_an_env_file_gives_way_to_the_settings(project, collector, monkeypatch):
+    given = {"enabled": True, "baseUrl": collector.url, "publicKey": "pk", "secretKey": SECRET}
+    with Collector() as other:
+        await loaded(
+            project, settings={"langfuse": given}, variables={"LANGFUSE_BASE_URL": other.url}
+        )
+        write(project / ".env", f"LANGFUSE_BASE_URL={other.url}")
+        await loaded(project, settings={"langfuse": given}, trust=True)
+        assert (len(collector.named(TURN)), len(other.named(TURN))) == (1, 1)
+        monkeypatch.setenv("LANGFUSE_BASE_URL", other.url)
+        await loaded(project, settings={"langfuse": given}, trust=True)
+        assert (len(collector.named(TURN)), len(other.named(TURN))) == (1, 2)
