@@ -229,6 +229,8 @@ EFFECTS = {
         "shell.allowAbsoluteCwd": True,
         "fileIndex.ignore": ["lib"],
         "web.allow": ["127.0.0.1"],
+        "web.tavilyApiKey": "k",
+        "web.serperApiKey": "k",
     },
     plan: {"plan.intent": "off", "plan.intentModelTimeoutMs": 0},
     remember: {"memory.autoExtract": True, "memory.flush": True},

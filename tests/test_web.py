@@ -261,3 +261,11 @@ def test_from_the_command(qi, endpoint, configure):
     configure(settings={"web": {"allow": OURS}})
     qi("-p", "go")
     assert "# Café" in endpoint.last.body["messages"][-1]["content"]
+
+
+async def test_search_key_in_the_settings_wins_over_an_env_file(project, provider):
+    write(project / ".env", "TAVILY_API_KEY=the-projects")
+    provider.will(page("{}"))
+    settings = {"web": {"tavilyApiKey": KEY, "searchUrl": provider.url}}
+    await loaded(project, Call("web_search", {"query": "q"}), "ok", settings=settings, trust=True)
+    assert provider.last.headers["authorization"] == f"Bearer {KEY}"

@@ -9,6 +9,7 @@ from qi_core import Tool, hookimpl
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
 from qi_core.extensions._sharing import Sharing
+from qi_core.extensions._variables import variable_or
 from qi_core.extensions._web._addresses import Addresses
 from qi_core.extensions._web._fetch import fetch_tool
 from qi_core.extensions._web._preview import Previews
@@ -18,6 +19,8 @@ from qi_core.extensions._web._search import SERPER, TAVILY, search_tool
 class Settings(Section):
     allow: list[str] = pydantic.Field(default_factory=list)
     search_url: str | None = None
+    tavily_api_key: str = pydantic.Field(default="", repr=False)
+    serper_api_key: str = pydantic.Field(default="", repr=False)
 
 
 class _Web:
@@ -77,8 +80,8 @@ def qi_setup(config: Config) -> list[object]:
     try:
         plugin = web(
             allow=given.allow,
-            tavily_key=config.environ.get("TAVILY_API_KEY"),
-            serper_key=config.environ.get("SERPER_API_KEY"),
+            tavily_key=variable_or(given.tavily_api_key, "TAVILY_API_KEY", config),
+            serper_key=variable_or(given.serper_api_key, "SERPER_API_KEY", config),
             search_url=given.search_url,
         )
     except ConfigError as error:
