@@ -1,6 +1,7 @@
 """Command hooks and tool folders, with real programs."""
 
 import json
+import re
 import shlex
 import sys
 
@@ -308,3 +309,13 @@ async def test_hook_hears_a_subagents_type_and_its_report(project, size, key):
     heard = json.loads((project / "log").read_text())
     assert (heard["agent"]["type"], heard["resultTruncated"]) == ("Explore", size > 6000)
     assert {it: heard[it] for it in heard if it.startswith("final")} == {key: heard["text"]}
+
+
+async def test_hints_on_using_a_tool_reach_the_model(project, home):
+    schema = {"name": "count", "description": "Count.", "parameters": {"type": "object"}}
+    write(home / "tools/count/schema.json", {**schema, "execute": "wc", "jitHint": "Ask once."})
+    write(home / "skills/one/SKILL.md", "A skill.")
+    [request] = (await loaded(project)).requests
+    assert "Count.\nAsk once." in [it["function"]["description"] for it in request.tools]
+    low, medium = re.search(r"low: (.*); medium: (.*); high", told(request)).groups()
+    assert ("task_list" in low, "agent" in medium, "skill" in medium) == (True, True, True)

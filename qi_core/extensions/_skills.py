@@ -99,7 +99,7 @@ class _Skills:
 
     @cached_property
     def _tool(self) -> Tool:
-        @tool(read_only=True)
+        @tool(read_only=True, cost="medium")
         async def skill(ctx: Context, name: str, arguments: str = "") -> str:
             """Load the instructions of a listed skill, and then follow them."""
             chosen = self.found.get(name.removeprefix("/"))

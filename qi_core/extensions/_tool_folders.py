@@ -27,6 +27,7 @@ class _Schema(Section):
     timeout_ms: PositiveInt = 120_000
     max_result_chars: PositiveInt | None = None
     context_cost: Literal["low", "medium", "high"] | None = None
+    jit_hint: str = ""
 
 
 def _tool(root: Root, file: Path) -> Tool:
@@ -52,7 +53,7 @@ def _tool(root: Root, file: Path) -> Tool:
     try:
         return Tool(
             name=schema.name,
-            description=schema.description,
+            description=f"{schema.description}\n{schema.jit_hint}".strip(),
             parameters=schema.parameters,
             function=run,
             read_only=schema.is_read_only,

@@ -73,6 +73,7 @@ class _Subagents:
             description="\n".join([_DESCRIPTION, *kinds]),
             read_only=True,  # a subagent is as read-only as its parent, and its calls are guarded
             concurrent=self._only_looks,
+            cost="medium",
         )
         if self._teams:
             return [agent, *_teams.TOOLS]

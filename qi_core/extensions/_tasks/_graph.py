@@ -137,7 +137,7 @@ async def task_get(ctx: Context, id: _Id) -> Task:
     return graph.tasks()[graph.find(id)["id"]]
 
 
-@tool(read_only=True)
+@tool(read_only=True, cost="low")
 async def task_list(ctx: Context) -> str:
     """List the tasks."""
     return "\n".join(Graph(ctx.session).lines()) or "There are no tasks."
