@@ -153,3 +153,8 @@ async def test_powershell_gets_its_own_flags(project):
     (fake := write(project / "pwsh", '#!/bin/sh\necho "$@"')).chmod(0o755)
     seen = await with_shell(project, Shell(program=os.fspath(fake)), command="Get-Date")
     assert seen == "-NoProfile -NonInteractive -Command Get-Date\n"
+
+
+async def test_timeout_past_the_most_counts_as_that(project):
+    seen = await with_shell(project, Shell(max_seconds=0.2), command="sleep 600", timeout=3600)
+    assert seen == "Timed out after 0.2 s.\n"

@@ -10,7 +10,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Annotated
 
 import attrs
-from annotated_types import Gt, Le
+from annotated_types import Gt
+from pydantic import Field
 
 from qi_core import Context, Tool, ToolError, ToolResult, tool
 from qi_core.errors import ConfigError
@@ -52,7 +53,7 @@ class Shell:
     seconds: float = 120
     """The deadline of a command in the foreground for which the model sets none."""
     max_seconds: float = 1800
-    """The longest that the model may set."""
+    """The longest that the model may set. A longer one counts as this."""
     buffer_chars: int = 4_194_304
     """Output past this, or past `Limits.result_chars`, is spilled to a file."""
     any_cwd: bool = False
@@ -97,7 +98,7 @@ def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
     async def bash(
         ctx: Context,
         command: str,
-        timeout: Annotated[float, Gt(0), Le(most)] | None = None,
+        timeout: Annotated[float, Gt(0), Field(json_schema_extra={"maximum": most})] | None = None,
         background: bool = False,
         cwd: str = ".",
         stdin: str = "",
@@ -107,6 +108,7 @@ def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
             return ToolResult(f"Refused: this command {what}. Nothing was run.", error="denied")
         if any(not key or "=" in key for key in env or ()):
             raise ToolError("A name in env cannot be empty, or have an = in it.")
+        timeout = timeout and min(timeout, most)
         order = Order(
             command=command_line(program, command),
             cwd=await _folder(ctx, cwd, shell.any_cwd),
