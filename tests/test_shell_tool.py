@@ -158,3 +158,10 @@ async def test_powershell_gets_its_own_flags(project):
 async def test_timeout_past_the_most_counts_as_that(project):
     seen = await with_shell(project, Shell(max_seconds=0.2), command="sleep 600", timeout=3600)
     assert seen == "Timed out after 0.2 s.\n"
+
+
+async def test_missing_shell_names_the_setting_and_a_missing_command_does_not(project):
+    options = {"cwd": project, "extensions": [coding()], "env": {"PATH": str(project)}}
+    [entry] = await tool_entries(Call("bash", {"command": "true"}), **options)
+    assert ("has no bash" in entry["seen"], "shellPath" in entry["seen"]) == (True, True)
+    assert (await use(project, "bash", command="./absent"))["seen"].startswith("exit=127\n")

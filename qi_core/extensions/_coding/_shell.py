@@ -21,6 +21,7 @@ from qi_core.extensions._coding._output import Output
 from qi_core.extensions._job_folder import Flood, Order
 
 _PROMPT_SECONDS = 3
+_NOT_FOUND = 127
 _POWERSHELL = ["-NoProfile", "-NonInteractive", "-Command"]
 _FLAGS = {"pwsh": _POWERSHELL, "powershell": _POWERSHELL}
 
@@ -120,9 +121,22 @@ def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
         if background:
             id, file = await jobs.start(ctx, command, order)
             return f"Job {id} has started; see job_status. For a command, its output is {file}"
-        return await _wait_for(ctx, order, Output(ctx, shell.buffer_chars, jobs.new_folder), jobs)
+        output = Output(ctx, shell.buffer_chars, jobs.new_folder)
+        result = await _wait_for(ctx, order, output, jobs)
+        if result.exit_code == _NOT_FOUND and await _is_missing(ctx, program):
+            raise ToolError(
+                f"The workspace has no {program}, so no command can run. The user must install "
+                "it, or name another shell with the setting shellPath or Shell(program=)."
+            )
+        return result
 
     return bash
+
+
+async def _is_missing(ctx: Context, program: str) -> bool:
+    """Only the workspace can tell, since it may be on another machine."""
+    code = await ctx.workspace.run(command_line(program, "exit 0"), output=lambda _: None)
+    return code == _NOT_FOUND
 
 
 async def _folder(ctx: Context, cwd: str, anywhere: bool) -> str:
