@@ -164,3 +164,10 @@ async def test_file_tools_stay_inside_the_workspace(project, way):
     )
     assert ["outside the workspace" in entry["seen"] for entry in entries] == [True] * 6
     assert (outside / "secret").read_text() == "hunter2"
+
+
+async def test_lone_surrogate_is_written_as_the_replacement_character(project):
+    await use(project, "write", path="f", content="a\ud83d b")
+    await use(project, "edit", path="f", old_text="b", new_text="\udc00")
+    await use(project, "bash", command="cat >> f", stdin="\ud83d")
+    assert (project / "f").read_text() == "a\ufffd \ufffd\ufffd"

@@ -12,6 +12,13 @@ def as_text(data: bytes) -> str:
     return data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
 
 
+def encodable(text: str) -> str:
+    """Return text that UTF-8 can hold: a lone surrogate becomes U+FFFD, as it does in a session."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def text_lines(data: bytes) -> list[str]:
     """Return a file's lines, numbered as editors and ripgrep do."""
     text = as_text(data)

@@ -11,6 +11,7 @@ from qi_core import Context, ToolError, ToolResult, tool
 from qi_core.extensions._text import (
     blocks,
     each_line,
+    encodable,
     is_binary,
     is_large,
     names_image,
@@ -75,7 +76,7 @@ async def ls(ctx: Context, path: str = ".") -> str:
 @tool
 async def write(ctx: Context, path: str, content: str) -> str:
     """Create a file, and any folders above it, or replace all of its content."""
-    data = content.encode()
+    data = encodable(content).encode()
     await ctx.workspace.write(path, data)
     return f"Wrote {len(data):,} bytes to {path}."
 
@@ -84,7 +85,7 @@ async def write(ctx: Context, path: str, content: str) -> str:
 async def edit(ctx: Context, path: str, old_text: Annotated[str, MinLen(1)], new_text: str) -> str:
     """Replace text in a file. old_text must match exactly one place, whitespace included."""
     data = await ctx.workspace.read(path, limit=ctx.limits.file_bytes)
-    old, new = (text.replace("\r\n", "\n").encode() for text in (old_text, new_text))
+    old, new = (encodable(it).replace("\r\n", "\n").encode() for it in (old_text, new_text))
     if old == new:
         raise ToolError("old_text and new_text are the same, so there is nothing to change.")
     changed, line = await asyncio.to_thread(_replace, path, data, old, new)

@@ -19,6 +19,7 @@ from qi_core.extensions._coding._cautions import catastrophe, ends_in_prompt
 from qi_core.extensions._coding._jobs import Jobs
 from qi_core.extensions._coding._output import Output
 from qi_core.extensions._job_folder import Flood, Order
+from qi_core.extensions._text import encodable
 
 _PROMPT_SECONDS = 3
 _NOT_FOUND = 127
@@ -114,7 +115,7 @@ def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
             command=command_line(program, command),
             cwd=await _folder(ctx, cwd, shell.any_cwd),
             env={**UNATTENDED, **_session_variables(ctx), **(env or {})},
-            stdin=stdin,
+            stdin=encodable(stdin),
             seconds=timeout if background else timeout or usual,
             output_bytes=ctx.limits.output_bytes,
         )
