@@ -171,3 +171,10 @@ async def test_lone_surrogate_is_written_as_the_replacement_character(project):
     await use(project, "edit", path="f", old_text="b", new_text="\udc00")
     await use(project, "bash", command="cat >> f", stdin="\ud83d")
     assert (project / "f").read_text() == "a\ufffd \ufffd\ufffd"
+
+
+@pytest.mark.parametrize("path", ["link", "link/below"])
+async def test_write_through_a_dangling_link_out_of_the_workspace(project, path):
+    (project / "link").symlink_to(outside := project.with_name("absent"))
+    entry = await use(project, "write", path=path, content="x")
+    assert ("outside the workspace" in entry["seen"], outside.exists()) == (True, False)

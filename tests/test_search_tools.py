@@ -1,11 +1,14 @@
 """find and grep give the same answers with ripgrep and without it."""
 
+import asyncio
 import shutil
 
 import pytest
-from support import need, use
+from support import need, results, use
 
-from qi_core import Limits
+from qi_core import Limits, Runtime
+from qi_core.extensions import coding
+from qi_core.testing import Call, ScriptedModel
 
 FILES = {
     ".gitignore": "\ufeff# build output\r\n*.log\r\nbuild/\r\n!keep.log\r\n/src/built\r\n",
@@ -109,6 +112,20 @@ async def test_regular_expression_that_backtracks_without_end(project):
     [answer] = await lines(project, "grep", limits=limits, pattern="^(a|aa)+$")
     # ripgrep's engine does not backtrack.
     assert answer.startswith("No matches" if shutil.which("rg") else "The search took too long")
+
+
+@pytest.mark.parametrize("searcher", ["built-in"], indirect=True)
+async def test_grep_that_backtracks_leaves_the_event_loop_free_to_abort_it(project):
+    (project / "slow.txt").write_text("a" * 5000 + "!")
+    model = ScriptedModel(Call("grep", {"pattern": "^(a|aa)+$", "path": "slow.txt"}), "done")
+    options = {"cwd": project, "extensions": [coding()], "limits": Limits(search_seconds=3)}
+    async with Runtime(model=model, **options) as runtime, runtime.stream("go") as run:
+        async for event in run:
+            if event.kind == "tool_start":
+                await asyncio.sleep(0.3)  # which a loop that is held ends only after the search
+                run.abort()
+        result = await run.result()
+    assert (result.status, "too long" in results(result.session)[0]) == ("aborted", False)
 
 
 async def test_glob_that_backtracks_without_end(project):

@@ -165,3 +165,18 @@ async def test_missing_shell_names_the_setting_and_a_missing_command_does_not(pr
     [entry] = await tool_entries(Call("bash", {"command": "true"}), **options)
     assert ("has no bash" in entry["seen"], "shellPath" in entry["seen"]) == (True, True)
     assert (await use(project, "bash", command="./absent"))["seen"].startswith("exit=127\n")
+
+
+async def test_no_pager_waits(project):
+    command = 'git init -q . && git config core.pager less && git var GIT_PAGER && echo "$PAGER"'
+    options = {"cwd": project, "extensions": [coding()], "env": {"PAGER": "less"}}
+    [entry] = await tool_entries(Call("bash", {"command": command}), **options)
+    assert entry["seen"] == "cat\ncat\n"
+
+
+async def test_endless_output_takes_bounded_room_on_disk(project, folder):
+    options = {"extensions": [coding(shell=Shell(folder=folder))], "cwd": project}
+    await tool_entries(
+        Call("bash", {"command": "yes"}), limits=Limits(output_bytes=2_000_000), **options
+    )
+    assert 1_000_000 < sum(it.stat().st_size for it in folder.rglob("*")) < 2_500_000
