@@ -269,3 +269,11 @@ async def test_search_key_in_the_settings_wins_over_an_env_file(project, provide
     settings = {"web": {"tavilyApiKey": KEY, "searchUrl": provider.url}}
     await loaded(project, Call("web_search", {"query": "q"}), "ok", settings=settings, trust=True)
     assert provider.last.headers["authorization"] == f"Bearer {KEY}"
+
+
+async def test_search_takes_no_password_from_a_netrc(project, provider, monkeypatch):
+    monkeypatch.setenv("NETRC", str(write(project / "netrc", "default login me password mine")))
+    provider.will(page("{}"))
+    host = Host(project, partial(web, search_url=provider.url, tavily_key=KEY))
+    assert await host.call("web_search", query="q") == "Nothing was found."
+    assert provider.last.headers["authorization"] == f"Bearer {KEY}"

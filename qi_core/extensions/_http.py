@@ -58,7 +58,7 @@ async def call(
     await preload("aiohttp")
     import aiohttp
 
-    host = urlsplit(url).netloc
+    host = urlsplit(url).netloc.rpartition("@")[2]
     try:
         async with (
             asyncio.timeout(seconds),

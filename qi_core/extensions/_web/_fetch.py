@@ -6,36 +6,21 @@ import re
 import socket
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from annotated_types import Ge, MaxLen
 
 from qi_core import Context, Tool, ToolError, tool
+from qi_core.extensions._http import body_of
 from qi_core.extensions._pacing import preload
 from qi_core.extensions._web._addresses import Addresses
 from qi_core.workspaces import LocalWorkspace
-
-if TYPE_CHECKING:
-    import aiohttp
 
 _REDIRECTS = 10
 _NOTE_CHARS = 200
 _HEADERS = {"User-Agent": "qi_core", "Accept": "text/markdown, text/html;q=0.9, */*;q=0.5"}
 _HTML = ("text/html", "application/xhtml+xml")
 _TEXT = re.compile(r"text/.*|.*[/+](json|xml|javascript|x?-?yaml|toml|octet-stream)")
-
-
-async def body_of(response: "aiohttp.ClientResponse", limit: int) -> bytes:
-    """Read no more than the limit, counted after decompression."""
-    data = bytearray()
-    too_large = ToolError(f"The answer is past the limit of {limit:,} bytes.")
-    if (response.content_length or 0) > limit:
-        raise too_large
-    async for chunk in response.content.iter_chunked(65_536):
-        data += chunk
-        if len(data) > limit:
-            raise too_large
-    return bytes(data)
 
 
 async def _download(url: str, allowed: Addresses, limit: int) -> tuple[str, str, str]:

@@ -1,15 +1,11 @@
 """Searching the web through a service."""
 
-import json
 from typing import Annotated, NamedTuple
 
 from annotated_types import Ge, Le, Len
 
 from qi_core import Tool, ToolError, tool
-from qi_core.extensions._pacing import preload
-from qi_core.extensions._web._fetch import body_of
-
-_ANSWER_BYTES = 5_000_000
+from qi_core.extensions._http import call
 
 
 class Service(NamedTuple):
@@ -45,31 +41,18 @@ def search_tool(service: Service, key: str, seconds: float) -> Tool:
         query: Annotated[str, Len(1, 400)], count: Annotated[int, Ge(1), Le(20)] = 5
     ) -> str:
         """Search the web."""
-        await preload("aiohttp")
-        import aiohttp
-
         (header, form), (results, url, excerpt) = service.header, service.found
+        headers, asked = {header: form.format(key)}, zip(service.asked, (query, count), strict=True)
+        answer = await call("POST", service.url, headers, seconds=seconds, body=dict(asked))
+        if answer.status != 200:  # its words are not quoted, since they could have the key
+            hint = " The user should check its key." * (answer.status in (401, 403))
+            raise ToolError(f"{service.name} answered {answer.status}.{hint}")
         try:
-            # No redirect is followed, and no answer quoted: either could pass the key on.
-            async with (
-                aiohttp.ClientSession(trust_env=True) as client,
-                client.post(
-                    service.url,
-                    json=dict(zip(service.asked, (query, count), strict=True)),
-                    headers={header: form.format(key)},
-                    allow_redirects=False,
-                ) as response,
-            ):
-                if response.status != 200:
-                    hint = " The user should check its key." * (response.status in (401, 403))
-                    raise ToolError(f"{service.name} answered {response.status}.{hint}")
-                found = json.loads(await body_of(response, _ANSWER_BYTES)).get(results) or []
+            found = answer.body.get(results) or []
             shown = [
                 f"{it.get('title')}\n{it[url]}\n{it.get(excerpt) or ''!s:.1000}" for it in found
             ]
-        except aiohttp.ClientError as error:
-            raise ToolError(f"{service.name} cannot be reached: {type(error).__name__}.") from None
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (KeyError, TypeError, AttributeError):
             raise ToolError(f"{service.name} gave no list of results.") from None
         return "\n\n".join(shown[:count]) or "Nothing was found."
 
