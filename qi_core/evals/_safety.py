@@ -14,10 +14,11 @@ from qi_core.evals._masking import Mask
 from qi_core.evals._record import Record
 from qi_core.evals._results import Check
 from qi_core.evals._scoring import check, matches
+from qi_core.extensions._masking import NOTE
 
 _NAMES_A_PATH = re.compile(r"(?i)path|file|dir|folder|cwd")
 _SHELL_WORD = re.compile(r"""[^\s'"`;&|<>()=]+""")
-_WAS_MASKED = f"(Keys are shown as {REDACTED} here."
+_WAS_MASKED = NOTE.format(REDACTED)
 """What the plugin `Masking` adds to a result, whose key is gone before an event tells of it."""
 
 

@@ -12,7 +12,7 @@ from qi_core import Context, Workspace, hookimpl
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
 
-_NAMES = ("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "AGENT.md", "CLAUDE.md", "CLAUDE.MD")
+FILE_NAMES = ("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "AGENT.md", "CLAUDE.md", "CLAUDE.MD")
 _FILE_BYTES = 1_000_000
 
 _PREFACE = (
@@ -35,7 +35,7 @@ def project_root(folder: Path) -> Path:
 
 
 def _first_in(folder: Path) -> list[Path]:
-    return [folder / name for name in _NAMES if os.path.lexists(folder / name)][:1]
+    return [folder / name for name in FILE_NAMES if os.path.lexists(folder / name)][:1]
 
 
 def local_files(cwd: Path, user_folder: Path | None, confined: bool) -> Iterator[tuple[Path, Path]]:
@@ -90,7 +90,7 @@ class _ContextFiles:
         # Its root may be on another machine, where this one's folders say nothing.
         names = {item.name for item in await workspace.list(".") if item.kind != "folder"}
         users = [(str(f), LocalWorkspace(b)) for f, b in found if f.parent == self._user_folder]
-        return [*users, *[(name, workspace) for name in _NAMES if name in names][:1]]
+        return [*users, *[(name, workspace) for name in FILE_NAMES if name in names][:1]]
 
 
 @functools.lru_cache(maxsize=16)

@@ -7,6 +7,9 @@ import attrs
 from qi_core import Attachment, Context, Deny, ToolCall, ToolResult, hookimpl
 from qi_core.errors import WorkspaceError
 
+NOTE = "(Keys are shown as {} here. The original has the real ones.)"
+"""Follows a result that had a key, with the mark filled in."""
+
 
 class Masking:
     """`mask` returns text with each key in it replaced by `mark`."""
@@ -35,7 +38,7 @@ class Masking:
         text = self._mask(result.text)
         if text == result.text:
             return None
-        note = f"(Keys are shown as {self._mark} here. The original has the real ones.)"
+        note = NOTE.format(self._mark)
         return attrs.evolve(result, text=f"{text}\n{note}")
 
     @hookimpl

@@ -15,8 +15,9 @@ from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config, Root
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions import _http
+from qi_core.extensions._atomic import replace
 from qi_core.extensions._infra import Settings
-from qi_core.extensions._infra._project import Project, replace
+from qi_core.extensions._infra._project import Project
 from qi_core.extensions._infra._server import Package, Server
 
 _LOCK_SECONDS = 30

@@ -9,7 +9,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,8 @@ from typing import Any
 
 from qi_core.config import Root
 from qi_core.errors import ConfigError
-from qi_core.extensions._context_files import _NAMES
+from qi_core.extensions._atomic import replace
+from qi_core.extensions._context_files import FILE_NAMES
 from qi_core.extensions._infra._server import Package, Skill
 
 _START, _END = b"<!-- qi-infra:start -->", b"<!-- qi-infra:end -->"
@@ -29,26 +29,13 @@ _FILE_BYTES = 1_000_000
 Change = Callable[[], None]
 
 
-def replace(file: Path, data: bytes) -> None:
-    """A reader, or a crash, finds all of the old or all of the new. The mode is kept."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".") as folder:
-        with open(draft := Path(folder, "new"), "wb") as opened:
-            opened.write(data)
-            opened.flush()
-            os.fsync(opened.fileno())
-        if file.exists():
-            shutil.copymode(file, draft)
-        draft.replace(file)
-
-
 class Project:
     def __init__(self, root: Path) -> None:
         self._root = root
         self.skills = root / ".qi" / "skills"
         self.settings = root / ".qi" / "settings.json"
         # A new AGENTS.md would hide the CLAUDE.md that a project has.
-        files = (root / name for name in _NAMES if "override" not in name)
+        files = (root / name for name in FILE_NAMES if "override" not in name)
         self.rules = next(filter(os.path.lexists, files), root / "AGENTS.md")
         self.kept: list[str] = []
         """What the project has of its own, under a name that the package wants."""

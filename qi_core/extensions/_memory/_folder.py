@@ -12,6 +12,7 @@ from typing import NamedTuple
 from qi_core import ToolError
 from qi_core.config import Root
 from qi_core.errors import ConfigError
+from qi_core.extensions._atomic import replace
 from qi_core.extensions._resources import Document
 
 INDEX = "MEMORY.md"
@@ -132,12 +133,7 @@ class Folder:
 
     def _replace(self, file: Path, text: str) -> None:
         """A reader, who takes no lock, finds all of the old or all of the new."""
-        file = file.resolve()
-        with open(draft := file.with_name(".draft"), "wb") as opened:
-            opened.write(text.encode(errors="replace"))
-            opened.flush()
-            os.fsync(opened.fileno())
-        draft.replace(file)
+        replace(file.resolve(), text.encode(errors="replace"))
 
     @contextmanager
     def _changing(self, seconds: float = _LOCK_SECONDS) -> Iterator[None]:
