@@ -20,7 +20,7 @@ from qi_core.extensions._mcp._declaration import Declaration, declared
 from qi_core.extensions._mcp._server import Server
 from qi_core.extensions._programs import PROJECT
 
-_NO_SDK = "It needs the extra 'mcp'. In a clone: pip install '.[mcp]'"
+_NO_SDK = "It needs the extra mcp. In a clone: pip install '.[mcp]'"
 
 
 class Settings(Section):
