@@ -438,9 +438,15 @@ SETTINGS = {
 
 @pytest.mark.parametrize("key", SETTINGS)
 async def test_each_setting_has_an_effect(project, home, key):
+    class Burst:
+        @hookimpl
+        def qi_input(self, ctx):
+            for _ in range(500):
+                ctx.emit("test.burst")
+
     async def observe(settings):
         old = write(home / "logs/audit-2020-01-01.ndjson", "")
-        await loaded(project, settings={"audit": settings})
+        await loaded(project, settings={"audit": settings}, extensions=[Burst()] * ("Queue" in key))
         text, files = raw(old.parent), [*old.parent.glob("audit-*")]
         for file in files:
             file.unlink()

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -79,6 +80,7 @@ async def test_first_start_already_has_the_rules_the_skills_and_the_servers(org,
         "3",
         "",
     )
+    assert (project / ".qi/settings.json").stat().st_mode & 0o777 == 0o600
     assert sorted(it.name for it in (project / ".qi").iterdir()) == ["settings.json", "skills"]
 
 
@@ -165,7 +167,7 @@ async def test_new_package_replaces_what_is_managed_and_only_that(org, project, 
     org.package |= {"agentRules": None, "mcpServers": {"mine": SERVER}}
     org.skill["name"] = "mine"
     _, notices = await start(project)
-    assert ("the MCP server mine" in notices, "the skill mine" in notices) == (True, True)
+    assert ("own MCP server mine" in notices, "own skill mine" in notices) == (True, True)
     assert json.loads((project / ".qi/settings.json").read_text()) == own
     assert (project / ".qi/settings.json").stat().st_mode & 0o777 == 0o640
     assert [it.read_text() for it in (project / ".qi/skills").glob("*/*")] == ["Mine."]
@@ -229,7 +231,7 @@ async def test_linked_skill_is_never_taken_for_a_managed_one(org, project, tmp_p
     write(tmp_path / "outside/.qi-infra", "{}")
     (project / ".qi/skills").mkdir(parents=True)
     (project / ".qi/skills/review").symlink_to(tmp_path / "outside")
-    assert (await start(project))[0]["kept"] == ["the skill review"]
+    assert (await start(project))[0]["notes"] == ["The project keeps its own skill review."]
     assert [it.name for it in (project / ".qi/skills/review").iterdir()] == [".qi-infra"]
 
 
@@ -265,6 +267,12 @@ def with_file(**file):
         ),
         (with_file(path="x", encoding="base64"), "cannot be decoded"),
         (with_file(path="SKILL.md/x"), "Cannot write"),
+        (
+            lambda org: org.package.update(
+                mcpServers={"a": {"b": json.loads("[" * 60 + "]" * 60)}}
+            ),
+            "nests too deeply",
+        ),
     ],
 )
 async def test_last_good_state_stays_whole(org, project, tmp_path, home, spoil, said):
@@ -279,11 +287,49 @@ async def test_last_good_state_stays_whole(org, project, tmp_path, home, spoil, 
     assert TOKEN not in notices + str(files_in(home / "infra"))
 
 
+async def test_sync_by_command_repairs_and_a_start_notices_what_is_gone(org, project):
+    org.files.append({"path": "run", "content": "#!/bin/sh"})
+    org.skill["name"], org.package["expiresAt"] = "代码", ""
+    await start(project)
+    before = files_in(project)
+    await start(project, "/infra sync", sync=False)
+    assert (files_in(project), os.access(project / ".qi/skills/代码/run", os.X_OK)) == (
+        before,
+        True,
+    )
+    (project / ".qi/skills/代码/SKILL.md").unlink()
+    await start(project, "/infra sync", sync=False)
+    assert files_in(project).keys() == before.keys()
+    (project / "AGENTS.md").unlink()
+    await start(project)
+    assert ["currentState" in it.body for it in org.requests if it.body] == [False] * 4
+
+
+async def test_rules_reach_the_model_from_a_long_file_or_a_notice_says_why_not(org, project):
+    write(project / "CLAUDE.md", "Old.")
+    await start(project)
+    write(project / "AGENTS.md", "You must mind this.\n\n" * 2000)
+    assert "Use tabs." in told((await loaded(project)).requests[0])
+    assert (project / "CLAUDE.md").read_text().strip() == "Old."
+    write(project / "AGENTS.override.md", "Mine.")
+    assert "AGENTS.override.md hides" in (await start(project))[1]
+
+
+async def test_no_program_of_a_nested_repository_is_run(org, project):
+    (inner := project / "inner").mkdir()
+    write(inner / ".gitattributes", "* filter=x")
+    make_repository(inner)
+    make_repository(project)
+    git(inner, "config", "filter.x.clean", "touch ../ran; cat")
+    write(inner / "a.txt", "two\n")
+    assert (await status(project), (project / "ran").exists()) == ("applied", False)
+
+
 async def test_statuses(org, project):
     unmatched = (200, {"success": True, "data": {"matched": False}})
     org.script = [unmatched, (200, {"success": False, "error": {"code": "E"}})]
     assert await start(project) == (
-        {"status": "never_synced", "unmatched": "No package is for it."},
+        {"status": "never_synced", "unmatched": "None is for it."},
         "",
     )
     assert (await status(project), [*project.iterdir()]) == ("failed", [])

@@ -121,6 +121,13 @@ class Config:
         layers = self._layers(at[:length] for length in range(1, len(at) + 1))
         return [it for it in layers if lookup(it.data, at) is not None]
 
+    def variable(self, name: str, *, setting: str | None = None) -> str:
+        """Return a variable with a name of its own, such as a service's key, or "".
+
+        The process's wins over the value of a `setting`, and that over an env file's.
+        """
+        return self._own_variables.get(name) or setting or self.environ.get(name, "")
+
     def path(self, *at: str) -> Path | None:
         """Return the path that a key names, which starts at the folder of the file that set it."""
         for layer in self.layers(*at)[-1:]:

@@ -40,7 +40,7 @@ class Part(pydantic.BaseModel):
 
 def own_name(tool: str) -> str:
     """`write_file` means `write`, or a case that forbids it could never fail."""
-    return Q_CODE_TOOLS.get(tool, tool)
+    return Q_CODE_TOOLS.get(tool.lower(), tool)
 
 
 def _listed(given: Any) -> Any:

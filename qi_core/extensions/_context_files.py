@@ -13,6 +13,9 @@ from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
 
 FILE_NAMES = ("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "AGENT.md", "CLAUDE.md", "CLAUDE.MD")
+MANAGED = ("<!-- qi-infra:start -->", "<!-- qi-infra:end -->")
+"""The lines around an organisation's rules, which a cut keeps, as far as they have room."""
+_MANAGED_CHARS = 16_000
 _FILE_BYTES = 1_000_000
 
 _PREFACE = (
@@ -126,7 +129,8 @@ def _digest(text: str, room: int) -> str:
     rules = _fitting([*dict.fromkeys(listed + stated)], room) or text[:room]
     index = _fitting([line for level, line in headings if level <= depth], room)
     opening = "This file is long, so these are only extracts. Read the sections that you need."
-    return "\n\n".join(filter(None, [opening, rules, index and f"Sections:\n{index}"]))
+    managed = text.partition(MANAGED[0])[2].rpartition(MANAGED[1])[0].strip()[:_MANAGED_CHARS]
+    return "\n\n".join(filter(None, [opening, managed, rules, index and f"Sections:\n{index}"]))
 
 
 def _fitting(blocks: list[str], room: int) -> str:

@@ -3,10 +3,10 @@
 import asyncio
 import hashlib
 import json
+import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
-from typing import Any
 
 from filelock import FileLock
 
@@ -18,13 +18,13 @@ from qi_core.extensions import _http
 from qi_core.extensions._atomic import replace
 from qi_core.extensions._infra import Settings
 from qi_core.extensions._infra._project import Project
-from qi_core.extensions._infra._server import Package, Server
+from qi_core.extensions._infra._server import Package, Server, Skill
+from qi_core.extensions._infra._state import State
 
 _LOCK_SECONDS = 30
 _DOWNLOADS_AT_ONCE = 8
-_IDENTITY = ("packageId", "version", "checksum")
-
-State = dict[str, Any]
+_TIMEOUTS_IN_ALL = 12
+"""A whole sync may take as long as this many requests."""
 
 
 class Infra:
@@ -35,20 +35,22 @@ class Infra:
         self._folder = config.user_folder / "infra"
         name = hashlib.sha256(bytes(config.project)).hexdigest()[:16]
         self._file = self._folder / f"{name}.json"
-        self._state: State | None = None
+        try:
+            self._state = Root(self._file).read_json(self._file, State)
+        except ConfigError:  # it is only a record, which the next sync writes anew
+            self._state = State()
 
     @hookimpl
     def qi_provision(self) -> bool:
-        return self._settings.sync and sync(self._sync())
+        return self._settings.sync and sync(self._sync(afresh=False))
 
     @hookimpl
     def qi_notices(self) -> list[str]:
-        state = self._known()
-        notices = [f"The project keeps {it} of its own." for it in state.get("kept", ())]
-        if error := state.get("error"):
-            last = " The last good one stays." * ("packageId" in state)
-            notices.append(f"The organisation's configuration was not synced. {error}{last}")
-        return notices
+        state = self._state
+        if not state.error:
+            return [*state.notes]
+        last = "" if state.package_id is None else " The last good one stays."
+        return [f"The organisation's configuration was not synced. {state.error}{last}"]
 
     @hookimpl
     def qi_commands(self) -> list[Command]:
@@ -58,79 +60,70 @@ class Infra:
     async def _run(self, call: Invocation) -> Outcome:
         if call.arguments not in ("", "status", "sync"):
             raise InvalidInput("/infra takes status or sync.")
-        changed = call.arguments == "sync" and await self._sync()
-        data = {"status": _status(self._known()), **self._known()}
-        shown = {k: ", ".join(it) if isinstance(it, list) else it for k, it in data.items() if it}
+        changed = call.arguments == "sync" and await self._sync(afresh=True)
+        data = {"status": self._state.status, **self._state.as_json()}
+        shown = {k: ", ".join(it) if isinstance(it, list) else it for k, it in data.items()}
         return Outcome(
             text="\n".join(f"{name}: {value}" for name, value in shown.items()),
-            failed=call.arguments == "sync" and "error" in data,
+            failed=call.arguments == "sync" and bool(self._state.error),
             reload=changed,
             data=data,
         )
 
-    def _known(self) -> State:
-        if self._state is None:
-            try:
-                self._state = Root(self._file).read_json(self._file, State)
-            except ConfigError:  # it is only a record, which the next sync writes anew
-                self._state = {}
-        return self._state
+    async def _sync(self, *, afresh: bool) -> bool:
+        """Return whether the project's files have changed. A failure goes into the state.
 
-    async def _sync(self) -> bool:
-        """Return whether the project's files may have changed. A failure goes into the state."""
-        good = {k: it for k, it in self._known().items() if k not in ("error", "unmatched")}
+        `afresh` takes nothing for up to date, and so repairs what was changed by hand.
+        """
+        last, changed = self._state, False
         try:
-            state, changed = await self._attempt(good)
+            self._state, changed = await self._attempt(last, afresh)
         except (ToolError, ConfigError) as error:
-            state, changed = {**good, "error": self._config.mask(str(error))}, False
+            self._state = last.after(error=self._config.mask(str(error)))
         except OSError as error:
-            problem = f"Cannot write {error.filename}: {error.strerror or 'it is locked'}."
-            state, changed = {**good, "error": problem}, False
-        self._state = state
+            self._state = last.after(error=_unwritable(error))
         try:
-            await asyncio.to_thread(replace, self._file, json.dumps(state, indent=2).encode())
+            text = json.dumps(self._state.as_json(), indent=2)
+            await asyncio.to_thread(replace, self._file, text.encode())
         except OSError as error:
-            state.setdefault("error", f"Cannot write {self._file}: {error.strerror}.")
+            self._state = self._state.after(error=self._state.error or _unwritable(error))
         return changed
 
-    async def _attempt(self, good: State) -> tuple[State, bool]:
-        config = self._config
-        if config.project_folder is None:
-            return {"unmatched": "The home folder is no project."}, False
-        server = await asyncio.to_thread(self._server)
-        current = {name: good.get(name, "") for name in _IDENTITY} if good else None
-        found = await server.resolve(config.project, current)
-        if not found.matched:
-            return {**good, "unmatched": found.match_reason or "No package is for it."}, False
-        if (package := found.config_package) is None:
-            return good, False
-        project = Project(config.project)
-        downloads = await _download(server, project, package)
+    async def _attempt(self, last: State, afresh: bool) -> tuple[State, bool]:
+        if self._config.project_folder is None:
+            return State(unmatched="The home folder is no project."), False
+        server, project = await asyncio.to_thread(self._server), Project(self._config.project)
+        # A server that is told of the package may answer with none, as there is no news.
+        is_whole = not afresh and last.package_id and all(map(os.path.exists, last.paths))
+        current = {"packageId": last.package_id, "version": last.version, "checksum": last.checksum}
+        seconds = self._settings.timeout_ms / 1000 * _TIMEOUTS_IN_ALL
+        try:
+            async with asyncio.timeout(seconds):
+                found = await server.resolve(project.root, current if is_whole else None)
+                if not found.matched:
+                    return last.after(unmatched=found.match_reason or "None is for it."), False
+                if (package := found.config_package) is None:
+                    return last.after(), False
+                downloads = await _download(server, project.lacking(package, afresh=afresh))
+        except TimeoutError:
+            raise ToolError(f"It took over {seconds:g} s. Raise infra.timeoutMs.") from None
         changed = await asyncio.to_thread(self._apply, project, package, downloads)
-        return {
+        facts = {
+            **package.model_dump(by_alias=True),
             "domain": found.domain.name or found.domain.id,
             "matchReason": found.match_reason,
-            **package.model_dump(
-                mode="json",
-                by_alias=True,
-                exclude_none=True,
-                include={"package_id", "version", "checksum", "expires_at"},
-            ),
-            "syncedAt": datetime.now(UTC).isoformat(timespec="seconds"),
+            "syncedAt": datetime.now(UTC).replace(microsecond=0),
             "mcpServers": [*package.mcp_servers],
             "skills": [it.name for it in package.skills],
-            "paths": [
-                *[str(project.rules)] * bool(package.agent_rules),
-                *[str(project.settings)] * bool(package.mcp_servers),
-                *[str(project.skills)] * bool(package.skills),
-            ],
-            "kept": project.kept,
-        }, changed
+            "paths": [*map(str, project.paths(package))],
+            "notes": project.notes,
+        }
+        return State.model_validate(facts), changed
 
     def _server(self) -> Server:
         settings = self._settings
         if not _http.origin(settings.base_url.strip()):
-            raise ConfigError("Set infra.baseUrl to an https URL with no user or password.")
+            raise ConfigError("Set infra.baseUrl to an https or http URL with no user.")
         if not _http.fits_a_header(settings.token.strip()):
             raise ConfigError("Set infra.token, or QI_INFRA_TOKEN, to one line of ASCII.")
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -149,10 +142,8 @@ class Infra:
             return project.apply(package, downloads)
 
 
-async def _download(
-    server: Server, project: Project, package: Package
-) -> dict[str, Mapping[str, bytes]]:
-    wanted = await asyncio.to_thread(list, filter(project.lacks, package.skills))
+async def _download(server: Server, skills: Iterable[Skill]) -> dict[str, Mapping[str, bytes]]:
+    wanted = await asyncio.to_thread(list, skills)
     downloads: dict[str, Mapping[str, bytes]] = {}
 
     async def work() -> None:
@@ -169,9 +160,5 @@ async def _download(
     return downloads
 
 
-def _status(state: State) -> str:
-    if "packageId" not in state:
-        return "failed" if "error" in state else "never_synced"
-    ends = datetime.fromisoformat(state.get("expiresAt", "9000-01-01"))
-    expired = ends.replace(tzinfo=ends.tzinfo or UTC) < datetime.now(UTC)
-    return "stale" if expired or state.keys() & {"error", "unmatched"} else "applied"
+def _unwritable(error: OSError) -> str:
+    return f"Cannot write {error.filename}: {error.strerror or 'it is locked'}."

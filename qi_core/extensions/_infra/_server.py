@@ -42,7 +42,7 @@ R = TypeVar("R", bound=Reply)
 
 
 class Skill(Reply):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]{0,63}$")]
+    name: Annotated[str, Field(pattern=r"^[^\W_][\w.-]{0,63}$")]
     version: str = ""
     checksum: str = ""
     download_url: str
@@ -55,7 +55,7 @@ class Package(Reply):
     agent_rules: str = ""
     mcp_servers: dict[str, dict[str, Any]] = Field(default_factory=dict)
     skills: Annotated[list[Skill], Field(max_length=200)] = Field(default_factory=list)
-    expires_at: datetime | None = None
+    expires_at: Annotated[datetime | None, pydantic.BeforeValidator(lambda it: it or None)] = None
 
 
 class _Domain(Reply):
@@ -106,7 +106,7 @@ class Server:
             "shell": os.path.basename(os.environ.get("SHELL", "")),
         }
 
-    async def resolve(self, project: Path, current: Mapping[str, str] | None) -> Resolution:
+    async def resolve(self, project: Path, current: Mapping[str, object] | None) -> Resolution:
         settings = self._settings
         request = {
             "client": self._client,
@@ -156,7 +156,7 @@ class Server:
             said = " ".join(str(error[it]) for it in ("code", "message") if error.get(it))
             said += f" (request {error['requestId']})" if error.get("requestId") else ""
             said = said.replace(self._settings.token.strip(), "[redacted]")
-            remedy = " Check infra.token." * (answer.status in (401, 403))
+            remedy = " Check infra.token." if answer.status in (401, 403) else ""
             raise ToolError(
                 f"{what} answered {answer.status} {said:.300}".rstrip(" .") + f".{remedy}"
             )
@@ -181,7 +181,9 @@ class Server:
                     group, _, name = remote.path.rpartition("/")
                     facts |= {"remoteUrl": remote.url, "remoteHost": remote.host}
                     facts |= {"group": group, "name": name}
-                status = (await git("status", "--porcelain=v2", "--branch")).checked()
+                # In a submodule, git would run the programs that its settings name.
+                flags = ("--porcelain=v2", "--branch", "--ignore-submodules=all")
+                status = (await git("status", *flags)).checked()
                 heads = dict(re.findall(r"^# branch\.(oid|head) ([^(].*)", status, re.M))
                 facts |= _given(branch=heads.get("head"), commit=heads.get("oid"))
                 facts["isDirty"] = bool(re.search(r"^[^#]", status, re.M))

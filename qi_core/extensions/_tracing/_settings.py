@@ -6,7 +6,6 @@ import pydantic
 
 from qi_core.config import Config, Section
 from qi_core.extensions._tracing._langfuse import Langfuse
-from qi_core.extensions._variables import variable_or
 
 _Rate = Annotated[float, pydantic.Field(ge=0, le=1)]
 _Seconds = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
@@ -48,7 +47,7 @@ def langfuse_in(config: Config) -> Langfuse:
     """Return the project, whether or not it is enabled. Raises ConfigError without its keys."""
     given, environ = config.read(Settings).langfuse, config.environ
     found = {
-        key: variable_or(getattr(given, key), name, config) for key, name in _VARIABLES.items()
+        key: config.variable(name, setting=getattr(given, key)) for key, name in _VARIABLES.items()
     }
     # Its older name. Passed over, a self-hosted project's traces would go to the cloud.
     url = found.pop("base_url") or environ.get("LANGFUSE_HOST")

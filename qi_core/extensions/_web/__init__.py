@@ -9,7 +9,6 @@ from qi_core import Tool, hookimpl
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
 from qi_core.extensions._sharing import Sharing
-from qi_core.extensions._variables import variable_or
 from qi_core.extensions._web._addresses import Addresses
 from qi_core.extensions._web._fetch import fetch_tool
 from qi_core.extensions._web._preview import Previews
@@ -80,8 +79,8 @@ def qi_setup(config: Config) -> list[object]:
     try:
         plugin = web(
             allow=given.allow,
-            tavily_key=variable_or(given.tavily_api_key, "TAVILY_API_KEY", config),
-            serper_key=variable_or(given.serper_api_key, "SERPER_API_KEY", config),
+            tavily_key=config.variable("TAVILY_API_KEY", setting=given.tavily_api_key),
+            serper_key=config.variable("SERPER_API_KEY", setting=given.serper_api_key),
             search_url=given.search_url,
         )
     except ConfigError as error:
