@@ -56,7 +56,7 @@ class DocumentStore:
     async def update(self, id: str, changes: Json, *, only_if: Json | None = None) -> Any:
         def update(id: str) -> Json:
             old = self._load(id)
-            header = merge_header(old["header"], changes, only_if)
+            header = merge_header(old["header"], changes, only_if=only_if)
             self._save(id, **{**old, "header": header})
             return header
 

@@ -342,7 +342,7 @@ class Log:
                 only_if = {_entries.OURS: self.header.get(_entries.OURS), **(only_if or {})}
                 self.adopt(await storing(self.store.update(self.id, changes, only_if=only_if)))
             else:
-                self.header = merge_header(self.header, changes, only_if)
+                self.header = merge_header(self.header, changes, only_if=only_if)
 
     def _is_own(self, header: Json) -> bool:
         return ours(header).get("nonce") == ours(self.header).get("nonce")

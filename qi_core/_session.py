@@ -2,11 +2,11 @@
 
 import copy
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from qi_core._entries import PAUSED, given_title, plugin_entry
 from qi_core._json import as_objects, as_text
@@ -22,12 +22,6 @@ SOURCE = ContextVar("qi_core.source", default=HOST)
 """The plugin whose hook or tool is running, also in the threads and tasks that it starts."""
 
 _DECIDE_SECONDS = 5
-
-
-class _Append(Protocol):
-    async def __call__(
-        self, custom_type: str, data: Any, *, blobs: Sequence[bytes] = ()
-    ) -> None: ...
 
 
 class Session:
@@ -166,7 +160,7 @@ class Session:
         return await self._log.blob(digest)
 
     @asynccontextmanager
-    async def hold(self) -> AsyncIterator[_Append]:
+    async def hold(self) -> AsyncIterator[Callable[..., Awaitable[None]]]:
         """Catch up with the store, and keep runs out, for a change between turns.
 
         It gives a function like `Context.append`. Raises `SessionBusy` during a turn.

@@ -201,7 +201,10 @@ class SearchableStore(SessionStore, Protocol):
 
 
 def merge_header(
-    header: Mapping[str, Any], changes: Mapping[str, Any], only_if: Mapping[str, Any] | None
+    header: Mapping[str, Any],
+    changes: Mapping[str, Any],
+    *,
+    only_if: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Return a new header, as `SessionStore.update` leaves it.
 

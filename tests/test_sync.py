@@ -11,7 +11,7 @@ import pytest
 from provider import HANG, Response, chunk, says
 from support import said, wait_until
 
-from qi_core import Runtime, Sessions, SyncRun, TextDelta, hookimpl, sync, tool
+from qi_core import Prompt, Runtime, Sessions, SyncRun, TextDelta, hookimpl, sync, tool
 from qi_core.errors import InvalidInput, ModelError
 from qi_core.models import ChatCompletions
 from qi_core.stores import JsonlStore
@@ -153,3 +153,12 @@ runtime.run_sync("go", session=runtime.sessions.reserve(id="s"))
         finally:
             process.kill()
     assert said(sync(Sessions(JsonlStore(folder)).open("s"))) == ["go", "Half"]
+
+
+def test_steering_and_a_follow_up_take_a_prompt_by_name(echo, provider):
+    provider.will(Response([chunk(content="Half"), HANG]))
+    with Runtime(model=echo) as runtime, runtime.stream_sync("go") as run:
+        next(event for event in run if isinstance(event, TextDelta))
+        run.steer(prompt=Prompt("now"))
+        run.follow_up(prompt=Prompt("next"))
+    assert run.abort() == ("now", "next")

@@ -83,7 +83,7 @@ async def test_steering_reaches_the_next_request_of_its_own_job(store, fleet):
     door, model = Door(), ScriptedModel(Call("door"), "a1", "a2")
     job = await fleet.submit("q1")
     later = await fleet.submit("q2", session=job.session_id)
-    await later.steer("for q2")
+    await later.steer(prompt="for q2")
     async with working(store, model, tools=[door.tool]):
         await door.entered.wait()
         await asyncio.gather(job.steer("left"), fleet.job(job.session_id, job.id).steer("left"))

@@ -98,18 +98,18 @@ class Run(Generic[T]):
         """The one that was given, or else the one that was reserved for the turn."""
         return self._session
 
-    def steer(self, text: str | Prompt) -> None:
+    def steer(self, prompt: str | Prompt) -> None:
         """Have a message reach the model with its next request, after the running step's tools.
 
         If the model answers first, the turn goes on. Of a `Prompt`, the text and the attachments
         count. Raises `InvalidInput` once the run is over.
         """
-        given = check_prompt(text, self._limits)
+        given = check_prompt(prompt, self._limits)
         self._controls.add(Queued(Prompt(given.text, attachments=given.attachments), steers=True))
 
-    def follow_up(self, text: str | Prompt) -> None:
+    def follow_up(self, prompt: str | Prompt) -> None:
         """Queue a prompt for when the turn has completed. It runs with the same options."""
-        self._controls.add(Queued(check_prompt(text, self._limits), steers=False))
+        self._controls.add(Queued(check_prompt(prompt, self._limits), steers=False))
 
     def abort(self) -> Sequence[str]:
         """Stop the model and the tools. The turn stores what it has, and ends as `aborted`.

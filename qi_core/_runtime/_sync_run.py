@@ -58,13 +58,13 @@ class SyncRun(Generic[T]):
         """The one that was given, or else the one that was reserved for the turn."""
         return self._run.session
 
-    def steer(self, text: str | Prompt) -> None:
+    def steer(self, prompt: str | Prompt) -> None:
         """Have a message reach the model with its next request, as `Run.steer` does."""
-        sync(_call(self._run.steer, text))
+        sync(_call(self._run.steer, prompt))
 
-    def follow_up(self, text: str) -> None:
+    def follow_up(self, prompt: str | Prompt) -> None:
         """Queue a prompt for when the turn has completed, as `Run.follow_up` does."""
-        sync(_call(self._run.follow_up, text))
+        sync(_call(self._run.follow_up, prompt))
 
     def abort(self) -> Sequence[str]:
         """Stop the turn, as `Run.abort` does, and return the messages that are still queued."""

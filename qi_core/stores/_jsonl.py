@@ -170,7 +170,7 @@ class JsonlStore(Closing):
             self._path(id)  # before the lock, so that a wrong id leaves no lock file
             with self._write_lock(id):
                 state, _ = self._scan(id)  # the clock behind a stamp is too coarse to trust here
-                header = merge_header(loads(state.header), changes, only_if)
+                header = merge_header(loads(state.header), changes, only_if=only_if)
                 if self._lines([header]) != state.header:
                     summary = {} if state.hollow else self._listed(id, state.path, state.stamp)[1]
                     self._folder.index(id, self._rewrite(id, state, header), summary)

@@ -84,7 +84,7 @@ class MemoryStore(Closing):
         """Merge keys into the header as `merge_header` does, and return the result."""
         with self._lock:
             record = self._record(id)
-            header = merge_header(loads(record.header), changes, only_if)
+            header = merge_header(loads(record.header), changes, only_if=only_if)
             record.header = dumps(header)
             return header
 

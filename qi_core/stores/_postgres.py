@@ -215,7 +215,7 @@ class PostgresStore(Closing):
         """Merge keys into the header as `merge_header` does, and return the result."""
         while True:  # a round is lost only to another update, which has then ended
             _, old, _ = await self._session(id)
-            header = merge_header(loads(old.encode()), changes, only_if)
+            header = merge_header(loads(old.encode()), changes, only_if=only_if)
             if await self._run(
                 f"""UPDATE qi_sessions
                 SET header = :header, project = :project, owner = :owner, trashed = :trashed

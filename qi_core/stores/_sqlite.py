@@ -148,7 +148,7 @@ class SqliteStore(Closing):
 
         def update(db: "Connection") -> Json:
             key, old, _ = self._session(db, id)
-            header = merge_header(loads(old.encode()), changes, only_if)
+            header = merge_header(loads(old.encode()), changes, only_if=only_if)
             db.execute(
                 """UPDATE qi_sessions
                 SET header = :header, project = :project, owner = :owner, trashed = :trashed

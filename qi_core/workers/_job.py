@@ -76,16 +76,16 @@ class Job:
         assert end, "watching stops only there"
         return record.result(end)
 
-    async def steer(self, text: str) -> None:
+    async def steer(self, prompt: str) -> None:
         """Have a message reach the model with its next request, on whichever worker.
 
         If it comes too late, this raises `InvalidInput`, or else the result has it in `unsent`.
         """
-        if not isinstance(text, str):
-            raise InvalidInput(f"The message is a {type(text).__name__}. Give it as one string.")
-        check_prompt(text, self._limits)
+        if not isinstance(prompt, str):
+            raise InvalidInput(f"The message is a {type(prompt).__name__}. Give it as one string.")
+        check_prompt(prompt, self._limits)
         record = await self._open()
-        letter = await self._post(record, _entries.STEER, text=text)
+        letter = await self._post(record, _entries.STEER, text=prompt)
         await record.log.catch_up()
         if record.end():
             await record.read_inbox()
