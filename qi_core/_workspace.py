@@ -40,7 +40,7 @@ class Workspace(Protocol):
         """Set a file's content, making folders as needed and keeping its links and mode."""
 
     async def remove(self, path: str) -> None:
-        """Remove a file or an empty folder: the one that `resolve` gives, so a link's target."""
+        """Remove a file, an empty folder or a link. What a link leads to stays, wherever it is."""
 
     async def list(self, path: str) -> Sequence[FileInfo]:
         """Return a folder's items, sorted by name."""

@@ -199,3 +199,32 @@ async def test_file_is_kept_however_its_path_is_spelt(host, project, spelt):
     keep = [spelt.format(root=(workspace := LocalWorkspace(project)).root)]
     assert await rewind_files(await host.session(), workspace, keep=keep) == ["other"]
     assert (project / "a/kept").read_text() == "new"
+
+
+@pytest.mark.parametrize("target", ["file", "empty", "absent", "../../outside"])
+@pytest.mark.parametrize("spelt", ["a/link", "a/link/", "b/link", "{root}/a/link"])
+async def test_removing_a_link_leaves_its_target_and_cannot_be_undone(project, target, spelt):
+    @tool
+    async def drop(ctx):
+        await ctx.workspace.remove(spelt.format(root=project))
+
+    write(project / "a/file", "text")
+    write(project.parent / "outside", "text")
+    (project / "a/empty").mkdir()
+    (project / "b").symlink_to("a")
+    before = tree(project.parent)
+    (project / "a/link").symlink_to(target)
+    options = {"cwd": project, "tools": [drop], "extensions": [rewind(tools=["drop"])]}
+    async with Runtime(model=ScriptedModel(Call("drop"), "done"), **options) as runtime:
+        session = (await runtime.run("go")).session
+        with pytest.raises(RewindConflict, match=r"a/link.*it was a link"):
+            await rewind_files(session, runtime.workspace)
+        assert await rewind_files(session, runtime.workspace, keep=["a/link"]) == []
+    assert tree(project.parent) == before
+
+
+async def test_link_outside_the_workspace_is_not_removed(project):
+    (link := project.parent / "link").symlink_to(target := write(project / "file", "text"))
+    with pytest.raises(WorkspaceError, match="outside the workspace"):
+        await LocalWorkspace(project).remove("../link")
+    assert (link.is_symlink(), target.exists()) == (True, True)

@@ -114,11 +114,11 @@ class LocalWorkspace:
             await uninterrupted(asyncio.to_thread(write, Path(real)))
 
     async def remove(self, path: str) -> None:
-        """Remove a file or an empty folder. Of a link, it is the target that goes."""
-        with self._at(path) as real:
+        """Remove a file, an empty folder or a link. What a link leads to stays, wherever it is."""
+        with self._at(path, follow=False) as real:
             if real in (self._root, *self._writable):
                 raise WorkspaceError("The root of the workspace cannot be removed.")
-            (os.rmdir if os.path.isdir(real) else os.unlink)(real)
+            (os.rmdir if stat.S_ISDIR(os.lstat(real).st_mode) else os.unlink)(real)
 
     async def list(self, path: str) -> Sequence[FileInfo]:
         """Return a folder's items, sorted by name."""
@@ -168,11 +168,17 @@ class LocalWorkspace:
                 return os.path.realpath(os.path.join(self._root, path))
         return place
 
+    def _itself(self, path: str) -> str:
+        """Resolve links, but not one that the path ends in."""
+        folder, name = os.path.split(path.rstrip(os.sep))
+        place = os.path.join(self._real(folder), name)
+        return place if os.path.islink(place) else self._real(path)
+
     @contextmanager
-    def _at(self, path: str, others: Sequence[str] = ()) -> Iterator[str]:
+    def _at(self, path: str, others: Sequence[str] = (), *, follow: bool = True) -> Iterator[str]:
         """Give the real location of a path inside the root, and word any failure for the model."""
         try:
-            real = self._real(os.path.expanduser(path))
+            real = (self._real if follow else self._itself)(os.path.expanduser(path))
             if not any(_is_in(real, it) for it in (self._root, *self._writable, *others)):
                 raise WorkspaceError(
                     f"{path} leads outside the workspace. Use a path inside {self._root}."

@@ -5,6 +5,7 @@ import bisect
 import hashlib
 import posixpath
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NotRequired, TypedDict
 
 from qi_core import Context, Workspace
@@ -73,7 +74,11 @@ class Recording:
         await self._inner.write(path, data)
 
     async def remove(self, path: str) -> None:
-        await self._record(await self._inner.resolve(path), None)
+        if link := await _link_at(self._inner, path):
+            change = Change(root=self._inner.root, path=link, before=None, after=None)
+            await self._ctx.append(CHANGE, {**change, "lost": "it was a link"})
+        else:
+            await self._record(await self._inner.resolve(path), None)
         await self._inner.remove(path)
 
     async def _record(self, path: str, new: bytes | None) -> None:
@@ -114,6 +119,16 @@ def _shared_ends(old: bytes, new: bytes) -> tuple[int, int]:
     tail = bisect.bisect(range(most - head), False, key=lambda it: not new.endswith(view[~it:]))
     end = old.find(b"\n", max(len(old) - tail - 1, 0))
     return head, 0 if end < 0 else len(old) - end - 1
+
+
+async def _link_at(workspace: Workspace, path: str) -> str | None:
+    """If a path ends in a link, return where the link itself is."""
+    folder, name = posixpath.split(path.rstrip("/"))
+    with suppress(WorkspaceError):
+        place = posixpath.normpath(posixpath.join(await workspace.resolve(folder or "."), name))
+        if await kind_at(workspace, place) == "link":
+            return place
+    return None
 
 
 async def _is_no_file(workspace: Workspace, path: str) -> bool:
