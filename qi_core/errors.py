@@ -7,7 +7,7 @@ QiError
         AlreadyDecided      ... because another decision on the call came first
     StoreError              a store failed, or refused
         StoreUnavailable    the database cannot be reached
-        StoreTooNew         a later qi_core wrote the session or the database
+        StoreTooNew         a later qi_core wrote the session, the database or the job
         SessionNotFound
         AmbiguousSession    a prefix matches several sessions
         SessionExists
@@ -84,7 +84,7 @@ class StoreUnavailable(StoreError):
 
 
 class StoreTooNew(StoreError):
-    """A later release wrote the session or the database. Nothing was changed."""
+    """A later release wrote the session, the database or a queued job, so it is not used."""
 
 
 class SessionNotFound(StoreError):

@@ -1,6 +1,8 @@
 """A `Fleet` and its `Worker`s in one process, on a real PostgreSQL."""
 
 import asyncio
+import base64
+import json
 from contextlib import asynccontextmanager, nullcontext
 
 import pytest
@@ -16,6 +18,7 @@ from qi_core.errors import (
     LimitExceeded,
     QiError,
     SessionNotFound,
+    StoreTooNew,
 )
 from qi_core.extensions import subagents
 from qi_core.stores import MemoryStore, PostgresStore
@@ -442,3 +445,18 @@ def test_a_wrong_store_or_function_is_named():
         Fleet(MemoryStore())
     with pytest.raises(ConfigError, match="nullcontext"):
         Worker(PostgresStore("postgresql:///unused"), Runtime())
+
+
+async def test_job_of_a_later_release_fails_and_the_next_one_runs(store, fleet, dsn):
+    job = await fleet.submit("first")
+    [(args,)] = sql(dsn, "SELECT args FROM procrastinate_jobs")
+    order = json.loads(base64.b64decode(args["order"]))
+    assert order["version"] == 1
+    order |= {"version": 2, "prompt": {**order["prompt"], "later": True}}
+    args["order"] = base64.b64encode(json.dumps(order).encode()).decode()
+    sql(dsn, f"UPDATE procrastinate_jobs SET args = '{json.dumps(args)}'")
+    after = await fleet.submit("second", session=await fleet.sessions.open(job.session_id))
+    async with working(store, ScriptedModel("done")):
+        with pytest.raises(StoreTooNew, match=r"version 2.*Upgrade qi_core"):
+            await job.result()
+        assert said((await after.result()).session) == ["second", "done"]

@@ -25,6 +25,7 @@ from qi_core.errors import (
     QiError,
     SessionNotFound,
     StoreError,
+    StoreTooNew,
     StoreUnavailable,
 )
 from qi_core.workers._order import Order
@@ -51,9 +52,13 @@ async def attempt(log: Log, ticket: Ticket, build: Build, tries: int) -> str:
         record = Record(log, ticket.id)
         if not (end := record.end()):
             await record.read_inbox()
-            order = await asyncio.to_thread(Order.read, ticket.order)
-            record.has_context = order.options.get("context") is not None
-            end = _without_a_run(record, ticket, tries) or await _Turn(record, build).end(order)
+            try:
+                order = await asyncio.to_thread(Order.read, ticket.order)
+            except StoreTooNew as error:
+                end = record.failed(error)
+            else:
+                record.has_context = order.options.get("context") is not None
+                end = _without_a_run(record, ticket, tries) or await _Turn(record, build).end(order)
             await log.append(end)
     return str(end["status"])
 

@@ -11,7 +11,9 @@ from qi_core._limits import Budget, Limits
 from qi_core._messages import Attachment, Prompt, ThinkingLevel
 from qi_core._runtime._arguments import TurnOptions, check_options
 from qi_core._runtime._output import Output
-from qi_core.errors import InvalidInput, LimitExceeded
+from qi_core.errors import InvalidInput, LimitExceeded, StoreTooNew
+
+_VERSION = 1
 
 
 class JobOptions(TypedDict, total=False):
@@ -33,6 +35,11 @@ class Order:
     @classmethod
     def read(cls, text: str) -> "Order":
         data = loads(base64.b64decode(text))
+        if (version := data.get("version", 1)) > _VERSION:
+            raise StoreTooNew(
+                f"The job has version {version}, and this worker reads up to {_VERSION}. "
+                "Upgrade qi_core on the workers, and submit it again."
+            )
         prompt, options = data["prompt"], data["options"]
         if prompt:
             attachments = [*map(_attachment, prompt.pop("attachments"))]
@@ -64,7 +71,7 @@ def write(prompt: Prompt | None, options: JobOptions, position: Json, limits: Li
         fields["attachments"] = [*map(_plain, prompt.attachments)]
         fields["tools"] = None if prompt.tools is None else [*prompt.tools]
     # jsonb refuses NUL, and psycopg takes minutes to escape megabytes of quotes in a job.
-    order = {"prompt": fields, "options": plain, "position": position}
+    order = {"version": _VERSION, "prompt": fields, "options": plain, "position": position}
     return base64.b64encode(dumps(order)).decode()
 
 
