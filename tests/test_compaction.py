@@ -334,6 +334,9 @@ async def test_estimates_follow_a_provider_that_counts_more():
         "This model's maximum context length is 8192 tokens. However, you requested 16000.",
         "prompt is too long: 16000 tokens > 8192 maximum",
         "The input token count (16000) exceeds the maximum number of tokens allowed (8192).",
+        "Range of input length should be [1, 8192]",
+        "Your request exceeded model token limit: 8192 (requested: 16000)",
+        "prompt token count of 16000 exceeds the limit of 8192",
     ],
 )
 async def test_an_overflow_worded_as_a_plain_400(provider, wording):
@@ -343,6 +346,18 @@ async def test_an_overflow_worded_as_a_plain_400(provider, wording):
     assert [it.kind for it in events][3:7] == ["compacting", "side_call", "compacted", "retrying"]
     assert events[-1].text == "fine"
     assert [tokens(it.body["messages"]) < 6200 for it in provider.requests] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("status", "wording"),
+    [(400, "Prompt exceeds max length"), (400, "Prompt 超长"), (413, "request_too_large")],
+)
+async def test_an_overflow_that_names_no_window(provider, status, wording):
+    provider.will(refusal(status, wording))
+    provider.answer = lambda body: says("fine")
+    runtime = Runtime(model=ChatCompletions("m", base_url=provider.url))
+    events = await events_of(runtime, session=await long_session())
+    assert ("compacted" in [it.kind for it in events], events[-1].text) == (True, "fine")
 
 
 async def test_an_overflow_is_retried_only_once():

@@ -21,10 +21,12 @@ BROKEN_ENDINGS = ("error", "abort", "insufficient_system_resource", "MALFORMED_F
 _OVERFLOW = (
     r"context[ _-]?(length|window|size)|prompt is too long|input is too long|too many tokens"
     r"|exceeds the maximum number of tokens|maximum prompt length|reduce the length of the messages"
+    r"|range of input length|exceeded model token limit|prompt exceeds max length|prompt ?超长"
+    r"|token count of \d+ exceeds|request_too_large"
 )
 _WINDOW = (
-    r"(?:context (?:length|size|window)|prompt length|tokens allowed|limit)"
-    r"(?: is| of)? \(?(\d{4,8})\b"
+    r"(?:context (?:length|size|window)|prompt length|tokens allowed|limit|length should be)"
+    r"(?: is| of|:| \[1,)? \(?(\d{4,8})\b"
     r"|> (\d{4,8}) maximum"
 )
 _QUOTA = r"insufficient[ _](quota|balance|credits?)|exceeded your current quota|credit balance"
