@@ -1,9 +1,11 @@
 """Running turns: events, aborts, failures, and many sessions at once."""
 
 import asyncio
+import gc
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 
 import anyio
 import pytest
@@ -420,3 +422,21 @@ async def test_model_object_or_restore_model_false_wins_over_the_session(by_obje
     model = resolve("test/usual") if by_object else "test/usual"
     runtime = Runtime(model=model, resolve_model=resolve, restore_model=by_object)
     assert (await runtime.run("q", session=session)).text == "usual"
+
+
+async def test_runtime_that_is_dropped_unclosed_ends_its_plugins_in_silence(project, caplog):
+    ended = []
+
+    class Lasting:
+        @hookimpl
+        @asynccontextmanager
+        async def qi_lifespan(self):
+            yield
+            ended.append(True)
+
+    await Runtime(model=ScriptedModel("a"), cwd=project, extensions=[coding(), Lasting()]).run("q")
+    async with asyncio.timeout(60):
+        while not (ended or caplog.text):
+            gc.collect()
+            await asyncio.sleep(0.01)
+    assert (ended, caplog.text) == ([True], "")

@@ -2,11 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 from qi_core._hooks import Hook
 from qi_core._tasks import describe, uninterrupted
 from qi_core.errors import HookError, QiError
+
+_owners: set[asyncio.Task[None]] = set()
+"""A loop holds its tasks weakly, and complains on standard error of one that is collected."""
 
 
 class Lifespans:
@@ -16,6 +19,12 @@ class Lifespans:
         self._hooks = hooks
         self._owner: asyncio.Task[None] | None = None
         self._leaving = asyncio.Event()
+
+    def __del__(self) -> None:
+        """Those of a runtime that is dropped unclosed end as at a close."""
+        if self._owner:
+            with suppress(RuntimeError):  # the loop is closed
+                self._owner.get_loop().call_soon_threadsafe(self._leaving.set)
 
     @property
     def lapsed(self) -> bool:
@@ -28,7 +37,10 @@ class Lifespans:
         await self.leave()
         entered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._leaving = asyncio.Event()
-        self._owner = asyncio.create_task(self._own(entered), name="qi lifespans")
+        life = _own(self._hooks, entered, self._leaving)
+        self._owner = asyncio.create_task(life, name="qi lifespans")
+        _owners.add(self._owner)
+        self._owner.add_done_callback(_owners.discard)
         try:
             await asyncio.wait([entered, self._owner], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -47,26 +59,29 @@ class Lifespans:
         if not owner.cancelled():
             owner.result()
 
-    async def _own(self, entered: asyncio.Future[None]) -> None:
-        suspects = self._hooks
-        try:
-            async with AsyncExitStack() as stack:
-                for hook in self._hooks:
-                    suspects = [hook]
-                    if lifespan := await hook():
-                        try:
-                            await stack.enter_async_context(lifespan)
-                        except Exception as error:
-                            if not hook.owner.dispensable:
-                                raise
-                            hook.owner.fail(_failure([hook], error))
-                suspects = self._hooks
-                entered.set_result(None)
-                await self._leaving.wait()
-        except QiError:
-            raise
-        except Exception as error:
-            raise _failure(suspects, error) from error
+
+async def _own(
+    hooks: Sequence[Hook], entered: asyncio.Future[None], leaving: asyncio.Event
+) -> None:
+    suspects = hooks
+    try:
+        async with AsyncExitStack() as stack:
+            for hook in hooks:
+                suspects = [hook]
+                if lifespan := await hook():
+                    try:
+                        await stack.enter_async_context(lifespan)
+                    except Exception as error:
+                        if not hook.owner.dispensable:
+                            raise
+                        hook.owner.fail(_failure([hook], error))
+            suspects = hooks
+            entered.set_result(None)
+            await leaving.wait()
+    except QiError:
+        raise
+    except Exception as error:
+        raise _failure(suspects, error) from error
 
 
 def _failure(suspects: Sequence[Hook], error: Exception) -> HookError:
