@@ -35,7 +35,9 @@ def prepare(data: bytes) -> Image:
     if image.width * image.height > _MOST_PIXELS:
         raise ValueError(f"it is past the limit of {_MOST_PIXELS:,} pixels")
     small = len(data) <= _PLAIN_BYTES and max(image.size) <= _SIDE
-    if small and image.format in _SENT_AS_THEY_ARE:
+    # Pillow is content with the pixels of a PNG, but a stricter decoder wants its end too.
+    whole = image.format != "PNG" or data.endswith(b"IEND\xaeB`\x82")
+    if small and whole and image.format in _SENT_AS_THEY_ARE:
         return Image(PIL.Image.MIME[image.format], data)
     layer = image.convert("RGBA")
     layer.thumbnail((_SIDE, _SIDE))

@@ -1,9 +1,11 @@
 """Files and images that go with a prompt."""
 
 import base64
+import io
 import json
 from functools import partial
 
+import PIL.Image
 import pytest
 from host import Host
 from provider import says
@@ -210,6 +212,19 @@ async def test_read_shows_an_image(host, project):
         "go", Call("read", {"path": "shot.png"}), "", vision=True
     )
     assert images(turn.requests[1]) == [png(4)]
+
+
+async def read_with_vision(project, name, data):
+    """Return the request that follows the reading of such a file."""
+    (project / name).write_bytes(data)
+    turn = await Host(project, coding).run("go", Call("read", {"path": name}), "", vision=True)
+    return turn.requests[1]
+
+
+@pytest.mark.parametrize("lost", [1, 12, 14, 18, 20])
+async def test_png_cut_off_near_its_end_is_not_sent_as_it_is(project, lost):
+    [data] = images(await read_with_vision(project, "a.png", png(100)[:-lost]))
+    assert PIL.Image.open(io.BytesIO(data)).format == "JPEG"
 
 
 async def test_bad_or_surplus_image_is_left_out(host, project):
