@@ -154,3 +154,10 @@ async def test_our_files_have_the_shape_order_and_caps_that_qi_reads(folder):
     messages = await next_messages(reopened)
     assert contents(messages) == ["question", "n" * 9000, "r" * 9000, "answer", "go on"]
     assert messages[1]["reasoning_content"] == "t" * 9000
+
+
+async def test_fork_that_qi_made_names_its_source(tmp_path):
+    shutil.copytree(DATA / "qi-sessions", tmp_path / "copy")
+    sessions = Sessions(JsonlStore(tmp_path / "copy"))
+    assert (await sessions.info("be756179b93b")).forked_from == "1ea9df18bef0"
+    assert (await sessions.info("1ea9df18bef0")).forked_from is None

@@ -1,5 +1,6 @@
 """What a list says about a session."""
 
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -68,5 +69,12 @@ def describe(header: Mapping[str, Any], summary: Mapping[str, Any]) -> SessionIn
         updated=read_time(summary.get("time")) or created,
         # A time that cannot be read counts as now, so that it is never old enough to purge.
         trashed_at=(read_time(trashed) or datetime.now().astimezone()) if trashed else None,
-        forked_from=as_text(ours(header).get("forked_from")) or None,
+        forked_from=as_text(ours(header).get("forked_from")) or _source_in_qi(header),
     )
+
+
+def _source_in_qi(header: Mapping[str, Any]) -> str | None:
+    """A fork that qi made has only the path of its source, whose name holds the id."""
+    path = as_text(header.get("parentSession"))
+    found = re.search(r"\d{8}T\d{6}_([^/\\]+)\.jsonl$", path) if path else None
+    return found[1] if found else None
