@@ -91,7 +91,7 @@ class Sessions:
         return Session(log)
 
     async def resolve(self, prefix: str, *, trashed: bool = False) -> Session:
-        """Open the session that a person means by an id, or by the start of an id or file name.
+        """Open the session that a person means by an id, the start of an id, or its file's name.
 
         An exact id wins. Raises `AmbiguousSession` if several others match. With `trashed`, the
         trash is looked in too; a session from there can be read and restored, but not run.
