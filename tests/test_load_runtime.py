@@ -7,7 +7,7 @@ import sys
 import pytest
 from provider import anthropic, anthropic_text, calls, gemini, refusal, says
 
-from qi_core import load_runtime
+from qi_core import hookimpl, load_runtime, tool
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models import ChatCompletions, LiteLLM
 
@@ -206,6 +206,35 @@ async def test_default_tools_yield_to_an_explicit_list(acme, ask):
     acme(settings={"defaultTools": ["read", "clarify", "powershell"]})
     assert offered(await ask()) == ["read", "clarify"]
     assert offered(await ask(only_tools=["bash"])) == ["bash"]
+
+
+async def test_names_of_q_code_choose_tools(acme, ask):
+    acme()
+    assert offered(await ask(only_tools=["read_file", "grep", "f"], exclude_tools=["bash"])) == [
+        "read",
+        "grep",
+    ]
+    assert {*offered(await ask(exclude_tools=["write_file", "f"]))} & {"write", "bash", "ls"} == {
+        "ls"
+    }
+    with pytest.raises(ConfigError, match="no tool 'read_file'"):
+        await ask(only_tools=["read_file"], builtin_tools=False)
+
+
+@pytest.mark.parametrize("hook", ["qi_tools", "qi_find_tools"])
+async def test_tool_that_has_a_name_of_q_code_is_what_the_name_means(acme, ask, hook):
+    acme()
+    own = tool(lambda: "", name="glob")
+    plugin = type("Own", (), {hook: hookimpl(lambda self: [own])})
+    assert offered(await ask(only_tools=["glob"], extensions=[plugin()])) == ["glob"]
+    rest = offered(await ask(exclude_tools=["glob"], extensions=[plugin()]))
+    assert ("find" in rest, "glob" in rest) == (True, False)
+
+
+def test_names_of_q_code_in_the_flags(qi, endpoint):
+    endpoint.will(says("ok"))
+    qi("-p", "-t", "read_file,f", "-xt", "f", "go")
+    assert offered(endpoint.last) == ["read"]
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,7 @@ def load_runtime(
         system_prompt: Replaces the prompt of `coding()`, as SYSTEM.md does otherwise.
         context_files: False leaves out AGENTS.md and its kin.
         builtin_tools: False leaves out the tools that `defaultTools` chooses from.
+        only_tools, exclude_tools: Also take q-code's name for a tool, if no tool has that name.
         sandbox: Wins over `sandbox.mode`. With "danger-full-access" there is none.
         provision: Whether plugins may first bring the files up to date, as the sync with an
             organisation's server does. That blocks. A read-only sandbox turns it off.
@@ -72,6 +73,7 @@ def load_runtime(
     from qi_core._load._providers import Providers
     from qi_core._load._start import EVERY_TOOL, Start, real_folder, with_flags
     from qi_core.config import Config
+    from qi_core.extensions._names import Q_CODE_TOOLS
 
     flags = with_flags(settings, sandbox=sandbox, auto_title=auto_title)
     given = [*extensions]
@@ -116,6 +118,7 @@ def load_runtime(
         approve=approve,
         **_options.for_runtime(values, providers.summary_name(), budget=budget, limits=limits),
     )
+    runtime._engine.choice.aliases = Q_CODE_TOOLS
     if opened is not store and hasattr(opened, "aclose"):
         runtime._engine.owned.push_async_callback(opened.aclose)
     return runtime

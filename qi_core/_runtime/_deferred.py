@@ -21,18 +21,19 @@ An empty query lists them."""
 
 
 class Deferred:
-    """Which of a runtime's tools a session has. `chosen` are on in every session."""
+    """Which of a runtime's tools a session has."""
 
-    def __init__(self, hooks: Hooks, allows: Callable[[str], bool], chosen: Set[str]) -> None:
+    def __init__(self, hooks: Hooks, allows: Callable[[str], bool]) -> None:
         self._hooks = hooks
         self._allows = allows
-        self._chosen = sorted(chosen)
+        self._chosen: list[str] = []
         self._hidden: Mapping[str, Tool] = {}
         self._usual: dict[str, Tool] = {}
         self._in_use = False
 
-    def adopt(self, tools: Mapping[str, Tool]) -> None:
-        """Take the runtime's tools, once its plugins have started."""
+    def adopt(self, tools: Mapping[str, Tool], chosen: Set[str]) -> None:
+        """Take the runtime's tools, once its plugins have started. `chosen` are always on."""
+        self._chosen = sorted(chosen)
         self._hidden = {k: it for k, it in tools.items() if it.deferred and k not in self._chosen}
         self._usual = {k: it for k, it in tools.items() if k not in self._hidden}
         self._in_use = bool(self._hidden or self._hooks["qi_find_tools"])

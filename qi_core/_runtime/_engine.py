@@ -19,6 +19,7 @@ from qi_core._model import Model, full_name
 from qi_core._runtime import _side
 from qi_core._runtime._agent import Agent
 from qi_core._runtime._arguments import Place, SubagentOptions, TurnOptions
+from qi_core._runtime._choice import Choice
 from qi_core._runtime._controls import Controls, Errand, Queued
 from qi_core._runtime._deferred import SEARCH
 from qi_core._runtime._feed import Feed
@@ -43,10 +44,7 @@ from qi_core.events import PluginEvent, TurnStart
 
 
 class Engine:
-    """`named` are the tools that the host has chosen by name, which must exist.
-
-    `postponed` are those of them that it has deferred.
-    """
+    """`postponed` are the tools that the host has deferred."""
 
     def __init__(
         self,
@@ -54,18 +52,18 @@ class Engine:
         workspace: Workspace,
         limits: Limits,
         own_tools: Mapping[str, Tool],
-        named: Set[str],
+        choice: Choice,
         postponed: Set[str],
     ) -> None:
         self.agent = agent
         self.workspace = workspace
         self.limits = limits
+        self.choice = choice
         self.keepalive = Keepalive()
         self.subagents = Owner(self)
         self.owned = AsyncExitStack()
         """What was built for this runtime, and closes with it."""
         self._own_tools = own_tools
-        self._named = named
         self._postponed = postponed
         self._histories: weakref.WeakKeyDictionary[Session, History] = weakref.WeakKeyDictionary()
         self._runs: set[Run] = set()
@@ -202,16 +200,19 @@ class Engine:
         provided = await agent.hooks.gather("qi_tools", index_tools, own)
         tools = index_tools([*(tool for _, tool in provided), *own])
         agent.hooks.tool_sources = {it.name: by for by, it in provided if tools[it.name] is it}
-        if unknown := self._named - tools.keys() - {RECALL, SEARCH}:
+        meant: dict[str, str] = {}
+        if unknown := self.choice.named - tools.keys() - {RECALL, SEARCH}:
             others = await agent.deferred.provided(unknown)
-            if unknown := unknown - others.keys():
+            meant = self.choice.meanings(unknown, {*tools, *others})
+            if unknown := unknown - others.keys() - meant.keys():
                 choices = ", ".join([*tools, *others]) or "none"
                 problem = f"There is no tool {min(unknown)!r}. The tools are: {choices}."
                 raise ConfigError(" ".join([problem, *await agent.hooks.notices()]))
+        self.choice.settle(meant)
         for name in self._postponed & tools.keys():
             tools[name] = attrs.evolve(tools[name], deferred=True)
         tools = {name: tool for name, tool in tools.items() if agent.allows(name)}
-        agent.deferred.adopt(tools)
+        agent.deferred.adopt(tools, self.choice.wanted)
         return tools
 
     async def turn(

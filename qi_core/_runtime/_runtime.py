@@ -25,6 +25,7 @@ from qi_core._runtime._arguments import (
     check_session,
     check_types,
 )
+from qi_core._runtime._choice import Choice
 from qi_core._runtime._compactor import Compactor
 from qi_core._runtime._deferred import Deferred
 from qi_core._runtime._engine import Engine
@@ -153,15 +154,11 @@ class Runtime:
             thinking=thinking,
             model_thinking=model_thinking or {},
         )
-        only, excluded = None if only_tools is None else set(only_tools), set(exclude_tools)
-
-        def allows(name: str) -> bool:
-            return name not in excluded and (only is None or name in only)
-
+        choice = Choice(only_tools, exclude_tools)
         agent = Agent(
             tools={},
-            deferred=Deferred(hooks, allows, (only or set()) - excluded),
-            allows=allows,
+            deferred=Deferred(hooks, choice.allows),
+            allows=choice.allows,
             hooks=hooks,
             models=self._models,
             thinking_budgets={check_thinking(k): v for k, v in (thinking_budgets or {}).items()},
@@ -174,8 +171,9 @@ class Runtime:
             cache=check_cache(cache),
             keepalive=keepalive,
         )
-        named, postponed = excluded.union(only or ()), set(defer_tools)
-        self._engine = Engine(agent, workspace, limits, index_tools(tools), named, postponed)
+        self._engine = Engine(
+            agent, workspace, limits, index_tools(tools), choice, set(defer_tools)
+        )
 
     @property
     def sessions(self) -> Sessions:
