@@ -320,3 +320,14 @@ async def test_summary_variables_fall_back_on_the_settings(
         await runtime.run("two", session=session)
         await runtime.compact(session)
     assert (len(provider.requests), provider.last.body["model"]) == (3, sent)
+
+
+@pytest.mark.parametrize(("model", "notices"), [(None, [1, 0]), ("acme/small", [0, 0])])
+async def test_model_that_is_not_restored_gives_one_notice(acme, provider, project, model, notices):
+    acme(settings={"restoreModel": False})
+    provider.answer = lambda body: says("ok")
+    async with load_runtime(cwd=project, model=model) as runtime:
+        session = (await runtime.run("go", model="acme/other")).session
+        told = [(await runtime.run("go", session=session)).notices for _ in range(2)]
+    assert [*map(len, told)] == notices
+    assert all("acme/small" in it and "acme/other" in it for it in told[0])

@@ -119,6 +119,8 @@ def load_runtime(
         **_options.for_runtime(values, providers.summary_name(), budget=budget, limits=limits),
     )
     runtime._engine.choice.aliases = Q_CODE_TOOLS
+    if model or provider:
+        runtime._models.tells_of_change = False
     if opened is not store and hasattr(opened, "aclose"):
         runtime._engine.owned.push_async_callback(opened.aclose)
     return runtime

@@ -45,6 +45,8 @@ class ModelChooser:
         # An object may carry a tenant's key or a test's script, so no name takes its place.
         self.replaceable = default is None or isinstance(default, str)
         self._restore = restore and self.replaceable
+        self.tells_of_change = self.replaceable
+        """Whether it is news that the default takes the place of a session's model."""
         self._switched: weakref.WeakSet[Session] = weakref.WeakSet()
         self._thinking = check_thinking(thinking)
         self._levels = {name: check_thinking(level) for name, level in model_thinking.items()}
@@ -71,7 +73,11 @@ class ModelChooser:
                 "No model is set. Give one, such as model='anthropic/claude-sonnet-4-5', and set "
                 "its key (ANTHROPIC_API_KEY)."
             )
-        return await self._make(model) if isinstance(model, str) else model, notice
+        made = await self._make(model) if isinstance(model, str) else model
+        was = session.model if session and given is None and self.tells_of_change else None
+        if was and not notice and was != full_name(made):
+            notice = f"Going on with {full_name(made)}, in place of the session's model, {was}."
+        return made, notice
 
     async def switch(self, name: str) -> Model:
         """Return the model that a user asks a session to go on with."""
