@@ -212,3 +212,11 @@ async def test_openai_model_thinks_beside_tools_in_the_responses_api(provider):
         assert (await runtime.run("go", thinking="high")).text == "Done."
     assert (provider.last.path, provider.last.body["reasoning"]["effort"]) == ("/responses", "high")
     assert "a.py" in str(provider.last.body["input"])
+
+
+async def test_model_named_with_its_api_has_its_thinking_and_its_price(provider, runtime):
+    text = {"type": "output_text", "text": "Done.", "annotations": []}
+    message = {"type": "message", "id": "m", "role": "assistant", "content": [text]}
+    provider.will(responses(message, {"type": "response.output_text.delta", "delta": "Done."}))
+    result = await runtime("openai/responses/gpt-5.4").run("go", thinking="high")
+    assert (provider.last.body["reasoning"]["effort"], result.usage.cost > 0) == ("high", True)

@@ -61,6 +61,7 @@ def litellm_providers() -> frozenset[str]:
 def model_facts(provider: str, name: str) -> Json:
     """Return litellm's row for a model, or an empty one. This blocks: the table is 5 MB."""
     data = _table(_MODELS)
+    name = name.removeprefix("responses/")  # which tells litellm the API, not the model
     # Parsing it all would take more memory than the rest of a turn, and keep the GIL.
     for key in (f"{provider}/{name}", name):
         if found := re.search(re.escape(dumps(key)) + rb"\s*:\s*(?=\{)", data):
