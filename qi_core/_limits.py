@@ -100,13 +100,15 @@ class Retry:
     """The longest wait. A provider that asks for a longer one fails the run instead."""
     idle_timeout: float = 300
     """How long a model may send nothing, before its first chunk or between two."""
+    total_timeout: float | None = None
+    """How long one try may take, to the end of its reply. None sets no limit."""
     wait_notices: Sequence[float] = (10, 30, 60)
     """After how long with no first token the user is told."""
 
     def __attrs_post_init__(self) -> None:
         from_zero = ("max_retries", "stream_retries", "base_delay", "max_delay")
         _check(self, from_zero, lambda it: it >= 0, "a number, from 0 up")
-        _check(self, ["idle_timeout"], lambda it: it > 0, "a positive number")
+        _check(self, ["idle_timeout", "total_timeout"], lambda it: it > 0, "a positive number")
 
 
 @attrs.frozen(kw_only=True)

@@ -7,7 +7,7 @@ from provider import DROP, Response, anthropic, anthropic_text, chunk, gemini, r
 from support import events_of, never, said
 
 from qi_core import Limits, Retry, Runtime, load_runtime, tool
-from qi_core.errors import ModelError
+from qi_core.errors import ConfigError, ModelError
 from qi_core.models import ChatCompletions, LiteLLM
 from qi_core.testing import Call, Reply, ScriptedModel
 
@@ -192,3 +192,19 @@ async def test_each_model_has_its_level_until_one_is_chosen(provider, configure)
             await runtime.run("go", session=session, model=f"own/{model}", thinking=level)
     efforts = [it.body["reasoning_effort"] for it in provider.requests]
     assert efforts == ["high", "low", "medium", "medium", "medium"]
+
+
+async def test_reply_that_trickles_for_ever_meets_the_total_deadline():
+    class Trickles(ScriptedModel):
+        async def stream(self, request):
+            self.requests.append(request)
+            while True:
+                yield chunk(content="a")
+                await asyncio.sleep(0.005)
+
+    retry = Retry(total_timeout=0.05, max_retries=1, base_delay=0)
+    with pytest.raises(ModelError, match=r"did not finish its reply in 0\.05 s"):
+        await Runtime(model=(model := Trickles()), retry=retry).run("go")
+    assert len(model.requests) == 2
+    with pytest.raises(ConfigError, match="total_timeout"):
+        Retry(total_timeout=0)

@@ -217,7 +217,11 @@ EFFECTS = {
         "retry.provider.maxRetries": 1,
     },
     "slow retries": {"retry.maxRetryDelayMs": 1, "retry.provider.maxRetryDelayMs": 1},
-    stall: {"retry.waitNoticesMs": [10], "retry.provider.timeoutMs": 10},
+    stall: {
+        "retry.waitNoticesMs": [10],
+        "retry.provider.timeoutMs": 10,
+        "retry.provider.totalTimeoutMs": 10,
+    },
     reopen: {"restoreModel": False},
     name: {"autoTitle": True},
     connect: {"mcpServers": {"s": {**SERVER, "disabled": True}}, "mcp.connectTimeoutMs": 1},

@@ -52,6 +52,7 @@ def retry(settings: RetrySettings) -> Retry:
             base_delay=_seconds(settings.base_delay_ms),
             max_delay=_seconds(provider.max_retry_delay_ms or settings.max_retry_delay_ms),
             idle_timeout=_seconds(provider.timeout_ms),
+            total_timeout=_seconds(provider.total_timeout_ms),
             wait_notices=notices and [milliseconds / 1000 for milliseconds in notices],
         ),
     )

@@ -92,6 +92,7 @@ class _SandboxSettings(_GuardSection):
 
 class _ProviderRetry(Section):
     timeout_ms: PositiveInt | None = None
+    total_timeout_ms: PositiveInt | None = None
     max_retries: NonNegativeInt | None = None
     max_retry_delay_ms: NonNegativeInt | None = None
 

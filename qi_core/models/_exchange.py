@@ -39,6 +39,7 @@ class Exchange:
         self._retry = retry
         self._listener = listener
         self._notices = sorted(seconds for seconds in retry.wait_notices if seconds > 0)
+        self._total = retry.total_timeout or math.inf
         self._assembler = Assembler()
         self._failed = False
         self._began = self._heard = 0.0
@@ -106,8 +107,10 @@ class Exchange:
             if not deadline.expired():
                 raise ModelError(f"{name} failed: {describe(error)}") from error
             if not self._assembler.finish_reason:
-                silence = f"{name} sent nothing for {self._retry.idle_timeout:g} s."
-                raise ModelError(silence, retryable=True) from None
+                why = f"sent nothing for {self._retry.idle_timeout:g} s"
+                if self._began + self._total <= self._heard + self._retry.idle_timeout:
+                    why = f"did not finish its reply in {self._total:g} s"
+                raise ModelError(f"{name} {why}.", retryable=True) from None
         finally:
             if self._watchdog:
                 self._watchdog.cancel()
@@ -129,7 +132,7 @@ class Exchange:
     def _watch(self, deadline: asyncio.Timeout, notices: list[float]) -> None:
         # Moving a timer for each chunk would cost more than the chunk. This one looks back.
         loop, now = asyncio.get_running_loop(), time.monotonic()
-        due = min(self._heard, now) + self._retry.idle_timeout
+        due = min(min(self._heard, now) + self._retry.idle_timeout, self._began + self._total)
         if due <= now:
             deadline.reschedule(loop.time())
             return
