@@ -70,6 +70,7 @@ class Specs(Protocol):
         """Provide deferred tools that come and go: those in `names` at least, or with None all.
 
         Called for each search, and before each request of a session that has turned some on.
+        A search first asks for the words of its query, which may name no tool.
         """
 
     @_hookspec

@@ -170,7 +170,7 @@ async def test_bad_servers_are_named_and_the_good_one_works(project, configure, 
         "off": {"command": "no-such-program", "disabled": True},
     }
     configure(settings={"mcpServers": servers, "mcp": {"connectTimeoutMs": 4000}})
-    turn = await loaded(project, *use("fail"))
+    turn = await loaded(project, search("any tool"), *use("fail"))  # words wait for every server
     assert results(turn.result.session)[-1] == "fail"
     by_name = {it.split()[3]: it for it in turn.notices}
     assert by_name.keys() == servers.keys() - {"s", "off"}
@@ -260,3 +260,18 @@ async def test_keys_of_a_server_stay_out_of_results(project, configure, monkeypa
     shown = results(turn.result.session)[-1]
     assert (turn.notices, "GITHUB_PAT" in shown) == ([], True)
     assert not any(key in shown for key in keys)
+
+
+async def test_silent_server_holds_up_neither_an_exact_name_nor_the_overview():
+    servers = {"s": raw(), "silent": {"command": "sleep", "args": ["600"]}}
+    plugin = mcp_servers(servers, connect_timeout=600)
+    async with Runtime(model=ScriptedModel(*use("fail")), extensions=[plugin]) as runtime:
+        assert results((await runtime.run("go")).session)[-1] == "fail"
+        states = [it["state"] for it in (await runtime.command("/mcp")).data]
+    assert states == ["connected", "connecting"]
+
+
+@pytest.mark.parametrize("seconds", [0, -1, "30", None, True, float("nan"), float("inf")])
+def test_connect_timeout_that_is_no_time(seconds):
+    with pytest.raises(ConfigError, match="connect_timeout="):
+        mcp_servers({}, connect_timeout=seconds)

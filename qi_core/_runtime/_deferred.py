@@ -69,7 +69,11 @@ class Deferred:
         return {**{name: found[name] for name in usable}, **self._hidden}
 
     async def _search(self, ctx: Context, query: str) -> str:
-        tools = await self._known(None)
+        # Exact names need not wait for the providers of other tools.
+        names = {*_given(query)}
+        tools = await self._known(names) if names else {}
+        if not (names and names <= tools.keys()):
+            tools = await self._known(None)
         if not (found := _ranked(tools, query)):
             opening = "No tool matches. " if query.strip() else ""
             return f"{opening}The tools that can be turned on: {_listed([*tools]) or 'none'}."
@@ -91,9 +95,13 @@ def _listed(names: Sequence[str]) -> str:
     return kept if kept == whole else f"{kept} and {len(names) - kept.count(',') - 1:,} more"
 
 
+def _given(query: str) -> list[str]:
+    return [*dict.fromkeys(re.findall(r"[\w-]+", query.removeprefix("select:")))]
+
+
 def _ranked(tools: Mapping[str, Tool], query: str) -> list[str]:
     """Exact names are all taken. Otherwise a word counts more in a name, and more if it is rare."""
-    given = dict.fromkeys(re.findall(r"[\w-]+", query.removeprefix("select:")))
+    given = _given(query)
     if len(named := [word for word in given if word in tools]) == len(given):
         return named
     scores = dict.fromkeys(named, math.inf)

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.util
+import math
 import os
 import shutil
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
@@ -81,8 +82,10 @@ class _Servers:
             names = ", ".join(self.servers) or "none"
             raise InvalidInput(f"{name!r:.60} is no MCP server in use. Those are: {names}.")
         chosen = [self.servers[name]] if name else [*self.servers.values()]
+        # The overview waits only for what it starts, so that a single look tells how that ended.
+        awaited = [it for it in chosen if action or it.state != "connecting"]
         await asyncio.gather(
-            *(it.reconnect() if action == "reconnect" else it.ready() for it in chosen)
+            *(it.reconnect() if action == "reconnect" else it.ready() for it in awaited)
         )
         if action != "tools":
             return self._overview(failed=bool(action) and any(it.failure for it in chosen))
@@ -165,6 +168,9 @@ def mcp_servers(
 
     Their programs start in `cwd`, outside any sandbox. It needs the extra `mcp`.
     """
+    is_number = isinstance(connect_timeout, int | float) and not isinstance(connect_timeout, bool)
+    if not (is_number and 0 < connect_timeout < math.inf):
+        raise ConfigError(f"connect_timeout= is {connect_timeout!r:.60}; give seconds, over 0.")
     folder = Path(cwd).expanduser().absolute()
     layer = Layer(scope="flag", source="mcp_servers()", folder=folder, data={"mcpServers": servers})
     plugin = _Connected([(layer, folder)], os.environ, connect_timeout, str)
