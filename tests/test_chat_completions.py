@@ -96,9 +96,7 @@ async def test_crlf_comments_and_split_characters_in_the_stream(provider, runtim
 
 
 A, B = '{"path": "a"}', '{"path": "b"}'
-
-
-@pytest.mark.parametrize(
+each_cut = pytest.mark.parametrize(
     "pieces",
     [
         [piece("read", A, index=0, id="x"), piece("read", B, index=0, id="y")],
@@ -115,6 +113,9 @@ A, B = '{"path": "a"}', '{"path": "b"}'
     ],
     ids=["both-at-index-0", "no-index", "no-id", "neither", "same-id", "interleaved"],
 )
+
+
+@each_cut
 async def test_two_calls_however_they_are_cut_up(provider, runtime, pieces):
     provider.will(openai(*pieces), says("done"))
     await runtime().run("go")

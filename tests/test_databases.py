@@ -190,3 +190,27 @@ else:
 """
     command = [sys.executable, "-c", program, tmp_path / "a.db"]
     assert says in subprocess.check_output(command, text=True)
+
+
+async def test_sqlite_on_a_disk_that_is_full(tmp_path):
+    program = """
+import asyncio, resource, sys
+from qi_core import Runtime, errors, stores, testing
+async def main():
+    model = testing.ScriptedModel("x" * 2_000_000)
+    runtime = Runtime(model=model, store=stores.SqliteStore(sys.argv[1]))
+    session = await runtime.sessions.new(id="s")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, 1_000_000))
+    try:
+        await runtime.run("q1", session=session)
+    except errors.StoreError as error:
+        print(len(session.entries), error)
+asyncio.run(main())
+"""
+    command = [sys.executable, "-B", "-c", program, tmp_path / "a.db"]
+    output = subprocess.check_output(command, text=True)
+    async with SqliteStore(tmp_path / "a.db") as store:
+        session = await Sessions(store).open("s")
+        assert output.startswith(f"{len(session.entries)} Cannot use")
+        assert ("free space" in output, session.damage) == (True, ())
+        assert said(await talk(session, "q2", "a2")) == ["q1", "q2", "a2"]

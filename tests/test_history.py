@@ -3,9 +3,12 @@
 from itertools import pairwise
 
 import pytest
+from provider import says
 from support import assert_valid, contents, next_messages, said, tool_entries
 
 from qi_core import Runtime, Sessions, ToolResult, hookimpl, tool
+from qi_core.extensions import coding
+from qi_core.models import ChatCompletions
 from qi_core.stores import MemoryStore
 from qi_core.testing import Call, Reply, ScriptedModel
 
@@ -45,6 +48,27 @@ async def test_lone_surrogate_or_nul_in_any_text(store):
     session = await runtime.sessions.open(session.id)
     assert (session.title, said(session)) == (good, [good, good])
     assert contents(await next_messages(session))[:3] == [good] * 3
+
+
+async def test_lone_surrogate_or_nul_in_instructions_or_a_description(provider):
+    bad, good = "a\ud83d\0b", "a\ufffd\0b"
+    provider.will(says("ok"))
+    odd = tool(lambda: "", name="odd", description=bad)
+    async with ChatCompletions("m", base_url=provider.url) as model:
+        await Runtime(model=model, instructions=bad, tools=[odd]).run("go")
+    assert provider.last.body["messages"][0]["content"] == good
+    assert provider.last.body["tools"][0]["function"]["description"] == good
+
+
+async def test_lone_surrogate_or_nul_in_tags_or_the_cwd(store, tmp_path):
+    (cwd := tmp_path / "a\udcffb").mkdir()
+    model = ScriptedModel("ok")
+    async with Runtime(model=model, cwd=cwd, store=store, extensions=[coding()]) as runtime:
+        session = (await runtime.run("go")).session
+        await runtime.sessions.tag(session, ["a\ud83d\0b"])
+        [info] = (await runtime.sessions.list(cwd=cwd)).items
+    assert_valid(model.requests[0].messages)
+    assert (info.tags, info.cwd) == (("a\ufffd\0b",), str(tmp_path / "a\ufffdb"))
 
 
 @pytest.mark.parametrize(

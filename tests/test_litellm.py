@@ -1,10 +1,12 @@
 """The real litellm, against loopback servers that speak OpenAI, Anthropic and Gemini."""
 
 import json
+import time
 import traceback
 
 import pytest
 from provider import (
+    HANG,
     Response,
     anthropic,
     anthropic_text,
@@ -17,7 +19,8 @@ from provider import (
     responses,
     says,
 )
-from support import DATA, assert_valid, events_of
+from support import DATA, assert_valid, contents, events_of
+from test_chat_completions import each_cut
 
 from qi_core import Retry, Runtime, tool
 from qi_core.errors import AuthenticationFailed, ContextOverflow, ModelError, RateLimited
@@ -57,10 +60,13 @@ async def read(path: str):
 
 @pytest.fixture
 def runtime(provider):
-    def make(name, tools=(read,), **options):
+    def make(name, tools=(read,), idle_timeout=300, **options):
         model = LiteLLM(name, api_base=provider.url, api_key=KEY, **options)
         return Runtime(
-            model=model, tools=tools, instructions="Be brief.", retry=Retry(base_delay=0)
+            model=model,
+            tools=tools,
+            instructions="Be brief.",
+            retry=Retry(base_delay=0, idle_timeout=idle_timeout),
         )
 
     return make
@@ -156,6 +162,7 @@ async def test_deepseek_rules(provider, runtime):
     [
         (refusal(500, "Oops"), ModelError, 4),
         (refusal(429, "Slow down", retry_after="86400"), RateLimited, 1),
+        (refusal(429, "You exceeded your current quota"), RateLimited, 1),
         (refusal(401, f"Incorrect key {KEY}"), AuthenticationFailed, 1),
         (refusal(400, "The request exceeds the available context size"), ContextOverflow, 1),
     ],
@@ -188,6 +195,70 @@ async def test_stream_ends_with_no_finish_reason(provider, runtime, name, broken
     events = await events_of(runtime(name))
     assert [event.kind for event in events].count("retrying") == 1
     assert events[-1].text == "ok"
+
+
+@each_cut
+async def test_two_calls_however_they_are_cut_up(provider, runtime, pieces):
+    provider.will(openai(*pieces), says("done"))
+    await runtime(GPT).run("go")
+    assert_valid(provider.last.body["messages"])
+    assert contents(provider.last.body["messages"][-2:]) == ["text of a", "text of b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "broken"),
+    [
+        (GPT, calls("read", path="a").parts[:1]),
+        (CLAUDE, SIGNED.parts[:-2]),
+        (GEMINI, [{"candidates": [{"content": THOUGHT.parts[0]["candidates"][0]["content"]}]}]),
+    ],
+)
+async def test_whole_call_with_no_finish_reason_does_not_run(provider, runtime, name, broken):
+    provider.will(Response(broken), ANSWERS[name])
+    kinds = [event.kind for event in await events_of(runtime(name))]
+    assert (kinds.count("retrying"), "tool_start" in kinds) == (1, False)
+
+
+def pings():
+    yield from anthropic(anthropic_text("Half")).parts[:3]
+    while True:
+        time.sleep(0.02)
+        yield {"type": "ping"}
+
+
+@pytest.mark.parametrize(
+    ("name", "stalled"),
+    [
+        (GPT, lambda: [chunk(content="Half"), HANG]),
+        (CLAUDE, lambda: [*anthropic(anthropic_text("Half")).parts[:3], HANG]),
+        (CLAUDE, pings),
+        (GEMINI, lambda: [{"candidates": [{"content": {"parts": [{"text": "Half"}]}}]}, HANG]),
+    ],
+)
+async def test_one_delta_and_then_only_comments_or_pings(provider, runtime, name, stalled):
+    provider.will(ANSWERS[name])
+    await runtime(name).run("go")  # so that the short deadline does not fall in an import
+    provider.answer = lambda body: Response(stalled())
+    async with runtime(name, idle_timeout=0.5).stream("go") as run:
+        async for event in run:
+            if event.kind == "retrying":
+                run.abort()
+                assert "sent nothing" in str(event)
+    assert event.status == "aborted"
+
+
+@each_protocol
+async def test_short_retry_after_is_obeyed(provider, runtime, name):
+    provider.will(refusal(429, "Slow down", retry_after="0.01"), ANSWERS[name])
+    events = await events_of(runtime(name))
+    assert [event.delay for event in events if event.kind == "retrying"] == [0.01]
+
+
+@each_protocol
+async def test_lone_surrogate_and_nul_on_the_wire(provider, runtime, name):
+    provider.will(ANSWERS[name])
+    await runtime(name).run("a\ud83d\0b")
+    assert json.dumps("a\ufffd\0b") in json.dumps(provider.last.body)
 
 
 async def test_provider_string_uses_the_usual_key_variable(provider, monkeypatch):

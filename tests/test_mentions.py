@@ -9,7 +9,7 @@ import PIL.Image
 import pytest
 from host import Host
 from provider import says
-from support import as_on_windows, loaded, png, said, told, write
+from support import as_on_windows, assert_valid, loaded, png, said, told, write
 
 from qi_core import Attachment, Limits, Prompt, Runtime, hookimpl
 from qi_core.errors import InvalidInput, LimitExceeded
@@ -219,6 +219,32 @@ async def read_with_vision(project, name, data):
     (project / name).write_bytes(data)
     turn = await Host(project, coding).run("go", Call("read", {"path": name}), "", vision=True)
     return turn.requests[1]
+
+
+def encoded(format, size=(4, 4), mode="RGB"):
+    PIL.Image.new(mode, size).save(file := io.BytesIO(), format)
+    return file.getvalue()
+
+
+async def test_image_is_sent_as_what_its_bytes_are(project):
+    request = await read_with_vision(project, "a.png", jpeg := encoded("JPEG"))
+    assert (images(request), "data:image/jpeg;" in told(request)) == ([jpeg], True)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "why"),
+    [
+        ("text.png", lambda: b"plain text", "not a whole PNG"),
+        ("cut.png", lambda: png(100)[:60], "not a whole PNG"),
+        ("heavy.png", lambda: png(4) + bytes(10_000_000), "10,000,000 bytes"),
+        ("vast.png", lambda: encoded("PNG", (8000, 7000), "1"), "50,000,000 pixels"),
+        ("image.txt", lambda: png(4), "binary"),
+    ],
+)
+async def test_image_that_is_misnamed_cut_off_or_too_large_is_not_sent(project, name, make, why):
+    request = await read_with_vision(project, name, make())
+    assert_valid(request.messages)
+    assert (images(request), why in told(request)) == ([], True)
 
 
 @pytest.mark.parametrize("lost", [1, 12, 14, 18, 20])
