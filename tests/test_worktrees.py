@@ -8,8 +8,8 @@ from cast import Cast, Latch, agent, background, git, make_repository, only_chil
 from support import need, results, told, write
 from test_subagents import WRITE, AsksToWrite
 
-from qi_core import Runtime, Sessions
-from qi_core.errors import ConfigError
+from qi_core import Runtime, Sessions, hookimpl
+from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions import coding, permissions, plan_mode, rewind, subagents
 from qi_core.testing import Call, Reply
 from qi_core.workspaces import SandboxWorkspace
@@ -219,3 +219,19 @@ async def test_plan_mode_makes_none(repository):
         session = (await runtime.run("Plan first.")).session
     assert results((await only_child(session)).session)[0] == "one"
     assert {it.name for it in repository.iterdir()} == {".git", ".gitignore", "a.txt"}
+
+
+async def test_a_link_is_removed_by_where_it_is(repository):
+    class Tidy:
+        @hookimpl
+        async def qi_turn_end(self, ctx):
+            if ctx.assignment:
+                (repository / "in").symlink_to(Path(ctx.workspace.root, "a.txt"))
+                Path(ctx.workspace.root, "out").symlink_to(repository / "a.txt")
+                await ctx.workspace.remove("out")
+                with pytest.raises(WorkspaceError, match="outside your worktree"):
+                    await ctx.workspace.remove("../../in")
+
+    result, _ = await work(repository, plugins=[Tidy()])
+    assert ("Finished." in results(result.session)[0], worktrees(repository)) == (True, [])
+    assert ((repository / "in").is_symlink(), (repository / "a.txt").exists()) == (True, True)

@@ -39,7 +39,10 @@ class Subfolder:
         await self._whole.write(await self._checked(path), data)
 
     async def remove(self, path: str) -> None:
-        await self._whole.remove(await self._checked(path))
+        # What counts is where a link is, since what it leads to stays.
+        folder, name = posixpath.split(path.rstrip("/"))
+        await self.resolve(path if name in ("", ".", "..") or path[0] == "~" else folder or ".")
+        await self._whole.remove(self._from_here(path))
 
     async def list(self, path: str) -> Sequence[FileInfo]:
         return await self._whole.list(await self._checked(path))
