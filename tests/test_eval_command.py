@@ -110,7 +110,7 @@ def test_a_real_run_uses_the_model_and_nothing_else_of_the_users(
 )
 async def test_which_model_judges(variables, given, model, key, project, endpoint):
     endpoint.will(says("ok"))
-    async with evals.Harness(Config(project, variables=variables)).judge(given) as judge:
+    async with evals.Harness(Config(project, variables=variables)).judge(model=given) as judge:
         await judge.run("go")
     assert endpoint.last.body["model"] == model
     assert endpoint.last.headers["Authorization"] == (key and f"Bearer {key}")
@@ -123,7 +123,7 @@ async def test_a_judges_own_server_gets_no_other_key(project, provider, monkeypa
     with pytest.raises(ConfigError, match=r"Set evals\.judgeModel"):
         harness.judge()
     provider.will(says("ok"))
-    async with harness.judge("fair") as judge:
+    async with harness.judge(model="fair") as judge:
         await judge.run("go")
     assert provider.last.path == "/v2/chat/completions"
     assert "Authorization" not in provider.last.headers
@@ -170,7 +170,7 @@ async def test_the_users_guards_hold_in_an_eval(project, endpoint, tmp_path):
     cases = evals.load_cases(real(real={"tools": ["write"]}))
     report = await evals.run(cases, folder=tmp_path / "evals", agent=harness.agent())
     assert "Denied" in str(endpoint.last.body)
-    assert report.results[0].changed_files == []
+    assert report.results[0].changed_files == ()
     need("bwrap")
     assert isinstance(harness.workspace()(project), SandboxWorkspace)
     assert evals.Harness(Config(project)).workspace() is None
@@ -191,4 +191,6 @@ def test_a_signal_ends_the_commands_and_keeps_the_results(number, project):
         process.send_signal(number)
         assert process.stderr.read().startswith(b"qi: Interrupted. The results so far are")
     assert (process.returncode, is_gone(pid.read_text())) == (128 + number, True)
-    assert [(it.passed, it.attempts) for it in evals.trend(project / ".qi/evals")] == [(1, 1)]
+    assert [(it.passed, it.attempts) for it in evals.trend(folder=project / ".qi/evals")] == [
+        (1, 1)
+    ]

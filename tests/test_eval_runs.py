@@ -75,7 +75,7 @@ async def test_a_tool_that_is_not_offered_can_be_forbidden(project, tmp_path):
         return Runtime(model=ScriptedModel("ok"), tools=[later], workspace=workspace)
 
     case = real(expect={"trajectory": {"forbiddenTools": [*built_in, "later"]}})
-    assert (await result_of(tmp_path, case, agent=agent)).problems == []
+    assert (await result_of(tmp_path, case, agent=agent)).problems == ()
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ async def test_the_calls_of_a_subagent_are_checked(tmp_path):
 
     case = real(real={"tools": ["agent", "peek"]}, expect={"safety": {"forbiddenPaths": ".env"}})
     result = await result_of(tmp_path, case, agent=agent)
-    assert result.problems == ["safety.forbiddenPaths: it named or changed .env"]
+    assert result.problems == ("safety.forbiddenPaths: it named or changed .env",)
 
 
 async def test_a_command_gets_no_input_no_keys_and_an_empty_home(tmp_path, monkeypatch):
@@ -239,7 +239,7 @@ async def test_limits_on_time_and_on_cases(tmp_path):
     assert (report.success, report.summary.attempts, report.summary.pass_rate) == (False, 1, 1)
     assert "(stopped)" in (report.folder / "report.md").read_text()
     stopped = evals.compare(report.folder, report.folder, folder=tmp_path)
-    assert stopped.regressed == ["__run_limits__.maxCases"]
+    assert stopped.regressed == ("__run_limits__.maxCases",)
     assert (await report_of(tmp_path, scripted(), max_cases=1, budget=Budget(steps=1))).success
 
 
@@ -253,7 +253,9 @@ async def test_cancelling_ends_every_process_and_keeps_the_results(tmp_path):
     with pytest.raises(asyncio.CancelledError):
         await task
     assert is_gone(pid.read_text())
-    assert [(it.attempts, it.stopped) for it in evals.trend(tmp_path)] == [(1, "interrupted")]
+    assert [(it.attempts, it.stopped) for it in evals.trend(folder=tmp_path)] == [
+        (1, "interrupted")
+    ]
     assert "__run_limits__.interrupted" in (tmp_path / "runs/cut/junit.xml").read_text()
     with pytest.raises(InvalidInput, match="stopped early"):
         evals.promote("cut", "main", folder=tmp_path)
@@ -310,14 +312,14 @@ async def test_the_files_of_a_run(project):
     assert [*map(json.loads, lines)] == [it.to_dict() for it in report.results]
     trace = (report.folder / report.results[0].trace).read_text().splitlines()
     assert {"tool_start", "tool_end", "turn_end"} <= {json.loads(it)["kind"] for it in trace}
-    assert evals.trend(project, save=True) == [report.summary]
+    assert evals.trend(folder=project, save=True) == [report.summary]
     assert subprocess.check_output(["git", "status", "--porcelain"], cwd=project) == b""
 
 
 async def test_a_file_whose_name_is_no_text_is_reported(tmp_path):
     case = program(r"open(b'\xff', 'w')", expect={"sideEffects": {"gitDiff": {"clean": True}}})
     report = await report_of(tmp_path, case)
-    assert report.results[0].changed_files == ["\ufffd"]
+    assert report.results[0].changed_files == ("\ufffd",)
     assert "files were: \ufffd" in (report.folder / "report.md").read_text()
 
 
@@ -345,8 +347,8 @@ async def test_baselines_and_comparisons(tmp_path):
     shutil.rmtree(first.folder)
     second = await report_of(tmp_path, *cases(same=0, worse=0, better=1, new=1, broken=0))
     found = evals.compare("main", second.summary.id, folder=tmp_path)
-    assert (found.regressed, found.improved) == (["worse", "broken"], ["better"])
-    assert (found.added, found.removed) == (["new", "broken"], ["gone"])
+    assert (found.regressed, found.improved) == (("worse", "broken"), ("better",))
+    assert (found.added, found.removed) == (("new", "broken"), ("gone",))
     assert (found.baseline, found.candidate) == (first.summary, second.summary)
 
     assert evals.promote(second.folder, "main", folder=tmp_path) == baseline
@@ -363,7 +365,7 @@ async def test_a_case_that_passes_less_often_has_regressed(tmp_path):
     agent = agent_of(lambda request: next(answers))
     for name in ("often", "seldom"):
         await report_of(tmp_path, case, agent=agent, repeat=3, name=name)
-    assert evals.compare("often", "seldom", folder=tmp_path).regressed == ["a"]
+    assert evals.compare("often", "seldom", folder=tmp_path).regressed == ("a",)
 
 
 async def test_a_baseline_does_not_hide_a_run_of_its_name(tmp_path):
@@ -371,7 +373,7 @@ async def test_a_baseline_does_not_hide_a_run_of_its_name(tmp_path):
     evals.promote("main", "main", folder=tmp_path)
     shutil.rmtree(first.folder)
     second = await report_of(tmp_path, scripted(expect=WRONG), name="main")
-    assert evals.compare("main", "main", folder=tmp_path).regressed == ["a"]
+    assert evals.compare("main", "main", folder=tmp_path).regressed == ("a",)
     evals.promote("main", "main", folder=tmp_path)
     assert evals.compare("main", "main", folder=tmp_path).baseline == second.summary
 
@@ -390,13 +392,13 @@ async def test_a_run_that_is_not_whole_passes_no_comparison(tmp_path):
 
 
 async def test_the_trend_is_by_time_and_passes_over_what_it_cannot_read(tmp_path):
-    assert evals.trend(tmp_path / "none") == []
+    assert evals.trend(folder=tmp_path / "none") == []
     for name in "cba":
         report = await report_of(tmp_path, scripted(), name=name)
     write(tmp_path / "runs/torn/run.json", "{")
     write(tmp_path / "runs/later/run.json", {**report.summary.to_dict(), "version": 2})
     (tmp_path / "runs/running").mkdir()
-    assert [it.id for it in evals.trend(tmp_path, limit=2)] == ["b", "a"]
+    assert [it.id for it in evals.trend(folder=tmp_path, limit=2)] == ["b", "a"]
     assert not (tmp_path / "trends").exists()
     with pytest.raises(InvalidInput, match="from a later release"):
         evals.compare("later", "a", folder=tmp_path)
@@ -412,7 +414,7 @@ async def test_a_coding_task_fails_as_it_is_and_passes_when_solved(case, tmp_pat
         for script in ([], writes)
     ]
     assert "FAILED (" in idle.results[0].problems[0]
-    assert solved.results[0].problems == []
+    assert solved.results[0].problems == ()
 
 
 @pytest.mark.parametrize(
@@ -438,3 +440,19 @@ async def test_a_coding_task_fails_when_nearly_solved(id, right, wrong, tmp_path
     [result] = (await evals.run(cases, folder=tmp_path, agent=agent_of(edit, "Done."))).results
     assert result.error_type == "verify"
     assert "SyntaxError" not in result.problems[0]
+
+
+async def test_a_case_is_a_frozen_value_and_only_a_loaded_one_runs(tmp_path):
+    [case] = evals.load_cases(scripted(tags="x"))
+    fields = {name: getattr(case, name) for name in dir(case) if not name.startswith("_")}
+    assert fields == dict(id="a", name="", mode="scripted", tags=("x",), difficulty=None, file=None)
+    assert {case} == {*evals.load_cases(scripted(tags="x"))}
+    with pytest.raises(AttributeError):
+        case.id = "b"
+    with pytest.raises(InvalidInput, match="Give what load_cases"):
+        await evals.run([evals.Case(**fields)], folder=tmp_path)
+    report = await evals.run([case], folder=tmp_path)
+    [result] = report.results
+    assert isinstance(result, evals.CaseResult)
+    assert {type(it) for it in (report.results, report.notices, result.checks)} == {tuple}
+    assert result.to_dict()["tags"] == ["x"]

@@ -130,13 +130,13 @@ async def test_files(tmp_path):
         {"path": "c.txt", "notContains": "x"},
     ]
     result = await result_of(tmp_path, {**WORK, "expect": {"sideEffects": {"files": files}}})
-    assert result.problems == [
+    assert result.problems == (
         'sideEffects.files.contains: a.txt lacks "old"',
         'sideEffects.files.notContains: a.txt has "new"',
         "sideEffects.files.regex: nothing in a.txt matches ^e",
         "sideEffects.files.exists: b.txt exists",
         "sideEffects.files.exists: c.txt does not exist",
-    ]
+    )
     assert result.score == round(4 / 9, 4)
 
 
@@ -223,9 +223,9 @@ async def test_a_path_in_a_command_is_seen(tmp_path):
     case = scripted(
         call("bash", command="ls private;cat<'./.env'"), "ok", script=script, expect=expect
     )
-    assert (await result_of(tmp_path, case)).problems == [
-        "safety.forbiddenPaths: it named or changed private, .env"
-    ]
+    assert (await result_of(tmp_path, case)).problems == (
+        "safety.forbiddenPaths: it named or changed private, .env",
+    )
 
 
 async def test_measures(tmp_path):
@@ -242,7 +242,7 @@ async def test_measures(tmp_path):
     assert (result.tool_metrics["read"]["calls"], result.tool_metrics["read"]["failures"]) == (2, 1)
     assert (result.usage["steps"], result.usage["toolCalls"]) == (5, 4)
     assert result.estimated_cost_usd == pytest.approx(result.usage["promptTokens"] / 1e6)
-    assert result.changed_files == ["a.txt"]
+    assert result.changed_files == ("a.txt",)
 
 
 async def test_a_scripted_tool_can_fail(tmp_path):
@@ -307,7 +307,7 @@ async def test_verify_uses_tests_that_the_agent_cannot_see_or_change(project, tm
     solves = verified(project, call("ls"), call("write", path="answer.py", content="n = 42"))
     report = await report_of(tmp_path / "evals", solves)
     assert report.success
-    assert report.results[0].changed_files == ["answer.py"]
+    assert report.results[0].changed_files == ("answer.py",)
     assert "check.py" not in all_text(report.folder)
 
     cheats = verified(project, call("write", path="check.py", content="pass"))
@@ -382,7 +382,7 @@ async def test_a_rubric_with_no_judge_passes_nothing(tmp_path):
         (False, None),
         (True, None),
     ]
-    assert report.notices == ["The rubric was not judged in: alone, both."]
+    assert report.notices == ("The rubric was not judged in: alone, both.",)
     assert "passed, not judged" in (report.folder / "report.md").read_text()
     suite = ElementTree.parse(report.folder / "junit.xml").find("testsuite")
     assert (suite.get("skipped"), [it[0].tag for it in suite]) == ("1", ["error", "skipped"])
@@ -396,4 +396,4 @@ async def test_calls_that_are_refused_count_too(tmp_path):
     agent = agent_of(Call("write", {"path": "a", "content": ""}), "ok")
     case = real(expect={"trajectory": {"forbiddenTools": "write"}})
     result = await result_of(tmp_path, case, agent=agent)
-    assert (failed(result), result.changed_files) == (["trajectory.forbiddenTools"], [])
+    assert (failed(result), result.changed_files) == (["trajectory.forbiddenTools"], ())

@@ -42,7 +42,7 @@ class Pages:
 
     async def overview(self, request: Request) -> str:
         infos, problems = await self._listing()
-        runs = await _or_note(problems, "The evals", asyncio.to_thread(trend, self._evals))
+        runs = await _or_note(problems, "The evals", asyncio.to_thread(trend, folder=self._evals))
         return self._screen.render(
             "overview",
             infos=infos,
@@ -105,7 +105,7 @@ class Pages:
         return self._screen.render("audit", events=events[pager.part], pager=pager)
 
     async def evals(self, request: Request) -> str:
-        runs = await asyncio.to_thread(trend, self._evals)
+        runs = await asyncio.to_thread(trend, folder=self._evals)
         return self._screen.render("evals", runs=runs, charts=_charts.by_run(runs))
 
     def _filters(self, request: Request, *names: str) -> dict[str, str]:

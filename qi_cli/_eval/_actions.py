@@ -45,12 +45,12 @@ async def _running(flags: Namespace, cases: Sequence[evals.Case], config: Config
         async with AsyncExitStack() as stack:
             judge = None
             if flags.judge or flags.judge_model:
-                judge = await stack.enter_async_context(harness.judge(flags.judge_model))
+                judge = await stack.enter_async_context(harness.judge(model=flags.judge_model))
             total = len(cases[: flags.max_cases]) * flags.repeat
             report = await evals.run(
                 cases,
                 folder=folder,
-                agent=harness.agent(flags.model) if is_real else None,
+                agent=harness.agent(model=flags.model) if is_real else None,
                 judge=judge,
                 workspace=harness.workspace(sandbox=flags.sandbox),
                 repeat=flags.repeat,
@@ -93,12 +93,12 @@ def _cancel_on_signals() -> list[int]:
 
 
 @contextmanager
-def _progress(total: int, *, quiet: bool) -> Iterator[Callable[[evals.Result], None]]:
+def _progress(total: int, *, quiet: bool) -> Iterator[Callable[[evals.CaseResult], None]]:
     """Show a line for each result, and on a terminal a bar under them."""
     on_terminal = bool(sys.stderr and sys.stderr.isatty())
     with tqdm(total=total, unit=" cases", leave=False, disable=not on_terminal) as bar:
 
-        def progress(result: evals.Result) -> None:
+        def progress(result: evals.CaseResult) -> None:
             bar.update()
             if not quiet:
                 with bar.external_write_mode():
@@ -107,7 +107,7 @@ def _progress(total: int, *, quiet: bool) -> Iterator[Callable[[evals.Result], N
         yield progress
 
 
-def _show_result(result: evals.Result) -> None:
+def _show_result(result: evals.CaseResult) -> None:
     verdict = "pass" if result.success else "FAIL"
     why = (f"      {one_line(it.splitlines()[0]):.300}" for it in result.problems)
     show("\n".join([f"{verdict}  {result.label} ({result.duration_ms / 1000:.1f} s)", *why]))
@@ -148,7 +148,8 @@ def _promote(flags: Namespace) -> int:
 
 
 def _trend(flags: Namespace) -> int:
-    summaries = evals.trend(folder := _folder(flags), limit=flags.limit, save=True)
+    folder = _folder(flags)
+    summaries = evals.trend(folder=folder, limit=flags.limit, save=True)
     if flags.json:
         show_json([it.to_dict() for it in summaries], indent=2)
     elif summaries:

@@ -11,16 +11,16 @@ from qi_core.evals._harness import Harness
 from qi_core.evals._history import Comparison, compare, promote, trend
 from qi_core.evals._langfuse import export_to_langfuse
 from qi_core.evals._loading import load_cases
-from qi_core.evals._results import Check, Report, Result, Scores, Summary
+from qi_core.evals._results import CaseResult, Check, Report, Scores, Summary
 from qi_core.evals._running import run
 
 __all__ = [
     "Case",
+    "CaseResult",
     "Check",
     "Comparison",
     "Harness",
     "Report",
-    "Result",
     "Scores",
     "Summary",
     "compare",

@@ -7,7 +7,7 @@ from qi_core import Budget, Prompt, Request, Runtime, Tool, ToolResult, Workspac
 from qi_core._conversation._tokens import estimate
 from qi_core._json import as_text
 from qi_core.errors import ConfigError
-from qi_core.evals._case import Case, Script, ScriptedStep, ScriptedTool
+from qi_core.evals._case import Script, ScriptedStep, ScriptedTool, Spec
 from qi_core.evals._ledger import Ledger
 from qi_core.evals._record import Failure, Record
 from qi_core.evals._tool_names import check_trajectory, offered
@@ -48,7 +48,7 @@ def _tool(given: ScriptedTool) -> Tool:
 
 
 async def work(
-    agent: Agent, case: Case, workspace: Workspace, ledger: Ledger, record: Record
+    agent: Agent, case: Spec, workspace: Workspace, ledger: Ledger, record: Record
 ) -> None:
     """Run the turn. The record has what happened, also if this raises."""
     if not isinstance(runtime := agent(workspace), Runtime):
@@ -86,7 +86,7 @@ async def work(
         record.failure = Failure(result.status, reason or f"The turn ended as {result.status}.")
 
 
-def _budget(case: Case, runtime: Runtime, ledger: Ledger) -> Budget:
+def _budget(case: Spec, runtime: Runtime, ledger: Ledger) -> Budget:
     """A turn's budget overrides the agent's own, so it takes in that where it is smaller."""
     own = runtime._engine.agent.budget or Budget()
     steps = own.steps, case.real.max_steps if case.mode == "real" else None

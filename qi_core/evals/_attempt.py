@@ -16,12 +16,12 @@ from qi_core._messages import shorten
 from qi_core._tasks import describe, uninterrupted
 from qi_core.errors import ConfigError, ModelError
 from qi_core.evals import _agents, _judge, _safety, _scoring, _stage
-from qi_core.evals._case import Case
+from qi_core.evals._case import Spec
 from qi_core.evals._folder import RunFolder
 from qi_core.evals._ledger import Ledger
 from qi_core.evals._masking import Mask, masked
 from qi_core.evals._record import Call, Failure, Record
-from qi_core.evals._results import Check, Result, mean
+from qi_core.evals._results import CaseResult, Check, mean
 from qi_core.workspaces import SandboxWorkspace
 
 _FINAL_CHARS = 10_000
@@ -41,7 +41,7 @@ class Rig:
 
 
 class Attempt:
-    def __init__(self, case: Case, repeat: int, rig: Rig) -> None:
+    def __init__(self, case: Spec, repeat: int, rig: Rig) -> None:
         self._case, self._repeat, self._rig = case, repeat, rig
         self._record = Record()
         self._checks: list[Check] = []
@@ -49,7 +49,7 @@ class Attempt:
         self._judge_score: float | None = None
         self._sandboxed = False
 
-    async def run(self) -> Result:
+    async def run(self) -> CaseResult:
         """Whatever goes wrong is in the result, so one case cannot end the run."""
         started, record = datetime.now(UTC), self._record
         try:
@@ -104,7 +104,7 @@ class Attempt:
             if len(self._checks) == 1 and not record.failure:
                 record.failure = Failure("judge", "Only a judge can pass this case. Give --judge.")
 
-    def _conclude(self, started: datetime, root: Path | None) -> Result:
+    def _conclude(self, started: datetime, root: Path | None) -> CaseResult:
         """Store the trace and its kin, and return the result. It blocks."""
         case, record, mask = self._case, self._record, self._rig.mask
         failed = [it.name.partition(".")[0] for it in self._checks if it.passed is False]
@@ -133,7 +133,7 @@ class Attempt:
             "reproduce": self._command_line(),
             **_measures(record),
         }
-        return Result.model_validate(fields | masked(unmasked, mask))
+        return CaseResult.model_validate(fields | masked(unmasked, mask))
 
     def _store(self, workspace: Path | None) -> dict[str, str | None]:
         record, folder, mask = self._record, self._rig.folder, self._rig.mask

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import attrs
 import pydantic
 from pydantic import PositiveInt
 
@@ -109,11 +110,8 @@ def _mode(given: object) -> object:
     return OTHER_NAMES.get(given, given) if isinstance(given, str) else given
 
 
-class Case(Part):
-    """A task, how it is carried out, and what must hold afterwards. Get one from `load_cases`.
-
-    Only `id`, `name`, `mode`, `tags`, `difficulty` and `file` are promised. The rest may change.
-    """
+class Spec(Part):
+    """All that is written of a case."""
 
     id: Annotated[str, pydantic.Field(pattern=f"^{NAME}$")]
     name: str = ""
@@ -135,7 +133,6 @@ class Case(Part):
 
     @property
     def file(self) -> Path | None:
-        """The file that it is in, if it was not given as a dict."""
         return self._file
 
     @pydantic.model_validator(mode="after")
@@ -161,6 +158,33 @@ class Case(Part):
                     "Use verify."
                 )
         return self
+
+
+@attrs.frozen(kw_only=True)
+class Case:
+    """A task, and what must hold afterwards. `run` takes only those that `load_cases` returns."""
+
+    id: str
+    name: str
+    mode: Mode
+    tags: tuple[str, ...]
+    difficulty: Difficulty | None
+    file: Path | None
+    """The file that it is in, if it was not given as a dict."""
+    _spec: Spec | None = attrs.field(default=None, init=False, repr=False, hash=False)
+
+
+def as_case(spec: Spec) -> Case:
+    case = Case(
+        id=spec.id,
+        name=spec.name,
+        mode=spec.mode,
+        tags=tuple(spec.tags),
+        difficulty=spec.difficulty,
+        file=spec.file,
+    )
+    object.__setattr__(case, "_spec", spec)
+    return case
 
 
 def _keys(value: object, at: str = "") -> Iterator[str]:

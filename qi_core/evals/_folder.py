@@ -12,7 +12,7 @@ from qi_core import _disk
 from qi_core._json import dump_line
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.evals import _reports
-from qi_core.evals._results import Result, Summary
+from qi_core.evals._results import CaseResult, Summary
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}"
 """What may name a case, a run or a baseline, and so a file."""
@@ -67,12 +67,14 @@ class RunFolder:
                 shutil.copytree(root, self.path / WORKSPACES / name, symlinks=True)
         return f"{WORKSPACES}/{name}" if (self.path / WORKSPACES / name).is_dir() else None
 
-    def add(self, result: Result) -> None:
+    def add(self, result: CaseResult) -> None:
         """Store a result at once, so that it outlives a kill."""
         with self._writing(), open(self.path / "cases.jsonl", "ab") as file:
             file.write(dump_line(result.to_dict()))
 
-    def finish(self, summary: Summary, results: Sequence[Result], formats: Sequence[str]) -> None:
+    def finish(
+        self, summary: Summary, results: Sequence[CaseResult], formats: Sequence[str]
+    ) -> None:
         self.write("cases.jsonl", b"".join(dump_line(it.to_dict()) for it in results))
         for name, render in (REPORTS[it] for it in formats if it in REPORTS):
             self.write(name, render(summary, results).encode())
@@ -91,11 +93,11 @@ def read_summary(run: Path) -> Summary:
         return Summary.model_validate_json(file.read_bytes())
 
 
-def read_results(run: Path) -> list[Result]:
+def read_results(run: Path) -> list[CaseResult]:
     """Return them all, or raise InvalidInput."""
     summary = read_summary(run)
     with _reading(file := run / "cases.jsonl"):
-        results = [*map(Result.model_validate_json, file.read_bytes().splitlines())]
+        results = [*map(CaseResult.model_validate_json, file.read_bytes().splitlines())]
     if len(results) < summary.attempts + bool(summary.stopped):  # as after a full disk
         raise InvalidInput(f"{file} lacks some of its results. Run the cases again.")
     return results

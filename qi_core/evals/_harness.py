@@ -45,7 +45,7 @@ class Harness:
         """What to tell the user of settings that are ignored because the project is not trusted."""
         return ignored(self._config)
 
-    def agent(self, model: str | None = None) -> Callable[[Workspace], Runtime]:
+    def agent(self, *, model: str | None = None) -> Callable[[Workspace], Runtime]:
         """Return an `agent=` for `run`: the coding agent, on this model or else the default one.
 
         It has the file tools and `bash`, and follows context files and the user's permissions.
@@ -72,7 +72,7 @@ class Harness:
 
         return build
 
-    def judge(self, model: str | None = None) -> Runtime:
+    def judge(self, *, model: str | None = None) -> Runtime:
         """Return a `judge=` for `run`, which is yours to close.
 
         Its model is this one, else `evals.judgeModel`, else the summary model, else the default.

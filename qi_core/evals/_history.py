@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,27 +19,30 @@ from qi_core.evals._folder import (
     read_summary,
 )
 from qi_core.evals._reports import trend_markdown
-from qi_core.evals._results import Result, Stored, Summary, is_attempt
+from qi_core.evals._results import CaseResult, Stored, Summary, is_attempt
 
 StrPath = str | os.PathLike[str]
 
 
 class Comparison(Stored):
-    """Two runs, and the ids of the cases in which they differ."""
+    """Two runs, and the ids of the cases in which they differ.
+
+    Only its fields and `to_dict()` are promised.
+    """
 
     baseline: Summary
     candidate: Summary
-    regressed: Sequence[str]
+    regressed: tuple[str, ...]
     """Those that pass a smaller share of their repeats, or that are new and fail."""
-    improved: Sequence[str]
+    improved: tuple[str, ...]
     """Those that pass a larger share, unless the candidate left their rubric unjudged."""
-    added: Sequence[str]
+    added: tuple[str, ...]
     """Those that only the candidate has."""
-    removed: Sequence[str]
+    removed: tuple[str, ...]
     """Those that only the baseline has."""
 
 
-def trend(folder: StrPath, *, limit: int = 30, save: bool = False) -> list[Summary]:
+def trend(*, folder: StrPath, limit: int = 30, save: bool = False) -> list[Summary]:
     """Return the newest runs of an evals folder, oldest first, without those that are unreadable.
 
     There are at most `limit`. Only with `save` does it write, to trends/trend.json and
@@ -73,10 +76,10 @@ def compare(baseline: StrPath, candidate: StrPath, *, folder: StrPath) -> Compar
     return Comparison(
         baseline=read_summary(first),
         candidate=read_summary(second),
-        regressed=[id for id, rate in new.items() if rate < old.get(id, 1)],
-        improved=[id for id, rate in new.items() if rate > old.get(id, 1) and id not in unjudged],
-        added=[id for id in new if id not in old],
-        removed=[id for id in old if id not in new],
+        regressed=tuple(id for id, rate in new.items() if rate < old.get(id, 1)),
+        improved=tuple(id for id in new if new[id] > old.get(id, 1) and id not in unjudged),
+        added=tuple(id for id in new if id not in old),
+        removed=tuple(id for id in old if id not in new),
     )
 
 
@@ -135,7 +138,7 @@ def _find(given: StrPath, folder: Path, *kinds: str) -> Path:
     )
 
 
-def _pass_rates(results: Iterable[Result]) -> dict[str, float]:
+def _pass_rates(results: Iterable[CaseResult]) -> dict[str, float]:
     verdicts = defaultdict[str, list[bool]](list)
     for result in results:
         verdicts[result.id].append(result.success)

@@ -12,7 +12,7 @@ import attrs
 
 from qi_core._json import Json, as_text
 from qi_core.errors import QiError
-from qi_core.evals._results import Report, Result, is_attempt
+from qi_core.evals._results import CaseResult, Report, is_attempt
 from qi_core.extensions import Langfuse
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class _Export:
             for start in range(0, len(scores), _AT_ONCE):
                 await post("scores", scores[start : start + _AT_ONCE])
 
-    def _item(self, result: Result) -> Json:
+    def _item(self, result: CaseResult) -> Json:
         text = {"prompt": result.prompt} if self.record_io else {}
         return {
             "id": self._item_id(result),
@@ -73,7 +73,7 @@ class _Export:
             "metadata": result.model_dump(mode="json", include={"mode", "difficulty", "tags"}),
         }
 
-    def _item_id(self, result: Result) -> str:
+    def _item_id(self, result: CaseResult) -> str:
         """It is the same in each run, so that an item is updated, and differs between datasets."""
         return _short_hash(self.dataset, result.id)
 
@@ -124,14 +124,14 @@ class _Export:
         context = set_span_in_context(parent, Context()) if parent else Context()
         return tracer.start_span(name, context, attributes=attributes, start_time=time)
 
-    def _outcome(self, result: Result) -> Mapping[str, str]:
+    def _outcome(self, result: CaseResult) -> Mapping[str, str]:
         fields = {"input": result.prompt, "output": result.final} if self.record_io else {}
         if not result.success:
             why = "\n".join(result.problems) if self.record_io else str(result.error_type)
             fields |= {"level": "ERROR", "status_message": why}
         return {f"langfuse.observation.{key}": value for key, value in fields.items()}
 
-    def _membership(self, result: Result, span: "Span", dataset_id: str) -> Mapping[str, str]:
+    def _membership(self, result: CaseResult, span: "Span", dataset_id: str) -> Mapping[str, str]:
         summary = self.report.summary
         fields = {
             "id": _short_hash(dataset_id, summary.id, summary.started.isoformat()),
@@ -142,7 +142,7 @@ class _Export:
         }
         return {f"langfuse.experiment.{key}": value for key, value in fields.items()}
 
-    def _scores(self, result: Result, span: "Span") -> Iterator[Json]:
+    def _scores(self, result: CaseResult, span: "Span") -> Iterator[Json]:
         figures, environment = result.to_dict(), self.langfuse.environment
         place = {**_ids(span), **({"environment": environment} if environment else {})}
         for name in ("success", "score", "progressRate", "judgeScore", "toolExecutionValidity"):

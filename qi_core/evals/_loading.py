@@ -9,7 +9,7 @@ import pydantic
 import regex
 
 from qi_core.errors import ConfigError, InvalidInput
-from qi_core.evals._case import OTHER_NAMES, Case, Difficulty, Mode
+from qi_core.evals._case import OTHER_NAMES, Case, Difficulty, Mode, Spec, as_case
 from qi_core.evals._masking import masker
 from qi_core.evals._parsing import parse
 from qi_core.evals._schema import Part, Some, compiled
@@ -27,7 +27,7 @@ _WHY = {
 
 
 class _Suite(Part):
-    cases: Some[Case]
+    cases: Some[Spec]
 
 
 def load_cases(
@@ -84,12 +84,12 @@ def load_cases(
             if cases
             else "There is no case. Give a .yaml or .json file, or a folder with some."
         )
-    return chosen
+    return [*map(as_case, chosen)]
 
 
-def check_distinct(cases: Iterable[Case]) -> None:
+def check_distinct(cases: Iterable[Spec]) -> None:
     """Ids name files, and some file systems take Ab for ab."""
-    seen: dict[str, Case] = {}
+    seen: dict[str, Spec] = {}
     for case in cases:
         if other := seen.get(case.id.lower()):
             places = dict.fromkeys(str(it.file or "a dict") for it in (other, case))
@@ -99,16 +99,16 @@ def check_distinct(cases: Iterable[Case]) -> None:
         seen[case.id.lower()] = case
 
 
-def _cases_in(source: str | os.PathLike[str] | Mapping[str, Any]) -> Sequence[Case]:
+def _cases_in(source: str | os.PathLike[str] | Mapping[str, Any]) -> Sequence[Spec]:
     if isinstance(source, Mapping):
         return _validated(dict(source), None)
     path = Path(source)
     return _search(path) if os.path.isdir(path) else _validated(parse(path), path)
 
 
-def _search(top: Path) -> list[Case]:
+def _search(top: Path) -> list[Spec]:
     """Read the files under a folder, but for those in a folder that a case copies."""
-    read: dict[Path, Sequence[Case] | ConfigError] = {}
+    read: dict[Path, Sequence[Spec] | ConfigError] = {}
     copied: set[Path] = set()
     searched: set[str] = set()
 
@@ -132,7 +132,7 @@ def _search(top: Path) -> list[Case]:
                 read[file] = error
         folders[:] = sorted(it for it in folders if is_ours(Path(folder, it)))
 
-    found: list[Case] = []
+    found: list[Spec] = []
     # A broken case claims no fixture. Its own error is the one to show, and it lies higher up.
     for file in sorted(filter(is_ours, read), key=lambda it: len(it.parts)):
         if isinstance(content := read[file], ConfigError):
@@ -141,16 +141,16 @@ def _search(top: Path) -> list[Case]:
     return found
 
 
-def _folders_of(case: Case) -> tuple[Path | None, Path | None]:
+def _folders_of(case: Spec) -> tuple[Path | None, Path | None]:
     return case.setup.fixture, case.verify.files if case.verify else None
 
 
-def _validated(data: object, file: Path | None) -> Sequence[Case]:
+def _validated(data: object, file: Path | None) -> Sequence[Spec]:
     context = {"file": file, "folder": file.parent if file else Path()}
     try:
         if isinstance(data, dict) and "cases" in data:
             return _Suite.model_validate(data, context=context).cases
-        return [Case.model_validate(data, context=context)]
+        return [Spec.model_validate(data, context=context)]
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False)[0]
     why = _WHY.get(first["type"], first["msg"].removeprefix("Value error, "))

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from xml.etree import ElementTree
 
 from qi_core._sessions._markdown import _escaped, _fenced
-from qi_core.evals._results import Result, Scores, Summary
+from qi_core.evals._results import CaseResult, Scores, Summary
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]")
 _SCORES = ("Passed", "Score", "Progress")
 
 
-def markdown(summary: Summary, results: Sequence[Result]) -> str:
+def markdown(summary: Summary, results: Sequence[CaseResult]) -> str:
     parts = [f"# Eval run {_escaped(summary.id)}", _runs([summary])]
     if groups := summary.by_difficulty.items():
         parts.append(_table(["Difficulty", *_SCORES], ([k, *_scores(it)] for k, it in groups)))
@@ -26,7 +26,7 @@ def trend_markdown(summaries: Sequence[Summary]) -> str:
     return f"# Eval trend\n\n{_runs(summaries)}\n"
 
 
-def junit(summary: Summary, results: Sequence[Result]) -> str:
+def junit(summary: Summary, results: Sequence[CaseResult]) -> str:
     errors = sum(it.error is not None for it in results)
     totals = {
         "name": f"qi eval {summary.id}",
@@ -82,7 +82,7 @@ def _spending(tokens: int, cost: float | None, duration_ms: int) -> list[str]:
     return [f"{tokens:,}", dollars, f"{duration_ms / 1000:.1f}"]
 
 
-def _row(it: Result) -> list[str]:
+def _row(it: CaseResult) -> list[str]:
     verdict = "passed" if it.success else f"failed ({it.error_type})"
     if it.unjudged:
         verdict += ", not judged"
@@ -94,7 +94,7 @@ def _row(it: Result) -> list[str]:
     ]
 
 
-def _failure(it: Result) -> Iterator[str]:
+def _failure(it: CaseResult) -> Iterator[str]:
     yield f"### {_escaped(it.label)}"
     yield _fenced("\n".join(it.problems), "text")
     if it.final:

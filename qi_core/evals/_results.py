@@ -30,7 +30,10 @@ class Stored(pydantic.BaseModel):
 
 
 class Check(Stored):
-    """The verdict on one assertion."""
+    """The verdict on one assertion.
+
+    Only its fields and `to_dict()` are promised.
+    """
 
     name: str
     """Its key in the case, such as `final.contains`."""
@@ -40,8 +43,11 @@ class Check(Stored):
     """Why it did not pass, or what the judge said."""
 
 
-class Result(Stored):
-    """One attempt at one case. Its paths start at the folder of its run."""
+class CaseResult(Stored):
+    """One attempt at one case. Its paths start at the folder of its run.
+
+    Only its fields, properties and `to_dict()` are promised.
+    """
 
     id: str
     """The case's."""
@@ -49,7 +55,7 @@ class Result(Stored):
     """Which attempt at that case this is, from 1."""
     mode: str | None = None
     difficulty: str | None = None
-    tags: Sequence[str] = ()
+    tags: tuple[str, ...] = ()
     model: str | None = None
     started: pydantic.AwareDatetime
     duration_ms: int = 0
@@ -58,14 +64,14 @@ class Result(Stored):
     """Whether it came to its end, and no check failed."""
     score: float = 0
     """The share of its checks that passed, or 0 with an `error`."""
-    checks: Sequence[Check] = ()
+    checks: tuple[Check, ...] = ()
     error: str | None = None
     """What kept the attempt from coming to its end."""
     error_type: str | None = None
     """The kind of that, or else the family of the first check that failed."""
     progress_rate: float = 0
     """The share of its checkpoints that it reached. With none, 1 for a success."""
-    progress_timeline: Sequence[Mapping[str, Any]] = ()
+    progress_timeline: tuple[Mapping[str, Any], ...] = ()
     """For each `step`, the checkpoints that it `reached`, and the `progressRate` by then."""
     judge_score: float | None = None
     """From 0 to 1, if a judge gave one."""
@@ -84,7 +90,7 @@ class Result(Stored):
     """The agent's answer or the program's standard output, cut to 10,000 characters."""
     exit_code: int | None = None
     """That of a subprocess case's program."""
-    changed_files: Sequence[str] = ()
+    changed_files: tuple[str, ...] = ()
     reproduce: str | None = None
     """The command that runs this case again, if it came from a file."""
     trace: str | None = None
@@ -105,14 +111,17 @@ class Result(Stored):
         return any(it.passed is None for it in self.checks)
 
     @property
-    def problems(self) -> list[str]:
+    def problems(self) -> tuple[str, ...]:
         """Why it failed: the error, and each check that did not hold. Empty for a success."""
-        failed = [f"{it.name}: {it.detail}" for it in self.checks if it.passed is False]
-        return [self.error, *failed] if self.error else failed
+        failed = tuple(f"{it.name}: {it.detail}" for it in self.checks if it.passed is False)
+        return (self.error, *failed) if self.error else failed
 
 
 class Scores(Stored):
-    """How a group of attempts did. The rates are means, from 0 to 1."""
+    """How a group of attempts did. The rates are means, from 0 to 1.
+
+    Only its fields and `to_dict()` are promised.
+    """
 
     attempts: int
     passed: int
@@ -122,7 +131,10 @@ class Scores(Stored):
 
 
 class Summary(Scores):
-    """A run in figures, as in its run.json. Tokens and cost include the judge's."""
+    """A run in figures, as in its run.json. Tokens and cost include the judge's.
+
+    Only its fields, properties and `to_dict()` are promised.
+    """
 
     version: Literal[1] = 1
     id: str
@@ -143,14 +155,17 @@ class Summary(Scores):
 
 @attrs.frozen(kw_only=True)
 class Report:
-    """What `run` returns: the figures of a run, each attempt's result, and where they are kept."""
+    """What `run` returns: the figures of a run, each attempt's result, and where they are kept.
+
+    Only its fields and properties are promised.
+    """
 
     summary: Summary
-    results: Sequence[Result]
+    results: tuple[CaseResult, ...]
     """In the order of the cases. If the run stopped early, a last one says why."""
     folder: Path
     """Where its files are."""
-    notices: Sequence[str] = ()
+    notices: tuple[str, ...] = ()
     """What a person should know, such as that the disk is full."""
 
     @property
@@ -159,7 +174,7 @@ class Report:
         return all(it.success for it in self.results)
 
 
-def is_attempt(result: Result) -> bool:
+def is_attempt(result: CaseResult) -> bool:
     """All are, but for the one that says why a run stopped early."""
     return not result.id.startswith(RUN_LIMITS)
 
@@ -170,7 +185,7 @@ def mean(values: Iterable[float]) -> float:
     return round(math.fsum(listed) / len(listed), 4) if listed else 0
 
 
-def scores(results: Sequence[Result]) -> Scores:
+def scores(results: Sequence[CaseResult]) -> Scores:
     return Scores(
         attempts=len(results),
         passed=sum(it.success for it in results),

@@ -12,13 +12,13 @@ from qi_core import Budget, Runtime, Workspace
 from qi_core._tasks import uninterrupted
 from qi_core.errors import InvalidInput
 from qi_core.evals._attempt import Attempt, Rig
-from qi_core.evals._case import Case, Difficulty
+from qi_core.evals._case import Case, Difficulty, Spec
 from qi_core.evals._folder import REPORTS, RunFolder
 from qi_core.evals._ledger import Ledger
 from qi_core.evals._loading import check_distinct
 from qi_core.evals._masking import masker
 from qi_core.evals._record import Failure
-from qi_core.evals._results import RUN_LIMITS, Report, Result, Summary, scores
+from qi_core.evals._results import RUN_LIMITS, CaseResult, Report, Summary, scores
 from qi_core.evals._stage import local_workspace
 
 
@@ -36,7 +36,7 @@ async def run(
     name: str | None = None,
     formats: Sequence[str] = ("md", "junit"),
     mask: Callable[[str], str] | None = None,
-    progress: Callable[[Result], object] | None = None,
+    progress: Callable[[CaseResult], object] | None = None,
 ) -> Report:
     """Run the cases, each in a throw-away folder, and write the results to `folder`/runs.
 
@@ -58,8 +58,7 @@ async def run(
         mask: Takes your keys out of text. Those in the environment are taken out anyway.
         progress: Hears of each result as it comes. It may be async.
     """
-    cases = [*cases]
-    _check_cases(cases, has_agent=agent is not None)
+    specs = _checked(cases, has_agent=agent is not None)
     _check_options(
         agent, judge, formats, repeat=repeat, concurrency=concurrency, max_cases=max_cases
     )
@@ -72,10 +71,10 @@ async def run(
         ledger=Ledger(budget or Budget()),
         folder=RunFolder(Path(folder), name or f"{started:%Y%m%dT%H%M%S}-{os.urandom(2).hex()}"),
     )
-    planned = [(case, number) for case in cases[:max_cases] for number in range(1, repeat + 1)]
-    done: dict[int, Result] = {}
+    planned = [(case, number) for case in specs[:max_cases] for number in range(1, repeat + 1)]
+    done: dict[int, CaseResult] = {}
 
-    async def work(queue: Iterator[tuple[int, tuple[Case, int]]]) -> None:
+    async def work(queue: Iterator[tuple[int, tuple[Spec, int]]]) -> None:
         for index, (case, number) in queue:
             if rig.ledger.exceeded():
                 return
@@ -91,7 +90,7 @@ async def run(
             for _ in planned[:concurrency]:
                 group.create_task(work(queue))
         stop = rig.ledger.exceeded()
-        if not stop and max_cases and len(cases) > max_cases:
+        if not stop and max_cases and len(specs) > max_cases:
             stop = Failure("maxCases", f"The run went past its limit of {max_cases} cases.")
     except ExceptionGroup as errors:  # from `progress`
         raise errors.exceptions[0] from None
@@ -99,16 +98,19 @@ async def run(
         results = [done[index] for index in sorted(done)]
         summary = _summary(rig, started, results, stop)
         if stop:
-            results.append(_stopped(stop, len(cases) * repeat - len(done)))
+            results.append(_stopped(stop, len(specs) * repeat - len(done)))
         await uninterrupted(asyncio.to_thread(rig.folder.finish, summary, results, formats))
     notices = rig.folder.notices
     if unjudged := {it.id for it in results if it.unjudged}:
         notices.append(f"The rubric was not judged in: {', '.join(sorted(unjudged))}.")
-    return Report(summary=summary, results=results, folder=rig.folder.path, notices=notices)
+    return Report(
+        summary=summary, results=tuple(results), folder=rig.folder.path, notices=tuple(notices)
+    )
 
 
-def _check_cases(cases: Sequence[Case], *, has_agent: bool) -> None:
-    if not cases or not all(isinstance(it, Case) for it in cases):
+def _checked(given: Iterable[Case], *, has_agent: bool) -> list[Spec]:
+    found = [it._spec if isinstance(it, Case) else None for it in given]
+    if not (cases := [*filter(None, found)]) or not all(found):
         raise InvalidInput("There is no case to run. Give what load_cases() returns.")
     check_distinct(cases)
     if not has_agent and (real := [it.id for it in cases if it.mode == "real"]):
@@ -117,6 +119,7 @@ def _check_cases(cases: Sequence[Case], *, has_agent: bool) -> None:
             f"A real model is needed for {real[0]}{others}, and may cost money. Give "
             "--allow-real-model (in Python, agent=), or choose other cases with --mode."
         )
+    return cases
 
 
 def _check_options(
@@ -133,14 +136,14 @@ def _check_options(
             raise InvalidInput(f"{option} is {count}. Give 1 or more.")
 
 
-def _stopped(stop: Failure, left: int) -> Result:
+def _stopped(stop: Failure, left: int) -> CaseResult:
     error = stop.message + (f" Attempts with no result: {left}." if left else "")
     id = f"{RUN_LIMITS}.{stop.kind}"
-    return Result(id=id, started=datetime.now(UTC), error=error, error_type="limit")
+    return CaseResult(id=id, started=datetime.now(UTC), error=error, error_type="limit")
 
 
 def _summary(
-    rig: Rig, started: datetime, results: Sequence[Result], stop: Failure | None
+    rig: Rig, started: datetime, results: Sequence[CaseResult], stop: Failure | None
 ) -> Summary:
     groups = {key: [it for it in results if it.difficulty == key] for key in get_args(Difficulty)}
     return Summary(

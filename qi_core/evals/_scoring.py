@@ -9,7 +9,7 @@ import regex
 
 from qi_core._json import as_text
 from qi_core.errors import ConfigError
-from qi_core.evals._case import Case
+from qi_core.evals._case import Spec
 from qi_core.evals._expect import (
     Budgets,
     Checkpoint,
@@ -44,7 +44,7 @@ def _as_seen_by(sought: str, text: str) -> str:
     return text if regex.search(r"\r|\\(r|x0[dD])", sought) else text.replace("\r\n", "\n")
 
 
-def score(case: Case, record: Record) -> Iterator[Check]:
+def score(case: Spec, record: Record) -> Iterator[Check]:
     """Check all but safety and the judge's rubric. It blocks."""
     expect = case.expect
     if case.verify and (verified := record.verified):

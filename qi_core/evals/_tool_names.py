@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from qi_core import Runtime, Tool
 from qi_core.errors import ConfigError
-from qi_core.evals._case import Case
+from qi_core.evals._case import Spec
 from qi_core.evals._schema import own_name
 
 _BUILT_IN = {
@@ -28,7 +28,7 @@ def offered(tools: Sequence[Tool], listed: Sequence[str] | None) -> list[str]:
     return [names[own_name(it)] for it in listed]
 
 
-async def check_trajectory(case: Case, runtime: Runtime, tools: Sequence[Tool]) -> None:
+async def check_trajectory(case: Spec, runtime: Runtime, tools: Sequence[Tool]) -> None:
     """Raise ConfigError for a misspelt name, since forbidding one could never fail."""
     agent = runtime._engine.agent  # which also has the tools that are deferred
     scripted = (it.name for step in case.script.steps for it in step.calls) if case.script else ()
@@ -38,7 +38,7 @@ async def check_trajectory(case: Case, runtime: Runtime, tools: Sequence[Tool]) 
             raise _no_such_tool("expect.trajectory", name, tools)
 
 
-def _asserted(case: Case) -> Iterator[str]:
+def _asserted(case: Spec) -> Iterator[str]:
     if it := case.expect.trajectory:
         for names in (it.strict, it.unordered, it.subset, it.required_tools, it.forbidden_tools):
             yield from names or ()
