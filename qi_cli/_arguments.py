@@ -6,11 +6,16 @@ import re
 import sys
 from collections.abc import Callable
 from itertools import islice, takewhile
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from qi_cli import __version__
 
 LEVELS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
+SANDBOX_MODES = ("read-only", "workspace-write", "danger-full-access")
+_TRUST = (
+    ("-a", "--approve", True, "trust this project for this run"),
+    ("-na", "--no-approve", False, "do not, whatever was decided"),
+)
 _FILE_BYTES = 1_000_000
 _HEADLESS = ("-p", "--print", "--mode", "--dump-system-prompt", "--list-models", "--export")
 
@@ -37,6 +42,10 @@ exit codes: 0 done; 1 failed, or no such session; 2 usage or configuration;
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.allow_abbrev = False  # one that works today would break when a flag is added
+
     def error(self, message: str) -> NoReturn:
         shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
         self.exit(2, f"qi: {shown}. See {self.prog} --help.\n")
@@ -49,7 +58,6 @@ def _parser() -> Parser:
         description="A coding agent for this folder. With -p, piped input joins the prompt.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add("prompt", nargs="*", metavar="PROMPT", help="put -- before one that starts with a dash")
@@ -71,7 +79,7 @@ def _parser() -> Parser:
     add("--provider", metavar="NAME")
     add("--api-key", metavar="KEY", help="for that model's provider")
     add("--thinking", choices=LEVELS, metavar="LEVEL", help=", ".join(LEVELS))
-    add("--models", type=_names, metavar="LIST", help="those that ctrl+p goes through")
+    add("--models", type=as_names, metavar="LIST", help="those that ctrl+p goes through")
     add("--list-models", nargs="?", const="", metavar="WORD", help="those that can be used; exit")
 
     add = parser.add_argument_group("session").add_argument
@@ -92,13 +100,12 @@ def _parser() -> Parser:
     add("--force", action="store_true", help="let --export replace a file")
 
     add = parser.add_argument_group("tools and prompt").add_argument
-    names = {"type": _names, "action": "extend", "metavar": "LIST"}
+    names = {"type": as_names, "action": "extend", "metavar": "LIST"}
     add("-t", "--tools", help="only these tools", **names)  # type: ignore[arg-type]
     add("-xt", "--exclude-tools", help="all tools but these", **names)  # type: ignore[arg-type]
     add("-nt", "--no-tools", action="store_true", help="no tools at all")
     add("-nbt", "--no-builtin-tools", action="store_true", help="none of the built-in tools")
-    modes = ("read-only", "workspace-write", "danger-full-access")
-    add("--sandbox", choices=modes, metavar="MODE", help=", ".join(modes) + " (none)")
+    add_sandbox(add)
     add("--system-prompt", type=_text, metavar="TEXT|FILE", help="replace the system prompt")
     add(
         "--append-system-prompt",
@@ -113,10 +120,18 @@ def _parser() -> Parser:
     return parser
 
 
+def add_sandbox(add: Callable[..., object], *short: str) -> None:
+    about = f"{', '.join(SANDBOX_MODES)} (none)"
+    add(*short, "--sandbox", choices=SANDBOX_MODES, metavar="MODE", help=about)
+
+
+def add_trust(add: Callable[..., object], *, short: bool = True) -> None:
+    for brief, flag, trust, about in _TRUST:
+        add(*[brief] * short, flag, dest="trust", action="store_const", const=trust, help=about)
+
+
 def _add_loading(add: Callable[..., object]) -> None:
-    trust = {"dest": "trust", "action": "store_const"}
-    add("-a", "--approve", const=True, help="trust this project for this run", **trust)
-    add("-na", "--no-approve", const=False, help="do not, whatever was decided", **trust)
+    add_trust(add)
     paths = {"type": os.path.abspath, "action": "append", "metavar": "PATH"}
     add("-e", "--extension", help="load a plugin's folder or .py file", **paths)
     add("-ne", "--no-extensions", action="store_true", help="load no other plugins but our own")
@@ -236,7 +251,7 @@ def _choose_interface(parser: Parser, arguments: argparse.Namespace) -> None:
         parser.error(_NO_TERMINAL)
 
 
-def _names(text: str) -> list[str]:
+def as_names(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 

@@ -7,15 +7,14 @@ import tomllib
 from contextlib import suppress
 from typing import Any
 
-from qi_cli._arguments import LEVELS, Parser
+from qi_cli._arguments import LEVELS, SANDBOX_MODES, Parser, add_sandbox, add_trust
 
-_MODES = ("read-only", "workspace-write", "danger-full-access")
 _EFFORTS = {"none": "off", "ultra": "max", "persistent": "max"}
 _CONFIG: dict[str, tuple[str, type | tuple[str, ...]]] = {
     "model": ("model", str),
     "model_reasoning_effort": ("thinking", (*LEVELS, *_EFFORTS)),
     "openai_base_url": ("base_url", str),
-    "sandbox_mode": ("sandbox", _MODES),
+    "sandbox_mode": ("sandbox", SANDBOX_MODES),
     "sandbox_workspace_write.network_access": ("network", bool),
     "web_search": ("web_search", ("disabled", "live")),
     "approval_policy": ("approval", ("never", "on-request", "on-failure", "untrusted")),
@@ -24,16 +23,14 @@ _CONFIG: dict[str, tuple[str, type | tuple[str, ...]]] = {
 
 
 def _parser(name: str, usage: str, description: str) -> Parser:
-    parser = Parser(prog=f"qi {name}", usage=usage, description=description, allow_abbrev=False)
+    parser = Parser(prog=f"qi {name}", usage=usage, description=description)
     parser.set_defaults(module=name)
     add = parser.add_argument
     add("-C", "--cd", metavar="DIR", help="work in this folder")
     add("-m", "--model", metavar="PROVIDER/NAME")
-    add("-s", "--sandbox", choices=_MODES, metavar="MODE", help=", ".join(_MODES))
+    add_sandbox(add, "-s")
     add("--store", metavar="DIR|URL", help="keep sessions there")
-    trust: dict[str, Any] = {"dest": "trust", "action": "store_const"}
-    add("--approve", const=True, help="trust the project for this run", **trust)
-    add("--no-approve", const=False, help="do not, whatever was decided", **trust)
+    add_trust(add, short=False)  # in Codex, -a means something else
     return parser
 
 

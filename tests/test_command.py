@@ -254,3 +254,10 @@ def test_api_key_is_never_guessed_to_be_another_providers(qi, provider, configur
     qi("-p", "--model", "other/m", "--api-key", "for-other", "one")
     done = qi("-c", "-p", "--api-key", "for-other", "two")
     assert (done.returncode, b"Add --model" in done.stderr, len(provider.requests)) == (2, True, 1)
+
+
+@pytest.mark.parametrize("words", ["audit tail --sess x", "eval trend --lim 1", "config --ke"])
+def test_no_flag_is_taken_abbreviated(qi, words):
+    done = qi(*words.split())
+    assert (done.returncode, words.split("--")[1].encode() in done.stderr) == (2, True)
+    assert b"--help" in done.stderr

@@ -194,3 +194,20 @@ def test_a_signal_ends_the_commands_and_keeps_the_results(number, project):
     assert [(it.passed, it.attempts) for it in evals.trend(folder=project / ".qi/evals")] == [
         (1, 1)
     ]
+
+
+@pytest.mark.parametrize(("mode", "changed"), [("read-only", []), ("workspace-write", ["made"])])
+def test_sandbox_takes_a_mode(qi, project, mode, changed):
+    need("bwrap")
+    case = {**program(""), "cli": {"command": "touch", "args": ["made"]}}
+    write(project / "evals/a.json", case)
+    [result] = json.loads(qi("eval", "run", "--json", "--sandbox", mode).stdout)["results"]
+    assert result["changedFiles"] == changed
+    assert result["reproduce"].endswith(f"--sandbox {mode}")
+
+
+def test_a_mode_that_is_given_overrules_the_setting(project):
+    harness = evals.Harness(Config(project, settings={"sandbox": {"mode": "read-only"}}))
+    assert harness.workspace(sandbox="danger-full-access") is None
+    with pytest.raises(ConfigError, match="True is not a sandbox mode"):
+        harness.workspace(sandbox=True)

@@ -32,7 +32,6 @@ def _parser() -> Parser:
         prog="qi dashboard",
         description="Look at sessions, audit events and evals in a browser. It changes nothing.",
         epilog="There is no login: every user of this machine can open the pages.",
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add("--open", action="store_true", help="open it in a browser")

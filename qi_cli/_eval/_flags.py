@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from qi_cli._arguments import Parser, _names
+from qi_cli._arguments import Parser, add_sandbox, add_trust, as_names
 
 _RUN = "a baseline's name, a run's id or folder, or latest"
 
@@ -18,7 +18,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
 
     def action(name: str, purpose: str) -> Parser:
-        made = actions.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        made = actions.add_parser(name, help=purpose, description=purpose)
         made.add_argument("--json", action="store_true", help="print the result as JSON")
         if name != "list":
             made.add_argument(
@@ -63,12 +63,8 @@ def _add_running(parser: Parser) -> None:
     add("--model", metavar="PROVIDER/NAME", help="for real cases")
     add("--judge", action="store_true", help="have a model grade the cases with a rubric")
     add("--judge-model", metavar="PROVIDER/NAME", help="which one; this implies --judge")
-    add("--sandbox", action="store_true", help="confine commands to the case's folder")
-    for flags, trust, purpose in (
-        (["-a", "--approve"], True, "trust this project's settings for this run"),
-        (["-na", "--no-approve"], False, "do not, whatever was decided"),
-    ):
-        add(*flags, dest="trust", action="store_const", const=trust, help=purpose)
+    add_sandbox(add)
+    add_trust(add)
 
     add = parser.add_argument_group("limits of the whole run, past which it fails").add_argument
     for flag in ("--max-cases", "--max-duration-ms", "--max-total-tokens"):
@@ -77,14 +73,14 @@ def _add_running(parser: Parser) -> None:
 
     add = parser.add_argument_group("reports").add_argument
     add("--name", help="the run's id; by default, the time")
-    add("--report", type=_names, default=["md", "junit"], metavar="LIST", help="json, md, junit")
+    add("--report", type=as_names, default=["md", "junit"], metavar="LIST", help="json, md, junit")
     add("--langfuse", action=argparse.BooleanOptionalAction, help="send the run to Langfuse")
     add("--langfuse-datasets", action="store_true", help="send a dataset and scores too")
 
 
 def _some_names(text: str) -> list[str]:
     """An unset variable in `--tag "$TAG"` must not choose every case."""
-    if not (names := _names(text)):
+    if not (names := as_names(text)):
         raise argparse.ArgumentTypeError("give a name, or leave the flag out")
     return names
 

@@ -14,6 +14,7 @@ from qi_core import QiError, Runtime, Workspace
 from qi_core._json import Json, dump_line
 from qi_core._messages import shorten
 from qi_core._tasks import describe, uninterrupted
+from qi_core._workspace import SandboxMode
 from qi_core.errors import ConfigError, ModelError
 from qi_core.evals import _agents, _judge, _safety, _scoring, _stage
 from qi_core.evals._case import Spec
@@ -47,7 +48,7 @@ class Attempt:
         self._checks: list[Check] = []
         self._timeline: list[Json] = []
         self._judge_score: float | None = None
-        self._sandboxed = False
+        self._sandbox: SandboxMode | None = None
 
     async def run(self) -> CaseResult:
         """Whatever goes wrong is in the result, so one case cannot end the run."""
@@ -70,7 +71,8 @@ class Attempt:
         record.root, record.before = str(root), await asyncio.to_thread(_stage.snapshot, root)
         record.after = record.before
         workspace = rig.workspace(root)
-        self._sandboxed = isinstance(workspace, SandboxWorkspace)
+        if isinstance(workspace, SandboxWorkspace):
+            self._sandbox = "read-only" if workspace._read_only else "workspace-write"
         began = time.monotonic()
         try:
             if case.cli:
@@ -155,7 +157,8 @@ class Attempt:
         words = ["qi", "eval", "run", str(case.file), "--grep", exactly]
         if case.mode == "real":
             words += ["--allow-real-model", *(["--model", model] if model else [])]
-        words += ["--judge"] * bool(case.expect.judge) + ["--sandbox"] * self._sandboxed
+        words += ["--judge"] * bool(case.expect.judge)
+        words += ["--sandbox", self._sandbox] if self._sandbox else []
         return shlex.join(words)
 
 

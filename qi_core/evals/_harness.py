@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import get_args
 
 from qi_core import Runtime, Workspace, extensions
 from qi_core._hooks import Hooks
@@ -14,6 +15,7 @@ from qi_core._load._trusting import ignored
 from qi_core._model import Model
 from qi_core._runtime._models import with_providers
 from qi_core._secrets import REDACTED
+from qi_core._workspace import SandboxMode
 from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.evals._langfuse import export_to_langfuse
@@ -92,15 +94,22 @@ class Harness:
         retry = _options.retry(self._start.settings.retry)
         return Runtime(model=name, resolve_model=resolve, retry=retry, cwd=self._config.cwd)
 
-    def workspace(self, *, sandbox: bool = False) -> Callable[[Path], Workspace] | None:
+    def workspace(
+        self, *, sandbox: SandboxMode | None = None
+    ) -> Callable[[Path], Workspace] | None:
         """Return a `workspace=` for `run` that gives each attempt a sandbox.
 
-        It is None, which `run` also takes, unless `sandbox` or the setting `sandbox.mode` asks.
+        The mode is `sandbox`, else the setting `sandbox.mode`. For "danger-full-access" it returns
+        None, which `run` also takes.
         """
-        if not (sandbox or self._start.sandboxed):
+        if (mode := sandbox or self._start.settings.sandbox.mode) not in get_args(SandboxMode):
+            modes = ", ".join(get_args(SandboxMode))
+            raise ConfigError(f"{mode!r:.60} is not a sandbox mode. Use {modes}.")
+        if mode == "danger-full-access":
             return None
         return functools.partial(
             SandboxWorkspace,
+            read_only=mode == "read-only",
             network=self._start.settings.sandbox.network,
             readable=_confinement.readable_in_sandbox(self._config),
             hidden=[self._config.user_folder],

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from qi_core.errors import InvalidInput
 
@@ -13,6 +13,10 @@ class Help(Exception):
 
 class Parser(argparse.ArgumentParser):
     """A parser that neither prints nor exits."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.allow_abbrev = False  # one that works today would break when a flag is added
 
     def print_help(self, file: object = None) -> NoReturn:
         raise Help(self.format_help())

@@ -1,5 +1,5 @@
 # Ten small tasks for a real model. Each is judged by tests that the model never sees:
-#   qi eval run examples/evals/coding --allow-real-model --sandbox
+#   qi eval run examples/evals/coding --allow-real-model --sandbox workspace-write
 cases:
   - id: paging
     <<: &task
