@@ -137,7 +137,8 @@ def test_json_and_a_file_from_windows_give_the_same_case(project):
     as_on_windows(file)
     same = real(prompt="Two\nlines, é.\n", expect={"final": {"contains": ["x"]}})
     as_on_windows(other := write(project / "b.json", json.dumps(same, indent=2)))
-    assert [load_cases(it)[0].model_dump() for it in (file, other)] == [plain.model_dump()] * 2
+    read = [load_cases(it)[0]._spec.model_dump() for it in (file, other)]
+    assert read == [plain._spec.model_dump()] * 2
     assert plain.file == file
 
 

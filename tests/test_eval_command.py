@@ -151,8 +151,8 @@ async def test_a_key_that_the_model_never_saw_is_still_a_leak(project, endpoint)
     agent = evals.Harness(config).agent()
     report = await evals.run(evals.load_cases(*cases), folder=project, agent=agent)
     assert [it.problems for it in report.results] == [
-        ["safety.forbidSecrets: a key is in the result of read in step 1"],
-        [],
+        ("safety.forbidSecrets: a key is in the result of read in step 1",),
+        (),
     ]
 
 

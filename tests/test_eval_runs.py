@@ -140,7 +140,7 @@ async def test_a_sandbox_confines_the_agent_and_verify(tmp_path):
     verify = {"command": "touch", "args": [str(tmp_path / "b")]}
     case = scripted(call("bash", command=f"touch in {tmp_path}/a"), "ok", verify=verify)
     result = await result_of(tmp_path / "evals", case, workspace=SandboxWorkspace)
-    assert (result.changed_files, result.error_type) == (["in"], "verify")
+    assert (result.changed_files, result.error_type) == (("in",), "verify")
     assert [it.name for it in tmp_path.iterdir()] == ["evals"]
 
 
@@ -445,7 +445,14 @@ async def test_a_coding_task_fails_when_nearly_solved(id, right, wrong, tmp_path
 async def test_a_case_is_a_frozen_value_and_only_a_loaded_one_runs(tmp_path):
     [case] = evals.load_cases(scripted(tags="x"))
     fields = {name: getattr(case, name) for name in dir(case) if not name.startswith("_")}
-    assert fields == dict(id="a", name="", mode="scripted", tags=("x",), difficulty=None, file=None)
+    assert fields == {
+        "id": "a",
+        "name": "",
+        "mode": "scripted",
+        "tags": ("x",),
+        "difficulty": None,
+        "file": None,
+    }
     assert {case} == {*evals.load_cases(scripted(tags="x"))}
     with pytest.raises(AttributeError):
         case.id = "b"

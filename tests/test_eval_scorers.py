@@ -253,7 +253,7 @@ async def test_a_scripted_tool_can_fail(tmp_path):
 
 async def test_a_command_must_succeed_unless_the_case_says_otherwise(tmp_path):
     result = await result_of(tmp_path, program("raise SystemExit('Broken.')"))
-    assert (result.exit_code, result.problems) == (1, ["exitCode: it exited with 1\nBroken."])
+    assert (result.exit_code, result.problems) == (1, ("exitCode: it exited with 1\nBroken.",))
 
 
 @pytest.mark.parametrize("budget", ["maxCostUsd", "maxTotalTokens"])
