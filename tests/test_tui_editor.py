@@ -188,6 +188,19 @@ async def test_history_scopes(project, tmp_path, scope, recalled):
         assert tui.draft == recalled
 
 
+async def test_history_has_limits_and_can_be_off(project, home):
+    async with screen(
+        project, *"abcd", settings={"history": {"maxLines": 2, "maxLineBytes": 5}}
+    ) as tui:
+        for text in ("one", "two", "three", "ééé"):
+            await tui.ask(text)
+    async with screen(project, "a", settings={"history": {"enabled": False}}) as tui:
+        await tui.ask("/reload")
+        await tui.ask("four")
+        assert tui.app.chat.recall() == []
+    assert [it["text"] for it in kept(home)] == ["two", "three"]
+
+
 async def test_history_redacted_listed_and_cleared(project, home):
     text = "password=" + "long " * 20 + "end"
     settings = {"history": {"redact": True, "excludeDefaults": False}}

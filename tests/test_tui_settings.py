@@ -15,7 +15,8 @@ LOOKS = {
     "startupTrace": True,
 }
 ELSEWHERE = """tui tuiMode doubleEscapeAction branchSummary.skipPrompt enabledModels history.scope
-    history.excludePatterns history.excludeDefaults history.redact""".split()  # noqa: SIM905
+    history.excludePatterns history.excludeDefaults history.redact history.enabled history.maxLines
+    history.maxLineBytes""".split()  # noqa: SIM905
 """Those that have tests of their own."""
 
 

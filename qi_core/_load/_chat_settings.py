@@ -21,7 +21,10 @@ def _or_default(default: str) -> pydantic.WrapValidator:
     return pydantic.WrapValidator(check)
 
 
-class _History(Section):
+class History(Section):
+    enabled: bool = True
+    max_lines: PositiveInt = 1000
+    max_line_bytes: PositiveInt = 32_768
     scope: Literal["project", "global", "both"] = "both"
     exclude_patterns: list[re.Pattern[str]] = pydantic.Field(default_factory=list)
     exclude_defaults: bool = True
@@ -33,7 +36,7 @@ class _BranchSummary(Section):
 
 
 class ChatSettings(Section):
-    """Read them with `Config.read`. docs/settings.md says what each means."""
+    """What a front end draws by. Read them with `Config.read`; docs/settings.md explains each."""
 
     tui: bool = True
     tui_mode: Annotated[Literal["fullscreen", "regular"], _or_default("fullscreen")] = "fullscreen"
@@ -44,9 +47,14 @@ class ChatSettings(Section):
     output_pad: NonNegativeInt = 1
     autocomplete_max_visible: PositiveInt = 5
     quiet_startup: bool = False
-    version_notice: bool = True
     startup_trace: bool = False
+
+
+class AllChatSettings(ChatSettings):
+    """With those that only the chat itself, or the crash guard, acts on."""
+
+    version_notice: bool = True
     crash_guard: bool = True
     enabled_models: list[str] = pydantic.Field(default_factory=list)
     branch_summary: _BranchSummary = pydantic.Field(default_factory=_BranchSummary)
-    history: _History = pydantic.Field(default_factory=_History)
+    history: History = pydantic.Field(default_factory=History)

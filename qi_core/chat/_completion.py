@@ -26,7 +26,7 @@ async def complete(desk: Desk, text: str) -> tuple[int, list[Option]]:
         score, every = loosely(text[1:].lower()), await descriptions(desk)
         scores = {name: it for name in every if (it := score(name.lower())) is not None}
         names = sorted(scores, key=lambda name: (scores[name], len(name) if text[1:] else 0))
-        return 0, [Option(f"/{name}", f"/{name} ", every[name]) for name in names]
+        return 0, [Option(f"/{name}", f"/{name} ", detail=every[name]) for name in names]
     if begun := re.fullmatch(r"/(\S+) (\S*)", text):
         words = await available(desk) if begun[1] == "model" else _WORDS.get(begun[1], ())
         if fitting := [it for it in words if begun[2] and begun[2] in it]:

@@ -105,7 +105,7 @@ async def offer_plan(desk: Desk, prompt: str) -> bool:
     dialog = Dialog(
         title="This looks like a large change. Plan it first?",
         options=[
-            Option("Plan first", "plan", "nothing changes until you approve"),
+            Option("Plan first", "plan", detail="nothing changes until you approve"),
             Option("Go ahead"),
         ],
         keys={"ctrl+c": "do not send"},

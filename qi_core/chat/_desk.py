@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import attrs
 
-from qi_core._load._chat_settings import ChatSettings
+from qi_core._load._chat_settings import AllChatSettings
 from qi_core._runtime._runtime import Runtime
 from qi_core._session import Session
 from qi_core._sessions import Sessions
@@ -37,7 +37,7 @@ class Desk:
 
     runtime: Runtime
     config: Config
-    settings: ChatSettings
+    settings: AllChatSettings
     files: FileIndex
     history: InputHistory
     live: Live
@@ -138,7 +138,7 @@ class Desk:
             Option(
                 it.label,
                 it.command,
-                " · ".join(cell for cell in row if cell not in ("", "*", it.label)),
+                detail=" · ".join(cell for cell in row if cell not in ("", "*", it.label)),
                 current="*" in row,
             )
             for it, row in zip(outcome.choices, rows, strict=False)

@@ -9,13 +9,11 @@ from pathlib import Path
 
 from qi_core import _disk
 from qi_core._json import Json, as_object, as_text, dump_line, loads
-from qi_core._load._chat_settings import ChatSettings
+from qi_core._load._chat_settings import AllChatSettings, History
 from qi_core.config import Config
 
 SCOPES = ("project", "global", "both")
 
-_KEPT = 1000
-_LONGEST = 20_000
 _PREVIEW_CHARS = 40
 _NAMED = r"(?:passw(?:or)?d|secret|api[_-]?key|token)\w{0,30}"
 _SECRET = re.compile(rf"""{_NAMED}(?:["']?\s*=|["']\s*:)|password:|bearer \S{{16}}""", re.I)
@@ -32,13 +30,15 @@ class InputHistory:
     """
 
     def __init__(
-        self, config: Config, settings: ChatSettings, before: "InputHistory | None"
+        self, config: Config, settings: AllChatSettings, before: "InputHistory | None"
     ) -> None:
         """`before` is the one that it replaces, at a reload."""
-        self.on: bool = before.on if before else True
+        self._settings: History = settings.history
+        self.on: bool = self._settings.enabled
+        if before and before._settings.enabled == self.on:
+            self.on = before.on  # as /history left it
         self.lines: list[str] = before.lines if before else []
         """Oldest first, and each once."""
-        self._settings = settings.history
         self._mask: Callable[[str], str] = config.mask
         folder = config.user_folder / "history"
         self._files = {
@@ -47,6 +47,8 @@ class InputHistory:
         }
 
     def load(self) -> None:
+        if not self._settings.enabled:
+            return
         texts = [as_text(it["text"]) for it in self._records() if "text" in it]
         self.lines = [*dict.fromkeys(reversed([*texts, *self.lines]))][::-1]
 
@@ -66,7 +68,7 @@ class InputHistory:
         for file in self._in(self._settings.scope):
             with _disk.Lock(file.with_suffix(".lock")):
                 records = [*_read(file), {"time": time.time(), **record}]
-                _disk.replace(file, map(dump_line, records[-_KEPT:]))
+                _disk.replace(file, map(dump_line, records[-self._settings.max_lines :]))
 
     def clear(self, scope: str) -> None:
         for file in self._in(scope):
@@ -77,7 +79,10 @@ class InputHistory:
     def _is_private(self, text: str) -> bool:
         import regex
 
-        if not text.strip() or text[0] == " " or len(text) > _LONGEST or self._mask(text) != text:
+        if not text.strip() or text[0] == " ":
+            return True
+        size = len(text.encode(errors="replace"))
+        if size > self._settings.max_line_bytes or self._mask(text) != text:
             return True
         if self._settings.exclude_defaults and _SECRET.search(text):
             return True

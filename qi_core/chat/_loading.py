@@ -10,7 +10,7 @@ from typing import Any
 from qi_core._context import Context
 from qi_core._hookspecs import hookimpl
 from qi_core._load import load_runtime
-from qi_core._load._chat_settings import ChatSettings
+from qi_core._load._chat_settings import AllChatSettings
 from qi_core._messages import Attachment
 from qi_core._runtime._runtime import Runtime
 from qi_core._session import Session
@@ -103,7 +103,7 @@ class Loader:
         self._stores.push_async_exit(runtime._engine.owned.pop_all())
         async with AsyncExitStack() as loading:
             await loading.enter_async_context(runtime)
-            settings = plugin.config.read(ChatSettings)
+            settings = plugin.config.read(AllChatSettings)
             files = FileIndex(plugin.config, runtime.workspace, desk.warn)
             loading.push_async_callback(files.aclose)
             history = InputHistory(plugin.config, settings, self._history)

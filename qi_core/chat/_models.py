@@ -49,7 +49,9 @@ async def model(desk: Desk, arguments: str) -> str | None:
         await desk.command(f"/model {arguments}")
         return None  # the footer and the transcript tell the rest
     now = desk.status.model
-    options = [Option(name, name, facts, current=name == now) for name, facts in models.items()]
+    options = [
+        Option(name, name, detail=facts, current=name == now) for name, facts in models.items()
+    ]
     keys = {"ctrl+s": "use and save as the default"}
     dialog = Dialog(title="Model", options=options, field="Search", ranked=True, keys=keys)
     if not (answer := await desk.ask(dialog)) or not answer.value:
@@ -77,9 +79,10 @@ async def scoped_models(desk: Desk, arguments: str) -> None:
         patterns = desk.settings.enabled_models
         ticked = [name for it in patterns for name in models if _covers(it, name)]
         gone = [it for it in patterns if not any(_covers(it, name) for name in models)]
-        options = [Option(f"☑ {it}", it, "[unavailable]", gone=True) for it in gone]
+        options = [Option(f"☑ {it}", it, detail="[unavailable]", gone=True) for it in gone]
         options += [
-            Option(f"{'☑' if it in ticked else '☐'} {it}", it, models[it]) for it in sorted(models)
+            Option(f"{'☑' if it in ticked else '☐'} {it}", it, detail=models[it])
+            for it in sorted(models)
         ]
         dialog = Dialog(
             title="The models to go through. Choose one to tick or untick it",

@@ -61,7 +61,7 @@ async def _listing(desk: Desk, everything: bool, selected: str) -> Dialog:
     return Dialog(
         title="Subagents" + f" ({hidden} completed, not shown)" * bool(hidden),
         options=[
-            Option(it.assignment.name or it.assignment.title, it.id, _facts(desk, it))
+            Option(it.assignment.name or it.assignment.title, it.id, detail=_facts(desk, it))
             for it in shown
         ],
         selected=selected,

@@ -134,7 +134,7 @@ class _Picker:
             Option(
                 ("└ " if depth else "") + (it.label or "(no messages)"),
                 it.id,
-                _facts(it, project=everywhere or paths),
+                detail=_facts(it, project=everywhere or paths),
                 depth=max(depth - 1, 0),
                 current=it.id == self._desk.session.id,
             )

@@ -20,7 +20,7 @@ class Option:
     label: str = attrs.field(converter=line)
     value: str = ""
     """What to answer with, or the text of a completion. It is not for showing."""
-    detail: str = attrs.field(default="", converter=line)
+    detail: str = attrs.field(default="", converter=line, kw_only=True)
     """To show after the label, and less brightly."""
     depth: int = attrs.field(default=0, kw_only=True)
     """How many levels to indent it, in a tree."""

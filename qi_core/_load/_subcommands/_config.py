@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from qi_core._json import Json
-from qi_core._load._chat_settings import ChatSettings
+from qi_core._load._chat_settings import AllChatSettings
 from qi_core._load._settings import EvalSettings
 from qi_core._load._start import Start
 from qi_core._load._subcommands._call import Call
@@ -162,7 +162,7 @@ def _check(call: Call, new: Layer) -> None:
 def _tried(make: Callable[[], Config]) -> tuple[list[str], bool]:
     """Return the problems of a start, and whether the last one stopped it."""
     try:
-        (start := Start(make())).config.read(ChatSettings)
+        (start := Start(make())).config.read(AllChatSettings)
         start.config.read(EvalSettings, "evals")
         return start.notices(start.assemble()[0]), False
     except QiError as error:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from qi_core._hooks import Hooks
 from qi_core._load import load_runtime
-from qi_core._load._chat_settings import ChatSettings
+from qi_core._load._chat_settings import AllChatSettings
 from qi_core._load._model_files import ProviderConfig, model_files
 from qi_core._load._providers import Providers
 from qi_core._load._start import Start
@@ -102,7 +102,7 @@ def _setup(call: Call, online: bool) -> list[_Finding]:
 def _slips(start: Start) -> Iterator[_Finding]:
     """Find what a start lets pass, or would come upon only later."""
     config, (_, providers) = start.config, start.assemble()
-    config.read(ChatSettings)
+    config.read(AllChatSettings)
     for layer in config._files:
         for text in dict.fromkeys(misspelt(config._keys, dict(leaves(layer.data)))):
             yield _Finding("note", "file", f"{layer.source}: {text}")
