@@ -72,7 +72,7 @@ def _parser() -> Parser:
     add("--tui-mode", choices=("fullscreen", "regular"), help="regular scrolls with the terminal")
     add("--classic", action="store_true", help="plain lines")
     add("--no-color", action="store_true", help="as NO_COLOR=1")
-    add("--debug", action="store_true", help="time the start, and list the prompt's parts")
+    add("--debug", action="store_true", help="time the start; list the prompt's parts and tools")
 
     add = parser.add_argument_group("model").add_argument
     add("--model", metavar="PROVIDER/NAME[:LEVEL]")

@@ -1,7 +1,10 @@
 """`qi --classic`, with its lines from a pipe."""
 
+import re
+
 import pytest
 from provider import calls, says
+from support import write
 
 
 def lines(qi, *given, flags=()):
@@ -65,3 +68,17 @@ def test_number_that_no_option_has_answers_nothing(qi, endpoint, project, config
     endpoint.will(calls("bash", command="touch made"), says("Second."))
     assert "Second." in lines(qi, "go", "1" * 5000)
     assert not (project / "made").exists()
+
+
+def test_debug_lists_the_parts_of_the_prompt_and_the_tools(qi, endpoint):
+    out = lines(qi, flags=["--debug", "-t", "read,ls"])
+    assert re.search(r"the prompt's parts, in tokens: .*reading \(\d+\)", out)
+    assert "[start-up] tools: read, ls\n" in out
+
+
+def test_doctor_knows_the_commands_that_the_chat_hides(qi, endpoint, home):
+    write(home / "commands/mine.md", "Go.")
+    assert "Nothing is wrong." in lines(qi, "/commands doctor")
+    write(home / "commands/status.md", "Go.")
+    out = lines(qi, "/commands doctor")
+    assert ("own /status hides yours" in out, "Nothing is wrong" in out) == (True, False)

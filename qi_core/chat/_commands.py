@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
+import attrs
+
 from qi_core._entries import ours
 from qi_core._json import as_text
 from qi_core._transcript import line
@@ -29,6 +31,18 @@ async def descriptions(desk: Desk) -> dict[str, str]:
     """Return those of every command, by name."""
     given = {it.name: it.description for it in await desk.runtime.commands()}
     return dict(sorted({**given, **desk.own}.items()))
+
+
+async def of_plugin(desk: Desk, text: str) -> Outcome:
+    """Run a command that is not ours. `/commands doctor` cannot know of those that ours hide."""
+    outcome = await desk.command(text)
+    if text.split() != ["/commands", "doctor"]:
+        return outcome
+    names = (it.name for it in await desk.runtime.commands() if it.fallback and it.name in desk.own)
+    if hidden := [f"The chat's own /{it} hides yours. Rename the file." for it in names]:
+        others = [outcome.text] if outcome.data else []
+        return attrs.evolve(outcome, text="\n".join([*others, *hidden]))
+    return outcome
 
 
 async def _help(desk: Desk, word: str) -> Outcome:

@@ -93,6 +93,11 @@ class Loader:
         if desk.settings.startup_trace:
             for (_, began), (name, ended) in pairwise(marks.items()):
                 desk.say(f"[start-up] {name}: {(ended - began) * 1000:.0f} ms")
+            with suppress(QiError):  # which would come again with the first request
+                now = await runtime.preview(desk.session)
+                parts = (f"{name} ({tokens:,})" for name, tokens in now.instructions.items())
+                desk.say(f"[start-up] the prompt's parts, in tokens: {', '.join(parts)}")
+                desk.say(f"[start-up] tools: {', '.join(it.name for it in now.tools) or 'none'}")
         desk.doing("command", "")
 
     async def load(self) -> None:

@@ -208,7 +208,9 @@ class Server:
             return self._inbox.held.append(sent)
         desk.doing("command", f"Running /{name}")
         try:
-            result = await (own.function(desk, arguments) if own else desk.command(text))
+            result = await (
+                own.function(desk, arguments) if own else _commands.of_plugin(desk, text)
+            )
         except SessionBusy:
             if not self._turns.busy:
                 raise
