@@ -29,6 +29,7 @@ _KEYS = {
     "ctrl+d": "Quit",
 }
 _LISTED = 20
+_PROGRESS_SECONDS = 1
 _Question = tuple[Dialog, concurrent.futures.Future[Answer | None]]
 
 
@@ -66,11 +67,13 @@ class _Screen:
         self.status, self.draft = Status(), Prompt("")
         self._hides_thinking = settings.hide_thinking_block
         self._shown: dict[str, str] = {}
+        self._progress: dict[str, str] = {}
+        """The newest line of each running call, while it waits to be written."""
         self._open: str | None = None
         """The key of the block whose last line is not ended."""
 
     def reset(self, blocks: Sequence[Block]) -> None:
-        self._shown = {}
+        self._shown, self._progress = {}, {}
         for block in blocks:
             if block.kind == "user" and not block.folded:
                 self.write(f"\n> {block.text}")
@@ -83,8 +86,25 @@ class _Screen:
             if block.key not in self._shown:
                 self.write(f"[{block.title}] {block.subject}")
                 self._shown[block.key] = ""
+            if block.folded and not block.problem:  # the others' output is written at their end
+                self._note_progress(block)
         elif block.kind != "thinking" and (block.kind != "user" or block.folded):
             self.write(_as_text(block, named=self._shown.pop(block.key, None) is not None))
+
+    def _note_progress(self, block: Block) -> None:
+        """The line waits a moment, so that a quick call writes none and a busy one few."""
+        whole_lines = block.text.rpartition("\n")[0].rstrip()
+        if newest := whole_lines.rpartition("\n")[2]:
+            if block.key not in self._progress:
+                loop = asyncio.get_running_loop()
+                loop.call_later(_PROGRESS_SECONDS, self._write_progress, block.key)
+            self._progress[block.key] = newest
+
+    def _write_progress(self, key: str) -> None:
+        newest = self._progress.pop(key, "")
+        if newest and self._shown.get(key, newest) != newest:  # it still runs, and this is news
+            self._shown[key] = newest
+            self.write(f"  {newest:.200}")
 
     def _stream(self, block: Block) -> None:
         before = self._shown.pop(block.key, "")
@@ -136,6 +156,7 @@ def _as_text(block: Block, *, named: bool = False) -> str:
 
 def _hints(dialog: Dialog, count: int) -> str:
     hints = ["Type a number." if count else "", "Words search." if dialog.field else ""]
+    hints += ["Or reply in words."] * dialog.takes_reply
     hints.append(f"An empty line: {dialog.escape}.")
     if dialog.keys:
         hints.append(f"Or type one of these, then any number: {', '.join(dialog.keys.values())}.")
@@ -229,12 +250,18 @@ class _Keyboard:
                 return Answer(key=key, value=picked.value if picked else "", text=query)
             if picked and not action:
                 return Answer(value=picked.value, text=query)
-            if not (dialog.field or sys.stdin.isatty()):  # or a later line could pass for an answer
+            is_reply = dialog.takes_reply and action
+            # From a pipe, a later line could otherwise pass for an answer.
+            if is_reply or not (dialog.field or sys.stdin.isatty()):
                 self._unread = said
                 return None
             query = said if dialog.field else query
 
     def _line(self, question: str, text: str = "", history: Sequence[str] = ()) -> str:
+        if unread := self._unread:
+            self._unread = ""
+            put(f"{question}{inert(unread) * sys.stdin.isatty()}\n")
+            return unread
         if readline := self._readline:
             readline.clear_history()
             for line in reversed(history):
@@ -242,10 +269,6 @@ class _Keyboard:
             readline.set_startup_hook(lambda: readline.insert_text(inert(text)))
             return input(question)
         put(question)
-        if unread := self._unread:
-            self._unread = ""
-            put("\n")
-            return unread
         if not (data := sys.stdin.buffer.readline()):
             raise EOFError
         put("" if sys.stdin.isatty() else "\n")

@@ -82,3 +82,20 @@ def test_doctor_knows_the_commands_that_the_chat_hides(qi, endpoint, home):
     write(home / "commands/status.md", "Go.")
     out = lines(qi, "/commands doctor")
     assert ("own /status hides yours" in out, "Nothing is wrong" in out) == (True, False)
+
+
+def test_a_slow_command_shows_its_newest_line_without_keys(qi, endpoint, monkeypatch):
+    monkeypatch.setenv("ACME_API_KEY", key := "acme-0123456789abcdef")
+    slow = "seq 500; echo step $ACME_API_KEY; sleep 3"
+    endpoint.will(calls("bash", command=slow), says("Done."))
+    out = lines(qi, "go")
+    assert (out.count("\n  step [redacted]\n"), key in out) == (1, False)
+    assert out.count("\n") < 20
+
+
+def test_hostile_text_in_an_answer_stays_text(qi, endpoint):
+    markup = "[bold red]a[/] <b>b</b> [link=https://example.com]c[/link]"
+    endpoint.will(says(f"{markup} \x1b[2J \x1b]52;c;eA==\x07 \x9b31m \x08 one\rtwo"))
+    for out in (lines(qi, "go"), lines(qi, flags=["-c"])):
+        assert rf"{markup} \x1b[2J \x1b]52;c;eA==\x07 \x9b31m \x08 one\rtwo" in out
+        assert out.replace("\n", "").isprintable()

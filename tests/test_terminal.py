@@ -178,6 +178,15 @@ def test_classic_completes_recalls_and_interrupts(tmux, endpoint, project, confi
     assert_left(tmux, 0)
 
 
+def test_classic_takes_a_reply_in_words_to_a_plan(tmux, endpoint):
+    endpoint.will(calls("exit_plan_mode", plan="Do it."), says("Revised."))
+    tmux.start("--classic", "--plan", "--", "go")
+    tmux.sees("Or reply in words.", "\n?")
+    tmux.send("add tests too")
+    tmux.sees("Revised.")
+    assert "add tests too" in str(endpoint.last.body["messages"])
+
+
 def test_missing_extra_falls_back_on_plain_lines(tmux, project):
     write(
         project / "hide/sitecustomize.py", "import sys; sys.modules.update(textual=None, rich=None)"

@@ -88,7 +88,9 @@ async def _on_plan(desk: Desk, call: PendingCall) -> str | None:
     body = [Block(kind="assistant", text=plain(call.arguments.get("plan")))]
     labels = "Approve, and carry it out", "Have it revised", "Drop it, and leave plan mode"
     while (
-        choice := await desk.choose("The plan", *labels, body=body, escape=_LATER, grants=True)
+        choice := await desk.choose(
+            "The plan", *labels, body=body, escape=_LATER, grants=True, takes_reply=True
+        )
     ) is not None:
         if choice != 1:
             return "/mode normal" if choice else "/approve-plan"

@@ -160,7 +160,8 @@ class Desk:
     async def adopt(self, session: Session) -> None:
         """Show a session, or this one from where it now is."""
         await self.runtime._engine.keepalive.stop()  # or the one that is left would stay the newest
-        self.live, self._running = Live(session, self.view.show), set()
+        self.live = Live(session, self.view.show, lambda text: self.config.mask(text))
+        self._running = set()
         self.view.reset(await self.live.page())
         folder = line(os.path.basename(self.runtime.workspace.root))
         self.report(folder=folder, session=line(session.label))

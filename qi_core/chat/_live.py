@@ -22,10 +22,13 @@ _numbers = itertools.count()
 
 
 class Live:
-    def __init__(self, session: Session, show: Callable[[Block], None]) -> None:
+    def __init__(
+        self, session: Session, show: Callable[[Block], None], mask: Callable[[str], str]
+    ) -> None:
         self.session = session
         self._log = session._log
         self._show = show
+        self._mask = mask
         self._branch = session.branch()
         self._unread = len(self._branch)
         """How many entries come before those that `page` has given."""
@@ -60,7 +63,7 @@ class Live:
             case events.StepEnd():
                 await self._read(replies=1)
             case events.ToolProgress() if card := self._calls.get(event.call_id):
-                text = (card.text + plain(event.text))[-_PROGRESS_CHARS:]
+                text = self._mask(card.text + plain(event.text))[-_PROGRESS_CHARS:]
                 self._show(self._opened(attrs.evolve(card, text=text)))
             case events.ToolStart() if card := self._calls.get(event.call_id):
                 self._show(self._opened(card))

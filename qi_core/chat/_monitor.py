@@ -73,7 +73,9 @@ async def _listing(desk: Desk, everything: bool, selected: str) -> Dialog:
 
 async def _details(desk: Desk, id: str) -> Dialog:
     it = (await _subagents(desk))[id]
-    body = await Live(it.session, desk.view.show).page(running=it.status == "running")
+    body = await Live(it.session, desk.view.show, desk.config.mask).page(
+        running=it.status == "running"
+    )
     body.append(Block(kind="assistant", text=desk.streams.text(it.session), running=True))
     if it.report is not None and it.status != "completed":
         body.append(Block(kind="warning", title=plain(it.report)))

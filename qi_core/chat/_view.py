@@ -51,6 +51,8 @@ class Dialog:
     the keys that `qi` has for them; another front end may offer them as it likes."""
     grants: bool = False
     """Whether an answer lets something run. Then take no key that was meant for anything else."""
+    takes_reply: bool = False
+    """Whether the user may answer in words: then back out, and submit those as a prompt."""
     escape: str = "cancel"
     """A word or two on what backing out does."""
     refresh: Callable[[], Awaitable["Dialog"]] | None = None
