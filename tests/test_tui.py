@@ -411,3 +411,17 @@ async def test_dragging_copies_and_the_scroll_bar_stops_following(project):
         await tui.idle()
         await tui.pilot.pause(0.2)
         assert "Line 59." not in tui.text
+
+
+async def test_references_in_prose_are_highlighted(project):
+    marked = ["src/app.py", "main.py:12:3", "~/notes", "https://example.com/a?b=1", "#41"]
+    answer = f"Ordinary and/or 1/2 at 12:30, e.g. `code`: {', '.join(marked)}."
+    async with screen(project, answer, size=(140, 40)) as tui:
+        await tui.ask("go")
+        await tui.sees("#41.")
+        [line] = [it for it in tui.lines if "Ordinary" in it.text]
+        accent = next(it.style.color for it in line if it.text == "code")
+        assert [it.text for it in line if it.style and it.style.color == accent] == [
+            "code",
+            *marked,
+        ]

@@ -20,6 +20,22 @@ _WORD = re.compile(r"[^\W\d_]+")
 _OPENING = re.compile(r"(?!\d+[.)] )\S")
 """Not a numbered item, whose number depends on those before it."""
 _FENCE = re.compile(r"\s*(?:[-*+] +|\d+[.)] +)?(`{3,}(?!.*`)|~{3,})")
+_REFERENCE = re.compile(
+    r"""(?<![\w./~@#-])(?:
+        https?://[^\s<>"'`]*[\w/=]
+        | \#\d+\b                               # an issue
+        | (?:~|\.\.?)?/[\w./-]*\w(?::\d+){0,2}   # a path that starts as one
+        | [\w.-]+/[\w./-]*\.[a-z]\w*(?::\d+){0,2}  # or that ends in a suffix, unlike and/or
+        | [\w.-]+\.[a-z]\w{0,9}(?::\d+){1,2}     # a file and a line
+    )""",
+    re.VERBOSE | re.ASCII,
+)
+
+
+class _Paragraph(markdown.Paragraph):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        self.text.highlight_regex(_REFERENCE, "accent")
+        yield from super().__rich_console__(console, options)
 
 
 class _Heading(markdown.Heading):
@@ -42,6 +58,7 @@ class _Table(markdown.TableElement):
 class _Markdown(markdown.Markdown):
     elements: ClassVar = {
         **markdown.Markdown.elements,
+        "paragraph_open": _Paragraph,
         "heading_open": _Heading,
         "fence": _Code,
         "code_block": _Code,
