@@ -44,7 +44,7 @@ def _subcommand(arguments: Namespace) -> int:
 
 async def _export(runtime: Runtime, arguments: Namespace) -> int:
     words = ["export", f"--out={arguments.export}", *["--force"] * arguments.force]
-    if Path(arguments.export).suffix.lower() not in (".html", ".htm", ".md", ".json"):
+    if Path(arguments.export).suffix.lower() not in (".html", ".htm", ".md", ".markdown", ".json"):
         words.append("--format=jsonl")
     async with runtime:
         session = None

@@ -20,7 +20,12 @@ from qi_core.config import Config
 
 _MOST_REPORTS = 5
 _MOST_SUBAGENTS = 20
-_LIKE_A_KEY = re.compile(r"(?<=[Bb]earer )\S+|\bsk-[\w.-]{8,}|(?<=://)[^/@\s]+(?=@)")
+_LIKE_A_KEY = (
+    r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\Z)"
+    r"|\b(?:gh[pousr]_|github_pat_|gl(?:pat|ptt|dt|rt|cbt|oas)-)[\w.-]{20,}"  # GitHub, GitLab
+    r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}"  # AWS
+    r"|(?<=[Bb]earer )\S+|\bsk-[\w.-]{8,}|(?<=://)[^/@\s]+(?=@)"
+)
 """For those that the settings do not know of, such as one that is being typed in."""
 _RESET = "\x1b[<u\x1b[?1049l\x1b[?1000;1003;1004;1006;2004l\x1b[?7;25h\x1b[0m"
 """Undoes the keyboard protocol, the second screen, the mouse, and a hidden cursor."""
@@ -116,7 +121,7 @@ class Guard(logging.Handler):
         """Take keys out of text: those of the settings and the flags, and what looks like one."""
         if config := self._config():
             config.hide({it: getattr(self._arguments, it, None) for it in ("api_key", "store")})
-        return _LIKE_A_KEY.sub("[redacted]", config.mask(text) if config else text)
+        return re.sub(_LIKE_A_KEY, "[redacted]", config.mask(text) if config else text)
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.exc_info and (error := record.exc_info[1]) and self._is_on():

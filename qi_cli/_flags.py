@@ -51,7 +51,8 @@ async def choose_session(
     sessions, session = runtime.sessions, None
     wanted = arguments.fork if arguments.session is None else arguments.session
     if wanted is not None:
-        session = await find_session(sessions, wanted)
+        advice = "" if arguments.fork else " To start a session with it, give --session-id instead."
+        session = await find_session(sessions, wanted, advice)
     elif arguments.latest:
         session = await sessions.latest(cwd=".")
         if session is None:
@@ -79,7 +80,7 @@ async def choose_session(
     return session
 
 
-async def find_session(sessions: Sessions, wanted: str) -> Session:
+async def find_session(sessions: Sessions, wanted: str, advice: str = "") -> Session:
     """Open what `--session` names: a file, or else an id or the start of one."""
     if os.path.isfile(wanted) or os.sep in wanted:
         return await sessions.open_file(wanted)
@@ -87,7 +88,7 @@ async def find_session(sessions: Sessions, wanted: str) -> Session:
         return await sessions.resolve(wanted)
     except SessionNotFound as error:
         if not wanted.endswith(".jsonl"):
-            raise
+            raise SessionNotFound(f"{error}{advice}") from None
         raise SessionNotFound(f"There is no file {wanted} here. {error}") from None
 
 

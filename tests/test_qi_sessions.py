@@ -98,6 +98,8 @@ def test_move_to_sqlite_and_on_to_postgres_and_continue_there(qi, add, endpoint,
 def test_export_flag_takes_the_newest_session_and_the_format_from_the_name(qi, add, project):
     add("one", "First")
     add("two", "Second")
+    qi("--export", "a.markdown")
+    assert (project / "a.markdown").read_text().startswith("# Second")
     qi("--export", "a.html")
     qi("--export", "a.out", "--session", "on")
     assert "<title>Second</title>" in (project / "a.html").read_text()
@@ -144,6 +146,7 @@ def test_help_needs_no_model(qi):
         ("--export a.md", 1, "no sessions"),
         ("--export a.md --session postgresql://me:secret@db/x", 2, "Give it to --store"),
         ("--export a.md --session nope.jsonl", 1, "no file nope.jsonl"),
+        ("-p --session=newid q", 1, "give --session-id"),
         ("-p --force q", 2, "goes with --export"),
         ("--export a.md prompt", 2, "takes no prompt"),
     ],

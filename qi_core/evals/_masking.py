@@ -15,6 +15,7 @@ _KEY_SHAPES = re.compile(
     r"(?<![A-Za-z0-9])(?:"
     r"sk-(?!(?:[a-z]{1,15}\b-?)+(?![\w-]))[\w-]{20,}"  # OpenAI and others, but not plain words
     r"|gh[pousr]_\w{30,}|github_pat_\w{30,}"
+    r"|gl(?:pat|ptt|dt|rt|cbt|oas)-[\w.-]{20,}"  # GitLab
     r"|(?:AKIA|ASIA)[A-Z0-9]{16}"  # AWS
     r"|AIza[\w-]{35}"  # Google
     r"|xox[abprs]-[\w-]{20,}"  # Slack
