@@ -41,7 +41,9 @@ def pages():
         found[f"{name}.md"] = _joined(f"# {name}", *opening, *parts)
     about = surface.find("qi_core._hookspecs", "Specs").doc
     found["hooks.md"] = _joined("# Hooks", about, *(_member("##", it) for it in surface.hooks()))
-    types = [f"| `{it.name}` | {_cell(_meaning(it))} |" for it in surface.reached().values()]
+    # The keys of `**options` are spelt out in each signature.
+    named = (it for it in surface.reached().values() if not re.search("Options|Place", it.name))
+    types = [f"| `{it.name}` | {_cell(_meaning(it))} |" for it in named]
     found["README.md"] = _INDEX.format(rows="\n".join(rows), types="\n".join(types))
     return {name: text.rstrip() + "\n" for name, text in found.items()}
 

@@ -34,14 +34,14 @@ class _Parser(MarkdownIt):
 
 
 def render(info: SessionInfo, blocks: Sequence[Block]) -> str:
-    about = "\n".join(f"- {name}: {_escaped(value)}" for name, value in facts(info).items())
-    return "\n\n".join([f"# {_escaped(heading(info))}", about, "---", *_parts(blocks)]) + "\n"
+    about = "\n".join(f"- {name}: {escaped(value)}" for name, value in facts(info).items())
+    return "\n\n".join([f"# {escaped(heading(info))}", about, "---", *_parts(blocks)]) + "\n"
 
 
 def _parts(blocks: Sequence[Block]) -> Iterator[str]:
     parser, answering = _Parser(), False
     for block in blocks:
-        title = _escaped(block.title)
+        title = escaped(block.title)
         if block.kind == "note":
             yield f"*{title}*"
         elif block.kind == "user":
@@ -60,13 +60,13 @@ def _parts(blocks: Sequence[Block]) -> Iterator[str]:
 
 
 def _tool(block: Block) -> Iterator[str]:
-    yield f"### Tool: {_escaped(block.title)}" + (f" ({block.problem})" if block.problem else "")
+    yield f"### Tool: {escaped(block.title)}" + (f" ({block.problem})" if block.problem else "")
     if block.arguments:
-        yield _fenced(block.arguments, "json")
+        yield fenced(block.arguments, "json")
     if block.diff:
-        yield _fenced("\n".join(block.diff), "diff")
+        yield fenced("\n".join(block.diff), "diff")
     if block.text:
-        yield from ("Output:", _fenced(block.text, "text"))
+        yield from ("Output:", fenced(block.text, "text"))
 
 
 def _quoted(parser: MarkdownIt, text: str, allowed: Collection[str]) -> str:
@@ -77,7 +77,7 @@ def _quoted(parser: MarkdownIt, text: str, allowed: Collection[str]) -> str:
         quote = "\n".join(f"> {line}" if line else ">" for line in lines)
         if _stays_within(parser, quote, allowed):
             return quote
-    return _fenced(text, "text")
+    return fenced(text, "text")
 
 
 def _embolden_headings(parser: MarkdownIt, lines: list[str]) -> None:
@@ -102,11 +102,11 @@ def _stays_within(parser: MarkdownIt, quote: str, allowed: Collection[str]) -> b
     )
 
 
-def _fenced(text: str, language: str) -> str:
+def fenced(text: str, language: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     body = text.removesuffix("\n")
     return f"{fence}{language}\n{body}\n{fence}"
 
 
-def _escaped(line: str) -> str:
+def escaped(line: str) -> str:
     return re.sub(r"[\\`*\[\]<>&#|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)

@@ -229,12 +229,12 @@ class Server:
             return None
         desk.warn(*result.notices)
         desk.draw(result)
+        if result.reload:
+            await self._go_on("/reload")
         if result.choices:
             return await self._go_on(await desk.pick(result))
         if result.confirm and await desk.choose(result.confirm.label, "No", "Yes"):
             await self._go_on(result.confirm.command)
-        elif result.reload:
-            await self._go_on("/reload")
         elif result.prompt:
             await self._send(Sent(result.prompt, "command", follow_up=True))
         elif result.resume and self._turns.busy:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from xml.etree import ElementTree
 
-from qi_core._sessions._markdown import _escaped, _fenced
+from qi_core._sessions._markdown import escaped, fenced
 from qi_core.evals._results import CaseResult, Scores, Summary
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]")
@@ -12,7 +12,7 @@ _SCORES = ("Passed", "Score", "Progress")
 
 
 def markdown(summary: Summary, results: Sequence[CaseResult]) -> str:
-    parts = [f"# Eval run {_escaped(summary.id)}", _runs([summary])]
+    parts = [f"# Eval run {escaped(summary.id)}", _runs([summary])]
     if groups := summary.by_difficulty.items():
         parts.append(_table(["Difficulty", *_SCORES], ([k, *_scores(it)] for k, it in groups)))
     columns = ["Case", "Result", "Score", "Progress", "Judge", "Steps", "Calls", "Valid calls"]
@@ -95,17 +95,17 @@ def _row(it: CaseResult) -> list[str]:
 
 
 def _failure(it: CaseResult) -> Iterator[str]:
-    yield f"### {_escaped(it.label)}"
-    yield _fenced("\n".join(it.problems), "text")
+    yield f"### {escaped(it.label)}"
+    yield fenced("\n".join(it.problems), "text")
     if it.final:
-        yield from ("Its final output:", _fenced(it.final, "text"))
+        yield from ("Its final output:", fenced(it.final, "text"))
     if it.reproduce:
-        yield from ("To run it again:", _fenced(it.reproduce, "sh"))
+        yield from ("To run it again:", fenced(it.reproduce, "sh"))
     files = {"trace": it.trace, "stdout": it.stdout, "stderr": it.stderr, "workspace": it.workspace}
     if links := [f"[{name}]({path})" for name, path in files.items() if path]:
         yield f"See its {', '.join(links)}."
 
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [columns, ["---"] * len(columns), *([*map(_escaped, row)] for row in rows)]
+    lines = [columns, ["---"] * len(columns), *([*map(escaped, row)] for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

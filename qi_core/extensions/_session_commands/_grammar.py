@@ -39,7 +39,7 @@ def _parser() -> Parser:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     def action(name: str, help: str, do: str = "") -> Callable[..., object]:
-        sub = actions.add_parser(name, help=help, description=help, allow_abbrev=False)
+        sub = actions.add_parser(name, help=help, description=help)
         sub.set_defaults(do=do or name)
         return sub.add_argument
 
