@@ -13,6 +13,15 @@ from support import LEASE_SECONDS, need
 from qi_core.stores import JsonlStore, MemoryStore, PostgresStore, SqliteStore
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Starting the command or a browser makes a test slow."""
+    for item in items:
+        is_placed = any(map(item.get_closest_marker, ("smoke", "live", "npm")))
+        if {"qi", "browser"} & {*item.fixturenames} and not is_placed:
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"

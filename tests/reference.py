@@ -3,12 +3,21 @@
 import ast
 import importlib
 import re
+import sys
+from functools import partial
 from pathlib import Path
 
 import surface
 
 FOLDER = Path(__file__).parent.parent / "docs" / "api"
 _WIDTH = 96
+_USES = {
+    "__aenter__": "`async with`",
+    "__enter__": "`with`",
+    "__aiter__": "`async for`",
+    "__iter__": "`for`",
+    "__getitem__": "`[key]`",
+}
 
 _INDEX = """\
 # API reference
@@ -61,9 +70,10 @@ def _section(module, item):
         return f"## {item.name}\n\nSee [`{home}`]({home}.md#{item.name.lower()})."
     bases = [name for it in item.node.bases if _is_public(item, name := _source(it))]
     heading = f"class {item.name}" + f"({', '.join(bases)})" * bool(bases)
-    shown = [it for it in item.members if it.is_function and it.name.startswith("__")]
+    shown = [it for it in item.members if it.name == "__init__"]
+    uses = [_USES[it.name] for it in item.members if it.name in _USES]
     fields = [it for it in item.members if not it.is_function]
-    methods = [it for it in item.members if it.is_function and it not in shown]
+    methods = [it for it in item.members if it.is_function and not it.name.startswith("__")]
     code = "\n".join([heading + ":" * bool(shown), *(_signature(it, "    ") for it in shown)])
     # A method with no docstring implements a protocol's, and is described there.
     plain = ", ".join(f"`{it.name}`" for it in methods if not it.doc)
@@ -71,6 +81,7 @@ def _section(module, item):
         f"## {item.name}",
         f"```python\n{code}\n```",
         _prose(item.doc),
+        uses and f"It works with {', '.join(uses)}.",
         _fields(fields),
         plain and f"It also has {plain}.",
         *(_member("###", it, f"{item.name}.") for it in methods if it.doc),
@@ -98,17 +109,18 @@ def _signature(item, indent=""):
     node, given = item.node, item.node.args
     defaults = [None] * len(given.posonlyargs + given.args) + given.defaults
     first = [*given.posonlyargs, *given.args]
-    parts = [*map(_argument, first, defaults[len(given.defaults) :])]
+    argument = partial(_argument, item.module)
+    parts = [*map(argument, first, defaults[len(given.defaults) :])]
     if given.posonlyargs:
         parts.insert(len(given.posonlyargs), "/")
     keys = surface.options(item)
     if given.vararg or given.kwonlyargs or keys:
-        parts.append("*" + (_argument(given.vararg) if given.vararg else ""))
-    parts += map(_argument, given.kwonlyargs, given.kw_defaults)
+        parts.append("*" + (argument(given.vararg) if given.vararg else ""))
+    parts += map(argument, given.kwonlyargs, given.kw_defaults)
     if keys:
         parts += [f"{it.name}: {_source(it.node.annotation)} = ..." for it in keys]
     elif given.kwarg:
-        parts.append(f"**{_argument(given.kwarg)}")
+        parts.append(f"**{argument(given.kwarg)}")
     parts = [it for it in parts if it not in ("self", "cls")]
     marks = [name for it in node.decorator_list if (name := _source(it)) != "_hookspec"]
     start = "".join(f"{indent}@{it}\n" for it in marks)
@@ -119,18 +131,23 @@ def _signature(item, indent=""):
     return start + "\n".join([opening, *(f"{indent}    {it}," for it in parts), indent + ending])
 
 
-def _argument(argument, default=None):
+def _argument(module, argument, default=None):
     typed = argument.arg + (f": {_source(argument.annotation)}" if argument.annotation else "")
-    return typed + (f" = {_default(default)}" if default else "")
+    return typed + (f" = {_default(module, default)}" if default else "")
 
 
-def _default(node):
-    """A private constant or a factory says nothing to a reader."""
+def _default(module, node):
+    """A constant's name or a factory says nothing to a reader."""
     if isinstance(node, ast.Call) and _source(node.func) in ("attrs.field", "pydantic.Field"):
         given = {it.arg: it.value for it in node.keywords}
         has_factory = given.keys() & {"factory", "default_factory"}
-        return _default(given["default"]) if "default" in given else "..." * bool(has_factory)
-    return "..." if re.search(r"\b_[A-Z]|Factory", text := _source(node)) else text
+        return (
+            _default(module, given["default"]) if "default" in given else "..." * bool(has_factory)
+        )
+    if re.search(r"\b_?[A-Z_]{2,}\b", text := _source(node)):
+        value = eval(text, vars(sys.modules[module]))
+        return repr(value) if isinstance(value, int | str | tuple) else "..."
+    return "..." if "Factory" in text else text
 
 
 def _fields(fields):
@@ -139,7 +156,11 @@ def _fields(fields):
         kind = getattr(it.node, "annotation", None) or getattr(it.node, "returns", None)
         value = getattr(it.node, "value", None)
         is_own = value is not None and "self" not in _source(it.node).partition("=")[0]
-        cells = [it.name, _source(kind) if kind else "", _default(value) if is_own else ""]
+        cells = [
+            it.name,
+            _source(kind) if kind else "",
+            _default(it.module, value) if is_own else "",
+        ]
         code = [f"`{_cell(text)}`" if text else "" for text in cells]
         rows.append(f"| {' | '.join([*code, _cell(it.doc)])} |")
     return "\n".join(["| Field | Type | Default | |", "|---|---|---|---|", *rows]) * bool(rows)

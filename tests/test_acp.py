@@ -14,6 +14,8 @@ from provider import DROP, HANG, Response, calls, chunk, openai, refusal, says
 from support import ROOT, is_gone, png, wait_until, write
 from test_exec import NOISY
 
+pytestmark = pytest.mark.slow
+
 USAGE = {"prompt_tokens": 1000, "completion_tokens": 10}
 TOUCH = "touch made"
 

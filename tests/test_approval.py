@@ -373,6 +373,7 @@ async def test_a_callback_that_does_not_decide_leaves_the_call_waiting(bank, ran
     assert result.text == "paid ann"
 
 
+@pytest.mark.slow
 async def test_an_abort_while_the_host_is_asked_leaves_the_call_waiting(bank, ran):
     runtime = bank(pay("ann"))
     async with runtime.stream("go", approve=never) as run:

@@ -11,6 +11,8 @@ from support import LEASE_SECONDS, next_messages, until
 from qi_core import Sessions
 from qi_core.stores import open_store
 
+pytestmark = pytest.mark.slow
+
 # A host that does whatever the session needs next. It dies after its nth write or effect.
 HOST = """
 import asyncio, os, signal, sys

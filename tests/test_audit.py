@@ -347,6 +347,7 @@ for number in range(150):
 """
 
 
+@pytest.mark.slow
 def test_processes_share_a_folder(log):
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, log.folder]) for _ in range(3)]
     assert [it.wait() for it in writers] == [0] * 3

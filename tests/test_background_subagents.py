@@ -205,6 +205,7 @@ async def test_a_call_can_be_decided_while_the_parent_waits_for_another(project)
         assert await statuses(run.session) == ["completed"] * 2
 
 
+@pytest.mark.slow
 async def test_another_process_sees_it_running_waits_for_it_and_can_stop_it(project, folder):
     model, stuck = Cast("Stopped, then."), Latch()
     first = Cast(background("slow"), "Started.", slow=[stuck])
@@ -397,6 +398,7 @@ async def test_many_reports_fit_a_small_window_unsummarised(project):
     assert [times_told(model["lead"][0], it) for it in (" spotted ", "read_result(id=")] == [6, 6]
 
 
+@pytest.mark.slow
 async def test_only_the_latest_turns_budget_counts_and_only_from_its_prompt(project):
     first, busy = Latch(Call("ls")), Latch("Found.")
     model = Cast(

@@ -137,6 +137,7 @@ async def test_time_cuts_a_step_short(stuck):
     await next_messages(result.session)
 
 
+@pytest.mark.slow
 async def test_waiting_for_a_decision_takes_no_time():
     async def slow(call):
         await asyncio.sleep(2.2)

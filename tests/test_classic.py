@@ -19,6 +19,7 @@ def test_no_terminal_says_what_to_do(qi, arguments):
     assert (done.returncode, b"give -p" in done.stderr) == (2, True)
 
 
+@pytest.mark.smoke
 def test_turns_commands_and_dialogs(qi, endpoint, project, configure):
     configure(settings={"permissions": {"ask": ["bash"]}})
     endpoint.will(calls("bash", command="touch made"), says("Made."), says("Two."), says("Other."))

@@ -40,6 +40,7 @@ def header(file):
     return json.loads(file.read_bytes().splitlines()[0])
 
 
+@pytest.mark.smoke
 def test_standard_output_is_the_answer_exactly(qi, endpoint, project):
     endpoint.will(calls("write", path="f", content="new"), says(HOSTILE))
     done = qi("-p", "Write", "f")
@@ -217,6 +218,7 @@ def test_signal_stores_the_partial_answer(qi, endpoint, project, number):
     assert sent(endpoint) == ["q1", "Half", "q2"]
 
 
+@pytest.mark.slow
 def test_reader_that_has_gone(endpoint, home):
     endpoint.will(says("ok"))
     reader, writer = os.pipe()

@@ -6,6 +6,8 @@ import re
 import pytest
 from provider import calls, openai, piece, says
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def asks(configure, endpoint):

@@ -18,6 +18,8 @@ from qi_core.extensions import AuditLog
 from qi_core.stores import JsonlStore, PostgresStore
 from qi_core.workers import Fleet
 
+pytestmark = pytest.mark.slow
+
 KEY = "acme-0123456789abcdef"
 BUG = """
 import os, pkgutil

@@ -27,6 +27,8 @@ from qi_core.models import Price
 from qi_core.stores import JsonlStore, open_store
 from qi_core.testing import Call, Reply, ScriptedModel
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "qi_cli", "dashboard"]
 PAGES = ["/", "/sessions", "/audit", "/evals"]
 KEY = "sk-0123456789abcdefghij"

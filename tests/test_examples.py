@@ -7,6 +7,8 @@ import pytest
 from provider import anthropic, anthropic_text, calls, says
 from support import ROOT, need
 
+pytestmark = pytest.mark.slow
+
 # For each: the provider's replies, what its last request holds, and what the example prints.
 CASES = {
     "01_offline": (

@@ -10,6 +10,8 @@ import pytest
 from provider import HANG, Response, calls, chunk, openai, refusal, says
 from support import ROOT, is_gone, need, png, wait_until, write
 
+pytestmark = pytest.mark.slow
+
 USAGE = {
     "prompt_tokens": 100,
     "completion_tokens": 20,

@@ -124,6 +124,7 @@ async def show(browser, sessions, tmp_path):
     assert set(requests) == {file.as_uri()}
 
 
+@pytest.mark.slow
 async def test_page_folds_tool_calls_and_shows_diffs_in_light_and_dark(show, sessions, project):
     page = await show(await editing(sessions, project))
     added, colours = page.locator(".added"), []
@@ -142,6 +143,7 @@ async def test_page_holds_its_images(show, sessions):
     assert await page.locator("img").evaluate("image => image.naturalWidth") == 1
 
 
+@pytest.mark.slow
 async def test_text_stays_text_in_the_page(show, sessions):
     for text in HOSTILE:
         page = await show(await saying_everywhere(sessions, text))

@@ -372,6 +372,7 @@ def test_starts_at_the_same_time_leave_one_of_each(org, project, qi):
     assert (project / "AGENTS.md").read_text().count(START) == 1
 
 
+@pytest.mark.slow
 async def test_sync_in_a_chat_loads_what_is_new(org, project):
     org.package |= {"skills": [], "mcpServers": {}}
     async with screen(project) as tui:

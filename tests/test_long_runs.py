@@ -14,6 +14,8 @@ from qi_core.models import ChatCompletions, Price
 from qi_core.stores import JsonlStore
 from qi_core.testing import Call, Reply, ScriptedModel
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "Fetch every part, and never skip one."
 
 

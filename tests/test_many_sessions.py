@@ -20,7 +20,10 @@ from qi_core.models import ChatCompletions
 from qi_core.stores import JsonlStore, SqliteStore
 from qi_core.workspaces import LocalWorkspace
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc."),
+]
 
 SESSIONS = 500
 ENDS = ("completed", "completed", "paused", "aborted")

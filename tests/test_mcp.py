@@ -56,6 +56,7 @@ def sdk(request):
         process.kill()
 
 
+@pytest.mark.slow
 async def test_search_call_image_and_deadline(sdk):
     model = ScriptedModel(
         search("say text back"),
@@ -157,6 +158,7 @@ async def test_names_are_safe_distinct_and_stable_and_only_a_bad_tool_is_left_ou
     assert schema["parameters"]["properties"]["items"] == {"type": "array", "items": {}}
 
 
+@pytest.mark.slow
 async def test_bad_servers_are_named_and_the_good_one_works(project, configure, monkeypatch):
     monkeypatch.setenv("PASS", "opensesame")
     program = "import os, sys; sys.exit('no use for ' + os.environ['WORD'])"
@@ -190,6 +192,7 @@ async def test_refused_key_is_reported_and_not_shown(sdk):
     assert "wrong-key" not in str(outcome)
 
 
+@pytest.mark.slow
 async def test_turn_does_not_wait_for_a_server_and_none_starts_without_tools(tmp_path):
     file = tmp_path / "pid"
     silent = {"s": {"command": "sh", "args": ["-c", f"echo $$ > {file}; exec sleep 600"]}}
@@ -262,6 +265,7 @@ async def test_keys_of_a_server_stay_out_of_results(project, configure, monkeypa
     assert not any(key in shown for key in keys)
 
 
+@pytest.mark.slow
 async def test_silent_server_holds_up_neither_an_exact_name_nor_the_overview():
     servers = {"s": raw(), "silent": {"command": "sleep", "args": ["600"]}}
     plugin = mcp_servers(servers, connect_timeout=600)

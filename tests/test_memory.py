@@ -220,6 +220,7 @@ Runtime(model=model, extensions=[memory(sys.argv[1])]).run_sync("go")
 """
 
 
+@pytest.mark.slow
 def test_two_processes_write_at_once(notes):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (

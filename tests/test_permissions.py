@@ -83,6 +83,7 @@ async def test_commands_that_it_does_not(verdict, command):
     assert await verdict(GIT, "bash", command=command) == "ask"
 
 
+@pytest.mark.slow
 async def test_bash_itself_runs_nothing_else_in_a_command_that_is_allowed(verdict, project):
     rng, allowed = random.Random(0), 0
     marks = [*";&|'\"\\`#\n(){}$<> ", "&&", "||", "$(", "\\\n", " 2>&1", "\r"]

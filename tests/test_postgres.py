@@ -70,6 +70,7 @@ def test_killed_in_a_tool_and_finished_from_an_empty_home(
     assert [*elsewhere.glob("*/*/*")] == [elsewhere / ".qi/agent/logs"]
 
 
+@pytest.mark.slow
 async def test_holder_that_only_stalled_is_fenced(dsn, endpoint, project):
     with qi_inside_a_tool(f"{dsn}&lease_seconds=1", endpoint, project) as process:
         os.kill(process.pid, signal.SIGSTOP)
@@ -152,6 +153,7 @@ print(asyncio.run(sessions.latest()).id)
     assert (done.returncode, done.stdout, done.stderr) == (0, "s\n", "")
 
 
+@pytest.mark.slow
 async def test_restart_in_the_middle_of_a_turn_goes_unnoticed(server):
     restart = tool(lambda: (server.stop(), server.start()), name="restart")
     async with PostgresStore(server.dsn) as store:
@@ -160,6 +162,7 @@ async def test_restart_in_the_middle_of_a_turn_goes_unnoticed(server):
         assert said(await runtime.sessions.latest()) == ["q", "a"]
 
 
+@pytest.mark.slow
 async def test_outage_fails_the_turn_and_the_session_goes_on_afterwards(server):
     stop = tool(lambda: server.stop(), name="stop")
     async with PostgresStore(server.dsn, timeout=1, lease_seconds=1) as store:
@@ -186,6 +189,7 @@ async def test_a_cancellation_that_comes_together_with_a_connection_is_not_lost(
             assert reading.cancelled() == asked
 
 
+@pytest.mark.slow
 async def test_no_error_shows_the_password(server):
     with socket.create_server(("127.0.0.1", 0)) as mute, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

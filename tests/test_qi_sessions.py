@@ -18,6 +18,8 @@ from support import contents, talk
 from qi_core import Sessions
 from qi_core.stores import JsonlStore
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def add(home, project):

@@ -301,6 +301,7 @@ def observe(project, home, provider, configure):
     return play
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scene", EFFECTS, ids=lambda it: getattr(it, "__name__", it))
 async def test_each_setting_has_an_effect(observe, scene):
     usual = await observe(scene, {})

@@ -49,6 +49,7 @@ async def test_background_child_does_not_hold_the_call(project):
     await until(lambda: is_gone(entry["seen"]))
 
 
+@pytest.mark.slow
 async def test_timeout_ends_a_child_that_ignores_term(project):
     entry = await use(project, "bash", command=STUBBORN, timeout=1.5)
     note, pid = entry["seen"].splitlines()
@@ -118,6 +119,7 @@ async def test_cwd_stays_in_the_workspace_unless_the_host_says(project):
     assert seen == f"{project.parent}\n"
 
 
+@pytest.mark.slow
 async def test_command_at_a_prompt_is_ended_but_not_one_that_goes_on(project):
     entry = await use(project, "bash", command="printf 'Overwrite? [y/N] '; sleep 600")
     assert entry["seen"].startswith("Ended, since it waits at a prompt.")

@@ -22,6 +22,7 @@ def test_in_one_process(name, factory):
     CHECKS[name](factory)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ACROSS_PROCESSES)
 @pytest.mark.parametrize("factory", ["jsonl", "sqlite", "postgres"], indirect=True)
 def test_across_processes(name, factory):
@@ -198,6 +199,7 @@ class HidesConflicts(OnDisk):
             await super().append(*arguments, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name", "rule"),
     [

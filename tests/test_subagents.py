@@ -445,6 +445,7 @@ async def test_a_fork_does_not_use_the_decision_on_the_originals_child(project):
     assert (len(fork.pending), len(session.pending)) == (1, 0)
 
 
+@pytest.mark.slow
 async def test_the_callback_decides_for_a_child_and_its_time_is_not_counted(project):
     asked = []
 

@@ -81,6 +81,7 @@ def test_wrong_value_can_be_unset_and_broken_json_is_left_alone(qi, home, config
     assert (home / "settings.json").read_text() == '{"a": 1,}'
 
 
+@pytest.mark.slow
 def test_writers_at_once_lose_nothing(home, project):
     command = [sys.executable, "-m", "qi_cli", "config", "--set"]
     writers = [subprocess.Popen([*command, f"k{n}=1"], cwd=project) for n in range(6)]
@@ -106,6 +107,7 @@ def test_overview_gives_sources_and_no_key(qi, project, configure, monkeypatch):
     assert [it for it in (KEY, "letmein", "arg-123456", "plain") if it in table + data] == []
 
 
+@pytest.mark.smoke
 def test_wizard_checks_lists_and_leaves_a_working_set_up(qi, provider, home, configure):
     configure(settings={"theme": "dark"})
     provider.will(models("big", "small", context_length=32000), says("hello"))

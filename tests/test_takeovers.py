@@ -15,6 +15,8 @@ from qi_core.stores import PostgresStore
 from qi_core.testing import Call, Reply, ScriptedModel
 from qi_core.workers import Fleet, Worker
 
+pytestmark = pytest.mark.slow
+
 
 class Faulty(PostgresStore):
     """Fails one append of each session in `faults`: its number, and whether it lands."""

@@ -123,6 +123,7 @@ async def test_one_that_comes_during_the_last_reply_is_answered_too(project):
         assert (await helpers.wait(member.id)).report == "And that."
 
 
+@pytest.mark.slow
 async def test_many_senders_at_once_lose_nothing(project, factory):
     async def send(name):
         async with factory() as store, runtime_for(Cast(), project) as other:
@@ -201,6 +202,7 @@ async def test_deleting_needs_idle_teammates_or_force_and_keeps_their_work(proje
     assert kept in told(model["lead"][2])
 
 
+@pytest.mark.slow
 async def test_a_stop_from_elsewhere_holds_though_the_teammate_finishes_first(project, folder):
     model = Cast(a=[last := Latch("Finished.")])
     async with (
@@ -286,6 +288,7 @@ asyncio.run(runpy.run_path(sys.argv[1])["main"](sys.argv[2], Doomed(sys.argv[3])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("appends", range(4, 80, 6))
 def test_a_kill_in_the_example_loses_no_message_or_edit(project, folder, appends):
     arguments = [ROOT / "examples/20_team.py", make_repository(project), folder]

@@ -9,6 +9,8 @@ from provider import HANG, Response, calls, chunk, says
 from screens import terminal
 from support import is_gone, wait_until, write
 
+pytestmark = pytest.mark.slow
+
 FORMS = {"full": [], "inline": ["--tui-mode", "regular"], "classic": ["--classic"]}
 each_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 

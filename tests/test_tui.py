@@ -15,6 +15,8 @@ from qi_core.models import Price
 from qi_core.stores import JsonlStore
 from qi_core.testing import Call, Reply, ScriptedModel
 
+pytestmark = pytest.mark.slow
+
 EDIT = Call("edit", {"path": "a.py", "old_text": "one = 1", "new_text": "one = 2"})
 ANSWER = "# Done\n\nIt is **fixed**.\n\n```python\ndef f():\n    return 'x'\n```\n"
 

@@ -9,6 +9,8 @@ from support import offered, results, said, told, write
 
 from qi_core.testing import Call, Reply
 
+pytestmark = pytest.mark.slow
+
 ASKING = {"settings": {"permissions": {"ask": ["bash", "write"]}}}
 TOUCH = Call("bash", {"command": "touch made\necho " + "x" * 300 + " && echo last"})
 PLAN = Call("exit_plan_mode", {"plan": "## Steps\n\n1. Dig"})

@@ -12,6 +12,8 @@ from support import contents, png, said, told, write
 
 from qi_core.testing import ScriptedModel
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("keys", "text"),

@@ -11,6 +11,8 @@ from qi_core import Sessions
 from qi_core.stores import JsonlStore
 from qi_core.testing import Call, ScriptedModel
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def sessions(home, project):

@@ -5,6 +5,8 @@ from screens import screen
 
 from qi_core.testing import Reply
 
+pytestmark = pytest.mark.slow
+
 LOOKS = {
     "theme": "light",
     "hideThinkingBlock": True,

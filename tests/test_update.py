@@ -89,6 +89,7 @@ def test_change_of_version_is_said_once_and_only_to_a_person(installed, qi, endp
     assert said("1.2") == []
 
 
+@pytest.mark.slow
 def test_update_from_git_brings_a_new_commit_of_the_same_version(tmp_path, project, home):
     source, place = tmp_path / "source", tmp_path / "venv"
     for name in ("qi_core", "qi_cli"):

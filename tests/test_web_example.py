@@ -15,6 +15,8 @@ from support import LEASE_SECONDS, ROOT, said, talk, until
 from qi_core import Sessions
 from qi_core.stores import open_store
 
+pytestmark = pytest.mark.slow
+
 expect.set_options(timeout=60_000)
 
 

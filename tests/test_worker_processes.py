@@ -17,6 +17,8 @@ from qi_core.errors import JobLost
 from qi_core.stores import PostgresStore
 from qi_core.workers import Fleet
 
+pytestmark = pytest.mark.slow
+
 
 class Line(NamedTuple):
     session: str
