@@ -13,7 +13,7 @@ from qi_cli import __version__
 LEVELS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
 SANDBOX_MODES = ("read-only", "workspace-write", "danger-full-access")
 _TRUST = (
-    ("-a", "--approve", True, "trust this project for this run"),
+    ("-a", "--approve", True, "trust this project for this run; it approves no call"),
     ("-na", "--no-approve", False, "do not, whatever was decided"),
 )
 _FILE_BYTES = 1_000_000

@@ -158,8 +158,9 @@ def _show_pause(session: Session, arguments: Namespace) -> None:
     for call in session.pending:
         if (plan := plan_in(call)) is None:
             asks = json.dumps(call.question or call.arguments, ensure_ascii=False)
+            why = f" ({_output.one_line(call.reason)})" if call.reason else ""
             whose = f" of subagent {call.subagent}" if call.subagent else ""
-            _output.put_error(f"qi: {call.id}{whose} waits: {call.name} {asks}")
+            _output.put_error(f"qi: {call.id}{whose} waits: {call.name} {asks}{why}")
         elif arguments.mode != "json":
             _output.show(plan)
     if arguments.no_session:

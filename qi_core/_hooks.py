@@ -45,6 +45,18 @@ class Plugin:
         self.problem = f"The plugin {self.name} is left out. {error}"
 
 
+def usable(given: object) -> Plugin:
+    """Refuse a plugin that would do nothing in a `Runtime`, since it may be meant as a guard."""
+    plugin = Plugin.of(given)
+    was_set_up = plugin is given
+    if not was_set_up and [it for it in RETURNS if hasattr(given, it)] == ["qi_setup"]:
+        raise ConfigError(
+            f"The plugin {plugin.name} has only qi_setup, which a Runtime does not call. Pass "
+            "what that returns, as in extensions=plugin.qi_setup(Config()), or use load_runtime."
+        )
+    return plugin
+
+
 class Hook:
     """One plugin's implementation of one hook."""
 

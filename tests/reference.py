@@ -46,8 +46,9 @@ def pages():
         rows.append(f"| [`{name}`]({name}.md) | {doc.splitlines()[0]} |")
         first, _, rest = doc.partition("\n\n")
         parts = [_section(name, it) for it in surface.exports(name).values()]
+        index = ", ".join(f"[{it}](#{it.lower()})" for it in surface.exports(name))
         opening = [first, f"```text\n{rest}\n```" if re.match(r"\S.*\n  ", rest) else rest]
-        found[f"{name}.md"] = _joined(f"# {name}", *opening, *parts)
+        found[f"{name}.md"] = _joined(f"# {name}", *opening, index, *parts)
     about = surface.find("qi_core._hookspecs", "Specs").doc
     found["hooks.md"] = _joined("# Hooks", about, *(_member("##", it) for it in surface.hooks()))
     # The keys of `**options` are spelt out in each signature.

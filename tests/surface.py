@@ -127,8 +127,11 @@ def _with_members(item):
     own = _defined(item.node.body, item.module)
     if init := own.get("__init__"):
         known = _defined(init.node.body, item.module)
+        arguments = {it.arg: it for it in ast.walk(init.node.args) if isinstance(it, ast.arg)}
         for it in filter(_is_set_on_self, ast.walk(init.node)):
-            members[it.attr] = known.get(it.attr) or Item(it.attr, it, item.module)
+            member = members[it.attr] = known.get(it.attr) or Item(it.attr, it, item.module)
+            if not isinstance(member.node, ast.AnnAssign):  # its argument has the type
+                member.node = arguments.get(it.attr, member.node)
     members |= own
     if item.name in _HANDED_OUT:
         del members["__init__"]

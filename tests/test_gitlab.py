@@ -324,7 +324,10 @@ def test_from_init_to_an_approved_page(qi, provider, gitlab, home, project):
 
     provider.will(calls("tool_search", query="publish to the wiki"))
     provider.will(calls("gitlab_kb_publish", title="Hint", content="Text."), says("Done."))
-    assert (qi("-a", "-p", "Note it").returncode, gitlab.requests) == (3, [])
+    paused = qi("-a", "-p", "Note it")
+    assert (paused.returncode, gitlab.requests) == (3, [])
+    for shown in (paused.stderr, qi("-a", "-c", "-p", "/pending").stdout):
+        assert b"creates or replaces notes/hint" in shown
     assert qi("-a", "-c", "-p", "/approve").stdout.endswith(b"Done.\n")
     assert gitlab.pages["notes/hint"] == "# Hint\n\nText."
     holders = [it.name for it in home.rglob("*") if it.is_file() and TOKEN in it.read_text()]

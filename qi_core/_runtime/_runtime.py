@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import attrs
 
 from qi_core import _entries
-from qi_core._hooks import Hooks
+from qi_core._hooks import Hooks, usable
 from qi_core._json import clean
 from qi_core._limits import Budget, Compaction, Limits, Retry
 from qi_core._messages import CacheMode, Prompt, ThinkingLevel, check_cache, check_thinking
@@ -146,7 +146,7 @@ class Runtime:
         workspace = workspace or LocalWorkspace("." if cwd is None else cwd, env=env)
         self._sessions = Sessions(MemoryStore() if store is None else store, cwd=workspace.root)
         limits = limits or Limits()
-        hooks = Hooks(extensions, seconds=limits.hook_seconds)
+        hooks = Hooks(map(usable, extensions), seconds=limits.hook_seconds)
         self._models = ModelChooser(
             model,
             with_providers(hooks.by_name("qi_models"), resolve_model or model_from_name),

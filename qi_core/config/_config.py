@@ -62,6 +62,17 @@ class Config:
         variables: They count as the process's own do, and win over those.
     """
 
+    cwd: Path
+    """The folder that these settings hold in, with links resolved."""
+    user_folder: Path
+    """The agent folder, by default `~/.qi/agent`."""
+    project: Path
+    """The project's root: `cwd` if that has a `.qi`, else the git root, else `cwd`."""
+    project_folder: Path | None
+    """The project's `.qi`, which need not exist. None in the home folder, which is no project."""
+    trusted: bool
+    """Whether the project may run code and change any setting."""
+
     def __init__(
         self,
         cwd: str | os.PathLike[str] = ".",

@@ -15,9 +15,10 @@ def pending(session: Session) -> Outcome:
         (call.id, _asker(call), call.question or json.dumps(call.arguments, ensure_ascii=False))
         for call in session.pending
     ]
+    reasons = (f"{call.id}: {call.reason}" for call in session.pending if call.reason)
     return Outcome(
         table=Table(columns=("Id", "Tool", "Asks"), rows=rows) if rows else None,
-        text="" if rows else "No call is waiting.",
+        text="\n".join(reasons) if rows else "No call is waiting.",
         data=[attrs.asdict(call) for call in session.pending],
     )
 
