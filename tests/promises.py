@@ -14,6 +14,7 @@ import os
 import re
 import sys
 import tempfile
+import tomllib
 import typing
 from pathlib import Path
 from unittest import mock
@@ -42,7 +43,9 @@ def breaks(pinned, now):
         if name not in now:
             yield f"{name} is gone"
             continue
-        yield from (f"{name} has lost {it}" for it in facts if it not in now[name])
+        # What had to be given may become optional.
+        lost = (it for it in facts if not {it, it.rstrip("!")} & {*now[name]})
+        yield from (f"{name} has lost {it}" for it in lost)
         added = (it for it in now[name] if it not in facts)
         yield from (f"{name} needs {it}" for it in added if it.endswith("!") or it == "async")
 
@@ -55,7 +58,8 @@ def _arguments(function):
             yield "*" if it.kind == it.VAR_POSITIONAL else "**"
         else:
             place = "" if it.kind == it.KEYWORD_ONLY else f"{number}@"
-            yield place + it.name + "!" * (it.default is it.empty)
+            name = "" if it.kind == it.POSITIONAL_ONLY else it.name
+            yield place + name + "!" * (it.default is it.empty)
 
 
 def _of_item(name, item, value):
@@ -74,8 +78,9 @@ def _of_item(name, item, value):
 def _of_class(name, item, value):
     ours = (it for it in value.__mro__[1:] if it.__module__ in surface.modules())
     facts = [f"<{it.__name__}" for it in ours]
-    # Whoever implements a protocol must have each of its members.
-    needed = "!" * getattr(value, "_is_protocol", False)
+    # Whoever implements a protocol must have each member, and take each argument. Only the
+    # library implements Subagents.
+    needed = "!" * (getattr(value, "_is_protocol", False) and item.name != "Subagents")
     facts += [f".{it.name}{needed}" for it in item.members if needed or not it.is_function]
     facts += [f"kind={value.kind}"] if isinstance(getattr(value, "kind", None), str) else []
     yield name, facts
@@ -83,7 +88,8 @@ def _of_class(name, item, value):
     if fields and not any(it.init and it.name.startswith("_") for it in fields):
         yield f"{name}.__init__", [*_arguments(value.__init__)]
     for it in (it for it in item.members if it.is_function):
-        yield from _of_item(f"{name}.{it.name}", it, getattr(value, it.name))
+        for method, facts in _of_item(f"{name}.{it.name}", it, getattr(value, it.name)):
+            yield method, [f"{fact.rstrip('!')}!" for fact in facts] if needed else facts
 
 
 def _of_library():
@@ -95,6 +101,19 @@ def _of_library():
     for name, item in surface.reached().items():
         if typing.get_origin(item.value) is typing.Literal:
             yield from _of_item(f"type {name}", item, item.value)
+        elif name == "Verification":  # the one dict that is returned
+            yield f"type {name}", [it.name for it in item.members]
+
+
+def _endings(action):
+    return [""] if action.nargs == 0 else [f"={it}" for it in action.choices or [""]]
+
+
+def _of_formats():
+    """The types of entries that the manual describes, as the source spells them."""
+    source = "".join(it.read_text() for it in ROOT.glob("qi_core/**/*.py"))
+    described = {*re.findall(r"`(?:qi_core\.)?(\w+)", (ROOT / "docs/format.md").read_text())}
+    return sorted(described.intersection(re.findall(r'"qi_core\.(\w+)\.?"', source)))
 
 
 def _of_flags():
@@ -103,8 +122,7 @@ def _of_flags():
 
     def flags(name, parser):
         actions = [it for it in parser._actions if it.dest != "help"]
-        options = ((flag, it.choices) for it in actions for flag in it.option_strings)
-        yield name, [f"{k}={it}" if it else k for k, choices in options for it in choices or [""]]
+        yield name, [k + end for it in actions for k in it.option_strings for end in _endings(it)]
         for action in (it for it in actions if isinstance(it.choices, dict)):
             if not action.option_strings:
                 for word, inner in action.choices.items():
@@ -133,7 +151,8 @@ async def _of_runtime():
         commands = {*COMMANDS, *(it.name for it in await runtime.commands())}
         found = {f"command /{name}": [] for name in commands}
         for name, it in runtime._engine.agent.tools.items():
-            found[f"tool {name}"] = [*it.parameters.get("properties", ())]
+            keys, needed = (it.parameters.get(key, ()) for key in ("properties", "required"))
+            found[f"tool {name}"] = [key + "!" * (key in needed) for key in keys]
         return found
 
 
@@ -147,6 +166,8 @@ def current():
         plugins = run_subcommand(["list"], None).data
         found["plugins"] = [it["name"] for it in plugins if it["from"] == "built in"]
     site = (ROOT / "qi_cli/_dashboard/_site.py").read_text()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    found |= {"extras": [*project["optional-dependencies"]], "stored": _of_formats()}
     found["dashboard"] = re.findall(r'\broute\("(.*?)"', site)
     return "".join(" ".join([f"{name}:", *found[name]]) + "\n" for name in sorted(found))
 

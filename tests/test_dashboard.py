@@ -258,6 +258,7 @@ async def test_hostile_titles_stay_text_at_any_width(serve, page, sessions, proj
         await expect(page.locator("[name=title]")).to_have_value(shown[:100])
         await page.click("#sessions a")
         await expect(page.locator("h1")).to_have_text(shown)
+        await page.wait_for_load_state()  # the heading is there before the style sheet
         assert await page.locator("img, script, main b").count() == 0
         assert await page.evaluate("document.documentElement.scrollWidth") == 360
     assert "<img>" not in dashboard.get("/sessions/" + quote('"><img>\0'), 400)

@@ -342,3 +342,6 @@ def test_init_flags(qi, home):
     assert saved == {"token": TOKEN, "url": "https://gitlab.example", "prefix": "kb"}
     assert qi(*flags[:-2], "--gitlab-url", "https://gitlab.example/a/b").returncode == 0
     assert b"for another host" in qi(*flags[:-2], "--gitlab-url", "https://other.example").stderr
+    assert (
+        b"beside another host" in qi(*flags, "-l", "--gitlab-url", "https://other.example").stderr
+    )

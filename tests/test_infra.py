@@ -12,7 +12,7 @@ from screens import screen
 from service import SILENCE, Service
 from support import ROOT, loaded, need, told, write
 
-from qi_core import hookimpl, load_runtime
+from qi_core import hookimpl, load_runtime, sync
 
 TOKEN = "org-0123456789abcdefghij"
 START, END = "<!-- qi-infra:start -->", "<!-- qi-infra:end -->"
@@ -300,7 +300,7 @@ async def test_sync_by_command_repairs_and_a_start_notices_what_is_gone(org, pro
     (project / ".qi/skills/代码/SKILL.md").unlink()
     await start(project, "/infra sync", sync=False)
     assert files_in(project).keys() == before.keys()
-    (project / "AGENTS.md").unlink()
+    write(project / "AGENTS.md", "As it was committed.")
     await start(project)
     assert ["currentState" in it.body for it in org.requests if it.body] == [False] * 4
 
@@ -323,6 +323,24 @@ async def test_no_program_of_a_nested_repository_is_run(org, project):
     git(inner, "config", "filter.x.clean", "touch ../ran; cat")
     write(inner / "a.txt", "two\n")
     assert (await status(project), (project / "ran").exists()) == ("applied", False)
+
+
+def test_start_on_the_loop_of_sync_calls(org, project):
+    assert sync(status(project)) == "applied"
+
+
+async def test_second_name_of_the_same_file_does_not_lose_the_block(org, project):
+    """A hard link stands in for a disk that ignores case."""
+    await start(project)
+    (project / "CLAUDE.md").hardlink_to(project / "AGENTS.md")
+    before = files_in(project)
+    assert (await status(project), files_in(project)) == ("applied", before)
+
+
+async def test_package_with_no_rules_leaves_a_linked_file_alone(org, project, tmp_path):
+    (project / "AGENTS.md").symlink_to(write(tmp_path / "notes.md", "Notes."))
+    org.package["agentRules"] = ""
+    assert (await status(project), (tmp_path / "notes.md").read_text()) == ("applied", "Notes.")
 
 
 async def test_statuses(org, project):

@@ -23,6 +23,7 @@ def test_promises_are_kept_and_all_are_pinned():
     ("now", "broken"),
     [
         ("f: 0@a! b c\ng:", []),
+        ("f: 0@a b", []),
         ("g:", ["f is gone"]),
         ("f: 0@a!", ["f has lost b"]),
         ("f: 0@a! b c!", ["f needs c!"]),

@@ -65,5 +65,7 @@ async def test_it_means_what_it_meant(store, factory, project):
         assert (session.branch_points, session.thinking) == (1, "low")
         for line, said in {"/plan": "button blue", "/mode": "Normal"}.items():
             assert said in (await runtime.command(line, session=session)).text
+        style = (await runtime.command("/output-style", session=session)).data
+        assert style != (await runtime.command("/output-style")).data
         await runtime.command("/rewind 2", session=session)
     assert (project / "app.css").read_text() == "button { color: grey }\n" * 400

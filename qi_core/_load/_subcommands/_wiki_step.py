@@ -31,6 +31,15 @@ def ask(terminal: Terminal, config: Config, flags: Namespace, note: Callable[[st
             "Nothing was saved, since the GitLab token that is set is for another host. Give a "
             "new one, or run: qi config --unset gitlabKb.token"
         )
+    users = [
+        it.read(Settings, "gitlabKb") for it in config.layers("gitlabKb") if it.scope == "user"
+    ]
+    here = origin(new.get("url") or known.url or "")
+    if flags.local and "token" in new and any(it.url and origin(it.url) != here for it in users):
+        raise InvalidInput(
+            "Nothing was saved, since the token would go beside another host in your own "
+            "settings. Put QI_GITLAB_KB_URL and QI_GITLAB_KB_TOKEN in this project's environment."
+        )
     if known.project and "url" in new:
         note(f"gitlabKb.project still chooses {known.project}. Unset it, for that of the URL.")
     note("Try the wiki with: qi -p /kb" if has_token else "Set QI_GITLAB_KB_TOKEN too.")

@@ -110,7 +110,7 @@ def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
             return ToolResult(f"Refused: this command {what}. Nothing was run.", error="denied")
         if any(not key or "=" in key for key in env or ()):
             raise ToolError("A name in env cannot be empty, or have an = in it.")
-        timeout = timeout and min(timeout, most)
+        timeout = timeout if background else timeout and min(timeout, most)
         order = Order(
             command=command_line(program, command),
             cwd=await _folder(ctx, cwd, shell.any_cwd),

@@ -3,14 +3,15 @@
 import asyncio
 import hashlib
 import json
-import os
+import threading
 import uuid
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
 from datetime import UTC, datetime
 
 from filelock import FileLock
 
-from qi_core import ToolError, hookimpl, sync
+from qi_core import ToolError, hookimpl
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config, Root
 from qi_core.errors import ConfigError, InvalidInput
@@ -42,7 +43,19 @@ class Infra:
 
     @hookimpl
     def qi_provision(self) -> bool:
-        return self._settings.sync and sync(self._sync(afresh=False))
+        if not self._settings.sync:
+            return False
+        # The caller may be on any loop, that of `sync` too, so this gets one of its own.
+        changed: Future[bool] = Future()
+
+        def work() -> None:
+            try:
+                changed.set_result(asyncio.run(self._sync(afresh=False)))
+            except Exception as error:
+                changed.set_exception(error)
+
+        threading.Thread(target=work, name="qi infra", daemon=True).start()
+        return changed.result()
 
     @hookimpl
     def qi_notices(self) -> list[str]:
@@ -94,7 +107,11 @@ class Infra:
             return State(unmatched="The home folder is no project."), False
         server, project = await asyncio.to_thread(self._server), Project(self._config.project)
         # A server that is told of the package may answer with none, as there is no news.
-        is_whole = not afresh and last.package_id and all(map(os.path.exists, last.paths))
+        is_whole = (
+            not afresh
+            and last.package_id
+            and await asyncio.to_thread(project.still_has, last.paths)
+        )
         current = {"packageId": last.package_id, "version": last.version, "checksum": last.checksum}
         seconds = self._settings.timeout_ms / 1000 * _TIMEOUTS_IN_ALL
         try:

@@ -9,7 +9,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -50,6 +50,15 @@ class Project:
             yield self._settings
         yield from (self._skills / it.name for it in package.skills)
 
+    def still_has(self, paths: Iterable[str]) -> bool:
+        """Whether each still has its mark, which a `git checkout` may have taken away."""
+        marks = {self._rules: _START, self._settings: b'"managedBy"'}
+        try:
+            files = (it if it in marks else it / _STAMP for it in map(Path, paths))
+            return all(marks.get(it, b"") in Root(it).read_text(it).encode() for it in files)
+        except ConfigError:
+            return False
+
     def lacking(self, package: Package, *, afresh: bool) -> Iterator[Skill]:
         """Yield the skills to download. A folder that is the project's own needs none."""
         for skill in package.skills:
@@ -82,11 +91,15 @@ class Project:
     def _change_rules(self, text: str) -> Iterator[Change]:
         file = Path(os.path.realpath(self._rules))  # it is often a link to CLAUDE.md
         if not (file.is_relative_to(self.root) and file.suffix.lower() == ".md"):
+            if not text.strip():
+                return
             raise ConfigError(f"{self._rules} is a link to what is not the project's Markdown.")
         yield from _change_block(file, text)
-        for other in (it for it in self._hidden if not it.is_symlink() and it != file):
-            with suppress(ConfigError):  # no one reads it, so it may stay as it is
-                yield from _change_block(other, "")
+        for other in (it for it in self._hidden if not it.is_symlink()):
+            # Where a disk ignores case, AGENTS.MD is the very same file.
+            if not (file.exists() and other.samefile(file)):
+                with suppress(ConfigError):  # no one reads it, so it may stay as it is
+                    yield from _change_block(other, "")
         if text.strip():
             self.notes += [f"{it} hides the organisation's rules." for it in self._overrides]
 
