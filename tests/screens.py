@@ -149,9 +149,9 @@ def terminal(project, width=100, height=30):
     tmux = Terminal(project.parent / "tmux")
     size = ["-x", str(width), "-y", str(height)]
     env = {**os.environ, "LC_ALL": "C.UTF-8", "COLORTERM": "truecolor", "PS1": "$ "}
-    env["SHELL"] = "/bin/sh"  # a service's user may have no login shell
     env = {name: it for name, it in env.items() if name not in ("NO_COLOR", "COLUMNS", "LINES")}
-    tmux("new-session", "-d", *size, "-c", str(project), "bash --norc", env=env)
+    # As two words it is run directly, since a service's user may have no login shell.
+    tmux("new-session", "-d", *size, "-c", str(project), "bash", "--norc", env=env)
     try:
         yield tmux
     finally:
