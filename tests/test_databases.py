@@ -149,8 +149,12 @@ async def test_sqlite_shares_a_database_with_its_host(tmp_path):
     factory = partial(SqliteStore, tmp_path / "app.db")
     execute(factory, "CREATE TABLE sessions AS SELECT 1")
     execute(factory, "PRAGMA user_version = 7")
+    before = (tmp_path / "app.db").read_bytes()
     async with factory() as store:
-        await Sessions(store).new()
+        assert await ids(Sessions(store).list()) == []
+        assert (tmp_path / "app.db").read_bytes() == before
+        await Sessions(store).new(id="s")
+        assert await ids(Sessions(store).list()) == ["s"]
     assert execute(factory, "SELECT * FROM sessions, pragma_user_version") == [(1, 7)]
 
 

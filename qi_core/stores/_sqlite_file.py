@@ -6,7 +6,7 @@ import sqlite3
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -93,11 +93,11 @@ class Database:
         self, lane: _Lane, begin: str, work: Callable[[sqlite3.Connection], T]
     ) -> T:
         def transact() -> T:
-            if lane is self._reader and lane.connection is None and not self.path.exists():
-                with closing(sqlite3.connect(":memory:")) as empty:  # so that a read makes no file
+            lane.connection = lane.connection or self._connect(create=lane is self._writer)
+            if lane.connection is None:
+                with closing(sqlite3.connect(":memory:")) as empty:
                     empty.executescript(";".join(self._migrations))
                     return work(empty)
-            lane.connection = lane.connection or self._connect()
             with lane.connection as db:
                 db.execute(begin)
                 self._migrations_due(db)  # a later release may have been here meanwhile
@@ -106,7 +106,10 @@ class Database:
         with self._translating():
             return await lane.run(transact)
 
-    def _connect(self) -> sqlite3.Connection:
+    def _connect(self, *, create: bool) -> sqlite3.Connection | None:
+        """Without `create`, make no file and no tables, and return None where they are missing."""
+        if not (create or self.path.exists()):
+            return None
         # A lock of our own, since SQLite does not wait for its own when it changes to WAL.
         with _disk.Lock(self._locks / "setup"):
             with suppress(FileExistsError):
@@ -115,16 +118,18 @@ class Database:
             db = sqlite3.connect(
                 self.path, timeout=_disk.LOCK_SECONDS, isolation_level=None, check_same_thread=False
             )
-            try:
-                self._set_up(db)
-            except BaseException:
-                db.close()
-                raise
+            with ExitStack() as cleanup:
+                cleanup.callback(db.close)
+                if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'qi_schema'").fetchall():
+                    self._set_up(db, self._migrations_due(db))
+                elif create:
+                    self._set_up(db, self._migrations)
+                else:
+                    return None
+                cleanup.pop_all()
         return db
 
-    def _set_up(self, db: sqlite3.Connection) -> None:
-        exists = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'qi_schema'").fetchall()
-        due = self._migrations_due(db) if exists else self._migrations
+    def _set_up(self, db: sqlite3.Connection, due: Sequence[str]) -> None:
         db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
         if due:
             version = f"UPDATE qi_schema SET version = {len(self._migrations)}"
