@@ -61,7 +61,7 @@ async def _work(arguments: Namespace) -> None:
         def stop() -> None:
             if seconds := waits.pop() if waits else 0:
                 say(f"Running turns have {seconds:g} s to end. Another signal hands them back now.")
-            worker.stop(seconds=seconds)
+            worker.stop(timeout=seconds)
 
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop)

@@ -22,6 +22,7 @@ from qi_core._messages import (
     ThinkingLevel,
     ToolCall,
     ToolResult,
+    TurnStatus,
     Usage,
 )
 from qi_core._pending import PendingCall
@@ -74,6 +75,7 @@ __all__ = [
     "ToolCall",
     "ToolError",
     "ToolResult",
+    "TurnStatus",
     "Usage",
     "Workspace",
     "hookimpl",

@@ -22,7 +22,8 @@ CACHE_MODES: tuple[CacheMode, ...] = get_args(CacheMode)
 
 CompactionReason = Literal["full", "turn_end", "overflow", "manual", "branch"]
 
-Status = Literal["completed", "paused", "aborted", "blocked", "limit"]
+TurnStatus = Literal["completed", "paused", "aborted", "blocked", "limit"]
+"""How a turn has ended. One that fails raises instead."""
 
 SubagentStatus = Literal[
     "running", "paused", "interrupted", "completed", "failed", "stopped", "blocked", "limit"

@@ -16,10 +16,10 @@ import attrs
 from qi_core._json import dump_line, dumps, loads
 from qi_core._messages import (
     CompactionReason,
-    Status,
     SubagentStatus,
     ThinkingLevel,
     ToolResult,
+    TurnStatus,
     Usage,
 )
 from qi_core.errors import InvalidInput
@@ -316,7 +316,7 @@ class TurnEnd(Event):
     """The turn is stored, and the session is free unless a follow-up comes next."""
 
     kind = "turn_end"
-    status: Status
+    status: TurnStatus
     text: str
     usage: Usage
     """That of the whole turn, from its prompt on."""

@@ -22,7 +22,7 @@ async def running(worker):
     try:
         yield worker
     finally:
-        worker.stop(seconds=0)
+        worker.stop(timeout=0)
         await task
 
 

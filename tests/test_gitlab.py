@@ -259,7 +259,7 @@ async def test_token_follows_no_redirect(kb, gitlab):
 async def test_unanswered_write_is_not_repeated(kb, gitlab):
     gitlab.script = [(404, {"message": "404 Wiki Page Not Found"}), SILENCE]
     with pytest.raises(ToolError, match=r"did not answer in 1 s. The page may have been saved"):
-        await kb(seconds=1).command("/kb publish --title t text")
+        await kb(timeout=1).command("/kb publish --title t text")
     assert [it.method for it in gitlab.requests] == ["GET", "POST"]
 
 

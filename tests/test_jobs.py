@@ -199,7 +199,7 @@ def test_job_of_no_session_ends_at_exit(qi, endpoint, project):
 async def test_timeout_of_a_job_is_not_cut_to_the_longest_of_a_command(project):
     command = "sleep 0.5; touch done"
     start = Call("bash", {"command": command, "background": True, "timeout": 100})
-    plugins = [coding(shell=Shell(max_seconds=0.1))]
+    plugins = [coding(shell=Shell(max_timeout=0.1))]
     async with Runtime(
         model=ScriptedModel(start, "ok"), cwd=project, extensions=plugins
     ) as runtime:

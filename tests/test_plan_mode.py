@@ -171,7 +171,7 @@ async def test_cancelling_ends_the_mode_and_changes_nothing_in_that_turn(host, p
     ],
 )
 async def test_doubt_never_executes(project, judged):
-    host = Host(project, coding, partial(plan_mode, judge_seconds=0.2))
+    host = Host(project, coding, partial(plan_mode, judge_timeout=0.2))
     turn = await (await submit(host)).run("I suppose so?", judged, WRITE)
     assert (turn.result.status, [it.tools for it in turn.requests]) == ("paused", [()])
 
@@ -190,7 +190,7 @@ async def test_doubt_never_executes(project, judged):
     ],
 )
 async def test_words_that_only_look_like_a_decision_decide_nothing(project, reply):
-    host = await submit(Host(project, coding, partial(plan_mode, judge_seconds=0)))
+    host = await submit(Host(project, coding, partial(plan_mode, judge_timeout=0)))
     await host.run(reply, WRITE, "ok")
     assert ([*project.iterdir()], (await host.command("/mode")).data) == ([], "plan")
 
@@ -262,7 +262,7 @@ async def test_model_check_can_read_a_revision(host):
 
 
 async def test_reply_made_to_slow_the_rules_is_read(project):
-    host = await submit(Host(project, partial(plan_mode, judge_seconds=0)))
+    host = await submit(Host(project, partial(plan_mode, judge_timeout=0)))
     for reply in ("的" * 199 + "?", "那就" * 99 + "?", "ok " * 66 + "?", "不" * 199 + "?"):
         assert (await host.run(reply)).result.status == "paused"
 

@@ -158,7 +158,7 @@ async def test_powershell_gets_its_own_flags(project):
 
 
 async def test_timeout_past_the_most_counts_as_that(project):
-    seen = await with_shell(project, Shell(max_seconds=0.2), command="sleep 600", timeout=3600)
+    seen = await with_shell(project, Shell(max_timeout=0.2), command="sleep 600", timeout=3600)
     assert seen == "Timed out after 0.2 s.\n"
 
 

@@ -147,7 +147,7 @@ async def test_what_cannot_be_fetched(fetch, provider, response, said):
 
 async def test_deadline_and_bad_urls(fetch, provider, names):
     provider.will(Response([HANG], headers={"Content-Type": "text/html"}))
-    assert "limit of 0.2 s" in await fetch(provider.url, seconds=0.2)
+    assert "limit of 0.2 s" in await fetch(provider.url, timeout=0.2)
     assert "http or https" in await fetch("no scheme")
     assert "Name not known" in await fetch("http://unknown.test/")
     with pytest.raises(ConfigError, match="Allow a list such as"):

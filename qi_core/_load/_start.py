@@ -193,8 +193,8 @@ class Start:
         given = self.settings.shell
         return built_in.Shell(
             program=self.shell_program(),
-            seconds=given.timeout_ms / 1000,
-            max_seconds=given.max_timeout_ms / 1000,
+            timeout=given.timeout_ms / 1000,
+            max_timeout=given.max_timeout_ms / 1000,
             buffer_chars=given.max_buffer,
             any_cwd=given.allow_absolute_cwd,
             folder=self.config.user_folder / "jobs",

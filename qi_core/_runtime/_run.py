@@ -9,7 +9,7 @@ import attrs
 
 from qi_core._json import Json
 from qi_core._limits import Limits
-from qi_core._messages import Prompt, Status, Usage
+from qi_core._messages import Prompt, TurnStatus, Usage
 from qi_core._runtime._arguments import check_prompt
 from qi_core._runtime._controls import Controls, Errand, Queued
 from qi_core._runtime._feed import Feed
@@ -36,7 +36,7 @@ class Result(Generic[T]):
 
     text: str
     """The model's answer. If the turn was cut short, as much of it as had come."""
-    status: Status
+    status: TurnStatus
     """`completed`; `paused` for a decision; `aborted`; `blocked` by a plugin; or `limit`."""
     usage: Usage
     """That of the turn from its prompt on, and of its follow-ups."""

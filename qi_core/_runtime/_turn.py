@@ -11,7 +11,7 @@ from qi_core import _entries
 from qi_core._entries import ours
 from qi_core._hookspecs import Stop
 from qi_core._json import Json, as_text
-from qi_core._messages import Reply, Status
+from qi_core._messages import Reply, TurnStatus
 from qi_core._pending import OpenStep, PendingCall
 from qi_core._runtime import _output, _prompting, _resuming
 from qi_core._runtime._approver import consult
@@ -60,7 +60,7 @@ class Turn:
         self.text = ""
         """The model's latest answer, whole or not."""
         self.output: Any = None
-        self.status: Status | None = None
+        self.status: TurnStatus | None = None
         """How the turn has ended. From then on, an abort changes nothing."""
         self._feed = feed
         self._controls = controls
@@ -355,7 +355,7 @@ class Turn:
         settings = changes(ctx.session, ctx.model, ctx.thinking, chosen=self._terms.level_chosen)
         await self._log.append(*([] if self._terms.model else settings), *drafts)
 
-    def _end(self, status: Status, reason: str | None = None) -> None:
+    def _end(self, status: TurnStatus, reason: str | None = None) -> None:
         self.status = status
         if reason:
             self._ctx.notify(reason)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from qi_core import events
-from qi_core._messages import Prompt, Status
+from qi_core._messages import Prompt, TurnStatus
 from qi_core._runtime._run import Run
 from qi_core._tasks import call_off_loop
 from qi_core._transcript import subject_of
@@ -24,7 +24,7 @@ class Turns:
     def __init__(self, desk: Desk, stir: Callable[[], None]) -> None:
         self._desk = desk
         self._stir = stir
-        self._task: asyncio.Task[Status | None] | None = None
+        self._task: asyncio.Task[TurnStatus | None] | None = None
         self._run: Run | None = None
         self._steering: list[Prompt] = []
         """What no run has at present."""
@@ -72,7 +72,7 @@ class Turns:
             self._task.get_loop().call_soon(self._task.cancel)
         self._aborted = True
 
-    async def finish(self) -> Status | None:
+    async def finish(self) -> TurnStatus | None:
         """Wait for the turn, and return how it ended. With None, it failed."""
         if not (task := self._task):
             return None
@@ -88,7 +88,7 @@ class Turns:
             if isinstance(model, LiteLLM) and not self._warming:
                 self._warming = asyncio.ensure_future(call_off_loop(import_litellm))
 
-    async def _turn(self, prompt: Prompt | None) -> Status | None:
+    async def _turn(self, prompt: Prompt | None) -> TurnStatus | None:
         desk, session = self._desk, self._desk.session
         turns, status = session.usage().turns, None
         begin = partial(desk.runtime.stream, prompt) if prompt else desk.runtime.stream_resume
@@ -108,7 +108,7 @@ class Turns:
                 desk.view.edit(prompt)
         return status
 
-    async def _follow(self, run: Run) -> Status:
+    async def _follow(self, run: Run) -> TurnStatus:
         self._run, early, self._steering = run, self._steering, []
         try:
             for prompt in early:

@@ -10,7 +10,7 @@ from qi_core._entries import JOB_END, OURS, ours
 from qi_core._inbox import Inbox
 from qi_core._json import Json, as_object, as_text
 from qi_core._log import Log
-from qi_core._messages import Status, Usage
+from qi_core._messages import TurnStatus, Usage
 from qi_core._pending import stop_in
 from qi_core._runtime._resuming import last_turn
 from qi_core._runtime._run import Result
@@ -90,7 +90,7 @@ class Record:
         said = {"text": result.text, "output": result._output, "notices": [*result.notices]}
         return self._end(result.status, **said, used=attrs.asdict(result.usage))
 
-    def dropped(self, status: Status, *notices: str) -> Json:
+    def dropped(self, status: TurnStatus, *notices: str) -> Json:
         """Likewise, for a job that ends while no run is going on."""
         used = Tally.of(self.entries()).usage()
         return self._end(status, notices=[*notices], used=attrs.asdict(used))

@@ -70,7 +70,7 @@ class Worker:
         self._beaten = self._steady_since = -math.inf
 
     async def run(self) -> None:
-        """Work until `stop`. Cancelling this is like `stop(seconds=0)`.
+        """Work until `stop`. Cancelling this is like `stop(timeout=0)`.
 
         A database that is down raises `StoreUnavailable` at the start, and is waited for later.
         """
@@ -89,13 +89,13 @@ class Worker:
             self._drain = None
             await uninterrupted(self._leave(id))
 
-    def stop(self, *, seconds: float = 25) -> None:
-        """Take no more jobs. Turns that have not ended after this long go on at another worker.
+    def stop(self, *, timeout: float = 25) -> None:
+        """Take no more jobs. Turns still running after `timeout` seconds go on at another worker.
 
         Call it on the worker's event loop. A second call can only shorten the time.
         """
         self._deadline = min(
-            self._deadline or math.inf, asyncio.get_running_loop().time() + seconds
+            self._deadline or math.inf, asyncio.get_running_loop().time() + timeout
         )
         if self._drain and not self._drain.expired():
             self._drain.reschedule(self._deadline if self._running else 0)

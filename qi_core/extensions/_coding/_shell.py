@@ -52,9 +52,9 @@ class Shell:
 
     program: str | None = None
     """By default bash; on Windows Git Bash, else PowerShell."""
-    seconds: float = 120
-    """The deadline of a command in the foreground for which the model sets none."""
-    max_seconds: float = 1800
+    timeout: float = 120
+    """The seconds that a command in the foreground may take, unless the model sets others."""
+    max_timeout: float = 1800
     """The longest that the model may set. A longer one counts as this."""
     buffer_chars: int = 4_194_304
     """Output past this, or past `Limits.result_chars`, is spilled to a file."""
@@ -66,8 +66,8 @@ class Shell:
     """Whether jobs in a `LocalWorkspace` go on when the runtime closes. It needs a `folder`."""
 
     def __attrs_post_init__(self) -> None:
-        if min(self.seconds, self.max_seconds, self.buffer_chars) <= 0:
-            raise ConfigError("A Shell's seconds, max_seconds and buffer_chars must be positive.")
+        if min(self.timeout, self.max_timeout, self.buffer_chars) <= 0:
+            raise ConfigError("A Shell's timeout, max_timeout and buffer_chars must be positive.")
         if self.keep_jobs and self.folder is None:
             raise ConfigError("keep_jobs=True needs a folder= in which to find the jobs again.")
 
@@ -91,12 +91,12 @@ def command_line(program: str | None, command: str) -> list[str]:
 
 def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
     program = shell.program or _usual_program()
-    name, usual = _name_of(program), min(shell.seconds, shell.max_seconds)
+    name, usual = _name_of(program), min(shell.timeout, shell.max_timeout)
     description = _DESCRIPTION.format(name=name, seconds=usual)
     # typing caches 1800 and 1800.0 as one, so the schema would depend on which came first.
-    most = int(shell.max_seconds) if shell.max_seconds % 1 == 0 else shell.max_seconds
+    most = int(shell.max_timeout) if shell.max_timeout % 1 == 0 else shell.max_timeout
 
-    @tool(description=description, timeout=shell.max_seconds + 60, cost="high")
+    @tool(description=description, timeout=shell.max_timeout + 60, cost="high")
     async def bash(
         ctx: Context,
         command: str,

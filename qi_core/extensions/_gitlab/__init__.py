@@ -1,5 +1,7 @@
 """The plugin that keeps a team's knowledge in the wiki of its GitLab project."""
 
+from collections.abc import Awaitable, Callable
+
 from pydantic import PositiveInt
 
 from qi_core import hookimpl
@@ -19,17 +21,20 @@ class Settings(Section):
     timeout_ms: PositiveInt = 10_000
 
 
+def commands(about: str, run: Callable[[Invocation], Awaitable[Outcome]]) -> list[Command]:
+    return [
+        Command(name=name, description=about, function=run, fallback=True)
+        for name in ("gitlab-kb", "kb")
+    ]
+
+
 class _Off:
     def __init__(self, why: str) -> None:
         self._why = why
 
     @hookimpl
     def qi_commands(self) -> list[Command]:
-        about = "The GitLab knowledge base, which is off"
-        return [
-            Command(name=name, description=about, function=self._run, fallback=True)
-            for name in ("gitlab-kb", "kb")
-        ]
+        return commands("The GitLab knowledge base, which is off", self._run)
 
     async def _run(self, call: Invocation) -> Outcome:
         text = f"The GitLab knowledge base is off. {self._why}"
@@ -48,7 +53,7 @@ def gitlab_kb(
     token: str,
     project: int | str | None = None,
     prefix: str = PREFIX,
-    seconds: float = 10,
+    timeout: float = 10,
 ) -> object:
     """Return the plugin with `/kb`, and deferred tools that search, read and publish wiki pages.
 
@@ -58,12 +63,12 @@ def gitlab_kb(
         url: Of a project, or of the instance. The token goes to no other host.
         project: An id or a path. By default that in `url`, or else the workspace's git remote's.
         prefix: The wiki's folder for these pages. No page outside it is shown or changed.
-        seconds: The deadline of each request.
+        timeout: The seconds that one request may take.
     """
     from qi_core.extensions._gitlab._plugin import KnowledgeBase
     from qi_core.extensions._gitlab._wiki import Site
 
-    return KnowledgeBase(Site.at(url, token, project, prefix, seconds))
+    return KnowledgeBase(Site.at(url, token, project, prefix, timeout))
 
 
 @hookimpl
@@ -81,7 +86,7 @@ def qi_setup(config: Config) -> list[object]:
             token=given.token,
             project=given.project,
             prefix=given.prefix,
-            seconds=given.timeout_ms / 1000,
+            timeout=given.timeout_ms / 1000,
         )
     except ConfigError as error:
         sources = " or ".join(dict.fromkeys(it.source for it in config.layers("gitlabKb")))

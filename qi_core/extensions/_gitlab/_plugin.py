@@ -11,6 +11,7 @@ from annotated_types import Ge, Le, Len, MaxLen
 from qi_core import Ask, Context, Tool, ToolError, Workspace, hookimpl, tool
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.errors import InvalidInput
+from qi_core.extensions._gitlab import commands
 from qi_core.extensions._gitlab._wiki import Page, Site
 from qi_core.extensions._terms import terms
 
@@ -63,10 +64,7 @@ class KnowledgeBase:
     @hookimpl
     def qi_commands(self) -> list[Command]:
         about = "The GitLab knowledge base; or `list [WORDS]`, `get SLUG`, `publish --title T TEXT`"
-        return [
-            Command(name=name, description=about, function=self._run, fallback=True)
-            for name in ("gitlab-kb", "kb")
-        ]
+        return commands(about, self._run)
 
     async def _run(self, call: Invocation) -> Outcome:
         match call.arguments.split(maxsplit=1):

@@ -63,7 +63,7 @@ class Site:
         if not _is_path(prefix := "-".join(prefix.strip("/").split())):
             raise ConfigError("The prefix should name a folder of the wiki, such as qi-kb.")
         if seconds <= 0:
-            raise ConfigError("The deadline should be positive.")
+            raise ConfigError("The timeout should be positive.")
         parts = urlsplit(url)
         path = parts.path.partition("/-/")[0].strip("/").removesuffix(".git")
         # A project's path has two parts at least, so one part is where the instance is mounted.

@@ -99,9 +99,9 @@ def first_step(entry: WayIn, session: Session, prompt: str) -> Literal["enter", 
 class _PlanMode:
     __name__ = "plan_mode"
 
-    def __init__(self, entry: WayIn, judge_seconds: float) -> None:
+    def __init__(self, entry: WayIn, judge_timeout: float) -> None:
         self._entry = entry
-        self._judge_seconds = judge_seconds
+        self._judge_timeout = judge_timeout
         self._harmless: weakref.WeakKeyDictionary[Context, set[str]] = weakref.WeakKeyDictionary()
 
     @hookimpl
@@ -178,8 +178,8 @@ class _PlanMode:
         if call != _state.submitted(ctx.session):  # of two plans, `/plan` shows the first
             return None
         verdict: str | None = _intent.read_reply(prompt)
-        if verdict is None and self._judge_seconds:
-            verdict = await _intent.judge_reply(prompt, ctx, self._judge_seconds)
+        if verdict is None and self._judge_timeout:
+            verdict = await _intent.judge_reply(prompt, ctx, self._judge_timeout)
             if verdict == "approve":  # a model's guess is not the user's word
                 return Stop(f"That sounds like a yes, but nothing runs on a guess. {_WAITS}")
         if verdict == "revise":
@@ -193,7 +193,7 @@ class _PlanMode:
         return ToolResult(_APPROVED if verdict == "approve" else _CANCELLED)
 
 
-def plan_mode(*, entry: WayIn = "auto", judge_seconds: float = 3) -> object:
+def plan_mode(*, entry: WayIn = "auto", judge_timeout: float = 3) -> object:
     """Return the plugin for plan mode, in which the model may only look until a plan is approved.
 
     It has the tools `enter_plan_mode`, `plan_write` and `exit_plan_mode`, and the commands `/mode`,
@@ -203,17 +203,17 @@ def plan_mode(*, entry: WayIn = "auto", judge_seconds: float = 3) -> object:
     Args:
         entry: What happens when a prompt asks for a plan first: "auto" enters the mode, "suggest"
             gives a notice, and "off" does nothing.
-        judge_seconds: How long the model has to read an unclear reply to a plan. With 0, it is
-            not asked. Its reading never approves.
+        judge_timeout: The seconds that the model has to read an unclear reply to a plan. With 0,
+            it is not asked. Its reading never approves.
     """
     if entry not in get_args(WayIn):
         raise ConfigError(f"{entry!r:.60} is no way into plan mode. Use auto, suggest or off.")
-    if judge_seconds < 0:
-        raise ConfigError("judge_seconds= takes a number from 0 up.")
-    return _PlanMode(entry, judge_seconds)
+    if judge_timeout < 0:
+        raise ConfigError("judge_timeout= takes a number from 0 up.")
+    return _PlanMode(entry, judge_timeout)
 
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
     given = config.read(Settings).plan
-    return [plan_mode(entry=given.intent, judge_seconds=given.intent_model_timeout_ms / 1000)]
+    return [plan_mode(entry=given.intent, judge_timeout=given.intent_model_timeout_ms / 1000)]

@@ -43,7 +43,7 @@ def web(
     *,
     allow: Iterable[str] = (),
     page_bytes: int = 5_000_000,
-    seconds: float = 30,
+    timeout: float = 30,
     tavily_key: str | None = None,
     serper_key: str | None = None,
     search_url: str | None = None,
@@ -56,20 +56,20 @@ def web(
     Args:
         allow: Addresses and networks, such as "10.0.0.0/8", to fetch from besides public ones.
         page_bytes: The most of one page, after decompression.
-        seconds: The deadline of one fetch or search.
+        timeout: The seconds that one fetch or search may take.
         tavily_key: To search with Tavily.
         serper_key: To search with Serper, if there is no `tavily_key`.
         search_url: In place of that service's own.
     """
     if isinstance(allow, str):
         raise ConfigError("allow= takes a list of networks, not one string.")
-    if min(page_bytes, seconds) <= 0:
-        raise ConfigError("page_bytes= and seconds= take positive numbers.")
-    tools = [fetch_tool(Addresses(allow), page_bytes, seconds)]
+    if min(page_bytes, timeout) <= 0:
+        raise ConfigError("page_bytes= and timeout= take positive numbers.")
+    tools = [fetch_tool(Addresses(allow), page_bytes, timeout)]
     if key := tavily_key or serper_key:
         service = TAVILY if tavily_key else SERPER
         service = service._replace(url=search_url or service.url)
-        tools.append(search_tool(service, key.strip(), seconds))
+        tools.append(search_tool(service, key.strip(), timeout))
     return _Web(tools)
 
 
