@@ -158,6 +158,31 @@ async def test_sqlite_shares_a_database_with_its_host(tmp_path):
     assert execute(factory, "SELECT * FROM sessions, pragma_user_version") == [(1, 7)]
 
 
+async def test_first_write_waits_for_the_hosts_transaction(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "app.db", isolation_level=None)) as host:
+        host.executescript("CREATE TABLE orders (id); BEGIN; INSERT INTO orders VALUES (1)")
+        async with SqliteStore(tmp_path / "app.db") as store:
+            write = asyncio.create_task(Sessions(store).new(id="s"))
+            await asyncio.wait([write], timeout=0.3)
+            host.execute("COMMIT")
+            await write
+            assert await ids(Sessions(store).list()) == ["s"]
+        assert host.execute("SELECT * FROM orders").fetchall() == [(1,)]
+
+
+async def test_reading_leaves_a_sqlite_backup_as_it_is(tmp_path, folder):
+    factory, backup = partial(SqliteStore, folder / "a.db"), tmp_path / "backup.db"
+    async with factory() as store:
+        await Sessions(store).new(id="s")
+    execute(factory, f"VACUUM INTO '{backup}'")
+    before = backup.read_bytes()
+    async with SqliteStore(backup) as store:
+        assert await ids(Sessions(store).list()) == ["s"]
+        assert (backup.read_bytes(), [*tmp_path.glob("backup*")]) == (before, [backup])
+        await Sessions(store).new(id="t")
+        assert await ids(Sessions(store).list()) == ["t", "s"]
+
+
 async def test_file_that_is_no_database_is_left_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("my notes " * 50)
     with pytest.raises(StoreError, match=r"notes\.txt: file is not a database"):

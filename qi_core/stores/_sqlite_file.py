@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sqlite3
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -93,7 +94,8 @@ class Database:
         self, lane: _Lane, begin: str, work: Callable[[sqlite3.Connection], T]
     ) -> T:
         def transact() -> T:
-            lane.connection = lane.connection or self._connect(create=lane is self._writer)
+            connect = self._open_to_write if lane is self._writer else self._open_to_read
+            lane.connection = lane.connection or connect()
             if lane.connection is None:
                 with closing(sqlite3.connect(":memory:")) as empty:
                     empty.executescript(";".join(self._migrations))
@@ -106,34 +108,35 @@ class Database:
         with self._translating():
             return await lane.run(transact)
 
-    def _connect(self, *, create: bool) -> sqlite3.Connection | None:
-        """Without `create`, make no file and no tables, and return None where they are missing."""
-        if not (create or self.path.exists()):
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(
+            self.path, timeout=_disk.LOCK_SECONDS, isolation_level=None, check_same_thread=False
+        )
+
+    def _open_to_read(self) -> sqlite3.Connection | None:
+        """Return None where our tables are missing. Only a migration changes the file."""
+        if not self.path.exists():
             return None
-        # A lock of our own, since SQLite does not wait for its own when it changes to WAL.
-        with _disk.Lock(self._locks / "setup"):
+        with closing(self._connect()) as db:
+            if not _has_tables(db):
+                return None
+            due = self._migrations_due(db)
+        return self._open_to_write() if due else self._connect()
+
+    def _open_to_write(self) -> sqlite3.Connection:
+        # A lock of our own, so that two processes do not both find the same migrations due.
+        with _disk.Lock(self._locks / "setup"), ExitStack() as cleanup:
             with suppress(FileExistsError):
                 self.path.touch(0o600, exist_ok=False)
                 _disk.sync(self.path.parent)
-            db = sqlite3.connect(
-                self.path, timeout=_disk.LOCK_SECONDS, isolation_level=None, check_same_thread=False
-            )
-            with ExitStack() as cleanup:
-                cleanup.callback(db.close)
-                if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'qi_schema'").fetchall():
-                    self._set_up(db, self._migrations_due(db))
-                elif create:
-                    self._set_up(db, self._migrations)
-                else:
-                    return None
-                cleanup.pop_all()
+            db = cleanup.enter_context(closing(self._connect()))
+            due = self._migrations_due(db) if _has_tables(db) else self._migrations
+            _use_wal(db)
+            if due:
+                version = f"UPDATE qi_schema SET version = {len(self._migrations)}"
+                db.executescript(";".join(["BEGIN IMMEDIATE", *due, version, "COMMIT"]))
+            cleanup.pop_all()
         return db
-
-    def _set_up(self, db: sqlite3.Connection, due: Sequence[str]) -> None:
-        db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
-        if due:
-            version = f"UPDATE qi_schema SET version = {len(self._migrations)}"
-            db.executescript(";".join(["BEGIN IMMEDIATE", *due, version, "COMMIT"]))
 
     def _migrations_due(self, db: sqlite3.Connection) -> Sequence[str]:
         [(version,)] = db.execute("SELECT version FROM qi_schema")
@@ -144,7 +147,7 @@ class Database:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
-            if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+            if _is_busy(error):
                 raise StoreUnavailable(
                     f"{self.path} has been locked for {_disk.LOCK_SECONDS} s. "
                     "Resume or end the process that holds it."
@@ -152,3 +155,24 @@ class Database:
             cause = getattr(error, "strerror", None) or error
             remedy = _refusals.remedy(error, "Check the path, permissions and free space.")
             raise StoreError(f"Cannot use {self.path}: {cause}. {remedy}") from error
+
+
+def _has_tables(db: sqlite3.Connection) -> bool:
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'qi_schema'").fetchall())
+
+
+def _is_busy(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+
+def _use_wal(db: sqlite3.Connection) -> None:
+    """SQLite does not wait for a host's transaction here, as it does everywhere else."""
+    deadline = time.monotonic() + _disk.LOCK_SECONDS
+    while True:
+        try:
+            db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+            return
+        except sqlite3.OperationalError as error:
+            if not _is_busy(error) or time.monotonic() > deadline:
+                raise
+        time.sleep(0.002)
