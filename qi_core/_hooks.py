@@ -72,7 +72,7 @@ class Hook:
         self._sets_up = hook == "qi_setup"
         self._withheld = owner.withheld if hook == "qi_tools" else ()
         self._lists = self._returns == (Iterable,)
-        seconds = max(seconds, getattr(owner.hooks, "hook_seconds", 0))
+        seconds = max(seconds, getattr(owner.hooks, "hook_timeout", 0))
         self._seconds = math.inf if hook in ("qi_during_turn", "qi_compact") else seconds
         # Nothing can interrupt a plain function on the loop, and these must give way in time.
         self._off_loop = hook in ("qi_check_tool", "qi_during_turn")
@@ -142,7 +142,7 @@ class Hook:
                 raise
         raise HookError(
             f"The hook {self.name} took over {self._seconds:g} s. "
-            "Make it quicker, or raise Limits.hook_seconds."
+            "Make it quicker, or raise Limits.hook_timeout."
         )
 
 

@@ -25,7 +25,7 @@ def _check(
 
 @attrs.frozen(kw_only=True)
 class Limits:
-    """Bounds on a run. `math.inf` lifts a deadline."""
+    """Bounds on a run. Timeouts are in seconds, and `math.inf` lifts one."""
 
     prompt_bytes: int = 10 * MB
     """The longest prompt, as UTF-8, with the text that the host attaches."""
@@ -39,13 +39,13 @@ class Limits:
     """The largest file that the file tools load."""
     output_bytes: int = 256 * MB
     """How much a command may print before it is stopped."""
-    search_seconds: float = 30
+    search_timeout: float = 30
     """The deadline of one `find` or `grep`."""
-    tool_seconds: float = 3600
+    tool_timeout: float = 3600
     """The deadline of a tool that sets none of its own."""
-    hook_seconds: float = 60
+    hook_timeout: float = 60
     """The deadline of one call to a hook."""
-    approval_seconds: float = 3600
+    approval_timeout: float = 3600
     """How long an `approve=` callback may take before the turn pauses instead."""
     output_tries: int = 3
     """How many answers may miss the type in `output=` before the turn fails."""

@@ -56,7 +56,7 @@ class Tool:
     """Whether a call waits until someone allows it; or a plain function that gets the call's
     arguments as one dict, and returns that or an `Ask`."""
     timeout: float | None = None
-    """Seconds; None for `Limits.tool_seconds`."""
+    """Seconds; None for `Limits.tool_timeout`."""
     max_result_chars: int | None = None
     """None for `Limits.result_chars`."""
     cost: Cost | None = None

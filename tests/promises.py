@@ -24,6 +24,7 @@ import surface
 
 import qi_cli
 from qi_core import load_runtime, run_subcommand
+from qi_core._conversation._pruning import RECALL, recall_tool
 from qi_core.chat._commands import COMMANDS
 from qi_core.testing import ScriptedModel
 
@@ -147,10 +148,15 @@ async def _of_runtime():
     """Those that are off by default are turned on, with addresses that nothing calls."""
     settings = {"agentTeams": True, "gitlabKb": {"url": "http://127.0.0.1:9/a/b", "token": "t"}}
     options = {"settings": settings, "variables": {"TAVILY_API_KEY": "t"}}
-    async with load_runtime(model=ScriptedModel(), **options) as runtime:
-        commands = {*COMMANDS, *(it.name for it in await runtime.commands())}
-        found = {f"command /{name}": [] for name in commands}
-        for name, it in runtime._engine.agent.tools.items():
+    Path(".qi/skills/any").mkdir(parents=True)  # or there is no tool to load one
+    Path(".qi/skills/any/SKILL.md").write_text("Anything.")
+    chats = re.findall(r'"(\w+)": _commands\.Own\(', (ROOT / "qi_core/chat/_server.py").read_text())
+    async with load_runtime(model=ScriptedModel(), trust=True, **options) as runtime:
+        commands = {*COMMANDS, *chats, *(it.name for it in await runtime.commands())}
+        found = {f"command /{name}": [] for name in commands if not name.endswith("any")}
+        agent = runtime._engine.agent
+        offered = await agent.deferred.offer(await runtime.sessions.new())
+        for name, it in {**agent.tools, **offered, RECALL: recall_tool(None)}.items():
             keys, needed = (it.parameters.get(key, ()) for key in ("properties", "required"))
             found[f"tool {name}"] = [key + "!" * (key in needed) for key in keys]
         return found

@@ -365,7 +365,7 @@ async def test_a_callback_decides_inline(bank, verdict, told):
     ],
 )
 async def test_a_callback_that_does_not_decide_leaves_the_call_waiting(bank, ran, approve, notice):
-    limits = Limits(approval_seconds=0.05) if approve is never else None
+    limits = Limits(approval_timeout=0.05) if approve is never else None
     result = await bank(pay("ann"), limits=limits).run("go", approve=approve)
     assert (result.status, len(result.session.pending), ran) == ("paused", 1, [])
     assert notice in "".join(result.notices)

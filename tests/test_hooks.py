@@ -110,9 +110,22 @@ async def test_one_denial_beats_any_allowance():
     ids=["raises", "async-hangs", "plain-blocks", "answers-false"],
 )
 async def test_guard_raises_or_times_out(guard):
-    options = {"extensions": [plugin(qi_check_tool=guard)], "limits": Limits(hook_seconds=0.05)}
+    options = {"extensions": [plugin(qi_check_tool=guard)], "limits": Limits(hook_timeout=0.05)}
     [entry] = await tool_entries(PAY, tools=[pay], **options)
     assert entry["error"] == "denied"
+
+
+async def test_plugin_can_ask_for_more_time():
+    class Patient:
+        hook_timeout = 60
+
+        @hookimpl
+        async def qi_check_tool(self):
+            await asyncio.sleep(0.05)
+
+    options = {"extensions": [Patient()], "limits": Limits(hook_timeout=0.01)}
+    [entry] = await tool_entries(PAY, tools=[pay], **options)
+    assert not entry.get("error")
 
 
 async def test_guard_stops_the_turn_and_no_later_call_runs():

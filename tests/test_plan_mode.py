@@ -276,7 +276,7 @@ async def test_revise_and_leave_commands(host):
 
 
 @pytest.mark.parametrize(
-    ("entry", "prompt", "mode", "notices"),
+    ("intent", "prompt", "mode", "notices"),
     [
         ("auto", "Plan first, then add a cache.", "plan", 1),
         ("auto", "先给我一个方案", "plan", 1),
@@ -305,14 +305,14 @@ async def test_revise_and_leave_commands(host):
         ("off", "Plan first.", "normal", 0),
     ],
 )
-async def test_entry_modes(project, entry, prompt, mode, notices):
-    turn = await (host := Host(project, partial(plan_mode, entry=entry))).run(prompt)
+async def test_ways_in(project, intent, prompt, mode, notices):
+    turn = await (host := Host(project, partial(plan_mode, intent=intent))).run(prompt)
     assert ((await host.command("/mode")).data, len(turn.notices)) == (mode, notices)
 
 
 async def test_slips(host):
     with pytest.raises(ConfigError, match="auto, suggest or off"):
-        plan_mode(entry="always")
+        plan_mode(intent="always")
     for line in ("/mode fast", "/plan a cache", "/revise-plan", "/approve-plan but"):
         with pytest.raises(InvalidInput, match="/"):
             await host.command(line)

@@ -16,7 +16,7 @@ from qi_core.errors import ConfigError
         ("rewind", {"tools": [tool(lambda: "", name="stamp")]}, "has a Tool"),
         ("code_search", {"ignore": [Path("vendor")]}, "list of names"),
         ("skills", {"char_budget": 0}, "positive"),
-        ("plan_mode", {"judge_seconds": -1}, "from 0 up"),
+        ("plan_mode", {"judge_timeout": -1}, "from 0 up"),
     ],
 )
 def test_wrong_option(name, options, says):

@@ -368,7 +368,7 @@ async def test_mistakes_outside_a_turn_are_named_too():
     [
         (Limits, "result_chars", "500"),
         (Limits, "result_chars", None),
-        (Limits, "tool_seconds", math.nan),
+        (Limits, "tool_timeout", math.nan),
         (Retry, "max_retries", -1),
         (Retry, "max_retries", None),
         (Retry, "base_delay", "1"),

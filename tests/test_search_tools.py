@@ -108,7 +108,7 @@ async def test_invalid_regular_expression(project):
 
 async def test_regular_expression_that_backtracks_without_end(project):
     (project / "slow.txt").write_text("a" * 5000 + "!")
-    limits = Limits(search_seconds=30 if shutil.which("rg") else 0.3)
+    limits = Limits(search_timeout=30 if shutil.which("rg") else 0.3)
     [answer] = await lines(project, "grep", limits=limits, pattern="^(a|aa)+$")
     # ripgrep's engine does not backtrack.
     assert answer.startswith("No matches" if shutil.which("rg") else "The search took too long")
@@ -118,7 +118,7 @@ async def test_regular_expression_that_backtracks_without_end(project):
 async def test_grep_that_backtracks_leaves_the_event_loop_free_to_abort_it(project):
     (project / "slow.txt").write_text("a" * 5000 + "!")
     model = ScriptedModel(Call("grep", {"pattern": "^(a|aa)+$", "path": "slow.txt"}), "done")
-    options = {"cwd": project, "extensions": [coding()], "limits": Limits(search_seconds=3)}
+    options = {"cwd": project, "extensions": [coding()], "limits": Limits(search_timeout=3)}
     async with Runtime(model=model, **options) as runtime, runtime.stream("go") as run:
         async for event in run:
             if event.kind == "tool_start":

@@ -123,7 +123,7 @@ class Start:
         if prompt is None:
             prompt = _prompts.system_md(config, self.sandboxed)
         context = settings.context
-        sizes = _options.given(max_chars=context.file_chars, rule_chars=context.file_rule_chars)
+        sizes = _options.given(file_chars=context.file_chars, rule_chars=context.file_rule_chars)
         makers: dict[str, Callable[[], object]] = {
             "coding": partial(built_in.coding, prompt=prompt, shell=self._shell()),
             "tasks": built_in.tasks,

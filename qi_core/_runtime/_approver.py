@@ -14,7 +14,7 @@ from qi_core._tools import context_argument
 
 async def consult(approve: Approve, call: PendingCall, ctx: Context) -> Json | None:
     """Return the entry of the callback's decision. With None, the call goes on waiting."""
-    seconds = ctx.limits.approval_seconds
+    seconds = ctx.limits.approval_timeout
     try:
         async with asyncio.timeout(seconds) as deadline:
             extra = {name: ctx} if (name := context_argument(approve)) else {}

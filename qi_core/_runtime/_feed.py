@@ -158,7 +158,7 @@ class Feed:
         try:
             yield
         finally:
-            await self.close(ctx.session.id, None, ctx.limits.hook_seconds)
+            await self.close(ctx.session.id, None, ctx.limits.hook_timeout)
 
     def emit(self, event: Event) -> None:
         if type(event) is Notice:

@@ -235,7 +235,7 @@ class Gate:
             await self._log.append(_entries.tool_started(call.id))
         await self._log.confirm_lease()  # a stall may have come since the last append
         self._open.add(call.id)
-        seconds = self._ctx.limits.tool_seconds if tool.timeout is None else tool.timeout
+        seconds = self._ctx.limits.tool_timeout if tool.timeout is None else tool.timeout
         source = SOURCE.set(self._hooks.tool_sources.get(tool.name, HOST))
         try:
             async with asyncio.timeout(seconds) as deadline:

@@ -159,7 +159,7 @@ class Run(Generic[T]):
             await uninterrupted(asyncio.wait([self._task]))
 
     async def _own(self, prompt: Prompt | None) -> None:
-        log, seconds = self._session._log, self._limits.hook_seconds
+        log, seconds = self._session._log, self._limits.hook_timeout
         try:
             async with AsyncExitStack() as lease:
                 try:

@@ -146,7 +146,7 @@ class Runtime:
         workspace = workspace or LocalWorkspace("." if cwd is None else cwd, env=env)
         self._sessions = Sessions(MemoryStore() if store is None else store, cwd=workspace.root)
         limits = limits or Limits()
-        hooks = Hooks(map(usable, extensions), seconds=limits.hook_seconds)
+        hooks = Hooks(map(usable, extensions), seconds=limits.hook_timeout)
         self._models = ModelChooser(
             model,
             with_providers(hooks.by_name("qi_models"), resolve_model or model_from_name),

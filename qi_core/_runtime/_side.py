@@ -36,7 +36,7 @@ async def during_turn(hooks: Hooks, ctx: Context) -> AsyncIterator[None]:
         yield
     finally:
         if left := [task for task in tasks if task.cancel()]:
-            await uninterrupted(asyncio.wait(left, timeout=ctx.limits.hook_seconds))
+            await uninterrupted(asyncio.wait(left, timeout=ctx.limits.hook_timeout))
 
 
 async def send(

@@ -89,12 +89,12 @@ async def _from_plugins(window: Window, items: Sequence[Item], brief: Brief) -> 
     text = await asyncio.to_thread(_summary.transcript, items, room)
     for hook in hooks:
         try:
-            async with asyncio.timeout(ctx.limits.tool_seconds):  # it may be asking a model
+            async with asyncio.timeout(ctx.limits.tool_timeout):  # it may be asking a model
                 answer: str | Deny | None = await hook(
                     transcript=text, reason=brief.reason, focus=brief.focus, ctx=ctx
                 )
         except TimeoutError:
-            raise ModelError(f"{hook.name} took over {ctx.limits.tool_seconds:g} s.") from None
+            raise ModelError(f"{hook.name} took over {ctx.limits.tool_timeout:g} s.") from None
         except HookError as error:
             if isinstance(error.__cause__, ModelError):  # its summariser failed, not the plugin
                 raise ModelError(str(error)) from error

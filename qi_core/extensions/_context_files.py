@@ -59,9 +59,9 @@ def local_files(cwd: Path, user_folder: Path | None, confined: bool) -> Iterator
 class _ContextFiles:
     __name__ = "context_files"
 
-    def __init__(self, user_folder: Path | None, max_chars: int, rule_chars: int) -> None:
+    def __init__(self, user_folder: Path | None, file_chars: int, rule_chars: int) -> None:
         self._user_folder = user_folder
-        self._max_chars = max_chars
+        self._file_chars = file_chars
         self._rule_chars = rule_chars
 
     @hookimpl
@@ -80,7 +80,7 @@ class _ContextFiles:
             elif text:
                 # A byte for each token of the window is a quarter to a half of it.
                 window = ctx.model.context_window or math.inf
-                if len(text) > self._max_chars or len(text.encode()) > window:
+                if len(text) > self._file_chars or len(text.encode()) > window:
                     text = await asyncio.to_thread(_digest, text, self._rule_chars)
                 parts[path] = f'<instructions file="{path}">\n{text.lstrip()}\n</instructions>'
         return {"context files": _PREFACE, **parts} if parts else {}
@@ -147,7 +147,7 @@ def _fitting(blocks: list[str], room: int) -> str:
 def context_files(
     *,
     user_folder: str | os.PathLike[str] | None = None,
-    max_chars: int = 16_000,
+    file_chars: int = 16_000,
     rule_chars: int = 1800,
 ) -> object:
     """Return the plugin that adds AGENTS.md, AGENT.md or CLAUDE.md to the system prompt.
@@ -157,10 +157,10 @@ def context_files(
 
     Args:
         user_folder: Has the user's own file, which comes first.
-        max_chars: A longer file is cut to its rules and an index of its headings.
+        file_chars: A longer file is cut to its rules and an index of its headings.
         rule_chars: The room for those rules, and again for that index.
     """
-    if min(max_chars, rule_chars) <= 0:
+    if min(file_chars, rule_chars) <= 0:
         raise ConfigError("context_files() takes positive numbers of characters.")
     folder = None if user_folder is None else Path(user_folder).expanduser().resolve()
-    return _ContextFiles(folder, max_chars, rule_chars)
+    return _ContextFiles(folder, file_chars, rule_chars)

@@ -25,7 +25,7 @@ class _Enough(Exception):
 @asynccontextmanager
 async def in_time(ctx: Context) -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(ctx.limits.search_seconds):
+        async with asyncio.timeout(ctx.limits.search_timeout):
             yield
     except TimeoutError:
         raise ToolError(

@@ -36,7 +36,7 @@ class _CommandHooks:
     def __init__(
         self, hooks: Sequence[Hook], env: Mapping[str, str], mask: Callable[[str], str]
     ) -> None:
-        self.hook_seconds = sum(it.declared.timeout_ms / 1000 + 3 for it in hooks)
+        self.hook_timeout = sum(it.declared.timeout_ms / 1000 + 3 for it in hooks)
         self.notices: list[str] = []
         self._hooks = hooks
         self._env = env
@@ -56,7 +56,7 @@ class _CommandHooks:
 
     async def _close(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(self.hook_seconds), asyncio.TaskGroup() as tasks:
+            async with asyncio.timeout(self.hook_timeout), asyncio.TaskGroup() as tasks:
                 for _ in range(min(len(self._started), _ENDED_AT_ONCE)):
                     tasks.create_task(self._end_sessions())
 

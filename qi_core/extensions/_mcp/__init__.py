@@ -44,7 +44,7 @@ class _Servers:
         self.skipped: dict[str, str | None] = {}
         """Why each of the others is not used; None if it is disabled."""
         self.remarks: list[str] = []
-        self.hook_seconds = seconds + 30
+        self.hook_timeout = seconds + 30
         self._mask = mask
         last = {k: it for it in layers for k in it[0].read(dict[str, Any], "mcpServers")}
         for name, prefix in prefixes(last).items():

@@ -87,20 +87,20 @@ async def exit_plan_mode(ctx: Context, plan: _Plan = "") -> str:
     return _APPROVED
 
 
-def first_step(entry: WayIn, session: Session, prompt: str) -> Literal["enter", "suggest"] | None:
+def first_step(intent: WayIn, session: Session, prompt: str) -> Literal["enter", "suggest"] | None:
     """Return what a prompt has to do with plan mode, before it is run."""
-    if entry == "off" or _state.is_planning(session):
+    if intent == "off" or _state.is_planning(session):
         return None
     if _intent.asks_for_plan(prompt):
-        return "enter" if entry == "auto" else "suggest"
+        return "enter" if intent == "auto" else "suggest"
     return "suggest" if _intent.is_large(prompt) else None
 
 
 class _PlanMode:
     __name__ = "plan_mode"
 
-    def __init__(self, entry: WayIn, judge_timeout: float) -> None:
-        self._entry = entry
+    def __init__(self, intent: WayIn, judge_timeout: float) -> None:
+        self._way_in = intent
         self._judge_timeout = judge_timeout
         self._harmless: weakref.WeakKeyDictionary[Context, set[str]] = weakref.WeakKeyDictionary()
 
@@ -125,7 +125,7 @@ class _PlanMode:
         """See whether the prompt, as the other plugins leave it, calls for a plan."""
         if ctx.assignment:
             return
-        if (step := first_step(self._entry, ctx.session, prompt)) == "enter":
+        if (step := first_step(self._way_in, ctx.session, prompt)) == "enter":
             await _enter(ctx)
             ctx.notify("Plan mode is on, as the prompt asks. /mode normal ends it.")
         elif step == "suggest":
@@ -193,7 +193,7 @@ class _PlanMode:
         return ToolResult(_APPROVED if verdict == "approve" else _CANCELLED)
 
 
-def plan_mode(*, entry: WayIn = "auto", judge_timeout: float = 3) -> object:
+def plan_mode(*, intent: WayIn = "auto", judge_timeout: float = 3) -> object:
     """Return the plugin for plan mode, in which the model may only look until a plan is approved.
 
     It has the tools `enter_plan_mode`, `plan_write` and `exit_plan_mode`, and the commands `/mode`,
@@ -201,19 +201,19 @@ def plan_mode(*, entry: WayIn = "auto", judge_timeout: float = 3) -> object:
     `exit_plan_mode`, and to allow that call is to approve the plan.
 
     Args:
-        entry: What happens when a prompt asks for a plan first: "auto" enters the mode, "suggest"
+        intent: What happens when a prompt asks for a plan first: "auto" enters the mode, "suggest"
             gives a notice, and "off" does nothing.
         judge_timeout: The seconds that the model has to read an unclear reply to a plan. With 0,
             it is not asked. Its reading never approves.
     """
-    if entry not in get_args(WayIn):
-        raise ConfigError(f"{entry!r:.60} is no way into plan mode. Use auto, suggest or off.")
+    if intent not in get_args(WayIn):
+        raise ConfigError(f"{intent!r:.60} is no way into plan mode. Use auto, suggest or off.")
     if judge_timeout < 0:
         raise ConfigError("judge_timeout= takes a number from 0 up.")
-    return _PlanMode(entry, judge_timeout)
+    return _PlanMode(intent, judge_timeout)
 
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
     given = config.read(Settings).plan
-    return [plan_mode(entry=given.intent, judge_timeout=given.intent_model_timeout_ms / 1000)]
+    return [plan_mode(intent=given.intent, judge_timeout=given.intent_model_timeout_ms / 1000)]

@@ -34,7 +34,7 @@ class Settings(Section):
 
 class _Subagents:
     __name__ = "subagents"
-    hook_seconds = 600
+    hook_timeout = 600
     """For the checkout of a large repository."""
 
     def __init__(self, given: Iterable[AgentType | Root], teams: bool) -> None:
