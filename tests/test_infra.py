@@ -252,6 +252,10 @@ def with_file(**file):
             ),
             "401 [redacted] (request r9). Check infra.token.",
         ),
+        (  # where the message is cut, which must not leave the token's start
+            lambda org: org.script.append((500, {"error": {"message": "x" * 290 + TOKEN}})),
+            "x[redacted].",
+        ),
         (lambda org: org.script.extend([org.answer(org.requests[0]), (404, {})]), "answered 404"),
         (lambda org: org.skill.update(name="../up"), "wrong at configPackage.skills.0.name"),
         (lambda org: org.skill.update(downloadUrl="file:///x"), "not http or https"),
