@@ -99,6 +99,7 @@ async def screen(project, *script, size=(100, 40), open=None, first=(), ready=Tr
         shown = Screen(app, pilot, options["model"])
         if ready:
             await shown.sees(" · $")
+            await shown.until(lambda: shown.session is not None)  # the footer is drawn before that
         yield shown
     assert app.failure is None
 
