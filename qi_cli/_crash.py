@@ -24,6 +24,7 @@ _LIKE_A_KEY = (
     r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\Z)"
     r"|\b(?:gh[pousr]_|github_pat_|gl(?:pat|ptt|dt|rt|cbt|oas)-)[\w.-]{20,}"  # GitHub, GitLab
     r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}"  # AWS
+    r"|\b(?:AIza|xox[abprs]-)[\w-]{20,}"  # Google, Slack
     r"|(?<=[Bb]earer )\S+|\bsk-[\w.-]{8,}|(?<=://)[^/@\s]+(?=@)"
 )
 """For those that the settings do not know of, such as one that is being typed in."""

@@ -212,14 +212,15 @@ async def test_a_worker_logs_a_bug_without_keys(project, endpoint, bug, dsn):
 def test_keys_that_no_setting_knows_are_hidden_by_their_shape(qi, endpoint, home, bug):
     bug("qi_cli._events.as_json", "TurnStart")
     pem = "-----BEGIN RSA PRIVATE KEY-----\nZZZZ\n-----END RSA PRIVATE KEY-----"
-    keys = [*(start + "Z" * 36 for start in ("ghp_", "github_pat_", "glpat-")), "AKIA" + "Z" * 16]
+    starts = ("ghp_", "github_pat_", "glpat-", "AIza", "xoxb-")
+    keys = [*(start + "Z" * 35 for start in starts), "AKIA" + "Z" * 16]
     [plugin] = home.rglob("bug.py")
     raised = f"raise ValueError({' '.join([*keys, pem, 'end'])!r})  # "
     write(plugin, BUG.replace("raise ", raised))
     endpoint.will(HALF)
     done = qi("-p", "--mode", "json", "go")
     [report] = take_reports(home)
-    assert report["errors"][0]["message"] == "[redacted] " * 5 + "end"
+    assert report["errors"][0]["message"] == "[redacted] " * 7 + "end"
     assert b"ZZZZ" not in done.stderr
 
 
