@@ -23,7 +23,7 @@ from support import (
 )
 
 from qi_core import Sessions
-from qi_core.errors import ConfigError, SessionNotFound, StoreError, StoreTooNew
+from qi_core.errors import ConfigError, SessionNotFound, StoreError, StoreTooNew, StoreUnavailable
 from qi_core.stores import MemoryStore, SqliteStore, _postgres, _sqlite
 
 FORMAT_1 = DATA / "format-1"
@@ -168,6 +168,28 @@ async def test_first_write_waits_for_the_hosts_transaction(tmp_path):
             await write
             assert await ids(Sessions(store).list()) == ["s"]
         assert host.execute("SELECT * FROM orders").fetchall() == [(1,)]
+
+
+async def test_host_may_go_on_while_the_first_write_waits(tmp_path):
+    factory = partial(SqliteStore, tmp_path / "app.db")
+    with closing(sqlite3.connect(tmp_path / "app.db", isolation_level=None)) as host:
+        host.executescript("CREATE TABLE orders (id); BEGIN; SELECT * FROM orders")
+        async with factory() as store:
+            write = asyncio.create_task(Sessions(store).new(id="s"))
+            await asyncio.wait([write], timeout=0.3)
+            assert execute(factory, "SELECT * FROM orders") == []
+            host.execute("COMMIT")
+            await write
+            assert await ids(Sessions(store).list()) == ["s"]
+
+
+async def test_each_store_behind_a_host_that_never_ends_is_unavailable(tmp_path, monkeypatch):
+    monkeypatch.setattr("qi_core._disk.LOCK_SECONDS", 0.2)
+    with closing(sqlite3.connect(tmp_path / "app.db", isolation_level=None)) as host:
+        host.executescript("CREATE TABLE orders (id); BEGIN; INSERT INTO orders VALUES (1)")
+        writes = (Sessions(SqliteStore(tmp_path / "app.db")).new() for _ in range(4))
+        errors = await asyncio.gather(*writes, return_exceptions=True)
+    assert {*map(type, errors)} == {StoreUnavailable}
 
 
 async def test_reading_leaves_a_sqlite_backup_as_it_is(tmp_path, folder):

@@ -124,8 +124,11 @@ class Database:
         return self._open_to_write() if due else self._connect()
 
     def _open_to_write(self) -> sqlite3.Connection:
-        # A lock of our own, so that two processes do not both find the same migrations due.
-        with _disk.Lock(self._locks / "setup"), ExitStack() as cleanup:
+        with ExitStack() as locked, ExitStack() as cleanup:
+            try:  # a lock of our own, so that two processes do not both find migrations due
+                locked.enter_context(_disk.Lock(self._locks / "setup"))
+            except StoreError as error:  # its holder is itself waiting for the database
+                raise self._busy() from error
             with suppress(FileExistsError):
                 self.path.touch(0o600, exist_ok=False)
                 _disk.sync(self.path.parent)
@@ -142,16 +145,19 @@ class Database:
         [(version,)] = db.execute("SELECT version FROM qi_schema")
         return _sql.steps_due(version, self._migrations, str(self.path))
 
+    def _busy(self) -> StoreUnavailable:
+        return StoreUnavailable(
+            f"{self.path} has been locked for {_disk.LOCK_SECONDS} s. "
+            "Resume or end the process that holds it."
+        )
+
     @contextmanager
     def _translating(self) -> Iterator[None]:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
             if _is_busy(error):
-                raise StoreUnavailable(
-                    f"{self.path} has been locked for {_disk.LOCK_SECONDS} s. "
-                    "Resume or end the process that holds it."
-                ) from error
+                raise self._busy() from error
             cause = getattr(error, "strerror", None) or error
             remedy = _refusals.remedy(error, "Check the path, permissions and free space.")
             raise StoreError(f"Cannot use {self.path}: {cause}. {remedy}") from error
@@ -166,13 +172,18 @@ def _is_busy(error: Exception) -> bool:
 
 
 def _use_wal(db: sqlite3.Connection) -> None:
-    """SQLite does not wait for a host's transaction here, as it does everywhere else."""
+    """Wait for a host's transaction by trying again.
+
+    SQLite's own wait would fail at once behind a writer, and lock the host out behind a reader.
+    """
     deadline = time.monotonic() + _disk.LOCK_SECONDS
+    db.execute("PRAGMA busy_timeout = 0")
     while True:
         try:
             db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
-            return
+            break
         except sqlite3.OperationalError as error:
             if not _is_busy(error) or time.monotonic() > deadline:
                 raise
-        time.sleep(0.002)
+        time.sleep(0.05)
+    db.execute(f"PRAGMA busy_timeout = {_disk.LOCK_SECONDS * 1000:.0f}")
