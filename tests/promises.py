@@ -23,6 +23,7 @@ import attrs
 import surface
 
 import qi_cli
+from qi_cli._arguments import _parse_subcommand
 from qi_core import load_runtime, run_subcommand
 from qi_core._conversation._pruning import RECALL, recall_tool
 from qi_core.chat._commands import COMMANDS
@@ -63,7 +64,18 @@ def _arguments(function):
             yield place + name + "!" * (it.default is it.empty)
 
 
+def _choices(name, item):
+    """The values of a field or an argument whose type is a `Literal` that has no name."""
+    for it in ast.walk(item.node.args) if item.is_function else [item.node]:
+        for part in ast.walk(getattr(it, "annotation", None) or ast.Pass()):
+            if isinstance(part, ast.Subscript) and ast.unparse(part.value) == "Literal":
+                values = (it for it in ast.walk(part.slice) if isinstance(it, ast.Constant))
+                place = f"{name}({it.arg})" if item.is_function else name
+                yield place, [str(it.value) for it in values]
+
+
 def _of_item(name, item, value):
+    yield from _choices(name, item)
     if item.is_function:
         facts = ["async"] * isinstance(item.node, ast.AsyncFunctionDef) + [*_arguments(value)]
         if keys := surface.options(item):
@@ -88,6 +100,8 @@ def _of_class(name, item, value):
     fields = attrs.fields(value) if attrs.has(value) else ()
     if fields and not any(it.init and it.name.startswith("_") for it in fields):
         yield f"{name}.__init__", [*_arguments(value.__init__)]
+    for it in (it for it in item.members if not it.is_function):
+        yield from _choices(f"{name}.{it.name}", it)
     for it in (it for it in item.members if it.is_function):
         for method, facts in _of_item(f"{name}.{it.name}", it, getattr(value, it.name)):
             yield method, [f"{fact.rstrip('!')}!" for fact in facts] if needed else facts
@@ -144,6 +158,14 @@ def _of_flags():
         yield from flags(" ".join(words), parsers.pop())
 
 
+def _shared_flags(flags):
+    """Try which of `qi`'s flags it takes for a subcommand too, since no parser has that list."""
+    for flag in [*flags, "--json"]:
+        found = _parse_subcommand([*flag.replace("=", " x").split(), "sessions"])
+        if found and found.subcommand == ["sessions"]:
+            yield flag
+
+
 async def _of_runtime():
     """Those that are off by default are turned on, with addresses that nothing calls."""
     settings = {"agentTeams": True, "gitlabKb": {"url": "http://127.0.0.1:9/a/b", "token": "t"}}
@@ -174,6 +196,7 @@ def current():
     site = (ROOT / "qi_cli/_dashboard/_site.py").read_text()
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     found |= {"extras": [*project["optional-dependencies"]], "stored": _of_formats()}
+    found["qi COMMAND"] = [*_shared_flags(found["qi"])]
     found["dashboard"] = re.findall(r'\broute\("(.*?)"', site)
     return "".join(" ".join([f"{name}:", *found[name]]) + "\n" for name in sorted(found))
 
