@@ -8,7 +8,7 @@ from qi_core.extensions import coding
 
 async def main() -> None:
     reader = coding(tools=["read", "ls", "find", "grep"])
-    async with Runtime(model="anthropic/claude-sonnet-4-5", extensions=[reader]) as runtime:
+    async with Runtime(model="anthropic/claude-sonnet-5-6", extensions=[reader]) as runtime:
         result = await runtime.run("What does this project do?")
     print(result.text)
 

@@ -1,6 +1,6 @@
 """A coding agent that Python programs import.
 
-    async with Runtime(model="anthropic/claude-sonnet-4-5", extensions=[coding()]) as runtime:
+    async with Runtime(model="anthropic/claude-sonnet-5-6", extensions=[coding()]) as runtime:
         result = await runtime.run("What does this project do?")
         result = await runtime.run("Add a test for it", session=result.session)
 

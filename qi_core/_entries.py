@@ -34,6 +34,7 @@ CACHE_MODE = "qi_core.cache_mode"
 OFFLOAD = "qi_core.offload"
 CLEAR = "qi_core.clear"
 COMPACTION_FAILED = "qi_core.compaction_failed"
+REFUSED = "qi_core.refused"
 SUBAGENT = "qi_core.subagent"
 BILL = "qi_core.bill"
 ASSIGNMENT = "qi_core.assignment"
@@ -228,9 +229,11 @@ def plugin_entry(custom_type: str, data: Any, source: str, blobs: Sequence[bytes
 
 def thinking(reply: Reply, model: str) -> list[Json]:
     """The entry that goes before a reply's own, if the model reasoned."""
-    if not reply.thinking and not reply.signed:
+    if not (reply.thinking or reply.signed or reply.think_tags[0]):
         return []
-    extra = {"model": model, "field": reply.thinking_field, "signed": reply.signed}
+    extra: Json = {"model": model, "field": reply.thinking_field, "signed": reply.signed}
+    if reply.think_tags[0]:
+        extra["tags"] = [*reply.think_tags]
     return [custom(THINKING, content=reply.thinking, **{OURS: extra})]
 
 
@@ -246,12 +249,12 @@ def narration(reply: Reply, model: str, read_only: Container[str]) -> Json:
         }
         for call in reply.calls
     ]
-    return custom(NARRATION, content=reply.text, **{OURS: {**_step(reply, model), "calls": calls}})
+    return custom(NARRATION, content=reply.text, **{OURS: {**step(reply, model), "calls": calls}})
 
 
 def answer(reply: Reply, model: str) -> Json:
     """The reply that ends a turn."""
-    extra = _step(reply, model)
+    extra = step(reply, model)
     extra["interrupted"] = reply.finish_reason is None
     content = reply.text
     if not content.strip():
@@ -261,21 +264,24 @@ def answer(reply: Reply, model: str) -> Json:
     return {**entry, OURS: extra}
 
 
-def _step(reply: Reply, model: str) -> Json:
-    step: Json = {"model": model, "finish_reason": reply.finish_reason, **reply.notes}
+def step(reply: Reply, model: str) -> Json:
+    """Return what an entry records, under our key, of the request that a reply answered."""
+    record: Json = {"model": model, "finish_reason": reply.finish_reason, **reply.notes}
+    if reply.finish_detail:
+        record["finish_detail"] = reply.finish_detail
     if reply.finish_reason or reply.text or reply.thinking:
-        step["usage"] = reply.tokens
-    return step
+        record["usage"] = reply.tokens
+    return record
 
 
 def side_call(reply: Reply, model: str, purpose: str) -> Json:
     """A call that was paid for, and whose reply is no part of the conversation."""
-    return {"type": SIDE_CALL, "purpose": purpose, OURS: _step(reply, model)}
+    return {"type": SIDE_CALL, "purpose": purpose, OURS: step(reply, model)}
 
 
 def paid(summary: Json, reply: Reply, model: str) -> Json:
     """Add to the entry of a summary what it used, in qi's place too."""
-    return {**summary, "usage": reply.tokens, OURS: {**ours(summary), **_step(reply, model)}}
+    return {**summary, "usage": reply.tokens, OURS: {**ours(summary), **step(reply, model)}}
 
 
 def offload(results: Mapping[str, int], tool: str | None) -> Json:
@@ -310,6 +316,11 @@ def compaction(
 
 def compaction_failed(count: int) -> Json:
     return {"type": COMPACTION_FAILED, "count": count}
+
+
+def refused(model: str, part: str) -> Json:
+    """Record that a model is no longer sent the `reasoning`, `new_images` or `images` so far."""
+    return {"type": REFUSED, "model": model, "part": part}
 
 
 def branch_summary(summary: str, left: str) -> Json:

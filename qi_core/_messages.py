@@ -4,7 +4,7 @@ import base64
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NoReturn, get_args
 
 import attrs
@@ -19,6 +19,19 @@ THINKING_LEVELS: tuple[ThinkingLevel, ...] = get_args(ThinkingLevel)
 CacheMode = Literal["auto", "on", "off"]
 """Whether a Claude's requests get cache marks: where they are known to work, always, or never."""
 CACHE_MODES: tuple[CacheMode, ...] = get_args(CacheMode)
+
+THINKING_FIELDS = ("reasoning_content", "reasoning")
+"""The fields of an assistant message in which servers give its reasoning as plain text."""
+LAYOUT_FIELDS = ("anthropic_content", "responses_output", "gemini_parts", "litellm_fields")
+"""The fields in which a transport keeps what the chat shape has no place for: the order of a
+reply's parts, with their signatures and ids. Only the transport that wrote a field reads it."""
+SIGNED_FIELDS = ("thinking_blocks", "reasoning_details", *LAYOUT_FIELDS)
+"""The fields of an assistant message that must go back unchanged or not at all."""
+CALL_SIGNATURES = ("provider_specific_fields", "extra_content")
+"""The fields of a tool call in which servers give its signature."""
+
+CUT_ENDINGS: Mapping[str | None, "TurnStatus"] = {"length": "limit", "content_filter": "blocked"}
+"""The finish reasons of a reply that was cut short, and the status with which each ends a turn."""
 
 CompactionReason = Literal["full", "turn_end", "overflow", "manual", "branch"]
 
@@ -92,6 +105,10 @@ class Request:
     """The longest reply, thinking included; None leaves that to the provider too."""
     cache: CacheMode = "off"
     """Whether to mark the request for a provider that caches only what is marked."""
+    cache_key: str | None = attrs.field(default=None, eq=False)
+    """The same for all steps of a session, for a provider that routes requests to a cache."""
+    failed_calls: Collection[str] = attrs.field(default=(), eq=False)
+    """The ids of the calls whose results are errors, for a provider that marks such results."""
 
 
 @attrs.frozen(kw_only=True)
@@ -179,10 +196,16 @@ class Reply:
     thinking: str = ""
     thinking_field: str = ""
     """The field that the reasoning came in, and goes back in."""
+    think_tags: tuple[str, str] = ("", "")
+    """The tags around the reasoning, if it came at the start of the text."""
     signed: Json = attrs.Factory(dict)
     """Signed or encrypted reasoning, by field."""
     calls: list[RawCall] = attrs.Factory(list)
     finish_reason: str | None = None
+    finish_detail: str = ""
+    """The provider's own word on why it filtered or refused the reply."""
+    cost: float | None = None
+    """What the provider says that it charged, in US dollars."""
     tokens: dict[str, int] = attrs.Factory(dict)
     """The counts that the provider gave, under the names in `Usage`."""
     notes: Json = attrs.Factory(dict)

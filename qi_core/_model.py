@@ -10,8 +10,8 @@ class Model(Protocol):
     """Carries one request to a provider. Retries, deadlines and assembly happen above it.
 
     It may also have `price`, a `Price`; `max_tokens`, the output limit of all its requests;
-    `reasoning`, whether it thinks; and `vision`, whether it takes images. What it does not say is
-    looked up in litellm's table.
+    `reasoning`, whether it thinks; `vision`, whether it takes images; and `host`, its server's
+    host and port. What it does not say is looked up by its name.
     """
 
     @property

@@ -66,7 +66,7 @@ class Tally:
     """What a run of entries adds up to, kept current as more of them come."""
 
     counts: dict[str, int] = attrs.Factory(lambda: dict.fromkeys(_COUNTS, 0))
-    money: tuple[float, float] | None = (0.0, 0.0)
+    money: tuple[float, float | None] | None = (0.0, 0.0)
     """The cost and the cache's saving, while every call has had them."""
     messages: int = 0
     first_prompt: str = ""
@@ -134,10 +134,12 @@ class Tally:
 
     def _add_money(self, paid: Json) -> None:
         cost, saving = paid.get("cost"), paid.get("cache_saving")
-        if self.money and isinstance(cost, int | float) and isinstance(saving, int | float):
-            self.money = (self.money[0] + cost, self.money[1] + saving)
-        else:
+        if not (self.money and isinstance(cost, int | float)):
             self.money = None
+        elif self.money[1] is not None and isinstance(saving, int | float):
+            self.money = (self.money[0] + cost, self.money[1] + saving)
+        else:  # a provider that reports its cost does not say what its cache saved
+            self.money = (self.money[0] + cost, None)
 
     def _add_usage(self, usage: Json) -> None:
         counts, total = self.counts, usage.get("total_tokens")
@@ -155,7 +157,7 @@ class Tally:
                 counts[key] = value
 
     def usage(self) -> Usage:
-        cost, saving = [round(sum, 10) for sum in self.money] if self.money else (None, None)
+        cost, saving = (total and round(total, 10) for total in self.money or (None, None))
         return Usage(**self.counts, cost=cost, cache_saving=saving)
 
     def summary(self) -> Json:

@@ -25,6 +25,8 @@ QiError
         WorkspaceError      a file or process operation failed
 """
 
+from typing import Literal
+
 __all__ = [
     "AlreadyDecided",
     "AmbiguousSession",
@@ -113,6 +115,9 @@ class ModelError(QiError):
     A `Model` sets `retryable` if the same request may succeed later, and `retry_after`
     (seconds) if the provider said when. `status` is the HTTP status, if there was one.
     """
+
+    refused: Literal["images", "reasoning"] | None = None
+    """The part of the history that the provider refused. The turn goes on without that part."""
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ import sys
 from functools import partial
 
 import pytest
+from makers import Makers
 from playwright.async_api import async_playwright
 from postgres import Server, schema_in
 from provider import Provider
@@ -35,8 +36,8 @@ def home(tmp_path_factory, monkeypatch):
     """
     for name in list(os.environ):
         ours = name.startswith(("QI_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "DEEPSEEK_"))
-        ours = ours or name.startswith(("OTEL_", "LANGFUSE_"))
-        if ours or name.upper().endswith(("_API_KEY", "_PROXY")):
+        ours = ours or name.startswith(("OTEL_", "LANGFUSE_", "GOOGLE_"))
+        if ours or name.upper().endswith(("_API_KEY", "_PROXY", "_CA_BUNDLE")):
             monkeypatch.delenv(name)
     folder = tmp_path_factory.mktemp("agent")
     monkeypatch.setenv("QI_AGENT_HOME", str(folder))
@@ -119,6 +120,13 @@ def provider():
     server.close()
 
 
+@pytest.fixture
+def makers(provider):
+    """The provider, keeping the makers' rules. A request that breaks one fails the test."""
+    yield (strict := Makers(provider))
+    assert strict.refused == []
+
+
 @pytest.fixture(scope="session")
 async def closes_litellm():
     """litellm keeps its connections for good. This gives them one loop, and ends them with it."""
@@ -133,6 +141,7 @@ def endpoint(provider, monkeypatch):
     """The provider, named by the variables that `qi` and `load_runtime` read."""
     monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
     monkeypatch.setenv("OPENAI_MODEL", "small")
+    monkeypatch.setenv("QI_CONTEXT_LIMIT_TOKENS", "1000000")  # or each new session gets a notice
     return provider
 
 

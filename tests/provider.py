@@ -27,7 +27,7 @@ class Received:
 
 
 class Provider:
-    def __init__(self):
+    def __init__(self, tls=None):
         self.script, self.requests = [], []
         self.answer = lambda body: refusal(418, "No more script.")
         # A request for a title races with the turn's own, so it has a script of its own.
@@ -36,6 +36,9 @@ class Provider:
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.provider = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+            self.url = self.url.replace("http", "https")
         threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
 
     def will(self, *responses):

@@ -152,6 +152,17 @@ def contents(messages):
     return [message["content"] for message in messages if message["role"] != "system"]
 
 
+def after_facts(content):
+    """Return a message on the wire without the facts, which chat completions joins to it."""
+    if isinstance(content, list):
+        return [part for part in content if not part.get("text", "").startswith("<context")]
+    return content and re.sub(r"(?s)^<context.*</context>\n\n", "", content)
+
+
+def last_prompt(provider):
+    return after_facts(provider.last.body["messages"][-1]["content"])
+
+
 def said(session):
     return [entry["content"] for entry in session.branch() if entry.type == "message"]
 

@@ -11,7 +11,7 @@ import pytest
 from acp import RequestError, schema
 from editor import editor
 from provider import DROP, HANG, Response, calls, chunk, openai, refusal, says
-from support import ROOT, is_gone, png, wait_until, write
+from support import ROOT, is_gone, last_prompt, png, wait_until, write
 from test_exec import NOISY
 
 pytestmark = pytest.mark.slow
@@ -173,7 +173,7 @@ async def test_images_links_and_embedded_resources(project, acme, tmp_path):
             with pytest.raises(RequestError) as raised:
                 await client.say(id, "And", bad)
             assert raised.value.code == -32602
-    words, image = acme.last.body["messages"][-1]["content"]
+    words, image = last_prompt(acme)
     found = [
         it
         for it in ("l1", "l2", "private", "example.com/c", "unsaved")
@@ -301,7 +301,7 @@ async def test_slash_commands(project, acme, home):
         it["name"] for it in client.updates("available_commands_update")[0]["availableCommands"]
     }
     assert names & {"greet", "compact", "sessions"} == {"greet", "compact"}
-    assert acme.last.body["messages"][-1]["content"] == "Say hello to Ann"
+    assert last_prompt(acme) == "Say hello to Ann"
     assert "Next request" in client.text()
     assert client.updates("current_mode_update")[0]["currentModeId"] == "plan"
 

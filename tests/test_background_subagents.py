@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 from cast import Cast, Latch, after, background, only_child, runtime_for, statuses, times_told
 from provider import calls, says
-from support import events_of, is_gone, never, results, told, until, write
+from support import after_facts, events_of, is_gone, never, results, told, until, write
 from test_subagents import USED, WRITE, AsksToWrite
 
 from qi_core import Budget, Limits, Sessions, sync
@@ -416,8 +416,8 @@ async def test_only_the_latest_turns_budget_counts_and_only_from_its_prompt(proj
 
 
 def answer_as(body, **roles):
-    prompts = (it["content"] for it in body["messages"] if it["role"] == "user")
-    return roles[next(it for it in prompts if not it.startswith("<"))].pop(0)
+    prompts = (after_facts(it["content"]) for it in body["messages"] if it["role"] == "user")
+    return roles[next(prompts)].pop(0)
 
 
 def test_a_headless_run_waits_and_pauses_for_its_subagents(qi, endpoint, project, configure):

@@ -31,6 +31,7 @@ async def read(path: str):
 @pytest.fixture
 def runtime(provider):
     def make(name="small", retry=None, limits=None, **options):
+        options = {"context_window": 100_000, **options}
         model = ChatCompletions(name, base_url=f"{provider.url}/v1/", api_key=KEY, **options)
         return Runtime(model=model, tools=[read], retry=retry or Retry(base_delay=0), limits=limits)
 
@@ -68,7 +69,7 @@ async def test_recorded_tool_call_and_answer(provider, runtime):
 )
 async def test_recorded_answers(provider, runtime, name, text, tokens, cut):
     provider.will(recorded(name))
-    result = await runtime().run("go")
+    result = await runtime(context_window=None).run("go")
     assert (result.text, result.usage.total_tokens) == (text, tokens)
     assert any("cut off" in notice for notice in result.notices) == cut
 
@@ -83,9 +84,8 @@ async def test_recorded_reasoning_is_kept_apart_from_the_text(provider, runtime)
 
 async def test_recorded_call_cut_by_the_output_limit_does_not_run(provider, runtime):
     provider.will(*[recorded("b3-tool-call-cut-by-max-tokens")] * 2, says("Sorry."))
-    await runtime().run("go")
-    assert_valid(provider.last.body["messages"])
-    assert "Nothing was run" in provider.last.body["messages"][-1]["content"]
+    result = await runtime().run("go")
+    assert (result.status, result.usage.tools, len(provider.requests)) == ("limit", 0, 2)
 
 
 async def test_crlf_comments_and_split_characters_in_the_stream(provider, runtime):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from provider import calls, says
-from support import write
+from support import last_prompt, write
 
 
 def lines(qi, *given, flags=()):
@@ -25,7 +25,7 @@ def test_turns_commands_and_dialogs(qi, endpoint, project, configure):
     endpoint.will(calls("bash", command="touch made"), says("Made."), says("Two."), says("Other."))
     out = lines(qi, "one \\", "more", "1", "two", "/fork", "2", "other", "/status")
     assert (project / "made").exists()
-    assert endpoint.requests[0].body["messages"][-1]["content"] == "one \nmore"
+    assert endpoint.requests[0].body["messages"][-1]["content"].endswith("</context>\n\none \nmore")
     for text in ("[bash] touch made", "1 Allow", "Made.", "2. two", "This is a fork", "Context"):
         assert text in out
     assert out.count("Two.") == 1
@@ -53,7 +53,7 @@ def test_end_of_input_leaves_a_call_waiting(qi, endpoint, project, configure):
 def test_lines_as_windows_saves_them(qi, endpoint):
     endpoint.will(says("Hi."))
     assert b"Hi." in qi("--classic", input="/name Mine\r\n\r\nhello\r\n".encode("utf-8-sig")).stdout
-    assert endpoint.last.body["messages"][-1]["content"] == "hello"
+    assert last_prompt(endpoint) == "hello"
     assert b"Mine" in qi("sessions").stdout
 
 

@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 import pytest
 from provider import HANG, Response, calls, chunk, refusal, says
-from support import contents, write
+from support import after_facts, contents, write
 
 HOSTILE = "  arr[i] [/etc/hosts] [bold]x[/] \x1b[2J\x1b]0;title\x07 汉字\n\n"
 COMMAND = [sys.executable, "-m", "qi_cli"]
@@ -29,7 +29,7 @@ def qi_commands():
 
 def sent(endpoint):
     said = contents(endpoint.last.body["messages"])
-    return [text for text in said if not str(text).startswith("<context")]
+    return [*map(after_facts, said)]
 
 
 def files(home):
@@ -139,9 +139,9 @@ def test_system_prompt_as_text_or_file(qi, endpoint, project):
     endpoint.will(says("ok"))
     appended = ["--append-system-prompt", "more.md", "--append-system-prompt", "Last."]
     qi("-p", "--system-prompt", "Mine.", *appended, "--", "--go")
-    system, _, user = (message["content"] for message in endpoint.last.body["messages"])
+    system, user = (message["content"] for message in endpoint.last.body["messages"])
     assert system == f"Mine.\n\nWorking directory: {project}\n\nFrom\na file.\n\nLast."
-    assert user == "--go"
+    assert after_facts(user) == "--go"
 
 
 def test_a_command_that_runs_a_turn_prints_only_its_outcome(qi, endpoint, home):

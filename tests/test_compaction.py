@@ -343,7 +343,7 @@ async def test_an_overflow_worded_as_a_plain_400(provider, wording):
     provider.will(refusal(400, wording), says("NOTES"), says("fine"))
     runtime = Runtime(model=ChatCompletions("m", base_url=provider.url))
     events = await events_of(runtime, session=await long_session())
-    assert [it.kind for it in events][3:7] == ["compacting", "side_call", "compacted", "retrying"]
+    assert [it.kind for it in events][4:8] == ["compacting", "side_call", "compacted", "retrying"]
     assert events[-1].text == "fine"
     assert [tokens(it.body["messages"]) < 6200 for it in provider.requests] == [False, True, True]
 

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from provider import HANG, Provider, Response, calls, says
+from support import last_prompt
 from window import is_summary
 
 from qi_core import Runtime, hookimpl, load_runtime, tool
@@ -63,7 +64,7 @@ def test_commands_are_prompts_of_qi_p(qi, own):
     assert "75% of input" in run("/cache")
     done = qi("-c", "-p", "/compact", "the tests")
     assert (b"Summarising" in done.stderr, b"Compacted from" in done.stdout) == (True, True)
-    assert own.last.body["messages"][-1]["content"].endswith("the tests")
+    assert last_prompt(own).endswith("the tests")
     assert re.search(r"- summaries +1 +2,000", run("/cost"))
     assert "own/two" in run("/model two:low")
     run("/thinking high")
@@ -78,7 +79,7 @@ def test_commands_are_prompts_of_qi_p(qi, own):
 def test_what_only_looks_like_a_command_is_a_prompt(qi, own):
     for words, piped in (["/etc/hosts"], b""), (["/login", "gives", "500"], b""), ([], b"/usage"):
         assert qi("-p", *words, input=piped).stdout == b"ok\n"
-        assert own.last.body["messages"][-1]["content"] == (" ".join(words) or "/usage")
+        assert last_prompt(own) == (" ".join(words) or "/usage")
     for line, why in {
         "/nothing": "The commands are",
         "/compct now": "Is /compact meant",

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from provider import HANG, Response, calls, chunk, openai, refusal, says
-from support import ROOT, is_gone, need, png, wait_until, write
+from support import ROOT, after_facts, is_gone, last_prompt, need, png, wait_until, write
 
 pytestmark = pytest.mark.slow
 
@@ -104,7 +104,7 @@ def test_events_of_a_turn(run, endpoint, project, configure):
 def test_prompt_from_an_argument_or_standard_input(run, endpoint, arguments, piped, prompt):
     endpoint.will(says("ok"))
     run(*arguments, input=piped)
-    assert endpoint.last.body["messages"][-1]["content"] == prompt
+    assert last_prompt(endpoint) == prompt
 
 
 def test_without_json_only_the_answer_is_printed(qi, endpoint, project):
@@ -123,7 +123,7 @@ def test_resume_by_id_and_last(run, endpoint, project, home):
     assert endpoint.last.body["model"] == "other"
     run("resume", "--last", "--ephemeral", "unkept")
     assert run("-C", project, "resume", "--last", "third", cwd=home)[0]["thread_id"] == id
-    said = [it["content"] for it in endpoint.last.body["messages"][1:] if it["content"][0] != "<"]
+    said = [after_facts(it["content"]) for it in endpoint.last.body["messages"][1:]]
     assert said == ["first", "One.", "second", "Two.", "third"]
 
 

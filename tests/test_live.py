@@ -1,4 +1,4 @@
-"""`qi -p` against a real model, through both transports. docs/contributing.md has the variables."""
+"""`qi -p` against a real model. docs/contributing.md has the variables."""
 
 import json
 import os
@@ -11,6 +11,15 @@ pytestmark = [pytest.mark.live, pytest.mark.timeout(900)]
 
 # Read now, since each test starts with the developer's keys removed.
 LIVE = {name: value for name, value in os.environ.items() if name.startswith("LIVE_")}
+PROVIDER_VARIABLES = {
+    name: value
+    for name, value in os.environ.items()
+    if name.startswith(("ANTHROPIC_", "OPENAI_", "GEMINI_", "GOOGLE_", "DEEPSEEK_"))
+    or name.upper().endswith(("_API_KEY", "_PROXY", "_CA_BUNDLE"))
+}
+HOME = os.environ.get("HOME", "")
+IS_HOSTED = "LIVE_BASE_URL" not in LIVE
+APIS = ["openai-completions", "anthropic-messages", "openai-responses", "litellm"]
 # A short prompt and two tools are within reach of the smallest models.
 FLAGS = [
     "-p",
@@ -22,21 +31,23 @@ FLAGS = [
 ]
 
 
-@pytest.fixture(params=["direct", "litellm-openai", "litellm-anthropic"])
+@pytest.fixture(params=["hosted"] if IS_HOSTED else APIS)
 def model(request, monkeypatch, configure):
-    if not {"LIVE_BASE_URL", "LIVE_MODEL"} <= LIVE.keys():
-        pytest.fail("Set LIVE_BASE_URL and LIVE_MODEL, and LIVE_API_KEY if the server needs one.")
-    monkeypatch.setenv("OPENAI_API_KEY", LIVE.get("LIVE_API_KEY", "none"))
-    if request.param != "litellm-anthropic":
-        # OPENAI_API_BASE is litellm's own variable, so it leaves the request to litellm.
-        variable = "OPENAI_BASE_URL" if request.param == "direct" else "OPENAI_API_BASE"
-        monkeypatch.setenv(variable, LIVE["LIVE_BASE_URL"])
-        return f"openai/{LIVE['LIVE_MODEL']}"
-    if "LIVE_ANTHROPIC_URL" not in LIVE:
-        pytest.skip("LIVE_ANTHROPIC_URL is not set")
-    live = {"baseUrl": LIVE["LIVE_ANTHROPIC_URL"], "api": "anthropic-messages"}
-    configure(models={"providers": {"live": {**live, "apiKey": "$OPENAI_API_KEY"}}})
-    return f"live/{LIVE['LIVE_MODEL']}"
+    if "LIVE_MODEL" not in LIVE:
+        pytest.fail("Set LIVE_MODEL to a name such as anthropic/claude-sonnet-5-6, and its key.")
+    name, key = LIVE["LIVE_MODEL"], LIVE.get("LIVE_API_KEY", "none")
+    if IS_HOSTED:
+        # The real home folder, since Bedrock's and Vertex's credentials may be in it.
+        for variable, value in {**PROVIDER_VARIABLES, "HOME": HOME}.items():
+            monkeypatch.setenv(variable, value)
+        return name
+    if request.param == "litellm":
+        monkeypatch.setenv("HOSTED_VLLM_API_BASE", LIVE["LIVE_BASE_URL"])
+        monkeypatch.setenv("HOSTED_VLLM_API_KEY", key)
+        return f"hosted_vllm/{name}"
+    live = {"baseUrl": LIVE["LIVE_BASE_URL"], "api": request.param, "apiKey": key}
+    configure(models={"providers": {"live": live}})
+    return f"live/{name}"
 
 
 def test_read_edit_and_continue(qi, model, project, home):
@@ -61,6 +72,7 @@ def test_read_edit_and_continue(qi, model, project, home):
     assert [role for role in roles if role] == ["user", "assistant"] * 3
 
 
+@pytest.mark.skipif(IS_HOSTED, reason="it needs a server of your own, with a small window")
 @pytest.mark.timeout(3600)
 def test_a_conversation_outgrows_the_window_and_stays_cached(qi, project, home, configure):
     """Each turn is a new process, so the cache is also reused across a restart."""

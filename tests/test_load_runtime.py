@@ -9,7 +9,7 @@ from provider import anthropic, anthropic_text, calls, gemini, refusal, says
 
 from qi_core import hookimpl, load_runtime, tool
 from qi_core.errors import ConfigError, ModelError
-from qi_core.models import ChatCompletions, LiteLLM
+from qi_core.models import ChatCompletions, LiteLLM, OpenAIResponses
 
 
 @pytest.fixture
@@ -55,9 +55,6 @@ async def test_two_variables_are_enough(endpoint, ask, home):
 @pytest.mark.parametrize(
     ("name", "variable", "kind"),
     [
-        ("anthropic/claude-sonnet-4-5", "ANTHROPIC_API_KEY", LiteLLM),
-        ("google/gemini-2.5-pro", "GEMINI_API_KEY", LiteLLM),
-        ("openai/gpt-5", "OPENAI_API_KEY", LiteLLM),
         ("deepseek/deepseek-chat", "DEEPSEEK_API_KEY", ChatCompletions),
         ("zhipu/glm-4.6", "ZHIPUAI_API_KEY", ChatCompletions),
         ("openrouter/org/model:free", "OPENROUTER_API_KEY", ChatCompletions),
@@ -164,10 +161,7 @@ async def test_settings_of_a_model_and_deepseek_rules_for_a_relay(acme, ask):
         ("google-generative-ai", gemini({"text": "ok"}), "/v1/models/small:streamGenerateContent"),
     ],
 )
-@pytest.mark.usefixtures("closes_litellm")
-async def test_other_apis_go_through_litellm_and_get_no_other_providers_key(
-    acme, ask, monkeypatch, api, answer, path
-):
+async def test_other_apis_get_no_other_providers_key(acme, ask, monkeypatch, api, answer, path):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "SECRET")
     monkeypatch.setenv("GEMINI_API_KEY", "SECRET")
     acme(api=api)
@@ -290,8 +284,10 @@ async def test_session_of_a_private_server_is_not_taken_up_by_the_provider(
     assert LiteLLM("anthropic/m", api_base=endpoint.url).provider == "anthropic-compatible"
 
 
-@pytest.mark.parametrize(("name", "kind"), [("gpt-5.4", LiteLLM), ("gpt-4o", ChatCompletions)])
-async def test_reasoning_model_at_openais_own_address_goes_through_litellm(monkeypatch, name, kind):
+@pytest.mark.parametrize(
+    ("name", "kind"), [("gpt-5", OpenAIResponses), ("gpt-4o", ChatCompletions)]
+)
+async def test_reasoning_model_at_openais_own_address_gets_responses(monkeypatch, name, kind):
     monkeypatch.setenv("OPENAI_BASE_URL", "https://api.openai.com/v1/")
     monkeypatch.setenv("OPENAI_MODEL", name)
     async with load_runtime() as runtime:
@@ -324,7 +320,7 @@ async def test_summary_variables_fall_back_on_the_settings(
 
 @pytest.mark.parametrize(("model", "notices"), [(None, [1, 0]), ("acme/small", [0, 0])])
 async def test_model_that_is_not_restored_gives_one_notice(acme, provider, project, model, notices):
-    acme(settings={"restoreModel": False})
+    acme(settings={"restoreModel": False, "context": {"limitTokens": 100_000}})
     provider.answer = lambda body: says("ok")
     async with load_runtime(cwd=project, model=model) as runtime:
         session = (await runtime.run("go", model="acme/other")).session

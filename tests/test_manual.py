@@ -131,7 +131,7 @@ async def test_python_runs(page, project, provider, monkeypatch, request, closes
     """Those of one page run in order, and share their names. Hosted models are on loopback."""
     monkeypatch.chdir(project)
     provider.answer = lambda body: anthropic(anthropic_text("Done."))
-    monkeypatch.setenv("ANTHROPIC_API_BASE", provider.url)
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
     for name in ("ANTHROPIC", "GEMINI", "OPENAI"):
         monkeypatch.setenv(f"{name}_API_KEY", "a-key")
     async with AsyncExitStack() as stack:

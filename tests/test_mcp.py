@@ -57,7 +57,8 @@ def sdk(request):
 
 
 @pytest.mark.slow
-async def test_search_call_image_and_deadline(sdk):
+async def test_search_call_image_and_deadline(sdk, provider, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", provider.url)  # which a server on loopback does not use
     model = ScriptedModel(
         search("say text back"),
         Call("mcp__s__echo", {"text": "héllo"}),

@@ -9,7 +9,7 @@ import PIL.Image
 import pytest
 from host import Host
 from provider import says
-from support import as_on_windows, assert_valid, loaded, png, said, told, write
+from support import as_on_windows, assert_valid, last_prompt, loaded, png, said, told, write
 
 from qi_core import Attachment, Limits, Prompt, Runtime, hookimpl
 from qi_core.errors import InvalidInput, LimitExceeded
@@ -278,7 +278,7 @@ def test_from_the_command(host, qi, provider, configure):
     configure(models={"providers": {"acme": acme}})
     provider.will(says("ok"))
     done = qi("-p", "--model", "acme/m", "@src/a.py:2 @shot.png @absent.py")
-    text, image = provider.last.body["messages"][-1]["content"]
+    text, image = last_prompt(provider)
     assert ("line 2" in text["text"], image["type"]) == (True, "image_url")
     assert b"@absent.py is not attached" in done.stderr
 

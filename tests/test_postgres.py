@@ -14,7 +14,7 @@ from postgres import PASSWORD, Server, schema_in, sql
 from provider import calls, says
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
-from support import LEASE_SECONDS, contents, ids, never, said, talk, until, wait_until
+from support import LEASE_SECONDS, after_facts, contents, ids, never, said, talk, until, wait_until
 
 from qi_core import Runtime, Sessions, tool
 from qi_core.errors import ConfigError, SessionBusy, SessionNotFound, StoreUnavailable
@@ -64,7 +64,7 @@ def test_killed_in_a_tool_and_finished_from_an_empty_home(
     done = qi("-p", "--store", url, "--session", "s", "Go on", cwd=elsewhere)
     assert (done.returncode, done.stdout) == (0, b"Finished.\n")
     told = contents(endpoint.last.body["messages"])
-    assert told[1] == "Deploy"  # after the date
+    assert after_facts(told[0]) == "Deploy"
     assert any("interrupted, outcome unknown" in (it or "") for it in told)
     assert len((project / "ran").read_text().split()) == 1
     assert [*elsewhere.glob("*/*/*")] == [elsewhere / ".qi/agent/logs"]

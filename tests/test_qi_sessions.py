@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import pytest
 from provider import says
-from support import contents, talk
+from support import after_facts, contents, talk
 
 from qi_core import Sessions
 from qi_core.stores import JsonlStore
@@ -89,8 +89,8 @@ def test_move_to_sqlite_and_on_to_postgres_and_continue_there(qi, add, endpoint,
     assert qi("--store", "sqlite:///a.db", "sessions", "copy", "one", "--to", dsn).returncode == 0
     endpoint.will(says("b"))
     assert qi("-p", "--store", dsn, "-c", "more").stdout == b"b\n"
-    *history, _date, prompt = contents(endpoint.last.body["messages"])
-    assert (history, prompt) == (["q", "a"], "more")
+    *history, prompt = contents(endpoint.last.body["messages"])
+    assert (history, after_facts(prompt)) == (["q", "a"], "more")
     [match] = json.loads(qi("sessions", "search", "MORE", "--store", dsn, "--json").stdout)[
         "matches"
     ]

@@ -149,7 +149,7 @@ async def test_layers_of_models_json_and_headers(
 async def test_preset_needs_only_a_key(monkeypatch):
     monkeypatch.setenv("MOONSHOT_API_KEY", "a-key")
     model = await load_runtime(provider="moonshot").model_for()
-    assert (model.name, model.context_window) == ("kimi-k3", 1024 * 1024)
+    assert (model.name, model.context_window) == ("kimi-k3.1-pro", 1024 * 1024)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import signal
 import pytest
 from provider import HANG, Response, calls, chunk, says
 from screens import terminal
-from support import is_gone, wait_until, write
+from support import is_gone, last_prompt, wait_until, write
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +40,7 @@ def test_question_is_sent_and_answered(tmux, endpoint, form):
     assert tmux.says("alternate_on") == str(int(not form))
     tmux.send("再来")
     tmux.sees("Again.")
-    assert endpoint.last.body["messages"][-1]["content"] == "再来"
+    assert last_prompt(endpoint) == "再来"
     tmux.send("/quit")
     assert_left(tmux, 0)
     tmux.sees("To go on: qi --session ")
@@ -127,7 +127,7 @@ def test_megabyte_paste_and_a_resize(tmux, endpoint, project):
     tmux.sees("[paste 1: 840,000 characters]")
     tmux.press("Enter")
     tmux.sees("Got it.", "─" * 60)
-    assert endpoint.last.body["messages"][-1]["content"] == text
+    assert last_prompt(endpoint) == text
 
 
 DARK, LIGHT = "48;2;22;24;29", "48;2;252;252;251"
@@ -175,7 +175,7 @@ def test_classic_completes_recalls_and_interrupts(tmux, endpoint, project, confi
     tmux.sees("interrupted.\n\n>")
     tmux.press("Up", "Enter")
     tmux.sees("Whole.\n\n>")
-    assert endpoint.last.body["messages"][-1]["content"].startswith("see @router.py")
+    assert last_prompt(endpoint).startswith("see @router.py")
     tmux.press("C-d")
     assert_left(tmux, 0)
 

@@ -1,7 +1,7 @@
 """A chat service whose refunds wait for a person, however often the server restarts.
 
     pip install fastapi uvicorn
-    MODEL=anthropic/claude-sonnet-4-5 uvicorn --app-dir examples/web app:app
+    MODEL=anthropic/claude-sonnet-5-6 uvicorn --app-dir examples/web app:app
 
 STORE_URL is `sqlite:///chats.db` by default, or `postgresql://...`. With BASE_URL, MODEL names a
 model of that OpenAI-compatible server, and API_KEY is its key.
@@ -36,7 +36,7 @@ def refund(order: int, dollars: PositiveFloat) -> str:
     return f"Refunded ${dollars:.2f}."
 
 
-model: Model | str = os.environ.get("MODEL", "anthropic/claude-sonnet-4-5")
+model: Model | str = os.environ.get("MODEL", "anthropic/claude-sonnet-5-6")
 if base_url := os.environ.get("BASE_URL"):
     model = ChatCompletions(str(model), base_url=base_url, api_key=os.environ.get("API_KEY"))
 

@@ -22,8 +22,6 @@ _STOPS: dict[str | None, schema.StopReason] = {
     "aborted": "cancelled",
     "limit": "max_turn_requests",
     "blocked": "refusal",
-    "length": "max_tokens",
-    "content_filter": "refusal",
 }
 _THE_CLIENTS = ("sessions",)
 """Commands for what the client does itself."""
@@ -180,9 +178,8 @@ class Conversation:
                     await self._follow(event, window)
                 status = (await run.result()).status
             if status != "paused":
-                return _STOPS.get(
-                    updates.finish_reason if status == "completed" else status, "end_turn"
-                )
+                is_cut = status == "limit" and updates.finish_reason == "length"
+                return "max_tokens" if is_cut else _STOPS.get(status, "end_turn")
             if not await self._decide():
                 return "end_turn"
             prompt = None

@@ -19,6 +19,7 @@ _NOTES = {
     "qi_core.resumed": "Resumed",
     "qi_core.offload": "Tool results offloaded",
     "qi_core.clear": "Tool results cleared",
+    "qi_core.refused": "Refused images or reasoning left out",
     "qi_core.compaction_failed": "Compaction failed",
     "qi_core.side_call": "Side call:",
     "qi_core.bill": "Usage of",
@@ -201,7 +202,7 @@ def _remark(entry: Entry) -> Row | None:
                 name = "From another agent" if source == "qi_core.subagent" else f"From {source}"
             size = _size(entry, "content")
             return Row(kind="prompt", name=name, chars=size, subagent=_subagent(entry))
-        case {"type": "custom", "custom_type": "assistant_thinking"}:
+        case {"type": "custom", "custom_type": "assistant_thinking"} if entry.get("content"):
             return Row(kind="note", name="Thinking", chars=_size(entry, "content"))
         case {"type": "model_change", "provider": str(provider), "model_id": str(name)}:
             return Row(kind="note", name="Model", detail=f"{provider}/{name}")

@@ -8,17 +8,18 @@ each request starts with the one before it, so the provider's cache keeps hittin
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from typing import Literal
 
 import attrs
 
 from qi_core import _entries
-from qi_core._conversation import _blobs
+from qi_core._conversation import _blobs, _reasoning
 from qi_core._conversation._tokens import MESSAGE_TOKENS, estimate
 from qi_core._entries import NARRATION, THINKING, ours
 from qi_core._json import Json, as_object, as_objects, as_text
 from qi_core._log import Log
-from qi_core._messages import new_call_id, parse_arguments, shorten
+from qi_core._messages import CUT_ENDINGS, new_call_id, parse_arguments, shorten
 from qi_core._tree import Entry, starts_turn
 
 OUTCOME_UNKNOWN = (
@@ -29,7 +30,9 @@ NOT_STARTED = "The turn was interrupted, and this call was not started."
 
 Kind = Literal["prompt", "facts", "summary", "reply", "result", "images"]
 
+_CUT = tuple(CUT_ENDINGS)
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
+_REFUSED_IMAGE = "[The provider refused this image, so it is left out.]"
 _MOST_SCALE = 2
 _SETTLING_TOKENS = 2000
 """In a request smaller than this, a provider's count says more of its template than of the text."""
@@ -81,6 +84,10 @@ class History:
         self.prompt_entry: str | None = None
         self.unanswered: list[str] = []
         """The user's messages of this turn that the model has not replied to."""
+        self.failed_calls: set[str] = set()
+        """The ids of the calls whose results are errors."""
+        self.sent_after: dict[bytes, str] = {}
+        """The digest of the request that each signed reply answered, for `without_stale`."""
         self._prompt: Item | None = None
         self._last: str | None = None
         self._turn_start = 0
@@ -94,6 +101,7 @@ class History:
         self._step_entry: str | None = None
         self._reasoning: Json = {}
         self._reasoning_tokens = 0
+        self._tagged_reasoning = ""
         self._narration = ""
         self._results: dict[str, Item] = {}
 
@@ -194,6 +202,8 @@ class History:
                 self._add_progress(data)
             case _entries.FACTS:
                 self._add_facts(as_object(data.get("facts")))
+            case _entries.REFUSED if data.get("model") == self.model:
+                self._leave_out(as_text(data.get("part")))
             case _entries.RESUMED:
                 self._unsent_prompt = False
             case "branch_summary":
@@ -234,6 +244,10 @@ class History:
     def _reply(self, id: str, text: str, message: Json, tokens: int, extra: Json) -> None:
         start = self._step_entry or id
         message = {"role": "assistant", **message, **self._reasoning}
+        if self._tagged_reasoning:
+            message["content"] = self._tagged_reasoning + text
+        if (digest := extra.get("request")) and _reasoning.is_signed(message):
+            self.sent_after[_reasoning.signature_key(message)] = digest
         tokens += estimate(text) + self._reasoning_tokens + MESSAGE_TOKENS
         if not self.items:
             self._say("prompt", "(The first message is lost.)", None)
@@ -253,7 +267,7 @@ class History:
             if text.strip() and not ours(data).get("empty"):
                 self._reply(id, text, {"content": text}, 0, ours(data))
             self._end_step()
-            if not ours(data).get("interrupted"):
+            if not (ours(data).get("interrupted") or ours(data).get("finish_reason") in _CUT):
                 self.open_prompt = None
         elif role != "system":
             if not self._tool_history and starts_turn(data):
@@ -306,9 +320,12 @@ class History:
         kind, extra, text = data.get("custom_type"), ours(data), as_text(data.get("content"))
         if kind == THINKING:
             self._step_entry, self._reasoning, self._reasoning_tokens = id, {}, 0
+            self._tagged_reasoning = ""
             if extra.get("model") == self.model:
                 self._reasoning.update(as_object(extra.get("signed")))
-                if field := as_text(extra.get("field")):
+                if isinstance(tags := extra.get("tags"), list):
+                    self._tagged_reasoning = text.join(map(as_text, tags))
+                elif field := as_text(extra.get("field")):
                     self._reasoning[field] = text
                 self._reasoning_tokens = estimate(text)
         elif kind == NARRATION:
@@ -355,6 +372,8 @@ class History:
             self._open_step(entry, self._narration, [call], {})
         text, result = as_text(data.get("result")), self._results.pop(id)
         result.entry = entry
+        if data.get("status") == "error":
+            self.failed_calls.add(result.message["tool_call_id"])
         self._fill(result, text if text.strip() else "(no output)")
 
     def _fill(self, result: Item, text: str) -> None:
@@ -362,6 +381,30 @@ class History:
         tokens = estimate(text) + MESSAGE_TOKENS
         self.tokens += tokens - result.tokens
         result.message["content"], result.text, result.tokens = text, text, tokens
+
+    def holding(self, part: str) -> list[Item]:
+        """Return the items that have `reasoning`, `images`, or still unanswered `new_images`."""
+        if part == "reasoning":
+            replies = (item for item in self.items if item.kind == "reply")
+            return [item for item in replies if _unsigned(item.message) != item.message]
+        items = self.items
+        if part == "new_images":
+            items = [*takewhile(lambda item: item.kind != "reply", reversed(items))]
+        return [item for item in items if any(map(_is_image, as_objects(item.message["content"])))]
+
+    def _leave_out(self, part: str) -> None:
+        for item in self.holding(part):
+            if part == "reasoning":
+                item.message = _unsigned(item.message)
+            else:
+                blocks = item.message["content"]
+                # As plain text, since a server with no images may take no list of blocks either.
+                texts = [
+                    (_REFUSED_IMAGE if _is_image(block) else block["text"]) for block in blocks
+                ]
+                item.message = {**item.message, "content": "\n".join(texts)}
+                item.tokens = estimate(item.message["content"]) + MESSAGE_TOKENS
+        self._replace(self.items)
 
     def _prune(self, shown: Json, tool: str) -> None:
         for item in self.items:
@@ -378,6 +421,14 @@ def stand_in(result: Item, shown: int, tool: str | None) -> str:
     way_back = f'; {tool}(id="{result.entry}") has it' if tool else ""
     note = f"[{'Shortened' if shown else 'Cleared'} result of {len(result.text):,} characters"
     return f"{note}{way_back}]" + (f"\n{shorten(result.text, shown)}" if shown else "")
+
+
+def _unsigned(message: Json) -> Json:
+    return _reasoning.without_reasoning(message, signed_calls=False)
+
+
+def _is_image(block: Json) -> bool:
+    return block.get("type") == "image_url"
 
 
 def _whole(value: object) -> int:

@@ -8,7 +8,7 @@ import attrs
 
 from qi_core._limits import Compaction, Limits
 from qi_core._messages import ThinkingLevel
-from qi_core.models._catalog import Profile
+from qi_core.models._profile import Profile
 
 State = Literal["ok", "warn", "compact", "block"]
 

@@ -9,29 +9,36 @@ _MI = 1024 * 1024
 class Preset(NamedTuple):
     base_url: str
     windows: Mapping[str, int] = {}
-    """Of some models that litellm's table may lack, the usual one first. The makers publish
-    these, and qi-coding-agent 0.3.0 collected them."""
+    """The windows of some current models, the usual one first. The makers publish these, and
+    qi-coding-agent 0.3.0, pi-ai 1.11.0 and litellm collected them."""
 
 
 PRESETS: Mapping[str, Preset] = {
     "cerebras": Preset("https://api.cerebras.ai/v1"),
     "dashscope": Preset(
         "https://dashscope.aliyuncs.com/compatible-mode/v1",
-        dict.fromkeys(["qwen3.7-plus", "qwen3.8-max", "qwen3.8-flash"], 1_000_000),
+        dict.fromkeys(["qwen3.8-max", "qwen3.8-flash", "qwen3.7-plus"], 1_000_000),
     ),
     "deepseek": Preset(
         "https://api.deepseek.com", dict.fromkeys(["deepseek-flash", "deepseek-v4-pro"], 1_000_000)
     ),
     "fireworks": Preset("https://api.fireworks.ai/inference/v1"),
     "groq": Preset("https://api.groq.com/openai/v1"),
-    "hunyuan": Preset("https://tokenhub.tencentmaas.com/v1", {"hy4-preview": _MI, "hy3": 262_144}),
+    "hunyuan": Preset(
+        "https://tokenhub.tencentmaas.com/v1", {"hy4": 960_000, "hy4-preview": _MI, "hy3": 262_144}
+    ),
     "llamacpp": Preset("http://localhost:8080/v1"),
     "lmstudio": Preset("http://localhost:1234/v1"),
     "mimo": Preset(
         "https://api.xiaomimimo.com/v1", dict.fromkeys(["mimo-v2.6-flash", "mimo-v2.6-pro"], _MI)
     ),
-    "minimax": Preset("https://api.minimax.cn/v1", {"MiniMax-M3": 1_000_000}),
-    "moonshot": Preset("https://api.moonshot.cn/v1", {"kimi-k3": _MI, "kimi-k2.7-code": 262_144}),
+    "minimax": Preset(
+        "https://api.minimax.cn/v1", dict.fromkeys(["MiniMax-M4", "MiniMax-M3"], 1_000_000)
+    ),
+    "moonshot": Preset(
+        "https://api.moonshot.cn/v1",
+        {"kimi-k3.1-pro": _MI, "kimi-k3": _MI, "kimi-k2.7-code": 262_144},
+    ),
     "ollama": Preset("http://localhost:11434/v1"),
     "openrouter": Preset("https://openrouter.ai/api/v1"),
     "qianfan": Preset(
@@ -46,5 +53,7 @@ PRESETS: Mapping[str, Preset] = {
         "https://ark.cn-beijing.volces.com/api/v3", {"doubao-seed-evolving": 262_144}
     ),
     "xai": Preset("https://api.x.ai/v1"),
-    "zhipu": Preset("https://open.bigmodel.cn/api/paas/v4", {"glm-5.2": _MI, "glm-4.7": 202_752}),
+    "zhipu": Preset(
+        "https://open.bigmodel.cn/api/paas/v4", dict.fromkeys(["glm-5.4", "glm-5.3"], 1_000_000)
+    ),
 }

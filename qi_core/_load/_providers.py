@@ -17,39 +17,37 @@ from qi_core.extensions._model_list import Listing
 from qi_core.models import ChatCompletions, LiteLLM
 from qi_core.models._catalog import (
     KEY_VARIABLES,
+    NAMES_IN_LITELLM,
     RELAYED,
-    Profile,
-    chat_models,
-    litellm_providers,
+    ModelFacts,
+    ModelName,
+    facts_in,
     model_facts,
 )
 from qi_core.models._failures import check_key
 from qi_core.models._litellm import split_name
+from qi_core.models._routing import TRANSPORTS, USUAL_APIS, on_compatible_server
+from qi_core.models._services import ANTHROPIC, GEMINI, OPENAI, SERVICES, Service
+from qi_core.models._tables import LiteLLMTable, litellm_providers
 
-ROUTES = {
-    "openai-completions": "openai",
-    "openai-responses": "openai",  # qi sends these as chat completions too
-    "anthropic-messages": "anthropic",
-    "google-generative-ai": "gemini",
-}
-_NATIVE_URLS = {
-    "anthropic": "https://api.anthropic.com",
-    "gemini": "https://generativelanguage.googleapis.com/v1beta",
-    "openai": "https://api.openai.com/v1",
-}
+_CHAT = "openai-completions"
+_SERVICES_BY_API = {"anthropic-messages": ANTHROPIC, "google-generative-ai": GEMINI}
 _FOR_SUMMARIES = "for summaries: "
 """Marks a name as that of the summary model, which may differ only in its server or its key."""
 
 
 class Endpoint(NamedTuple):
+    """Where a provider's requests go, and with which credentials."""
+
     url: str
-    route: str
+    api: str | None
+    """None for an OpenAI-compatible server whose API nobody has named."""
     key: str | None
     headers: Mapping[str, str]
 
 
 class Providers:
-    """The providers of models.json, over the presets and those that litellm knows.
+    """The providers of models.json, over the presets, the three makers and those of litellm.
 
     `extra` are those that plugins provide.
     """
@@ -80,18 +78,53 @@ class Providers:
         config, preset = self.configs.get(provider), PRESETS.get(provider)
         return (config and config.base_url) or (preset.base_url if preset else None)
 
+    def is_redirected(self, provider: str) -> bool:
+        """Return whether OPENAI_BASE_URL takes the place of this provider's address."""
+        return provider.removesuffix(RELAYED) == "openai" and bool(self._openai_url)
+
+    def key(self, provider: str) -> str | None:
+        """Return a provider's key. Those in the user's files are not for OPENAI_BASE_URL."""
+        provider = provider.removesuffix(RELAYED)
+        key = self.keys.find(provider, stored=not self.is_redirected(provider))
+        return key or (SERVICES[provider].key_in(self._environ) if provider in SERVICES else None)
+
     def endpoint(
-        self, provider: str, *, key: str | None, url: str | None = None, api: str | None = None
+        self,
+        provider: str,
+        model: str = "",
+        *,
+        key: str | None = None,
+        url: str | None = None,
+        api: str | None = None,
     ) -> Endpoint | None:
-        """Return where a provider's models can be listed, if that is known."""
-        if provider == "openai" + RELAYED and self._openai_url:
-            return Endpoint(self._openai_url, "openai", key, {})
-        config = self.configs.get(provider) or ProviderConfig()
-        native = _NATIVE_URLS.get(provider.replace("google", "gemini"))
-        if not (url := url or self.base_url(provider) or native):
+        """Return where a provider's requests go, or None if that is litellm's to know.
+
+        Turns, `qi doctor` and `qi init` all ask here, so a key goes to one address only.
+        `key`, `url` and `api` replace what is configured.
+        """
+        provider = "openai" if self.is_redirected(provider) else provider
+        config, entry = self.configs.get(provider) or ProviderConfig(), self._entry(provider, model)
+        if (api := api or entry.api or config.api) and api not in TRANSPORTS:
+            raise ConfigError(
+                f"{provider} has the api {api!r} in models.json. Use {', '.join(TRANSPORTS)}."
+            )
+        key = key or self.key(provider)
+        if self.is_redirected(provider) and self._openai_url and not url:
+            return Endpoint(self._openai_url, api, key, {})
+        headers = self.keys.headers(provider, config.headers | entry.headers)
+        if url := url or self.base_url(provider):
+            return Endpoint(url, api or _usual_api(provider, url), key, headers)
+        service: Service | None = SERVICES.get(provider)
+        if not service and provider not in litellm_providers():
+            service = _SERVICES_BY_API.get(api or "")
+        if not service:
             return None
-        route = self._route(provider, api or config.api, url)
-        return Endpoint(url, route, key, self.keys.headers(provider, config.headers))
+        url, key = (
+            service.url_in(self._environ) or service.url,
+            key or service.key_in(self._environ),
+        )
+        headers = headers if key else service.headers_in(self._environ) | headers
+        return Endpoint(url, api or _usual_api(provider, url), key, headers)
 
     def _entry(self, provider: str, id: str) -> ModelConfig:
         config = self.configs.get(provider) or ProviderConfig()
@@ -173,16 +206,19 @@ class Providers:
         found = {}
         for name in filter(None, dict.fromkeys([current, default, *listed])):
             provider, _, id = name.partition("/")
-            provider = provider.removesuffix(RELAYED)
-            entry, row = self._entry(provider, id), model_facts(provider, id)
-            found[name] = Profile.of_row(row, window=entry.context_window, price=_price(entry))
-        for provider, id, row in sorted(chat_models() if keyed else (), key=lambda it: it[:2]):
-            if provider in keyed:
-                profile = Profile.of_row(row, window=fallback)
-                found.setdefault(f"{provider}/{id}", profile)
-        return {
-            name: (it.window, it.prices[0][1] if it.prices else None) for name, it in found.items()
-        }
+            entry, facts = (
+                self._entry(provider.removesuffix(RELAYED), id),
+                model_facts(provider, id),
+            )
+            found[name] = entry.context_window or facts.window, _price(entry) or _base_price(facts)
+        ours = {NAMES_IN_LITELLM.get(name, name): name for name in keyed} | {n: n for n in keyed}
+        rows = sorted(LiteLLMTable().chat_models() if keyed else (), key=lambda row: row[:2])
+        for provider, id, row in rows:
+            if provider in ours:
+                facts = facts_in(row, ModelName.of(id))
+                listing = fallback or facts.window, _base_price(facts)
+                found.setdefault(f"{ours[provider]}/{id}", listing)
+        return found
 
     def model(self, name: str, key: str | None = None) -> Model:
         """Make the model, or raise ConfigError if its provider or its key is not known."""
@@ -192,7 +228,7 @@ class Providers:
             name = self.name(name, None)
         if not name:
             problem = (
-                "No model is set. Run qi init; or pass --model anthropic/claude-sonnet-4-5 and set "
+                "No model is set. Run qi init; or pass --model anthropic/claude-sonnet-5-6 and set "
                 "ANTHROPIC_API_KEY; or set OPENAI_BASE_URL and OPENAI_MODEL; or put "
                 f"defaultProvider and defaultModel in {self._config.user_folder / 'settings.json'}."
             )
@@ -202,75 +238,70 @@ class Providers:
             if not self._openai_url:
                 raise ConfigError(f"{name} needs the address of its server. Set OPENAI_BASE_URL.")
             provider = "openai"
-        # The keys and headers in the user's files are not for a server that a variable names.
-        redirected = provider == "openai" and bool(self._openai_url)
-        config = self.configs.get(provider) or ProviderConfig()
-        entry = self._entry(provider, id)
-        url = self._openai_url if redirected else self.base_url(provider)
-        route = self._route(provider, entry.api or config.api, url)
-        key = key or self.keys.find(provider, stored=not redirected)
-        if not key and provider in KEY_VARIABLES and not (provider == "openai" and url):
+        entry, endpoint = self._entry(provider, id), self.endpoint(provider, id, key=key)
+        key = endpoint.key if endpoint else key or self.key(provider)
+        needs_key = provider in KEY_VARIABLES and not self.is_redirected(provider)
+        if needs_key and not key and not _may_lack_key(provider, endpoint):
             remedy = f"Set {KEY_VARIABLES[provider]}, or run qi auth login {provider}."
             raise ConfigError(f"{name} needs a key. {remedy}")
+        return self._on_transport(provider, entry, endpoint, key)
 
+    def _on_transport(
+        self, provider: str, entry: ModelConfig, endpoint: Endpoint | None, key: str | None
+    ) -> Model:
+        config = self.configs.get(provider) or ProviderConfig()
         compat = {**config.compat, **entry.compat}
-        headers = self.keys.headers(provider, {} if redirected else config.headers | entry.headers)
-        dialect = compat.get("thinkingFormat")
-        shared: dict[str, Any] = {
-            "provider": provider + RELAYED if redirected else provider,
+        dialect: Any = compat.get("thinkingFormat")
+        dialect = dialect if dialect in ("openai", "deepseek") else None
+        reasoning = True if dialect == "deepseek" and entry.reasoning is None else entry.reasoning
+        arguments: dict[str, Any] = {
+            "provider": provider + RELAYED if self.is_redirected(provider) else provider,
             "context_window": entry.context_window,
             "price": _price(entry),
-            "reasoning": True
-            if dialect == "deepseek" and entry.reasoning is None
-            else entry.reasoning,
+            "reasoning": reasoning,
             "vision": None if entry.input is None else "image" in entry.input,
-            "dialect": dialect if dialect in ("openai", "deepseek") else None,
         }
-        if route == "openai" and url and not _needs_responses(url, id):
-            return ChatCompletions(
-                id,
-                base_url=url,
-                api_key=key,
-                headers=headers,
-                options=_given({"max_tokens": entry.max_tokens}),
-                max_tokens_field=as_text(compat.get("maxTokensField")) or None,
-                thinking_budget_field=as_text(compat.get("thinkingTokenBudgetField")) or None,
-                **shared,
+        if endpoint is None:
+            if provider not in litellm_providers():
+                raise ConfigError(
+                    f"The provider {provider!r} is not known. Check the spelling, or give it a "
+                    f"baseUrl in {self._config.user_folder / 'models.json'}."
+                )
+            headers = self.keys.headers(provider, config.headers | entry.headers)
+            options = {"api_key": key, "extra_headers": headers, "max_tokens": entry.max_tokens}
+            return LiteLLM(
+                f"{provider}/{entry.id}", **arguments, dialect=dialect, **_given(options)
             )
-        if route == "anthropic" and url:
-            url = url.rstrip("/").removesuffix("/v1")  # litellm adds its own
-        options = {
-            # With no key, litellm would send the one in the route's usual variable.
-            "api_key": key or ("none" if url or route != provider else None),
-            "api_base": url and url.rstrip("/"),
-            "extra_headers": headers,
-            "max_tokens": entry.max_tokens,
+        arguments |= {"base_url": endpoint.url, "api_key": key, "headers": endpoint.headers}
+        arguments["options"] = _given({"max_tokens": entry.max_tokens})
+        if endpoint.api not in (None, _CHAT):
+            return TRANSPORTS[endpoint.api](entry.id, **arguments)
+        chat_only: dict[str, Any] = {
+            "dialect": dialect,
+            "max_tokens_field": as_text(compat.get("maxTokensField")) or None,
+            "thinking_budget_field": as_text(compat.get("thinkingTokenBudgetField")) or None,
         }
-        return LiteLLM(f"{route}/{id}", **shared, **_given(options))
-
-    def _route(self, provider: str, api: str | None, url: str | None) -> str:
-        """Return litellm's name for the protocol that a provider speaks."""
-        if api is not None and api not in ROUTES:
-            raise ConfigError(
-                f"{provider} has the api {api!r} in models.json. Use {', '.join(ROUTES)}."
-            )
-        native = {"google": "gemini"}.get(provider, provider)
-        if url:
-            return ROUTES[api] if api else native if native in ROUTES.values() else "openai"
-        if native in litellm_providers():
-            return native
-        if api and ROUTES[api] != "openai":
-            return ROUTES[api]
-        raise ConfigError(
-            f"The provider {provider!r} is not known. Check the spelling, or give it a baseUrl "
-            f"in {self._config.user_folder / 'models.json'}."
-        )
+        if endpoint.api is None or OPENAI.is_official(endpoint.url):
+            return on_compatible_server(entry.id, arguments, **chat_only)
+        return ChatCompletions(entry.id, **arguments, **chat_only)
 
 
-def _needs_responses(url: str, id: str) -> bool:
-    """OpenAI lets its newer models think beside tools only in an API that litellm speaks."""
-    is_official = url.strip().rstrip("/") == _NATIVE_URLS["openai"]
-    return is_official and bool(model_facts("openai", id).get("supports_reasoning"))
+def _usual_api(provider: str, url: str) -> str | None:
+    if provider == "openai" and not OPENAI.is_official(url):
+        return None
+    return USUAL_APIS.get(provider, _CHAT)
+
+
+def _may_lack_key(provider: str, endpoint: Endpoint | None) -> bool:
+    """A compatible server may want no key, and a relay may take a token in a header."""
+    if endpoint is None:
+        return False
+    is_compatible = provider == "openai" and not OPENAI.is_official(endpoint.url)
+    return is_compatible or "authorization" in map(str.lower, endpoint.headers)
+
+
+def _base_price(facts: ModelFacts) -> Price | None:
+    return facts.prices[0][1] if facts.prices else None
 
 
 def _price(entry: ModelConfig) -> Price | None:

@@ -231,6 +231,9 @@ class Engine:
         if own.model and (given or not models.replaceable):
             own = attrs.evolve(own, model=None)
         model, notice = await models.choose(given or own.model, session)
+        unknowns = await models.introduce(model)
+        if session.model == full_name(model):  # the session has been told, perhaps in another run
+            unknowns = None
         history = await self._history(session, model)
         handle = Handle(self.subagents, session, options, in_turn=True, job=job)
         ctx = self._context(session, model, feed, options, handle, options.get("thinking"))
@@ -249,7 +252,7 @@ class Engine:
                 parent_call=job.call_id if job else None,
             )
         )
-        for text in filter(None, [notice, *session.damage[:10]]):
+        for text in filter(None, [notice, unknowns, *session.damage[:10]]):
             ctx.notify(text)
         await window.tell_news()
         terms = attrs.evolve(terms, model=own.model and full_name(model), tools=own.tools)

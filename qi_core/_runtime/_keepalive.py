@@ -59,7 +59,10 @@ async def _keep_warm(window: Window, seconds: float, last: str | None) -> None:
             ping = attrs.evolve(request, messages=[*request.messages, _PING], max_tokens=limit)
             feed = Feed(agent.hooks["qi_event"])  # the turn's own has closed
             async with feed.observing(ctx), asyncio.timeout(_REQUEST_SECONDS):
-                reply = await _side.send(agent, ctx, "keepalive", ctx.model, ping, emit=feed.emit)
+                ping, _ = await window.outgoing(ping)
+                reply = await _side.complete(
+                    agent, ctx, "keepalive", ctx.model, ping, None, feed.emit
+                )
             # The lease only for the append, so that a run elsewhere is not kept out meanwhile.
             async with log.hold():
                 idle = log.current == last

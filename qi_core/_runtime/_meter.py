@@ -24,7 +24,8 @@ async def check_priced(window: Window, budget: Budget) -> None:
     if agent.compaction.enabled and agent.compaction.model:
         models.append((await agent.models.choose(agent.compaction.model, None))[0])
     for model in models:
-        if not (await agent.models.profile(model)).prices:
+        profile = await agent.models.profile(model)
+        if not (profile.prices or profile.reports_cost):
             raise ConfigError(
                 f"The turn has a cost budget, but the price of {full_name(model)} is not known. "
                 "Give the model price=Price(...), or a cost in models.json; or budget tokens."

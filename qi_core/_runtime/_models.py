@@ -3,7 +3,10 @@
 import asyncio
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import NoReturn
+
+import attrs
 
 from qi_core import _entries
 from qi_core._json import Json
@@ -11,8 +14,13 @@ from qi_core._messages import Request, ThinkingLevel, check_thinking
 from qi_core._model import Model, full_name
 from qi_core._session import Session
 from qi_core._tasks import describe
-from qi_core.errors import ConfigError, HookError, QiError
-from qi_core.models._catalog import Profile
+from qi_core.errors import ConfigError, HookError, ModelError, QiError
+from qi_core.models import AnthropicMessages, Gemini, LiteLLM
+from qi_core.models._catalog import ModelName
+from qi_core.models._profile import Profile
+from qi_core.models._transport import Transport, list_models
+
+_LIST_SECONDS = 5
 
 
 class NoModel:
@@ -53,6 +61,7 @@ class ModelChooser:
         self._made: dict[str, Model] = {}
         self._making = asyncio.Lock()
         self._profiles: dict[tuple[object, ...], Profile] = {}
+        self._introduced: set[tuple[object, ...]] = set()
 
     async def choose(
         self, given: Model | str | None, session: Session | None
@@ -70,7 +79,7 @@ class ModelChooser:
         model = self._default if given is None else given
         if model is None:
             raise ConfigError(
-                "No model is set. Give one, such as model='anthropic/claude-sonnet-4-5', and set "
+                "No model is set. Give one, such as model='anthropic/claude-sonnet-5-6', and set "
                 "its key (ANTHROPIC_API_KEY)."
             )
         made = await self._make(model) if isinstance(model, str) else model
@@ -102,11 +111,22 @@ class ModelChooser:
         return usual or self._thinking or now.thinking
 
     async def profile(self, model: Model) -> Profile:
-        told = (getattr(model, it, None) for it in ("max_tokens", "price", "reasoning", "vision"))
-        key = (full_name(model), model.context_window, *told)
-        if key not in self._profiles:
+        if (key := _profile_key(model)) not in self._profiles:
             self._profiles[key] = await asyncio.to_thread(Profile.of, model)
         return self._profiles[key]
+
+    async def introduce(self, model: Model) -> str | None:
+        """Before a model's first turn, learn what the tables lack. Returns a notice of the rest."""
+        key = _profile_key(model)
+        if key in self._introduced or not isinstance(model, Transport | LiteLLM):
+            return None
+        profile = await self.profile(model)
+        if not profile.window and (window := await _listed_window(model)):
+            profile = self._profiles[key] = attrs.evolve(profile, window=window)
+        if key in self._introduced:  # by another turn, meanwhile
+            return None
+        self._introduced.add(key)
+        return profile.notice_of_unknowns(model)
 
     async def _make(self, name: str) -> Model:
         if name not in self._made:
@@ -120,6 +140,23 @@ class ModelChooser:
             _, model = self._made.popitem()
             if aclose := getattr(model, "aclose", None):
                 await aclose()
+
+
+def _profile_key(model: Model) -> tuple[object, ...]:
+    traits = ("max_tokens", "price", "reasoning", "vision", "host")
+    return full_name(model), model.context_window, *(getattr(model, name, None) for name in traits)
+
+
+async def _listed_window(model: Model) -> int | None:
+    """Ask for a window that the tables lack, if the server is one that is known to list them."""
+    name = ModelName.of(model.name)
+    is_theirs = name.brand == "gemini" or (name.brand == "claude" and name.version)
+    lists_it = is_theirs and isinstance(model, AnthropicMessages | Gemini)
+    if isinstance(model, Transport) and (lists_it or model.provider == "llamacpp"):
+        with suppress(ModelError, TimeoutError):  # a relay may have no list
+            async with asyncio.timeout(_LIST_SECONDS):
+                return (await list_models(model)).get(model.name)
+    return None
 
 
 def with_providers(

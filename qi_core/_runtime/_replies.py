@@ -7,7 +7,8 @@ import attrs
 
 from qi_core import _entries
 from qi_core._conversation._thresholds import long_reply_limit
-from qi_core._messages import Reply, Request
+from qi_core._json import Json, as_text
+from qi_core._messages import CUT_ENDINGS, Reply, Request
 from qi_core._runtime import _side
 from qi_core._runtime._compactor import Compactor
 from qi_core._runtime._feed import Feed
@@ -37,6 +38,8 @@ class Replies(Listener):
         self._exchange = Exchange(window.ctx.model, window.agent.retry, self)
         self._cut = ""
         """The text of a reply that was cut off, while it is being asked for again."""
+        self._digest: str | None = None
+        """That of the latest request, if the model binds its reasoning to the request."""
         self._began = self._ended = 0.0
         self._first_token: float | None = None
 
@@ -45,11 +48,16 @@ class Replies(Listener):
         reply = self._exchange.partial()
         if self._cut and not reply.text:
             reply = Reply(text=self._cut)
+        return self._with_notes(reply)
+
+    def _with_notes(self, reply: Reply) -> Reply:
         self._window.profile.bill(reply)
+        if self._digest and reply.signed:
+            reply.notes["request"] = self._digest
         return reply
 
     async def reply(self) -> Reply:
-        """Get the next reply. An overflow and a cut each earn one more try."""
+        """Get the next reply. An overflow and a reply that is cut off each earn one more try."""
         self._began, self._first_token = time.monotonic(), None
         self._feed.emit(StepStart(session_id=self._log.id, model=self._model))
         try:
@@ -64,6 +72,10 @@ class Replies(Listener):
                 raise self._compactor.no_room(again) from None
         if reply.finish_reason == "length":
             reply, self._cut = await self._longer(request, reply), ""
+        if reply.finish_reason in CUT_ENDINGS and reply.calls:
+            # They are never stored as calls, so that no resume can run them either.
+            reply.notes["dropped_calls"] = [call.name for call in reply.calls]
+            reply.calls = []
         self._ended = time.monotonic()
         reply.notes |= self._window.notes()
         return reply
@@ -81,16 +93,31 @@ class Replies(Listener):
         )
 
     async def _send(self) -> tuple[Request, Reply]:
-        request: Request = await self._hooks.transform(
-            "qi_request", "request", request=self._window.request(), ctx=self._ctx
-        )
-        return request, await self._complete(request)
+        """Send the next request, and again without any part of the history that is refused."""
+        while True:
+            request, self._digest = await self._window.outgoing(self._window.request())
+            try:
+                return request, await self._complete(request)
+            except ModelError as error:
+                if not await self._leave_out(error):
+                    raise
+
+    async def _leave_out(self, error: ModelError) -> bool:
+        """Record that the refused part is not to be sent again. Returns False if there is none."""
+        # Images that the model has answered before are suspected last.
+        parts = ("new_images", "images") if error.refused == "images" else (error.refused,)
+        for part in filter(None, parts):
+            if self._window.history.holding(part):
+                await self._window.record(_entries.refused(self._model, part))
+                if error.refused == "images":
+                    self._ctx.notify(f"{error} The model gets a note in place of the image.")
+                self._retry(1, 0, f"{error} The request goes again without the {error.refused}.")
+                return True
+        return False
 
     async def _complete(self, request: Request) -> Reply:
         self._check_abort()
-        reply = await self._exchange.complete(request)
-        self._window.profile.bill(reply)
-        return reply
+        return self._with_notes(await self._exchange.complete(request))
 
     async def _longer(self, request: Request, cut: Reply) -> Reply:
         """Ask again with the higher output limit, if there is one."""
@@ -144,3 +171,15 @@ class Replies(Listener):
 
     def waiting(self, seconds: float) -> None:
         self._ctx.notify(f"Still waiting for {self._model}: no first token after {seconds:g} s.")
+
+
+def why_cut(step: Json) -> str:
+    """Tell the user why a reply was cut short, given what its entry records under our key."""
+    if step.get("finish_reason") == "length":
+        text = "The reply was cut off by the model's output limit or context window."
+    else:
+        detail = f" ({as_text(step['finish_detail']):.300})" if step.get("finish_detail") else ""
+        text = f"The reply was refused, or cut off by the provider's content filter{detail}."
+    if names := step.get("dropped_calls"):
+        text += f" Its tool calls did not run: {', '.join(map(as_text, names)):.300}."
+    return text

@@ -46,7 +46,7 @@ from qi_core.agents import Subagents
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.errors import ConfigError
 from qi_core.events import Compacted, PluginEvent
-from qi_core.models._litellm import model_from_name
+from qi_core.models._routing import model_from_name
 from qi_core.stores import MemoryStore
 from qi_core.workspaces import LocalWorkspace
 
@@ -89,8 +89,9 @@ class Runtime:
         tool_history: Whether the model sees the tool calls of earlier turns.
         restore_model: Whether a session goes on with the model that it last used.
         resolve_model: Makes a `Model` of a name, or raises `ConfigError` if it has no
-            credentials. It runs in a thread, once for each name. By default, `LiteLLM`. The
-            providers of `qi_models` hooks come first.
+            credentials. It runs in a thread, once for each name. By default, Anthropic, OpenAI
+            and Gemini are reached directly, and others through `LiteLLM`. The providers of
+            `qi_models` hooks come first.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ from qi_core import _entries
 from qi_core._context import Context
 from qi_core._hooks import Hook, Hooks
 from qi_core._json import Json
-from qi_core._messages import Reply, Request
+from qi_core._messages import Reply, Request, ThinkingLevel
 from qi_core._model import Model, full_name
 from qi_core._runtime._agent import Agent
 from qi_core._tally import step_usage
@@ -46,16 +46,33 @@ async def send(
     model: Model,
     request: Request,
     listener: Listener | None = None,
-    emit: Callable[[Event], None] | None = None,
 ) -> Reply:
-    """Return the reply to a request that is no step, with its cost. `emit` replaces the turn's."""
+    """Return the reply to a request that is no step, with its cost."""
     # The host's plugins see all that leaves for the provider, since one may be redacting it.
     request = await agent.hooks.transform("qi_request", "request", request=request, ctx=ctx)
+    return await complete(agent, ctx, purpose, model, request, listener, ctx._emit)
+
+
+async def complete(
+    agent: Agent,
+    ctx: Context,
+    purpose: str,
+    model: Model,
+    request: Request,
+    listener: Listener | None,
+    emit: Callable[[Event], None],
+) -> Reply:
+    """Do the same for a request that has passed the hooks already."""
     profile, began = await agent.models.profile(model), time.monotonic()
     reply = await Exchange(model, agent.retry, listener or Listener()).complete(request)
     profile.bill(reply)
-    (emit or ctx._emit)(event_for(reply, ctx, purpose, model, time.monotonic() - began))
+    emit(event_for(reply, ctx, purpose, model, time.monotonic() - began))
     return reply
+
+
+async def least_thinking(agent: Agent, ctx: Context, model: Model) -> ThinkingLevel | None:
+    """Return the level for a side call. With no level, some models would think unasked."""
+    return "off" if ctx.thinking or (await agent.models.profile(model)).reasons else None
 
 
 def event_for(reply: Reply, ctx: Context, purpose: str, model: Model, seconds: float) -> SideCall:
@@ -70,7 +87,7 @@ def event_for(reply: Reply, ctx: Context, purpose: str, model: Model, seconds: f
 
 async def ask(agent: Agent, ctx: Context, messages: list[Json]) -> str:
     """Return the model's answer to a plugin's question, once its usage is in the session."""
-    request = Request(messages=messages, thinking=ctx.thinking and "off")
+    request = Request(messages=messages, thinking=await least_thinking(agent, ctx, ctx.model))
     reply = await send(agent, ctx, "plugin", ctx.model, request)
     await ctx.session._log.append(_entries.side_call(reply, full_name(ctx.model), "plugin"))
     return reply.text

@@ -13,7 +13,7 @@ from qi_core._conversation._history import History, Item
 from qi_core._conversation._tokens import estimate
 from qi_core._hookspecs import Deny
 from qi_core._json import Json
-from qi_core._messages import CompactionReason, Reply, Request
+from qi_core._messages import CUT_ENDINGS, CompactionReason, Reply, Request
 from qi_core._model import Model, full_name
 from qi_core._runtime import _side
 from qi_core._runtime._window import Window
@@ -69,7 +69,7 @@ async def summarize(window: Window, items: Sequence[Item], brief: Brief) -> Summ
     for terse in (False, True):
         reply = await _ask(window, model, items, brief, terse=terse)
         text = reply.text.rpartition("</think>")[2].strip()
-        if reply.finish_reason in ("length", "content_filter"):
+        if reply.finish_reason in CUT_ENDINGS:
             flaw = "cut off"
         elif not text or estimate(text) > brief.longest:
             flaw = "longer than what it stands for" if text else "blank"
@@ -139,7 +139,7 @@ async def _ask(
         transcript = await asyncio.to_thread(_summary.transcript, items, max(room, 100))
         request = Request(
             messages=_summary.messages(transcript, brief.focus, limit, terse=terse),
-            thinking=ctx.thinking and "off",
+            thinking=await _side.least_thinking(agent, ctx, model),
             max_tokens=limit if known else None,  # a server of unknown size might refuse it
         )
         try:

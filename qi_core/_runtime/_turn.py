@@ -11,7 +11,7 @@ from qi_core import _entries
 from qi_core._entries import ours
 from qi_core._hookspecs import Stop
 from qi_core._json import Json, as_text
-from qi_core._messages import Reply, TurnStatus
+from qi_core._messages import CUT_ENDINGS, Reply, TurnStatus
 from qi_core._pending import OpenStep, PendingCall
 from qi_core._runtime import _output, _prompting, _resuming
 from qi_core._runtime._approver import consult
@@ -21,22 +21,23 @@ from qi_core._runtime._feed import Feed
 from qi_core._runtime._gate import Gate
 from qi_core._runtime._meter import Meter, check_priced
 from qi_core._runtime._models import changes
-from qi_core._runtime._replies import Replies
+from qi_core._runtime._replies import Replies, why_cut
 from qi_core._runtime._side import during_turn
 from qi_core._runtime._subagents._family import Family, Patron
 from qi_core._runtime._subagents._job import Job
 from qi_core._runtime._terms import Terms, overlay
+from qi_core._runtime._text_calls import notice_of_call_in
 from qi_core._runtime._window import Window
 from qi_core._tally import Tally, unbilled, with_turn_usage
 from qi_core._tools import Tool
 from qi_core.errors import NoOutput
 from qi_core.events import Prompted, Steered, ToolPending
 
-_CUT_SHORT = {
-    "length": "The reply was cut off by the model's output limit or context window.",
-    "content_filter": "The reply was cut off by the provider's content filter.",
-}
 _GO_ON = "Your reply was interrupted. Go on from where it stopped."
+_SMALLER = (
+    "Your reply was cut off by the output limit, and none of its tool calls ran. "
+    "Go on from where it stopped, in smaller steps."
+)
 _AGAIN = "Your reply was interrupted. Give it again, whole."
 _LINGERING = ("paused", "limit")
 """After these, a turn that waits for its subagents lets them get as far as they can."""
@@ -156,7 +157,13 @@ class Turn:
         if ours(answer).get("interrupted"):
             prompt = _AGAIN if self._terms.output else _GO_ON
             return [_entries.user_message(prompt, injected_by="qi_core.resume")] if text else []
+        if ours(answer).get("finish_reason") == "length":
+            prompt = _AGAIN if self._terms.output else _SMALLER
+            return [_entries.user_message(prompt, injected_by="qi_core.resume")]
         self.text = text
+        if ours(answer).get("finish_reason") == "content_filter":
+            self._end("blocked", why_cut(ours(answer)))
+            return []
         if retry := self._check_output():
             return [retry]
         self._has_answer = _resuming.awaits_plugins(answer, self._before)
@@ -221,6 +228,9 @@ class Turn:
             await self._store(reply, self.window.tools)
             if reply.calls:
                 await self._run_calls(OpenStep(reply.calls))
+            elif status := CUT_ENDINGS.get(reply.finish_reason):
+                self._end(status, why_cut(_entries.step(reply, self.window.history.model)))
+                await self._log.append(_entries.turn_end(status, self._meter.elapsed))
             else:
                 await self._after_answer()
         return None
@@ -388,10 +398,12 @@ class Turn:
         else:
             await self._answer(reply)
         self._feed.emit(self._replies.step_end(reply))
-        if reply.finish_reason in _CUT_SHORT:
-            self._ctx.notify(_CUT_SHORT[reply.finish_reason])
-        elif not reply.calls and not reply.text.strip():
+        if reply.calls or reply.finish_reason in CUT_ENDINGS:
+            return
+        if not reply.text.strip():
             self._ctx.notify("The model ended its turn without any text.")
+        elif notice := notice_of_call_in(reply.text, tools):
+            self._ctx.notify(notice)
 
     async def _answer(self, reply: Reply) -> None:
         model = self.window.history.model

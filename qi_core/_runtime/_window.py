@@ -10,6 +10,7 @@ import attrs
 
 from qi_core import _entries
 from qi_core._context import Context
+from qi_core._conversation import _reasoning
 from qi_core._conversation._history import History
 from qi_core._conversation._pruning import RECALL, recall_tool
 from qi_core._conversation._thresholds import State, Thresholds, reply_limit
@@ -21,7 +22,7 @@ from qi_core._runtime._deferred import SEARCH
 from qi_core._runtime._models import NoModel
 from qi_core._tools import Tool, index_tools
 from qi_core.agents import Assignment
-from qi_core.models._catalog import Profile
+from qi_core.models._profile import Profile
 
 _PARTS = {
     "summary": "summaries",
@@ -92,6 +93,8 @@ class Window:
         self.fixed = 0
         """The estimate for the system prompt and the tools."""
         self._log = ctx.session._log
+        # A digest, since a session's id may be too long, or say something of its user.
+        self._cache_key = hashlib.sha256(self._log.id.encode()).hexdigest()[:32]
         self._instructions: dict[str, str] = {}
         self._system: list[Json] = []
         self._wires: list[Json] = []
@@ -212,7 +215,24 @@ class Window:
             thinking_budget=budget,
             max_tokens=reply_limit(self.profile, self.ctx.limits, self.size(), level, budget),
             cache=self._log.tally.in_force.cache or self.agent.cache,
+            cache_key=self._cache_key,
+            failed_calls=frozenset(self.history.failed_calls),
         )
+
+    async def outgoing(self, request: Request) -> tuple[Request, str | None]:
+        """Pass a request through the hooks, and drop the reasoning that no longer holds.
+
+        Also returns the request's digest, if the model binds its reasoning to the request.
+        """
+        hooks, originals = self.agent.hooks, request.messages
+        if hooks["qi_request"]:
+            # A list of its own, because a hook may replace messages in the one that it is given.
+            request = attrs.evolve(request, messages=[*originals])
+            request = await hooks.transform("qi_request", "request", request=request, ctx=self.ctx)
+            request = _reasoning.without_rewritten(request, originals)
+        if self.profile.binds_reasoning:
+            return _reasoning.without_stale(request, self.history.sent_after)
+        return request, None
 
     def notes(self) -> Json:
         """Return what a step's entry records of this request."""

@@ -14,6 +14,7 @@ from qi_core._json import Json, as_text
 from qi_core.errors import QiError
 from qi_core.evals._results import CaseResult, Report, is_attempt
 from qi_core.extensions import Langfuse
+from qi_core.network import certificates, proxy_for
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, Tracer
@@ -165,8 +166,6 @@ async def _api(langfuse: Langfuse) -> AsyncIterator[_Post]:
     """Give a function that posts JSON, and raises QiError unless all of it was taken."""
     import aiohttp
 
-    from qi_core.models._pool import proxy_for
-
     url = urlsplit(langfuse.base_url)
     host = url.netloc.rpartition("@")[2]
 
@@ -183,7 +182,11 @@ async def _api(langfuse: Langfuse) -> AsyncIterator[_Post]:
         raise QiError(f"{host} {problem} at /api/public/{path}. Check its address and its keys.")
 
     timeout = aiohttp.ClientTimeout(total=langfuse.timeout)
+    trusted = certificates() if url.scheme == "https" else None
     async with aiohttp.ClientSession(
-        headers=langfuse._headers, timeout=timeout, proxy=proxy_for(url)
+        connector=aiohttp.TCPConnector(ssl=trusted or True),
+        headers=langfuse._headers,
+        timeout=timeout,
+        proxy=proxy_for(langfuse.base_url),
     ) as client:
         yield post

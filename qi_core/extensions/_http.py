@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from qi_core import ToolError
+from qi_core.errors import ConfigError
 from qi_core.extensions._pacing import preload
+from qi_core.network import certificates, proxy_for
 
 if TYPE_CHECKING:
     import aiohttp
@@ -51,6 +53,15 @@ async def body_of(response: "aiohttp.ClientResponse", limit: int) -> bytes:
     return bytes(data)
 
 
+async def route_to(url: str) -> dict[str, Any]:
+    """Return aiohttp's `proxy` and `ssl` arguments for a URL. Raises ToolError."""
+    try:
+        trusted = await asyncio.to_thread(certificates) if url.startswith("https") else None
+        return {"proxy": proxy_for(url), "ssl": trusted or True}
+    except (ConfigError, ValueError) as error:
+        raise ToolError(str(error)) from None
+
+
 async def call(
     method: str, url: str, headers: Mapping[str, str], *, seconds: float, body: object = None
 ) -> Answer:
@@ -59,12 +70,13 @@ async def call(
     import aiohttp
 
     host = urlsplit(url).netloc.rpartition("@")[2]
+    route = await route_to(url)
     try:
         async with (
             asyncio.timeout(seconds),
             aiohttp.ClientSession() as client,
             client.request(
-                method, url, headers=headers, json=body, proxy=_proxy(url), allow_redirects=False
+                method, url, headers=headers, json=body, allow_redirects=False, **route
             ) as response,
         ):
             data = await body_of(response, _ANSWER_BYTES)
@@ -77,12 +89,3 @@ async def call(
         return Answer(response.status, response.headers, json.loads(data))
     except (ValueError, RecursionError):
         return Answer(response.status, response.headers, None)
-
-
-def _proxy(url: str) -> str | None:
-    """aiohttp's `trust_env` would also bring in .netrc, which clashes with a bearer token."""
-    import urllib.request
-
-    parts = urlsplit(url)
-    direct = urllib.request.proxy_bypass(parts.netloc)
-    return None if direct else urllib.request.getproxies().get(parts.scheme)

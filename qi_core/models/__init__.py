@@ -1,8 +1,19 @@
-"""The two transports, and the protocol for a model of your own."""
+"""The transports, and the protocol for a model of your own."""
 
 from qi_core._model import Model
 from qi_core._price import Price
+from qi_core.models._anthropic import AnthropicMessages
 from qi_core.models._chat import ChatCompletions
+from qi_core.models._gemini import Gemini
 from qi_core.models._litellm import LiteLLM
+from qi_core.models._responses import OpenAIResponses
 
-__all__ = ["ChatCompletions", "LiteLLM", "Model", "Price"]
+__all__ = [
+    "AnthropicMessages",
+    "ChatCompletions",
+    "Gemini",
+    "LiteLLM",
+    "Model",
+    "OpenAIResponses",
+    "Price",
+]

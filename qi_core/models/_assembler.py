@@ -1,13 +1,21 @@
 """From a stream of chunks to one reply, however the provider cut it up."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from qi_core._json import Json, as_object, as_objects, as_text, clean, dumps
-from qi_core._messages import RawCall, Reply, new_call_id, parse_arguments
-
-_THINKING_FIELDS = ("reasoning_content", "reasoning")
-_CALL_SIGNATURES = ("provider_specific_fields", "extra_content")
+from qi_core._messages import (
+    CALL_SIGNATURES,
+    LAYOUT_FIELDS,
+    THINKING_FIELDS,
+    RawCall,
+    Reply,
+    new_call_id,
+    parse_arguments,
+)
+from qi_core.models._endings import usual_name
+from qi_core.models._think_tags import ThinkTags
 
 
 class Assembler:
@@ -20,6 +28,10 @@ class Assembler:
         self._thinking_field = ""
         self._blocks: list[Json] = []
         self._details: list[Json] = []
+        self._layouts: Json = {}
+        self._tags = ThinkTags()
+        self._refused = False
+        self._finish_detail = ""
         self._calls: list[_Call] = []
         self._by_index: dict[object, _Call] = {}
         self._usage: Json = {}
@@ -36,32 +48,49 @@ class Assembler:
         if not choices:
             return "", ""
         choice = choices[0]
-        self.finish_reason = choice.get("finish_reason") or self.finish_reason
         delta = choice.get("delta") or {}
-        text = delta.get("content") or delta.get("refusal") or ""
+        text = delta.get("content") or ""
         if not isinstance(text, str):
             text = "".join(as_text(part.get("text")) for part in as_objects(text))
-        if text:
+        if reason := choice.get("finish_reason"):
+            self.finish_reason = usual_name(as_text(reason))
+            self._finish_detail = as_text(choice.get("finish_detail"))
+        elif text and len(delta) == 1 and self._tags.done:  # nearly every chunk
             self._text.append(text)
-            if len(delta) == 1:  # nearly every chunk
-                return "", text
-        elif not delta:
-            return "", ""
+            return "", text
+        if refusal := as_text(delta.get("refusal")):
+            text, self._refused = text + refusal, True
         for piece in as_objects(delta.get("tool_calls")):
             self._add_call(piece)
-        return self._add_thinking(delta), text
+        self._add_signed(delta)
+        thinking = self._thinking_in(delta)
+        if not self._tags.done:
+            tagged, text = self._tags.split(text, last=bool(reason))
+            thinking += tagged
+        if thinking:
+            self._thinking.append(thinking)
+        if text:
+            self._text.append(text)
+        return thinking, text
 
-    def _add_thinking(self, delta: Mapping[str, Any]) -> str:
-        for piece in as_objects(delta.get("thinking_blocks")):
-            self._add_block(piece)
-        for piece in as_objects(delta.get("reasoning_details")):
-            self._add_detail(piece)
-        for field in _THINKING_FIELDS:
+    def _thinking_in(self, delta: Mapping[str, Any]) -> str:
+        for field in THINKING_FIELDS:
             if (text := delta.get(field)) and isinstance(text, str):
-                self._thinking.append(text)
                 self._thinking_field = field
+                self._tags.done = True  # the server separates the reasoning itself
                 return text
         return ""
+
+    def _add_signed(self, delta: Mapping[str, Any]) -> None:
+        for field in delta:
+            if field == "thinking_blocks":
+                for piece in as_objects(delta[field]):
+                    self._add_block(piece)
+            elif field == "reasoning_details":
+                for piece in as_objects(delta[field]):
+                    self._add_detail(piece)
+            elif field in LAYOUT_FIELDS:
+                self._layouts.setdefault(field, []).extend(as_objects(delta[field]))
 
     def _add_block(self, piece: Json) -> None:
         """Anthropic's form: pieces of text that a signature closes, or one redacted block."""
@@ -74,6 +103,8 @@ class Assembler:
             self._blocks.append(last)
         last["thinking"] += piece.get("thinking") or ""
         last["signature"] = piece.get("signature") or ""
+        if piece.get("text_offset"):  # litellm's note of where in the text the block came
+            last["text_offset"] = piece["text_offset"]
 
     def _add_detail(self, piece: Json) -> None:
         """OpenRouter's form: pieces of one item share their type and index."""
@@ -101,24 +132,25 @@ class Assembler:
         self._by_index[index] = call
         call.id, call.name = call.id or id, call.name or name
         call.arguments.append(arguments)
-        call.signatures.update({key: piece[key] for key in _CALL_SIGNATURES if piece.get(key)})
+        call.signatures.update({key: piece[key] for key in CALL_SIGNATURES if piece.get(key)})
 
     def reply(self) -> Reply:
         """Return the reply. Until there is a finish reason, it has no calls."""
-        calls = [call.raw() for call in self._calls] if self.finish_reason else []
-        if calls and self.finish_reason == "length" and not calls[-1].arguments.strip():
-            calls[-1].arguments = "{"  # cut before they began, which is not the same as none
+        reason = self.finish_reason
         # A block with no signature would be refused.
         blocks = [block for block in self._blocks if block.get("signature") or block.get("data")]
-        signed = {"thinking_blocks": blocks, "reasoning_details": self._details}
+        signed = {"thinking_blocks": blocks, "reasoning_details": self._details, **self._layouts}
         return Reply(
             text=clean("".join(self._text)),
             thinking=clean("".join(self._thinking)),
             thinking_field=self._thinking_field,
+            think_tags=(self._tags.opening, self._tags.closing),
             signed={field: value for field, value in signed.items() if value},
-            calls=calls,
-            finish_reason=self.finish_reason,
+            calls=[call.raw() for call in self._calls] if reason else [],
+            finish_reason="content_filter" if reason and self._refused else reason,
+            finish_detail=self._finish_detail,
             tokens=_tokens(self._usage),
+            cost=_reported_cost(self._usage),
         )
 
 
@@ -162,3 +194,13 @@ def _tokens(usage: Json) -> dict[str, int]:
         "reasoning_tokens": as_object(output).get("reasoning_tokens") or None,
     }
     return {name: count for name, count in counts.items() if type(count) is int}
+
+
+def _reported_cost(usage: Json) -> float | None:
+    """Return what the provider says that it charged, in US dollars, as OpenRouter does."""
+    cost = usage.get("cost")
+    if not isinstance(cost, int | float) or not 0 <= cost < math.inf:
+        return None
+    # With the user's own key for the upstream provider, `cost` is only OpenRouter's fee.
+    upstream = as_object(usage.get("cost_details")).get("upstream_inference_cost")
+    return cost + upstream if usage.get("is_byok") and isinstance(upstream, int | float) else cost

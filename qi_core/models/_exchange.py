@@ -14,7 +14,7 @@ from qi_core._model import Model, full_name
 from qi_core._tasks import describe
 from qi_core.errors import ModelError, QiError
 from qi_core.models._assembler import Assembler
-from qi_core.models._failures import BROKEN_ENDINGS
+from qi_core.models._endings import error_for, is_failure
 
 
 class Listener:
@@ -99,7 +99,7 @@ class Exchange:
                 await self._read(request)
         except ModelError:
             # With the finish reason in, only the usage can be missing: no cause to pay again.
-            if not self._assembler.finish_reason:
+            if is_failure(self._assembler.finish_reason):
                 raise
         except QiError:
             raise
@@ -114,8 +114,8 @@ class Exchange:
         finally:
             if self._watchdog:
                 self._watchdog.cancel()
-        if self._assembler.finish_reason in (None, *BROKEN_ENDINGS):
-            raise ModelError(f"{name} broke off before the end of its reply.", retryable=True)
+        if is_failure(self._assembler.finish_reason):
+            raise error_for(name, self._assembler.finish_reason)
 
     async def _read(self, request: Request) -> None:
         assembler, clock = self._assembler, time.monotonic

@@ -1,30 +1,52 @@
 """The transport through litellm, for every provider that it knows. Its types stop here."""
 
+import ast
 import asyncio
 import functools
+import logging
 import os
 import re
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
+import attrs
+
 from qi_core._json import Json, as_object, dumps, loads
-from qi_core._messages import CacheMode, Request
+from qi_core._messages import CUT_ENDINGS, CacheMode, Request
 from qi_core._price import Price
 from qi_core._secrets import secrets_in
 from qi_core._tasks import call_off_loop
 from qi_core.errors import ConfigError, ModelError
-from qi_core.models._body import BodyBuilder, Dialect, choose_dialect, with_cache_marks
-from qi_core.models._catalog import KEY_VARIABLES, RELAYED, litellm_providers
-from qi_core.models._failures import BROKEN_ENDINGS, check_key, failure
+from qi_core.models._catalog import KEY_VARIABLES, RELAYED, ModelFacts
+from qi_core.models._chat_body import ChatBody, Dialect, choose_dialect, with_cache_marks
+from qi_core.models._endings import is_failure, usual_name
+from qi_core.models._failures import explain, failure
+from qi_core.models._http import Credentials
+from qi_core.models._shapes import Message
+from qi_core.models._thinking import budget_for, claude_thinking
+from qi_core.models._transport import look_up, with_limit
 
 _SWITCHES = {
     "LITELLM_MODE": "PRODUCTION",  # or importing it loads a .env file into the host's variables
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # or it downloads its tables
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
 }
-_NATIVE = ("anthropic", "bedrock", "vertex_ai", "azure_ai")
+_CLAUDE_ROUTES = ("anthropic", "bedrock", "vertex_ai", "azure_ai")
 """The routes on which litellm speaks a Claude's own protocol."""
+_REPLAYED = ("phase", "openai_responses_replay", "thought_signatures")
+"""What litellm gives under `provider_specific_fields`, and needs back to replay a reply."""
+
+_lost_reasons: ContextVar[list[str]] = ContextVar("lost_reasons")
+"""The finish reasons of this task's request that litellm has replaced or left out."""
+
+
+def _note_lost_reason(record: logging.LogRecord) -> bool:
+    """litellm turns Bedrock's `malformed_tool_use` into "stop", and only its log says so."""
+    if found := re.match(r"Unmapped finish_reason '(\w+)'", record.getMessage()):
+        _lost_reasons.get([]).append(found[1])
+    return True
 
 
 @functools.cache
@@ -34,11 +56,12 @@ def import_litellm() -> Any:
     import litellm
 
     litellm.suppress_debug_info = True  # or a failure prints a banner on standard output
+    logging.getLogger("LiteLLM").addFilter(_note_lost_reason)
     return litellm
 
 
 class LiteLLM:
-    """A model that litellm reaches, named as it is there: `anthropic/claude-sonnet-4-5`.
+    """A model that litellm reaches, named as it is there: `vertex_ai/claude-sonnet-5-6`.
 
     `options`, such as `api_key`, `api_base` or `max_tokens`, go to `litellm.acompletion`. The
     other arguments are those of `ChatCompletions`. litellm is imported at the first request,
@@ -57,92 +80,144 @@ class LiteLLM:
         dialect: Dialect | None = None,
         **options: Any,
     ) -> None:
-        route, self.name = split_name(name)
-        relayed = route in KEY_VARIABLES and options.keys() & {"api_base", "base_url"}
-        self.provider = provider or (route + RELAYED if relayed else route)
+        self._route, self.name = split_name(name)
+        relayed = self._route in KEY_VARIABLES and options.keys() & {"api_base", "base_url"}
+        self.provider = provider or (self._route + RELAYED if relayed else self._route)
         self.context_window = context_window
         self.price = price
         self.reasoning = reasoning
         self.vision = vision
+        limit_field = (
+            "max_completion_tokens" if "max_completion_tokens" in options else "max_tokens"
+        )
+        self.max_tokens: int | None = options.pop(limit_field, options.pop("max_tokens", None))
+        self._credentials = Credentials(options.pop("api_key", None), self.provider)
         self._litellm: Any = None
-        check_key(options.get("api_key"), f"the settings of {self.provider}")
-        self._body = BodyBuilder(
-            provider=route,
-            name=self.name,
-            reasoning=reasoning,
+        self._facts: ModelFacts | None = None
+        self._body = ChatBody(
             dialect=choose_dialect(dialect, name, options.get("api_base"), options.get("base_url")),
             options={"model": name, "max_retries": 0, **options},
-            budget_field="thinking" if route in _NATIVE or route == "gemini" else None,
+            limit_field=limit_field,
         )
-        self.max_tokens = self._body.given_limit
 
     def __repr__(self) -> str:
         return f"<LiteLLM {self.provider}/{self.name}>"
 
     async def stream(self, request: Request) -> AsyncGenerator[Json, None]:
-        """Send the request once, and yield chunks in OpenAI's shape. Raises `ModelError`.
+        """Send the request, and yield chunks in OpenAI's shape. Raises `ModelError`.
 
         litellm's own retries are off, unless `options` has `max_retries`: a `Runtime` does those.
         """
         if self._litellm is None:
             self._litellm = await call_off_loop(import_litellm)
-        body = await self._arguments(request)
-        stream = None
+        self._facts = self._facts or await look_up(self._route, self.name, self.reasoning)
+        stream = await self._open(with_limit(request, self.max_tokens), self._facts)
         try:
-            stream = await self._litellm.acompletion(**body)
+            _lost_reasons.set(lost := [])
             async for chunk in stream:
                 data: Json = chunk.model_dump(exclude_none=True, warnings=False)
-                # litellm fills in an estimate, and only its list of raw chunks tells.
-                if "usage" in data and not any(getattr(c, "usage", None) for c in stream.chunks):
-                    del data["usage"]
+                if "usage" in data:
+                    data["usage"] = self._true_usage(stream, data["usage"])
                 for choice in data.get("choices", ()):
-                    if choice.get("finish_reason") == "stop":
-                        choice["finish_reason"] = _true_ending(stream, choice)
+                    if reason := _keep_for_replay(choice.get("delta", {})):
+                        lost.append(reason)
+                    if choice.get("finish_reason"):
+                        choice["finish_reason"] = _true_ending(stream, choice, lost)
                 yield data
         except Exception as error:
             # Not chained: litellm's errors carry the request, and with it the key.
             raise self._failure(error) from None
         finally:
-            if stream is not None:
-                with suppress(Exception):
-                    async with asyncio.timeout(5):
-                        await stream.aclose()
+            with suppress(Exception):
+                async with asyncio.timeout(5):
+                    await stream.aclose()
 
-    async def _arguments(self, request: Request) -> Json:
-        body = await self._body.build(request)
-        if await self._needs_marks(request.cache):
-            native = self._body.provider in _NATIVE
+    async def _open(self, request: Request, facts: ModelFacts) -> Any:
+        key = await self._credentials.key()
+        while True:
+            body = self._arguments(request, facts)
+            try:
+                return await self._litellm.acompletion(**body, **({"api_key": key} if key else {}))
+            except Exception as error:
+                refusal = self._failure(error)
+            if not self._body.adapt(refusal, body):
+                raise refusal
+
+    def _arguments(self, request: Request, facts: ModelFacts) -> Json:
+        request = attrs.evolve(request, messages=[*map(_with_replay_fields, request.messages)])
+        is_native_claude = self._route == "anthropic" or (
+            self._route in _CLAUDE_ROUTES and facts.name.brand == "claude"
+        )
+        body = self._body.build(request, facts)
+        if "reasoning_effort" not in self._body.options and "thinking" not in self._body.options:
+            self._set_thinking(body, request, facts, is_native_claude)
+        if self._needs_marks(request.cache, facts):
+            native = self._route in _CLAUDE_ROUTES
             body["messages"] = with_cache_marks(body["messages"], in_blocks=not native)
         # litellm changes these in place, and later requests share them.
         for key in body.keys() & {"messages", "tools"}:
             body[key] = loads(dumps(body[key]))
+        uses_responses = facts.needs_responses or self.name.startswith("responses/")
+        if self._route in ("openai", "azure") and uses_responses:
+            body = {"store": False, "prompt_cache_key": request.cache_key, **body}
+            for tool in body.get("tools", ()):
+                as_object(tool.get("function")).setdefault("strict", False)
+            # From 5.5 on, GPT thinks with no level too, and litellm would stay on the chat API.
+            if request.tools and not request.thinking and (facts.name.version or ()) >= (5, 5):
+                body["model"] = f"{self._route}/responses/{self.name.removeprefix('responses/')}"
         if self._body.dialect == "deepseek" and "thinking" in body:
             # In extra_body they pass as they are, where litellm would refuse or translate them.
             raw = {key: body.pop(key) for key in ("thinking", "reasoning_effort") if key in body}
             body["extra_body"] = {**raw, **body.get("extra_body", {})}
-        elif self._body.reasoning and (sent := body.keys() & {"reasoning_effort", "thinking"}):
-            # The host says that the model reasons, whether or not litellm has heard of it.
+        elif (self.reasoning or facts.inherited) and (
+            sent := body.keys() & {"reasoning_effort", "thinking"}
+        ):
+            # The model reasons, whether or not litellm has heard of it.
             body.setdefault("allowed_openai_params", [*sent])
         return body
 
-    async def _needs_marks(self, mode: CacheMode) -> bool:
-        route = self._body.provider
+    def _set_thinking(
+        self, body: Json, request: Request, facts: ModelFacts, is_native_claude: bool
+    ) -> None:
+        """Set the thinking in the provider's own terms, where an effort would not say enough."""
+        if not facts.reasons:
+            return
+        if is_native_claude:
+            body.pop("reasoning_effort", None)
+            # Left unset, litellm would allow only 4,096 tokens beyond the thinking budget.
+            limit = body.setdefault(self._body.limit_field, facts.max_output or 8192)
+            for field, value in claude_thinking(request, facts, limit).items():
+                body[field] = {**value, **body.get(field, {})}
+        elif self._route == "gemini" and request.thinking_budget and request.thinking != "off":
+            body.pop("reasoning_effort", None)
+            budget = budget_for(request, request.max_tokens)
+            body["thinking"] = {"type": "enabled", "budget_tokens": budget}
+
+    def _needs_marks(self, mode: CacheMode, facts: ModelFacts) -> bool:
+        route = self._route
         if mode == "off" or not (route == "anthropic" or "claude" in self.name.lower()):
             return False
         if mode == "on" or route in ("anthropic", "openrouter"):
             return True
-        return route in _NATIVE and bool((await self._body.facts()).get("supports_prompt_caching"))
+        return route in _CLAUDE_ROUTES and facts.caches
+
+    def _true_usage(self, stream: Any, usage: Json) -> Json | None:
+        """Leave out the counts that litellm only estimates, and a cost that it works out itself."""
+        counted = [chunk.usage for chunk in stream.chunks if getattr(chunk, "usage", None)]
+        if not counted:
+            return None
+        cost = getattr(counted[-1], "cost", None) if self._route == "openrouter" else None
+        return {**usage, "cost": cost}
 
     def _failure(self, error: Exception) -> ModelError:
         broke_off = type(error).__name__ in ("MidStreamFallbackError", "APIConnectionError")
         status = getattr(error, "status_code", None)
         if broke_off and status != 429:  # Gemini's rate limit comes dressed as a broken stream
             status = None
-        said = str(getattr(error, "original_exception", None) or error)
         return failure(
             f"{self.provider}/{self.name}",
             status if isinstance(status, int) else None,
-            re.sub(r"^(litellm\.\w+: )+|Traceback \(most recent.*", "", said, flags=re.DOTALL),
+            _providers_words(error),
             secrets=self._secrets,
             headers=getattr(error, "litellm_response_headers", None),
         )
@@ -151,19 +226,68 @@ class LiteLLM:
     def _secrets(self) -> list[str]:
         options = self._body.options
         sources = (os.environ, options, as_object(options.get("extra_headers")))
-        return [secret for source in sources for secret in secrets_in(source)]
+        named = (secret for source in sources for secret in secrets_in(source))
+        return [*self._credentials.recent, *named]
 
 
-def _true_ending(stream: Any, choice: Json) -> str | None:
-    """litellm says "stop" also for a reason that it does not know, and for an empty response."""
+def _keep_for_replay(delta: Json) -> str | None:
+    """Gather in one field what litellm needs back of a reply. Returns any native stop reason."""
+    if len(delta) == 1 and "content" in delta:  # nearly every chunk
+        return None
+    specific = as_object(delta.get("provider_specific_fields"))
+    kept = {name: specific[name] for name in _REPLAYED if name in specific}
+    if items := delta.get("reasoning_items"):
+        kept["reasoning_items"] = items
+    if kept:
+        delta["litellm_fields"] = [kept]
+    return specific.get("stop_reason")
+
+
+def _with_replay_fields(message: Message) -> Message:
+    """Put what `_keep_for_replay` gathered back where litellm looks for it."""
+    if "litellm_fields" not in message:
+        return message
+    restored, specific = dict(message), dict[str, Any]()
+    for kept in restored.pop("litellm_fields"):
+        for name, value in kept.items():
+            specific[name] = [*specific.get(name, ()), *value] if type(value) is list else value
+    if items := specific.pop("reasoning_items", None):
+        restored["reasoning_items"] = items
+    return {**restored, "provider_specific_fields": specific}
+
+
+def _true_ending(stream: Any, choice: Json, lost: list[str]) -> str | None:
+    """Return the provider's own finish reason, where litellm's would hide a failure or a cut.
+
+    litellm says "stop" for a reason that it does not know and for an empty response, and
+    "tool_calls" for a Gemini reply with calls however that ended.
+    """
     native = as_object(choice.get("provider_specific_fields")).get("native_finish_reason")
     given = native or stream.received_finish_reason or stream.intermittent_finish_reason
-    if given in BROKEN_ENDINGS:
-        return str(given)
-    said = any(
-        c.delta.content or c.delta.tool_calls for chunk in stream.chunks for c in chunk.choices
-    )
-    return "stop" if given or said else None
+    for reason in filter(None, (*lost, given)):
+        if is_failure(reason) or usual_name(reason) in CUT_ENDINGS:
+            return str(reason)
+    if native == "OTHER":  # one of Gemini's filters
+        return "content_filter"
+    if choice["finish_reason"] != "stop":
+        return str(choice["finish_reason"])
+    deltas = (choice.delta for chunk in stream.chunks for choice in chunk.choices)
+    return "stop" if given or any(delta.content or delta.tool_calls for delta in deltas) else None
+
+
+def _providers_words(error: Exception) -> str:
+    """Return the provider's own message, which litellm quotes as JSON or as Python bytes."""
+    with suppress(AttributeError, RuntimeError, ValueError):  # if it has kept the response
+        if "error" in as_object(body := loads(error.response.content)):  # type: ignore[attr-defined]
+            return explain(body)
+    text = str(getattr(error, "original_exception", None) or error)
+    text = re.sub(r"^(litellm\.\w+: )+|Traceback \(most recent.*", "", text, flags=re.DOTALL)
+    if quoted := re.search(r"""b(['"])[\[{].*[\]}](\\n)?\1|\{.*\}""", text, flags=re.DOTALL):
+        with suppress(ValueError, SyntaxError):
+            body = ast.literal_eval(quoted[0]) if quoted[1] else quoted[0].encode()
+            if isinstance(body := loads(body), list) or body.keys() & {"error", "message"}:
+                return explain(body)
+    return text
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -172,20 +296,6 @@ def split_name(name: str) -> tuple[str, str]:
     if not provider or not model:
         raise ConfigError(
             f"The model {name!r} names no provider. Write provider/model, "
-            "such as anthropic/claude-sonnet-4-5."
+            "such as anthropic/claude-sonnet-5-6."
         )
     return provider, model
-
-
-def model_from_name(name: str) -> LiteLLM:
-    """Return the model for a `provider/model` string, or raise ConfigError if it cannot work."""
-    provider, _ = split_name(name)
-    if provider not in litellm_providers():
-        raise ConfigError(
-            f"litellm knows no provider {provider!r}. Check the spelling, or pass a "
-            "ChatCompletions model with its base URL."
-        )
-    variable = KEY_VARIABLES.get(provider)
-    if variable and not check_key(os.environ.get(variable), variable):
-        raise ConfigError(f"{name} needs a key. Set {variable}, or pass LiteLLM(..., api_key=...).")
-    return LiteLLM(name)

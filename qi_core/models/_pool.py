@@ -8,7 +8,6 @@ import asyncio
 import weakref
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import SplitResult
 
 if TYPE_CHECKING:
     import aiohttp
@@ -54,12 +53,3 @@ async def leave(user: object) -> None:
         pool.users.discard(user)
         if not pool.users:
             await pool.holder.aclose()
-
-
-def proxy_for(url: SplitResult) -> str | None:
-    """Return the proxy that the environment names for an address. Loopback has none."""
-    import urllib.request
-
-    host = url.hostname or ""
-    direct = host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(host)
-    return None if direct else urllib.request.getproxies().get(url.scheme)

@@ -51,7 +51,7 @@ class RecordingModel(_Described):
         self, model: Model, file: StrPath, *, placeholders: Mapping[str, StrPath] | None = None
     ) -> None:
         if not hasattr(model, "stream"):
-            raise ConfigError("Give RecordingModel a Model, such as LiteLLM('provider/name').")
+            raise ConfigError("Give RecordingModel a Model, such as AnthropicMessages(name).")
         self._adopt({name: getattr(model, name, None) for name in _TRAITS})
         self._model = model
         self._file = Path(file)
@@ -113,6 +113,8 @@ def _said(assembler: Assembler) -> Json:
         for index, call in enumerate(reply.calls)
     ]
     delta = {reply.thinking_field: reply.thinking, **reply.signed, "content": reply.text}
+    if reply.think_tags[0]:
+        delta = {**reply.signed, "content": reply.thinking.join(reply.think_tags) + reply.text}
     delta = {key: value for key, value in {**delta, "tool_calls": calls}.items() if value}
     return {"reply": delta, "finish_reason": reply.finish_reason}
 
@@ -172,7 +174,11 @@ class ReplayModel(_Described):
         others = []
         # Not simply the next: a request beside the turn, as for a title, races with its steps.
         for exchange in self._unused:
-            then = _recording.as_lines(exchange.request, self._ignore)
+            recorded = exchange.request
+            # In recordings of the first release, a title or a summary may have no level.
+            if (recorded["thinking"], asked["thinking"], asked["tools"]) == (None, "off", []):
+                recorded = {**recorded, "thinking": "off"}
+            then = _recording.as_lines(recorded, self._ignore)
             if len(then) == len(now) and all(map(_recording.same_line, then, now)):
                 self._unused.remove(exchange)
                 return exchange
@@ -208,5 +214,6 @@ def _error(stored: Json) -> ModelError | None:
         return None
     kind = getattr(errors, stored["type"], ModelError)
     error: ModelError = kind(stored["message"], retry_after=0)  # a test need not wait
-    vars(error).update({it: stored[it] for it in ("status", "retryable", "window") if it in stored})
+    kept = stored.keys() & {"status", "retryable", "window", "refused"}
+    vars(error).update({name: stored[name] for name in kept})
     return error

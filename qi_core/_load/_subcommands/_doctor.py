@@ -20,7 +20,6 @@ from qi_core.config._files import read_json
 from qi_core.config._layers import declared, leaves, misspelt
 from qi_core.errors import ConfigError, InvalidInput, ModelError, QiError
 from qi_core.extensions._parser import Parser
-from qi_core.models._catalog import RELAYED
 
 
 def list_plugins(call: Call) -> Outcome:
@@ -142,11 +141,10 @@ async def _running(call: Call, online: bool) -> tuple[list[_Finding], str | None
 
 def _server(start: Start, model: str) -> Iterator[_Finding]:
     providers, (provider, _, id) = Providers(start.config, start.settings), model.partition("/")
-    key = providers.keys.find(provider.removesuffix(RELAYED), stored=not provider.endswith(RELAYED))
-    if not (endpoint := providers.endpoint(provider, key=key)):
+    if not (endpoint := providers.endpoint(provider, id)):
         return
     try:
-        listed = id in list_models(endpoint)
+        listed = id in list_models(provider, endpoint)
     except ModelError as error:
         # Some servers have no such list, and work all the same.
         yield _Finding("note" if error.status in (404, 405) else "error", "server", str(error))

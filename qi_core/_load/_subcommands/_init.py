@@ -10,7 +10,7 @@ from qi_core._json import Json, as_object
 from qi_core._load._model_files import model_files
 from qi_core._load._options import given
 from qi_core._load._presets import PRESETS
-from qi_core._load._providers import ROUTES, Providers
+from qi_core._load._providers import Providers
 from qi_core._load._start import Start
 from qi_core._load._subcommands import _wiki_step
 from qi_core._load._subcommands._auth import check_name, save_key
@@ -24,8 +24,10 @@ from qi_core.config._layers import lookup
 from qi_core.errors import ConfigError, InvalidInput, ModelError
 from qi_core.extensions._gitlab import PREFIX
 from qi_core.extensions._parser import Parser
-from qi_core.models._catalog import KEY_VARIABLES, litellm_providers
+from qi_core.models._catalog import KEY_VARIABLES
 from qi_core.models._failures import check_key
+from qi_core.models._routing import TRANSPORTS
+from qi_core.models._tables import litellm_providers
 
 _MOST_SHOWN = 40
 
@@ -38,7 +40,7 @@ def _parser() -> Parser:
     add("--user", dest="local", action="store_false", help="write your own, as by default")
     add("--provider", "--preset", metavar="NAME", help="a preset, or any name with --base-url")
     add("--base-url", metavar="URL")
-    add("--api", choices=ROUTES, metavar="API", help=", ".join(ROUTES))
+    add("--api", choices=TRANSPORTS, metavar="API", help=", ".join(TRANSPORTS))
     add("--api-key", metavar="KEY", help="saved in auth.json")
     add("--api-key-env", metavar="VARIABLE", help="where the key is to be read from")
     add("--model", metavar="ID")
@@ -104,7 +106,7 @@ class _Wizard:
             url = self._ask("Base URL, such as http://localhost:8080/v1:", flag, None, check_url)
         inherited = not options.base_url and self._has_address(provider)
         key, new_key = self._key(provider)
-        while (listed := self._listed(provider, url, key)) is None:
+        while (listed := self._listed(provider, url, key, new_key)) is None:
             key = new_key = self._typed_key("The key was refused. API key (Enter to give up):")
             if not key:
                 raise ModelError("Nothing was saved. --no-check skips the check.")
@@ -199,20 +201,31 @@ class _Wizard:
             blank = f"use the one in {sources[0]}" if sources else "use none"
             if key := self._typed_key(f"API key (Enter to {blank}):"):
                 return key, key
-        return self._providers.keys.find(provider), None
+        return self._providers.key(provider), None
 
     def _listed(
-        self, provider: str, url: str | None, key: str | None
+        self, provider: str, url: str | None, key: str | None, new_key: str | None
     ) -> Mapping[str, int | None] | None:
         """Return the server's models, or None if the user should try another key."""
-        endpoint = self._providers.endpoint(provider, url=url, api=self._options.api, key=key)
         if self._options.no_check:
             return {}
+        if (
+            self._providers.is_redirected(provider)
+            and not url
+            and (new_key or self._options.api_key_env)
+        ):
+            # Nobody can tell whether that key is OpenAI's or the other server's.
+            self._notices.append(
+                "The key was not checked: turns go to OPENAI_BASE_URL, which never gets a key "
+                "from your files. To use the key there, unset the variable and give --base-url."
+            )
+            return {}
+        endpoint = self._providers.endpoint(provider, url=url, api=self._options.api, key=key)
         if endpoint is None:
             self._notices.append("This provider has no list of models, so it was not checked.")
             return {}
         try:
-            return list_models(endpoint)
+            return list_models(provider, endpoint)
         except ModelError as error:
             if not self._options.yes:
                 self._call.terminal.say(str(error))

@@ -35,9 +35,9 @@ def refresh(start: Start, only: str | None) -> Outcome:
     names = [only] if only else [*providers.configs]
     for name in names:
         try:
-            if not (endpoint := providers.endpoint(name, key=providers.keys.find(name))):
+            if not (endpoint := providers.endpoint(name)):
                 raise ConfigError("It has no server to ask. Give it a baseUrl in models.json.")
-            listed = list_models(endpoint)
+            listed = list_models(name, endpoint)
         except (ConfigError, ModelError) as error:
             notices.append(f"{name} was not refreshed. {error}")
             continue

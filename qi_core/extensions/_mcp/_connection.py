@@ -20,6 +20,7 @@ from qi_core import ToolError, ToolResult
 from qi_core.errors import ConfigError
 from qi_core.extensions._mcp._adapting import as_result, portable
 from qi_core.extensions._mcp._declaration import Declaration
+from qi_core.network import certificates, proxy_for
 
 _EVENT_BYTES = 16_000_000
 _MOST_TOOLS = 5000
@@ -172,7 +173,13 @@ class Connection:
         # A stream may be silent for hours. Each request has a deadline of its own.
         timeout = httpx2.Timeout(30, read=None)
         hooks = {"response": [note]}
-        return httpx2.AsyncClient(headers=self._server.headers, timeout=timeout, event_hooks=hooks)
+        url = self._server.url
+        trusted = certificates() if url.startswith("https") else None
+        # With a transport of its own, the client leaves the proxy variables alone.
+        transport = httpx2.AsyncHTTPTransport(proxy=proxy_for(url), verify=trusted or True)
+        return httpx2.AsyncClient(
+            headers=self._server.headers, timeout=timeout, event_hooks=hooks, transport=transport
+        )
 
     async def _list_tools(self, client: mcp.Client) -> list[dict[str, Any]]:
         self._listed = []

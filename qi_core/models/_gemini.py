@@ -1,0 +1,255 @@
+"""The translation to and from Google's Gemini API."""
+
+from typing import Any
+from urllib.parse import quote
+
+from qi_core._json import Json, as_object, as_objects, as_text, clean, dumps
+from qi_core._messages import Request
+from qi_core.models._catalog import ModelFacts
+from qi_core.models._endings import is_failure, usual_name
+from qi_core.models._services import GEMINI
+from qi_core.models._shapes import (
+    Message,
+    arguments_of,
+    call_piece,
+    chat_usage,
+    delta_chunk,
+    fill_layout,
+    inline_image,
+    parts_of,
+    text_of,
+)
+from qi_core.models._thinking import budget_for, effort_for
+from qi_core.models._transport import StreamReader, Transport, with_options
+
+_SIGNATURE = "thoughtSignature"
+_NO_SIGNATURE = "skip_thought_signature_validator"
+"""What Google documents as the signature of a call that Gemini did not make."""
+_SAMPLING = {"temperature": "temperature", "top_p": "topP", "top_k": "topK", "seed": "seed"}
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMA_VALUES = ("default", "enum", "examples", "const")
+
+
+class Gemini(Transport):
+    """A model behind Google's Gemini API, such as `gemini-4-neon`.
+
+    The arguments are those of `ChatCompletions`. With no `base_url`, the address and any missing
+    key come from `GOOGLE_GEMINI_BASE_URL` and `GEMINI_API_KEY`. The options `temperature`,
+    `top_p`, `top_k` and `seed` go into `generationConfig`.
+    """
+
+    _service = GEMINI
+    _key_header = ("x-goog-api-key", "")
+    _models_path = "/models?pageSize=1000"
+
+    def _translate(self, request: Request, facts: ModelFacts) -> tuple[str, Json]:
+        system, contents = _conversation(request, signs_calls=not _takes_budget(facts))
+        options = dict(self._options)
+        config = {ours: options.pop(name) for name, ours in _SAMPLING.items() if name in options}
+        if request.max_tokens:
+            config["maxOutputTokens"] = request.max_tokens
+        if facts.reasons and facts.name.brand != "gemma":  # which has levels of its own
+            config["thinkingConfig"] = _thinking(request, facts)
+        body: Json = {"contents": contents, "generationConfig": config}
+        if system:
+            body["systemInstruction"] = {"parts": system}
+        if request.tools:
+            functions = [_declaration(tool["function"]) for tool in request.tools]
+            body["tools"] = [{"functionDeclarations": functions}]
+        model = quote(self.name.removeprefix("models/"), safe="/")
+        return f"/models/{model}:streamGenerateContent?alt=sse", with_options(body, options)
+
+    def _reader(self, body: Json) -> StreamReader:
+        return _Reader()
+
+
+def _takes_budget(facts: ModelFacts) -> bool:
+    """Return whether the model is older than Gemini 3, which brought levels and signed calls."""
+    return facts.name.brand == "gemini" and (facts.name.version or (3, 0)) < (3, 0)
+
+
+def _thinking(request: Request, facts: ModelFacts) -> Json:
+    level = request.thinking
+    config: Json = {"includeThoughts": level != "off"}
+    if level is None:
+        return config
+    if not _takes_budget(facts):
+        effort = effort_for("minimal" if level == "off" else level, facts) or "low"
+        return {**config, "thinkingLevel": effort.upper()}
+    least = 128 if "pro" in facts.name.variant else 0  # Pro cannot stop thinking
+    budget = least if level == "off" else budget_for(request, request.max_tokens)
+    return {**config, "thinkingBudget": budget}
+
+
+def _wire_name(name: str) -> str:
+    """Return a tool's name as Gemini takes it, which is never with a digit or hyphen first."""
+    return name if name[:1].isalpha() or name[:1] == "_" else f"_.{name}"
+
+
+def _declaration(function: Json) -> Json:
+    schema = function["parameters"]
+    schema = _without_const(schema) if b'"const"' in dumps(schema) else schema
+    name, description = _wire_name(function["name"]), function.get("description", "")
+    return {"name": name, "description": description, "parametersJsonSchema": schema}
+
+
+def _without_const(schema: Any) -> Any:
+    """Write each `const`, which Gemini ignores, as an enum of one value."""
+    if isinstance(schema, list):
+        return [*map(_without_const, schema)]
+    if not isinstance(schema, dict):
+        return schema
+    result: Json = {}
+    for keyword, value in schema.items():
+        if keyword in _SCHEMA_MAPS and isinstance(value, dict):
+            result[keyword] = {name: _without_const(inner) for name, inner in value.items()}
+        else:
+            result[keyword] = value if keyword in _SCHEMA_VALUES else _without_const(value)
+    if "const" in result:
+        result["enum"] = [result.pop("const")]
+    return result
+
+
+def _conversation(request: Request, *, signs_calls: bool) -> tuple[list[Json], list[Json]]:
+    """Return the parts of the system prompt, and the contents."""
+    system: list[Json] = []
+    contents: list[Json] = []
+    calls: dict[str, Json] = {}
+    last_role = None
+    for message in request.messages:
+        role = message["role"]
+        if role == "assistant":
+            parts = _reply(message, calls, signs_calls)
+        elif role == "tool":
+            call_id = message["tool_call_id"]
+            outcome = "error" if call_id in request.failed_calls else "output"
+            response = {**calls.get(call_id, {}), "response": {outcome: text_of(message)}}
+            parts = [{"functionResponse": response}]
+        elif role == "user":
+            parts = [*map(_user_part, parts_of(message))]
+        else:
+            system += map(_user_part, parts_of(message))
+            continue
+        # All of a step's results make one turn, which holds nothing else.
+        if role == last_role:
+            contents[-1]["parts"] += parts
+        elif parts:
+            contents.append({"role": "model" if role == "assistant" else "user", "parts": parts})
+            last_role = role
+    return system, contents
+
+
+def _user_part(part: Json) -> Json:
+    if part["type"] != "image_url":
+        return {"text": part["text"]} if part["type"] == "text" else part
+    if image := inline_image(part):
+        return {"inlineData": {"mimeType": image[0], "data": image[1]}}
+    return {"fileData": {"fileUri": part["image_url"]["url"]}}
+
+
+def _reply(message: Message, calls: dict[str, Json], signs_calls: bool) -> list[Json]:
+    """Return a reply's parts, and note in `calls` the name and id that each result repeats."""
+    layout = message.get("gemini_parts")
+    filled = layout and fill_layout(layout, message)
+    if not filled:
+        filled = [({}, text_of(message))]
+        filled += [(_part_for(call), call) for call in message.get("tool_calls") or ()]
+    parts = []
+    for part, content in filled:
+        if content is None:
+            parts.append(part)
+        elif not isinstance(content, str):
+            named = {"name": _wire_name(content["function"]["name"])}
+            calls[content["id"]] = named = {**as_object(part.get("functionCall")), **named}
+            if signs_calls:  # only the first call of a step needs a signature
+                part, signs_calls = {_SIGNATURE: _NO_SIGNATURE, **part}, False
+            parts.append({**part, "functionCall": {**named, "args": arguments_of(content)}})
+        elif content or part:
+            parts.append({**part, "text": content})
+    return parts
+
+
+def _part_for(call: Json) -> Json:
+    """Return the signature and id of a call that came through LiteLLM or Google's chat API."""
+    google = as_object(call.get("extra_content")).get("google")
+    signature = as_object(call.get("provider_specific_fields") or google).get("thought_signature")
+    part: Json = {_SIGNATURE: signature} if signature else {}
+    # litellm adds the signature to the id, and makes up an id where Gemini gave none.
+    call_id, is_litellms, _ = call["id"].partition("__thought__")
+    if is_litellms and not call_id.startswith("call_"):
+        part["functionCall"] = {"id": call_id}
+    return part
+
+
+class _Reader(StreamReader):
+    def __init__(self) -> None:
+        self._layout: list[Json] = []
+        self._calls = 0
+        self._ending: Json = {}
+        self._counts: Json = {}
+
+    def read(self, event: Json) -> Json | None:
+        self._counts = as_object(event.get("usageMetadata")) or self._counts
+        if blocked := as_object(event.get("promptFeedback")).get("blockReason"):
+            self._ending = {"finish_reason": "content_filter", "finish_detail": blocked}
+        if not (candidates := as_objects(event.get("candidates"))):
+            return {}
+        if reason := candidates[0].get("finishReason"):
+            self._ending = _ending(reason)
+        delta: Json = {}
+        for part in as_objects(as_object(candidates[0].get("content")).get("parts")):
+            self._add(part, delta)
+        return delta_chunk(**delta)
+
+    def _add(self, part: Json, delta: Json) -> None:
+        signed = {_SIGNATURE: part[_SIGNATURE]} if part.get(_SIGNATURE) else {}
+        if call := as_object(part.get("functionCall")):
+            name, call_id = as_text(call.get("name")).removeprefix("_."), as_text(call.get("id"))
+            piece = call_piece(self._calls, as_text(call.get("args") or {}), name, call_id)
+            delta.setdefault("tool_calls", []).append(piece)
+            self._calls += 1
+            identified = {"functionCall": {"id": call_id}} if call_id else {}
+            self._layout.append({"call": True, **identified, **signed})
+        elif "text" not in part:
+            self._layout.append(part)  # the work of the provider's own tools
+        elif part.get("thought"):
+            delta["reasoning_content"] = delta.get("reasoning_content", "") + part["text"]
+            self._add_text({"thought": True, "text": part["text"], **signed}, "text")
+        else:
+            delta["content"] = delta.get("content", "") + part["text"]
+            self._add_text({"length": len(clean(part["text"])), **signed}, "length")
+
+    def _add_text(self, part: Json, field: str) -> None:
+        """Join a part to the one before it, unless either is signed: a signature keeps its part."""
+        if _SIGNATURE not in part and self._layout and self._layout[-1].keys() == part.keys():
+            self._layout[-1][field] += part[field]
+        elif part[field] or _SIGNATURE in part:
+            self._layout.append(part)
+
+    def end(self) -> Json | None:
+        choice = dict(self._ending)
+        if choice.get("finish_reason") == "stop":
+            choice["finish_reason"] = "tool_calls" if self._calls else "stop"
+            if any(part.keys() - {"length", "call"} for part in self._layout):
+                choice["delta"] = {"gemini_parts": self._layout}
+        return {"choices": [choice], "usage": self._usage()}
+
+    def _usage(self) -> Json | None:
+        if "promptTokenCount" not in (counts := self._counts):
+            return None
+        thoughts = counts.get("thoughtsTokenCount", 0)
+        return chat_usage(
+            prompt=counts["promptTokenCount"] + counts.get("toolUsePromptTokenCount", 0),
+            output=counts.get("candidatesTokenCount", 0) + thoughts,
+            cached=counts.get("cachedContentTokenCount"),
+            written=None,
+            reasoning=thoughts,
+        )
+
+
+def _ending(reason: str) -> Json:
+    if reason == "STOP":
+        return {"finish_reason": "stop"}
+    if is_failure(reason) or usual_name(reason) == "length":
+        return {"finish_reason": reason}
+    return {"finish_reason": "content_filter", "finish_detail": reason}  # as all the others are

@@ -1,0 +1,247 @@
+"""The translation to and from OpenAI's Responses API."""
+
+from typing import Any
+
+from qi_core._json import Json, as_object, as_objects, as_text, clean
+from qi_core._messages import Request
+from qi_core.errors import ModelError
+from qi_core.models._catalog import ModelFacts
+from qi_core.models._services import OPENAI
+from qi_core.models._shapes import (
+    Message,
+    call_piece,
+    chat_usage,
+    delta_chunk,
+    fill_layout,
+    parts_of,
+    text_of,
+)
+from qi_core.models._thinking import effort_for
+from qi_core.models._transport import StreamReader, Transport, with_options
+
+_LEAST_OUTPUT = 16
+
+
+class OpenAIResponses(Transport):
+    """A model behind OpenAI's Responses API, such as `gpt-6.2-sol`. Nothing is stored at OpenAI.
+
+    The arguments are those of `ChatCompletions`. With no `base_url`, the address and any missing
+    key come from `OPENAI_BASE_URL` and `OPENAI_API_KEY`.
+    """
+
+    _service = OPENAI
+    _limit_fields = ("max_output_tokens", "max_completion_tokens", "max_tokens")
+    _gives_summaries = True
+
+    def _translate(self, request: Request, facts: ModelFacts) -> tuple[str, Json]:
+        # The system prompt is an item too: newer models never cache the `instructions` field.
+        items = [item for message in request.messages for item in _items(message)]
+        model = self.name.removeprefix("responses/")  # litellm's way to name this API
+        body: Json = {"model": model, "input": items, "stream": True, "store": False}
+        # Left unsaid, the server may make a schema strict, and every optional argument required.
+        body["tools"] = [
+            {"type": "function", "strict": False, **tool["function"]} for tool in request.tools
+        ]
+        if request.max_tokens:
+            body["max_output_tokens"] = max(request.max_tokens, _LEAST_OUTPUT)
+        if request.cache_key:
+            body["prompt_cache_key"] = request.cache_key
+        if facts.reasons:
+            effort = request.thinking and effort_for(request.thinking, facts)
+            body["reasoning"] = {"effort": effort} if effort else {}
+            if self._gives_summaries and request.thinking != "off":
+                body["reasoning"]["summary"] = "auto"
+            body["include"] = ["reasoning.encrypted_content"]
+        return "/responses", with_options(body, self._options)
+
+    def _reader(self, body: Json) -> StreamReader:
+        return _Reader()
+
+    def _adapt(self, error: ModelError, body: Json) -> bool:
+        was_ours = "summary" not in as_object(self._options.get("reasoning"))
+        was_sent = was_ours and "summary" in as_object(body.get("reasoning"))
+        if was_sent and error.status == 400 and "summar" in str(error):
+            self._gives_summaries = False  # only verified organisations get them
+            return True
+        return False
+
+
+def _items(message: Message) -> list[Json]:
+    role = message["role"]
+    if role == "assistant":
+        return _reply(message)
+    content = message["content"]
+    content = content if isinstance(content, str) else [*map(_input_part, parts_of(message))]
+    if role == "tool":
+        call_id = message["tool_call_id"]
+        return [{"type": "function_call_output", "call_id": call_id, "output": content}]
+    return [{"role": role, "content": content}]
+
+
+def _input_part(part: Json) -> Json:
+    if part["type"] == "image_url":
+        image = part["image_url"]
+        detail = image.get("detail", "auto")
+        return {"type": "input_image", "image_url": image["url"], "detail": detail}
+    return {"type": "input_text", "text": part["text"]} if part["type"] == "text" else part
+
+
+def _reply(message: Message) -> list[Json]:
+    layout = message.get("responses_output")
+    filled = layout and fill_layout(layout, message)
+    if not filled:
+        filled = [({}, text_of(message))]
+        filled += [({}, call) for call in message.get("tool_calls") or ()]
+    items = []
+    for item, content in filled:
+        if content is None:
+            items.append(item)
+        elif not isinstance(content, str):
+            # Without its status, a call counts as altered, and later reasoning is discarded.
+            call = {"call_id": content["id"], **content["function"], "status": "completed"}
+            items.append({"type": "function_call", **item, **call})
+        elif "id" in item:
+            said = [{"type": "output_text", "text": content, "annotations": []}]
+            whole = {"role": "assistant", "status": "completed", "content": said}
+            items.append({"type": "message", **item, **whole})
+        elif content:
+            items.append({"type": "message", **item, "role": "assistant", "content": content})
+    return items
+
+
+class _Reader(StreamReader):
+    def __init__(self) -> None:
+        self._items: dict[object, Json] = {}
+        """The output items in their order, each as it was last given."""
+        self._open: set[object] = set()
+        self._texts: dict[object, list[str]] = {}
+        self._thinking_place: object = None
+
+    def error_in(self, event: Json) -> object:
+        match event.get("type"):
+            case "error":
+                return event.get("error") or event
+            case "response.failed":
+                return as_object(event.get("response")).get("error") or "the response failed"
+        return event.get("error")
+
+    def read(self, event: Json) -> Json | None:
+        match event.get("type"):
+            case "response.output_text.delta":
+                self._texts.setdefault(_key(event), []).append(text := event["delta"])
+                return {"choices": [{"delta": {"content": text}}]}
+            case "response.refusal.delta":
+                self._texts.setdefault(_key(event), []).append(event["delta"])
+                return delta_chunk(refusal=event["delta"])
+            case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
+                place, last = (_key(event), event.get("summary_index")), self._thinking_place
+                self._thinking_place = place
+                gap = "" if last in (None, place) else "\n\n"
+                return delta_chunk(reasoning_content=gap + event["delta"])
+            case "response.output_item.added":
+                return delta_chunk(**self._add(_key(event), event["item"]))
+            case "response.output_item.done":
+                return delta_chunk(**self._complete(_key(event), event["item"]))
+            case "response.completed" | "response.incomplete":
+                self.finished = True
+                return self._finish(as_object(event.get("response")), event["type"])
+            case "keepalive" | "ping":
+                return None
+        return {}
+
+    def _add(self, key: object, item: Json) -> Json:
+        self._items[key] = item
+        self._open.add(key)
+        return self._call_delta(key, "") if item.get("type") == "function_call" else {}
+
+    def _complete(self, key: object, item: Json) -> Json:
+        """Take a finished item, and return the delta for what has not been streamed of it."""
+        self._items[key] = item
+        self._open.discard(key)
+        if item.get("type") == "function_call":
+            return self._call_delta(key, as_text(item.get("arguments")))
+        if item.get("type") == "message" and key not in self._texts:
+            parts = as_objects(item.get("content"))
+            text = "".join(as_text(part.get("text")) for part in parts)
+            refusal = "".join(as_text(part.get("refusal")) for part in parts)
+            self._texts[key] = [text]
+            return {"content": text, "refusal": refusal}
+        return {}
+
+    def _call_delta(self, key: object, arguments: str) -> Json:
+        item, index = self._items[key], [*self._items].index(key)
+        return {"tool_calls": [call_piece(index, arguments, item["name"], item.get("call_id", ""))]}
+
+    def _finish(self, response: Json, kind: str) -> Json:
+        calls = {key: item for key, item in self._items.items() if item["type"] == "function_call"}
+        unfinished = self._open & calls.keys() or any(
+            call.get("status") == "incomplete" for call in calls.values()
+        )
+        choice: Json
+        if kind == "response.incomplete" or response.get("status") == "incomplete":
+            reason = as_object(response.get("incomplete_details")).get("reason")
+            choice = {
+                "finish_reason": reason if reason in ("content_filter", "steered") else "length"
+            }
+        elif unfinished:
+            choice = {"finish_reason": "error"}
+        else:
+            layout = self._layout(as_objects(response.get("output")))
+            reason = "tool_calls" if calls else "stop"
+            choice = {"finish_reason": reason, "delta": {"responses_output": layout}}
+        return {"choices": [choice], "usage": _usage(as_object(response.get("usage")))}
+
+    def _layout(self, final_items: list[Json]) -> list[Json]:
+        # Azure may give the encrypted reasoning only in the final response.
+        encrypted = {item.get("id"): item.get("encrypted_content") for item in final_items}
+        layout: list[Json] = []
+        keeps_ids = True
+        for key, item in self._items.items():
+            names = ("id", "phase", "namespace") if keeps_ids else ("phase", "namespace")
+            kept: Json = {name: item[name] for name in names if item.get(name)}
+            if item["type"] == "message":
+                layout.append({**kept, "length": len(clean("".join(self._texts.get(key, ()))))})
+            elif item["type"] == "function_call":
+                layout.append({**kept, "call": True})
+            elif item["type"] != "reasoning":
+                layout.append(item)  # the work of the provider's own tools
+            elif reasoning := self._reasoning(key, encrypted.get(item.get("id"))):
+                layout.append(reasoning)
+            else:  # the server refuses an item's id without the reasoning that led to it
+                keeps_ids = False
+        while layout and layout[-1].get("type") == "reasoning":  # and reasoning that led nowhere
+            layout.pop()
+        return layout
+
+    def _reasoning(self, key: object, final_content: str | None) -> Json | None:
+        """Return a reasoning item as it goes back, or None if it has nothing to go back with."""
+        item = {name: value for name, value in self._items[key].items() if value is not None}
+        if key in self._open:  # the copy in the opening event may be partial
+            item.pop("encrypted_content", None)
+        if final_content and not item.get("encrypted_content"):
+            item["encrypted_content"] = final_content
+        if not (item.get("encrypted_content") or item.get("content")):
+            return None
+        return {"summary": [], **item}
+
+
+def _key(event: Json) -> object:
+    """Return what tells an event's item from the others. llama.cpp sends no `output_index`."""
+    if "output_index" in event:
+        return event["output_index"]
+    item = as_object(event.get("item"))
+    return event.get("item_id") or item.get("call_id") or item.get("id")
+
+
+def _usage(counts: dict[str, Any]) -> Json | None:
+    if not counts:
+        return None
+    details = as_object(counts.get("input_tokens_details"))
+    usage = chat_usage(
+        prompt=counts.get("input_tokens") or 0,
+        output=counts.get("output_tokens") or 0,
+        cached=details.get("cached_tokens"),
+        written=details.get("cache_write_tokens"),
+        reasoning=as_object(counts.get("output_tokens_details")).get("reasoning_tokens"),
+    )
+    return {**counts, **usage}  # a relay may add its cost

@@ -1,0 +1,95 @@
+"""Chooses the transport for a model."""
+
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from qi_core._json import Json
+from qi_core._messages import Request
+from qi_core._model import Model
+from qi_core.errors import ConfigError, ModelError
+from qi_core.models._anthropic import AnthropicMessages
+from qi_core.models._catalog import KEY_VARIABLES, model_facts
+from qi_core.models._chat import ChatCompletions
+from qi_core.models._failures import check_key
+from qi_core.models._gemini import Gemini
+from qi_core.models._litellm import LiteLLM, split_name
+from qi_core.models._responses import OpenAIResponses
+from qi_core.models._services import OPENAI, SERVICES
+from qi_core.models._tables import litellm_providers
+from qi_core.models._transport import Transport
+
+TRANSPORTS: dict[str, type[Transport]] = {
+    "openai-completions": ChatCompletions,
+    "openai-responses": OpenAIResponses,
+    "anthropic-messages": AnthropicMessages,
+    "google-generative-ai": Gemini,
+}
+"""The direct transports, by their `api` in models.json."""
+USUAL_APIS = {
+    "anthropic": "anthropic-messages",
+    "openai": "openai-responses",
+    "gemini": "google-generative-ai",
+    "google": "google-generative-ai",
+}
+
+
+def model_from_name(name: str) -> Model:
+    """Return the model for a `provider/model` string, or raise ConfigError if it cannot work."""
+    provider, model = split_name(name)
+    if provider == "openai" and OPENAI.url_in(os.environ):
+        url, key, _ = OPENAI.from_environment(model, None, {})
+        return on_compatible_server(model, {"base_url": url, "api_key": key, "provider": provider})
+    if provider in SERVICES:
+        return TRANSPORTS[USUAL_APIS[provider]](model, provider=provider)
+    if provider not in litellm_providers():
+        raise ConfigError(
+            f"litellm knows no provider {provider!r}. Check the spelling, or pass a "
+            "ChatCompletions model with its base URL."
+        )
+    variable = KEY_VARIABLES.get(provider)
+    if variable and not check_key(os.environ.get(variable), variable):
+        raise ConfigError(f"{name} needs a key. Set {variable}, or pass LiteLLM(..., api_key=...).")
+    return LiteLLM(name)
+
+
+def on_compatible_server(name: str, arguments: dict[str, Any], **chat_only: Any) -> Transport:
+    """Return a model on an OpenAI-compatible server whose API nobody has named."""
+    if name.startswith("responses/"):  # litellm's way to name the API
+        return OpenAIResponses(name, **arguments)
+    # A name with a slash is a gateway's, and the gateway does the translating.
+    facts = None if "/" in name else model_facts("openai", name)
+    if facts and facts.reasons and OPENAI.is_official(arguments["base_url"]):
+        return OpenAIResponses(name, **arguments)
+    chat = ChatCompletions(name, **arguments, **chat_only)
+    return _ResponsesOrChat(chat, arguments) if facts and facts.needs_responses else chat
+
+
+class _ResponsesOrChat(OpenAIResponses):
+    """Uses the Responses API, or chat completions if the server has no such route."""
+
+    def __init__(self, chat: ChatCompletions, arguments: dict[str, Any]) -> None:
+        super().__init__(chat.name, **arguments)
+        self._chat = chat
+        self._has_route: bool | None = None
+
+    async def stream(self, request: Request) -> AsyncGenerator[Json, None]:
+        if self._has_route is not False:
+            try:
+                async with aclosing(super().stream(request)) as chunks:
+                    async for chunk in chunks:
+                        self._has_route = True
+                        yield chunk
+                return
+            except ModelError as error:
+                if self._has_route or error.refused or error.status not in (404, 405, 501):
+                    raise
+        async with aclosing(self._chat.stream(request)) as chunks:
+            async for chunk in chunks:
+                self._has_route = False  # only now, since a 404 may have been about the model
+                yield chunk
+
+    async def aclose(self) -> None:
+        await self._chat.aclose()
+        await super().aclose()

@@ -1,0 +1,91 @@
+"""Where Anthropic, OpenAI and Google serve their models, and the variables that each reads."""
+
+import os
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+import attrs
+
+from qi_core.errors import ConfigError
+from qi_core.models._failures import check_key
+from qi_core.models._http import ApiKey
+
+
+@attrs.frozen(kw_only=True)
+class Service:
+    """One provider's own API."""
+
+    name: str
+    url: str
+    url_variables: tuple[str, ...]
+    key_variables: tuple[str, ...]
+    token_variable: str = ""
+    """The variable for a bearer token, which some relays take in place of a key."""
+
+    def is_official(self, url: str) -> bool:
+        return f"{url.strip()}/".startswith(f"https://{urlsplit(self.url).netloc}/")
+
+    def api_root(self, url: str) -> str:
+        """Return a base URL in the form to which a transport adds its paths."""
+        base, mark, query = url.strip().partition("?")
+        base = base.rstrip("/")
+        if self.name == "anthropic":  # whose base URL is written both with and without it
+            base = base.removesuffix("/messages").removesuffix("/v1") + "/v1"
+        elif self.url.startswith(f"{base}/") and self.is_official(base):
+            base = self.url
+        return base + mark + query
+
+    def url_in(self, environ: Mapping[str, str]) -> str | None:
+        """Return the base URL that a variable names, if one does."""
+        for variable in self.url_variables:
+            if url := environ.get(variable, "").strip().rstrip("/"):
+                # Google's own SDK adds the version to this one.
+                lacks_version = variable == "GOOGLE_GEMINI_BASE_URL" and "/v1" not in url
+                return f"{url}/v1beta" if lacks_version else url
+        return None
+
+    def key_in(self, environ: Mapping[str, str]) -> str | None:
+        keys = (check_key(environ.get(variable), variable) for variable in self.key_variables)
+        return next(filter(None, keys), None)
+
+    def headers_in(self, environ: Mapping[str, str]) -> dict[str, str]:
+        token = check_key(environ.get(self.token_variable), self.token_variable)
+        return {"authorization": f"Bearer {token}"} if token else {}
+
+    def from_environment(
+        self, model: str, key: ApiKey, headers: dict[str, str]
+    ) -> tuple[str, ApiKey, dict[str, str]]:
+        """Return the base URL, the key and the headers for a model that was given no base URL."""
+        url = self.url_in(os.environ) or self.url
+        if not key:
+            key = self.key_in(os.environ)
+            headers = headers if key else self.headers_in(os.environ) | headers
+        if not (key or headers) and self.is_official(url):
+            raise ConfigError(
+                f"{self.name}/{model} needs a key. Set {self.key_variables[0]}, or pass api_key= "
+                "to the model."
+            )
+        return url, key, headers
+
+
+# The variables that end in API_BASE are litellm's names, in litellm's order.
+ANTHROPIC = Service(
+    name="anthropic",
+    url="https://api.anthropic.com/v1",
+    url_variables=("ANTHROPIC_API_BASE", "ANTHROPIC_BASE_URL"),
+    key_variables=("ANTHROPIC_API_KEY",),
+    token_variable="ANTHROPIC_AUTH_TOKEN",
+)
+OPENAI = Service(
+    name="openai",
+    url="https://api.openai.com/v1",
+    url_variables=("OPENAI_BASE_URL", "OPENAI_API_BASE"),
+    key_variables=("OPENAI_API_KEY",),
+)
+GEMINI = Service(
+    name="gemini",
+    url="https://generativelanguage.googleapis.com/v1beta",
+    url_variables=("GEMINI_API_BASE", "GOOGLE_GEMINI_BASE_URL"),
+    key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+)
+SERVICES = {"anthropic": ANTHROPIC, "openai": OPENAI, "gemini": GEMINI, "google": GEMINI}
