@@ -12,9 +12,9 @@ nox.options.reuse_venv = "yes"
 nox.options.error_on_missing_interpreters = True
 
 PEERS = {
-    "agno": ["agno[openai,sqlite]==3.1.10"],
+    "agno": ["agno[anthropic,openai,sqlite]==3.1.10"],
     "openai-agents": ["openai-agents==0.30.0"],
-    "pydantic-ai": ["pydantic-ai-slim[openai]==2.84.0"],
+    "pydantic-ai": ["pydantic-ai-slim[anthropic,openai]==2.84.0"],
     "langgraph": [
         "langgraph==1.3.6",
         "langgraph-checkpoint-sqlite==3.2.0",
@@ -107,7 +107,7 @@ def install(session: nox.Session) -> None:
 
 @nox.session
 def live(session: nox.Session) -> None:
-    """Read, edit, continue and outgrow the window with the real model at LIVE_BASE_URL."""
+    """Read, edit and continue with the real model that LIVE_MODEL names."""
     install_with(session, "tests")
     session.run("pytest", "-m", "live", "-n0", "-s", "-v", *session.posargs)
 

@@ -21,18 +21,20 @@ import writes
 
 SUITES = {
     **turns.ROWS,
+    **turns.ANTHROPIC_ROWS,
     "sessions": sessions,
     "appends": appends,
     "interface": interface,
     "scale": scale,
     "writes": writes,
 }
+GROUPS = {"turns": turns.ROWS, "anthropic": turns.ANTHROPIC_ROWS}
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("suites", nargs="*", help=f"{', '.join(SUITES)}; turns is the first six")
+parser.add_argument("suites", nargs="*", help=", ".join([*SUITES, *GROUPS]))
 parser.add_argument("--only", nargs="+", default=[], choices=arena.CONTENDERS, help="in turns")
 arguments = parser.parse_args()
-names = [name for it in arguments.suites for name in (turns.ROWS if it == "turns" else [it])]
+names = [name for it in arguments.suites for name in GROUPS.get(it, [it])]
 
 print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
 met = []

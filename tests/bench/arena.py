@@ -55,7 +55,7 @@ CONTENDERS = {
     ),
     "litellm": Contender(script("contenders/bare_litellm.py"), stores=False),
     "qi": Contender([_OUR_QI, *_ONE_ANSWER]),
-    "qi+LiteLLM": Contender([_OUR_QI, "--model", "openai/small", *_ONE_ANSWER]),
+    "qi+LiteLLM": Contender([_OUR_QI, "--model", "hosted_vllm/small", *_ONE_ANSWER]),
     "qi-0.3.0": Contender([_THEIR_QI, *_ONE_ANSWER]),
 }
 
@@ -97,7 +97,7 @@ def metered(command, variables=()):
     return used
 
 
-def run(name, url, job=()):
+def run(name, url, job=(), variables=()):
     """Return what a contender used. A job is so many sessions at once, steps, and chunks a step.
 
     With one, `cpu` is that of the job alone. With none, a whole process gets one answer.
@@ -106,6 +106,7 @@ def run(name, url, job=()):
     shutil.rmtree("store", ignore_errors=True)
     Path("store").mkdir()
     server = {"SCRIPTED_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": "none"}
+    server |= {"HOSTED_VLLM_API_BASE": url, **dict(variables)}
     try:
         used = metered(
             [*contender.command, *map(str, job)], [*server.items(), *contender.variables]

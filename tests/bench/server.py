@@ -29,7 +29,8 @@ async def complete(request):
     if "tools" not in body:  # `qi` asks for a title beside its turn
         return stream([event("title", {"content": "A title"}, "stop")])
     messages = body["messages"]
-    steps, chunks, name = [it["content"] for it in messages if it["role"] == "user"][-1].split()
+    prompt = [it["content"] for it in messages if it["role"] == "user"][-1]
+    steps, chunks, name = prompt.split()[-3:]  # `qi` puts its facts before the prompt
     steps, chunks = int(steps), int(chunks)
     results = [it["content"] for it in messages if it["role"] == "tool"]
     if not all(FILE in it for it in results):
@@ -49,9 +50,49 @@ async def complete(request):
     return stream([*events, event(id, usage=usage)])
 
 
-def stream(events):
+async def messages(request):
+    """Play the same script in Anthropic's protocol."""
+    body = orjson.loads(await request.read())
+    blocks = []
+    for content in (message["content"] for message in body["messages"]):
+        blocks += [{"type": "text", "text": content}] if isinstance(content, str) else content
+    steps, chunks, name = blocks[0]["text"].split()
+    steps, chunks = int(steps), int(chunks)
+    results = [block["content"] for block in blocks if block["type"] == "tool_result"]
+    if not all(FILE in (it if isinstance(it, str) else it[0]["text"]) for it in results):
+        raise web.HTTPBadRequest(text="A result of `read` is not the file.")
+    step, is_last = len(results), len(results) + 1 == steps
+    usage = {"input_tokens": 1000, "output_tokens": 1}
+    opening = {"id": f"{name}_{step}", "type": "message", "role": "assistant", "content": []}
+    events = [("message_start", {"message": {**opening, "model": body["model"], "usage": usage}})]
+    deltas = [{"type": "text_delta", "text": word} for word in words(name, step, chunks)]
+    events += block_events(0, {"type": "text", "text": ""}, deltas)
+    if is_last:
+        finished.append("".join(word for it in range(steps) for word in words(name, it, chunks)))
+    else:
+        call = {"type": "tool_use", "id": f"toolu_{name}_{step}", "name": "read", "input": {}}
+        arguments = {"type": "input_json_delta", "partial_json": '{"path": "file.py"}'}
+        events += block_events(1, call, [arguments])
+    ending = {"stop_reason": "end_turn" if is_last else "tool_use", "stop_sequence": None}
+    events.append(("message_delta", {"delta": ending, "usage": {"output_tokens": chunks}}))
+    lines = [
+        b"event: %s\ndata: %s\n\n" % (kind.encode(), orjson.dumps({"type": kind, **fields}))
+        for kind, fields in [*events, ("message_stop", {})]
+    ]
+    return stream(lines, end=b"")
+
+
+def block_events(index, opening, deltas):
+    return [
+        ("content_block_start", {"index": index, "content_block": opening}),
+        *(("content_block_delta", {"index": index, "delta": delta}) for delta in deltas),
+        ("content_block_stop", {"index": index}),
+    ]
+
+
+def stream(events, end=b"data: [DONE]\n\n"):
     # All at once: waking for each chunk costs every contender alike, and would hide their own cost.
-    body = b"".join([*events, b"data: [DONE]\n\n"])
+    body = b"".join([*events, end])
     return web.Response(body=body, content_type="text/event-stream")
 
 
@@ -64,5 +105,6 @@ async def turns(request):
 listener = socket.create_server(("127.0.0.1", 0))
 print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
 app = web.Application(client_max_size=100_000_000)
-app.add_routes([web.post("/chat/completions", complete), web.get("/turns", turns)])
+app.add_routes([web.post("/chat/completions", complete), web.post("/v1/messages", messages)])
+app.add_routes([web.get("/turns", turns)])
 web.run_app(app, sock=listener, print=None, backlog=1024)

@@ -35,6 +35,7 @@ class Row(NamedTuple):
     most_bytes: int | None = None
     enough_seconds: float = 10
     """A contender that has taken this long sits out the rounds past the least."""
+    variables: tuple = ()
 
     def run(self):
         only = os.environ["CONTENDERS"].split()
@@ -85,7 +86,7 @@ class Row(NamedTuple):
         return runs
 
     def once(self, name, url):
-        return arena.run(name, url, self.job)
+        return arena.run(name, url, self.job, self.variables)
 
     def each(self, runs, of):
         return [it[of] / self.units for it in runs]
@@ -153,5 +154,21 @@ ROWS = {
         "200 sessions of 5 steps at once",
         [Target("qi_core", BEST, 1 / 4), THIN],
         job=(200, 5, 20),
+    ),
+}
+
+ON_CLAUDE = {
+    "targets": [Target("qi_core", BEST, 1 / 4)],
+    "names": ("qi_core", "agno", "pydantic-ai"),
+    "variables": (("CLAUDE", "claude-sonnet-5-6"),),  # the README's model
+    "enough_seconds": 40,
+}
+ANTHROPIC_ROWS = {
+    "anthropic-process": Row("Anthropic: a whole process, one answer", **ON_CLAUDE),
+    "anthropic-step": Row(
+        "Anthropic: a step of a 50-step turn", job=(1, 50, 20), units=50, **ON_CLAUDE
+    ),
+    "anthropic-chunk": Row(
+        "Anthropic: a chunk of a 5,000-chunk answer", job=(1, 1, 5000), units=5000, **ON_CLAUDE
     ),
 }

@@ -11,6 +11,8 @@ import sys
 import time
 
 URL = os.environ["SCRIPTED_URL"]
+CLAUDE = os.environ.get("CLAUDE")
+"""The model to name in Anthropic's protocol, or None for chat completions."""
 with open("preamble.json") as file:
     SYSTEM, TOOLS = json.load(file)
 FUNCTIONS = [it["function"] for it in TOOLS]

@@ -4,13 +4,21 @@ import asyncio
 
 from agno.agent import Agent
 from agno.db.sqlite import SqliteDb
-from agno.models.openai import OpenAIChat
 from agno.run.agent import RunContentEvent
 from agno.tools import Function
-from job import FUNCTIONS, SYSTEM, URL, read, work
+from job import CLAUDE, FUNCTIONS, SYSTEM, URL, read, work
+
+if CLAUDE:
+    from agno.models.anthropic import Claude
+
+    model = Claude(id=CLAUDE, api_key="none", client_params={"base_url": URL})
+else:
+    from agno.models.openai import OpenAIChat
+
+    model = OpenAIChat(id="small", base_url=URL, api_key="none")
 
 agent = Agent(
-    model=OpenAIChat(id="small", base_url=URL, api_key="none"),
+    model=model,
     system_message=SYSTEM,
     tools=[Function(**it, entrypoint=read, skip_entrypoint_processing=True) for it in FUNCTIONS],
     db=SqliteDb(db_file="store/sessions.db"),

@@ -3,16 +3,25 @@
 import asyncio
 from pathlib import Path
 
-from job import FUNCTIONS, SYSTEM, URL, read, work
+from job import CLAUDE, FUNCTIONS, SYSTEM, URL, read, work
 from pydantic_ai import Agent, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta, Tool
 from pydantic_ai.conversation import ConversationTypeAdapter
-from pydantic_ai.models.openai import OpenAIChatModel
-from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.run import AgentRunResultEvent
 from pydantic_ai.usage import UsageLimits
 
+if CLAUDE:
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+
+    model = AnthropicModel(CLAUDE, provider=AnthropicProvider(base_url=URL, api_key="none"))
+else:
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    model = OpenAIChatModel("small", provider=OpenAIProvider(base_url=URL, api_key="none"))
+
 agent = Agent(
-    OpenAIChatModel("small", provider=OpenAIProvider(base_url=URL, api_key="none")),
+    model,
     instructions=SYSTEM,
     tools=[
         Tool.from_schema(read, it["name"], it["description"], it["parameters"]) for it in FUNCTIONS

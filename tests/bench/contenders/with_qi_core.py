@@ -3,11 +3,11 @@
 import asyncio
 import os
 
-from job import URL, work
+from job import CLAUDE, URL, work
 
 from qi_core import Runtime, TextDelta
 from qi_core.extensions import coding
-from qi_core.models import ChatCompletions, LiteLLM
+from qi_core.models import AnthropicMessages, ChatCompletions, LiteLLM
 from qi_core.stores import JsonlStore
 
 
@@ -18,6 +18,8 @@ async def main():
 
     if os.environ.get("TRANSPORT") == "LiteLLM":
         model = LiteLLM("openai/small", api_base=URL, api_key="none")
+    elif CLAUDE:
+        model = AnthropicMessages(CLAUDE, base_url=URL, api_key="none")
     else:
         model = ChatCompletions("small", base_url=URL)
     async with Runtime(model=model, extensions=[coding()], store=JsonlStore("store")) as runtime:
