@@ -319,7 +319,7 @@ def compaction_failed(count: int) -> Json:
 
 
 def refused(model: str, part: str) -> Json:
-    """Record that a model is no longer sent the `reasoning`, `new_images` or `images` so far."""
+    """Record that a model is no longer sent a part of the history, as `History.holding` names."""
     return {"type": REFUSED, "model": model, "part": part}
 
 

@@ -1,6 +1,7 @@
 """What is known about a model from its name, and which transport a name leads to."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 from makers import CLAUDE, GEMINI, GPT, KEY
@@ -58,7 +59,7 @@ def test_our_own_rows_agree_with_genai_prices(name):
     "name", ["claude-sonnet-7", "claude-saga-9-1", "gpt-9.5-sol", "gemini-9-zinc"]
 )
 async def test_a_newer_model_thinks_and_sees_and_the_rest_is_said_once(provider, makers, name):
-    provider.answer = lambda body: refusal(400, "Stop here.")
+    provider.answer = lambda body: refusal(401, "Stop here.")
     runtime = Runtime(model=makers.model(name), thinking="medium")
     notices = []
     for _ in range(2):
@@ -198,3 +199,46 @@ def test_init_and_doctor_send_a_key_only_where_turns_do(
     for words in (["init", "-y", "--provider", name], ["doctor"], ["init", "--refresh", name]):
         assert not run_subcommand(words, None, cwd=project).failed
     assert [(it.path, KEY in str(it.headers)) for it in provider.requests] == [(path, True)] * 3
+
+
+@pytest.mark.parametrize(
+    ("in_file", "beside", "sent"),
+    [
+        (False, True, "relays-key"),
+        (False, False, KEY),
+        (True, True, "relays-key"),
+        (True, False, None),
+    ],
+)
+async def test_a_stored_key_gives_way_on_a_relay(
+    makers, provider, project, configure, monkeypatch, in_file, beside, sent
+):
+    configure(auth={"anthropic": {"type": "api_key", "key": KEY}})
+    variables = {"ANTHROPIC_BASE_URL": provider.url, "ANTHROPIC_API_KEY": "relays-key" * beside}
+    for name, value in variables.items():
+        if in_file:
+            with open(project / ".env", "a") as file:
+                print(f"{name}={value}", file=file)
+        else:
+            monkeypatch.setenv(name, value)
+    loaded = load_runtime(cwd=project, trust=True, model=f"anthropic/{CLAUDE}", auto_title=False)
+    async with loaded as runtime:
+        with nullcontext() if sent else pytest.raises(ConfigError, match="needs a key"):
+            await runtime.run("go")
+    assert [it.headers["x-api-key"] for it in provider.requests] == [sent] * bool(sent)
+
+
+@pytest.mark.parametrize("name", ["groq/openai/gpt-oss-120b", "xai/grok-4.7", "openai/o3"])
+async def test_off_is_the_lowest_effort_for_a_model_that_thinks_unasked(provider, name):
+    host, _, model = name.partition("/")
+    provider.will(says("ok"))
+    runtime = Runtime(model=ChatCompletions(model, base_url=provider.url, provider=host))
+    await runtime.run("go", thinking="off")
+    assert provider.last.body["reasoning_effort"] == "low"
+
+
+async def test_an_older_session_does_not_use_up_the_notice(makers):
+    older = (await Runtime(model=makers.model("small")).run("go")).session
+    runtime = Runtime(model=makers.model("small"))
+    results = [await runtime.run("go", session=session) for session in (older, None, None)]
+    assert [len(result.notices) for result in results] == [0, 1, 0]

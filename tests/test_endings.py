@@ -11,6 +11,7 @@ from makers import (
     GEMINI,
     GPT,
     KEY,
+    Say,
     Use,
     call_item,
     gemini_stream,
@@ -78,6 +79,7 @@ def connect(request, makers, provider, closes_litellm):
         (CHAT, "length", "limit"),
         (CHAT, "content_filter", "blocked"),
         (CHAT, "sensitive", "blocked"),
+        (CHAT, "content_filter: PROHIBITED_CONTENT", "blocked"),
     ],
 )
 async def test_no_call_of_a_cut_reply_runs(connect, provider, wipe, name, reason, status):
@@ -98,6 +100,27 @@ async def test_other_ways_to_refuse(makers, provider, name, response, detail):
     provider.will(response)
     result = await agent(makers.model(name)).run("go")
     assert (result.status, detail in result.notices[-1]) == ("blocked", True)
+
+
+@pytest.mark.parametrize(
+    ("native", "used", "status"),
+    [("max_output_tokens", 1, "limit"), ("SAFETY", 1, "blocked"), (None, 500, "limit")],
+)
+async def test_a_cut_that_is_reported_as_tool_calls(makers, provider, wipe, native, used, status):
+    reply = openai(
+        piece("wipe", "{}", id="x"), finish="tool_calls", usage={"completion_tokens": used}
+    )
+    reply.parts[1]["choices"][0]["native_finish_reason"] = native
+    provider.will(reply)
+    model = makers.model(CHAT, options={"max_tokens": 500})
+    assert (await agent(model, tools=[wipe]).run("go")).status == status
+
+
+@pytest.mark.parametrize("reason", ["brand_new", "function_call_filter: MALFORMED_FUNCTION_CALL"])
+@pytest.mark.parametrize("name", [CLAUDE, CHAT])
+async def test_calls_run_only_after_a_reason_that_is_good(makers, provider, wipe, name, reason):
+    provider.will(ending_in(name, reason))
+    assert (await agent(makers.model(name), tools=[wipe]).run("go")).text == "ok"
 
 
 async def test_a_resume_goes_on_after_a_cut_and_not_after_a_filter(wipe):
@@ -222,15 +245,22 @@ UPSTREAM = json.dumps({"error": {"message": "prompt is too long: 9000 tokens > 8
         (CHAT, refusal(400, "Prompt too long")),
         (CHAT, Response([], 413)),
         (CHAT, failing(400, message="Provider returned error", metadata={"raw": UPSTREAM})),
-        (GPT, responses_stream(status="failed", error={"code": "context_length_exceeded"})),
     ],
 )
-async def test_an_overflow_is_compacted_and_tried_once_more(makers, provider, wipe, name, response):
-    runtime = agent(makers.model(name), tools=[wipe])
+async def test_an_overflow_is_compacted_and_tried_once_more(
+    connect, provider, wipe, name, response
+):
+    runtime = agent(connect(name), tools=[wipe])
     session = await talk(await runtime.sessions.new(), *["word " * 2000, "a"] * 3)
     provider.will(response)
     events = await events_of(runtime, session=session)
     assert ("compacted" in [event.kind for event in events], events[-1].text) == (True, "ok")
+
+
+async def test_an_overflow_inside_a_responses_stream(makers, provider):
+    provider.will(responses_stream(status="failed", error={"code": "context_length_exceeded"}))
+    with pytest.raises(ContextOverflow):
+        await agent(makers.model(GPT)).run("go")
 
 
 RETRY_INFO = {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "33s"}
@@ -317,6 +347,59 @@ async def test_a_refused_image_gives_way_to_a_note(makers, provider, name):
     other = ScriptedModel("ok", vision=True)
     await runtime.run("more", session=session, model=other)
     assert str(other.requests[0].messages).count("iVBOR") == 2
+
+
+PICTURE = Prompt("See.", attachments=[Attachment("a.png", png(4))])
+
+
+@pytest.mark.parametrize(
+    ("said", "notes"),
+    [
+        ("messages[1].content must be a string", [False, True]),
+        ("Too much media: 2 images > 1", [True, False]),
+    ],
+)
+async def test_the_refusal_decides_which_image_goes(makers, provider, said, notes):
+    runtime = agent(makers.model(CHAT, vision=True))
+    session = (await runtime.run(PICTURE)).session
+    provider.will(refusal(400, said))
+    await runtime.run(PICTURE, session=session)
+    prompts = [message for message in provider.last.body["messages"] if message["role"] == "user"]
+    assert ["refused this image" in str(prompt) for prompt in prompts] == notes
+
+
+async def test_images_stay_if_leaving_them_out_does_not_help(makers, provider):
+    runtime = agent(makers.model(CHAT, vision=True))
+    session = (await runtime.run(PICTURE)).session
+    provider.will(*[refusal(400, "Invalid schema for function 'resize_image'")] * 3)
+    with pytest.raises(ModelError, match="Invalid schema"):
+        await runtime.run(PICTURE, session=session)
+    await runtime.run("more", session=session)
+    assert json.dumps(provider.last.body).count("iVBOR") == 2
+
+
+@pytest.mark.parametrize(("status", "tries"), [(429, 1), (400, 2)])
+async def test_a_workaround_that_does_not_help_is_not_kept(provider, status, tries):
+    model = ChatCompletions("alias", base_url=provider.url)
+    runtime = Runtime(model=model, tools=[read], retry=Retry(max_retries=0))
+    provider.will(openai(piece("read", "{}", id="x")), refusal(401, "Stop."))
+    with pytest.raises(ModelError):
+        await runtime.run("go", session=(session := await runtime.sessions.new()))
+    provider.will(*[refusal(status, "Your role may not use this model.")] * tries, says("ok"))
+    with pytest.raises(ModelError, match="Your role"):
+        await runtime.run("more", session=session)
+    assert (await runtime.run("more", session=session)).text == "ok"
+    assert "I have the results" not in str(provider.last.body)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [(CLAUDE, "<think>plan</think> 4"), (CHAT, "<think> is a tag of Qwen's.")]
+)
+async def test_a_think_tag_that_is_part_of_the_answer(makers, name, text):
+    makers.will([Say(text)])
+    events = await events_of(agent(makers.model(name)))
+    streamed = "".join(event.text for event in events if event.kind == "text_delta")
+    assert (streamed, events[-1].text) == (text, text)
 
 
 async def test_an_error_about_images_stands_if_there_are_none(makers, provider):

@@ -8,7 +8,6 @@ each request starts with the one before it, so the provider's cache keeps hittin
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
 from typing import Literal
 
 import attrs
@@ -203,7 +202,7 @@ class History:
             case _entries.FACTS:
                 self._add_facts(as_object(data.get("facts")))
             case _entries.REFUSED if data.get("model") == self.model:
-                self._leave_out(as_text(data.get("part")))
+                self.leave_out(as_text(data.get("part")))
             case _entries.RESUMED:
                 self._unsent_prompt = False
             case "branch_summary":
@@ -383,16 +382,22 @@ class History:
         result.message["content"], result.text, result.tokens = text, text, tokens
 
     def holding(self, part: str) -> list[Item]:
-        """Return the items that have `reasoning`, `images`, or still unanswered `new_images`."""
+        """Return the items that have `reasoning` or `images`.
+
+        `new_images` are those since the last reply, and `old_images` the others.
+        """
         if part == "reasoning":
-            replies = (item for item in self.items if item.kind == "reply")
-            return [item for item in replies if _unsigned(item.message) != item.message]
-        items = self.items
-        if part == "new_images":
-            items = [*takewhile(lambda item: item.kind != "reply", reversed(items))]
+            return [item for item in self.items if _unsigned(item.message) != item.message]
+        replies = [place for place, item in enumerate(self.items) if item.kind == "reply"] or [0]
+        by_age = {"old_images": self.items[: replies[-1]], "new_images": self.items[replies[-1] :]}
+        items = by_age.get(part, self.items)
         return [item for item in items if any(map(_is_image, as_objects(item.message["content"])))]
 
-    def _leave_out(self, part: str) -> None:
+    def forget(self) -> None:
+        """Undo a `leave_out` that the log does not record. The next `read` starts afresh."""
+        self._clear()
+
+    def leave_out(self, part: str) -> None:
         for item in self.holding(part):
             if part == "reasoning":
                 item.message = _unsigned(item.message)

@@ -27,7 +27,7 @@ from qi_core.models._catalog import (
 from qi_core.models._failures import check_key
 from qi_core.models._litellm import split_name
 from qi_core.models._routing import TRANSPORTS, USUAL_APIS, on_compatible_server
-from qi_core.models._services import ANTHROPIC, GEMINI, OPENAI, SERVICES, Service
+from qi_core.models._services import ANTHROPIC, GEMINI, OPENAI, SERVICES
 from qi_core.models._tables import LiteLLMTable, litellm_providers
 
 _CHAT = "openai-completions"
@@ -83,10 +83,26 @@ class Providers:
         return provider.removesuffix(RELAYED) == "openai" and bool(self._openai_url)
 
     def key(self, provider: str) -> str | None:
-        """Return a provider's key. Those in the user's files are not for OPENAI_BASE_URL."""
-        provider = provider.removesuffix(RELAYED)
-        key = self.keys.find(provider, stored=not self.is_redirected(provider))
-        return key or (SERVICES[provider].key_in(self._environ) if provider in SERVICES else None)
+        """Return the key for the address that a provider's turns go to."""
+        service = SERVICES.get(provider := provider.removesuffix(RELAYED))
+        stored = not self._has_foreign_address(provider)
+        if service and self._relay(provider):
+            # A key or token that is set beside a relay's address is that relay's.
+            stored &= not (service.key_in(self._environ) or service.headers_in(self._environ))
+        key = self.keys.find(provider, stored=stored)
+        return key or (service.key_in(self._environ) if service else None)
+
+    def _relay(self, provider: str) -> str | None:
+        """Return the address that a variable puts in the place of a maker's own."""
+        service = None if self.base_url(provider) else SERVICES.get(provider)
+        url = service and service.url_in(self._environ)
+        return url if service and url and not service.is_official(url) else None
+
+    def _has_foreign_address(self, provider: str) -> bool:
+        """Return whether the provider's address must get no key or header from the user's files."""
+        relay = self._relay(provider)
+        from_env_file = relay and relay != SERVICES[provider].url_in(self._config._own_variables)
+        return self.is_redirected(provider) or bool(from_env_file)
 
     def endpoint(
         self,
@@ -109,22 +125,21 @@ class Providers:
                 f"{provider} has the api {api!r} in models.json. Use {', '.join(TRANSPORTS)}."
             )
         key = key or self.key(provider)
-        if self.is_redirected(provider) and self._openai_url and not url:
-            return Endpoint(self._openai_url, api, key, {})
-        headers = self.keys.headers(provider, config.headers | entry.headers)
-        if url := url or self.base_url(provider):
-            return Endpoint(url, api or _usual_api(provider, url), key, headers)
-        service: Service | None = SERVICES.get(provider)
-        if not service and provider not in litellm_providers():
-            service = _SERVICES_BY_API.get(api or "")
-        if not service:
-            return None
-        url, key = (
-            service.url_in(self._environ) or service.url,
-            key or service.key_in(self._environ),
-        )
-        headers = headers if key else service.headers_in(self._environ) | headers
-        return Endpoint(url, api or _usual_api(provider, url), key, headers)
+        is_foreign = self._has_foreign_address(provider) and not url
+        if is_foreign and self.is_redirected(provider):
+            url = self._openai_url
+        headers = {} if is_foreign else self.keys.headers(provider, config.headers | entry.headers)
+        if not (url := url or self.base_url(provider)):
+            service, environ = SERVICES.get(provider), self._environ
+            if not service and provider not in litellm_providers():
+                service = _SERVICES_BY_API.get(api or "")
+                environ = {**self._config._own_variables}
+            if not service:
+                return None
+            url, key = service.url_in(environ) or service.url, key or service.key_in(environ)
+            headers = headers if key else service.headers_in(environ) | headers
+        is_unnamed = not api and self.is_redirected(provider)
+        return Endpoint(url, None if is_unnamed else api or _usual_api(provider, url), key, headers)
 
     def _entry(self, provider: str, id: str) -> ModelConfig:
         config = self.configs.get(provider) or ProviderConfig()

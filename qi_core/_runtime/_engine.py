@@ -231,9 +231,7 @@ class Engine:
         if own.model and (given or not models.replaceable):
             own = attrs.evolve(own, model=None)
         model, notice = await models.choose(given or own.model, session)
-        unknowns = await models.introduce(model)
-        if session.model == full_name(model):  # the session has been told, perhaps in another run
-            unknowns = None
+        unknowns = await models.introduce(model, session)
         history = await self._history(session, model)
         handle = Handle(self.subagents, session, options, in_turn=True, job=job)
         ctx = self._context(session, model, feed, options, handle, options.get("thinking"))

@@ -14,7 +14,7 @@ from qi_core._messages import Request, ThinkingLevel, check_thinking
 from qi_core._model import Model, full_name
 from qi_core._session import Session
 from qi_core._tasks import describe
-from qi_core.errors import ConfigError, HookError, ModelError, QiError
+from qi_core.errors import ConfigError, HookError, QiError
 from qi_core.models import AnthropicMessages, Gemini, LiteLLM
 from qi_core.models._catalog import ModelName
 from qi_core.models._profile import Profile
@@ -61,7 +61,9 @@ class ModelChooser:
         self._made: dict[str, Model] = {}
         self._making = asyncio.Lock()
         self._profiles: dict[tuple[object, ...], Profile] = {}
-        self._introduced: set[tuple[object, ...]] = set()
+        self._listed: set[tuple[object, ...]] = set()
+        """The models whose servers have been asked for their windows."""
+        self._announced: set[tuple[object, ...]] = set()
 
     async def choose(
         self, given: Model | str | None, session: Session | None
@@ -115,18 +117,23 @@ class ModelChooser:
             self._profiles[key] = await asyncio.to_thread(Profile.of, model)
         return self._profiles[key]
 
-    async def introduce(self, model: Model) -> str | None:
-        """Before a model's first turn, learn what the tables lack. Returns a notice of the rest."""
+    async def introduce(self, model: Model, session: Session) -> str | None:
+        """Before a turn, learn what the tables lack. Returns a notice of the rest, only once."""
         key = _profile_key(model)
-        if key in self._introduced or not isinstance(model, Transport | LiteLLM):
+        if key in self._announced or not isinstance(model, Transport | LiteLLM):
             return None
         profile = await self.profile(model)
-        if not profile.window and (window := await _listed_window(model)):
-            profile = self._profiles[key] = attrs.evolve(profile, window=window)
-        if key in self._introduced:  # by another turn, meanwhile
+        if not profile.window and key not in self._listed:
+            if window := await _listed_window(model):
+                profile = self._profiles[key] = attrs.evolve(profile, window=window)
+            self._listed.add(key)
+        is_new = session.model != full_name(model)
+        notice = profile.notice_of_unknowns(model, is_new=is_new)
+        if key in self._announced:  # by another turn, meanwhile
             return None
-        self._introduced.add(key)
-        return profile.notice_of_unknowns(model)
+        if notice or is_new:
+            self._announced.add(key)
+        return notice
 
     async def _make(self, name: str) -> Model:
         if name not in self._made:
@@ -153,7 +160,7 @@ async def _listed_window(model: Model) -> int | None:
     is_theirs = name.brand == "gemini" or (name.brand == "claude" and name.version)
     lists_it = is_theirs and isinstance(model, AnthropicMessages | Gemini)
     if isinstance(model, Transport) and (lists_it or model.provider == "llamacpp"):
-        with suppress(ModelError, TimeoutError):  # a relay may have no list
+        with suppress(Exception):  # a relay may have no list, and the turn reports any other fault
             async with asyncio.timeout(_LIST_SECONDS):
                 return (await list_models(model)).get(model.name)
     return None

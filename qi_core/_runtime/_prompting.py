@@ -60,7 +60,10 @@ async def accept(window: Window, prompt: Prompt) -> Accepted | None:
         data = clean(content).encode() if isinstance(content, str) else data
         stored.append(_entries.Attached(clean(it.name), kind, data))
     if images and not window.profile.vision:
-        ctx.notify(f"{window.history.model} cannot see images. They are kept for one that can.")
+        ctx.notify(
+            f"{window.history.model} cannot see images, as far as is known. They are kept for a "
+            'model that can. If this one can, set its "input" in models.json, or pass vision=True.'
+        )
     return Accepted(text, stored)
 
 

@@ -1,5 +1,6 @@
 """Getting a step's reply out of the model, and passing on its text as it comes."""
 
+import re
 import time
 from collections.abc import Awaitable, Callable
 
@@ -37,7 +38,7 @@ class Replies(Listener):
         self._model = window.history.model
         self._exchange = Exchange(window.ctx.model, window.agent.retry, self)
         self._cut = ""
-        """The text of a reply that was cut off, while it is being asked for again."""
+        """The text of a reply that has come and is not stored, such as one that was cut off."""
         self._digest: str | None = None
         """That of the latest request, if the model binds its reasoning to the request."""
         self._began = self._ended = 0.0
@@ -94,26 +95,32 @@ class Replies(Listener):
 
     async def _send(self) -> tuple[Request, Reply]:
         """Send the next request, and again without any part of the history that is refused."""
-        while True:
-            request, self._digest = await self._window.outgoing(self._window.request())
-            try:
-                return request, await self._complete(request)
-            except ModelError as error:
-                if not await self._leave_out(error):
-                    raise
-
-    async def _leave_out(self, error: ModelError) -> bool:
-        """Record that the refused part is not to be sent again. Returns False if there is none."""
-        # Images that the model has answered before are suspected last.
-        parts = ("new_images", "images") if error.refused == "images" else (error.refused,)
-        for part in filter(None, parts):
-            if self._window.history.holding(part):
-                await self._window.record(_entries.refused(self._model, part))
-                if error.refused == "images":
-                    self._ctx.notify(f"{error} The model gets a note in place of the image.")
-                self._retry(1, 0, f"{error} The request goes again without the {error.refused}.")
-                return True
-        return False
+        window, left_out = self._window, dict[str, ModelError]()
+        try:
+            while True:
+                request, self._digest = await window.outgoing(window.request())
+                try:
+                    reply = await self._complete(request)
+                    break
+                except ModelError as error:
+                    if not (part := next(filter(window.history.holding, _suspects(error)), None)):
+                        raise
+                    left_out[part] = error
+                    window.history.leave_out(part)
+                    self._retry(1, 0, f"{error} Trying without the {part.replace('_', ' ')}.")
+        except BaseException as error:
+            if left_out:  # it did not help, so the model is to get them again
+                window.history.forget()
+                if isinstance(error, ModelError):
+                    await window.read()
+            raise
+        self._cut = reply.text  # so that an abort while these are stored does not lose the text
+        for part, refusal in left_out.items():
+            await window.record(_entries.refused(self._model, part))
+            if part != "reasoning":
+                self._ctx.notify(f"{refusal} The model gets a note in place of the image.")
+        self._cut = ""
+        return request, reply
 
     async def _complete(self, request: Request) -> Reply:
         self._check_abort()
@@ -171,6 +178,18 @@ class Replies(Listener):
 
     def waiting(self, seconds: float) -> None:
         self._ctx.notify(f"Still waiting for {self._model}: no first token after {seconds:g} s.")
+
+
+def _suspects(error: ModelError) -> tuple[str, ...]:
+    """Return the parts of the history that may have caused a refusal, the likeliest first."""
+    if error.refused == "reasoning":
+        return ("reasoning",)
+    if error.refused == "images":
+        is_about_count = re.search(r"too (many|much)|at most \d+ image", str(error), re.I)
+        return ("old_images" if is_about_count else "new_images"), "images"
+    # A server that takes no images may say only that it wants a string.
+    is_bad_request = type(error) is ModelError and error.status in (400, 415, 422)
+    return ("new_images",) if is_bad_request else ()
 
 
 def why_cut(step: Json) -> str:

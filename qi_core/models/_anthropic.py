@@ -39,9 +39,8 @@ class AnthropicMessages(Transport):
     _key_header = ("x-api-key", "")
     _usual_headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
     _models_path = "/models?limit=1000"
-    _streams_arguments = True
 
-    def _translate(self, request: Request, facts: ModelFacts) -> tuple[str, Json]:
+    def _translate(self, request: Request, facts: ModelFacts, workaround: bool) -> tuple[str, Json]:
         limit = request.max_tokens or min(facts.max_output or 8192, 32_000)  # the API needs one
         system, messages = _conversation(request)
         if request.cache != "off":
@@ -50,7 +49,7 @@ class AnthropicMessages(Transport):
         if system:
             body["system"] = system
         # Otherwise the server holds a call back until it is whole, which can take minutes.
-        eager = {_EAGER: True} if self._streams_arguments else {}
+        eager = {} if workaround else {_EAGER: True}
         body["tools"] = [_tool(tool["function"]) | eager for tool in request.tools]
         if facts.reasons:
             body |= claude_thinking(request, facts, limit)
@@ -59,12 +58,8 @@ class AnthropicMessages(Transport):
     def _reader(self, body: Json) -> StreamReader:
         return _Reader()
 
-    def _adapt(self, error: ModelError, body: Json) -> bool:
-        was_sent = any(_EAGER in tool for tool in body.get("tools", ())[:1])
-        if was_sent and _EAGER in str(error) and "tools" not in self._options:
-            self._streams_arguments = False  # some relays do not know the field
-            return True
-        return False
+    def _calls_for_workaround(self, error: ModelError, body: Json) -> bool:
+        return error.status in (400, 422) and _EAGER in str(error)  # some relays do not know it
 
 
 def _tool(function: Json) -> Json:
@@ -151,10 +146,7 @@ def _reply(message: Message) -> list[Json]:
 
 
 def _mark_for_cache(system: list[Json], messages: list[Json]) -> None:
-    """Mark the system prompt, the end of the last request, and the end of this one.
-
-    The server looks only some twenty blocks back from a mark, and one step can add more.
-    """
+    """Mark the system prompt, the end of the last request, and the end of this one."""
     from_user = [message["content"] for message in messages[-3:] if message["role"] == "user"]
     for blocks in filter(None, [system, *from_user]):
         blocks[-1] = {**blocks[-1], **_CACHE_MARK}

@@ -21,7 +21,8 @@ from qi_core.models._think_tags import ThinkTags
 class Assembler:
     """Takes the chunks of one try, and can give the reply so far at any time."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, splits_tags: bool) -> None:
+        """`splits_tags`: whether `<think>…</think>` at the start of the text is reasoning."""
         self.finish_reason: str | None = None
         self._text: list[str] = []
         self._thinking: list[str] = []
@@ -30,6 +31,7 @@ class Assembler:
         self._details: list[Json] = []
         self._layouts: Json = {}
         self._tags = ThinkTags()
+        self._tags.done = not splits_tags
         self._refused = False
         self._finish_detail = ""
         self._calls: list[_Call] = []
@@ -39,6 +41,10 @@ class Assembler:
     @property
     def has_output(self) -> bool:
         return bool(self._text or self._thinking or self._calls or self._blocks or self._details)
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls)
 
     def add(self, chunk: Mapping[str, Any]) -> tuple[str, str]:
         """Take a chunk, and return its new reasoning and its new text."""
@@ -65,12 +71,20 @@ class Assembler:
         self._add_signed(delta)
         thinking = self._thinking_in(delta)
         if not self._tags.done:
-            tagged, text = self._tags.split(text, last=bool(reason))
-            thinking += tagged
+            thinking, text = self._split_tags(text)
         if thinking:
             self._thinking.append(thinking)
         if text:
             self._text.append(text)
+        return thinking, text
+
+    def _split_tags(self, text: str) -> tuple[str, str]:
+        tags = self._tags
+        thinking, text = tags.split(text, last=bool(self.finish_reason))
+        if self.finish_reason == "stop" and tags.opening and not (tags.closing or self._calls):
+            # The tag never closed, so it was part of the answer after all.
+            text, thinking = "".join([tags.opening, *self._thinking, thinking]), ""
+            self._thinking, tags.opening, tags.done = [], "", True
         return thinking, text
 
     def _thinking_in(self, delta: Mapping[str, Any]) -> str:

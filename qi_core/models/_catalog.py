@@ -60,6 +60,8 @@ _NAMES_IN_GENAI_PRICES = {
     "azure": "azure",
 }
 _MAKERS = {"claude": "anthropic", "gpt": "openai", "gemini": "google"}
+_THINK_UNASKED = r"o\d|gpt-oss|grok|minimax|glm|kimi-k|qwen[3-9]|mimo|hy\d|step-"
+"""Other families whose reasoning models think when they are sent no level."""
 RECENT_MODELS = {
     "claude-opus-5-6": (1_000_000, Price(input=4, output=20, cache_read=0.2, cache_write=5)),
     "claude-sonnet-5-6": (1_000_000, Price(input=2, output=10, cache_read=0.1, cache_write=2.5)),
@@ -173,7 +175,7 @@ def facts_in(row: Json, name: ModelName) -> ModelFacts:
     if name.brand == "claude":
         unasked = always or bool(row.get("thinking_on_by_default"))
     else:
-        is_known = bool(name.maker) or name.family == "o"
+        is_known = bool(name.maker or re.match(_THINK_UNASKED, name.text))
         unasked = is_known or "supports_none_reasoning_effort" in row
         unasked = unasked or "reasoning_effort_levels" in row
     between_tools = row.get("supports_between_tools_thinking")
@@ -232,7 +234,7 @@ def _relatives(table: LiteLLMTable, family: str, name: ModelName) -> list[tuple[
 
     def closeness(relative: tuple[str, ModelName]) -> tuple[object, ...]:
         key, other = relative
-        is_makers = key.count("/") == key.startswith("gemini/")
+        is_makers = "/" not in key.removeprefix("gemini/")  # other hosts' keys have a prefix
         return other.version or (), other.variant == name.variant, is_makers, -len(key)
 
     return sorted(found, key=closeness, reverse=True)

@@ -10,8 +10,14 @@ from qi_core._messages import Request
 from qi_core._price import Price
 from qi_core.errors import ModelError
 from qi_core.models._catalog import RELAYED, ModelFacts
-from qi_core.models._chat_body import ChatBody, Dialect, choose_dialect, with_cache_marks
-from qi_core.models._endings import is_failure
+from qi_core.models._chat_body import (
+    ChatBody,
+    Dialect,
+    choose_dialect,
+    refuses_role_order,
+    with_cache_marks,
+)
+from qi_core.models._endings import true_reason
 from qi_core.models._http import ApiKey, Verify
 from qi_core.models._services import OPENAI
 from qi_core.models._transport import StreamReader, Transport
@@ -84,7 +90,7 @@ class ChatCompletions(Transport):
         # OpenAI's newer models refuse the old name of the limit, also through a relay.
         is_openai = OPENAI.is_official(base_url) or re.match(r"gpt-[5-9]|o\d", name)
         self._body = ChatBody(
-            dialect=choose_dialect(dialect, base_url, name),
+            dialect=choose_dialect(dialect, provider, base_url, name),
             options=self._options,
             limit_field=max_tokens_field
             or ("max_completion_tokens" if is_openai else "max_tokens"),
@@ -95,8 +101,8 @@ class ChatCompletions(Transport):
         modes = ("auto", "on") if takes_marks else ("on",)
         self._marked_modes = modes if "claude" in name.lower() else ()
 
-    def _translate(self, request: Request, facts: ModelFacts) -> tuple[str, Json]:
-        body = self._body.build(request, facts)
+    def _translate(self, request: Request, facts: ModelFacts, workaround: bool) -> tuple[str, Json]:
+        body = self._body.build(request, facts, bridges_results=workaround)
         if facts.name.brand == "gpt" and body.get("reasoning_effort") == "max":
             body["reasoning_effort"] = "xhigh"  # only the Responses API has max
         if request.cache in self._marked_modes:
@@ -106,8 +112,8 @@ class ChatCompletions(Transport):
     def _reader(self, body: Json) -> StreamReader:
         return _Reader(body.get(self._body.limit_field))
 
-    def _adapt(self, error: ModelError, body: Json) -> bool:
-        return self._body.adapt(error, body)
+    def _calls_for_workaround(self, error: ModelError, body: Json) -> bool:
+        return refuses_role_order(error, body)
 
 
 class _Reader(StreamReader):
@@ -115,16 +121,14 @@ class _Reader(StreamReader):
 
     def __init__(self, output_limit: int | None) -> None:
         self._output_limit = output_limit
-        self._has_reason = False
+        self._reason: str | None = None
         self._last: Json = {}
 
     def read(self, event: Json) -> Json | None:
         self._last = event
-        if (choices := event.get("choices")) and choices[0].get("finish_reason"):
-            self._has_reason = True
-            # OpenRouter says "stop" or "length" for some failures of its upstream provider.
-            if (native := choices[0].get("native_finish_reason")) and is_failure(native):
-                choices[0]["finish_reason"] = native
+        if (choices := event.get("choices")) and (reason := choices[0].get("finish_reason")):
+            reason = true_reason(reason, choices[0].get("native_finish_reason"))
+            self._reason = choices[0]["finish_reason"] = reason
         return event
 
     def error_in(self, event: Json) -> object:
@@ -133,9 +137,11 @@ class _Reader(StreamReader):
         return event.get("error")
 
     def end(self) -> Json | None:
-        """Snowflake sends no finish reason. Its usage and then `[DONE]` show that it is done."""
         usage = as_object(self._last.get("usage"))
-        if self._has_reason or not (self.finished and usage):
-            return None
-        is_cut = self._output_limit and (usage.get("completion_tokens") or 0) >= self._output_limit
-        return {"choices": [{"finish_reason": "length" if is_cut else "stop"}]}
+        is_cut = self._output_limit and usage.get("completion_tokens") == self._output_limit
+        # Snowflake sends no finish reason. Its usage and then [DONE] show that it is done.
+        if self._reason is None and self.finished and usage:
+            return {"choices": [{"finish_reason": "length" if is_cut else "stop"}]}
+        if self._reason == "tool_calls" and is_cut:  # vLLM says so even of a call that it cut off
+            return {"choices": [{"finish_reason": "length"}]}
+        return None

@@ -18,13 +18,18 @@ from qi_core.models._transport import with_options
 Dialect = Literal["openai", "deepseek"]
 
 _LAYOUT_FIELDS = frozenset(LAYOUT_FIELDS)
+_MISTRAL_MODELS = ("mistral", "mixtral", "ministral", "magistral", "devstral", "codestral")
+_HOSTS_WITH_OWN_RULES = ("fireworks", "together", "groq", "cerebras", "openrouter", "bedrock")
 _BRIDGE = {"role": "assistant", "content": "I have the results."}
 
 
-def choose_dialect(dialect: Dialect | None, *names: object) -> Dialect:
+def choose_dialect(dialect: Dialect | None, provider: str, *names: object) -> Dialect:
     """Return the dialect given, else DeepSeek's if a URL or model name mentions it."""
     if dialect is None:
-        return "deepseek" if "deepseek" in str(names).lower() else "openai"
+        is_named = "deepseek" in str(names).lower()
+        return (
+            "deepseek" if is_named and not provider.startswith(_HOSTS_WITH_OWN_RULES) else "openai"
+        )
     if dialect not in ("openai", "deepseek"):
         raise ConfigError(f"{dialect!r} is not a dialect. Use 'openai' or 'deepseek'.")
     return dialect
@@ -39,11 +44,10 @@ class ChatBody:
     limit_field: str = "max_tokens"
     budget_field: str | None = None
     """The field for a thinking budget, if the server has one."""
-    bridges_results: bool = False
-    """Whether the server has refused a user message straight after a tool result."""
 
-    def build(self, request: Request, facts: ModelFacts) -> Json:
-        bridges = self.bridges_results or "tral" in facts.name.family  # Mistral, Devstral and so on
+    def build(self, request: Request, facts: ModelFacts, *, bridges_results: bool) -> Json:
+        """`bridges_results` puts an assistant message between a result and a user message."""
+        bridges = bridges_results or facts.name.text.startswith(_MISTRAL_MODELS)
         body: Json = {
             "messages": _alternating(request.messages, bridges),
             "stream": True,
@@ -66,14 +70,14 @@ class ChatBody:
             body["messages"] = [*map(_with_reasoning_field, body["messages"])]
         return body
 
-    def adapt(self, error: ModelError, body: Json) -> bool:
-        """Learn whether a refusal was about the order of roles, and return whether to send anew."""
-        roles = [message["role"] for message in body["messages"]]
-        has_user_after_result = ("tool", "user") in pairwise(roles)
-        if has_user_after_result and re.search(r"\broles?\b|alternat", str(error), re.I):
-            self.bridges_results = True
-            return True
-        return False
+
+def refuses_role_order(error: ModelError, body: Json) -> bool:
+    """Return whether a server's chat template has refused a user message after a tool result."""
+    roles = [message["role"] for message in body["messages"]]
+    is_about_roles = re.search(r"\broles?\b|must alternate", str(error), re.I)
+    # llama.cpp answers 500 when a template raises an error.
+    is_refusal = error.status in (400, 422, 500)
+    return is_refusal and bool(is_about_roles) and ("tool", "user") in pairwise(roles)
 
 
 def _alternating(messages: Sequence[Message], bridges_results: bool) -> list[Message]:

@@ -1,7 +1,10 @@
 """What the providers' finish reasons mean, for every transport."""
 
+from qi_core._messages import CUT_ENDINGS
 from qi_core.errors import ContextOverflow, ModelError
 
+_WHOLE = "stop end end_turn stop_sequence eos eos_token complete completed finished normal"
+_CALLING = "tool_calls tool_call tool_use function_call"
 _CUT = "length max_tokens max_output_tokens max_messages model_length continuation"
 _FILTERED = (
     "content_filter content_filtered refusal sensitive guardrail_intervened error_toxic safety "
@@ -9,9 +12,8 @@ _FILTERED = (
     "pup_limited_disabled image_safety image_prohibited_content image_recitation"
 )
 _USUAL_NAMES = {
-    "end_turn": "stop",
-    "stop_sequence": "stop",
-    "tool_use": "tool_calls",
+    **dict.fromkeys(_WHOLE.split(), "stop"),
+    **dict.fromkeys(_CALLING.split(), "tool_calls"),
     "reasoning_deadline_exceeded": "length",
     **dict.fromkeys(_CUT.split(), "length"),
     **dict.fromkeys(_FILTERED.split(), "content_filter"),
@@ -38,12 +40,27 @@ _PAUSED = "pause_turn"
 
 def usual_name(reason: str) -> str:
     """Return the name that OpenAI's chat API has for a finish reason, or else the reason."""
-    return _USUAL_NAMES.get(reason.lower(), reason)
+    # Google's chat API writes "content_filter: SAFETY" and "function_call_filter: MALFORMED_…".
+    kind, _, detail = reason.partition(": ")
+    return _USUAL_NAMES.get(kind.lower()) or detail or reason
 
 
-def is_failure(reason: str | None) -> bool:
-    """Return whether a reply with this finish reason, or with none, cannot be used."""
-    return reason is None or reason.lower() in _BROKEN or reason in (_WINDOW_FULL, _PAUSED)
+def true_reason(reported: str, *native: str | None) -> str:
+    """Return the upstream provider's reason, if a gateway's own would hide a failure or a cut."""
+    for reason in map(usual_name, filter(None, native)):
+        if is_failure(reason) or reason in CUT_ENDINGS:
+            return reason
+    return reported
+
+
+def is_failure(reason: str | None, *, has_calls: bool = False) -> bool:
+    """Return whether a reply with this finish reason, or with none, cannot be used.
+
+    Calls run only after a reason that is known to be good.
+    """
+    if reason is None or (has_calls and reason not in _USUAL_NAMES.values()):
+        return True
+    return reason.lower() in _BROKEN or reason in (_WINDOW_FULL, _PAUSED)
 
 
 def error_for(model: str, reason: str | None) -> ModelError:

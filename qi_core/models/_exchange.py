@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Awaitable
 from contextlib import aclosing
+from functools import partial
 
 from qi_core._json import clean
 from qi_core._limits import Retry
@@ -14,6 +15,7 @@ from qi_core._model import Model, full_name
 from qi_core._tasks import describe
 from qi_core.errors import ModelError, QiError
 from qi_core.models._assembler import Assembler
+from qi_core.models._catalog import ModelName
 from qi_core.models._endings import error_for, is_failure
 
 
@@ -40,7 +42,9 @@ class Exchange:
         self._listener = listener
         self._notices = sorted(seconds for seconds in retry.wait_notices if seconds > 0)
         self._total = retry.total_timeout or math.inf
-        self._assembler = Assembler()
+        # Claude, GPT and Gemini never reason in tags, so from them a tag is part of the answer.
+        self._new_assembler = partial(Assembler, splits_tags=not ModelName.of(model.name).maker)
+        self._assembler = self._new_assembler()
         self._failed = False
         self._began = self._heard = 0.0
         self._watchdog: asyncio.TimerHandle | None = None
@@ -59,18 +63,18 @@ class Exchange:
         """Return a reply that has a finish reason, or raise the last try's ModelError."""
         attempt = 0
         if self._failed:
-            self._assembler, self._failed = Assembler(), False
+            self._assembler, self._failed = self._new_assembler(), False
         while True:
             try:
                 await self._try(request)
             except ModelError as error:
                 attempt, self._failed = attempt + 1, True
                 delay = self._delay(attempt, error)
-                self._assembler = Assembler()
+                self._assembler = self._new_assembler()
                 self._listener.retrying(attempt, delay, error)
                 await asyncio.sleep(delay)
             else:
-                reply, self._assembler = self._assembler.reply(), Assembler()
+                reply, self._assembler = self._assembler.reply(), self._new_assembler()
                 return reply
 
     def _delay(self, attempt: int, error: ModelError) -> float:
@@ -114,7 +118,7 @@ class Exchange:
         finally:
             if self._watchdog:
                 self._watchdog.cancel()
-        if is_failure(self._assembler.finish_reason):
+        if is_failure(self._assembler.finish_reason, has_calls=self._assembler.has_calls):
             raise error_for(name, self._assembler.finish_reason)
 
     async def _read(self, request: Request) -> None:

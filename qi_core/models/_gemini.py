@@ -42,14 +42,14 @@ class Gemini(Transport):
     _key_header = ("x-goog-api-key", "")
     _models_path = "/models?pageSize=1000"
 
-    def _translate(self, request: Request, facts: ModelFacts) -> tuple[str, Json]:
+    def _translate(self, request: Request, facts: ModelFacts, workaround: bool) -> tuple[str, Json]:
         system, contents = _conversation(request, signs_calls=not _takes_budget(facts))
         options = dict(self._options)
         config = {ours: options.pop(name) for name, ours in _SAMPLING.items() if name in options}
         if request.max_tokens:
             config["maxOutputTokens"] = request.max_tokens
-        if facts.reasons and facts.name.brand != "gemma":  # which has levels of its own
-            config["thinkingConfig"] = _thinking(request, facts)
+        if facts.reasons and (thinking := _thinking(request, facts)):
+            config["thinkingConfig"] = thinking
         body: Json = {"contents": contents, "generationConfig": config}
         if system:
             body["systemInstruction"] = {"parts": system}
@@ -71,6 +71,10 @@ def _takes_budget(facts: ModelFacts) -> bool:
 def _thinking(request: Request, facts: ModelFacts) -> Json:
     level = request.thinking
     config: Json = {"includeThoughts": level != "off"}
+    # Gemma has levels of its own, and 2.5 Flash-Lite has no thoughts to include unless asked.
+    is_lite = _takes_budget(facts) and "lite" in facts.name.variant
+    if facts.name.brand == "gemma" or (is_lite and level is None):
+        return {}
     if level is None:
         return config
     if not _takes_budget(facts):

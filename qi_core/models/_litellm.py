@@ -3,7 +3,7 @@
 import ast
 import asyncio
 import functools
-import logging
+import importlib
 import os
 import re
 from collections.abc import AsyncGenerator
@@ -14,14 +14,20 @@ from typing import Any
 import attrs
 
 from qi_core._json import Json, as_object, dumps, loads
-from qi_core._messages import CUT_ENDINGS, CacheMode, Request
+from qi_core._messages import CacheMode, Request
 from qi_core._price import Price
 from qi_core._secrets import secrets_in
 from qi_core._tasks import call_off_loop
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._catalog import KEY_VARIABLES, RELAYED, ModelFacts
-from qi_core.models._chat_body import ChatBody, Dialect, choose_dialect, with_cache_marks
-from qi_core.models._endings import is_failure, usual_name
+from qi_core.models._chat_body import (
+    ChatBody,
+    Dialect,
+    choose_dialect,
+    refuses_role_order,
+    with_cache_marks,
+)
+from qi_core.models._endings import true_reason
 from qi_core.models._failures import explain, failure
 from qi_core.models._http import Credentials
 from qi_core.models._shapes import Message
@@ -38,15 +44,12 @@ _CLAUDE_ROUTES = ("anthropic", "bedrock", "vertex_ai", "azure_ai")
 _REPLAYED = ("phase", "openai_responses_replay", "thought_signatures")
 """What litellm gives under `provider_specific_fields`, and needs back to replay a reply."""
 
-_lost_reasons: ContextVar[list[str]] = ContextVar("lost_reasons")
-"""The finish reasons of this task's request that litellm has replaced or left out."""
-
-
-def _note_lost_reason(record: logging.LogRecord) -> bool:
-    """litellm turns Bedrock's `malformed_tool_use` into "stop", and only its log says so."""
-    if found := re.match(r"Unmapped finish_reason '(\w+)'", record.getMessage()):
-        _lost_reasons.get([]).append(found[1])
-    return True
+_TRANSLATE_REASONS = (
+    "litellm.llms.anthropic.chat.handler",
+    "litellm.llms.bedrock.chat.invoke_handler",
+)
+_native_reasons: ContextVar[list[str]] = ContextVar("native_reasons")
+"""The finish reasons that the provider has sent for this task's request."""
 
 
 @functools.cache
@@ -56,8 +59,25 @@ def import_litellm() -> Any:
     import litellm
 
     litellm.suppress_debug_info = True  # or a failure prints a banner on standard output
-    logging.getLogger("LiteLLM").addFilter(_note_lost_reason)
+    for name in _TRANSLATE_REASONS:
+        with suppress(ImportError, AttributeError):  # a later litellm may be laid out otherwise
+            _watch_reasons(importlib.import_module(name))
     return litellm
+
+
+def _watch_reasons(module: Any) -> None:
+    """Note each finish reason that a module of litellm translates, and change nothing else.
+
+    litellm turns `malformed_tool_use` into "stop" and `pause_turn` into "length", and keeps no
+    trace of the original.
+    """
+    translate = module.map_finish_reason
+
+    def map_finish_reason(finish_reason: str) -> object:
+        _native_reasons.get([]).append(finish_reason)
+        return translate(finish_reason)
+
+    module.map_finish_reason = map_finish_reason
 
 
 class LiteLLM:
@@ -94,8 +114,11 @@ class LiteLLM:
         self._credentials = Credentials(options.pop("api_key", None), self.provider)
         self._litellm: Any = None
         self._facts: ModelFacts | None = None
+        self._bridges_results = False
         self._body = ChatBody(
-            dialect=choose_dialect(dialect, name, options.get("api_base"), options.get("base_url")),
+            dialect=choose_dialect(
+                dialect, self._route, name, options.get("api_base"), options.get("base_url")
+            ),
             options={"model": name, "max_retries": 0, **options},
             limit_field=limit_field,
         )
@@ -113,16 +136,16 @@ class LiteLLM:
         self._facts = self._facts or await look_up(self._route, self.name, self.reasoning)
         stream = await self._open(with_limit(request, self.max_tokens), self._facts)
         try:
-            _lost_reasons.set(lost := [])
+            native: list[str] = []
+            _native_reasons.set(native)
             async for chunk in stream:
                 data: Json = chunk.model_dump(exclude_none=True, warnings=False)
                 if "usage" in data:
                     data["usage"] = self._true_usage(stream, data["usage"])
                 for choice in data.get("choices", ()):
-                    if reason := _keep_for_replay(choice.get("delta", {})):
-                        lost.append(reason)
+                    _keep_for_replay(choice.get("delta", {}))
                     if choice.get("finish_reason"):
-                        choice["finish_reason"] = _true_ending(stream, choice, lost)
+                        choice["finish_reason"] = _true_ending(stream, choice, native)
                 yield data
         except Exception as error:
             # Not chained: litellm's errors carry the request, and with it the key.
@@ -134,21 +157,28 @@ class LiteLLM:
 
     async def _open(self, request: Request, facts: ModelFacts) -> Any:
         key = await self._credentials.key()
+        credentials, bridges = {"api_key": key} if key else {}, self._bridges_results
         while True:
-            body = self._arguments(request, facts)
+            body = self._arguments(request, facts, bridges)
             try:
-                return await self._litellm.acompletion(**body, **({"api_key": key} if key else {}))
+                stream = await self._litellm.acompletion(**body, **credentials)
             except Exception as error:
                 refusal = self._failure(error)
-            if not self._body.adapt(refusal, body):
+            else:
+                self._bridges_results |= bridges
+                return stream
+            if bridges or not refuses_role_order(refusal, body):
                 raise refusal
+            bridges = True
 
-    def _arguments(self, request: Request, facts: ModelFacts) -> Json:
+    def _arguments(self, request: Request, facts: ModelFacts, bridges_results: bool) -> Json:
         request = attrs.evolve(request, messages=[*map(_with_replay_fields, request.messages)])
         is_native_claude = self._route == "anthropic" or (
             self._route in _CLAUDE_ROUTES and facts.name.brand == "claude"
         )
-        body = self._body.build(request, facts)
+        if facts.inherited and not is_native_claude:  # litellm refuses the others for such a model
+            facts = attrs.evolve(facts, efforts=("low", "medium", "high"))
+        body = self._body.build(request, facts, bridges_results=bridges_results)
         if "reasoning_effort" not in self._body.options and "thinking" not in self._body.options:
             self._set_thinking(body, request, facts, is_native_claude)
         if self._needs_marks(request.cache, facts):
@@ -230,17 +260,16 @@ class LiteLLM:
         return [*self._credentials.recent, *named]
 
 
-def _keep_for_replay(delta: Json) -> str | None:
-    """Gather in one field what litellm needs back of a reply. Returns any native stop reason."""
+def _keep_for_replay(delta: Json) -> None:
+    """Gather in one field what litellm needs back of a reply."""
     if len(delta) == 1 and "content" in delta:  # nearly every chunk
-        return None
+        return
     specific = as_object(delta.get("provider_specific_fields"))
     kept = {name: specific[name] for name in _REPLAYED if name in specific}
     if items := delta.get("reasoning_items"):
         kept["reasoning_items"] = items
     if kept:
         delta["litellm_fields"] = [kept]
-    return specific.get("stop_reason")
 
 
 def _with_replay_fields(message: Message) -> Message:
@@ -256,21 +285,18 @@ def _with_replay_fields(message: Message) -> Message:
     return {**restored, "provider_specific_fields": specific}
 
 
-def _true_ending(stream: Any, choice: Json, lost: list[str]) -> str | None:
+def _true_ending(stream: Any, choice: Json, native: list[str]) -> str | None:
     """Return the provider's own finish reason, where litellm's would hide a failure or a cut.
 
     litellm says "stop" for a reason that it does not know and for an empty response, and
     "tool_calls" for a Gemini reply with calls however that ended.
     """
-    native = as_object(choice.get("provider_specific_fields")).get("native_finish_reason")
-    given = native or stream.received_finish_reason or stream.intermittent_finish_reason
-    for reason in filter(None, (*lost, given)):
-        if is_failure(reason) or usual_name(reason) in CUT_ENDINGS:
-            return str(reason)
-    if native == "OTHER":  # one of Gemini's filters
+    noted = as_object(choice.get("provider_specific_fields")).get("native_finish_reason")
+    given = noted or stream.received_finish_reason or stream.intermittent_finish_reason
+    if noted == "OTHER":  # one of Gemini's filters
         return "content_filter"
-    if choice["finish_reason"] != "stop":
-        return str(choice["finish_reason"])
+    if (reason := true_reason(choice["finish_reason"], *native, given)) != "stop":
+        return reason
     deltas = (choice.delta for chunk in stream.chunks for choice in chunk.choices)
     return "stop" if given or any(delta.content or delta.tool_calls for delta in deltas) else None
 

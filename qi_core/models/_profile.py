@@ -1,5 +1,7 @@
 """What a runtime knows about its model: what the model says, and the catalogue for the rest."""
 
+from typing import NamedTuple
+
 import attrs
 
 from qi_core._messages import Reply
@@ -10,6 +12,12 @@ from qi_core.models._tables import PriceTiers
 from qi_core.network import is_loopback
 
 _OLLAMA_PORT = ":11434"
+
+
+class _Setting(NamedTuple):
+    meaning: str
+    in_json: str
+    in_python: str
 
 
 @attrs.frozen(kw_only=True)
@@ -57,8 +65,11 @@ class Profile:
             ):
                 reply.notes["cache_saving"] = 0.0
 
-    def notice_of_unknowns(self, model: Model) -> str | None:
-        """Return a notice that names what is not known about the model, and how to supply it."""
+    def notice_of_unknowns(self, model: Model, *, is_new: bool) -> str | None:
+        """Return a notice that names what is not known about the model, and how to supply it.
+
+        A session to which the model is not new is told only if it risks losing text.
+        """
         name = full_name(model)
         if _is_ollama(model) and not self.window:
             return (
@@ -67,25 +78,26 @@ class Profile:
                 "OLLAMA_CONTEXT_LENGTH=64000, and give the model the same number as "
                 "contextWindow in models.json, or as context_window= in Python."
             )
+        if not is_new:
+            return None
         facts = _facts(model)
         # A model on this machine has no price to ask for, unless it may be a relay's Claude or GPT.
         is_local = _is_ollama(model) or is_loopback(f"//{_host(model)}")
         is_free = is_local and (model.context_window or not facts.name.maker)
         has_cost = self.prices or self.reports_cost or is_free
-        if self.window and has_cost:
+        reasons = _said(model, "reasoning", facts.reasons)
+        # Whoever has given a window has described the model, and is not asked for more.
+        if self.window and has_cost and (model.context_window or reasons is not None):
             return None
-        settings = [
-            ("its context window", "contextWindow", "context_window=", self.window),
-            ("its price", "cost", "price=", has_cost or None),
-            (
-                "whether it thinks",
-                "reasoning",
-                "reasoning=",
-                _said(model, "reasoning", facts.reasons),
+        is_known = {
+            _Setting("its context window", "contextWindow", "context_window="): self.window,
+            _Setting("its price", "cost", "price="): has_cost,
+            _Setting("whether it thinks", "reasoning", "reasoning="): reasons is not None,
+            _Setting("whether it takes images", "input", "vision="): (
+                _said(model, "vision", facts.vision) is not None
             ),
-            ("whether it takes images", "input", "vision=", _said(model, "vision", facts.vision)),
-        ]
-        unknown = [setting[:3] for setting in settings if setting[3] is None]
+        }
+        unknown = [setting for setting, known in is_known.items() if not known]
         what, in_json, in_python = (", ".join(column) for column in zip(*unknown, strict=True))
         return (
             f"Not known about {name}: {what}. Set {in_json} for the model in models.json, "

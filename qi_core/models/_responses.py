@@ -31,11 +31,11 @@ class OpenAIResponses(Transport):
 
     _service = OPENAI
     _limit_fields = ("max_output_tokens", "max_completion_tokens", "max_tokens")
-    _gives_summaries = True
 
-    def _translate(self, request: Request, facts: ModelFacts) -> tuple[str, Json]:
+    def _translate(self, request: Request, facts: ModelFacts, workaround: bool) -> tuple[str, Json]:
         # The system prompt is an item too: newer models never cache the `instructions` field.
-        items = [item for message in request.messages for item in _items(message)]
+        has_phases = facts.name.family == "gpt-" and (facts.name.version or (0, 0)) >= (5, 4)
+        items = [item for message in request.messages for item in _items(message, has_phases)]
         model = self.name.removeprefix("responses/")  # litellm's way to name this API
         body: Json = {"model": model, "input": items, "stream": True, "store": False}
         # Left unsaid, the server may make a schema strict, and every optional argument required.
@@ -49,7 +49,7 @@ class OpenAIResponses(Transport):
         if facts.reasons:
             effort = request.thinking and effort_for(request.thinking, facts)
             body["reasoning"] = {"effort": effort} if effort else {}
-            if self._gives_summaries and request.thinking != "off":
+            if not workaround and request.thinking != "off":
                 body["reasoning"]["summary"] = "auto"
             body["include"] = ["reasoning.encrypted_content"]
         return "/responses", with_options(body, self._options)
@@ -57,19 +57,15 @@ class OpenAIResponses(Transport):
     def _reader(self, body: Json) -> StreamReader:
         return _Reader()
 
-    def _adapt(self, error: ModelError, body: Json) -> bool:
-        was_ours = "summary" not in as_object(self._options.get("reasoning"))
-        was_sent = was_ours and "summary" in as_object(body.get("reasoning"))
-        if was_sent and error.status == 400 and "summar" in str(error):
-            self._gives_summaries = False  # only verified organisations get them
-            return True
-        return False
+    def _calls_for_workaround(self, error: ModelError, body: Json) -> bool:
+        # Only verified organisations get summaries of the reasoning.
+        return error.status == 400 and "reasoning summar" in str(error).lower().replace(".", " ")
 
 
-def _items(message: Message) -> list[Json]:
+def _items(message: Message, has_phases: bool) -> list[Json]:
     role = message["role"]
     if role == "assistant":
-        return _reply(message)
+        return _reply(message, has_phases)
     content = message["content"]
     content = content if isinstance(content, str) else [*map(_input_part, parts_of(message))]
     if role == "tool":
@@ -86,11 +82,13 @@ def _input_part(part: Json) -> Json:
     return {"type": "input_text", "text": part["text"]} if part["type"] == "text" else part
 
 
-def _reply(message: Message) -> list[Json]:
+def _reply(message: Message, has_phases: bool) -> list[Json]:
     layout = message.get("responses_output")
     filled = layout and fill_layout(layout, message)
     if not filled:
-        filled = [({}, text_of(message))]
+        # Without a phase, the model can take what it said before a call for a final answer.
+        phase = "commentary" if message.get("tool_calls") else "final_answer"
+        filled = [({"phase": phase} if has_phases else {}, text_of(message))]
         filled += [({}, call) for call in message.get("tool_calls") or ()]
     items = []
     for item, content in filled:
@@ -136,6 +134,7 @@ class _Reader(StreamReader):
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
                 place, last = (_key(event), event.get("summary_index")), self._thinking_place
                 self._thinking_place = place
+                self._texts.setdefault(_key(event), [])
                 gap = "" if last in (None, place) else "\n\n"
                 return delta_chunk(reasoning_content=gap + event["delta"])
             case "response.output_item.added":
@@ -166,6 +165,9 @@ class _Reader(StreamReader):
             refusal = "".join(as_text(part.get("refusal")) for part in parts)
             self._texts[key] = [text]
             return {"content": text, "refusal": refusal}
+        if item.get("type") == "reasoning" and key not in self._texts:
+            parts = [*as_objects(item.get("summary")), *as_objects(item.get("content"))]
+            return {"reasoning_content": "\n\n".join(as_text(part.get("text")) for part in parts)}
         return {}
 
     def _call_delta(self, key: object, arguments: str) -> Json:

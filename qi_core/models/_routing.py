@@ -27,6 +27,8 @@ TRANSPORTS: dict[str, type[Transport]] = {
     "google-generative-ai": Gemini,
 }
 """The direct transports, by their `api` in models.json."""
+_NO_ROUTE = (200, 404, 405, 501)
+"""What servers answer for a path that they lack. With a 200, it is their home page."""
 USUAL_APIS = {
     "anthropic": "anthropic-messages",
     "openai": "openai-responses",
@@ -83,7 +85,7 @@ class _ResponsesOrChat(OpenAIResponses):
                         yield chunk
                 return
             except ModelError as error:
-                if self._has_route or error.refused or error.status not in (404, 405, 501):
+                if self._has_route or error.refused or error.status not in _NO_ROUTE:
                     raise
         async with aclosing(self._chat.stream(request)) as chunks:
             async for chunk in chunks:

@@ -99,6 +99,7 @@ class Transport(ABC):
         )
         self.host = self._server.host
         self._facts: ModelFacts | None = None
+        self._needs_workaround = False
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._server.label}>"
@@ -119,8 +120,9 @@ class Transport(ABC):
         It has no retries and no deadline for the reply: a `Runtime` adds those.
         """
         self._facts = self._facts or await look_up(self.provider, self.name, self.reasoning)
+        request, workaround = with_limit(request, self.max_tokens), self._needs_workaround
         while True:
-            path, body = self._translate(with_limit(request, self.max_tokens), self._facts)
+            path, body = self._translate(request, self._facts, workaround)
             reader, has_answered = self._reader(body), False
             try:
                 async with (
@@ -141,9 +143,11 @@ class Transport(ABC):
                 yield {"choices": [{"finish_reason": "error"}]}
                 raise reported.error from None
             except ModelError as error:
-                if has_answered or not self._adapt(error, body):
+                if has_answered or workaround or not self._calls_for_workaround(error, body):
                     raise
+                workaround = True
             else:
+                self._needs_workaround |= workaround  # only now is it known to help
                 if last := reader.end():
                     yield last
                 return
@@ -164,15 +168,19 @@ class Transport(ABC):
         return reader.read(event)
 
     @abstractmethod
-    def _translate(self, request: Request, facts: ModelFacts) -> tuple[str, Json]:
-        """Return the path to post to, and the body."""
+    def _translate(self, request: Request, facts: ModelFacts, workaround: bool) -> tuple[str, Json]:
+        """Return the path to post to, and the body.
+
+        With `workaround`, the body does without the one thing that some of the protocol's servers
+        are known to refuse.
+        """
 
     @abstractmethod
     def _reader(self, body: Json) -> StreamReader:
         """Return the reader for the reply to a body."""
 
-    def _adapt(self, error: ModelError, body: Json) -> bool:
-        """Learn from a refusal how this server differs, and return whether to send anew."""
+    def _calls_for_workaround(self, error: ModelError, body: Json) -> bool:
+        """Return whether a body was refused for the thing that the workaround does without."""
         return False
 
     @property

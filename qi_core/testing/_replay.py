@@ -61,7 +61,7 @@ class RecordingModel(_Described):
 
     async def stream(self, request: Request) -> AsyncGenerator[Mapping[str, Any], None]:
         """Yield the other model's chunks, and record the exchange however it ends."""
-        asked, assembler, usage = _recording.as_json(request), Assembler(), None
+        asked, assembler, usage = _recording.as_json(request), Assembler(splits_tags=False), None
         outcome: Json = {}
         try:
             async with aclosing(self._model.stream(request)) as chunks:
@@ -113,8 +113,6 @@ def _said(assembler: Assembler) -> Json:
         for index, call in enumerate(reply.calls)
     ]
     delta = {reply.thinking_field: reply.thinking, **reply.signed, "content": reply.text}
-    if reply.think_tags[0]:
-        delta = {**reply.signed, "content": reply.thinking.join(reply.think_tags) + reply.text}
     delta = {key: value for key, value in {**delta, "tool_calls": calls}.items() if value}
     return {"reply": delta, "finish_reason": reply.finish_reason}
 
