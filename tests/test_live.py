@@ -77,7 +77,8 @@ def test_read_edit_and_continue(qi, model, project, home):
 def test_a_conversation_outgrows_the_window_and_stays_cached(qi, project, home, configure):
     """Each turn is a new process, so the cache is also reused across a restart."""
     window = int(LIVE.get("LIVE_WINDOW", 8192))
-    models = [{"id": LIVE["LIVE_MODEL"], "contextWindow": window}]
+    # A tiny model may ramble up to its output limit, which takes minutes on a slow processor.
+    models = [{"id": LIVE["LIVE_MODEL"], "contextWindow": window, "maxTokens": 200}]
     live = {"baseUrl": LIVE["LIVE_BASE_URL"], "apiKey": LIVE.get("LIVE_API_KEY", "none")}
     configure(models={"providers": {"live": {**live, "models": models}}})
     configure(settings={"retry": {"provider": {"timeoutMs": 1_200_000}}})  # for a slow processor
@@ -99,7 +100,7 @@ def test_a_conversation_outgrows_the_window_and_stays_cached(qi, project, home, 
             prompt = "Read notes.txt and tell me the secret word."
         done = qi(*flags, prompt)
         print(f"\n{turn}: {done.stderr.decode()}{done.stdout.decode():.200}", end="")
-        assert done.returncode == 0
+        assert done.returncode == 0 or b"cut off by the model's output limit" in done.stderr
 
     [file] = home.glob("sessions/*.jsonl")
     entries = [json.loads(line) for line in file.read_bytes().splitlines()]
