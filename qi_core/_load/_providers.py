@@ -88,7 +88,8 @@ class Providers:
         stored = not self._has_foreign_address(provider)
         if service and self._relay(provider):
             # A key or token that is set beside a relay's address is that relay's.
-            stored &= not (service.key_in(self._environ) or service.headers_in(self._environ))
+            variables = (*service.key_variables, service.token_variable)
+            stored &= not any(map(self._environ.get, variables))
         key = self.keys.find(provider, stored=stored)
         return key or (service.key_in(self._environ) if service else None)
 
