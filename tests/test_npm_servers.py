@@ -46,7 +46,10 @@ def tool_results(request):
 
 
 def test_everything(qi, provider, configure, everything):
-    acme = {"baseUrl": provider.url, "models": [{"id": "m", "input": ["text", "image"]}]}
+    acme = {
+        "baseUrl": provider.url,
+        "models": [{"id": "m", "contextWindow": 100_000, "input": ["text", "image"]}],
+    }
     configure(settings={"mcpServers": {"all": everything}}, models={"providers": {"acme": acme}})
     provider.will(
         calls("tool_search", query="sum of two numbers"),
