@@ -43,8 +43,16 @@ class Context:
 
     _emit: Callable[[Event], None]
     _ask: Callable[["Context", list[Json]], Awaitable[str]]
+    _mask: Callable[[str], str]
     _loop: asyncio.AbstractEventLoop = attrs.field(init=False, factory=asyncio.get_running_loop)
     _thread: int = attrs.field(init=False, factory=threading.get_ident)
+
+    def mask(self, text: str) -> str:
+        """Return text without the keys that the `qi_mask` hooks know. Safe from any thread.
+
+        Call it before you cut or reformat text, because part of a key may not be recognised.
+        """
+        return self._mask(text)
 
     def progress(self, text: str) -> None:
         """Report a tool's progress as a `ToolProgress` event. Safe from any thread."""

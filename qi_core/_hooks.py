@@ -209,6 +209,13 @@ class Hooks:
         answers = [hook.now() or {} for hook in self._hooks[name]]
         return {key: value for answer in reversed(answers) for key, value in answer.items()}
 
+    def mask(self, text: str) -> str:
+        """Pass text through every `qi_mask` hook."""
+        for hook in self._hooks["qi_mask"]:
+            if (masked := hook.now(text=text)) is not None:
+                text = masked
+        return text
+
     async def transform(self, name: str, key: str, **arguments: Any) -> Any:
         """Pass the argument `key` through each plugin in turn. A `Stop` ends the chain."""
         for hook in self._hooks[name]:

@@ -175,6 +175,10 @@ class Specs(Protocol):
         """Replace what a tool answered, before it is capped and stored."""
 
     @_hookspec
+    def qi_mask(self, text: str) -> str | None:
+        """Take keys out of text, for `Context.mask`. It must be plain, and safe in any thread."""
+
+    @_hookspec
     def qi_turn_end(self, text: str, ctx: Context) -> str | Stop | None:
         """See the model's stored answer, and return a prompt to make it go on, or refuse it."""
 
@@ -230,6 +234,7 @@ RETURNS: Mapping[str, tuple[type, ...]] = {
     "qi_check_tool": (Ask, Deny, Stop),
     "qi_workspace": (object,),
     "qi_tool_result": (ToolResult,),
+    "qi_mask": (str,),
     "qi_turn_end": (str, Stop),
     "qi_subagent_start": (object,),
     "qi_subagent_stop": (str, Stop),

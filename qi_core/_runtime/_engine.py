@@ -301,4 +301,5 @@ class Engine:
             subagents=subagents or Handle(self.subagents, session, cast(SubagentOptions, options)),
             emit=feed.emit,
             ask=partial(_side.ask, self.agent),
+            mask=self.agent.hooks.mask,
         )

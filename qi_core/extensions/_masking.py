@@ -18,6 +18,10 @@ class Masking:
         self._mask = mask
         self._mark = mark
 
+    @hookimpl
+    def qi_mask(self, text: str) -> str:
+        return self._mask(text)
+
     @hookimpl(trylast=True)
     def qi_input(self, prompt: str, ctx: Context) -> str:
         if (text := self._mask(prompt)) != prompt:
