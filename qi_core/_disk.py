@@ -24,6 +24,8 @@ def make_folder(folder: Path) -> None:
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(mode=0o700, exist_ok=True)
+        with suppress(PermissionError):  # a parent that may be written, but not read
+            sync(folder.parent)  # or a power cut could take the folder, with all that is in it
 
 
 def sync(path: Path) -> None:

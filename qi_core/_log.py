@@ -3,8 +3,9 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import attrs
@@ -33,6 +34,9 @@ T = TypeVar("T")
 _FEW = 5000
 """Going through this many entries holds the event loop for a few milliseconds."""
 
+_RETAKE_SECONDS = 2
+"""Whoever takes a lease that is only being retaken has given it back by then."""
+
 
 async def storing(operation: Awaitable[T]) -> T:
     """Await a store's method, so that whatever it raises reaches the caller as a QiError."""
@@ -44,22 +48,87 @@ async def storing(operation: Awaitable[T]) -> T:
         raise StoreError(f"The session store failed: {describe(error)}") from error
 
 
-@asynccontextmanager
-async def leasing(store: SessionStore, id: str, patience: float = 0) -> AsyncIterator[None]:
-    """Hold a store's lease, waiting that many seconds for it. A cancellation still frees it."""
-    lease, deadline = AsyncExitStack(), time.monotonic() + patience
+class _Lease:
+    """A store's lease on one session.
+
+    On a store that has no `make_durable`, only leaving a lease makes appends survive a power cut.
+    The holder then leaves it and takes it again. Meanwhile it holds a second lease, the
+    placeholder, and whoever gets the session's lease in that moment sees this and gives it back.
+    """
+
+    def __init__(self, store: SessionStore, id: str) -> None:
+        self._store = store
+        self._id = id
+        self._entered = AsyncExitStack()
+        self._changing = asyncio.Lock()
+        self._is_held = False
+
+    async def take(self, patience: float) -> None:
+        await _retry_while_busy(self._take_unless_being_retaken, patience)
+        self._is_held = True
+
+    async def leave(self) -> None:
+        async with self._changing:
+            self._is_held = False
+            await storing(self._entered.aclose())
+
+    async def retake(self) -> None:
+        """Leave the lease and take it again. Raises Conflict if another has it by then."""
+        async with self._changing:
+            if not self._is_held:
+                return
+            try:
+                async with self._placeholder():
+                    await self._entered.aclose()
+                    await _retry_while_busy(self._enter, _RETAKE_SECONDS)
+            except SessionBusy:
+                raise Conflict(
+                    f"Session {self._id} was taken over by another run. "
+                    "Run again to go on from what is stored."
+                ) from None
+
+    async def _enter(self) -> None:
+        await self._entered.enter_async_context(self._store.lease(self._id))
+
+    async def _take_unless_being_retaken(self) -> None:
+        await self._enter()
+        if hasattr(self._store, "make_durable"):
+            return
+        try:
+            async with self._placeholder():
+                pass
+        except BaseException as error:
+            await uninterrupted(self._entered.aclose())
+            if isinstance(error, SessionBusy):
+                raise SessionBusy(
+                    f"Session {self._id} is in use by another run. Wait for it to end."
+                ) from None
+            raise
+
+    def _placeholder(self) -> AbstractAsyncContextManager[object]:
+        return self._store.lease(_entries.owned_id(self._id, "placeholder"))
+
+
+async def _retry_while_busy(take: Callable[[], Awaitable[None]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     while True:
         try:
-            await storing(lease.enter_async_context(store.lease(id)))
-            break
+            return await storing(take())
         except SessionBusy:
             if time.monotonic() >= deadline:
                 raise
         await asyncio.sleep(random.uniform(0.01, 0.05))
+
+
+@asynccontextmanager
+async def leasing(store: SessionStore, id: str, patience: float = 0) -> AsyncIterator[_Lease]:
+    """Hold a store's lease, waiting that many seconds for it. A cancellation still frees it."""
+    lease = _Lease(store, id)
+    await lease.take(patience)
     try:
-        yield
+        yield lease
     finally:
-        await uninterrupted(storing(lease.aclose()))
+        await uninterrupted(lease.leave())
 
 
 async def peek(store: SessionStore, id: str) -> Snapshot:
@@ -74,6 +143,17 @@ def check_format(header: Json) -> None:
             f"Session {header['id']} has format {version}, and this qi_core reads up to "
             f"{_entries.FORMAT}. Upgrade qi_core to open it."
         )
+
+
+class _Children(dict[str, "Log"]):
+    """The logs of a session's subagents. A log that is put here learns which log owns it."""
+
+    def __init__(self, owner: "Log") -> None:
+        self._owner = weakref.ref(owner)
+
+    def __setitem__(self, key: str, child: "Log") -> None:
+        child._owner = self._owner
+        super().__setitem__(key, child)
 
 
 class Log:
@@ -92,11 +172,13 @@ class Log:
         self.damage: Sequence[str] = ()
         self.by_path = False
         """Whether `store` was made just to reach a file, and so is no place for other sessions."""
-        self.children: dict[str, Log] = {}
+        self.children: dict[str, Log] = _Children(self)
         """The logs of its subagents, as far as `follow` has read them."""
         self.held = False
         self.failure: StoreError | None = None
         """What every append raises until the next `hold`."""
+        self._owner: weakref.ref[Log] | None = None
+        self._lease: _Lease | None = None
         self._linked = False
         self._tally: Tally | None = None
         self._carried: Json | None = None
@@ -167,7 +249,8 @@ class Log:
                     await child.catch_up()
                 else:
                     child = await Log.open(self.store, _entries.owned_id(self.id, id))
-                    self.children.setdefault(id, child)
+                    if id not in self.children:  # another task may have opened it meanwhile
+                        self.children[id] = child
             except SessionNotFound:
                 self.children.pop(id, None)
 
@@ -241,7 +324,8 @@ class Log:
     @asynccontextmanager
     async def hold(self, *, patience: float = 0) -> AsyncIterator[None]:
         """Take the lease and read what others have appended. Only the holder may append."""
-        async with leasing(self.store, self.id, patience):
+        async with leasing(self.store, self.id, patience) as lease:
+            self._lease = lease
             await self.catch_up()
             self.check_not_trashed()
             await self.add_up()
@@ -252,18 +336,55 @@ class Log:
             finally:
                 self.held = False
 
-    async def confirm_lease(self) -> None:
-        """Raise Conflict if the session, or its owner, was held here and is taken over.
+    async def start_call(self, call_id: str, *, record: bool, durable: bool) -> None:
+        """Do what must come just before a tool runs. If this raises, the tool must not run.
 
-        Only a lease that expires can be.
+        `record` stores that the call has started, and `durable` makes the log survive a power
+        cut. A subagent's call is found through its owner's log, so that is treated alike.
+        Raises Conflict if either session has been taken over.
         """
-        if confirm := getattr(self.store, "_confirm_lease", None):
+        if record:
+            await self.append(_entries.tool_started(call_id))
+        owner = self._owner() if self._owner else None
+        logs = [owner, self] if owner else [self]
+        try:
+            if durable:
+                for log in logs:
+                    await log.save()
+                    await uninterrupted(storing(log._make_durable()))
+            for log in logs:  # last, since a stall may have come during any of the above
+                await storing(log._confirm_lease())
+        except StoreError as error:
+            self.failure = error
+            raise
+
+    async def _make_durable(self) -> None:
+        if not (self.held and self._lease):
+            return  # leaving the lease has done it
+        if make_durable := getattr(self.store, "make_durable", None):
+            await make_durable(self.id)
+            return
+        async with self._writing:
             try:
-                for id in (self.id, self.header.get("owner")):
-                    await confirm(id)
-            except StoreError as error:
+                await self._lease.retake()
+            except StoreError as error:  # the lease may be gone, so nothing more may be appended
                 self.failure = error
                 raise
+
+    async def _confirm_lease(self) -> None:
+        if not self.held:
+            return
+        if confirm_lease := getattr(self.store, "confirm_lease", None):
+            await confirm_lease(self.id)
+        elif self.stored:
+            # An append of nothing is refused as any other would be after a takeover.
+            async with self._writing:
+                await uninterrupted(
+                    self.store.append(self.id, [], expect=len(self.tree), summary=self.summary())
+                )
+
+    async def confirm_lease(self) -> None:
+        await self.start_call("", record=False, durable=False)
 
     def check_not_trashed(self) -> None:
         """What is added to a session in the trash would be purged with it."""

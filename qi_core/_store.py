@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import attrs
@@ -121,10 +122,10 @@ class SessionStore(Protocol):
     otherwise, and `StoreError` when the storage fails. It must not block the event loop,
     and must bound its own waits: a run that is aborted still waits for its last write.
 
-    Later abilities come as optional methods, never as required ones. There are two:
-    `list_matching` (see `SearchableStore`), and `file_of(id) -> Path | None`, which gives
-    `Session.file`. `qi_core.testing.store_checks` tests this contract, except for the power cut,
-    the bounded waits and the event loop.
+    Later abilities come as optional members, never as required ones: see `DurableStore`,
+    `LeaseCheckingStore`, `LocalStore` and `SearchableStore`. A store may also have
+    `file_of(id) -> Path | None`, which gives `Session.file`. `qi_core.testing.store_checks` tests
+    this contract, except for the power cut, the bounded waits and the event loop.
     """
 
     async def create(
@@ -148,7 +149,7 @@ class SessionStore(Protocol):
 
         Raises `Conflict`, and adds nothing, unless the session has exactly `expect` entries.
         That must hold between writers that have no lease, too. A kill during the call may leave
-        the first part of the batch.
+        the first part of the batch. An empty batch is checked like any other.
         """
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
@@ -197,6 +198,48 @@ class SearchableStore(SessionStore, Protocol):
 
         A session matches if `text`, which is casefolded, is in `content.casefold()` for an entry
         whose `content` is a string. Returning too many is harmless: the caller checks each.
+        """
+
+
+@runtime_checkable
+class DurableStore(SessionStore, Protocol):
+    """A store that can make a session survive a power cut while its lease is held.
+
+    The runtime needs that before each tool call that changes something or was approved. On a
+    store without this method, it leaves the lease and takes it again, which takes longer.
+    """
+
+    async def make_durable(self, id: str) -> None:
+        """Return once the session's entries and blobs would survive a power cut.
+
+        The caller holds the lease, and keeps it. A store whose every write is durable does nothing.
+        """
+
+
+@runtime_checkable
+class LeaseCheckingStore(SessionStore, Protocol):
+    """A store that can tell a holder whether its lease has been taken over.
+
+    The runtime asks just before each tool call. On a store without this method, it appends an
+    empty batch instead, which is refused once the new holder has appended anything.
+    """
+
+    async def confirm_lease(self, id: str) -> None:
+        """Raise `Conflict` if the lease that the caller took has passed to another holder.
+
+        A store whose leases last as long as their holders does nothing.
+        """
+
+
+@runtime_checkable
+class LocalStore(SessionStore, Protocol):
+    """A store that keeps sessions in files on this machine."""
+
+    @property
+    def location(self) -> Path:
+        """The absolute path of its folder or file, which need not exist yet.
+
+        `load_runtime` hides it from sandboxed commands, which could otherwise approve themselves.
         """
 
 

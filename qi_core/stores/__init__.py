@@ -1,7 +1,10 @@
 """Places to keep sessions, and what a `SessionStore` of your own takes and returns."""
 
 from qi_core._store import (
+    DurableStore,
+    LeaseCheckingStore,
     Listing,
+    LocalStore,
     Page,
     Query,
     SearchableStore,
@@ -16,8 +19,11 @@ from qi_core.stores._sqlite import SqliteStore
 from qi_core.stores._urls import open_store
 
 __all__ = [
+    "DurableStore",
     "JsonlStore",
+    "LeaseCheckingStore",
     "Listing",
+    "LocalStore",
     "MemoryStore",
     "Page",
     "PostgresStore",

@@ -63,6 +63,11 @@ class JsonlStore(Closing):
     def __repr__(self) -> str:
         return f"JsonlStore({str(self._folder.path)!r})"
 
+    @property
+    def location(self) -> Path:
+        """The folder, as an absolute path."""
+        return self._folder.path
+
     def file_of(self, id: str) -> Path | None:
         """Return the file that holds a session, if there is one."""
         state = self._states.get(check_id(id))
@@ -253,6 +258,18 @@ class JsonlStore(Closing):
                 self._leases.pop(id).close()
                 lease.remove()
                 lease.close()
+
+    async def confirm_lease(self, id: str) -> None:
+        """Do nothing, since a lease lasts as long as its holder."""
+
+    async def make_durable(self, id: str) -> None:
+        """Sync the session's file to the disk. Its blobs were synced when they were put."""
+
+        def sync() -> None:
+            with self._write_lock(id):  # or an update could move the file meanwhile
+                _disk.sync(self._path(id))
+
+        await self._in_thread(sync)
 
     async def put_blob(self, id: str, data: bytes) -> str:
         """Keep bytes for a session that need not exist yet. Returns their SHA-256, in hex."""

@@ -116,6 +116,12 @@ class MemoryStore(Closing):
         finally:
             self._leased.remove(id)
 
+    async def confirm_lease(self, id: str) -> None:
+        """Do nothing, since a lease lasts as long as its holder."""
+
+    async def make_durable(self, id: str) -> None:
+        """Do nothing, since nothing in memory can survive a power cut."""
+
     async def put_blob(self, id: str, data: bytes) -> str:
         """Keep bytes for a session that need not exist yet. Returns their SHA-256, in hex."""
         digest = await _bulk.digest(data)

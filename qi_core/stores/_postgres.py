@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qi_core._json import dumps, loads
 from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
@@ -82,7 +82,7 @@ _ADD_ENTRIES = """added AS (
         string_to_array(convert_from(:entries, 'UTF8'), chr(10)),
         string_to_array(convert_from(:trigrams, 'UTF8'), chr(10), '')
     ) WITH ORDINALITY AS given (entry, trigrams, place)
-) SELECT key FROM session"""
+) SELECT current_setting('synchronous_commit') = 'off' FROM session"""
 
 _CREATE = f"""WITH session AS (
     INSERT INTO qi_sessions VALUES (
@@ -97,6 +97,10 @@ _APPEND = f"""WITH session AS (
     RETURNING key
 ), {_ADD_ENTRIES}"""
 
+# A commit that waits for the disk takes every earlier commit with it, but only if it has written.
+_FLUSH = f"""UPDATE qi_sessions SET revision = revision WHERE {_NAMED}
+    RETURNING set_config('synchronous_commit', 'on', TRUE)"""
+
 _TAKE_LEASE = f"""WITH taken AS (
     INSERT INTO qi_leases AS held VALUES (:namespace, :id, :token, {_EXPIRY})
     ON CONFLICT (namespace, id) DO UPDATE SET token = excluded.token, expires = excluded.expires
@@ -110,6 +114,20 @@ _RENEW_LEASE = f"""UPDATE qi_leases SET expires = {_EXPIRY}
 _MATCHING = """key IN (
     SELECT session FROM qi_entries
     WHERE trigrams IS NOT NULL AND (trigrams @> :sought::smallint[] OR trigrams @> '{-1}'))"""
+
+
+class _Moment(NamedTuple):
+    """A time by two clocks: one stands still while the machine sleeps, and one can be set back."""
+
+    monotonic: float
+    wall: float
+
+    @classmethod
+    def now(cls) -> "_Moment":
+        return cls(time.monotonic(), time.time())
+
+    def age(self) -> float:
+        return max(time.monotonic() - self.monotonic, time.time() - self.wall)
 
 
 class PostgresStore(Closing):
@@ -148,8 +166,10 @@ class PostgresStore(Closing):
         self._db = Database(dsn, MIGRATIONS, size=pool_size, seconds=timeout)
         self._tokens: dict[str, str] = {}
         """The sessions leased here, each with the token in its row."""
-        self._sure_until: dict[str, float] = {}
-        """For each of them: when, by the monotonic clock, another could first take it."""
+        self._renewed: dict[str, _Moment] = {}
+        """When each of those leases was last taken or renewed."""
+        self._unflushed: set[str] = set()
+        """Those of them that have a commit for which the server did not wait for its disk."""
 
     def __repr__(self) -> str:
         return f"<PostgresStore on {self._db.name}, namespace {self._namespace!r}>"
@@ -259,7 +279,7 @@ class PostgresStore(Closing):
         async def take() -> None:
             nonlocal renewing
             seconds = self._lease_seconds
-            self._sure_until[id] = time.monotonic() + seconds
+            self._renewed[id] = _Moment.now()
             [(taken, version)] = await self._run(_TAKE_LEASE, id, token=token, seconds=seconds)
             if not taken:
                 raise _refusals.busy(id, f" If it has died, that takes up to {seconds:g} s.")
@@ -275,7 +295,23 @@ class PostgresStore(Closing):
                     await uninterrupted(self._free(id, token, renewing))
             finally:
                 del self._tokens[id]
-                self._sure_until.pop(id, None)
+                self._renewed.pop(id, None)
+                self._unflushed.discard(id)
+
+    async def confirm_lease(self, id: str) -> None:
+        """Raise `Conflict` if the lease is lost. Only one that may have expired is looked up."""
+        if id in self._renewed and self._renewed[id].age() >= self._lease_seconds:
+            await self._renew(id)
+
+    async def make_durable(self, id: str) -> None:
+        """Wait for the server's disk, if `synchronous_commit` is off. Otherwise each write has."""
+        if id in self._unflushed:
+            self._unflushed.discard(id)
+            try:
+                await self._run(_FLUSH, id)
+            except BaseException:
+                self._unflushed.add(id)
+                raise
 
     async def put_blob(self, id: str, data: bytes) -> str:
         """Keep bytes for a session that need not exist yet. Returns their SHA-256, in hex."""
@@ -339,7 +375,10 @@ class PostgresStore(Closing):
 
         values.update(await _bulk.in_thread_if(_bulk.are_large(entries), columns))
         values.update(expect=expect, revision=expect + len(entries), summary=_sql.text(summary))
-        return bool(await self._run(statement, id, **values))
+        rows = await self._run(statement, id, **values)
+        if rows == [(True,)] and id in self._tokens:
+            self._unflushed.add(id)
+        return bool(rows)
 
     async def _keep(self, id: str) -> None:
         while True:
@@ -348,15 +387,10 @@ class PostgresStore(Closing):
                 await self._renew(id)
 
     async def _renew(self, id: str) -> None:
-        seconds, began = self._lease_seconds, time.monotonic()
+        seconds, began = self._lease_seconds, _Moment.now()
         if not await self._run(_RENEW_LEASE, id, token=self._tokens[id], seconds=seconds):
             raise self._taken_over(id)
-        self._sure_until[id] = began + seconds
-
-    async def _confirm_lease(self, id: str) -> None:
-        """Raise Conflict if a lease is lost. This asks the server only if it may have run out."""
-        if id in self._sure_until and time.monotonic() >= self._sure_until[id]:
-            await self._renew(id)
+        self._renewed[id] = began
 
     def _taken_over(self, id: str) -> Conflict:
         return Conflict(
@@ -368,9 +402,12 @@ class PostgresStore(Closing):
         renewing.cancel()
         await asyncio.wait([renewing])
         statement = f"DELETE FROM qi_leases WHERE {_NAMED} AND token = :token"
-        with suppress(StoreError, TimeoutError):  # the turn is stored, and the lease expires anyway
-            async with asyncio.timeout(self._lease_seconds):
-                await self._run(statement, id, token=token)
+        try:
+            await self.make_durable(id)
+        finally:
+            with suppress(StoreError, TimeoutError):  # the lease expires anyway
+                async with asyncio.timeout(self._lease_seconds):
+                    await self._run(statement, id, token=token)
 
 
 def _trigrams(text: bytes) -> str | None:

@@ -86,6 +86,11 @@ class SqliteStore(Closing):
     def __repr__(self) -> str:
         return f"SqliteStore({str(self._db.path)!r}, namespace={self._namespace!r})"
 
+    @property
+    def location(self) -> Path:
+        """The database file, as an absolute path."""
+        return self._db.path
+
     async def aclose(self) -> None:
         """Close the connections, as is needed before a fork. Another use opens them again."""
         await self._db.aclose()
@@ -207,6 +212,13 @@ class SqliteStore(Closing):
                 self._leased.remove(id)
                 lock.remove()
                 lock.close()
+
+    async def confirm_lease(self, id: str) -> None:
+        """Do nothing, since a lease lasts as long as its holder."""
+
+    async def make_durable(self, id: str) -> None:
+        """Sync the database's write-ahead log to the disk."""
+        await self._db.sync()
 
     async def put_blob(self, id: str, data: bytes) -> str:
         """Keep bytes for a session that need not exist yet. Returns their SHA-256, in hex."""
