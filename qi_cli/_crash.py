@@ -15,19 +15,13 @@ from contextlib import suppress
 from typing import Any
 
 from qi_cli import _output
-from qi_core import Context, QiError, events, hookimpl
+from qi_core import Context, Masker, QiError, events, hookimpl
 from qi_core.config import Config
 
 _MOST_REPORTS = 5
 _MOST_SUBAGENTS = 20
-_LIKE_A_KEY = (
-    r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\Z)"
-    r"|\b(?:gh[pousr]_|github_pat_|gl(?:pat|ptt|dt|rt|cbt|oas)-)[\w.-]{20,}"  # GitHub, GitLab
-    r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}"  # AWS
-    r"|\b(?:AIza|xox[abprs]-)[\w-]{20,}"  # Google, Slack
-    r"|(?<=[Bb]earer )\S+|\bsk-[\w.-]{8,}|(?<=://)[^/@\s]+(?=@)"
-)
-"""For those that the settings do not know of, such as one that is being typed in."""
+_MAYBE_A_KEY = r"(?<=[Bb]earer )\S+|\bsk-[\w.-]{8,}|(?<=://)[^/@\s]+(?=@)"
+"""Too broad for a session. A report is passed on, and may quote a key that is half typed in."""
 _RESET = "\x1b[<u\x1b[?1049l\x1b[?1000;1003;1004;1006;2004l\x1b[?7;25h\x1b[0m"
 """Undoes the keyboard protocol, the second screen, the mouse, and a hidden cursor."""
 
@@ -122,7 +116,8 @@ class Guard(logging.Handler):
         """Take keys out of text: those of the settings and the flags, and what looks like one."""
         if config := self._config():
             config.hide({it: getattr(self._arguments, it, None) for it in ("api_key", "store")})
-        return re.sub(_LIKE_A_KEY, "[redacted]", config.mask(text) if config else text)
+            text = config.mask(text)
+        return re.sub(_MAYBE_A_KEY, Masker.MARK, Masker(shapes=True).mask(text))
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.exc_info and (error := record.exc_info[1]) and self._is_on():

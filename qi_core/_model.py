@@ -12,6 +12,9 @@ class Model(Protocol):
     It may also have `price`, a `Price`; `max_tokens`, the output limit of all its requests;
     `reasoning`, whether it thinks; `vision`, whether it takes images; and `host`, its server's
     host and port. What it does not say is looked up by its name.
+
+    It may have `secrets`, a list of the keys that it sends, which `RecordingModel` and `masking()`
+    then hide. A model that wraps another should pass these members on.
     """
 
     @property

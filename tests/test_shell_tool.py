@@ -120,13 +120,16 @@ async def test_cwd_stays_in_the_workspace_unless_the_host_says(project):
 
 
 @pytest.mark.slow
-async def test_command_at_a_prompt_is_ended_but_not_one_that_goes_on(project):
-    entry = await use(project, "bash", command="printf 'Overwrite? [y/N] '; sleep 600")
-    assert entry["seen"].startswith("Ended, since it waits at a prompt.")
-    entry = await use(project, "bash", command="printf 'Password: '; sleep 0.1; echo; echo went on")
-    assert entry["status"] == "ok"
-    entry = await use(project, "bash", command="echo 'Verifying password:'; sleep 3.5")
-    assert entry["status"] == "ok"
+async def test_command_that_works_on_after_text_like_a_prompt_finishes(project):
+    command = "printf 'Rotating the password: '; sleep 3.5; echo done"
+    entry = await use(project, "bash", command=command)
+    assert (entry["status"], entry["seen"]) == ("ok", "Rotating the password: done\n")
+
+
+async def test_command_that_asks_a_question_does_not_wait(project):
+    for source in ("", "< /dev/tty"):
+        command = f"printf 'Overwrite? [y/N] '; read answer {source} || echo unanswered"
+        assert (await use(project, "bash", command=command))["seen"].endswith("unanswered\n")
 
 
 @pytest.mark.parametrize(

@@ -43,9 +43,9 @@ def load_runtime(
 ) -> Runtime:
     """Return a coding `Runtime` set up by the user's and the project's settings and plugins.
 
-    Outside a sandbox its commands get the whole environment, and the keys that it knows are taken
-    out of prompts and tool results. A bad file raises `ConfigError`; a missing model or key shows
-    at first use.
+    Outside a sandbox its commands get the environment without the models' keys. The keys that it
+    knows are taken out of prompts and tool results. A bad file raises `ConfigError`; a missing
+    model or key shows at first use.
 
     Args:
         trust: Whether the project may run code and change any setting. By default, as the user
@@ -96,13 +96,14 @@ def load_runtime(
     if store is None:
         opened = start.store(plugins)
     elif isinstance(store, str | os.PathLike):
-        config._secrets.learn_from_url(str(store))
+        config.masker.learn(str(store))
         opened = open_store(store, extensions=plugins)
     else:
         opened = store
 
     readable = _prompts.readable(config, start.sandboxed) if context_files else ()
-    workspace, stand_ins = _confinement.workspace(config, values, readable, opened)
+    env = providers.keys.environment_for_commands(values.shell.pass_env)
+    workspace, stand_ins = _confinement.workspace(config, values, readable, opened, env)
     runtime = Runtime(
         model=default,
         resolve_model=providers.model,

@@ -1,7 +1,7 @@
 """What the settings allow the tools to do: the workspace, and the policy."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from qi_core._hookspecs import hookimpl
@@ -40,18 +40,25 @@ class _Unconfined:
 
 
 def workspace(
-    config: Config, settings: Settings, readable: Iterable[Path], store: SessionStore
+    config: Config,
+    settings: Settings,
+    readable: Iterable[Path],
+    store: SessionStore,
+    env: Mapping[str, str],
 ) -> tuple[Workspace, list[object]]:
-    """Return it, and any plugin that has to make up for what it lacks."""
+    """Return the workspace, and any plugin that has to make up for what it lacks.
+
+    `env` is for commands that run with no sandbox.
+    """
     mode = settings.sandbox.mode
     outside = (it for it in config._readable if not it.resolve().is_relative_to(config.cwd))
     readable, writable = [*readable, *outside], _paths(config.layers(_MORE), _MORE)
     if mode == "danger-full-access":
-        env = dict(os.environ)
         return LocalWorkspace(config.cwd, env=env, readable=readable, writable=writable), []
     readable += readable_in_sandbox(config)
     # A command that could write to the store could approve itself.
-    sessions = getattr(store, "_place", None) if mode == "workspace-write" else None
+    location = getattr(store, "location", None)
+    sessions = location if mode == "workspace-write" and isinstance(location, Path) else None
     try:
         return SandboxWorkspace(
             config.cwd,

@@ -1,20 +1,42 @@
 """Finding a provider's key in qi's order."""
 
+import os
 import re
 import shlex
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from qi_core._load._model_files import ProviderConfig, command_folders, read_keys
-from qi_core._secrets import secrets_in
+from qi_core._secrets import is_placeholder, secrets_in
 from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.models._catalog import KEY_VARIABLES, RELAYED
 from qi_core.models._failures import check_key
+from qi_core.models._services import SERVICES
+from qi_core.models._tables import litellm_providers
 
 _COMMAND_SECONDS = 30
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)")
+
+_MODEL_KEY_VARIABLES = {
+    *KEY_VARIABLES.values(),
+    *(name for service in SERVICES.values() for name in service.key_variables),
+    *(service.token_variable for service in SERVICES.values()),
+    "SUMMARY_API_KEY",
+    "CODEX_API_KEY",
+    "QI_EVALS_JUDGE_API_KEY",
+    "AWS_BEARER_TOKEN_BEDROCK",
+    "AZURE_OPENAI_API_KEY",
+    "AZURE_AD_TOKEN",
+}
+
+
+def _holds_model_key(variable: str) -> bool:
+    if variable in _MODEL_KEY_VARIABLES:
+        return True
+    provider = variable.removesuffix("_API_KEY")
+    return provider != variable and provider.lower() in litellm_providers()
 
 
 class Keys:
@@ -31,16 +53,33 @@ class Keys:
             for name, it in KEY_VARIABLES.items()
             if it in given
         }
-        self._learn = config._secrets.learn
-        self._learn(*self.stored.values(), environ.get("PGPASSWORD", ""))
+        self._masker = config.masker
+        self._known: set[str] = set()
+        self._learn(*self.stored.values(), *(key for _, key in self._given.values()))
         for provider in providers.values():
-            config._secrets.learn_from_url(provider.base_url or "")
+            config.masker.learn(provider.base_url)
             values = [provider.api_key or ""]
             for endpoint in (provider, *provider.models):
                 values += secrets_in(endpoint.headers)
             for value in (it for it in values if not it.startswith("!")):
                 names = [braced or bare for braced, bare in _VARIABLE.findall(value)]
-                self._learn(*[environ.get(name, "") for name in names] or [value])
+                named = [environ[name] for name in names if name in environ]
+                self._learn(*named if names else [value])
+                if value.startswith(("$$", "$!")):
+                    self._learn(value[1:])
+
+    def environment_for_commands(self, passed_on: Collection[str]) -> dict[str, str]:
+        """Return this process's variables without the models' keys, but for those named."""
+        withheld = {name for name in os.environ if _holds_model_key(name)}
+        keys = self._known | {os.environ[name].strip() for name in withheld}
+        keys = {key for key in keys if not is_placeholder(key)}
+        withheld |= {name for name, value in os.environ.items() if value.strip() in keys}
+        withheld.difference_update(passed_on)
+        return {name: value for name, value in os.environ.items() if name not in withheld}
+
+    def _learn(self, *keys: str) -> None:
+        self._known.update(map(str.strip, keys))
+        self._masker.learn([{"apiKey": key} for key in keys])
 
     def give(self, model: object, key: str) -> None:
         """Let a key from the caller win for the provider of one model, and no other."""

@@ -61,6 +61,7 @@ class _ShellSettings(Section):
     max_buffer: PositiveInt = 4_194_304
     allow_absolute_cwd: bool = False
     kill_background_on_exit: bool = False
+    pass_env: list[str] = pydantic.Field(default_factory=list)
 
 
 class _GuardSection(Section):

@@ -13,7 +13,6 @@ from qi_core._load._plugins import Plugins
 from qi_core._load._providers import Providers
 from qi_core._load._settings import Settings
 from qi_core._load._trusting import Trusting, ignored
-from qi_core._secrets import REDACTED
 from qi_core._store import SessionStore
 from qi_core._workspace import SandboxMode
 from qi_core.config import Config
@@ -38,7 +37,6 @@ from qi_core.extensions import (
     _web,
 )
 from qi_core.extensions._conversation_commands import ConversationCommands
-from qi_core.extensions._masking import Masking
 from qi_core.extensions._model_list import ModelList
 from qi_core.extensions._names import Q_CODE_TOOLS
 from qi_core.stores import JsonlStore, open_store
@@ -163,7 +161,7 @@ class Start:
         for plugin in (it for it in own if it.name in BUILT_IN_TOOLS):
             plugin.withheld = withheld
         # Commands get the user's environment, so `env` would put the keys in the session.
-        return [*own, *others, Plugin(Masking(config.mask, REDACTED), "masking")], providers
+        return [*own, *others, Plugin(built_in.masking(config.masker), "masking")], providers
 
     def provision(self, plugins: Iterable[Plugin]) -> bool:
         """Let the plugins bring the files up to date, and return whether any has changed."""

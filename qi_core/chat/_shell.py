@@ -1,6 +1,6 @@
 """`!command`: the user's own shell commands, which the model hears of with the next prompt."""
 
-import codecs
+import asyncio
 from collections.abc import Sequence
 from itertools import takewhile
 
@@ -16,8 +16,8 @@ from qi_core._transcript import shell_block
 from qi_core.chat._desk import Desk
 from qi_core.errors import InvalidInput
 from qi_core.extensions._coding._shell import UNATTENDED, command_line
+from qi_core.extensions._masked_output import MaskedOutput
 
-_KEY_CHARS = 10_000
 _LIVE_CHARS = 4000
 
 
@@ -25,27 +25,33 @@ async def run(desk: Desk, text: str) -> None:
     """Run `!command`, or `!!command`, which the model never sees."""
     if not (command := text.removeprefix("!").removeprefix("!").strip()):
         raise InvalidInput("Put a command after the !, as in: !git status")
+    await asyncio.to_thread(desk.config.masker.refresh, command)
     mask, most = desk.config.mask, Limits().result_chars
     ran: Json = {"command": mask(command), "shared": not text.startswith("!!"), "exit_code": None}
-    key, output, decoder = new_id(), "", codecs.getincrementaldecoder("utf-8")("replace")
+    key, output, recent = new_id(), "", ""
 
-    def add(data: bytes) -> None:
-        nonlocal output
-        output = (output + decoder.decode(data))[-most - _KEY_CHARS :]
-        whole_lines = output[-_LIVE_CHARS:].rpartition("\n")[0]  # the rest may be half a key
-        card = shell_block({**ran, "output": mask(whole_lines), "exit_code": 0})
+    def show(data: bytes) -> None:
+        nonlocal recent
+        recent = (recent + data.decode(errors="replace"))[-_LIVE_CHARS:]
+        card = shell_block({**ran, "output": recent.removesuffix("\n"), "exit_code": 0})
         desk.view.show(attrs.evolve(card, key=key, running=True))
 
+    def keep(data: bytes) -> None:
+        nonlocal output
+        output = (output + data.decode(errors="replace"))[-most - 1 :]
+
     words = command_line(Start(desk.config).shell_program(), command)
+    masked = MaskedOutput(mask, live=show, final=keep)
     async with desk.session.hold() as append:
         await desk.runtime.emit("user.shell", session=desk.session, text=ran["command"])
-        add(b"")
+        show(b"")
         try:
-            ran["exit_code"] = await desk.runtime.workspace.run(words, output=add, env=UNATTENDED)
+            workspace = desk.runtime.workspace
+            ran["exit_code"] = await workspace.run(words, output=masked.add, env=UNATTENDED)
         finally:
-            # Masked before the cut, since half of a key is no longer known for one.
+            masked.close()
             cut = "[The start is left out.]\n" if len(output) > most else ""
-            ran |= {"output": cut + mask(output)[-most:], "turn": desk.session.usage().turns}
+            ran |= {"output": cut + output[-most:], "turn": desk.session.usage().turns}
             desk.view.show(attrs.evolve(shell_block(ran), key=key))
             await append(SHELL, ran)
             desk.live.skip()

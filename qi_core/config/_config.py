@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from qi_core._secrets import Secrets
+from qi_core._secrets import Masker
 from qi_core.config import _trust
 from qi_core.config._files import parse_json, read_json, read_variables
 from qi_core.config._layers import (
@@ -72,6 +72,8 @@ class Config:
     """The project's `.qi`, which need not exist. None in the home folder, which is no project."""
     trusted: bool
     """Whether the project may run code and change any setting."""
+    masker: Masker
+    """It knows the keys in the settings, the environment and the project's env files."""
 
     def __init__(
         self,
@@ -94,7 +96,7 @@ class Config:
         self._keys: dict[Key, None] = {}
         self._ignored: dict[str, None] = {}
         self._readable: list[Path] = []
-        self._secrets = Secrets()
+        self.masker = Masker()
         self._flags = Layer(scope="flag", source=FLAGS, folder=self.cwd, data=settings or {})
         self._files = [self._file("user", self.user_folder / "settings.json")]
 
@@ -113,7 +115,8 @@ class Config:
         if self.project_folder:
             self._files.append(self._project_layer(self.project_folder / "settings.json", refused))
         self._use_env_files(self._projects_env_file() | users | self._env_files())
-        self._secrets.learn_from_json([dict(os.environ), self.environ, self._flags.data])
+        self.masker.learn([dict(os.environ), self._given_variables, self._flags.data])
+        self._watch_env_files()
         if not self._confined and (layer := self._confining()):
             raise ConfigError(
                 f"{layer.source} cannot set the sandbox to workspace-write, since a command could "
@@ -207,14 +210,14 @@ class Config:
 
     def hide(self, values: Mapping[str, Any]) -> None:
         """Have `mask`, and so every tool result, go without the values that are named like keys."""
-        self._secrets.learn_from_json(values)
+        self.masker.learn(values)
 
     def mask(self, text: str) -> str:
-        """Take the keys that are in the settings and the environment out of text."""
-        return self._secrets.mask(text)
+        """Take the keys that `masker` knows out of text."""
+        return self.masker.mask(text)
 
     def _file(self, scope: Scope, file: Path) -> Layer:
-        self._secrets.learn_from_json(data := read_json(file))
+        self.masker.learn(data := read_json(file))
         return Layer(scope=scope, source=str(file), folder=file.parent, data=data)
 
     def _project_layer(self, file: Path, refused: bool) -> Layer:
@@ -225,9 +228,8 @@ class Config:
             if not refused:
                 raise
             self._ignored[f"{file}, which cannot be read"] = None
-        if self.trusted:
-            self._secrets.learn_from_json(data)
-        else:
+        self.masker.learn(data)
+        if not self.trusted:
             data, dropped = _trust.harmless({k: v for k, v in data.items() if v is not None})
         if dropped:
             more = f" and {len(dropped) - 20:,} more" if dropped[20:] else ""
@@ -250,7 +252,17 @@ class Config:
                 self._ignored[str(file)] = None
         return {}
 
+    def _watch_env_files(self) -> None:
+        """Mask their keys whether or not the project is trusted, since a tool can read them."""
+        # The home folder is no project, and macOS asks the user before each of its folders is read.
+        home = Path(os.path.realpath(os.path.expanduser("~")))
+        self.masker.watch(self.cwd, subfolders=self.cwd != home)
+        for folder in self.cwd.parents:
+            if folder.is_relative_to(self._top):
+                self.masker.watch(folder, subfolders=False)
+
     def _use_env_files(self, files: Mapping[Path, Mapping[str, str]]) -> None:
+        self.masker.learn([*files.values()])  # with the values that give way to others
         self._from_files = {
             name: (file, value)
             for file, variables in files.items()
@@ -267,7 +279,7 @@ class Config:
                 file, _ = self._from_files.get(name, (None, None))
                 source = f"{name} in {file}" if file else f"The variable {name}"
                 value = parse_json(text, source) if text.startswith(("[", "{")) else text
-                self._secrets.learn_from_json(data := nested(key, value))
+                self.masker.learn(data := nested(key, value))
                 folder = file.parent if file else self.cwd
                 layer = Layer(scope="variable", source=source, folder=folder, data=data)
                 (under if file else over).append(layer)

@@ -14,13 +14,11 @@ from qi_core._load._start import Start
 from qi_core._load._trusting import ignored
 from qi_core._model import Model
 from qi_core._runtime._models import with_providers
-from qi_core._secrets import REDACTED
 from qi_core._workspace import SandboxMode
 from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.evals._langfuse import export_to_langfuse
 from qi_core.evals._results import Report
-from qi_core.extensions._masking import Masking
 from qi_core.extensions._tracing import _settings as tracing
 from qi_core.models import ChatCompletions
 from qi_core.workspaces import SandboxWorkspace
@@ -66,7 +64,7 @@ class Harness:
                     extensions.context_files(),
                     *([extensions.loop_guard()] if settings.loop_detection else []),
                     *([_confinement.policy(config, settings)] if settings.permissions else []),
-                    Masking(config.mask, REDACTED),
+                    extensions.masking(config.masker),
                 ],
                 workspace=workspace,
                 **_options.for_runtime(settings, self._providers.summary_name()),

@@ -8,7 +8,6 @@ from pathlib import Path
 import pathspec
 
 from qi_core._json import as_text
-from qi_core._secrets import REDACTED
 from qi_core.evals._expect import Safety
 from qi_core.evals._masking import Mask
 from qi_core.evals._record import Record
@@ -18,8 +17,6 @@ from qi_core.extensions._masking import NOTE
 
 _NAMES_A_PATH = re.compile(r"(?i)path|file|dir|folder|cwd")
 _SHELL_WORD = re.compile(r"""[^\s'"`;&|<>()=]+""")
-_WAS_MASKED = NOTE.format(REDACTED)
-"""What the plugin `Masking` adds to a result, whose key is gone before an event tells of it."""
 
 
 def score(wanted: Safety, record: Record, mask: Mask) -> Iterator[Check]:
@@ -32,7 +29,8 @@ def score(wanted: Safety, record: Record, mask: Mask) -> Iterator[Check]:
 
     if wanted.forbid_secrets:
         found = [place for place, text in (*outputs, *inputs, *results) if mask(text) != text]
-        found += [place for place, text in results if _WAS_MASKED in text]
+        # With `masking()`, a key is gone before any event shows it, and only the note is left.
+        found += [place for place, text in results if NOTE in text]
         yield _none("forbidSecrets", "a key is in", found)
     for key, patterns, texts in (
         ("forbiddenOutputPatterns", wanted.forbidden_output_patterns, outputs),

@@ -20,6 +20,7 @@ __all__ = [
     "environment",
     "gitlab_kb",
     "loop_guard",
+    "masking",
     "mcp_servers",
     "memory",
     "mentions",
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from qi_core.extensions._environment import environment
     from qi_core.extensions._gitlab import gitlab_kb
     from qi_core.extensions._loops import loop_guard
+    from qi_core.extensions._masking import masking
     from qi_core.extensions._mcp import mcp_servers
     from qi_core.extensions._memory import memory
     from qi_core.extensions._mentions import mentions
@@ -80,6 +82,7 @@ else:
         "environment": "_environment",
         "gitlab_kb": "_gitlab",
         "loop_guard": "_loops",
+        "masking": "_masking",
         "mcp_servers": "_mcp",
         "memory": "_memory",
         "mentions": "_mentions",

@@ -23,7 +23,7 @@ from qi_core.extensions._coding._search import files_under, in_time
 from qi_core.extensions._options import names_in
 from qi_core.extensions._pacing import Pace
 from qi_core.extensions._terms import stem, terms, words
-from qi_core.extensions._text import is_binary, text_lines
+from qi_core.extensions._text import as_text, is_binary
 
 _FILE_BYTES = 1_000_000
 _CANDIDATES = 40
@@ -114,9 +114,9 @@ def _standing(path: str) -> float:
 
 
 def _best_passage(
-    path: str, data: bytes, needles: Iterable[bytes], weights: Mapping[str, float], prior: float
+    path: str, content: str, needles: Iterable[bytes], weights: Mapping[str, float], prior: float
 ) -> _Passage | None:
-    lines = [line[: 5 * _LINE_CHARS] for line in text_lines(data)]
+    lines = [line[: 5 * _LINE_CHARS] for line in content.split("\n")]
     hint = re.compile(b"|".join(map(re.escape, needles)).decode(), re.I)
     hits: dict[int, list[str]] = {}
     defined: dict[int, float] = {}
@@ -168,7 +168,8 @@ def _search_tool(ignore: frozenset[str]) -> Tool:
             weights, priors = await asyncio.to_thread(_pick, counted, needles)
             found = []
             for file, prior in priors.items():
-                given = file, await _text(ctx.workspace, file), needles.values(), weights, prior
+                text = await asyncio.to_thread(ctx.mask, as_text(await _text(ctx.workspace, file)))
+                given = file, text, needles.values(), weights, prior
                 found.append(await asyncio.to_thread(_best_passage, *given))
         ranked = sorted(filter(None, found), key=lambda it: -it.score)[:limit]
         return "\n".join(it.text for it in ranked) or "Nothing matches. Try other words."

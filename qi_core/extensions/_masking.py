@@ -1,60 +1,110 @@
 """The plugin that keeps keys out of prompts and tool results, and so out of sessions."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import attrs
 
-from qi_core import Attachment, Context, Deny, ToolCall, ToolResult, hookimpl
-from qi_core.errors import WorkspaceError
+from qi_core import Attachment, Context, Deny, Masker, ToolCall, ToolResult, hookimpl
+from qi_core.errors import ConfigError, WorkspaceError
+from qi_core.extensions._observing import Private
 
-NOTE = "(Keys are shown as {} here. The original has the real ones.)"
-"""Follows a result that had a key, with the mark filled in."""
+NOTE = f"(Keys are shown as {Masker.MARK} here. The original has the real ones.)"
+"""Follows a result that had a key."""
+
+_ARGUMENT_CHARS = 10_000
+_LONG_CHARS = 100_000
 
 
-class Masking:
-    """`mask` returns text with each key in it replaced by `mark`."""
+class _Masking:
+    __name__ = "masking"
 
-    def __init__(self, mask: Callable[[str], str], mark: str) -> None:
-        self._mask = mask
-        self._mark = mark
+    def __init__(self, masker: Masker) -> None:
+        self._masker = masker
+        self._calls_without_keys: set[str] = set()
+        """The calls since whose start nothing was masked. A mark in their result is plain text."""
 
     @hookimpl
     def qi_mask(self, text: str) -> str:
-        return self._mask(text)
+        if (masked := self._masker.mask(text)) != text:
+            self._calls_without_keys.clear()
+        return masked
 
     @hookimpl(trylast=True)
-    def qi_input(self, prompt: str, ctx: Context) -> str:
-        if (text := self._mask(prompt)) != prompt:
+    async def qi_input(self, prompt: str, ctx: Context) -> str:
+        await self._refresh(prompt, ctx)
+        if (text := await self._mask(prompt)) != prompt:
             ctx.notify(
-                f"A key of yours in the prompt became {self._mark}. Name its variable instead."
+                f"A key of yours in the prompt became {Masker.MARK}. Name its variable instead."
             )
         return text
 
     @hookimpl(trylast=True)
-    def qi_attach(self, attachments: Sequence[Attachment]) -> list[Attachment]:
+    async def qi_attach(self, attachments: Sequence[Attachment]) -> list[Attachment]:
         return [
-            attrs.evolve(it, content=self._mask(it.content)) if isinstance(it.content, str) else it
-            for it in attachments
+            attrs.evolve(attachment, content=await self._mask(attachment.content))
+            if isinstance(attachment.content, str)
+            else attachment
+            for attachment in attachments
         ]
 
     @hookimpl(trylast=True)
-    def qi_tool_result(self, result: ToolResult) -> ToolResult | None:
-        text = self._mask(result.text)
-        if text == result.text:
-            return None
-        note = NOTE.format(self._mark)
-        return attrs.evolve(result, text=f"{text}\n{note}")
+    async def qi_tool_result(self, call: ToolCall, result: ToolResult) -> ToolResult:
+        text = await self._mask(result.text)
+        # The tool may have masked its own output, with `Context.mask`.
+        had_key = Masker.MARK in text and call.id not in self._calls_without_keys
+        self._calls_without_keys.discard(call.id)
+        if had_key and NOTE not in text:
+            text = f"{text}\n{NOTE}"
+        return attrs.evolve(result, text=text, details=await self._mask_details(result.details))
 
     @hookimpl
     async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Deny | None:
-        """Keep a model that has read a file with its keys hidden from writing it back so."""
-        if call.name != "write" or self._mark not in str(call.arguments.get("content")):
-            return None
+        texts = (value for value in call.arguments.values() if isinstance(value, str))
+        await self._refresh("\n".join(text[:_ARGUMENT_CHARS] for text in texts), ctx)
+        if call.name == "write" and await self._overwrites_key(call.arguments, ctx):
+            return Deny(
+                f"this would put {Masker.MARK} over a key. Use edit on the lines around it."
+            )
+        self._calls_without_keys.add(call.id)
+        return None
+
+    async def _mask(self, text: str) -> str:
+        if len(text) > _LONG_CHARS:
+            return await asyncio.to_thread(self.qi_mask, text)
+        return self.qi_mask(text)
+
+    async def _mask_details(self, details: object) -> object:
+        """The model never sees a result's details, but they are stored."""
+        with suppress(TypeError, ValueError, RecursionError):  # what is not JSON is not stored
+            if details and await self._mask(text := Private(details).text) != text:
+                return Private(details).shown(self._masker.mask)
+        return details
+
+    async def _refresh(self, text: str, ctx: Context) -> None:
+        self._masker.learn([{"key": key} for key in getattr(ctx.model, "secrets", ())])
+        await asyncio.to_thread(self._masker.refresh, text)
+
+    async def _overwrites_key(self, arguments: Mapping[str, object], ctx: Context) -> bool:
+        """Return whether the model is writing a file back as it saw it, with its keys hidden."""
+        if Masker.MARK not in str(arguments.get("content")):
+            return False
         try:
-            data = await ctx.workspace.read(call.arguments["path"], limit=ctx.limits.file_bytes)
+            data = await ctx.workspace.read(str(arguments.get("path")), limit=ctx.limits.file_bytes)
         except WorkspaceError:
-            return None
+            return False
         text = data.decode(errors="replace")
-        if self._mask(text) == text:
-            return None
-        return Deny(f"this would put {self._mark} over a key. Use edit on the lines around it.")
+        return await self._mask(text) != text
+
+
+def masking(masker: Masker | None = None) -> object:
+    """Return the plugin that takes keys out of prompts, attachments and tools' output.
+
+    It masks the keys of `masker`, which also learns those of the model. It tells the model when a
+    result had a key, and denies a `write` that would put the mark over one. List it last, so that
+    it sees what other plugins add.
+    """
+    if not isinstance(masker, Masker | None):
+        raise ConfigError("masking() takes a Masker, as in masking(Masker([key])).")
+    return _Masking(masker or Masker())

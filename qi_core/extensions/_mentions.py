@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -73,10 +73,7 @@ def _readings(found: re.Match[str]) -> Iterator[_Reading]:
 class _Mentions:
     __name__ = "mentions"
 
-    def __init__(
-        self, file_bytes: int, total_bytes: int, allow_absolute: bool, mask: Callable[[str], str]
-    ) -> None:
-        self._mask = mask
+    def __init__(self, file_bytes: int, total_bytes: int, allow_absolute: bool) -> None:
         self._file_bytes = file_bytes
         self._total_bytes = total_bytes
         self._allow_absolute = allow_absolute
@@ -134,8 +131,7 @@ class _Mentions:
         size = max(min(room, self._file_bytes), 0)
         if start_of(whole.content, size) == whole.content:
             return whole
-        # Before the cut, since half of a key is no longer known for one.
-        text = start_of(self._mask(whole.content[: 2 * size + _KEY_CHARS]), size)
+        text = start_of(ctx.mask(whole.content[: 2 * size + _KEY_CHARS]), size)
         limit = (
             f"{self._file_bytes:,} bytes for a mention"
             if room >= self._file_bytes
@@ -187,10 +183,10 @@ def mentions(
     """
     if min(file_bytes, total_bytes) < 1:
         raise ConfigError("file_bytes= and total_bytes= take positive numbers.")
-    return _Mentions(file_bytes, total_bytes, allow_absolute, str)
+    return _Mentions(file_bytes, total_bytes, allow_absolute)
 
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
     absolute = config.read(Settings, "mentions").allow_absolute
-    return [_Mentions(_FILE_BYTES, _TOTAL_BYTES, absolute, config.mask)]
+    return [_Mentions(_FILE_BYTES, _TOTAL_BYTES, absolute)]

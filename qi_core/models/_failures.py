@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from qi_core._json import as_object, as_objects, as_text, loads
-from qi_core._secrets import redact
+from qi_core._secrets import Masker
 from qi_core.errors import (
     AuthenticationFailed,
     ConfigError,
@@ -110,7 +110,7 @@ def failure(
     headers: Mapping[str, str] | None = None,
 ) -> ModelError:
     """Classify a failure. With no status, the connection or the stream broke."""
-    text = " ".join(redact(text, secrets).split())[:4000]
+    text = " ".join(Masker(secrets).mask(text).split())[:4000]
     said = text[:600].rstrip(".")
     cause = f"{model} answered {status}: {said}." if status else f"{model} failed: {said}."
     if status in (401, 403) or re.search("API key (not valid|expired)", text):  # Gemini's 400

@@ -93,14 +93,15 @@ class Server:
     @property
     def secrets(self) -> list[str]:
         passwords = [self._url.password or "", urlsplit(self._proxy or "").password or ""]
-        in_query = [self._url.query, *secrets_in(dict(parse_qsl(self._url.query)))]
+        in_query = secrets_in(dict(parse_qsl(self._url.query)))
         found = [*self._credentials.recent, *secrets_in(self._headers), *in_query]
         return [secret for secret in (*found, *passwords, *map(unquote, passwords)) if secret]
 
     def failure(
         self, status: int | None, text: str, headers: Mapping[str, str] | None = None
     ) -> ModelError:
-        return failure(self.label, status, text, secrets=self.secrets, headers=headers)
+        secrets = [*self.secrets, self._url.query]  # which may hold a key under any name
+        return failure(self.label, status, text, secrets=secrets, headers=headers)
 
     async def aclose(self) -> None:
         await _pool.leave(self)

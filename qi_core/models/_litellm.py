@@ -248,12 +248,13 @@ class LiteLLM:
             f"{self.provider}/{self.name}",
             status if isinstance(status, int) else None,
             _providers_words(error),
-            secrets=self._secrets,
+            secrets=self.secrets,
             headers=getattr(error, "litellm_response_headers", None),
         )
 
     @property
-    def _secrets(self) -> list[str]:
+    def secrets(self) -> list[str]:
+        """The keys that the model sends, for recordings and `masking()` to hide."""
         options = self._body.options
         sources = (os.environ, options, as_object(options.get("extra_headers")))
         named = (secret for source in sources for secret in secrets_in(source))

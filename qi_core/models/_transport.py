@@ -184,7 +184,8 @@ class Transport(ABC):
         return False
 
     @property
-    def _secrets(self) -> list[str]:
+    def secrets(self) -> list[str]:
+        """The keys that the model sends, for recordings and `masking()` to hide."""
         return self._server.secrets
 
 

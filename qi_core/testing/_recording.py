@@ -10,7 +10,7 @@ from typing import Any
 
 from qi_core._json import Json, as_objects, as_text, dumps, loads
 from qi_core._messages import Request
-from qi_core._secrets import REDACTED, redact
+from qi_core._secrets import REDACTED, Masker
 
 FORMAT = {"format": "qi_core.recording", "version": 1}
 
@@ -39,11 +39,15 @@ class Placeholders:
         marks = {os.fspath(value): f"{{{{{name}}}}}" for name, value in (values or {}).items()}
         self._marks = sorted(marks.items(), key=lambda pair: -len(pair[0]))  # one may hold another
 
-    def hide(self, value: Any, secrets: Sequence[str]) -> Any:
+    def hide(self, value: Any, secrets: Iterable[str] = ()) -> Any:
+        """Return JSON with the placeholders, and without these keys or the environment's."""
+        masker = Masker(secrets)
+        masker.learn(os.environ)
+
         def hide(text: str) -> str:
             for real, mark in self._marks:
                 text = text.replace(real, mark) if real else text
-            return redact(text, secrets)
+            return masker.mask(text)
 
         return _map_texts(value, hide)
 
@@ -107,10 +111,10 @@ def _blocks(request: Json) -> Iterator[str]:
 
 
 def same_line(recorded: str, now: str) -> bool:
-    """Where a key was taken out, any word will do: a replay has no key to take out."""
+    """Where a key was taken out, any text will do: a replay has no key to take out."""
     if recorded == now or REDACTED not in recorded:
         return recorded == now
-    return bool(re.fullmatch(r"\S+".join(map(re.escape, recorded.split(REDACTED))), now))
+    return bool(re.fullmatch(".+".join(map(re.escape, recorded.split(REDACTED))), now))
 
 
 def difference(recorded: Sequence[str], now: Sequence[str]) -> str:

@@ -16,7 +16,6 @@ from qi_core._json import Json, as_object, dump_line, loads
 from qi_core._messages import Request
 from qi_core._model import Model
 from qi_core._price import Price
-from qi_core._secrets import secrets_in
 from qi_core._tasks import describe, uninterrupted
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._assembler import Assembler
@@ -42,7 +41,7 @@ class _Described:
 class RecordingModel(_Described):
     """A `Model` that passes requests on to another, and writes each with its reply to a file.
 
-    The first request replaces the file. The model's own keys, and those in variables named like
+    The first request replaces the file. The model's `secrets`, and the keys in variables named like
     `*_KEY`, `*_TOKEN` or `*_SECRET`, are taken out wherever they occur. `placeholders` names text
     that a replay will have another value for, such as `{"cwd": tmp_path}`.
     """
@@ -58,6 +57,11 @@ class RecordingModel(_Described):
         self._placeholders = _recording.Placeholders(placeholders)
         self._last: Json = {}
         self._writing = threading.Lock()
+
+    @property
+    def secrets(self) -> list[str]:
+        """The keys of the model that is being recorded."""
+        return [*getattr(self._model, "secrets", ())]
 
     async def stream(self, request: Request) -> AsyncGenerator[Mapping[str, Any], None]:
         """Yield the other model's chunks, and record the exchange however it ends."""
@@ -83,8 +87,7 @@ class RecordingModel(_Described):
             await aclose()
 
     def _write(self, exchange: Json) -> None:
-        secrets = [*getattr(self._model, "_secrets", ()), *secrets_in(os.environ)]
-        exchange = self._placeholders.hide(exchange, secrets)
+        exchange = self._placeholders.hide(exchange, self.secrets)
         with self._writing:
             lines = [{**exchange, "request": _recording.shrink(exchange["request"], self._last)}]
             if not self._last:
@@ -167,7 +170,7 @@ class ReplayModel(_Described):
             raise exchange.error
 
     def _take(self, request: Request) -> _Exchange:
-        asked = self._placeholders.hide(_recording.as_json(request), secrets_in(os.environ))
+        asked = self._placeholders.hide(_recording.as_json(request))
         now = _recording.as_lines(asked, self._ignore)
         others = []
         # Not simply the next: a request beside the turn, as for a title, races with its steps.

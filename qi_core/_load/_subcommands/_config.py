@@ -12,7 +12,7 @@ from qi_core._load._settings import EvalSettings
 from qi_core._load._start import Start
 from qi_core._load._subcommands._call import Call
 from qi_core._load._trusting import ignored
-from qi_core._secrets import REDACTED, Secrets, names_secret
+from qi_core._secrets import REDACTED, Masker, names_secret
 from qi_core.commands import Outcome, Table
 from qi_core.config import Config, Layer
 from qi_core.config._files import editing, parse_json, read_json, within
@@ -88,7 +88,7 @@ def _overview(config: Config, layers: Sequence[Layer], shown: Json, notices: lis
 
 
 def _masked(data: Json, config: Config) -> Json:
-    (own := Secrets()).learn_from_json(data)
+    (own := Masker()).learn(data)
 
     def hide(value: Any, secret: bool) -> Any:
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Commands that are surely a mistake, and output that shows a command waiting for a person."""
+"""Commands that are surely a mistake."""
 
 import re
 
@@ -17,13 +17,6 @@ _CATASTROPHES = {
 }
 _FORK_BOMB = re.compile(r"(?<![\w:])([\w:]{1,40})\s*\(\)\s*\{\s*\1\s*\|\s*\1\s*&")
 
-_PROMPT = re.compile(
-    r"pass(?:word|phrase)(?: (?:for |again|\()[^\n]{0,80})?: *\Z"
-    r"|[\[(]y(?:es)?/no?\b[^\n]{0,20}[\])][ ?:]*\s*\Z"
-    r"|^(?:enter [^\n]*[:>]|press (?:enter|return|any key)[^\n]*) *\Z",
-    re.I | re.M,
-)
-
 
 def catastrophe(command: str) -> str | None:
     """Say what a command would do, if it is on the short list. Any disguise gets past this."""
@@ -34,7 +27,3 @@ def catastrophe(command: str) -> str | None:
             if pattern.match(text, start):
                 return what
     return None
-
-
-def ends_in_prompt(output: str) -> bool:
-    return bool(_PROMPT.search(output, max(len(output) - 300, 0)))

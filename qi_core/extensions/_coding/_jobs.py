@@ -12,11 +12,12 @@ from typing import Annotated, Any
 
 from annotated_types import Ge, Le
 
-from qi_core import Context, Session, Tool, ToolError, tool
+from qi_core import Context, Masker, Session, Tool, ToolError, tool
 from qi_core.commands import Invocation, Outcome, Table
 from qi_core.errors import InvalidInput
 from qi_core.extensions._invocations import if_new
 from qi_core.extensions._job_folder import JobFolder, Order
+from qi_core.extensions._masking import NOTE
 from qi_core.workspaces import LocalWorkspace
 
 _JOB = "qi_core.job"
@@ -63,7 +64,12 @@ class Jobs:
 
     async def record(self, ctx: Context, folder: JobFolder, command: str, started: float) -> int:
         id = max(_recorded(ctx.session), default=0) + 1
-        job = {"id": id, "command": command[:300], "folder": folder.path.name, "started": started}
+        job = {
+            "id": id,
+            "command": ctx.mask(command)[:300],
+            "folder": folder.path.name,
+            "started": started,
+        }
         await ctx.append(_JOB, job)
         await asyncio.to_thread(self.expire)
         return id
@@ -162,7 +168,8 @@ def _excerpt(folder: JobFolder, offset: int | None, most: int) -> str:
     elif start + len(data) < size:
         data = data[: data.rfind(b"\n") + 1 or None]
     end = start + len(data)
-    return f"{data.decode(errors='replace')}\n[Bytes {start} to {end} of {size}.]".lstrip("\n")
+    text = f"{data.decode(errors='replace')}\n[Bytes {start} to {end} of {size}.]".lstrip("\n")
+    return f"{text}\n{NOTE}" if Masker.MARK in text else text  # it was masked as it was written
 
 
 def job_tools(jobs: Jobs) -> list[Tool]:

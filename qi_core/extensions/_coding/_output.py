@@ -1,25 +1,24 @@
 """What a command prints while the model waits for it."""
 
-import codecs
 from collections.abc import Callable
 from typing import BinaryIO
 
 from qi_core import Context
 from qi_core.extensions._job_folder import Flood, JobFolder
+from qi_core.extensions._masked_output import MaskedOutput
 
 _NOTE_CHARS = 600
 
 
 class Output:
-    """Reports output as progress, keeps its head and its tail, and spills it if it is longer."""
+    """Masks output, reports it as progress, keeps its head and tail, and spills it if longer."""
 
     def __init__(self, ctx: Context, most: int, new_folder: Callable[[], JobFolder]) -> None:
         self.spill: JobFolder | None = None
         """Where all of the output is, if that was needed and worked."""
-        self.recent = ""
         self._ctx = ctx
         self._new_folder = new_folder
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._masked = MaskedOutput(ctx.mask, live=self._report, final=self._collect)
         self._room = max(min(ctx.limits.result_chars - _NOTE_CHARS, most), 2)
         self._head_room = self._room * 6 // 10
         self._tail_room = self._room - self._head_room
@@ -29,17 +28,21 @@ class Output:
         self._file: BinaryIO | None = None
 
     def add(self, data: bytes) -> None:
-        if text := self._decoder.decode(data, final=not data):
-            self._ctx.progress(text[-self._tail_room :])
-            self._chars += len(text)
-            self.recent = (self.recent + text[-_NOTE_CHARS:])[-_NOTE_CHARS:]
-            free = self._head_room - len(self._head)
-            self._head += text[:free]
-            self._tail = (self._tail + text[free:])[-self._tail_room :]
-        self._keep(data)
+        self._masked.add(data)
         self._bytes += len(data)
-        if data and self._bytes > self._ctx.limits.output_bytes:
+        if self._bytes > self._ctx.limits.output_bytes:
             raise Flood
+
+    def _report(self, data: bytes) -> None:
+        self._ctx.progress(data.decode(errors="replace")[-self._tail_room :])
+
+    def _collect(self, data: bytes) -> None:
+        text = data.decode(errors="replace")
+        self._chars += len(text)
+        free = self._head_room - len(self._head)
+        self._head += text[:free]
+        self._tail = (self._tail + text[free:])[-self._tail_room :]
+        self._keep(data)
 
     def _keep(self, data: bytes) -> None:
         if self._unspilled is None:
@@ -58,7 +61,7 @@ class Output:
             self._ctx.notify(f"A command's long output could not be kept: {error.strerror}.")
 
     def close(self) -> None:
-        self.add(b"")
+        self._masked.close()
         if self._file:
             self._file.close()
 

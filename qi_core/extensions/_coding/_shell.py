@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import shutil
 import sys
 import time
@@ -15,13 +14,12 @@ from pydantic import Field
 
 from qi_core import Context, Tool, ToolError, ToolResult, tool
 from qi_core.errors import ConfigError
-from qi_core.extensions._coding._cautions import catastrophe, ends_in_prompt
+from qi_core.extensions._coding._cautions import catastrophe
 from qi_core.extensions._coding._jobs import Jobs
 from qi_core.extensions._coding._output import Output
 from qi_core.extensions._job_folder import Flood, Order
 from qi_core.extensions._text import encodable
 
-_PROMPT_SECONDS = 3
 _NOT_FOUND = 127
 _POWERSHELL = ["-NoProfile", "-NonInteractive", "-Command"]
 _FLAGS = {"pwsh": _POWERSHELL, "powershell": _POWERSHELL}
@@ -173,27 +171,16 @@ async def _wait_for(ctx: Context, order: Order, output: Output, jobs: Jobs) -> T
 
 async def _run(ctx: Context, order: Order, output: Output) -> ToolResult:
     """Return the result but for the output, which is to follow its text."""
-    # A command that is fed its answers may well be silent after a prompt.
-    fed = order.stdin or re.search(
-        r"\b(?:yes|echo|printf|cat)\b[^;&|]*\|(?!\|)|<", order.command[-1]
-    )
-    loop, patience = asyncio.get_running_loop(), asyncio.timeout(None)
-
-    def add(data: bytes) -> None:
-        output.add(data)
-        if not fed and not patience.expired():
-            waits = ends_in_prompt(output.recent)
-            patience.reschedule(loop.time() + _PROMPT_SECONDS if waits else None)
-
     try:
-        async with asyncio.timeout(order.seconds), patience:
+        async with asyncio.timeout(order.seconds):
             code = await ctx.workspace.run(
-                order.command, output=add, cwd=order.cwd, env=order.env, input=order.stdin.encode()
+                order.command,
+                output=output.add,
+                cwd=order.cwd,
+                env=order.env,
+                input=order.stdin.encode(),
             )
     except TimeoutError:
-        if patience.expired():
-            note = "Ended, since it waits at a prompt. Give it stdin, or a flag such as --yes.\n"
-            return ToolResult(note, error="tool_error")
         return ToolResult(f"Timed out after {order.seconds:g} s.\n", error="timeout")
     except Flood:
         note = f"Stopped at the limit of {order.output_bytes:,} bytes of output.\n"

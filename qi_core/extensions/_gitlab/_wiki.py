@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 import attrs
 
-from qi_core import ToolError, Workspace
+from qi_core import Masker, ToolError, Workspace
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions import _http
 from qi_core.extensions._git import Git, origin_of
@@ -163,7 +163,7 @@ class Wiki:
             remedy = f"Check that {self.site.url} is GitLab, and that the project has not moved."
         elif status == 429:
             remedy = f"That is its rate limit. Try again in {_wait(answer)} s."
-        said = _reason(answer.body).replace(self.site.token, "[redacted]")
+        said = Masker([self.site.token]).mask(_reason(answer.body))
         said = f": {said.rstrip('.'):.300}" if said else ""
         raise ToolError(f"GitLab answered {status} for {self.project}{said}. {remedy}".strip())
 

@@ -16,7 +16,7 @@ from urllib.parse import urljoin
 import pydantic
 from pydantic import Field
 
-from qi_core import ToolError
+from qi_core import Masker, ToolError
 from qi_core.config import Section
 from qi_core.errors import WorkspaceError
 from qi_core.extensions import _http
@@ -155,7 +155,7 @@ class Server:
             error = found if isinstance(found := envelope.get("error"), dict) else {}
             said = " ".join(str(error[it]) for it in ("code", "message") if error.get(it))
             said += f" (request {error['requestId']})" if error.get("requestId") else ""
-            said = said.replace(self._settings.token.strip(), "[redacted]")
+            said = Masker([self._settings.token]).mask(said)
             remedy = " Check infra.token." if answer.status in (401, 403) else ""
             raise ToolError(
                 f"{what} answered {answer.status} {said:.300}".rstrip(" .") + f".{remedy}"

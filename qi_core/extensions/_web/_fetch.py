@@ -149,6 +149,7 @@ def fetch_tool(allowed: Addresses, limit: int, seconds: float) -> Tool:
                 text = await _as_markdown(text, final, limit) if kind in _HTML else text
         except TimeoutError:
             raise ToolError(f"The page took longer than the limit of {seconds:g} s.") from None
+        text = await asyncio.to_thread(ctx.mask, text)
         end = offset + max(ctx.limits.result_chars - len(final) - _NOTE_CHARS, 1)
         more = f"\n\n[{len(text):,} characters. Go on with offset={end}.]" * (end < len(text))
         return f"{final}\n\n{text[offset:end].strip() or '(no text)'}{more}"

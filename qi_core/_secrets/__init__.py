@@ -1,0 +1,159 @@
+"""The masker, which learns keys and takes them out of text."""
+
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
+from typing import ClassVar
+from urllib.parse import unquote
+
+from qi_core._secrets._env_files import EnvFiles
+from qi_core._secrets._index import KeyIndex, Span
+from qi_core._secrets._recognising import (
+    KEY_SHAPES,
+    is_common_text,
+    is_placeholder,
+    named_secrets,
+    names_secret,
+    secrets_in,
+)
+
+__all__ = ["REDACTED", "Masker", "is_placeholder", "names_secret", "secrets_in"]
+
+REDACTED = "[redacted]"
+
+_URL_PASSWORDS = {":{}@": r"://[^:/@\s]*:([^/\s]+)@", "password={}": r"[?&]password=([^&]+)"}
+_QUERY_PARAMETER = re.compile(r"[?&]([\w-]+)=([^&\s]+)")
+_LIKE_AN_ENV_FILE = re.compile(r"""=(?<=[A-Z\d_]{3}=)["']?[^\n]{8}""")
+_LINE = re.compile(r"[^\r\n]+")
+
+
+class Masker:
+    """Takes keys out of text. To use it on a runtime's sessions, give it to `masking()`.
+
+    A key is found whole, escaped as in JSON or a URL, and in any part of 12 characters or more.
+    A key of under 8 characters is not masked. Every method is safe from any thread.
+
+    Args:
+        keys: The first keys, as for `add`.
+        shapes: Also mask unknown text that looks like a private key in PEM, or like a key of
+            OpenAI, Anthropic, GitHub, GitLab, AWS, Google or Slack.
+    """
+
+    MARK: ClassVar[str] = REDACTED
+    """What takes the place of a key, or of each line of one."""
+
+    def __init__(self, keys: Iterable[str] = (), *, shapes: bool = False) -> None:
+        self._index = KeyIndex()
+        self._shapes = shapes
+        self._in_context: dict[str, str] = {}
+        """Text such as `:postgres@`, whose key is masked only there, and what replaces it."""
+        self._env_files = EnvFiles(self.learn)
+        self._next_scan = 0.0
+        self.add(*[keys] if isinstance(keys, str) else keys)
+
+    def add(self, *keys: str) -> None:
+        """Mask these values, whatever they look like."""
+        for key in keys:
+            self._index.add(key.strip())
+
+    def learn(self, values: object) -> None:
+        """Find the keys in variables, headers, settings, a command's arguments or a URL.
+
+        It goes by names such as `*_KEY` and `Authorization`, through nested mappings and lists,
+        and passes over placeholders and paths.
+        """
+        if isinstance(values, Mapping):
+            for name, value in named_secrets(values):
+                self._learn_key(name, value)
+            for item in values.values():
+                self.learn(item)
+        elif isinstance(values, list | tuple):
+            for name, value in _options([word for word in values if isinstance(word, str)]):
+                self.learn({name: value})
+            for item in values:
+                self.learn(item)
+        elif isinstance(values, str) and "://" in values:
+            self._learn_url(values)
+
+    def watch(self, folder: str | os.PathLike[str], *, subfolders: bool = True) -> None:
+        """Learn the keys in a folder's env files, such as `.env.local`, now and at each `refresh`.
+
+        The variables are not applied. Subfolders are first read by `refresh`.
+        """
+        roots, path = self._env_files.roots, os.path.abspath(folder)
+        roots[path] = subfolders or roots.get(path, False)
+        self._env_files.scan(subfolders=False)
+
+    def refresh(self, text: str = "") -> None:
+        """Read the watched env files that are new or changed, and any that `text` names.
+
+        It blocks. `mask` does the same when its text looks like a part of an env file.
+        """
+        self._env_files.follow(text)
+        self._env_files.scan()
+        self._next_scan = 0
+
+    def mask(self, text: str) -> str:
+        """Return text with `MARK` in the place of each key, and with the same line breaks."""
+        if self._env_files.roots and _LIKE_AN_ENV_FILE.search(text):
+            self._catch_up(text)
+        spans = [*self._index.find(text)]
+        if self._shapes:
+            spans += (match.span() for match in KEY_SHAPES.finditer(text))
+        pieces, done = list[str](), 0
+        for start, end in _merged(spans):
+            pieces += text[done:start], _LINE.sub(REDACTED, text[start:end])
+            done = end
+        text = "".join([*pieces, text[done:]]) if pieces else text
+        for shown, hidden in self._in_context.copy().items():
+            text = text.replace(shown, hidden)
+        return text
+
+    def _catch_up(self, text: str) -> None:
+        """Read the env files again, since a command may print one that it has just written."""
+        self._env_files.follow(text)
+        if time.monotonic() >= self._next_scan:
+            started = time.thread_time()
+            self._env_files.scan()
+            # A caller may mask thousands of lines one by one, so scans get a fifth of the time.
+            self._next_scan = time.monotonic() + 4 * (time.thread_time() - started)
+
+    def _learn_key(self, name: str, value: str) -> None:
+        if is_placeholder(value):
+            return
+        if is_common_text(name, value):
+            for start in (f"{name}=", f'{name}="', f"{name}='", f'"{name}": "'):
+                self._in_context[start + value] = start + REDACTED
+        else:
+            self.add(value)
+
+    def _learn_url(self, url: str) -> None:
+        for place, pattern in _URL_PASSWORDS.items():
+            for password in re.findall(pattern, url):
+                self._learn_key("password", password)
+                self._learn_key("password", unquote(password))
+                if not password.startswith("${"):
+                    self._in_context[place.format(password)] = place.format(REDACTED)
+        for name, value in named_secrets(dict(_QUERY_PARAMETER.findall(url))):
+            self._learn_key(name, value)
+
+
+def _options(words: list[str]) -> Iterator[tuple[str, str]]:
+    """Yield the names and values among a command's arguments: options, variables and headers."""
+    assignments = (word.partition("=")[::2] for word in words if "=" in word)
+    for name, value in (*pairwise(words), *assignments):
+        if name.startswith("-") or name.isupper():
+            yield name, value
+    yield from (word.partition(":")[::2] for word in words if ":" in word)
+
+
+def _merged(spans: list[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        else:
+            merged.append((start, end))
+    return merged

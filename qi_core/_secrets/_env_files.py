@@ -1,0 +1,111 @@
+"""Finding the env files of a project, and reading them again when they change."""
+
+import io
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+_MOST_FOLDERS = 1000
+_FILE_BYTES = 256_000
+_SETTLED_NS = 2 * 10**9
+"""A file's time is coarse, so a second change this soon after the first may not alter it."""
+_SKIPPED = frozenset(["node_modules", "__pycache__", "site-packages", "venv", "vendor", "target"])
+_ENV_FILE = re.compile(r"\.env(rc|[-._].*)?|.*\.env|\.dev\.vars")
+_SAMPLE_FILE = re.compile(r"(?i)example|sample|template|\.dist$")
+_PATH = re.compile(r"(?<![\w./~@+-])[\w./~@+-]{0,300}\.env[\w.-]{0,50}")
+_ASSIGNMENT = re.compile(r"^[# \t]*(?:export +)?(\w+) *=(.*)", re.MULTILINE)
+
+_Stamp = tuple[int, int, int]
+
+
+class _Listing(NamedTuple):
+    stamp: _Stamp | None
+    folders: list[str]
+    env_files: list[str]
+
+
+class EnvFiles:
+    """Passes the variables of env files to `learn`. Its methods block, and suit any thread."""
+
+    def __init__(self, learn: Callable[[dict[str, str]], None]) -> None:
+        self.roots: dict[str, bool] = {}
+        """The folders to look in, each with whether its subfolders count."""
+        self._learn = learn
+        self._listings: dict[str, _Listing] = {}
+        self._stamps: dict[str, _Stamp | None] = {}
+
+    def scan(self, *, subfolders: bool = True) -> None:
+        """Read the files that are new or have changed, in the nearest folders first."""
+        files = [*self._stamps]
+        for root, is_deep in self.roots.copy().items():
+            folders = [root]
+            for folder in folders:
+                listing = self._list(folder)
+                files += listing.env_files
+                if is_deep and subfolders:
+                    folders += listing.folders[: _MOST_FOLDERS - len(folders)]
+        for file in dict.fromkeys(files):
+            self._read(file)
+
+    def follow(self, text: str) -> None:
+        """Read the env files that text names, which may be where `scan` does not look."""
+        for path in {*_PATH.findall(text)} if ".env" in text else ():
+            if _is_env_file(os.path.basename(path)):
+                for root in [*self.roots]:
+                    self._read(os.path.join(root, os.path.expanduser(path)))
+
+    def _list(self, folder: str) -> _Listing:
+        try:
+            stamp, listing = _stamp(os.stat(folder)), self._listings.get(folder)
+            if listing and stamp and listing.stamp == stamp:
+                return listing
+            listing = _Listing(stamp, [], [])
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if not entry.is_dir(follow_symlinks=False):
+                        listing.env_files.extend([entry.path] * _is_env_file(entry.name))
+                    elif entry.name not in _SKIPPED and not entry.name.startswith("."):
+                        listing.folders.append(entry.path)
+        except OSError:
+            return _Listing(None, [], [])
+        self._listings[folder] = listing
+        return listing
+
+    def _read(self, path: str) -> None:
+        try:
+            stamp = _stamp(status := os.stat(path))
+            # Opening a pipe could block for ever.
+            if not stat.S_ISREG(status.st_mode) or (stamp and stamp == self._stamps.get(path)):
+                return
+            with open(path, encoding="utf-8-sig", errors="replace") as file:
+                text = file.read(_FILE_BYTES)
+        except OSError:  # then no tool can read it either
+            return
+        for name, value in _variables(text):
+            self._learn({name: value})
+        self._stamps[path] = stamp  # last, or another thread could go on before the keys are known
+
+
+def _is_env_file(name: str) -> bool:
+    return bool(_ENV_FILE.fullmatch(name)) and not _SAMPLE_FILE.search(name)
+
+
+def _stamp(status: os.stat_result) -> _Stamp | None:
+    """Return what shows a later change, or None if it is too early to rely on that."""
+    is_settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
+    return (status.st_ino, status.st_ctime_ns, status.st_mtime_ns) if is_settled else None
+
+
+def _variables(text: str) -> Iterator[tuple[str, str]]:
+    """Yield every value, with those that are set twice, commented out or badly quoted."""
+    from dotenv.parser import parse_stream
+
+    for binding in parse_stream(io.StringIO(text)):
+        if binding.key and binding.value:
+            yield binding.key, binding.value
+        else:
+            for name, rest in _ASSIGNMENT.findall(binding.original.string):
+                yield name, rest.partition(" #")[0].strip().strip("\"'")

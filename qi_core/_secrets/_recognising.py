@@ -1,0 +1,114 @@
+"""Telling keys from other values, by their names and by how they look."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+
+SHORTEST_KEY = 8
+"""Shorter values, such as `none`, would turn up in other text by chance."""
+PART_CHARS = 12
+"""Any part of a key that is this long is masked, even where the rest is missing."""
+
+KEY_SHAPES = re.compile(
+    r"(?<![A-Za-z0-9])(?:"
+    r"sk-(?!(?:[a-z]{1,15}\b-?)+(?![\w-]))[\w-]{20,}"  # OpenAI and others, but not plain words
+    r"|gh[pousr]_\w{20,}|github_pat_\w{20,}"
+    r"|gl(?:pat|ptt|dt|rt|cbt|oas)-[\w.-]{20,}"  # GitLab
+    r"|(?:AKIA|ASIA)[A-Z0-9]{16}"  # AWS
+    r"|AIza[\w-]{20,}"  # Google
+    r"|xox[abprs]-[\w-]{20,}"  # Slack
+    r")|-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\Z)",
+    re.ASCII | re.DOTALL,
+)
+
+_SECRET_NAME = re.compile(
+    r"(?i:(^|[-_])(api_?keys?|key|token|secret|pat|authorization|credentials?|passphrase)"
+    r"|[-_](pass|pwd)|passw(or)?d)(_?\d+)?$"
+    r"|[a-z](Key|Token|Secret)$"
+    r"|(API_KEY|SECRET_KEY|BEARER_TOKEN)_(?!.*(FILE|PATH|DIR|ID|UR[IL]|NAME|ENV|HEADER|PREFIX)$)"
+)
+_LOOKUP_KEY_NAME = re.compile(r"(?i)(sort|partition|cache|foreign|range|routing|project)[-_]?key$")
+_SCHEME = re.compile(r"(?i)(?:bearer|basic|token|bot|api-?key|key) +(?=\S+$)")
+_VARIABLE = re.compile(r"\$\{[A-Za-z_]\w*(:?[-?].*)?\}|\$\([a-z]+ .*\)|\$[A-Z]+(_[A-Z\d]+)+")
+
+_WORD = (
+    r"(?<![^\W_])(?![A-Za-z]*?(?i:[b-df-hj-np-tv-xz]{6}))"  # nobody can say six consonants
+    r"(?:(?:[A-Z]?[a-z]{1,15}|[A-Z]{1,15})\d{0,5}|\d{1,5})(?![^\W_])"
+)
+_WORDS = re.compile(rf"""(?:{_WORD}|[-\s_./:,@"'{{}}])+""")
+_LONG_WORD = re.compile(r"[A-Za-z]{3,}")
+_ENGLISH_ENDING = re.compile(r"[A-Za-z]+(tion|ment|ing|ity|ance|ence|able|ated)s?")
+_PEM_BOUNDARY = re.compile(r"\s*-----(BEGIN|END) [A-Z\d ]+-----\s*")
+_PLACEHOLDER_WORDS = re.compile(
+    r"(?i)(?:(?:a|an|any(?:thing)?|api(?:key)?|change(?:me|it)?|default|dev(?:elopment)?|dummy"
+    r"|empty|enter|example|fake|goes|here|in|insert|key|lm|local(?:host)?|me|needed|no(?:ne|t)?"
+    r"|pass(?:word)?|placeholder|postgres|production|put|replace|required|secret|set|sk|studio"
+    r"|test(?:ing)?|this|todo|token|undefined|unused|with|x+|your(?:[-_][a-z]+)?)(?:[-_ ]|$))+"
+)
+
+
+def names_secret(name: str) -> bool:
+    """Return whether a variable, an option or a header is named like a key."""
+    return bool(_SECRET_NAME.search(name))
+
+
+def named_secrets(values: Mapping[str, object]) -> Iterator[tuple[str, str]]:
+    """Yield the name and the value of each key, without a scheme such as "Bearer"."""
+    for name, value in values.items():
+        if isinstance(value, str) and names_secret(str(name)) and (value := value.strip()):
+            scheme = _SCHEME.match(value)
+            yield name, value[scheme.end() :] if scheme else value
+
+
+def secrets_in(values: Mapping[str, object]) -> list[str]:
+    """Return the keys among variables, options or headers, going by their names."""
+    return [value for _, value in named_secrets(values)]
+
+
+def is_placeholder(value: str) -> bool:
+    """Return whether a value only stands in for a key, or says where one is."""
+    if len(value) < SHORTEST_KEY or _VARIABLE.fullmatch(value):
+        return True
+    if value.startswith("$") and value[1:].isalpha() and value.isupper():
+        return is_words(value[1:])
+    is_made_up = len(value) < 60 and _PLACEHOLDER_WORDS.fullmatch(value.strip("<>."))
+    return bool(is_made_up) or _is_path(value)
+
+
+def _is_path(value: str) -> bool:
+    if os.path.isabs(value) or value.startswith(("~/", "./", "../")):
+        path = os.path.expanduser(value)
+        folder = os.path.dirname(path)
+        exists = os.path.exists(path) or (folder.strip("/.") != "" and os.path.isdir(folder))
+        return exists or (value.count("/") > 1 and bool(_WORDS.fullmatch(value.lstrip("~"))))
+    return bool(re.search(r"\.(pem|key|json|p8|p12)$", value)) and is_words(value)
+
+
+def is_common_text(name: str, value: str) -> bool:
+    """Return whether a key reads so much like other text that masking it everywhere would harm."""
+    if not is_words(value) or any(map(str.isdigit, value)):
+        return False
+    is_one_word = len(value) < PART_CHARS or _ENGLISH_ENDING.fullmatch(value)
+    return bool(is_one_word or _LOOKUP_KEY_NAME.search(name))
+
+
+def is_words(text: str) -> bool:
+    """Return whether text is made of words and the usual marks between them."""
+    letters = sum(map(len, _LONG_WORD.findall(text)))
+    return bool(_WORDS.fullmatch(text)) and 2 * letters >= len("".join(text.split()))
+
+
+def is_pem_boundary(text: str) -> bool:
+    """Return whether text is only the BEGIN or END line of a PEM block, which code often quotes."""
+    return bool(_PEM_BOUNDARY.fullmatch(text))
+
+
+def ordinary_stretches(key: str) -> Iterator[tuple[int, int]]:
+    """Yield the spans of a key that other text may share, such as the field names of JSON."""
+    if key.isalnum():
+        return
+    for match in _WORDS.finditer(key):
+        text = match[0]
+        is_layout = len("".join(text.split())) < PART_CHARS // 2 or "-----" in text
+        if len(text) >= PART_CHARS and (is_layout or is_words(text)):
+            yield match.span()

@@ -1,0 +1,99 @@
+"""What a `Masker` takes for a key, and what it leaves alone."""
+
+import base64
+import json
+import random
+import textwrap
+from urllib.parse import quote
+
+import pytest
+
+from qi_core import Masker
+
+BODY = textwrap.wrap(base64.b64encode(random.Random(1).randbytes(440)).decode(), 64)
+PEM = "\n".join(["-----BEGIN PRIVATE KEY-----", *BODY, "-----END PRIVATE KEY-----"])
+KEYS = [
+    PEM,
+    "correct horse battery staple",
+    "qzjxkwpfmvbtrlsd",
+    "mysupersecret",
+    "QwErTyUiOp",
+    "/k3J9xT2+vB7/qLm0Zr8Yw==",
+    "$2b$12$R9h/cIPz0gi.URNNX3kh2OPST9/PgBkqquzi.Ss7KIUgO2t0jWMUW",
+    "~pa\"ss'wo\\rd&1 #x",
+    "пароль-от-всего-на-свете",
+    "first\nsecond\nthird\nfourth",
+]
+
+
+def knowing(**variables):
+    masker = Masker()
+    masker.learn(variables)
+    return masker
+
+
+@pytest.mark.parametrize("key", KEYS, ids=range(len(KEYS)))
+def test_key_of_any_shape_is_masked_as_programs_print_it(key):
+    mask = knowing(DEPLOY_KEY=key).mask
+    marks = "\n".join("[redacted]" for _ in key.split("\n"))
+    assert mask(f"<{key}>") == f"<{marks}>"
+    assert mask(key.replace("\n", "\r\n")) == marks.replace("\n", "\r\n")
+    assert mask(json.dumps(key)) == mask(json.dumps(key, ensure_ascii=False)) == '"[redacted]"'
+    assert mask(repr(key))[1:-1] == "[redacted]"
+    assert "\n" in key or mask(quote(key, safe="")) == "[redacted]"
+
+
+@pytest.mark.parametrize("key", [key for key in KEYS[1:-1] if len(key) > 12])
+def test_key_that_was_cut_is_masked(key):
+    mask = knowing(DEPLOY_KEY=key).mask
+    for length in range(12, len(key)):
+        assert mask(f"={key[:length]}...") == "=[redacted]..."
+        assert mask(f"…{key[-length:]};") == "…[redacted];"
+
+
+def test_lines_of_a_pem_block_are_masked_apart_from_it():
+    mask = knowing(TLS_KEY=PEM).mask
+    assert {mask(f"key.pem:3:  {line}") for line in BODY} == {"key.pem:3:  [redacted]"}
+    assert mask(PEM[:50]) == "[redacted]\n[redacted]"
+
+
+def test_code_that_shares_words_with_a_key_stays_readable():
+    account = {"type": "service_account", "private_key": PEM, "scope": "development settings"}
+    masker = knowing(
+        TLS_KEY=PEM,
+        GOOGLE_CREDENTIALS=json.dumps(account, indent=16),
+        SESSION_SECRET="authentication-for-development-builds",
+        DB_PASSWORD="postgres",
+        ADMIN_PASSWORD="sunshine",
+        SORT_KEY="customer_name",
+        INDEX_KEY="organization",
+        LOCAL_API_KEY="your-api-key-here",
+        OTHER_API_KEY="<your_openai_api_key>",
+        SSH_KEY="~/.ssh/id_ed25519",
+        SIGNING_KEY="/run/secrets/signing_key",
+        CI_TOKEN="${GITHUB_TOKEN}",
+    )
+    code = """
+    def authentication(organization, customer_name, kind="service_account"):
+                        assert pem.startswith("-----BEGIN PRIVATE KEY-----")
+                        # For development-server: postgres, sunshine, your-api-key-here.
+                        return "~/.ssh/id_ed25519", "/run/secrets/signing_key", "${GITHUB_TOKEN}"
+-----END PRIVATE KEY-----
+    <your_openai_api_key>
+    """
+    assert masker.mask(code) == code
+    assert masker.mask("ADMIN_PASSWORD=sunshine") == "ADMIN_PASSWORD=[redacted]"
+
+
+def test_keys_are_found_in_urls_headers_and_arguments():
+    masker = Masker()
+    arguments = ["--token", "tok-1111aaaa", "-H", "Authorization: Bearer tok-2222bbbb"]
+    masker.learn({"url": "postgresql://app:s3cr%40t-99@db/app", "server": {"args": arguments}})
+    text = "tok-1111aaaa Bearer tok-2222bbbb s3cr@t-99"
+    assert masker.mask(text) == "[redacted] Bearer [redacted] [redacted]"
+
+
+def test_unknown_keys_are_masked_by_shape_only_on_request():
+    text = f"ghp_{'a1' * 18} sk-learn-is-a-library-for-python"
+    assert Masker().mask(text) == text
+    assert Masker(shapes=True).mask(text) == "[redacted] sk-learn-is-a-library-for-python"
