@@ -220,7 +220,9 @@ def test_keys_that_no_setting_knows_are_hidden_by_their_shape(qi, endpoint, home
     endpoint.will(HALF)
     done = qi("-p", "--mode", "json", "go")
     [report] = take_reports(home)
-    assert report["errors"][0]["message"] == "[redacted] " * 7 + "end"
+    assert (
+        report["errors"][0]["message"] == "[redacted] " * 6 + "[redacted]\n" * 2 + "[redacted] end"
+    )
     assert b"ZZZZ" not in done.stderr
 
 

@@ -253,7 +253,7 @@ async def test_commands_get_the_environment_but_keys_stay_out_of_the_session(
     )
     request = await ask(calls("bash", command=command), says("ok"))
     shown = request.body["messages"][-1]["content"]
-    assert shown.startswith("mauve lm-studio [redacted] [redacted]\n[redacted]\n")
+    assert shown.startswith("mauve lm-studio\n[redacted]\n")
     assert b"SECRET" not in next(home.glob("sessions/*.jsonl")).read_bytes()
 
 

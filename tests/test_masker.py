@@ -47,7 +47,7 @@ def test_key_of_any_shape_is_masked_as_programs_print_it(key):
 def test_key_that_was_cut_is_masked(key):
     mask = knowing(DEPLOY_KEY=key).mask
     for length in range(12, len(key)):
-        assert mask(f"={key[:length]}...") == "=[redacted]..."
+        assert mask(f"={key[:length]}…") == "=[redacted]…"
         assert mask(f"…{key[-length:]};") == "…[redacted];"
 
 
@@ -97,3 +97,10 @@ def test_unknown_keys_are_masked_by_shape_only_on_request():
     text = f"ghp_{'a1' * 18} sk-learn-is-a-library-for-python"
     assert Masker().mask(text) == text
     assert Masker(shapes=True).mask(text) == "[redacted] sk-learn-is-a-library-for-python"
+
+
+def test_env_file_past_the_limit_gets_a_warning_and_its_other_keys_are_masked(project, caplog):
+    (project / ".env").write_text(f"HUGE_KEY={'a1' * 150_000}\nPAY_KEY=tok-1111aaaa\n")
+    (masker := Masker()).watch(project)
+    assert masker.mask("tok-1111aaaa") == "[redacted]"
+    assert "over 200,000 characters of keys" in caplog.text

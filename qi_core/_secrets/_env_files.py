@@ -1,6 +1,7 @@
 """Finding the env files of a project, and reading them again when they change."""
 
 import io
+import logging
 import os
 import re
 import stat
@@ -8,8 +9,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from qi_core._secrets._recognising import names_secret
+
 _MOST_FOLDERS = 1000
-_FILE_BYTES = 256_000
+_FILE_CHARS = 1_000_000
+_MOST_KEY_CHARS = 200_000
+"""In all the files together, since a project that is not trusted must not fill the memory."""
 _SETTLED_NS = 2 * 10**9
 """A file's time is coarse, so a second change this soon after the first may not alter it."""
 _SKIPPED = frozenset(["node_modules", "__pycache__", "site-packages", "venv", "vendor", "target"])
@@ -36,6 +41,8 @@ class EnvFiles:
         self._learn = learn
         self._listings: dict[str, _Listing] = {}
         self._stamps: dict[str, _Stamp | None] = {}
+        self._learnt: set[tuple[str, str]] = set()
+        self._room = _MOST_KEY_CHARS
 
     def scan(self, *, subfolders: bool = True) -> None:
         """Read the files that are new or have changed, in the nearest folders first."""
@@ -81,12 +88,26 @@ class EnvFiles:
             if not stat.S_ISREG(status.st_mode) or (stamp and stamp == self._stamps.get(path)):
                 return
             with open(path, encoding="utf-8-sig", errors="replace") as file:
-                text = file.read(_FILE_BYTES)
+                text = file.read(_FILE_CHARS)
         except OSError:  # then no tool can read it either
             return
         for name, value in _variables(text):
-            self._learn({name: value})
+            if (names_secret(name) or "://" in value) and (name, value) not in self._learnt:
+                self._take(name, value, path)
         self._stamps[path] = stamp  # last, or another thread could go on before the keys are known
+
+    def _take(self, name: str, value: str, path: str) -> None:
+        if len(value) <= self._room:
+            self._room -= len(value)
+            self._learn({name: value})
+        else:
+            logging.getLogger("qi_core").warning(
+                "Some keys in %s are not masked, since the env files have over %s characters of "
+                "keys. Move the file out of the project.",
+                path,
+                f"{_MOST_KEY_CHARS:,}",
+            )
+        self._learnt.add((name, value))
 
 
 def _is_env_file(name: str) -> bool:
