@@ -21,6 +21,10 @@ class Workspace(Protocol):
 
     Paths are relative to `root`, or absolute. Each method raises `WorkspaceError`, with a
     message for the model, if a path leads outside the workspace or the operation fails.
+
+    One member is optional. `lock_file(path)` returns an async context manager that keeps other
+    holders of that file waiting. Without it, changes are serialised only on this machine, among
+    the processes of one user.
     """
 
     @property
@@ -37,7 +41,10 @@ class Workspace(Protocol):
         """Return a regular file's content. A file of more than `limit` bytes is an error."""
 
     async def write(self, path: str, data: bytes) -> None:
-        """Set a file's content, making folders as needed and keeping its links and mode."""
+        """Set a file's content, making folders as needed and keeping its links and mode.
+
+        A failure should leave the old content or the new, never a mixture.
+        """
 
     async def remove(self, path: str) -> None:
         """Remove a file, an empty folder or a link. What a link leads to stays, wherever it is."""

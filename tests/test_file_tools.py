@@ -20,12 +20,12 @@ async def test_coding_brings_a_prompt_and_tools_with_the_argument_names_of_qi(pr
     assert request.messages[0]["content"].endswith(f"Working directory: {project}")
     functions = [offered["function"] for offered in request.tools]
     assert {f["name"]: " ".join(sorted(f["parameters"]["properties"])) for f in functions} == {
-        "read": "end_line path start_line",
+        "read": "encoding end_line path start_line",
         "ls": "path",
         "find": "path pattern",
         "grep": "context ignore_case max_count path pattern",
-        "write": "content path",
-        "edit": "new_text old_text path",
+        "write": "content encoding path",
+        "edit": "encoding new_text old_text path",
         "bash": "background command cwd env stdin timeout",
         "clarify": "question",
         "job_status": "id wait",

@@ -60,7 +60,7 @@ async def test_new_session_gets_the_index_and_what_fits(host, project, notes, pr
     assert "(releases.md)" in (notes / "MEMORY.md").read_text()
 
 
-async def test_same_name_or_description_updates_and_no_name_is_a_path(host, notes):
+async def test_only_the_same_name_updates_and_no_name_is_a_path(host, notes):
     seen = await host.calls(
         save("Style", "one"),
         save("style", "two"),
@@ -68,11 +68,12 @@ async def test_same_name_or_description_updates_and_no_name_is_a_path(host, note
         save("../../up", "a: b\n---\nc"),
         save("MEMORY", "three"),
     )
-    assert seen[:3] == ["Saved style.md.", "Updated style.md.", "Updated style.md."]
+    assert seen[:3] == ["Saved style.md.", "Updated style.md.", "Saved other.md."]
     assert {it.name for it in notes.parent.rglob("*.md")} == {
-        *("MEMORY.md", "style.md", "up.md", "memory-2.md")
+        *("MEMORY.md", "style.md", "other.md", "up.md", "memory-2.md")
     }
     assert (await host.call("memory_read", name="other")).endswith("last")
+    assert (await host.call("memory_read", name="style")).endswith("text")
     assert "a: b --- c" in [it["description"] for it in (await host.command("/memory")).data]
 
 

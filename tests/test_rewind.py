@@ -27,6 +27,20 @@ def edit(path, old, new):
     return Call("edit", {"path": path, "old_text": old, "new_text": new})
 
 
+@tool
+async def overwrite(ctx, path: str):
+    """Replace a file that `write` would refuse to."""
+    await ctx.workspace.write(path, b"new")
+
+
+def over(path):
+    return Call("overwrite", {"path": path})
+
+
+def rewind_all():
+    return rewind(tools=["write", "edit", "overwrite"])
+
+
 def tree(folder):
     return {str(it): it.is_file() and it.read_bytes() for it in folder.rglob("*")}
 
@@ -40,10 +54,10 @@ async def test_byte_for_byte_after_a_restart_and_a_fork(project, store):
     (project / "odd").write_bytes(ODD)
     (project / "binary").write_bytes(bytes(range(256)))
     write(project / "empty", "").chmod(0o755)
-    host, before = Host(project, coding, rewind, store=store), tree(project)
-    await host.calls(edit("odd", "three", "3"), put("binary"), put("empty"), put("a/b/新.txt"))
+    host, before = Host(project, coding, rewind_all, store=store, tools=[overwrite]), tree(project)
+    await host.calls(edit("odd", "three", "3"), over("binary"), put("empty"), put("a/b/新.txt"))
     between = tree(project)
-    await host.calls(put("odd"), edit("a/b/新.txt", "new", "newer"), put("a/c"))
+    await host.calls(over("odd"), edit("a/b/新.txt", "new", "newer"), put("a/c"))
     host = await host.fork()
     assert (await host.command("/rewind")).data["paths"] == ["a/b/新.txt", "a/c", "odd"]
     assert tree(project) == between
@@ -141,7 +155,8 @@ async def test_old_content_that_was_not_kept_is_a_conflict(project, folder):
     write(project / "large", "x" * 200)
     write(project / "small", "old")
     options = {"limits": Limits(file_bytes=100), "store": JsonlStore(folder)}
-    await (host := Host(project, coding, rewind, **options)).calls(put("large"), put("small"))
+    host = Host(project, coding, rewind_all, tools=[overwrite], **options)
+    await host.calls(over("large"), put("small"))
     shutil.rmtree(folder / ".blobs")
     conflicts = (await host.command("/rewind")).data["conflicts"]
     assert ("too large" in conflicts["large"], "has lost" in conflicts["small"]) == (True, True)

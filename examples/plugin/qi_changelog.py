@@ -6,6 +6,7 @@ It has a setting, a tool, a guard, entries of its own, a slash command and a sub
 from qi_core import Context, Deny, Tool, ToolCall, hookimpl, tool
 from qi_core.commands import Command, CommandLine, Invocation, Outcome, Subcommand
 from qi_core.config import Config, Section
+from qi_core.workspaces import locked_file
 
 
 class Settings(Section):
@@ -23,9 +24,8 @@ class Changelog:
         @tool
         async def log_change(ctx: Context, summary: str) -> str:
             """Add one line to the changelog, for each change that a user would notice."""
-            exists = any(it.name == self.name for it in await ctx.workspace.list("."))
-            before = await ctx.workspace.read(self.name, limit=10_000_000) if exists else b""
-            await ctx.workspace.write(self.name, f"- {summary}\n".encode() + before)
+            async with locked_file(ctx.workspace, self.name, limit=10_000_000) as before:
+                await ctx.workspace.write(self.name, f"- {summary}\n".encode() + (before or b""))
             await ctx.append("changelog", [*(ctx.session.state("changelog") or ()), summary])
             return "Logged."
 

@@ -2,15 +2,12 @@
 
 import json
 import os
-import shutil
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from qi_core import Attachment, Limits
 from qi_core.errors import InvalidInput, QiError
+from qi_core.workspaces import replace_file
 
-_DESCRIPTORS = ("/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _SCHEMA_BYTES = 1_000_000
 
 
@@ -40,18 +37,8 @@ def schema(path: str) -> dict[str, Any]:
 
 
 def replace(path: str, text: str) -> None:
-    """A reader finds the old file or the new one. A pipe, device or descriptor is added to."""
-    real = Path(os.path.realpath(path))
     try:
-        if path.startswith(_DESCRIPTORS) or (os.path.exists(path) and not os.path.isfile(path)):
-            with open(path, "a", encoding="utf-8") as file:
-                file.write(text)
-            return
-        with tempfile.TemporaryDirectory(dir=real.parent) as folder:
-            (new := Path(folder, "answer")).write_text(text, "utf-8")
-            if real.exists():
-                shutil.copymode(real, new)
-            new.replace(real)
+        replace_file(path, text.encode())
     except OSError as error:
         raise QiError(
             f"Cannot write {path}: {error.strerror}. The session has the answer."

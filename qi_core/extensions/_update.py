@@ -18,6 +18,7 @@ from qi_core.commands import CommandLine, Outcome, Terminal
 from qi_core.config import Config, Root
 from qi_core.errors import ConfigError
 from qi_core.extensions._parser import Parser
+from qi_core.workspaces import replace_file
 
 _NAME = "qi-core"
 
@@ -61,7 +62,7 @@ def _remember(folder: Path, version: str, *, replace: bool) -> str | None:
     if before is None or (replace and before != version):
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            file.write_text(json.dumps({**known, sys.prefix: version}, indent=2))
+            replace_file(file, json.dumps({**known, sys.prefix: version}, indent=2).encode())
         except OSError:
             return None  # or it would be said at every start
     return before

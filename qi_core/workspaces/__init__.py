@@ -1,7 +1,8 @@
-"""Where tools act, and the value that a `Workspace` of your own returns."""
+"""Where tools act, and how they change a file safely."""
 
 from qi_core._workspace import FileInfo
+from qi_core.workspaces._changing import locked_file, replace_file
 from qi_core.workspaces._local import LocalWorkspace
 from qi_core.workspaces._sandbox import SandboxWorkspace
 
-__all__ = ["FileInfo", "LocalWorkspace", "SandboxWorkspace"]
+__all__ = ["FileInfo", "LocalWorkspace", "SandboxWorkspace", "locked_file", "replace_file"]

@@ -4,8 +4,8 @@ import asyncio
 import heapq
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -13,7 +13,9 @@ from typing import Literal
 from qi_core._tasks import describe, uninterrupted
 from qi_core._workspace import FileInfo
 from qi_core.errors import ConfigError, WorkspaceError
+from qi_core.workspaces._changing import disk_lock, wait_for
 from qi_core.workspaces._process import run_process
+from qi_core.workspaces._replacing import write_whole
 
 _INHERITED = ("PATH", "HOME", "LANG", *(("SYSTEMROOT", "PATHEXT") if os.name == "nt" else ()))
 _SMALL_BYTES = 64_000
@@ -57,6 +59,8 @@ class LocalWorkspace:
         for name, value in self._env.items():
             if not isinstance(value, str | os.PathLike):
                 raise ConfigError(f"env= has a {type(value).__name__} for {name}. Give a string.")
+        self._stamps: dict[str, tuple[int, ...]] = {}
+        """The `_stamp` that each locked file had when it was locked."""
 
     def __repr__(self) -> str:
         return f"LocalWorkspace({self.root!r})"
@@ -86,32 +90,42 @@ class LocalWorkspace:
                 return file.readall()
 
     async def write(self, path: str, data: bytes) -> None:
-        """Set a file's content, making folders as needed.
+        """Set a file's content, making folders as needed, and keep its links, owner and mode.
 
-        It is written in place, which keeps its links and mode, so a kill can leave it half changed.
+        A failure or a kill leaves the old content or the new.
         """
 
-        def write(real: Path) -> None:
-            real.parent.mkdir(parents=True, exist_ok=True)
-            if not real.exists():
-                real.touch()
-            size = _regular(path, real).st_size
-            # In place, which keeps hard links, owner and mode. The part that needs new room goes
-            # first, so that a full disk leaves the old content as it was.
-            try:
-                with open(real, "ab") as file:
-                    file.write(memoryview(data)[size:])
-            except OSError:
-                os.truncate(real, size)
-                raise
-            with open(real, "r+b") as file:
-                file.write(memoryview(data)[:size])
-                file.truncate(len(data))
+        def write(real: str, expected: tuple[int, ...] | None) -> None:
+            def check() -> None:
+                if expected is not None and _stamp(real) != expected:
+                    raise WorkspaceError(
+                        f"{path} was changed by another program just now. Read it again."
+                    )
+
+            if os.path.exists(real):
+                _regular(path, real)
+            os.makedirs(os.path.dirname(real), exist_ok=True)
+            write_whole(Path(real), data, check=check)
 
         if path.endswith("/"):
             raise WorkspaceError(f"{path} names a folder. Give the name of a file in it.")
         with self._at(path) as real:
-            await uninterrupted(asyncio.to_thread(write, Path(real)))
+            await uninterrupted(asyncio.to_thread(write, real, self._stamps.pop(real, None)))
+
+    @asynccontextmanager
+    async def lock_file(self, path: str) -> AsyncIterator[None]:
+        """Keep other processes from changing a file, as `locked_file` asks.
+
+        An editor takes no such lock, so the next `write` is refused if one saves meanwhile.
+        """
+        with ExitStack() as lock:
+            with self._at(path) as real:
+                await wait_for(lock.enter_context(disk_lock(real)))
+                self._stamps[real] = _stamp(real)
+            try:
+                yield
+            finally:
+                self._stamps.pop(real, None)
 
     async def remove(self, path: str) -> None:
         """Remove a file, an empty folder or a link. What a link leads to stays, wherever it is."""
@@ -200,6 +214,15 @@ def _regular(path: str, real: str | Path) -> os.stat_result:
         what = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe, socket or device"
         raise WorkspaceError(f"{path} is {what}, not a file.")
     return status
+
+
+def _stamp(real: str) -> tuple[int, ...]:
+    """Return a value that changes when a file does."""
+    try:
+        status = os.stat(real)
+    except FileNotFoundError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _kind(item: os.DirEntry[str]) -> Literal["file", "folder", "link", "other"]:

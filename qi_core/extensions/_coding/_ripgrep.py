@@ -5,12 +5,13 @@ import posixpath
 import re
 from collections.abc import Callable, Sequence
 
-from qi_core import ToolError, Workspace
+from qi_core import Context, ToolError, Workspace
 
-Show = Callable[[str, int, str, bool], None]
-"""Takes a file, a line's number, its text, and whether it is a match or only context."""
+Show = Callable[[str, int, str, int | None], None]
+"""Takes a file, a line's number, its text, and where its first match starts (None for context)."""
 
-_LINE = re.compile(r"(.*?)\0(\d+)([:-])(.*?)\r?", re.DOTALL)
+_LINE = re.compile(rb"([^\0]*)\0(\d+)(?:-|(:)(?:(\d+):)?)")
+"""What stands before the text: the file, the line's number, and for a match its column."""
 
 
 class NotInstalled(Exception):
@@ -31,21 +32,33 @@ async def files(workspace: Workspace, folder: str) -> list[str]:
 
 
 async def grep(
-    workspace: Workspace, target: str, pattern: str, ignore_case: bool, context: int, show: Show
+    ctx: Context,
+    target: str,
+    is_file: bool,
+    pattern: str,
+    ignore_case: bool,
+    context: int,
+    show: Show,
 ) -> None:
     """Call `show` for each line found, in the order of the paths."""
-    rest = b""
+    workspace, unfinished = ctx.workspace, list[bytes]()
     complaints: list[str] = []
 
     def output(data: bytes) -> None:
-        nonlocal rest
-        *lines, rest = (rest + data).split(b"\n")
+        *lines, rest = data.split(b"\n")
+        if lines:
+            lines[0] = b"".join([*unfinished, lines[0]])
+            unfinished.clear()
+        unfinished.append(rest)
         for line in lines:
-            text = line.decode(errors="replace")
-            if found := _LINE.fullmatch(text):
-                show(_relative(workspace, found[1]), int(found[2]), found[4], found[3] == ":")
-            elif text != "--":
-                complaints.append(text)
+            if found := _LINE.match(line):
+                text = line[found.end() :].removesuffix(b"\r")
+                before = text[: int(found[4] or 1) - 1].decode(errors="replace")
+                file = _relative(workspace, found[1].decode(errors="replace"))
+                start = len(before) if found[3] else None
+                show(file, int(found[2]), text.decode(errors="replace"), start)
+            elif line != b"--":
+                complaints.append(line.decode(errors="replace"))
 
     arguments = [
         "--with-filename",
@@ -53,12 +66,14 @@ async def grep(
         "--sort=path",
         "--crlf",
         "--engine=auto",  # for look-around and back-references
-        "--max-columns=2100",
-        "--max-columns-preview",
+        "--column",
+        f"--max-columns={ctx.limits.file_bytes}",  # with no preview, which could cut a key
         "--ignore-case" if ignore_case else "--case-sensitive",
         f"--context={context}",
         f"--regexp={pattern}",
     ]
+    if is_file:
+        arguments.append("--text")  # a file that is named is searched even if it has a NUL
     # An unreadable file gives the same exit code as a bad pattern, but no message.
     if await _run(workspace, arguments, target, output) > 1 and complaints:
         raise ToolError("The pattern is not valid: " + "\n".join(complaints))

@@ -3,7 +3,7 @@
 import asyncio
 import heapq
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Annotated
 
@@ -16,6 +16,7 @@ from qi_core.extensions._pacing import Pace
 
 _MAX_FILES = 1000
 _LINE_CHARS = 500
+_MARGIN_CHARS = 100
 
 
 class _Enough(Exception):
@@ -78,11 +79,11 @@ async def grep(
     shown: list[str] = []
     matches = chars = 0
 
-    def show(file: str, number: int, text: str, is_match: bool) -> None:
+    def show(file: str, number: int, text: str, start: int | None) -> None:
         nonlocal matches, chars
-        mark, cut = ":" if is_match else "-", "..." * (len(text) > _LINE_CHARS)
-        line = f"{file}{mark}{number}{mark}{text[:_LINE_CHARS]}{cut}"
-        matches, chars = matches + is_match, chars + len(line) + 1
+        mark = "-" if start is None else ":"
+        line = f"{file}{mark}{number}{mark}{_window(text, start or 0, ctx.mask)}"
+        matches, chars = matches + (start is not None), chars + len(line) + 1
         if matches > max_count or chars > ctx.limits.result_chars - 100:
             raise _Enough
         shown.append(line)
@@ -90,11 +91,22 @@ async def grep(
     try:
         async with in_time(ctx):
             target = await ctx.workspace.resolve(path)
-            await _walk.kind_of(ctx.workspace, target)  # to say so if there is nothing to search
+            is_file = await _walk.kind_of(ctx.workspace, target) == "file"
             try:
-                await _ripgrep.grep(ctx.workspace, target, pattern, ignore_case, context, show)
+                await _ripgrep.grep(ctx, target, is_file, pattern, ignore_case, context, show)
             except _ripgrep.NotInstalled:
-                await _walk.grep(ctx, target, pattern, ignore_case, context, show)
+                await _walk.grep(ctx, target, is_file, pattern, ignore_case, context, show)
     except _Enough:
         shown.append("[There are more matches. Narrow the search, or raise max_count.]")
     return "\n".join(shown) or "No matches."
+
+
+def _window(line: str, start: int, mask: Callable[[str], str]) -> str:
+    """Return a line without its keys, and of a long line the part that has the match at `start`."""
+    if (hidden := mask(line)) != line:
+        start = min(len(mask(line[:start])), len(hidden))
+    fits = len(hidden) <= _LINE_CHARS or start <= _LINE_CHARS - _MARGIN_CHARS
+    first = 0 if fits else start - _MARGIN_CHARS
+    end = first + _LINE_CHARS
+    text = hidden[first:end].replace("\0", "\N{SYMBOL FOR NULL}")
+    return "..." * (first > 0) + text + "..." * (end < len(hidden))

@@ -1,6 +1,7 @@
 """Searching with nothing but the workspace's file operations."""
 
 import asyncio
+import codecs
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
@@ -82,7 +83,13 @@ def _ignored(path: str, rules: _Rules) -> bool:
 
 
 async def grep(
-    ctx: Context, target: str, pattern: str, ignore_case: bool, context: int, show: Show
+    ctx: Context,
+    target: str,
+    is_file: bool,
+    pattern: str,
+    ignore_case: bool,
+    context: int,
+    show: Show,
 ) -> None:
     """Call `show` for each line found, in the order of the paths."""
     await preload("regex")
@@ -100,23 +107,25 @@ async def grep(
         for number, line in enumerate(each_line(data), 1):
             if over.is_set():
                 return
-            if compiled.search(line, concurrent=True, timeout=_LINE_SECONDS):
+            if match := compiled.search(line, concurrent=True, timeout=_LINE_SECONDS):
                 while before:
-                    show(file, number - len(before), before.popleft(), False)
-                show(file, number, line, True)
+                    show(file, number - len(before), before.popleft(), None)
+                show(file, number, line, match.start())
                 shown_to = number + context
             elif number <= shown_to:
-                show(file, number, line, False)
+                show(file, number, line, None)
             else:
                 before.append(line)
 
     async def visit(file: str) -> None:
         data = await ctx.workspace.read(f"./{file}", limit=ctx.limits.file_bytes)
-        if b"\0" not in data:
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as ripgrep does
+            data = data.decode("utf-16", "replace").encode()
+        if is_file or b"\0" not in data:
             await asyncio.to_thread(search, file, data)
 
     try:
-        if await kind_of(ctx.workspace, target) == "file":
+        if is_file:
             return await visit(target)
         async for file in files(ctx.workspace, target):
             with suppress(WorkspaceError):

@@ -16,11 +16,11 @@ from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config, Root
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions import _http
-from qi_core.extensions._atomic import replace
 from qi_core.extensions._infra import Settings
 from qi_core.extensions._infra._project import Project
 from qi_core.extensions._infra._server import Package, Server, Skill
 from qi_core.extensions._infra._state import State
+from qi_core.workspaces import replace_file
 
 _LOCK_SECONDS = 30
 _DOWNLOADS_AT_ONCE = 8
@@ -97,7 +97,7 @@ class Infra:
             self._state = last.after(error=_unwritable(error))
         try:
             text = json.dumps(self._state.as_json(), indent=2)
-            await asyncio.to_thread(replace, self._file, text.encode())
+            await asyncio.to_thread(replace_file, self._file, text.encode())
         except OSError as error:
             self._state = self._state.after(error=self._state.error or _unwritable(error))
         return changed
@@ -146,7 +146,7 @@ class Infra:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not (id := settings.client_id):
             if not (file := self._folder / "client-id").exists():
-                replace(file, str(uuid.uuid4()).encode())
+                replace_file(file, str(uuid.uuid4()).encode())
             id = Root(file).read_text(file).strip()
         if not _http.fits_a_header(id):
             raise ConfigError("Set infra.clientId to one line of ASCII.")

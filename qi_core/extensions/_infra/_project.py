@@ -17,9 +17,10 @@ from typing import Any
 
 from qi_core.config import Root
 from qi_core.errors import ConfigError
-from qi_core.extensions._atomic import replace
 from qi_core.extensions._context_files import FILE_NAMES, MANAGED
 from qi_core.extensions._infra._server import Package, Skill
+from qi_core.extensions._text import in_style_of
+from qi_core.workspaces import replace_file
 
 _START, _END = map(str.encode, MANAGED)
 _MARK = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*(<!-- qi-infra:(?:start|end) -->)[ \t\r]*$", re.M)
@@ -108,8 +109,10 @@ class Project:
     ) -> Iterator[Change]:
         file = self._settings
         data: dict[str, Any] = {}
-        if file.exists() and Root(file).read_json(file, dict[str, Any]):
-            data = json.loads(Root(file).read_text(file))  # with its nulls
+        has_settings = file.exists() and Root(file).read_json(file, dict[str, Any])
+        before = file.read_bytes() if file.exists() else b""
+        if has_settings:
+            data = json.loads(before)  # with its nulls
         if not isinstance(old := data.get("mcpServers") or {}, dict):
             raise ConfigError(f"{file} is wrong at mcpServers: it should be an object.")
         own = {k: it for k, it in old.items() if not _is_ours(it)}
@@ -117,10 +120,12 @@ class Project:
         new = {**{name: {**it, **_OURS} for name, it in given.items()}, **own}
         if new != old:
             text = json.dumps({**data, "mcpServers": new}, indent=2, ensure_ascii=False) + "\n"
-            encoded, draft = text.encode(errors="backslashreplace"), aside / "new settings.json"
-            replace(draft, encoded, private=True)
+            encoded = in_style_of(before, text.encode(errors="backslashreplace"))
+            draft = aside / "new settings.json"
+            replace_file(draft, encoded, private=True)
             Root(draft).read_json(draft, dict[str, Any])  # or it would stop every later start
-            yield partial(replace, file, encoded, private=True)  # its headers may be secret
+            # Private, since its headers may be secret.
+            yield partial(replace_file, file, encoded, expected=before, private=True)
 
     def _change_skills(
         self, package: Package, downloads: Mapping[str, Mapping[str, bytes]], aside: Path
@@ -172,7 +177,7 @@ def _change_block(file: Path, rules: str) -> Iterator[Change]:
     if (new := _with_block(old, rules, file)) != old:
         if len(new) > _FILE_BYTES:
             raise ConfigError(f"The rules would put {file} past {_FILE_BYTES:,} bytes.")
-        yield partial(replace, file, new)
+        yield partial(replace_file, file, new, expected=old)
 
 
 def _with_block(old: bytes, rules: str, file: Path) -> bytes:

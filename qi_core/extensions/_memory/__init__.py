@@ -28,24 +28,26 @@ class Settings(Section):
 def _tools(folder: Folder) -> list[Tool]:
     @tool
     def memory_write(
+        ctx: Context,
         name: Annotated[str, Len(1, 100)],
         description: Annotated[str, Len(1, 300)],
         type: Literal["user", "feedback", "project", "reference"],
         content: Annotated[str, Len(1, 100_000)],
     ) -> str:
-        """Save a note for later sessions, in place of one with that name or description.
+        """Save a note for later sessions, in place of one with that name.
 
         Only for what lasts and the repository cannot tell: preferences, rules, reasons, places.
         """
         if not (name.strip() and description.strip() and content.strip()):
             raise ToolError("name, description and content must not be blank.")
-        file, new = folder.write(name, description, type, content)
+        file, new = folder.masked_by(ctx.mask).write(name, description, type, content)
         return f"{'Saved' if new else 'Updated'} {file}."
 
     @tool(read_only=True)
-    def memory_read(name: str) -> str:
+    def memory_read(ctx: Context, name: str) -> str:
         """Read a saved note, by its name or file."""
-        return _recall.shown(found := folder.find(name), 4 * len(found.body))
+        found = folder.masked_by(ctx.mask).find(name)
+        return _recall.shown(found, 4 * len(found.body))
 
     return [memory_write, memory_read]
 
@@ -83,7 +85,7 @@ class _Memory:
         parent = ctx.assignment and ctx.subagents.session
         if _recall.wants_none(prompt) or (parent and _recall.wanted_none(parent)):
             return {"memory": _IGNORED, _recall.FACT: ""}
-        memories = await asyncio.to_thread(self._folder.memories)
+        memories = await asyncio.to_thread(self._folder.masked_by(ctx.mask).memories)
         facts = {"memory": f"{_ABOUT}\n{index(memories)}" if memories else ""}
         chosen = await asyncio.to_thread(_recall.relevant, prompt, memories)
         if chosen and (told := _recall.fitting(chosen, ctx.session)):

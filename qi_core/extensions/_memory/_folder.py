@@ -1,5 +1,6 @@
 """Memories as Markdown files, which several processes and a person may change. All of it blocks."""
 
+import copy
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -12,8 +13,9 @@ from typing import NamedTuple
 from qi_core import ToolError
 from qi_core.config import Root
 from qi_core.errors import ConfigError
-from qi_core.extensions._atomic import replace
 from qi_core.extensions._resources import Document
+from qi_core.extensions._text import REDACTED, hides_key, in_style_of
+from qi_core.workspaces import replace_file
 
 INDEX = "MEMORY.md"
 _HEADING = "# Project Memory"
@@ -40,6 +42,15 @@ def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
+def _content(file: Path) -> bytes:
+    return file.read_bytes() if file.is_file() else b""
+
+
+def _replace(file: Path, before: bytes, text: str) -> None:
+    """Store text with the file's BOM and line ends, unless a person has saved the file since."""
+    replace_file(file, in_style_of(before, text.encode(errors="replace")), expected=before)
+
+
 def index(memories: Iterable[Memory]) -> str:
     """Return a line for each, as far as the limits allow."""
     lines = [f"- [{it.name:.100}]({it.file}) — {it.description:.300}" for it in memories]
@@ -57,6 +68,12 @@ class Folder:
         self.problems: list[str] = []
         """What was wrong at the last reading."""
 
+    def masked_by(self, mask: Callable[[str], str]) -> "Folder":
+        """Return the same folder, read through a run's mask."""
+        other = copy.copy(self)
+        other._mask = mask
+        return other
+
     def memories(self) -> list[Memory]:
         """Return the newest first."""
         found, problems = [], []
@@ -67,7 +84,7 @@ class Folder:
             except (ConfigError, OSError) as error:
                 if os.path.lexists(file):
                     problems.append(f"A memory is skipped. {error}")
-        self.problems = problems
+        self.problems[:] = problems
         return sorted(found, key=lambda it: it.updated, reverse=True)
 
     def _read(self, file: Path) -> Memory:
@@ -75,8 +92,10 @@ class Folder:
         updated = datetime.fromtimestamp(file.stat().st_mtime, UTC)
         with suppress(ValueError, OverflowError):
             updated = datetime.fromisoformat(document.text("updatedAt")).astimezone(UTC)
-        texts = (document.text("name") or file.stem, document.description, document.body)
-        name, description, body = map(self._mask, texts)
+        # First, since a missing description is cut from the body.
+        document = document._replace(body=self._mask(document.body))
+        name, description = document.text("name") or file.stem, document.description
+        name, description, body = self._mask(name), self._mask(description), document.body
         return Memory(document, name, description, body, document.text("type"), updated)
 
     def find(self, name: str) -> Memory:
@@ -86,20 +105,23 @@ class Folder:
         raise ToolError(f"There is no memory {name!r:.100}.")
 
     def write(self, name: str, description: str, kind: str, body: str) -> tuple[str, bool]:
-        """Replace the memory with that name or description. Return its file, and if it is new."""
+        """Replace the memory with that name, or add one. Return its file, and if it is new."""
         import yaml
 
         name, description = " ".join(name.split()), " ".join(description.split())
         with self._changing():
-            memories = self.memories()
-            same = [it for it in memories if it.name.casefold() == name.casefold()]
-            same += [it for it in memories if it.description.casefold() == description.casefold()]
+            same = [note for note in self.memories() if note.name.casefold() == name.casefold()]
             old = same[0].document.fields if same else {}
             fields = {**old, "name": name, "description": description, "type": kind}
             fields |= {"createdAt": old.get("createdAt") or _now(), "updatedAt": _now()}
             file = same[0].document.file if same else self._free_name(name)
             front = yaml.safe_dump(fields, allow_unicode=True, sort_keys=False, width=10_000)
-            self._replace(file, f"---\n{front}---\n\n{body.strip()}\n")
+            before, text = _content(file), f"---\n{front}---\n\n{body.strip()}\n"
+            if hides_key(before, text.encode(errors="replace"), text, self._mask):
+                raise ToolError(
+                    f"This would put {REDACTED} over a key in {file.name}. Use another name."
+                )
+            _replace(file, before, text)
             self._write_index()
         return file.name, not same
 
@@ -113,10 +135,11 @@ class Folder:
         """Note the time of use, where that can be done at once, and change nothing else."""
         with suppress(ToolError, ConfigError), self._changing(seconds=0.5):
             for file in (self.path / name for name in files):
-                text, status = Root(self.path).read_text(file), file.stat()
+                before, status = _content(file), file.stat()
+                text = Root(self.path).read_text(file)
                 if front := re.match(r"(---\n.*?\n)(---\n.*)", text, re.S):
                     fields = re.sub(r"(?m)^lastAccessedAt:.*\n", "", front[1])
-                    self._replace(file, f"{fields}lastAccessedAt: '{_now()}'\n{front[2]}")
+                    _replace(file, before, f"{fields}lastAccessedAt: '{_now()}'\n{front[2]}")
                     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
 
     def _free_name(self, name: str) -> Path:
@@ -127,13 +150,9 @@ class Folder:
 
     def _write_index(self) -> None:
         file = self.path / INDEX
-        before = Root(self.path).read_text(file) if file.exists() else ""
-        by_hand = [line for line in before.split("\n") if not _GENERATED.fullmatch(line)]
-        self._replace(file, "\n".join([_HEADING, "", index(self.memories()), *by_hand, ""]))
-
-    def _replace(self, file: Path, text: str) -> None:
-        """A reader, who takes no lock, finds all of the old or all of the new."""
-        replace(file.resolve(), text.encode(errors="replace"))
+        before, text = _content(file), Root(self.path).read_text(file) if file.exists() else ""
+        by_hand = [line for line in text.split("\n") if not _GENERATED.fullmatch(line)]
+        _replace(file, before, "\n".join([_HEADING, "", index(self.memories()), *by_hand, ""]))
 
     @contextmanager
     def _changing(self, seconds: float = _LOCK_SECONDS) -> Iterator[None]:

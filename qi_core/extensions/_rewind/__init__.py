@@ -1,11 +1,10 @@
 """The plugin that can undo what the file tools did."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, cast
 
 from qi_core import Context, Session, ToolCall, Workspace, hookimpl
 from qi_core.commands import Command, Invocation, Outcome
-from qi_core.config import Config
 from qi_core.errors import InvalidInput, RewindConflict
 from qi_core.extensions._options import names_in
 from qi_core.extensions._rewind._recording import Recording, missing
@@ -48,15 +47,14 @@ async def _command(call: Invocation) -> Outcome:
 class _Rewind:
     __name__ = "rewind"
 
-    def __init__(self, tools: Iterable[str], holds_key: Callable[[bytes], bool]) -> None:
+    def __init__(self, tools: Iterable[str]) -> None:
         self._tools = {*tools}
-        self._holds_key = holds_key
 
     @hookimpl
     def qi_workspace(self, workspace: Workspace, call: ToolCall, ctx: Context) -> Workspace | None:
         if call.name not in self._tools:
             return None
-        return cast(Workspace, Recording(workspace, ctx, self._holds_key))
+        return cast(Workspace, Recording(workspace, ctx))
 
     @hookimpl
     def qi_context(self, ctx: Context) -> dict[str, str] | None:
@@ -87,12 +85,9 @@ def rewind(*, tools: Iterable[str] = _FILE_TOOLS) -> object:
     It stores in the session what `tools` write or remove through the workspace. They are given by
     name, and by default are `write` and `edit`. What a command changes is not recorded.
     """
-    return _Rewind(names_in("tools", tools), lambda data: False)
+    return _Rewind(names_in("tools", tools))
 
 
 @hookimpl
-def qi_setup(config: Config) -> list[object]:
-    def holds_key(data: bytes) -> bool:
-        return config.mask(text := data.decode(errors="replace")) != text
-
-    return [_Rewind(_FILE_TOOLS, holds_key)]
+def qi_setup() -> list[object]:
+    return [rewind()]

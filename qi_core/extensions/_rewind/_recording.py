@@ -4,13 +4,14 @@ import asyncio
 import bisect
 import hashlib
 import posixpath
-from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NotRequired, TypedDict
 
 from qi_core import Context, Workspace
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._paths import kind_at
+from qi_core.extensions._text import each_line, masked
 
 CHANGE = "qi_core.file_change"
 
@@ -61,10 +62,9 @@ async def content(workspace: Workspace, path: str, limit: int) -> bytes | None:
 class Recording:
     """A workspace that is another in all but this: it stores each change first."""
 
-    def __init__(self, inner: Workspace, ctx: Context, holds_key: Callable[[bytes], bool]) -> None:
+    def __init__(self, inner: Workspace, ctx: Context) -> None:
         self._inner = inner
         self._ctx = ctx
-        self._holds_key = holds_key
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -104,11 +104,21 @@ class Recording:
         head, tail = _shared_ends(old, new)
         span = old[head : len(old) - tail]
         change["before"] = digest(old)
-        if self._holds_key(span):
+        if self._has_key(old, head, span):
             change["lost"] = "its old lines held a key, which no session may"
             return []
         change.update({"head": head, "tail": tail, "blob": hashlib.sha256(span).hexdigest()})
         return [span]
+
+    def _has_key(self, old: bytes, head: int, span: bytes) -> bool:
+        """Whether the lines of a span hold any part of a key, which may start or end outside it."""
+        plain = old.replace(b"\0", b"")  # so that a key is found in UTF-16 too
+        if not span or (hidden := masked(plain, self._ctx.mask)) is plain:
+            return False
+        first = old.count(b"\n", 0, head)
+        lines = zip(each_line(plain), each_line(hidden), strict=False)
+        end = first + span.count(b"\n", 0, -1) + 1
+        return any(real != shown for real, shown in islice(lines, first, end))
 
 
 def _shared_ends(old: bytes, new: bytes) -> tuple[int, int]:

@@ -10,8 +10,10 @@ from qi_core import Entry, Limits, Session, Sessions, Workspace
 from qi_core.errors import InvalidInput, RewindConflict, SessionBusy, WorkspaceError
 from qi_core.extensions._git import WORKTREE_STATE
 from qi_core.extensions._rewind._recording import CHANGE, Change, content, digest
+from qi_core.workspaces import locked_file
 
 REWOUND = "qi_core.rewound"
+_FILE_BYTES = 20 * Limits().file_bytes
 
 
 class _Stuck(Exception):
@@ -25,6 +27,13 @@ class _Made(NamedTuple):
     change: Change
     session: Session
     """The one that has its entry and its blob."""
+
+
+class _Target(NamedTuple):
+    """What a file holds now, and what it must hold again. None stands for no file."""
+
+    now: bytes | None
+    old: bytes | None
 
 
 async def standing(session: Session, root: str) -> list[_Made]:
@@ -143,13 +152,16 @@ async def rewind_files(
         return [*targets]
 
 
-async def _put_back(workspace: Workspace, targets: dict[str, bytes | None]) -> None:
-    for done, (path, data) in enumerate(targets.items()):
+async def _put_back(workspace: Workspace, targets: dict[str, _Target]) -> None:
+    for done, (path, target) in enumerate(targets.items()):
         try:
-            if data is None:
-                await workspace.remove(f"./{path}")
-            else:
-                await workspace.write(f"./{path}", data)
+            async with locked_file(workspace, f"./{path}", limit=_FILE_BYTES) as now:
+                if now != target.now:
+                    raise WorkspaceError(f"{path} was changed during the rewind.")
+                if target.old is None:
+                    await workspace.remove(f"./{path}")
+                else:
+                    await workspace.write(f"./{path}", target.old)
         except WorkspaceError as error:
             so_far = ", ".join([*targets][:done]) or "nothing"
             raise WorkspaceError(
@@ -157,18 +169,16 @@ async def _put_back(workspace: Workspace, targets: dict[str, bytes | None]) -> N
             ) from None
 
 
-async def _targets(
-    workspace: Workspace, by_path: dict[str, list[_Made]]
-) -> dict[str, bytes | None]:
+async def _targets(workspace: Workspace, by_path: dict[str, list[_Made]]) -> dict[str, _Target]:
     """Return what each file must hold again, of those that hold something else now."""
     targets, conflicts = {}, {}
     for path, changes in sorted(by_path.items()):
         try:
             if await workspace.resolve(f"./{path}") != path:
                 raise _Stuck("it is a link now")
-            data = await content(workspace, path, 20 * Limits().file_bytes)
+            data = await content(workspace, path, _FILE_BYTES)
             if (old := await _as_it_was(data, changes)) != data:
-                targets[path] = old
+                targets[path] = _Target(data, old)
         except (_Stuck, WorkspaceError) as why:
             conflicts[path] = str(why).rstrip(".")
     # Another folder can stand for the turn's own, if it has something to put back.
