@@ -246,3 +246,12 @@ def test_from_the_command_each_project_has_its_own(qi, endpoint, tmp_path):
     (other := tmp_path / "other/project").mkdir(parents=True)
     qi("-p", "How to deploy?", cwd=other)
     assert "BLUE" not in str(endpoint.last.body)
+
+
+async def test_note_keeps_its_bom_and_line_ends_when_it_is_recalled(host, notes):
+    by_hand(notes, "deploy", "deploying", "BLUE")
+    as_on_windows(file := notes / "deploy.md")
+    await host.run("How do I deploy?")
+    data = file.read_bytes()
+    assert (data[:3], b"lastAccessedAt" in data) == (b"\xef\xbb\xbf", True)
+    assert data.count(b"\n") == data.count(b"\r\n")

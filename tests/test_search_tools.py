@@ -102,6 +102,32 @@ async def test_grep_bounds_matches_and_lines(project):
     assert "more matches" in note
 
 
+@pytest.mark.parametrize("before", [0, 20_000])
+async def test_grep_searches_a_named_file_that_has_a_nul(project, before):
+    (project / "app.log").write_bytes(b"started\n" * before + b"\0\0\nan\0error\n")
+    found = await lines(project, "grep", pattern="error", path="app.log")
+    assert found == [f"app.log:{before + 2}:an\N{SYMBOL FOR NULL}error"]
+
+
+async def test_grep_searches_a_file_whose_bom_says_utf16(project):
+    (project / "wide.txt").write_bytes("one\r\ncafé\r\n".encode("utf-16"))
+    assert await lines(project, "grep", pattern="café") == ["wide.txt:2:café"]
+
+
+@pytest.mark.parametrize("column", [497, 600, 3000, 200_000])
+@pytest.mark.parametrize("filler", ["x", "中"])
+async def test_grep_shows_a_match_wherever_it_is_in_a_long_line(project, column, filler):
+    (project / "wide.txt").write_text(f"12:{filler * column}target{filler * 1000}\n3:4\n")
+    found = await lines(project, "grep", pattern="target", path="wide.txt", context=1)
+    assert found == [f"wide.txt:1:...{filler * 100}target{filler * 394}...", "wide.txt-2-3:4"]
+
+
+async def test_grep_keeps_a_line_that_starts_like_a_column_number(project):
+    (project / "times.txt").write_text("12:30:00 start\r\n\r\nend\r\n")
+    found = await lines(project, "grep", pattern="start|^end$", path="times.txt")
+    assert found == ["times.txt:1:12:30:00 start", "times.txt:3:end"]
+
+
 async def test_invalid_regular_expression(project):
     assert (await lines(project, "grep", pattern="a("))[0].startswith("The pattern is not valid")
 

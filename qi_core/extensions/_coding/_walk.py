@@ -118,9 +118,7 @@ async def grep(
                 before.append(line)
 
     async def visit(file: str) -> None:
-        data = await ctx.workspace.read(f"./{file}", limit=ctx.limits.file_bytes)
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as ripgrep does
-            data = data.decode("utf-16", "replace").encode()
+        data = await _searchable(ctx, file)
         if is_file or b"\0" not in data:
             await asyncio.to_thread(search, file, data)
 
@@ -132,3 +130,11 @@ async def grep(
                 await visit(file)
     finally:
         over.set()
+
+
+async def _searchable(ctx: Context, file: str) -> bytes:
+    """Return a file's content, converted if its BOM says UTF-16, as ripgrep does."""
+    data = await ctx.workspace.read(f"./{file}", limit=ctx.limits.file_bytes)
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace").encode()
+    return data

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from qi_core import Context, Session, ToolCall, Workspace, hookimpl
 from qi_core.commands import Command, Invocation, Outcome
+from qi_core.config import Config
 from qi_core.errors import InvalidInput, RewindConflict
 from qi_core.extensions._options import names_in
 from qi_core.extensions._rewind._recording import Recording, missing
@@ -89,5 +90,5 @@ def rewind(*, tools: Iterable[str] = _FILE_TOOLS) -> object:
 
 
 @hookimpl
-def qi_setup() -> list[object]:
+def qi_setup(config: Config) -> list[object]:
     return [rewind()]
