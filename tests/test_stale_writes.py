@@ -107,9 +107,13 @@ async def test_read_on_another_branch_does_not_count(project, file):
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
-async def test_file_that_the_prompt_attached_counts_as_seen(host, file, is_saved):
+@pytest.mark.parametrize("calls", [[WRITE], [EDIT, WRITE]])
+async def test_file_that_the_prompt_attached_counts_as_seen(host, file, is_saved, calls):
     await host.run("Look at @./f")
     if is_saved:
         file.write_text(SAVED)
-    await host.calls(WRITE)
-    assert file.read_text() == (SAVED if is_saved else "the model's\n")
+    await host.calls(*calls)
+    assert ("the user's" in file.read_text(), "model's" in file.read_text()) == (
+        is_saved,
+        not is_saved,
+    )

@@ -11,10 +11,9 @@ from annotated_types import Ge, MinLen
 from qi_core import Context, ToolError, ToolResult, tool
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding import _encodings
-from qi_core.extensions._coding._seen import Knowledge, Seen, knowledge_of, version_of
+from qi_core.extensions._coding._seen import Seen, knowledge_of, version_of, versions_of
 from qi_core.extensions._text import (
     REDACTED,
-    as_text,
     blocks,
     each_line,
     encodable,
@@ -117,8 +116,11 @@ async def write(ctx: Context, path: str, content: str, encoding: str = "utf-8") 
         if known.was_shown and utf8.endswith(b"\n") and new and not new.endswith(b"\n"):
             new += b"\n"  # which the model was not shown
         new = in_style_of(utf8, new)
-        if new != utf8:
-            _check_current(ctx, path, old, known)
+        if new != utf8 and known.version and known.version not in versions_of(old, ctx.mask):
+            raise ToolError(
+                f"{path} has changed since you saw it, through the user, another agent or a "
+                "command, so nothing was written. Read all of it again first, or use edit."
+            )
         _check_nothing_hidden_is_lost(ctx, path, utf8, new, content, codec)
         return _encodings.from_utf8(path, new, codec)
 
@@ -155,7 +157,7 @@ async def edit(
         new, line = _replace(path, utf8, sought, replacement)
         _check_nothing_hidden_is_lost(ctx, path, utf8, new, new_text, codec)
         data = _encodings.from_utf8(path, new, codec)
-        seen = Seen(file=file, version=version_of(data), before=version_of(old))
+        seen = Seen(file=file, version=version_of(data), before=versions_of(old, ctx.mask))
         return data, ToolResult(f"Edited {path} at line {line}.", details=seen)
 
     async with locked_file(ctx.workspace, path, limit=ctx.limits.file_bytes) as old:
@@ -164,18 +166,6 @@ async def edit(
         data, result = await asyncio.to_thread(change, old)
         await ctx.workspace.write(path, data)
     return result
-
-
-def _check_current(ctx: Context, path: str, data: bytes, known: Knowledge) -> None:
-    """Refuse to replace a file that has changed since the model saw it."""
-    if known.version in (None, version_of(data)):
-        return
-    as_attached = ctx.mask(as_text(data).removesuffix("\n")).encode()
-    if known.version != version_of(as_attached):
-        raise ToolError(
-            f"{path} has changed since you saw it, through the user, another agent or a command, "
-            "so nothing was written. Read all of it again first, or use edit."
-        )
 
 
 def _check_nothing_hidden_is_lost(

@@ -6,10 +6,11 @@ entry of its own, and follows a resume, a branch and a fork.
 
 import hashlib
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, NotRequired, TypedDict, cast
 
 from qi_core import Entry
+from qi_core.extensions._text import as_text, is_large
 
 _FILE_TOOLS = ("read", "write", "edit")
 
@@ -21,8 +22,8 @@ class Seen(TypedDict):
     """The resolved path."""
     version: str
     """That of the content which was read, or which the change left."""
-    before: NotRequired[str]
-    """Of an edit, the version that it changed."""
+    before: NotRequired[Sequence[str]]
+    """Of an edit, the `versions_of` the content that it changed."""
     lines: NotRequired[Sequence[int]]
     """Of a read, the first line shown, the last, and how many the file has."""
 
@@ -38,6 +39,13 @@ def version_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def versions_of(data: bytes, mask: Callable[[str], str]) -> list[str]:
+    """Return the versions by which the model may know content: from a tool, or as an attachment."""
+    if is_large(data):  # too large to be attached whole
+        return [version_of(data)]
+    return [version_of(data), version_of(mask(as_text(data).removesuffix("\n")).encode())]
+
+
 def knowledge_of(branch: Sequence[Entry], root: str, file: str) -> Knowledge:
     """Work out what the model knew of a file when it wrote the calls that are now running.
 
@@ -51,14 +59,14 @@ def knowledge_of(branch: Sequence[Entry], root: str, file: str) -> Knowledge:
             parts.setdefault(seen["version"], []).append(lines)
             if known is None or _cover_all(parts[seen["version"]]):
                 known = seen["version"]
-        elif known is None or seen.get("before", known) == known:
+        elif known is None or known in seen.get("before", [known]):
             known = seen["version"]
     return Knowledge(known, was_shown)
 
 
 def _cover_all(parts: Iterable[Sequence[int]]) -> bool:
     reached = total = 0
-    for first, last, count in sorted(parts):
+    for first, last, count in sorted(map(tuple, parts)):
         if first <= reached + 1:
             reached = max(reached, last)
         total = count
