@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from qi_core._json import Json, as_object, as_text, dumps
+from qi_core._json import MAX_DEPTH, Json, as_object, as_text, dumps, is_too_deep
 from qi_core._messages import CacheMode, Reply, ThinkingLevel, ToolCall, ToolResult
 from qi_core.errors import InvalidInput
 
@@ -30,6 +30,8 @@ RESUMED = "qi_core.resumed"
 PAUSED = "qi_core.paused"
 DECISION = "qi_core.decision"
 TURN_END = "qi_core.turn_end"
+QUEUED = "qi_core.queued"
+UNQUEUED = "qi_core.unqueued"
 CACHE_MODE = "qi_core.cache_mode"
 OFFLOAD = "qi_core.offload"
 CLEAR = "qi_core.clear"
@@ -156,9 +158,11 @@ def bill(id: str, count: int, used: Json) -> Json:
     return {**link(id, billed=count), "type": BILL, "used": used}
 
 
-def model_change(model: str) -> Json:
+def model_change(model: str, given: str | None = None) -> Json:
+    """Record the model of later turns. `given` is set if the host chose the model for one run."""
     provider, _, name = model.partition("/")
-    return {"type": "model_change", "provider": provider, "model_id": name}
+    source = {OURS: {"given": given}} if given else {}
+    return {"type": "model_change", "provider": provider, "model_id": name, **source}
 
 
 def thinking_level_change(level: ThinkingLevel, *, chosen: bool = True) -> Json:
@@ -195,9 +199,14 @@ def paused(calls: Iterable[Json], elapsed: float, delegated: Sequence[str]) -> J
     return {"type": PAUSED, "calls": list(calls), **more, OURS: {"elapsed": elapsed}}
 
 
-def turn_end(status: str, elapsed: float) -> Json:
-    """Only where the entries before it would not tell."""
-    return {"type": TURN_END, "status": status, OURS: {"elapsed": elapsed}}
+def turn_end(status: str, elapsed: float, **why: str) -> Json:
+    """Record how a turn ended. A final answer and a pause are entries already, and need none."""
+    return {"type": TURN_END, "status": status, **why, OURS: {"elapsed": elapsed}}
+
+
+def unqueued(ids: Iterable[str]) -> Json:
+    """Record that queued messages will not be sent."""
+    return {"type": UNQUEUED, OURS: {"unqueues": [*ids]}}
 
 
 def decision(call_id: str, session_id: str, allow: bool, reason: str, answer: str = "") -> Json:
@@ -218,6 +227,8 @@ def plugin_entry(custom_type: str, data: Any, source: str, blobs: Sequence[bytes
         raise InvalidInput("An entry's type must be a name, such as my_plugin.state.")
     if custom_type in (THINKING, NARRATION):
         raise InvalidInput(f"{custom_type} is the model's. Use a type such as my_plugin.state.")
+    if is_too_deep(data):
+        raise InvalidInput(f"An entry's data may be nested {MAX_DEPTH} levels deep. Flatten it.")
     try:
         dumps(data)
     except (TypeError, ValueError) as error:
@@ -352,7 +363,16 @@ def with_blobs(draft: Json, blobs: Iterable[bytes], **extra: Any) -> Json:
     named = {digest(blob): blob for blob in blobs}
     if not named:
         return draft
+    named = {**draft.get(_UNSAVED, {}), **named}
     return {**draft, OURS: {**ours(draft), **extra, "blobs": [*named]}, _UNSAVED: named}
+
+
+def with_full_text(draft: Json, full: str, shown: str) -> Json:
+    """Keep all of a text as a blob, if the entry shows only part of it."""
+    if shown == full:
+        return draft
+    blob = full.encode(errors="replace")
+    return with_blobs(draft, [blob], full=digest(blob))
 
 
 def with_images(draft: Json, images: Sequence[tuple[str, bytes]]) -> Json:

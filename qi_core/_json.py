@@ -7,6 +7,9 @@ import orjson
 
 Json = dict[str, Any]
 
+MAX_DEPTH = 100
+"""How deeply a value may be nested. Python's own tools recurse, and fail at a few hundred."""
+
 
 def clean(text: str) -> str:
     """Return text that UTF-8 can hold: split surrogate pairs join, lone ones become U+FFFD."""
@@ -41,6 +44,21 @@ def dump_line(value: Any) -> bytes:
         for separator in "\x85\u2028\u2029":
             line = line.replace(separator.encode(), b"\\u%04x" % ord(separator))
     return line + b"\n"
+
+
+def is_too_deep(value: Any) -> bool:
+    """Whether arrays and objects are nested more than `MAX_DEPTH` levels deep."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list | tuple)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+        if not level:
+            return False
+    return any(isinstance(item, dict | list | tuple) for item in level)
 
 
 def discard(values: list[Any]) -> None:

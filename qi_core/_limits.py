@@ -35,6 +35,8 @@ class Limits:
     """For all the images of one prompt. One alone may have 10 MB."""
     result_chars: int = 50_000
     """How much of a tool's result the model sees: the first 60% of this, then the tail."""
+    stored_result_chars: int = 10 * MB
+    """How much of a longer result is stored, for the model to page through."""
     file_bytes: int = 50 * MB
     """The largest file that the file tools load."""
     output_bytes: int = 256 * MB

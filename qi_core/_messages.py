@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, get_args
 
 import attrs
 
-from qi_core._json import Json
+from qi_core._json import MAX_DEPTH, Json, is_too_deep
 from qi_core.errors import InvalidInput
 
 ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -229,8 +229,12 @@ def parse_arguments(text: str) -> Json:
     """Return a call's arguments, or raise ValueError. Blank text means none."""
     try:
         arguments = _STRICT_JSON.decode(text) if text.strip() else {}
+        # Counting brackets is quicker than walking, and rules out nearly every call.
+        too_deep = text.count("[") + text.count("{") > MAX_DEPTH and is_too_deep(arguments)
     except RecursionError:
-        raise ValueError("they are nested too deeply") from None
+        too_deep = True
+    if too_deep:
+        raise ValueError(f"they are nested too deeply, past the limit of {MAX_DEPTH} levels")
     if not isinstance(arguments, dict):
         raise ValueError("they must be a JSON object")
     return arguments

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
-from qi_core._entries import BILL, CACHE_MODE, CLEAR, NARRATION, OFFLOAD, OURS, ours
+from qi_core._entries import BILL, CACHE_MODE, CLEAR, NARRATION, OFFLOAD, OURS, QUEUED, ours
 from qi_core._json import Json, as_object, as_text
 from qi_core._messages import CACHE_MODES, THINKING_LEVELS, CacheMode, Reply, ThinkingLevel, Usage
 from qi_core._tree import last_branch, starts_turn
@@ -20,7 +20,7 @@ _TOKENS = (
 _SUMMED = frozenset({"llm_calls", *_TOKENS})
 _COUNTS = [field.name for field in attrs.fields(Usage) if field.type is int]
 _BILLED = [name for name in _COUNTS if name not in ("turns", "context_tokens")]
-_SETTINGS = frozenset({"model_change", "thinking_level_change", CACHE_MODE, OFFLOAD, CLEAR})
+_SETTINGS = frozenset({"model_change", "thinking_level_change", CACHE_MODE, OFFLOAD, CLEAR, QUEUED})
 
 
 @attrs.frozen
@@ -28,12 +28,16 @@ class InForce:
     """What the entries so far have set."""
 
     model: str | None = None
+    model_given: str | None = None
+    """How the host gave that model to a run, if it did so. See `ModelChooser.describe_given`."""
     thinking: ThinkingLevel | None = None
     thinking_chosen: bool = False
     """Whether someone asked for that level, which then outlasts a change of model."""
     cache: CacheMode | None = None
     pruned: bool = False
-    """Whether a result has been offloaded or cleared, or a report previewed."""
+    """Whether a result or a report has been shortened, offloaded or cleared."""
+    queued: frozenset[str] = frozenset()
+    """The ids of the queued messages that this branch has neither sent nor handed back."""
     states: Mapping[str, object] = attrs.Factory(dict)
     """The data of the plugins' newest entry of each type."""
     subagents: Mapping[str, Json] = attrs.Factory(dict)
@@ -42,12 +46,13 @@ class InForce:
     def linked(self, extra: Json) -> "InForce":
         id = as_text((marks := as_object(extra["subagent"])).get("id"))
         links = {**self.subagents, id: {**self.subagents.get(id, {}), **marks}}
-        return attrs.evolve(self, subagents=links, pruned=self.pruned or "full" in extra)
+        return attrs.evolve(self, subagents=links)
 
     def after(self, data: Json) -> "InForce":
         match data:
             case {"type": "model_change", "provider": provider, "model_id": id} if provider and id:
-                return attrs.evolve(self, model=f"{provider}/{id}")
+                given = as_text(ours(data).get("given")) or None
+                return attrs.evolve(self, model=f"{provider}/{id}", model_given=given)
             case {"type": "thinking_level_change", "thinking_level": level}:
                 if level in THINKING_LEVELS:
                     chosen = not ours(data).get("default")
@@ -56,6 +61,8 @@ class InForce:
                 return attrs.evolve(self, cache=mode)
             case {"type": kind} if kind in (OFFLOAD, CLEAR):
                 return attrs.evolve(self, pruned=True)
+            case {"type": kind, "id": str(id)} if kind == QUEUED:
+                return attrs.evolve(self, queued=self.queued | {id})
             case {"type": "custom", "custom_type": str(kind), "data": state}:
                 return attrs.evolve(self, states={**self.states, kind: state})
         return self
@@ -112,7 +119,13 @@ class Tally:
         if isinstance(extra.get("usage"), dict):
             is_step = data.get("type") == "message" or data.get("custom_type") == NARRATION
             self._add_call(extra, is_step)
-        elif "subagent" in extra:
+            return
+        if "full" in extra:
+            self.in_force = attrs.evolve(self.in_force, pruned=True)
+        if "unqueues" in extra:
+            left = self.in_force.queued - unqueued_by(data)
+            self.in_force = attrs.evolve(self.in_force, queued=left)
+        if "subagent" in extra:
             self.in_force = self.in_force.linked(extra)
             if data.get("type") == BILL:
                 self._add_bill(as_object(data.get("used")))
@@ -172,6 +185,12 @@ class Tally:
             "model": self.in_force.model,
             "time": self.time,
         }
+
+
+def unqueued_by(data: Json) -> set[str]:
+    """Return the ids of the queued messages that an entry sends or hands back."""
+    ids = ours(data).get("unqueues")
+    return {*map(as_text, ids)} if isinstance(ids, list) else set()
 
 
 def _opening(message: Json) -> str:

@@ -10,8 +10,18 @@ from typing import Any, Literal
 
 import attrs
 
-from qi_core._entries import DECISION, NARRATION, OURS, SHELL, SUBAGENT, THINKING, ours, read_time
-from qi_core._json import Json, as_object, as_objects, as_text
+from qi_core._entries import (
+    DECISION,
+    NARRATION,
+    OURS,
+    SHELL,
+    SUBAGENT,
+    THINKING,
+    TURN_END,
+    ours,
+    read_time,
+)
+from qi_core._json import MAX_DEPTH, Json, as_object, as_objects, as_text, is_too_deep
 from qi_core._log import Log
 from qi_core._messages import parse_arguments
 from qi_core._session import Session
@@ -24,6 +34,13 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _SUMMARIES = {"compaction": "Summary of the above", "branch_summary": "Summary of another branch"}
 _SUBJECTS = ("command", "pattern", "path", "file_path", "subject", "description")
 _FRAME = re.compile(r"\A<agent-\w+ .*>\n|\n</agent-\w+>\Z")
+_ENDINGS = {
+    "failed": "The turn failed.",
+    "limit": "The turn reached a limit.",
+    "blocked": "The turn was blocked.",
+    "aborted": "The turn was interrupted.",
+}
+_REASON_CHARS = 2000
 _SILENT = ("message", "model_change", "thinking_level_change", "label")
 
 
@@ -92,19 +109,24 @@ async def blocks(log: Log, entries: Iterable[Entry]) -> list[Block]:
         for call in as_objects(ours(data).get("calls")):
             key = as_text(call.get("id"))
             found[key] = attrs.evolve(_unanswered(call), key=key)
-        notes = {
-            "The turn was interrupted.": ours(data).get("interrupted"),
-            "Some text is cut short: its blob is missing.": not intact,
-        }
-        for number, text in enumerate(filter(notes.get, notes)):
-            key = f"{entry.id}.{number}"
-            found[key] = Block(kind="note", key=key, title=text)
+        if ours(data).get("interrupted"):  # the entry of the ending, if one follows, says more
+            key = _ending_key(entry.id)
+            found[key] = Block(kind="note", key=key, title=_ENDINGS["aborted"])
+        if not intact:
+            key, title = f"{entry.id}.cut", "Some text is cut short: its blob is missing."
+            found[key] = Block(kind="note", key=key, title=title)
     return [*found.values()]
 
 
 def key_of(entry: Entry) -> str:
-    """A result takes the place of its call."""
+    """A result takes the place of its call, and a turn's ending that of a guess at it."""
+    if entry.type == TURN_END:
+        return _ending_key(entry.parent_id)
     return (entry.type == "tool" and as_text(ours(entry._data).get("call_id"))) or entry.id
+
+
+def _ending_key(last_entry: str | None) -> str:
+    return f"{last_entry}.ending"
 
 
 def _block(data: Json) -> Block | None:
@@ -145,6 +167,9 @@ def _remark(data: Json, time: str) -> Block | None:
             return Block(kind="note", title=f"A call was {outcome}, at {time}.", folded=True)
         case {"type": "model_change", "provider": provider, "model_id": name}:
             return Block(kind="note", title=line(f"Model: {provider}/{name}"))
+        case {"type": kind, "status": str(status)} if kind == TURN_END and status in _ENDINGS:
+            title = line(f"{_ENDINGS[status]} {as_text(data.get('reason'))}", _REASON_CHARS)
+            return Block(kind="note", title=title)
         case {"type": "dispatch"}:
             agent = data.get("display_name") or data.get("agent")
             return Block(kind="note", title=line(f"Handed to {agent}."))
@@ -212,6 +237,8 @@ def diff(old: object, new: object) -> list[str]:
 
 
 def _json(value: Json) -> str:
+    if is_too_deep(value):  # another program has written it
+        return f"(nested more than {MAX_DEPTH} levels deep)"
     return plain(json.dumps(value, ensure_ascii=False, indent=2))
 
 

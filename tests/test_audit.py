@@ -136,7 +136,9 @@ async def test_arguments_of_any_type_are_logged(tmp_path):
 async def test_deep_arguments_hide_nothing(tmp_path, text):
     log, deep = AuditLog(tmp_path, text=text), "[" * 700 + "]" * 700
     await audited(log, Call("look", f'{{"what":{deep}}}'), "done")
-    assert payloads(log, "tool.call")[0]["inputChars"] == 1409
+    assert payloads(log, "tool.result")[0]["error"] == "invalid_arguments"
+    await audited(log, Call("look", f'{{"what":{deep[601:-601]}}}'), "done")
+    assert payloads(log, "tool.call")[1]["inputChars"] == 207
 
 
 @pytest.mark.parametrize(("error", "kept"), [("a private card", "tool_error"), ("e_404", "e_404")])

@@ -154,7 +154,7 @@ async def test_stream_that_always_breaks_fails_and_keeps_its_text_as_interrupted
     with pytest.raises(ModelError, match="broke off"):
         await agent.run("go")
     session = await agent.sessions.latest()
-    assert (said(session), session.entries[-1]["qi_core"]["interrupted"]) == (["go", "Half"], True)
+    assert (said(session), session.entries[-2]["qi_core"]["interrupted"]) == (["go", "Half"], True)
 
 
 OVERFLOW = json.loads((DATA / "llama-server" / "d1-overflow.response.json").read_text())

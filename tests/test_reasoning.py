@@ -292,7 +292,7 @@ async def test_no_request_is_refused_whatever_happens(makers, provider, seed):
         assert event.status in ("completed", "aborted")
         if turn == 7:  # the window may fill too, but not on every seed
             with suppress(InvalidInput):  # it has just been compacted
-                await runtime.compact(session)
+                await runtime.compact(session, model=models[name])
     assert (makers.refused, len(provider.requests) >= 12) == ([], True)
     assert "compaction" in [entry.type for entry in session.entries]
 

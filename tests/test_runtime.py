@@ -72,7 +72,7 @@ async def test_abort_stores_the_partial_answer(store):
     assert isinstance(event, TurnEnd)
     assert (result.status, result.text) == ("aborted", "Half an")
     session = await runtime.sessions.open(result.session.id)
-    assert session.entries[-1]["qi_core"]["interrupted"] is True
+    assert session.entries[-2]["qi_core"]["interrupted"] is True
     assert contents(await next_messages(session)) == ["go", "Half an", "go on"]
 
 

@@ -28,13 +28,14 @@ async def test_new_is_stored_at_once(store, project):
         await sessions.new(id="one")
 
 
-async def test_reserved_is_stored_at_the_first_output_or_when_named(store):
+async def test_reserved_is_stored_with_its_first_prompt_or_when_named(store):
     sessions = Sessions(store)
     asked, named = sessions.reserve(), sessions.reserve()
     runtime = Runtime(model=ScriptedModel(ModelError("down"), "hello"))
+    assert (asked.stored, await sessions.latest()) == (False, None)
     with pytest.raises(ModelError):
         await runtime.run("first", session=asked)
-    assert (asked.stored, await sessions.latest()) == (False, None)
+    assert said(await sessions.latest()) == ["first"]
     await runtime.run("second", session=asked)
     assert said(await sessions.open(asked.id)) == ["first", "second", "hello"]
     await sessions.rename(named, "Named")

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from provider import HANG, Response, chunk, says
-from support import said, wait_until
+from support import said
 
 from qi_core import Prompt, Runtime, Sessions, SyncRun, TextDelta, hookimpl, sync, tool
 from qi_core.errors import InvalidInput, ModelError
@@ -142,12 +142,20 @@ def test_ctrl_c_stores_the_partial_answer(provider, folder):
     provider.will(Response([chunk(content="Half"), HANG]))
     code = """
 import signal
+from qi_core import hookimpl, sync
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+class Tell:
+    @hookimpl
+    def qi_event(self, event):
+        if event.kind == "text_delta":
+            print(event.text, flush=True)
+model, store = sync(runtime.model_for()), runtime.sessions.store
+runtime = Runtime(model=model, store=store, extensions=[Tell()])
 runtime.run_sync("go", session=runtime.sessions.reserve(id="s"))
 """
     with start(code, provider, folder) as process:
         try:
-            wait_until(lambda: any(folder.glob("*.jsonl")))
+            assert process.stdout.readline() == "Half\n"
             process.send_signal(signal.SIGINT)
             assert process.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n")
         finally:

@@ -126,7 +126,7 @@ async def test_long_result_keeps_its_head_and_tail():
     [entry] = await tool_entries(
         Call("t"), tools=[tool(lambda: "h" * 50_000 + "z" * 50_000, name="t")]
     )
-    head, note, tail = entry["seen"].split("\n")
+    head, note, tail, _ = entry["seen"].split("\n")
     assert 49_900 < len(entry["seen"]) <= 50_000
     assert (set(head), set(tail), round(len(head) / len(tail), 2)) == ({"h"}, {"z"}, 1.5)
     assert f"{100_000 - len(head) - len(tail):,} characters left out" in note

@@ -179,6 +179,23 @@ async def test_the_sandbox_confines_it_too(repository):
     assert [(it / "a.txt").read_text() for it in worktrees(repository)] == ["two\n"]
 
 
+async def test_it_resumes_in_the_same_sandbox_and_in_no_weaker_one(repository):
+    need("bwrap")
+
+    def runtime(model, **place):
+        return Runtime(model=model, extensions=[coding(), subagents(), AsksToWrite()], **place)
+
+    async with runtime(Cast(APART, work=[WRITE]), workspace=SandboxWorkspace(repository)) as first:
+        session = (await first.run("go")).session
+    await session.decide(session.pending[0].id, allow=True)
+    async with runtime(Cast(), cwd=repository) as unconfined:
+        with pytest.raises(ConfigError, match="was confined"):
+            await unconfined.resume(session)
+    async with runtime(Cast("done", work=["ok"]), workspace=SandboxWorkspace(repository)) as same:
+        assert (await same.resume(session)).text == "done"
+    assert (worktrees(repository)[0] / "made.txt").exists()
+
+
 async def test_after_a_pause_it_goes_on_in_the_same_one_and_a_fork_does_not(repository):
     first = Cast(APART, work=[Call("bash", {"command": "touch first"}), WRITE])
     async with runtime_for(first, repository, AsksToWrite(), rewind()) as runtime:

@@ -17,8 +17,11 @@ class Place(TypedDict, total=False):
     context: Any
 
 
-class SubagentOptions(Place, total=False):
+class SummaryOptions(Place, total=False):
     model: Model | str | None
+
+
+class SubagentOptions(SummaryOptions, total=False):
     budget: Budget | None
     approve: Approve | None
 

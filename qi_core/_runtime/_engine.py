@@ -18,7 +18,7 @@ from qi_core._messages import Prompt, ThinkingLevel
 from qi_core._model import Model, full_name
 from qi_core._runtime import _side
 from qi_core._runtime._agent import Agent
-from qi_core._runtime._arguments import Place, SubagentOptions, TurnOptions
+from qi_core._runtime._arguments import Place, SubagentOptions, SummaryOptions, TurnOptions
 from qi_core._runtime._choice import Choice
 from qi_core._runtime._controls import Controls, Errand, Queued
 from qi_core._runtime._deferred import SEARCH
@@ -139,14 +139,14 @@ class Engine:
             self.keepalive.start(turn.window, seconds)
 
     @asynccontextmanager
-    async def visit(self, session: Session, options: Place) -> AsyncIterator[Window]:
+    async def visit(self, session: Session, options: SummaryOptions) -> AsyncIterator[Window]:
         """Hold a session outside a turn. Only the plugins hear the events."""
         await self.start()
         await self.keepalive.stop()
         feed = Feed(self.agent.hooks["qi_event"])
         feed.reader.close()
         async with session._log.hold():
-            model, _ = await self.agent.models.choose(None, session)
+            model, _ = await self.agent.models.choose(options.get("model"), session)
             history = await self._history(session, model)
             window = await self._window(self._context(session, model, feed, options), history)
             async with feed.observing(window.ctx):
@@ -178,6 +178,7 @@ class Engine:
             budget=options.get("budget"),
             output=Output.given(output, options.get("output_schema")),
             model_fixed=not (named and self.agent.models.replaceable),
+            has_context=options["context"] is not None if "context" in options else None,
             waits=options.get("wait_for_subagents"),
         )
 
@@ -228,7 +229,7 @@ class Engine:
         """Settle what the turn runs with. This comes after the session has caught up."""
         models, given = self.agent.models, options.get("model")
         own = message.prompt if message else prompt_terms(session._log)
-        if own.model and (given or not models.replaceable):
+        if own.model and (given or not models.replaceable or models.is_bound(session)):
             own = attrs.evolve(own, model=None)
         model, notice = await models.choose(given or own.model, session)
         unknowns = await models.introduce(model, session)
@@ -254,6 +255,8 @@ class Engine:
             ctx.notify(text)
         await window.tell_news()
         terms = attrs.evolve(terms, model=own.model and full_name(model), tools=own.tools)
+        if not job:  # a subagent keeps what its parent's turn has recorded
+            terms = attrs.evolve(terms, model_given=models.describe_given(given, session))
         return Turn(window, feed, controls, terms, self.subagents.family(session), job)
 
     async def _history(self, session: Session, model: Model) -> History:

@@ -2,18 +2,18 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import attrs
 
 from qi_core import _entries
-from qi_core._context import Context
-from qi_core._hooks import Hooks
 from qi_core._hookspecs import Stop
 from qi_core._images import MOST_IMAGES, Image, prepare
-from qi_core._json import Json, clean, dumps, loads
-from qi_core._messages import RawCall, ToolCall, ToolResult, parse_arguments, shorten
+from qi_core._json import MAX_DEPTH, Json, clean, dumps, is_too_deep, loads
+from qi_core._messages import RawCall, ToolCall, ToolResult, omission, parse_arguments, shorten
 from qi_core._pending import OpenStep
 from qi_core._runtime._guards import (
     Cleared,
@@ -27,7 +27,7 @@ from qi_core._runtime._guards import (
 )
 from qi_core._runtime._meter import Meter
 from qi_core._runtime._subagents._family import Family
-from qi_core._runtime._subagents._letters import with_whole
+from qi_core._runtime._window import Window
 from qi_core._session import HOST, SOURCE
 from qi_core._tasks import describe, is_own_cancellation, uninterrupted
 from qi_core._tools import Tool
@@ -36,6 +36,33 @@ from qi_core.errors import ConfigError, HookError, InvalidInput, ToolError
 from qi_core.events import Event, ToolEnd, ToolProgress, ToolStart
 
 _MAX_OVERLAP = 16
+_LONG_CHARS = 100_000
+"""Masking more than this would hold up the event loop."""
+
+
+class _Progress:
+    """The latest of what a running tool has reported, for a call that gives no result."""
+
+    def __init__(self, limit: int) -> None:
+        self._room = limit // 2
+        self._pieces: deque[str] = deque()
+        self._chars = self._dropped = 0
+
+    def add(self, text: str) -> None:
+        if not text:
+            return
+        self._pieces.append(text)
+        self._chars += len(text)
+        # Only whole pieces go, so that no cut is made before the text has been masked.
+        while self._chars - len(self._pieces[0]) > self._room:
+            self._chars -= (size := len(self._pieces.popleft()))
+            self._dropped += size
+
+    def note(self) -> str:
+        if not (text := "".join(self._pieces)).strip():
+            return ""
+        gap = omission(self._dropped, "characters") if self._dropped else "\n"
+        return f" Its output so far:{gap}{text}"
 
 
 class Gate:
@@ -44,13 +71,12 @@ class Gate:
     def __init__(
         self,
         step: OpenStep,
-        tools: Mapping[str, Tool],
-        hooks: Hooks,
-        ctx: Context,
+        window: Window,
         check_abort: Callable[[], None],
         meter: Meter,
         family: Family,
     ) -> None:
+        tools, hooks, ctx = window.tools, window.agent.hooks, window.ctx
         self.stop = None if step.stop is None else Stop(step.stop)
         """A guard's, if one has ended the turn. Every call then has its result."""
         self.held: list[RawCall] = []
@@ -68,7 +94,9 @@ class Gate:
         self._hooks = hooks
         self._ctx = ctx
         self._log = ctx.session._log
-        self._open: set[str] = set()
+        self._recall = window.recall
+        self._open: dict[str, _Progress] = {}
+        """The calls that have started and have no result yet, with what each has reported."""
         self._tasks: list[asyncio.Task[None]] = []
 
     async def run(self) -> None:
@@ -171,7 +199,12 @@ class Gate:
             return await self._family.interrupt(self.delegated[call.id])  # for another's failure
         report = None if isinstance(error, HookError) else await self._abandon(call)
         started = call.id in self._open or call.id in self.delegated
-        return await self._record(call, report or _cut_short(error, started), began)
+        result, progress = _cut_short(error, started), self._open.get(call.id)
+        if progress and not isinstance(error, HookError) and (note := progress.note()):
+            with suppress(HookError):  # the hook may be there to redact, so the note stays out
+                noted = attrs.evolve(result, text=result.text + note)
+                result = await self._through_hooks(call, noted)
+        return await self._record(call, report or result, began)
 
     async def _attend(self, call: ToolCall) -> ToolResult | None:
         """Return the report of the call's subagent, or None while that waits for a decision."""
@@ -191,7 +224,11 @@ class Gate:
         changed: ToolResult = await self._hooks.transform(
             "qi_tool_result", "result", call=call, result=result, ctx=self._ctx
         )
-        return changed
+        if not self._hooks["qi_mask"]:
+            return changed
+        mask, text = self._ctx.mask, changed.text
+        masked = await asyncio.to_thread(mask, text) if len(text) > _LONG_CHARS else mask(text)
+        return attrs.evolve(changed, text=masked)
 
     async def _delegate(self, call: ToolCall, assignment: Assignment) -> ToolResult | None:
         async def assign() -> None:
@@ -231,10 +268,13 @@ class Gate:
             "qi_workspace", "workspace", workspace=self._ctx.workspace, call=call, ctx=self._ctx
         )
         self._check_abort()
-        if self._step.paused or not tool.read_only:
-            await self._log.append(_entries.tool_started(call.id))
-        await self._log.confirm_lease()  # a stall may have come since the last append
-        self._open.add(call.id)
+        # A call that only reads may safely run twice, unless someone had to allow it.
+        await self._log.start_call(
+            call.id,
+            record=self._step.paused or not tool.read_only,
+            durable=call.id in self._step.asked or not tool.read_only,
+        )
+        self._open[call.id] = progress = _Progress(self._limit(call))
         seconds = self._ctx.limits.tool_timeout if tool.timeout is None else tool.timeout
         source = SOURCE.set(self._hooks.tool_sources.get(tool.name, HOST))
         try:
@@ -258,7 +298,7 @@ class Gate:
                 text = (
                     f"Timed out after {seconds:g} s. It may have run in part, or still be running."
                 )
-                return ToolResult(text, error="timeout")
+                return ToolResult(text + progress.note(), error="timeout")
             return ToolResult(describe(error), error="exception")
         finally:
             SOURCE.reset(source)
@@ -268,17 +308,34 @@ class Gate:
 
     def _emit(self, event: Event) -> None:
         # The thread of a tool that timed out may go on reporting.
-        if not isinstance(event, ToolProgress) or event.call_id in self._open:
-            self._ctx._emit(event)
+        if isinstance(event, ToolProgress):
+            if event.call_id not in self._open:
+                return
+            self._open[event.call_id].add(event.text)
+        self._ctx._emit(event)
+
+    def _limit(self, call: ToolCall) -> int:
+        tool = self._tools.get(call.name)
+        return (tool and tool.max_result_chars) or self._ctx.limits.result_chars
+
+    def _shown(self, call: ToolCall, text: str, entry_id: str) -> str:
+        """Return as much of a result as the model gets at once, and how it can read the rest."""
+        limit = self._limit(call)
+        if len(text) <= limit:
+            return text
+        way_on = f'\n[{self._recall}(id="{entry_id}") pages through all of it]'
+        if not self._recall or limit < 4 * len(way_on):
+            way_on = ""
+        return shorten(text, limit - len(way_on)) + way_on
 
     async def _record(
         self, call: ToolCall, result: ToolResult, began: float, images: Sequence[Image] = ()
     ) -> None:
-        self._open.discard(call.id)
-        tool = self._tools.get(call.name)
-        limit = (tool and tool.max_result_chars) or self._ctx.limits.result_chars
+        self._open.pop(call.id, None)
         subagent, whole, id = self.delegated.get(call.id), result.text, _entries.new_id()
-        text = self._family.preview(whole, id) if subagent else shorten(whole, limit)
+        most = max(self._ctx.limits.stored_result_chars, self._limit(call))
+        whole = shorten(whole, most)
+        text = self._family.preview(whole, id) if subagent else self._shown(call, whole, id)
         result = ToolResult(
             clean(text),
             error=result.error,
@@ -294,7 +351,7 @@ class Gate:
                 entry[_entries.OURS]["stop"] = self.stop.reason
             if subagent:
                 entry[_entries.OURS]["subagent"] = {"id": subagent, "closed": True}
-                entry = with_whole(entry, whole, text)
+            entry = _entries.with_full_text(entry, whole, text)
             await self._log.append(_entries.with_images(entry, images) if images else entry)
         finally:
             self._ctx._emit(
@@ -354,7 +411,11 @@ def _as_result(value: Any) -> ToolResult:
 
 def _as_details(details: Any) -> Any:
     try:
-        return None if details is None else loads(_to_json(details))
+        if details is None:
+            return None
+        if is_too_deep(value := loads(_to_json(details))):
+            raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+        return value
     except ValueError as error:
         return {"_not_json": str(error)}
 

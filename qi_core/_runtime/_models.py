@@ -1,6 +1,7 @@
 """Which model and thinking level a turn uses."""
 
 import asyncio
+import hashlib
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import NoReturn
 import attrs
 
 from qi_core import _entries
-from qi_core._json import Json
+from qi_core._json import Json, as_text
 from qi_core._messages import Request, ThinkingLevel, check_thinking
 from qi_core._model import Model, full_name
 from qi_core._session import Session
@@ -21,6 +22,7 @@ from qi_core.models._profile import Profile
 from qi_core.models._transport import Transport, list_models
 
 _LIST_SECONDS = 5
+_BY_NAME, _AS_OBJECT = "name", "object"
 
 
 class NoModel:
@@ -55,6 +57,10 @@ class ModelChooser:
         self._restore = restore and self.replaceable
         self.tells_of_change = self.replaceable
         """Whether it is news that the default takes the place of a session's model."""
+        self.keeps_given_name = restore
+        """Whether a model that a run was given by name binds the session's later runs."""
+        self.falls_back = False
+        """Whether the default may also take the place of a model that a run was given."""
         self._switched: weakref.WeakSet[Session] = weakref.WeakSet()
         self._thinking = check_thinking(thinking)
         self._levels = {name: check_thinking(level) for name, level in model_thinking.items()}
@@ -70,8 +76,10 @@ class ModelChooser:
     ) -> tuple[Model, str | None]:
         """Return the model, and a notice if the session's own could not be used."""
         recorded = session and (self._restore or session in self._switched) and session.model
-        notice = None
-        if given is None and recorded:
+        if session and given is None and self.is_bound(session):
+            return await self._given_before(session), None
+        notice, was_object = None, given is None and session and _ran_on_object(session)
+        if given is None and recorded and not (was_object and self._default):
             try:
                 return await self._make(recorded), None
             except ConfigError as error:
@@ -86,9 +94,48 @@ class ModelChooser:
             )
         made = await self._make(model) if isinstance(model, str) else model
         was = session.model if session and given is None and self.tells_of_change else None
-        if was and not notice and was != full_name(made):
+        if was and was_object:
+            notice = f"Going on with {full_name(made)}, in place of another program's model, {was}."
+        elif was and not notice and was != full_name(made):
             notice = f"Going on with {full_name(made)}, in place of the session's model, {was}."
         return made, notice
+
+    def is_bound(self, session: Session) -> bool:
+        """Whether a run chose the session's model, so that only the host may choose another."""
+        given = session._log.tally.in_force.model_given
+        return not self.falls_back and (self.keeps_given_name if given == _BY_NAME else bool(given))
+
+    def describe_given(self, given: Model | str | None, session: Session) -> str | None:
+        """Return what a session records of how a run got its model. None stands for the default.
+
+        An object's name does not say where it sends a conversation, so its host is recorded
+        too, as a digest. If even that equals the default's, no later default counts as the object.
+        """
+        if given is None:
+            return session._log.tally.in_force.model_given if self.is_bound(session) else None
+        if given == self._default:
+            return None
+        if isinstance(given, str):
+            return _BY_NAME
+        identity = _identity(given)
+        return _AS_OBJECT if identity == _identity(self._default) else identity
+
+    async def _given_before(self, session: Session) -> Model:
+        """Return the model that an earlier run was given, or raise ConfigError."""
+        name, given = as_text(session.model), session._log.tally.in_force.model_given
+        default, cause = self._default, ""
+        if default is not None and not isinstance(default, str):
+            if given == _identity(default) or (given == _BY_NAME and name == full_name(default)):
+                return default
+        elif given == _BY_NAME and (self._restore or name == default):
+            try:
+                return await self._make(name)
+            except ConfigError as error:
+                cause = f" {error}"
+        raise ConfigError(
+            f"Session {session.id} was last run with model={name}, and its conversation goes to "
+            f"no other model unless you say so. Pass model= again. Every decision is kept.{cause}"
+        )
 
     async def switch(self, name: str) -> Model:
         """Return the model that a user asks a session to go on with."""
@@ -149,6 +196,19 @@ class ModelChooser:
                 await aclose()
 
 
+def _ran_on_object(session: Session) -> bool:
+    """Whether the session's model was an object, which its name cannot bring back."""
+    return session._log.tally.in_force.model_given not in (None, _BY_NAME)
+
+
+def _identity(model: Model | str | None) -> str | None:
+    """Tell model objects apart by their class, name and host."""
+    if model is None or isinstance(model, str):
+        return None
+    parts = [type(model).__name__, full_name(model), str(getattr(model, "host", ""))]
+    return f"{_AS_OBJECT} {hashlib.sha256(as_text(parts).encode()).hexdigest()[:16]}"
+
+
 def _profile_key(model: Model) -> tuple[object, ...]:
     traits = ("max_tokens", "price", "reasoning", "vision", "host")
     return full_name(model), model.context_window, *(getattr(model, name, None) for name in traits)
@@ -189,12 +249,17 @@ def with_providers(
 
 
 def changes(
-    session: Session, model: Model | None, thinking: ThinkingLevel | None, *, chosen: bool
+    session: Session,
+    model: Model | None,
+    thinking: ThinkingLevel | None,
+    *,
+    chosen: bool,
+    model_given: str | None = None,
 ) -> list[Json]:
     """Return the entries that record a model and a level, if the session has others."""
     now, drafts = session._log.tally.in_force, []
-    if model and now.model != full_name(model):
-        drafts.append(_entries.model_change(full_name(model)))
+    if model and (now.model, now.model_given) != (full_name(model), model_given):
+        drafts.append(_entries.model_change(full_name(model), model_given))
     if thinking and (now.thinking != thinking or (chosen and not now.thinking_chosen)):
         drafts.append(_entries.thinking_level_change(thinking, chosen=chosen))
     return drafts

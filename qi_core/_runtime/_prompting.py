@@ -7,16 +7,30 @@ from typing import Any, NamedTuple
 from qi_core import _entries
 from qi_core._hookspecs import Stop
 from qi_core._images import prepare
-from qi_core._json import Json, clean
+from qi_core._json import Json, as_objects, as_text, clean
 from qi_core._limits import Limits
-from qi_core._messages import Prompt, ToolResult
+from qi_core._log import Log
+from qi_core._messages import Attachment, Prompt, ToolResult
 from qi_core._pending import PendingCall
 from qi_core._runtime._window import Window
+from qi_core._session import HELD_BACK
 from qi_core.errors import InvalidInput
 from qi_core.events import Event, Prompted, Steered
 
 
+class Screened(NamedTuple):
+    """A message whose content the plugins have passed, so that it may be stored."""
+
+    text: str
+    attachments: Sequence[_entries.Attached] | None
+    """None if the host gave none. The plugins then add theirs only when the message is sent."""
+    held_back: Sequence[Json] = ()
+    """The entries that the hooks appended for a follow-up. They take effect with its turn."""
+
+
 class Accepted(NamedTuple):
+    """A message that is ready to join the conversation."""
+
     text: str
     attachments: Sequence[_entries.Attached]
 
@@ -30,19 +44,51 @@ class Accepted(NamedTuple):
         return kind(session_id=session_id, text=self.text, attachments=listed)
 
 
-async def accept(window: Window, prompt: Prompt) -> Accepted | None:
-    """Return None if a plugin refuses the prompt.
+async def screen(
+    window: Window, prompt: Prompt, *, for_later_turn: bool = False
+) -> Screened | Stop:
+    """Show a message to the plugins, which may rewrite or refuse it before any of it is stored."""
+    held_back, is_open = list[Json](), for_later_turn
+
+    def hold_back(log: Log, entry: Json) -> bool:
+        # Otherwise "plan the next change first" would put the present turn into plan mode.
+        if takes := is_open and log is window.ctx.session._log:
+            held_back.append(entry)
+        return takes
+
+    token = HELD_BACK.set(hold_back)
+    try:
+        hooks = window.agent.hooks
+        text = await hooks.transform("qi_input", "prompt", prompt=prompt.text, ctx=window.ctx)
+        if isinstance(text, Stop):
+            return text
+        given = prompt.attachments
+        return Screened(text, await _attach(window, text, given) if given else None, held_back)
+    finally:
+        is_open = False  # a task that a hook has started still sees the variable
+        HELD_BACK.reset(token)
+
+
+async def accept(window: Window, screened: Screened) -> Accepted:
+    """Finish what `screen` has left for the moment at which the message is sent."""
+    if screened.held_back:
+        await window.ctx.session._log.append(*screened.held_back)
+    if (attachments := screened.attachments) is None:
+        attachments = await _attach(window, screened.text, ())
+    return Accepted(screened.text, attachments)
+
+
+async def _attach(
+    window: Window, text: str, given: Sequence[Attachment]
+) -> list[_entries.Attached]:
+    """Return what goes with a prompt, as the plugins leave it.
 
     Raises InvalidInput for an image of the host's that cannot be sent. Of a plugin's, the user
     and the model are told.
     """
-    hooks, ctx = window.agent.hooks, window.ctx
-    text = await hooks.transform("qi_input", "prompt", prompt=prompt.text, ctx=ctx)
-    if isinstance(text, Stop):
-        ctx.notify(text.reason)
-        return None
-    attachments = await hooks.transform(
-        "qi_attach", "attachments", attachments=tuple(prompt.attachments), prompt=text, ctx=ctx
+    ctx = window.ctx
+    attachments = await window.agent.hooks.transform(
+        "qi_attach", "attachments", attachments=tuple(given), prompt=text, ctx=ctx
     )
     stored, images = list[_entries.Attached](), list[bytes]()
     for it in attachments:
@@ -52,7 +98,7 @@ async def accept(window: Window, prompt: Prompt) -> Accepted | None:
                 _check_room([*images, content], ctx.limits)
                 kind, data = await asyncio.to_thread(prepare, content)
             except ValueError as why:
-                if it in prompt.attachments:
+                if it in given:
                     raise InvalidInput(f"The image {it.name} cannot be sent: {why}.") from None
                 ctx.notify(content := f"The image {it.name} is left out: {why}.")
             else:
@@ -64,7 +110,38 @@ async def accept(window: Window, prompt: Prompt) -> Accepted | None:
             f"{window.history.model} cannot see images, as far as is known. They are kept for a "
             'model that can. If this one can, set its "input" in models.json, or pass vision=True.'
         )
-    return Accepted(text, stored)
+    return stored
+
+
+def queued_entry(prompt: Prompt, screened: Screened) -> Json:
+    """Return the entry that keeps a message while it waits."""
+    entry: Json = {"type": _entries.QUEUED, "text": screened.text}
+    optional = {
+        "model": prompt.model,
+        "tools": None if prompt.tools is None else [*prompt.tools],
+        "held_back": [*screened.held_back] or None,
+        "attachments": screened.attachments and [item.listed() for item in screened.attachments],
+    }
+    entry |= {key: value for key, value in optional.items() if value is not None}
+    return _entries.with_blobs(entry, [item.data for item in screened.attachments or ()])
+
+
+async def read_queued(log: Log, entry: Json) -> tuple[Prompt, Screened]:
+    """Return the message that `queued_entry` has kept."""
+    text, tools = as_text(entry.get("text")), entry.get("tools")
+    prompt = Prompt(
+        text,
+        model=as_text(entry.get("model")) or None,
+        tools=[*map(as_text, tools)] if isinstance(tools, list) else None,
+    )
+    attachments = []
+    for listed in as_objects(entry.get("attachments")):
+        name, kind = as_text(listed.get("name")), as_text(listed.get("media_type"))
+        if (data := await log.blob(as_text(listed.get("blob")))) is None:
+            kind, data = _entries.TEXT, b"[This attachment is missing from the store.]"
+        attachments.append(_entries.Attached(name, kind, data))
+    held_back = [draft for draft in as_objects(entry.get("held_back")) if "type" in draft]
+    return prompt, Screened(text, attachments if "attachments" in entry else None, held_back)
 
 
 def _check_room(images: Sequence[bytes], limits: Limits) -> None:

@@ -154,18 +154,11 @@ class Replies(Listener):
     def output(self, thinking: str, text: str) -> Awaitable[None] | None:
         if self._first_token is None:
             self._first_token = time.monotonic()
-        if not self._log.stored:
-            return self._first_output(thinking, text)
         if thinking:
             self._feed.emit(ThinkingDelta(session_id=self._log.id, text=thinking))
         if text:
             self._feed.emit(TextDelta(session_id=self._log.id, text=text))
         return self._feed.room() if self._feed.full else None
-
-    async def _first_output(self, thinking: str, text: str) -> None:
-        await self._log.save()
-        if pause := self.output(thinking, text):
-            await pause
 
     def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
         self._retry(attempt, delay, str(error))

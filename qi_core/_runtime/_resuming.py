@@ -1,7 +1,7 @@
 """Where a turn stands, and what it must have again to go on.
 
-A host that forgets a flag or a tool gets an error, before that can use up an approval or run a
-call somewhere else.
+A host that forgets a flag, a context or a tool gets an error, before that can use up an approval or
+run a call somewhere else.
 """
 
 from collections.abc import Collection, Sequence
@@ -15,7 +15,12 @@ from qi_core._pending import OpenStep
 from qi_core._workspace import Workspace
 from qi_core.errors import ConfigError, InvalidInput
 
+NEEDS_CONTEXT = "This turn was given a context. Give context= to resume too, or None for none."
 _KEPT = "Every decision is kept, and a new prompt drops the turn."
+
+
+class CannotResume(ConfigError):
+    """A resume lacks something that its turn had."""
 
 
 def last_turn(log: Log) -> list[Json]:
@@ -57,21 +62,36 @@ def awaits_plugins(answer: Json, entries: Sequence[Json]) -> bool:
 
 
 def confinement(workspace: Workspace) -> list[str]:
-    return [*getattr(workspace, "_confinement", ())]
+    """Return the restrictions that a workspace declares, if it has that optional member."""
+    return [*getattr(workspace, "confinement", ())]
 
 
-def check_workspace(workspace: Workspace, entries: Sequence[Json], step: OpenStep) -> None:
+def had_context(entries: Sequence[Json]) -> bool:
+    """Whether the latest run among a turn's entries that had the option was given a context."""
+    marks = (ours(data).get("context") for data in reversed(entries))
+    return next((mark for mark in marks if isinstance(mark, bool)), False)
+
+
+def check_context(entries: Sequence[Json]) -> None:
+    """Raise ConfigError if a turn had a context, for a resume that does not have the option."""
+    if had_context(entries):
+        raise CannotResume(f"{NEEDS_CONTEXT} {_KEPT}")
+
+
+def check_workspace(
+    here: str, confined: Collection[str], entries: Sequence[Json], step: OpenStep
+) -> None:
     """Raise ConfigError for a weaker sandbox than the turn's, or another folder than a call's."""
-    given = [it for data in entries if isinstance(it := ours(data).get("confinement"), list)]
-    if given and any(it not in confinement(workspace) for it in given[-1]):
-        raise ConfigError(
+    given = [marks for data in entries if isinstance(marks := ours(data).get("confinement"), list)]
+    if given and any(restriction not in confined for restriction in given[-1]):
+        raise CannotResume(
             f"The turn was confined ({', '.join(map(str, given[-1]))}), and would now be less so. "
             f"Go on in the same sandbox, or choose another with workspace=. {_KEPT}"
         )
     for call in step.to_run():
-        if (root := step.asked[call.id].get("root")) not in (None, workspace.root):
-            raise ConfigError(
-                f"The call to {call.name} is for {root}, not {workspace.root}. Go on from that "
+        if (root := step.asked[call.id].get("root")) not in (None, here):
+            raise CannotResume(
+                f"The call to {call.name} is for {root}, not {here}. Go on from that "
                 f"folder, or choose this one with workspace=. {_KEPT}"
             )
 
@@ -80,7 +100,7 @@ def check_tools(tools: Collection[str], step: OpenStep) -> None:
     """Raise ConfigError for a tool that is gone. The gate refuses one that is only withheld."""
     for call in step.to_run():
         if call.name not in tools:
-            raise ConfigError(
+            raise CannotResume(
                 f"A call to {call.name} is still to run, and that tool is not offered. Go on with "
                 f"the same tools. {_KEPT}"
             )

@@ -164,11 +164,11 @@ class Run(Generic[T]):
             async with AsyncExitStack() as lease:
                 try:
                     await self._until_aborted(prompt, lease)
-                except Exception:
+                except Exception as error:
                     with suppress(StoreError):  # the first failure is the one to report
-                        await self._salvage()
+                        await self._store_ending(error)
                     raise
-                await self._salvage()
+                await self._store_ending()
             ended, turn = self._ended(), self._turn
             used = Tally.of([*self._earlier, *(turn.entries() if turn else ())]).usage()
         except Exception as error:
@@ -226,6 +226,7 @@ class Run(Generic[T]):
         usage = Tally.of(turn.entries()).usage()
         return TurnEnd(session_id=id, status=turn.status or "aborted", text=turn.text, usage=usage)
 
-    async def _salvage(self) -> None:
+    async def _store_ending(self, error: Exception | None = None) -> None:
+        await self._controls.finish()
         if self._turn:
-            await self._turn.salvage()
+            await self._turn.close(error)

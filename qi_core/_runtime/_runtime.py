@@ -19,6 +19,7 @@ from qi_core._runtime._arguments import (
     Place,
     RunOptions,
     SubagentOptions,
+    SummaryOptions,
     TurnOptions,
     check_options,
     check_prompt,
@@ -209,7 +210,8 @@ class Runtime:
             output: A type that pydantic knows, for `result.output`.
             output_schema: In place of that, a JSON schema; the output is then plain JSON values.
             session: Where to add the turn; by default, a newly reserved session.
-            model, thinking: For this turn. The session records them, and keeps them.
+            model, thinking: For this turn. The session records them. If a later run cannot have
+                the same model, it raises `ConfigError` until it is given a `model`.
             budget: For this turn. The fields that it leaves out are the runtime's.
             approve: A function, plain or async, of each `PendingCall`, and of `ctx` if it asks.
                 It returns True, False, `Deny(reason)`, the answer to a question, or None to pause.
@@ -228,8 +230,8 @@ class Runtime:
         This approves nothing, and runs no call that may have run before. For a turn that has its
         answer, it returns that, and asks no model. The options are those of `stream`. The turn
         keeps its `budget`, its `wait_for_subagents` and the schema of its `output`, unless others
-        are given. Without `workspace`, it raises `ConfigError` rather than leave the turn's sandbox
-        or folder. Subagents that were interrupted, or whose calls are decided, go on too.
+        are given. It raises `ConfigError` rather than go on without the turn's model, context,
+        sandbox or folder. Subagents that were interrupted, or whose calls are decided, go on too.
         """
         async with self._resuming(session, output, options, read=False) as run:
             return await run.result()
@@ -263,14 +265,15 @@ class Runtime:
         return Handle(self._engine.subagents, check_session(session), options)
 
     async def compact(
-        self, session: Session, *, focus: str | None = None, **options: Unpack[Place]
+        self, session: Session, *, focus: str | None = None, **options: Unpack[SummaryOptions]
     ) -> Compacted:
         """Summarise all but the newest history now, with most room for `focus`.
 
         Raises `InvalidInput` if there is nothing to summarise or a plugin cancels, and
-        `ModelError` if no fit summary comes.
+        `ModelError` if no fit summary comes. A session whose last run was given a `model` needs
+        that option here too.
         """
-        check_options(options, Place)
+        check_options(options, SummaryOptions)
         async with self._engine.visit(check_session(session), options) as window:
             return await Compactor(window).by_request(focus and clean(focus))
 
@@ -281,14 +284,14 @@ class Runtime:
         *,
         summarize: bool = False,
         focus: str | None = None,
-        **options: Unpack[Place],
+        **options: Unpack[SummaryOptions],
     ) -> str | None:
         """Move as `Session.move_to` does. `summarize` stores there a summary of what is left.
 
         Returns the summary, or None if nothing was said in that part or a plugin cancelled it.
         On an error the session stays where it was.
         """
-        check_options(options, Place)
+        check_options(options, SummaryOptions)
         log = check_session(session)._log
         if summarize:
             async with self._engine.visit(session, options) as window:

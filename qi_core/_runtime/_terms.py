@@ -24,6 +24,10 @@ class Terms:
     output: Output | None
     model_fixed: bool = False
     """Whether the host gave the model as an object, which no name may replace."""
+    model_given: str | None = None
+    """What the session records of a model that the host gave to this run."""
+    has_context: bool | None = None
+    """Whether the run has a context. None means that the option was left out."""
     waits: bool | None = None
     """Whether the turn lasts as long as its subagents work."""
     model: str | None = None
@@ -38,6 +42,7 @@ class Terms:
             "budget": self.budget and attrs.asdict(self.budget),
             "output": self.output and self.output.schema,
             "confinement": self.confinement or None,
+            "context": self.has_context,
             "wait_for_subagents": self.waits,
             "job": self.errand,
             "turn_model": self.model,

@@ -11,7 +11,7 @@ from qi_core import _entries
 from qi_core._entries import ours
 from qi_core._hookspecs import Stop
 from qi_core._json import Json, as_text
-from qi_core._messages import CUT_ENDINGS, Reply, TurnStatus
+from qi_core._messages import CUT_ENDINGS, Reply, TurnStatus, shorten
 from qi_core._pending import OpenStep, PendingCall
 from qi_core._runtime import _output, _prompting, _resuming
 from qi_core._runtime._approver import consult
@@ -29,8 +29,9 @@ from qi_core._runtime._terms import Terms, overlay
 from qi_core._runtime._text_calls import notice_of_call_in
 from qi_core._runtime._window import Window
 from qi_core._tally import Tally, unbilled, with_turn_usage
+from qi_core._tasks import describe
 from qi_core._tools import Tool
-from qi_core.errors import NoOutput
+from qi_core.errors import NoOutput, QiError
 from qi_core.events import Prompted, Steered, ToolPending
 
 _GO_ON = "Your reply was interrupted. Go on from where it stopped."
@@ -39,6 +40,7 @@ _SMALLER = (
     "Go on from where it stopped, in smaller steps."
 )
 _AGAIN = "Your reply was interrupted. Give it again, whole."
+_REASON_CHARS = 2000
 _LINGERING = ("paused", "limit")
 """After these, a turn that waits for its subagents lets them get as far as they can."""
 _SUPERSEDED = "the user sent a new message instead."
@@ -78,6 +80,10 @@ class Turn:
         self._start = len(self._log.tree)
         self._meter = Meter(None, (), (), 0)
         self._is_prepared = False
+        self._is_open = False
+        """Whether this run has stored the turn's prompt, or its resumption."""
+        self._reason = ""
+        """Why the turn has ended, as the user was told."""
         self._has_answer = False
         """Whether it was resumed with an answer that the plugins have still to accept."""
 
@@ -91,8 +97,10 @@ class Turn:
 
     async def begin(self, message: Queued) -> None:
         """Store the prompt, and close the calls that were waiting."""
-        prompt = await _prompting.accept(self.window, message.prompt)
-        if prompt is None:
+        await self._controls.attach(self.window)
+        if message.recovered:  # it is to run with the options of the run that queued it
+            self._terms = self._terms.continuing(_resuming.last_turn(self._log))
+        if (prompt := await self._controls.accept(message)) is None:
             self.status = "blocked"
             return
         await self._prepare()
@@ -113,23 +121,36 @@ class Turn:
         if not self._job:  # before the prompt, since a model answers what it read last
             await self._receive()
             await self._family.bill()
+        if message not in self._controls.queue:
+            await self._clear_recovered()
         with self._controls.storing(message):
-            await self._open(prompt.entry(**self._terms.stored()))
+            await self._open(prompt.entry(**self._terms.stored(), **self._controls.marks(message)))
             self._feed.emit(prompt.event(Prompted, self._log.id))
+
+    async def _clear_recovered(self) -> None:
+        """Before a new prompt, deal with the messages that a killed run has left queued."""
+        for text in self._controls.drop_recovered_follow_ups():
+            self._ctx.notify(f"The new prompt replaces a follow-up that never ran: {text:.200}")
+        if any(message.recovered for message in self._controls.queue):
+            await self._steer()
 
     async def resume(self) -> None:
         """Take up the last turn, unless it has its answer or can only go on waiting."""
         self._before = _resuming.last_turn(self._log)
+        await self._controls.attach(self.window)
         has_new_terms = self._terms.budget or self._terms.output or self._terms.waits is False
         # Appending first fences a holder that only stalled.
         drafts = [_entries.resumed(**self._terms.stored())]
         self._terms = self._terms.continuing(self._before)
         if answer := _resuming.last_answer(self._before):
             drafts += self._take_up(answer)
-        if self.status and not self._log.open_children():
+        if self.status and not (self._log.open_children() or self._controls.queue):
             return
+        if self._terms.has_context is None:
+            _resuming.check_context(self._before)
         if not self._terms.workspace_chosen:
-            _resuming.check_workspace(self._ctx.workspace, self._before, self._log.open_step())
+            root, confined = self._ctx.workspace.root, self._terms.confinement
+            _resuming.check_workspace(root, confined, self._before, self._log.open_step())
         if (lingers := await self._resume_subagents()) and self.status:
             self.status, self._has_answer = None, True
         if self.status:
@@ -171,7 +192,7 @@ class Turn:
         return []
 
     async def loop(self) -> None:
-        """Take steps until there is a status. Cancel this to abort, and then call `salvage`."""
+        """Take steps until there is a status. Cancel this to abort, and then call `close`."""
         async with during_turn(self._hooks, self._ctx), self._meter.deadline():
             await self.window.instruct()
             await self._steps()
@@ -184,10 +205,12 @@ class Turn:
         if not self.status:
             self._end("limit", self._meter.out_of_time())
 
-    async def salvage(self) -> None:
-        """Close a turn that ended without an answer, keeping what the model had said."""
-        if not self.answered and len(self._log.tree) > self._start:
+    async def close(self, error: Exception | None = None) -> None:
+        """Store what the model had said and how the turn ended, unless it has its answer."""
+        if self._is_open and self.status != "completed":
             await self._keep_partial()
+            if error or self.status != "paused":
+                await self._log.append(self._ending(error))
         if self._family.parent is self._log:
             await self._family.bill()
 
@@ -197,8 +220,13 @@ class Turn:
             reply, own = self._replies.partial(), Tally.of(unbilled(self._unanswered()))
             if reply.text or reply.thinking or own.counts["steps"]:
                 await self._answer(reply)
-        if self._meter.expired:  # or a resume would get the last request's time back
-            await self._log.append(_entries.turn_end("limit", self._meter.elapsed))
+
+    def _ending(self, error: Exception | None) -> Json:
+        status, why = self.status or "aborted", {"reason": self._reason or "Its host stopped it."}
+        if error:
+            why = {"reason": _why_failed(error), "error": type(error).__name__}
+        why["reason"] = shorten(self._ctx.mask(why["reason"]), _REASON_CHARS)
+        return _entries.turn_end("failed" if error else status, self._meter.elapsed, **why)
 
     async def _steps(self) -> None:
         output = self._terms.output
@@ -230,7 +258,6 @@ class Turn:
                 await self._run_calls(OpenStep(reply.calls))
             elif status := CUT_ENDINGS.get(reply.finish_reason):
                 self._end(status, why_cut(_entries.step(reply, self.window.history.model)))
-                await self._log.append(_entries.turn_end(status, self._meter.elapsed))
             else:
                 await self._after_answer()
         return None
@@ -287,9 +314,8 @@ class Turn:
                     _entries.user_message(prompt, injected_by=hook.plugin)
                 )
         self.status = self.status or "completed"
-        if self._has_answer or self._hooks["qi_turn_end"]:
+        if self.status == "completed" and (self._has_answer or self._hooks["qi_turn_end"]):
             await self._log.append(_entries.turn_end(self.status, self._meter.elapsed))
-            await self._log.save()
         return None
 
     async def _receive(self) -> bool:
@@ -316,11 +342,11 @@ class Turn:
         steered = False
         await self._controls.collect()
         while message := self._controls.steering():
-            prompt = await _prompting.accept(self.window, message.prompt)
+            prompt = await self._controls.accept(message)
             with self._controls.storing(message):
                 if prompt is not None:
-                    source = {"steer": message.letter} if message.letter else {}
-                    await self._log.append(prompt.entry(steers=True, **source))
+                    marks = self._controls.marks(message)
+                    await self._log.append(prompt.entry(steers=True, **marks))
                     self._feed.emit(prompt.event(Steered, self._log.id))
                     steered = True
         return steered
@@ -361,13 +387,26 @@ class Turn:
             await self._log.update({"cwd": self._ctx.workspace.root}, only_if={"cwd": None})
 
     async def _open(self, *drafts: Json) -> None:
-        ctx = self._ctx
-        settings = changes(ctx.session, ctx.model, ctx.thinking, chosen=self._terms.level_chosen)
-        await self._log.append(*([] if self._terms.model else settings), *drafts)
+        """Store the entries that begin or resume the turn, and with them a reserved session."""
+        ctx, terms = self._ctx, self._terms
+        settings = changes(
+            ctx.session,
+            ctx.model,
+            ctx.thinking,
+            chosen=terms.level_chosen,
+            model_given=terms.model_given,
+        )
+        self._is_open = True
+        try:
+            await self._log.append(*([] if terms.model else settings), *drafts)
+        finally:  # also after an abort, for which the append has waited
+            if not self._log.failure:
+                await self._log.save()
 
     def _end(self, status: TurnStatus, reason: str | None = None) -> None:
         self.status = status
         if reason:
+            self._reason = reason
             self._ctx.notify(reason)
 
     def _check_abort(self) -> None:
@@ -376,8 +415,7 @@ class Turn:
             raise asyncio.CancelledError
 
     def _gate(self, step: OpenStep) -> Gate:
-        tools, meter = self.window.tools, self._meter
-        return Gate(step, tools, self._hooks, self._ctx, self._check_abort, meter, self._family)
+        return Gate(step, self.window, self._check_abort, self._meter, self._family)
 
     def _announce(self) -> list[PendingCall]:
         """Return the calls that wait, having reported each once."""
@@ -412,13 +450,23 @@ class Turn:
             reply.notes["provisional"] = True
         answer = with_turn_usage(_entries.answer(reply, model), self._unanswered())
         self.text = reply.text
-        try:
-            await self._log.append(*_entries.thinking(reply, model), answer)
-        finally:
-            await self._log.save()
+        await self._log.append(*_entries.thinking(reply, model), answer)
 
     def _unanswered(self) -> list[Json]:
         """Return the entries whose usage no answer carries yet."""
         entries = self.entries()
         answers = [place for place, data in enumerate(entries) if _resuming.is_answer(data)]
         return entries[answers[-1] + 1 :] if answers else entries
+
+
+def _why_failed(error: Exception) -> str:
+    """Return an error's message for the log, without the text of an error in someone's own code.
+
+    Such a text may hold a key that no masker knows. The caller still gets all of it.
+    """
+    if not isinstance(error, QiError):
+        return f"An unexpected {type(error).__name__} ended the turn."
+    cause = error.__cause__
+    while isinstance(cause, QiError):
+        cause = cause.__cause__
+    return str(error).replace(describe(cause), type(cause).__name__) if cause else str(error)

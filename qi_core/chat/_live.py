@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from qi_core import events
-from qi_core._entries import NARRATION, THINKING, ours
+from qi_core._entries import NARRATION, THINKING, TURN_END, ours
 from qi_core._session import Session
-from qi_core._transcript import NO_RESULT, Block, blocks, plain
+from qi_core._transcript import NO_RESULT, Block, blocks, key_of, plain
 from qi_core._tree import Entry
 
 _PAGE = 100
@@ -113,7 +113,12 @@ class Live:
         if not entries:
             return
         self._last = entries[-1].id
+        # A notice or an error has told of every ending but an abort.
+        endings = (entry for entry in entries if entry.type == TURN_END)
+        told = {key_of(entry) for entry in endings if entry.get("status") != "aborted"}
         for block in await blocks(self._log, entries):
+            if block.key in told:
+                continue
             if streamed := self._streams.pop(block.kind, None):
                 block = attrs.evolve(block, key=streamed.key)
             self._calls.pop(block.key, None)

@@ -13,6 +13,7 @@ from qi_core._log import Log
 from qi_core._messages import Prompt
 from qi_core._runtime._arguments import check_prompt
 from qi_core._runtime._controls import Errand, Queued
+from qi_core._runtime._resuming import NEEDS_CONTEXT, had_context, last_turn
 from qi_core._runtime._run import Result, Run
 from qi_core._runtime._runtime import Runtime
 from qi_core._session import Session
@@ -57,7 +58,6 @@ async def attempt(log: Log, ticket: Ticket, build: Build, tries: int) -> str:
             except StoreTooNew as error:
                 end = record.failed(error)
             else:
-                record.has_context = order.options.get("context") is not None
                 end = _without_a_run(record, ticket, tries) or await _Turn(record, build).end(order)
             await log.append(end)
     return str(end["status"])
@@ -134,11 +134,9 @@ class _Turn:
             prompt = order.prompt
             if order.position:
                 record.log.start_from(order.position["current"])
-            if not prompt and "context" not in order.options and record.turn_had_context():
-                raise InvalidInput(
-                    "This turn was given a context. Give context= to resume too, or None for "
-                    "none. Every decision is kept."
-                )
+            # Before the host's function is called, since that is given the context too.
+            if not prompt and "context" not in order.options and had_context(last_turn(record.log)):
+                raise InvalidInput(f"{NEEDS_CONTEXT} Every decision is kept.")
         session = Session(record.log)
         runtime = await call_off_loop(self._build, session, order.options.get("context"))
         if isinstance(built := runtime, AbstractAsyncContextManager):

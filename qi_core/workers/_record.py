@@ -12,7 +12,6 @@ from qi_core._json import Json, as_object, as_text
 from qi_core._log import Log
 from qi_core._messages import TurnStatus, Usage
 from qi_core._pending import stop_in
-from qi_core._runtime._resuming import last_turn
 from qi_core._runtime._run import Result
 from qi_core._session import Session
 from qi_core._tally import Tally
@@ -27,8 +26,6 @@ class Record:
         self.log = log
         self.id = id
         self.inbox = Inbox(log)
-        self.has_context = False
-        """Whether its end is to say that it was given one."""
         self._letters: list[Json] = []
         self._scanned = 0
         self._first: int | None = None
@@ -58,11 +55,6 @@ class Record:
     def guards_stop(self) -> str | None:
         """Return the reason, if a guard has ended its turn and a resume would go past that."""
         return None if self.log.open_step().calls else stop_in(self.entries())
-
-    def turn_had_context(self) -> bool:
-        """Whether an earlier job of the session's last turn was given one."""
-        ends = (it for it in last_turn(self.log) if it.get("type") == JOB_END)
-        return any(ours(it).get("context") for it in ends)
 
     async def read_inbox(self) -> None:
         count = len(self._letters)
@@ -100,8 +92,7 @@ class Record:
         return self._end("failed", error=kind.__name__, message=str(error))
 
     def _end(self, status: str, **fields: Any) -> Json:
-        marks = {"job": self.id, **({"context": True} if self.has_context else {})}
-        return {"type": JOB_END, "status": status, **fields, OURS: marks}
+        return {"type": JOB_END, "status": status, **fields, OURS: {"job": self.id}}
 
     def result(self, end: Json) -> Result[Any]:
         """Return what `ended` was given, or raise what `failed` was."""

@@ -58,7 +58,7 @@ class SandboxWorkspace(LocalWorkspace):
         if not (isinstance(read_only, bool) and isinstance(network, bool)):
             raise ConfigError("read_only= and network= each take True or False.")
         self._read_only = read_only
-        self._confinement = ["sandbox", *["read-only"] * read_only, *["offline"] * (not network)]
+        self._network = network
         roots, shown = [*map(Path, (self.root, *self._writable))], [*map(Path, self._readable)]
         secret = {Path(path).expanduser().resolve() for path in ("~", *hidden)} - {Path("/")}
         _check_apart([*roots, *shown], secret)
@@ -71,6 +71,11 @@ class SandboxWorkspace(LocalWorkspace):
 
     def __repr__(self) -> str:
         return f"SandboxWorkspace({self.root!r})"
+
+    @property
+    def confinement(self) -> Sequence[str]:
+        """`sandbox`, with `read-only` and `offline` where they hold. A resume needs them again."""
+        return ["sandbox", *["read-only"] * self._read_only, *["offline"] * (not self._network)]
 
     async def write(self, path: str, data: bytes) -> None:
         """Do as `LocalWorkspace.write` does, or with `read_only` raise `WorkspaceError`."""

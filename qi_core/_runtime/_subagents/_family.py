@@ -272,7 +272,7 @@ class Family:
         await self._bill(child.id)
         link = {"id": child.id, "heard": count, **({"closed": True} if is_last else {})}
         message = _entries.user_message(shown, injected_by=_letters.SOURCE, subagent=link)
-        await self.parent.append(_letters.with_whole({**message, "id": id}, whole, shown))
+        await self.parent.append(_entries.with_full_text({**message, "id": id}, whole, shown))
         event = AgentMessage(
             session_id=self.parent.id,
             sender=as_text(entry.get("sender")) or child.assignment.name or child.id,

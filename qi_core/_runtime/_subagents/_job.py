@@ -11,6 +11,7 @@ from qi_core._messages import Prompt
 from qi_core._pending import stop_in
 from qi_core._runtime._feed import Feed, Relay
 from qi_core._runtime._meter import Meter
+from qi_core._runtime._resuming import CannotResume
 from qi_core._runtime._subagents import _letters
 from qi_core._tasks import describe
 from qi_core._workspace import Workspace
@@ -169,8 +170,9 @@ class Job:
         except StoreError:
             raise
         except Exception as error:
-            if isinstance(error, ConfigError) and child.log.open_step().held():
-                raise  # the host has forgotten a tool or a sandbox, and every decision is kept
+            is_held = isinstance(error, ConfigError) and child.log.open_step().held()
+            if is_held or isinstance(error, CannotResume):
+                raise  # the host has forgotten something, and every decision is kept
             cause = error.__cause__ if isinstance(error.__cause__, WorkspaceError) else error
             why = str(cause) if isinstance(cause, QiError) else describe(cause)
             return self._cut_short("failed", f"It failed: {why}")

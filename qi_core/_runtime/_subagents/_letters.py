@@ -35,11 +35,3 @@ def previewed(text: str, limit: int, tool: str | None, id: str) -> str:
         return text
     way_back = f'; {tool}(id="{id}") has all of it' if tool else ""
     return f"{shorten(text, limit)}\n[The report has {len(text):,} characters{way_back}]"
-
-
-def with_whole(draft: Json, whole: str, shown: str) -> Json:
-    """Have the entry of a preview keep all of the text, as a blob."""
-    if shown == whole:
-        return draft
-    blob = whole.encode(errors="replace")
-    return _entries.with_blobs(draft, [blob], full=_entries.digest(blob))

@@ -19,6 +19,7 @@ from qi_core._runtime._arguments import SubagentOptions, TurnOptions
 from qi_core._runtime._feed import Feed
 from qi_core._runtime._meter import Meter
 from qi_core._runtime._models import NoModel
+from qi_core._runtime._resuming import confinement
 from qi_core._runtime._run import Result, Run
 from qi_core._runtime._subagents._family import Family, Patron
 from qi_core._runtime._subagents._handle import Handle
@@ -52,7 +53,8 @@ class Owner:
         (feed := Feed(())).reader.close()
         window = await self.engine.window_apart(session, feed, options, options.get("model"))
         feed.observe(window.ctx)
-        terms = self.engine.terms(options)
+        given = window.agent.models.describe_given(options.get("model"), session)
+        terms = attrs.evolve(self.engine.terms(options), model_given=given)
         meter = Meter(overlay(window.agent.budget, terms.budget), (), (), 0)
         return Patron(window, feed, meter, terms, resumes=False)
 
@@ -92,6 +94,9 @@ class Owner:
         options["thinking"] = above.thinking if model is above.model else None
         budget = Budget(steps=assignment.steps)
         terms = attrs.evolve(patron.terms, budget=budget, output=None, waits=None, errand=None)
+        # A plugin's workspace may wrap the parent's, and say nothing of the sandbox around it.
+        confined = dict.fromkeys([*terms.confinement, *confinement(workspace)])
+        terms = attrs.evolve(terms, confinement=[*confined])
         session, feed = Session(job.child.log), Feed(engine.agent.hooks["qi_event"], job.relay)
         make_turn = partial(engine.turn, session, feed, options, terms, job)
         run = Run[Any](prompt, session, feed, engine.limits, make_turn, leased=True)

@@ -1,0 +1,186 @@
+"""Steering and follow-ups that a run has accepted survive a kill, and are sent once."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+import pytest
+from support import contents, never, said, told, until
+
+from qi_core import Attachment, Budget, Prompt, Runtime, Sessions, Stop, hookimpl, tool
+from qi_core.errors import ConfigError
+from qi_core.extensions import coding, plan_mode
+from qi_core.stores import MemoryStore, open_store
+from qi_core.testing import Call, ScriptedModel
+
+pytestmark = pytest.mark.anyio
+
+
+@tool
+async def build():
+    await never()
+
+
+work = tool(lambda: "worked", name="work")
+
+HOST = """
+import asyncio, sys
+from qi_core import Runtime, stores, tool
+from qi_core.testing import Call, ScriptedModel
+
+@tool
+async def build():
+    await asyncio.Event().wait()
+
+async def main():
+    store = stores.open_store(sys.argv[1])
+    runtime = Runtime(model=ScriptedModel(Call("build")), tools=[build], store=store)
+    async with runtime.stream("Ship it", session=await runtime.sessions.new(id="s")) as run:
+        async for event in run:
+            if event.kind == "tool_start":
+                run.steer("Do not deploy")
+                print("steered", flush=True)
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["jsonl", "sqlite"])
+async def test_the_resumed_turn_gets_steering_that_came_before_a_kill(kind, folder):
+    url = str(folder) if kind == "jsonl" else f"sqlite:///{folder}/sessions.db"
+    command = [sys.executable, "-c", HOST, url]
+    async with open_store(url) as store:
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as host:
+            try:
+                await asyncio.to_thread(host.stdout.readline)
+                async with asyncio.timeout(30):
+                    while "Do not deploy" not in str((await store.read("s")).entries):
+                        await asyncio.sleep(0.02)
+            finally:
+                host.kill()
+        model, session = ScriptedModel("Understood."), await Sessions(store).open("s")
+        await Runtime(model=model, tools=[build]).resume(session)
+    assert contents(model.requests[0].messages)[-1] == "Do not deploy"
+    assert said(session) == ["Ship it", "Do not deploy", "Understood."]
+
+
+def queued(session):
+    return [entry for entry in session.entries if entry.type == "qi_core.queued"]
+
+
+@asynccontextmanager
+async def busy(*plugins, **options):
+    """Give a run whose tool never returns."""
+    runtime = Runtime(model=ScriptedModel(Call("build")), tools=[build], extensions=plugins)
+    async with runtime.stream("go", **options) as run:
+        while (await anext(run)).kind != "tool_start":
+            pass
+        yield run
+
+
+async def as_if_killed(run, count):
+    """Return the session as a kill would leave it, once that many messages are stored."""
+    await until(lambda: len(queued(run.session)) == count)
+    copy = MemoryStore()
+    await Sessions(run.session.store).copy(run.session.id, to=copy)
+    return await Sessions(copy).open(run.session.id)
+
+
+async def test_steering_and_follow_ups_are_sent_once_in_order_with_their_attachments():
+    async with busy() as run:
+        run.follow_up(Prompt("then this", tools=[]))
+        run.steer(Prompt("first", attachments=[Attachment("notes.txt", "the notes")]))
+        run.steer("second")
+        session = await as_if_killed(run, 3)
+    model = ScriptedModel("a1", "a2", "a3")
+    runtime = Runtime(model=model, tools=[build])
+    assert (await runtime.resume(session)).text == "a2"
+    await runtime.run("new", session=session)
+    assert said(session) == ["go", "first", "second", "a1", "then this", "a2", "new", "a3"]
+    assert ("the notes" in told(model.requests[0]), model.requests[1].tools) == (True, [])
+
+
+async def test_a_new_prompt_gets_the_steering_and_replaces_the_follow_ups():
+    async with busy() as run:
+        run.steer("Do not deploy")
+        run.follow_up("then this")
+        session = await as_if_killed(run, 2)
+    runtime = Runtime(model=ScriptedModel("a1", "a2"))
+    result = await runtime.run("go on", session=session)
+    assert "follow-up that never ran: then this" in result.notices[0]
+    assert (await runtime.run("more", session=session)).notices == ()
+    assert said(session) == ["go", "Do not deploy", "go on", "a1", "more", "a2"]
+
+
+async def test_a_recovered_follow_up_keeps_the_budget_and_needs_the_context():
+    async with busy(budget=Budget(steps=2), context="tenant") as run:
+        run.follow_up("then this")
+        session = await as_if_killed(run, 1)
+    runtime = Runtime(model=ScriptedModel("a1", *[Call("work")] * 5), tools=[build, work])
+    with pytest.raises(ConfigError, match="context="):
+        await runtime.resume(session)
+    result = await runtime.resume(session, context="tenant")
+    assert (result.status, said(session)[2]) == ("limit", "then this")
+
+
+async def test_nothing_is_stored_before_the_hooks_and_they_see_each_message_once():
+    class Filter:
+        def __init__(self):
+            self.seen = []
+
+        @hookimpl
+        def qi_input(self, prompt):
+            self.seen.append(prompt)
+            return Stop("No.") if "forbidden" in prompt else prompt.replace("4111", "****")
+
+    async with busy(plugin := Filter()) as run:
+        run.steer("forbidden")
+        run.follow_up("card 4111 later")
+        run.steer("card 4111")
+        session = await as_if_killed(run, 2)
+    await Runtime(model=ScriptedModel("a1", "a2"), extensions=[plugin]).resume(session)
+    assert said(session) == ["go", "card ****", "a1", "card **** later", "a2"]
+    stored = json.dumps([dict(entry) for entry in session.entries])
+    assert ("card 4111" in stored, "forbidden" in stored, len(plugin.seen)) == (False, False, 4)
+
+
+async def test_what_was_handed_back_is_not_sent_later():
+    async with busy() as run:
+        run.steer("never mind")
+        await until(lambda: queued(run.session))
+        assert run.abort() == ("never mind",)
+    session = await Sessions(run.session.store).open(run.session.id)
+    await Runtime(model=ScriptedModel("a1")).resume(session)
+    assert "never mind" not in said(session)
+
+
+async def test_neither_a_move_back_nor_a_fork_sends_a_message_again():
+    async with busy() as run:
+        run.steer("once")
+        session = await as_if_killed(run, 1)
+    runtime, sessions = Runtime(model=ScriptedModel("a1", "a2", "a3")), Sessions(session.store)
+    await runtime.resume(session)
+    session.move_to(queued(session)[0].id)
+    for other in (await sessions.fork(session), session):
+        await runtime.run("instead", session=other)
+        assert "once" not in said(other)
+
+
+async def test_a_follow_up_changes_the_mode_only_when_its_turn_begins(project):
+    async def first_step(request):
+        await until(lambda: queued(session))
+        return Call("write", {"path": "a.txt", "content": "a"})
+
+    model = ScriptedModel(first_step, "Written.", "A plan.")
+    session = await Sessions(MemoryStore()).new()
+    async with (
+        Runtime(model=model, cwd=project, extensions=[coding(), plan_mode()]) as runtime,
+        runtime.stream("Write a.txt", session=session) as run,
+    ):
+        run.follow_up("Make a plan first, do not change any code yet")
+        await run.result()
+    assert (project / "a.txt").read_text() == "a"
+    assert run.session.state("qi_core.mode")["mode"] == "plan"
