@@ -116,14 +116,15 @@ async def _attach(
 def queued_entry(prompt: Prompt, screened: Screened) -> Json:
     """Return the entry that keeps a message while it waits."""
     entry: Json = {"type": _entries.QUEUED, "text": screened.text}
-    optional = {
+    attached = screened.attachments
+    optional: Json = {
         "model": prompt.model,
         "tools": None if prompt.tools is None else [*prompt.tools],
         "held_back": [*screened.held_back] or None,
-        "attachments": screened.attachments and [item.listed() for item in screened.attachments],
+        "attachments": None if attached is None else [item.listed() for item in attached],
     }
     entry |= {key: value for key, value in optional.items() if value is not None}
-    return _entries.with_blobs(entry, [item.data for item in screened.attachments or ()])
+    return _entries.with_blobs(entry, [item.data for item in attached or ()])
 
 
 async def read_queued(log: Log, entry: Json) -> tuple[Prompt, Screened]:
