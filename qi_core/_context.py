@@ -62,7 +62,7 @@ class Context:
 
     def notify(self, text: str) -> None:
         """Tell the user something, as a `Notice` event. Safe from any thread."""
-        self._send(Notice(session_id=self.session.id, text=clean(text)))
+        self._send(Notice(session_id=self.session.id, text=self.mask(clean(text))))
 
     def emit(
         self, name: str, data: Mapping[str, Any] | None = None, *, text: str | None = None

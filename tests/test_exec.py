@@ -235,6 +235,21 @@ def test_without_an_os_sandbox_it_says_what_holds(run, qi, endpoint, tmp_path, m
     run("-s", "read-only", "Go", code=2)
 
 
+@pytest.mark.parametrize("opts_in", [False, True])
+def test_without_an_os_sandbox_commands_run_only_if_the_user_says_so(
+    run, endpoint, tmp_path, monkeypatch, opts_in
+):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/bash").symlink_to(need("bash"))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    if opts_in:
+        monkeypatch.setenv("QI_SANDBOX_REQUIRED", "false")
+    endpoint.will(calls("bash", command=f"echo x > {tmp_path}/outside"), says("ok"))
+    run("-s", "workspace-write", "Go")
+    assert (tmp_path / "outside").exists() == opts_in
+    assert ("Commands are denied" in run.errors) != opts_in
+
+
 @pytest.mark.parametrize("has_ripgrep", [True, False])
 def test_added_folder_is_searched_edited_and_rewound(
     qi, run, endpoint, tmp_path, monkeypatch, has_ripgrep

@@ -10,6 +10,7 @@ from support import never, results, said, told
 from qi_core import (
     Budget,
     Context,
+    Masker,
     Prompt,
     Runtime,
     Sessions,
@@ -19,8 +20,10 @@ from qi_core import (
     load_runtime,
     tool,
 )
+from qi_core.agents import Assignment
 from qi_core.chat import transcript
 from qi_core.errors import ConfigError, HookError, ModelError
+from qi_core.extensions import masking
 from qi_core.models import ChatCompletions
 from qi_core.stores import JsonlStore, MemoryStore
 from qi_core.testing import Call, Reply, ScriptedModel
@@ -135,6 +138,37 @@ async def test_the_stored_reason_has_no_text_of_a_foreign_error_and_no_known_key
     with pytest.raises(ModelError):
         await runtime.run("go", session=(session := runtime.sessions.reserve()))
     assert await stored_ending(session) == ("failed", "Bad [redacted].")
+
+
+async def test_no_known_key_is_in_what_plugins_and_hosts_add_to_a_session(project):
+    key = "k3y-0f-the-h0st-1234567890"
+
+    class Chatty:
+        @hookimpl
+        def qi_instructions(self):
+            return f"Use {key}."
+
+        @hookimpl
+        def qi_context(self, ctx):
+            ctx.notify(f"Using {key}.")
+            return {"login": key}
+
+        @hookimpl
+        def qi_subagent_stop(self):
+            return f"Found {key}."
+
+    model = ScriptedModel(*["ok"] * 9)
+    async with runtime_for(model, project, Chatty(), masking(Masker([key]))) as runtime:
+        result = await runtime.run("go")
+        helpers = runtime.subagents(result.session)
+        child = await helpers.start(Assignment(f"Try {key}", instructions=key, standby=True))
+        await helpers.send(child.id, f"And {key}")
+        await helpers.wait(child.id)
+        await runtime.run("more", session=result.session)
+        stored = await runtime.sessions.export(result.session, format="json")
+    assert "Found [redacted]." in stored
+    assert key not in f"{stored}{model.requests}{result.notices}"
+    assert sum(entry.type == "qi_core.facts" for entry in result.session.entries) == 1
 
 
 @pytest.mark.parametrize("name", ["private", "scripted"])

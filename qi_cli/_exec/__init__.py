@@ -52,7 +52,9 @@ class _Turn:
         schema = _files.schema(arguments.output_schema) if arguments.output_schema else None
         text = self._given.prompt(arguments.prompt, ATTACHED if images else "")
         plugins = [arguments.guard.witness, self._given, self._targets, _options.Offer(arguments)]
+        plugins.append(guard := _options.NoUnconfinedCommands(arguments))
         runtime = load_runtime(**_options.for_runtime(arguments), extensions=plugins)
+        guard.applies &= not isinstance(runtime.workspace, SandboxWorkspace)
         return asyncio.run(self._turn(runtime, Prompt(text, attachments=images), schema))
 
     def fail(self, message: str) -> None:

@@ -275,7 +275,7 @@ class Runtime:
         """
         check_options(options, SummaryOptions)
         async with self._engine.visit(check_session(session), options) as window:
-            return await Compactor(window).by_request(focus and clean(focus))
+            return await Compactor(window).by_request(focus and window.ctx.mask(clean(focus)))
 
     async def move_to(
         self,
@@ -298,7 +298,8 @@ class Runtime:
                 if entry_id is not None:
                     log.check_entry(entry_id)
                 left = str(session.current)
-                if summary := await summarize_branch(window, entry_id, focus and clean(focus)):
+                focus = focus and window.ctx.mask(clean(focus))
+                if summary := await summarize_branch(window, entry_id, focus):
                     entry = summary.on(_entries.branch_summary(summary.text, left))
                     await log.branch_off(entry_id, entry)
                     return summary.text

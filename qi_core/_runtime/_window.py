@@ -111,7 +111,7 @@ class Window:
         if assignment := self.ctx.assignment:
             named.append(("assignment", assignment.instructions or ""))
         for name, text in named:
-            if text.strip():
+            if (text := self.ctx.mask(text)).strip():
                 earlier = self._instructions.get(name := clean(name))
                 self._instructions[name] = clean(f"{earlier}\n\n{text}" if earlier else text)
         if self._instructions:
@@ -190,11 +190,13 @@ class Window:
         given = await self.agent.hooks.collect(
             "qi_context", tools=tools, prompt=prompt, ctx=self.ctx
         )
+        heard, mask = self.history.facts, self.ctx.mask
         changed = {
-            name: text
+            name: masked
             for facts in [*given, own]
             for name, text in facts.items()
-            if self.history.facts.get(name, "") != clean(text)
+            if heard.get(name, "") != clean(text)
+            and heard.get(name, "") != (masked := mask(clean(text)))
         }
         if changed:
             await self.record(_entries.facts(changed))

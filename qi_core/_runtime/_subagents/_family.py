@@ -109,9 +109,12 @@ class Family:
         check_prompt(Prompt(given.prompt), self.limits)
         await self.owner.model_of(given, self.patron)
         known, offered = await window.offer()
+        mask = window.ctx.mask
         assignment = attrs.evolve(
             given,
-            title=" ".join(clean(given.title or given.prompt)[:80].split()),
+            prompt=mask(given.prompt),
+            instructions=given.instructions and mask(given.instructions),
+            title=" ".join(mask(clean(given.title or given.prompt))[:80].split()),
             exclude_tools=[*given.exclude_tools, *(it for it in known if it not in offered)],
             read_only=given.read_only or all(it.read_only for it in offered.values()),
             standby=given.standby and call_id is None,

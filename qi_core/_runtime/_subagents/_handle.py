@@ -77,7 +77,8 @@ class Handle:
         if to == (own.id if own else _PARENT):
             raise InvalidInput("A message cannot go to its own sender. Name another recipient.")
         name = sender or (own.assignment.name or own.id if own else _PARENT)
-        letter = {"type": _entries.LETTER, "sender": clean(name), "text": clean(text)}
+        text = self._owner.engine.agent.hooks.mask(clean(text))
+        letter = {"type": _entries.LETTER, "sender": clean(name), "text": text}
         family = await self._family()
         if own and to == _PARENT:
             await own.log.append(letter)

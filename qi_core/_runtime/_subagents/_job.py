@@ -220,7 +220,8 @@ class Job:
                     status, text = "blocked", answer.reason
                 else:
                     text = answer or text
-            await self.child.log.append({"type": _entries.REPORT, "status": status, "text": text})
+            report = {"type": _entries.REPORT, "status": status, "text": ctx.mask(text)}
+            await self.child.log.append(report)
 
     @property
     def is_elsewhere(self) -> bool:
