@@ -7,9 +7,12 @@ import inspect
 import sys
 import threading
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+ThreadOutcome = concurrent.futures.Future[tuple[Any, BaseException | None]]
+"""What a function in a thread returned, and what it raised."""
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
@@ -56,18 +59,27 @@ async def call_off_loop(function: Callable[..., Any], /, *args: Any, **kwargs: A
     """
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    outcome: concurrent.futures.Future[tuple[Any, BaseException | None]]
-    outcome = concurrent.futures.Future()
+    return await thread_result(start_thread(partial(function, *args, **kwargs)))
+
+
+def start_thread(function: Callable[[], Any]) -> ThreadOutcome:
+    """Run a plain function in a new thread, with the caller's context variables."""
+    outcome: ThreadOutcome = concurrent.futures.Future()
 
     def work() -> None:
         if outcome.set_running_or_notify_cancel():
             try:
-                outcome.set_result((function(*args, **kwargs), None))
+                outcome.set_result((function(), None))
             except BaseException as error:  # as a value, since a future refuses StopIteration
                 outcome.set_result((None, error))
 
     # Not a pool's thread: those are joined at exit, and slow tools would use up the host's.
     threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
+    return outcome
+
+
+async def thread_result(outcome: ThreadOutcome) -> Any:
+    """Wait for a thread of `start_thread`, and return or raise what its function did."""
     value, error = await asyncio.wrap_future(outcome)
     if error is not None:
         raise error

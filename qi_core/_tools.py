@@ -1,20 +1,24 @@
 """Tools: what the model is told about one, and how its arguments are checked."""
 
+import asyncio
 import copy
 import inspect
+import os
 import re
 import typing
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import attrs
 
 from qi_core._context import Context
+from qi_core._entries import ours
 from qi_core._json import Json
 from qi_core._messages import Ask
 from qi_core._schemas import first_sentence, invalid, schema_checker, without_titles
-from qi_core._tasks import call_off_loop
-from qi_core.errors import ConfigError
+from qi_core._tasks import ThreadOutcome, start_thread, thread_result
+from qi_core.errors import ConfigError, ToolError
 
 Function = Callable[..., Any]
 Cost = Literal["low", "medium", "high"]
@@ -29,6 +33,18 @@ class Bound(NamedTuple):
     """As JSON, after any coercion, so that a guard judges what the tool will really get."""
     args: tuple[Any, ...]
     kwargs: Json
+
+
+class _Abandoned(NamedTuple):
+    """A call that timed out or was aborted, and whose thread is still running."""
+
+    key: tuple[object, ...]
+    """Its process, session and tool."""
+    may_overlap: bool
+
+
+_abandoned: dict[ThreadOutcome, _Abandoned] = {}
+"""Kept for the whole process, since a session's next turn may be on another runtime."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -100,7 +116,48 @@ class Tool:
 
     async def _call(self, bound: Bound, ctx: Callable[[], Context]) -> Any:
         extra = {self._context_argument: ctx()} if self._context_argument else {}
-        return await call_off_loop(self.function, *bound.args, **bound.kwargs, **extra)
+        function = partial(self.function, *bound.args, **bound.kwargs, **extra)
+        if inspect.iscoroutinefunction(function):
+            return await function()
+        if _abandoned:
+            await self._wait_for_abandoned(bound, ctx())
+        outcome = start_thread(function)
+        try:
+            return await thread_result(outcome)
+        finally:
+            # After a timeout or an abort. A thread cannot be stopped, unless it has yet to begin.
+            if not (outcome.cancel() or outcome.done()):
+                _abandoned[outcome] = _Abandoned(self._key(ctx()), self._may_overlap(bound))
+                outcome.add_done_callback(_abandoned.pop)
+
+    async def _wait_for_abandoned(self, bound: Bound, ctx: Context) -> None:
+        """Wait for the session's earlier calls of this tool that this call may not overlap."""
+        key, may_overlap = self._key(ctx), self._may_overlap(bound)
+        usual = ctx.limits.tool_timeout
+        # The wait counts against the call's timeout, so it leaves half of that for the work.
+        seconds = min(usual, usual if self.timeout is None else self.timeout) / 2
+        try:
+            async with asyncio.timeout(seconds):
+                for outcome, earlier in _abandoned.copy().items():
+                    if earlier.key == key and not (may_overlap and earlier.may_overlap):
+                        await asyncio.wrap_future(outcome)
+        except TimeoutError:
+            raise ToolError(
+                f"Not run: an earlier call of {self.name} timed out or was interrupted, and is "
+                "still running. The two may not overlap, so try again later."
+            ) from None
+
+    def _key(self, ctx: Context) -> tuple[object, ...]:
+        # The nonce tells apart two tenants' sessions of one id. A forked child has no old threads.
+        nonce = ours(ctx.session._log.header).get("nonce")
+        return os.getpid(), ctx.session.id, nonce, self.name
+
+    def _may_overlap(self, bound: Bound) -> bool:
+        try:
+            concurrent = self.concurrent
+            return bool(concurrent(bound.arguments) if callable(concurrent) else concurrent)
+        except Exception:
+            return False
 
 
 class _Options(TypedDict, total=False):

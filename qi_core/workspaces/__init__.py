@@ -4,5 +4,13 @@ from qi_core._workspace import FileInfo
 from qi_core.workspaces._changing import locked_file, replace_file
 from qi_core.workspaces._local import LocalWorkspace
 from qi_core.workspaces._sandbox import SandboxWorkspace
+from qi_core.workspaces._watchdog import supervised
 
-__all__ = ["FileInfo", "LocalWorkspace", "SandboxWorkspace", "locked_file", "replace_file"]
+__all__ = [
+    "FileInfo",
+    "LocalWorkspace",
+    "SandboxWorkspace",
+    "locked_file",
+    "replace_file",
+    "supervised",
+]

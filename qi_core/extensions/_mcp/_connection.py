@@ -21,6 +21,7 @@ from qi_core.errors import ConfigError
 from qi_core.extensions._mcp._adapting import as_result, portable
 from qi_core.extensions._mcp._declaration import Declaration
 from qi_core.network import certificates, proxy_for
+from qi_core.workspaces import supervised
 
 _EVENT_BYTES = 16_000_000
 _MOST_TOOLS = 5000
@@ -139,8 +140,9 @@ class Connection:
         server = self._server
         async with AsyncExitStack() as stack:
             if server.transport == "stdio":
+                command, *args = supervised([server.command, *server.args])
                 program = mcp.StdioServerParameters(
-                    command=server.command, args=server.args, env=server.env, cwd=server.cwd
+                    command=command, args=args, env=server.env, cwd=server.cwd
                 )
                 opened = stdio_client(program, self._errors)
             elif server.transport == "sse":
