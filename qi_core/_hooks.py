@@ -9,7 +9,7 @@ from typing import Any, cast
 import attrs
 import pluggy
 
-from qi_core._hookspecs import GUARDS, PROVIDERS, RETURNS, RULES, Specs, Stop
+from qi_core._hookspecs import GUARDS, PROVIDERS, RETURNS, RULES, SET_UP, Specs, Stop
 from qi_core._session import SOURCE
 from qi_core._tasks import call_off_loop, describe, is_own_cancellation
 from qi_core.errors import ConfigError, HookError, QiError, StoreError
@@ -22,9 +22,11 @@ class Plugin:
     hooks: object
     name: str
     discovered: bool = False
-    """Whether it was only found, so that a run can do without it."""
+    """Whether it was only found, and nobody asked for it by name."""
     problem: str | None = None
     """Why it is left out."""
+    remedy: str = ""
+    """How to do without it, if it was loaded from the settings or found."""
     withheld: Container[str] = ()
     """The names of those of its tools that are not wanted."""
 
@@ -41,8 +43,17 @@ class Plugin:
     def fail(self, error: QiError) -> None:
         """Leave the plugin out if a run can do without it, and otherwise raise the error."""
         if not self.dispensable:
-            raise error
+            raise self.with_remedy(error)
         self.problem = f"The plugin {self.name} is left out. {error}"
+
+    def with_remedy(self, error: QiError) -> QiError:
+        """Add how to turn the plugin off, since the user may not even know that it is there."""
+        if not self.remedy:
+            return error
+        kind = HookError if isinstance(error, HookError) else ConfigError
+        explained = kind(f"{str(error).rstrip('.')}. {self.remedy}")
+        explained.__cause__ = error.__cause__
+        return explained
 
 
 def usable(given: object) -> Plugin:
@@ -65,11 +76,12 @@ class Hook:
         self.plugin = owner.name
         self.name = f"{self.plugin}.{hook}"
         self._function = found.function
-        self._argnames = found.argnames
+        self.argnames = found.argnames
         self._returns = RETURNS[hook]
         self._rule = RULES.get(hook)
         self._provides = hook in PROVIDERS
-        self._sets_up = hook == "qi_setup"
+        self._sets_up = hook in SET_UP
+        self._may_refuse_start = hook == "qi_notices"
         self._withheld = owner.withheld if hook == "qi_tools" else ()
         self._lists = self._returns == (Iterable,)
         seconds = max(seconds, getattr(owner.hooks, "hook_timeout", 0))
@@ -81,7 +93,7 @@ class Hook:
         """Return the hook's answer, or raise HookError if it fails or answers the wrong thing."""
         if self.owner.problem:
             return None
-        args = [available[name] for name in self._argnames]
+        args = [available[name] for name in self.argnames]
         source = SOURCE.set(self.plugin)
         try:
             answer = (
@@ -92,6 +104,8 @@ class Hook:
             return self._checked(answer)
         except (Exception, asyncio.CancelledError) as error:
             if is_own_cancellation(error) or isinstance(error, StoreError):
+                raise
+            if self._may_refuse_start and isinstance(error, ConfigError):
                 raise
             return self._failed(error, HookError)
         finally:
@@ -104,10 +118,8 @@ class Hook:
         try:
             if inspect.iscoroutinefunction(self._function):
                 raise ConfigError(f"{self.name} is async. Make it a plain function.")
-            return self._checked(self._function(*[available[name] for name in self._argnames]))
+            return self._checked(self._function(*[available[name] for name in self.argnames]))
         except Exception as error:
-            if self._sets_up and isinstance(error, ConfigError):
-                raise  # or a slip in its settings would turn off the guard that it was to make
             return self._failed(error, HookError, ConfigError)
 
     def _checked(self, answer: Any) -> Any:
@@ -129,6 +141,8 @@ class Hook:
         if not isinstance(error, fit_to_show):
             cause, error = error, HookError(f"The hook {self.name} failed: {describe(error)}")
             error.__cause__ = cause
+        if self._sets_up:
+            raise self.owner.with_remedy(error)
         if not self._provides:
             raise error
         self.owner.fail(error)
@@ -152,6 +166,7 @@ class Hooks:
     def __init__(self, plugins: Iterable[object], *, seconds: float = math.inf) -> None:
         self._plugins = [*map(Plugin.of, plugins)]
         self._told: set[str] = set()
+        self._tools: Sequence[Any] = ()
         self.tool_sources: dict[str, str] = {}
         """The plugin that provided each tool."""
         manager = pluggy.PluginManager("qi_core")
@@ -195,14 +210,27 @@ class Hooks:
         """
         answers = {hook: await hook(**arguments) or [] for hook in self._hooks[name]}
         accepted = [*beside]
-        for hook in sorted(answers, key=lambda it: it.owner.dispensable):
+        for hook in sorted(
+            answers, key=lambda hook: (hook.owner.discovered, hook.owner.dispensable)
+        ):
             try:
                 check([*accepted, *answers[hook]])
             except ConfigError as error:
+                if name in SET_UP:
+                    raise hook.owner.with_remedy(error) from None
                 hook.owner.fail(error)
                 answers[hook] = []
             accepted += answers[hook]
+        if name == "qi_tools":
+            await self._review(accepted)
         return [(hook.plugin, item) for hook, items in answers.items() for item in items]
+
+    async def _review(self, tools: Sequence[Any]) -> None:
+        """Let the plugins check their settings against the tools, before any is excluded."""
+        self._tools = tuple(tools)
+        for hook in self._hooks["qi_notices"]:
+            if "tools" in hook.argnames:
+                await hook(tools=self._tools)
 
     def by_name(self, name: str) -> dict[str, Any]:
         """Join the mappings that a plain hook returns. The first plugin wins."""
@@ -228,7 +256,8 @@ class Hooks:
 
     async def notices(self) -> list[str]:
         """Return what is wrong at present."""
-        texts = [text for texts in await self.collect("qi_notices") for text in texts]
+        answers = await self.collect("qi_notices", tools=self._tools)
+        texts = [text for texts in answers for text in texts]
         return [*dict.fromkeys([*texts, *(it.problem for it in self._plugins if it.problem)])]
 
     async def news(self) -> list[str]:

@@ -82,8 +82,12 @@ class Specs(Protocol):
         """Provide providers, each with a function from a model's id to it. It must be plain."""
 
     @_hookspec
-    def qi_notices(self) -> Iterable[str] | None:
-        """Provide what is wrong at present, such as a skipped file. The user is told each once."""
+    def qi_notices(self, tools: Sequence[Tool]) -> Iterable[str] | None:
+        """Provide what is wrong at present, such as a skipped file. The user is told each once.
+
+        `tools` are all that the runtime was given, even those that it excludes. A hook that takes
+        them is also called when the runtime starts, and can stop that with a `ConfigError`.
+        """
 
     @_hookspec
     def qi_commands(self) -> Iterable[Command] | None:
@@ -270,14 +274,17 @@ RULES: Mapping[str, tuple[Callable[[Any], bool], str]] = {
     "qi_subcommands": (_all_of(Subcommand), "a list of Subcommands"),
 }
 
-PROVIDERS = {
-    *("qi_setup", "qi_tools", "qi_find_tools", "qi_subcommands", "qi_models", "qi_notices"),
-    *("qi_commands", "qi_stores", "qi_lifespan", "qi_instructions", "qi_context"),
-    "qi_provision",
+SET_UP = {
+    *("qi_setup", "qi_provision", "qi_lifespan"),
+    *("qi_tools", "qi_models", "qi_stores"),
 }
-"""A plugin that nobody asked for by name is left out if one of these fails..."""
-GUARDS = (
-    *("qi_check_tool", "qi_check_step", "qi_input", "qi_tool_arguments"),
-    *("qi_workspace", "qi_subagent_start"),
-)
-"""...unless it has one of these, which someone may be relying on."""
+"""If one of these fails, the start stops: it may have been about to provide a guard, or a safer
+tool or provider in place of a built-in one."""
+PROVIDERS = {
+    *("qi_find_tools", "qi_subcommands", "qi_notices"),
+    *("qi_commands", "qi_instructions", "qi_context"),
+}
+"""If one of these fails, a plugin that nobody asked for by name is left out..."""
+GUARDS = RETURNS.keys() - SET_UP - PROVIDERS - {"qi_during_turn"}
+"""...unless it has one of these. Each can refuse, change or record something, and a new hook
+counts as one until it is listed above."""

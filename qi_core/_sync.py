@@ -45,13 +45,14 @@ class _Background:
             self.thread.join(_EXIT_SECONDS)
 
 
-_starting = threading.Lock()
+_starting: dict[int, threading.Lock] = {}
+"""A lock for each process, since a fork may copy one that another thread holds."""
 _by_process: dict[int, _Background] = {}
 
 
 def _background() -> _Background:
     if (pid := os.getpid()) not in _by_process:
-        with _starting:
+        with _starting.setdefault(pid, threading.Lock()):
             if pid not in _by_process:
                 _by_process[pid] = _Background()
                 atexit.register(_by_process[pid].stop)

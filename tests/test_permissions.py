@@ -192,11 +192,10 @@ async def test_a_rule_does_not_lift_a_tools_own_approval():
     assert (await runtime.run("go")).status == "paused"
 
 
-async def test_a_misspelt_rule_gets_a_notice():
-    plugins = [permissions(deny=["bsah(rm)", "mail.too(*)", "deploy"])]
+async def test_a_rule_that_resembles_no_tool_is_accepted():
+    plugins = [permissions(deny=["deploy"])]
     runtime = Runtime(model=ScriptedModel("ok"), tools=[bash, mail], extensions=plugins)
-    notices = (await runtime.run("go")).notices
-    assert [text.split(". ")[-1] for text in notices] == ["Is bash meant?", "Is to meant?"]
+    assert not (await runtime.run("go")).notices
 
 
 @pytest.mark.parametrize(

@@ -104,13 +104,17 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("code", BROKEN, ids=range(len(BROKEN)))
-async def test_found_one_is_skipped_and_a_listed_one_stops_the_start(project, home, code):
+async def test_listed_one_that_is_broken_stops_the_start(project, home, code):
     file = write(home / "extensions/bad/extension.py", code)
+    with pytest.raises((ConfigError, HookError), match=BROKEN[code]):
+        await loaded(project, settings={"extensions": [str(file.parent)]})
+
+
+async def test_found_one_that_only_provides_is_left_out_when_it_fails_in_a_turn(project, home):
+    write(home / "extensions/bad/extension.py", saying("1 / 0"))
     turn = await loaded(project)
     [notice] = turn.notices
     assert (turn.result.text, notice[:15]) == ("done", "The plugin bad ")
-    with pytest.raises((ConfigError, HookError), match=BROKEN[code]):
-        await loaded(project, settings={"extensions": [str(file.parent)]})
 
 
 async def test_found_guard_that_fails_is_not_dropped(project, home):
@@ -127,12 +131,12 @@ async def test_broken_entry_point_and_missing_package(project, tmp_path, monkeyp
             tmp_path / f"site/{name}-1.dist-info/entry_points.txt", f"[{group}]\n{name} = nowhere\n"
         )
     monkeypatch.syspath_prepend(tmp_path / "site")
-    configure(settings={"packages": ["absent", "old"], "disabledPlugins": ["titels"]})
-    causes = ["not installed", "register(api)", "titels", "No module named"]
+    configure(settings={"packages": ["absent", "old"], "disabledPlugins": ["titels", "broken"]})
+    causes = ["not installed", "register(api)", "titels"]
     notices = (await loaded(project)).notices
     assert all(cause in it for cause, it in zip(causes, notices, strict=True))
     with pytest.raises(ConfigError, match=r"broken \(broken 1\) cannot be loaded"):
-        load_runtime(cwd=project, settings={"packages": ["broken"]})
+        load_runtime(cwd=project, settings={"packages": ["broken"], "disabledPlugins": []})
 
 
 def test_plugin_adds_a_model_and_a_store(qi, tmp_path):

@@ -3,8 +3,10 @@
 import hashlib
 import importlib.metadata
 import importlib.util
+import json
 import os
 import re
+import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -12,19 +14,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import attrs
 import pydantic
 
 from qi_core._hooks import Hooks, Plugin
 from qi_core._tasks import describe
 from qi_core.config import Config, Root, Section
-from qi_core.errors import ConfigError, QiError
+from qi_core.errors import ConfigError, HookError
 from qi_core.extensions._resources import find
 
 _FOR_QI = "It was written for qi-coding-agent's register(api). Port it to @hookimpl functions."
+_QI_EXTENSION = re.compile(
+    r"^(?:(?:async )?def register\(|from \S+ import .*\bregister\b|(?:from|import) qi_agent\b)",
+    re.MULTILINE,
+)
 _NO_HOOKS = (
     "It has no @hookimpl function at its top level. "
     "Return objects that have hooks from a qi_setup, and tools from a qi_tools."
 )
+
+
+class _WrittenForQi(ConfigError):
+    """An extension of qi-coding-agent, which shares our folders."""
 
 
 class Package(Section):
@@ -63,7 +74,9 @@ class Plugins:
         self.found: list[tuple[str, str, Plugin | None]] = []
         """The name and origin of each, and the plugin unless it is turned off."""
         self.tolerant = False
-        """Whether one that is listed and cannot be imported is only skipped too."""
+        """Whether a broken plugin is only noted, for a command that lists them and runs no turn."""
+        self.broken: list[str] = []
+        """What is wrong with each plugin that would otherwise have stopped the start."""
         self._notices: list[str] = []
 
     def built_in(
@@ -101,31 +114,45 @@ class Plugins:
         if name in self._settings.disabled_plugins or not candidate.wanted:
             self.found.append((name, origin, None))
             return []
-        plugin = Plugin(object(), name, discovered=not candidate.listed)
+        plugin = Plugin(object(), name, discovered=not candidate.listed, remedy=self._remedy(name))
         self.found.append((name, origin, plugin))
         try:
-            plugin.hooks = _imported(candidate)
-        except ConfigError as error:
-            problem = self._config.mask(f"({origin}) cannot be loaded. {error}")
-            if candidate.listed and not self.tolerant:
-                raise ConfigError(
-                    f"The plugin {name} {problem} Fix it, or do not list it."
-                ) from None
-            plugin.problem = f"The plugin {name} is skipped, since it {problem}"
+            try:
+                plugin.hooks = _imported(candidate)
+            except ConfigError as error:
+                if isinstance(error, _WrittenForQi) and not candidate.listed:
+                    plugin.problem = f"The plugin {name} ({origin}) is skipped. {error}"
+                    return [plugin]
+                problem = f"The plugin {name} ({origin}) cannot be loaded. {error}"
+                raise plugin.with_remedy(ConfigError(problem)) from None
+            return [] if id(plugin.hooks) in taken else [plugin, *self._set_up(plugin)]
+        except (ConfigError, HookError) as error:
+            # It may be a guard, so nothing runs without it unless the user says so.
+            problem = self._config.mask(str(error))
+            if not self.tolerant:
+                raise type(error)(problem) from None
+            plugin.problem = problem
+            self.broken.append(problem)
             return [plugin]
-        return [] if id(plugin.hooks) in taken else [plugin, *self._set_up(plugin)]
+
+    def _remedy(self, name: str) -> str:
+        names = json.dumps([*self._settings.disabled_plugins, name], ensure_ascii=False)
+        setting = shlex.quote(f"disabledPlugins={names}")
+        return f"Fix that, or turn the plugin {name} off with: qi config --set {setting}"
 
     def _set_up(self, plugin: Plugin) -> list[Plugin]:
         """Check a plugin, and return the further ones that it makes of the settings."""
         try:
             hooks = Hooks([plugin])
-        except QiError as error:
-            plugin.fail(error)
-            return []
+        except ConfigError as error:
+            raise plugin.with_remedy(error) from None
+        if self.tolerant:  # A start asks for these later, when it is too late to go on.
+            hooks.by_name("qi_models")
+            hooks.by_name("qi_stores")
         more = []
         for hook in hooks["qi_setup"]:
             for made in hook.now(config=self._config) or ():
-                more.append(child := Plugin(made, plugin.name, discovered=plugin.discovered))
+                more.append(child := attrs.evolve(plugin, hooks=made))
                 more += self._set_up(child)
         return more
 
@@ -200,15 +227,17 @@ def _imported(candidate: Candidate) -> object:
         place = f" (line {lines[-1]})" if lines else ""
         raise ConfigError(f"{describe(error).rstrip('.')}{place}.") from None
     if not any(name.startswith("qi_") and name != "qi_core" for name in dir(hooks)):
-        raise ConfigError(_FOR_QI if hasattr(hooks, "register") else _NO_HOOKS)
+        if hasattr(hooks, "register") and not hasattr(hooks, "hookimpl"):
+            raise _WrittenForQi(_FOR_QI)
+        raise ConfigError(_NO_HOOKS)
     return hooks
 
 
 def _import_file(root: Root, file: Path) -> object:
     """`extension.py` stands for its folder, so it can import what lies beside it with a dot."""
     text = root.read_text(file)
-    if re.search(r"^(async )?def register\(", text, re.M) and "hookimpl" not in text:
-        raise ConfigError(_FOR_QI)  # and its imports would fail with less to go on
+    if _QI_EXTENSION.search(text) and "hookimpl" not in text:
+        raise _WrittenForQi(_FOR_QI)  # and its imports would fail with less to go on
     name = f"qi_extension_{hashlib.sha256(os.fsencode(file)).hexdigest()[:12]}"
     beside: Any = [str(file.parent)] if file.name == "extension.py" else None
     spec = importlib.util.spec_from_file_location(name, file, submodule_search_locations=beside)

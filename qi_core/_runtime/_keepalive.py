@@ -1,6 +1,7 @@
 """Keeping the provider's cache of the latest session warm while it is idle."""
 
 import asyncio
+import os
 from contextlib import suppress
 
 import attrs
@@ -23,22 +24,27 @@ class Keepalive:
     """One task at most, so that a server with many idle sessions does not pay for them all."""
 
     def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], int] = {}
+        """Each with the id of the process that runs it."""
 
     def start(self, window: Window, seconds: float) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._cancel()
         work = _keep_warm(window, seconds, window.ctx.session.current)
         task = asyncio.create_task(work, name="qi keepalive")
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks[task] = os.getpid()
+        task.add_done_callback(self._tasks.pop)
 
     async def stop(self) -> None:
         """Return once no request is under way, and no lease held."""
-        if self._tasks:
-            for task in self._tasks:
-                task.cancel()
-            await uninterrupted(asyncio.wait(self._tasks))
+        if tasks := self._cancel():
+            await uninterrupted(asyncio.wait(tasks))
+
+    def _cancel(self) -> list[asyncio.Task[None]]:
+        # A forked child also has its parent's task, whose loop does not run here.
+        tasks = [task for task, process in self._tasks.items() if process == os.getpid()]
+        for task in tasks:
+            task.cancel()
+        return tasks
 
 
 async def _keep_warm(window: Window, seconds: float, last: str | None) -> None:

@@ -1,7 +1,8 @@
 """Other agents' names for the coding tools, which their users' files go on using."""
 
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
 Q_CODE_TOOLS = {
@@ -22,10 +23,85 @@ Q_CODE_TOOLS = {
     "teamdelete": "team_delete",
 }
 
+OTHER_NAMES = {
+    **Q_CODE_TOOLS,
+    **dict.fromkeys(["shell", "sh", "terminal", "exec", "exec_command", "shell_command"], "bash"),
+    **dict.fromkeys(["run_command", "run_shell_command", "run_terminal_cmd"], "bash"),
+    **dict.fromkeys(["execute_command", "execute_bash", "powershell"], "bash"),
+    **dict.fromkeys(["view", "view_file"], "read"),
+    **dict.fromkeys(["create_file", "write_to_file"], "write"),
+    **dict.fromkeys(["multi_edit", "str_replace", "replace", "replace_in_file"], "edit"),
+    **dict.fromkeys(["list_dir", "list_files"], "ls"),
+    **dict.fromkeys(["grep_search", "search_files", "search_file_content"], "grep"),
+    "fetch": "web_fetch",
+    "task": "agent",
+}
+"""The names that a guard also takes. One that it did not know would leave a tool unguarded."""
+
+_BUILT_IN = {
+    *OTHER_NAMES.values(),
+    *("clarify", "read_result", "tool_search", "skill", "web_search", "start_preview"),
+    *("memory_read", "memory_write", "enter_plan_mode", "exit_plan_mode", "plan_write"),
+    *("todo_write", "task_create", "task_get", "task_list", "task_update"),
+}
+"""A guard may name one of these although this runtime does not have it."""
+
+
+def _plain(name: str) -> str:
+    """Drop what differs between `WebFetch`, `web-fetch` and `web_fetch`."""
+    return name.lower().replace("_", "").replace("-", "")
+
+
+_MEANINGS = {_plain(theirs): ours for theirs, ours in OTHER_NAMES.items()}
+
+
+def is_named(tool: str, given: str) -> bool:
+    """Whether a user's name or pattern spells that tool's own name, as `Bash` and `b*` do."""
+    return fnmatchcase(tool.lower(), given.lower())
+
 
 def is_called(tool: str, given: str) -> bool:
-    """Whether a user's name or pattern means that tool, as `Bash`, `f` and `b*` mean `bash`."""
-    return fnmatchcase(tool.lower(), given.lower()) or Q_CODE_TOOLS.get(given.lower()) == tool
+    """Whether a user's name or pattern means that tool, by its own name or by another."""
+    if is_named(tool, given):
+        return True
+    if given.lower().startswith("mcp__") and is_named(tool, f"{given}__*"):  # a whole server
+        return True
+    return _plain(given) == _plain(tool) or _MEANINGS.get(_plain(given)) == tool
+
+
+def misspelt_tool(given: str, tools: Collection[str]) -> str | None:
+    """Return the tool that a guard's name narrowly misses, if the name means no tool at all.
+
+    MCP tools come and go, and a pattern is free to match nothing, so neither is ever misspelt.
+    """
+    if given.lower().startswith("mcp__") or "*" in given or "?" in given:
+        return None
+    if any(is_called(tool, given) for tool in (*tools, *_BUILT_IN)):
+        return None
+    other_names = {theirs: ours for theirs, ours in OTHER_NAMES.items() if ours in tools}
+    meant = near_miss(given, [*tools, *other_names])
+    return meant and (meant if meant in tools else other_names[meant])
+
+
+def near_miss(given: str, names: Collection[str]) -> str | None:
+    """Return the name that is one slip of the finger away, or two if it is long."""
+    for slips, shortest in ((1, 3), (2, 8)):
+        for name in names:
+            if len(_plain(name)) >= shortest and _is_within(slips, _plain(given), _plain(name)):
+                return name
+    return None
+
+
+def _is_within(slips: int, typed: str, meant: str) -> bool:
+    """Whether so many letters added, dropped, changed or swapped make one name of the other."""
+    same = len(os.path.commonprefix([typed, meant]))
+    typed, meant = typed[same:], meant[same:]
+    if typed == meant or not slips:
+        return typed == meant
+    rests = [(typed[1:], meant), (typed, meant[1:]), (typed[1:], meant[1:])]
+    if typed[:2] == meant[1::-1]:
+        rests.append((typed[2:], meant[2:]))
+    return any(_is_within(slips - 1, *rest) for rest in rests)
 
 
 def tool_names(written: Iterable[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -87,16 +87,24 @@ class _ToolFolders:
     def __init__(self, roots: Iterable[Root]) -> None:
         self.tools: dict[Path, Tool] = {}
         self._problems: list[str] = []
+        self._broken: set[str] = set()
         for root in roots:
             for file in find(root, marker="schema.json"):
                 try:
                     self.tools[file.parent] = _tool(root, file)
+                    self._broken.discard(file.parent.name)
                 except ConfigError as error:
+                    self._broken.add(file.parent.name)
                     self._problems.append(f"A tool is skipped. {error}")
 
     @hookimpl
     def qi_tools(self) -> Iterable[Tool]:
         return {it.name: it for it in self.tools.values()}.values()
+
+    @hookimpl
+    def qi_offer_tools(self, tools: Sequence[Tool]) -> list[Tool]:
+        """Withhold the tool that a broken folder was to replace, perhaps with a safer one."""
+        return [tool for tool in tools if tool.name not in self._broken]
 
     @hookimpl
     def qi_notices(self) -> list[str]:
@@ -107,7 +115,8 @@ def tool_folders(*folders: str | PathLike[str]) -> object:
     """Return the plugin with a tool for each NAME/schema.json in the folders.
 
     Such a tool replaces any other of its name, and a later folder's wins. Its command runs through
-    the workspace. The files are read now, and one that is wrong is skipped, with a notice.
+    the workspace. The files are read now, and one that is wrong is skipped with a notice, along
+    with any tool that it was to replace.
     """
     return _ToolFolders(as_roots(folders))
 

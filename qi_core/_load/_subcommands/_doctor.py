@@ -33,9 +33,9 @@ def list_plugins(call: Call) -> Outcome:
         {
             "name": name,
             "from": origin,
-            "state": "off" if not it else "skipped" if it.problem else "on",
+            "state": "off" if not plugin else "skipped" if plugin.problem else "on",
         }
-        for name, origin, it in start.plugins.found
+        for name, origin, plugin in start.plugins.found
     ]
     return Outcome(
         table=Table(columns=["Plugin", "From", "State"], rows=[[*it.values()] for it in data]),
@@ -58,7 +58,7 @@ def run(call: Call) -> Outcome:
     findings = [*_files(call)]
     if all(it.state != "error" for it in findings):
         try:
-            findings += _setup(call, online)
+            findings += _broken_plugins(call) or _setup(call, online)
         except QiError as error:
             findings.append(_Finding("error", "start", str(error)))
     for program, use in {
@@ -88,6 +88,14 @@ def _files(call: Call) -> Iterator[_Finding]:
             exposed = file.name == "auth.json" and file.stat().st_mode & 0o077
             detail = f"Others can read {file}. Run chmod 600 on it." if exposed else str(file)
             yield _Finding("note" if exposed else "ok", "file", detail)
+
+
+def _broken_plugins(call: Call) -> list[_Finding]:
+    """Find every plugin that would stop a start, which itself names only the first."""
+    start = call.start()
+    start.plugins.tolerant = True
+    start.plugins.discover()
+    return [_Finding("error", "plugin", problem) for problem in start.plugins.broken]
 
 
 def _setup(call: Call, online: bool) -> list[_Finding]:

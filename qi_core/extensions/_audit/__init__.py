@@ -68,7 +68,6 @@ class AuditLog:
             raise ConfigError("AuditLog takes numbers above 0. To keep all, give keep_days=None.")
         self._folder = Path(os.path.abspath(os.path.expanduser(folder)))
         self._enabled = True
-        self._sharing = Sharing(end=self._end_sessions)
         self._writer = Writer(
             Appender(self.folder, file_bytes, keep_days),
             lambda payload: finished(payload, mask or str, text=text),
@@ -76,6 +75,7 @@ class AuditLog:
             str(self.folder),
         )
         self._open: dict[str, None] = {}
+        self._sharing = Sharing(end=self._end_sessions, forget=self._forget)
 
     @property
     def folder(self) -> Path:
@@ -190,6 +190,10 @@ class AuditLog:
         self._open[id] = self._open.pop(id, None)
         if len(self._open) > _OPEN_SESSIONS:
             self._end_oldest()
+
+    def _forget(self) -> None:
+        self._open.clear()
+        self._writer.reset()
 
     async def _end_sessions(self) -> None:
         while self._open:

@@ -38,6 +38,10 @@ class Writer:
         self._finish = finish
         self._size = size
         self._where = where
+        self.reset()
+
+    def reset(self) -> None:
+        """Start with an empty queue. A forked child must not write what its parent has queued."""
         self._queue: list[Draft] = []
         self._dropped = 0
         self._thread: threading.Thread | None = None

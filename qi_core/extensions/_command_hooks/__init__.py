@@ -12,9 +12,11 @@ from typing import Any
 
 import attrs
 
-from qi_core import Context, Deny, Stop, ToolCall, ToolResult, hookimpl
+from qi_core import Context, Deny, Stop, Tool, ToolCall, ToolResult, hookimpl
 from qi_core.config import Config, Layer
+from qi_core.errors import ConfigError
 from qi_core.extensions._command_hooks._protocol import Declared, Event, Failure, Hook, Occasion
+from qi_core.extensions._names import misspelt_tool
 from qi_core.extensions._programs import PROJECT
 from qi_core.extensions._sharing import Sharing
 
@@ -41,13 +43,23 @@ class _CommandHooks:
         self._hooks = hooks
         self._env = env
         self._mask = mask
-        self._sharing = Sharing(end=self._close)
         self._started: dict[str, Occasion] = {}
+        self._sharing = Sharing(end=self._close, forget=self._started.clear)
         self._facts = weakref.WeakKeyDictionary[Context, dict[str, str]]()
         """What hooks have appended to the context, by turn."""
 
     @hookimpl
-    def qi_notices(self) -> list[str]:
+    def qi_notices(self, tools: Sequence[Tool]) -> list[str]:
+        """Stop the start if a slip has left a matcher with nothing to match."""
+        names = [tool.name for tool in tools]
+        for hook in self._hooks:
+            for given in hook.declared.matcher.names:
+                if meant := misspelt_tool(given, names):
+                    raise ConfigError(
+                        f"The matcher of the hook {hook.name} in {hook.layer.source} has {given}, "
+                        f"which is no tool. Did you mean {meant}? If it is for a tool that is "
+                        f"absent here, write it as ^{given}$."
+                    )
         return self.notices
 
     @hookimpl
@@ -117,7 +129,7 @@ class _CommandHooks:
             return None
         verdict = await self._fire("session_start", ctx)
         if not verdict.blocked:
-            self._started[ctx.session.id] = _occasion(ctx)
+            self._started[ctx.session.id] = _occasion(ctx, self._mask)
         return verdict.blocked
 
     async def _fire(self, event: Event, ctx: Context, **fields: Any) -> _Verdict:
@@ -125,8 +137,9 @@ class _CommandHooks:
         for hook in self._hooks:
             if hook.event != event or (tool and not hook.declared.matcher.matches(tool["name"])):
                 continue
-            answer = await hook.ask(_occasion(ctx), fields, self._env)
-            said = self._mask(answer.reason or answer.message or "")
+            occasion = _occasion(ctx, lambda text: ctx.mask(self._mask(text)))
+            answer = await hook.ask(occasion, fields, self._env)
+            said = occasion.mask(answer.reason or answer.message or "")
             decision = {"hook": hook.name, "hookEvent": event, "action": answer.action}
             about = {"toolCallId": tool["toolCallId"]} if tool else {}
             ctx.emit("hook.decision", decision | about, text=said or None)
@@ -140,7 +153,7 @@ class _CommandHooks:
                 continue
             if answer.append_context:
                 facts = self._facts.setdefault(ctx, {})
-                facts[f"hook {hook.name}"] = self._mask(answer.append_context)
+                facts[f"hook {hook.name}"] = occasion.mask(answer.append_context)
             if answer.prompt and "prompt" in fields:
                 fields["prompt"] = answer.prompt
             if tool and answer.input is not None:
@@ -150,7 +163,7 @@ class _CommandHooks:
         return _Verdict(fields)
 
 
-def _occasion(ctx: Context) -> Occasion:
+def _occasion(ctx: Context, mask: Callable[[str], str]) -> Occasion:
     agent: dict[str, Any] = {"kind": "main"}
     if work := ctx.assignment:
         agent = {
@@ -160,7 +173,7 @@ def _occasion(ctx: Context) -> Occasion:
             "name": work.name,
             "parentSessionId": ctx.subagents.session.id,
         }
-    return Occasion(ctx.session.id, ctx.workspace.root, agent)
+    return Occasion(ctx.session.id, ctx.workspace.root, agent, mask)
 
 
 def _described(call: ToolCall) -> dict[str, Any]:

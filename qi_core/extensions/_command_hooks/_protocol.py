@@ -5,7 +5,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt
 
 from qi_core.config import Layer, Section
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._names import Q_CODE_TOOLS, is_called
+from qi_core.extensions._names import OTHER_NAMES, Q_CODE_TOOLS, is_called
 from qi_core.extensions._programs import Finished, run_with_json
 from qi_core.workspaces import LocalWorkspace
 
@@ -48,9 +48,17 @@ class _Matcher(_Strict):
             raise ValueError(f"give a name, * or a regular expression ({error.msg})") from None
         return pattern
 
+    @property
+    def names(self) -> list[str]:
+        """The tools that it lists, or none if it is a regular expression."""
+        return re.findall(r"[\w-]+", self.tool) if re.fullmatch(r"[\w|, -]+", self.tool) else []
+
     def matches(self, name: str) -> bool:
-        if re.fullmatch(r"[\w|, -]+", self.tool):
-            return any(is_called(name, it) for it in re.split(r"[|, ]", self.tool))
+        if self.names:
+            return any(is_called(name, given) for given in self.names)
+        others = (theirs for theirs, ours in OTHER_NAMES.items() if ours == name)
+        if any(re.fullmatch(self.tool.removeprefix("*"), other, re.IGNORECASE) for other in others):
+            return True
         names = [name, *(theirs for theirs, ours in Q_CODE_TOOLS.items() if ours == name)]
         return any(re.search(self.tool.removeprefix("*"), it, re.IGNORECASE) for it in names)
 
@@ -81,6 +89,7 @@ class Occasion(NamedTuple):
     session_id: str
     cwd: str
     agent: Mapping[str, Any]
+    mask: Callable[[str], str]
 
 
 class Hook(NamedTuple):
@@ -106,7 +115,7 @@ class Hook(NamedTuple):
         command, seconds = self.declared.command, self.declared.timeout_ms / 1000
         host, folder = LocalWorkspace(os.sep, env=env), self.folder or Path(at.cwd)
         try:
-            return _meaning(await run_with_json(host, command, folder, payload, seconds))
+            return _meaning(await run_with_json(host, command, folder, payload, seconds), at.mask)
         except TimeoutError:
             problem = f"It took over {seconds:g} s. Make it quicker, or raise its timeoutMs."
         except (WorkspaceError, ValueError) as error:
@@ -114,8 +123,8 @@ class Hook(NamedTuple):
         return Failure(action="block" if self.declared.blocking else "warn", reason=problem)
 
 
-def _meaning(done: Finished) -> Answer:
-    said = (done.errors or done.output)[:4000]
+def _meaning(done: Finished, mask: Callable[[str], str]) -> Answer:
+    said = mask(done.errors or done.output)[:4000] if done.code else ""
     if done.code in (2, 3):
         return Answer(action="block" if done.code == 2 else "warn", reason=said)
     if done.code not in (0, 4):

@@ -7,12 +7,13 @@ import os
 import shutil
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveInt
 
-from qi_core import Tool, hookimpl
+from qi_core import Masker, Tool, hookimpl
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Layer, Section
 from qi_core.errors import ConfigError, InvalidInput
@@ -54,9 +55,13 @@ class _Servers:
                     self.skipped[name] = None
                 else:
                     _check(server)
-                    self.servers[name] = Server(name, prefix, server, private, seconds)
+                    own_mask = partial(self._mask_with, Masker(private))
+                    self.servers[name] = Server(name, prefix, server, own_mask, seconds)
             except ConfigError as error:
                 self.skipped[name] = str(error)
+
+    def _mask_with(self, masker: Masker, text: str) -> str:
+        return self._mask(masker.mask(text))
 
     @hookimpl
     def qi_notices(self) -> list[str]:
@@ -121,6 +126,8 @@ class _Connected(_Servers):
     @hookimpl
     @asynccontextmanager
     async def qi_lifespan(self) -> AsyncIterator[None]:
+        for server in self.servers.values():
+            server.forget_inherited()
         try:
             yield
         finally:

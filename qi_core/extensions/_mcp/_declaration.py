@@ -90,4 +90,4 @@ def declared(
         private += [server.url, urlsplit(server.url).query]
     values = (*(server.env[key] for key in given.env), *server.headers.values())
     words = (it.split()[-1] for it in values if it.strip())
-    return server, sorted((it for it in (*private, *words) if len(it) >= 8), key=len, reverse=True)
+    return server, [*private, *words]

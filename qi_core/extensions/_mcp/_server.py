@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context as Variables
 from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
@@ -25,10 +25,15 @@ _DESCRIPTION_CHARS = 4000
 
 
 class Server:
-    """`private` is text that no message about it may show."""
+    """`mask` takes out the text that no message about it may show."""
 
     def __init__(
-        self, name: str, prefix: str, declared: Declaration, private: Sequence[str], seconds: float
+        self,
+        name: str,
+        prefix: str,
+        declared: Declaration,
+        mask: Callable[[str], str],
+        seconds: float,
     ) -> None:
         self.name = name
         self.prefix = prefix
@@ -37,13 +42,20 @@ class Server:
         """They outlast a connection, so that a call can bring the next one about."""
         self.failure: str | None = None
         self.left_out: Sequence[str] = ()
-        self._private = private
+        self._mask = mask
         self._seconds = seconds
         self._owner: asyncio.Task[None] | None = None
         self._connection: Connection | None = None
         self._settled = asyncio.Event()
         self._stopping = False
         self._retry_at = -math.inf
+        self._process = os.getpid()
+
+    def forget_inherited(self) -> None:
+        """In a forked child, leave the connection to the parent. The next call makes a new one."""
+        if self._process != os.getpid():
+            self._owner = self._connection = None
+            self._stopping, self._process = False, os.getpid()
 
     @property
     def state(self) -> str:
@@ -159,10 +171,5 @@ class Server:
             text = f"{str(error).rstrip('.') or type(error).__name__}."
         size = os.fstat(log.fileno()).st_size
         if tail := os.pread(log.fileno(), 8000, max(size - 8000, 0)).strip():
-            text += f" It said: {self._masked(tail.decode(errors='replace'))[-400:]}"
-        return self._masked(text)
-
-    def _masked(self, text: str) -> str:
-        for value in self._private:
-            text = text.replace(value, "[redacted]")
-        return text
+            text += f" It said: {self._mask(tail.decode(errors='replace'))[-400:]}"
+        return self._mask(text)

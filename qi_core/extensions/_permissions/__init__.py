@@ -1,12 +1,12 @@
 """The plugin that allows, asks about or denies calls by a list of rules."""
 
-import difflib
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from qi_core import Ask, Attachment, Context, Deny, Tool, ToolCall, hookimpl
+from qi_core import Ask, Attachment, Context, Deny, Tool, ToolCall, Workspace, hookimpl
 from qi_core.errors import ConfigError
-from qi_core.extensions._permissions._rules import Rule, all_allowed
+from qi_core.extensions._names import is_named, misspelt_tool
+from qi_core.extensions._permissions._rules import Rule, all_allowed, changes
 
 Default = Literal["allow", "ask", "deny"]
 
@@ -20,27 +20,41 @@ class _Permissions:
         self, allow: list[Rule], ask: list[Rule], deny: list[Rule], default: Default
     ) -> None:
         self._lists = allow, ask, deny
+        self._rules = [*allow, *ask, *deny]
         self._default = default
+        self._checked: Sequence[Tool] = ()
+        self._tool_names: set[str] = set()
+        """Those of every runtime that has this plugin."""
+        self._withheld: dict[str, str] = {}
+        """The tools that turned up later with a rule that cannot match, and a notice for each."""
 
     @hookimpl
     async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Ask | Deny | None:
-        allow, ask, deny = ([it for it in rules if it.names(call.name)] for rules in self._lists)
-        for rule in deny:
-            if await rule.may_cover(call, ctx.workspace):
-                return Deny(f"the rule {rule.text} forbids this.{_FINAL}")
-        for rule in ask:
-            if rule.pattern and await rule.may_cover(call, ctx.workspace):
-                return Ask(f"The rule {rule.text} asks.")
+        allow, ask, deny = self._lists
+        workspace = ctx.workspace
+        if rule := await _first_match(deny, call, workspace):
+            return Deny(f"the rule {rule.text} forbids this.{_FINAL}")
+        if rule := await _first_match([rule for rule in ask if rule.pattern], call, workspace):
+            return Ask(f"The rule {rule.text} asks.")
+        own = [rule for rule in allow if self._grants(rule, call.name)]
         # A rule that asks about a whole tool gives way only to a pattern.
-        if await all_allowed([it for it in allow if it.pattern or not ask], call, ctx.workspace):
+        if await all_allowed([rule for rule in own if rule.pattern], call, workspace):
             return None
-        if ask := [rule for rule in ask if not rule.pattern]:
-            return Ask(f"The rule {ask[0].text} asks.")
-        if await all_allowed(allow, call, ctx.workspace):
+        if rule := await _first_match([rule for rule in ask if not rule.pattern], call, workspace):
+            return Ask(f"The rule {rule.text} asks.")
+        if any(not rule.pattern for rule in own):
             return None
         if self._default == "deny":
             return Deny(f"no rule allows this.{_FINAL}")
-        return Ask("No rule allows this.") if allow or self._default == "ask" else None
+        if self._default == "ask" or await _is_out_of_bounds(allow, own, call, workspace):
+            return Ask("No rule allows this.")
+        return None
+
+    def _grants(self, rule: Rule, tool: str) -> bool:
+        """To allow a tool of the host's that is named `shell` is not to allow `bash`."""
+        if rule.tool in self._tool_names:
+            return is_named(tool, rule.tool)
+        return rule.names(tool)
 
     @hookimpl(trylast=True)
     async def qi_attach(self, attachments: Sequence[Attachment], ctx: Context) -> list[Attachment]:
@@ -56,19 +70,54 @@ class _Permissions:
         return kept
 
     @hookimpl
-    def qi_instructions(self, tools: Sequence[Tool], ctx: Context) -> None:
-        """Add nothing, but tell the user of a rule that a slip has made idle."""
-        for rule in (rule for rules in self._lists for rule in rules):
-            named = [tool for tool in tools if rule.names(tool.name)]
-            known = [name for tool in named for name in tool.parameters.get("properties", ())]
-            wanted, choices = (
-                (rule.argument, known) if named else (rule.tool, [t.name for t in tools])
-            )
-            if wanted and wanted not in choices:
-                for meant in difflib.get_close_matches(wanted, choices, 1, 0 if named else 0.7):
-                    ctx.notify(
-                        f"The permission rule {rule.text} matches nothing. Is {meant} meant?"
-                    )
+    def qi_notices(self, tools: Sequence[Tool]) -> list[str]:
+        if tools is not self._checked:
+            self._check_rules(tools)
+            self._checked = tools
+        return [*self._withheld.values()]
+
+    def _check_rules(self, tools: Sequence[Tool]) -> None:
+        """Stop the start if a slip has left a rule with nothing to match."""
+        names = [tool.name for tool in tools]
+        self._tool_names.update(name.lower() for name in names)
+        for rule in self._rules:
+            if meant := misspelt_tool(rule.tool, names):
+                raise ConfigError(
+                    f"The permission rule {rule.text} names no tool. Did you mean {meant}? "
+                    f"If it is for a tool that is absent here, write its name as {rule.tool}*."
+                )
+            if problem := rule.wrong_argument(tools):
+                raise ConfigError(problem)
+
+    @hookimpl
+    def qi_offer_tools(self, tools: Sequence[Tool]) -> list[Tool]:
+        """Withhold a tool that was unknown at the start, if its own rule cannot match it."""
+        for tool in tools:
+            if tool.name.lower() not in self._tool_names:
+                own = (rule for rule in self._rules if rule.tool == tool.name.lower())
+                if problem := next(filter(None, (rule.wrong_argument([tool]) for rule in own)), ""):
+                    self._withheld[tool.name] = f"The tool {tool.name} is left out. {problem}"
+        return [tool for tool in tools if tool.name not in self._withheld]
+
+
+async def _first_match(rules: Sequence[Rule], call: ToolCall, workspace: Workspace) -> Rule | None:
+    """Return the first rule that may cover the call, or a change that it makes."""
+    for rule in rules:
+        subjects = [call] if rule.names(call.name) else []
+        for subject in [*subjects, *(changes(call) if rule.on_changes else ())]:
+            if await rule.may_cover(subject, workspace):
+                return rule
+    return None
+
+
+async def _is_out_of_bounds(
+    allow: Sequence[Rule], own: Sequence[Rule], call: ToolCall, workspace: Workspace
+) -> bool:
+    """Whether patterns in `allow` set bounds to this call, and it is not within them."""
+    on_changes, changed = [rule for rule in allow if rule.on_changes], changes(call)
+    if not (on_changes and changed):
+        return bool(own)
+    return not all([await all_allowed(on_changes, change, workspace) for change in changed])
 
 
 def permissions(
@@ -81,7 +130,8 @@ def permissions(
     """Return the plugin that guards calls by rules such as `bash(git status)` or `edit(src/**)`.
 
     A rule is `tool`, `tool(pattern)` or `tool.argument(pattern)`. Anything else raises
-    `ConfigError`.
+    `ConfigError`, and so does the start of a runtime if a rule misspells a tool or an argument.
+    A rule on a path for `edit` or `write` binds both.
 
     A rule in `deny` wins. Then come the patterns in `ask`, those in `allow`, whole tools in `ask`,
     and whole tools in `allow`. Any other call gets the `default`; but if its tool has patterns in

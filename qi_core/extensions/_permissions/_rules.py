@@ -4,20 +4,33 @@ import fnmatch
 import json
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
-from qi_core import ToolCall, Workspace
+from qi_core import Tool, ToolCall, Workspace
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._git import WORKTREES
 from qi_core.extensions._globs import compile_globs, readings
-from qi_core.extensions._names import is_called
+from qi_core.extensions._names import is_called, near_miss
 from qi_core.extensions._shell_words import Prefix, plain_commands
 
 _FORM = re.compile(r"([\w*?-]+)(?:(?:\.(\w+))?\((.+)\))?", re.DOTALL)
 _ON_FOLDERS = ("ls", "find", "grep", "code_search", "start_preview")
 _SHAPING = {"stdin": "", "env": {}, "cwd": "."}
 """Arguments of `bash` with which a command can do more than its words say, and their defaults."""
+
+_CHANGED_PATHS: Mapping[str, Callable[[Mapping[str, Any]], Sequence[object]]] = {
+    "write": lambda arguments: [arguments.get("path")],
+    "edit": lambda arguments: [arguments.get("path")],
+}
+"""The tools that change files, each with a function from a call's arguments to those files.
+
+A rule on a path for one of these tools binds them all.
+"""
+_IGNORES_CASE = sys.platform in ("darwin", "win32")
+"""Whether `.ENV` usually opens `.env`."""
 
 
 class Rule:
@@ -30,11 +43,32 @@ class Rule:
         self.tool = parts[1].lower()
         self.argument: str | None = parts[2]
         self.pattern: str | None = None if parts[3] == "*" and not parts[2] else parts[3]
-        if self.pattern and self.argument in (None, "command") and self.tool in ("bash", "f"):
+        if self.pattern and self.argument in (None, "command") and self._is_for_shell():
             self._prefix()
+        on_path = parts[3] is not None and self.argument in (None, "path")
+        self.on_changes = on_path and any(map(self.names, _CHANGED_PATHS))
+        """Whether it is about changing a path, whichever tool does that."""
+
+    def _is_for_shell(self) -> bool:
+        return self.names("bash") and not {"*", "?"} & {*self.tool}
 
     def names(self, tool: str) -> bool:
         return is_called(tool, self.tool)
+
+    def wrong_argument(self, tools: Sequence[Tool]) -> str | None:
+        """Say why the rule can match no call of the tools that it names, if that is so."""
+        named = [tool for tool in tools if self.names(tool.name)]
+        known = [*dict.fromkeys(name for tool in named for name in _arguments_of(tool))]
+        if not (self.argument and known) or self.argument in known:
+            return None
+        if meant := near_miss(self.argument, known):
+            return f"The permission rule {self.text} matches nothing. Did you mean {meant}?"
+        if {"*", "?"} & {*self.tool} or any(map(_takes_any_argument, named)):
+            return None
+        return (
+            f"The permission rule {self.text} matches nothing, because {named[0].name} has no "
+            f"argument {self.argument}. Use one of: {', '.join(known)}."
+        )
 
     def subjects(self, call: ToolCall) -> Sequence[str]:
         """Return the names of the arguments that the pattern is for."""
@@ -61,7 +95,7 @@ class Rule:
                     forms.append(posixpath.normpath(whole))
                     forms += [_below(home, it) for it in (*forms[:2], *copied) if it]
                 forms += copied
-                if any(self._fits_path(path, call, workspace) for path in forms):
+                if any(self._fits_path(path, call, workspace, _IGNORES_CASE) for path in forms):
                     return True
             elif any(map(self._fits, _items(value))):
                 return True
@@ -101,15 +135,29 @@ class Rule:
         text = value if isinstance(value, str) else json.dumps(value)
         return fnmatch.fnmatchcase(text, self.pattern or "*")
 
-    def _fits_path(self, path: str | None, call: ToolCall, workspace: Workspace) -> bool:
+    def _fits_path(
+        self, path: str | None, call: ToolCall, workspace: Workspace, any_case: bool = False
+    ) -> bool:
         pattern = posixpath.expanduser(self.pattern or "*")
         roots = "|".join(map(re.escape, (workspace.root, _home(workspace.root))))
         pattern = re.sub(rf"^(\.|{roots})/", "/", pattern)
         if path is None:
             return False
+        if any_case:
+            path, pattern = path.lower(), pattern.lower()
         # To look into a folder is to look at anything in it.
         paths = [path, f"{path}/\0"] if call.name in _ON_FOLDERS else [path]
         return any(map(compile_globs(readings(pattern)).match_file, paths))
+
+
+def changes(call: ToolCall) -> list[ToolCall]:
+    """Return one call for each file that this call changes, with only that `path`."""
+    paths = _CHANGED_PATHS[call.name](call.arguments) if call.name in _CHANGED_PATHS else ()
+    return [
+        ToolCall(id=call.id, name=call.name, arguments={"path": path})
+        for path in paths
+        if isinstance(path, str)
+    ]
 
 
 async def all_allowed(rules: Sequence[Rule], call: ToolCall, workspace: Workspace) -> bool:
@@ -121,6 +169,14 @@ async def all_allowed(rules: Sequence[Rule], call: ToolCall, workspace: Workspac
     shaped = any((call.arguments.get(name) or it) != it for name, it in _SHAPING.items())
     parts = plain_commands(line) if isinstance(line, str) and not shaped else None
     return bool(parts) and all(any(it.starts(call, part) for it in rules) for part in parts or ())
+
+
+def _arguments_of(tool: Tool) -> Sequence[str]:
+    return [*tool.parameters.get("properties", ())]
+
+
+def _takes_any_argument(tool: Tool) -> bool:
+    return any(map(tool.parameters.get, ("patternProperties", "additionalProperties")))
 
 
 def _below(root: str, path: str) -> str:

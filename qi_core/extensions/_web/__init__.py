@@ -28,7 +28,7 @@ class _Web:
     def __init__(self, tools: Sequence[Tool]) -> None:
         previews = Previews()
         self._tools = [*tools, previews.tool()]
-        self._sharing = Sharing(end=previews.close)
+        self._sharing = Sharing(end=previews.close, forget=previews.forget)
 
     @hookimpl
     def qi_tools(self) -> list[Tool]:

@@ -63,6 +63,10 @@ class Previews:
         while self._servers:
             await self._stop_oldest()
 
+    def forget(self) -> None:
+        """In a forked child, leave the servers to the parent that runs them."""
+        self._servers = {}
+
     async def _stop_oldest(self) -> None:
         await self._servers.pop(next(iter(self._servers))).runner.cleanup()
 
