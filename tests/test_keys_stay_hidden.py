@@ -1,19 +1,22 @@
 """No key reaches a session, a request, an event or a log."""
 
+import asyncio
 import base64
 import json
 import random
 import string
 import textwrap
+from unittest.mock import create_autospec
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from support import loaded, results, told, write
+from support import loaded, need, results, told, write
 
 import qi_core
 from qi_core import Runtime, ToolResult, extensions, load_runtime, tool
+from qi_core.chat import Chat, View
 from qi_core.config import Config
 from qi_core.testing import Call, RecordingModel, ScriptedModel
 
@@ -232,3 +235,36 @@ async def test_bare_runtime_masks_the_hosts_keys_and_the_models(project):
     model = Wrapped(bash("cat keys"), "done")
     async with Runtime(model=model, cwd=project, extensions=plugins) as runtime:
         assert results((await runtime.run("go")).session) == [f"[redacted] [redacted]\n{NOTE}"]
+
+
+async def test_key_in_an_instruction_file_is_not_sent(project, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", KEY)
+    write(project / "AGENTS.md", f"Deploy with {KEY}.")
+    assert "Deploy with [redacted]." in told((await loaded(project)).requests[0])
+
+
+async def test_sandboxed_command_cannot_confirm_a_part_of_a_key_that_it_cannot_read(
+    project, tmp_path, monkeypatch
+):
+    need("bwrap")
+    monkeypatch.setenv("MY_TOKEN", KEY)
+    (project / ".env.local").symlink_to(write(tmp_path / "private", f"HOST_KEY={KEY[::-1]}"))
+    write(project / ".env", f"PAY_KEY={KEY.swapcase()}")
+    guesses = f"{KEY[:15]} {KEY[::-1][:15]}"
+    command = f"echo {guesses} {KEY}; head -c 25 .env"
+    [seen] = await outputs(project, bash(command), sandbox="workspace-write")
+    assert seen == f"{guesses} [redacted]\nPAY_KEY=[redacted]\n{NOTE}"
+
+
+async def test_users_own_command_is_masked_and_lacks_the_models_key(project, home, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    write(project / "key", KEY)
+    view, model = create_autospec(View, instance=True), ScriptedModel("done")
+    chat = Chat(view, options={"cwd": project, "model": model, "auto_title": False})
+    running = asyncio.create_task(chat.run())
+    for text in ("!echo ${OPENAI_API_KEY-unset}; head -c 20 key", "What did it print?", "/quit"):
+        chat.submit(text)
+        await chat.idle()
+    await running
+    assert "unset\n[redacted]" in told(model.requests[0])
+    assert KEY[:12] not in repr(view.mock_calls) + next(home.glob("sessions/*.jsonl")).read_text()

@@ -104,3 +104,11 @@ def test_env_file_past_the_limit_gets_a_warning_and_its_other_keys_are_masked(pr
     (masker := Masker()).watch(project)
     assert masker.mask("tok-1111aaaa") == "[redacted]"
     assert "over 200,000 characters of keys" in caplog.text
+
+
+def test_masking_does_not_confirm_a_guess_at_what_follows_a_vendors_prefix():
+    mask = Masker([key := "sk-ant-api03-Hq72LxPz09VbN4mTe1KcW8"]).mask
+    assert {mask(key[:length]) for length in range(14, len(key))} == {"[redacted]"}
+    assert mask(key) == mask("sk-ant-api03-Hq7") == mask("sk-ant-api03-Xy1") == "[redacted]"
+    for harmless in ("ant-api03-Hq7", 'key.startswith("sk-ant-api03-")'):
+        assert mask(harmless) == harmless

@@ -34,7 +34,7 @@ def documented():
 def test_table_has_the_keys_that_are_read(project):
     assert documented() == run_subcommand(["config", "--keys"], None, cwd=project).data.keys()
     tested = *EFFECTS.values(), LOOKS, ELSEWHERE, OF_EXEC, OF_OBSERVERS, OF_EVALS, OF_SERVICES
-    assert documented() == {key for keys in tested for key in keys}
+    assert documented() == {key for keys in (*tested, OF_KEYS) for key in keys}
 
 
 async def talk(runtime, provider):
@@ -241,6 +241,7 @@ EFFECTS = {
     leave_a_job: {"shell.killBackgroundOnExit": True},
     search: {"web.searchUrl": "PROVIDER/other"},
 }
+OF_KEYS = ["shell.passEnv"]
 OF_EXEC = ["sandbox.required", "additionalDirectories"]
 OF_OBSERVERS = [*OF_AUDIT, *OF_TRACES, "crashGuard"]
 OF_SERVICES = [*OF_GITLAB, *OF_INFRA, "versionNotice"]

@@ -45,11 +45,18 @@ class Masker:
     """What takes the place of a key, or of each line of one."""
 
     def __init__(self, keys: Iterable[str] = (), *, shapes: bool = False) -> None:
+        self.confined = False
+        """Whether only whole keys are masked, apart from those in a watched folder's env files.
+
+        Masking a part would confirm a guess at a key that a confined command cannot read.
+        `masking()` sets it when the workspace is a `SandboxWorkspace`.
+        """
         self._index = KeyIndex()
+        self._workspace_index = KeyIndex()
         self._shapes = shapes
         self._in_context: dict[str, str] = {}
         """Text such as `:postgres@`, whose key is masked only there, and what replaces it."""
-        self._env_files = EnvFiles(self.learn)
+        self._env_files = EnvFiles(self._learn_from_file)
         self._next_scan = 0.0
         self.add(*[keys] if isinstance(keys, str) else keys)
 
@@ -64,25 +71,14 @@ class Masker:
         It goes by names such as `*_KEY` and `Authorization`, through nested mappings and lists,
         and passes over placeholders and paths.
         """
-        if isinstance(values, Mapping):
-            for name, value in named_secrets(values):
-                self._learn_key(name, value)
-            for item in values.values():
-                self.learn(item)
-        elif isinstance(values, list | tuple):
-            for name, value in _options([word for word in values if isinstance(word, str)]):
-                self.learn({name: value})
-            for item in values:
-                self.learn(item)
-        elif isinstance(values, str) and "://" in values:
-            self._learn_url(values)
+        self.add(*self._keys_in(values))
 
     def watch(self, folder: str | os.PathLike[str], *, subfolders: bool = True) -> None:
         """Learn the keys in a folder's env files, such as `.env.local`, now and at each `refresh`.
 
         The variables are not applied. Subfolders are first read by `refresh`.
         """
-        roots, path = self._env_files.roots, os.path.abspath(folder)
+        roots, path = self._env_files.roots, os.path.realpath(folder)
         roots[path] = subfolders or roots.get(path, False)
         self._env_files.scan(subfolders=False)
 
@@ -99,7 +95,8 @@ class Masker:
         """Return text with `MARK` in the place of each key, and with the same line breaks."""
         if self._env_files.roots and _LIKE_AN_ENV_FILE.search(text):
             self._catch_up(text)
-        spans = [*self._index.find(text)]
+        find = self._index.find_whole if self.confined else self._index.find
+        spans = [*find(text), *self._workspace_index.find(text)]
         if self._shapes:
             spans += (match.span() for match in KEY_SHAPES.finditer(text))
         pieces, done = list[str](), 0
@@ -120,24 +117,43 @@ class Masker:
             # A caller may mask thousands of lines one by one, so scans get a fifth of the time.
             self._next_scan = time.monotonic() + 4 * (time.thread_time() - started)
 
-    def _learn_key(self, name: str, value: str) -> None:
+    def _learn_from_file(self, variables: Mapping[str, str], is_inside: bool) -> None:
+        for key in self._keys_in(variables):
+            (self._workspace_index if is_inside else self._index).add(key.strip())
+
+    def _keys_in(self, values: object) -> Iterator[str]:
+        if isinstance(values, Mapping):
+            for name, value in named_secrets(values):
+                yield from self._sift(name, value)
+            for item in values.values():
+                yield from self._keys_in(item)
+        elif isinstance(values, list | tuple):
+            for name, value in _options([word for word in values if isinstance(word, str)]):
+                yield from self._keys_in({name: value})
+            for item in values:
+                yield from self._keys_in(item)
+        elif isinstance(values, str) and "://" in values:
+            yield from self._keys_in_url(values)
+
+    def _keys_in_url(self, url: str) -> Iterator[str]:
+        for place, pattern in _URL_PASSWORDS.items():
+            for password in re.findall(pattern, url):
+                yield from self._sift("password", password)
+                yield from self._sift("password", unquote(password))
+                if not password.startswith("${"):
+                    self._in_context[place.format(password)] = place.format(REDACTED)
+        for name, value in named_secrets(dict(_QUERY_PARAMETER.findall(url))):
+            yield from self._sift(name, value)
+
+    def _sift(self, name: str, value: str) -> Iterator[str]:
+        """Yield a value that can be masked everywhere. A common word is masked after its name."""
         if is_placeholder(value):
             return
         if is_common_text(name, value):
             for start in (f"{name}=", f'{name}="', f"{name}='", f'"{name}": "'):
                 self._in_context[start + value] = start + REDACTED
         else:
-            self.add(value)
-
-    def _learn_url(self, url: str) -> None:
-        for place, pattern in _URL_PASSWORDS.items():
-            for password in re.findall(pattern, url):
-                self._learn_key("password", password)
-                self._learn_key("password", unquote(password))
-                if not password.startswith("${"):
-                    self._in_context[place.format(password)] = place.format(REDACTED)
-        for name, value in named_secrets(dict(_QUERY_PARAMETER.findall(url))):
-            self._learn_key(name, value)
+            yield value
 
 
 def _options(words: list[str]) -> Iterator[tuple[str, str]]:

@@ -7,6 +7,7 @@ import re
 import stat
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from qi_core._secrets._recognising import names_secret
@@ -33,15 +34,18 @@ class _Listing(NamedTuple):
 
 
 class EnvFiles:
-    """Passes the variables of env files to `learn`. Its methods block, and suit any thread."""
+    """Passes the variables of env files to `learn`. Its methods block, and suit any thread.
 
-    def __init__(self, learn: Callable[[dict[str, str]], None]) -> None:
+    `learn` is also told whether the file really lies under a folder whose subfolders count.
+    """
+
+    def __init__(self, learn: Callable[[dict[str, str], bool], None]) -> None:
         self.roots: dict[str, bool] = {}
         """The folders to look in, each with whether its subfolders count."""
         self._learn = learn
         self._listings: dict[str, _Listing] = {}
         self._stamps: dict[str, _Stamp | None] = {}
-        self._learnt: set[tuple[str, str]] = set()
+        self._learnt: set[tuple[str, str, str]] = set()
         self._room = _MOST_KEY_CHARS
 
     def scan(self, *, subfolders: bool = True) -> None:
@@ -62,7 +66,7 @@ class EnvFiles:
         for path in {*_PATH.findall(text)} if ".env" in text else ():
             if _is_env_file(os.path.basename(path)):
                 for root in [*self.roots]:
-                    self._read(os.path.join(root, os.path.expanduser(path)))
+                    self._read(os.path.normpath(os.path.join(root, os.path.expanduser(path))))
 
     def _list(self, folder: str) -> _Listing:
         try:
@@ -92,14 +96,15 @@ class EnvFiles:
         except OSError:  # then no tool can read it either
             return
         for name, value in _variables(text):
-            if (names_secret(name) or "://" in value) and (name, value) not in self._learnt:
+            if (names_secret(name) or "://" in value) and (name, value, path) not in self._learnt:
                 self._take(name, value, path)
         self._stamps[path] = stamp  # last, or another thread could go on before the keys are known
 
     def _take(self, name: str, value: str, path: str) -> None:
         if len(value) <= self._room:
             self._room -= len(value)
-            self._learn({name: value})
+            trees = [root for root, is_deep in self.roots.copy().items() if is_deep]
+            self._learn({name: value}, any(map(Path(os.path.realpath(path)).is_relative_to, trees)))
         else:
             logging.getLogger("qi_core").warning(
                 "Some keys in %s are not masked, since the env files have over %s characters of "
@@ -107,7 +112,7 @@ class EnvFiles:
                 path,
                 f"{_MOST_KEY_CHARS:,}",
             )
-        self._learnt.add((name, value))
+        self._learnt.add((name, value, path))
 
 
 def _is_env_file(name: str) -> bool:

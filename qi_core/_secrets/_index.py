@@ -25,12 +25,23 @@ _BLOCK_CHARS = _STRIDE * 10_000
 """One search of a whole large text would keep the GIL, and so hold up the event loop."""
 _TWO_WORDS = re.compile(r"[^\W_][\W_]+[^\W_]")
 
+# Masking a part confirms it. So from 11 known characters, a model could find the next by printing
+# guesses, and so the whole key. A vendor's prefix is therefore masked whatever follows it, and
+# counts for only four characters of a part.
+_VENDOR_PREFIX = re.compile(
+    r"sk-(ant-[a-z]+\d\d|proj|svcacct|admin|or-v1)-|github_pat_(11)?|[rs]k_(live|test)_"
+)
+_PREFIX_CHARS_IN_PART = 4
+_AFTER_PREFIX = re.compile(rf"[\w-]{{0,{PART_CHARS - _PREFIX_CHARS_IN_PART - 1}}}")
+
 
 class KeyIndex:
     """A growing set of keys. One thread may add to it while another searches."""
 
     def __init__(self) -> None:
         self._keys: set[str] = set()
+        self._forms: set[str] = set()
+        self._prefixes: set[str] = set()
         self._parts: set[str] = set()
         self._samples: set[str] = set()
         self._phrases: set[str] = set()
@@ -38,11 +49,16 @@ class KeyIndex:
 
     def add(self, key: str) -> None:
         if len(key) >= SHORTEST_KEY and key not in self._keys:
-            for form in _printed_forms(key):
+            secret = key
+            if (prefix := _VENDOR_PREFIX.match(key)) and len(key) >= prefix.end() + PART_CHARS:
+                self._prefixes.add(prefix[0])
+                secret = key[prefix.end() - _PREFIX_CHARS_IN_PART :]
+            for form in _printed_forms(secret):
                 self._add_form(form)
             self._keys.add(key)
 
     def _add_form(self, form: str) -> None:
+        self._forms.add(form)
         every = range(len(form) - PART_CHARS + 1)
         starts = set(every)
         for start, end in ordinary_stretches(form):
@@ -53,13 +69,27 @@ class KeyIndex:
         sampled = {start + offset for start in starts for offset in range(_STRIDE)}
         self._samples.update([form[start : start + _SAMPLE_CHARS] for start in sampled])
 
+    def find_whole(self, text: str) -> Iterator[Span]:
+        """Yield the spans of whole keys, and of their whole lines."""
+        yield from self._find_prefixes(text)
+        for form in self._forms.copy():
+            yield from ((start, start + len(form)) for start in _places(text, form))
+
     def find(self, text: str) -> Iterator[Span]:
-        """Yield the spans of text to mask. They may overlap, and are in no order."""
+        """Yield the spans of keys and of their parts. They may overlap, and are in no order."""
+        yield from self._find_prefixes(text)
         if self._parts:
             for start in range(0, len(text), _BLOCK_CHARS):
                 yield from self._find_parts(text, start)
         for phrase in self._phrases.copy():
             yield from _find_phrase(text, phrase)
+
+    def _find_prefixes(self, text: str) -> Iterator[Span]:
+        for prefix in self._prefixes.copy():
+            for start in _places(text, prefix):
+                rest = _AFTER_PREFIX.match(text, start + len(prefix))
+                if rest and rest[0] and rest.end() - start >= PART_CHARS:
+                    yield start, rest.end()
 
     def _find_parts(self, text: str, block: int) -> Iterator[Span]:
         samples = _SAMPLE.findall(text, block, block + _BLOCK_CHARS)

@@ -77,7 +77,7 @@ class _ContextFiles:
             text = re.sub("\r\n?", "\n", data.decode("utf-8-sig", "replace")).rstrip()
             if "\0" in text or text.count("\ufffd") > data.count("\ufffd".encode()):
                 ctx.notify(f"{path} is left out, since it is not UTF-8. Save it as UTF-8.")
-            elif text:
+            elif text := ctx.mask(text):
                 # A byte for each token of the window is a quarter to a half of it.
                 window = ctx.model.context_window or math.inf
                 if len(text) > self._file_chars or len(text.encode()) > window:

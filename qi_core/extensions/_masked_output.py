@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 from collections.abc import Callable
+from contextlib import suppress
 from os.path import commonprefix
 
 _CONTEXT_CHARS = 1000
@@ -53,6 +54,9 @@ class MaskedOutput:
         """Return the end of the last line, or in a very long line a place outside any key."""
         held = self._held
         end = max(held.rfind("\n"), held.rfind("\r")) + 1
+        last_line = held.rfind("\n", 0, max(end - 1, 0)) + 1
+        if "-----BEGIN " in held[last_line:end]:  # only the next line shows whether it is a key's
+            end = last_line
         if len(held) - end <= _HELD_CHARS:
             return end
         for end in range(len(held) - _CONTEXT_CHARS, len(held) - 5 * _CONTEXT_CHARS, -500):
@@ -78,9 +82,10 @@ class MaskedOutput:
     def _preview(self) -> None:
         self._timer = None
         masked = self._masked(self._held)
-        unseen, self._previewed = _after(self._previewed, masked), masked
-        if unseen:
-            self._live(_encoded(unseen))
+        with suppress(OSError):  # nobody could catch it here, and the next line will meet it again
+            if unseen := _after(self._previewed, masked):
+                self._live(_encoded(unseen))
+            self._previewed = masked
 
     def _masked(self, text: str) -> str:
         whole = self._mask(self._context + text)  # first, since the masker may learn from it

@@ -9,6 +9,7 @@ import attrs
 from qi_core import Attachment, Context, Deny, Masker, ToolCall, ToolResult, hookimpl
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._observing import Private
+from qi_core.workspaces import SandboxWorkspace
 
 NOTE = f"(Keys are shown as {Masker.MARK} here. The original has the real ones.)"
 """Follows a result that had a key."""
@@ -83,6 +84,7 @@ class _Masking:
         return details
 
     async def _refresh(self, text: str, ctx: Context) -> None:
+        self._masker.confined |= isinstance(ctx.workspace, SandboxWorkspace)
         self._masker.learn([{"key": key} for key in getattr(ctx.model, "secrets", ())])
         await asyncio.to_thread(self._masker.refresh, text)
 
