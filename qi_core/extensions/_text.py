@@ -5,10 +5,10 @@ import difflib
 import re
 from collections.abc import Callable, Iterator, Sequence
 
+from qi_core import Masker
+
 _IMAGE = re.compile(r"\.(png|jpe?g|gif|webp|bmp)$", re.I)
 _BLOCK_BYTES = 256_000
-REDACTED = "[redacted]"
-"""What the model is shown in place of a key."""
 
 
 def as_text(data: bytes) -> str:
@@ -89,7 +89,7 @@ def hides_key(old: bytes, new: bytes, written: str, mask: Callable[[str], str]) 
         return False
     kept = {*text_lines(new)}
     return any(
-        REDACTED in written or (shown.strip() and shown in kept)
+        Masker.MARK in written or (shown.strip() and shown in kept)
         for real, shown in zip(text_lines(old), text_lines(hidden), strict=False)
         if real != shown and real not in kept
     )

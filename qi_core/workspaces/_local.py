@@ -73,7 +73,9 @@ class LocalWorkspace:
     async def resolve(self, path: str) -> str:
         """Return the path with links followed, relative to the root. It need not exist."""
         with self._at(path) as real:
-            return os.path.relpath(real, self._root).replace(os.sep, "/")
+            inside = real.removeprefix(self._root + os.sep)  # much faster than relpath
+            relative = inside if inside != real else os.path.relpath(real, self._root)
+            return relative.replace(os.sep, "/")
 
     async def read(self, path: str, *, limit: int) -> bytes:
         """Return a regular file's content. A file of more than `limit` bytes is an error."""

@@ -4,6 +4,7 @@ No encoding is guessed. The model names one, and a change is refused unless it f
 """
 
 import codecs
+import functools
 
 from qi_core import ToolError
 from qi_core.extensions._text import blocks, is_binary
@@ -17,6 +18,7 @@ _BOMS = {
 }
 
 
+@functools.lru_cache
 def codec_named(encoding: str) -> str:
     """Return Python's own name for an encoding, or raise ToolError."""
     try:
@@ -41,6 +43,8 @@ def codec_for(path: str, data: bytes, encoding: str) -> str:
 
 
 def is_valid(data: bytes, codec: str) -> bool:
+    if codec == "utf-8" and data.isascii():
+        return True
     decoder = codecs.getincrementaldecoder(codec)()
     try:
         for block in blocks(data):

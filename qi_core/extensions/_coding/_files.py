@@ -8,12 +8,11 @@ from typing import Annotated
 
 from annotated_types import Ge, MinLen
 
-from qi_core import Context, ToolError, ToolResult, tool
+from qi_core import Context, Masker, ToolError, ToolResult, tool
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding import _encodings
 from qi_core.extensions._coding._seen import Seen, knowledge_of, version_of, versions_of
 from qi_core.extensions._text import (
-    REDACTED,
     blocks,
     each_line,
     encodable,
@@ -174,7 +173,7 @@ def _check_nothing_hidden_is_lost(
     """Refuse to store the marks that `read` shows for keys and for bytes that it cannot decode."""
     if hides_key(old, new, written, ctx.mask):
         raise ToolError(
-            f"This would put {REDACTED} over a key in {path}. Use edit on the text around the key."
+            f"This would put {Masker.MARK} over a key in {path}. Use edit on the text around it."
         )
     if codec != "utf-8" and "\ufffd" in written and "\ufffd".encode() not in old:
         raise ToolError(
@@ -202,8 +201,8 @@ def _replace(path: str, data: bytes, old: bytes, new: bytes) -> tuple[bytes, int
     starts = places(plain, old)
     if (found := next(starts, None)) is None:
         remedy = "Read the file, and copy the text exactly."
-        if REDACTED.encode() in old:
-            remedy = f"{REDACTED} stands for a key, so match only the text before it or after it."
+        if Masker.MARK.encode() in old:
+            remedy = f"{Masker.MARK} stands for a key, so match only the text before or after it."
         raise ToolError(f"old_text is not in {path}. {remedy}")
     start, line = _locate(data, found)
     if (again := next(starts, None)) is not None:

@@ -10,11 +10,11 @@ from itertools import accumulate, count
 from pathlib import Path
 from typing import NamedTuple
 
-from qi_core import ToolError
+from qi_core import Masker, ToolError
 from qi_core.config import Root
 from qi_core.errors import ConfigError
 from qi_core.extensions._resources import Document
-from qi_core.extensions._text import REDACTED, hides_key, in_style_of
+from qi_core.extensions._text import hides_key, in_style_of
 from qi_core.workspaces import replace_file
 
 INDEX = "MEMORY.md"
@@ -119,7 +119,7 @@ class Folder:
             before, text = _content(file), f"---\n{front}---\n\n{body.strip()}\n"
             if hides_key(before, text.encode(errors="replace"), text, self._mask):
                 raise ToolError(
-                    f"This would put {REDACTED} over a key in {file.name}. Use another name."
+                    f"This would put {Masker.MARK} over a key in {file.name}. Use another name."
                 )
             _replace(file, before, text)
             self._write_index()
