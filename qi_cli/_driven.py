@@ -20,7 +20,7 @@ def load_options(arguments: Namespace, **settings: Any) -> dict[str, Any]:
     # Nobody would be left to end a job once the caller has gone.
     settings["shell"] = {"killBackgroundOnExit": True}
     given = {name: getattr(arguments, name) for name in ("model", "sandbox", "store", "trust")}
-    return {**given, "settings": settings}
+    return {**given, "settings": settings, "model_fallback": True}
 
 
 def absolute(root: str, path: object) -> str:

@@ -26,6 +26,7 @@ def load_options(arguments: Namespace, *plugins: object) -> dict[str, Any]:
         only_tools=() if arguments.no_tools else arguments.tools,
         exclude_tools=arguments.exclude_tools or (),
         sandbox=arguments.sandbox,
+        model_fallback=True,
         provision=arguments.list_models is None and not arguments.dump_system_prompt,
         extensions=[arguments.guard.witness, *plugins],
         **arguments.loading,

@@ -48,9 +48,10 @@ class Context:
     _thread: int = attrs.field(init=False, factory=threading.get_ident)
 
     def mask(self, text: str) -> str:
-        """Return text without the keys that the `qi_mask` hooks know. Safe from any thread.
+        """Return text without the model's keys, and those that the `qi_mask` hooks know.
 
-        Call it before you cut or reformat text, because part of a key may not be recognised.
+        Safe from any thread. Call it before you cut or reformat text, because part of a key
+        may not be recognised.
         """
         return self._mask(text)
 
@@ -58,7 +59,8 @@ class Context:
         """Report a tool's progress as a `ToolProgress` event. Safe from any thread."""
         if self.call_id is None:
             raise InvalidInput("Only a tool has progress to report. In a hook, use ctx.notify().")
-        self._send(ToolProgress(session_id=self.session.id, call_id=self.call_id, text=clean(text)))
+        text = self.mask(clean(text))
+        self._send(ToolProgress(session_id=self.session.id, call_id=self.call_id, text=text))
 
     def notify(self, text: str) -> None:
         """Tell the user something, as a `Notice` event. Safe from any thread."""

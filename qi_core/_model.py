@@ -13,8 +13,8 @@ class Model(Protocol):
     `reasoning`, whether it thinks; `vision`, whether it takes images; and `host`, its server's
     host and port. What it does not say is looked up by its name.
 
-    It may have `secrets`, a list of the keys that it sends, which `RecordingModel` and `masking()`
-    then hide. A model that wraps another should pass these members on.
+    It may have `secrets`, a list of the keys that it sends, which are then masked in tool results
+    and recordings. A model that wraps another should pass these members on.
     """
 
     @property

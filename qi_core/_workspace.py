@@ -22,7 +22,12 @@ class Workspace(Protocol):
     Paths are relative to `root`, or absolute. Each method raises `WorkspaceError`, with a
     message for the model, if a path leads outside the workspace or the operation fails.
 
-    One member is optional. `lock_file(path)` returns an async context manager that keeps other
+    Two members are optional, and a workspace that wraps another should pass them on.
+
+    `confinement` is a list of words for the restrictions that it enforces, such as `offline`. A
+    turn records them, and resumes only in a workspace that has them all, or that the host names.
+
+    `lock_file(path)` returns an async context manager that keeps other
     holders of that file waiting. Without it, changes are serialised only on this machine, among
     the processes of one user.
     """

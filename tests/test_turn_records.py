@@ -4,7 +4,7 @@ import json
 
 import pytest
 from cast import Cast, agent, background, runtime_for
-from provider import Response, says
+from provider import Response, calls, says
 from support import never, results, said, told
 
 from qi_core import (
@@ -23,7 +23,7 @@ from qi_core import (
 from qi_core.agents import Assignment
 from qi_core.chat import transcript
 from qi_core.errors import ConfigError, HookError, ModelError
-from qi_core.extensions import masking
+from qi_core.extensions import coding, masking
 from qi_core.models import ChatCompletions
 from qi_core.stores import JsonlStore, MemoryStore
 from qi_core.testing import Call, Reply, ScriptedModel
@@ -169,6 +169,17 @@ async def test_no_known_key_is_in_what_plugins_and_hosts_add_to_a_session(projec
     assert "Found [redacted]." in stored
     assert key not in f"{stored}{model.requests}{result.notices}"
     assert sum(entry.type == "qi_core.facts" for entry in result.session.entries) == 1
+
+
+async def test_a_bare_runtime_masks_the_key_of_its_own_model(provider, project):
+    key = "Zq81-key-of-the-model-77xK"
+    (project / ".env").write_text(f"ANYTHING={key}\n")
+    provider.will(calls("read", path=".env"), says("ok"))
+    async with (
+        ChatCompletions("small", base_url=provider.url, api_key=key) as model,
+        Runtime(model=model, cwd=project, extensions=[coding()]) as runtime,
+    ):
+        assert results((await runtime.run("go")).session) == ["ANYTHING=[redacted]"]
 
 
 @pytest.mark.parametrize("name", ["private", "scripted"])

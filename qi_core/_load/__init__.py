@@ -40,6 +40,7 @@ def load_runtime(
     limits: Limits | None = None,
     budget: Budget | None = None,
     approve: Approve | None = None,
+    model_fallback: bool = False,
 ) -> Runtime:
     """Return a coding `Runtime` set up by the user's and the project's settings and plugins.
 
@@ -65,6 +66,8 @@ def load_runtime(
         sandbox: Wins over `sandbox.mode`. With "danger-full-access" there is none.
         provision: Whether plugins may first bring the files up to date, as the sync with an
             organisation's server does. That blocks. A read-only sandbox turns it off.
+        model_fallback: Whether the default model may take over a session whose last run was given
+            another with `model=`, as it does in `qi`. Otherwise that is a `ConfigError`.
 
     The other arguments are those of `Runtime`.
     """
@@ -120,6 +123,8 @@ def load_runtime(
         **_options.for_runtime(values, providers.summary_name(), budget=budget, limits=limits),
     )
     runtime._engine.choice.aliases = Q_CODE_TOOLS
+    runtime._models.keeps_given_name = values.restore_model
+    runtime._models.falls_back = model_fallback
     if model or provider:
         runtime._models.tells_of_change = False
     if opened is not store and hasattr(opened, "aclose"):

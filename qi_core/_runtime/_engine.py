@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncIterator, Mapping, Set
+from collections.abc import AsyncIterator, Callable, Mapping, Set
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, cast
@@ -35,6 +35,7 @@ from qi_core._runtime._subagents._owner import Owner
 from qi_core._runtime._terms import Terms
 from qi_core._runtime._turn import Turn
 from qi_core._runtime._window import Preview, Window
+from qi_core._secrets import Masker
 from qi_core._session import Session
 from qi_core._tasks import uninterrupted
 from qi_core._tools import Tool, index_tools
@@ -285,6 +286,16 @@ class Engine:
     async def _window(self, ctx: Context, history: History) -> Window:
         return Window(self.agent, ctx, history, await self.agent.models.profile(ctx.model))
 
+    def _mask_for(self, model: Model) -> Callable[[str], str]:
+        """Return what masks the plugins' keys, and the model's own even if there is no plugin."""
+        hooks = self.agent.hooks
+        if not (secrets := [{"key": key} for key in getattr(model, "secrets", ())]):
+            return hooks.mask
+        masker = Masker()
+        masker.learn(secrets)
+        masker.confined = True  # whole keys only, which costs a step next to nothing
+        return lambda text: masker.mask(hooks.mask(text))
+
     def _context(
         self,
         session: Session,
@@ -304,5 +315,5 @@ class Engine:
             subagents=subagents or Handle(self.subagents, session, cast(SubagentOptions, options)),
             emit=feed.emit,
             ask=partial(_side.ask, self.agent),
-            mask=self.agent.hooks.mask,
+            mask=self._mask_for(model),
         )

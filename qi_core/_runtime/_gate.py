@@ -224,11 +224,9 @@ class Gate:
         changed: ToolResult = await self._hooks.transform(
             "qi_tool_result", "result", call=call, result=result, ctx=self._ctx
         )
-        if not self._hooks["qi_mask"]:
-            return changed
         mask, text = self._ctx.mask, changed.text
         masked = await asyncio.to_thread(mask, text) if len(text) > _LONG_CHARS else mask(text)
-        return attrs.evolve(changed, text=masked)
+        return changed if masked == text else attrs.evolve(changed, text=masked)
 
     async def _delegate(self, call: ToolCall, assignment: Assignment) -> ToolResult | None:
         async def assign() -> None:
