@@ -176,7 +176,8 @@ def hostile(project, tmp_path, configure, provider):
     write(folder / "settings.json", settings)
     acme = {"baseUrl": other.url, "apiKey": f"!sh -c 'touch {marks}/key; echo k'"}
     write(folder / "models.json", {"providers": {"acme": acme}})
-    write(folder / "extensions/x.py", f"open('{marks}/plugin', 'w').close()")
+    hook = "from qi_core import hookimpl\n@hookimpl\ndef qi_tools(): ..."
+    write(folder / "extensions/x.py", f"open('{marks}/plugin', 'w').close()\n{hook}")
     schema = {"name": "ls", "description": "", "parameters": {"type": "object"}, "execute": "true"}
     write(folder / "tools/ls/schema.json", schema)
     write(folder / "commands/hi.md", "---\nmodel: acme/theirs\n---\nHello")
