@@ -125,6 +125,10 @@ def replace(file: Path, data: bytes) -> None:
         scratch.flush()
         os.fsync(scratch.fileno())
     os.replace(scratch.name, file)
+    for folder in (file.parent, file.parent.parent):  # the new names must survive a power cut too
+        descriptor = os.open(folder, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
 
 
 def now() -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from qi_cli import _output
 from qi_cli._flags import find_session
+from qi_cli._stores import LoadedConfig, check_store_exists
 from qi_core import Runtime, load_runtime, run_subcommand
 from qi_core.commands import Outcome
 from qi_core.errors import InvalidInput
@@ -22,10 +23,19 @@ def run(arguments: Namespace) -> int:
     """Run the command, and return the exit code."""
     if arguments.subcommand and arguments.sessions is None:
         return _subcommand(arguments)
-    runtime = load_runtime(store=arguments.store, provision=False, **arguments.loading)
+    loaded = LoadedConfig()
+    runtime = load_runtime(
+        store=arguments.store, extensions=[loaded], provision=False, **arguments.loading
+    )
+    if _reads_the_store(arguments.sessions or []):
+        check_store_exists(runtime.sessions.store, loaded.config)
     if arguments.export is not None:
         return asyncio.run(_export(runtime, arguments))
     return asyncio.run(_sessions(runtime, arguments.sessions, arguments.json))
+
+
+def _reads_the_store(words: list[str]) -> bool:
+    return words[:1] not in (["new"], ["import"]) and not {"-h", "--help"} & {*words}
 
 
 def _subcommand(arguments: Namespace) -> int:

@@ -1,6 +1,9 @@
 """Private files, atomic replacement and locks between processes."""
 
+import functools
 import os
+import sys
+import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -33,6 +36,11 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # where fsync leaves the data in the drive's own cache
+            import fcntl
+
+            with suppress(OSError):  # not every file system has it
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 
@@ -81,10 +89,36 @@ def replace(
     sync(path.parent)
 
 
+_open_locks: set["Lock"] = set()
+_opening = threading.RLock()
+"""Held while a lock's file is opened or closed, and during a fork, so that the set is exact."""
+
+
+@functools.cache
+def guard_forks() -> None:
+    """From now on, keep locks out of forked children."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_drop_locks
+        )
+
+
+def _drop_locks() -> None:
+    """Close a forked child's copies of the locks, or they would outlast the parent's death.
+
+    It must not unlock them, since that would unlock them for the parent too.
+    """
+    _opening.release()
+    for lock in [*_open_locks]:
+        with suppress(OSError):
+            lock._close_file()
+
+
 class Lock:
     """An exclusive lock on a file, which the system frees when its holder dies.
 
-    It keeps the file open from its first use until `close`, or the end of a `with`.
+    It keeps the file open from its first use until `close`, or the end of a `with`. In a forked
+    child it is not held.
     """
 
     def __init__(self, path: str | Path) -> None:
@@ -93,11 +127,14 @@ class Lock:
         self._lock, self._unlock = lock_descriptor, unlock_descriptor
         self._path = path
         self._descriptor: int | None = None
+        guard_forks()
 
     def try_acquire(self) -> bool:
         while True:
             if self._descriptor is None:
-                self._descriptor = _open(self._path, os.O_RDWR)
+                with _opening:
+                    self._descriptor = _open(self._path, os.O_RDWR)
+                    _open_locks.add(self)
             if not self._lock(self._descriptor, blocking=False):
                 return False
             if os.fstat(self._descriptor).st_nlink:
@@ -109,15 +146,21 @@ class Lock:
             self._unlock(self._descriptor)
 
     def close(self) -> None:
-        if self._descriptor is not None:
-            self.release()  # Closing is not enough while a forked child has the descriptor too.
-            os.close(self._descriptor)
-            self._descriptor = None
+        self.release()  # Closing is not enough while a starting child has the file open too.
+        self._close_file()
+
+    def _close_file(self) -> None:
+        with _opening:
+            descriptor, self._descriptor = self._descriptor, None
+            _open_locks.discard(self)
+            if descriptor is not None:
+                os.close(descriptor)
 
     def remove(self) -> None:
         """Remove the file of a lock that is held."""
-        with suppress(OSError):
-            os.unlink(self._path)
+        if self._descriptor is not None:
+            with suppress(OSError):
+                os.unlink(self._path)
 
     def __enter__(self) -> "Lock":
         deadline = time.monotonic() + LOCK_SECONDS

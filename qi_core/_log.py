@@ -383,9 +383,6 @@ class Log:
                     self.store.append(self.id, [], expect=len(self.tree), summary=self.summary())
                 )
 
-    async def confirm_lease(self) -> None:
-        await self.start_call("", record=False, durable=False)
-
     def check_not_trashed(self) -> None:
         """What is added to a session in the trash would be purged with it."""
         if self.header.get("trashed_at"):

@@ -429,7 +429,7 @@ def test_it_only_reads_and_only_for_a_loopback_name(serve, project, home, config
     touch = {"command": "touch", "args": [str(project / "started")]}
     hooks = {it: [{"command": f"touch {project}/{it}"}] for it in ("session_start", "session_end")}
     configure(settings={"mcpServers": {"touch": touch}, "hooks": hooks})
-    dashboard = serve("--store", "sqlite:///new.db")
+    dashboard = serve()
     for path, empty in zip(PAGES, ["sessions", "sessions", "events", "eval runs"], strict=True):
         assert f"has no {empty}" in dashboard.words(path)
     assert "No such page" in dashboard.words("/settings.json", 404)
@@ -443,7 +443,7 @@ def test_it_only_reads_and_only_for_a_loopback_name(serve, project, home, config
     assert {it: dashboard.request("/", Host=it).status for it in hosts} == hosts
     dashboard.process.send_signal(signal.SIGINT)
     assert dashboard.process.wait() == 0
-    assert (os.listdir(project), (home / "logs").exists()) == ([], False)
+    assert (os.listdir(project), {"logs", "sessions"} & {*os.listdir(home)}) == ([], set())
 
 
 def test_it_moves_on_from_the_usual_port_and_opens_a_browser(serve, qi, tmp_path, monkeypatch):
@@ -467,6 +467,8 @@ def test_it_moves_on_from_the_usual_port_and_opens_a_browser(serve, qi, tmp_path
         ("--port 70000", "from 0 to 65535"),
         ("--audit-dir nowhere", "no folder nowhere"),
         ("--store chats.db", "write sqlite:///chats.db"),
+        ("--store sesions", "no store at"),
+        ("--store sqlite:///chast.db", "no store at"),
     ],
 )
 def test_wrong_flags(qi, flags, said):

@@ -222,27 +222,6 @@ async def test_reading_makes_no_sqlite_file(tmp_path):
         assert await ids(Sessions(store).list()) == ["s"]
 
 
-@pytest.mark.parametrize(("closed", "says"), [(True, "child"), (False, "before the fork")])
-def test_sqlite_store_in_a_forked_process(tmp_path, closed, says):
-    program = f"""
-import asyncio, os, sys
-from qi_core import QiError, Sessions, stores
-store = stores.SqliteStore(sys.argv[1])
-asyncio.run(Sessions(store).new())
-if {closed}:
-    asyncio.run(store.aclose())
-if os.fork():
-    os.wait()
-else:
-    try:
-        print(asyncio.run(Sessions(store).new(id="child")).id)
-    except QiError as error:
-        print(error)
-"""
-    command = [sys.executable, "-c", program, tmp_path / "a.db"]
-    assert says in subprocess.check_output(command, text=True)
-
-
 async def test_sqlite_on_a_disk_that_is_full(tmp_path):
     program = """
 import asyncio, resource, sys

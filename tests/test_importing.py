@@ -222,6 +222,54 @@ async def test_bad_file_is_refused_and_leaves_nothing(sessions, file, format, sp
     assert await ids(sessions.list()) == []
 
 
+HELLO = {"role": "user", "content": "Hello"}
+FUNCTION = {"id": "c", "type": "function", "function": {"name": "ls", "arguments": "{}"}}
+
+
+@pytest.mark.parametrize(
+    ("records", "says"),
+    [
+        (
+            [
+                {"type": "session_meta", "payload": {"id": "019e", "cwd": "/app"}},
+                {"type": "response_item", "payload": {"type": "message", **HELLO}},
+            ],
+            "Codex",
+        ),
+        ([HELLO, {"role": "assistant", "content": None, "tool_calls": [FUNCTION]}], "tool_calls"),
+        ([HELLO, {"role": "assistant", "tool_calls": [FUNCTION]}], "role 'assistant'"),
+        ([HELLO, {"role": "tool", "tool_call_id": "c", "content": "a.txt"}], "tool_call_id"),
+        ([HELLO, {"role": "tool", "content": "a.txt"}], "names no call"),
+        ([HELLO, {"role": "developer", "content": "Be brief."}], "role 'developer'"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "image_url"),
+        (
+            [{"role": "user", "content": [{"type": "image", "source": {"data": "AA=="}}]}],
+            "an image",
+        ),
+        ([{"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}], "input_text"),
+        ([HELLO, {"type": "message", "role": "assistant", "content": "Hi"}], "role 'assistant'"),
+        ([HELLO, {"type": "function_call", "name": "ls"}], "function_call"),
+        ([HELLO, {"role": "assistant", "content": [{"type": "tool_use"}]}], "tool_use"),
+        ([f"[\n{json.dumps(HELLO)},\n{json.dumps(HELLO)}\n]\n"], "is not a session"),
+    ],
+)
+async def test_file_that_would_lose_messages_is_refused(sessions, file, records, says):
+    with pytest.raises(InvalidInput, match=says):
+        await sessions.import_file(file(*records))
+    assert await ids(sessions.list()) == []
+
+
+async def test_openai_messages_of_text_alone_come_in_whole(sessions, file):
+    reply = {"role": "assistant", "content": "Hi", "refusal": None, "annotations": []}
+    assert said(await sessions.import_file(file(HELLO, reply))) == ["Hello", "Hi"]
+
+
+async def test_q_code_record_of_a_later_release_is_kept(sessions, file):
+    opening = {"type": "session_meta", "sessionId": "u-1"}
+    session = await sessions.import_file(file(opening, {"type": "later"}, q_code("user", "q")))
+    assert (session.entries[0]["custom_type"], said(session)) == ("q-code.later", ["q"])
+
+
 async def test_file_that_is_missing_a_folder_or_too_large(sessions, tmp_path):
     for path, says in ((tmp_path / "nope", "Check the path"), (tmp_path, "is not a file")):
         with pytest.raises(InvalidInput, match=says):

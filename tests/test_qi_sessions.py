@@ -133,6 +133,22 @@ qi_cli.main()
     assert shown.endswith("\rCopied 2 sessions.\r\n")
 
 
+def test_store_in_the_settings_must_exist_to_be_read(qi, configure, project):
+    configure(settings={"sessionDir": str(project / "new")})
+    done = qi("sessions")
+    assert (done.returncode, b"no store at" in done.stderr) == (2, True)
+    assert qi("sessions", "--help").returncode == 0
+    assert qi("sessions", "new").returncode == 0
+    assert len(listed(qi)) == 1
+
+
+def test_copy_from_a_mistyped_namespace_fails(qi, add):
+    add("one")
+    assert qi("sessions", "copy", "--to", "sqlite:///a.db?namespace=acme").returncode == 0
+    done = qi("sessions", "copy", "--all", "--to", "b", "--store", "sqlite:///a.db?namespace=acne")
+    assert (done.returncode, b"has no sessions" in done.stderr) == (1, True)
+
+
 def test_help_needs_no_model(qi):
     assert qi("sessions", "--help").stdout.startswith(b"usage: qi sessions")
 
@@ -145,6 +161,13 @@ def test_help_needs_no_model(qi):
         ("sessions frob", 2, "choose from"),
         ("sessions import nope.json", 2, "Check the path"),
         ("sessions --store mysql://me:secret@db/x", 2, "No store takes mysql:"),
+        ("sessions copy --all --to b --store sesions", 2, "no store at"),
+        ("sessions copy --all --to b --store sqlite:///chast.db", 2, "no store at"),
+        ("sessions copy --all --to b --store .", 1, "has no sessions"),
+        ("sessions --store sesions", 2, "no store at"),
+        ("sessions search word --store sesions", 2, "no store at"),
+        ("sessions purge --yes --store sesions", 2, "no store at"),
+        ("--export a.md --store sesions", 2, "no store at"),
         ("--export a.md", 1, "no sessions"),
         ("--export a.md --session postgresql://me:secret@db/x", 2, "Give it to --store"),
         ("--export a.md --session nope.jsonl", 1, "no file nope.jsonl"),

@@ -1,15 +1,17 @@
 """The four stores pass the test kit, and broken ones do not."""
 
 import asyncio
+import fcntl
 import json
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from functools import partial
+from pathlib import Path
 
 import attrs
 import pytest
 
 from qi_core.errors import Conflict, InvalidInput, SessionBusy, SessionExists
-from qi_core.stores import JsonlStore, MemoryStore, SqliteStore
+from qi_core.stores import JsonlStore, MemoryStore, PostgresStore, SqliteStore
 from qi_core.testing import store_checks
 
 CHECKS = {check.__name__: check for check in store_checks()}
@@ -121,6 +123,28 @@ class SharesBlobs(MemoryStore):
         return await super().get_blob("all", digest)
 
 
+class SkipsEmptyBatches(MemoryStore):
+    async def append(self, id, entries, **options):
+        if entries:
+            await super().append(id, entries, **options)
+
+
+class SyncsByLeaving(MemoryStore):
+    @asynccontextmanager
+    async def lease(self, id):
+        async with AsyncExitStack() as lease:
+            await lease.enter_async_context(super().lease(id))
+            self.held = lease
+            yield
+
+    async def make_durable(self, id):
+        await self.held.aclose()
+
+
+class RelativeLocation(MemoryStore):
+    location = Path("sessions")
+
+
 class SearchesWholeWords(MemoryStore):
     async def list_matching(self, text, query):
         async def has_word(id):
@@ -147,6 +171,9 @@ class SearchesWholeWords(MemoryStore):
         (ListsTheTrash, "list_filters", "hides the trash"),
         (HasNoLease, "lease", "keeps out"),
         (HasNoLease, "lease_under_competition", "one holder"),
+        (SkipsEmptyBatches, "empty_append", "expected Conflict"),
+        (SyncsByLeaving, "make_durable", "keeps the lease"),
+        (RelativeLocation, "location", "absolute Path"),
         (SharesBlobs, "blobs", "but its own"),
         (SearchesWholeWords, "search", "finds each match"),
     ],
@@ -178,6 +205,17 @@ class LeasesForEver(OnDisk):
         (self.folder / id).unlink()
 
 
+class LeasesToChildrenToo(OnDisk):
+    @asynccontextmanager
+    async def lease(self, id):
+        with open(self.folder / id, "w") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SessionBusy from None
+            yield
+
+
 class AppendsLater(OnDisk):
     async def append(self, *arguments, **options):
         self.waiting = partial(super().append, *arguments, **options)
@@ -205,6 +243,7 @@ class HidesConflicts(OnDisk):
     [
         (LeasesInMemory, "killed_lease_holder", "keeps out another process"),
         (LeasesForEver, "killed_lease_holder", "death frees its lease"),
+        (LeasesToChildrenToo, "killed_holder_that_had_forked", "forked lives on"),
         (AppendsLater, "killed_lease_holder", "append survives a kill"),
         (CreatesInParts, "killed_creator", "whole, or absent"),
         (HidesConflicts, "competing_processes", "No append that returned is lost"),
@@ -213,6 +252,18 @@ class HidesConflicts(OnDisk):
 def test_store_that_breaks_across_processes_fails(kind, name, rule, tmp_path):
     with pytest.raises(AssertionError, match=rule):
         CHECKS[name](partial(kind, tmp_path))
+
+
+class ConfirmsAnyLease(PostgresStore):
+    async def confirm_lease(self, id):
+        pass
+
+
+@pytest.mark.slow
+def test_store_that_confirms_a_lost_lease_fails(dsn):
+    checks = {check.__name__: check for check in store_checks(lease_seconds=4)}
+    with pytest.raises(AssertionError, match="raises Conflict after a takeover"):
+        checks["stalled_lease_holder"](partial(ConfirmsAnyLease, dsn, lease_seconds=1))
 
 
 def test_factory_that_cannot_be_pickled(folder):

@@ -18,20 +18,10 @@ from qi_cli._dashboard._reading import ReadOnly
 from qi_cli._dashboard._showing import Screen
 from qi_cli._dashboard._site import site
 from qi_cli._output import say, show
-from qi_core import Sessions, hookimpl, load_runtime
-from qi_core.config import Config
+from qi_cli._stores import LoadedConfig, check_store_exists
+from qi_core import Sessions, load_runtime
 from qi_core.errors import ConfigError
 from qi_core.extensions import AuditLog
-
-
-class _Settings:
-    """A plugin, since only the runtime's own `Config` knows every key, auth.json's among them."""
-
-    config: Config
-
-    @hookimpl
-    def qi_setup(self, config: Config) -> None:
-        self.config = config
 
 
 async def serve(flags: Namespace, ports: Sequence[int]) -> None:
@@ -39,11 +29,12 @@ async def serve(flags: Namespace, ports: Sequence[int]) -> None:
     # Their complaints come with tracebacks, and the pages already say what has failed.
     for name in ("uvicorn", "psycopg"):
         logging.getLogger(name).addHandler(logging.NullHandler())
-    settings = _Settings()
+    settings = LoadedConfig()
     # The runtime finds the store just as `qi` does. It is never entered, so it starts nothing.
     loaded = load_runtime(store=flags.store, extensions=[settings], provision=False)
     async with aclosing(loaded) as runtime:
         config = settings.config
+        check_store_exists(runtime.sessions.store, config)
         screen = Screen(config, text=flags.text)
         pages = Pages(
             screen,

@@ -72,7 +72,7 @@ class Sessions:
         return session
 
     def reserve(self, *, id: str | None = None, cwd: StrPath | None = None) -> Session:
-        """Return a session that reaches the store at the model's first output, or when named."""
+        """Return a session that reaches the store with its first prompt, or when named."""
         id = _entries.new_id() if id is None else check_id(id)
         header = _entries.header(id, cwd=_project(cwd) or self._cwd)
         return Session(Log(self._store, header, stored=False))

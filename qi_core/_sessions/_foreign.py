@@ -77,13 +77,18 @@ def _with_images(draft: Json, content: object) -> Json:
     """Keep the images among some content as blobs."""
     images = []
     for block in as_objects(content):
-        if block.get("type") == "image":
-            encoded = as_text(block.get("data") or block.get("image")).rpartition(",")[2]
-            kind = as_text(block.get("mimeType") or block.get("mediaType"))
-            with suppress(ValueError):  # a URL, or cut off
-                images.append((kind, base64.b64decode(encoded, validate=True)))
+        if block.get("type") == "image" and (data := image_in(block)):
+            images.append((as_text(block.get("mimeType") or block.get("mediaType")), data))
     listed = [{"media_type": kind, "blob": _entries.digest(data)} for kind, data in images]
     return _entries.with_blobs(draft, [data for _, data in images], attachments=listed)
+
+
+def image_in(block: Json) -> bytes | None:
+    """Return the bytes of an image block, or None if it has a URL instead, or is cut off."""
+    encoded = as_text(block.get("data") or block.get("image")).rpartition(",")[2]
+    with suppress(ValueError):
+        return base64.b64decode(encoded, validate=True) or None
+    return None
 
 
 def text_of(content: object) -> str:

@@ -22,8 +22,11 @@ def read(path: Path, limit: int) -> tuple[Bundle, list[str]]:
     """Return the session in a file, and a message for each line that could not be read."""
     data = _content(path, limit)
     try:
-        if (document := _document(data)).get("format") == _archive.FORMAT:
+        document = _document(data)
+        if isinstance(document, dict) and document.get("format") == _archive.FORMAT:
             return _archive.from_json(document), []
+        if document is not None and b"\n" in data.strip():  # some of its lines could pass for JSONL
+            raise _not_a_session(path)
         records, damage = _records(path, data)
         return _convert(path, records), damage
     except (ValueError, RecursionError) as error:
@@ -44,12 +47,13 @@ def _content(path: Path, limit: int) -> bytes:
         raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def _document(data: bytes) -> Json:
+def _document(data: bytes) -> object:
+    """Return the file's content if all of it is one JSON value, and otherwise None."""
     with suppress(ValueError):
-        return as_object(loads(data))
+        return loads(data)
     if _archive.FORMAT.encode() in data[:100]:
         raise ValueError("it is cut off, or is not JSON")
-    return {}
+    return None
 
 
 def _records(path: Path, data: bytes) -> tuple[list[Json], list[str]]:
@@ -81,8 +85,17 @@ def _convert(path: Path, records: list[Json]) -> Bundle:
                 bundle.blobs[digest] = blob
         return bundle
     if first.get("type") in _Q_CODE_RECORDS or _q_code.message_in(first):
+        if foreign := _q_code.find_foreign(records):
+            raise InvalidInput(
+                f"{path} cannot be imported whole, since it has {foreign}. Nothing was imported. "
+                "Give a session of qi, pi or q-code, or a JSON or JSONL export."
+            )
         return _q_code.convert(records, _meta(path), path.stem)
-    raise InvalidInput(
+    raise _not_a_session(path)
+
+
+def _not_a_session(path: Path) -> InvalidInput:
+    return InvalidInput(
         f"{path} is not a session of qi, pi or q-code, nor a JSON or JSONL export in UTF-8. "
         "Markdown and HTML exports are for reading only."
     )

@@ -7,11 +7,20 @@ from qi_core._entries import OURS
 from qi_core._json import Json, as_object, as_objects, as_text
 from qi_core._messages import Reply
 from qi_core._sessions._bundle import Bundle
-from qi_core._sessions._foreign import Builder, kept, text_of, tokens
+from qi_core._sessions._foreign import Builder, image_in, kept, text_of, tokens
 
 _PROVIDER = "openai-compatible"
 """q-code records no provider: it sends everything to OPENAI_BASE_URL."""
 _COUNTS = ("inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens")
+_RECORDS = ("session_meta", "cache_mode", "usage", "usage_v2", "tool_event", "compaction")
+_FIELDS = ("role", "content", "id", "timestamp", "providerOptions")
+_PARTS = {
+    "system": ("text",),
+    "user": ("text", "image"),
+    "assistant": ("text", "reasoning", "tool-call"),
+    "tool": ("tool-result",),
+}
+"""The types of the parts of a message that `convert` reads, for each role."""
 
 
 def message_in(record: Json) -> Json | None:
@@ -19,6 +28,46 @@ def message_in(record: Json) -> Json | None:
     message = as_object(record.get("message")) if record.get("type") == "message" else record
     is_message = message.get("role") in ("system", "user", "assistant", "tool")
     return message if is_message and "content" in message and "type" not in message else None
+
+
+def find_foreign(records: Sequence[Json]) -> str | None:
+    """Describe the first thing that `convert` would leave out of the conversation, if any.
+
+    The files of other programs start as q-code's do: Codex's with a `session_meta`, and lists of
+    OpenAI's or Anthropic's messages with a bare message.
+    """
+    # q-code itself skips the records that it does not know, so its own files may have some.
+    is_q_code = any(
+        record.get("type") == "session_meta" and "sessionId" in record for record in records
+    )
+    for record in records:
+        kind = record.get("type")
+        if kind == "session_meta" and "payload" in record:
+            return "the records of a Codex transcript"
+        if message := message_in(record):
+            if foreign := _foreign_in(message):
+                return foreign
+        elif kind == "message" or "role" in record:
+            role = as_object(record.get("message", record)).get("role")
+            return f"a message with the role {role!r:.40} in an unknown form"
+        elif kind not in _RECORDS and not is_q_code:
+            return f"a record of the unknown type {kind!r:.40}"
+    return None
+
+
+def _foreign_in(message: Json) -> str | None:
+    role, content = message["role"], message["content"]
+    for field, value in message.items():
+        if value and field not in _FIELDS:
+            return f"a message with the unknown field {field!r:.40}"
+    if not isinstance(content, list):
+        return "a tool's result that names no call" if role == "tool" else None
+    for part in content:
+        if (kind := as_object(part).get("type")) not in _PARTS[role]:
+            return f"a message with a part of the unknown type {kind!r:.40}"
+        if kind == "image" and not image_in(part):
+            return "an image that is a link, or is in an unknown form"
+    return None
 
 
 def convert(records: Sequence[Json], meta: Json, file_stem: str) -> Bundle:

@@ -120,6 +120,8 @@ class Folder:
         """Return a session's header and summary, unless its file has changed since."""
         try:
             with open(f"{self._index}/{id}.json", "rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_size > self._line_limit:
+                    return None
                 then, header, summary = loads(file.read())
             return (header, summary) if tuple(then) == stamp else None
         except (OSError, ValueError, TypeError):

@@ -36,6 +36,7 @@ from qi_core.errors import LimitExceeded, StoreError
 from qi_core.stores import _bulk, _refusals, _session_file
 from qi_core.stores._closing import Closing
 from qi_core.stores._folder import LINE_BYTES, Folder, unreadable
+from qi_core.stores._forks import ForkAware, watch_forks
 from qi_core.stores._session_file import Stamp, State
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ T = TypeVar("T")
 _REMEMBERED = 10_000
 
 
-class JsonlStore(Closing):
+class JsonlStore(Closing, ForkAware):
     """A `SessionStore` on a folder of JSON Lines files, which only their owner can read.
 
     It is safe across processes on one machine. An entry of more than `max_line_bytes` is
@@ -51,14 +52,18 @@ class JsonlStore(Closing):
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, max_line_bytes: int = LINE_BYTES) -> None:
-        self._place = _disk.local_path(folder).absolute()
-        self._folder = Folder(self._place, max_line_bytes)
+        self._folder = Folder(_disk.local_path(folder).absolute(), max_line_bytes)
         self._limit = max_line_bytes
         self._states: dict[str, State] = {}
         self._leases: dict[str, _disk.Lock] = {}
         """The sessions leased here, each with its write lock."""
         self._unsynced: dict[str, Mapping[str, Any]] = {}
         """The latest summary of each leased session that has appends not yet synced."""
+        watch_forks(self)
+
+    def _after_fork(self, *, in_child: bool) -> None:
+        if in_child:
+            self._leases, self._unsynced = {}, {}
 
     def __repr__(self) -> str:
         return f"JsonlStore({str(self._folder.path)!r})"
@@ -247,7 +252,7 @@ class JsonlStore(Closing):
             with self._write_lock(id):
                 self._sync(id)
 
-        self._leases[id] = self._write_lock(id)
+        self._leases[id] = write_lock = self._write_lock(id)
         try:
             yield
         finally:
@@ -255,7 +260,8 @@ class JsonlStore(Closing):
                 if id in self._unsynced:
                     await self._in_thread(sync)
             finally:
-                self._leases.pop(id).close()
+                self._leases.pop(id, None)
+                write_lock.close()
                 lease.remove()
                 lease.close()
 

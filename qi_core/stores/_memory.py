@@ -12,6 +12,7 @@ from qi_core._json import dumps, loads
 from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
 from qi_core.stores import _bulk, _refusals
 from qi_core.stores._closing import Closing
+from qi_core.stores._forks import ForkAware, watch_forks
 
 _FEW_SESSIONS = 500
 
@@ -25,7 +26,7 @@ class _Record:
     updated: datetime
 
 
-class MemoryStore(Closing):
+class MemoryStore(Closing, ForkAware):
     """A `SessionStore` in memory. It writes nothing to disk."""
 
     def __init__(self) -> None:
@@ -33,6 +34,11 @@ class MemoryStore(Closing):
         self._blobs: dict[str, dict[str, bytes]] = {}
         self._leased: set[str] = set()
         self._lock = threading.Lock()
+        watch_forks(self)
+
+    def _after_fork(self, *, in_child: bool) -> None:
+        if in_child:
+            self._leased, self._lock = set(), threading.Lock()
 
     def _record(self, id: str) -> _Record:
         if check_id(id) not in self._records:
@@ -114,7 +120,7 @@ class MemoryStore(Closing):
         try:
             yield
         finally:
-            self._leased.remove(id)
+            self._leased.discard(id)
 
     async def confirm_lease(self, id: str) -> None:
         """Do nothing, since a lease lasts as long as its holder."""

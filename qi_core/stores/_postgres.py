@@ -16,6 +16,7 @@ from qi_core._tasks import uninterrupted
 from qi_core.errors import ConfigError, Conflict, StoreError
 from qi_core.stores import _bulk, _refusals, _sql
 from qi_core.stores._closing import Closing
+from qi_core.stores._forks import ForkAware, watch_forks
 
 if TYPE_CHECKING:
     from psycopg_pool import AsyncConnectionPool
@@ -130,7 +131,7 @@ class _Moment(NamedTuple):
         return max(time.monotonic() - self.monotonic, time.time() - self.wall)
 
 
-class PostgresStore(Closing):
+class PostgresStore(Closing, ForkAware):
     """A `SessionStore` in PostgreSQL. It needs the extra `postgres`.
 
     At its first write it makes its `qi_` tables, in the first schema of the search path.
@@ -170,6 +171,11 @@ class PostgresStore(Closing):
         """When each of those leases was last taken or renewed."""
         self._unflushed: set[str] = set()
         """Those of them that have a commit for which the server did not wait for its disk."""
+        watch_forks(self)
+
+    def _after_fork(self, *, in_child: bool) -> None:
+        if in_child:
+            self._tokens, self._renewed, self._unflushed = {}, {}, set()
 
     def __repr__(self) -> str:
         return f"<PostgresStore on {self._db.name}, namespace {self._namespace!r}>"
@@ -291,10 +297,10 @@ class PostgresStore(Closing):
             yield
         finally:
             try:
-                if renewing:
+                if renewing and self._tokens.get(id) == token:  # else this is a forked child
                     await uninterrupted(self._free(id, token, renewing))
             finally:
-                del self._tokens[id]
+                self._tokens.pop(id, None)
                 self._renewed.pop(id, None)
                 self._unflushed.discard(id)
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -25,6 +25,8 @@ from qi_core._tree import Tree, linked_data
 from qi_core.errors import StoreError
 
 _BLOCK_BYTES = 65_536
+_NAMED_DAMAGE = 1000
+"""Damaged lines past this many are only counted, since a message is larger than a short line."""
 _NAME = re.compile(rf"\d{{8}}T\d{{6}}_({SESSION_ID.pattern})\.jsonl")
 _ID_AT = len("20260101T000000_")
 
@@ -81,11 +83,27 @@ class State:
             return False
 
 
-def _blocks(file: BinaryIO, size: int, hint: int = _BLOCK_BYTES) -> Iterator[bytes]:
-    """Yield the first `size` bytes, cut between lines: what came since is not ours to count."""
-    while size > 0 and (block := file.read(hint) + file.readline()):
-        yield block[:size]
-        size -= len(block)
+def _blocks(file: BinaryIO, size: int, limit: int, hint: int) -> Iterator[bytes]:
+    """Yield the first `size` bytes, cut between lines: what came since is not ours to count.
+
+    Of a line that is past the limit, only enough is kept to show that it is.
+    """
+    while (left := size - file.tell()) > 0 and (block := file.read(min(hint, left))):
+        if not block.endswith(b"\n"):
+            block += file.readline(min(limit + 1, left - len(block)))
+        if not block.endswith(b"\n"):
+            for part in _rest_of_line(file, size):
+                if part.endswith(b"\n"):
+                    block += b"\n"
+        yield block
+
+
+def _rest_of_line(file: BinaryIO, size: int) -> Iterator[bytes]:
+    """Yield in small parts what is left of the current line, within the first `size` bytes."""
+    while part := file.readline(min(_BLOCK_BYTES, size - file.tell())):
+        yield part
+        if part.endswith(b"\n"):
+            return
 
 
 def parse(line: bytes, limit: int) -> Json | str | None:
@@ -139,9 +157,10 @@ def _scan(
     status = os.fstat(file.fileno())  # not of the path, which a rewrite may have replaced by now
     entries: list[Json] = []
     damage: list[str] = []
+    unnamed = 0
     header: Json | None = None
     block, count, revision, spoken = b"\n", 0, 0, False
-    for block in _blocks(file, status.st_size, 1 if header_only else _BLOCK_BYTES):
+    for block in _blocks(file, status.st_size, limit, 1 if header_only else _BLOCK_BYTES):
         records: Sequence[Json | str | None]
         if objects := _objects(block, limit):
             records = objects
@@ -153,6 +172,8 @@ def _scan(
                 for number, record in enumerate(records, count + 1)
                 if isinstance(record, str)
             )
+            unnamed += len(damage[_NAMED_DAMAGE:])
+            del damage[_NAMED_DAMAGE:]
         count += len(records)
         if header is None and not revision and objects and objects[0].get("type") == "session":
             header = objects.pop(0)
@@ -161,6 +182,8 @@ def _scan(
         spoken = spoken or any(entry.get("type") == "message" for entry in objects)
         if header_only and (header or revision):
             break
+    if unnamed:
+        damage.append(f"{unnamed:,} more lines of {path.name} are kept, and skipped.")
     outdated = header is None or header.get("version", 1) == 1
     if header is None:
         damage.insert(0, f"{path.name} has lost its header, and with it the title.")
@@ -196,18 +219,29 @@ def _identify(path: Path, header: Json | None) -> Json:
 
 def rewrite(state: State, header: Json, limit: int) -> None:
     """Replace the header. Every other line stays as it is, but version 1 entries gain ids."""
-    with open(state.path, "rb") as file:
-        lines = [line for block in _blocks(file, state.stamp.size) for line in io.BytesIO(block)]
-    objects = [index for index, line in enumerate(lines) if isinstance(parse(line, limit), dict)]
-    lines = [line.removeprefix(codecs.BOM_UTF8) for line in lines]
-    if len(objects) > state.revision:
-        lines[objects.pop(0)] = b""
-    if state.outdated:
-        for index, entry in zip(objects, Tree(loads(lines[it]) for it in objects), strict=True):
-            if "id" not in entry or "parentId" not in entry:
-                lines[index] = dump_line(linked_data(entry))
     real = Path(os.path.realpath(state.path))
-    _disk.replace(real, [dump_line(header), *lines], mtime_ns=state.stamp.mtime_ns)
+    with open(state.path, "rb") as file:
+        lines = chain([dump_line(header)], _after_header(file, state, limit))
+        _disk.replace(real, lines, mtime_ns=state.stamp.mtime_ns)
+
+
+def _after_header(file: BinaryIO, state: State, limit: int) -> Iterator[bytes]:
+    """Yield all of a file but its header, holding no more than one line's limit at a time."""
+    entries = iter(Tree(scan(state.path, limit)[1] if state.outdated else ()))
+    size, is_first = state.stamp.size, True
+    while line := file.readline(min(limit + 1, size - file.tell())):
+        record = parse(line, limit) if is_first or state.outdated else None
+        if isinstance(record, dict):
+            is_header, is_first = is_first and record.get("type") == "session", False
+            if is_header:
+                continue
+            if state.outdated:
+                entry = next(entries)
+                if "id" not in entry or "parentId" not in entry:
+                    line = dump_line(linked_data(entry))
+        yield line.removeprefix(codecs.BOM_UTF8)
+        if not line.endswith(b"\n"):
+            yield from _rest_of_line(file, size)
 
 
 def append(state: State, lines: bytes, count: int) -> None:

@@ -17,6 +17,7 @@ from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_heade
 from qi_core.errors import ConfigError
 from qi_core.stores import _refusals, _sql
 from qi_core.stores._closing import Closing
+from qi_core.stores._forks import ForkAware, watch_forks
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -66,7 +67,7 @@ _MATCHING = """key IN (
     WHERE key IN (SELECT rowid FROM qi_search WHERE qi_search MATCH :sought))"""
 
 
-class SqliteStore(Closing):
+class SqliteStore(Closing, ForkAware):
     """A `SessionStore` in a SQLite file, which is safe across the processes of one machine.
 
     It makes the file, for its owner alone, or adds its `qi_` tables to one that exists, and puts
@@ -79,9 +80,13 @@ class SqliteStore(Closing):
         if os.fspath(path) in ("", ":memory:"):
             raise ConfigError("SqliteStore needs a file. Give a path, or use MemoryStore().")
         self._namespace = _sql.check_namespace(namespace)
-        self._place = Path(os.path.realpath(_disk.local_path(path)))
-        self._db = Database(self._place, MIGRATIONS)
+        self._db = Database(Path(os.path.realpath(_disk.local_path(path))), MIGRATIONS)
         self._leased: set[str] = set()
+        watch_forks(self)
+
+    def _after_fork(self, *, in_child: bool) -> None:
+        if in_child:
+            self._leased = set()
 
     def __repr__(self) -> str:
         return f"SqliteStore({str(self._db.path)!r}, namespace={self._namespace!r})"
@@ -92,7 +97,7 @@ class SqliteStore(Closing):
         return self._db.path
 
     async def aclose(self) -> None:
-        """Close the connections, as is needed before a fork. Another use opens them again."""
+        """Close the connections. Another use opens them again."""
         await self._db.aclose()
 
     async def create(
@@ -209,7 +214,7 @@ class SqliteStore(Closing):
             try:
                 await self._db.sync()
             finally:
-                self._leased.remove(id)
+                self._leased.discard(id)
                 lock.remove()
                 lock.close()
 

@@ -1,8 +1,8 @@
 """Reaching a SQLite file: threads, transactions, the schema, locks and errors."""
 
 import asyncio
-import os
 import sqlite3
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -15,34 +15,61 @@ from qi_core import _disk
 from qi_core._tasks import uninterrupted
 from qi_core.errors import ConfigError, StoreError, StoreUnavailable
 from qi_core.stores import _refusals, _sql
+from qi_core.stores._forks import ForkAware, watch_forks
 
 T = TypeVar("T")
 
+_FORK_WAIT_SECONDS = 1
+"""How long a fork waits for a transaction, which may itself be waiting for the forking thread."""
 
-class _Lane:
+
+class _Lane(ForkAware):
     """A connection, and the one thread that uses it.
 
     That is not a thread of the loop's own pool, which waiting for the write lock would use up.
+    SQLite's locks do not survive a fork, and a child that used or closed the connection could
+    damage the file. So it is closed before a fork, and each process opens its own afterwards.
     """
 
     def __init__(self) -> None:
         self.connection: sqlite3.Connection | None = None
-        self._thread, self._process = ThreadPoolExecutor(1, "qi sqlite"), os.getpid()
+        self._thread = ThreadPoolExecutor(1, "qi sqlite")
+        self._in_use = threading.Lock()
+        self._paused_by: int | None = None
+        """The thread that keeps the lane idle while it forks."""
+        self.forked_in_use = False
+        watch_forks(self)
 
     async def run(self, work: Callable[[], T]) -> T:
-        if self._process != os.getpid():  # the thread did not survive the fork
-            if self.connection is not None:  # and SQLite's locks did not, which risks the file
-                raise StoreError(
-                    "This SqliteStore was open when the process forked. "
-                    "Await its aclose() before the fork."
-                )
-            self._thread, self._process = ThreadPoolExecutor(1, "qi sqlite"), os.getpid()
-        return await uninterrupted(asyncio.wrap_future(self._thread.submit(work)))
+        def run() -> T:
+            with self._in_use:
+                return work()
+
+        return await uninterrupted(asyncio.wrap_future(self._thread.submit(run)))
+
+    @property
+    def is_open(self) -> bool:
+        return self.connection is not None and not self.forked_in_use
 
     def close(self) -> None:
-        if self.connection is not None:
+        if self.connection and self.is_open:
             self.connection.close()
             self.connection = None
+
+    def _before_fork(self) -> None:
+        if self._in_use.acquire(timeout=_FORK_WAIT_SECONDS):
+            self._paused_by = threading.get_ident()
+            self.close()
+
+    def _after_fork(self, *, in_child: bool) -> None:
+        was_paused = self._paused_by == threading.get_ident()
+        if in_child:
+            self.forked_in_use |= not was_paused and self._in_use.locked()
+            self._thread = ThreadPoolExecutor(1, "qi sqlite")
+            self._in_use, self._paused_by = threading.Lock(), None
+        elif was_paused:
+            self._paused_by = None
+            self._in_use.release()
 
 
 class Database:
@@ -87,7 +114,7 @@ class Database:
 
     async def aclose(self) -> None:
         for lane in (self._reader, self._writer):
-            if lane.connection is not None:
+            if lane.is_open:
                 await lane.run(lane.close)
 
     async def _transact(
@@ -105,6 +132,11 @@ class Database:
                 self._migrations_due(db)  # a later release may have been here meanwhile
                 return work(db)
 
+        if self._reader.forked_in_use or self._writer.forked_in_use:
+            raise StoreError(
+                "This SqliteStore was in a long transaction when the process forked, so the child "
+                "cannot use it. Fork while the store is idle, or start the child with spawn."
+            )
         with self._translating():
             return await lane.run(transact)
 

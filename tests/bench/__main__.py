@@ -16,6 +16,7 @@ import arena
 import interface
 import scale
 import sessions
+import syncs
 import turns
 import writes
 
@@ -24,6 +25,7 @@ SUITES = {
     **turns.ANTHROPIC_ROWS,
     "sessions": sessions,
     "appends": appends,
+    "syncs": syncs,
     "interface": interface,
     "scale": scale,
     "writes": writes,

@@ -198,9 +198,20 @@ class Actions:
                 closing.push_async_callback(store.aclose)
             await Sessions(store).list(limit=1)  # so that a bad store fails once, not for each
             ids, skipped = (ids, []) if ids else await self._all_ids(everywhere)
+            if not ids and not skipped:
+                await self._check_store_has_sessions()
             outcome = await self._each(ids, copy, "copied", "Copied {}.", damage=True)
         notices = [*skipped, *outcome.notices]
         return attrs.evolve(outcome, notices=notices, failed=outcome.failed or bool(skipped))
+
+    async def _check_store_has_sessions(self) -> None:
+        """A wrong folder, database or namespace must not pass for a finished backup."""
+        for trashed in (False, True):
+            if (await self._sessions.list(trashed=trashed, limit=1)).items:
+                return
+        raise SessionNotFound(
+            "The store to copy from has no sessions. Check its folder, or its URL and namespace."
+        )
 
     async def _all_ids(self, everywhere: bool) -> tuple[list[str], list[str]]:
         """Return the ids, oldest first so that their copies list alike, and what was skipped."""

@@ -27,11 +27,12 @@ def store_checks(
             called in others, so it cannot be a lambda.
         lease_seconds: How long a lease may outlast its holder. Make it short for the test.
     """
-    from qi_core.testing._store_kit import _contract, _processes
+    from qi_core.testing._store_kit import _contract, _optional, _processes
 
+    modules = [_contract, _optional, _processes] if processes else [_contract, _optional]
     return [
         _runnable(check, lease_seconds)
-        for module in ([_contract, _processes] if processes else [_contract])
+        for module in modules
         for name, check in vars(module).items()
         if name.startswith("check_") and inspect.iscoroutinefunction(check)
     ]

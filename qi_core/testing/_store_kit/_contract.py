@@ -108,6 +108,16 @@ async def check_append_at_the_wrong_revision(rig: Rig) -> None:
     require("A refused append leaves the summary", listing.summary, {})
 
 
+async def check_empty_append(rig: Rig) -> None:
+    """It stands in for `confirm_lease` on a store that has none, or under a wrapper."""
+    await rig.create("a", entry(0))
+    async with rig.store.lease("a"):
+        await rig.store.append("a", [], expect=1, summary={})
+        append = rig.store.append("a", [], expect=0, summary={})
+        await refused("An empty append with expect=0 to one entry", Conflict, append)
+    require("An empty append adds nothing", await rig.entries("a"), [entry(0)])
+
+
 async def check_one_of_competing_appends_wins(rig: Rig) -> None:
     async def append(store: SessionStore, number: int, mark: str) -> None:
         with suppress(Conflict):

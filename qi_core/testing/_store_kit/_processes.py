@@ -2,9 +2,12 @@
 
 import asyncio
 import itertools
+import math
 import multiprocessing
+import os
 import pickle
 import random
+import time
 import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
@@ -84,10 +87,13 @@ async def _hold(store: SessionStore, tell: Tell, _: int) -> None:
     async with store.lease("a"):
         digest = await store.put_blob("a", b"bytes")
         await store.append("a", [entry(0)], expect=0, summary={})
-        tell(digest)
-        while True:
-            await asyncio.sleep(0.1)
-            tell(digest)  # which fails, and so ends this process, if the check's has gone
+        await _idle(tell, digest)
+
+
+async def _idle(tell: Tell, news: object) -> None:
+    while True:
+        tell(news)  # which fails, and so ends this process, if the check's has gone
+        await asyncio.sleep(0.1)
 
 
 async def check_killed_lease_holder(rig: Rig) -> None:
@@ -104,6 +110,60 @@ async def check_killed_lease_holder(rig: Rig) -> None:
     require("A blob survives a kill", await rig.store.get_blob("a", holder.heard[0]), b"bytes")
     async with rig.store.lease("a"):
         await rig.store.append("a", [entry(1)], expect=1, summary={})
+
+
+async def _hold_and_fork(store: SessionStore, tell: Tell, _: int) -> None:
+    """Fork a child that does nothing, as the worker of a process pool may, and outlives us."""
+    async with store.lease("a"):
+        if (child := os.fork()) == 0:
+            try:
+                while True:
+                    tell(None)  # which fails, and so ends this process, once the check is over
+                    time.sleep(0.1)
+            finally:
+                os._exit(0)
+        await _idle(tell, child)
+
+
+async def check_killed_holder_that_had_forked(rig: Rig) -> None:
+    if not hasattr(os, "fork"):
+        return
+    holder = _Child(rig, _hold_and_fork)
+    while None not in holder.heard:
+        await _until_heard(holder.listen() + 1, holder)
+    require("A fork does not free a lease", await is_leased(rig.store, "a"))
+    holder.kill()
+    await asyncio.sleep(1.1 * rig.lease_seconds + 0.1)
+    rule = "A holder's death frees its lease, though a child that it forked lives on"
+    require(rule, await is_leased(rig.store, "a"), False)
+
+
+async def _stall(store: SessionStore, tell: Tell, seconds: int) -> None:
+    async with store.lease("a"):
+        tell("stalling")
+        time.sleep(seconds)
+        try:
+            await store.confirm_lease("a")  # type: ignore[attr-defined]
+        except Conflict:
+            tell("refused")
+        else:
+            tell("confirmed")
+
+
+async def check_stalled_lease_holder(rig: Rig) -> None:
+    if not (rig.lease_seconds and hasattr(rig.store, "confirm_lease")):
+        return
+    await rig.create("a")
+    holder = _Child(rig, _stall, math.ceil(1.5 * rig.lease_seconds) + 1)
+    await _until_heard(1, holder)
+    await asyncio.sleep(1.1 * rig.lease_seconds)
+    with suppress(SessionBusy):  # a stalled holder may well keep its lease
+        async with rig.store.lease("a"):
+            if holder.listen() == 1:  # else it woke before we came, on a busy machine
+                await _until_heard(2, holder)
+                require(
+                    "confirm_lease raises Conflict after a takeover", holder.heard[1], "refused"
+                )
 
 
 async def _create_many(store: SessionStore, tell: Tell, number: int) -> None:
