@@ -202,7 +202,7 @@ async def test_decisions_compactions_interruptions_and_todos(serve, sessions):
         async with runtime.stream("Again", session=session):
             await until(lambda: len(model.requests) == 7)
     parts = ["in progress Pack", "Paused for a decision", "Call denied", "deploy denied"]
-    parts += ["Compaction of", "Turn 3 interrupted", "deploy invalid arguments", "interrupted"]
+    parts += ["Compaction of", "Turn 3 aborted", "deploy invalid arguments", "interrupted"]
     assert re.search(".*".join(parts), serve().words("/sessions/s"))
 
 
