@@ -16,8 +16,8 @@ from host import Host
 from support import results, use, wait_until, write
 
 from qi_core import Runtime, workspaces
-from qi_core.errors import WorkspaceError
-from qi_core.extensions import coding, rewind, rewind_files
+from qi_core.errors import InvalidInput, WorkspaceError
+from qi_core.extensions import coding, rewind, rewind_files, session_commands
 from qi_core.stores import MemoryStore
 from qi_core.testing import Call, Reply, ScriptedModel
 from qi_core.workspaces import LocalWorkspace
@@ -241,3 +241,16 @@ async def test_replace_file_waits_for_a_change_that_is_under_way(project):
         await workspace.write("f", old + b", edited")
     await export
     assert file.read_text() == "export"
+
+
+async def test_export_that_fails_partway_leaves_the_older_one(project):
+    file, host = write(project / "out.md", "the older export"), Host(project, session_commands)
+    await host.run("long " * 5000)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(InvalidInput, match="too large"):
+            await host.command("/sessions export --out out.md --force")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (file.read_text()[:50], os.listdir(project)) == ("the older export", ["out.md"])

@@ -16,6 +16,7 @@ from qi_core.errors import InvalidInput, QiError, SessionExists, SessionNotFound
 from qi_core.extensions._session_commands import _views
 from qi_core.extensions._session_commands._grammar import FORMATS
 from qi_core.stores import open_store
+from qi_core.workspaces import replace_file
 
 _OTHER_SUFFIXES = {"htm": "html", "markdown": "md"}
 
@@ -309,9 +310,7 @@ def _write(path: Path, text: str, source: Path | None, *, replace: bool) -> None
             raise InvalidInput(f"{path} is the session's own file. Export to another.")
         if not replace and path.is_file() and path.stat().st_size:
             raise InvalidInput(f"{path} exists. Choose another path, or add --force to replace it.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(text.encode())
+        replace_file(path, text.encode(), private=True)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise InvalidInput(f"Cannot write {path}: {cause}. Choose another path.") from None

@@ -1,7 +1,8 @@
 """A workspace that is one folder of another, and so keeps that one's sandbox and machine."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 from qi_core import Workspace
@@ -37,6 +38,12 @@ class Subfolder:
 
     async def write(self, path: str, data: bytes) -> None:
         await self._whole.write(await self._checked(path), data)
+
+    @asynccontextmanager
+    async def lock_file(self, path: str) -> AsyncIterator[None]:
+        lock_file = getattr(self._whole, "lock_file", nullcontext)
+        async with lock_file(await self._checked(path)):
+            yield
 
     async def remove(self, path: str) -> None:
         # What counts is where a link is, since what it leads to stays.
