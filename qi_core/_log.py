@@ -27,6 +27,7 @@ from qi_core.errors import (
     SessionNotFound,
     StoreError,
     StoreTooNew,
+    StoreUnavailable,
 )
 
 T = TypeVar("T")
@@ -377,11 +378,24 @@ class Log:
         if confirm_lease := getattr(self.store, "confirm_lease", None):
             await confirm_lease(self.id)
         elif self.stored:
-            # An append of nothing is refused as any other would be after a takeover.
             async with self._writing:
-                await uninterrupted(
-                    self.store.append(self.id, [], expect=len(self.tree), summary=self.summary())
-                )
+                await uninterrupted(self._probe_for_takeover())
+
+    async def _probe_for_takeover(self) -> None:
+        """Raise Conflict if the session has a new holder, using only a store's required methods."""
+        try:
+            # A store that checks leases on each append refuses this as soon as the lease has gone.
+            nothing = self.store.append(self.id, [], expect=len(self.tree), summary=self.summary())
+            await storing(nothing)
+        except (Conflict, StoreUnavailable):
+            raise
+        except StoreError:
+            pass  # not every store takes an empty batch, and the revision tells nearly as much
+        if (await peek(self.store, self.id)).revision != len(self.tree):
+            raise Conflict(
+                f"Session {self.id} was taken over by another run. "
+                "Run again to go on from what is stored."
+            )
 
     def check_not_trashed(self) -> None:
         """What is added to a session in the trash would be purged with it."""

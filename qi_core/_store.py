@@ -221,7 +221,7 @@ class LeaseCheckingStore(SessionStore, Protocol):
     """A store that can tell a holder whether its lease has been taken over.
 
     The runtime asks just before each tool call. On a store without this method, it appends an
-    empty batch instead, which is refused once the new holder has appended anything.
+    empty batch and reads the revision, which shows a takeover once the new holder has appended.
     """
 
     async def confirm_lease(self, id: str) -> None:

@@ -27,9 +27,8 @@ class Workspace(Protocol):
     `confinement` is a list of words for the restrictions that it enforces, such as `offline`. A
     turn records them, and resumes only in a workspace that has them all, or that the host names.
 
-    `lock_file(path)` returns an async context manager that keeps other
-    holders of that file waiting. Without it, changes are serialised only on this machine, among
-    the processes of one user.
+    `lock_file(path)` returns an async context manager that keeps other holders of that file
+    waiting. Without it, changes are serialised only among one user's processes on this machine.
     """
 
     @property

@@ -53,9 +53,21 @@ MOMENTS = [("before", True), ("before", False), ("after", False)]
 DELEGATE = Call("agent", {"prompt": "Act", "description": "act"})
 
 
+class FailsOnEmptyBatches(MemoryStore):
+    async def append(self, id, entries, **options):
+        await super().append(id, [entries[0], *entries[1:]], **options)
+
+
+async def test_tools_run_on_a_store_that_takes_no_empty_batch():
+    tools, store = [tool(lambda: "acted", name="act")], Wrapped(FailsOnEmptyBatches())
+    runtime = Runtime(model=ScriptedModel(Call("act"), "Done."), tools=tools, store=store)
+    assert results((await runtime.run("go")).session) == ["acted"]
+
+
+@pytest.mark.parametrize("inner", [MemoryStore, FailsOnEmptyBatches])
 @pytest.mark.parametrize(("moment", "read_only"), MOMENTS)
-async def test_new_holder_has_appended_to_a_store_of_nine_methods(moment, read_only):
-    store = Wrapped(MemoryStore())
+async def test_new_holder_has_appended_to_a_store_of_nine_methods(inner, moment, read_only):
+    store = Wrapped(inner())
     store.lease = lambda id: nullcontext()  # as a lease is once it has expired
 
     async def take_over():
