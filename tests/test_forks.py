@@ -89,3 +89,38 @@ close()
 """
     before, child, after = (int(line.split()[1]) for line in run(code, project))
     assert before == after != child
+
+
+def test_closing_in_a_child_ends_its_jobs_and_leaves_the_parents_work_alone(project):
+    code = """
+import asyncio, threading, time
+started = threading.Event()
+
+async def never(request):
+    started.set()
+    await asyncio.Event().wait()
+
+def start_job():
+    use("bash", command=f"echo $$ > {who}.new; mv {who}.new {who}; exec sleep 100", background=True)
+    while not os.path.exists(who):
+        time.sleep(0.01)
+
+def is_running(name):
+    with open(name) as file:
+        return os.system(f"kill -0 {int(file.read())} 2> /dev/null") == 0
+
+def child():
+    start_job()
+    close()
+    say(is_running("child"), is_running("parent"))
+
+runtime = Runtime(extensions=[coding()])
+start_job()
+turn = threading.Thread(target=lambda: runtime.run_sync("go", model=ScriptedModel(never)))
+turn.start()
+started.wait()
+in_child(child)
+close()
+say(is_running("parent"))
+"""
+    assert run(code, project) == ["child False True", "parent False"]

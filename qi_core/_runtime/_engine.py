@@ -88,8 +88,10 @@ class Engine:
             stack.push_async_callback(self._lifespans.leave)
             stack.push_async_callback(self.keepalive.stop)
             stack.push_async_callback(self.subagents.close)
-            if self._runs:
-                await uninterrupted(asyncio.gather(*(run._close() for run in self._runs)))
+            # A forked child also has its parent's runs, whose loop does not run here.
+            loop = asyncio.get_running_loop()
+            if runs := [run for run in self._runs if run._task.get_loop() is loop]:
+                await uninterrupted(asyncio.gather(*(run._close() for run in runs)))
 
     @asynccontextmanager
     async def running(

@@ -108,6 +108,9 @@ class Owner:
     async def close(self) -> None:
         """Interrupt them all, so that a resume can go on with them."""
         self._closed = True
+        # A forked child also has its parent's jobs, whose loop does not run here.
+        loop = asyncio.get_running_loop()
+        self._jobs = {job for job in self._jobs if job.task.get_loop() is loop}
         while jobs := [job for job in self._jobs if not job.task.done()]:
             for job in jobs:
                 job.halt(None)

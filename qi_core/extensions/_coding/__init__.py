@@ -27,7 +27,7 @@ class _Coding:
         self._prompt = prompt
         self._tools = tools
         self._jobs = jobs
-        self._sharing = Sharing(end=jobs.close)
+        self._sharing = Sharing(end=jobs.close, forget=jobs.forget)
 
     @hookimpl
     def qi_tools(self) -> Sequence[Tool]:

@@ -47,6 +47,12 @@ class Jobs:
             shutil.rmtree(self._spool, ignore_errors=True)
             self._spool = None
 
+    def forget(self) -> None:
+        """In a forked child, leave the running jobs and a temporary spool to the parent."""
+        self._tasks = set()
+        if self._temporary:
+            self._spool = None
+
     def new_folder(self) -> JobFolder:
         """Raises OSError."""
         self._spool = self._spool or Path(tempfile.mkdtemp(prefix="qi-jobs-"))
