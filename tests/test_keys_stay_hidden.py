@@ -268,3 +268,17 @@ async def test_users_own_command_is_masked_and_lacks_the_models_key(project, hom
     await running
     assert "unset\n[redacted]" in told(model.requests[0])
     assert KEY[:12] not in repr(view.mock_calls) + next(home.glob("sessions/*.jsonl")).read_text()
+
+
+@pytest.mark.parametrize("ends_with_qi", [True, False])
+async def test_output_of_a_job_is_masked_before_it_is_kept(
+    project, home, monkeypatch, ends_with_qi
+):
+    monkeypatch.setenv("MY_TOKEN", KEY)
+    command = "echo $MY_TOKEN; echo NEW_KEY=k$RANDOM-9fQ2x > .env; cat .env; printf end"
+    calls = bash(command, background=True), Call("job_status", {"id": 1, "wait": 60})
+    settings = {"shell": {"killBackgroundOnExit": ends_with_qi}}
+    _, status = await outputs(project, *calls, settings=settings)
+    [output] = home.glob("jobs/*/output")
+    assert output.read_text() == "[redacted]\nNEW_KEY=[redacted]\nend"
+    assert status.endswith(NOTE)

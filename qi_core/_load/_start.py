@@ -197,6 +197,7 @@ class Start:
             any_cwd=given.allow_absolute_cwd,
             folder=self.config.user_folder / "jobs",
             keep_jobs=not given.kill_background_on_exit,
+            masker=self.config.masker,
         )
 
     def shell_program(self) -> str | None:

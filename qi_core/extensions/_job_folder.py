@@ -6,15 +6,18 @@ Its runner holds `lock`, fills `output`, looks out for `stop`, and writes `end` 
 import asyncio
 import json
 import os
+import pickle
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qi_core import ToolError, Workspace
+from qi_core import Masker, ToolError, Workspace
 from qi_core.errors import WorkspaceError
+from qi_core.extensions._masked_output import MaskedOutput
 from qi_core.workspaces import LocalWorkspace
 
 _POLL_SECONDS = 0.1
@@ -93,11 +96,11 @@ class JobFolder:
     def stop(self) -> None:
         (self.path / "stop").touch()
 
-    async def run(self, workspace: Workspace, order: Order) -> None:
+    async def run(self, workspace: Workspace, order: Order, mask: Callable[[str], str]) -> None:
         """Run the job to its end. The caller holds the lock."""
         try:
             async with asyncio.timeout(order.seconds):
-                code = await self._until_stopped(workspace, order)
+                code = await self._until_stopped(workspace, order, mask)
         except asyncio.CancelledError:
             self.finish("killed", why="the program that started it ended")
             raise
@@ -110,12 +113,16 @@ class JobFolder:
         else:
             self.exited(code)
 
-    async def _until_stopped(self, workspace: Workspace, order: Order) -> int | None:
+    async def _until_stopped(
+        self, workspace: Workspace, order: Order, mask: Callable[[str], str]
+    ) -> int | None:
         with open(self.output, "ab", buffering=0) as file:
+            output, size = MaskedOutput(mask, live=file.write), 0
 
             def keep(data: bytes) -> None:
-                file.write(data)
-                if file.tell() > order.output_bytes:
+                nonlocal size
+                output.add(data)
+                if (size := size + len(data)) > order.output_bytes:
                     raise Flood
 
             stdin = order.stdin.encode()
@@ -126,20 +133,22 @@ class JobFolder:
                 while not task.done() and self.path.exists() and not (self.path / "stop").exists():
                     await asyncio.wait([task], timeout=_POLL_SECONDS)
             finally:
-                if task.cancel():
-                    await asyncio.wait([task])
+                with closing(output):
+                    if task.cancel():
+                        await asyncio.wait([task])
             return None if task.cancelled() else task.result()
 
-    async def run_detached(self, workspace: LocalWorkspace, order: Order) -> None:
+    async def run_detached(self, workspace: LocalWorkspace, order: Order, masker: Masker) -> None:
         """Start a process that runs the job, and outlives this one."""
         path = [os.path.abspath(it) for it in sys.path]
         given, said = {"path": path, "folder": str(self.path), "order": order}, bytearray()
+        given["masker"] = pickle.dumps(masker).hex()  # on standard input, so in no file or `ps`
         command = [sys.executable, "-I", "-c", _DETACH]
         if await workspace.run(command, output=said.extend, input=json.dumps(given).encode()):
             raise ToolError(f"The job could not be started: {said[-500:].decode(errors='replace')}")
 
 
-def detach(folder: str, order: list[Any]) -> None:
+def detach(folder: str, order: list[Any], masker: str) -> None:
     """Return once a child has left this session and taken the job's lock. It then runs the job."""
     ready, tell = os.pipe()
     if os.fork():
@@ -150,7 +159,7 @@ def detach(folder: str, order: list[Any]) -> None:
 
     async def run() -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, job.stop)
-        await job.run(workspace, Order(*order))
+        await job.run(workspace, Order(*order), pickle.loads(bytes.fromhex(masker)).mask)
 
     with job.lock(), open(os.devnull, "r+b") as nothing:
         for descriptor in range(3):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 
-from qi_core import Context, Tool, hookimpl
+from qi_core import Context, Masker, Tool, hookimpl
 from qi_core.commands import Command
 from qi_core.errors import ConfigError
 from qi_core.extensions._coding._clarify import clarify
@@ -80,7 +80,7 @@ def coding(
     """
     if not isinstance(shell := shell or Shell(), Shell):
         raise ConfigError('shell= takes a Shell, such as Shell(program="zsh").')
-    jobs = Jobs(shell.folder, shell.keep_jobs)
+    jobs = Jobs(shell.folder, shell.keep_jobs, shell.masker or Masker())
     every = [read, ls, find, grep, write, edit, shell_tool(shell, jobs), clarify]
     known = [it.name for it in every]
     names = known if tools is None else names_in("tools", tools)

@@ -33,10 +33,11 @@ Job = dict[str, Any]
 class Jobs:
     """Starts jobs in folders under `spool`, or under a temporary one, and finds them again."""
 
-    def __init__(self, spool: str | os.PathLike[str] | None, keep: bool) -> None:
+    def __init__(self, spool: str | os.PathLike[str] | None, keep: bool, masker: Masker) -> None:
         self._temporary = spool is None
         self._spool = None if spool is None else Path(spool).expanduser().absolute()
         self._keep = keep
+        self._masker = masker
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
@@ -87,12 +88,12 @@ class Jobs:
         keep = self._keep and not ctx.assignment  # the user's `/jobs` would not list a subagent's
         # Any other workspace has rules of its own, which a process apart would not follow.
         if keep and type(workspace) is LocalWorkspace and hasattr(os, "fork"):
-            await folder.run_detached(workspace, order)
+            await folder.run_detached(workspace, order, self._masker)
             ctx.notify(f"Job {id} can outlive this program. To end it: /jobs kill {id}")
         else:
             (lock := folder.lock()).acquire()
             self._tasks.add(
-                task := asyncio.create_task(folder.run(workspace, order), name="qi job")
+                task := asyncio.create_task(folder.run(workspace, order, ctx.mask), name="qi job")
             )
             task.add_done_callback(self._tasks.discard)
             task.add_done_callback(lambda _: lock.release())

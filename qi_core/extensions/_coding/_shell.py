@@ -12,7 +12,7 @@ import attrs
 from annotated_types import Gt
 from pydantic import Field
 
-from qi_core import Context, Tool, ToolError, ToolResult, tool
+from qi_core import Context, Masker, Tool, ToolError, ToolResult, tool
 from qi_core.errors import ConfigError
 from qi_core.extensions._coding._cautions import catastrophe
 from qi_core.extensions._coding._jobs import Jobs
@@ -62,6 +62,8 @@ class Shell:
     """Where the output of jobs stays for a week. By default, a temporary one that goes at close."""
     keep_jobs: bool = False
     """Whether jobs in a `LocalWorkspace` go on when the runtime closes. It needs a `folder`."""
+    masker: Masker | None = None
+    """Masks the output of the jobs that go on, which are out of reach of the runtime's plugins."""
 
     def __attrs_post_init__(self) -> None:
         if min(self.timeout, self.max_timeout, self.buffer_chars) <= 0:
