@@ -15,8 +15,9 @@ from contextlib import suppress
 from typing import Any
 
 from qi_cli import _output
-from qi_core import Context, Masker, QiError, events, hookimpl
+from qi_core import Context, QiError, events, hookimpl
 from qi_core.config import Config
+from qi_core.masking import Masker
 
 _MOST_REPORTS = 5
 _MOST_SUBAGENTS = 20

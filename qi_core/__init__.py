@@ -30,7 +30,6 @@ from qi_core._runtime._run import Result, Run
 from qi_core._runtime._runtime import Runtime
 from qi_core._runtime._sync_run import SyncRun
 from qi_core._runtime._window import Preview
-from qi_core._secrets import Masker
 from qi_core._session import Session
 from qi_core._sessions import Sessions
 from qi_core._sessions._info import SessionInfo
@@ -53,7 +52,6 @@ __all__ = [
     "Deny",
     "Entry",
     "Limits",
-    "Masker",
     "Page",
     "PendingCall",
     "Preview",

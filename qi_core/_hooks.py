@@ -221,11 +221,9 @@ class Hooks:
                 hook.owner.fail(error)
                 answers[hook] = []
             accepted += answers[hook]
-        if name == "qi_tools":
-            await self._review(accepted)
         return [(hook.plugin, item) for hook, items in answers.items() for item in items]
 
-    async def _review(self, tools: Sequence[Any]) -> None:
+    async def review_tools(self, tools: Sequence[Any]) -> None:
         """Let the plugins check their settings against the tools, before any is excluded."""
         self._tools = tuple(tools)
         for hook in self._hooks["qi_notices"]:

@@ -127,12 +127,14 @@ class Tool:
         finally:
             # After a timeout or an abort. A thread cannot be stopped, unless it has yet to begin.
             if not (outcome.cancel() or outcome.done()):
-                _abandoned[outcome] = _Abandoned(self._key(ctx()), self._may_overlap(bound))
+                _abandoned[outcome] = _Abandoned(
+                    self._key(ctx()), self._may_overlap(bound.arguments)
+                )
                 outcome.add_done_callback(_abandoned.pop)
 
     async def _wait_for_abandoned(self, bound: Bound, ctx: Context) -> None:
         """Wait for the session's earlier calls of this tool that this call may not overlap."""
-        key, may_overlap = self._key(ctx), self._may_overlap(bound)
+        key, may_overlap = self._key(ctx), self._may_overlap(bound.arguments)
         usual = ctx.limits.tool_timeout
         # The wait counts against the call's timeout, so it leaves half of that for the work.
         seconds = min(usual, usual if self.timeout is None else self.timeout) / 2
@@ -152,11 +154,11 @@ class Tool:
         nonce = ours(ctx.session._log.header).get("nonce")
         return os.getpid(), ctx.session.id, nonce, self.name
 
-    def _may_overlap(self, bound: Bound) -> bool:
+    def _may_overlap(self, arguments: Json) -> bool:
         try:
             concurrent = self.concurrent
-            return bool(concurrent(bound.arguments) if callable(concurrent) else concurrent)
-        except Exception:
+            return bool(concurrent(arguments) if callable(concurrent) else concurrent)
+        except Exception:  # the arguments may be still to be validated
             return False
 
 

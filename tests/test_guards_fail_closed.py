@@ -5,6 +5,7 @@ import shlex
 import sys
 
 import pytest
+from cast import Cast, agent, runtime_for
 from support import ROOT, loaded, offered, results, tool_entries, write
 
 from qi_core import Runtime, hookimpl, load_runtime, tool
@@ -216,3 +217,12 @@ def test_commands_find_and_turn_off_broken_plugins(qi, endpoint, home, configure
         assert qi(*shlex.split(stopped.stderr.decode().partition("with: qi ")[2])).returncode == 0
     assert json.loads(qi("config", "--get", "disabledPlugins").stdout) == ["titles", "one", "two"]
     assert qi("doctor", "--offline").returncode == 0
+
+
+@pytest.mark.parametrize("name", ["shell", "bahs", "Bash"])
+async def test_an_agent_file_withholds_a_tool_under_another_name_or_a_typo(project, tmp_path, name):
+    write(tmp_path / "agents/tidy.md", f"---\ndisallowedTools: {name}\n---\nTidies up.")
+    model = Cast(agent("work", subagent_type="tidy"), "done", work=["ok"])
+    async with runtime_for(model, project, types=[tmp_path / "agents"]) as runtime:
+        await runtime.run("go")
+    assert {"bash", "read"} & {*offered(model["work"][0])} == {"read"}

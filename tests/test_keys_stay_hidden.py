@@ -231,7 +231,7 @@ async def test_secrets_of_a_third_party_model_are_not_recorded(tmp_path):
 
 async def test_bare_runtime_masks_the_hosts_keys_and_the_models(project):
     write(project / "keys", f"{KEY} host-key-4321")
-    plugins = [extensions.coding(), extensions.masking(qi_core.Masker(["host-key-4321"]))]
+    plugins = [extensions.coding(), extensions.masking(qi_core.masking.Masker(["host-key-4321"]))]
     model = Wrapped(bash("cat keys"), "done")
     async with Runtime(model=model, cwd=project, extensions=plugins) as runtime:
         assert results((await runtime.run("go")).session) == [f"[redacted] [redacted]\n{NOTE}"]

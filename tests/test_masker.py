@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import pytest
 
-from qi_core import Masker
+from qi_core.masking import Masker
 
 BODY = textwrap.wrap(base64.b64encode(random.Random(1).randbytes(440)).decode(), 64)
 PEM = "\n".join(["-----BEGIN PRIVATE KEY-----", *BODY, "-----END PRIVATE KEY-----"])

@@ -10,7 +10,6 @@ from support import never, results, said, told
 from qi_core import (
     Budget,
     Context,
-    Masker,
     Prompt,
     Runtime,
     Sessions,
@@ -24,6 +23,7 @@ from qi_core.agents import Assignment
 from qi_core.chat import transcript
 from qi_core.errors import ConfigError, HookError, ModelError
 from qi_core.extensions import coding, masking
+from qi_core.masking import Masker
 from qi_core.models import ChatCompletions
 from qi_core.stores import JsonlStore, MemoryStore
 from qi_core.testing import Call, Reply, ScriptedModel

@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from qi_core._load._model_files import ProviderConfig, command_folders, read_keys
-from qi_core._secrets import is_placeholder, secrets_in
 from qi_core.config import Config
 from qi_core.errors import ConfigError
+from qi_core.masking._recognising import is_placeholder, secrets_in
 from qi_core.models._catalog import KEY_VARIABLES, RELAYED
 from qi_core.models._failures import check_key
 from qi_core.models._services import SERVICES

@@ -35,13 +35,13 @@ from qi_core._runtime._subagents._owner import Owner
 from qi_core._runtime._terms import Terms
 from qi_core._runtime._turn import Turn
 from qi_core._runtime._window import Preview, Window
-from qi_core._secrets import Masker
 from qi_core._session import Session
 from qi_core._tasks import uninterrupted
 from qi_core._tools import Tool, index_tools
 from qi_core._workspace import Workspace
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.events import PluginEvent, TurnStart
+from qi_core.masking import Masker
 
 
 class Engine:
@@ -203,6 +203,7 @@ class Engine:
         agent, own = self.agent, self._own_tools.values()
         provided = await agent.hooks.gather("qi_tools", index_tools, own)
         tools = index_tools([*(tool for _, tool in provided), *own])
+        await agent.hooks.review_tools([*tools.values()])
         agent.hooks.tool_sources = {it.name: by for by, it in provided if tools[it.name] is it}
         meant: dict[str, str] = {}
         if unknown := self.choice.named - tools.keys() - {RECALL, SEARCH}:

@@ -367,8 +367,8 @@ def _may_overlap(tool: Tool | None, call: RawCall) -> bool:
     if tool is None or not callable(tool.concurrent):
         return bool(tool and tool.concurrent)
     try:
-        return bool(tool.concurrent(parse_arguments(call.arguments)))
-    except Exception:  # on arguments that are still to be validated
+        return tool._may_overlap(parse_arguments(call.arguments))
+    except ValueError:
         return False
 
 

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from qi_core._secrets import Masker
 from qi_core.config import _trust
 from qi_core.config._files import parse_json, read_json, read_variables
 from qi_core.config._layers import (
@@ -24,6 +23,7 @@ from qi_core.config._layers import (
 )
 from qi_core.config._roots import Listed, Root
 from qi_core.errors import ConfigError
+from qi_core.masking import Masker
 
 _NOT_FROM_A_FILE = ("QI_AGENT_HOME", "QI_CONFIG_DIR", "QI_DEFAULT_PROJECT_TRUST", "QI_ENV_FILE")
 _SANDBOX = ("sandbox", "mode")

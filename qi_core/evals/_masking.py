@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from qi_core._json import clean
-from qi_core._secrets import Masker
 from qi_core.extensions._observing import Private
+from qi_core.masking import Masker
 
 Mask = Callable[[str], str]
 

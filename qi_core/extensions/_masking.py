@@ -6,9 +6,10 @@ from contextlib import suppress
 
 import attrs
 
-from qi_core import Attachment, Context, Deny, Masker, ToolCall, ToolResult, hookimpl
+from qi_core import Attachment, Context, Deny, ToolCall, ToolResult, hookimpl
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._observing import Private
+from qi_core.masking import Masker
 from qi_core.workspaces import SandboxWorkspace
 
 NOTE = f"(Keys are shown as {Masker.MARK} here. The original has the real ones.)"

@@ -83,6 +83,12 @@ def misspelt_tool(given: str, tools: Collection[str]) -> str | None:
     return meant and (meant if meant in tools else other_names[meant])
 
 
+def likely_meant(given: str) -> str | None:
+    """Return the built-in tool that a name stands for, or narrowly misses."""
+    called = (tool for tool in sorted(_BUILT_IN) if "*" not in given and is_called(tool, given))
+    return next(called, None) or misspelt_tool(given, sorted(_BUILT_IN))
+
+
 def near_miss(given: str, names: Collection[str]) -> str | None:
     """Return the name that is one slip of the finger away, or two if it is long."""
     for slips, shortest in ((1, 3), (2, 8)):

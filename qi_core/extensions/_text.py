@@ -5,7 +5,7 @@ import difflib
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from qi_core import Masker
+from qi_core.masking import Masker
 
 _IMAGE = re.compile(r"\.(png|jpe?g|gif|webp|bmp)$", re.I)
 _BLOCK_BYTES = 256_000

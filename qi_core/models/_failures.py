@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from qi_core._json import as_object, as_objects, as_text, loads
-from qi_core._secrets import Masker
 from qi_core.errors import (
     AuthenticationFailed,
     ConfigError,
@@ -14,6 +13,7 @@ from qi_core.errors import (
     ModelError,
     RateLimited,
 )
+from qi_core.masking import Masker
 
 _OVERFLOW = (
     r"context[ _-]?(length|window|size)|(prompt|input) (is )?too long|too many tokens"

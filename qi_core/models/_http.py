@@ -11,9 +11,9 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from qi_core._json import Json, dumps, loads
 from qi_core._limits import MB
-from qi_core._secrets import secrets_in
 from qi_core._tasks import call_off_loop, describe
 from qi_core.errors import ConfigError, ModelError
+from qi_core.masking._recognising import secrets_in
 from qi_core.models import _pool
 from qi_core.models._failures import check_key, explain, failure
 from qi_core.network import certificates, proxy_for

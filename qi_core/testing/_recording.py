@@ -10,7 +10,7 @@ from typing import Any
 
 from qi_core._json import Json, as_objects, as_text, dumps, loads
 from qi_core._messages import Request
-from qi_core._secrets import REDACTED, Masker
+from qi_core.masking import Masker
 
 FORMAT = {"format": "qi_core.recording", "version": 1}
 
@@ -112,9 +112,9 @@ def _blocks(request: Json) -> Iterator[str]:
 
 def same_line(recorded: str, now: str) -> bool:
     """Where a key was taken out, any text will do: a replay has no key to take out."""
-    if recorded == now or REDACTED not in recorded:
+    if recorded == now or Masker.MARK not in recorded:
         return recorded == now
-    return bool(re.fullmatch(".+".join(map(re.escape, recorded.split(REDACTED))), now))
+    return bool(re.fullmatch(".+".join(map(re.escape, recorded.split(Masker.MARK))), now))
 
 
 def difference(recorded: Sequence[str], now: Sequence[str]) -> str:

@@ -12,13 +12,14 @@ from qi_core._load._settings import EvalSettings
 from qi_core._load._start import Start
 from qi_core._load._subcommands._call import Call
 from qi_core._load._trusting import ignored
-from qi_core._secrets import REDACTED, Masker, names_secret
 from qi_core.commands import Outcome, Table
 from qi_core.config import Config, Layer
 from qi_core.config._files import editing, parse_json, read_json, within
 from qi_core.config._layers import Key, Scope, leaves, lookup, merged, misspelt, variable_for
 from qi_core.errors import ConfigError, InvalidInput, QiError
 from qi_core.extensions._parser import Parser
+from qi_core.masking import Masker
+from qi_core.masking._recognising import names_secret
 
 _NEW = "The new value"
 
@@ -97,7 +98,7 @@ def _masked(data: Json, config: Config) -> Json:
         if isinstance(value, list):
             return [hide(item, secret) for item in value]
         if isinstance(value, str):
-            return REDACTED if secret else own.mask(config.mask(value))
+            return Masker.MARK if secret else own.mask(config.mask(value))
         return value
 
     return dict(hide(data, False))

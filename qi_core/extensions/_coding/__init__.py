@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 
-from qi_core import Context, Masker, Tool, hookimpl
+from qi_core import Context, Tool, hookimpl
 from qi_core.commands import Command
 from qi_core.errors import ConfigError
 from qi_core.extensions._coding._clarify import clarify
@@ -14,6 +14,7 @@ from qi_core.extensions._coding._search import find, grep
 from qi_core.extensions._coding._shell import Shell, shell_tool
 from qi_core.extensions._options import names_in
 from qi_core.extensions._sharing import Sharing
+from qi_core.masking import Masker
 
 __all__ = ["Shell", "coding"]
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from annotated_types import Ge, MinLen
 
-from qi_core import Context, Masker, ToolError, ToolResult, tool
+from qi_core import Context, ToolError, ToolResult, tool
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding import _encodings
 from qi_core.extensions._coding._seen import Seen, knowledge_of, version_of, versions_of
@@ -24,6 +24,7 @@ from qi_core.extensions._text import (
     places,
     text_lines,
 )
+from qi_core.masking import Masker
 from qi_core.workspaces import locked_file
 
 _FOOTER_CHARS = 400

@@ -12,12 +12,13 @@ from typing import Annotated, Any
 
 from annotated_types import Ge, Le
 
-from qi_core import Context, Masker, Session, Tool, ToolError, tool
+from qi_core import Context, Session, Tool, ToolError, tool
 from qi_core.commands import Invocation, Outcome, Table
 from qi_core.errors import InvalidInput
 from qi_core.extensions._invocations import if_new
 from qi_core.extensions._job_folder import JobFolder, Order
 from qi_core.extensions._masking import NOTE
+from qi_core.masking import Masker
 from qi_core.workspaces import LocalWorkspace
 
 _JOB = "qi_core.job"

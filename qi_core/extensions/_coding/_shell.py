@@ -12,13 +12,14 @@ import attrs
 from annotated_types import Gt
 from pydantic import Field
 
-from qi_core import Context, Masker, Tool, ToolError, ToolResult, tool
+from qi_core import Context, Tool, ToolError, ToolResult, tool
 from qi_core.errors import ConfigError
 from qi_core.extensions._coding._cautions import catastrophe
 from qi_core.extensions._coding._jobs import Jobs
 from qi_core.extensions._coding._output import Output
 from qi_core.extensions._job_folder import Flood, Order
 from qi_core.extensions._text import encodable
+from qi_core.masking import Masker
 
 _NOT_FOUND = 127
 _POWERSHELL = ["-NoProfile", "-NonInteractive", "-Command"]

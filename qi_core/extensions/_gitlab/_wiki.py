@@ -9,10 +9,11 @@ from urllib.parse import quote, unquote, urlsplit
 
 import attrs
 
-from qi_core import Masker, ToolError, Workspace
+from qi_core import ToolError, Workspace
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions import _http
 from qi_core.extensions._git import Git, origin_of
+from qi_core.masking import Masker
 
 _API = "/api/v4"
 _RETRIES = 2

@@ -16,12 +16,13 @@ from urllib.parse import urljoin
 import pydantic
 from pydantic import Field
 
-from qi_core import Masker, ToolError
+from qi_core import ToolError
 from qi_core.config import Section
 from qi_core.errors import WorkspaceError
 from qi_core.extensions import _http
 from qi_core.extensions._git import Git, origin_of
 from qi_core.extensions._infra import Settings
+from qi_core.masking import Masker
 from qi_core.workspaces import LocalWorkspace
 
 _REDIRECTS = 5

@@ -10,11 +10,12 @@ from itertools import accumulate, count
 from pathlib import Path
 from typing import NamedTuple
 
-from qi_core import Masker, ToolError
+from qi_core import ToolError
 from qi_core.config import Root
 from qi_core.errors import ConfigError
 from qi_core.extensions._resources import Document
 from qi_core.extensions._text import hides_key, in_style_of
+from qi_core.masking import Masker
 from qi_core.workspaces import replace_file
 
 INDEX = "MEMORY.md"

@@ -10,7 +10,7 @@ import attrs
 from qi_core.agents import Assignment
 from qi_core.config import Root
 from qi_core.errors import ConfigError, InvalidInput
-from qi_core.extensions._names import tool_names
+from qi_core.extensions._names import likely_meant, tool_names
 from qi_core.extensions._resources import Document, model_in
 
 Isolation = Literal["none", "worktree"]
@@ -125,6 +125,11 @@ def read_type(root: Root, file: Path, notices: list[str]) -> AgentType:
     tools, excluded = document.items("tools"), document.items("disallowedTools") or []
     if any("(" in it for it in (*(tools or ()), *excluded)):
         notices.append(f"In {file}, the lists of tools count whole tools, not patterns.")
+    withheld = tool_names(excluded)
+    for given in [*withheld]:  # another agent's name, or a typo, must not leave the tool on offer
+        if (meant := likely_meant(given)) and meant not in withheld:
+            notices.append(f"In {file}, {given} in disallowedTools is taken to mean {meant}.")
+            withheld.append(meant)
     name, read_only = document.text("name") or file.stem, document.flag("readOnlyOnly", False)
     isolation = document.text("isolation") or "none"
     try:
@@ -135,7 +140,7 @@ def read_type(root: Root, file: Path, notices: list[str]) -> AgentType:
             model=model,
             steps=int(steps),
             tools=None if tools is None or "*" in tools else tool_names(tools),
-            exclude_tools=tool_names(excluded),
+            exclude_tools=withheld,
             read_only=read_only,
             isolation=isolation,  # type: ignore[arg-type]
         )

@@ -8,20 +8,18 @@ from itertools import pairwise
 from typing import ClassVar
 from urllib.parse import unquote
 
-from qi_core._secrets._env_files import EnvFiles
-from qi_core._secrets._index import KeyIndex, Span
-from qi_core._secrets._recognising import (
+from qi_core.masking._env_files import EnvFiles
+from qi_core.masking._index import KeyIndex, Span
+from qi_core.masking._recognising import (
     KEY_SHAPES,
     is_common_text,
     is_placeholder,
     named_secrets,
-    names_secret,
-    secrets_in,
 )
 
-__all__ = ["REDACTED", "Masker", "is_placeholder", "names_secret", "secrets_in"]
+__all__ = ["Masker"]
 
-REDACTED = "[redacted]"
+_MARK = "[redacted]"
 
 _URL_PASSWORDS = {":{}@": r"://[^:/@\s]*:([^/\s]+)@", "password={}": r"[?&]password=([^&]+)"}
 _QUERY_PARAMETER = re.compile(r"[?&]([\w-]+)=([^&\s]+)")
@@ -41,7 +39,7 @@ class Masker:
             OpenAI, Anthropic, GitHub, GitLab, AWS, Google or Slack.
     """
 
-    MARK: ClassVar[str] = REDACTED
+    MARK: ClassVar[str] = _MARK
     """What takes the place of a key, or of each line of one."""
 
     def __init__(self, keys: Iterable[str] = (), *, shapes: bool = False) -> None:
@@ -101,7 +99,7 @@ class Masker:
             spans += (match.span() for match in KEY_SHAPES.finditer(text))
         pieces, done = list[str](), 0
         for start, end in _merged(spans):
-            pieces += text[done:start], _LINE.sub(REDACTED, text[start:end])
+            pieces += text[done:start], _LINE.sub(_MARK, text[start:end])
             done = end
         text = "".join([*pieces, text[done:]]) if pieces else text
         for shown, hidden in self._in_context.copy().items():
@@ -141,7 +139,7 @@ class Masker:
                 yield from self._sift("password", password)
                 yield from self._sift("password", unquote(password))
                 if not password.startswith("${"):
-                    self._in_context[place.format(password)] = place.format(REDACTED)
+                    self._in_context[place.format(password)] = place.format(_MARK)
         for name, value in named_secrets(dict(_QUERY_PARAMETER.findall(url))):
             yield from self._sift(name, value)
 
@@ -151,7 +149,7 @@ class Masker:
             return
         if is_common_text(name, value):
             for start in (f"{name}=", f'{name}="', f"{name}='", f'"{name}": "'):
-                self._in_context[start + value] = start + REDACTED
+                self._in_context[start + value] = start + _MARK
         else:
             yield value
 
