@@ -5,7 +5,7 @@ import random
 import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import attrs
@@ -36,7 +36,7 @@ _FEW = 5000
 """Going through this many entries holds the event loop for a few milliseconds."""
 
 _RETAKE_SECONDS = 2
-"""Whoever takes a lease that is only being retaken has given it back by then."""
+"""Whoever takes a lease only for a decision, or to see if it is free, has left it by then."""
 
 
 async def storing(operation: Awaitable[T]) -> T:
@@ -53,8 +53,7 @@ class _Lease:
     """A store's lease on one session.
 
     On a store that has no `make_durable`, only leaving a lease makes appends survive a power cut.
-    The holder then leaves it and takes it again. Meanwhile it holds a second lease, the
-    placeholder, and whoever gets the session's lease in that moment sees this and gives it back.
+    The holder then leaves it and takes it again.
     """
 
     def __init__(self, store: SessionStore, id: str) -> None:
@@ -65,7 +64,7 @@ class _Lease:
         self._is_held = False
 
     async def take(self, patience: float) -> None:
-        await _retry_while_busy(self._take_unless_being_retaken, patience)
+        await _retry_while_busy(self._enter, patience)
         self._is_held = True
 
     async def leave(self) -> None:
@@ -79,9 +78,8 @@ class _Lease:
             if not self._is_held:
                 return
             try:
-                async with self._placeholder():
-                    await self._entered.aclose()
-                    await _retry_while_busy(self._enter, _RETAKE_SECONDS)
+                await self._entered.aclose()
+                await _retry_while_busy(self._enter, _RETAKE_SECONDS)
             except SessionBusy:
                 raise Conflict(
                     f"Session {self._id} was taken over by another run. "
@@ -90,24 +88,6 @@ class _Lease:
 
     async def _enter(self) -> None:
         await self._entered.enter_async_context(self._store.lease(self._id))
-
-    async def _take_unless_being_retaken(self) -> None:
-        await self._enter()
-        if hasattr(self._store, "make_durable"):
-            return
-        try:
-            async with self._placeholder():
-                pass
-        except BaseException as error:
-            await uninterrupted(self._entered.aclose())
-            if isinstance(error, SessionBusy):
-                raise SessionBusy(
-                    f"Session {self._id} is in use by another run. Wait for it to end."
-                ) from None
-            raise
-
-    def _placeholder(self) -> AbstractAsyncContextManager[object]:
-        return self._store.lease(_entries.owned_id(self._id, "placeholder"))
 
 
 async def _retry_while_busy(take: Callable[[], Awaitable[None]], seconds: float) -> None:
@@ -175,6 +155,8 @@ class Log:
         """Whether `store` was made just to reach a file, and so is no place for other sessions."""
         self.children: dict[str, Log] = _Children(self)
         """The logs of its subagents, as far as `follow` has read them."""
+        self.handed_back: set[str] = set()
+        """The ids of queued messages that the host has taken back, until an entry says so."""
         self.held = False
         self.failure: StoreError | None = None
         """What every append raises until the next `hold`."""
@@ -368,6 +350,7 @@ class Log:
         async with self._writing:
             try:
                 await self._lease.retake()
+                await self._check_revision()  # another run may have come and gone
             except StoreError as error:  # the lease may be gone, so nothing more may be appended
                 self.failure = error
                 raise
@@ -391,6 +374,9 @@ class Log:
             raise
         except StoreError:
             pass  # not every store takes an empty batch, and the revision tells nearly as much
+        await self._check_revision()
+
+    async def _check_revision(self) -> None:
         if (await peek(self.store, self.id)).revision != len(self.tree):
             raise Conflict(
                 f"Session {self.id} was taken over by another run. "
@@ -410,11 +396,11 @@ class Log:
         """
         await uninterrupted(self._append(drafts))
 
-    async def branch_off(self, parent: str | None, draft: Json) -> None:
-        """Store an entry under another than the current one, and move there if that works."""
+    async def branch_off(self, parent: str | None, *drafts: Json) -> None:
+        """Store entries under another than the current one, and move there if that works."""
         before, self.current, self._tally = self.current, parent, None
         try:
-            await self.append(draft)
+            await self.append(*drafts)
         except QiError:
             self.current, self._tally = before, None
             raise

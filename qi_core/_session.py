@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qi_core._entries import PAUSED, given_title, plugin_entry
-from qi_core._json import Json, as_objects, as_text
+from qi_core._json import as_objects, as_text
 from qi_core._log import Log
 from qi_core._messages import ThinkingLevel, Usage
 from qi_core._pending import PendingCall, decision_on, find_pending
@@ -20,9 +20,6 @@ from qi_core._tree import Entry
 HOST = "host"
 SOURCE = ContextVar("qi_core.source", default=HOST)
 """The plugin whose hook or tool is running, also in the threads and tasks that it starts."""
-
-HELD_BACK = ContextVar[Callable[[Log, Json], bool] | None]("qi_core.held_back", default=None)
-"""While hooks look at a follow-up, this takes the entries that must wait for its turn."""
 
 _DECIDE_SECONDS = 5
 
@@ -172,9 +169,7 @@ class Session:
             yield self._append
 
     async def _append(self, custom_type: str, data: Any, *, blobs: Sequence[bytes] = ()) -> None:
-        entry, hold_back = plugin_entry(custom_type, data, SOURCE.get(), blobs), HELD_BACK.get()
-        if blobs or not (hold_back and hold_back(self._log, entry)):
-            await self._log.append(entry)
+        await self._log.append(plugin_entry(custom_type, data, SOURCE.get(), blobs))
 
     def branch(self, entry_id: str | None = None) -> Sequence[Entry]:
         """Return the path from the root to an entry, by default the current one.

@@ -254,3 +254,23 @@ async def test_export_that_fails_partway_leaves_the_older_one(project):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (file.read_text()[:50], os.listdir(project)) == ("the older export", ["out.md"])
+
+
+async def test_two_files_of_one_folder_can_be_locked_together(project):
+    workspace = LocalWorkspace(project)
+    async with (
+        asyncio.timeout(20),
+        workspaces.locked_file(workspace, "a", limit=9),
+        workspaces.locked_file(workspace, "b", limit=9),
+    ):
+        await workspace.write("a", b"1")
+        await workspace.write("b", b"2")
+    assert [(project / name).read_text() for name in "ab"] == ["1", "2"]
+
+
+async def test_write_says_so_if_keeping_the_line_ends_undid_its_change(project):
+    (project / "run.sh").write_bytes(b"echo hi\r\n")
+    assert (
+        "Nothing changed"
+        in (await use(project, "write", path="run.sh", content="echo hi\n"))["seen"]
+    )

@@ -226,3 +226,11 @@ async def test_an_agent_file_withholds_a_tool_under_another_name_or_a_typo(proje
     async with runtime_for(model, project, types=[tmp_path / "agents"]) as runtime:
         await runtime.run("go")
     assert {"bash", "read"} & {*offered(model["work"][0])} == {"read"}
+
+
+async def test_a_rule_that_names_no_tool_gets_a_notice_and_cmd_points_to_command(project):
+    policy = permissions(deny=["launch_rockets(now)", "later_*", "zsh(rm)"])
+    [notice] = await Runtime(cwd=project, extensions=[coding(), policy]).notices()
+    assert "launch_rockets(now) names no tool" in notice
+    with pytest.raises(ConfigError, match="Did you mean command"):
+        await Runtime(extensions=[coding(), permissions(deny=["shell.cmd(rm)"])]).notices()

@@ -49,13 +49,13 @@ async def test_mark_is_not_stored_over_a_key(host, project, monkeypatch, encodin
     monkeypatch.setattr(WholeKeys, "mark", mark)
     (project / "f").write_bytes(before := f"é=1\nkey={KEY}\n".encode(encoding))
     options = {"path": "f", "encoding": encoding}
-    shown = await host.call("read", **options)
+    shown = (await host.call("read", **options)).partition("\n(Keys are shown")[0]
     assert shown == f"é=1\nkey={mark}"
     assert "over a key" in await host.call("write", **options, content=shown.replace("1", "2"))
     assert "over a key" in await host.call("edit", **options, old_text=KEY, new_text=mark)
     assert (project / "f").read_bytes() == before
-    await host.call("edit", **options, old_text="é=1", new_text=f"é={mark}")
-    assert (project / "f").read_bytes() == f"é={mark}\nkey={KEY}\n".encode(encoding)
+    await host.call("edit", **options, old_text="é=1", new_text="é=2")
+    assert (project / "f").read_bytes() == f"é=2\nkey={KEY}\n".encode(encoding)
 
 
 @pytest.mark.parametrize(("text", "encoding"), [(BLOCK, "utf-8"), (f"QUJ {KEY}", "utf-16")])

@@ -282,3 +282,41 @@ async def test_output_of_a_job_is_masked_before_it_is_kept(
     [output] = home.glob("jobs/*/output")
     assert output.read_text() == "[redacted]\nNEW_KEY=[redacted]\nend"
     assert status.endswith(NOTE)
+
+
+async def test_a_mark_that_was_shown_for_a_key_is_written_to_no_other_file(project):
+    write(project / ".env", f"PAY_KEY={KEY}\n")
+    write(project / "a.py", f'PAY = "{KEY}"\n')
+    literal = Call("write", {"path": "mark.py", "content": 'MARK = "[redacted]"'})
+    copy = Call("write", {"path": "b.py", "content": 'PAY = "[redacted]"'})
+    seen = await outputs(project, literal, Call("read", {"path": "a.py"}), copy)
+    assert "stands for a key" in seen[2]
+    assert [(project / name).exists() for name in ("mark.py", "b.py")] == [True, False]
+
+
+async def test_a_stale_write_is_refused_even_if_the_path_has_a_key_in_it(project, monkeypatch):
+    monkeypatch.setenv("PAY_KEY", KEY)
+    file = write(project / KEY / "m.py", "one\n")
+    path, save = f"{KEY}/m.py", bash(f"echo two >> {KEY}/m.py")
+    calls = Call("read", {"path": path}), save, Call("write", {"path": path, "content": "new"})
+    assert "has changed since" in (await outputs(project, *calls))[2]
+    assert file.read_text() == "one\ntwo\n"
+
+
+@pytest.mark.parametrize(
+    ("provider", "kept"),
+    [
+        ("groq", "HEROKU_API_KEY AWS_SECRET_ACCESS_KEY"),
+        ("heroku", "AWS_SECRET_ACCESS_KEY"),
+        ("bedrock", "HEROKU_API_KEY"),
+    ],
+)
+async def test_a_key_with_other_uses_is_withheld_only_for_the_models_provider(
+    project, monkeypatch, provider, kept
+):
+    for name in (names := ["HEROKU_API_KEY", "AWS_SECRET_ACCESS_KEY"]):
+        monkeypatch.setenv(name, f"{name}-{KEY}")
+    printed = bytearray()
+    async with load_runtime(cwd=project, model=f"{provider}/some-model") as runtime:
+        await runtime.workspace.run(["env"], output=printed.extend)
+    assert [name for name in names if f"{name}=" in printed.decode()] == kept.split()

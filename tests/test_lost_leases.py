@@ -11,7 +11,7 @@ from support import results
 from wrapping import Wrapped
 
 from qi_core import Runtime, Sessions, hookimpl, tool
-from qi_core.errors import Conflict, SessionBusy
+from qi_core.errors import Conflict
 from qi_core.extensions import subagents
 from qi_core.stores import MemoryStore, PostgresStore
 from qi_core.testing import Call, ScriptedModel
@@ -105,20 +105,33 @@ async def test_machine_that_slept_past_its_lease(dsn, monkeypatch):
         await run_and_lose(store, "before", take_over, Call("act"), read_only=True)
 
 
-async def test_session_stays_busy_while_its_lease_is_left_for_a_sync():
+async def test_a_run_that_comes_while_the_lease_is_left_for_a_sync_stops_the_tool():
     @asynccontextmanager
     async def lease(id):
         async with inner.lease(id):
             yield
-        if id == "s" and not model.requests[1:]:
-            rival = await Sessions(Wrapped(inner)).open("s")
-            with pytest.raises(SessionBusy):
-                await Runtime(model=ScriptedModel("Mine.")).run("me too", session=rival)
-            refused.set()
+        if not rival.requests:
+            await Runtime(model=rival).run("me too", session=await Sessions(inner).open("s"))
 
-    inner, refused = MemoryStore(), asyncio.Event()
-    store, model = Wrapped(inner), ScriptedModel(Call("act"), "Done.")
+    inner, rival, ran = MemoryStore(), ScriptedModel("Mine."), []
+    store = Wrapped(inner)
     store.lease = lease
-    runtime = Runtime(model=model, tools=[tool(lambda: "acted", name="act")], store=store)
-    result = await runtime.run("go", session=await runtime.sessions.new(id="s"))
-    assert (refused.is_set(), results(result.session)) == (True, ["acted"])
+    tools = [tool(lambda: ran.append(1), name="act")]
+    runtime = Runtime(model=ScriptedModel(Call("act")), tools=tools, store=store)
+    with pytest.raises(Conflict):
+        await runtime.run("go", session=await runtime.sessions.new(id="s"))
+    assert (len(rival.requests), ran) == (1, [])
+
+
+async def test_a_turn_holds_one_lease_at_a_time_on_a_store_with_a_pool():
+    @asynccontextmanager
+    async def lease(id):
+        assert not connection.locked(), "the pool is empty"
+        async with connection, inner.lease(id):
+            yield
+
+    inner, connection = MemoryStore(), asyncio.Lock()
+    store, tools = Wrapped(inner), [tool(lambda: "acted", name="act")]
+    store.lease = lease
+    runtime = Runtime(model=ScriptedModel(Call("act"), "Done."), tools=tools, store=store)
+    assert results((await runtime.run("go")).session) == ["acted"]

@@ -112,3 +112,45 @@ def test_masking_does_not_confirm_a_guess_at_what_follows_a_vendors_prefix():
     assert mask(key) == mask("sk-ant-api03-Hq7") == mask("sk-ant-api03-Xy1") == "[redacted]"
     for harmless in ("ant-api03-Hq7", 'key.startswith("sk-ant-api03-")'):
         assert mask(harmless) == harmless
+
+
+def test_values_that_are_identifiers_patterns_or_samples_leave_code_alone():
+    masker = knowing(
+        COOKIE_KEY="access_token",
+        DB_PASSWORD="shop_backend",
+        ENCRYPTION_KEY="0123456789abcdef" * 2,
+        SESSION_SECRET="0" * 32,
+        CACHE_URL="redis://:1@cache",
+        FIRST_PASSWORD="changethis",
+        GITHUB_TOKEN="ghp_" + "x" * 36,
+        GOOGLE_SECRET="your-google-client-secret",
+        SECRET_NAME_PREFIX="a8Fk20dKq91LmZx7",
+        TOKEN_LIMIT="100000",
+    )
+    code = f"""
+    from shop_backend import refresh_access_token, access_token  # shop_backend/m.py
+    HEX, NULL, IMAGE = "0123456789abcdef", "{"0" * 40}", "node:1@sha256"
+    changethis ghp_{"x" * 36} your-google-client-secret a8Fk20dKq91LmZx7 100000
+    """
+    assert masker.mask(code) == code
+    for shown in ("DB_PASSWORD=shop_backend", "shop_backend", "0123456789abcdef" * 2):
+        assert masker.mask(shown).removeprefix("DB_PASSWORD=") == "[redacted]"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "JWT_SECRET_PROD={}",
+        "STRIPE_KEY_LIVE={}",
+        "SECRETKEY={}",
+        "REMOTE=https://{}@example.com/app.git",
+        'DATABASE="Server=db;Password={};Pooling=true"',
+        "TLS_KEY=-----BEGIN PRIVATE KEY-----\n{}\n-----END PRIVATE KEY-----",
+    ],
+)
+def test_keys_are_found_under_other_names_inside_values_and_in_hidden_folders(project, line):
+    (project / ".devcontainer").mkdir()
+    (project / ".devcontainer/.env").write_text(line.format(key := "a8Fk20dKq91LmZx7Tb55"))
+    (masker := Masker()).watch(project)
+    masker.refresh()
+    assert masker.mask(key) == "[redacted]"

@@ -10,8 +10,9 @@ import pytest
 from support import contents, never, said, told, until
 
 from qi_core import Attachment, Budget, Prompt, Runtime, Sessions, Stop, hookimpl, tool
-from qi_core.errors import ConfigError
-from qi_core.extensions import coding, plan_mode
+from qi_core.errors import ConfigError, ModelError
+from qi_core.extensions import coding, masking, plan_mode
+from qi_core.masking import Masker
 from qi_core.stores import MemoryStore, open_store
 from qi_core.testing import Call, ScriptedModel
 
@@ -140,11 +141,11 @@ async def test_nothing_is_stored_before_the_hooks_and_they_see_each_message_once
         run.steer("forbidden")
         run.follow_up("card 4111 later")
         run.steer("card 4111")
-        session = await as_if_killed(run, 2)
+        session = await as_if_killed(run, 1)
     await Runtime(model=ScriptedModel("a1", "a2"), extensions=[plugin]).resume(session)
-    assert said(session) == ["go", "card ****", "a1", "card **** later", "a2"]
+    assert said(session) == ["go", "card ****", "a1"]
     stored = json.dumps([dict(entry) for entry in session.entries])
-    assert ("card 4111" in stored, "forbidden" in stored, len(plugin.seen)) == (False, False, 4)
+    assert ("card 4111" in stored, "forbidden" in stored, len(plugin.seen)) == (False, False, 3)
 
 
 async def test_what_was_handed_back_is_not_sent_later():
@@ -184,3 +185,55 @@ async def test_a_follow_up_changes_the_mode_only_when_its_turn_begins(project):
         await run.result()
     assert (project / "a.txt").read_text() == "a"
     assert run.session.state("qi_core.mode")["mode"] == "plan"
+
+
+async def test_a_guard_judges_each_follow_up_when_its_turn_begins():
+    class Quota:
+        @hookimpl
+        def qi_input(self, ctx):
+            return Stop("Two turns at most.") if ctx.session.usage().turns >= 2 else None
+
+    runtime = Runtime(model=ScriptedModel(*["a b c"] * 5), extensions=[Quota()])
+    async with runtime.stream("go") as run:
+        for number in range(4):
+            run.follow_up(f"more {number}")
+        assert ((await run.result()).status, run.session.usage().turns) == ("blocked", 2)
+
+
+async def test_the_built_in_hooks_wait_until_a_masked_message_is_sent():
+    async with busy(plan_mode(), masking(Masker(["k3y-0f-the-h0st"]))) as run:
+        run.steer("Make a plan first, do not change any code yet")
+        run.follow_up("use k3y-0f-the-h0st")
+        await until(lambda: len(queued(run.session)) == 2)
+        run.abort()
+    assert queued(run.session)[1]["text"] == "use [redacted]"
+    assert run.session.state("qi_core.mode") is None
+
+
+async def test_steering_outlasts_a_shutdown_that_nobody_reads_the_result_of():
+    async with busy() as run:
+        run.steer("Do not deploy")
+    session = await Sessions(run.session.store).open(run.session.id)
+    await Runtime(model=ScriptedModel("Understood.")).resume(session)
+    assert said(session)[-2:] == ["Do not deploy", "Understood."]
+
+
+@pytest.mark.parametrize("takes_it_back", [False, True])
+async def test_after_a_failure_steering_is_sent_unless_the_host_takes_it_back(takes_it_back):
+    async def fail(request):
+        await steered.wait()
+        return ModelError("down")
+
+    steered, runtime = asyncio.Event(), Runtime(model=ScriptedModel(fail, "a1", "a2"))
+    async with runtime.stream("go") as run:
+        while (await anext(run)).kind != "step_start":
+            pass
+        run.steer("careful")
+        steered.set()
+        with pytest.raises(ModelError):
+            await run.result()
+    assert not takes_it_back or run.abort() == ("careful",)
+    await runtime.resume(run.session)
+    session = await runtime.sessions.open(run.session.id)
+    await runtime.run("more", session=session)
+    assert said(session).count("careful") == (not takes_it_back)

@@ -9,6 +9,7 @@ from support import never, results, said, told
 
 from qi_core import (
     Budget,
+    Compaction,
     Context,
     Prompt,
     Runtime,
@@ -179,7 +180,7 @@ async def test_a_bare_runtime_masks_the_key_of_its_own_model(provider, project):
         ChatCompletions("small", base_url=provider.url, api_key=key) as model,
         Runtime(model=model, cwd=project, extensions=[coding()]) as runtime,
     ):
-        assert results((await runtime.run("go")).session) == ["ANYTHING=[redacted]"]
+        assert results((await runtime.run("go")).session) == [f"ANYTHING=[redacted]\n{Masker.NOTE}"]
 
 
 @pytest.mark.parametrize("name", ["private", "scripted"])
@@ -217,7 +218,36 @@ async def test_a_summary_takes_the_model_and_so_does_a_runtime_that_has_it():
     runtime = Runtime(model=ScriptedModel())
     session = (await runtime.run("go", model=private)).session
     assert await runtime.move_to(session, None, summarize=True, model=private) == "A summary."
+    with pytest.raises(ConfigError, match="Pass model= again"):
+        await runtime.run("what was said?", session=session)
     assert (await Runtime(model=private).run("go", session=session)).text == "again"
+
+
+async def test_neither_the_summary_model_nor_a_subagents_gets_a_private_conversation(project):
+    public = ScriptedModel(name="public")
+    private = Cast(background("work", model="test/public"), "ok", "Notes.", work=[Call("refund")])
+    options = {"resolve_model": lambda name: public, "compaction": Compaction(model=public)}
+    async with runtime_for("test/public", project, tools=[refund], **options) as runtime:
+        session = await approved(await runtime.run("go", model=private, wait_for_subagents=True))
+        [child] = await (helpers := runtime.subagents(session)).list()
+        await helpers.resume(child.id)
+        assert (await helpers.wait(child.id)).status == "paused"
+        assert await runtime.move_to(session, None, summarize=True, model=private) == "Notes."
+    assert public.requests == []
+
+
+async def test_a_paused_turn_keeps_its_named_model_where_later_turns_do_not():
+    usual, private = (
+        ScriptedModel("usual"),
+        ScriptedModel(Call("refund"), "private", name="private"),
+    )
+    resolve = {"test/scripted": usual, "test/private": private}.get
+    runtime = Runtime(
+        model="test/scripted", resolve_model=resolve, restore_model=False, tools=[refund]
+    )
+    session = await approved(await runtime.run("go", model="test/private"))
+    assert (await runtime.resume(session)).text == "private"
+    assert (await runtime.run("more", session=session)).text == "usual"
 
 
 async def test_the_name_of_an_object_does_not_lead_to_the_public_provider(provider):
@@ -286,7 +316,8 @@ async def test_a_subagent_does_not_go_on_without_the_context_either(project, sta
             await runtime.resume(session)
         if start is background:
             [child] = await (helpers := runtime.subagents(session)).list()
-            await helpers.resume(child.id)
+            with pytest.raises(ConfigError, match="context="):
+                await helpers.resume(child.id)
             assert (await helpers.wait(child.id)).status == "paused"
         assert (await runtime.resume(session, context="t1")).text == "done"
     assert "refunded for t1" in told(model["work"][-1])

@@ -105,7 +105,8 @@ def load_runtime(
         opened = store
 
     readable = _prompts.readable(config, start.sandboxed) if context_files else ()
-    env = providers.keys.environment_for_commands(values.shell.pass_env)
+    models = [default, providers.summary_name()]
+    env = providers.keys.environment_for_commands(values.shell.pass_env, models)
     workspace, stand_ins = _confinement.workspace(config, values, readable, opened, env)
     runtime = Runtime(
         model=default,

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import subprocess
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from qi_core._load._model_files import ProviderConfig, command_folders, read_keys
@@ -14,7 +14,6 @@ from qi_core.masking._recognising import is_placeholder, secrets_in
 from qi_core.models._catalog import KEY_VARIABLES, RELAYED
 from qi_core.models._failures import check_key
 from qi_core.models._services import SERVICES
-from qi_core.models._tables import litellm_providers
 
 _COMMAND_SECONDS = 30
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Za-z_]\w*)")
@@ -27,16 +26,19 @@ _MODEL_KEY_VARIABLES = {
     "CODEX_API_KEY",
     "QI_EVALS_JUDGE_API_KEY",
     "AWS_BEARER_TOKEN_BEDROCK",
+    "AZURE_API_KEY",
     "AZURE_OPENAI_API_KEY",
     "AZURE_AD_TOKEN",
 }
+_AWS_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
-def _holds_model_key(variable: str) -> bool:
-    if variable in _MODEL_KEY_VARIABLES:
-        return True
-    provider = variable.removesuffix("_API_KEY")
-    return provider != variable and provider.lower() in litellm_providers()
+def _holds_model_key(variable: str, in_use: Collection[str]) -> bool:
+    """A key such as Heroku's or AWS's has other uses, so it counts only for a provider in use."""
+    if variable in _AWS_KEY_VARIABLES:
+        return any(provider.startswith(("bedrock", "sagemaker")) for provider in in_use)
+    usual = (f"{provider.upper()}_API_KEY" for provider in in_use)
+    return variable in _MODEL_KEY_VARIABLES or variable in usual
 
 
 class Keys:
@@ -68,9 +70,16 @@ class Keys:
                 if value.startswith(("$$", "$!")):
                     self._learn(value[1:])
 
-    def environment_for_commands(self, passed_on: Collection[str]) -> dict[str, str]:
-        """Return this process's variables without the models' keys, but for those named."""
-        withheld = {name for name in os.environ if _holds_model_key(name)}
+    def environment_for_commands(
+        self, passed_on: Collection[str], models: Iterable[object]
+    ) -> dict[str, str]:
+        """Return this process's variables without the models' keys, but for those named.
+
+        `models` are those that the settings name, whose providers count beside the common ones.
+        """
+        named = (model.partition("/")[0] for model in models if isinstance(model, str))
+        in_use = {*named, *self._providers, *self.stored}
+        withheld = {name for name in os.environ if _holds_model_key(name, in_use)}
         keys = self._known | {os.environ[name].strip() for name in withheld}
         keys = {key for key in keys if not is_placeholder(key)}
         withheld |= {name for name, value in os.environ.items() if value.strip() in keys}

@@ -1,7 +1,7 @@
 """What the host tells a run while it goes on: an abort, steering and follow-ups.
 
-A queued message is stored as soon as the plugins have passed it, so that a kill does not lose it.
-A later entry says that it was sent or handed back. A run takes up the messages that have neither.
+A queued message is stored at once, so that a kill does not lose it. A later entry says that it was
+sent, or that the host has it back. A run takes up the stored messages that have no such entry.
 """
 
 import asyncio
@@ -32,7 +32,8 @@ class Queued:
     letter: str | None = None
     """Its id in the inbox, if it came from another process."""
     recovered: bool = False
-    """Whether an earlier run queued it, and was killed."""
+    """Whether an earlier run queued it, and neither sent it nor handed it back."""
+    needs_saving: bool = False
     screened: Screened | Stop | Exception | None = None
     """What came of showing it to the plugins, once that is done."""
     id: str = attrs.Factory(_entries.new_id)
@@ -63,19 +64,20 @@ class Controls:
         self.on_add: Callable[[], None] = lambda: None
         self._claimed: Queued | None = None
         self._window: Window | None = None
-        self._withdrawn: list[Queued] = []
+        self.hands_back_at_end = True
+        """Whether the host reads `Result.unsent`, and so has those messages when the run ends."""
         self._screening = asyncio.Lock()
         self._saver: asyncio.Task[None] | None = None
 
     async def attach(self, window: Window) -> None:
-        """Serve a turn. The run's first turn takes up what a killed run has left queued."""
+        """Serve a turn. The run's first turn takes up what an earlier run has left queued."""
         is_first, self._window = self._window is None, window
         log = window.ctx.session._log
         if not (is_first and (left := log.tally.in_force.queued)):
             return
         for entry in log.tree.branch(log.current):
             # A fork, or a move back in the tree, must not send a message for a second time.
-            if entry.id not in left or entry.get("session") != log.id:
+            if entry.id not in left - log.handed_back or entry.get("session") != log.id:
                 continue
             if not any(entry.id in unqueued_by(data) for data in log.tree.after(entry.id)):
                 prompt, screened = await _prompting.read_queued(log, entry._data)
@@ -92,6 +94,7 @@ class Controls:
     def add(self, message: Queued) -> None:
         if self.aborted or self.closed:
             raise InvalidInput("This run is over. Send the message as the prompt of another.")
+        message.needs_saving = True
         self.queue.append(message)
         self._save_soon()
         self.on_add()
@@ -109,13 +112,18 @@ class Controls:
         """Take the messages out, but for one that the turn has begun to store."""
         sending = None if self.closed else self._claimed
         taken = [message for message in self._own() if message is not sending]
-        self.queue[:] = [message for message in self.queue if message not in taken]
-        self._withdrawn += taken
-        self._save_soon()
+        self._take_out(taken)
         return [message.prompt for message in taken]
 
     def unsent(self) -> tuple[str, ...]:
         return tuple(message.text for message in self._own())
+
+    def hand_back(self) -> tuple[str, ...]:
+        """Return the unsent messages, which no later run is then to send."""
+        self._release(self._own())
+        if self.aborted and self._saver:  # an abort need not wait for a hook to read one of them
+            self._saver.cancel()
+        return self.unsent()
 
     def _own(self) -> list[Queued]:
         """Return the messages that can be handed back. A recovered one waits for the next run."""
@@ -125,6 +133,7 @@ class Controls:
         """Return a message as the plugins leave it, or None if one of them refuses it."""
         assert self._window
         async with self._screening:
+            message.needs_saving = False
             if message.screened is None:
                 message.screened = await _prompting.screen(self._window, message.prompt)
         if isinstance(message.screened, Exception):
@@ -138,7 +147,7 @@ class Controls:
         """Return what ties a message's entry to its place in the queue or in the inbox."""
         if message.letter:
             return {"steer": message.letter}
-        return {"unqueues": [message.id]} if self._is_stored(message) else {}
+        return {"unqueues": [message.id]} if self._is_stored(message.id) else {}
 
     @contextmanager
     def storing(self, message: Queued) -> Iterator[None]:
@@ -154,58 +163,69 @@ class Controls:
             raise
 
     def drop_recovered_follow_ups(self) -> list[str]:
-        """Give up the follow-ups of a killed run, and return their texts."""
+        """Give up the follow-ups of an earlier run, and return their texts."""
         dropped = [message for message in self.queue if message.recovered and not message.steers]
-        self.queue[:] = [message for message in self.queue if message not in dropped]
-        self._withdrawn += dropped
-        self._save_soon()
+        self._take_out(dropped)
         return [message.text for message in dropped]
 
     async def finish(self) -> None:
-        """Record that the messages which are still queued go back to the host."""
-        if self._saver and self._saver.cancel():
+        """Store what is still to be stored of the queue, before the session is freed."""
+        if self._saver:
             await uninterrupted(asyncio.wait([self._saver]))
-        self._withdrawn += self._own()
-        await self._record_withdrawn()
+        await self._save()
 
-    def _is_stored(self, message: Queued) -> bool:
-        return self._window is not None and self._window.ctx.session._log.tree.has(message.id)
+    def _take_out(self, messages: Sequence[Queued]) -> None:
+        self.queue[:] = [message for message in self.queue if message not in messages]
+        self._release(messages)
+        self._save_soon()
+
+    def _release(self, messages: Sequence[Queued]) -> None:
+        """Note that messages are the host's again. After the run, only the next can store that."""
+        for message in messages:
+            message.needs_saving = False
+        if self._window:
+            self._window.ctx.session._log.handed_back.update(message.id for message in messages)
+
+    def _is_stored(self, id: str) -> bool:
+        return self._window is not None and self._window.ctx.session._log.tree.has(id)
 
     def _save_soon(self) -> None:
-        has_work = self._withdrawn or self._unsaved()
-        if has_work and not self.closed and (self._saver is None or self._saver.done()):
+        if not self.closed and (self._saver is None or self._saver.done()):
             self._saver = asyncio.create_task(self._save(), name="qi queue")
-
-    def _unsaved(self) -> list[Queued]:
-        return [queued for queued in self.queue if queued.screened is None and not queued.letter]
 
     async def _save(self) -> None:
         """Bring the log up to date with the queue, while the turn is busy with something else."""
-        with suppress(StoreError):  # the turn's next append raises it too
-            while not self.closed and (self._withdrawn or self._unsaved()):
-                async with self._screening:
-                    await self._record_withdrawn()
-                    if unsaved := self._unsaved():
-                        await self._save_one(unsaved[0])
-
-    async def _save_one(self, message: Queued) -> None:
-        assert self._window
-        log = self._window.ctx.session._log
-        try:
-            screened = await _prompting.screen(
-                self._window, message.prompt, for_later_turn=not message.steers
-            )
-        except Exception as error:  # the turn raises it when it comes to this message
-            message.screened = error
+        if not (window := self._window):
             return
-        message.screened = screened
-        if isinstance(screened, Screened):
-            entry = _prompting.queued_entry(message.prompt, screened)
-            await log.append(
-                {**entry, "id": message.id, "session": log.id, "steers": message.steers}
-            )
+        log = window.ctx.session._log
+        with suppress(StoreError):  # the turn's next append raises it too
+            while log.handed_back or any(message.needs_saving for message in self.queue):
+                async with self._screening:
+                    ids, log.handed_back = log.handed_back, set()
+                    if stored := sorted(filter(self._is_stored, ids)):
+                        await log.append(_entries.unqueued(stored))
+                    if message := next(
+                        (queued for queued in self.queue if queued.needs_saving), None
+                    ):
+                        await self._save_one(window, message)
 
-    async def _record_withdrawn(self) -> None:
-        withdrawn, self._withdrawn = self._withdrawn, []
-        if self._window and (ids := [queued.id for queued in withdrawn if self._is_stored(queued)]):
-            await self._window.ctx.session._log.append(_entries.unqueued(ids))
+    async def _save_one(self, window: Window, message: Queued) -> None:
+        """Store a message, but nothing that a plugin would take out of it."""
+        message.needs_saving, prompt, screened = False, message.prompt, None
+        may_be_redacted = _prompting.may_be_redacted(window, prompt)
+        if may_be_redacted and not message.steers:
+            return  # the hooks judge it by the state of the session when its turn begins
+        if may_be_redacted or prompt.attachments:
+            try:
+                message.screened = await _prompting.screen(window, prompt)
+            except Exception as error:  # the turn raises it when it comes to this message
+                message.screened = error
+            if not isinstance(message.screened, Screened):
+                return
+            screened = message.screened
+        else:
+            text = await asyncio.to_thread(window.ctx.mask, prompt.text)
+            prompt = attrs.evolve(prompt, text=text)
+        log = window.ctx.session._log
+        marks = {"id": message.id, "session": log.id, "steers": message.steers}
+        await log.append({**_prompting.queued_entry(prompt, screened), **marks})

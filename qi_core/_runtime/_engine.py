@@ -233,8 +233,10 @@ class Engine:
         """Settle what the turn runs with. This comes after the session has caught up."""
         models, given = self.agent.models, options.get("model")
         own = message.prompt if message else prompt_terms(session._log)
-        if own.model and (given or not models.replaceable or models.is_bound(session)):
+        if own.model and (given or not models.replaceable or models.is_bound_to_object(session)):
             own = attrs.evolve(own, model=None)
+        if not (message or given or own.model):
+            given = models.name_to_resume_on(session)
         model, notice = await models.choose(given or own.model, session)
         unknowns = await models.introduce(model, session)
         history = await self._history(session, model)

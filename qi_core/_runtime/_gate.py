@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import attrs
@@ -34,6 +35,7 @@ from qi_core._tools import Tool
 from qi_core.agents import Assignment
 from qi_core.errors import ConfigError, HookError, InvalidInput, ToolError
 from qi_core.events import Event, ToolEnd, ToolProgress, ToolStart
+from qi_core.masking import Masker
 
 _MAX_OVERLAP = 16
 _LONG_CHARS = 100_000
@@ -97,6 +99,8 @@ class Gate:
         self._recall = window.recall
         self._open: dict[str, _Progress] = {}
         """The calls that have started and have no result yet, with what each has reported."""
+        self._met_keys: set[str] = set()
+        """The calls for which something was masked. In any other result, a mark is plain text."""
         self._tasks: list[asyncio.Task[None]] = []
 
     async def run(self) -> None:
@@ -221,12 +225,30 @@ class Gate:
             return _cut_short(error, started=True)
 
     async def _through_hooks(self, call: ToolCall, result: ToolResult) -> ToolResult:
+        """Mask a result before the hooks can cut it or pass it on, and then what they add."""
+        text = await self._mask_off_loop(call, result.text)
         changed: ToolResult = await self._hooks.transform(
-            "qi_tool_result", "result", call=call, result=result, ctx=self._ctx
+            "qi_tool_result",
+            "result",
+            call=call,
+            result=attrs.evolve(result, text=text),
+            ctx=self._ctx,
         )
-        mask, text = self._ctx.mask, changed.text
-        masked = await asyncio.to_thread(mask, text) if len(text) > _LONG_CHARS else mask(text)
-        return changed if masked == text else attrs.evolve(changed, text=masked)
+        if changed.text != text:
+            text = await self._mask_off_loop(call, changed.text)
+        if call.id in self._met_keys and Masker.MARK in text and Masker.NOTE not in text:
+            text = f"{text}\n{Masker.NOTE}"
+        return attrs.evolve(changed, text=text)
+
+    def _mask(self, call: ToolCall, text: str) -> str:
+        if (masked := self._ctx.mask(text)) != text:
+            self._met_keys.add(call.id)
+        return masked
+
+    async def _mask_off_loop(self, call: ToolCall, text: str) -> str:
+        if len(text) > _LONG_CHARS:
+            return await asyncio.to_thread(self._mask, call, text)
+        return self._mask(call, text)
 
     async def _delegate(self, call: ToolCall, assignment: Assignment) -> ToolResult | None:
         async def assign() -> None:
@@ -285,6 +307,7 @@ class Gate:
                         call_id=call.id,
                         answer=answer,
                         emit=self._emit,
+                        mask=partial(self._mask, call),
                     ),
                 )
         except ToolError as error:
@@ -347,6 +370,8 @@ class Gate:
             entry["id"] = id
             if self.stop:
                 entry[_entries.OURS]["stop"] = self.stop.reason
+            if Masker.NOTE in whole:
+                entry[_entries.OURS]["masked"] = True
             if subagent:
                 entry[_entries.OURS]["subagent"] = {"id": subagent, "closed": True}
             entry = _entries.with_full_text(entry, whole, text)

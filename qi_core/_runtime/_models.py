@@ -105,6 +105,17 @@ class ModelChooser:
         given = session._log.tally.in_force.model_given
         return not self.falls_back and (self.keeps_given_name if given == _BY_NAME else bool(given))
 
+    def is_bound_to_object(self, session: Session) -> bool:
+        """Whether that model was an object, which no name may replace, even for a part."""
+        return self.is_bound(session) and _ran_on_object(session)
+
+    def name_to_resume_on(self, session: Session) -> str | None:
+        """Return the name that a turn was given, if the session's later turns do not keep it."""
+        is_named = session._log.tally.in_force.model_given == _BY_NAME
+        return (
+            session.model if is_named and not (self.keeps_given_name or self.falls_back) else None
+        )
+
     def describe_given(self, given: Model | str | None, session: Session) -> str | None:
         """Return what a session records of how a run got its model. None stands for the default.
 
@@ -113,12 +124,14 @@ class ModelChooser:
         """
         if given is None:
             return session._log.tally.in_force.model_given if self.is_bound(session) else None
-        if given == self._default:
-            return None
         if isinstance(given, str):
             return _BY_NAME
         identity = _identity(given)
-        return _AS_OBJECT if identity == _identity(self._default) else identity
+        return (
+            identity
+            if given is self._default or identity != _identity(self._default)
+            else _AS_OBJECT
+        )
 
     async def _given_before(self, session: Session) -> Model:
         """Return the model that an earlier run was given, or raise ConfigError."""

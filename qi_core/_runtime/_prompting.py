@@ -13,7 +13,6 @@ from qi_core._log import Log
 from qi_core._messages import Attachment, Prompt, ToolResult
 from qi_core._pending import PendingCall
 from qi_core._runtime._window import Window
-from qi_core._session import HELD_BACK
 from qi_core.errors import InvalidInput
 from qi_core.events import Event, Prompted, Steered
 
@@ -24,8 +23,6 @@ class Screened(NamedTuple):
     text: str
     attachments: Sequence[_entries.Attached] | None
     """None if the host gave none. The plugins then add theirs only when the message is sent."""
-    held_back: Sequence[Json] = ()
-    """The entries that the hooks appended for a follow-up. They take effect with its turn."""
 
 
 class Accepted(NamedTuple):
@@ -44,35 +41,26 @@ class Accepted(NamedTuple):
         return kind(session_id=session_id, text=self.text, attachments=listed)
 
 
-async def screen(
-    window: Window, prompt: Prompt, *, for_later_turn: bool = False
-) -> Screened | Stop:
-    """Show a message to the plugins, which may rewrite or refuse it before any of it is stored."""
-    held_back, is_open = list[Json](), for_later_turn
+async def screen(window: Window, prompt: Prompt) -> Screened | Stop:
+    """Show a message to the plugins, which may rewrite or refuse it."""
+    hooks, given = window.agent.hooks, prompt.attachments
+    text = await hooks.transform("qi_input", "prompt", prompt=prompt.text, ctx=window.ctx)
+    if isinstance(text, Stop):
+        return text
+    return Screened(text, await _attach(window, text, given) if given else None)
 
-    def hold_back(log: Log, entry: Json) -> bool:
-        # Otherwise "plan the next change first" would put the present turn into plan mode.
-        if takes := is_open and log is window.ctx.session._log:
-            held_back.append(entry)
-        return takes
 
-    token = HELD_BACK.set(hold_back)
-    try:
-        hooks = window.agent.hooks
-        text = await hooks.transform("qi_input", "prompt", prompt=prompt.text, ctx=window.ctx)
-        if isinstance(text, Stop):
-            return text
-        given = prompt.attachments
-        return Screened(text, await _attach(window, text, given) if given else None, held_back)
-    finally:
-        is_open = False  # a task that a hook has started still sees the variable
-        HELD_BACK.reset(token)
+def may_be_redacted(window: Window, prompt: Prompt) -> bool:
+    """Whether a plugin might take something out of a message, beyond what `ctx.mask` would."""
+    hooks = window.agent.hooks
+    readers = [*hooks["qi_input"], *(hooks["qi_attach"] if prompt.attachments else ())]
+    return any(
+        prompt.attachments or getattr(hook.owner.hooks, "redacts_input", True) for hook in readers
+    )
 
 
 async def accept(window: Window, screened: Screened) -> Accepted:
     """Finish what `screen` has left for the moment at which the message is sent."""
-    if screened.held_back:
-        await window.ctx.session._log.append(*screened.held_back)
     if (attachments := screened.attachments) is None:
         attachments = await _attach(window, screened.text, ())
     return Accepted(screened.text, attachments)
@@ -113,36 +101,38 @@ async def _attach(
     return stored
 
 
-def queued_entry(prompt: Prompt, screened: Screened) -> Json:
-    """Return the entry that keeps a message while it waits."""
-    entry: Json = {"type": _entries.QUEUED, "text": screened.text}
-    attached = screened.attachments
-    optional: Json = {
+def queued_entry(prompt: Prompt, screened: Screened | None) -> Json:
+    """Return the entry that keeps a message while it waits, as the plugins have left it so far."""
+    attached = screened.attachments if screened else None
+    fields: Json = {
+        "type": _entries.QUEUED,
+        "text": screened.text if screened else prompt.text,
+        "screened": screened is not None,
         "model": prompt.model,
         "tools": None if prompt.tools is None else [*prompt.tools],
-        "held_back": [*screened.held_back] or None,
         "attachments": None if attached is None else [item.listed() for item in attached],
     }
-    entry |= {key: value for key, value in optional.items() if value is not None}
+    entry = {key: value for key, value in fields.items() if value is not None}
     return _entries.with_blobs(entry, [item.data for item in attached or ()])
 
 
-async def read_queued(log: Log, entry: Json) -> tuple[Prompt, Screened]:
-    """Return the message that `queued_entry` has kept."""
+async def read_queued(log: Log, entry: Json) -> tuple[Prompt, Screened | None]:
+    """Return what `queued_entry` was given."""
     text, tools = as_text(entry.get("text")), entry.get("tools")
     prompt = Prompt(
         text,
         model=as_text(entry.get("model")) or None,
         tools=[*map(as_text, tools)] if isinstance(tools, list) else None,
     )
+    if entry.get("screened") is not True:
+        return prompt, None
     attachments = []
     for listed in as_objects(entry.get("attachments")):
         name, kind = as_text(listed.get("name")), as_text(listed.get("media_type"))
         if (data := await log.blob(as_text(listed.get("blob")))) is None:
             kind, data = _entries.TEXT, b"[This attachment is missing from the store.]"
         attachments.append(_entries.Attached(name, kind, data))
-    held_back = [draft for draft in as_objects(entry.get("held_back")) if "type" in draft]
-    return prompt, Screened(text, attachments if "attachments" in entry else None, held_back)
+    return prompt, Screened(text, attachments if "attachments" in entry else None)
 
 
 def _check_room(images: Sequence[bytes], limits: Limits) -> None:

@@ -116,12 +116,16 @@ class Run(Generic[T]):
 
         Returns the messages that are still queued, also after the run has ended or failed.
         """
+        self._stop()
+        return self._controls.hand_back()
+
+    def _stop(self) -> None:
+        """Abort, and leave the queued messages in the session for its next run."""
         if not self._controls.aborted:
             self._controls.aborted = True
             # From one of the turn's own hooks, a cancellation could land after the turn.
             if self._abortable and asyncio.current_task(self._task.get_loop()) is not self._task:
                 self._task.cancel()
-        return self._controls.unsent()
 
     async def result(self) -> Result[T]:
         """Wait for the end of the run, whether or not its events are being read."""
@@ -129,6 +133,8 @@ class Run(Generic[T]):
         await asyncio.wait([self._task])
         self._reported = True
         if isinstance(self._outcome, Result):
+            if self._controls.hands_back_at_end:
+                self._controls.hand_back()
             return self._outcome
         raise self._outcome or asyncio.CancelledError
 
@@ -154,7 +160,7 @@ class Run(Generic[T]):
             self._raise_failure()
 
     async def _close(self) -> None:
-        self.abort()
+        self._stop()
         if not self._task.done():
             await uninterrupted(asyncio.wait([self._task]))
 
@@ -227,6 +233,9 @@ class Run(Generic[T]):
         return TurnEnd(session_id=id, status=turn.status or "aborted", text=turn.text, usage=usage)
 
     async def _store_ending(self, error: Exception | None = None) -> None:
-        await self._controls.finish()
+        controls = self._controls
+        if controls.hands_back_at_end and not (error or controls.aborted):
+            controls.hand_back()  # in the result
+        await controls.finish()
         if self._turn:
             await self._turn.close(error)

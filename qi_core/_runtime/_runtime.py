@@ -301,7 +301,10 @@ class Runtime:
                 focus = focus and window.ctx.mask(clean(focus))
                 if summary := await summarize_branch(window, entry_id, focus):
                     entry = summary.on(_entries.branch_summary(summary.text, left))
-                    await log.branch_off(entry_id, entry)
+                    # The summary tells of the conversation, so the new branch keeps its model.
+                    given = log.tally.in_force.model_given
+                    binding = [_entries.model_change(str(session.model), given)] if given else []
+                    await log.branch_off(entry_id, *binding, entry)
                     return summary.text
         session.move_to(entry_id)
         return None
@@ -328,7 +331,11 @@ class Runtime:
             chosen = level is not None
             if made:
                 level = self._models.thinking(level, session, made)
-            if drafts := [*changes(session, made, level, chosen=chosen), *drafts]:
+            # A session that a run has bound to its model is then bound to this one.
+            given = self._models.describe_given(model, session)
+            given = given if model != "default" and self._models.is_bound(session) else None
+            settings = changes(session, made, level, chosen=chosen, model_given=given)
+            if drafts := [*settings, *drafts]:
                 await session._log.append(*drafts)
         if made:
             self._models.switched(session)

@@ -63,7 +63,8 @@ async def summarize(window: Window, items: Sequence[Item], brief: Brief) -> Summ
         if isinstance(answer, str) and estimate(answer) > brief.longest:
             raise ModelError("A plugin's summary was longer than what it stands for.")
         return answer if isinstance(answer, Deny) else Summary(answer)
-    model, _ = await agent.models.choose(agent.compaction.model or ctx.model, None)
+    writer = None if agent.models.is_bound_to_object(ctx.session) else agent.compaction.model
+    model, _ = await agent.models.choose(writer or ctx.model, None)
     ctx._emit(Compacting(session_id=ctx.session.id, reason=brief.reason, tokens=window.size()))
     name = full_name(model)
     for terse in (False, True):

@@ -161,6 +161,9 @@ class Turn:
             self._announce()
             self.status = "paused"
             return
+        if (step := self._log.open_step()).to_run():
+            known, offered = await self.window.offer()
+            _resuming.check_tools({*known, *offered}, step)
         await self._prepare()
         await self._open(*drafts)
 
@@ -224,7 +227,7 @@ class Turn:
     def _ending(self, error: Exception | None) -> Json:
         status, why = self.status or "aborted", {"reason": self._reason or "Its host stopped it."}
         if error:
-            why = {"reason": _why_failed(error), "error": type(error).__name__}
+            why = {"reason": _why_failed(error), "error": _public_class(error)}
         why["reason"] = shorten(self._ctx.mask(why["reason"]), _REASON_CHARS)
         return _entries.turn_end("failed" if error else status, self._meter.elapsed, **why)
 
@@ -235,7 +238,6 @@ class Turn:
             if reason := self._meter.out_of_time():
                 return self._end("limit", reason)
             await self.window.refresh()
-            _resuming.check_tools({*self.window.known, *self.window.tools}, step)
             await self._run_calls(step)
         elif self._has_answer:
             await self._after_answer()
@@ -457,6 +459,11 @@ class Turn:
         entries = self.entries()
         answers = [place for place, data in enumerate(entries) if _resuming.is_answer(data)]
         return entries[answers[-1] + 1 :] if answers else entries
+
+
+def _public_class(error: Exception) -> str:
+    kinds = (kind for kind in type(error).__mro__ if kind.__module__ == QiError.__module__)
+    return next(kinds, type(error)).__name__
 
 
 def _why_failed(error: Exception) -> str:

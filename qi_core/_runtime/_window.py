@@ -86,8 +86,6 @@ class Window:
             Thresholds.of(profile.window, agent.compaction) if profile.window else None
         )
         self.tools: Mapping[str, Tool] = {}
-        self.known: Mapping[str, Tool] = {}
-        """The session's tools, before the plugins and the prompt have narrowed them."""
         self.only: Sequence[str] | None = None
         """The patterns to which the turn's prompt narrows the offer."""
         self.fixed = 0
@@ -120,7 +118,7 @@ class Window:
     async def refresh(self) -> None:
         """Catch up with the log, and ask which tools to offer."""
         await self.read()
-        self.known, tools = await self.offer()
+        _, tools = await self.offer()
         if tools is not self.tools and (
             [*tools.items()] != [*self.tools.items()] or not self.fixed
         ):

@@ -30,7 +30,7 @@ class Chat:
         options: The keyword arguments for `load_runtime`, which is called in a thread: at the
             start, and for each `/reload`.
         open_session: Is given the runtime, and returns the session to start in. By default that
-            is a new one, which is stored only once the model has answered.
+            is a new one, which is stored with its first prompt.
         keys: The names of the front end's keys, each with what it does, for `/hotkeys` to list.
     """
 

@@ -110,6 +110,7 @@ class Turns:
 
     async def _follow(self, run: Run) -> TurnStatus:
         self._run, early, self._steering = run, self._steering, []
+        run._controls.hands_back_at_end = False  # steering stays stored while a dialog is open
         try:
             for prompt in early:
                 self.steer(prompt)
@@ -119,8 +120,10 @@ class Turns:
                 await self._hear(event)
             return (await run.result()).status
         finally:
-            run.abort()
-            self._run, self._steering = None, [*run._controls.withdraw(), *self._steering]
+            run._stop()
+            # If the chat is being cancelled, nobody is left to take the steering back.
+            left = run._controls.withdraw() if run._controls.closed else []
+            self._run, self._steering = None, [*left, *self._steering]
             self._tools.clear()
 
     async def _hear(self, event: events.Event) -> None:

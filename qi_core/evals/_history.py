@@ -20,6 +20,7 @@ from qi_core.evals._folder import (
 )
 from qi_core.evals._reports import trend_markdown
 from qi_core.evals._results import CaseResult, Stored, Summary, is_attempt
+from qi_core.workspaces import replace_file
 
 StrPath = str | os.PathLike[str]
 
@@ -55,8 +56,8 @@ def trend(*, folder: StrPath, limit: int = 30, save: bool = False) -> list[Summa
         with _writing(trends := Path(folder, "trends")):
             make_ignored(trends)
             as_json = json.dumps([it.to_dict() for it in summaries], indent=2)
-            (trends / "trend.json").write_text(as_json + "\n")
-            (trends / "trend.md").write_text(trend_markdown(summaries), encoding="utf-8")
+            replace_file(trends / "trend.json", f"{as_json}\n".encode())
+            replace_file(trends / "trend.md", trend_markdown(summaries).encode())
     return summaries
 
 

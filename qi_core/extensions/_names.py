@@ -28,6 +28,9 @@ OTHER_NAMES = {
     **dict.fromkeys(["shell", "sh", "terminal", "exec", "exec_command", "shell_command"], "bash"),
     **dict.fromkeys(["run_command", "run_shell_command", "run_terminal_cmd"], "bash"),
     **dict.fromkeys(["execute_command", "execute_bash", "powershell"], "bash"),
+    **dict.fromkeys(["zsh", "cmd", "command", "execute", "run", "run_shell"], "bash"),
+    "local_shell": "bash",
+    **dict.fromkeys(["apply_patch", "str_replace_editor", "str_replace_based_edit_tool"], "edit"),
     **dict.fromkeys(["view", "view_file"], "read"),
     **dict.fromkeys(["create_file", "write_to_file"], "write"),
     **dict.fromkeys(["multi_edit", "str_replace", "replace", "replace_in_file"], "edit"),
@@ -69,14 +72,16 @@ def is_called(tool: str, given: str) -> bool:
     return _plain(given) == _plain(tool) or _MEANINGS.get(_plain(given)) == tool
 
 
-def misspelt_tool(given: str, tools: Collection[str]) -> str | None:
-    """Return the tool that a guard's name narrowly misses, if the name means no tool at all.
-
-    MCP tools come and go, and a pattern is free to match nothing, so neither is ever misspelt.
-    """
+def is_unknown(given: str, tools: Collection[str]) -> bool:
+    """Whether a guard's name means no tool. MCP tools come and go, and a pattern may match none."""
     if given.lower().startswith("mcp__") or "*" in given or "?" in given:
-        return None
-    if any(is_called(tool, given) for tool in (*tools, *_BUILT_IN)):
+        return False
+    return not any(is_called(tool, given) for tool in (*tools, *_BUILT_IN))
+
+
+def misspelt_tool(given: str, tools: Collection[str]) -> str | None:
+    """Return the tool that a guard's name narrowly misses, if the name means no tool at all."""
+    if not is_unknown(given, tools):
         return None
     other_names = {theirs: ours for theirs, ours in OTHER_NAMES.items() if ours in tools}
     meant = near_miss(given, [*tools, *other_names])

@@ -12,8 +12,10 @@ from qi_core.masking._env_files import EnvFiles
 from qi_core.masking._index import KeyIndex, Span
 from qi_core.masking._recognising import (
     KEY_SHAPES,
+    PART_CHARS,
     is_common_text,
     is_placeholder,
+    looks_random,
     named_secrets,
 )
 
@@ -21,7 +23,12 @@ __all__ = ["Masker"]
 
 _MARK = "[redacted]"
 
-_URL_PASSWORDS = {":{}@": r"://[^:/@\s]*:([^/\s]+)@", "password={}": r"[?&]password=([^&]+)"}
+_PASSWORDS_IN_ADDRESSES = (
+    re.compile(r"(://[^:/@\s]*:)([^/\s]+)(@)"),
+    re.compile(r"(?i)([?&;] ?(?:password|pwd|accountkey)=)([^&;]+)()"),
+)
+"""In a URL or a connection string. The groups are what comes before, the password, and the rest."""
+_URL_USER = re.compile(r"://([^:/@\s]+)@")
 _QUERY_PARAMETER = re.compile(r"[?&]([\w-]+)=([^&\s]+)")
 _LIKE_AN_ENV_FILE = re.compile(r"""=(?<=[A-Z\d_]{3}=)["']?[^\n]{8}""")
 _LINE = re.compile(r"[^\r\n]+")
@@ -41,6 +48,8 @@ class Masker:
 
     MARK: ClassVar[str] = _MARK
     """What takes the place of a key, or of each line of one."""
+    NOTE: ClassVar[str] = f"(Keys are shown as {_MARK} here. The original has the real ones.)"
+    """What the runtime adds to a tool's result in which a key was masked."""
 
     def __init__(self, keys: Iterable[str] = (), *, shapes: bool = False) -> None:
         self.confined = False
@@ -54,6 +63,8 @@ class Masker:
         self._shapes = shapes
         self._in_context: dict[str, str] = {}
         """Text such as `:postgres@`, whose key is masked only there, and what replaces it."""
+        self._whole_lines: set[str] = set()
+        """Such keys that are also masked alone on a line, as `printenv NAME` prints them."""
         self._env_files = EnvFiles(self._learn_from_file)
         self._next_scan = 0.0
         self.add(*[keys] if isinstance(keys, str) else keys)
@@ -104,6 +115,9 @@ class Masker:
         text = "".join([*pieces, text[done:]]) if pieces else text
         for shown, hidden in self._in_context.copy().items():
             text = text.replace(shown, hidden)
+        for key in self._whole_lines.copy():
+            if key in text:
+                text = re.sub(rf"(?m)^{re.escape(key)}(?=\r?$)", _MARK, text)
         return text
 
     def _catch_up(self, text: str) -> None:
@@ -130,16 +144,17 @@ class Masker:
                 yield from self._keys_in({name: value})
             for item in values:
                 yield from self._keys_in(item)
-        elif isinstance(values, str) and "://" in values:
+        elif isinstance(values, str) and ("://" in values or ";" in values):
             yield from self._keys_in_url(values)
 
     def _keys_in_url(self, url: str) -> Iterator[str]:
-        for place, pattern in _URL_PASSWORDS.items():
-            for password in re.findall(pattern, url):
+        for pattern in _PASSWORDS_IN_ADDRESSES:
+            for before, password, after in pattern.findall(url):
                 yield from self._sift("password", password)
                 yield from self._sift("password", unquote(password))
                 if not password.startswith("${"):
-                    self._in_context[place.format(password)] = place.format(_MARK)
+                    self._in_context[before + password + after] = before + _MARK + after
+        yield from filter(looks_random, _URL_USER.findall(url))
         for name, value in named_secrets(dict(_QUERY_PARAMETER.findall(url))):
             yield from self._sift(name, value)
 
@@ -150,6 +165,8 @@ class Masker:
         if is_common_text(name, value):
             for start in (f"{name}=", f'{name}="', f"{name}='", f'"{name}": "'):
                 self._in_context[start + value] = start + _MARK
+            if len(value) >= PART_CHARS:
+                self._whole_lines.add(value)
         else:
             yield value
 

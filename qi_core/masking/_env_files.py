@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from qi_core.masking._recognising import names_secret
+from qi_core.masking._recognising import secrets_in
 
 _MOST_FOLDERS = 1000
 _FILE_CHARS = 1_000_000
@@ -18,7 +18,11 @@ _MOST_KEY_CHARS = 200_000
 """In all the files together, since a project that is not trusted must not fill the memory."""
 _SETTLED_NS = 2 * 10**9
 """A file's time is coarse, so a second change this soon after the first may not alter it."""
-_SKIPPED = frozenset(["node_modules", "__pycache__", "site-packages", "venv", "vendor", "target"])
+_SKIPPED = re.compile(
+    r"node_modules|__pycache__|site-packages|vendor|target"
+    r"|\.?venv|\.(git|hg|svn|[nt]ox|next|gradle|terraform|.*cache)"
+)
+_PEM_BLOCK = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----[\w+/=\s]+-----END [A-Z ]+-----")
 _ENV_FILE = re.compile(r"\.env(rc|[-._].*)?|.*\.env|\.dev\.vars")
 _SAMPLE_FILE = re.compile(r"(?i)example|sample|template|\.dist$")
 _PATH = re.compile(r"(?<![\w./~@+-])[\w./~@+-]{0,300}\.env[\w.-]{0,50}")
@@ -78,7 +82,7 @@ class EnvFiles:
                 for entry in entries:
                     if not entry.is_dir(follow_symlinks=False):
                         listing.env_files.extend([entry.path] * _is_env_file(entry.name))
-                    elif entry.name not in _SKIPPED and not entry.name.startswith("."):
+                    elif not _SKIPPED.fullmatch(entry.name):
                         listing.folders.append(entry.path)
         except OSError:
             return _Listing(None, [], [])
@@ -96,7 +100,8 @@ class EnvFiles:
         except OSError:  # then no tool can read it either
             return
         for name, value in _variables(text):
-            if (names_secret(name) or "://" in value) and (name, value, path) not in self._learnt:
+            may_have_key = secrets_in({name: value}) or "://" in value or ";" in value
+            if may_have_key and (name, value, path) not in self._learnt:
                 self._take(name, value, path)
         self._stamps[path] = stamp  # last, or another thread could go on before the keys are known
 
@@ -129,6 +134,8 @@ def _variables(text: str) -> Iterator[tuple[str, str]]:
     """Yield every value, with those that are set twice, commented out or badly quoted."""
     from dotenv.parser import parse_stream
 
+    for block in _PEM_BLOCK.findall(text):  # with no quotes around it, a parser takes one line
+        yield "PRIVATE_KEY", block
     for binding in parse_stream(io.StringIO(text)):
         if binding.key and binding.value:
             yield binding.key, binding.value

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from qi_core.masking._recognising import (
     PART_CHARS,
     SHORTEST_KEY,
+    is_pattern,
     is_pem_boundary,
     is_words,
     ordinary_stretches,
@@ -60,7 +61,7 @@ class KeyIndex:
     def _add_form(self, form: str) -> None:
         self._forms.add(form)
         every = range(len(form) - PART_CHARS + 1)
-        starts = set(every)
+        starts = {start for start in every if not is_pattern(form[start : start + PART_CHARS])}
         for start, end in ordinary_stretches(form):
             starts.difference_update(range(start, end - PART_CHARS + 1))
         if not starts or len(starts) < len(every):

@@ -27,6 +27,13 @@ _SECRET_NAME = re.compile(
     r"|[a-z](Key|Token|Secret)$"
     r"|(API_KEY|SECRET_KEY|BEARER_TOKEN)_(?!.*(FILE|PATH|DIR|ID|UR[IL]|NAME|ENV|HEADER|PREFIX)$)"
 )
+_SECRET_WORD = re.compile(r"(?i)secret|passw|credential|api_?key|(^|[-_])(key|token|pat)[-_]")
+_ABOUT_A_SECRET = re.compile(
+    r"(?i)public|(^|[-_])(file|path|dir|id|ur[il]|name|env|header|prefix|arn|host|endpoint)s?$"
+)
+_RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.~-]{16,}")
+_IDENTIFIER = re.compile(r"(?=.{,19}$)[A-Za-z]+([-_./][A-Za-z]+)+")
+_SEQUENCES = "0123456789abcdefghijklmnopqrstuvwxyz0123456789 01234567890123456789"
 _LOOKUP_KEY_NAME = re.compile(r"(?i)(sort|partition|cache|foreign|range|routing|project)[-_]?key$")
 _SCHEME = re.compile(r"(?i)(?:bearer|basic|token|bot|api-?key|key) +(?=\S+$)")
 _VARIABLE = re.compile(r"\$\{[A-Za-z_]\w*(:?[-?].*)?\}|\$\([a-z]+ .*\)|\$[A-Z]+(_[A-Z\d]+)+")
@@ -40,10 +47,11 @@ _LONG_WORD = re.compile(r"[A-Za-z]{3,}")
 _ENGLISH_ENDING = re.compile(r"[A-Za-z]+(tion|ment|ing|ity|ance|ence|able|ated)s?")
 _PEM_BOUNDARY = re.compile(r"\s*-----(BEGIN|END) [A-Z\d ]+-----\s*")
 _PLACEHOLDER_WORDS = re.compile(
-    r"(?i)(?:(?:a|an|any(?:thing)?|api(?:key)?|change(?:me|it)?|default|dev(?:elopment)?|dummy"
+    r"(?i)(?:(?:a|an|any(?:thing)?|api(?:key)?|change(?:me|it|this)?|default|dev(?:elopment)?|dummy"
     r"|empty|enter|example|fake|goes|here|in|insert|key|lm|local(?:host)?|me|needed|no(?:ne|t)?"
     r"|pass(?:word)?|placeholder|postgres|production|put|replace|required|secret|set|sk|studio"
-    r"|test(?:ing)?|this|todo|token|undefined|unused|with|x+|your(?:[-_][a-z]+)?)(?:[-_ ]|$))+"
+    r"|test(?:ing)?|this|todo|token|undefined|unused|with|0+|x+"
+    r"|[a-z]+[-_]x{6,}|your(?:[-_][a-z]+){,4})(?:[-_ ]|$))+"
 )
 
 
@@ -52,10 +60,27 @@ def names_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
+def _is_secret(name: str, value: str) -> bool:
+    """A name such as `JWT_SECRET_PROD` counts only with a value that looks random."""
+    if names_secret(name):
+        return True
+    may_be = _SECRET_WORD.search(name) and not _ABOUT_A_SECRET.search(name)
+    return bool(may_be) and looks_random(value)
+
+
+def looks_random(value: str) -> bool:
+    return bool(_RANDOM_TEXT.fullmatch(value)) and not is_words(value)
+
+
+def is_pattern(text: str) -> bool:
+    """Return whether text is a run such as `000000` or `abcdef`, which any code may have."""
+    return len(set(text)) <= 2 or text.lower() in _SEQUENCES
+
+
 def named_secrets(values: Mapping[str, object]) -> Iterator[tuple[str, str]]:
     """Yield the name and the value of each key, without a scheme such as "Bearer"."""
     for name, value in values.items():
-        if isinstance(value, str) and names_secret(str(name)) and (value := value.strip()):
+        if isinstance(value, str) and (value := value.strip()) and _is_secret(str(name), value):
             scheme = _SCHEME.match(value)
             yield name, value[scheme.end() :] if scheme else value
 
@@ -89,7 +114,7 @@ def is_common_text(name: str, value: str) -> bool:
     if not is_words(value) or any(map(str.isdigit, value)):
         return False
     is_one_word = len(value) < PART_CHARS or _ENGLISH_ENDING.fullmatch(value)
-    return bool(is_one_word or _LOOKUP_KEY_NAME.search(name))
+    return bool(is_one_word or _IDENTIFIER.fullmatch(value) or _LOOKUP_KEY_NAME.search(name))
 
 
 def is_words(text: str) -> bool:

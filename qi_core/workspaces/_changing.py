@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from qi_core import _disk
@@ -24,6 +25,8 @@ from qi_core.workspaces._replacing import write_whole
 _LOCK_SECONDS = 60
 _POLL_SECONDS = 0.005
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+_ENCLOSING = ContextVar[tuple[set[str], ...]]("qi_core.disk_locks", default=())
+"""What the enclosing blocks have locked, so that one may take two files of the same folder."""
 
 
 @asynccontextmanager
@@ -32,9 +35,9 @@ async def locked_file(
 ) -> AsyncIterator[bytes | None]:
     """Keep other changes of a file waiting, and give its content, or None if it does not exist.
 
-    Call `workspace.write` or `workspace.remove` inside the block. Hold one file at a time, and
-    briefly. Raises `WorkspaceError` if the file has more than `limit` bytes or cannot be read, or
-    after a minute's wait.
+    Call `workspace.write` or `workspace.remove` inside the block. Keep the block short, and
+    nest blocks in the order of their paths. Raises `WorkspaceError` if the file has more than
+    `limit` bytes or cannot be read, or after a minute's wait.
     """
     resolved = await workspace.resolve(path)
     async with AsyncExitStack() as locks:
@@ -136,23 +139,29 @@ def disk_lock(real: str) -> Iterator[Callable[[], bool]]:
 
     try:
         is_linked = os.path.isfile(real) and os.stat(real).st_nlink > 1
-        descriptor = os.open(real if is_linked else os.path.dirname(real), os.O_RDONLY)
+        target = real if is_linked else os.path.dirname(real)
+        is_ours = any(target in locked for locked in _ENCLOSING.get())
+        descriptor = None if is_ours else os.open(target, os.O_RDONLY)
     except OSError:  # the folder is still to be made, or this is Windows
         descriptor = None
-    held = False
+    held = set[str]()
+    token = _ENCLOSING.set((*_ENCLOSING.get(), held))
 
     def try_acquire() -> bool:
-        nonlocal held
         try:
-            return descriptor is None or (held := lock_descriptor(descriptor, blocking=False))
+            if descriptor is not None and lock_descriptor(descriptor, blocking=False):
+                held.add(target)
+            return descriptor is None or bool(held)
         except OSError:  # a disk without locks, on which the lock on the path has to do
             return True
 
     try:
         yield try_acquire
     finally:
+        _ENCLOSING.reset(token)
         if descriptor is not None:
             if held:
+                held.clear()  # for a task that was started in the block, and outlives it
                 unlock_descriptor(descriptor)  # a forked child may have the descriptor too
             os.close(descriptor)
 

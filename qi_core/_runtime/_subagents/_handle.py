@@ -8,6 +8,7 @@ from qi_core import _entries
 from qi_core._children import Child, roster
 from qi_core._json import clean
 from qi_core._runtime._arguments import SubagentOptions
+from qi_core._runtime._resuming import check_context, last_turn
 from qi_core._runtime._subagents._family import Family, Patron
 from qi_core._runtime._subagents._job import Job
 from qi_core._session import Session
@@ -102,6 +103,8 @@ class Handle:
             raise InvalidInput(f"The subagent {id} has reported, so there is nothing to resume.")
         if id in family.parent.open_step().delegated.values():
             raise InvalidInput(f"The subagent {id} is in the foreground. Resume its parent.")
+        if child.has_begun and not family.is_taken and "context" not in self._options:
+            check_context(last_turn(child.log))
         await self._launch(family, child)
 
     async def stop(self, id: str) -> Subagent:

@@ -60,7 +60,8 @@ class Owner:
 
     async def model_of(self, assignment: Assignment, patron: Patron) -> Model:
         """Raises ConfigError if it cannot be used."""
-        if assignment.model and not patron.terms.model_fixed:
+        is_private = self.engine.agent.models.is_bound_to_object(patron.window.ctx.session)
+        if assignment.model and not (patron.terms.model_fixed or is_private):
             return await self.engine.agent.models.switch(assignment.model)
         if isinstance(model := patron.window.ctx.model, NoModel):
             raise model.error

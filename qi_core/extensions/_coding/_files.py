@@ -11,7 +11,14 @@ from annotated_types import Ge, MinLen
 from qi_core import Context, ToolError, ToolResult, tool
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding import _encodings
-from qi_core.extensions._coding._seen import Seen, knowledge_of, version_of, versions_of
+from qi_core.extensions._coding._seen import (
+    Seen,
+    has_seen_marks,
+    knowledge_of,
+    name_of,
+    version_of,
+    versions_of,
+)
 from qi_core.extensions._text import (
     blocks,
     each_line,
@@ -56,7 +63,9 @@ async def read(
                 f"\n\n[This file is not {codec.upper()}, and \ufffd stands for the bytes that do "
                 "not fit. Read it again with its encoding, such as encoding=cp1252.]"
             )
-        return ToolResult(text, details=Seen(file=file, version=version_of(data), lines=lines))
+        return ToolResult(
+            text, details=Seen(file=name_of(file), version=version_of(data), lines=lines)
+        )
 
     return await asyncio.to_thread(show) if is_large(data) else show()
 
@@ -109,6 +118,7 @@ async def write(ctx: Context, path: str, content: str, encoding: str = "utf-8") 
     def rewrite(old: bytes | None) -> bytes:
         new = encodable(content).encode()
         if not old:
+            _check_nothing_hidden_is_lost(ctx, path, b"", new, content, "utf-8")
             return _encodings.from_utf8(path, new, _encodings.codec_named(encoding))
         codec = _encodings.codec_for(path, old, encoding)
         utf8 = _encodings.to_utf8_exactly(path, old, codec)
@@ -127,8 +137,11 @@ async def write(ctx: Context, path: str, content: str, encoding: str = "utf-8") 
     async with locked_file(ctx.workspace, path, limit=ctx.limits.file_bytes) as old:
         data = await asyncio.to_thread(rewrite, old)
         await ctx.workspace.write(path, data)
-    seen = Seen(file=file, version=version_of(data))
-    return ToolResult(f"Wrote {len(data):,} bytes to {path}.", details=seen)
+    seen = Seen(file=name_of(file), version=version_of(data))
+    text = f"Wrote {len(data):,} bytes to {path}."
+    if data == old and data != encodable(content).encode():
+        text += " Nothing changed: write keeps a file's BOM and line ends. Convert with a command."
+    return ToolResult(text, details=seen)
 
 
 @tool
@@ -157,7 +170,7 @@ async def edit(
         new, line = _replace(path, utf8, sought, replacement)
         _check_nothing_hidden_is_lost(ctx, path, utf8, new, new_text, codec)
         data = _encodings.from_utf8(path, new, codec)
-        seen = Seen(file=file, version=version_of(data), before=versions_of(old, ctx.mask))
+        seen = Seen(file=name_of(file), version=version_of(data), before=versions_of(old, ctx.mask))
         return data, ToolResult(f"Edited {path} at line {line}.", details=seen)
 
     async with locked_file(ctx.workspace, path, limit=ctx.limits.file_bytes) as old:
@@ -175,6 +188,13 @@ def _check_nothing_hidden_is_lost(
     if hides_key(old, new, written, ctx.mask):
         raise ToolError(
             f"This would put {Masker.MARK} over a key in {path}. Use edit on the text around it."
+        )
+    mark = Masker.MARK.encode()
+    adds_mark = Masker.MARK in written and new.count(mark) > old.count(mark)
+    if adds_mark and has_seen_marks(ctx.session.branch()):
+        raise ToolError(
+            f"Nothing was written to {path}, because {Masker.MARK} stands for a key that you were "
+            "not shown. Use a command to copy such a line, or to write the mark itself."
         )
     if codec != "utf-8" and "\ufffd" in written and "\ufffd".encode() not in old:
         raise ToolError(

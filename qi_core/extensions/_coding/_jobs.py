@@ -17,7 +17,6 @@ from qi_core.commands import Invocation, Outcome, Table
 from qi_core.errors import InvalidInput
 from qi_core.extensions._invocations import if_new
 from qi_core.extensions._job_folder import JobFolder, Order
-from qi_core.extensions._masking import NOTE
 from qi_core.masking import Masker
 from qi_core.workspaces import LocalWorkspace
 
@@ -177,7 +176,8 @@ def _excerpt(folder: JobFolder, offset: int | None, most: int) -> str:
         data = data[: data.rfind(b"\n") + 1 or None]
     end = start + len(data)
     text = f"{data.decode(errors='replace')}\n[Bytes {start} to {end} of {size}.]".lstrip("\n")
-    return f"{text}\n{NOTE}" if Masker.MARK in text else text  # it was masked as it was written
+    # It was masked as it was written, so the runtime cannot tell that it had a key.
+    return f"{text}\n{Masker.NOTE}" if Masker.MARK in text else text
 
 
 def job_tools(jobs: Jobs) -> list[Tool]:

@@ -19,7 +19,7 @@ class Seen(TypedDict):
     """The `details` of a file tool's result."""
 
     file: str
-    """The resolved path."""
+    """The `name_of` the resolved path."""
     version: str
     """That of the content which was read, or which the change left."""
     before: NotRequired[Sequence[str]]
@@ -37,6 +37,17 @@ class Knowledge(NamedTuple):
 
 def version_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def name_of(file: str) -> str:
+    """Return a digest of a path. The path itself could be masked, and then match no other."""
+    return version_of(file.encode(errors="replace"))[:24]
+
+
+def has_seen_marks(branch: Sequence[Entry]) -> bool:
+    """Whether a result on this branch has shown the model a mark in the place of a key."""
+    results = (entry for entry in branch if entry.type == "tool")
+    return any(result.get("qi_core", {}).get("masked") for result in results)
 
 
 def versions_of(data: bytes, mask: Callable[[str], str]) -> list[str]:
@@ -79,10 +90,11 @@ def _sightings(branch: Sequence[Entry], root: str, file: str) -> Iterator[Seen]:
     The model wrote all the calls of that step before it saw the result of any.
     """
     step, absolute = list[Seen](), posixpath.normpath(posixpath.join(root, file))
+    name = name_of(file)
     for entry in branch:
         if entry.type == "tool":
             details = entry.get("details") if entry.get("tool") in _FILE_TOOLS else None
-            if isinstance(details, dict) and details.get("file") == file and "version" in details:
+            if isinstance(details, dict) and details.get("file") == name and "version" in details:
                 step.append(cast(Seen, details))
         elif entry.get("custom_type") == "assistant_narration":
             yield from step
@@ -91,5 +103,5 @@ def _sightings(branch: Sequence[Entry], root: str, file: str) -> Iterator[Seen]:
             # The blob of a file that was attached whole is its text, as `read` would show it.
             for attached in entry.get("qi_core", {}).get("attachments", ()):
                 if posixpath.normpath(posixpath.join(root, attached["name"])) == absolute:
-                    step.append(Seen(file=file, version=attached["blob"], lines=(1, 1, 1)))
+                    step.append(Seen(file=name, version=attached["blob"], lines=(1, 1, 1)))
     yield from (seen for seen in step if "lines" not in seen)

@@ -5,12 +5,16 @@ from typing import Literal
 
 from qi_core import Ask, Attachment, Context, Deny, Tool, ToolCall, Workspace, hookimpl
 from qi_core.errors import ConfigError
-from qi_core.extensions._names import is_named, misspelt_tool
+from qi_core.extensions._names import is_named, is_unknown, misspelt_tool
 from qi_core.extensions._permissions._rules import Rule, all_allowed, changes
 
 Default = Literal["allow", "ask", "deny"]
 
 _FINAL = " Do not work around it."
+_IDLE = (
+    "The permission rule {} names no tool that is here, so it guards nothing. Correct it, or write "
+    "its name as {}* if the tool comes later."
+)
 
 
 class _Permissions:
@@ -23,6 +27,8 @@ class _Permissions:
         self._rules = [*allow, *ask, *deny]
         self._default = default
         self._checked: Sequence[Tool] = ()
+        self._idle: list[str] = []
+        """A notice for each pattern that denies or asks, and is for no tool."""
         self._tool_names: set[str] = set()
         """Those of every runtime that has this plugin."""
         self._withheld: dict[str, str] = {}
@@ -74,7 +80,7 @@ class _Permissions:
         if tools is not self._checked:
             self._check_rules(tools)
             self._checked = tools
-        return [*self._withheld.values()]
+        return [*self._withheld.values(), *self._idle]
 
     def _check_rules(self, tools: Sequence[Tool]) -> None:
         """Stop the start if a slip has left a rule with nothing to match."""
@@ -88,6 +94,9 @@ class _Permissions:
                 )
             if problem := rule.wrong_argument(tools):
                 raise ConfigError(problem)
+        _, ask, deny = self._lists
+        idle = (rule for rule in (*deny, *ask) if rule.pattern and is_unknown(rule.tool, names))
+        self._idle = [_IDLE.format(rule.text, rule.tool) for rule in idle]
 
     @hookimpl
     def qi_offer_tools(self, tools: Sequence[Tool]) -> list[Tool]:

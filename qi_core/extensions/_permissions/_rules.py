@@ -29,6 +29,8 @@ _CHANGED_PATHS: Mapping[str, Callable[[Mapping[str, Any]], Sequence[object]]] = 
 
 A rule on a path for one of these tools binds them all.
 """
+_USUAL_NAMES = {"cmd": "command"}
+"""Or the nearest name would be `cwd`, and a user who took that advice would guard nothing."""
 _IGNORES_CASE = sys.platform in ("darwin", "win32")
 """Whether `.ENV` usually opens `.env`."""
 
@@ -61,7 +63,7 @@ class Rule:
         known = [*dict.fromkeys(name for tool in named for name in _arguments_of(tool))]
         if not (self.argument and known) or self.argument in known:
             return None
-        if meant := near_miss(self.argument, known):
+        if meant := near_miss(_USUAL_NAMES.get(self.argument, self.argument), known):
             return f"The permission rule {self.text} matches nothing. Did you mean {meant}?"
         if {"*", "?"} & {*self.tool} or any(map(_takes_any_argument, named)):
             return None

@@ -98,6 +98,7 @@ def first_step(intent: WayIn, session: Session, prompt: str) -> Literal["enter",
 
 class _PlanMode:
     __name__ = "plan_mode"
+    redacts_input = False
 
     def __init__(self, intent: WayIn, judge_timeout: float) -> None:
         self._way_in = intent
