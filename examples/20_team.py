@@ -29,7 +29,9 @@ def play(request: Request) -> Call | str:
             note = heard[heard.index("Hi from") :].partition("\n")[0]
             calls["to note.txt"] = Call("write", {"path": "note.txt", "content": note})
     else:
-        calls = {"You lead": Call("team_create", {"team_name": "site"})}
+        # After a kill, the team may be there although its result was never stored.
+        formed = "site is active" if "site is active" in heard else "You lead"
+        calls = {formed: Call("team_create", {"team_name": "site"})}
         for name in NEXT:
             task = {"prompt": f"Write {name}.txt.", "description": name, "isolation": "worktree"}
             member = {"name": name, "team_name": "site", "run_in_background": True}

@@ -168,7 +168,8 @@ def _remark(data: Json, time: str) -> Block | None:
         case {"type": "model_change", "provider": provider, "model_id": name}:
             return Block(kind="note", title=line(f"Model: {provider}/{name}"))
         case {"type": kind, "status": str(status)} if kind == TURN_END and status in _ENDINGS:
-            title = line(f"{_ENDINGS[status]} {as_text(data.get('reason'))}", _REASON_CHARS)
+            reason = "" if status == "aborted" else as_text(data.get("reason"))
+            title = line(f"{_ENDINGS[status]} {reason}", _REASON_CHARS)
             return Block(kind="note", title=title)
         case {"type": "dispatch"}:
             agent = data.get("display_name") or data.get("agent")

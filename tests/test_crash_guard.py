@@ -76,8 +76,9 @@ def take_reports(home):
     return [*map(json.loads, texts)]
 
 
-def last_entry(home):
-    return sync(Sessions(JsonlStore(home / "sessions")).open("s")).entries[-1]
+def last_message(home):
+    entries = sync(Sessions(JsonlStore(home / "sessions")).open("s")).entries
+    return [entry for entry in entries if entry.type == "message"][-1]
 
 
 def test_a_crash_in_a_reply_is_reported_and_the_session_goes_on(qi, endpoint, home, bug):
@@ -107,7 +108,7 @@ def test_a_crash_in_a_reply_is_reported_and_the_session_goes_on(qi, endpoint, ho
     assert report["errors"][0]["frames"][-1].endswith("bug.py:11 fails")
     assert report["peakMemoryBytes"] > 10_000_000
 
-    answer = last_entry(home)
+    answer = last_message(home)
     assert (answer["content"], answer["qi_core"]["interrupted"]) == ("Half an answer", True)
     log = AuditLog(home / "logs")
     [error] = log.read(event="error", session="s")
@@ -143,7 +144,7 @@ def test_a_crash_of_the_screen_restores_the_terminal(project, endpoint, home, bu
         assert state == ["0", "1", "0"]
         assert KEY not in tmux.text("-S", "-")
     assert take_reports(home)[0]["replyInterrupted"]
-    assert last_entry(home)["qi_core"]["interrupted"]
+    assert last_message(home)["qi_core"]["interrupted"]
 
 
 def test_a_terminal_that_the_front_end_cannot_put_back_is_restored(project, endpoint, home, bug):

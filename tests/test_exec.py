@@ -376,9 +376,7 @@ def test_callers_key_and_server_are_the_agents_alone(run, provider, configure, m
         "sandbox_workspace_write.network_access=false",
     ]
     events = run(*server, "-m", "mine", "Go")
-    assert items(events, "command_execution")[0]["aggregated_output"].startswith(
-        "[redacted] users-."
-    )
+    assert items(events, "command_execution")[0]["aggregated_output"] == "-.\n"
     assert "needs the sandbox" in items(events, "error")[0]["message"]
     run(*server, "resume", "--last", "On")
     assert (provider.last.body["model"], provider.last.headers["Authorization"]) == (
