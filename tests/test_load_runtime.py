@@ -262,7 +262,7 @@ async def test_file_that_was_read_with_its_key_hidden_cannot_be_written_back_so(
 ):
     monkeypatch.setenv("OPENAI_API_KEY", "SECRET-01")
     (project / ".env").write_text("KEY=SECRET-01\n")
-    writes = [calls("write", path=path, content="KEY=[redacted]") for path in (".env", "sample")]
+    writes = [calls("write", path=path, content="KEY=[redacted]") for path in ("sample", ".env")]
     await ask(*writes, says("ok"))
     assert (project / ".env").read_text() == "KEY=SECRET-01\n"
     assert (project / "sample").read_text() == "KEY=[redacted]"

@@ -231,14 +231,14 @@ class Gate:
             "qi_tool_result",
             "result",
             call=call,
-            result=attrs.evolve(result, text=text),
+            result=_with_text(result, text),
             ctx=self._ctx,
         )
         if changed.text != text:
             text = await self._mask_off_loop(call, changed.text)
         if call.id in self._met_keys and Masker.MARK in text and Masker.NOTE not in text:
             text = f"{text}\n{Masker.NOTE}"
-        return attrs.evolve(changed, text=text)
+        return _with_text(changed, text)
 
     def _mask(self, call: ToolCall, text: str) -> str:
         if (masked := self._ctx.mask(text)) != text:
@@ -395,6 +395,10 @@ def _may_overlap(tool: Tool | None, call: RawCall) -> bool:
         return tool._may_overlap(parse_arguments(call.arguments))
     except ValueError:
         return False
+
+
+def _with_text(result: ToolResult, text: str) -> ToolResult:
+    return result if text == result.text else attrs.evolve(result, text=text)
 
 
 def _cut_short(error: BaseException, started: bool) -> ToolResult:
