@@ -237,3 +237,18 @@ async def test_after_a_failure_steering_is_sent_unless_the_host_takes_it_back(ta
     session = await runtime.sessions.open(run.session.id)
     await runtime.run("more", session=session)
     assert said(session).count("careful") == (not takes_it_back)
+
+
+async def test_a_stored_message_that_a_hook_refuses_is_refused_only_once():
+    class Refuses:
+        @hookimpl
+        def qi_input(self, prompt):
+            return Stop("No.") if prompt == "forbidden" else None
+
+    async with busy() as run:
+        run.steer("forbidden")
+        session = await as_if_killed(run, 1)
+    runtime = Runtime(model=ScriptedModel("a1", "a2"), extensions=[Refuses()])
+    assert (await runtime.resume(session)).notices == ("No.",)
+    session = await Sessions(session.store).open(session.id)
+    assert (await runtime.run("more", session=session)).notices == ()

@@ -140,6 +140,7 @@ class Controls:
             raise message.screened
         if isinstance(message.screened, Stop):
             self._window.ctx.notify(message.screened.reason)
+            self._release([message])  # or every later run would take it up again
             return None
         return await _prompting.accept(self._window, message.screened)
 
@@ -180,7 +181,7 @@ class Controls:
         self._save_soon()
 
     def _release(self, messages: Sequence[Queued]) -> None:
-        """Note that messages are the host's again. After the run, only the next can store that."""
+        """Note that messages will not be sent. Once this run is over, the next stores that."""
         for message in messages:
             message.needs_saving = False
         if self._window:
@@ -204,10 +205,8 @@ class Controls:
                     ids, log.handed_back = log.handed_back, set()
                     if stored := sorted(filter(self._is_stored, ids)):
                         await log.append(_entries.unqueued(stored))
-                    if message := next(
-                        (queued for queued in self.queue if queued.needs_saving), None
-                    ):
-                        await self._save_one(window, message)
+                    if unsaved := [queued for queued in self.queue if queued.needs_saving]:
+                        await self._save_one(window, unsaved[0])
 
     async def _save_one(self, window: Window, message: Queued) -> None:
         """Store a message, but nothing that a plugin would take out of it."""
