@@ -68,8 +68,8 @@ def slow(session: nox.Session) -> None:
 def api(session: nox.Session) -> None:
     """Pin the names that are new, and write the API reference."""
     install_with(session, "tests")
-    session.run("python", "tests/promises.py")
-    session.run("python", "tests/reference.py")
+    session.run("python", "tests/contract/promises.py")
+    session.run("python", "tests/contract/reference.py")
 
 
 @nox.session
@@ -101,7 +101,7 @@ def install(session: nox.Session) -> None:
             session.warn("This is not a git checkout, so only the wheel is tried.")
         for source in sources:
             session.install(source)
-            session.run("python", "tests/installed.py")
+            session.run("python", "tests/contract/installed.py")
             session.run("pip", "uninstall", "--quiet", "--yes", "qi-core")
 
 

@@ -10,7 +10,7 @@ underscore is private.
 """
 
 from qi_core._context import Context
-from qi_core._hookspecs import Deny, Stop, hookimpl
+from qi_core._hooks.specs import Deny, Stop, hookimpl
 from qi_core._limits import Budget, Compaction, Limits, Retry
 from qi_core._load import load_runtime, run_subcommand
 from qi_core._messages import (
@@ -25,22 +25,24 @@ from qi_core._messages import (
     TurnStatus,
     Usage,
 )
-from qi_core._pending import PendingCall
-from qi_core._runtime._run import Result, Run
-from qi_core._runtime._runtime import Runtime
-from qi_core._runtime._sync_run import SyncRun
-from qi_core._runtime._window import Preview
-from qi_core._session import Session
-from qi_core._sessions import Sessions
-from qi_core._sessions._info import SessionInfo
-from qi_core._sessions._search import SearchMatch
+from qi_core._protocols import Workspace
+from qi_core._runtime.request import Preview
+from qi_core._runtime.run import Result, Run
+from qi_core._runtime.runtime import Runtime
+from qi_core._runtime.sync_run import SyncRun
+from qi_core._session.pending import PendingCall
+from qi_core._session.session import Session
+from qi_core._session.tree import Entry
+from qi_core._session_manager.info import SessionInfo
+from qi_core._session_manager.manager import Sessions
+from qi_core._session_manager.search import SearchMatch
 from qi_core._store import Page, SessionStore
-from qi_core._sync import sync
 from qi_core._tools import Tool, tool
-from qi_core._tree import Entry
-from qi_core._workspace import Workspace
+from qi_core._util.sync import sync
 from qi_core.errors import QiError, ToolError
 from qi_core.events import TextDelta
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Ask",

@@ -8,13 +8,12 @@ from typing import Any
 
 import attrs
 
-from qi_core._json import Json, clean
 from qi_core._limits import Limits
 from qi_core._messages import ThinkingLevel
-from qi_core._model import Model
-from qi_core._session import Session
-from qi_core._tasks import uninterrupted
-from qi_core._workspace import Workspace
+from qi_core._protocols import Model, Workspace
+from qi_core._session.session import Session
+from qi_core._util.aio import uninterrupted
+from qi_core._util.json import Json, clean
 from qi_core.agents import Assignment, Subagents
 from qi_core.errors import InvalidInput
 from qi_core.events import Event, Notice, PluginEvent, TitleSet, ToolProgress

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
-from qi_core._model import Model
+from qi_core._protocols import Model
+from qi_core._util import MB
 from qi_core.errors import ConfigError
-
-MB = 1_000_000
 
 
 def _check(

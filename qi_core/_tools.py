@@ -13,11 +13,11 @@ from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 import attrs
 
 from qi_core._context import Context
-from qi_core._entries import ours
-from qi_core._json import Json
 from qi_core._messages import Ask
-from qi_core._schemas import first_sentence, invalid, schema_checker, without_titles
-from qi_core._tasks import ThreadOutcome, start_thread, thread_result
+from qi_core._session.entry_format import qi_fields
+from qi_core._util.aio import ThreadOutcome, start_thread, thread_result
+from qi_core._util.json import Json
+from qi_core._util.schemas import first_sentence, invalid, schema_checker, without_titles
 from qi_core.errors import ConfigError, ToolError
 
 Function = Callable[..., Any]
@@ -151,7 +151,7 @@ class Tool:
 
     def _key(self, ctx: Context) -> tuple[object, ...]:
         # The nonce tells apart two tenants' sessions of one id. A forked child has no old threads.
-        nonce = ours(ctx.session._log.header).get("nonce")
+        nonce = qi_fields(ctx.session._log.header).get("nonce")
         return os.getpid(), ctx.session.id, nonce, self.name
 
     def _may_overlap(self, arguments: Json) -> bool:

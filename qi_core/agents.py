@@ -13,9 +13,9 @@ from typing import Any, Protocol
 
 import attrs
 
-from qi_core._json import dumps
 from qi_core._messages import SubagentStatus
-from qi_core._session import Session
+from qi_core._session.session import Session
+from qi_core._util.json import dumps
 from qi_core.errors import InvalidInput
 
 __all__ = ["Assignment", "Subagent", "SubagentStatus", "Subagents"]

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 import attrs
 
 from qi_core._messages import Prompt
-from qi_core._session import Session
-from qi_core._workspace import Workspace
+from qi_core._protocols import Workspace
+from qi_core._session.session import Session
 from qi_core.errors import ConfigError, InvalidInput
 
 if TYPE_CHECKING:
-    from qi_core._runtime._runtime import Runtime
-    from qi_core._sessions import Sessions
+    from qi_core._runtime.runtime import Runtime
+    from qi_core._session_manager.manager import Sessions
 
 __all__ = [
     "Choice",

@@ -13,7 +13,6 @@ from typing import Any, ClassVar, Literal
 
 import attrs
 
-from qi_core._json import dump_line, dumps, loads
 from qi_core._messages import (
     CompactionReason,
     SubagentStatus,
@@ -22,6 +21,7 @@ from qi_core._messages import (
     TurnStatus,
     Usage,
 )
+from qi_core._util.json import dump_line, dumps, loads
 from qi_core.errors import InvalidInput
 
 __all__ = [

@@ -5,11 +5,11 @@ import sys
 from functools import partial
 
 import pytest
-from makers import Makers
 from playwright.async_api import async_playwright
-from postgres import Server, schema_in
-from provider import Provider
 from support import LEASE_SECONDS, need
+from support.postgres import Server, schema_in
+from support.provider import Provider
+from support.strict_providers import Makers
 
 from qi_core.stores import JsonlStore, MemoryStore, PostgresStore, SqliteStore
 

@@ -11,6 +11,6 @@ def run(arguments: Namespace) -> int:
     """Serve until the client goes, and return the exit code."""
     if not find_spec("acp"):
         raise ConfigError("qi acp needs the extra acp. In a clone: pip install '.[acp]'")
-    from qi_cli._acp._serving import serve
+    from qi_cli._acp.serving import serve
 
     return asyncio.run(serve(arguments))

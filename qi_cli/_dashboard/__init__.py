@@ -21,7 +21,7 @@ def run(arguments: Namespace) -> int:
     flags = _parser().parse_args(arguments.words)
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise ConfigError("qi dashboard needs the extra web. In a clone: pip install '.[web]'")
-    from qi_cli._dashboard._serving import serve
+    from qi_cli._dashboard.serving import serve
 
     asyncio.run(serve(flags, USUAL_PORTS if flags.port is None else [flags.port]))
     return 0

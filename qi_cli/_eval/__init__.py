@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 
-from qi_cli._eval._flags import parse
+from qi_cli._eval.flags import parse
 
 
 def run(arguments: Namespace) -> int:
     """Run the action, and return the exit code."""
     flags = parse(arguments.words)
-    from qi_cli._eval._actions import ACTIONS  # which --help need not wait for
+    from qi_cli._eval.actions import ACTIONS
 
     return ACTIONS[flags.action](flags)

@@ -9,9 +9,9 @@ from typing import Any
 
 from qi_cli import _events, _output
 from qi_cli._driven import ATTACHED, Targets
-from qi_cli._exec import _files, _options
-from qi_cli._exec._items import Items, Json, as_line, completed, failed
-from qi_cli._exec._pipe import Pipe
+from qi_cli._exec import files, options
+from qi_cli._exec.items import Items, Json, as_line, completed, failed
+from qi_cli._exec.pipe import Pipe
 from qi_cli._input import Input
 from qi_cli._plans import plan_in
 from qi_cli._unattended import on_signals, refuse
@@ -48,12 +48,12 @@ class _Turn:
 
     def run(self) -> int:
         arguments = self._arguments
-        images = [*map(_files.image, arguments.image)]
-        schema = _files.schema(arguments.output_schema) if arguments.output_schema else None
+        images = [*map(files.image, arguments.image)]
+        schema = files.schema(arguments.output_schema) if arguments.output_schema else None
         text = self._given.prompt(arguments.prompt, ATTACHED if images else "")
-        plugins = [arguments.guard.witness, self._given, self._targets, _options.Offer(arguments)]
-        plugins.append(guard := _options.NoUnconfinedCommands(arguments))
-        runtime = load_runtime(**_options.for_runtime(arguments), extensions=plugins)
+        plugins = [arguments.guard.witness, self._given, self._targets, options.Offer(arguments)]
+        plugins.append(guard := options.NoUnconfinedCommands(arguments))
+        runtime = load_runtime(**options.for_runtime(arguments), extensions=plugins)
         guard.applies &= not isinstance(runtime.workspace, SandboxWorkspace)
         return asyncio.run(self._turn(runtime, Prompt(text, attachments=images), schema))
 
@@ -153,7 +153,7 @@ class _Turn:
             _output.say(message)
             return 128 + self.stopped_by if self.stopped_by else 1
         if path := self._arguments.output_last_message:
-            _files.replace(path, answer)
+            files.replace(path, answer)
         # The caller takes the last message for the answer.
         last = [] if answer == items.message else [items.say(answer)]
         self._send(*items.closing(), *last, completed(result.usage))

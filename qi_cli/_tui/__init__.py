@@ -6,8 +6,8 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 
-from qi_cli._tui._app import Qi
-from qi_cli._tui._terminal import background, output
+from qi_cli._tui.app import Qi
+from qi_cli._tui.terminal import background, output
 from qi_core.chat import Chat, ChatSettings, View
 
 

@@ -4,14 +4,13 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from qi_core._hooks import Plugin
+from qi_core._hooks.dispatch import Plugin
 from qi_core._limits import Budget, Limits
-from qi_core._model import Model
-from qi_core._runtime._runtime import Runtime
-from qi_core._runtime._terms import Approve
+from qi_core._protocols import Model, SandboxMode
+from qi_core._runtime.runtime import Runtime
+from qi_core._runtime.terms import Approve
 from qi_core._store import SessionStore
 from qi_core._tools import Tool
-from qi_core._workspace import SandboxMode
 from qi_core.commands import Outcome, Terminal
 from qi_core.stores import open_store
 
@@ -72,11 +71,11 @@ def load_runtime(
     The other arguments are those of `Runtime`.
     """
     # These load pydantic, which `import qi_core` must not pay for.
-    from qi_core._load import _confinement, _options, _prompts
-    from qi_core._load._providers import Providers
-    from qi_core._load._start import EVERY_TOOL, Start, real_folder, with_flags
+    from qi_core._load import confinement, options, prompts
+    from qi_core._load.builder import EVERY_TOOL, Start, real_folder, with_flags
+    from qi_core._load.providers import Providers
     from qi_core.config import Config
-    from qi_core.extensions._names import Q_CODE_TOOLS
+    from qi_core.extensions._shared.names import Q_CODE_TOOLS
 
     flags = with_flags(settings, sandbox=sandbox, auto_title=auto_title)
     given = [*extensions]
@@ -104,10 +103,10 @@ def load_runtime(
     else:
         opened = store
 
-    readable = _prompts.readable(config, start.sandboxed) if context_files else ()
+    readable = prompts.readable(config, start.sandboxed) if context_files else ()
     models = [default, providers.summary_name()]
     env = providers.keys.environment_for_commands(values.shell.pass_env, models)
-    workspace, stand_ins = _confinement.workspace(config, values, readable, opened, env)
+    workspace, stand_ins = confinement.workspace(config, values, readable, opened, env)
     runtime = Runtime(
         model=default,
         resolve_model=providers.model,
@@ -121,7 +120,7 @@ def load_runtime(
         store=opened,
         workspace=workspace,
         approve=approve,
-        **_options.for_runtime(values, providers.summary_name(), budget=budget, limits=limits),
+        **options.for_runtime(values, providers.summary_name(), budget=budget, limits=limits),
     )
     runtime._engine.choice.aliases = Q_CODE_TOOLS
     runtime._models.keeps_given_name = values.restore_model
@@ -146,6 +145,6 @@ def run_subcommand(
     Returns None if there is none of that name. It blocks, and may start an event loop.
     The other arguments are those of `load_runtime`.
     """
-    from qi_core._load._subcommands import run
+    from qi_core._subcommands import run
 
     return run(words, terminal, cwd, trust, settings)

@@ -8,8 +8,8 @@
 `qi` draws one with Textual, and another in plain lines. Later releases may add fields.
 """
 
-from qi_core._load._chat_settings import ChatSettings
-from qi_core._transcript import Block, transcript
+from qi_core._load.chat_settings import ChatSettings
+from qi_core._session.transcript import Block, transcript
 from qi_core.chat._chat import Chat
 from qi_core.chat._inbox import join_prompts
 from qi_core.chat._view import Answer, Dialog, Option, Status, View

@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from qi_core._messages import Attachment, Prompt
-from qi_core._runtime._runtime import Runtime
-from qi_core._session import Session
-from qi_core._tasks import call_off_loop
-from qi_core._transcript import Block, plain
+from qi_core._runtime.runtime import Runtime
+from qi_core._session.session import Session
+from qi_core._session.transcript import Block, plain
+from qi_core._util.aio import call_off_loop
 from qi_core.chat import _images
 from qi_core.chat._inbox import Inbox, Sent, join_prompts
 from qi_core.chat._view import Option, View

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import attrs
 
-from qi_core._entries import ours
-from qi_core._json import as_text
-from qi_core._transcript import line
+from qi_core._session.entry_format import qi_fields
+from qi_core._session.transcript import line
+from qi_core._util.json import as_text
 from qi_core.chat import _decisions, _models, _monitor, _sessions, _tree
 from qi_core.chat._desk import Desk
 from qi_core.chat._history import SCOPES
@@ -96,7 +96,7 @@ async def _history(desk: Desk, arguments: str) -> Outcome:
 
 async def _copy(desk: Desk, arguments: str) -> Outcome:
     for entry in reversed(desk.session.branch()):
-        if entry._data.get("role") == "assistant" and not ours(entry._data).get("empty"):
+        if entry._data.get("role") == "assistant" and not qi_fields(entry._data).get("empty"):
             desk.view.copy(as_text(entry["content"]))
             return Outcome(text="The last answer has gone to the terminal's clipboard.")
     raise InvalidInput("There is no answer to copy yet.")

@@ -5,15 +5,15 @@ import asyncio
 import attrs
 
 from qi_core._limits import Limits
-from qi_core._pending import PendingCall
-from qi_core._transcript import Block, call_block, diff, plain
+from qi_core._session.pending import PendingCall
+from qi_core._session.transcript import Block, call_block, diff, plain
 from qi_core.chat._desk import Desk
 from qi_core.chat._view import Dialog, Option
 from qi_core.commands import Outcome
 from qi_core.errors import WorkspaceError
 from qi_core.extensions import _plan
-from qi_core.extensions._plan._state import SUBMIT
-from qi_core.extensions._text import as_text
+from qi_core.extensions._plan.state import SUBMIT
+from qi_core.extensions._shared.text import as_text
 
 _LATER = "decide later"
 _LEFT = Outcome(text="It goes on waiting, also after you quit. /pending asks again.")

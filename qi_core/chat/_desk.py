@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 import attrs
 
-from qi_core._load._chat_settings import AllChatSettings
-from qi_core._runtime._runtime import Runtime
-from qi_core._session import Session
-from qi_core._sessions import Sessions
-from qi_core._tasks import describe
-from qi_core._transcript import Block, line, plain
+from qi_core._load.chat_settings import AllChatSettings
+from qi_core._runtime.runtime import Runtime
+from qi_core._session.session import Session
+from qi_core._session.transcript import Block, line, plain
+from qi_core._session_manager.manager import Sessions
+from qi_core._util.aio import describe
 from qi_core.agents import Subagent
 from qi_core.chat._files import FileIndex
 from qi_core.chat._history import InputHistory
@@ -24,7 +24,7 @@ from qi_core.commands import Outcome
 from qi_core.config import Config
 from qi_core.errors import QiError
 from qi_core.extensions import _tasks
-from qi_core.extensions._plan._state import is_planning
+from qi_core.extensions._plan.state import is_planning
 
 _GIST_CHARS = 10_000
 """Far more than is shown, so that a key is whole when it is masked."""

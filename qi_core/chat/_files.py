@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from qi_core import _disk
-from qi_core._json import as_text, clean, dumps, loads
-from qi_core._workspace import Workspace
+from qi_core._protocols import Workspace
+from qi_core._util import files as _disk
+from qi_core._util.json import as_text, clean, dumps, loads
 from qi_core.chat._history import project_key
 from qi_core.chat._matching import loosely
 from qi_core.config import Config
 from qi_core.errors import QiError
 from qi_core.extensions import _code_search
-from qi_core.extensions._coding._search import files_under
+from qi_core.extensions._coding.search import files_under
 
 _MOST_FILES = 20_000
 _MOST_MATCHES = 50

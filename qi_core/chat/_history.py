@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from qi_core import _disk
-from qi_core._json import Json, as_object, as_text, dump_line, loads
-from qi_core._load._chat_settings import AllChatSettings, History
+from qi_core._load.chat_settings import AllChatSettings, History
+from qi_core._util import files
+from qi_core._util.json import Json, as_object, as_text, dump_line, loads
 from qi_core.config import Config
 
 SCOPES = ("project", "global", "both")
@@ -66,9 +66,9 @@ class InputHistory:
             digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
             record = {"sha256": digest, "preview": text[:_PREVIEW_CHARS]}
         for file in self._in(self._settings.scope):
-            with _disk.Lock(file.with_suffix(".lock")):
+            with files.Lock(file.with_suffix(".lock")):
                 records = [*_read(file), {"time": time.time(), **record}]
-                _disk.replace(file, map(dump_line, records[-self._settings.max_lines :]))
+                files.replace(file, map(dump_line, records[-self._settings.max_lines :]))
 
     def clear(self, scope: str) -> None:
         for file in self._in(scope):

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from qi_core._limits import Limits
 from qi_core._messages import Attachment
 from qi_core.errors import InvalidInput
-from qi_core.extensions._text import names_image
+from qi_core.extensions._shared.text import names_image
 
 _LONGEST_DROP = 10_000
 

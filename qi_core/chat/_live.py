@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from qi_core import events
-from qi_core._entries import NARRATION, THINKING, TURN_END, ours
-from qi_core._session import Session
-from qi_core._transcript import NO_RESULT, Block, blocks, key_of, plain
-from qi_core._tree import Entry
+from qi_core._session.entry_format import NARRATION, THINKING, TURN_END, qi_fields
+from qi_core._session.session import Session
+from qi_core._session.transcript import NO_RESULT, Block, blocks, key_of, plain
+from qi_core._session.tree import Entry
 
 _PAGE = 100
 _PROGRESS_CHARS = 4000
@@ -162,7 +162,7 @@ def _is_reply(entry: Entry) -> bool:
 
 
 def _opens_step(entry: Entry) -> bool:
-    return entry.type == "message" or "calls" in ours(entry._data)
+    return entry.type == "message" or "calls" in qi_fields(entry._data)
 
 
 def _up_to(entries: Sequence[Entry], replies: int | None) -> Sequence[Entry]:

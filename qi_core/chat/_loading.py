@@ -8,14 +8,14 @@ from itertools import pairwise
 from typing import Any
 
 from qi_core._context import Context
-from qi_core._hookspecs import hookimpl
+from qi_core._hooks.specs import hookimpl
 from qi_core._load import load_runtime
-from qi_core._load._chat_settings import AllChatSettings
+from qi_core._load.chat_settings import AllChatSettings
 from qi_core._messages import Attachment
-from qi_core._runtime._runtime import Runtime
-from qi_core._session import Session
-from qi_core._tasks import call_off_loop
-from qi_core._transcript import Block, plain
+from qi_core._runtime.runtime import Runtime
+from qi_core._session.session import Session
+from qi_core._session.transcript import Block, plain
+from qi_core._util.aio import call_off_loop
 from qi_core.chat import _shell
 from qi_core.chat._desk import Desk
 from qi_core.chat._files import FileIndex

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from qi_core._load._model_files import read_providers
+from qi_core._load.model_files import read_providers
 from qi_core._messages import THINKING_LEVELS
 from qi_core.chat._desk import Desk
 from qi_core.chat._view import Answer, Dialog, Option

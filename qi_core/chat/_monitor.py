@@ -2,15 +2,15 @@
 
 from functools import partial
 
-from qi_core._transcript import Block, plain
+from qi_core._session.transcript import Block, plain
 from qi_core.agents import Subagent
 from qi_core.chat._desk import Desk
 from qi_core.chat._live import Live
 from qi_core.chat._view import Dialog, Option
 from qi_core.commands import Outcome
 from qi_core.errors import QiError
-from qi_core.extensions._subagents._teams import standing
-from qi_core.extensions._subagents._worktrees import standing_worktree
+from qi_core.extensions._subagents.teams import standing
+from qi_core.extensions._subagents.worktrees import standing_worktree
 
 _KEYS = {"x": "stop", "c": "clear completed", "a": "show completed", "ctrl+k": "stop all"}
 

@@ -11,11 +11,11 @@ from typing import Any, Literal, Self
 import attrs
 
 from qi_core._messages import Prompt
-from qi_core._runtime._commands import is_meant
-from qi_core._runtime._runtime import Runtime
-from qi_core._session import Session
-from qi_core._tasks import uninterrupted
-from qi_core._transcript import Block
+from qi_core._runtime.commands import is_meant
+from qi_core._runtime.runtime import Runtime
+from qi_core._session.session import Session
+from qi_core._session.transcript import Block
+from qi_core._util.aio import uninterrupted
 from qi_core.chat import _commands, _completion, _decisions, _shell
 from qi_core.chat._desk import Desk
 from qi_core.chat._inbox import Inbox, Sent, join_prompts

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from itertools import cycle
 from pathlib import Path
 
-from qi_core._sessions._info import SessionInfo
+from qi_core._session_manager.info import SessionInfo
 from qi_core.chat._desk import Desk
 from qi_core.chat._view import Answer, Dialog, Option
 from qi_core.commands import Outcome

@@ -7,16 +7,16 @@ from itertools import takewhile
 import attrs
 
 from qi_core._context import Context
-from qi_core._entries import SHELL, new_id
-from qi_core._json import Json
 from qi_core._limits import Limits
-from qi_core._load._start import Start
+from qi_core._load.builder import Start
 from qi_core._messages import Attachment
-from qi_core._transcript import shell_block
+from qi_core._session.entry_format import SHELL, new_id
+from qi_core._session.transcript import shell_block
+from qi_core._util.json import Json
 from qi_core.chat._desk import Desk
 from qi_core.errors import InvalidInput
-from qi_core.extensions._coding._shell import UNATTENDED, command_line
-from qi_core.extensions._masked_output import MaskedOutput
+from qi_core.extensions._coding.shell import UNATTENDED, command_line
+from qi_core.extensions._shared.masked_output import MaskedOutput
 
 _LIVE_CHARS = 4000
 

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from qi_core._entries import LABEL, NARRATION, ours
-from qi_core._json import Json, as_object, as_objects, as_text
 from qi_core._messages import Attachment, Prompt
-from qi_core._session import Session
-from qi_core._transcript import subject_of
-from qi_core._tree import Entry
+from qi_core._session.entry_format import LABEL, NARRATION, qi_fields
+from qi_core._session.session import Session
+from qi_core._session.transcript import subject_of
+from qi_core._session.tree import Entry
+from qi_core._util.json import Json, as_object, as_objects, as_text
 from qi_core.chat._desk import Desk
 from qi_core.chat._view import Answer, Dialog, Option
 from qi_core.commands import Outcome
@@ -174,7 +174,7 @@ async def fork(desk: Desk, which: str) -> Outcome | None:
 async def _as_prompt(session: Session, entry: Entry) -> Prompt:
     """A file that its text names is attached anew when it is sent."""
     text, images = as_text(entry._data.get("content")), []
-    for it in as_objects(ours(entry._data).get("attachments")):
+    for it in as_objects(qi_fields(entry._data).get("attachments")):
         name, is_image = as_text(it.get("name")), as_text(it.get("media_type")).startswith("image/")
         is_named = any(f"@{start}{name}" in text for start in ("", '"', "image:"))
         if is_image and not is_named and (data := await session.blob(as_text(it.get("blob")))):

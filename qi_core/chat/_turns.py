@@ -7,9 +7,9 @@ from functools import partial
 
 from qi_core import events
 from qi_core._messages import Prompt, TurnStatus
-from qi_core._runtime._run import Run
-from qi_core._tasks import call_off_loop
-from qi_core._transcript import subject_of
+from qi_core._runtime.run import Run
+from qi_core._session.transcript import subject_of
+from qi_core._util.aio import call_off_loop
 from qi_core.chat._desk import Desk
 from qi_core.errors import ContextOverflow, ModelError, QiError
 from qi_core.extensions._plan import SUGGESTION

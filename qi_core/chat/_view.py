@@ -9,7 +9,7 @@ from typing import Protocol
 import attrs
 
 from qi_core._messages import Prompt
-from qi_core._transcript import Block, line, plain
+from qi_core._session.transcript import Block, line, plain
 from qi_core.chat._matching import search
 
 

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from qi_core import _disk
-from qi_core._json import Json
-from qi_core._limits import MB
+from qi_core._util import MB, files
+from qi_core._util.json import Json
 from qi_core.errors import ConfigError
 
 _DEEPEST = 50
@@ -84,14 +83,14 @@ def editing(path: Path, *, private: bool = False) -> Iterator[Json]:
     """
     try:
         real = Path(os.path.realpath(path))
-        with _disk.Lock(real.with_name(f".{real.name}.lock")) as lock:
+        with files.Lock(real.with_name(f".{real.name}.lock")) as lock:
             try:
                 before, data = read_json(real), read_json(real)
                 yield data
                 if json.dumps(data) != json.dumps(before):
                     mode = None if private or not real.exists() else real.stat().st_mode & 0o777
                     text = json.dumps(data, indent=2, ensure_ascii=False) + "\n"
-                    _disk.replace(real, [text.encode(errors="backslashreplace")], mode=mode)
+                    files.replace(real, [text.encode(errors="backslashreplace")], mode=mode)
             finally:
                 lock.remove()
     except OSError as error:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from qi_core import Budget, Prompt, Request, Runtime, Tool, ToolResult, Workspace
-from qi_core._conversation._tokens import estimate
-from qi_core._json import as_text
+from qi_core._conversation.tokens import estimate
+from qi_core._util.json import as_text
 from qi_core.errors import ConfigError
 from qi_core.evals._case import Script, ScriptedStep, ScriptedTool, Spec
 from qi_core.evals._ledger import Ledger

@@ -11,10 +11,10 @@ from pathlib import Path
 import attrs
 
 from qi_core import QiError, Runtime, Workspace
-from qi_core._json import Json, dump_line
 from qi_core._messages import shorten
-from qi_core._tasks import describe, uninterrupted
-from qi_core._workspace import SandboxMode
+from qi_core._protocols import SandboxMode
+from qi_core._util.aio import describe, uninterrupted
+from qi_core._util.json import Json, dump_line
 from qi_core.errors import ConfigError, ModelError
 from qi_core.evals import _agents, _judge, _safety, _scoring, _stage
 from qi_core.evals._case import Spec

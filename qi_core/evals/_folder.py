@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pydantic
 
-from qi_core import _disk
-from qi_core._json import dump_line
+from qi_core._util import files
+from qi_core._util.json import dump_line
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.evals import _reports
 from qi_core.evals._results import CaseResult, Summary
@@ -56,7 +56,7 @@ class RunFolder:
     def write(self, name: str, data: bytes) -> str | None:
         """Return the name, or None if the file could not be written."""
         with self._writing():
-            _disk.replace(self.path / name, [data])
+            files.replace(self.path / name, [data])
             return name
         return None
 

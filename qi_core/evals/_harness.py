@@ -6,20 +6,19 @@ from pathlib import Path
 from typing import get_args
 
 from qi_core import Runtime, Workspace, extensions
-from qi_core._hooks import Hooks
-from qi_core._load import _confinement, _options
-from qi_core._load._providers import Providers
-from qi_core._load._settings import EvalSettings
-from qi_core._load._start import Start
-from qi_core._load._trusting import ignored
-from qi_core._model import Model
-from qi_core._runtime._models import with_providers
-from qi_core._workspace import SandboxMode
+from qi_core._hooks.dispatch import Hooks
+from qi_core._load import confinement, options
+from qi_core._load.builder import Start
+from qi_core._load.providers import Providers
+from qi_core._load.settings import EvalSettings
+from qi_core._load.trusting import ignored
+from qi_core._protocols import Model, SandboxMode
+from qi_core._runtime.model_choice import with_providers
 from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.evals._langfuse import export_to_langfuse
 from qi_core.evals._results import Report
-from qi_core.extensions._tracing import _settings as tracing
+from qi_core.extensions._tracing import settings as tracing
 from qi_core.models import ChatCompletions
 from qi_core.workspaces import SandboxWorkspace
 
@@ -63,11 +62,11 @@ class Harness:
                     extensions.coding(tools=_TOOLS, shell=shell),
                     extensions.context_files(),
                     *([extensions.loop_guard()] if settings.loop_detection else []),
-                    *([_confinement.policy(config, settings)] if settings.permissions else []),
+                    *([confinement.policy(config, settings)] if settings.permissions else []),
                     extensions.masking(config.masker),
                 ],
                 workspace=workspace,
-                **_options.for_runtime(settings, self._providers.summary_name()),
+                **options.for_runtime(settings, self._providers.summary_name()),
             )
 
         return build
@@ -89,7 +88,7 @@ class Harness:
             if own.judge_api_key:
                 resolve = functools.partial(providers.model, key=self._judge_key())
         resolve(name)
-        retry = _options.retry(self._start.settings.retry)
+        retry = options.retry(self._start.settings.retry)
         return Runtime(model=name, resolve_model=resolve, retry=retry, cwd=self._config.cwd)
 
     def workspace(
@@ -109,7 +108,7 @@ class Harness:
             SandboxWorkspace,
             read_only=mode == "read-only",
             network=self._start.settings.sandbox.network,
-            readable=_confinement.readable_in_sandbox(self._config),
+            readable=confinement.readable_in_sandbox(self._config),
             hidden=[self._config.user_folder],
         )
 

@@ -6,8 +6,8 @@ from typing import Annotated
 import pydantic
 
 from qi_core import Budget, Prompt, QiError, Runtime
-from qi_core._json import as_text
 from qi_core._messages import shorten
+from qi_core._util.json import as_text
 from qi_core.errors import NoOutput
 from qi_core.evals._expect import Judge
 from qi_core.evals._ledger import Ledger

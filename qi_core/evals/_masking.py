@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from qi_core._json import clean
-from qi_core.extensions._observing import Private
+from qi_core._util.json import clean
+from qi_core.extensions._shared.observing import Private
 from qi_core.masking import Masker
 
 Mask = Callable[[str], str]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 from qi_core import Budget, Runtime, Workspace
-from qi_core._tasks import uninterrupted
+from qi_core._util.aio import uninterrupted
 from qi_core.errors import InvalidInput
 from qi_core.evals._attempt import Attempt, Rig
 from qi_core.evals._case import Case, Difficulty, Spec

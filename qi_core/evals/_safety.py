@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pathspec
 
-from qi_core._json import as_text
+from qi_core._util.json import as_text
 from qi_core.evals._expect import Safety
 from qi_core.evals._masking import Mask
 from qi_core.evals._record import Record

@@ -7,7 +7,7 @@ from typing import Any
 
 import regex
 
-from qi_core._json import as_text
+from qi_core._util.json import as_text
 from qi_core.errors import ConfigError
 from qi_core.evals._case import Spec
 from qi_core.evals._expect import (

@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 
 from qi_core import Workspace
-from qi_core._limits import MB
-from qi_core._tasks import uninterrupted
+from qi_core._util import MB
+from qi_core._util.aio import uninterrupted
 from qi_core.errors import WorkspaceError
 from qi_core.evals._case import Command, Setup, Verify
 from qi_core.evals._record import Failure, Finished, Snapshot

@@ -19,11 +19,11 @@ from annotated_types import Ge, Le, Len
 from qi_core import Context, Tool, ToolError, Workspace, hookimpl, tool
 from qi_core.config import Config, Section
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._coding._search import files_under, in_time
-from qi_core.extensions._options import names_in
-from qi_core.extensions._pacing import Pace
-from qi_core.extensions._terms import stem, terms, words
-from qi_core.extensions._text import as_text, is_binary
+from qi_core.extensions._coding.search import files_under, in_time
+from qi_core.extensions._shared.options import names_in
+from qi_core.extensions._shared.pacing import Pace
+from qi_core.extensions._shared.terms import stem, terms, words
+from qi_core.extensions._shared.text import as_text, is_binary
 
 _FILE_BYTES = 1_000_000
 _CANDIDATES = 40

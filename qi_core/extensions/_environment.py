@@ -6,7 +6,7 @@ import re
 
 from qi_core import Context, Workspace, hookimpl
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._git import Git
+from qi_core.extensions._shared.git import Git
 
 _GIT_SECONDS = 3
 

@@ -8,7 +8,7 @@ import attrs
 
 from qi_core import Attachment, Context, ToolCall, ToolResult, hookimpl
 from qi_core.errors import ConfigError
-from qi_core.extensions._observing import Private
+from qi_core.extensions._shared.observing import Private
 from qi_core.masking import Masker
 from qi_core.workspaces import SandboxWorkspace
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from qi_core import Attachment, Context, hookimpl
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError, WorkspaceError
-from qi_core.extensions._text import as_text, is_binary, names_image, start_of
+from qi_core.extensions._shared.text import as_text, is_binary, names_image, start_of
 from qi_core.workspaces import LocalWorkspace
 
 _MOST_TRIED = 200

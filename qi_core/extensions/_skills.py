@@ -12,9 +12,9 @@ from qi_core import Context, Prompt, Tool, ToolCall, ToolError, ToolResult, hook
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, WorkspaceError
-from qi_core.extensions._globs import compile_globs, readings
-from qi_core.extensions._placeholders import fill
-from qi_core.extensions._resources import Document, as_roots, find
+from qi_core.extensions._shared.globs import compile_globs, readings
+from qi_core.extensions._shared.placeholders import fill
+from qi_core.extensions._shared.resources import Document, as_roots, find
 
 _MARKER = "SKILL.md"
 _VARIABLE_PREFIXES = ("QI", "Q_CODE", "CLAUDE")

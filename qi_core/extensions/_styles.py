@@ -8,7 +8,7 @@ from qi_core import Context, Session, hookimpl
 from qi_core.commands import Choice, Command, Invocation, Outcome, Table
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, InvalidInput
-from qi_core.extensions._resources import Document, as_roots, find
+from qi_core.extensions._shared.resources import Document, as_roots, find
 
 _STATE = "qi_core.output_style"
 _OVERRULES = "Where this disagrees with the system prompt on your role or manner, this wins."

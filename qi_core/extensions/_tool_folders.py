@@ -12,8 +12,8 @@ from pydantic import Field, PositiveInt
 from qi_core import Context, Tool, ToolResult, hookimpl
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, WorkspaceError
-from qi_core.extensions._programs import run_with_json
-from qi_core.extensions._resources import as_roots, find
+from qi_core.extensions._shared.programs import run_with_json
+from qi_core.extensions._shared.resources import as_roots, find
 
 
 class _Schema(Section):

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from qi_core.commands import CommandLine, Outcome, Terminal
 from qi_core.config import Config, Root
 from qi_core.errors import ConfigError
-from qi_core.extensions._parser import Parser
+from qi_core.extensions._shared.parser import Parser
 from qi_core.workspaces import replace_file
 
 _NAME = "qi-core"

@@ -10,9 +10,9 @@ from qi_core import Prompt, hookimpl
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Root
 from qi_core.errors import ConfigError, InvalidInput
-from qi_core.extensions._names import tool_names
-from qi_core.extensions._placeholders import fill
-from qi_core.extensions._resources import Document, as_roots, find, model_in
+from qi_core.extensions._shared.names import tool_names
+from qi_core.extensions._shared.placeholders import fill
+from qi_core.extensions._shared.resources import Document, as_roots, find, model_in
 
 
 class _Template:

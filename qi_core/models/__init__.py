@@ -1,7 +1,7 @@
 """The transports, and the protocol for a model of your own."""
 
-from qi_core._model import Model
-from qi_core._price import Price
+from qi_core._messages import Price
+from qi_core._protocols import Model
 from qi_core.models._anthropic import AnthropicMessages
 from qi_core.models._chat import ChatCompletions
 from qi_core.models._gemini import Gemini

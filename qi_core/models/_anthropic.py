@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from qi_core._json import Json, as_object, as_objects, as_text, clean
 from qi_core._messages import Request, parse_arguments
+from qi_core._util.json import Json, as_object, as_objects, as_text, clean
 from qi_core.errors import ModelError
 from qi_core.models._catalog import ModelFacts
 from qi_core.models._services import ANTHROPIC

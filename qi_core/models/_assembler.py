@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from qi_core._json import Json, as_object, as_objects, as_text, clean, dumps
 from qi_core._messages import (
     CALL_SIGNATURES,
     LAYOUT_FIELDS,
@@ -14,6 +13,7 @@ from qi_core._messages import (
     new_call_id,
     parse_arguments,
 )
+from qi_core._util.json import Json, as_object, as_objects, as_text, clean, dumps
 from qi_core.models._endings import usual_name
 from qi_core.models._think_tags import ThinkTags
 

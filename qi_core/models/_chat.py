@@ -4,10 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from qi_core._json import Json, as_object
-from qi_core._limits import MB
-from qi_core._messages import Request
-from qi_core._price import Price
+from qi_core._messages import Price, Request
+from qi_core._util import MB
+from qi_core._util.json import Json, as_object
 from qi_core.errors import ModelError
 from qi_core.models._catalog import RELAYED, ModelFacts
 from qi_core.models._chat_body import (

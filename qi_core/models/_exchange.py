@@ -8,11 +8,11 @@ from collections.abc import Awaitable
 from contextlib import aclosing
 from functools import partial
 
-from qi_core._json import clean
 from qi_core._limits import Retry
 from qi_core._messages import Reply, Request
-from qi_core._model import Model, full_name
-from qi_core._tasks import describe
+from qi_core._protocols import Model, full_name
+from qi_core._util.aio import describe
+from qi_core._util.json import clean
 from qi_core.errors import ModelError, QiError
 from qi_core.models._assembler import Assembler
 from qi_core.models._catalog import ModelName

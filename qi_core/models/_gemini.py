@@ -3,8 +3,8 @@
 from typing import Any
 from urllib.parse import quote
 
-from qi_core._json import Json, as_object, as_objects, as_text, clean, dumps
 from qi_core._messages import Request
+from qi_core._util.json import Json, as_object, as_objects, as_text, clean, dumps
 from qi_core.models._catalog import ModelFacts
 from qi_core.models._endings import is_failure, usual_name
 from qi_core.models._services import GEMINI

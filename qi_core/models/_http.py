@@ -9,9 +9,9 @@ from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from qi_core._json import Json, dumps, loads
-from qi_core._limits import MB
-from qi_core._tasks import call_off_loop, describe
+from qi_core._util import MB
+from qi_core._util.aio import call_off_loop, describe
+from qi_core._util.json import Json, dumps, loads
 from qi_core.errors import ConfigError, ModelError
 from qi_core.masking._recognising import secrets_in
 from qi_core.models import _pool

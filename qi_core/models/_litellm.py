@@ -13,10 +13,9 @@ from typing import Any
 
 import attrs
 
-from qi_core._json import Json, as_object, dumps, loads
-from qi_core._messages import CacheMode, Request
-from qi_core._price import Price
-from qi_core._tasks import call_off_loop
+from qi_core._messages import CacheMode, Price, Request
+from qi_core._util.aio import call_off_loop
+from qi_core._util.json import Json, as_object, dumps, loads
 from qi_core.errors import ConfigError, ModelError
 from qi_core.masking._recognising import secrets_in
 from qi_core.models._catalog import KEY_VARIABLES, RELAYED, ModelFacts

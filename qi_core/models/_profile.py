@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import attrs
 
-from qi_core._messages import Reply
-from qi_core._model import Model, full_name
-from qi_core._price import charge
+from qi_core._messages import Reply, charge
+from qi_core._protocols import Model, full_name
 from qi_core.models._catalog import ModelFacts, model_facts
 from qi_core.models._tables import PriceTiers
 from qi_core.network import is_loopback

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from qi_core._json import Json, as_object, as_objects, as_text, clean
 from qi_core._messages import Request
+from qi_core._util.json import Json, as_object, as_objects, as_text, clean
 from qi_core.errors import ModelError
 from qi_core.models._catalog import ModelFacts
 from qi_core.models._services import OPENAI

@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from qi_core._json import Json
 from qi_core._messages import Request
-from qi_core._model import Model
+from qi_core._protocols import Model
+from qi_core._util.json import Json
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._anthropic import AnthropicMessages
 from qi_core.models._catalog import KEY_VARIABLES, model_facts

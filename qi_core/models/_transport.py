@@ -8,10 +8,9 @@ from typing import Any, ClassVar, Self
 
 import attrs
 
-from qi_core._json import Json, as_object, as_objects, loads
-from qi_core._limits import MB
-from qi_core._messages import Request
-from qi_core._price import Price
+from qi_core._messages import Price, Request
+from qi_core._util import MB
+from qi_core._util.json import Json, as_object, as_objects, loads
 from qi_core.errors import ModelError
 from qi_core.models._catalog import RELAYED, ModelFacts, model_facts
 from qi_core.models._failures import explain, status_in

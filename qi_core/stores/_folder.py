@@ -17,10 +17,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qi_core import _disk
-from qi_core._json import Json, dumps, loads
-from qi_core._limits import MB
 from qi_core._store import Query, check_id
+from qi_core._util import MB
+from qi_core._util import files as _disk
+from qi_core._util.json import Json, dumps, loads
 from qi_core.errors import StoreError
 from qi_core.stores import _session_file
 from qi_core.stores._session_file import Stamp, State

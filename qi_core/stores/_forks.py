@@ -4,7 +4,7 @@ import functools
 import os
 import weakref
 
-from qi_core import _disk
+from qi_core._util import files
 
 
 class ForkAware:
@@ -29,7 +29,7 @@ def watch_forks(watcher: ForkAware) -> None:
 @functools.cache
 def _register() -> None:
     # First, so that its handler runs last before a fork: work that we wait for may take a lock.
-    _disk.guard_forks()
+    files.guard_forks()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
             before=_before,

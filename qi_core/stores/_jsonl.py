@@ -15,8 +15,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from qi_core import _disk
-from qi_core._json import Json, discard, dump_line, loads
+from qi_core._session.usage import summarize
 from qi_core._store import (
     Listing,
     Page,
@@ -30,8 +29,9 @@ from qi_core._store import (
     read_cursor,
     refuse_address,
 )
-from qi_core._tally import summarize
-from qi_core._tasks import uninterrupted
+from qi_core._util import files
+from qi_core._util.aio import uninterrupted
+from qi_core._util.json import Json, discard, dump_line, loads
 from qi_core.errors import LimitExceeded, StoreError
 from qi_core.stores import _bulk, _refusals, _session_file
 from qi_core.stores._closing import Closing
@@ -52,10 +52,10 @@ class JsonlStore(Closing, ForkAware):
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, max_line_bytes: int = LINE_BYTES) -> None:
-        self._folder = Folder(_disk.local_path(folder).absolute(), max_line_bytes)
+        self._folder = Folder(files.local_path(folder).absolute(), max_line_bytes)
         self._limit = max_line_bytes
         self._states: dict[str, State] = {}
-        self._leases: dict[str, _disk.Lock] = {}
+        self._leases: dict[str, files.Lock] = {}
         """The sessions leased here, each with its write lock."""
         self._unsynced: dict[str, Mapping[str, Any]] = {}
         """The latest summary of each leased session that has appends not yet synced."""
@@ -96,7 +96,7 @@ class JsonlStore(Closing, ForkAware):
                 if self.file_of(id):
                     raise _refusals.exists(id)
                 path = self._folder.shelf(header) / _session_file.file_name(id)
-                _disk.replace(path, lines, mtime_ns=time.time_ns())
+                files.replace(path, lines, mtime_ns=time.time_ns())
                 state = State(path, _session_file.stamp(path.stat()), lines[0], len(entries))
                 self._remember(id, state)
                 if id in self._leases:
@@ -273,7 +273,7 @@ class JsonlStore(Closing, ForkAware):
 
         def sync() -> None:
             with self._write_lock(id):  # or an update could move the file meanwhile
-                _disk.sync(self._path(id))
+                files.sync(self._path(id))
 
         await self._in_thread(sync)
 
@@ -282,7 +282,7 @@ class JsonlStore(Closing, ForkAware):
 
         def put() -> str:
             digest = hashlib.sha256(data).hexdigest()
-            _disk.replace(self._folder.blobs(id) / digest, [data])
+            files.replace(self._folder.blobs(id) / digest, [data])
             return digest
 
         return await self._in_thread(put)
@@ -311,7 +311,7 @@ class JsonlStore(Closing, ForkAware):
             )
         return b"".join(lines)
 
-    def _write_lock(self, id: str) -> _disk.Lock:
+    def _write_lock(self, id: str) -> files.Lock:
         return self._folder.lock(id, "write")
 
     def _path(self, id: str) -> Path:
@@ -340,14 +340,14 @@ class JsonlStore(Closing, ForkAware):
     def _rewrite(self, id: str, state: State, header: Json) -> State:
         _session_file.rewrite(state, header, self._limit)
         if (shelf := self._folder.shelf(header)) != self._folder.shelf(loads(state.header)):
-            _disk.make_folder(shelf)
+            files.make_folder(shelf)
             os.rename(state.path, shelf / state.path.name)
         return self._scan(id)[0]
 
     def _sync(self, id: str) -> None:
         summary = self._unsynced.pop(id, None)
         if summary is not None:
-            _disk.sync(self._path(id))
+            files.sync(self._path(id))
             state = self._states.get(id)
             if state and state.holds():
                 with suppress(PermissionError):  # only a file's owner may set its time

@@ -8,8 +8,8 @@ from typing import Any
 
 import attrs
 
-from qi_core._json import dumps, loads
 from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
+from qi_core._util.json import dumps, loads
 from qi_core.stores import _bulk, _refusals
 from qi_core.stores._closing import Closing
 from qi_core.stores._forks import ForkAware, watch_forks

@@ -10,9 +10,9 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from qi_core._json import dumps, loads
 from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
-from qi_core._tasks import uninterrupted
+from qi_core._util.aio import uninterrupted
+from qi_core._util.json import dumps, loads
 from qi_core.errors import ConfigError, Conflict, StoreError
 from qi_core.stores import _bulk, _refusals, _sql
 from qi_core.stores._closing import Closing

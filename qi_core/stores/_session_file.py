@@ -18,10 +18,10 @@ from typing import BinaryIO, NamedTuple
 import attrs
 import orjson
 
-from qi_core import _disk
-from qi_core._json import Json, dump_line, loads
+from qi_core._session.tree import Tree, linked_data
 from qi_core._store import SESSION_ID
-from qi_core._tree import Tree, linked_data
+from qi_core._util import files
+from qi_core._util.json import Json, dump_line, loads
 from qi_core.errors import StoreError
 
 _BLOCK_BYTES = 65_536
@@ -222,7 +222,7 @@ def rewrite(state: State, header: Json, limit: int) -> None:
     real = Path(os.path.realpath(state.path))
     with open(state.path, "rb") as file:
         lines = chain([dump_line(header)], _after_header(file, state, limit))
-        _disk.replace(real, lines, mtime_ns=state.stamp.mtime_ns)
+        files.replace(real, lines, mtime_ns=state.stamp.mtime_ns)
 
 
 def _after_header(file: BinaryIO, state: State, limit: int) -> Iterator[bytes]:

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from qi_core._json import Json, as_object, clean, dumps, loads
 from qi_core._store import Listing, Page, Query, cut_page, moment, read_cursor
+from qi_core._util.json import Json, as_object, clean, dumps, loads
 from qi_core.errors import ConfigError, StoreTooNew
 
 _NAMESPACE_CHARS = 200

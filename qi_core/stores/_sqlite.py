@@ -11,9 +11,9 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qi_core import _disk
-from qi_core._json import Json, loads
 from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
+from qi_core._util import files
+from qi_core._util.json import Json, loads
 from qi_core.errors import ConfigError
 from qi_core.stores import _refusals, _sql
 from qi_core.stores._closing import Closing
@@ -80,7 +80,7 @@ class SqliteStore(Closing, ForkAware):
         if os.fspath(path) in ("", ":memory:"):
             raise ConfigError("SqliteStore needs a file. Give a path, or use MemoryStore().")
         self._namespace = _sql.check_namespace(namespace)
-        self._db = Database(Path(os.path.realpath(_disk.local_path(path))), MIGRATIONS)
+        self._db = Database(Path(os.path.realpath(files.local_path(path))), MIGRATIONS)
         self._leased: set[str] = set()
         watch_forks(self)
 

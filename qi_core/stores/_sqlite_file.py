@@ -11,8 +11,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from qi_core import _disk
-from qi_core._tasks import uninterrupted
+from qi_core._util import files
+from qi_core._util.aio import uninterrupted
 from qi_core.errors import ConfigError, StoreError, StoreUnavailable
 from qi_core.stores import _refusals, _sql
 from qi_core.stores._forks import ForkAware, watch_forks
@@ -102,10 +102,10 @@ class Database:
     async def sync(self) -> None:
         # What has left the write-ahead log was synced on its way out.
         with self._translating(), suppress(FileNotFoundError):
-            await uninterrupted(asyncio.to_thread(_disk.sync, Path(f"{self.path}-wal")))
+            await uninterrupted(asyncio.to_thread(files.sync, Path(f"{self.path}-wal")))
 
-    def try_lock(self, name: str) -> _disk.Lock | None:
-        lock = _disk.Lock(self._locks / name)
+    def try_lock(self, name: str) -> files.Lock | None:
+        lock = files.Lock(self._locks / name)
         with self._translating():
             if lock.try_acquire():
                 return lock
@@ -142,7 +142,7 @@ class Database:
 
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(
-            self.path, timeout=_disk.LOCK_SECONDS, isolation_level=None, check_same_thread=False
+            self.path, timeout=files.LOCK_SECONDS, isolation_level=None, check_same_thread=False
         )
 
     def _open_to_read(self) -> sqlite3.Connection | None:
@@ -158,12 +158,12 @@ class Database:
     def _open_to_write(self) -> sqlite3.Connection:
         with ExitStack() as locked, ExitStack() as cleanup:
             try:  # a lock of our own, so that two processes do not both find migrations due
-                locked.enter_context(_disk.Lock(self._locks / "setup"))
+                locked.enter_context(files.Lock(self._locks / "setup"))
             except StoreError as error:  # its holder is itself waiting for the database
                 raise self._busy() from error
             with suppress(FileExistsError):
                 self.path.touch(0o600, exist_ok=False)
-                _disk.sync(self.path.parent)
+                files.sync(self.path.parent)
             db = cleanup.enter_context(closing(self._connect()))
             due = self._migrations_due(db) if _has_tables(db) else self._migrations
             _use_wal(db)
@@ -179,7 +179,7 @@ class Database:
 
     def _busy(self) -> StoreUnavailable:
         return StoreUnavailable(
-            f"{self.path} has been locked for {_disk.LOCK_SECONDS} s. "
+            f"{self.path} has been locked for {files.LOCK_SECONDS} s. "
             "Resume or end the process that holds it."
         )
 
@@ -208,7 +208,7 @@ def _use_wal(db: sqlite3.Connection) -> None:
 
     SQLite's own wait would fail at once behind a writer, and lock the host out behind a reader.
     """
-    deadline = time.monotonic() + _disk.LOCK_SECONDS
+    deadline = time.monotonic() + files.LOCK_SECONDS
     db.execute("PRAGMA busy_timeout = 0")
     while True:
         try:
@@ -218,4 +218,4 @@ def _use_wal(db: sqlite3.Connection) -> None:
             if not _is_busy(error) or time.monotonic() > deadline:
                 raise
         time.sleep(0.05)
-    db.execute(f"PRAGMA busy_timeout = {_disk.LOCK_SECONDS * 1000:.0f}")
+    db.execute(f"PRAGMA busy_timeout = {files.LOCK_SECONDS * 1000:.0f}")

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, cast
 from urllib.parse import unquote
 
-from qi_core._hooks import Hooks
+from qi_core._hooks.dispatch import Hooks
 from qi_core._store import SessionStore
-from qi_core._tasks import describe
+from qi_core._util.aio import describe
 from qi_core.errors import ConfigError, HookError, QiError
 from qi_core.stores._jsonl import JsonlStore
 from qi_core.stores._postgres import PostgresStore

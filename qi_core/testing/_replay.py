@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import attrs
 
 from qi_core import errors
-from qi_core._json import Json, as_object, dump_line, loads
-from qi_core._messages import Request
-from qi_core._model import Model
-from qi_core._price import Price
-from qi_core._tasks import describe, uninterrupted
+from qi_core._messages import Price, Request
+from qi_core._protocols import Model
+from qi_core._util.aio import describe, uninterrupted
+from qi_core._util.json import Json, as_object, dump_line, loads
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._assembler import Assembler
 from qi_core.testing import _recording

@@ -8,9 +8,8 @@ from typing import Any
 
 import attrs
 
-from qi_core._json import Json, as_text
-from qi_core._messages import Request
-from qi_core._price import Price
+from qi_core._messages import Price, Request
+from qi_core._util.json import Json, as_text
 from qi_core.errors import ModelError
 
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import attrs
 
-from qi_core._json import Json
-from qi_core._log import Log
 from qi_core._messages import Prompt
-from qi_core._runtime._arguments import check_prompt
-from qi_core._runtime._controls import Errand, Queued
-from qi_core._runtime._resuming import NEEDS_CONTEXT, had_context, last_turn
-from qi_core._runtime._run import Result, Run
-from qi_core._runtime._runtime import Runtime
-from qi_core._session import Session
-from qi_core._tasks import call_off_loop, describe, is_own_cancellation
+from qi_core._runtime.options import check_prompt
+from qi_core._runtime.queue import Errand, Queued
+from qi_core._runtime.run import Result, Run
+from qi_core._runtime.runtime import Runtime
+from qi_core._runtime.turn_start import NEEDS_CONTEXT, had_context, last_turn
+from qi_core._session.log import Log
+from qi_core._session.session import Session
+from qi_core._util.aio import call_off_loop, describe, is_own_cancellation
+from qi_core._util.json import Json
 from qi_core.errors import (
     ConfigError,
     HookError,

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from typing import Unpack
 
-from qi_core import _entries
 from qi_core._limits import Limits
 from qi_core._messages import Prompt
-from qi_core._runtime._arguments import check_prompt, check_types
-from qi_core._session import Session
-from qi_core._sessions import Sessions
+from qi_core._runtime.options import check_prompt, check_types
+from qi_core._session import entry_format
+from qi_core._session.session import Session
+from qi_core._session_manager.manager import Sessions
 from qi_core._store import SESSION_ID
 from qi_core.errors import InvalidInput
 from qi_core.stores import PostgresStore
@@ -85,7 +85,7 @@ class Fleet:
     async def _add(
         self, prompt: Prompt | None, session: Session | str, id: str | None, options: JobOptions
     ) -> Job:
-        job = self.job(session, _entries.new_id() if id is None else id)
+        job = self.job(session, entry_format.new_id() if id is None else id)
         held = session._log if isinstance(session, Session) else None
         position = {"current": held.current} if held and held.current != held.tree.leaf else {}
         order = await asyncio.to_thread(_order.write, prompt, options, position, self._limits)

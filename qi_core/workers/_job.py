@@ -7,12 +7,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
-from qi_core import _entries
 from qi_core._limits import Limits
-from qi_core._log import Log
-from qi_core._runtime._arguments import check_prompt
-from qi_core._runtime._run import Result
-from qi_core._tree import Entry
+from qi_core._runtime.options import check_prompt
+from qi_core._runtime.run import Result
+from qi_core._session import entry_format
+from qi_core._session.log import Log
+from qi_core._session.tree import Entry
 from qi_core.errors import InvalidInput, JobLost, StoreUnavailable
 from qi_core.workers._queue import POLL_SECONDS, Queue
 from qi_core.workers._record import Record
@@ -85,7 +85,7 @@ class Job:
             raise InvalidInput(f"The message is a {type(prompt).__name__}. Give it as one string.")
         check_prompt(prompt, self._limits)
         record = await self._open()
-        letter = await self._post(record, _entries.STEER, text=prompt)
+        letter = await self._post(record, entry_format.STEER, text=prompt)
         await record.log.catch_up()
         if record.end():
             await record.read_inbox()
@@ -97,7 +97,7 @@ class Job:
 
         Returns the steering messages that are not in the session, also after a failure.
         """
-        if await self._post(record := await self._open(), _entries.ABORT):
+        if await self._post(record := await self._open(), entry_format.ABORT):
             await self._queue.hurry(record.log, self._id)
         await record.log.catch_up()
         await record.read_inbox()

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
-from qi_core._entries import digest, ours
-from qi_core._log import Log, peek
+from qi_core._session.entry_format import digest, qi_fields
+from qi_core._session.log import Log, read_header
 from qi_core.errors import ConfigError
 from qi_core.stores import PostgresStore
 
@@ -94,11 +94,11 @@ class Queue:
 
     async def unread(self, session: str) -> Log:
         """Return a session's log with its header, and none of its entries yet."""
-        return Log(self.store, (await peek(self.store, session)).header, stored=True)
+        return Log(self.store, (await read_header(self.store, session)).header, stored=True)
 
     def lock(self, session: Log) -> str:
         """Return what its jobs share, and those of a later session with the same id do not."""
-        return f"{self._shared_lane} {session.id} {ours(session.header).get('nonce', '')}"
+        return f"{self._shared_lane} {session.id} {qi_fields(session.header).get('nonce', '')}"
 
     async def add(self, session: Log, id: str, order: str) -> None:
         manager = await self._manager()

@@ -5,17 +5,18 @@ from typing import Any
 
 import attrs
 
-from qi_core import _entries, errors
-from qi_core._entries import JOB_END, OURS, ours
-from qi_core._inbox import Inbox
-from qi_core._json import Json, as_object, as_text
-from qi_core._log import Log
+from qi_core import errors
 from qi_core._messages import TurnStatus, Usage
-from qi_core._pending import stop_in
-from qi_core._runtime._run import Result
-from qi_core._session import Session
-from qi_core._tally import Tally
-from qi_core._tree import starts_turn
+from qi_core._runtime.run import Result
+from qi_core._session import entry_format
+from qi_core._session.entry_format import JOB_END, QI_KEY, qi_fields
+from qi_core._session.inbox import Inbox
+from qi_core._session.log import Log
+from qi_core._session.pending import stop_in
+from qi_core._session.session import Session
+from qi_core._session.tree import starts_turn
+from qi_core._session.usage import Tally
+from qi_core._util.json import Json, as_object, as_text
 from qi_core.errors import QiError, SessionNotFound
 
 
@@ -36,7 +37,7 @@ class Record:
         entries = self.log.tree.data
         while self._last is None and self._scanned < len(entries):
             place, self._scanned = self._scanned, self._scanned + 1
-            if ours(entries[place]).get("job") == self.id:
+            if qi_fields(entries[place]).get("job") == self.id:
                 self._first = place if self._first is None else self._first
                 self._last = place if entries[place].get("type") == JOB_END else None
         return range(0) if self._first is None else range(self._first, self._scanned)
@@ -65,13 +66,13 @@ class Record:
         self._letters += news[len(self._letters) - count :]  # another task may have read too
 
     def is_aborted(self) -> bool:
-        return bool(self._letters_of(_entries.ABORT))
+        return bool(self._letters_of(entry_format.ABORT))
 
     def unsent(self) -> dict[str, str]:
         """Return the steering messages that are not in the session, by the id of their letter."""
-        if not (letters := self._letters_of(_entries.STEER)):
+        if not (letters := self._letters_of(entry_format.STEER)):
             return {}
-        sent = {as_text(ours(data).get("steer")) for data in self.entries()}
+        sent = {as_text(qi_fields(data).get("steer")) for data in self.entries()}
         return {it["id"]: as_text(it.get("text")) for it in letters if it["id"] not in sent}
 
     def _letters_of(self, type: str) -> list[Json]:
@@ -92,7 +93,7 @@ class Record:
         return self._end("failed", error=kind.__name__, message=str(error))
 
     def _end(self, status: str, **fields: Any) -> Json:
-        return {"type": JOB_END, "status": status, **fields, OURS: {"job": self.id}}
+        return {"type": JOB_END, "status": status, **fields, QI_KEY: {"job": self.id}}
 
     def result(self, end: Json) -> Result[Any]:
         """Return what `ended` was given, or raise what `failed` was."""

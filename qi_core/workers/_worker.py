@@ -9,7 +9,7 @@ import math
 import time
 from contextlib import suppress
 
-from qi_core._tasks import uninterrupted
+from qi_core._util.aio import uninterrupted
 from qi_core.errors import (
     ConfigError,
     Conflict,

@@ -1,6 +1,6 @@
 """Where tools act, and how they change a file safely."""
 
-from qi_core._workspace import FileInfo
+from qi_core._protocols import FileInfo
 from qi_core.workspaces._changing import locked_file, replace_file
 from qi_core.workspaces._local import LocalWorkspace
 from qi_core.workspaces._sandbox import SandboxWorkspace

@@ -17,8 +17,8 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from contextvars import ContextVar
 from pathlib import Path
 
-from qi_core import _disk
-from qi_core._workspace import Workspace
+from qi_core._protocols import Workspace
+from qi_core._util import files
 from qi_core.errors import WorkspaceError
 from qi_core.workspaces._replacing import write_whole
 
@@ -115,7 +115,7 @@ def _path_lock(path: str) -> Iterator[Callable[[], bool]]:
     """Give the function that tries to take this user's lock on an absolute path."""
     user = os.getuid() if hasattr(os, "getuid") else 0
     name = hashlib.sha256(os.path.normpath(path).encode(errors="replace")).hexdigest()[:32]
-    lock, held = _disk.Lock(Path(tempfile.gettempdir(), f"qi-{user}-{name}.lock")), False
+    lock, held = files.Lock(Path(tempfile.gettempdir(), f"qi-{user}-{name}.lock")), False
 
     def try_acquire() -> bool:
         nonlocal held

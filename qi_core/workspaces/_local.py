@@ -10,8 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
-from qi_core._tasks import describe, uninterrupted
-from qi_core._workspace import FileInfo
+from qi_core._protocols import FileInfo
+from qi_core._util.aio import describe, uninterrupted
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.workspaces._changing import disk_lock, wait_for
 from qi_core.workspaces._process import run_process

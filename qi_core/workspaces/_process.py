@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from io import FileIO
 
-from qi_core._tasks import call_off_loop, start_thread, thread_result, uninterrupted
+from qi_core._util.aio import call_off_loop, start_thread, thread_result, uninterrupted
 from qi_core.errors import WorkspaceError
 from qi_core.workspaces._watchdog import watchdog
 from qi_core.workspaces._watchdog_program import TERM_SECONDS, process_ids, signal_sessions

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from qi_core import _disk
+from qi_core._util import files
 
 _OVERWRITE = """
 file=$1 copies=$2
@@ -72,7 +72,7 @@ def _rename_into_place(file: Path, data: bytes, mode: int, check: Callable[[], N
             draft.unlink()
         raise
     with suppress(OSError):  # the change is made, and not every system can sync a folder
-        _disk.sync(file.parent)
+        files.sync(file.parent)
 
 
 def _draft_unnamed(draft: Path, mode: int, fill: Callable[[int], None]) -> bool:
@@ -139,4 +139,4 @@ def _overwrite(file: Path, data: bytes, check: Callable[[], None]) -> None:
         cause = done.stderr.decode(errors="replace").partition("\n")[0].rpartition(": ")[2]
         backup = f". Its old content is in {copies / 'old'}" if copies.exists() else ""
         raise OSError(errno.EIO, (cause or "The write failed") + backup)
-    _disk.sync(file)
+    files.sync(file)

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from qi_core._tasks import describe
+from qi_core._util.aio import describe
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.workspaces._local import LocalWorkspace
 

@@ -15,7 +15,7 @@ from qi_core.stores import JsonlStore, MemoryStore, PostgresStore, SqliteStore
 from qi_core.testing import Call, ScriptedModel
 
 sys.path.append(str(Path(__file__).parent.parent))
-from postgres import Server
+from support.postgres import Server
 
 APPENDS = 50
 SAME = 1.25

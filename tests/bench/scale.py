@@ -16,7 +16,7 @@ from pathlib import Path
 from report import script
 
 sys.path.append(str(Path(__file__).parent.parent))
-from postgres import Server
+from support.postgres import Server
 
 MB = 1_000_000
 HOLD_MS = 50

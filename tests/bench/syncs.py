@@ -14,8 +14,8 @@ from qi_core.stores import JsonlStore, PostgresStore, SqliteStore
 from qi_core.testing import Call, ScriptedModel
 
 sys.path.append(str(Path(__file__).parent.parent))
-from postgres import Server
-from wrapping import Wrapped
+from support.postgres import Server
+from support.wrapping_store import Wrapped
 
 STEPS = 40
 ROUNDS = 15

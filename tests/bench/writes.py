@@ -16,7 +16,7 @@ from qi_core.testing import Call, Reply, ScriptedModel
 from qi_core.workers import Fleet, Worker
 
 sys.path.append(str(Path(__file__).parent.parent))
-from postgres import Server, sql
+from support.postgres import Server, sql
 
 JOBS, STEPS, SECONDS, ROUNDS = 100, 20, 15, 3
 COLUMNS = "commits", "statements", "WAL kB", "tables kB", "server ms", "Python ms"

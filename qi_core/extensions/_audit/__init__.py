@@ -15,12 +15,12 @@ from qi_core import Context, hookimpl
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
 from qi_core.events import Event, PluginEvent, TextDelta, ThinkingDelta, ToolProgress, TurnStart
-from qi_core.extensions._audit._folder import Appender, files_in
-from qi_core.extensions._audit._lines import finished, lines_of, payload_of
-from qi_core.extensions._audit._reading import Filter, Tail, Verification, verify
-from qi_core.extensions._audit._writer import NOBODYS, Draft, Writer
-from qi_core.extensions._observing import Mask
-from qi_core.extensions._sharing import Sharing
+from qi_core.extensions._audit.folder import Appender, files_in
+from qi_core.extensions._audit.lines import finished, lines_of, payload_of
+from qi_core.extensions._audit.reading import Filter, Tail, Verification, verify
+from qi_core.extensions._audit.writer import NOBODYS, Draft, Writer
+from qi_core.extensions._shared.observing import Mask
+from qi_core.extensions._shared.sharing import Sharing
 
 _FLUSH_SECONDS = 3
 _OPEN_SESSIONS = 1000

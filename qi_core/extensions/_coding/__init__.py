@@ -6,14 +6,14 @@ from contextlib import AbstractAsyncContextManager
 from qi_core import Context, Tool, hookimpl
 from qi_core.commands import Command
 from qi_core.errors import ConfigError
-from qi_core.extensions._coding._clarify import clarify
-from qi_core.extensions._coding._files import edit, ls, read, write
-from qi_core.extensions._coding._jobs import Jobs, has_jobs, job_tools, standing
-from qi_core.extensions._coding._prompt import default_parts
-from qi_core.extensions._coding._search import find, grep
-from qi_core.extensions._coding._shell import Shell, shell_tool
-from qi_core.extensions._options import names_in
-from qi_core.extensions._sharing import Sharing
+from qi_core.extensions._coding.clarify import clarify
+from qi_core.extensions._coding.files import edit, ls, read, write
+from qi_core.extensions._coding.jobs import Jobs, has_jobs, job_tools, standing
+from qi_core.extensions._coding.prompt import default_parts
+from qi_core.extensions._coding.search import find, grep
+from qi_core.extensions._coding.shell import Shell, shell_tool
+from qi_core.extensions._shared.options import names_in
+from qi_core.extensions._shared.sharing import Sharing
 from qi_core.masking import Masker
 
 __all__ = ["Shell", "coding"]

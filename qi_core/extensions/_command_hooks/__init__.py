@@ -15,10 +15,10 @@ import attrs
 from qi_core import Context, Deny, Stop, Tool, ToolCall, ToolResult, hookimpl
 from qi_core.config import Config, Layer
 from qi_core.errors import ConfigError
-from qi_core.extensions._command_hooks._protocol import Declared, Event, Failure, Hook, Occasion
-from qi_core.extensions._names import misspelt_tool
-from qi_core.extensions._programs import PROJECT
-from qi_core.extensions._sharing import Sharing
+from qi_core.extensions._command_hooks.protocol import Declared, Event, Failure, Hook, Occasion
+from qi_core.extensions._shared.names import misspelt_tool
+from qi_core.extensions._shared.programs import PROJECT
+from qi_core.extensions._shared.sharing import Sharing
 
 _ENDED_AT_ONCE = 16
 _SELF_PLACED = re.compile(rf"^[/~]|{PROJECT}")

@@ -9,8 +9,8 @@ import attrs
 from qi_core import CacheMode, ThinkingLevel, hookimpl
 from qi_core.commands import Choice, Command, Invocation, Outcome
 from qi_core.errors import InvalidInput
-from qi_core.extensions._conversation_commands import _decisions, _reports
-from qi_core.extensions._invocations import session_of
+from qi_core.extensions._conversation_commands import decisions, reports
+from qi_core.extensions._shared.invocations import session_of
 
 
 def _no_arguments(call: Invocation) -> None:
@@ -31,18 +31,18 @@ async def _compact(call: Invocation) -> Outcome:
 
 async def _context(call: Invocation) -> Outcome:
     _no_arguments(call)
-    return _reports.context(await _reports.preview(call))
+    return reports.context(await reports.preview(call))
 
 
 async def _usage(call: Invocation) -> Outcome:
     _no_arguments(call)
-    return _reports.usage(call.session or call.sessions.reserve())
+    return reports.usage(call.session or call.sessions.reserve())
 
 
 async def _cache(call: Invocation) -> Outcome:
     if call.arguments not in ("", "status"):
         await call.runtime.configure(session_of(call), cache=cast(CacheMode, call.arguments))
-    return _reports.cache(call.session or call.sessions.reserve(), await _reports.preview(call))
+    return reports.cache(call.session or call.sessions.reserve(), await reports.preview(call))
 
 
 async def _model(call: Invocation) -> Outcome:
@@ -54,7 +54,7 @@ async def _model(call: Invocation) -> Outcome:
         else:
             await call.runtime.configure(session_of(call), model=call.arguments)
     await call.runtime.model_for(call.session)  # to say why, if there is none
-    now = await _reports.preview(call)
+    now = await reports.preview(call)
     data = {"model": now.model, "thinking": now.thinking, "window": now.window}
     window = f"{now.window:,} tokens" if now.window else "unknown"
     thinking_now = now.thinking or "as the provider chooses"
@@ -69,7 +69,7 @@ async def _model(call: Invocation) -> Outcome:
 async def _thinking(call: Invocation) -> Outcome:
     if call.arguments:
         await call.runtime.configure(session_of(call), thinking=cast(ThinkingLevel, call.arguments))
-    level, levels = (await _reports.preview(call)).thinking, get_args(ThinkingLevel)
+    level, levels = (await reports.preview(call)).thinking, get_args(ThinkingLevel)
     text = f"Thinking: {level or 'as the provider chooses'}."
     if call.arguments:
         return Outcome(text=text, data={"thinking": level})
@@ -82,19 +82,19 @@ async def _thinking(call: Invocation) -> Outcome:
 
 async def _pending(call: Invocation) -> Outcome:
     _no_arguments(call)
-    return _decisions.pending(session_of(call))
+    return decisions.pending(session_of(call))
 
 
 async def _approve(call: Invocation) -> Outcome:
-    return await _decisions.approve(session_of(call), call.arguments)
+    return await decisions.approve(session_of(call), call.arguments)
 
 
 async def _deny(call: Invocation) -> Outcome:
-    return await _decisions.deny(session_of(call), call.arguments)
+    return await decisions.deny(session_of(call), call.arguments)
 
 
 async def _answer(call: Invocation) -> Outcome:
-    return await _decisions.answer(session_of(call), call.arguments)
+    return await decisions.answer(session_of(call), call.arguments)
 
 
 async def _continue(call: Invocation) -> Outcome:

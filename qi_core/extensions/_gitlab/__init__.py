@@ -65,8 +65,8 @@ def gitlab_kb(
         prefix: The wiki's folder for these pages. No page outside it is shown or changed.
         timeout: The seconds that one request may take.
     """
-    from qi_core.extensions._gitlab._plugin import KnowledgeBase
-    from qi_core.extensions._gitlab._wiki import Site
+    from qi_core.extensions._gitlab.plugin import KnowledgeBase
+    from qi_core.extensions._gitlab.wiki import Site
 
     return KnowledgeBase(Site.at(url, token, project, prefix, timeout))
 

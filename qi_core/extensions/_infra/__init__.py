@@ -44,6 +44,6 @@ class _Off:
 def qi_setup(config: Config) -> list[object]:
     if not (settings := config.read(Settings, "infra")).enabled:
         return [_Off()]
-    from qi_core.extensions._infra._plugin import Infra
+    from qi_core.extensions._infra.plugin import Infra
 
     return [Infra(config, settings)]

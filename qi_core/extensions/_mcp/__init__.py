@@ -17,10 +17,10 @@ from qi_core import Tool, hookimpl
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Layer, Section
 from qi_core.errors import ConfigError, InvalidInput
-from qi_core.extensions._mcp._adapting import prefixes
-from qi_core.extensions._mcp._declaration import Declaration, declared
-from qi_core.extensions._mcp._server import Server
-from qi_core.extensions._programs import PROJECT
+from qi_core.extensions._mcp.adapting import prefixes
+from qi_core.extensions._mcp.declaration import Declaration, declared
+from qi_core.extensions._mcp.server import Server
+from qi_core.extensions._shared.programs import PROJECT
 from qi_core.masking import Masker
 
 _NO_SDK = "It needs the extra mcp. In a clone: pip install '.[mcp]'"

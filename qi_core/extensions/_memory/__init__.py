@@ -12,9 +12,9 @@ from qi_core import Context, Tool, ToolError, hookimpl, tool
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Section
 from qi_core.errors import InvalidInput
-from qi_core.extensions._memory import _recall
-from qi_core.extensions._memory._extraction import save_unsaved
-from qi_core.extensions._memory._folder import Folder, index
+from qi_core.extensions._memory import recall
+from qi_core.extensions._memory.extraction import save_unsaved
+from qi_core.extensions._memory.folder import Folder, index
 
 _ABOUT = "Notes from earlier sessions. Where the project or the user says otherwise, they lose."
 _IGNORED = "The user wants memory ignored for now. Rely on none that you were shown."
@@ -47,7 +47,7 @@ def _tools(folder: Folder) -> list[Tool]:
     def memory_read(ctx: Context, name: str) -> str:
         """Read a saved note, by its name or file."""
         found = folder.masked_by(ctx.mask).find(name)
-        return _recall.shown(found, 4 * len(found.body))
+        return recall.shown(found, 4 * len(found.body))
 
     return [memory_write, memory_read]
 
@@ -83,13 +83,13 @@ class _Memory:
         if not self._folder.path.is_dir():
             return {"memory": ""}
         parent = ctx.assignment and ctx.subagents.session
-        if _recall.wants_none(prompt) or (parent and _recall.wanted_none(parent)):
-            return {"memory": _IGNORED, _recall.FACT: ""}
+        if recall.wants_none(prompt) or (parent and recall.wanted_none(parent)):
+            return {"memory": _IGNORED, recall.FACT: ""}
         memories = await asyncio.to_thread(self._folder.masked_by(ctx.mask).memories)
         facts = {"memory": f"{_ABOUT}\n{index(memories)}" if memories else ""}
-        chosen = await asyncio.to_thread(_recall.relevant, prompt, memories)
-        if chosen and (told := _recall.fitting(chosen, ctx.session)):
-            facts[_recall.FACT] = "\n\n".join(told.values())
+        chosen = await asyncio.to_thread(recall.relevant, prompt, memories)
+        if chosen and (told := recall.fitting(chosen, ctx.session)):
+            facts[recall.FACT] = "\n\n".join(told.values())
             await asyncio.to_thread(self._folder.touch, told)
         return facts
 

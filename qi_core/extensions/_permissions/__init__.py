@@ -5,8 +5,8 @@ from typing import Literal
 
 from qi_core import Ask, Attachment, Context, Deny, Tool, ToolCall, Workspace, hookimpl
 from qi_core.errors import ConfigError
-from qi_core.extensions._names import is_named, is_unknown, misspelt_tool
-from qi_core.extensions._permissions._rules import Rule, all_allowed, changes
+from qi_core.extensions._permissions.rules import Rule, all_allowed, changes
+from qi_core.extensions._shared.names import is_named, is_unknown, misspelt_tool
 
 Default = Literal["allow", "ask", "deny"]
 

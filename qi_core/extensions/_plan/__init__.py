@@ -24,9 +24,10 @@ from qi_core import (
 from qi_core.commands import Command
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
-from qi_core.extensions._plan import _intent, _state
-from qi_core.extensions._plan._commands import COMMANDS
-from qi_core.extensions._plan._state import APPROVAL, MODE, PLAN, SUBMIT
+from qi_core.extensions._plan import intent as _intent
+from qi_core.extensions._plan import state
+from qi_core.extensions._plan.commands import COMMANDS
+from qi_core.extensions._plan.state import APPROVAL, MODE, PLAN, SUBMIT
 
 WayIn = Literal["auto", "suggest", "off"]
 _Plan = Annotated[str, MaxLen(100_000)]
@@ -53,14 +54,14 @@ class Settings(Section):
 
 
 async def _enter(ctx: Context) -> None:
-    await _state.enter(ctx.session, ctx.append)
-    ctx.emit(*_state.changed_to("plan"))
+    await state.enter(ctx.session, ctx.append)
+    ctx.emit(*state.changed_to("plan"))
 
 
-async def _end(ctx: Context, how: _state.Ending, *, next_turn: bool) -> None:
-    await ctx.append(MODE, _state.ended(ctx.session, how, next_turn=next_turn))
+async def _end(ctx: Context, how: state.Ending, *, next_turn: bool) -> None:
+    await ctx.append(MODE, state.ended(ctx.session, how, next_turn=next_turn))
     ctx.emit("plan.approve" if how == "approved" else "plan.cancel", text=ctx.session.state(PLAN))
-    ctx.emit(*_state.changed_to("normal"))
+    ctx.emit(*state.changed_to("normal"))
 
 
 @tool(read_only=True, concurrent=False)
@@ -73,7 +74,7 @@ async def enter_plan_mode(ctx: Context) -> str:
 @tool(read_only=True, concurrent=False)
 async def plan_write(ctx: Context, content: _Plan) -> str:
     """Save the plan, in Markdown, in place of any earlier one."""
-    if not _state.is_planning(ctx.session):
+    if not state.is_planning(ctx.session):
         raise ToolError("Plan mode is over, so the plan stays as it was.")
     await ctx.append(PLAN, content.strip())
     return "The plan is saved."
@@ -82,14 +83,14 @@ async def plan_write(ctx: Context, content: _Plan) -> str:
 @tool(read_only=True, concurrent=False, approval=lambda _: Ask("The plan needs approval."))
 async def exit_plan_mode(ctx: Context, plan: _Plan = "") -> str:
     """Submit the saved plan, or this one, and wait for the user's decision."""
-    await _state.save(ctx.session, ctx.append, plan)
+    await state.save(ctx.session, ctx.append, plan)
     await _end(ctx, "approved", next_turn=False)
     return _APPROVED
 
 
 def first_step(intent: WayIn, session: Session, prompt: str) -> Literal["enter", "suggest"] | None:
     """Return what a prompt has to do with plan mode, before it is run."""
-    if intent == "off" or _state.is_planning(session):
+    if intent == "off" or state.is_planning(session):
         return None
     if _intent.asks_for_plan(prompt):
         return "enter" if intent == "auto" else "suggest"
@@ -116,9 +117,9 @@ class _PlanMode:
     @hookimpl(specname="qi_input", tryfirst=True)
     async def qi_input_as_given(self, prompt: str, ctx: Context) -> None:
         """An approval is stored only with its own prompt, so that it can bind no other."""
-        await _state.reopen(session := ctx.session, ctx.append)
-        approves = prompt.partition("\n\n")[0] == APPROVAL and _state.is_planning(session)
-        if approves and session.state(PLAN) and not _state.submitted(session):
+        await state.reopen(session := ctx.session, ctx.append)
+        approves = prompt.partition("\n\n")[0] == APPROVAL and state.is_planning(session)
+        if approves and session.state(PLAN) and not state.submitted(session):
             await _end(ctx, "approved", next_turn=True)
 
     @hookimpl(trylast=True)
@@ -135,9 +136,9 @@ class _PlanMode:
     @hookimpl(trylast=True)
     def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool]:
         self._harmless[ctx] = {it.name for it in tools if it.read_only}
-        if _state.may_only_look(ctx):
+        if state.may_only_look(ctx):
             tools = [it for it in tools if it.read_only]
-        planning = _state.is_planning(ctx.session)
+        planning = state.is_planning(ctx.session)
         idle = (enter_plan_mode.name,) if planning else (plan_write.name, SUBMIT)
         unwanted = (enter_plan_mode.name, plan_write.name, SUBMIT) if ctx.assignment else idle
         return [it for it in tools if it.name not in unwanted]
@@ -145,18 +146,18 @@ class _PlanMode:
     @hookimpl
     async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Deny | None:
         """Refuse what was offered before the mode changed, or by a plugin after this one."""
-        if _state.may_only_look(ctx) and call.name not in self._harmless.get(ctx, ()):
+        if state.may_only_look(ctx) and call.name not in self._harmless.get(ctx, ()):
             return Deny(f"{call.name} changes things, and no plan is approved.")
         return None
 
     @hookimpl
     def qi_context(self, tools: Sequence[Tool], ctx: Context) -> dict[str, str]:
-        if _state.is_planning(ctx.session):
+        if state.is_planning(ctx.session):
             can_submit = any(it.name == SUBMIT for it in tools)
             how = f"Submit it with {SUBMIT}." if can_submit else "Give it as your answer."
             return {"mode": _PLANNING + how}
         # As a fact, the plan outlasts a summary of the turn that carries it out.
-        if _state.ending(ctx.session) == "approved":
+        if state.ending(ctx.session) == "approved":
             return {"mode": f"{_APPROVED}\n\n{ctx.session.state(PLAN)}"}
         return {"mode": ""}
 
@@ -168,7 +169,7 @@ class _PlanMode:
         saved, given = ctx.session.state(PLAN), call.arguments.get("plan")
         if not (plan := (isinstance(given, str) and given.strip()) or saved):
             return Deny("there is no plan. Save one with plan_write first.")
-        await _state.save(ctx.session, ctx.append, plan)
+        await state.save(ctx.session, ctx.append, plan)
         ctx.emit("plan.markReady", text=plan)
         return {"plan": plan}
 
@@ -176,7 +177,7 @@ class _PlanMode:
     async def qi_reply(
         self, prompt: str, call: PendingCall, ctx: Context
     ) -> ToolResult | Stop | None:
-        if call != _state.submitted(ctx.session):  # of two plans, `/plan` shows the first
+        if call != state.submitted(ctx.session):  # of two plans, `/plan` shows the first
             return None
         verdict: str | None = _intent.read_reply(prompt)
         if verdict is None and self._judge_timeout:
@@ -188,8 +189,8 @@ class _PlanMode:
             return ToolResult(_REVISE)
         if verdict not in ("approve", "cancel"):
             return Stop(f"Nothing was run. {_WAITS}")
-        how: _state.Ending = "approved" if verdict == "approve" else "cancelled"
-        await _state.save(ctx.session, ctx.append, call.arguments["plan"])
+        how: state.Ending = "approved" if verdict == "approve" else "cancelled"
+        await state.save(ctx.session, ctx.append, call.arguments["plan"])
         await _end(ctx, how, next_turn=True)
         return ToolResult(_APPROVED if verdict == "approve" else _CANCELLED)
 

@@ -7,9 +7,9 @@ from qi_core import Context, Session, ToolCall, Workspace, hookimpl
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config
 from qi_core.errors import InvalidInput, RewindConflict
-from qi_core.extensions._options import names_in
-from qi_core.extensions._rewind._recording import Recording, missing
-from qi_core.extensions._rewind._undoing import REWOUND, rewind_files, standing
+from qi_core.extensions._rewind.recording import Recording, missing
+from qi_core.extensions._rewind.undoing import REWOUND, rewind_files, standing
+from qi_core.extensions._shared.options import names_in
 
 __all__ = ["rewind", "rewind_files"]
 

@@ -19,8 +19,8 @@ class _SessionCommands:
 
     async def _run(self, call: Invocation) -> Outcome:
         # Imported here, since most processes that load the plugin never run it.
-        from qi_core.extensions._session_commands._actions import Actions
-        from qi_core.extensions._session_commands._grammar import parse
+        from qi_core.extensions._session_commands.actions import Actions
+        from qi_core.extensions._session_commands.grammar import parse
 
         given = parse(call.arguments)
         if isinstance(given, str):

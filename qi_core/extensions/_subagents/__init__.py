@@ -10,11 +10,12 @@ from qi_core.agents import Assignment
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError
-from qi_core.extensions._resources import as_roots, find
-from qi_core.extensions._subagents import _commands, _teams
-from qi_core.extensions._subagents._teams import Team, as_tool_error
-from qi_core.extensions._subagents._types import BUILT_IN, AgentType, Isolation, read_type
-from qi_core.extensions._subagents._worktrees import Worktrees, standing_worktree
+from qi_core.extensions._shared.resources import as_roots, find
+from qi_core.extensions._subagents import commands
+from qi_core.extensions._subagents import teams as _teams
+from qi_core.extensions._subagents.teams import Team, as_tool_error
+from qi_core.extensions._subagents.types import BUILT_IN, AgentType, Isolation, read_type
+from qi_core.extensions._subagents.worktrees import Worktrees, standing_worktree
 
 __all__ = ["AgentType", "Team", "subagents"]
 
@@ -157,7 +158,7 @@ class _Subagents:
     ) -> Workspace | Stop | None:
         if not (ctx.assignment and ctx.assignment.isolation == "worktree"):
             return None
-        from qi_core.extensions._plan._state import may_only_look
+        from qi_core.extensions._plan.state import may_only_look
 
         # To make one changes the repository. But one who may write later cannot do without.
         if ctx.assignment.read_only and may_only_look(ctx) and not standing_worktree(ctx.session):
@@ -171,13 +172,13 @@ class _Subagents:
     @hookimpl
     def qi_commands(self) -> list[Command]:
         async def agents(call: Invocation) -> Outcome:
-            return await _commands.agents(call, self._types)
+            return await commands.agents(call, self._types)
 
         about_agents = "List the subagents; kill ID stops one, and clear-completed tidies up"
         about_teams = "Show the team; clear ends it, and clear force stops its members first"
         return [
             Command(name="agents", description=about_agents, function=agents),
-            Command(name="teams", description=about_teams, function=_commands.teams),
+            Command(name="teams", description=about_teams, function=commands.teams),
         ]
 
 

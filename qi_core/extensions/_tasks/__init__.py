@@ -9,9 +9,9 @@ import pydantic
 from qi_core import Context, Session, Tool, hookimpl, tool
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.errors import ConfigError, InvalidInput
-from qi_core.extensions._invocations import if_new, session_of
-from qi_core.extensions._tasks import _graph
-from qi_core.extensions._tasks._graph import Graph, Line
+from qi_core.extensions._shared.invocations import if_new, session_of
+from qi_core.extensions._tasks import graph
+from qi_core.extensions._tasks.graph import Graph, Line
 
 Kind = Literal["task", "todo"]
 
@@ -37,7 +37,7 @@ async def todo_write(ctx: Context, todos: list[Todo]) -> str:
 
 
 _TOOLS = {
-    "task": (_graph.task_create, _graph.task_update, _graph.task_get, _graph.task_list),
+    "task": (graph.task_create, graph.task_update, graph.task_get, graph.task_list),
     "todo": (todo_write,),
 }
 
@@ -89,7 +89,7 @@ class _Tasks:
         kind = self._kind(call.session)
         if call.arguments:
             async with (session := session_of(call)).hold() as append:
-                await append(_graph.CLEARED, Graph(session).last_id)
+                await append(graph.CLEARED, Graph(session).last_id)
                 if kind == "todo":
                     await append(_TODOS, [])
             return Outcome(text="The tasks are cleared. Their ids will not be used again.")
@@ -99,7 +99,7 @@ class _Tasks:
             return attrs.evolve(listed, text=f"{listed.text} {uses}".strip())
         found = [*Graph(call.session).tasks().values()] if call.session else []
         rows = [
-            (it["id"], _graph.standing(it), it["subject"], ", ".join(it["blockedBy"]))
+            (it["id"], graph.standing(it), it["subject"], ", ".join(it["blockedBy"]))
             for it in found
         ]
         table = Table(columns=("Id", "Status", "Task", "After"), rows=rows) if rows else None

@@ -11,15 +11,15 @@ from qi_core import Context, hookimpl
 from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.events import Event
-from qi_core.extensions._observing import Mask, Trouble
-from qi_core.extensions._sharing import Sharing
-from qi_core.extensions._tracing._langfuse import Langfuse, check_extra, check_url
-from qi_core.extensions._tracing._settings import Settings, langfuse_in
+from qi_core.extensions._shared.observing import Mask, Trouble
+from qi_core.extensions._shared.sharing import Sharing
+from qi_core.extensions._tracing.langfuse import Langfuse, check_extra, check_url
+from qi_core.extensions._tracing.settings import Settings, langfuse_in
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
-    from qi_core.extensions._tracing._export import Exporter
+    from qi_core.extensions._tracing.export import Exporter
 
 __all__ = ["Langfuse", "tracing"]
 
@@ -33,7 +33,7 @@ class _Tracing:
     def __init__(
         self, *, text: bool, mask: Mask | None, labels: Mapping[str, str] | None = None
     ) -> None:
-        from qi_core.extensions._tracing._spans import Spans
+        from qi_core.extensions._tracing.spans import Spans
 
         self.spans = Spans(text=text, mask=mask, labels=labels)
 
@@ -100,7 +100,7 @@ def tracing(
 
 
 def _to_collector(url: str | None, headers: Mapping[str, str], trouble: Trouble) -> "Exporter":
-    from qi_core.extensions._tracing._export import Exporter
+    from qi_core.extensions._tracing.export import Exporter
 
     endpoint = url and f"{url.rstrip('/').removesuffix('/v1/traces')}/v1/traces"
     return Exporter(endpoint, headers=headers, trouble=trouble)

@@ -8,11 +8,11 @@ import pydantic
 from qi_core import Tool, hookimpl
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
-from qi_core.extensions._sharing import Sharing
-from qi_core.extensions._web._addresses import Addresses
-from qi_core.extensions._web._fetch import fetch_tool
-from qi_core.extensions._web._preview import Previews
-from qi_core.extensions._web._search import SERPER, TAVILY, search_tool
+from qi_core.extensions._shared.sharing import Sharing
+from qi_core.extensions._web.addresses import Addresses
+from qi_core.extensions._web.fetch import fetch_tool
+from qi_core.extensions._web.preview import Previews
+from qi_core.extensions._web.search import SERPER, TAVILY, search_tool
 
 
 class Settings(Section):

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 
-from qi_core.testing._store_kit._rig import Factory, Rig
+from qi_core.testing._store_kit.rig import Factory, Rig
 
 _SECONDS = 120
 
@@ -27,9 +27,10 @@ def store_checks(
             called in others, so it cannot be a lambda.
         lease_seconds: How long a lease may outlast its holder. Make it short for the test.
     """
-    from qi_core.testing._store_kit import _contract, _optional, _processes
+    from qi_core.testing._store_kit import contract, optional
+    from qi_core.testing._store_kit import processes as _processes
 
-    modules = [_contract, _optional, _processes] if processes else [_contract, _optional]
+    modules = [contract, optional, _processes] if processes else [contract, optional]
     return [
         _runnable(check, lease_seconds)
         for module in modules

@@ -1,0 +1,1 @@
+"""The hooks that plugins implement, and the dispatcher that calls them."""

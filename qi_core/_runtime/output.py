@@ -1,0 +1,121 @@
+"""Typed output: the answer is JSON that fits a schema.
+
+The schema reaches the model as a changing fact. As a tool it would stand before the messages,
+and each turn that asks for another type would empty the provider's cache.
+"""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from qi_core._util.json import Json, as_text, dumps, loads
+from qi_core._util.schemas import first_sentence, invalid, schema_checker, without_titles
+from qi_core.errors import ConfigError
+
+FACT = "output format"
+RETRY = "qi_core.output"
+"""Who the prompt that asks for another try is injected by."""
+_KEYWORDS = {
+    "type",
+    "properties",
+    "enum",
+    "const",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "$ref",
+    "description",
+}
+
+
+@attrs.frozen
+class Output:
+    schema: Json
+    _parse: Callable[[str], Any]
+
+    @classmethod
+    def given(cls, kind: object, schema: Mapping[str, Any] | None) -> "Output | None":
+        """Make one of a type that pydantic knows, or of a JSON schema."""
+        if isinstance(kind, Mapping) or (kind is not None and schema is not None):
+            raise ConfigError("Give a type as output=, or else a JSON schema as output_schema=.")
+        try:
+            if schema is not None:
+                return cls(*_of_schema(schema))
+            return None if kind is None else cls(*_of(kind))
+        except (TypeError, NameError, AttributeError, RuntimeError) as error:
+            raise ConfigError(
+                f"The output has no JSON schema: {first_sentence(error)}. "
+                "Give output= a type that pydantic knows."
+            ) from None
+
+    @property
+    def fact(self) -> str:
+        # A small model copies what it saw last, so that must not be the schema.
+        keys = ", ".join(f"{json.dumps(key)}: ..." for key in self.schema.get("properties", ()))
+        return (
+            "A program reads your final answer, and checks it against this schema:\n"
+            f"{as_text(self.schema)}\nUse any tools that you need first. Then reply with nothing "
+            f"but your answer as JSON{f', like {{{keys}}}' if keys else '.'}"
+        )
+
+    def retry(self, problem: ValueError) -> str:
+        return f"That answer cannot be used: {problem}. {self.fact}"
+
+    def parse(self, answer: str) -> Any:
+        """Return the value in an answer, or raise ValueError with what is wrong."""
+        text = answer.strip()
+        if self.schema.get("type") == "string" and text:
+            is_quoted = text.startswith('"') and _is_json(text)
+            return self._parse(text if is_quoted else json.dumps(text))
+        if not _is_json(text):
+            # Models like to think aloud first, and to put a fence around JSON.
+            text = text.rpartition("</think>")[2].strip()
+            blocks = re.split(r"^[ \t]*```.*$", text, flags=re.MULTILINE)[1::2]
+            text = blocks[0] if len(blocks) == 1 else text
+        if not _is_json(text):
+            raise ValueError("it is not one JSON value alone")
+        return self._parse(text)
+
+
+def _is_json(text: str) -> bool:
+    import pydantic_core
+
+    try:
+        pydantic_core.from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return False
+    return True
+
+
+def _of_schema(schema: Mapping[str, Any]) -> tuple[Json, Callable[[str], Any]]:
+    import referencing.exceptions
+
+    if schema and not _KEYWORDS & schema.keys():  # every answer would fit
+        raise ConfigError('output_schema= is no JSON schema. Start it with "type".')
+    check = schema_checker(schema, "output_schema=")
+
+    def parse(text: str) -> Any:
+        try:
+            check(value := json.loads(text))
+        except referencing.exceptions.Unresolvable as error:
+            raise ConfigError(f"output_schema= lacks {error.ref}. Put it inside.") from None
+        return value
+
+    return loads(dumps(dict(schema))), parse
+
+
+def _of(kind: Any) -> tuple[Json, Callable[[str], Any]]:
+    import pydantic
+
+    adapter = pydantic.TypeAdapter[Any](kind)
+
+    def parse(text: str) -> Any:
+        try:
+            return adapter.validate_json(text)
+        except pydantic.ValidationError as error:
+            raise invalid(error) from None
+
+    return adapter.json_schema(schema_generator=without_titles()), parse

@@ -1,0 +1,1 @@
+"""One session: its entries, their format, and its link to a store."""

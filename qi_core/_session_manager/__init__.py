@@ -1,0 +1,1 @@
+"""Many sessions: listing, searching, copying, exporting and importing them."""

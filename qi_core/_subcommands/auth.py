@@ -1,0 +1,82 @@
+"""`qi auth`: the keys in auth.json. No action shows one."""
+
+import re
+from pathlib import Path
+
+from qi_core._load.providers import Providers
+from qi_core._subcommands.call import Call
+from qi_core._util.json import as_object
+from qi_core.commands import Outcome, Table
+from qi_core.config._files import editing
+from qi_core.errors import ConfigError, InvalidInput
+from qi_core.extensions._shared.parser import Parser
+from qi_core.models._catalog import KEY_VARIABLES
+from qi_core.models._failures import check_key
+
+
+def run(call: Call) -> Outcome:
+    if call.words and call.words[0].startswith("print-"):
+        raise InvalidInput("qi never prints a key. To see where one comes from: qi auth list")
+    parser = Parser(prog="qi auth", description="Manage the providers' keys.")
+    actions = parser.add_subparsers(dest="action", metavar="ACTION")
+    login = actions.add_parser("login", help="store a key, typed or piped in")
+    logout = actions.add_parser("logout", aliases=["rm"], help="remove a stored key")
+    for action in (login, logout):
+        action.add_argument("provider")
+    actions.add_parser("list", help="show where each provider's key comes from")
+    check = actions.add_parser("check", help="exit with 0 if a model has what it needs, else 1")
+    check.add_argument("--provider")
+    check.add_argument("--model")
+    options = call.parse(parser)
+    file = call.folder() / "auth.json"
+    if options.action == "login":
+        check_name(options.provider)
+        save_key(file, options.provider, call.terminal.ask("API key:", secret=True))
+        return Outcome(text=f"Saved the key of {options.provider} in {file}.")
+    if options.action in ("logout", "rm"):
+        with editing(file, private=True) as credentials:
+            if credentials.pop(options.provider, None) is None:
+                names = ", ".join(credentials) or "none"
+                raise InvalidInput(f"{file} has no key for that provider. It has: {names}.")
+        return Outcome(text=f"Removed the key of {options.provider}.")
+    start = call.start()
+    providers = Providers(start.config, start.settings)
+    if options.action == "check":
+        return _check(providers, options.model, options.provider)
+    return _listing(providers)
+
+
+def check_name(provider: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,32}", provider) or provider.startswith("sk-"):
+        raise InvalidInput("That is not a provider's name. Give one such as deepseek.")
+    return provider
+
+
+def save_key(file: Path, provider: str, key: str) -> None:
+    if not check_key(key.strip(), "your input"):
+        raise InvalidInput("No key was given, so nothing was saved.")
+    with editing(file, private=True) as credentials:
+        known = as_object(credentials.get(provider))
+        credentials[provider] = {**known, "type": "api_key", "key": key.strip()}
+
+
+def _check(providers: Providers, model: str | None, provider: str | None) -> Outcome:
+    name = f"{provider}/any" if provider and not model else providers.name(model, provider)
+    provider = name.partition("/")[0]
+    try:
+        providers.model(name)
+    except ConfigError as error:
+        text = str(error).replace(f"{provider}/any", provider)
+        return Outcome(text=text, failed=True, data={"provider": provider, "ready": False})
+    return Outcome(text=f"{provider} is ready.", data={"provider": provider, "ready": True})
+
+
+def _listing(providers: Providers) -> Outcome:
+    names = sorted({*KEY_VARIABLES, *providers.configs, *providers.keys.stored})
+    sources = {name: found for name in names if (found := providers.keys.sources(name))}
+    if not sources:
+        return Outcome(text="No provider has a key. Add one with: qi auth login PROVIDER", data={})
+    rows = [[name, first, ", ".join(others)] for name, (first, *others) in sources.items()]
+    return Outcome(
+        table=Table(columns=["Provider", "Key from", "Also in"], rows=rows), data=sources
+    )

@@ -1,0 +1,3 @@
+"""Small helpers that know nothing of agents."""
+
+MB = 1_000_000

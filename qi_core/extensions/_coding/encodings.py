@@ -1,0 +1,98 @@
+"""Converting between a file's bytes and the UTF-8 that the file tools work in.
+
+No encoding is guessed. The model names one, and a change is refused unless it fits the file.
+"""
+
+import codecs
+import functools
+
+from qi_core import ToolError
+from qi_core.extensions._shared.text import blocks, is_binary
+
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's, with which it starts
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+@functools.lru_cache
+def codec_named(encoding: str) -> str:
+    """Return Python's own name for an encoding, or raise ToolError."""
+    try:
+        "a".encode(encoding).decode(encoding, "replace")  # which a codec such as hex refuses
+        return codecs.lookup(encoding).name
+    except (LookupError, ValueError):
+        raise ToolError(
+            f"{encoding!r:.40} is not an encoding. Use a name such as cp1252, gbk or utf-16."
+        ) from None
+
+
+def codec_for(path: str, data: bytes, encoding: str) -> str:
+    """Return the codec that reads a file in this encoding, and takes its BOM for a character."""
+    codec = codec_named(encoding).removesuffix("-sig")
+    if marked := next((name for bom, name in _BOMS.items() if data.startswith(bom)), None):
+        if codec not in (marked, marked.removesuffix("-le").removesuffix("-be")):
+            raise ToolError(f"{path} has the BOM of {marked}. Give encoding={marked}.")
+        return marked
+    if codec in ("utf-16", "utf-32"):
+        raise ToolError(f"{path} has no BOM. If it is {codec}, give {codec}-le or {codec}-be.")
+    return codec
+
+
+def is_valid(data: bytes, codec: str) -> bool:
+    if codec == "utf-8" and data.isascii():
+        return True
+    decoder = codecs.getincrementaldecoder(codec)()
+    try:
+        for block in blocks(data):
+            decoder.decode(block)
+        decoder.decode(b"", final=True)
+    except UnicodeError:
+        return False
+    return True
+
+
+def to_utf8(path: str, data: bytes, codec: str) -> bytes:
+    """Return a text file as UTF-8, for reading. Bytes that do not fit are not an error here."""
+    utf8 = data if codec == "utf-8" else data.decode(codec, "replace").encode(errors="replace")
+    if is_binary(utf8):
+        raise ToolError(
+            f"{path} is binary or UTF-16 ({len(data):,} bytes). "
+            "Use a command on it, or give its encoding."
+        )
+    return utf8
+
+
+def to_utf8_exactly(path: str, data: bytes, codec: str) -> bytes:
+    """Return a text file as UTF-8, for changing. `from_utf8` gives the same bytes back."""
+    utf8 = to_utf8(path, data, codec)
+    if not is_valid(data, codec):
+        raise ToolError(
+            f"{path} is not {codec.upper()}, so this change would damage it. "
+            "Read it and change it with its encoding, such as encoding=cp1252."
+        )
+    if utf8 == data:
+        return utf8
+    # Nearly any bytes are valid in cp1252 and its kin, but few are valid UTF-8 by chance.
+    if not (codec.startswith("iso2022") or b"\0" in data) and is_valid(data, "utf-8"):
+        raise ToolError(f"{path} is UTF-8, so {codec} would damage it. Leave encoding out.")
+    if utf8.decode().encode(codec, "replace") != data:
+        raise ToolError(f"{path} has bytes that {codec} would change. Use a command on it.")
+    return utf8
+
+
+def from_utf8(path: str, utf8: bytes, codec: str) -> bytes:
+    """Return the bytes to store, or raise ToolError if the encoding lacks a character."""
+    if codec == "utf-8":
+        return utf8
+    text = utf8.decode()
+    if (data := text.encode(codec, "replace")).decode(codec, "replace") != text:
+        lacking = (char for char in text if char.encode(codec, "replace").decode(codec) != char)
+        raise ToolError(
+            f"{path} is unchanged, since {codec} cannot hold {next(lacking, text)!r:.20}. "
+            "Use other characters."
+        )
+    return data

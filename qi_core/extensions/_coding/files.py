@@ -1,0 +1,255 @@
+"""Reading and changing files."""
+
+import asyncio
+import re
+from contextlib import suppress
+from itertools import chain, repeat
+from typing import Annotated
+
+from annotated_types import Ge, MinLen
+
+from qi_core import Context, ToolError, ToolResult, tool
+from qi_core.errors import WorkspaceError
+from qi_core.extensions._coding import encodings
+from qi_core.extensions._coding.seen import (
+    Seen,
+    has_seen_marks,
+    knowledge_of,
+    name_of,
+    version_of,
+    versions_of,
+)
+from qi_core.extensions._shared.text import (
+    blocks,
+    each_line,
+    encodable,
+    hides_key,
+    in_style_of,
+    is_large,
+    masked,
+    names_image,
+    places,
+    text_lines,
+)
+from qi_core.masking import Masker
+from qi_core.workspaces import locked_file
+
+_FOOTER_CHARS = 400
+
+
+@tool(read_only=True, cost="high")
+async def read(
+    ctx: Context,
+    path: str,
+    start_line: Annotated[int, Ge(1)] = 1,
+    end_line: int | None = None,
+    encoding: str = "utf-8",
+) -> ToolResult:
+    """Read an image, a text file, or some of its lines, from 1 and with end_line included."""
+    data = await ctx.workspace.read(path, limit=ctx.limits.file_bytes)
+    if names_image(path):
+        return ToolResult(f"{path}: an image of {len(data):,} bytes.", images=[data])
+    file = path
+    with suppress(WorkspaceError):  # a file outside the workspace may be there only to be read
+        file = await ctx.workspace.resolve(path)
+
+    def show() -> ToolResult:
+        codec = encodings.codec_for(path, data, encoding)
+        utf8 = encodings.to_utf8(path, data, codec)
+        room = ctx.limits.result_chars - _FOOTER_CHARS
+        text, lines = _excerpt(path, masked(utf8, ctx.mask), start_line, end_line, room)
+        if not encodings.is_valid(data, codec):
+            text += (
+                f"\n\n[This file is not {codec.upper()}, and \ufffd stands for the bytes that do "
+                "not fit. Read it again with its encoding, such as encoding=cp1252.]"
+            )
+        return ToolResult(
+            text, details=Seen(file=name_of(file), version=version_of(data), lines=lines)
+        )
+
+    return await asyncio.to_thread(show) if is_large(data) else show()
+
+
+def _excerpt(
+    path: str, data: bytes, start_line: int, end_line: int | None, room: int
+) -> tuple[str, tuple[int, int, int]]:
+    """Return the text to show, with its first line, its last line and the file's count of lines.
+
+    It stops at a whole line: the gate's own cap would take out the middle instead.
+    """
+    if start_line == 1 and end_line is None and len(data) < room:
+        count = len(shown := text_lines(data))
+    else:
+        shown, count = [], 0
+        for count, line in enumerate(each_line(data), 1):
+            if start_line <= count <= (end_line or count) and (room >= 0 or not shown):
+                room -= len(line) + 1
+                if room >= 0 or not shown:
+                    shown.append(line)
+    if not count:
+        return "(empty file)", (1, 0, 0)
+    if start_line > count:
+        raise ToolError(f"{path} has {count} lines, so start_line cannot be {start_line}.")
+    if end_line is not None and end_line < start_line:
+        raise ToolError(f"end_line is {end_line}, which is before start_line.")
+    text, last = "\n".join(shown), start_line + len(shown) - 1
+    if len(shown) < count:
+        more = f" Go on with start_line={last + 1}." if last < count else ""
+        text += f"\n\n[Lines {start_line}-{last} of {count}.{more}]"
+    elif not shown[-1]:
+        text += "\n"  # or the blank last line would look like the end of the line before
+    return text, (start_line, last, count)
+
+
+@tool(read_only=True, cost="low")
+async def ls(ctx: Context, path: str = ".") -> str:
+    """List a folder. Folders end in /, and links in @."""
+    marks = {"folder": "/", "link": "@"}
+    items = await ctx.workspace.list(path)
+    names = (item.name + marks.get(item.kind, "") for item in items)
+    return await asyncio.to_thread("\n".join, names) or "(empty folder)"
+
+
+@tool
+async def write(ctx: Context, path: str, content: str, encoding: str = "utf-8") -> ToolResult:
+    """Create a file, and any folders above it, or replace all of its content."""
+    file, branch = await ctx.workspace.resolve(path), ctx.session.branch()
+
+    def rewrite(old: bytes | None) -> bytes:
+        new = encodable(content).encode()
+        if not old:
+            _check_nothing_hidden_is_lost(ctx, path, b"", new, content, "utf-8")
+            return encodings.from_utf8(path, new, encodings.codec_named(encoding))
+        codec = encodings.codec_for(path, old, encoding)
+        utf8 = encodings.to_utf8_exactly(path, old, codec)
+        known = knowledge_of(branch, ctx.workspace.root, file)
+        if known.was_shown and utf8.endswith(b"\n") and new and not new.endswith(b"\n"):
+            new += b"\n"  # which the model was not shown
+        new = in_style_of(utf8, new)
+        if new != utf8 and known.version and known.version not in versions_of(old, ctx.mask):
+            raise ToolError(
+                f"{path} has changed since you saw it, through the user, another agent or a "
+                "command, so nothing was written. Read all of it again first, or use edit."
+            )
+        _check_nothing_hidden_is_lost(ctx, path, utf8, new, content, codec)
+        return encodings.from_utf8(path, new, codec)
+
+    async with locked_file(ctx.workspace, path, limit=ctx.limits.file_bytes) as old:
+        data = await asyncio.to_thread(rewrite, old)
+        await ctx.workspace.write(path, data)
+    seen = Seen(file=name_of(file), version=version_of(data))
+    text = f"Wrote {len(data):,} bytes to {path}."
+    if data == old and data != encodable(content).encode():
+        text += " Nothing changed: write keeps a file's BOM and line ends. Convert with a command."
+    return ToolResult(text, details=seen)
+
+
+@tool
+async def edit(
+    ctx: Context,
+    path: str,
+    old_text: Annotated[str, MinLen(1)],
+    new_text: str,
+    encoding: str = "utf-8",
+) -> ToolResult:
+    """Replace text in a file. old_text must match exactly one place, whitespace included."""
+    sought, replacement = (
+        encodable(text).replace("\r\n", "\n").encode() for text in (old_text, new_text)
+    )
+    if sought == replacement:
+        raise ToolError("old_text and new_text are the same, so there is nothing to change.")
+    file = await ctx.workspace.resolve(path)
+
+    def change(old: bytes) -> tuple[bytes, ToolResult]:
+        codec = encodings.codec_for(path, old, encoding)
+        is_unnamed = codec == "utf-8" and not encodings.is_valid(old, codec)
+        if is_unnamed and _is_ascii_change(old, sought, replacement):
+            utf8 = encodings.to_utf8(path, old, codec)
+        else:
+            utf8 = encodings.to_utf8_exactly(path, old, codec)
+        new, line = _replace(path, utf8, sought, replacement)
+        _check_nothing_hidden_is_lost(ctx, path, utf8, new, new_text, codec)
+        data = encodings.from_utf8(path, new, codec)
+        seen = Seen(file=name_of(file), version=version_of(data), before=versions_of(old, ctx.mask))
+        return data, ToolResult(f"Edited {path} at line {line}.", details=seen)
+
+    async with locked_file(ctx.workspace, path, limit=ctx.limits.file_bytes) as old:
+        if old is None:
+            raise ToolError(f"{path}: No such file or directory.")
+        data, result = await asyncio.to_thread(change, old)
+        await ctx.workspace.write(path, data)
+    return result
+
+
+def _check_nothing_hidden_is_lost(
+    ctx: Context, path: str, old: bytes, new: bytes, written: str, codec: str
+) -> None:
+    """Refuse to store the marks that `read` shows for keys and for bytes that it cannot decode."""
+    if hides_key(old, new, written, ctx.mask):
+        raise ToolError(
+            f"This would put {Masker.MARK} over a key in {path}. Use edit on the text around it."
+        )
+    mark = Masker.MARK.encode()
+    adds_mark = Masker.MARK in written and new.count(mark) > old.count(mark)
+    if adds_mark and has_seen_marks(ctx.session.branch()):
+        raise ToolError(
+            f"Nothing was written to {path}, because {Masker.MARK} stands for a key that you were "
+            "not shown. Use a command to copy such a line, or to write the mark itself."
+        )
+    if codec != "utf-8" and "\ufffd" in written and "\ufffd".encode() not in old:
+        raise ToolError(
+            f"This would put \ufffd over characters of {path}. Read it with encoding={codec}."
+        )
+
+
+def _is_ascii_change(data: bytes, sought: bytes, replacement: bytes) -> bool:
+    """Whether a change is safe in any encoding that extends ASCII, so that none need be named.
+
+    In Shift JIS or GBK, a byte that looks like ASCII may be the second half of a character.
+    """
+    starts = places(data, sought.partition(b"\n")[0] or b"\n")
+    return (sought + replacement).isascii() and all(
+        data[start - 1 : start].isascii() for start in starts
+    )
+
+
+def _replace(path: str, data: bytes, old: bytes, new: bytes) -> tuple[bytes, int]:
+    """Return the changed bytes and the line of the change.
+
+    This never decodes the data, so every byte outside the span stays.
+    """
+    plain = b"".join(block.replace(b"\r\n", b"\n") for block in blocks(data))
+    starts = places(plain, old)
+    if (found := next(starts, None)) is None:
+        remedy = "Read the file, and copy the text exactly."
+        if Masker.MARK.encode() in old:
+            remedy = f"{Masker.MARK} stands for a key, so match only the text before or after it."
+        raise ToolError(f"old_text is not in {path}. {remedy}")
+    start, line = _locate(data, found)
+    if (again := next(starts, None)) is not None:
+        raise ToolError(
+            f"old_text matches more than one place in {path}, first at lines {line} and "
+            f"{_locate(data, again)[1]}. Include more of the text around it."
+        )
+    end, _ = _locate(data, found + len(old))
+    # The new lines take the endings of those that they replace, and then that of the nearest.
+    if (nearest := data.find(b"\n", start)) < 0:
+        nearest = data.rfind(b"\n")
+    further = b"\r\n" if nearest > 0 and data[nearest - 1 : nearest] == b"\r" else b"\n"
+    endings = chain(re.findall(rb"\r?\n", data[start:end]), repeat(further))
+    middle = re.sub(b"\n", lambda _: next(endings), new)
+    return b"".join([*blocks(data, 0, start), middle, *blocks(data, end)]), line
+
+
+def _locate(data: bytes, offset: int) -> tuple[int, int]:
+    """Return the true offset, and the line, of an offset that counts each CRLF as one byte."""
+    end, line = 0, 1
+    for block in blocks(data):
+        plain, end = block.replace(b"\r\n", b"\n"), end + len(block)
+        breaks = plain.count(b"\n", 0, offset)
+        line += breaks
+        if offset <= len(plain):
+            column = offset - plain.rfind(b"\n", 0, offset) - 1
+            return end - len(block.split(b"\n", breaks)[-1]) + column, line
+        offset -= len(plain)
+    return end, line

@@ -1,0 +1,55 @@
+"""Each setting of the interface changes what can be seen."""
+
+import pytest
+from support.terminal import screen
+
+from qi_core.testing import Reply
+
+pytestmark = pytest.mark.slow
+
+LOOKS = {
+    "theme": "light",
+    "hideThinkingBlock": True,
+    "quietStartup": True,
+    "editorPaddingX": 4,
+    "outputPad": 0,
+    "autocompleteMaxVisible": 2,
+    "startupTrace": True,
+}
+ELSEWHERE = """tui tuiMode doubleEscapeAction branchSummary.skipPrompt enabledModels history.scope
+    history.excludePatterns history.excludeDefaults history.redact history.enabled history.maxLines
+    history.maxLineBytes""".split()  # noqa: SIM905
+"""Those that have tests of their own."""
+
+
+async def look(project, settings):
+    async with screen(project, Reply("Answer.", thinking="Hm."), settings=settings) as tui:
+        await tui.ask("go")
+        await tui.type("/")
+        await tui.sees("Answer.", "❯ /agents", no="Waiting")
+        return tui.text, tui.style_of("Answer.").bgcolor
+
+
+async def test_each_changes_the_screen(project):
+    usual = await look(project, {})
+    assert [key for key, it in LOOKS.items() if await look(project, {key: it}) == usual] == []
+    assert await look(project, {"theme": "solar", "tuiMode": 3, "doubleEscapeAction": ""}) == usual
+
+
+@pytest.mark.parametrize(("action", "shown"), [("fork", "Fork before"), ("none", "Folder")])
+async def test_double_escape(project, action, shown):
+    async with screen(project, "a", settings={"doubleEscapeAction": action}) as tui:
+        await tui.ask("go")
+        await tui.press("escape", "escape")
+        tui.app.chat.submit("/status")
+        await tui.sees(shown)
+
+
+async def test_skip_prompt_jumps_with_no_summary(project):
+    async with screen(project, "Answer.", settings={"branchSummary": {"skipPrompt": True}}) as tui:
+        await tui.ask("go")
+        await tui.send("/tree")
+        await tui.sees("Session tree")
+        await tui.press("up", "enter")
+        await tui.idle()
+        assert (tui.draft, len(tui.model.requests)) == ("go", 1)

@@ -1,0 +1,321 @@
+"""Command hooks and tool folders, with real programs."""
+
+import json
+import re
+import shlex
+import sys
+
+import pytest
+from support import as_on_windows, events_of, loaded, need, notices_in, results, said, told, write
+from support.provider import calls, says
+
+from qi_core import Runtime
+from qi_core.agents import Assignment
+from qi_core.errors import ConfigError
+from qi_core.extensions import coding, command_hooks, permissions, subagents
+from qi_core.testing import Call, ScriptedModel
+
+TOUCH = Call("bash", {"command": "touch made"})
+
+
+def answers(code=0, **answer):
+    return {"command": f"echo {shlex.quote(json.dumps(answer))}; exit {code}"}
+
+
+async def run(project, hooks, *script, more=()):
+    model = ScriptedModel(*script)
+    plugins = [coding(), command_hooks(hooks), *more]
+    async with Runtime(model=model, cwd=project, extensions=plugins) as runtime:
+        session = await runtime.sessions.new()
+        return model, session, await events_of(runtime, session=session)
+
+
+async def test_all_eight_events_and_their_payloads(project):
+    events = "session_start user_prompt_submit pre_tool_use post_tool_use stop session_end"
+    every = [*events.split(), "subagent_start", "subagent_stop"]
+    plugin = command_hooks({it: [{"name": "log", "command": "cat >> log"}] for it in every})
+    prompt = "$(touch evil) `touch evil`; '\"\n你好"
+    model = ScriptedModel(Call("ls"), "first", "second", "the child's")
+    async with Runtime(model=model, cwd=project, extensions=[coding(), plugin]) as runtime:
+        session = await runtime.sessions.new(id="main")
+        await runtime.run(prompt, session=session)
+        await runtime.run("again", session=session)
+        helpers = runtime.subagents(session)
+        await helpers.wait((await helpers.start(Assignment("help"))).id)
+    log = [*map(json.loads, (project / "log").read_text().splitlines())]
+    assert [it["event"] for it in log] == [*every[:5], every[1], "stop", *every[6:], "session_end"]
+    assert [it.name for it in project.iterdir()] == ["log"]
+    assert (log[1]["prompt"], log[4]["text"], log[7]["agent"]) == (
+        prompt,
+        "first",
+        {
+            "kind": "subagent",
+            "type": None,
+            "title": "help",
+            "name": None,
+            "parentSessionId": "main",
+        },
+    )
+    assert log[2].keys() == {
+        "id",
+        "event",
+        "sessionId",
+        "cwd",
+        "timestamp",
+        "agent",
+        "hook",
+        "tool",
+    }
+    assert (log[2]["sessionId"], log[2]["cwd"], log[2]["hook"]["name"]) == (
+        "main",
+        str(project),
+        "log",
+    )
+    assert log[3]["tool"] == {**log[2]["tool"], "output": "log", "isError": False}
+
+
+@pytest.mark.parametrize(
+    ("hook", "runs", "says"),
+    [
+        ({"command": "true"}, True, None),
+        (answers(action="continue"), True, None),
+        (answers(action="warn", message="careful"), True, "careful"),
+        ({"command": "echo careful >&2; exit 3"}, True, "careful"),
+        ({"command": "exit 1", "blocking": False}, True, "exited with 1"),
+        (answers(action="block", reason="never"), False, "never"),
+        ({"command": "echo never; exit 2", "blocking": False}, False, "never"),
+        ({"command": "exit 1"}, False, "exited with 1"),
+        ({"command": "no-such-program"}, False, "not found"),
+        ({"command": "exit 4"}, False, "needs"),
+        ({"command": "echo hello"}, False, "not JSON"),
+        (answers(action="deny"), False, "wrong at action"),
+        (answers(decision="block"), False, "wrong at decision"),
+        ({"command": "sleep 600", "timeoutMs": 100}, False, "took over 0.1 s"),
+        ({"command": "yes"}, False, "past the limit"),
+    ],
+)
+async def test_answers_and_exit_codes(project, hook, runs, says):
+    _, session, events = await run(project, {"pre_tool_use": [hook]}, TOUCH, "done")
+    assert (project / "made").exists() == runs
+    heard = notices_in(events) if runs else results(session)
+    assert [says in it for it in heard] == [True] * bool(says)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matches"),
+    [("bash", True), ("f", True), ("*", True), ("edit|bash", True), ("^ba", True), ("ba", False)],
+)
+async def test_matcher(project, pattern, matches):
+    hook = {"command": "exit 2", "matcher": {"tool": pattern}}
+    await run(project, {"pre_tool_use": [hook]}, TOUCH, "done")
+    assert (project / "made").exists() != matches
+
+
+async def test_modifying_and_the_policy_sees_the_result(project):
+    hooks = {
+        "session_start": [answers(action="modify", appendContext="It is Monday.")],
+        "user_prompt_submit": [answers(4, action="modify", prompt="rewritten")],
+        "pre_tool_use": [answers(action="modify", input={"command": "touch other"})],
+        "post_tool_use": [answers(action="modify", output="tidied")],
+    }
+    model, session, _ = await run(project, hooks, TOUCH, "done")
+    assert (said(session)[0], results(session)) == ("rewritten", ["tidied"])
+    assert "It is Monday." in told(model.requests[0])
+    assert [it.name for it in project.iterdir()] == ["other"]
+    _, session, _ = await run(
+        project, hooks, TOUCH, "done", more=[permissions(deny=["bash(touch other)"])]
+    )
+    assert "forbids" in results(session)[0]
+
+
+@pytest.mark.parametrize(
+    ("event", "requests", "status"),
+    [
+        ("session_start", 0, "blocked"),
+        ("user_prompt_submit", 0, "blocked"),
+        ("post_tool_use", 2, "completed"),
+        ("stop", 2, "blocked"),
+    ],
+)
+async def test_blocking_at_the_other_events(project, event, requests, status):
+    hooks = {event: [{"command": "echo no way; exit 2"}]}
+    model, session, events = await run(
+        project, hooks, Call("bash", {"command": "echo $((6*7))"}), "a"
+    )
+    assert (len(model.requests), events[-1].status) == (requests, status)
+    assert "no way" in str([notices_in(events), results(session)])
+    assert ("42\n" in results(session)) == (event == "stop")
+
+
+def test_layers_add_up_and_a_key_is_not_shown(qi, endpoint, project, configure, monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", "token-123456")
+    (project / ".git").mkdir()
+    (project / "sub").mkdir()
+    hooks = {"hooks": {"pre_tool_use": [{"command": "echo $PWD $SOME_TOKEN; exit 3"}]}}
+    configure(settings=hooks)
+    write(project / ".qi/settings.json", hooks)
+    endpoint.will(calls("ls"), says("ok"))
+    lines = qi("-p", "-a", "go", cwd=project / "sub").stderr.decode().splitlines()
+    assert [it.rpartition(": ")[2] for it in lines] == [
+        f"{project}/sub [redacted]",
+        f"{project} [redacted]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("hooks", "says"),
+    [
+        ({"PreToolUse": []}, "PreToolUse.*'pre_tool_use'"),
+        ({"stop": [{}]}, "stop.0.command: this key is needed"),
+        ({"stop": [{"command": "x", "matcher": {"tool": "("}}]}, "regular expression"),
+    ],
+)
+async def test_slip_in_a_hook_stops_the_start(project, configure, hooks, says):
+    configure(settings={"hooks": hooks})
+    with pytest.raises(ConfigError, match=f"settings.json is wrong at hooks.*{says}"):
+        await loaded(project)
+
+
+def tool_folder(folder, name, execute, **more):
+    parameters = {"type": "object", "properties": {"value": {"type": "string"}}}
+    schema = {"name": name, "description": "A tool", "parameters": parameters, "execute": execute}
+    return write(folder / name / "schema.json", json.dumps({**schema, **more}, indent=2))
+
+
+async def test_tool_gets_its_payload_in_its_folder_and_the_projects_wins(project, home):
+    tool_folder(home / "tools", "read", "echo the user")
+    file = tool_folder(project / ".qi/tools", "read", f"{shlex.quote(sys.executable)} main.py")
+    write(file.with_name("main.py"), "print(input())")
+    as_on_windows(file)
+    call = Call("read", {"value": "$(touch evil)"})
+    session = (await loaded(project, call, "done", trust=True)).result.session
+    context = {"cwd": str(project), "sessionId": session.id}
+    assert json.loads(results(session)[0]) == {
+        "version": 1,
+        "input": call.arguments,
+        "context": context,
+    }
+    assert results((await loaded(project, call, "done")).result.session) == ["the user"]
+    assert not [*project.rglob("evil")]
+
+
+@pytest.mark.parametrize(
+    ("execute", "text", "error"),
+    [
+        ("""echo '{"ok": true, "content": "fine"}'; echo noise >&2""", "fine", None),
+        ("""echo '{"ok": false, "error": "sorry"}'""", "sorry", "tool_error"),
+        ("echo why >&2; exit 7", "exit=7\nwhy", "tool_error"),
+        ("sleep 600", "Timed out after 2 s.", "timeout"),
+        ("yes", "It printed past the limit of 10,000,000 bytes.", "tool_error"),
+    ],
+)
+async def test_results_of_a_tool(project, home, execute, text, error):
+    tool_folder(home / "tools", "mine", execute, timeoutMs=2000)
+    session = (await loaded(project, Call("mine"), "done")).result.session
+    assert [(it["result"], it["error"]) for it in session.entries if it.type == "tool"] == [
+        (text, error)
+    ]
+
+
+async def test_bad_tools_are_skipped(project, home):
+    tool_folder(home / "tools", "good", "echo good")
+    (home / "tools/empty").mkdir()
+    write(home / "tools/broken/schema.json", "{")
+    tool_folder(home / "tools", "renamed", "true").parent.rename(home / "tools/other")
+    tool_folder(home / "tools", "typed", "true", isReadOnly=[])
+    tool_folder(home / "tools", "untyped", "true", parameters={})
+    turn = await loaded(project, Call("good"), "done")
+    assert results(turn.result.session) == ["good"]
+    causes = ["line 1", "does not exist", "at name", "at isReadOnly", '"type": "object"']
+    assert all(cause in it for cause, it in zip(causes, turn.notices, strict=True))
+
+
+async def test_tool_runs_in_the_sandbox(project, home):
+    need("bwrap")
+    write(home / "auth.json", {})
+    file = tool_folder(home / "tools", "peek", f"cat data; ls {home}; touch new")
+    write(file.with_name("data"), "own data\n")
+    [text] = results(
+        (await loaded(project, Call("peek"), "done", sandbox="read-only")).result.session
+    )
+    assert ("own data" in text, "auth.json" in text, "Read-only" in text) == (True, False, True)
+
+
+@pytest.mark.parametrize("tool", ["Bash", "write, bash", "Edit|F", "^BA.h"])
+async def test_matcher_takes_names_as_other_agents_write_them(project, tool):
+    hook = {"matcher": {"tool": tool}, "command": "exit 2"}
+    await run(project, {"pre_tool_use": [hook]}, TOUCH, "done")
+    assert not (project / "made").exists()
+
+
+def test_unknown_key_of_a_hook_is_an_error():
+    with pytest.raises(ConfigError, match=r"0.matcher.tools: there is no such key"):
+        command_hooks({"pre_tool_use": [{"command": "exit 2", "matcher": {"tools": "bash"}}]})
+
+
+@pytest.mark.parametrize(("command", "told"), [("./absent", 1), ("exit 2", 0)])
+async def test_user_hears_of_a_tool_hook_that_is_broken(project, command, told):
+    *_, events = await run(project, {"pre_tool_use": [{"command": command}]}, TOUCH, "done")
+    assert ["failed, which blocks bash" in it for it in notices_in(events)] == [True] * told
+
+
+async def test_sessions_end_side_by_side(project):
+    meet = "echo >> arrived; until [ $(wc -l < arrived) = 3 ]; do sleep 0.01; done; echo >> left"
+    plugin = command_hooks({"session_end": [{"command": meet}]})
+    async with Runtime(model=ScriptedModel(*"abc"), cwd=project, extensions=[plugin]) as runtime:
+        for _ in range(3):
+            await runtime.run("go")
+    assert (project / "left").read_text() == "\n" * 3
+
+
+async def test_runtime_that_closes_ends_no_session_of_another(project):
+    log = {"command": "cat >> log"}
+    plugin = command_hooks({"session_start": [log], "session_end": [log]})
+    options = {"cwd": project, "extensions": [plugin]}
+    async with Runtime(model=ScriptedModel("a", "b"), **options) as staying:
+        session = (await staying.run("one")).session
+        async with Runtime(model=ScriptedModel("c"), **options) as leaving:
+            await leaving.run("other")
+        await staying.run("two", session=session)
+    heard = map(json.loads, (project / "log").read_text().splitlines())
+    events = [it["event"] for it in heard if it["sessionId"] == session.id]
+    assert events == ["session_start", "session_end"]
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("TeamCreate", Call("team_create", {"team_name": "crew"})),
+        ("SendMessage", Call("send_message", {"to": "*", "message": "hi"})),
+        ("TeamDelete", Call("team_delete")),
+    ],
+)
+async def test_q_codes_names_for_the_team_tools_in_matchers_and_rules(project, name, call):
+    teams = subagents(teams=True)
+    for matcher in (name, f"^{name}$"):
+        hooks = {"pre_tool_use": [{"matcher": {"tool": matcher}, "command": "exit 2"}]}
+        _, session, _ = await run(project, hooks, call, "done", more=[teams])
+        assert "blocked this" in results(session)[0]
+    more = [teams, permissions(deny=[name], default="allow")]
+    _, session, events = await run(project, {}, call, "done", more=more)
+    assert (results(session)[0].startswith("Denied"), notices_in(events)) == (True, [])
+
+
+@pytest.mark.parametrize(("size", "key"), [(10, "finalText"), (7000, "finalTextPreview")])
+async def test_hook_hears_a_subagents_type_and_its_report(project, size, key):
+    start = Call("agent", {"prompt": "look", "description": "Look", "subagent_type": "explore"})
+    hooks = {"subagent_stop": [{"command": "cat > log"}]}
+    await run(project, hooks, start, "x" * size, "done", more=[subagents()])
+    heard = json.loads((project / "log").read_text())
+    assert (heard["agent"]["type"], heard["resultTruncated"]) == ("Explore", size > 6000)
+    assert {it: heard[it] for it in heard if it.startswith("final")} == {key: heard["text"]}
+
+
+async def test_hints_on_using_a_tool_reach_the_model(project, home):
+    schema = {"name": "count", "description": "Count.", "parameters": {"type": "object"}}
+    write(home / "tools/count/schema.json", {**schema, "execute": "wc", "jitHint": "Ask once."})
+    write(home / "skills/one/SKILL.md", "A skill.")
+    [request] = (await loaded(project)).requests
+    assert "Count.\nAsk once." in [it["function"]["description"] for it in request.tools]
+    low, medium = re.search(r"low: (.*); medium: (.*); high", told(request)).groups()
+    assert ("task_list" in low, "agent" in medium, "skill" in medium) == (True, True, True)

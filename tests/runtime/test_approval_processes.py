@@ -1,0 +1,148 @@
+"""Approval across real processes, on each durable store, with a kill at every stage."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import LEASE_SECONDS, next_messages, until
+from support.postgres import sql
+
+from qi_core import Sessions
+from qi_core.stores import open_store
+
+pytestmark = pytest.mark.slow
+
+# A host that does whatever the session needs next. It dies after its nth write or effect.
+HOST = """
+import asyncio, os, signal, sys
+from qi_core import Runtime, errors, stores, tool
+from qi_core.testing import Call, ScriptedModel
+
+url, job, fatal = sys.argv[1:]
+store = stores.open_store(url)
+
+def reached(stage):
+    if stage == fatal:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+async def append(id, entries, append=store.append, **options):
+    revision = await append(id, entries, **options)
+    last = entries[-1]
+    reached(last.get("role") or last.get("custom_type") or last["type"])
+    return revision
+
+store.append = append
+
+@tool(approval=True)
+def pay(to: str, labels: set[str]):
+    with open("ledger", "a") as ledger:
+        ledger.write(to + "\\n")
+    reached("paid")
+    return "paid"
+
+def reply(request):
+    last = request.messages[-1]
+    call = Call("pay", {"to": "ann", "labels": list("abcdefgh")})
+    return last["content"] if last["role"] == "tool" else call
+
+async def main():
+    runtime = Runtime(model=ScriptedModel(reply, reply), tools=[pay], store=store)
+    session = await runtime.sessions.open("s")
+    waiting = session.pending
+    print("ready", flush=True)
+    sys.stdin.read()
+    if job == "finish":
+        await (runtime.resume(session) if session.entries else runtime.run("Pay", session=session))
+        for call in session.pending:
+            await session.decide(call.id, allow=True)
+        return (await runtime.resume(session)).text
+    try:
+        await session.decide(waiting[0].id, allow=job == "allow")
+    except errors.AlreadyDecided:
+        return "late"
+    return job
+
+try:
+    print(asyncio.run(main()))
+except errors.SessionBusy:
+    print("busy")
+"""
+
+
+@pytest.fixture(params=["jsonl", "sqlite", "postgres"])
+async def url(request, folder):
+    """A store with an empty session, `s`."""
+    url = {"jsonl": str(folder), "sqlite": f"sqlite:///{folder}/sessions.db"}.get(request.param)
+    url = url or f"{request.getfixturevalue('dsn')}&lease_seconds={LEASE_SECONDS}"
+    async with open_store(url) as store:
+        await Sessions(store).new(id="s")
+    return url
+
+
+@pytest.fixture
+def hosts(url, project):
+    """Start a process for each job, let them go at one moment, and return what they print."""
+
+    def run(*jobs, fatal=""):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": project}
+        started = [
+            subprocess.Popen([sys.executable, "-c", HOST, url, job, fatal], **pipes) for job in jobs
+        ]
+        assert [it.stdout.readline() for it in started] == ["ready\n"] * len(jobs)
+        for process in started:
+            process.stdin.close()
+        printed = []
+        for process in started:
+            with process:
+                printed.append(process.stdout.read().strip())
+            assert process.returncode == (-signal.SIGKILL if fatal else 0)
+        return printed
+
+    return run
+
+
+async def kill_at(stage, hosts, url):
+    hosts("finish", fatal=stage)
+    if url.startswith("postgres"):
+        dsn = url.partition("&lease_seconds")[0]
+        await until(lambda: not sql(dsn, "SELECT 1 FROM qi_leases WHERE expires > now()"))
+
+
+def payments(project):
+    return (project / "ledger").read_text().split() if (project / "ledger").exists() else []
+
+
+@pytest.mark.parametrize(
+    ("stage", "paid_before", "paid_after", "told"),
+    [
+        ("user", 0, 1, "paid"),
+        ("assistant_narration", 0, 1, "paid"),
+        ("qi_core.paused", 0, 1, "paid"),
+        ("qi_core.decision", 0, 1, "paid"),
+        ("qi_core.resumed", 0, 1, "paid"),
+        ("qi_core.tool_started", 0, 0, "outcome unknown"),
+        ("paid", 1, 1, "outcome unknown"),
+        ("tool", 1, 1, "paid"),
+        ("assistant", 1, 1, "paid"),
+    ],
+)
+async def test_a_kill_at_each_stage(hosts, url, project, stage, paid_before, paid_after, told):
+    await kill_at(stage, hosts, url)
+    assert len(payments(project)) == paid_before
+    [answer] = hosts("finish")
+    assert told in answer
+    assert len(payments(project)) == paid_after
+    async with open_store(url) as store:
+        session = await Sessions(store).open("s")
+        kinds = [entry.type for entry in session.entries]
+        assert [kinds.count(it) for it in ("qi_core.decision", "tool", "message")] == [1, 1, 2]
+        await next_messages(session)
+
+
+async def test_processes_race_to_decide_and_then_to_resume(hosts, url, project):
+    await kill_at("qi_core.paused", hosts, url)
+    [winner] = [it for it in hosts("allow", "deny", "allow") if it != "late"]
+    answers = set(hosts("finish", "finish", "finish") + hosts("finish")) - {"busy"}
+    assert answers == {"paid" if winner == "allow" else "Denied: the user did not allow this call."}
+    assert len(payments(project)) == (winner == "allow")

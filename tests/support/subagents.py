@@ -1,0 +1,99 @@
+"""A model for several agents at once, and what tests of subagents share."""
+
+import asyncio
+import subprocess
+
+from qi_core import Runtime, Sessions
+from qi_core.extensions import coding, subagents
+from qi_core.testing import Call, ScriptedModel
+from support import assert_valid, told
+
+
+class Cast:
+    """Has a script for each agent, by its first prompt. `lead` is for any other."""
+
+    provider, name, context_window = "test", "cast", None
+
+    def __init__(self, *lead, price=None, **others):
+        self.price = price
+        self._lead = ScriptedModel(*lead)
+        self._others = {name: ScriptedModel(*script) for name, script in others.items()}
+
+    def __getitem__(self, name):
+        """Return an agent's requests."""
+        return self._others.get(name, self._lead).requests
+
+    def stream(self, request):
+        assert_valid(request.messages)
+        prompts = (it["content"] for it in request.messages if it["role"] == "user")
+        first = next((it for it in prompts if not it.startswith("<")), "")
+        return self._others.get(first, self._lead).stream(request)
+
+
+def agent(prompt, **more):
+    return Call("agent", {"prompt": prompt, "description": f"{prompt} task", **more})
+
+
+def background(prompt, **more):
+    return agent(prompt, run_in_background=True, **more)
+
+
+def teammate(name, **more):
+    return background(name, **{"name": name, "team_name": "crew", **more})
+
+
+def message(to, text):
+    return Call("send_message", {"to": to, "message": text})
+
+
+def runtime_for(model, project, *plugins, teams=False, types=(), **options):
+    extensions = [coding(), subagents(*types, teams=teams), *plugins]
+    return Runtime(model=model, cwd=project, extensions=extensions, **options)
+
+
+class Latch:
+    """A step that gives `reply` once the test lets it."""
+
+    def __init__(self, reply="late"):
+        self.reached, self.open, self._reply = asyncio.Event(), asyncio.Event(), reply
+
+    async def __call__(self, request):
+        self.reached.set()
+        await self.open.wait()
+        return self._reply
+
+
+def after(event, reply):
+    """A step that waits for something."""
+
+    async def step(request):
+        await event.wait()
+        return reply
+
+    return step
+
+
+async def statuses(session):
+    return [it.status for it in await Sessions(session.store).subagents(session.id)]
+
+
+async def only_child(session):
+    [child] = await Sessions(session.store).subagents(session.id)
+    return child
+
+
+def times_told(request, text):
+    return told(request).count(text)
+
+
+def git(folder, *arguments):
+    who = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    return subprocess.check_output(["git", *who, *arguments], cwd=folder, text=True).strip()
+
+
+def make_repository(folder):
+    (folder / "a.txt").write_text("one\n")
+    git(folder, "init", "-q", "-b", "main")
+    git(folder, "add", ".")
+    git(folder, "commit", "-qm", "First")
+    return folder
