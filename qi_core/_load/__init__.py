@@ -75,7 +75,7 @@ def load_runtime(
     from qi_core._load.builder import EVERY_TOOL, Start, real_folder, with_flags
     from qi_core._load.providers import Providers
     from qi_core.config import Config
-    from qi_core.extensions._shared.names import Q_CODE_TOOLS
+    from qi_core.extensions._shared.tool_names import Q_CODE_TOOLS
 
     flags = with_flags(settings, sandbox=sandbox, auto_title=auto_title)
     given = [*extensions]

@@ -38,7 +38,7 @@ from qi_core.extensions import (
 )
 from qi_core.extensions._conversation_commands import ConversationCommands
 from qi_core.extensions._model_list import ModelList
-from qi_core.extensions._shared.names import Q_CODE_TOOLS
+from qi_core.extensions._shared.tool_names import Q_CODE_TOOLS
 from qi_core.stores import JsonlStore, open_store
 from qi_core.workspaces import LocalWorkspace
 

@@ -21,7 +21,7 @@ from qi_core._hooks.dispatch import Hooks, Plugin
 from qi_core._util.aio import describe
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, HookError
-from qi_core.extensions._shared.resources import find
+from qi_core.extensions._shared.resources import find_resources
 
 _FOR_QI = "It was written for qi-coding-agent's register(api). Port it to @hookimpl functions."
 _QI_EXTENSION = re.compile(
@@ -185,7 +185,7 @@ class Plugins:
         enabled = self._settings.extensions_enabled
         usual = self._config.roots("extensions", key="extensions", code=True)
         for root in [*roots, *(it for it in usual if enabled or it.scope == "flag")]:
-            files = [*find(root, marker="extension.py", suffix=".py")]
+            files = [*find_resources(root, marker="extension.py", suffix=".py")]
             if root.scope == "flag" and not files:
                 files = [root.path / "extension.py"]
             for file in files:

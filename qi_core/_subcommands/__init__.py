@@ -15,7 +15,7 @@ from qi_core._util.aio import describe
 from qi_core.commands import CommandLine, Outcome, Terminal
 from qi_core.errors import HookError, QiError
 from qi_core.extensions import _update
-from qi_core.extensions._shared.parser import Help
+from qi_core.extensions._shared.parser import HelpRequested
 
 # These come before the plugins, since they must work when a start would fail.
 _OWN = {
@@ -40,7 +40,7 @@ def run(
     call = Call(words=rest, terminal=terminal, cwd=folder, trust=trust, settings=settings or {})
     try:
         return _OWN[name](call) if name in _OWN else _of_plugin(name, call)
-    except Help as help:
+    except HelpRequested as help:
         return Outcome(text=str(help))
 
 

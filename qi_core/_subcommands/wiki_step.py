@@ -10,7 +10,7 @@ from qi_core.commands import Terminal
 from qi_core.config import Config
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions._gitlab import Settings, gitlab_kb
-from qi_core.extensions._shared.http import origin
+from qi_core.extensions._shared.http import url_origin
 
 
 def ask(terminal: Terminal, config: Config, flags: Namespace, note: Callable[[str], None]) -> Json:
@@ -34,8 +34,12 @@ def ask(terminal: Terminal, config: Config, flags: Namespace, note: Callable[[st
     users = [
         it.read(Settings, "gitlabKb") for it in config.layers("gitlabKb") if it.scope == "user"
     ]
-    here = origin(new.get("url") or known.url or "")
-    if flags.local and "token" in new and any(it.url and origin(it.url) != here for it in users):
+    here = url_origin(new.get("url") or known.url or "")
+    if (
+        flags.local
+        and "token" in new
+        and any(it.url and url_origin(it.url) != here for it in users)
+    ):
         raise InvalidInput(
             "Nothing was saved, since the token would go beside another host in your own "
             "settings. Put QI_GITLAB_KB_URL and QI_GITLAB_KB_TOKEN in this project's environment."
@@ -71,5 +75,5 @@ def _check(known: Settings, new: Json) -> None:
 
 
 def _token_serves(known: Settings, new: Json) -> bool:
-    hosts = {origin(it) for it in (known.url, new.get("url")) if it}
+    hosts = {url_origin(it) for it in (known.url, new.get("url")) if it}
     return bool(known.token) and len(hosts) == 1

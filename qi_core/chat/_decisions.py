@@ -13,7 +13,7 @@ from qi_core.commands import Outcome
 from qi_core.errors import WorkspaceError
 from qi_core.extensions import _plan
 from qi_core.extensions._plan.state import SUBMIT
-from qi_core.extensions._shared.text import as_text
+from qi_core.extensions._shared.text import decode_text
 
 _LATER = "decide later"
 _LEFT = Outcome(text="It goes on waiting, also after you quit. /pending asks again.")
@@ -81,7 +81,7 @@ async def _proposal(desk: Desk, call: PendingCall) -> list[Block]:
         return [card]
     if len(old) > _COMPARED_BYTES:
         return [Block(kind="warning", title=f"This replaces a file of {len(old):,} bytes."), card]
-    return [attrs.evolve(card, diff=await asyncio.to_thread(diff, as_text(old), content))]
+    return [attrs.evolve(card, diff=await asyncio.to_thread(diff, decode_text(old), content))]
 
 
 async def _on_plan(desk: Desk, call: PendingCall) -> str | None:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from qi_core._limits import Limits
 from qi_core._messages import Attachment
 from qi_core.errors import InvalidInput
-from qi_core.extensions._shared.text import names_image
+from qi_core.extensions._shared.text import is_image_path
 
 _LONGEST_DROP = 10_000
 
@@ -22,7 +22,7 @@ def dropped(text: str) -> list[Attachment]:
     except ValueError:
         return []
     paths = [unquote(it[7:]) if it.startswith("file://") else it for it in words]
-    is_images = all(os.path.isabs(it) and names_image(it) and os.path.isfile(it) for it in paths)
+    is_images = all(os.path.isabs(it) and is_image_path(it) and os.path.isfile(it) for it in paths)
     return [*map(_read, paths)] if is_images else []
 
 

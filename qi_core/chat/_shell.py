@@ -16,7 +16,7 @@ from qi_core._util.json import Json
 from qi_core.chat._desk import Desk
 from qi_core.errors import InvalidInput
 from qi_core.extensions._coding.shell import UNATTENDED, command_line
-from qi_core.extensions._shared.masked_output import MaskedOutput
+from qi_core.extensions._shared.redaction import MaskedOutput
 
 _LIVE_CHARS = 4000
 

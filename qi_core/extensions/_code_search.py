@@ -20,10 +20,10 @@ from qi_core import Context, Tool, ToolError, Workspace, hookimpl, tool
 from qi_core.config import Config, Section
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding.search import files_under, in_time
-from qi_core.extensions._shared.options import names_in
-from qi_core.extensions._shared.pacing import Pace
-from qi_core.extensions._shared.terms import stem, terms, words
-from qi_core.extensions._shared.text import as_text, is_binary
+from qi_core.extensions._shared.background import Pacer
+from qi_core.extensions._shared.options import check_names
+from qi_core.extensions._shared.stemming import split_words, stem, stemmed_words
+from qi_core.extensions._shared.text import decode_text, is_binary
 
 _FILE_BYTES = 1_000_000
 _CANDIDATES = 40
@@ -68,7 +68,7 @@ def _bm25(counts: Mapping[str, int], weights: Mapping[str, float], length: float
 
 
 def _covered(text: str, weights: Mapping[str, float]) -> float:
-    return sum(weights.get(term, 0) for term in {*terms(text)})
+    return sum(weights.get(term, 0) for term in {*stemmed_words(text)})
 
 
 async def _text(workspace: Workspace, path: str) -> bytes:
@@ -81,13 +81,13 @@ async def _text(workspace: Workspace, path: str) -> bytes:
 async def _count(
     workspace: Workspace, paths: Sequence[str], needles: Mapping[str, bytes]
 ) -> list[_Counted]:
-    counted, pace = [], Pace()
+    counted, pace = [], Pacer()
     for path in paths:
         if data := await _text(workspace, path):
             text = data.lower() + path.lower().encode(errors="replace")
             counts = {term: n for term, needle in needles.items() if (n := text.count(needle))}
             counted.append(_Counted(path, len(data), counts))
-        await pace.rest()
+        await pace.yield_if_due()
     return counted
 
 
@@ -121,7 +121,7 @@ def _best_passage(
     hits: dict[int, list[str]] = {}
     defined: dict[int, float] = {}
     for index, line in enumerate(lines):
-        if hint.search(line) and (found := [it for it in terms(line) if it in weights]):
+        if hint.search(line) and (found := [it for it in stemmed_words(line) if it in weights]):
             hits[index] = found
             if name := _DEFINES.match(line):
                 defined[index] = _covered(name[1], weights)
@@ -156,7 +156,8 @@ def _search_tool(ignore: frozenset[str]) -> Tool:
         """Rank the project's code by a few words, for when you do not know the exact text."""
         # Every form of a word starts with what it shares with its stem: "retr" of "retry".
         needles = {
-            stem(it): commonprefix([it, stem(it)]).encode() for it in words(query)[:_MOST_TERMS]
+            stem(it): commonprefix([it, stem(it)]).encode()
+            for it in split_words(query)[:_MOST_TERMS]
         }
         if not needles:
             raise ToolError("The query has no word to search for. For symbols, use grep.")
@@ -168,7 +169,9 @@ def _search_tool(ignore: frozenset[str]) -> Tool:
             weights, priors = await asyncio.to_thread(_pick, counted, needles)
             found = []
             for file, prior in priors.items():
-                text = await asyncio.to_thread(ctx.mask, as_text(await _text(ctx.workspace, file)))
+                text = await asyncio.to_thread(
+                    ctx.mask, decode_text(await _text(ctx.workspace, file))
+                )
                 given = file, text, needles.values(), weights, prior
                 found.append(await asyncio.to_thread(_best_passage, *given))
         ranked = sorted(filter(None, found), key=lambda it: -it.score)[:limit]
@@ -194,7 +197,7 @@ def code_search(*, ignore: Iterable[str] = ()) -> object:
     It keeps no index. It skips what git ignores, binary files, files past 1 MB, and folders that
     are named `node_modules`, `.venv` or as in `ignore`.
     """
-    return _CodeSearch(names_in("ignore", ignore))
+    return _CodeSearch(check_names("ignore", ignore))
 
 
 @hookimpl

@@ -8,7 +8,7 @@ import attrs
 
 from qi_core import Attachment, Context, ToolCall, ToolResult, hookimpl
 from qi_core.errors import ConfigError
-from qi_core.extensions._shared.observing import Private
+from qi_core.extensions._shared.redaction import PrivateValue
 from qi_core.masking import Masker
 from qi_core.workspaces import SandboxWorkspace
 
@@ -65,8 +65,8 @@ class _Masking:
     async def _mask_details(self, details: object) -> object:
         """The model never sees a result's details, but they are stored."""
         with suppress(TypeError, ValueError, RecursionError):  # what is not JSON is not stored
-            if details and await self._mask(text := Private(details).text) != text:
-                return Private(details).shown(self._masker.mask)
+            if details and await self._mask(text := PrivateValue(details).text) != text:
+                return PrivateValue(details).masked(self._masker.mask)
         return details
 
     async def _refresh(self, text: str, ctx: Context) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from qi_core import Attachment, Context, hookimpl
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError, WorkspaceError
-from qi_core.extensions._shared.text import as_text, is_binary, names_image, start_of
+from qi_core.extensions._shared.text import decode_text, is_binary, is_image_path, truncate_to_bytes
 from qi_core.workspaces import LocalWorkspace
 
 _MOST_TRIED = 200
@@ -116,7 +116,7 @@ class _Mentions:
             workspace = LocalWorkspace(os.sep)
         data = await workspace.read(path, limit=ctx.limits.file_bytes)
         # No provider takes an SVG as an image, and any can read it.
-        if names_image(path) or (as_image and not path.lower().endswith(".svg")):
+        if is_image_path(path) or (as_image and not path.lower().endswith(".svg")):
             return Attachment(path, data, path=path)
         if is_binary(data):
             raise _Unfit("is binary or UTF-16")
@@ -129,9 +129,9 @@ class _Mentions:
         if isinstance(whole.content, bytes):
             return whole
         size = max(min(room, self._file_bytes), 0)
-        if start_of(whole.content, size) == whole.content:
+        if truncate_to_bytes(whole.content, size) == whole.content:
             return whole
-        text = start_of(ctx.mask(whole.content[: 2 * size + _KEY_CHARS]), size)
+        text = truncate_to_bytes(ctx.mask(whole.content[: 2 * size + _KEY_CHARS]), size)
         limit = (
             f"{self._file_bytes:,} bytes for a mention"
             if room >= self._file_bytes
@@ -143,7 +143,7 @@ class _Mentions:
 
 
 def _excerpt(reading: _Reading, data: bytes) -> Attachment:
-    (path, first, last, pattern), text = reading, as_text(data).removesuffix("\n")
+    (path, first, last, pattern), text = reading, decode_text(data).removesuffix("\n")
     if pattern:
         line = _first_match(pattern, text)
         first, last = max(line - _BEFORE_MATCH, 1), line + _AFTER_MATCH

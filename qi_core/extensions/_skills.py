@@ -12,9 +12,9 @@ from qi_core import Context, Prompt, Tool, ToolCall, ToolError, ToolResult, hook
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, WorkspaceError
-from qi_core.extensions._shared.globs import compile_globs, readings
-from qi_core.extensions._shared.placeholders import fill
-from qi_core.extensions._shared.resources import Document, as_roots, find
+from qi_core.extensions._shared.commands import fill_placeholders
+from qi_core.extensions._shared.paths import compile_globs, glob_variants
+from qi_core.extensions._shared.resources import Document, as_roots, find_resources
 
 _MARKER = "SKILL.md"
 _VARIABLE_PREFIXES = ("QI", "Q_CODE", "CLAUDE")
@@ -56,7 +56,7 @@ class _Skill:
 
     def covers_any(self, paths: Iterable[str]) -> bool:
         with suppress(TimeoutError):
-            globs = compile_globs(glob for pattern in self.paths for glob in readings(pattern))
+            globs = compile_globs(glob for pattern in self.paths for glob in glob_variants(pattern))
             return any(map(globs.match_file, paths))
         return False
 
@@ -64,7 +64,7 @@ class _Skill:
         values = {"SKILL_DIR": str(self.file.parent), "SESSION_ID": session_id}
         variables = {f"{it}_{k}": v for it in _VARIABLE_PREFIXES for k, v in values.items()}
         # A skill's $1 is more often a shell script's.
-        body = fill(self._body, arguments, numbered=False, variables=variables)
+        body = fill_placeholders(self._body, arguments, numbered=False, variables=variables)
         opening = f"Follow the skill {self.name}. Its relative paths start at {self.file.parent}."
         return f"{opening}\n\n{body}"
 
@@ -82,7 +82,7 @@ class _Skills:
 
     def _read(self, root: Root) -> dict[str, _Skill]:
         found: dict[str, _Skill] = {}
-        for file in find(root, marker=_MARKER, suffix=".md", deep=True):
+        for file in find_resources(root, marker=_MARKER, suffix=".md", deep=True):
             loose = file.name != _MARKER and file != root.path
             if loose and (file.parent != root.path or root.path.parent.name == ".agents"):
                 continue

@@ -8,7 +8,7 @@ from qi_core import Context, Session, hookimpl
 from qi_core.commands import Choice, Command, Invocation, Outcome, Table
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, InvalidInput
-from qi_core.extensions._shared.resources import Document, as_roots, find
+from qi_core.extensions._shared.resources import Document, as_roots, find_resources
 
 _STATE = "qi_core.output_style"
 _OVERRULES = "Where this disagrees with the system prompt on your role or manner, this wins."
@@ -49,7 +49,7 @@ class _Styles:
         self._styles = {it.name.lower(): it for it in _BUILT_IN}
         self._problems: list[str] = []
         for root in roots:
-            for file in find(root, suffix=".md"):
+            for file in find_resources(root, suffix=".md"):
                 try:
                     style = _style(Document.read(root, file))
                     self._styles[style.name.lower()] = style

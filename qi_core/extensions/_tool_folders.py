@@ -13,7 +13,7 @@ from qi_core import Context, Tool, ToolResult, hookimpl
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._shared.programs import run_with_json
-from qi_core.extensions._shared.resources import as_roots, find
+from qi_core.extensions._shared.resources import as_roots, find_resources
 
 
 class _Schema(Section):
@@ -89,7 +89,7 @@ class _ToolFolders:
         self._problems: list[str] = []
         self._broken: set[str] = set()
         for root in roots:
-            for file in find(root, marker="schema.json"):
+            for file in find_resources(root, marker="schema.json"):
                 try:
                     self.tools[file.parent] = _tool(root, file)
                     self._broken.discard(file.parent.name)

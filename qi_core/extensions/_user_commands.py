@@ -10,9 +10,9 @@ from qi_core import Prompt, hookimpl
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Root
 from qi_core.errors import ConfigError, InvalidInput
-from qi_core.extensions._shared.names import tool_names
-from qi_core.extensions._shared.placeholders import fill
-from qi_core.extensions._shared.resources import Document, as_roots, find, model_in
+from qi_core.extensions._shared.commands import fill_placeholders
+from qi_core.extensions._shared.resources import Document, as_roots, find_resources, requested_model
+from qi_core.extensions._shared.tool_names import parse_tool_names
 
 
 class _Template:
@@ -26,17 +26,17 @@ class _Template:
         self.file, self.scope = file, root.scope
         self.hint, self.description = document.text("argument-hint"), document.description
         tools = document.items("allowed-tools")
-        self._tools = tools and tool_names(tools)
+        self._tools = tools and parse_tool_names(tools)
         self._body = document.body
         self.notices: list[str] = []
-        self._model = model_in(document, root, self.notices)
+        self._model = requested_model(document, root, self.notices)
         if any("(" in it for it in tools or ()):
             self.notices.append(f"In {file}, allowed-tools counts whole tools, not patterns.")
         about = f"{self.hint} {self.description}".strip()
         self.command = Command(name=self.name, description=about, function=self._run, fallback=True)
 
     async def _run(self, call: Invocation) -> Outcome:
-        text = fill(self._body, call.arguments, numbered=True)
+        text = fill_placeholders(self._body, call.arguments, numbered=True)
         prompt = Prompt(text, model=self._model, tools=self._tools)
         return Outcome(prompt=prompt, notices=self.notices)
 
@@ -63,7 +63,7 @@ class _UserCommands:
         self._broken: list[Command] = []
         trusted: set[str] = set()
         for root in roots:
-            for file in find(root, suffix=".md", deep=True):
+            for file in find_resources(root, suffix=".md", deep=True):
                 try:
                     self._add(root, file, trusted)
                 except ConfigError as error:

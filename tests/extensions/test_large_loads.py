@@ -13,7 +13,7 @@ from qi_core.errors import ModelError, StoreError
 from qi_core.events import ThinkingDelta, ToolProgress
 from qi_core.extensions import coding
 from qi_core.extensions._coding import files
-from qi_core.extensions._shared import text as _text
+from qi_core.extensions._shared import text as file_text
 from qi_core.models import ChatCompletions
 from qi_core.stores import JsonlStore, SqliteStore
 from qi_core.testing import Call, Reply, ScriptedModel
@@ -29,9 +29,9 @@ def samples(count=2000):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
 def test_lines_are_the_same_wherever_a_block_ends(monkeypatch, size):
-    monkeypatch.setattr(_text, "_BLOCK_BYTES", size)
+    monkeypatch.setattr(file_text, "_BLOCK_BYTES", size)
     for data in samples():
-        assert [*_text.each_line(data)] == _text.text_lines(data), data
+        assert [*file_text.iter_lines(data)] == file_text.text_lines(data), data
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
@@ -45,7 +45,7 @@ def test_edit_is_the_same_wherever_a_block_ends(monkeypatch, size):
                     yield str(error)
 
     whole = [*outcomes()]
-    monkeypatch.setattr(_text, "_BLOCK_BYTES", size)
+    monkeypatch.setattr(file_text, "_BLOCK_BYTES", size)
     assert [*outcomes()] == whole
 
 

@@ -19,8 +19,8 @@ from qi_core.extensions._audit.folder import Appender, files_in
 from qi_core.extensions._audit.lines import finished, lines_of, payload_of
 from qi_core.extensions._audit.reading import Filter, Tail, Verification, verify
 from qi_core.extensions._audit.writer import NOBODYS, Draft, Writer
-from qi_core.extensions._shared.observing import Mask
-from qi_core.extensions._shared.sharing import Sharing
+from qi_core.extensions._shared.background import SharedLifespan
+from qi_core.extensions._shared.redaction import Mask
 
 _FLUSH_SECONDS = 3
 _OPEN_SESSIONS = 1000
@@ -75,7 +75,7 @@ class AuditLog:
             str(self.folder),
         )
         self._open: dict[str, None] = {}
-        self._sharing = Sharing(end=self._end_sessions, forget=self._forget)
+        self._sharing = SharedLifespan(end=self._end_sessions, forget=self._forget)
 
     @property
     def folder(self) -> Path:

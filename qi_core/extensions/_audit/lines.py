@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from qi_core import Context, Usage, events
-from qi_core.extensions._shared.observing import NAME_CHARS, Mask, Private, error_code
+from qi_core.extensions._shared.redaction import MAX_NAME_CHARS, Mask, PrivateValue, error_code
 
 Line = tuple[str, dict[str, Any]]
 """An event's name and its payload, in which text is still `Private`."""
@@ -25,9 +25,12 @@ def lines_of(event: events.Event, ctx: Context) -> Iterator[Line]:
             yield f"{turn}.start", about
         case events.TurnEnd(usage=usage):
             counts = {"steps": usage.steps, "tools": usage.tools, **_tokens(usage)}
-            yield f"{turn}.end", {"status": event.status, **counts, "text": Private(event.text)}
+            yield (
+                f"{turn}.end",
+                {"status": event.status, **counts, "text": PrivateValue(event.text)},
+            )
         case events.TurnFailed():
-            yield "error", {"error": event.error, "text": Private(event.message)}
+            yield "error", {"error": event.error, "text": PrivateValue(event.message)}
             yield f"{turn}.end", {"status": "failed"}
         case events.Prompted() | events.Steered():
             yield from _prompt(event, "subagent.prompt" if ctx.assignment else "user.prompt")
@@ -36,7 +39,7 @@ def lines_of(event: events.Event, ctx: Context) -> Iterator[Line]:
 
 
 def _prompt(event: events.Prompted | events.Steered, name: str) -> Iterator[Line]:
-    yield name, {"steers": isinstance(event, events.Steered), "text": Private(event.text)}
+    yield name, {"steers": isinstance(event, events.Steered), "text": PrivateValue(event.text)}
     for it in event.attachments:
         about = {"name": it["name"], "mediaType": it["media_type"], "bytes": it["bytes"]}
         yield "user.mention", {**about, "sha256": it["blob"]}
@@ -58,7 +61,7 @@ def _of_model(event: events.Event) -> Line | None:
             }
         case events.Retrying():
             wait = {"attempt": event.attempt, "delayMs": round(event.delay * 1000)}
-            return "agent.step.retry", {**wait, "text": Private(event.reason)}
+            return "agent.step.retry", {**wait, "text": PrivateValue(event.reason)}
         case events.SideCall():
             about = {"purpose": event.purpose, "model": event.model, "elapsedMs": event.duration_ms}
             return "agent.sideCall", {**about, **_tokens(event.usage)}
@@ -68,19 +71,19 @@ def _of_model(event: events.Event) -> Line | None:
 def _of_tool(event: events.Event) -> Line | None:
     if not isinstance(event, events.ToolPending | events.ToolStart | events.ToolEnd):
         return None
-    call: dict[str, Any] = {"name": event.name[:NAME_CHARS], "toolCallId": event.call_id}
+    call: dict[str, Any] = {"name": event.name[:MAX_NAME_CHARS], "toolCallId": event.call_id}
     if isinstance(event, events.ToolPending):
-        return "tool.pending", {**call, "input": Private(dict(event.arguments))}
+        return "tool.pending", {**call, "input": PrivateValue(dict(event.arguments))}
     if isinstance(event, events.ToolStart):
         call["approved"] = event.approved
-        return "tool.call", {**call, "input": Private(dict(event.arguments))}
+        return "tool.call", {**call, "input": PrivateValue(dict(event.arguments))}
     result = event.result
     ending = {"ok": not result.error, "error": error_code(result), "exitCode": result.exit_code}
     return "tool.result", {
         **call,
         **ending,
         "elapsedMs": event.duration_ms,
-        "output": Private(result.text),
+        "output": PrivateValue(result.text),
     }
 
 
@@ -105,16 +108,18 @@ def _tokens(usage: Usage) -> dict[str, Any]:
 
 
 def payload_of(event: events.PluginEvent) -> dict[str, Any]:
-    return {**event.data} if event.text is None else {**event.data, "text": Private(event.text)}
+    return (
+        {**event.data} if event.text is None else {**event.data, "text": PrivateValue(event.text)}
+    )
 
 
 def finished(payload: Mapping[str, Any], mask: Mask, *, text: bool) -> Any:
     """Return a payload as it is written: with sizes and digests, and with `text` if asked."""
     done: dict[str, Any] = {}
     for key, value in payload.items():
-        if isinstance(value, Private):
+        if isinstance(value, PrivateValue):
             done[_SIZES[key]], done["sha256"] = value.measure()
             done |= {key: value.value} if text else {}
         else:
             done[key] = value
-    return Private(done).shown(mask)
+    return PrivateValue(done).masked(mask)

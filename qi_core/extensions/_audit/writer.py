@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from qi_core.extensions._audit.folder import Appender
-from qi_core.extensions._shared.observing import Trouble
+from qi_core.extensions._shared.background import FirstError
 
 _GATHER_SECONDS = 0.1
 """After a write the next waits this long, so that a quick turn costs a few and not hundreds."""
@@ -33,7 +33,7 @@ class Writer:
     def __init__(
         self, appender: Appender, finish: Callable[[dict[str, Any]], Any], size: int, where: str
     ) -> None:
-        self.trouble = Trouble()
+        self.trouble = FirstError()
         self._appender = appender
         self._finish = finish
         self._size = size
@@ -101,7 +101,7 @@ class Writer:
         return {"ts": ts.replace("+00:00", "Z"), **draft.whose, **fields}
 
     def _fail(self, cause: str) -> None:
-        self.trouble.note(
+        self.trouble.record(
             f"The audit log in {self._where} is missing events: {cause}. Make room there, or "
             "choose another folder."
         )

@@ -12,8 +12,8 @@ from qi_core.extensions._coding.jobs import Jobs, has_jobs, job_tools, standing
 from qi_core.extensions._coding.prompt import default_parts
 from qi_core.extensions._coding.search import find, grep
 from qi_core.extensions._coding.shell import Shell, shell_tool
-from qi_core.extensions._shared.options import names_in
-from qi_core.extensions._shared.sharing import Sharing
+from qi_core.extensions._shared.background import SharedLifespan
+from qi_core.extensions._shared.options import check_names
 from qi_core.masking import Masker
 
 __all__ = ["Shell", "coding"]
@@ -28,7 +28,7 @@ class _Coding:
         self._prompt = prompt
         self._tools = tools
         self._jobs = jobs
-        self._sharing = Sharing(end=jobs.close, forget=jobs.forget)
+        self._sharing = SharedLifespan(end=jobs.close, forget=jobs.forget)
 
     @hookimpl
     def qi_tools(self) -> Sequence[Tool]:
@@ -84,7 +84,7 @@ def coding(
     jobs = Jobs(shell.folder, shell.keep_jobs, shell.masker or Masker())
     every = [read, ls, find, grep, write, edit, shell_tool(shell, jobs), clarify]
     known = [it.name for it in every]
-    names = known if tools is None else names_in("tools", tools)
+    names = known if tools is None else check_names("tools", tools)
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(f"{unknown[0]!r} is not a coding tool. Choose from {', '.join(known)}.")
     kept = [it for it in every if it.name in names] + (job_tools(jobs) if "bash" in names else [])

@@ -7,7 +7,7 @@ import codecs
 import functools
 
 from qi_core import ToolError
-from qi_core.extensions._shared.text import blocks, is_binary
+from qi_core.extensions._shared.text import is_binary, split_blocks
 
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's, with which it starts
@@ -47,7 +47,7 @@ def is_valid(data: bytes, codec: str) -> bool:
         return True
     decoder = codecs.getincrementaldecoder(codec)()
     try:
-        for block in blocks(data):
+        for block in split_blocks(data):
             decoder.decode(block)
         decoder.decode(b"", final=True)
     except UnicodeError:

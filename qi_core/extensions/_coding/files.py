@@ -9,6 +9,7 @@ from typing import Annotated
 from annotated_types import Ge, MinLen
 
 from qi_core import Context, ToolError, ToolResult, tool
+from qi_core._util.json import clean
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding import encodings
 from qi_core.extensions._coding.seen import (
@@ -20,16 +21,15 @@ from qi_core.extensions._coding.seen import (
     versions_of,
 )
 from qi_core.extensions._shared.text import (
-    blocks,
-    each_line,
-    encodable,
-    hides_key,
-    in_style_of,
+    find_all,
+    is_image_path,
     is_large,
-    masked,
-    names_image,
-    places,
+    iter_lines,
+    mask_file,
+    overwrites_key,
+    split_blocks,
     text_lines,
+    with_line_endings_of,
 )
 from qi_core.masking import Masker
 from qi_core.workspaces import locked_file
@@ -47,7 +47,7 @@ async def read(
 ) -> ToolResult:
     """Read an image, a text file, or some of its lines, from 1 and with end_line included."""
     data = await ctx.workspace.read(path, limit=ctx.limits.file_bytes)
-    if names_image(path):
+    if is_image_path(path):
         return ToolResult(f"{path}: an image of {len(data):,} bytes.", images=[data])
     file = path
     with suppress(WorkspaceError):  # a file outside the workspace may be there only to be read
@@ -57,7 +57,7 @@ async def read(
         codec = encodings.codec_for(path, data, encoding)
         utf8 = encodings.to_utf8(path, data, codec)
         room = ctx.limits.result_chars - _FOOTER_CHARS
-        text, lines = _excerpt(path, masked(utf8, ctx.mask), start_line, end_line, room)
+        text, lines = _excerpt(path, mask_file(utf8, ctx.mask), start_line, end_line, room)
         if not encodings.is_valid(data, codec):
             text += (
                 f"\n\n[This file is not {codec.upper()}, and \ufffd stands for the bytes that do "
@@ -81,7 +81,7 @@ def _excerpt(
         count = len(shown := text_lines(data))
     else:
         shown, count = [], 0
-        for count, line in enumerate(each_line(data), 1):
+        for count, line in enumerate(iter_lines(data), 1):
             if start_line <= count <= (end_line or count) and (room >= 0 or not shown):
                 room -= len(line) + 1
                 if room >= 0 or not shown:
@@ -116,7 +116,7 @@ async def write(ctx: Context, path: str, content: str, encoding: str = "utf-8") 
     file, branch = await ctx.workspace.resolve(path), ctx.session.branch()
 
     def rewrite(old: bytes | None) -> bytes:
-        new = encodable(content).encode()
+        new = clean(content).encode()
         if not old:
             _check_nothing_hidden_is_lost(ctx, path, b"", new, content, "utf-8")
             return encodings.from_utf8(path, new, encodings.codec_named(encoding))
@@ -125,7 +125,7 @@ async def write(ctx: Context, path: str, content: str, encoding: str = "utf-8") 
         known = knowledge_of(branch, ctx.workspace.root, file)
         if known.was_shown and utf8.endswith(b"\n") and new and not new.endswith(b"\n"):
             new += b"\n"  # which the model was not shown
-        new = in_style_of(utf8, new)
+        new = with_line_endings_of(utf8, new)
         if new != utf8 and known.version and known.version not in versions_of(old, ctx.mask):
             raise ToolError(
                 f"{path} has changed since you saw it, through the user, another agent or a "
@@ -139,7 +139,7 @@ async def write(ctx: Context, path: str, content: str, encoding: str = "utf-8") 
         await ctx.workspace.write(path, data)
     seen = Seen(file=name_of(file), version=version_of(data))
     text = f"Wrote {len(data):,} bytes to {path}."
-    if data == old and data != encodable(content).encode():
+    if data == old and data != clean(content).encode():
         text += " Nothing changed: write keeps a file's BOM and line ends. Convert with a command."
     return ToolResult(text, details=seen)
 
@@ -154,7 +154,7 @@ async def edit(
 ) -> ToolResult:
     """Replace text in a file. old_text must match exactly one place, whitespace included."""
     sought, replacement = (
-        encodable(text).replace("\r\n", "\n").encode() for text in (old_text, new_text)
+        clean(text).replace("\r\n", "\n").encode() for text in (old_text, new_text)
     )
     if sought == replacement:
         raise ToolError("old_text and new_text are the same, so there is nothing to change.")
@@ -185,7 +185,7 @@ def _check_nothing_hidden_is_lost(
     ctx: Context, path: str, old: bytes, new: bytes, written: str, codec: str
 ) -> None:
     """Refuse to store the marks that `read` shows for keys and for bytes that it cannot decode."""
-    if hides_key(old, new, written, ctx.mask):
+    if overwrites_key(old, new, written, ctx.mask):
         raise ToolError(
             f"This would put {Masker.MARK} over a key in {path}. Use edit on the text around it."
         )
@@ -207,7 +207,7 @@ def _is_ascii_change(data: bytes, sought: bytes, replacement: bytes) -> bool:
 
     In Shift JIS or GBK, a byte that looks like ASCII may be the second half of a character.
     """
-    starts = places(data, sought.partition(b"\n")[0] or b"\n")
+    starts = find_all(data, sought.partition(b"\n")[0] or b"\n")
     return (sought + replacement).isascii() and all(
         data[start - 1 : start].isascii() for start in starts
     )
@@ -218,8 +218,8 @@ def _replace(path: str, data: bytes, old: bytes, new: bytes) -> tuple[bytes, int
 
     This never decodes the data, so every byte outside the span stays.
     """
-    plain = b"".join(block.replace(b"\r\n", b"\n") for block in blocks(data))
-    starts = places(plain, old)
+    plain = b"".join(block.replace(b"\r\n", b"\n") for block in split_blocks(data))
+    starts = find_all(plain, old)
     if (found := next(starts, None)) is None:
         remedy = "Read the file, and copy the text exactly."
         if Masker.MARK.encode() in old:
@@ -238,13 +238,13 @@ def _replace(path: str, data: bytes, old: bytes, new: bytes) -> tuple[bytes, int
     further = b"\r\n" if nearest > 0 and data[nearest - 1 : nearest] == b"\r" else b"\n"
     endings = chain(re.findall(rb"\r?\n", data[start:end]), repeat(further))
     middle = re.sub(b"\n", lambda _: next(endings), new)
-    return b"".join([*blocks(data, 0, start), middle, *blocks(data, end)]), line
+    return b"".join([*split_blocks(data, 0, start), middle, *split_blocks(data, end)]), line
 
 
 def _locate(data: bytes, offset: int) -> tuple[int, int]:
     """Return the true offset, and the line, of an offset that counts each CRLF as one byte."""
     end, line = 0, 1
-    for block in blocks(data):
+    for block in split_blocks(data):
         plain, end = block.replace(b"\r\n", b"\n"), end + len(block)
         breaks = plain.count(b"\n", 0, offset)
         line += breaks

@@ -16,7 +16,7 @@ from qi_core import Context, Session, Tool, ToolError, tool
 from qi_core.commands import Invocation, Outcome, Table
 from qi_core.errors import InvalidInput
 from qi_core.extensions._coding.job_folder import JobFolder, Order
-from qi_core.extensions._shared.invocations import if_new
+from qi_core.extensions._shared.commands import new_session_notices
 from qi_core.masking import Masker
 from qi_core.workspaces import LocalWorkspace
 
@@ -131,7 +131,7 @@ class Jobs:
         rows = [(str(it["id"]), standing(it), it["command"][:100]) for it in jobs]
         table = Table(columns=("Id", "Status", "Command"), rows=rows) if rows else None
         text = "" if rows else "This session has no jobs."
-        return Outcome(table=table, text=text, notices=if_new(call), data=jobs)
+        return Outcome(table=table, text=text, notices=new_session_notices(call), data=jobs)
 
 
 def _age(path: Path) -> float:

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 from qi_core import Context
 from qi_core.extensions._coding.job_folder import Flood, JobFolder
-from qi_core.extensions._shared.masked_output import MaskedOutput
+from qi_core.extensions._shared.redaction import MaskedOutput
 
 _NOTE_CHARS = 600
 

@@ -11,8 +11,8 @@ from annotated_types import Ge, Le, MinLen
 
 from qi_core import Context, ToolError, Workspace, tool
 from qi_core.extensions._coding import ripgrep, walk
-from qi_core.extensions._shared import globs
-from qi_core.extensions._shared.pacing import Pace
+from qi_core.extensions._shared import paths
+from qi_core.extensions._shared.background import Pacer
 
 _MAX_FILES = 1000
 _LINE_CHARS = 500
@@ -51,12 +51,12 @@ async def find(ctx: Context, pattern: Annotated[str, MinLen(1)], path: str = "."
         folder, files = await files_under(ctx.workspace, path)
         prefix = "" if folder == "." else f"{folder}/"
         anchored = re.sub(rf"^(\.|{re.escape(ctx.workspace.root)})/", "/", pattern)
-        glob = await asyncio.to_thread(globs.compile_globs, globs.readings(anchored))
-        found, pace = [], Pace()
+        glob = await asyncio.to_thread(paths.compile_globs, paths.glob_variants(anchored))
+        found, pace = [], Pacer()
         for file in files:
             if glob.match_file(file.removeprefix(prefix)):
                 found.append(file)
-            await pace.rest()
+            await pace.yield_if_due()
     shown = await asyncio.to_thread(heapq.nsmallest, _MAX_FILES, found)
     if len(found) > _MAX_FILES:
         shown.append(f"[{len(found) - _MAX_FILES:,} more files. Narrow the search.]")

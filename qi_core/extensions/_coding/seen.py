@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, NotRequired, TypedDict, cast
 
 from qi_core import Entry
-from qi_core.extensions._shared.text import as_text, is_large
+from qi_core.extensions._shared.text import decode_text, is_large
 
 _FILE_TOOLS = ("read", "write", "edit")
 
@@ -54,7 +54,7 @@ def versions_of(data: bytes, mask: Callable[[str], str]) -> list[str]:
     """Return the versions by which the model may know content: from a tool, or as an attachment."""
     if is_large(data):  # too large to be attached whole
         return [version_of(data)]
-    return [version_of(data), version_of(mask(as_text(data).removesuffix("\n")).encode())]
+    return [version_of(data), version_of(mask(decode_text(data).removesuffix("\n")).encode())]
 
 
 def knowledge_of(branch: Sequence[Entry], root: str, file: str) -> Knowledge:

@@ -13,12 +13,12 @@ from annotated_types import Gt
 from pydantic import Field
 
 from qi_core import Context, Tool, ToolError, ToolResult, tool
+from qi_core._util.json import clean
 from qi_core.errors import ConfigError
 from qi_core.extensions._coding.cautions import catastrophe
 from qi_core.extensions._coding.job_folder import Flood, Order
 from qi_core.extensions._coding.jobs import Jobs
 from qi_core.extensions._coding.output import Output
-from qi_core.extensions._shared.text import encodable
 from qi_core.masking import Masker
 
 _NOT_FOUND = 127
@@ -116,7 +116,7 @@ def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
             command=command_line(program, command),
             cwd=await _folder(ctx, cwd, shell.any_cwd),
             env={**UNATTENDED, **_session_variables(ctx), **(env or {})},
-            stdin=encodable(stdin),
+            stdin=clean(stdin),
             seconds=timeout if background else timeout or usual,
             output_bytes=ctx.limits.output_bytes,
         )

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING
 from qi_core import Context, ToolError, Workspace
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding.ripgrep import Show
-from qi_core.extensions._shared.globs import compile_globs
-from qi_core.extensions._shared.pacing import Pace, preload
-from qi_core.extensions._shared.paths import kind_at
-from qi_core.extensions._shared.text import each_line, text_lines
+from qi_core.extensions._shared.background import Pacer, preload
+from qi_core.extensions._shared.paths import compile_globs, kind_at
+from qi_core.extensions._shared.text import iter_lines, text_lines
 
 if TYPE_CHECKING:
     import pathspec
@@ -56,9 +55,9 @@ async def _descend(workspace: Workspace, prefix: str, rules: _Rules) -> AsyncIte
         return
     if any(item.name == ".gitignore" for item in items):
         rules = await _with_rules(workspace, prefix, rules)
-    pace = Pace()
+    pace = Pacer()
     for item in items:
-        await pace.rest()
+        await pace.yield_if_due()
         path = prefix + item.name + "/" * (item.kind == "folder")
         if item.name == ".git" or _ignored(path, rules):
             continue
@@ -104,7 +103,7 @@ async def grep(
 
     def search(file: str, data: bytes) -> None:
         before, shown_to = deque[str](maxlen=context), 0
-        for number, line in enumerate(each_line(data), 1):
+        for number, line in enumerate(iter_lines(data), 1):
             if over.is_set():
                 return
             if match := compiled.search(line, concurrent=True, timeout=_LINE_SECONDS):

@@ -16,12 +16,12 @@ from qi_core import Context, Deny, Stop, Tool, ToolCall, ToolResult, hookimpl
 from qi_core.config import Config, Layer
 from qi_core.errors import ConfigError
 from qi_core.extensions._command_hooks.protocol import Declared, Event, Failure, Hook, Occasion
-from qi_core.extensions._shared.names import misspelt_tool
-from qi_core.extensions._shared.programs import PROJECT
-from qi_core.extensions._shared.sharing import Sharing
+from qi_core.extensions._shared.background import SharedLifespan
+from qi_core.extensions._shared.programs import PROJECT_VARIABLE
+from qi_core.extensions._shared.tool_names import misspelt_tool
 
 _ENDED_AT_ONCE = 16
-_SELF_PLACED = re.compile(rf"^[/~]|{PROJECT}")
+_SELF_PLACED = re.compile(rf"^[/~]|{PROJECT_VARIABLE}")
 
 
 @attrs.define
@@ -44,7 +44,7 @@ class _CommandHooks:
         self._env = env
         self._mask = mask
         self._started: dict[str, Occasion] = {}
-        self._sharing = Sharing(end=self._close, forget=self._started.clear)
+        self._sharing = SharedLifespan(end=self._close, forget=self._started.clear)
         self._facts = weakref.WeakKeyDictionary[Context, dict[str, str]]()
         """What hooks have appended to the context, by turn."""
 
@@ -208,11 +208,13 @@ def qi_setup(config: Config) -> list[object]:
         folder = config.working_folder(layer)
         follows_workspace = folder == config.cwd and layer.scope != "project"
         hooks += _declared(layer, None if follows_workspace else folder)
-    plugin = _CommandHooks(hooks, {**os.environ, PROJECT: str(config.project)}, config.mask)
+    plugin = _CommandHooks(
+        hooks, {**os.environ, PROJECT_VARIABLE: str(config.project)}, config.mask
+    )
     apart = (it for it in hooks if it.folder not in (None, config.project))
     if moved := [it.name for it in apart if not _SELF_PLACED.search(it.declared.command)]:
         plugin.notices.append(
             f"These hooks start outside the project, since it is not trusted: {', '.join(moved)}. "
-            f'Begin their commands with a whole path or cd "${PROJECT}", or /trust it.'
+            f'Begin their commands with a whole path or cd "${PROJECT_VARIABLE}", or /trust it.'
         )
     return [plugin] if hooks else []

@@ -14,8 +14,8 @@ from pydantic import Field, PositiveInt
 
 from qi_core.config import Layer, Section
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._shared.names import OTHER_NAMES, Q_CODE_TOOLS, is_called
-from qi_core.extensions._shared.programs import Finished, run_with_json
+from qi_core.extensions._shared.programs import ProgramResult, run_with_json
+from qi_core.extensions._shared.tool_names import Q_CODE_TOOLS, TOOL_ALIASES, matches_name_or_alias
 from qi_core.workspaces import LocalWorkspace
 
 Event = Literal[
@@ -55,8 +55,8 @@ class _Matcher(_Strict):
 
     def matches(self, name: str) -> bool:
         if self.names:
-            return any(is_called(name, given) for given in self.names)
-        others = (theirs for theirs, ours in OTHER_NAMES.items() if ours == name)
+            return any(matches_name_or_alias(name, given) for given in self.names)
+        others = (theirs for theirs, ours in TOOL_ALIASES.items() if ours == name)
         if any(re.fullmatch(self.tool.removeprefix("*"), other, re.IGNORECASE) for other in others):
             return True
         names = [name, *(theirs for theirs, ours in Q_CODE_TOOLS.items() if ours == name)]
@@ -123,7 +123,7 @@ class Hook(NamedTuple):
         return Failure(action="block" if self.declared.blocking else "warn", reason=problem)
 
 
-def _meaning(done: Finished, mask: Callable[[str], str]) -> Answer:
+def _meaning(done: ProgramResult, mask: Callable[[str], str]) -> Answer:
     said = mask(done.errors or done.output)[:4000] if done.code else ""
     if done.code in (2, 3):
         return Answer(action="block" if done.code == 2 else "warn", reason=said)

@@ -10,7 +10,7 @@ from qi_core import CacheMode, ThinkingLevel, hookimpl
 from qi_core.commands import Choice, Command, Invocation, Outcome
 from qi_core.errors import InvalidInput
 from qi_core.extensions._conversation_commands import decisions, reports
-from qi_core.extensions._shared.invocations import session_of
+from qi_core.extensions._shared.commands import require_session
 
 
 def _no_arguments(call: Invocation) -> None:
@@ -20,7 +20,7 @@ def _no_arguments(call: Invocation) -> None:
 
 async def _compact(call: Invocation) -> Outcome:
     done = await call.runtime.compact(
-        session_of(call),
+        require_session(call),
         focus=call.arguments or None,
         workspace=call.workspace,
         context=call.context,
@@ -41,7 +41,7 @@ async def _usage(call: Invocation) -> Outcome:
 
 async def _cache(call: Invocation) -> Outcome:
     if call.arguments not in ("", "status"):
-        await call.runtime.configure(session_of(call), cache=cast(CacheMode, call.arguments))
+        await call.runtime.configure(require_session(call), cache=cast(CacheMode, call.arguments))
     return reports.cache(call.session or call.sessions.reserve(), await reports.preview(call))
 
 
@@ -50,9 +50,9 @@ async def _model(call: Invocation) -> Outcome:
         name, _, level = call.arguments.rpartition(":")
         if level in get_args(ThinkingLevel):
             thinking = cast(ThinkingLevel, level)
-            await call.runtime.configure(session_of(call), model=name, thinking=thinking)
+            await call.runtime.configure(require_session(call), model=name, thinking=thinking)
         else:
-            await call.runtime.configure(session_of(call), model=call.arguments)
+            await call.runtime.configure(require_session(call), model=call.arguments)
     await call.runtime.model_for(call.session)  # to say why, if there is none
     now = await reports.preview(call)
     data = {"model": now.model, "thinking": now.thinking, "window": now.window}
@@ -68,7 +68,9 @@ async def _model(call: Invocation) -> Outcome:
 
 async def _thinking(call: Invocation) -> Outcome:
     if call.arguments:
-        await call.runtime.configure(session_of(call), thinking=cast(ThinkingLevel, call.arguments))
+        await call.runtime.configure(
+            require_session(call), thinking=cast(ThinkingLevel, call.arguments)
+        )
     level, levels = (await reports.preview(call)).thinking, get_args(ThinkingLevel)
     text = f"Thinking: {level or 'as the provider chooses'}."
     if call.arguments:
@@ -82,24 +84,24 @@ async def _thinking(call: Invocation) -> Outcome:
 
 async def _pending(call: Invocation) -> Outcome:
     _no_arguments(call)
-    return decisions.pending(session_of(call))
+    return decisions.pending(require_session(call))
 
 
 async def _approve(call: Invocation) -> Outcome:
-    return await decisions.approve(session_of(call), call.arguments)
+    return await decisions.approve(require_session(call), call.arguments)
 
 
 async def _deny(call: Invocation) -> Outcome:
-    return await decisions.deny(session_of(call), call.arguments)
+    return await decisions.deny(require_session(call), call.arguments)
 
 
 async def _answer(call: Invocation) -> Outcome:
-    return await decisions.answer(session_of(call), call.arguments)
+    return await decisions.answer(require_session(call), call.arguments)
 
 
 async def _continue(call: Invocation) -> Outcome:
     _no_arguments(call)
-    session_of(call)
+    require_session(call)
     return Outcome(resume=True)
 
 

@@ -13,7 +13,7 @@ from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.errors import InvalidInput
 from qi_core.extensions._gitlab import commands
 from qi_core.extensions._gitlab.wiki import Page, Site
-from qi_core.extensions._shared.terms import terms
+from qi_core.extensions._shared.stemming import stemmed_words
 
 _PAGE_CHARS = 1_000_000
 _USAGE = 'Use /kb, /kb list [WORDS], /kb get SLUG, or /kb publish --title "TITLE" [--slug S] TEXT.'
@@ -158,10 +158,10 @@ class KnowledgeBase:
 
 def _ranked(pages: Sequence[Page], query: str) -> list[Page]:
     """A word counts more in a page's name. So does the query as it stands, such as `C++`."""
-    wanted, phrase = {*terms(query)}, query.strip().casefold()
+    wanted, phrase = {*stemmed_words(query)}, query.strip().casefold()
 
     def matches(text: str) -> int:
-        return len(wanted.intersection(terms(text))) + (phrase in text.casefold())
+        return len(wanted.intersection(stemmed_words(text))) + (phrase in text.casefold())
 
     scores = {
         it: 2 * matches(f"{it.slug.partition('/')[2]} {it.title}") + matches(it.content)

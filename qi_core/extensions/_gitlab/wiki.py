@@ -12,7 +12,7 @@ import attrs
 from qi_core import ToolError, Workspace
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._shared import http
-from qi_core.extensions._shared.git import Git, origin_of
+from qi_core.extensions._shared.git import Git, origin_remote
 from qi_core.masking import Masker
 
 _API = "/api/v4"
@@ -57,9 +57,9 @@ class Site:
         cls, url: str, token: str, project: int | str | None, prefix: str, seconds: float
     ) -> "Site":
         """Raises ConfigError if a part will not do."""
-        if not http.origin(url := url.strip()):
+        if not http.url_origin(url := url.strip()):
             raise ConfigError("The URL should start with https:// or http://, and have no user.")
-        if not http.fits_a_header(token := token.strip()):
+        if not http.is_header_value(token := token.strip()):
             raise ConfigError("The token should be one line of ASCII. Copy it again.")
         if not _is_path(prefix := "-".join(prefix.strip("/").split())):
             raise ConfigError("The prefix should name a folder of the wiki, such as qi-kb.")
@@ -97,7 +97,7 @@ class Site:
         remote, site = None, urlsplit(self.url)
         with suppress(WorkspaceError, TimeoutError):
             async with asyncio.timeout(self.seconds):
-                remote = await origin_of(await Git.at(workspace))
+                remote = await origin_remote(await Git.at(workspace))
         # On another host, the same path may be a stranger's project.
         if not (remote and remote.host == site.hostname and _is_path(remote.path)):
             raise ToolError(
@@ -139,13 +139,15 @@ class Wiki:
             return Page(slug, str(given.get("content") or "").replace("\r\n", "\n"))
         return None
 
-    async def _call(self, method: str, path: str, body: object = None) -> http.Answer:
+    async def _call(self, method: str, path: str, body: object = None) -> http.JsonResponse:
         site, retries = self.site, _RETRIES
         url = f"{site.url}{_API}/projects/{quote(self.project, safe='')}/wikis{path}"
         headers = {"PRIVATE-TOKEN": site.token}
         while True:
             try:
-                answer = await http.call(method, url, headers, seconds=site.seconds, body=body)
+                answer = await http.request_json(
+                    method, url, headers, seconds=site.seconds, body=body
+                )
             except ToolError as error:
                 if method == "GET":
                     raise
@@ -155,7 +157,7 @@ class Wiki:
             retries -= 1
             await asyncio.sleep(_wait(answer))
 
-    def _accepted(self, answer: http.Answer, kind: type) -> Any:
+    def _accepted(self, answer: http.JsonResponse, kind: type) -> Any:
         status = answer.status
         if status < 300 and isinstance(answer.body, kind):
             return answer.body
@@ -169,7 +171,7 @@ class Wiki:
         raise ToolError(f"GitLab answered {status} for {self.project}{said}. {remedy}".strip())
 
 
-def _wait(answer: http.Answer) -> int:
+def _wait(answer: http.JsonResponse) -> int:
     seconds = answer.headers.get("Retry-After", "")
     return int(seconds) if re.fullmatch(r"[0-9]{1,9}", seconds) else 1
 

@@ -139,16 +139,16 @@ class Infra:
 
     def _server(self) -> Server:
         settings = self._settings
-        if not http.origin(settings.base_url.strip()):
+        if not http.url_origin(settings.base_url.strip()):
             raise ConfigError("Set infra.baseUrl to an https or http URL with no user.")
-        if not http.fits_a_header(settings.token.strip()):
+        if not http.is_header_value(settings.token.strip()):
             raise ConfigError("Set infra.token, or QI_INFRA_TOKEN, to one line of ASCII.")
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not (id := settings.client_id):
             if not (file := self._folder / "client-id").exists():
                 replace_file(file, str(uuid.uuid4()).encode())
             id = Root(file).read_text(file).strip()
-        if not http.fits_a_header(id):
+        if not http.is_header_value(id):
             raise ConfigError("Set infra.clientId to one line of ASCII.")
         return Server(settings, id)
 

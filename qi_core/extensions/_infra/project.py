@@ -19,7 +19,7 @@ from qi_core.config import Root
 from qi_core.errors import ConfigError
 from qi_core.extensions._context_files import FILE_NAMES, MANAGED
 from qi_core.extensions._infra.server import Package, Skill
-from qi_core.extensions._shared.text import in_style_of
+from qi_core.extensions._shared.text import with_line_endings_of
 from qi_core.workspaces import replace_file
 
 _START, _END = map(str.encode, MANAGED)
@@ -120,7 +120,7 @@ class Project:
         new = {**{name: {**it, **_OURS} for name, it in given.items()}, **own}
         if new != old:
             text = json.dumps({**data, "mcpServers": new}, indent=2, ensure_ascii=False) + "\n"
-            encoded = in_style_of(before, text.encode(errors="backslashreplace"))
+            encoded = with_line_endings_of(before, text.encode(errors="backslashreplace"))
             draft = aside / "new settings.json"
             replace_file(draft, encoded, private=True)
             Root(draft).read_json(draft, dict[str, Any])  # or it would stop every later start

@@ -21,7 +21,7 @@ from qi_core.config import Section
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._infra import Settings
 from qi_core.extensions._shared import http
-from qi_core.extensions._shared.git import Git, origin_of
+from qi_core.extensions._shared.git import Git, origin_remote
 from qi_core.masking import Masker
 from qi_core.workspaces import LocalWorkspace
 
@@ -139,18 +139,18 @@ class Server:
         except ValueError:
             raise ToolError(f"{what} has a URL or a file that cannot be decoded.") from None
 
-    async def _call(self, method: str, url: str, body: object = None) -> http.Answer:
-        if not (origin := http.origin(url)):
+    async def _call(self, method: str, url: str, body: object = None) -> http.JsonResponse:
+        if not (origin := http.url_origin(url)):
             raise ToolError("The server gave an address that is not http or https.")
         own = {
             "Authorization": f"Bearer {self._settings.token.strip()}",
             "X-Q-Code-Version": self._client["version"],
             "X-Q-Code-Client-Id": self._client["id"],
         }
-        headers = own if origin == http.origin(self._url) else {}
-        return await http.call(method, url, headers, seconds=self._seconds, body=body)
+        headers = own if origin == http.url_origin(self._url) else {}
+        return await http.request_json(method, url, headers, seconds=self._seconds, body=body)
 
-    def _read(self, kind: type[R], answer: http.Answer, what: str) -> R:
+    def _read(self, kind: type[R], answer: http.JsonResponse, what: str) -> R:
         envelope = answer.body if isinstance(answer.body, dict) else {}
         if answer.status != 200 or envelope.get("success") is False:
             error = found if isinstance(found := envelope.get("error"), dict) else {}
@@ -178,7 +178,7 @@ class Server:
         with suppress(WorkspaceError, TimeoutError):
             async with asyncio.timeout(self._seconds):
                 git = await Git.at(LocalWorkspace(project))
-                if remote := await origin_of(git):
+                if remote := await origin_remote(git):
                     group, _, name = remote.path.rpartition("/")
                     facts |= {"remoteUrl": remote.url, "remoteHost": remote.host}
                     facts |= {"group": group, "name": name}

@@ -20,7 +20,7 @@ from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions._mcp.adapting import prefixes
 from qi_core.extensions._mcp.declaration import Declaration, declared
 from qi_core.extensions._mcp.server import Server
-from qi_core.extensions._shared.programs import PROJECT
+from qi_core.extensions._shared.programs import PROJECT_VARIABLE
 from qi_core.masking import Masker
 
 _NO_SDK = "It needs the extra mcp. In a clone: pip install '.[mcp]'"
@@ -193,7 +193,7 @@ def qi_setup(config: Config) -> list[object]:
     layers = config.layers("mcpServers")
     places = [(it, config.working_folder(it)) for it in layers]
     seconds = config.read(Settings, "mcp").connect_timeout_ms / 1000
-    environ = {**config.environ, PROJECT: str(config.project)}
+    environ = {**config.environ, PROJECT_VARIABLE: str(config.project)}
     plugin = (_Connected if layers else _Servers)(places, environ, seconds, config.mask)
     apart = {str(folder) for _, folder in places} - {str(config.cwd), str(config.project)}
     for name, server in plugin.servers.items():
@@ -202,6 +202,6 @@ def qi_setup(config: Config) -> list[object]:
         if relative and server.declared.cwd in apart:
             plugin.remarks.append(
                 f"The MCP server {name} starts outside the project, since that is not trusted. "
-                f"Begin the paths in its args with ${{{PROJECT}}}, or /trust the project."
+                f"Begin the paths in its args with ${{{PROJECT_VARIABLE}}}, or /trust the project."
             )
     return [plugin]

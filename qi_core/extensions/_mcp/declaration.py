@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt
 
 from qi_core.config import Layer, Section
 from qi_core.errors import ConfigError
-from qi_core.extensions._shared.programs import PROJECT
+from qi_core.extensions._shared.programs import PROJECT_VARIABLE
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _BARE = re.compile(r"(?<!\S)\$([A-Z_][A-Z\d_]*)$")
@@ -59,7 +59,7 @@ def declared(
     def value(found: re.Match[str]) -> str:
         if not (text := environ.get(found[1]) or found[2]) and text is None:
             raise ConfigError(f"{found[1]} is not set, and {layer.source} needs it. Set it.")
-        if found[1] != PROJECT:
+        if found[1] != PROJECT_VARIABLE:
             private.append(text)
         return text
 
@@ -73,7 +73,7 @@ def declared(
     if os.sep in command:  # the user's ./server is not whatever the project has of that name
         command = str((cwd if given.cwd or layer.scope == "project" else layer.folder) / command)
     changes = {"command": command, "cwd": str(cwd)}
-    project = {PROJECT: environ[PROJECT]} if PROJECT in environ else {}
+    project = {PROJECT_VARIABLE: environ[PROJECT_VARIABLE]} if PROJECT_VARIABLE in environ else {}
     private.clear()  # Those two are paths, which a message needs.
     server = given.model_copy(
         update={

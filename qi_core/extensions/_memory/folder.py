@@ -14,7 +14,7 @@ from qi_core import ToolError
 from qi_core.config import Root
 from qi_core.errors import ConfigError
 from qi_core.extensions._shared.resources import Document
-from qi_core.extensions._shared.text import hides_key, in_style_of
+from qi_core.extensions._shared.text import overwrites_key, with_line_endings_of
 from qi_core.masking import Masker
 from qi_core.workspaces import replace_file
 
@@ -49,7 +49,7 @@ def _content(file: Path) -> bytes:
 
 def _replace(file: Path, before: bytes, text: str) -> None:
     """Store text with the file's BOM and line ends, unless a person has saved the file since."""
-    replace_file(file, in_style_of(before, text.encode(errors="replace")), expected=before)
+    replace_file(file, with_line_endings_of(before, text.encode(errors="replace")), expected=before)
 
 
 def index(memories: Iterable[Memory]) -> str:
@@ -118,7 +118,7 @@ class Folder:
             file = same[0].document.file if same else self._free_name(name)
             front = yaml.safe_dump(fields, allow_unicode=True, sort_keys=False, width=10_000)
             before, text = _content(file), f"---\n{front}---\n\n{body.strip()}\n"
-            if hides_key(before, text.encode(errors="replace"), text, self._mask):
+            if overwrites_key(before, text.encode(errors="replace"), text, self._mask):
                 raise ToolError(
                     f"This would put {Masker.MARK} over a key in {file.name}. Use another name."
                 )

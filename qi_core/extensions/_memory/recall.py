@@ -12,8 +12,8 @@ from itertools import takewhile
 
 from qi_core import Session
 from qi_core.extensions._memory.folder import Memory
-from qi_core.extensions._shared.terms import terms
-from qi_core.extensions._shared.text import start_of
+from qi_core.extensions._shared.stemming import stemmed_words
+from qi_core.extensions._shared.text import truncate_to_bytes
 
 FACT = "recalled memory"
 
@@ -71,9 +71,11 @@ def fitting(chosen: Sequence[Memory], session: Session) -> dict[str, str]:
 
 def relevant(prompt: str, memories: Sequence[Memory]) -> list[Memory]:
     """Return those whose headers share terms with the prompt, the best first."""
-    asked = {*terms(prompt[:_PROMPT_CHARS])}
-    titles = [{*terms(f"{it.name} {it.document.file.stem}")} & asked for it in memories]
-    shared = [{*terms(it.description[:1000])} & asked | titles[n] for n, it in enumerate(memories)]
+    asked = {*stemmed_words(prompt[:_PROMPT_CHARS])}
+    titles = [{*stemmed_words(f"{it.name} {it.document.file.stem}")} & asked for it in memories]
+    shared = [
+        {*stemmed_words(it.description[:1000])} & asked | titles[n] for n, it in enumerate(memories)
+    ]
     having = Counter(term for found in shared for term in found)
     scores = [
         sum(math.log(1 + len(memories) / having[it]) * (1 + (it in title)) for it in found)
@@ -98,7 +100,7 @@ def shown(memory: Memory, size: int) -> str:
             f"This is a snapshot from {days} day{'s' * (days > 1)} ago. Check what it says of "
             "files, commands, settings or other systems before you rely on it."
         )
-    lines.append(body := start_of(memory.body, size))
+    lines.append(body := truncate_to_bytes(memory.body, size))
     if body != memory.body:
         lines.append("[truncated; memory_read has the rest]")
     return "\n".join(lines)

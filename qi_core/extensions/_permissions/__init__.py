@@ -6,7 +6,7 @@ from typing import Literal
 from qi_core import Ask, Attachment, Context, Deny, Tool, ToolCall, Workspace, hookimpl
 from qi_core.errors import ConfigError
 from qi_core.extensions._permissions.rules import Rule, all_allowed, changes
-from qi_core.extensions._shared.names import is_named, is_unknown, misspelt_tool
+from qi_core.extensions._shared.tool_names import is_unknown_tool, matches_name, misspelt_tool
 
 Default = Literal["allow", "ask", "deny"]
 
@@ -59,7 +59,7 @@ class _Permissions:
     def _grants(self, rule: Rule, tool: str) -> bool:
         """To allow a tool of the host's that is named `shell` is not to allow `bash`."""
         if rule.tool in self._tool_names:
-            return is_named(tool, rule.tool)
+            return matches_name(tool, rule.tool)
         return rule.names(tool)
 
     @hookimpl(trylast=True)
@@ -95,7 +95,9 @@ class _Permissions:
             if problem := rule.wrong_argument(tools):
                 raise ConfigError(problem)
         _, ask, deny = self._lists
-        idle = (rule for rule in (*deny, *ask) if rule.pattern and is_unknown(rule.tool, names))
+        idle = (
+            rule for rule in (*deny, *ask) if rule.pattern and is_unknown_tool(rule.tool, names)
+        )
         self._idle = [_IDLE.format(rule.text, rule.tool) for rule in idle]
 
     @hookimpl

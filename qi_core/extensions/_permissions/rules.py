@@ -11,10 +11,10 @@ from typing import Any
 
 from qi_core import Tool, ToolCall, Workspace
 from qi_core.errors import ConfigError, WorkspaceError
-from qi_core.extensions._shared.git import WORKTREES
-from qi_core.extensions._shared.globs import compile_globs, readings
-from qi_core.extensions._shared.names import is_called, near_miss
-from qi_core.extensions._shared.shell_words import Prefix, plain_commands
+from qi_core.extensions._shared.git import WORKTREES_FOLDER
+from qi_core.extensions._shared.paths import compile_globs, glob_variants
+from qi_core.extensions._shared.shell_words import CommandPrefix, plain_commands
+from qi_core.extensions._shared.tool_names import matches_name_or_alias, similar_name
 
 _FORM = re.compile(r"([\w*?-]+)(?:(?:\.(\w+))?\((.+)\))?", re.DOTALL)
 _ON_FOLDERS = ("ls", "find", "grep", "code_search", "start_preview")
@@ -55,7 +55,7 @@ class Rule:
         return self.names("bash") and not {"*", "?"} & {*self.tool}
 
     def names(self, tool: str) -> bool:
-        return is_called(tool, self.tool)
+        return matches_name_or_alias(tool, self.tool)
 
     def wrong_argument(self, tools: Sequence[Tool]) -> str | None:
         """Say why the rule can match no call of the tools that it names, if that is so."""
@@ -63,7 +63,7 @@ class Rule:
         known = [*dict.fromkeys(name for tool in named for name in _arguments_of(tool))]
         if not (self.argument and known) or self.argument in known:
             return None
-        if meant := near_miss(_USUAL_NAMES.get(self.argument, self.argument), known):
+        if meant := similar_name(_USUAL_NAMES.get(self.argument, self.argument), known):
             return f"The permission rule {self.text} matches nothing. Did you mean {meant}?"
         if {"*", "?"} & {*self.tool} or any(map(_takes_any_argument, named)):
             return None
@@ -86,7 +86,7 @@ class Rule:
         for name in self.subjects(call):
             value = call.arguments.get(name)
             if name == "command" and isinstance(value, str):
-                if any(map(self._prefix().is_hinted_in, [value, *_fed(call)])):
+                if any(map(self._prefix().may_occur_in, [value, *_fed(call)])):
                     return True
             elif name == "path" and isinstance(value := value or ".", str):
                 whole = posixpath.join(workspace.root, posixpath.expanduser(value))
@@ -125,11 +125,11 @@ class Rule:
 
     def starts(self, call: ToolCall, words: list[str]) -> bool:
         """Whether this is a rule for the call's command, and one part of that starts so."""
-        return self.subjects(call) == ["command"] and self._prefix().starts(words)
+        return self.subjects(call) == ["command"] and self._prefix().matches(words)
 
-    def _prefix(self) -> Prefix:
+    def _prefix(self) -> CommandPrefix:
         try:
-            return Prefix(self.pattern or "*")
+            return CommandPrefix(self.pattern or "*")
         except ValueError as error:
             raise _bad(self.text, str(error)) from None
 
@@ -149,7 +149,7 @@ class Rule:
             path, pattern = path.lower(), pattern.lower()
         # To look into a folder is to look at anything in it.
         paths = [path, f"{path}/\0"] if call.name in _ON_FOLDERS else [path]
-        return any(map(compile_globs(readings(pattern)).match_file, paths))
+        return any(map(compile_globs(glob_variants(pattern)).match_file, paths))
 
 
 def changes(call: ToolCall) -> list[ToolCall]:
@@ -187,12 +187,12 @@ def _below(root: str, path: str) -> str:
 
 def _home(root: str) -> str:
     """Return the workspace that a worktree was made for. The same rules hold in both."""
-    return root.partition(f"/{WORKTREES}/")[0]
+    return root.partition(f"/{WORKTREES_FOLDER}/")[0]
 
 
 def _originals(path: str, root: str) -> list[str]:
     """Return what a path in a worktree may be the copy of, wherever the repository starts."""
-    if not (found := re.match(rf"{re.escape(WORKTREES)}/[^/]+/(.+)", path)):
+    if not (found := re.match(rf"{re.escape(WORKTREES_FOLDER)}/[^/]+/(.+)", path)):
         return []
     parts = root.split("/")
     prefixes = ("".join(f"{it}/" for it in parts[start:]) for start in range(1, len(parts) + 1))

@@ -5,14 +5,18 @@ from qi_core.commands import Command, Invocation, Outcome
 from qi_core.errors import InvalidInput
 from qi_core.extensions._plan import state
 from qi_core.extensions._plan.state import MODE, NORMAL, PLAN
-from qi_core.extensions._shared.invocations import NEW_SESSION, if_new, session_of
+from qi_core.extensions._shared.commands import (
+    NEW_SESSION_NOTICE,
+    new_session_notices,
+    require_session,
+)
 
 
 async def _mode(call: Invocation) -> Outcome:
     if call.arguments not in ("", "plan", "normal", "toggle"):
         raise InvalidInput("Use /mode, /mode plan, /mode normal or /mode toggle.")
     if call.arguments:
-        async with (session := session_of(call)).hold() as append:
+        async with (session := require_session(call)).hold() as append:
             await state.reopen(session, append)
             was = state.is_planning(session)
             if was != {"plan": True, "normal": False, "toggle": not was}[call.arguments]:
@@ -34,7 +38,8 @@ async def _show(call: Invocation) -> Outcome:
     waits = waiting is not None
     return Outcome(
         text=plan or "There is no plan. /mode plan starts planning.",
-        notices=["It waits for /approve-plan, or /revise-plan FEEDBACK."] * waits + if_new(call),
+        notices=["It waits for /approve-plan, or /revise-plan FEEDBACK."] * waits
+        + new_session_notices(call),
         data={"plan": plan, "waiting": waits},
     )
 
@@ -42,7 +47,7 @@ async def _show(call: Invocation) -> Outcome:
 async def _approve(call: Invocation) -> Outcome:
     if call.arguments:
         raise InvalidInput("/approve-plan takes the plan as it is. Else use /revise-plan FEEDBACK.")
-    async with (session := session_of(call)).hold() as append:
+    async with (session := require_session(call)).hold() as append:
         _check_has_plan(session)
         await state.reopen(session, append)
         if not (waiting := state.submitted(session)):
@@ -54,7 +59,7 @@ async def _approve(call: Invocation) -> Outcome:
 async def _revise(call: Invocation) -> Outcome:
     if not call.arguments:
         raise InvalidInput("Say what to change: /revise-plan FEEDBACK.")
-    async with (session := session_of(call)).hold() as append:
+    async with (session := require_session(call)).hold() as append:
         _check_has_plan(session)
         await state.reopen(session, append)
     await _turn_down(session, "the user wants the plan revised. Submit it again when it is.")
@@ -70,7 +75,7 @@ def _check_has_plan(session: Session) -> None:
     elif state.ending(session) == "approved":
         remedy = "The last one is approved; if its turn was cut short, use /continue."
     else:
-        remedy = "Use /mode plan, and ask for one." if session.entries else NEW_SESSION
+        remedy = "Use /mode plan, and ask for one." if session.entries else NEW_SESSION_NOTICE
     raise InvalidInput(f"No plan is open. {remedy}")
 
 

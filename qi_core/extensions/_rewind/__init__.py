@@ -9,7 +9,7 @@ from qi_core.config import Config
 from qi_core.errors import InvalidInput, RewindConflict
 from qi_core.extensions._rewind.recording import Recording, missing
 from qi_core.extensions._rewind.undoing import REWOUND, rewind_files, standing
-from qi_core.extensions._shared.options import names_in
+from qi_core.extensions._shared.options import check_names
 
 __all__ = ["rewind", "rewind_files"]
 
@@ -86,7 +86,7 @@ def rewind(*, tools: Iterable[str] = _FILE_TOOLS) -> object:
     It stores in the session what `tools` write or remove through the workspace. They are given by
     name, and by default are `write` and `edit`. What a command changes is not recorded.
     """
-    return _Rewind(names_in("tools", tools))
+    return _Rewind(check_names("tools", tools))
 
 
 @hookimpl

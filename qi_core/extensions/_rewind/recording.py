@@ -11,7 +11,7 @@ from typing import Any, NotRequired, TypedDict
 from qi_core import Context, Workspace
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._shared.paths import kind_at
-from qi_core.extensions._shared.text import each_line, masked
+from qi_core.extensions._shared.text import iter_lines, mask_file
 
 CHANGE = "qi_core.file_change"
 
@@ -113,10 +113,10 @@ class Recording:
     def _has_key(self, old: bytes, head: int, span: bytes) -> bool:
         """Whether the lines of a span hold any part of a key, which may start or end outside it."""
         plain = old.replace(b"\0", b"")  # so that a key is found in UTF-16 too
-        if not span or (hidden := masked(plain, self._ctx.mask)) is plain:
+        if not span or (hidden := mask_file(plain, self._ctx.mask)) is plain:
             return False
         first = old.count(b"\n", 0, head)
-        lines = zip(each_line(plain), each_line(hidden), strict=False)
+        lines = zip(iter_lines(plain), iter_lines(hidden), strict=False)
         end = first + span.count(b"\n", 0, -1) + 1
         return any(real != shown for real, shown in islice(lines, first, end))
 

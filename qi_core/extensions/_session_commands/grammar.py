@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from qi_core.extensions._shared.parser import Help, Parser
+from qi_core.extensions._shared.parser import HelpRequested, Parser
 
 FORMATS = ("md", "html", "json", "jsonl")
 
@@ -24,7 +24,7 @@ def parse(arguments: str) -> dict[str, Any] | str:
         words.insert(0, "list")
     try:
         return vars(_parser().parse_args(words))
-    except Help as help:
+    except HelpRequested as help:
         return str(help)
 
 

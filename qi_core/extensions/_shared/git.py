@@ -11,7 +11,7 @@ from typing import NamedTuple
 from qi_core import Workspace
 from qi_core.errors import WorkspaceError
 
-WORKTREES = ".qi-worktrees"
+WORKTREES_FOLDER = ".qi-worktrees"
 """The folder, in a workspace's root, that has the worktrees of subagents."""
 WORKTREE_STATE = "qi_core.worktree"
 """The entry type in which a subagent has its worktree, or False if it had to do without."""
@@ -24,7 +24,7 @@ _CAREFUL = {
 }
 
 
-class Done(NamedTuple):
+class GitResult(NamedTuple):
     code: int
     output: str
     errors: str
@@ -60,12 +60,12 @@ class Git:
         names = {key.removeprefix("filter.").rpartition(".")[0] for key in filters}
         return cls(workspace, env, sorted(names))
 
-    async def __call__(self, *arguments: str, cwd: str = ".") -> Done:
+    async def __call__(self, *arguments: str, cwd: str = ".") -> GitResult:
         output, errors = bytearray(), bytearray()
         code = await self._workspace.run(
             ["git", *arguments], output=output.extend, errors=errors.extend, env=self._env, cwd=cwd
         )
-        return Done(code, os.fsdecode(bytes(output)), errors.decode(errors="replace").strip())
+        return GitResult(code, os.fsdecode(bytes(output)), errors.decode(errors="replace").strip())
 
 
 class Remote(NamedTuple):
@@ -77,7 +77,7 @@ class Remote(NamedTuple):
     url: str
 
 
-async def origin_of(git: Git) -> Remote | None:
+async def origin_remote(git: Git) -> Remote | None:
     """Return the remote `origin`, unless there is none or it is a local folder."""
     url = (await git("remote", "get-url", "origin")).output.strip()
     found = re.fullmatch(r"(\w[\w+]*://)(?:.*@)?((\[.*?\]|[^/:]+)(?::\d*)?/([^?#]+)).*", url)

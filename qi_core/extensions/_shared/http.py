@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from qi_core import ToolError
 from qi_core.errors import ConfigError
-from qi_core.extensions._shared.pacing import preload
+from qi_core.extensions._shared.background import preload
 from qi_core.network import certificates, proxy_for
 
 if TYPE_CHECKING:
@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 _ANSWER_BYTES = 20_000_000
 
 
-class Answer(NamedTuple):
+class JsonResponse(NamedTuple):
     status: int
     headers: Mapping[str, str]
     body: Any
     """None if it is not JSON."""
 
 
-def origin(url: str) -> tuple[str, str, int] | None:
+def url_origin(url: str) -> tuple[str, str, int] | None:
     """Return the scheme, host and port of a whole http or https URL that has no password."""
     try:
         parts = urlsplit(url)
@@ -36,11 +36,11 @@ def origin(url: str) -> tuple[str, str, int] | None:
     return None
 
 
-def fits_a_header(text: str) -> bool:
+def is_header_value(text: str) -> bool:
     return bool(text) and text.isascii() and text.isprintable()
 
 
-async def body_of(response: "aiohttp.ClientResponse", limit: int) -> bytes:
+async def read_body(response: "aiohttp.ClientResponse", limit: int) -> bytes:
     """Read no more than the limit, counted after decompression."""
     data = bytearray()
     too_large = ToolError(f"The answer is past the limit of {limit:,} bytes.")
@@ -53,7 +53,7 @@ async def body_of(response: "aiohttp.ClientResponse", limit: int) -> bytes:
     return bytes(data)
 
 
-async def route_to(url: str) -> dict[str, Any]:
+async def connection_options(url: str) -> dict[str, Any]:
     """Return aiohttp's `proxy` and `ssl` arguments for a URL. Raises ToolError."""
     try:
         trusted = await asyncio.to_thread(certificates) if url.startswith("https") else None
@@ -62,15 +62,15 @@ async def route_to(url: str) -> dict[str, Any]:
         raise ToolError(str(error)) from None
 
 
-async def call(
+async def request_json(
     method: str, url: str, headers: Mapping[str, str], *, seconds: float, body: object = None
-) -> Answer:
+) -> JsonResponse:
     """Raises ToolError if there is no answer. A redirect is an answer, lest a key follow it."""
     await preload("aiohttp")
     import aiohttp
 
     host = urlsplit(url).netloc.rpartition("@")[2]
-    route = await route_to(url)
+    route = await connection_options(url)
     try:
         async with (
             asyncio.timeout(seconds),
@@ -79,13 +79,13 @@ async def call(
                 method, url, headers=headers, json=body, allow_redirects=False, **route
             ) as response,
         ):
-            data = await body_of(response, _ANSWER_BYTES)
+            data = await read_body(response, _ANSWER_BYTES)
     except TimeoutError:
         raise ToolError(f"{host} did not answer in {seconds:g} s.") from None
     except (aiohttp.ClientError, ValueError) as error:
         # Not the error's own words, which may quote the request.
         raise ToolError(f"{host} cannot be reached ({type(error).__name__}).") from None
     try:
-        return Answer(response.status, response.headers, json.loads(data))
+        return JsonResponse(response.status, response.headers, json.loads(data))
     except (ValueError, RecursionError):
-        return Answer(response.status, response.headers, None)
+        return JsonResponse(response.status, response.headers, None)

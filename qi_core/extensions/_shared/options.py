@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from qi_core.errors import ConfigError
 
 
-def names_in(option: str, given: Iterable[str]) -> list[str]:
+def check_names(option: str, given: Iterable[str]) -> list[str]:
     """Raises ConfigError for anything but names, which would match nothing and say nothing."""
     if isinstance(given, str):
         raise ConfigError(f"{option}= takes a list of names, not one string.")

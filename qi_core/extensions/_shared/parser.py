@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from qi_core.errors import InvalidInput
 
 
-class Help(Exception):
+class HelpRequested(Exception):
     """The words asked for help, which is the message."""
 
 
@@ -19,7 +19,7 @@ class Parser(argparse.ArgumentParser):
         self.allow_abbrev = False  # one that works today would break when a flag is added
 
     def print_help(self, file: object = None) -> NoReturn:
-        raise Help(self.format_help())
+        raise HelpRequested(self.format_help())
 
     def error(self, message: str) -> NoReturn:
         # A store's URL in the wrong place would be quoted, password and all.

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from qi_core import Workspace
 from qi_core.errors import WorkspaceError
 
-PROJECT = "QI_PROJECT_DIR"
+PROJECT_VARIABLE = "QI_PROJECT_DIR"
 """The variable that tells a hook or a server where the project is, wherever it starts."""
 
 _OUTPUT_BYTES = 10_000_000
 
 
-class Finished(NamedTuple):
+class ProgramResult(NamedTuple):
     code: int
     output: str
     errors: str
@@ -23,7 +23,7 @@ class Finished(NamedTuple):
 
 async def run_with_json(
     workspace: Workspace, command: str, folder: Path, payload: Mapping[str, Any], seconds: float
-) -> Finished:
+) -> ProgramResult:
     """Raises TimeoutError, or WorkspaceError if it cannot start or prints too much."""
     output, errors = bytearray(), bytearray()
 
@@ -39,4 +39,6 @@ async def run_with_json(
             output=lambda data: keep(output, data),
             errors=lambda data: keep(errors, data),
         )
-    return Finished(code, *(it.decode("utf-8-sig", "replace").strip() for it in (output, errors)))
+    return ProgramResult(
+        code, *(it.decode("utf-8-sig", "replace").strip() for it in (output, errors))
+    )

@@ -24,7 +24,7 @@ def as_roots(folders: Sequence[str | os.PathLike[str]]) -> list[Root]:
     return [Root(Path(os.path.abspath(os.path.expanduser(it)))) for it in folders]
 
 
-def find(
+def find_resources(
     root: Root, *, marker: str | None = None, suffix: str | None = None, deep: bool = False
 ) -> Iterator[Path]:
     """Yield files with the suffix, and the marker of each folder that is one thing.
@@ -99,7 +99,7 @@ class Document(NamedTuple):
         return ConfigError(f"{self.file} is wrong at {name}: it should be {expected}.")
 
 
-def model_in(document: Document, root: Root, notices: list[str]) -> str | None:
+def requested_model(document: Document, root: Root, notices: list[str]) -> str | None:
     """Return the model that a command or an agent asks for, if it may choose one."""
     if (model := document.text("model")) in ("", "inherit"):
         return None

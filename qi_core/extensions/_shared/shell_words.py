@@ -47,7 +47,7 @@ def _joined(words: list[str]) -> str:
     return " ".join(word.replace(" ", "\0") for word in words)
 
 
-class Prefix:
+class CommandPrefix:
     """The first words of a command. `*` stands for any text."""
 
     def __init__(self, pattern: str) -> None:
@@ -61,11 +61,11 @@ class Prefix:
         self._exact = re.compile(fnmatch.translate(glob))
         self._loose = re.compile(fnmatch.translate(glob.replace("\0", " ")))
 
-    def starts(self, words: list[str]) -> bool:
+    def matches(self, words: list[str]) -> bool:
         """Whether one of the `plain_commands` starts so."""
         return bool(self._exact.match(_joined(words) + " "))
 
-    def is_hinted_in(self, line: str) -> bool:
+    def may_occur_in(self, line: str) -> bool:
         """Whether anything that looks like a command starts so, wherever it stands."""
         return any(self._loose.match(text, start) for text, start in likely_commands(line))
 

@@ -11,24 +11,17 @@ _IMAGE = re.compile(r"\.(png|jpe?g|gif|webp|bmp)$", re.I)
 _BLOCK_BYTES = 256_000
 
 
-def as_text(data: bytes) -> str:
+def decode_text(data: bytes) -> str:
     return data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
-
-
-def encodable(text: str) -> str:
-    """Return text that UTF-8 can hold: a lone surrogate becomes U+FFFD, as it does in a session."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def text_lines(data: bytes) -> list[str]:
     """Return a file's lines, numbered as editors and ripgrep do."""
-    text = as_text(data)
+    text = decode_text(data)
     return text.removesuffix("\n").split("\n") if text else []
 
 
-def blocks(data: bytes, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+def split_blocks(data: bytes, start: int = 0, end: int | None = None) -> Iterator[bytes]:
     """Cut data into parts, never inside a CRLF.
 
     One call on a whole large file keeps the GIL, and so holds the event loop even from a thread.
@@ -46,7 +39,7 @@ def is_large(data: bytes) -> bool:
     return len(data) > _BLOCK_BYTES
 
 
-def places(data: bytes, sought: bytes) -> Iterator[int]:
+def find_all(data: bytes, sought: bytes) -> Iterator[int]:
     """Yield where it starts, overlaps included. Each search is short, as `blocks` are."""
     start, reach = 0, max(len(sought), _BLOCK_BYTES)
     while start < len(data):
@@ -57,10 +50,10 @@ def places(data: bytes, sought: bytes) -> Iterator[int]:
             start = found + 1
 
 
-def each_line(data: bytes) -> Iterator[str]:
+def iter_lines(data: bytes) -> Iterator[str]:
     """Yield what `text_lines` returns, decoding a block at a time."""
     decoder, unfinished = codecs.getincrementaldecoder("utf-8")("replace"), list[str]()
-    for block in blocks(data, 3 * data.startswith(codecs.BOM_UTF8)):
+    for block in split_blocks(data, 3 * data.startswith(codecs.BOM_UTF8)):
         *lines, rest = decoder.decode(block).replace("\r\n", "\n").split("\n")
         if lines:
             lines[0], unfinished = "".join([*unfinished, lines[0]]), []
@@ -70,22 +63,22 @@ def each_line(data: bytes) -> Iterator[str]:
         yield last
 
 
-def masked(data: bytes, mask: Callable[[str], str]) -> bytes:
+def mask_file(data: bytes, mask: Callable[[str], str]) -> bytes:
     """Return UTF-8 with its keys hidden, and with the same number of lines.
 
     Do this to a whole file before taking lines from it, since a key may span several.
     """
-    text = "\n".join(each_line(data)) + "\n" if is_large(data) else as_text(data)
+    text = "\n".join(iter_lines(data)) + "\n" if is_large(data) else decode_text(data)
     hidden = mask(text)
     return data if hidden == text else hidden.encode(errors="replace")
 
 
-def hides_key(old: bytes, new: bytes, written: str, mask: Callable[[str], str]) -> bool:
+def overwrites_key(old: bytes, new: bytes, written: str, mask: Callable[[str], str]) -> bool:
     """Whether a change would store what the model was shown of a key, in place of that key.
 
     `written` is the part of the new content that the model wrote.
     """
-    if (hidden := masked(old, mask)) is old:
+    if (hidden := mask_file(old, mask)) is old:
         return False
     kept = {*text_lines(new)}
     return any(
@@ -99,16 +92,16 @@ def is_binary(data: bytes) -> bool:
     return b"\0" in data[:8000]
 
 
-def names_image(path: str) -> bool:
+def is_image_path(path: str) -> bool:
     return bool(_IMAGE.search(path))
 
 
-def start_of(text: str, size: int) -> str:
+def truncate_to_bytes(text: str, size: int) -> str:
     """Return as much of a text as fits in that many bytes of UTF-8."""
     return text[:size].encode(errors="replace")[:size].decode(errors="ignore")
 
 
-def in_style_of(old: bytes, new: bytes) -> bytes:
+def with_line_endings_of(old: bytes, new: bytes) -> bytes:
     """Give new UTF-8 content the BOM and the line ends of the old."""
     bom = codecs.BOM_UTF8 if old.startswith(codecs.BOM_UTF8) else b""
     old, new = old.removeprefix(bom), new.removeprefix(bom)

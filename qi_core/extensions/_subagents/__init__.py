@@ -10,7 +10,7 @@ from qi_core.agents import Assignment
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError
-from qi_core.extensions._shared.resources import as_roots, find
+from qi_core.extensions._shared.resources import as_roots, find_resources
 from qi_core.extensions._subagents import commands
 from qi_core.extensions._subagents import teams as _teams
 from qi_core.extensions._subagents.teams import Team, as_tool_error
@@ -51,7 +51,9 @@ class _Subagents:
                 self._read(it)
 
     def _read(self, root: Root) -> None:
-        for file in (it for it in find(root, suffix=".md") if it.stem.upper() != "README"):
+        for file in (
+            it for it in find_resources(root, suffix=".md") if it.stem.upper() != "README"
+        ):
             try:
                 kind = read_type(root, file, self._notices)
                 # That one may be read-only, or have few tools, and someone rely on it.

@@ -8,7 +8,7 @@ import attrs
 from qi_core.agents import Subagent, Subagents
 from qi_core.commands import Invocation, Outcome, Table
 from qi_core.errors import InvalidInput
-from qi_core.extensions._shared.invocations import if_new, session_of
+from qi_core.extensions._shared.commands import new_session_notices, require_session
 from qi_core.extensions._subagents.teams import Team, deleted, standing
 from qi_core.extensions._subagents.types import AgentType
 from qi_core.extensions._subagents.worktrees import standing_worktree
@@ -28,7 +28,9 @@ _COLUMNS = (
 
 
 def _subagents(call: Invocation) -> Subagents:
-    return call.runtime.subagents(session_of(call), workspace=call.workspace, context=call.context)
+    return call.runtime.subagents(
+        require_session(call), workspace=call.workspace, context=call.context
+    )
 
 
 async def agents(call: Invocation, types: Mapping[str, AgentType]) -> Outcome:
@@ -41,7 +43,7 @@ async def agents(call: Invocation, types: Mapping[str, AgentType]) -> Outcome:
             return Outcome(
                 table=_table(found),
                 text="\n".join([*heading, "The types are:", *kinds]),
-                notices=if_new(call),
+                notices=new_session_notices(call),
                 data={"subagents": [*map(_described, found)], "types": listed},
             )
         case ["kill", which]:
@@ -51,7 +53,9 @@ async def agents(call: Invocation, types: Mapping[str, AgentType]) -> Outcome:
             done = [it.id for it in await subagents.list() if standing(it) == "completed"]
             for id in done:
                 await subagents.dismiss(id)
-            return Outcome(text=f"Cleared: {len(done)}.", notices=if_new(call), data=done)
+            return Outcome(
+                text=f"Cleared: {len(done)}.", notices=new_session_notices(call), data=done
+            )
     raise InvalidInput("Use /agents [list], /agents kill ID|NAME|all, or /agents clear-completed.")
 
 
@@ -85,7 +89,7 @@ async def teams(call: Invocation) -> Outcome:
     return Outcome(
         table=_table(members),
         text=f"This session leads {team.name}." if team.name else "No team is active.",
-        notices=if_new(call),
+        notices=new_session_notices(call),
         data={"name": team.name, "members": [*map(_described, members)]},
     )
 

@@ -10,8 +10,8 @@ import attrs
 from qi_core.agents import Assignment
 from qi_core.config import Root
 from qi_core.errors import ConfigError, InvalidInput
-from qi_core.extensions._shared.names import likely_meant, tool_names
-from qi_core.extensions._shared.resources import Document, model_in
+from qi_core.extensions._shared.resources import Document, requested_model
+from qi_core.extensions._shared.tool_names import parse_tool_names, suggest_built_in_tool
 
 Isolation = Literal["none", "worktree"]
 
@@ -121,13 +121,13 @@ def read_type(root: Root, file: Path, notices: list[str]) -> AgentType:
         raise ConfigError(f"{file} is wrong at maxTurns: it should be a number from 1 up.")
     if not document.description:
         raise ConfigError(f"{file} has no description. Add one that says when to use it.")
-    model = model_in(document, root, notices)
+    model = requested_model(document, root, notices)
     tools, excluded = document.items("tools"), document.items("disallowedTools") or []
     if any("(" in it for it in (*(tools or ()), *excluded)):
         notices.append(f"In {file}, the lists of tools count whole tools, not patterns.")
-    withheld = tool_names(excluded)
+    withheld = parse_tool_names(excluded)
     for given in [*withheld]:  # another agent's name, or a typo, must not leave the tool on offer
-        if (meant := likely_meant(given)) and meant not in withheld:
+        if (meant := suggest_built_in_tool(given)) and meant not in withheld:
             notices.append(f"In {file}, {given} in disallowedTools is taken to mean {meant}.")
             withheld.append(meant)
     name, read_only = document.text("name") or file.stem, document.flag("readOnlyOnly", False)
@@ -139,7 +139,7 @@ def read_type(root: Root, file: Path, notices: list[str]) -> AgentType:
             instructions=document.body,
             model=model,
             steps=int(steps),
-            tools=None if tools is None or "*" in tools else tool_names(tools),
+            tools=None if tools is None or "*" in tools else parse_tool_names(tools),
             exclude_tools=withheld,
             read_only=read_only,
             isolation=isolation,  # type: ignore[arg-type]

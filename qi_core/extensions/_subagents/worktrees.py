@@ -9,7 +9,7 @@ from typing import Literal, TypedDict, cast
 
 from qi_core import Context, Session, Stop, Workspace
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._shared.git import WORKTREE_STATE, WORKTREES, Git
+from qi_core.extensions._shared.git import WORKTREE_STATE, WORKTREES_FOLDER, Git
 from qi_core.extensions._subagents.subfolder import Subfolder
 
 _NAME = re.compile(r"[0-9a-f]{8}")
@@ -99,7 +99,7 @@ async def _place(git: Git) -> tuple[str, str] | None:
 
 
 def _folder(tree: Worktree) -> str:
-    return f"{WORKTREES}/{tree['name']}"
+    return f"{WORKTREES_FOLDER}/{tree['name']}"
 
 
 def _branch(name: str) -> str:
@@ -113,12 +113,12 @@ async def _create(git: Git, ctx: Context, workspace: Workspace, name: str, base:
                 f"A worktree's checkout would run the filter {it}, which this repository's own "
                 "configuration names. Move that to your global one, or use no worktree."
             )
-    path, branch = posixpath.join(workspace.root, WORKTREES, name), _branch(name)
+    path, branch = posixpath.join(workspace.root, WORKTREES_FOLDER, name), _branch(name)
     tree = Worktree(
         name=name, path=path, branch=branch, base=base, session=ctx.session.id, status="creating"
     )
     await ctx.append(WORKTREE_STATE, tree)
-    await workspace.write(f"{WORKTREES}/.gitignore", b"/*\n")
+    await workspace.write(f"{WORKTREES_FOLDER}/.gitignore", b"/*\n")
     (await git("worktree", "add", "--quiet", "-b", branch, _folder(tree), base)).checked()
     return tree
 

@@ -9,7 +9,7 @@ import pydantic
 from qi_core import Context, Session, Tool, hookimpl, tool
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.errors import ConfigError, InvalidInput
-from qi_core.extensions._shared.invocations import if_new, session_of
+from qi_core.extensions._shared.commands import new_session_notices, require_session
 from qi_core.extensions._tasks import graph
 from qi_core.extensions._tasks.graph import Graph, Line
 
@@ -88,7 +88,7 @@ class _Tasks:
             raise InvalidInput("Use /tasks, /tasks task, /tasks todo or /tasks reset.")
         kind = self._kind(call.session)
         if call.arguments:
-            async with (session := session_of(call)).hold() as append:
+            async with (session := require_session(call)).hold() as append:
                 await append(graph.CLEARED, Graph(session).last_id)
                 if kind == "todo":
                     await append(_TODOS, [])
@@ -104,7 +104,7 @@ class _Tasks:
         ]
         table = Table(columns=("Id", "Status", "Task", "After"), rows=rows) if rows else None
         text = uses if rows else f"There are no tasks. {uses}"
-        return Outcome(table=table, text=text, notices=if_new(call), data=found)
+        return Outcome(table=table, text=text, notices=new_session_notices(call), data=found)
 
 
 def _todos(session: Session | None) -> list[dict[str, str]]:
@@ -130,7 +130,7 @@ async def _list(call: Invocation) -> Outcome:
     if call.arguments:
         await call.append(_TODOS, [])
     if not (todos := _todos(call.session)):
-        return Outcome(text="The to-do list is empty.", notices=if_new(call), data=[])
+        return Outcome(text="The to-do list is empty.", notices=new_session_notices(call), data=[])
     rows = [(it["status"], it["content"]) for it in todos]
     return Outcome(table=Table(columns=("Status", "To do"), rows=rows), data=todos)
 

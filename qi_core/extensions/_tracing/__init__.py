@@ -11,8 +11,8 @@ from qi_core import Context, hookimpl
 from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.events import Event
-from qi_core.extensions._shared.observing import Mask, Trouble
-from qi_core.extensions._shared.sharing import Sharing
+from qi_core.extensions._shared.background import FirstError, SharedLifespan
+from qi_core.extensions._shared.redaction import Mask
 from qi_core.extensions._tracing.langfuse import Langfuse, check_extra, check_url
 from qi_core.extensions._tracing.settings import Settings, langfuse_in
 
@@ -45,12 +45,12 @@ class _Tracing:
 class _Exporting(_Tracing):
     """It has a provider of its own, for as long as any runtime that uses it is open."""
 
-    def __init__(self, connect: Callable[[Trouble], "Exporter"], **options: Any) -> None:
+    def __init__(self, connect: Callable[[FirstError], "Exporter"], **options: Any) -> None:
         check_extra()
         super().__init__(**options)
         self._connect = connect
-        self._trouble = Trouble()
-        self._sharing = Sharing(begin=self._begin, end=self._end)
+        self._trouble = FirstError()
+        self._sharing = SharedLifespan(begin=self._begin, end=self._end)
 
     @hookimpl
     def qi_notices(self) -> list[str]:
@@ -99,7 +99,7 @@ def tracing(
     return plugin
 
 
-def _to_collector(url: str | None, headers: Mapping[str, str], trouble: Trouble) -> "Exporter":
+def _to_collector(url: str | None, headers: Mapping[str, str], trouble: FirstError) -> "Exporter":
     from qi_core.extensions._tracing.export import Exporter
 
     endpoint = url and f"{url.rstrip('/').removesuffix('/v1/traces')}/v1/traces"

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 from opentelemetry.util.re import parse_env_headers
 
-from qi_core.extensions._shared.observing import Trouble
+from qi_core.extensions._shared.background import FirstError
 
 _QUEUED_SPANS = 2048
 _OURS = ContextVar("qi_core.exporting", default=False)
@@ -35,9 +35,9 @@ class Exporter:
         batch: int | None = None,
         interval: float | None = None,
         timeout: float = 5,
-        trouble: Trouble | None = None,
+        trouble: FirstError | None = None,
     ) -> None:
-        self._trouble = trouble or Trouble()
+        self._trouble = trouble or FirstError()
         self._timeout = timeout
         # The host alone, since the rest of a URL may hold a key.
         where = urlsplit(endpoint).netloc.rpartition("@")[2] if endpoint else "the collector"
@@ -46,7 +46,7 @@ class Exporter:
             "tracing off."
         )
         sender = _Sender(endpoint, headers=headers, timeout=timeout)
-        sender.failed = lambda: self._trouble.note(self._failure)
+        sender.failed = lambda: self._trouble.record(self._failure)
         resource = Resource.create()
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "qi"}))
@@ -74,7 +74,7 @@ class Exporter:
         closing.start()
         closing.join(self._timeout)
         if closing.is_alive():
-            self._trouble.note(self._failure)
+            self._trouble.record(self._failure)
 
 
 class _Sender(OTLPSpanExporter):

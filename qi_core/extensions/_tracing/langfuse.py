@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from qi_core.errors import ConfigError
-from qi_core.extensions._shared.observing import Trouble
+from qi_core.extensions._shared.background import FirstError
 
 if TYPE_CHECKING:
     from qi_core.extensions._tracing.export import Exporter
@@ -76,7 +76,7 @@ class Langfuse:
         labels = {"langfuse.environment": self.environment, "langfuse.release": self.release}
         return {key: value for key, value in labels.items() if value}
 
-    def _exporter(self, trouble: Trouble | None = None) -> "Exporter":
+    def _exporter(self, trouble: FirstError | None = None) -> "Exporter":
         check_extra()
         from qi_core.extensions._tracing.export import Exporter, only
 

@@ -12,7 +12,7 @@ from opentelemetry import trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from qi_core import Context, Usage, events
-from qi_core.extensions._shared.observing import NAME_CHARS, Mask, Private, error_code
+from qi_core.extensions._shared.redaction import MAX_NAME_CHARS, Mask, PrivateValue, error_code
 
 _PROVIDERS = {
     "azure": "azure.ai.openai",
@@ -99,7 +99,7 @@ class Spans:
         parent = self._ended.get(owner := (id(session.store), session.owner))
         if above := self._turns.get(owner):
             parent = above.tools.get(event.parent_call or "", above.span)
-        name = (ctx.assignment.name or "subagent")[:NAME_CHARS] if ctx.assignment else "qi"
+        name = (ctx.assignment.name or "subagent")[:MAX_NAME_CHARS] if ctx.assignment else "qi"
         conversation = session.owner or session.id
         attributes = {"gen_ai.agent.name": name, "gen_ai.agent.id": session.id}
         attributes |= _model(event.model)
@@ -145,7 +145,7 @@ class Spans:
         self._end(span, event.time)
 
     def _start_tool(self, event: events.ToolStart, turn: _Turn) -> Span:
-        name = event.name[:NAME_CHARS]
+        name = event.name[:MAX_NAME_CHARS]
         about = {
             "gen_ai.tool.name": name,
             "gen_ai.tool.call.id": event.call_id,
@@ -207,17 +207,17 @@ class Spans:
         """Give a span a size and a digest, and if asked the text: as it is, or in a message."""
         if not span.is_recording():
             return
-        chars, digest = Private(value).measure()
+        chars, digest = PrivateValue(value).measure()
         span.set_attributes({f"qi.{side}.chars": chars, f"qi.{side}.sha256": digest})
         if self._text:
-            shown = Private(value).shown(self._mask)
+            shown = PrivateValue(value).masked(self._mask)
             if self._labels is not None:
-                span.set_attribute(f"langfuse.observation.{side}", Private(shown).text)
+                span.set_attribute(f"langfuse.observation.{side}", PrivateValue(shown).text)
             elif message:
                 parts = [{"type": "text", "content": shown}]
-                span.set_attribute(key, Private([{**message, "parts": parts}]).text)
+                span.set_attribute(key, PrivateValue([{**message, "parts": parts}]).text)
             else:
-                span.set_attribute(key, Private(shown).text)
+                span.set_attribute(key, PrivateValue(shown).text)
 
 
 def _model(full_name: str) -> dict[str, str]:
@@ -234,14 +234,16 @@ def _moment(event: events.Event, mask: Mask) -> tuple[str, _Attributes] | None:
         case events.Retrying():
             return "retry", {"attempt": event.attempt, "delay": event.delay}
         case events.ToolPending():
-            return "approval", {"gen_ai.tool.name": event.name[:NAME_CHARS]}
+            return "approval", {"gen_ai.tool.name": event.name[:MAX_NAME_CHARS]}
         case events.Compacted():
             sizes = {"tokens_before": event.tokens_before, "tokens_after": event.tokens_after}
             return "compaction", {"method": event.method, **sizes}
         case events.PluginEvent():
             simple = (bool, int, float, str)
-            data = Private(event.data).shown(mask).items()
-            return event.name, {k: v if isinstance(v, simple) else Private(v).text for k, v in data}
+            data = PrivateValue(event.data).masked(mask).items()
+            return event.name, {
+                k: v if isinstance(v, simple) else PrivateValue(v).text for k, v in data
+            }
     return None
 
 

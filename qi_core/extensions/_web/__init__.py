@@ -8,7 +8,7 @@ import pydantic
 from qi_core import Tool, hookimpl
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
-from qi_core.extensions._shared.sharing import Sharing
+from qi_core.extensions._shared.background import SharedLifespan
 from qi_core.extensions._web.addresses import Addresses
 from qi_core.extensions._web.fetch import fetch_tool
 from qi_core.extensions._web.preview import Previews
@@ -28,7 +28,7 @@ class _Web:
     def __init__(self, tools: Sequence[Tool]) -> None:
         previews = Previews()
         self._tools = [*tools, previews.tool()]
-        self._sharing = Sharing(end=previews.close, forget=previews.forget)
+        self._sharing = SharedLifespan(end=previews.close, forget=previews.forget)
 
     @hookimpl
     def qi_tools(self) -> list[Tool]:

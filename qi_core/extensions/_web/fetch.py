@@ -14,8 +14,8 @@ from urllib.parse import urljoin
 from annotated_types import Ge, MaxLen
 
 from qi_core import Context, Tool, ToolError, tool
-from qi_core.extensions._shared.http import body_of, route_to
-from qi_core.extensions._shared.pacing import preload
+from qi_core.extensions._shared.background import preload
+from qi_core.extensions._shared.http import connection_options, read_body
 from qi_core.extensions._web.addresses import Addresses
 from qi_core.workspaces import LocalWorkspace
 
@@ -74,7 +74,7 @@ async def _get(
     import aiohttp
     from yarl import URL  # aiohttp's own parser, so that both see the same host
 
-    route = await route_to(url)
+    route = await connection_options(url)
     async with AsyncExitStack() as stack:
         client = direct
         if route["proxy"]:
@@ -110,7 +110,7 @@ async def _page(response: "aiohttp.ClientResponse", limit: int) -> tuple[str, st
         raise ToolError(f"The server answered {response.status} {response.reason}.")
     if not _TEXT.fullmatch(kind := response.content_type):
         raise ToolError(f"This is {kind:.100}, not text.")
-    body, header = await body_of(response, limit), response.headers.get("Content-Type")
+    body, header = await read_body(response, limit), response.headers.get("Content-Type")
     _, text = await asyncio.to_thread(html_to_unicode, header, body)
     return str(response.url), kind, text.replace("\r\n", "\n")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from qi_core import Context, SessionStore, Tool, ToolError, Workspace, tool
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._shared.pacing import preload
+from qi_core.extensions._shared.background import preload
 from qi_core.extensions._shared.paths import kind_at
 
 if TYPE_CHECKING:

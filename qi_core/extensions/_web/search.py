@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 from annotated_types import Ge, Le, Len
 
 from qi_core import Tool, ToolError, tool
-from qi_core.extensions._shared.http import call
+from qi_core.extensions._shared.http import request_json
 
 
 class Service(NamedTuple):
@@ -43,7 +43,7 @@ def search_tool(service: Service, key: str, seconds: float) -> Tool:
         """Search the web."""
         (header, form), (results, url, excerpt) = service.header, service.found
         headers, asked = {header: form.format(key)}, zip(service.asked, (query, count), strict=True)
-        answer = await call("POST", service.url, headers, seconds=seconds, body=dict(asked))
+        answer = await request_json("POST", service.url, headers, seconds=seconds, body=dict(asked))
         if answer.status != 200:  # its words are not quoted, since they could have the key
             hint = " The user should check its key." * (answer.status in (401, 403))
             raise ToolError(f"{service.name} answered {answer.status}.{hint}")

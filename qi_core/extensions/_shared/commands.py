@@ -1,7 +1,25 @@
-"""Putting what the user typed into the text of a command or a skill."""
+"""What several slash commands ask of their invocation."""
 
 import re
 from collections.abc import Mapping
+
+from qi_core import Session
+from qi_core.commands import Invocation
+from qi_core.errors import InvalidInput
+
+NEW_SESSION_NOTICE = "This session is new. To ask about an earlier one, continue that."
+
+
+def require_session(call: Invocation) -> Session:
+    if call.session is None:
+        raise InvalidInput("This command acts on a session. Run it in one.")
+    return call.session
+
+
+def new_session_notices(call: Invocation) -> list[str]:
+    """Return the notices of a command that shows a session's state."""
+    return [NEW_SESSION_NOTICE] if call.session and not call.session.entries else []
+
 
 _WORD = re.compile(r""""([^"]*)"(?!\S)|'([^']*)'(?!\S)|(\S+)""")
 _PLACEHOLDER = re.compile(
@@ -11,7 +29,7 @@ _PLACEHOLDER = re.compile(
 )
 
 
-def fill(
+def fill_placeholders(
     body: str, arguments: str, *, numbered: bool, variables: Mapping[str, str] | None = None
 ) -> str:
     """Do it in one pass, so that the arguments stay as typed. If none is used, they follow.

@@ -23,7 +23,7 @@ Q_CODE_TOOLS = {
     "teamdelete": "team_delete",
 }
 
-OTHER_NAMES = {
+TOOL_ALIASES = {
     **Q_CODE_TOOLS,
     **dict.fromkeys(["shell", "sh", "terminal", "exec", "exec_command", "shell_command"], "bash"),
     **dict.fromkeys(["run_command", "run_shell_command", "run_terminal_cmd"], "bash"),
@@ -42,7 +42,7 @@ OTHER_NAMES = {
 """The names that a guard also takes. One that it did not know would leave a tool unguarded."""
 
 _BUILT_IN = {
-    *OTHER_NAMES.values(),
+    *TOOL_ALIASES.values(),
     *("clarify", "read_result", "tool_search", "skill", "web_search", "start_preview"),
     *("memory_read", "memory_write", "enter_plan_mode", "exit_plan_mode", "plan_write"),
     *("todo_write", "task_create", "task_get", "task_list", "task_update"),
@@ -55,46 +55,50 @@ def _plain(name: str) -> str:
     return name.lower().replace("_", "").replace("-", "")
 
 
-_MEANINGS = {_plain(theirs): ours for theirs, ours in OTHER_NAMES.items()}
+_MEANINGS = {_plain(theirs): ours for theirs, ours in TOOL_ALIASES.items()}
 
 
-def is_named(tool: str, given: str) -> bool:
+def matches_name(tool: str, given: str) -> bool:
     """Whether a user's name or pattern spells that tool's own name, as `Bash` and `b*` do."""
     return fnmatchcase(tool.lower(), given.lower())
 
 
-def is_called(tool: str, given: str) -> bool:
+def matches_name_or_alias(tool: str, given: str) -> bool:
     """Whether a user's name or pattern means that tool, by its own name or by another."""
-    if is_named(tool, given):
+    if matches_name(tool, given):
         return True
-    if given.lower().startswith("mcp__") and is_named(tool, f"{given}__*"):  # a whole server
+    if given.lower().startswith("mcp__") and matches_name(tool, f"{given}__*"):  # a whole server
         return True
     return _plain(given) == _plain(tool) or _MEANINGS.get(_plain(given)) == tool
 
 
-def is_unknown(given: str, tools: Collection[str]) -> bool:
+def is_unknown_tool(given: str, tools: Collection[str]) -> bool:
     """Whether a guard's name means no tool. MCP tools come and go, and a pattern may match none."""
     if given.lower().startswith("mcp__") or "*" in given or "?" in given:
         return False
-    return not any(is_called(tool, given) for tool in (*tools, *_BUILT_IN))
+    return not any(matches_name_or_alias(tool, given) for tool in (*tools, *_BUILT_IN))
 
 
 def misspelt_tool(given: str, tools: Collection[str]) -> str | None:
     """Return the tool that a guard's name narrowly misses, if the name means no tool at all."""
-    if not is_unknown(given, tools):
+    if not is_unknown_tool(given, tools):
         return None
-    other_names = {theirs: ours for theirs, ours in OTHER_NAMES.items() if ours in tools}
-    meant = near_miss(given, [*tools, *other_names])
+    other_names = {theirs: ours for theirs, ours in TOOL_ALIASES.items() if ours in tools}
+    meant = similar_name(given, [*tools, *other_names])
     return meant and (meant if meant in tools else other_names[meant])
 
 
-def likely_meant(given: str) -> str | None:
+def suggest_built_in_tool(given: str) -> str | None:
     """Return the built-in tool that a name stands for, or narrowly misses."""
-    called = (tool for tool in sorted(_BUILT_IN) if "*" not in given and is_called(tool, given))
+    called = (
+        tool
+        for tool in sorted(_BUILT_IN)
+        if "*" not in given and matches_name_or_alias(tool, given)
+    )
     return next(called, None) or misspelt_tool(given, sorted(_BUILT_IN))
 
 
-def near_miss(given: str, names: Collection[str]) -> str | None:
+def similar_name(given: str, names: Collection[str]) -> str | None:
     """Return the name that is one slip of the finger away, or two if it is long."""
     for slips, shortest in ((1, 3), (2, 8)):
         for name in names:
@@ -115,7 +119,7 @@ def _is_within(slips: int, typed: str, meant: str) -> bool:
     return any(_is_within(slips - 1, *rest) for rest in rests)
 
 
-def tool_names(written: Iterable[str]) -> list[str]:
+def parse_tool_names(written: Iterable[str]) -> list[str]:
     """Return our names for a list of tools in a user's file, without any `(pattern)`."""
     text = " ".join(written)
     while (shorter := re.sub(r"\([^()]*\)", "", text)) != text:

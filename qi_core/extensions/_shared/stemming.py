@@ -22,7 +22,7 @@ def stem(word: str) -> str:
     return str(snowballstemmer.stemmer("english").stemWord(word[:40]))
 
 
-def words(text: str) -> list[str]:
+def split_words(text: str) -> list[str]:
     """Return the words that say something, in lower case. `parseURL` has two.
 
     Chinese has no spaces, so each pair of neighbouring characters counts as a word.
@@ -36,6 +36,6 @@ def words(text: str) -> list[str]:
     return [it for it in found if it not in _EMPTY]
 
 
-def terms(text: str) -> list[str]:
+def stemmed_words(text: str) -> list[str]:
     """Return the words, with the forms of an English one made the same."""
-    return [*map(stem, words(text))]
+    return [*map(stem, split_words(text))]
