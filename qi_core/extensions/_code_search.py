@@ -25,6 +25,8 @@ from qi_core.extensions._shared.options import check_names
 from qi_core.extensions._shared.stemming import split_words, stem, stemmed_words
 from qi_core.extensions._shared.text import decode_text, is_binary
 
+TOOL_NAMES = ("code_search",)
+
 _FILE_BYTES = 1_000_000
 _CANDIDATES = 40
 _MOST_TERMS = 20

@@ -16,7 +16,12 @@ from qi_core.extensions._shared.background import SharedLifespan
 from qi_core.extensions._shared.options import check_names
 from qi_core.masking import Masker
 
-__all__ = ["Shell", "coding"]
+__all__ = ["TOOL_NAMES", "Shell", "coding"]
+
+TOOL_NAMES = (
+    *("read", "ls", "find", "grep", "write", "edit", "bash", "clarify"),
+    *("job_status", "job_tail", "job_kill", "job_list"),
+)
 
 _TOLD_JOBS = 10
 
