@@ -39,11 +39,6 @@ class Model(Protocol):
         """
 
 
-def full_name(model: Model) -> str:
-    """The name under which a session records the model."""
-    return f"{model.provider}/{model.name}"
-
-
 SandboxMode = Literal["read-only", "workspace-write", "danger-full-access"]
 
 

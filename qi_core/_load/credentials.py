@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from qi_core._load.model_files import ProviderConfig, command_folders, read_keys
+from qi_core._util.secrets import is_placeholder, secrets_in
 from qi_core.config import Config
 from qi_core.errors import ConfigError
-from qi_core.masking._recognising import is_placeholder, secrets_in
-from qi_core.models._catalog import KEY_VARIABLES, RELAYED
+from qi_core.models._catalog import COMPATIBLE_SUFFIX, KEY_VARIABLES
 from qi_core.models._failures import check_key
 from qi_core.models._services import SERVICES
 
@@ -94,7 +94,7 @@ class Keys:
         """Let a key from the caller win for the provider of one model, and no other."""
         if not isinstance(model, str):
             raise ConfigError("An API key was given, but no model's name to use it for. Give one.")
-        self._given[model.partition("/")[0].removesuffix(RELAYED)] = "--api-key", key
+        self._given[model.partition("/")[0].removesuffix(COMPATIBLE_SUFFIX)] = "--api-key", key
         self._learn(key)
 
     def find(self, provider: str, *, stored: bool = True) -> str | None:

@@ -16,17 +16,17 @@ from qi_core.errors import ConfigError
 from qi_core.extensions._model_list import Listing
 from qi_core.models import ChatCompletions, LiteLLM
 from qi_core.models._catalog import (
+    COMPATIBLE_SUFFIX,
     KEY_VARIABLES,
     NAMES_IN_LITELLM,
-    RELAYED,
     ModelFacts,
     ModelName,
-    facts_in,
+    facts_from_row,
     model_facts,
 )
 from qi_core.models._failures import check_key
 from qi_core.models._litellm import split_name
-from qi_core.models._routing import TRANSPORTS, USUAL_APIS, on_compatible_server
+from qi_core.models._routing import DEFAULT_APIS, TRANSPORTS, on_compatible_server
 from qi_core.models._services import ANTHROPIC, GEMINI, OPENAI, SERVICES
 from qi_core.models._tables import LiteLLMTable, litellm_providers
 
@@ -80,11 +80,11 @@ class Providers:
 
     def is_redirected(self, provider: str) -> bool:
         """Return whether OPENAI_BASE_URL takes the place of this provider's address."""
-        return provider.removesuffix(RELAYED) == "openai" and bool(self._openai_url)
+        return provider.removesuffix(COMPATIBLE_SUFFIX) == "openai" and bool(self._openai_url)
 
     def key(self, provider: str) -> str | None:
         """Return the key for the address that a provider's turns go to."""
-        service = SERVICES.get(provider := provider.removesuffix(RELAYED))
+        service = SERVICES.get(provider := provider.removesuffix(COMPATIBLE_SUFFIX))
         stored = not self._has_foreign_address(provider)
         if service and self._relay(provider):
             # A key or token that is set beside a relay's address is that relay's.
@@ -170,7 +170,7 @@ class Providers:
                 raise ConfigError(f"{' and '.join(listing)} have {model}. Write provider/model.")
             return f"{listing[0]}/{model}"
         if not listing and "/" in model:
-            prefix = model.partition("/")[0].removesuffix(RELAYED)
+            prefix = model.partition("/")[0].removesuffix(COMPATIBLE_SUFFIX)
             known = prefix in {*KEY_VARIABLES, *PRESETS} or prefix in litellm_providers()
             return f"openai/{model}" if self._openai_url and not known else model
         provider = "openai" if self._openai_url and not listing else settings.default_provider
@@ -218,12 +218,12 @@ class Providers:
         listed += [f"{k}/{id}" for k, it in PRESETS.items() if k in keyed for id in it.windows]
         default = self.name(None, None)
         if self._openai_url and default.startswith("openai/"):
-            default = default.replace("openai", "openai" + RELAYED, 1)
+            default = default.replace("openai", "openai" + COMPATIBLE_SUFFIX, 1)
         found = {}
         for name in filter(None, dict.fromkeys([current, default, *listed])):
             provider, _, id = name.partition("/")
             entry, facts = (
-                self._entry(provider.removesuffix(RELAYED), id),
+                self._entry(provider.removesuffix(COMPATIBLE_SUFFIX), id),
                 model_facts(provider, id),
             )
             found[name] = entry.context_window or facts.window, _price(entry) or _base_price(facts)
@@ -231,7 +231,7 @@ class Providers:
         rows = sorted(LiteLLMTable().chat_models() if keyed else (), key=lambda row: row[:2])
         for provider, id, row in rows:
             if provider in ours:
-                facts = facts_in(row, ModelName.of(id))
+                facts = facts_from_row(row, ModelName.of(id))
                 listing = fallback or facts.window, _base_price(facts)
                 found.setdefault(f"{ours[provider]}/{id}", listing)
         return found
@@ -250,7 +250,7 @@ class Providers:
             )
             raise ConfigError(" ".join([problem, *ignored(self._config)]))  # which may be why
         provider, id = split_name(name)
-        if provider == "openai" + RELAYED:
+        if provider == "openai" + COMPATIBLE_SUFFIX:
             if not self._openai_url:
                 raise ConfigError(f"{name} needs the address of its server. Set OPENAI_BASE_URL.")
             provider = "openai"
@@ -271,7 +271,7 @@ class Providers:
         dialect = dialect if dialect in ("openai", "deepseek") else None
         reasoning = True if dialect == "deepseek" and entry.reasoning is None else entry.reasoning
         arguments: dict[str, Any] = {
-            "provider": provider + RELAYED if self.is_redirected(provider) else provider,
+            "provider": provider + COMPATIBLE_SUFFIX if self.is_redirected(provider) else provider,
             "context_window": entry.context_window,
             "price": _price(entry),
             "reasoning": reasoning,
@@ -305,7 +305,7 @@ class Providers:
 def _usual_api(provider: str, url: str) -> str | None:
     if provider == "openai" and not OPENAI.is_official(url):
         return None
-    return USUAL_APIS.get(provider, _CHAT)
+    return DEFAULT_APIS.get(provider, _CHAT)
 
 
 def _may_lack_key(provider: str, endpoint: Endpoint | None) -> bool:

@@ -8,12 +8,12 @@ from contextlib import asynccontextmanager, contextmanager
 
 from qi_core._conversation.tokens import estimate
 from qi_core._limits import Budget
-from qi_core._protocols import full_name
 from qi_core._runtime.request import Window
 from qi_core._session.entry_format import qi_fields
 from qi_core._session.usage import Tally, seconds_at_work, unbilled
 from qi_core._util.json import Json, as_objects, as_text
 from qi_core.errors import ConfigError
+from qi_core.models._profile import full_name
 
 
 async def check_priced(window: Window, budget: Budget) -> None:

@@ -36,7 +36,7 @@ class Replies(Listener):
         self._ctx = window.ctx
         self._log = window.ctx.session._log
         self._model = window.history.model
-        self._exchange = Exchange(window.ctx.model, window.agent.retry, self)
+        self._exchange = Exchange(window.ctx.model, window.profile, window.agent.retry, self)
         self._cut = ""
         """The text of a reply that has come and is not stored, such as one that was cut off."""
         self._digest: str | None = None
@@ -52,7 +52,7 @@ class Replies(Listener):
         return self._with_notes(reply)
 
     def _with_notes(self, reply: Reply) -> Reply:
-        self._window.profile.bill(reply)
+        self._window.profile.record_cost(reply)
         if self._digest and reply.signed:
             reply.notes["request"] = self._digest
         return reply

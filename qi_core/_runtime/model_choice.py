@@ -10,7 +10,7 @@ from typing import NoReturn
 import attrs
 
 from qi_core._messages import Request, ThinkingLevel, check_thinking
-from qi_core._protocols import Model, full_name
+from qi_core._protocols import Model
 from qi_core._session import entry_format
 from qi_core._session.session import Session
 from qi_core._util.aio import describe
@@ -18,7 +18,7 @@ from qi_core._util.json import Json, as_text
 from qi_core.errors import ConfigError, HookError, QiError
 from qi_core.models import AnthropicMessages, Gemini, LiteLLM
 from qi_core.models._catalog import ModelName
-from qi_core.models._profile import Profile
+from qi_core.models._profile import Profile, full_name
 from qi_core.models._transport import Transport, list_models
 
 _LIST_SECONDS = 5

@@ -10,7 +10,7 @@ import attrs
 from qi_core._context import Context
 from qi_core._hooks.dispatch import Hook, Hooks
 from qi_core._messages import Reply, Request, ThinkingLevel
-from qi_core._protocols import Model, full_name
+from qi_core._protocols import Model
 from qi_core._runtime.agent import Agent
 from qi_core._session import entry_format
 from qi_core._session.usage import step_usage
@@ -19,6 +19,7 @@ from qi_core._util.json import Json
 from qi_core.errors import QiError
 from qi_core.events import Event, SideCall
 from qi_core.models._exchange import Exchange, Listener
+from qi_core.models._profile import full_name
 
 
 @asynccontextmanager
@@ -64,8 +65,8 @@ async def complete(
 ) -> Reply:
     """Do the same for a request that has passed the hooks already."""
     profile, began = await agent.models.profile(model), time.monotonic()
-    reply = await Exchange(model, agent.retry, listener or Listener()).complete(request)
-    profile.bill(reply)
+    reply = await Exchange(model, profile, agent.retry, listener or Listener()).complete(request)
+    profile.record_cost(reply)
     emit(event_for(reply, ctx, purpose, model, time.monotonic() - began))
     return reply
 

@@ -15,7 +15,7 @@ from qi_core._conversation.pruning import RECALL
 from qi_core._hooks.lifespans import Lifespans
 from qi_core._limits import Limits
 from qi_core._messages import Prompt, ThinkingLevel
-from qi_core._protocols import Model, Workspace, full_name
+from qi_core._protocols import Model, Workspace
 from qi_core._runtime import side_calls
 from qi_core._runtime.agent import Agent
 from qi_core._runtime.choice import Choice
@@ -41,6 +41,7 @@ from qi_core._util.aio import uninterrupted
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.events import PluginEvent, TurnStart
 from qi_core.masking import Masker
+from qi_core.models._profile import full_name
 
 
 class Engine:

@@ -12,7 +12,7 @@ from qi_core._conversation.history import History, Item
 from qi_core._conversation.tokens import estimate
 from qi_core._hooks.specs import Deny
 from qi_core._messages import CUT_ENDINGS, CompactionReason, Reply, Request
-from qi_core._protocols import Model, full_name
+from qi_core._protocols import Model
 from qi_core._runtime import side_calls
 from qi_core._runtime.request import Window
 from qi_core._session import entry_format
@@ -20,6 +20,7 @@ from qi_core._util.json import Json
 from qi_core.errors import ContextOverflow, HookError, ModelError
 from qi_core.events import Compacting
 from qi_core.models._exchange import Listener
+from qi_core.models._profile import full_name
 
 UNKNOWN_WINDOW = 128_000
 """What is assumed of a model that has yet to refuse anything."""

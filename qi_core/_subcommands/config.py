@@ -12,6 +12,7 @@ from qi_core._load.settings import EvalSettings
 from qi_core._load.trusting import ignored
 from qi_core._subcommands.call import Call
 from qi_core._util.json import Json
+from qi_core._util.secrets import is_secret_name
 from qi_core.commands import Outcome, Table
 from qi_core.config import Config, Layer
 from qi_core.config._files import editing, parse_json, read_json, within
@@ -19,7 +20,6 @@ from qi_core.config._layers import Key, Scope, leaves, lookup, merged, misspelt,
 from qi_core.errors import ConfigError, InvalidInput, QiError
 from qi_core.extensions._shared.parser import Parser
 from qi_core.masking import Masker
-from qi_core.masking._recognising import names_secret
 
 _NEW = "The new value"
 
@@ -93,7 +93,7 @@ def _masked(data: Json, config: Config) -> Json:
 
     def hide(value: Any, secret: bool) -> Any:
         if isinstance(value, dict):
-            private = {k: secret or names_secret(k) or k in ("env", "headers") for k in value}
+            private = {k: secret or is_secret_name(k) or k in ("env", "headers") for k in value}
             return {key: hide(item, private[key]) for key, item in value.items()}
         if isinstance(value, list):
             return [hide(item, secret) for item in value]

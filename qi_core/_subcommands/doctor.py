@@ -12,7 +12,6 @@ from qi_core._load.builder import Start
 from qi_core._load.chat_settings import AllChatSettings
 from qi_core._load.model_files import ProviderConfig, model_files
 from qi_core._load.providers import Providers
-from qi_core._protocols import full_name
 from qi_core._subcommands.call import Call
 from qi_core._subcommands.endpoint import list_models
 from qi_core.commands import Outcome, Table
@@ -20,6 +19,7 @@ from qi_core.config._files import read_json
 from qi_core.config._layers import declared, leaves, misspelt
 from qi_core.errors import ConfigError, InvalidInput, ModelError, QiError
 from qi_core.extensions._shared.parser import Parser
+from qi_core.models._profile import full_name
 
 
 def list_plugins(call: Call) -> Outcome:

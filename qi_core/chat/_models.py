@@ -12,7 +12,7 @@ from qi_core.chat._view import Answer, Dialog, Option
 from qi_core.commands import Outcome
 from qi_core.config._files import editing
 from qi_core.errors import InvalidInput
-from qi_core.models._catalog import RELAYED
+from qi_core.models._catalog import COMPATIBLE_SUFFIX
 
 _STEPS = {"next": 1, "previous": -1}
 
@@ -58,7 +58,10 @@ async def model(desk: Desk, arguments: str) -> str | None:
         return None
     if answer.key == "ctrl+s":
         provider, _, name = answer.value.partition("/")
-        await _save(desk, {"defaultProvider": provider.removesuffix(RELAYED), "defaultModel": name})
+        await _save(
+            desk,
+            {"defaultProvider": provider.removesuffix(COMPATIBLE_SUFFIX), "defaultModel": name},
+        )
         desk.say(f"{answer.value} is the default from the next start or /reload.")
     return f"/model {answer.value}"
 

@@ -8,9 +8,7 @@ from itertools import pairwise
 from typing import ClassVar
 from urllib.parse import unquote
 
-from qi_core.masking._env_files import EnvFiles
-from qi_core.masking._index import KeyIndex, Span
-from qi_core.masking._recognising import (
+from qi_core._util.secrets import (
     KEY_SHAPES,
     PART_CHARS,
     is_common_text,
@@ -18,6 +16,8 @@ from qi_core.masking._recognising import (
     looks_random,
     named_secrets,
 )
+from qi_core.masking._env_files import EnvFiles
+from qi_core.masking._index import KeyIndex, Span
 
 __all__ = ["Masker"]
 

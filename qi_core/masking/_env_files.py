@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from qi_core.masking._recognising import secrets_in
+from qi_core._util.secrets import secrets_in
 
 _MOST_FOLDERS = 1000
 _FILE_CHARS = 1_000_000

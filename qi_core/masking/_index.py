@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from os.path import commonprefix
 from urllib.parse import quote
 
-from qi_core.masking._recognising import (
+from qi_core._util.secrets import (
     PART_CHARS,
     SHORTEST_KEY,
     is_pattern,

@@ -8,8 +8,7 @@ from qi_core._messages import Request, parse_arguments
 from qi_core._util.json import Json, as_object, as_objects, as_text, clean
 from qi_core.errors import ModelError
 from qi_core.models._catalog import ModelFacts
-from qi_core.models._services import ANTHROPIC
-from qi_core.models._shapes import (
+from qi_core.models._chat_format import (
     Message,
     arguments_of,
     call_piece,
@@ -20,6 +19,7 @@ from qi_core.models._shapes import (
     parts_of,
     text_of,
 )
+from qi_core.models._services import ANTHROPIC
 from qi_core.models._thinking import claude_thinking
 from qi_core.models._transport import StreamReader, Transport, with_options
 

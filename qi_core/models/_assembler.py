@@ -6,6 +6,7 @@ from typing import Any
 
 from qi_core._messages import (
     CALL_SIGNATURES,
+    CUT_ENDINGS,
     LAYOUT_FIELDS,
     THINKING_FIELDS,
     RawCall,
@@ -14,8 +15,7 @@ from qi_core._messages import (
     parse_arguments,
 )
 from qi_core._util.json import Json, as_object, as_objects, as_text, clean, dumps
-from qi_core.models._endings import usual_name
-from qi_core.models._think_tags import ThinkTags
+from qi_core.errors import ContextOverflow, ModelError
 
 
 class Assembler:
@@ -218,3 +218,114 @@ def _reported_cost(usage: Json) -> float | None:
     # With the user's own key for the upstream provider, `cost` is only OpenRouter's fee.
     upstream = as_object(usage.get("cost_details")).get("upstream_inference_cost")
     return cost + upstream if usage.get("is_byok") and isinstance(upstream, int | float) else cost
+
+
+_OPEN, _CLOSE = "<think>", "</think>"
+
+
+class ThinkTags:
+    """Takes a reply's text in pieces, and holds back only what may turn out to be a tag."""
+
+    def __init__(self) -> None:
+        self.done = False
+        """Whether all further text is the answer, and so need not pass through here."""
+        self.opening = self.closing = ""
+        """The tags as they were written, with the whitespace outside them."""
+        self._held = ""
+
+    def split(self, text: str, *, last: bool) -> tuple[str, str]:
+        """Return the reasoning and the answer in the next piece of text."""
+        text, self._held, thinking = self._held + text, "", ""
+        if not self.opening:
+            start = text.lstrip()
+            if not start.startswith(_OPEN):
+                if _OPEN.startswith(start) and not last:
+                    self._held = text
+                    return "", ""
+                self.done = True
+                return "", text
+            before, _, text = text.partition(_OPEN)
+            self.opening = before + _OPEN
+        if not self.closing:
+            thinking, self.closing, text = text.partition(_CLOSE)
+            if not self.closing:
+                tail = thinking[max(thinking.rfind("<"), 0) :]
+                self._held = tail if _CLOSE.startswith(tail) and not last else ""
+                return thinking.removesuffix(self._held), ""
+        answer = text.lstrip()
+        self.closing += text.removesuffix(answer)
+        self.done = bool(answer)
+        return thinking, answer
+
+
+_WHOLE = "stop end end_turn stop_sequence eos eos_token complete completed finished normal"
+_CALLING = "tool_calls tool_call tool_use function_call"
+_CUT = "length max_tokens max_output_tokens max_messages model_length continuation"
+_FILTERED = (
+    "content_filter content_filtered refusal sensitive guardrail_intervened error_toxic safety "
+    "recitation language blocklist prohibited_content spii escalation model_armor "
+    "pup_limited_disabled image_safety image_prohibited_content image_recitation"
+)
+_USUAL_NAMES = {
+    **dict.fromkeys(_WHOLE.split(), "stop"),
+    **dict.fromkeys(_CALLING.split(), "tool_calls"),
+    "reasoning_deadline_exceeded": "length",
+    **dict.fromkeys(_CUT.split(), "length"),
+    **dict.fromkeys(_FILTERED.split(), "content_filter"),
+}
+_BROKEN = {
+    "abort",
+    "error",
+    "finish_reason_unspecified",
+    "insufficient_system_resource",
+    "malformed_function_call",
+    "malformed_model_output",
+    "malformed_response",
+    "malformed_tool_use",
+    "missing_thought_signature",
+    "network_error",
+    "schema_enforcement_failed",
+    "steered",
+    "too_many_tool_calls",
+    "unexpected_tool_call",
+}
+_WINDOW_FULL = "model_context_window_exceeded"
+_PAUSED = "pause_turn"
+
+
+def usual_name(reason: str) -> str:
+    """Return the name that OpenAI's chat API has for a finish reason, or else the reason."""
+    # Google's chat API writes "content_filter: SAFETY" and "function_call_filter: MALFORMED_…".
+    kind, _, detail = reason.partition(": ")
+    return _USUAL_NAMES.get(kind.lower()) or detail or reason
+
+
+def true_reason(reported: str, *native: str | None) -> str:
+    """Return the upstream provider's reason, if a gateway's own would hide a failure or a cut."""
+    for reason in map(usual_name, filter(None, native)):
+        if is_failure(reason) or reason in CUT_ENDINGS:
+            return reason
+    return reported
+
+
+def is_failure(reason: str | None, *, has_calls: bool = False) -> bool:
+    """Return whether a reply with this finish reason, or with none, cannot be used.
+
+    Calls run only after a reason that is known to be good.
+    """
+    if reason is None or (has_calls and reason not in _USUAL_NAMES.values()):
+        return True
+    return reason.lower() in _BROKEN or reason in (_WINDOW_FULL, _PAUSED)
+
+
+def error_for(model: str, reason: str | None) -> ModelError:
+    """Return the error for a finish reason that is a failure."""
+    if reason == _WINDOW_FULL:
+        return ContextOverflow(f"The reply of {model} ran into the end of its context window.")
+    if reason == _PAUSED:
+        return ModelError(
+            f"{model} paused its reply while it used the provider's own tools (pause_turn), and "
+            "qi_core cannot continue such a reply. Lower max_uses of those tools, or remove them."
+        )
+    detail = f" ({reason})" if reason else ""
+    return ModelError(f"{model} broke off before the end of its reply{detail}.", retryable=True)

@@ -31,7 +31,7 @@ KEY_VARIABLES: Mapping[str, str] = {
 }
 """The variable in which each provider's key is usually kept."""
 
-RELAYED = "-compatible"
+COMPATIBLE_SUFFIX = "-compatible"
 """Ends the provider's name for a server that only speaks its protocol. A session that began on a
 private server is then never taken up by the provider itself."""
 
@@ -137,13 +137,13 @@ class ModelFacts:
 @functools.lru_cache(maxsize=256)
 def model_facts(provider: str, name: str) -> ModelFacts:
     """Look a model up. This blocks, because it reads the tables."""
-    provider = provider.removesuffix(RELAYED)
+    provider = provider.removesuffix(COMPATIBLE_SUFFIX)
     is_hosted = provider in KEY_VARIABLES or provider in _NAMES_IN_GENAI_PRICES
     is_hosted = is_hosted and provider not in ("openai", "anthropic", "gemini", "google")
     name = name.removeprefix("responses/")  # which names the API, not the model
     table, parsed = LiteLLMTable(), ModelName.of(name)
     row = table.row(f"{NAMES_IN_LITELLM.get(provider, provider)}/{name}") or table.row(name)
-    facts = facts_in(row, parsed)
+    facts = facts_from_row(row, parsed)
     if provider == "zhipu":  # litellm has the same models at the prices of Z.ai, which differ
         facts = attrs.evolve(facts, prices=())
     # On a private server, a name such as "qwen3" says too little about what is running.
@@ -161,7 +161,7 @@ def model_facts(provider: str, name: str) -> ModelFacts:
     return facts
 
 
-def facts_in(row: Json, name: ModelName) -> ModelFacts:
+def facts_from_row(row: Json, name: ModelName) -> ModelFacts:
     """Read a row of litellm's table."""
     if not row:
         return ModelFacts(name=name)
@@ -209,10 +209,12 @@ def _from_relatives(table: LiteLLMTable, name: ModelName) -> ModelFacts:
         # Hosts differ, and too large a window does less harm: the server then says so.
         window = max(row.get("max_input_tokens") or 0 for row in same) or None
         fullest = max(same, key=lambda row: sum(value is True for value in row.values()))
-        return attrs.evolve(facts_in(fullest, name), window=window, prices=())
+        return attrs.evolve(facts_from_row(fullest, name), window=window, prices=())
     for key, other in relatives if name.version or name.brand == "gemini" else ():
         if other.version and calls_tools(row := table.row(key)):
-            facts = attrs.evolve(facts_in(row, name), window=None, prices=(), responses_only=False)
+            facts = attrs.evolve(
+                facts_from_row(row, name), window=None, prices=(), responses_only=False
+            )
             if other.version == name.version:
                 return facts
             # Newer models tend to lose the ways to stop thinking, and all of them take "low".

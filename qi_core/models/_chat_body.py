@@ -11,7 +11,7 @@ from qi_core._messages import LAYOUT_FIELDS, THINKING_FIELDS, Request, ThinkingL
 from qi_core._util.json import Json
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._catalog import ModelFacts
-from qi_core.models._shapes import Message, parts_of
+from qi_core.models._chat_format import Message, parts_of
 from qi_core.models._thinking import budget_for, effort_for
 from qi_core.models._transport import with_options
 

@@ -10,13 +10,12 @@ from functools import partial
 
 from qi_core._limits import Retry
 from qi_core._messages import Reply, Request
-from qi_core._protocols import Model, full_name
+from qi_core._protocols import Model
 from qi_core._util.aio import describe
 from qi_core._util.json import clean
 from qi_core.errors import ModelError, QiError
-from qi_core.models._assembler import Assembler
-from qi_core.models._catalog import ModelName
-from qi_core.models._endings import error_for, is_failure
+from qi_core.models._assembler import Assembler, error_for, is_failure
+from qi_core.models._profile import Profile, full_name
 
 
 class Listener:
@@ -36,14 +35,13 @@ class Listener:
 class Exchange:
     """Asks one model, one request at a time."""
 
-    def __init__(self, model: Model, retry: Retry, listener: Listener) -> None:
+    def __init__(self, model: Model, profile: Profile, retry: Retry, listener: Listener) -> None:
         self._model = model
         self._retry = retry
         self._listener = listener
         self._notices = sorted(seconds for seconds in retry.wait_notices if seconds > 0)
         self._total = retry.total_timeout or math.inf
-        # Claude, GPT and Gemini never reason in tags, so from them a tag is part of the answer.
-        self._new_assembler = partial(Assembler, splits_tags=not ModelName.of(model.name).maker)
+        self._new_assembler = partial(Assembler, splits_tags=profile.uses_think_tags)
         self._assembler = self._new_assembler()
         self._failed = False
         self._began = self._heard = 0.0

@@ -5,10 +5,9 @@ from urllib.parse import quote
 
 from qi_core._messages import Request
 from qi_core._util.json import Json, as_object, as_objects, as_text, clean, dumps
+from qi_core.models._assembler import is_failure, usual_name
 from qi_core.models._catalog import ModelFacts
-from qi_core.models._endings import is_failure, usual_name
-from qi_core.models._services import GEMINI
-from qi_core.models._shapes import (
+from qi_core.models._chat_format import (
     Message,
     arguments_of,
     call_piece,
@@ -19,6 +18,7 @@ from qi_core.models._shapes import (
     parts_of,
     text_of,
 )
+from qi_core.models._services import GEMINI
 from qi_core.models._thinking import budget_for, effort_for
 from qi_core.models._transport import StreamReader, Transport, with_options
 

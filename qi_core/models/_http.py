@@ -12,8 +12,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from qi_core._util import MB
 from qi_core._util.aio import call_off_loop, describe
 from qi_core._util.json import Json, dumps, loads
+from qi_core._util.secrets import secrets_in
 from qi_core.errors import ConfigError, ModelError
-from qi_core.masking._recognising import secrets_in
 from qi_core.models import _pool
 from qi_core.models._failures import check_key, explain, failure
 from qi_core.network import certificates, proxy_for

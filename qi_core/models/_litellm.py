@@ -16,9 +16,10 @@ import attrs
 from qi_core._messages import CacheMode, Price, Request
 from qi_core._util.aio import call_off_loop
 from qi_core._util.json import Json, as_object, dumps, loads
+from qi_core._util.secrets import secrets_in
 from qi_core.errors import ConfigError, ModelError
-from qi_core.masking._recognising import secrets_in
-from qi_core.models._catalog import KEY_VARIABLES, RELAYED, ModelFacts
+from qi_core.models._assembler import true_reason
+from qi_core.models._catalog import COMPATIBLE_SUFFIX, KEY_VARIABLES, ModelFacts
 from qi_core.models._chat_body import (
     ChatBody,
     Dialect,
@@ -26,10 +27,9 @@ from qi_core.models._chat_body import (
     refuses_role_order,
     with_cache_marks,
 )
-from qi_core.models._endings import true_reason
+from qi_core.models._chat_format import Message
 from qi_core.models._failures import explain, failure
 from qi_core.models._http import Credentials
-from qi_core.models._shapes import Message
 from qi_core.models._thinking import budget_for, claude_thinking
 from qi_core.models._transport import look_up, with_limit
 
@@ -101,7 +101,7 @@ class LiteLLM:
     ) -> None:
         self._route, self.name = split_name(name)
         relayed = self._route in KEY_VARIABLES and options.keys() & {"api_base", "base_url"}
-        self.provider = provider or (self._route + RELAYED if relayed else self._route)
+        self.provider = provider or (self._route + COMPATIBLE_SUFFIX if relayed else self._route)
         self.context_window = context_window
         self.price = price
         self.reasoning = reasoning

@@ -5,12 +5,17 @@ from typing import NamedTuple
 import attrs
 
 from qi_core._messages import Reply, charge
-from qi_core._protocols import Model, full_name
+from qi_core._protocols import Model
 from qi_core.models._catalog import ModelFacts, model_facts
 from qi_core.models._tables import PriceTiers
 from qi_core.network import is_loopback
 
 _OLLAMA_PORT = ":11434"
+
+
+def full_name(model: Model) -> str:
+    """Return `provider/name`, the name under which a session records the model."""
+    return f"{model.provider}/{model.name}"
 
 
 class _Setting(NamedTuple):
@@ -31,6 +36,7 @@ class Profile:
     reasons: bool
     vision: bool
     binds_reasoning: bool
+    uses_think_tags: bool
     prices: PriceTiers
     reports_cost: bool
     """Whether the provider says what each request cost, so that no price is needed."""
@@ -48,11 +54,13 @@ class Profile:
             reasons=bool(facts.reasons if reasons is None else reasons),
             vision=bool(facts.vision if vision is None else vision),
             binds_reasoning=facts.binds_reasoning,
+            # Claude, GPT and Gemini never reason in tags, so from them a tag is part of the answer.
+            uses_think_tags=not facts.name.maker,
             prices=((0, price),) if price else facts.prices,
             reports_cost=model.provider == "openrouter" or _host(model) == "openrouter.ai",
         )
 
-    def bill(self, reply: Reply) -> None:
+    def record_cost(self, reply: Reply) -> None:
         """Note on a reply what it cost, if that can be known. The provider's own figure wins."""
         prompt = reply.tokens.get("prompt_tokens", 0)
         if price := next((price for above, price in reversed(self.prices) if prompt > above), None):

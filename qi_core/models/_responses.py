@@ -6,8 +6,7 @@ from qi_core._messages import Request
 from qi_core._util.json import Json, as_object, as_objects, as_text, clean
 from qi_core.errors import ModelError
 from qi_core.models._catalog import ModelFacts
-from qi_core.models._services import OPENAI
-from qi_core.models._shapes import (
+from qi_core.models._chat_format import (
     Message,
     call_piece,
     chat_usage,
@@ -16,6 +15,7 @@ from qi_core.models._shapes import (
     parts_of,
     text_of,
 )
+from qi_core.models._services import OPENAI
 from qi_core.models._thinking import effort_for
 from qi_core.models._transport import StreamReader, Transport, with_options
 

@@ -11,7 +11,7 @@ from qi_core._util.json import Json
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._anthropic import AnthropicMessages
 from qi_core.models._catalog import KEY_VARIABLES, model_facts
-from qi_core.models._chat import ChatCompletions
+from qi_core.models._chat_completions import ChatCompletions
 from qi_core.models._failures import check_key
 from qi_core.models._gemini import Gemini
 from qi_core.models._litellm import LiteLLM, split_name
@@ -29,7 +29,7 @@ TRANSPORTS: dict[str, type[Transport]] = {
 """The direct transports, by their `api` in models.json."""
 _NO_ROUTE = (200, 404, 405, 501)
 """What servers answer for a path that they lack. With a 200, it is their home page."""
-USUAL_APIS = {
+DEFAULT_APIS = {
     "anthropic": "anthropic-messages",
     "openai": "openai-responses",
     "gemini": "google-generative-ai",
@@ -44,7 +44,7 @@ def model_from_name(name: str) -> Model:
         url, key, _ = OPENAI.from_environment(model, None, {})
         return on_compatible_server(model, {"base_url": url, "api_key": key, "provider": provider})
     if provider in SERVICES:
-        return TRANSPORTS[USUAL_APIS[provider]](model, provider=provider)
+        return TRANSPORTS[DEFAULT_APIS[provider]](model, provider=provider)
     if provider not in litellm_providers():
         raise ConfigError(
             f"litellm knows no provider {provider!r}. Check the spelling, or pass a "

@@ -12,7 +12,7 @@ from qi_core._messages import Price, Request
 from qi_core._util import MB
 from qi_core._util.json import Json, as_object, as_objects, loads
 from qi_core.errors import ModelError
-from qi_core.models._catalog import RELAYED, ModelFacts, model_facts
+from qi_core.models._catalog import COMPATIBLE_SUFFIX, ModelFacts, model_facts
 from qi_core.models._failures import explain, status_in
 from qi_core.models._http import ApiKey, Credentials, Server, Verify, drain, events
 from qi_core.models._services import Service
@@ -76,7 +76,7 @@ class Transport(ABC):
         if base_url is None:
             base_url, api_key, headers = service.from_environment(name, api_key, headers)
         elif not service.is_official(base_url):
-            provider = provider or service.name + RELAYED
+            provider = provider or service.name + COMPATIBLE_SUFFIX
         self.name = name
         self.provider = provider or service.name
         self.context_window = context_window

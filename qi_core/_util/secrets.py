@@ -55,14 +55,14 @@ _PLACEHOLDER_WORDS = re.compile(
 )
 
 
-def names_secret(name: str) -> bool:
+def is_secret_name(name: str) -> bool:
     """Return whether a variable, an option or a header is named like a key."""
     return bool(_SECRET_NAME.search(name))
 
 
 def _is_secret(name: str, value: str) -> bool:
     """A name such as `JWT_SECRET_PROD` counts only with a value that looks random."""
-    if names_secret(name):
+    if is_secret_name(name):
         return True
     may_be = _SECRET_WORD.search(name) and not _ABOUT_A_SECRET.search(name)
     return bool(may_be) and looks_random(value)

@@ -8,7 +8,8 @@ from qi_core._messages import Price, Request
 from qi_core._util import MB
 from qi_core._util.json import Json, as_object
 from qi_core.errors import ModelError
-from qi_core.models._catalog import RELAYED, ModelFacts
+from qi_core.models._assembler import true_reason
+from qi_core.models._catalog import COMPATIBLE_SUFFIX, ModelFacts
 from qi_core.models._chat_body import (
     ChatBody,
     Dialect,
@@ -16,7 +17,6 @@ from qi_core.models._chat_body import (
     refuses_role_order,
     with_cache_marks,
 )
-from qi_core.models._endings import true_reason
 from qi_core.models._http import ApiKey, Verify
 from qi_core.models._services import OPENAI
 from qi_core.models._transport import StreamReader, Transport
@@ -54,7 +54,7 @@ class ChatCompletions(Transport):
         api_key: ApiKey = None,
         context_window: int | None = None,
         price: Price | None = None,
-        provider: str = "openai" + RELAYED,
+        provider: str = "openai" + COMPATIBLE_SUFFIX,
         reasoning: bool | None = None,
         vision: bool | None = None,
         dialect: Dialect | None = None,
