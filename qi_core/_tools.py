@@ -20,7 +20,7 @@ from qi_core._util.json import Json
 from qi_core._util.schemas import first_sentence, invalid, schema_checker, without_titles
 from qi_core.errors import ConfigError, ToolError
 
-Function = Callable[..., Any]
+ToolFunction = Callable[..., Any]
 Cost = Literal["low", "medium", "high"]
 Overlap = bool | Callable[[Mapping[str, Any]], bool]
 Approval = bool | Callable[[Mapping[str, Any]], bool | Ask]
@@ -62,7 +62,7 @@ class Tool:
     name: str
     description: str
     parameters: Mapping[str, Any]
-    function: Function
+    function: ToolFunction
     read_only: bool = False
     """It changes nothing, so the log need not record that it started."""
     concurrent: Overlap = attrs.Factory(lambda self: self.read_only, takes_self=True)
@@ -162,7 +162,7 @@ class Tool:
             return False
 
 
-class _Options(TypedDict, total=False):
+class ToolOptions(TypedDict, total=False):
     name: str
     description: str
     read_only: bool
@@ -176,12 +176,12 @@ class _Options(TypedDict, total=False):
 
 
 @overload
-def tool(function: Function, /, **options: Unpack[_Options]) -> Tool: ...
+def tool(function: ToolFunction, /, **options: Unpack[ToolOptions]) -> Tool: ...
 @overload
-def tool(**options: Unpack[_Options]) -> Callable[[Function], Tool]: ...
+def tool(**options: Unpack[ToolOptions]) -> Callable[[ToolFunction], Tool]: ...
 def tool(
-    function: Function | None = None, /, **options: Unpack[_Options]
-) -> Tool | Callable[[Function], Tool]:
+    function: ToolFunction | None = None, /, **options: Unpack[ToolOptions]
+) -> Tool | Callable[[ToolFunction], Tool]:
     """Make a `Tool` of a function: `@tool`, or `@tool(read_only=True)` with any of its options.
 
     The signature gives the schema, and the docstring the description. Describe or constrain one
@@ -198,7 +198,7 @@ def tool(
 class _Signature(dict[str, Any]):
     """The JSON schema of a function's arguments, and the validator that it was made from."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: ToolFunction) -> None:
         import pydantic
 
         def collect(**kwargs: Any) -> Json:
@@ -242,7 +242,7 @@ class _Signature(dict[str, Any]):
         return Bound(pydantic_core.to_jsonable_python(given, fallback=str), (), values)
 
 
-def context_argument(function: Function) -> str | None:
+def context_argument(function: ToolFunction) -> str | None:
     """Return the name of the argument by which a function asks for the `Context`."""
     for name, parameter in inspect.signature(function).parameters.items():
         if name == "ctx" or parameter.annotation in (Context, "Context", "qi_core.Context"):

@@ -10,7 +10,7 @@ from qi_core._limits import Compaction, Limits
 from qi_core._messages import ThinkingLevel
 from qi_core.models._profile import Profile
 
-State = Literal["ok", "warn", "compact", "block"]
+ContextState = Literal["ok", "warn", "compact", "block"]
 
 _RESERVE_TOKENS = 16_384
 _REPLY_TOKENS = 8000
@@ -40,7 +40,7 @@ class Thresholds:
         warn_at = round(compact_at * min(settings.warn_ratio / settings.compact_ratio, 1))
         return cls(window=window, warn_at=warn_at, compact_at=compact_at, block_at=block_at)
 
-    def state(self, tokens: int) -> State:
+    def state(self, tokens: int) -> ContextState:
         if tokens >= self.compact_at:
             return "block" if tokens >= self.block_at else "compact"
         return "warn" if tokens >= self.warn_at else "ok"

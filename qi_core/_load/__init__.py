@@ -7,6 +7,7 @@ from typing import Any
 from qi_core._hooks.dispatch import Plugin
 from qi_core._limits import Budget, Limits
 from qi_core._protocols import Model, SandboxMode
+from qi_core._runtime.internal import configure_loaded
 from qi_core._runtime.runtime import Runtime
 from qi_core._runtime.terms import Approve
 from qi_core._store import SessionStore
@@ -122,13 +123,14 @@ def load_runtime(
         approve=approve,
         **options.for_runtime(values, providers.summary_name(), budget=budget, limits=limits),
     )
-    runtime._engine.choice.aliases = Q_CODE_TOOLS
-    runtime._models.keeps_given_name = values.restore_model
-    runtime._models.falls_back = model_fallback
-    if model or provider:
-        runtime._models.tells_of_change = False
-    if opened is not store and hasattr(opened, "aclose"):
-        runtime._engine.owned.push_async_callback(opened.aclose)
+    configure_loaded(
+        runtime,
+        tool_aliases=Q_CODE_TOOLS,
+        keep_given_model=values.restore_model,
+        model_fallback=model_fallback,
+        announce_model_change=not (model or provider),
+        on_close=None if opened is store else getattr(opened, "aclose", None),
+    )
     return runtime
 
 

@@ -10,7 +10,7 @@ from qi_core._conversation.tokens import estimate
 from qi_core._limits import Budget
 from qi_core._runtime.request import Window
 from qi_core._session.entry_format import qi_fields
-from qi_core._session.usage import Tally, seconds_at_work, unbilled
+from qi_core._session.usage import BranchTotals, seconds_at_work, unbilled
 from qi_core._util.json import Json, as_objects, as_text
 from qi_core.errors import ConfigError
 from qi_core.models._profile import full_name
@@ -50,7 +50,7 @@ class Meter:
         self._above = above
         self._sources = {"": (entries, start)}
         """Growing lists of entries, each with how much of it is counted."""
-        self._tally, self._uncounted = Tally(), 0
+        self._tally, self._uncounted = BranchTotals(), 0
         self._origin = time.monotonic() - seconds_at_work(before)
         self._stops, self._stopped_at = 0, 0.0
         self._deadline: asyncio.Timeout | None = None

@@ -171,7 +171,7 @@ class Feed:
         """Tell of a waiting call, once. The observers hear of a subagent's in its own run."""
         if event.call_id not in self._announced:
             self._announced.add(event.call_id)
-            is_own = event.subagent == self._ctx.session._log.key
+            is_own = event.subagent == self._ctx.session._log.owner_key
             (self.emit if is_own else self.reader.put)(event)
 
     @property

@@ -28,7 +28,7 @@ from qi_core._runtime.text_calls import notice_of_call_in
 from qi_core._session import entry_format
 from qi_core._session.entry_format import qi_fields
 from qi_core._session.pending import OpenStep, PendingCall
-from qi_core._session.usage import Tally, unbilled, with_turn_usage
+from qi_core._session.usage import BranchTotals, unbilled, with_turn_usage
 from qi_core._tools import Tool
 from qi_core._util.aio import describe
 from qi_core._util.json import Json, as_text
@@ -145,7 +145,7 @@ class Turn:
         self._terms = self._terms.continuing(self._before)
         if answer := turn_start.last_answer(self._before):
             drafts += self._take_up(answer)
-        if self.status and not (self._log.open_children() or self._controls.queue):
+        if self.status and not (self._log.open_subagents() or self._controls.queue):
             return
         if self._terms.has_context is None:
             turn_start.check_context(self._before)
@@ -170,7 +170,7 @@ class Turn:
 
     async def _resume_subagents(self) -> bool:
         """Set them to work, and say whether the turn has to wait for any."""
-        if not self._log.open_children():
+        if not self._log.open_subagents():
             return False
         await self._prepare()
         busy = await self._family.tend()
@@ -221,7 +221,7 @@ class Turn:
     async def _keep_partial(self) -> None:
         step = self._log.open_step()
         if not (step.held() or step.delegated):  # only a decision or a new prompt may end those
-            reply, own = self._replies.partial(), Tally.of(unbilled(self._unanswered()))
+            reply, own = self._replies.partial(), BranchTotals.of(unbilled(self._unanswered()))
             if reply.text or reply.thinking or own.counts["steps"]:
                 await self._answer(reply)
 
@@ -295,7 +295,7 @@ class Turn:
                 continue
             first, decision = next(iter(self._announce()), None), None
             # A subagent has put its own calls to the callback.
-            if self._terms.approve and first and first.subagent == self._log.key:
+            if self._terms.approve and first and first.subagent == self._log.owner_key:
                 with self._meter.stopped(), self._holding_up():
                     decision = await consult(self._terms.approve, first, self._ctx)
             if not decision:

@@ -102,7 +102,7 @@ class ModelChooser:
 
     def is_bound(self, session: Session) -> bool:
         """Whether a run chose the session's model, so that only the host may choose another."""
-        given = session._log.tally.in_force.model_given
+        given = session._log.totals.settings.model_given
         return not self.falls_back and (self.keeps_given_name if given == _BY_NAME else bool(given))
 
     def is_bound_to_object(self, session: Session) -> bool:
@@ -111,7 +111,7 @@ class ModelChooser:
 
     def name_to_resume_on(self, session: Session) -> str | None:
         """Return the name that a turn was given, if the session's later turns do not keep it."""
-        is_named = session._log.tally.in_force.model_given == _BY_NAME
+        is_named = session._log.totals.settings.model_given == _BY_NAME
         return (
             session.model if is_named and not (self.keeps_given_name or self.falls_back) else None
         )
@@ -123,7 +123,7 @@ class ModelChooser:
         too, as a digest. If even that equals the default's, no later default counts as the object.
         """
         if given is None:
-            return session._log.tally.in_force.model_given if self.is_bound(session) else None
+            return session._log.totals.settings.model_given if self.is_bound(session) else None
         if isinstance(given, str):
             return _BY_NAME
         identity = _identity(given)
@@ -135,7 +135,7 @@ class ModelChooser:
 
     async def _given_before(self, session: Session) -> Model:
         """Return the model that an earlier run was given, or raise ConfigError."""
-        name, given = as_text(session.model), session._log.tally.in_force.model_given
+        name, given = as_text(session.model), session._log.totals.settings.model_given
         default, cause = self._default, ""
         if default is not None and not isinstance(default, str):
             if given == _identity(default) or (given == _BY_NAME and name == full_name(default)):
@@ -166,7 +166,7 @@ class ModelChooser:
         self, given: ThinkingLevel | None, session: Session, model: Model
     ) -> ThinkingLevel | None:
         """A level that was only a default gives way to the next model's. A chosen one stays."""
-        now = session._log.tally.in_force
+        now = session._log.totals.settings
         if given or (now.thinking and (now.thinking_chosen or now.model == full_name(model))):
             return given or now.thinking
         usual = self._levels.get(full_name(model)) or self._levels.get(model.name)
@@ -211,7 +211,7 @@ class ModelChooser:
 
 def _ran_on_object(session: Session) -> bool:
     """Whether the session's model was an object, which its name cannot bring back."""
-    return session._log.tally.in_force.model_given not in (None, _BY_NAME)
+    return session._log.totals.settings.model_given not in (None, _BY_NAME)
 
 
 def _identity(model: Model | str | None) -> str | None:
@@ -270,7 +270,7 @@ def changes(
     model_given: str | None = None,
 ) -> list[Json]:
     """Return the entries that record a model and a level, if the session has others."""
-    now, drafts = session._log.tally.in_force, []
+    now, drafts = session._log.totals.settings, []
     if model and (now.model, now.model_given) != (full_name(model), model_given):
         drafts.append(entry_format.model_change(full_name(model), model_given))
     if thinking and (now.thinking != thinking or (chosen and not now.thinking_chosen)):

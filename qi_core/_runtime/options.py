@@ -11,12 +11,12 @@ from qi_core._session.session import Session
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded
 
 
-class Place(TypedDict, total=False):
+class WorkspaceOptions(TypedDict, total=False):
     workspace: Workspace | None
     context: Any
 
 
-class SummaryOptions(Place, total=False):
+class SummaryOptions(WorkspaceOptions, total=False):
     model: Model | str | None
 
 

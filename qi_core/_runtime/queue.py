@@ -5,7 +5,7 @@ sent, or that the host has it back. A run takes up the stored messages that have
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import attrs
@@ -45,18 +45,18 @@ class Queued:
 
 
 @attrs.frozen
-class Errand:
+class WorkerLink:
     """A turn that another process has asked for. Whoever runs it holds the session already."""
 
     job: str
-    steering: Callable[[], Awaitable[Sequence[Queued]]]
-    """Returns the messages that have come since it was last called."""
+    steering: Callable[[], Awaitable[Mapping[str, str]]]
+    """Returns the messages that have come since it was last called, by their ids."""
 
 
 class Controls:
     """The abort and the queue of messages of one run."""
 
-    def __init__(self, errand: Errand | None = None) -> None:
+    def __init__(self, errand: WorkerLink | None = None) -> None:
         self._errand = errand
         self.aborted = False
         self.closed = False
@@ -73,7 +73,7 @@ class Controls:
         """Serve a turn. The run's first turn takes up what an earlier run has left queued."""
         is_first, self._window = self._window is None, window
         log = window.ctx.session._log
-        if not (is_first and (left := log.tally.in_force.queued)):
+        if not (is_first and (left := log.totals.settings.queued)):
             return
         for entry in log.tree.branch(log.current):
             # A fork, or a move back in the tree, must not send a message for a second time.
@@ -102,7 +102,8 @@ class Controls:
     async def collect(self) -> None:
         """Queue what other processes have sent."""
         if self._errand:
-            self.queue += await self._errand.steering()
+            new = await self._errand.steering()
+            self.queue += [Queued(Prompt(new[id]), steers=True, letter=id) for id in new]
 
     def steering(self) -> Queued | None:
         self._claimed = next((message for message in self.queue if message.steers), None)

@@ -12,7 +12,7 @@ from qi_core._context import Context
 from qi_core._conversation import reasoning
 from qi_core._conversation.history import History
 from qi_core._conversation.pruning import RECALL, recall_tool
-from qi_core._conversation.thresholds import State, Thresholds, reply_limit
+from qi_core._conversation.thresholds import ContextState, Thresholds, reply_limit
 from qi_core._conversation.tokens import estimate
 from qi_core._messages import CacheMode, Request, ThinkingLevel
 from qi_core._runtime.agent import Agent
@@ -58,7 +58,7 @@ class Preview:
     parts: Mapping[str, int]
     """That, shared out by estimate among those there are of `system_prompt`, `tool_schemas`,
     `summaries`, `user_messages`, `facts`, `replies` and `tool_results`."""
-    state: State
+    state: ContextState
     """The highest of the thresholds that `tokens` has reached, or `ok`."""
     reply_tokens: int | None
     """The output limit."""
@@ -129,7 +129,7 @@ class Window:
         agent = self.agent
         tools = await agent.deferred.offer(self.ctx.session)
         # Only from its first use on, so that a short session does not pay for it.
-        if self._log.tally.in_force.pruned and self.recall:
+        if self._log.totals.settings.pruned and self.recall:
             tools = {**tools, RECALL: recall_tool(self.profile.window)}
         known = tools
         if agent.hooks["qi_offer_tools"]:
@@ -214,7 +214,7 @@ class Window:
             thinking=level,
             thinking_budget=budget,
             max_tokens=reply_limit(self.profile, self.ctx.limits, self.size(), level, budget),
-            cache=self._log.tally.in_force.cache or self.agent.cache,
+            cache=self._log.totals.settings.cache or self.agent.cache,
             cache_key=self._cache_key,
             failed_calls=frozenset(self.history.failed_calls),
         )

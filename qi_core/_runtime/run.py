@@ -12,9 +12,9 @@ from qi_core._messages import Prompt, TurnStatus, Usage
 from qi_core._runtime.event_bus import Feed
 from qi_core._runtime.loop import Turn
 from qi_core._runtime.options import check_prompt
-from qi_core._runtime.queue import Controls, Errand, Queued
+from qi_core._runtime.queue import Controls, Queued, WorkerLink
 from qi_core._session.session import Session
-from qi_core._session.usage import Tally
+from qi_core._session.usage import BranchTotals
 from qi_core._util.aio import uninterrupted
 from qi_core._util.json import Json
 from qi_core.errors import NoOutput, QiError, StoreError
@@ -75,7 +75,7 @@ class Run(Generic[T]):
         make_turn: Callable[[Controls, Queued | None], Awaitable[Turn]],
         *,
         leased: bool = False,
-        errand: Errand | None = None,
+        errand: WorkerLink | None = None,
     ) -> None:
         self._leased = leased
         """Whether the caller holds the session."""
@@ -110,6 +110,20 @@ class Run(Generic[T]):
     def follow_up(self, prompt: str | Prompt) -> None:
         """Queue a prompt for when the turn has completed. It runs with the same options."""
         self._controls.add(Queued(check_prompt(prompt, self._limits), steers=False))
+
+    @property
+    def queued(self) -> Sequence[str]:
+        """The text of each steering message and follow-up that has not been sent yet."""
+        return tuple(message.text for message in self._controls.queue)
+
+    @property
+    def accepts_input(self) -> bool:
+        """Whether `steer` and `follow_up` still work. They do until the run ends or is aborted."""
+        return not (self._controls.aborted or self._controls.closed)
+
+    def withdraw(self) -> Sequence[Prompt]:
+        """Take back the messages that are still queued, and return them. The turn continues."""
+        return self._controls.withdraw()
 
     def abort(self) -> Sequence[str]:
         """Stop the model and the tools. The turn stores what it has, and ends as `aborted`.
@@ -176,7 +190,7 @@ class Run(Generic[T]):
                     raise
                 await self._store_ending()
             ended, turn = self._ended(), self._turn
-            used = Tally.of([*self._earlier, *(turn.entries() if turn else ())]).usage()
+            used = BranchTotals.of([*self._earlier, *(turn.entries() if turn else ())]).usage()
         except Exception as error:
             if isinstance(error, QiError) and log.stored:
                 error.session_id = log.id
@@ -229,7 +243,7 @@ class Run(Generic[T]):
         id, turn = self._session.id, self._turn
         if not turn:
             return TurnEnd(session_id=id, status="aborted", text="", usage=Usage())
-        usage = Tally.of(turn.entries()).usage()
+        usage = BranchTotals.of(turn.entries()).usage()
         return TurnEnd(session_id=id, status=turn.status or "aborted", text=turn.text, usage=usage)
 
     async def _store_ending(self, error: Exception | None = None) -> None:

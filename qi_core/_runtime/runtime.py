@@ -17,11 +17,11 @@ from qi_core._runtime.choice import Choice
 from qi_core._runtime.compaction import Compactor
 from qi_core._runtime.model_choice import ModelChooser, changes, with_providers
 from qi_core._runtime.options import (
-    Place,
     RunOptions,
     SubagentOptions,
     SummaryOptions,
     TurnOptions,
+    WorkspaceOptions,
     check_options,
     check_prompt,
     check_session,
@@ -301,7 +301,7 @@ class Runtime:
                 if summary := await summarize_branch(window, entry_id, focus):
                     entry = summary.on(entry_format.branch_summary(summary.text, left))
                     # The summary tells of the conversation, so the new branch keeps its model.
-                    given = log.tally.in_force.model_given
+                    given = log.totals.settings.model_given
                     binding = (
                         [entry_format.model_change(str(session.model), given)] if given else []
                     )
@@ -341,9 +341,11 @@ class Runtime:
         if made:
             self._models.switched(session)
 
-    async def preview(self, session: Session | None = None, **options: Unpack[Place]) -> Preview:
+    async def preview(
+        self, session: Session | None = None, **options: Unpack[WorkspaceOptions]
+    ) -> Preview:
         """Describe a session's next request, or a new session's. This sends and stores nothing."""
-        check_options(options, Place)
+        check_options(options, WorkspaceOptions)
         return await self._engine.preview(
             check_session(session or self._sessions.reserve()), options
         )
@@ -381,7 +383,7 @@ class Runtime:
         check_options({"session": session, "workspace": workspace}, RunOptions)
         command, arguments = _commands.find(await self._commands(), line)
         workspace, sessions = workspace or self._engine.workspace, self._sessions
-        if session and not session._log.by_path:  # which may be in a tenant's own store
+        if session and not session._log.opened_by_path:  # which may be in a tenant's own store
             sessions = Sessions(session.store, cwd=workspace.root)
         invocation = Invocation(
             arguments=arguments,

@@ -23,9 +23,9 @@ from qi_core._runtime.event_bus import Feed
 from qi_core._runtime.keepalive import Keepalive
 from qi_core._runtime.loop import Turn
 from qi_core._runtime.model_choice import NoModel
-from qi_core._runtime.options import Place, SubagentOptions, SummaryOptions, TurnOptions
+from qi_core._runtime.options import SubagentOptions, SummaryOptions, TurnOptions, WorkspaceOptions
 from qi_core._runtime.output import Output
-from qi_core._runtime.queue import Controls, Errand, Queued
+from qi_core._runtime.queue import Controls, Queued, WorkerLink
 from qi_core._runtime.request import Preview, Window
 from qi_core._runtime.run import Run
 from qi_core._runtime.subagents.api import Handle
@@ -102,15 +102,15 @@ class Engine:
         output: object,
         *,
         read: bool,
-        errand: Errand | None = None,
+        errand: WorkerLink | None = None,
     ) -> AsyncIterator[Run[Any]]:
         """Run a prompt, or with None the rest of the last turn. `read`: the events will be."""
-        if session._log.key:
+        if session._log.owner_key:
             raise InvalidInput(
                 f"Session {session.id} is a subagent's, and works only for its parent. Run the "
                 f"session {session.owner}, or a fork of this one."
             )
-        if entry_format.OWNED in session._log.header and session._log.open_children():
+        if entry_format.OWNED in session._log.header and session._log.open_subagents():
             raise InvalidInput(
                 "This file is an export with subagents that have not finished, and they cannot "
                 "run from it. Import it first."
@@ -165,7 +165,7 @@ class Engine:
         async with feed.observing(self._context(session, model, feed, {})):
             feed.emit(event)
 
-    async def preview(self, session: Session, options: Place) -> Preview:
+    async def preview(self, session: Session, options: WorkspaceOptions) -> Preview:
         window = await self.window_apart(session, feed := Feed(()), options, None)
         await window.instruct()
         await window.refresh()
@@ -276,7 +276,7 @@ class Engine:
         return History(full_name(model), tool_history=self.agent.tool_history, vision=vision)
 
     async def window_apart(
-        self, session: Session, feed: Feed, options: Place, given: Model | str | None
+        self, session: Session, feed: Feed, options: WorkspaceOptions, given: Model | str | None
     ) -> Window:
         """Return one that needs no model, with a history that no turn may be reading."""
         await self.start()
@@ -306,7 +306,7 @@ class Engine:
         session: Session,
         model: Model,
         feed: Feed,
-        options: Place,
+        options: WorkspaceOptions,
         subagents: Handle | None = None,
         thinking: ThinkingLevel | None = None,
     ) -> Context:

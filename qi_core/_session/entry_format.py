@@ -38,10 +38,10 @@ CLEAR = "qi_core.clear"
 COMPACTION_FAILED = "qi_core.compaction_failed"
 REFUSED = "qi_core.refused"
 SUBAGENT = "qi_core.subagent"
-BILL = "qi_core.bill"
+SUBAGENT_USAGE = "qi_core.bill"
 ASSIGNMENT = "qi_core.assignment"
 REPORT = "qi_core.report"
-LETTER = "qi_core.letter"
+AGENT_MAIL = "qi_core.letter"
 SHELL = "qi_core.shell"
 LABEL = "qi_core.label"
 JOB_END = "qi_core.job_end"
@@ -155,7 +155,7 @@ def link_in(data: Mapping[str, Any]) -> Json:
 
 def bill(id: str, count: int, used: Json) -> Json:
     """What a subagent has used since its last bill, up to that `count` of its entries."""
-    return {**link(id, billed=count), "type": BILL, "used": used}
+    return {**link(id, billed=count), "type": SUBAGENT_USAGE, "used": used}
 
 
 def model_change(model: str, given: str | None = None) -> Json:

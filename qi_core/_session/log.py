@@ -14,7 +14,7 @@ from qi_core._session import entry_format
 from qi_core._session.entry_format import SUBAGENT, qi_fields
 from qi_core._session.pending import OpenStep, PendingCall
 from qi_core._session.tree import Entry, Tree
-from qi_core._session.usage import Tally, summarize
+from qi_core._session.usage import BranchTotals, summarize
 from qi_core._store import SessionStore, Snapshot, merge_header
 from qi_core._util import MB
 from qi_core._util.aio import describe, uninterrupted
@@ -151,7 +151,7 @@ class Log:
         self.tree = Tree()
         self.current: str | None = None
         self.damage: Sequence[str] = ()
-        self.by_path = False
+        self.opened_by_path = False
         """Whether `store` was made just to reach a file, and so is no place for other sessions."""
         self.children: dict[str, Log] = _Children(self)
         """The logs of its subagents, as far as `follow` has read them."""
@@ -163,7 +163,7 @@ class Log:
         self._owner: weakref.ref[Log] | None = None
         self._lease: _Lease | None = None
         self._linked = False
-        self._tally: Tally | None = None
+        self._tally: BranchTotals | None = None
         self._carried: Json | None = None
         self._writing = asyncio.Lock()
 
@@ -172,7 +172,7 @@ class Log:
         snapshot = await call_store(store.read(id))
         log = cls(store, snapshot.header, stored=True)
         await log._catch_up(snapshot)
-        await log.follow()
+        await log.read_subagents()
         return log
 
     async def latest(self) -> "Log":
@@ -194,39 +194,39 @@ class Log:
         return log
 
     @property
-    def tally(self) -> Tally:
+    def totals(self) -> BranchTotals:
         """The sums of the current branch."""
         if self._tally is None:
-            self._tally = Tally.of(self.tree.branch_data(self.current))
+            self._tally = BranchTotals.of(self.tree.branch_data(self.current))
         return self._tally
 
-    async def add_up(self) -> None:
+    async def compute_totals(self) -> None:
         """Work out the `tally` of a long session in a thread, ahead of its use."""
         if self._tally is None and len(self.tree) > _FEW:
             end = self.current
-            tally = await asyncio.to_thread(lambda: Tally.of(self.tree.branch_data(end)))
+            tally = await asyncio.to_thread(lambda: BranchTotals.of(self.tree.branch_data(end)))
             if self._tally is None and self.current == end:
                 self._tally = tally
 
     def summary(self) -> Json:
         """Describe the branch on which the session opens, wherever this position is."""
         at_leaf = self.current == self.tree.leaf
-        return self.tally.summary() if at_leaf else summarize(self.tree.data)
+        return self.totals.summary() if at_leaf else summarize(self.tree.data)
 
     def open_step(self) -> OpenStep:
         return OpenStep.at(self.tree, self.current, self.id)
 
-    def open_children(self) -> list[str]:
+    def open_subagents(self) -> list[str]:
         """Return the ids of this branch's subagents that may have more to say."""
         if not self._linked:  # which spares the tally of a session that is only opened
             return []
-        return [id for id, link in self.tally.in_force.subagents.items() if not link.get("closed")]
+        return [id for id, link in self.totals.settings.subagents.items() if not link.get("closed")]
 
-    async def follow(self, ids: Iterable[str] | None = None) -> None:
+    async def read_subagents(self, ids: Iterable[str] | None = None) -> None:
         """Read what these subagents, or else the open ones, have stored by now."""
         if ids is None and self._linked:
-            await self.add_up()
-        for id in self.open_children() if ids is None else ids:
+            await self.compute_totals()
+        for id in self.open_subagents() if ids is None else ids:
             try:
                 if child := self.children.get(id):
                     await child.catch_up()
@@ -239,8 +239,8 @@ class Log:
 
     def pending(self) -> list[PendingCall]:
         """Return the calls that wait: those of the open step, then those in the background."""
-        step, children = self.open_step(), self.open_children()
-        own = {it.id: attrs.evolve(it, subagent=self.key) for it in step.pending()}
+        step, children = self.open_step(), self.open_subagents()
+        own = {it.id: attrs.evolve(it, subagent=self.owner_key) for it in step.pending()}
         found = []
         for call in step.calls:
             if call.id in own:
@@ -260,7 +260,7 @@ class Log:
         return child.waits() if child else step.waits(first)
 
     @property
-    def key(self) -> str | None:
+    def owner_key(self) -> str | None:
         """What its owner knows it by."""
         return qi_fields(self.header).get("key")
 
@@ -288,7 +288,7 @@ class Log:
 
     async def _catch_up(self, snapshot: Snapshot) -> None:
         check_format(snapshot.header)
-        self.adopt(snapshot.header)
+        self.adopt_header(snapshot.header)
         if snapshot.revision != len(self.tree) + len(snapshot.entries):
             raise Conflict(f"Entries were removed from session {self.id}. Open it again.")
         self.damage = snapshot.damage
@@ -313,8 +313,8 @@ class Log:
             self._lease = lease
             await self.catch_up()
             self.check_not_trashed()
-            await self.add_up()
-            await self.follow()
+            await self.compute_totals()
+            await self.read_subagents()
             self.held, self.failure = True, None
             try:
                 yield
@@ -420,7 +420,7 @@ class Log:
                 raise
 
     async def _write(self, drafts: Sequence[Json]) -> None:
-        tally, parent, now = self.tally.copy(), self.current, entry_format.now()
+        tally, parent, now = self.totals.copy(), self.current, entry_format.now()
         entries = []
         for draft in drafts:
             id = draft.get("id") or entry_format.new_id()
@@ -439,7 +439,7 @@ class Log:
             )
         self.extend(entries)
         self.current, self._tally = parent, tally
-        self._linked = self._linked or bool(tally.in_force.subagents)
+        self._linked = self._linked or bool(tally.settings.subagents)
 
     async def save(self) -> None:
         """Create a reserved session in its store."""
@@ -463,14 +463,16 @@ class Log:
                     entry_format.QI_KEY: self.header.get(entry_format.QI_KEY),
                     **(only_if or {}),
                 }
-                self.adopt(await call_store(self.store.update(self.id, changes, only_if=only_if)))
+                self.adopt_header(
+                    await call_store(self.store.update(self.id, changes, only_if=only_if))
+                )
             else:
                 self.header = merge_header(self.header, changes, only_if=only_if)
 
     def _is_own(self, header: Json) -> bool:
         return qi_fields(header).get("nonce") == qi_fields(self.header).get("nonce")
 
-    def adopt(self, header: Json) -> None:
+    def adopt_header(self, header: Json) -> None:
         """Take the header that the store has, or raise Conflict if it is another session's."""
         if not self._is_own(header):
             raise Conflict(f"Session {self.id} was deleted, and its id used anew. Open it again.")

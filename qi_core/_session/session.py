@@ -2,18 +2,18 @@
 
 import copy
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from qi_core._messages import ThinkingLevel, Usage
 from qi_core._session.entry_format import PAUSED, given_title, plugin_entry
 from qi_core._session.log import Log
 from qi_core._session.pending import PendingCall, decision_on, find_pending
 from qi_core._session.tree import Entry
-from qi_core._session.usage import Tally
+from qi_core._session.usage import BranchTotals
 from qi_core._store import SessionStore
 from qi_core._util.json import as_objects, as_text
 
@@ -22,6 +22,14 @@ SOURCE = ContextVar("qi_core.source", default=HOST)
 """The plugin whose hook or tool is running, also in the threads and tasks that it starts."""
 
 _DECIDE_SECONDS = 5
+
+
+class Append(Protocol):
+    """The function that `Session.hold` gives. It works as `Context.append` does."""
+
+    async def __call__(
+        self, custom_type: str, data: Any, *, blobs: Sequence[bytes] = ()
+    ) -> None: ...
 
 
 class Session:
@@ -55,7 +63,7 @@ class Session:
     @property
     def label(self) -> str:
         """What to show in a list: the title, else the start of the first prompt."""
-        return given_title(self._log.header) or self._log.tally.first_prompt
+        return given_title(self._log.header) or self._log.totals.first_prompt
 
     @property
     def cwd(self) -> str | None:
@@ -112,12 +120,12 @@ class Session:
     @property
     def model(self) -> str | None:
         """The latest model on the current branch, as `provider/name`."""
-        return self._log.tally.in_force.model
+        return self._log.totals.settings.model
 
     @property
     def thinking(self) -> ThinkingLevel | None:
         """The latest thinking level on the current branch."""
-        return self._log.tally.in_force.thinking
+        return self._log.totals.settings.thinking
 
     @property
     def pending(self) -> Sequence[PendingCall]:
@@ -142,7 +150,7 @@ class Session:
         this waits five seconds for it, and then raises `SessionBusy`.
         """
         # A subagent's call needs only its own lease, so the parent's turn may be running.
-        await self._log.follow()
+        await self._log.read_subagents()
         log = _asker(self._log, id)
         while True:
             async with log.hold(patience=_DECIDE_SECONDS):
@@ -153,14 +161,14 @@ class Session:
 
     def state(self, custom_type: str) -> Any:
         """Return the data that a plugin last appended under this type on this branch, or None."""
-        return copy.deepcopy(self._log.tally.in_force.states.get(custom_type))
+        return copy.deepcopy(self._log.totals.settings.states.get(custom_type))
 
     async def blob(self, digest: str) -> bytes | None:
         """Return the blob that has this SHA-256, in hex, or None if the store lacks it."""
         return await self._log.blob(digest)
 
     @asynccontextmanager
-    async def hold(self) -> AsyncIterator[Callable[..., Awaitable[None]]]:
+    async def hold(self) -> AsyncIterator[Append]:
         """Catch up with the store, and keep runs out, for a change between turns.
 
         It gives a function like `Context.append`. Raises `SessionBusy` during a turn.
@@ -195,7 +203,7 @@ class Session:
 
     def usage(self, entries: Iterable[Entry] | None = None) -> Usage:
         """Return what the current branch has used, or what the given entries have."""
-        tally = self._log.tally if entries is None else Tally.of(it._data for it in entries)
+        tally = self._log.totals if entries is None else BranchTotals.of(it._data for it in entries)
         return tally.usage()
 
 

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
+from qi_core._session.views import EntryView, read_entry
 from qi_core._util.json import Json, as_object, as_text
 
 
@@ -31,6 +32,11 @@ class Entry(Mapping[str, Any]):
     def type(self) -> str:
         """What kind of entry it is, such as `message` or `tool`. Later releases may add kinds."""
         return as_text(self._data.get("type"))
+
+    @property
+    def view(self) -> EntryView:
+        """The entry's fields with their types, as one of the classes in `qi_core.entries`."""
+        return read_entry(self._data)
 
     @property
     def starts_turn(self) -> bool:

@@ -6,13 +6,13 @@ import attrs
 
 from qi_core._messages import CACHE_MODES, THINKING_LEVELS, CacheMode, Reply, ThinkingLevel, Usage
 from qi_core._session.entry_format import (
-    BILL,
     CACHE_MODE,
     CLEAR,
     NARRATION,
     OFFLOAD,
     QI_KEY,
     QUEUED,
+    SUBAGENT_USAGE,
     qi_fields,
 )
 from qi_core._session.tree import last_branch, starts_turn
@@ -33,7 +33,7 @@ _SETTINGS = frozenset({"model_change", "thinking_level_change", CACHE_MODE, OFFL
 
 
 @attrs.frozen
-class InForce:
+class BranchSettings:
     """What the entries so far have set."""
 
     model: str | None = None
@@ -52,12 +52,12 @@ class InForce:
     subagents: Mapping[str, Json] = attrs.Factory(dict)
     """What is recorded of each, by id."""
 
-    def linked(self, extra: Json) -> "InForce":
+    def linked(self, extra: Json) -> "BranchSettings":
         id = as_text((marks := as_object(extra["subagent"])).get("id"))
         links = {**self.subagents, id: {**self.subagents.get(id, {}), **marks}}
         return attrs.evolve(self, subagents=links)
 
-    def after(self, data: Json) -> "InForce":
+    def after(self, data: Json) -> "BranchSettings":
         match data:
             case {"type": "model_change", "provider": provider, "model_id": id} if provider and id:
                 given = as_text(qi_fields(data).get("given")) or None
@@ -78,7 +78,7 @@ class InForce:
 
 
 @attrs.define
-class Tally:
+class BranchTotals:
     """What a run of entries adds up to, kept current as more of them come."""
 
     counts: dict[str, int] = attrs.Factory(lambda: dict.fromkeys(_COUNTS, 0))
@@ -86,19 +86,21 @@ class Tally:
     """The cost and the cache's saving, while every call has had them."""
     messages: int = 0
     first_prompt: str = ""
-    in_force: InForce = InForce()
+    settings: BranchSettings = BranchSettings()
     time: object = None
     """The `ts` of the last entry."""
 
     @classmethod
-    def of(cls, entries: Iterable[Json]) -> "Tally":
+    def of(cls, entries: Iterable[Json]) -> "BranchTotals":
         tally = cls()
         tally.extend(entries)
         return tally
 
-    def copy(self) -> "Tally":
+    def copy(self) -> "BranchTotals":
         counts = dict(self.counts)
-        return Tally(counts, self.money, self.messages, self.first_prompt, self.in_force, self.time)
+        return BranchTotals(
+            counts, self.money, self.messages, self.first_prompt, self.settings, self.time
+        )
 
     def extend(self, entries: Iterable[Json]) -> None:
         counts, data = self.counts, None
@@ -117,7 +119,7 @@ class Tally:
                     self._add_usage(as_object(data["usage"]))
                     self.money = None
             elif type(kind) is str and (kind in _SETTINGS or "data" in data):
-                self.in_force = self.in_force.after(data)
+                self.settings = self.settings.after(data)
             if QI_KEY in data:
                 self._add_ours(data, qi_fields(data))
         if data is not None:
@@ -130,13 +132,13 @@ class Tally:
             self._add_call(extra, is_step)
             return
         if "full" in extra:
-            self.in_force = attrs.evolve(self.in_force, pruned=True)
+            self.settings = attrs.evolve(self.settings, pruned=True)
         if "unqueues" in extra:
-            left = self.in_force.queued - unqueued_by(data)
-            self.in_force = attrs.evolve(self.in_force, queued=left)
+            left = self.settings.queued - unqueued_by(data)
+            self.settings = attrs.evolve(self.settings, queued=left)
         if "subagent" in extra:
-            self.in_force = self.in_force.linked(extra)
-            if data.get("type") == BILL:
+            self.settings = self.settings.linked(extra)
+            if data.get("type") == SUBAGENT_USAGE:
                 self._add_bill(as_object(data.get("used")))
 
     def _add_call(self, call: Json, is_step: bool) -> None:
@@ -191,7 +193,7 @@ class Tally:
             "tools": self.counts["tools"],
             "total_tokens": self.counts["total_tokens"],
             "cost": round(self.money[0], 10) if self.money else None,
-            "model": self.in_force.model,
+            "model": self.settings.model,
             "time": self.time,
         }
 
@@ -208,21 +210,21 @@ def _opening(message: Json) -> str:
 
 def with_turn_usage(answer: Json, earlier: Iterable[Json]) -> Json:
     """Return an answer with the usage of its turn's `earlier` steps too, as qi wants it."""
-    counts = Tally.of([*earlier, answer]).counts
+    counts = BranchTotals.of([*earlier, answer]).counts
     usage = {key: counts[key] for key in ("llm_calls", "context_tokens", *_TOKENS) if counts[key]}
     return {**answer, "usage": {"turns": counts["steps"], **usage}}
 
 
 def bill(entries: Sequence[Json]) -> Json | None:
     """Return what a subagent's entries add to its parent's usage, if anything."""
-    used = Tally.of(entries).usage()
+    used = BranchTotals.of(entries).usage()
     counts = {name: count for name in _BILLED if (count := getattr(used, name))}
     return {**counts, "cost": used.cost, "cache_saving": used.cache_saving} if counts else None
 
 
 def unbilled(entries: Iterable[Json]) -> list[Json]:
     """Leave out what stands for the work of subagents."""
-    return [data for data in entries if data.get("type") != BILL]
+    return [data for data in entries if data.get("type") != SUBAGENT_USAGE]
 
 
 def seconds_at_work(entries: Sequence[Json]) -> float:
@@ -248,4 +250,4 @@ def step_usage(reply: Reply) -> Usage:
 
 def summarize(entries: Sequence[Json]) -> Json:
     """Compute the summary of a whole session, which describes the branch of its last entry."""
-    return Tally.of(last_branch(entries)).summary()
+    return BranchTotals.of(last_branch(entries)).summary()

@@ -79,7 +79,7 @@ async def pack_subagents(log: Log, entries: Sequence[Json], owner: str) -> list[
     """Bundle the subagents that some of a session's entries name, for a session with another id."""
     named = (id for data in entries if (id := as_text(link_in(data).get("id"))))
     ids = await asyncio.to_thread(dict.fromkeys, named)
-    await log.follow(ids)
+    await log.read_subagents(ids)
     found = [child for id in ids if (child := log.children.get(id))]
     return [_under(owner, await pack(child, [log.id])) for child in found]
 

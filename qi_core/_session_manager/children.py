@@ -66,7 +66,7 @@ class Child:
 
     @property
     def has_begun(self) -> bool:
-        return bool(self.log.tally.counts["turns"])
+        return bool(self.log.totals.counts["turns"])
 
     @property
     def can_wake(self) -> bool:
@@ -122,8 +122,8 @@ class Child:
 
 async def roster(parent: Log) -> list[Subagent]:
     """Describe every subagent of a session's current branch that is still in the store."""
-    links = parent.tally.in_force.subagents
-    await parent.follow([key for key in links if key not in parent.children])
-    await parent.follow()
+    links = parent.totals.settings.subagents
+    await parent.read_subagents([key for key in links if key not in parent.children])
+    await parent.read_subagents()
     found = [(Child(log), link) for key, link in links.items() if (log := parent.children.get(key))]
     return await asyncio.gather(*(child.describe(link) for child, link in found))

@@ -10,7 +10,7 @@ from qi_core.errors import InvalidInput
 
 async def export(log: Log, format: str) -> str:
     if format in ("md", "html"):
-        info = describe(log.header, log.tally.summary())
+        info = describe(log.header, log.totals.summary())
         blocks = await document.body(log)
         if format == "md":
             return await asyncio.to_thread(markdown.render, info, blocks)

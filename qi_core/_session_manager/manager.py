@@ -88,7 +88,7 @@ class Sessions:
         """Read a session file, wherever it is and whatever its name. Runs append to that file."""
         store, id = await asyncio.to_thread(store_for_file, path)
         log = await Log.open(store, id)
-        log.by_path = True
+        log.opened_by_path = True
         return Session(log)
 
     async def resolve(self, prefix: str, *, trashed: bool = False) -> Session:
@@ -160,7 +160,7 @@ class Sessions:
 
     async def info(self, session: Session | str) -> SessionInfo:
         """Describe a session, which may be in the trash."""
-        await (log := await self._log(session)).add_up()
+        await (log := await self._log(session)).compute_totals()
         return describe(log.header, log.summary())
 
     async def subagents(self, session: Session | str) -> Sequence[Subagent]:
@@ -303,7 +303,7 @@ class Sessions:
         id = self._id(session)
         async with hold_lease(self._store, id):
             if isinstance(session, Session):
-                session._log.adopt((await read_header(self._store, id)).header)
+                session._log.adopt_header((await read_header(self._store, id)).header)
             await owning.delete(self._store, id)
 
     async def purge(
@@ -386,7 +386,7 @@ def _text(given: object, what: str) -> str:
 
 async def _title_after(source: Session, mark: str) -> str:
     if not source.named:  # its label is then its first prompt
-        await source._log.add_up()
+        await source._log.compute_totals()
     return f"{source.label} {mark}".strip()
 
 

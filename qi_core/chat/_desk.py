@@ -70,7 +70,7 @@ class Desk:
     @property
     def sessions(self) -> Sessions:
         """Those that the user can switch to."""
-        if self.session._log.by_path:
+        if self.session._log.opened_by_path:
             return self.runtime.sessions
         return Sessions(self.session.store, cwd=self.runtime.workspace.root)
 
@@ -220,7 +220,7 @@ class Desk:
                 )
 
     async def running_subagents(self) -> list[Subagent]:
-        if not self.session._log.open_children():
+        if not self.session._log.open_subagents():
             return []
         found = await self.runtime.subagents(self.session).list()
         return [it for it in found if it.status == "running"]

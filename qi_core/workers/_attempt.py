@@ -2,15 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any
 
 import attrs
 
-from qi_core._messages import Prompt
 from qi_core._runtime.options import check_prompt
-from qi_core._runtime.queue import Errand, Queued
+from qi_core._runtime.queue import WorkerLink
 from qi_core._runtime.run import Result, Run
 from qi_core._runtime.runtime import Runtime
 from qi_core._runtime.turn_start import NEEDS_CONTEXT, had_context, last_turn
@@ -153,7 +152,7 @@ class _Turn:
             {**order.options, "wait_for_subagents": True},
             None,
             read=False,
-            errand=Errand(record.id, self._steering),
+            errand=WorkerLink(record.id, self._steering),
         )
         return await stack.enter_async_context(running)
 
@@ -178,13 +177,13 @@ class _Turn:
             return HookError(str(error).replace(describe(cause), brief))
         return ConfigError(f"The worker's code raised {brief}")
 
-    async def _steering(self) -> Sequence[Queued]:
+    async def _steering(self) -> dict[str, str]:
         await self._look()
         if self._record.is_aborted():
             raise asyncio.CancelledError
         new = {id: it for id, it in self._record.unsent().items() if id not in self._passed_on}
         self._passed_on |= new.keys()
-        return [Queued(Prompt(text), steers=True, letter=id) for id, text in new.items()]
+        return new
 
     async def _watch(self) -> None:
         while not self._record.is_aborted():

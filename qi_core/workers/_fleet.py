@@ -93,9 +93,9 @@ class Fleet:
             await held.save()
         log = await self._queue.unread(job.session_id)
         if held:
-            held.adopt(log.header)
+            held.adopt_header(log.header)
         log.check_not_trashed()
-        if log.key:
+        if log.owner_key:
             raise InvalidInput(
                 f"Session {log.id} works only for its owner. Submit to {log.header['owner']}."
             )

@@ -155,7 +155,7 @@ class Job:
     async def _settle(self, record: Record) -> None:
         """Read what else a result needs, and give the worker a moment to free the session."""
         await record.read_inbox()
-        await record.log.follow()
+        await record.log.read_subagents()
         with suppress(StoreUnavailable):
             for _ in range(_RELEASE_POLLS):
                 if (self._id, True) not in await self._queue.of_session(record.log):

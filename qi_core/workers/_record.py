@@ -15,7 +15,7 @@ from qi_core._session.log import Log
 from qi_core._session.pending import stop_in
 from qi_core._session.session import Session
 from qi_core._session.tree import starts_turn
-from qi_core._session.usage import Tally
+from qi_core._session.usage import BranchTotals
 from qi_core._util.json import Json, as_object, as_text
 from qi_core.errors import QiError, SessionNotFound
 
@@ -85,7 +85,7 @@ class Record:
 
     def dropped(self, status: TurnStatus, *notices: str) -> Json:
         """Likewise, for a job that ends while no run is going on."""
-        used = Tally.of(self.entries()).usage()
+        used = BranchTotals.of(self.entries()).usage()
         return self._end(status, notices=[*notices], used=attrs.asdict(used))
 
     def failed(self, error: QiError) -> Json:

@@ -52,7 +52,7 @@ def pages():
     about = surface.find("qi_core._hooks.specs", "Specs").doc
     found["hooks.md"] = _joined("# Hooks", about, *(_member("##", it) for it in surface.hooks()))
     # The keys of `**options` are spelt out in each signature.
-    named = (it for it in surface.reached().values() if not re.search("Options|Place", it.name))
+    named = (it for it in surface.reached().values() if not re.search("Options", it.name))
     types = [f"| `{it.name}` | {_cell(_meaning(it))} |" for it in named]
     found["README.md"] = _INDEX.format(rows="\n".join(rows), types="\n".join(types))
     return {name: text.rstrip() + "\n" for name, text in found.items()}
@@ -145,6 +145,8 @@ def _default(module, node):
         return (
             _default(module, given["default"]) if "default" in given else "..." * bool(has_factory)
         )
+    if isinstance(node, ast.Call) and _source(node.func) in ("_field", "_qi_field"):
+        return ""  # a view's field, which has no default
     if re.search(r"\b_?[A-Z_]{2,}\b", text := _source(node)):
         value = eval(text, vars(sys.modules[module]))
         return repr(value) if isinstance(value, int | str | tuple) else "..."

@@ -46,8 +46,15 @@ def options(item):
     """Return the keys that a function takes through `**options: Unpack[...]`."""
     rest = item.node.args.kwarg
     if rest and (found := re.fullmatch(r"Unpack\[(\w+)\]", ast.unparse(rest.annotation))):
-        return find(item.module, found[1]).members
+        return _keys(find(item.module, found[1]))
     return None
+
+
+def _keys(typed_dict):
+    """Return a TypedDict's keys, those of its bases first."""
+    bases = (find(typed_dict.module, ast.unparse(base)) for base in typed_dict.node.bases)
+    inherited = [key for base in bases if base for key in _keys(base)]
+    return [*{key.name: key for key in [*inherited, *typed_dict.members]}.values()]
 
 
 def modules():

@@ -79,7 +79,7 @@ class Handle:
             raise InvalidInput("A message cannot go to its own sender. Name another recipient.")
         name = sender or (own.assignment.name or own.id if own else _PARENT)
         text = self._owner.engine.agent.hooks.mask(clean(text))
-        letter = {"type": entry_format.LETTER, "sender": clean(name), "text": text}
+        letter = {"type": entry_format.AGENT_MAIL, "sender": clean(name), "text": text}
         family = await self._family()
         if own and to == _PARENT:
             await own.log.append(letter)

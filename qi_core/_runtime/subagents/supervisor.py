@@ -86,14 +86,14 @@ class Family:
             if not self._link(id):
                 job.halt(None)
                 ctx.notify(f"Subagent {id} is interrupted, since it is on another branch.")
-        for id in self.parent.open_children():
+        for id in self.parent.open_subagents():
             if log := self.parent.children.get(id):
                 start = self._link(id).get("billed", 0) if patron.resumes else len(log.tree)
                 patron.meter.follow(id, log.tree.data, start)
 
     async def child(self, id: str) -> Child:
         if isinstance(id, str) and (id in self.jobs or self._link(id)):
-            await self.parent.follow([id])
+            await self.parent.read_subagents([id])
             if log := self.parent.children.get(id):
                 return Child(log)
         raise InvalidInput(f"Session {self.parent.id} has no subagent {id!r:.60}. Check the id.")
@@ -169,7 +169,7 @@ class Family:
 
         With an `ending` it does no more work. A cancellation leaves it running: call this again.
         """
-        await self.parent.follow([id])
+        await self.parent.read_subagents([id])
         if not (log := self.parent.children.get(id)):
             return ToolResult("The subagent's session is gone from the store.", error="subagent")
         child = Child(log)
@@ -193,7 +193,7 @@ class Family:
 
     async def tend(self) -> bool:
         """Start those in the background that can go on, and say whether any is running."""
-        await self.parent.follow()
+        await self.parent.read_subagents()
         busy = False
         for child in self._in_background():
             if child.id in self.jobs or child.id in self.stuck:
@@ -222,7 +222,7 @@ class Family:
 
     async def receive(self) -> bool:
         """Tend them, copy in their reports and messages, and say whether there were any."""
-        if not self.parent.open_children():
+        if not self.parent.open_subagents():
             return False
         await self.tend()
         return await self._take_in()
@@ -249,7 +249,7 @@ class Family:
         heard = [(child, *it) for child in self._in_background() for it in self.news(child)]
         for child, count, entry in heard:
             await self._hear(child, count, entry, len(heard))
-        for id in self.parent.open_children():
+        for id in self.parent.open_subagents():
             if id not in self.parent.children:
                 await self.parent.append(entry_format.link(id, closed=True))
                 self.patron.window.ctx.notify(f"The session of subagent {id} is gone.")
@@ -260,7 +260,9 @@ class Family:
         start = self._link(child.id).get("heard", 0)
         entries = enumerate(child.log.tree.data[start:], start + 1)
         return [
-            it for it in entries if it[1].get("type") in (entry_format.LETTER, entry_format.REPORT)
+            it
+            for it in entries
+            if it[1].get("type") in (entry_format.AGENT_MAIL, entry_format.REPORT)
         ]
 
     @property
@@ -298,7 +300,7 @@ class Family:
 
     async def bill(self) -> None:
         """Add to the parent's log what they have used since it last did."""
-        for id in self.parent.open_children():
+        for id in self.parent.open_subagents():
             await self._bill(id)
 
     async def _bill(self, id: str) -> None:
@@ -316,11 +318,11 @@ class Family:
         self.stirred.clear()
 
     def _link(self, id: str) -> Json:
-        return self.parent.tally.in_force.subagents.get(id, {})
+        return self.parent.totals.settings.subagents.get(id, {})
 
     def _in_background(self) -> Iterator[Child]:
         """Yield those that have more to say, and no open call to say it through."""
-        if ids := self.parent.open_children():
+        if ids := self.parent.open_subagents():
             attended = self.parent.open_step().delegated.values()
             logs = (self.parent.children.get(id) for id in ids if id not in attended)
             yield from map(Child, filter(None, logs))

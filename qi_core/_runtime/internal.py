@@ -1,0 +1,127 @@
+"""All that the library's own hosts may do with a runtime beyond its public methods.
+
+`load_runtime`, `chat`, `evals` and `workers` use these functions, and no private member. Nothing
+here is promised to programs outside the library.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping, Set
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Any
+
+from qi_core._limits import Budget, Limits
+from qi_core._messages import Prompt
+from qi_core._runtime.options import TurnOptions, check_options, check_prompt, check_types
+from qi_core._runtime.output import Output
+from qi_core._runtime.queue import WorkerLink
+from qi_core._runtime.run import Run
+from qi_core._runtime.runtime import Runtime
+from qi_core._runtime.turn_start import NEEDS_CONTEXT, had_context, last_turn
+from qi_core._session.session import Session
+from qi_core._util.json import Json
+from qi_core.errors import InvalidInput
+
+
+def configure_loaded(
+    runtime: Runtime,
+    *,
+    tool_aliases: Mapping[str, str],
+    keep_given_model: bool,
+    model_fallback: bool,
+    announce_model_change: bool,
+    on_close: Callable[[], Awaitable[object]] | None,
+) -> None:
+    """Give a new runtime the options that only `load_runtime` has."""
+    runtime._engine.choice.aliases = tool_aliases
+    runtime._models.keeps_given_name = keep_given_model
+    runtime._models.falls_back = model_fallback
+    runtime._models.tells_of_change &= announce_model_change
+    if on_close:
+        runtime._engine.owned.push_async_callback(on_close)
+
+
+def take_owned_resources(runtime: Runtime) -> AsyncExitStack:
+    """Take over closing what was opened for a runtime, so that its store can outlive it."""
+    return runtime._engine.owned.pop_all()
+
+
+async def stop_keepalive(runtime: Runtime) -> None:
+    """Stop keeping the latest session in the provider's cache."""
+    await runtime._engine.keepalive.stop()
+
+
+async def new_notices(runtime: Runtime) -> list[str]:
+    """Return the plugins' notices that no turn or command has reported yet."""
+    return await runtime._engine.agent.hooks.news()
+
+
+def keep_queue_stored(run: Run[Any]) -> None:
+    """Leave a run's unsent messages in the session when it ends, until they are withdrawn."""
+    run._controls.hands_back_at_end = False
+
+
+def has_open_subagents(session: Session) -> bool:
+    """Return whether any subagent may still send something. This does not read the store."""
+    return bool(session._log.open_subagents())
+
+
+def is_opened_by_path(session: Session) -> bool:
+    """Return whether a session's store was made only to reach its file."""
+    return session._log.opened_by_path
+
+
+def default_budget(runtime: Runtime) -> Budget | None:
+    """Return the budget that the runtime gives each turn."""
+    return runtime._engine.agent.budget
+
+
+async def known_tools(runtime: Runtime, names: Set[str]) -> set[str]:
+    """Return a started runtime's tool names, with any of `names` that a plugin has on request."""
+    agent = runtime._engine.agent
+    missing = names - agent.tools.keys()
+    return {*agent.tools, *(await agent.deferred.provided(missing) if missing else ())}
+
+
+def check_job_prompt(prompt: object, limits: Limits) -> Prompt:
+    """Check a prompt as `Runtime.run` would, before it is queued."""
+    return check_prompt(prompt, limits)
+
+
+def check_job_options(options: Mapping[str, Any], allowed: type) -> None:
+    """Check options as `Runtime.run` would, against the TypedDict that lists them."""
+    check_options(options, allowed)
+
+
+def check_output_schema(schema: Mapping[str, Any] | None) -> Json | None:
+    """Return `output_schema=` as plain JSON, or raise `ConfigError` if it is not a schema."""
+    output = Output.given(None, schema)
+    return output.schema if output else None
+
+
+def check_limits(limits: object) -> None:
+    """Raise `ConfigError` unless the argument is a `Limits` or None."""
+    check_types(limits=limits)
+
+
+def check_context_not_needed(session: Session) -> None:
+    """Raise `InvalidInput` if the session's last turn had a context, for a resume with none."""
+    if had_context(last_turn(session._log)):
+        raise InvalidInput(f"{NEEDS_CONTEXT} Every decision is kept.")
+
+
+def run_job(
+    runtime: Runtime,
+    prompt: Prompt | None,
+    session: Session,
+    options: TurnOptions,
+    *,
+    job_id: str,
+    read_steering: Callable[[], Awaitable[Mapping[str, str]]],
+) -> AbstractAsyncContextManager[Run[Any]]:
+    """Start a queued job's turn, or with no prompt resume it. The caller holds the lease.
+
+    `read_steering` returns the messages that have arrived since its last call, by their ids.
+    """
+    link = WorkerLink(job_id, read_steering)
+    engine = runtime._engine
+    checked = prompt and check_prompt(prompt, engine.limits)
+    return engine.running(checked, session, options, None, read=False, errand=link)

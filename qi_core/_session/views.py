@@ -1,0 +1,618 @@
+"""Typed views of stored entries. This is the only module that decodes an entry's JSON.
+
+Entries stay plain JSON in memory, which keeps unknown keys and makes opening a session fast. A
+view wraps that JSON and decodes a field when the field is read. Another program may have written
+the file, so a field that is missing or has the wrong type reads as empty and never raises.
+
+To add a type of entry, give it a name and a builder in `entry_format`, a view here, a row in
+`_VIEWS`, and a row in docs/format.md. If the model or the user should see the entry, handle its
+view in `_conversation/history.py` or in `transcript.py`.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, TypeVar, cast
+
+from qi_core._messages import (
+    CACHE_MODES,
+    CUT_ENDINGS,
+    THINKING_LEVELS,
+    CacheMode,
+    ThinkingLevel,
+)
+from qi_core._session import entry_format
+from qi_core._session.entry_format import QI_KEY
+from qi_core._util.json import Json, as_object, as_objects, as_text
+
+T = TypeVar("T")
+V = TypeVar("V", bound="_View")
+
+_EMPTY: Json = {}
+
+
+def _field(key: str, decode: Callable[[Any], T]) -> T:
+    """Declare a read-only field that is stored at the top level of the JSON."""
+    return cast(T, property(lambda view: decode(view._json.get(key))))
+
+
+def _qi_field(key: str, decode: Callable[[Any], T]) -> T:
+    """Declare a read-only field that is stored under the key `qi_core`."""
+    return cast(T, property(lambda view: decode(view._qi.get(key))))
+
+
+def _count(value: Any) -> int:
+    return value if type(value) is int else 0
+
+
+def _number(value: Any) -> float | None:
+    return value if isinstance(value, int | float) else None
+
+
+def _is_true(value: Any) -> bool:
+    return value is True
+
+
+def _texts(value: Any) -> list[str]:
+    return [*map(as_text, value)] if isinstance(value, list) else []
+
+
+def _optional(kind: type, decode: Callable[[Any], T]) -> Callable[[Any], T | None]:
+    """Return a decoder that gives None unless the value has the expected JSON type."""
+    return lambda value: decode(value) if isinstance(value, kind) else None
+
+
+def _list_of(view: type[V]) -> Callable[[Any], Sequence[V]]:
+    return lambda value: [*map(view, as_objects(value))]
+
+
+def _time(value: Any) -> datetime | None:
+    """Read an ISO 8601 time. A time with no offset, as qi writes it, is local."""
+    try:
+        return datetime.fromisoformat(as_text(value)).astimezone()
+    except (ValueError, OverflowError):
+        return None
+
+
+class _View:
+    """A read-only window on one JSON object."""
+
+    def __init__(self, json: Mapping[str, Any]) -> None:
+        self._json = json
+        qi_fields = json.get(QI_KEY)
+        self._qi: Json = qi_fields if type(qi_fields) is dict else _EMPTY
+
+
+# Parts of entries
+
+
+class StoredCall(_View):
+    """A tool call, as the model wrote it."""
+
+    id: str = _field("id", as_text)
+    name: str = _field("name", as_text)
+    arguments: str = _field("arguments", as_text)
+    """The model's own text, which may not be valid JSON."""
+    read_only: bool = _field("read_only", bool)
+    """Whether the call may have run without a `ToolStarted` entry."""
+    replay: Mapping[str, Any] = _field("replay", as_object)
+    """The provider's own id and signature for the call."""
+
+
+class ApprovalRequest(_View):
+    """A call that a `Pause` puts to the user."""
+
+    call_id: str = _field("id", as_text)
+    arguments: str = _field("arguments", as_text)
+    """The validated arguments, as JSON text."""
+    unvalidated_arguments: str = _field("given", as_text)
+    """The arguments before validation, if those were different."""
+    reason: str = _field("reason", as_text)
+    question: str | None = _field("question", _optional(str, as_text))
+    root: Any = _field("root", copy.copy)
+    """The workspace's root, if the call would mean something else in another folder."""
+
+
+class StoredFile(_View):
+    """An attachment of a message, or an image in a tool's result."""
+
+    name: str | None = _field("name", _optional(str, as_text))
+    """None for a tool's image, and for an image that was imported from another program."""
+    media_type: str = _field("media_type", as_text)
+    blob: str = _field("blob", as_text)
+    """The digest that `Session.blob` takes."""
+
+
+class SubagentLink(_View):
+    """What a parent's entry records about a subagent. These records add up along a branch."""
+
+    id: str = _field("id", as_text)
+    call_id: str = _field("call", as_text)
+    """The parent's call that waits for the report. It is empty for a background subagent."""
+    received: int = _field("heard", _count)
+    """How many of the subagent's entries the parent has read for messages and reports."""
+    billed: int = _field("billed", _count)
+    """How many of the subagent's entries the parent's usage includes."""
+    closed: bool = _field("closed", bool)
+    """Whether the subagent has nothing more to send."""
+    dismissed: bool = _field("dismissed", bool)
+
+    def _updated(self, newer: "SubagentLink") -> "SubagentLink":
+        return SubagentLink({**self._json, **newer._json})
+
+
+class StoredOptions(_View):
+    """The options of a run that must outlive its process. None means that one was not given."""
+
+    budget: Json | None = _field("budget", _optional(dict, as_object))
+    output_schema: Json | None = _field("output", _optional(dict, as_object))
+    confinement: list[str] | None = _field("confinement", _optional(list, _texts))
+    has_context: bool | None = _field("context", _optional(bool, bool))
+    wait_for_subagents: bool | None = _field("wait_for_subagents", _optional(int, bool))
+    prompt_model: str = _field("turn_model", as_text)
+    prompt_tools: list[str] | None = _field("turn_tools", _optional(list, _texts))
+
+
+class Header(_View):
+    """The first record of a session, which is not an entry."""
+
+    title: str = _field("title", as_text)
+    cwd: str = _field("cwd", as_text)
+    owner: str = _field("owner", as_text)
+    tags: Sequence[str] = _field("tags", _texts)
+    created: datetime | None = _field("created_at", _time)
+    is_trashed: bool = _field("trashed_at", bool)
+    trashed_at: datetime | None = _field("trashed_at", _time)
+    format: int = _qi_field("format", _count)
+    nonce: str = _qi_field("nonce", as_text)
+    """A random value that tells this session from a deleted one with the same id."""
+    owner_key: str = _qi_field("key", as_text)
+    """The id by which the owner knows this session."""
+    forked_from: str = _qi_field("forked_from", as_text)
+
+    @property
+    def given_title(self) -> str:
+        """The title, unless it is the placeholder that early versions of qi gave every session."""
+        title = self.title.strip()
+        return "" if title == "tui" else title
+
+
+# Entries
+
+
+class EntryView(_View):
+    """What any entry may have. An entry of an unknown type gets this class itself."""
+
+    type: str = _field("type", as_text)
+    time: datetime | None = _field("ts", _time)
+    timestamp: Any = _field("ts", copy.copy)
+    """The time as it is stored."""
+    elapsed: float | None = _qi_field("elapsed", _number)
+    """The turn's running time in seconds, when the entry was written."""
+    blobs: Sequence[str] = _qi_field("blobs", _texts)
+    """The digests of all the blobs that the entry needs."""
+    capped_fields: Mapping[str, Any] = _qi_field("whole", as_object)
+    """The fields that were cut at 8,000 characters, each with the blob of its whole value."""
+    full_text_blob: str = _qi_field("full", as_text)
+    """The blob of a result or report that the model was shown only in part."""
+    job_id: str = _qi_field("job", as_text)
+    """The queued job that the entry begins, takes over or ends."""
+    unqueues: Sequence[str] = _qi_field("unqueues", _texts)
+    """The ids of the queued messages that the entry sends or hands back."""
+    model: str = _qi_field("model", as_text)
+    """The model that wrote the entry or was paid for it, as `provider/name`."""
+    finish_reason: str = _qi_field("finish_reason", as_text)
+    cost: float | None = _qi_field("cost", _number)
+    cache_saving: float | None = _qi_field("cache_saving", _number)
+
+    @property
+    def tokens(self) -> Mapping[str, Any] | None:
+        """The provider's counts, or None unless the entry records a model request."""
+        tokens = self._qi.get("usage")
+        return tokens if isinstance(tokens, dict) else None
+
+    @property
+    def subagent(self) -> SubagentLink | None:
+        """What the entry records about one of the session's subagents."""
+        return SubagentLink(as_object(self._qi["subagent"])) if "subagent" in self._qi else None
+
+    @property
+    def starts_turn(self) -> bool:
+        """Whether the entry is a user's prompt. Steering and a plugin's prompt continue a turn."""
+        return False
+
+
+class Message(EntryView):
+    """A message of any role. Nearly all are a `UserMessage` or an `Answer`."""
+
+    role: str = _field("role", as_text)
+    injected_by: str = _field("injected_by", as_text)
+    """The plugin that wrote the message in the user's place, or else empty."""
+    attachments: Sequence[StoredFile] = _qi_field("attachments", _list_of(StoredFile))
+
+    @property
+    def text(self) -> str:
+        """What the message says."""
+        return as_text(self._json.get("content"))
+
+
+class UserMessage(Message):
+    """A prompt, a steering message, or a message from a plugin or another agent."""
+
+    steers: bool = _qi_field("steers", bool)
+    steering_id: str = _qi_field("steer", as_text)
+    """The id that a steering message had in the inbox, if another process sent it."""
+    inbox_read: int = _qi_field("letter", _count)
+    """In a subagent, how many messages of its inbox have been read once this one has."""
+
+    @property
+    def starts_turn(self) -> bool:
+        return not (self._json.get("injected_by") or self._qi.get("steers"))
+
+    @property
+    def is_from_agent(self) -> bool:
+        """Whether the text is another agent's report or message."""
+        return self.injected_by == entry_format.SUBAGENT
+
+
+class ModelReply(EntryView):
+    """One step of the model: an `Answer`, or a `ToolStep`."""
+
+    calls: Sequence[StoredCall] = _qi_field("calls", _list_of(StoredCall))
+    interrupted: bool = _qi_field("interrupted", bool)
+    """Whether an abort or a failure came before the reply was complete."""
+    finish_detail: str = _qi_field("finish_detail", as_text)
+    """The provider's reason for filtering or refusing the reply."""
+    dropped_calls: Sequence[str] = _qi_field("dropped_calls", _texts)
+    """The names of the calls that never ran because the reply was cut off."""
+    estimated_tokens: int = _qi_field("estimate", _count)
+    """Our own estimate of the request's size."""
+    prefix: Mapping[str, str] | None = _qi_field("prefix", _optional(dict, as_object))
+    """A digest of each part of the system prompt and of each tool, if any of them changed."""
+    request_digest: str = _qi_field("request", as_text)
+    """The digest of the request, if the reply's reasoning is valid only after that request."""
+
+    @property
+    def text(self) -> str:
+        """What the model said. This is empty where the file has a placeholder for no text."""
+        return "" if self._qi.get("empty") else as_text(self._json.get("content"))
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the output limit or a content filter ended the reply."""
+        return self.finish_reason in CUT_ENDINGS
+
+
+class Answer(ModelReply, Message):
+    """A reply with no tool calls, which usually ends the turn."""
+
+    provisional: bool = _qi_field("provisional", bool)
+    """Whether the `qi_turn_end` hooks had yet to accept the answer when it was stored."""
+
+    @property
+    def foreign_usage(self) -> Mapping[str, Any] | None:
+        """The usage of the whole turn, if qi wrote the answer and recorded none for each step."""
+        usage = self._json.get("usage")
+        return as_object(usage) if usage and QI_KEY not in self._json else None
+
+
+class ToolStep(ModelReply):
+    """A reply that calls tools. In a file that qi wrote, it has the text and no `calls`."""
+
+
+class Thinking(EntryView):
+    """The model's reasoning, which is stored just before its reply."""
+
+    text: str = _field("content", as_text)
+    field: str = _qi_field("field", as_text)
+    """The field of the reply that the reasoning came in."""
+    tags: Sequence[str] | None = _qi_field("tags", _optional(list, _texts))
+    """The two tags around the reasoning, if it came in the reply's text."""
+    signed: Mapping[str, Any] = _qi_field("signed", as_object)
+    """Signed or encrypted reasoning, by the field that it goes back in."""
+
+
+class ToolStarted(EntryView):
+    """The record that a tool was about to run."""
+
+    call_id: str = _field("call_id", as_text)
+
+
+class ToolOutcome(EntryView):
+    """The result of a tool call, with the call's final arguments."""
+
+    call_id: str = _qi_field("call_id", as_text)
+    name: str = _field("tool", as_text)
+    arguments: Mapping[str, Any] = _field("args", lambda value: copy.deepcopy(as_object(value)))
+    text: str = _field("result", as_text)
+    failed: bool = _field("status", lambda status: bool(status == "error"))
+    error: str = _field("error", as_text)
+    details: Any = _field("details", copy.deepcopy)
+    exit_code: int | None = _field("exit_code", _optional(int, int))
+    duration_ms: float | None = _field("duration_ms", _number)
+    images: Sequence[StoredFile] = _qi_field("images", _list_of(StoredFile))
+    masked: bool = _qi_field("masked", bool)
+    """Whether a key was taken out of the result."""
+    stop_reason: str | None = _qi_field("stop", _optional(str, as_text))
+    """The reason of a guard that ended the turn at this call or an earlier one of its step."""
+
+
+class Pause(EntryView):
+    """The record that a step waits for decisions."""
+
+    requests: Sequence[ApprovalRequest] = _field("calls", _list_of(ApprovalRequest))
+    delegated: Sequence[str] = _field("delegated", _texts)
+    """The ids of the calls that wait because their subagents do."""
+
+
+class Decision(EntryView):
+    """Someone's decision on a call that waited."""
+
+    call_id: str = _field("call_id", as_text)
+    session_id: str = _field("session", as_text)
+    """The only session in which the decision counts. A fork must decide again."""
+    allowed: bool = _field("allow", _is_true)
+    reason: str = _field("reason", as_text)
+    answer: str = _field("answer", as_text)
+
+
+class Resumption(EntryView):
+    """The record that a run took up an unfinished turn."""
+
+
+class TurnEnding(EntryView):
+    """How a turn ended, unless its last answer or a pause already shows that."""
+
+    status: str = _field("status", as_text)
+    """A `TurnStatus`, or `failed`."""
+    reason: str = _field("reason", as_text)
+
+
+class ModelChange(EntryView):
+    """The choice of a model for later turns."""
+
+    given: str = _qi_field("given", as_text)
+    """How the host gave the model to one run. It is empty for a default model."""
+
+    @property
+    def model(self) -> str:  # type: ignore[override]  # read-only in both
+        """The model as `provider/name`."""
+        provider, name = self._json.get("provider"), self._json.get("model_id")
+        return f"{provider}/{name}" if provider and name else ""
+
+
+class ThinkingLevelChange(EntryView):
+    """The choice of a thinking level for later turns."""
+
+    level: ThinkingLevel | None = _field(
+        "thinking_level", lambda level: level if level in THINKING_LEVELS else None
+    )
+    is_default: bool = _qi_field("default", bool)
+    """Whether the level was a default, which nobody chose."""
+
+
+class CacheModeChange(EntryView):
+    """The choice of a cache mode for later turns."""
+
+    mode: CacheMode | None = _field("mode", lambda mode: mode if mode in CACHE_MODES else None)
+
+
+def _named_texts(value: Any) -> Mapping[str, str]:
+    return {name: as_text(text) for name, text in as_object(value).items()}
+
+
+class Facts(EntryView):
+    """The facts from the `qi_context` hooks that changed since the model was last told."""
+
+    facts: Mapping[str, str] = _field("facts", _named_texts)
+
+
+class Pruning(EntryView):
+    """The record that old tool results were shortened or cleared from later requests."""
+
+    clears: bool = _field("type", lambda kind: bool(kind == entry_format.CLEAR))
+    shown_chars: Mapping[str, int] = _field(
+        "results", lambda results: {id: _count(size) for id, size in as_object(results).items()}
+    )
+    """How many characters of each result the model still gets, by the id of the result's entry."""
+    recall_tool: str = _field("tool", as_text)
+    """The tool with which the model can read the results back, if there is one."""
+
+
+class Summary(EntryView):
+    """A `CompactionSummary`, or a `BranchSummary`."""
+
+    text: str = _field("summary", as_text)
+
+
+class CompactionSummary(Summary):
+    """A summary that stands for the older entries of its branch."""
+
+    first_kept_id: str = _field("firstKeptEntryId", as_text)
+    tokens_before: float | None = _field("tokensBefore", _number)
+    prompt_id: str = _qi_field("prompt", as_text)
+    """The open turn's prompt, which is still sent although it comes before the first kept entry."""
+    facts: Mapping[str, str] = _qi_field("facts", _named_texts)
+    """The facts as they stood, in place of all earlier `Facts` entries."""
+
+
+class BranchSummary(Summary):
+    """A summary of the branch that the user has just left."""
+
+
+class CompactionFailure(EntryView):
+    """The record that a summary failed to make room."""
+
+    count: int = _field("count", _count)
+    """How many have failed in a row."""
+
+
+class Refusal(EntryView):
+    """The record that a provider refused earlier images or reasoning, which are now left out."""
+
+    model: str = _field("model", as_text)
+    part: str = _field("part", as_text)
+    """`reasoning`, `images`, `new_images` or `old_images`."""
+
+
+class SideRequest(EntryView):
+    """A model request that was paid for, and whose reply is not part of the conversation."""
+
+    purpose: str = _field("purpose", as_text)
+
+
+class CustomEntry(EntryView):
+    """An entry from `Context.append`, or from another program."""
+
+    custom_type: str = _field("custom_type", as_text)
+    source: str = _field("source", as_text)
+    """The plugin that appended the entry."""
+    data: Any = _field("data", copy.deepcopy)
+
+    @property
+    def has_data(self) -> bool:
+        """Whether the entry has `data` at all, which may be null."""
+        return "data" in self._json
+
+
+class QueuedMessage(EntryView):
+    """A steering message or a follow-up that was waiting to be sent."""
+
+    id: str = _field("id", as_text)
+    session_id: str = _field("session", as_text)
+    text: str = _field("text", as_text)
+    steers: bool = _field("steers", _is_true)
+    screened: bool = _field("screened", _is_true)
+    """Whether the `qi_input` hooks have already seen the message."""
+    prompt_model: str = _field("model", as_text)
+    prompt_tools: list[str] | None = _field("tools", _optional(list, _texts))
+    attachments: Sequence[StoredFile] | None = _field(
+        "attachments", _optional(list, _list_of(StoredFile))
+    )
+
+
+class SubagentUsage(EntryView):
+    """What a subagent has used since the last such entry, which counts for its parent."""
+
+    used: Mapping[str, Any] = _field("used", as_object)
+    """The amounts to add, by the names in `Usage`."""
+
+
+class StoredAssignment(EntryView):
+    """The first entry of a subagent's session, which says what the subagent is to do."""
+
+    fields: Mapping[str, Any] = _field("assignment", as_object)
+    """The fields of the `Assignment`."""
+    parent_tools: list[str] | None = _field("within", _optional(list, _texts))
+    """The patterns to which the parent's prompt had narrowed the parent's tools."""
+    parent_root: str | None = _field("root", _optional(str, as_text))
+
+
+class Report(EntryView):
+    """A subagent's report to its parent."""
+
+    status: str = _field("status", as_text)
+    text: str = _field("text", as_text)
+
+
+class AgentMail(EntryView):
+    """A message between agents: in a subagent's inbox, or in its session if it is to the parent."""
+
+    sender: str = _field("sender", as_text)
+    text: str = _field("text", as_text)
+
+
+class JobSteering(EntryView):
+    """A steering message for a queued job, in the session's inbox."""
+
+    id: str = _field("id", as_text)
+    job_id: str = _field("job", as_text)
+    text: str = _field("text", as_text)
+
+
+class JobAbort(EntryView):
+    """A request to abort a queued job, in the session's inbox."""
+
+    job_id: str = _field("job", as_text)
+
+
+class JobEnding(EntryView):
+    """The result or the failure of a queued job."""
+
+    status: str = _field("status", as_text)
+    text: str = _field("text", as_text)
+    output: Any = _field("output", copy.deepcopy)
+    notices: Sequence[str] = _field("notices", _texts)
+    used: Mapping[str, Any] = _field("used", as_object)
+    error: str = _field("error", as_text)
+    """The name of the error's class."""
+    message: str = _field("message", as_text)
+
+
+_VIEWS: Mapping[str, type[EntryView]] = {
+    "tool": ToolOutcome,
+    "model_change": ModelChange,
+    "thinking_level_change": ThinkingLevelChange,
+    "compaction": CompactionSummary,
+    "branch_summary": BranchSummary,
+    entry_format.TOOL_STARTED: ToolStarted,
+    entry_format.PAUSED: Pause,
+    entry_format.DECISION: Decision,
+    entry_format.RESUMED: Resumption,
+    entry_format.TURN_END: TurnEnding,
+    entry_format.CACHE_MODE: CacheModeChange,
+    entry_format.FACTS: Facts,
+    entry_format.OFFLOAD: Pruning,
+    entry_format.CLEAR: Pruning,
+    entry_format.COMPACTION_FAILED: CompactionFailure,
+    entry_format.REFUSED: Refusal,
+    entry_format.SIDE_CALL: SideRequest,
+    entry_format.QUEUED: QueuedMessage,
+    entry_format.SUBAGENT_USAGE: SubagentUsage,
+    entry_format.ASSIGNMENT: StoredAssignment,
+    entry_format.REPORT: Report,
+    entry_format.AGENT_MAIL: AgentMail,
+    entry_format.STEER: JobSteering,
+    entry_format.ABORT: JobAbort,
+    entry_format.JOB_END: JobEnding,
+}
+
+
+def read_entry(json: Mapping[str, Any]) -> EntryView:
+    """Return the view that fits an entry's JSON. For an `Entry`, use its `view`."""
+    kind = json.get("type")
+    if kind == "message":
+        role = json.get("role")
+        if role == "user":
+            return UserMessage(json)
+        return Answer(json) if role == "assistant" else Message(json)
+    if kind == "custom":
+        custom_type = None if "data" in json else json.get("custom_type")
+        if custom_type == entry_format.NARRATION:
+            return ToolStep(json)
+        return Thinking(json) if custom_type == entry_format.THINKING else CustomEntry(json)
+    return _VIEWS.get(kind, EntryView)(json) if type(kind) is str else EntryView(json)
+
+
+def read_options(json: Mapping[str, Any]) -> StoredOptions:
+    """Return the options that an entry records. A prompt and a `Resumption` may have some."""
+    return StoredOptions(as_object(json.get(QI_KEY)))
+
+
+def turn_status(newest_first: Iterable[EntryView]) -> str:
+    """Return how a turn ended, given the views of its entries with the newest first.
+
+    The result is a `TurnStatus`, `failed`, `interrupted` for an answer that broke off, or
+    `unfinished`. A turn that is running, one that waits for a decision and one whose process died
+    are all `unfinished`; `Session.pending` tells whether the last turn waits.
+    """
+    for view in newest_first:
+        if isinstance(view, TurnEnding):
+            return view.status
+        if isinstance(view, ToolOutcome) and view.stop_reason:
+            return "blocked"
+        if isinstance(view, Answer):
+            return "interrupted" if view.interrupted else "completed"
+        if isinstance(view, ToolStep) or view.starts_turn:
+            break
+    return "unfinished"

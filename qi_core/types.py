@@ -1,0 +1,39 @@
+"""The names of the types in the signatures of `Runtime`, `Session` and `Tool`.
+
+A program needs them only to annotate its own code, such as a wrapper around `Runtime.run`.
+"""
+
+from qi_core._conversation.thresholds import ContextState
+from qi_core._messages import CompactionReason
+from qi_core._runtime.options import (
+    RunOptions,
+    SubagentOptions,
+    SummaryOptions,
+    TurnOptions,
+    WorkspaceOptions,
+)
+from qi_core._runtime.terms import Approve, Verdict
+from qi_core._session.session import Append
+from qi_core._session_manager.manager import Progress
+from qi_core._tools import Approval, Cost, Overlap, ToolFunction, ToolOptions
+from qi_core._util.json import Json
+
+__all__ = [
+    "Append",
+    "Approval",
+    "Approve",
+    "CompactionReason",
+    "ContextState",
+    "Cost",
+    "Json",
+    "Overlap",
+    "Progress",
+    "RunOptions",
+    "SubagentOptions",
+    "SummaryOptions",
+    "ToolFunction",
+    "ToolOptions",
+    "TurnOptions",
+    "Verdict",
+    "WorkspaceOptions",
+]
