@@ -40,6 +40,11 @@ class Model(Protocol):
 
 
 SandboxMode = Literal["read-only", "workspace-write", "danger-full-access"]
+"""How far the tools are confined.
+
+`read-only` and `workspace-write` run commands in a `SandboxWorkspace`, where the first may change
+nothing and the second may change the workspace. `danger-full-access` uses no sandbox.
+"""
 
 
 @attrs.frozen(kw_only=True)

@@ -105,9 +105,9 @@ class Query:
         found = [
             listing
             for listing in listings
-            if admits(self, listing.header) and (start is None or place(listing) < start)
+            if admits(self, listing.header) and (start is None or sort_key(listing) < start)
         ]
-        found.sort(key=place, reverse=True)
+        found.sort(key=sort_key, reverse=True)
         return cut_page(found, self.limit)
 
 
@@ -275,13 +275,13 @@ def moment(microseconds: int) -> datetime:
     return _EPOCH + microseconds * _MICROSECOND
 
 
-def place(listing: Listing) -> tuple[int, str]:
+def sort_key(listing: Listing) -> tuple[int, str]:
     """What a list is ordered by."""
     return (listing.updated - _EPOCH) // _MICROSECOND, listing.id
 
 
 def cursor_at(listing: Listing) -> str:
-    return "{}_{}".format(*place(listing))
+    return "{}_{}".format(*sort_key(listing))
 
 
 def cut_page(found: Sequence[Listing], limit: int, skipped: Sequence[str] = ()) -> Page[Listing]:

@@ -12,8 +12,8 @@ from qi_core._store import refuse_address
 from qi_core._util import MB
 from qi_core._util.json import Json, as_object, loads
 from qi_core.errors import InvalidInput, LimitExceeded
-from qi_core.stores._folder import Folder
-from qi_core.stores._session_file import id_in_name, is_from_pi, parse
+from qi_core.stores._jsonl_file import id_in_name, is_from_pi, parse_line
+from qi_core.stores._jsonl_folder import SessionFolder
 
 _Q_CODE_RECORDS = ("session_meta", "cache_mode")
 
@@ -59,7 +59,7 @@ def _document(data: bytes) -> object:
 def _records(path: Path, data: bytes) -> tuple[list[Json], list[str]]:
     records, damage = [], []
     for number, line in enumerate(io.BytesIO(data), 1):
-        record = parse(line, len(line))
+        record = parse_line(line, len(line))
         if isinstance(record, dict):
             records.append(record)
         elif record:
@@ -79,7 +79,7 @@ def _convert(path: Path, records: list[Json]) -> Bundle:
         bundle = archive.from_lines(records)
         bundle = with_id(bundle, named) if named else bundle
         # A file that is still in its store's folder has its blobs there.
-        folder = Folder.of(path)
+        folder = SessionFolder.of(path)
         for digest in {digest for entry in bundle.entries for digest in blobs_of(entry)}:
             if (blob := folder.blob(bundle.header["id"], digest)) is not None:
                 bundle.blobs[digest] = blob

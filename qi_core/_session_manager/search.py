@@ -13,7 +13,15 @@ from qi_core._session.entry_format import NARRATION, qi_fields, read_time
 from qi_core._session.log import call_store
 from qi_core._session.tree import Tree
 from qi_core._session_manager.info import SessionInfo, describe
-from qi_core._store import Page, Query, SearchableStore, SessionStore, cursor_at, place, read_cursor
+from qi_core._store import (
+    Page,
+    Query,
+    SearchableStore,
+    SessionStore,
+    cursor_at,
+    read_cursor,
+    sort_key,
+)
 from qi_core._util.json import Json, as_text, clean, discard
 from qi_core.errors import (
     InvalidInput,
@@ -67,7 +75,7 @@ async def search(
     done = 0
     while True:
         page = await call_store(candidates(attrs.evolve(query, limit=_CANDIDATES, cursor=cursor)))
-        listings = [it for it in page.items if start is None or place(it) <= start]
+        listings = [it for it in page.items if start is None or sort_key(it) <= start]
         skipped += page.skipped if len(listings) == len(page.items) else ()  # else told already
         total = None if page.cursor else done + len(listings)
         for listing in listings:

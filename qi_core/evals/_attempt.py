@@ -72,7 +72,8 @@ class Attempt:
         record.after = record.before
         workspace = rig.workspace(root)
         if isinstance(workspace, SandboxWorkspace):
-            self._sandbox = "read-only" if workspace._read_only else "workspace-write"
+            is_read_only = "read-only" in workspace.confinement
+            self._sandbox = "read-only" if is_read_only else "workspace-write"
         began = time.monotonic()
         try:
             if case.cli:

@@ -33,11 +33,11 @@ from qi_core._util import files
 from qi_core._util.aio import uninterrupted
 from qi_core._util.json import Json, discard, dump_line, loads
 from qi_core.errors import LimitExceeded, StoreError
-from qi_core.stores import _bulk, _refusals, _session_file
+from qi_core.stores import _bulk, _jsonl_file, _refusals
 from qi_core.stores._closing import Closing
-from qi_core.stores._folder import LINE_BYTES, Folder, unreadable
 from qi_core.stores._forks import ForkAware, watch_forks
-from qi_core.stores._session_file import Stamp, State
+from qi_core.stores._jsonl_file import Stamp, State
+from qi_core.stores._jsonl_folder import LINE_BYTES, SessionFolder, unreadable
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class JsonlStore(Closing, ForkAware):
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, max_line_bytes: int = LINE_BYTES) -> None:
-        self._folder = Folder(files.local_path(folder).absolute(), max_line_bytes)
+        self._folder = SessionFolder(files.local_path(folder).absolute(), max_line_bytes)
         self._limit = max_line_bytes
         self._states: dict[str, State] = {}
         self._leases: dict[str, files.Lock] = {}
@@ -95,9 +95,9 @@ class JsonlStore(Closing, ForkAware):
             with self._write_lock(id):
                 if self.file_of(id):
                     raise _refusals.exists(id)
-                path = self._folder.shelf(header) / _session_file.file_name(id)
+                path = self._folder.shelf(header) / _jsonl_file.file_name(id)
                 files.replace(path, lines, mtime_ns=time.time_ns())
-                state = State(path, _session_file.stamp(path.stat()), lines[0], len(entries))
+                state = State(path, _jsonl_file.stamp(path.stat()), lines[0], len(entries))
                 self._remember(id, state)
                 if id in self._leases:
                     self._unsynced[id] = summary  # the end of the lease indexes it
@@ -120,7 +120,7 @@ class JsonlStore(Closing, ForkAware):
         def write(state: State) -> None:
             if state.revision != expect:
                 raise _refusals.conflict(id, state.revision, expect)
-            _session_file.append(state, lines, len(entries))
+            _jsonl_file.append(state, lines, len(entries))
             self._unsynced[id] = summary
 
         def wait_and_write() -> None:
@@ -327,9 +327,9 @@ class JsonlStore(Closing, ForkAware):
 
     def _scan(self, id: str, after: int = sys.maxsize) -> tuple[State, Sequence[Json]]:
         try:
-            state, entries = _session_file.scan(self._path(id), self._limit, after=after)
+            state, entries = _jsonl_file.scan(self._path(id), self._limit, after=after)
         except FileNotFoundError:  # it has just been moved to the trash, or out of it
-            state, entries = _session_file.scan(self._path(id), self._limit, after=after)
+            state, entries = _jsonl_file.scan(self._path(id), self._limit, after=after)
         self._remember(id, state)
         return state, entries
 
@@ -338,7 +338,7 @@ class JsonlStore(Closing, ForkAware):
         return state if state and state.holds() else self._scan(id)[0]
 
     def _rewrite(self, id: str, state: State, header: Json) -> State:
-        _session_file.rewrite(state, header, self._limit)
+        _jsonl_file.rewrite(state, header, self._limit)
         if (shelf := self._folder.shelf(header)) != self._folder.shelf(loads(state.header)):
             files.make_folder(shelf)
             os.rename(state.path, shelf / state.path.name)
@@ -351,7 +351,7 @@ class JsonlStore(Closing, ForkAware):
             state = self._states.get(id)
             if state and state.holds():
                 with suppress(PermissionError):  # only a file's owner may set its time
-                    _session_file.touch(state)
+                    _jsonl_file.touch(state)
                 self._folder.index(id, state, summary)
 
     def _listed(self, id: str, path: str | Path, stamp: Stamp) -> tuple[Json, Mapping[str, Any]]:
@@ -360,7 +360,7 @@ class JsonlStore(Closing, ForkAware):
         if not (state and summary is not None and state.stamp == stamp):
             if known := self._folder.indexed(id, stamp):
                 return known
-            state, entries = _session_file.scan(Path(path), self._limit)
+            state, entries = _jsonl_file.scan(Path(path), self._limit)
             if state.hollow:
                 raise StoreError(f"{path} is skipped: it has no header and no messages.")
             summary = summarize(entries)
@@ -372,9 +372,9 @@ class JsonlStore(Closing, ForkAware):
 def store_for_file(path: str | os.PathLike[str]) -> tuple[JsonlStore, str]:
     """Return a store on a file's folder, and the id under which that store finds this very file."""
     path = Path(os.path.realpath(os.path.expanduser(path)))
-    store = JsonlStore(Folder.of(path).path)
+    store = JsonlStore(SessionFolder.of(path).path)
     try:
-        state, _ = _session_file.scan(path, store._limit, header_only=True)
+        state, _ = _jsonl_file.scan(path, store._limit, header_only=True)
     except OSError as error:
         refuse_address(str(path))
         raise StoreError(f"Cannot read {path}: {error.strerror}. Check the path.") from error

@@ -21,6 +21,8 @@ from qi_core.stores._forks import ForkAware, watch_forks
 if TYPE_CHECKING:
     from psycopg_pool import AsyncConnectionPool
 
+    from qi_core.stores._postgres_pool import Database
+
 MIGRATIONS = (
     """
     CREATE TABLE qi_schema (version integer NOT NULL);
@@ -414,6 +416,25 @@ class PostgresStore(Closing, ForkAware):
             with suppress(StoreError, TimeoutError):  # the lease expires anyway
                 async with asyncio.timeout(self._lease_seconds):
                     await self._run(statement, id, token=token)
+
+
+class PostgresBackend(NamedTuple):
+    """The parts of a `PostgresStore` that the workers' queue shares with it."""
+
+    database: "Database"
+    """Runs statements through the store's connection pool, under the store's deadlines."""
+    namespace: str
+    lease_seconds: float
+    """How long a session stays busy after its holder has died or stalled."""
+
+
+def backend_of(store: PostgresStore) -> PostgresBackend:
+    """Return the store's database, namespace and lease time.
+
+    This is the one internal entry point for `qi_core.workers`, which keeps its queue in the same
+    database as the sessions.
+    """
+    return PostgresBackend(store._db, store._namespace, store._lease_seconds)
 
 
 def _trigrams(text: bytes) -> str | None:

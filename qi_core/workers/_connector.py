@@ -8,18 +8,18 @@ from procrastinate.schema import SchemaManager
 from psycopg.rows import dict_row
 
 from qi_core._util.json import Json, as_text
-from qi_core.stores._postgres_pool import Database
+from qi_core.stores._postgres import PostgresBackend
 
 
-async def manager_on(db: Database) -> JobManager:
+async def manager_on(backend: PostgresBackend) -> JobManager:
     """Make procrastinate's tables, unless the database has them."""
-    await db.add_tables("procrastinate_jobs", SchemaManager.get_schema())
-    return JobManager(_Connector(db))
+    await backend.database.add_tables("procrastinate_jobs", SchemaManager.get_schema())
+    return JobManager(_Connector(backend))
 
 
 class _Connector(BaseAsyncConnector):
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def __init__(self, backend: PostgresBackend) -> None:
+        self._db = backend.database
 
     async def execute_query_all_async(self, query: str, **arguments: Any) -> list[Json]:
         jobs = [job._replace(args=as_text(job.args)) for job in arguments.get("jobs", ())]

@@ -14,6 +14,7 @@ from qi_core._session.entry_format import digest, qi_fields
 from qi_core._session.log import Log, read_header
 from qi_core.errors import ConfigError
 from qi_core.stores import PostgresStore
+from qi_core.stores._postgres import backend_of
 
 if TYPE_CHECKING:
     import procrastinate.jobs
@@ -83,10 +84,11 @@ class Queue:
                 "Workers need the extra workers. In a clone: pip install '.[workers]'"
             )
         self.store = store
-        self.patience = store._lease_seconds
+        self._backend = backend_of(store)
+        self.patience = self._backend.lease_seconds
         """How long a worker may be silent before its jobs and its sessions go to another."""
-        self._db = store._db
-        self._shared_lane = f"qi_core {digest(store._namespace.encode())[:16]}"
+        self._db = self._backend.database
+        self._shared_lane = f"qi_core {digest(self._backend.namespace.encode())[:16]}"
         self._lane = f"{self._shared_lane} {name}"
         self._last_lane = f"{self._lane} last"
         self._lanes = [self._shared_lane, self._lane, self._last_lane]
@@ -176,7 +178,7 @@ class Queue:
         if self._made is None:
             from qi_core.workers._connector import manager_on
 
-            self._made = await manager_on(self._db)
+            self._made = await manager_on(self._backend)
         return self._made
 
 

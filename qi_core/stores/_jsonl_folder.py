@@ -22,14 +22,14 @@ from qi_core._util import MB
 from qi_core._util import files as _disk
 from qi_core._util.json import Json, dumps, loads
 from qi_core.errors import StoreError
-from qi_core.stores import _session_file
-from qi_core.stores._session_file import Stamp, State
+from qi_core.stores import _jsonl_file
+from qi_core.stores._jsonl_file import Stamp, State
 
 TRASH, OWNED = ".trash", ".owned"
 LINE_BYTES = 32 * MB
 
 
-class Folder:
+class SessionFolder:
     def __init__(self, path: Path, line_limit: int = LINE_BYTES) -> None:
         self.path = path
         self._line_limit = line_limit
@@ -39,7 +39,7 @@ class Folder:
         """The paths in the last list, so that opening each of them does not walk the folder."""
 
     @classmethod
-    def of(cls, file: Path) -> "Folder":
+    def of(cls, file: Path) -> "SessionFolder":
         """Return the folder to which a session's file belongs."""
         return cls(file.parent.parent if file.parent.name in (TRASH, OWNED) else file.parent)
 
@@ -82,7 +82,7 @@ class Folder:
                 skipped.append(f"{path} is skipped: another file holds session {id}.")
                 continue
             try:
-                stamp = _session_file.stamp(os.stat(path))
+                stamp = _jsonl_file.stamp(os.stat(path))
             except OSError as error:
                 skipped.append(unreadable(path, error))
             else:
@@ -99,12 +99,12 @@ class Folder:
         for shelf in shelves:
             folder = os.path.join(self.path, shelf, "")
             with suppress(FileNotFoundError):
-                named, others = _session_file.sort_names(os.listdir(folder), prefix)
+                named, others = _jsonl_file.sort_names(os.listdir(folder), prefix)
                 yield from ((id, folder + name) for name, id in named)
                 renamed += (folder + name for name in others)
         for path in renamed:
             try:
-                state, _ = _session_file.scan(Path(path), self._line_limit, header_only=True)
+                state, _ = _jsonl_file.scan(Path(path), self._line_limit, header_only=True)
             except (OSError, StoreError) as error:
                 skipped.append(unreadable(path, error))
             else:

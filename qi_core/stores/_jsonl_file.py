@@ -106,7 +106,7 @@ def _rest_of_line(file: BinaryIO, size: int) -> Iterator[bytes]:
             return
 
 
-def parse(line: bytes, limit: int) -> Json | str | None:
+def parse_line(line: bytes, limit: int) -> Json | str | None:
     """Return a line's object, the reason why it has none, or None if it is blank."""
     if len(line) > limit:
         return f"is longer than the limit of {limit:,} bytes (max_line_bytes)"
@@ -165,7 +165,7 @@ def _scan(
         if objects := _objects(block, limit):
             records = objects
         else:
-            records = [parse(line, limit) for line in io.BytesIO(block)]
+            records = [parse_line(line, limit) for line in io.BytesIO(block)]
             objects = [record for record in records if isinstance(record, dict)]
             damage += (
                 f"Line {number} of {path.name} {record}; it is kept, and skipped."
@@ -230,7 +230,7 @@ def _after_header(file: BinaryIO, state: State, limit: int) -> Iterator[bytes]:
     entries = iter(Tree(scan(state.path, limit)[1] if state.outdated else ()))
     size, is_first = state.stamp.size, True
     while line := file.readline(min(limit + 1, size - file.tell())):
-        record = parse(line, limit) if is_first or state.outdated else None
+        record = parse_line(line, limit) if is_first or state.outdated else None
         if isinstance(record, dict):
             is_header, is_first = is_first and record.get("type") == "session", False
             if is_header:
