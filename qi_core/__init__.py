@@ -12,7 +12,7 @@ underscore is private.
 from qi_core._context import Context
 from qi_core._hooks.specs import Deny, Stop, hookimpl
 from qi_core._limits import Budget, Compaction, Limits, Retry
-from qi_core._load import load_runtime, run_subcommand
+from qi_core._load import load_runtime
 from qi_core._messages import (
     Ask,
     Attachment,
@@ -37,6 +37,7 @@ from qi_core._session_manager.info import SessionInfo
 from qi_core._session_manager.manager import Sessions
 from qi_core._session_manager.search import SearchMatch
 from qi_core._store import Page, SessionStore
+from qi_core._subcommands import run_subcommand
 from qi_core._tools import Tool, tool
 from qi_core._util.sync import sync
 from qi_core.errors import QiError, ToolError

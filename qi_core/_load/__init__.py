@@ -1,4 +1,8 @@
-"""Assembling the runtime that `qi` runs, from the user's files and environment."""
+"""`load_runtime`, which assembles the runtime that `qi` runs from the user's files and environment.
+
+`import qi_core` imports this module, so the rest of the package is imported only on use. Start
+reading at `builder`.
+"""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +16,6 @@ from qi_core._runtime.runtime import Runtime
 from qi_core._runtime.terms import Approve
 from qi_core._store import SessionStore
 from qi_core._tools import Tool
-from qi_core.commands import Outcome, Terminal
 from qi_core.stores import open_store
 
 
@@ -44,73 +47,85 @@ def load_runtime(
 ) -> Runtime:
     """Return a coding `Runtime` set up by the user's and the project's settings and plugins.
 
-    Outside a sandbox its commands get the environment without the models' keys. The keys that it
-    knows are taken out of prompts and tool results. A bad file raises `ConfigError`; a missing
-    model or key shows at first use.
+    Outside a sandbox, the agent's shell commands get this process's environment without the
+    models' API keys. Known keys are masked in prompts and tool results. A bad file raises
+    `ConfigError` here. A missing model or key raises it when the model is first used.
 
     Args:
-        trust: Whether the project may run code and change any setting. By default, as the user
-            has decided; a host that opens other people's projects should pass False.
-        settings: Keys of settings.json that win over every other source.
-        variables: Read as if they were in the environment, but commands do not get them. A
-            provider's key among them wins over auth.json.
-        model, provider: Win over the settings and over a session's own model. A name may leave
-            out its provider if `provider`, models.json or the settings tell which it is.
-        api_key: For the provider of that model, or of the default one.
-        store: A store, or what `open_store` takes. By default, the one in the settings.
-        auto_title: Whether the model names unnamed sessions. By default, as the settings say.
-        system_prompt: Replaces the prompt of `coding()`, as SYSTEM.md does otherwise.
-        context_files: False leaves out AGENTS.md and its kin.
+        trust: Whether the project may run code and change any setting. By default, the user's
+            saved decision applies. A host that opens other people's projects should pass False.
+        settings: Keys of settings.json, which override every other source.
+        variables: These are read as if they were in the environment, but shell commands do not
+            get them. A provider's key among them overrides auth.json.
+        model, provider: These override the settings and a session's own model. The model's name
+            may leave out its provider if `provider`, models.json or the settings identify it.
+        api_key: The key for the provider of `model`, or else of the default model.
+        store: A store, or anything that `open_store` takes. By default, the settings name one.
+        auto_title: Whether the model names unnamed sessions. By default, the settings decide.
+        system_prompt: Replaces the prompt of `coding()`. Without it, a SYSTEM.md does that.
+        context_files: False leaves out AGENTS.md and similar files.
         builtin_tools: False leaves out the tools that `defaultTools` chooses from.
-        only_tools, exclude_tools: Also take q-code's name for a tool, if no tool has that name.
-        sandbox: Wins over `sandbox.mode`. With "danger-full-access" there is none.
-        provision: Whether plugins may first bring the files up to date, as the sync with an
-            organisation's server does. That blocks. A read-only sandbox turns it off.
+        only_tools, exclude_tools: These also take q-code's name for a tool, as long as no tool
+            really has that name.
+        sandbox: Overrides the setting `sandbox.mode`. "danger-full-access" means no sandbox.
+        provision: Whether plugins may first bring the user's files up to date, as the sync with
+            an organisation's server does. Doing so blocks. A read-only sandbox turns it off.
         model_fallback: Whether the default model may take over a session whose last run was given
-            another with `model=`, as it does in `qi`. Otherwise that is a `ConfigError`.
+            another model with `model=`, as it does in `qi`. If False, that is a `ConfigError`.
 
     The other arguments are those of `Runtime`.
     """
     # These load pydantic, which `import qi_core` must not pay for.
-    from qi_core._load import confinement, options, prompts
-    from qi_core._load.builder import EVERY_TOOL, Start, real_folder, with_flags
+    from qi_core._load.builder import EVERY_TOOL, RuntimeBuilder, flag_settings, real_folder
     from qi_core._load.providers import Providers
     from qi_core.config import Config
     from qi_core.extensions._shared.tool_names import Q_CODE_TOOLS
 
-    flags = with_flags(settings, sandbox=sandbox, auto_title=auto_title)
-    given = [*extensions]
+    flags = flag_settings(settings, sandbox=sandbox, auto_title=auto_title)
+    host_plugins = list(extensions)
+    offered_tools: Sequence[str] | None = None  # `defaultTools` decides
+    if not builtin_tools:
+        offered_tools = ()
+    elif only_tools is not None:
+        offered_tools = EVERY_TOOL
 
-    def assemble() -> tuple[Start, list[Plugin], Providers]:
-        start = Start(Config(real_folder(cwd), trust=trust, settings=flags, variables=variables))
-        builtin = () if not builtin_tools else None if only_tools is None else EVERY_TOOL
-        return start, *start.assemble(
-            prompt=system_prompt, tools=builtin, context_files=context_files, given=given
+    def assemble() -> tuple[RuntimeBuilder, list[Plugin], Providers]:
+        config = Config(real_folder(cwd), trust=trust, settings=flags, variables=variables)
+        builder = RuntimeBuilder(config)
+        plugins, providers = builder.assemble(
+            system_prompt=system_prompt,
+            tools=offered_tools,
+            context_files=context_files,
+            extensions=host_plugins,
         )
+        return builder, plugins, providers
 
-    start, plugins, providers = assemble()
-    if provision and start.provision(plugins):
-        start, plugins, providers = assemble()
-    config, values = start.config, start.settings
-    default = providers.name(model, provider) if model is None or isinstance(model, str) else model
+    builder, plugins, providers = assemble()
+    if provision and builder.provision(plugins):
+        builder, plugins, providers = assemble()  # from the files as they now are
+    values = builder.settings
+
+    if model is None or isinstance(model, str):
+        default_model: Model | str = providers.resolve_name(model, provider)
+    else:
+        default_model = model
     if api_key:
-        providers.keys.give(default, api_key)
+        providers.credentials.override(default_model, api_key)
 
     if store is None:
-        opened = start.store(plugins)
+        opened = builder.open_store(plugins)
     elif isinstance(store, str | os.PathLike):
-        config.masker.learn(str(store))
+        builder.config.masker.learn(str(store))  # a database's URL may hold a password
         opened = open_store(store, extensions=plugins)
     else:
         opened = store
 
-    readable = prompts.readable(config, start.sandboxed) if context_files else ()
-    models = [default, providers.summary_name()]
-    env = providers.keys.environment_for_commands(values.shell.pass_env, models)
-    workspace, stand_ins = confinement.workspace(config, values, readable, opened, env)
+    workspace, stand_ins = builder.make_workspace(
+        opened, providers, default_model, context_files=context_files
+    )
     runtime = Runtime(
-        model=default,
-        resolve_model=providers.model,
+        model=default_model,
+        resolve_model=providers.make_model,
         restore_model=values.restore_model and not model and not provider,
         instructions=instructions,
         tools=tools,
@@ -121,7 +136,7 @@ def load_runtime(
         store=opened,
         workspace=workspace,
         approve=approve,
-        **options.for_runtime(values, providers.summary_name(), budget=budget, limits=limits),
+        **builder.runtime_options(providers, budget=budget, limits=limits),
     )
     configure_loaded(
         runtime,
@@ -132,21 +147,3 @@ def load_runtime(
         on_close=None if opened is store else getattr(opened, "aclose", None),
     )
     return runtime
-
-
-def run_subcommand(
-    words: Sequence[str],
-    terminal: Terminal,
-    *,
-    cwd: str | os.PathLike[str] = ".",
-    trust: bool | None = None,
-    settings: Mapping[str, Any] | None = None,
-) -> Outcome | None:
-    """Run `qi WORDS...`: config, init, auth, list, doctor, update, or a plugin's.
-
-    Returns None if there is none of that name. It blocks, and may start an event loop.
-    The other arguments are those of `load_runtime`.
-    """
-    from qi_core._subcommands import run
-
-    return run(words, terminal, cwd, trust, settings)

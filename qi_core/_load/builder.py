@@ -1,21 +1,31 @@
-"""One start: the settings that hold in a folder, and the plugins and the store that they name."""
+"""`RuntimeBuilder`, which turns the settings of a folder into the parts of a `Runtime`.
+
+`load_runtime` and the subcommands use it. It is also the one way into this package for `chat` and
+`evals`.
+"""
 
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, get_args
 
 from qi_core import extensions as built_in
 from qi_core._hooks.dispatch import Hooks, Plugin
-from qi_core._load import confinement, options, prompts
-from qi_core._load.discovery import Plugins
+from qi_core._limits import Budget, Limits
+from qi_core._load import confinement, options
+from qi_core._load.discovery import PluginLoader
+from qi_core._load.model_files import read_providers
 from qi_core._load.providers import Providers
 from qi_core._load.settings import Settings
-from qi_core._load.trusting import Trusting, ignored
-from qi_core._protocols import SandboxMode
+from qi_core._load.trust import TrustPlugin, trust_notices
+from qi_core._protocols import Model, SandboxMode, Workspace
+from qi_core._runtime.model_choice import with_providers
+from qi_core._runtime.runtime import Runtime
 from qi_core._store import SessionStore
 from qi_core.config import Config
+from qi_core.config._files import edit_json, read_text
 from qi_core.errors import ConfigError
 from qi_core.extensions import (
     _audit,
@@ -36,13 +46,14 @@ from qi_core.extensions import (
     _user_commands,
     _web,
 )
+from qi_core.extensions._context_files import project_root
 from qi_core.extensions._conversation_commands import ConversationCommands
 from qi_core.extensions._model_list import ModelList
 from qi_core.extensions._shared.tool_names import Q_CODE_TOOLS
 from qi_core.stores import JsonlStore, open_store
-from qi_core.workspaces import LocalWorkspace
+from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
 
-SELF_CONFIGURED = {
+_SELF_CONFIGURED = {
     "mentions": _mentions,
     "code_search": _code_search,
     "web": _web,
@@ -61,7 +72,7 @@ SELF_CONFIGURED = {
     "audit": _audit,
     "tracing": _tracing,
 }
-"""Modules with a `qi_setup`, just as an installed plugin may be."""
+"""The built-in plugins that read their own settings in a `qi_setup`, as an installed one does."""
 
 BUILT_IN_TOOLS = {
     "coding": "read ls find grep write edit bash clarify job_status job_tail job_kill job_list",
@@ -75,152 +86,313 @@ BUILT_IN_TOOLS = {
 """What `defaultTools` chooses from, by plugin. Plan mode keeps the tools that lead out of it."""
 EVERY_TOOL = " ".join(BUILT_IN_TOOLS.values()).split()
 
+_BASIC_TOOLS = ("read", "ls", "find", "grep", "write", "edit", "bash")
 
-def with_flags(
+
+def flag_settings(
     settings: Mapping[str, Any] | None, *, sandbox: SandboxMode | None, auto_title: bool | None
 ) -> Mapping[str, Any]:
-    """Return the top layer, with the arguments that stand for a setting."""
-    if sandbox not in (None, *(modes := get_args(SandboxMode))):
-        raise ConfigError(f"{sandbox!r:.60} is not a sandbox mode. Use {', '.join(modes)}.")
+    """Return the top layer of settings: `settings`, plus the arguments that stand for a setting."""
+    if sandbox is not None:
+        _check_sandbox_mode(sandbox)
     if not isinstance(settings, Mapping | None):
         raise ConfigError(f"settings= takes a dict, not {type(settings).__name__}.")
-    flags = {**(settings or {}), **options.given(autoTitle=auto_title)}
+    flags = dict(settings or {})
+    if auto_title is not None:
+        flags["autoTitle"] = auto_title
     if sandbox:
         flags["sandbox"] = {**flags.get("sandbox", {}), "mode": sandbox}
     return flags
 
 
 def real_folder(cwd: str | os.PathLike[str]) -> str:
-    """Raises ConfigError if it is no folder."""
+    """Return the absolute path of a folder with links resolved. Raise ConfigError if it is none."""
     return LocalWorkspace(cwd).root
 
 
-class Start:
+class RuntimeBuilder:
+    """Makes the plugins, providers, store and workspace that a `Config` describes.
+
+    Creating a builder only validates the settings. No plugin is imported until a method needs it.
+    """
+
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.settings = self.config.read(Settings)
+        self.settings = config.read(Settings)
         self.sandboxed = self.settings.sandbox.mode != "danger-full-access"
-        self.plugins = Plugins(self.config)
+        self.plugin_loader = PluginLoader(config)
+
+    # The parts of the full runtime, in the order in which `load_runtime` asks for them.
 
     def assemble(
         self,
         *,
-        prompt: str | None = None,
+        system_prompt: str | None = None,
         tools: Iterable[str] | None = None,
         context_files: bool = True,
-        given: Sequence[object] = (),
+        extensions: Sequence[object] = (),
     ) -> tuple[list[Plugin], Providers]:
-        """Return every plugin, in the order in which they are called, and the providers.
+        """Return every plugin, in the order in which they are called, and the model providers.
 
-        `tools` are the built-in ones to offer; by default, those in `defaultTools`.
+        Args:
+            tools: The built-in tools to offer. By default, those in `defaultTools`.
+            extensions: The host's own plugins.
         """
-        config, settings, plugins = self.config, self.settings, self.plugins
-        others = plugins.discover(beside=given)
-        others += [plugin for hooks in given for plugin in plugins.given(hooks)]
+        config, settings, loader = self.config, self.settings, self.plugin_loader
+        others = loader.discover(skip=extensions)
+        for extension in extensions:
+            others += loader.load_from_host(extension)
         providers = Providers(config, settings, Hooks(others).by_name("qi_models"))
-        if prompt is None:
-            prompt = prompts.system_md(config, self.sandboxed)
-        context = settings.context
-        sizes = options.given(file_chars=context.file_chars, rule_chars=context.file_rule_chars)
-        makers: dict[str, Callable[[], object]] = {
-            "coding": partial(built_in.coding, prompt=prompt, shell=self._shell()),
-            "tasks": built_in.tasks,
-            "environment": built_in.environment,
-            "context_files": partial(
-                built_in.context_files, user_folder=config.user_folder, **sizes
-            ),
-            "loop_guard": built_in.loop_guard,
-            "session_commands": partial(built_in.session_commands, extensions=others),
-            "conversation_commands": partial(ConversationCommands, config.mask),
-            "models": partial(ModelList, providers.available),
-            "trust": partial(Trusting, config, plugins.notices),
-            "permissions": partial(confinement.policy, config, settings),
-            "titles": built_in.titles,
-        }
-        sources = {
-            **{name: partial(_alone, make) for name, make in makers.items()},
-            **{name: partial(it.qi_setup, config) for name, it in SELF_CONFIGURED.items()},
-        }
-        wanted = {
-            "context_files": context_files,
-            "loop_guard": settings.loop_detection,
-            "permissions": settings.permissions is not None,
-            "titles": settings.auto_title,
-            **dict.fromkeys(["web", "gitlab_kb"], not self.sandboxed or settings.sandbox.network),
-        }
-        own = [
-            plugin
-            for name, make in sources.items()
-            for plugin in plugins.built_in(name, make, wanted=wanted.get(name, True))
-        ]
-        plugins.check_disabled()
-        tools = settings.default_tools if tools is None else tools
-        withheld = set() if tools is None else _all_but(tools)
-        if settings.sandbox.mode == "read-only":  # its notes would reach sessions with no sandbox
-            withheld.add("memory_write")
-        for plugin in (it for it in own if it.name in BUILT_IN_TOOLS):
-            plugin.withheld = withheld
-        # Commands get the user's environment, so `env` would put the keys in the session.
-        return [*own, *others, Plugin(built_in.masking(config.masker), "masking")], providers
+        if system_prompt is None:
+            system_prompt = self._read_system_prompt()
+        built_ins = self._load_built_ins(system_prompt, context_files, others, providers)
+        loader.check_disabled_names()
+
+        withheld = self._withheld_tools(tools)
+        for plugin in built_ins:
+            if plugin.name in BUILT_IN_TOOLS:
+                plugin.withheld = withheld
+        # Commands get the user's environment, so without masking `env` would put keys in a session.
+        masking = Plugin(built_in.masking(config.masker), "masking")
+        return [*built_ins, *others, masking], providers
 
     def provision(self, plugins: Iterable[Plugin]) -> bool:
-        """Let the plugins bring the files up to date, and return whether any has changed."""
-        able = [it for it in plugins if hasattr(it.hooks, "qi_provision")]
+        """Let the plugins bring the user's files up to date. Return whether any file changed."""
+        able = [plugin for plugin in plugins if hasattr(plugin.hooks, "qi_provision")]
         if not able or self.settings.sandbox.mode == "read-only":
             return False
         answers = [hook.now() for hook in Hooks(able)["qi_provision"]]
         return any(answers)
 
-    def notices(self, plugins: Iterable[Plugin]) -> list[str]:
-        """Return what was passed over on the way to these plugins."""
-        problems = [it.problem for it in plugins if it.problem]
-        return [*ignored(self.config), *self.plugins.notices(), *problems]
-
-    def store(self, plugins: Iterable[object]) -> SessionStore:
-        """Open the store that the highest layer names. Within one, `sessionStore` wins."""
-        config, folder = self.config, self.config.user_folder / "sessions"
-        layers = config._layers([("sessionDir",), ("sessionStore",)])
+    def open_store(self, plugins: Iterable[object]) -> SessionStore:
+        """Open the store that the highest layer names. Within a layer, `sessionStore` wins."""
+        default_folder = self.config.user_folder / "sessions"
+        layers = self.config._layers([("sessionDir",), ("sessionStore",)])
         for layer in reversed(layers):
             if url := layer.data.get("sessionStore"):
                 return open_store(url, extensions=plugins, relative_to=layer.folder)
             if layer.data.get("sessionDir"):
-                return JsonlStore(config.path("sessionDir") or folder)
-        return JsonlStore(folder)
+                return JsonlStore(self.config.path("sessionDir") or default_folder)
+        return JsonlStore(default_folder)
 
-    def _shell(self) -> built_in.Shell:
-        given = self.settings.shell
-        return built_in.Shell(
-            program=self.shell_program(),
-            timeout=given.timeout_ms / 1000,
-            max_timeout=given.max_timeout_ms / 1000,
-            buffer_chars=given.max_buffer,
-            any_cwd=given.allow_absolute_cwd,
-            folder=self.config.user_folder / "jobs",
-            keep_jobs=not given.kill_background_on_exit,
-            masker=self.config.masker,
+    def make_workspace(
+        self, store: SessionStore, providers: Providers, model: Model | str, *, context_files: bool
+    ) -> tuple[Workspace, list[object]]:
+        """Return the workspace, and any plugin that has to stand in for a missing sandbox."""
+        readable: list[Path] = []
+        if context_files:
+            readable = confinement.context_file_paths(self.config, self.sandboxed)
+        env = providers.credentials.environment_for_commands(
+            self.settings.shell.pass_env, [model, providers.summary_model_name()]
         )
+        return confinement.make_workspace(self.config, self.settings, readable, store, env)
+
+    def runtime_options(
+        self, providers: Providers, *, budget: Budget | None = None, limits: Limits | None = None
+    ) -> dict[str, Any]:
+        """Return the arguments of `Runtime` that say how a turn runs. The host's values win."""
+        summary_model = providers.summary_model_name()
+        return options.runtime_options(self.settings, summary_model, budget=budget, limits=limits)
+
+    # What a front end or a subcommand reports or uses, without making a runtime.
+
+    def notices(self, plugins: Iterable[Plugin]) -> list[str]:
+        """Return notices about all that was ignored or skipped while these plugins were loaded."""
+        problems = [plugin.problem for plugin in plugins if plugin.problem]
+        return [*self.trust_notices(), *self.plugin_loader.notices(), *problems]
+
+    def trust_notices(self) -> list[str]:
+        """Return notices about what the project may not set."""
+        return trust_notices(self.config)
 
     def shell_program(self) -> str | None:
-        if not (given := self.settings.shell_path):
+        """Return the path of the shell that `shellPath` names, or None if that is not set."""
+        name = self.settings.shell_path
+        if not name:
             return None
-        path = str(self.config.path("shellPath")) if os.sep in given else given
-        if not (program := shutil.which(path)):
+        path = str(self.config.path("shellPath")) if os.sep in name else name
+        program = shutil.which(path)
+        if not program:
             source = self.config.layers("shellPath")[-1].source
             raise ConfigError(f"{source} is wrong at shellPath: there is no program {path}.")
         return program
 
+    def configured_providers(self) -> Providers:
+        """Return the providers without those of plugins. `Config.mask` learns the user's keys."""
+        return Providers(self.config, self.settings)
 
-def _all_but(names: Iterable[str]) -> set[str]:
-    known, wanted = EVERY_TOOL, {Q_CODE_TOOLS.get(it, it) for it in names} - {"powershell"}
-    if unknown := wanted - {*known}:
+    def configured_models(self) -> list[str]:
+        """Return the `provider/model` name of each model in models.json."""
+        providers = read_providers(self.config)
+        return [
+            f"{name}/{model.id}"
+            for name, provider in providers.items()
+            for model in provider.models
+        ]
+
+    def save_user_settings(self, values: Mapping[str, Any]) -> None:
+        """Set top-level keys in the user's settings.json. They apply to later builders. Blocks."""
+        with edit_json(self.config.user_folder / "settings.json") as settings:
+            settings.update(values)
+
+    # Smaller runtimes, for evals. Of the user's plugins, these use only the providers of models.
+
+    @cached_property
+    def providers(self) -> Providers:
+        """The providers, with those of installed plugins. Use either this or `assemble`."""
+        return Providers(self.config, self.settings, self._plugin_providers)
+
+    def resolve_model(self, name: str) -> Model:
+        """Make the model of a full name, asking the providers of plugins first."""
+        return with_providers(self._plugin_providers, self.providers.make_model)(name)
+
+    def build_basic_agent(self, model: str, workspace: Workspace) -> Runtime:
+        """Return a runtime with the file tools and `bash`, which stores no session, note or job.
+
+        It follows the context files, and the user's permissions and limits.
+        """
+        shell = built_in.Shell(program=self.shell_program())
+        plugins = [built_in.coding(tools=_BASIC_TOOLS, shell=shell), built_in.context_files()]
+        if self.settings.loop_detection:
+            plugins.append(built_in.loop_guard())
+        if self.settings.permissions:
+            plugins.append(confinement.permissions_plugin(self.config, self.settings))
+        plugins.append(built_in.masking(self.config.masker))
+        return Runtime(
+            model=model,
+            resolve_model=self.resolve_model,
+            extensions=plugins,
+            workspace=workspace,
+            **self.runtime_options(self.providers),
+        )
+
+    def build_without_tools(self, model: str, resolve_model: Callable[[str], Model]) -> Runtime:
+        """Return a runtime that has no plugins, and takes only the retries from the settings."""
+        retry = options.retry_policy(self.settings.retry)
+        return Runtime(model=model, resolve_model=resolve_model, retry=retry, cwd=self.config.cwd)
+
+    def sandbox_factory(self, mode: SandboxMode | None) -> Callable[[Path], Workspace] | None:
+        """Return a function that makes a sandbox for a folder, or None for "danger-full-access".
+
+        The mode is `mode`, else the setting `sandbox.mode`.
+        """
+        mode = mode or self.settings.sandbox.mode
+        _check_sandbox_mode(mode)
+        if mode == "danger-full-access":
+            return None
+        return partial(
+            SandboxWorkspace,
+            read_only=mode == "read-only",
+            network=self.settings.sandbox.network,
+            readable=confinement.readable_in_sandbox(self.config),
+            hidden=[self.config.user_folder],
+        )
+
+    @cached_property
+    def _plugin_providers(self) -> Mapping[str, Callable[[str], Model]]:
+        return Hooks(self.plugin_loader.discover()).by_name("qi_models")
+
+    def _load_built_ins(
+        self,
+        system_prompt: str | None,
+        context_files: bool,
+        others: list[Plugin],
+        providers: Providers,
+    ) -> list[Plugin]:
+        """Return the built-in plugins that are on. `others` are all the other plugins."""
+        config, settings, loader = self.config, self.settings, self.plugin_loader
+        shell = self._shell()
+        sizes = options.without_none(
+            file_chars=settings.context.file_chars, rule_chars=settings.context.file_rule_chars
+        )
+        factories: dict[str, Callable[[], Iterable[object]]] = {
+            "coding": lambda: [built_in.coding(prompt=system_prompt, shell=shell)],
+            "tasks": lambda: [built_in.tasks()],
+            "environment": lambda: [built_in.environment()],
+            "context_files": lambda: [
+                built_in.context_files(user_folder=config.user_folder, **sizes)
+            ],
+            "loop_guard": lambda: [built_in.loop_guard()],
+            "session_commands": lambda: [built_in.session_commands(extensions=others)],
+            "conversation_commands": lambda: [ConversationCommands(config.mask)],
+            "models": lambda: [ModelList(providers.available_models)],
+            "trust": lambda: [TrustPlugin(config, loader.notices)],
+            "permissions": lambda: [confinement.permissions_plugin(config, settings)],
+            "titles": lambda: [built_in.titles()],
+        }
+        for name, module in _SELF_CONFIGURED.items():
+            factories[name] = partial(module.qi_setup, config)
+
+        has_network = not self.sandboxed or settings.sandbox.network
+        enabled = {
+            "context_files": context_files,
+            "loop_guard": settings.loop_detection,
+            "permissions": settings.permissions is not None,
+            "titles": settings.auto_title,
+            "web": has_network,
+            "gitlab_kb": has_network,
+        }
+        plugins = []
+        for name, factory in factories.items():
+            plugins += loader.load_built_in(name, factory, enabled=enabled.get(name, True))
+        return plugins
+
+    def _withheld_tools(self, offered: Iterable[str] | None) -> set[str]:
+        """Return the built-in tools to leave out. By default, `defaultTools` says what to offer."""
+        if offered is None:
+            offered = self.settings.default_tools
+        withheld = set() if offered is None else _tools_other_than(offered)
+        if self.settings.sandbox.mode == "read-only":
+            # Its notes would reach later sessions, which may have no sandbox.
+            withheld.add("memory_write")
+        return withheld
+
+    def _read_system_prompt(self) -> str | None:
+        """Return the project's SYSTEM.md, else the user's. A blank file counts as no file."""
+        cwd, project_folder = self.config.cwd, self.config.project_folder
+        if project_folder and (file := project_folder / "SYSTEM.md").is_file():
+            # With a link, a cloned project could have any file of the user's sent to the provider.
+            boundary = cwd if self.sandboxed and cwd in file.parents else project_root(cwd)
+            if not file.resolve().is_relative_to(boundary):
+                raise ConfigError(
+                    f"{file} is a link out of the project. Copy its text there instead."
+                )
+            if text := (read_text(file) or "").strip():
+                return text
+        return (read_text(self.config.user_folder / "SYSTEM.md") or "").strip() or None
+
+    def _shell(self) -> built_in.Shell:
+        shell = self.settings.shell
+        return built_in.Shell(
+            program=self.shell_program(),
+            timeout=shell.timeout_ms / 1000,
+            max_timeout=shell.max_timeout_ms / 1000,
+            buffer_chars=shell.max_buffer,
+            any_cwd=shell.allow_absolute_cwd,
+            folder=self.config.user_folder / "jobs",
+            keep_jobs=not shell.kill_background_on_exit,
+            masker=self.config.masker,
+        )
+
+
+def _check_sandbox_mode(mode: object) -> None:
+    modes = get_args(SandboxMode)
+    if mode not in modes:
+        raise ConfigError(f"{mode!r:.60} is not a sandbox mode. Use {', '.join(modes)}.")
+
+
+def _tools_other_than(names: Iterable[str]) -> set[str]:
+    """Return the built-in tools that a `defaultTools` of these names leaves out."""
+    # qi's lists may name powershell, for which there is no tool here.
+    wanted = {Q_CODE_TOOLS.get(name, name) for name in names} - {"powershell"}
+    if unknown := wanted.difference(EVERY_TOOL):
         raise ConfigError(
             f"defaultTools has {min(unknown)!r}, which is no built-in tool. "
-            f"Choose from {', '.join(known)}."
+            f"Choose from {', '.join(EVERY_TOOL)}."
         )
-    jobs = {name for name in known if name.startswith("job_") and "bash" in wanted}
-    teams = BUILT_IN_TOOLS["subagents"].split() if "agent" in wanted else []
-    return {*known} - wanted - jobs - {*teams}
-
-
-def _alone(make: Callable[[], object]) -> list[object]:
-    return [make()]
+    # These two bring along the tools that manage what they start.
+    if "bash" in wanted:
+        wanted.update(name for name in EVERY_TOOL if name.startswith("job_"))
+    if "agent" in wanted:
+        wanted.update(BUILT_IN_TOOLS["subagents"].split())
+    return set(EVERY_TOOL) - wanted

@@ -12,6 +12,7 @@ from qi_core._tools import Tool
 from qi_core.config import Config, Layer
 from qi_core.errors import ConfigError
 from qi_core.extensions import permissions
+from qi_core.extensions._context_files import local_files
 from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
 from qi_core.workspaces._sandbox import NoSandbox
 
@@ -39,7 +40,7 @@ class _Unconfined:
         return [it for it in tools if it.read_only or not self._read_only]
 
 
-def workspace(
+def make_workspace(
     config: Config,
     settings: Settings,
     readable: Iterable[Path],
@@ -75,6 +76,16 @@ def workspace(
         return plain, [_Unconfined(mode == "read-only", str(error))]
 
 
+def context_file_paths(config: Config, sandboxed: bool) -> list[Path]:
+    """Return the context files, which the model may need to read if it was given only an index."""
+    files = local_files(config.cwd, config.user_folder.resolve(), sandboxed)
+    return [
+        file
+        for file, boundary in files
+        if file.is_file() and file.resolve().is_relative_to(boundary)
+    ]
+
+
 def readable_in_sandbox(config: Config) -> list[Path]:
     """Return the paths of `sandbox.readable`."""
     return _paths(config.layers("sandbox", "readable")[-1:], "sandbox", "readable")
@@ -84,7 +95,7 @@ def _paths(layers: Iterable[Layer], *key: str) -> list[Path]:
     return [of.folder / os.path.expanduser(it) for of in layers for it in of.read(list[str], *key)]
 
 
-def policy(config: Config, settings: Settings) -> object:
+def permissions_plugin(config: Config, settings: Settings) -> object:
     assert settings.permissions
     try:
         return permissions(**settings.permissions.model_dump())

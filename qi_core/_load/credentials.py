@@ -90,7 +90,7 @@ class Keys:
         self._known.update(map(str.strip, keys))
         self._masker.learn([{"apiKey": key} for key in keys])
 
-    def give(self, model: object, key: str) -> None:
+    def override(self, model: object, key: str) -> None:
         """Let a key from the caller win for the provider of one model, and no other."""
         if not isinstance(model, str):
             raise ConfigError("An API key was given, but no model's name to use it for. Give one.")

@@ -65,13 +65,13 @@ class Candidate(NamedTuple):
     wanted: bool = True
 
 
-class Plugins:
+class PluginLoader:
     """The plugins of one start."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._settings = config.read(Settings)
-        self.found: list[tuple[str, str, Plugin | None]] = []
+        self.inventory: list[tuple[str, str, Plugin | None]] = []
         """The name and origin of each, and the plugin unless it is turned off."""
         self.tolerant = False
         """Whether a broken plugin is only noted, for a command that lists them and runs no turn."""
@@ -79,43 +79,43 @@ class Plugins:
         """What is wrong with each plugin that would otherwise have stopped the start."""
         self._notices: list[str] = []
 
-    def built_in(
-        self, name: str, make: Callable[[], Iterable[object]], *, wanted: bool
+    def load_built_in(
+        self, name: str, make: Callable[[], Iterable[object]], *, enabled: bool
     ) -> list[Plugin]:
-        wanted = wanted and name not in self._settings.disabled_plugins
-        self.found.append((name, "built in", Plugin(object(), name) if wanted else None))
+        wanted = enabled and name not in self._settings.disabled_plugins
+        self.inventory.append((name, "built in", Plugin(object(), name) if wanted else None))
         return [Plugin(hooks, name) for hooks in make()] if wanted else []
 
-    def given(self, hooks: object) -> list[Plugin]:
+    def load_from_host(self, hooks: object) -> list[Plugin]:
         plugin = Plugin.of(hooks)
         return [plugin, *self._set_up(plugin)]
 
-    def discover(self, beside: Iterable[object] = ()) -> list[Plugin]:
+    def discover(self, skip: Iterable[object] = ()) -> list[Plugin]:
         """Import what is found, and is not among `beside`. Of two with one name, the later wins."""
         candidates: dict[str, Candidate] = {}
         for it in (*self._installed(), *self._in_folders()):
             if (hidden := candidates.get(it.name, it)).origin != it.origin and hidden.wanted:
                 self._notices.append(f"The plugin {it.name} ({it.origin}) hides {hidden.origin}.")
             candidates[it.name] = it
-        taken = {*map(id, beside)}
+        taken = {*map(id, skip)}
         return [plugin for it in candidates.values() for plugin in self._start(it, taken)]
 
     def notices(self) -> list[str]:
         return self._notices
 
-    def check_disabled(self) -> None:
+    def check_disabled_names(self) -> None:
         """Note the names in `disabledPlugins` that are idle, once all plugins are known."""
-        unknown = {*self._settings.disabled_plugins} - {name for name, _, _ in self.found}
+        unknown = {*self._settings.disabled_plugins} - {name for name, _, _ in self.inventory}
         for name in sorted(unknown) if self._settings.extensions_enabled else ():
             self._notices.append(f"disabledPlugins has {name}, which is no plugin. See qi list.")
 
     def _start(self, candidate: Candidate, taken: Iterable[int]) -> list[Plugin]:
         name, origin = candidate.name, candidate.origin
         if name in self._settings.disabled_plugins or not candidate.wanted:
-            self.found.append((name, origin, None))
+            self.inventory.append((name, origin, None))
             return []
         plugin = Plugin(object(), name, discovered=not candidate.listed, remedy=self._remedy(name))
-        self.found.append((name, origin, plugin))
+        self.inventory.append((name, origin, plugin))
         try:
             try:
                 plugin.hooks = _imported(candidate)

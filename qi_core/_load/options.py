@@ -11,11 +11,11 @@ from qi_core._runtime.terms import overlay
 _LEAST_KEEPALIVE_SECONDS = 60
 
 
-def given(**values: object) -> dict[str, Any]:
+def without_none(**values: object) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def for_runtime(
+def runtime_options(
     settings: Settings,
     summary_model: str | None,
     *,
@@ -28,7 +28,7 @@ def for_runtime(
         "model_thinking": settings.model_thinking_levels,
         "thinking_budgets": settings.thinking_budgets,
         "budget": overlay(_budget(settings), budget),
-        "retry": retry(settings.retry),
+        "retry": retry_policy(settings.retry),
         "limits": _limits(settings, limits),
         "compaction": _compaction(settings, summary_model),
         "cache": settings.cache.mode,
@@ -41,14 +41,14 @@ def _seconds(milliseconds: int | None) -> float | None:
     return None if milliseconds is None else milliseconds / 1000
 
 
-def retry(settings: RetrySettings) -> Retry:
+def retry_policy(settings: RetrySettings) -> Retry:
     provider, notices = settings.provider, settings.wait_notices_ms
     steps = settings.max_retries if settings.enabled else 0
     steps = Retry().max_retries if steps is None else steps
     return Retry(
         max_retries=steps if provider.max_retries is None else provider.max_retries,
         stream_retries=steps,
-        **given(
+        **without_none(
             base_delay=_seconds(settings.base_delay_ms),
             max_delay=_seconds(provider.max_retry_delay_ms or settings.max_retry_delay_ms),
             idle_timeout=_seconds(provider.timeout_ms),
@@ -64,7 +64,7 @@ def _compaction(settings: Settings, model: str | None) -> Compaction:
         enabled=section.enabled,
         model=model,
         # qi reads 0 as unset too.
-        **given(
+        **without_none(
             reserve_tokens=section.reserve_tokens or None,
             keep_recent_tokens=section.keep_recent_tokens or None,
             summary_tokens=section.summary_tokens,
@@ -79,7 +79,7 @@ def _compaction(settings: Settings, model: str | None) -> Compaction:
 def _limits(settings: Settings, base: Limits | None) -> Limits:
     """What the host changed wins over the settings."""
     base, usual = base or Limits(), Limits()
-    wanted = given(**settings.limits.model_dump())
+    wanted = without_none(**settings.limits.model_dump())
     unchanged = (name for name in wanted if getattr(base, name) == getattr(usual, name))
     return attrs.evolve(base, **{name: wanted[name] for name in unchanged})
 

@@ -7,7 +7,7 @@ from qi_core._load.credentials import Keys
 from qi_core._load.model_files import ModelConfig, ProviderConfig, read_providers
 from qi_core._load.presets import PRESETS
 from qi_core._load.settings import Settings
-from qi_core._load.trusting import ignored
+from qi_core._load.trust import trust_notices
 from qi_core._messages import Price
 from qi_core._protocols import Model
 from qi_core._util.json import as_text
@@ -54,7 +54,7 @@ class Providers:
 
     def __init__(self, config: Config, settings: Settings, extra: Collection[str] = ()) -> None:
         self.configs = read_providers(config)
-        self.keys = Keys(config, self.configs)
+        self.credentials = Keys(config, self.configs)
         self._config = config
         self._settings = settings
         self.extra = extra
@@ -90,7 +90,7 @@ class Providers:
             # A key or token that is set beside a relay's address is that relay's.
             variables = (*service.key_variables, service.token_variable)
             stored &= not any(map(self._environ.get, variables))
-        key = self.keys.find(provider, stored=stored)
+        key = self.credentials.find(provider, stored=stored)
         return key or (service.key_in(self._environ) if service else None)
 
     def _relay(self, provider: str) -> str | None:
@@ -129,7 +129,9 @@ class Providers:
         is_foreign = self._has_foreign_address(provider) and not url
         if is_foreign and self.is_redirected(provider):
             url = self._openai_url
-        headers = {} if is_foreign else self.keys.headers(provider, config.headers | entry.headers)
+        headers = (
+            {} if is_foreign else self.credentials.headers(provider, config.headers | entry.headers)
+        )
         if not (url := url or self.base_url(provider)):
             service, environ = SERVICES.get(provider), self._environ
             if not service and provider not in litellm_providers():
@@ -150,7 +152,7 @@ class Providers:
             window = PRESETS[provider].windows.get(id)
         return entry.model_copy(update={"context_window": window})
 
-    def name(self, model: str | None, provider: str | None) -> str:
+    def resolve_name(self, model: str | None, provider: str | None) -> str:
         """Return the `provider/name` that the user means, or "" if nothing names a model."""
         settings, configs = self._settings, self.configs
         if provider:
@@ -161,7 +163,7 @@ class Providers:
                 return f"openai/{self._openai_model}"
             if not settings.default_model:
                 return ""
-            return self.name(settings.default_model, settings.default_provider)
+            return self.resolve_name(settings.default_model, settings.default_provider)
         if "/" in model and model.partition("/")[0] in {*configs, *self.extra}:
             return model
         listing = [name for name, it in configs.items() if any(m.id == model for m in it.models)]
@@ -188,17 +190,17 @@ class Providers:
             return next(iter(PRESETS[provider].windows))
         raise ConfigError(f"No model of {provider} is configured. Name one with --model.")
 
-    def summary_name(self) -> str | None:
+    def summary_model_name(self) -> str | None:
         """Return the name of the model that writes summaries, if one is set."""
         environ = self._environ
         name = environ.get("SUMMARY_MODEL") or self._settings.compaction.model
         if environ.get("SUMMARY_BASE_URL") or environ.get("SUMMARY_API_KEY"):
             if not environ.get("SUMMARY_MODEL"):
-                provider, _, id = (name := self.name(name, None)).partition("/")
+                provider, _, id = (name := self.resolve_name(name, None)).partition("/")
                 if environ.get("SUMMARY_BASE_URL") and provider in {*self.configs, *KEY_VARIABLES}:
                     name = id  # that server knows nothing of our providers
             return _FOR_SUMMARIES + (name or "")
-        return name and self.name(name, None)
+        return name and self.resolve_name(name, None)
 
     def _summary_model(self, name: str) -> Model:
         url, key = self._environ.get("SUMMARY_BASE_URL"), self._environ.get("SUMMARY_API_KEY")
@@ -207,16 +209,18 @@ class Providers:
         if url:
             key = key or self._environ.get("OPENAI_API_KEY")
             return ChatCompletions(name, base_url=url, api_key=key)
-        return self.model(self.name(name, None), check_key(key, "SUMMARY_API_KEY"))
+        return self.make_model(self.resolve_name(name, None), check_key(key, "SUMMARY_API_KEY"))
 
-    def available(self, current: str | None) -> Listing:
+    def available_models(self, current: str | None) -> Listing:
         """Return the models in use and in models.json, then those of providers that have a key."""
         configs, fallback = self.configs, self._settings.context.limit_tokens
         keyed = {name for name, variable in KEY_VARIABLES.items() if self._environ.get(variable)}
-        keyed = (keyed | self.keys.stored.keys()) - ({"openai"} if self._openai_url else set())
+        keyed = (keyed | self.credentials.stored.keys()) - (
+            {"openai"} if self._openai_url else set()
+        )
         listed = [f"{name}/{it.id}" for name, config in configs.items() for it in config.models]
         listed += [f"{k}/{id}" for k, it in PRESETS.items() if k in keyed for id in it.windows]
-        default = self.name(None, None)
+        default = self.resolve_name(None, None)
         if self._openai_url and default.startswith("openai/"):
             default = default.replace("openai", "openai" + COMPATIBLE_SUFFIX, 1)
         found = {}
@@ -236,19 +240,19 @@ class Providers:
                 found.setdefault(f"{ours[provider]}/{id}", listing)
         return found
 
-    def model(self, name: str, key: str | None = None) -> Model:
+    def make_model(self, name: str, key: str | None = None) -> Model:
         """Make the model, or raise ConfigError if its provider or its key is not known."""
         if name.startswith(_FOR_SUMMARIES):
             return self._summary_model(name.removeprefix(_FOR_SUMMARIES))
         if name and "/" not in name:  # as a user may type it after /model
-            name = self.name(name, None)
+            name = self.resolve_name(name, None)
         if not name:
             problem = (
                 "No model is set. Run qi init; or pass --model anthropic/claude-sonnet-5-6 and set "
                 "ANTHROPIC_API_KEY; or set OPENAI_BASE_URL and OPENAI_MODEL; or put "
                 f"defaultProvider and defaultModel in {self._config.user_folder / 'settings.json'}."
             )
-            raise ConfigError(" ".join([problem, *ignored(self._config)]))  # which may be why
+            raise ConfigError(" ".join([problem, *trust_notices(self._config)]))  # which may be why
         provider, id = split_name(name)
         if provider == "openai" + COMPATIBLE_SUFFIX:
             if not self._openai_url:
@@ -283,7 +287,7 @@ class Providers:
                     f"The provider {provider!r} is not known. Check the spelling, or give it a "
                     f"baseUrl in {self._config.user_folder / 'models.json'}."
                 )
-            headers = self.keys.headers(provider, config.headers | entry.headers)
+            headers = self.credentials.headers(provider, config.headers | entry.headers)
             options = {"api_key": key, "extra_headers": headers, "max_tokens": entry.max_tokens}
             return LiteLLM(
                 f"{provider}/{entry.id}", **arguments, dialect=dialect, **_given(options)

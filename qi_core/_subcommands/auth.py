@@ -4,17 +4,17 @@ import re
 from pathlib import Path
 
 from qi_core._load.providers import Providers
-from qi_core._subcommands.call import Call
+from qi_core._subcommands.call import SubcommandCall
 from qi_core._util.json import as_object
 from qi_core.commands import Outcome, Table
-from qi_core.config._files import editing
+from qi_core.config._files import edit_json
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions._shared.parser import Parser
 from qi_core.models._catalog import KEY_VARIABLES
 from qi_core.models._failures import check_key
 
 
-def run(call: Call) -> Outcome:
+def run(call: SubcommandCall) -> Outcome:
     if call.words and call.words[0].startswith("print-"):
         raise InvalidInput("qi never prints a key. To see where one comes from: qi auth list")
     parser = Parser(prog="qi auth", description="Manage the providers' keys.")
@@ -34,12 +34,12 @@ def run(call: Call) -> Outcome:
         save_key(file, options.provider, call.terminal.ask("API key:", secret=True))
         return Outcome(text=f"Saved the key of {options.provider} in {file}.")
     if options.action in ("logout", "rm"):
-        with editing(file, private=True) as credentials:
+        with edit_json(file, private=True) as credentials:
             if credentials.pop(options.provider, None) is None:
                 names = ", ".join(credentials) or "none"
                 raise InvalidInput(f"{file} has no key for that provider. It has: {names}.")
         return Outcome(text=f"Removed the key of {options.provider}.")
-    start = call.start()
+    start = call.builder()
     providers = Providers(start.config, start.settings)
     if options.action == "check":
         return _check(providers, options.model, options.provider)
@@ -55,16 +55,16 @@ def check_name(provider: str) -> str:
 def save_key(file: Path, provider: str, key: str) -> None:
     if not check_key(key.strip(), "your input"):
         raise InvalidInput("No key was given, so nothing was saved.")
-    with editing(file, private=True) as credentials:
+    with edit_json(file, private=True) as credentials:
         known = as_object(credentials.get(provider))
         credentials[provider] = {**known, "type": "api_key", "key": key.strip()}
 
 
 def _check(providers: Providers, model: str | None, provider: str | None) -> Outcome:
-    name = f"{provider}/any" if provider and not model else providers.name(model, provider)
+    name = f"{provider}/any" if provider and not model else providers.resolve_name(model, provider)
     provider = name.partition("/")[0]
     try:
-        providers.model(name)
+        providers.make_model(name)
     except ConfigError as error:
         text = str(error).replace(f"{provider}/any", provider)
         return Outcome(text=text, failed=True, data={"provider": provider, "ready": False})
@@ -72,8 +72,8 @@ def _check(providers: Providers, model: str | None, provider: str | None) -> Out
 
 
 def _listing(providers: Providers) -> Outcome:
-    names = sorted({*KEY_VARIABLES, *providers.configs, *providers.keys.stored})
-    sources = {name: found for name in names if (found := providers.keys.sources(name))}
+    names = sorted({*KEY_VARIABLES, *providers.configs, *providers.credentials.stored})
+    sources = {name: found for name in names if (found := providers.credentials.sources(name))}
     if not sources:
         return Outcome(text="No provider has a key. Add one with: qi auth login PROVIDER", data={})
     rows = [[name, first, ", ".join(others)] for name, (first, *others) in sources.items()]

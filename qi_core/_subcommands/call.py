@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qi_core._load.builder import Start
+from qi_core._load.builder import RuntimeBuilder
 from qi_core.commands import CommandLine
 from qi_core.config import Config
 from qi_core.config._config import folders, project_folder
@@ -14,7 +14,7 @@ from qi_core.errors import ConfigError
 from qi_core.extensions._shared.parser import Parser
 
 
-class Call(CommandLine):
+class SubcommandCall(CommandLine):
     def parse(self, parser: Parser) -> argparse.Namespace:
         options, others = parser.parse_known_args(self.words)
         if others:  # which are not shown, since one may be a key
@@ -27,8 +27,8 @@ class Call(CommandLine):
     def config(self, more: Mapping[str, Any] | None = None) -> Config:
         return Config(self.cwd, trust=self.trust, settings={**self.settings, **(more or {})})
 
-    def start(self, more: Mapping[str, Any] | None = None) -> Start:
-        return Start(self.config(more))
+    def builder(self, more: Mapping[str, Any] | None = None) -> RuntimeBuilder:
+        return RuntimeBuilder(self.config(more))
 
     def folder(self, *, local: bool = False) -> Path:
         """Return the agent folder or the project's `.qi`, without reading anything in it."""

@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from qi_core._load.builder import Start
-from qi_core._load.chat_settings import AllChatSettings
-from qi_core._load.settings import EvalSettings
-from qi_core._load.trusting import ignored
-from qi_core._subcommands.call import Call
+from qi_core._load.builder import RuntimeBuilder
+from qi_core._load.settings import AllChatSettings, EvalSettings
+from qi_core._load.trust import trust_notices
+from qi_core._subcommands.call import SubcommandCall
 from qi_core._util.json import Json
 from qi_core._util.secrets import is_secret_name
 from qi_core.commands import Outcome, Table
 from qi_core.config import Config, Layer
-from qi_core.config._files import editing, parse_json, read_json, within
+from qi_core.config._files import edit_json, parse_json, read_json, within
 from qi_core.config._layers import Key, Scope, leaves, lookup, merged, misspelt, variable_for
 from qi_core.errors import ConfigError, InvalidInput, QiError
 from qi_core.extensions._shared.parser import Parser
@@ -24,7 +23,7 @@ from qi_core.masking import Masker
 _NEW = "The new value"
 
 
-def run(call: Call) -> Outcome:
+def run(call: SubcommandCall) -> Outcome:
     parser = Parser(
         prog="qi config", description="Show the settings that hold here, or change some."
     )
@@ -64,7 +63,7 @@ def run(call: Call) -> Outcome:
 def _problems(config: Config) -> list[str]:
     """Start as far as can be done, since only a key's reader knows its type and its variable."""
     problems, stopped = _tried(lambda: config)
-    return [*ignored(config), *problems] if stopped else problems
+    return [*trust_notices(config), *problems] if stopped else problems
 
 
 def _overview(config: Config, layers: Sequence[Layer], shown: Json, notices: list[str]) -> Outcome:
@@ -104,7 +103,9 @@ def _masked(data: Json, config: Config) -> Json:
     return dict(hide(data, False))
 
 
-def _change(call: Call, local: bool, sets: Sequence[str], unsets: Sequence[str]) -> Outcome:
+def _change(
+    call: SubcommandCall, local: bool, sets: Sequence[str], unsets: Sequence[str]
+) -> Outcome:
     file = call.file_to_write("settings.json", local=local)
     if not all("=" in it for it in sets):
         raise InvalidInput(
@@ -112,7 +113,7 @@ def _change(call: Call, local: bool, sets: Sequence[str], unsets: Sequence[str])
         )
     values = {_key(key): _value(key, text) for key, _, text in (it.partition("=") for it in sets)}
     notices = []
-    with editing(file) as data:
+    with edit_json(file) as data:
         for key in map(_key, unsets):
             if isinstance(parent := lookup(data, key[:-1]), dict) and key[-1] in parent:
                 del parent[key[-1]]
@@ -136,7 +137,7 @@ def _change(call: Call, local: bool, sets: Sequence[str], unsets: Sequence[str])
 class _Trial(Config):
     """The settings, with new values over all the files and variables."""
 
-    def __init__(self, call: Call, new: Layer) -> None:
+    def __init__(self, call: SubcommandCall, new: Layer) -> None:
         self._new = new
         flags = dict(call.settings)
         if new.scope == "project" and not call.config().trusted:
@@ -148,7 +149,7 @@ class _Trial(Config):
         return [*others, self._new, flags]
 
 
-def _check(call: Call, new: Layer) -> None:
+def _check(call: SubcommandCall, new: Layer) -> None:
     """Refuse the new values if their reader would, or if they would stop a start."""
     problems, stopped = _tried(partial(_Trial, call, new))
     for problem in problems:
@@ -163,7 +164,7 @@ def _check(call: Call, new: Layer) -> None:
 def _tried(make: Callable[[], Config]) -> tuple[list[str], bool]:
     """Return the problems of a start, and whether the last one stopped it."""
     try:
-        (start := Start(make())).config.read(AllChatSettings)
+        (start := RuntimeBuilder(make())).config.read(AllChatSettings)
         start.config.read(EvalSettings, "evals")
         return start.notices(start.assemble()[0]), False
     except QiError as error:

@@ -6,43 +6,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from qi_core._hooks.dispatch import Hooks
 from qi_core._load import load_runtime
-from qi_core._load.builder import Start
-from qi_core._load.chat_settings import AllChatSettings
+from qi_core._load.builder import RuntimeBuilder
 from qi_core._load.model_files import ProviderConfig, model_files
 from qi_core._load.providers import Providers
-from qi_core._subcommands.call import Call
+from qi_core._load.settings import AllChatSettings
+from qi_core._subcommands.call import SubcommandCall
 from qi_core._subcommands.endpoint import list_models
-from qi_core.commands import Outcome, Table
+from qi_core.commands import Outcome
 from qi_core.config._files import read_json
 from qi_core.config._layers import declared, leaves, misspelt
 from qi_core.errors import ConfigError, InvalidInput, ModelError, QiError
 from qi_core.extensions._shared.parser import Parser
 from qi_core.models._profile import full_name
-
-
-def list_plugins(call: Call) -> Outcome:
-    call.parse(Parser(prog="qi list", description="List the plugins, and where each is from."))
-    start = call.start()
-    start.plugins.tolerant = True
-    plugins, _ = start.assemble()
-    added = [(of.plugin, it) for of in Hooks(plugins)["qi_subcommands"] for it in of.now() or ()]
-    notices = start.notices(plugins)
-    data = [
-        {
-            "name": name,
-            "from": origin,
-            "state": "off" if not plugin else "skipped" if plugin.problem else "on",
-        }
-        for name, origin, plugin in start.plugins.found
-    ]
-    return Outcome(
-        table=Table(columns=["Plugin", "From", "State"], rows=[[*it.values()] for it in data]),
-        text="\n".join(f"qi {it.name}: {it.description} ({by})" for by, it in added),
-        notices=notices,
-        data=data,
-    )
 
 
 class _Finding(NamedTuple):
@@ -51,7 +27,7 @@ class _Finding(NamedTuple):
     detail: str
 
 
-def run(call: Call) -> Outcome:
+def run(call: SubcommandCall) -> Outcome:
     parser = Parser(prog="qi doctor", description="Check the set-up. An error gives exit code 1.")
     parser.add_argument("--offline", action="store_true", help="ask no model or MCP server")
     online = not call.parse(parser).offline
@@ -75,7 +51,7 @@ def run(call: Call) -> Outcome:
     )
 
 
-def _files(call: Call) -> Iterator[_Finding]:
+def _files(call: SubcommandCall) -> Iterator[_Finding]:
     files = [call.folder() / f"{it}.json" for it in ("settings", "models", "auth", "trust")]
     with suppress(ConfigError):
         files.append(call.folder(local=True) / "settings.json")
@@ -90,23 +66,23 @@ def _files(call: Call) -> Iterator[_Finding]:
             yield _Finding("note" if exposed else "ok", "file", detail)
 
 
-def _broken_plugins(call: Call) -> list[_Finding]:
+def _broken_plugins(call: SubcommandCall) -> list[_Finding]:
     """Find every plugin that would stop a start, which itself names only the first."""
-    start = call.start()
-    start.plugins.tolerant = True
-    start.plugins.discover()
-    return [_Finding("error", "plugin", problem) for problem in start.plugins.broken]
+    start = call.builder()
+    start.plugin_loader.tolerant = True
+    start.plugin_loader.discover()
+    return [_Finding("error", "plugin", problem) for problem in start.plugin_loader.broken]
 
 
-def _setup(call: Call, online: bool) -> list[_Finding]:
-    start = call.start()
+def _setup(call: SubcommandCall, online: bool) -> list[_Finding]:
+    start = call.builder()
     trust = f"{start.config.project} is {'' if start.config.trusted else 'not '}trusted."
     findings, model = asyncio.run(_running(call, online))
     findings = [_Finding("ok", "project", trust), *findings, *_slips(start)]
     return [*findings, *(_server(start, model) if online and model else ())]
 
 
-def _slips(start: Start) -> Iterator[_Finding]:
+def _slips(start: RuntimeBuilder) -> Iterator[_Finding]:
     """Find what a start lets pass, or would come upon only later."""
     config, (_, providers) = start.config, start.assemble()
     config.read(AllChatSettings)
@@ -118,14 +94,14 @@ def _slips(start: Start) -> Iterator[_Finding]:
             for text in misspelt([*declared(ProviderConfig)], [(it,) for it in provider]):
                 yield _Finding("note", "file", f"{layer.source}, under {name}: {text}")
     try:
-        summary = providers.summary_name()
+        summary = providers.summary_model_name()
         if summary and summary.partition("/")[0] not in providers.extra:
-            providers.model(summary)
+            providers.make_model(summary)
     except ConfigError as error:
         yield _Finding("error", "summary model", str(error))
 
 
-async def _running(call: Call, online: bool) -> tuple[list[_Finding], str | None]:
+async def _running(call: SubcommandCall, online: bool) -> tuple[list[_Finding], str | None]:
     findings, model = [], None
     loaded = load_runtime(cwd=call.cwd, trust=call.trust, settings=call.settings, provision=False)
     async with loaded as runtime:
@@ -147,7 +123,7 @@ async def _running(call: Call, online: bool) -> tuple[list[_Finding], str | None
     return findings, model
 
 
-def _server(start: Start, model: str) -> Iterator[_Finding]:
+def _server(start: RuntimeBuilder, model: str) -> Iterator[_Finding]:
     providers, (provider, _, id) = Providers(start.config, start.settings), model.partition("/")
     if not (endpoint := providers.endpoint(provider, id)):
         return

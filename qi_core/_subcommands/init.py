@@ -6,20 +6,20 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from qi_core._load.builder import Start
+from qi_core._load.builder import RuntimeBuilder
 from qi_core._load.model_files import model_files
-from qi_core._load.options import given
+from qi_core._load.options import without_none
 from qi_core._load.presets import PRESETS
 from qi_core._load.providers import Providers
-from qi_core._load.trusting import ignored
+from qi_core._load.trust import trust_notices
 from qi_core._subcommands import wiki_step
 from qi_core._subcommands.auth import check_name, save_key
-from qi_core._subcommands.call import Call
+from qi_core._subcommands.call import SubcommandCall
 from qi_core._subcommands.endpoint import check_url, list_models
 from qi_core._subcommands.refresh import add_models, refresh
 from qi_core._util.json import Json, as_object
 from qi_core.commands import Outcome, Table
-from qi_core.config._files import editing, read_json, within
+from qi_core.config._files import edit_json, read_json, within
 from qi_core.config._layers import lookup
 from qi_core.errors import ConfigError, InvalidInput, ModelError
 from qi_core.extensions._gitlab import PREFIX
@@ -60,7 +60,7 @@ def _parser() -> Parser:
     return parser
 
 
-def run(call: Call) -> Outcome:
+def run(call: SubcommandCall) -> Outcome:
     options = call.parse(parser := _parser())
     if options.list_presets:
         data = {
@@ -77,14 +77,14 @@ def run(call: Call) -> Outcome:
         parser.error(f"there is no file {options.env_file}")
     more = {"envFile": options.env_file} if options.env_file else {}
     if options.refresh or options.refresh_all:
-        return refresh(call.start(more), options.refresh)
-    return _Wizard(call, call.start(more), options).run()
+        return refresh(call.builder(more), options.refresh)
+    return _Wizard(call, call.builder(more), options).run()
 
 
 class _Wizard:
     """It writes nothing until it has every answer."""
 
-    def __init__(self, call: Call, start: Start, options: Namespace) -> None:
+    def __init__(self, call: SubcommandCall, start: RuntimeBuilder, options: Namespace) -> None:
         self._call = call
         self._options = options
         self._config = start.config
@@ -186,7 +186,7 @@ class _Wizard:
 
     def _key(self, provider: str) -> tuple[str | None, str | None]:
         """Return the key to check with, and the same again if it is to be stored."""
-        options, sources = self._options, self._providers.keys.sources(provider)
+        options, sources = self._options, self._providers.credentials.sources(provider)
         if options.api_key:
             return (key := check_key(options.api_key, "--api-key")), key
         if options.api_key_env:
@@ -252,18 +252,18 @@ class _Wizard:
             save_key(users / "auth.json", provider, key)
             private.append(users / "auth.json")
         if token := wiki.pop("token", None):
-            with editing(users / "settings.json", private=True) as data:
+            with edit_json(users / "settings.json", private=True) as data:
                 within(data, "gitlabKb")["token"] = token
             private.append(users / "settings.json")
         variable = options.api_key_env and f"${options.api_key_env}"
-        with editing(files[0]) as data:
+        with edit_json(files[0]) as data:
             entry = within(data, "providers", provider)
-            entry |= given(baseUrl=url, api=options.api, apiKey=variable)
+            entry |= without_none(baseUrl=url, api=options.api, apiKey=variable)
             add_models(entry, chosen)
-            sizes = given(contextWindow=options.context_window, maxTokens=options.max_tokens)
+            sizes = without_none(contextWindow=options.context_window, maxTokens=options.max_tokens)
             main = next(it for it in entry["models"] if it.get("id") == model)
-            main |= sizes | given(reasoning=options.reasoning)
-        with editing(files[1]) as data:
+            main |= sizes | without_none(reasoning=options.reasoning)
+        with edit_json(files[1]) as data:
             # The reader takes one such prefix off.
             whole = f"{provider}/{model}" if model.startswith(f"{provider}/") else model
             data |= {"defaultProvider": provider, "defaultModel": whole}
@@ -284,10 +284,10 @@ class _Wizard:
         )
 
     def _overruled(self, name: str, summary: str | None = None) -> list[str]:
-        start = self._call.start()
-        now = Providers(start.config, start.settings).name(None, None)
+        start = self._call.builder()
+        now = Providers(start.config, start.settings).resolve_name(None, None)
         why = f"Here a variable or the project's settings still choose {now or 'no model'}."
-        notices = ignored(start.config) or [why] * (now != name)
+        notices = trust_notices(start.config) or [why] * (now != name)
         if not summary and (earlier := start.settings.compaction.model) not in (None, name):
             notices.append(f"Summaries still go to {earlier}. See --summary-model.")
         return notices

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from qi_core._load.builder import Start
+from qi_core._load.builder import RuntimeBuilder
 from qi_core._load.model_files import model_files
-from qi_core._load.options import given
+from qi_core._load.options import without_none
 from qi_core._load.providers import Providers
-from qi_core._load.trusting import ignored
+from qi_core._load.trust import trust_notices
 from qi_core._subcommands.endpoint import list_models
 from qi_core._util.json import Json
 from qi_core.commands import Outcome
 from qi_core.config import Config
-from qi_core.config._files import editing, within
+from qi_core.config._files import edit_json, within
 from qi_core.config._layers import lookup
 from qi_core.errors import ConfigError, ModelError
 
@@ -24,14 +24,14 @@ def add_models(provider: Json, windows: Mapping[str, int | None]) -> list[str]:
         raise ConfigError("In models.json, models should be a list of objects. Fix it.")
     there = {it.get("id") for it in models}
     new = [id for id in windows if id not in there]
-    models += [given(id=id, contextWindow=windows[id]) for id in new]
+    models += [without_none(id=id, contextWindow=windows[id]) for id in new]
     return new
 
 
-def refresh(start: Start, only: str | None) -> Outcome:
+def refresh(start: RuntimeBuilder, only: str | None) -> Outcome:
     """Ask one provider's server, or with None each that is in models.json."""
     providers = Providers(start.config, start.settings)
-    lines, notices, data = [], ignored(start.config), dict[str, list[str]]()
+    lines, notices, data = [], trust_notices(start.config), dict[str, list[str]]()
     names = [only] if only else [*providers.configs]
     for name in names:
         try:
@@ -41,7 +41,7 @@ def refresh(start: Start, only: str | None) -> Outcome:
         except (ConfigError, ModelError) as error:
             notices.append(f"{name} was not refreshed. {error}")
             continue
-        with editing(_file_of(start.config, name)) as file:
+        with edit_json(_file_of(start.config, name)) as file:
             entry = within(file, "providers", name)
             data[name] = add_models(entry, listed)
         lines.append(f"{name}: {len(data[name]):,} new of {len(listed):,} listed.")

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
 
-from qi_core._load.options import given
+from qi_core._load.options import without_none
 from qi_core._util.json import Json
 from qi_core.commands import Terminal
 from qi_core.config import Config
@@ -16,7 +16,7 @@ from qi_core.extensions._shared.http import url_origin
 def ask(terminal: Terminal, config: Config, flags: Namespace, note: Callable[[str], None]) -> Json:
     """Return the new keys of `gitlabKb`. Only one who was asked for a model is asked for these."""
     known = config.read(Settings, "gitlabKb")
-    new = given(url=flags.gitlab_url, token=flags.gitlab_token, prefix=flags.gitlab_prefix)
+    new = without_none(url=flags.gitlab_url, token=flags.gitlab_token, prefix=flags.gitlab_prefix)
     if "url" in new:
         _check(known, new)
     if not (flags.yes or flags.model):

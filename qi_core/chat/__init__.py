@@ -8,7 +8,7 @@
 `qi` draws one with Textual, and another in plain lines. Later releases may add fields.
 """
 
-from qi_core._load.chat_settings import ChatSettings
+from qi_core._load.settings import ChatSettings
 from qi_core._session.transcript import Block, transcript
 from qi_core.chat._chat import Chat
 from qi_core.chat._inbox import join_prompts

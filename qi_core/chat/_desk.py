@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import attrs
 
-from qi_core._load.chat_settings import AllChatSettings
+from qi_core._load.settings import AllChatSettings
 from qi_core._runtime.runtime import Runtime
 from qi_core._session.session import Session
 from qi_core._session.transcript import Block, line, plain

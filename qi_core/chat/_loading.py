@@ -7,14 +7,15 @@ from contextlib import AsyncExitStack, suppress
 from itertools import pairwise
 from typing import Any
 
+from qi_core import load_runtime
 from qi_core._context import Context
 from qi_core._hooks.specs import hookimpl
-from qi_core._load import load_runtime
-from qi_core._load.chat_settings import AllChatSettings
+from qi_core._load.settings import AllChatSettings
 from qi_core._messages import Attachment
 from qi_core._runtime.runtime import Runtime
 from qi_core._session.session import Session
 from qi_core._session.transcript import Block, plain
+from qi_core._subcommands import update
 from qi_core._util.aio import call_off_loop
 from qi_core.chat import _shell
 from qi_core.chat._desk import Desk
@@ -24,7 +25,6 @@ from qi_core.chat._inbox import STARTING
 from qi_core.config import Config
 from qi_core.errors import QiError
 from qi_core.events import Event
-from qi_core.extensions import _update
 
 
 class _Plugin:
@@ -83,7 +83,7 @@ class Loader:
         marks["status"] = time.monotonic()
         if refusal:
             desk.fail(refusal)
-        news = await asyncio.to_thread(_update.news, desk.config.user_folder)
+        news = await asyncio.to_thread(update.version_change_notice, desk.config.user_folder)
         if news and desk.settings.version_notice:
             desk.say(news)
         try:
@@ -128,12 +128,12 @@ class Loader:
 async def _ask_trust(desk: Desk) -> bool:
     """Ask only if there is no decision and something is ignored. Return whether it is trusted."""
     config = desk.config
-    if not (config._undecided and config._ignored):
+    if not (config.trust_undecided and config.ignored):
         return False
     text = "\n".join(
         [
             "It would then run code and change settings. Until then this is ignored:",
-            *config._ignored,
+            *config.ignored,
         ]
     )
     choice = await desk.choose(

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from qi_core._load.model_files import read_providers
+from qi_core._load.builder import RuntimeBuilder
 from qi_core._messages import THINKING_LEVELS
 from qi_core.chat._desk import Desk
 from qi_core.chat._view import Answer, Dialog, Option
 from qi_core.commands import Outcome
-from qi_core.config._files import editing
 from qi_core.errors import InvalidInput
 from qi_core.models._catalog import COMPATIBLE_SUFFIX
 
@@ -31,11 +30,7 @@ async def available(desk: Desk) -> dict[str, str]:
 
 
 async def _save(desk: Desk, values: Mapping[str, Any]) -> None:
-    def save() -> None:
-        with editing(desk.config.user_folder / "settings.json") as settings:
-            settings.update(values)
-
-    await asyncio.to_thread(save)
+    await asyncio.to_thread(RuntimeBuilder(desk.config).save_user_settings, values)
 
 
 def _covers(pattern: str, name: str) -> bool:
@@ -67,8 +62,8 @@ async def model(desk: Desk, arguments: str) -> str | None:
 
 
 async def _neighbour(desk: Desk, step: int) -> str:
-    providers, usable = read_providers(desk.config), sorted(await available(desk))
-    configured = [f"{name}/{it.id}" for name, config in providers.items() for it in config.models]
+    configured = RuntimeBuilder(desk.config).configured_models()
+    usable = sorted(await available(desk))
     patterns = desk.settings.enabled_models or configured or ["*"]
     names = [*dict.fromkeys(name for it in patterns for name in usable if _covers(it, name))]
     if not {*names} - {now := desk.status.model}:

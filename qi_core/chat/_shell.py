@@ -8,7 +8,7 @@ import attrs
 
 from qi_core._context import Context
 from qi_core._limits import Limits
-from qi_core._load.builder import Start
+from qi_core._load.builder import RuntimeBuilder
 from qi_core._messages import Attachment
 from qi_core._session.entry_format import SHELL, new_id
 from qi_core._session.transcript import shell_block
@@ -40,7 +40,7 @@ async def run(desk: Desk, text: str) -> None:
         nonlocal output
         output = (output + data.decode(errors="replace"))[-most - 1 :]
 
-    words = command_line(Start(desk.config).shell_program(), command)
+    words = command_line(RuntimeBuilder(desk.config).shell_program(), command)
     masked = MaskedOutput(mask, live=show, final=keep)
     async with desk.session.hold() as append:
         await desk.runtime.emit("user.shell", session=desk.session, text=ran["command"])

@@ -7,7 +7,7 @@ config.read(Lint, "lint")   # {"lint": {"maxWarnings": 3}}, or QI_LINT_MAX_WARNI
 """
 
 from qi_core.config._config import Config
-from qi_core.config._layers import Layer, Section
+from qi_core.config._layers import Layer, Scope, Section
 from qi_core.config._roots import Root
 
-__all__ = ["Config", "Layer", "Root", "Section"]
+__all__ = ["Config", "Layer", "Root", "Scope", "Section"]

@@ -72,6 +72,10 @@ class Config:
     """The project's `.qi`, which need not exist. None in the home folder, which is no project."""
     trusted: bool
     """Whether the project may run code and change any setting."""
+    trust_undecided: bool
+    """Whether a front end may ask the user to trust the project: nothing has decided it yet, and
+    `defaultProjectTrust` is `ask`. Ask only if `ignored` has something, and save the answer with
+    the command `/trust yes` or `/trust no`."""
     masker: Masker
     """It knows the keys in the settings, the environment and the project's env files."""
 
@@ -109,7 +113,7 @@ class Config:
         if trust is None and not self._confined:
             trust = _trust.recorded(self.user_folder, self.project)
             trust = True if usual == "always" and trust is None else trust
-        self._undecided = trust is None and usual == "ask" and not self._confined
+        self.trust_undecided = trust is None and usual == "ask" and not self._confined
         self.trusted, refused = bool(trust), trust is False
 
         if self.project_folder:
@@ -122,6 +126,15 @@ class Config:
                 f"{layer.source} cannot set the sandbox to workspace-write, since a command could "
                 "then undo that. Leave it out there, and use your own settings or --sandbox."
             )
+
+    @property
+    def ignored(self) -> Sequence[str]:
+        """The project's files and settings that are ignored because the project is not trusted.
+
+        Each item is a phrase to show to the user. Plugins add items as they look for their files,
+        so read this after `load_runtime` has returned, from the `Config` that `qi_setup` received.
+        """
+        return list(self._ignored)
 
     def read(self, kind: type[T], *at: str) -> T:
         """Return the merged settings at a key, or with none all, as a `Section` or another type.

@@ -76,7 +76,7 @@ def read_variables(path: Path, *, strict: bool = False) -> dict[str, str]:
 
 
 @contextmanager
-def editing(path: Path, *, private: bool = False) -> Iterator[Json]:
+def edit_json(path: Path, *, private: bool = False) -> Iterator[Json]:
     """Give a file's object to be changed, and then write it atomically, one process at a time.
 
     A link stays a link, and the file keeps its mode unless it is to be `private`.

@@ -18,6 +18,7 @@ from qi_core.errors import ConfigError
 T = TypeVar("T")
 Key = tuple[str, ...]
 Scope = Literal["user", "project", "variable", "flag"]
+"""Where a setting comes from: the user's files, the project's, a variable, or the host's flags."""
 
 FLAGS = "settings="
 """What messages call the top layer."""

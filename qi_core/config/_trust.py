@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qi_core._util.json import Json
-from qi_core.config._files import editing, read_json
+from qi_core.config._files import edit_json, read_json
 from qi_core.config._layers import Key, Layer, matches
 
 _HARMLESS = """
@@ -50,7 +50,7 @@ def recorded(user_folder: Path, project: Path) -> bool | None:
 
 
 def record(user_folder: Path, project: Path, decision: bool | None) -> None:
-    with editing(user_folder / "trust.json", private=True) as decisions:
+    with edit_json(user_folder / "trust.json", private=True) as decisions:
         decisions.pop(str(project), None)
         if decision is not None:
             decisions[str(project)] = decision

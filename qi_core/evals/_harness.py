@@ -1,28 +1,19 @@
 """What `qi eval` takes from the settings."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import get_args
 
-from qi_core import Runtime, Workspace, extensions
-from qi_core._hooks.dispatch import Hooks
-from qi_core._load import confinement, options
-from qi_core._load.builder import Start
-from qi_core._load.providers import Providers
+from qi_core import Runtime, Workspace
+from qi_core._load.builder import RuntimeBuilder
 from qi_core._load.settings import EvalSettings
-from qi_core._load.trusting import ignored
 from qi_core._protocols import Model, SandboxMode
-from qi_core._runtime.model_choice import with_providers
 from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.evals._langfuse import export_to_langfuse
 from qi_core.evals._results import Report
 from qi_core.extensions._tracing import settings as tracing
 from qi_core.models import ChatCompletions
-from qi_core.workspaces import SandboxWorkspace
-
-_TOOLS = ("read", "ls", "find", "grep", "write", "edit", "bash")
 
 
 class Harness:
@@ -35,61 +26,43 @@ class Harness:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._start = Start(config)
+        self._builder = RuntimeBuilder(config)
         self._settings = config.read(EvalSettings, "evals")
-        Providers(config, self._start.settings)  # which tells `config.mask` the user's keys
+        self._builder.configured_providers()  # which tells `config.mask` the user's keys
 
     @property
     def notices(self) -> list[str]:
         """What to tell the user of settings that are ignored because the project is not trusted."""
-        return ignored(self._config)
+        return self._builder.trust_notices()
 
     def agent(self, *, model: str | None = None) -> Callable[[Workspace], Runtime]:
         """Return an `agent=` for `run`: the coding agent, on this model or else the default one.
 
         It has the file tools and `bash`, and follows context files and the user's permissions.
         """
-        config, settings = self._config, self._start.settings
-        name, resolve = self._providers.name(model, None), self._resolve
-        resolve(name)  # now, or every case would fail for want of a key
-
-        def build(workspace: Workspace) -> Runtime:
-            shell = extensions.Shell(program=self._start.shell_program())
-            return Runtime(
-                model=name,
-                resolve_model=resolve,
-                extensions=[
-                    extensions.coding(tools=_TOOLS, shell=shell),
-                    extensions.context_files(),
-                    *([extensions.loop_guard()] if settings.loop_detection else []),
-                    *([confinement.policy(config, settings)] if settings.permissions else []),
-                    extensions.masking(config.masker),
-                ],
-                workspace=workspace,
-                **options.for_runtime(settings, self._providers.summary_name()),
-            )
-
-        return build
+        name = self._builder.providers.resolve_name(model, None)
+        self._builder.resolve_model(name)  # now, or every case would fail for want of a key
+        return functools.partial(self._builder.build_basic_agent, name)
 
     def judge(self, *, model: str | None = None) -> Runtime:
         """Return a `judge=` for `run`, which is yours to close.
 
         Its model is this one, else `evals.judgeModel`, else the summary model, else the default.
         """
-        own, providers, resolve = self._settings, self._providers, self._resolve
+        own, providers = self._settings, self._builder.providers
+        resolve: Callable[[str], Model] = self._builder.resolve_model
         if not (name := model or own.judge_model):
             if own.judge_base_url or own.judge_api_key:
                 raise ConfigError("The judge has a server or a key alone. Set evals.judgeModel.")
-            name = providers.summary_name() or providers.name(None, None)
+            name = providers.summary_model_name() or providers.resolve_name(None, None)
         elif url := own.judge_base_url:
             resolve = functools.partial(ChatCompletions, base_url=url, api_key=self._judge_key())
         else:
-            name = providers.name(name, None)
+            name = providers.resolve_name(name, None)
             if own.judge_api_key:
-                resolve = functools.partial(providers.model, key=self._judge_key())
+                resolve = functools.partial(providers.make_model, key=self._judge_key())
         resolve(name)
-        retry = options.retry(self._start.settings.retry)
-        return Runtime(model=name, resolve_model=resolve, retry=retry, cwd=self._config.cwd)
+        return self._builder.build_without_tools(name, resolve)
 
     def workspace(
         self, *, sandbox: SandboxMode | None = None
@@ -99,18 +72,7 @@ class Harness:
         The mode is `sandbox`, else the setting `sandbox.mode`. For "danger-full-access" it returns
         None, which `run` also takes.
         """
-        if (mode := sandbox or self._start.settings.sandbox.mode) not in get_args(SandboxMode):
-            modes = ", ".join(get_args(SandboxMode))
-            raise ConfigError(f"{mode!r:.60} is not a sandbox mode. Use {modes}.")
-        if mode == "danger-full-access":
-            return None
-        return functools.partial(
-            SandboxWorkspace,
-            read_only=mode == "read-only",
-            network=self._start.settings.sandbox.network,
-            readable=confinement.readable_in_sandbox(self._config),
-            hidden=[self._config.user_folder],
-        )
+        return self._builder.sandbox_factory(sandbox)
 
     async def export(
         self, report: Report, *, enabled: bool | None = None, datasets: bool = False
@@ -132,16 +94,4 @@ class Harness:
         if not (given := self._settings.judge_api_key):
             return None
         folder = self._config.layers("evals", "judgeApiKey")[-1].folder
-        return self._providers.keys.resolve(given, folder, "evals.judgeApiKey")
-
-    @functools.cached_property
-    def _provided(self) -> Mapping[str, Callable[[str], Model]]:
-        return Hooks(self._start.plugins.discover()).by_name("qi_models")
-
-    @functools.cached_property
-    def _providers(self) -> Providers:
-        return Providers(self._config, self._start.settings, self._provided)
-
-    @property
-    def _resolve(self) -> Callable[[str], Model]:
-        return with_providers(self._provided, self._providers.model)
+        return self._builder.providers.credentials.resolve(given, folder, "evals.judgeApiKey")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from qi_core.config._files import read_text
+from qi_core.config import Root
 from qi_core.errors import ConfigError
 
 _MOST_VALUES = 200_000
@@ -15,8 +15,7 @@ _MOST_VALUES = 200_000
 
 def parse(file: Path) -> object:
     """Return a file's values, or raise ConfigError."""
-    if (text := read_text(file)) is None:
-        raise ConfigError(f"{file} does not exist. Check the path.")
+    text = Root(file).read_text(file)
     try:
         if file.suffix.lower() == ".json":
             return json.loads(text, object_pairs_hook=_object)

@@ -11,7 +11,7 @@ from qi_core.errors import InvalidInput
 _DECISIONS = {"": True, "yes": True, "no": False, "forget": None}
 
 
-def ignored(config: Config) -> list[str]:
+def trust_notices(config: Config) -> list[str]:
     """Return the notices on what the project may not set."""
     notices = []
     if config._ignored:
@@ -28,7 +28,7 @@ def ignored(config: Config) -> list[str]:
     return notices
 
 
-class Trusting:
+class TrustPlugin:
     """`others` returns further notices on the settings."""
 
     def __init__(self, config: Config, others: Callable[[], list[str]]) -> None:
@@ -37,7 +37,7 @@ class Trusting:
 
     @hookimpl
     def qi_notices(self) -> list[str]:
-        return [*ignored(self._config), *self._others()]
+        return [*trust_notices(self._config), *self._others()]
 
     @hookimpl
     def qi_commands(self) -> list[Command]:

@@ -44,7 +44,7 @@ def run(call: CommandLine) -> Outcome:
     return Outcome(text=text, notices=notices, data={**data, "to": now})
 
 
-def news(user_folder: Path) -> str | None:
+def version_change_notice(user_folder: Path) -> str | None:
     """Return a line if this copy's version has changed since the last call. It blocks."""
     with suppress(ConfigError):
         before = _remember(user_folder, now := _version(), replace=True)
