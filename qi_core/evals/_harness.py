@@ -8,12 +8,19 @@ from qi_core import Runtime, Workspace
 from qi_core._load.builder import RuntimeBuilder
 from qi_core._load.settings import EvalSettings
 from qi_core._protocols import Model, SandboxMode
-from qi_core.config import Config
+from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
 from qi_core.evals._langfuse import export_to_langfuse
 from qi_core.evals._results import Report
-from qi_core.extensions._tracing import settings as tracing
+from qi_core.extensions import Langfuse
 from qi_core.models import ChatCompletions
+
+
+class _LangfuseSwitches(Section):
+    """The `langfuse` settings that say whether a run is exported, and whether with its text."""
+
+    enabled: bool = False
+    record_io: bool = False
 
 
 class Harness:
@@ -83,11 +90,13 @@ class Harness:
             enabled: Whether to send anything. By default, the setting `langfuse.enabled` says.
             datasets: Also add the cases to the dataset that `evals.langfuseDataset` names.
         """
-        given = self._config.read(tracing.Settings).langfuse
-        if given.enabled if enabled is None else enabled:
-            langfuse = tracing.langfuse_in(self._config)
+        switches = self._config.read(_LangfuseSwitches, "langfuse")
+        if switches.enabled if enabled is None else enabled:
+            langfuse = Langfuse.from_config(self._config)
             dataset = self._settings.langfuse_dataset if datasets else None
-            await export_to_langfuse(report, langfuse, dataset=dataset, record_io=given.record_io)
+            await export_to_langfuse(
+                report, langfuse, dataset=dataset, record_io=switches.record_io
+            )
 
     def _judge_key(self) -> str | None:
         """It has the forms of an `apiKey` in models.json. `Config.mask` gets to know it."""

@@ -80,13 +80,13 @@ class _Export:
 
     def _trace(self, dataset_id: str | None) -> list[Json]:
         """Send the spans, and return the scores that go with them. It blocks."""
-        exporter, summary = self.langfuse._exporter(), self.report.summary
+        exporter, summary = self.langfuse.open_exporter(), self.report.summary
         tracer, scores = exporter.provider.get_tracer("qi_core.evals"), list[Json]()
         try:
             began = round(summary.started.timestamp() * 1e9)
             run = self._start(tracer, "qi.eval.run", None, began, summary.to_dict())
             for count, result in enumerate(self.report.results, 1):
-                if count % _AT_ONCE == 0 and not exporter.problem:
+                if count % _AT_ONCE == 0 and not exporter.error:
                     exporter.provider.force_flush()  # or a long run would overflow its queue
                 # An item of an experiment has a trace of its own, as Langfuse's SDK gives it.
                 is_item = dataset_id is not None and is_attempt(result)
@@ -101,8 +101,8 @@ class _Export:
             run.end(began + summary.duration_ms * 1_000_000)
         finally:
             exporter.close()
-        if exporter.problem:
-            raise QiError(exporter.problem)
+        if exporter.error:
+            raise QiError(exporter.error)
         return scores
 
     def _start(
@@ -112,7 +112,7 @@ class _Export:
         from opentelemetry.trace import set_span_in_context
 
         attributes = {
-            **self.langfuse._labels,
+            **self.langfuse.span_attributes,
             "session.id": self.report.summary.id,
             "langfuse.observation.type": "evaluator",
             **{
@@ -185,7 +185,7 @@ async def _api(langfuse: Langfuse) -> AsyncIterator[_Post]:
     trusted = certificates() if url.scheme == "https" else None
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(ssl=trusted or True),
-        headers=langfuse._headers,
+        headers=langfuse.auth_headers,
         timeout=timeout,
         proxy=proxy_for(langfuse.base_url),
     ) as client:

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 __all__ = [
     "AgentType",
     "AuditLog",
+    "AuditVerification",
     "Langfuse",
     "Shell",
     "Team",
+    "TraceExporter",
     "code_search",
     "coding",
     "command_hooks",
@@ -41,7 +43,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from qi_core.extensions._audit import AuditLog
+    from qi_core.extensions._audit import AuditLog, AuditVerification
     from qi_core.extensions._code_search import code_search
     from qi_core.extensions._coding import Shell, coding
     from qi_core.extensions._command_hooks import command_hooks
@@ -64,16 +66,18 @@ if TYPE_CHECKING:
     from qi_core.extensions._tasks import tasks
     from qi_core.extensions._titles import titles
     from qi_core.extensions._tool_folders import tool_folders
-    from qi_core.extensions._tracing import Langfuse, tracing
+    from qi_core.extensions._tracing import Langfuse, TraceExporter, tracing
     from qi_core.extensions._user_commands import user_commands
     from qi_core.extensions._web import web
 else:
     _MODULES = {
         "AgentType": "_subagents",
         "AuditLog": "_audit",
+        "AuditVerification": "_audit",
         "Langfuse": "_tracing",
         "Shell": "_coding",
         "Team": "_subagents",
+        "TraceExporter": "_tracing",
         "code_search": "_code_search",
         "coding": "_coding",
         "command_hooks": "_command_hooks",

@@ -116,8 +116,6 @@ def _of_library():
     for name, item in surface.reached().items():
         if typing.get_origin(item.value) is typing.Literal:
             yield from _of_item(f"type {name}", item, item.value)
-        elif name == "Verification":  # the one dict that is returned
-            yield f"type {name}", [it.name for it in item.members]
 
 
 def _endings(action):

@@ -9,7 +9,7 @@ from functools import partial
 import aiohttp
 import pytest
 from support import loaded, offered, results, told, write
-from support.provider import HANG, Response, calls, refusal, says
+from support.provider import HANG, Response, calls, page, redirect, refusal, says
 from support.restarting_host import Host
 
 from qi_core import Limits, Runtime, Sessions
@@ -23,15 +23,6 @@ OURS = ["127.0.0.1"]
 KEY = "search-key-0123456789"
 PAGE = """<html><head><title>T</title><style>p {}</style><script>alert(1)</script></head><body>
 <h1>Café</h1><p>See <a href="../b">this</a>.</p><pre><code>x &lt; 1</code></pre></body></html>"""
-
-
-def page(body, kind="text/html", **headers):
-    data = body if isinstance(body, bytes) else body.encode()
-    return Response([data], headers={"Content-Type": kind, **headers})
-
-
-def redirect(url):
-    return Response([], 302, {"Location": url})
 
 
 @pytest.fixture

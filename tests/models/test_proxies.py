@@ -6,8 +6,7 @@ from functools import partial
 
 import pytest
 import trustme
-from extensions.test_web import page, redirect
-from support.provider import Provider, refusal, says
+from support.provider import Provider, page, redirect, refusal, says
 from support.restarting_host import Host
 from support.strict_providers import KEY
 from test_transports import agent, each_transport

@@ -108,6 +108,16 @@ def refusal(status, message, **headers):
     return Response([body], status, {"Content-Type": "application/json", **named})
 
 
+def page(body, kind="text/html", **headers):
+    """Return a response that serves a web page."""
+    data = body if isinstance(body, bytes) else body.encode()
+    return Response([data], headers={"Content-Type": kind, **headers})
+
+
+def redirect(url):
+    return Response([], 302, {"Location": url})
+
+
 def chunk(finish=None, **delta):
     choice = {"index": 0, "delta": delta, "finish_reason": finish}
     kind = "chat.completion.chunk"

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from datetime import date
 from pathlib import Path
@@ -17,10 +17,11 @@ from qi_core.errors import ConfigError
 from qi_core.events import Event, PluginEvent, TextDelta, ThinkingDelta, ToolProgress, TurnStart
 from qi_core.extensions._audit.folder import Appender, files_in
 from qi_core.extensions._audit.lines import finished, lines_of, payload_of
-from qi_core.extensions._audit.reading import Filter, Tail, Verification, verify
+from qi_core.extensions._audit.reading import AuditVerification, Filter, Tail, verify
 from qi_core.extensions._audit.writer import NOBODYS, Draft, Writer
 from qi_core.extensions._shared.background import SharedLifespan
-from qi_core.extensions._shared.redaction import Mask
+
+__all__ = ["AuditLog", "AuditVerification"]
 
 _FLUSH_SECONDS = 3
 _OPEN_SESSIONS = 1000
@@ -59,7 +60,7 @@ class AuditLog:
         folder: str | os.PathLike[str],
         *,
         text: bool = False,
-        mask: Mask | None = None,
+        mask: Callable[[str], str] | None = None,
         keep_days: int | None = 30,
         file_bytes: int = 50_000_000,
         queue_size: int = 1000,
@@ -144,7 +145,7 @@ class AuditLog:
             yield from tail.last(last, wanted)
             yield from tail.follow(wanted)
 
-    def verify(self, *, since: date = date.min, until: date = date.max) -> Verification:
+    def verify(self, *, since: date = date.min, until: date = date.max) -> AuditVerification:
         """Check that each line of these days is a record, and that no `seq` is out of place.
 
         Returns the numbers of `files`, `events`, `dropped` events and `faults`, and as `problems`

@@ -110,7 +110,7 @@ class Tail:
         return b""
 
 
-class Verification(TypedDict):
+class AuditVerification(TypedDict):
     """What `AuditLog.verify` has found. The log is whole if `dropped` and `faults` are 0."""
 
     files: int
@@ -123,8 +123,8 @@ class Verification(TypedDict):
     """A message for each of the first 1,000 faults."""
 
 
-def verify(folder: Path, files: Iterable[File]) -> Verification:
-    found = Verification(files=0, events=0, dropped=0, faults=0, problems=[])
+def verify(folder: Path, files: Iterable[File]) -> AuditVerification:
+    found = AuditVerification(files=0, events=0, dropped=0, faults=0, problems=[])
     due: dict[str, int] = {}
     for file in files:
         found["files"] += 1

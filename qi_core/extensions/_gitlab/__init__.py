@@ -9,6 +9,7 @@ from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
 
+TOOL_NAMES = ("gitlab_kb_search", "gitlab_kb_read", "gitlab_kb_publish")
 PREFIX = "qi-kb"
 
 

@@ -1,9 +1,9 @@
-"""From events to spans, in OpenTelemetry's semantic conventions for generative AI.
+"""Turning events into spans that follow OpenTelemetry's semantic conventions for generative AI.
 
-An observer runs beside the turn, so each span takes its times from the events, not from the clock.
+An observer may lag behind the turn, so a span takes its times from the events, not from the clock.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,9 +12,9 @@ from opentelemetry import trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from qi_core import Context, Usage, events
-from qi_core.extensions._shared.redaction import MAX_NAME_CHARS, Mask, PrivateValue, error_code
+from qi_core.extensions._shared.redaction import MAX_NAME_CHARS, PrivateValue, error_code
 
-_PROVIDERS = {
+_PROVIDER_NAMES = {
     "azure": "azure.ai.openai",
     "bedrock": "aws.bedrock",
     "gemini": "gcp.gemini",
@@ -22,154 +22,195 @@ _PROVIDERS = {
     "vertex_ai": "gcp.vertex_ai",
     "xai": "x_ai",
 }
-"""Those that the conventions know by another name."""
+"""The model providers that the conventions know by another name."""
 _LANGFUSE_TYPES = {"invoke_agent": "agent", "chat": "generation", "execute_tool": "tool"}
-_RECENT_SESSIONS = 1000
+_MAX_ENDED_TURNS = 1000
 
 _Attributes = Mapping[str, Any]
+_SessionKey = tuple[int, str | None]
+"""The `id()` of a store and a session's id, since two tenants may use the same session id."""
 
 
 @attrs.define
-class _Turn:
-    """The spans of a turn that are open."""
+class _TurnSpans:
+    """The open spans of one turn."""
 
     span: Span
-    conversation: str
+    conversation_id: str
     step: Span | None = None
     tools: dict[str, Span] = attrs.Factory(dict)
+    """The spans of the running tool calls, by call id."""
 
 
-class Spans:
-    """With `labels`, they have what Langfuse reads too. `use` gives them their provider."""
+class SpanRecorder:
+    """Starts and ends spans as events arrive. Call `set_provider` before the first event.
+
+    Args:
+        text: Whether spans include text, or only its size and digest.
+        mask: Removes keys from the text, and from the data of plugins' events.
+        langfuse_attributes: Attributes for every span. Unless this is None, spans also get the
+            other attributes that Langfuse reads, and their text goes under Langfuse's names.
+    """
 
     def __init__(
-        self, *, text: bool, mask: Mask | None, labels: Mapping[str, str] | None = None
+        self,
+        *,
+        text: bool,
+        mask: Callable[[str], str] | None,
+        langfuse_attributes: Mapping[str, str] | None = None,
     ) -> None:
-        self._text = text
+        self._include_text = text
         self._mask = mask or str
-        self._labels = labels
-        self._turns: dict[tuple[int, str | None], _Turn] = {}
-        """By store and session, since two tenants may have sessions of one id."""
-        self._ended: dict[tuple[int, str | None], Span] = {}
-        """The last turn of recent sessions, whose subagents may start later."""
+        self._for_langfuse = langfuse_attributes is not None
+        self._langfuse_attributes = langfuse_attributes or {}
+        self._open_turns: dict[_SessionKey, _TurnSpans] = {}
+        self._ended_turns: dict[_SessionKey, Span] = {}
+        """The last turn of each recent session, as the parent for subagents that start later."""
 
-    def use(self, provider: trace.TracerProvider | None) -> None:
+    def set_provider(self, provider: trace.TracerProvider | None) -> None:
+        """Make spans with this provider from now on. None means the global provider."""
         self._tracer = trace.get_tracer("qi_core", tracer_provider=provider)
 
-    def hear(self, event: events.Event, ctx: Context) -> None:
+    def record(self, event: events.Event, ctx: Context) -> None:
+        """Start, change or end the spans that an event concerns."""
         if type(event) is events.TextDelta:
             return
-        key = id(ctx.session.store), event.session_id
+        key = (id(ctx.session.store), event.session_id)
         if isinstance(event, events.TurnStart):
-            self._turns[key] = self._start_turn(event, ctx)
+            self._open_turns[key] = self._start_turn(event, ctx)
         elif isinstance(event, events.SideCall):
-            self._side_call(event, self._turns.get(key))
+            self._record_side_call(event, self._open_turns.get(key))
         elif isinstance(event, events.TurnEnd | events.TurnFailed):
-            if turn := self._turns.pop(key, None):
+            if turn := self._open_turns.pop(key, None):
                 self._end_turn(event, turn)
-                self._remember(key, turn.span)
-        elif turn := self._turns.get(key):
-            self._within(event, turn)
+                self._remember_ended_turn(key, turn.span)
+        elif turn := self._open_turns.get(key):
+            self._record_in_turn(event, turn)
 
-    def _remember(self, key: tuple[int, str], span: Span) -> None:
-        self._ended.pop(key, None)
-        self._ended[key] = trace.NonRecordingSpan(span.get_span_context())  # without its text
-        if len(self._ended) > _RECENT_SESSIONS:
-            del self._ended[next(iter(self._ended))]
+    def _remember_ended_turn(self, key: _SessionKey, span: Span) -> None:
+        self._ended_turns.pop(key, None)  # This makes the session the most recent one.
+        # Only the span's identity is kept, so that its text can be freed.
+        self._ended_turns[key] = trace.NonRecordingSpan(span.get_span_context())
+        if len(self._ended_turns) > _MAX_ENDED_TURNS:
+            del self._ended_turns[next(iter(self._ended_turns))]
 
-    def _within(self, event: events.Event, turn: _Turn) -> None:
+    def _record_in_turn(self, event: events.Event, turn: _TurnSpans) -> None:
         match event:
             case events.Prompted():
-                self._write(turn.span, "input", "gen_ai.input.messages", event.text, role="user")
+                self._set_text(turn.span, "input", "gen_ai.input.messages", event.text, role="user")
             case events.StepStart():
-                turn.step = self._start_chat(event.model, event.time, turn.conversation, turn.span)
+                turn.step = self._start_chat(
+                    event.model, event.time, turn.conversation_id, turn.span
+                )
             case events.StepEnd() if turn.step:
                 self._end_step(event, turn.step)
                 turn.step = None
             case events.ToolStart():
                 turn.tools[event.call_id] = self._start_tool(event, turn)
-            case events.ToolEnd(result=result) if span := turn.tools.pop(event.call_id, None):
-                self._write(span, "output", "gen_ai.tool.call.result", result.text)
-                self._end(span, event.time, error_code(result))
-            case _ if moment := _moment(event, self._mask):
-                (turn.step or turn.span).add_event(*moment, timestamp=_nanoseconds(event.time))
+            case events.ToolEnd():
+                if span := turn.tools.pop(event.call_id, None):
+                    self._set_text(span, "output", "gen_ai.tool.call.result", event.result.text)
+                    _end_span(span, event.time, error_code(event.result))
+            case _:
+                if span_event := _span_event(event, self._mask):
+                    span = turn.step or turn.span
+                    span.add_event(*span_event, timestamp=_nanoseconds(event.time))
 
-    def _start_turn(self, event: events.TurnStart, ctx: Context) -> _Turn:
+    def _start_turn(self, event: events.TurnStart, ctx: Context) -> _TurnSpans:
         session = ctx.session
-        parent = self._ended.get(owner := (id(session.store), session.owner))
-        if above := self._turns.get(owner):
-            parent = above.tools.get(event.parent_call or "", above.span)
+        owner_key = (id(session.store), session.owner)
+        parent: Span | None
+        if owner_turn := self._open_turns.get(owner_key):
+            parent = owner_turn.tools.get(event.parent_call or "", owner_turn.span)
+        else:
+            parent = self._ended_turns.get(owner_key)
         name = (ctx.assignment.name or "subagent")[:MAX_NAME_CHARS] if ctx.assignment else "qi"
-        conversation = session.owner or session.id
-        attributes = {"gen_ai.agent.name": name, "gen_ai.agent.id": session.id}
-        attributes |= _model(event.model)
-        span = self._start("invoke_agent", name, event.time, conversation, parent, attributes)
-        return _Turn(span, conversation)
+        conversation_id = session.owner or session.id
+        attributes = {
+            "gen_ai.agent.name": name,
+            "gen_ai.agent.id": session.id,
+            **_model_attributes(event.model),
+        }
+        span = self._start_span(
+            "invoke_agent", name, event.time, conversation_id, parent, attributes
+        )
+        return _TurnSpans(span, conversation_id)
 
-    def _end_turn(self, event: events.TurnEnd | events.TurnFailed, turn: _Turn) -> None:
+    def _end_turn(self, event: events.TurnEnd | events.TurnFailed, turn: _TurnSpans) -> None:
         error = event.error if isinstance(event, events.TurnFailed) else None
-        for span in filter(None, [turn.step, *turn.tools.values()]):
-            self._end(span, event.time, error or "aborted")
+        for span in [turn.step, *turn.tools.values()]:
+            if span:
+                _end_span(span, event.time, error or "aborted")
         if isinstance(event, events.TurnFailed):
-            message = self._mask(event.message) if self._text else None  # it may quote the request
-            return self._end(turn.span, event.time, error, message)
-        # Tokens are left to the model calls, or a backend would count them twice.
+            # The message counts as text, since it may quote the request.
+            message = self._mask(event.message) if self._include_text else None
+            _end_span(turn.span, event.time, error, message)
+            return
+        # Only the model calls carry tokens, or a backend would count them twice.
         turn.span.set_attribute("qi.status", event.status)
-        self._answer(turn.span, event.text, "stop" if event.status == "completed" else event.status)
-        return self._end(turn.span, event.time)
+        finish_reason = "stop" if event.status == "completed" else event.status
+        self._set_answer(turn.span, event.text, finish_reason)
+        _end_span(turn.span, event.time)
 
-    def _start_chat(self, model: str, time: float, conversation: str, parent: Span | None) -> Span:
-        attributes = _model(model)
+    def _start_chat(
+        self, model: str, time: float, conversation_id: str, parent: Span | None
+    ) -> Span:
+        attributes = _model_attributes(model)
         name = attributes["gen_ai.request.model"]
-        return self._start("chat", name, time, conversation, parent, attributes)
+        return self._start_span("chat", name, time, conversation_id, parent, attributes)
 
     def _end_step(self, event: events.StepEnd, span: Span) -> None:
-        self._count(span, event.usage)
+        self._set_usage(span, event.usage)
         span.set_attribute("gen_ai.response.finish_reasons", [event.finish_reason or ""])
-        if (first := event.first_token_ms) is not None:
-            span.set_attribute("gen_ai.response.time_to_first_chunk", first / 1000)
-            if self._labels is not None:
-                at = datetime.fromtimestamp(event.time - (event.duration_ms - first) / 1000, UTC)
+        if event.first_token_ms is not None:
+            span.set_attribute("gen_ai.response.time_to_first_chunk", event.first_token_ms / 1000)
+            if self._for_langfuse:
+                streaming_seconds = (event.duration_ms - event.first_token_ms) / 1000
+                first_token = datetime.fromtimestamp(event.time - streaming_seconds, UTC)
                 span.set_attribute(
-                    "langfuse.observation.completion_start_time", f'"{at.isoformat()}"'
+                    "langfuse.observation.completion_start_time", f'"{first_token.isoformat()}"'
                 )
-        self._answer(span, event.text, event.finish_reason or "")
-        self._end(span, event.time)
+        self._set_answer(span, event.text, event.finish_reason or "")
+        _end_span(span, event.time)
 
-    def _side_call(self, event: events.SideCall, turn: _Turn | None) -> None:
-        began = event.time - event.duration_ms / 1000
-        conversation, parent = (turn.conversation, turn.span) if turn else (event.session_id, None)
-        span = self._start_chat(event.model, began, conversation, parent)
+    def _record_side_call(self, event: events.SideCall, turn: _TurnSpans | None) -> None:
+        start_time = event.time - event.duration_ms / 1000
+        if turn:
+            span = self._start_chat(event.model, start_time, turn.conversation_id, turn.span)
+        else:
+            span = self._start_chat(event.model, start_time, event.session_id, None)
         span.set_attribute("qi.purpose", event.purpose)
-        self._count(span, event.usage)
-        self._end(span, event.time)
+        self._set_usage(span, event.usage)
+        _end_span(span, event.time)
 
-    def _start_tool(self, event: events.ToolStart, turn: _Turn) -> Span:
+    def _start_tool(self, event: events.ToolStart, turn: _TurnSpans) -> Span:
         name = event.name[:MAX_NAME_CHARS]
-        about = {
+        attributes = {
             "gen_ai.tool.name": name,
             "gen_ai.tool.call.id": event.call_id,
             "gen_ai.tool.type": "function",
         }
-        span = self._start("execute_tool", name, event.time, turn.conversation, turn.span, about)
-        self._write(span, "input", "gen_ai.tool.call.arguments", dict(event.arguments))
+        span = self._start_span(
+            "execute_tool", name, event.time, turn.conversation_id, turn.span, attributes
+        )
+        self._set_text(span, "input", "gen_ai.tool.call.arguments", dict(event.arguments))
         return span
 
-    def _start(
+    def _start_span(
         self,
         operation: str,
         name: str,
         time: float,
-        conversation: str,
+        conversation_id: str,
         parent: Span | None,
         attributes: _Attributes,
     ) -> Span:
-        """With no parent, it goes under the host's current span, which this task has inherited."""
-        common = {"gen_ai.operation.name": operation, "gen_ai.conversation.id": conversation}
-        if self._labels is not None:
-            kind = _LANGFUSE_TYPES[operation]
-            common |= {"session.id": conversation, "langfuse.observation.type": kind}
-            common |= self._labels
+        """Start a span. The default parent is the host's current span, which this task inherits."""
+        common = {"gen_ai.operation.name": operation, "gen_ai.conversation.id": conversation_id}
+        if self._for_langfuse:
+            common["session.id"] = conversation_id
+            common["langfuse.observation.type"] = _LANGFUSE_TYPES[operation]
+            common |= self._langfuse_attributes
         return self._tracer.start_span(
             f"{operation} {name}",
             context=trace.set_span_in_context(parent) if parent else None,
@@ -178,15 +219,7 @@ class Spans:
             start_time=_nanoseconds(time),
         )
 
-    def _end(
-        self, span: Span, time: float, error: str | None = None, message: str | None = None
-    ) -> None:
-        if error:
-            span.set_attribute("error.type", error)
-            span.set_status(StatusCode.ERROR, message)
-        span.end(_nanoseconds(time))
-
-    def _count(self, span: Span, usage: Usage) -> None:
+    def _set_usage(self, span: Span, usage: Usage) -> None:
         counts = {
             "gen_ai.usage.input_tokens": usage.prompt_tokens,
             "gen_ai.usage.output_tokens": usage.completion_tokens,
@@ -196,40 +229,54 @@ class Spans:
             "qi.cost_usd": usage.cost,
         }
         span.set_attributes({key: count for key, count in counts.items() if count})
-        if usage.cost and self._labels is not None:
+        if usage.cost and self._for_langfuse:
             span.set_attribute("langfuse.observation.cost_details", f'{{"total":{usage.cost}}}')
 
-    def _answer(self, span: Span, text: str, finish_reason: str) -> None:
+    def _set_answer(self, span: Span, text: str, finish_reason: str) -> None:
         message = {"role": "assistant", "finish_reason": finish_reason}
-        self._write(span, "output", "gen_ai.output.messages", text, **message)
+        self._set_text(span, "output", "gen_ai.output.messages", text, **message)
 
-    def _write(self, span: Span, side: str, key: str, value: object, **message: str) -> None:
-        """Give a span a size and a digest, and if asked the text: as it is, or in a message."""
+    def _set_text(self, span: Span, side: str, key: str, value: object, **message: str) -> None:
+        """Give a span the size and digest of its input or output, and the text if it is included.
+
+        Args:
+            side: "input" or "output".
+            key: The attribute that the conventions have for the text.
+            message: If there are any such fields, the text is wrapped in a message with them.
+        """
         if not span.is_recording():
             return
         chars, digest = PrivateValue(value).measure()
         span.set_attributes({f"qi.{side}.chars": chars, f"qi.{side}.sha256": digest})
-        if self._text:
-            shown = PrivateValue(value).masked(self._mask)
-            if self._labels is not None:
-                span.set_attribute(f"langfuse.observation.{side}", PrivateValue(shown).text)
-            elif message:
-                parts = [{"type": "text", "content": shown}]
-                span.set_attribute(key, PrivateValue([{**message, "parts": parts}]).text)
-            else:
-                span.set_attribute(key, PrivateValue(shown).text)
+        if not self._include_text:
+            return
+        content = PrivateValue(value).masked(self._mask)
+        if self._for_langfuse:
+            key = f"langfuse.observation.{side}"
+        elif message:
+            content = [{**message, "parts": [{"type": "text", "content": content}]}]
+        span.set_attribute(key, PrivateValue(content).text)
 
 
-def _model(full_name: str) -> dict[str, str]:
+def _end_span(
+    span: Span, time: float, error: str | None = None, message: str | None = None
+) -> None:
+    if error:
+        span.set_attribute("error.type", error)
+        span.set_status(StatusCode.ERROR, message)
+    span.end(_nanoseconds(time))
+
+
+def _model_attributes(full_name: str) -> dict[str, str]:
     provider, _, name = full_name.partition("/")
     return {
-        "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
+        "gen_ai.provider.name": _PROVIDER_NAMES.get(provider, provider),
         "gen_ai.request.model": name,
     }
 
 
-def _moment(event: events.Event, mask: Mask) -> tuple[str, _Attributes] | None:
-    """Return the name and attributes of what is worth a mark on a span."""
+def _span_event(event: events.Event, mask: Callable[[str], str]) -> tuple[str, _Attributes] | None:
+    """Return the name and attributes with which to add an event to a span, or None to skip it."""
     match event:
         case events.Retrying():
             return "retry", {"attempt": event.attempt, "delay": event.delay}
@@ -239,13 +286,15 @@ def _moment(event: events.Event, mask: Mask) -> tuple[str, _Attributes] | None:
             sizes = {"tokens_before": event.tokens_before, "tokens_after": event.tokens_after}
             return "compaction", {"method": event.method, **sizes}
         case events.PluginEvent():
-            simple = (bool, int, float, str)
-            data = PrivateValue(event.data).masked(mask).items()
-            return event.name, {
-                k: v if isinstance(v, simple) else PrivateValue(v).text for k, v in data
-            }
+            data = PrivateValue(event.data).masked(mask)
+            return event.name, {key: _attribute_value(value) for key, value in data.items()}
     return None
 
 
-def _nanoseconds(time: float) -> int:
-    return int(time * 1e9)
+def _attribute_value(value: object) -> bool | int | float | str:
+    """Return a scalar as it is, and any other value as JSON, since attributes cannot be nested."""
+    return value if isinstance(value, bool | int | float | str) else PrivateValue(value).text
+
+
+def _nanoseconds(seconds: float) -> int:
+    return int(seconds * 1e9)

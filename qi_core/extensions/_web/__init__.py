@@ -14,6 +14,8 @@ from qi_core.extensions._web.fetch import fetch_tool
 from qi_core.extensions._web.preview import Previews
 from qi_core.extensions._web.search import SERPER, TAVILY, search_tool
 
+TOOL_NAMES = ("web_fetch", "web_search", "start_preview")
+
 
 class Settings(Section):
     allow: list[str] = pydantic.Field(default_factory=list)
