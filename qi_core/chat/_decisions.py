@@ -12,7 +12,7 @@ from qi_core.chat._view import Dialog, Option
 from qi_core.commands import Outcome
 from qi_core.errors import WorkspaceError
 from qi_core.extensions import _plan
-from qi_core.extensions._plan.state import SUBMIT
+from qi_core.extensions._plan.state import SUBMIT_TOOL
 from qi_core.extensions._shared.text import decode_text
 
 _LATER = "decide later"
@@ -27,7 +27,7 @@ async def decide(desk: Desk, *, only_background: bool = False) -> Outcome | str:
     resume = False
     while calls := [it for it in session.pending if it.subagent in apart or not only_background]:
         desk.asked.update(it.id for it in calls)
-        if (call := calls[0]).name == SUBMIT:
+        if (call := calls[0]).name == SUBMIT_TOOL:
             return await _on_plan(desk, call) or _LEFT
         if not await _on_call(desk, call, len(calls)):
             return _LEFT
@@ -102,7 +102,7 @@ async def _on_plan(desk: Desk, call: PendingCall) -> str | None:
 async def offer_plan(desk: Desk, prompt: str) -> bool:
     """Suggest plan mode if the prompt calls for it, and return whether to send the prompt."""
     entry = desk.config.read(_plan.Settings).plan.intent if desk.has_plans else "off"
-    if desk.session.pending or _plan.first_step(entry, desk.session, prompt) != "suggest":
+    if desk.session.pending or _plan.action_for_prompt(entry, desk.session, prompt) != "suggest":
         return True
     dialog = Dialog(
         title="This looks like a large change. Plan it first?",

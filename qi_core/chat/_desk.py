@@ -206,7 +206,8 @@ class Desk:
     def _tasks(self) -> list[tuple[str, str]]:
         try:
             return [
-                (line(subject), line(state)) for subject, state in _tasks.progress(self.session)
+                (line(subject), line(state))
+                for subject, state in _tasks.task_progress(self.session)
             ]
         except (KeyError, TypeError):  # in a file that someone has changed
             return []

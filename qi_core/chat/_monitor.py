@@ -9,8 +9,8 @@ from qi_core.chat._live import Live
 from qi_core.chat._view import Dialog, Option
 from qi_core.commands import Outcome
 from qi_core.errors import QiError
-from qi_core.extensions._subagents.teams import standing
-from qi_core.extensions._subagents.worktrees import standing_worktree
+from qi_core.extensions._subagents.teams import display_status
+from qi_core.extensions._subagents.worktrees import current_worktree
 
 _KEYS = {"x": "stop", "c": "clear completed", "a": "show completed", "ctrl+k": "stop all"}
 
@@ -48,15 +48,20 @@ async def _stop(desk: Desk, which: str) -> None:
 
 def _facts(desk: Desk, it: Subagent) -> str:
     seconds = it.seconds + (desk.streams.seconds(it.session) if it.status == "running" else 0)
-    used, tree = it.session.usage(), standing_worktree(it.session)
-    facts = [standing(it), it.id, "background" if it.background else "foreground", it.last_tool]
+    used, tree = it.session.usage(), current_worktree(it.session)
+    facts = [
+        display_status(it),
+        it.id,
+        "background" if it.background else "foreground",
+        it.last_tool,
+    ]
     facts += [f"{used.tools:,} tools", f"{used.total_tokens:,} tokens", f"{seconds:.0f} s"]
     return " · ".join(filter(None, [*facts, tree and tree["branch"]]))
 
 
 async def _listing(desk: Desk, everything: bool, selected: str) -> Dialog:
     found = (await _subagents(desk)).values()
-    shown = [it for it in found if everything or standing(it) != "completed"]
+    shown = [it for it in found if everything or display_status(it) != "completed"]
     hidden = len(found) - len(shown)
     return Dialog(
         title="Subagents" + f" ({hidden} completed, not shown)" * bool(hidden),

@@ -11,7 +11,10 @@ __all__ = [
     "AuditLog",
     "AuditVerification",
     "Langfuse",
+    "PlanIntent",
     "Shell",
+    "SubagentIsolation",
+    "TaskKind",
     "Team",
     "TraceExporter",
     "code_search",
@@ -57,13 +60,13 @@ if TYPE_CHECKING:
     from qi_core.extensions._memory import memory
     from qi_core.extensions._mentions import mentions
     from qi_core.extensions._permissions import permissions
-    from qi_core.extensions._plan import plan_mode
+    from qi_core.extensions._plan import PlanIntent, plan_mode
     from qi_core.extensions._rewind import rewind, rewind_files
     from qi_core.extensions._session_commands import session_commands
     from qi_core.extensions._skills import skills
     from qi_core.extensions._styles import output_styles
-    from qi_core.extensions._subagents import AgentType, Team, subagents
-    from qi_core.extensions._tasks import tasks
+    from qi_core.extensions._subagents import AgentType, SubagentIsolation, Team, subagents
+    from qi_core.extensions._tasks import TaskKind, tasks
     from qi_core.extensions._titles import titles
     from qi_core.extensions._tool_folders import tool_folders
     from qi_core.extensions._tracing import Langfuse, TraceExporter, tracing
@@ -75,7 +78,10 @@ else:
         "AuditLog": "_audit",
         "AuditVerification": "_audit",
         "Langfuse": "_tracing",
+        "PlanIntent": "_plan",
         "Shell": "_coding",
+        "SubagentIsolation": "_subagents",
+        "TaskKind": "_tasks",
         "Team": "_subagents",
         "TraceExporter": "_tracing",
         "code_search": "_code_search",

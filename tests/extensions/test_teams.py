@@ -7,10 +7,10 @@ import subprocess
 import sys
 
 import pytest
-from runtime.test_subagents import WRITE
 from support import ROOT, never, offered, results, told, until
 from support.provider import says
 from support.subagents import (
+    WRITE,
     Cast,
     Latch,
     agent,

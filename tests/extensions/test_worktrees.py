@@ -4,9 +4,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from runtime.test_subagents import WRITE, AsksToWrite
 from support import need, results, told, write
 from support.subagents import (
+    WRITE,
+    AsksToWrite,
     Cast,
     Latch,
     agent,

@@ -8,6 +8,9 @@ import pytest
 from support import after_facts, events_of, is_gone, never, results, told, until, write
 from support.provider import calls, says
 from support.subagents import (
+    USED,
+    WRITE,
+    AsksToWrite,
     Cast,
     Latch,
     after,
@@ -17,7 +20,6 @@ from support.subagents import (
     statuses,
     times_told,
 )
-from test_subagents import USED, WRITE, AsksToWrite
 
 from qi_core import Budget, Limits, Sessions, sync
 from qi_core.agents import Assignment
@@ -254,7 +256,7 @@ async def test_the_agents_command_lists_kills_and_clears(project):
             "1",
             "110",
         )
-        assert "is not at work" in (await command(f"/agents kill {quick.id}")).text
+        assert "is not running" in (await command(f"/agents kill {quick.id}")).text
         assert "It was stopped" in (await command(f"/agents kill {slow.id}")).text
         assert (await command("/agents clear-completed")).data == [quick.id]
         listed = json.loads(json.dumps((await command("/agents list")).data))

@@ -5,10 +5,20 @@ import json
 
 import pytest
 from support import events_of, everything, ids, is_gone, never, offered, results, told, until, write
-from support.subagents import Cast, Latch, after, agent, only_child, runtime_for, statuses
+from support.subagents import (
+    USED,
+    WRITE,
+    AsksToWrite,
+    Cast,
+    Latch,
+    after,
+    agent,
+    only_child,
+    runtime_for,
+    statuses,
+)
 
 from qi_core import (
-    Ask,
     Budget,
     Deny,
     Limits,
@@ -37,9 +47,6 @@ from qi_core.testing import Call, Reply, ScriptedModel
 from qi_core.workspaces import LocalWorkspace
 
 pytestmark = pytest.mark.anyio
-
-WRITE = Call("write", {"path": "made.txt", "content": "x"})
-USED = {"prompt_tokens": 100, "completion_tokens": 10}
 
 
 async def test_a_child_starts_from_its_prompt_alone_and_its_report_is_the_result(project, store):
@@ -351,12 +358,6 @@ async def test_rewind_undoes_what_a_child_wrote(project):
         await runtime.command("/rewind", session=session)
         assert "no change" in (await runtime.command("/rewind", session=session)).text
     assert (project / "made.txt").read_text() == "before"
-
-
-class AsksToWrite:
-    @hookimpl
-    def qi_check_tool(self, call):
-        return Ask("It writes.") if call.name == "write" else None
 
 
 async def paused_on_a_child(project, store, *later):

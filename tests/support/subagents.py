@@ -3,10 +3,13 @@
 import asyncio
 import subprocess
 
-from qi_core import Runtime, Sessions
+from qi_core import Ask, Runtime, Sessions, hookimpl
 from qi_core.extensions import coding, subagents
 from qi_core.testing import Call, ScriptedModel
 from support import assert_valid, told
+
+WRITE = Call("write", {"path": "made.txt", "content": "x"})
+USED = {"prompt_tokens": 100, "completion_tokens": 10}
 
 
 class Cast:
@@ -49,6 +52,14 @@ def message(to, text):
 def runtime_for(model, project, *plugins, teams=False, types=(), **options):
     extensions = [coding(), subagents(*types, teams=teams), *plugins]
     return Runtime(model=model, cwd=project, extensions=extensions, **options)
+
+
+class AsksToWrite:
+    """A plugin that makes every call of `write` wait for approval."""
+
+    @hookimpl
+    def qi_check_tool(self, call):
+        return Ask("It writes.") if call.name == "write" else None
 
 
 class Latch:

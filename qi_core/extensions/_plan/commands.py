@@ -1,4 +1,4 @@
-"""The slash commands of plan mode."""
+"""The slash commands of plan mode: `/mode`, `/plan`, `/approve-plan` and `/revise-plan`."""
 
 from qi_core import Prompt, Session
 from qi_core.commands import Command, Invocation, Outcome
@@ -12,83 +12,105 @@ from qi_core.extensions._shared.commands import (
 )
 
 
-async def _mode(call: Invocation) -> Outcome:
+async def _mode_command(call: Invocation) -> Outcome:
     if call.arguments not in ("", "plan", "normal", "toggle"):
         raise InvalidInput("Use /mode, /mode plan, /mode normal or /mode toggle.")
     if call.arguments:
-        async with (session := require_session(call)).hold() as append:
-            await state.reopen(session, append)
-            was = state.is_planning(session)
-            if was != {"plan": True, "normal": False, "toggle": not was}[call.arguments]:
-                await (append(MODE, NORMAL) if was else state.enter(session, append))
-                event = state.changed_to("normal" if was else "plan")
-                await call.runtime.emit(*event, session=session)
-        if not state.is_planning(session):
-            await _turn_down(session, "the user left plan mode without approving the plan.")
+        await _set_mode(call)
     if call.session and state.is_planning(call.session):
         return Outcome(text="Plan mode: nothing is changed until you approve a plan.", data="plan")
     return Outcome(text="Normal mode.", data="normal")
 
 
-async def _show(call: Invocation) -> Outcome:
+async def _set_mode(call: Invocation) -> None:
+    """Switch to the mode that the arguments name. Leaving plan mode denies any waiting plan."""
+    session = require_session(call)
+    async with session.hold() as append:
+        await state.withdraw_stale_decision(session, append)
+        was_planning = state.is_planning(session)
+        if was_planning and call.arguments in ("normal", "toggle"):
+            await append(MODE, NORMAL)
+            await call.runtime.emit(*state.mode_change_event("normal"), session=session)
+        elif not was_planning and call.arguments in ("plan", "toggle"):
+            await state.start_planning(session, append)
+            await call.runtime.emit(*state.mode_change_event("plan"), session=session)
+    if not state.is_planning(session):
+        await _deny_submissions(session, "the user left plan mode without approving the plan.")
+
+
+async def _plan_command(call: Invocation) -> Outcome:
     if call.arguments:
         raise InvalidInput("/plan only shows the plan. To have one made, use /mode plan, and ask.")
-    waiting = call.session and state.submitted(call.session)
-    plan = waiting.arguments["plan"] if waiting else call.session and call.session.state(PLAN)
-    waits = waiting is not None
+    plan = submission = None
+    if call.session:
+        submission = state.pending_submission(call.session)
+        plan = submission.arguments["plan"] if submission else call.session.state(PLAN)
+    notices = ["It waits for /approve-plan, or /revise-plan FEEDBACK."] if submission else []
     return Outcome(
         text=plan or "There is no plan. /mode plan starts planning.",
-        notices=["It waits for /approve-plan, or /revise-plan FEEDBACK."] * waits
-        + new_session_notices(call),
-        data={"plan": plan, "waiting": waits},
+        notices=notices + new_session_notices(call),
+        data={"plan": plan, "waiting": submission is not None},
     )
 
 
-async def _approve(call: Invocation) -> Outcome:
+async def _approve_command(call: Invocation) -> Outcome:
     if call.arguments:
-        raise InvalidInput("/approve-plan takes the plan as it is. Else use /revise-plan FEEDBACK.")
-    async with (session := require_session(call)).hold() as append:
-        _check_has_plan(session)
-        await state.reopen(session, append)
-        if not (waiting := state.submitted(session)):
-            return Outcome(prompt=Prompt(state.APPROVAL))
-    await session.decide(waiting.id, allow=True)
+        raise InvalidInput(
+            "/approve-plan takes the plan as it is. To change it, use /revise-plan FEEDBACK."
+        )
+    session = require_session(call)
+    async with session.hold() as append:
+        _require_open_plan(session)
+        await state.withdraw_stale_decision(session, append)
+        submission = state.pending_submission(session)
+    if submission is None:  # The plan is only saved, so there is no call to allow.
+        return Outcome(prompt=Prompt(state.APPROVAL_PROMPT))
+    await session.decide(submission.id, allow=True)
     return Outcome(resume=True)
 
 
-async def _revise(call: Invocation) -> Outcome:
+async def _revise_command(call: Invocation) -> Outcome:
     if not call.arguments:
         raise InvalidInput("Say what to change: /revise-plan FEEDBACK.")
-    async with (session := require_session(call)).hold() as append:
-        _check_has_plan(session)
-        await state.reopen(session, append)
-    await _turn_down(session, "the user wants the plan revised. Submit it again when it is.")
+    session = require_session(call)
+    async with session.hold() as append:
+        _require_open_plan(session)
+        await state.withdraw_stale_decision(session, append)
+    await _deny_submissions(session, "the user wants the plan revised. Submit it again when it is.")
     await call.runtime.emit("plan.revise", session=session)
     return Outcome(prompt=Prompt(call.arguments))
 
 
-def _check_has_plan(session: Session) -> None:
+def _require_open_plan(session: Session) -> None:
+    """Raise `InvalidInput` unless the session is in plan mode and has a plan."""
     if state.is_planning(session):
         if session.state(PLAN):
             return
         remedy = "Ask the model to submit one, or leave the mode with /mode normal."
-    elif state.ending(session) == "approved":
+    elif state.current_decision(session) == "approved":
         remedy = "The last one is approved; if its turn was cut short, use /continue."
     else:
         remedy = "Use /mode plan, and ask for one." if session.entries else NEW_SESSION_NOTICE
     raise InvalidInput(f"No plan is open. {remedy}")
 
 
-async def _turn_down(session: Session, reason: str) -> None:
-    while waiting := state.submitted(session):
-        await session.decide(waiting.id, allow=False, reason=reason)
+async def _deny_submissions(session: Session, reason: str) -> None:
+    """Deny every waiting call of `exit_plan_mode`. The model reads the reason."""
+    while submission := state.pending_submission(session):
+        await session.decide(submission.id, allow=False, reason=reason)
 
 
 COMMANDS = [
     Command(
-        name="mode", description="Show the mode, or set it: plan, normal, toggle", function=_mode
+        name="mode",
+        description="Show the mode, or set it: plan, normal, toggle",
+        function=_mode_command,
     ),
-    Command(name="plan", description="Show the plan", function=_show),
-    Command(name="approve-plan", description="Have the plan carried out", function=_approve),
-    Command(name="revise-plan", description="Have the plan changed as you say", function=_revise),
+    Command(name="plan", description="Show the plan", function=_plan_command),
+    Command(
+        name="approve-plan", description="Have the plan carried out", function=_approve_command
+    ),
+    Command(
+        name="revise-plan", description="Have the plan changed as you say", function=_revise_command
+    ),
 ]

@@ -1,4 +1,13 @@
-"""What a session's log says of its mode and its plan."""
+"""Reads and writes the two entry types that hold a session's mode and its plan.
+
+The latest `MODE` entry has one of three shapes:
+
+    {"mode": "plan"}                                    plan mode is on
+    {"mode": "normal"}                                  plan mode is off, and no plan was decided
+    {"mode": "normal", "plan": "approved", "turn": 3}   the plan was approved, or "cancelled"
+
+A decision applies only to the turn that it names. The latest `PLAN` entry holds the plan's text.
+"""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
@@ -7,64 +16,76 @@ from qi_core import Context, PendingCall, Session
 
 MODE = "qi_core.mode"
 PLAN = "qi_core.plan"
-SUBMIT = "exit_plan_mode"
-APPROVAL = "I approve the plan. Carry it out."
+SUBMIT_TOOL = "exit_plan_mode"
+APPROVAL_PROMPT = "I approve the plan. Carry it out."
 """The prompt that approves a plan which is saved, but not submitted."""
 
 NORMAL = {"mode": "normal"}
 _PLANNING = {"mode": "plan"}
-Ending = Literal["approved", "cancelled"]
+
+Decision = Literal["approved", "cancelled"]
 _Append = Callable[[str, Any], Awaitable[None]]
 
 
 def is_planning(session: Session) -> bool:
-    """Also true if a plan's ending is stored, but has not taken hold or has another plan after it.
+    """Return whether the session is in plan mode.
 
-    A crash can come between a reply's reading and its storing, and one step can submit twice.
+    Storing a decision does not always end the mode. The turn that the decision names may never
+    have started, since a crash can come between reading the user's reply and storing that reply.
+    Another plan may also be waiting, since one step can submit twice.
     """
-    state: dict[str, Any] = session.state(MODE) or NORMAL
-    if "plan" not in state:
-        return bool(state["mode"] == "plan")
-    return bool(state["turn"] > session.usage().turns or submitted(session))
+    mode: dict[str, Any] = session.state(MODE) or NORMAL
+    if "plan" not in mode:
+        return bool(mode["mode"] == "plan")
+    return bool(mode["turn"] > session.usage().turns or pending_submission(session))
 
 
-async def enter(session: Session, append: _Append) -> None:
-    if "plan" in (session.state(MODE) or NORMAL):  # or one that is over could be approved again
+def is_read_only(ctx: Context) -> bool:
+    """Return whether changes are forbidden: in plan mode, and in the turn that cancels a plan."""
+    session = ctx.subagents.session  # In a subagent, this is the parent's session.
+    return is_planning(session) or current_decision(session) == "cancelled"
+
+
+def pending_submission(session: Session) -> PendingCall | None:
+    """Return the first call of `exit_plan_mode` that waits for the user's decision."""
+    return next((call for call in session.pending if call.name == SUBMIT_TOOL), None)
+
+
+def current_decision(session: Session) -> str | None:
+    """Return "approved" or "cancelled" if a decision on a plan applies to the current turn."""
+    mode = session.state(MODE) or NORMAL
+    return mode["plan"] if "turn" in mode and mode["turn"] == session.usage().turns else None
+
+
+async def start_planning(session: Session, append: _Append) -> None:
+    """Turn plan mode on. A plan that was decided is dropped, so it cannot be approved again."""
+    if "plan" in (session.state(MODE) or NORMAL):
         await append(PLAN, None)
     await append(MODE, _PLANNING)
 
 
-def changed_to(mode: Literal["plan", "normal"]) -> tuple[str, dict[str, str]]:
-    """Return the name and the data of the event."""
-    return "mode.change", {"from": "normal" if mode == "plan" else "plan", "to": mode}
-
-
-async def reopen(session: Session, append: _Append) -> None:
-    """Withdraw an ending that has not taken hold, before anything else is decided."""
-    if is_planning(session) and session.state(MODE) != _PLANNING:
-        await append(MODE, _PLANNING)
-
-
-async def save(session: Session, append: _Append, plan: str) -> None:
+async def save_plan(session: Session, append: _Append, plan: str) -> None:
+    """Store the plan's text, unless it is unchanged."""
     if plan != session.state(PLAN):
         await append(PLAN, plan)
 
 
-def ended(session: Session, how: Ending, *, next_turn: bool) -> dict[str, Any]:
-    """Return the state after a plan, whose ending binds one turn: this, or the one now starting."""
-    return {**NORMAL, "plan": how, "turn": session.usage().turns + next_turn}
+async def save_decision(
+    session: Session, append: _Append, decision: Decision, *, next_turn: bool
+) -> None:
+    """Store a decision on the plan, for the current turn or for the one that is about to start."""
+    turn = session.usage().turns
+    if next_turn:
+        turn += 1
+    await append(MODE, {**NORMAL, "plan": decision, "turn": turn})
 
 
-def ending(session: Session) -> str | None:
-    """Return how a plan ended, if that binds the current turn."""
-    state = session.state(MODE) or NORMAL
-    return state["plan"] if "turn" in state and state["turn"] == session.usage().turns else None
+async def withdraw_stale_decision(session: Session, append: _Append) -> None:
+    """Undo a stored decision that never took effect. Call this before deciding anything else."""
+    if is_planning(session) and session.state(MODE) != _PLANNING:
+        await append(MODE, _PLANNING)
 
 
-def may_only_look(ctx: Context) -> bool:
-    session = ctx.subagents.session  # in a subagent, its parent
-    return is_planning(session) or ending(session) == "cancelled"
-
-
-def submitted(session: Session) -> PendingCall | None:
-    return next((call for call in session.pending if call.name == SUBMIT), None)
+def mode_change_event(mode: Literal["plan", "normal"]) -> tuple[str, dict[str, str]]:
+    """Return the name and the data of the event that reports a change to this mode."""
+    return "mode.change", {"from": "normal" if mode == "plan" else "plan", "to": mode}

@@ -1,4 +1,8 @@
-"""The plugin with which a model hands work to subagents: alone, in worktrees, or as a team."""
+"""The plugin with which a model delegates work to subagents: alone, in worktrees, or as a team.
+
+The runtime itself runs subagents, through `qi_core.agents`. This plugin adds the `agent` tool, the
+types that the model chooses from, worktrees, teams and the slash commands.
+"""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,18 +15,32 @@ from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError
 from qi_core.extensions._shared.resources import as_roots, find_resources
-from qi_core.extensions._subagents import commands
-from qi_core.extensions._subagents import teams as _teams
-from qi_core.extensions._subagents.teams import Team, as_tool_error
-from qi_core.extensions._subagents.types import BUILT_IN, AgentType, Isolation, read_type
-from qi_core.extensions._subagents.worktrees import Worktrees, standing_worktree
+from qi_core.extensions._subagents.agent_types import (
+    BUILT_IN_TYPES,
+    AgentType,
+    SubagentIsolation,
+    read_agent_type,
+)
+from qi_core.extensions._subagents.commands import agents_command, teams_command
+from qi_core.extensions._subagents.teams import (
+    TEAM_TOOLS,
+    Team,
+    as_tool_error,
+    send_message,
+    team_create,
+    team_delete,
+    team_facts,
+)
+from qi_core.extensions._subagents.worktrees import WorktreeManager, current_worktree
 
-__all__ = ["AgentType", "Team", "subagents"]
+__all__ = ["TOOL_NAMES", "AgentType", "SubagentIsolation", "Team", "subagents"]
 
-_AGENT = "agent"
-_DEFAULT = BUILT_IN[0].name
-_FOR_TEAMS = ("name", "team_name")
-_FOR_THE_PARENT = (_AGENT, _teams.team_create.name, _teams.team_delete.name)
+TOOL_NAMES = ("agent", "team_create", "send_message", "team_delete")
+
+_AGENT_TOOL = "agent"
+_DEFAULT_TYPE = BUILT_IN_TYPES[0].name
+_TEAM_ARGUMENTS = ("name", "team_name")
+_PARENT_ONLY_TOOLS = (_AGENT_TOOL, team_create.name, team_delete.name)
 _DESCRIPTION = """\
 Hand a task to a subagent, and get its report. Use it for work that would fill your context. It \
 sees only `prompt`; `description` is a title of a few words. From the background, the report \
@@ -30,38 +48,46 @@ comes later by itself. A worktree is a copy of the last commit. Types:"""
 
 
 class Settings(Section):
+    """The settings that this plugin reads."""
+
     agent_teams: bool = False
 
 
-class _Subagents:
+class _SubagentsPlugin:
+    """Provides the `agent` tool and the team tools, and moves subagents into their worktrees."""
+
     __name__ = "subagents"
     hook_timeout = 600
-    """For the checkout of a large repository."""
+    """Seconds that a hook may take. Checking out a large repository is slow."""
 
-    def __init__(self, given: Iterable[AgentType | Root], teams: bool) -> None:
-        self._teams = teams
-        self._types = {it.name.casefold(): it for it in BUILT_IN}
+    def __init__(self, sources: Iterable[AgentType | Root], teams_enabled: bool) -> None:
+        self._teams_enabled = teams_enabled
+        self._types = {kind.name.casefold(): kind for kind in BUILT_IN_TYPES}
         self._notices: list[str] = []
-        self._read_only: dict[str, bool] = {}
-        self._worktrees = Worktrees()
-        for it in given:
-            if isinstance(it, AgentType):
-                self._types[it.name.casefold()] = it
+        self._tool_is_read_only: dict[str, bool] = {}
+        self._worktrees = WorktreeManager()
+        for source in sources:
+            if isinstance(source, AgentType):
+                self._types[source.name.casefold()] = source
             else:
-                self._read(it)
+                self._load_types(source)
 
-    def _read(self, root: Root) -> None:
-        for file in (
-            it for it in find_resources(root, suffix=".md") if it.stem.upper() != "README"
-        ):
+    def _load_types(self, root: Root) -> None:
+        """Add a type for each Markdown file in a folder. An invalid file gets a notice."""
+        for file in find_resources(root, suffix=".md"):
+            if file.stem.upper() == "README":
+                continue
             try:
-                kind = read_type(root, file, self._notices)
-                # That one may be read-only, or have few tools, and someone rely on it.
+                kind = read_agent_type(root, file, self._notices)
+                # Someone may rely on the existing type being read-only, or having few tools.
                 if not root.trusted and kind.name.casefold() in self._types:
                     raise ConfigError(f"{file} replaces {kind.name} once you /trust the project.")
                 self._types[kind.name.casefold()] = kind
             except ConfigError as error:
                 self._notices.append(f"An agent is skipped. {error}")
+
+    def _find_type(self, name: str) -> AgentType | None:
+        return self._types.get((name or _DEFAULT_TYPE).casefold())
 
     @hookimpl
     def qi_notices(self) -> list[str]:
@@ -69,90 +95,105 @@ class _Subagents:
 
     @hookimpl
     def qi_tools(self) -> list[Tool]:
-        kinds = (f"{it.name}: {it.description:.300}" for it in self._types.values())
+        type_lines = [f"{kind.name}: {kind.description:.300}" for kind in self._types.values()]
         agent = tool(
             self._agent,
-            name=_AGENT,
-            description="\n".join([_DESCRIPTION, *kinds]),
-            read_only=True,  # a subagent is as read-only as its parent, and its calls are guarded
-            concurrent=self._only_looks,
+            name=_AGENT_TOOL,
+            description="\n".join([_DESCRIPTION, *type_lines]),
+            # A read-only parent gets a read-only subagent, and the subagent's calls are guarded.
+            read_only=True,
+            concurrent=self._can_run_concurrently,
             cost="medium",
         )
-        if self._teams:
-            return [agent, *_teams.TOOLS]
-        for name in _FOR_TEAMS:
+        if self._teams_enabled:
+            return [agent, *TEAM_TOOLS]
+        for name in _TEAM_ARGUMENTS:
             del agent.parameters["properties"][name]
         return [agent]
 
+    # This is the `agent` tool. The runtime runs a returned `Assignment` in the foreground.
     async def _agent(
         self,
         ctx: Context,
         prompt: str,
         description: str,
-        subagent_type: str = _DEFAULT,
+        subagent_type: str = _DEFAULT_TYPE,
         model: str | None = None,
         run_in_background: bool = False,
-        isolation: Isolation | None = None,
+        isolation: SubagentIsolation | None = None,
         name: str | None = None,
         team_name: str | None = None,
     ) -> Assignment | str:
-        if not (kind := self._type(subagent_type)):
-            known = ", ".join(it.name for it in self._types.values())
-            raise ToolError(f"There is no type {subagent_type!r:.80}. Use {known}.")
+        kind = self._find_type(subagent_type)
+        if kind is None:
+            names = ", ".join(known.name for known in self._types.values())
+            raise ToolError(f"There is no type {subagent_type!r:.80}. Use {names}.")
         async with as_tool_error():
-            work = kind.assignment(prompt, title=description, model=model, isolation=isolation)
+            assignment = kind.assignment(
+                prompt, title=description, model=model, isolation=isolation
+            )
             if name or team_name:
-                team = _checked_team(ctx, name, team_name, run_in_background)
-                started = await team.add(str(name), work)
+                team = _team_to_join(ctx, name, team_name, run_in_background)
+                started = await team.add(str(name), assignment)
             elif run_in_background:
-                started = await ctx.subagents.start(work)
+                started = await ctx.subagents.start(assignment)
             else:
-                return work
+                return assignment
         return (
             f"{name or 'It'} is at work, as {started.id}. Its report will come to you; do not poll."
         )
 
-    def _type(self, name: str) -> AgentType | None:
-        return self._types.get((name or _DEFAULT).casefold())
-
-    def _only_looks(self, arguments: Mapping[str, Any]) -> bool:
-        kind = self._type(arguments.get("subagent_type") or _DEFAULT)
+    def _can_run_concurrently(self, arguments: Mapping[str, Any]) -> bool:
+        """Return whether a call of `agent` only reads, in the foreground and with no worktree."""
+        kind = self._find_type(arguments.get("subagent_type") or _DEFAULT_TYPE)
         if not kind or arguments.get("run_in_background"):
             return False
-        harmless = kind.read_only or (kind.tools is not None and all(map(self._reads, kind.tools)))
-        return harmless and (arguments.get("isolation") or kind.isolation) == "none"
+        if (arguments.get("isolation") or kind.isolation) != "none":
+            return False
+        if kind.read_only:
+            return True
+        return kind.tools is not None and all(map(self._matches_only_read_only, kind.tools))
 
-    def _reads(self, pattern: str) -> bool:
-        return {it for name, it in self._read_only.items() if fnmatchcase(name, pattern)} == {True}
+    def _matches_only_read_only(self, pattern: str) -> bool:
+        """Return whether a pattern matches at least one tool, and only read-only tools."""
+        matched = [name for name in self._tool_is_read_only if fnmatchcase(name, pattern)]
+        return bool(matched) and all(self._tool_is_read_only[name] for name in matched)
 
     @hookimpl
     def qi_instructions(self, tools: Sequence[Tool], ctx: Context) -> None:
-        """Add nothing, but learn the tools, and tell of a slip in those of a subagent's type."""
-        self._read_only = {it.name: it.read_only for it in tools}
-        kind = ctx.assignment and self._type(str(ctx.assignment.data.get("type")))
-        if kind and kind not in BUILT_IN:
-            for name in filter(str.islower, (*(kind.tools or ()), *kind.exclude_tools)):
-                is_there = any(fnmatchcase(it.name, name) for it in (*tools, *_teams.TOOLS))
-                if not (is_there or name.startswith("mcp")):  # those come and go
-                    ctx.notify(f"The agent {kind.name} names the tool {name}, which is not there.")
+        """Record which tools are read-only, and check the tool names in a subagent's type.
+
+        This adds no instructions. The hook is used because it is given the tools.
+        """
+        self._tool_is_read_only = {tool.name: tool.read_only for tool in tools}
+        if ctx.assignment:
+            kind = self._find_type(str(ctx.assignment.data.get("type")))
+            if kind and kind not in BUILT_IN_TYPES:
+                _report_unknown_tools(kind, tools, ctx)
 
     @hookimpl
     def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool]:
         in_team = Team(ctx).name
-        if in_team and not self._teams:  # one that was begun can be finished
-            tools = [*tools, _teams.send_message, _teams.team_delete]
-        idle = (*_FOR_THE_PARENT, *(() if in_team else [_teams.send_message.name]))
-        return [it for it in tools if not (ctx.assignment and it.name in idle)]
+        if in_team and not self._teams_enabled:  # so that an existing team can still be finished
+            tools = [*tools, send_message, team_delete]
+        if not ctx.assignment:
+            return list(tools)
+        hidden = _PARENT_ONLY_TOOLS if in_team else (*_PARENT_ONLY_TOOLS, send_message.name)
+        return [tool for tool in tools if tool.name not in hidden]
 
     @hookimpl
     def qi_tool_arguments(self, call: ToolCall) -> Deny | None:
-        if call.name == _AGENT and not self._teams and any(map(call.arguments.get, _FOR_TEAMS)):
+        if call.name != _AGENT_TOOL or self._teams_enabled:
+            return None
+        if any(call.arguments.get(name) for name in _TEAM_ARGUMENTS):
             return Deny("the Agent Teams feature is not enabled. Leave out name and team_name.")
         return None
 
     @hookimpl
     async def qi_context(self, prompt: str | None, ctx: Context) -> dict[str, str] | None:
-        return await _teams.facts(ctx, prompt) if self._teams or Team(ctx).name else None
+        if self._teams_enabled or Team(ctx).name:
+            return await team_facts(ctx, prompt)
+        return None
 
     @hookimpl
     async def qi_subagent_start(
@@ -160,34 +201,53 @@ class _Subagents:
     ) -> Workspace | Stop | None:
         if not (ctx.assignment and ctx.assignment.isolation == "worktree"):
             return None
-        from qi_core.extensions._plan.state import may_only_look
+        from qi_core.extensions._plan.state import is_read_only
 
-        # To make one changes the repository. But one who may write later cannot do without.
-        if ctx.assignment.read_only and may_only_look(ctx) and not standing_worktree(ctx.session):
+        # Creating a worktree changes the repository, so a read-only subagent gets none in plan
+        # mode. A subagent that may write later still needs one.
+        if ctx.assignment.read_only and is_read_only(ctx) and not current_worktree(ctx.session):
             return workspace
         return await self._worktrees.enter(workspace, ctx)
 
     @hookimpl(trylast=True)
     async def qi_subagent_stop(self, report: str, ctx: Context) -> str | None:
-        return (note := await self._worktrees.leave(ctx)) and f"{report}\n\n{note}"
+        note = await self._worktrees.leave(ctx)
+        return f"{report}\n\n{note}" if note else None
 
     @hookimpl
     def qi_commands(self) -> list[Command]:
-        async def agents(call: Invocation) -> Outcome:
-            return await commands.agents(call, self._types)
-
-        about_agents = "List the subagents; kill ID stops one, and clear-completed tidies up"
-        about_teams = "Show the team; clear ends it, and clear force stops its members first"
         return [
-            Command(name="agents", description=about_agents, function=agents),
-            Command(name="teams", description=about_teams, function=commands.teams),
+            Command(
+                name="agents",
+                description="List the subagents; kill ID stops one, and clear-completed tidies up",
+                function=self._agents_command,
+            ),
+            Command(
+                name="teams",
+                description="Show the team; clear ends it, and clear force stops its members first",
+                function=teams_command,
+            ),
         ]
 
+    async def _agents_command(self, call: Invocation) -> Outcome:
+        return await agents_command(call, self._types)
 
-def _checked_team(ctx: Context, name: str | None, team_name: str | None, background: bool) -> Team:
+
+def _report_unknown_tools(kind: AgentType, tools: Sequence[Tool], ctx: Context) -> None:
+    """Give a notice for each lower-case name in a type's lists of tools that matches no tool."""
+    for name in (*(kind.tools or ()), *kind.exclude_tools):
+        if not name.islower() or name.startswith("mcp"):  # MCP tools come and go.
+            continue
+        if not any(fnmatchcase(tool.name, name) for tool in (*tools, *TEAM_TOOLS)):
+            ctx.notify(f"The agent {kind.name} names the tool {name}, which is not there.")
+
+
+def _team_to_join(ctx: Context, name: str | None, team_name: str | None, background: bool) -> Team:
+    """Return the session's team, or raise `ToolError` if the arguments cannot add a teammate."""
     if not (name and team_name):
         raise ToolError("name and team_name must be used together. Give both, or neither.")
-    if (team := Team(ctx)).name not in (None, team_name):
+    team = Team(ctx)
+    if team.name not in (None, team_name):
         raise ToolError(f"team_name does not match active team {team.name}. Use that name.")
     if not background:
         raise ToolError("Named teammates must run in background. Set run_in_background.")
@@ -198,19 +258,26 @@ def subagents(*agents: AgentType | str | os.PathLike[str], teams: bool = False) 
     """Return the plugin with the `agent` tool, worktrees, `/agents` and `/teams`.
 
     Args:
-        agents: Types to offer beside `general-purpose` and `Explore`, and folders in which each
-            Markdown file is one. A later one wins its name. The files are read now, and one that is
-            wrong is skipped, with a notice.
-        teams: Whether to add `team_create`, `send_message` and `team_delete`.
+        agents: Types to offer in addition to `general-purpose` and `Explore`. Each argument is an
+            `AgentType`, or a folder with one Markdown file for each type. If two types have the
+            same name, the later one is used. The files are read now, and an invalid file is
+            skipped with a notice.
+        teams: Whether to add the tools `team_create`, `send_message` and `team_delete`.
     """
-    if wrong := [it for it in agents if not isinstance(it, AgentType | str | os.PathLike)]:
-        kind = type(wrong[0]).__name__
-        raise ConfigError(f"subagents() got a {kind}. Give each AgentType or folder by itself.")
-    return _Subagents(
-        [it if isinstance(it, AgentType) else as_roots([it])[0] for it in agents], teams
-    )
+    sources: list[AgentType | Root] = []
+    for agent in agents:
+        if isinstance(agent, AgentType):
+            sources.append(agent)
+        elif isinstance(agent, str | os.PathLike):
+            sources += as_roots([agent])
+        else:
+            raise ConfigError(
+                f"subagents() got a {type(agent).__name__}. "
+                "Give each AgentType or folder by itself."
+            )
+    return _SubagentsPlugin(sources, teams)
 
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    return [_Subagents(config.roots("agents"), config.read(Settings).agent_teams)]
+    return [_SubagentsPlugin(config.roots("agents"), config.read(Settings).agent_teams)]

@@ -1,4 +1,4 @@
-"""`/agents` and `/teams`."""
+"""The slash commands `/agents` and `/teams`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,9 +9,9 @@ from qi_core.agents import Subagent, Subagents
 from qi_core.commands import Invocation, Outcome, Table
 from qi_core.errors import InvalidInput
 from qi_core.extensions._shared.commands import new_session_notices, require_session
-from qi_core.extensions._subagents.teams import Team, deleted, standing
-from qi_core.extensions._subagents.types import AgentType
-from qi_core.extensions._subagents.worktrees import standing_worktree
+from qi_core.extensions._subagents.agent_types import AgentType
+from qi_core.extensions._subagents.teams import Team, deletion_message, display_status
+from qi_core.extensions._subagents.worktrees import current_worktree
 
 _COLUMNS = (
     "Id",
@@ -27,105 +27,128 @@ _COLUMNS = (
 )
 
 
-def _subagents(call: Invocation) -> Subagents:
-    return call.runtime.subagents(
-        require_session(call), workspace=call.workspace, context=call.context
-    )
-
-
-async def agents(call: Invocation, types: Mapping[str, AgentType]) -> Outcome:
+async def agents_command(call: Invocation, types: Mapping[str, AgentType]) -> Outcome:
+    """Run `/agents`, which lists the session's subagents, stops them, or clears completed ones."""
     match call.arguments.split():
         case [] | ["list"]:
-            found = await _subagents(call).list() if call.session else []
-            kinds = [f"{it.name}: {it.description:.100}" for it in types.values()]
-            heading = [] if found else ["This session has no subagents."]
-            listed = [{"name": it.name, "description": it.description} for it in types.values()]
-            return Outcome(
-                table=_table(found),
-                text="\n".join([*heading, "The types are:", *kinds]),
-                notices=new_session_notices(call),
-                data={"subagents": [*map(_described, found)], "types": listed},
-            )
-        case ["kill", which]:
-            return await _kill(_subagents(call), which)
+            return await _list(call, list(types.values()))
+        case ["kill", target]:
+            return await _kill(_session_subagents(call), target)
         case ["clear-completed"]:
-            subagents = _subagents(call)
-            done = [it.id for it in await subagents.list() if standing(it) == "completed"]
-            for id in done:
-                await subagents.dismiss(id)
-            return Outcome(
-                text=f"Cleared: {len(done)}.", notices=new_session_notices(call), data=done
-            )
+            return await _clear_completed(call)
     raise InvalidInput("Use /agents [list], /agents kill ID|NAME|all, or /agents clear-completed.")
 
 
-async def _kill(subagents: Subagents, which: str) -> Outcome:
-    found = await subagents.list()
-    if which == "all":
-        chosen = [it for it in found if it.report is None]
-    elif not (chosen := [it for it in found if which in (it.id, it.assignment.name)]):
-        raise InvalidInput(f"This session has no subagent {which!r:.60}. See /agents.")
-    lines = []
-    for before in chosen:
-        if before.report is not None and not before.assignment.standby:
-            lines.append(f"{before.id} is not at work: it is {standing(before)}.")
-        elif (after := await subagents.stop(before.id)).report is None:
-            lines.append(f"{after.id} runs in another process, which has been asked to stop it.")
-        else:
-            lines.append(f"{after.id}: {after.report}")
-    return Outcome(
-        text="\n".join(lines) or "No subagent is at work.", data=[it.id for it in chosen]
-    )
-
-
-async def teams(call: Invocation) -> Outcome:
-    if (words := call.arguments.split()) not in ([], ["clear"], ["clear", "force"]):
+async def teams_command(call: Invocation) -> Outcome:
+    """Run `/teams`, which shows the session's team or deletes it."""
+    words = call.arguments.split()
+    if words not in ([], ["clear"], ["clear", "force"]):
         raise InvalidInput("Use /teams, /teams clear, or /teams clear force.")
-    team = Team(_subagents(call))
+    team = Team(_session_subagents(call))
     if words:
-        kept = await team.delete(force="force" in words)
-        return Outcome(text=deleted(kept), data={"worktrees": [*kept]})
-    members = [*(await team.members()).values()]
+        kept_worktrees = await team.delete(force="force" in words)
+        return Outcome(text=deletion_message(kept_worktrees), data={"worktrees": [*kept_worktrees]})
+    members = list((await team.members()).values())
     return Outcome(
         table=_table(members),
         text=f"This session leads {team.name}." if team.name else "No team is active.",
         notices=new_session_notices(call),
-        data={"name": team.name, "members": [*map(_described, members)]},
+        data={"name": team.name, "members": [_as_json(member) for member in members]},
     )
 
 
-def _described(it: Subagent) -> dict[str, Any]:
-    tree = standing_worktree(it.session)
+def _session_subagents(call: Invocation) -> Subagents:
+    session = require_session(call)
+    return call.runtime.subagents(session, workspace=call.workspace, context=call.context)
+
+
+async def _list(call: Invocation, types: Sequence[AgentType]) -> Outcome:
+    subagents = await _session_subagents(call).list() if call.session else []
+    lines = [] if subagents else ["This session has no subagents."]
+    lines.append("The types are:")
+    lines += [f"{kind.name}: {kind.description:.100}" for kind in types]
+    return Outcome(
+        table=_table(subagents),
+        text="\n".join(lines),
+        notices=new_session_notices(call),
+        data={
+            "subagents": [_as_json(subagent) for subagent in subagents],
+            "types": [{"name": kind.name, "description": kind.description} for kind in types],
+        },
+    )
+
+
+async def _kill(subagents: Subagents, target: str) -> Outcome:
+    """Stop the subagents with this id or name. "all" stops every one that has not reported."""
+    listed = await subagents.list()
+    if target == "all":
+        chosen = [subagent for subagent in listed if subagent.report is None]
+    else:
+        chosen = [
+            subagent for subagent in listed if target in (subagent.id, subagent.assignment.name)
+        ]
+        if not chosen:
+            raise InvalidInput(f"This session has no subagent {target!r:.60}. See /agents.")
+    lines = []
+    for subagent in chosen:
+        # One on standby is stopped even after its report, since a message could wake it.
+        if subagent.report is not None and not subagent.assignment.standby:
+            lines.append(f"{subagent.id} is not running: it is {display_status(subagent)}.")
+            continue
+        stopped = await subagents.stop(subagent.id)
+        if stopped.report is None:
+            lines.append(f"{stopped.id} runs in another process, which has been asked to stop it.")
+        else:
+            lines.append(f"{stopped.id}: {stopped.report}")
+    text = "\n".join(lines) or "No subagent is running."
+    return Outcome(text=text, data=[subagent.id for subagent in chosen])
+
+
+async def _clear_completed(call: Invocation) -> Outcome:
+    """Dismiss the completed subagents. Idle teammates stay."""
+    subagents = _session_subagents(call)
+    listed = await subagents.list()
+    ids = [subagent.id for subagent in listed if display_status(subagent) == "completed"]
+    for id in ids:
+        await subagents.dismiss(id)
+    return Outcome(text=f"Cleared: {len(ids)}.", notices=new_session_notices(call), data=ids)
+
+
+def _as_json(subagent: Subagent) -> dict[str, Any]:
+    worktree = current_worktree(subagent.session)
     return {
-        "id": it.id,
-        "name": it.assignment.name,
-        "type": it.assignment.data.get("type"),
-        "title": it.assignment.title,
-        "status": it.status,
-        "background": it.background,
-        "session_id": it.session.id,
-        "last_tool": it.last_tool,
-        "seconds": it.seconds,
-        "usage": attrs.asdict(it.session.usage()),
-        "worktree": tree and {"path": tree["path"], "branch": tree["branch"]},
+        "id": subagent.id,
+        "name": subagent.assignment.name,
+        "type": subagent.assignment.data.get("type"),
+        "title": subagent.assignment.title,
+        "status": subagent.status,
+        "background": subagent.background,
+        "session_id": subagent.session.id,
+        "last_tool": subagent.last_tool,
+        "seconds": subagent.seconds,
+        "usage": attrs.asdict(subagent.session.usage()),
+        "worktree": worktree and {"path": worktree["path"], "branch": worktree["branch"]},
     }
 
 
-def _table(found: Sequence[Subagent]) -> Table | None:
-    rows = [
-        (
-            it.id,
-            data["name"] or data["type"] or "",
-            "background" if it.background else "foreground",
-            standing(it),
-            f"{it.assignment.title:.40}",
-            it.last_tool or "",
-            f"{data['usage']['tools']:,}",
-            f"{data['usage']['total_tokens']:,}",
-            f"{it.seconds:.0f} s",
-            data["worktree"]["branch"] if data["worktree"] else "",
-        )
-        for it in found
-        for data in [_described(it)]
-    ]
+def _table(subagents: Sequence[Subagent]) -> Table | None:
+    rows = [_row(subagent) for subagent in subagents]
     return Table(columns=_COLUMNS, rows=rows) if rows else None
+
+
+def _row(subagent: Subagent) -> tuple[str, ...]:
+    assignment = subagent.assignment
+    usage = subagent.session.usage()
+    worktree = current_worktree(subagent.session)
+    return (
+        subagent.id,
+        assignment.name or assignment.data.get("type") or "",
+        "background" if subagent.background else "foreground",
+        display_status(subagent),
+        f"{assignment.title:.40}",
+        subagent.last_tool or "",
+        f"{usage.tools:,}",
+        f"{usage.total_tokens:,}",
+        f"{subagent.seconds:.0f} s",
+        worktree["branch"] if worktree else "",
+    )

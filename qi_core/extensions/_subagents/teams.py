@@ -1,4 +1,7 @@
-"""Teams: named subagents in the background, which can write to each other and to their lead."""
+"""Teams: named background subagents that can send messages to each other and to their lead.
+
+The tools pass `Team`'s error messages on to the model.
+"""
 
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -11,20 +14,20 @@ from annotated_types import MaxLen
 from qi_core import Context, Tool, ToolError, tool
 from qi_core.agents import Assignment, Subagent, Subagents
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded
-from qi_core.extensions._subagents.types import NAME, NAME_RULE
-from qi_core.extensions._subagents.worktrees import standing_worktree
+from qi_core.extensions._subagents.agent_types import NAME_PATTERN, NAME_RULE
+from qi_core.extensions._subagents.worktrees import current_worktree
 
-LEAD = "team-lead"
-EVERYONE = "*"
-AT_WORK = ("running", "paused")
+_LEAD = "team-lead"
+_EVERYONE = "*"
+_BUSY_STATUSES = ("running", "paused")
 
-_STATE = "qi_core.team"
-_MEMBER = (
+_TEAM_STATE = "qi_core.team"
+_MEMBER_INSTRUCTIONS = (
     "You are {name}, in the team {team}. Only send_message reaches a teammate. To wait for one, "
     "end your turn: a message wakes you."
 )
-_WHEN = "For long work in parallel roles that must talk to each other, you can form a team."
-_HOW = (
+_WHEN_TO_FORM = "For long work in parallel roles that must talk to each other, you can form a team."
+_HOW_TO_LEAD = (
     "Add a teammate with agent(name=, team_name=, run_in_background=true), in a worktree if it "
     "edits. Reports and messages come to you, so do not poll. A message wakes an idle or "
     "interrupted teammate. End with team_delete."
@@ -32,12 +35,13 @@ _HOW = (
 
 
 class Team:
-    """A session's team: named subagents, which can write to each other and to it, their lead.
+    """A session's team: named subagents that can message each other and the session, their lead.
 
-    Use `Team(ctx)` in a tool or a hook, or `Team(runtime.subagents(session))` between turns: during
-    one, that raises `SessionBusy` from `create` and `delete`. The team is in the session, and this
-    keeps nothing itself. A teammate may only look and `send`. A call that cannot be done raises
-    `InvalidInput`.
+    Use `Team(ctx)` in a tool or a hook, and `Team(runtime.subagents(session))` between turns. With
+    the second form, `create` and `delete` raise `SessionBusy` while a turn is running.
+
+    The team is stored in the session, so this object has no state of its own. A teammate may only
+    read the team and call `send`. A call that cannot be carried out raises `InvalidInput`.
     """
 
     def __init__(self, where: Context | Subagents) -> None:
@@ -45,7 +49,8 @@ class Team:
             raise InvalidInput("Team() takes a ctx, or runtime.subagents(session).")
         self._ctx = where if isinstance(where, Context) else None
         self._subagents = where.subagents if isinstance(where, Context) else where
-        self._own = self._ctx and self._ctx.assignment
+        self._assignment = self._ctx.assignment if self._ctx else None
+        """The caller's assignment if the caller is a subagent, and None for the lead."""
 
     @property
     def name(self) -> str | None:
@@ -53,41 +58,47 @@ class Team:
         return self._state.get("name")
 
     async def create(self, name: str, *, description: str = "") -> None:
-        """Make the session the lead of a team. It can lead one at a time.
+        """Create a team, with the session as its lead. A session can lead one team at a time.
 
-        A name has up to 64 letters, digits, `-` and `_`. Every teammate is told the `description`.
+        A name has up to 64 letters, digits, `-` and `_`. The `description` is added to every
+        teammate's instructions.
         """
-        self._check_lead()
+        self._require_lead()
         _check_name(name, "a team")
-        async with self._changing() as append:
+        async with self._appender() as append:
             if self.name:
                 raise InvalidInput(f"The team {self.name} is active. Delete it first.")
-            state = {"name": name, "description": description, "id": os.urandom(4).hex()}
-            await append(_STATE, state)
+            # The id keeps this team's members apart from those of an earlier team of that name.
+            team = {"name": name, "description": description, "id": os.urandom(4).hex()}
+            await append(_TEAM_STATE, team)
         self._emit("team.create", {"team": name})
 
     async def members(self) -> Mapping[str, Subagent]:
-        """Return the teammates by name; none if there is no team. A `completed` one is idle."""
-        return {str(it.assignment.name): it for it in await self._ever_added()}
+        """Return the teammates by name, or an empty mapping if there is no team.
+
+        A teammate whose status is `completed` is idle, and a message wakes it.
+        """
+        return {str(member.assignment.name): member for member in await self._list_members()}
 
     async def add(self, name: str, assignment: Assignment) -> Subagent:
-        """Start a teammate in the background. One of that name is replaced, unless it is at work.
+        """Start a teammate in the background.
 
-        It gets `send_message`, and a message wakes it after it has reported. Raises `LimitExceeded`
-        if `Limits.subagents` are running.
+        It replaces a teammate of the same name, unless that one is running or paused. The new
+        teammate gets the `send_message` tool, and a message wakes it after it has reported. Raises
+        `LimitExceeded` if as many subagents are running as `Limits.subagents` allows.
         """
-        self._check_lead()
+        self._require_lead()
         _check_name(name, "a teammate")
         if not isinstance(assignment, Assignment):
             raise InvalidInput('add() takes an Assignment, such as Assignment("Write the API").')
-        if name.casefold() == LEAD:
-            raise InvalidInput(f"{LEAD} is reserved. Choose another name.")
-        old = (await self.members()).get(name)
-        team = self._active()
-        if old and old.status in AT_WORK:
+        if name.casefold() == _LEAD:
+            raise InvalidInput(f"{_LEAD} is reserved. Choose another name.")
+        replaced = (await self.members()).get(name)
+        team = self._require_team()
+        if replaced and replaced.status in _BUSY_STATUSES:
             raise InvalidInput(f"{name} is at work. Send it a message, or choose another name.")
-        role = f"{_MEMBER.format(name=name, team=team['name'])}\n{team['description']}"
-        new = await self._subagents.start(
+        role = f"{_MEMBER_INSTRUCTIONS.format(name=name, team=team['name'])}\n{team['description']}"
+        teammate = await self._subagents.start(
             attrs.evolve(
                 assignment,
                 name=name,
@@ -97,85 +108,100 @@ class Team:
                 data={**assignment.data, "team": team},
             )
         )
-        if old:
-            await self._subagents.dismiss(old.id)
-        return new
+        if replaced:
+            await self._subagents.dismiss(replaced.id)
+        return teammate
 
     async def send(self, to: str, text: str) -> Sequence[str]:
-        """Write to a teammate, to "team-lead", or with "*" to all others. Return who gets it.
+        """Send a message, and return the names of its recipients.
 
-        The message is stored for each one's next request. "*" passes over those that have ended for
-        good.
+        `to` is a teammate's name, "team-lead", or "*" for everyone but the sender. The message is
+        stored, and goes into each recipient's next request. "*" skips the teammates that have
+        ended for good.
         """
         if not (isinstance(text, str) and text.strip()):
             raise InvalidInput("The message is empty. Give it some text.")
         members = await self.members()
-        team = self._active()
-        own = str(self._own.name) if self._own else LEAD
-        others = {LEAD: "parent", **{name: it.id for name, it in members.items()}}
-        others.pop(own, None)
-        if to == own:
+        team = self._require_team()
+        sender = str(self._assignment.name) if self._assignment else _LEAD
+        addresses = {_LEAD: "parent", **{name: member.id for name, member in members.items()}}
+        addresses.pop(sender, None)
+        if to == sender:
             raise InvalidInput("A message cannot go to its own sender. Name another recipient.")
-        if to != EVERYONE and to not in others:
-            known = ", ".join(others) or "nobody else yet"
+        if to != _EVERYONE and to not in addresses:
+            known = ", ".join(addresses) or "nobody else yet"
             raise InvalidInput(f"The team has no member {to!r:.80}. It has {known}.")
+        recipients = list(addresses) if to == _EVERYONE else [to]
         reached = []
-        for name in others if to == EVERYONE else [to]:
+        for name in recipients:
             try:
-                await self._subagents.send(others[name], text, sender=own)
+                await self._subagents.send(addresses[name], text, sender=sender)
                 reached.append(name)
-            except InvalidInput as error:  # a broadcast passes over those that have ended for good
-                if to != EVERYONE or isinstance(error, LimitExceeded):
+            except InvalidInput as error:  # A broadcast skips a teammate that has ended for good.
+                if to != _EVERYONE or isinstance(error, LimitExceeded):
                     raise
-        self._emit("team.message", {"team": team["name"], "from": own, "to": reached}, text)
+        self._emit("team.message", {"team": team["name"], "from": sender, "to": reached}, text)
         return reached
 
     async def delete(self, *, force: bool = False) -> Sequence[str]:
-        """End the team, and return the paths of the worktrees that have its work. They stay.
+        """Delete the team, and return the paths of the worktrees that hold its work.
 
-        Only with `force` does it stop teammates that are at work.
+        Those worktrees are kept. If a teammate is running or paused, this raises `InvalidInput`,
+        or with `force` stops the teammate.
         """
-        self._check_lead()
-        members = await self._ever_added()
-        team = self._active()
-        busy = [str(it.assignment.name) for it in members if it.status in AT_WORK]
+        self._require_lead()
+        members = await self._list_members()
+        team = self._require_team()
+        busy = [
+            str(member.assignment.name) for member in members if member.status in _BUSY_STATUSES
+        ]
         if busy and not force:
             raise InvalidInput(f"Still at work: {', '.join(busy)}. Wait for their reports.")
-        for member in members:  # first, since this needs no hold on the lead
+        # Stop them all first, since stopping works even if the lead's session cannot be held.
+        for member in members:
             if member.report is None:
                 await self._subagents.stop(member.id)
         for member in members:
             await self._subagents.dismiss(member.id)
-        async with self._changing() as append:
-            await append(_STATE, None)
+        async with self._appender() as append:
+            await append(_TEAM_STATE, None)
         self._emit("team.delete", {"team": team["name"]})
-        trees = (standing_worktree(it.session) for it in members)
-        return [it["path"] for it in trees if it]
+        worktrees = [current_worktree(member.session) for member in members]
+        return [worktree["path"] for worktree in worktrees if worktree]
 
     @property
     def _state(self) -> Mapping[str, Any]:
-        found = self._own.data.get("team") if self._own else self._subagents.session.state(_STATE)
-        return found if isinstance(found, dict) else {}
+        """The team's name, description and id. It is empty if there is no team."""
+        if self._assignment:
+            team = self._assignment.data.get("team")
+        else:
+            team = self._subagents.session.state(_TEAM_STATE)
+        return team if isinstance(team, dict) else {}
 
-    async def _ever_added(self) -> list[Subagent]:
-        found = await self._subagents.list()
-        return [it for it in found if self._state and it.assignment.data.get("team") == self._state]
+    async def _list_members(self) -> list[Subagent]:
+        """Return every subagent of this team, oldest first, even if two have the same name."""
+        subagents = await self._subagents.list()
+        team = self._state
+        if not team:
+            return []
+        return [subagent for subagent in subagents if subagent.assignment.data.get("team") == team]
 
-    def _active(self) -> Mapping[str, Any]:
+    def _require_team(self) -> Mapping[str, Any]:
         if not self._state:
             raise InvalidInput("No team is active. Create one first.")
         return self._state
+
+    def _require_lead(self) -> None:
+        if self._assignment:
+            raise InvalidInput("Nested teammate spawn rejected: only the lead can change the team.")
 
     def _emit(self, name: str, data: Mapping[str, Any], text: str | None = None) -> None:
         if self._ctx:
             self._ctx.emit(name, data, text=text)
 
-    def _check_lead(self) -> None:
-        if self._own:
-            raise InvalidInput("Nested teammate spawn rejected: only the lead can change the team.")
-
     @asynccontextmanager
-    async def _changing(self) -> AsyncIterator[Callable[[str, Any], Awaitable[None]]]:
+    async def _appender(self) -> AsyncIterator[Callable[[str, Any], Awaitable[None]]]:
+        """Yield a function that appends to the lead's session. Between turns, hold that session."""
         if self._ctx:
             yield self._ctx.append
         else:
@@ -184,32 +210,52 @@ class Team:
 
 
 def _check_name(name: object, what: str) -> None:
-    if not (isinstance(name, str) and NAME.fullmatch(name)):
+    if not (isinstance(name, str) and NAME_PATTERN.fullmatch(name)):
         raise InvalidInput(f"{name!r:.80} cannot name {what}. {NAME_RULE}")
 
 
-def standing(member: Subagent) -> str:
-    return "idle" if member.status == "completed" and member.assignment.standby else member.status
+def display_status(subagent: Subagent) -> str:
+    """Return a subagent's status, with "idle" for a completed one that a message can wake."""
+    if subagent.status == "completed" and subagent.assignment.standby:
+        return "idle"
+    return subagent.status
 
 
-async def facts(ctx: Context, prompt: str | None) -> dict[str, str] | None:
-    """A teammate hears of each newcomer. The lead knows, and is told with each prompt."""
+def deletion_message(kept_worktrees: Sequence[str]) -> str:
+    """Return what the model or the user is told once a team is deleted."""
+    message = "The team is deleted."
+    if kept_worktrees:
+        message += f" These worktrees are kept: {', '.join(kept_worktrees)}"
+    return message
+
+
+async def team_facts(ctx: Context, prompt: str | None) -> dict[str, str] | None:
+    """Return the fact that describes the team to the model, or None to leave it as it is.
+
+    A teammate's roster is refreshed at every step, so that it learns of each new member. The lead
+    added the members itself, so its roster is refreshed only when the user sends a prompt.
+    """
     team = Team(ctx)
     if ctx.assignment:
         members = await team.members() if team.name else {}
-        lines = [f"{name}: {it.assignment.title}" for name, it in members.items()]
-        return {"team": "\n".join([LEAD, *lines])} if lines else None
+        roster = [f"{name}: {member.assignment.title}" for name, member in members.items()]
+        return {"team": "\n".join([_LEAD, *roster])} if roster else None
     if prompt is None:
         return None
     if not team.name:
-        return {"team": _WHEN}
+        return {"team": _WHEN_TO_FORM}
     members = await team.members()
-    lines = [f"{name} ({standing(it)}): {it.assignment.title}" for name, it in members.items()]
-    return {"team": "\n".join([f"You lead {team.name}. {_HOW} When the user last wrote:", *lines])}
+    heading = f"You lead {team.name}. {_HOW_TO_LEAD} When the user last wrote:"
+    roster = [
+        f"{name} ({display_status(member)}): {member.assignment.title}"
+        for name, member in members.items()
+    ]
+    return {"team": "\n".join([heading, *roster])}
 
 
 @asynccontextmanager
 async def as_tool_error() -> AsyncIterator[None]:
+    """Turn `InvalidInput` and `ConfigError` into a `ToolError` with the same message."""
     try:
         yield
     except (InvalidInput, ConfigError) as error:
@@ -223,7 +269,7 @@ async def team_create(
     """Form a team of subagents that can message each other, with you as its lead."""
     async with as_tool_error():
         await Team(ctx).create(team_name, description=description)
-    return f"You lead {team_name}. {_HOW}"
+    return f"You lead {team_name}. {_HOW_TO_LEAD}"
 
 
 @tool
@@ -238,11 +284,7 @@ async def send_message(ctx: Context, to: str, message: str) -> str:
 async def team_delete(ctx: Context) -> str:
     """End the team, once no teammate is at work. Worktrees with changes are kept."""
     async with as_tool_error():
-        return deleted(await Team(ctx).delete())
+        return deletion_message(await Team(ctx).delete())
 
 
-def deleted(kept: Sequence[str]) -> str:
-    return "The team is deleted." + (f" These worktrees are kept: {', '.join(kept)}" * bool(kept))
-
-
-TOOLS: Sequence[Tool] = (team_create, send_message, team_delete)
+TEAM_TOOLS: Sequence[Tool] = (team_create, send_message, team_delete)
