@@ -11,7 +11,7 @@ from qi_cli import _output
 from qi_cli._flags import find_session
 from qi_cli._stores import LoadedConfig, check_store_exists
 from qi_core import Runtime, load_runtime, run_subcommand
-from qi_core.commands import Outcome
+from qi_core.commands import Outcome, join_arguments
 from qi_core.errors import InvalidInput
 
 _HELP = """
@@ -45,7 +45,7 @@ def _subcommand(arguments: Namespace) -> int:
             f"{words[0]:.40} is no subcommand. To ask the model, give -p, or put -- before a "
             'prompt or quotes around it: qi "What does this project do?"'
         )
-    if arguments.json and not outcome.text.startswith("usage: "):
+    if arguments.json and not outcome.is_help:
         _show_data(outcome)
     else:
         _output.show_outcome(outcome)
@@ -82,11 +82,11 @@ async def _sessions(runtime: Runtime, words: list[str], as_json: bool) -> int:
 
 
 def _line(words: list[str]) -> str:
-    return " ".join(["/sessions", *('"' + word.replace('"', '""') + '"' for word in words)])
+    return f"/sessions {join_arguments(words)}"
 
 
 def _draw(outcome: Outcome, *, as_json: bool) -> None:
-    if outcome.data is None and outcome.text.startswith("usage: "):
+    if outcome.is_help:
         _output.show(outcome.text.replace("usage: ", "usage: qi ", 1) + _HELP)
     elif as_json:
         _show_data(outcome)

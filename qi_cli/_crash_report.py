@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qi_cli import __version__
-from qi_cli._plans import stored_mode
 from qi_core import QiError
 from qi_core.config import Config
-from qi_core.extensions import AuditLog
+from qi_core.extensions import AuditLog, mode_of
 
 if TYPE_CHECKING:
     from qi_cli._crash import Witness
@@ -85,6 +84,9 @@ def _process() -> dict[str, Any]:
 
 def _work(witness: "Witness", config: Config) -> dict[str, Any]:
     ctx, prompt = witness.ctx, witness.prompt
+    mode = None
+    with suppress(Exception):  # A damaged session may be the cause of the crash.
+        mode = mode_of(ctx.session) if ctx else None
     servers: dict[str, Any] = {}
     with suppress(QiError):
         for layer in config.layers("mcpServers"):
@@ -93,7 +95,7 @@ def _work(witness: "Witness", config: Config) -> dict[str, Any]:
         "sessionId": ctx and ctx.session.id,
         "cwd": str(config.cwd),
         "model": ctx and f"{ctx.model.provider}/{ctx.model.name}",
-        "mode": ctx and stored_mode(ctx.session),
+        "mode": mode,
         "lastPrompt": prompt
         and {"chars": len(prompt), "sha256": hashlib.sha256(prompt.encode()).hexdigest()},
         "lastTool": witness.tool,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from qi_cli._plans import has_plans
+from qi_cli._plans import run_mode_command
 from qi_core import Runtime, Session, Sessions
 from qi_core.errors import ConfigError, SessionNotFound
 from qi_core.stores import MemoryStore
@@ -40,10 +40,8 @@ async def set_up(arguments: Namespace, runtime: Runtime, session: Session) -> No
 
 
 async def set_mode(arguments: Namespace, runtime: Runtime, session: Session) -> None:
-    if arguments.plan:
-        if not await has_plans(runtime):
-            raise ConfigError("--plan needs plan_mode. Take it out of disabledPlugins.")
-        await runtime.command("/mode plan", session=session)
+    if arguments.plan and await run_mode_command(runtime, session, "plan") != "plan":
+        raise ConfigError("--plan needs plan_mode. Take it out of disabledPlugins.")
 
 
 async def choose_session(

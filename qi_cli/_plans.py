@@ -1,21 +1,28 @@
-"""All that the command knows of plan mode, which is a plugin and may be left out."""
+"""What `qi` knows about plan mode, which is a plugin and may be disabled."""
 
 from qi_core import PendingCall, Runtime, Session
+from qi_core.errors import InvalidInput
 
 SUBMIT = "exit_plan_mode"
 TOOLS = ("enter_plan_mode", SUBMIT)
-"""Those that may change the mode."""
+"""The tools that may change the mode."""
 
 
-async def has_plans(runtime: Runtime) -> bool:
-    return any(it.name == "approve-plan" for it in await runtime.commands())
+async def run_mode_command(
+    runtime: Runtime, session: Session, mode: str | None = None
+) -> str | None:
+    """Switch to `mode`, if one is given, and return the session's mode.
+
+    Returns None if no plugin provides modes.
+    """
+    try:
+        outcome = await runtime.command(f"/mode {mode or ''}", session=session)
+    except InvalidInput:  # There is no such command.
+        return None
+    # Another plugin's /mode may mean something else.
+    return str(outcome.data) if outcome.data in ("plan", "normal") else None
 
 
 def plan_in(call: PendingCall) -> str | None:
+    """Return the plan that a pending call submits, or None for any other call."""
     return call.arguments.get("plan") if call.name == SUBMIT else None
-
-
-def stored_mode(session: Session) -> object:
-    """Read it as docs/format.md says, for when there is no runtime left to ask with `/mode`."""
-    state = session.state("qi_core.mode")
-    return state.get("mode") if isinstance(state, dict) else "normal"

@@ -4,7 +4,7 @@ Later releases may add fields to `Invocation`, `CommandLine` and `Outcome`.
 """
 
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -28,7 +28,33 @@ __all__ = [
     "Subcommand",
     "Table",
     "Terminal",
+    "join_arguments",
+    "split_arguments",
 ]
+
+_ARGUMENT = re.compile(r"""(?P<option>--[\w-]+=)?(?P<quoted>(?:"[^"]*")+|(?:'[^']*')+)(?!\S)|\S+""")
+
+
+def split_arguments(arguments: str) -> list[str]:
+    """Split a slash command's arguments into words, as `/sessions` does.
+
+    Unlike in a shell, only a whole word or the value of `--option=` can be quoted, so apostrophes
+    and backslashes need no escaping. Inside quotes, a doubled quote stands for one quote.
+    """
+    words = []
+    for match in _ARGUMENT.finditer(arguments):
+        quoted = match["quoted"]
+        if quoted is None:
+            words.append(match[0])
+        else:
+            quote = quoted[0]
+            words.append((match["option"] or "") + quoted[1:-1].replace(quote * 2, quote))
+    return words
+
+
+def join_arguments(words: Iterable[str]) -> str:
+    """Quote and join words, so that `split_arguments` returns them unchanged."""
+    return " ".join('"' + word.replace('"', '""') + '"' for word in words)
 
 
 @attrs.frozen(kw_only=True)
@@ -72,6 +98,8 @@ class Outcome:
     """What the front end should run as the session's next turn."""
     data: Any = None
     """The result as JSON, for programs."""
+    is_help: bool = False
+    """Whether `text` is the command's help, which `qi` prints even with `--json`."""
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

@@ -3,7 +3,7 @@
 from acp import schema
 
 from qi_cli._acp.updates import Updates
-from qi_cli._plans import has_plans
+from qi_cli._plans import run_mode_command
 from qi_core import Runtime, Session
 from qi_core.errors import InvalidInput
 
@@ -25,9 +25,9 @@ class Mode:
 
     async def describe(self) -> schema.SessionModeState | None:
         """Return what the client starts from, if there are modes."""
-        if not await has_plans(self._runtime):
-            return None
         self.shown = mode = await self._command()
+        if mode is None:
+            return None
         every = [
             schema.SessionMode(id=id, name=it[0], description=it[1]) for id, it in _MODES.items()
         ]
@@ -53,11 +53,10 @@ class Mode:
             mode = await self._command()
             await self._show(self.wanted or mode)
 
-    async def _command(self, change: str | None = None) -> str:
-        outcome = await self._runtime.command(f"/mode {change or ''}", session=self._session)
-        return str(outcome.data)
+    async def _command(self, change: str | None = None) -> str | None:
+        return await run_mode_command(self._runtime, self._session, change)
 
-    async def _show(self, mode: str) -> None:
-        if mode != self.shown:
+    async def _show(self, mode: str | None) -> None:
+        if mode is not None and mode != self.shown:
             self.shown = mode
             await self._updates.send(schema.CurrentModeUpdate(current_mode_id=mode))

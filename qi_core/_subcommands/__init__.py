@@ -52,4 +52,4 @@ def run_subcommand(
             return built_in[name](call)
         return plugins.run_plugin_subcommand(name, call)
     except HelpRequested as help_request:
-        return Outcome(text=str(help_request))
+        return Outcome(text=str(help_request), is_help=True)

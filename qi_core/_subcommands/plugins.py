@@ -52,4 +52,7 @@ def run_plugin_subcommand(name: str, call: SubcommandCall) -> Outcome | None:
         raise HookError(builder.config.mask(f"qi {name} failed: {describe(error)}")) from error
     if not isinstance(outcome, Outcome):
         raise HookError(f"qi {name} returned {type(outcome).__name__}. Return an Outcome.")
+    # A plugin may answer --help with text alone, without setting `is_help`.
+    if outcome.data is None and ("--help" in call.words or "-h" in call.words):
+        outcome = attrs.evolve(outcome, is_help=True)
     return attrs.evolve(outcome, notices=[*notices, *outcome.notices])

@@ -29,6 +29,7 @@ __all__ = [
     "mcp_servers",
     "memory",
     "mentions",
+    "mode_of",
     "output_styles",
     "permissions",
     "plan_mode",
@@ -60,7 +61,7 @@ if TYPE_CHECKING:
     from qi_core.extensions._memory import memory
     from qi_core.extensions._mentions import mentions
     from qi_core.extensions._permissions import permissions
-    from qi_core.extensions._plan import PlanIntent, plan_mode
+    from qi_core.extensions._plan import PlanIntent, mode_of, plan_mode
     from qi_core.extensions._rewind import rewind, rewind_files
     from qi_core.extensions._session_commands import session_commands
     from qi_core.extensions._skills import skills
@@ -96,6 +97,7 @@ else:
         "mcp_servers": "_mcp",
         "memory": "_memory",
         "mentions": "_mentions",
+        "mode_of": "_plan",
         "output_styles": "_styles",
         "permissions": "_permissions",
         "plan_mode": "_plan",

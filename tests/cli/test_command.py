@@ -263,3 +263,33 @@ def test_no_flag_is_taken_abbreviated(qi, words):
     done = qi(*words.split())
     assert (done.returncode, words.split("--")[1].encode() in done.stderr) == (2, True)
     assert b"--help" in done.stderr
+
+
+def test_plan_flag_is_refused_without_the_plugin(qi, endpoint, configure):
+    configure(settings={"disabledPlugins": ["plan_mode"]})
+    done = qi("-p", "--plan", "go")
+    assert (done.returncode, b"--plan needs plan_mode" in done.stderr) == (2, True)
+    assert not endpoint.requests
+
+
+HELPFUL = """
+from qi_core import hookimpl
+from qi_core.commands import Outcome, Subcommand
+
+@hookimpl
+def qi_subcommands():
+    def run(line):
+        if "--help" in line.words:
+            return Outcome(text="usage: qi tool")
+        return Outcome(text="usage: 5 tokens", data=5)
+
+    return [Subcommand(name="tool", description="A tool", function=run)]
+"""
+
+
+def test_json_flag_prints_help_as_text_and_everything_else_as_data(qi, home):
+    write(home / "extensions/helpful.py", HELPFUL)
+    assert qi("tool", "--help", "--json").stdout == b"usage: qi tool\n"
+    assert qi("tool", "--json").stdout == b"5\n"
+    assert qi("config", "--help", "--json").stdout.startswith(b"usage: qi config")
+    assert qi("sessions", "--help", "--json").stdout.startswith(b"usage: qi sessions")

@@ -266,3 +266,8 @@ def qi_setup(config: Config) -> list[object]:
     settings = config.read(Settings).plan
     judge_timeout = settings.intent_model_timeout_ms / 1000
     return [plan_mode(intent=settings.intent, judge_timeout=judge_timeout)]
+
+
+def mode_of(session: Session) -> Literal["plan", "normal"]:
+    """Return a session's mode, as `/mode` does, for a caller that has no runtime to ask."""
+    return "plan" if state.is_planning(session) else "normal"

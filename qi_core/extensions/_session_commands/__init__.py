@@ -24,7 +24,7 @@ class _SessionCommands:
 
         given = parse(call.arguments)
         if isinstance(given, str):
-            return Outcome(text=given)
+            return Outcome(text=given, is_help=True)
         outcome: Outcome = await getattr(Actions(call, self._extensions), given.pop("do"))(**given)
         return outcome
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from qi_core.commands import split_arguments
 from qi_core.extensions._shared.parser import HelpRequested, Parser
 
 FORMATS = ("md", "html", "json", "jsonl")
@@ -13,25 +14,17 @@ FORMATS = ("md", "html", "json", "jsonl")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _ID = "an id, or the start of one"
 _ALL = "every project's, not only this one's"
-_WORD = re.compile(r"""(?P<option>--[\w-]+=)?(?P<quoted>(?:"[^"]*")+|(?:'[^']*')+)(?!\S)|\S+""")
-"""Unlike in a shell, only a whole word can be quoted, so that "it's" and "\\d" need no care."""
 
 
 def parse(arguments: str) -> dict[str, Any] | str:
     """Return the options, with a method of `Actions` under "do"; or else the help."""
-    words = [*map(_unquote, _WORD.finditer(arguments))]
+    words = split_arguments(arguments)
     if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help")):
         words.insert(0, "list")
     try:
         return vars(_parser().parse_args(words))
     except HelpRequested as help:
         return str(help)
-
-
-def _unquote(word: re.Match[str]) -> str:
-    if (quoted := word["quoted"]) is None:
-        return word[0]
-    return (word["option"] or "") + quoted[1:-1].replace(quoted[0] * 2, quoted[0])
 
 
 def _parser() -> Parser:
