@@ -18,7 +18,7 @@ _BUNDLE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
 def is_loopback(url: str) -> bool:
-    """Return whether a URL points at this machine, without looking its name up."""
+    """Return whether a URL points at this machine, without a DNS lookup."""
     host = urlsplit(url).hostname or ""
     try:
         address = ipaddress.ip_address(host)
@@ -30,15 +30,17 @@ def is_loopback(url: str) -> bool:
 def proxy_for(url: str, proxy: str | None = None) -> str | None:
     """Return the URL of the proxy to reach `url` through, or None for a direct connection.
 
-    A given `proxy` wins, and an empty one means no proxy. Otherwise the proxy comes from
-    `HTTPS_PROXY` or `HTTP_PROXY`, and then from `ALL_PROXY`. Those variables do not apply to
+    The `proxy` argument wins, and an empty string means no proxy. If it is None, the proxy comes
+    from `HTTPS_PROXY` or `HTTP_PROXY`, and then from `ALL_PROXY`. Those variables do not apply to
     loopback or to the hosts in `NO_PROXY`. Raises `ConfigError` if the proxy is not an HTTP proxy.
     """
     if proxy is None:
         proxy = _proxy_from_environment(url)
-    if not proxy or not (proxy := proxy.strip()):
+    proxy = (proxy or "").strip()
+    if not proxy:
         return None
-    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    if "://" not in proxy:
+        proxy = f"http://{proxy}"
     with suppress(ValueError):
         parts = urlsplit(proxy)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
@@ -56,9 +58,11 @@ def _proxy_from_environment(url: str) -> str | None:
         return None
     import urllib.request
 
-    parts, proxies = urlsplit(url), urllib.request.getproxies()
+    parts = urlsplit(url)
+    host = parts.hostname
+    proxies = urllib.request.getproxies()
     proxy = proxies.get(parts.scheme) or proxies.get("all")
-    if not proxy or not (host := parts.hostname):
+    if not proxy or not host:
         return None
     port = parts.port or (443 if parts.scheme == "https" else 80)
     if urllib.request.proxy_bypass(f"[{host}]:{port}" if ":" in host else f"{host}:{port}"):
@@ -88,6 +92,7 @@ def certificates(bundle: str | os.PathLike[str] | None = None) -> "ssl.SSLContex
 
 @functools.lru_cache(maxsize=16)
 def _load_bundle(path: str, source: str) -> "ssl.SSLContext":
+    """Return a TLS context with a bundle added. `source` names the setting, for the error."""
     import ssl
 
     context = ssl.create_default_context()

@@ -1,11 +1,11 @@
-"""Telling keys from other values, by their names and by how they look."""
+"""Recognises keys and other secrets, by their names and by how their values look."""
 
 import os
 import re
 from collections.abc import Iterator, Mapping
 
-SHORTEST_KEY = 8
-"""Shorter values, such as `none`, would turn up in other text by chance."""
+MIN_KEY_CHARS = 8
+"""The length of the shortest key to mask. Shorter values, such as `none`, occur by chance."""
 PART_CHARS = 12
 """Any part of a key that is this long is masked, even where the rest is missing."""
 
@@ -20,6 +20,7 @@ KEY_SHAPES = re.compile(
     r")|-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*-----|\Z)",
     re.ASCII | re.DOTALL,
 )
+"""The formats of well-known vendors' keys, and of private keys in PEM."""
 
 _SECRET_NAME = re.compile(
     r"(?i:(^|[-_])(api_?keys?|key|token|secret|pat|authorization|credentials?|passphrase)"
@@ -27,19 +28,22 @@ _SECRET_NAME = re.compile(
     r"|[a-z](Key|Token|Secret)$"
     r"|(API_KEY|SECRET_KEY|BEARER_TOKEN)_(?!.*(FILE|PATH|DIR|ID|UR[IL]|NAME|ENV|HEADER|PREFIX)$)"
 )
+"""A name whose value is a secret, such as `OPENAI_API_KEY` or `accessToken`."""
 _SECRET_WORD = re.compile(r"(?i)secret|passw|credential|api_?key|(^|[-_])(key|token|pat)[-_]")
-_ABOUT_A_SECRET = re.compile(
+"""A word that makes a name's value a possible secret, wherever in the name it comes."""
+_METADATA_NAME = re.compile(
     r"(?i)public|(^|[-_])(file|path|dir|id|ur[il]|name|env|header|prefix|arn|host|endpoint)s?$"
 )
+"""A name whose value only describes a secret, such as `SECRET_FILE`, or is public."""
 _RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.~-]{16,}")
 _IDENTIFIER = re.compile(r"(?=.{,19}$)[A-Za-z]+([-_./][A-Za-z]+)+")
 _SEQUENCES = "0123456789abcdefghijklmnopqrstuvwxyz0123456789 01234567890123456789"
 _LOOKUP_KEY_NAME = re.compile(r"(?i)(sort|partition|cache|foreign|range|routing|project)[-_]?key$")
-_SCHEME = re.compile(r"(?i)(?:bearer|basic|token|bot|api-?key|key) +(?=\S+$)")
-_VARIABLE = re.compile(r"\$\{[A-Za-z_]\w*(:?[-?].*)?\}|\$\([a-z]+ .*\)|\$[A-Z]+(_[A-Z\d]+)+")
+_AUTH_SCHEME = re.compile(r"(?i)(?:bearer|basic|token|bot|api-?key|key) +(?=\S+$)")
+_SHELL_EXPANSION = re.compile(r"\$\{[A-Za-z_]\w*(:?[-?].*)?\}|\$\([a-z]+ .*\)|\$[A-Z]+(_[A-Z\d]+)+")
 
 _WORD = (
-    r"(?<![^\W_])(?![A-Za-z]*?(?i:[b-df-hj-np-tv-xz]{6}))"  # nobody can say six consonants
+    r"(?<![^\W_])(?![A-Za-z]*?(?i:[b-df-hj-np-tv-xz]{6}))"  # No word has six consonants in a row.
     r"(?:(?:[A-Z]?[a-z]{1,15}|[A-Z]{1,15})\d{0,5}|\d{1,5})(?![^\W_])"
 )
 _WORDS = re.compile(rf"""(?:{_WORD}|[-\s_./:,@"'{{}}])+""")
@@ -61,43 +65,50 @@ def is_secret_name(name: str) -> bool:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    """A name such as `JWT_SECRET_PROD` counts only with a value that looks random."""
+    """Return whether a named value is a secret.
+
+    A less certain name, such as `JWT_SECRET_PROD`, counts only with a value that looks random.
+    """
     if is_secret_name(name):
         return True
-    may_be = _SECRET_WORD.search(name) and not _ABOUT_A_SECRET.search(name)
-    return bool(may_be) and looks_random(value)
+    may_be_secret = _SECRET_WORD.search(name) and not _METADATA_NAME.search(name)
+    return bool(may_be_secret) and looks_random(value)
 
 
 def looks_random(value: str) -> bool:
+    """Return whether a value is a long mix of letters and digits that does not read as words."""
     return bool(_RANDOM_TEXT.fullmatch(value)) and not is_words(value)
 
 
-def is_pattern(text: str) -> bool:
-    """Return whether text is a run such as `000000` or `abcdef`, which any code may have."""
+def is_trivial_sequence(text: str) -> bool:
+    """Return whether text is a run such as `000000` or `abcdef`, which any code may contain."""
     return len(set(text)) <= 2 or text.lower() in _SEQUENCES
 
 
 def named_secrets(values: Mapping[str, object]) -> Iterator[tuple[str, str]]:
     """Yield the name and the value of each key, without a scheme such as "Bearer"."""
     for name, value in values.items():
-        if isinstance(value, str) and (value := value.strip()) and _is_secret(str(name), value):
-            scheme = _SCHEME.match(value)
+        if not isinstance(value, str):
+            continue
+        value = value.strip()
+        if value and _is_secret(str(name), value):
+            scheme = _AUTH_SCHEME.match(value)
             yield name, value[scheme.end() :] if scheme else value
 
 
 def secrets_in(values: Mapping[str, object]) -> list[str]:
-    """Return the keys among variables, options or headers, going by their names."""
+    """Return the keys among variables, options or headers, recognised by their names."""
     return [value for _, value in named_secrets(values)]
 
 
 def is_placeholder(value: str) -> bool:
-    """Return whether a value only stands in for a key, or says where one is."""
-    if len(value) < SHORTEST_KEY or _VARIABLE.fullmatch(value):
+    """Return whether a value is not a real key, but a dummy, a variable's name or a path."""
+    if len(value) < MIN_KEY_CHARS or _SHELL_EXPANSION.fullmatch(value):
         return True
     if value.startswith("$") and value[1:].isalpha() and value.isupper():
         return is_words(value[1:])
-    is_made_up = len(value) < 60 and _PLACEHOLDER_WORDS.fullmatch(value.strip("<>."))
-    return bool(is_made_up) or _is_path(value)
+    is_dummy = len(value) < 60 and _PLACEHOLDER_WORDS.fullmatch(value.strip("<>."))
+    return bool(is_dummy) or _is_path(value)
 
 
 def _is_path(value: str) -> bool:
@@ -110,7 +121,7 @@ def _is_path(value: str) -> bool:
 
 
 def is_common_text(name: str, value: str) -> bool:
-    """Return whether a key reads so much like other text that masking it everywhere would harm."""
+    """Return whether a key is so ordinary that masking it everywhere would garble other text."""
     if not is_words(value) or any(map(str.isdigit, value)):
         return False
     is_one_word = len(value) < PART_CHARS or _ENGLISH_ENDING.fullmatch(value)
@@ -118,7 +129,7 @@ def is_common_text(name: str, value: str) -> bool:
 
 
 def is_words(text: str) -> bool:
-    """Return whether text is made of words and the usual marks between them."""
+    """Return whether text is made of words, with ordinary punctuation between them."""
     letters = sum(map(len, _LONG_WORD.findall(text)))
     return bool(_WORDS.fullmatch(text)) and 2 * letters >= len("".join(text.split()))
 
@@ -128,12 +139,12 @@ def is_pem_boundary(text: str) -> bool:
     return bool(_PEM_BOUNDARY.fullmatch(text))
 
 
-def ordinary_stretches(key: str) -> Iterator[tuple[int, int]]:
+def ordinary_spans(key: str) -> Iterator[tuple[int, int]]:
     """Yield the spans of a key that other text may share, such as the field names of JSON."""
     if key.isalnum():
         return
     for match in _WORDS.finditer(key):
         text = match[0]
-        is_layout = len("".join(text.split())) < PART_CHARS // 2 or "-----" in text
-        if len(text) >= PART_CHARS and (is_layout or is_words(text)):
+        is_formatting = len("".join(text.split())) < PART_CHARS // 2 or "-----" in text
+        if len(text) >= PART_CHARS and (is_formatting or is_words(text)):
             yield match.span()

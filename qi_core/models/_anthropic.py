@@ -1,4 +1,4 @@
-"""The translation to and from Anthropic's Messages API."""
+"""The transport for Anthropic's Messages API."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,6 +9,7 @@ from qi_core._util.json import Json, as_object, as_objects, as_text, clean
 from qi_core.errors import ModelError
 from qi_core.models._catalog import ModelFacts
 from qi_core.models._chat_format import (
+    CACHE_MARK,
     Message,
     arguments_of,
     call_piece,
@@ -23,9 +24,8 @@ from qi_core.models._services import ANTHROPIC
 from qi_core.models._thinking import claude_thinking
 from qi_core.models._transport import StreamReader, Transport, with_options
 
-_CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
-_EAGER = "eager_input_streaming"
+_EAGER_STREAMING = "eager_input_streaming"
 
 
 class AnthropicMessages(Transport):
@@ -37,39 +37,46 @@ class AnthropicMessages(Transport):
 
     _service = ANTHROPIC
     _key_header = ("x-api-key", "")
-    _usual_headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
+    _default_headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
     _models_path = "/models?limit=1000"
 
-    def _translate(self, request: Request, facts: ModelFacts, workaround: bool) -> tuple[str, Json]:
-        limit = request.max_tokens or min(facts.max_output or 8192, 32_000)  # the API needs one
-        system, messages = _conversation(request)
+    def _build_request(
+        self, request: Request, facts: ModelFacts, workaround: bool
+    ) -> tuple[str, Json]:
+        # This API requires an output limit.
+        limit = request.max_tokens or min(facts.max_output or 8192, 32_000)
+        system, messages = _translate_messages(request)
         if request.cache != "off":
             _mark_for_cache(system, messages)
         body: Json = {"model": self.name, "max_tokens": limit, "stream": True, "messages": messages}
         if system:
             body["system"] = system
-        # Otherwise the server holds a call back until it is whole, which can take minutes.
-        eager = {} if workaround else {_EAGER: True}
-        body["tools"] = [_tool(tool["function"]) | eager for tool in request.tools]
+        # Without eager streaming, the server holds a call back until it is complete, which can take
+        # minutes.
+        eager = {} if workaround else {_EAGER_STREAMING: True}
+        body["tools"] = [_tool_definition(tool["function"]) | eager for tool in request.tools]
         if facts.reasons:
             body |= claude_thinking(request, facts, limit)
         return "/messages", with_options(body, self._options)
 
-    def _reader(self, body: Json) -> StreamReader:
+    def _make_reader(self, body: Json) -> StreamReader:
         return _Reader()
 
-    def _calls_for_workaround(self, error: ModelError, body: Json) -> bool:
-        return error.status in (400, 422) and _EAGER in str(error)  # some relays do not know it
+    def _workaround_applies(self, error: ModelError, body: Json) -> bool:
+        # Some relays do not know the field for eager streaming.
+        return error.status in (400, 422) and _EAGER_STREAMING in str(error)
 
 
-def _tool(function: Json) -> Json:
+def _tool_definition(function: Json) -> Json:
     schema = function["parameters"]
     if any(keyword in schema for keyword in _COMBINATORS):
-        # The API refuses these at the top. The gate still checks a call against the whole schema.
-        options = [option for keyword in _COMBINATORS for option in as_objects(schema.get(keyword))]
+        # The API refuses these keywords at the top of a schema, so their properties are merged. The
+        # gate still checks each call against the original schema.
         properties: Json = {}
-        for option in (*options, schema):
-            properties |= as_object(option.get("properties"))
+        for keyword in _COMBINATORS:
+            for subschema in as_objects(schema.get(keyword)):
+                properties |= as_object(subschema.get("properties"))
+        properties |= as_object(schema.get("properties"))
         schema = {key: schema[key] for key in schema if key not in _COMBINATORS}
         schema["properties"] = properties
     tool = {"name": function["name"], "input_schema": schema}
@@ -78,20 +85,21 @@ def _tool(function: Json) -> Json:
     return tool
 
 
-def _conversation(request: Request) -> tuple[list[Json], list[Json]]:
+def _translate_messages(request: Request) -> tuple[list[Json], list[Json]]:
     """Return the system prompt's blocks, and messages whose roles alternate."""
     system: list[Json] = []
     messages: list[Json] = []
     for message in request.messages:
         role = message["role"]
         if role == "tool":
-            role, blocks = "user", [_result(message, request)]
+            role = "user"
+            blocks = [_result_block(message, request)]
         elif role == "assistant":
-            blocks = _reply(message)
+            blocks = _reply_blocks(message)
         elif role == "user":
-            blocks = _blocks(message)
+            blocks = _content_blocks(message)
         else:
-            system += _blocks(message)
+            system += _content_blocks(message)
             continue
         if messages and messages[-1]["role"] == role:
             messages[-1]["content"] += blocks
@@ -100,31 +108,34 @@ def _conversation(request: Request) -> tuple[list[Json], list[Json]]:
     return system, messages
 
 
-def _blocks(message: Message) -> list[Json]:
+def _content_blocks(message: Message) -> list[Json]:
     blocks = []
     for part in parts_of(message):
         if part["type"] == "image_url":
             source = {"type": "url", "url": part["image_url"]["url"]}
             if image := inline_image(part):
-                source = {"type": "base64", "media_type": image[0], "data": image[1]}
+                media_type, data = image
+                source = {"type": "base64", "media_type": media_type, "data": data}
             blocks.append({"type": "image", "source": source})
-        elif part["type"] != "text" or part["text"].strip():  # blank text is refused
+        elif part["type"] != "text" or part["text"].strip():  # The API refuses blank text.
             blocks.append(part)
     return blocks
 
 
-def _result(message: Message, request: Request) -> Json:
-    call_id, content = message["tool_call_id"], message["content"]
-    content = content if isinstance(content, str) else _blocks(message)
+def _result_block(message: Message, request: Request) -> Json:
+    call_id = message["tool_call_id"]
+    content = message["content"]
+    if not isinstance(content, str):
+        content = _content_blocks(message)
     block = {"type": "tool_result", "tool_use_id": call_id, "content": content}
     if call_id in request.failed_calls:
         block["is_error"] = True
     return block
 
 
-def _reply(message: Message) -> list[Json]:
-    layout = message.get("anthropic_content")
-    filled = layout and fill_layout(layout, message)
+def _reply_blocks(message: Message) -> list[Json]:
+    """Return the blocks of an earlier reply, in their original order if its layout still fits."""
+    filled = fill_layout(message.get("anthropic_content"), message)
     if not filled:
         # A reply that came through LiteLLM has its signed thinking in a field of its own.
         filled = [
@@ -146,13 +157,16 @@ def _reply(message: Message) -> list[Json]:
 
 
 def _mark_for_cache(system: list[Json], messages: list[Json]) -> None:
-    """Mark the system prompt, the end of the last request, and the end of this one."""
+    """Put cache marks on the system prompt and on the ends of this request and the previous one."""
     from_user = [message["content"] for message in messages[-3:] if message["role"] == "user"]
-    for blocks in filter(None, [system, *from_user]):
-        blocks[-1] = {**blocks[-1], **_CACHE_MARK}
+    for blocks in (system, *from_user):
+        if blocks:
+            blocks[-1] = {**blocks[-1], **CACHE_MARK}
 
 
 class _Reader(StreamReader):
+    """Turns the events of the Messages API into chunks, and records the reply's layout."""
+
     def __init__(self) -> None:
         self._blocks: dict[int, Json] = {}
         self._pieces: dict[int, list[str]] = {}
@@ -162,36 +176,39 @@ class _Reader(StreamReader):
     def read(self, event: Json) -> Json | None:
         match event.get("type"):
             case "content_block_delta":
-                return self._extend(event["index"], event["delta"])
+                return self._extend_block(event["index"], event["delta"])
             case "content_block_start":
-                return self._open(event["index"], event["content_block"])
+                return self._start_block(event["index"], event["content_block"])
             case "content_block_stop":
-                return self._close(event["index"])
+                return self._stop_block(event["index"])
             case "message_start":
-                return {"usage": self._usage(as_object(event.get("message")))}
+                return {"usage": self._update_usage(as_object(event.get("message")))}
             case "message_delta":
                 return self._finish(event)
             case "message_stop":
                 self.finished = True
         return None
 
-    def _open(self, index: int, block: Json) -> Json:
+    def _start_block(self, index: int, block: Json) -> Json:
         has_thought = any(other["type"] == "thinking" for other in self._blocks.values())
         self._blocks[index] = block
-        self._pieces[index] = [text := as_text(block.get("text") or block.get("thinking"))]
+        text = as_text(block.get("text") or block.get("thinking"))
+        self._pieces[index] = [text]
         match block["type"]:
             case "text":
                 return delta_chunk(content=text)
             case "thinking":
-                return delta_chunk(reasoning_content="\n\n" * has_thought + text)
+                separator = "\n\n" if has_thought else ""
+                return delta_chunk(reasoning_content=separator + text)
             case "tool_use":
                 return delta_chunk(tool_calls=[call_piece(index, "", block["name"], block["id"])])
         return {}
 
-    def _extend(self, index: int, delta: Json) -> Json:
+    def _extend_block(self, index: int, delta: Json) -> Json:
         match delta.get("type"):
             case "text_delta":
-                self._pieces[index].append(text := delta["text"])
+                text = delta["text"]
+                self._pieces[index].append(text)
                 return {"choices": [{"delta": {"content": text}}]}
             case "thinking_delta":
                 self._pieces[index].append(delta["thinking"])
@@ -208,7 +225,7 @@ class _Reader(StreamReader):
                 block["citations"] = [*as_objects(block.get("citations")), delta["citation"]]
         return {}
 
-    def _close(self, index: int) -> Json:
+    def _stop_block(self, index: int) -> Json:
         block = self._blocks.get(index, {})
         # Some relays send a call whole in its opening event.
         if block.get("type") == "tool_use" and block.get("input") and not any(self._pieces[index]):
@@ -217,16 +234,18 @@ class _Reader(StreamReader):
 
     def _finish(self, event: Json) -> Json:
         ending = as_object(event.get("delta"))
-        reason, details = ending.get("stop_reason"), as_object(ending.get("stop_details"))
+        reason = ending.get("stop_reason")
+        details = as_object(ending.get("stop_details"))
         choice: Json = {"finish_reason": reason}
         if reason == "refusal":
             choice["finish_detail"] = details.get("explanation") or details.get("category")
         elif reason in ("end_turn", "stop_sequence", "tool_use"):
-            choice["delta"], self._blocks = {"anthropic_content": self._layout()}, {}
-        return {"choices": [choice], "usage": self._usage(event)}
+            choice["delta"] = {"anthropic_content": self._layout()}
+            self._blocks = {}
+        return {"choices": [choice], "usage": self._update_usage(event)}
 
     def _layout(self) -> list[Json]:
-        """Return the reply's blocks, or nothing if they are only a text and then calls."""
+        """Return the reply's layout, or an empty one if the reply is only a text and then calls."""
         layout: list[Json] = []
         for index, block in self._blocks.items():
             text = clean("".join(self._pieces[index]))
@@ -239,17 +258,21 @@ class _Reader(StreamReader):
                 layout.append(
                     {**block, "thinking": text, "signature": block.get("signature") or ""}
                 )
-            else:  # redacted thinking, and the work of the provider's own tools
-                with suppress(ValueError):
-                    block |= {"input": parse_arguments(text)} if text else {}
+            else:  # This is redacted thinking, or the work of the provider's own tools.
+                if text:
+                    with suppress(ValueError):
+                        block["input"] = parse_arguments(text)
                 layout.append(block)
-        usual = all("call" in part for part in layout[1:]) and not any("type" in p for p in layout)
-        return [] if usual else layout
+        has_other_blocks = any("type" in part for part in layout)
+        has_later_text = any("call" not in part for part in layout[1:])
+        return layout if has_other_blocks or has_later_text else []
 
-    def _usage(self, holder: Json) -> Json | None:
-        given: dict[str, Any] = as_object(holder.get("usage"))
-        self._counts |= {name: count for name, count in given.items() if count is not None}
-        if not (counts := self._counts):
+    def _update_usage(self, event: Json) -> Json | None:
+        """Merge an event's token counts into the earlier ones, and return all in the chat shape."""
+        reported: dict[str, Any] = as_object(event.get("usage"))
+        self._counts |= {name: count for name, count in reported.items() if count is not None}
+        counts = self._counts
+        if not counts:
             return None
         cached = counts.get("cache_read_input_tokens", 0)
         written = counts.get("cache_creation_input_tokens", 0)
@@ -260,4 +283,4 @@ class _Reader(StreamReader):
             written=written,
             reasoning=as_object(counts.get("output_tokens_details")).get("thinking_tokens"),
         )
-        return {**counts, **usage}  # a relay may add its cost
+        return {**counts, **usage}  # The original fields stay, since a relay may add its cost.

@@ -1,4 +1,4 @@
-"""What is known about a model, from its name: its window, its price, and how it thinks."""
+"""Looks up a model by its name: its context window, its price, and how it thinks."""
 
 import functools
 import re
@@ -12,30 +12,33 @@ from qi_core._util.json import Json
 from qi_core.models._tables import (
     LiteLLMTable,
     PriceTiers,
-    calls_tools,
+    can_call_tools,
     from_genai_prices,
-    prices_in,
+    prices_from_row,
 )
 
-_REGULAR = (
+_PROVIDERS_WITH_REGULAR_VARIABLE = (
     "openai anthropic deepseek gemini openrouter groq mistral xai dashscope moonshot minimax "
     "siliconflow hunyuan mimo qianfan cerebras fireworks together"
 )
 
 KEY_VARIABLES: Mapping[str, str] = {
-    **{name: f"{name.upper()}_API_KEY" for name in _REGULAR.split()},
+    **{name: f"{name.upper()}_API_KEY" for name in _PROVIDERS_WITH_REGULAR_VARIABLE.split()},
     "google": "GEMINI_API_KEY",
     "zhipu": "ZHIPUAI_API_KEY",
     "stepfun": "STEP_API_KEY",
     "volcengine": "ARK_API_KEY",
 }
-"""The variable in which each provider's key is usually kept."""
+"""The environment variable that usually holds each provider's key."""
 
 COMPATIBLE_SUFFIX = "-compatible"
-"""Ends the provider's name for a server that only speaks its protocol. A session that began on a
-private server is then never taken up by the provider itself."""
+"""Added to a provider's name for a server that is not the provider's but speaks its protocol.
+
+The different name keeps a session that began on a private server from resuming at the provider.
+"""
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+"""The values of reasoning effort that providers use, from the lowest to the highest."""
 
 NAMES_IN_LITELLM = {
     "google": "gemini",
@@ -45,6 +48,7 @@ NAMES_IN_LITELLM = {
     "mimo": "xiaomi_mimo",
     "hunyuan": "tencent",
 }
+"""litellm's name for each provider that it names differently."""
 _NAMES_IN_GENAI_PRICES = {
     **{name: name for name in ("openrouter", "groq", "mistral", "cerebras", "deepseek", "minimax")},
     "fireworks_ai": "fireworks",
@@ -60,49 +64,61 @@ _NAMES_IN_GENAI_PRICES = {
     "azure": "azure",
 }
 _MAKERS = {"claude": "anthropic", "gpt": "openai", "gemini": "google"}
-_THINK_UNASKED = r"o\d|gpt-oss|grok|minimax|glm|kimi-k|qwen[3-9]|mimo|hy\d|step-"
-"""Other families whose reasoning models think when they are sent no level."""
+_THINKING_BY_DEFAULT = r"o\d|gpt-oss|grok|minimax|glm|kimi-k|qwen[3-9]|mimo|hy\d|step-"
+"""Families outside `_MAKERS` whose reasoning models think when a request sets no level."""
 RECENT_MODELS = {
     "claude-opus-5-6": (1_000_000, Price(input=4, output=20, cache_read=0.2, cache_write=5)),
     "claude-sonnet-5-6": (1_000_000, Price(input=2, output=10, cache_read=0.1, cache_write=2.5)),
 }
-"""Windows and prices from genai-prices, for much-used models that litellm's table still lacks.
-They save those models' users the import. A row in litellm's table wins over them."""
+"""Windows and prices copied from genai-prices, for popular models that litellm's table lacks.
+
+They spare those models' users the slow import of genai-prices. A row in litellm's table wins.
+"""
 
 
 class ModelName(NamedTuple):
-    """A model's name without what a host adds to it, such as `us.anthropic.` or `-v1:0`."""
+    """A model's name, split into family, version and variant."""
 
     text: str
+    """The name in lower case, without what a host adds, such as `us.anthropic.` or `-v1:0`."""
     family: str
     """What comes before the version, such as `claude-sonnet-` or `gpt-`."""
     version: tuple[int, int] | None
     variant: str
+    """What comes after the version, such as `-flash`."""
 
     @classmethod
     def of(cls, name: str) -> "ModelName":
+        """Parse a model's name, as any host writes it."""
         text = name.lower().rpartition("/")[2]
         text = re.sub(r"^([a-z-]+\.)+(?=claude|gpt)|(-v\d+)?[:@].*", "", text)
         if text.startswith("claude"):
             text = text.replace(".", "-")
-        found = re.fullmatch(r"(\D+)(\d{1,2})(?:[.p-](\d{1,2})(?![\db]))?(?!\d)(.*)", text)
-        if not found:
+        match = re.fullmatch(r"(\D+)(\d{1,2})(?:[.p-](\d{1,2})(?![\db]))?(?!\d)(.*)", text)
+        if not match:
             return cls(text, text, None, "")
-        return cls(text, found[1], (int(found[2]), int(found[3] or 0)), found[4])
+        family, major, minor, variant = match.groups()
+        return cls(text, family, (int(major), int(minor or 0)), variant)
 
     @property
     def brand(self) -> str:
+        """The first word of the name, such as `claude`."""
         return self.text.partition("-")[0]
 
     @property
     def maker(self) -> str | None:
-        """Who sets the list price, if the name means the same model on any server."""
+        """The company that sets the list price, if this name is the same model on any server."""
         return None if self.text.startswith("gpt-oss") else _MAKERS.get(self.brand)
+
+    @property
+    def is_recent_gpt(self) -> bool:
+        """Whether the model is GPT 5.4 or later."""
+        return self.family == "gpt-" and (self.version or (0, 0)) >= (5, 4)
 
 
 @attrs.frozen(kw_only=True)
 class ModelFacts:
-    """What the tables say about a model. None means that they do not say."""
+    """What the public tables say about a model. A field is None if they do not say."""
 
     name: ModelName
     window: int | None = None
@@ -112,131 +128,162 @@ class ModelFacts:
     vision: bool | None = None
     efforts: tuple[str, ...] = ("minimal", "low", "medium", "high")
     """The values of `EFFORTS` that the model accepts."""
-    thinks_unasked: bool = False
+    thinks_by_default: bool = False
+    """Whether the model thinks when a request sets no level."""
     adaptive: bool = False
-    """Whether it is a Claude that takes an effort, where older ones take a token budget."""
+    """Whether the model is a Claude that takes an effort. Older ones take a token budget."""
     thinking_off: Literal["disabled", "between_tools"] | None = None
-    """The type of thinking that stops a Claude which thinks unasked, if any does."""
+    """The `thinking.type` that turns thinking off for a Claude that thinks by default, if any."""
     caches: bool = False
+    """Whether the model supports prompt caching."""
     responses_only: bool = False
+    """Whether the model is served only through OpenAI's Responses API."""
     inherited: bool = False
-    """Whether litellm's table lacks the model, so that these facts are a relative's."""
+    """Whether litellm's table lacks the model, so that these facts come from a related model."""
 
     @property
     def binds_reasoning(self) -> bool:
-        """Whether the model refuses its own reasoning once anything before it has changed."""
+        """Whether the model refuses its earlier reasoning once anything before it has changed."""
         return self.adaptive and (self.name.version is None or self.name.version >= (5, 1))
 
     @property
     def needs_responses(self) -> bool:
-        """Whether the model can think beside tools only in OpenAI's Responses API."""
-        is_recent_gpt = self.name.family == "gpt-" and (self.name.version or (0, 0)) >= (5, 4)
-        return self.responses_only or is_recent_gpt
+        """Whether the model can both think and call tools only in OpenAI's Responses API."""
+        return self.responses_only or self.name.is_recent_gpt
 
 
 @functools.lru_cache(maxsize=256)
 def model_facts(provider: str, name: str) -> ModelFacts:
-    """Look a model up. This blocks, because it reads the tables."""
+    """Return the facts about a model. This blocks, because it reads the tables.
+
+    litellm's table comes first. Related models and genai-prices then fill the gaps.
+    """
     provider = provider.removesuffix(COMPATIBLE_SUFFIX)
-    is_hosted = provider in KEY_VARIABLES or provider in _NAMES_IN_GENAI_PRICES
-    is_hosted = is_hosted and provider not in ("openai", "anthropic", "gemini", "google")
-    name = name.removeprefix("responses/")  # which names the API, not the model
-    table, parsed = LiteLLMTable(), ModelName.of(name)
+    name = name.removeprefix("responses/")  # This prefix names the API, not the model.
+    parsed = ModelName.of(name)
+    table = LiteLLMTable()
     row = table.row(f"{NAMES_IN_LITELLM.get(provider, provider)}/{name}") or table.row(name)
     facts = facts_from_row(row, parsed)
-    if provider == "zhipu":  # litellm has the same models at the prices of Z.ai, which differ
+    if provider == "zhipu":  # litellm lists these models at Z.ai's prices, which differ.
         facts = attrs.evolve(facts, prices=())
+    if facts.window and facts.prices:
+        return facts
     # On a private server, a name such as "qwen3" says too little about what is running.
-    if (facts.window and facts.prices) or not (is_hosted or parsed.maker):
+    if not (_is_public_host(provider) or parsed.maker):
         return facts
     if not row:
-        facts = attrs.evolve(_from_relatives(table, parsed), inherited=True)
-    if not row and name in RECENT_MODELS and provider == "anthropic":
-        size, price = RECENT_MODELS[name]
-        return attrs.evolve(facts, window=size, prices=((0, price),))
+        facts = attrs.evolve(_facts_from_relatives(table, parsed), inherited=True)
+        if name in RECENT_MODELS and provider == "anthropic":
+            recent_window, price = RECENT_MODELS[name]
+            return attrs.evolve(facts, window=recent_window, prices=((0, price),))
     if seller := _NAMES_IN_GENAI_PRICES.get(provider) or parsed.maker:
-        window, prices = from_genai_prices(seller, name)
-        window = (row and facts.window) or window or facts.window
+        listed_window, prices = from_genai_prices(seller, name)
+        # The model's own row wins over genai-prices, which wins over another host's row.
+        window = (facts.window or listed_window) if row else (listed_window or facts.window)
         facts = attrs.evolve(facts, window=window, prices=facts.prices or prices)
     return facts
 
 
+def _is_public_host(provider: str) -> bool:
+    """Return whether a provider's name can only mean a known public service."""
+    if provider in ("openai", "anthropic", "gemini", "google"):  # Private servers use these too.
+        return False
+    return provider in KEY_VARIABLES or provider in _NAMES_IN_GENAI_PRICES
+
+
 def facts_from_row(row: Json, name: ModelName) -> ModelFacts:
-    """Read a row of litellm's table."""
+    """Return the facts in a row of litellm's table. The row may be empty."""
     if not row:
         return ModelFacts(name=name)
     sizes = {key: value for key, value in row.items() if type(value) is int and value > 0}
-    reasons, always = bool(row.get("supports_reasoning")), bool(row.get("thinking_always_on"))
+    reasons = bool(row.get("supports_reasoning"))
     efforts = row.get("reasoning_effort_levels") or [
         effort
         for effort in EFFORTS
         if row.get(f"supports_{effort}_reasoning_effort", effort in ("low", "medium", "high"))
     ]
-    if name.brand == "claude":
-        unasked = always or bool(row.get("thinking_on_by_default"))
-    else:
-        is_known = bool(name.maker or re.match(_THINK_UNASKED, name.text))
-        unasked = is_known or "supports_none_reasoning_effort" in row
-        unasked = unasked or "reasoning_effort_levels" in row
-    between_tools = row.get("supports_between_tools_thinking")
     return ModelFacts(
         name=name,
         window=sizes.get("max_input_tokens"),
         max_output=sizes.get("max_output_tokens"),
-        prices=prices_in(row),
+        prices=prices_from_row(row),
         reasons=reasons,
         vision=bool(row.get("supports_vision")),
         efforts=tuple(efforts),
-        thinks_unasked=reasons and unasked,
+        thinks_by_default=reasons and _thinks_by_default(row, name),
         adaptive=bool(row.get("supports_adaptive_thinking")),
-        thinking_off="between_tools" if between_tools else None if always else "disabled",
+        thinking_off=_thinking_off(row),
         caches=bool(row.get("supports_prompt_caching")),
         responses_only=row.get("mode") == "responses",
     )
 
 
-def _from_relatives(table: LiteLLMTable, name: ModelName) -> ModelFacts:
-    """Describe a model by another host's row for it, or else by the newest of its family.
+def _thinks_by_default(row: Json, name: ModelName) -> bool:
+    if name.brand == "claude":
+        return bool(row.get("thinking_always_on") or row.get("thinking_on_by_default"))
+    if name.maker or re.match(_THINKING_BY_DEFAULT, name.text):
+        return True
+    return "supports_none_reasoning_effort" in row or "reasoning_effort_levels" in row
 
-    Prices never carry over, and a window carries over only for the same model.
+
+def _thinking_off(row: Json) -> Literal["disabled", "between_tools"] | None:
+    if row.get("supports_between_tools_thinking"):
+        return "between_tools"
+    return None if row.get("thinking_always_on") else "disabled"
+
+
+def _facts_from_relatives(table: LiteLLMTable, name: ModelName) -> ModelFacts:
+    """Describe a model by another host's row for it, or else by the newest model of its family.
+
+    Prices never carry over, and a window carries over only from the same model.
     """
     family = name.family if name.version else f"{name.brand}-"
-    relatives = _relatives(table, family, name)
-    if not relatives and name.brand == "claude" and name.version:  # a new line of Claude
-        relatives = _relatives(table, "claude-opus-", name)
-    same = [table.row(key) for key, other in relatives if other.text == name.text]
-    if same := [row for row in same if calls_tools(row)]:
-        # Hosts differ, and too large a window does less harm: the server then says so.
-        window = max(row.get("max_input_tokens") or 0 for row in same) or None
-        fullest = max(same, key=lambda row: sum(value is True for value in row.values()))
-        return attrs.evolve(facts_from_row(fullest, name), window=window, prices=())
-    for key, other in relatives if name.version or name.brand == "gemini" else ():
-        if other.version and calls_tools(row := table.row(key)):
-            facts = attrs.evolve(
-                facts_from_row(row, name), window=None, prices=(), responses_only=False
-            )
-            if other.version == name.version:
-                return facts
-            # Newer models tend to lose the ways to stop thinking, and all of them take "low".
-            efforts = tuple(effort for effort in facts.efforts if effort not in ("none", "minimal"))
-            return attrs.evolve(facts, efforts=efforts, thinking_off=None)
+    relatives = _find_relatives(table, family, name)
+    if not relatives and name.brand == "claude" and name.version:  # This is a new line of Claude.
+        relatives = _find_relatives(table, "claude-opus-", name)
+
+    same_model = [table.row(key) for key, relative in relatives if relative.text == name.text]
+    same_model = [row for row in same_model if can_call_tools(row)]
+    if same_model:
+        # Hosts differ. Too large a window does less harm, because the server reports an overflow.
+        window = max(row.get("max_input_tokens") or 0 for row in same_model) or None
+        most_able = max(same_model, key=lambda row: sum(value is True for value in row.values()))
+        return attrs.evolve(facts_from_row(most_able, name), window=window, prices=())
+
+    if not name.version and name.brand != "gemini":
+        return ModelFacts(name=name)
+    for key, relative in relatives:
+        row = table.row(key) if relative.version else {}
+        if not can_call_tools(row):
+            continue
+        facts = facts_from_row(row, name)
+        facts = attrs.evolve(facts, window=None, prices=(), responses_only=False)
+        if relative.version == name.version:
+            return facts
+        # Newer models tend to lose the ways to stop thinking, and all of them accept "low".
+        efforts = tuple(effort for effort in facts.efforts if effort not in ("none", "minimal"))
+        return attrs.evolve(facts, efforts=efforts, thinking_off=None)
     return ModelFacts(name=name)
 
 
-def _relatives(table: LiteLLMTable, family: str, name: ModelName) -> list[tuple[str, ModelName]]:
-    """Return the family's models that are no newer than this one, the closest first."""
-    found = [(key, ModelName.of(text)) for key, text in table.names(family).items()]
+def _find_relatives(
+    table: LiteLLMTable, family: str, name: ModelName
+) -> list[tuple[str, ModelName]]:
+    """Return the key and name of each model in a family that is no newer than `name`.
+
+    The closest relative comes first.
+    """
     newest = name.version or (99, 99)
-    found = [
-        (key, other)
-        for key, other in found
-        if other.text == name.text
-        or (other.family == family and (0,) < (other.version or ()) <= newest)
-    ]
+    relatives = []
+    for key, text in table.names(family).items():
+        other = ModelName.of(text)
+        is_no_newer = other.version is not None and other.version <= newest
+        if other.text == name.text or (other.family == family and is_no_newer):
+            relatives.append((key, other))
 
     def closeness(relative: tuple[str, ModelName]) -> tuple[object, ...]:
         key, other = relative
-        is_makers = "/" not in key.removeprefix("gemini/")  # other hosts' keys have a prefix
-        return other.version or (), other.variant == name.variant, is_makers, -len(key)
+        is_from_maker = "/" not in key.removeprefix("gemini/")  # Other hosts' keys have a prefix.
+        return other.version or (), other.variant == name.variant, is_from_maker, -len(key)
 
-    return sorted(found, key=closeness, reverse=True)
+    return sorted(relatives, key=closeness, reverse=True)

@@ -1,4 +1,4 @@
-"""The body of a chat completions request, which `ChatCompletions` and `LiteLLM` both send."""
+"""Builds the body of a chat completions request, for both `ChatCompletions` and `LiteLLM`."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,25 +11,31 @@ from qi_core._messages import LAYOUT_FIELDS, THINKING_FIELDS, Request, ThinkingL
 from qi_core._util.json import Json
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._catalog import ModelFacts
-from qi_core.models._chat_format import Message, parts_of
+from qi_core.models._chat_format import CACHE_MARK, Message, parts_of
 from qi_core.models._thinking import budget_for, effort_for
 from qi_core.models._transport import with_options
 
 Dialect = Literal["openai", "deepseek"]
+"""The variant of the chat completions API that a server speaks.
+
+DeepSeek has its own field to turn thinking on and off, and needs `reasoning_content` on every
+earlier reply while it thinks.
+"""
 
 _LAYOUT_FIELDS = frozenset(LAYOUT_FIELDS)
 _MISTRAL_MODELS = ("mistral", "mixtral", "ministral", "magistral", "devstral", "codestral")
 _HOSTS_WITH_OWN_RULES = ("fireworks", "together", "groq", "cerebras", "openrouter", "bedrock")
-_BRIDGE = {"role": "assistant", "content": "I have the results."}
+"""Providers that serve DeepSeek's models without DeepSeek's dialect."""
+_BRIDGE_MESSAGE = {"role": "assistant", "content": "I have the results."}
+"""Goes between a tool result and a user message, for chat templates that refuse that order."""
 
 
 def choose_dialect(dialect: Dialect | None, provider: str, *names: object) -> Dialect:
-    """Return the dialect given, else DeepSeek's if a URL or model name mentions it."""
+    """Return `dialect` if it is set, or else choose by the URLs and model names in `names`."""
     if dialect is None:
-        is_named = "deepseek" in str(names).lower()
-        return (
-            "deepseek" if is_named and not provider.startswith(_HOSTS_WITH_OWN_RULES) else "openai"
-        )
+        if "deepseek" in str(names).lower() and not provider.startswith(_HOSTS_WITH_OWN_RULES):
+            return "deepseek"
+        return "openai"
     if dialect not in ("openai", "deepseek"):
         raise ConfigError(f"{dialect!r} is not a dialect. Use 'openai' or 'deepseek'.")
     return dialect
@@ -37,7 +43,7 @@ def choose_dialect(dialect: Dialect | None, provider: str, *names: object) -> Di
 
 @attrs.define(kw_only=True)
 class ChatBody:
-    """Writes requests the way that one model and its server want them."""
+    """Builds request bodies in the form that one model and its server accept."""
 
     dialect: Dialect
     options: Mapping[str, Any] = attrs.field(repr=False)
@@ -46,28 +52,34 @@ class ChatBody:
     """The field for a thinking budget, if the server has one."""
 
     def build(self, request: Request, facts: ModelFacts, *, bridges_results: bool) -> Json:
-        """`bridges_results` puts an assistant message between a result and a user message."""
+        """Return the body for a request.
+
+        `bridges_results` puts an assistant message between a tool result and a user message.
+        Mistral's models always get one.
+        """
         bridges = bridges_results or facts.name.text.startswith(_MISTRAL_MODELS)
         body: Json = {
-            "messages": _alternating(request.messages, bridges),
+            "messages": _with_alternating_roles(request.messages, bridges),
             "stream": True,
             "stream_options": {"include_usage": True},
             "tools": request.tools,
         }
         if request.max_tokens:
             body[self.limit_field] = request.max_tokens
-        body, level = with_options(body, self.options), request.thinking
+        body = with_options(body, self.options)
         if not facts.reasons:
             return body
+        level = request.thinking
+        effort = effort_for(level, facts) if level else None
         if self.dialect == "deepseek":
-            _think_like_deepseek(body, level, facts)
-        elif effort := level and effort_for(level, facts):
+            _set_deepseek_thinking(body, level, facts)
+        elif effort:
             body.setdefault("reasoning_effort", effort)
             if self.budget_field and request.thinking_budget and level != "off":
                 body[self.budget_field] = budget_for(request, request.max_tokens)
         is_disabled = body.get("thinking") == {"type": "disabled"}
         if (self.dialect == "deepseek" and not is_disabled) or facts.name.family == "kimi-k":
-            body["messages"] = [*map(_with_reasoning_field, body["messages"])]
+            body["messages"] = [_with_reasoning_field(message) for message in body["messages"]]
         return body
 
 
@@ -80,18 +92,21 @@ def refuses_role_order(error: ModelError, body: Json) -> bool:
     return is_refusal and bool(is_about_roles) and ("tool", "user") in pairwise(roles)
 
 
-def _alternating(messages: Sequence[Message], bridges_results: bool) -> list[Message]:
-    """Join user messages that follow each other, since many chat templates refuse two in a row."""
+def _with_alternating_roles(messages: Sequence[Message], bridges_results: bool) -> list[Message]:
+    """Return the messages with consecutive user messages joined, as many chat templates require.
+
+    Layouts that another transport stored are left out.
+    """
     result: list[Message] = []
     last_role = None
     for message in messages:
         role = message["role"]
         if role == "user" and last_role == "user":
-            message = _joined(result.pop(), message)
+            message = _join_user_messages(result.pop(), message)
         elif role == "user" and last_role == "tool" and bridges_results:
-            result.append(_BRIDGE)
+            result.append(_BRIDGE_MESSAGE)
         elif role == "assistant" and not _LAYOUT_FIELDS.isdisjoint(message):
-            # Another transport has served this model before, and its reasoning is no use here.
+            # This reply came through another transport, so its reasoning cannot be sent back here.
             foreign = (*LAYOUT_FIELDS, *THINKING_FIELDS)
             message = {key: value for key, value in message.items() if key not in foreign}
         result.append(message)
@@ -99,13 +114,13 @@ def _alternating(messages: Sequence[Message], bridges_results: bool) -> list[Mes
     return result
 
 
-def _joined(first: Message, second: Message) -> Message:
+def _join_user_messages(first: Message, second: Message) -> Message:
     if isinstance(first["content"], str) and isinstance(second["content"], str):
         return {**second, "content": f"{first['content']}\n\n{second['content']}"}
     return {**second, "content": [*parts_of(first), *parts_of(second)]}
 
 
-def _think_like_deepseek(body: Json, level: ThinkingLevel | None, facts: ModelFacts) -> None:
+def _set_deepseek_thinking(body: Json, level: ThinkingLevel | None, facts: ModelFacts) -> None:
     if level is None and "v4-pro" not in facts.name.text:
         return
     body["thinking"] = {"type": "disabled" if level == "off" else "enabled"}
@@ -123,27 +138,40 @@ def _think_like_deepseek(body: Json, level: ThinkingLevel | None, facts: ModelFa
 
 
 def _with_reasoning_field(message: Message) -> Message:
-    """DeepSeek and Kimi refuse a reply that lacks the field, such as another model's reply."""
+    """Add an empty `reasoning_content` to a reply that has no reasoning, such as another model's.
+
+    DeepSeek and Kimi refuse a reply that lacks the field.
+    """
     if message["role"] != "assistant" or any(field in message for field in THINKING_FIELDS):
         return message
     return {**message, "reasoning_content": ""}
 
 
 def with_cache_marks(messages: Sequence[Json], *, in_blocks: bool) -> list[Json]:
-    """Mark the system prompt, the end of the last request, and the end of this one.
+    """Return the messages with marks for Claude's prompt cache.
 
-    A provider looks only some twenty blocks back from a mark, and one step can add more.
+    The marks go on the system prompt, the end of the previous request, and the end of this one. The
+    middle mark is needed because a provider looks only about twenty blocks back from a mark, and
+    one step can add more. With `in_blocks`, a mark on plain text goes on a content block instead of
+    on the message.
     """
-    marked, mark = list(messages), {"cache_control": {"type": "ephemeral"}}
-    replies = (i for i in reversed(range(1, len(marked))) if marked[i]["role"] == "assistant")
-    for place in {0, next(replies, 1) - 1, len(marked) - 1}:
-        message = marked[place]
-        if isinstance(text := message.get("content"), list) and text:
-            marked[place] = {**message, "content": [*text[:-1], {**text[-1], **mark}]}
-        elif not isinstance(text, str):
-            continue
-        elif in_blocks:
-            marked[place] = {**message, "content": [{"type": "text", "text": text, **mark}]}
-        else:
-            marked[place] = {**message, **mark}
+    marked = list(messages)
+    positions = {0, len(marked) - 1}
+    for position in reversed(range(1, len(marked))):
+        if marked[position]["role"] == "assistant":
+            positions.add(position - 1)  # The previous request ended just before the last reply.
+            break
+    for position in positions:
+        message = marked[position]
+        content = message.get("content")
+        if isinstance(content, list) and content:
+            marked[position] = {
+                **message,
+                "content": [*content[:-1], {**content[-1], **CACHE_MARK}],
+            }
+        elif isinstance(content, str) and in_blocks:
+            block = {"type": "text", "text": content, **CACHE_MARK}
+            marked[position] = {**message, "content": [block]}
+        elif isinstance(content, str):
+            marked[position] = {**message, **CACHE_MARK}
     return marked

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qi_core._messages import Price, Request
 from qi_core._util import MB
 from qi_core._util.json import Json, as_object
 from qi_core.errors import ModelError
-from qi_core.models._assembler import true_reason
+from qi_core.models._assembler import prefer_native_reason
 from qi_core.models._catalog import COMPATIBLE_SUFFIX, ModelFacts
 from qi_core.models._chat_body import (
     ChatBody,
@@ -17,30 +17,38 @@ from qi_core.models._chat_body import (
     refuses_role_order,
     with_cache_marks,
 )
-from qi_core.models._http import ApiKey, Verify
+from qi_core.models._http import ApiKey
 from qi_core.models._services import OPENAI
 from qi_core.models._transport import StreamReader, Transport
+
+if TYPE_CHECKING:
+    import os
+    import ssl
 
 
 class ChatCompletions(Transport):
     """A model behind an OpenAI-compatible endpoint.
 
     Args:
-        base_url: What comes before `/chat/completions`.
+        name: The model's id on the server.
+        base_url: The part of the URL before `/chat/completions`.
         api_key: The key, or a function that returns it. The function may be async, and is called
             for each request, so that it can renew a token.
-        context_window, price: These win over what is looked up by the model's name.
-        provider: The name that sessions record for the server.
+        context_window, price: The model's window in tokens, and its price. By default they are
+            looked up by the model's name.
+        provider: The name under which sessions record the server.
         reasoning, vision: Whether the model takes a thinking level, and whether it takes images.
-            None looks that up by name.
-        dialect: "deepseek" for DeepSeek's rules, which apply by default if the URL or the name
-            mentions DeepSeek.
-        options: Fields for every request's body, such as `temperature` or `max_tokens`.
-        max_tokens_field, thinking_budget_field: The body's name for the output limit, and for a
-            thinking budget if the server takes one.
+            By default they are looked up by the model's name.
+        dialect: Whose rules requests follow. The default is "deepseek" if the URL or the name
+            mentions DeepSeek, and "openai" otherwise.
+        headers: Extra HTTP headers for every request.
+        options: Extra fields for every request's body, such as `temperature` or `max_tokens`.
+        max_tokens_field: The body's field for the output limit.
+        thinking_budget_field: The body's field for a thinking budget, if the server takes one.
         proxy: The URL of an HTTP proxy, or "" for none. By default the environment decides.
         verify: A file or folder of extra certificates to trust, an `ssl.SSLContext`, or False to
             accept any certificate.
+        max_event_bytes: The size limit for one event of the reply's stream.
     """
 
     _service = OPENAI
@@ -63,7 +71,7 @@ class ChatCompletions(Transport):
         max_tokens_field: str | None = None,
         thinking_budget_field: str | None = None,
         proxy: str | None = None,
-        verify: Verify = True,
+        verify: "bool | str | os.PathLike[str] | ssl.SSLContext" = True,
         max_event_bytes: int = 16 * MB,
     ) -> None:
         options = {"model": name, **(options or {})}
@@ -86,61 +94,69 @@ class ChatCompletions(Transport):
             verify=verify,
             max_event_bytes=max_event_bytes,
         )
-        # OpenAI's newer models refuse the old name of the limit, also through a relay.
-        is_openai = OPENAI.is_official(base_url) or re.match(r"gpt-[5-9]|o\d", name)
+        if not max_tokens_field:
+            # OpenAI's newer models refuse `max_tokens`, even through a relay.
+            is_openai = OPENAI.is_official(base_url) or re.match(r"gpt-[5-9]|o\d", name)
+            max_tokens_field = "max_completion_tokens" if is_openai else "max_tokens"
         self._body = ChatBody(
             dialect=choose_dialect(dialect, provider, base_url, name),
             options=self._options,
-            limit_field=max_tokens_field
-            or ("max_completion_tokens" if is_openai else "max_tokens"),
+            limit_field=max_tokens_field,
             budget_field=thinking_budget_field,
         )
-        # Other relays may refuse a mark, so they get one only if the user says so.
-        takes_marks = self.host == "openrouter.ai" or provider == "openrouter"
-        modes = ("auto", "on") if takes_marks else ("on",)
-        self._marked_modes = modes if "claude" in name.lower() else ()
+        self._is_claude = "claude" in name.lower()
+        self._is_openrouter = self.host == "openrouter.ai" or provider == "openrouter"
 
-    def _translate(self, request: Request, facts: ModelFacts, workaround: bool) -> tuple[str, Json]:
+    def _build_request(
+        self, request: Request, facts: ModelFacts, workaround: bool
+    ) -> tuple[str, Json]:
         body = self._body.build(request, facts, bridges_results=workaround)
         if facts.name.brand == "gpt" and body.get("reasoning_effort") == "max":
-            body["reasoning_effort"] = "xhigh"  # only the Responses API has max
-        if request.cache in self._marked_modes:
+            body["reasoning_effort"] = "xhigh"  # Only the Responses API has "max".
+        # Relays other than OpenRouter may refuse cache marks, so they get them only on request.
+        wants_marks = request.cache == "on" or (request.cache == "auto" and self._is_openrouter)
+        if self._is_claude and wants_marks:
             body["messages"] = with_cache_marks(body["messages"], in_blocks=True)
         return "/chat/completions", body
 
-    def _reader(self, body: Json) -> StreamReader:
+    def _make_reader(self, body: Json) -> StreamReader:
         return _Reader(body.get(self._body.limit_field))
 
-    def _calls_for_workaround(self, error: ModelError, body: Json) -> bool:
+    def _workaround_applies(self, error: ModelError, body: Json) -> bool:
         return refuses_role_order(error, body)
 
 
 class _Reader(StreamReader):
-    """Passes the events on, since they are chunks already, and mends their endings."""
+    """Passes events on, since they already are chunks, and corrects their finish reasons."""
 
     def __init__(self, output_limit: int | None) -> None:
         self._output_limit = output_limit
-        self._reason: str | None = None
-        self._last: Json = {}
+        self._finish_reason: str | None = None
+        self._last_event: Json = {}
 
     def read(self, event: Json) -> Json | None:
-        self._last = event
-        if (choices := event.get("choices")) and (reason := choices[0].get("finish_reason")):
-            reason = true_reason(reason, choices[0].get("native_finish_reason"))
-            self._reason = choices[0]["finish_reason"] = reason
+        self._last_event = event
+        choices = event.get("choices")
+        if choices and choices[0].get("finish_reason"):
+            choice = choices[0]
+            native_reason = choice.get("native_finish_reason")
+            self._finish_reason = prefer_native_reason(choice["finish_reason"], native_reason)
+            choice["finish_reason"] = self._finish_reason
         return event
 
     def error_in(self, event: Json) -> object:
-        if (choices := event.get("choices")) and "error" in choices[0]:
+        choices = event.get("choices")
+        if choices and "error" in choices[0]:
             return choices[0]["error"]
         return event.get("error")
 
     def end(self) -> Json | None:
-        usage = as_object(self._last.get("usage"))
-        is_cut = self._output_limit and usage.get("completion_tokens") == self._output_limit
-        # Snowflake sends no finish reason. Its usage and then [DONE] show that it is done.
-        if self._reason is None and self.finished and usage:
-            return {"choices": [{"finish_reason": "length" if is_cut else "stop"}]}
-        if self._reason == "tool_calls" and is_cut:  # vLLM says so even of a call that it cut off
+        usage = as_object(self._last_event.get("usage"))
+        hit_limit = self._output_limit and usage.get("completion_tokens") == self._output_limit
+        # Snowflake sends no finish reason. Its usage, followed by [DONE], shows a whole reply.
+        if self._finish_reason is None and self.finished and usage:
+            return {"choices": [{"finish_reason": "length" if hit_limit else "stop"}]}
+        # vLLM reports "tool_calls" even for a call that the output limit cut off.
+        if self._finish_reason == "tool_calls" and hit_limit:
             return {"choices": [{"finish_reason": "length"}]}
         return None

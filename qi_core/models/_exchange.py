@@ -1,4 +1,7 @@
-"""One request to a model, to its end: the only place with retries and deadlines."""
+"""Sends a request to a model and waits for the whole reply.
+
+This is the only place with retries and deadlines, so every model gets the same ones.
+"""
 
 import asyncio
 import math
@@ -6,7 +9,6 @@ import random
 import time
 from collections.abc import Awaitable
 from contextlib import aclosing
-from functools import partial
 
 from qi_core._limits import Retry
 from qi_core._messages import Reply, Request
@@ -14,74 +16,83 @@ from qi_core._protocols import Model
 from qi_core._util.aio import describe
 from qi_core._util.json import clean
 from qi_core.errors import ModelError, QiError
-from qi_core.models._assembler import Assembler, error_for, is_failure
+from qi_core.models._assembler import Assembler, error_for_reason, is_failure
 from qi_core.models._profile import Profile, full_name
 
 
 class Listener:
-    """Hears a reply as it comes, and by itself does nothing about it."""
+    """Receives the progress of a request. This base class ignores it."""
 
     def output(self, thinking: str, text: str) -> Awaitable[None] | None:
-        """The model has sent something. Return an awaitable to hold the stream until it is done."""
+        """Receive new reasoning and text. Return an awaitable to pause the stream until it ends."""
         return None
 
     def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
-        """What came so far is void."""
+        """Learn that an attempt failed and will be repeated. Its output is discarded."""
 
     def waiting(self, seconds: float) -> None:
-        """There is no first token after this long."""
+        """Learn that the first token has not arrived after this many seconds."""
 
 
 class Exchange:
-    """Asks one model, one request at a time."""
+    """Sends requests to one model, one at a time, with retries and deadlines."""
 
     def __init__(self, model: Model, profile: Profile, retry: Retry, listener: Listener) -> None:
         self._model = model
+        self._splits_tags = profile.uses_think_tags
         self._retry = retry
         self._listener = listener
-        self._notices = sorted(seconds for seconds in retry.wait_notices if seconds > 0)
-        self._total = retry.total_timeout or math.inf
-        self._new_assembler = partial(Assembler, splits_tags=profile.uses_think_tags)
+        self._notice_times = sorted(seconds for seconds in retry.wait_notices if seconds > 0)
+        self._total_timeout = retry.total_timeout or math.inf
         self._assembler = self._new_assembler()
-        self._failed = False
-        self._began = self._heard = 0.0
+        self._has_failed = False
+        self._started_at = 0.0
+        self._last_chunk_at = 0.0
         self._watchdog: asyncio.TimerHandle | None = None
 
     @property
     def has_output(self) -> bool:
-        """Whether anything came of a request that failed."""
+        """Whether the model sent any output before the request failed."""
         return self._assembler.has_output
 
     def partial(self) -> Reply:
-        """Return what has come of a request that failed or was cancelled, without its calls."""
+        """Return what arrived before the request failed or was cancelled, without tool calls."""
         self._assembler.finish_reason = None
         return self._assembler.reply()
 
     async def complete(self, request: Request) -> Reply:
-        """Return a reply that has a finish reason, or raise the last try's ModelError."""
+        """Return a reply that has a finish reason, or raise the last attempt's `ModelError`."""
+        if self._has_failed:  # The assembler may still hold output that was kept for `partial`.
+            self._assembler = self._new_assembler()
+            self._has_failed = False
         attempt = 0
-        if self._failed:
-            self._assembler, self._failed = self._new_assembler(), False
         while True:
             try:
-                await self._try(request)
+                await self._attempt(request)
             except ModelError as error:
-                attempt, self._failed = attempt + 1, True
-                delay = self._delay(attempt, error)
+                attempt += 1
+                self._has_failed = True
+                delay = self._retry_delay(attempt, error)
                 self._assembler = self._new_assembler()
                 self._listener.retrying(attempt, delay, error)
                 await asyncio.sleep(delay)
             else:
-                reply, self._assembler = self._assembler.reply(), self._new_assembler()
+                reply = self._assembler.reply()
+                self._assembler = self._new_assembler()
                 return reply
 
-    def _delay(self, attempt: int, error: ModelError) -> float:
-        """Return how long to wait before the next try, or raise the error if there is none."""
+    def _new_assembler(self) -> Assembler:
+        return Assembler(splits_tags=self._splits_tags)
+
+    def _retry_delay(self, attempt: int, error: ModelError) -> float:
+        """Return the seconds to wait before retrying, or raise the error if we should not retry."""
         retry = self._retry
         if not error.retryable:
             raise error
-        most = retry.stream_retries if self._assembler.has_output else None
-        if attempt > (retry.max_retries if most is None else most):
+        max_retries = retry.max_retries
+        if self._assembler.has_output and retry.stream_retries is not None:
+            max_retries = retry.stream_retries
+        if attempt > max_retries:
             error.args = (f"{error} Check the endpoint, or try again later.",)
             raise error
         if error.retry_after is None:
@@ -92,15 +103,17 @@ class Exchange:
             raise error
         return error.retry_after
 
-    async def _try(self, request: Request) -> None:
+    async def _attempt(self, request: Request) -> None:
+        """Send the request once. Raise `ModelError` unless the assembler gets a usable reply."""
         name = full_name(self._model)
         try:
             async with asyncio.timeout(None) as deadline:
-                self._began = self._heard = time.monotonic()
-                self._watch(deadline, self._notices)
-                await self._read(request)
+                self._started_at = self._last_chunk_at = time.monotonic()
+                self._check_deadlines(deadline, self._notice_times)
+                await self._read_stream(request)
         except ModelError:
-            # With the finish reason in, only the usage can be missing: no cause to pay again.
+            # After a good finish reason only the usage can be missing. That is not worth paying
+            # for the request again.
             if is_failure(self._assembler.finish_reason):
                 raise
         except QiError:
@@ -109,39 +122,53 @@ class Exchange:
             if not deadline.expired():
                 raise ModelError(f"{name} failed: {describe(error)}") from error
             if not self._assembler.finish_reason:
-                why = f"sent nothing for {self._retry.idle_timeout:g} s"
-                if self._began + self._total <= self._heard + self._retry.idle_timeout:
-                    why = f"did not finish its reply in {self._total:g} s"
-                raise ModelError(f"{name} {why}.", retryable=True) from None
+                raise self._timeout_error(name) from None
         finally:
             if self._watchdog:
                 self._watchdog.cancel()
         if is_failure(self._assembler.finish_reason, has_calls=self._assembler.has_calls):
-            raise error_for(name, self._assembler.finish_reason)
+            raise error_for_reason(name, self._assembler.finish_reason)
 
-    async def _read(self, request: Request) -> None:
-        assembler, clock = self._assembler, time.monotonic
+    async def _read_stream(self, request: Request) -> None:
+        assembler = self._assembler
         async with aclosing(self._model.stream(request)) as chunks:
             async for chunk in chunks:
                 thinking, text = assembler.add(chunk)
                 if text or assembler.has_output:
                     pause = self._listener.output(thinking and clean(thinking), clean(text))
                     if pause is not None:
-                        self._heard = math.inf  # our own wait is not the model's silence
+                        # Time spent waiting for the listener does not count as idle time.
+                        self._last_chunk_at = math.inf
                         await pause
-                self._heard = clock()
+                self._last_chunk_at = time.monotonic()
 
-    def _watch(self, deadline: asyncio.Timeout, notices: list[float]) -> None:
-        # Moving a timer for each chunk would cost more than the chunk. This one looks back.
-        loop, now = asyncio.get_running_loop(), time.monotonic()
-        due = min(min(self._heard, now) + self._retry.idle_timeout, self._began + self._total)
-        if due <= now:
+    def _check_deadlines(self, deadline: asyncio.Timeout, notice_times: list[float]) -> None:
+        """Expire `deadline` if a timeout has passed. Otherwise send due notices and check later.
+
+        Resetting a timer for each chunk would cost more than handling the chunk. So one timer
+        fires when a timeout could first have passed, and looks at when the last chunk arrived.
+        """
+        loop = asyncio.get_running_loop()
+        now = time.monotonic()
+        idle_deadline = min(self._last_chunk_at, now) + self._retry.idle_timeout
+        next_check = min(idle_deadline, self._started_at + self._total_timeout)
+        if next_check <= now:
             deadline.reschedule(loop.time())
             return
         if not self._assembler.has_output:
-            while notices and self._began + notices[0] <= now:
-                self._listener.waiting(notices[0])
-                notices = notices[1:]
-            if notices:
-                due = min(due, self._began + notices[0])
-        self._watchdog = loop.call_later(due - now, self._watch, deadline, notices)
+            while notice_times and self._started_at + notice_times[0] <= now:
+                self._listener.waiting(notice_times[0])
+                notice_times = notice_times[1:]
+            if notice_times:
+                next_check = min(next_check, self._started_at + notice_times[0])
+        delay = next_check - now
+        self._watchdog = loop.call_later(delay, self._check_deadlines, deadline, notice_times)
+
+    def _timeout_error(self, name: str) -> ModelError:
+        """Return the error for whichever timeout passed first, the total or the idle one."""
+        idle_timeout = self._retry.idle_timeout
+        if self._started_at + self._total_timeout <= self._last_chunk_at + idle_timeout:
+            problem = f"did not finish its reply in {self._total_timeout:g} s"
+        else:
+            problem = f"sent nothing for {idle_timeout:g} s"
+        return ModelError(f"{name} {problem}.", retryable=True)

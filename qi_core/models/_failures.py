@@ -15,30 +15,31 @@ from qi_core.errors import (
 )
 from qi_core.masking import Masker
 
-_OVERFLOW = (
+# Providers share no error codes, so these patterns recognise an error by its message.
+_CONTEXT_OVERFLOW = (
     r"context[ _-]?(length|window|size)|(prompt|input) (is )?too long|too many tokens"
     r"|exceeds the maximum number of tokens|maximum prompt length|reduce the length of the messages"
     r"|range of input length|exceeded model token limit|prompt exceeds max length|prompt ?超长"
     r"|token count of \d+ exceeds|request_too_large|maximum allowed input length"
 )
-_WINDOW = (
+_WINDOW_SIZE = (
     r"(?:context (?:length|size|window)|prompt length|tokens allowed|limit|length should be)"
     r"(?: is| of|:| \[1,)? \(?(\d{4,8})\b"
     r"|> (\d{4,8}) maximum"
 )
-_QUOTA = (
+_QUOTA_SPENT = (
     r"insufficient[ _](quota|balance|credits?)|exceeded your current quota|credit balance"
     r"|spend_limit|specified (workspace )?API usage limits"
 )
-_WAIT = r"(?:try again|retry) (?:in|after) ((?:\d+(?:\.\d+)? ?(?:ms|[hms])[a-z]* ?)+)"
-_SECONDS = {"ms": 0.001, "mil": 0.001, "s": 1, "m": 60, "h": 3600}
-_REASONING = (
+_RETRY_AFTER = r"(?:try again|retry) (?:in|after) ((?:\d+(?:\.\d+)? ?(?:ms|[hms])[a-z]* ?)+)"
+_SECONDS_PER_UNIT = {"ms": 0.001, "mil": 0.001, "s": 1, "m": 60, "h": 3600}
+_REASONING_REFUSED = (
     r"bound to a different conversation|signature.{0,40}thinking|thinking.{0,40}signature"
     r"|thinking.{0,80}cannot be modified|thought[ _]?signature|encrypted[ _]content"
     r"|type 'reasoning' was provided without|required 'reasoning' item|Item with id .* not found"
 )
-_IMAGE = r"image|\bvision\b|multi-?modal|inline_?data|图片|图像"
-_NO_MODEL = r"model_not_found|model\b.*\b(does not exist|not found)"
+_IMAGE_REFUSED = r"image|\bvision\b|multi-?modal|inline_?data|图片|图像"
+_UNKNOWN_MODEL = r"model_not_found|model\b.*\b(does not exist|not found)"
 
 _STATUSES = {
     "invalid_request_error": 400,
@@ -59,7 +60,10 @@ _STATUSES = {
 
 
 def check_key(key: str | None, source: str) -> str | None:
-    """Return a key that can go in a header, or raise an error that does not show the key."""
+    """Return the key, or None if it is empty.
+
+    Raises `ConfigError` if the key cannot go in a header. The error names `source`, not the key.
+    """
     if key and not re.fullmatch(r"[!-~]+", key):
         raise ConfigError(
             f"The API key from {source} holds a space or a character that is not ASCII. "
@@ -68,40 +72,43 @@ def check_key(key: str | None, source: str) -> str | None:
     return key or None
 
 
-def explain(body: object) -> str:
-    """Return what an error body says: its message, its code, and any upstream error or wait."""
-    if isinstance(body, list) and body:  # Google wraps some errors in a list
+def error_message(body: object) -> str:
+    """Return the message of an error body, with its code and any upstream error or retry delay."""
+    if isinstance(body, list) and body:  # Google wraps some errors in a list.
         body = body[0]
     error = as_object(body).get("error") or body
     fields = as_object(error)
-    if not (text := as_text(fields.get("message"))):
+    text = as_text(fields.get("message"))
+    if not text:
         return as_text(error)
     details = fields.get("details")
-    if isinstance(code := fields.get("code") or as_object(details).get("error_code"), str):
+    code = fields.get("code") or as_object(details).get("error_code")
+    if isinstance(code, str):
         text += f" ({code})"
     if upstream := as_object(fields.get("metadata")).get("raw"):
         with suppress(ValueError):
             upstream = loads(as_text(upstream).encode())
-        text += f": {explain(upstream)}"
+        text += f": {error_message(upstream)}"
     for detail in as_objects(details):
-        if "retryDelay" in detail and not re.search(_WAIT, text, re.I):
+        if "retryDelay" in detail and not re.search(_RETRY_AFTER, text, re.I):
             text += f" Retry in {detail['retryDelay']}"
     return text
 
 
-def status_in(error: object) -> int | None:
+def implied_status(error: object) -> int | None:
     """Return the HTTP status that an error inside a stream stands for, if it names one."""
-    code, kind = as_object(error).get("code"), as_object(error).get("type")
+    code = as_object(error).get("code")
+    kind = as_object(error).get("type")
     if type(code) is int and 400 <= code < 600:
         return code
-    if code == "tool_use_failed":  # the model wrote a bad call, and may do better next time
+    if code == "tool_use_failed":  # The model wrote a bad call, so a retry may succeed.
         return None
     if re.search(r"image|policy|residency", as_text(code)):
         return 400
     return _STATUSES.get(as_text(code)) or _STATUSES.get(as_text(kind))
 
 
-def failure(
+def classify_failure(
     model: str,
     status: int | None,
     text: str,
@@ -109,40 +116,48 @@ def failure(
     secrets: Iterable[str],
     headers: Mapping[str, str] | None = None,
 ) -> ModelError:
-    """Classify a failure. With no status, the connection or the stream broke."""
+    """Return the error for a provider's failure, with `secrets` masked in its message.
+
+    A `status` of None means that the connection or the stream broke.
+    """
     text = " ".join(Masker(secrets).mask(text).split())[:4000]
-    said = text[:600].rstrip(".")
-    cause = f"{model} answered {status}: {said}." if status else f"{model} failed: {said}."
-    if status in (401, 403) or re.search("API key (not valid|expired)", text):  # Gemini's 400
+    excerpt = text[:600].rstrip(".")
+    cause = f"{model} answered {status}: {excerpt}." if status else f"{model} failed: {excerpt}."
+    # Gemini answers a bad key with a 400.
+    if status in (401, 403) or re.search("API key (not valid|expired)", text):
         return AuthenticationFailed(f"{cause} Check the API key.", status=status)
     wait = _wait_in_headers(headers or {})
-    wait = _wait_in_text(text) if wait is None else wait
-    # Gemini words its limit for each minute as a spent quota, but adds when to come back.
-    if status == 402 or (re.search(_QUOTA, text, re.I) and not re.search("retry", text, re.I)):
+    if wait is None:
+        wait = _wait_in_text(text)
+    # Gemini describes its per-minute rate limit as a spent quota, but also says when to retry.
+    if status == 402 or (
+        re.search(_QUOTA_SPENT, text, re.I) and not re.search("retry", text, re.I)
+    ):
         return RateLimited(f"{cause} Check the account's quota and billing.", status=status)
     if status == 429:
         return RateLimited(cause, status=status, retryable=True, retry_after=wait)
-    if status == 413 or (status != 503 and re.search(_OVERFLOW, text, re.I)):
+    if status == 413 or (status != 503 and re.search(_CONTEXT_OVERFLOW, text, re.I)):
         overflow = ContextOverflow(cause, status=status)
-        if named := re.search(_WINDOW, text, re.I):
-            overflow.window = int(named[1] or named[2])
+        if size := re.search(_WINDOW_SIZE, text, re.I):
+            overflow.window = int(size[1] or size[2])
         return overflow
     if status is None or status in (408, 409) or (status >= 500 and status != 501):
         error = ModelError(cause, status=status, retryable=True, retry_after=wait)
-    elif status == 404 or status < 400 or re.search(_NO_MODEL, text):
+    elif status == 404 or status < 400 or re.search(_UNKNOWN_MODEL, text):
         error = ModelError(f"{cause} Check the model's name and base URL.", status=status)
     else:
         error = ModelError(cause, status=status)
     # llama.cpp refuses an image with a 500, and OpenRouter with a 404.
-    if status in (400, 404, 415, 422, 500) and not re.search(_NO_MODEL, text):
-        if re.search(_REASONING, text, re.I):
+    if status in (400, 404, 415, 422, 500) and not re.search(_UNKNOWN_MODEL, text):
+        if re.search(_REASONING_REFUSED, text, re.I):
             error.refused = "reasoning"
-        elif re.search(_IMAGE, text, re.I):
+        elif re.search(_IMAGE_REFUSED, text, re.I):
             error.refused = "images"
     return error
 
 
 def _wait_in_headers(headers: Mapping[str, str]) -> float | None:
+    """Return the seconds that the response's headers ask us to wait before retrying."""
     import email.utils
 
     headers = {name.lower(): value for name, value in headers.items()}
@@ -157,8 +172,9 @@ def _wait_in_headers(headers: Mapping[str, str]) -> float | None:
 
 
 def _wait_in_text(text: str) -> float | None:
-    """Read a wait such as "try again in 1m2.5s" or "retry after 20 seconds"."""
-    if not (found := re.search(_WAIT, text.lower())):
+    """Return the seconds in a message such as "try again in 1m2.5s" or "retry after 20 seconds"."""
+    match = re.search(_RETRY_AFTER, text.lower())
+    if not match:
         return None
-    amounts = re.findall(r"([\d.]+) ?(ms|mil|[hms])", found[1])
-    return sum(float(number) * _SECONDS[unit] for number, unit in amounts)
+    amounts = re.findall(r"([\d.]+) ?(ms|mil|[hms])", match[1])
+    return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in amounts)

@@ -1,11 +1,11 @@
-"""The translation to and from Google's Gemini API."""
+"""The transport for Google's Gemini API."""
 
 from typing import Any
 from urllib.parse import quote
 
 from qi_core._messages import Request
 from qi_core._util.json import Json, as_object, as_objects, as_text, clean, dumps
-from qi_core.models._assembler import is_failure, usual_name
+from qi_core.models._assembler import is_failure, standard_reason
 from qi_core.models._catalog import ModelFacts
 from qi_core.models._chat_format import (
     Message,
@@ -24,10 +24,12 @@ from qi_core.models._transport import StreamReader, Transport, with_options
 
 _SIGNATURE = "thoughtSignature"
 _NO_SIGNATURE = "skip_thought_signature_validator"
-"""What Google documents as the signature of a call that Gemini did not make."""
-_SAMPLING = {"temperature": "temperature", "top_p": "topP", "top_k": "topK", "seed": "seed"}
+"""The signature that Google says to use for a call that Gemini did not make."""
+_SAMPLING_FIELDS = {"temperature": "temperature", "top_p": "topP", "top_k": "topK", "seed": "seed"}
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+"""The keywords of JSON Schema whose values map names to schemas."""
 _SCHEMA_VALUES = ("default", "enum", "examples", "const")
+"""The keywords of JSON Schema whose values are data, and not schemas."""
 
 
 class Gemini(Transport):
@@ -42,33 +44,38 @@ class Gemini(Transport):
     _key_header = ("x-goog-api-key", "")
     _models_path = "/models?pageSize=1000"
 
-    def _translate(self, request: Request, facts: ModelFacts, workaround: bool) -> tuple[str, Json]:
-        system, contents = _conversation(request, signs_calls=not _takes_budget(facts))
+    def _build_request(
+        self, request: Request, facts: ModelFacts, workaround: bool
+    ) -> tuple[str, Json]:
+        system, contents = _translate_messages(request, signs_calls=not _takes_budget(facts))
         options = dict(self._options)
-        config = {ours: options.pop(name) for name, ours in _SAMPLING.items() if name in options}
+        config: Json = {}
+        for option, field in _SAMPLING_FIELDS.items():
+            if option in options:
+                config[field] = options.pop(option)
         if request.max_tokens:
             config["maxOutputTokens"] = request.max_tokens
-        if facts.reasons and (thinking := _thinking(request, facts)):
+        if facts.reasons and (thinking := _thinking_config(request, facts)):
             config["thinkingConfig"] = thinking
         body: Json = {"contents": contents, "generationConfig": config}
         if system:
             body["systemInstruction"] = {"parts": system}
         if request.tools:
-            functions = [_declaration(tool["function"]) for tool in request.tools]
+            functions = [_function_declaration(tool["function"]) for tool in request.tools]
             body["tools"] = [{"functionDeclarations": functions}]
         model = quote(self.name.removeprefix("models/"), safe="/")
         return f"/models/{model}:streamGenerateContent?alt=sse", with_options(body, options)
 
-    def _reader(self, body: Json) -> StreamReader:
+    def _make_reader(self, body: Json) -> StreamReader:
         return _Reader()
 
 
 def _takes_budget(facts: ModelFacts) -> bool:
-    """Return whether the model is older than Gemini 3, which brought levels and signed calls."""
+    """Return whether the model predates Gemini 3, which added thinking levels and signed calls."""
     return facts.name.brand == "gemini" and (facts.name.version or (3, 0)) < (3, 0)
 
 
-def _thinking(request: Request, facts: ModelFacts) -> Json:
+def _thinking_config(request: Request, facts: ModelFacts) -> Json:
     level = request.thinking
     config: Json = {"includeThoughts": level != "off"}
     # Gemma has levels of its own, and 2.5 Flash-Lite has no thoughts to include unless asked.
@@ -80,27 +87,31 @@ def _thinking(request: Request, facts: ModelFacts) -> Json:
     if not _takes_budget(facts):
         effort = effort_for("minimal" if level == "off" else level, facts) or "low"
         return {**config, "thinkingLevel": effort.upper()}
-    least = 128 if "pro" in facts.name.variant else 0  # Pro cannot stop thinking
-    budget = least if level == "off" else budget_for(request, request.max_tokens)
+    min_budget = 128 if "pro" in facts.name.variant else 0  # Pro cannot stop thinking.
+    budget = min_budget if level == "off" else budget_for(request, request.max_tokens)
     return {**config, "thinkingBudget": budget}
 
 
 def _wire_name(name: str) -> str:
-    """Return a tool's name as Gemini takes it, which is never with a digit or hyphen first."""
+    """Return a tool's name for Gemini, which refuses one that starts with a digit or a hyphen."""
     return name if name[:1].isalpha() or name[:1] == "_" else f"_.{name}"
 
 
-def _declaration(function: Json) -> Json:
+def _function_declaration(function: Json) -> Json:
     schema = function["parameters"]
-    schema = _without_const(schema) if b'"const"' in dumps(schema) else schema
-    name, description = _wire_name(function["name"]), function.get("description", "")
-    return {"name": name, "description": description, "parametersJsonSchema": schema}
+    if b'"const"' in dumps(schema):
+        schema = _without_const(schema)
+    return {
+        "name": _wire_name(function["name"]),
+        "description": function.get("description", ""),
+        "parametersJsonSchema": schema,
+    }
 
 
 def _without_const(schema: Any) -> Any:
-    """Write each `const`, which Gemini ignores, as an enum of one value."""
+    """Return a schema with each `const`, which Gemini ignores, written as an enum of one value."""
     if isinstance(schema, list):
-        return [*map(_without_const, schema)]
+        return [_without_const(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
     result: Json = {}
@@ -114,8 +125,8 @@ def _without_const(schema: Any) -> Any:
     return result
 
 
-def _conversation(request: Request, *, signs_calls: bool) -> tuple[list[Json], list[Json]]:
-    """Return the parts of the system prompt, and the contents."""
+def _translate_messages(request: Request, *, signs_calls: bool) -> tuple[list[Json], list[Json]]:
+    """Return the parts of the system prompt, and the other messages as Gemini's `contents`."""
     system: list[Json] = []
     contents: list[Json] = []
     calls: dict[str, Json] = {}
@@ -123,18 +134,18 @@ def _conversation(request: Request, *, signs_calls: bool) -> tuple[list[Json], l
     for message in request.messages:
         role = message["role"]
         if role == "assistant":
-            parts = _reply(message, calls, signs_calls)
+            parts = _reply_parts(message, calls, signs_calls)
         elif role == "tool":
             call_id = message["tool_call_id"]
             outcome = "error" if call_id in request.failed_calls else "output"
             response = {**calls.get(call_id, {}), "response": {outcome: text_of(message)}}
             parts = [{"functionResponse": response}]
         elif role == "user":
-            parts = [*map(_user_part, parts_of(message))]
+            parts = [_user_part(part) for part in parts_of(message)]
         else:
             system += map(_user_part, parts_of(message))
             continue
-        # All of a step's results make one turn, which holds nothing else.
+        # Gemini needs all of a step's tool results in one message, with nothing else in it.
         if role == last_role:
             contents[-1]["parts"] += parts
         elif parts:
@@ -147,99 +158,114 @@ def _user_part(part: Json) -> Json:
     if part["type"] != "image_url":
         return {"text": part["text"]} if part["type"] == "text" else part
     if image := inline_image(part):
-        return {"inlineData": {"mimeType": image[0], "data": image[1]}}
+        media_type, data = image
+        return {"inlineData": {"mimeType": media_type, "data": data}}
     return {"fileData": {"fileUri": part["image_url"]["url"]}}
 
 
-def _reply(message: Message, calls: dict[str, Json], signs_calls: bool) -> list[Json]:
-    """Return a reply's parts, and note in `calls` the name and id that each result repeats."""
-    layout = message.get("gemini_parts")
-    filled = layout and fill_layout(layout, message)
+def _reply_parts(message: Message, calls: dict[str, Json], signs_calls: bool) -> list[Json]:
+    """Return the parts of an earlier reply.
+
+    Each call's name and id are added to `calls`, because the call's result must repeat them.
+    """
+    filled = fill_layout(message.get("gemini_parts"), message)
     if not filled:
         filled = [({}, text_of(message))]
-        filled += [(_part_for(call), call) for call in message.get("tool_calls") or ()]
+        filled += [(_part_for_foreign_call(call), call) for call in message.get("tool_calls") or ()]
     parts = []
     for part, content in filled:
         if content is None:
             parts.append(part)
         elif not isinstance(content, str):
-            named = {"name": _wire_name(content["function"]["name"])}
-            calls[content["id"]] = named = {**as_object(part.get("functionCall")), **named}
-            if signs_calls:  # only the first call of a step needs a signature
-                part, signs_calls = {_SIGNATURE: _NO_SIGNATURE, **part}, False
-            parts.append({**part, "functionCall": {**named, "args": arguments_of(content)}})
+            name = _wire_name(content["function"]["name"])
+            identity = {**as_object(part.get("functionCall")), "name": name}
+            calls[content["id"]] = identity
+            if signs_calls:
+                part = {_SIGNATURE: _NO_SIGNATURE, **part}
+                signs_calls = False  # Only the first call of a step needs a signature.
+            parts.append({**part, "functionCall": {**identity, "args": arguments_of(content)}})
         elif content or part:
             parts.append({**part, "text": content})
     return parts
 
 
-def _part_for(call: Json) -> Json:
+def _part_for_foreign_call(call: Json) -> Json:
     """Return the signature and id of a call that came through LiteLLM or Google's chat API."""
     google = as_object(call.get("extra_content")).get("google")
     signature = as_object(call.get("provider_specific_fields") or google).get("thought_signature")
     part: Json = {_SIGNATURE: signature} if signature else {}
     # litellm adds the signature to the id, and makes up an id where Gemini gave none.
-    call_id, is_litellms, _ = call["id"].partition("__thought__")
-    if is_litellms and not call_id.startswith("call_"):
+    call_id, litellm_marker, _ = call["id"].partition("__thought__")
+    if litellm_marker and not call_id.startswith("call_"):
         part["functionCall"] = {"id": call_id}
     return part
 
 
 class _Reader(StreamReader):
+    """Turns the events of the Gemini API into chunks, and records the reply's layout."""
+
     def __init__(self) -> None:
         self._layout: list[Json] = []
-        self._calls = 0
-        self._ending: Json = {}
+        self._call_count = 0
+        self._finish: Json = {}
+        """The finish reason and its detail, which are held back until the stream ends."""
         self._counts: Json = {}
 
     def read(self, event: Json) -> Json | None:
         self._counts = as_object(event.get("usageMetadata")) or self._counts
         if blocked := as_object(event.get("promptFeedback")).get("blockReason"):
-            self._ending = {"finish_reason": "content_filter", "finish_detail": blocked}
-        if not (candidates := as_objects(event.get("candidates"))):
+            self._finish = {"finish_reason": "content_filter", "finish_detail": blocked}
+        candidates = as_objects(event.get("candidates"))
+        if not candidates:
             return {}
         if reason := candidates[0].get("finishReason"):
-            self._ending = _ending(reason)
+            self._finish = _finish_fields(reason)
         delta: Json = {}
         for part in as_objects(as_object(candidates[0].get("content")).get("parts")):
-            self._add(part, delta)
+            self._add_part(part, delta)
         return delta_chunk(**delta)
 
-    def _add(self, part: Json, delta: Json) -> None:
-        signed = {_SIGNATURE: part[_SIGNATURE]} if part.get(_SIGNATURE) else {}
+    def _add_part(self, part: Json, delta: Json) -> None:
+        """Add one part of the reply to `delta`, and to the layout."""
+        signature = {_SIGNATURE: part[_SIGNATURE]} if part.get(_SIGNATURE) else {}
         if call := as_object(part.get("functionCall")):
-            name, call_id = as_text(call.get("name")).removeprefix("_."), as_text(call.get("id"))
-            piece = call_piece(self._calls, as_text(call.get("args") or {}), name, call_id)
+            name = as_text(call.get("name")).removeprefix("_.")
+            call_id = as_text(call.get("id"))
+            piece = call_piece(self._call_count, as_text(call.get("args") or {}), name, call_id)
             delta.setdefault("tool_calls", []).append(piece)
-            self._calls += 1
-            identified = {"functionCall": {"id": call_id}} if call_id else {}
-            self._layout.append({"call": True, **identified, **signed})
+            self._call_count += 1
+            id_field = {"functionCall": {"id": call_id}} if call_id else {}
+            self._layout.append({"call": True, **id_field, **signature})
         elif "text" not in part:
-            self._layout.append(part)  # the work of the provider's own tools
+            self._layout.append(part)  # This is the work of the provider's own tools.
         elif part.get("thought"):
             delta["reasoning_content"] = delta.get("reasoning_content", "") + part["text"]
-            self._add_text({"thought": True, "text": part["text"], **signed}, "text")
+            self._add_text_to_layout({"thought": True, "text": part["text"], **signature}, "text")
         else:
             delta["content"] = delta.get("content", "") + part["text"]
-            self._add_text({"length": len(clean(part["text"])), **signed}, "length")
+            self._add_text_to_layout({"length": len(clean(part["text"])), **signature}, "length")
 
-    def _add_text(self, part: Json, field: str) -> None:
-        """Join a part to the one before it, unless either is signed: a signature keeps its part."""
+    def _add_text_to_layout(self, part: Json, field: str) -> None:
+        """Add a text or a thought to the layout, joined to the previous part if that is alike.
+
+        A signed part is never joined, because a signature must go back with exactly its own part.
+        """
         if _SIGNATURE not in part and self._layout and self._layout[-1].keys() == part.keys():
             self._layout[-1][field] += part[field]
         elif part[field] or _SIGNATURE in part:
             self._layout.append(part)
 
     def end(self) -> Json | None:
-        choice = dict(self._ending)
+        choice = dict(self._finish)
         if choice.get("finish_reason") == "stop":
-            choice["finish_reason"] = "tool_calls" if self._calls else "stop"
+            choice["finish_reason"] = "tool_calls" if self._call_count else "stop"
             if any(part.keys() - {"length", "call"} for part in self._layout):
                 choice["delta"] = {"gemini_parts": self._layout}
         return {"choices": [choice], "usage": self._usage()}
 
     def _usage(self) -> Json | None:
-        if "promptTokenCount" not in (counts := self._counts):
+        counts = self._counts
+        if "promptTokenCount" not in counts:
             return None
         thoughts = counts.get("thoughtsTokenCount", 0)
         return chat_usage(
@@ -251,9 +277,11 @@ class _Reader(StreamReader):
         )
 
 
-def _ending(reason: str) -> Json:
+def _finish_fields(reason: str) -> Json:
+    """Return the fields of a choice for one of Gemini's finish reasons."""
     if reason == "STOP":
         return {"finish_reason": "stop"}
-    if is_failure(reason) or usual_name(reason) == "length":
+    if is_failure(reason) or standard_reason(reason) == "length":
         return {"finish_reason": reason}
-    return {"finish_reason": "content_filter", "finish_detail": reason}  # as all the others are
+    # All of Gemini's other reasons are filters.
+    return {"finish_reason": "content_filter", "finish_detail": reason}

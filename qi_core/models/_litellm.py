@@ -1,4 +1,7 @@
-"""The transport through litellm, for every provider that it knows. Its types stop here."""
+"""The transport that reaches any other provider through litellm.
+
+No type or exception of litellm's leaves this module.
+"""
 
 import ast
 import asyncio
@@ -18,7 +21,7 @@ from qi_core._util.aio import call_off_loop
 from qi_core._util.json import Json, as_object, dumps, loads
 from qi_core._util.secrets import secrets_in
 from qi_core.errors import ConfigError, ModelError
-from qi_core.models._assembler import true_reason
+from qi_core.models._assembler import prefer_native_reason
 from qi_core.models._catalog import COMPATIBLE_SUFFIX, KEY_VARIABLES, ModelFacts
 from qi_core.models._chat_body import (
     ChatBody,
@@ -28,22 +31,22 @@ from qi_core.models._chat_body import (
     with_cache_marks,
 )
 from qi_core.models._chat_format import Message
-from qi_core.models._failures import explain, failure
+from qi_core.models._failures import classify_failure, error_message
 from qi_core.models._http import Credentials
 from qi_core.models._thinking import budget_for, claude_thinking
-from qi_core.models._transport import look_up, with_limit
+from qi_core.models._transport import load_facts, with_limit
 
-_SWITCHES = {
-    "LITELLM_MODE": "PRODUCTION",  # or importing it loads a .env file into the host's variables
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # or it downloads its tables
+_IMPORT_VARIABLES = {
+    "LITELLM_MODE": "PRODUCTION",  # Otherwise the import loads a .env file into os.environ.
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # Otherwise litellm downloads its tables.
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
 }
 _CLAUDE_ROUTES = ("anthropic", "bedrock", "vertex_ai", "azure_ai")
-"""The routes on which litellm speaks a Claude's own protocol."""
-_REPLAYED = ("phase", "openai_responses_replay", "thought_signatures")
-"""What litellm gives under `provider_specific_fields`, and needs back to replay a reply."""
+"""The providers through which litellm reaches Claude in Anthropic's own protocol."""
+_REPLAY_FIELDS = ("phase", "openai_responses_replay", "thought_signatures")
+"""The `provider_specific_fields` of a reply that litellm needs back in later requests."""
 
-_TRANSLATE_REASONS = (
+_MODULES_THAT_MAP_REASONS = (
     "litellm.llms.anthropic.chat.handler",
     "litellm.llms.bedrock.chat.invoke_handler",
 )
@@ -53,19 +56,20 @@ _native_reasons: ContextVar[list[str]] = ContextVar("native_reasons")
 
 @functools.cache
 def import_litellm() -> Any:
-    for name, value in _SWITCHES.items():
+    """Import litellm with its side effects turned off, and return it. This takes seconds."""
+    for name, value in _IMPORT_VARIABLES.items():
         os.environ.setdefault(name, value)
     import litellm
 
-    litellm.suppress_debug_info = True  # or a failure prints a banner on standard output
-    for name in _TRANSLATE_REASONS:
-        with suppress(ImportError, AttributeError):  # a later litellm may be laid out otherwise
-            _watch_reasons(importlib.import_module(name))
+    litellm.suppress_debug_info = True  # Otherwise a failure prints a banner to standard output.
+    for name in _MODULES_THAT_MAP_REASONS:
+        with suppress(ImportError, AttributeError):  # A later litellm may move these modules.
+            _record_native_reasons(importlib.import_module(name))
     return litellm
 
 
-def _watch_reasons(module: Any) -> None:
-    """Note each finish reason that a module of litellm translates, and change nothing else.
+def _record_native_reasons(module: Any) -> None:
+    """Patch a module of litellm to record each finish reason before it translates the reason.
 
     litellm turns `malformed_tool_use` into "stop" and `pause_turn` into "length", and keeps no
     trace of the original.
@@ -80,7 +84,7 @@ def _watch_reasons(module: Any) -> None:
 
 
 class LiteLLM:
-    """A model that litellm reaches, named as it is there: `vertex_ai/claude-sonnet-5-6`.
+    """A model that is reached through litellm, by a name such as `vertex_ai/claude-sonnet-5-6`.
 
     `options`, such as `api_key`, `api_base` or `max_tokens`, go to `litellm.acompletion`. The
     other arguments are those of `ChatCompletions`. litellm is imported at the first request,
@@ -100,8 +104,10 @@ class LiteLLM:
         **options: Any,
     ) -> None:
         self._route, self.name = split_name(name)
-        relayed = self._route in KEY_VARIABLES and options.keys() & {"api_base", "base_url"}
-        self.provider = provider or (self._route + COMPATIBLE_SUFFIX if relayed else self._route)
+        has_own_url = "api_base" in options or "base_url" in options
+        if not provider and has_own_url and self._route in KEY_VARIABLES:
+            provider = self._route + COMPATIBLE_SUFFIX
+        self.provider = provider or self._route
         self.context_window = context_window
         self.price = price
         self.reasoning = reasoning
@@ -128,41 +134,46 @@ class LiteLLM:
     async def stream(self, request: Request) -> AsyncGenerator[Json, None]:
         """Send the request, and yield chunks in OpenAI's shape. Raises `ModelError`.
 
-        litellm's own retries are off, unless `options` has `max_retries`: a `Runtime` does those.
+        A `Runtime` does the retrying, so litellm's own retries are off unless `options` has
+        `max_retries`.
         """
         if self._litellm is None:
             self._litellm = await call_off_loop(import_litellm)
-        self._facts = self._facts or await look_up(self._route, self.name, self.reasoning)
-        stream = await self._open(with_limit(request, self.max_tokens), self._facts)
+        self._facts = self._facts or await load_facts(self._route, self.name, self.reasoning)
+        stream = await self._open_stream(with_limit(request, self.max_tokens), self._facts)
         try:
-            native: list[str] = []
-            _native_reasons.set(native)
+            native_reasons: list[str] = []
+            _native_reasons.set(native_reasons)
             async for chunk in stream:
                 data: Json = chunk.model_dump(exclude_none=True, warnings=False)
                 if "usage" in data:
-                    data["usage"] = self._true_usage(stream, data["usage"])
+                    data["usage"] = self._reported_usage(stream, data["usage"])
                 for choice in data.get("choices", ()):
-                    _keep_for_replay(choice.get("delta", {}))
+                    _gather_replay_fields(choice.get("delta", {}))
                     if choice.get("finish_reason"):
-                        choice["finish_reason"] = _true_ending(stream, choice, native)
+                        choice["finish_reason"] = _real_finish_reason(
+                            stream, choice, native_reasons
+                        )
                 yield data
         except Exception as error:
-            # Not chained: litellm's errors carry the request, and with it the key.
-            raise self._failure(error) from None
+            # The error is not chained, because litellm's errors carry the request and its key.
+            raise self._make_error(error) from None
         finally:
             with suppress(Exception):
                 async with asyncio.timeout(5):
                     await stream.aclose()
 
-    async def _open(self, request: Request, facts: ModelFacts) -> Any:
+    async def _open_stream(self, request: Request, facts: ModelFacts) -> Any:
+        """Start the stream. If the server refuses the order of roles, bridge it and try again."""
         key = await self._credentials.key()
-        credentials, bridges = {"api_key": key} if key else {}, self._bridges_results
+        credentials = {"api_key": key} if key else {}
+        bridges = self._bridges_results
         while True:
-            body = self._arguments(request, facts, bridges)
+            body = self._build_arguments(request, facts, bridges)
             try:
                 stream = await self._litellm.acompletion(**body, **credentials)
             except Exception as error:
-                refusal = self._failure(error)
+                refusal = self._make_error(error)
             else:
                 self._bridges_results |= bridges
                 return stream
@@ -170,19 +181,22 @@ class LiteLLM:
                 raise refusal
             bridges = True
 
-    def _arguments(self, request: Request, facts: ModelFacts, bridges_results: bool) -> Json:
-        request = attrs.evolve(request, messages=[*map(_with_replay_fields, request.messages)])
+    def _build_arguments(self, request: Request, facts: ModelFacts, bridges_results: bool) -> Json:
+        """Return the arguments of `litellm.acompletion` for a request, apart from the key."""
+        messages = [_with_replay_fields(message) for message in request.messages]
+        request = attrs.evolve(request, messages=messages)
         is_native_claude = self._route == "anthropic" or (
             self._route in _CLAUDE_ROUTES and facts.name.brand == "claude"
         )
-        if facts.inherited and not is_native_claude:  # litellm refuses the others for such a model
+        if facts.inherited and not is_native_claude:
+            # litellm refuses any other effort for a model that its table lacks.
             facts = attrs.evolve(facts, efforts=("low", "medium", "high"))
         body = self._body.build(request, facts, bridges_results=bridges_results)
         if "reasoning_effort" not in self._body.options and "thinking" not in self._body.options:
             self._set_thinking(body, request, facts, is_native_claude)
-        if self._needs_marks(request.cache, facts):
-            native = self._route in _CLAUDE_ROUTES
-            body["messages"] = with_cache_marks(body["messages"], in_blocks=not native)
+        if self._needs_cache_marks(request.cache, facts):
+            in_blocks = self._route not in _CLAUDE_ROUTES
+            body["messages"] = with_cache_marks(body["messages"], in_blocks=in_blocks)
         # litellm changes these in place, and later requests share them.
         for key in body.keys() & {"messages", "tools"}:
             body[key] = loads(dumps(body[key]))
@@ -191,18 +205,18 @@ class LiteLLM:
             body = {"store": False, "prompt_cache_key": request.cache_key, **body}
             for tool in body.get("tools", ()):
                 as_object(tool.get("function")).setdefault("strict", False)
-            # From 5.5 on, GPT thinks with no level too, and litellm would stay on the chat API.
+            # From 5.5 on, GPT thinks even with no level set, but litellm would use the chat API.
             if request.tools and not request.thinking and (facts.name.version or ()) >= (5, 5):
                 body["model"] = f"{self._route}/responses/{self.name.removeprefix('responses/')}"
         if self._body.dialect == "deepseek" and "thinking" in body:
-            # In extra_body they pass as they are, where litellm would refuse or translate them.
+            # litellm would refuse or translate these fields, but passes `extra_body` on unchanged.
             raw = {key: body.pop(key) for key in ("thinking", "reasoning_effort") if key in body}
             body["extra_body"] = {**raw, **body.get("extra_body", {})}
-        elif (self.reasoning or facts.inherited) and (
-            sent := body.keys() & {"reasoning_effort", "thinking"}
-        ):
-            # The model reasons, whether or not litellm has heard of it.
-            body.setdefault("allowed_openai_params", [*sent])
+        elif self.reasoning or facts.inherited:
+            # litellm may not know that this model reasons, and would then refuse these fields.
+            thinking_fields = body.keys() & {"reasoning_effort", "thinking"}
+            if thinking_fields:
+                body.setdefault("allowed_openai_params", list(thinking_fields))
         return body
 
     def _set_thinking(
@@ -222,7 +236,7 @@ class LiteLLM:
             budget = budget_for(request, request.max_tokens)
             body["thinking"] = {"type": "enabled", "budget_tokens": budget}
 
-    def _needs_marks(self, mode: CacheMode, facts: ModelFacts) -> bool:
+    def _needs_cache_marks(self, mode: CacheMode, facts: ModelFacts) -> bool:
         route = self._route
         if mode == "off" or not (route == "anthropic" or "claude" in self.name.lower()):
             return False
@@ -230,42 +244,43 @@ class LiteLLM:
             return True
         return route in _CLAUDE_ROUTES and facts.caches
 
-    def _true_usage(self, stream: Any, usage: Json) -> Json | None:
-        """Leave out the counts that litellm only estimates, and a cost that it works out itself."""
+    def _reported_usage(self, stream: Any, usage: Json) -> Json | None:
+        """Return the usage that the provider reported, without litellm's own estimates and cost."""
         counted = [chunk.usage for chunk in stream.chunks if getattr(chunk, "usage", None)]
         if not counted:
             return None
         cost = getattr(counted[-1], "cost", None) if self._route == "openrouter" else None
         return {**usage, "cost": cost}
 
-    def _failure(self, error: Exception) -> ModelError:
+    def _make_error(self, error: Exception) -> ModelError:
         broke_off = type(error).__name__ in ("MidStreamFallbackError", "APIConnectionError")
         status = getattr(error, "status_code", None)
-        if broke_off and status != 429:  # Gemini's rate limit comes dressed as a broken stream
+        if broke_off and status != 429:  # litellm reports Gemini's rate limit as a broken stream.
             status = None
-        return failure(
+        return classify_failure(
             f"{self.provider}/{self.name}",
             status if isinstance(status, int) else None,
-            _providers_words(error),
+            _provider_message(error),
             secrets=self.secrets,
             headers=getattr(error, "litellm_response_headers", None),
         )
 
     @property
     def secrets(self) -> list[str]:
-        """The keys that the model sends, for recordings and `masking()` to hide."""
+        """The keys that the model sends, so that recordings and `masking()` can hide them."""
         options = self._body.options
-        sources = (os.environ, options, as_object(options.get("extra_headers")))
-        named = (secret for source in sources for secret in secrets_in(source))
-        return [*self._credentials.recent, *named]
+        secrets = list(self._credentials.recent_keys)
+        for source in (os.environ, options, as_object(options.get("extra_headers"))):
+            secrets += secrets_in(source)
+        return secrets
 
 
-def _keep_for_replay(delta: Json) -> None:
-    """Gather in one field what litellm needs back of a reply."""
-    if len(delta) == 1 and "content" in delta:  # nearly every chunk
+def _gather_replay_fields(delta: Json) -> None:
+    """Copy what litellm needs back in later requests to the delta's `litellm_fields`."""
+    if len(delta) == 1 and "content" in delta:  # Nearly every chunk holds nothing but text.
         return
     specific = as_object(delta.get("provider_specific_fields"))
-    kept = {name: specific[name] for name in _REPLAYED if name in specific}
+    kept = {name: specific[name] for name in _REPLAY_FIELDS if name in specific}
     if items := delta.get("reasoning_items"):
         kept["reasoning_items"] = items
     if kept:
@@ -273,10 +288,11 @@ def _keep_for_replay(delta: Json) -> None:
 
 
 def _with_replay_fields(message: Message) -> Message:
-    """Put what `_keep_for_replay` gathered back where litellm looks for it."""
+    """Put what `_gather_replay_fields` gathered back where litellm looks for it."""
     if "litellm_fields" not in message:
         return message
-    restored, specific = dict(message), dict[str, Any]()
+    restored = dict(message)
+    specific: Json = {}
     for kept in restored.pop("litellm_fields"):
         for name, value in kept.items():
             specific[name] = [*specific.get(name, ()), *value] if type(value) is list else value
@@ -285,34 +301,38 @@ def _with_replay_fields(message: Message) -> Message:
     return {**restored, "provider_specific_fields": specific}
 
 
-def _true_ending(stream: Any, choice: Json, native: list[str]) -> str | None:
-    """Return the provider's own finish reason, where litellm's would hide a failure or a cut.
+def _real_finish_reason(stream: Any, choice: Json, native_reasons: list[str]) -> str | None:
+    """Return the provider's own finish reason, where litellm's would hide a failure or a cut-off.
 
     litellm says "stop" for a reason that it does not know and for an empty response, and
     "tool_calls" for a Gemini reply with calls however that ended.
     """
-    noted = as_object(choice.get("provider_specific_fields")).get("native_finish_reason")
-    given = noted or stream.received_finish_reason or stream.intermittent_finish_reason
-    if noted == "OTHER":  # one of Gemini's filters
+    in_chunk = as_object(choice.get("provider_specific_fields")).get("native_finish_reason")
+    if in_chunk == "OTHER":  # This is one of Gemini's filters.
         return "content_filter"
-    if (reason := true_reason(choice["finish_reason"], *native, given)) != "stop":
+    received = in_chunk or stream.received_finish_reason or stream.intermittent_finish_reason
+    reason = prefer_native_reason(choice["finish_reason"], *native_reasons, received)
+    if reason != "stop" or received:
         return reason
+    # litellm made up this "stop", so it counts only if the reply has some content.
     deltas = (choice.delta for chunk in stream.chunks for choice in chunk.choices)
-    return "stop" if given or any(delta.content or delta.tool_calls for delta in deltas) else None
+    return "stop" if any(delta.content or delta.tool_calls for delta in deltas) else None
 
 
-def _providers_words(error: Exception) -> str:
+def _provider_message(error: Exception) -> str:
     """Return the provider's own message, which litellm quotes as JSON or as Python bytes."""
-    with suppress(AttributeError, RuntimeError, ValueError):  # if it has kept the response
-        if "error" in as_object(body := loads(error.response.content)):  # type: ignore[attr-defined]
-            return explain(body)
+    with suppress(AttributeError, RuntimeError, ValueError):  # The error may have no response.
+        body = loads(error.response.content)  # type: ignore[attr-defined]
+        if "error" in as_object(body):
+            return error_message(body)
     text = str(getattr(error, "original_exception", None) or error)
     text = re.sub(r"^(litellm\.\w+: )+|Traceback \(most recent.*", "", text, flags=re.DOTALL)
     if quoted := re.search(r"""b(['"])[\[{].*[\]}](\\n)?\1|\{.*\}""", text, flags=re.DOTALL):
         with suppress(ValueError, SyntaxError):
-            body = ast.literal_eval(quoted[0]) if quoted[1] else quoted[0].encode()
-            if isinstance(body := loads(body), list) or body.keys() & {"error", "message"}:
-                return explain(body)
+            is_bytes_literal = bool(quoted[1])
+            body = loads(ast.literal_eval(quoted[0]) if is_bytes_literal else quoted[0].encode())
+            if isinstance(body, list) or body.keys() & {"error", "message"}:
+                return error_message(body)
     return text
 
 

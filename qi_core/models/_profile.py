@@ -1,10 +1,10 @@
-"""What a runtime knows about its model: what the model says, and the catalogue for the rest."""
+"""What a runtime knows about a model: the model's own attributes, completed from the catalog."""
 
 from typing import NamedTuple
 
 import attrs
 
-from qi_core._messages import Reply, charge
+from qi_core._messages import Price, Reply, charge
 from qi_core._protocols import Model
 from qi_core.models._catalog import ModelFacts, model_facts
 from qi_core.models._tables import PriceTiers
@@ -19,6 +19,8 @@ def full_name(model: Model) -> str:
 
 
 class _Setting(NamedTuple):
+    """A fact about a model that a user can supply, with its names in models.json and in Python."""
+
     meaning: str
     in_json: str
     in_python: str
@@ -26,33 +28,36 @@ class _Setting(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class Profile:
-    """A model's size, price and abilities."""
+    """A model's size, price and abilities. A runtime builds it once for each model."""
 
     window: int | None
+    """The context window in tokens, if it is known."""
     max_tokens: int | None
-    """The longest reply that it can give."""
+    """The length in tokens of the longest reply that the model can give."""
     fixed_limit: bool
-    """Whether the host gave that, as the limit of every request."""
+    """Whether the host set `max_tokens` on the model, as the output limit of every request."""
     reasons: bool
     vision: bool
     binds_reasoning: bool
+    """Whether the model refuses its earlier reasoning once anything before it has changed."""
     uses_think_tags: bool
+    """Whether `<think>…</think>` at the start of a reply is reasoning, and not the answer."""
     prices: PriceTiers
     reports_cost: bool
-    """Whether the provider says what each request cost, so that no price is needed."""
+    """Whether the provider reports the cost of each request, so that no price is needed."""
 
     @classmethod
     def of(cls, model: Model) -> "Profile":
-        """Describe a model. This blocks."""
-        facts, price = _facts(model), getattr(model, "price", None)
-        reasons, vision = getattr(model, "reasoning", None), getattr(model, "vision", None)
+        """Return the profile of a model. This blocks, because it reads the catalog's tables."""
+        facts = _catalog_facts(model)
+        price = getattr(model, "price", None)
         limit = getattr(model, "max_tokens", None)
         return cls(
             window=model.context_window or facts.window,
             max_tokens=limit or facts.max_output,
             fixed_limit=bool(limit),
-            reasons=bool(facts.reasons if reasons is None else reasons),
-            vision=bool(facts.vision if vision is None else vision),
+            reasons=bool(_ability(model, "reasoning", facts.reasons)),
+            vision=bool(_ability(model, "vision", facts.vision)),
             binds_reasoning=facts.binds_reasoning,
             # Claude, GPT and Gemini never reason in tags, so from them a tag is part of the answer.
             uses_think_tags=not facts.name.maker,
@@ -61,21 +66,26 @@ class Profile:
         )
 
     def record_cost(self, reply: Reply) -> None:
-        """Note on a reply what it cost, if that can be known. The provider's own figure wins."""
-        prompt = reply.tokens.get("prompt_tokens", 0)
-        if price := next((price for above, price in reversed(self.prices) if prompt > above), None):
-            reply.notes["cost"], reply.notes["cache_saving"] = charge(price, reply.tokens)
+        """Put a reply's cost in its notes, if it can be known. The provider's own figure wins."""
+        tokens = reply.tokens
+        if price := self._price_for(tokens.get("prompt_tokens", 0)):
+            reply.notes["cost"], reply.notes["cache_saving"] = charge(price, tokens)
         if reply.cost is not None:
             reply.notes["cost"] = reply.cost
-            if not (
-                reply.tokens.get("cache_read_tokens") or reply.tokens.get("cache_write_tokens")
-            ):
+            if not (tokens.get("cache_read_tokens") or tokens.get("cache_write_tokens")):
                 reply.notes["cache_saving"] = 0.0
 
-    def notice_of_unknowns(self, model: Model, *, is_new: bool) -> str | None:
-        """Return a notice that names what is not known about the model, and how to supply it.
+    def _price_for(self, prompt_tokens: int) -> Price | None:
+        for threshold, price in reversed(self.prices):
+            if prompt_tokens > threshold:
+                return price
+        return None
 
-        A session to which the model is not new is told only if it risks losing text.
+    def notice_of_unknowns(self, model: Model, *, is_new: bool) -> str | None:
+        """Return a notice that lists what is not known about the model, and how to supply it.
+
+        `is_new` says whether the model is new to the session. If it is not, the only notice is the
+        one about Ollama's window, because that session could silently lose text.
         """
         name = full_name(model)
         if _is_ollama(model) and not self.window:
@@ -85,42 +95,50 @@ class Profile:
                 "OLLAMA_CONTEXT_LENGTH=64000, and give the model the same number as "
                 "contextWindow in models.json, or as context_window= in Python."
             )
-        if not is_new:
+        unknown = self._unknown_settings(model) if is_new else []
+        if not unknown:
             return None
-        facts = _facts(model)
-        # A model on this machine has no price to ask for, unless it may be a relay's Claude or GPT.
-        is_local = _is_ollama(model) or is_loopback(f"//{_host(model)}")
-        is_free = is_local and (model.context_window or not facts.name.maker)
-        has_cost = self.prices or self.reports_cost or is_free
-        reasons = _said(model, "reasoning", facts.reasons)
-        # Whoever has given a window has described the model, and is not asked for more.
-        if self.window and has_cost and (model.context_window or reasons is not None):
-            return None
-        is_known = {
-            _Setting("its context window", "contextWindow", "context_window="): self.window,
-            _Setting("its price", "cost", "price="): has_cost,
-            _Setting("whether it thinks", "reasoning", "reasoning="): reasons is not None,
-            _Setting("whether it takes images", "input", "vision="): (
-                _said(model, "vision", facts.vision) is not None
-            ),
-        }
-        unknown = [setting for setting, known in is_known.items() if not known]
-        what, in_json, in_python = (", ".join(column) for column in zip(*unknown, strict=True))
+        meanings = ", ".join(setting.meaning for setting in unknown)
+        in_json = ", ".join(setting.in_json for setting in unknown)
+        in_python = ", ".join(setting.in_python for setting in unknown)
         return (
-            f"Not known about {name}: {what}. Set {in_json} for the model in models.json, "
+            f"Not known about {name}: {meanings}. Set {in_json} for the model in models.json, "
             f"or pass {in_python} in Python."
         )
 
+    def _unknown_settings(self, model: Model) -> list[_Setting]:
+        """Return the settings to ask the user for, or none if the important ones are known."""
+        facts = _catalog_facts(model)
+        # A model on this machine is free, unless it may be a Claude, GPT or Gemini behind a relay.
+        is_local = _is_ollama(model) or is_loopback(f"//{_host(model)}")
+        is_free = is_local and (model.context_window or not facts.name.maker)
+        knows_cost = self.prices or self.reports_cost or is_free
+        knows_reasoning = _ability(model, "reasoning", facts.reasons) is not None
+        # A user who has set the window has described the model, and is not asked about reasoning.
+        if self.window and knows_cost and (model.context_window or knows_reasoning):
+            return []
+        unknown = []
+        if not self.window:
+            unknown.append(_Setting("its context window", "contextWindow", "context_window="))
+        if not knows_cost:
+            unknown.append(_Setting("its price", "cost", "price="))
+        if not knows_reasoning:
+            unknown.append(_Setting("whether it thinks", "reasoning", "reasoning="))
+        if _ability(model, "vision", facts.vision) is None:
+            unknown.append(_Setting("whether it takes images", "input", "vision="))
+        return unknown
 
-def _facts(model: Model) -> ModelFacts:
+
+def _catalog_facts(model: Model) -> ModelFacts:
     facts = model_facts(model.provider, model.name)
-    # The tables have the most that the model could take, and Ollama loads it with far less.
+    # The tables list a model's largest window, and Ollama loads the model with a far smaller one.
     return attrs.evolve(facts, window=None) if _is_ollama(model) else facts
 
 
-def _said(model: Model, attribute: str, otherwise: bool | None) -> bool | None:
-    given: bool | None = getattr(model, attribute, None)
-    return otherwise if given is None else given
+def _ability(model: Model, attribute: str, in_catalog: bool | None) -> bool | None:
+    """Return the model's own value for an optional attribute, or else the catalog's."""
+    declared: bool | None = getattr(model, attribute, None)
+    return in_catalog if declared is None else declared
 
 
 def _host(model: Model) -> str:

@@ -1,4 +1,4 @@
-"""The translation to and from OpenAI's Responses API."""
+"""The transport for OpenAI's Responses API."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ from qi_core.models._services import OPENAI
 from qi_core.models._thinking import effort_for
 from qi_core.models._transport import StreamReader, Transport, with_options
 
-_LEAST_OUTPUT = 16
+_MIN_OUTPUT_TOKENS = 16
 
 
 class OpenAIResponses(Transport):
@@ -32,42 +32,45 @@ class OpenAIResponses(Transport):
     _service = OPENAI
     _limit_fields = ("max_output_tokens", "max_completion_tokens", "max_tokens")
 
-    def _translate(self, request: Request, facts: ModelFacts, workaround: bool) -> tuple[str, Json]:
-        # The system prompt is an item too: newer models never cache the `instructions` field.
-        has_phases = facts.name.family == "gpt-" and (facts.name.version or (0, 0)) >= (5, 4)
-        items = [item for message in request.messages for item in _items(message, has_phases)]
-        model = self.name.removeprefix("responses/")  # litellm's way to name this API
+    def _build_request(
+        self, request: Request, facts: ModelFacts, workaround: bool
+    ) -> tuple[str, Json]:
+        has_phases = facts.name.is_recent_gpt
+        # The system prompt is sent as an item, because newer models never cache `instructions`.
+        items = [item for message in request.messages for item in _input_items(message, has_phases)]
+        model = self.name.removeprefix("responses/")  # This is litellm's way to name the API.
         body: Json = {"model": model, "input": items, "stream": True, "store": False}
-        # Left unsaid, the server may make a schema strict, and every optional argument required.
+        # Unless `strict` is false, the server may make every optional argument required.
         body["tools"] = [
             {"type": "function", "strict": False, **tool["function"]} for tool in request.tools
         ]
         if request.max_tokens:
-            body["max_output_tokens"] = max(request.max_tokens, _LEAST_OUTPUT)
+            body["max_output_tokens"] = max(request.max_tokens, _MIN_OUTPUT_TOKENS)
         if request.cache_key:
             body["prompt_cache_key"] = request.cache_key
         if facts.reasons:
-            effort = request.thinking and effort_for(request.thinking, facts)
+            effort = effort_for(request.thinking, facts) if request.thinking else None
             body["reasoning"] = {"effort": effort} if effort else {}
             if not workaround and request.thinking != "off":
                 body["reasoning"]["summary"] = "auto"
             body["include"] = ["reasoning.encrypted_content"]
         return "/responses", with_options(body, self._options)
 
-    def _reader(self, body: Json) -> StreamReader:
+    def _make_reader(self, body: Json) -> StreamReader:
         return _Reader()
 
-    def _calls_for_workaround(self, error: ModelError, body: Json) -> bool:
+    def _workaround_applies(self, error: ModelError, body: Json) -> bool:
         # Only verified organisations get summaries of the reasoning.
         return error.status == 400 and "reasoning summar" in str(error).lower().replace(".", " ")
 
 
-def _items(message: Message, has_phases: bool) -> list[Json]:
+def _input_items(message: Message, has_phases: bool) -> list[Json]:
     role = message["role"]
     if role == "assistant":
-        return _reply(message, has_phases)
+        return _reply_items(message, has_phases)
     content = message["content"]
-    content = content if isinstance(content, str) else [*map(_input_part, parts_of(message))]
+    if not isinstance(content, str):
+        content = [_input_part(part) for part in parts_of(message)]
     if role == "tool":
         call_id = message["tool_call_id"]
         return [{"type": "function_call_output", "call_id": call_id, "output": content}]
@@ -82,11 +85,11 @@ def _input_part(part: Json) -> Json:
     return {"type": "input_text", "text": part["text"]} if part["type"] == "text" else part
 
 
-def _reply(message: Message, has_phases: bool) -> list[Json]:
-    layout = message.get("responses_output")
-    filled = layout and fill_layout(layout, message)
+def _reply_items(message: Message, has_phases: bool) -> list[Json]:
+    """Return the items of an earlier reply, in their original order if its layout still fits."""
+    filled = fill_layout(message.get("responses_output"), message)
     if not filled:
-        # Without a phase, the model can take what it said before a call for a final answer.
+        # Without a phase, the model can mistake its text before a call for a final answer.
         phase = "commentary" if message.get("tool_calls") else "final_answer"
         filled = [({"phase": phase} if has_phases else {}, text_of(message))]
         filled += [({}, call) for call in message.get("tool_calls") or ()]
@@ -99,21 +102,24 @@ def _reply(message: Message, has_phases: bool) -> list[Json]:
             call = {"call_id": content["id"], **content["function"], "status": "completed"}
             items.append({"type": "function_call", **item, **call})
         elif "id" in item:
-            said = [{"type": "output_text", "text": content, "annotations": []}]
-            whole = {"role": "assistant", "status": "completed", "content": said}
-            items.append({"type": "message", **item, **whole})
+            parts = [{"type": "output_text", "text": content, "annotations": []}]
+            fields = {"role": "assistant", "status": "completed", "content": parts}
+            items.append({"type": "message", **item, **fields})
         elif content:
             items.append({"type": "message", **item, "role": "assistant", "content": content})
     return items
 
 
 class _Reader(StreamReader):
+    """Turns the events of the Responses API into chunks, and records the reply's layout."""
+
     def __init__(self) -> None:
         self._items: dict[object, Json] = {}
-        """The output items in their order, each as it was last given."""
-        self._open: set[object] = set()
+        """The output items in order, each in the latest version that the server sent."""
+        self._unfinished: set[object] = set()
         self._texts: dict[object, list[str]] = {}
-        self._thinking_place: object = None
+        """The streamed text of each item. A reasoning item that streamed has an empty list."""
+        self._thinking_section: object = None
 
     def error_in(self, event: Json) -> object:
         match event.get("type"):
@@ -126,21 +132,22 @@ class _Reader(StreamReader):
     def read(self, event: Json) -> Json | None:
         match event.get("type"):
             case "response.output_text.delta":
-                self._texts.setdefault(_key(event), []).append(text := event["delta"])
+                text = event["delta"]
+                self._texts.setdefault(_item_key(event), []).append(text)
                 return {"choices": [{"delta": {"content": text}}]}
             case "response.refusal.delta":
-                self._texts.setdefault(_key(event), []).append(event["delta"])
+                self._texts.setdefault(_item_key(event), []).append(event["delta"])
                 return delta_chunk(refusal=event["delta"])
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
-                place, last = (_key(event), event.get("summary_index")), self._thinking_place
-                self._thinking_place = place
-                self._texts.setdefault(_key(event), [])
-                gap = "" if last in (None, place) else "\n\n"
-                return delta_chunk(reasoning_content=gap + event["delta"])
+                section = (_item_key(event), event.get("summary_index"))
+                separator = "" if self._thinking_section in (None, section) else "\n\n"
+                self._thinking_section = section
+                self._texts.setdefault(_item_key(event), [])
+                return delta_chunk(reasoning_content=separator + event["delta"])
             case "response.output_item.added":
-                return delta_chunk(**self._add(_key(event), event["item"]))
+                return delta_chunk(**self._start_item(_item_key(event), event["item"]))
             case "response.output_item.done":
-                return delta_chunk(**self._complete(_key(event), event["item"]))
+                return delta_chunk(**self._finish_item(_item_key(event), event["item"]))
             case "response.completed" | "response.incomplete":
                 self.finished = True
                 return self._finish(as_object(event.get("response")), event["type"])
@@ -148,15 +155,15 @@ class _Reader(StreamReader):
                 return None
         return {}
 
-    def _add(self, key: object, item: Json) -> Json:
+    def _start_item(self, key: object, item: Json) -> Json:
         self._items[key] = item
-        self._open.add(key)
+        self._unfinished.add(key)
         return self._call_delta(key, "") if item.get("type") == "function_call" else {}
 
-    def _complete(self, key: object, item: Json) -> Json:
-        """Take a finished item, and return the delta for what has not been streamed of it."""
+    def _finish_item(self, key: object, item: Json) -> Json:
+        """Record a finished item, and return a delta with whatever of it was not streamed."""
         self._items[key] = item
-        self._open.discard(key)
+        self._unfinished.discard(key)
         if item.get("type") == "function_call":
             return self._call_delta(key, as_text(item.get("arguments")))
         if item.get("type") == "message" and key not in self._texts:
@@ -171,29 +178,32 @@ class _Reader(StreamReader):
         return {}
 
     def _call_delta(self, key: object, arguments: str) -> Json:
-        item, index = self._items[key], [*self._items].index(key)
+        item = self._items[key]
+        index = list(self._items).index(key)
         return {"tool_calls": [call_piece(index, arguments, item["name"], item.get("call_id", ""))]}
 
     def _finish(self, response: Json, kind: str) -> Json:
         calls = {key: item for key, item in self._items.items() if item["type"] == "function_call"}
-        unfinished = self._open & calls.keys() or any(
-            call.get("status") == "incomplete" for call in calls.values()
+        has_unfinished_call = any(
+            key in self._unfinished or call.get("status") == "incomplete"
+            for key, call in calls.items()
         )
         choice: Json
         if kind == "response.incomplete" or response.get("status") == "incomplete":
             reason = as_object(response.get("incomplete_details")).get("reason")
-            choice = {
-                "finish_reason": reason if reason in ("content_filter", "steered") else "length"
-            }
-        elif unfinished:
+            if reason not in ("content_filter", "steered"):
+                reason = "length"
+            choice = {"finish_reason": reason}
+        elif has_unfinished_call:
             choice = {"finish_reason": "error"}
         else:
             layout = self._layout(as_objects(response.get("output")))
             reason = "tool_calls" if calls else "stop"
             choice = {"finish_reason": reason, "delta": {"responses_output": layout}}
-        return {"choices": [choice], "usage": _usage(as_object(response.get("usage")))}
+        return {"choices": [choice], "usage": _translate_usage(as_object(response.get("usage")))}
 
     def _layout(self, final_items: list[Json]) -> list[Json]:
+        """Return the reply's layout. `final_items` is the output in the last event."""
         # Azure may give the encrypted reasoning only in the final response.
         encrypted = {item.get("id"): item.get("encrypted_content") for item in final_items}
         layout: list[Json] = []
@@ -202,23 +212,25 @@ class _Reader(StreamReader):
             names = ("id", "phase", "namespace") if keeps_ids else ("phase", "namespace")
             kept: Json = {name: item[name] for name in names if item.get(name)}
             if item["type"] == "message":
-                layout.append({**kept, "length": len(clean("".join(self._texts.get(key, ()))))})
+                text = clean("".join(self._texts.get(key, ())))
+                layout.append({**kept, "length": len(text)})
             elif item["type"] == "function_call":
                 layout.append({**kept, "call": True})
             elif item["type"] != "reasoning":
-                layout.append(item)  # the work of the provider's own tools
-            elif reasoning := self._reasoning(key, encrypted.get(item.get("id"))):
+                layout.append(item)  # This is the work of the provider's own tools.
+            elif reasoning := self._replayable_reasoning(key, encrypted.get(item.get("id"))):
                 layout.append(reasoning)
-            else:  # the server refuses an item's id without the reasoning that led to it
+            else:  # The server refuses an item's id without the reasoning that led to the item.
                 keeps_ids = False
-        while layout and layout[-1].get("type") == "reasoning":  # and reasoning that led nowhere
+        # The server also refuses reasoning that no other item follows.
+        while layout and layout[-1].get("type") == "reasoning":
             layout.pop()
         return layout
 
-    def _reasoning(self, key: object, final_content: str | None) -> Json | None:
-        """Return a reasoning item as it goes back, or None if it has nothing to go back with."""
+    def _replayable_reasoning(self, key: object, final_content: str | None) -> Json | None:
+        """Return a reasoning item in the form to send back, or None if it has no content."""
         item = {name: value for name, value in self._items[key].items() if value is not None}
-        if key in self._open:  # the copy in the opening event may be partial
+        if key in self._unfinished:  # The copy in the opening event may be partial.
             item.pop("encrypted_content", None)
         if final_content and not item.get("encrypted_content"):
             item["encrypted_content"] = final_content
@@ -227,15 +239,15 @@ class _Reader(StreamReader):
         return {"summary": [], **item}
 
 
-def _key(event: Json) -> object:
-    """Return what tells an event's item from the others. llama.cpp sends no `output_index`."""
+def _item_key(event: Json) -> object:
+    """Return a key that identifies an event's item, even from llama.cpp, which sends no index."""
     if "output_index" in event:
         return event["output_index"]
     item = as_object(event.get("item"))
     return event.get("item_id") or item.get("call_id") or item.get("id")
 
 
-def _usage(counts: dict[str, Any]) -> Json | None:
+def _translate_usage(counts: dict[str, Any]) -> Json | None:
     if not counts:
         return None
     details = as_object(counts.get("input_tokens_details"))
@@ -246,4 +258,4 @@ def _usage(counts: dict[str, Any]) -> Json | None:
         written=details.get("cache_write_tokens"),
         reasoning=as_object(counts.get("output_tokens_details")).get("reasoning_tokens"),
     )
-    return {**counts, **usage}  # a relay may add its cost
+    return {**counts, **usage}  # The original fields stay, since a relay may add its cost.

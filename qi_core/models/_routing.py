@@ -1,4 +1,4 @@
-"""Chooses the transport for a model."""
+"""Chooses the transport for a model. `_transport.py` lists the steps to add a new one."""
 
 import os
 from collections.abc import AsyncGenerator
@@ -27,14 +27,15 @@ TRANSPORTS: dict[str, type[Transport]] = {
     "google-generative-ai": Gemini,
 }
 """The direct transports, by their `api` in models.json."""
-_NO_ROUTE = (200, 404, 405, 501)
-"""What servers answer for a path that they lack. With a 200, it is their home page."""
+_NO_ROUTE_STATUSES = (200, 404, 405, 501)
+"""The statuses that servers answer for a path that they lack. A 200 brings their home page."""
 DEFAULT_APIS = {
     "anthropic": "anthropic-messages",
     "openai": "openai-responses",
     "gemini": "google-generative-ai",
     "google": "google-generative-ai",
 }
+"""The key in `TRANSPORTS` for each provider that has a direct transport of its own."""
 
 
 def model_from_name(name: str) -> Model:
@@ -57,10 +58,13 @@ def model_from_name(name: str) -> Model:
 
 
 def on_compatible_server(name: str, arguments: dict[str, Any], **chat_only: Any) -> Transport:
-    """Return a model on an OpenAI-compatible server whose API nobody has named."""
-    if name.startswith("responses/"):  # litellm's way to name the API
+    """Return the transport for a model on an OpenAI-compatible server whose API is not configured.
+
+    `arguments` go to whichever transport is chosen, and `chat_only` only to `ChatCompletions`.
+    """
+    if name.startswith("responses/"):  # This is litellm's way to name the API.
         return OpenAIResponses(name, **arguments)
-    # A name with a slash is a gateway's, and the gateway does the translating.
+    # A name with a slash means a gateway, which translates chat completions for the model.
     facts = None if "/" in name else model_facts("openai", name)
     if facts and facts.reasons and OPENAI.is_official(arguments["base_url"]):
         return OpenAIResponses(name, **arguments)
@@ -74,22 +78,28 @@ class _ResponsesOrChat(OpenAIResponses):
     def __init__(self, chat: ChatCompletions, arguments: dict[str, Any]) -> None:
         super().__init__(chat.name, **arguments)
         self._chat = chat
-        self._has_route: bool | None = None
+        self._has_responses_route: bool | None = None
+        """None until one of the two routes has answered."""
 
     async def stream(self, request: Request) -> AsyncGenerator[Json, None]:
-        if self._has_route is not False:
+        if self._has_responses_route is not False:
             try:
                 async with aclosing(super().stream(request)) as chunks:
                     async for chunk in chunks:
-                        self._has_route = True
+                        self._has_responses_route = True
                         yield chunk
                 return
             except ModelError as error:
-                if self._has_route or error.refused or error.status not in _NO_ROUTE:
+                if (
+                    self._has_responses_route
+                    or error.refused
+                    or error.status not in _NO_ROUTE_STATUSES
+                ):
                     raise
         async with aclosing(self._chat.stream(request)) as chunks:
             async for chunk in chunks:
-                self._has_route = False  # only now, since a 404 may have been about the model
+                # Only an answer here proves it, since the 404 may have been about the model.
+                self._has_responses_route = False
                 yield chunk
 
     async def aclose(self) -> None:

@@ -1,4 +1,4 @@
-"""Where Anthropic, OpenAI and Google serve their models, and the variables that each reads."""
+"""The addresses of Anthropic's, OpenAI's and Google's APIs, and their environment variables."""
 
 import os
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from qi_core.models._http import ApiKey
 
 @attrs.frozen(kw_only=True)
 class Service:
-    """One provider's own API."""
+    """A provider's official API, and the environment variables that configure access to it."""
 
     name: str
     url: str
@@ -23,32 +23,37 @@ class Service:
     """The variable for a bearer token, which some relays take in place of a key."""
 
     def is_official(self, url: str) -> bool:
+        """Return whether a URL is on the provider's own host."""
         return f"{url.strip()}/".startswith(f"https://{urlsplit(self.url).netloc}/")
 
     def api_root(self, url: str) -> str:
         """Return a base URL in the form to which a transport adds its paths."""
-        base, mark, query = url.strip().partition("?")
+        base, question_mark, query = url.strip().partition("?")
         base = base.rstrip("/")
-        if self.name == "anthropic":  # whose base URL is written both with and without it
+        if self.name == "anthropic":  # Its base URL is written both with and without /v1.
             base = base.removesuffix("/messages").removesuffix("/v1") + "/v1"
         elif self.url.startswith(f"{base}/") and self.is_official(base):
             base = self.url
-        return base + mark + query
+        return base + question_mark + query
 
     def url_in(self, environ: Mapping[str, str]) -> str | None:
-        """Return the base URL that a variable names, if one does."""
+        """Return the base URL from the first of `url_variables` that is set."""
         for variable in self.url_variables:
             if url := environ.get(variable, "").strip().rstrip("/"):
-                # Google's own SDK adds the version to this one.
+                # Google's own SDK adds the API version to this variable's value.
                 lacks_version = variable == "GOOGLE_GEMINI_BASE_URL" and "/v1" not in url
                 return f"{url}/v1beta" if lacks_version else url
         return None
 
     def key_in(self, environ: Mapping[str, str]) -> str | None:
-        keys = (check_key(environ.get(variable), variable) for variable in self.key_variables)
-        return next(filter(None, keys), None)
+        """Return the key from the first of `key_variables` that is set."""
+        for variable in self.key_variables:
+            if key := check_key(environ.get(variable), variable):
+                return key
+        return None
 
     def headers_in(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """Return the authorization header for the bearer token, if `token_variable` is set."""
         token = check_key(environ.get(self.token_variable), self.token_variable)
         return {"authorization": f"Bearer {token}"} if token else {}
 
@@ -59,7 +64,8 @@ class Service:
         url = self.url_in(os.environ) or self.url
         if not key:
             key = self.key_in(os.environ)
-            headers = headers if key else self.headers_in(os.environ) | headers
+        if not key:
+            headers = self.headers_in(os.environ) | headers
         if not (key or headers) and self.is_official(url):
             raise ConfigError(
                 f"{self.name}/{model} needs a key. Set {self.key_variables[0]}, or pass api_key= "
@@ -68,7 +74,7 @@ class Service:
         return url, key, headers
 
 
-# The variables that end in API_BASE are litellm's names, in litellm's order.
+# The variables that end in API_BASE are litellm's, and have the priority that litellm gives them.
 ANTHROPIC = Service(
     name="anthropic",
     url="https://api.anthropic.com/v1",

@@ -1,4 +1,4 @@
-"""Turns a thinking level into what a model accepts."""
+"""Turns a thinking level into the effort or the token budget that a model accepts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,8 +8,8 @@ from qi_core._util.json import Json, as_objects
 from qi_core.models._catalog import EFFORTS, ModelFacts
 
 _BUDGETS = {"minimal": 1024, "low": 1024, "medium": 2048, "high": 4096, "xhigh": 8192, "max": 16384}
-_LEAST_TOKENS = 1024
-"""The smallest thinking budget, and the least that is left for the answer after it."""
+_MIN_TOKENS = 1024
+"""The smallest thinking budget, and also the room that a budget must leave for the answer."""
 
 
 def effort_for(level: ThinkingLevel, facts: ModelFacts) -> str | None:
@@ -17,55 +17,60 @@ def effort_for(level: ThinkingLevel, facts: ModelFacts) -> str | None:
     if level == "off":
         if "none" in facts.efforts:
             return "none"
-        if not facts.thinks_unasked:
+        if not facts.thinks_by_default:
             return None
         level = "minimal"
-    place = EFFORTS.index(level)
-    nearest = (*EFFORTS[place:0:-1], *EFFORTS[place:])
-    return next((effort for effort in nearest if effort in facts.efforts), None)
+    position = EFFORTS.index(level)
+    downwards = EFFORTS[position:0:-1]  # This stops before "none".
+    upwards = EFFORTS[position:]
+    return next((effort for effort in downwards + upwards if effort in facts.efforts), None)
 
 
 def budget_for(request: Request, output_limit: int | None) -> int:
     """Return the thinking budget for a model that takes a number of tokens."""
     budget = request.thinking_budget or _BUDGETS[request.thinking or "medium"]
-    return min(budget, max(output_limit - _LEAST_TOKENS, _LEAST_TOKENS)) if output_limit else budget
+    if not output_limit:
+        return budget
+    return min(budget, max(output_limit - _MIN_TOKENS, _MIN_TOKENS))
 
 
 def claude_thinking(request: Request, facts: ModelFacts, output_limit: int) -> Json:
     """Return the fields of Anthropic's request body that set the thinking."""
     level = request.thinking
-    if level in (None, "off") and not facts.thinks_unasked:
+    if level in (None, "off") and not facts.thinks_by_default:
         return {}
     if level == "off" and facts.thinking_off:
         return {"thinking": {"type": facts.thinking_off}}
     if facts.adaptive:
         # Without `display`, the thinking comes with no text to show.
         fields: Json = {"thinking": {"type": "adaptive", "display": "summarized"}}
-        if effort := level and effort_for(level, facts):
-            fields["output_config"] = {"effort": effort if effort in EFFORTS[2:] else "low"}
+        effort = effort_for(level, facts) if level else None
+        if effort:
+            # Claude has no effort below "low".
+            fields["output_config"] = {"effort": "low" if effort in ("none", "minimal") else effort}
         return fields
     if (
         level in (None, "off")
-        or output_limit <= _LEAST_TOKENS
-        or _began_unthinking(request.messages)
+        or output_limit <= _MIN_TOKENS
+        or _calls_began_without_thinking(request.messages)
     ):
         return {}
-    budget = max(budget_for(request, output_limit), _LEAST_TOKENS)
+    budget = max(budget_for(request, output_limit), _MIN_TOKENS)
     return {"thinking": {"type": "enabled", "budget_tokens": budget}}
 
 
-def _began_unthinking(messages: Sequence[Mapping[str, Any]]) -> bool:
+def _calls_began_without_thinking(messages: Sequence[Mapping[str, Any]]) -> bool:
     """Return whether the current run of tool calls began with no thinking block.
 
     A Claude that takes a budget refuses to start thinking in the middle of such a run.
     """
-    first = None
+    first_reply = None
     for message in reversed(messages):
         if message["role"] == "assistant":
             if not message.get("tool_calls"):
                 break
-            first = message
-    if first is None:
+            first_reply = message
+    if first_reply is None:
         return False
-    blocks = as_objects(first.get("anthropic_content") or first.get("thinking_blocks"))
+    blocks = as_objects(first_reply.get("anthropic_content") or first_reply.get("thinking_blocks"))
     return not any(block.get("type") in ("thinking", "redacted_thinking") for block in blocks[:1])

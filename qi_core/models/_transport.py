@@ -1,10 +1,31 @@
-"""What the direct transports have in common. Each of them adds only a translation."""
+"""The base class of the direct transports, which reach a provider over HTTP without litellm.
+
+A transport only translates. A request arrives in the shape of OpenAI's chat API, and the reply
+leaves as chunks in that shape. HTTP is in `_http.py`, retries and deadlines are in `_exchange.py`,
+and the chunks are put together in `_assembler.py`.
+
+To add a transport for a new protocol, with `_gemini.py` as an example:
+
+1. In `_services.py`, describe the provider's address and environment variables as a `Service`, and
+   add it to `SERVICES`. Add the key's variable to `KEY_VARIABLES` in `_catalog.py`.
+2. In a new module, subclass `Transport`. Set `_service`, and implement `_build_request` and
+   `_make_reader`. The helpers for messages and chunks are in `_chat_format.py`.
+3. In the same module, subclass `StreamReader` to turn the provider's events into chunks. Add any
+   new finish reasons to the tables in `_assembler.py`.
+4. If the provider needs parts of a reply back, such as signatures, store them as a layout (see
+   `_chat_format.py`), and add the layout's field to `LAYOUT_FIELDS` in `qi_core/_messages.py`.
+5. In `_routing.py`, add the class to `TRANSPORTS`, under the name that `api` has in models.json,
+   and add the provider to `DEFAULT_APIS`.
+6. Export the class from `__init__.py`, and describe it in docs/models.md.
+7. Give tests/support/strict_providers.py a server that enforces the provider's rules, and add a
+   model to the parameters in tests/support/transports.py.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
 
@@ -13,9 +34,13 @@ from qi_core._util import MB
 from qi_core._util.json import Json, as_object, as_objects, loads
 from qi_core.errors import ModelError
 from qi_core.models._catalog import COMPATIBLE_SUFFIX, ModelFacts, model_facts
-from qi_core.models._failures import explain, status_in
-from qi_core.models._http import ApiKey, Credentials, Server, Verify, drain, events
+from qi_core.models._failures import error_message, implied_status
+from qi_core.models._http import ApiKey, Credentials, Server, drain, read_events
 from qi_core.models._services import Service
+
+if TYPE_CHECKING:
+    import os
+    import ssl
 
 _WINDOW_FIELDS = (
     "max_input_tokens",
@@ -24,17 +49,22 @@ _WINDOW_FIELDS = (
     "context_window",
     "max_model_len",
 )
+"""The fields in which servers give a model's context window, in their lists of models."""
 
 
 class StreamReader(ABC):
     """Translates the events of one reply into chunks in the shape of OpenAI's chat API."""
 
     finished = False
-    """Whether the protocol's last event has come."""
+    """Whether the protocol's last event has arrived."""
 
     @abstractmethod
     def read(self, event: Json) -> Json | None:
-        """Return the chunk for an event, or None if the event is no sign of progress."""
+        """Return the chunk for an event.
+
+        Any chunk, even an empty one, resets the idle timeout. Return None for an event that shows
+        no progress, such as a ping.
+        """
 
     def end(self) -> Json | None:
         """Return a last chunk, if there is one, now that the stream has ended."""
@@ -46,14 +76,16 @@ class StreamReader(ABC):
 
 
 class Transport(ABC):
-    """A model that is reached over HTTP, without litellm."""
+    """A model that is reached directly over HTTP. The module's docstring says how to add one."""
 
     _service: ClassVar[Service]
     _key_header: ClassVar[tuple[str, str]] = ("authorization", "Bearer ")
-    _usual_headers: ClassVar[Mapping[str, str]] = {}
+    """The name of the header that carries the key, and the text before the key."""
+    _default_headers: ClassVar[Mapping[str, str]] = {}
     _limit_fields: ClassVar[tuple[str, ...]] = ("max_tokens",)
     """The names under which `options` may give an output limit."""
     _models_path: ClassVar[str] = "/models"
+    """The path at which the server lists its models."""
 
     def __init__(
         self,
@@ -69,10 +101,11 @@ class Transport(ABC):
         headers: Mapping[str, str] | None = None,
         options: Mapping[str, Any] | None = None,
         proxy: str | None = None,
-        verify: Verify = True,
+        verify: "bool | str | os.PathLike[str] | ssl.SSLContext" = True,
         max_event_bytes: int = 16 * MB,
     ) -> None:
-        service, headers = self._service, dict(headers or {})
+        service = self._service
+        headers = dict(headers or {})
         if base_url is None:
             base_url, api_key, headers = service.from_environment(name, api_key, headers)
         elif not service.is_official(base_url):
@@ -92,13 +125,13 @@ class Transport(ABC):
             service.api_root(base_url),
             credentials=Credentials(api_key, self.provider),
             key_header=self._key_header,
-            headers={**self._usual_headers, **headers},
+            headers={**self._default_headers, **headers},
             proxy=proxy,
             verify=verify,
         )
         self.host = self._server.host
         self._facts: ModelFacts | None = None
-        self._needs_workaround = False
+        self._uses_workaround = False
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._server.label}>"
@@ -110,48 +143,53 @@ class Transport(ABC):
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Close idle connections now. Without this, they close with the event loop."""
+        """Close the model's idle connections now. Otherwise they close with the event loop."""
         await self._server.aclose()
 
     async def stream(self, request: Request) -> AsyncGenerator[Json, None]:
         """Send the request, and yield chunks in OpenAI's shape. Raises `ModelError`.
 
-        It has no retries and no deadline for the reply: a `Runtime` adds those.
+        This method does not retry, and sets no deadline for the reply. A `Runtime` adds both.
         """
-        self._facts = self._facts or await look_up(self.provider, self.name, self.reasoning)
-        request, workaround = with_limit(request, self.max_tokens), self._needs_workaround
+        self._facts = self._facts or await load_facts(self.provider, self.name, self.reasoning)
+        request = with_limit(request, self.max_tokens)
+        workaround = self._uses_workaround
         while True:
-            path, body = self._translate(request, self._facts, workaround)
-            reader, has_answered = self._reader(body), False
+            path, body = self._build_request(request, self._facts, workaround)
+            reader = self._make_reader(body)
+            has_answered = False
             try:
                 async with (
                     self._server.request(path, body) as response,
-                    aclosing(events(response, self._max_event_bytes)) as batches,
+                    aclosing(read_events(response, self._max_event_bytes)) as batches,
                 ):
                     async for batch in batches:
                         for data in batch:
-                            chunk = self._read(data, reader, has_answered)
+                            chunk = self._read_event(data, reader, has_answered)
                             if chunk is not None:
                                 has_answered = True
                                 yield chunk
                         if reader.finished:
                             await drain(response)
                             break
-            except _Reported as reported:
-                # It counts even after a finish reason, which a broken connection does not.
+            except _MidStreamError as reported:
+                # The exchange ignores a broken connection after a good finish reason. An error that
+                # the provider reports must count even then, so it replaces the finish reason.
                 yield {"choices": [{"finish_reason": "error"}]}
                 raise reported.error from None
             except ModelError as error:
-                if has_answered or workaround or not self._calls_for_workaround(error, body):
+                if has_answered or workaround or not self._workaround_applies(error, body):
                     raise
                 workaround = True
             else:
-                self._needs_workaround |= workaround  # only now is it known to help
-                if last := reader.end():
-                    yield last
+                # Later requests keep the workaround only if it has proved to help.
+                self._uses_workaround |= workaround
+                if last_chunk := reader.end():
+                    yield last_chunk
                 return
 
-    def _read(self, data: bytes, reader: StreamReader, has_answered: bool) -> Json | None:
+    def _read_event(self, data: bytes, reader: StreamReader, has_answered: bool) -> Json | None:
+        """Return the chunk for one event's data, or raise the error that the event reports."""
         if reader.finished or data == b"[DONE]":
             reader.finished = True
             return None
@@ -160,56 +198,64 @@ class Transport(ABC):
         except ValueError:
             event = None
         if not isinstance(event, dict):
-            raise self._server.failure(None, f"its stream holds {data[:2000]!r}, which is no event")
+            raise self._server.make_error(
+                None, f"its stream holds {data[:2000]!r}, which is no event"
+            )
         if reported := reader.error_in(event):
-            error = self._server.failure(status_in(reported), explain(reported))
-            raise _Reported(error) if has_answered else error
+            error = self._server.make_error(implied_status(reported), error_message(reported))
+            raise _MidStreamError(error) if has_answered else error
         return reader.read(event)
 
     @abstractmethod
-    def _translate(self, request: Request, facts: ModelFacts, workaround: bool) -> tuple[str, Json]:
+    def _build_request(
+        self, request: Request, facts: ModelFacts, workaround: bool
+    ) -> tuple[str, Json]:
         """Return the path to post to, and the body.
 
-        With `workaround`, the body does without the one thing that some of the protocol's servers
-        are known to refuse.
+        Each protocol may have one feature that some of its servers refuse. If `workaround` is
+        true, build the body without that feature.
         """
 
     @abstractmethod
-    def _reader(self, body: Json) -> StreamReader:
-        """Return the reader for the reply to a body."""
+    def _make_reader(self, body: Json) -> StreamReader:
+        """Return a new reader for the reply to a request with this body."""
 
-    def _calls_for_workaround(self, error: ModelError, body: Json) -> bool:
-        """Return whether a body was refused for the thing that the workaround does without."""
+    def _workaround_applies(self, error: ModelError, body: Json) -> bool:
+        """Return whether the server refused the body for the feature that the workaround avoids."""
         return False
 
     @property
     def secrets(self) -> list[str]:
-        """The keys that the model sends, for recordings and `masking()` to hide."""
+        """The keys that the model sends, so that recordings and `masking()` can hide them."""
         return self._server.secrets
 
 
-class _Reported(Exception):
+class _MidStreamError(Exception):
     """Carries an error that the provider sent after its reply had begun."""
 
     def __init__(self, error: ModelError) -> None:
         self.error = error
 
 
-async def look_up(provider: str, name: str, reasoning: bool | None) -> ModelFacts:
-    """Return a model's facts, with the host's word on whether it thinks."""
+async def load_facts(provider: str, name: str, reasoning: bool | None) -> ModelFacts:
+    """Look up a model's facts in a thread. `reasoning` overrides the catalog, unless it is None."""
     facts = await asyncio.to_thread(model_facts, provider, name)
     return facts if reasoning is None else attrs.evolve(facts, reasons=reasoning)
 
 
 def with_limit(request: Request, limit: int | None) -> Request:
-    """Return the request with an output limit that is at most the model's own."""
+    """Return the request with its output limit capped at `limit`, if there is one."""
     if limit and not (request.max_tokens and request.max_tokens <= limit):
         return attrs.evolve(request, max_tokens=limit)
     return request
 
 
 def with_options(body: Json, options: Mapping[str, Any]) -> Json:
-    """Add the host's options to a body. They win, but objects merge and tools add up."""
+    """Return a request body with the host's options added.
+
+    An option replaces the body's field, except that tools are appended and objects other than
+    `thinking` are merged. A body with no tools loses `tools` and `tool_choice`.
+    """
     body = dict(body)
     for name, value in options.items():
         if name == "tools":
@@ -224,7 +270,7 @@ def with_options(body: Json, options: Mapping[str, Any]) -> Json:
 
 
 async def list_models(transport: Transport) -> dict[str, int | None]:
-    """Ask a transport's server for the id of each model, with its window if the server says."""
+    """Return the id of each model on a transport's server, with its context window if listed."""
     body = await transport._server.get(transport._models_path)
     if isinstance(body, dict):
         body = body.get("data", body.get("models"))
@@ -232,8 +278,13 @@ async def list_models(transport: Transport) -> dict[str, int | None]:
         raise ModelError("The server's answer is not a list of models. Check the base URL.")
     windows: dict[str, int | None] = {}
     for row in as_objects(body):
-        if isinstance(name := row.get("id", row.get("name")), str) and name.isprintable():
-            sizes = [*map(row.get, _WINDOW_FIELDS), as_object(row.get("meta")).get("n_ctx")]
-            valid = (size for size in sizes if type(size) is int and size > 0)
-            windows[name.removeprefix("models/")] = next(valid, None)
+        name = row.get("id", row.get("name"))
+        if isinstance(name, str) and name.isprintable():
+            windows[name.removeprefix("models/")] = _listed_window(row)
     return windows
+
+
+def _listed_window(row: Json) -> int | None:
+    sizes = [row.get(field) for field in _WINDOW_FIELDS]
+    sizes.append(as_object(row.get("meta")).get("n_ctx"))  # llama.cpp puts it here.
+    return next((size for size in sizes if type(size) is int and size > 0), None)

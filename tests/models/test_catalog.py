@@ -77,7 +77,7 @@ async def collect(runtime, prompt, notices):
             notices += [event.text] if event.kind == "notice" else []
 
 
-async def test_a_session_is_not_told_again_by_a_later_runtime(makers):
+async def test_a_later_runtime_does_not_repeat_the_notice(makers):
     first = await Runtime(model=makers.model("small")).run("go")
     second = await Runtime(model=makers.model("small")).run("more", session=first.session)
     sized = await Runtime(model=makers.model("small", context_window=8000)).run("go")
@@ -173,7 +173,7 @@ async def test_a_compatible_server_gets_responses_only_where_needed(
     assert (results[0].text, results[0].session.model) == ("ok", f"openai-compatible/{name}")
 
 
-async def test_the_responses_api_in_models_json(makers, provider, configure):
+async def test_models_json_can_choose_the_responses_api(makers, provider, configure):
     relay = {"baseUrl": f"{provider.url}/v1", "api": "openai-responses"}
     configure(models={"providers": {"relay": relay}})
     async with load_runtime(model="relay/gpt-4o", auto_title=False) as runtime:

@@ -8,6 +8,7 @@ import traceback
 import pytest
 from support import DATA, assert_valid, contents, events_of, next_messages, said
 from support.provider import DROP, HANG, Response, calls, chunk, openai, piece, refusal, says, sse
+from support.transports import A, each_cut
 
 from qi_core import Limits, Retry, Runtime, TextDelta, tool
 from qi_core.errors import (
@@ -67,7 +68,9 @@ async def test_recorded_tool_call_and_answer(provider, runtime):
         ("g2-cache-warm", "Bye.", 171, True),
     ],
 )
-async def test_recorded_answers(provider, runtime, name, text, tokens, cut):
+async def test_recorded_answers_give_their_text_usage_and_status(
+    provider, runtime, name, text, tokens, cut
+):
     provider.will(recorded(name))
     result = await runtime(context_window=None).run("go")
     assert (result.text, result.usage.total_tokens) == (text, tokens)
@@ -95,28 +98,8 @@ async def test_crlf_comments_and_split_characters_in_the_stream(provider, runtim
     assert (await runtime().run("go")).text == "汉\u2028字"
 
 
-A, B = '{"path": "a"}', '{"path": "b"}'
-each_cut = pytest.mark.parametrize(
-    "pieces",
-    [
-        [piece("read", A, index=0, id="x"), piece("read", B, index=0, id="y")],
-        [piece("read", A[:4], id="x"), piece(None, A[4:]), piece("read", B, id="y")],
-        [piece("read", A, index=0), piece("read", B, index=1)],
-        [piece("read", A), piece("read", B)],
-        [piece("read", A, index=0, id="x"), piece("read", B, index=1, id="x")],
-        [
-            piece("read", A[:4], index=0, id="x"),
-            piece("read", B[:4], index=1, id="y"),
-            piece(None, A[4:], index=0),
-            piece("read", B[4:], index=1),
-        ],
-    ],
-    ids=["both-at-index-0", "no-index", "no-id", "neither", "same-id", "interleaved"],
-)
-
-
 @each_cut
-async def test_two_calls_however_they_are_cut_up(provider, runtime, pieces):
+async def test_two_calls_are_assembled_however_they_are_split(provider, runtime, pieces):
     provider.will(openai(*pieces), says("done"))
     await runtime().run("go")
     assert_valid(provider.last.body["messages"])
@@ -136,7 +119,7 @@ async def test_two_calls_however_they_are_cut_up(provider, runtime, pieces):
     ],
     ids=["clean", "done", "socket-drops", "only-comments", "error-event", "not-json", "gave-up"],
 )
-async def test_stream_ends_with_no_finish_reason(provider, runtime, ending):
+async def test_a_stream_with_no_finish_reason_is_retried(provider, runtime, ending):
     broken = Response([chunk(content="Half"), piece("read", A, index=0, id="x"), *ending])
     provider.will(broken, says("Whole"))
     events = await events_of(runtime(retry=Retry(base_delay=0, idle_timeout=1)))
@@ -206,13 +189,13 @@ async def test_abort_closes_the_connection(provider, runtime):
     assert await asyncio.to_thread(provider.hung_up.wait, 60)
 
 
-async def test_event_past_the_limit(provider, runtime):
+async def test_an_oversized_event_fails_and_names_the_limit(provider, runtime):
     provider.will(Response([b"data: " + b"x" * 2000, HANG]))
     with pytest.raises(ModelError, match="max_event_bytes"):
         await runtime(max_event_bytes=1000).run("go")
 
 
-async def test_nobody_listens():
+async def test_a_refused_connection_names_the_address():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
@@ -224,7 +207,7 @@ async def test_nobody_listens():
 @pytest.mark.parametrize(
     "options", [{"base_url": "localhost:8080"}, {"base_url": "http://h", "api_key": f"{KEY}\n"}]
 )
-def test_bad_url_or_key(options):
+def test_a_bad_url_or_key_is_refused_without_showing_the_key(options):
     with pytest.raises(ConfigError) as raised:
         ChatCompletions("small", **options)
     assert KEY not in str(raised.value)
@@ -264,7 +247,9 @@ async def test_thinking_level_goes_only_to_models_that_reason(
     ("level", "switch", "effort"),
     [(None, "enabled", "high"), ("xhigh", "enabled", "max"), ("off", "disabled", None)],
 )
-async def test_deepseek_rules(provider, runtime, level, switch, effort):
+async def test_deepseek_gets_its_thinking_fields_and_its_reasoning_back(
+    provider, runtime, level, switch, effort
+):
     provider.will(openai(chunk(reasoning_content="Think."), piece("read", A, id="x")), says("ok"))
     agent = runtime("deepseek-v4-pro", provider="deepseek", options={"tool_choice": "auto"})
     await agent.run("go", thinking=level)

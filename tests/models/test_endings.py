@@ -29,7 +29,7 @@ from support.strict_providers import (
     message_item,
     responses_stream,
 )
-from test_transports import agent, each_transport, read
+from support.transports import agent, each_transport, read
 
 from qi_core import Attachment, Prompt, Retry, Runtime, tool
 from qi_core.errors import AuthenticationFailed, ContextOverflow, ModelError, RateLimited
@@ -105,7 +105,9 @@ async def test_no_call_of_a_cut_reply_runs(connect, provider, wipe, name, reason
         (CHAT, openai(chunk(refusal="I cannot.")), "refused"),
     ],
 )
-async def test_other_ways_to_refuse(makers, provider, name, response, detail):
+async def test_a_refusal_in_any_form_blocks_the_turn_and_gives_its_detail(
+    makers, provider, name, response, detail
+):
     provider.will(response)
     result = await agent(makers.model(name)).run("go")
     assert (result.status, detail in result.notices[-1]) == ("blocked", True)
@@ -115,7 +117,9 @@ async def test_other_ways_to_refuse(makers, provider, name, response, detail):
     ("native", "used", "status"),
     [("max_output_tokens", 1, "limit"), ("SAFETY", 1, "blocked"), (None, 500, "limit")],
 )
-async def test_a_cut_that_is_reported_as_tool_calls(makers, provider, wipe, native, used, status):
+async def test_a_cut_reply_is_recognised_when_reported_as_tool_calls(
+    makers, provider, wipe, native, used, status
+):
     reply = openai(
         piece("wipe", "{}", id="x"), finish="tool_calls", usage={"completion_tokens": used}
     )
@@ -132,7 +136,7 @@ async def test_calls_run_only_after_a_reason_that_is_good(makers, provider, wipe
     assert (await agent(makers.model(name), tools=[wipe]).run("go")).text == "ok"
 
 
-async def test_a_resume_goes_on_after_a_cut_and_not_after_a_filter(wipe):
+async def test_resume_continues_after_a_cut_but_not_after_a_filter(wipe):
     cut = Reply("Half", calls=[Call("wipe")], finish_reason="length")
     model = ScriptedModel(cut, cut, "Rest.", Reply("No", finish_reason="content_filter"))
     runtime = Runtime(model=model, tools=[wipe])
@@ -145,7 +149,7 @@ async def test_a_resume_goes_on_after_a_cut_and_not_after_a_filter(wipe):
 
 @pytest.mark.parametrize("reason", ["length", "content_filter"])
 @pytest.mark.parametrize("command", ["-p", "exec"])
-def test_the_command_fails_and_keeps_the_text(qi, endpoint, command, reason):
+def test_the_command_fails_on_a_cut_reply_and_prints_its_text(qi, endpoint, command, reason):
     endpoint.answer = lambda body: says("Half", finish=reason)
     done = qi(command, "go")
     assert (done.returncode, done.stdout) == (1, b"Half\n")
@@ -266,7 +270,7 @@ async def test_an_overflow_is_compacted_and_tried_once_more(
     assert ("compacted" in [event.kind for event in events], events[-1].text) == (True, "ok")
 
 
-async def test_an_overflow_inside_a_responses_stream(makers, provider):
+async def test_an_overflow_inside_a_responses_stream_raises_context_overflow(makers, provider):
     provider.will(responses_stream(status="failed", error={"code": "context_length_exceeded"}))
     with pytest.raises(ContextOverflow):
         await agent(makers.model(GPT)).run("go")
@@ -330,7 +334,7 @@ async def test_an_error_has_its_class_and_the_providers_words(
     assert "{" not in str(raised.value)
 
 
-async def test_a_rate_limit_inside_a_stream(makers, provider):
+async def test_a_rate_limit_inside_a_stream_keeps_its_retry_delay(makers, provider):
     provider.will(Response([IN_STREAM]))
     with pytest.raises(RateLimited) as raised:
         await Runtime(model=makers.model(GPT), retry=Retry(max_retries=0)).run("go")
@@ -404,7 +408,7 @@ async def test_a_workaround_that_does_not_help_is_not_kept(provider, status, tri
 @pytest.mark.parametrize(
     ("name", "text"), [(CLAUDE, "<think>plan</think> 4"), (CHAT, "<think> is a tag of Qwen's.")]
 )
-async def test_a_think_tag_that_is_part_of_the_answer(makers, name, text):
+async def test_a_think_tag_that_is_part_of_the_answer_stays_in_the_text(makers, name, text):
     makers.will([Say(text)])
     events = await events_of(agent(makers.model(name)))
     streamed = "".join(event.text for event in events if event.kind == "text_delta")
@@ -417,7 +421,7 @@ async def test_an_error_about_images_stands_if_there_are_none(makers, provider):
         await agent(makers.model(CLAUDE)).run("go")
 
 
-async def test_a_server_that_wants_roles_to_alternate_is_learnt(makers, provider):
+async def test_a_server_that_needs_alternating_roles_is_remembered(makers, provider):
     makers.will(*[[Use("read", {"path": "png"})]] * 2)
     assert (await agent(makers.model("alias", vision=True)).run("go")).text == "ok"
     assert (len(makers.refused), len(provider.requests)) == (1, 4)

@@ -20,7 +20,7 @@ from support.provider import (
     responses,
     says,
 )
-from test_chat_completions import each_cut
+from support.transports import each_cut
 
 from qi_core import Retry, Runtime, tool
 from qi_core.errors import AuthenticationFailed, ContextOverflow, ModelError, RateLimited
@@ -147,7 +147,7 @@ async def test_every_thinking_level_is_accepted(provider, runtime, name):
         assert (await agent.run("go", thinking=level)).text == "ok"
 
 
-async def test_deepseek_rules(provider, runtime):
+async def test_deepseek_gets_its_thinking_fields_and_its_reasoning_back(provider, runtime):
     call = piece("read", '{"path": "a"}', index=0, id="x")
     provider.will(openai(chunk(reasoning_content="Think."), call), says("ok"))
     await runtime("deepseek/deepseek-v4-pro").run("go", thinking="xhigh")
@@ -190,7 +190,7 @@ async def test_errors_are_ours_and_only_we_retry(
         (GEMINI, [{"candidates": [{"content": {"role": "model", "parts": [{"text": "Half"}]}}]}]),
     ],
 )
-async def test_stream_ends_with_no_finish_reason(provider, runtime, name, broken):
+async def test_a_stream_with_no_finish_reason_is_retried(provider, runtime, name, broken):
     provider.will(Response(broken), ANSWERS[name])
     events = await events_of(runtime(name))
     assert [event.kind for event in events].count("retrying") == 1
@@ -198,7 +198,7 @@ async def test_stream_ends_with_no_finish_reason(provider, runtime, name, broken
 
 
 @each_cut
-async def test_two_calls_however_they_are_cut_up(provider, runtime, pieces):
+async def test_two_calls_are_assembled_however_they_are_split(provider, runtime, pieces):
     provider.will(openai(*pieces), says("done"))
     await runtime(GPT).run("go")
     assert_valid(provider.last.body["messages"])
@@ -235,7 +235,7 @@ def pings():
         (GEMINI, lambda: [{"candidates": [{"content": {"parts": [{"text": "Half"}]}}]}, HANG]),
     ],
 )
-async def test_one_delta_and_then_only_comments_or_pings(provider, runtime, name, stalled):
+async def test_comments_and_pings_do_not_reset_the_idle_timeout(provider, runtime, name, stalled):
     provider.will(ANSWERS[name])
     await runtime(name).run("go")  # so that the short deadline does not fall in an import
     provider.answer = lambda body: Response(stalled())

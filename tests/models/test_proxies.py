@@ -9,7 +9,7 @@ import trustme
 from support.provider import Provider, page, redirect, refusal, says
 from support.restarting_host import Host
 from support.strict_providers import KEY
-from test_transports import agent, each_transport
+from support.transports import agent, each_transport
 
 from qi_core import Runtime
 from qi_core.errors import ConfigError, ModelError
@@ -39,7 +39,7 @@ PROXY = "http://proxy:3128"
         ({"ALL_PROXY": PROXY}, "http://localhost", None),
     ],
 )
-def test_the_rule(monkeypatch, variables, url, expected):
+def test_the_variables_decide_which_proxy_a_url_gets(monkeypatch, variables, url, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert proxy_for(url) == expected
@@ -108,7 +108,7 @@ async def test_an_unknown_authority_is_refused_with_the_remedy(secure):
     assert (raised.value.retryable, server.requests) == (False, [])
 
 
-def test_a_bundle_that_is_missing(tmp_path):
+def test_a_missing_certificate_bundle_is_named_in_the_error(tmp_path):
     with pytest.raises(ConfigError, match=r"verify= names .*none\.pem"):
         ChatCompletions("m", base_url="https://127.0.0.1", verify=tmp_path / "none.pem")
 

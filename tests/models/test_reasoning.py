@@ -23,7 +23,7 @@ from support.strict_providers import (
     reasoning_item,
     responses_stream,
 )
-from test_transports import agent, each_maker, read
+from support.transports import agent, each_maker, read
 
 from qi_core import Attachment, Compaction, Prompt, Runtime, hookimpl, load_runtime, tool
 from qi_core.errors import InvalidInput
@@ -202,7 +202,7 @@ async def test_a_recording_with_reasoning_replays(makers, tmp_path, name):
         ),
     ],
 )
-async def test_a_session_that_the_first_release_stored_through_litellm_goes_on(
+async def test_a_session_that_the_first_release_stored_through_litellm_continues(
     provider, folder, monkeypatch, provider_name, name, answer, kept
 ):
     shutil.copytree(DATA / "format-1" / "litellm", folder)

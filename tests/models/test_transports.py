@@ -10,7 +10,6 @@ import pytest
 from support import DATA, events_of, png, sdk_types
 from support.provider import Response, anthropic, anthropic_text, refusal
 from support.strict_providers import (
-    CHAT,
     CLAUDE,
     GEMINI,
     GPT,
@@ -24,28 +23,13 @@ from support.strict_providers import (
     reasoning_item,
     responses_stream,
 )
+from support.transports import agent, each_maker, each_transport
 
-from qi_core import Attachment, Prompt, Retry, Runtime, Tool, ToolError, ToolResult, tool
+from qi_core import Attachment, Prompt, Tool
 from qi_core.errors import AuthenticationFailed, ConfigError
 from qi_core.models import AnthropicMessages
 
 LEVELS = (None, "off", "minimal", "low", "medium", "high", "xhigh", "max")
-each_maker = pytest.mark.parametrize("name", [CLAUDE, GPT, GEMINI])
-each_transport = pytest.mark.parametrize("name", [CLAUDE, GPT, GEMINI, CHAT])
-
-
-@tool(read_only=True)
-async def read(path: str = "a"):
-    """Read a file."""
-    if path == "missing":
-        raise ToolError("No such file.")
-    return ToolResult("A picture.", images=[png(4)]) if path == "png" else f"text of {path}"
-
-
-def agent(model, tools=(read,), **options):
-    return Runtime(
-        model=model, tools=tools, instructions="Be brief.", retry=Retry(base_delay=0), **options
-    )
 
 
 @each_maker
@@ -76,7 +60,7 @@ async def test_a_turn_with_thinking_calls_and_usage(makers, provider, name):
         (GEMINI, f"/v1/models/{GEMINI}:streamGenerateContent?a=b&alt=sse", {"x-goog-api-key": KEY}),
     ],
 )
-async def test_address_and_headers(makers, provider, name, path, headers):
+async def test_a_request_has_the_providers_path_and_headers(makers, provider, name, path, headers):
     provider.will(refusal(401, "No."))
     model = makers.model(name, base_url=f"{provider.url}/v1/?a=b", headers={"X-Team": "a"})
     with pytest.raises(AuthenticationFailed):
@@ -120,7 +104,9 @@ ADAPTIVE = {"type": "adaptive", "display": "summarized"}
         ("gemini-2.5-flash", "off", [{"includeThoughts": False, "thinkingBudget": 0}]),
     ],
 )
-async def test_thinking_on_the_wire(makers, provider, name, level, sent):
+async def test_a_thinking_level_is_sent_in_the_providers_own_fields(
+    makers, provider, name, level, sent
+):
     await agent(makers.model(name)).run("go", thinking=level)
     body = {**provider.last.body, **provider.last.body.get("generationConfig", {})}
     fields = ("thinking", "output_config", "reasoning", "thinkingConfig")
@@ -253,7 +239,7 @@ async def test_the_work_of_claudes_own_tools_goes_back(provider, makers):
         (GPT, ["f3-responses-tool-call", "f4-responses-tool-result"]),
     ],
 )
-async def test_the_streams_of_llama_cpp(provider, makers, name, files):
+async def test_recorded_llama_cpp_streams_complete_a_turn(provider, makers, name, files):
     provider.will(*(Response([(DATA / "llama-server" / f"{f}.sse").read_bytes()]) for f in files))
     assert (await agent(makers.model(name)).run("go")).text == "The secret word is pineapple."
     assert "text of notes.txt" in json.dumps(provider.last.body)
@@ -306,7 +292,7 @@ async def test_a_function_renews_the_key_and_no_error_shows_it(makers, provider,
     assert "expiring-token" not in "".join(traceback.format_exception(raised.value))
 
 
-async def test_a_key_function_that_returns_no_key(makers):
+async def test_a_key_function_that_returns_no_key_is_a_config_error(makers):
     with pytest.raises(ConfigError, match="must return the key"):
         await agent(makers.model(CLAUDE, api_key=lambda: None)).run("go")
 
