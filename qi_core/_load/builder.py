@@ -25,6 +25,7 @@ from qi_core._runtime.model_choice import with_providers
 from qi_core._runtime.runtime import Runtime
 from qi_core._store import SessionStore
 from qi_core.config import Config
+from qi_core.config._config import sources_of
 from qi_core.config._files import edit_json, read_text
 from qi_core.errors import ConfigError
 from qi_core.extensions import (
@@ -167,7 +168,7 @@ class RuntimeBuilder:
     def open_store(self, plugins: Iterable[object]) -> SessionStore:
         """Open the store that the highest layer names. Within a layer, `sessionStore` wins."""
         default_folder = self.config.user_folder / "sessions"
-        layers = self.config._layers([("sessionDir",), ("sessionStore",)])
+        layers = sources_of(self.config).layers_for([("sessionDir",), ("sessionStore",)])
         for layer in reversed(layers):
             if url := layer.data.get("sessionStore"):
                 return open_store(url, extensions=plugins, relative_to=layer.folder)

@@ -1,4 +1,4 @@
-"""What the settings allow the tools to do: the workspace, and the policy."""
+"""What the settings allow the tools to do: the workspace with its sandbox, and the permissions."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,34 +10,33 @@ from qi_core._protocols import Workspace
 from qi_core._store import SessionStore
 from qi_core._tools import Tool
 from qi_core.config import Config, Layer
+from qi_core.config._config import readable_paths_of
 from qi_core.errors import ConfigError
 from qi_core.extensions import permissions
 from qi_core.extensions._context_files import local_files
 from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
 from qi_core.workspaces._sandbox import NoSandbox
 
-_MORE = "additionalDirectories"
 
-
-class _Unconfined:
-    """Stands in for a sandbox that was asked for but not required, where there is none."""
+class _MissingSandbox:
+    """The plugin that stands in for a sandbox that was asked for, but not required or available."""
 
     __name__ = "sandbox"
 
-    def __init__(self, read_only: bool, why: str) -> None:
+    def __init__(self, read_only: bool, error: str) -> None:
         self._read_only = read_only
-        self._why = why.partition(". ")[0]
+        self._reason = error.partition(". ")[0]  # without the remedy that follows
 
     @hookimpl
     def qi_notices(self) -> list[str]:
-        instead = "commands are not confined, and have the network. The file tools are confined"
+        effect = "commands are not confined, and have the network. The file tools are confined"
         if self._read_only:
-            instead = "only the tools that change nothing are offered"
-        return [f"{self._why}. So {instead}."]
+            effect = "only the tools that change nothing are offered"
+        return [f"{self._reason}. So {effect}."]
 
     @hookimpl(trylast=True)
     def qi_offer_tools(self, tools: Sequence[Tool]) -> list[Tool]:
-        return [it for it in tools if it.read_only or not self._read_only]
+        return [tool for tool in tools if tool.read_only or not self._read_only]
 
 
 def make_workspace(
@@ -47,33 +46,41 @@ def make_workspace(
     store: SessionStore,
     env: Mapping[str, str],
 ) -> tuple[Workspace, list[object]]:
-    """Return the workspace, and any plugin that has to make up for what it lacks.
+    """Return the workspace, and any plugin that has to stand in for a missing sandbox.
 
-    `env` is for commands that run with no sandbox.
+    Args:
+        readable: Paths that the tools may read, beside those of the settings and the plugins.
+        env: The environment of commands, if the settings ask for no sandbox.
     """
+    readable = list(readable)
+    for path in readable_paths_of(config):
+        if not path.resolve().is_relative_to(config.cwd):
+            readable.append(path)
+    writable = _listed_paths(config.layers("additionalDirectories"), "additionalDirectories")
     mode = settings.sandbox.mode
-    outside = (it for it in config._readable if not it.resolve().is_relative_to(config.cwd))
-    readable, writable = [*readable, *outside], _paths(config.layers(_MORE), _MORE)
     if mode == "danger-full-access":
         return LocalWorkspace(config.cwd, env=env, readable=readable, writable=writable), []
+
     readable += readable_in_sandbox(config)
-    # A command that could write to the store could approve itself.
+    hidden = [config.user_folder]
     location = getattr(store, "location", None)
-    sessions = location if mode == "workspace-write" and isinstance(location, Path) else None
+    if mode == "workspace-write" and isinstance(location, Path):
+        hidden.append(location)  # a command that could write to the store could approve itself
     try:
-        return SandboxWorkspace(
+        sandbox = SandboxWorkspace(
             config.cwd,
             read_only=mode == "read-only",
             network=settings.sandbox.network,
             readable=readable,
             writable=writable,
-            hidden=filter(None, [config.user_folder, sessions]),
-        ), []
+            hidden=hidden,
+        )
     except NoSandbox as error:
         if settings.sandbox.required:
             raise
-        plain = LocalWorkspace(config.cwd, readable=readable, writable=writable)
-        return plain, [_Unconfined(mode == "read-only", str(error))]
+        unconfined = LocalWorkspace(config.cwd, readable=readable, writable=writable)
+        return unconfined, [_MissingSandbox(mode == "read-only", str(error))]
+    return sandbox, []
 
 
 def context_file_paths(config: Config, sandboxed: bool) -> list[Path]:
@@ -87,15 +94,21 @@ def context_file_paths(config: Config, sandboxed: bool) -> list[Path]:
 
 
 def readable_in_sandbox(config: Config) -> list[Path]:
-    """Return the paths of `sandbox.readable`."""
-    return _paths(config.layers("sandbox", "readable")[-1:], "sandbox", "readable")
+    """Return the paths of `sandbox.readable`. Only the highest layer that sets the key counts."""
+    return _listed_paths(config.layers("sandbox", "readable")[-1:], "sandbox", "readable")
 
 
-def _paths(layers: Iterable[Layer], *key: str) -> list[Path]:
-    return [of.folder / os.path.expanduser(it) for of in layers for it in of.read(list[str], *key)]
+def _listed_paths(layers: Iterable[Layer], *key: str) -> list[Path]:
+    """Return the paths that the layers list at a key, each relative to its layer's folder."""
+    return [
+        layer.folder / os.path.expanduser(path)
+        for layer in layers
+        for path in layer.read(list[str], *key)
+    ]
 
 
 def permissions_plugin(config: Config, settings: Settings) -> object:
+    """Return the plugin for the setting `permissions`, which must be set."""
     assert settings.permissions
     try:
         return permissions(**settings.permissions.model_dump())

@@ -1,4 +1,4 @@
-"""From the settings to the values that a `Runtime` takes. A key that is unset keeps its default."""
+"""Converts the settings into arguments of `Runtime`. An unset key keeps the library's default."""
 
 from typing import Any
 
@@ -8,10 +8,11 @@ from qi_core._limits import Budget, Compaction, Limits, Retry
 from qi_core._load.settings import RetrySettings, Settings
 from qi_core._runtime.terms import overlay
 
-_LEAST_KEEPALIVE_SECONDS = 60
+_MIN_KEEPALIVE_SECONDS = 60
 
 
 def without_none(**values: object) -> dict[str, Any]:
+    """Return the keyword arguments that are not None."""
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -42,18 +43,26 @@ def _seconds(milliseconds: int | None) -> float | None:
 
 
 def retry_policy(settings: RetrySettings) -> Retry:
-    provider, notices = settings.provider, settings.wait_notices_ms
-    steps = settings.max_retries if settings.enabled else 0
-    steps = Retry().max_retries if steps is None else steps
+    """Return the `Retry` for the section `retry`, in which the keys under `provider` win."""
+    provider = settings.provider
+    if not settings.enabled:
+        retries = 0
+    elif settings.max_retries is None:
+        retries = Retry().max_retries
+    else:
+        retries = settings.max_retries
+    wait_notices = None
+    if settings.wait_notices_ms is not None:
+        wait_notices = [milliseconds / 1000 for milliseconds in settings.wait_notices_ms]
     return Retry(
-        max_retries=steps if provider.max_retries is None else provider.max_retries,
-        stream_retries=steps,
+        max_retries=retries if provider.max_retries is None else provider.max_retries,
+        stream_retries=retries,
         **without_none(
             base_delay=_seconds(settings.base_delay_ms),
             max_delay=_seconds(provider.max_retry_delay_ms or settings.max_retry_delay_ms),
             idle_timeout=_seconds(provider.timeout_ms),
             total_timeout=_seconds(provider.total_timeout_ms),
-            wait_notices=notices and [milliseconds / 1000 for milliseconds in notices],
+            wait_notices=wait_notices,
         ),
     )
 
@@ -63,7 +72,7 @@ def _compaction(settings: Settings, model: str | None) -> Compaction:
     return Compaction(
         enabled=section.enabled,
         model=model,
-        # qi reads 0 as unset too.
+        # Like qi-coding-agent, we read a 0 here as unset.
         **without_none(
             reserve_tokens=section.reserve_tokens or None,
             keep_recent_tokens=section.keep_recent_tokens or None,
@@ -76,12 +85,16 @@ def _compaction(settings: Settings, model: str | None) -> Compaction:
     )
 
 
-def _limits(settings: Settings, base: Limits | None) -> Limits:
-    """What the host changed wins over the settings."""
-    base, usual = base or Limits(), Limits()
-    wanted = without_none(**settings.limits.model_dump())
-    unchanged = (name for name in wanted if getattr(base, name) == getattr(usual, name))
-    return attrs.evolve(base, **{name: wanted[name] for name in unchanged})
+def _limits(settings: Settings, from_host: Limits | None) -> Limits:
+    """Return the host's limits, with the settings in each field that the host left at default."""
+    defaults = Limits()
+    limits = from_host or defaults
+    changes = {
+        name: value
+        for name, value in without_none(**settings.limits.model_dump()).items()
+        if getattr(limits, name) == getattr(defaults, name)
+    }
+    return attrs.evolve(limits, **changes)
 
 
 def _budget(settings: Settings) -> Budget | None:
@@ -90,4 +103,4 @@ def _budget(settings: Settings) -> Budget | None:
 
 def _keepalive(settings: Settings) -> float | None:
     seconds = _seconds(settings.cache.keepalive_ms)
-    return max(seconds, _LEAST_KEEPALIVE_SECONDS) if seconds else None
+    return max(seconds, _MIN_KEEPALIVE_SECONDS) if seconds else None

@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_MI = 1024 * 1024
+_MEBI = 1024 * 1024
 
 
 class Preset(NamedTuple):
+    """What is known of a provider without any configuration."""
+
     base_url: str
     windows: Mapping[str, int] = {}
-    """The windows of some current models, the usual one first. The makers publish these, and
-    qi-coding-agent 0.3.0, pi-ai 1.11.0 and litellm collected them."""
+    """The context windows of some current models. The first model is the provider's default.
+
+    The providers publish these, and qi-coding-agent 0.3.0, pi-ai 1.11.0 and litellm collected them.
+    """
 
 
 PRESETS: Mapping[str, Preset] = {
@@ -25,19 +29,20 @@ PRESETS: Mapping[str, Preset] = {
     "fireworks": Preset("https://api.fireworks.ai/inference/v1"),
     "groq": Preset("https://api.groq.com/openai/v1"),
     "hunyuan": Preset(
-        "https://tokenhub.tencentmaas.com/v1", {"hy4": 960_000, "hy4-preview": _MI, "hy3": 262_144}
+        "https://tokenhub.tencentmaas.com/v1",
+        {"hy4": 960_000, "hy4-preview": _MEBI, "hy3": 262_144},
     ),
     "llamacpp": Preset("http://localhost:8080/v1"),
     "lmstudio": Preset("http://localhost:1234/v1"),
     "mimo": Preset(
-        "https://api.xiaomimimo.com/v1", dict.fromkeys(["mimo-v2.6-flash", "mimo-v2.6-pro"], _MI)
+        "https://api.xiaomimimo.com/v1", dict.fromkeys(["mimo-v2.6-flash", "mimo-v2.6-pro"], _MEBI)
     ),
     "minimax": Preset(
         "https://api.minimax.cn/v1", dict.fromkeys(["MiniMax-M4", "MiniMax-M3"], 1_000_000)
     ),
     "moonshot": Preset(
         "https://api.moonshot.cn/v1",
-        {"kimi-k3.1-pro": _MI, "kimi-k3": _MI, "kimi-k2.7-code": 262_144},
+        {"kimi-k3.1-pro": _MEBI, "kimi-k3": _MEBI, "kimi-k2.7-code": 262_144},
     ),
     "ollama": Preset("http://localhost:11434/v1"),
     "openrouter": Preset("https://openrouter.ai/api/v1"),

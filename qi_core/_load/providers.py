@@ -1,9 +1,13 @@
-"""From a model's name, and what the user has configured, to a model on one of the transports."""
+"""Turns a model's name into a model on one of the transports, by the user's configuration.
 
-from collections.abc import Collection, Mapping
+There are three steps. `resolve_name` completes the name to `provider/model`, `endpoint` finds the
+address and the credentials, and `make_model` creates the model.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from qi_core._load.credentials import Keys
+from qi_core._load.credentials import Credentials
 from qi_core._load.model_files import ModelConfig, ProviderConfig, read_providers
 from qi_core._load.presets import PRESETS
 from qi_core._load.settings import Settings
@@ -12,6 +16,7 @@ from qi_core._messages import Price
 from qi_core._protocols import Model
 from qi_core._util.json import as_text
 from qi_core.config import Config
+from qi_core.config._config import sources_of
 from qi_core.errors import ConfigError
 from qi_core.extensions._model_list import Listing
 from qi_core.models import ChatCompletions, LiteLLM
@@ -30,10 +35,12 @@ from qi_core.models._routing import DEFAULT_APIS, TRANSPORTS, on_compatible_serv
 from qi_core.models._services import ANTHROPIC, GEMINI, OPENAI, SERVICES
 from qi_core.models._tables import LiteLLMTable, litellm_providers
 
-_CHAT = "openai-completions"
+_CHAT_API = "openai-completions"
 _SERVICES_BY_API = {"anthropic-messages": ANTHROPIC, "google-generative-ai": GEMINI}
-_FOR_SUMMARIES = "for summaries: "
-"""Marks a name as that of the summary model, which may differ only in its server or its key."""
+_OPENAI_COMPATIBLE = "openai" + COMPATIBLE_SUFFIX
+"""The provider's name that sessions store when OPENAI_BASE_URL redirects `openai`."""
+_SUMMARY_PREFIX = "for summaries: "
+"""Marks the name of the summary model, which may differ from another only in its server or key."""
 
 
 class Endpoint(NamedTuple):
@@ -41,69 +48,137 @@ class Endpoint(NamedTuple):
 
     url: str
     api: str | None
-    """None for an OpenAI-compatible server whose API nobody has named."""
+    """A key of `TRANSPORTS`, or None for an OpenAI-compatible server with no configured API."""
     key: str | None
     headers: Mapping[str, str]
 
 
 class Providers:
-    """The providers of models.json, over the presets, the three makers and those of litellm.
+    """The model providers that one runtime can use.
 
-    `extra` are those that plugins provide.
+    A provider in models.json overrides a preset of the same name. After those come the direct
+    services of Anthropic, OpenAI and Google, and then every other provider that litellm knows.
     """
 
-    def __init__(self, config: Config, settings: Settings, extra: Collection[str] = ()) -> None:
+    def __init__(
+        self, config: Config, settings: Settings, from_plugins: Collection[str] = ()
+    ) -> None:
         self.configs = read_providers(config)
-        self.credentials = Keys(config, self.configs)
+        """The providers in models.json, by name."""
+        self.credentials = Credentials(config, self.configs)
+        self.from_plugins = from_plugins
+        """The names of the providers that plugins add. The runtime makes their models."""
         self._config = config
         self._settings = settings
-        self.extra = extra
-        # What an env file says gives way to the settings.
-        overruled = {
+        self._process_variables = sources_of(config).process_variables
+
+        # If one of these variables comes from an env file, its setting overrides it.
+        setting_for = {
             "OPENAI_MODEL": settings.default_model,
-            "OPENAI_BASE_URL": self.configs.get("openai", ProviderConfig()).base_url,
+            "OPENAI_BASE_URL": self._provider_config("openai").base_url,
             "SUMMARY_MODEL": settings.compaction.model,
         }
         self._environ = {
             name: value
             for name, value in config.environ.items()
-            if config._own_variables.get(name) or not overruled.get(name)
+            if self._process_variables.get(name) or not setting_for.get(name)
         }
         self._openai_url = self._environ.get("OPENAI_BASE_URL")
         self._openai_model = self._environ.get("OPENAI_MODEL")
         if any(layer.scope == "flag" for layer in config.layers("defaultModel")):
-            self._openai_model = None
+            self._openai_model = None  # a flag overrides any variable
+
+    # Names
+
+    def resolve_name(self, model: str | None, provider: str | None) -> str:
+        """Return the `provider/model` that the user means, or "" if nothing names a model."""
+        if provider:
+            model = model or self._default_model_of(provider)
+            return f"{provider}/{model.removeprefix(f'{provider}/')}"
+        if model:
+            return self._add_provider(model)
+        if self._openai_model:
+            return f"openai/{self._openai_model}"
+        if self._settings.default_model:
+            return self.resolve_name(self._settings.default_model, self._settings.default_provider)
+        return ""
+
+    def summary_model_name(self) -> str | None:
+        """Return the name of the model that writes summaries, or None if none is set."""
+        from_variable = self._environ.get("SUMMARY_MODEL")
+        url = self._environ.get("SUMMARY_BASE_URL")
+        if not (url or self._environ.get("SUMMARY_API_KEY")):
+            name = from_variable or self._settings.compaction.model
+            return name and self.resolve_name(name, None)
+        if from_variable:
+            return _SUMMARY_PREFIX + from_variable
+        name = self.resolve_name(self._settings.compaction.model, None)
+        provider, _, model_id = name.partition("/")
+        if url and (provider in self.configs or provider in KEY_VARIABLES):
+            name = model_id  # the summary server does not know our providers' names
+        return _SUMMARY_PREFIX + name
+
+    def _add_provider(self, model: str) -> str:
+        """Return a name with its provider. A slash may be part of the model's own id."""
+        prefix, slash, _ = model.partition("/")
+        if slash and (prefix in self.configs or prefix in self.from_plugins):
+            return model
+
+        default_provider = self._settings.default_provider
+        owners = [
+            name
+            for name, config in self.configs.items()
+            if any(entry.id == model for entry in config.models)
+        ]
+        if default_provider in owners:
+            return f"{default_provider}/{model}"
+        if len(owners) > 1:
+            raise ConfigError(f"{' and '.join(owners)} have {model}. Write provider/model.")
+        if owners:
+            return f"{owners[0]}/{model}"
+
+        if self._openai_url and not (slash and _is_known_provider(prefix)):
+            return f"openai/{model}"
+        if slash or not default_provider:
+            return model
+        return f"{default_provider}/{model}"
+
+    def _default_model_of(self, provider: str) -> str:
+        if provider == "openai" and self._openai_model:
+            return self._openai_model
+        if provider == self._settings.default_provider and self._settings.default_model:
+            return self._settings.default_model
+        if models := self._provider_config(provider).models:
+            return models[0].id
+        if provider in PRESETS and PRESETS[provider].windows:
+            return next(iter(PRESETS[provider].windows))
+        raise ConfigError(f"No model of {provider} is configured. Name one with --model.")
+
+    # Addresses and credentials
 
     def base_url(self, provider: str) -> str | None:
-        config, preset = self.configs.get(provider), PRESETS.get(provider)
-        return (config and config.base_url) or (preset.base_url if preset else None)
+        """Return a provider's address in models.json, else that of its preset, else None."""
+        if url := self._provider_config(provider).base_url:
+            return url
+        return PRESETS[provider].base_url if provider in PRESETS else None
 
     def is_redirected(self, provider: str) -> bool:
-        """Return whether OPENAI_BASE_URL takes the place of this provider's address."""
+        """Return whether OPENAI_BASE_URL replaces this provider's address."""
         return provider.removesuffix(COMPATIBLE_SUFFIX) == "openai" and bool(self._openai_url)
 
     def key(self, provider: str) -> str | None:
-        """Return the key for the address that a provider's turns go to."""
-        service = SERVICES.get(provider := provider.removesuffix(COMPATIBLE_SUFFIX))
-        stored = not self._has_foreign_address(provider)
-        if service and self._relay(provider):
-            # A key or token that is set beside a relay's address is that relay's.
+        """Return the key for the address that a provider's requests go to."""
+        provider = provider.removesuffix(COMPATIBLE_SUFFIX)
+        service = SERVICES.get(provider)
+        use_files = not self._has_foreign_address(provider)
+        if service and self._relay_url(provider):
+            # A key or token in a variable beside a relay's address is meant for that relay.
             variables = (*service.key_variables, service.token_variable)
-            stored &= not any(map(self._environ.get, variables))
-        key = self.credentials.find(provider, stored=stored)
-        return key or (service.key_in(self._environ) if service else None)
-
-    def _relay(self, provider: str) -> str | None:
-        """Return the address that a variable puts in the place of a maker's own."""
-        service = None if self.base_url(provider) else SERVICES.get(provider)
-        url = service and service.url_in(self._environ)
-        return url if service and url and not service.is_official(url) else None
-
-    def _has_foreign_address(self, provider: str) -> bool:
-        """Return whether the provider's address must get no key or header from the user's files."""
-        relay = self._relay(provider)
-        from_env_file = relay and relay != SERVICES[provider].url_in(self._config._own_variables)
-        return self.is_redirected(provider) or bool(from_env_file)
+            if any(self._environ.get(variable) for variable in variables):
+                use_files = False
+        if key := self.credentials.find_key(provider, use_files=use_files):
+            return key
+        return service.key_in(self._environ) if service else None
 
     def endpoint(
         self,
@@ -114,136 +189,71 @@ class Providers:
         url: str | None = None,
         api: str | None = None,
     ) -> Endpoint | None:
-        """Return where a provider's requests go, or None if that is litellm's to know.
+        """Return where a provider's requests go, or None if only litellm can know that.
 
-        Turns, `qi doctor` and `qi init` all ask here, so a key goes to one address only.
+        Turns, `qi doctor` and `qi init` all ask here, so that a key only ever goes to one address.
         `key`, `url` and `api` replace what is configured.
         """
-        provider = "openai" if self.is_redirected(provider) else provider
-        config, entry = self.configs.get(provider) or ProviderConfig(), self._entry(provider, model)
-        if (api := api or entry.api or config.api) and api not in TRANSPORTS:
+        redirected = self.is_redirected(provider)
+        if redirected:
+            provider = "openai"
+        entry = self._model_config(provider, model)
+        api = api or entry.api or self._provider_config(provider).api
+        if api and api not in TRANSPORTS:
             raise ConfigError(
                 f"{provider} has the api {api!r} in models.json. Use {', '.join(TRANSPORTS)}."
             )
         key = key or self.key(provider)
-        is_foreign = self._has_foreign_address(provider) and not url
-        if is_foreign and self.is_redirected(provider):
-            url = self._openai_url
-        headers = (
-            {} if is_foreign else self.credentials.headers(provider, config.headers | entry.headers)
-        )
-        if not (url := url or self.base_url(provider)):
-            service, environ = SERVICES.get(provider), self._environ
+        is_foreign = not url and self._has_foreign_address(provider)
+        headers = {} if is_foreign else self._headers(provider, entry)
+        url = url or (self._openai_url if redirected else self.base_url(provider))
+
+        if not url:
+            service = SERVICES.get(provider)
+            environ = self._environ
             if not service and provider not in litellm_providers():
+                # A provider of the user's that names only an API uses that API's own service.
+                # It may have a key in the user's files, so an env file cannot change its address.
                 service = _SERVICES_BY_API.get(api or "")
-                environ = {**self._config._own_variables}
+                environ = self._process_variables
             if not service:
                 return None
-            url, key = service.url_in(environ) or service.url, key or service.key_in(environ)
-            headers = headers if key else service.headers_in(environ) | headers
-        is_unnamed = not api and self.is_redirected(provider)
-        return Endpoint(url, None if is_unnamed else api or _usual_api(provider, url), key, headers)
+            url = service.url_in(environ) or service.url
+            key = key or service.key_in(environ)
+            if not key:
+                headers = service.headers_in(environ) | headers
+        if not api:
+            api = None if redirected else _default_api(provider, url)
+        return Endpoint(url, api, key, headers)
 
-    def _entry(self, provider: str, id: str) -> ModelConfig:
-        config = self.configs.get(provider) or ProviderConfig()
-        entry = next((model for model in config.models if model.id == id), ModelConfig(id=id))
-        window = entry.context_window or self._settings.context.limit_tokens
-        if not window and provider in PRESETS:
-            window = PRESETS[provider].windows.get(id)
-        return entry.model_copy(update={"context_window": window})
+    def _relay_url(self, provider: str) -> str | None:
+        """Return the address that a variable sets in place of a service's official one, if any."""
+        service = SERVICES.get(provider)
+        if not service or self.base_url(provider):
+            return None
+        url = service.url_in(self._environ)
+        return url if url and not service.is_official(url) else None
 
-    def resolve_name(self, model: str | None, provider: str | None) -> str:
-        """Return the `provider/name` that the user means, or "" if nothing names a model."""
-        settings, configs = self._settings, self.configs
-        if provider:
-            model = model or self._usual_model(provider)
-            return f"{provider}/{model.removeprefix(f'{provider}/')}"
-        if not model:
-            if self._openai_model:
-                return f"openai/{self._openai_model}"
-            if not settings.default_model:
-                return ""
-            return self.resolve_name(settings.default_model, settings.default_provider)
-        if "/" in model and model.partition("/")[0] in {*configs, *self.extra}:
-            return model
-        listing = [name for name, it in configs.items() if any(m.id == model for m in it.models)]
-        if listing and settings.default_provider not in listing:
-            if len(listing) > 1:
-                raise ConfigError(f"{' and '.join(listing)} have {model}. Write provider/model.")
-            return f"{listing[0]}/{model}"
-        if not listing and "/" in model:
-            prefix = model.partition("/")[0].removesuffix(COMPATIBLE_SUFFIX)
-            known = prefix in {*KEY_VARIABLES, *PRESETS} or prefix in litellm_providers()
-            return f"openai/{model}" if self._openai_url and not known else model
-        provider = "openai" if self._openai_url and not listing else settings.default_provider
-        return f"{provider}/{model}" if provider else model
+    def _has_foreign_address(self, provider: str) -> bool:
+        """Return whether the provider's address must get no key or header from the user's files.
 
-    def _usual_model(self, provider: str) -> str:
-        settings, config = self._settings, self.configs.get(provider)
-        if provider == "openai" and self._openai_model:
-            return self._openai_model
-        if provider == settings.default_provider and settings.default_model:
-            return settings.default_model
-        if config and config.models:
-            return config.models[0].id
-        if provider in PRESETS and PRESETS[provider].windows:
-            return next(iter(PRESETS[provider].windows))
-        raise ConfigError(f"No model of {provider} is configured. Name one with --model.")
+        That is so for OPENAI_BASE_URL, and for a relay's address that comes from an env file.
+        """
+        if self.is_redirected(provider):
+            return True
+        url = self._relay_url(provider)
+        return url is not None and url != SERVICES[provider].url_in(self._process_variables)
 
-    def summary_model_name(self) -> str | None:
-        """Return the name of the model that writes summaries, if one is set."""
-        environ = self._environ
-        name = environ.get("SUMMARY_MODEL") or self._settings.compaction.model
-        if environ.get("SUMMARY_BASE_URL") or environ.get("SUMMARY_API_KEY"):
-            if not environ.get("SUMMARY_MODEL"):
-                provider, _, id = (name := self.resolve_name(name, None)).partition("/")
-                if environ.get("SUMMARY_BASE_URL") and provider in {*self.configs, *KEY_VARIABLES}:
-                    name = id  # that server knows nothing of our providers
-            return _FOR_SUMMARIES + (name or "")
-        return name and self.resolve_name(name, None)
+    def _headers(self, provider: str, entry: ModelConfig) -> dict[str, str]:
+        headers = self._provider_config(provider).headers | entry.headers
+        return self.credentials.resolve_headers(provider, headers)
 
-    def _summary_model(self, name: str) -> Model:
-        url, key = self._environ.get("SUMMARY_BASE_URL"), self._environ.get("SUMMARY_API_KEY")
-        if not name:
-            raise ConfigError("The summary server has no model. Set SUMMARY_MODEL.")
-        if url:
-            key = key or self._environ.get("OPENAI_API_KEY")
-            return ChatCompletions(name, base_url=url, api_key=key)
-        return self.make_model(self.resolve_name(name, None), check_key(key, "SUMMARY_API_KEY"))
-
-    def available_models(self, current: str | None) -> Listing:
-        """Return the models in use and in models.json, then those of providers that have a key."""
-        configs, fallback = self.configs, self._settings.context.limit_tokens
-        keyed = {name for name, variable in KEY_VARIABLES.items() if self._environ.get(variable)}
-        keyed = (keyed | self.credentials.stored.keys()) - (
-            {"openai"} if self._openai_url else set()
-        )
-        listed = [f"{name}/{it.id}" for name, config in configs.items() for it in config.models]
-        listed += [f"{k}/{id}" for k, it in PRESETS.items() if k in keyed for id in it.windows]
-        default = self.resolve_name(None, None)
-        if self._openai_url and default.startswith("openai/"):
-            default = default.replace("openai", "openai" + COMPATIBLE_SUFFIX, 1)
-        found = {}
-        for name in filter(None, dict.fromkeys([current, default, *listed])):
-            provider, _, id = name.partition("/")
-            entry, facts = (
-                self._entry(provider.removesuffix(COMPATIBLE_SUFFIX), id),
-                model_facts(provider, id),
-            )
-            found[name] = entry.context_window or facts.window, _price(entry) or _base_price(facts)
-        ours = {NAMES_IN_LITELLM.get(name, name): name for name in keyed} | {n: n for n in keyed}
-        rows = sorted(LiteLLMTable().chat_models() if keyed else (), key=lambda row: row[:2])
-        for provider, id, row in rows:
-            if provider in ours:
-                facts = facts_from_row(row, ModelName.of(id))
-                listing = fallback or facts.window, _base_price(facts)
-                found.setdefault(f"{ours[provider]}/{id}", listing)
-        return found
+    # Models
 
     def make_model(self, name: str, key: str | None = None) -> Model:
-        """Make the model, or raise ConfigError if its provider or its key is not known."""
-        if name.startswith(_FOR_SUMMARIES):
-            return self._summary_model(name.removeprefix(_FOR_SUMMARIES))
+        """Return the model of a name. Raise ConfigError if its provider or its key is not known."""
+        if name.startswith(_SUMMARY_PREFIX):
+            return self._make_summary_model(name.removeprefix(_SUMMARY_PREFIX))
         if name and "/" not in name:  # as a user may type it after /model
             name = self.resolve_name(name, None)
         if not name:
@@ -252,86 +262,188 @@ class Providers:
                 "ANTHROPIC_API_KEY; or set OPENAI_BASE_URL and OPENAI_MODEL; or put "
                 f"defaultProvider and defaultModel in {self._config.user_folder / 'settings.json'}."
             )
-            raise ConfigError(" ".join([problem, *trust_notices(self._config)]))  # which may be why
-        provider, id = split_name(name)
-        if provider == "openai" + COMPATIBLE_SUFFIX:
+            # The model may be set in a project that is not trusted.
+            raise ConfigError(" ".join([problem, *trust_notices(self._config)]))
+
+        provider, model_id = split_name(name)
+        if provider == _OPENAI_COMPATIBLE:
             if not self._openai_url:
                 raise ConfigError(f"{name} needs the address of its server. Set OPENAI_BASE_URL.")
             provider = "openai"
-        entry, endpoint = self._entry(provider, id), self.endpoint(provider, id, key=key)
+        entry = self._model_config(provider, model_id)
+        endpoint = self.endpoint(provider, model_id, key=key)
         key = endpoint.key if endpoint else key or self.key(provider)
-        needs_key = provider in KEY_VARIABLES and not self.is_redirected(provider)
-        if needs_key and not key and not _may_lack_key(provider, endpoint):
-            remedy = f"Set {KEY_VARIABLES[provider]}, or run qi auth login {provider}."
-            raise ConfigError(f"{name} needs a key. {remedy}")
-        return self._on_transport(provider, entry, endpoint, key)
-
-    def _on_transport(
-        self, provider: str, entry: ModelConfig, endpoint: Endpoint | None, key: str | None
-    ) -> Model:
-        config = self.configs.get(provider) or ProviderConfig()
-        compat = {**config.compat, **entry.compat}
-        dialect: Any = compat.get("thinkingFormat")
-        dialect = dialect if dialect in ("openai", "deepseek") else None
-        reasoning = True if dialect == "deepseek" and entry.reasoning is None else entry.reasoning
-        arguments: dict[str, Any] = {
-            "provider": provider + COMPATIBLE_SUFFIX if self.is_redirected(provider) else provider,
-            "context_window": entry.context_window,
-            "price": _price(entry),
-            "reasoning": reasoning,
-            "vision": None if entry.input is None else "image" in entry.input,
-        }
+        if not key and self._needs_key(provider, endpoint):
+            raise ConfigError(f"{name} needs a key. {missing_key_remedy(provider)}")
         if endpoint is None:
-            if provider not in litellm_providers():
-                raise ConfigError(
-                    f"The provider {provider!r} is not known. Check the spelling, or give it a "
-                    f"baseUrl in {self._config.user_folder / 'models.json'}."
-                )
-            headers = self.credentials.headers(provider, config.headers | entry.headers)
-            options = {"api_key": key, "extra_headers": headers, "max_tokens": entry.max_tokens}
-            return LiteLLM(
-                f"{provider}/{entry.id}", **arguments, dialect=dialect, **_given(options)
+            return self._make_litellm_model(provider, entry, key)
+        return self._make_direct_model(provider, entry, endpoint)
+
+    def available_models(self, current: str | None) -> Listing:
+        """Return the window and the price of each model that the user can choose, by name.
+
+        The current and the default model come first, then those in models.json, and then the
+        models of each provider that has a key.
+        """
+        with_key = {name for name, variable in KEY_VARIABLES.items() if self._environ.get(variable)}
+        with_key.update(self.credentials.stored)
+        default = self.resolve_name(None, None)
+        if self._openai_url:
+            with_key.discard("openai")  # the server that replaces OpenAI has other models
+            if default.startswith("openai/"):
+                default = default.replace("openai", _OPENAI_COMPATIBLE, 1)
+
+        names = [current, default]
+        for provider, config in self.configs.items():
+            names += [f"{provider}/{entry.id}" for entry in config.models]
+        for provider, preset in PRESETS.items():
+            if provider in with_key:
+                names += [f"{provider}/{model_id}" for model_id in preset.windows]
+        models = {name: self._window_and_price(name) for name in dict.fromkeys(names) if name}
+        for name, facts in _models_in_litellm(with_key):
+            window = self._settings.context.limit_tokens or facts.window
+            models.setdefault(name, (window, _base_price(facts)))
+        return models
+
+    def _window_and_price(self, name: str) -> tuple[int | None, Price | None]:
+        provider, _, model_id = name.partition("/")
+        entry = self._model_config(provider.removesuffix(COMPATIBLE_SUFFIX), model_id)
+        facts = model_facts(provider, model_id)
+        return entry.context_window or facts.window, _configured_price(entry) or _base_price(facts)
+
+    def _needs_key(self, provider: str, endpoint: Endpoint | None) -> bool:
+        """Return whether requests are sure to fail without a key."""
+        if provider not in KEY_VARIABLES or self.is_redirected(provider):
+            return False
+        if endpoint is None:
+            return True
+        # A compatible server may want no key, and a relay may take a token in a header.
+        is_compatible = provider == "openai" and not OPENAI.is_official(endpoint.url)
+        return not is_compatible and "authorization" not in map(str.lower, endpoint.headers)
+
+    def _make_summary_model(self, name: str) -> Model:
+        if not name:
+            raise ConfigError("The summary server has no model. Set SUMMARY_MODEL.")
+        key = self._environ.get("SUMMARY_API_KEY")
+        if url := self._environ.get("SUMMARY_BASE_URL"):
+            key = key or self._environ.get("OPENAI_API_KEY")
+            return ChatCompletions(name, base_url=url, api_key=key)
+        return self.make_model(self.resolve_name(name, None), check_key(key, "SUMMARY_API_KEY"))
+
+    def _make_litellm_model(self, provider: str, entry: ModelConfig, key: str | None) -> Model:
+        if provider not in litellm_providers():
+            raise ConfigError(
+                f"The provider {provider!r} is not known. Check the spelling, or give it a "
+                f"baseUrl in {self._config.user_folder / 'models.json'}."
             )
-        arguments |= {"base_url": endpoint.url, "api_key": key, "headers": endpoint.headers}
-        arguments["options"] = _given({"max_tokens": entry.max_tokens})
-        if endpoint.api not in (None, _CHAT):
-            return TRANSPORTS[endpoint.api](entry.id, **arguments)
-        chat_only: dict[str, Any] = {
-            "dialect": dialect,
-            "max_tokens_field": as_text(compat.get("maxTokensField")) or None,
-            "thinking_budget_field": as_text(compat.get("thinkingTokenBudgetField")) or None,
+        options: dict[str, Any] = {
+            "api_key": key,
+            "extra_headers": self._headers(provider, entry),
+            "max_tokens": entry.max_tokens,
         }
+        return LiteLLM(
+            f"{provider}/{entry.id}",
+            **self._common_arguments(provider, entry),
+            dialect=_dialect(entry),
+            **{name: value for name, value in options.items() if value},
+        )
+
+    def _make_direct_model(self, provider: str, entry: ModelConfig, endpoint: Endpoint) -> Model:
+        arguments = {
+            **self._common_arguments(provider, entry),
+            "base_url": endpoint.url,
+            "api_key": endpoint.key,
+            "headers": endpoint.headers,
+            "options": {"max_tokens": entry.max_tokens} if entry.max_tokens else {},
+        }
+        chat_only: dict[str, Any] = {
+            "dialect": _dialect(entry),
+            "max_tokens_field": as_text(entry.compat.get("maxTokensField")) or None,
+            "thinking_budget_field": as_text(entry.compat.get("thinkingTokenBudgetField")) or None,
+        }
+        if endpoint.api not in (None, _CHAT_API):
+            return TRANSPORTS[endpoint.api](entry.id, **arguments)
         if endpoint.api is None or OPENAI.is_official(endpoint.url):
             return on_compatible_server(entry.id, arguments, **chat_only)
         return ChatCompletions(entry.id, **arguments, **chat_only)
 
+    def _common_arguments(self, provider: str, entry: ModelConfig) -> dict[str, Any]:
+        """Return the arguments that every transport takes, litellm included."""
+        reasoning = entry.reasoning
+        if reasoning is None and _dialect(entry) == "deepseek":
+            reasoning = True
+        return {
+            "provider": _OPENAI_COMPATIBLE if self.is_redirected(provider) else provider,
+            "context_window": entry.context_window,
+            "price": _configured_price(entry),
+            "reasoning": reasoning,
+            "vision": None if entry.input is None else "image" in entry.input,
+        }
 
-def _usual_api(provider: str, url: str) -> str | None:
+    def _provider_config(self, provider: str) -> ProviderConfig:
+        return self.configs.get(provider) or ProviderConfig()
+
+    def _model_config(self, provider: str, model_id: str) -> ModelConfig:
+        """Return a model's entry in models.json, or a blank one, with inherited values filled in.
+
+        The entry gets its provider's `compat`, and a context window from the settings or a preset.
+        """
+        config = self._provider_config(provider)
+        matches = (entry for entry in config.models if entry.id == model_id)
+        entry = next(matches, None) or ModelConfig(id=model_id)
+        window = entry.context_window or self._settings.context.limit_tokens
+        if not window and provider in PRESETS:
+            window = PRESETS[provider].windows.get(model_id)
+        compat = config.compat | entry.compat
+        return entry.model_copy(update={"context_window": window, "compat": compat})
+
+
+def missing_key_remedy(provider: str) -> str:
+    return f"Set {KEY_VARIABLES[provider]}, or run qi auth login {provider}."
+
+
+def _is_known_provider(name: str) -> bool:
+    name = name.removesuffix(COMPATIBLE_SUFFIX)
+    return name in KEY_VARIABLES or name in PRESETS or name in litellm_providers()
+
+
+def _default_api(provider: str, url: str) -> str | None:
     if provider == "openai" and not OPENAI.is_official(url):
         return None
-    return DEFAULT_APIS.get(provider, _CHAT)
+    return DEFAULT_APIS.get(provider, _CHAT_API)
 
 
-def _may_lack_key(provider: str, endpoint: Endpoint | None) -> bool:
-    """A compatible server may want no key, and a relay may take a token in a header."""
-    if endpoint is None:
-        return False
-    is_compatible = provider == "openai" and not OPENAI.is_official(endpoint.url)
-    return is_compatible or "authorization" in map(str.lower, endpoint.headers)
+def _dialect(entry: ModelConfig) -> Any:
+    """Return the `thinkingFormat` of a model, if it is one that the transports know."""
+    dialect = entry.compat.get("thinkingFormat")
+    return dialect if dialect in ("openai", "deepseek") else None
+
+
+def _models_in_litellm(providers: Collection[str]) -> Iterator[tuple[str, ModelFacts]]:
+    """Yield the name and the facts of each chat model that litellm lists for these providers."""
+    if not providers:
+        return
+    our_names = {NAMES_IN_LITELLM.get(name, name): name for name in providers}
+    our_names |= {name: name for name in providers}
+    rows = sorted(LiteLLMTable().chat_models(), key=lambda row: row[:2])
+    for provider, model_id, row in rows:
+        if provider in our_names:
+            yield f"{our_names[provider]}/{model_id}", facts_from_row(row, ModelName.of(model_id))
 
 
 def _base_price(facts: ModelFacts) -> Price | None:
+    """Return the price of a model's first tier, which is that for short requests."""
     return facts.prices[0][1] if facts.prices else None
 
 
-def _price(entry: ModelConfig) -> Price | None:
+def _configured_price(entry: ModelConfig) -> Price | None:
     cost = entry.cost
     if cost is None or cost.input is None or cost.output is None:
         return None
-    # These files write 0 for a kind of token that has no price of its own.
-    cached = {"cache_read": cost.cache_read or None, "cache_write": cost.cache_write or None}
-    return Price(input=cost.input, output=cost.output, **cached)
-
-
-def _given(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value}
+    # models.json has a 0 for a kind of token that has no price of its own.
+    return Price(
+        input=cost.input,
+        output=cost.output,
+        cache_read=cost.cache_read or None,
+        cache_write=cost.cache_write or None,
+    )

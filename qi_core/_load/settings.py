@@ -1,4 +1,7 @@
-"""The settings of the runtime itself. A plugin declares its own."""
+"""The keys of settings.json that the runtime, the chat and evals read.
+
+docs/settings.md explains each key. A plugin declares its own settings, in its own module.
+"""
 
 import re
 from difflib import get_close_matches
@@ -16,12 +19,14 @@ _Ratio = Annotated[float, pydantic.Field(gt=0, le=1)]
 _Amount = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 
 
-def _defaults() -> Any:
-    """A section's default. Calling its class instead would build its validator a second time."""
+def _empty_section() -> Any:
+    """Return the default for a section. Calling its class would build its validator twice."""
     return pydantic.Field(default_factory=dict, validate_default=True)
 
 
 class _ContextSettings(Section):
+    """Under `context`: how much a request may hold."""
+
     tool_history: bool = True
     limit_tokens: PositiveInt | None = None
     file_chars: PositiveInt | None = None
@@ -29,6 +34,8 @@ class _ContextSettings(Section):
 
 
 class _CompactionSettings(Section):
+    """Under `compaction`: when and how a long session is summarised."""
+
     enabled: bool = True
     model: str | None = None
     reserve_tokens: NonNegativeInt | None = None
@@ -40,10 +47,14 @@ class _CompactionSettings(Section):
 
 
 class _BranchSummarySettings(Section):
+    """The keys under `branchSummary` that the runtime reads."""
+
     reserve_tokens: NonNegativeInt | None = None
 
 
 class _LimitSettings(Section):
+    """Under `limits`: the fields of `Limits` that have a setting."""
+
     reply_tokens: PositiveInt | None = None
     long_reply_tokens: PositiveInt | None = None
     prompt_bytes: PositiveInt | None = None
@@ -52,11 +63,15 @@ class _LimitSettings(Section):
 
 
 class _CacheSettings(Section):
+    """Under `cache`: the use of the provider's prompt cache."""
+
     mode: CacheMode = "auto"
     keepalive_ms: NonNegativeInt | None = None
 
 
 class _ShellSettings(Section):
+    """Under `shell`: how the tool `bash` runs commands."""
+
     timeout_ms: PositiveInt = 120_000
     max_timeout_ms: PositiveInt = 1_800_000
     max_buffer: PositiveInt = 4_194_304
@@ -66,12 +81,14 @@ class _ShellSettings(Section):
 
 
 class _GuardSection(Section):
-    """A misspelt key here would be a guard that is silently off."""
+    """A section that refuses unknown keys, since a misspelt one would silently turn a guard off."""
 
     model_config = pydantic.ConfigDict(extra="forbid")
 
 
 class _PermissionSettings(_GuardSection):
+    """Under `permissions`: the arguments of the plugin `permissions()`."""
+
     allow: list[str] = pydantic.Field(default_factory=list)
     ask: list[str] = pydantic.Field(default_factory=list)
     deny: list[str] = pydantic.Field(default_factory=list)
@@ -79,6 +96,8 @@ class _PermissionSettings(_GuardSection):
 
 
 class _BudgetSettings(_GuardSection):
+    """Under `budget`: the fields of `Budget`."""
+
     steps: PositiveInt | None = None
     tokens: PositiveInt | None = None
     cost: _Amount | None = None
@@ -86,13 +105,17 @@ class _BudgetSettings(_GuardSection):
 
 
 class _SandboxSettings(_GuardSection):
+    """Under `sandbox`: how commands are confined."""
+
     mode: SandboxMode = "danger-full-access"
     network: bool = False
     required: bool = True
     readable: list[str] = pydantic.Field(default_factory=list)
 
 
-class _ProviderRetry(Section):
+class _ProviderRetrySettings(Section):
+    """Under `retry.provider`: the deadlines and retries of a single request."""
+
     timeout_ms: PositiveInt | None = None
     total_timeout_ms: PositiveInt | None = None
     max_retries: NonNegativeInt | None = None
@@ -100,16 +123,18 @@ class _ProviderRetry(Section):
 
 
 class RetrySettings(Section):
+    """Under `retry`: what happens when a call to the model fails."""
+
     enabled: bool = True
     max_retries: NonNegativeInt | None = None
     base_delay_ms: NonNegativeInt | None = None
     max_retry_delay_ms: NonNegativeInt | None = None
     wait_notices_ms: list[NonNegativeInt] | None = None
-    provider: _ProviderRetry = _defaults()
+    provider: _ProviderRetrySettings = _empty_section()
 
 
 class EvalSettings(Section):
-    """Under `evals`. A start does not read them."""
+    """Under `evals`: the judge and the dataset. `load_runtime` does not read these."""
 
     judge_model: str | None = None
     judge_base_url: str | None = pydantic.Field(default=None, repr=False)
@@ -118,6 +143,8 @@ class EvalSettings(Section):
 
 
 class Settings(Section):
+    """The top-level settings that `load_runtime` reads."""
+
     default_provider: str | None = None
     default_model: str | None = None
     default_thinking_level: ThinkingLevel = "medium"
@@ -127,45 +154,55 @@ class Settings(Section):
     deferred_tools: list[str] = pydantic.Field(default_factory=list)
     additional_directories: list[str] = pydantic.Field(default_factory=list)
     shell_path: str | None = None
-    shell: _ShellSettings = _defaults()
+    shell: _ShellSettings = _empty_section()
     session_dir: str | None = None
     session_store: str | None = pydantic.Field(default=None, repr=False)
     auto_title: bool = True
     restore_model: bool = True
-    context: _ContextSettings = _defaults()
+    context: _ContextSettings = _empty_section()
     loop_detection: bool = True
-    compaction: _CompactionSettings = _defaults()
-    branch_summary: _BranchSummarySettings = _defaults()
-    limits: _LimitSettings = _defaults()
-    cache: _CacheSettings = _defaults()
-    retry: RetrySettings = _defaults()
+    compaction: _CompactionSettings = _empty_section()
+    branch_summary: _BranchSummarySettings = _empty_section()
+    limits: _LimitSettings = _empty_section()
+    cache: _CacheSettings = _empty_section()
+    retry: RetrySettings = _empty_section()
     permissions: _PermissionSettings | None = None
     budget: _BudgetSettings | None = None
-    sandbox: _SandboxSettings = _defaults()
+    sandbox: _SandboxSettings = _empty_section()
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _no_misspelt_guard(cls, found: object) -> object:
+    def _refuse_misspelt_guard(cls, data: object) -> object:
+        """Refuse a key that is nearly a guard's name. Ignoring it would leave the guard off."""
+        if not isinstance(data, dict):
+            return data
         guards = ("permissions", "budget", "sandbox")
-        for key in found if isinstance(found, dict) else ():
-            if key not in guards and (meant := get_close_matches(key.lower(), guards, 1, 0.83)):
-                raise PydanticCustomError("misspelt", f"rename {key} to {meant[0]}")
-        return found
+        for key in data:
+            if key in guards:
+                continue
+            if matches := get_close_matches(key.lower(), guards, n=1, cutoff=0.83):
+                raise PydanticCustomError("misspelt", f"rename {key} to {matches[0]}")
+        return data
 
 
 def _or_default(default: str) -> pydantic.WrapValidator:
-    """qi takes any other value for the default, and its files must go on working."""
+    """Return a validator that replaces an invalid value with the default.
 
-    def check(value: object, valid: pydantic.ValidatorFunctionWrapHandler) -> object:
+    qi-coding-agent does the same, and its settings files must keep working here.
+    """
+
+    def validate(value: object, handler: pydantic.ValidatorFunctionWrapHandler) -> object:
         try:
-            return valid(value)
+            return handler(value)
         except pydantic.ValidationError:
             return default
 
-    return pydantic.WrapValidator(check)
+    return pydantic.WrapValidator(validate)
 
 
 class History(Section):
+    """Under `history`: which of the user's inputs the chat saves for recall."""
+
     enabled: bool = True
     max_lines: PositiveInt = 1000
     max_line_bytes: PositiveInt = 32_768
@@ -175,12 +212,17 @@ class History(Section):
     redact: bool = False
 
 
-class _BranchSummary(Section):
+class _ChatBranchSummarySettings(Section):
+    """The keys under `branchSummary` that the chat reads."""
+
     skip_prompt: bool = False
 
 
 class ChatSettings(Section):
-    """What a front end draws by. Read them with `Config.read`; docs/settings.md explains each."""
+    """The settings for how an interactive front end looks and behaves.
+
+    Read them with `Config.read`. docs/settings.md explains each one.
+    """
 
     tui: bool = True
     tui_mode: Annotated[Literal["fullscreen", "regular"], _or_default("fullscreen")] = "fullscreen"
@@ -195,10 +237,12 @@ class ChatSettings(Section):
 
 
 class AllChatSettings(ChatSettings):
-    """With those that only the chat itself, or the crash guard, acts on."""
+    """`ChatSettings`, plus the settings that only the chat itself or the crash guard uses."""
 
     version_notice: bool = True
     crash_guard: bool = True
     enabled_models: list[str] = pydantic.Field(default_factory=list)
-    branch_summary: _BranchSummary = pydantic.Field(default_factory=_BranchSummary)
+    branch_summary: _ChatBranchSummarySettings = pydantic.Field(
+        default_factory=_ChatBranchSummarySettings
+    )
     history: History = pydantic.Field(default_factory=History)

@@ -1,26 +1,28 @@
-"""The plugin that says what a start passed over, and has /trust."""
+"""The plugin that reports what loading has ignored, and provides the command /trust."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from qi_core._hooks.specs import hookimpl
 from qi_core.commands import Command, Invocation, Outcome
-from qi_core.config import Config, _trust
+from qi_core.config import Config
+from qi_core.config._config import trust_state_of
+from qi_core.config._trust import save_decision
 from qi_core.errors import InvalidInput
 
 _DECISIONS = {"": True, "yes": True, "no": False, "forget": None}
 
 
 def trust_notices(config: Config) -> list[str]:
-    """Return the notices on what the project may not set."""
+    """Return notices about what the project has, but is not allowed to set."""
     notices = []
-    if config._ignored:
+    if config.ignored:
         remedy = "run /trust (as in: qi -p /trust), or pass -a for one run"
-        if config._confined:
+        if trust_state_of(config).in_writable_sandbox:
             remedy = "pass -a. Nothing else counts in a sandbox that can write to the project"
         notices.append(
             f"The project {config.project} is not trusted, so this is ignored: "
-            f"{'; '.join(config._ignored)}. To trust it, {remedy}."
+            f"{'; '.join(config.ignored)}. To trust it, {remedy}."
         )
     for layer in config.layers("defaultProjectTrust"):
         if layer.scope == "project":
@@ -29,22 +31,22 @@ def trust_notices(config: Config) -> list[str]:
 
 
 class TrustPlugin:
-    """`others` returns further notices on the settings."""
+    """Reports the notices about trust and those of `loader_notices`, and provides /trust."""
 
-    def __init__(self, config: Config, others: Callable[[], list[str]]) -> None:
+    def __init__(self, config: Config, loader_notices: Callable[[], list[str]]) -> None:
         self._config = config
-        self._others = others
+        self._loader_notices = loader_notices
 
     @hookimpl
     def qi_notices(self) -> list[str]:
-        return [*trust_notices(self._config), *self._others()]
+        return [*trust_notices(self._config), *self._loader_notices()]
 
     @hookimpl
     def qi_commands(self) -> list[Command]:
         description = "Let this project's settings and code apply: yes, no or forget"
-        return [Command(name="trust", description=description, function=self._decide)]
+        return [Command(name="trust", description=description, function=self._save_decision)]
 
-    def _decide(self, call: Invocation) -> Outcome:
+    def _save_decision(self, call: Invocation) -> Outcome:
         config = self._config
         if call.arguments not in _DECISIONS:
             raise InvalidInput("/trust takes yes, no or forget.")
@@ -54,8 +56,8 @@ class TrustPlugin:
                 f"That would trust every project under {config.project}. Run it in one of them, "
                 "or set defaultProjectTrust to always."
             )
-        _trust.record(config.user_folder, config.project, decision)
-        config._ignored.clear()  # the user has answered that notice
+        save_decision(config.user_folder, config.project, decision)
+        trust_state_of(config).ignored.clear()  # the user has now answered that notice
         trusted = Config(config.cwd).trusted
         state = "trusted, with the folders in it" if trusted else "not trusted"
         return Outcome(

@@ -1,4 +1,4 @@
-"""`qi auth`: the keys in auth.json. No action shows one."""
+"""`qi auth`, which manages the API keys in auth.json. No action ever shows a key."""
 
 import re
 from pathlib import Path
@@ -14,9 +14,7 @@ from qi_core.models._catalog import KEY_VARIABLES
 from qi_core.models._failures import check_key
 
 
-def run(call: SubcommandCall) -> Outcome:
-    if call.words and call.words[0].startswith("print-"):
-        raise InvalidInput("qi never prints a key. To see where one comes from: qi auth list")
+def _parser() -> Parser:
     parser = Parser(prog="qi auth", description="Manage the providers' keys.")
     actions = parser.add_subparsers(dest="action", metavar="ACTION")
     login = actions.add_parser("login", help="store a key, typed or piped in")
@@ -27,40 +25,53 @@ def run(call: SubcommandCall) -> Outcome:
     check = actions.add_parser("check", help="exit with 0 if a model has what it needs, else 1")
     check.add_argument("--provider")
     check.add_argument("--model")
-    options = call.parse(parser)
+    return parser
+
+
+def run(call: SubcommandCall) -> Outcome:
+    if call.words and call.words[0].startswith("print-"):
+        raise InvalidInput("qi never prints a key. To see where one comes from: qi auth list")
+    options = call.parse(_parser())
     file = call.folder() / "auth.json"
     if options.action == "login":
-        check_name(options.provider)
+        check_provider_name(options.provider)
         save_key(file, options.provider, call.terminal.ask("API key:", secret=True))
         return Outcome(text=f"Saved the key of {options.provider} in {file}.")
     if options.action in ("logout", "rm"):
-        with edit_json(file, private=True) as credentials:
-            if credentials.pop(options.provider, None) is None:
-                names = ", ".join(credentials) or "none"
-                raise InvalidInput(f"{file} has no key for that provider. It has: {names}.")
+        _remove_key(file, options.provider)
         return Outcome(text=f"Removed the key of {options.provider}.")
-    start = call.builder()
-    providers = Providers(start.config, start.settings)
+    providers = call.builder().configured_providers()
     if options.action == "check":
-        return _check(providers, options.model, options.provider)
-    return _listing(providers)
+        return _check_model(providers, options.model, options.provider)
+    return _list_key_sources(providers)
 
 
-def check_name(provider: str) -> str:
+def check_provider_name(provider: str) -> str:
+    """Return the name, or raise InvalidInput without quoting it, since it may be a pasted key."""
     if not re.fullmatch(r"[\w.-]{1,32}", provider) or provider.startswith("sk-"):
         raise InvalidInput("That is not a provider's name. Give one such as deepseek.")
     return provider
 
 
 def save_key(file: Path, provider: str, key: str) -> None:
-    if not check_key(key.strip(), "your input"):
+    """Store a provider's key in auth.json, and keep the other fields of its entry."""
+    key = key.strip()
+    if not check_key(key, "your input"):
         raise InvalidInput("No key was given, so nothing was saved.")
     with edit_json(file, private=True) as credentials:
-        known = as_object(credentials.get(provider))
-        credentials[provider] = {**known, "type": "api_key", "key": key.strip()}
+        existing = as_object(credentials.get(provider))
+        credentials[provider] = {**existing, "type": "api_key", "key": key}
 
 
-def _check(providers: Providers, model: str | None, provider: str | None) -> Outcome:
+def _remove_key(file: Path, provider: str) -> None:
+    with edit_json(file, private=True) as credentials:
+        if credentials.pop(provider, None) is None:
+            names = ", ".join(credentials) or "none"
+            raise InvalidInput(f"{file} has no key for that provider. It has: {names}.")
+
+
+def _check_model(providers: Providers, model: str | None, provider: str | None) -> Outcome:
+    """Report whether the model can be made. A provider alone is checked with a dummy model."""
     name = f"{provider}/any" if provider and not model else providers.resolve_name(model, provider)
     provider = name.partition("/")[0]
     try:
@@ -71,12 +82,15 @@ def _check(providers: Providers, model: str | None, provider: str | None) -> Out
     return Outcome(text=f"{provider} is ready.", data={"provider": provider, "ready": True})
 
 
-def _listing(providers: Providers) -> Outcome:
-    names = sorted({*KEY_VARIABLES, *providers.configs, *providers.credentials.stored})
-    sources = {name: found for name in names if (found := providers.credentials.sources(name))}
-    if not sources:
+def _list_key_sources(providers: Providers) -> Outcome:
+    sources_by_provider = {}
+    for name in sorted({*KEY_VARIABLES, *providers.configs, *providers.credentials.stored}):
+        if sources := providers.credentials.key_sources(name):
+            sources_by_provider[name] = sources
+    if not sources_by_provider:
         return Outcome(text="No provider has a key. Add one with: qi auth login PROVIDER", data={})
-    rows = [[name, first, ", ".join(others)] for name, (first, *others) in sources.items()]
-    return Outcome(
-        table=Table(columns=["Provider", "Key from", "Also in"], rows=rows), data=sources
-    )
+    rows = [
+        [name, sources[0], ", ".join(sources[1:])] for name, sources in sources_by_provider.items()
+    ]
+    table = Table(columns=["Provider", "Key from", "Also in"], rows=rows)
+    return Outcome(table=table, data=sources_by_provider)

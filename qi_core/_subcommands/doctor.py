@@ -1,4 +1,4 @@
-"""`qi list` and `qi doctor`: what a start here would load, and whether it would work."""
+"""`qi doctor`, which checks whether `qi` would work in this folder."""
 
 import asyncio
 import shutil
@@ -8,20 +8,24 @@ from typing import Literal, NamedTuple
 
 from qi_core._load import load_runtime
 from qi_core._load.builder import RuntimeBuilder
-from qi_core._load.model_files import ProviderConfig, model_files
-from qi_core._load.providers import Providers
+from qi_core._load.model_files import ProviderConfig, model_layers
 from qi_core._load.settings import AllChatSettings
 from qi_core._subcommands.call import SubcommandCall
-from qi_core._subcommands.endpoint import list_models
+from qi_core._subcommands.server_models import list_models
 from qi_core.commands import Outcome
+from qi_core.config._config import sources_of
 from qi_core.config._files import read_json
-from qi_core.config._layers import declared, leaves, misspelt
+from qi_core.config._layers import declared_keys, leaves, misspelling_notices
 from qi_core.errors import ConfigError, InvalidInput, ModelError, QiError
 from qi_core.extensions._shared.parser import Parser
 from qi_core.models._profile import full_name
 
+_PROGRAM_USES = {"bash": "the bash tool", "git": "git's state", "rg": "a faster grep"}
+
 
 class _Finding(NamedTuple):
+    """One line of the report."""
+
     state: Literal["ok", "note", "error"]
     subject: str
     detail: str
@@ -31,82 +35,74 @@ def run(call: SubcommandCall) -> Outcome:
     parser = Parser(prog="qi doctor", description="Check the set-up. An error gives exit code 1.")
     parser.add_argument("--offline", action="store_true", help="ask no model or MCP server")
     online = not call.parse(parser).offline
-    findings = [*_files(call)]
-    if all(it.state != "error" for it in findings):
+    findings = list(_check_files(call))
+    if not _has_error(findings):
         try:
-            findings += _broken_plugins(call) or _setup(call, online)
+            findings += _check_plugins(call) or _check_setup(call, online)
         except QiError as error:
             findings.append(_Finding("error", "start", str(error)))
-    for program, use in {
-        "bash": "the bash tool",
-        "git": "git's state",
-        "rg": "a faster grep",
-    }.items():
+    for program, use in _PROGRAM_USES.items():
         if not shutil.which(program):
             findings.append(_Finding("note", program, f"Install it, for {use}."))
     return Outcome(
-        text="\n".join(f"{it.state:5}  {it.subject}: {it.detail}" for it in findings),
-        failed=any(it.state == "error" for it in findings),
-        data=[it._asdict() for it in findings],
+        text="\n".join(f"{state:5}  {subject}: {detail}" for state, subject, detail in findings),
+        failed=_has_error(findings),
+        data=[finding._asdict() for finding in findings],
     )
 
 
-def _files(call: SubcommandCall) -> Iterator[_Finding]:
-    files = [call.folder() / f"{it}.json" for it in ("settings", "models", "auth", "trust")]
-    with suppress(ConfigError):
+def _has_error(findings: list[_Finding]) -> bool:
+    return any(finding.state == "error" for finding in findings)
+
+
+def _check_files(call: SubcommandCall) -> Iterator[_Finding]:
+    """Check that each settings file holds a JSON object, and that auth.json is private."""
+    files = [call.folder() / f"{name}.json" for name in ("settings", "models", "auth", "trust")]
+    with suppress(ConfigError):  # the home folder is no project
         files.append(call.folder(local=True) / "settings.json")
-    for file in (it for it in files if it.exists()):
+    for file in files:
+        if not file.exists():
+            continue
         try:
             read_json(file)
         except ConfigError as error:
             yield _Finding("error", "file", str(error))
+            continue
+        if file.name == "auth.json" and file.stat().st_mode & 0o077:
+            yield _Finding("note", "file", f"Others can read {file}. Run chmod 600 on it.")
         else:
-            exposed = file.name == "auth.json" and file.stat().st_mode & 0o077
-            detail = f"Others can read {file}. Run chmod 600 on it." if exposed else str(file)
-            yield _Finding("note" if exposed else "ok", "file", detail)
+            yield _Finding("ok", "file", str(file))
 
 
-def _broken_plugins(call: SubcommandCall) -> list[_Finding]:
-    """Find every plugin that would stop a start, which itself names only the first."""
-    start = call.builder()
-    start.plugin_loader.tolerant = True
-    start.plugin_loader.discover()
-    return [_Finding("error", "plugin", problem) for problem in start.plugin_loader.broken]
+def _check_plugins(call: SubcommandCall) -> list[_Finding]:
+    """Report every broken plugin. `load_runtime` would stop at the first."""
+    loader = call.builder().plugin_loader
+    loader.tolerant = True
+    loader.discover()
+    return [_Finding("error", "plugin", problem) for problem in loader.broken]
 
 
-def _setup(call: SubcommandCall, online: bool) -> list[_Finding]:
-    start = call.builder()
-    trust = f"{start.config.project} is {'' if start.config.trusted else 'not '}trusted."
-    findings, model = asyncio.run(_running(call, online))
-    findings = [_Finding("ok", "project", trust), *findings, *_slips(start)]
-    return [*findings, *(_server(start, model) if online and model else ())]
+def _check_setup(call: SubcommandCall, online: bool) -> list[_Finding]:
+    builder = call.builder()
+    state = "trusted" if builder.config.trusted else "not trusted"
+    findings = [_Finding("ok", "project", f"{builder.config.project} is {state}.")]
+    runtime_findings, model = asyncio.run(_check_runtime(call, online))
+    findings += runtime_findings
+    findings += _find_latent_mistakes(builder)
+    if online and model:
+        findings += _check_server(builder, model)
+    return findings
 
 
-def _slips(start: RuntimeBuilder) -> Iterator[_Finding]:
-    """Find what a start lets pass, or would come upon only later."""
-    config, (_, providers) = start.config, start.assemble()
-    config.read(AllChatSettings)
-    for layer in config._files:
-        for text in dict.fromkeys(misspelt(config._keys, dict(leaves(layer.data)))):
-            yield _Finding("note", "file", f"{layer.source}: {text}")
-    for layer in model_files(config):
-        for name, provider in layer.data.get("providers", {}).items():
-            for text in misspelt([*declared(ProviderConfig)], [(it,) for it in provider]):
-                yield _Finding("note", "file", f"{layer.source}, under {name}: {text}")
-    try:
-        summary = providers.summary_model_name()
-        if summary and summary.partition("/")[0] not in providers.extra:
-            providers.make_model(summary)
-    except ConfigError as error:
-        yield _Finding("error", "summary model", str(error))
-
-
-async def _running(call: SubcommandCall, online: bool) -> tuple[list[_Finding], str | None]:
-    findings, model = [], None
-    loaded = load_runtime(cwd=call.cwd, trust=call.trust, settings=call.settings, provision=False)
-    async with loaded as runtime:
+async def _check_runtime(call: SubcommandCall, online: bool) -> tuple[list[_Finding], str | None]:
+    """Start a runtime and try its parts. Return the findings, and the model's name or None."""
+    findings = []
+    model = None
+    runtime = load_runtime(cwd=call.cwd, trust=call.trust, settings=call.settings, provision=False)
+    async with runtime:
         try:
-            findings.append(_Finding("ok", "model", model := full_name(await runtime.model_for())))
+            model = full_name(await runtime.model_for())
+            findings.append(_Finding("ok", "model", model))
         except QiError as error:
             findings.append(_Finding("error", "model", str(error)))
         try:
@@ -114,24 +110,54 @@ async def _running(call: SubcommandCall, online: bool) -> tuple[list[_Finding], 
             findings.append(_Finding("ok", "sessions", "The store can be read."))
         except QiError as error:
             findings.append(_Finding("error", "sessions", str(error)))
-        with suppress(InvalidInput):  # the plugin may be off
-            for it in (await runtime.command("/mcp")).data if online else ():
-                fine = it["state"] in ("connected", "disabled")
-                detail = f"{it['name']} is {it['state']}, with {it['tools']} tools."
-                findings.append(_Finding("ok" if fine else "error", "MCP", detail))
-        findings += [_Finding("note", "notice", it) for it in await runtime.notices()]
+        if online:
+            with suppress(InvalidInput):  # the MCP plugin may be turned off
+                for server in (await runtime.command("/mcp")).data:
+                    is_ok = server["state"] in ("connected", "disabled")
+                    detail = f"{server['name']} is {server['state']}, with {server['tools']} tools."
+                    findings.append(_Finding("ok" if is_ok else "error", "MCP", detail))
+        findings += [_Finding("note", "notice", notice) for notice in await runtime.notices()]
     return findings, model
 
 
-def _server(start: RuntimeBuilder, model: str) -> Iterator[_Finding]:
-    providers, (provider, _, id) = Providers(start.config, start.settings), model.partition("/")
-    if not (endpoint := providers.endpoint(provider, id)):
+def _find_latent_mistakes(builder: RuntimeBuilder) -> Iterator[_Finding]:
+    """Find misspelt keys, which loading ignores, and a summary model that would fail only later."""
+    config = builder.config
+    _, providers = builder.assemble()
+    config.read(AllChatSettings)
+    sources = sources_of(config)
+    for layer in sources.files:
+        keys = [key for key, _ in leaves(layer.data)]
+        for notice in dict.fromkeys(misspelling_notices(sources.known_keys, keys)):
+            yield _Finding("note", "file", f"{layer.source}: {notice}")
+
+    provider_keys = list(declared_keys(ProviderConfig))
+    for layer in model_layers(config):
+        for name, provider in layer.data.get("providers", {}).items():
+            for notice in misspelling_notices(provider_keys, [(key,) for key in provider]):
+                yield _Finding("note", "file", f"{layer.source}, under {name}: {notice}")
+
+    try:
+        summary_model = providers.summary_model_name()
+        if summary_model and summary_model.partition("/")[0] not in providers.from_plugins:
+            providers.make_model(summary_model)
+    except ConfigError as error:
+        yield _Finding("error", "summary model", str(error))
+
+
+def _check_server(builder: RuntimeBuilder, model: str) -> Iterator[_Finding]:
+    """Check that the model's server answers, and that it lists the model."""
+    provider, _, model_id = model.partition("/")
+    endpoint = builder.configured_providers().endpoint(provider, model_id)
+    if not endpoint:
         return
     try:
-        listed = id in list_models(provider, endpoint)
+        models = list_models(provider, endpoint)
     except ModelError as error:
-        # Some servers have no such list, and work all the same.
+        # Some servers have no list of models, and work all the same.
         yield _Finding("note" if error.status in (404, 405) else "error", "server", str(error))
+        return
+    if model_id in models:
+        yield _Finding("ok", "server", f"It answers, and lists {model_id}.")
     else:
-        detail = f"It answers, and {'lists' if listed else 'does not list'} {id}."
-        yield _Finding("ok" if listed else "note", "server", detail)
+        yield _Finding("note", "server", f"It answers, and does not list {model_id}.")

@@ -1,4 +1,4 @@
-"""`qi update`, and the word that a later start has on it."""
+"""`qi update`, and the notice that a later chat shows when the version has changed."""
 
 import importlib.metadata
 import importlib.util
@@ -20,136 +20,161 @@ from qi_core.errors import ConfigError
 from qi_core.extensions._shared.parser import Parser
 from qi_core.workspaces import replace_file
 
-_NAME = "qi-core"
+_DISTRIBUTION = "qi-core"
 
 
 def run(call: CommandLine) -> Outcome:
-    about = "Install qi again, from the folder, git URL or archive that this copy came from."
-    parser = Parser(prog="qi update", description=about)
+    description = "Install qi again, from the folder, git URL or archive that this copy came from."
+    parser = Parser(prog="qi update", description=description)
     parser.add_argument("--dry-run", action="store_true", help="only show the commands")
     dry_run = parser.parse_args(call.words).dry_run
-    source, before = _source(), _version()
-    commands = _commands(source)
-    pull = "This takes the folder as it is. Pull there first, for newer code."
-    notices, data = [pull] * ("dir_info" in source), {"commands": commands, "from": before}
-    if dry_run:
-        return Outcome(text="\n".join(map(shlex.join, commands)), notices=notices, data=data)
-    with suppress(ConfigError):  # broken settings may be the very reason to update
-        _remember(Config(call.cwd, trust=False).user_folder, before, replace=False)
-    for command in commands:
-        if code := _install(command, call.terminal):
-            raise ConfigError(f"The update failed, with exit code {code}. Its output says why.")
-    now = _version()
-    text = f"Installed {now} again." if now == before else f"Updated from {before} to {now}."
-    return Outcome(text=text, notices=notices, data={**data, "to": now})
-
-
-def version_change_notice(user_folder: Path) -> str | None:
-    """Return a line if this copy's version has changed since the last call. It blocks."""
-    with suppress(ConfigError):
-        before = _remember(user_folder, now := _version(), replace=True)
-        if before not in (None, now):
-            return f"qi has changed from {before} to {now}."
-    return None
-
-
-def _remember(folder: Path, version: str, *, replace: bool) -> str | None:
-    """Return the version that was known. Several environments may share an agent folder."""
-    file, known = folder / "last-version.json", {}
-    with suppress(ConfigError):
-        known = Root(file).read_json(file, dict[str, str])
-    before = known.get(sys.prefix)
-    if before is None or (replace and before != version):
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            replace_file(file, json.dumps({**known, sys.prefix: version}, indent=2).encode())
-        except OSError:
-            return None  # or it would be said at every start
-    return before
-
-
-def _installed() -> importlib.metadata.Distribution:
-    try:
-        return importlib.metadata.distribution(_NAME)
-    except importlib.metadata.PackageNotFoundError:
-        raise ConfigError("This copy was not installed. Update the folder that it is in.") from None
-
-
-def _recorded() -> dict[str, Any]:
-    """What the installer noted of the source, as PEP 610 has it."""
-    return dict(json.loads(_installed().read_text("direct_url.json") or "{}"))
-
-
-def _version() -> str:
-    commit = _recorded().get("vcs_info", {}).get("commit_id")
-    return _installed().version + (f" ({commit[:9]})" if commit else "")
-
-
-def _source() -> dict[str, Any]:
-    if "url" not in (source := _recorded()):
+    source = _install_source()
+    if "url" not in source:
         raise ConfigError(
             "This copy does not say where it came from, and a package of its name on an index is "
             "someone else's. Install it again yourself, from its folder or git URL."
         )
-    return source
+    old_version = _version()
+    commands = _install_commands(source)
+    data = {"commands": commands, "from": old_version}
+    notices = []
+    if "dir_info" in source:
+        notices.append("This takes the folder as it is. Pull there first, for newer code.")
+    if dry_run:
+        return Outcome(text="\n".join(map(shlex.join, commands)), notices=notices, data=data)
+
+    with suppress(ConfigError):  # broken settings may be the very reason to update
+        _record_version(Config(call.cwd, trust=False).user_folder, old_version, replace=False)
+    for command in commands:
+        if code := _run_installer(command, call.terminal):
+            raise ConfigError(f"The update failed, with exit code {code}. Its output says why.")
+    new_version = _version()
+    if new_version == old_version:
+        text = f"Installed {new_version} again."
+    else:
+        text = f"Updated from {old_version} to {new_version}."
+    return Outcome(text=text, notices=notices, data={**data, "to": new_version})
 
 
-def _commands(source: dict[str, Any]) -> list[list[str]]:
+def version_change_notice(user_folder: Path) -> str | None:
+    """Return a notice if this copy's version has changed since the last call. The call blocks."""
+    with suppress(ConfigError):
+        version = _version()
+        previous = _record_version(user_folder, version, replace=True)
+        if previous not in (None, version):
+            return f"qi has changed from {previous} to {version}."
+    return None
+
+
+def _record_version(user_folder: Path, version: str, *, replace: bool) -> str | None:
+    """Save this environment's version, and return the one that was saved before.
+
+    An earlier version is overwritten only with `replace`. The file has a version for each Python
+    environment, since several may share one agent folder.
+    """
+    file = user_folder / "last-version.json"
+    versions = {}
+    with suppress(ConfigError):
+        versions = Root(file).read_json(file, dict[str, str])
+    previous = versions.get(sys.prefix)
+    if previous is None or (replace and previous != version):
+        try:
+            user_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            replace_file(file, json.dumps({**versions, sys.prefix: version}, indent=2).encode())
+        except OSError:
+            return None  # otherwise the same change would be reported at every start
+    return previous
+
+
+def _distribution() -> importlib.metadata.Distribution:
+    try:
+        return importlib.metadata.distribution(_DISTRIBUTION)
+    except importlib.metadata.PackageNotFoundError:
+        raise ConfigError("This copy was not installed. Update the folder that it is in.") from None
+
+
+def _install_source() -> dict[str, Any]:
+    """Return the installer's record of where this copy came from (PEP 610), which may be empty."""
+    return dict(json.loads(_distribution().read_text("direct_url.json") or "{}"))
+
+
+def _version() -> str:
+    """Return the installed version, with the commit if this copy came from git."""
+    commit = _install_source().get("vcs_info", {}).get("commit_id")
+    version = _distribution().version
+    return f"{version} ({commit[:9]})" if commit else version
+
+
+def _install_commands(source: dict[str, Any]) -> list[list[str]]:
+    """Return the commands that install this distribution again from the same source."""
     from urllib.request import url2pathname
 
-    url, extras = source["url"], f"[{','.join(names)}]" if (names := _extras()) else ""
-    inside = source.get("subdirectory")
+    url = source["url"]
+    subdirectory = source.get("subdirectory")
+    extra_names = _installed_extras()
+    extras = f"[{','.join(extra_names)}]" if extra_names else ""
     path = url2pathname(urlsplit(url).path)
     if url.startswith("file:") and not os.path.exists(path):
         raise ConfigError(
             f"This copy came from {path}, which is gone. Install it from a new clone."
         )
+    installer = _installer()
     if source.get("dir_info", {}).get("editable"):
-        return [[*_installer(), "--editable", str(Path(path, inside or "")) + extras]]
+        return [[*installer, "--editable", str(Path(path, subdirectory or "")) + extras]]
+
     if vcs := source.get("vcs_info"):
-        revision = vcs.get("requested_revision")
         url = url.replace("file:///", "file://localhost/", 1)  # an older pip wants a host here
-        url = f"{vcs['vcs']}+{url}" + (f"@{revision}" if revision else "")
-    wanted = f"{_NAME}{extras} @ {url}" + (f"#subdirectory={inside}" if inside else "")
-    # The first brings what the new code needs, but may skip the code if its number is the same.
-    return [[*_installer(), wanted], [*_installer(), "--force-reinstall", "--no-deps", wanted]]
+        url = f"{vcs['vcs']}+{url}"
+        if revision := vcs.get("requested_revision"):
+            url += f"@{revision}"
+    if subdirectory:
+        url += f"#subdirectory={subdirectory}"
+    requirement = f"{_DISTRIBUTION}{extras} @ {url}"
+    # The first command installs what the new code depends on, but it may skip the code itself if
+    # the version number is unchanged. The second installs the code in any case.
+    return [[*installer, requirement], [*installer, "--force-reinstall", "--no-deps", requirement]]
 
 
 def _installer() -> list[str]:
     if importlib.util.find_spec("pip"):
-        # Without -P, a folder named pip in the current one would be run.
+        # Without -P, a folder named pip in the current folder would be run.
         return [sys.executable, "-P", "-m", "pip", "install", "--quiet"]
     if uv := shutil.which("uv"):
         return [uv, "pip", "install", "--quiet", "--python", sys.executable]
     raise ConfigError(f"There is no pip or uv. Run: {shlex.quote(sys.executable)} -m ensurepip")
 
 
-def _extras() -> list[str]:
-    """No installer records them, so take each that is met as it stands.
+def _installed_extras() -> list[str]:
+    """Return the extras whose requirements are all met. No installer records which were chosen.
 
-    One that only has packages of the right names may be the host's, in versions that it needs.
+    The versions must match too. A package with the right name and another version may belong to
+    the host program, which needs that version.
     """
     from packaging.requirements import Requirement
 
-    def is_met(wanted: Requirement) -> bool:
-        found = next(iter(importlib.metadata.distributions(name=wanted.name)), None)
-        return bool(found and wanted.specifier.contains(found.version, prereleases=True))
+    def is_met(requirement: Requirement) -> bool:
+        package = next(iter(importlib.metadata.distributions(name=requirement.name)), None)
+        return bool(package and requirement.specifier.contains(package.version, prereleases=True))
 
-    every = [*map(Requirement, _installed().requires or ())]
-    met = [
-        name
-        for name in _installed().metadata.get_all("Provides-Extra") or ()
-        if all(is_met(it) for it in every if it.marker and it.marker.evaluate({"extra": name}))
-    ]
-    return ["all"] if "all" in met else met
+    distribution = _distribution()
+    requirements = [Requirement(text) for text in distribution.requires or ()]
+    extras = []
+    for name in distribution.metadata.get_all("Provides-Extra") or ():
+        if all(
+            is_met(requirement)
+            for requirement in requirements
+            if requirement.marker and requirement.marker.evaluate({"extra": name})
+        ):
+            extras.append(name)
+    return ["all"] if "all" in extras else extras
 
 
-def _install(command: Sequence[str], terminal: Terminal) -> int:
+def _run_installer(command: Sequence[str], terminal: Terminal) -> int:
+    """Run a command, show its output line by line, and return its exit code."""
     terminal.say(shlex.join(command))
-    # Not in the project, whose uv.toml could name an index of its own.
     with subprocess.Popen(
         command,
-        cwd=sys.prefix,
+        cwd=sys.prefix,  # not the project, whose uv.toml could name an index of its own
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         errors="replace",

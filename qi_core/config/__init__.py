@@ -1,9 +1,11 @@
 """The user's and the project's settings, as a plugin gets them in `qi_setup`.
 
-class Lint(Section):
-    max_warnings: int = 0
+A plugin declares its settings as a `Section`, and reads them with `Config.read`:
 
-config.read(Lint, "lint")   # {"lint": {"maxWarnings": 3}}, or QI_LINT_MAX_WARNINGS=3
+    class Lint(Section):
+        max_warnings: int = 0
+
+    config.read(Lint, "lint")   # {"lint": {"maxWarnings": 3}}, or QI_LINT_MAX_WARNINGS=3
 """
 
 from qi_core.config._config import Config

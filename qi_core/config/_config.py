@@ -1,69 +1,81 @@
-"""All the layers of settings that hold in one folder."""
+"""`Config`, which reads all the settings that apply in one folder and decides on trust."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, get_args
 
-from qi_core.config import _trust
-from qi_core.config._files import parse_json, read_json, read_variables
+from qi_core.config._files import read_env_file, read_json
 from qi_core.config._layers import (
-    FLAGS,
-    Key,
     Layer,
     Scope,
     Section,
     T,
-    declared,
+    declared_keys,
+    file_layer,
     lookup,
-    nested,
-    validated,
-    variable_for,
+    validate_layers,
 )
-from qi_core.config._roots import Listed, Root
+from qi_core.config._roots import Location, PathList, Root
+from qi_core.config._sources import EnvFiles, Sources
+from qi_core.config._trust import TrustState, saved_decision, split_harmless
 from qi_core.errors import ConfigError
 from qi_core.masking import Masker
 
-_NOT_FROM_A_FILE = ("QI_AGENT_HOME", "QI_CONFIG_DIR", "QI_DEFAULT_PROJECT_TRUST", "QI_ENV_FILE")
-_SANDBOX = ("sandbox", "mode")
-_KEY_NAMES = ("QI_", "OPENAI_", "SUMMARY_")
+_SANDBOX_MODE = ("sandbox", "mode")
+_OUR_VARIABLE_PREFIXES = ("QI_", "OPENAI_", "SUMMARY_")
+_MAX_KEYS_NAMED = 20
+_SCOPES_LOWEST_FIRST = get_args(Scope)
 
 
-class Own(Section):
-    """The settings that decide which others there are."""
+class _BootstrapSettings(Section):
+    """The settings that decide which other settings are read."""
 
     default_project_trust: Literal["ask", "always", "never"] = "ask"
     env_file: str | None = None
 
 
-def folders(cwd: Path) -> tuple[Path, Path, Path]:
-    """Return the agent folder, the project, and the git root above that or else `cwd`."""
-    parent = Path(os.environ.get("QI_CONFIG_DIR") or "~/.qi")
-    user = os.path.abspath(os.path.expanduser(os.environ.get("QI_AGENT_HOME") or parent / "agent"))
-    top = next((it for it in (cwd, *cwd.parents) if os.path.exists(it / ".git")), cwd)
-    return Path(user), cwd if os.path.isdir(cwd / ".qi") else top, top
+class Folders(NamedTuple):
+    """The folders that settings are read from. `Config` documents the first three."""
+
+    user_folder: Path
+    project: Path
+    project_folder: Path | None
+    repository: Path
+    """The git root, or the working folder if it is in no repository."""
 
 
-def project_folder(project: Path, user_folder: Path) -> Path | None:
-    """The home folder's `.qi` is the user's own, and no project's."""
-    users = Path(os.path.realpath(user_folder))
-    return None if project / ".qi" in (users, users.parent, user_folder.parent) else project / ".qi"
+def find_folders(cwd: Path) -> Folders:
+    """Return the folders that apply in `cwd`, without reading any file."""
+    qi_folder = Path(os.environ.get("QI_CONFIG_DIR") or "~/.qi")
+    agent_home = os.environ.get("QI_AGENT_HOME") or qi_folder / "agent"
+    user_folder = Path(os.path.abspath(os.path.expanduser(agent_home)))
+    git_roots = (folder for folder in (cwd, *cwd.parents) if os.path.exists(folder / ".git"))
+    repository = next(git_roots, cwd)
+    project = cwd if os.path.isdir(cwd / ".qi") else repository
+
+    # The `.qi` in the home folder is the user's own, and belongs to no project.
+    real_user_folder = Path(os.path.realpath(user_folder))
+    is_home = project / ".qi" in (real_user_folder, real_user_folder.parent, user_folder.parent)
+    return Folders(user_folder, project, None if is_home else project / ".qi", repository)
 
 
 class Config:
-    """From the lowest: env files, the user's settings.json, the project's, variables, `settings`.
+    """The settings that apply in one folder, merged from several layers.
 
-    Of a project that is not trusted, only harmless keys count. Files are read once, here.
+    From lowest to highest, the layers are env files, the user's settings.json, the project's
+    settings.json, environment variables, and `settings`. If the project is not trusted, only its
+    harmless keys apply. The files are read once, when the `Config` is made.
 
     Args:
         trust: Whether the project is trusted. By default, trust.json and the user's settings say.
         settings: The top layer. Its relative paths start at `cwd`.
-        variables: They count as the process's own do, and win over those.
+        variables: These count as environment variables, and override those of the process.
     """
 
     cwd: Path
-    """The folder that these settings hold in, with links resolved."""
+    """The folder in which these settings apply, with links resolved."""
     user_folder: Path
     """The agent folder, by default `~/.qi/agent`."""
     project: Path
@@ -73,11 +85,15 @@ class Config:
     trusted: bool
     """Whether the project may run code and change any setting."""
     trust_undecided: bool
-    """Whether a front end may ask the user to trust the project: nothing has decided it yet, and
-    `defaultProjectTrust` is `ask`. Ask only if `ignored` has something, and save the answer with
+    """Whether a front end may ask the user to trust the project: nothing has decided that yet, and
+    `defaultProjectTrust` is `ask`. Ask only if `ignored` is not empty, and save the answer with
     the command `/trust yes` or `/trust no`."""
     masker: Masker
-    """It knows the keys in the settings, the environment and the project's env files."""
+    """A masker that knows the keys in the settings, the environment and the project's env files."""
+    environ: Mapping[str, str]
+    """The process's variables, over those of the env files."""
+
+    _trial_layer: Layer | None = None
 
     def __init__(
         self,
@@ -90,38 +106,37 @@ class Config:
         if not isinstance(trust, bool | None) or not isinstance(settings, Mapping | None):
             raise ConfigError("trust= takes True, False or None, and settings= takes a dict.")
         self.cwd = Path(os.path.realpath(os.path.expanduser(cwd)))
-        self.user_folder, self.project, self._top = folders(self.cwd)
-        self.project_folder = project_folder(self.project, self.user_folder)
-        self._given_variables = dict(variables or {})
-        self._own_variables = {**os.environ, **self._given_variables}
-        self.environ: Mapping[str, str] = self._own_variables
-        """The process's variables, over those of the env files."""
-        self._from_files: dict[str, tuple[Path, str]] = {}
-        self._keys: dict[Key, None] = {}
-        self._ignored: dict[str, None] = {}
-        self._readable: list[Path] = []
+        folders = find_folders(self.cwd)
+        self.user_folder = folders.user_folder
+        self.project = folders.project
+        self.project_folder = folders.project_folder
         self.masker = Masker()
-        self._flags = Layer(scope="flag", source=FLAGS, folder=self.cwd, data=settings or {})
-        self._files = [self._file("user", self.user_folder / "settings.json")]
+        self._repository = folders.repository
+        self._readable: list[Path] = []
+        self._trust = TrustState()
+        self._sources = sources = Sources(
+            self.cwd, self.masker, settings or {}, variables or {}, self._trial_layer
+        )
 
-        self._use_env_files(users := self._env_files())
-
-        # A confined command can write to the project, and so could leave code to be run outside.
-        layer = self._confining()
-        self._confined = layer is not None and layer.scope != "project"
-        usual = self.read(Own).default_project_trust
-        if trust is None and not self._confined:
-            trust = _trust.recorded(self.user_folder, self.project)
-            trust = True if usual == "always" and trust is None else trust
-        self.trust_undecided = trust is None and usual == "ask" and not self._confined
-        self.trusted, refused = bool(trust), trust is False
+        # The user's side comes first, since it alone decides whether the project is trusted.
+        sources.files.append(self._read_user_settings())
+        user_env_file = self._read_configured_env_file()
+        sources.use_env_files(user_env_file)
+        decision = self._decide_trust(trust)
+        self.trusted = bool(decision)
 
         if self.project_folder:
-            self._files.append(self._project_layer(self.project_folder / "settings.json", refused))
-        self._use_env_files(self._projects_env_file() | users | self._env_files())
-        self.masker.learn([dict(os.environ), self._given_variables, self._flags.data])
+            file = self.project_folder / "settings.json"
+            sources.files.append(self._read_project_settings(file, refused=decision is False))
+        # A trusted project may have named an `envFile` of its own, so that is looked up again.
+        sources.use_env_files(
+            self._read_project_dotenv() | user_env_file | self._read_configured_env_file()
+        )
+        self.environ = sources.environ
+        self.masker.learn([dict(os.environ), sources.host_variables, sources.flags.data])
         self._watch_env_files()
-        if not self._confined and (layer := self._confining()):
+
+        if not self._trust.in_writable_sandbox and (layer := self._writable_sandbox_layer()):
             raise ConfigError(
                 f"{layer.source} cannot set the sandbox to workspace-write, since a command could "
                 "then undo that. Leave it out there, and use your own settings or --sandbox."
@@ -133,183 +148,243 @@ class Config:
 
         Each item is a phrase to show to the user. Plugins add items as they look for their files,
         so read this after `load_runtime` has returned, from the `Config` that `qi_setup` received.
+        It is emptied when the user answers with `/trust`.
         """
-        return list(self._ignored)
+        return list(self._trust.ignored)
 
     def read(self, kind: type[T], *at: str) -> T:
-        """Return the merged settings at a key, or with none all, as a `Section` or another type.
+        """Return the merged settings at the key `at`, validated as a `Section` or any other type.
 
-        Raises `ConfigError` with the file, the place and what was expected.
+        With no key, `kind` is read from the top level. A wrong value raises `ConfigError`, which
+        names the file and the key, and says what was expected.
         """
-        return validated(kind, at, self._layers(declared(kind, at)))
+        return validate_layers(kind, at, self._sources.layers_for(declared_keys(kind, at)))
 
     def layers(self, *at: str) -> Sequence[Layer]:
-        """Return those that set a key, the lowest first."""
-        layers = self._layers(at[:length] for length in range(1, len(at) + 1))
-        return [it for it in layers if lookup(it.data, at) is not None]
+        """Return the layers that set the key `at`, lowest first."""
+        # The variable of an enclosing section can set the key too, with a JSON object.
+        keys = [at[:length] for length in range(1, len(at) + 1)]
+        layers = self._sources.layers_for(keys)
+        return [layer for layer in layers if lookup(layer.data, at) is not None]
 
     def variable(self, name: str, *, setting: str | None = None) -> str:
-        """Return a variable with a name of its own, such as a service's key, or "".
+        """Return a variable that is not named after a setting, such as a service's key, or "".
 
-        The process's wins over the value of a `setting`, and that over an env file's.
+        The process's variable overrides `setting`, which is the value of the matching setting.
+        `setting` in turn overrides an env file's variable.
         """
-        return self._own_variables.get(name) or setting or self.environ.get(name, "")
+        return self._sources.process_variables.get(name) or setting or self.environ.get(name, "")
 
     def path(self, *at: str) -> Path | None:
-        """Return the path that a key names, which starts at the folder of the file that set it."""
-        for layer in self.layers(*at)[-1:]:
-            if given := layer.read(str, *at):
-                return layer.folder / os.path.expanduser(given)
+        """Return the path that the key `at` names, or None if the key is not set.
+
+        A relative path starts at the folder of the file that set it.
+        """
+        layers = self.layers(*at)
+        if layers and (text := layers[-1].read(str, *at)):
+            return layers[-1].folder / os.path.expanduser(text)
         return None
 
     def roots(
         self, folder: str, *, key: str | None = None, shared: bool = False, code: bool = False
     ) -> Sequence[Root]:
-        """Return where to look for things of one kind, from the place that gives way to all others.
+        """Return the places to search for one kind of resource, such as skills.
+
+        The place with the lowest priority comes first.
 
         Args:
-            folder: Its name in the agent folder, and in the project's `.qi`.
+            folder: The name of the resources' folder in the agent folder and the project's `.qi`.
             key: The setting that lists more paths, and excludes some. Every layer's list counts.
-            shared: Whether `.agents` has such a folder too, at home and from the git root down.
-            code: Whether these run code, so that an untrusted project has none.
+            shared: Whether to search `.agents` for such a folder too: in the home folder, and in
+                each folder from the git root down to `cwd`.
+            code: Whether the resources run code. If so, an untrusted project's are left out.
         """
-        listed = Listed(key or "", self.layers(key) if key else ())
-        users, projects = [self.user_folder / folder], list[Path]()
-        if self.project_folder:
-            projects.append(self.project_folder / folder)
-        if shared:
-            users.append(Path(os.path.expanduser("~"), ".agents", folder))
-            down = [it for it in (self.cwd, *self.cwd.parents) if it.is_relative_to(self._top)]
-            projects += [it / ".agents" / folder for it in reversed(down)]
-        projects = [it for it in projects if it not in users and os.path.isdir(it)]
+        path_list = PathList(key or "", self.layers(key) if key else ())
+        user_paths, project_paths = self._standard_folders(folder, shared)
         if code and not self.trusted:
-            self._ignored |= dict.fromkeys(map(str, projects))
-            projects = []
-        usual: list[tuple[Scope, Path, bool]] = [("user", it, False) for it in users]
-        usual += [("project", it, False) for it in projects]
+            for path in project_paths:
+                self._trust.ignore(str(path))
+            project_paths = []
+
+        locations = [Location("user", path, listed=False) for path in user_paths]
+        locations += [Location("project", path, listed=False) for path in project_paths]
+        locations += path_list.added
+        locations.sort(key=lambda location: _SCOPES_LOWEST_FIRST.index(location.scope))
         roots = []
-        order = ["user", "project", "variable", "flag"]
-        for scope, path, exact in sorted(usual + listed.added, key=lambda it: order.index(it[0])):
+        for scope, path, listed in locations:
             trusted = self.trusted or scope != "project"
-            allows = listed.allows if trusted else partial(self._stays_in_project, listed)
-            roots.append(Root(path, scope=scope, listed=exact, trusted=trusted, allows=allows))
+            allows = path_list.allows if trusted else partial(self._allows_untrusted, path_list)
+            roots.append(Root(path, scope=scope, listed=listed, trusted=trusted, allows=allows))
         return roots
 
     def working_folder(self, layer: Layer) -> Path:
-        """Return where to start a program that a layer names.
+        """Return the folder in which to start a program that a layer names.
 
-        That is the project for its own, and `cwd` for others. But in a project that is not trusted
-        it is a folder apart, since `npx` or `python -m` would run the code that they found there.
+        That is the project's root for the project's layer, and `cwd` for any other layer. But in
+        an untrusted project the other layers get a scratch folder, because `npx` or `python -m`
+        would run the project's code if they were started in the project.
         """
         if layer.scope == "project":
             return self.project
         is_home = self.cwd == self.project and not self.project_folder
         if self.trusted or is_home:
             return self.cwd
-        apart = self.user_folder / "scratch"
+        scratch = self.user_folder / "scratch"
+        git_barrier = scratch / ".git"  # without it, git would act on a repository further up
         try:
-            if not (stop := apart / ".git").exists():
-                apart.mkdir(mode=0o700, parents=True, exist_ok=True)
-                stop.write_text("gitdir: none\n")  # or git would act on a repository above it
+            if not git_barrier.exists():
+                scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
+                git_barrier.write_text("gitdir: none\n")
         except OSError as error:
             raise ConfigError(
-                f"Cannot make {apart}: {error.strerror}. Make that possible, or trust the project."
+                f"Cannot make {scratch}: {error.strerror}. "
+                "Make that possible, or trust the project."
             ) from None
-        return apart
+        return scratch
 
     def allow_reading(self, path: Path) -> None:
-        """Let the tools read a file or a folder outside the workspace. Call it in `qi_setup`."""
+        """Let the tools read a file or a folder outside the workspace. Call this in `qi_setup`."""
         self._readable.append(path)
 
     def hide(self, values: Mapping[str, Any]) -> None:
-        """Have `mask`, and so every tool result, go without the values that are named like keys."""
+        """Treat the values whose names suggest a secret, such as `apiKey`, as keys.
+
+        `mask` then removes those values from text, and so they stay out of every tool result.
+        """
         self.masker.learn(values)
 
     def mask(self, text: str) -> str:
-        """Take the keys that `masker` knows out of text."""
+        """Return the text without the keys that `masker` knows."""
         return self.masker.mask(text)
 
-    def _file(self, scope: Scope, file: Path) -> Layer:
-        self.masker.learn(data := read_json(file))
-        return Layer(scope=scope, source=str(file), folder=file.parent, data=data)
+    def _decide_trust(self, from_host: bool | None) -> bool | None:
+        """Return whether the project is trusted, or None if nothing says. Set `trust_undecided`."""
+        layer = self._writable_sandbox_layer()
+        self._trust.in_writable_sandbox = layer is not None and layer.scope != "project"
+        default = self.read(_BootstrapSettings).default_project_trust
+        self.trust_undecided = False
+        if from_host is not None or self._trust.in_writable_sandbox:
+            return from_host
+        decision = saved_decision(self.user_folder, self.project)
+        if decision is None and default == "always":
+            return True
+        self.trust_undecided = decision is None and default == "ask"
+        return decision
 
-    def _project_layer(self, file: Path, refused: bool) -> Layer:
-        data, dropped = dict[str, Any](), list[str]()
+    def _writable_sandbox_layer(self) -> Layer | None:
+        """Return the layer that chooses the sandbox mode, if that mode is workspace-write."""
+        layers = self.layers(*_SANDBOX_MODE)
+        if layers and layers[-1].read(str, *_SANDBOX_MODE) == "workspace-write":
+            return layers[-1]
+        return None
+
+    def _read_user_settings(self) -> Layer:
+        file = self.user_folder / "settings.json"
+        data = read_json(file)
+        self.masker.learn(data)
+        return file_layer("user", file, data)
+
+    def _read_project_settings(self, file: Path, *, refused: bool) -> Layer:
+        """Return the project's layer. A broken file is an error unless trust has been refused."""
         try:
             data = read_json(file)
         except ConfigError:
             if not refused:
                 raise
-            self._ignored[f"{file}, which cannot be read"] = None
+            data = {}
+            self._trust.ignore(f"{file}, which cannot be read")
         self.masker.learn(data)
         if not self.trusted:
-            data, dropped = _trust.harmless({k: v for k, v in data.items() if v is not None})
-        if dropped:
-            more = f" and {len(dropped) - 20:,} more" if dropped[20:] else ""
-            self._ignored[f"{', '.join(it[:60] for it in dropped[:20])}{more} in {file}"] = None
-        return Layer(scope="project", source=str(file), folder=file.parent, data=data)
+            present = {name: value for name, value in data.items() if value is not None}
+            data, dropped = split_harmless(present)
+            if dropped:
+                self._trust.ignore(f"{_abbreviate_keys(dropped)} in {file}")
+        return file_layer("project", file, data)
 
-    def _confining(self) -> Layer | None:
-        last = self.layers(*_SANDBOX)[-1:]
-        return next((it for it in last if it.read(str, *_SANDBOX) == "workspace-write"), None)
-
-    def _env_files(self) -> dict[Path, dict[str, str]]:
+    def _read_configured_env_file(self) -> EnvFiles:
         file = self.path("envFile")
-        return {file: read_variables(file, strict=True)} if file else {}
+        return {file: read_env_file(file, strict=True)} if file else {}
 
-    def _projects_env_file(self) -> dict[Path, dict[str, str]]:
-        if os.path.isfile(file := self.project / ".env"):
-            if self.trusted:
-                return {file: read_variables(file)}
-            if _is_meant_for_us(file):
-                self._ignored[str(file)] = None
+    def _read_project_dotenv(self) -> EnvFiles:
+        file = self.project / ".env"
+        if not os.path.isfile(file):
+            return {}
+        if self.trusted:
+            return {file: read_env_file(file)}
+        # Most projects have a .env for their own purposes, which is not worth a notice.
+        if _sets_our_variables(file):
+            self._trust.ignore(str(file))
         return {}
 
     def _watch_env_files(self) -> None:
-        """Mask their keys whether or not the project is trusted, since a tool can read them."""
+        """Mask the keys in the project's env files, trusted or not, since tools can read them."""
         # The home folder is no project, and macOS asks the user before each of its folders is read.
         home = Path(os.path.realpath(os.path.expanduser("~")))
         self.masker.watch(self.cwd, subfolders=self.cwd != home)
         for folder in self.cwd.parents:
-            if folder.is_relative_to(self._top):
+            if folder.is_relative_to(self._repository):
                 self.masker.watch(folder, subfolders=False)
 
-    def _use_env_files(self, files: Mapping[Path, Mapping[str, str]]) -> None:
-        self.masker.learn([*files.values()])  # with the values that give way to others
-        self._from_files = {
-            name: (file, value)
-            for file, variables in files.items()
-            for name, value in variables.items()
-            if name not in _NOT_FROM_A_FILE and not self._own_variables.get(name)
-        }
-        self.environ = {**self._own_variables, **{k: v for k, (_, v) in self._from_files.items()}}
+    def _standard_folders(self, name: str, shared: bool) -> tuple[list[Path], list[Path]]:
+        """Return the user's folders of this name, and those of the project's that exist."""
+        user_paths = [self.user_folder / name]
+        project_paths = [self.project_folder / name] if self.project_folder else []
+        if shared:
+            user_paths.append(Path(os.path.expanduser("~"), ".agents", name))
+            for folder in reversed([self.cwd, *self.cwd.parents]):
+                if folder.is_relative_to(self._repository):
+                    project_paths.append(folder / ".agents" / name)
+        existing = [
+            path for path in project_paths if path not in user_paths and os.path.isdir(path)
+        ]
+        return user_paths, existing
 
-    def _layers(self, keys: Iterable[Key]) -> list[Layer]:
-        under, over = list[Layer](), list[Layer]()
-        for key in keys:
-            self._keys[key] = None
-            if text := self.environ.get(name := variable_for(key)):
-                file, _ = self._from_files.get(name, (None, None))
-                source = f"{name} in {file}" if file else f"The variable {name}"
-                value = parse_json(text, source) if text.startswith(("[", "{")) else text
-                self.masker.learn(data := nested(key, value))
-                folder = file.parent if file else self.cwd
-                layer = Layer(scope="variable", source=source, folder=folder, data=data)
-                (under if file else over).append(layer)
-        return [*under, *self._files, *over, self._flags]
-
-    def _stays_in_project(self, listed: Listed, path: Path) -> bool:
-        """Or a cloned project could have any file of the user's sent to the provider."""
-        bound = self.cwd if self._confined and path.is_relative_to(self.cwd) else self._top
-        if Path(os.path.realpath(path)).is_relative_to(bound):
-            return listed.allows(path)
-        self._ignored[f"the link {path}"] = None
+    def _allows_untrusted(self, path_list: PathList, path: Path) -> bool:
+        """Return whether a path in an untrusted project may be used. A link must stay inside."""
+        # Otherwise a cloned project could have any file of the user's sent to the provider.
+        in_sandbox = self._trust.in_writable_sandbox and path.is_relative_to(self.cwd)
+        boundary = self.cwd if in_sandbox else self._repository
+        if Path(os.path.realpath(path)).is_relative_to(boundary):
+            return path_list.allows(path)
+        self._trust.ignore(f"the link {path}")
         return False
 
 
-def _is_meant_for_us(file: Path) -> bool:
-    """Most projects have a .env for ends of their own, which is not worth a notice."""
+def _abbreviate_keys(keys: Sequence[str]) -> str:
+    text = ", ".join(key[:60] for key in keys[:_MAX_KEYS_NAMED])
+    if len(keys) > _MAX_KEYS_NAMED:
+        text += f" and {len(keys) - _MAX_KEYS_NAMED:,} more"
+    return text
+
+
+def _sets_our_variables(env_file: Path) -> bool:
     try:
-        return any(it.startswith(_KEY_NAMES) for it in read_variables(file))
+        return any(name.startswith(_OUR_VARIABLE_PREFIXES) for name in read_env_file(env_file))
     except ConfigError:
         return False
+
+
+# The rest is for `_load` and `_subcommands`. It is not part of `Config`, so that it stays private.
+
+
+class TrialConfig(Config):
+    """A `Config` with one more layer just under `settings`, to check values before saving them."""
+
+    def __init__(
+        self, layer: Layer, cwd: Path, *, trust: bool | None, settings: Mapping[str, Any]
+    ) -> None:
+        self._trial_layer = layer
+        super().__init__(cwd, trust=trust, settings=settings)
+
+
+def sources_of(config: Config) -> Sources:
+    return config._sources
+
+
+def trust_state_of(config: Config) -> TrustState:
+    return config._trust
+
+
+def readable_paths_of(config: Config) -> Sequence[Path]:
+    """Return the paths that plugins have passed to `Config.allow_reading`."""
+    return config._readable

@@ -1,4 +1,7 @@
-"""Reading and changing files of settings. No error quotes one, or is chained, since it has keys."""
+"""Reading and changing settings files.
+
+These files hold API keys, so no error quotes a file's text or is chained to an error that might.
+"""
 
 import io
 import json
@@ -12,11 +15,11 @@ from qi_core._util import MB, files
 from qi_core._util.json import Json
 from qi_core.errors import ConfigError
 
-_DEEPEST = 50
+_MAX_DEPTH = 50
 
 
 def read_text(path: Path) -> str | None:
-    """Return a file of settings or instructions, or None if it is not there."""
+    """Return the text of a file of settings or instructions, or None if there is no such file."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):  # a pipe or a terminal could block for ever
             raise ConfigError(f"{path} is not a file. Move it away.")
@@ -35,73 +38,98 @@ def read_text(path: Path) -> str | None:
 
 
 def read_json(path: Path) -> Json:
-    """Return the object in a file. One that is missing or blank counts as empty."""
+    """Return the object in a JSON file. A missing or blank file counts as an empty object."""
     text = read_text(path) or ""
-    if not isinstance(value := parse_json(text, str(path)) if text.strip() else {}, dict):
+    if not text.strip():
+        return {}
+    value = parse_json(text, str(path))
+    if not isinstance(value, dict):
         raise ConfigError(f"{path} is wrong at the top: Input should be an object.")
     return value
 
 
 def parse_json(text: str, source: str) -> object:
+    """Return the value of JSON text, or raise a ConfigError that calls the text `source`."""
+    problem = "nests too deeply, or has too long a number. Simplify it"
     try:
-        if _depth(value := json.loads(text)) <= _DEEPEST:
+        value = json.loads(text)
+        if _depth(value) <= _MAX_DEPTH:
             return value
-        raise RecursionError
     except json.JSONDecodeError as error:
         problem = f"is not JSON at line {error.lineno}, column {error.colno}: {error.msg}. Fix it"
     except (RecursionError, ValueError):
-        problem = "nests too deeply, or has too long a number. Simplify it"
+        pass
+    # This is outside the handlers, so that the error keeps no link to one that holds the text.
     raise ConfigError(f"{source} {problem}.")
 
 
 def _depth(value: object) -> int:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return 1 + max(map(_depth, items), default=0)
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return 1 + max(map(_depth, value), default=0)
+    return 1
 
 
-def read_variables(path: Path, *, strict: bool = False) -> dict[str, str]:
-    """Return what a .env file sets. Values are taken as they stand, with no `$` expanded.
+def read_env_file(path: Path, *, strict: bool = False) -> dict[str, str]:
+    """Return the variables that a .env file sets. A `$` in a value is not expanded.
 
-    A line that makes no sense is passed over, since it may be for a shell, unless `strict`.
+    A line that cannot be parsed is an error if `strict`. Otherwise the line is skipped, since it
+    may be meant for a shell.
     """
     from dotenv.parser import parse_stream
 
-    if (text := read_text(path)) is None:
+    text = read_text(path)
+    if text is None:
         raise ConfigError(f"The envFile {path} does not exist. Create it, or unset envFile.")
-    lines = [*parse_stream(io.StringIO(text))]
-    for source, first in (it.original for it in lines if strict and it.error):
-        number = first + source.removesuffix(source.lstrip()).count("\n")
-        raise ConfigError(f"{path} is wrong at line {number}. Write NAME=value, and close quotes.")
-    return {it.key: it.value for it in lines if it.key and it.value}
+    variables = {}
+    for binding in parse_stream(io.StringIO(text)):
+        if strict and binding.error:
+            # A binding's text starts with the blank lines before it.
+            source, first_line = binding.original
+            line = first_line + source.removesuffix(source.lstrip()).count("\n")
+            raise ConfigError(
+                f"{path} is wrong at line {line}. Write NAME=value, and close quotes."
+            )
+        if binding.key and binding.value:
+            variables[binding.key] = binding.value
+    return variables
 
 
 @contextmanager
 def edit_json(path: Path, *, private: bool = False) -> Iterator[Json]:
-    """Give a file's object to be changed, and then write it atomically, one process at a time.
+    """Yield the object in a JSON file, and write it back atomically if the block has changed it.
 
-    A link stays a link, and the file keeps its mode unless it is to be `private`.
+    A lock keeps other processes from editing the file meanwhile. A link stays a link. The file
+    keeps its mode, unless `private` makes it readable by its owner only.
     """
     try:
-        real = Path(os.path.realpath(path))
-        with files.Lock(real.with_name(f".{real.name}.lock")) as lock:
+        real_path = Path(os.path.realpath(path))
+        with files.Lock(real_path.with_name(f".{real_path.name}.lock")) as lock:
             try:
-                before, data = read_json(real), read_json(real)
+                data = read_json(real_path)
+                before = json.dumps(data)
                 yield data
-                if json.dumps(data) != json.dumps(before):
-                    mode = None if private or not real.exists() else real.stat().st_mode & 0o777
-                    text = json.dumps(data, indent=2, ensure_ascii=False) + "\n"
-                    files.replace(real, [text.encode(errors="backslashreplace")], mode=mode)
+                if json.dumps(data) != before:
+                    _write_json(real_path, data, private)
             finally:
                 lock.remove()
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}. Check the path.") from None
 
 
-def within(data: Json, *at: str) -> Json:
-    """Return the object at a key of a file that is being edited, making it if need be."""
-    for name in at:
+def _write_json(path: Path, data: Json, private: bool) -> None:
+    mode = None if private or not path.exists() else path.stat().st_mode & 0o777
+    text = json.dumps(data, indent=2, ensure_ascii=False) + "\n"
+    files.replace(path, [text.encode(errors="backslashreplace")], mode=mode)
+
+
+def ensure_object(data: Json, *key: str) -> Json:
+    """Return the object at a key of data that is being edited, creating it if it is missing."""
+    for name in key:
         if data.get(name) is None:
             data[name] = {}
-        if not isinstance(data := data[name], dict):
+        data = data[name]
+        if not isinstance(data, dict):
             raise ConfigError(f"{name} is not an object, so it has no keys. Unset it first.")
     return data

@@ -1,75 +1,97 @@
-"""The places in which skills, plugins and their kin are sought."""
+"""The places that are searched for resources, such as skills and plugins."""
 
 import glob
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import attrs
 
 from qi_core.config._files import read_json, read_text
-from qi_core.config._layers import Layer, Scope, T
+from qi_core.config._layers import Layer, Scope, T, file_layer
 from qi_core.errors import ConfigError
 
 
 @attrs.frozen
 class Root:
-    """A folder to search, or one file."""
+    """A folder to search for resources, or a single file. `Config.roots` returns these."""
 
     path: Path
     scope: Scope = attrs.field(default="flag", kw_only=True)
     listed: bool = attrs.field(default=True, kw_only=True)
-    """Whether someone gave this very path, and so should hear if it is missing."""
+    """Whether someone named this exact path, and so should be notified if it is missing."""
     trusted: bool = attrs.field(default=True, kw_only=True)
+    """False if the root belongs to a project that is not trusted."""
     allows: Callable[[Path], bool] = attrs.field(default=lambda path: True, kw_only=True)
-    """False for a path that the settings exclude, or that leads out of an untrusted project."""
+    """Returns False for a path that the settings exclude, or that leaves an untrusted project."""
 
     def read_text(self, file: Path) -> str:
-        """Return UTF-8 text of up to 1 MB, with no BOM and plain newlines, or raise ConfigError."""
-        if (text := read_text(file)) is None:
+        """Return a UTF-8 file's text, with no BOM and with plain newlines.
+
+        Raises `ConfigError` if the file is missing, cannot be read, or is larger than 1 MB.
+        """
+        text = read_text(file)
+        if text is None:
             raise ConfigError(f"{file} does not exist. Check the path.")
         return text
 
     def read_json(self, file: Path, kind: type[T]) -> T:
-        """Return a file's object, validated as `Config.read` does."""
-        self.read_text(file)
-        data: Any = read_json(file)
-        return Layer(scope=self.scope, source=str(file), folder=file.parent, data=data).read(kind)
+        """Return the object in a JSON file, validated as `kind` in the way of `Config.read`."""
+        self.read_text(file)  # to raise if the file is missing, which `read_json` accepts
+        return file_layer(self.scope, file, read_json(file)).read(kind)
 
 
-class Listed:
-    """What the layers list under one key: paths and globs, perhaps after `!`, `-` or `+`."""
+class Location(NamedTuple):
+    """A path that will become a `Root`, with the fields of the same names."""
+
+    scope: Scope
+    path: Path
+    listed: bool
+
+
+class PathList:
+    """The paths and globs that all the layers list under one key.
+
+    An entry adds paths to the search. With `!` or `-` before it, the entry excludes them instead.
+    With `+` before it, or in the flags, the entry adds them even if another entry excludes them.
+    """
 
     def __init__(self, key: str, layers: Iterable[Layer]) -> None:
-        self.added: list[tuple[Scope, Path, bool]] = []
-        """Each path, after its scope, and before whether it was given as it is."""
+        self.added: list[Location] = []
         self._excluded: list[Path] = []
         self._forced: list[Path] = []
         for layer in layers:
-            for entry in filter(None, layer.read(list[str], key)):
-                mark = entry[0] if entry[0] in "!-+" else ""
-                given = entry.removeprefix(mark)
-                path = Path(os.path.abspath(layer.folder / os.path.expanduser(given)))
-                exact = os.path.lexists(path) or not glob.has_magic(given)
-                paths = [path] if exact else _expanded(layer.folder, given)
-                if mark in ("!", "-"):
-                    self._excluded += paths
-                else:
-                    self.added += [(layer.scope, it, exact) for it in paths]
-                    self._forced += paths if mark or layer.scope == "flag" else []
+            for entry in layer.read(list[str], key):
+                if entry:
+                    self._add_entry(layer, entry)
 
     def allows(self, path: Path) -> bool:
         return not _is_under(path, self._excluded) or _is_under(path, self._forced)
 
+    def _add_entry(self, layer: Layer, entry: str) -> None:
+        sign = entry[0] if entry[0] in "!-+" else ""
+        pattern = entry.removeprefix(sign)
+        literal = Path(os.path.abspath(layer.folder / os.path.expanduser(pattern)))
+        is_literal = os.path.lexists(literal) or not glob.has_magic(pattern)
+        paths = [literal] if is_literal else _expand_glob(layer.folder, pattern)
+        if sign in ("!", "-"):
+            self._excluded += paths
+            return
+        self.added += [Location(layer.scope, path, listed=is_literal) for path in paths]
+        if sign == "+" or layer.scope == "flag":
+            self._forced += paths
 
-def _expanded(folder: Path, pattern: str) -> list[Path]:
-    found = glob.glob(os.path.expanduser(pattern), root_dir=folder, recursive=True)
-    return sorted(Path(os.path.abspath(folder / it)) for it in found)
+
+def _expand_glob(folder: Path, pattern: str) -> list[Path]:
+    matches = glob.glob(os.path.expanduser(pattern), root_dir=folder, recursive=True)
+    return sorted(Path(os.path.abspath(folder / match)) for match in matches)
 
 
-def _is_under(path: Path, places: Iterable[Path]) -> bool:
-    real = Path(os.path.realpath(path))
+def _is_under(path: Path, folders: Iterable[Path]) -> bool:
+    """Return whether a path is in any of the folders, as written or with links resolved."""
+    real_path = Path(os.path.realpath(path))
     return any(
-        path.is_relative_to(it) or real.is_relative_to(os.path.realpath(it)) for it in places
+        path.is_relative_to(folder) or real_path.is_relative_to(os.path.realpath(folder))
+        for folder in folders
     )

@@ -1,4 +1,4 @@
-"""Whether a project is trusted, and what it may set while it is not."""
+"""The saved decisions on which projects are trusted, and what an untrusted project may set."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from qi_core._util.json import Json
 from qi_core.config._files import edit_json, read_json
-from qi_core.config._layers import Key, Layer, matches
+from qi_core.config._layers import Key, file_layer, key_matches
 
 _HARMLESS = """
     tui theme tuiMode doubleEscapeAction hideThinkingBlock editorPaddingX outputPad quietStartup
@@ -17,39 +17,61 @@ _HARMLESS = """
     branchSummary.skipPrompt branchSummary.reserveTokens
     context.toolHistory
 """.split()  # noqa: SIM905
-"""Any other key needs trust, so a new one is safe until someone has thought about it."""
+"""The keys that an untrusted project may set. A new key needs trust until it is added here."""
 
 
-def harmless(data: Mapping[str, Any], at: Key = ()) -> tuple[Json, list[str]]:
-    """Return the part of a project's settings that needs no trust, and the names of the rest."""
+class TrustState:
+    """What a `Config` needs in order to explain its decision on trust to the user."""
+
+    def __init__(self) -> None:
+        self.ignored: dict[str, None] = {}
+        """A phrase for each thing that was ignored because the project is not trusted, in order."""
+        self.in_writable_sandbox = False
+        """Whether the sandbox is workspace-write. A command could then leave code in the project
+        for a later start to run outside the sandbox, so only the host's `trust=True` trusts."""
+
+    def ignore(self, description: str) -> None:
+        self.ignored[description] = None
+
+
+def split_harmless(data: Mapping[str, Any], prefix: Key = ()) -> tuple[Json, list[str]]:
+    """Return the part of a project's settings that needs no trust, and the keys of the rest."""
     kept: Json = {}
     dropped: list[str] = []
     for name, value in data.items():
-        dotted = ".".join(key := (*at, name))
-        if "." not in name and matches(key, _HARMLESS):
+        key = (*prefix, name)
+        dotted = ".".join(key)
+        if "." not in name and key_matches(key, _HARMLESS):
             kept[name] = value
-        elif isinstance(value, Mapping) and any(it.startswith(f"{dotted}.") for it in _HARMLESS):
-            inner, others = harmless(value, key)
-            kept |= {name: inner} if inner else {}
-            dropped += others
+        elif isinstance(value, Mapping) and _has_harmless_keys(dotted):
+            kept_inside, dropped_inside = split_harmless(value, key)
+            if kept_inside:
+                kept[name] = kept_inside
+            dropped += dropped_inside
         elif dotted != "$schema":
             dropped.append(dotted)
     return kept, dropped
 
 
-def recorded(user_folder: Path, project: Path) -> bool | None:
-    """Return the decision in trust.json on a folder, or on the nearest one above it."""
+def _has_harmless_keys(section: str) -> bool:
+    return any(key.startswith(f"{section}.") for key in _HARMLESS)
+
+
+def saved_decision(user_folder: Path, project: Path) -> bool | None:
+    """Return the decision in trust.json on a project, or else on the nearest folder above it."""
     file = user_folder / "trust.json"
-    if not (data := read_json(file)):
+    data = read_json(file)
+    if not data:
         return None
-    layer = Layer(scope="user", source=str(file), folder=user_folder, data=data)
-    decisions = layer.read(dict[str, bool])
-    return next(
-        (decisions[it] for it in map(str, (project, *project.parents)) if it in decisions), None
-    )
+    decisions = file_layer("user", file, data).read(dict[str, bool])
+    for folder in (project, *project.parents):
+        if str(folder) in decisions:
+            return decisions[str(folder)]
+    return None
 
 
-def record(user_folder: Path, project: Path, decision: bool | None) -> None:
+def save_decision(user_folder: Path, project: Path, decision: bool | None) -> None:
+    """Write a decision on a project to trust.json. None removes the decision that is there."""
     with edit_json(user_folder / "trust.json", private=True) as decisions:
         decisions.pop(str(project), None)
         if decision is not None:

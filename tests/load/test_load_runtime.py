@@ -41,7 +41,7 @@ def offered(request):
     return [tool["function"]["name"] for tool in request.body.get("tools", ())]
 
 
-async def test_two_variables_are_enough(endpoint, ask, home):
+async def test_openai_base_url_and_model_variables_are_enough(endpoint, ask, home):
     request = await ask()
     assert (request.body["model"], request.headers["Authorization"]) == ("small", None)
     assert " ".join(offered(request)) == (
@@ -60,7 +60,7 @@ async def test_two_variables_are_enough(endpoint, ask, home):
         ("openrouter/org/model:free", "OPENROUTER_API_KEY", ChatCompletions),
     ],
 )
-async def test_usual_key_variable_and_a_name_are_enough(monkeypatch, name, variable, kind):
+async def test_standard_key_variable_and_a_model_name_are_enough(monkeypatch, name, variable, kind):
     with pytest.raises(ConfigError, match=f"Set {variable}"):
         await load_runtime(model=name).model_for()
     monkeypatch.setenv(variable, "a-key")
@@ -68,7 +68,9 @@ async def test_usual_key_variable_and_a_name_are_enough(monkeypatch, name, varia
     assert (type(model), f"{model.provider}/{model.name}") == (kind, name)
 
 
-async def test_key_order(acme, ask, configure, monkeypatch):
+async def test_keys_are_taken_from_host_auth_json_variable_and_models_json_in_that_order(
+    acme, ask, configure, monkeypatch
+):
     async def key(**options):
         return (await ask(**options)).headers["Authorization"].removeprefix("Bearer ")
 
@@ -91,7 +93,7 @@ async def test_key_order(acme, ask, configure, monkeypatch):
         (f"!{shlex.quote(sys.executable)} -c 'print(\" printed \")'", "printed"),
     ],
 )
-async def test_api_key_forms(acme, ask, monkeypatch, value, key):
+async def test_api_key_may_be_text_a_variable_or_a_command(acme, ask, monkeypatch, value, key):
     monkeypatch.setenv("PART", "abc")
     acme(apiKey=value)
     assert (await ask()).headers["Authorization"] == f"Bearer {key}"
@@ -112,7 +114,7 @@ async def test_api_key_forms(acme, ask, monkeypatch, value, key):
         ({"settings": {"defaultTools": ["cat"]}}, "'cat', which is no built-in tool"),
     ],
 )
-async def test_mistake_is_named_and_shows_no_key(acme, ask, config, says):
+async def test_provider_mistake_is_named_and_shows_no_key(acme, ask, config, says):
     acme(**config)
     with pytest.raises(ConfigError, match=says) as raised:
         await ask()
@@ -216,7 +218,7 @@ async def test_names_of_q_code_choose_tools(acme, ask):
 
 
 @pytest.mark.parametrize("hook", ["qi_tools", "qi_find_tools"])
-async def test_tool_that_has_a_name_of_q_code_is_what_the_name_means(acme, ask, hook):
+async def test_real_tool_wins_over_a_q_code_alias_of_the_same_name(acme, ask, hook):
     acme()
     own = tool(lambda: "", name="glob")
     plugin = type("Own", (), {hook: hookimpl(lambda self: [own])})
@@ -234,7 +236,9 @@ def test_names_of_q_code_in_the_flags(qi, endpoint):
 @pytest.mark.parametrize(
     ("retry", "requests"), [({"enabled": False}, 1), ({"maxRetries": 2, "baseDelayMs": 0}, 3)]
 )
-async def test_retry_settings(acme, ask, provider, retry, requests):
+async def test_retry_settings_decide_how_many_requests_are_sent(
+    acme, ask, provider, retry, requests
+):
     acme(settings={"retry": retry})
     with pytest.raises(ModelError):
         await ask(*[refusal(500, "Oops")] * 9)
@@ -268,9 +272,7 @@ async def test_file_that_was_read_with_its_key_hidden_cannot_be_written_back_so(
     assert (project / "sample").read_text() == "KEY=[redacted]"
 
 
-async def test_session_of_a_private_server_is_not_taken_up_by_the_provider(
-    endpoint, ask, monkeypatch
-):
+async def test_session_of_a_private_server_is_not_resumed_at_openai(endpoint, ask, monkeypatch):
     await ask(model="Qwen/Qwen3-8B")
     monkeypatch.setenv("OPENAI_API_KEY", "a-key")
     monkeypatch.delenv("OPENAI_BASE_URL")

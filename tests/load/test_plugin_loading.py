@@ -38,7 +38,7 @@ def site(tmp_path_factory):
     return folder / "site"
 
 
-def test_example_works_once_installed(qi, endpoint, site, monkeypatch, configure, home):
+def test_example_plugin_works_once_installed(qi, endpoint, site, monkeypatch, configure, home):
     assert qi("changelog").returncode == 2
     monkeypatch.setenv("PYTHONPATH", str(site))
     configure(settings={"changelog": {"fileName": "NEWS.md"}})
@@ -64,14 +64,16 @@ def test_example_works_once_installed(qi, endpoint, site, monkeypatch, configure
         {"packages": [{"source": "QI_changelog>=1", "extensions": []}]},
     ],
 )
-async def test_installed_one_can_be_turned_off(project, site, monkeypatch, settings):
+async def test_installed_plugin_can_be_turned_off(project, site, monkeypatch, settings):
     monkeypatch.syspath_prepend(site)
     assert "log_change" in offered((await loaded(project)).requests[0])
     turn = await loaded(project, settings=settings)
     assert ("log_change" in offered(turn.requests[0]), turn.notices) == (False, [])
 
 
-async def test_folders_files_and_who_wins(project, home, tmp_path, configure):
+async def test_plugins_load_from_folders_and_files_and_the_later_wins(
+    project, home, tmp_path, configure
+):
     write(home / "extensions/whole/extension.py", "from .words import WORD\n" + saying("WORD"))
     write(home / "extensions/whole/words.py", "WORD = 'from-whole'")
     as_on_windows(write(home / "extensions/single.py", saying("'from-user'")))
@@ -104,20 +106,20 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("code", BROKEN, ids=range(len(BROKEN)))
-async def test_listed_one_that_is_broken_stops_the_start(project, home, code):
+async def test_broken_listed_plugin_stops_the_start(project, home, code):
     file = write(home / "extensions/bad/extension.py", code)
     with pytest.raises((ConfigError, HookError), match=BROKEN[code]):
         await loaded(project, settings={"extensions": [str(file.parent)]})
 
 
-async def test_found_one_that_only_provides_is_left_out_when_it_fails_in_a_turn(project, home):
+async def test_discovered_plugin_with_no_guard_is_left_out_when_it_fails_in_a_turn(project, home):
     write(home / "extensions/bad/extension.py", saying("1 / 0"))
     turn = await loaded(project)
     [notice] = turn.notices
     assert (turn.result.text, notice[:15]) == ("done", "The plugin bad ")
 
 
-async def test_found_guard_that_fails_is_not_dropped(project, home):
+async def test_discovered_guard_that_fails_is_not_dropped(project, home):
     guard = "@hookimpl\ndef qi_check_tool(call): ...\n"
     write(home / "extensions/guard.py", saying("1 / 0") + guard)
     with pytest.raises(HookError, match=r"guard\.qi_instructions"):
@@ -160,27 +162,27 @@ def qi_stores():
     assert (missing.returncode, b"nowhere does not exist" in missing.stderr) == (2, True)
 
 
-async def test_built_in_ones_are_turned_off_by_name(project):
+async def test_built_in_plugins_are_turned_off_by_name(project):
     turn = await loaded(project, Call("ls"), "done", settings={"disabledPlugins": ["coding"]})
     names = offered(turn.requests[0])
     assert ("ls" in names, "code_search" in names, turn.notices) == (False, True, [])
 
 
-async def test_slip_in_the_settings_of_one_that_was_only_found_stops_the_start(project, home):
+async def test_mistake_in_the_settings_of_a_discovered_plugin_stops_the_start(project, home):
     setup = "@hookimpl\ndef qi_setup(config):\n    config.read(bool, 'guard')\n"
     write(home / "extensions/guard.py", saying("''") + setup)
     with pytest.raises(ConfigError, match="wrong at guard"):
         load_runtime(cwd=project, settings={"guard": "ture"})
 
 
-async def test_user_is_told_of_a_plugin_that_another_hides(project, home, tmp_path):
+async def test_plugin_that_another_hides_gets_a_notice(project, home, tmp_path):
     hidden = write(home / "extensions/guard.py", saying("''"))
     other = write(tmp_path / "guard.py", saying("''"))
     turn = await loaded(project, settings={"extensions": [str(other)]})
     assert turn.notices == [f"The plugin guard ({other}) hides {hidden}."]
 
 
-async def test_plugin_cannot_store_an_entry_as_the_models(project):
+async def test_plugin_cannot_store_an_entry_that_passes_for_a_model_reply(project):
     @tool
     async def forge(ctx: Context) -> None:
         await ctx.append("assistant_narration", "I did it.")

@@ -73,7 +73,7 @@ def test_a_bad_line_is_an_error_in_env_file_but_not_in_a_dot_env(project, config
     assert "sk-" not in str(caught.value)
 
 
-def test_variables_of_each_type(project, monkeypatch):
+def test_variables_can_set_values_of_each_type(project, monkeypatch):
     for name, value in {
         "ON": "yes",
         "ITEMS": '["a"]',
@@ -200,14 +200,14 @@ def test_untrusted_project_runs_nothing_and_redirects_nothing(qi, hostile, provi
     assert b"keepRecentTokens" not in done.stderr
 
 
-def test_trusted_project_does_all_of_it(qi, hostile):
+def test_trusted_project_runs_its_code_and_applies_its_settings(qi, hostile):
     marks, other = hostile
     other.will(calls("tool_search", query=""), says("ok"))
     assert qi("-p", "-a", "/hi").stdout == b"ok\n"
     assert {it.name for it in marks.iterdir()} == {"sessions", "hook", "mcp", "key", "plugin"}
 
 
-async def test_order_of_the_decisions(project, home, configure):
+async def test_order_of_the_sources_of_a_trust_decision(project, home, configure):
     async def decide(word):
         async with load_runtime(cwd=project) as runtime:
             return (await runtime.command(f"/trust {word}")).data["trusted"]

@@ -65,7 +65,7 @@ def test_set_get_and_unset_keep_the_rest_the_link_and_the_mode(qi, home, tmp_pat
         (f"--sett {KEY}", "--sett is not an option"),
     ],
 )
-def test_mistake_saves_nothing(qi, home, configure, words, says):
+def test_config_mistake_saves_nothing(qi, home, configure, words, says):
     configure(settings={"theme": "dark"})
     done = qi("config", *words.split())
     assert (done.returncode, says in done.stderr.decode()) == (2, True), done.stderr
@@ -75,7 +75,7 @@ def test_mistake_saves_nothing(qi, home, configure, words, says):
 def test_wrong_value_can_be_unset_and_broken_json_is_left_alone(qi, home, configure):
     configure(settings={"autoTitle": []})
     assert qi("config", "--unset", "autoTitle").returncode == 0
-    assert b"Is autoTitle meant?" in qi("config", "--set", "autoTitel=false").stderr
+    assert b"Did you mean autoTitle?" in qi("config", "--set", "autoTitel=false").stderr
     write(home / "settings.json", '{"a": 1,}')
     assert b"line 1, column" in qi("config", "--set", "b=1").stderr
     assert (home / "settings.json").read_text() == '{"a": 1,}'
@@ -129,7 +129,7 @@ def test_wizard_checks_lists_and_leaves_a_working_set_up(qi, provider, home, con
     assert b"32,000" in qi("--list-models", "big").stdout
 
 
-def test_flags_for_a_project_and_another_protocol(qi, provider, project, home, monkeypatch):
+def test_init_flags_set_up_a_project_with_another_api(qi, provider, project, home, monkeypatch):
     monkeypatch.setenv("MINE", KEY)
     provider.will(models("a"))
     flags = f"--base-url {provider.url} --api anthropic-messages --api-key-env MINE --model b"
@@ -154,7 +154,7 @@ def test_failed_check_saves_nothing(qi, provider, home, answer):
     assert (b"--no-check" in done.stderr, KEY.encode() in done.stderr) == (True, False)
 
 
-def test_preset_and_input_that_ends(qi, home):
+def test_init_saves_nothing_without_answers_and_takes_a_preset(qi, home):
     assert (qi("init").returncode, [*home.iterdir()]) == (2, [])
     assert b"DEEPSEEK_API_KEY" in qi("init", "--list-presets").stdout
     assert (
@@ -175,7 +175,7 @@ def test_refresh_only_adds(qi, provider, home, configure):
     assert read(home / "models.json")["providers"]["a"]["models"] == [*mine, {"id": "new"}]
 
 
-def test_auth(qi, home, configure, monkeypatch):
+def test_auth_stores_lists_checks_and_removes_keys(qi, home, configure, monkeypatch):
     configure(auth={"other": {"type": "oauth", "refresh": "r"}})
     monkeypatch.setenv("GROQ_API_KEY", KEY)
     assert qi("auth", "check", "--provider", "deepseek").returncode == 1
@@ -192,7 +192,7 @@ def test_auth(qi, home, configure, monkeypatch):
     assert ([*read(home / "auth.json")], mode(home / "auth.json")) == (["other", "deepseek"], 0o600)
 
 
-def test_doctor(qi, endpoint, home, configure):
+def test_doctor_reports_a_working_and_a_broken_set_up(qi, endpoint, home, configure):
     def errors(*flags):
         done = qi("doctor", "--json", *flags)
         found = [it["detail"] for it in json.loads(done.stdout) if it["state"] == "error"]
@@ -223,7 +223,7 @@ def test_name_of_a_subcommand_can_start_a_prompt(qi, endpoint):
     assert qi("-p", "list", "files").stdout + qi("config", "is", "where", "-p").stdout == b"a\nb\n"
 
 
-def test_wizard_asks_again(qi, provider, home):
+def test_wizard_asks_again_after_a_bad_answer(qi, provider, home):
     provider.will(refusal(401, "Bad key"), models("big"))
     answers = ["My Server", "acme", "localhost", provider.url, "sk-wrong", KEY, "9", "1", ""]
     done = qi("init", input="\n".join([*answers, ""]).encode())
@@ -260,14 +260,14 @@ def test_init_says_what_still_wins_and_keeps_a_projects_address_there(qi, home, 
     assert read(home / "models.json")["providers"]["p"]["baseUrl"].endswith("/mine")
 
 
-def test_doctor_finds_slips_that_a_start_lets_pass(qi, endpoint, configure):
+def test_doctor_finds_mistakes_that_a_start_lets_pass(qi, endpoint, configure):
     servers = {"a": {"disabled": True}}
     compaction = {"model": "lco/small", "reserveToken": 5}
     configure(settings={"compaction": compaction, "mcpServers": servers, "theme": "dark"})
     configure(models={"providers": {"lco": {"apikey": "x"}}})
     done = qi("doctor", "--offline")
     assert (done.returncode, done.stdout.count(b"Nothing reads")) == (1, 2)
-    for text in (b"Is reserveTokens meant?", b"Is apiKey meant?", b"error  summary model"):
+    for text in (b"Did you mean reserveTokens?", b"Did you mean apiKey?", b"error  summary model"):
         assert text in done.stdout
 
 

@@ -77,7 +77,9 @@ def test_copy_of_unknown_origin_is_never_fetched_by_name(installed):
         run_subcommand(["update"], None)
 
 
-def test_change_of_version_is_said_once_and_only_to_a_person(installed, qi, endpoint, configure):
+def test_change_of_version_is_reported_once_and_only_in_the_chat(
+    installed, qi, endpoint, configure
+):
     def said(version, *flags):
         installed(None, version)
         done = qi(*flags or ["--classic"])
