@@ -1,4 +1,4 @@
-"""The contract between sessions and the place where they are kept."""
+"""The `SessionStore` protocol, its value types, and helpers for implementing it."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,9 +18,12 @@ _MICROSECOND = timedelta(microseconds=1)
 
 SESSION_ID = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
+SMALL_BYTES = 256_000
+"""Processing up to this many bytes takes less time than handing the work to a thread would."""
+
 
 def check_id(id: str) -> str:
-    """Return a session id that is safe as a file name, or raise InvalidInput."""
+    """Return the id if it is a valid session id, and so a safe file name, or raise InvalidInput."""
     if not isinstance(id, str) or not SESSION_ID.fullmatch(id):
         refuse_address(str(id))
         raise InvalidInput(
@@ -30,9 +33,12 @@ def check_id(id: str) -> str:
     return id
 
 
-def refuse_address(given: str) -> None:
-    """Call this before an error would show an id or a path, since an address has a password."""
-    if re.search(r"://|:/[^/]*@|password=", given):  # a Path makes "://" into ":/"
+def refuse_address(text: str) -> None:
+    """Raise InvalidInput, without showing the text, if it looks like a store's address.
+
+    Call this before an error would show an id or a path, since an address may hold a password.
+    """
+    if re.search(r"://|:/[^/]*@|password=", text):  # a Path makes "://" into ":/"
         raise InvalidInput(
             "That is a store's address, not a session. Give it to --store, or to open_store()."
         ) from None
@@ -40,11 +46,11 @@ def refuse_address(given: str) -> None:
 
 @attrs.frozen(kw_only=True)
 class Snapshot:
-    """What `SessionStore.read` found. The caller owns the objects in it."""
+    """A session as `SessionStore.read` returns it. The caller may change the objects in it."""
 
     header: dict[str, Any]
     entries: Sequence[dict[str, Any]]
-    """Those past the first `after`, oldest first."""
+    """The entries after the first `after`, oldest first."""
     revision: int
     """The number of entries in the whole session."""
     damage: Sequence[str] = ()
@@ -57,7 +63,7 @@ class Listing:
 
     header: Mapping[str, Any]
     summary: Mapping[str, Any]
-    """The one that was last given to `create` or `append`."""
+    """The summary that was last passed to `create` or `append`."""
     updated: datetime
     """When the session was created or last appended to, with a time zone."""
 
@@ -69,63 +75,66 @@ class Listing:
 
 @attrs.frozen(kw_only=True)
 class Page(Generic[T]):
-    """Part of a list, newest first."""
+    """One page of a list, newest first."""
 
     items: Sequence[T]
     cursor: str | None = None
-    """Where the next page starts; None on the last."""
+    """Where the next page starts, or None if this is the last page."""
     skipped: Sequence[str] = ()
-    """One message for each thing that belongs in this part, but could not be read."""
+    """One message for each item that belongs on this page, but could not be read."""
 
 
 @attrs.frozen(kw_only=True)
 class Query:
-    """Which sessions to list. A session must pass every filter."""
+    """The filters and paging for `SessionStore.list`. A session must match every filter."""
 
     cwd: str | None = None
-    """The header's `cwd` is this; None for any."""
+    """Only sessions whose header has this `cwd`. None matches any."""
     prefix: str = ""
-    """The id starts with this, in this case."""
+    """Only sessions whose id starts with this text. The match is case-sensitive."""
     trashed: bool | None = False
-    """Whether the header has a `trashed_at`; None for either."""
+    """True for sessions whose header has `trashed_at`, False for the others, None for both."""
     owner: str | None = None
-    """The header's `owner` is this; None for the sessions that have no owner."""
+    """Only sessions whose header has this `owner`. None matches the sessions with no owner."""
     limit: int = 50
-    """The most sessions that the page may have."""
+    """The maximum number of sessions on the page."""
     cursor: str | None = None
-    """The `cursor` of the page before."""
+    """The `cursor` of the previous page, or None for the first page."""
 
     def __attrs_post_init__(self) -> None:
         if self.limit < 1:
             raise InvalidInput(f"A page cannot hold {self.limit} sessions. Ask for at least 1.")
 
     def page(self, listings: Iterable[Listing]) -> Page[Listing]:
-        """Filter, order and cut: all of `list`, for a store that can name its sessions."""
+        """Filter and sort listings, and return the page that this query asks for.
+
+        A store that can enumerate all its sessions needs nothing more to implement `list`.
+        """
         start = read_cursor(self.cursor)
-        found = [
+        matching = [
             listing
             for listing in listings
-            if admits(self, listing.header) and (start is None or sort_key(listing) < start)
+            if matches_query(self, listing.header) and (start is None or sort_key(listing) < start)
         ]
-        found.sort(key=sort_key, reverse=True)
-        return cut_page(found, self.limit)
+        matching.sort(key=sort_key, reverse=True)
+        return cut_page(matching, self.limit)
 
 
 class SessionStore(Protocol):
-    """Keeps headers, entries and blobs, and knows nothing of what they mean.
+    """The storage for sessions: it keeps headers, entries and blobs, without interpreting them.
 
     Headers, entries and summaries are JSON objects, whose strings may hold any character, NUL
     included. They come back equal to what went in. A header's `id` names the session.
     `Sessions` passes only ids of letters, digits, '.', '_' and '-', which are safe as file names.
 
     A method raises `SessionNotFound` for an id that was never created, except where it says
-    otherwise, and `StoreError` when the storage fails. It must not block the event loop,
-    and must bound its own waits: a run that is aborted still waits for its last write.
+    otherwise, and `StoreError` when the storage fails. A method must not block the event loop,
+    and must put a deadline on its own waits, since an aborted run still waits for its last write.
 
-    Later abilities come as optional members, never as required ones: see `DurableStore`,
+    New abilities are added as optional members, never as required ones: see `DurableStore`,
     `LeaseCheckingStore`, `LocalStore` and `SearchableStore`. A store may also have
     `file_of(id) -> Path | None`, which gives `Session.file`. `qi_core.testing.store_checks` tests
-    this contract, except for the power cut, the bounded waits and the event loop.
+    this contract, except for surviving a power cut, the deadlines, and not blocking the event loop.
     """
 
     async def create(
@@ -135,7 +144,7 @@ class SessionStore(Protocol):
         *,
         summary: Mapping[str, Any],
     ) -> None:
-        """Store a new session, whole or not at all. Raises `SessionExists` if the id is taken."""
+        """Store a new session atomically. Raises `SessionExists` if the id is taken."""
 
     async def append(
         self,
@@ -145,48 +154,53 @@ class SessionStore(Protocol):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
-        """Add entries and replace the summary. Once this returns, they survive a process kill.
+        """Add entries and replace the summary. On return, the entries survive a process kill.
 
         Raises `Conflict`, and adds nothing, unless the session has exactly `expect` entries.
-        That must hold between writers that have no lease, too. A kill during the call may leave
-        the first part of the batch. An empty batch is checked like any other.
+        This check must also work between writers that hold no lease. A kill during the call may
+        leave only the first part of the batch stored. An empty batch is checked like any other.
         """
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
-        """Return the header and the entries past the first `after`. Never writes.
+        """Return the header and the entries after the first `after`. Reading never writes.
 
-        `after` may be past the end, up to 2**31 - 1, which asks for the header alone.
+        `after` may be past the end, up to 2**31 - 1, to ask for the header alone.
         """
 
     async def update(
         self, id: str, changes: Mapping[str, Any], *, only_if: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """Merge keys into the header, and return the header as it then stands.
+        """Merge keys into the header, and return the resulting header.
 
-        None removes a key, and `id` cannot change. With `only_if`, nothing changes unless each
-        of its keys has that value (None: is absent). This needs no lease, loses no concurrent
-        append, and moves neither the revision nor the session's place in a list.
+        A value of None removes its key, and `id` cannot change. With `only_if`, nothing changes
+        unless the header has each of those values, where None means that the key is absent.
+        An update needs no lease, and must not lose a concurrent append. It changes neither the
+        revision nor the session's position in a list.
         """
 
     async def list(self, query: Query) -> Page[Listing]:
-        """Return one page, ordered by last append and then id, both descending."""
+        """Return one page of sessions, ordered by last append and then by id, both descending."""
 
     async def delete(self, id: str) -> None:
-        """Remove the session and its blobs, but not its lease. Blobs go even if it is not found."""
+        """Remove the session and its blobs, but not its lease.
+
+        The blobs are removed even if there is no such session.
+        """
 
     def lease(self, id: str) -> AbstractAsyncContextManager[object]:
-        """Be the session's one writer, across processes. The id need not exist yet.
+        """Return a context manager that holds the exclusive right to write to the session.
 
-        Entering raises `SessionBusy` at once if the lease is held. A holder keeps it for as long
-        as it lives, and its death frees it, at once or within a time that the store states.
-        By the time that leaving returns, what was appended survives a power cut too.
+        The lease applies across processes, and the session need not exist yet. Entering raises
+        `SessionBusy` at once if the lease is held. A holder keeps the lease for as long as the
+        holder lives. Its death frees the lease, at once or within a time that the store documents.
+        Once the block has exited, the appended entries also survive a power cut.
         """
 
     async def put_blob(self, id: str, data: bytes) -> str:
-        """Keep bytes for a session that need not exist yet. Returns their SHA-256, in hex."""
+        """Store bytes for a session, which need not exist yet, and return their SHA-256 in hex."""
 
     async def get_blob(self, id: str, digest: str) -> bytes | None:
-        """Return the bytes that were put under this id, or None if they are not there."""
+        """Return the session's blob with this digest, or None if there is no such blob."""
 
 
 @runtime_checkable
@@ -194,10 +208,10 @@ class SearchableStore(SessionStore, Protocol):
     """A store with an index, which saves `Sessions.search` from reading every session."""
 
     async def list_matching(self, text: str, query: Query) -> Page[Listing]:
-        """Do as `list` does, but leave out sessions that cannot match.
+        """Return a page as `list` does, but leave out sessions that cannot contain `text`.
 
         A session matches if `text`, which is casefolded, is in `content.casefold()` for an entry
-        whose `content` is a string. Returning too many is harmless: the caller checks each.
+        whose `content` is a string. Extra sessions are harmless, since the caller checks each one.
         """
 
 
@@ -205,8 +219,9 @@ class SearchableStore(SessionStore, Protocol):
 class DurableStore(SessionStore, Protocol):
     """A store that can make a session survive a power cut while its lease is held.
 
-    The runtime needs that before each tool call that changes something or was approved. On a
-    store without this method, it leaves the lease and takes it again, which takes longer.
+    The runtime needs this before each tool call that changes something or was approved. On a
+    store without `make_durable`, the runtime releases the lease and takes it again, which is
+    slower.
     """
 
     async def make_durable(self, id: str) -> None:
@@ -220,8 +235,9 @@ class DurableStore(SessionStore, Protocol):
 class LeaseCheckingStore(SessionStore, Protocol):
     """A store that can tell a holder whether its lease has been taken over.
 
-    The runtime asks just before each tool call. On a store without this method, it appends an
-    empty batch and reads the revision, which shows a takeover once the new holder has appended.
+    The runtime asks just before each tool call. On a store without `confirm_lease`, the runtime
+    appends an empty batch and reads the revision, which shows a takeover only once the new holder
+    has appended.
     """
 
     async def confirm_lease(self, id: str) -> None:
@@ -237,9 +253,10 @@ class LocalStore(SessionStore, Protocol):
 
     @property
     def location(self) -> Path:
-        """The absolute path of its folder or file, which need not exist yet.
+        """The absolute path of the store's folder or file, which need not exist yet.
 
-        `load_runtime` hides it from sandboxed commands, which could otherwise approve themselves.
+        `load_runtime` hides this path from sandboxed commands, which could otherwise approve
+        themselves.
         """
 
 
@@ -249,20 +266,37 @@ def merge_header(
     *,
     only_if: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Return a new header, as `SessionStore.update` leaves it.
+    """Return a new header with the changes applied, as `SessionStore.update` requires.
 
-    A change to None removes its key. Nothing changes unless each key of `only_if` has that value.
+    A value of None removes its key. Nothing changes unless the header has each value of `only_if`.
     Raises `InvalidInput` for a change of `id`.
     """
     if changes.get("id", header["id"]) != header["id"]:
         raise InvalidInput("A session's id cannot change. Fork the session instead.")
     if any(header.get(key) != value for key, value in (only_if or {}).items()):
         return dict(header)
-    return {k: v for k, v in {**header, **changes}.items() if v is not None or k not in changes}
+    merged = dict(header)
+    for key, value in changes.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = value
+    return merged
 
 
-def admits(query: Query, header: Mapping[str, Any]) -> bool:
-    """Whether a session passes the query's filters."""
+def is_large_batch(entries: Sequence[Mapping[str, Any]]) -> bool:
+    """Guess, without serialising them, whether these entries should be processed in a thread.
+
+    Only `content` is measured, since the text that a search index covers costs the most.
+    """
+    if len(entries) >= 10:
+        return True
+    contents = (entry.get("content") for entry in entries)
+    return sum(len(content) for content in contents if isinstance(content, str)) > 50_000
+
+
+def matches_query(query: Query, header: Mapping[str, Any]) -> bool:
+    """Return whether the session with this header matches the query's filters."""
     return bool(
         header["id"].startswith(query.prefix)
         and query.cwd in (None, header.get("cwd"))
@@ -271,29 +305,35 @@ def admits(query: Query, header: Mapping[str, Any]) -> bool:
     )
 
 
-def moment(microseconds: int) -> datetime:
+def from_microseconds(microseconds: int) -> datetime:
+    """Return the UTC time that is this many microseconds after the epoch."""
     return _EPOCH + microseconds * _MICROSECOND
 
 
 def sort_key(listing: Listing) -> tuple[int, str]:
-    """What a list is ordered by."""
+    """Return what lists are ordered by: the last append in microseconds, and then the id."""
     return (listing.updated - _EPOCH) // _MICROSECOND, listing.id
 
 
 def cursor_at(listing: Listing) -> str:
-    return "{}_{}".format(*sort_key(listing))
-
-
-def cut_page(found: Sequence[Listing], limit: int, skipped: Sequence[str] = ()) -> Page[Listing]:
-    """Make a page of listings in order. One past the limit shows that another page follows."""
-    cursor = cursor_at(found[limit - 1]) if len(found) > limit else None
-    return Page(items=found[:limit], cursor=cursor, skipped=skipped)
+    """Return the cursor of a page that ends with this listing."""
+    microseconds, id = sort_key(listing)
+    return f"{microseconds}_{id}"
 
 
 def read_cursor(cursor: str | None) -> tuple[int, str] | None:
-    """Return the place of the listing that `cursor_at` was given."""
+    """Return the sort key that `cursor_at` encoded, or None if there is no cursor."""
     if cursor is None:
         return None
     if match := re.fullmatch(rf"(-?[0-9]{{1,18}})_({SESSION_ID.pattern})", cursor):
         return int(match[1]), match[2]
-    raise InvalidInput(f"{cursor!r:.60} is not a cursor. Use that of the page before.")
+    raise InvalidInput(f"{cursor!r:.60} is not a cursor. Use the cursor of the previous page.")
+
+
+def cut_page(listings: Sequence[Listing], limit: int, skipped: Sequence[str] = ()) -> Page[Listing]:
+    """Return a page with the first `limit` of the sorted listings.
+
+    Pass at least one listing past the limit, if there is one, so that the page gets a cursor.
+    """
+    cursor = cursor_at(listings[limit - 1]) if len(listings) > limit else None
+    return Page(items=listings[:limit], cursor=cursor, skipped=skipped)

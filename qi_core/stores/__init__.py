@@ -1,4 +1,4 @@
-"""Places to keep sessions, and what a `SessionStore` of your own takes and returns."""
+"""The built-in session stores, and the types for writing a `SessionStore` of your own."""
 
 from qi_core._store import (
     DurableStore,

@@ -1,4 +1,4 @@
-"""Telling stores when the process forks, since a child has none of its parent's leases."""
+"""Fork notifications for stores, since a forked child holds none of its parent's leases."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from qi_core._util import files
 
 
 class ForkAware:
-    """An object whose methods are called around each `os.fork()`, once it calls `watch_forks`."""
+    """An object whose two methods are called around each `os.fork()`. See `watch_forks`."""
 
     def _before_fork(self) -> None:
         pass
@@ -18,35 +18,38 @@ class ForkAware:
 
 
 _watchers: set[weakref.ref[ForkAware]] = set()
-"""Not a WeakSet, which cannot be copied while another thread adds to it."""
+"""This is not a WeakSet, since one of those cannot be copied while another thread adds to it."""
 
 
 def watch_forks(watcher: ForkAware) -> None:
-    _register()
+    """Notify the watcher of each fork from now on, without keeping it alive."""
+    _register_handlers()
     _watchers.add(weakref.ref(watcher, _watchers.discard))
 
 
 @functools.cache
-def _register() -> None:
-    # First, so that its handler runs last before a fork: work that we wait for may take a lock.
+def _register_handlers() -> None:
+    # Handlers run in reverse order before a fork. The one for file locks has to run last, because
+    # our watchers wait for work that may still take a file lock. So it is registered first.
     files.guard_forks()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
-            before=_before,
-            after_in_parent=functools.partial(_after, in_child=False),
-            after_in_child=functools.partial(_after, in_child=True),
+            before=_notify_before,
+            after_in_parent=functools.partial(_notify_after, in_child=False),
+            after_in_child=functools.partial(_notify_after, in_child=True),
         )
 
 
-def _living() -> list[ForkAware]:
-    return [watcher for ref in _watchers.copy() if (watcher := ref()) is not None]
+def _live_watchers() -> list[ForkAware]:
+    watchers = [reference() for reference in _watchers.copy()]
+    return [watcher for watcher in watchers if watcher is not None]
 
 
-def _before() -> None:
-    for watcher in _living():
+def _notify_before() -> None:
+    for watcher in _live_watchers():
         watcher._before_fork()
 
 
-def _after(*, in_child: bool) -> None:
-    for watcher in _living():
+def _notify_after(*, in_child: bool) -> None:
+    for watcher in _live_watchers():
         watcher._after_fork(in_child=in_child)

@@ -1,7 +1,7 @@
-"""Sessions as files in a folder that qi can share.
+"""The store that keeps each session in a JSON Lines file, in a folder that qi can share.
 
-The lease keeps a second run out for a whole turn. The write lock is held for a moment, around
-each change to a file, so that a rename from any process cannot lose an append.
+A session has two locks. The lease keeps a second run out for a whole turn. The write lock is held
+only around each change to the file, so that an update from any process cannot lose an append.
 """
 
 import asyncio
@@ -17,15 +17,17 @@ from typing import Any, TypeVar
 
 from qi_core._session.usage import summarize
 from qi_core._store import (
+    SMALL_BYTES,
     Listing,
     Page,
     Query,
     Snapshot,
-    admits,
     check_id,
     cut_page,
+    from_microseconds,
+    is_large_batch,
+    matches_query,
     merge_header,
-    moment,
     read_cursor,
     refuse_address,
 )
@@ -33,37 +35,47 @@ from qi_core._util import files
 from qi_core._util.aio import uninterrupted
 from qi_core._util.json import Json, discard, dump_line, loads
 from qi_core.errors import LimitExceeded, StoreError
-from qi_core.stores import _bulk, _jsonl_file, _refusals
-from qi_core.stores._closing import Closing
+from qi_core.stores import _jsonl_file
+from qi_core.stores._common import (
+    Closeable,
+    busy_error,
+    conflict_error,
+    exists_error,
+    file_error_advice,
+    in_thread_if,
+    not_found_error,
+)
 from qi_core.stores._forks import ForkAware, watch_forks
-from qi_core.stores._jsonl_file import Stamp, State
-from qi_core.stores._jsonl_folder import LINE_BYTES, SessionFolder, unreadable
+from qi_core.stores._jsonl_file import FileState, Stamp
+from qi_core.stores._jsonl_folder import LINE_BYTES, SessionFolder, skip_message
 
 T = TypeVar("T")
 
-_REMEMBERED = 10_000
+_MAX_CACHED_STATES = 10_000
 
 
-class JsonlStore(Closing, ForkAware):
+class JsonlStore(Closeable, ForkAware):
     """A `SessionStore` on a folder of JSON Lines files, which only their owner can read.
 
-    It is safe across processes on one machine. An entry of more than `max_line_bytes` is
-    refused, and a longer line in a file is reported as damage.
+    The store is safe across processes on one machine. An entry of more than `max_line_bytes` is
+    refused, and a longer line that is already in a file is reported as damage.
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, max_line_bytes: int = LINE_BYTES) -> None:
         self._folder = SessionFolder(files.local_path(folder).absolute(), max_line_bytes)
-        self._limit = max_line_bytes
-        self._states: dict[str, State] = {}
+        self._line_limit = max_line_bytes
+        self._states: dict[str, FileState] = {}
+        """What was last known about each session's file."""
         self._leases: dict[str, files.Lock] = {}
-        """The sessions leased here, each with its write lock."""
+        """For each session that this store has leased, its write lock."""
         self._unsynced: dict[str, Mapping[str, Any]] = {}
         """The latest summary of each leased session that has appends not yet synced."""
         watch_forks(self)
 
     def _after_fork(self, *, in_child: bool) -> None:
         if in_child:
-            self._leases, self._unsynced = {}, {}
+            self._leases = {}
+            self._unsynced = {}
 
     def __repr__(self) -> str:
         return f"JsonlStore({str(self._folder.path)!r})"
@@ -87,22 +99,25 @@ class JsonlStore(Closing, ForkAware):
         *,
         summary: Mapping[str, Any],
     ) -> None:
-        """Store a new session, whole or not at all. Raises `SessionExists` if the id is taken."""
+        """Store a new session atomically. Raises `SessionExists` if the id is taken."""
         id = check_id(header["id"])
 
         def create() -> None:
-            lines = [self._lines([header]), self._lines(entries)]
+            header_line = self._dump_lines([header])
+            entry_lines = self._dump_lines(entries)
             with self._write_lock(id):
                 if self.file_of(id):
-                    raise _refusals.exists(id)
-                path = self._folder.shelf(header) / _jsonl_file.file_name(id)
-                files.replace(path, lines, mtime_ns=time.time_ns())
-                state = State(path, _jsonl_file.stamp(path.stat()), lines[0], len(entries))
-                self._remember(id, state)
+                    raise exists_error(id)
+                path = self._folder.subfolder_for(header) / _jsonl_file.file_name(id)
+                files.replace(path, [header_line, entry_lines], mtime_ns=time.time_ns())
+                state = FileState(
+                    path, _jsonl_file.stamp_of(path.stat()), header_line, len(entries)
+                )
+                self._cache_state(id, state)
                 if id in self._leases:
-                    self._unsynced[id] = summary  # the end of the lease indexes it
+                    self._unsynced[id] = summary  # indexed when the lease is released
                 else:
-                    self._folder.index(id, state, summary)
+                    self._folder.write_index(id, state, summary)
 
         await self._in_thread(create)
 
@@ -114,50 +129,52 @@ class JsonlStore(Closing, ForkAware):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
-        """Add entries and replace the summary, or raise `Conflict` if `expect` is not the count."""
-        lines = await _bulk.in_thread_if(_bulk.are_large(entries), lambda: self._lines(entries))
+        """Add entries and set the summary. Raises `Conflict` unless the revision is `expect`."""
+        lines = await in_thread_if(is_large_batch(entries), lambda: self._dump_lines(entries))
 
-        def write(state: State) -> None:
+        def write(state: FileState) -> None:
             if state.revision != expect:
-                raise _refusals.conflict(id, state.revision, expect)
+                raise conflict_error(id, state.revision, expect)
             _jsonl_file.append(state, lines, len(entries))
             self._unsynced[id] = summary
 
         def wait_and_write() -> None:
             with self._write_lock(id):
-                state = self._state(id)
-                if state.outdated and state.revision == expect:
+                state = self._current_state(id)
+                if state.needs_rewrite and state.revision == expect:
                     state = self._rewrite(id, state, loads(state.header))
                 write(state)
                 if id not in self._leases:
-                    self._sync(id)
+                    self._sync_and_index(id)
 
-        # The usual case stays on the event loop: it neither waits, nor reads, nor syncs.
-        lock, state = self._leases.get(id), self._states.get(id)
+        # A small append under the lease stays on the event loop, since it does not have to wait,
+        # read or sync.
+        lock = self._leases.get(id)
+        state = self._states.get(id)
         try:
-            if lock and state and len(lines) < _bulk.SMALL_BYTES and lock.try_acquire():
+            if lock and state and len(lines) < SMALL_BYTES and lock.try_acquire():
                 try:
-                    if not state.outdated and state.holds():
+                    if not state.needs_rewrite and state.is_current():
                         return write(state)
                 finally:
                     lock.release()
         except OSError as error:
-            raise self._failure(error) from error
+            raise self._store_error(error) from error
         return await self._in_thread(wait_and_write)
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
-        """Return the header and the entries past the first `after`, or raise `SessionNotFound`.
+        """Return the header and the entries after the first `after`, or raise `SessionNotFound`.
 
-        Lines that cannot be read are skipped, and named in `damage`.
+        Lines that cannot be read are skipped, and reported in `damage`.
         """
 
         def read() -> Snapshot:
             state = self._states.get(id)
             entries: Sequence[Json] = []
-            revision = state.revision if state else 0  # read once: an append may be moving it
-            if not (state and after >= revision and state.holds()):
+            revision = state.revision if state else 0  # read once, as an append may change it
+            if not (state and after >= revision and state.is_current()):
                 state, entries = self._scan(id, after)
-                # An append may have moved the state on since the scan, too.
+                # Count from the entries, since an append may have changed the state after the scan.
                 revision = after + len(entries) if entries else min(state.revision, after)
             return Snapshot(
                 header=loads(state.header),
@@ -177,41 +194,49 @@ class JsonlStore(Closing, ForkAware):
         """
 
         def update() -> Json:
-            self._path(id)  # before the lock, so that a wrong id leaves no lock file
+            self._require_file(id)  # before locking, so that a wrong id leaves no lock file
             with self._write_lock(id):
-                state, _ = self._scan(id)  # the clock behind a stamp is too coarse to trust here
+                # Always scan: file times are too coarse to prove that a cached header is current.
+                state, _ = self._scan(id)
                 header = merge_header(loads(state.header), changes, only_if=only_if)
-                if self._lines([header]) != state.header:
-                    summary = {} if state.hollow else self._listed(id, state.path, state.stamp)[1]
-                    self._folder.index(id, self._rewrite(id, state, header), summary)
+                if self._dump_lines([header]) != state.header:
+                    summary: Mapping[str, Any] = {}
+                    if not state.is_empty:
+                        _, summary = self._header_and_summary(id, state.path, state.stamp)
+                    new_state = self._rewrite(id, state, header)
+                    self._folder.write_index(id, new_state, summary)
                 return header
 
         return await self._in_thread(update)
 
     async def list(self, query: Query) -> Page[Listing]:
-        """Return one page of the sessions that pass the query, the one last added to first.
+        """Return one page of the sessions that match the query, most recently appended to first.
 
-        A file that cannot be read is named in `skipped`. This may refresh the cache in `.index`.
+        A file that cannot be read is reported in `skipped`. Listing may refresh the cache in
+        `.index`.
         """
         start = read_cursor(query.cursor)
 
         def page() -> Page[Listing]:
-            found: list[Listing] = []
+            listings: list[Listing] = []
             skipped: list[str] = []
-            # Files that have no place in the order are named once, on the first page.
-            for place, path, stamp in self._folder.newest_first(query, [] if start else skipped):
-                if start and place >= start:
+            # A file with no position in the order is reported only on the first page.
+            unordered = [] if start else skipped
+            for key, path, stamp in self._folder.newest_first(query, unordered):
+                if start and key >= start:
                     continue
+                microseconds, id = key
                 try:
-                    header, summary = self._listed(place[1], path, stamp)
+                    header, summary = self._header_and_summary(id, path, stamp)
                 except (OSError, StoreError) as error:
-                    skipped.append(unreadable(path, error))
+                    skipped.append(skip_message(path, error))
                     continue
-                if admits(query, header):
-                    found.append(Listing(header=header, summary=summary, updated=moment(place[0])))
-                    if len(found) > query.limit:
+                if matches_query(query, header):
+                    updated = from_microseconds(microseconds)
+                    listings.append(Listing(header=header, summary=summary, updated=updated))
+                    if len(listings) > query.limit:
                         break
-            return cut_page(found, query.limit, skipped)
+            return cut_page(listings, query.limit, skipped)
 
         return await self._in_thread(page)
 
@@ -224,35 +249,36 @@ class JsonlStore(Closing, ForkAware):
                     path.unlink()
                 self._states.pop(id, None)
                 self._unsynced.pop(id, None)
-                self._folder.forget(id)
+                self._folder.remove_index(id)
                 with suppress(FileNotFoundError):
-                    shutil.rmtree(self._folder.blobs(id))
+                    shutil.rmtree(self._folder.blob_folder(id))
                 lock.remove()
             if path is None:
-                raise _refusals.not_found(id)
+                raise not_found_error(id)
 
         await self._in_thread(delete)
 
     @asynccontextmanager
     async def lease(self, id: str) -> AsyncIterator[None]:
-        """Be the session's one writer, or raise `SessionBusy` at once.
+        """Hold the exclusive right to write to the session, or raise `SessionBusy` at once.
 
-        It is a lock on a file, so the holder's death frees it at once. Leaving syncs what was
-        appended to the disk.
+        The lease is a lock on a file, so the holder's death frees it at once. Exiting the block
+        syncs the appended entries to the disk.
         """
         lease = self._folder.lock(id, "lease")
         try:
             if not lease.try_acquire():
                 lease.close()
-                raise _refusals.busy(id)
+                raise busy_error(id)
         except OSError as error:
-            raise self._failure(error) from error
+            raise self._store_error(error) from error
 
         def sync() -> None:
             with self._write_lock(id):
-                self._sync(id)
+                self._sync_and_index(id)
 
-        self._leases[id] = write_lock = self._write_lock(id)
+        write_lock = self._write_lock(id)
+        self._leases[id] = write_lock
         try:
             yield
         finally:
@@ -269,44 +295,49 @@ class JsonlStore(Closing, ForkAware):
         """Do nothing, since a lease lasts as long as its holder."""
 
     async def make_durable(self, id: str) -> None:
-        """Sync the session's file to the disk. Its blobs were synced when they were put."""
+        """Sync the session's file to the disk. Its blobs were synced when they were stored."""
 
         def sync() -> None:
-            with self._write_lock(id):  # or an update could move the file meanwhile
-                files.sync(self._path(id))
+            with self._write_lock(id):  # an update could otherwise move the file meanwhile
+                files.sync(self._require_file(id))
 
         await self._in_thread(sync)
 
     async def put_blob(self, id: str, data: bytes) -> str:
-        """Keep bytes for a session that need not exist yet. Returns their SHA-256, in hex."""
+        """Store bytes for a session, which need not exist yet, and return their SHA-256 in hex."""
 
         def put() -> str:
             digest = hashlib.sha256(data).hexdigest()
-            files.replace(self._folder.blobs(id) / digest, [data])
+            files.replace(self._folder.blob_folder(id) / digest, [data])
             return digest
 
         return await self._in_thread(put)
 
     async def get_blob(self, id: str, digest: str) -> bytes | None:
-        """Return the bytes that were put under this id, or None if they are not there."""
+        """Return the session's blob with this digest, or None if there is no such blob."""
         return await self._in_thread(lambda: self._folder.blob(id, digest))
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
+        """Run blocking work to its end, even if cancelled, and raise OSError as `StoreError`."""
         try:
             return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, work))
         except OSError as error:
-            raise self._failure(error) from error
+            raise self._store_error(error) from error
 
-    def _failure(self, error: OSError) -> StoreError:
-        place, cause = error.filename or self._folder.path, error.strerror or error
-        usual = "Check the session folder's path, permissions and free space."
-        return StoreError(f"Cannot use {place}: {cause}. {_refusals.remedy(error, usual)}")
+    def _store_error(self, error: OSError) -> StoreError:
+        path = error.filename or self._folder.path
+        cause = error.strerror or error
+        advice = file_error_advice(
+            error, "Check the session folder's path, permissions and free space."
+        )
+        return StoreError(f"Cannot use {path}: {cause}. {advice}")
 
-    def _lines(self, objects: Sequence[Mapping[str, Any]]) -> bytes:
+    def _dump_lines(self, objects: Sequence[Mapping[str, Any]]) -> bytes:
         lines = [dump_line(value) for value in objects]
-        if lines and (longest := max(map(len, lines))) > self._limit:
+        longest = max(map(len, lines), default=0)
+        if lines and longest > self._line_limit:
             raise LimitExceeded(
-                f"An entry of {longest:,} bytes is past the limit of {self._limit:,} for a "
+                f"An entry of {longest:,} bytes is past the limit of {self._line_limit:,} for a "
                 "session line. Store less, or raise JsonlStore's max_line_bytes."
             )
         return b"".join(lines)
@@ -314,71 +345,84 @@ class JsonlStore(Closing, ForkAware):
     def _write_lock(self, id: str) -> files.Lock:
         return self._folder.lock(id, "write")
 
-    def _path(self, id: str) -> Path:
+    def _require_file(self, id: str) -> Path:
         path = self.file_of(id)
         if path is None:
-            raise _refusals.not_found(id)
+            raise not_found_error(id)
         return path
 
-    def _remember(self, id: str, state: State) -> None:
-        if len(self._states) >= _REMEMBERED:
-            self._states = {k: v for k, v in self._states.copy().items() if k in self._leases}
+    def _cache_state(self, id: str, state: FileState) -> None:
+        if len(self._states) >= _MAX_CACHED_STATES:
+            # Iterate over a copy, since other threads may be adding states.
+            self._states = {
+                cached_id: cached
+                for cached_id, cached in self._states.copy().items()
+                if cached_id in self._leases
+            }
         self._states[id] = state
 
-    def _scan(self, id: str, after: int = sys.maxsize) -> tuple[State, Sequence[Json]]:
+    def _scan(self, id: str, after: int = sys.maxsize) -> tuple[FileState, Sequence[Json]]:
+        """Read the session's file, and cache its state. By default no entries are returned."""
         try:
-            state, entries = _jsonl_file.scan(self._path(id), self._limit, after=after)
-        except FileNotFoundError:  # it has just been moved to the trash, or out of it
-            state, entries = _jsonl_file.scan(self._path(id), self._limit, after=after)
-        self._remember(id, state)
+            state, entries = _jsonl_file.scan(self._require_file(id), self._line_limit, after=after)
+        except FileNotFoundError:  # the file has just been moved into or out of the trash
+            state, entries = _jsonl_file.scan(self._require_file(id), self._line_limit, after=after)
+        self._cache_state(id, state)
         return state, entries
 
-    def _state(self, id: str) -> State:
+    def _current_state(self, id: str) -> FileState:
         state = self._states.get(id)
-        return state if state and state.holds() else self._scan(id)[0]
+        return state if state and state.is_current() else self._scan(id)[0]
 
-    def _rewrite(self, id: str, state: State, header: Json) -> State:
-        _jsonl_file.rewrite(state, header, self._limit)
-        if (shelf := self._folder.shelf(header)) != self._folder.shelf(loads(state.header)):
-            files.make_folder(shelf)
-            os.rename(state.path, shelf / state.path.name)
+    def _rewrite(self, id: str, state: FileState, header: Json) -> FileState:
+        """Give the file a new header, and move it to the subfolder that the header calls for."""
+        _jsonl_file.rewrite(state, header, self._line_limit)
+        subfolder = self._folder.subfolder_for(header)
+        if subfolder != self._folder.subfolder_for(loads(state.header)):
+            files.make_folder(subfolder)
+            os.rename(state.path, subfolder / state.path.name)
         return self._scan(id)[0]
 
-    def _sync(self, id: str) -> None:
+    def _sync_and_index(self, id: str) -> None:
         summary = self._unsynced.pop(id, None)
         if summary is not None:
-            files.sync(self._path(id))
+            files.sync(self._require_file(id))
             state = self._states.get(id)
-            if state and state.holds():
+            if state and state.is_current():
                 with suppress(PermissionError):  # only a file's owner may set its time
                     _jsonl_file.touch(state)
-                self._folder.index(id, state, summary)
+                self._folder.write_index(id, state, summary)
 
-    def _listed(self, id: str, path: str | Path, stamp: Stamp) -> tuple[Json, Mapping[str, Any]]:
-        """Return a session's header and summary, reading its file only if nothing else has them."""
-        state, summary = self._states.get(id), self._unsynced.get(id)
-        if not (state and summary is not None and state.stamp == stamp):
-            if known := self._folder.indexed(id, stamp):
-                return known
-            state, entries = _jsonl_file.scan(Path(path), self._limit)
-            if state.hollow:
-                raise StoreError(f"{path} is skipped: it has no header and no messages.")
-            summary = summarize(entries)
-            discard(entries)
-            self._folder.index(id, state, summary)
+    def _header_and_summary(
+        self, id: str, path: str | Path, stamp: Stamp
+    ) -> tuple[Json, Mapping[str, Any]]:
+        """Return a session's header and summary: from memory, the index, or else its file."""
+        state = self._states.get(id)
+        summary = self._unsynced.get(id)
+        if state and summary is not None and state.stamp == stamp:
+            return loads(state.header), summary
+        if indexed := self._folder.read_index(id, stamp):
+            return indexed
+        state, entries = _jsonl_file.scan(Path(path), self._line_limit)
+        if state.is_empty:
+            raise StoreError(f"{path} is skipped: it has no header and no messages.")
+        summary = summarize(entries)
+        discard(entries)
+        self._folder.write_index(id, state, summary)
         return loads(state.header), summary
 
 
 def store_for_file(path: str | os.PathLike[str]) -> tuple[JsonlStore, str]:
-    """Return a store on a file's folder, and the id under which that store finds this very file."""
+    """Return a store on the file's folder, and the id under which that store opens this file."""
     path = Path(os.path.realpath(os.path.expanduser(path)))
     store = JsonlStore(SessionFolder.of(path).path)
     try:
-        state, _ = _jsonl_file.scan(path, store._limit, header_only=True)
+        state, _ = _jsonl_file.scan(path, store._line_limit, header_only=True)
     except OSError as error:
         refuse_address(str(path))
         raise StoreError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     id = loads(state.header)["id"]
-    state.stamp = Stamp(0, 0, 0, 0)  # Only the header was read, so only the path may be relied on.
-    store._remember(id, state)
+    # Only the header was read. A stamp that matches no file makes the store trust only the path.
+    state.stamp = Stamp(0, 0, 0, 0)
+    store._cache_state(id, state)
     return store, id

@@ -1,6 +1,6 @@
-"""One session file in qi's format: reading it as people leave it, and changing it safely.
+"""One session file in qi's format: tolerant reading, and safe changes.
 
-Everything here blocks, and the writers expect the caller to hold the session's write lock.
+Everything here blocks. The functions that write expect the caller to hold the session's write lock.
 """
 
 import codecs
@@ -25,72 +25,86 @@ from qi_core._util.json import Json, dump_line, loads
 from qi_core.errors import StoreError
 
 _BLOCK_BYTES = 65_536
-_NAMED_DAMAGE = 1000
-"""Damaged lines past this many are only counted, since a message is larger than a short line."""
-_NAME = re.compile(rf"\d{{8}}T\d{{6}}_({SESSION_ID.pattern})\.jsonl")
-_ID_AT = len("20260101T000000_")
+_MAX_DAMAGE_MESSAGES = 1000
+"""Further damaged lines are only counted, since a message takes more memory than a short line."""
+_FILE_NAME = re.compile(rf"\d{{8}}T\d{{6}}_({SESSION_ID.pattern})\.jsonl")
+_ID_OFFSET = len("20260101T000000_")
 
 
 class Stamp(NamedTuple):
-    """What changes whenever anyone changes the file."""
+    """The parts of a file's status that together change whenever the file does."""
 
     inode: int
     size: int
     mtime_ns: int
     ctime_ns: int
-    """A rewrite keeps the mtime, may keep the size, and can be given an earlier inode again."""
+    """Needed because a rewrite keeps the mtime, may keep the size, and may reuse an old inode."""
 
 
 def file_name(id: str) -> str:
+    """Return the name for the file of a session that is created now."""
     return f"{datetime.now():%Y%m%dT%H%M%S}_{id}.jsonl"
 
 
 def id_in_name(name: str) -> str | None:
-    match = _NAME.fullmatch(name)
+    """Return the session id in a name that `file_name` made, or None for any other name."""
+    match = _FILE_NAME.fullmatch(name)
     return match[1] if match else None
 
 
-def sort_names(names: Sequence[str], prefix: str) -> tuple[list[tuple[str, str]], list[str]]:
-    """Return the names that hold an id with this prefix, each with it; and those that hold none."""
-    named = [(it, id) for it in names if it.startswith(prefix, _ID_AT) and (id := id_in_name(it))]
-    others = [it for it in filterfalse(_NAME.fullmatch, names) if it.endswith(".jsonl")]
-    return sorted(named), sorted(others)
+def split_names(names: Sequence[str], prefix: str) -> tuple[list[tuple[str, str]], list[str]]:
+    """Pick the possible session files from a folder's names, and return two sorted lists.
+
+    The first has each name that contains an id with this prefix, paired with that id. The second
+    has the `.jsonl` names that contain no id.
+    """
+    named = []
+    for name in names:
+        if name.startswith(prefix, _ID_OFFSET) and (id := id_in_name(name)):
+            named.append((name, id))
+    unnamed = [name for name in filterfalse(_FILE_NAME.fullmatch, names) if name.endswith(".jsonl")]
+    return sorted(named), sorted(unnamed)
 
 
-def stamp(status: os.stat_result) -> Stamp:
+def stamp_of(status: os.stat_result) -> Stamp:
     return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 @attrs.define
-class State:
-    """What is known of a file for as long as its stamp holds: enough to append without reading."""
+class FileState:
+    """What is needed to append to a file without reading it, while its stamp is unchanged."""
 
     path: Path
     stamp: Stamp
     header: bytes
     revision: int
     damage: tuple[str, ...] = ()
-    ends_line: bool = True
-    hollow: bool = False
-    """The file has neither a header nor a message. It opens, but a list passes over it."""
-    outdated: bool = False
+    ends_with_newline: bool = True
+    is_empty: bool = False
+    """The file has neither a header nor a message. It can be opened, but lists skip it."""
+    needs_rewrite: bool = False
     """The file is version 1 or has lost its header, so the first write must rewrite it."""
 
-    def holds(self) -> bool:
+    def is_current(self) -> bool:
+        """Return whether the file is unchanged since this state was recorded."""
         try:
-            return stamp(os.stat(self.path)) == self.stamp
+            return stamp_of(os.stat(self.path)) == self.stamp
         except FileNotFoundError:
             return False
 
 
-def _blocks(file: BinaryIO, size: int, limit: int, hint: int) -> Iterator[bytes]:
-    """Yield the first `size` bytes, cut between lines: what came since is not ours to count.
+def _read_blocks(file: BinaryIO, size: int, limit: int, block_bytes: int) -> Iterator[bytes]:
+    """Yield the first `size` bytes of a file, in blocks of whole lines.
 
-    Of a line that is past the limit, only enough is kept to show that it is.
+    Anything after `size` was appended since the stamp was taken, so it must not be counted. A line
+    that is longer than `limit` is shortened, but stays long enough to show that it is too long.
     """
-    while (left := size - file.tell()) > 0 and (block := file.read(min(hint, left))):
+    while (remaining := size - file.tell()) > 0:
+        block = file.read(min(block_bytes, remaining))
+        if not block:
+            return
         if not block.endswith(b"\n"):
-            block += file.readline(min(limit + 1, left - len(block)))
+            block += file.readline(min(limit + 1, remaining - len(block)))
         if not block.endswith(b"\n"):
             for part in _rest_of_line(file, size):
                 if part.endswith(b"\n"):
@@ -107,7 +121,7 @@ def _rest_of_line(file: BinaryIO, size: int) -> Iterator[bytes]:
 
 
 def parse_line(line: bytes, limit: int) -> Json | str | None:
-    """Return a line's object, the reason why it has none, or None if it is blank."""
+    """Return a line's JSON object, a string that says why it has none, or None if it is blank."""
     if len(line) > limit:
         return f"is longer than the limit of {limit:,} bytes (max_line_bytes)"
     line = line.removeprefix(codecs.BOM_UTF8)
@@ -120,32 +134,33 @@ def parse_line(line: bytes, limit: int) -> Json | str | None:
     return value if isinstance(value, dict) else "is not a JSON object"
 
 
-def _objects(block: bytes, limit: int) -> list[Json] | None:
-    """Parse lines in one call, as the items of an array, unless one of them needs `parse`.
+def _parse_block(block: bytes, limit: int) -> list[Json] | None:
+    """Parse all the lines of a block in one call, or return None if any needs `parse_line`.
 
-    A number that no file can foresee follows each line. If every other item is that number, no
-    line held two values, and no two torn lines made up one.
+    For speed, the lines are parsed as the items of one array, with a random number inserted after
+    each line. If every second item is that number, then no line held two values, and no two torn
+    lines joined into one value.
     """
     if len(block) > limit or not block.endswith(b"\n"):
         return None
-    mark = int.from_bytes(os.urandom(7))
-    joint = b"\n,%d," % mark
-    items = block.replace(b"\n", joint)
-    count = (len(items) - len(block)) // (len(joint) - 1)
+    marker = int.from_bytes(os.urandom(7))
+    separator = b"\n,%d," % marker
+    items = block.replace(b"\n", separator)
+    line_count = (len(items) - len(block)) // (len(separator) - 1)
     with suppress(orjson.JSONDecodeError):
         values = orjson.loads(b"[%b{}]" % items)
         objects: list[Json] = values[:-1:2]
-        if values[1::2] == [mark] * count and {*map(type, objects)} == {dict}:
+        if values[1::2] == [marker] * line_count and {*map(type, objects)} == {dict}:
             return objects
     return None
 
 
 def scan(
     path: Path, limit: int, *, after: int = 0, header_only: bool = False
-) -> tuple[State, list[Json]]:
-    """Read a file, and keep the entries past the first `after`.
+) -> tuple[FileState, list[Json]]:
+    """Read a file, and return its state and the entries after the first `after`.
 
-    Lines that cannot be read are reported, and never stop the rest.
+    A line that cannot be read is reported in the state's `damage`, and reading continues.
     """
     with open(path, "rb") as file:
         return _scan(path, file, limit, after, header_only)
@@ -153,63 +168,71 @@ def scan(
 
 def _scan(
     path: Path, file: BinaryIO, limit: int, after: int, header_only: bool
-) -> tuple[State, list[Json]]:
-    status = os.fstat(file.fileno())  # not of the path, which a rewrite may have replaced by now
+) -> tuple[FileState, list[Json]]:
+    # Ask the open file, since a rewrite may have put another file at the path by now.
+    status = os.fstat(file.fileno())
     entries: list[Json] = []
     damage: list[str] = []
-    unnamed = 0
+    unreported = 0
     header: Json | None = None
-    block, count, revision, spoken = b"\n", 0, 0, False
-    for block in _blocks(file, status.st_size, limit, 1 if header_only else _BLOCK_BYTES):
+    block = b"\n"  # so that an empty file counts as ending with a newline
+    line_count = 0
+    revision = 0
+    has_message = False
+    block_bytes = 1 if header_only else _BLOCK_BYTES
+    for block in _read_blocks(file, status.st_size, limit, block_bytes):
         records: Sequence[Json | str | None]
-        if objects := _objects(block, limit):
+        if objects := _parse_block(block, limit):
             records = objects
         else:
             records = [parse_line(line, limit) for line in io.BytesIO(block)]
             objects = [record for record in records if isinstance(record, dict)]
             damage += (
                 f"Line {number} of {path.name} {record}; it is kept, and skipped."
-                for number, record in enumerate(records, count + 1)
+                for number, record in enumerate(records, line_count + 1)
                 if isinstance(record, str)
             )
-            unnamed += len(damage[_NAMED_DAMAGE:])
-            del damage[_NAMED_DAMAGE:]
-        count += len(records)
+            unreported += len(damage[_MAX_DAMAGE_MESSAGES:])
+            del damage[_MAX_DAMAGE_MESSAGES:]
+        line_count += len(records)
         if header is None and not revision and objects and objects[0].get("type") == "session":
             header = objects.pop(0)
         entries += objects[max(after - revision, 0) :]
         revision += len(objects)
-        spoken = spoken or any(entry.get("type") == "message" for entry in objects)
+        has_message = has_message or any(entry.get("type") == "message" for entry in objects)
         if header_only and (header or revision):
             break
-    if unnamed:
-        damage.append(f"{unnamed:,} more lines of {path.name} are kept, and skipped.")
-    outdated = header is None or header.get("version", 1) == 1
+    if unreported:
+        damage.append(f"{unreported:,} more lines of {path.name} are kept, and skipped.")
+    needs_rewrite = header is None or header.get("version", 1) == 1
     if header is None:
         damage.insert(0, f"{path.name} has lost its header, and with it the title.")
-    state = State(
+    state = FileState(
         path,
-        stamp(status),
-        dump_line(_identify(path, header)),
+        stamp_of(status),
+        dump_line(_effective_header(path, header)),
         revision,
         tuple(damage),
-        ends_line=block.endswith(b"\n"),
-        hollow=header is None and not spoken,
-        outdated=outdated,
+        ends_with_newline=block.endswith(b"\n"),
+        is_empty=header is None and not has_message,
+        needs_rewrite=needs_rewrite,
     )
     return state, entries
 
 
 def is_from_pi(header: Json) -> bool:
-    """pi's files open with the same kind of line as qi's."""
+    """Return whether pi wrote this header. pi's files start with the same type of line as qi's."""
     return "timestamp" in header and "created_at" not in header
 
 
-def _identify(path: Path, header: Json | None) -> Json:
-    """Return the header to use. The id in a file's name wins, so that a copy is its own session."""
+def _effective_header(path: Path, header: Json | None) -> Json:
+    """Return a file's header with defaults filled in, or raise StoreError if it is not qi's.
+
+    The id in the file's name overrides the header's, so that a copied file is a separate session.
+    """
     id = id_in_name(path.name) or (header or {}).get("id")
-    foreign = header is not None and is_from_pi(header)  # which an append would spoil
-    if foreign or not isinstance(id, str) or not SESSION_ID.fullmatch(id):
+    is_foreign = header is not None and is_from_pi(header)  # an append would spoil pi's file
+    if is_foreign or not isinstance(id, str) or not SESSION_ID.fullmatch(id):
         raise StoreError(
             f"{path} is not a qi session: it does not start with qi's header. "
             "If it is an export, or from pi or q-code, import it."
@@ -217,25 +240,28 @@ def _identify(path: Path, header: Json | None) -> Json:
     return {"type": "session", "title": "", **(header or {}), "version": 2, "id": id}
 
 
-def rewrite(state: State, header: Json, limit: int) -> None:
+def rewrite(state: FileState, header: Json, limit: int) -> None:
     """Replace the header. Every other line stays as it is, but version 1 entries gain ids."""
-    real = Path(os.path.realpath(state.path))
+    real_path = Path(os.path.realpath(state.path))
     with open(state.path, "rb") as file:
         lines = chain([dump_line(header)], _after_header(file, state, limit))
-        files.replace(real, lines, mtime_ns=state.stamp.mtime_ns)
+        files.replace(real_path, lines, mtime_ns=state.stamp.mtime_ns)
 
 
-def _after_header(file: BinaryIO, state: State, limit: int) -> Iterator[bytes]:
-    """Yield all of a file but its header, holding no more than one line's limit at a time."""
-    entries = iter(Tree(scan(state.path, limit)[1] if state.outdated else ()))
-    size, is_first = state.stamp.size, True
+def _after_header(file: BinaryIO, state: FileState, limit: int) -> Iterator[bytes]:
+    """Yield everything in a file except its header, reading at most `limit` bytes at a time."""
+    old_entries = scan(state.path, limit)[1] if state.needs_rewrite else []
+    entries = iter(Tree(old_entries))  # the tree gives version 1 entries their ids and parents
+    size = state.stamp.size
+    is_first = True
     while line := file.readline(min(limit + 1, size - file.tell())):
-        record = parse_line(line, limit) if is_first or state.outdated else None
+        record = parse_line(line, limit) if is_first or state.needs_rewrite else None
         if isinstance(record, dict):
-            is_header, is_first = is_first and record.get("type") == "session", False
+            is_header = is_first and record.get("type") == "session"
+            is_first = False
             if is_header:
                 continue
-            if state.outdated:
+            if state.needs_rewrite:
                 entry = next(entries)
                 if "id" not in entry or "parentId" not in entry:
                     line = dump_line(linked_data(entry))
@@ -244,27 +270,30 @@ def _after_header(file: BinaryIO, state: State, limit: int) -> Iterator[bytes]:
             yield from _rest_of_line(file, size)
 
 
-def append(state: State, lines: bytes, count: int) -> None:
-    """Add whole lines, or on failure nothing. A torn last line is closed first, and kept."""
+def append(state: FileState, lines: bytes, count: int) -> None:
+    """Append all the lines, or none on failure. A torn last line is kept, and gets a newline."""
+    data = lines if state.ends_with_newline else b"\n" + lines
     descriptor = os.open(state.path, os.O_WRONLY | os.O_APPEND)
     try:
-        rest = lines if state.ends_line else b"\n" + lines
+        unwritten = data
         try:
-            while rest:
-                rest = rest[os.write(descriptor, rest) :]
+            while unwritten:
+                unwritten = unwritten[os.write(descriptor, unwritten) :]
         except OSError:
             os.ftruncate(descriptor, state.stamp.size)
             raise
         status = os.fstat(descriptor)
     finally:
         os.close(descriptor)
-    # qi takes no lock. If it wrote at the same moment, the old stamp forces a new scan.
-    if status.st_size == state.stamp.size + len(lines) + (not state.ends_line):
-        state.stamp, state.revision, state.ends_line = stamp(status), state.revision + count, True
+    # qi takes no lock. If it wrote at the same moment, keeping the old stamp forces a new scan.
+    if status.st_size == state.stamp.size + len(data):
+        state.stamp = stamp_of(status)
+        state.revision += count
+        state.ends_with_newline = True
 
 
-def touch(state: State) -> None:
-    """Set the file's time from the precise clock: the kernel's own is too coarse to sort by."""
-    now = time.time_ns()
-    os.utime(state.path, ns=(now, now))
-    state.stamp = stamp(os.stat(state.path))._replace(size=state.stamp.size)
+def touch(state: FileState) -> None:
+    """Set the file's time from the precise clock, since the kernel's is too coarse to sort by."""
+    time_ns = time.time_ns()
+    os.utime(state.path, ns=(time_ns, time_ns))
+    state.stamp = stamp_of(os.stat(state.path))._replace(size=state.stamp.size)

@@ -1,4 +1,4 @@
-"""A folder of session files: where each one is, and the index that spares a list from reading it.
+"""The layout of a `JsonlStore`'s folder, and the index that lets a list avoid reading each file.
 
     <time>_<id>.jsonl     a session
     .trash/, .owned/      sessions that qi should not list
@@ -6,7 +6,8 @@
     .index/<id>.json      a cache of what `list` shows; safe to delete
     .locks/               one lease and one write lock for each session
 
-Everything here blocks. Paths that come by the thousand are strings, which cost far less to make.
+Everything here blocks. Where there are thousands of paths they are strings, which are far cheaper
+to create than `Path` objects.
 """
 
 import hashlib
@@ -18,118 +19,134 @@ from pathlib import Path
 from typing import Any
 
 from qi_core._store import Query, check_id
-from qi_core._util import MB
-from qi_core._util import files as _disk
+from qi_core._util import MB, files
 from qi_core._util.json import Json, dumps, loads
 from qi_core.errors import StoreError
 from qi_core.stores import _jsonl_file
-from qi_core.stores._jsonl_file import Stamp, State
+from qi_core.stores._jsonl_file import FileState, Stamp
 
-TRASH, OWNED = ".trash", ".owned"
+TRASH = ".trash"
+OWNED = ".owned"
 LINE_BYTES = 32 * MB
 
 
 class SessionFolder:
+    """A folder of sessions, which finds their files, blobs, locks and index records."""
+
     def __init__(self, path: Path, line_limit: int = LINE_BYTES) -> None:
         self.path = path
         self._line_limit = line_limit
         self._index = str(path / ".index")
         self._locks = str(path / ".locks")
-        self._seen: dict[str, str] = {}
-        """The paths in the last list, so that opening each of them does not walk the folder."""
+        self._listed_paths: dict[str, str] = {}
+        """The paths in the last list, by id, so that opening those sessions needs no search."""
 
     @classmethod
     def of(cls, file: Path) -> "SessionFolder":
         """Return the folder to which a session's file belongs."""
         return cls(file.parent.parent if file.parent.name in (TRASH, OWNED) else file.parent)
 
-    def lock(self, id: str, purpose: str) -> _disk.Lock:
-        return _disk.Lock(f"{self._locks}/{check_id(id)}.{purpose}")
+    def lock(self, id: str, purpose: str) -> files.Lock:
+        return files.Lock(f"{self._locks}/{check_id(id)}.{purpose}")
 
-    def blobs(self, id: str) -> Path:
+    def blob_folder(self, id: str) -> Path:
         return self.path / ".blobs" / check_id(id)
 
     def blob(self, id: str, digest: str) -> bytes | None:
+        """Return a blob's bytes, or None if it is missing or does not match its digest."""
         # The digest comes from a file that anyone may have written, and becomes a path.
         if re.fullmatch("[0-9a-f]{64}", digest):
             with suppress(FileNotFoundError):
-                data = (self.blobs(id) / digest).read_bytes()
+                data = (self.blob_folder(id) / digest).read_bytes()
                 if hashlib.sha256(data).hexdigest() == digest:
                     return data
         return None
 
-    def shelf(self, header: Mapping[str, Any]) -> Path:
+    def subfolder_for(self, header: Mapping[str, Any]) -> Path:
         """Return the folder in which a session with this header belongs."""
         if header.get("owner"):
             return self.path / OWNED
         return self.path / TRASH if header.get("trashed_at") else self.path
 
     def find(self, id: str) -> Path | None:
-        if (seen := self._seen.get(id)) and os.path.exists(seen):
-            return Path(seen)
-        files = self._files(("", OWNED, TRASH), id, [])
-        return next((Path(path) for found, path in files if found == id), None)
+        """Return the file that holds a session, if there is one."""
+        listed_path = self._listed_paths.get(id)
+        if listed_path and os.path.exists(listed_path):
+            return Path(listed_path)
+        for file_id, path in self._session_files(("", OWNED, TRASH), id, []):
+            if file_id == id:
+                return Path(path)
+        return None
 
     def newest_first(
         self, query: Query, skipped: list[str]
     ) -> list[tuple[tuple[int, str], str, Stamp]]:
-        """Return the place in a list, the path and the stamp of each file that may be wanted."""
-        found = {}
-        # The header says what is in the trash: a crash or a person can leave a file on either side.
-        shelves = (OWNED,) if query.owner else ("", TRASH)
-        for id, path in self._files(shelves, query.prefix, skipped):
-            if id in found:
+        """Return the sort key, path and stamp of each file that may match the query.
+
+        A message is added to `skipped` for each file that cannot be used.
+        """
+        candidates = {}
+        # Look both in and outside the trash, since a crash or a person can leave a file on the
+        # wrong side. Only the header says whether a session is trashed.
+        subfolders = (OWNED,) if query.owner else ("", TRASH)
+        for id, path in self._session_files(subfolders, query.prefix, skipped):
+            if id in candidates:
                 skipped.append(f"{path} is skipped: another file holds session {id}.")
                 continue
             try:
-                stamp = _jsonl_file.stamp(os.stat(path))
+                stamp = _jsonl_file.stamp_of(os.stat(path))
             except OSError as error:
-                skipped.append(unreadable(path, error))
+                skipped.append(skip_message(path, error))
             else:
-                found[id] = (stamp.mtime_ns // 1000, id), path, stamp
+                candidates[id] = (stamp.mtime_ns // 1000, id), path, stamp
         if not query.owner:
-            self._seen = {id: path for id, (_, path, _) in found.items()}
-        return sorted(found.values(), reverse=True)
+            self._listed_paths = {id: path for id, (_, path, _) in candidates.items()}
+        return sorted(candidates.values(), reverse=True)
 
-    def _files(
-        self, shelves: Sequence[str], prefix: str, skipped: list[str]
+    def _session_files(
+        self, subfolders: Sequence[str], prefix: str, skipped: list[str]
     ) -> Iterator[tuple[str, str]]:
-        """Yield the id and path of sessions: first those that have their id in their name."""
+        """Yield the id and path of each session whose id starts with `prefix`.
+
+        Files with the id in their name come first. The others must be opened to learn their id.
+        """
         renamed: list[str] = []
-        for shelf in shelves:
-            folder = os.path.join(self.path, shelf, "")
+        for subfolder in subfolders:
+            folder = os.path.join(self.path, subfolder, "")
             with suppress(FileNotFoundError):
-                named, others = _jsonl_file.sort_names(os.listdir(folder), prefix)
+                named, unnamed = _jsonl_file.split_names(os.listdir(folder), prefix)
                 yield from ((id, folder + name) for name, id in named)
-                renamed += (folder + name for name in others)
+                renamed += (folder + name for name in unnamed)
         for path in renamed:
             try:
                 state, _ = _jsonl_file.scan(Path(path), self._line_limit, header_only=True)
             except (OSError, StoreError) as error:
-                skipped.append(unreadable(path, error))
+                skipped.append(skip_message(path, error))
             else:
-                if (id := loads(state.header)["id"]).startswith(prefix):
+                id = loads(state.header)["id"]
+                if id.startswith(prefix):
                     yield id, path
 
-    def index(self, id: str, state: State, summary: Mapping[str, Any]) -> None:
+    def write_index(self, id: str, state: FileState, summary: Mapping[str, Any]) -> None:
         record = dumps([[*state.stamp], loads(state.header), summary])
-        with suppress(OSError):  # only a cache, and the folder may be read-only
-            _disk.overwrite(f"{self._index}/{id}.json", record)
+        with suppress(OSError):  # the index is only a cache, and the folder may be read-only
+            files.overwrite(f"{self._index}/{id}.json", record)
 
-    def indexed(self, id: str, stamp: Stamp) -> tuple[Json, Json] | None:
-        """Return a session's header and summary, unless its file has changed since."""
+    def read_index(self, id: str, stamp: Stamp) -> tuple[Json, Json] | None:
+        """Return a session's indexed header and summary, or None if they are missing or stale."""
         try:
             with open(f"{self._index}/{id}.json", "rb", buffering=0) as file:
                 if os.fstat(file.fileno()).st_size > self._line_limit:
                     return None
-                then, header, summary = loads(file.read())
-            return (header, summary) if tuple(then) == stamp else None
+                indexed_stamp, header, summary = loads(file.read())
+            return (header, summary) if tuple(indexed_stamp) == stamp else None
         except (OSError, ValueError, TypeError):
             return None
 
-    def forget(self, id: str) -> None:
+    def remove_index(self, id: str) -> None:
         Path(f"{self._index}/{id}.json").unlink(missing_ok=True)
 
 
-def unreadable(path: str, error: OSError | StoreError) -> str:
+def skip_message(path: str, error: OSError | StoreError) -> str:
+    """Return the message for `Page.skipped` about a file that cannot be read."""
     return f"{path} is skipped: {error.strerror}." if isinstance(error, OSError) else str(error)

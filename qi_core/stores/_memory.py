@@ -1,5 +1,6 @@
-"""Sessions that last as long as the process."""
+"""The store that keeps sessions in memory, for as long as the process lives."""
 
+import asyncio
 import threading
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -8,25 +9,46 @@ from typing import Any
 
 import attrs
 
-from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
-from qi_core._util.json import dumps, loads
-from qi_core.stores import _bulk, _refusals
-from qi_core.stores._closing import Closing
+from qi_core._store import (
+    SMALL_BYTES,
+    Listing,
+    Page,
+    Query,
+    Snapshot,
+    check_id,
+    is_large_batch,
+    merge_header,
+)
+from qi_core._util.json import Json, dumps, loads
+from qi_core.stores._common import (
+    Closeable,
+    blob_digest,
+    busy_error,
+    conflict_error,
+    exists_error,
+    in_thread_if,
+    not_found_error,
+)
 from qi_core.stores._forks import ForkAware, watch_forks
 
 _FEW_SESSIONS = 500
+"""A list of more sessions than this is built in a thread."""
 
 
 @attrs.define
 class _Record:
-    # Held as bytes, so that no caller shares an object with the store.
+    """One session, serialised so that no caller shares an object with the store."""
+
     header: bytes
     entries: list[bytes]
     summary: bytes
     updated: datetime
 
+    def listing(self) -> Listing:
+        return Listing(header=loads(self.header), summary=loads(self.summary), updated=self.updated)
 
-class MemoryStore(Closing, ForkAware):
+
+class MemoryStore(Closeable, ForkAware):
     """A `SessionStore` in memory. It writes nothing to disk."""
 
     def __init__(self) -> None:
@@ -38,11 +60,12 @@ class MemoryStore(Closing, ForkAware):
 
     def _after_fork(self, *, in_child: bool) -> None:
         if in_child:
-            self._leased, self._lock = set(), threading.Lock()
+            self._leased = set()
+            self._lock = threading.Lock()
 
     def _record(self, id: str) -> _Record:
         if check_id(id) not in self._records:
-            raise _refusals.not_found(id)
+            raise not_found_error(id)
         return self._records[id]
 
     async def create(
@@ -52,11 +75,13 @@ class MemoryStore(Closing, ForkAware):
         *,
         summary: Mapping[str, Any],
     ) -> None:
-        """Store a new session, whole or not at all. Raises `SessionExists` if the id is taken."""
+        """Store a new session atomically. Raises `SessionExists` if the id is taken."""
         id = check_id(header["id"])
-        record = _Record(dumps(header), await _dumped(entries), dumps(summary), datetime.now(UTC))
+        record = _Record(
+            dumps(header), await _serialize(entries), dumps(summary), datetime.now(UTC)
+        )
         if self._records.setdefault(id, record) is not record:
-            raise _refusals.exists(id)
+            raise exists_error(id)
 
     async def append(
         self,
@@ -66,22 +91,24 @@ class MemoryStore(Closing, ForkAware):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
-        """Add entries and replace the summary, or raise `Conflict` if `expect` is not the count."""
-        dumped = await _dumped(entries)
+        """Add entries and set the summary. Raises `Conflict` unless the revision is `expect`."""
+        serialized = await _serialize(entries)
         with self._lock:
             record = self._record(id)
             if len(record.entries) != expect:
-                raise _refusals.conflict(id, len(record.entries), expect)
-            record.entries += dumped
-            record.summary, record.updated = dumps(summary), datetime.now(UTC)
+                raise conflict_error(id, len(record.entries), expect)
+            record.entries += serialized
+            record.summary = dumps(summary)
+            record.updated = datetime.now(UTC)
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
-        """Return the header and the entries past the first `after`, or raise `SessionNotFound`."""
+        """Return the header and the entries after the first `after`, or raise `SessionNotFound`."""
         with self._lock:
             record = self._record(id)
-            header, revision, wanted = record.header, len(record.entries), record.entries[after:]
-        large = sum(map(len, wanted)) > _bulk.SMALL_BYTES
-        entries = await _bulk.in_thread_if(large, lambda: [loads(it) for it in wanted])
+            header = record.header
+            revision = len(record.entries)
+            serialized = record.entries[after:]
+        entries = await _deserialize(serialized)
         return Snapshot(header=loads(header), entries=entries, revision=revision)
 
     async def update(
@@ -95,13 +122,13 @@ class MemoryStore(Closing, ForkAware):
             return header
 
     async def list(self, query: Query) -> Page[Listing]:
-        """Return one page of the sessions that pass the query, the one last added to first."""
+        """Return one page of the sessions that match the query, most recently appended to first."""
         records = tuple(self._records.values())
-        listings = (
-            Listing(header=loads(it.header), summary=loads(it.summary), updated=it.updated)
-            for it in records
-        )
-        return await _bulk.in_thread_if(len(records) > _FEW_SESSIONS, lambda: query.page(listings))
+
+        def build_page() -> Page[Listing]:
+            return query.page(record.listing() for record in records)
+
+        return await in_thread_if(len(records) > _FEW_SESSIONS, build_page)
 
     async def delete(self, id: str) -> None:
         """Remove a session and its blobs. Raises `SessionNotFound` if there is none."""
@@ -112,10 +139,10 @@ class MemoryStore(Closing, ForkAware):
 
     @asynccontextmanager
     async def lease(self, id: str) -> AsyncIterator[None]:
-        """Be the session's one writer, or raise `SessionBusy` at once."""
+        """Hold the exclusive right to write to the session, or raise `SessionBusy` at once."""
         with self._lock:
             if check_id(id) in self._leased:
-                raise _refusals.busy(id)
+                raise busy_error(id)
             self._leased.add(id)
         try:
             yield
@@ -129,15 +156,26 @@ class MemoryStore(Closing, ForkAware):
         """Do nothing, since nothing in memory can survive a power cut."""
 
     async def put_blob(self, id: str, data: bytes) -> str:
-        """Keep bytes for a session that need not exist yet. Returns their SHA-256, in hex."""
-        digest = await _bulk.digest(data)
+        """Store bytes for a session, which need not exist yet, and return their SHA-256 in hex."""
+        digest = await blob_digest(data)
         self._blobs.setdefault(check_id(id), {})[digest] = data
         return digest
 
     async def get_blob(self, id: str, digest: str) -> bytes | None:
-        """Return the bytes that were put under this id, or None if they are not there."""
+        """Return the session's blob with this digest, or None if there is no such blob."""
         return self._blobs.get(check_id(id), {}).get(digest)
 
 
-async def _dumped(entries: Sequence[Mapping[str, Any]]) -> list[bytes]:
-    return await _bulk.in_thread_if(_bulk.are_large(entries), lambda: [*map(dumps, entries)])
+async def _serialize(entries: Sequence[Mapping[str, Any]]) -> list[bytes]:
+    def dump_all() -> list[bytes]:
+        return [dumps(entry) for entry in entries]
+
+    return await asyncio.to_thread(dump_all) if is_large_batch(entries) else dump_all()
+
+
+async def _deserialize(entries: Sequence[bytes]) -> list[Json]:
+    def load_all() -> list[Json]:
+        return [loads(entry) for entry in entries]
+
+    is_large = sum(map(len, entries)) > SMALL_BYTES
+    return await asyncio.to_thread(load_all) if is_large else load_all()

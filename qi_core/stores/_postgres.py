@@ -1,6 +1,6 @@
-"""Sessions in PostgreSQL, for processes on any number of machines.
+"""The store that keeps sessions in PostgreSQL, for processes on any number of machines.
 
-Each change is one statement. A lease is a row with an expiry, which its holder keeps moving.
+Each change is one statement. A lease is a row with an expiry time, which the holder keeps renewing.
 """
 
 import asyncio
@@ -10,12 +10,28 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
+from qi_core._store import (
+    Listing,
+    Page,
+    Query,
+    Snapshot,
+    check_id,
+    is_large_batch,
+    merge_header,
+)
 from qi_core._util.aio import uninterrupted
 from qi_core._util.json import dumps, loads
 from qi_core.errors import ConfigError, Conflict, StoreError
-from qi_core.stores import _bulk, _refusals, _sql
-from qi_core.stores._closing import Closing
+from qi_core.stores import _sql
+from qi_core.stores._common import (
+    Closeable,
+    blob_digest,
+    busy_error,
+    conflict_error,
+    exists_error,
+    in_thread_if,
+    not_found_error,
+)
 from qi_core.stores._forks import ForkAware, watch_forks
 
 if TYPE_CHECKING:
@@ -66,18 +82,19 @@ MIGRATIONS = (
     );
     """,
 )
-"""Each takes the schema to the next version. Add to these, and never change one."""
+"""Each script upgrades the schema by one version. Add new scripts, and never change old ones."""
 
 _READ_ROWS = 1000
 _READ_BYTES = 2_000_000
 _INDEXED_BYTES = 100_000
 """Longer text is not indexed, but marked with the trigram -1, which every search accepts."""
 
-# Times are the server's, since the clocks of its clients may disagree.
+# Times come from the server, since the clocks of its clients may disagree.
 _NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
 _EXPIRY = "clock_timestamp() + make_interval(secs => :seconds)"
-_NAMED = "namespace = :namespace AND id = :id"
-# Each column comes as lines, since psycopg would quote every item of an array on the event loop.
+_THIS_SESSION = "namespace = :namespace AND id = :id"
+# Each column is sent as one text with a line per row, since psycopg would quote every item of an
+# array on the event loop. The result says whether the commit skips waiting for the disk.
 _ADD_ENTRIES = """added AS (
     INSERT INTO qi_entries
     SELECT key, :expect + place - 1, entry, trigrams::smallint[]
@@ -95,13 +112,14 @@ _CREATE = f"""WITH session AS (
 
 _APPEND = f"""WITH session AS (
     UPDATE qi_sessions SET revision = :revision, summary = :summary, updated = {_NOW}
-    WHERE {_NAMED} AND revision = :expect
-        AND (:token = '' OR EXISTS (SELECT FROM qi_leases WHERE {_NAMED} AND token = :token))
+    WHERE {_THIS_SESSION} AND revision = :expect
+        AND (:token = '' OR EXISTS (SELECT FROM qi_leases WHERE {_THIS_SESSION} AND token = :token))
     RETURNING key
 ), {_ADD_ENTRIES}"""
 
-# A commit that waits for the disk takes every earlier commit with it, but only if it has written.
-_FLUSH = f"""UPDATE qi_sessions SET revision = revision WHERE {_NAMED}
+# A commit that waits for the disk flushes every earlier commit too. But it waits only if its
+# transaction has written something, hence the update that changes nothing.
+_FLUSH = f"""UPDATE qi_sessions SET revision = revision WHERE {_THIS_SESSION}
     RETURNING set_config('synchronous_commit', 'on', TRUE)"""
 
 _TAKE_LEASE = f"""WITH taken AS (
@@ -112,39 +130,43 @@ _TAKE_LEASE = f"""WITH taken AS (
 ) SELECT EXISTS (TABLE taken), version FROM qi_schema"""
 
 _RENEW_LEASE = f"""UPDATE qi_leases SET expires = {_EXPIRY}
-    WHERE {_NAMED} AND token = :token RETURNING TRUE"""
+    WHERE {_THIS_SESSION} AND token = :token RETURNING TRUE"""
 
-_MATCHING = """key IN (
+_MATCHES_SEARCH = """key IN (
     SELECT session FROM qi_entries
-    WHERE trigrams IS NOT NULL AND (trigrams @> :sought::smallint[] OR trigrams @> '{-1}'))"""
+    WHERE trigrams IS NOT NULL AND (trigrams @> :search::smallint[] OR trigrams @> '{-1}'))"""
 
 
-class _Moment(NamedTuple):
-    """A time by two clocks: one stands still while the machine sleeps, and one can be set back."""
+class _Timestamp(NamedTuple):
+    """A time read from two clocks, since neither is reliable alone.
+
+    The monotonic clock stops while the machine sleeps, and the wall clock can be set back.
+    """
 
     monotonic: float
     wall: float
 
     @classmethod
-    def now(cls) -> "_Moment":
+    def now(cls) -> "_Timestamp":
         return cls(time.monotonic(), time.time())
 
     def age(self) -> float:
+        """Return the seconds since this time, by whichever clock shows more."""
         return max(time.monotonic() - self.monotonic, time.time() - self.wall)
 
 
-class PostgresStore(Closing, ForkAware):
+class PostgresStore(Closeable, ForkAware):
     """A `SessionStore` in PostgreSQL. It needs the extra `postgres`.
 
-    At its first write it makes its `qi_` tables, in the first schema of the search path.
+    On its first write, the store creates its `qi_` tables in the first schema of the search path.
 
     Args:
         dsn: A libpq URL or connection string, or the host's own open `AsyncConnectionPool`,
-            which stays the host's to close.
+            which the host remains responsible for closing.
         namespace: Stores with different namespaces share nothing but the tables.
         lease_seconds: How long a session stays busy after its holder has died or stalled.
-        pool_size: The most connections that a pool of the store's own opens, on each event loop.
-        timeout: The seconds that one call may take, with the wait for a connection.
+        pool_size: The maximum number of connections in the store's own pool, per event loop.
+        timeout: The seconds that one call may take, including the wait for a connection.
     """
 
     def __init__(
@@ -168,22 +190,24 @@ class PostgresStore(Closing, ForkAware):
         self._lease_seconds = lease_seconds
         self._db = Database(dsn, MIGRATIONS, size=pool_size, seconds=timeout)
         self._tokens: dict[str, str] = {}
-        """The sessions leased here, each with the token in its row."""
-        self._renewed: dict[str, _Moment] = {}
+        """For each session that this store has leased, the token in the lease's row."""
+        self._renewed_at: dict[str, _Timestamp] = {}
         """When each of those leases was last taken or renewed."""
         self._unflushed: set[str] = set()
-        """Those of them that have a commit for which the server did not wait for its disk."""
+        """The leased sessions with a commit that the server may not have written to disk yet."""
         watch_forks(self)
 
     def _after_fork(self, *, in_child: bool) -> None:
         if in_child:
-            self._tokens, self._renewed, self._unflushed = {}, {}, set()
+            self._tokens = {}
+            self._renewed_at = {}
+            self._unflushed = set()
 
     def __repr__(self) -> str:
         return f"<PostgresStore on {self._db.name}, namespace {self._namespace!r}>"
 
     async def aclose(self) -> None:
-        """Close the store's own pool on this event loop. Another use opens one again."""
+        """Close the store's own pool on this event loop. Using the store again reopens it."""
         await self._db.aclose()
 
     async def create(
@@ -193,10 +217,11 @@ class PostgresStore(Closing, ForkAware):
         *,
         summary: Mapping[str, Any],
     ) -> None:
-        """Store a new session, whole or not at all. Raises `SessionExists` if the id is taken."""
-        id, columns = header["id"], _sql.header_columns(header)
-        if not await self._add(_CREATE, id, entries, 0, summary, **columns):
-            raise _refusals.exists(id)
+        """Store a new session atomically. Raises `SessionExists` if the id is taken."""
+        id = header["id"]
+        columns = _sql.header_columns(header)
+        if not await self._add_entries(_CREATE, id, entries, 0, summary, **columns):
+            raise exists_error(id)
 
     async def append(
         self,
@@ -206,22 +231,23 @@ class PostgresStore(Closing, ForkAware):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
-        """Add entries and replace the summary, or raise `Conflict` if `expect` is not the count.
+        """Add entries and set the summary. Raises `Conflict` unless the revision is `expect`.
 
-        It raises that too if this store's lease on the session has run out and been taken over.
+        Also raises `Conflict` if this store's lease on the session has expired and been taken over.
         """
         token = self._tokens.get(id, "")
-        if not await self._add(_APPEND, id, entries, expect, summary, token=token):
-            _, _, revision = await self._session(id)
+        if not await self._add_entries(_APPEND, id, entries, expect, summary, token=token):
+            _, _, revision = await self._session_row(id)
             if revision != expect or not token:
-                raise _refusals.conflict(id, revision, expect)
-            raise self._taken_over(id)
+                raise conflict_error(id, revision, expect)
+            raise self._takeover_error(id)
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
-        """Return the header and the entries past the first `after`, or raise `SessionNotFound`."""
-        key, header, revision = await self._session(id)
+        """Return the header and the entries after the first `after`, or raise `SessionNotFound`."""
+        key, header, revision = await self._session_row(id)
         entries = []
-        # In parts, so that other tasks get the event loop. Entries never change once stored.
+        # Read in batches, so that other tasks get the event loop. That needs no transaction, since
+        # entries never change once stored.
         for first in range(after, revision, _READ_ROWS):
             last = min(first + _READ_ROWS, revision) - 1
             rows = await self._run(
@@ -233,7 +259,7 @@ class PostgresStore(Closing, ForkAware):
                 last=last,
             )
             if not rows:
-                raise _refusals.not_found(id)
+                raise not_found_error(id)
             entries += [loads(entry.encode()) for (entry,) in rows]
         return Snapshot(header=loads(header.encode()), entries=entries, revision=revision)
 
@@ -241,78 +267,91 @@ class PostgresStore(Closing, ForkAware):
         self, id: str, changes: Mapping[str, Any], *, only_if: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """Merge keys into the header as `merge_header` does, and return the result."""
-        while True:  # a round is lost only to another update, which has then ended
-            _, old, _ = await self._session(id)
-            header = merge_header(loads(old.encode()), changes, only_if=only_if)
+        # Compare and swap. An attempt fails only because another update has succeeded.
+        while True:
+            _, old_header, _ = await self._session_row(id)
+            header = merge_header(loads(old_header.encode()), changes, only_if=only_if)
             if await self._run(
                 f"""UPDATE qi_sessions
                 SET header = :header, project = :project, owner = :owner, trashed = :trashed
-                WHERE {_NAMED} AND header = :old RETURNING key""",
+                WHERE {_THIS_SESSION} AND header = :old RETURNING key""",
                 id,
-                old=old,
+                old=old_header,
                 **_sql.header_columns(header),
             ):
                 return header
 
     async def list(self, query: Query) -> Page[Listing]:
-        """Return one page of the sessions that pass the query, the one last added to first."""
-        return await self._page(query)
+        """Return one page of the sessions that match the query, most recently appended to first."""
+        return await self._list_page(query)
 
     async def list_matching(self, text: str, query: Query) -> Page[Listing]:
-        """Do as `list` does, but leave out sessions that the index shows cannot have this text."""
-        sought = _trigrams(_sql.folded(text)[:_INDEXED_BYTES])
-        return await (self._page(query, _MATCHING, sought=sought) if sought else self._page(query))
+        """Return a page as `list` does, without sessions that the index rules out for `text`."""
+        search = _trigrams(_sql.search_bytes(text)[:_INDEXED_BYTES])
+        if not search:
+            return await self._list_page(query)
+        return await self._list_page(query, _MATCHES_SEARCH, search=search)
 
     async def delete(self, id: str) -> None:
         """Remove a session and its blobs. Raises `SessionNotFound` if there is none."""
         if not await self._run(
-            f"""WITH blobs AS (DELETE FROM qi_blobs WHERE {_NAMED})
-            DELETE FROM qi_sessions WHERE {_NAMED} RETURNING key""",
+            f"""WITH blobs AS (DELETE FROM qi_blobs WHERE {_THIS_SESSION})
+            DELETE FROM qi_sessions WHERE {_THIS_SESSION} RETURNING key""",
             id,
         ):
-            raise _refusals.not_found(id)
+            raise not_found_error(id)
 
     @asynccontextmanager
     async def lease(self, id: str) -> AsyncIterator[None]:
-        """Be the session's one writer, or raise `SessionBusy` at once.
+        """Hold the exclusive right to write to the session, or raise `SessionBusy` at once.
 
-        It is renewed in the background, and runs out within `lease_seconds` of its holder's death
-        or stall.
+        The lease is renewed in the background. It expires within `lease_seconds` after its holder
+        dies or stalls.
         """
         token = os.urandom(16).hex()
         if self._tokens.setdefault(check_id(id), token) != token:
-            raise _refusals.busy(id)
-        renewing: asyncio.Task[None] | None = None
+            raise busy_error(id)
+        renewal_task: asyncio.Task[None] | None = None
 
         async def take() -> None:
-            nonlocal renewing
+            nonlocal renewal_task
             seconds = self._lease_seconds
-            self._renewed[id] = _Moment.now()
+            self._renewed_at[id] = _Timestamp.now()
             [(taken, version)] = await self._run(_TAKE_LEASE, id, token=token, seconds=seconds)
             if not taken:
-                raise _refusals.busy(id, f" If it has died, that takes up to {seconds:g} s.")
-            renewing = asyncio.create_task(self._keep(id), name=f"qi lease {id}")
-            _sql.steps_due(version, MIGRATIONS, self._db.name)  # a later release may have been here
+                raise busy_error(
+                    id, f" If that run has died, the session is free within {seconds:g} s."
+                )
+            renewal_task = asyncio.create_task(self._keep_renewing(id), name=f"qi lease {id}")
+            # This raises if a newer release has upgraded the schema since the store connected.
+            _sql.pending_migrations(version, MIGRATIONS, self._db.name)
 
         try:
-            await uninterrupted(take())  # or a lease could be taken, and never freed
+            await uninterrupted(take())  # a cancellation could leave a lease that nobody releases
             yield
         finally:
             try:
-                if renewing and self._tokens.get(id) == token:  # else this is a forked child
-                    await uninterrupted(self._free(id, token, renewing))
+                # A forked child has no token, and must not release its parent's lease.
+                if renewal_task and self._tokens.get(id) == token:
+                    await uninterrupted(self._release(id, token, renewal_task))
             finally:
                 self._tokens.pop(id, None)
-                self._renewed.pop(id, None)
+                self._renewed_at.pop(id, None)
                 self._unflushed.discard(id)
 
     async def confirm_lease(self, id: str) -> None:
-        """Raise `Conflict` if the lease is lost. Only one that may have expired is looked up."""
-        if id in self._renewed and self._renewed[id].age() >= self._lease_seconds:
+        """Raise `Conflict` if the lease has been taken over.
+
+        The database is asked only if the lease is old enough to have expired.
+        """
+        if id in self._renewed_at and self._renewed_at[id].age() >= self._lease_seconds:
             await self._renew(id)
 
     async def make_durable(self, id: str) -> None:
-        """Wait for the server's disk, if `synchronous_commit` is off. Otherwise each write has."""
+        """Wait until the server has written the session's commits to its disk.
+
+        This is needed only if `synchronous_commit` is off. Otherwise each write has already waited.
+        """
         if id in self._unflushed:
             self._unflushed.discard(id)
             try:
@@ -322,8 +361,8 @@ class PostgresStore(Closing, ForkAware):
                 raise
 
     async def put_blob(self, id: str, data: bytes) -> str:
-        """Keep bytes for a session that need not exist yet. Returns their SHA-256, in hex."""
-        digest = await _bulk.digest(data)
+        """Store bytes for a session, which need not exist yet, and return their SHA-256 in hex."""
+        digest = await blob_digest(data)
         await self._run(
             "INSERT INTO qi_blobs VALUES (:namespace, :id, :digest, :data) ON CONFLICT DO NOTHING",
             id,
@@ -334,39 +373,44 @@ class PostgresStore(Closing, ForkAware):
         return digest
 
     async def get_blob(self, id: str, digest: str) -> bytes | None:
-        """Return the bytes that were put under this id, or None if they are not there."""
-        if not digest.isalnum():  # it comes from an entry that anyone may have written
+        """Return the session's blob with this digest, or None if there is no such blob."""
+        if not digest.isalnum():  # the digest comes from an entry that anyone may have written
             return None
-        # In parts, as entries are read; but in few, since each is decompressed from the start.
+        # Read in parts, so that other tasks get the event loop. There are at most eight, since the
+        # server decompresses the blob from its start for each part.
         statement = f"""SELECT substr(data, :start, greatest({_READ_BYTES}, length(data) / 8 + 1)),
-            length(data) FROM qi_blobs WHERE {_NAMED} AND digest = :digest"""
+            length(data) FROM qi_blobs WHERE {_THIS_SESSION} AND digest = :digest"""
         parts: list[bytes] = []
-        done = 0
-        while rows := await self._run(statement, id, reading=True, digest=digest, start=done + 1):
+        offset = 0
+        while rows := await self._run(statement, id, reading=True, digest=digest, start=offset + 1):
             [(part, size)] = rows
             parts.append(part)
-            if (done := done + len(part)) >= size:
-                return await _bulk.in_thread_if(len(parts) > 1, lambda: b"".join(parts))
+            offset += len(part)
+            if offset >= size:
+                return await in_thread_if(len(parts) > 1, lambda: b"".join(parts))
         return None
 
     async def _run(
         self, statement: str, id: str, *, size: int = 0, reading: bool = False, **values: Any
     ) -> Sequence[tuple[Any, ...]]:
+        """Run a statement about one session, with `:namespace` and `:id` filled in."""
         values.update(namespace=self._namespace, id=check_id(id))
         return await self._db.run(statement, values, size=size, reading=reading)
 
-    async def _page(self, query: Query, *conditions: str, **more: str) -> Page[Listing]:
+    async def _list_page(self, query: Query, *conditions: str, **parameters: str) -> Page[Listing]:
         statement, values = _sql.list_statement(query, *conditions)
-        values.update(more, namespace=self._namespace)
-        return _sql.page(await self._db.run(statement, values, reading=True), query)
+        values.update(parameters, namespace=self._namespace)
+        return _sql.page_from_rows(await self._db.run(statement, values, reading=True), query)
 
-    async def _session(self, id: str) -> tuple[int, str, int]:
-        statement = f"SELECT key, header, revision FROM qi_sessions WHERE {_NAMED}"
-        if not (rows := await self._run(statement, id, reading=True)):
-            raise _refusals.not_found(id)
+    async def _session_row(self, id: str) -> tuple[int, str, int]:
+        """Return the session's row key, header and revision, or raise `SessionNotFound`."""
+        statement = f"SELECT key, header, revision FROM qi_sessions WHERE {_THIS_SESSION}"
+        rows = await self._run(statement, id, reading=True)
+        if not rows:
+            raise not_found_error(id)
         return rows[0]
 
-    async def _add(
+    async def _add_entries(
         self,
         statement: str,
         id: str,
@@ -375,41 +419,47 @@ class PostgresStore(Closing, ForkAware):
         summary: Mapping[str, Any],
         **values: Any,
     ) -> bool:
+        """Run `_CREATE` or `_APPEND` with these entries, and return whether they were stored."""
+
         def columns() -> dict[str, Any]:
             texts = b"\n".join(map(dumps, entries))
-            arrays = (_trigrams(_sql.folded(entry.get("content"))) or "" for entry in entries)
+            arrays = (_trigrams(_sql.search_bytes(entry.get("content"))) or "" for entry in entries)
             trigrams = b"\n".join(array.encode() for array in arrays)
             return {"entries": texts, "trigrams": trigrams, "size": len(texts)}
 
-        values.update(await _bulk.in_thread_if(_bulk.are_large(entries), columns))
-        values.update(expect=expect, revision=expect + len(entries), summary=_sql.text(summary))
+        values.update(await in_thread_if(is_large_batch(entries), columns))
+        values.update(
+            expect=expect, revision=expect + len(entries), summary=_sql.json_text(summary)
+        )
         rows = await self._run(statement, id, **values)
-        if rows == [(True,)] and id in self._tokens:
+        is_unflushed = rows == [(True,)]
+        if is_unflushed and id in self._tokens:
             self._unflushed.add(id)
         return bool(rows)
 
-    async def _keep(self, id: str) -> None:
+    async def _keep_renewing(self, id: str) -> None:
         while True:
             await asyncio.sleep(self._lease_seconds / 4)
-            with suppress(StoreError):  # if the lease is lost by it, the next append says so
+            with suppress(StoreError):  # if a failure costs the lease, the next append reports it
                 await self._renew(id)
 
     async def _renew(self, id: str) -> None:
-        seconds, began = self._lease_seconds, _Moment.now()
+        seconds = self._lease_seconds
+        started = _Timestamp.now()
         if not await self._run(_RENEW_LEASE, id, token=self._tokens[id], seconds=seconds):
-            raise self._taken_over(id)
-        self._renewed[id] = began
+            raise self._takeover_error(id)
+        self._renewed_at[id] = started
 
-    def _taken_over(self, id: str) -> Conflict:
+    def _takeover_error(self, id: str) -> Conflict:
         return Conflict(
             f"Session {id} was taken over, since its lease was not renewed for "
-            f"{self._lease_seconds:g} s. Run again to go on from what is stored."
+            f"{self._lease_seconds:g} s. Run again to continue from what is stored."
         )
 
-    async def _free(self, id: str, token: str, renewing: asyncio.Task[None]) -> None:
-        renewing.cancel()
-        await asyncio.wait([renewing])
-        statement = f"DELETE FROM qi_leases WHERE {_NAMED} AND token = :token"
+    async def _release(self, id: str, token: str, renewal_task: asyncio.Task[None]) -> None:
+        renewal_task.cancel()
+        await asyncio.wait([renewal_task])
+        statement = f"DELETE FROM qi_leases WHERE {_THIS_SESSION} AND token = :token"
         try:
             await self.make_durable(id)
         finally:
@@ -438,9 +488,10 @@ def backend_of(store: PostgresStore) -> PostgresBackend:
 
 
 def _trigrams(text: bytes) -> str | None:
-    """Return an array literal with a 15-bit hash of every three bytes. Stored rows depend on it.
+    """Return an array literal with a 15-bit hash of each run of three bytes, or None if too short.
 
-    pg_trgm would have to be installed in the host's database, and has no use for two characters.
+    Stored rows depend on this hash, so it must not change. pg_trgm is not used, since it would have
+    to be installed in the host's database, and cannot search for a word of two characters.
     """
     if len(text) > _INDEXED_BYTES:
         return "{-1}"

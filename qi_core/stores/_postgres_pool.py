@@ -1,10 +1,13 @@
-"""Reaching PostgreSQL: pools, deadlines, the schema, and errors that show no password."""
+"""Access to PostgreSQL: pools, deadlines, the schema, and errors that show no password.
+
+This is apart from `_postgres` so that psycopg is imported only when a store is created.
+"""
 
 import asyncio
 import functools
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -20,36 +23,37 @@ Connection = psycopg.AsyncConnection[Any]
 Pool = AsyncConnectionPool[Any]
 
 _MIGRATION_LOCK = int.from_bytes(b"qi_core")
-_BYTES_A_SECOND = 200_000
-"""The slowest that a large write may go before it counts as stuck."""
+_MIN_BYTES_PER_SECOND = 200_000
+"""A large write that is slower than this counts as stuck."""
 
 
 class Database:
-    """Runs statements, each in a transaction of its own.
+    """A PostgreSQL database that runs each statement in a transaction of its own.
 
-    So a process that stalls or dies between two of them holds no lock and no connection.
+    So a process that stalls or dies between two statements holds no lock and no connection.
     """
 
     def __init__(
         self, source: str | Pool, migrations: Sequence[str], *, size: int, seconds: float
     ) -> None:
         self._migrations = migrations
-        self._size = size
-        self._seconds = seconds
-        self._ready = False
+        self._pool_size = size
+        self._timeout = seconds
+        self._schema_is_ready = False
         self._pools: dict[asyncio.AbstractEventLoop, tuple[Pool, AsyncGenerator[None, None]]] = {}
-        self._given: Pool | None = None
+        """Each event loop's pool, with the generator that keeps the pool open."""
+        self._host_pool: Pool | None = None
         self._options: dict[str, Any] = {}
         if isinstance(source, str):
-            self._options = _parse(source)
+            self._options = _parse_dsn(source)
         elif isinstance(source, AsyncConnectionPool):
-            self._given = source
+            self._host_pool = source
         else:
             raise ConfigError(
                 f"PostgresStore takes a DSN or an AsyncConnectionPool, not {type(source).__name__}."
             )
-        place = "/".join(self._options[key] for key in ("host", "dbname") if key in self._options)
-        self.name = f"PostgreSQL ({place})" if place else "PostgreSQL"
+        address = "/".join(self._options[key] for key in ("host", "dbname") if key in self._options)
+        self.name = f"PostgreSQL ({address})" if address else "PostgreSQL"
 
     async def run(
         self,
@@ -60,127 +64,148 @@ class Database:
         rows: AsyncRowFactory[Any] = tuple_row,
         reading: bool = False,
     ) -> list[Any]:
-        """Run a statement with `:name` parameters. A large `size`, in bytes, earns more time.
+        """Run a statement with `:name` parameters, and return its rows.
 
-        `reading` makes no tables: a database that has none yet gives no rows.
+        Args:
+            size: How many bytes the statement sends. A large statement gets a longer deadline.
+            reading: Do not create the tables. A database that has none yet returns no rows.
         """
-        async with self._borrowing(self._seconds + size / _BYTES_A_SECOND, reading) as connection:
-            if not self._ready:
+        async with self._checked_connection(
+            self._timeout + size / _MIN_BYTES_PER_SECOND, reading
+        ) as connection:
+            if not self._schema_is_ready:
                 return []
-            while True:  # a database whose default isolation is stricter asks for another try
+            while True:  # a database with a stricter default isolation level may ask for a retry
                 with suppress(SerializationFailure, DeadlockDetected):
                     return await _run(connection, statement, values, rows)
 
     async def add_tables(self, table: str, script: str) -> None:
-        """Run another library's script, unless the table that it makes is there."""
-        async with self._borrowing(self._seconds) as connection:
+        """Run another library's schema script, unless `table`, which it creates, exists."""
+        async with self._checked_connection(self._timeout) as connection:
             if not await _has_table(connection, table):
-                async with _migrating(connection):
+                async with _migration_transaction(connection):
                     if not await _has_table(connection, table):
                         await connection.execute(script.encode(), prepare=False)
 
     @asynccontextmanager
-    async def _borrowing(self, seconds: float, reading: bool = False) -> AsyncIterator[Connection]:
+    async def _checked_connection(
+        self, seconds: float, reading: bool = False
+    ) -> AsyncIterator[Connection]:
+        """Yield a connection under a deadline, and raise its failures as `StoreError`."""
         try:
-            async with _cancellable():
-                if not self._ready:
-                    await self._prepare(reading)
-                async with asyncio.timeout(seconds), self._connection() as connection:
+            async with _reraise_lost_cancellation():
+                if not self._schema_is_ready:
+                    await self._prepare_schema(reading)
+                async with asyncio.timeout(seconds), self._pooled_connection() as connection:
                     yield connection
         except (TimeoutError, PoolTimeout):
-            raise await self._silence() from None
+            raise await self._explain_timeout() from None
         except psycopg.Error as error:
-            raise self._failure(error) from None  # psycopg's own may hold the password
+            raise self._translate_error(error) from None  # psycopg's error may show the password
 
     async def aclose(self) -> None:
-        if found := self._pools.get(asyncio.get_running_loop()):
-            await found[1].aclose()
+        """Close the running event loop's pool, unless the pool is the host's."""
+        loop = asyncio.get_running_loop()
+        if loop in self._pools:
+            _, holder = self._pools[loop]
+            await holder.aclose()
 
-    async def _silence(self) -> StoreError:
-        """Explain a timeout. A pool only logs why it cannot connect, so try that once here."""
-        if self._ready and not self._given:
+    async def _explain_timeout(self) -> StoreError:
+        """Return the error for a timeout.
+
+        A pool only logs why it cannot connect, so this connects once to learn the reason.
+        """
+        if self._schema_is_ready and not self._host_pool:
             try:
-                async with asyncio.timeout(min(self._seconds, 2)):
+                async with asyncio.timeout(min(self._timeout, 2)):
                     await (await Connection.connect(**self._options)).close()
             except psycopg.Error as error:
-                return self._failure(error)
+                return self._translate_error(error)
             except TimeoutError:
                 pass
         return StoreUnavailable(
-            f"{self.name} did not answer within {self._seconds:g} s. "
+            f"{self.name} did not answer within {self._timeout:g} s. "
             "Check that it is running, or raise PostgresStore's timeout."
         )
 
-    def _failure(self, error: psycopg.Error) -> StoreError:
-        said = error.diag.message_primary or str(error).partition("\n")[0]
+    def _translate_error(self, error: psycopg.Error) -> StoreError:
+        message = error.diag.message_primary or str(error).partition("\n")[0]
         if password := self._options.get("password"):
-            said = said.replace(password, "***")
-        cause = f"{self.name} failed: {' '.join(said.split()).rstrip('.')}."
+            message = message.replace(password, "***")
+        cause = f"{self.name} failed: {' '.join(message.split()).rstrip('.')}."
         if isinstance(error, psycopg.OperationalError):
             return StoreUnavailable(f"{cause} Check that it is running, and the DSN.")
         return StoreError(f"{cause} Check the role's rights and the qi_ tables.")
 
-    async def _prepare(self, reading: bool) -> None:
+    async def _prepare_schema(self, reading: bool) -> None:
         """Bring the schema up to date. Only connecting has a deadline: a migration may be long."""
-        async with asyncio.timeout(self._seconds) as deadline:
-            # A pool would keep trying in the background, and never say what is wrong.
-            first = self._connection() if self._given else await Connection.connect(**self._options)
-            async with first as connection:
-                due = await self._migrations_due(connection)
-                if reading and len(due) == len(self._migrations):
+        async with asyncio.timeout(self._timeout) as deadline:
+            connecting: AbstractAsyncContextManager[Connection]
+            if self._host_pool:
+                connecting = self._pooled_connection()
+            else:  # A pool would keep retrying in the background, and never report what is wrong.
+                connecting = await Connection.connect(**self._options)
+            async with connecting as connection:
+                pending = await self._pending_migrations(connection)
+                if reading and len(pending) == len(self._migrations):
                     return
-                if due:
+                if pending:
                     deadline.reschedule(None)
                     await self._migrate(connection)
-        self._ready = True
+        self._schema_is_ready = True
 
-    async def _migrations_due(self, connection: Connection) -> Sequence[str]:
+    async def _pending_migrations(self, connection: Connection) -> Sequence[str]:
         if await _run(connection, "SHOW server_encoding") != [("UTF8",)]:
             raise ConfigError(f"{self.name} is not in UTF-8. Use a database with ENCODING 'UTF8'.")
-        exists = await _has_table(connection, "qi_schema")
-        [(version,)] = await _run(connection, "TABLE qi_schema") if exists else [(0,)]
-        return _sql.steps_due(version, self._migrations, self.name)
+        version = 0
+        if await _has_table(connection, "qi_schema"):
+            [(version,)] = await _run(connection, "TABLE qi_schema")
+        return _sql.pending_migrations(version, self._migrations, self.name)
 
     async def _migrate(self, connection: Connection) -> None:
-        async with _migrating(connection):
-            for script in await self._migrations_due(connection):
+        async with _migration_transaction(connection):
+            for script in await self._pending_migrations(connection):
                 await _run(connection, script)
             await _run(connection, f"UPDATE qi_schema SET version = {len(self._migrations)}")
 
     @asynccontextmanager
-    async def _connection(self) -> AsyncIterator[Connection]:
-        pool = self._given or await self._own_pool()
+    async def _pooled_connection(self) -> AsyncIterator[Connection]:
+        """Yield a live connection from the pool, in autocommit mode."""
+        pool = self._host_pool or await self._own_pool()
         while True:
-            async with pool.connection(self._seconds) as connection:
+            async with pool.connection(self._timeout) as connection:
                 if not _is_alive(connection):
                     continue
-                usual = connection.autocommit
+                was_autocommit = connection.autocommit
                 await connection.set_autocommit(True)
                 try:
                     yield connection
                 finally:
-                    with suppress(psycopg.Error):  # the pool discards one that broke
-                        await connection.set_autocommit(usual)
+                    with suppress(psycopg.Error):  # the pool discards a broken connection
+                        await connection.set_autocommit(was_autocommit)
                 return
 
     async def _own_pool(self) -> Pool:
-        """Return this loop's pool. A store may be used on several, and is rarely closed."""
+        """Return the running event loop's pool, opening it on first use.
+
+        A store may be used on several loops, and is rarely closed, so a pool closes with its loop.
+        """
         loop = asyncio.get_running_loop()
         if loop not in self._pools:
             pool = Pool(
                 kwargs=self._options,
                 min_size=0,
-                max_size=self._size,
-                reconnect_timeout=self._seconds,
+                max_size=self._pool_size,
+                reconnect_timeout=self._timeout,
                 num_workers=1,
                 open=False,
             )
-            holder = self._hold(loop, pool)
+            holder = self._keep_pool_open(loop, pool)
             self._pools[loop] = pool, holder
             await anext(holder)
         return self._pools[loop][0]
 
-    async def _hold(
+    async def _keep_pool_open(
         self, loop: asyncio.AbstractEventLoop, pool: Pool
     ) -> AsyncGenerator[None, None]:
         """Keep a pool open until this generator is closed, as `asyncio.run` does at its end."""
@@ -189,32 +214,35 @@ class Database:
             yield
         finally:
             del self._pools[loop]
-            await pool.drain()  # close() stops short of this if the loop has cancelled its tasks
+            # close() would not get as far as the connections if the loop has cancelled its tasks.
+            await pool.drain()
             with suppress(asyncio.CancelledError):
                 await pool.close()
 
 
 @asynccontextmanager
-async def _cancellable() -> AsyncIterator[None]:
-    """Raise a cancellation that the block lets slip, or a task that is told to end never would.
+async def _reraise_lost_cancellation() -> AsyncIterator[None]:
+    """Raise a cancellation that the block has swallowed, so that a cancelled task still ends.
 
-    On Python 3.11, psycopg's pool drops one that comes together with a connection.
+    On Python 3.11, psycopg's pool drops a cancellation that arrives together with a connection.
     """
     task = asyncio.current_task()
-    before = task.cancelling() if task else 0
+    earlier_cancellations = task.cancelling() if task else 0
     try:
         yield
     except asyncio.CancelledError:
-        task = None
+        task = None  # the cancellation was not lost
         raise
     finally:
-        if task and task.cancelling() > before:
-            await asyncio.sleep(0)  # anyio repeats its own, and would not know this one
+        if task and task.cancelling() > earlier_cancellations:
+            # Let anyio repeat its own cancellation, since it would not recognise the one below.
+            await asyncio.sleep(0)
             raise asyncio.CancelledError from None
 
 
 @asynccontextmanager
-async def _migrating(connection: Connection) -> AsyncIterator[None]:
+async def _migration_transaction(connection: Connection) -> AsyncIterator[None]:
+    """Open a transaction that holds the lock for schema changes."""
     async with connection.transaction():
         await _run(connection, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         await _run(connection, f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
@@ -222,7 +250,7 @@ async def _migrating(connection: Connection) -> AsyncIterator[None]:
 
 
 async def _has_table(connection: Connection, name: str) -> bool:
-    # Not to_regclass(), whose cache can miss a table made while we waited for the lock.
+    # to_regclass() has a cache, which can miss a table created while we waited for the lock.
     statement = "SELECT 1 FROM pg_tables WHERE tablename = :name AND schemaname = current_schema()"
     return bool(await _run(connection, statement, {"name": name}))
 
@@ -233,7 +261,7 @@ async def _run(
     values: Mapping[str, Any] | None = None,
     rows: AsyncRowFactory[Any] = tuple_row,
 ) -> list[Any]:
-    # A cursor of our own, since the host's connections may have other kinds of rows. Nothing is
+    # The cursor is explicit, since the host's connections may have another row factory. Nothing is
     # prepared, since a pooler such as PgBouncer may give the next statement to another backend.
     async with psycopg.AsyncCursor(connection, row_factory=rows) as cursor:
         await cursor.execute(_for_psycopg(statement), values, prepare=False)
@@ -242,18 +270,20 @@ async def _run(
 
 @functools.lru_cache(maxsize=256)
 def _for_psycopg(statement: str) -> bytes:
+    """Rewrite `:name` parameters as psycopg's `%(name)s`."""
     return re.sub(r"(?<!:):(\w+)", r"%(\1)s", statement).encode()
 
 
 def _is_alive(connection: Connection) -> bool:
-    """Notice, with no round trip, that the server hung up while the connection was idle."""
+    """Return False if the server closed the idle connection. This takes no round trip."""
     with suppress(psycopg.OperationalError):
-        connection.pgconn.consume_input()  # its last words
+        connection.pgconn.consume_input()  # the server's closing message
         connection.pgconn.consume_input()  # the end of the stream
     return not connection.closed
 
 
-def _parse(dsn: str) -> dict[str, Any]:
+def _parse_dsn(dsn: str) -> dict[str, Any]:
+    """Return the connection options for a DSN, or raise a ConfigError that does not show it."""
     options = None
     # libpq would read the rest of a password with a bare "@" or "/" as a host, and then show it.
     if not re.match(r"\s*\w+://[^?]*[@/][^?]*@", dsn):

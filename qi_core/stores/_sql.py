@@ -1,6 +1,6 @@
 """What the two database stores share: their columns, their list query and their version check.
 
-JSON is kept as text. PostgreSQL's jsonb would refuse NUL, which a command's output can hold.
+JSON is stored as text, since PostgreSQL's jsonb refuses NUL, which a command's output can contain.
 """
 
 import hashlib
@@ -8,15 +8,16 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from qi_core._store import Listing, Page, Query, cut_page, moment, read_cursor
+from qi_core._store import Listing, Page, Query, cut_page, from_microseconds, read_cursor
 from qi_core._util.json import Json, as_object, clean, dumps, loads
 from qi_core.errors import ConfigError, StoreTooNew
 
 _NAMESPACE_CHARS = 200
-_ID_START = re.compile(r"[A-Za-z0-9._-]*")
+_ID_PREFIX = re.compile(r"[A-Za-z0-9._-]*")
 
 
 def check_namespace(namespace: str) -> str:
+    """Return the namespace if it is valid, or raise ConfigError."""
     if not (
         isinstance(namespace, str)
         and 0 < len(namespace) <= _NAMESPACE_CHARS
@@ -29,8 +30,11 @@ def check_namespace(namespace: str) -> str:
     return namespace
 
 
-def steps_due(version: int, migrations: Sequence[str], database: str) -> Sequence[str]:
-    """Return the migrations that a schema lacks. Its version is the number that it has had."""
+def pending_migrations(version: int, migrations: Sequence[str], database: str) -> Sequence[str]:
+    """Return the migrations that a schema still needs, or raise StoreTooNew.
+
+    A schema's version is the number of migrations that have been applied to it.
+    """
     if version > len(migrations):
         raise StoreTooNew(
             f"{database} has schema version {version}, and this qi_core knows up to "
@@ -39,30 +43,30 @@ def steps_due(version: int, migrations: Sequence[str], database: str) -> Sequenc
     return migrations[version:]
 
 
-def text(value: Any) -> str:
+def json_text(value: Any) -> str:
     return dumps(value).decode()
 
 
 def header_columns(header: Mapping[str, Any]) -> dict[str, Any]:
-    """The header, and the parts of it that a list filters by."""
+    """Return the column values for a header: its JSON, and the fields that a list filters by."""
     return {
-        "header": text(header),
-        "project": _key(header.get("cwd")),
-        "owner": _key(header.get("owner")),
+        "header": json_text(header),
+        "project": _filter_hash(header.get("cwd")),
+        "owner": _filter_hash(header.get("owner")),
         "trashed": bool(header.get("trashed_at")),
     }
 
 
-def _key(value: object) -> str:
-    # A hash, since an index can hold neither every character nor every length.
+def _filter_hash(value: object) -> str:
+    """Hash a value for a filter column, since an index limits both characters and length."""
     return "" if value is None else hashlib.sha256(dumps(value)).hexdigest()[:32]
 
 
-def folded(content: object) -> bytes:
-    """Return text as it is indexed and sought.
+def search_bytes(content: object) -> bytes:
+    """Return text in the form that is indexed and searched for: casefolded, and in UTF-8.
 
-    Both indexes are of three bytes at a time. A Chinese character is three bytes, so even one
-    alone can be looked up, where an index of three characters would miss most Chinese words.
+    Both stores index trigrams of bytes. A Chinese character takes three bytes, so even a single
+    one can be looked up, whereas trigrams of characters would miss most Chinese words.
     """
     if not isinstance(content, str):
         return b""
@@ -70,18 +74,21 @@ def folded(content: object) -> bytes:
 
 
 def list_statement(query: Query, *conditions: str) -> tuple[str, dict[str, Any]]:
-    """Return the SELECT for a page, which has `:name` parameters, and their values."""
-    values: dict[str, Any] = {"owner": _key(query.owner), "limit": min(query.limit + 1, 2**62)}
+    """Return the SELECT statement for a page, and the values of its `:name` parameters."""
+    values: dict[str, Any] = {
+        "owner": _filter_hash(query.owner),
+        "limit": min(query.limit + 1, 2**62),
+    }
     where = ["namespace = :namespace", "owner = :owner", *conditions]
     if query.cwd is not None:
         where.append("project = :project")
-        values["project"] = _key(query.cwd)
+        values["project"] = _filter_hash(query.cwd)
     if query.trashed is not None:
         where.append("trashed" if query.trashed else "NOT trashed")
-    if not _ID_START.fullmatch(query.prefix):
+    if not _ID_PREFIX.fullmatch(query.prefix):
         where.append("FALSE")
     elif query.prefix:
-        # A range, since LIKE would take "_" for a wildcard. "~" sorts after all that an id holds.
+        # LIKE would treat "_" as a wildcard, so use a range. "~" sorts after every id character.
         where.append("id BETWEEN :first AND :last")
         values.update(first=query.prefix, last=query.prefix + "~")
     if start := read_cursor(query.cursor):
@@ -93,28 +100,31 @@ def list_statement(query: Query, *conditions: str) -> tuple[str, dict[str, Any]]
     return statement, values
 
 
-def page(rows: Iterable[Sequence[Any]], query: Query) -> Page[Listing]:
-    """Make a page of the rows of `list_statement`. A damaged one is named, and left out."""
-    found, damaged = [], set()
-    for id, header, summary, updated in rows:
-        header, summary = _object(header), _object(summary)
+def page_from_rows(rows: Iterable[Sequence[Any]], query: Query) -> Page[Listing]:
+    """Make a page from the rows of `list_statement`. A damaged row is reported in `skipped`."""
+    listings = []
+    damaged_ids = set()
+    for id, header_text, summary_text, updated in rows:
+        header = _parse_object(header_text)
         if header.get("id") != id:
-            damaged.add(id)
-            header = {"id": id}  # it keeps its place until the cursor is made
-        found.append(Listing(header=header, summary=summary, updated=moment(updated)))
-    cut = cut_page(found, query.limit)
+            damaged_ids.add(id)
+            header = {"id": id}  # the row must keep its position until the cursor is computed
+        summary = _parse_object(summary_text)
+        listings.append(Listing(header=header, summary=summary, updated=from_microseconds(updated)))
+    page = cut_page(listings, query.limit)
     return Page(
-        items=[it for it in cut.items if it.id not in damaged],
-        cursor=cut.cursor,
+        items=[listing for listing in page.items if listing.id not in damaged_ids],
+        cursor=page.cursor,
         skipped=[
-            f"Session {it.id} has a damaged header. Mend its row in qi_sessions, or delete it."
-            for it in cut.items
-            if it.id in damaged
+            f"Session {listing.id} has a damaged header. "
+            "Repair its row in qi_sessions, or delete it."
+            for listing in page.items
+            if listing.id in damaged_ids
         ],
     )
 
 
-def _object(column: str) -> Json:
+def _parse_object(column: str) -> Json:
     try:
         return as_object(loads(column.encode()))
     except ValueError:

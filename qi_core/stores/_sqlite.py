@@ -1,6 +1,6 @@
-"""Sessions in a SQLite database.
+"""The store that keeps sessions in a SQLite database.
 
-Leases are file locks in a folder beside the database, so that a holder's death frees one at once.
+Leases are file locks in a folder beside the database, so a holder's death frees a lease at once.
 """
 
 import hashlib
@@ -11,12 +11,25 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qi_core._store import Listing, Page, Query, Snapshot, check_id, merge_header
+from qi_core._store import (
+    Listing,
+    Page,
+    Query,
+    Snapshot,
+    check_id,
+    merge_header,
+)
 from qi_core._util import files
 from qi_core._util.json import Json, loads
 from qi_core.errors import ConfigError
-from qi_core.stores import _refusals, _sql
-from qi_core.stores._closing import Closing
+from qi_core.stores import _sql
+from qi_core.stores._common import (
+    Closeable,
+    busy_error,
+    conflict_error,
+    exists_error,
+    not_found_error,
+)
 from qi_core.stores._forks import ForkAware, watch_forks
 
 if TYPE_CHECKING:
@@ -60,18 +73,19 @@ MIGRATIONS = (
     );
     """,
 )
-"""Each takes the schema to the next version. Add to these, and never change one."""
+"""Each script upgrades the schema by one version. Add new scripts, and never change old ones."""
 
-_MATCHING = """key IN (
+_MATCHES_SEARCH = """key IN (
     SELECT session FROM qi_entries
-    WHERE key IN (SELECT rowid FROM qi_search WHERE qi_search MATCH :sought))"""
+    WHERE key IN (SELECT rowid FROM qi_search WHERE qi_search MATCH :search))"""
 
 
-class SqliteStore(Closing, ForkAware):
+class SqliteStore(Closeable, ForkAware):
     """A `SessionStore` in a SQLite file, which is safe across the processes of one machine.
 
-    It makes the file, for its owner alone, or adds its `qi_` tables to one that exists, and puts
-    it in WAL mode. Stores with different namespaces share nothing but the file.
+    The store creates the file, readable only by its owner, or adds its `qi_` tables to an existing
+    database. Either way it puts the database in WAL mode. Stores with different namespaces share
+    nothing but the file.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, namespace: str = "default") -> None:
@@ -97,7 +111,7 @@ class SqliteStore(Closing, ForkAware):
         return self._db.path
 
     async def aclose(self) -> None:
-        """Close the connections. Another use opens them again."""
+        """Close the connections. Using the store again reopens them."""
         await self._db.aclose()
 
     async def create(
@@ -107,19 +121,19 @@ class SqliteStore(Closing, ForkAware):
         *,
         summary: Mapping[str, Any],
     ) -> None:
-        """Store a new session, whole or not at all. Raises `SessionExists` if the id is taken."""
+        """Store a new session atomically. Raises `SessionExists` if the id is taken."""
         id = check_id(header["id"])
 
         def create(db: "Connection") -> None:
-            added = db.execute(
+            inserted = db.execute(
                 """INSERT INTO qi_sessions VALUES
                 (NULL, :namespace, :id, :header, '{}', 0, 0, :project, :owner, :trashed)
                 ON CONFLICT (namespace, id) DO NOTHING""",
                 {"namespace": self._namespace, "id": id, **_sql.header_columns(header)},
             )
-            if not added.rowcount:
-                raise _refusals.exists(id)
-            self._add(db, id, entries, 0, summary)
+            if not inserted.rowcount:
+                raise exists_error(id)
+            self._add_entries(db, id, entries, 0, summary)
 
         await self._db.write(create, sync=id not in self._leased)
 
@@ -131,16 +145,17 @@ class SqliteStore(Closing, ForkAware):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
-        """Add entries and replace the summary, or raise `Conflict` if `expect` is not the count."""
+        """Add entries and set the summary. Raises `Conflict` unless the revision is `expect`."""
         await self._db.write(
-            lambda db: self._add(db, id, entries, expect, summary), sync=id not in self._leased
+            lambda db: self._add_entries(db, id, entries, expect, summary),
+            sync=id not in self._leased,
         )
 
     async def read(self, id: str, *, after: int = 0) -> Snapshot:
-        """Return the header and the entries past the first `after`, or raise `SessionNotFound`."""
+        """Return the header and the entries after the first `after`, or raise `SessionNotFound`."""
 
         def read(db: "Connection") -> Snapshot:
-            key, header, revision = self._session(db, id)
+            key, header, revision = self._session_row(db, id)
             rows = db.execute(
                 """SELECT CAST(entry AS BLOB) FROM qi_entries
                 WHERE session = ? AND number >= ? ORDER BY number""",
@@ -157,8 +172,8 @@ class SqliteStore(Closing, ForkAware):
         """Merge keys into the header as `merge_header` does, and return the result."""
 
         def update(db: "Connection") -> Json:
-            key, old, _ = self._session(db, id)
-            header = merge_header(loads(old.encode()), changes, only_if=only_if)
+            key, old_header, _ = self._session_row(db, id)
+            header = merge_header(loads(old_header.encode()), changes, only_if=only_if)
             db.execute(
                 """UPDATE qi_sessions
                 SET header = :header, project = :project, owner = :owner, trashed = :trashed
@@ -170,43 +185,44 @@ class SqliteStore(Closing, ForkAware):
         return await self._db.write(update, sync=True)
 
     async def list(self, query: Query) -> Page[Listing]:
-        """Return one page of the sessions that pass the query, the one last added to first."""
-        return await self._page(query)
+        """Return one page of the sessions that match the query, most recently appended to first."""
+        return await self._list_page(query)
 
     async def list_matching(self, text: str, query: Query) -> Page[Listing]:
-        """Do as `list` does, but leave out sessions that the index shows cannot have this text."""
-        sought = _indexed(text)
-        trigrams = {sought[i : i + 3].replace('"', '""') for i in range(len(sought) - 2)}
+        """Return a page as `list` does, without sessions that the index rules out for `text`."""
+        search = _search_text(text)
+        trigrams = {search[i : i + 3].replace('"', '""') for i in range(len(search) - 2)}
         if not trigrams:
-            return await self._page(query)
-        return await self._page(query, _MATCHING, sought=" ".join(f'"{it}"' for it in trigrams))
+            return await self._list_page(query)
+        quoted_trigrams = " ".join(f'"{trigram}"' for trigram in trigrams)
+        return await self._list_page(query, _MATCHES_SEARCH, search=quoted_trigrams)
 
     async def delete(self, id: str) -> None:
         """Remove a session and its blobs. Raises `SessionNotFound` if there is none."""
 
         def delete(db: "Connection") -> int:
-            named = (self._namespace, check_id(id))
+            identity = (self._namespace, check_id(id))
             session = "SELECT key FROM qi_sessions WHERE namespace = ? AND id = ?"
             entries = f"SELECT key FROM qi_entries WHERE session = ({session})"
-            db.execute("DELETE FROM qi_blobs WHERE namespace = ? AND id = ?", named)
-            db.execute(f"DELETE FROM qi_search WHERE rowid IN ({entries})", named)
-            db.execute(f"DELETE FROM qi_entries WHERE session = ({session})", named)
-            return db.execute(f"DELETE FROM qi_sessions WHERE key = ({session})", named).rowcount
+            db.execute("DELETE FROM qi_blobs WHERE namespace = ? AND id = ?", identity)
+            db.execute(f"DELETE FROM qi_search WHERE rowid IN ({entries})", identity)
+            db.execute(f"DELETE FROM qi_entries WHERE session = ({session})", identity)
+            return db.execute(f"DELETE FROM qi_sessions WHERE key = ({session})", identity).rowcount
 
         if not await self._db.write(delete, sync=True):
-            raise _refusals.not_found(id)
+            raise not_found_error(id)
 
     @asynccontextmanager
     async def lease(self, id: str) -> AsyncIterator[None]:
-        """Be the session's one writer, or raise `SessionBusy` at once.
+        """Hold the exclusive right to write to the session, or raise `SessionBusy` at once.
 
-        It is a lock on a file beside the database, so the holder's death frees it at once. Leaving
-        syncs what was appended to the disk.
+        The lease is a lock on a file beside the database, so the holder's death frees it at once.
+        Exiting the block syncs the appended entries to the disk.
         """
         name = hashlib.sha256(f"{self._namespace}/{check_id(id)}".encode()).hexdigest()
         lock = self._db.try_lock(name)
         if lock is None:
-            raise _refusals.busy(id)
+            raise busy_error(id)
         self._leased.add(id)
         try:
             yield
@@ -226,22 +242,25 @@ class SqliteStore(Closing, ForkAware):
         await self._db.sync()
 
     async def put_blob(self, id: str, data: bytes) -> str:
-        """Keep bytes for a session that need not exist yet. Returns their SHA-256, in hex."""
+        """Store bytes for a session, which need not exist yet, and return their SHA-256 in hex."""
 
         def put(db: "Connection") -> str:
             digest = hashlib.sha256(data).hexdigest()
             row = (self._namespace, check_id(id), digest, len(data))
-            added = db.execute("INSERT OR IGNORE INTO qi_blobs VALUES (?, ?, ?, zeroblob(?))", row)
-            if added.rowcount and added.lastrowid:
-                # Unlike a parameter or a column, a handle copies the bytes without the GIL.
-                with db.blobopen("qi_blobs", "data", added.lastrowid) as blob:
+            inserted = db.execute(
+                "INSERT OR IGNORE INTO qi_blobs VALUES (?, ?, ?, zeroblob(?))", row
+            )
+            if inserted.rowcount and inserted.lastrowid:
+                # A blob handle copies the bytes without holding the GIL, unlike a parameter.
+                with db.blobopen("qi_blobs", "data", inserted.lastrowid) as blob:
                     blob.write(data)
             return digest
 
-        return await self._db.write(put, sync=False)  # the log keeps it ahead of the entry
+        # No sync is needed: in the write-ahead log, the blob precedes the entry that refers to it.
+        return await self._db.write(put, sync=False)
 
     async def get_blob(self, id: str, digest: str) -> bytes | None:
-        """Return the bytes that were put under this id, or None if they are not there."""
+        """Return the session's blob with this digest, or None if there is no such blob."""
 
         def get(db: "Connection") -> bytes | None:
             row = db.execute(
@@ -255,21 +274,24 @@ class SqliteStore(Closing, ForkAware):
 
         return await self._db.read(get)
 
-    async def _page(self, query: Query, *conditions: str, **more: str) -> Page[Listing]:
+    async def _list_page(self, query: Query, *conditions: str, **parameters: str) -> Page[Listing]:
         statement, values = _sql.list_statement(query, *conditions)
-        values.update(more, namespace=self._namespace)
-        return await self._db.read(lambda db: _sql.page(db.execute(statement, values), query))
+        values.update(parameters, namespace=self._namespace)
+        return await self._db.read(
+            lambda db: _sql.page_from_rows(db.execute(statement, values), query)
+        )
 
-    def _session(self, db: "Connection", id: str) -> tuple[int, str, int]:
+    def _session_row(self, db: "Connection", id: str) -> tuple[int, str, int]:
+        """Return the session's row key, header and revision, or raise `SessionNotFound`."""
         row: tuple[int, str, int] | None = db.execute(
             "SELECT key, header, revision FROM qi_sessions WHERE namespace = ? AND id = ?",
             (self._namespace, check_id(id)),
         ).fetchone()
         if row is None:
-            raise _refusals.not_found(id)
+            raise not_found_error(id)
         return row
 
-    def _add(
+    def _add_entries(
         self,
         db: "Connection",
         id: str,
@@ -277,20 +299,21 @@ class SqliteStore(Closing, ForkAware):
         expect: int,
         summary: Mapping[str, Any],
     ) -> None:
-        key, _, revision = self._session(db, id)
+        key, _, revision = self._session_row(db, id)
         if revision != expect:
-            raise _refusals.conflict(id, revision, expect)
+            raise conflict_error(id, revision, expect)
         for number, entry in enumerate(entries, revision):
-            row = (key, number, _sql.text(entry))
-            added = db.execute("INSERT INTO qi_entries VALUES (NULL, ?, ?, ?)", row)
-            if text := _indexed(entry.get("content")):
+            row = (key, number, _sql.json_text(entry))
+            inserted = db.execute("INSERT INTO qi_entries VALUES (NULL, ?, ?, ?)", row)
+            if text := _search_text(entry.get("content")):
                 statement = "INSERT INTO qi_search (rowid, folded) VALUES (?, ?)"
-                db.execute(statement, (added.lastrowid, text))
+                db.execute(statement, (inserted.lastrowid, text))
         db.execute(
             "UPDATE qi_sessions SET revision = ?, summary = ?, updated = ? WHERE key = ?",
-            (revision + len(entries), _sql.text(summary), time.time_ns() // 1000, key),
+            (revision + len(entries), _sql.json_text(summary), time.time_ns() // 1000, key),
         )
 
 
-def _indexed(content: object) -> str:
-    return _sql.folded(content).decode("latin-1")  # one character for each byte
+def _search_text(content: object) -> str:
+    """Return text for the index, with one character per byte so that its trigrams are of bytes."""
+    return _sql.search_bytes(content).decode("latin-1")

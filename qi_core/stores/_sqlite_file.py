@@ -1,4 +1,7 @@
-"""Reaching a SQLite file: threads, transactions, the schema, locks and errors."""
+"""Access to a SQLite file: threads, transactions, the schema, locks and errors.
+
+This is apart from `_sqlite` so that `sqlite3` is imported only when a store is created.
+"""
 
 import asyncio
 import sqlite3
@@ -14,7 +17,8 @@ from typing import TypeVar
 from qi_core._util import files
 from qi_core._util.aio import uninterrupted
 from qi_core.errors import ConfigError, StoreError, StoreUnavailable
-from qi_core.stores import _refusals, _sql
+from qi_core.stores import _sql
+from qi_core.stores._common import file_error_advice
 from qi_core.stores._forks import ForkAware, watch_forks
 
 T = TypeVar("T")
@@ -23,21 +27,22 @@ _FORK_WAIT_SECONDS = 1
 """How long a fork waits for a transaction, which may itself be waiting for the forking thread."""
 
 
-class _Lane(ForkAware):
+class _ConnectionThread(ForkAware):
     """A connection, and the one thread that uses it.
 
-    That is not a thread of the loop's own pool, which waiting for the write lock would use up.
+    The thread is not from the event loop's pool, since waits for the write lock would exhaust that.
     SQLite's locks do not survive a fork, and a child that used or closed the connection could
-    damage the file. So it is closed before a fork, and each process opens its own afterwards.
+    damage the file. So the connection is closed before a fork, and each process then opens its own.
     """
 
     def __init__(self) -> None:
         self.connection: sqlite3.Connection | None = None
-        self._thread = ThreadPoolExecutor(1, "qi sqlite")
+        self._executor = ThreadPoolExecutor(1, "qi sqlite")
         self._in_use = threading.Lock()
         self._paused_by: int | None = None
-        """The thread that keeps the lane idle while it forks."""
+        """The id of the thread that holds `_in_use` while it forks."""
         self.forked_in_use = False
+        """True in a child that was forked during a transaction, and must not use the connection."""
         watch_forks(self)
 
     async def run(self, work: Callable[[], T]) -> T:
@@ -45,7 +50,7 @@ class _Lane(ForkAware):
             with self._in_use:
                 return work()
 
-        return await uninterrupted(asyncio.wrap_future(self._thread.submit(run)))
+        return await uninterrupted(asyncio.wrap_future(self._executor.submit(run)))
 
     @property
     def is_open(self) -> bool:
@@ -64,16 +69,21 @@ class _Lane(ForkAware):
     def _after_fork(self, *, in_child: bool) -> None:
         was_paused = self._paused_by == threading.get_ident()
         if in_child:
-            self.forked_in_use |= not was_paused and self._in_use.locked()
-            self._thread = ThreadPoolExecutor(1, "qi sqlite")
-            self._in_use, self._paused_by = threading.Lock(), None
+            if not was_paused and self._in_use.locked():
+                self.forked_in_use = True
+            self._executor = ThreadPoolExecutor(1, "qi sqlite")
+            self._in_use = threading.Lock()
+            self._paused_by = None
         elif was_paused:
             self._paused_by = None
             self._in_use.release()
 
 
 class Database:
-    """Runs functions off the event loop, each in a transaction. It connects on first use."""
+    """A SQLite file that runs functions off the event loop, each in a transaction.
+
+    It connects on first use.
+    """
 
     def __init__(self, path: Path, migrations: Sequence[str]) -> None:
         if sqlite3.sqlite_version_info < (3, 34):
@@ -84,52 +94,58 @@ class Database:
         self.path = path
         self._locks = Path(f"{path}-locks")
         self._migrations = migrations
-        # Two, so that reading a long session does not hold up the appends of others.
-        self._reader, self._writer = _Lane(), _Lane()
-        for lane in (self._reader, self._writer):
-            weakref.finalize(self, lane.close)
+        # Two connections, so that reading a long session does not delay other sessions' appends.
+        self._reader = _ConnectionThread()
+        self._writer = _ConnectionThread()
+        for thread in (self._reader, self._writer):
+            weakref.finalize(self, thread.close)
 
     async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
         return await self._transact(self._reader, "BEGIN", work)
 
     async def write(self, work: Callable[[sqlite3.Connection], T], *, sync: bool) -> T:
-        """A commit survives a kill. To survive a power cut it needs a sync, now or later."""
+        """Run `work` in a write transaction.
+
+        The commit survives a kill. To survive a power cut, it needs a sync, now or later.
+        """
         result = await self._transact(self._writer, "BEGIN IMMEDIATE", work)
         if sync:
             await self.sync()
         return result
 
     async def sync(self) -> None:
-        # What has left the write-ahead log was synced on its way out.
-        with self._translating(), suppress(FileNotFoundError):
+        """Make every commit so far survive a power cut."""
+        # Only the write-ahead log needs it: SQLite syncs whatever it moves to the main file.
+        with self._translate_errors(), suppress(FileNotFoundError):
             await uninterrupted(asyncio.to_thread(files.sync, Path(f"{self.path}-wal")))
 
     def try_lock(self, name: str) -> files.Lock | None:
+        """Take the named lock beside the database, or return None if it is held."""
         lock = files.Lock(self._locks / name)
-        with self._translating():
+        with self._translate_errors():
             if lock.try_acquire():
                 return lock
         lock.close()
         return None
 
     async def aclose(self) -> None:
-        for lane in (self._reader, self._writer):
-            if lane.is_open:
-                await lane.run(lane.close)
+        for thread in (self._reader, self._writer):
+            if thread.is_open:
+                await thread.run(thread.close)
 
     async def _transact(
-        self, lane: _Lane, begin: str, work: Callable[[sqlite3.Connection], T]
+        self, thread: _ConnectionThread, begin: str, work: Callable[[sqlite3.Connection], T]
     ) -> T:
         def transact() -> T:
-            connect = self._open_to_write if lane is self._writer else self._open_to_read
-            lane.connection = lane.connection or connect()
-            if lane.connection is None:
+            connect = self._open_to_write if thread is self._writer else self._open_to_read
+            thread.connection = thread.connection or connect()
+            if thread.connection is None:  # a read, before any write has created the tables
                 with closing(sqlite3.connect(":memory:")) as empty:
                     empty.executescript(";".join(self._migrations))
                     return work(empty)
-            with lane.connection as db:
+            with thread.connection as db:
                 db.execute(begin)
-                self._migrations_due(db)  # a later release may have been here meanwhile
+                self._pending_migrations(db)  # a newer release may have upgraded the schema
                 return work(db)
 
         if self._reader.forked_in_use or self._writer.forked_in_use:
@@ -137,8 +153,8 @@ class Database:
                 "This SqliteStore was in a long transaction when the process forked, so the child "
                 "cannot use it. Fork while the store is idle, or start the child with spawn."
             )
-        with self._translating():
-            return await lane.run(transact)
+        with self._translate_errors():
+            return await thread.run(transact)
 
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(
@@ -146,53 +162,58 @@ class Database:
         )
 
     def _open_to_read(self) -> sqlite3.Connection | None:
-        """Return None where our tables are missing. Only a migration changes the file."""
+        """Connect for reading, or return None if the file or the store's tables are missing.
+
+        This changes the file only if a migration is pending.
+        """
         if not self.path.exists():
             return None
         with closing(self._connect()) as db:
             if not _has_tables(db):
                 return None
-            due = self._migrations_due(db)
-        return self._open_to_write() if due else self._connect()
+            pending = self._pending_migrations(db)
+        return self._open_to_write() if pending else self._connect()
 
     def _open_to_write(self) -> sqlite3.Connection:
+        """Connect for writing, creating the file and migrating the schema as needed."""
         with ExitStack() as locked, ExitStack() as cleanup:
-            try:  # a lock of our own, so that two processes do not both find migrations due
+            try:  # The lock keeps two processes from both applying the same migrations.
                 locked.enter_context(files.Lock(self._locks / "setup"))
-            except StoreError as error:  # its holder is itself waiting for the database
-                raise self._busy() from error
+            except StoreError as error:  # the lock's holder is itself waiting for the database
+                raise self._busy_error() from error
             with suppress(FileExistsError):
                 self.path.touch(0o600, exist_ok=False)
                 files.sync(self.path.parent)
             db = cleanup.enter_context(closing(self._connect()))
-            due = self._migrations_due(db) if _has_tables(db) else self._migrations
-            _use_wal(db)
-            if due:
+            pending = self._pending_migrations(db) if _has_tables(db) else self._migrations
+            _enable_wal(db)
+            if pending:
                 version = f"UPDATE qi_schema SET version = {len(self._migrations)}"
-                db.executescript(";".join(["BEGIN IMMEDIATE", *due, version, "COMMIT"]))
+                db.executescript(";".join(["BEGIN IMMEDIATE", *pending, version, "COMMIT"]))
             cleanup.pop_all()
         return db
 
-    def _migrations_due(self, db: sqlite3.Connection) -> Sequence[str]:
+    def _pending_migrations(self, db: sqlite3.Connection) -> Sequence[str]:
         [(version,)] = db.execute("SELECT version FROM qi_schema")
-        return _sql.steps_due(version, self._migrations, str(self.path))
+        return _sql.pending_migrations(version, self._migrations, str(self.path))
 
-    def _busy(self) -> StoreUnavailable:
+    def _busy_error(self) -> StoreUnavailable:
         return StoreUnavailable(
             f"{self.path} has been locked for {files.LOCK_SECONDS} s. "
             "Resume or end the process that holds it."
         )
 
     @contextmanager
-    def _translating(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Raise the block's file and SQLite errors as `StoreError`."""
         try:
             yield
         except (OSError, sqlite3.Error) as error:
             if _is_busy(error):
-                raise self._busy() from error
+                raise self._busy_error() from error
             cause = getattr(error, "strerror", None) or error
-            remedy = _refusals.remedy(error, "Check the path, permissions and free space.")
-            raise StoreError(f"Cannot use {self.path}: {cause}. {remedy}") from error
+            advice = file_error_advice(error, "Check the path, permissions and free space.")
+            raise StoreError(f"Cannot use {self.path}: {cause}. {advice}") from error
 
 
 def _has_tables(db: sqlite3.Connection) -> bool:
@@ -203,10 +224,11 @@ def _is_busy(error: Exception) -> bool:
     return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
 
 
-def _use_wal(db: sqlite3.Connection) -> None:
-    """Wait for a host's transaction by trying again.
+def _enable_wal(db: sqlite3.Connection) -> None:
+    """Switch the database to WAL mode, retrying while the host program has a transaction open.
 
-    SQLite's own wait would fail at once behind a writer, and lock the host out behind a reader.
+    SQLite's own busy timeout does not serve here. It fails at once if the host is writing, and
+    locks the host out if the host is reading.
     """
     deadline = time.monotonic() + files.LOCK_SECONDS
     db.execute("PRAGMA busy_timeout = 0")

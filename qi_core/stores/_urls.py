@@ -1,4 +1,4 @@
-"""From a folder or a URL to a store."""
+"""`open_store`, which turns a folder or a URL into a store."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from qi_core.stores._postgres import PostgresStore
 from qi_core.stores._sqlite import SqliteStore
 
 _SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]+):")
-_NO_FOLDER = re.compile(
+_MISTYPED_URL = re.compile(
     r"\0|://|:[^/]*@|\b(password|dbname|host|namespace)=|^\s*(\$|(postgres|postgresql|sqlite)//)"
 )
 _POSTGRES_OPTIONS = {"namespace": str, "lease_seconds": float, "pool_size": int, "timeout": float}
@@ -28,26 +28,27 @@ def open_store(
     extensions: Iterable[object] = (),
     relative_to: str | os.PathLike[str] = ".",
 ) -> SessionStore:
-    """Return the store that a folder or a URL names. It connects on first use.
+    """Return the store that a folder or a URL names. The store connects on first use.
 
         a/folder
         sqlite:///relative.db, sqlite:////absolute.db, sqlite:///~/home.db
         postgresql://user:password@host/database
 
-    A URL's query may set the store's options, such as `?namespace=acme`. Another scheme is
-    sought in the `qi_stores` hook of `extensions`, and then in that of the installed plugins.
+    A URL's query may set the store's options, such as `?namespace=acme`. Any other scheme is
+    looked up in the `qi_stores` hook: first of `extensions`, and then of the installed plugins.
     No error shows the URL, which may hold a password.
     """
-    named = _SCHEME.match(url) if isinstance(url, str) else None
-    if not isinstance(url, str) or named is None:
-        return JsonlStore(_folder(os.fspath(url), relative_to))
-    url, scheme = url.strip(), named[1].lower()
+    match = _SCHEME.match(url) if isinstance(url, str) else None
+    if not isinstance(url, str) or match is None:
+        return JsonlStore(_folder_path(os.fspath(url), relative_to))
+    url = url.strip()
+    scheme = match[1].lower()
     if scheme == "sqlite":
-        return _sqlite(url, Path(relative_to))
+        return _open_sqlite(url, Path(relative_to))
     if scheme in ("postgresql", "postgres"):
         dsn, options = _take_options(url, _POSTGRES_OPTIONS)
         return PostgresStore(scheme + dsn[len(scheme) :], **options)
-    factory = Hooks(extensions).by_name("qi_stores").get(scheme) or _installed(scheme)
+    factory = Hooks(extensions).by_name("qi_stores").get(scheme) or _installed_factory(scheme)
     try:
         store = factory(url)
     except QiError:
@@ -61,30 +62,33 @@ def open_store(
     return store
 
 
-def _folder(name: str, base: str | os.PathLike[str]) -> Path:
-    """A mistyped URL must not pass for a folder, where its sessions would seem to be lost."""
+def _folder_path(name: str, base: str | os.PathLike[str]) -> Path:
+    """Return the folder that `name` stands for, or raise ConfigError if it is a mistyped URL.
+
+    If such a URL became a new folder, the user's sessions would seem to be lost.
+    """
     path = Path(base, os.path.expanduser(name))
     if name.strip() and os.path.isdir(path):
         return path
-    if not name.strip() or _NO_FOLDER.search(name):
+    if not name.strip() or _MISTYPED_URL.search(name):
         raise ConfigError(
             "The store is neither a folder nor a URL. Give a folder, sqlite:///file.db or "
             "postgresql://host/database. Variables in it are not expanded."
         )
     if path.suffix.lower() in (".db", ".sqlite", ".sqlite3"):
-        raise ConfigError(f"{name} is no folder. For a SQLite file, write sqlite:///{name}")
+        raise ConfigError(f"{name} is not a folder. For a SQLite file, write sqlite:///{name}")
     return path
 
 
-def _sqlite(url: str, base: Path) -> SessionStore:
+def _open_sqlite(url: str, base: Path) -> SessionStore:
     rest, options = _take_options(url, {"namespace": str})
-    named = re.fullmatch(r"(?i)sqlite:///([^?]+)", rest)
-    if named is None or named[1] == ":memory:":
+    match = re.fullmatch(r"(?i)sqlite:///([^?]+)", rest)
+    if match is None or match[1] == ":memory:":
         raise ConfigError(
             "Write a SQLite URL as sqlite:///relative.db or sqlite:////absolute.db. "
             "Its one option is ?namespace=NAME."
         )
-    path = Path(os.path.expanduser(unquote(named[1])))
+    path = Path(os.path.expanduser(unquote(match[1])))
     # One slash too few would otherwise make a second, empty database in a new tree of folders.
     if not path.is_absolute() and not (base / path).parent.is_dir() and len(path.parts) > 1:
         raise ConfigError(
@@ -95,36 +99,45 @@ def _sqlite(url: str, base: Path) -> SessionStore:
 
 
 def _take_options(
-    url: str, kinds: Mapping[str, Callable[[str], object]]
+    url: str, parsers: Mapping[str, Callable[[str], object]]
 ) -> tuple[str, dict[str, Any]]:
-    """Return the URL without our options, and their values. The rest stays as it was written."""
+    """Remove the options in `parsers` from a URL, and return the URL and their values.
+
+    The rest of the URL stays as it was written.
+    """
     start, _, query = url.partition("?")
-    options, others = {}, []
+    options = {}
+    other_pairs = []
     for pair in filter(None, query.split("&")):
         name, _, value = pair.partition("=")
-        if name not in kinds:
-            others.append(pair)
+        if name not in parsers:
+            other_pairs.append(pair)
             continue
         if name in options:
             raise ConfigError(f"The store's URL sets {name} twice. Set it once.")
         try:
-            options[name] = kinds[name](unquote(value))
+            options[name] = parsers[name](unquote(value))
         except ValueError:
             raise ConfigError(f"In the store's URL, give {name} as a number.") from None
-    return f"{start}?{'&'.join(others)}" if others else start, options
+    if not other_pairs:
+        return start, options
+    return f"{start}?{'&'.join(other_pairs)}", options
 
 
-def _installed(scheme: str) -> Callable[[str], SessionStore]:
+def _installed_factory(scheme: str) -> Callable[[str], SessionStore]:
+    """Return the store factory that an installed plugin offers for this scheme."""
     from importlib.metadata import entry_points
 
-    broken = ""
-    for point in entry_points(group="qi_core"):
+    load_failures = ""
+    for entry_point in entry_points(group="qi_core"):
         try:
-            if factory := Hooks([point.load()]).by_name("qi_stores").get(scheme):
+            if factory := Hooks([entry_point.load()]).by_name("qi_stores").get(scheme):
                 return cast(Callable[[str], SessionStore], factory)
         except Exception as error:
-            broken += f" The plugin {point.name} could not be loaded ({describe(error)})."
+            load_failures += (
+                f" The plugin {entry_point.name} could not be loaded ({describe(error)})."
+            )
     raise ConfigError(
         f"No store takes {scheme}: URLs. Give a folder, sqlite:///file.db or "
-        f"postgresql://host/database, or install a plugin that adds the scheme.{broken}"
+        f"postgresql://host/database, or install a plugin that adds the scheme.{load_failures}"
     )
