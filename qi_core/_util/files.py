@@ -5,30 +5,36 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from qi_core.errors import ConfigError, StoreError
 
 LOCK_SECONDS = 30
+"""How long to wait for a lock before giving up."""
 _BUFFER_BYTES = 65_536
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    """Refuse a URL, which would become a folder with a password in its name."""
+    """Return a store's path with `~` expanded, or raise ConfigError for a URL.
+
+    A URL would otherwise become a folder with a password in its name.
+    """
     if isinstance(path, str) and "://" in path:
         raise ConfigError("This store takes a path. For a URL, use qi_core.stores.open_store().")
     return Path(path).expanduser()
 
 
 def make_folder(folder: Path) -> None:
-    """Make a folder and its missing parents, for this user alone."""
+    """Create a folder and its missing parents, accessible only to this user."""
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(mode=0o700, exist_ok=True)
-        with suppress(PermissionError):  # a parent that may be written, but not read
-            sync(folder.parent)  # or a power cut could take the folder, with all that is in it
+        # Without this sync, a power cut could lose the folder and everything in it.
+        with suppress(PermissionError):  # the parent may be writable but not readable
+            sync(folder.parent)
 
 
 def sync(path: Path) -> None:
@@ -39,18 +45,14 @@ def sync(path: Path) -> None:
         if sys.platform == "darwin":  # where fsync leaves the data in the drive's own cache
             import fcntl
 
-            with suppress(OSError):  # not every file system has it
+            with suppress(OSError):  # not every file system supports it
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 
 
-def _private(name: str, flags: int) -> int:
-    return os.open(name, flags, 0o600)
-
-
-def _open(path: str | Path, flags: int) -> int:
-    """Open a private file, making it and its folder if need be."""
+def _open_private(path: str | Path, flags: int) -> int:
+    """Open a file, creating it and its folder for this user alone if they are missing."""
     try:
         return os.open(path, flags | os.O_CREAT, 0o600)
     except FileNotFoundError:
@@ -59,56 +61,84 @@ def _open(path: str | Path, flags: int) -> int:
 
 
 def overwrite(path: str, data: bytes) -> None:
-    """Write a file the cheap way, for a cache whose reader can tell that it is torn."""
-    descriptor = _open(path, os.O_WRONLY | os.O_TRUNC)
+    """Write a file in place, with no sync. Use it for a cache whose reader detects a torn write."""
+    descriptor = _open_private(path, os.O_WRONLY | os.O_TRUNC)
     try:
         os.write(descriptor, data)
     finally:
         os.close(descriptor)
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield an unused name beside `path`, and rename that file to `path` when the block ends.
+
+    The block must create the file and sync it, as `create_synced` does. If the block or the rename
+    fails, the new file is removed and `path` is unchanged. To make the rename survive a power cut,
+    sync the folder afterwards.
+    """
+    temporary = path.with_name(f".qi-{os.urandom(8).hex()}.tmp")
+    try:
+        yield temporary
+        os.replace(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            temporary.unlink()
+        raise
+
+
+@contextmanager
+def create_synced(path: Path, mode: int) -> Iterator[BinaryIO]:
+    """Create a file that must not exist yet, and sync it to the disk when the block ends."""
+    opener = functools.partial(os.open, mode=mode)
+    with open(path, "xb", buffering=_BUFFER_BYTES, opener=opener) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def replace(
     path: Path, parts: Iterable[bytes], *, mtime_ns: int | None = None, mode: int | None = None
 ) -> None:
-    """Give a path new content. A reader, or a crash, finds all of the old or all of the new."""
+    """Replace one of the library's own files atomically, so that the change survives a power cut.
+
+    A reader, or a crash, finds all of the old content or all of the new. The result is a new file,
+    which is private unless `mode` is given, and other hard links keep the old content. To keep a
+    file's links, owner and mode, use `qi_core.workspaces.replace_file`.
+    """
     make_folder(path.parent)
-    scratch = path.with_name(f".{os.urandom(8).hex()}.tmp")
-    try:
-        with open(scratch, "xb", buffering=_BUFFER_BYTES, opener=_private) as file:
-            file.writelines(parts)
-            file.flush()
-            if mode is not None:
-                scratch.chmod(mode)
-            if mtime_ns is not None:
-                os.utime(scratch, ns=(mtime_ns, mtime_ns))
-            os.fsync(file.fileno())
-        os.replace(scratch, path)
-    except BaseException:
-        scratch.unlink(missing_ok=True)
-        raise
+    with replacing(path) as temporary, create_synced(temporary, 0o600) as file:
+        file.writelines(parts)
+        file.flush()  # a later write would change the time again
+        if mode is not None:
+            temporary.chmod(mode)
+        if mtime_ns is not None:
+            os.utime(temporary, ns=(mtime_ns, mtime_ns))
     sync(path.parent)
 
 
 _open_locks: set["Lock"] = set()
-_opening = threading.RLock()
-"""Held while a lock's file is opened or closed, and during a fork, so that the set is exact."""
+_open_locks_guard = threading.RLock()
+"""Held while a lock's file is opened or closed, and during a fork, to keep `_open_locks` exact."""
 
 
 @functools.cache
 def guard_forks() -> None:
-    """From now on, keep locks out of forked children."""
+    """Make sure that from now on, a forked child does not inherit this process's file locks."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
-            before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_drop_locks
+            before=_open_locks_guard.acquire,
+            after_in_parent=_open_locks_guard.release,
+            after_in_child=_close_inherited_locks,
         )
 
 
-def _drop_locks() -> None:
-    """Close a forked child's copies of the locks, or they would outlast the parent's death.
+def _close_inherited_locks() -> None:
+    """Close a forked child's copies of the locks, which would otherwise outlast the parent's death.
 
-    It must not unlock them, since that would unlock them for the parent too.
+    The child must not unlock them, since that would unlock them for the parent too.
     """
-    _opening.release()
+    _open_locks_guard.release()
     for lock in [*_open_locks]:
         with suppress(OSError):
             lock._close_file()
@@ -117,47 +147,51 @@ def _drop_locks() -> None:
 class Lock:
     """An exclusive lock on a file, which the system frees when its holder dies.
 
-    It keeps the file open from its first use until `close`, or the end of a `with`. In a forked
-    child it is not held.
+    The file stays open from the lock's first use until `close`, or the end of a `with` block. A
+    forked child does not hold the lock.
     """
 
     def __init__(self, path: str | Path) -> None:
         from filelock import lock_descriptor, unlock_descriptor
 
-        self._lock, self._unlock = lock_descriptor, unlock_descriptor
+        self._lock = lock_descriptor
+        self._unlock = unlock_descriptor
         self._path = path
         self._descriptor: int | None = None
         guard_forks()
 
     def try_acquire(self) -> bool:
+        """Take the lock without waiting, and return whether that succeeded."""
         while True:
             if self._descriptor is None:
-                with _opening:
-                    self._descriptor = _open(self._path, os.O_RDWR)
+                with _open_locks_guard:
+                    self._descriptor = _open_private(self._path, os.O_RDWR)
                     _open_locks.add(self)
             if not self._lock(self._descriptor, blocking=False):
                 return False
             if os.fstat(self._descriptor).st_nlink:
                 return True
-            self.close()  # The holder before removed the file, so this lock excludes no one.
+            self.close()  # The previous holder removed the file, so this lock excludes no one.
 
     def release(self) -> None:
+        """Release the lock, but keep its file open for the next `try_acquire`."""
         if self._descriptor is not None:
             self._unlock(self._descriptor)
 
     def close(self) -> None:
-        self.release()  # Closing is not enough while a starting child has the file open too.
+        """Release the lock, and close its file."""
+        self.release()  # Closing is not enough while a starting child process shares the file.
         self._close_file()
 
     def _close_file(self) -> None:
-        with _opening:
+        with _open_locks_guard:
             descriptor, self._descriptor = self._descriptor, None
             _open_locks.discard(self)
             if descriptor is not None:
                 os.close(descriptor)
 
     def remove(self) -> None:
-        """Remove the file of a lock that is held."""
+        """Remove the lock's file. Call this only while holding the lock."""
         if self._descriptor is not None:
             with suppress(OSError):
                 os.unlink(self._path)

@@ -1,7 +1,7 @@
-"""Making programs end with this process, even if it is killed.
+"""The watchdog, which ends this process's programs even if this process is killed.
 
-A killed process cannot clean up, so a second one does: the watchdog. It starts with the first
-command and is told of each one, which costs a command three short writes to a pipe.
+A killed process cannot clean up, so a second process does. The watchdog starts with the first
+command and is notified of each command, which costs three short writes to a pipe.
 """
 
 import functools
@@ -18,7 +18,7 @@ from qi_core.errors import WorkspaceError
 from qi_core.workspaces import _watchdog_program
 
 _LOADER_VARIABLES = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
-"""Some builds of Python need these to start. The watchdog gets no others, and so no keys."""
+"""Some builds of Python need these to start. The watchdog gets no other variable, so no keys."""
 
 
 def supervised(command: Sequence[str]) -> list[str]:
@@ -32,18 +32,20 @@ def supervised(command: Sequence[str]) -> list[str]:
 
 
 def _command_line() -> list[str]:
-    # With -I and -S, no module of the project or of the environment can run in it.
-    return [_python(), "-I", "-S", inspect.getfile(_watchdog_program), str(os.getpid())]
+    # -I and -S keep the project's and the environment's modules from running in the watchdog.
+    return [_find_python(), "-I", "-S", inspect.getfile(_watchdog_program), str(os.getpid())]
 
 
 @functools.cache
-def _python() -> str:
-    """Find an interpreter. Under a server such as uWSGI, `sys.executable` is the server."""
+def _find_python() -> str:
+    """Return a Python interpreter. Under a server such as uWSGI, `sys.executable` is the server."""
     name = f"python{sys.version_info.major}.{sys.version_info.minor}"
-    own = [sys.executable] if os.path.basename(sys.executable).startswith("python") else []
-    for candidate in (*own, os.path.join(sys.base_exec_prefix, "bin", name), name, "python3"):
-        if found := shutil.which(candidate):
-            return os.path.abspath(found)
+    candidates = [os.path.join(sys.base_exec_prefix, "bin", name), name, "python3"]
+    if os.path.basename(sys.executable).startswith("python"):
+        candidates.insert(0, sys.executable)
+    for candidate in candidates:
+        if path := shutil.which(candidate):
+            return os.path.abspath(path)
     raise WorkspaceError(
         "No program can be started, because there is no Python interpreter to end it if this "
         "process is killed. Put python3 on the PATH."
@@ -51,8 +53,10 @@ def _python() -> str:
 
 
 class _WatchdogProcess(subprocess.Popen[bytes]):
+    """The watchdog's process, which has to outlive this one."""
+
     def __del__(self) -> None:
-        """Do not warn that it is still running. It has to outlive this process."""
+        """Skip Popen's warning that the process is still running."""
 
 
 class Watchdog:
@@ -65,7 +69,7 @@ class Watchdog:
         self._pipe: int | None = None
 
     def update(self, *, add: str | None = None, remove: str | None = None) -> None:
-        """Change which commands end with this process. Raises OSError if none can be added."""
+        """Add or remove a watched command. Raises OSError if the watchdog cannot start."""
         with self._lock:
             lines = ""
             if add:
@@ -75,7 +79,9 @@ class Watchdog:
                 self._commands.discard(remove)
                 lines += f"-{remove}\n"
             if self._pipe is not None:
-                with suppress(BrokenPipeError, BlockingIOError):  # it was killed or stopped
+                with suppress(
+                    BrokenPipeError, BlockingIOError
+                ):  # it is dead or stopped, so replace it
                     os.write(self._pipe, lines.encode())
                     return
             self._stop()
@@ -84,7 +90,8 @@ class Watchdog:
 
     def _stop(self) -> None:
         if self._process:
-            self._process.kill()  # first, or it would take the closed pipe for our death
+            # Kill the watchdog before closing its pipe, or it would think that we have died.
+            self._process.kill()
             self._process.wait()
             self._process = None
         if self._pipe is not None:
@@ -114,6 +121,7 @@ _by_process: dict[int, Watchdog] = {}
 
 def watchdog() -> Watchdog:
     """Return this process's watchdog. A forked child gets one of its own."""
-    if (pid := os.getpid()) not in _by_process:
-        _by_process.setdefault(pid, Watchdog())
+    pid = os.getpid()
+    if pid not in _by_process:
+        _by_process.setdefault(pid, Watchdog())  # another thread may have just added one
     return _by_process[pid]

@@ -18,13 +18,17 @@ TERM_SECONDS = 1
 """How long a program has to clean up before it is killed."""
 
 _POLL_SECONDS = 0.1
+_IDLE_POLL_SECONDS = 5
 _GATHER_SECONDS = 0.02
 """A pause after each read, so that a quick command does not wake the watchdog three times."""
 _PS_SECONDS = 5
 
 
 def process_ids(*, use_ps: bool) -> list[int]:
-    """Return the ids of all processes. Where there is no /proc, as on macOS, that takes `ps`."""
+    """Return the ids of all processes.
+
+    Where there is no /proc, as on macOS, this runs `ps` if `use_ps` is true, or else returns [].
+    """
     with suppress(FileNotFoundError):
         return [int(name) for name in os.listdir("/proc") if name.isdigit()]
     if use_ps:
@@ -34,9 +38,10 @@ def process_ids(*, use_ps: bool) -> list[int]:
     return []
 
 
-def signal_sessions(sessions: Collection[int], number: int, pids: Iterable[int]) -> bool:
+def signal_sessions(sessions: Collection[int], signum: int, pids: Iterable[int]) -> bool:
     """Signal every process group of these sessions, and return whether any was still there."""
-    groups, found = set(sessions), False
+    groups = set(sessions)
+    any_signalled = False
     # `timeout` and job control put a command in a group of its own.
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
@@ -44,24 +49,28 @@ def signal_sessions(sessions: Collection[int], number: int, pids: Iterable[int])
                 groups.add(os.getpgid(pid))
     for group in groups:
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(group, number)
-            found = True
-    return found
+            os.killpg(group, signum)
+            any_signalled = True
+    return any_signalled
 
 
 def _end_sessions(sessions: Collection[int]) -> None:
-    deadline, number = time.monotonic() + TERM_SECONDS, int(signal.SIGTERM)
-    while sessions and signal_sessions(sessions, number, process_ids(use_ps=True)):
-        if number == signal.SIGKILL:
+    """Send SIGTERM to these sessions, and SIGKILL to whatever is left after `TERM_SECONDS`."""
+    deadline = time.monotonic() + TERM_SECONDS
+    signum = int(signal.SIGTERM)
+    while sessions and signal_sessions(sessions, signum, process_ids(use_ps=True)):
+        if signum == signal.SIGKILL:
             return
         time.sleep(_POLL_SECONDS)
-        number = 0 if time.monotonic() < deadline else signal.SIGKILL  # 0 only checks
+        signum = 0 if time.monotonic() < deadline else signal.SIGKILL  # signal 0 only probes
 
 
 def _writers_to(pipes: Collection[str]) -> set[int]:
     """Return the processes whose output goes to one of these pipes. Only Linux can tell."""
+    if not pipes:
+        return set()
     writers = set()
-    for pid in process_ids(use_ps=False) if pipes else ():
+    for pid in process_ids(use_ps=False):
         for descriptor in (1, 2):
             with suppress(OSError):
                 if os.readlink(f"/proc/{pid}/fd/{descriptor}") in pipes:
@@ -78,15 +87,20 @@ def watch(host: int) -> None:
     commands: set[str] = set()
     unfinished = ""
     while True:
-        # A process that the host has forked may keep the input open, so its end is not enough.
+        # Waiting for the end of input is not enough: a fork of the host may keep the input open.
         host_is_gone = os.getppid() != host
-        timeout = 0 if host_is_gone else _POLL_SECONDS if commands else 5
-        if select.select([0], [], [], timeout)[0]:
-            if not (data := os.read(0, 65536)):
+        timeout = _POLL_SECONDS if commands else _IDLE_POLL_SECONDS
+        has_input, _, _ = select.select([0], [], [], 0 if host_is_gone else timeout)
+        if has_input:
+            data = os.read(0, 65536)
+            if not data:
                 break
             *lines, unfinished = (unfinished + data.decode()).split("\n")
             for line in lines:
-                (commands.add if line[0] == "+" else commands.discard)(line[1:])
+                if line[0] == "+":
+                    commands.add(line[1:])
+                else:
+                    commands.discard(line[1:])
             time.sleep(_GATHER_SECONDS)
         elif host_is_gone:
             break
@@ -95,11 +109,11 @@ def watch(host: int) -> None:
 
 
 def supervise(host: int, command: list[str]) -> int:
-    """Run a program until it exits, the host is gone or we are signalled. Then end its session."""
+    """Run a program until it exits, the host dies or a signal arrives. Then end its session."""
     stop = threading.Event()
     signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda number, frame: signals.append(number))
+    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(signum, lambda signum, frame: signals.append(signum))
     try:
         process = subprocess.Popen(command, start_new_session=True)
     except OSError as error:
