@@ -1,7 +1,17 @@
-"""For the tests of programs that use qi_core, and of stores written for it."""
+"""Test doubles for programs that use qi_core, and checks for session stores of your own."""
 
 from qi_core.testing._replay import RecordingModel, ReplayModel
-from qi_core.testing._scripted import Call, Reply, ScriptedModel
+from qi_core.testing._scripted import Call, Reply, ScriptedModel, ScriptStep
 from qi_core.testing._store_kit import store_checks
+from qi_core.testing._store_kit.rig import StoreFactory
 
-__all__ = ["Call", "RecordingModel", "ReplayModel", "Reply", "ScriptedModel", "store_checks"]
+__all__ = [
+    "Call",
+    "RecordingModel",
+    "ReplayModel",
+    "Reply",
+    "ScriptStep",
+    "ScriptedModel",
+    "StoreFactory",
+    "store_checks",
+]

@@ -1,4 +1,4 @@
-"""Recording what a model says, and saying it again offline."""
+"""Recording a model's replies to a file, and replaying them offline."""
 
 import asyncio
 import os
@@ -18,44 +18,46 @@ from qi_core._util.aio import describe, uninterrupted
 from qi_core._util.json import Json, as_object, dump_line, loads
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._assembler import Assembler
-from qi_core.testing import _recording
+from qi_core.testing import _recording_format
 from qi_core.testing._scripted import word_chunks
-
-StrPath = str | os.PathLike[str]
 
 _TRAITS = ("provider", "name", "context_window", "max_tokens", "reasoning", "vision", "price")
 
 
-class _Described:
-    """What a runtime asks a model about itself."""
+class _ModelTraits:
+    """The attributes that a runtime reads from a model, copied from a real one or a recording."""
 
     provider: str
     name: str
     context_window: int | None
 
-    def _adopt(self, traits: Json) -> None:
+    def _set_traits(self, traits: Json) -> None:
         vars(self).update({name: traits.get(name) for name in _TRAITS})
 
 
-class RecordingModel(_Described):
-    """A `Model` that passes requests on to another, and writes each with its reply to a file.
+class RecordingModel(_ModelTraits):
+    """A `Model` that forwards requests to another, and writes each request and reply to a file.
 
     The first request replaces the file. The model's `secrets`, and the keys in variables named like
-    `*_KEY`, `*_TOKEN` or `*_SECRET`, are taken out wherever they occur. `placeholders` names text
-    that a replay will have another value for, such as `{"cwd": tmp_path}`.
+    `*_KEY`, `*_TOKEN` or `*_SECRET`, are masked wherever they occur. `placeholders` names text that
+    will have another value in a replay, such as `{"cwd": tmp_path}`.
     """
 
     def __init__(
-        self, model: Model, file: StrPath, *, placeholders: Mapping[str, StrPath] | None = None
+        self,
+        model: Model,
+        file: str | os.PathLike[str],
+        *,
+        placeholders: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         if not hasattr(model, "stream"):
             raise ConfigError("Give RecordingModel a Model, such as AnthropicMessages(name).")
-        self._adopt({name: getattr(model, name, None) for name in _TRAITS})
+        self._set_traits({name: getattr(model, name, None) for name in _TRAITS})
         self._model = model
         self._file = Path(file)
-        self._placeholders = _recording.Placeholders(placeholders)
-        self._last: Json = {}
-        self._writing = threading.Lock()
+        self._placeholders = _recording_format.Placeholders(placeholders)
+        self._previous_request: Json = {}
+        self._write_lock = threading.Lock()
 
     @property
     def secrets(self) -> list[str]:
@@ -64,7 +66,9 @@ class RecordingModel(_Described):
 
     async def stream(self, request: Request) -> AsyncGenerator[Mapping[str, Any], None]:
         """Yield the other model's chunks, and record the exchange however it ends."""
-        asked, assembler, usage = _recording.as_json(request), Assembler(splits_tags=False), None
+        request_json = _recording_format.request_as_json(request)
+        assembler = Assembler(splits_tags=False)
+        usage = None
         outcome: Json = {}
         try:
             async with aclosing(self._model.stream(request)) as chunks:
@@ -76,8 +80,13 @@ class RecordingModel(_Described):
             outcome["error"] = {"type": type(error).__name__, "message": str(error), **vars(error)}
             raise
         finally:
-            # The reply whole, since a key or a path can lie across two chunks.
-            exchange = {"request": asked, **_said(assembler), "usage": usage, **outcome}
+            # Record the assembled reply, since a key or a path can be split across two chunks.
+            exchange = {
+                "request": request_json,
+                **_reply_as_json(assembler),
+                "usage": usage,
+                **outcome,
+            }
             await uninterrupted(asyncio.to_thread(self._write, exchange))
 
     async def aclose(self) -> None:
@@ -87,24 +96,25 @@ class RecordingModel(_Described):
 
     def _write(self, exchange: Json) -> None:
         exchange = self._placeholders.hide(exchange, self.secrets)
-        with self._writing:
-            lines = [{**exchange, "request": _recording.shrink(exchange["request"], self._last)}]
-            if not self._last:
+        with self._write_lock:
+            compressed = _recording_format.compress(exchange["request"], self._previous_request)
+            lines = [{**exchange, "request": compressed}]
+            if not self._previous_request:
                 traits = {name: getattr(self, name) for name in _TRAITS}
                 price = traits["price"] and attrs.asdict(traits["price"])
-                lines.insert(0, {**_recording.FORMAT, **traits, "price": price})
+                lines.insert(0, {**_recording_format.FORMAT, **traits, "price": price})
             try:
                 self._file.parent.mkdir(parents=True, exist_ok=True)
-                with open(self._file, "ab" if self._last else "wb") as file:
+                with open(self._file, "ab" if self._previous_request else "wb") as file:
                     file.writelines(map(dump_line, lines))
             except OSError as error:
                 problem = f"Cannot record to {self._file}: {error.strerror}. Check the path."
                 raise ConfigError(problem) from None
-            self._last = exchange["request"]
+            self._previous_request = exchange["request"]
 
 
-def _said(assembler: Assembler) -> Json:
-    """Return a reply as one delta, from which it would be assembled again."""
+def _reply_as_json(assembler: Assembler) -> Json:
+    """Return a reply's finish reason, and a single delta that assembles to the same reply."""
     reply = assembler.reply()
     calls = [
         {
@@ -120,96 +130,109 @@ def _said(assembler: Assembler) -> Json:
 
 
 class _Exchange(NamedTuple):
+    """One recorded request, with the chunks and any error that it was answered with."""
+
     number: int
     request: Json
     chunks: list[Json]
     error: ModelError | None
 
 
-class ReplayModel(_Described):
+class ReplayModel(_ModelTraits):
     """A `Model` that answers from the file of a `RecordingModel`, with no key and no network.
 
     A request gets the first unused reply that was recorded for the same messages, tools and
-    thinking level. If there is none, it raises `ModelError` with the difference. `ignore` has
-    regular expressions for text that may differ; the date and the ids of calls always may.
+    thinking level. If there is none, the model raises `ModelError` with a diff. `ignore` lists
+    regular expressions for text that may differ. The date and the ids of calls may always differ.
     """
 
     def __init__(
         self,
-        file: StrPath,
+        file: str | os.PathLike[str],
         *,
-        placeholders: Mapping[str, StrPath] | None = None,
+        placeholders: Mapping[str, str | os.PathLike[str]] | None = None,
         ignore: Iterable[str] = (),
     ) -> None:
         self._file = file
-        self._placeholders = _recording.Placeholders(placeholders)
+        self._placeholders = _recording_format.Placeholders(placeholders)
+        patterns = [ignore] if isinstance(ignore, str) else ignore
         try:
-            self._ignore = [*map(re.compile, [ignore] if isinstance(ignore, str) else ignore)]
+            self._ignore = [re.compile(pattern) for pattern in patterns]
         except re.error as error:
             raise ConfigError(f"ignore= has a bad regular expression: {error}. Fix it.") from None
         try:
-            self._unused = list(self._read(Path(file).read_bytes()))
+            self._unused = list(self._parse(Path(file).read_bytes()))
         except OSError as error:
             raise ConfigError(f"Cannot read {file}: {error.strerror}. Record it first.") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise ConfigError(f"{file} is no recording ({describe(error)}). Record it.") from None
+            raise ConfigError(
+                f"{file} is not a recording ({describe(error)}). Record it."
+            ) from None
 
     @property
     def unused(self) -> int:
-        """How many recorded replies have not been asked for. A whole replay leaves none."""
+        """The number of recorded replies not yet requested. It is 0 after a complete replay."""
         return len(self._unused)
 
     async def stream(self, request: Request) -> AsyncGenerator[Mapping[str, Any], None]:
-        """Yield the reply that was recorded for this request, and then raise any failure of it."""
-        exchange = self._take(request)
+        """Yield the reply that was recorded for this request, then raise any recorded error."""
+        exchange = self._take_match(request)
         for chunk in exchange.chunks:
             await asyncio.sleep(0)
             yield chunk
         if exchange.error:
             raise exchange.error
 
-    def _take(self, request: Request) -> _Exchange:
-        asked = self._placeholders.hide(_recording.as_json(request))
-        now = _recording.as_lines(asked, self._ignore)
-        others = []
-        # Not simply the next: a request beside the turn, as for a title, races with its steps.
+    def _take_match(self, request: Request) -> _Exchange:
+        """Remove and return the first unused exchange that matches, or raise `ModelError`."""
+        current = self._placeholders.hide(_recording_format.request_as_json(request))
+        current_lines = _recording_format.request_as_lines(current, self._ignore)
+        mismatches = []
+        # The match need not be the next exchange, since a side request, such as one for a title,
+        # races with the turn's steps.
         for exchange in self._unused:
             recorded = exchange.request
-            # In recordings of the first release, a title or a summary may have no level.
-            if (recorded["thinking"], asked["thinking"], asked["tools"]) == (None, "off", []):
+            # In recordings of the first release, a title or a summary may have no thinking level.
+            is_side_request = current["thinking"] == "off" and current["tools"] == []
+            if is_side_request and recorded["thinking"] is None:
                 recorded = {**recorded, "thinking": "off"}
-            then = _recording.as_lines(recorded, self._ignore)
-            if len(then) == len(now) and all(map(_recording.same_line, then, now)):
+            recorded_lines = _recording_format.request_as_lines(recorded, self._ignore)
+            if len(recorded_lines) == len(current_lines) and all(
+                map(_recording_format.lines_match, recorded_lines, current_lines)
+            ):
                 self._unused.remove(exchange)
                 return exchange
-            others.append((len({*then} ^ {*now}), exchange.number, then))
-        if not others:
+            distance = len(set(recorded_lines) ^ set(current_lines))
+            mismatches.append((distance, exchange.number, recorded_lines))
+        if not mismatches:
             raise ModelError(f"Every reply in {self._file} has been used. Record the run again.")
-        _, number, nearest = min(others)
+        _, number, nearest = min(mismatches)
+        diff = _recording_format.format_diff(nearest, current_lines)
         raise ModelError(
             f"The request differs from number {number} in {self._file}, which is the nearest. "
-            f"If that is meant, record the run again.\n{_recording.difference(nearest, now)}"
+            f"If the change is intended, record the run again.\n{diff}"
         )
 
-    def _read(self, data: bytes) -> Iterator[_Exchange]:
+    def _parse(self, data: bytes) -> Iterator[_Exchange]:
         lines = data.decode("utf-8-sig").encode().splitlines()
         header, *exchanges = (loads(line) for line in lines if line.strip())
-        if not _recording.FORMAT.items() <= header.items():
+        if not _recording_format.FORMAT.items() <= header.items():
             raise ValueError("its first line names another format")
-        self._adopt({**header, "price": header["price"] and Price(**header["price"])})
+        self._set_traits({**header, "price": header["price"] and Price(**header["price"])})
         request: Json = {}
         for number, stored in enumerate(exchanges, 1):
-            request = _recording.expand(stored["request"], request)
+            request = _recording_format.expand(stored["request"], request)
             delta = self._placeholders.fill(stored["reply"])
             end = {
                 "choices": [{"finish_reason": stored["finish_reason"]}],
                 "usage": stored["usage"],
             }
-            error = _error(as_object(stored.get("error")))
+            error = _restore_error(as_object(stored.get("error")))
             yield _Exchange(number, request, [*word_chunks(delta), end], error)
 
 
-def _error(stored: Json) -> ModelError | None:
+def _restore_error(stored: Json) -> ModelError | None:
+    """Return the error that was recorded for an exchange, if there was one."""
     if not stored:
         return None
     kind = getattr(errors, stored["type"], ModelError)

@@ -1,4 +1,4 @@
-"""A model that says what a test tells it to."""
+"""`ScriptedModel`, which gives the replies that a test has written for it."""
 
 import asyncio
 import inspect
@@ -15,7 +15,7 @@ from qi_core.errors import ModelError
 
 @attrs.frozen
 class Call:
-    """A call to a tool. Arguments given as a string are sent as they are, valid or not."""
+    """A scripted call to a tool. Arguments given as a string are sent unchanged, valid or not."""
 
     name: str
     arguments: Mapping[str, Any] | str = attrs.Factory(dict)
@@ -23,7 +23,7 @@ class Call:
 
 @attrs.frozen
 class Reply:
-    """A reply in full. `usage` has OpenAI's keys, such as `prompt_tokens`."""
+    """A scripted reply, part by part. `usage` has OpenAI's keys, such as `prompt_tokens`."""
 
     text: str = ""
     calls: Sequence[Call] = attrs.field(default=(), kw_only=True)
@@ -33,7 +33,8 @@ class Reply:
     """By default "tool_calls" if there are calls, else "stop"."""
 
 
-Step = str | Call | Reply | Exception
+ScriptStep = str | Call | Reply | Exception
+"""One step of a `ScriptedModel`'s script: text, a tool call, a reply, or an error to raise."""
 
 
 class ScriptedModel:
@@ -41,12 +42,12 @@ class ScriptedModel:
 
     A step is text, a `Call`, a `Reply`, an exception to raise, or a function (plain or async)
     from the `Request` to one of those. Text is streamed a word at a time. A request past the
-    end of the script raises `ModelError`. `requests` holds what the model was asked.
+    end of the script raises `ModelError`. `requests` lists the requests received so far.
     """
 
     def __init__(
         self,
-        *script: Step | Callable[[Request], Step | Awaitable[Step]],
+        *script: ScriptStep | Callable[[Request], ScriptStep | Awaitable[ScriptStep]],
         name: str = "scripted",
         provider: str = "test",
         context_window: int | None = None,
@@ -62,17 +63,19 @@ class ScriptedModel:
         self._script = script
 
     async def stream(self, request: Request) -> AsyncGenerator[Json, None]:
-        """Add the request to `requests`, and yield the next step as chunks, or raise it."""
+        """Add the request to `requests`, and yield the next step as chunks or raise its error."""
         self.requests.append(request)
         if len(self.requests) > len(self._script):
             raise ModelError(
                 f"The script ran out: it has {len(self._script)} steps, and this is request "
                 f"{len(self.requests)}. Add a step."
             )
-        given = self._script[len(self.requests) - 1]
-        step = given(request) if callable(given) else given
-        for chunk in _chunks(_as_reply(await step if inspect.isawaitable(step) else step)):
-            await asyncio.sleep(0)  # as on a network, others get to run between two chunks
+        scripted = self._script[len(self.requests) - 1]
+        step = scripted(request) if callable(scripted) else scripted
+        if inspect.isawaitable(step):
+            step = await step
+        for chunk in _chunks(_as_reply(step)):
+            await asyncio.sleep(0)  # as on a network, other tasks get to run between two chunks
             yield chunk
 
 
@@ -90,18 +93,22 @@ def _as_reply(step: object) -> Reply:
 
 
 def word_chunks(delta: Json) -> Iterator[Json]:
-    """Cut the delta of a whole reply into chunks: its texts by word, and its lists by item."""
+    """Split the delta of a whole reply into chunks: its texts by word, and its lists by item."""
     for field, value in delta.items():
-        is_text = isinstance(value, str)
-        pieces = re.findall(r"\S+\s*|\s+", value) if is_text else [[it] for it in value]
-        yield from ({"choices": [{"delta": {field: piece}}]} for piece in pieces)
+        if isinstance(value, str):
+            pieces = re.findall(r"\S+\s*|\s+", value)
+        else:
+            pieces = [[item] for item in value]
+        for piece in pieces:
+            yield {"choices": [{"delta": {field: piece}}]}
 
 
 def _chunks(reply: Reply) -> Iterator[Json]:
     calls = []
     for index, call in enumerate(reply.calls):
-        given = call.arguments
-        arguments = given if isinstance(given, str) else as_text(dict(given))
+        arguments = call.arguments
+        if not isinstance(arguments, str):
+            arguments = as_text(dict(arguments))
         calls.append({"index": index, "function": {"name": call.name, "arguments": arguments}})
     delta = {"reasoning_content": reply.thinking, "content": reply.text, "tool_calls": calls}
     yield from word_chunks(delta)

@@ -1,4 +1,7 @@
-"""What every check works with. There is no `assert` here, since `python -O` would remove it."""
+"""The helpers that every store check uses.
+
+The checks never use `assert`, since `python -O` would remove it.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,43 +12,45 @@ from qi_core._store import Query, SessionStore
 from qi_core._util.json import Json
 from qi_core.errors import SessionBusy
 
-Factory = Callable[[], SessionStore]
+StoreFactory = Callable[[], SessionStore]
+"""A function that returns a store. Every store that it returns must use the same storage."""
 
 
 class Rig(AsyncExitStack):
-    """The storage under test, and what must be closed after a check."""
+    """The test rig for one check: a store, a way to open more, and the cleanup for all of them."""
 
-    def __init__(self, factory: Factory, lease_seconds: float) -> None:
+    def __init__(self, factory: StoreFactory, lease_seconds: float) -> None:
         super().__init__()
         self.factory = factory
         self.lease_seconds = lease_seconds
-        self.store = self.another()
+        self.store = self.new_store()
 
-    def another(self) -> SessionStore:
+    def new_store(self) -> SessionStore:
         """Return one more store on the same storage."""
         store = self.factory()
         if hasattr(store, "aclose"):
             self.push_async_callback(store.aclose)
         return store
 
-    async def create(self, id: str, *entries: Json, **more: Any) -> None:
-        await self.store.create(header(id, **more), entries, summary={})
+    async def create(self, id: str, *entries: Json, **fields: Any) -> None:
+        """Create a session with these header fields, and make sure that later ones sort newer."""
+        await self.store.create(header(id, **fields), entries, summary={})
         await self.tick()
 
     async def tick(self) -> None:
-        """Let even a coarse clock move on."""
+        """Wait long enough for even a coarse clock to advance."""
         await asyncio.sleep(0.015)
 
     async def entries(self, id: str) -> list[Json]:
-        """Read through a new store, which can have nothing in a cache."""
-        return list((await self.another().read(id)).entries)
+        """Return a session's entries, read through a new store so that no cache can answer."""
+        return list((await self.new_store().read(id)).entries)
 
-    async def listed(self, **filters: Any) -> list[str]:
+    async def listed_ids(self, **filters: Any) -> list[str]:
         return [listing.id for listing in (await self.store.list(Query(**filters))).items]
 
 
-def header(id: str, **more: Any) -> Json:
-    return {"type": "session", "version": 2, "id": id, "title": "", **more}
+def header(id: str, **fields: Any) -> Json:
+    return {"type": "session", "version": 2, "id": id, "title": "", **fields}
 
 
 def entry(number: int, text: str = "hello") -> Json:
@@ -54,6 +59,7 @@ def entry(number: int, text: str = "hello") -> Json:
 
 
 async def is_leased(store: SessionStore, id: str) -> bool:
+    """Return whether the store refuses a lease on the session, by trying to take one."""
     try:
         async with asyncio.timeout(10), store.lease(id):
             return False
@@ -63,12 +69,14 @@ async def is_leased(store: SessionStore, id: str) -> bool:
         raise AssertionError("A lease that is held must be refused at once.") from None
 
 
-def require(rule: str, found: object, expected: object = True) -> None:
-    if found != expected:
-        raise AssertionError(f"{rule}.\n  expected: {expected!r:.400}\n  found:    {found!r:.400}")
+def require(rule: str, actual: object, expected: object = True) -> None:
+    """Raise an AssertionError that states the rule, unless the two values are equal."""
+    if actual != expected:
+        raise AssertionError(f"{rule}.\n  expected: {expected!r:.400}\n  found:    {actual!r:.400}")
 
 
-async def refused(rule: str, error: type[Exception], operation: Awaitable[object]) -> None:
+async def require_error(rule: str, error: type[Exception], operation: Awaitable[object]) -> None:
+    """Raise an AssertionError that states the rule, unless the operation raises this error."""
     try:
         await operation
     except error:
