@@ -110,9 +110,8 @@ class JsonlStore(Closeable, ForkAware):
                     raise exists_error(id)
                 path = self._folder.subfolder_for(header) / _jsonl_file.file_name(id)
                 files.replace(path, [header_line, entry_lines], mtime_ns=time.time_ns())
-                state = FileState(
-                    path, _jsonl_file.stamp_of(path.stat()), header_line, len(entries)
-                )
+                stamp = _jsonl_file.stamp_of(path.stat())
+                state = FileState(path, stamp, header_line, len(entries))
                 self._cache_state(id, state)
                 if id in self._leases:
                     self._unsynced[id] = summary  # indexed when the lease is released

@@ -77,6 +77,7 @@ class FileState:
     path: Path
     stamp: Stamp
     header: bytes
+    """The header as one serialised line, with defaults filled in."""
     revision: int
     damage: tuple[str, ...] = ()
     ends_with_newline: bool = True

@@ -1,6 +1,6 @@
 """Access to PostgreSQL: pools, deadlines, the schema, and errors that show no password.
 
-This is apart from `_postgres` so that psycopg is imported only when a store is created.
+This is separate from `_postgres` so that psycopg is imported only when a store is created.
 """
 
 import asyncio
@@ -70,9 +70,8 @@ class Database:
             size: How many bytes the statement sends. A large statement gets a longer deadline.
             reading: Do not create the tables. A database that has none yet returns no rows.
         """
-        async with self._checked_connection(
-            self._timeout + size / _MIN_BYTES_PER_SECOND, reading
-        ) as connection:
+        seconds = self._timeout + size / _MIN_BYTES_PER_SECOND
+        async with self._checked_connection(seconds, reading) as connection:
             if not self._schema_is_ready:
                 return []
             while True:  # a database with a stricter default isolation level may ask for a retry

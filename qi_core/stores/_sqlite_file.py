@@ -1,6 +1,6 @@
 """Access to a SQLite file: threads, transactions, the schema, locks and errors.
 
-This is apart from `_sqlite` so that `sqlite3` is imported only when a store is created.
+This is separate from `_sqlite` so that `sqlite3` is imported only when a store is created.
 """
 
 import asyncio

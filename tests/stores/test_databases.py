@@ -51,7 +51,7 @@ def add_migration(monkeypatch):
 
 
 @pytest.mark.parametrize("factory", ["jsonl", "sqlite", "postgres"], indirect=True)
-async def test_format_1_opens_whole_and_goes_on(store, factory):
+async def test_format_1_opens_whole_and_can_be_continued(store, factory):
     load_sample(factory, FORMAT_1)
     sessions, exported = Sessions(store), MemoryStore()
     await Sessions(exported).import_file(FORMAT_1 / "export.json")
@@ -132,7 +132,7 @@ async def test_namespaces_share_nothing(store, factory):
 
 @databases
 @pytest.mark.parametrize("namespace", ["", "a\0", "n" * 201, None])
-def test_bad_namespace(factory, namespace):
+def test_invalid_namespace_is_refused(factory, namespace):
     with pytest.raises(ConfigError, match="not a namespace"):
         factory(namespace=namespace)
 
@@ -170,7 +170,7 @@ async def test_first_write_waits_for_the_hosts_transaction(tmp_path):
         assert host.execute("SELECT * FROM orders").fetchall() == [(1,)]
 
 
-async def test_host_may_go_on_while_the_first_write_waits(tmp_path):
+async def test_host_is_not_locked_out_while_the_first_write_waits(tmp_path):
     factory = partial(SqliteStore, tmp_path / "app.db")
     with closing(sqlite3.connect(tmp_path / "app.db", isolation_level=None)) as host:
         host.executescript("CREATE TABLE orders (id); BEGIN; SELECT * FROM orders")
@@ -205,7 +205,7 @@ async def test_reading_leaves_a_sqlite_backup_as_it_is(tmp_path, folder):
         assert await ids(Sessions(store).list()) == ["t", "s"]
 
 
-async def test_file_that_is_no_database_is_left_alone(tmp_path):
+async def test_file_that_is_not_a_database_is_left_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("my notes " * 50)
     with pytest.raises(StoreError, match=r"notes\.txt: file is not a database"):
         await Sessions(SqliteStore(tmp_path / "notes.txt")).new()
@@ -222,7 +222,7 @@ async def test_reading_makes_no_sqlite_file(tmp_path):
         assert await ids(Sessions(store).list()) == ["s"]
 
 
-async def test_sqlite_on_a_disk_that_is_full(tmp_path):
+async def test_full_disk_fails_the_turn_and_leaves_the_sqlite_session_usable(tmp_path):
     program = """
 import asyncio, resource, sys
 from qi_core import Runtime, errors, stores, testing

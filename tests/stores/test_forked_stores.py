@@ -66,7 +66,7 @@ asyncio.run(runtime.run("go", session=runtime.sessions.reserve(id="s")))
         os.kill(worker, signal.SIGKILL)
 
 
-def test_parent_and_child_both_go_on_with_a_used_store(url):
+def test_parent_and_child_can_both_keep_using_a_store_after_a_fork(url):
     program = """
 sessions = Sessions(store)
 asyncio.run(sessions.new(id="before"))

@@ -34,7 +34,7 @@ def little_memory():
 
 
 @pytest.mark.parametrize("ending", [b"\n", b""])
-async def test_huge_line_in_a_session(folder, file, ending):
+async def test_huge_line_in_a_session_is_reported_and_kept(folder, file, ending):
     line = b"x" * HUGE
     file.write_bytes(file.read_bytes() + line + ending)
     with little_memory():
@@ -49,7 +49,7 @@ async def test_huge_line_in_a_session(folder, file, ending):
 
 
 @pytest.mark.parametrize("name", ["dump.jsonl", "20260101T000000_dump.jsonl", ".index/s.json"])
-async def test_huge_line_in_another_file(folder, file, name):
+async def test_huge_line_in_another_file_does_not_break_a_listing(folder, file, name):
     (folder / name).write_bytes(b"x" * HUGE)
     with little_memory():
         assert await ids(sessions_in(folder).list()) == ["s"]

@@ -163,7 +163,7 @@ async def test_restart_in_the_middle_of_a_turn_goes_unnoticed(server):
 
 
 @pytest.mark.slow
-async def test_outage_fails_the_turn_and_the_session_goes_on_afterwards(server):
+async def test_outage_fails_the_turn_and_the_session_continues_afterwards(server):
     stop = tool(lambda: server.stop(), name="stop")
     async with PostgresStore(server.dsn, timeout=1, lease_seconds=1) as store:
         runtime = Runtime(model=ScriptedModel(Call("stop"), never), tools=[stop], store=store)

@@ -67,7 +67,7 @@ async def test_file_as_others_save_it_opens_whole(file, save):
     assert (session.title, said(session), session.damage) == ("New", [*TALK, "go on", "fine"], ())
 
 
-async def test_torn_last_line_then_an_append(file):
+async def test_append_after_a_torn_last_line_starts_a_new_line(file):
     file.write_bytes(file.read_bytes() + b'{"type":"message","con')
     await next_messages(await reopen(file))
     assert b'\n{"type":"message","con\n{' in file.read_bytes()
@@ -95,7 +95,7 @@ async def test_damaged_lines_never_join_into_entries(file):
     assert [text[:6] for text in session.damage] == ["Line 7", "Line 8", "Line 9"]
 
 
-async def test_unknown_entries_and_keys_and_a_cwd_that_is_gone(file):
+async def test_unknown_entries_unknown_keys_and_a_missing_cwd_are_kept(file):
     header, *entries = map(json.loads, file.read_bytes().splitlines())
     header |= {"cwd": "/no/such/folder", "colour": "red"}
     odd = {"type": "hologram", "id": "odd", "parentId": entries[-1]["id"], "depth": [3]}
@@ -129,7 +129,7 @@ async def test_file_under_another_name_opens_and_is_appended_to(file, tmp_path):
     assert said(await sessions.open("s")) == TALK
 
 
-async def test_file_that_is_no_session_is_refused(tmp_path):
+async def test_file_that_is_not_a_session_is_refused(tmp_path):
     (tmp_path / "data.jsonl").write_text('{"id": "row1"}\n')
     with pytest.raises(StoreError, match="not a qi session"):
         await Sessions(JsonlStore(tmp_path)).open_file(tmp_path / "data.jsonl")
@@ -173,19 +173,19 @@ async def test_file_is_synced_after_the_last_entry_of_a_turn(file, monkeypatch):
     assert (file.stat().st_ino, file.stat().st_size) in [(s.st_ino, s.st_size) for s in synced]
 
 
-async def test_line_past_the_limit(file):
+async def test_entry_past_the_line_limit_is_refused(file):
     session = await Sessions(JsonlStore(file.parent, max_line_bytes=1000)).open("s")
     with pytest.raises(LimitExceeded, match="max_line_bytes"):
         await next_messages(session, "x" * 1000)
     assert said(session) == said(await reopen(file)) == TALK
 
 
-async def test_folder_that_is_a_file(file):
+async def test_file_given_as_the_folder_is_a_store_error(file):
     with pytest.raises(StoreError, match="Check the session folder"):
         await Sessions(JsonlStore(file)).new()
 
 
-async def test_disk_is_full(file):
+async def test_full_disk_fails_the_turn_and_leaves_the_file_undamaged(file):
     program = """
 import asyncio, resource, sys
 from qi_core import Runtime, errors, stores, testing

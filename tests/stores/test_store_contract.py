@@ -20,20 +20,20 @@ ACROSS_PROCESSES = [name for name in CHECKS if name not in IN_ONE_PROCESS]
 
 
 @pytest.mark.parametrize("name", IN_ONE_PROCESS)
-def test_in_one_process(name, factory):
+def test_built_in_store_passes_the_checks_in_one_process(name, factory):
     CHECKS[name](factory)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ACROSS_PROCESSES)
 @pytest.mark.parametrize("factory", ["jsonl", "sqlite", "postgres"], indirect=True)
-def test_across_processes(name, factory):
+def test_built_in_store_passes_the_checks_across_processes(name, factory):
     checks = store_checks(lease_seconds=factory.keywords.get("lease_seconds", 0))
     next(check for check in checks if check.__name__ == name)(factory)
 
 
 @pytest.mark.parametrize("id", ["../a", "a/b", "a..b", "", ".a", "a\n", "a" * 129])
-async def test_id_that_could_be_a_path(store, id):
+async def test_id_that_could_be_a_path_is_refused(store, id):
     create = store.create({"id": id}, [], summary={})
     for operation in (create, store.read(id), store.put_blob(id, b"x")):
         with pytest.raises(InvalidInput):
@@ -266,6 +266,6 @@ def test_store_that_confirms_a_lost_lease_fails(dsn):
         checks["stalled_lease_holder"](partial(ConfirmsAnyLease, dsn, lease_seconds=1))
 
 
-def test_factory_that_cannot_be_pickled(folder):
+def test_factory_that_cannot_be_pickled_gets_advice(folder):
     with pytest.raises(TypeError, match=r"functools\.partial"):
         CHECKS["killed_lease_holder"](lambda: JsonlStore(folder))

@@ -19,7 +19,7 @@ class Scheme:
         return {"mine": self.make}
 
 
-def test_folders_and_sqlite_urls(tmp_path, monkeypatch):
+def test_folders_and_sqlite_urls_give_their_store_and_create_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     for url, expected in {
         "a/b": JsonlStore(tmp_path / "a/b"),
@@ -67,7 +67,7 @@ def test_bad_url_is_explained_and_not_shown(url, says, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [JsonlStore, SqliteStore])
-def test_url_in_place_of_a_path(kind):
+def test_url_in_place_of_a_path_points_to_open_store(kind):
     with pytest.raises(ConfigError, match="open_store"):
         kind("sqlite:///a.db")
 

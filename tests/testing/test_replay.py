@@ -128,7 +128,7 @@ async def test_a_failure_replays_as_itself(record, replay):
 
 
 @pytest.mark.parametrize("content", [None, "", "[]", '{"type": "session"}', "\udcff"])
-def test_a_file_that_is_no_recording(tmp_path, content):
+def test_a_file_that_is_not_a_recording_is_refused(tmp_path, content):
     if content is not None:
         (tmp_path / "file").write_text(content, errors="surrogateescape")
     with pytest.raises(ConfigError, match="Record it"):

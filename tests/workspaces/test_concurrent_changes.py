@@ -214,6 +214,22 @@ async def test_owner_mode_and_extended_attributes_are_kept(project):
     assert not has_attributes or os.getxattr(file, "user.origin") == b"here"
 
 
+@pytest.mark.parametrize("missing", ["O_TMPFILE", "link"])
+async def test_write_works_where_unnamed_files_do_not(project, monkeypatch, missing):
+    def refuse(*arguments, **options):
+        raise PermissionError
+
+    file = write(project / "f", "old")
+    file.chmod(0o640)
+    if missing == "link":
+        monkeypatch.setattr(os, "link", refuse)
+    else:
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    await LocalWorkspace(project).write("f", b"new")
+    assert (file.read_text(), stat.S_IMODE(file.stat().st_mode)) == ("new", 0o640)
+    assert os.listdir(project) == ["f"]
+
+
 async def test_permissions_of_the_file_decide_and_not_those_of_its_folder(project):
     write(project / "locked", "old").chmod(0o444)
     write(project / "shut/open", "old").parent.chmod(0o555)

@@ -156,13 +156,13 @@ def test_standard_streams_can_be_opened_by_name_under_uvloop(project):
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
-def test_long_heredoc(project, run):
+def test_long_heredoc_reaches_the_shell_whole(project, run):
     text = 'a "$1" `line` 看 \\n\n' * 8000
     entry = run(use(project, "bash", command=f"cat > long.txt <<'END'\n{text}END\nexit $(($#+3))"))
     assert ((project / "long.txt").read_text(), entry["seen"].strip()) == (text, "exit=3")
 
 
-async def test_long_script_in_the_sandbox_and_one_past_the_systems_limit(project):
+async def test_long_script_runs_in_the_sandbox_until_it_passes_the_systems_limit(project):
     need("bwrap")
     workspace, output = SandboxWorkspace(project), bytearray()
     await workspace.run(["sh", "-c", f"printf %s {'x' * 400_000}"], output=output.extend)
@@ -171,7 +171,7 @@ async def test_long_script_in_the_sandbox_and_one_past_the_systems_limit(project
         await workspace.run(["sh", "-c", "#" * 10_000_000], output=output.extend)
 
 
-def test_input_errors_and_a_missing_program_under_uvloop(project):
+def test_input_stderr_and_exit_127_work_under_uvloop(project):
     workspace, data = LocalWorkspace(project), os.urandom(1_000_000)
     output, errors = bytearray(), bytearray()
     streams = {"output": output.extend, "errors": errors.extend, "input": data}

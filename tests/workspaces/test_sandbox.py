@@ -117,7 +117,7 @@ def test_a_command_ends_with_a_host_that_is_killed(project, endpoint, tmp_path, 
     wait_until(lambda: not processes(mark))
 
 
-def test_its_tmp_goes_with_the_workspace(project, tmp_path, monkeypatch):
+def test_the_private_tmp_is_removed_with_the_workspace(project, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     workspace = SandboxWorkspace(project)
     assert len([*tmp_path.glob("qi-sandbox-*")]) == 1
@@ -136,7 +136,9 @@ def test_a_folder_that_holds_what_must_be_hidden_is_refused(project, user):
     ("place", "named"),
     [(None, "apt install bubblewrap"), ("project", "no bwrap"), ("bin", "no namespaces")],
 )
-def test_asked_for_and_unavailable(qi, endpoint, tmp_path, monkeypatch, place, named):
+def test_a_required_sandbox_that_is_unavailable_stops_the_command(
+    qi, endpoint, tmp_path, monkeypatch, place, named
+):
     (folder := tmp_path / (place or "empty")).mkdir(exist_ok=True)
     if place:
         (folder / "bwrap").write_text("#!/bin/sh\necho no namespaces >&2; exit 1")
@@ -164,7 +166,7 @@ def test_the_flag_wins_over_the_setting(qi, endpoint, configure, user, flags, pr
     assert endpoint.last.body["messages"][-1]["content"].split() == printed.split()
 
 
-def test_a_turn_does_not_go_on_in_a_weaker_sandbox(qi, endpoint, configure, project):
+def test_a_turn_does_not_resume_in_a_weaker_sandbox(qi, endpoint, configure, project):
     configure(settings={"permissions": {"ask": ["bash"]}})
     endpoint.will(calls("bash", command="touch a"), says("ok"))
     assert qi("-p", "--sandbox", "read-only", "go").returncode == 3
