@@ -1,6 +1,6 @@
-"""The built-in plugins. They use only the names and hooks that any plugin has.
+"""The built-in plugins. They use the same public names and hooks as any other plugin.
 
-Each is imported when it is first named, so that a program pays only for those that it uses.
+Each plugin is imported at its first use, so a program pays only for the plugins that it uses.
 """
 
 import importlib
@@ -11,6 +11,7 @@ __all__ = [
     "AuditLog",
     "AuditVerification",
     "Langfuse",
+    "PermissionDefault",
     "PlanIntent",
     "Shell",
     "SubagentIsolation",
@@ -60,7 +61,7 @@ if TYPE_CHECKING:
     from qi_core.extensions._mcp import mcp_servers
     from qi_core.extensions._memory import memory
     from qi_core.extensions._mentions import mentions
-    from qi_core.extensions._permissions import permissions
+    from qi_core.extensions._permissions import PermissionDefault, permissions
     from qi_core.extensions._plan import PlanIntent, mode_of, plan_mode
     from qi_core.extensions._rewind import rewind, rewind_files
     from qi_core.extensions._session_commands import session_commands
@@ -79,6 +80,7 @@ else:
         "AuditLog": "_audit",
         "AuditVerification": "_audit",
         "Langfuse": "_tracing",
+        "PermissionDefault": "_permissions",
         "PlanIntent": "_plan",
         "Shell": "_coding",
         "SubagentIsolation": "_subagents",

@@ -10,10 +10,12 @@ from qi_core.extensions._shared.git import Git
 
 _GIT_SECONDS = 3
 
-_STATUS = ("status", "--porcelain", "--branch", "--no-renames", "--ignore-submodules=all")
+_STATUS_ARGUMENTS = ("status", "--porcelain", "--branch", "--no-renames", "--ignore-submodules=all")
 
 
 class _Environment:
+    """The plugin that `environment` returns."""
+
     __name__ = "environment"
 
     @hookimpl
@@ -29,22 +31,24 @@ class _Environment:
 
 
 async def _git_state(workspace: Workspace) -> str:
-    """Return the branch and the number of changed files, or nothing outside a repository."""
+    """Return the branch and the number of changed files, or "" outside a repository."""
     git = await Git.at(workspace)
-    if (status := await git(*_STATUS)).code:
+    status = await git(*_STATUS_ARGUMENTS)
+    if status.code:
         return ""
     lines = status.output.split("\n")
-    heads = [line[3:].partition("...")[0] for line in lines if line.startswith("## ")] or ["?"]
-    changed = sum(bool(re.match(r"[ MTADU?]{2} ", line)) for line in lines)
-    state = f"{changed:,} changed file{'s' * (changed > 1)}" if changed else "clean"
-    branch = heads[0].removeprefix("No commits yet on ")
+    header = next((line for line in lines if line.startswith("## ")), "## ?")
+    branch = header.removeprefix("## ").partition("...")[0].removeprefix("No commits yet on ")
+    changed = sum(1 for line in lines if re.match(r"[ MTADU?]{2} ", line))
+    noun = "file" if changed == 1 else "files"
+    state = f"{changed:,} changed {noun}" if changed else "clean"
     return f"When the user last wrote: branch {branch:.200}, {state}."
 
 
 def environment() -> object:
-    """Return the plugin that tells the model the date and git's state, with each prompt.
+    """Return the plugin that tells the model the date and git's state with each prompt.
 
-    That state is the workspace's branch and its number of changed files. It is left out if there
-    is no repository, or if git takes over 3 s.
+    Git's state is the workspace's branch and its number of changed files. That state is left out if
+    there is no repository, or if git takes more than 3 seconds.
     """
     return _Environment()

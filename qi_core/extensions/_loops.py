@@ -1,107 +1,129 @@
-"""The plugin that notices a model going round in circles.
+"""The plugin that notices when a model keeps repeating its tool calls.
 
-A call counts as a repeat only if its result is the same too, so polling a job whose output
-changes is no loop. Anything that the turn has not seen before is progress, and starts over.
+A call counts as a repeat only if its result is the same too, so polling a job whose output changes
+is not a loop. A call or a result that is new in the turn counts as progress, and resets the counts.
 """
 
 import json
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from qi_core import Context, Entry, Stop, hookimpl
+from qi_core import Context, Stop, hookimpl
+from qi_core.entries import ToolOutcome
 
 _WARN_AT = 5
 _STOP_AT = 8
 _STUCK_AT = 10
 
+_REFUSAL_ERRORS = ("unknown_tool", "invalid_arguments", "denied")
 _ADVICE = "Going on like this will end the turn. Try another way, or tell the user what blocks you."
 
 
-class _Watch:
-    """The calls of one turn, read from its entries so that a resume goes on counting."""
+class _Fingerprint(NamedTuple):
+    """What two calls have in common if one is a repeat of the other."""
+
+    tool: str
+    content_hash: int
+
+
+class _LoopDetector:
+    """Counts the repeated calls of one turn.
+
+    It reads the calls from the session's entries, so the counts survive a resume.
+    """
 
     def __init__(self) -> None:
         self.warning = ""
-        self._read: str | None = None
-        self._seen: set[Hashable] = set()
-        self._recent: list[tuple[str, int]] = []
-        self._since_progress: Counter[Hashable] = Counter()
+        """What the model is being told about its loop, or "" if there is no loop."""
+        self._last_read_id: str | None = None
+        self._seen: set[_Fingerprint] = set()
+        self._recent: list[_Fingerprint] = []
+        self._counts_since_progress: Counter[_Fingerprint] = Counter()
 
-    def catch_up(self, ctx: Context) -> None:
-        for entry in reversed([*self._unread(ctx)]):
-            self._add(entry)
-        self._read = ctx.session.current
+    def read_new_entries(self, ctx: Context) -> None:
+        for outcome in reversed(list(self._unread_outcomes(ctx))):
+            self._add(outcome)
+        self._last_read_id = ctx.session.current
 
-    def _unread(self, ctx: Context) -> Iterator[Entry]:
-        wanted = ctx.session.current
+    def _unread_outcomes(self, ctx: Context) -> Iterator[ToolOutcome]:
+        """Yield the turn's tool results that have not been counted yet, newest first."""
+        next_id = ctx.session.current
         for entry in reversed(ctx.session.entries):
-            if wanted == self._read:
+            if next_id == self._last_read_id:
                 return
-            if entry.id == wanted:
-                if entry.type == "tool":
-                    yield entry
-                elif entry.starts_turn:
+            if entry.id == next_id:
+                view = entry.view
+                if isinstance(view, ToolOutcome):
+                    yield view
+                elif view.starts_turn:
                     return
-                wanted = entry.parent_id
+                next_id = entry.parent_id
 
-    def _add(self, entry: Entry) -> None:
-        # A long result is cut in its entry, but the digest of the whole is there.
-        result = [entry.get("result"), entry.get("qi_core", {}).get("whole", {}).get("result")]
-        call = str(entry.get("tool")), hash(json.dumps([entry.get("args"), result], sort_keys=True))
-        self._recent = [*self._recent[1 - _STOP_AT :], call]
-        # A call that was refused is no progress just because its arguments are new.
-        refused = entry.get("error") in ("unknown_tool", "invalid_arguments", "denied")
-        outcome = (call[0], hash(json.dumps(result))) if refused else call
-        if outcome not in self._seen:
-            self._seen.add(outcome)
-            self._since_progress.clear()
-        self._since_progress[outcome] += 1
+    def _add(self, outcome: ToolOutcome) -> None:
+        # A long result is cut short in its entry, but the entry has the digest of the whole.
+        result = [outcome.text, outcome.capped_fields.get("result")]
+        content = json.dumps([outcome.arguments, result], sort_keys=True)
+        call = _Fingerprint(outcome.name, hash(content))
+        self._recent = [*self._recent, call][-_STOP_AT:]
+        if outcome.error in _REFUSAL_ERRORS:
+            # New arguments are not progress if the call is refused in the same words.
+            call = _Fingerprint(outcome.name, hash(json.dumps(result)))
+        if call not in self._seen:
+            self._seen.add(call)
+            self._counts_since_progress.clear()
+        self._counts_since_progress[call] += 1
 
-    def loop(self, length: int) -> str:
-        """Describe the loop that the last `length` calls make, if they make one."""
+    def describe_loop(self, length: int) -> str:
+        """Describe the last `length` calls if one call repeats or two alternate, else return ""."""
         calls = self._recent[-length:]
         if len(calls) < length or calls[2:] != calls[:-2]:
             return ""
         if calls[0] == calls[1]:
-            return f"The same {calls[0][0]} call has given the same result {length} times in a row."
-        tools = " and ".join(sorted(name for name, _ in calls[:2]))
+            tool = calls[0].tool
+            return f"The same {tool} call has given the same result {length} times in a row."
+        tools = " and ".join(sorted(call.tool for call in calls[:2]))
         return f"Two calls, to {tools}, have taken turns {length} times with the same results."
 
-    def stuck(self) -> str:
-        if max(self._since_progress.values(), default=0) < _STUCK_AT:
+    def describe_lack_of_progress(self) -> str:
+        """Describe a call that keeps recurring with no progress in between, else return ""."""
+        if max(self._counts_since_progress.values(), default=0) < _STUCK_AT:
             return ""
         return f"A call has had the same result {_STUCK_AT} times, with nothing new in between."
 
 
 class _LoopGuard:
+    """The plugin that `loop_guard` returns."""
+
     __name__ = "loop_guard"
 
     def __init__(self) -> None:
-        self._watches: weakref.WeakKeyDictionary[Context, _Watch] = weakref.WeakKeyDictionary()
+        self._detectors = weakref.WeakKeyDictionary[Context, _LoopDetector]()
 
     @hookimpl
     def qi_check_step(self, ctx: Context) -> Stop | None:
-        watch = self._watches.setdefault(ctx, _Watch())
-        watch.catch_up(ctx)
-        if loop := watch.loop(_STOP_AT) or watch.stuck():
+        detector = self._detectors.setdefault(ctx, _LoopDetector())
+        detector.read_new_entries(ctx)
+        if loop := detector.describe_loop(_STOP_AT) or detector.describe_lack_of_progress():
             return Stop(f"The turn was stopped, since the model is in a loop. {loop}")
-        loop = watch.loop(_WARN_AT)
-        if loop and not watch.warning:
+        loop = detector.describe_loop(_WARN_AT)
+        if loop and not detector.warning:
             ctx.notify(f"The model may be in a loop, and has been told so. {loop}")
-        watch.warning = loop and f"{loop} {_ADVICE}"
+        detector.warning = f"{loop} {_ADVICE}" if loop else ""
         return None
 
     @hookimpl
     def qi_context(self, ctx: Context) -> dict[str, str]:
-        return {"loop warning": self._watches[ctx].warning}
+        return {"loop warning": self._detectors[ctx].warning}
 
 
 def loop_guard() -> object:
     """Return the plugin that warns a model which repeats itself, and then stops its turn.
 
-    A repeat has the same arguments and the same result. The model is warned at 5 in a row, of one
-    call or of two that take turns. The turn ends as `blocked` at 8, or when a call has come 10
-    times with nothing new in between.
+    A call is a repeat if it has the same arguments and the same result as an earlier call. The
+    model is warned after 5 calls in a row that repeat one call or alternate between two. The turn
+    ends as `blocked` after 8 such calls, or when one call has occurred 10 times with nothing new in
+    between.
     """
     return _LoopGuard()

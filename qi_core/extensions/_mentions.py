@@ -13,41 +13,49 @@ from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._shared.text import decode_text, is_binary, is_image_path, truncate_to_bytes
 from qi_core.workspaces import LocalWorkspace
 
-_MOST_TRIED = 200
-_BEFORE_MATCH, _AFTER_MATCH = 5, 40
+_MAX_MENTIONS = 200
+_LINES_BEFORE_MATCH = 5
+_LINES_AFTER_MATCH = 40
 _PATTERN_SECONDS = 2
-_FILE_BYTES, _TOTAL_BYTES = 50_000, 200_000
+_FILE_BYTES = 50_000
+_TOTAL_BYTES = 200_000
 _KEY_CHARS = 10_000
+"""How much text beyond a cut is masked, so that a key which spans the cut is recognised."""
 
-# An @ after a comma or a Chinese character starts the next mention, but for that of `icon@2x.png`.
+# An @ after a comma or a Chinese character starts the next mention, except as in `icon@2x.png`.
 _WORD = r"(?:[^\s@]|(?<=[!-+\--:<-~])@|@\dx){0,1000}"
 _TOKEN = re.compile(
-    r"^[ \t]{0,8}```(?s:.*?)(?:^[ \t]{0,8}```|\Z)|`[^`\n]{1,2000}`"  # code, which is passed over
+    r"^[ \t]{0,8}```(?s:.*?)(?:^[ \t]{0,8}```|\Z)|`[^`\n]{1,2000}`"  # This skips code.
     r"|(?<![A-Za-z0-9_.+@/\\-])@(?P<image>image:)?"
     rf'(?:["\u201c](?P<quoted>[^"\u201d\n]{{1,1000}})["\u201d](?P<part>(?::|#L){_WORD})?'
     rf'|(?P<bare>[^\s@"`]{_WORD}))',
     re.M,
 )
-_PARTS = re.compile(r"(.*?)(?:(?::L?|#L)(\d{1,9})(?:-L?(\d{1,9})|:\d{1,9})?|:#(.+))?")
-_ENDINGS = (
+_PATH_AND_SELECTION = re.compile(
+    r"(?P<path>.*?)"
+    r"(?:(?::L?|#L)(?P<first>\d{1,9})(?:-L?(?P<last>\d{1,9})|:\d{1,9})?|:#(?P<pattern>.+))?"
+)
+_TRAILING_TEXT = (
     re.compile(r"[.,;:!?)\]}>'\"]+$"),
-    re.compile(r"[\u3000-\u303f\uff00-\uffef].*"),  # from full-width punctuation on
+    re.compile(r"[\u3000-\u303f\uff00-\uffef].*"),  # Full-width punctuation and all after it.
     re.compile(r"(?<=[A-Za-z0-9])(?:['\u2019]s\b|[,;()]|[^\x00-\x7f]).*"),
 )
-"""What may follow a mention with no space between."""
+"""Patterns for the text that may follow a mention with no space in between."""
 _SURELY_A_PATH = re.compile(
     r"^[.~]{0,2}/.|./$|/[^/]*\.\w+$|^[^(]*\.(py|[jt]sx?|go|rs|java|c|cpp|h|rb|sh|sql|html|css|md|"
     r"txt|json|ya?ml|toml|csv|png|jpe?g)($|[:#'])"
 )
-"""Of other words after an @, such as a decorator or a name, it is no news that no file has them."""
+"""Matches a word that gets a notice if there is no such file. Others may be decorators or names."""
 
 
 class Settings(Section):
+    """The `mentions` section of the settings."""
+
     allow_absolute: bool = False
 
 
-class _Reading(NamedTuple):
-    """One thing that a mention may mean."""
+class _Target(NamedTuple):
+    """A file that a mention may refer to, with the range of lines or the pattern to select."""
 
     path: str
     first: int | None
@@ -55,22 +63,34 @@ class _Reading(NamedTuple):
     pattern: str | None
 
 
-class _Unfit(Exception):
-    """The file is there, but cannot be attached as asked."""
+class _CannotAttach(Exception):
+    """The file exists, but cannot be attached as asked. The message follows the file's path."""
 
 
-def _readings(found: re.Match[str]) -> Iterator[_Reading]:
-    """Yield the longest first."""
-    word = found["bare"] or found["part"] or ""
-    for text in dict.fromkeys([word, *(ending.sub("", word) for ending in _ENDINGS)]):
-        parts = _PARTS.fullmatch(text)
+def _find_mentions(prompt: str, limit: int) -> list[re.Match[str]]:
+    """Return a prompt's first `limit` mentions. An @ inside code is not a mention."""
+    tokens = _TOKEN.finditer(prompt)
+    return list(islice((token for token in tokens if token["quoted"] or token["bare"]), limit))
+
+
+def _possible_targets(mention: re.Match[str]) -> Iterator[_Target]:
+    """Yield what a mention may refer to: first with all of its text, then without trailing text."""
+    word = mention["bare"] or mention["part"] or ""
+    trimmed = [trailing.sub("", word) for trailing in _TRAILING_TEXT]
+    for text in dict.fromkeys([word, *trimmed]):
+        parts = _PATH_AND_SELECTION.fullmatch(text)
         assert parts
-        if not (found["quoted"] and parts[1]) and (path := found["quoted"] or parts[1]):
-            first, last = (int(it) if it else None for it in (parts[2], parts[3]))
-            yield _Reading(path, first, first if last is None else last, parts[4])
+        if mention["quoted"] and parts["path"]:
+            continue  # Only a selection may follow a quoted path.
+        if path := mention["quoted"] or parts["path"]:
+            first = int(parts["first"]) if parts["first"] else None
+            last = int(parts["last"]) if parts["last"] else first
+            yield _Target(path, first, last, parts["pattern"])
 
 
 class _Mentions:
+    """The plugin that `mentions` returns."""
+
     __name__ = "mentions"
 
     def __init__(self, file_bytes: int, total_bytes: int, allow_absolute: bool) -> None:
@@ -82,50 +102,56 @@ class _Mentions:
     async def qi_attach(
         self, attachments: Sequence[Attachment], prompt: str, ctx: Context
     ) -> list[Attachment] | None:
-        if "@" not in prompt or ctx.assignment:  # whose prompt a model may have written
+        # A model may have written a subagent's prompt, so its mentions are not followed.
+        if "@" not in prompt or ctx.assignment:
             return None
-        tokens = (it for it in _TOKEN.finditer(prompt) if it["quoted"] or it["bare"])
-        found = await asyncio.to_thread(lambda: [*islice(tokens, _MOST_TRIED + 1)])
-        if found[_MOST_TRIED:]:
-            ctx.notify(f"Only the first {_MOST_TRIED} words after an @ are looked up as files.")
-        attached, room = dict[str, Attachment](), self._total_bytes
-        for mention in {it[0]: it for it in found[:_MOST_TRIED]}.values():
-            if (whole := await self._follow(mention, ctx)) and whole.name not in attached:
-                attached[whole.name] = fitted = self._fit(whole, room, ctx)
-                room -= len(fitted.content.encode()) if isinstance(fitted.content, str) else 0
+        candidates = await asyncio.to_thread(_find_mentions, prompt, _MAX_MENTIONS + 1)
+        if len(candidates) > _MAX_MENTIONS:
+            ctx.notify(f"Only the first {_MAX_MENTIONS} words after an @ are looked up as files.")
+        mentions_by_text = {mention[0]: mention for mention in candidates[:_MAX_MENTIONS]}
+        attached: dict[str, Attachment] = {}
+        room = self._total_bytes
+        for mention in mentions_by_text.values():
+            whole = await self._attach(mention, ctx)
+            if whole and whole.name not in attached:
+                attached[whole.name] = attachment = self._truncate(whole, room, ctx)
+                if isinstance(attachment.content, str):
+                    room -= len(attachment.content.encode())
         return [*attachments, *attached.values()]
 
-    async def _follow(self, mention: re.Match[str], ctx: Context) -> Attachment | None:
-        unfit = missing = ""
-        for reading in _readings(mention):
+    async def _attach(self, mention: re.Match[str], ctx: Context) -> Attachment | None:
+        """Return a mention's attachment, or None. A failure to attach a file gets a notice."""
+        attach_problem = read_problem = ""
+        for target in _possible_targets(mention):
             try:
-                return await self._read(reading, bool(mention["image"]), ctx)
-            except _Unfit as why:
-                unfit = f"{reading.path} {why}."
+                return await self._read(target, bool(mention["image"]), ctx)
+            except _CannotAttach as error:
+                attach_problem = f"{target.path} {error}."
             except WorkspaceError as error:
-                marked = mention["image"] or mention["quoted"] or reading.pattern
-                if marked or _SURELY_A_PATH.search(reading.path):
-                    missing = str(error)
-        if unfit or missing:
-            ctx.notify(f"{mention[0]:.200} is not attached. {unfit or missing}")
+                is_explicit = mention["image"] or mention["quoted"] or target.pattern
+                if is_explicit or _SURELY_A_PATH.search(target.path):
+                    read_problem = str(error)
+        if problem := attach_problem or read_problem:
+            ctx.notify(f"{mention[0]:.200} is not attached. {problem}")
         return None
 
-    async def _read(self, reading: _Reading, as_image: bool, ctx: Context) -> Attachment:
-        path, workspace = reading.path, ctx.workspace
+    async def _read(self, target: _Target, as_image: bool, ctx: Context) -> Attachment:
+        path, workspace = target.path, ctx.workspace
         if self._allow_absolute and os.path.isabs(os.path.expanduser(path)):
             workspace = LocalWorkspace(os.sep)
         data = await workspace.read(path, limit=ctx.limits.file_bytes)
-        # No provider takes an SVG as an image, and any can read it.
+        # No provider accepts an SVG as an image, and every model can read one as text.
         if is_image_path(path) or (as_image and not path.lower().endswith(".svg")):
             return Attachment(path, data, path=path)
         if is_binary(data):
-            raise _Unfit("is binary or UTF-16")
-        excerpt = await asyncio.to_thread(_excerpt, reading, data)
+            raise _CannotAttach("is binary or UTF-16")
+        excerpt = await asyncio.to_thread(_excerpt, target, data)
         if "\ufffd" in str(excerpt.content):
             ctx.notify(f"{path} is not all UTF-8, so some of it is garbled. Save it as UTF-8.")
         return excerpt
 
-    def _fit(self, whole: Attachment, room: int, ctx: Context) -> Attachment:
+    def _truncate(self, whole: Attachment, room: int, ctx: Context) -> Attachment:
+        """Cut a text attachment to the limit for one mention, or to `room` bytes if smaller."""
         if isinstance(whole.content, bytes):
             return whole
         size = max(min(room, self._file_bytes), 0)
@@ -142,30 +168,34 @@ class _Mentions:
         return Attachment(whole.name, f"{text}\n[{note}]".lstrip("\n"), path=whole.path)
 
 
-def _excerpt(reading: _Reading, data: bytes) -> Attachment:
-    (path, first, last, pattern), text = reading, decode_text(data).removesuffix("\n")
+def _excerpt(target: _Target, data: bytes) -> Attachment:
+    """Return the lines of a text file that the target selects."""
+    path, first, last, pattern = target
+    text = decode_text(data).removesuffix("\n")
     if pattern:
-        line = _first_match(pattern, text)
-        first, last = max(line - _BEFORE_MATCH, 1), line + _AFTER_MATCH
+        line = _first_matching_line(pattern, text)
+        first, last = max(line - _LINES_BEFORE_MATCH, 1), line + _LINES_AFTER_MATCH
     if first is None or last is None:
         return Attachment(path, text, path=path)
-    count = text.count("\n") + bool(text)
-    if not 1 <= first <= (last := min(last, count)):
-        raise _Unfit(f"has no such lines: it has {count:,}, counted from 1")
-    name = f"{path}:{first}" + f"-{last}" * (last > first)
+    count = text.count("\n") + 1 if text else 0
+    last = min(last, count)
+    if not 1 <= first <= last:
+        raise _CannotAttach(f"has no such lines: it has {count:,}, counted from 1")
+    name = f"{path}:{first}-{last}" if last > first else f"{path}:{first}"
     return Attachment(name, "\n".join(text.split("\n", last)[first - 1 : last]), path=path)
 
 
-def _first_match(pattern: str, text: str) -> int:
+def _first_matching_line(pattern: str, text: str) -> int:
+    """Return the number of the line on which a regular expression first matches."""
     import regex
 
     try:
-        found = regex.search(pattern, text, regex.M, concurrent=True, timeout=_PATTERN_SECONDS)
+        match = regex.search(pattern, text, regex.M, concurrent=True, timeout=_PATTERN_SECONDS)
     except (regex.error, TimeoutError) as error:
-        raise _Unfit(f"cannot be searched with that pattern: {error}") from None
-    if not found:
-        raise _Unfit("has no match for that pattern")
-    return text.count("\n", 0, found.start()) + 1
+        raise _CannotAttach(f"cannot be searched with that pattern: {error}") from None
+    if not match:
+        raise _CannotAttach("has no match for that pattern")
+    return text.count("\n", 0, match.start()) + 1
 
 
 def mentions(
@@ -173,13 +203,13 @@ def mentions(
 ) -> object:
     """Return the plugin for `@path`, `@path:10-30`, `@path:#regex` and `@image:path` in prompts.
 
-    It attaches those files of the workspace, and leaves the prompt as it is. What is cut short or
-    cannot be attached gets a notice. A subagent's prompt attaches nothing.
+    It attaches those files from the workspace, and leaves the prompt as it is. A file that is cut
+    short or cannot be attached gets a notice. Mentions in a subagent's prompt are ignored.
 
     Args:
-        file_bytes: The most text of one mention; by default 50,000.
-        total_bytes: The most of all in a prompt; by default 200,000.
-        allow_absolute: Whether an absolute path may name any file of this machine.
+        file_bytes: The most bytes of text that one mention attaches. The default is 50,000.
+        total_bytes: The most bytes of text for all of a prompt's mentions. The default is 200,000.
+        allow_absolute: Whether an absolute path may name any file on this machine.
     """
     if min(file_bytes, total_bytes) < 1:
         raise ConfigError("file_bytes= and total_bytes= take positive numbers.")
@@ -188,5 +218,5 @@ def mentions(
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    absolute = config.read(Settings, "mentions").allow_absolute
-    return [_Mentions(_FILE_BYTES, _TOTAL_BYTES, absolute)]
+    allow_absolute = config.read(Settings, "mentions").allow_absolute
+    return [_Mentions(_FILE_BYTES, _TOTAL_BYTES, allow_absolute)]

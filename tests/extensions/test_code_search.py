@@ -45,7 +45,7 @@ async def found(host, query, **more):
         ("noise", ["src/noise.py"]),
     ],
 )
-async def test_ranking(host, query, files):
+async def test_files_are_ranked_by_relevance(host, query, files):
     assert await found(host, query) == files
 
 
@@ -56,25 +56,25 @@ async def test_result_has_lines_and_follows_changes(host, project):
     assert await found(host, "backoff") == ["tests/test_net.py"]
 
 
-async def test_narrowing(host, project):
+async def test_path_and_ignore_narrow_the_search(host, project):
     assert await found(host, "backoff", path="tests") == ["tests/test_net.py"]
     host = Host(project, partial(code_search, ignore=["tests"]))
     assert await found(host, "backoff") == ["src/net.py"]
 
 
-async def test_nothing_to_find(host):
+async def test_empty_result_and_bad_input_are_explained(host):
     assert "Nothing matches" in await host.call("code_search", query="zebra")
     assert "use grep" in await host.call("code_search", query="+= (")
     assert "outside" in await host.call("code_search", query="x1", path="..")
 
 
-async def test_after_a_restart_and_a_fork_it_finds_what_is_there_by_then(host, project):
+async def test_search_sees_current_files_after_a_restart_and_a_fork(host, project):
     assert (await found(host, "backoff"))[0] == "src/net.py"
     (project / "src/net.py").rename(project / "src/http.py")
     assert (await found(await host.fork(), "backoff"))[0] == "src/http.py"
 
 
-def test_from_the_command(host, qi, endpoint):
+def test_qi_command_offers_code_search(host, qi, endpoint):
     endpoint.will(calls("code_search", query="backoff"), says("ok"))
     qi("-p", "-t", "code_search", "go")
     assert endpoint.last.body["messages"][-1]["content"].startswith("src/net.py:3")

@@ -45,7 +45,7 @@ async def test_read_whole_or_some_lines(project, data):
     assert part["seen"] == "b\x0c\n\n[Lines 2-2 of 3. Go on with start_line=3.]"
 
 
-async def test_read_stops_at_a_whole_line_and_says_where_to_go_on(project):
+async def test_read_stops_at_a_whole_line_and_says_where_to_continue(project):
     (project / "f").write_text("".join(f"line {n}\n" for n in range(1, 20_001)))
     *lines, _, footer = (await use(project, "read", path="f"))["seen"].split("\n")
     assert lines == [f"line {n}" for n in range(1, len(lines) + 1)]

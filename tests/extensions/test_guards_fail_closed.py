@@ -1,4 +1,4 @@
-"""A slip in a rule, a matcher or a plugin never leaves a tool silently unguarded."""
+"""A mistake in a rule, a matcher or a plugin never leaves a tool silently unguarded."""
 
 import json
 import shlex
@@ -11,7 +11,7 @@ from support.subagents import Cast, agent, runtime_for
 from qi_core import Runtime, hookimpl, load_runtime, tool
 from qi_core.errors import ConfigError, HookError
 from qi_core.extensions import coding, command_hooks, mcp_servers, permissions, tool_folders
-from qi_core.extensions._permissions import rules as _rules
+from qi_core.extensions._permissions import rules as permission_rules
 from qi_core.testing import Call, ScriptedModel
 
 
@@ -35,7 +35,7 @@ def blocks(matcher, command="exit 2"):
 
 
 @pytest.mark.parametrize("name", ["shell", "Shell", "run_shell_command", "RunCommand", "terminal"])
-async def test_other_names_for_the_shell(project, name):
+async def test_aliases_of_bash_guard_it(project, name):
     file, call = write(project / "a", ""), Call("bash", {"command": "rm a"})
     assert await outcome(project, permissions(deny=[f"{name}(rm)"]), call) == "deny"
     assert await outcome(project, permissions(ask=[name]), call) == "ask"
@@ -89,7 +89,7 @@ async def test_rules_for_absent_tools_do_not_stop_the_start(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", ["mcp__s", "mcp__s__drop.tabel(users)"])
-async def test_rules_for_mcp_tools(rule):
+async def test_mcp_tool_is_denied_or_withheld_by_its_rule(rule):
     schema = {"type": "object", "properties": {"table": {"type": "string"}}}
     env = {"TOOLS": json.dumps([{"name": "drop", "inputSchema": schema}])}
     server = {"command": sys.executable, "args": [f"{ROOT}/tests/support/mcp_servers.py", "raw"]}
@@ -128,7 +128,7 @@ async def test_rule_on_writing_a_path_binds_edit(project):
 
 
 async def test_denial_ignores_case_where_file_names_do(project, monkeypatch):
-    monkeypatch.setattr(_rules, "_IGNORES_CASE", True)
+    monkeypatch.setattr(permission_rules, "_IGNORES_CASE", True)
     call = Call("read", {"path": ".ENV"})
     assert await outcome(project, permissions(deny=["read(.env)"]), call) == "deny"
 

@@ -67,7 +67,7 @@ async def test_closing_the_runtime_ends_its_jobs_and_a_fork_knows(host, project)
     assert (await host.calls(start("true")))[0].startswith("Job 2 ")
 
 
-async def test_limits_of_a_job(project):
+async def test_job_is_killed_at_its_output_limit_or_timeout(project):
     options = {"cwd": project, "extensions": [coding()], "limits": Limits(output_bytes=1000)}
     flood = await tool_entries(start("yes"), STATUS, **options)
     assert "killed: it printed over 1,000 bytes" in flood[1]["seen"]
@@ -143,7 +143,7 @@ async def test_job_is_stored_under_the_name_that_qi_gives_the_plugin(host):
     assert [it["source"] for it in entries if it.get("custom_type") == "qi_core.job"] == ["coding"]
 
 
-def test_slips():
+def test_wrong_shell_options_are_refused():
     with pytest.raises(ConfigError, match="needs a folder"):
         Shell(keep_jobs=True)
     with pytest.raises(ConfigError, match=r"Shell\(program="):

@@ -64,7 +64,7 @@ async def test_progress_is_no_loop(calls):
     assert (result.status, result.notices, warned(model)) == ("completed", (), [])
 
 
-async def test_a_resume_goes_on_counting_and_a_new_prompt_does_not():
+async def test_counts_survive_a_resume_and_reset_at_a_new_prompt():
     agent, _ = runtime(*[look(1)] * 6, ModelError("Down."), *[look(1)] * 9)
     session = await agent.sessions.new()
     with pytest.raises(ModelError):

@@ -58,7 +58,7 @@ def images(request):
         ("@src/a.py:3里有什么", "src/a.py:3", "line 3"),
     ],
 )
-async def test_forms(host, prompt, name, text):
+async def test_each_form_of_mention_attaches_what_it_selects(host, prompt, name, text):
     assert await sent(host, prompt) == (
         f'\n\n<attachment name="{name}">\n{text}\n</attachment>',
         [],
@@ -76,7 +76,7 @@ async def test_forms(host, prompt, name, text):
         "@ @@ a @ b",
     ],
 )
-async def test_other_uses_of_the_sign_stay_text(host, prompt):
+async def test_other_uses_of_the_at_sign_stay_text(host, prompt):
     assert await sent(host, prompt) == ("", [])
 
 
@@ -119,7 +119,7 @@ async def test_file_in_another_encoding_gets_a_notice(host, project):
     assert "not all UTF-8" in (await sent(host, "@old.txt"))[1][0]
 
 
-async def test_absolute_paths(host, project):
+async def test_absolute_path_outside_the_workspace_needs_allow_absolute(host, project):
     outside = write(project.parent / "outside.txt", "secret")
     assert "line 1" in (await sent(host, f"@{project}/src/a.py:1"))[0]
     assert (await sent(host, f"@{outside}"))[0] == ""
@@ -128,7 +128,7 @@ async def test_absolute_paths(host, project):
     assert (await sent(host, "@../outside.txt"))[0] == ""
 
 
-async def test_limits(project):
+async def test_attachments_are_cut_at_the_byte_limits(project):
     for name in "abcde":
         write(project / f"{name}.txt", "汉" * 20_000)
     text, notices = await sent(Host(project, mentions), "@a.txt @b.txt @c.txt @d.txt @e.txt")
@@ -273,7 +273,7 @@ async def test_bad_attachment_of_the_host_is_an_error_and_stores_nothing(project
     assert said(await host.session()) == []
 
 
-def test_from_the_command(host, qi, provider, configure):
+def test_qi_command_attaches_mentioned_files(host, qi, provider, configure):
     acme = {"baseUrl": provider.url, "models": [{"id": "m", "input": ["text", "image"]}]}
     configure(models={"providers": {"acme": acme}})
     provider.will(says("ok"))

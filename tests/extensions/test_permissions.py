@@ -79,7 +79,7 @@ async def test_commands_that_a_prefix_allows(verdict, command):
         "",
     ],
 )
-async def test_commands_that_it_does_not(verdict, command):
+async def test_commands_that_a_prefix_does_not_allow(verdict, command):
     assert await verdict(GIT, "bash", command=command) == "ask"
 
 
@@ -139,7 +139,7 @@ async def test_a_path_is_judged_by_where_it_leads(verdict, project, path, expect
 
 
 @pytest.mark.parametrize("pattern", ["keys/**", "./keys", "{project}/keys/*", "~/project/keys/**"])
-async def test_each_way_to_name_a_folder(verdict, project, monkeypatch, pattern):
+async def test_every_spelling_of_a_folder_matches_its_files(verdict, project, monkeypatch, pattern):
     monkeypatch.setenv("HOME", str(project.parent))
     rule = f"*({pattern.format(project=project)})"
     for rules, inside, beside in (
@@ -164,7 +164,7 @@ async def test_a_denial_of_a_folder_above_the_workspace(verdict, project):
         ([], "ask"),
     ],
 )
-async def test_a_named_argument(verdict, to, expected):
+async def test_a_rule_on_a_named_argument_matches_only_that_argument(verdict, to, expected):
     rules = {"allow": ["mail.to(*@us.test)"], "deny": ["mail.to(boss@*)"]}
     assert await verdict(rules, "mail", to=to, subject="a@us.test") == expected
 
@@ -182,7 +182,7 @@ async def test_a_named_argument(verdict, to, expected):
         ({"allow": ["bash"], "ask": ["*"]}, "ask"),
     ],
 )
-async def test_which_rule_wins(verdict, rules, expected):
+async def test_rules_apply_in_order_of_precedence(verdict, rules, expected):
     assert await verdict(rules, "bash", command="git push") == expected
 
 

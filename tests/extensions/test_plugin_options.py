@@ -1,4 +1,4 @@
-"""The functions that make the built-in plugins refuse a slip at once, and say what it is."""
+"""The functions that make the built-in plugins refuse a mistake at once, and say what it is."""
 
 from pathlib import Path
 
@@ -19,12 +19,12 @@ from qi_core.errors import ConfigError
         ("plan_mode", {"judge_timeout": -1}, "from 0 up"),
     ],
 )
-def test_wrong_option(name, options, says):
+def test_wrong_option_is_refused(name, options, says):
     with pytest.raises(ConfigError, match=says):
         getattr(extensions, name)(**options)
 
 
 @pytest.mark.parametrize("name", ["skills", "user_commands", "output_styles", "tool_folders"])
-def test_list_in_place_of_folders(name, tmp_path):
-    with pytest.raises(ConfigError, match="by itself"):
+def test_list_in_place_of_folders_is_refused(name, tmp_path):
+    with pytest.raises(ConfigError, match="each path as its own argument"):
         getattr(extensions, name)([tmp_path])

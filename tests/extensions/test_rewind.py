@@ -50,7 +50,7 @@ def host(project):
     return Host(project, coding, rewind)
 
 
-async def test_byte_for_byte_after_a_restart_and_a_fork(project, store):
+async def test_files_are_restored_exactly_after_a_restart_and_a_fork(project, store):
     (project / "odd").write_bytes(ODD)
     (project / "binary").write_bytes(bytes(range(256)))
     write(project / "empty", "").chmod(0o755)
@@ -162,13 +162,13 @@ async def test_old_content_that_was_not_kept_is_a_conflict(project, folder):
     assert ("too large" in conflicts["large"], "has lost" in conflicts["small"]) == (True, True)
 
 
-async def test_model_is_told(host):
+async def test_model_is_told_which_files_were_rewound(host):
     await host.calls(put("notes.txt"))
     await host.command("/rewind")
     assert "undid your recent changes to: notes.txt" in told((await host.run("hi")).requests[0])
 
 
-async def test_tool_of_the_host_and_not_during_a_turn(project):
+async def test_host_tools_can_be_rewound_but_not_during_a_turn(project):
     @tool
     async def stamp(ctx):
         await ctx.workspace.write("stamp", b"x")
@@ -188,12 +188,12 @@ async def test_tool_of_the_host_and_not_during_a_turn(project):
 
 
 @pytest.mark.parametrize("line", ["/rewind 0", "/rewind -1", "/rewind all", "/rewind 1 2"])
-async def test_slips(host, line):
+async def test_wrong_arguments_to_the_command_are_refused(host, line):
     with pytest.raises(InvalidInput, match="TURNS from 1 up"):
         await host.command(line)
 
 
-def test_from_the_command_and_no_key_is_stored(qi, endpoint, project, home, monkeypatch):
+def test_qi_command_rewinds_and_stores_no_key(qi, endpoint, project, home, monkeypatch):
     monkeypatch.setenv("SOME_TOKEN", key := "tok-1234567890abcdef")
     settings = write(project / "settings", f"key={key}\nport=1\n")
     editing = partial(calls, "edit", path="settings")

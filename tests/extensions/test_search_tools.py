@@ -62,7 +62,7 @@ async def lines(project, name, **arguments):
         ({"pattern": "*", "path": "nowhere"}, ["nowhere: No such file or directory."]),
     ],
 )
-async def test_find(project, arguments, found):
+async def test_find_lists_the_files_that_match_a_glob(project, arguments, found):
     assert await lines(project, "find", **arguments) == found
 
 
@@ -91,7 +91,7 @@ async def test_grep_respects_gitignore_and_skips_binaries_and_links(project, rep
         ({"pattern": "x", "path": "nowhere"}, ["nowhere: No such file or folder."]),
     ],
 )
-async def test_grep(project, arguments, found):
+async def test_grep_shows_the_lines_that_match(project, arguments, found):
     assert await lines(project, "grep", **arguments) == found
 
 

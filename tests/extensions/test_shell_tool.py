@@ -148,7 +148,7 @@ async def test_command_that_asks_a_question_does_not_wait(project):
         ("echo rm -rf /", False),
     ],
 )
-async def test_seat_belt(project, command, refused):
+async def test_only_plainly_destructive_commands_are_refused(project, command, refused):
     # The shell is `echo`, so that a command which got through would only be printed.
     seen = await with_shell(project, Shell(program="echo"), command=command)
     assert seen.startswith("Refused" if refused else "-c ")
@@ -160,7 +160,7 @@ async def test_powershell_gets_its_own_flags(project):
     assert seen == "-NoProfile -NonInteractive -Command Get-Date\n"
 
 
-async def test_timeout_past_the_most_counts_as_that(project):
+async def test_timeout_is_cut_to_max_timeout(project):
     seen = await with_shell(project, Shell(max_timeout=0.2), command="sleep 600", timeout=3600)
     assert seen == "Timed out after 0.2 s.\n"
 

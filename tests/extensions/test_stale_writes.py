@@ -28,7 +28,7 @@ def host(project):
     return Host(project, coding, mentions)
 
 
-async def test_refused_after_a_restart_and_a_fork_until_it_is_read_again(project, store, file):
+async def test_stale_write_is_refused_after_a_restart_and_a_fork_until_a_read(project, store, file):
     host = Host(project, coding, store=store)
     await host.calls(READ)
     file.write_text(SAVED)

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
+from typing import Annotated
 
-from qi_core import Context, Tool, hookimpl
+from annotated_types import MinLen
+
+from qi_core import Ask, Context, Tool, hookimpl, tool
 from qi_core.commands import Command
 from qi_core.errors import ConfigError
-from qi_core.extensions._coding.clarify import clarify
 from qi_core.extensions._coding.files import edit, ls, read, write
-from qi_core.extensions._coding.jobs import Jobs, has_jobs, job_tools, standing
+from qi_core.extensions._coding.jobs import ShellJobs, format_status, has_jobs, job_tools
 from qi_core.extensions._coding.prompt import default_parts
 from qi_core.extensions._coding.search import find, grep
 from qi_core.extensions._coding.shell import Shell, shell_tool
@@ -23,17 +25,29 @@ TOOL_NAMES = (
     *("job_status", "job_tail", "job_kill", "job_list"),
 )
 
-_TOLD_JOBS = 10
+_MAX_JOBS_IN_CONTEXT = 10
+
+
+@tool(
+    read_only=True,
+    concurrent=False,
+    approval=lambda arguments: Ask(question=arguments["question"]),
+)
+async def clarify(ctx: Context, question: Annotated[str, MinLen(1)]) -> str | None:
+    """Ask the user one question, only if you cannot sensibly go on without the answer."""
+    return ctx.answer
 
 
 class _Coding:
+    """The plugin that `coding` returns."""
+
     __name__ = "coding"
 
-    def __init__(self, prompt: str | None, tools: Sequence[Tool], jobs: Jobs) -> None:
+    def __init__(self, prompt: str | None, tools: Sequence[Tool], jobs: ShellJobs) -> None:
         self._prompt = prompt
         self._tools = tools
         self._jobs = jobs
-        self._sharing = SharedLifespan(end=jobs.close, forget=jobs.forget)
+        self._lifespan = SharedLifespan(end=jobs.close, forget=jobs.forget)
 
     @hookimpl
     def qi_tools(self) -> Sequence[Tool]:
@@ -48,27 +62,27 @@ class _Coding:
 
     @hookimpl
     def qi_lifespan(self) -> AbstractAsyncContextManager[None]:
-        return self._sharing.lifespan()
+        return self._lifespan.lifespan()
 
     @hookimpl
     def qi_context(self, prompt: str | None, ctx: Context) -> dict[str, str] | None:
         if prompt is None or not has_jobs(ctx.session):
             return None
-        jobs = self._jobs.list(ctx.session)
-        lines = (f"{it['id']} {standing(it)}. $ {it['command']:.80}" for it in jobs[-_TOLD_JOBS:])
+        jobs = self._jobs.list(ctx.session)[-_MAX_JOBS_IN_CONTEXT:]
+        lines = [f"{job['id']} {format_status(job)}. $ {job['command']:.80}" for job in jobs]
         return {"jobs": "\n".join(["When the user last wrote:", *lines])}
 
     @hookimpl
     async def qi_subagent_stop(self, report: str, ctx: Context) -> str | None:
-        """Nobody would be left to read or to end its jobs, and its worktree may go."""
-        left = [it["id"] for it in self._jobs.list(ctx.session) if it["status"] == "running"]
-        ended = [await self._jobs.kill(ctx.session, id) for id in left]
+        """End a subagent's jobs. Nobody else could read or end them, and its worktree may go."""
+        running = [job for job in self._jobs.list(ctx.session) if job["status"] == "running"]
+        ended = [await self._jobs.kill(ctx.session, job["id"]) for job in running]
         return "\n".join([report, "", "Its jobs end with it:", *ended]) if ended else None
 
     @hookimpl
     def qi_commands(self) -> list[Command]:
         description = "List the session's background jobs, or end one: kill ID"
-        return [Command(name="jobs", description=description, function=self._jobs.command)]
+        return [Command(name="jobs", description=description, function=self._jobs.slash_command)]
 
 
 def coding(
@@ -76,21 +90,26 @@ def coding(
 ) -> object:
     """Return the plugin that makes a model a coding agent: a system prompt, tools and `/jobs`.
 
-    The tools are `read`, `ls`, `find`, `grep`, `write`, `edit`, `bash` and `clarify`, and with
-    `bash` four `job_*` tools. None asks for approval; for that, add `permissions()`.
+    The tools are `read`, `ls`, `find`, `grep`, `write`, `edit`, `bash` and `clarify`. Four `job_*`
+    tools come with `bash`. None of them asks for approval; add `permissions()` for that.
 
     Args:
-        prompt: Replaces the system prompt, which the working directory follows. "" leaves out both.
-        tools: The names of those of the eight to keep. Any other name raises `ConfigError`.
+        prompt: Replaces the system prompt. The working directory is added after it. An empty
+            string leaves out both.
+        tools: Which of the eight tools to keep, by name. Any other name raises `ConfigError`.
         shell: How `bash` runs commands.
     """
-    if not isinstance(shell := shell or Shell(), Shell):
+    shell = shell or Shell()
+    if not isinstance(shell, Shell):
         raise ConfigError('shell= takes a Shell, such as Shell(program="zsh").')
-    jobs = Jobs(shell.folder, shell.keep_jobs, shell.masker or Masker())
-    every = [read, ls, find, grep, write, edit, shell_tool(shell, jobs), clarify]
-    known = [it.name for it in every]
-    names = known if tools is None else check_names("tools", tools)
-    if unknown := [name for name in names if name not in known]:
-        raise ConfigError(f"{unknown[0]!r} is not a coding tool. Choose from {', '.join(known)}.")
-    kept = [it for it in every if it.name in names] + (job_tools(jobs) if "bash" in names else [])
-    return _Coding(prompt, kept, jobs)
+    jobs = ShellJobs(shell.folder, shell.keep_jobs, shell.masker or Masker())
+    all_tools = [read, ls, find, grep, write, edit, shell_tool(shell, jobs), clarify]
+    available = {coding_tool.name: coding_tool for coding_tool in all_tools}
+    names = list(available) if tools is None else check_names("tools", tools)
+    for name in names:
+        if name not in available:
+            raise ConfigError(f"{name!r} is not a coding tool. Choose from {', '.join(available)}.")
+    chosen = [available[name] for name in available if name in names]
+    if "bash" in names:
+        chosen += job_tools(jobs)
+    return _Coding(prompt, chosen, jobs)

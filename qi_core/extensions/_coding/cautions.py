@@ -1,11 +1,11 @@
-"""Commands that are surely a mistake."""
+"""Recognising a few shell commands that are so destructive that they must be mistakes."""
 
 import re
 
 from qi_core.extensions._shared.shell_words import likely_commands
 
 _WORDS = r"(?:\S+ ){0,40}"
-_CATASTROPHES = {
+_PATTERNS_BY_EFFECT = {
     "removes the root or the home folder": re.compile(
         rf"rm (?={_WORDS}(?:-[a-zA-Z]*[rR][a-zA-Z]*|--recursive) )"
         rf"{_WORDS}(?:/+|(?:~|\$HOME)/*)[.*]? "
@@ -18,12 +18,15 @@ _CATASTROPHES = {
 _FORK_BOMB = re.compile(r"(?<![\w:])([\w:]{1,40})\s*\(\)\s*\{\s*\1\s*\|\s*\1\s*&")
 
 
-def catastrophe(command: str) -> str | None:
-    """Say what a command would do, if it is on the short list. Any disguise gets past this."""
+def destructive_effect(command: str) -> str | None:
+    """Return what a command would destroy, if it matches one of a few known patterns.
+
+    This catches accidents. It is no defence against an attack, because any disguise gets past it.
+    """
     if _FORK_BOMB.search(command):
         return "is a fork bomb"
     for text, start in likely_commands(command.replace("${HOME}", "$HOME")):
-        for what, pattern in _CATASTROPHES.items():
+        for effect, pattern in _PATTERNS_BY_EFFECT.items():
             if pattern.match(text, start):
-                return what
+                return effect
     return None

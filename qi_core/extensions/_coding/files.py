@@ -1,4 +1,4 @@
-"""Reading and changing files."""
+"""The file tools: `read`, `ls`, `write` and `edit`."""
 
 import asyncio
 import re
@@ -12,13 +12,13 @@ from qi_core import Context, ToolError, ToolResult, tool
 from qi_core._util.json import clean
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding import encodings
-from qi_core.extensions._coding.seen import (
-    Seen,
-    has_seen_marks,
-    knowledge_of,
-    name_of,
+from qi_core.extensions._coding.versions import (
+    FileAccess,
+    equivalent_versions,
+    has_seen_masked_key,
+    known_file,
+    path_digest,
     version_of,
-    versions_of,
 )
 from qi_core.extensions._shared.text import (
     find_all,
@@ -50,7 +50,7 @@ async def read(
     if is_image_path(path):
         return ToolResult(f"{path}: an image of {len(data):,} bytes.", images=[data])
     file = path
-    with suppress(WorkspaceError):  # a file outside the workspace may be there only to be read
+    with suppress(WorkspaceError):  # A readable file may lie outside the workspace.
         file = await ctx.workspace.resolve(path)
 
     def show() -> ToolResult:
@@ -64,7 +64,7 @@ async def read(
                 "not fit. Read it again with its encoding, such as encoding=cp1252.]"
             )
         return ToolResult(
-            text, details=Seen(file=name_of(file), version=version_of(data), lines=lines)
+            text, details=FileAccess(file=path_digest(file), version=version_of(data), lines=lines)
         )
 
     return await asyncio.to_thread(show) if is_large(data) else show()
@@ -73,12 +73,14 @@ async def read(
 def _excerpt(
     path: str, data: bytes, start_line: int, end_line: int | None, room: int
 ) -> tuple[str, tuple[int, int, int]]:
-    """Return the text to show, with its first line, its last line and the file's count of lines.
+    """Return the text to show, and its first line, its last line and the file's number of lines.
 
-    It stops at a whole line: the gate's own cap would take out the middle instead.
+    The text stops at the last whole line that fits in `room` characters, though it always has one
+    line. If it were longer, the runtime's limit on results would cut out its middle.
     """
     if start_line == 1 and end_line is None and len(data) < room:
-        count = len(shown := text_lines(data))
+        shown = text_lines(data)
+        count = len(shown)
     else:
         shown, count = [], 0
         for count, line in enumerate(iter_lines(data), 1):
@@ -92,41 +94,44 @@ def _excerpt(
         raise ToolError(f"{path} has {count} lines, so start_line cannot be {start_line}.")
     if end_line is not None and end_line < start_line:
         raise ToolError(f"end_line is {end_line}, which is before start_line.")
-    text, last = "\n".join(shown), start_line + len(shown) - 1
+    text = "\n".join(shown)
+    last = start_line + len(shown) - 1
     if len(shown) < count:
         more = f" Go on with start_line={last + 1}." if last < count else ""
         text += f"\n\n[Lines {start_line}-{last} of {count}.{more}]"
     elif not shown[-1]:
-        text += "\n"  # or the blank last line would look like the end of the line before
+        text += "\n"  # Otherwise a blank last line would look like the end of the previous line.
     return text, (start_line, last, count)
 
 
 @tool(read_only=True, cost="low")
 async def ls(ctx: Context, path: str = ".") -> str:
     """List a folder. Folders end in /, and links in @."""
-    marks = {"folder": "/", "link": "@"}
+    suffixes = {"folder": "/", "link": "@"}
     items = await ctx.workspace.list(path)
-    names = (item.name + marks.get(item.kind, "") for item in items)
+    names = (item.name + suffixes.get(item.kind, "") for item in items)
     return await asyncio.to_thread("\n".join, names) or "(empty folder)"
 
 
 @tool
 async def write(ctx: Context, path: str, content: str, encoding: str = "utf-8") -> ToolResult:
     """Create a file, and any folders above it, or replace all of its content."""
-    file, branch = await ctx.workspace.resolve(path), ctx.session.branch()
+    file = await ctx.workspace.resolve(path)
+    branch = ctx.session.branch()
 
     def rewrite(old: bytes | None) -> bytes:
         new = clean(content).encode()
         if not old:
             _check_nothing_hidden_is_lost(ctx, path, b"", new, content, "utf-8")
-            return encodings.from_utf8(path, new, encodings.codec_named(encoding))
+            return encodings.from_utf8(path, new, encodings.codec_name(encoding))
         codec = encodings.codec_for(path, old, encoding)
         utf8 = encodings.to_utf8_exactly(path, old, codec)
-        known = knowledge_of(branch, ctx.workspace.root, file)
+        known = known_file(branch, ctx.workspace.root, file)
         if known.was_shown and utf8.endswith(b"\n") and new and not new.endswith(b"\n"):
-            new += b"\n"  # which the model was not shown
+            new += b"\n"  # `read` does not show the final newline, so the model leaves it out.
         new = with_line_endings_of(utf8, new)
-        if new != utf8 and known.version and known.version not in versions_of(old, ctx.mask):
+        may_be_stale = new != utf8 and known.version
+        if may_be_stale and known.version not in equivalent_versions(old, ctx.mask):
             raise ToolError(
                 f"{path} has changed since you saw it, through the user, another agent or a "
                 "command, so nothing was written. Read all of it again first, or use edit."
@@ -137,11 +142,11 @@ async def write(ctx: Context, path: str, content: str, encoding: str = "utf-8") 
     async with locked_file(ctx.workspace, path, limit=ctx.limits.file_bytes) as old:
         data = await asyncio.to_thread(rewrite, old)
         await ctx.workspace.write(path, data)
-    seen = Seen(file=name_of(file), version=version_of(data))
+    access = FileAccess(file=path_digest(file), version=version_of(data))
     text = f"Wrote {len(data):,} bytes to {path}."
     if data == old and data != clean(content).encode():
         text += " Nothing changed: write keeps a file's BOM and line ends. Convert with a command."
-    return ToolResult(text, details=seen)
+    return ToolResult(text, details=access)
 
 
 @tool
@@ -153,25 +158,28 @@ async def edit(
     encoding: str = "utf-8",
 ) -> ToolResult:
     """Replace text in a file. old_text must match exactly one place, whitespace included."""
-    sought, replacement = (
-        clean(text).replace("\r\n", "\n").encode() for text in (old_text, new_text)
-    )
-    if sought == replacement:
+    needle = clean(old_text).replace("\r\n", "\n").encode()
+    replacement = clean(new_text).replace("\r\n", "\n").encode()
+    if needle == replacement:
         raise ToolError("old_text and new_text are the same, so there is nothing to change.")
     file = await ctx.workspace.resolve(path)
 
     def change(old: bytes) -> tuple[bytes, ToolResult]:
         codec = encodings.codec_for(path, old, encoding)
-        is_unnamed = codec == "utf-8" and not encodings.is_valid(old, codec)
-        if is_unnamed and _is_ascii_change(old, sought, replacement):
+        has_unknown_encoding = codec == "utf-8" and not encodings.is_valid(old, codec)
+        if has_unknown_encoding and _is_ascii_change(old, needle, replacement):
             utf8 = encodings.to_utf8(path, old, codec)
         else:
             utf8 = encodings.to_utf8_exactly(path, old, codec)
-        new, line = _replace(path, utf8, sought, replacement)
+        new, line = _replace(path, utf8, needle, replacement)
         _check_nothing_hidden_is_lost(ctx, path, utf8, new, new_text, codec)
         data = encodings.from_utf8(path, new, codec)
-        seen = Seen(file=name_of(file), version=version_of(data), before=versions_of(old, ctx.mask))
-        return data, ToolResult(f"Edited {path} at line {line}.", details=seen)
+        access = FileAccess(
+            file=path_digest(file),
+            version=version_of(data),
+            before=equivalent_versions(old, ctx.mask),
+        )
+        return data, ToolResult(f"Edited {path} at line {line}.", details=access)
 
     async with locked_file(ctx.workspace, path, limit=ctx.limits.file_bytes) as old:
         if old is None:
@@ -184,14 +192,17 @@ async def edit(
 def _check_nothing_hidden_is_lost(
     ctx: Context, path: str, old: bytes, new: bytes, written: str, codec: str
 ) -> None:
-    """Refuse to store the marks that `read` shows for keys and for bytes that it cannot decode."""
+    """Raise ToolError if a change would store a mark that `read` showed in place of content.
+
+    `read` shows such marks for keys, and for bytes that it cannot decode.
+    """
     if overwrites_key(old, new, written, ctx.mask):
         raise ToolError(
             f"This would put {Masker.MARK} over a key in {path}. Use edit on the text around it."
         )
     mark = Masker.MARK.encode()
     adds_mark = Masker.MARK in written and new.count(mark) > old.count(mark)
-    if adds_mark and has_seen_marks(ctx.session.branch()):
+    if adds_mark and has_seen_masked_key(ctx.session.branch()):
         raise ToolError(
             f"Nothing was written to {path}, because {Masker.MARK} stands for a key that you were "
             "not shown. Use a command to copy such a line, or to write the mark itself."
@@ -202,54 +213,60 @@ def _check_nothing_hidden_is_lost(
         )
 
 
-def _is_ascii_change(data: bytes, sought: bytes, replacement: bytes) -> bool:
-    """Whether a change is safe in any encoding that extends ASCII, so that none need be named.
+def _is_ascii_change(data: bytes, needle: bytes, replacement: bytes) -> bool:
+    """Return True if a change is safe in any encoding that extends ASCII, named or not.
 
     In Shift JIS or GBK, a byte that looks like ASCII may be the second half of a character.
     """
-    starts = find_all(data, sought.partition(b"\n")[0] or b"\n")
-    return (sought + replacement).isascii() and all(
+    starts = find_all(data, needle.partition(b"\n")[0] or b"\n")
+    return (needle + replacement).isascii() and all(
         data[start - 1 : start].isascii() for start in starts
     )
 
 
 def _replace(path: str, data: bytes, old: bytes, new: bytes) -> tuple[bytes, int]:
-    """Return the changed bytes and the line of the change.
+    """Replace the one occurrence of `old`, and return the new data and the line of the change.
 
-    This never decodes the data, so every byte outside the span stays.
+    A line break in `old` matches both LF and CRLF. The data is never decoded, so every byte outside
+    the replaced span stays as it is.
     """
-    plain = b"".join(block.replace(b"\r\n", b"\n") for block in split_blocks(data))
-    starts = find_all(plain, old)
-    if (found := next(starts, None)) is None:
+    normalized = b"".join(block.replace(b"\r\n", b"\n") for block in split_blocks(data))
+    starts = find_all(normalized, old)
+    first_match = next(starts, None)
+    if first_match is None:
         remedy = "Read the file, and copy the text exactly."
         if Masker.MARK.encode() in old:
             remedy = f"{Masker.MARK} stands for a key, so match only the text before or after it."
         raise ToolError(f"old_text is not in {path}. {remedy}")
-    start, line = _locate(data, found)
-    if (again := next(starts, None)) is not None:
+    start, line = _locate(data, first_match)
+    second_match = next(starts, None)
+    if second_match is not None:
         raise ToolError(
             f"old_text matches more than one place in {path}, first at lines {line} and "
-            f"{_locate(data, again)[1]}. Include more of the text around it."
+            f"{_locate(data, second_match)[1]}. Include more of the text around it."
         )
-    end, _ = _locate(data, found + len(old))
-    # The new lines take the endings of those that they replace, and then that of the nearest.
-    if (nearest := data.find(b"\n", start)) < 0:
+    end, _ = _locate(data, first_match + len(old))
+    # New lines take the endings of the lines that they replace. Extra lines copy the nearest one.
+    nearest = data.find(b"\n", start)
+    if nearest < 0:
         nearest = data.rfind(b"\n")
-    further = b"\r\n" if nearest > 0 and data[nearest - 1 : nearest] == b"\r" else b"\n"
-    endings = chain(re.findall(rb"\r?\n", data[start:end]), repeat(further))
+    nearest_ending = b"\r\n" if nearest > 0 and data[nearest - 1 : nearest] == b"\r" else b"\n"
+    endings = chain(re.findall(rb"\r?\n", data[start:end]), repeat(nearest_ending))
     middle = re.sub(b"\n", lambda _: next(endings), new)
     return b"".join([*split_blocks(data, 0, start), middle, *split_blocks(data, end)]), line
 
 
 def _locate(data: bytes, offset: int) -> tuple[int, int]:
-    """Return the true offset, and the line, of an offset that counts each CRLF as one byte."""
+    """Convert an offset that counts each CRLF as one byte to a real offset and a line number."""
     end, line = 0, 1
     for block in split_blocks(data):
-        plain, end = block.replace(b"\r\n", b"\n"), end + len(block)
-        breaks = plain.count(b"\n", 0, offset)
+        normalized = block.replace(b"\r\n", b"\n")
+        end += len(block)
+        breaks = normalized.count(b"\n", 0, offset)
         line += breaks
-        if offset <= len(plain):
-            column = offset - plain.rfind(b"\n", 0, offset) - 1
-            return end - len(block.split(b"\n", breaks)[-1]) + column, line
-        offset -= len(plain)
+        if offset <= len(normalized):
+            column = offset - normalized.rfind(b"\n", 0, offset) - 1
+            line_start = end - len(block.split(b"\n", breaks)[-1])
+            return line_start + column, line
+        offset -= len(normalized)
     return end, line

@@ -1,6 +1,7 @@
-"""A job as a folder, through which any process of this machine can watch it or stop it.
+"""Running a background shell command in a folder, through which any local process can watch it.
 
-Its runner holds `lock`, fills `output`, looks out for `stop`, and writes `end` last of all.
+The process that runs the job holds the lock on the file `lock`, and appends to `output`. It stops
+the job when the file `stop` appears. Last of all, it writes the job's final state to `end`.
 """
 
 import asyncio
@@ -23,17 +24,18 @@ from qi_core.workspaces import LocalWorkspace
 
 _POLL_SECONDS = 0.1
 
-# With -I and our own path, no module of the project can stand in for one of ours.
-_DETACH = f"""\
+# The script runs with -I and this process's import path, so that no module of the user's project
+# can replace one of ours.
+_DETACH_SCRIPT = f"""\
 import json, sys
-given = json.load(sys.stdin)
-sys.path[:] = given.pop("path")
+arguments = json.load(sys.stdin)
+sys.path[:] = arguments.pop("path")
 from {__name__} import detach
-detach(**given)"""
+detach(**arguments)"""
 
 
-class Order(NamedTuple):
-    """What to run, and its limits."""
+class CommandSpec(NamedTuple):
+    """A shell command to run, with its input and its limits."""
 
     command: list[str]
     cwd: str
@@ -43,11 +45,13 @@ class Order(NamedTuple):
     output_bytes: float
 
 
-class Flood(Exception):
-    """The command has printed more than it may."""
+class TooMuchOutput(Exception):
+    """The command has printed more than its limit."""
 
 
-class JobFolder:
+class ShellJobFolder:
+    """The folder that holds the output and the state of one job."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.output = path / "output"
@@ -57,81 +61,99 @@ class JobFolder:
         self.output.touch()
 
     def lock(self) -> Any:
+        """Return the lock that is held for as long as the job runs, without acquiring it."""
         from filelock import FileLock
 
         return FileLock(self.path / "lock", thread_local=False, timeout=5)
 
-    def finish(self, status: str, **rest: object) -> None:
-        with suppress(OSError):  # the job then shows as lost
+    def _record_end(self, status: str, **fields: object) -> None:
+        with suppress(OSError):  # The job then shows as lost.
             draft = self.path / "ending"
-            draft.write_text(json.dumps({"status": status, "ended": time.time(), **rest}))
+            draft.write_text(json.dumps({"status": status, "ended": time.time(), **fields}))
             draft.replace(self.path / "end")
 
-    def exited(self, code: int | None) -> None:
-        """Finish with the command's exit code, which is None if it was stopped."""
-        self.finish("killed" if code is None else "failed" if code else "completed", exit_code=code)
+    def record_exit(self, code: int | None) -> None:
+        """Record the command's exit code, which is None if the command was stopped."""
+        if code is None:
+            self._record_end("killed", exit_code=None)
+        else:
+            self._record_end("failed" if code else "completed", exit_code=code)
 
     def state(self) -> dict[str, Any]:
-        """Return `status`, and as far as they are known `exit_code`, `why` and `ended`."""
+        """Return the job's `status`, and its `exit_code`, `why` and `ended` if they are known."""
         if not self.path.is_dir():
             return {
                 "status": "lost",
                 "why": "its output has been removed, or is on another machine",
             }
-        if not (end := self.path / "end").exists():
+        end_file = self.path / "end"
+        if not end_file.exists():
             try:
                 with self.lock().acquire(blocking=False):
                     pass
             except TimeoutError:
                 return {"status": "running"}
         with suppress(OSError, ValueError):
-            return dict(json.loads(end.read_text()))
+            return dict(json.loads(end_file.read_text()))
         return {"status": "lost", "why": "the process that watched it died"}
 
+    def is_running(self) -> bool:
+        return bool(self.state()["status"] == "running")
+
     async def wait(self, seconds: float) -> None:
+        """Wait until the job ends, or until `seconds` have passed."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self.state()["status"] == "running":
+                while self.is_running():
                     await asyncio.sleep(_POLL_SECONDS)
 
-    def stop(self) -> None:
+    def request_stop(self) -> None:
+        """Ask the process that runs the job to stop it."""
         (self.path / "stop").touch()
 
-    async def run(self, workspace: Workspace, order: Order, mask: Callable[[str], str]) -> None:
-        """Run the job to its end. The caller holds the lock."""
+    def _should_stop(self) -> bool:
+        return not self.path.exists() or (self.path / "stop").exists()
+
+    async def run(
+        self, workspace: Workspace, spec: CommandSpec, mask: Callable[[str], str]
+    ) -> None:
+        """Run the job, and record how it ended. The caller must hold the lock."""
         try:
-            async with asyncio.timeout(order.seconds):
-                code = await self._until_stopped(workspace, order, mask)
+            async with asyncio.timeout(spec.seconds):
+                code = await self._run_command(workspace, spec, mask)
         except asyncio.CancelledError:
-            self.finish("killed", why="the program that started it ended")
+            self._record_end("killed", why="the program that started it ended")
             raise
         except TimeoutError:
-            self.finish("killed", why=f"it timed out after {order.seconds:g} s")
-        except Flood:
-            self.finish("killed", why=f"it printed over {order.output_bytes:,} bytes")
+            self._record_end("killed", why=f"it timed out after {spec.seconds:g} s")
+        except TooMuchOutput:
+            self._record_end("killed", why=f"it printed over {spec.output_bytes:,} bytes")
         except (WorkspaceError, OSError) as error:
-            self.finish("failed", why=str(error))
+            self._record_end("failed", why=str(error))
         else:
-            self.exited(code)
+            self.record_exit(code)
 
-    async def _until_stopped(
-        self, workspace: Workspace, order: Order, mask: Callable[[str], str]
+    async def _run_command(
+        self, workspace: Workspace, spec: CommandSpec, mask: Callable[[str], str]
     ) -> int | None:
+        """Run the command and return its exit code, or None if the job was asked to stop."""
         with open(self.output, "ab", buffering=0) as file:
-            output, size = MaskedOutput(mask, live=file.write), 0
+            output = MaskedOutput(mask, live=file.write)
+            size = 0
 
-            def keep(data: bytes) -> None:
+            def collect(data: bytes) -> None:
                 nonlocal size
                 output.add(data)
-                if (size := size + len(data)) > order.output_bytes:
-                    raise Flood
+                size += len(data)
+                if size > spec.output_bytes:
+                    raise TooMuchOutput
 
-            stdin = order.stdin.encode()
+            stdin = spec.stdin.encode()
             task = asyncio.ensure_future(
-                workspace.run(order.command, output=keep, cwd=order.cwd, env=order.env, input=stdin)
+                workspace.run(spec.command, output=collect, cwd=spec.cwd, env=spec.env, input=stdin)
             )
             try:
-                while not task.done() and self.path.exists() and not (self.path / "stop").exists():
+                while not task.done() and not self._should_stop():
                     await asyncio.wait([task], timeout=_POLL_SECONDS)
             finally:
                 with closing(output):
@@ -139,31 +161,44 @@ class JobFolder:
                         await asyncio.wait([task])
             return None if task.cancelled() else task.result()
 
-    async def run_detached(self, workspace: LocalWorkspace, order: Order, masker: Masker) -> None:
-        """Start a process that runs the job, and outlives this one."""
-        path = [os.path.abspath(it) for it in sys.path]
-        given, said = {"path": path, "folder": str(self.path), "order": order}, bytearray()
-        given["masker"] = pickle.dumps(masker).hex()  # on standard input, so in no file or `ps`
-        command = [sys.executable, "-I", "-c", _DETACH]
-        if await workspace.run(command, output=said.extend, input=json.dumps(given).encode()):
-            raise ToolError(f"The job could not be started: {said[-500:].decode(errors='replace')}")
+    async def run_detached(
+        self, workspace: LocalWorkspace, spec: CommandSpec, masker: Masker
+    ) -> None:
+        """Start a process that runs the job and can outlive this process."""
+        # These go to standard input, so that the masker's keys are in no file and not in `ps`.
+        arguments = {
+            "path": [os.path.abspath(folder) for folder in sys.path],
+            "folder": str(self.path),
+            "spec": spec,
+            "masker": pickle.dumps(masker).hex(),
+        }
+        command = [sys.executable, "-I", "-c", _DETACH_SCRIPT]
+        output = bytearray()
+        if await workspace.run(command, output=output.extend, input=json.dumps(arguments).encode()):
+            reason = output[-500:].decode(errors="replace")
+            raise ToolError(f"The job could not be started: {reason}")
 
 
-def detach(folder: str, order: list[Any], masker: str) -> None:
-    """Return once a child has left this session and taken the job's lock. It then runs the job."""
-    ready, tell = os.pipe()
+def detach(folder: str, spec: list[Any], masker: str) -> None:
+    """Fork a child that runs the job. This is the entry point of `_DETACH_SCRIPT`.
+
+    The parent exits once the child has started its own process session and taken the job's lock.
+    """
+    ready_reader, ready_writer = os.pipe()
     if os.fork():
-        os.close(tell)
-        os._exit(os.read(ready, 1) != b".")
+        os.close(ready_writer)
+        is_ready = os.read(ready_reader, 1) == b"."
+        os._exit(0 if is_ready else 1)
     os.setsid()
-    job, workspace = JobFolder(Path(folder)), LocalWorkspace(".", env=os.environ)
+    job = ShellJobFolder(Path(folder))
+    workspace = LocalWorkspace(".", env=os.environ)
 
     async def run() -> None:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, job.stop)
-        await job.run(workspace, Order(*order), pickle.loads(bytes.fromhex(masker)).mask)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, job.request_stop)
+        await job.run(workspace, CommandSpec(*spec), pickle.loads(bytes.fromhex(masker)).mask)
 
-    with job.lock(), open(os.devnull, "r+b") as nothing:
+    with job.lock(), open(os.devnull, "r+b") as devnull:
         for descriptor in range(3):
-            os.dup2(nothing.fileno(), descriptor)
-        os.write(tell, b".")
+            os.dup2(devnull.fileno(), descriptor)
+        os.write(ready_writer, b".")
         asyncio.run(run())

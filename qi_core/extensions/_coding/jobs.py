@@ -1,4 +1,8 @@
-"""A session's jobs: commands in the background, and those whose output was too long to show."""
+"""A session's shell jobs, with the `job_*` tools and the `/jobs` command.
+
+A job is a command that runs in the background, or a finished command whose output was too long to
+show. The session has an entry for each job, and a `ShellJobFolder` has the job's output and state.
+"""
 
 import asyncio
 import os
@@ -14,121 +18,144 @@ from annotated_types import Ge, Le
 
 from qi_core import Context, Session, Tool, ToolError, tool
 from qi_core.commands import Invocation, Outcome, Table
+from qi_core.entries import CustomEntry
 from qi_core.errors import InvalidInput
-from qi_core.extensions._coding.job_folder import JobFolder, Order
+from qi_core.extensions._coding.job_folder import CommandSpec, ShellJobFolder
 from qi_core.extensions._shared.commands import new_session_notices
 from qi_core.masking import Masker
 from qi_core.workspaces import LocalWorkspace
 
-_JOB = "qi_core.job"
-_KEPT_SECONDS = 7 * 24 * 3600
+_JOB_ENTRY = "qi_core.job"
+_RETENTION_SECONDS = 7 * 24 * 3600
 _FOLDER_NAME = re.compile(r"job-[0-9a-f]{16}")
 _STOP_SECONDS = 10
-_LAST_BYTES = 2000
-_NOTE_CHARS = 300
+_STATUS_TAIL_BYTES = 2000
+_FOOTER_CHARS = 300
 
-Job = dict[str, Any]
+ShellJob = dict[str, Any]
+"""The data of a job's entry, to which `ShellJobFolder.state` may have been added."""
 
 
-class Jobs:
-    """Starts jobs in folders under `spool`, or under a temporary one, and finds them again."""
+class ShellJobs:
+    """Starts shell jobs, and finds them again.
 
-    def __init__(self, spool: str | os.PathLike[str] | None, keep: bool, masker: Masker) -> None:
-        self._temporary = spool is None
+    Args:
+        spool: The folder that holds the jobs' folders. None means a temporary folder.
+        detach: Whether to run jobs in separate processes, which can outlive this one.
+        masker: Masks the output of those detached jobs.
+    """
+
+    def __init__(self, spool: str | os.PathLike[str] | None, detach: bool, masker: Masker) -> None:
+        self._is_temporary = spool is None
         self._spool = None if spool is None else Path(spool).expanduser().absolute()
-        self._keep = keep
+        self._detach = detach
         self._masker = masker
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
-        """End the jobs that this process runs, and remove a temporary spool."""
-        if running := [task for task in self._tasks if task.cancelling() or task.cancel()]:
-            await asyncio.wait(running)
-        if self._temporary and self._spool:
+        """End the jobs that this process runs, and remove the spool if it is temporary."""
+        # A second cancellation would interrupt the clean-up of a task that is already stopping.
+        stopping = [task for task in self._tasks if task.cancelling() or task.cancel()]
+        if stopping:
+            await asyncio.wait(stopping)
+        if self._is_temporary and self._spool:
             shutil.rmtree(self._spool, ignore_errors=True)
             self._spool = None
 
     def forget(self) -> None:
         """In a forked child, leave the running jobs and a temporary spool to the parent."""
         self._tasks = set()
-        if self._temporary:
+        if self._is_temporary:
             self._spool = None
 
-    def new_folder(self) -> JobFolder:
-        """Raises OSError."""
+    def new_folder(self) -> ShellJobFolder:
+        """Create the folder for a new job, or raise OSError."""
         self._spool = self._spool or Path(tempfile.mkdtemp(prefix="qi-jobs-"))
         self._spool.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (folder := JobFolder(self._spool / f"job-{os.urandom(8).hex()}")).create()
+        folder = ShellJobFolder(self._spool / f"job-{os.urandom(8).hex()}")
+        folder.create()
         return folder
 
-    def expire(self) -> None:
-        """Remove the folders of jobs that ended long ago. It blocks."""
+    def _remove_expired(self) -> None:
+        """Remove the folders of jobs that ended long ago. This blocks, so run it in a thread."""
         for path in self._spool.glob("job-*") if self._spool else ():
             with suppress(OSError):
-                old = _FOLDER_NAME.fullmatch(path.name) and _age(path) > _KEPT_SECONDS
-                if old and JobFolder(path).state()["status"] != "running":
+                is_old = _FOLDER_NAME.fullmatch(path.name) and _age(path) > _RETENTION_SECONDS
+                if is_old and not ShellJobFolder(path).is_running():
                     shutil.rmtree(path)
 
-    async def record(self, ctx: Context, folder: JobFolder, command: str, started: float) -> int:
-        id = max(_recorded(ctx.session), default=0) + 1
+    async def record(
+        self, ctx: Context, folder: ShellJobFolder, command: str, started: float
+    ) -> int:
+        """Store a new job in the session, and return its id."""
+        id = max(_stored_jobs(ctx.session), default=0) + 1
         job = {
             "id": id,
             "command": ctx.mask(command)[:300],
             "folder": folder.path.name,
             "started": started,
         }
-        await ctx.append(_JOB, job)
-        await asyncio.to_thread(self.expire)
+        await ctx.append(_JOB_ENTRY, job)
+        await asyncio.to_thread(self._remove_expired)
         return id
 
-    async def start(self, ctx: Context, command: str, order: Order) -> tuple[int, Path]:
-        """Return the job's id, and the file of its output."""
-        folder, workspace = self.new_folder(), ctx.workspace
+    async def start(self, ctx: Context, command: str, spec: CommandSpec) -> tuple[int, Path]:
+        """Start a background job, and return its id and the path of its output."""
+        folder = self.new_folder()
+        workspace = ctx.workspace
         id = await self.record(ctx, folder, command, time.time())
-        keep = self._keep and not ctx.assignment  # the user's `/jobs` would not list a subagent's
-        # Any other workspace has rules of its own, which a process apart would not follow.
-        if keep and type(workspace) is LocalWorkspace and hasattr(os, "fork"):
-            await folder.run_detached(workspace, order, self._masker)
+        # A subagent's job is never detached, because the user's `/jobs` would not list it.
+        detach = self._detach and not ctx.assignment
+        # Any other kind of workspace has its own rules, which a separate process would not follow.
+        if detach and type(workspace) is LocalWorkspace and hasattr(os, "fork"):
+            await folder.run_detached(workspace, spec, self._masker)
             ctx.notify(f"Job {id} can outlive this program. To end it: /jobs kill {id}")
         else:
-            (lock := folder.lock()).acquire()
-            self._tasks.add(
-                task := asyncio.create_task(folder.run(workspace, order, ctx.mask), name="qi job")
-            )
+            lock = folder.lock()
+            lock.acquire()
+            task = asyncio.create_task(folder.run(workspace, spec, ctx.mask), name="qi job")
+            self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
             task.add_done_callback(lambda _: lock.release())
-            await asyncio.sleep(0)  # so that it has begun, and would record a cancellation
+            await asyncio.sleep(0)  # Let the task begin, so that it would record a cancellation.
         return id, folder.output
 
-    def _folder(self, job: Job) -> JobFolder:
-        name = str(job.get("folder"))  # from a session, which may have been imported
-        known = self._spool and _FOLDER_NAME.fullmatch(name)
-        return JobFolder(self._spool / name if self._spool and known else Path(os.devnull))
+    def _folder_of(self, job: ShellJob) -> ShellJobFolder:
+        # The name is checked because it comes from a session, which may have been imported.
+        name = str(job.get("folder"))
+        if self._spool and _FOLDER_NAME.fullmatch(name):
+            return ShellJobFolder(self._spool / name)
+        return ShellJobFolder(Path(os.devnull))  # This is not a folder, so the job shows as lost.
 
-    def find(self, session: Session, id: int) -> tuple[Job, JobFolder]:
-        if not (job := _recorded(session).get(id)):
+    def find(self, session: Session, id: int) -> tuple[ShellJob, ShellJobFolder]:
+        """Return a job and its folder, or raise ToolError if the session has no such job."""
+        job = _stored_jobs(session).get(id)
+        if not job:
             raise ToolError(f"This session has no job {id}.")
-        return job, self._folder(job)
+        return job, self._folder_of(job)
 
-    def list(self, session: Session) -> list[Job]:
-        return [{**job, **self._folder(job).state()} for job in _recorded(session).values()]
+    def list(self, session: Session) -> list[ShellJob]:
+        """Return the session's jobs, each with its current state."""
+        return [job | self._folder_of(job).state() for job in _stored_jobs(session).values()]
 
     async def kill(self, session: Session, id: int) -> str:
+        """Stop a job if it is running, and return a line that describes it."""
         job, folder = self.find(session, id)
-        if folder.state()["status"] == "running":
-            folder.stop()
+        if folder.is_running():
+            folder.request_stop()
             await folder.wait(_STOP_SECONDS)
-        return describe(job | folder.state())
+        return _describe(job | folder.state())
 
-    async def command(self, call: Invocation) -> Outcome:
-        if asked := re.fullmatch(r"kill +(\d{1,9})", call.arguments):
-            if not (call.session and int(asked[1]) in _recorded(call.session)):
-                raise InvalidInput(f"This session has no job {asked[1]}. See /jobs.")
-            return Outcome(text=await self.kill(call.session, int(asked[1])))
+    async def slash_command(self, call: Invocation) -> Outcome:
+        """Run `/jobs` or `/jobs kill ID`."""
+        if kill := re.fullmatch(r"kill +(\d{1,9})", call.arguments):
+            if not (call.session and int(kill[1]) in _stored_jobs(call.session)):
+                raise InvalidInput(f"This session has no job {kill[1]}. See /jobs.")
+            return Outcome(text=await self.kill(call.session, int(kill[1])))
         if call.arguments:
             raise InvalidInput("Use /jobs, or /jobs kill ID.")
         jobs = self.list(call.session) if call.session else []
-        rows = [(str(it["id"]), standing(it), it["command"][:100]) for it in jobs]
+        rows = [(str(job["id"]), format_status(job), job["command"][:100]) for job in jobs]
         table = Table(columns=("Id", "Status", "Command"), rows=rows) if rows else None
         text = "" if rows else "This session has no jobs."
         return Outcome(table=table, text=text, notices=new_session_notices(call), data=jobs)
@@ -139,54 +166,69 @@ def _age(path: Path) -> float:
 
 
 def has_jobs(session: Session) -> bool:
-    """Whether the current branch has started any, which is quick to tell."""
-    return session.state(_JOB) is not None
+    """Return True if the current branch has started a job. This is faster than listing the jobs."""
+    return session.state(_JOB_ENTRY) is not None
 
 
-def _recorded(session: Session) -> dict[int, Job]:
-    """Those of every branch, since a process runs on wherever the conversation goes."""
-    jobs = (entry["data"] for entry in session.entries if entry.get("custom_type") == _JOB)
-    return {job["id"]: dict(job) for job in jobs}
+def _stored_jobs(session: Session) -> dict[int, ShellJob]:
+    """Return the jobs of every branch by id. A process keeps running when the branch changes."""
+    jobs = {}
+    for entry in session.entries:
+        view = entry.view
+        if isinstance(view, CustomEntry) and view.custom_type == _JOB_ENTRY:
+            job = view.data
+            jobs[job["id"]] = job
+    return jobs
 
 
-def standing(job: Job) -> str:
-    code = f", exit={job['exit_code']}" if job.get("exit_code") is not None else ""
-    return f"{job['status']}{code}" + (f": {job['why']}" if "why" in job else "")
+def format_status(job: ShellJob) -> str:
+    """Return a job's status, with its exit code and the reason for its end if it has those."""
+    text = f"{job['status']}"
+    if job.get("exit_code") is not None:
+        text += f", exit={job['exit_code']}"
+    if "why" in job:
+        text += f": {job['why']}"
+    return text
 
 
-def describe(job: Job) -> str:
+def _describe(job: ShellJob) -> str:
     seconds = job.get("ended", time.time()) - job["started"]
-    took = "" if job["status"] == "lost" else f" ({seconds:.0f} s)"
-    return f"Job {job['id']} {standing(job)}{took}. $ {job['command']}"
+    duration = "" if job["status"] == "lost" else f" ({seconds:.0f} s)"
+    return f"Job {job['id']} {format_status(job)}{duration}. $ {job['command']}"
 
 
-def _excerpt(folder: JobFolder, offset: int | None, most: int) -> str:
-    """Return output from an offset, or else its end, in whole lines where there are any."""
+def _read_output(folder: ShellJobFolder, offset: int | None, max_bytes: int) -> str:
+    """Return a job's output from an offset, or else its end, cut at whole lines if possible."""
     try:
         with open(folder.output, "rb") as file:
             size = file.seek(0, os.SEEK_END)
-            start = file.seek(max(size - most, 0) if offset is None else min(offset, size))
-            data = file.read(min(most, size - start))
+            start = max(size - max_bytes, 0) if offset is None else min(offset, size)
+            file.seek(start)
+            data = file.read(min(max_bytes, size - start))
     except OSError:
         return "(The output is no longer there.)"
     if offset is None and start:
-        skipped = data[:-1].find(b"\n") + 1
-        start, data = start + skipped, data[skipped:]
-    elif start + len(data) < size:
-        data = data[: data.rfind(b"\n") + 1 or None]
+        first_line_length = data[:-1].find(b"\n") + 1
+        start += first_line_length
+        data = data[first_line_length:]
+    elif start + len(data) < size and b"\n" in data:
+        data = data[: data.rfind(b"\n") + 1]
     end = start + len(data)
     text = f"{data.decode(errors='replace')}\n[Bytes {start} to {end} of {size}.]".lstrip("\n")
-    # It was masked as it was written, so the runtime cannot tell that it had a key.
+    # The output was masked as it was written, so the runtime cannot tell that it had a key.
     return f"{text}\n{Masker.NOTE}" if Masker.MARK in text else text
 
 
-def job_tools(jobs: Jobs) -> list[Tool]:
+def job_tools(jobs: ShellJobs) -> list[Tool]:
+    """Return the tools with which the model watches and ends its jobs."""
+
     @tool(read_only=True, timeout=1900)
     async def job_status(ctx: Context, id: int, wait: Annotated[float, Ge(0), Le(1800)] = 0) -> str:
         """Show a job's status and last lines, after waiting up to that many seconds for its end."""
         job, folder = jobs.find(ctx.session, id)
         await folder.wait(wait)
-        return f"{describe(job | folder.state())}\n{_excerpt(folder, None, _LAST_BYTES)}"
+        status = _describe(job | folder.state())
+        return f"{status}\n{_read_output(folder, None, _STATUS_TAIL_BYTES)}"
 
     @tool(read_only=True)
     async def job_tail(
@@ -196,8 +238,9 @@ def job_tools(jobs: Jobs) -> list[Tool]:
         max_bytes: Annotated[int, Ge(1)] = 16_000,
     ) -> str:
         """Read a job's output from a byte offset, or else its end."""
-        room = max(ctx.limits.result_chars - _NOTE_CHARS, 1)
-        return _excerpt(jobs.find(ctx.session, id)[1], offset, min(max_bytes, room))
+        _, folder = jobs.find(ctx.session, id)
+        room = max(ctx.limits.result_chars - _FOOTER_CHARS, 1)
+        return _read_output(folder, offset, min(max_bytes, room))
 
     @tool
     async def job_kill(ctx: Context, id: int) -> str:
@@ -207,6 +250,6 @@ def job_tools(jobs: Jobs) -> list[Tool]:
     @tool(read_only=True)
     async def job_list(ctx: Context) -> str:
         """List the jobs."""
-        return "\n".join(map(describe, jobs.list(ctx.session))) or "There are no jobs."
+        return "\n".join(map(_describe, jobs.list(ctx.session))) or "There are no jobs."
 
     return [job_status, job_tail, job_kill, job_list]

@@ -1,4 +1,4 @@
-"""The default system prompt. Every request pays for it, so each line must earn its place."""
+"""The default system prompt. Keep it short, because every request pays for its tokens."""
 
 from collections.abc import Sequence
 
@@ -28,19 +28,18 @@ Good conduct:
 
 
 def default_parts(tools: Sequence[Tool]) -> dict[str, str]:
-    """Return the parts by name. With no tools, the advice on using them is left out."""
+    """Return the system prompt's parts by name. With no tools, the advice on tools is left out."""
     if not tools:
         return {"rules": _RULES}
-    tiers = (
-        f"{cost}: {', '.join(names)}"
-        for cost in ("low", "medium", "high")
-        if (names := [tool.name for tool in tools if tool.cost == cost and not tool.deferred])
-    )
-    ladder = "; ".join(tiers)
+    tiers = []
+    for cost in ("low", "medium", "high"):
+        if names := [tool.name for tool in tools if tool.cost == cost and not tool.deferred]:
+            tiers.append(f"{cost}: {', '.join(names)}")
+    costs = "; ".join(tiers)
     return {
         "rules": _RULES,
         "reading": _READING,
         "progress": _PROGRESS,
         "examples": _EXAMPLES,
-        "tool costs": ladder and f"What a tool's result costs in context; {ladder}.",
+        "tool costs": f"What a tool's result costs in context; {costs}." if costs else "",
     }

@@ -1,4 +1,4 @@
-"""Searching with `rg`, run through the workspace."""
+"""Listing and searching files with ripgrep, which runs in the workspace."""
 
 import os
 import posixpath
@@ -7,28 +7,31 @@ from collections.abc import Callable, Sequence
 
 from qi_core import Context, ToolError, Workspace
 
-Show = Callable[[str, int, str, int | None], None]
-"""Takes a file, a line's number, its text, and where its first match starts (None for context)."""
+LineHandler = Callable[[str, int, str, int | None], None]
+"""Takes a file, a line number, the line, and its first match's offset (None for context)."""
 
-_LINE = re.compile(rb"([^\0]*)\0(\d+)(?:-|(:)(?:(\d+):)?)")
-"""What stands before the text: the file, the line's number, and for a match its column."""
+_LINE_PREFIX = re.compile(
+    rb"(?P<file>[^\0]*)\0(?P<number>\d+)(?:-|(?P<is_match>:)(?:(?P<column>\d+):)?)"
+)
+"""What ripgrep prints before a line: the file, the line number, and for a match its column."""
 
 
 class NotInstalled(Exception):
     """The workspace has no `rg`."""
 
 
-async def files(workspace: Workspace, folder: str) -> list[str]:
-    """Return the files under a folder that are not ignored, by their paths from the root."""
-    found, rest = list[str](), b""
+async def list_files(workspace: Workspace, folder: str) -> list[str]:
+    """Return the files under a folder that are not ignored, as paths relative to the root."""
+    files: list[str] = []
+    rest = b""
 
     def output(data: bytes) -> None:
         nonlocal rest
         *names, rest = (rest + data).split(b"\0")
-        found.extend(_relative(workspace, os.fsdecode(name)) for name in names)
+        files.extend(_relative(workspace, os.fsdecode(name)) for name in names)
 
     await _run(workspace, ["--files"], folder, output)
-    return found
+    return files
 
 
 async def grep(
@@ -38,11 +41,12 @@ async def grep(
     pattern: str,
     ignore_case: bool,
     context: int,
-    show: Show,
+    on_line: LineHandler,
 ) -> None:
-    """Call `show` for each line found, in the order of the paths."""
-    workspace, unfinished = ctx.workspace, list[bytes]()
-    complaints: list[str] = []
+    """Call `on_line` for each matching line and each line of context, in order of path."""
+    workspace = ctx.workspace
+    unfinished: list[bytes] = []
+    errors: list[str] = []
 
     def output(data: bytes) -> None:
         *lines, rest = data.split(b"\n")
@@ -51,42 +55,45 @@ async def grep(
             unfinished.clear()
         unfinished.append(rest)
         for line in lines:
-            if found := _LINE.match(line):
-                text = line[found.end() :].removesuffix(b"\r")
-                before = text[: int(found[4] or 1) - 1].decode(errors="replace")
-                file = _relative(workspace, found[1].decode(errors="replace"))
-                start = len(before) if found[3] else None
-                show(file, int(found[2]), text.decode(errors="replace"), start)
+            if prefix := _LINE_PREFIX.match(line):
+                file = _relative(workspace, prefix["file"].decode(errors="replace"))
+                text = line[prefix.end() :].removesuffix(b"\r")
+                # The column counts bytes, and the offset counts characters.
+                before_match = text[: int(prefix["column"] or 1) - 1].decode(errors="replace")
+                offset = len(before_match) if prefix["is_match"] else None
+                on_line(file, int(prefix["number"]), text.decode(errors="replace"), offset)
             elif line != b"--":
-                complaints.append(line.decode(errors="replace"))
+                errors.append(line.decode(errors="replace"))
 
     arguments = [
         "--with-filename",
         "--line-number",
         "--sort=path",
         "--crlf",
-        "--engine=auto",  # for look-around and back-references
+        "--engine=auto",  # This allows look-around and back-references.
         "--column",
-        f"--max-columns={ctx.limits.file_bytes}",  # with no preview, which could cut a key
+        # There is no --max-columns-preview, because a preview could end in the middle of a key.
+        f"--max-columns={ctx.limits.file_bytes}",
         "--ignore-case" if ignore_case else "--case-sensitive",
         f"--context={context}",
         f"--regexp={pattern}",
     ]
     if is_file:
-        arguments.append("--text")  # a file that is named is searched even if it has a NUL
+        arguments.append("--text")  # A file that the model names is searched even if it has a NUL.
     # An unreadable file gives the same exit code as a bad pattern, but no message.
-    if await _run(workspace, arguments, target, output) > 1 and complaints:
-        raise ToolError("The pattern is not valid: " + "\n".join(complaints))
+    if await _run(workspace, arguments, target, output) > 1 and errors:
+        raise ToolError("The pattern is not valid: " + "\n".join(errors))
 
 
 async def _run(
     workspace: Workspace, arguments: Sequence[str], path: str, output: Callable[[bytes], None]
 ) -> int:
+    """Run ripgrep on a path and return its exit code, or raise NotInstalled."""
     command = ["rg", "--no-config", "--no-messages", "--null", "--hidden", "--glob=!.git"]
     # In a repository, this flag would let a .gitignore above its root hide its files.
     if not any(item.name == ".git" for item in await workspace.list(".")):
         command.append("--no-require-git")
-    # Given a relative path, ripgrep 13 misreads the rules with a slash in the folders above it.
+    # Given a relative path, ripgrep 13 misapplies a parent folder's rules that have a slash.
     absolute = posixpath.normpath(posixpath.join(workspace.root, path))
     code = await workspace.run([*command, *arguments, "--", absolute], output=output)
     if code == 127:

@@ -1,4 +1,4 @@
-"""Running a shell command."""
+"""The `bash` tool, and the `Shell` options that configure it."""
 
 import asyncio
 import os
@@ -15,15 +15,15 @@ from pydantic import Field
 from qi_core import Context, Tool, ToolError, ToolResult, tool
 from qi_core._util.json import clean
 from qi_core.errors import ConfigError
-from qi_core.extensions._coding.cautions import catastrophe
-from qi_core.extensions._coding.job_folder import Flood, Order
-from qi_core.extensions._coding.jobs import Jobs
-from qi_core.extensions._coding.output import Output
+from qi_core.extensions._coding.cautions import destructive_effect
+from qi_core.extensions._coding.job_folder import CommandSpec, TooMuchOutput
+from qi_core.extensions._coding.jobs import ShellJobs
+from qi_core.extensions._coding.output import CommandOutput
 from qi_core.masking import Masker
 
-_NOT_FOUND = 127
-_POWERSHELL = ["-NoProfile", "-NonInteractive", "-Command"]
-_FLAGS = {"pwsh": _POWERSHELL, "powershell": _POWERSHELL}
+_EXIT_NOT_FOUND = 127
+_POWERSHELL_FLAGS = ["-NoProfile", "-NonInteractive", "-Command"]
+_FLAGS = {"pwsh": _POWERSHELL_FLAGS, "powershell": _POWERSHELL_FLAGS}
 
 UNATTENDED = {
     "EDITOR": "true",
@@ -34,6 +34,7 @@ UNATTENDED = {
     "GIT_PAGER": "cat",
     "GIT_TERMINAL_PROMPT": "0",
 }
+"""Environment variables that keep a command from waiting for an editor, a pager or a password."""
 
 _DESCRIPTION = """\
 Run a command in a new {name}. timeout is in seconds, by default {seconds:g}.
@@ -46,25 +47,29 @@ command with background, which gives a job."""
 class Shell:
     """How the `bash` tool of `coding()` runs commands.
 
-    A number that is not above 0, or `keep_jobs` with no `folder`, raises `ConfigError`.
+    Raises:
+        ConfigError: A number is not positive, or `keep_jobs` is set without a `folder`.
     """
 
     program: str | None = None
-    """By default bash; on Windows Git Bash, else PowerShell."""
+    """The shell to run. The default is bash. On Windows it is Git Bash, or else PowerShell."""
     timeout: float = 120
-    """The seconds that a command in the foreground may take, unless the model sets others."""
+    """The time limit in seconds for a foreground command, unless the model sets another."""
     max_timeout: float = 1800
-    """The longest that the model may set. A longer one counts as this."""
+    """The longest foreground time limit that the model may set. A longer one is cut to this."""
     buffer_chars: int = 4_194_304
-    """Output past this, or past `Limits.result_chars`, is spilled to a file."""
+    """Output longer than this, or than `Limits.result_chars`, is spilled to a file."""
     any_cwd: bool = False
     """Whether a command's `cwd` may lie outside the workspace."""
     folder: str | os.PathLike[str] | None = None
-    """Where the output of jobs stays for a week. By default, a temporary one that goes at close."""
+    """The folder that keeps the output of jobs, for a week.
+
+    The default is a temporary folder, which is removed when the runtime closes.
+    """
     keep_jobs: bool = False
-    """Whether jobs in a `LocalWorkspace` go on when the runtime closes. It needs a `folder`."""
+    """Whether jobs in a `LocalWorkspace` keep running after the runtime closes. Needs `folder`."""
     masker: Masker | None = None
-    """Masks the output of the jobs that go on, which are out of reach of the runtime's plugins."""
+    """Masks the output of jobs under `keep_jobs`, which the runtime's plugins cannot reach."""
 
     def __attrs_post_init__(self) -> None:
         if min(self.timeout, self.max_timeout, self.buffer_chars) <= 0:
@@ -73,59 +78,67 @@ class Shell:
             raise ConfigError("keep_jobs=True needs a folder= in which to find the jobs again.")
 
 
-def _usual_program() -> str:
+def _default_program() -> str:
     if sys.platform != "win32":
         return "bash"
-    # Untested. The `bash` on PATH is often WSL's, which sees other files.
-    beside_git = [it / "bin" / "bash.exe" for it in Path(shutil.which("git") or "").parents]
-    return next(filter(None, map(shutil.which, [*map(str, beside_git), "pwsh"])), "powershell")
+    # This is untested. The `bash` on PATH is often WSL's, which sees a different file system.
+    git_folders = Path(shutil.which("git") or "").parents
+    candidates = [str(folder / "bin" / "bash.exe") for folder in git_folders]
+    for candidate in [*candidates, "pwsh"]:
+        if path := shutil.which(candidate):
+            return path
+    return "powershell"
 
 
-def _name_of(program: str) -> str:
+def _shell_name(program: str) -> str:
     return PureWindowsPath(program).stem.lower()
 
 
 def command_line(program: str | None, command: str) -> list[str]:
-    program = program or _usual_program()
-    return [program, *_FLAGS.get(_name_of(program), ["-c"]), command]
+    """Return the arguments that run a command in a shell. None means the default shell."""
+    program = program or _default_program()
+    return [program, *_FLAGS.get(_shell_name(program), ["-c"]), command]
 
 
-def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
-    program = shell.program or _usual_program()
-    name, usual = _name_of(program), min(shell.timeout, shell.max_timeout)
-    description = _DESCRIPTION.format(name=name, seconds=usual)
-    # typing caches 1800 and 1800.0 as one, so the schema would depend on which came first.
-    most = int(shell.max_timeout) if shell.max_timeout % 1 == 0 else shell.max_timeout
+def shell_tool(shell: Shell, jobs: ShellJobs) -> Tool:
+    """Return the `bash` tool."""
+    program = shell.program or _default_program()
+    default_timeout = min(shell.timeout, shell.max_timeout)
+    description = _DESCRIPTION.format(name=_shell_name(program), seconds=default_timeout)
+    # `typing` caches 1800 and 1800.0 as the same value. Without this conversion, the schema would
+    # depend on which of the two the process had used first.
+    limit = int(shell.max_timeout) if shell.max_timeout % 1 == 0 else shell.max_timeout
 
     @tool(description=description, timeout=shell.max_timeout + 60, cost="high")
     async def bash(
         ctx: Context,
         command: str,
-        timeout: Annotated[float, Gt(0), Field(json_schema_extra={"maximum": most})] | None = None,
+        timeout: Annotated[float, Gt(0), Field(json_schema_extra={"maximum": limit})] | None = None,
         background: bool = False,
         cwd: str = ".",
         stdin: str = "",
         env: dict[str, str] | None = None,
     ) -> ToolResult | str:
-        if what := await asyncio.to_thread(catastrophe, command):
-            return ToolResult(f"Refused: this command {what}. Nothing was run.", error="denied")
+        if effect := await asyncio.to_thread(destructive_effect, command):
+            return ToolResult(f"Refused: this command {effect}. Nothing was run.", error="denied")
         if any(not key or "=" in key for key in env or ()):
             raise ToolError("A name in env cannot be empty, or have an = in it.")
-        timeout = timeout if background else timeout and min(timeout, most)
-        order = Order(
+        if not background:
+            timeout = min(timeout, limit) if timeout else default_timeout
+        spec = CommandSpec(
             command=command_line(program, command),
-            cwd=await _folder(ctx, cwd, shell.any_cwd),
+            cwd=await _resolve_cwd(ctx, cwd, shell.any_cwd),
             env={**UNATTENDED, **_session_variables(ctx), **(env or {})},
             stdin=clean(stdin),
-            seconds=timeout if background else timeout or usual,
+            seconds=timeout,
             output_bytes=ctx.limits.output_bytes,
         )
         if background:
-            id, file = await jobs.start(ctx, command, order)
+            id, file = await jobs.start(ctx, command, spec)
             return f"Job {id} has started; see job_status. For a command, its output is {file}"
-        output = Output(ctx, shell.buffer_chars, jobs.new_folder)
-        result = await _wait_for(ctx, order, output, jobs)
-        if result.exit_code == _NOT_FOUND and await _is_missing(ctx, program):
+        output = CommandOutput(ctx, shell.buffer_chars, jobs.new_folder)
+        result = await _run_in_foreground(ctx, spec, output, jobs)
+        if result.exit_code == _EXIT_NOT_FOUND and await _is_missing(ctx, program):
             raise ToolError(
                 f"The workspace has no {program}, so no command can run. The user must install "
                 "it, or name another shell with the setting shellPath or Shell(program=)."
@@ -136,15 +149,15 @@ def shell_tool(shell: Shell, jobs: Jobs) -> Tool:
 
 
 async def _is_missing(ctx: Context, program: str) -> bool:
-    """Only the workspace can tell, since it may be on another machine."""
+    """Return True if the shell is not installed in the workspace, which may be another machine."""
     code = await ctx.workspace.run(command_line(program, "exit 0"), output=lambda _: None)
-    return code == _NOT_FOUND
+    return code == _EXIT_NOT_FOUND
 
 
-async def _folder(ctx: Context, cwd: str, anywhere: bool) -> str:
+async def _resolve_cwd(ctx: Context, cwd: str, anywhere: bool) -> str:
     if cwd == "." or anywhere:
         return os.path.expanduser(cwd)
-    await ctx.workspace.list(cwd)  # to say so if it is not a folder of the workspace
+    await ctx.workspace.list(cwd)  # This raises unless `cwd` is a folder of the workspace.
     return await ctx.workspace.resolve(cwd)
 
 
@@ -159,34 +172,38 @@ def _session_variables(ctx: Context) -> dict[str, str | None]:
     }
 
 
-async def _wait_for(ctx: Context, order: Order, output: Output, jobs: Jobs) -> ToolResult:
-    started, where = time.time(), ""
+async def _run_in_foreground(
+    ctx: Context, spec: CommandSpec, output: CommandOutput, jobs: ShellJobs
+) -> ToolResult:
+    """Run a command and return its result. Output that was spilled is recorded as a job."""
+    started = time.time()
     try:
-        result = await _run(ctx, order, output)
+        result = await _run(ctx, spec, output)
     finally:
         output.close()
-    if spill := output.spill:
-        spill.exited(result.exit_code)
-        id = await jobs.record(ctx, spill, order.command[-1], started)
-        where = f". All of it is job {id}, for job_tail; for a command, {spill.output}"
-    return attrs.evolve(result, text=result.text + output.text(where))
+    spill_note = ""
+    if folder := output.spill_folder:
+        folder.record_exit(result.exit_code)
+        id = await jobs.record(ctx, folder, spec.command[-1], started)
+        spill_note = f". All of it is job {id}, for job_tail; for a command, {folder.output}"
+    return attrs.evolve(result, text=result.text + output.text(spill_note))
 
 
-async def _run(ctx: Context, order: Order, output: Output) -> ToolResult:
-    """Return the result but for the output, which is to follow its text."""
+async def _run(ctx: Context, spec: CommandSpec, output: CommandOutput) -> ToolResult:
+    """Run a command, and return a result that says how it ended. The caller adds the output."""
     try:
-        async with asyncio.timeout(order.seconds):
+        async with asyncio.timeout(spec.seconds):
             code = await ctx.workspace.run(
-                order.command,
+                spec.command,
                 output=output.add,
-                cwd=order.cwd,
-                env=order.env,
-                input=order.stdin.encode(),
+                cwd=spec.cwd,
+                env=spec.env,
+                input=spec.stdin.encode(),
             )
     except TimeoutError:
-        return ToolResult(f"Timed out after {order.seconds:g} s.\n", error="timeout")
-    except Flood:
-        note = f"Stopped at the limit of {order.output_bytes:,} bytes of output.\n"
+        return ToolResult(f"Timed out after {spec.seconds:g} s.\n", error="timeout")
+    except TooMuchOutput:
+        note = f"Stopped at the limit of {spec.output_bytes:,} bytes of output.\n"
         return ToolResult(note, error="tool_error")
     if code:
         return ToolResult(f"exit={code}\n", error="tool_error", exit_code=code)

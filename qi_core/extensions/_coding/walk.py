@@ -1,4 +1,4 @@
-"""Searching with nothing but the workspace's file operations."""
+"""Listing and searching files without ripgrep, using only the workspace's file operations."""
 
 import asyncio
 import codecs
@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from qi_core import Context, ToolError, Workspace
+from qi_core._util import MB
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._coding.ripgrep import Show
+from qi_core.extensions._coding.ripgrep import LineHandler
 from qi_core.extensions._shared.background import Pacer, preload
 from qi_core.extensions._shared.paths import compile_globs, kind_at
 from qi_core.extensions._shared.text import iter_lines, text_lines
@@ -18,48 +19,50 @@ from qi_core.extensions._shared.text import iter_lines, text_lines
 if TYPE_CHECKING:
     import pathspec
 
-_Rules = Sequence[tuple[str, "pathspec.GitIgnoreSpec"]]
+_IgnoreRules = Sequence[tuple[str, "pathspec.GitIgnoreSpec"]]
 """The .gitignore files that apply, nearest first, each with the prefix of its folder."""
 
-_IGNORE_BYTES = 1_000_000
+_IGNORE_BYTES = MB
 _LINE_SECONDS = 2
 
 
 async def kind_of(workspace: Workspace, path: str) -> str:
-    """Say whether a resolved path is a "file" or a "folder", or raise ToolError."""
-    with suppress(WorkspaceError):  # the folder above a root may be out of reach
+    """Return "file" or "folder" for a resolved path, or raise ToolError if it is neither."""
+    # This comes first because `kind_at` lists the parent, which is out of reach for a root.
+    with suppress(WorkspaceError):
         await workspace.list(f"./{path}")
         return "folder"
-    if (kind := await kind_at(workspace, path)) in ("file", "folder"):
+    kind = await kind_at(workspace, path)
+    if kind in ("file", "folder"):
         return kind
     raise ToolError(f"{path}: No such file or folder.")
 
 
-async def files(workspace: Workspace, folder: str) -> AsyncIterator[str]:
-    """Yield the files under a folder that are not ignored, by their paths from the root."""
-    rules: _Rules = ()
+async def list_files(workspace: Workspace, folder: str) -> AsyncIterator[str]:
+    """Yield the files under a folder that are not ignored, as paths relative to the root."""
+    rules: _IgnoreRules = ()
     prefix = ""
     for part in [] if folder == "." else folder.split("/"):
-        rules = await _with_rules(workspace, prefix, rules)
+        rules = await _add_gitignore(workspace, prefix, rules)
         prefix += f"{part}/"
-    if _ignored(prefix, rules):
-        rules = ()  # a folder that is asked for by name is searched all the same
+    if _is_ignored(prefix, rules):
+        rules = ()  # An ignored folder is still searched if the model names it.
     async for file in _descend(workspace, prefix, rules):
         yield file
 
 
-async def _descend(workspace: Workspace, prefix: str, rules: _Rules) -> AsyncIterator[str]:
+async def _descend(workspace: Workspace, prefix: str, rules: _IgnoreRules) -> AsyncIterator[str]:
     try:
         items = await workspace.list(f"./{prefix}")
     except WorkspaceError:
         return
     if any(item.name == ".gitignore" for item in items):
-        rules = await _with_rules(workspace, prefix, rules)
-    pace = Pacer()
+        rules = await _add_gitignore(workspace, prefix, rules)
+    pacer = Pacer()
     for item in items:
-        await pace.yield_if_due()
-        path = prefix + item.name + "/" * (item.kind == "folder")
-        if item.name == ".git" or _ignored(path, rules):
+        await pacer.yield_if_due()
+        path = f"{prefix}{item.name}/" if item.kind == "folder" else prefix + item.name
+        if item.name == ".git" or _is_ignored(path, rules):
             continue
         if item.kind == "file":
             yield path
@@ -68,7 +71,8 @@ async def _descend(workspace: Workspace, prefix: str, rules: _Rules) -> AsyncIte
                 yield file
 
 
-async def _with_rules(workspace: Workspace, prefix: str, rules: _Rules) -> _Rules:
+async def _add_gitignore(workspace: Workspace, prefix: str, rules: _IgnoreRules) -> _IgnoreRules:
+    """Return the rules with a folder's .gitignore in front, if that file can be read."""
     try:
         data = await workspace.read(f"./{prefix}.gitignore", limit=_IGNORE_BYTES)
     except WorkspaceError:
@@ -76,9 +80,13 @@ async def _with_rules(workspace: Workspace, prefix: str, rules: _Rules) -> _Rule
     return [(prefix, await asyncio.to_thread(compile_globs, text_lines(data))), *rules]
 
 
-def _ignored(path: str, rules: _Rules) -> bool:
-    verdicts = (spec.check_file(path.removeprefix(prefix)).include for prefix, spec in rules)
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+def _is_ignored(path: str, rules: _IgnoreRules) -> bool:
+    """Return True if the nearest .gitignore that mentions the path ignores it."""
+    for prefix, spec in rules:
+        is_ignored = spec.check_file(path.removeprefix(prefix)).include
+        if is_ignored is not None:
+            return is_ignored
+    return False
 
 
 async def grep(
@@ -88,50 +96,51 @@ async def grep(
     pattern: str,
     ignore_case: bool,
     context: int,
-    show: Show,
+    on_line: LineHandler,
 ) -> None:
-    """Call `show` for each line found, in the order of the paths."""
+    """Call `on_line` for each matching line and each line of context, in order of path."""
     await preload("regex")
-    # Unlike `re`, it takes a deadline and lets go of the GIL, so the event loop keeps running.
+    # Unlike `re`, `regex` takes a timeout and releases the GIL, so the event loop keeps running.
     import regex
 
     try:
         compiled = await asyncio.to_thread(regex.compile, pattern, regex.I if ignore_case else 0)
     except (regex.error, RecursionError) as error:
         raise ToolError(f"The pattern is not valid: {error}") from None
-    over = threading.Event()
+    finished = threading.Event()  # This stops the thread after a timeout or a cancellation.
 
     def search(file: str, data: bytes) -> None:
-        before, shown_to = deque[str](maxlen=context), 0
+        before = deque[str](maxlen=context)
+        context_end = 0
         for number, line in enumerate(iter_lines(data), 1):
-            if over.is_set():
+            if finished.is_set():
                 return
             if match := compiled.search(line, concurrent=True, timeout=_LINE_SECONDS):
                 while before:
-                    show(file, number - len(before), before.popleft(), None)
-                show(file, number, line, match.start())
-                shown_to = number + context
-            elif number <= shown_to:
-                show(file, number, line, None)
+                    on_line(file, number - len(before), before.popleft(), None)
+                on_line(file, number, line, match.start())
+                context_end = number + context
+            elif number <= context_end:
+                on_line(file, number, line, None)
             else:
                 before.append(line)
 
     async def visit(file: str) -> None:
-        data = await _searchable(ctx, file)
+        data = await _read_for_search(ctx, file)
         if is_file or b"\0" not in data:
             await asyncio.to_thread(search, file, data)
 
     try:
         if is_file:
             return await visit(target)
-        async for file in files(ctx.workspace, target):
+        async for file in list_files(ctx.workspace, target):
             with suppress(WorkspaceError):
                 await visit(file)
     finally:
-        over.set()
+        finished.set()
 
 
-async def _searchable(ctx: Context, file: str) -> bytes:
+async def _read_for_search(ctx: Context, file: str) -> bytes:
     """Return a file's content, converted if its BOM says UTF-16, as ripgrep does."""
     data = await ctx.workspace.read(f"./{file}", limit=ctx.limits.file_bytes)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -1,134 +1,153 @@
-"""The plugin that allows, asks about or denies calls by a list of rules."""
+"""The plugin that allows, asks about or denies tool calls by a list of rules."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from qi_core import Ask, Attachment, Context, Deny, Tool, ToolCall, Workspace, hookimpl
 from qi_core.errors import ConfigError
-from qi_core.extensions._permissions.rules import Rule, all_allowed, changes
+from qi_core.extensions._permissions.rules import Rule, file_changes, rules_allow
 from qi_core.extensions._shared.tool_names import is_unknown_tool, matches_name, misspelt_tool
 
-Default = Literal["allow", "ask", "deny"]
+PermissionDefault = Literal["allow", "ask", "deny"]
+"""What `permissions()` does with a call that no rule matches."""
 
-_FINAL = " Do not work around it."
-_IDLE = (
-    "The permission rule {} names no tool that is here, so it guards nothing. Correct it, or write "
-    "its name as {}* if the tool comes later."
+_NO_WORKAROUND = " Do not work around it."
+_UNKNOWN_TOOL_NOTICE = (
+    "The permission rule {} names no tool of this runtime, so it guards nothing. Correct it, or "
+    "write its name as {}* if the tool is added later."
 )
 
 
 class _Permissions:
+    """The plugin that `permissions` returns."""
+
     __name__ = "permissions"
 
     def __init__(
-        self, allow: list[Rule], ask: list[Rule], deny: list[Rule], default: Default
+        self, allow: list[Rule], ask: list[Rule], deny: list[Rule], default: PermissionDefault
     ) -> None:
-        self._lists = allow, ask, deny
-        self._rules = [*allow, *ask, *deny]
+        self._allow = allow
+        self._ask = ask
+        self._deny = deny
+        self._all_rules = [*allow, *ask, *deny]
         self._default = default
-        self._checked: Sequence[Tool] = ()
-        self._idle: list[str] = []
-        """A notice for each pattern that denies or asks, and is for no tool."""
+        self._validated_tools: Sequence[Tool] = ()
+        self._unknown_tool_notices: list[str] = []
+        """A notice for each `deny` or `ask` rule that has a pattern and names no known tool."""
         self._tool_names: set[str] = set()
-        """Those of every runtime that has this plugin."""
+        """The names of the tools of every runtime that has this plugin, in lower case."""
         self._withheld: dict[str, str] = {}
-        """The tools that turned up later with a rule that cannot match, and a notice for each."""
+        """A notice for each tool that appeared after the start with a rule that cannot match it."""
 
     @hookimpl
     async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Ask | Deny | None:
-        allow, ask, deny = self._lists
+        """Apply the rules in the order that the docstring of `permissions` gives."""
         workspace = ctx.workspace
-        if rule := await _first_match(deny, call, workspace):
-            return Deny(f"the rule {rule.text} forbids this.{_FINAL}")
-        if rule := await _first_match([rule for rule in ask if rule.pattern], call, workspace):
+        if rule := await _first_match(self._deny, call, workspace):
+            return Deny(f"the rule {rule.text} forbids this.{_NO_WORKAROUND}")
+        ask_patterns = [rule for rule in self._ask if rule.pattern]
+        if rule := await _first_match(ask_patterns, call, workspace):
             return Ask(f"The rule {rule.text} asks.")
-        own = [rule for rule in allow if self._grants(rule, call.name)]
-        # A rule that asks about a whole tool gives way only to a pattern.
-        if await all_allowed([rule for rule in own if rule.pattern], call, workspace):
+        allow_rules = [rule for rule in self._allow if self._allow_rule_is_for(rule, call.name)]
+        if await rules_allow([rule for rule in allow_rules if rule.pattern], call, workspace):
             return None
-        if rule := await _first_match([rule for rule in ask if not rule.pattern], call, workspace):
+        ask_whole_tools = [rule for rule in self._ask if not rule.pattern]
+        if rule := await _first_match(ask_whole_tools, call, workspace):
             return Ask(f"The rule {rule.text} asks.")
-        if any(not rule.pattern for rule in own):
+        if any(not rule.pattern for rule in allow_rules):
             return None
         if self._default == "deny":
-            return Deny(f"no rule allows this.{_FINAL}")
-        if self._default == "ask" or await _is_out_of_bounds(allow, own, call, workspace):
+            return Deny(f"no rule allows this.{_NO_WORKAROUND}")
+        if self._default == "ask" or await self._is_out_of_bounds(allow_rules, call, workspace):
             return Ask("No rule allows this.")
         return None
 
-    def _grants(self, rule: Rule, tool: str) -> bool:
-        """To allow a tool of the host's that is named `shell` is not to allow `bash`."""
+    def _allow_rule_is_for(self, rule: Rule, tool: str) -> bool:
+        """Return True if an `allow` rule applies to a tool.
+
+        A name is not taken as an alias if a tool really has that name. A rule that allows the
+        host's own tool `shell` must not allow `bash`.
+        """
         if rule.tool in self._tool_names:
             return matches_name(tool, rule.tool)
-        return rule.names(tool)
+        return rule.is_for(tool)
+
+    async def _is_out_of_bounds(
+        self, allow_rules: Sequence[Rule], call: ToolCall, workspace: Workspace
+    ) -> bool:
+        """Return True if patterns in `allow` restrict a call, and the call is outside them.
+
+        `allow_rules` are the rules for the call's own tool, none of which has allowed the call.
+        """
+        change_rules = [rule for rule in self._allow if rule.is_for_file_changes]
+        changes = file_changes(call)
+        if not (change_rules and changes):
+            return bool(allow_rules)
+        return not all([await rules_allow(change_rules, change, workspace) for change in changes])
 
     @hookimpl(trylast=True)
     async def qi_attach(self, attachments: Sequence[Attachment], ctx: Context) -> list[Attachment]:
         """Leave out the files that `read` could not show without asking."""
         kept = []
-        for it in attachments:
-            call = ToolCall(id="", name="read", arguments={"path": it.path})
-            if it.path and (verdict := await self.qi_check_tool(call, ctx)):
-                why = verdict.reason.removesuffix(_FINAL)
-                ctx.notify(f"{it.name} is not attached: {why[0].lower()}{why[1:]}")
+        for attachment in attachments:
+            call = ToolCall(id="", name="read", arguments={"path": attachment.path})
+            verdict = await self.qi_check_tool(call, ctx) if attachment.path else None
+            if verdict:
+                reason = verdict.reason.removesuffix(_NO_WORKAROUND)
+                ctx.notify(f"{attachment.name} is not attached: {reason[0].lower()}{reason[1:]}")
             else:
-                kept.append(it)
+                kept.append(attachment)
         return kept
 
     @hookimpl
     def qi_notices(self, tools: Sequence[Tool]) -> list[str]:
-        if tools is not self._checked:
-            self._check_rules(tools)
-            self._checked = tools
-        return [*self._withheld.values(), *self._idle]
+        if tools is not self._validated_tools:
+            self._validate_rules(tools)
+            self._validated_tools = tools
+        return [*self._withheld.values(), *self._unknown_tool_notices]
 
-    def _check_rules(self, tools: Sequence[Tool]) -> None:
-        """Stop the start if a slip has left a rule with nothing to match."""
+    def _validate_rules(self, tools: Sequence[Tool]) -> None:
+        """Raise ConfigError, which stops the start, if a rule misspells a tool or an argument."""
         names = [tool.name for tool in tools]
         self._tool_names.update(name.lower() for name in names)
-        for rule in self._rules:
-            if meant := misspelt_tool(rule.tool, names):
+        for rule in self._all_rules:
+            if intended := misspelt_tool(rule.tool, names):
                 raise ConfigError(
-                    f"The permission rule {rule.text} names no tool. Did you mean {meant}? "
+                    f"The permission rule {rule.text} names no tool. Did you mean {intended}? "
                     f"If it is for a tool that is absent here, write its name as {rule.tool}*."
                 )
-            if problem := rule.wrong_argument(tools):
+            if problem := rule.argument_problem(tools):
                 raise ConfigError(problem)
-        _, ask, deny = self._lists
-        idle = (
-            rule for rule in (*deny, *ask) if rule.pattern and is_unknown_tool(rule.tool, names)
-        )
-        self._idle = [_IDLE.format(rule.text, rule.tool) for rule in idle]
+        self._unknown_tool_notices = [
+            _UNKNOWN_TOOL_NOTICE.format(rule.text, rule.tool)
+            for rule in (*self._deny, *self._ask)
+            if rule.pattern and is_unknown_tool(rule.tool, names)
+        ]
 
     @hookimpl
     def qi_offer_tools(self, tools: Sequence[Tool]) -> list[Tool]:
-        """Withhold a tool that was unknown at the start, if its own rule cannot match it."""
+        """Withhold a tool that was unknown at the start, if a rule for it has a wrong argument."""
         for tool in tools:
-            if tool.name.lower() not in self._tool_names:
-                own = (rule for rule in self._rules if rule.tool == tool.name.lower())
-                if problem := next(filter(None, (rule.wrong_argument([tool]) for rule in own)), ""):
+            name = tool.name.lower()
+            if name in self._tool_names:
+                continue
+            for rule in self._all_rules:
+                if rule.tool == name and (problem := rule.argument_problem([tool])):
                     self._withheld[tool.name] = f"The tool {tool.name} is left out. {problem}"
+                    break
         return [tool for tool in tools if tool.name not in self._withheld]
 
 
 async def _first_match(rules: Sequence[Rule], call: ToolCall, workspace: Workspace) -> Rule | None:
-    """Return the first rule that may cover the call, or a change that it makes."""
+    """Return the first `deny` or `ask` rule that may match the call, or a file that it changes."""
     for rule in rules:
-        subjects = [call] if rule.names(call.name) else []
-        for subject in [*subjects, *(changes(call) if rule.on_changes else ())]:
-            if await rule.may_cover(subject, workspace):
+        candidates = [call] if rule.is_for(call.name) else []
+        if rule.is_for_file_changes:
+            candidates += file_changes(call)
+        for candidate in candidates:
+            if await rule.may_match(candidate, workspace):
                 return rule
     return None
-
-
-async def _is_out_of_bounds(
-    allow: Sequence[Rule], own: Sequence[Rule], call: ToolCall, workspace: Workspace
-) -> bool:
-    """Whether patterns in `allow` set bounds to this call, and it is not within them."""
-    on_changes, changed = [rule for rule in allow if rule.on_changes], changes(call)
-    if not (on_changes and changed):
-        return bool(own)
-    return not all([await all_allowed(on_changes, change, workspace) for change in changed])
 
 
 def permissions(
@@ -136,18 +155,20 @@ def permissions(
     allow: Iterable[str] = (),
     ask: Iterable[str] = (),
     deny: Iterable[str] = (),
-    default: Default = "allow",
+    default: PermissionDefault = "allow",
 ) -> object:
     """Return the plugin that guards calls by rules such as `bash(git status)` or `edit(src/**)`.
 
     A rule is `tool`, `tool(pattern)` or `tool.argument(pattern)`. Anything else raises
-    `ConfigError`, and so does the start of a runtime if a rule misspells a tool or an argument.
-    A rule on a path for `edit` or `write` binds both.
+    `ConfigError`. If a rule misspells a tool or an argument, starting the runtime raises
+    `ConfigError`. A rule about a path for `edit` or for `write` applies to both tools.
 
-    A rule in `deny` wins. Then come the patterns in `ask`, those in `allow`, whole tools in `ask`,
-    and whole tools in `allow`. Any other call gets the `default`; but if its tool has patterns in
-    `allow`, it is at least asked about. A file that `read` could not show without asking is not
-    attached to a prompt either.
+    The first of these that matches a call decides it: a rule in `deny`, a pattern in `ask`, a
+    pattern in `allow`, a whole tool in `ask`, and a whole tool in `allow`. Any other call gets the
+    `default`. But if its tool has patterns in `allow`, the call needs approval even when the
+    default is `"allow"`.
+
+    A file that `read` could not show without asking is not attached to a prompt either.
     """
     if default not in ("allow", "ask", "deny"):
         raise ConfigError(f"The default permission is {default!r}. Use allow, ask or deny.")

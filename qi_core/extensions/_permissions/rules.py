@@ -1,4 +1,4 @@
-"""One rule of a policy: a tool, and perhaps a pattern for one of its arguments."""
+"""Parsing permission rules, and matching them against tool calls."""
 
 import fnmatch
 import json
@@ -16,10 +16,14 @@ from qi_core.extensions._shared.paths import compile_globs, glob_variants
 from qi_core.extensions._shared.shell_words import CommandPrefix, plain_commands
 from qi_core.extensions._shared.tool_names import matches_name_or_alias, similar_name
 
-_FORM = re.compile(r"([\w*?-]+)(?:(?:\.(\w+))?\((.+)\))?", re.DOTALL)
-_ON_FOLDERS = ("ls", "find", "grep", "code_search", "start_preview")
-_SHAPING = {"stdin": "", "env": {}, "cwd": "."}
-"""Arguments of `bash` with which a command can do more than its words say, and their defaults."""
+_RULE_SYNTAX = re.compile(
+    r"(?P<tool>[\w*?-]+)(?:(?:\.(?P<argument>\w+))?\((?P<pattern>.+)\))?", re.DOTALL
+)
+_FOLDER_TOOLS = ("ls", "find", "grep", "code_search", "start_preview")
+"""The tools whose `path` may be a folder, and is the root if it is left out."""
+
+_SHELL_ARGUMENT_DEFAULTS = {"stdin": "", "env": {}, "cwd": "."}
+"""The arguments of `bash` with which a command can do more than its words say."""
 
 _CHANGED_PATHS: Mapping[str, Callable[[Mapping[str, Any]], Sequence[object]]] = {
     "write": lambda arguments: [arguments.get("path")],
@@ -27,133 +31,188 @@ _CHANGED_PATHS: Mapping[str, Callable[[Mapping[str, Any]], Sequence[object]]] = 
 }
 """The tools that change files, each with a function from a call's arguments to those files.
 
-A rule on a path for one of these tools binds them all.
+A rule about a path for one of these tools applies to all of them.
 """
-_USUAL_NAMES = {"cmd": "command"}
-"""Or the nearest name would be `cwd`, and a user who took that advice would guard nothing."""
+
+_ARGUMENT_SUGGESTIONS = {"cmd": "command"}
+"""Without this, the suggestion for `cmd` would be `cwd`, and that rule would guard nothing."""
+
 _IGNORES_CASE = sys.platform in ("darwin", "win32")
-"""Whether `.ENV` usually opens `.env`."""
+"""Whether the platform's usual file system ignores case, so that `.ENV` opens `.env`."""
 
 
 class Rule:
-    """`tool`, `tool(pattern)` or `tool.argument(pattern)`."""
+    """One permission rule: `tool`, `tool(pattern)` or `tool.argument(pattern)`.
+
+    A rule can match in two ways, each of which errs on the safe side. `may_match` is broad, and is
+    for rules that deny or ask. `surely_matches` is narrow, and is for rules that allow.
+
+    Raises:
+        ConfigError: The text is not a valid rule.
+    """
 
     def __init__(self, text: object) -> None:
-        if not (isinstance(text, str) and (parts := _FORM.fullmatch(text.strip()))):
-            raise _bad(text, "it must be tool, tool(pattern) or tool.argument(pattern)")
-        self.text = text.strip()
-        self.tool = parts[1].lower()
-        self.argument: str | None = parts[2]
-        self.pattern: str | None = None if parts[3] == "*" and not parts[2] else parts[3]
-        if self.pattern and self.argument in (None, "command") and self._is_for_shell():
-            self._prefix()
-        on_path = parts[3] is not None and self.argument in (None, "path")
-        self.on_changes = on_path and any(map(self.names, _CHANGED_PATHS))
-        """Whether it is about changing a path, whichever tool does that."""
+        parts = _RULE_SYNTAX.fullmatch(text.strip()) if isinstance(text, str) else None
+        if not parts:
+            raise _invalid_rule(text, "it must be tool, tool(pattern) or tool.argument(pattern)")
+        self.text = parts[0]
+        self.tool = parts["tool"].lower()
+        self.argument: str | None = parts["argument"]
+        self.pattern: str | None = parts["pattern"]
+        """None if the rule is for every call of the tool."""
+        has_path_pattern = self.pattern is not None and self.argument in (None, "path")
+        self.is_for_file_changes = has_path_pattern and any(map(self.is_for, _CHANGED_PATHS))
+        """Whether the rule is about changing a path, whichever tool changes it."""
+        if self.pattern == "*" and not self.argument:
+            self.pattern = None
+        is_for_shell = self.is_for("bash") and not self._tool_is_glob()
+        if self.pattern and is_for_shell and self.argument in (None, "command"):
+            self._command_prefix()  # This reports an invalid pattern now, and not at a call.
 
-    def _is_for_shell(self) -> bool:
-        return self.names("bash") and not {"*", "?"} & {*self.tool}
+    def _tool_is_glob(self) -> bool:
+        return "*" in self.tool or "?" in self.tool
 
-    def names(self, tool: str) -> bool:
+    def is_for(self, tool: str) -> bool:
+        """Return True if the rule names the tool, by its name, an alias or a glob."""
         return matches_name_or_alias(tool, self.tool)
 
-    def wrong_argument(self, tools: Sequence[Tool]) -> str | None:
-        """Say why the rule can match no call of the tools that it names, if that is so."""
-        named = [tool for tool in tools if self.names(tool.name)]
-        known = [*dict.fromkeys(name for tool in named for name in _arguments_of(tool))]
-        if not (self.argument and known) or self.argument in known:
+    def argument_problem(self, tools: Sequence[Tool]) -> str | None:
+        """Return an error message if the rule names an argument that none of its tools has."""
+        named_tools = [tool for tool in tools if self.is_for(tool.name)]
+        known = list(dict.fromkeys(name for tool in named_tools for name in _arguments_of(tool)))
+        if not self.argument or not known or self.argument in known:
             return None
-        if meant := similar_name(_USUAL_NAMES.get(self.argument, self.argument), known):
-            return f"The permission rule {self.text} matches nothing. Did you mean {meant}?"
-        if {"*", "?"} & {*self.tool} or any(map(_takes_any_argument, named)):
+        if intended := similar_name(_ARGUMENT_SUGGESTIONS.get(self.argument, self.argument), known):
+            return f"The permission rule {self.text} matches nothing. Did you mean {intended}?"
+        if self._tool_is_glob() or any(map(_takes_any_argument, named_tools)):
             return None
         return (
-            f"The permission rule {self.text} matches nothing, because {named[0].name} has no "
-            f"argument {self.argument}. Use one of: {', '.join(known)}."
+            f"The permission rule {self.text} matches nothing, because {named_tools[0].name} has "
+            f"no argument {self.argument}. Use one of: {', '.join(known)}."
         )
 
-    def subjects(self, call: ToolCall) -> Sequence[str]:
-        """Return the names of the arguments that the pattern is for."""
+    def _arguments_to_match(self, call: ToolCall) -> Sequence[str]:
+        """Return the names of the call's arguments that the pattern applies to."""
         if self.argument:
             return [self.argument]
-        usual = [name for name in ("command", "path", "url") if name in call.arguments]
-        return usual[:1] or (["path"] if call.name in _ON_FOLDERS else [*call.arguments])
+        for name in ("command", "path", "url"):
+            if name in call.arguments:
+                return [name]
+        return ["path"] if call.name in _FOLDER_TOOLS else list(call.arguments)
 
-    async def may_cover(self, call: ToolCall, workspace: Workspace) -> bool:
-        """Match broadly, as a rule that denies or asks must."""
+    async def may_match(self, call: ToolCall, workspace: Workspace) -> bool:
+        """Return True if the pattern matches any plausible reading of the call's arguments."""
         if self.pattern is None:
             return True
-        for name in self.subjects(call):
+        for name in self._arguments_to_match(call):
             value = call.arguments.get(name)
+            if name == "path":
+                value = value or "."
             if name == "command" and isinstance(value, str):
-                if any(map(self._prefix().may_occur_in, [value, *_fed(call)])):
-                    return True
-            elif name == "path" and isinstance(value := value or ".", str):
-                whole = posixpath.join(workspace.root, posixpath.expanduser(value))
-                forms = [posixpath.relpath(whole, workspace.root), await _real(workspace, value)]
-                copied = [it for form in forms if form for it in _originals(form, workspace.root)]
-                if self.pattern.startswith(("/", "~")):
-                    home = _home(workspace.root)
-                    forms.append(posixpath.normpath(whole))
-                    forms += [_below(home, it) for it in (*forms[:2], *copied) if it]
-                forms += copied
-                if any(self._fits_path(path, call, workspace, _IGNORES_CASE) for path in forms):
-                    return True
-            elif any(map(self._fits, _items(value))):
+                texts = [value, *_other_shell_input(call)]
+                matches = any(map(self._command_prefix().may_occur_in, texts))
+            elif name == "path" and isinstance(value, str):
+                matches = any(
+                    self._matches_path(path, call, workspace, ignore_case=_IGNORES_CASE)
+                    for path in await self._path_spellings(value, workspace)
+                )
+            else:
+                matches = any(map(self._matches_value, _as_list(value)))
+            if matches:
                 return True
         return False
 
-    async def covers(self, call: ToolCall, workspace: Workspace) -> bool:
-        """Match narrowly, as a rule that allows must. For a shell command, see `starts`."""
+    async def _path_spellings(self, path: str, workspace: Workspace) -> list[str]:
+        """Return every form of a path that a rule which denies or asks may have been written for.
+
+        These are the path as given, the path with links followed, and the file that it is a
+        worktree's copy of. For an absolute pattern, each is also made absolute.
+        """
+        root = workspace.root
+        absolute = posixpath.join(root, posixpath.expanduser(path))
+        spellings = [posixpath.relpath(absolute, root)]
+        if resolved := await _resolve(workspace, path):
+            spellings.append(resolved)
+        for spelling in list(spellings):
+            spellings += _worktree_originals(spelling, root)
+        if self._pattern_is_absolute():
+            main_root = _main_root(root)
+            spellings += [_absolute(main_root, spelling) for spelling in spellings if spelling]
+            spellings.append(posixpath.normpath(absolute))
+        return spellings
+
+    async def surely_matches(self, call: ToolCall, workspace: Workspace) -> bool:
+        """Return True if the pattern matches all of the arguments that it applies to.
+
+        A pattern never matches a shell command here. See `matches_command` for that.
+        """
         if self.pattern is None:
             return True
-        for name in (subjects := self.subjects(call)):
+        names = self._arguments_to_match(call)
+        for name in names:
             value = call.arguments.get(name)
-            if name == "path" and isinstance(value := value or ".", str):
-                if not self._fits_path(await self._narrowly(value, workspace), call, workspace):
-                    return False
-            elif name == "command" or not (_items(value) and all(map(self._fits, _items(value)))):
+            if name == "path":
+                value = value or "."
+            if name == "command":
+                matches = False
+            elif name == "path" and isinstance(value, str):
+                path = await self._real_path(value, workspace)
+                matches = path is not None and self._matches_path(path, call, workspace)
+            else:
+                items = _as_list(value)
+                matches = bool(items) and all(map(self._matches_value, items))
+            if not matches:
                 return False
-        return bool(subjects)
+        return bool(names)
 
-    async def _narrowly(self, path: str, workspace: Workspace) -> str | None:
-        """Only a pattern that leads out of the root is for a further folder of the workspace."""
-        real, pattern = await _real(workspace, path), self.pattern or ""
-        if real is None or real.partition("/")[0] != ".." or pattern.startswith("../"):
-            return real
-        return _below(workspace.root, real) if pattern.startswith(("/", "~")) else None
+    async def _real_path(self, path: str, workspace: Workspace) -> str | None:
+        """Return the one form of a path that an `allow` rule may match, or None if there is none.
 
-    def starts(self, call: ToolCall, words: list[str]) -> bool:
-        """Whether this is a rule for the call's command, and one part of that starts so."""
-        return self.subjects(call) == ["command"] and self._prefix().matches(words)
+        A workspace may have further folders outside its root. A path in one of those can be matched
+        only by a pattern that itself leads out of the root.
+        """
+        resolved = await _resolve(workspace, path)
+        if resolved is None:
+            return None
+        is_inside_root = resolved.partition("/")[0] != ".."
+        if is_inside_root or (self.pattern or "").startswith("../"):
+            return resolved
+        return _absolute(workspace.root, resolved) if self._pattern_is_absolute() else None
 
-    def _prefix(self) -> CommandPrefix:
+    def _pattern_is_absolute(self) -> bool:
+        return (self.pattern or "").startswith(("/", "~"))
+
+    def matches_command(self, call: ToolCall, words: list[str]) -> bool:
+        """Return True if the pattern is a prefix of `words`, one part of the call's `command`."""
+        is_for_command = self._arguments_to_match(call) == ["command"]
+        return is_for_command and self._command_prefix().matches(words)
+
+    def _command_prefix(self) -> CommandPrefix:
         try:
             return CommandPrefix(self.pattern or "*")
         except ValueError as error:
-            raise _bad(self.text, str(error)) from None
+            raise _invalid_rule(self.text, str(error)) from None
 
-    def _fits(self, value: object) -> bool:
+    def _matches_value(self, value: object) -> bool:
         text = value if isinstance(value, str) else json.dumps(value)
         return fnmatch.fnmatchcase(text, self.pattern or "*")
 
-    def _fits_path(
-        self, path: str | None, call: ToolCall, workspace: Workspace, any_case: bool = False
+    def _matches_path(
+        self, path: str, call: ToolCall, workspace: Workspace, *, ignore_case: bool = False
     ) -> bool:
         pattern = posixpath.expanduser(self.pattern or "*")
-        roots = "|".join(map(re.escape, (workspace.root, _home(workspace.root))))
+        # In .gitignore's syntax, a leading slash anchors the pattern at the root.
+        roots = "|".join(map(re.escape, (workspace.root, _main_root(workspace.root))))
         pattern = re.sub(rf"^(\.|{roots})/", "/", pattern)
-        if path is None:
-            return False
-        if any_case:
+        if ignore_case:
             path, pattern = path.lower(), pattern.lower()
-        # To look into a folder is to look at anything in it.
-        paths = [path, f"{path}/\0"] if call.name in _ON_FOLDERS else [path]
+        # A tool that looks into a folder sees all of its files. The NUL stands for any file's name.
+        paths = [path, f"{path}/\0"] if call.name in _FOLDER_TOOLS else [path]
         return any(map(compile_globs(glob_variants(pattern)).match_file, paths))
 
 
-def changes(call: ToolCall) -> list[ToolCall]:
-    """Return one call for each file that this call changes, with only that `path`."""
+def file_changes(call: ToolCall) -> list[ToolCall]:
+    """Return one call for each file that a call changes, with that `path` as its only argument."""
     paths = _CHANGED_PATHS[call.name](call.arguments) if call.name in _CHANGED_PATHS else ()
     return [
         ToolCall(id=call.id, name=call.name, arguments={"path": path})
@@ -162,59 +221,81 @@ def changes(call: ToolCall) -> list[ToolCall]:
     ]
 
 
-async def all_allowed(rules: Sequence[Rule], call: ToolCall, workspace: Workspace) -> bool:
-    """Whether one rule covers the call, or each part of its shell command has a rule."""
+async def rules_allow(rules: Sequence[Rule], call: ToolCall, workspace: Workspace) -> bool:
+    """Return True if one rule matches the call, or each of its shell commands matches some rule."""
     for rule in rules:
-        if await rule.covers(call, workspace):
+        if await rule.surely_matches(call, workspace):
             return True
     line = call.arguments.get("command")
-    shaped = any((call.arguments.get(name) or it) != it for name, it in _SHAPING.items())
-    parts = plain_commands(line) if isinstance(line, str) and not shaped else None
-    return bool(parts) and all(any(it.starts(call, part) for it in rules) for part in parts or ())
+    if not isinstance(line, str):
+        return False
+    for name, default in _SHELL_ARGUMENT_DEFAULTS.items():
+        if (call.arguments.get(name) or default) != default:
+            return False
+    commands = plain_commands(line)
+    if not commands:
+        return False
+    return all(any(rule.matches_command(call, words) for rule in rules) for words in commands)
 
 
 def _arguments_of(tool: Tool) -> Sequence[str]:
-    return [*tool.parameters.get("properties", ())]
+    return list(tool.parameters.get("properties", ()))
 
 
 def _takes_any_argument(tool: Tool) -> bool:
     return any(map(tool.parameters.get, ("patternProperties", "additionalProperties")))
 
 
-def _below(root: str, path: str) -> str:
+def _absolute(root: str, path: str) -> str:
     return posixpath.normpath(posixpath.join(root, path))
 
 
-def _home(root: str) -> str:
-    """Return the workspace that a worktree was made for. The same rules hold in both."""
+def _main_root(root: str) -> str:
+    """Return the root of the workspace that a worktree was made for, since both have one policy.
+
+    A root that is not in a worktree is returned as it is.
+    """
     return root.partition(f"/{WORKTREES_FOLDER}/")[0]
 
 
-def _originals(path: str, root: str) -> list[str]:
-    """Return what a path in a worktree may be the copy of, wherever the repository starts."""
-    if not (found := re.match(rf"{re.escape(WORKTREES_FOLDER)}/[^/]+/(.+)", path)):
+def _worktree_originals(path: str, root: str) -> list[str]:
+    """Return the paths in the workspace that a path in one of its worktrees may be a copy of.
+
+    A worktree copies the whole repository, whose top may be any folder above the workspace's root.
+    So each trailing part of `root` is tried as the workspace's place in the repository.
+    """
+    match = re.match(rf"{re.escape(WORKTREES_FOLDER)}/[^/]+/(.+)", path)
+    if not match:
         return []
-    parts = root.split("/")
-    prefixes = ("".join(f"{it}/" for it in parts[start:]) for start in range(1, len(parts) + 1))
-    return [found[1].removeprefix(it) for it in prefixes if found[1].startswith(it)]
+    path_in_repository = match[1]
+    folders = root.split("/")
+    originals = []
+    for start in range(1, len(folders) + 1):
+        prefix = "".join(f"{folder}/" for folder in folders[start:])
+        if path_in_repository.startswith(prefix):
+            originals.append(path_in_repository.removeprefix(prefix))
+    return originals
 
 
-def _fed(call: ToolCall) -> list[str]:
-    """Return the other text that a shell may come to run."""
+def _other_shell_input(call: ToolCall) -> list[str]:
+    """Return a call's standard input and environment values, which a shell may also run."""
     env = call.arguments.get("env")
-    texts = [call.arguments.get("stdin"), *(env.values() if isinstance(env, Mapping) else ())]
-    return [it for it in texts if isinstance(it, str)]
+    values = [call.arguments.get("stdin"), *(env.values() if isinstance(env, Mapping) else ())]
+    return [value for value in values if isinstance(value, str)]
 
 
-async def _real(workspace: Workspace, path: str) -> str | None:
+async def _resolve(workspace: Workspace, path: str) -> str | None:
+    """Return a path with its links followed, or None if the workspace refuses the path."""
     with suppress(WorkspaceError):
         return await workspace.resolve(path)
     return None
 
 
-def _items(value: object) -> Sequence[object]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _as_list(value: object) -> Sequence[object]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
-def _bad(text: object, why: str) -> ConfigError:
-    return ConfigError(f"{text!r:.80} is not a permission rule: {why}, as in bash(git status).")
+def _invalid_rule(text: object, reason: str) -> ConfigError:
+    return ConfigError(f"{text!r:.80} is not a permission rule: {reason}, as in bash(git status).")

@@ -1,4 +1,4 @@
-"""What several slash commands ask of their invocation."""
+"""Helpers for slash commands: finding their session, and filling in their arguments."""
 
 import re
 from collections.abc import Mapping
@@ -7,19 +7,7 @@ from qi_core import Session
 from qi_core.commands import Invocation
 from qi_core.errors import InvalidInput
 
-NEW_SESSION_NOTICE = "This session is new. To ask about an earlier one, continue that."
-
-
-def require_session(call: Invocation) -> Session:
-    if call.session is None:
-        raise InvalidInput("This command acts on a session. Run it in one.")
-    return call.session
-
-
-def new_session_notices(call: Invocation) -> list[str]:
-    """Return the notices of a command that shows a session's state."""
-    return [NEW_SESSION_NOTICE] if call.session and not call.session.entries else []
-
+NEW_SESSION_NOTICE = "This session is new. To ask about an earlier session, resume it first."
 
 _WORD = re.compile(r""""([^"]*)"(?!\S)|'([^']*)'(?!\S)|(\S+)""")
 _PLACEHOLDER = re.compile(
@@ -29,26 +17,52 @@ _PLACEHOLDER = re.compile(
 )
 
 
+def require_session(call: Invocation) -> Session:
+    """Return the session in which a command runs, or raise InvalidInput if there is none."""
+    if call.session is None:
+        raise InvalidInput("This command acts on a session. Run it in one.")
+    return call.session
+
+
+def new_session_notices(call: Invocation) -> list[str]:
+    """Return a notice if the session is still empty, for a command that shows a session's state."""
+    return [NEW_SESSION_NOTICE] if call.session and not call.session.entries else []
+
+
 def fill_placeholders(
     body: str, arguments: str, *, numbered: bool, variables: Mapping[str, str] | None = None
 ) -> str:
-    """Do it in one pass, so that the arguments stay as typed. If none is used, they follow.
+    """Return the body of a command or a skill with the user's arguments filled in.
 
-    `numbered` is whether `$1` counts.
+    There is only one pass, so a placeholder inside the arguments stays as the user typed it. If no
+    placeholder uses the arguments, they are appended to the body.
+
+    Args:
+        body: The text, which may have `$ARGUMENTS`, `$ARGUMENTS[0]`, `$1` and `${NAME}`.
+        arguments: What the user typed after the command's name.
+        numbered: Whether `$1`, `$2` and so on are placeholders.
+        variables: The values for `${NAME}`. An unknown name is left as it is.
     """
     words = ["".join(groups) for groups in _WORD.findall(arguments)]
-    used = False
+    used_arguments = False
 
-    def value(found: re.Match[str]) -> str:
-        nonlocal used
-        if found["variable"] or (found["number"] and not numbered):
-            return (variables or {}).get(found["variable"], found[0])
-        text = arguments
-        if place := found["index"] or found["number"]:
-            start = int(place) - bool(found["number"])
-            text = "".join(words[start : start + 1])
-        used |= bool(text)
-        return text
+    def word_at(index: int) -> str:
+        return words[index] if index < len(words) else ""
 
-    text = _PLACEHOLDER.sub(value, body)
-    return text if used else f"{text}\n\n{arguments}".strip()
+    def replacement(placeholder: re.Match[str]) -> str:
+        nonlocal used_arguments
+        if placeholder["variable"]:
+            return (variables or {}).get(placeholder["variable"], placeholder[0])
+        if placeholder["number"]:
+            if not numbered:
+                return placeholder[0]
+            value = word_at(int(placeholder["number"]) - 1)
+        elif placeholder["index"]:
+            value = word_at(int(placeholder["index"]))
+        else:
+            value = arguments
+        used_arguments |= bool(value)
+        return value
+
+    text = _PLACEHOLDER.sub(replacement, body)
+    return text if used_arguments else f"{text}\n\n{arguments}".strip()

@@ -1,6 +1,6 @@
-"""Running git in a workspace, without the programs that a repository's own files name.
+"""Running git in a workspace, without running any program that the repository configures.
 
-A model that may write files but run no command could have put those there.
+A model that may write files, but may not run commands, could have set up such a hook or filter.
 """
 
 import os
@@ -12,11 +12,11 @@ from qi_core import Workspace
 from qi_core.errors import WorkspaceError
 
 WORKTREES_FOLDER = ".qi-worktrees"
-"""The folder, in a workspace's root, that has the worktrees of subagents."""
+"""The folder in a workspace's root that holds the worktrees of subagents."""
 WORKTREE_STATE = "qi_core.worktree"
-"""The entry type in which a subagent has its worktree, or False if it had to do without."""
+"""The entry type that records a subagent's worktree. Its data is False if none could be made."""
 
-_CAREFUL = {
+_SAFE_ENV = {
     **dict.fromkeys(("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")),
     "GIT_OPTIONAL_LOCKS": "0",
     "GIT_ALLOW_PROTOCOL": "none",
@@ -25,39 +25,48 @@ _CAREFUL = {
 
 
 class GitResult(NamedTuple):
+    """The exit code, standard output and standard error of a git command."""
+
     code: int
     output: str
     errors: str
 
     def checked(self) -> str:
-        """Return the output without its last newline, or raise WorkspaceError with git's words."""
+        """Return the output without its last newline, or raise WorkspaceError if git failed."""
         if self.code:
             raise WorkspaceError(f"git failed: {self.errors:.500}")
         return self.output.removesuffix("\n")
 
 
 class Git:
+    """Runs git commands with hooks, filters and network access turned off. Get one from `at`."""
+
     def __init__(
         self, workspace: Workspace, env: Mapping[str, str | None], filters: Sequence[str] = ()
     ) -> None:
         self.filters = filters
-        """The names of those that are turned off."""
+        """The names of the repository's filters, which are turned off."""
         self._workspace = workspace
         self._env = env
 
     @classmethod
     async def at(cls, workspace: Workspace, cwd: str = ".") -> "Git":
-        """Raises WorkspaceError if git is missing, or cannot read its configuration there."""
-        listed = await cls(workspace, _CAREFUL)(
+        """Return a `Git` for the repository at `cwd`.
+
+        Raises:
+            WorkspaceError: Git is missing, or cannot read its configuration there.
+        """
+        config = await cls(workspace, _SAFE_ENV)(
             "config", "-l", "--show-scope", "--name-only", cwd=cwd
         )
-        listed.checked()
-        filters = re.findall(r"^(?:local|worktree)\t(filter\..*)", listed.output, re.M)
-        settings = {**dict.fromkeys([*filters, "core.fsmonitor"], ""), "core.hooksPath": os.devnull}
-        env = {**_CAREFUL, "GIT_CONFIG_COUNT": str(len(settings))}
+        config.checked()
+        filter_keys = re.findall(r"^(?:local|worktree)\t(filter\..*)", config.output, re.M)
+        settings = dict.fromkeys([*filter_keys, "core.fsmonitor"], "")
+        settings["core.hooksPath"] = os.devnull
+        env = {**_SAFE_ENV, "GIT_CONFIG_COUNT": str(len(settings))}
         for number, (key, value) in enumerate(settings.items()):
             env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
-        names = {key.removeprefix("filter.").rpartition(".")[0] for key in filters}
+        names = {key.removeprefix("filter.").rpartition(".")[0] for key in filter_keys}
         return cls(workspace, env, sorted(names))
 
     async def __call__(self, *arguments: str, cwd: str = ".") -> GitResult:
@@ -73,16 +82,17 @@ class Remote(NamedTuple):
 
     host: str
     path: str
-    """Such as `group/project`."""
+    """The repository's path on the host, such as `group/project`."""
     url: str
 
 
 async def origin_remote(git: Git) -> Remote | None:
-    """Return the remote `origin`, unless there is none or it is a local folder."""
+    """Return the remote named `origin`, or None if there is none or it is a local folder."""
     url = (await git("remote", "get-url", "origin")).output.strip()
-    found = re.fullmatch(r"(\w[\w+]*://)(?:.*@)?((\[.*?\]|[^/:]+)(?::\d*)?/([^?#]+)).*", url)
-    found = found or re.fullmatch(r"()(?:[^/]*@)?(([^/:]+):(?!//)(.+))", url)  # as scp has it
-    if not found:
+    match = re.fullmatch(r"(\w[\w+]*://)(?:.*@)?((\[.*?\]|[^/:]+)(?::\d*)?/([^?#]+)).*", url)
+    # An address may also be in scp's form, user@host:path.
+    match = match or re.fullmatch(r"()(?:[^/]*@)?(([^/:]+):(?!//)(.+))", url)
+    if not match:
         return None
-    scheme, rest, host, path = found.groups()
+    scheme, rest, host, path = match.groups()
     return Remote(host.strip("[]").lower(), path.strip("/").removesuffix(".git"), scheme + rest)

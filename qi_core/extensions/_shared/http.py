@@ -1,4 +1,4 @@
-"""One request to a service that speaks JSON."""
+"""HTTP requests to services that answer in JSON."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from qi_core import ToolError
+from qi_core._util import MB
 from qi_core.errors import ConfigError
 from qi_core.extensions._shared.background import preload
 from qi_core.network import certificates, proxy_for
@@ -14,34 +15,40 @@ from qi_core.network import certificates, proxy_for
 if TYPE_CHECKING:
     import aiohttp
 
-_ANSWER_BYTES = 20_000_000
+_MAX_BODY_BYTES = 20 * MB
 
 
 class JsonResponse(NamedTuple):
+    """An HTTP response with its body parsed."""
+
     status: int
     headers: Mapping[str, str]
     body: Any
-    """None if it is not JSON."""
+    """The parsed JSON, or None if the body is not JSON."""
 
 
 def url_origin(url: str) -> tuple[str, str, int] | None:
-    """Return the scheme, host and port of a whole http or https URL that has no password."""
+    """Return a URL's scheme, host and port.
+
+    The result is None unless the URL is an absolute http or https URL with no user or password.
+    """
     try:
         parts = urlsplit(url)
-        usual = {"http": 80, "https": 443}.get(parts.scheme)
-        if usual and parts.hostname and "@" not in parts.netloc:
-            return parts.scheme, parts.hostname, parts.port or usual
+        default_port = {"http": 80, "https": 443}.get(parts.scheme)
+        if default_port and parts.hostname and "@" not in parts.netloc:
+            return parts.scheme, parts.hostname, parts.port or default_port
     except ValueError:
         pass
     return None
 
 
 def is_header_value(text: str) -> bool:
+    """Return True if the text is not empty and can be sent as the value of an HTTP header."""
     return bool(text) and text.isascii() and text.isprintable()
 
 
 async def read_body(response: "aiohttp.ClientResponse", limit: int) -> bytes:
-    """Read no more than the limit, counted after decompression."""
+    """Return a response's body, or raise ToolError if it is over `limit` bytes decompressed."""
     data = bytearray()
     too_large = ToolError(f"The answer is past the limit of {limit:,} bytes.")
     if (response.content_length or 0) > limit:
@@ -54,10 +61,14 @@ async def read_body(response: "aiohttp.ClientResponse", limit: int) -> bytes:
 
 
 async def connection_options(url: str) -> dict[str, Any]:
-    """Return aiohttp's `proxy` and `ssl` arguments for a URL. Raises ToolError."""
+    """Return aiohttp's `proxy` and `ssl` arguments for a URL.
+
+    Raises:
+        ToolError: The proxy or certificate settings are invalid.
+    """
     try:
-        trusted = await asyncio.to_thread(certificates) if url.startswith("https") else None
-        return {"proxy": proxy_for(url), "ssl": trusted or True}
+        ssl_context = await asyncio.to_thread(certificates) if url.startswith("https") else None
+        return {"proxy": proxy_for(url), "ssl": ssl_context or True}
     except (ConfigError, ValueError) as error:
         raise ToolError(str(error)) from None
 
@@ -65,25 +76,31 @@ async def connection_options(url: str) -> dict[str, Any]:
 async def request_json(
     method: str, url: str, headers: Mapping[str, str], *, seconds: float, body: object = None
 ) -> JsonResponse:
-    """Raises ToolError if there is no answer. A redirect is an answer, lest a key follow it."""
+    """Send one request, and return the response, whatever its status.
+
+    A redirect is returned and not followed, so that a key is never sent on to another address.
+
+    Raises:
+        ToolError: No response came within `seconds`, or the response was too large.
+    """
     await preload("aiohttp")
     import aiohttp
 
     host = urlsplit(url).netloc.rpartition("@")[2]
-    route = await connection_options(url)
+    options = await connection_options(url)
     try:
         async with (
             asyncio.timeout(seconds),
             aiohttp.ClientSession() as client,
             client.request(
-                method, url, headers=headers, json=body, allow_redirects=False, **route
+                method, url, headers=headers, json=body, allow_redirects=False, **options
             ) as response,
         ):
-            data = await read_body(response, _ANSWER_BYTES)
+            data = await read_body(response, _MAX_BODY_BYTES)
     except TimeoutError:
         raise ToolError(f"{host} did not answer in {seconds:g} s.") from None
     except (aiohttp.ClientError, ValueError) as error:
-        # Not the error's own words, which may quote the request.
+        # The error's message is left out, because it may quote the request.
         raise ToolError(f"{host} cannot be reached ({type(error).__name__}).") from None
     try:
         return JsonResponse(response.status, response.headers, json.loads(data))

@@ -1,4 +1,4 @@
-"""Asking about one path of a `Workspace`, which can only list whole folders."""
+"""Looking up a path in a workspace, and matching paths against globs in .gitignore's syntax."""
 
 import functools
 import posixpath
@@ -10,17 +10,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from qi_core import Workspace
 
-
-async def kind_at(workspace: Workspace, path: str) -> str | None:
-    """Return the `FileInfo.kind` of a resolved path, or None if its folder has no such item.
-
-    Raises WorkspaceError if that folder cannot be listed.
-    """
-    folder, name = posixpath.split(path)
-    items = await workspace.list(f"./{folder}")  # or a folder named ~ would be the home folder
-    return next((item.kind for item in items if item.name == name), None)
-
-
 if TYPE_CHECKING:
     import pathspec
 
@@ -28,8 +17,25 @@ _MATCH_SECONDS = 0.25
 _MAX_ALTERNATIVES = 256
 
 
+async def kind_at(workspace: Workspace, path: str) -> str | None:
+    """Return the `FileInfo.kind` of a resolved path, or None if nothing is there.
+
+    A `Workspace` can only list whole folders, so this lists the path's parent.
+
+    Raises:
+        WorkspaceError: The parent folder cannot be listed.
+    """
+    folder, name = posixpath.split(path)
+    # Without the "./", a folder named ~ would be taken for the home folder.
+    items = await workspace.list(f"./{folder}")
+    return next((item.kind for item in items if item.name == name), None)
+
+
 def compile_globs(lines: Iterable[str]) -> "pathspec.GitIgnoreSpec":
-    """Pass over bad lines, as git does. A match that backtracks too long raises TimeoutError."""
+    """Compile the lines of a .gitignore file. Invalid lines are skipped, as in git.
+
+    A match that backtracks for too long raises TimeoutError, so it cannot block the event loop.
+    """
     import pathspec
     import regex
 
@@ -38,22 +44,27 @@ def compile_globs(lines: Iterable[str]) -> "pathspec.GitIgnoreSpec":
         with suppress(ValueError, re.error, regex.error):
             for pattern in pathspec.GitIgnoreSpec.from_lines([line], backend="simple").patterns:
                 if pattern.regex is not None:
-                    # pathspec's own `re` takes no deadline, and *a*a*a*... can run for hours.
+                    # pathspec uses `re`, which has no timeout, and *a*a*a*... can run for hours.
                     search = regex.compile(pattern.regex.pattern).search
-                    timed = functools.partial(search, timeout=_MATCH_SECONDS)
-                    pattern.regex = cast(Any, SimpleNamespace(search=timed))
+                    timed_search = functools.partial(search, timeout=_MATCH_SECONDS)
+                    pattern.regex = cast(Any, SimpleNamespace(search=timed_search))
                     patterns.append(pattern)
     return pathspec.GitIgnoreSpec(patterns, backend="simple")
 
 
 def glob_variants(pattern: str) -> list[str]:
-    """Return what a model may mean: each choice in braces, and brackets as part of a name."""
-    done, todo = list[str](), [pattern]
-    while todo and len(done) < _MAX_ALTERNATIVES:
-        glob = todo.pop()
+    """Return the .gitignore globs that the author of a pattern may have meant.
+
+    Each choice in braces, as in `*.{py,md}`, becomes a glob of its own. A glob with brackets is
+    also returned with the brackets escaped, since they may be part of a file's name.
+    """
+    expanded: list[str] = []
+    pending = [pattern]
+    while pending and len(expanded) < _MAX_ALTERNATIVES:
+        glob = pending.pop()
         if braces := re.search(r"\{([^{},]*,[^{}]*)\}", glob):
             head, tail = glob[: braces.start()], glob[braces.end() :]
-            todo += [head + choice + tail for choice in braces[1].split(",")]
+            pending += [head + choice + tail for choice in braces[1].split(",")]
         else:
-            done.append(glob)
-    return done + [glob.replace("[", r"\[") for glob in done if "[" in glob]
+            expanded.append(glob)
+    return expanded + [glob.replace("[", r"\[") for glob in expanded if "[" in glob]

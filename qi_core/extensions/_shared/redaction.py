@@ -1,4 +1,4 @@
-"""What the audit log and traces share: text kept out of sight, and one warning when they fail."""
+"""Keeping keys and private text out of command output, audit logs and traces."""
 
 import asyncio
 import codecs
@@ -13,68 +13,80 @@ from typing import Any, NamedTuple
 from qi_core import ToolResult
 
 Mask = Callable[[str], str]
+"""A function that returns text with its keys masked."""
 
 MAX_NAME_CHARS = 200
-"""A model may call a tool by any name, and a name is not to carry a text."""
-_DEEPEST = 50
+"""The longest tool name to record. A model may call any name, and could put private text in one."""
+
+_MAX_DEPTH = 50
+_CONTEXT_CHARS = 1000
+_MAX_HELD_CHARS = 16_000
+_PREVIEW_DELAY_SECONDS = 0.2
 
 
 class PrivateValue(NamedTuple):
-    """What a person, a model or a tool wrote: a string, or JSON."""
+    """A string or a JSON value that a person, a model or a tool wrote."""
 
     value: Any
 
     @property
     def text(self) -> str:
+        """The value itself if it is a string, and otherwise its compact JSON."""
         if isinstance(self.value, str):
             return self.value
         return json.dumps(self.value, ensure_ascii=False, separators=(",", ":"), default=str)
 
     def measure(self) -> tuple[int, str]:
-        """Return its length in characters, and its SHA-256."""
+        """Return the text's length in characters, and its SHA-256."""
         text = self.text
         return len(text), hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
     def masked(self, mask: Mask) -> Any:
-        """Return it without keys. Each string is masked alone, since JSON would escape them."""
-        return _masked(self.value if isinstance(self.value, str) else json.loads(self.text), mask)
+        """Return the value with its keys masked.
+
+        Each string is masked separately, because JSON's escapes could hide a key from the masker.
+        """
+        value = self.value if isinstance(self.value, str) else json.loads(self.text)
+        return _mask_strings(value, mask)
 
 
-def _masked(value: Any, mask: Mask, depth: int = 0) -> Any:
-    if depth == _DEEPEST:  # or a model could nest its arguments past what can be written
+def _mask_strings(value: Any, mask: Mask, depth: int = 0) -> Any:
+    if depth == _MAX_DEPTH:  # A model could nest its arguments too deeply to be serialised.
         return mask(PrivateValue(value).text)
     if isinstance(value, dict):
-        return {mask(key): _masked(item, mask, depth + 1) for key, item in value.items()}
+        return {mask(key): _mask_strings(item, mask, depth + 1) for key, item in value.items()}
     if isinstance(value, list):
-        return [_masked(item, mask, depth + 1) for item in value]
+        return [_mask_strings(item, mask, depth + 1) for item in value]
     return mask(value) if isinstance(value, str) else value
 
 
 def error_code(result: ToolResult) -> str | None:
-    """A tool may give a sentence where a word such as `timeout` belongs."""
+    """Return a result's error code, such as `timeout`, or None if the call succeeded.
+
+    A tool may put a whole sentence there, which could be private. That becomes `tool_error`.
+    """
     if not result.error:
         return None
     is_code = re.fullmatch(r"[A-Za-z][\w.-]{0,39}", str(result.error), re.ASCII)
     return result.error if is_code else "tool_error"
 
 
-_CONTEXT_CHARS = 1000
-_HELD_CHARS = 16_000
-_SILENCE_SECONDS = 0.2
-
-
 class MaskedOutput:
-    """Takes chunks of bytes in `add`, and passes them on without keys. Call `close` at the end.
+    """Masks a command's output as it arrives, even if a key is split between two chunks.
+
+    Pass each chunk to `add`, and call `close` at the end.
 
     Args:
-        live: Gets each line when it is finished, and an unfinished one after a short wait. If the
-            command pauses in the middle of a key, it may get a start too short to be recognised.
-        final: Gets the same output, but never early, so it is the one to keep.
+        mask: Masks the keys in a text.
+        live: Receives each line when it is complete, and an incomplete line after a short wait. If
+            the command pauses in the middle of a key, `live` may receive a start of the key that
+            is too short to be recognised.
+        final: Receives the same output, but never early, so this is the output to keep.
     """
 
     def __init__(
         self,
-        mask: Callable[[str], str],
+        mask: Mask,
         *,
         live: Callable[[bytes], object],
         final: Callable[[bytes], object] | None = None,
@@ -82,13 +94,14 @@ class MaskedOutput:
         self._mask = mask
         self._live = live
         self._final = final
-        # Bytes that are not UTF-8 come out as they went in.
+        # With surrogateescape, bytes that are not UTF-8 pass through unchanged.
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self._context = ""
-        """The end of what has been passed on, unmasked, in which a key may have begun."""
+        """The end of the released text, unmasked. A key may have begun there."""
         self._held = ""
+        """The text that has not been released, because it may end in the middle of a key."""
         self._previewed = ""
-        """What `live` has already got for the held text."""
+        """The masked form of the held text that `live` has already received."""
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, data: bytes) -> None:
@@ -96,20 +109,23 @@ class MaskedOutput:
         if end := self._end_of_ready_text():
             self._release(end)
         if self._held and not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, self._preview)
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(_PREVIEW_DELAY_SECONDS, self._preview)
 
     def close(self) -> None:
+        """Release the text that is still held."""
         self._held += self._decoder.decode(b"", final=True)
         self._release(len(self._held))
 
     def _end_of_ready_text(self) -> int:
-        """Return the end of the last line, or in a very long line a place outside any key."""
+        """Return the end of the last whole line, or in a very long line an offset outside a key."""
         held = self._held
         end = max(held.rfind("\n"), held.rfind("\r")) + 1
-        last_line = held.rfind("\n", 0, max(end - 1, 0)) + 1
-        if "-----BEGIN " in held[last_line:end]:  # only the next line shows whether it is a key's
-            end = last_line
-        if len(held) - end <= _HELD_CHARS:
+        last_line_start = held.rfind("\n", 0, max(end - 1, 0)) + 1
+        # Only the next line will show whether this header starts a private key.
+        if "-----BEGIN " in held[last_line_start:end]:
+            end = last_line_start
+        if len(held) - end <= _MAX_HELD_CHARS:
             return end
         for end in range(len(held) - _CONTEXT_CHARS, len(held) - 5 * _CONTEXT_CHARS, -500):
             before, after = held[end - _CONTEXT_CHARS : end], held[end : end + _CONTEXT_CHARS]
@@ -118,36 +134,41 @@ class MaskedOutput:
         return end
 
     def _release(self, end: int) -> None:
+        """Mask the held text up to an offset, and pass it to `live` and `final`."""
         if self._timer:
             self._timer.cancel()
             self._timer = None
         text, self._held = self._held[:end], self._held[end:]
-        masked = self._masked(text)
+        masked = self._mask_in_context(text)
         self._context = (self._context + text)[-_CONTEXT_CHARS:]
-        unseen = _after(self._previewed, masked)
+        unseen = _after_common_prefix(self._previewed, masked)
         self._previewed = "" if unseen else self._previewed[len(masked) :]
         if unseen:
-            self._live(_encoded(unseen))
+            self._live(_encode(unseen))
         if masked and self._final:
-            self._final(_encoded(masked))
+            self._final(_encode(masked))
 
     def _preview(self) -> None:
+        """Pass the held text to `live` without releasing it."""
         self._timer = None
-        masked = self._masked(self._held)
-        with suppress(OSError):  # nobody could catch it here, and the next line will meet it again
-            if unseen := _after(self._previewed, masked):
-                self._live(_encoded(unseen))
+        masked = self._mask_in_context(self._held)
+        # Nobody could catch an error in a timer's callback, and the next line will raise it again.
+        with suppress(OSError):
+            if unseen := _after_common_prefix(self._previewed, masked):
+                self._live(_encode(unseen))
             self._previewed = masked
 
-    def _masked(self, text: str) -> str:
-        whole = self._mask(self._context + text)  # first, since the masker may learn from it
-        return _after(self._mask(self._context), whole)
+    def _mask_in_context(self, text: str) -> str:
+        # The whole text is masked first, because the masker may learn a key from it.
+        whole = self._mask(self._context + text)
+        return _after_common_prefix(self._mask(self._context), whole)
 
 
-def _after(earlier: str, text: str) -> str:
-    """Return text from the place where it stops repeating the earlier text."""
-    return text[len(earlier if text.startswith(earlier) else commonprefix([earlier, text])) :]
+def _after_common_prefix(earlier: str, text: str) -> str:
+    """Return the rest of `text`, from where it stops repeating `earlier`."""
+    prefix = earlier if text.startswith(earlier) else commonprefix([earlier, text])
+    return text[len(prefix) :]
 
 
-def _encoded(text: str) -> bytes:
+def _encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")

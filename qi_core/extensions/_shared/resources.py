@@ -4,52 +4,73 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from qi_core.config import Root
 from qi_core.errors import ConfigError
 
-_DEEPEST = 6
+_MAX_DEPTH = 6
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.S | re.M)
-_FRONT_CHARS = 20_000
+_MAX_FRONT_MATTER_CHARS = 20_000
 _FREE_TEXT = re.compile(
     r"""^(description|argument-hint|when.to.use): +([^\s"'|>].*)$(?!\n\s+\S)""", re.M
 )
-"""People write `argument-hint: [a] [b]`, and colons in a description, which YAML would refuse."""
+"""Fields in which people write text that YAML refuses, such as `[a] [b]` or a colon."""
 
 
 def as_roots(folders: Sequence[str | os.PathLike[str]]) -> list[Root]:
-    if wrong := [it for it in folders if not isinstance(it, str | os.PathLike)]:
-        raise ConfigError(f"A {type(wrong[0]).__name__} is no folder. Give each path by itself.")
-    return [Root(Path(os.path.abspath(os.path.expanduser(it)))) for it in folders]
+    """Return a `Root` for each folder that a program passed to a plugin's factory function."""
+    for folder in folders:
+        if not isinstance(folder, str | os.PathLike):
+            raise ConfigError(
+                f"A {type(folder).__name__} is not a folder. Pass each path as its own argument."
+            )
+    return [Root(Path(os.path.abspath(os.path.expanduser(folder)))) for folder in folders]
 
 
 def find_resources(
     root: Root, *, marker: str | None = None, suffix: str | None = None, deep: bool = False
 ) -> Iterator[Path]:
-    """Yield files with the suffix, and the marker of each folder that is one thing.
+    """Yield the file of each resource under a root.
 
-    What should be there and is not is yielded too, for the reader to complain of.
+    A file that should exist but does not is yielded too, so that the caller can report it.
+
+    Args:
+        root: Where to look.
+        marker: The name of the file that makes a folder one resource, such as `SKILL.md`.
+        suffix: The suffix of a file that is a resource by itself.
+        deep: Whether to search subfolders.
     """
-    seen: set[str] = set()
+    max_depth = _MAX_DEPTH if deep else 0
+    visited: set[str] = set()
 
-    def search(place: Path, depth: int) -> Iterator[Path]:
-        if not os.path.isdir(place):
-            if place.suffix == suffix if depth else root.listed:
-                yield place
-        elif marker and (os.path.lexists(place / marker) or (depth and not deep)):
-            yield place / marker
-        elif depth <= _DEEPEST * deep and (real := os.path.realpath(place)) not in seen:
-            seen.add(real)
-            for name in sorted(os.listdir(place)) if os.access(place, os.R_OK) else ():
-                if not name.startswith((".", "_", "node_modules")) and root.allows(place / name):
-                    yield from search(place / name, depth + 1)
+    def search(path: Path, depth: int) -> Iterator[Path]:
+        if not os.path.isdir(path):
+            is_resource = path.suffix == suffix if depth else root.listed
+            if is_resource:
+                yield path
+        elif marker and (os.path.lexists(path / marker) or (depth and not deep)):
+            yield path / marker
+        elif depth <= max_depth:
+            yield from search_folder(path, depth)
+
+    def search_folder(folder: Path, depth: int) -> Iterator[Path]:
+        real_path = os.path.realpath(folder)
+        if real_path in visited or not os.access(folder, os.R_OK):
+            return
+        visited.add(real_path)
+        for name in sorted(os.listdir(folder)):
+            if not name.startswith((".", "_", "node_modules")) and root.allows(folder / name):
+                yield from search(folder / name, depth + 1)
 
     return filter(root.allows, search(root.path, 0) if root.allows(root.path) else ())
 
 
 class Document(NamedTuple):
-    """A Markdown file. Its fields are text as written, so that `name: no` is not False."""
+    """A Markdown file, split into the fields of its front matter and its body.
+
+    The fields keep their text as it was written, so `name: no` does not become False.
+    """
 
     file: Path
     fields: dict[str, Any]
@@ -57,69 +78,92 @@ class Document(NamedTuple):
 
     @classmethod
     def read(cls, root: Root, file: Path) -> "Document":
+        """Read and parse a file. Raises ConfigError if its front matter is invalid."""
         text = root.read_text(file)
-        if not (found := _FRONT_MATTER.match(text)):
+        front_matter = _FRONT_MATTER.match(text)
+        if not front_matter:
             if re.match(r"\s*---[ \t]*\n\s*[\w-]+:", text):
                 raise ConfigError(f"The front matter of {file} has no end. Close it with ---.")
             return cls(file, {}, text.strip())
-        fields = _parse(found[1], file, text.count("\n", 0, found.start(1)))
-        return cls(file, fields, text[found.end() :].strip())
+        lines_before = text.count("\n", 0, front_matter.start(1))
+        fields = _parse_front_matter(front_matter[1], file, lines_before)
+        return cls(file, fields, text[front_matter.end() :].strip())
 
     def text(self, name: str) -> str:
-        """Return a field on one line. `argument-hint: [file]` is a list only to YAML."""
+        """Return a field as one line of text, or "" if the field is missing."""
         value = self.fields.get(name, "")
-        if isinstance(value, list) and all(isinstance(it, str) for it in value):
+        if _is_string_list(value):  # YAML reads `argument-hint: [file]` as a list.
             value = f"[{', '.join(value)}]"
         if not isinstance(value, str):
-            raise self._wrong(name, "text")
+            raise self._field_error(name, "text")
         return " ".join(value.split())
 
     def flag(self, name: str, default: bool) -> bool:
+        """Return a field that is true or false, or the default if the field is missing."""
         word = self.text(name).lower()
         if word not in ("", "true", "yes", "on", "false", "no", "off"):
-            raise self._wrong(name, "true or false")
+            raise self._field_error(name, "true or false")
         return word in ("true", "yes", "on") if word else default
 
     def items(self, name: str) -> list[str] | None:
-        """Return a list, which may also be written as text with commas."""
+        """Return a field that is a list or comma-separated text, or None if it is missing."""
         value = self.fields.get(name, "")
+        if value == "":
+            return None
         if isinstance(value, str):
-            return [it.strip() for it in re.split(r",(?![^{(]*[})])", value)] if value else None
-        if not (isinstance(value, list) and all(isinstance(it, str) for it in value)):
-            raise self._wrong(name, "a list of text")
+            # A comma inside braces or parentheses belongs to its item.
+            return [item.strip() for item in re.split(r",(?![^{(]*[})])", value)]
+        if not _is_string_list(value):
+            raise self._field_error(name, "a list of text")
         return value
 
     @property
     def description(self) -> str:
-        """The field, or else the first paragraph that is not a heading."""
+        """The `description` field, or else the first paragraph that is not a heading."""
         prose = re.sub(r"(?m)^#+ .*", "", self.body).strip() or self.body.lstrip("# ")
         return self.text("description") or " ".join(re.split(r"\n\s*\n", prose)[0].split())
 
-    def _wrong(self, name: str, expected: str) -> ConfigError:
+    def _field_error(self, name: str, expected: str) -> ConfigError:
         return ConfigError(f"{self.file} is wrong at {name}: it should be {expected}.")
 
 
+def _is_string_list(value: object) -> TypeGuard[list[str]]:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
 def requested_model(document: Document, root: Root, notices: list[str]) -> str | None:
-    """Return the model that a command or an agent asks for, if it may choose one."""
-    if (model := document.text("model")) in ("", "inherit"):
+    """Return the model that the file of a command or an agent asks for, if any.
+
+    An untrusted file may not choose a model, because that decides where the conversation and the
+    project's files are sent. A notice is then added to `notices`.
+    """
+    model = document.text("model")
+    if model in ("", "inherit"):
         return None
-    if not root.trusted:  # it would choose where the conversation and the files are sent
+    if not root.trusted:
         notices.append(f"The model in {document.file} is ignored until you /trust the project.")
         return None
     return model
 
 
-def _parse(text: str, file: Path, lines_before: int) -> dict[str, Any]:
+def _quote_value(field: re.Match[str]) -> str:
+    value = field[2].replace("'", "''")
+    return f"{field[1]}: '{value}'"
+
+
+def _parse_front_matter(text: str, file: Path, lines_before: int) -> dict[str, Any]:
     import yaml
 
-    if len(text) > _FRONT_CHARS:
-        raise ConfigError(f"The front matter of {file} is past {_FRONT_CHARS:,} characters.")
-    quoted = _FREE_TEXT.sub(lambda it: "{}: '{}'".format(it[1], it[2].replace("'", "''")), text)
+    if len(text) > _MAX_FRONT_MATTER_CHARS:
+        raise ConfigError(
+            f"The front matter of {file} is past {_MAX_FRONT_MATTER_CHARS:,} characters."
+        )
     try:
         try:
-            fields = yaml.load(text, yaml.BaseLoader) or {}  # it builds only text, lists and dicts
+            # BaseLoader builds only strings, lists and dicts.
+            fields = yaml.load(text, yaml.BaseLoader) or {}
         except yaml.YAMLError:
-            fields = yaml.load(quoted, yaml.BaseLoader)
+            fields = yaml.load(_FREE_TEXT.sub(_quote_value, text), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f" at line {lines_before + mark.line + 1}" if mark else ""

@@ -1,12 +1,12 @@
-"""Cutting English, Chinese and identifiers into terms that can be compared."""
+"""Splitting English, Chinese and identifiers into word stems, for search."""
 
 import functools
 import re
 
-_HAN = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_WORD = rf"([{_HAN}]+)|[A-Za-z]\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z{_HAN}]+|\d+"
-"""Not compiled here, which would cost each start 10 ms."""
-_EMPTY = frozenset(
+_CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_WORD = rf"([{_CJK}]+)|[A-Za-z]\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z{_CJK}]+|\d+"
+"""This pattern is compiled at first use, because compiling it would add 10 ms to every start."""
+_STOP_WORDS = frozenset(
     """a about an and any are as at be by can could did do does for from had has have how i if in
     into is it its me my of on or our please should so that the their then there these this to us
     was we were what when where which who why will with would you your
@@ -16,26 +16,27 @@ _EMPTY = frozenset(
 
 @functools.lru_cache(maxsize=50_000)
 def stem(word: str) -> str:
+    """Return the stem that all forms of an English word share."""
     import snowballstemmer
 
-    # A new one each time, since a stemmer cannot serve two threads.
+    # A stemmer is not thread-safe, so each call makes its own.
     return str(snowballstemmer.stemmer("english").stemWord(word[:40]))
 
 
 def split_words(text: str) -> list[str]:
-    """Return the words that say something, in lower case. `parseURL` has two.
+    """Return a text's words in lower case, without stop words. `parseURL` counts as two words.
 
     Chinese has no spaces, so each pair of neighbouring characters counts as a word.
     """
-    found = []
-    for word in re.finditer(_WORD, text):
-        if run := word[1]:
-            found += [run[at : at + 2] for at in range(max(len(run) - 1, 1))]
-        elif len(word[0]) > 1:
-            found.append(word[0].lower())
-    return [it for it in found if it not in _EMPTY]
+    words = []
+    for match in re.finditer(_WORD, text):
+        if characters := match[1]:
+            words += [characters[start : start + 2] for start in range(max(len(characters) - 1, 1))]
+        elif len(match[0]) > 1:
+            words.append(match[0].lower())
+    return [word for word in words if word not in _STOP_WORDS]
 
 
 def stemmed_words(text: str) -> list[str]:
-    """Return the words, with the forms of an English one made the same."""
+    """Return the result of `split_words`, with each word reduced to its stem."""
     return [*map(stem, split_words(text))]

@@ -1,4 +1,7 @@
-"""Other agents' names for the coding tools, which their users' files go on using."""
+"""Matching the tool names in a user's files and rules against our tools.
+
+Those files were often written for other agents, which have their own names for the same tools.
+"""
 
 import os
 import re
@@ -22,6 +25,7 @@ Q_CODE_TOOLS = {
     "sendmessage": "send_message",
     "teamdelete": "team_delete",
 }
+"""q-code's names for our tools."""
 
 TOOL_ALIASES = {
     **Q_CODE_TOOLS,
@@ -39,7 +43,7 @@ TOOL_ALIASES = {
     "fetch": "web_fetch",
     "task": "agent",
 }
-"""The names that a guard also takes. One that it did not know would leave a tool unguarded."""
+"""Other names that a guard accepts for our tools. An unknown name would leave a tool unguarded."""
 
 _BUILT_IN = {
     *TOOL_ALIASES.values(),
@@ -47,87 +51,103 @@ _BUILT_IN = {
     *("memory_read", "memory_write", "enter_plan_mode", "exit_plan_mode", "plan_write"),
     *("todo_write", "task_create", "task_get", "task_list", "task_update"),
 }
-"""A guard may name one of these although this runtime does not have it."""
+"""The built-in tools. A guard may name one of them even in a runtime that does not have it."""
 
 
-def _plain(name: str) -> str:
-    """Drop what differs between `WebFetch`, `web-fetch` and `web_fetch`."""
+def _normalize(name: str) -> str:
+    """Drop the differences between `WebFetch`, `web-fetch` and `web_fetch`."""
     return name.lower().replace("_", "").replace("-", "")
 
 
-_MEANINGS = {_plain(theirs): ours for theirs, ours in TOOL_ALIASES.items()}
+_TOOL_BY_NORMALIZED_ALIAS = {_normalize(alias): tool for alias, tool in TOOL_ALIASES.items()}
 
 
-def matches_name(tool: str, given: str) -> bool:
-    """Whether a user's name or pattern spells that tool's own name, as `Bash` and `b*` do."""
-    return fnmatchcase(tool.lower(), given.lower())
+def matches_name(tool: str, pattern: str) -> bool:
+    """Return True if a user's name or glob matches the tool's own name, as `Bash` and `b*` do."""
+    return fnmatchcase(tool.lower(), pattern.lower())
 
 
-def matches_name_or_alias(tool: str, given: str) -> bool:
-    """Whether a user's name or pattern means that tool, by its own name or by another."""
-    if matches_name(tool, given):
+def matches_name_or_alias(tool: str, pattern: str) -> bool:
+    """Return True if a user's name or glob refers to the tool, by its own name or by an alias."""
+    if matches_name(tool, pattern):
         return True
-    if given.lower().startswith("mcp__") and matches_name(tool, f"{given}__*"):  # a whole server
+    # The name of an MCP server stands for all of its tools.
+    if pattern.lower().startswith("mcp__") and matches_name(tool, f"{pattern}__*"):
         return True
-    return _plain(given) == _plain(tool) or _MEANINGS.get(_plain(given)) == tool
+    normalized = _normalize(pattern)
+    return normalized == _normalize(tool) or _TOOL_BY_NORMALIZED_ALIAS.get(normalized) == tool
 
 
-def is_unknown_tool(given: str, tools: Collection[str]) -> bool:
-    """Whether a guard's name means no tool. MCP tools come and go, and a pattern may match none."""
-    if given.lower().startswith("mcp__") or "*" in given or "?" in given:
+def is_unknown_tool(name: str, tools: Collection[str]) -> bool:
+    """Return True if a name in a guard refers to none of `tools`, and to no built-in tool.
+
+    An MCP name is never unknown, because MCP tools come and go. Nor is a glob, which may rightly
+    match nothing.
+    """
+    if name.lower().startswith("mcp__") or "*" in name or "?" in name:
         return False
-    return not any(matches_name_or_alias(tool, given) for tool in (*tools, *_BUILT_IN))
+    return not any(matches_name_or_alias(tool, name) for tool in (*tools, *_BUILT_IN))
 
 
-def misspelt_tool(given: str, tools: Collection[str]) -> str | None:
-    """Return the tool that a guard's name narrowly misses, if the name means no tool at all."""
-    if not is_unknown_tool(given, tools):
+def misspelt_tool(name: str, tools: Collection[str]) -> str | None:
+    """Return the tool that an unknown name is probably a misspelling of, if there is one."""
+    if not is_unknown_tool(name, tools):
         return None
-    other_names = {theirs: ours for theirs, ours in TOOL_ALIASES.items() if ours in tools}
-    meant = similar_name(given, [*tools, *other_names])
-    return meant and (meant if meant in tools else other_names[meant])
+    aliases = {alias: tool for alias, tool in TOOL_ALIASES.items() if tool in tools}
+    intended = similar_name(name, [*tools, *aliases])
+    if intended is None or intended in tools:
+        return intended
+    return aliases[intended]
 
 
-def suggest_built_in_tool(given: str) -> str | None:
-    """Return the built-in tool that a name stands for, or narrowly misses."""
-    called = (
-        tool
-        for tool in sorted(_BUILT_IN)
-        if "*" not in given and matches_name_or_alias(tool, given)
-    )
-    return next(called, None) or misspelt_tool(given, sorted(_BUILT_IN))
+def suggest_built_in_tool(name: str) -> str | None:
+    """Return the built-in tool that a name is an alias or a misspelling of, if there is one."""
+    tools = sorted(_BUILT_IN)
+    if "*" not in name:
+        for tool in tools:
+            if matches_name_or_alias(tool, name):
+                return tool
+    return misspelt_tool(name, tools)
 
 
-def similar_name(given: str, names: Collection[str]) -> str | None:
-    """Return the name that is one slip of the finger away, or two if it is long."""
-    for slips, shortest in ((1, 3), (2, 8)):
+def similar_name(typed: str, names: Collection[str]) -> str | None:
+    """Return the first name that is one typo away from `typed`, or else two for a long name."""
+    typed = _normalize(typed)
+    for typos, min_length in ((1, 3), (2, 8)):
         for name in names:
-            if len(_plain(name)) >= shortest and _is_within(slips, _plain(given), _plain(name)):
+            normalized = _normalize(name)
+            if len(normalized) >= min_length and _is_within_typos(typos, typed, normalized):
                 return name
     return None
 
 
-def _is_within(slips: int, typed: str, meant: str) -> bool:
-    """Whether so many letters added, dropped, changed or swapped make one name of the other."""
-    same = len(os.path.commonprefix([typed, meant]))
-    typed, meant = typed[same:], meant[same:]
-    if typed == meant or not slips:
-        return typed == meant
-    rests = [(typed[1:], meant), (typed, meant[1:]), (typed[1:], meant[1:])]
-    if typed[:2] == meant[1::-1]:
-        rests.append((typed[2:], meant[2:]))
-    return any(_is_within(slips - 1, *rest) for rest in rests)
+def _is_within_typos(typos: int, typed: str, intended: str) -> bool:
+    """Return True if two names differ by at most that many typos.
+
+    A typo is a letter that is added, dropped, changed or swapped with its neighbour.
+    """
+    prefix_length = len(os.path.commonprefix([typed, intended]))
+    typed, intended = typed[prefix_length:], intended[prefix_length:]
+    if typed == intended:
+        return True
+    if not typos:
+        return False
+    remainders = [(typed[1:], intended), (typed, intended[1:]), (typed[1:], intended[1:])]
+    if typed[:2] == intended[1::-1]:
+        remainders.append((typed[2:], intended[2:]))
+    return any(_is_within_typos(typos - 1, *remainder) for remainder in remainders)
 
 
-def parse_tool_names(written: Iterable[str]) -> list[str]:
-    """Return our names for a list of tools in a user's file, without any `(pattern)`."""
-    text = " ".join(written)
+def parse_tool_names(items: Iterable[str]) -> list[str]:
+    """Return our names for the tools that a user's file lists. Any `(pattern)` is dropped."""
+    text = " ".join(items)
     while (shorter := re.sub(r"\([^()]*\)", "", text)) != text:
         text = shorter
     names = []
     for word in text.split():
         if re.fullmatch(r"[A-Z][A-Za-z_]*", word):
-            names += [word] * (not word.istitle())  # which a tool of the user's may be called
+            if not word.istitle():  # One of the user's own tools may have exactly this name.
+                names.append(word)
             word = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", word).lower()
         names.append(Q_CODE_TOOLS.get(word.lower(), word))
     return names
