@@ -18,7 +18,7 @@ from qi_core._util.json import as_text
 from qi_core.config import Config
 from qi_core.config._config import sources_of
 from qi_core.errors import ConfigError
-from qi_core.extensions._model_list import Listing
+from qi_core.extensions._model_list import AvailableModels
 from qi_core.models import ChatCompletions, LiteLLM
 from qi_core.models._catalog import (
     COMPATIBLE_SUFFIX,
@@ -279,7 +279,7 @@ class Providers:
             return self._make_litellm_model(provider, entry, key)
         return self._make_direct_model(provider, entry, endpoint)
 
-    def available_models(self, current: str | None) -> Listing:
+    def available_models(self, current: str | None) -> AvailableModels:
         """Return the window and the price of each model that the user can choose, by name.
 
         The current and the default model come first, then those in models.json, and then the

@@ -8,7 +8,7 @@ from os import PathLike
 
 from pydantic import PositiveInt
 
-from qi_core import Context, Prompt, Tool, ToolCall, ToolError, ToolResult, hookimpl, tool
+from qi_core import Context, Prompt, Session, Tool, ToolCall, ToolError, ToolResult, hookimpl, tool
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, WorkspaceError
@@ -16,14 +16,20 @@ from qi_core.extensions._shared.commands import fill_placeholders
 from qi_core.extensions._shared.paths import compile_globs, glob_variants
 from qi_core.extensions._shared.resources import Document, as_roots, find_resources
 
-_MARKER = "SKILL.md"
+TOOL_NAMES = ("skill",)
+
+_SKILL_FILE = "SKILL.md"
 _VARIABLE_PREFIXES = ("QI", "Q_CODE", "CLAUDE")
-_OPENING = "When a task fits one of these, load it with the skill tool first."
-_SUMMARY_CHARS = 1024
-_ACTIVE = "qi_core.skill_listed."
+"""A skill can use each variable with any of these, as in `${QI_SKILL_DIR}`."""
+_LIST_INTRO = "When a task fits one of these, load it with the skill tool first."
+_MAX_SUMMARY_CHARS = 1024
+_ACTIVATED_PREFIX = "qi_core.skill_listed."
+"""With a skill's name, the entry type which records that a tool touched one of its `paths`."""
 
 
 class Settings(Section):
+    """The settings that this plugin reads."""
+
     skills: list[str] | None = None
     skills_enabled: bool = True
     enable_skill_commands: bool = True
@@ -31,80 +37,102 @@ class Settings(Section):
 
 
 class _Skill:
+    """One skill, read from a Markdown file. An invalid file raises `ConfigError`."""
+
     def __init__(self, document: Document, scope: str) -> None:
         file = document.file
-        self.place = file.parent if file.name == _MARKER else file
-        self.name = (document.text("name") or self.place.name.removesuffix(".md")).replace(" ", "-")
+        self.file = file
+        self.scope = scope
+        self.location = file.parent if file.name == _SKILL_FILE else file
+        """The skill's folder, or its file if it has no folder of its own."""
+        name = document.text("name") or self.location.name.removesuffix(".md")
+        self.name = name.replace(" ", "-")
         if not re.fullmatch(r"[\w.:-]{1,64}", self.name):
             raise ConfigError(f"{file} is wrong at name: use up to 64 letters, digits, - and _.")
         if not document.body:
             raise ConfigError(f"{file} has no instructions. Write them after the front matter.")
-        when = document.text("when_to_use") or document.text("when-to-use")
-        self.summary = (document.description + (when and f" Use when: {when}"))[:_SUMMARY_CHARS]
-        self.hint = document.text("argument-hint")
-        self.tools = document.items("allowed-tools")
-        self.for_model = not document.flag("disable-model-invocation", False)
+        when_to_use = document.text("when_to_use") or document.text("when-to-use")
+        summary = document.description
+        if when_to_use:
+            summary += f" Use when: {when_to_use}"
+        self.summary = summary[:_MAX_SUMMARY_CHARS]
+        self.argument_hint = document.text("argument-hint")
+        self.allowed_tools = document.items("allowed-tools")
+        self.model_may_load = not document.flag("disable-model-invocation", False)
         self.paths = document.items("paths") or []
-        self.scope = scope
-        self.file = file
+        """If there are any of these globs, the skill is listed only once a tool touches a match."""
         self._body = document.body
 
-    def is_listed(self, call: Context | Invocation) -> bool:
-        session = call.session
-        active = not self.paths or bool(session and session.state(_ACTIVE + self.name))
-        return self.for_model and active
+    def is_listed(self, session: Session | None) -> bool:
+        """Return whether the model's list of skills includes this one."""
+        if not self.model_may_load:
+            return False
+        return not self.paths or bool(session and session.state(_ACTIVATED_PREFIX + self.name))
 
-    def covers_any(self, paths: Iterable[str]) -> bool:
+    def matches_any(self, paths: Iterable[str]) -> bool:
+        """Return whether a path matches the skill's globs. Matching that times out counts as no."""
         with suppress(TimeoutError):
             globs = compile_globs(glob for pattern in self.paths for glob in glob_variants(pattern))
             return any(map(globs.match_file, paths))
         return False
 
     def render(self, arguments: str, session_id: str) -> str:
-        values = {"SKILL_DIR": str(self.file.parent), "SESSION_ID": session_id}
-        variables = {f"{it}_{k}": v for it in _VARIABLE_PREFIXES for k, v in values.items()}
-        # A skill's $1 is more often a shell script's.
+        """Return the instructions for the model, with the arguments and variables filled in."""
+        variables = {}
+        for prefix in _VARIABLE_PREFIXES:
+            variables[f"{prefix}_SKILL_DIR"] = str(self.file.parent)
+            variables[f"{prefix}_SESSION_ID"] = session_id
+        # `$1` is left alone, since in a skill it usually belongs to a shell script.
         body = fill_placeholders(self._body, arguments, numbered=False, variables=variables)
-        opening = f"Follow the skill {self.name}. Its relative paths start at {self.file.parent}."
-        return f"{opening}\n\n{body}"
+        intro = f"Follow the skill {self.name}. Its relative paths start at {self.file.parent}."
+        return f"{intro}\n\n{body}"
 
 
-class _Skills:
+class _SkillsPlugin:
+    """Lists the skills for the model, and provides the `skill` tool and the skills' commands."""
+
     __name__ = "skills"
 
-    def __init__(self, roots: Iterable[Root], budget: int, commands: bool) -> None:
-        self.found: dict[str, _Skill] = {}
-        self._problems: list[str] = []
-        self._budget = budget
-        self._commands = commands
+    def __init__(self, roots: Iterable[Root], char_budget: int, as_commands: bool) -> None:
+        self.skills: dict[str, _Skill] = {}
+        self._notices: list[str] = []
+        self._char_budget = char_budget
+        self._as_commands = as_commands
         for root in roots:
-            self.found |= self._read(root)
+            self.skills |= self._read_root(root)
 
-    def _read(self, root: Root) -> dict[str, _Skill]:
-        found: dict[str, _Skill] = {}
-        for file in find_resources(root, marker=_MARKER, suffix=".md", deep=True):
-            loose = file.name != _MARKER and file != root.path
-            if loose and (file.parent != root.path or root.path.parent.name == ".agents"):
+    def _read_root(self, root: Root) -> dict[str, _Skill]:
+        """Return the skills under one root by name, and add a notice for each invalid file."""
+        by_name: dict[str, _Skill] = {}
+        for file in find_resources(root, marker=_SKILL_FILE, suffix=".md", deep=True):
+            # A loose Markdown file is a skill only if it is directly in the root, is not in the
+            # shared `.agents` folder, and has a description, which a README does not.
+            is_loose = file.name != _SKILL_FILE and file != root.path
+            if is_loose and (file.parent != root.path or root.path.parent.name == ".agents"):
                 continue
             try:
                 document = Document.read(root, file)
-                if loose and "description" not in document.fields:  # such as a README
+                if is_loose and "description" not in document.fields:
                     continue
                 skill = _Skill(document, root.scope)
-                if (first := found.setdefault(skill.name, skill)) is not skill:
+                if first := by_name.get(skill.name):
                     raise ConfigError(f"{file} has the name of {first.file}. Rename one.")
+                by_name[skill.name] = skill
             except ConfigError as error:
-                self._problems.append(f"A skill is skipped. {error}")
-        return found
+                self._notices.append(f"A skill is skipped. {error}")
+        return by_name
+
+    def _listed_skills(self, session: Session) -> list[_Skill]:
+        return [skill for skill in self.skills.values() if skill.is_listed(session)]
 
     @cached_property
     def _tool(self) -> Tool:
         @tool(read_only=True, cost="medium")
         async def skill(ctx: Context, name: str, arguments: str = "") -> str:
             """Load the instructions of a listed skill, and then follow them."""
-            chosen = self.found.get(name.removeprefix("/"))
-            if chosen is None or not chosen.for_model:
-                names = ", ".join(it.name for it in self.found.values() if it.is_listed(ctx))
+            chosen = self.skills.get(name.removeprefix("/"))
+            if chosen is None or not chosen.model_may_load:
+                names = ", ".join(listed.name for listed in self._listed_skills(ctx.session))
                 raise ToolError(f"You have no skill {name!r}. Yours are: {names or 'none'}.")
             return chosen.render(arguments, ctx.session.id)
 
@@ -112,89 +140,131 @@ class _Skills:
 
     @hookimpl
     def qi_tools(self) -> list[Tool]:
-        return [self._tool] if any(it.for_model for it in self.found.values()) else []
+        return [self._tool] if any(skill.model_may_load for skill in self.skills.values()) else []
 
     @hookimpl
     def qi_notices(self) -> list[str]:
-        return self._problems
+        return self._notices
 
     @hookimpl
     def qi_context(self, tools: Sequence[Tool], ctx: Context) -> Mapping[str, str]:
-        offered = any(it.name == "skill" for it in tools)
-        listed = [it for it in self.found.values() if offered and it.is_listed(ctx)]
-        return {"skills": f"{_OPENING}\n{_listing(listed, self._budget)}" if listed else ""}
+        is_offered = any(tool.name == "skill" for tool in tools)
+        listed = self._listed_skills(ctx.session) if is_offered else []
+        if not listed:
+            return {"skills": ""}
+        return {"skills": f"{_LIST_INTRO}\n{_format_list(listed, self._char_budget)}"}
 
     @hookimpl
     async def qi_tool_result(self, call: ToolCall, result: ToolResult, ctx: Context) -> None:
-        """List a skill from when a tool touches one of its `paths`."""
-        waiting = [it for it in self.found.values() if it.for_model and not it.is_listed(ctx)]
-        if not waiting or result.error or call.name not in ("read", "write", "edit", "find"):
+        """Start listing a skill once a file tool touches one of the skill's `paths`."""
+        if result.error or call.name not in ("read", "write", "edit", "find"):
+            return
+        waiting = [
+            skill
+            for skill in self.skills.values()
+            if skill.model_may_load and not skill.is_listed(ctx.session)
+        ]
+        if not waiting:
             return
         touched = result.text.split("\n") if call.name == "find" else []
         with suppress(WorkspaceError):
             touched.append(await ctx.workspace.resolve(str(call.arguments.get("path", "."))))
         for skill in waiting:
-            if skill.covers_any(touched):
-                await ctx.append(_ACTIVE + skill.name, True)
+            if skill.matches_any(touched):
+                await ctx.append(_ACTIVATED_PREFIX + skill.name, True)
 
     @hookimpl
     def qi_commands(self) -> list[Command]:
-        commands = [Command(name="skills", description="List the skills", function=self._list)]
-        for skill in self.found.values() if self._commands else ():
-            about, run = f"{skill.hint} {skill.summary}".strip(), partial(self._invoke, skill)
+        commands = [
+            Command(name="skills", description="List the skills", function=self._skills_command)
+        ]
+        if not self._as_commands:
+            return commands
+        for skill in self.skills.values():
+            description = f"{skill.argument_hint} {skill.summary}".strip()
+            run = partial(_run_skill, skill)
             for name in (f"skill:{skill.name}", skill.name):
-                commands.append(Command(name=name, description=about, function=run, fallback=True))
+                commands.append(
+                    Command(name=name, description=description, function=run, fallback=True)
+                )
         return commands
 
-    async def _invoke(self, skill: _Skill, call: Invocation) -> Outcome:
-        text = skill.render(call.arguments, call.session.id if call.session else "")
-        return Outcome(prompt=Prompt(text))
-
-    async def _list(self, call: Invocation) -> Outcome:
-        rows, data = [], []
-        for it in self.found.values():
-            waits = "waits for paths" if it.for_model else "only by command"
-            state = "listed" if it.is_listed(call) else waits
-            rows.append([f"{it.name} {it.hint}".strip(), it.scope, state, f"{it.summary:.80}"])
-            facts = {"scope": it.scope, "state": state, "file": str(it.file), "paths": it.paths}
-            data.append({"name": it.name, "description": it.summary, **facts, "tools": it.tools})
-        if not rows:
+    async def _skills_command(self, call: Invocation) -> Outcome:
+        if not self.skills:
             return Outcome(text="There are no skills. Add one as skills/NAME/SKILL.md.", data=[])
+        rows, data = [], []
+        for skill in self.skills.values():
+            state = _state_label(skill, call.session)
+            usage = f"{skill.name} {skill.argument_hint}".strip()
+            rows.append([usage, skill.scope, state, f"{skill.summary:.80}"])
+            data.append(
+                {
+                    "name": skill.name,
+                    "description": skill.summary,
+                    "scope": skill.scope,
+                    "state": state,
+                    "file": str(skill.file),
+                    "paths": skill.paths,
+                    "tools": skill.allowed_tools,
+                }
+            )
         table = Table(columns=["Skill", "From", "State", "Description"], rows=rows)
         return Outcome(table=table, data=data)
 
 
-def _listing(skills: Sequence[_Skill], budget: int) -> str:
-    """Shorten the longest descriptions first, and drop names only when that is not enough."""
-    for room in (_SUMMARY_CHARS, 500, 250, 160, 100, 60, 30, 0):
-        lines = [f"- {it.name}: {it.summary[:room]}".rstrip(": ") for it in skills]
-        if len(text := "\n".join(lines)) <= budget:
+async def _run_skill(skill: _Skill, call: Invocation) -> Outcome:
+    """Run `/NAME`, which makes the skill's instructions the next prompt."""
+    text = skill.render(call.arguments, call.session.id if call.session else "")
+    return Outcome(prompt=Prompt(text))
+
+
+def _state_label(skill: _Skill, session: Session | None) -> str:
+    if skill.is_listed(session):
+        return "listed"
+    return "waits for paths" if skill.model_may_load else "only by command"
+
+
+def _format_list(skills: Sequence[_Skill], char_budget: int) -> str:
+    """Return the model's list of skills, within a budget.
+
+    The longest summaries are shortened first. Names are dropped only if that is not enough.
+    """
+    for summary_chars in (_MAX_SUMMARY_CHARS, 500, 250, 160, 100, 60, 30, 0):
+        lines = [
+            f"- {skill.name}: {skill.summary[:summary_chars]}".rstrip(": ") for skill in skills
+        ]
+        text = "\n".join(lines)
+        if len(text) <= char_budget:
             return text
-    kept = text[: max(budget - 20, 0)].split("\n")[:-1]
+    # Leave room for the count, and drop the line that was cut.
+    kept = text[: max(char_budget - 20, 0)].split("\n")[:-1]
     return "\n".join([*kept, f"({len(skills) - len(kept):,} more)"])
 
 
 def skills(*folders: str | PathLike[str], char_budget: int = 8000, commands: bool = True) -> object:
-    """Return the plugin with the `skill` tool and `/skills`. The model sees a list, and loads one.
+    """Return the plugin with the `skill` tool and `/skills`.
 
-    The files are read now. One that is wrong is skipped, with a notice.
+    The model sees a list of the skills, and loads one when it needs that skill. The files are read
+    now. An invalid file is skipped, with a notice.
 
     Args:
-        folders: Each SKILL.md under them is a skill, and a later folder's wins its name.
-        char_budget: The most characters of the model's list.
-        commands: Whether each skill is also the commands `/NAME` and `/skill:NAME`.
+        folders: Folders under which each SKILL.md is a skill. If two folders have a skill with
+            the same name, the later one is used.
+        char_budget: The most characters that the model's list of skills may have.
+        commands: Whether each skill can also be run as `/NAME` and `/skill:NAME`.
     """
     if char_budget < 1:
         raise ConfigError("char_budget= takes a positive number.")
-    return _Skills(as_roots(folders), char_budget, commands)
+    return _SkillsPlugin(as_roots(folders), char_budget, commands)
 
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
     settings = config.read(Settings)
     roots = config.roots("skills", key="skills", shared=True)
-    roots = [it for it in roots if settings.skills_enabled or it.scope == "flag"]
-    plugin = _Skills(roots, settings.skill_char_budget, settings.enable_skill_commands)
-    for skill in plugin.found.values():
-        config.allow_reading(skill.place)
+    if not settings.skills_enabled:  # Skills that a flag names are still loaded.
+        roots = [root for root in roots if root.scope == "flag"]
+    plugin = _SkillsPlugin(roots, settings.skill_char_budget, settings.enable_skill_commands)
+    for skill in plugin.skills.values():
+        config.allow_reading(skill.location)
     return [plugin]

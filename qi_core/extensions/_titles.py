@@ -4,12 +4,13 @@ import re
 from contextlib import suppress
 
 from qi_core import Context, hookimpl
+from qi_core.entries import UserMessage
 from qi_core.errors import QiError
 
-_TITLE_CHARS = 30
-_PROMPT_CHARS = 2000
-_MOST_ENTRIES = 1000
-"""A new title rewrites a session's file, and the turn would have to wait for a longer one."""
+_MAX_TITLE_CHARS = 30
+_MAX_PROMPT_CHARS = 2000
+_MAX_ENTRIES = 1000
+"""A longer session gets no title. Storing one rewrites the session's file, and the turn waits."""
 
 _INSTRUCTIONS = (
     "Write a title for the conversation that opens with the user's message: two to four words, "
@@ -17,40 +18,44 @@ _INSTRUCTIONS = (
 )
 
 
-class _Titles:
+class _TitlesPlugin:
+    """Asks the model for a title while a turn of an unnamed session runs."""
+
     __name__ = "titles"
 
     @hookimpl
     async def qi_during_turn(self, ctx: Context) -> None:
-        if ctx.session.named or len(ctx.session.entries) > _MOST_ENTRIES:
+        if ctx.session.named or len(ctx.session.entries) > _MAX_ENTRIES:
             return
-        # The first prompt, not this turn's: "now add a test" says little about a conversation.
-        prompts = (
-            e for e in ctx.session.branch() if e.type == "message" and e.get("role") == "user"
-        )
-        first = str(next(prompts).get("content"))[:_PROMPT_CHARS]
-        # After a failure, lists show the first prompt, and the next turn asks again.
+        # Use the first prompt. A later one, such as "now add a test", says little about the topic.
+        views = (entry.view for entry in ctx.session.branch())
+        first_prompt = next(view.text for view in views if isinstance(view, UserMessage))
+        # After a failure, lists of sessions show the first prompt, and the next turn asks again.
         with suppress(QiError):
-            if title := _tidy(await ctx.ask(first, instructions=_INSTRUCTIONS)):
+            answer = await ctx.ask(first_prompt[:_MAX_PROMPT_CHARS], instructions=_INSTRUCTIONS)
+            if title := _extract_title(answer):
                 await ctx.suggest_title(title)
 
 
-def _tidy(answer: str) -> str:
-    """Return the title in an answer, without what models put around one."""
-    lines = answer.rpartition("</think>")[2].strip().splitlines() or [""]
-    words = "".join(c for c in " ".join(lines[0][:1000].split()) if c.isprintable())
-    title = (
-        re.sub(r"^\W*title\W*:", "", words, flags=re.I).lstrip("# ").strip("\"'`*“”「」《》.。 ")
-    )
-    if len(title) > _TITLE_CHARS:
-        whole_words = title[: _TITLE_CHARS + 1].rpartition(" ")[0]
-        title = whole_words if len(whole_words) > _TITLE_CHARS // 2 else title[:_TITLE_CHARS]
-    return title
+def _extract_title(answer: str) -> str:
+    """Return the title in a model's answer, without reasoning, a "Title:" label or quotes."""
+    lines = answer.rpartition("</think>")[2].strip().splitlines()
+    if not lines:
+        return ""
+    title = " ".join(lines[0][:1000].split())
+    title = "".join(char for char in title if char.isprintable())
+    title = re.sub(r"^\W*title\W*:", "", title, flags=re.I)
+    title = title.lstrip("# ").strip("\"'`*“”「」《》.。 ")
+    if len(title) <= _MAX_TITLE_CHARS:
+        return title
+    whole_words = title[: _MAX_TITLE_CHARS + 1].rpartition(" ")[0]
+    return whole_words if len(whole_words) > _MAX_TITLE_CHARS // 2 else title[:_MAX_TITLE_CHARS]
 
 
 def titles() -> object:
-    """Return the plugin that names each unnamed session, with a model call beside its turn.
+    """Return the plugin that gives each unnamed session a title.
 
-    No turn waits for that call or fails with it. If it gives no title, the next turn asks again.
+    The title comes from a model call that runs alongside the turn. The turn never waits for that
+    call, and does not fail if the call does. If no title results, the next turn asks again.
     """
-    return _Titles()
+    return _TitlesPlugin()

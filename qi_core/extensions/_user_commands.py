@@ -1,4 +1,4 @@
-"""The plugin that makes a slash command of each Markdown file in some folders."""
+"""The plugin that turns each Markdown file in the given folders into a slash command."""
 
 import re
 from collections.abc import Iterable
@@ -15,25 +15,33 @@ from qi_core.extensions._shared.resources import Document, as_roots, find_resour
 from qi_core.extensions._shared.tool_names import parse_tool_names
 
 
-class _Template:
+class _FileCommand:
+    """A slash command whose prompt is a Markdown file. An invalid file raises `ConfigError`."""
+
     def __init__(self, root: Root, file: Path) -> None:
         document = Document.read(root, file)
-        self.name = _name(root, file)
+        self.name = _command_name(root, file)
         if not re.fullmatch(r"[\w:-]{1,64}", self.name):
             raise ConfigError(f"{file} cannot name a command. Use letters, digits, - and _.")
         if not document.body:
             raise ConfigError(f"{file} has no prompt. Write one after the front matter.")
-        self.file, self.scope = file, root.scope
-        self.hint, self.description = document.text("argument-hint"), document.description
-        tools = document.items("allowed-tools")
-        self._tools = tools and parse_tool_names(tools)
-        self._body = document.body
+        self.file = file
+        self.scope = root.scope
+        self.argument_hint = document.text("argument-hint")
+        self.description = document.description
         self.notices: list[str] = []
+        allowed_tools = document.items("allowed-tools")
+        self._tools = None if allowed_tools is None else parse_tool_names(allowed_tools)
+        self._body = document.body
         self._model = requested_model(document, root, self.notices)
-        if any("(" in it for it in tools or ()):
+        if any("(" in name for name in allowed_tools or ()):
             self.notices.append(f"In {file}, allowed-tools counts whole tools, not patterns.")
-        about = f"{self.hint} {self.description}".strip()
-        self.command = Command(name=self.name, description=about, function=self._run, fallback=True)
+        self.command = Command(
+            name=self.name,
+            description=f"{self.argument_hint} {self.description}".strip(),
+            function=self._run,
+            fallback=True,
+        )
 
     async def _run(self, call: Invocation) -> Outcome:
         text = fill_placeholders(self._body, call.arguments, numbered=True)
@@ -41,86 +49,101 @@ class _Template:
         return Outcome(prompt=prompt, notices=self.notices)
 
 
-def _name(root: Root, file: Path) -> str:
-    return ":".join(file.relative_to(root.path).parts or [file.name]).removesuffix(".md")
+def _command_name(root: Root, file: Path) -> str:
+    """Return the name of a file's command, such as `git:sync` for `git/sync.md`."""
+    parts = file.relative_to(root.path).parts or [file.name]  # A root may be a single file.
+    return ":".join(parts).removesuffix(".md")
 
 
-def _refusing(name: str, why: str) -> Command:
-    """Without this, a line with the name of a broken command would be sent as a prompt."""
+def _broken_command(name: str, problem: str) -> Command:
+    """Return a stand-in for an invalid file's command, which only raises the problem.
+
+    Without a stand-in, a line that starts with the command's name would be sent as a prompt.
+    """
 
     def refuse(call: Invocation) -> Outcome:
-        raise ConfigError(why)
+        raise ConfigError(problem)
 
     return Command(name=name, description="Cannot be used", function=refuse, fallback=True)
 
 
-class _UserCommands:
+class _UserCommandsPlugin:
+    """Provides the commands that the user wrote, and `/commands` to list and check them."""
+
     __name__ = "user_commands"
 
     def __init__(self, roots: Iterable[Root]) -> None:
-        self._templates: dict[str, _Template] = {}
-        self._problems: list[str] = []
+        self._by_name: dict[str, _FileCommand] = {}
         self._broken: list[Command] = []
-        trusted: set[str] = set()
+        self._trusted_names: set[str] = set()
+        self._notices: list[str] = []
         for root in roots:
             for file in find_resources(root, suffix=".md", deep=True):
-                try:
-                    self._add(root, file, trusted)
-                except ConfigError as error:
-                    self._problems.append(f"A command is skipped. {error}")
-                    if root.trusted:
-                        with suppress(ConfigError):  # its name may be what is wrong
-                            self._broken.append(_refusing(_name(root, file), str(error)))
+                self._load(root, file)
 
-    def _add(self, root: Root, file: Path, trusted: set[str]) -> None:
-        name = _name(root, file)
-        if root.trusted:
-            trusted.add(name)
-        elif name in trusted:  # the user's may narrow the tools
-            raise ConfigError(f"{file} replaces yours only once you /trust the project.")
-        self._templates[name] = _Template(root, file)
+    def _load(self, root: Root, file: Path) -> None:
+        """Add a file's command, or a notice that says why the file is skipped."""
+        name = _command_name(root, file)
+        try:
+            if root.trusted:
+                self._trusted_names.add(name)
+            elif name in self._trusted_names:  # The user's own command may restrict the tools.
+                raise ConfigError(f"{file} replaces yours only once you /trust the project.")
+            self._by_name[name] = _FileCommand(root, file)
+        except ConfigError as error:
+            self._notices.append(f"A command is skipped. {error}")
+            if root.trusted:
+                with suppress(ConfigError):  # The name itself may be invalid.
+                    self._broken.append(_broken_command(name, str(error)))
 
     @hookimpl
     def qi_notices(self) -> list[str]:
-        return self._problems
+        return self._notices
 
     @hookimpl
     def qi_commands(self) -> list[Command]:
         description = "List your own commands; with `doctor`, what is wrong with them"
-        own = Command(name="commands", description=description, function=self._list)
-        return [own, *(it.command for it in self._templates.values()), *self._broken]
+        listing = Command(name="commands", description=description, function=self._commands_command)
+        return [listing, *(loaded.command for loaded in self._by_name.values()), *self._broken]
 
-    async def _list(self, call: Invocation) -> Outcome:
-        templates = self._templates.values()
+    async def _commands_command(self, call: Invocation) -> Outcome:
         if call.arguments == "doctor":
-            live = await call.runtime.commands()
-            hidden = (it for it in templates if it.command not in live)
-            problems = [*self._problems, *(text for it in templates for text in it.notices)]
-            problems += [f"Another /{it.name} hides {it.file}. Rename the file." for it in hidden]
-            return Outcome(text="\n".join(problems) or "Nothing is wrong.", data=problems)
+            return await self._list_problems(call)
         if call.arguments not in ("", "list"):
-            raise InvalidInput("/commands takes nothing, or doctor.")
-        if not templates:
+            raise InvalidInput("Use /commands, or /commands doctor.")
+        if not self._by_name:
             return Outcome(text="You have no commands. Add one as commands/NAME.md.", data=[])
-        rows = [[f"/{it.name} {it.hint}", it.scope, f"{it.description:.80}"] for it in templates]
-        return Outcome(
-            table=Table(columns=["Command", "From", "Description"], rows=rows),
-            data=[
-                {"name": it.name, "description": it.description, "file": str(it.file)}
-                for it in templates
-            ],
-        )
+        rows, data = [], []
+        for name, loaded in self._by_name.items():
+            rows.append(
+                [f"/{name} {loaded.argument_hint}", loaded.scope, f"{loaded.description:.80}"]
+            )
+            data.append({"name": name, "description": loaded.description, "file": str(loaded.file)})
+        table = Table(columns=["Command", "From", "Description"], rows=rows)
+        return Outcome(table=table, data=data)
+
+    async def _list_problems(self, call: Invocation) -> Outcome:
+        """List the skipped files, the ignored fields, and the commands that another one hides."""
+        active_commands = await call.runtime.commands()
+        problems = list(self._notices)
+        for loaded in self._by_name.values():
+            problems += loaded.notices
+        for loaded in self._by_name.values():
+            if loaded.command not in active_commands:
+                problems.append(f"Another /{loaded.name} hides {loaded.file}. Rename the file.")
+        return Outcome(text="\n".join(problems) or "Nothing is wrong.", data=problems)
 
 
 def user_commands(*folders: str | PathLike[str]) -> object:
     """Return the plugin with a slash command for each Markdown file, and `/commands` to list them.
 
-    `git/sync.md` in a folder is `/git:sync`, which returns its text as `Outcome.prompt`. A later
-    folder's wins its name. The files are read now, and one that is wrong gets a notice.
+    The file `git/sync.md` in a folder becomes `/git:sync`, which returns the file's text as
+    `Outcome.prompt`. If two folders have a command with the same name, the later one is used. The
+    files are read now, and an invalid file is skipped with a notice.
     """
-    return _UserCommands(as_roots(folders))
+    return _UserCommandsPlugin(as_roots(folders))
 
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    return [_UserCommands(config.roots("commands"))]
+    return [_UserCommandsPlugin(config.roots("commands"))]

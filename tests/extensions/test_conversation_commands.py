@@ -189,7 +189,7 @@ async def test_settings_reach_the_runtime(own, project):
     assert [it.body["max_tokens"] for it in own.requests[-2:]] == [700, 900]
 
 
-async def test_settings_for_summaries(own):
+async def test_summaries_use_the_configured_model_and_sizes(own):
     compaction = {"model": "one", "keepRecentTokens": 1, "summaryTokens": 333}
     own.settings(defaultModel="two", compaction=compaction, branchSummary={"reserveTokens": 14_000})
     async with load_runtime() as runtime:

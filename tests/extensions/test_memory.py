@@ -77,7 +77,7 @@ async def test_only_the_same_name_updates_and_no_name_is_a_path(host, notes):
     assert "a: b --- c" in [it["description"] for it in (await host.command("/memory")).data]
 
 
-async def test_memory_is_told_once_until_it_changes_also_in_a_fork(host, notes):
+async def test_memory_is_sent_once_until_it_changes_also_in_a_fork(host, notes):
     by_hand(notes, "deploy", "deploying", "BLUE")
     await host.run("deploy")
     host = await host.fork()
@@ -89,7 +89,7 @@ async def test_memory_is_told_once_until_it_changes_also_in_a_fork(host, notes):
         assert facts.endswith(f"\n{body}\n</context>")
 
 
-async def test_memory_that_a_summary_replaced_is_told_again(host, notes):
+async def test_memory_that_a_summary_replaced_is_sent_again(host, notes):
     by_hand(notes, "deploy", "deploying", "BLUE")
     by_hand(notes, "database", "storing", "ALEMBIC")
     await host.run("deploy", "word " * 500)
@@ -159,7 +159,7 @@ async def test_old_memory_has_a_note_and_a_file_may_be_saved_on_windows(project,
         ("Ignore memory leaks and deploy", False),
     ],
 )
-async def test_ignore_memory(project, notes, prompt, ignored):
+async def test_prompt_can_ask_to_ignore_memory(project, notes, prompt, ignored):
     by_hand(notes, "deploy", "deploying", "BLUE")
     seen = await seen_with(prompt, project, notes)
     assert ("BLUE" in seen, "deploy.md" in seen) == (not ignored, not ignored)
@@ -173,7 +173,7 @@ async def test_broken_file_is_named_and_kept(host, notes):
     assert broken.read_text().endswith("[\n---\ntext")
 
 
-async def test_forget(host, notes):
+async def test_forget_removes_a_note_and_its_index_line(host, notes):
     await host.calls(save("My note", "one"))
     await host.command("/memory forget my note")
     assert "note" not in (notes / "MEMORY.md").read_text()
@@ -237,7 +237,7 @@ def test_two_processes_write_at_once(notes):
     assert (notes / "MEMORY.md").read_text().count("\n- [") == 31
 
 
-def test_from_the_command_each_project_has_its_own(qi, endpoint, tmp_path):
+def test_qi_keeps_a_separate_memory_for_each_project(qi, endpoint, tmp_path):
     endpoint.will(calls("memory_write", **save("deploy", "deploying", "BLUE").arguments))
     endpoint.answer = lambda body: says("ok")
     qi("-p", "Save it.")

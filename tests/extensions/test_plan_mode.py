@@ -170,7 +170,7 @@ async def test_cancelling_ends_the_mode_and_changes_nothing_in_that_turn(host, p
         never,
     ],
 )
-async def test_doubt_never_executes(project, judged):
+async def test_unclear_reply_never_carries_the_plan_out(project, judged):
     host = Host(project, coding, partial(plan_mode, judge_timeout=0.2))
     turn = await (await submit(host)).run("I suppose so?", judged, WRITE)
     assert (turn.result.status, [it.tools for it in turn.requests]) == ("paused", [()])
@@ -305,12 +305,14 @@ async def test_revise_and_leave_commands(host):
         ("off", "Plan first.", "normal", 0),
     ],
 )
-async def test_ways_in(project, intent, prompt, mode, notices):
+async def test_intent_decides_whether_a_prompt_enters_or_suggests_plan_mode(
+    project, intent, prompt, mode, notices
+):
     turn = await (host := Host(project, partial(plan_mode, intent=intent))).run(prompt)
     assert ((await host.command("/mode")).data, len(turn.notices)) == (mode, notices)
 
 
-async def test_slips(host):
+async def test_bad_intent_and_bad_command_arguments_are_refused(host):
     with pytest.raises(ConfigError, match="auto, suggest or off"):
         plan_mode(intent="always")
     for line in ("/mode fast", "/plan a cache", "/revise-plan", "/approve-plan but"):
@@ -318,7 +320,7 @@ async def test_slips(host):
             await host.command(line)
 
 
-def test_from_the_command(qi, endpoint, project):
+def test_qi_pauses_on_a_plan_and_carries_it_out_after_a_yes(qi, endpoint, project):
     endpoint.will(calls("exit_plan_mode", plan=PLAN), calls("write", **WRITE.arguments), says("ok"))
     paused = qi("-p", "--plan", "Add a file.")
     assert (paused.returncode, paused.stdout.decode()) == (3, f"{PLAN}\n")

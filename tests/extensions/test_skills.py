@@ -56,7 +56,7 @@ async def test_no_skill_or_no_tool_costs_no_token(project, home):
     assert "review" not in told((await loaded(project, only_tools=["read"])).requests[0])
 
 
-async def test_order_of_folders(project, home, tmp_path, configure):
+async def test_later_folder_wins_a_skills_name(project, home, tmp_path, configure):
     (project / ".git").mkdir()
     (cwd := project / "sub").mkdir()
     configure(settings={"skills": ["more"]})
@@ -162,7 +162,9 @@ def test_skill_as_a_command(qi, endpoint, tmp_path):
         ("No place.", "extra", "No place.\n\nextra"),
     ],
 )
-async def test_placeholders(tmp_path, body, arguments, prompt):
+async def test_placeholders_in_a_command_are_filled_from_its_arguments(
+    tmp_path, body, arguments, prompt
+):
     as_on_windows(write(tmp_path / "git/sync.md", f"---\ndescription: Sync\n---\n{body}\n"))
     outcome = await command(f"/git:sync {arguments}", user_commands(tmp_path))
     assert outcome.prompt.text == prompt

@@ -205,7 +205,9 @@ async def test_copy_of_a_whole_store(runtime, folder, project):
         ("list postgresql://me:secret@db/x", InvalidInput, "Unrecognized"),
     ],
 )
-async def test_mistake(runtime, arguments, error, says):
+async def test_bad_sessions_arguments_are_refused_without_quoting_a_password(
+    runtime, arguments, error, says
+):
     with pytest.raises(error, match=says) as raised:
         await runtime.command(f"/sessions {arguments}")
     assert "secret" not in str(raised.value)

@@ -86,7 +86,7 @@ async def test_tasks_follow_the_branch(host):
     assert [it["subject"] for it in (await host.command("/tasks")).data] == ["a"]
 
 
-async def test_open_tasks_are_told_with_a_prompt_and_requests_only_grow(host):
+async def test_open_tasks_are_sent_with_a_prompt_and_requests_only_grow(host):
     first = await host.run("go", *create("open one", "done one"), update(2, status="completed"), "")
     [second] = (await host.run("go on")).requests
     sent = first.requests[-1].messages
@@ -95,7 +95,7 @@ async def test_open_tasks_are_told_with_a_prompt_and_requests_only_grow(host):
     assert ("open one" in news, "done one" in news) == (True, False)
 
 
-async def test_one_kind_or_the_other(host):
+async def test_session_uses_either_the_graph_or_the_todo_list(host):
     assert "todo_write" not in offered((await host.run("hi")).requests[0])
     await host.command("/tasks todo")
     todos = [{"content": "a", "status": "completed"}, {"content": "b", "status": "in_progress"}]
@@ -107,7 +107,7 @@ async def test_one_kind_or_the_other(host):
     assert (await host.command("/todos")).data == []
 
 
-async def test_default_and_slips(project):
+async def test_default_kind_is_used_and_bad_arguments_are_refused(project):
     host = Host(project, partial(tasks, default="todo"))
     assert offered((await host.run("hi")).requests[0]) == ["todo_write"]
     with pytest.raises(InvalidInput, match="/tasks reset"):
@@ -116,7 +116,7 @@ async def test_default_and_slips(project):
         tasks(default="both")
 
 
-def test_from_the_command(qi, endpoint):
+def test_qi_shows_tasks_without_their_control_characters(qi, endpoint):
     endpoint.will(calls("task_create", subject="Fix \x1b[2J it"), says("ok"))
     qi("-p", "go")
     shown = qi("-c", "-p", "/tasks").stdout

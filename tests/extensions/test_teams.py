@@ -47,7 +47,7 @@ async def test_without_the_switch_the_model_sees_nothing_of_teams(project):
     assert "team" not in (json.dumps(model["lead"][0].tools) + told(model["lead"][0])).lower()
 
 
-def test_the_flag_turns_them_on(qi, endpoint):
+def test_agent_teams_flag_offers_the_team_tools(qi, endpoint):
     endpoint.will(says("ok"))
     qi("-p", "--agent-teams", "go")
     assert {it["function"]["name"] for it in endpoint.last.body["tools"]} >= TEAM_TOOLS
@@ -66,7 +66,7 @@ REFUSED = [
 ]
 
 
-async def test_the_validations(project):
+async def test_invalid_team_calls_are_refused_and_start_no_teammate(project):
     early = [teammate("a"), message("*", "Hi."), DELETE, Call("team_create", {"team_name": "../x"})]
     model = Cast(Reply(calls=[*early, CREATE, *(call for call, _ in REFUSED)]), "done")
     async with runtime_for(model, project, teams=True) as runtime:
@@ -110,7 +110,7 @@ async def test_messages_reach_a_running_teammate_before_its_next_step(project, s
     assert "team-lead\na: a task\nb: b task" in told(model["a"][-1])
 
 
-async def test_one_that_comes_during_the_last_reply_is_answered_too(project):
+async def test_a_message_that_comes_during_the_last_reply_is_answered_too(project):
     answering = Latch("Finished.")
     model = Cast(a=[answering, "And that."])
     async with runtime_for(model, project, teams=True) as runtime:
@@ -166,7 +166,7 @@ async def test_a_broadcast_wakes_the_idle_and_passes_over_the_stopped(project):
         assert [it.id for it in await helpers.list() if it.assignment.name == "b"] == [again.id]
 
 
-async def test_after_a_shutdown_the_roster_says_interrupted_and_a_message_goes_on(project, store):
+async def test_after_a_shutdown_the_roster_says_interrupted_and_a_message_resumes(project, store):
     stuck = Latch()
     model = Cast(Reply(calls=[CREATE, teammate("a"), message("a", "First.")]), "ok", a=[stuck])
     async with runtime_for(model, project, teams=True, store=store) as runtime:
@@ -216,7 +216,7 @@ async def test_a_stop_from_elsewhere_holds_though_the_teammate_finishes_first(pr
         assert (await helpers.wait(member.id)).status == "stopped"
 
 
-async def test_an_idle_one_can_be_stopped_and_is_not_woken_in_the_trash(project):
+async def test_an_idle_teammate_can_be_stopped_and_is_not_woken_in_the_trash(project):
     async with runtime_for(Cast(a=["Idle."]), project) as runtime:
         helpers = runtime.subagents(session := await runtime.sessions.new())
         member = await helpers.wait((await helpers.start(Assignment("a", standby=True))).id)

@@ -48,7 +48,7 @@ def worktrees(folder):
     return [it for it in (folder / ".qi-worktrees").iterdir() if it.is_dir()]
 
 
-async def test_every_tool_acts_there_and_the_changes_are_kept_and_reported(repository):
+async def test_every_tool_acts_in_the_worktree_and_the_changes_are_kept_and_reported(repository):
     (repository / "a.txt").write_text("uncommitted\n")
     outside = {"path": str(repository / "a.txt")}
     result, seen = await work(
@@ -73,7 +73,7 @@ async def test_every_tool_acts_there_and_the_changes_are_kept_and_reported(repos
     assert git(repository, "status", "--porcelain") == "M a.txt"
 
 
-async def test_a_clean_one_is_removed_with_its_branch(repository):
+async def test_a_clean_worktree_is_removed_with_its_branch(repository):
     cache = Call("bash", {"command": "mkdir __pycache__; touch __pycache__/a.pyc"})
     result, _ = await work(repository, cache)
     assert (worktrees(repository), git(repository, "branch")) == ([], "* main")
@@ -125,12 +125,12 @@ async def test_any_other_failure_fails_the_child(repository, fault):
     assert (seen, f"It failed: {why[fault]}" in results(result.session)[0]) == ([], True)
 
 
-async def test_its_jobs_end_before_its_worktree_is_looked_at(repository):
+async def test_a_subagents_jobs_end_before_its_worktree_is_checked(repository):
     result, _ = await work(repository, Call("bash", {"command": "sleep 600", "background": True}))
     assert "Its jobs end with it:\nJob 1 " in results(result.session)[0]
 
 
-async def test_a_resume_from_another_folder_leaves_it_as_it_is(repository):
+async def test_a_resume_from_another_folder_leaves_the_worktree_alone(repository):
     (repository / "other").mkdir()
     model = Cast(background("work", isolation="worktree"), "Started.", work=[stuck := Latch()])
     async with runtime_for(model, repository) as runtime:
@@ -177,7 +177,7 @@ async def test_a_rule_on_a_path_holds_for_its_copy(repository, rule, start):
     assert [it[:7] for it in seen] == ["Denied:"] * 2
 
 
-async def test_the_sandbox_confines_it_too(repository):
+async def test_the_sandbox_confines_a_worktree_too(repository):
     need("bwrap")
     command = f"touch {repository.parent}/escaped; echo two > a.txt; git status --short"
     model = Cast(APART, "done", work=[Call("bash", {"command": command}), "Finished."])
@@ -189,7 +189,7 @@ async def test_the_sandbox_confines_it_too(repository):
     assert [(it / "a.txt").read_text() for it in worktrees(repository)] == ["two\n"]
 
 
-async def test_it_resumes_in_the_same_sandbox_and_in_no_weaker_one(repository):
+async def test_a_subagent_resumes_in_the_same_sandbox_and_in_no_weaker_one(repository):
     need("bwrap")
 
     def runtime(model, **place):
@@ -206,7 +206,7 @@ async def test_it_resumes_in_the_same_sandbox_and_in_no_weaker_one(repository):
     assert (worktrees(repository)[0] / "made.txt").exists()
 
 
-async def test_after_a_pause_it_goes_on_in_the_same_one_and_a_fork_does_not(repository):
+async def test_a_paused_subagent_resumes_in_its_worktree_and_a_fork_does_not(repository):
     first = Cast(APART, work=[Call("bash", {"command": "touch first"}), WRITE])
     async with runtime_for(first, repository, AsksToWrite(), rewind()) as runtime:
         session = (await runtime.run("go")).session
@@ -222,7 +222,7 @@ async def test_after_a_pause_it_goes_on_in_the_same_one_and_a_fork_does_not(repo
 
 
 @pytest.mark.parametrize("lost", [False, True])
-async def test_one_that_was_interrupted_reports_where_its_work_is(repository, lost):
+async def test_an_interrupted_subagent_reports_where_its_work_is(repository, lost):
     stuck = Latch()
     model = Cast(background("work", isolation="worktree"), "Started.", work=[WRITE, stuck])
     async with runtime_for(model, repository) as runtime:
@@ -240,7 +240,7 @@ async def test_one_that_was_interrupted_reports_where_its_work_is(repository, lo
     assert not (repository / "made.txt").exists()
 
 
-async def test_plan_mode_makes_none(repository):
+async def test_plan_mode_creates_no_worktree(repository):
     model = Cast(APART, "done", work=[Call("read", {"path": "a.txt"}), WRITE, "Finished."])
     async with runtime_for(model, repository, plan_mode()) as runtime:
         session = (await runtime.run("Plan first.")).session

@@ -6,137 +6,142 @@ from typing import cast, get_args
 
 import attrs
 
-from qi_core import CacheMode, ThinkingLevel, hookimpl
+from qi_core import CacheMode, Preview, ThinkingLevel, hookimpl
 from qi_core.commands import Choice, Command, Invocation, Outcome
 from qi_core.errors import InvalidInput
 from qi_core.extensions._conversation_commands import decisions, reports
 from qi_core.extensions._shared.commands import require_session
 
+_DEFAULT_THINKING = "as the provider chooses"
 
-def _no_arguments(call: Invocation) -> None:
+
+def _require_no_arguments(call: Invocation) -> None:
     if call.arguments:
         raise InvalidInput(f"This command takes no arguments. Leave out {call.arguments!r:.60}.")
 
 
-async def _compact(call: Invocation) -> Outcome:
-    done = await call.runtime.compact(
+async def _preview(call: Invocation) -> Preview:
+    return await call.runtime.preview(call.session, workspace=call.workspace, context=call.context)
+
+
+async def _compact_command(call: Invocation) -> Outcome:
+    result = await call.runtime.compact(
         require_session(call),
         focus=call.arguments or None,
         workspace=call.workspace,
         context=call.context,
     )
-    text = f"Compacted from about {done.tokens_before:,} tokens to {done.tokens_after:,}."
-    return Outcome(text=f"{text} The session keeps the originals.", data=attrs.asdict(done))
+    text = f"Compacted from about {result.tokens_before:,} tokens to {result.tokens_after:,}."
+    return Outcome(text=f"{text} The session keeps the originals.", data=attrs.asdict(result))
 
 
-async def _context(call: Invocation) -> Outcome:
-    _no_arguments(call)
-    return reports.context(await reports.preview(call))
+async def _context_command(call: Invocation) -> Outcome:
+    _require_no_arguments(call)
+    return reports.context_report(await _preview(call))
 
 
-async def _usage(call: Invocation) -> Outcome:
-    _no_arguments(call)
-    return reports.usage(call.session or call.sessions.reserve())
+async def _usage_command(call: Invocation) -> Outcome:
+    _require_no_arguments(call)
+    return reports.usage_report(call.session or call.sessions.reserve())
 
 
-async def _cache(call: Invocation) -> Outcome:
+async def _cache_command(call: Invocation) -> Outcome:
     if call.arguments not in ("", "status"):
         await call.runtime.configure(require_session(call), cache=cast(CacheMode, call.arguments))
-    return reports.cache(call.session or call.sessions.reserve(), await reports.preview(call))
+    return reports.cache_report(call.session or call.sessions.reserve(), await _preview(call))
 
 
-async def _model(call: Invocation) -> Outcome:
+async def _model_command(call: Invocation) -> Outcome:
+    """Run `/model [NAME[:THINKING_LEVEL]]`."""
     if call.arguments:
+        session = require_session(call)
         name, _, level = call.arguments.rpartition(":")
         if level in get_args(ThinkingLevel):
-            thinking = cast(ThinkingLevel, level)
-            await call.runtime.configure(require_session(call), model=name, thinking=thinking)
-        else:
-            await call.runtime.configure(require_session(call), model=call.arguments)
-    await call.runtime.model_for(call.session)  # to say why, if there is none
-    now = await reports.preview(call)
-    data = {"model": now.model, "thinking": now.thinking, "window": now.window}
-    window = f"{now.window:,} tokens" if now.window else "unknown"
-    thinking_now = now.thinking or "as the provider chooses"
-    doubt = "Nothing is known of this model. Check its spelling, or give its contextWindow."
+            await call.runtime.configure(session, model=name, thinking=cast(ThinkingLevel, level))
+        else:  # Any colon is part of the model's name.
+            await call.runtime.configure(session, model=call.arguments)
+    await call.runtime.model_for(call.session)  # This raises the reason if no model can be used.
+    preview = await _preview(call)
+    notices = []
+    if call.arguments and not preview.window:
+        notices.append(
+            "Nothing is known of this model. Check its spelling, or give its contextWindow."
+        )
+    thinking = preview.thinking or _DEFAULT_THINKING
+    window = f"{preview.window:,} tokens" if preview.window else "unknown"
     return Outcome(
-        notices=[doubt] if call.arguments and not now.window else [],
-        text=f"Model: {now.model}. Thinking: {thinking_now}. Window: {window}.",
-        data=data,
+        notices=notices,
+        text=f"Model: {preview.model}. Thinking: {thinking}. Window: {window}.",
+        data={"model": preview.model, "thinking": preview.thinking, "window": preview.window},
     )
 
 
-async def _thinking(call: Invocation) -> Outcome:
+async def _thinking_command(call: Invocation) -> Outcome:
     if call.arguments:
-        await call.runtime.configure(
-            require_session(call), thinking=cast(ThinkingLevel, call.arguments)
-        )
-    level, levels = (await reports.preview(call)).thinking, get_args(ThinkingLevel)
-    text = f"Thinking: {level or 'as the provider chooses'}."
+        requested = cast(ThinkingLevel, call.arguments)
+        await call.runtime.configure(require_session(call), thinking=requested)
+    current = (await _preview(call)).thinking
+    text = f"Thinking: {current or _DEFAULT_THINKING}."
     if call.arguments:
-        return Outcome(text=text, data={"thinking": level})
+        return Outcome(text=text, data={"thinking": current})
+    levels = get_args(ThinkingLevel)
     return Outcome(
         text=f"{text} The levels are {', '.join(levels)}.",
-        choices=[Choice(label=it, command=f"/thinking {it}") for it in levels],
-        data={"thinking": level},
+        choices=[Choice(label=level, command=f"/thinking {level}") for level in levels],
+        data={"thinking": current},
     )
 
 
-async def _pending(call: Invocation) -> Outcome:
-    _no_arguments(call)
-    return decisions.pending(require_session(call))
+async def _pending_command(call: Invocation) -> Outcome:
+    _require_no_arguments(call)
+    return decisions.list_pending(require_session(call))
 
 
-async def _approve(call: Invocation) -> Outcome:
-    return await decisions.approve(require_session(call), call.arguments)
-
-
-async def _deny(call: Invocation) -> Outcome:
-    return await decisions.deny(require_session(call), call.arguments)
-
-
-async def _answer(call: Invocation) -> Outcome:
-    return await decisions.answer(require_session(call), call.arguments)
-
-
-async def _continue(call: Invocation) -> Outcome:
-    _no_arguments(call)
+async def _continue_command(call: Invocation) -> Outcome:
+    _require_no_arguments(call)
     require_session(call)
     return Outcome(resume=True)
 
 
-_COMMANDS = {
-    "compact": ("Summarise the older history now; give a focus if you like", _compact),
-    "context": ("Show what fills the model's window", _context),
-    "usage": ("Show tokens, cost and what the cache saved", _usage),
-    "cost": ("The same as /usage", _usage),
-    "cache": ("Show how the prompt cache does, or set it to auto, on or off", _cache),
-    "model": ("Show this session's model, or set it", _model),
-    "thinking": ("Show this session's thinking level, or set it", _thinking),
-    "pending": ("Show the calls that wait for a decision", _pending),
-    "approve": ("Allow a waiting call, or all, and go on", _approve),
-    "deny": ("Deny a waiting call, or all, and go on; give a reason if you like", _deny),
-    "answer": ("Answer the model's question, and go on", _answer),
-    "continue": ("Go on with a turn that was cut short", _continue),
+_COMMANDS: dict[str, tuple[str, Callable[[Invocation], Awaitable[Outcome]]]] = {
+    "compact": ("Summarise the older history now; give a focus if you like", _compact_command),
+    "context": ("Show what fills the model's window", _context_command),
+    "usage": ("Show tokens, cost and what the cache saved", _usage_command),
+    "cost": ("The same as /usage", _usage_command),
+    "cache": ("Show how the prompt cache does, or set it to auto, on or off", _cache_command),
+    "model": ("Show this session's model, or set it", _model_command),
+    "thinking": ("Show this session's thinking level, or set it", _thinking_command),
+    "pending": ("Show the calls that wait for a decision", _pending_command),
+    "approve": ("Allow a waiting call, or all, and resume", decisions.approve_command),
+    "deny": (
+        "Deny a waiting call, or all, and resume; give a reason if you like",
+        decisions.deny_command,
+    ),
+    "answer": ("Answer the model's question, and resume", decisions.answer_command),
+    "continue": ("Resume a turn that was cut short", _continue_command),
 }
+"""The description and the function of each command, by its name."""
 
 
 class ConversationCommands:
-    """`mask` takes keys out of what the user gives a command, which may be stored."""
+    """The plugin that provides the commands in `_COMMANDS`."""
 
     __name__ = "conversation_commands"
 
     def __init__(self, mask: Callable[[str], str]) -> None:
+        """`mask` removes keys from a command's arguments, since the arguments may be stored."""
         self._mask = mask
 
     @hookimpl
     def qi_commands(self) -> list[Command]:
         return [
-            Command(name=name, description=description, function=partial(self._run, function))
+            Command(
+                name=name, description=description, function=partial(self._run_masked, function)
+            )
             for name, (description, function) in _COMMANDS.items()
         ]
 
-    async def _run(
+    async def _run_masked(
         self, function: Callable[[Invocation], Awaitable[Outcome]], call: Invocation
     ) -> Outcome:
         return await function(attrs.evolve(call, arguments=self._mask(call.arguments)))
@@ -145,8 +150,8 @@ class ConversationCommands:
 def conversation_commands() -> object:
     """Return the plugin with the commands that show and change how a conversation is run.
 
-    They are `/compact`, `/context`, `/usage`, `/cost`, `/cache`, `/model` and `/thinking`; and for
-    a turn that has paused or was cut short, `/pending`, `/approve`, `/deny`, `/answer` and
-    `/continue`.
+    The commands are `/compact`, `/context`, `/usage`, `/cost`, `/cache`, `/model` and `/thinking`.
+    For a turn that has paused or was cut short, there are also `/pending`, `/approve`, `/deny`,
+    `/answer` and `/continue`.
     """
-    return ConversationCommands(str)
+    return ConversationCommands(mask=str)  # `str` masks nothing.

@@ -1,4 +1,4 @@
-"""The commands that decide on pending calls, and go on with the turn."""
+"""The commands that list pending calls, and that decide on them and resume the turn."""
 
 import json
 from collections.abc import Sequence
@@ -6,71 +6,99 @@ from collections.abc import Sequence
 import attrs
 
 from qi_core import PendingCall, Session
-from qi_core.commands import Outcome, Table
+from qi_core.commands import Invocation, Outcome, Table
+from qi_core.entries import Decision
 from qi_core.errors import AlreadyDecided, InvalidInput
+from qi_core.extensions._shared.commands import require_session
 
 
-def pending(session: Session) -> Outcome:
+def list_pending(session: Session) -> Outcome:
+    """Return what `/pending` shows: the calls that wait for a decision or an answer."""
+    calls = session.pending
     rows = [
-        (call.id, _asker(call), call.question or json.dumps(call.arguments, ensure_ascii=False))
-        for call in session.pending
+        (
+            call.id,
+            _tool_label(call),
+            call.question or json.dumps(call.arguments, ensure_ascii=False),
+        )
+        for call in calls
     ]
-    reasons = (f"{call.id}: {call.reason}" for call in session.pending if call.reason)
+    reasons = [f"{call.id}: {call.reason}" for call in calls if call.reason]
     return Outcome(
         table=Table(columns=("Id", "Tool", "Asks"), rows=rows) if rows else None,
         text="\n".join(reasons) if rows else "No call is waiting.",
-        data=[attrs.asdict(call) for call in session.pending],
+        data=[attrs.asdict(call) for call in calls],
     )
 
 
-def _asker(call: PendingCall) -> str:
+def _tool_label(call: PendingCall) -> str:
     return f"{call.name}, in subagent {call.subagent}" if call.subagent else call.name
 
 
-async def approve(session: Session, arguments: str) -> Outcome:
-    calls, rest = _chosen(session, arguments, [it for it in session.pending if it.question is None])
+async def approve_command(invocation: Invocation) -> Outcome:
+    """Run `/approve [ID|all]`."""
+    session = require_session(invocation)
+    approvable = [call for call in session.pending if call.question is None]
+    calls, rest = _select_calls(session, invocation.arguments, approvable)
     if rest:
         raise InvalidInput(f"No call {rest!r:.60} is waiting. See /pending.")
     for call in calls:
         await session.decide(call.id, allow=True)
-    return _decided(calls)
+    return _resume_after(calls)
 
 
-async def deny(session: Session, arguments: str) -> Outcome:
-    calls, reason = _chosen(session, arguments, session.pending)
+async def deny_command(invocation: Invocation) -> Outcome:
+    """Run `/deny [ID|all] [REASON]`."""
+    session = require_session(invocation)
+    calls, reason = _select_calls(session, invocation.arguments, session.pending)
     for call in calls:
         await session.decide(call.id, allow=False, reason=reason)
-    return _decided(calls)
+    return _resume_after(calls)
 
 
-async def answer(session: Session, arguments: str) -> Outcome:
+async def answer_command(invocation: Invocation) -> Outcome:
+    """Run `/answer [ID] TEXT`."""
+    session = require_session(invocation)
     questions = [call for call in session.pending if call.question is not None]
-    calls, text = _chosen(session, arguments, questions, every=None)
+    calls, text = _select_calls(session, invocation.arguments, questions, allow_all=False)
     await session.decide(calls[0].id, answer=text)
-    return _decided(calls)
+    return _resume_after(calls)
 
 
-def _chosen(
-    session: Session, arguments: str, fitting: Sequence[PendingCall], every: str | None = "all"
+def _select_calls(
+    session: Session, arguments: str, candidates: Sequence[PendingCall], *, allow_all: bool = True
 ) -> tuple[Sequence[PendingCall], str]:
-    """Return the calls that the first word names, or else the only one; and the other words."""
-    first, rest, *_ = *arguments.split(maxsplit=1), "", ""
+    """Return the calls that a command's arguments select, and the rest of the arguments.
+
+    The first word may be the id of any pending call, or "all" for all of the candidates. With
+    neither, there must be exactly one candidate.
+    """
+    words = arguments.split(maxsplit=1)
+    first = words[0] if words else ""
+    rest = words[1] if len(words) > 1 else ""
     if named := [call for call in session.pending if call.id == first]:
         return named, rest
-    # Or a command that is sent twice would decide on another call, with the id as its reason.
-    if any(it.type == "qi_core.decision" and it.get("call_id") == first for it in session.entries):
+    # Without this, a command that is sent twice would decide another call, with the id as reason.
+    if _is_decided(session, first):
         raise AlreadyDecided(f"Call {first} has been decided already. See /pending, or /continue.")
     if not session.entries:
         raise InvalidInput("This session is new, so nothing waits. Choose the one that paused.")
-    if not fitting:
+    if not candidates:
         raise InvalidInput("No call is waiting for that. See /pending, or /continue.")
-    if first == every:
-        return fitting, rest
-    if len(fitting) > 1:
-        choices = ", ".join(filter(None, [*(call.id for call in fitting), every]))
-        raise InvalidInput(f"Several calls are waiting. Say which: {choices}.")
-    return fitting, arguments
+    if allow_all and first == "all":
+        return candidates, rest
+    if len(candidates) > 1:
+        choices = [call.id for call in candidates]
+        if allow_all:
+            choices.append("all")
+        raise InvalidInput(f"Several calls are waiting. Say which: {', '.join(choices)}.")
+    return candidates, arguments
 
 
-def _decided(calls: Sequence[PendingCall]) -> Outcome:
+def _is_decided(session: Session, call_id: str) -> bool:
+    views = (entry.view for entry in session.entries)
+    return any(isinstance(view, Decision) and view.call_id == call_id for view in views)
+
+
+def _resume_after(calls: Sequence[PendingCall]) -> Outcome:
     return Outcome(resume=True, data={"decided": [call.id for call in calls]})

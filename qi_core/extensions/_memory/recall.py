@@ -1,4 +1,4 @@
-"""Which memories a prompt calls for, and how the model is shown them."""
+"""Chooses the memories that are relevant to a prompt, and formats them for the model."""
 
 # ruff: noqa: RUF001
 
@@ -11,16 +11,21 @@ from datetime import UTC, datetime
 from itertools import takewhile
 
 from qi_core import Session
+from qi_core.entries import CompactionSummary, Facts, UserMessage
 from qi_core.extensions._memory.folder import Memory
 from qi_core.extensions._shared.stemming import stemmed_words
 from qi_core.extensions._shared.text import truncate_to_bytes
 
-FACT = "recalled memory"
+RECALL_FACT = "recalled memory"
+"""The name of the fact in which the model gets the recalled memories."""
 
-_FILE_BYTES, _TURN_FILES, _SESSION_BYTES = 4000, 5, 60_000
+_MAX_MEMORIES_PER_TURN = 5
+_MAX_BYTES_PER_MEMORY = 4000
+_MAX_BYTES_PER_SESSION = 60_000
 _HEADING_BYTES = 1000
-_PROMPT_CHARS = 4000
-_IGNORE = re.compile(
+"""The room that is reserved for a memory's heading, and for the notes around its body."""
+_MAX_PROMPT_CHARS = 4000
+_IGNORE_MEMORY = re.compile(
     r"(?<!n't )(?<!not )(?<!never )\b(?:ignore|without using|(?:do not|don't) use) "
     r"(?:(?:the|your|all|any|project|saved) )*memor(?:y|ies)\b"
     r"(?! (?:leak|usage|use|limit|error|warning|map|cache|store|pool|cost|overhead))"
@@ -29,78 +34,107 @@ _IGNORE = re.compile(
 )
 
 
-def wants_none(prompt: str) -> bool:
-    return bool(_IGNORE.search(prompt[:_PROMPT_CHARS].replace("’", "'")))
+def asks_to_ignore_memory(prompt: str) -> bool:
+    """Return whether a prompt says not to use the saved memories."""
+    return bool(_IGNORE_MEMORY.search(prompt[:_MAX_PROMPT_CHARS].replace("’", "'")))
 
 
-def wanted_none(session: Session) -> bool:
-    """Whether the user's latest prompt did."""
+def last_prompt_ignores_memory(session: Session) -> bool:
+    """Return whether the user's latest message in a session says not to use the saved memories."""
     for entry in reversed(session.branch()):
-        if entry.get("role") == "user" and not entry.get("injected_by"):
-            return wants_none(str(entry.get("content")))
+        view = entry.view
+        if isinstance(view, UserMessage) and not view.injected_by:
+            return asks_to_ignore_memory(view.text)
     return False
 
 
-def _heard(session: Session) -> tuple[list[str], int]:
-    """Return the recalled texts that the model has and may use, and the bytes of all that it has.
+def rank_memories(prompt: str, memories: Sequence[Memory]) -> list[Memory]:
+    """Return the memories whose name or description shares words with a prompt, best first.
 
-    They are read from the facts in the log, back to the last summary, which keeps only the latest.
+    A word scores more the fewer memories have it, and double in a name. Memories with a third of
+    the best score or less are left out.
+    """
+    prompt_words = set(stemmed_words(prompt[:_MAX_PROMPT_CHARS]))
+    matches: list[tuple[Memory, set[str], set[str]]] = []
+    memories_with_word: Counter[str] = Counter()
+    for memory in memories:
+        name_words = prompt_words & set(stemmed_words(f"{memory.name} {memory.document.file.stem}"))
+        all_words = (prompt_words & set(stemmed_words(memory.description[:1000]))) | name_words
+        matches.append((memory, name_words, all_words))
+        memories_with_word.update(all_words)
+
+    scored = []
+    for memory, name_words, all_words in matches:
+        score = 0.0
+        for word in sorted(all_words):  # in a fixed order, so that rounding cannot break a tie
+            rarity = math.log(1 + len(memories) / memories_with_word[word])
+            score += 2 * rarity if word in name_words else rarity
+        scored.append((score, memory))
+    scored.sort(key=lambda pair: pair[0], reverse=True)
+    cutoff = scored[0][0] / 3 if scored else 0
+    return [memory for score, memory in scored if score > cutoff]
+
+
+def texts_to_recall(ranked: Sequence[Memory], session: Session) -> dict[str, str]:
+    """Return the texts to send, by file name, within the budgets of a turn and a session.
+
+    A memory is skipped if the model already has its current version.
+    """
+    history = _recall_history(session)
+    spent_bytes = sum(len(text.encode()) for text in history)
+    # An empty fact told the model to ignore memory, so the texts before it no longer count as sent.
+    usable = list(takewhile(bool, history))
+    texts = {}
+    for memory in ranked[:_MAX_MEMORIES_PER_TURN]:
+        room = min(_MAX_BYTES_PER_SESSION - spent_bytes - _HEADING_BYTES, _MAX_BYTES_PER_MEMORY)
+        if room > 0 and _sent_version(memory, usable) != _version(memory):
+            text = texts[memory.file_name] = format_memory(memory, room)
+            spent_bytes += len(text.encode(errors="replace")) + 2  # A blank line joins the texts.
+    return texts
+
+
+def _recall_history(session: Session) -> list[str]:
+    """Return each value of the recall fact that is still in the model's context, newest first.
+
+    The search stops at the last compaction, which keeps only the latest value of each fact.
     """
     texts = []
     for entry in reversed(session.branch()):
-        if entry.type in ("qi_core.facts", "compaction"):
-            facts = entry.get("facts") or entry.get("qi_core", {}).get("facts", {})
-            texts += [facts[FACT]] if FACT in facts else []
-            if entry.type == "compaction":
+        view = entry.view
+        if isinstance(view, Facts | CompactionSummary):
+            facts = view.facts
+            if RECALL_FACT in facts:
+                texts.append(facts[RECALL_FACT])
+            if isinstance(view, CompactionSummary):
                 break
-    return [*takewhile(bool, texts)], sum(len(it.encode()) for it in texts)
+    return texts
 
 
-def fitting(chosen: Sequence[Memory], session: Session) -> dict[str, str]:
-    """Return by file the text of those that the model lacks, within the budgets."""
-    (texts, spent), told = _heard(session), {}
-    for memory in chosen[:_TURN_FILES]:
-        room = min(_SESSION_BYTES - spent - _HEADING_BYTES, _FILE_BYTES)
-        versions = (re.search(rf"\({re.escape(memory.file)} v(\w+), ", it) for it in texts)
-        newest = next((it[1] for it in versions if it), None)
-        if room > 0 and newest != _version(memory):
-            told[memory.file] = shown(memory, room)
-            spent += len(told[memory.file].encode(errors="replace")) + 2
-    return told
-
-
-def relevant(prompt: str, memories: Sequence[Memory]) -> list[Memory]:
-    """Return those whose headers share terms with the prompt, the best first."""
-    asked = {*stemmed_words(prompt[:_PROMPT_CHARS])}
-    titles = [{*stemmed_words(f"{it.name} {it.document.file.stem}")} & asked for it in memories]
-    shared = [
-        {*stemmed_words(it.description[:1000])} & asked | titles[n] for n, it in enumerate(memories)
-    ]
-    having = Counter(term for found in shared for term in found)
-    scores = [
-        sum(math.log(1 + len(memories) / having[it]) * (1 + (it in title)) for it in found)
-        for title, found in zip(titles, shared, strict=True)
-    ]
-    least = max(scores, default=0) / 3
-    ranked = sorted(zip(scores, memories, strict=True), key=lambda it: -it[0])
-    return [memory for score, memory in ranked if score > least]
+def _sent_version(memory: Memory, newest_first: Sequence[str]) -> str | None:
+    """Return the version in the latest heading that `format_memory` wrote for this memory."""
+    for text in newest_first:
+        if match := re.search(rf"\({re.escape(memory.file_name)} v(\w+), ", text):
+            return match[1]
+    return None
 
 
 def _version(memory: Memory) -> str:
     return hashlib.sha256(memory.body.encode(errors="replace")).hexdigest()[:8]
 
 
-def shown(memory: Memory, size: int) -> str:
-    """Return a memory with its age, and that many bytes of its body."""
+def format_memory(memory: Memory, max_bytes: int) -> str:
+    """Return a memory as the model sees it: a heading, its age, and up to `max_bytes` of body."""
+    details = f"{memory.kind or 'note'}, updated {memory.updated:%Y-%m-%d}"
+    lines = [f"## {memory.name:.100} ({memory.file_name} v{_version(memory)}, {details:.100})"]
     days = (datetime.now(UTC) - memory.updated).days
-    about = f"{memory.kind or 'note'}, updated {memory.updated:%Y-%m-%d}"
-    lines = [f"## {memory.name:.100} ({memory.file} v{_version(memory)}, {about:.100})"]
     if days >= 1:
+        age = "1 day" if days == 1 else f"{days} days"
         lines.append(
-            f"This is a snapshot from {days} day{'s' * (days > 1)} ago. Check what it says of "
+            f"This is a snapshot from {age} ago. Check what it says of "
             "files, commands, settings or other systems before you rely on it."
         )
-    lines.append(body := truncate_to_bytes(memory.body, size))
+    body = truncate_to_bytes(memory.body, max_bytes)
+    lines.append(body)
     if body != memory.body:
         lines.append("[truncated; memory_read has the rest]")
     return "\n".join(lines)

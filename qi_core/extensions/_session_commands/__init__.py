@@ -1,4 +1,7 @@
-"""The plugin that provides `/sessions`."""
+"""The plugin that provides `/sessions`.
+
+`arguments` parses the command, `actions` carries it out, and `tables` formats the result.
+"""
 
 from collections.abc import Iterable
 
@@ -6,7 +9,9 @@ from qi_core import hookimpl
 from qi_core.commands import Command, Invocation, Outcome
 
 
-class _SessionCommands:
+class _SessionCommandsPlugin:
+    """Provides `/sessions`, and imports its code on first use."""
+
     __name__ = "session_commands"
 
     def __init__(self, extensions: Iterable[object]) -> None:
@@ -15,24 +20,29 @@ class _SessionCommands:
     @hookimpl
     def qi_commands(self) -> list[Command]:
         description = "List, switch, rename, delete, search, export, import or copy sessions"
-        return [Command(name="sessions", description=description, function=self._run)]
+        return [Command(name="sessions", description=description, function=self._sessions_command)]
 
-    async def _run(self, call: Invocation) -> Outcome:
-        # Imported here, since most processes that load the plugin never run it.
-        from qi_core.extensions._session_commands.actions import Actions
-        from qi_core.extensions._session_commands.grammar import parse
+    async def _sessions_command(self, call: Invocation) -> Outcome:
+        # Imported here, since most processes that load the plugin never run the command.
+        from qi_core.extensions._session_commands.actions import SessionActions
+        from qi_core.extensions._session_commands.arguments import parse_arguments
+        from qi_core.extensions._shared.parser import HelpRequested
 
-        given = parse(call.arguments)
-        if isinstance(given, str):
-            return Outcome(text=given, is_help=True)
-        outcome: Outcome = await getattr(Actions(call, self._extensions), given.pop("do"))(**given)
+        try:
+            method, options = parse_arguments(call.arguments)
+        except HelpRequested as help:
+            return Outcome(text=str(help), is_help=True)
+        outcome: Outcome = await getattr(SessionActions(call, self._extensions), method)(**options)
         return outcome
 
 
 def session_commands(*, extensions: Iterable[object] = ()) -> object:
     """Return the plugin that provides `/sessions`.
 
-    The command reads and writes any file, and reaches any store, that its user names. Offer it
-    only to someone who may. `copy --to` also takes the URL schemes of `extensions`.
+    The command can read and write any file, and connect to any store, that its user names. Offer
+    it only to users who are allowed to do that.
+
+    Args:
+        extensions: Plugins that add URL schemes for stores, which `copy --to` then accepts too.
     """
-    return _SessionCommands(extensions)
+    return _SessionCommandsPlugin(extensions)

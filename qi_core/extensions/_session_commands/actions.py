@@ -1,4 +1,4 @@
-"""What each action of `/sessions` does. Each takes the options that `_grammar` gives it."""
+"""Carries out the actions of `/sessions`."""
 
 import asyncio
 import os
@@ -13,150 +13,166 @@ import attrs
 from qi_core import Page, Session, Sessions
 from qi_core.commands import Choice, Invocation, Outcome
 from qi_core.errors import InvalidInput, QiError, SessionExists, SessionNotFound, StoreUnavailable
-from qi_core.extensions._session_commands import views
-from qi_core.extensions._session_commands.grammar import FORMATS
+from qi_core.extensions._session_commands import tables
+from qi_core.extensions._session_commands.arguments import EXPORT_FORMATS
 from qi_core.stores import open_store
 from qi_core.workspaces import replace_file
 
-_OTHER_SUFFIXES = {"htm": "html", "markdown": "md"}
+_SUFFIX_ALIASES = {"htm": "html", "markdown": "md"}
 
 
-class Actions:
+class SessionActions:
+    """One method for each action of `/sessions`, which takes that action's parsed options."""
+
     def __init__(self, call: Invocation, extensions: Sequence[object]) -> None:
         self._sessions = call.sessions
         self._current = call.session
-        self._here = call.workspace.root
+        self._project = call.workspace.root
         self._progress = call.progress
         self._extensions = extensions
 
-    async def listing(
+    async def list_sessions(
         self, everywhere: bool, trash: bool, limit: int, cursor: str | None
     ) -> Outcome:
-        cwd = self._scope(everywhere)
+        cwd = self._project_filter(everywhere)
         page = await self._sessions.list(cwd=cwd, trashed=trash, limit=limit, cursor=cursor)
-        current = self._current.id if self._current else None
-        table = views.listing(page.items, current=current, projects=everywhere)
+        current_id = self._current.id if self._current else None
+        table = tables.sessions_table(page.items, current_id=current_id, show_projects=everywhere)
         return Outcome(
             table=table if page.items else None,
-            text=_footer(page, "No sessions" + " in the trash" * trash, everywhere),
+            text=_footer(page, "No sessions in the trash" if trash else "No sessions", everywhere),
             notices=page.skipped,
-            choices=views.choices(page.items),
-            data=_paged(page, sessions=[it.to_dict() for it in page.items]),
+            choices=tables.session_choices(page.items),
+            data=_page_data(page, sessions=[info.to_dict() for info in page.items]),
         )
 
     async def search(
         self, text: list[str], everywhere: bool, limit: int, cursor: str | None
     ) -> Outcome:
-        cwd, sought = self._scope(everywhere), " ".join(text)
+        cwd = self._project_filter(everywhere)
         page = await self._sessions.search(
-            sought, cwd=cwd, limit=limit, cursor=cursor, progress=self._progress
+            " ".join(text), cwd=cwd, limit=limit, cursor=cursor, progress=self._progress
         )
         return Outcome(
-            table=views.matches(page.items) if page.items else None,
+            table=tables.matches_table(page.items) if page.items else None,
             text=_footer(page, "No matches", everywhere),
             notices=page.skipped,
-            choices=views.choices([it.session for it in page.items]),
-            data=_paged(page, matches=[it.to_dict() for it in page.items]),
+            choices=tables.session_choices([match.session for match in page.items]),
+            data=_page_data(page, matches=[match.to_dict() for match in page.items]),
         )
 
     async def info(self, id: str | None) -> Outcome:
-        session = await self._to_read(id)
+        session = await self._session_to_read(id)
         info = await self._sessions.info(session)
-        more = {
+        extra_fields = {
             "entries": len(session.entries),
             "branch_points": session.branch_points,
-            "file": session.file and str(session.file),
+            "file": str(session.file) if session.file else None,
         }
-        table = views.details(info, more)
-        return Outcome(table=table, notices=session.damage, data={**info.to_dict(), **more})
+        table = tables.details_table(info, extra_fields)
+        return Outcome(table=table, notices=session.damage, data={**info.to_dict(), **extra_fields})
 
     async def switch(self, id: str) -> Outcome:
         session = await self._sessions.resolve(id)
         info = await self._sessions.info(session)
-        text = f"Opened {_named(session)}. Messages so far: {info.messages:,}."
+        text = f"Opened {_describe(session)}. Messages so far: {info.messages:,}."
         return Outcome(text=text, notices=session.damage, session=session, data=info.to_dict())
 
     async def new(self, name: list[str]) -> Outcome:
-        session = await self._sessions.new(title=" ".join(name), cwd=self._here)
+        session = await self._sessions.new(title=" ".join(name), cwd=self._project)
         info = await self._sessions.info(session)
-        return Outcome(text=f"Started {_named(session)}.", session=session, data=info.to_dict())
+        return Outcome(text=f"Started {_describe(session)}.", session=session, data=info.to_dict())
 
     async def rename(self, id: str, name: list[str]) -> Outcome:
-        session = await self._to_change(id)
+        session = await self._session_to_change(id)
         await self._sessions.rename(session, " ".join(name))
         info = await self._sessions.info(session)
         return Outcome(text=f"Renamed {session.id} to {session.title!r}.", data=info.to_dict())
 
     async def delete(self, ids: list[str], force: bool) -> Outcome:
-        async def delete(id: str) -> Session:
-            session = await self._to_change(id)
-            if force and session.id != id:
+        """Trash sessions, or with `force` delete them. If one is current, switch to a new one."""
+
+        async def delete_one(id: str) -> Session:
+            session = await self._session_to_change(id)
+            if not force:
+                await self._sessions.trash(session)
+            elif session.id == id:
+                await self._sessions.delete(session)
+            else:
                 raise InvalidInput(
-                    f"{id!r} is the start of {_named(session)}. "
+                    f"{id!r} is the start of {_describe(session)}. "
                     "To delete that for good, give its whole id."
                 )
-            await (self._sessions.delete if force else self._sessions.trash)(session)
             return session
 
-        done = "Deleted {} for good." if force else "Moved {} to the trash."
-        outcome = await self._each(ids, delete, "deleted" if force else "trashed", done)
-        if self._current and self._current.id in outcome.data["deleted" if force else "trashed"]:
-            return attrs.evolve(outcome, session=self._sessions.reserve(cwd=self._here))
+        data_key = "deleted" if force else "trashed"
+        template = "Deleted {} for good." if force else "Moved {} to the trash."
+        outcome = await self._apply_to_each(ids, delete_one, data_key, template)
+        if self._current and self._current.id in outcome.data[data_key]:
+            return attrs.evolve(outcome, session=self._sessions.reserve(cwd=self._project))
         return outcome
 
     async def restore(self, ids: list[str]) -> Outcome:
-        async def restore(id: str) -> Session:
-            session = await self._to_change(id)
+        async def restore_one(id: str) -> Session:
+            session = await self._session_to_change(id)
             await self._sessions.restore(session)
             return session
 
-        return await self._each(ids, restore, "restored", "Restored {}.")
+        return await self._apply_to_each(ids, restore_one, "restored", "Restored {}.")
 
     async def purge(
         self, ids: list[str], older_than: timedelta, everywhere: bool, yes: bool, dry_run: bool
     ) -> Outcome:
-        for_real, everywhere = yes and not dry_run, everywhere or bool(ids)
-        due = await self._sessions.purge(
+        """Delete old sessions from the trash. Without `yes`, show them and ask for confirmation."""
+        deletes = yes and not dry_run
+        everywhere = everywhere or bool(ids)
+        expired = await self._sessions.purge(
             older_than=older_than,
-            cwd=self._scope(everywhere),
+            cwd=self._project_filter(everywhere),
             only=set(ids) or None,
-            dry_run=not for_real,
+            dry_run=not deletes,
             progress=self._progress,
         )
-        data = {"sessions": [it.to_dict() for it in due], "purged": for_real}
-        count, found = views.sessions(len(due)), {it.id for it in due}
-        missed = [
-            f"{id} is not the whole id of a session that has been in the trash that long."
-            for id in ids
-            if id not in found
-        ]
-        shown = Outcome(data=data, notices=missed, failed=bool(missed))
-        if not due:
-            text = _footer(Page(items=()), "Nothing that old is in the trash", everywhere)
-            return attrs.evolve(shown, text=text)
-        if for_real:
-            return attrs.evolve(shown, text=f"Deleted {count} for good.")
-        table = views.listing(due, current=None, projects=everywhere)
+        expired_ids = [info.id for info in expired]
+        not_found = set(ids).difference(expired_ids)
+        outcome = Outcome(
+            data={"sessions": [info.to_dict() for info in expired], "purged": deletes},
+            notices=[
+                f"{id} is not the whole id of a session that has been in the trash that long."
+                for id in ids
+                if id in not_found
+            ],
+            failed=bool(not_found),
+        )
+        if not expired:
+            text = _empty_message("Nothing that old is in the trash", everywhere)
+            return attrs.evolve(outcome, text=text)
+        count = tables.format_session_count(len(expired))
+        if deletes:
+            return attrs.evolve(outcome, text=f"Deleted {count} for good.")
+        table = tables.sessions_table(expired, current_id=None, show_projects=everywhere)
         if dry_run:
-            return attrs.evolve(shown, table=table, text=f"A purge would delete {count} for good.")
-        # By id, so that what goes to the trash while the question waits is not swept up.
-        age, only = older_than // timedelta(seconds=1), " ".join(it.id for it in due)
-        command = f"/sessions purge --yes --older-than {age}s {only}"
+            return attrs.evolve(
+                outcome, table=table, text=f"A purge would delete {count} for good."
+            )
+        # Name each id, to spare any session that is trashed before the user answers.
+        seconds = older_than // timedelta(seconds=1)
+        command = f"/sessions purge --yes --older-than {seconds}s {' '.join(expired_ids)}"
         confirm = Choice(label=f"Delete {count} for good?", command=command)
-        return attrs.evolve(shown, table=table, confirm=confirm)
+        return attrs.evolve(outcome, table=table, confirm=confirm)
 
     async def export(self, id: str | None, format: Any, out: str | None, force: bool) -> Outcome:
-        session = await self._to_read(id)
-        suffix = Path(out or "").suffix[1:].lower()
-        format = format or (suffix if suffix in FORMATS else _OTHER_SUFFIXES.get(suffix, "md"))
+        session = await self._session_to_read(id)
+        format = format or _format_for(out)
         text = await self._sessions.export(session, format=format)
         data = {"id": session.id, "format": format}
         if out == "-":
             return Outcome(text=text, notices=session.damage, data={**data, "text": text})
-        path = self._path(out or "exports")
+        path = self._resolve_path(out or "exports")
         if not out or out.endswith("/") or os.path.isdir(path):
-            path, force = path / f"{session.id}.{format}", True  # so named, it is an older export
-        await asyncio.to_thread(_write, path, text, session.file, replace=force)
+            path /= f"{session.id}.{format}"
+            force = True  # A file with this name is an older export of the same session.
+        await asyncio.to_thread(_write_export, path, text, session.file, replace=force)
         return Outcome(
             text=f"Exported {session.id} to {path}",
             notices=session.damage,
@@ -166,21 +182,22 @@ class Actions:
     async def import_files(self, files: list[str], id: str | None, here: bool) -> Outcome:
         if id is not None and len(files) > 1:
             raise InvalidInput("--id names one session. Import one file with it.")
-        cwd = self._here if here else None
+        cwd = self._project if here else None
+        in_other_projects: list[str] = []
 
-        elsewhere: list[str] = []
-
-        async def add(file: str) -> Session:
+        async def import_one(file: str) -> Session:
             try:
-                session = await self._sessions.import_file(self._path(file), id=id, cwd=cwd)
+                session = await self._sessions.import_file(self._resolve_path(file), id=id, cwd=cwd)
             except SessionExists as error:
                 raise SessionExists(f"{str(error).rstrip('.')} with --id.") from None
-            if session.cwd != self._here:
-                elsewhere.append(session.id)
+            if session.cwd != self._project:
+                in_other_projects.append(session.id)
             return session
 
-        outcome = await self._each(files, add, "imported", "Imported {}.", damage=True)
-        if not elsewhere:
+        outcome = await self._apply_to_each(
+            files, import_one, "imported", "Imported {}.", report_damage=True
+        )
+        if not in_other_projects:
             return outcome
         hint = (
             "Without --here, a session keeps its own project. To list every project's, add --all."
@@ -188,25 +205,34 @@ class Actions:
         return attrs.evolve(outcome, text=f"{outcome.text}\n{hint}")
 
     async def copy(self, ids: list[str], to: str, everywhere: bool) -> Outcome:
-        async def copy(id: str) -> Session:
+        """Copy sessions to another store. With no ids, copy all of them, including the trash."""
+        target = open_store(to, extensions=self._extensions, relative_to=self._project)
+
+        async def copy_one(id: str) -> Session:
             session = await self._sessions.resolve(id, trashed=True)
-            await self._sessions.copy(session, to=store)
+            await self._sessions.copy(session, to=target)
             return session
 
-        store = open_store(to, extensions=self._extensions, relative_to=self._here)
-        async with AsyncExitStack() as closing:
-            if hasattr(store, "aclose"):
-                closing.push_async_callback(store.aclose)
-            await Sessions(store).list(limit=1)  # so that a bad store fails once, not for each
-            ids, skipped = (ids, []) if ids else await self._all_ids(everywhere)
+        skipped: list[str] = []
+        async with AsyncExitStack() as stack:
+            if hasattr(target, "aclose"):
+                stack.push_async_callback(target.aclose)
+            await Sessions(target).list(limit=1)  # A bad store fails once, not for every session.
+            if not ids:
+                ids, skipped = await self._all_ids(everywhere)
             if not ids and not skipped:
                 await self._check_store_has_sessions()
-            outcome = await self._each(ids, copy, "copied", "Copied {}.", damage=True)
+            outcome = await self._apply_to_each(
+                ids, copy_one, "copied", "Copied {}.", report_damage=True
+            )
         notices = [*skipped, *outcome.notices]
         return attrs.evolve(outcome, notices=notices, failed=outcome.failed or bool(skipped))
 
     async def _check_store_has_sessions(self) -> None:
-        """A wrong folder, database or namespace must not pass for a finished backup."""
+        """Raise `SessionNotFound` if the store to copy from is empty.
+
+        Otherwise a wrong folder, database or namespace would look like a finished backup.
+        """
         for trashed in (False, True):
             if (await self._sessions.list(trashed=trashed, limit=1)).items:
                 return
@@ -215,98 +241,125 @@ class Actions:
         )
 
     async def _all_ids(self, everywhere: bool) -> tuple[list[str], list[str]]:
-        """Return the ids, oldest first so that their copies list alike, and what was skipped."""
+        """Return every session's id, and a notice for each session that could not be listed.
+
+        The ids are oldest first, so that the copies are listed in the same order as the originals.
+        """
         ids: list[str] = []
         skipped: list[str] = []
+        cwd = self._project_filter(everywhere)
         for trashed in (False, True):
-            more, cursor = True, None
-            while more:
+            cursor = None
+            while True:
                 page = await self._sessions.list(
-                    cwd=self._scope(everywhere), trashed=trashed, limit=1000, cursor=cursor
+                    cwd=cwd, trashed=trashed, limit=1000, cursor=cursor
                 )
-                ids += (it.id for it in page.items)
+                ids += [info.id for info in page.items]
                 skipped += page.skipped
-                more, cursor = page.cursor is not None, page.cursor
-        return ids[::-1], [*dict.fromkeys(skipped)]
+                cursor = page.cursor
+                if cursor is None:
+                    break
+        return ids[::-1], list(dict.fromkeys(skipped))
 
-    async def _each(
+    async def _apply_to_each(
         self,
         names: Sequence[str],
-        act: Callable[[str], Awaitable[Session]],
-        key: str,
-        sentence: str,
+        action: Callable[[str], Awaitable[Session]],
+        data_key: str,
+        template: str,
         *,
-        damage: bool = False,
+        report_damage: bool = False,
     ) -> Outcome:
-        """Act on each name, even if some fail. `sentence` tells of those that did not."""
-        done: list[str] = []
+        """Run an action on each id or file, and continue past failures, which become notices.
+
+        A failure is raised instead if there is only one name, or if the store is unavailable. The
+        ids that succeeded go under `data_key`, and `template` is the sentence that reports them.
+        """
+        done_ids: list[str] = []
+        failed_names: list[str] = []
         notices: list[str] = []
-        failures: list[str] = []
-        only = ""
+        last_done = ""
         for number, name in enumerate(names, 1):
             try:
-                session = await act(name)
+                session = await action(name)
             except QiError as error:
                 if len(names) == 1 or isinstance(error, StoreUnavailable):
                     raise
                 notices.append(str(error))
-                failures.append(name)
+                failed_names.append(name)
             else:
-                done.append(session.id)
-                notices += session.damage if damage else ()
-                only = _named(session)
+                done_ids.append(session.id)
+                last_done = _describe(session)
+                if report_damage:
+                    notices += session.damage
             self._progress(number, len(names))
+        subject = last_done if len(done_ids) == 1 else tables.format_session_count(len(done_ids))
         return Outcome(
-            text=sentence.format(only if len(done) == 1 else views.sessions(len(done))),
+            text=template.format(subject),
             notices=notices,
-            failed=bool(failures),
-            data={key: done, "failed": failures},
+            failed=bool(failed_names),
+            data={data_key: done_ids, "failed": failed_names},
         )
 
-    async def _to_read(self, id: str | None) -> Session:
+    async def _session_to_read(self, id: str | None) -> Session:
+        """Return the session with this id. With no id, return the current or the newest one."""
         if id is not None:
             return await self._sessions.resolve(id, trashed=True)
-        if session := self._current or await self._sessions.latest(cwd=self._here):
+        if session := self._current or await self._sessions.latest(cwd=self._project):
             return session
-        raise SessionNotFound("This project has no sessions. Give the id of another's.")
+        raise SessionNotFound(
+            "This project has no sessions. Give the id of a session in another project."
+        )
 
-    async def _to_change(self, id: str) -> Session:
-        """Prefer the front end's own object, so that it shows the change."""
+    async def _session_to_change(self, id: str) -> Session:
+        """Return the session with this id.
+
+        For the current session, return the front end's own object, so that it shows the change.
+        """
         current = self._current
         if current and current.id == id and not current.stored:
             return current
-        found = await self._sessions.resolve(id, trashed=True)
-        if current and current.id == found.id and current.store is found.store:
+        session = await self._sessions.resolve(id, trashed=True)
+        if current and current.id == session.id and current.store is session.store:
             return current
-        return found
+        return session
 
-    def _scope(self, everywhere: bool) -> str | None:
-        return None if everywhere else self._here
+    def _project_filter(self, everywhere: bool) -> str | None:
+        return None if everywhere else self._project
 
-    def _path(self, given: str) -> Path:
-        return Path(self._here, os.path.expanduser(given))
+    def _resolve_path(self, path: str) -> Path:
+        return Path(self._project, os.path.expanduser(path))
 
 
-def _named(session: Session) -> str:
+def _describe(session: Session) -> str:
     return f"{session.id} ({session.label[:60]!r})" if session.label else session.id
 
 
-def _footer(page: Page[Any], nothing: str, everywhere: bool) -> str:
+def _footer(page: Page[Any], if_empty: str, everywhere: bool) -> str:
+    """Return the text below a page: how to get the next page, or that nothing was found."""
     if page.cursor:
         return f"For the next page, add --cursor={page.cursor}"
-    if page.items:
-        return ""
-    return f"{nothing}." if everywhere else f"{nothing} for this project. Add --all for every one."
+    return "" if page.items else _empty_message(if_empty, everywhere)
 
 
-def _paged(page: Page[Any], **items: object) -> dict[str, object]:
+def _empty_message(opening: str, everywhere: bool) -> str:
+    return f"{opening}." if everywhere else f"{opening} for this project. Add --all for every one."
+
+
+def _page_data(page: Page[Any], **items: object) -> dict[str, object]:
     return {**items, "cursor": page.cursor, "skipped": list(page.skipped)}
 
 
-def _write(path: Path, text: str, source: Path | None, *, replace: bool) -> None:
-    """Write a file that, like the session, only its owner can read."""
+def _format_for(out: str | None) -> str:
+    """Return the export format that a path's suffix names, or else Markdown."""
+    suffix = Path(out or "").suffix[1:].lower()
+    return suffix if suffix in EXPORT_FORMATS else _SUFFIX_ALIASES.get(suffix, "md")
+
+
+def _write_export(path: Path, text: str, session_file: Path | None, *, replace: bool) -> None:
+    """Write an export. Like a session's file, it can be read only by its owner."""
     try:
-        if source and path.exists() and path.samefile(source):
+        if session_file and path.exists() and path.samefile(session_file):
             raise InvalidInput(f"{path} is the session's own file. Export to another.")
         if not replace and path.is_file() and path.stat().st_size:
             raise InvalidInput(f"{path} exists. Choose another path, or add --force to replace it.")
