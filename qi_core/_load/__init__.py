@@ -76,7 +76,7 @@ def load_runtime(
     The other arguments are those of `Runtime`.
     """
     # These load pydantic, which `import qi_core` must not pay for.
-    from qi_core._load.builder import EVERY_TOOL, RuntimeBuilder, flag_settings, real_folder
+    from qi_core._load.builder import SELECTABLE_TOOLS, RuntimeBuilder, flag_settings, real_folder
     from qi_core._load.providers import Providers
     from qi_core.config import Config
     from qi_core.extensions._shared.tool_names import Q_CODE_TOOLS
@@ -87,7 +87,7 @@ def load_runtime(
     if not builtin_tools:
         offered_tools = ()
     elif only_tools is not None:
-        offered_tools = EVERY_TOOL
+        offered_tools = SELECTABLE_TOOLS
 
     def assemble() -> tuple[RuntimeBuilder, list[Plugin], Providers]:
         config = Config(real_folder(cwd), trust=trust, settings=flags, variables=variables)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from qi_core import extensions as built_in
+from qi_core._conversation.pruning import RECALL
 from qi_core._hooks.dispatch import Hooks, Plugin
 from qi_core._limits import Budget, Limits
 from qi_core._load import confinement, options
@@ -23,6 +24,7 @@ from qi_core._load.trust import TrustPlugin, trust_notices
 from qi_core._protocols import Model, SandboxMode, Workspace
 from qi_core._runtime.model_choice import with_providers
 from qi_core._runtime.runtime import Runtime
+from qi_core._runtime.toolset import SEARCH
 from qi_core._store import SessionStore
 from qi_core.config import Config
 from qi_core.config._config import sources_of
@@ -31,6 +33,7 @@ from qi_core.errors import ConfigError
 from qi_core.extensions import (
     _audit,
     _code_search,
+    _coding,
     _command_hooks,
     _gitlab,
     _infra,
@@ -42,6 +45,7 @@ from qi_core.extensions import (
     _skills,
     _styles,
     _subagents,
+    _tasks,
     _tool_folders,
     _tracing,
     _user_commands,
@@ -75,17 +79,22 @@ _SELF_CONFIGURED = {
 }
 """The built-in plugins that read their own settings in a `qi_setup`, as an installed one does."""
 
-BUILT_IN_TOOLS = {
-    "coding": "read ls find grep write edit bash clarify job_status job_tail job_kill job_list",
-    "tasks": "task_create task_update task_get task_list todo_write",
-    "code_search": "code_search",
-    "web": "web_fetch web_search start_preview",
-    "memory": "memory_write memory_read",
-    "plan_mode": "enter_plan_mode",
-    "subagents": "agent team_create send_message team_delete",
+_SELECTABLE_BY_PLUGIN: Mapping[str, Sequence[str]] = {
+    "coding": _coding.TOOL_NAMES,
+    "tasks": _tasks.TOOL_NAMES,
+    "code_search": _code_search.TOOL_NAMES,
+    "web": _web.TOOL_NAMES,
+    "memory": _memory.TOOL_NAMES,
+    # A session that is in plan mode always keeps the tools that lead out of it.
+    "plan_mode": ("enter_plan_mode",),
+    "subagents": _subagents.TOOL_NAMES,
 }
-"""What `defaultTools` chooses from, by plugin. Plan mode keeps the tools that lead out of it."""
-EVERY_TOOL = " ".join(BUILT_IN_TOOLS.values()).split()
+
+SELECTABLE_TOOLS = [name for names in _SELECTABLE_BY_PLUGIN.values() for name in names]
+"""The built-in tools that `defaultTools` chooses from."""
+
+BUILT_IN_TOOLS = {*SELECTABLE_TOOLS, *_plan.TOOL_NAMES, *_skills.TOOL_NAMES, RECALL, SEARCH}
+"""`SELECTABLE_TOOLS`, and the tools that plan mode, skills and the runtime offer when needed."""
 
 _BASIC_TOOLS = ("read", "ls", "find", "grep", "write", "edit", "bash")
 
@@ -151,7 +160,7 @@ class RuntimeBuilder:
 
         withheld = self._withheld_tools(tools)
         for plugin in built_ins:
-            if plugin.name in BUILT_IN_TOOLS:
+            if plugin.name in _SELECTABLE_BY_PLUGIN:
                 plugin.withheld = withheld
         # Commands get the user's environment, so without masking `env` would put keys in a session.
         masking = Plugin(built_in.masking(config.masker), "masking")
@@ -386,14 +395,14 @@ def _tools_other_than(names: Iterable[str]) -> set[str]:
     """Return the built-in tools that a `defaultTools` of these names leaves out."""
     # qi's lists may name powershell, for which there is no tool here.
     wanted = {Q_CODE_TOOLS.get(name, name) for name in names} - {"powershell"}
-    if unknown := wanted.difference(EVERY_TOOL):
+    if unknown := wanted.difference(SELECTABLE_TOOLS):
         raise ConfigError(
             f"defaultTools has {min(unknown)!r}, which is no built-in tool. "
-            f"Choose from {', '.join(EVERY_TOOL)}."
+            f"Choose from {', '.join(SELECTABLE_TOOLS)}."
         )
     # These two bring along the tools that manage what they start.
     if "bash" in wanted:
-        wanted.update(name for name in EVERY_TOOL if name.startswith("job_"))
+        wanted.update(name for name in SELECTABLE_TOOLS if name.startswith("job_"))
     if "agent" in wanted:
-        wanted.update(BUILT_IN_TOOLS["subagents"].split())
-    return set(EVERY_TOOL) - wanted
+        wanted.update(_subagents.TOOL_NAMES)
+    return set(SELECTABLE_TOOLS) - wanted

@@ -3,19 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from qi_core import Runtime, Tool
+from qi_core._load.builder import BUILT_IN_TOOLS
 from qi_core.errors import ConfigError
 from qi_core.evals._case import Spec
 from qi_core.evals._schema import own_name
-
-_BUILT_IN = {
-    *("read", "ls", "find", "grep", "write", "edit", "bash", "clarify", "code_search"),
-    *("job_status", "job_tail", "job_kill", "job_list", "read_result", "tool_search", "skill"),
-    *("web_fetch", "web_search", "start_preview", "memory_read", "memory_write"),
-    *("todo_write", "task_create", "task_get", "task_list", "task_update"),
-    *("enter_plan_mode", "exit_plan_mode", "plan_write"),
-    *("agent", "send_message", "team_create", "team_delete"),
-}
-"""A model may try these though they are not offered, so any case may forbid them."""
 
 
 def offered(tools: Sequence[Tool], listed: Sequence[str] | None) -> list[str]:
@@ -32,7 +23,8 @@ async def check_trajectory(case: Spec, runtime: Runtime, tools: Sequence[Tool]) 
     """Raise ConfigError for a misspelt name, since forbidding one could never fail."""
     agent = runtime._engine.agent  # which also has the tools that are deferred
     scripted = (it.name for step in case.script.steps for it in step.calls) if case.script else ()
-    known = {*map(own_name, [*_BUILT_IN, *agent.tools, *scripted, *(it.name for it in tools)])}
+    # A model may try a built-in tool that is not offered, so any case may forbid one.
+    known = {*map(own_name, [*BUILT_IN_TOOLS, *agent.tools, *scripted, *(it.name for it in tools)])}
     if unknown := {it for it in _asserted(case) if own_name(it) not in known}:
         for name in sorted(unknown - {*await agent.deferred.provided(unknown)}):
             raise _no_such_tool("expect.trajectory", name, tools)
