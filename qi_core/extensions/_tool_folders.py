@@ -1,4 +1,4 @@
-"""The plugin that makes a tool of each folder with a schema.json and a command."""
+"""The plugin that makes a tool of each folder whose schema.json names a command to run."""
 
 import json
 import math
@@ -17,6 +17,8 @@ from qi_core.extensions._shared.resources import as_roots, find_resources
 
 
 class _Schema(Section):
+    """The content of a tool's schema.json."""
+
     name: str
     description: str
     parameters: dict[str, Any]
@@ -30,25 +32,28 @@ class _Schema(Section):
     jit_hint: str = ""
 
 
-def _tool(root: Root, file: Path) -> Tool:
+def _load_tool(root: Root, file: Path) -> Tool:
+    """Return the tool that a schema.json describes, or raise ConfigError."""
     schema = root.read_json(file, _Schema)
     if schema.name != file.parent.name:
-        raise ConfigError(f"{file} is wrong at name: it should be that of its folder.")
+        raise ConfigError(f"{file} is wrong at name: it should be the name of its folder.")
     seconds = schema.timeout_ms / 1000
 
     async def run(arguments: dict[str, Any], ctx: Context) -> ToolResult:
         context = {"cwd": ctx.workspace.root, "sessionId": ctx.session.id}
         payload = {"version": 1, "input": arguments, "context": context}
         try:
-            done = await run_with_json(ctx.workspace, schema.execute, file.parent, payload, seconds)
+            result = await run_with_json(
+                ctx.workspace, schema.execute, file.parent, payload, seconds
+            )
         except TimeoutError:
             return ToolResult(f"Timed out after {seconds:g} s.", error="timeout")
         except WorkspaceError as error:
             return ToolResult(str(error), error="tool_error")
-        if done.code:
-            text = "\n".join(filter(None, [f"exit={done.code}", done.output, done.errors]))
-            return ToolResult(text, error="tool_error", exit_code=done.code)
-        return _result(done.output)
+        if result.code:
+            text = "\n".join(filter(None, [f"exit={result.code}", result.output, result.errors]))
+            return ToolResult(text, error="tool_error", exit_code=result.code)
+        return _parse_output(result.output)
 
     try:
         return Tool(
@@ -59,7 +64,7 @@ def _tool(root: Root, file: Path) -> Tool:
             read_only=schema.is_read_only,
             concurrent=schema.is_concurrency_safe,
             deferred=schema.should_defer,
-            timeout=math.inf,
+            timeout=math.inf,  # `run` has a deadline of its own.
             max_result_chars=schema.max_result_chars,
             cost=schema.context_cost,
             replaces=True,
@@ -68,55 +73,68 @@ def _tool(root: Root, file: Path) -> Tool:
         raise ConfigError(f"{file}: {error}") from None
 
 
-def _result(output: str) -> ToolResult:
-    """An object with `ok` is a verdict, with the text in `content` or `error`."""
+def _parse_output(output: str) -> ToolResult:
+    """Return the result that the output of a successful command stands for.
+
+    A JSON object with a boolean `ok` reports success or failure, and has its text in `content` or
+    `error`. A JSON string is decoded. Any other output is the result as it is.
+    """
     try:
         value = json.loads(output)
     except (ValueError, RecursionError):
         return ToolResult(output)
+    if isinstance(value, str):
+        return ToolResult(value)
     if not (isinstance(value, dict) and isinstance(value.get("ok"), bool)):
-        return ToolResult(value if isinstance(value, str) else output)
-    said = value.get("content" if value["ok"] else "error", value)
-    text = said if isinstance(said, str) else json.dumps(said, ensure_ascii=False)
+        return ToolResult(output)
+    content = value.get("content" if value["ok"] else "error", value)
+    text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
     return ToolResult(text, error=None if value["ok"] else "tool_error")
 
 
 class _ToolFolders:
+    """The plugin, which reads every tool's folder when it is created."""
+
     __name__ = "tool_folders"
 
     def __init__(self, roots: Iterable[Root]) -> None:
-        self.tools: dict[Path, Tool] = {}
-        self._problems: list[str] = []
-        self._broken: set[str] = set()
+        self.tools_by_folder: dict[Path, Tool] = {}
+        self._notices: list[str] = []
+        self._broken_names: set[str] = set()
+        """The names whose last folder, the one that should win, could not be loaded."""
         for root in roots:
             for file in find_resources(root, marker="schema.json"):
+                folder = file.parent
                 try:
-                    self.tools[file.parent] = _tool(root, file)
-                    self._broken.discard(file.parent.name)
+                    self.tools_by_folder[folder] = _load_tool(root, file)
+                    self._broken_names.discard(folder.name)
                 except ConfigError as error:
-                    self._broken.add(file.parent.name)
-                    self._problems.append(f"A tool is skipped. {error}")
+                    self._broken_names.add(folder.name)
+                    self._notices.append(f"A tool is skipped. {error}")
 
     @hookimpl
     def qi_tools(self) -> Iterable[Tool]:
-        return {it.name: it for it in self.tools.values()}.values()
+        return {tool.name: tool for tool in self.tools_by_folder.values()}.values()
 
     @hookimpl
     def qi_offer_tools(self, tools: Sequence[Tool]) -> list[Tool]:
-        """Withhold the tool that a broken folder was to replace, perhaps with a safer one."""
-        return [tool for tool in tools if tool.name not in self._broken]
+        # A broken folder may have been meant to replace a tool with a safer one, so the tool that
+        # it would have replaced is withheld too.
+        return [tool for tool in tools if tool.name not in self._broken_names]
 
     @hookimpl
     def qi_notices(self) -> list[str]:
-        return self._problems
+        return self._notices
 
 
 def tool_folders(*folders: str | PathLike[str]) -> object:
     """Return the plugin with a tool for each NAME/schema.json in the folders.
 
-    Such a tool replaces any other of its name, and a later folder's wins. Its command runs through
-    the workspace. The files are read now, and one that is wrong is skipped with a notice, along
-    with any tool that it was to replace.
+    Such a tool replaces any other tool with the same name. If two folders define a name, the later
+    folder wins. A tool's command runs through the workspace.
+
+    The files are read now. An invalid one is skipped with a notice, and any tool that it would have
+    replaced is withheld too.
     """
     return _ToolFolders(as_roots(folders))
 
@@ -124,6 +142,6 @@ def tool_folders(*folders: str | PathLike[str]) -> object:
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
     plugin = _ToolFolders(config.roots("tools", code=True))
-    for folder in plugin.tools:
+    for folder in plugin.tools_by_folder:
         config.allow_reading(folder)
     return [plugin]

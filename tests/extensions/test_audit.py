@@ -13,6 +13,7 @@ from pathlib import Path
 import filelock
 import pytest
 from support import as_on_windows, events_of, hears_ctrl_c, loaded, png, until, write
+from support.plugin_settings import AUDIT_SETTINGS
 from support.provider import calls, says
 
 from qi_core import (
@@ -429,17 +430,7 @@ async def test_only_qi_logs_by_default(project, home):
     assert "private" not in raw(home / "logs")
 
 
-SETTINGS = {
-    "audit.enabled": False,
-    "audit.dir": "elsewhere",
-    "audit.pii": "full",
-    "audit.retentionDays": 0,
-    "audit.maxFileBytes": 1,
-    "audit.maxQueueSize": 1,
-}
-
-
-@pytest.mark.parametrize("key", SETTINGS)
+@pytest.mark.parametrize("key", AUDIT_SETTINGS)
 async def test_each_setting_has_an_effect(project, home, key):
     class Burst:
         @hookimpl
@@ -457,7 +448,7 @@ async def test_each_setting_has_an_effect(project, home, key):
 
     usual = await observe({})
     assert usual == (1, False, False, False)
-    assert await observe({key.removeprefix("audit."): SETTINGS[key]}) != usual
+    assert await observe({key.removeprefix("audit."): AUDIT_SETTINGS[key]}) != usual
 
 
 def test_bad_options_are_refused(project, tmp_path):
@@ -498,12 +489,15 @@ def test_verify_passes_a_whole_log_as_windows_would_save_it(qi, filled):
 @pytest.mark.parametrize(
     ("damage", "problem"),
     [
-        (lambda it: it[:2] + it[3:], "line 3: process {} has seq 4 where 3 is due"),
-        (lambda it: it[:3] + it[2:], "line 4: process {} has seq 3 where 4 is due"),
+        (lambda it: it[:2] + it[3:], "line 3: process {} has seq 4 where 3 was expected"),
+        (lambda it: it[:3] + it[2:], "line 4: process {} has seq 3 where 4 was expected"),
         (lambda it: [*it, "[1]"], "line 7: it is not an object"),
         (lambda it: [*it, "[" * 100_000], "line 7: it is not JSON"),
         (lambda it: [*it, it[0].replace('"pid"', '"p"')], "line 7: its pid is missing"),
-        (lambda it: [*it, it[0].replace('"ts":"2', '"ts":"x')], "line 7: its ts is no time"),
+        (
+            lambda it: [*it, it[0].replace('"ts":"2', '"ts":"x')],
+            "line 7: its ts is not a valid time",
+        ),
     ],
 )
 def test_verify_finds_damage(filled, damage, problem):
@@ -528,7 +522,7 @@ def test_verify_takes_days_and_fails_with_nothing_to_check(qi, filled):
         assert qi("audit", "verify", *flags).returncode == 2
 
 
-def test_tail_filters(qi, filled):
+def test_tail_filters_the_records_that_it_shows(qi, filled):
     def numbers(*flags):
         lines = qi("audit", "tail", *flags).stdout.splitlines()
         return [json.loads(line)["payload"]["n"] for line in lines]

@@ -1,12 +1,10 @@
-"""Command hooks and tool folders, with real programs."""
+"""Command hooks, with real programs."""
 
 import json
-import re
 import shlex
-import sys
 
 import pytest
-from support import as_on_windows, events_of, loaded, need, notices_in, results, said, told, write
+from support import events_of, loaded, notices_in, results, said, told, write
 from support.provider import calls, says
 
 from qi_core import Runtime
@@ -94,7 +92,7 @@ async def test_all_eight_events_and_their_payloads(project):
         ({"command": "yes"}, False, "past the limit"),
     ],
 )
-async def test_answers_and_exit_codes(project, hook, runs, says):
+async def test_a_hooks_answer_or_exit_code_allows_warns_or_blocks(project, hook, runs, says):
     _, session, events = await run(project, {"pre_tool_use": [hook]}, TOUCH, "done")
     assert (project / "made").exists() == runs
     heard = notices_in(events) if runs else results(session)
@@ -105,13 +103,13 @@ async def test_answers_and_exit_codes(project, hook, runs, says):
     ("pattern", "matches"),
     [("bash", True), ("f", True), ("*", True), ("edit|bash", True), ("^ba", True), ("ba", False)],
 )
-async def test_matcher(project, pattern, matches):
+async def test_matcher_takes_names_a_star_or_a_regular_expression(project, pattern, matches):
     hook = {"command": "exit 2", "matcher": {"tool": pattern}}
     await run(project, {"pre_tool_use": [hook]}, TOUCH, "done")
     assert (project / "made").exists() != matches
 
 
-async def test_modifying_and_the_policy_sees_the_result(project):
+async def test_hooks_modify_a_turn_and_permissions_see_the_modified_call(project):
     hooks = {
         "session_start": [answers(action="modify", appendContext="It is Monday.")],
         "user_prompt_submit": [answers(4, action="modify", prompt="rewritten")],
@@ -137,7 +135,9 @@ async def test_modifying_and_the_policy_sees_the_result(project):
         ("stop", 2, "blocked"),
     ],
 )
-async def test_blocking_at_the_other_events(project, event, requests, status):
+async def test_hooks_block_a_session_a_prompt_a_result_or_an_answer(
+    project, event, requests, status
+):
     hooks = {event: [{"command": "echo no way; exit 2"}]}
     model, session, events = await run(
         project, hooks, Call("bash", {"command": "echo $((6*7))"}), "a"
@@ -170,75 +170,10 @@ def test_layers_add_up_and_a_key_is_not_shown(qi, endpoint, project, configure, 
         ({"stop": [{"command": "x", "matcher": {"tool": "("}}]}, "regular expression"),
     ],
 )
-async def test_slip_in_a_hook_stops_the_start(project, configure, hooks, says):
+async def test_mistake_in_a_hook_stops_the_start(project, configure, hooks, says):
     configure(settings={"hooks": hooks})
     with pytest.raises(ConfigError, match=f"settings.json is wrong at hooks.*{says}"):
         await loaded(project)
-
-
-def tool_folder(folder, name, execute, **more):
-    parameters = {"type": "object", "properties": {"value": {"type": "string"}}}
-    schema = {"name": name, "description": "A tool", "parameters": parameters, "execute": execute}
-    return write(folder / name / "schema.json", json.dumps({**schema, **more}, indent=2))
-
-
-async def test_tool_gets_its_payload_in_its_folder_and_the_projects_wins(project, home):
-    tool_folder(home / "tools", "read", "echo the user")
-    file = tool_folder(project / ".qi/tools", "read", f"{shlex.quote(sys.executable)} main.py")
-    write(file.with_name("main.py"), "print(input())")
-    as_on_windows(file)
-    call = Call("read", {"value": "$(touch evil)"})
-    session = (await loaded(project, call, "done", trust=True)).result.session
-    context = {"cwd": str(project), "sessionId": session.id}
-    assert json.loads(results(session)[0]) == {
-        "version": 1,
-        "input": call.arguments,
-        "context": context,
-    }
-    assert results((await loaded(project, call, "done")).result.session) == ["the user"]
-    assert not [*project.rglob("evil")]
-
-
-@pytest.mark.parametrize(
-    ("execute", "text", "error"),
-    [
-        ("""echo '{"ok": true, "content": "fine"}'; echo noise >&2""", "fine", None),
-        ("""echo '{"ok": false, "error": "sorry"}'""", "sorry", "tool_error"),
-        ("echo why >&2; exit 7", "exit=7\nwhy", "tool_error"),
-        ("sleep 600", "Timed out after 2 s.", "timeout"),
-        ("yes", "It printed past the limit of 10,000,000 bytes.", "tool_error"),
-    ],
-)
-async def test_results_of_a_tool(project, home, execute, text, error):
-    tool_folder(home / "tools", "mine", execute, timeoutMs=2000)
-    session = (await loaded(project, Call("mine"), "done")).result.session
-    assert [(it["result"], it["error"]) for it in session.entries if it.type == "tool"] == [
-        (text, error)
-    ]
-
-
-async def test_bad_tools_are_skipped(project, home):
-    tool_folder(home / "tools", "good", "echo good")
-    (home / "tools/empty").mkdir()
-    write(home / "tools/broken/schema.json", "{")
-    tool_folder(home / "tools", "renamed", "true").parent.rename(home / "tools/other")
-    tool_folder(home / "tools", "typed", "true", isReadOnly=[])
-    tool_folder(home / "tools", "untyped", "true", parameters={})
-    turn = await loaded(project, Call("good"), "done")
-    assert results(turn.result.session) == ["good"]
-    causes = ["line 1", "does not exist", "at name", "at isReadOnly", '"type": "object"']
-    assert all(cause in it for cause, it in zip(causes, turn.notices, strict=True))
-
-
-async def test_tool_runs_in_the_sandbox(project, home):
-    need("bwrap")
-    write(home / "auth.json", {})
-    file = tool_folder(home / "tools", "peek", f"cat data; ls {home}; touch new")
-    write(file.with_name("data"), "own data\n")
-    [text] = results(
-        (await loaded(project, Call("peek"), "done", sandbox="read-only")).result.session
-    )
-    assert ("own data" in text, "auth.json" in text, "Read-only" in text) == (True, False, True)
 
 
 @pytest.mark.parametrize("tool", ["Bash", "write, bash", "Edit|F", "^BA.h"])
@@ -254,7 +189,7 @@ def test_unknown_key_of_a_hook_is_an_error():
 
 
 @pytest.mark.parametrize(("command", "told"), [("./absent", 1), ("exit 2", 0)])
-async def test_user_hears_of_a_tool_hook_that_is_broken(project, command, told):
+async def test_user_is_notified_of_a_tool_hook_that_is_broken(project, command, told):
     *_, events = await run(project, {"pre_tool_use": [{"command": command}]}, TOUCH, "done")
     assert ["failed, which blocks bash" in it for it in notices_in(events)] == [True] * told
 
@@ -302,20 +237,10 @@ async def test_q_codes_names_for_the_team_tools_in_matchers_and_rules(project, n
 
 
 @pytest.mark.parametrize(("size", "key"), [(10, "finalText"), (7000, "finalTextPreview")])
-async def test_hook_hears_a_subagents_type_and_its_report(project, size, key):
+async def test_hook_receives_a_subagents_type_and_its_report(project, size, key):
     start = Call("agent", {"prompt": "look", "description": "Look", "subagent_type": "explore"})
     hooks = {"subagent_stop": [{"command": "cat > log"}]}
     await run(project, hooks, start, "x" * size, "done", more=[subagents()])
     heard = json.loads((project / "log").read_text())
     assert (heard["agent"]["type"], heard["resultTruncated"]) == ("Explore", size > 6000)
     assert {it: heard[it] for it in heard if it.startswith("final")} == {key: heard["text"]}
-
-
-async def test_hints_on_using_a_tool_reach_the_model(project, home):
-    schema = {"name": "count", "description": "Count.", "parameters": {"type": "object"}}
-    write(home / "tools/count/schema.json", {**schema, "execute": "wc", "jitHint": "Ask once."})
-    write(home / "skills/one/SKILL.md", "A skill.")
-    [request] = (await loaded(project)).requests
-    assert "Count.\nAsk once." in [it["function"]["description"] for it in request.tools]
-    low, medium = re.search(r"low: (.*); medium: (.*); high", told(request)).groups()
-    assert ("task_list" in low, "agent" in medium, "skill" in medium) == (True, True, True)

@@ -17,7 +17,6 @@ from qi_core.testing import Call, Reply, ScriptedModel
 
 TOKEN = "glpat-0123456789abcdefghij"
 TOOLS = ["gitlab_kb_search", "gitlab_kb_read", "gitlab_kb_publish"]
-TESTED = [f"gitlabKb.{it}" for it in "enabled url token project prefix timeoutMs".split()]  # noqa: SIM905
 
 
 class GitLab(Service):
@@ -170,7 +169,7 @@ async def test_title_alone_replaces_only_the_page_of_that_title(kb, gitlab):
         "publish --title t text --slug s",
     ],
 )
-async def test_wrong_words_give_the_usage(kb, gitlab, words):
+async def test_wrong_arguments_give_the_usage(kb, gitlab, words):
     with pytest.raises(InvalidInput, match="Use /kb"):
         await kb().command(f"/kb {words}")
     assert gitlab.requests == []
@@ -281,7 +280,9 @@ def test_wrong_setting_stops_the_start(configure, project, wrong):
     assert TOKEN not in str(caught.value)
 
 
-async def test_settings(gitlab, project, configure, monkeypatch):
+async def test_settings_and_variables_configure_the_knowledge_base(
+    gitlab, project, configure, monkeypatch
+):
     async def state(**settings):
         given = {"url": gitlab.url, "project": 7, **settings}
         async with load_runtime(cwd=project, settings={"gitlabKb": given}) as runtime:
@@ -334,7 +335,7 @@ def test_from_init_to_an_approved_page(qi, provider, gitlab, home, project):
     assert holders == ["settings.json"]
 
 
-def test_init_flags(qi, home):
+def test_init_takes_the_wikis_settings_as_flags(qi, home):
     flags = ["init", "-y", "--preset", "deepseek", "--no-check", "--gitlab-token", TOKEN]
     assert (b"--gitlab-url is needed" in qi(*flags).stderr, [*home.iterdir()]) == (True, [])
     qi(*flags, "--gitlab-url", "https://gitlab.example", "--gitlab-prefix", "kb")

@@ -17,10 +17,6 @@ from qi_core import hookimpl, load_runtime, sync
 TOKEN = "org-0123456789abcdefghij"
 START, END = "<!-- qi-infra:start -->", "<!-- qi-infra:end -->"
 SERVER = {"command": sys.executable, "args": [str(ROOT / "tests/support/mcp_servers.py"), "raw"]}
-TESTED = [
-    f"infra.{it}"
-    for it in "enabled baseUrl token clientId sync timeoutMs userId userGroups".split()  # noqa: SIM905
-]
 
 
 class Organisation(Service):
@@ -263,7 +259,7 @@ def with_file(**file):
             lambda org: org.script.extend(
                 [org.answer(org.requests[0]), (200, {"checksum": "z", "files": org.files})]
             ),
-            "another checksum",
+            "does not match the checksum",
         ),
         *(
             (with_file(path=path), "stay inside")
@@ -279,7 +275,9 @@ def with_file(**file):
         ),
     ],
 )
-async def test_last_good_state_stays_whole(org, project, tmp_path, home, spoil, said):
+async def test_failed_sync_leaves_the_last_good_files_intact(
+    org, project, tmp_path, home, spoil, said
+):
     await start(project)
     before = files_in(tmp_path)
     org.package |= {"version": 4, "agentRules": "New.", "mcpServers": {}}
@@ -329,7 +327,7 @@ async def test_no_program_of_a_nested_repository_is_run(org, project):
     assert (await status(project), (project / "ran").exists()) == ("applied", False)
 
 
-def test_start_on_the_loop_of_sync_calls(org, project):
+def test_sync_works_when_started_on_the_loop_of_blocking_calls(org, project):
     assert sync(status(project)) == "applied"
 
 
@@ -347,11 +345,11 @@ async def test_package_with_no_rules_leaves_a_linked_file_alone(org, project, tm
     assert (await status(project), (tmp_path / "notes.md").read_text()) == ("applied", "Notes.")
 
 
-async def test_statuses(org, project):
+async def test_status_and_notices_follow_the_last_sync(org, project):
     unmatched = (200, {"success": True, "data": {"matched": False}})
     org.script = [unmatched, (200, {"success": False, "error": {"code": "E"}})]
     assert await start(project) == (
-        {"status": "never_synced", "unmatched": "None is for it."},
+        {"status": "never_synced", "unmatched": "No package matches this project."},
         "",
     )
     assert (await status(project), [*project.iterdir()]) == ("failed", [])

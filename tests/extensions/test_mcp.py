@@ -57,7 +57,9 @@ def sdk(request):
 
 
 @pytest.mark.slow
-async def test_search_call_image_and_deadline(sdk, provider, monkeypatch):
+async def test_tools_are_found_and_called_with_images_progress_and_a_deadline(
+    sdk, provider, monkeypatch
+):
     monkeypatch.setenv("HTTP_PROXY", provider.url)  # which a server on loopback does not use
     model = ScriptedModel(
         search("say text back"),
@@ -78,7 +80,7 @@ async def test_search_call_image_and_deadline(sdk, provider, monkeypatch):
 
 
 @pytest.mark.parametrize("server", [SDK, raw()], ids=["asked to tell", "pushes"])
-async def test_list_of_tools_changes(server):
+async def test_tool_that_a_server_adds_can_be_called(server):
     async with Runtime(
         model=ScriptedModel(*use("grow"), *use("sprout")), extensions=[mcp_servers({"s": server})]
     ) as runtime:
@@ -210,7 +212,7 @@ async def test_turn_does_not_wait_for_a_server_and_none_starts_without_tools(tmp
     assert not is_running(file.read_text().strip())
 
 
-async def test_tool_stays_on_after_a_restart_and_a_held_call_goes_on(folder):
+async def test_tool_stays_on_after_a_restart_and_a_paused_call_resumes(folder):
     def runtime(*script):
         plugins = [mcp_servers({"s": raw()}), permissions(ask=["mcp__s__*"])]
         return Runtime(model=ScriptedModel(*script), extensions=plugins, store=JsonlStore(folder))
@@ -237,7 +239,7 @@ async def test_project_replaces_a_server_whole_and_a_server_gets_no_keys(
     assert "s, other" in told(turn.requests[0])
 
 
-async def test_mistakes_in_code_and_in_the_command():
+async def test_empty_declaration_and_unknown_server_name_are_refused():
     with pytest.raises(ConfigError, match="give a command"):
         mcp_servers({"s": {}})
     async with Runtime(extensions=[mcp_servers({"s": raw()})]) as runtime:
@@ -277,6 +279,6 @@ async def test_silent_server_holds_up_neither_an_exact_name_nor_the_overview():
 
 
 @pytest.mark.parametrize("seconds", [0, -1, "30", None, True, float("nan"), float("inf")])
-def test_connect_timeout_that_is_no_time(seconds):
+def test_connect_timeout_must_be_a_positive_finite_number(seconds):
     with pytest.raises(ConfigError, match="connect_timeout="):
         mcp_servers({}, connect_timeout=seconds)

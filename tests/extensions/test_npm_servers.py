@@ -45,7 +45,7 @@ def tool_results(request):
     return [it["content"] for it in request.body["messages"] if it["role"] == "tool"]
 
 
-def test_everything(qi, provider, configure, everything):
+def test_the_reference_everything_server_works(qi, provider, configure, everything):
     acme = {
         "baseUrl": provider.url,
         "models": [{"id": "m", "contextWindow": 100_000, "input": ["text", "image"]}],
@@ -69,7 +69,7 @@ def test_everything(qi, provider, configure, everything):
     assert "7" in tool_results(provider.last)[-1]
 
 
-def test_filesystem(qi, endpoint, configure, project):
+def test_the_reference_filesystem_server_works(qi, endpoint, configure, project):
     subprocess.run(["git", "init", "-q", project], check=True)  # nox's temp folder is in ours
     server = {"command": program("mcp-server-filesystem"), "args": ["${QI_PROJECT_DIR}"]}
     configure(settings={"mcpServers": {"fs": server}})

@@ -16,6 +16,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from support import loaded, never, until, write
 from support.otlp_collector import Collector
+from support.plugin_settings import TRACING_BATCH_SETTINGS, TRACING_SETTINGS
 from support.provider import calls, says
 
 from qi_core import Context, Retry, Runtime, Sessions, hookimpl, load_runtime, sync, tool
@@ -167,7 +168,7 @@ async def test_closing_does_not_wait_out_a_silent_collector(collector, caplog):
     await until(lambda: caplog.messages)
 
 
-async def test_failures_are_errors_without_their_words(collector):
+async def test_failures_mark_spans_as_errors_without_their_messages(collector):
     script = Call("look", {"what": "fail"}), ModelError("private", retryable=True)
     with hosts_provider(collector) as provider, pytest.raises(ModelError):
         await traced(
@@ -343,24 +344,6 @@ async def test_a_project_that_is_not_trusted_sends_nothing(project, collector):
     assert [it.path for it in collector.requests] == ["/v1/traces"]
 
 
-SETTINGS = {
-    "otel.enabled": False,
-    "otel.endpoint": "URL/other",
-    "otel.headers": {"x-key": "1"},
-    "otel.recordIo": True,
-    "langfuse.enabled": False,
-    "langfuse.publicKey": "other",
-    "langfuse.secretKey": "other",
-    "langfuse.baseUrl": "URL/other",
-    "langfuse.recordIo": True,
-    "langfuse.sampleRate": 0,
-    "langfuse.environment": "prod",
-    "langfuse.release": "1.0",
-}
-OF_BATCHES = {"langfuse.flushAt": 1, "langfuse.flushIntervalSeconds": 0.01}
-TESTED = [*SETTINGS, *OF_BATCHES, "langfuse.timeoutSeconds"]
-
-
 def settings_with(collector, changes):
     keys = {"publicKey": "pk", "secretKey": SECRET, "flushIntervalSeconds": 600}
     settings = {"otel": {"endpoint": "URL"}, "langfuse": {"baseUrl": "URL", **keys}}
@@ -370,7 +353,7 @@ def settings_with(collector, changes):
     return json.loads(json.dumps(settings).replace("URL", collector.url))
 
 
-@pytest.mark.parametrize("key", SETTINGS)
+@pytest.mark.parametrize("key", TRACING_SETTINGS)
 async def test_each_setting_has_an_effect(project, collector, key):
     async def observe(changes):
         collector.spans, collector.requests = [], []
@@ -381,12 +364,12 @@ async def test_each_setting_has_an_effect(project, collector, key):
         return heads, [sorted(it.attributes) for it in collector.spans]
 
     on = {f"{key.partition('.')[0]}.enabled": True}
-    assert await observe(on) == await observe(on) != await observe({key: SETTINGS[key]})
+    assert await observe(on) == await observe(on) != await observe({key: TRACING_SETTINGS[key]})
 
 
-@pytest.mark.parametrize("key", OF_BATCHES)
+@pytest.mark.parametrize("key", TRACING_BATCH_SETTINGS)
 async def test_spans_leave_while_the_runtime_is_open(project, collector, key):
-    settings = settings_with(collector, {key: OF_BATCHES[key]})
+    settings = settings_with(collector, {key: TRACING_BATCH_SETTINGS[key]})
     async with load_runtime(cwd=project, model=ScriptedModel("a", "b"), settings=settings) as it:
         await it.run("go")
         await until(lambda: collector.spans)

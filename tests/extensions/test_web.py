@@ -15,7 +15,7 @@ from support.restarting_host import Host
 from qi_core import Limits, Runtime, Sessions
 from qi_core.errors import ConfigError
 from qi_core.extensions import web
-from qi_core.extensions._web.addresses import Addresses
+from qi_core.extensions._web.fetch import AllowedAddresses
 from qi_core.stores import MemoryStore
 from qi_core.testing import Call, ScriptedModel
 
@@ -111,12 +111,12 @@ async def test_proxy_variable_is_not_followed(fetch, provider, forbidden, monkey
     assert (await fetch(provider.url)).endswith("direct")
 
 
-def test_kinds_of_address():
+def test_only_public_addresses_and_allowed_networks_are_allowed():
     """The one test of a private name: no test may aim the tool at these, even to see it refuse."""
     private = "10.0.0.1 172.16.0.1 192.168.0.1 169.254.0.1 100.64.0.1 0.0.0.0 224.0.0.1 :: ::1"
     private += " fe80::1%1 fd00::1 fec0::1 ::ffff:10.0.0.1 64:ff9b::a00:1 2002:a00:1::"
-    assert [it for it in private.split() if it in Addresses([])] == []
-    assert all(it in Addresses(["10.0.0.0/8"]) for it in ("10.1.2.3", "1.2.3.4", "2600::1"))
+    assert [it for it in private.split() if it in AllowedAddresses([])] == []
+    assert all(it in AllowedAddresses(["10.0.0.0/8"]) for it in ("10.1.2.3", "1.2.3.4", "2600::1"))
 
 
 @pytest.mark.parametrize(
@@ -131,12 +131,12 @@ def test_kinds_of_address():
         (redirect("file:///no/such/file"), "http or https"),
     ],
 )
-async def test_what_cannot_be_fetched(fetch, provider, response, said):
+async def test_page_that_cannot_be_fetched_gives_the_reason(fetch, provider, response, said):
     provider.answer = lambda body: response
     assert said in await fetch(provider.url, page_bytes=1000)
 
 
-async def test_deadline_and_bad_urls(fetch, provider, names):
+async def test_timeout_bad_url_and_bad_network_give_the_reason(fetch, provider, names):
     provider.will(Response([HANG], headers={"Content-Type": "text/html"}))
     assert "limit of 0.2 s" in await fetch(provider.url, timeout=0.2)
     assert "http or https" in await fetch("no scheme")
@@ -162,7 +162,9 @@ async def test_deadline_and_bad_urls(fetch, provider, names):
         ),
     ],
 )
-async def test_search(project, provider, key, header, asked, answer):
+async def test_search_speaks_each_services_format_and_hides_its_key(
+    project, provider, key, header, asked, answer
+):
     host = Host(project, partial(web, search_url=provider.url, **{key: KEY}))
     provider.will(page(json.dumps(answer)), refusal(401, f"bad {KEY}"), page("[]"))
     seen = await host.calls(*[Call("web_search", {"query": "q"})] * 3)
@@ -244,7 +246,7 @@ async def test_a_page_stays_and_another_is_fetched_after_a_restart_and_a_fork(pr
     assert first in told((await fork.run("again")).requests[0])
 
 
-def test_from_the_command(qi, endpoint, configure):
+def test_the_command_fetches_from_loopback_only_with_web_allow(qi, endpoint, configure):
     fetches = calls("web_fetch", url=endpoint.url)
     endpoint.will(fetches, says("ok"), fetches, page(PAGE), says("ok"))
     qi("-p", "go")

@@ -7,11 +7,8 @@ import sys
 
 import pytest
 from cli.test_tui_settings import ELSEWHERE, LOOKS
-from extensions.test_audit import SETTINGS as OF_AUDIT
-from extensions.test_gitlab import TESTED as OF_GITLAB
-from extensions.test_infra import TESTED as OF_INFRA
-from extensions.test_tracing import TESTED as OF_TRACES
 from support import ROOT, need, results, write
+from support.plugin_settings import AUDIT_SETTINGS, GITLAB_KEYS, INFRA_KEYS, TRACING_KEYS
 from support.provider import HANG, Response, calls, refusal, says
 
 from qi_core import QiError, load_runtime, run_subcommand
@@ -243,8 +240,8 @@ EFFECTS = {
 }
 OF_KEYS = ["shell.passEnv"]
 OF_EXEC = ["sandbox.required", "additionalDirectories"]
-OF_OBSERVERS = [*OF_AUDIT, *OF_TRACES, "crashGuard"]
-OF_SERVICES = [*OF_GITLAB, *OF_INFRA, "versionNotice"]
+OF_OBSERVERS = [*AUDIT_SETTINGS, *TRACING_KEYS, "crashGuard"]
+OF_SERVICES = [*GITLAB_KEYS, *INFRA_KEYS, "versionNotice"]
 OF_EVALS = ["evals.judgeModel", "evals.judgeBaseUrl", "evals.judgeApiKey", "evals.langfuseDataset"]
 """These have tests of their own."""
 GIVEN = {

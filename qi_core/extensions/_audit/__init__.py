@@ -1,4 +1,8 @@
-"""The plugin that keeps a line of JSON for each thing that an agent does."""
+"""The plugin that logs a line of JSON for each thing that an agent does.
+
+`payloads` decides what is logged for each event, `writer` puts it on the disk, and `files` reads it
+back.
+"""
 
 import asyncio
 import os
@@ -6,51 +10,65 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import pydantic
 
 from qi_core import Context, hookimpl
+from qi_core._util import MB
+from qi_core._util.json import Json
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
 from qi_core.events import Event, PluginEvent, TextDelta, ThinkingDelta, ToolProgress, TurnStart
-from qi_core.extensions._audit.folder import Appender, files_in
-from qi_core.extensions._audit.lines import finished, lines_of, payload_of
-from qi_core.extensions._audit.reading import AuditVerification, Filter, Tail, verify
-from qi_core.extensions._audit.writer import NOBODYS, Draft, Writer
+from qi_core.extensions._audit.files import (
+    AuditVerification,
+    LogReader,
+    RecordFilter,
+    list_files,
+    verify_files,
+)
+from qi_core.extensions._audit.payloads import payloads_for, plugin_payload, redact
+from qi_core.extensions._audit.writer import Appender, BackgroundWriter, QueuedRecord, main_agent
 from qi_core.extensions._shared.background import SharedLifespan
 
 __all__ = ["AuditLog", "AuditVerification"]
 
 _FLUSH_SECONDS = 3
-_OPEN_SESSIONS = 1000
-"""Past this many, the one that has been idle longest counts as ended."""
+_MAX_OPEN_SESSIONS = 1000
+"""With more sessions than this, the one that has been idle longest is logged as ended."""
 
 
 class Settings(Section):
+    """The settings under `audit`."""
+
     enabled: bool = True
     dir: str | None = None
     pii: Literal["hash", "full"] = "hash"
     retention_days: pydantic.NonNegativeInt = 30
-    max_file_bytes: pydantic.PositiveInt = 50_000_000
+    max_file_bytes: pydantic.PositiveInt = 50 * MB
     max_queue_size: pydantic.PositiveInt = 1000
 
 
 class AuditLog:
-    """A folder of `audit-DATE.ndjson` files. As a plugin, it writes a runtime's events there.
+    """A folder of `audit-DATE.ndjson` files, and the plugin that logs a runtime's events there.
 
-    Many runtimes and processes may share a folder. No turn waits for the disk or fails with it:
-    events are then dropped and counted, with one notice. Days are those of UTC. A method that reads
-    raises `ConfigError` if the files cannot be read, and finds nothing if the folder is not there.
+    Many runtimes and processes may share a folder. A turn never waits for the disk, and never
+    fails because of it: events that cannot be written are dropped and counted, and you get one
+    notice. Dates are in UTC.
+
+    The methods that read the log raise `ConfigError` if its files cannot be read. A folder that
+    does not exist counts as an empty log.
 
     Args:
-        folder: It is made with the first line, for this user alone.
-        text: Whether to keep prompts, answers, arguments and results beside their digests.
-        mask: Takes your keys out of each string that is written.
-        keep_days: Files older than this are deleted. With None, none is.
-        file_bytes: The size at which a day's next file is begun.
-        queue_size: How many events may wait for the disk.
+        folder: Where to keep the files. The folder is created when the first line is written, and
+            only the current user has access to it.
+        text: Whether to keep prompts, answers, arguments and results as well as their digests.
+        mask: A function that removes your keys from each string before it is written.
+        keep_days: Files older than this are deleted. None keeps every file.
+        file_bytes: The size at which the log continues in a new file for the same day.
+        queue_size: How many events may wait to be written.
     """
 
     __name__ = "audit"
@@ -65,37 +83,42 @@ class AuditLog:
         file_bytes: int = 50_000_000,
         queue_size: int = 1000,
     ) -> None:
-        if min(file_bytes, queue_size, 1 if keep_days is None else keep_days) < 1:
-            raise ConfigError("AuditLog takes numbers above 0. To keep all, give keep_days=None.")
+        if file_bytes < 1 or queue_size < 1 or (keep_days is not None and keep_days < 1):
+            raise ConfigError(
+                "AuditLog takes numbers above 0. To keep every file, give keep_days=None."
+            )
         self._folder = Path(os.path.abspath(os.path.expanduser(folder)))
         self._enabled = True
-        self._writer = Writer(
+        self._writer = BackgroundWriter(
             Appender(self.folder, file_bytes, keep_days),
-            lambda payload: finished(payload, mask or str, text=text),
+            partial(redact, mask=mask or str, keep_text=text),
             queue_size,
-            str(self.folder),
         )
-        self._open: dict[str, None] = {}
-        self._sharing = SharedLifespan(end=self._end_sessions, forget=self._forget)
+        self._open_sessions: dict[str, None] = {}
+        """The ids of sessions whose start is logged and whose end is not, longest idle first."""
+        self._lifespan = SharedLifespan(end=self._end_sessions, forget=self._reset_after_fork)
 
     @property
     def folder(self) -> Path:
-        """Where the files are, as an absolute path."""
+        """The absolute path of the folder that holds the files."""
         return self._folder
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        """Return the log that the `audit` settings describe. If they turn it off, it only reads."""
-        given = config.read(Settings, "audit")
+        """Return the log that the `audit` settings describe.
+
+        If `audit.enabled` is false, the log can still be read, but writes nothing.
+        """
+        settings = config.read(Settings, "audit")
         log = cls(
             config.path("audit", "dir") or config.user_folder / "logs",
-            text=given.pii == "full",
+            text=settings.pii == "full",
             mask=config.mask,
-            keep_days=given.retention_days or None,
-            file_bytes=given.max_file_bytes,
-            queue_size=given.max_queue_size,
+            keep_days=settings.retention_days or None,
+            file_bytes=settings.max_file_bytes,
+            queue_size=settings.max_queue_size,
         )
-        log._enabled = given.enabled
+        log._enabled = settings.enabled
         return log
 
     def record(
@@ -106,13 +129,13 @@ class AuditLog:
         session: str | None = None,
         text: str | None = None,
     ) -> None:
-        """Write a line where there is no runtime to `emit` it. It blocks, for 3 s at most.
+        """Log an event when there is no runtime to `emit` it. This blocks for 3 s at most.
 
         `name`, `data` and `text` are as in `Context.emit`, and `session` is a session's id. A line
-        that cannot be written is counted as dropped, and raises nothing.
+        that cannot be written is counted as dropped, and nothing is raised.
         """
         event = PluginEvent(session_id=session or "", name=name, data=data or {}, text=text)
-        self._put(event.time, _of_session(session), name, payload_of(event))
+        self._enqueue(event.time, main_agent(session), name, plugin_payload(event))
         self._flush()
 
     def read(
@@ -124,35 +147,35 @@ class AuditLog:
         since: date = date.min,
         until: date = date.max,
     ) -> list[dict[str, Any]]:
-        """Return the last records that match, oldest first. It blocks, and skips damaged lines.
+        """Return the last records that match, oldest first. This blocks, and skips damaged lines.
 
         Args:
-            last: How many, at most.
-            session: A session's whole id. Its records include those of its subagents.
-            event: The name of an event, which may have `*` in it.
-            since: The first day to look at.
-            until: The last.
+            last: The most records to return.
+            session: A session's full id. The records of its subagents match too.
+            event: The name of an event, in which `*` is a wildcard.
+            since: The first day to read.
+            until: The last day to read.
         """
-        with self._reading():
-            return Tail(self.folder, since, until).last(last, Filter(session, event))
+        with self._explaining_read_errors():
+            return LogReader(self.folder, since, until).last(last, RecordFilter(session, event))
 
     def follow(
         self, *, last: int = 20, session: str | None = None, event: str | None = None
     ) -> Iterator[dict[str, Any]]:
-        """Yield what `read` returns, and then each new record, for ever. It blocks in between."""
-        with self._reading():
-            tail, wanted = Tail(self.folder), Filter(session, event)
-            yield from tail.last(last, wanted)
-            yield from tail.follow(wanted)
+        """Yield what `read` returns, and then each new record, forever. This blocks as it waits."""
+        with self._explaining_read_errors():
+            reader = LogReader(self.folder)
+            record_filter = RecordFilter(session, event)
+            yield from reader.last(last, record_filter)
+            yield from reader.follow(record_filter)
 
     def verify(self, *, since: date = date.min, until: date = date.max) -> AuditVerification:
-        """Check that each line of these days is a record, and that no `seq` is out of place.
+        """Check that each line is a valid record, and that no `seq` is missing or out of order.
 
-        Returns the numbers of `files`, `events`, `dropped` events and `faults`, and as `problems`
-        a message for each of the first 1,000 faults. Both days count. It blocks.
+        The check covers the days from `since` to `until`, both included. It blocks.
         """
-        with self._reading():
-            return verify(self.folder, files_in(self.folder, since, until))
+        with self._explaining_read_errors():
+            return verify_files(self.folder, list_files(self.folder, since, until))
 
     @hookimpl
     def qi_event(self, event: Event, ctx: Context) -> None:
@@ -160,60 +183,65 @@ class AuditLog:
         if type(event) in (TextDelta, ThinkingDelta, ToolProgress):
             return
         session = ctx.session
-        whose = _of_session(session.owner or session.id)
+        actor = main_agent(session.owner or session.id)
         if ctx.assignment:
-            agent = "teammate" if "team" in ctx.assignment.data else "subagent"
-            whose |= {"agent": agent, "subagentId": session.id}
+            actor["agent"] = "teammate" if "team" in ctx.assignment.data else "subagent"
+            actor["subagentId"] = session.id
         elif isinstance(event, TurnStart):
-            self._begin(event, ctx)
-        for name, payload in lines_of(event, ctx):
-            self._put(event.time, whose, name, payload)
+            self._track_session(event, ctx)
+        for name, payload in payloads_for(event, ctx):
+            self._enqueue(event.time, actor, name, payload)
 
     @hookimpl
     def qi_notices(self) -> list[str]:
-        """Tell of the first write that failed. The runtime calls this."""
-        return self._writer.trouble.notices()
+        """Report the first write that failed. The runtime calls this."""
+        return self._writer.first_error.notices()
 
     @hookimpl
     @asynccontextmanager
     async def qi_lifespan(self) -> AsyncIterator[None]:
-        """Write what is queued at close, for 3 s at most. The runtime calls this."""
+        """Write the queued lines at close, waiting 3 s at most. The runtime calls this."""
         try:
-            async with self._sharing.lifespan():
+            async with self._lifespan.lifespan():
                 yield
         finally:
             await asyncio.to_thread(self._flush)
 
-    def _begin(self, event: TurnStart, ctx: Context) -> None:
-        if (id := event.session_id) not in self._open:
+    def _track_session(self, event: TurnStart, ctx: Context) -> None:
+        """Mark a turn's session as the most recently used one, and log its start if it is new."""
+        session_id = event.session_id
+        if session_id in self._open_sessions:
+            del self._open_sessions[session_id]
+        else:
             name = "session.resume" if event.turns_before else "session.start"
-            self._put(event.time, _of_session(id), name, {"cwd": ctx.workspace.root})
-        self._open[id] = self._open.pop(id, None)
-        if len(self._open) > _OPEN_SESSIONS:
-            self._end_oldest()
+            self._enqueue(event.time, main_agent(session_id), name, {"cwd": ctx.workspace.root})
+        self._open_sessions[session_id] = None
+        if len(self._open_sessions) > _MAX_OPEN_SESSIONS:
+            self._end_oldest_session()
 
-    def _forget(self) -> None:
-        self._open.clear()
+    def _reset_after_fork(self) -> None:
+        self._open_sessions.clear()
         self._writer.reset()
 
     async def _end_sessions(self) -> None:
-        while self._open:
-            self._end_oldest()
+        while self._open_sessions:
+            self._end_oldest_session()
 
-    def _end_oldest(self) -> None:
-        del self._open[id := next(iter(self._open))]
-        self._put(time.time(), _of_session(id), "session.end", {})
+    def _end_oldest_session(self) -> None:
+        session_id = next(iter(self._open_sessions))
+        del self._open_sessions[session_id]
+        self._enqueue(time.time(), main_agent(session_id), "session.end", {})
 
-    def _put(self, time: float, whose: dict[str, Any], name: str, payload: dict[str, Any]) -> None:
+    def _enqueue(self, time: float, actor: Json, name: str, payload: Json) -> None:
         if self._enabled:
-            self._writer.put(Draft(time, whose, name, payload))
+            self._writer.put(QueuedRecord(time, actor, name, payload))
 
     def _flush(self) -> None:
         self._writer.flush(_FLUSH_SECONDS)
-        self._writer.trouble.close()
+        self._writer.first_error.close()
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _explaining_read_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -223,10 +251,7 @@ class AuditLog:
             ) from None
 
 
-def _of_session(id: str | None) -> dict[str, Any]:
-    return {**NOBODYS, "sessionId": id}
-
-
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    return [log] if (log := AuditLog.from_config(config))._enabled else []
+    log = AuditLog.from_config(config)
+    return [log] if log._enabled else []

@@ -1,4 +1,8 @@
-"""The plugin that keeps a team's knowledge in the wiki of its GitLab project."""
+"""The plugin that keeps a team's knowledge in the wiki of its GitLab project.
+
+`knowledge_base` has the tools and the command, and `wiki` is the client for GitLab's API. Both are
+imported only if a wiki is configured.
+"""
 
 from collections.abc import Awaitable, Callable
 
@@ -11,9 +15,12 @@ from qi_core.errors import ConfigError
 
 TOOL_NAMES = ("gitlab_kb_search", "gitlab_kb_read", "gitlab_kb_publish")
 PREFIX = "qi-kb"
+"""The default folder of the wiki for the knowledge base's pages."""
 
 
 class Settings(Section):
+    """The settings under `gitlabKb`."""
+
     enabled: bool = True
     url: str | None = None
     token: str | None = None
@@ -22,30 +29,36 @@ class Settings(Section):
     timeout_ms: PositiveInt = 10_000
 
 
-def commands(about: str, run: Callable[[Invocation], Awaitable[Outcome]]) -> list[Command]:
+def kb_commands(
+    description: str, function: Callable[[Invocation], Awaitable[Outcome]]
+) -> list[Command]:
+    """Return the plugin's command under both of its names."""
     return [
-        Command(name=name, description=about, function=run, fallback=True)
+        Command(name=name, description=description, function=function, fallback=True)
         for name in ("gitlab-kb", "kb")
     ]
 
 
-class _Off:
-    def __init__(self, why: str) -> None:
-        self._why = why
+class _Disabled:
+    """The plugin when the knowledge base is off. Its command says why."""
+
+    def __init__(self, reason: str) -> None:
+        self._message = f"The GitLab knowledge base is off. {reason}"
 
     @hookimpl
     def qi_commands(self) -> list[Command]:
-        return commands("The GitLab knowledge base, which is off", self._run)
+        return kb_commands("The GitLab knowledge base, which is off", self._run_command)
 
-    async def _run(self, call: Invocation) -> Outcome:
-        text = f"The GitLab knowledge base is off. {self._why}"
-        return Outcome(text=text, failed=bool(call.arguments), data={"enabled": False})
+    async def _run_command(self, call: Invocation) -> Outcome:
+        return Outcome(text=self._message, failed=bool(call.arguments), data={"enabled": False})
 
 
-class _Incomplete(_Off):
+class _Incomplete(_Disabled):
+    """The plugin when the user has set up only part of it, which also deserves a notice."""
+
     @hookimpl
     def qi_notices(self) -> list[str]:
-        return [f"The GitLab knowledge base is off. {self._why}"]
+        return [self._message]
 
 
 def gitlab_kb(
@@ -61,35 +74,37 @@ def gitlab_kb(
     Publishing waits for approval. Requests use this process's network, not the workspace's.
 
     Args:
-        url: Of a project, or of the instance. The token goes to no other host.
-        project: An id or a path. By default that in `url`, or else the workspace's git remote's.
+        url: The URL of a project, or of the GitLab instance.
+        token: An access token. It is sent only to the host in `url`.
+        project: The project's id or path. By default it is the project in `url`, or else that of
+            the workspace's git remote.
         prefix: The wiki's folder for these pages. No page outside it is shown or changed.
         timeout: The seconds that one request may take.
     """
-    from qi_core.extensions._gitlab.plugin import KnowledgeBase
+    from qi_core.extensions._gitlab.knowledge_base import KnowledgeBase
     from qi_core.extensions._gitlab.wiki import Site
 
-    return KnowledgeBase(Site.at(url, token, project, prefix, timeout))
+    return KnowledgeBase(Site.from_options(url, token, project, prefix, timeout))
 
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    given = config.read(Settings, "gitlabKb")
-    if not given.enabled:
-        return [_Off("gitlabKb.enabled is false.")]
-    if not given.url:
-        return [_Off("Set gitlabKb.url and gitlabKb.token, or run qi init.")]
-    if not given.token:
+    settings = config.read(Settings, "gitlabKb")
+    if not settings.enabled:
+        return [_Disabled("gitlabKb.enabled is false.")]
+    if not settings.url:
+        return [_Disabled("Set gitlabKb.url and gitlabKb.token, or run qi init.")]
+    if not settings.token:
         return [_Incomplete("Set gitlabKb.token, or QI_GITLAB_KB_TOKEN.")]
     try:
         plugin = gitlab_kb(
-            given.url,
-            token=given.token,
-            project=given.project,
-            prefix=given.prefix,
-            timeout=given.timeout_ms / 1000,
+            settings.url,
+            token=settings.token,
+            project=settings.project,
+            prefix=settings.prefix,
+            timeout=settings.timeout_ms / 1000,
         )
     except ConfigError as error:
-        sources = " or ".join(dict.fromkeys(it.source for it in config.layers("gitlabKb")))
+        sources = " or ".join(dict.fromkeys(layer.source for layer in config.layers("gitlabKb")))
         raise ConfigError(f"{sources or 'A variable'} is wrong at gitlabKb: {error}") from None
     return [plugin]

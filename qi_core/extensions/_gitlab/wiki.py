@@ -1,4 +1,4 @@
-"""The pages in one folder of a project's wiki, through GitLab's REST API."""
+"""A client for the pages in one folder of a project's wiki, through GitLab's REST API."""
 
 import asyncio
 import re
@@ -10,14 +10,16 @@ from urllib.parse import quote, unquote, urlsplit
 import attrs
 
 from qi_core import ToolError, Workspace
+from qi_core._util.json import as_object
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._shared import http
 from qi_core.extensions._shared.git import Git, origin_remote
 from qi_core.masking import Masker
 
-_API = "/api/v4"
-_RETRIES = 2
-_LONGEST_WAIT = 10
+_API_PATH = "/api/v4"
+_MAX_SLUG_CHARS = 1000
+_RATE_LIMIT_RETRIES = 2
+_MAX_RETRY_WAIT_SECONDS = 10
 _REMEDIES = {
     401: "Check that the token is right and has not expired.",
     403: "Check that the wiki is on, and that the token has the role and the scope for this.",
@@ -26,161 +28,200 @@ _REMEDIES = {
 
 
 class Page(NamedTuple):
+    """A page of the wiki. The slug includes the prefix, and the content is Markdown."""
+
     slug: str
     content: str
 
     @property
     def title(self) -> str:
-        """GitLab's own is only the end of the slug, so a page's heading says more."""
+        """The page's heading, or else the end of its slug, which is all that GitLab's title is."""
         heading = re.match(r"\s*# +(.+)", self.content)
         return heading[1].strip() if heading else self.slug.rpartition("/")[2]
 
 
-def _is_path(text: str) -> bool:
-    """A URL's `..` is resolved before it is sent, and git would resolve one in a page's name."""
-    parts = text.split("/")
-    return text.isprintable() and "\\" not in text and all(it.strip(". ") for it in parts)
-
-
 @attrs.frozen
 class Site:
-    """A GitLab instance, and what the host has said of the wiki on it."""
+    """A GitLab instance, and the options for using a wiki on it."""
 
     url: str
+    """The root of the instance, without a project or the API's path."""
     token: str = attrs.field(repr=False)
     project: str | None
+    """None means the project of each workspace's git remote."""
     prefix: str
-    seconds: float
+    timeout: float
 
     @classmethod
-    def at(
-        cls, url: str, token: str, project: int | str | None, prefix: str, seconds: float
+    def from_options(
+        cls, url: str, token: str, project: int | str | None, prefix: str, timeout: float
     ) -> "Site":
-        """Raises ConfigError if a part will not do."""
-        if not http.url_origin(url := url.strip()):
+        """Return the site that the options of `gitlab_kb` describe, or raise ConfigError."""
+        url = url.strip()
+        token = token.strip()
+        prefix = "-".join(prefix.strip("/").split())
+        if not http.url_origin(url):
             raise ConfigError("The URL should start with https:// or http://, and have no user.")
-        if not http.is_header_value(token := token.strip()):
+        if not http.is_header_value(token):
             raise ConfigError("The token should be one line of ASCII. Copy it again.")
-        if not _is_path(prefix := "-".join(prefix.strip("/").split())):
+        if not _is_safe_path(prefix):
             raise ConfigError("The prefix should name a folder of the wiki, such as qi-kb.")
-        if seconds <= 0:
+        if timeout <= 0:
             raise ConfigError("The timeout should be positive.")
         parts = urlsplit(url)
         path = parts.path.partition("/-/")[0].strip("/").removesuffix(".git")
-        # A project's path has two parts at least, so one part is where the instance is mounted.
-        if "/" in path and not f"/{path}".endswith(_API):
-            project, path = project or path, ""
-        named = unquote(str(project)).strip("/") if project else None
-        if named is not None and not _is_path(named):
+        # A project's path has at least two parts. A single part is where the instance is mounted.
+        if "/" in path and not f"/{path}".endswith(_API_PATH):
+            project = project or path
+            path = ""
+        project_name = unquote(str(project)).strip("/") if project else None
+        if project_name is not None and not _is_safe_path(project_name):
             raise ConfigError("The project should be an id, or a path such as group/project.")
-        root = f"{parts.scheme}://{parts.netloc}/{path}".removesuffix(_API).rstrip("/")
-        return cls(root, token, named, prefix, seconds)
+        root = f"{parts.scheme}://{parts.netloc}/{path}".removesuffix(_API_PATH).rstrip("/")
+        return cls(root, token, project_name, prefix, timeout)
 
-    def has(self, slug: str) -> bool:
-        """GitLab finds a page in any letter case."""
+    def is_under_prefix(self, slug: str) -> bool:
+        """Return True if a slug is in the prefix's folder. Case is ignored, as GitLab does."""
         return slug.lower().startswith(f"{self.prefix.lower()}/")
 
-    def slug(self, given: str) -> str:
-        """Return the whole slug of a page under the prefix, or raise ToolError."""
-        name = "-".join(given.split()).strip("/")
-        name = name[len(self.prefix) + 1 :] if self.has(name) else name
-        if not _is_path(name) or len(name) > 1000:
-            raise ToolError(
-                f"{given!r:.100} cannot name a page. Use one such as build/flaky-tests."
-            )
-        return f"{self.prefix}/{name}"
+    def full_slug(self, name: str) -> str:
+        """Return the slug for a page's name, which may already have the prefix.
 
-    async def wiki(self, workspace: Workspace) -> "Wiki":
-        """Raises ToolError if no project is named, and the workspace's is not on this host."""
+        Raises ToolError if the name is too long, or could lead outside the prefix.
+        """
+        relative = "-".join(name.split()).strip("/")
+        if self.is_under_prefix(relative):
+            relative = relative[len(self.prefix) + 1 :]
+        if not _is_safe_path(relative) or len(relative) > _MAX_SLUG_CHARS:
+            raise ToolError(f"{name!r:.100} cannot name a page. Use one such as build/flaky-tests.")
+        return f"{self.prefix}/{relative}"
+
+    async def find_wiki(self, workspace: Workspace) -> "Wiki":
+        """Return the wiki of the configured project, or else that of the workspace's git remote.
+
+        Raises ToolError if no project is configured, and the remote is not on this site's host.
+        """
         if self.project:
             return Wiki(self, self.project)
-        remote, site = None, urlsplit(self.url)
+        site_url = urlsplit(self.url)
+        remote = None
         with suppress(WorkspaceError, TimeoutError):
-            async with asyncio.timeout(self.seconds):
+            async with asyncio.timeout(self.timeout):
                 remote = await origin_remote(await Git.at(workspace))
-        # On another host, the same path may be a stranger's project.
-        if not (remote and remote.host == site.hostname and _is_path(remote.path)):
+        # If the remote is on another host, the same path on this one may be a stranger's project.
+        if not (remote and remote.host == site_url.hostname and _is_safe_path(remote.path)):
             raise ToolError(
-                f"There is no git remote origin on {site.hostname} here. Name the project, in "
+                f"There is no git remote origin on {site_url.hostname} here. Name the project, in "
                 "gitlabKb.url or gitlabKb.project."
             )
-        mount = f"{site.path[1:]}/" if remote.url.startswith("http") else ""
+        # Only an HTTP remote includes the path at which the instance is mounted.
+        mount = f"{site_url.path[1:]}/" if remote.url.startswith("http") else ""
         return Wiki(self, remote.path.removeprefix(mount))
 
 
 @attrs.frozen
 class Wiki:
-    """Each method raises ToolError with GitLab's reason."""
+    """The wiki of one project. A request that fails raises ToolError with GitLab's reason."""
 
     site: Site
     project: str
 
-    async def pages(self) -> Sequence[Page]:
-        # GitLab gives this list whole, in no pages.
-        listed = self._accepted(await self._call("GET", "?with_content=1"), list)
-        return sorted(page for it in listed if (page := self._ours(it)))
+    async def list_pages(self) -> Sequence[Page]:
+        """Return the pages under the prefix, sorted by slug."""
+        response = await self._request("GET", "?with_content=1")  # GitLab does not paginate this.
+        pages = [self._parse_page(item) for item in self._checked_body(response, list)]
+        return sorted(page for page in pages if page)
 
-    async def page(self, slug: str) -> Page | None:
-        answer = await self._call("GET", f"/{quote(slug, safe='')}")
-        if answer.status == 404 and "Wiki Page" in _reason(answer.body):
+    async def get_page(self, slug: str) -> Page | None:
+        """Return a page, or None if there is no such page under the prefix."""
+        response = await self._request("GET", f"/{quote(slug, safe='')}")
+        if response.status == 404 and "Wiki Page" in _error_message(response.body):
             return None
-        return self._ours(self._accepted(answer, dict))
+        return self._parse_page(self._checked_body(response, dict))
 
-    async def save(self, page: Page, *, is_new: bool) -> Page:
-        """Return the page as GitLab has it."""
-        method, path = ("POST", "") if is_new else ("PUT", f"/{quote(page.slug, safe='')}")
-        # The title is what gives a page its place.
+    async def save_page(self, page: Page, *, is_new: bool) -> Page:
+        """Create or replace a page, and return it as GitLab has stored it."""
+        # GitLab makes a page's slug from its title, so the slug is sent as the title.
         body = {"title": page.slug, "content": page.content, "format": "markdown"}
-        return self._ours(self._accepted(await self._call(method, path, body), dict)) or page
+        if is_new:
+            response = await self._request("POST", "", body)
+        else:
+            response = await self._request("PUT", f"/{quote(page.slug, safe='')}", body)
+        return self._parse_page(self._checked_body(response, dict)) or page
 
-    def _ours(self, given: Any) -> Page | None:
-        slug = given.get("slug") if isinstance(given, dict) else None
-        if isinstance(slug, str) and self.site.has(slug):
-            return Page(slug, str(given.get("content") or "").replace("\r\n", "\n"))
+    def _parse_page(self, item: Any) -> Page | None:
+        """Return the page in GitLab's JSON, or None if it is malformed or outside the prefix."""
+        slug = as_object(item).get("slug")
+        if isinstance(slug, str) and self.site.is_under_prefix(slug):
+            return Page(slug, str(item.get("content") or "").replace("\r\n", "\n"))
         return None
 
-    async def _call(self, method: str, path: str, body: object = None) -> http.JsonResponse:
-        site, retries = self.site, _RETRIES
-        url = f"{site.url}{_API}/projects/{quote(self.project, safe='')}/wikis{path}"
+    async def _request(self, method: str, path: str, body: object = None) -> http.JsonResponse:
+        """Make a request to the wiki's API, and retry it after a short rate limit."""
+        site = self.site
+        url = f"{site.url}{_API_PATH}/projects/{quote(self.project, safe='')}/wikis{path}"
         headers = {"PRIVATE-TOKEN": site.token}
+        retries_left = _RATE_LIMIT_RETRIES
         while True:
             try:
-                answer = await http.request_json(
-                    method, url, headers, seconds=site.seconds, body=body
+                response = await http.request_json(
+                    method, url, headers, seconds=site.timeout, body=body
                 )
             except ToolError as error:
                 if method == "GET":
                     raise
                 raise ToolError(f"{error} The page may have been saved all the same.") from None
-            if answer.status != 429 or not retries or _wait(answer) > _LONGEST_WAIT:
-                return answer
-            retries -= 1
-            await asyncio.sleep(_wait(answer))
+            wait = _retry_after(response)
+            if response.status != 429 or not retries_left or wait > _MAX_RETRY_WAIT_SECONDS:
+                return response
+            retries_left -= 1
+            await asyncio.sleep(wait)
 
-    def _accepted(self, answer: http.JsonResponse, kind: type) -> Any:
-        status = answer.status
-        if status < 300 and isinstance(answer.body, kind):
-            return answer.body
-        remedy = _REMEDIES.get(status, "Try again later." if status >= 500 else "")
+    def _checked_body(self, response: http.JsonResponse, expected_type: type) -> Any:
+        """Return the body of a successful response, or raise ToolError with a remedy."""
+        status = response.status
+        if status < 300 and isinstance(response.body, expected_type):
+            return response.body
         if status < 400:
             remedy = f"Check that {self.site.url} is GitLab, and that the project has not moved."
         elif status == 429:
-            remedy = f"That is its rate limit. Try again in {_wait(answer)} s."
-        said = Masker([self.site.token]).mask(_reason(answer.body))
-        said = f": {said.rstrip('.'):.300}" if said else ""
-        raise ToolError(f"GitLab answered {status} for {self.project}{said}. {remedy}".strip())
+            remedy = f"That is its rate limit. Try again in {_retry_after(response)} s."
+        elif status >= 500:
+            remedy = "Try again later."
+        else:
+            remedy = _REMEDIES.get(status, "")
+        message = Masker([self.site.token]).mask(_error_message(response.body))
+        detail = f": {message.rstrip('.'):.300}" if message else ""
+        raise ToolError(f"GitLab answered {status} for {self.project}{detail}. {remedy}".strip())
 
 
-def _wait(answer: http.JsonResponse) -> int:
-    seconds = answer.headers.get("Retry-After", "")
+def _is_safe_path(text: str) -> bool:
+    """Return True if a path is printable, with no backslash and no part that is empty or dots.
+
+    A `..` in a URL is resolved before the request is sent, and git resolves one in a page's name.
+    """
+    return (
+        text.isprintable()
+        and "\\" not in text
+        and all(part.strip(". ") for part in text.split("/"))
+    )
+
+
+def _retry_after(response: http.JsonResponse) -> int:
+    """Return the seconds in the Retry-After header, or 1 if it has no whole number."""
+    seconds = response.headers.get("Retry-After", "")
     return int(seconds) if re.fullmatch(r"[0-9]{1,9}", seconds) else 1
 
 
-def _reason(body: object) -> str:
-    """A failed validation has a list of complaints for each field, where others have text."""
-    found = body if isinstance(body, dict) else {}
-    said = found.get("message") or found.get("error_description") or found.get("error") or ""
-    if isinstance(said, dict):
-        every = {name: it if isinstance(it, list) else [it] for name, it in said.items()}
-        return "; ".join(f"{name} {it}" for name, texts in every.items() for it in texts)
-    return str(said)
+def _error_message(body: object) -> str:
+    """Return GitLab's explanation from the body of an error, or an empty string."""
+    fields = as_object(body)
+    message = fields.get("message") or fields.get("error_description") or fields.get("error") or ""
+    if not isinstance(message, dict):
+        return str(message)
+    # A failed validation has a list of errors for each field.
+    lines = []
+    for field, errors in message.items():
+        for error in errors if isinstance(errors, list) else [errors]:
+            lines.append(f"{field} {error}")
+    return "; ".join(lines)

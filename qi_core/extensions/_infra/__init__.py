@@ -1,4 +1,8 @@
-"""The plugin that takes MCP servers, skills and rules from an organisation's server."""
+"""The plugin that syncs MCP servers, skills and rules from an organisation's server.
+
+`plugin` runs a sync: `client` fetches the project's package, and `project` writes it to the
+project's files. Those three modules are imported only if the plugin is enabled.
+"""
 
 import pydantic
 from pydantic import PositiveInt
@@ -9,6 +13,8 @@ from qi_core.config import Config, Section
 
 
 class Settings(Section):
+    """The settings under `infra`."""
+
     enabled: bool = False
     base_url: str = ""
     token: str = pydantic.Field(default="", repr=False)
@@ -20,19 +26,25 @@ class Settings(Section):
 
     @pydantic.field_validator("user_groups", mode="before")
     @classmethod
-    def _from_text(cls, given: object) -> object:
-        if isinstance(given, str):
-            return [it.strip() for it in given.split(",") if it.strip()]
-        return given
+    def _split_at_commas(cls, value: object) -> object:
+        if isinstance(value, str):
+            return [group.strip() for group in value.split(",") if group.strip()]
+        return value
 
 
-class _Off:
+class _Disabled:
+    """The plugin when it is off. Its command says how to turn it on."""
+
     @hookimpl
     def qi_commands(self) -> list[Command]:
-        about = "Your organisation's configuration, which is off"
-        return [Command(name="infra", description=about, function=self._run, fallback=True)]
+        description = "Your organisation's configuration, which is off"
+        return [
+            Command(
+                name="infra", description=description, function=self._run_command, fallback=True
+            )
+        ]
 
-    async def _run(self, call: Invocation) -> Outcome:
+    async def _run_command(self, call: Invocation) -> Outcome:
         return Outcome(
             text="status: disabled\nSet infra.enabled, infra.baseUrl and infra.token.",
             failed=call.arguments not in ("", "status"),
@@ -42,8 +54,9 @@ class _Off:
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    if not (settings := config.read(Settings, "infra")).enabled:
-        return [_Off()]
+    settings = config.read(Settings, "infra")
+    if not settings.enabled:
+        return [_Disabled()]
     from qi_core.extensions._infra.plugin import Infra
 
     return [Infra(config, settings)]

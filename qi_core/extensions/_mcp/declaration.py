@@ -1,4 +1,4 @@
-"""An entry of `mcpServers`."""
+"""Reading the declaration of one server from the setting `mcpServers`."""
 
 import os
 import re
@@ -15,11 +15,15 @@ from qi_core.errors import ConfigError
 from qi_core.extensions._shared.programs import PROJECT_VARIABLE
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
-_BARE = re.compile(r"(?<!\S)\$([A-Z_][A-Z\d_]*)$")
-"""A header may also end in `$NAME`, as one in models.json does."""
+"""Matches `${NAME}` and `${NAME:-default}`."""
+_BARE_VARIABLE = re.compile(r"(?<!\S)\$([A-Z_][A-Z\d_]*)$")
+"""Matches `$NAME` at the end of a header, a form that headers in models.json have too."""
+_HTTP_URL = re.compile(r"https?://[^/\s\[\]]|https?://\[[\da-f:]+\]", re.IGNORECASE)
 
 
 class Declaration(Section):
+    """One entry of `mcpServers`: how to start a server, or where to reach it."""
+
     model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
 
     type: Literal["stdio", "http", "streamable-http", "sse"] | None = None
@@ -39,55 +43,75 @@ class Declaration(Section):
 
     @property
     def transport(self) -> str:
-        usual = "http" if self.url and not self.command else "stdio"
-        return (self.type or usual).removeprefix("streamable-")
+        """The way to connect: "stdio", "http" or "sse"."""
+        if self.type:
+            return self.type.removeprefix("streamable-")
+        return "http" if self.url and not self.command else "stdio"
 
     @pydantic.model_validator(mode="after")
-    def _has_target(self) -> Self:
-        if not (self.is_off or (self.command if self.transport == "stdio" else self.url)):
+    def _check_target(self) -> Self:
+        target = self.command if self.transport == "stdio" else self.url
+        if not target and not self.is_off:
             raise ValueError("give a command, or for http and sse a url")
         return self
 
 
-def declared(
+def read_declaration(
     layer: Layer, name: str, folder: Path, environ: Mapping[str, str]
 ) -> tuple[Declaration, list[str]]:
-    """Return a server with its variables filled in, and the values that no message may show."""
-    given = layer.read(Declaration, "mcpServers", name)
-    private: list[str] = []
+    """Return a server's declaration with its variables expanded, and the secrets in it.
 
-    def value(found: re.Match[str]) -> str:
-        if not (text := environ.get(found[1]) or found[2]) and text is None:
-            raise ConfigError(f"{found[1]} is not set, and {layer.source} needs it. Set it.")
-        if found[1] != PROJECT_VARIABLE:
-            private.append(text)
-        return text
+    No message may show those secrets. `folder` is where the server starts if it has no `cwd`.
+    Raises ConfigError if the declaration is invalid, or needs a variable that is not set.
+    """
+    written = layer.read(Declaration, "mcpServers", name)
+    if written.is_off:
+        return written, []
+    secrets: list[str] = []
 
-    def filled(text: str) -> str:
-        return _VARIABLE.sub(value, text)
+    def expand(text: str, *, secret: bool = True) -> str:
+        def value_of(match: re.Match[str]) -> str:
+            variable, default = match.groups()
+            value = environ.get(variable) or default
+            if value is None:
+                raise ConfigError(f"{variable} is not set, and {layer.source} needs it. Set it.")
+            if secret and variable != PROJECT_VARIABLE:
+                secrets.append(value)
+            return value
 
-    if given.is_off:
-        return given, []
-    cwd = layer.folder / os.path.expanduser(filled(given.cwd)) if given.cwd else folder
-    command = os.path.expanduser(filled(given.command))
-    if os.sep in command:  # the user's ./server is not whatever the project has of that name
-        command = str((cwd if given.cwd or layer.scope == "project" else layer.folder) / command)
-    changes = {"command": command, "cwd": str(cwd)}
+        return _VARIABLE.sub(value_of, text)
+
+    # `cwd` and `command` are paths, which an error message must be able to show.
+    cwd = folder
+    if written.cwd:
+        cwd = layer.folder / os.path.expanduser(expand(written.cwd, secret=False))
+    command = os.path.expanduser(expand(written.command, secret=False))
+    if os.sep in command:
+        # ./server in the user's settings must not run a project's file of that name.
+        base = cwd if written.cwd or layer.scope == "project" else layer.folder
+        command = str(base / command)
+
+    args = [expand(arg) for arg in written.args]
+    env = {key: expand(value) for key, value in written.env.items()}
+    url = expand(written.url)
+    headers = {
+        key: expand(_BARE_VARIABLE.sub(r"${\1}", value)) for key, value in written.headers.items()
+    }
     project = {PROJECT_VARIABLE: environ[PROJECT_VARIABLE]} if PROJECT_VARIABLE in environ else {}
-    private.clear()  # Those two are paths, which a message needs.
-    server = given.model_copy(
+    declaration = written.model_copy(
         update={
-            **changes,
-            "args": [*map(filled, given.args)],
-            "env": {**project, **{key: filled(text) for key, text in given.env.items()}},
-            "url": filled(given.url),
-            "headers": {key: filled(_BARE.sub(r"${\1}", it)) for key, it in given.headers.items()},
+            "command": command,
+            "cwd": str(cwd),
+            "args": args,
+            "env": project | env,
+            "url": url,
+            "headers": headers,
         }
     )
-    if server.transport != "stdio":
-        if not re.match(r"https?://[^/\s\[\]]|https?://\[[\da-f:]+\]", server.url, re.I):
+    if declaration.transport != "stdio":
+        if not _HTTP_URL.match(url):
             raise ConfigError(f"Its url in {layer.source} should start with http:// or https://.")
-        private += [server.url, urlsplit(server.url).query]
-    values = (*(server.env[key] for key in given.env), *server.headers.values())
-    words = (it.split()[-1] for it in values if it.strip())
-    return server, [*private, *words]
+        secrets += [url, urlsplit(url).query]
+    # In a value such as "Bearer KEY", the secret is the last word.
+    secrets += [value.split()[-1] for value in [*env.values(), *headers.values()] if value.strip()]
+    return declaration, secrets

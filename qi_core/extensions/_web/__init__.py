@@ -1,4 +1,4 @@
-"""The plugin with the tools for the web."""
+"""The plugin with the tools that fetch pages, search the web and preview a folder."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -9,15 +9,16 @@ from qi_core import Tool, hookimpl
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
 from qi_core.extensions._shared.background import SharedLifespan
-from qi_core.extensions._web.addresses import Addresses
-from qi_core.extensions._web.fetch import fetch_tool
-from qi_core.extensions._web.preview import Previews
+from qi_core.extensions._web.fetch import AllowedAddresses, fetch_tool
+from qi_core.extensions._web.preview import PreviewServers
 from qi_core.extensions._web.search import SERPER, TAVILY, search_tool
 
 TOOL_NAMES = ("web_fetch", "web_search", "start_preview")
 
 
 class Settings(Section):
+    """The settings under `web`."""
+
     allow: list[str] = pydantic.Field(default_factory=list)
     search_url: str | None = None
     tavily_api_key: str = pydantic.Field(default="", repr=False)
@@ -25,12 +26,14 @@ class Settings(Section):
 
 
 class _Web:
+    """The plugin, which stops its preview servers when its last runtime closes."""
+
     __name__ = "web"
 
     def __init__(self, tools: Sequence[Tool]) -> None:
-        previews = Previews()
+        previews = PreviewServers()
         self._tools = [*tools, previews.tool()]
-        self._sharing = SharedLifespan(end=previews.close, forget=previews.forget)
+        self._lifespan = SharedLifespan(end=previews.close, forget=previews.reset_after_fork)
 
     @hookimpl
     def qi_tools(self) -> list[Tool]:
@@ -38,7 +41,7 @@ class _Web:
 
     @hookimpl
     def qi_lifespan(self) -> AbstractAsyncContextManager[None]:
-        return self._sharing.lifespan()
+        return self._lifespan.lifespan()
 
 
 def web(
@@ -50,24 +53,25 @@ def web(
     serper_key: str | None = None,
     search_url: str | None = None,
 ) -> object:
-    """Return the plugin with `web_fetch` and `start_preview`, and with a key `web_search`.
+    """Return the plugin with `web_fetch`, `start_preview` and, if you give a key, `web_search`.
 
-    They use this process's network, not the workspace's. A preview is served on 127.0.0.1 until
-    the plugin's last runtime closes.
+    The tools use this process's network, not the workspace's. A preview is served on 127.0.0.1
+    until the last runtime that uses the plugin closes.
 
     Args:
-        allow: Addresses and networks, such as "10.0.0.0/8", to fetch from besides public ones.
-        page_bytes: The most of one page, after decompression.
+        allow: Addresses and networks, such as "10.0.0.0/8", that may be fetched from although
+            they are not public.
+        page_bytes: The largest page that may be fetched, measured after decompression.
         timeout: The seconds that one fetch or search may take.
-        tavily_key: To search with Tavily.
-        serper_key: To search with Serper, if there is no `tavily_key`.
-        search_url: In place of that service's own.
+        tavily_key: The key for searching with Tavily.
+        serper_key: The key for searching with Serper, which is used if there is no `tavily_key`.
+        search_url: A URL to use in place of the search service's own.
     """
     if isinstance(allow, str):
         raise ConfigError("allow= takes a list of networks, not one string.")
     if min(page_bytes, timeout) <= 0:
         raise ConfigError("page_bytes= and timeout= take positive numbers.")
-    tools = [fetch_tool(Addresses(allow), page_bytes, timeout)]
+    tools = [fetch_tool(AllowedAddresses(allow), page_bytes, timeout)]
     if key := tavily_key or serper_key:
         service = TAVILY if tavily_key else SERPER
         service = service._replace(url=search_url or service.url)
@@ -77,13 +81,13 @@ def web(
 
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
-    given = config.read(Settings, "web")
+    settings = config.read(Settings, "web")
     try:
         plugin = web(
-            allow=given.allow,
-            tavily_key=config.variable("TAVILY_API_KEY", setting=given.tavily_api_key),
-            serper_key=config.variable("SERPER_API_KEY", setting=given.serper_api_key),
-            search_url=given.search_url,
+            allow=settings.allow,
+            tavily_key=config.variable("TAVILY_API_KEY", setting=settings.tavily_api_key),
+            serper_key=config.variable("SERPER_API_KEY", setting=settings.serper_api_key),
+            search_url=settings.search_url,
         )
     except ConfigError as error:
         source = config.layers("web", "allow")[-1].source

@@ -1,6 +1,7 @@
-"""A program that turns the HTML on its input into Markdown. Its argument is the page's URL.
+"""A program that converts the HTML on standard input to Markdown. Its argument is the page's URL.
 
-It runs apart, since a hostile page can cost any parser more time and memory than a host has.
+It runs in a process of its own, since a hostile page can make any parser use more time and memory
+than the host has.
 """
 
 import sys
