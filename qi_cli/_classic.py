@@ -1,4 +1,7 @@
-"""`qi --classic`: a chat in plain lines. It reads in the main thread, as readline needs."""
+"""`qi --classic`: a chat in plain lines.
+
+The chat runs on an event loop in a second thread, since readline needs the main thread.
+"""
 
 import asyncio
 import base64
@@ -10,171 +13,229 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 from types import ModuleType
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 import anyio.from_thread
 
-from qi_cli import __version__
-from qi_cli._output import as_columns, inert, one_line, put
-from qi_core import Prompt
-from qi_core.chat import Answer, Block, Chat, ChatSettings, Dialog, Status, View, join_prompts
+from qi_cli._output import escape_controls, format_table, one_line, write_stdout
+from qi_core import Prompt, __version__
+from qi_core.chat import (
+    Answer,
+    Block,
+    Chat,
+    ChatSettings,
+    Dialog,
+    Option,
+    Status,
+    View,
+    join_prompts,
+)
 
-T = TypeVar("T")
-
-_KEYS = {
+_KEY_HELP = {
     "enter": "Send. A backslash at the end of a line adds another",
     "tab": "Complete a command or an @path",
     "up, down, ctrl+r": "Recall earlier input",
     "ctrl+c": "Interrupt the turn",
     "ctrl+d": "Quit",
 }
-_LISTED = 20
+_MAX_LISTED_OPTIONS = 20
 _PROGRESS_SECONDS = 1
 _Question = tuple[Dialog, concurrent.futures.Future[Answer | None]]
 
 
 def run(connect: Callable[[View, Mapping[str, str]], Chat], settings: ChatSettings) -> int:
-    def leave(number: int, frame: object) -> NoReturn:
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a closed terminal sends it twice
+    """Chat until the user quits or a signal arrives, and return the exit code."""
+
+    def exit_on_signal(number: int, frame: object) -> NoReturn:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A closed terminal sends SIGHUP twice.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         raise SystemExit(128 + number)
 
     for number in (signal.SIGHUP, signal.SIGTERM):
-        signal.signal(number, leave)
+        signal.signal(number, exit_on_signal)
     if not settings.quiet_startup and sys.stdin.isatty():
-        put(f"qi {__version__}. /help lists the commands, and ctrl+d quits.\n")
-    screen = _Screen(settings)
+        write_stdout(f"qi {__version__}. /help lists the commands, and ctrl+d quits.\n")
+    view = _LineView(settings)
     with anyio.from_thread.start_blocking_portal() as portal:
-        chat = portal.call(connect, screen, _KEYS)
-        serving = portal.start_task_soon(chat.run)
-        serving.add_done_callback(lambda _: screen.turns.put(None))
+        chat = portal.call(connect, view, _KEY_HELP)
+        chat_task = portal.start_task_soon(chat.run)
+        chat_task.add_done_callback(lambda _: view.input_requests.put(None))
         try:
-            _Keyboard(chat, screen, portal, serving).read()
+            _InputLoop(chat, view, portal, chat_task).run()
         except SystemExit as signalled:
-            screen.write("")
+            view.end_line()
             return int(signalled.code or 0)
         finally:
-            serving.cancel()
+            chat_task.cancel()
     return 0
 
 
-class _Screen:
-    """The `View`. A line that is written cannot change, so it shows only what is new."""
+class _LineView:
+    """The chat's `View`. Printed lines cannot change, so it prints only what is new in a block."""
 
     def __init__(self, settings: ChatSettings) -> None:
-        self.turns: SimpleQueue[_Question | None] = SimpleQueue()
-        """What the keyboard is wanted for: a question, or with None the next line."""
-        self.status, self.draft = Status(), Prompt("")
+        self.input_requests: SimpleQueue[_Question | None] = SimpleQueue()
+        """What the main thread should read next: a dialog's answer, or for None a prompt."""
+        self.status = Status()
+        self.draft = Prompt("")
         self._hides_thinking = settings.hide_thinking_block
-        self._shown: dict[str, str] = {}
-        self._progress: dict[str, str] = {}
-        """The newest line of each running call, while it waits to be written."""
-        self._open: str | None = None
-        """The key of the block whose last line is not ended."""
+        self._printed: dict[str, str] = {}
+        """By the key of each running block, its text or progress line as last printed."""
+        self._unprinted_progress: dict[str, str] = {}
+        """By the key of each running call, its newest line of output, until that is printed."""
+        self._open_block: str | None = None
+        """The key of the block whose last line has no line break yet."""
 
     def reset(self, blocks: Sequence[Block]) -> None:
-        self._shown, self._progress = {}, {}
+        self._printed = {}
+        self._unprinted_progress = {}
         for block in blocks:
             if block.kind == "user" and not block.folded:
-                self.write(f"\n> {block.text}")
+                self.print(f"\n> {block.text}")
             self.show(block)
 
     def show(self, block: Block) -> None:
-        if block.kind == "assistant" or (block.kind == "thinking" and not self._hides_thinking):
-            self._stream(block)
+        if block.kind == "thinking" and self._hides_thinking:
+            return
+        if block.kind == "user" and not block.folded:
+            return  # The prompt is already on the screen, where the user typed it.
+        if block.kind in ("assistant", "thinking"):
+            self._print_new_text(block)
         elif block.kind == "tool" and block.running:
-            if block.key not in self._shown:
-                self.write(f"[{block.title}] {block.subject}")
-                self._shown[block.key] = ""
-            if block.folded and not block.problem:  # the others' output is written at their end
-                self._note_progress(block)
-        elif block.kind != "thinking" and (block.kind != "user" or block.folded):
-            self.write(_as_text(block, named=self._shown.pop(block.key, None) is not None))
+            if block.key not in self._printed:
+                self.print(f"[{block.title}] {block.subject}")
+                self._printed[block.key] = ""
+            # The output of other calls is printed when they end.
+            if block.folded and not block.problem:
+                self._queue_progress(block)
+        else:
+            has_heading = self._printed.pop(block.key, None) is not None
+            self.print(_format_block(block, skip_tool_heading=has_heading))
 
-    def _note_progress(self, block: Block) -> None:
-        """The line waits a moment, so that a quick call writes none and a busy one few."""
+    def _queue_progress(self, block: Block) -> None:
+        """Print a call's newest line after a delay, so that quick calls print no progress.
+
+        The delay also limits how many lines a busy call prints.
+        """
         whole_lines = block.text.rpartition("\n")[0].rstrip()
         if newest := whole_lines.rpartition("\n")[2]:
-            if block.key not in self._progress:
+            if block.key not in self._unprinted_progress:
                 loop = asyncio.get_running_loop()
-                loop.call_later(_PROGRESS_SECONDS, self._write_progress, block.key)
-            self._progress[block.key] = newest
+                loop.call_later(_PROGRESS_SECONDS, self._print_progress, block.key)
+            self._unprinted_progress[block.key] = newest
 
-    def _write_progress(self, key: str) -> None:
-        newest = self._progress.pop(key, "")
-        if newest and self._shown.get(key, newest) != newest:  # it still runs, and this is news
-            self._shown[key] = newest
-            self.write(f"  {newest:.200}")
+    def _print_progress(self, key: str) -> None:
+        newest = self._unprinted_progress.pop(key, "")
+        is_running = key in self._printed
+        if newest and is_running and self._printed[key] != newest:
+            self._printed[key] = newest
+            self.print(f"  {newest:.200}")
 
-    def _stream(self, block: Block) -> None:
-        before = self._shown.pop(block.key, "")
-        if new := block.text.removeprefix(before):
-            if self._open != block.key:
-                self.write("")
-                put("(thinking) " if block.kind == "thinking" else "")
-            put(new)
-            self._open = block.key
+    def _print_new_text(self, block: Block) -> None:
+        """Print the text that a streamed block has gained since it was last shown."""
+        printed = self._printed.pop(block.key, "")
+        if new_text := block.text.removeprefix(printed):
+            if self._open_block != block.key:
+                self.end_line()
+                if block.kind == "thinking":
+                    write_stdout("(thinking) ")
+            write_stdout(new_text)
+            self._open_block = block.key
         if block.running:
-            self._shown[block.key] = block.text
-        elif self._open == block.key:
-            self.write("")
+            self._printed[block.key] = block.text
+        elif self._open_block == block.key:
+            self.end_line()
 
-    def write(self, text: str) -> None:
-        put("\n" * (self._open is not None) + (f"{text}\n" if text else ""))
-        self._open = None
+    def end_line(self) -> None:
+        """End the last line of a streamed block, if it is still open."""
+        if self._open_block is not None:
+            write_stdout("\n")
+            self._open_block = None
+
+    def print(self, text: str) -> None:
+        """Print text on lines of its own. Empty text prints no blank line."""
+        self.end_line()
+        if text:
+            write_stdout(f"{text}\n")
 
     def report(self, status: Status) -> None:
-        if status.tasks != self.status.tasks and status.tasks:
+        if status.tasks and status.tasks != self.status.tasks:
             done = sum(state == "completed" for _, state in status.tasks)
-            self.write(f"Tasks: {done} of {len(status.tasks)} done.")
+            self.print(f"Tasks: {done} of {len(status.tasks)} done.")
         self.status = status
 
     async def ask(self, dialog: Dialog) -> Answer | None:
-        self.turns.put((dialog, answer := concurrent.futures.Future[Answer | None]()))
+        answer = concurrent.futures.Future[Answer | None]()
+        self.input_requests.put((dialog, answer))
         return await asyncio.wrap_future(answer)
 
     def edit(self, prompt: Prompt) -> None:
         self.draft = join_prompts(self.draft, prompt)
 
     def copy(self, text: str) -> None:
-        if sys.stdout.isatty():
-            put(f"\x1b]52;c;{base64.b64encode(text.encode()).decode()}\a")
+        if sys.stdout.isatty():  # OSC 52 asks the terminal to set the clipboard.
+            write_stdout(f"\x1b]52;c;{base64.b64encode(text.encode()).decode()}\a")
 
 
-def _as_text(block: Block, *, named: bool = False) -> str:
-    """`named`: it is a tool's, and its first line has been written."""
-    title = f"{block.kind}: {block.title}" if block.kind in ("warning", "error") else block.title
+def _format_block(block: Block, *, skip_tool_heading: bool = False) -> str:
+    """Return a block as plain text. A tool's heading may have been printed when it started."""
     if block.kind == "tool":
-        title = "" if named else f"[{block.title}] {block.subject}"
-        title += f"\n  {block.problem}: {one_line(block.text):.200}" if block.problem else ""
+        lines = [] if skip_tool_heading else [f"[{block.title}] {block.subject}"]
+        if block.problem:
+            lines.append(f"  {block.problem}: {one_line(block.text):.200}")
+        title = "\n".join(lines)
+    elif block.kind in ("warning", "error"):
+        title = f"{block.kind}: {block.title}"
+    else:
+        title = block.title
+
     if block.folded:
-        return {"tool": title.lstrip("\n"), "note": ""}.get(block.kind, f"({title})")
-    details = [block.command if block.command != block.subject else "", block.details, *block.diff]
-    table = as_columns(block.rows) if block.rows else ""
-    return "\n".join(filter(None, [title.lstrip("\n"), *details, table, block.text.rstrip("\n")]))
+        if block.kind == "note":
+            return ""
+        return title if block.kind == "tool" else f"({title})"
+    parts = [
+        title.lstrip("\n"),
+        block.command if block.command != block.subject else "",
+        block.details,
+        *block.diff,
+        format_table(block.rows) if block.rows else "",
+        block.text.rstrip("\n"),
+    ]
+    return "\n".join(part for part in parts if part)
 
 
-def _hints(dialog: Dialog, count: int) -> str:
-    hints = ["Type a number." if count else "", "Words search." if dialog.field else ""]
-    hints += ["Or reply in words."] * dialog.takes_reply
+def _format_hints(dialog: Dialog, *, has_options: bool) -> str:
+    hints = []
+    if has_options:
+        hints.append("Type a number.")
+    if dialog.field:
+        hints.append("Words search.")
+    if dialog.takes_reply:
+        hints.append("Or reply in words.")
     hints.append(f"An empty line: {dialog.escape}.")
     if dialog.keys:
         hints.append(f"Or type one of these, then any number: {', '.join(dialog.keys.values())}.")
-    return " ".join(filter(None, hints))
+    return " ".join(hints)
 
 
-class _Keyboard:
+class _InputLoop:
+    """Reads prompts and the answers to dialogs, in the main thread."""
+
     def __init__(
         self,
         chat: Chat,
-        screen: _Screen,
+        view: _LineView,
         portal: anyio.from_thread.BlockingPortal,
-        serving: concurrent.futures.Future[None],
+        chat_task: concurrent.futures.Future[None],
     ) -> None:
-        self._chat, self._screen, self._portal, self._serving = chat, screen, portal, serving
+        self._chat = chat
+        self._view = view
+        self._portal = portal
+        self._chat_task = chat_task
         self._readline: ModuleType | None = None
-        self._matches: list[str] = []
-        self._unread = ""
+        self._completions: list[str] = []
+        self._pushed_back = ""
+        """A line that was read at a dialog but did not answer it, and is to be read again."""
         with suppress(ImportError):
             import readline
 
@@ -184,100 +245,118 @@ class _Keyboard:
             readline.set_completer(self._complete)
             readline.parse_and_bind("tab: complete")
 
-    def read(self) -> None:
-        while self._wait():
-            draft, self._screen.draft = self._screen.draft, Prompt("")
-            mode = "plan" if self._screen.status.mode == "plan" else ""
+    def run(self) -> None:
+        """Submit prompts until the input or the chat ends. Raises the chat's error, if any."""
+        while self._wait_until_idle():
+            draft = self._view.draft
+            self._view.draft = Prompt("")
+            mode = "plan" if self._view.status.mode == "plan" else ""
             try:
-                text = self._line(f"\n{mode}> ", draft.text, self._chat.recall())
+                text = self._read_line(f"\n{mode}> ", draft.text, self._chat.recall())
                 while text.endswith("\\"):
-                    text = f"{text[:-1]}\n{self._line('. ')}"
+                    text = f"{text[:-1]}\n{self._read_line('. ')}"
             except EOFError:
-                return put("\n")
+                write_stdout("\n")
+                return
             except KeyboardInterrupt:
-                put("\nTo quit, press ctrl+d.\n")
+                write_stdout("\nTo quit, press ctrl+d.\n")
             else:
                 self._portal.call(self._chat.submit, Prompt(text, attachments=draft.attachments))
-        return self._serving.result()
+        self._chat_task.result()
 
-    def _wait(self) -> bool:
-        """Put the chat's questions until it is idle, and return whether it goes on."""
-        self._portal.start_task_soon(self._chat.idle).add_done_callback(
-            lambda _: self._screen.turns.put(None)
-        )
+    def _wait_until_idle(self) -> bool:
+        """Answer the chat's dialogs until it is idle. Return False if the chat has ended."""
+        idle = self._portal.start_task_soon(self._chat.idle)
+        idle.add_done_callback(lambda _: self._view.input_requests.put(None))
         while True:
             try:
-                if (question := self._screen.turns.get()) is None:
-                    return not self._serving.done()
-                with suppress(concurrent.futures.InvalidStateError):
-                    question[1].set_result(self._ask(question[0]))
+                question = self._view.input_requests.get()
+                if question is None:
+                    return not self._chat_task.done()
+                dialog, answer = question
+                with suppress(concurrent.futures.InvalidStateError):  # The dialog was cancelled.
+                    answer.set_result(self._ask(dialog))
             except KeyboardInterrupt:
                 if self._chat.session is None:
                     raise
                 self._portal.call(self._chat.interrupt)
 
     def _ask(self, dialog: Dialog) -> Answer | None:
-        write = self._screen.write
-        write("\n".join(["", dialog.title, *map(_as_text, dialog.body)]))
+        self._view.print("\n".join(["", dialog.title, *map(_format_block, dialog.body)]))
         if dialog.grants and sys.stdin.isatty() and sys.platform != "win32":
             import termios
 
-            termios.tcflush(0, termios.TCIFLUSH)  # what was typed ahead is no answer to this
+            termios.tcflush(0, termios.TCIFLUSH)  # Text that was typed ahead must grant nothing.
         with suppress(EOFError, KeyboardInterrupt):
             if dialog.field and not dialog.options and not dialog.keys:
-                return Answer(text=self._line(f"{dialog.field}: ", dialog.text))
-            return self._choose(dialog)
-        write("")
+                return Answer(text=self._read_line(f"{dialog.field}: ", dialog.text))
+            return self._choose_option(dialog)
+        self._view.end_line()
         return None
 
-    def _choose(self, dialog: Dialog) -> Answer | None:
-        query, write = dialog.text, self._screen.write
-        actions = {label: key for key, label in dialog.keys.items()}
+    def _choose_option(self, dialog: Dialog) -> Answer | None:
+        """List the options, and read a number, an action with an optional number, or a search."""
+        query = dialog.text
+        keys_by_action = {action: key for key, action in dialog.keys.items()}
         while True:
-            found = dialog.matching(query)
-            middle = next((n for n, it in enumerate(found) if it.value == dialog.selected), 0)
-            start = max(min(middle - _LISTED // 2, len(found) - _LISTED), 0)
-            for number, it in enumerate(found[start : start + _LISTED], start + 1):
-                mark = "*" if it.current else " "
-                write(f"{mark}{number:3} {'  ' * it.depth}{it.label}  {it.detail}".rstrip())
-            write(_hints(dialog, len(found)))
-            if not (said := self._line("? ").strip()):
+            options = dialog.matching(query)
+            self._print_options(options, dialog.selected)
+            self._view.print(_format_hints(dialog, has_options=bool(options)))
+            line = self._read_line("? ").strip()
+            if not line:
                 return None
-            action = said.rstrip(string.digits)
-            numbered = {str(number): it for number, it in enumerate(found, 1)}
-            picked = numbered.get(said.removeprefix(action).lstrip("0"))
-            if key := actions.get(action.strip()):
+            words = line.rstrip(string.digits)
+            by_number = {str(number): option for number, option in enumerate(options, 1)}
+            picked = by_number.get(line.removeprefix(words).lstrip("0"))
+            if key := keys_by_action.get(words.strip()):
                 return Answer(key=key, value=picked.value if picked else "", text=query)
-            if picked and not action:
+            if picked and not words:
                 return Answer(value=picked.value, text=query)
-            is_reply = dialog.takes_reply and action
-            # From a pipe, a later line could otherwise pass for an answer.
+            is_reply = dialog.takes_reply and words
+            # A pipe is not asked again, or one of its later lines could pass for an answer.
             if is_reply or not (dialog.field or sys.stdin.isatty()):
-                self._unread = said
+                self._pushed_back = line
                 return None
-            query = said if dialog.field else query
+            if dialog.field:
+                query = line
 
-    def _line(self, question: str, text: str = "", history: Sequence[str] = ()) -> str:
-        if unread := self._unread:
-            self._unread = ""
-            put(f"{question}{inert(unread) * sys.stdin.isatty()}\n")
-            return unread
+    def _print_options(self, options: Sequence[Option], selected: str | None) -> None:
+        """Print the numbered options that are nearest to the selected one."""
+        values = [option.value for option in options]
+        middle = values.index(selected) if selected in values else 0
+        start = max(min(middle - _MAX_LISTED_OPTIONS // 2, len(options) - _MAX_LISTED_OPTIONS), 0)
+        for number, option in enumerate(options[start : start + _MAX_LISTED_OPTIONS], start + 1):
+            mark = "*" if option.current else " "
+            indent = "  " * option.depth
+            self._view.print(f"{mark}{number:3} {indent}{option.label}  {option.detail}".rstrip())
+
+    def _read_line(self, label: str, initial: str = "", history: Sequence[str] = ()) -> str:
+        """Print `label` and read a line. With readline, the line starts out as `initial`."""
+        if line := self._pushed_back:
+            self._pushed_back = ""
+            echo = escape_controls(line) if sys.stdin.isatty() else ""
+            write_stdout(f"{label}{echo}\n")
+            return line
         if readline := self._readline:
             readline.clear_history()
             for line in reversed(history):
-                readline.add_history(inert(line))
-            readline.set_startup_hook(lambda: readline.insert_text(inert(text)))
-            return input(question)
-        put(question)
-        if not (data := sys.stdin.buffer.readline()):
+                readline.add_history(escape_controls(line))
+            readline.set_startup_hook(lambda: readline.insert_text(escape_controls(initial)))
+            return input(label)
+        write_stdout(label)
+        data = sys.stdin.buffer.readline()
+        if not data:
             raise EOFError
-        put("" if sys.stdin.isatty() else "\n")
+        if not sys.stdin.isatty():
+            write_stdout("\n")
         return data.decode("utf-8-sig", "replace").rstrip("\r\n")
 
-    def _complete(self, text: str, number: int) -> str | None:
-        if not number:
+    def _complete(self, text: str, index: int) -> str | None:
+        """Return one completion. readline calls this with 0, 1, 2 and so on, until it gets None."""
+        if index == 0:
             start, options = self._portal.call(self._chat.complete, text)
-            every = [text[:start] + it.value for it in options]
-            # readline puts their common start in, so loose matches would take letters away.
-            self._matches = [it for it in every if it.startswith(text)] or every[:1]
-        return self._matches[number] if number < len(self._matches) else None
+            candidates = [text[:start] + option.value for option in options]
+            # readline inserts the common prefix, so fuzzy matches would delete typed characters.
+            exact = [candidate for candidate in candidates if candidate.startswith(text)]
+            self._completions = exact or candidates[:1]
+        return self._completions[index] if index < len(self._completions) else None

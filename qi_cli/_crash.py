@@ -1,53 +1,62 @@
-"""What the command does about an error that nothing expected.
+"""Handling of unexpected errors: restoring the terminal, telling the user and writing a report.
 
-On its way here, such an error has left the `async with` of each run and runtime. That has ended
-their commands, servers and subagents, and stored the partial answer as interrupted.
+By the time such an error arrives here, it has left the `async with` block of every run and
+runtime. That has stopped their commands, servers and subagents, and has stored the partial answer
+as interrupted. A report contains no variables, source lines or arguments.
 """
 
+import json
 import logging
 import os
 import re
 import sys
 import threading
+import traceback
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from qi_cli import _output
-from qi_core import Context, QiError, events, hookimpl
+from qi_core import Context, QiError, __version__, events, hookimpl
 from qi_core.config import Config
 from qi_core.masking import Masker
 
-_MOST_REPORTS = 5
-_MOST_SUBAGENTS = 20
-_MAYBE_A_KEY = r"(?<=[Bb]earer )\S+|\bsk-[\w.-]{8,}|(?<=://)[^/@\s]+(?=@)"
-"""Too broad for a session. A report is passed on, and may quote a key that is half typed in."""
-_RESET = "\x1b[<u\x1b[?1049l\x1b[?1000;1003;1004;1006;2004l\x1b[?7;25h\x1b[0m"
-"""Undoes the keyboard protocol, the second screen, the mouse, and a hidden cursor."""
-
+_MAX_NONFATAL_REPORTS = 5
+_MAX_REPORT_FILES = 100
+_MAX_SUBAGENTS = 20
+_MAX_ERRORS = 20
+_MAX_FRAMES = 60
+_MAX_MESSAGE_CHARS = 2000
+_POSSIBLE_KEY = r"(?<=[Bb]earer )\S+|\bsk-[\w.-]{8,}|(?<=://)[^/@\s]+(?=@)"
+"""Broader than a session's masking, since a report gets shared and may quote a half-typed key."""
+_RESET_TERMINAL = "\x1b[<u\x1b[?1049l\x1b[?1000;1003;1004;1006;2004l\x1b[?7;25h\x1b[0m"
+"""Turns off the keyboard protocol, the alternate screen and the mouse, and shows the cursor."""
 
 _logger = logging.getLogger("qi_cli")
 _logger.addHandler(logging.NullHandler())
 
 
 def report_bug(error: Exception) -> None:
-    """Have a `Guard` report an error that a front end has caught, and goes on after."""
-    _logger.error("qi goes on after an unexpected error.", exc_info=error)
+    """Have the `CrashGuard` report an error that a front end has caught and survived."""
+    _logger.error("qi continues after an unexpected error.", exc_info=error)
 
 
-class Witness:
-    """The plugin that knows what was going on."""
+class CrashContext:
+    """The plugin that records what the agent is doing, for a crash report."""
 
     __name__ = "crash_guard"
 
     def __init__(self) -> None:
         self.config: Config | None = None
         self.ctx: Context | None = None
-        self.prompt: str | None = None
-        self.tool: dict[str, Any] | None = None
-        self.replying = False
-        self.subagents: dict[str, str] = {}
+        self.last_prompt: str | None = None
+        self.last_tool: dict[str, Any] | None = None
+        self.is_replying = False
+        self.subagent_statuses: dict[str, str] = {}
 
     @hookimpl
     def qi_setup(self, config: Config) -> None:
@@ -56,127 +65,174 @@ class Witness:
     @hookimpl
     def qi_event(self, event: events.Event, ctx: Context) -> None:
         if ctx.assignment:
-            return self._of_subagent(event)
+            self._record_subagent(event)
+            return
         match event:
-            case events.TextDelta():
+            case events.TextDelta():  # The most frequent event skips the other cases.
                 pass
             case events.TurnStart():
-                self.ctx, self.replying = ctx, False
+                self.ctx = ctx
+                self.is_replying = False
             case events.Prompted() | events.Steered():
-                self.prompt = event.text
+                self.last_prompt = event.text
             case events.StepStart() | events.StepEnd():
-                self.replying = isinstance(event, events.StepStart)
+                self.is_replying = isinstance(event, events.StepStart)
             case events.ToolStart():
-                self.tool = {"name": event.name[:200], "id": event.call_id, "status": "running"}
-            case events.ToolEnd() if self.tool and self.tool["id"] == event.call_id:
-                self.tool["status"] = event.result.error or "ok"
-        return None
+                name = event.name[:200]
+                self.last_tool = {"name": name, "id": event.call_id, "status": "running"}
+            case events.ToolEnd() if self.last_tool and self.last_tool["id"] == event.call_id:
+                self.last_tool["status"] = event.result.error or "ok"
 
-    def _of_subagent(self, event: events.Event) -> None:
+    def _record_subagent(self, event: events.Event) -> None:
         if isinstance(event, events.TurnStart | events.TurnEnd | events.TurnFailed):
-            usual = "running" if isinstance(event, events.TurnStart) else "failed"
-            self.subagents[event.session_id] = getattr(event, "status", usual)
-            self.subagents = dict([*self.subagents.items()][-_MOST_SUBAGENTS:])
+            default = "running" if isinstance(event, events.TurnStart) else "failed"
+            self.subagent_statuses[event.session_id] = getattr(event, "status", default)
+            self.subagent_statuses = dict(list(self.subagent_statuses.items())[-_MAX_SUBAGENTS:])
 
 
-class Guard(logging.Handler):
-    """It also hears of errors that end nothing, and of warnings that no turn could carry."""
+class CrashGuard(logging.Handler):
+    """Runs the command, and reports any unexpected error that ends it.
+
+    As a logging handler, the guard also receives errors that are not fatal, and warnings that the
+    library could not deliver through a turn's events.
+    """
 
     def __init__(self, arguments: Namespace) -> None:
         super().__init__(logging.WARNING)
-        self.witness = Witness()
+        self.context = CrashContext()
         self._arguments = arguments
-        self._holds = getattr(arguments, "interactive", False)
-        """Whether a front end has the terminal, so that what there is to say must wait."""
-        self._modes = _terminal_modes() if self._holds else None
-        self._told: dict[str, None] = {}
-        self._reports = 0
+        self._defers_notices = getattr(arguments, "interactive", False)
+        """Whether a front end owns the terminal, so that notices must wait until it exits."""
+        self._terminal_modes = _get_terminal_modes() if self._defers_notices else None
+        self._notices: dict[str, None] = {}
+        """Every notice so far, as an ordered set."""
+        self._nonfatal_errors = 0
 
     def run(self, command: Callable[[], int]) -> int:
-        """Return its exit code, or 1 after a crash. With `crashGuard` off, the error is raised."""
+        """Return the command's exit code, or 1 after a crash.
+
+        If the setting `crashGuard` is off, the error is raised instead.
+        """
         for name in ("qi_cli", "qi_core", "asyncio"):
             logging.getLogger(name).addHandler(self)
-        threading.excepthook = self._thread_failed
+        threading.excepthook = self._on_thread_error
         try:
             return command()
         except Exception as error:
-            if not self._is_on():
+            if not self._is_enabled():
                 raise
             self._restore_terminal()
-            self._tell(f"Crashed with {self._report(error, fatal=True)}")
-            if (ctx := self.witness.ctx) and ctx.session.stored and not self._keeps_nothing:
-                where = ", with the same --store" * bool(getattr(self._arguments, "store", None))
-                self._tell(f"The session is saved. To go on{where}: qi --session {ctx.session.id}")
+            self._notify(f"Crashed with {self._write_report(error, fatal=True)}")
+            self._explain_how_to_continue()
             return 1
         finally:
-            held, self._holds = self._holds, False
-            for text in self._told if held else ():
-                _output.say(text)
+            if self._defers_notices:
+                self._defers_notices = False
+                for text in self._notices:
+                    _output.print_notice(text)
 
     def mask(self, text: str) -> str:
-        """Take keys out of text: those of the settings and the flags, and what looks like one."""
-        if config := self._config():
-            config.hide({it: getattr(self._arguments, it, None) for it in ("api_key", "store")})
+        """Redact the keys of the settings and the flags, and anything that looks like a key."""
+        if config := self._load_config():
+            config.hide({name: self._flag(name) for name in ("api_key", "store")})
             text = config.mask(text)
-        return re.sub(_MAYBE_A_KEY, Masker.MARK, Masker(shapes=True).mask(text))
+        return re.sub(_POSSIBLE_KEY, Masker.MARK, Masker(shapes=True).mask(text))
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.exc_info and (error := record.exc_info[1]) and self._is_on():
-            self._survive(error)
+        error = record.exc_info[1] if record.exc_info else None
+        if error and self._is_enabled():
+            self._report_nonfatal(error)
         elif record.name == "qi_core":
-            self._tell(record.getMessage())
+            self._notify(record.getMessage())
         elif logging.lastResort:
             logging.lastResort.handle(record)
 
-    def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
-        if isinstance(failure.exc_value, Exception) and self._is_on():
-            self._survive(failure.exc_value)
+    def _on_thread_error(self, failure: threading.ExceptHookArgs) -> None:
+        if isinstance(failure.exc_value, Exception) and self._is_enabled():
+            self._report_nonfatal(failure.exc_value)
         else:
             threading.__excepthook__(failure)
 
-    def _survive(self, error: BaseException) -> None:
-        self._reports += 1
-        if self._reports <= _MOST_REPORTS:
-            self._tell(f"Went on after {self._report(error, fatal=False)}")
+    def _report_nonfatal(self, error: BaseException) -> None:
+        self._nonfatal_errors += 1
+        if self._nonfatal_errors <= _MAX_NONFATAL_REPORTS:
+            self._notify(f"Continued after {self._write_report(error, fatal=False)}")
 
-    def _report(self, error: BaseException, *, fatal: bool) -> str:
-        from qi_cli import _crash_report
+    def _write_report(self, error: BaseException, *, fatal: bool) -> str:
+        """Write a report and an audit event. Return a summary that says where the report is."""
+        from qi_core.extensions import AuditLog
 
-        return _crash_report.write(error, self.witness, self._config(), self.mask, fatal=fatal)
+        config = self._load_config()
+        chain = islice(_walk_error_chain(error), _MAX_ERRORS)
+        errors = [_describe_error(link, self.mask) for link in chain]
+        first = errors[0]
+        summary = f"{first['type']}: {first['message'][:300]}".rstrip(" .:")
+        obstacle = "the settings cannot be read"
+        if config:
+            report = {
+                **_describe_process(),
+                "fatal": fatal,
+                **_describe_work(self.context, config),
+                "errors": errors,
+            }
+            with suppress(QiError):
+                data = {"error": first["type"], "crash": True}
+                AuditLog.from_config(config).record(
+                    "error", data, session=report["sessionId"], text=first["message"]
+                )
+            try:
+                file = _save_report(report, config.user_folder / "crashes")
+            except OSError as failure:
+                obstacle = str(failure.strerror)
+            else:
+                return f"{summary}. The report is in {file}"
+        last_frame = first["frames"][-1] if first["frames"] else ""
+        return f"{summary}, at {last_frame}. There is no report, since {obstacle}."
 
-    def _tell(self, text: str) -> None:
-        if text not in self._told and not self._holds:
-            _output.say(text)
-        self._told[text] = None
+    def _explain_how_to_continue(self) -> None:
+        ctx = self.context.ctx
+        is_in_memory = self._flag("no_session") or self._flag("ephemeral")
+        if ctx and ctx.session.stored and not is_in_memory:
+            store = ", with the same --store" if self._flag("store") else ""
+            self._notify(f"The session is saved. To continue{store}: qi --session {ctx.session.id}")
 
-    @property
-    def _keeps_nothing(self) -> bool:
-        return any(getattr(self._arguments, it, False) for it in ("no_session", "ephemeral"))
+    def _notify(self, text: str) -> None:
+        """Print a notice once, either now or when the front end has exited."""
+        if text not in self._notices and not self._defers_notices:
+            _output.print_notice(text)
+        self._notices[text] = None
 
-    def _config(self) -> Config | None:
-        """The settings may be what has crashed."""
+    def _flag(self, name: str) -> Any:
+        """Return the value of a flag, or None if this subcommand has no such flag."""
+        return getattr(self._arguments, name, None)
+
+    def _load_config(self) -> Config | None:
+        """Return the settings, or None if they cannot be read, which may be why qi crashed."""
         with suppress(Exception):
-            trust = getattr(self._arguments, "trust", None)
-            self.witness.config = self.witness.config or Config(trust=trust)
-        return self.witness.config
+            self.context.config = self.context.config or Config(trust=self._flag("trust"))
+        return self.context.config
 
-    def _is_on(self) -> bool:
+    def _is_enabled(self) -> bool:
         with suppress(QiError):
-            for layer in (config.layers("crashGuard") if (config := self._config()) else ())[-1:]:
-                return layer.read(bool, "crashGuard")
+            config = self._load_config()
+            if config and (layers := config.layers("crashGuard")):
+                return layers[-1].read(bool, "crashGuard")
         return True
 
     def _restore_terminal(self) -> None:
-        """Only if the front end has not, since leaving the second screen moves the cursor."""
-        if self._modes and _terminal_modes() not in (None, self._modes):
+        """Restore the terminal, unless the front end already has.
+
+        Leaving the alternate screen a second time would move the cursor.
+        """
+        if self._terminal_modes and _get_terminal_modes() not in (None, self._terminal_modes):
             import termios
 
             with suppress(OSError, termios.error):
-                termios.tcsetattr(0, termios.TCSAFLUSH, self._modes)
-                os.write(1, _RESET.encode())
+                termios.tcsetattr(0, termios.TCSAFLUSH, self._terminal_modes)
+                os.write(1, _RESET_TERMINAL.encode())
 
 
-def _terminal_modes() -> list[Any] | None:
+def _get_terminal_modes() -> list[Any] | None:
     if sys.platform == "win32" or not (os.isatty(0) and os.isatty(1)):
         return None
     import termios
@@ -184,3 +240,95 @@ def _terminal_modes() -> list[Any] | None:
     with suppress(termios.error):
         return termios.tcgetattr(0)
     return None
+
+
+# The functions below import what only they need, since every start of `qi` loads this module.
+
+
+def _save_report(report: dict[str, Any], folder: Path) -> Path:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    session = re.sub(r"[^\w.-]", "_", report["sessionId"] or "none")[:100]
+    timestamp = re.sub(r"[-:]|[+].*", "", report["time"])
+    file = folder / f"crash-{session}-{timestamp}.json"
+    file.touch(0o600)
+    file.write_text(json.dumps(report, indent=2) + "\n")
+    # Old reports are deleted, since a supervisor may restart a crashing process for ever.
+    with suppress(OSError):
+        for old in sorted(folder.glob("crash-*.json"), key=os.path.getmtime)[:-_MAX_REPORT_FILES]:
+            old.unlink()
+    return file
+
+
+def _describe_process() -> dict[str, Any]:
+    import platform
+
+    peak_memory = None
+    if sys.platform != "win32":
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return {
+        "time": datetime.now(UTC).isoformat(timespec="microseconds"),
+        "version": __version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "pid": os.getpid(),
+        "peakMemoryBytes": peak_memory,
+    }
+
+
+def _describe_work(context: CrashContext, config: Config) -> dict[str, Any]:
+    """Describe what the agent was doing. The prompt appears only as a length and a hash."""
+    import hashlib
+
+    from qi_core.extensions import mode_of
+
+    ctx = context.ctx
+    prompt = context.last_prompt
+    mode = None
+    with suppress(Exception):  # A damaged session may be the cause of the crash.
+        mode = mode_of(ctx.session) if ctx else None
+    servers: dict[str, Any] = {}
+    with suppress(QiError):
+        for layer in config.layers("mcpServers"):
+            servers |= layer.read(dict[str, Any], "mcpServers")
+    fingerprint: object = prompt
+    if prompt:
+        fingerprint = {"chars": len(prompt), "sha256": hashlib.sha256(prompt.encode()).hexdigest()}
+    return {
+        "sessionId": ctx.session.id if ctx else None,
+        "cwd": str(config.cwd),
+        "model": f"{ctx.model.provider}/{ctx.model.name}" if ctx else None,
+        "mode": mode,
+        "lastPrompt": fingerprint,
+        "lastTool": context.last_tool,
+        "replyInterrupted": context.is_replying,
+        "subagents": context.subagent_statuses,
+        "mcpServers": list(servers),
+    }
+
+
+def _walk_error_chain(first: BaseException) -> Iterator[BaseException]:
+    """Yield an error, and then the errors that it groups or that caused it, breadth first."""
+    errors = [first]
+    for error in errors:
+        yield error
+        related = list(error.exceptions) if isinstance(error, BaseExceptionGroup) else []
+        if error.__cause__:
+            related.append(error.__cause__)
+        # A context may have been suppressed precisely because it quotes a key.
+        elif error.__context__ and not error.__suppress_context__:
+            related.append(error.__context__)
+        errors += [other for other in related if other not in errors]
+
+
+def _describe_error(error: BaseException, mask: Callable[[str], str]) -> dict[str, Any]:
+    frames = [
+        f"{frame.f_code.co_filename}:{line} {frame.f_code.co_qualname}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    message = ""
+    with suppress(Exception):
+        message = mask(str(error))[:_MAX_MESSAGE_CHARS]
+    return {"type": type(error).__name__, "message": message, "frames": frames[-_MAX_FRAMES:]}

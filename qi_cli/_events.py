@@ -1,69 +1,73 @@
-"""The ways to draw a turn's events in plain lines."""
+"""Functions that print a turn's events as plain lines, for `qi -p` and `qi exec`."""
 
 import json
 from collections.abc import Callable
 
-from qi_cli._output import put, say, show
+from qi_cli._output import print_notice, print_result, write_stdout
 from qi_core import events
 
 
-def as_json(event: events.Event) -> None:
+def print_json_line(event: events.Event) -> None:
+    """Print an event as one line of JSON."""
     # Progress is a command's raw output, which is unbounded and may hold keys.
     inner = event.event if isinstance(event, events.SubagentEvent) else event
     if not isinstance(inner, events.ToolProgress):
-        put(event.to_json() + "\n")
+        write_stdout(event.to_json() + "\n")
 
 
-def as_notice(event: events.Event) -> None:
-    """Say on standard error what has gone wrong, and what is waited for."""
+def print_problems(event: events.Event) -> None:
+    """Print problems and the reasons for waits on standard error."""
     match event:
         case events.Notice():
-            say(event.text)
+            print_notice(event.text)
         case events.SubagentEvent(event=events.Notice(text=text)):
-            say(f"{event.title}: {text}")
+            print_notice(f"{event.title}: {text}")
         case events.AgentMessage(status=status) if status not in (None, "completed"):
-            say(f"Subagent {event.sender} has ended as {status}. {event.text:.300}")
+            print_notice(f"Subagent {event.sender} has ended as {status}. {event.text:.300}")
         case events.Retrying():
             wait = f" in {event.delay:.0f} s" if event.delay else ""
-            say(f"{event.reason} Trying again{wait}.")
+            print_notice(f"{event.reason} Trying again{wait}.")
         case events.Compacting():
-            say("Summarising older history, to make room.")
+            print_notice("Summarising older history, to make room.")
 
 
-def as_answer() -> Callable[[events.Event], None]:
-    """Return what prints the answer of one turn, once."""
-    said, shown = "", False
+def answer_printer() -> Callable[[events.Event], None]:
+    """Return an event handler that prints the answer of one turn exactly once."""
+    last_reply = ""
+    is_printed = False
 
-    def draw(event: events.Event) -> None:
-        nonlocal said, shown
+    def print_answer(event: events.Event) -> None:
+        nonlocal last_reply, is_printed
         match event:
             case events.StepEnd():
-                said = event.text
-            case events.Compacting(reason="turn_end") if said:  # the answer need not wait for it
-                show(said)
-                shown = True
-            case events.TurnEnd(text=text) if text and not shown:
-                show(text)
+                last_reply = event.text
+            case events.Compacting(reason="turn_end") if last_reply:
+                # The answer is complete, so the user need not wait for the compaction.
+                print_result(last_reply)
+                is_printed = True
+            case events.TurnEnd(text=text) if text and not is_printed:
+                print_result(text)
 
-    return draw
+    return print_answer
 
 
-def as_progress(event: events.Event) -> None:
-    """Say on standard error what a turn does, and nothing of its answer."""
+def print_progress(event: events.Event) -> None:
+    """Print notices, retries and the trace on standard error, but not the answer."""
     if isinstance(event, events.Notice | events.Retrying):
-        as_notice(event)
-    as_trace(event)
+        print_problems(event)
+    print_trace(event)
 
 
-def as_trace(event: events.Event) -> None:
+def print_trace(event: events.Event) -> None:
+    """Print tool calls, messages between agents, compactions and usage on standard error."""
     if isinstance(event, events.SubagentEvent):
-        if line := _traced(event.event):
-            say(f"[{event.subagent}] {line}")
-    elif line := _traced(event):
-        say(line)
+        if line := _trace_line(event.event):
+            print_notice(f"[{event.subagent}] {line}")
+    elif line := _trace_line(event):
+        print_notice(line)
 
 
-def _traced(event: events.Event) -> str | None:
+def _trace_line(event: events.Event) -> str | None:
     match event:
         case events.TurnStart():
             return f"session {event.session_id}, model {event.model}"

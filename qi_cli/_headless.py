@@ -1,182 +1,207 @@
-"""`qi -p`: one prompt in, one turn, one answer out."""
+"""`qi -p`: run one prompt or slash command, print the result, and exit."""
 
 import asyncio
 import json
 import signal
 from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
 
 import attrs
 
 from qi_cli import _events, _output
-from qi_cli._flags import choose_session, load_options, set_mode, set_up
 from qi_cli._input import Input
 from qi_cli._plans import plan_in
-from qi_cli._unattended import on_signals, refuse
-from qi_core import (
-    Deny,
-    PendingCall,
-    Prompt,
-    Runtime,
-    Session,
-    hookimpl,
-    load_runtime,
-)
+from qi_cli._startup import apply_plan_flag, apply_session_flags, choose_session, runtime_options
+from qi_cli._unattended import deny_unless_plan, handle_stop_signals
+from qi_core import Deny, PendingCall, Prompt, Runtime, Session, hookimpl, load_runtime
 from qi_core.commands import Outcome
 from qi_core.errors import QiError
 from qi_core.events import Event
 
-_PATIENCE_SECONDS = 3
-_PAUSED = 3
+_SIGNAL_GRACE_SECONDS = 3
+_EXIT_PAUSED = 3
 
 
 def run(arguments: Namespace) -> int:
     """Run the turn, and return the exit code."""
     if arguments.dump_system_prompt:
-        return asyncio.run(_dump(_runtime(arguments)))
-    # Only the arguments can hold a command: what is piped in may be anyone's text.
+        return asyncio.run(_print_system_prompt(_load(arguments)))
+    # Only the arguments can hold a command, since piped input may be anyone's text.
     line = " ".join(arguments.prompt)
-    if line.startswith("/") and (code := asyncio.run(_command(arguments, line))) is not None:
-        return code
-    runtime = _runtime(arguments, given := Input())
-    return asyncio.run(_prompted(arguments, runtime, given.prompt(line)))
+    if line.startswith("/"):
+        code = asyncio.run(_run_command(arguments, line))
+        if code is not None:
+            return code
+    user_input = Input()
+    runtime = _load(arguments, user_input)
+    return asyncio.run(_run_prompt(arguments, runtime, user_input.read_prompt(line)))
 
 
-async def _dump(runtime: Runtime) -> int:
+def _load(arguments: Namespace, *plugins: object) -> Runtime:
+    return load_runtime(**runtime_options(arguments, *plugins))
+
+
+async def _print_system_prompt(runtime: Runtime) -> int:
     async with runtime:
         preview = await runtime.preview()
         notices = await runtime.notices()
     for notice in [*notices, *preview.notices]:
-        _output.say(notice)
-    _output.show(preview.system_prompt)
+        _output.print_notice(notice)
+    _output.print_result(preview.system_prompt)
     return 0
 
 
 class _Progress:
-    """Shows the waits of a command, which has no run to read events from."""
+    """The plugin that prints a slash command's waits, since a command has no run to read."""
 
-    on = True
+    enabled = True
 
     @hookimpl
     def qi_event(self, event: Event) -> None:
-        if self.on:
-            _events.as_notice(event)
+        if self.enabled:
+            _events.print_problems(event)
 
 
-async def _command(arguments: Namespace, line: str) -> int | None:
+async def _run_command(arguments: Namespace, line: str) -> int | None:
     """Run a slash command, or return None if the line is a prompt that starts with a slash."""
-
-    def report(outcome: Outcome) -> None:
-        if arguments.mode == "json":
-            fields = {key: getattr(outcome, key) for key in ("text", "data", "notices", "failed")}
-            _output.show_json({"kind": "command", "session_id": session.id, **fields})
-
-    async with _runtime(arguments, progress := _Progress(), given := Input()) as runtime:
+    as_json = arguments.mode == "json"
+    progress = _Progress()
+    user_input = Input()
+    async with _load(arguments, progress, user_input) as runtime:
         if not await runtime.is_command(line):
             return None
-        session = await choose_session(arguments, runtime, _output.say, needs_model=False)
+        session = await choose_session(arguments, runtime, _output.print_notice, needs_model=False)
         try:
-            await set_up(arguments, runtime, session)
+            await apply_session_flags(arguments, runtime, session)
             outcome = await runtime.command(line, session=session)
         except QiError as error:
-            report(Outcome(text=str(error), failed=True))
+            if as_json:
+                _print_json_outcome(Outcome(text=str(error), failed=True), session)
             raise
-        report(outcome)
+        if as_json:
+            _print_json_outcome(outcome, session)
         if outcome.resume or outcome.prompt:
-            progress.on = False
-            for notice in outcome.notices if arguments.mode != "json" else ():
-                _output.say(notice)
+            progress.enabled = False  # The turn prints its own events.
+            if not as_json:
+                for notice in outcome.notices:
+                    _output.print_notice(notice)
             prompt = outcome.prompt
             if prompt:
-                prompt = attrs.evolve(prompt, text=given.prompt(prompt.text))
-                # A model that the flags name wins over the command's.
-                prompt = attrs.evolve(prompt, model=None) if arguments.model else prompt
-            return await _turn(arguments, runtime, session, prompt)
-    if arguments.mode != "json":
-        _output.show_outcome(outcome)
-    if outcome.confirm:
-        _output.say(f"Nothing was changed. To go ahead, run: {outcome.confirm.command}")
-    if session.entries and not session.stored and not arguments.no_session:
-        _output.say("That was for a new session, which is not kept. Add -c or --session-id ID.")
+                prompt = attrs.evolve(prompt, text=user_input.read_prompt(prompt.text))
+                if arguments.model:  # The flag wins over a model that the command names.
+                    prompt = attrs.evolve(prompt, model=None)
+            return await _run_turn(arguments, runtime, session, prompt)
+    if not as_json:
+        _output.print_outcome(outcome)
+    _explain_if_nothing_changed(arguments, outcome, session)
     return int(outcome.failed)
 
 
-def _runtime(arguments: Namespace, *plugins: object) -> Runtime:
-    return load_runtime(**load_options(arguments, *plugins))
+def _explain_if_nothing_changed(arguments: Namespace, outcome: Outcome, session: Session) -> None:
+    if outcome.confirm:
+        _output.print_notice(f"Nothing was changed. To go ahead, run: {outcome.confirm.command}")
+    if session.entries and not session.stored and not arguments.no_session:
+        _output.print_notice(
+            "That was for a new session, which is not kept. Add -c or --session-id ID."
+        )
 
 
-async def _prompted(arguments: Namespace, runtime: Runtime, prompt: str) -> int:
+def _print_json_outcome(outcome: Outcome, session: Session) -> None:
+    fields = {key: getattr(outcome, key) for key in ("text", "data", "notices", "failed")}
+    _output.print_json({"kind": "command", "session_id": session.id, **fields})
+
+
+async def _run_prompt(arguments: Namespace, runtime: Runtime, prompt: str) -> int:
     async with runtime:
-        session = await choose_session(arguments, runtime, _output.say)
-        await set_mode(arguments, runtime, session)
-        return await _turn(arguments, runtime, session, prompt)
+        session = await choose_session(arguments, runtime, _output.print_notice)
+        await apply_plan_flag(arguments, runtime, session)
+        return await _run_turn(arguments, runtime, session, prompt)
 
 
-async def _turn(
+def _choose_printers(arguments: Namespace) -> list[Callable[[Event], None]]:
+    printers: list[Callable[[Event], None]]
+    if arguments.mode == "json":
+        printers = [_events.print_json_line]
+    else:
+        printers = [_events.answer_printer(), _events.print_problems]
+    if arguments.verbose:
+        printers.append(_events.print_trace)
+    return printers
+
+
+async def _run_turn(
     arguments: Namespace, runtime: Runtime, session: Session, prompt: str | Prompt | None
 ) -> int:
-    """Run a prompt, or with None the rest of the session's last turn."""
-    draw = (
-        [_events.as_json] if arguments.mode == "json" else [_events.as_answer(), _events.as_notice]
-    )
-    if arguments.verbose:
-        draw.append(_events.as_trace)
-    loop, signals = asyncio.get_running_loop(), list[int]()
-    earlier = {call.id for call in session.pending}
+    """Run a prompt, or resume the session's last turn if `prompt` is None."""
+    printers = _choose_printers(arguments)
+    loop = asyncio.get_running_loop()
+    received_signals: list[int] = []
+    already_pending = {call.id for call in session.pending}
 
-    async def unattended(call: PendingCall) -> Deny | None:
-        """What a later `qi -p` can decide is left to wait, but for a question that is new."""
-        is_new_question = call.question is not None and call.id not in earlier
-        return refuse(call) if is_new_question or arguments.no_session else None
+    async def approve(call: PendingCall) -> Deny | None:
+        """Leave a call pending for a later `qi -p` to decide, unless it is a new question."""
+        is_new_question = call.question is not None and call.id not in already_pending
+        return deny_unless_plan(call) if is_new_question or arguments.no_session else None
 
     start = partial(runtime.stream, prompt) if prompt else runtime.stream_resume
     async with start(
-        session=session, thinking=arguments.thinking, approve=unattended, wait_for_subagents=True
+        session=session, thinking=arguments.thinking, approve=approve, wait_for_subagents=True
     ) as turn:
 
         def interrupt(number: signal.Signals) -> None:
-            signals.append(number)
+            received_signals.append(number)
             turn.abort()
-            # Once there has been time to end the commands, another signal ends us at once.
-            loop.call_later(_PATIENCE_SECONDS, signal.signal, number, signal.SIG_DFL)
+            # Once the turn has had time to stop its commands, another signal kills this process.
+            loop.call_later(_SIGNAL_GRACE_SECONDS, signal.signal, number, signal.SIG_DFL)
 
-        on_signals(interrupt)
+        handle_stop_signals(interrupt)
         async for event in turn:
-            for show in draw:
-                show(event)
+            for print_event in printers:
+                print_event(event)
         result = await turn.result()
     if result.status == "paused":
-        _show_pause(session, arguments)
-        return _PAUSED
+        _print_pending_calls(session, arguments)
+        _output.print_notice(_how_to_decide(session, arguments))
+        return _EXIT_PAUSED
     if result.status != "completed" and not arguments.no_session:
-        await _tell_of_unfinished(runtime, session)
-    return 128 + signals[0] if signals else int(result.status != "completed")
+        await _report_unfinished_subagents(runtime, session)
+    if received_signals:
+        return 128 + received_signals[0]
+    return 0 if result.status == "completed" else 1
 
 
-def _show_pause(session: Session, arguments: Namespace) -> None:
-    """Show each waiting call whole, since the user is to decide on it. A plan is a result."""
+def _print_pending_calls(session: Session, arguments: Namespace) -> None:
+    """Print each pending call in full, since the user must decide on it.
+
+    A plan goes to standard output, since it is the turn's result.
+    """
     for call in session.pending:
-        if (plan := plan_in(call)) is None:
-            asks = json.dumps(call.question or call.arguments, ensure_ascii=False)
-            why = f" ({_output.one_line(call.reason)})" if call.reason else ""
-            whose = f" of subagent {call.subagent}" if call.subagent else ""
-            _output.put_error(f"qi: {call.id}{whose} waits: {call.name} {asks}{why}")
+        plan = plan_in(call)
+        if plan is None:
+            request = json.dumps(call.question or call.arguments, ensure_ascii=False)
+            reason = f" ({_output.one_line(call.reason)})" if call.reason else ""
+            owner = f" of subagent {call.subagent}" if call.subagent else ""
+            _output.print_stderr(f"qi: {call.id}{owner} waits: {call.name} {request}{reason}")
         elif arguments.mode != "json":
-            _output.show(plan)
+            _output.print_result(plan)
+
+
+def _how_to_decide(session: Session, arguments: Namespace) -> str:
+    """Return the instructions for deciding on the first pending call."""
     if arguments.no_session:
-        return _output.say("With --no-session, this plan cannot be approved later.")
+        return "With --no-session, this plan cannot be approved later."
     command = f"qi -p --session {session.id}"
-    command += f" --sandbox {arguments.sandbox}" if arguments.sandbox else ""
-    if plan_in(first := session.pending[0]) is not None:
-        return _output.say(
-            f"The plan waits. Run: {command} /approve-plan, or /revise-plan FEEDBACK"
-        )
+    if arguments.sandbox:
+        command += f" --sandbox {arguments.sandbox}"
+    first = session.pending[0]
+    if plan_in(first) is not None:
+        return f"The plan waits. Run: {command} /approve-plan, or /revise-plan FEEDBACK"
     verb = "/approve [ID|all]" if first.question is None else "/answer TEXT"
-    return _output.say(
-        f"Paused. Here, with the same flags, run: {command} {verb}, or /deny [ID|all] [REASON]"
-    )
+    return f"Paused. Here, with the same flags, run: {command} {verb}, or /deny [ID|all] [REASON]"
 
 
-async def _tell_of_unfinished(runtime: Runtime, session: Session) -> None:
-    if left := [it.id for it in await runtime.subagents(session).list() if it.report is None]:
-        _output.say(f"These subagents have not finished: {', '.join(left)}. See /agents.")
+async def _report_unfinished_subagents(runtime: Runtime, session: Session) -> None:
+    subagents = await runtime.subagents(session).list()
+    if ids := [subagent.id for subagent in subagents if subagent.report is None]:
+        _output.print_notice(f"These subagents have not finished: {', '.join(ids)}. See /agents.")

@@ -1,4 +1,4 @@
-"""The prompt of a headless run: the user's words, and what is piped in."""
+"""The prompt of a headless run: the command line's words, and any piped input."""
 
 import errno
 import re
@@ -10,48 +10,56 @@ from qi_cli import _output
 from qi_core import Attachment, Context, Limits, hookimpl
 from qi_core.errors import InvalidInput, LimitExceeded
 
-_PATIENCE_SECONDS = 3
+_WAIT_NOTICE_SECONDS = 3
 
 
 class Input:
-    """Also a plugin, which keeps piped text, that may be anyone's, from attaching files."""
+    """Builds the prompt from the command line and standard input.
 
-    _words = _piped = ""
+    It is also a plugin, which stops piped text from attaching files by mentioning them, since
+    that text may be anyone's.
+    """
 
-    def prompt(self, words: str, otherwise: str = "") -> str:
-        """Return the words, and then what was piped in."""
-        self._words, self._piped = words, _piped()
-        if not (
-            prompt := "\n\n".join(it for it in (words, self._piped) if it.strip()) or otherwise
-        ):
+    _typed = ""
+    _piped = ""
+
+    def read_prompt(self, typed: str, default: str = "") -> str:
+        """Return the typed text followed by the piped text, or `default` if both are blank."""
+        self._typed = typed
+        self._piped = _read_piped()
+        prompt = "\n\n".join(part for part in (typed, self._piped) if part.strip()) or default
+        if not prompt:
             raise InvalidInput("There is no prompt. Give one as an argument, or pipe it in.")
         return prompt
 
     @hookimpl
     def qi_attach(self, attachments: Sequence[Attachment], ctx: Context) -> list[Attachment]:
         kept = []
-        for it in attachments:
-            if it.path and self._words and it.path in self._piped and not self._names(it.path):
-                ctx.notify(f"{it.name} is not attached, since only the piped text names it.")
+        for file in attachments:
+            if file.path and self._is_only_in_piped_text(file.path):
+                ctx.notify(f"{file.name} is not attached, since only the piped text names it.")
             else:
-                kept.append(it)
+                kept.append(file)
         return kept
 
-    def _names(self, path: str) -> bool:
+    def _is_only_in_piped_text(self, path: str) -> bool:
+        # With nothing typed, the piped text is the user's own prompt.
+        if not self._typed or path not in self._piped:
+            return False
         mention = rf'(?<!\w)@(image:)?["\u201c]?{re.escape(path)}(?![\w/-]|\.\w)'
-        return bool(re.search(mention, self._words, re.ASCII))
+        return not re.search(mention, self._typed, re.ASCII)
 
 
-def _piped() -> str:
+def _read_piped() -> str:
     if not sys.stdin or sys.stdin.isatty():
         return ""
-    if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
-        _output.say("Waiting for standard input. If there is none, add < /dev/null.")
+    if not select.select([sys.stdin], [], [], _WAIT_NOTICE_SECONDS)[0]:
+        _output.print_notice("Waiting for standard input. If there is none, add < /dev/null.")
     limit = Limits().prompt_bytes
     try:
         data = sys.stdin.buffer.read(limit + 1)
     except OSError as error:
-        if error.errno != errno.EBADF:  # which is how nohup says that there is no input
+        if error.errno != errno.EBADF:  # Under nohup, EBADF means that there is no input.
             raise InvalidInput(f"Cannot read standard input: {error.strerror}.") from None
         return ""
     if len(data) > limit:

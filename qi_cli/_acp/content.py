@@ -1,4 +1,4 @@
-"""Between the protocol's content and the library's: prompts one way, tool calls the other."""
+"""Conversion of the client's prompts to the library's, and of tool calls to the protocol's."""
 
 import base64
 import os
@@ -10,12 +10,12 @@ from urllib.parse import unquote, urlsplit
 from acp import schema
 
 from qi_cli import _plans
-from qi_cli._driven import ATTACHED, FILE_TOOLS, Target, absolute
-from qi_core import Attachment, Prompt, Runtime
+from qi_cli._protocols import ATTACHMENTS_ONLY, FILE_TOOLS, Target, absolute_path
+from qi_core import Attachment, Prompt
 from qi_core.chat import Block
 from qi_core.errors import InvalidInput
 
-_KINDS: dict[str, schema.ToolKind] = {
+_TOOL_KINDS: dict[str, schema.ToolKind] = {
     **dict.fromkeys(("read", "ls"), "read"),
     **dict.fromkeys(("find", "grep", "code_search"), "search"),
     **dict.fromkeys(FILE_TOOLS, "edit"),
@@ -25,123 +25,135 @@ _KINDS: dict[str, schema.ToolKind] = {
 }
 
 
-def prompt_of(blocks: Sequence[Any]) -> Prompt:
-    """A link to a file becomes a mention, so the workspace and the policy decide what is read."""
-    words, attachments = list[str](), list[Attachment]()
+def to_prompt(blocks: Sequence[Any]) -> Prompt:
+    """Convert the content blocks of a request to a `Prompt`.
+
+    A link to a file becomes an @mention, so the workspace and the policy decide what is read.
+    """
+    parts: list[str] = []
+    attachments: list[Attachment] = []
     for block in blocks:
         if isinstance(block, schema.TextContentBlock):
-            words.append(block.text)
+            parts.append(block.text)
         elif isinstance(block, schema.ImageContentBlock):
-            attachments.append(
-                Attachment(block.uri or f"#{len(attachments) + 1}", _decoded(block.data))
-            )
+            name = block.uri or f"#{len(attachments) + 1}"
+            attachments.append(Attachment(name, _decode_base64(block.data)))
         elif isinstance(block, schema.ResourceContentBlock):
-            words.append(_mention(block.uri) or f"[{block.name}]({block.uri})")
+            parts.append(_as_mention(block.uri) or f"[{block.name}]({block.uri})")
         elif isinstance(block, schema.EmbeddedResourceContentBlock):
-            words.append(f"[{block.resource.uri}]")
-            attachments.append(_embedded(block.resource))
+            parts.append(f"[{block.resource.uri}]")
+            attachments.append(_as_attachment(block.resource))
         else:
             raise InvalidInput(f"A prompt cannot have {block.type} in it. Send text or an image.")
     text = ""
-    for word in words:
-        text += word if not text or text[-1].isspace() or word[:1].isspace() else f" {word}"
-    return Prompt(text if text.strip() or not attachments else ATTACHED, attachments=attachments)
+    for part in parts:
+        if text and not text[-1].isspace() and not part[:1].isspace():
+            text += " "
+        text += part
+    if attachments and not text.strip():
+        text = ATTACHMENTS_ONLY
+    return Prompt(text, attachments=attachments)
 
 
-def _path(uri: str) -> str | None:
+def _file_path(uri: str) -> str | None:
     return unquote(urlsplit(uri).path) if uri.startswith("file:") else None
 
 
-def _mention(uri: str) -> str | None:
-    if not (path := _path(uri)) or '"' in path or os.path.isdir(path):
+def _as_mention(uri: str) -> str | None:
+    """Return a link to a file, with any range of lines, as an @mention. Else return None."""
+    path = _file_path(uri)
+    if not path or '"' in path or os.path.isdir(path):
         return None
     lines = re.search(r"#L(\d+)(?:[:-]L?(\d+))?$", uri)
     return f'@"{path}"' + (f":{lines[1]}-{lines[2] or lines[1]}" if lines else "")
 
 
-def _embedded(resource: schema.TextResourceContents | schema.BlobResourceContents) -> Attachment:
+def _as_attachment(
+    resource: schema.TextResourceContents | schema.BlobResourceContents,
+) -> Attachment:
     if isinstance(resource, schema.TextResourceContents):
-        return Attachment(resource.uri, resource.text, path=_path(resource.uri))
-    data = _decoded(resource.blob)
+        return Attachment(resource.uri, resource.text, path=_file_path(resource.uri))
+    data = _decode_base64(resource.blob)
     if (resource.mime_type or "").startswith("image/"):
-        return Attachment(resource.uri, data, path=_path(resource.uri))
+        return Attachment(resource.uri, data, path=_file_path(resource.uri))
     try:
-        return Attachment(resource.uri, data.decode("utf-8-sig"), path=_path(resource.uri))
+        return Attachment(resource.uri, data.decode("utf-8-sig"), path=_file_path(resource.uri))
     except UnicodeDecodeError:
         raise InvalidInput(f"{resource.uri:.200} is neither text nor an image. Link it.") from None
 
 
-def _decoded(data: str) -> bytes:
+def _decode_base64(data: str) -> bytes:
     try:
         return base64.b64decode(data)
     except ValueError:
         raise InvalidInput("An image or a resource of the prompt is not in base64.") from None
 
 
-def text(words: str) -> schema.TextContentBlock:
-    return schema.TextContentBlock(type="text", text=words)
+def text_block(text: str) -> schema.TextContentBlock:
+    return schema.TextContentBlock(type="text", text=text)
 
 
-def fenced(words: str) -> str:
-    """Clients draw text as Markdown, which a tool's output is not."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", words))])
-    return f"{fence}\n{words.rstrip()}\n{fence}"
+def code_fence(text: str) -> str:
+    """Wrap plain text in a code fence, since clients render text as Markdown."""
+    longest_run = max((len(run) for run in re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
+    return f"{fence}\n{text.rstrip()}\n{fence}"
 
 
-def result(words: str) -> list[Any]:
-    return [_content(fenced(words))] if words.strip() else []
+def plain_content(text: str) -> list[Any]:
+    """Return the `content` of a tool call that shows plain text, such as the call's result."""
+    return [_markdown_content(code_fence(text))] if text.strip() else []
 
 
-def _content(words: str) -> schema.ContentToolCallContent:
-    return schema.ContentToolCallContent(type="content", content=text(words))
+def _markdown_content(text: str) -> schema.ContentToolCallContent:
+    return schema.ContentToolCallContent(type="content", content=text_block(text))
 
 
-def _diff(path: str, old: str | None, new: str) -> schema.FileEditToolCallContent:
+def _diff_content(path: str, old: str | None, new: str) -> schema.FileEditToolCallContent:
     return schema.FileEditToolCallContent(type="diff", path=path, old_text=old, new_text=new)
 
 
-def _heading(block: Block) -> dict[str, Any]:
+def _title_and_kind(block: Block) -> dict[str, Any]:
     return {
         "title": f"{block.title} {block.subject}".strip(),
-        "kind": _KINDS.get(block.title, "other"),
+        "kind": _TOOL_KINDS.get(block.title, "other"),
     }
 
 
-def call(root: str, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the fields that describe a call, but for its change."""
-    block, path = Block.of_call(name, arguments), arguments.get("path")
+def call_fields(root: str, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields that describe a tool call, without the diff of `change_fields`."""
+    block = Block.of_call(name, arguments)
     if name == _plans.SUBMIT:
-        plan = _content(str(arguments.get("plan", "")))
-        return {**_heading(block), "title": "The plan", "content": [plan]}
-    # A title may be cut short.
-    whole = [block.command if block.command != block.subject else "", block.details]
-    places = [absolute(root, path)] if isinstance(path, str) else []
+        plan = _markdown_content(str(arguments.get("plan", "")))
+        return {**_title_and_kind(block), "title": "The plan", "content": [plan]}
+    # The title may be truncated, so the content has the command and the details in full.
+    details = [block.command if block.command != block.subject else "", block.details]
+    locations = []
+    if isinstance(path := arguments.get("path"), str):
+        locations.append(schema.ToolCallLocation(path=absolute_path(root, path)))
     return {
-        **_heading(block),
-        "content": result("\n".join(filter(None, whole))),
-        "locations": [schema.ToolCallLocation(path=it) for it in places],
+        **_title_and_kind(block),
+        "content": plain_content("\n".join(filter(None, details))),
+        "locations": locations,
         "raw_input": dict(arguments),
     }
 
 
-def change(arguments: Mapping[str, Any], target: Target) -> dict[str, Any]:
+def change_fields(arguments: Mapping[str, Any], target: Target) -> dict[str, Any]:
     """Return the fields that show what a `write` or an `edit` does to its file."""
-    old, new = (
-        arguments.get("old_text", target.old),
-        arguments.get("new_text", arguments.get("content")),
-    )
-    place = schema.ToolCallLocation(path=target.path)
-    return {"content": [_diff(target.path, old, str(new))], "locations": [place]}
-
-
-def past_call(runtime: Runtime, block: Block) -> dict[str, Any]:
-    """Return the fields of one that is stored, with its result."""
-    content = result(block.text)
-    if block.diff and not block.problem:
-        old, new = ("\n".join(it[1:] for it in block.diff if it[0] != sign) for sign in "+-")
-        content = [_diff(absolute(runtime.workspace.root, block.subject), old or None, new)]
+    old = arguments.get("old_text", target.old_text)
+    new = arguments.get("new_text", arguments.get("content"))
     return {
-        **_heading(block),
-        "content": content,
-        "status": "failed" if block.problem else "completed",
+        "content": [_diff_content(target.path, old, str(new))],
+        "locations": [schema.ToolCallLocation(path=target.path)],
     }
+
+
+def stored_call_fields(root: str, block: Block) -> dict[str, Any]:
+    """Return the fields that describe a stored tool call and its result."""
+    content = plain_content(block.text)
+    if block.diff and not block.problem:
+        old = "\n".join(line[1:] for line in block.diff if line[0] != "+")
+        new = "\n".join(line[1:] for line in block.diff if line[0] != "-")
+        content = [_diff_content(absolute_path(root, block.subject), old or None, new)]
+    return {**_title_and_kind(block), "content": content}

@@ -1,4 +1,4 @@
-"""From the library's events to the updates of one session."""
+"""Translation of the library's events into the protocol's session updates."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,156 +7,178 @@ import acp
 from acp import schema
 
 from qi_cli._acp import content
-from qi_cli._driven import FILE_TOOLS, TASK_TOOLS, Target, Targets, absolute, tasks
+from qi_cli._protocols import FILE_TOOLS, TASK_TOOLS, Target, Targets, absolute_path, list_tasks
 from qi_core import PendingCall, Runtime, Session, events
 from qi_core.chat import transcript
 
-_CHUNKS: dict[str, Any] = {
+_CHUNK_TYPES: dict[str, Any] = {
     "user": schema.UserMessageChunk,
     "assistant": schema.AgentMessageChunk,
     "thinking": schema.AgentThoughtChunk,
 }
 
 
-class Updates:
+class UpdateSender:
+    """Sends the updates of one session, and tracks which tool calls the client has seen."""
+
     def __init__(
         self,
         client: acp.Client,
         runtime: Runtime,
         session: Session,
         targets: Targets,
-        takes_notices: bool,
+        supports_notices: bool,
     ) -> None:
-        self.finish_reason: str | None = None
-        """That of the last reply."""
-        self._client, self._runtime, self._session = client, runtime, session
-        self._targets, self._takes_notices = targets, takes_notices
-        self._open: dict[str, Mapping[str, Any]] = {}
-        """The arguments of the calls that the client knows of, and that have not ended."""
-        self._ended: set[str] = set()
-        self._last: str | None = None
-        """The kind of the last chunk, while no other update has come since."""
-        self._is_over = False
-        """Whether the message of that chunk has ended."""
+        self.last_finish_reason: str | None = None
+        self._client = client
+        self._runtime = runtime
+        self._session = session
+        self._targets = targets
+        self._supports_notices = supports_notices
+        self._open_calls: dict[str, Mapping[str, Any]] = {}
+        """By id, the arguments of each call that the client has seen start but not end."""
+        self._ended_calls: set[str] = set()
+        self._last_chunk_kind: str | None = None
+        """The kind of the last text chunk, or None if a call or the turn's end came after it."""
+        self._message_ended = False
+        """Whether the last text chunk ended its message."""
 
     async def send(self, update: Any) -> None:
         await self._client.session_update(session_id=self._session.id, update=update)
 
-    async def say(self, kind: str, words: str, *, whole: bool = True) -> None:
-        """A client joins the chunks of one kind, so two messages need a break between them."""
-        gap = "\n\n" if self._last == kind and (self._is_over or whole) else ""
-        self._last, self._is_over = kind, whole
-        await self.send(_CHUNKS[kind](content=content.text(gap + words)))
+    async def send_text(self, kind: str, text: str, *, is_delta: bool = False) -> None:
+        """Send a whole message, or with `is_delta` the next piece of a streamed one."""
+        # A client joins consecutive chunks of one kind, so two messages need a break between them.
+        starts_message = self._message_ended or not is_delta
+        if starts_message and self._last_chunk_kind == kind:
+            text = "\n\n" + text
+        self._last_chunk_kind = kind
+        self._message_ended = not is_delta
+        await self.send(_CHUNK_TYPES[kind](content=content.text_block(text)))
 
-    async def notice(self, words: str) -> None:
-        if self._takes_notices:
-            await self.send(schema.SessionUpdateNotice(severity="warning", title=words))
-        else:  # not as a message, which a program would take for part of the answer
-            await self.say("thinking", f"Notice: {words}")
+    async def send_notice(self, text: str) -> None:
+        if self._supports_notices:
+            await self.send(schema.SessionUpdateNotice(severity="warning", title=text))
+        else:  # A program would take an ordinary message for part of the answer.
+            await self.send_text("thinking", f"Notice: {text}")
 
-    async def hear(self, event: events.Event) -> None:
+    async def send_event(self, event: events.Event) -> None:
         match event:
             case events.TextDelta():
-                await self.say("assistant", event.text, whole=False)
+                await self.send_text("assistant", event.text, is_delta=True)
             case events.ThinkingDelta():
-                await self.say("thinking", event.text, whole=False)
+                await self.send_text("thinking", event.text, is_delta=True)
             case events.StepEnd():
-                self.finish_reason, self._is_over = event.finish_reason, True
+                self.last_finish_reason = event.finish_reason
+                self._message_ended = True
             case events.Retrying():
-                self._is_over = True
-                await self.notice(f"{event.reason} The reply starts again.")
+                self._message_ended = True
+                await self.send_notice(f"{event.reason} The reply starts again.")
             case events.Notice(text=text) | events.SubagentEvent(event=events.Notice(text=text)):
-                await self.notice(text)
+                await self.send_notice(text)
             case events.TitleSet():
                 await self.send(schema.SessionInfoUpdate(title=event.title))
             case events.ToolStart() | events.ToolEnd():
-                await self._tool(event)
+                await self._send_tool_event(event)
             case events.SubagentEvent(event=events.ToolStart() | events.ToolEnd() as inner):
-                if inner.call_id in self._open:  # since the user was asked about it
-                    await self._tool(inner)
+                # A subagent's call is shown only if the user was asked to approve it.
+                if inner.call_id in self._open_calls:
+                    await self._send_tool_event(inner)
 
-    async def _tool(self, event: events.ToolStart | events.ToolEnd) -> None:
-        if (id := event.call_id) in self._ended:  # by a cancel, before the library closed it
+    async def _send_tool_event(self, event: events.ToolStart | events.ToolEnd) -> None:
+        id = event.call_id
+        if id in self._ended_calls:  # A cancel ended it for the client before the library did.
             return
+        is_open = id in self._open_calls
+        fields: dict[str, Any] = {}
         if isinstance(event, events.ToolStart):
-            fields = content.call(self._runtime.workspace.root, event.name, event.arguments)
-            # Not its change: the call may yet be refused. One that was asked about has that.
-            await self._begin(
-                id, event.arguments, "in_progress", {} if id in self._open else fields
-            )
+            # No diff is sent yet, since the call may still be refused. A call that needed approval
+            # has already been sent with its diff.
+            if not is_open:
+                root = self._runtime.workspace.root
+                fields = content.call_fields(root, event.name, event.arguments)
+            await self._open_call(id, event.arguments, "in_progress", fields)
             return
-        target = self._targets.by_call.pop(id, None)
-        fields = {"content": content.result(event.result.text)}
-        if target and id in self._open and not event.result.error:
-            fields = content.change(self._open[id], target)
-        await self._end(
-            id,
-            "failed" if event.result.error else "completed",
-            {"title": event.name} | fields if id not in self._open else fields,
-        )
+        target = self._targets.by_call_id.pop(id, None)
+        if target and is_open and not event.result.error:
+            fields = content.change_fields(self._open_calls[id], target)
+        else:
+            fields = {"content": content.plain_content(event.result.text)}
+        if not is_open:
+            fields["title"] = event.name
+        await self._end_call(id, "failed" if event.result.error else "completed", fields)
         if event.name in TASK_TOOLS:
-            await self.plan()
+            await self._send_tasks()
 
-    async def _begin(
+    async def _open_call(
         self,
         id: str,
         arguments: Mapping[str, Any],
         status: schema.ToolCallStatus,
         fields: Mapping[str, Any],
     ) -> None:
-        update = schema.ToolCallProgress if id in self._open else schema.ToolCallStart
-        self._open[id], self._last = arguments, None
+        update = schema.ToolCallProgress if id in self._open_calls else schema.ToolCallStart
+        self._open_calls[id] = arguments
+        self._last_chunk_kind = None
         await self.send(update(tool_call_id=id, status=status, **fields))
 
-    async def _end(self, id: str, status: schema.ToolCallStatus, fields: Mapping[str, Any]) -> None:
-        update = (
-            schema.ToolCallStart if self._open.pop(id, None) is None else schema.ToolCallProgress
-        )
-        self._ended.add(id)
-        self._last = None
+    async def _end_call(
+        self, id: str, status: schema.ToolCallStatus, fields: Mapping[str, Any]
+    ) -> None:
+        update = schema.ToolCallProgress if id in self._open_calls else schema.ToolCallStart
+        self._open_calls.pop(id, None)
+        self._ended_calls.add(id)
+        self._last_chunk_kind = None
         await self.send(update(tool_call_id=id, status=status, **fields))
 
-    async def propose(self, call: PendingCall) -> schema.ToolCallUpdate:
-        """Show a call that waits, and return it as a request for permission names it."""
-        fields = content.call(root := self._runtime.workspace.root, call.name, call.arguments)
+    async def send_pending_call(self, call: PendingCall) -> schema.ToolCallUpdate:
+        """Show a pending call, and return its description for a permission request."""
+        root = self._runtime.workspace.root
+        fields = content.call_fields(root, call.name, call.arguments)
         if call.name in FILE_TOOLS:
-            unseen = Target(absolute(root, call.arguments.get("path")))
-            fields |= content.change(call.arguments, self._targets.by_call.get(call.id, unseen))
+            # A call from an earlier process has no recorded target.
+            default = Target(absolute_path(root, call.arguments.get("path")))
+            target = self._targets.by_call_id.get(call.id, default)
+            fields |= content.change_fields(call.arguments, target)
         if call.subagent:
             fields["title"] += f" (subagent {call.subagent})"
-        await self._begin(call.id, call.arguments, "pending", fields)
+        await self._open_call(call.id, call.arguments, "pending", fields)
         return schema.ToolCallUpdate(tool_call_id=call.id, **fields)
 
-    async def end_turn(self, *, keep: set[str]) -> None:
-        """No call is left spinning, but for those that are to be kept."""
-        for id in self._open.keys() - keep:
-            await self._end(id, "failed", {})
-        self._last = None
+    async def fail_open_calls(self, *, keep: set[str]) -> None:
+        """At the end of a turn, mark every open call as failed, except those in `keep`."""
+        for id in self._open_calls.keys() - keep:
+            await self._end_call(id, "failed", {})
+        self._last_chunk_kind = None
 
-    async def plan(self, *, if_any: bool = False) -> None:
-        found: list[Any] = await tasks(self._runtime, self._session)
+    async def _send_tasks(self, *, skip_if_empty: bool = False) -> None:
+        """Send the session's tasks, which the protocol calls a plan."""
+        tasks: list[Any] = await list_tasks(self._runtime, self._session)
         entries = [
-            schema.PlanEntry(content=it, priority="medium", status=state) for it, state in found
+            schema.PlanEntry(content=text, priority="medium", status=status)
+            for text, status in tasks
         ]
-        if entries or not if_any:
+        if entries or not skip_if_empty:
             await self.send(schema.AgentPlanUpdate(entries=entries))
 
-    async def usage(self, tokens: int, window: int | None) -> None:
+    async def send_usage(self, tokens: int, window: int | None) -> None:
+        """Send the context's size and the session's cost, if the model's window is known."""
         if window:
-            cost = self._session.usage().cost
-            paid = None if cost is None else schema.Cost(amount=cost, currency="USD")
-            await self.send(schema.UsageUpdate(used=tokens, size=window, cost=paid))
+            dollars = self._session.usage().cost
+            cost = None if dollars is None else schema.Cost(amount=dollars, currency="USD")
+            await self.send(schema.UsageUpdate(used=tokens, size=window, cost=cost))
 
     async def replay(self) -> None:
-        waiting = {it.id: it for it in self._session.pending}
+        """Send the session's stored messages, calls and tasks."""
+        pending = {call.id: call for call in self._session.pending}
         for block in await transcript(self._session):
-            if call := waiting.get(block.key):
-                await self.propose(call)
+            if call := pending.get(block.key):
+                await self.send_pending_call(call)
             elif block.kind == "tool":
-                fields = content.past_call(self._runtime, block)
-                await self._end(block.key, fields.pop("status"), fields)
-            elif block.kind in _CHUNKS and not block.folded:
-                names = (f"[{name}]" for name in block.attachments if name not in block.text)
-                await self.say(block.kind, " ".join([block.text, *names]))
-        await self.plan(if_any=True)
-        self._last = None
+                fields = content.stored_call_fields(self._runtime.workspace.root, block)
+                await self._end_call(block.key, "failed" if block.problem else "completed", fields)
+            elif block.kind in _CHUNK_TYPES and not block.folded:
+                names = [f"[{name}]" for name in block.attachments if name not in block.text]
+                await self.send_text(block.kind, " ".join([block.text, *names]))
+        await self._send_tasks(skip_if_empty=True)
+        self._last_chunk_kind = None

@@ -7,88 +7,104 @@ from datetime import date, timedelta
 
 import attrs
 
-from qi_cli._dashboard.showing import dollars, percent
-from qi_cli._output import compact
+from qi_cli._dashboard.renderer import dollars, percent
+from qi_cli._output import compact_number
 from qi_core import SessionInfo
 from qi_core.evals import Summary
 
 _DAYS = 30
-_LINES = 4
-_LABELS = 4
+_GRID_LINES = 4
+_AXIS_LABELS = 4
 
 
 @attrs.frozen
 class Bar:
+    """One bar of a chart."""
+
     name: str
-    """What it is called in a tooltip and in the table."""
+    """The bar's name in its tooltip and in the table."""
     label: str
-    """What it is called on the axis."""
+    """The bar's short name on the axis."""
     value: float | None
-    """None if that is not known."""
+    """None if the value is unknown."""
 
 
 @attrs.frozen
 class Chart:
+    """A bar chart, with the function that formats its values."""
+
     title: str
     bars: Sequence[Bar]
     format: Callable[[float], str]
     ceiling: float | None = None
-    """The top of the axis, if that is not the highest bar."""
+    """A fixed top for the axis. By default, the highest bar decides."""
 
     @property
     def ticks(self) -> list[float]:
         """Round values, from zero up to the top of the axis."""
-        most = self.ceiling or max(it.value or 0 for it in self.bars)
-        if not 1e-12 < most < 1e18:  # nothing, or the nonsense of a damaged file
+        top = self.ceiling or max(bar.value or 0 for bar in self.bars)
+        if not 1e-12 < top < 1e18:  # There is no data, or a damaged file has absurd numbers.
             return [0, 1]
-        power = 10 ** math.floor(math.log10(most / _LINES))
-        step = next(it * power for it in (1, 2, 2.5, 5, 10) if it * power * _LINES >= most)
-        return [step * line for line in range(math.ceil(most / step) + 1)]
+        power = 10 ** math.floor(math.log10(top / _GRID_LINES))
+        round_steps = [factor * power for factor in (1, 2, 2.5, 5, 10)]
+        step = next(step for step in round_steps if step * _GRID_LINES >= top)
+        return [step * line for line in range(math.ceil(top / step) + 1)]
 
     @property
     def labelled(self) -> range:
-        """The places of the bars that there is room to name. The newest is one."""
-        return range(len(self.bars) - 1, -1, -math.ceil(len(self.bars) / _LABELS))
+        """The indexes of the bars that get a label on the axis, always including the newest."""
+        return range(len(self.bars) - 1, -1, -math.ceil(len(self.bars) / _AXIS_LABELS))
 
 
 def by_day(infos: Sequence[SessionInfo]) -> list[Chart]:
-    """A summary has only totals, so all of a session counts on the day of its last entry."""
-    ended = defaultdict[date | None, list[SessionInfo]](list)
+    """Return the charts of tokens and cost for each recent day.
+
+    A `SessionInfo` has only totals, so a whole session counts on the day of its last entry.
+    """
+    infos_by_day = defaultdict[date | None, list[SessionInfo]](list)
     for info in infos:
-        ended[info.updated.date() if info.updated else None].append(info)
-    tokens, costs = list[Bar](), list[Bar]()
-    for day in (date.today() - timedelta(days=ago) for ago in reversed(range(_DAYS))):
-        names = day.isoformat(), _label(day)
-        tokens.append(Bar(*names, sum(it.total_tokens for it in ended[day])))
-        costs.append(Bar(*names, known_cost(ended[day])))
-    return [Chart("Tokens by day", tokens, compact), Chart("Cost by day", costs, dollars)]
+        infos_by_day[info.updated.date() if info.updated else None].append(info)
+    token_bars = []
+    cost_bars = []
+    for days_ago in reversed(range(_DAYS)):
+        day = date.today() - timedelta(days=days_ago)
+        tokens = sum(info.total_tokens for info in infos_by_day[day])
+        token_bars.append(Bar(day.isoformat(), _day_label(day), tokens))
+        cost_bars.append(Bar(day.isoformat(), _day_label(day), known_cost(infos_by_day[day])))
+    return [
+        Chart("Tokens by day", token_bars, compact_number),
+        Chart("Cost by day", cost_bars, dollars),
+    ]
 
 
 def known_cost(infos: Sequence[SessionInfo]) -> float | None:
-    """Sum the costs that are known. None, rather than a false zero, if only free ones are."""
-    costs = [it.cost for it in infos]
-    return sum(filter(None, costs)) or (None if None in costs else 0)
+    """Sum the known costs. Return None if that sum is zero while some cost is unknown."""
+    total = sum(info.cost for info in infos if info.cost)
+    if not total and any(info.cost is None for info in infos):
+        return None
+    return total
 
 
 def by_run(runs: Sequence[Summary]) -> list[Chart]:
-    """Return how good the evals' runs were, and then what they used."""
+    """Return the charts of eval runs: two of their quality, and then two of their usage."""
+    if not runs:
+        return []
 
     def bars(field: str, *, is_rate: bool = False) -> list[Bar]:
-        # The rate of a run that stopped early would pass for that of all its cases.
-        values = [None if is_rate and it.stopped else getattr(it, field) for it in runs]
-        return [
-            Bar(it.label, _label(it.started.astimezone()), value)
-            for it, value in zip(runs, values, strict=True)
-        ]
+        series = []
+        for run in runs:
+            # The rate of a run that stopped early would be mistaken for that of all its cases.
+            value = None if is_rate and run.stopped else getattr(run, field)
+            series.append(Bar(run.label, _day_label(run.started.astimezone()), value))
+        return series
 
-    charts = [
+    return [
         Chart("Pass rate by run", bars("pass_rate", is_rate=True), percent, ceiling=1),
         Chart("Score by run", bars("score", is_rate=True), percent, ceiling=1),
-        Chart("Tokens by run", bars("total_tokens"), compact),
+        Chart("Tokens by run", bars("total_tokens"), compact_number),
         Chart("Cost by run", bars("estimated_cost_usd"), dollars),
     ]
-    return charts if runs else []
 
 
-def _label(day: date) -> str:
+def _day_label(day: date) -> str:
     return f"{day:%b} {day.day}"

@@ -1,4 +1,4 @@
-"""What each page shows. Only that of one session reads a transcript."""
+"""The data behind each page. Only the page of a single session reads a transcript."""
 
 import asyncio
 import json
@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 
 from qi_cli._dashboard import charts
-from qi_cli._dashboard.paging import Pager, page_number
-from qi_cli._dashboard.showing import Screen, last_name
+from qi_cli._dashboard.pager import Pager, page_number
+from qi_cli._dashboard.renderer import Renderer, base_name
 from qi_cli._dashboard.timeline import Timeline
 from qi_core import Runtime, Session, SessionInfo, Sessions
-from qi_core.chat import transcript
+from qi_core.chat import Block, transcript
+from qi_core.entries import StoredAssignment
 from qi_core.errors import QiError
 from qi_core.evals import trend
 from qi_core.extensions import AuditLog, tasks
@@ -23,50 +24,59 @@ T = TypeVar("T")
 
 _RECENT_SESSIONS = 8
 _RECENT_EVENTS = 20
-_SESSIONS_A_PAGE = 50
-_STEPS_A_PAGE = 100
-_EVENTS_A_PAGE = 100
-_LISTED_AT_ONCE = 10_000
-_FREE_TEXT = ("text", "input", "output")
-"""The keys of an audit event's payload that may have what was said."""
+_SESSIONS_PER_PAGE = 50
+_STEPS_PER_PAGE = 100
+_EVENTS_PER_PAGE = 100
+_LISTING_BATCH = 10_000
+_FREE_TEXT_KEYS = ("text", "input", "output")
+"""The keys of an audit event's payload that may contain text from a conversation."""
 
 
 class Pages:
-    """Each public method answers a request with HTML, or raises."""
+    """The dashboard's pages. Each public method returns the HTML for a request, or raises."""
 
-    def __init__(self, screen: Screen, *, sessions: Sessions, audit: AuditLog, evals: Path) -> None:
-        self._screen = screen
+    def __init__(
+        self, renderer: Renderer, *, sessions: Sessions, audit: AuditLog, evals: Path
+    ) -> None:
+        self._renderer = renderer
         self._sessions = sessions
         self._audit = audit
         self._evals = evals
 
     async def overview(self, request: Request) -> str:
-        infos, problems = await self._listing()
-        runs = await _or_note(problems, "The evals", asyncio.to_thread(trend, folder=self._evals))
-        return self._screen.render(
+        infos, problems = await self._list_sessions()
+        runs = await _tolerate_failure(
+            problems, "The evals", asyncio.to_thread(trend, folder=self._evals)
+        )
+        return self._renderer.render(
             "overview",
             infos=infos,
             cost=charts.known_cost(infos),
             daily=charts.by_day(infos),
             trends=charts.by_run(runs)[:2],
-            recent=[(it, self._title(it)) for it in infos[:_RECENT_SESSIONS]],
+            recent=[(info, self._title(info)) for info in infos[:_RECENT_SESSIONS]],
             problems=problems,
         )
 
     async def sessions(self, request: Request) -> str:
-        infos, problems = await self._listing()
-        filters = self._filters(request, "project", "title")
-        # The filters see just what the page shows, or they would tell what it hides.
-        clean = self._screen.clean
-        projects = {cwd: clean(last_name(cwd)) for cwd in {it.cwd for it in infos} if cwd}
+        infos, problems = await self._list_sessions()
+        filters = self._read_filters(request, "project", "title")
+        # The filters match only cleaned text, or a search could reveal what the page hides.
+        clean = self._renderer.clean
+        folders = {info.cwd for info in infos if info.cwd}
+        projects = {folder: clean(base_name(folder)) for folder in folders}
         if project := filters["project"]:
-            infos = [it for it in infos if projects.get(it.cwd or "") == project]
-        if sought := filters["title"].casefold():
-            infos = [it for it in infos if sought in f"{clean(self._title(it))} {it.id}".casefold()]
-        pager = Pager.of(request, _SESSIONS_A_PAGE, len(infos), **filters)
-        return self._screen.render(
+            infos = [info for info in infos if projects.get(info.cwd or "") == project]
+        if query := filters["title"].casefold():
+            infos = [
+                info
+                for info in infos
+                if query in f"{clean(self._title(info))} {info.id}".casefold()
+            ]
+        pager = Pager.from_request(request, _SESSIONS_PER_PAGE, len(infos), **filters)
+        return self._renderer.render(
             "sessions",
-            found=[(it, self._title(it)) for it in infos[pager.part]],
+            rows=[(info, self._title(info)) for info in infos[pager.window]],
             projects=sorted({*projects.values()} - {""}),
             pager=pager,
             problems=problems,
@@ -74,84 +84,100 @@ class Pages:
 
     async def session(self, request: Request) -> str:
         session = await self._sessions.open(request.path_params["id"])
-        info, problems = await self._sessions.info(session), [*session.damage]
+        info = await self._sessions.info(session)
+        problems = list(session.damage)
         timeline = Timeline(session)
-        pager = Pager.of(request, _STEPS_A_PAGE, timeline.steps)
-        work = await _or_note(problems, "Its tasks", _tasks_of(session))
-        subagents = await _or_note(problems, "Its subagents", self._sessions.subagents(session))
-        events = await _or_note(problems, "Its events", self._events_of(info))
-        said = (
-            await _or_note(problems, "Its text", transcript(session)) if self._screen.text else ()
+        pager = Pager.from_request(request, _STEPS_PER_PAGE, timeline.step_count)
+        task_table = await _tolerate_failure(problems, "Its tasks", _task_table(session))
+        subagents = await _tolerate_failure(
+            problems, "Its subagents", self._sessions.subagents(session)
         )
-        return self._screen.render(
+        events = await _tolerate_failure(problems, "Its events", self._session_events(info))
+        blocks: Sequence[Block] = ()
+        if self._renderer.shows_text:
+            blocks = await _tolerate_failure(problems, "Its text", transcript(session))
+        return self._renderer.render(
             "session",
             session=session,
             info=info,
-            title=self._subagents_title(session) if session.owner else self._title(info),
-            turns=timeline.turns(pager.part),
+            title=self._subagent_title(session) if session.owner else self._title(info),
+            turns=timeline.turns(pager.window),
             pager=pager,
-            blocks={it.key: it for it in said},
-            subagents={it.id: (it, self._subagents_title(it.session)) for it in subagents},
-            work=work,
+            blocks={block.key: block for block in blocks},
+            subagents={
+                subagent.id: (subagent, self._subagent_title(subagent.session))
+                for subagent in subagents
+            },
+            task_table=task_table,
             events=events,
             problems=problems,
         )
 
     async def audit(self, request: Request) -> str:
-        filters = self._filters(request, "session", "event")
-        # One more than is needed, to learn whether there is another page.
-        events = await self._events(page_number(request) * _EVENTS_A_PAGE + 1, **filters)
-        pager = Pager.of(request, _EVENTS_A_PAGE, len(events), **filters)
-        return self._screen.render("audit", events=events[pager.part], pager=pager)
+        filters = self._read_filters(request, "session", "event")
+        # One extra event shows whether there is another page.
+        events = await self._read_events(page_number(request) * _EVENTS_PER_PAGE + 1, **filters)
+        pager = Pager.from_request(request, _EVENTS_PER_PAGE, len(events), **filters)
+        return self._renderer.render("audit", events=events[pager.window], pager=pager)
 
     async def evals(self, request: Request) -> str:
         runs = await asyncio.to_thread(trend, folder=self._evals)
-        return self._screen.render("evals", runs=runs, charts=charts.by_run(runs))
+        return self._renderer.render("evals", runs=runs, charts=charts.by_run(runs))
 
-    def _filters(self, request: Request, *names: str) -> dict[str, str]:
-        return {it: self._screen.clean(request.query_params.get(it, "").strip()) for it in names}
+    def _read_filters(self, request: Request, *names: str) -> dict[str, str]:
+        query = request.query_params
+        return {name: self._renderer.clean(query.get(name, "").strip()) for name in names}
 
-    async def _listing(self) -> tuple[list[SessionInfo], list[str]]:
-        """Return every session's summary, newest first, and what could not be read."""
-        infos, skipped, cursor = list[SessionInfo](), list[str](), None
+    async def _list_sessions(self) -> tuple[list[SessionInfo], list[str]]:
+        """Return every session's summary, newest first, and a note on each unreadable one."""
+        infos: list[SessionInfo] = []
+        skipped: list[str] = []
+        cursor = None
         while True:
-            page = await self._sessions.list(limit=_LISTED_AT_ONCE, cursor=cursor)
+            page = await self._sessions.list(limit=_LISTING_BATCH, cursor=cursor)
             infos += page.items
             skipped += page.skipped
-            if not (cursor := page.cursor):
+            cursor = page.cursor
+            if not cursor:
                 return infos, skipped
 
-    async def _events_of(self, info: SessionInfo) -> list[dict[str, Any]]:
-        """Only the days around its entries are read, or a short session would cost them all."""
-        first, last = (it and it.astimezone(UTC) for it in (info.created, info.updated))
-        days = {"since": first, "until": last and last + timedelta(1)}
-        return await self._events(_RECENT_EVENTS, session=info.id, **days)
+    async def _session_events(self, info: SessionInfo) -> list[dict[str, Any]]:
+        """Return a session's latest audit events.
 
-    async def _events(self, last: int, **filters: Any) -> list[dict[str, Any]]:
+        Only the days of the session are read, or a session with few events would scan the log.
+        """
+        since = info.created.astimezone(UTC) if info.created else None
+        until = info.updated.astimezone(UTC) + timedelta(days=1) if info.updated else None
+        return await self._read_events(_RECENT_EVENTS, session=info.id, since=since, until=until)
+
+    async def _read_events(self, last: int, **filters: Any) -> list[dict[str, Any]]:
         """Return audit events, the newest first, with each payload as `facts` and `texts`."""
-        given = {name: it for name, it in filters.items() if it}
-        records = await asyncio.to_thread(self._audit.read, last=last, **given)
-        return [_event(it, self._screen.text) for it in reversed(records)]
+        filters = {name: value for name, value in filters.items() if value}
+        records = await asyncio.to_thread(self._audit.read, last=last, **filters)
+        return [_prepare_event(record, self._renderer.shows_text) for record in reversed(records)]
 
     def _title(self, info: SessionInfo) -> str:
-        if self._screen.text:
+        if self._renderer.shows_text:
             return info.label
         # A copy is named after its source's label, which may be a prompt.
         if info.title.endswith(("@fork", "(copy)")):
             return f"Copy of {info.forked_from or 'a session'}"
         return info.title
 
-    def _subagents_title(self, session: Session) -> str:
-        """One that was given no title has the start of its prompt for one."""
-        match session.entries[:1]:
-            case [{"assignment": {"prompt": str(prompt)}}]:
-                if self._screen.text or not " ".join(prompt.split()).startswith(session.title):
-                    return session.title
+    def _subagent_title(self, session: Session) -> str:
+        """Return a subagent's title, unless it would reveal a prompt that must stay hidden."""
+        first = session.entries[0].view if session.entries else None
+        prompt = first.fields.get("prompt") if isinstance(first, StoredAssignment) else None
+        if isinstance(prompt, str):
+            # A subagent that was given no title is named after the start of its prompt.
+            quotes_prompt = " ".join(prompt.split()).startswith(session.title)
+            if self._renderer.shows_text or not quotes_prompt:
+                return session.title
         return f"Subagent {session.id}"
 
 
-def explain(error: Exception) -> str:
-    """Say what has failed. Any message but one of ours might quote a transcript."""
+def describe_error(error: Exception) -> str:
+    """Describe a failure safely. Only a `QiError`'s message is sure not to quote a transcript."""
     if isinstance(error, QiError):
         return str(error)
     if isinstance(error, OSError):
@@ -159,17 +185,19 @@ def explain(error: Exception) -> str:
     return f"What is stored is not in the expected form ({type(error).__name__})."
 
 
-async def _or_note(problems: list[str], part: str, work: Awaitable[Sequence[T]]) -> Sequence[T]:
-    """Keep one damaged part from taking the whole page with it."""
+async def _tolerate_failure(
+    problems: list[str], part: str, work: Awaitable[Sequence[T]]
+) -> Sequence[T]:
+    """Await one part of a page. If it fails, add to `problems` so that the rest still shows."""
     try:
         return await work
     except Exception as error:
-        problems.append(f"{part} cannot be shown. {explain(error)}")
+        problems.append(f"{part} cannot be shown. {describe_error(error)}")
         return ()
 
 
-async def _tasks_of(session: Session) -> list[Sequence[str]]:
-    """Return the table of a session's tasks or to-dos, with the names of its columns first."""
+async def _task_table(session: Session) -> list[Sequence[str]]:
+    """Return the table of a session's tasks or to-dos, with its headings as the first row."""
     async with Runtime(extensions=[tasks()]) as runtime:
         for command in ("/tasks", "/todos"):
             if table := (await runtime.command(command, session=session)).table:
@@ -177,11 +205,12 @@ async def _tasks_of(session: Session) -> list[Sequence[str]]:
     return []
 
 
-def _event(record: Mapping[str, Any], text: bool) -> dict[str, Any]:
+def _prepare_event(record: Mapping[str, Any], shows_text: bool) -> dict[str, Any]:
+    """Split an event's payload into `facts`, which always show, and `texts`, which may not."""
     facts = {
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for name, value in record["payload"].items()
         if value is not None
     }
-    texts = {name: facts.pop(name) for name in _FREE_TEXT if name in facts}
-    return {**record, "facts": facts, "texts": texts if text else {}}
+    texts = {name: facts.pop(name) for name in _FREE_TEXT_KEYS if name in facts}
+    return {**record, "facts": facts, "texts": texts if shows_text else {}}

@@ -1,256 +1,288 @@
-"""A session's entries as turns, each a list of what happened and when.
+"""A session's timeline: its turns, each a list of what happened and when.
 
-Entries are read by docs/format.md, and any field may be missing or of another type.
+Another program may have written the session. The views of `qi_core.entries` read a missing or
+mistyped field as empty, and this module also ignores numbers and codes that make no sense.
 """
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise, takewhile
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Literal
 
 import attrs
 
 from qi_core import Entry, Session, Usage
+from qi_core.entries import (
+    Answer,
+    BranchSummary,
+    CompactionFailure,
+    CompactionSummary,
+    Decision,
+    EntryView,
+    ModelChange,
+    ModelReply,
+    Pause,
+    Pruning,
+    Refusal,
+    Resumption,
+    SideRequest,
+    SubagentUsage,
+    Thinking,
+    ToolOutcome,
+    UserMessage,
+    turn_status,
+)
 
-_NARRATION = "assistant_narration"
-_NOTES = {
-    "qi_core.paused": "Paused for a decision",
-    "qi_core.resumed": "Resumed",
-    "qi_core.offload": "Tool results offloaded",
-    "qi_core.clear": "Tool results cleared",
-    "qi_core.refused": "Refused images or reasoning left out",
-    "qi_core.compaction_failed": "Compaction failed",
-    "qi_core.side_call": "Side call:",
-    "qi_core.bill": "Usage of",
-    "branch_summary": "Summary of another branch",
-    "compaction": "Compaction",
+_NOTE_NAMES: dict[type[EntryView], str] = {
+    Pause: "Paused for a decision",
+    Resumption: "Resumed",
+    Refusal: "Refused images or reasoning left out",
+    CompactionFailure: "Compaction failed",
+    SubagentUsage: "Usage of",
+    BranchSummary: "Summary of another branch",
 }
+"""The entries whose row shows only a fixed name, and a link to their subagent if they have one."""
+
+_Span = tuple[float, float]
 
 
 @attrs.frozen(kw_only=True)
 class Row:
-    """One thing that happened. It holds nothing that was said, only the size of that."""
+    """One thing that happened. It holds the size of any text, but never the text itself."""
 
     kind: Literal["prompt", "step", "tool", "note"]
     name: str
     key: str = ""
-    """That of its block in the transcript."""
+    """The key of the matching block in the transcript."""
     detail: str = ""
     problem: str = ""
     chars: str = ""
-    span: tuple[float, float] | None = None
-    """When it began and ended, in its turn's seconds at work."""
+    span: _Span | None = None
+    """The start and the end, in seconds of the turn's running time."""
     usage: Usage | None = None
     subagent: str = ""
-    """The id of the one that it is about."""
+    """The id of the subagent that the row is about."""
 
 
 @attrs.frozen(kw_only=True)
 class Turn:
-    """The `rows` of a turn that are on one page. The rest describes all of it."""
+    """A turn on one page. `rows` has only that page's part, but the totals cover the whole turn."""
 
     number: int
     time: object
     status: str
     steps: int
-    """Its own. Those in `usage` are its subagents' too."""
+    """The turn's own steps. `usage.steps` also counts those of its subagents."""
     usage: Usage
     seconds: float
     continued: bool
-    """Whether it began on an earlier page."""
+    """Whether the turn began on an earlier page."""
     rows: Sequence[Row]
 
     @property
-    def axis(self) -> tuple[float, float]:
-        """The first and the last moment of the rows."""
-        moments = [moment for it in self.rows for moment in it.span or ()] or [0]
-        return min(moments), max(moments)
+    def axis(self) -> _Span:
+        """The earliest and the latest time of the rows."""
+        times = [time for row in self.rows for time in row.span or ()]
+        return min(times, default=0), max(times, default=0)
 
 
 class Timeline:
-    """The current branch of a session. Only the part that is asked for is read closely."""
+    """The current branch of a session. Rows are built only for the page that is asked for."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._entries = entries = session.branch()
-        prompts = [place for place, it in enumerate(entries) if it.starts_turn]
-        # What comes before the first prompt, such as the choice of a model, is part of its turn.
-        self._turns = [*pairwise([0, *prompts[1:], len(entries)])] if entries else []
-        self._steps = [place for place, it in enumerate(entries) if _is_step(it)]
-        self.steps = len(self._steps)
+        self._entries = session.branch()
+        self._views = [entry.view for entry in self._entries]
+        prompts = [index for index, view in enumerate(self._views) if view.starts_turn]
+        # Entries before the first prompt, such as the choice of a model, belong to the first turn.
+        boundaries = [0, *prompts[1:], len(self._views)] if self._views else []
+        self._turns = [range(start, end) for start, end in pairwise(boundaries)]
+        """For each turn, the indexes of its entries."""
+        self._step_indexes = [
+            index for index, view in enumerate(self._views) if isinstance(view, ModelReply)
+        ]
+        self.step_count = len(self._step_indexes)
 
     def turns(self, steps: slice) -> list[Turn]:
-        """Return the turns that these steps are in, with just those steps and what led to them."""
-        first, last = self._before(steps.start), self._before(steps.stop)
-        return [
-            self._turn(number, self._entries[start:end], max(first - start, 0), last - start)
-            for number, (start, end) in enumerate(self._turns, 1)
-            if start < last and end > first
-        ]
+        """Return the turns that contain these steps, with only the steps and what led to them."""
+        page_start = self._page_boundary(steps.start)
+        page_end = self._page_boundary(steps.stop)
+        turns = []
+        for number, whole in enumerate(self._turns, 1):
+            if on_page := range(max(whole.start, page_start), min(whole.stop, page_end)):
+                turns.append(self._build_turn(number, whole, on_page))
+        return turns
 
-    def _before(self, step: int) -> int:
-        """Return where to cut the branch before a step, so that it keeps its turn's prompt."""
-        if not 0 < step < self.steps:
-            return len(self._entries) if step else 0
-        previous, place = self._steps[step - 1 : step + 1]
-        return next((start for start, _ in self._turns if previous < start < place), place)
+    def _page_boundary(self, step: int) -> int:
+        """Return the index at which a page starts, if this is the page's first step.
 
-    def _turn(self, number: int, entries: Sequence[Entry], first: int, last: int) -> Turn:
-        waits = number == len(self._turns) and self._session.pending
+        The first step of a turn stays on the same page as the turn's prompt.
+        """
+        if step == 0:
+            return 0
+        if step >= self.step_count:
+            return len(self._entries)
+        previous, index = self._step_indexes[step - 1 : step + 1]
+        return next((turn.start for turn in self._turns if previous < turn.start < index), index)
+
+    def _build_turn(self, number: int, whole: range, on_page: range) -> Turn:
+        views = self._views[whole.start : whole.stop]
+        if number == len(self._turns) and self._session.pending:
+            status = "paused"
+        else:
+            status = _format_code(turn_status(reversed(views))) or "ended"
         return Turn(
             number=number,
-            time=entries[0].get("ts"),
-            status="paused" if waits else _outcome(entries),
-            steps=sum(map(_is_step, entries)),
-            usage=self._session.usage(entries),
-            seconds=_clock(entries),
-            continued=first > 0,
-            rows=[*self._rows(entries, first, min(last, len(entries)))],
+            time=views[0].timestamp,
+            status=status,
+            steps=_count_steps(views),
+            usage=self._session.usage(self._entries[whole.start : whole.stop]),
+            seconds=_running_time(views),
+            continued=on_page.start > whole.start,
+            rows=list(self._build_rows(whole, on_page)),
         )
 
-    def _rows(self, entries: Sequence[Entry], first: int, last: int) -> Iterator[Row]:
-        clock, steps = _clock(entries[:first]), sum(map(_is_step, entries[:first]))
-        for place in range(first, last):
-            entry = entries[place]
-            ended = _elapsed(entry)
-            if _is_step(entry):
-                steps += 1
+    def _build_rows(self, whole: range, on_page: range) -> Iterator[Row]:
+        earlier = self._views[whole.start : on_page.start]
+        clock = _running_time(earlier)
+        step_number = _count_steps(earlier)
+        for index in on_page:
+            entry = self._entries[index]
+            view = self._views[index]
+            ended = _valid_amount(view.elapsed)
+            if isinstance(view, ModelReply):
+                step_number += 1
                 span = None if ended is None else (min(clock, ended), ended)
-                yield _step(entry, steps, span, self._paid(entry))
-                yield from _unanswered(entry, entries[place + 1 :])
-            elif entry.type == "tool":
-                took = (_amount(entry.get("duration_ms")) or 0) / 1000
-                ended = clock + took if ended is None else ended  # qi records no clock
-                yield _tool(entry, (max(ended - took, 0), ended))
-            elif row := _remark(entry):
-                yield attrs.evolve(row, key=entry.id, usage=self._paid(entry))
+                row = _step_row(view, step_number, span)
+                yield attrs.evolve(row, key=entry.id, usage=self._usage_of(entry))
+                yield from _unanswered_call_rows(view, self._views[index + 1 : whole.stop])
+            elif isinstance(view, ToolOutcome):
+                seconds = (_valid_amount(view.duration_ms) or 0) / 1000
+                if ended is None:  # qi-coding-agent does not record the running time.
+                    ended = clock + seconds
+                yield _tool_row(view, view.call_id or entry.id, (max(ended - seconds, 0), ended))
+            elif untimed := _untimed_row(view):
+                yield attrs.evolve(untimed, key=entry.id, usage=self._usage_of(entry))
             clock = max(clock, ended or 0)
 
-    def _paid(self, entry: Entry) -> Usage | None:
+    def _usage_of(self, entry: Entry) -> Usage | None:
         usage = self._session.usage([entry])
         return usage if usage.total_tokens else None
 
 
-def _is_step(entry: Entry) -> bool:
-    if entry.type == "message":
-        return bool(entry.get("role") == "assistant")
-    return entry.type == "custom" and entry.get("custom_type") == _NARRATION
-
-
-def _outcome(entries: Sequence[Entry]) -> str:
-    """A turn that is at work and one whose process died look alike: both are unfinished."""
-    for entry in reversed(entries):
-        if entry.type == "qi_core.turn_end":
-            return _code(entry.get("status")) or "ended"
-        if _ours(entry).get("stop"):
-            return "blocked"
-        if entry.type == "message" and _is_step(entry):
-            return "interrupted" if _ours(entry).get("interrupted") else "completed"
-        if _is_step(entry) or entry.starts_turn:
-            break
-    return "unfinished"
-
-
-def _step(entry: Entry, number: int, span: tuple[float, float] | None, usage: Usage | None) -> Row:
-    ours = _ours(entry)
-    cut = "cut short" if ours.get("finish_reason") in ("length", "content_filter") else ""
+def _step_row(step: ModelReply, number: int, span: _Span | None) -> Row:
+    problem = ""
+    if step.interrupted:
+        problem = "interrupted"
+    elif step.is_cut_off:
+        problem = "cut short"
     return Row(
         kind="step",
         name=f"Step {number:,}",
-        key=entry.id,
-        detail="answer" if entry.type == "message" else "",
-        problem="interrupted" if ours.get("interrupted") else cut,
-        chars="" if ours.get("empty") else _size(entry, "content"),
+        detail="answer" if isinstance(step, Answer) else "",
+        problem=problem,
+        chars=_format_size(step, "content", step.text),
         span=span,
-        usage=usage,
     )
 
 
-def _tool(entry: Entry, span: tuple[float, float]) -> Row:
-    ours, exit_code = _ours(entry), entry.get("exit_code")
-    problem = f"exit {exit_code}" if type(exit_code) is int and exit_code else ""
-    if entry.get("status") == "error":
-        problem = problem or _code(entry.get("error")) or "error"
+def _tool_row(tool: ToolOutcome, key: str, span: _Span) -> Row:
+    problem = ""
+    if tool.exit_code:
+        problem = f"exit {tool.exit_code}"
+    elif tool.failed:
+        problem = _format_code(tool.error) or "error"
     return Row(
         kind="tool",
-        name=_text(entry.get("tool")) or "unnamed",
-        key=_text(ours.get("call_id")) or entry.id,
+        name=tool.name or "unnamed",
+        key=key,
         problem=problem,
-        chars=_size(entry, "result"),
+        chars=_format_size(tool, "result", tool.text),
         span=span,
-        subagent=_subagent(entry),
+        subagent=_subagent_id(tool),
     )
 
 
-def _unanswered(step: Entry, later: Sequence[Entry]) -> Iterator[Row]:
-    own = takewhile(lambda it: not _is_step(it), later)
-    answered = [_ours(it).get("call_id") for it in own if it.type == "tool"]
-    calls = _ours(step).get("calls")
-    for call in map(_object, calls if isinstance(calls, list) else ()):
-        if call.get("id") not in answered:
-            name = _text(call.get("name")) or "unnamed"
-            yield Row(kind="tool", name=name, key=_text(call.get("id")), detail="no result")
+def _unanswered_call_rows(step: ModelReply, later: Sequence[EntryView]) -> Iterator[Row]:
+    """Yield a row for each of a step's calls that has no result before the next step."""
+    answered = set()
+    for view in later:
+        if isinstance(view, ModelReply):
+            break
+        if isinstance(view, ToolOutcome):
+            answered.add(view.call_id)
+    for call in step.calls:
+        if call.id not in answered:
+            yield Row(kind="tool", name=call.name or "unnamed", key=call.id, detail="no result")
 
 
-def _remark(entry: Entry) -> Row | None:
-    """Return the row of an entry that takes no time, if it is worth one."""
-    match entry:
-        case {"type": "message", "role": "user"}:
-            name = "Prompt" if entry.starts_turn else "Steering"
-            if source := _text(entry.get("injected_by")):
-                name = "From another agent" if source == "qi_core.subagent" else f"From {source}"
-            size = _size(entry, "content")
-            return Row(kind="prompt", name=name, chars=size, subagent=_subagent(entry))
-        case {"type": "custom", "custom_type": "assistant_thinking"} if entry.get("content"):
-            return Row(kind="note", name="Thinking", chars=_size(entry, "content"))
-        case {"type": "model_change", "provider": str(provider), "model_id": str(name)}:
-            return Row(kind="note", name="Model", detail=f"{provider}/{name}")
-        case {"type": "qi_core.decision", "allow": allow}:
-            return Row(kind="note", name="Call allowed" if allow is True else "Call denied")
-        case {"type": str(kind)} if kind in _NOTES:
-            before = _amount(entry.get("tokensBefore"))
-            detail = f"of {before:,.0f} tokens" if before else _code(entry.get("purpose"))
-            return Row(kind="note", name=_NOTES[kind], detail=detail, subagent=_subagent(entry))
+def _untimed_row(view: EntryView) -> Row | None:
+    """Return the row of an entry that takes no time, or None if it is not worth showing."""
+    match view:
+        case UserMessage():
+            size = _format_size(view, "content", view.text)
+            name = _message_name(view)
+            return Row(kind="prompt", name=name, chars=size, subagent=_subagent_id(view))
+        case Thinking() if view.text:
+            return Row(kind="note", name="Thinking", chars=_format_size(view, "content", view.text))
+        case ModelChange() if view.model:
+            return Row(kind="note", name="Model", detail=view.model)
+        case Decision():
+            return Row(kind="note", name="Call allowed" if view.allowed else "Call denied")
+        case Pruning():
+            name = "Tool results cleared" if view.clears else "Tool results offloaded"
+            return Row(kind="note", name=name)
+        case SideRequest():
+            return Row(kind="note", name="Side call:", detail=_format_code(view.purpose))
+        case CompactionSummary():
+            tokens = _valid_amount(view.tokens_before)
+            detail = f"of {tokens:,.0f} tokens" if tokens else ""
+            return Row(kind="note", name="Compaction", detail=detail)
+    if type(view) in _NOTE_NAMES:
+        return Row(kind="note", name=_NOTE_NAMES[type(view)], subagent=_subagent_id(view))
     return None
 
 
-def _clock(entries: Sequence[Entry]) -> float:
-    """Return how long a turn had worked by the last of these."""
-    return next(filter(None, map(_elapsed, reversed(entries))), 0)
+def _message_name(message: UserMessage) -> str:
+    if message.is_from_agent:
+        return "From another agent"
+    if message.injected_by:
+        return f"From {message.injected_by}"
+    return "Prompt" if message.starts_turn else "Steering"
 
 
-def _elapsed(entry: Entry) -> float | None:
-    return _amount(_ours(entry).get("elapsed"))
+def _count_steps(views: Sequence[EntryView]) -> int:
+    return sum(isinstance(view, ModelReply) for view in views)
 
 
-def _subagent(entry: Entry) -> str:
-    return _text(_object(_ours(entry).get("subagent")).get("id"))
+def _running_time(views: Sequence[EntryView]) -> float:
+    """Return how many seconds a turn had run by the last of these entries."""
+    for view in reversed(views):
+        if seconds := _valid_amount(view.elapsed):
+            return seconds
+    return 0
 
 
-def _ours(entry: Entry) -> Mapping[str, Any]:
-    return _object(entry.get("qi_core"))
+def _subagent_id(view: EntryView) -> str:
+    return view.subagent.id if view.subagent else ""
 
 
-def _object(value: object) -> Mapping[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else ""
-
-
-def _size(entry: Entry, field: str) -> str:
-    """The size of a field that is capped is not known without reading its blob."""
-    if field in _object(_ours(entry).get("whole")):
+def _format_size(view: EntryView, field: str, text: str) -> str:
+    """Format the length of a field's text. That of a capped field is unknown without its blob."""
+    if field in view.capped_fields:
         return "8,000+"
-    return f"{chars:,}" if (chars := len(_text(entry.get(field)))) else ""
+    return f"{len(text):,}" if text else ""
 
 
-def _code(value: object) -> str:
-    """Where we store a word such as `timeout`, a tool or another program may store a sentence."""
-    return _text(value).replace("_", " ") if re.fullmatch(r"[a-z_]{1,30}", _text(value)) else ""
+def _format_code(code: str) -> str:
+    """Format a short code such as `tool_error`, and return "" for any other text.
+
+    A tool or another program may store a whole sentence there, which must not be shown.
+    """
+    return code.replace("_", " ") if re.fullmatch(r"[a-z_]{1,30}", code) else ""
 
 
-def _amount(value: object) -> float | None:
-    return value if isinstance(value, int | float) and 0 <= value < math.inf else None
+def _valid_amount(number: float | None) -> float | None:
+    """Return the number, unless it is negative, infinite or NaN."""
+    return number if number is not None and 0 <= number < math.inf else None

@@ -1,4 +1,4 @@
-"""`qi eval`: have the library list, run or compare, and draw what it returns."""
+"""`qi eval`: list, run and compare eval cases through `qi_core.evals`, and print the results."""
 
 from argparse import Namespace
 
@@ -8,6 +8,6 @@ from qi_cli._eval.flags import parse
 def run(arguments: Namespace) -> int:
     """Run the action, and return the exit code."""
     flags = parse(arguments.words)
-    from qi_cli._eval.actions import ACTIONS
+    from qi_cli._eval.actions import ACTIONS  # Imported late, to keep --help fast.
 
     return ACTIONS[flags.action](flags)

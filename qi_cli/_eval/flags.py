@@ -3,13 +3,13 @@
 import argparse
 from collections.abc import Callable
 
-from qi_cli._arguments import Parser, add_sandbox, add_trust, as_names
+from qi_cli._arguments import Parser, add_sandbox_flag, add_trust_flags, split_names
 
-_RUN = "a baseline's name, a run's id or folder, or latest"
+_RUN_HELP = "a baseline's name, a run's id or folder, or latest"
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    """Return the arguments, or exit with 2."""
+    """Return the arguments, or exit with code 2."""
     parser = Parser(
         prog="qi eval",
         description="Run cases that tell whether an agent does its job, and follow the results.",
@@ -17,30 +17,31 @@ def parse(words: list[str]) -> argparse.Namespace:
     )
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
 
-    def action(name: str, purpose: str) -> Parser:
-        made = actions.add_parser(name, help=purpose, description=purpose)
-        made.add_argument("--json", action="store_true", help="print the result as JSON")
+    def add_action(name: str, purpose: str) -> Parser:
+        subparser = actions.add_parser(name, help=purpose, description=purpose)
+        subparser.add_argument("--json", action="store_true", help="print the result as JSON")
         if name != "list":
-            made.add_argument(
-                "--folder", metavar="DIR", help="of the results; by default .qi/evals"
+            subparser.add_argument(
+                "--folder", metavar="DIR", help="where results are kept (.qi/evals)"
             )
-        return made
+        return subparser
 
-    _add_choice(action("list", "check the cases, and show them"))
-    _add_choice(run := action("run", "run the cases, and write their reports"))
-    _add_running(run)
-    add = action("compare", "show which cases a run does better or worse").add_argument
-    add("baseline", help=_RUN)
+    _add_case_filters(add_action("list", "check the cases, and show them"))
+    run = add_action("run", "run the cases, and write their reports")
+    _add_case_filters(run)
+    _add_run_flags(run)
+    add = add_action("compare", "show which cases a run does better or worse").add_argument
+    add("baseline", help=_RUN_HELP)
     add("candidate", nargs="?", default="latest", help="likewise; by default, latest")
-    add = action("promote", "keep a run as a baseline").add_argument
-    add("run", help=_RUN)
+    add = add_action("promote", "keep a run as a baseline").add_argument
+    add("run", help=_RUN_HELP)
     add("--as", dest="name", required=True, help="the baseline's name")
-    add = action("trend", "show the newest runs, and write them to trends/").add_argument
-    add("--limit", type=_positive(int), default=30, metavar="N", help="how many (30)")
+    add = add_action("trend", "show the newest runs, and write them to trends/").add_argument
+    add("--limit", type=_positive(int), default=30, metavar="N", help="how many runs (30)")
     return parser.parse_args(words)
 
 
-def _add_choice(parser: Parser) -> None:
+def _add_case_filters(parser: Parser) -> None:
     purpose = "files or folders of cases; by default, evals"
     parser.add_argument("paths", nargs="*", default=["evals"], metavar="PATH", help=purpose)
     add = parser.add_argument_group("choosing cases").add_argument
@@ -51,10 +52,10 @@ def _add_choice(parser: Parser) -> None:
         "--difficulty": "easy, medium, hard",
         "--mode": "scripted, subprocess, real",
     }.items():
-        add(flag, type=_some_names, action="extend", default=[], metavar="LIST", help=purpose)
+        add(flag, type=_nonempty_names, action="extend", default=[], metavar="LIST", help=purpose)
 
 
-def _add_running(parser: Parser) -> None:
+def _add_run_flags(parser: Parser) -> None:
     count = _positive(int)
     add = parser.add_argument_group("running").add_argument
     add("--repeat", type=count, default=1, metavar="N", help="attempts at each case (1)")
@@ -62,9 +63,9 @@ def _add_running(parser: Parser) -> None:
     add("--allow-real-model", action="store_true", help="run real cases, which may cost money")
     add("--model", metavar="PROVIDER/NAME", help="for real cases")
     add("--judge", action="store_true", help="have a model grade the cases with a rubric")
-    add("--judge-model", metavar="PROVIDER/NAME", help="which one; this implies --judge")
-    add_sandbox(add)
-    add_trust(add)
+    add("--judge-model", metavar="PROVIDER/NAME", help="the judge's model; this implies --judge")
+    add_sandbox_flag(add)
+    add_trust_flags(add)
 
     add = parser.add_argument_group("limits of the whole run, past which it fails").add_argument
     for flag in ("--max-cases", "--max-duration-ms", "--max-total-tokens"):
@@ -73,21 +74,30 @@ def _add_running(parser: Parser) -> None:
 
     add = parser.add_argument_group("reports").add_argument
     add("--name", help="the run's id; by default, the time")
-    add("--report", type=as_names, default=["md", "junit"], metavar="LIST", help="json, md, junit")
+    add(
+        "--report",
+        type=split_names,
+        default=["md", "junit"],
+        metavar="LIST",
+        help="json, md, junit",
+    )
     add("--langfuse", action=argparse.BooleanOptionalAction, help="send the run to Langfuse")
     add("--langfuse-datasets", action="store_true", help="send a dataset and scores too")
 
 
-def _some_names(text: str) -> list[str]:
-    """An unset variable in `--tag "$TAG"` must not choose every case."""
-    if not (names := as_names(text)):
+def _nonempty_names(text: str) -> list[str]:
+    """Split a list, and refuse an empty one, or an unset `--tag "$TAG"` would choose every case."""
+    if not (names := split_names(text)):
         raise argparse.ArgumentTypeError("give a name, or leave the flag out")
     return names
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    """Return an argparse type that accepts only positive numbers of a kind."""
+
     def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < 1e15:
+        value = kind(text)
+        if not 0 < value < 1e15:
             raise argparse.ArgumentTypeError("give a number above 0, of up to 15 digits")
         return value
 

@@ -1,4 +1,8 @@
-"""`qi exec`: one turn, for a program that was written to drive `codex exec`."""
+"""`qi exec`: one turn, for a program that was written to drive `codex exec`.
+
+`options` maps Codex's flags to a runtime, `files` reads and writes the files that they name,
+`items` translates events to Codex's, and `pipe` writes to the caller.
+"""
 
 import asyncio
 import json
@@ -8,95 +12,116 @@ from functools import partial
 from typing import Any
 
 from qi_cli import _events, _output
-from qi_cli._driven import ATTACHED, Targets
 from qi_cli._exec import files, options
-from qi_cli._exec.items import Items, Json, as_line, completed, failed
-from qi_cli._exec.pipe import Pipe
+from qi_cli._exec.items import ItemTranslator, JsonObject, to_line, turn_completed, turn_failed
+from qi_cli._exec.pipe import OutputPipe
 from qi_cli._input import Input
 from qi_cli._plans import plan_in
-from qi_cli._unattended import on_signals, refuse
+from qi_cli._protocols import ATTACHMENTS_ONLY, Targets
+from qi_cli._unattended import deny_unless_plan, handle_stop_signals
 from qi_core import Prompt, Result, Run, Runtime, Session, Sessions, load_runtime
 from qi_core.errors import InvalidInput, QiError, SessionNotFound
 from qi_core.stores import MemoryStore
 from qi_core.workspaces import SandboxWorkspace
 
-_PATIENCE_SECONDS = 2
+_FLUSH_SECONDS_AFTER_SIGNAL = 2
 
 
 def run(arguments: Namespace) -> int:
     """Run the turn, and return the exit code."""
-    turn = _Turn(arguments, pipe := Pipe())
+    pipe = OutputPipe()
+    turn = _ExecTurn(arguments, pipe)
     try:
         code = turn.run()
     except Exception as error:
-        known = isinstance(error, QiError)  # only ours are known to hold no key
-        turn.fail(str(error) if known else f"qi failed with {type(error).__name__}.")
+        # Only the message of a QiError is known to contain no key.
+        is_safe = isinstance(error, QiError)
+        turn.send_failure(str(error) if is_safe else f"qi failed with {type(error).__name__}.")
         raise
     finally:
-        is_read = pipe.close(_PATIENCE_SECONDS if turn.stopped_by else None)
-    return code or (0 if is_read else 128 + signal.SIGPIPE)
+        is_delivered = pipe.close(_FLUSH_SECONDS_AFTER_SIGNAL if turn.stop_signal else None)
+    if code == 0 and not is_delivered:
+        return 128 + signal.SIGPIPE
+    return code
 
 
-class _Turn:
-    def __init__(self, arguments: Namespace, pipe: Pipe) -> None:
-        self.stopped_by: signal.Signals | None = None
-        self._arguments, self._pipe = arguments, pipe
-        self._given, self._targets = Input(), Targets()
-        self._items: Items | None = None
-        """There once the caller has heard that the turn has started."""
+class _ExecTurn:
+    """One run of `qi exec`, from loading the runtime to sending the last event."""
+
+    def __init__(self, arguments: Namespace, pipe: OutputPipe) -> None:
+        self.stop_signal: signal.Signals | None = None
+        self._arguments = arguments
+        self._pipe = pipe
+        self._targets = Targets()
+        self._items: ItemTranslator | None = None
+        """None until `turn.started` has been sent."""
         self._run: Run[Any] | None = None
 
     def run(self) -> int:
         arguments = self._arguments
-        images = [*map(files.image, arguments.image)]
-        schema = files.schema(arguments.output_schema) if arguments.output_schema else None
-        text = self._given.prompt(arguments.prompt, ATTACHED if images else "")
-        plugins = [arguments.guard.witness, self._given, self._targets, options.Offer(arguments)]
-        plugins.append(guard := options.NoUnconfinedCommands(arguments))
-        runtime = load_runtime(**options.for_runtime(arguments), extensions=plugins)
-        guard.applies &= not isinstance(runtime.workspace, SandboxWorkspace)
-        return asyncio.run(self._turn(runtime, Prompt(text, attachments=images), schema))
+        images = [files.read_image(path) for path in arguments.image]
+        schema = files.read_schema(arguments.output_schema) if arguments.output_schema else None
+        user_input = Input()
+        text = user_input.read_prompt(arguments.prompt, ATTACHMENTS_ONLY if images else "")
+        command_guard = options.NoUnconfinedCommands(arguments)
+        plugins = [
+            arguments.crash_guard.context,
+            user_input,
+            self._targets,
+            options.Offer(arguments),
+            command_guard,
+        ]
+        runtime = load_runtime(**options.runtime_options(arguments), extensions=plugins)
+        if isinstance(runtime.workspace, SandboxWorkspace):
+            command_guard.enabled = False
+        return asyncio.run(self._run_turn(runtime, Prompt(text, attachments=images), schema))
 
-    def fail(self, message: str) -> None:
+    def send_failure(self, message: str) -> None:
         if self._items:
-            self._send(*self._items.closing(), failed(message))
+            self._send(*self._items.close_open_items(), turn_failed(message))
         else:
             self._send({"type": "error", "message": message})
 
-    def _send(self, *events: Json) -> None:
+    def _send(self, *events: JsonObject) -> None:
         if self._arguments.json:
-            self._pipe.put("".join(map(as_line, events)))
+            self._pipe.write("".join(map(to_line, events)))
 
     def _stop(self, number: signal.Signals) -> None:
-        self.stopped_by = self.stopped_by or number
+        self.stop_signal = self.stop_signal or number
         if self._run:
             self._run.abort()
 
-    async def _turn(self, runtime: Runtime, prompt: Prompt, schema: Json | None) -> int:
+    async def _run_turn(self, runtime: Runtime, prompt: Prompt, schema: JsonObject | None) -> int:
         async with runtime:
-            session = await self._session(runtime)
-            on_signals(self._stop)
+            session = await self._open_session(runtime)
+            handle_stop_signals(self._stop)
             self._send(
                 {"type": "thread.started", "thread_id": session.id}, {"type": "turn.started"}
             )
-            self._items = items = Items(runtime, session, self._targets)
-            for text in await self._warnings(runtime):
-                _output.say(text)
-                self._send(items.warn(text))
-            watching = asyncio.create_task(self._pipe.watch(partial(self._stop, signal.SIGPIPE)))
+            self._items = items = ItemTranslator(runtime, session, self._targets)
+            for text in await self._find_ineffective_options(runtime):
+                _output.print_notice(text)
+                self._send(items.warning(text))
+            watcher = asyncio.create_task(self._pipe.watch(partial(self._stop, signal.SIGPIPE)))
             try:
                 result = await self._stream(runtime, session, items, prompt, schema)
             finally:
-                watching.cancel()
-            return self._end(items, result, is_typed=schema is not None)
+                watcher.cancel()
+            return self._finish(items, result, has_schema=schema is not None)
 
-    async def _session(self, runtime: Runtime) -> Session:
-        arguments, sessions, session = self._arguments, runtime.sessions, None
+    async def _open_session(self, runtime: Runtime) -> Session:
+        arguments = self._arguments
+        session = None
         if arguments.thread is not None:
-            session = await sessions.resolve(arguments.thread)
-        elif arguments.last and not (session := await sessions.latest(cwd=runtime.workspace.root)):
-            raise SessionNotFound("This folder has no session to resume. Leave out resume --last.")
-        model = await runtime.model_for(session)  # a turn that cannot start must leave no session
+            session = await runtime.sessions.resolve(arguments.thread)
+        elif arguments.last:
+            session = await runtime.sessions.latest(cwd=runtime.workspace.root)
+            if not session:
+                raise SessionNotFound(
+                    "This folder has no session to resume. Leave out resume --last."
+                )
+        # This comes first, since a turn that cannot start must leave no session behind.
+        model = await runtime.model_for(session)
         if arguments.base_url and model.provider != "openai-compatible":
             raise InvalidInput(
                 f"openai_base_url does not apply to {model.provider}/{model.name}. "
@@ -104,57 +129,77 @@ class _Turn:
             )
         if session and arguments.ephemeral:
             return await Sessions(MemoryStore()).fork(session, id=session.id, title=session.title)
-        # The caller is given the id at once, so it must be good whatever happens next.
-        return session or await sessions.new()
+        # The caller gets the id at once, so the session must be stored whatever happens next.
+        return session or await runtime.sessions.new()
 
-    async def _warnings(self, runtime: Runtime) -> list[str]:
-        """Return what was asked for, and has no effect here."""
-        arguments, found = self._arguments, []
-        if arguments.network is False and not isinstance(runtime.workspace, SandboxWorkspace):
-            found.append("network_access=false needs the sandbox. Commands have the network.")
-        tools = (await runtime.preview()).tools if arguments.web_search == "live" else None
-        if tools is not None and all(it.name != "web_search" for it in tools):
-            found.append("There is no web search: it needs a key, and the network.")
-        return found
+    async def _find_ineffective_options(self, runtime: Runtime) -> list[str]:
+        """Return a warning for each option that was given but has no effect here."""
+        warnings = []
+        if self._arguments.network is False and not isinstance(runtime.workspace, SandboxWorkspace):
+            warnings.append("network_access=false needs the sandbox. Commands have the network.")
+        if self._arguments.web_search == "live":
+            preview = await runtime.preview()
+            if all(tool.name != "web_search" for tool in preview.tools):
+                warnings.append("There is no web search: it needs a key, and the network.")
+        return warnings
 
     async def _stream(
-        self, runtime: Runtime, session: Session, items: Items, prompt: Prompt, schema: Json | None
+        self,
+        runtime: Runtime,
+        session: Session,
+        items: ItemTranslator,
+        prompt: Prompt,
+        schema: JsonObject | None,
     ) -> Result[Any]:
-        for text in await runtime.notices() if self._arguments.json else ():
-            _output.say(text)
+        if self._arguments.json:
+            for text in await runtime.notices():
+                _output.print_notice(text)
         async with runtime.stream(
             prompt,
             session=session,
             thinking=self._arguments.thinking,
             output_schema=schema,
-            approve=refuse,
+            approve=deny_unless_plan,
             wait_for_subagents=True,
-        ) as self._run:
-            if self.stopped_by:  # only now, so that the prompt is stored
-                self._run.abort()
-            async for event in self._run:
-                self._send(*await items.of(event))
+        ) as run:
+            self._run = run
+            if self.stop_signal:  # An earlier signal takes effect now that the prompt is stored.
+                run.abort()
+            async for event in run:
+                self._send(*await items.translate(event))
                 if not self._arguments.json:
-                    _events.as_progress(event)
-            return await self._run.result()
+                    _events.print_progress(event)
+            return await run.result()
 
-    def _end(self, items: Items, result: Result[Any], *, is_typed: bool) -> int:
-        answer = None
-        if result.status == "completed":
-            answer = json.dumps(result.output, ensure_ascii=False) if is_typed else result.text
-        elif result.status == "paused" and not is_typed:
-            answer = next(filter(None, map(plan_in, result.session.pending)), None)
-        if not self._arguments.json and (shown := answer or result.text):
-            shown = _output.inert(shown) if self._pipe.is_terminal else shown
-            self._pipe.put(shown.removesuffix("\n") + "\n")
+    def _finish(self, items: ItemTranslator, result: Result[Any], *, has_schema: bool) -> int:
+        """Send the answer or the failure, and return the exit code."""
+        answer = _answer_of(result, has_schema=has_schema)
+        text = answer or result.text
+        if text and not self._arguments.json:
+            if self._pipe.is_terminal:
+                text = _output.escape_controls(text)
+            self._pipe.write(text.removesuffix("\n") + "\n")
         if answer is None:
-            why = result.notices[-1:] if result.status != "aborted" else ()
-            self.fail(message := " ".join([f"The turn ended as {result.status}.", *why]))
-            _output.say(message)
-            return 128 + self.stopped_by if self.stopped_by else 1
+            message = f"The turn ended as {result.status}."
+            if result.notices and result.status != "aborted":
+                message += f" {result.notices[-1]}"
+            self.send_failure(message)
+            _output.print_notice(message)
+            return 128 + self.stop_signal if self.stop_signal else 1
         if path := self._arguments.output_last_message:
-            files.replace(path, answer)
-        # The caller takes the last message for the answer.
-        last = [] if answer == items.message else [items.say(answer)]
-        self._send(*items.closing(), *last, completed(result.usage))
+            files.write_answer(path, answer)
+        # The caller treats the last message as the answer.
+        last_message = [] if answer == items.last_message else [items.message(answer)]
+        self._send(*items.close_open_items(), *last_message, turn_completed(result.usage))
         return 0
+
+
+def _answer_of(result: Result[Any], *, has_schema: bool) -> str | None:
+    """Return a turn's answer, or None if the turn failed. A submitted plan counts as an answer."""
+    if result.status == "completed":
+        return json.dumps(result.output, ensure_ascii=False) if has_schema else result.text
+    if result.status == "paused" and not has_schema:
+        for call in result.session.pending:
+            if plan := plan_in(call):
+                return plan
+    return None

@@ -1,4 +1,4 @@
-"""The files that the flags of `qi exec` name."""
+"""Reading and writing the files that the flags of `qi exec` name."""
 
 import json
 import os
@@ -8,10 +8,10 @@ from qi_core import Attachment, Limits
 from qi_core.errors import InvalidInput, QiError
 from qi_core.workspaces import replace_file
 
-_SCHEMA_BYTES = 1_000_000
+_MAX_SCHEMA_BYTES = 1_000_000
 
 
-def image(path: str) -> Attachment:
+def read_image(path: str) -> Attachment:
     return Attachment(os.path.basename(path), _read(path, Limits().prompt_image_bytes))
 
 
@@ -26,9 +26,9 @@ def _read(path: str, limit: int) -> bytes:
     return data
 
 
-def schema(path: str) -> dict[str, Any]:
+def read_schema(path: str) -> dict[str, Any]:
     try:
-        schema = json.loads(_read(path, _SCHEMA_BYTES))
+        schema = json.loads(_read(path, _MAX_SCHEMA_BYTES))
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"--output-schema {path} is not JSON: {error}.") from None
     if not isinstance(schema, dict):
@@ -36,7 +36,8 @@ def schema(path: str) -> dict[str, Any]:
     return schema
 
 
-def replace(path: str, text: str) -> None:
+def write_answer(path: str, text: str) -> None:
+    """Write the file of `--output-last-message`, so that a reader never sees half of it."""
     try:
         replace_file(path, text.encode())
     except OSError as error:

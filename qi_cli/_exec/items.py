@@ -1,149 +1,168 @@
-"""From the library's events to Codex's."""
+"""Translation of the library's events into Codex's."""
 
 import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
 
-from qi_cli._driven import FILE_TOOLS, TASK_TOOLS, Target, Targets, absolute, tasks
+from qi_cli._protocols import FILE_TOOLS, TASK_TOOLS, Target, Targets, absolute_path, list_tasks
 from qi_core import Runtime, Session, ToolResult, Usage, events
 
-Json = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
-def failed(message: str) -> Json:
+def to_line(event: JsonObject) -> str:
+    """Serialise an event as one line of ASCII.
+
+    Codex's SDK reads with Node's readline, which would also end a line at a raw U+2028.
+    """
+    return json.dumps(event) + "\n"
+
+
+def turn_failed(message: str) -> JsonObject:
     return {"type": "turn.failed", "error": {"message": message}}
 
 
-def completed(used: Usage) -> Json:
-    usage = {
-        "input_tokens": used.prompt_tokens,
-        "cached_input_tokens": used.cache_read_tokens,
-        "cache_write_input_tokens": used.cache_write_tokens,
-        "output_tokens": used.completion_tokens,
-        "reasoning_output_tokens": used.reasoning_tokens,
+def turn_completed(usage: Usage) -> JsonObject:
+    tokens = {
+        "input_tokens": usage.prompt_tokens,
+        "cached_input_tokens": usage.cache_read_tokens,
+        "cache_write_input_tokens": usage.cache_write_tokens,
+        "output_tokens": usage.completion_tokens,
+        "reasoning_output_tokens": usage.reasoning_tokens,
     }
-    return {"type": "turn.completed", "usage": usage}
+    return {"type": "turn.completed", "usage": tokens}
 
 
-class Items:
-    """One turn's. Codex has no deltas, so text and reasoning come when their step has ended."""
+class ItemTranslator:
+    """Turns the events of one turn into Codex's `item.*` events.
+
+    Codex has no deltas, so text and reasoning are sent when their step has ended.
+    """
 
     def __init__(self, runtime: Runtime, session: Session, targets: Targets) -> None:
-        self.message: str | None = None
+        self.last_message: str | None = None
         """The text of the last `agent_message`."""
-        self._runtime, self._session, self._targets = runtime, session, targets
+        self._runtime = runtime
+        self._session = session
+        self._targets = targets
         self._ids = (f"item_{number}" for number in itertools.count())
         self._thinking: list[str] = []
-        self._open: dict[str, Json] = {}
-        """The items of the calls that have started, by call."""
-        self._todos: Json | None = None
+        self._open_calls: dict[str, JsonObject] = {}
+        """The item of each call that has started and not ended, by the call's id."""
+        self._todo_item: JsonObject | None = None
 
-    async def of(self, event: events.Event) -> list[Json]:
+    async def translate(self, event: events.Event) -> list[JsonObject]:
+        """Return the events to send for one of the library's events."""
         match event:
             case events.ThinkingDelta():
                 self._thinking.append(event.text)
             case events.StepEnd():
-                return [*self._step(event.text)]
+                return list(self._end_step(event.text))
             case events.ToolStart() if event.name not in TASK_TOOLS:
-                self._open[event.call_id] = item = {"id": next(self._ids), **self._call(event)}
-                # A change has no status but that of its end.
-                return [] if event.name in FILE_TOOLS else [_event("started", item)]
-            case events.ToolEnd() if event.call_id in self._open:
-                return [_event("completed", _ended(self._open.pop(event.call_id), event.result))]
+                item = {"id": next(self._ids), **self._describe_call(event)}
+                self._open_calls[event.call_id] = item
+                # Codex has no status for a file change that is still running.
+                return [] if event.name in FILE_TOOLS else [_item_event("started", item)]
+            case events.ToolEnd() if event.call_id in self._open_calls:
+                item = self._open_calls.pop(event.call_id)
+                return [_item_event("completed", _with_result(item, event.result))]
             case events.ToolEnd():
-                return await self._todo_list()
+                return await self._update_todo_list()
             case events.Retrying():
                 self._thinking = []
-                return [self.warn(f"{event.reason} Trying again.")]
+                return [self.warning(f"{event.reason} Trying again.")]
             case events.Notice(text=text) | events.SubagentEvent(event=events.Notice(text=text)):
-                return [self.warn(text)]
+                return [self.warning(text)]
         return []
 
-    def say(self, text: str) -> Json:
-        self.message = text
-        return self._whole("agent_message", text=text)
+    def message(self, text: str) -> JsonObject:
+        self.last_message = text
+        return self._completed_item("agent_message", text=text)
 
-    def warn(self, text: str) -> Json:
-        return self._whole("error", message=text)
+    def warning(self, text: str) -> JsonObject:
+        return self._completed_item("error", message=text)
 
-    def closing(self) -> Iterator[Json]:
-        """Complete what is still open at the end of the turn."""
-        cut = ToolResult("The turn ended before this call did.", error="aborted")
-        yield from (_event("completed", _ended(it, cut)) for it in self._open.values())
-        if self._todos:
-            yield _event("completed", self._todos)
+    def close_open_items(self) -> Iterator[JsonObject]:
+        """Yield `item.completed` for each item that is still open at the end of the turn."""
+        aborted = ToolResult("The turn ended before this call did.", error="aborted")
+        for item in self._open_calls.values():
+            yield _item_event("completed", _with_result(item, aborted))
+        if self._todo_item:
+            yield _item_event("completed", self._todo_item)
 
-    def _whole(self, type: str, **fields: str) -> Json:
-        return _event("completed", {"id": next(self._ids), "type": type, **fields})
+    def _completed_item(self, item_type: str, **fields: str) -> JsonObject:
+        return _item_event("completed", {"id": next(self._ids), "type": item_type, **fields})
 
-    def _step(self, text: str) -> Iterator[Json]:
-        thinking, self._thinking = "".join(self._thinking), []
+    def _end_step(self, text: str) -> Iterator[JsonObject]:
+        thinking = "".join(self._thinking)
+        self._thinking = []
         if thinking.strip():
-            yield self._whole("reasoning", text=thinking)
+            yield self._completed_item("reasoning", text=thinking)
         if text.strip():
-            yield self.say(text)
+            yield self.message(text)
 
-    def _call(self, call: events.ToolStart) -> Json:
-        arguments, running = call.arguments, {"status": "in_progress"}
+    def _describe_call(self, call: events.ToolStart) -> JsonObject:
+        """Return the fields of the item for a call that has just started."""
+        arguments = call.arguments
         if call.name == "bash":
-            command = str(arguments.get("command", ""))
             return {
                 "type": "command_execution",
-                "command": command,
+                "command": str(arguments.get("command", "")),
                 "aggregated_output": "",
-                **running,
+                "status": "in_progress",
             }
         if call.name in FILE_TOOLS:
-            refused = Target(absolute(self._runtime.workspace.root, arguments.get("path", "")))
-            path, old = self._targets.by_call.pop(call.call_id, refused)
-            change = {
-                "path": path,
-                "kind": "add" if call.name == "write" and old is None else "update",
-            }
-            return {"type": "file_change", "changes": [change]}
+            # A call that was refused before the guards ran has no recorded target.
+            default = Target(absolute_path(self._runtime.workspace.root, arguments.get("path", "")))
+            target = self._targets.by_call_id.pop(call.call_id, default)
+            kind = "add" if call.name == "write" and target.old_text is None else "update"
+            return {"type": "file_change", "changes": [{"path": target.path, "kind": kind}]}
         if call.name == "web_search":
             return {"type": "web_search", "query": str(arguments.get("query", ""))}
-        # Codex has no item for our other tools, so they are those of a server called qi.
-        server, _, tool = call.name.removeprefix("mcp__").partition("__")
-        server, tool = (server, tool) if call.name.startswith("mcp__") else ("qi", call.name)
-        named = {"server": server, "tool": tool, "arguments": dict(arguments)}
-        return {"type": "mcp_tool_call", **named, **running}
+        if call.name.startswith("mcp__"):
+            server, _, tool = call.name.removeprefix("mcp__").partition("__")
+        else:  # Codex has no item for our other tools, so they pose as an MCP server named qi.
+            server, tool = "qi", call.name
+        return {
+            "type": "mcp_tool_call",
+            "server": server,
+            "tool": tool,
+            "arguments": dict(arguments),
+            "status": "in_progress",
+        }
 
-    async def _todo_list(self) -> list[Json]:
-        found = await tasks(self._runtime, self._session)
-        items = [{"text": text, "completed": status == "completed"} for text, status in found]
-        if before := self._todos:  # a to-do list is cleared when its last item is done
-            self._todos = {
-                **before,
-                "items": items or [{**it, "completed": True} for it in before["items"]],
-            }
-        elif items:
-            self._todos = {"id": next(self._ids), "type": "todo_list", "items": items}
-        if self._todos is None or self._todos == before:
-            return []
-        return [_event("updated" if before else "started", self._todos)]
+    async def _update_todo_list(self) -> list[JsonObject]:
+        tasks = await list_tasks(self._runtime, self._session)
+        todos = [{"text": text, "completed": status == "completed"} for text, status in tasks]
+        previous = self._todo_item
+        if previous is None:
+            if not todos:
+                return []
+            self._todo_item = {"id": next(self._ids), "type": "todo_list", "items": todos}
+            return [_item_event("started", self._todo_item)]
+        if not todos:  # The library clears a to-do list when its last item is done.
+            todos = [{**todo, "completed": True} for todo in previous["items"]]
+        self._todo_item = {**previous, "items": todos}
+        return [] if self._todo_item == previous else [_item_event("updated", self._todo_item)]
 
 
-def _event(stage: str, item: Json) -> Json:
+def _item_event(stage: str, item: JsonObject) -> JsonObject:
     return {"type": f"item.{stage}", "item": item}
 
 
-def _ended(item: Json, result: ToolResult) -> Json:
-    ending: Json = {"status": "failed" if result.error else "completed"}
+def _with_result(item: JsonObject, result: ToolResult) -> JsonObject:
+    """Return a call's item with its final status and its result."""
     if item["type"] == "web_search":
         return item
+    item = {**item, "status": "failed" if result.error else "completed"}
     if item["type"] == "command_execution":
-        ending["aggregated_output"] = result.text.removeprefix(f"exit={result.exit_code}\n")
-        ending |= {} if result.exit_code is None else {"exit_code": result.exit_code}
+        item["aggregated_output"] = result.text.removeprefix(f"exit={result.exit_code}\n")
+        if result.exit_code is not None:
+            item["exit_code"] = result.exit_code
     elif item["type"] == "mcp_tool_call" and result.error:
-        ending["error"] = {"message": result.text}
+        item["error"] = {"message": result.text}
     elif item["type"] == "mcp_tool_call":
         content = [{"type": "text", "text": result.text}]
-        ending["result"] = {"content": content, "structured_content": None}
-    return {**item, **ending}
-
-
-def as_line(event: Json) -> str:
-    """Node's readline, which the SDK uses, also ends a line at U+2028, so all is ASCII."""
-    return json.dumps(event) + "\n"
+        item["result"] = {"content": content, "structured_content": None}
+    return item

@@ -1,4 +1,4 @@
-"""The caller's end of standard output."""
+"""Standard output, reserved for the program that called `qi exec`."""
 
 import asyncio
 import os
@@ -9,42 +9,46 @@ from queue import SimpleQueue
 
 from qi_cli import _output
 
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 
-class Pipe:
-    """Takes standard output for itself. A caller that stops reading holds up no signal."""
+class OutputPipe:
+    """The only writer to standard output. Whatever else is printed goes to standard error.
+
+    A thread does the writing, so that a caller that stops reading cannot delay a signal handler.
+    """
 
     def __init__(self) -> None:
         self.is_terminal = os.isatty(1)
-        self._file = os.dup(1)
+        self._descriptor = os.dup(1)
         _output.divert_stdout()
-        self._texts: SimpleQueue[str | None] = SimpleQueue()
+        self._queue: SimpleQueue[str | None] = SimpleQueue()
         self._failed = False
-        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer = threading.Thread(target=self._write_queued, daemon=True)
         self._writer.start()
 
-    def put(self, text: str) -> None:
-        self._texts.put(text)
+    def write(self, text: str) -> None:
+        self._queue.put(text)
 
-    async def watch(self, gone: Callable[[], None]) -> None:
-        """Call that once nobody reads, even while there is nothing to write."""
-        (poll := select.poll()).register(self._file, 0)
+    async def watch(self, on_closed: Callable[[], None]) -> None:
+        """Call `on_closed` once the reader closes the pipe, even if nothing is being written."""
+        poll = select.poll()
+        poll.register(self._descriptor, 0)
         while not (self._failed or poll.poll(0)):
-            await asyncio.sleep(_LOOK_SECONDS)
-        gone()
+            await asyncio.sleep(_POLL_SECONDS)
+        on_closed()
 
-    def close(self, seconds: float | None) -> bool:
-        """Wait that long for the rest to be read, and return whether it all was."""
-        self._texts.put(None)
-        self._writer.join(seconds)
+    def close(self, timeout: float | None) -> bool:
+        """Wait up to `timeout` seconds, and return whether all queued text was written."""
+        self._queue.put(None)
+        self._writer.join(timeout)
         return not (self._failed or self._writer.is_alive())
 
-    def _write(self) -> None:
+    def _write_queued(self) -> None:
         try:
-            while (text := self._texts.get()) is not None:
+            while (text := self._queue.get()) is not None:
                 data = text.encode(errors="replace")
                 while data:
-                    data = data[os.write(self._file, data) :]
+                    data = data[os.write(self._descriptor, data) :]
         except OSError:
             self._failed = True

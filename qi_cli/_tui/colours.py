@@ -1,12 +1,12 @@
-"""The two themes."""
+"""The colours of the dark and the light theme."""
 
 from rich.theme import Theme as Styles
 from textual.theme import BUILTIN_THEMES, Theme
 
 _PALETTES = {
-    True: {
-        "paper": "#16181d",
-        "ink": "#dcdfe4",
+    "dark": {
+        "background": "#16181d",
+        "foreground": "#dcdfe4",
         "shade": "#262a33",
         "line": "#454b59",
         "muted": "#8d95a5",
@@ -17,9 +17,9 @@ _PALETTES = {
         "added": "#1b3524",
         "removed": "#422024",
     },
-    False: {
-        "paper": "#fcfcfb",
-        "ink": "#24292f",
+    "light": {
+        "background": "#fcfcfb",
+        "foreground": "#24292f",
         "shade": "#eceef1",
         "line": "#b9bfc7",
         "muted": "#636c76",
@@ -32,8 +32,12 @@ _PALETTES = {
     },
 }
 _STYLES = {
-    **{name: f"{{{name}}}" for name in ("muted", "accent", "good", "bad", "warn")},
-    "user": "{ink} on {shade}",
+    "muted": "{muted}",
+    "accent": "{accent}",
+    "good": "{good}",
+    "bad": "{bad}",
+    "warn": "{warn}",
+    "user": "{foreground} on {shade}",
     "thinking": "italic {muted}",
     "chosen": "bold {accent}",
     "added": "{good} on {added}",
@@ -50,29 +54,46 @@ _STYLES = {
     "markdown.table.header": "bold",
     **{f"markdown.h{level}": "bold {accent}" if level < 3 else "bold" for level in range(1, 7)},
 }
+"""Rich styles, in which each `{name}` stands for a colour of the palette."""
+
+
+def _palette(dark: bool) -> dict[str, str]:
+    return _PALETTES["dark" if dark else "light"]
 
 
 def styles(dark: bool) -> Styles:
-    return Styles({name: style.format(**_PALETTES[dark]) for name, style in _STYLES.items()})
+    """Return the named styles for Rich."""
+    return Styles({name: style.format(**_palette(dark)) for name, style in _STYLES.items()})
 
 
 def code_theme(dark: bool) -> str:
+    """Return the name of the Pygments style for code."""
     return "github-dark" if dark else "friendly"
 
 
 def theme(dark: bool, *, painted: bool) -> Theme:
-    """Unless it is `painted`, the terminal's own colours are the ink and the paper."""
-    colours, plain = _PALETTES[dark], BUILTIN_THEMES["ansi-dark" if dark else "ansi-light"]
-    paper, ink = (colours[it] if painted else "ansi_default" for it in ("paper", "ink"))
-    ours = {"line": colours["line"], "scrollbar": colours["line"], "scrollbar-background": paper}
+    """Return the theme for Textual.
+
+    Unless `painted` is true, the theme keeps the terminal's own foreground and background.
+    """
+    colours = _palette(dark)
+    background = colours["background"] if painted else "ansi_default"
+    foreground = colours["foreground"] if painted else "ansi_default"
+    variables = {
+        "line": colours["line"],
+        "scrollbar": colours["line"],
+        "scrollbar-background": background,
+    }
+    if not painted:
+        variables = {**BUILTIN_THEMES["ansi-dark" if dark else "ansi-light"].variables, **variables}
     return Theme(
         name="qi",
         dark=dark,
         ansi=not painted,
         primary=colours["accent"],
         warning=colours["warn"],
-        foreground=ink,
-        background=paper,
-        surface=paper,
-        variables=ours if painted else {**plain.variables, **ours},
+        foreground=foreground,
+        background=background,
+        surface=background,
+        variables=variables,
     )

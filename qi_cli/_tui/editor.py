@@ -1,4 +1,4 @@
-"""Where the user writes."""
+"""The text editor in which the user writes a prompt."""
 
 import re
 
@@ -9,11 +9,12 @@ from textual.widgets.text_area import Selection
 
 from qi_core import Attachment, Prompt
 
-_FOLDED_CHARS, _FOLDED_LINES = 2000, 15
-_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MAX_PASTE_CHARS = 2000
+_MAX_PASTE_LINES = 15
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _TOKEN = re.compile(r"\[(?:paste|image) \d+: [^\]\n]*\]")
 _ACTIONS = {
-    **{it.key: it.action for it in Binding.make_bindings(TextArea.BINDINGS)},
+    **{binding.key: binding.action for binding in Binding.make_bindings(TextArea.BINDINGS)},
     "ctrl+b": "cursor_left",
     "ctrl+f": "cursor_right",
     "alt+b": "cursor_word_left",
@@ -25,17 +26,21 @@ _ACTIONS = {
     "ctrl+y": "yank(False)",
     "alt+y": "yank(True)",
 }
-_KILLS = ("ctrl+w", "ctrl+u", "ctrl+k", "alt+d", "alt+backspace", "ctrl+backspace")
+_KILL_KEYS = ("ctrl+w", "ctrl+u", "ctrl+k", "alt+d", "alt+backspace", "ctrl+backspace")
+"""The keys whose deleted text goes to the kill ring, as in Emacs."""
 
 
 class Editor(TextArea):
-    """A long paste or an image stands in the text as a token, and goes when that is deleted."""
+    """A text area with Emacs keys, in which long pastes and images appear as short tokens.
+
+    Deleting a token removes its paste or image from the prompt.
+    """
 
     def __init__(self, *, id: str, placeholder: str = "") -> None:
         super().__init__(id=id, highlight_cursor_line=False, placeholder=placeholder)
         self.cursor_blink = False
         self._tokens: dict[str, str | Attachment] = {}
-        self._killed: list[str] = []
+        self._kill_ring: list[str] = []
 
     @property
     def before_cursor(self) -> str:
@@ -43,87 +48,106 @@ class Editor(TextArea):
 
     @property
     def prompt(self) -> Prompt:
-        def unfold(token: re.Match[str]) -> str:
-            return held if isinstance(held := self._tokens.get(token[0]), str) else token[0]
+        """The text with its pastes expanded, and the images whose tokens are still in it."""
 
-        held = map(self._tokens.get, dict.fromkeys(_TOKEN.findall(self.text)))
-        images = [it for it in held if isinstance(it, Attachment)]
-        return Prompt(_TOKEN.sub(unfold, self.text), attachments=images)
+        def expand(match: re.Match[str]) -> str:
+            content = self._tokens.get(match[0])
+            return content if isinstance(content, str) else match[0]
 
-    async def press(self, key: events.Key) -> None:
-        """Do what a key means at once. By a binding it could fall behind the keys after it."""
-        before, place = self.text, self.cursor_location
-        self._spare_token(_ACTIONS.get(key.key, ""))
+        unique_tokens = dict.fromkeys(_TOKEN.findall(self.text))
+        contents = [self._tokens.get(token) for token in unique_tokens]
+        images = [content for content in contents if isinstance(content, Attachment)]
+        return Prompt(_TOKEN.sub(expand, self.text), attachments=images)
+
+    async def apply_key(self, key: events.Key) -> None:
+        """Apply a key at once. Through a Textual binding, it could run after later keys."""
+        old_text = self.text
+        action = _ACTIONS.get(key.key, "")
+        self._protect_token(action)
         if key.key in ("ctrl+j", "shift+enter"):
-            self.type("\n")
-        elif action := _ACTIONS.get(key.key):
-            if action in ("undo", "redo"):  # Textual scrolls to the cursor, whose line may go
-                self.cursor_location = 0, 0
+            self.type_text("\n")
+        elif action in ("undo", "redo"):
+            # Textual scrolls to the cursor, whose line the action may remove.
+            old_location = self.cursor_location
+            self.cursor_location = 0, 0
             await self.run_action(action)
-            if action in ("undo", "redo") and self.text == before:
-                self.cursor_location = place
+            if self.text == old_text:
+                self.cursor_location = old_location
+        elif action:
+            await self.run_action(action)
         elif key.is_printable and key.character and not key.key.startswith("alt+"):
-            self.type(key.character)
-        if key.key in _KILLS and (count := len(before) - len(self.text)):
-            self._killed = [*self._killed[-20:], before[len(self.before_cursor) :][:count]]
+            self.type_text(key.character)
+        if key.key in _KILL_KEYS and (length := len(old_text) - len(self.text)):
+            start = len(self.before_cursor)
+            self._kill_ring = [*self._kill_ring[-20:], old_text[start : start + length]]
 
-    def _spare_token(self, action: str) -> None:
-        """A token is deleted whole or not at all, and nothing is typed into it."""
+    def _protect_token(self, action: str) -> None:
+        """Before an edit, select a token that it would cut, or move the cursor out of the token."""
+        if not self.selection.is_empty or action.startswith("cursor"):
+            return
         row, column = self.cursor_location
-        for found in _TOKEN.finditer(self.document[row]) if self.selection.is_empty else ():
-            start, end = found.span()
-            if found[0] not in self._tokens or action.startswith("cursor"):
+        line = self.document[row]
+        for match in _TOKEN.finditer(line):
+            if match[0] not in self._tokens:
                 continue
-            is_near = not self.document[row][end:column].strip() and action == "delete_word_left"
-            hit_from_right = (
-                action.endswith("left") and start < column and (column <= end or is_near)
+            start, end = match.span()
+            # Deleting a word also reaches the token across spaces.
+            reaches_end = column <= end or (
+                action == "delete_word_left" and not line[end:column].strip()
             )
-            if hit_from_right or (action.endswith("right") and start <= column < end):
+            deletes_leftwards = action.endswith("left") and start < column and reaches_end
+            deletes_rightwards = action.endswith("right") and start <= column < end
+            if deletes_leftwards or deletes_rightwards:
                 self.selection = Selection((row, start), (row, max(end, column)))
             elif start < column < end:
                 self.cursor_location = row, end
 
     def action_yank(self, older: bool) -> None:
-        if older and self._killed and self.before_cursor.endswith(self._killed[-1]):
-            start = len(self.before_cursor) - len(self._killed[-1])
-            self._killed.insert(0, self._killed.pop())
-            self.replace_from(start, self._killed[-1])
-        elif self._killed and not older:
-            self.type(self._killed[-1])
+        """Insert the last killed text, or with `older` swap it for the one killed before."""
+        if older and self._kill_ring and self.before_cursor.endswith(self._kill_ring[-1]):
+            start = len(self.before_cursor) - len(self._kill_ring[-1])
+            self._kill_ring.insert(0, self._kill_ring.pop())
+            self.replace_from(start, self._kill_ring[-1])
+        elif self._kill_ring and not older:
+            self.type_text(self._kill_ring[-1])
 
-    def type(self, text: str) -> None:
+    def type_text(self, text: str) -> None:
+        """Insert text at the cursor, in place of any selection."""
         self.replace(text, *self.selection, maintain_selection_offset=False)
 
     def replace_from(self, start: int, text: str) -> None:
+        """Replace the text from the offset `start` up to the cursor."""
         lines = self.before_cursor[:start].split("\n")
-        place = len(lines) - 1, len(lines[-1])
-        self.replace(text, place, self.cursor_location, maintain_selection_offset=False)
+        location = len(lines) - 1, len(lines[-1])
+        self.replace(text, location, self.cursor_location, maintain_selection_offset=False)
 
     def paste(self, text: str) -> None:
-        self._spare_token("")
+        """Insert text, as a token if it is long or has control characters."""
+        self._protect_token("")
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-        if len(text) > _FOLDED_CHARS or text.count("\n") > _FOLDED_LINES or _UNSAFE.search(text):
-            self._tokens[token := self._token("paste", f"{len(text):,} characters")] = text
-            text = token
-        self.type(text)
+        is_long = len(text) > _MAX_PASTE_CHARS or text.count("\n") > _MAX_PASTE_LINES
+        if is_long or _CONTROL.search(text):
+            text = self._add_token("paste", f"{len(text):,} characters", text)
+        self.type_text(text)
 
     def attach(self, image: Attachment) -> None:
-        name = "".join(c for c in image.name if c.isprintable() and c != "]")
-        self._tokens[token := self._token("image", name)] = image
-        self.type(f"{token} ")
+        name = "".join(char for char in image.name if char.isprintable() and char != "]")
+        token = self._add_token("image", name, image)
+        self.type_text(f"{token} ")
 
-    def fill(self, prompt: Prompt) -> None:
+    def set_prompt(self, prompt: Prompt) -> None:
         """Replace the text, in a way that can be undone."""
         self.history.checkpoint()
         self.clear()
-        self.paste(
-            re.sub(f"{_TOKEN.pattern} ?", "", prompt.text).rstrip()
-            if prompt.attachments
-            else prompt.text
-        )
+        text = prompt.text
+        if prompt.attachments:  # The images get new tokens below.
+            text = re.sub(f"{_TOKEN.pattern} ?", "", text).rstrip()
+        self.paste(text)
         for image in prompt.attachments:
-            self.type(" ")
+            self.type_text(" ")
             self.attach(image)
 
-    def _token(self, kind: str, label: str) -> str:
-        return f"[{kind} {len(self._tokens) + 1}: {label}]"
+    def _add_token(self, kind: str, label: str, content: str | Attachment) -> str:
+        token = f"[{kind} {len(self._tokens) + 1}: {label}]"
+        self._tokens[token] = content
+        return token

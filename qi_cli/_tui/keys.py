@@ -1,4 +1,4 @@
-"""What the keys do while the editor has them."""
+"""Keyboard handling while the editor is shown. During a dialog, `panel` gets the keys."""
 
 import asyncio
 import os
@@ -17,9 +17,9 @@ from qi_core import Prompt
 from qi_core.chat import Block, Dialog, Option
 
 if TYPE_CHECKING:
-    from qi_cli._tui.app import Qi
+    from qi_cli._tui.app import ChatApp
 
-HELP = {
+KEY_HELP = {
     "enter": "Send. During a turn, steer it",
     "alt+enter, ctrl+q": "Send once the turn has ended",
     "alt+up": "Take back what is queued",
@@ -43,7 +43,7 @@ HELP = {
     "pageup, pagedown": "Scroll",
     "ctrl+b/f/w/u/k/y, alt+b/f/d/y, ctrl+-": "Move, cut, paste and undo, as in Emacs",
 }
-_COMMANDS = {
+_KEY_COMMANDS = {
     "shift+tab": "/thinking next",
     "alt+p": "/mode toggle",
     "f2": "/mode toggle",
@@ -52,169 +52,212 @@ _COMMANDS = {
     "ctrl+shift+p": "/model previous",
     "ctrl+x": "/copy",
 }
-_TWICE_SECONDS = {"escape": 0.6, "ctrl+c": 2}
+_DOUBLE_PRESS_SECONDS = {"escape": 0.6, "ctrl+c": 2}
 
 
-class Keys:
-    def __init__(self, app: "Qi") -> None:
+class KeyHandler:
+    """Runs the action that a key is bound to, and passes any other key to the editor."""
+
+    def __init__(self, app: "ChatApp") -> None:
         self.typed_at = 0.0
-        self._app, self._chat, self._editor = app, app.chat, app.editor
-        self._armed: tuple[str, float] | None = None
-        """A key that does more if it comes again, and until when."""
-        self._twice = False
-        self._completed = ("", 0)
-        """The text that the completions are for, and where they start in it."""
-        self._recalled, self._draft = -1, Prompt("")
+        self._app = app
+        self._chat = app.chat
+        self._editor = app.editor
+        self._double_press_key: str | None = None
+        """The last key, if pressing it again before the deadline has another meaning."""
+        self._double_press_deadline = 0.0
+        self._is_double_press = False
+        self._completion_text = ""
+        """The text before the cursor for which the completions were computed."""
+        self._completion_start = 0
+        """The offset in that text from which a completion replaces it."""
+        self._history_index = -1
+        """The position of the recalled line in the history, or -1 for the user's own draft."""
+        self._draft = Prompt("")
         self._actions: dict[str, Callable[[], Awaitable[None] | None]] = {
             "enter": self._send,
             "alt+enter": lambda: self._send(follow_up=True),
             "ctrl+q": lambda: self._send(follow_up=True),
             "alt+up": self._chat.take_back,
-            "tab": self._accept,
-            "escape": self._escape,
-            "ctrl+c": self._cancel,
-            "ctrl+z": app.pause,
-            "ctrl+o": lambda: self._toggle("expanded"),
-            "ctrl+t": lambda: self._toggle("thinking"),
-            "ctrl+g": self._edit_outside,
+            "tab": self._accept_completion,
+            "escape": self._on_escape,
+            "ctrl+c": self._on_ctrl_c,
+            "ctrl+z": app.suspend_process,
+            "ctrl+o": self._toggle_tool_output,
+            "ctrl+t": self._toggle_thinking,
+            "ctrl+g": self._open_external_editor,
             "ctrl+r": self._open_search,
             **dict.fromkeys(("ctrl+v", "alt+v", "ctrl+shift+v"), self._attach_clipboard),
-            "pageup": lambda: app.transcript.page(2 - app.transcript.size.height),
-            "pagedown": lambda: app.transcript.page(app.transcript.size.height - 2),
+            "pageup": lambda: app.transcript.scroll_lines(2 - app.transcript.size.height),
+            "pagedown": lambda: app.transcript.scroll_lines(app.transcript.size.height - 2),
         }
 
-    async def press(self, key: events.Key) -> None:
-        app, name, before = self._app, key.key, self._editor.before_cursor
-        armed, self._armed = self._armed, None
-        self._twice = bool(armed and armed[0] == name and time.monotonic() < armed[1])
-        if app.completions.move(name) or self._recall(name):
+    async def apply_key(self, key: events.Key) -> None:
+        app = self._app
+        name = key.key
+        before = self._editor.before_cursor
+        is_in_time = time.monotonic() < self._double_press_deadline
+        self._is_double_press = name == self._double_press_key and is_in_time
+        self._double_press_key = None
+        if app.completions.move_highlight(name) or self._browse_history(name):
             return
         if name == "ctrl+d" and not self._editor.text:
             app.exit()
-        elif name in _COMMANDS or (name == "ctrl+a" and not self._editor.text):
-            self._chat.submit(_COMMANDS.get(name, "/agents"), typed=False)
+        elif name == "ctrl+a" and not self._editor.text:
+            self._chat.submit("/agents", typed=False)
+        elif name in _KEY_COMMANDS:
+            self._chat.submit(_KEY_COMMANDS[name], typed=False)
         elif action := self._actions.get(name):
-            if work := action():
-                await work
+            if awaitable := action():
+                await awaitable
         else:
-            await self._editor.press(key)
+            await self._editor.apply_key(key)
             self.typed_at = time.monotonic()
         if self._editor.before_cursor != before:
-            self._recalled = -1
-            app.run_worker(cast(Any, self._complete), group="completion", exclusive=True)
+            self._history_index = -1
+            app.run_worker(cast(Any, self._update_completions), group="completion", exclusive=True)
 
     async def paste(self, text: str) -> None:
-        for image in (images := await self._chat.dropped_images(text)):
+        """Paste text, or attach images if the text is the paths of dropped image files."""
+        images = await self._chat.dropped_images(text)
+        for image in images:
             self._editor.attach(image)
         if not images:
             self._editor.paste(text)
         self.typed_at = time.monotonic()
-        self._app.completions.offer(())
+        self._app.completions.clear()
 
     async def _send(self, *, follow_up: bool = False) -> None:
-        completions, (text, start) = self._app.completions, self._completed
-        if (option := completions.chosen) and text == self._editor.before_cursor:
-            word, whole = text[start:].lower(), option.value.strip().lower()
-            # Most words match something loosely, so Enter takes only what is surely meant.
-            is_begun = whole.startswith(word) or (word[:1] == "@" and f"/{word[1:]}" in whole)
-            if completions.place or (is_begun and whole != word and word != "@"):
-                return await self._accept()
+        if self._enter_accepts_completion():
+            await self._accept_completion()
+            return
         self._chat.submit(self._editor.prompt, follow_up=follow_up)
-        self._editor.fill(Prompt(""))
-        completions.offer(())
+        self._editor.set_prompt(Prompt(""))
+        self._app.completions.clear()
         self._app.transcript.following = True
-        return None
 
-    async def _complete(self) -> None:
-        start, options = await self._chat.complete(text := self._editor.before_cursor)
-        if text == self._editor.before_cursor and not self._app.panel.display:
-            self._completed = text, start
-            self._app.completions.offer(options)
+    def _enter_accepts_completion(self) -> bool:
+        """Return whether Enter should complete a word rather than send the prompt.
 
-    async def _accept(self) -> None:
-        if self._completed[0] != self._editor.before_cursor or not self._app.completions.options:
-            await self._complete()
-        if option := self._app.completions.chosen:
-            self._editor.replace_from(self._completed[1], option.value)
-            self._app.completions.offer(())
-
-    def _recall(self, key: str) -> bool:
-        """Return whether the key was one that goes through the history."""
-        editor, lines = self._editor, self._chat.recall() if key in ("up", "down") else ()
-        is_at_edge = (
-            editor.navigator.is_first_wrapped_line(editor.cursor_location)
-            if key == "up"
-            else editor.navigator.is_last_wrapped_line(editor.cursor_location)
-        )
-        place = self._recalled + (1 if key == "up" else -1)
-        if not (lines and -1 <= place < len(lines) and (is_at_edge or self._recalled >= 0)):
+        Most words match some option loosely, so Enter takes only an option that is surely meant.
+        """
+        completions = self._app.completions
+        option = completions.highlighted
+        if not option or self._completion_text != self._editor.before_cursor:
             return False
-        self._draft = editor.prompt if self._recalled < 0 else self._draft
-        self._recalled = place
-        editor.fill(self._draft if place < 0 else Prompt(lines[place]))
+        if completions.index != 0:  # The user has moved the highlight.
+            return True
+        word = self._completion_text[self._completion_start :].lower()
+        completed = option.value.strip().lower()
+        if word in ("@", completed):
+            return False
+        starts_file_name = word.startswith("@") and f"/{word[1:]}" in completed
+        return completed.startswith(word) or starts_file_name
+
+    async def _update_completions(self) -> None:
+        text = self._editor.before_cursor
+        start, options = await self._chat.complete(text)
+        if text == self._editor.before_cursor and not self._app.panel.display:
+            self._completion_text = text
+            self._completion_start = start
+            self._app.completions.set_options(options)
+
+    async def _accept_completion(self) -> None:
+        completions = self._app.completions
+        if self._completion_text != self._editor.before_cursor or not completions.options:
+            await self._update_completions()
+        if option := completions.highlighted:
+            self._editor.replace_from(self._completion_start, option.value)
+            completions.clear()
+
+    def _browse_history(self, key: str) -> bool:
+        """Recall an older or newer input for Up or Down, and return whether the key was used."""
+        if key not in ("up", "down"):
+            return False
+        editor = self._editor
+        history = self._chat.recall()
+        if key == "up":
+            index = self._history_index + 1
+            is_at_edge = editor.navigator.is_first_wrapped_line(editor.cursor_location)
+        else:
+            index = self._history_index - 1
+            is_at_edge = editor.navigator.is_last_wrapped_line(editor.cursor_location)
+        is_browsing = self._history_index >= 0
+        if not (history and -1 <= index < len(history) and (is_at_edge or is_browsing)):
+            return False
+        if not is_browsing:
+            self._draft = editor.prompt
+        self._history_index = index
+        editor.set_prompt(self._draft if index < 0 else Prompt(history[index]))
         return True
 
     async def _search_history(self) -> None:
-        options = [Option(it, it) for it in self._chat.recall()]
+        options = [Option(line, line) for line in self._chat.recall()]
         dialog = Dialog(
             title="Input history", options=options, field="Search", keys={"tab": "take"}
         )
-        self.typed_at = 0
-        if (answer := await self._app.ask(dialog)) and answer.value:
-            self._editor.fill(Prompt(answer.value))
+        self.typed_at = 0  # The dialog need not wait for a pause in typing.
+        answer = await self._app.ask(dialog)
+        if answer and answer.value:
+            self._editor.set_prompt(Prompt(answer.value))
 
     async def _open_search(self) -> None:
-        searching = self._app.run_worker(self._search_history())
-        while not (self._app.panel.display or searching.is_finished):  # for the keys after it
+        worker = self._app.run_worker(self._search_history())
+        # Wait for the dialog, so that the next keys go to it.
+        while not (self._app.panel.display or worker.is_finished):
             await asyncio.sleep(0.01)
 
-    def _escape(self) -> None:
+    def _on_escape(self) -> None:
         action = self._app.settings.double_escape_action
         if self._app.completions.options:
-            self._app.completions.offer(())
+            self._app.completions.clear()
         elif self._chat.interrupt() or self._editor.text or action == "none":
             pass
-        elif self._twice:
+        elif self._is_double_press:
             self._chat.submit(f"/{action}", typed=False)
         else:
-            self._arm("escape")
+            self._expect_second_press("escape")
 
-    def _cancel(self) -> None:
+    def _on_ctrl_c(self) -> None:
         if self._editor.text:
-            self._editor.fill(Prompt(""))
-        elif self._twice:
+            self._editor.set_prompt(Prompt(""))
+        elif self._is_double_press:
             self._app.exit()
         elif not self._chat.interrupt():
             self._app.hint("Press ctrl+c again to quit")
-        self._arm("ctrl+c")
+        self._expect_second_press("ctrl+c")
 
-    def _arm(self, key: str) -> None:
-        self._armed = key, time.monotonic() + _TWICE_SECONDS[key]
+    def _expect_second_press(self, key: str) -> None:
+        self._double_press_key = key
+        self._double_press_deadline = time.monotonic() + _DOUBLE_PRESS_SECONDS[key]
 
-    def _toggle(self, name: str) -> None:
+    def _toggle_tool_output(self) -> None:
         painter = self._app.painter
-        setattr(painter, name, on := not getattr(painter, name))
-        what = "Tool output" if name == "expanded" else "Thinking"
-        self._app.hint(f"{what} is {'shown' if on else 'hidden'}")
+        painter.expands_all = not painter.expands_all
+        self._app.hint("Tool output is shown" if painter.expands_all else "Tool output is hidden")
+        self._app.transcript.paint()
+
+    def _toggle_thinking(self) -> None:
+        painter = self._app.painter
+        painter.shows_thinking = not painter.shows_thinking
+        self._app.hint("Thinking is shown" if painter.shows_thinking else "Thinking is hidden")
         self._app.transcript.paint()
 
     async def _attach_clipboard(self) -> None:
         for image in await self._chat.clipboard_images():
             self._editor.attach(image)
 
-    async def _edit_outside(self) -> None:
-        program, prompt = (
-            os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi",
-            self._editor.prompt,
-        )
-        with tempfile.TemporaryDirectory() as folder, self._app.stepped_aside():
+    async def _open_external_editor(self) -> None:
+        program = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
+        prompt = self._editor.prompt
+        with tempfile.TemporaryDirectory() as folder, self._app.suspended():
             file = Path(folder, "prompt.md")
             try:
                 file.write_text(prompt.text, "utf-8", "replace")
-                # In a thread, so that a turn goes on meanwhile.
+                # The editor is awaited in a thread, so that a running turn continues.
                 await asyncio.to_thread(subprocess.check_call, [*shlex.split(program), file])
                 text = file.read_text("utf-8-sig", "replace").rstrip("\n")
-                self._editor.fill(attrs.evolve(prompt, text=text))
+                self._editor.set_prompt(attrs.evolve(prompt, text=text))
             except (OSError, ValueError, subprocess.CalledProcessError):
                 problem = f"{program!r} did not edit the prompt. Check $VISUAL or $EDITOR."
                 self._app.show(Block(kind="error", title=problem))

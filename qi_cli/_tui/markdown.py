@@ -1,4 +1,4 @@
-"""A model's Markdown, in which nothing is hidden: HTML, images and definitions stay text."""
+"""Rendering of a model's Markdown. It hides nothing: HTML, images and definitions stay text."""
 
 import re
 from collections import Counter
@@ -14,11 +14,11 @@ from rich.syntax import Syntax
 from rich.text import Text
 
 _PARSER = MarkdownIt("js-default").disable(["image", "reference", "entity"])
-_DEEPEST = 12
-_HIGHLIGHTED_CHARS = 20_000
+_MAX_NESTING = 12
+_MAX_HIGHLIGHTED_CHARS = 20_000
 _WORD = re.compile(r"[^\W\d_]+")
-_OPENING = re.compile(r"(?!\d+[.)] )\S")
-"""Not a numbered item, whose number depends on those before it."""
+_BLOCK_START = re.compile(r"(?!\d+[.)] )\S")
+"""A line that can start a block. A numbered item cannot, as its number depends on earlier ones."""
 _FENCE = re.compile(r"\s*(?:[-*+] +|\d+[.)] +)?(`{3,}(?!.*`)|~{3,})")
 _REFERENCE = re.compile(
     r"""(?<![\w./~@#-])(?:
@@ -30,32 +30,44 @@ _REFERENCE = re.compile(
     )""",
     re.VERBOSE | re.ASCII,
 )
+"""The URLs, issue numbers and paths that are highlighted in a paragraph."""
 
 
 class _Paragraph(markdown.Paragraph):
+    """A paragraph with its references highlighted."""
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         self.text.highlight_regex(_REFERENCE, "accent")
         yield from super().__rich_console__(console, options)
 
 
 class _Heading(markdown.Heading):
+    """A heading that is aligned left at every level."""
+
     LEVEL_ALIGN: ClassVar = {}
 
 
 class _Code(markdown.CodeBlock):
+    """An indented code block with no background of its own."""
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        yield Padding(code(str(self.text).rstrip(), self.lexer_name, self.theme), (0, 0, 0, 2))
+        code = highlight_code(str(self.text).rstrip(), self.lexer_name, self.theme)
+        yield Padding(code, (0, 0, 0, 2))
 
 
 class _Table(markdown.TableElement):
+    """A table that wraps long words, which a narrow window would otherwise truncate."""
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):
             for column in getattr(table, "columns", ()):
-                column.overflow = "fold"  # or a narrow window would cut words short
+                column.overflow = "fold"
             yield table
 
 
 class _Markdown(markdown.Markdown):
+    """Rich's Markdown, with the elements above."""
+
     elements: ClassVar = {
         **markdown.Markdown.elements,
         "paragraph_open": _Paragraph,
@@ -66,38 +78,52 @@ class _Markdown(markdown.Markdown):
     }
 
 
-def code(text: str, language: str, theme: str) -> Text:
-    language = language if len(text) < _HIGHLIGHTED_CHARS else "text"
+def highlight_code(text: str, language: str, theme: str) -> Text:
+    language = language if len(text) < _MAX_HIGHLIGHTED_CHARS else "text"
     coloured = Syntax("", language, theme=theme, background_color="default").highlight(text)
     coloured.rstrip()
-    coloured.style, coloured.justify, coloured.no_wrap = "", "default", False
+    coloured.style = ""
+    coloured.justify = "default"
+    coloured.no_wrap = False
     return coloured
 
 
-def prose(text: str, theme: str) -> markdown.Markdown | Text:
-    """Where the parser would drop a word, as from a table's surplus cell, the text stays plain."""
-    drawn = _Markdown("", code_theme=theme, hyperlinks=False)
-    drawn.parsed = _PARSER.parse(text)
-    kept = []
-    for token in (it for block in drawn.parsed for it in block.children or [block]):
-        if token.markup == "__":  # far more often __init__ than an emphasis
-            token.type, token.tag, token.nesting, token.content = "text", "", 0, "__"
-        language = token.info.partition(" ")[0] if token.content.strip() else ""
-        kept += [token.content, language, unquote(str(token.attrs.get("href", "")))]
-    lost = Counter(_WORD.findall(text)) - Counter(_WORD.findall(" ".join(kept)))
-    return Text(text) if lost or any(it.level > _DEEPEST for it in drawn.parsed) else drawn
+def render_markdown(text: str, theme: str) -> markdown.Markdown | Text:
+    """Return text as Markdown, or as plain text if rendering could lose a word.
+
+    The parser drops a table's surplus cells, for example, and deep nesting leaves no room.
+    """
+    rendered = _Markdown("", code_theme=theme, hyperlinks=False)
+    rendered.parsed = _PARSER.parse(text)
+    visible = []
+    for block in rendered.parsed:
+        for token in block.children or [block]:
+            if token.markup == "__":  # This is far more often part of __init__ than an emphasis.
+                token.type = "text"
+                token.tag = ""
+                token.nesting = 0
+                token.content = "__"
+            language = token.info.partition(" ")[0] if token.content.strip() else ""
+            visible += [token.content, language, unquote(str(token.attrs.get("href", "")))]
+    lost_words = Counter(_WORD.findall(text)) - Counter(_WORD.findall(" ".join(visible)))
+    is_too_deep = any(block.level > _MAX_NESTING for block in rendered.parsed)
+    return Text(text) if lost_words or is_too_deep else rendered
 
 
-def parts(text: str) -> Iterator[str]:
-    """Cut where a new block starts, so that a stream need draw only its last part anew."""
-    part, fence = list[str](), ""
+def split_parts(text: str) -> Iterator[str]:
+    """Split Markdown where a new block starts, so that a stream redraws only its last part."""
+    part: list[str] = []
+    open_fence = ""
     for line in text.strip("\n").split("\n"):
-        if not fence and part and not part[-1].strip() and _OPENING.match(line):
+        follows_blank_line = part and not part[-1].strip()
+        if not open_fence and follows_blank_line and _BLOCK_START.match(line):
             yield "\n".join(part)
             part = []
         part.append(line)
-        if fence and line.strip().startswith(fence) and not line.strip().strip(fence[0]):
-            fence = ""
-        elif not fence and (found := _FENCE.match(line)):
-            fence = found[1]
+        if open_fence:
+            stripped = line.strip()
+            if stripped.startswith(open_fence) and not stripped.strip(open_fence[0]):
+                open_fence = ""
+        elif match := _FENCE.match(line):
+            open_fence = match[1]
     yield "\n".join(part)

@@ -10,66 +10,18 @@ import sys
 import pytest
 from acp import RequestError, schema
 from support import ROOT, is_gone, last_prompt, png, wait_until, write
-from support.acp_client import editor
-from support.provider import DROP, HANG, Response, calls, chunk, openai, refusal, says
-from test_exec import NOISY
+from support.acp_client import editor, run_busy_turn
+from support.cli_samples import NOISY_PLUGIN
+from support.provider import DROP, HANG, Response, calls, chunk, refusal, says
 
 pytestmark = pytest.mark.slow
 
-USAGE = {"prompt_tokens": 1000, "completion_tokens": 10}
 TOUCH = "touch made"
-
-
-@pytest.fixture
-def acme(provider, configure):
-    """A model with a window and a price, whose `bash` needs approval."""
-    model = {
-        "id": "m",
-        "contextWindow": 100_000,
-        "input": ["text", "image"],
-        "cost": {"input": 1, "output": 0},
-    }
-    settings = {
-        "defaultModel": "acme/m",
-        "permissions": {"ask": ["bash"]},
-        "retry": {"baseDelayMs": 1},
-    }
-    configure(
-        models={"providers": {"acme": {"baseUrl": provider.url, "models": [model]}}},
-        settings=settings,
-    )
-    return provider
-
-
-async def busy_turn(client, acme):
-    """Have the agent send each kind of update that a turn has."""
-    write(client.project / "a.txt", "old\n")
-    acme.titles.append(says("A title", usage=USAGE))
-    steps = [
-        calls("write", path="a.txt", content="new\n"),
-        calls("edit", path="a.txt", old_text="new", new_text="newer"),
-        calls("task_create", subject="Dig", description="."),
-        calls("bash", command="echo '```'"),
-    ]
-    usage = says("", usage=USAGE).parts[-2:]
-    acme.will(*(Response([chunk(content="Step."), *it.parts[:-1], *usage]) for it in steps))
-    acme.will(
-        openai(
-            chunk(reasoning_content="Hm."),
-            chunk(content="All "),
-            chunk(content="done."),
-            usage=USAGE,
-        )
-    )
-    client.choices = ["allow_once"]
-    id = await client.new()
-    assert await client.say(id, "Go") == "end_turn"
-    return id
 
 
 async def test_turn_streams_text_thinking_calls_plan_and_usage(project, acme):
     async with editor(project) as client:
-        await busy_turn(client, acme)
+        await run_busy_turn(client, acme)
     assert (client.text(), client.text("agent_thought")) == ("Step." * 4 + "All done.", "Hm.")
     wrote, edited, _, ran = client.calls()
     diff = {"type": "diff", "path": str(project / "a.txt")}
@@ -85,9 +37,9 @@ async def test_turn_streams_text_thinking_calls_plan_and_usage(project, acme):
     assert client.updates("session_info_update")[0]["title"] == "A title"
 
 
-async def test_session_is_listed_loaded_and_goes_on(project, acme, tmp_path):
+async def test_session_is_listed_loaded_and_continued(project, acme, tmp_path):
     async with editor(project) as client:
-        id = await busy_turn(client, acme)
+        id = await run_busy_turn(client, acme)
         await client.new()
     acme.will(says("More."))
     async with editor(project) as client:
@@ -110,7 +62,7 @@ async def test_session_is_listed_loaded_and_goes_on(project, acme, tmp_path):
 @pytest.mark.parametrize(
     ("choice", "status"), [("allow_once", "completed"), ("reject_once", "failed")]
 )
-async def test_permission(project, acme, choice, status):
+async def test_call_runs_only_if_the_user_allows_it(project, acme, choice, status):
     acme.will(calls("bash", command=f"{TOUCH}\n: {'x' * 300} end"), says("ok"))
     async with editor(project) as client:
         client.choices = [choice]
@@ -183,7 +135,7 @@ async def test_images_links_and_embedded_resources(project, acme, tmp_path):
     assert "is not attached" in client.text("agent_thought")
 
 
-async def test_plan_mode(project, acme):
+async def test_plan_mode_is_set_revised_and_approved(project, acme):
     plan = calls("exit_plan_mode", plan="Dig.")
     acme.will(plan, plan, says("Dug."))
     async with editor(project) as client:
@@ -286,7 +238,7 @@ def test_requests_before_the_end_of_input_are_answered(qi, project, requests):
     assert (done.returncode, done.stdout.count(b'"result"')) == (0, requests)
 
 
-async def test_slash_commands(project, acme, home):
+async def test_slash_commands_are_listed_and_run(project, acme, home):
     write(home / "commands/greet.md", "Say hello to $ARGUMENTS")
     acme.will(says("Hello."))
     async with editor(project) as client:
@@ -358,8 +310,8 @@ async def test_subagents_call_is_put_to_the_user(project, acme):
     assert client.text() == "ok"
 
 
-async def test_failures_are_errors_and_the_session_goes_on(project, acme, home):
-    write(home / "extensions/noisy.py", NOISY)
+async def test_failures_are_errors_and_the_session_continues(project, acme, home):
+    write(home / "extensions/noisy.py", NOISY_PLUGIN)
     acme.will(refusal(401, "Bad key."), Response([chunk(content="Cut"), DROP]), says("Whole."))
     notices = schema.ClientSessionCapabilities(notices=schema.NoticeCapabilities())
     async with editor(project, "--cd", project, session=notices) as client:

@@ -70,7 +70,7 @@ def test_json_mode_and_verbose(qi, endpoint):
 
 
 @pytest.mark.parametrize(("words", "prompt"), [([], "a\nb"), (["Sum", "up"], "Sum up\n\na\nb")])
-def test_piped_input(qi, endpoint, words, prompt):
+def test_piped_input_joins_the_prompt(qi, endpoint, words, prompt):
     endpoint.will(says("ok"))
     assert qi("-p", *words, input=b"\xef\xbb\xbfa\r\nb\r\n").stdout == b"ok\n"
     assert sent(endpoint) == [prompt]
@@ -128,7 +128,7 @@ def test_resume_restores_model_and_level_and_flags_win(qi, endpoint):
         (["-nbt"], ""),
     ],
 )
-def test_tool_flags(qi, endpoint, flags, tools):
+def test_tool_flags_choose_the_offered_tools(qi, endpoint, flags, tools):
     endpoint.will(says("ok"))
     qi("-p", *flags, "go")
     assert [t["function"]["name"] for t in endpoint.last.body.get("tools", ())] == tools.split()
@@ -151,8 +151,16 @@ def test_a_command_that_runs_a_turn_prints_only_its_outcome(qi, endpoint, home):
     assert json.loads(qi("--mode", "json", "/consult").stdout)["text"] == "ASIDE"
 
 
-def test_version(qi):
+def test_version_flag_prints_the_installed_version(qi):
     assert qi("--version").stdout.decode() == f"qi {version('qi-core')}\n"
+
+
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_help_and_version_do_not_import_the_library(flag):
+    command = [sys.executable, "-X", "importtime", "-m", "qi_cli", flag]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "qi_cli._arguments" in imports
+    assert "qi_core" not in imports
 
 
 @pytest.mark.parametrize(
@@ -191,7 +199,7 @@ def test_piped_input_past_the_limit(qi, endpoint):
     assert (done.returncode, b"10,000,000 bytes" in done.stderr) == (2, True)
 
 
-def test_provider_failure(qi, endpoint):
+def test_provider_failure_fails_the_command(qi, endpoint):
     endpoint.will(refusal(401, "Bad key sk-SECRET-1\n\x1b[2J"))
     done = qi("--mode", "json", "--api-key", "sk-SECRET-1", "go")
     [line] = done.stderr.splitlines()

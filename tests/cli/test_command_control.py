@@ -104,7 +104,7 @@ def test_a_budget_from_the_settings(configure, endpoint, qi):
         ({"budget": {"cost": 1}}, "price of"),
     ],
 )
-def test_a_slip_in_a_guard_stops_the_command(configure, endpoint, qi, settings, named):
+def test_a_mistake_in_a_guard_stops_the_command(configure, endpoint, qi, settings, named):
     configure(settings=settings)
     done = qi("-p", "go")
     assert (done.returncode, endpoint.requests) == (2, [])

@@ -81,13 +81,13 @@ def last_message(home):
     return [entry for entry in entries if entry.type == "message"][-1]
 
 
-def test_a_crash_in_a_reply_is_reported_and_the_session_goes_on(qi, endpoint, home, bug):
-    bug("qi_cli._events.as_json", "Half an answer")
+def test_a_crash_in_a_reply_is_reported_and_the_session_continues(qi, endpoint, home, bug):
+    bug("qi_cli._events.print_json_line", "Half an answer")
     endpoint.will(calls("ls"), HALF, says("The rest."))
     done = qi("-p", "--mode", "json", "--plan", "--session-id", "s", "a private prompt")
     [file] = home.glob("crashes/crash-s-*.json")
     crashed, go_on = done.stderr.decode().splitlines()
-    assert (done.returncode, go_on) == (1, "qi: The session is saved. To go on: qi --session s")
+    assert (done.returncode, go_on) == (1, "qi: The session is saved. To continue: qi --session s")
     assert crashed.startswith("qi: Crashed with KeyError")
     assert crashed.endswith(f"[redacted] Bearer [redacted]. The report is in {file}")
 
@@ -121,7 +121,7 @@ def test_a_crash_ends_commands_servers_and_subagents(qi, endpoint, project, home
         f"echo $$ >{project}/server; exec {sys.executable} {ROOT}/tests/support/mcp_servers.py raw"
     )
     configure(settings={"mcpServers": {"raw": {"command": "sh", "args": ["-c", server]}}})
-    bug("qi_cli._events.as_json", "ToolProgress")
+    bug("qi_cli._events.print_json_line", "ToolProgress")
     stubborn = "trap '' TERM; sleep 600 & echo $! >child; until [ -s server ]; do sleep 0.1; done"
     endpoint.will(
         calls("agent", prompt="work", description="work"),
@@ -135,7 +135,7 @@ def test_a_crash_ends_commands_servers_and_subagents(qi, endpoint, project, home
 
 @pytest.mark.parametrize("mode", ["fullscreen", "regular"])
 def test_a_crash_of_the_screen_restores_the_terminal(project, endpoint, home, bug, mode):
-    bug("qi_cli._tui.footer.footer", "only once the file exists")
+    bug("qi_cli._tui.footer.footer_lines", "only once the file exists")
     endpoint.will(HALF)
     with terminal(project) as tmux:
         tmux.start("--session-id", "s", "--tui-mode", mode, "go")
@@ -161,11 +161,11 @@ def test_a_terminal_that_the_front_end_cannot_put_back_is_restored(project, endp
     assert len(take_reports(home)) == 1
 
 
-def test_stray_failures_are_reported_and_the_turn_goes_on(qi, endpoint, home):
+def test_stray_failures_are_reported_and_the_turn_continues(qi, endpoint, home):
     write(home / "extensions/strays.py", STRAYS)
     endpoint.will(says("done"))
     done = qi("-p", "go")
-    assert (done.returncode, done.stdout, done.stderr.count(b"Went on after")) == (
+    assert (done.returncode, done.stdout, done.stderr.count(b"Continued after")) == (
         0,
         b"done\n",
         2,
@@ -177,11 +177,11 @@ def test_stray_failures_are_reported_and_the_turn_goes_on(qi, endpoint, home):
 IN_A_TURN = "qi_core._runtime.model_call.Replies.step_end"
 
 
-def test_a_chat_goes_on_after_a_bug_in_a_turn_and_reports_it(qi, endpoint, home, bug):
+def test_a_chat_continues_after_a_bug_in_a_turn_and_reports_it(qi, endpoint, home, bug):
     bug(IN_A_TURN, "first answer")
     endpoint.will(says("first answer"), says("second answer"))
     done = qi("--classic", "--session-id", "s", input=b"one\ntwo\n")
-    assert (b"second answer" in done.stdout, b"Went on after KeyError" in done.stderr) == (
+    assert (b"second answer" in done.stdout, b"Continued after KeyError" in done.stderr) == (
         True,
     ) * 2
     assert [(it["fatal"], it["sessionId"]) for it in take_reports(home)] == [(False, "s")]
@@ -213,7 +213,7 @@ async def test_a_worker_logs_a_bug_without_keys(project, endpoint, bug, dsn):
 
 
 def test_keys_that_no_setting_knows_are_hidden_by_their_shape(qi, endpoint, home, bug):
-    bug("qi_cli._events.as_json", "TurnStart")
+    bug("qi_cli._events.print_json_line", "TurnStart")
     pem = "-----BEGIN RSA PRIVATE KEY-----\nZZZZ\n-----END RSA PRIVATE KEY-----"
     starts = ("ghp_", "github_pat_", "glpat-", "AIza", "xoxb-")
     keys = [*(start + "Z" * 35 for start in starts), "AKIA" + "Z" * 16]
@@ -229,8 +229,8 @@ def test_keys_that_no_setting_knows_are_hidden_by_their_shape(qi, endpoint, home
     assert b"ZZZZ" not in done.stderr
 
 
-def test_with_no_room_for_a_report_the_error_is_still_told(qi, endpoint, home, bug):
-    bug("qi_cli._events.as_json", "TurnStart")
+def test_with_no_room_for_a_report_the_error_is_still_printed(qi, endpoint, home, bug):
+    bug("qi_cli._events.print_json_line", "TurnStart")
     write(home / "crashes", "")
     endpoint.will(HALF)
     done = qi("-p", "--mode", "json", "--no-session", "go")
@@ -239,8 +239,8 @@ def test_with_no_room_for_a_report_the_error_is_still_told(qi, endpoint, home, b
     assert "bug.py:11 fails. There is no report, since File exists" in said
 
 
-def test_turned_off_python_reports_it(project, endpoint, home, bug, monkeypatch):
-    bug("qi_cli._events.as_json", "TurnStart")
+def test_with_the_guard_off_python_prints_the_traceback(project, endpoint, home, bug, monkeypatch):
+    bug("qi_cli._events.print_json_line", "TurnStart")
     monkeypatch.setenv("QI_CRASH_GUARD", "false")
     endpoint.will(HALF)
     command = [sys.executable, "-m", "qi_cli", "-p", "--mode", "json", "go"]

@@ -425,7 +425,7 @@ def test_a_store_that_is_down(serve):
         assert "no eval runs" in dashboard.words("/evals")
 
 
-def test_it_only_reads_and_only_for_a_loopback_name(serve, project, home, configure):
+def test_dashboard_only_reads_and_only_for_a_loopback_name(serve, project, home, configure):
     touch = {"command": "touch", "args": [str(project / "started")]}
     hooks = {it: [{"command": f"touch {project}/{it}"}] for it in ("session_start", "session_end")}
     configure(settings={"mcpServers": {"touch": touch}, "hooks": hooks})
@@ -446,7 +446,7 @@ def test_it_only_reads_and_only_for_a_loopback_name(serve, project, home, config
     assert (os.listdir(project), {"logs", "sessions"} & {*os.listdir(home)}) == ([], set())
 
 
-def test_it_moves_on_from_the_usual_port_and_opens_a_browser(serve, qi, tmp_path, monkeypatch):
+def test_busy_default_port_is_skipped_and_a_browser_opens(serve, qi, tmp_path, monkeypatch):
     monkeypatch.setenv("BROWSER", f"sh -c 'echo %s > {tmp_path}/opened'")
     opened = write(tmp_path / "opened", "")
     with ExitStack() as stack:
@@ -471,12 +471,12 @@ def test_it_moves_on_from_the_usual_port_and_opens_a_browser(serve, qi, tmp_path
         ("--store sqlite:///chast.db", "no store at"),
     ],
 )
-def test_wrong_flags(qi, flags, said):
+def test_wrong_flags_exit_with_2(qi, flags, said):
     done = qi("dashboard", *flags.split())
     assert (done.returncode, said in done.stderr.decode()) == (2, True)
 
 
-def test_without_the_extra(qi, tmp_path, monkeypatch):
+def test_missing_extra_is_named(qi, tmp_path, monkeypatch):
     write(tmp_path / "sitecustomize.py", "import sys; sys.modules['starlette'] = None")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     assert b"--audit-dir" in qi("dashboard", "--help").stdout

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from support import ROOT, after_facts, is_gone, last_prompt, need, png, wait_until, write
+from support.cli_samples import NOISY_PLUGIN
 from support.provider import HANG, Response, calls, chunk, openai, refusal, says
 
 pytestmark = pytest.mark.slow
@@ -213,7 +214,7 @@ def test_sandbox_and_added_folder(run, endpoint, project, tmp_path, mode, made):
 
 
 @pytest.mark.parametrize("network", ["true", "false"])
-def test_network_access(run, endpoint, network):
+def test_network_access_setting_controls_the_sandbox(run, endpoint, network):
     need("bwrap")
     endpoint.will(
         calls("bash", command=f": </dev/tcp/127.0.0.1/{endpoint.url.split(':')[2]}"), says("ok")
@@ -311,18 +312,8 @@ def test_budget_is_a_failed_turn(run, endpoint, configure):
     assert "budget" in run("Go", code=1)[-1]["error"]["message"]
 
 
-NOISY = """import os
-from qi_core import hookimpl
-print("at import")
-@hookimpl
-def qi_event(event):
-    print("in a hook")
-    os.system("echo from a child")
-"""
-
-
 def test_standard_output_has_only_the_protocol(run, endpoint, home):
-    write(home / "extensions/noisy.py", NOISY)
+    write(home / "extensions/noisy.py", NOISY_PLUGIN)
     endpoint.will(says("ok"))
     assert run("Go")[-1]["type"] == "turn.completed"
     assert all(it in run.errors for it in ("at import", "in a hook", "from a child"))

@@ -11,9 +11,8 @@ import jsonschema
 import pytest
 from acp import RequestError, schema
 from support import ROOT, need, png
-from support.acp_client import editor
+from support.acp_client import editor, run_busy_turn
 from support.provider import HANG, Response, calls, chunk, refusal, says
-from test_acp import acme, busy_turn  # noqa: F401
 
 pytestmark = pytest.mark.npm
 
@@ -61,7 +60,7 @@ def test_codex_sdk_streams_resumes_and_gets_structured_output(node, provider, pr
 
 
 @pytest.mark.parametrize(("flag", "code"), [("--approve-all", 0), ("--deny-all", 5)])
-def test_acpx_prompts_approves_and_denies(modules, acme, project, flag, code):  # noqa: F811
+def test_acpx_prompts_approves_and_denies(modules, acme, project, flag, code):
     acme.will(calls("bash", command="touch made"), says("Finished."))
     command = [modules / ".bin/acpx", "--agent", f"{QI} acp", flag, "exec", "Make it"]
     done = subprocess.run(
@@ -83,10 +82,10 @@ def test_acp_sdk_cancels_and_loads(node, endpoint, project):
     }
 
 
-async def test_messages_fit_the_schema_of_the_sdk(modules, acme, project):  # noqa: F811
+async def test_messages_fit_the_schema_of_the_sdk(modules, acme, project):
     notices = schema.ClientSessionCapabilities(notices=schema.NoticeCapabilities())
     async with editor(project, session=notices) as client:
-        id = await busy_turn(client, acme)
+        id = await run_busy_turn(client, acme)
         acme.will(says("ok"))
         await client.say(id, "See @absent.txt")
         await client.agent.set_session_mode(session_id=id, mode_id="plan")

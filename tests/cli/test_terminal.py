@@ -43,7 +43,7 @@ def test_question_is_sent_and_answered(tmux, endpoint, form):
     assert last_prompt(endpoint) == "再来"
     tmux.send("/quit")
     assert_left(tmux, 0)
-    tmux.sees("To go on: qi --session ")
+    tmux.sees("To continue: qi --session ")
 
 
 @each_form
@@ -147,7 +147,7 @@ def test_theme_follows_the_terminal_unless_it_is_set(tmux, before, paper, expect
 @pytest.mark.parametrize(
     ("before", "flags"), [("NO_COLOR=1", []), ("", ["--no-color", "--tui-mode", "regular"])]
 )
-def test_no_colour(tmux, endpoint, before, flags):
+def test_colour_can_be_turned_off(tmux, endpoint, before, flags):
     endpoint.will(says("`code` and\n```python\ndef shown(): pass\n```"))
     tmux.start(*flags, "Go on", before=before)
     tmux.sees("def shown")

@@ -149,7 +149,7 @@ async def test_wait_notice_and_progress_of_a_command(project, acme):
         await tui.sees("✓ bash", "Waiting for the model", "no first token after")
 
 
-async def test_error_is_shown_and_the_session_goes_on(project, acme):
+async def test_error_is_shown_and_the_session_continues(project, acme):
     acme.will(refusal(400, "Bad [/request]"), says("Better."))
     async with screen(project, model=None) as tui:
         await tui.ask("/stauts")

@@ -50,7 +50,7 @@ async def test_call_left_waiting_is_asked_about_after_a_restart(project):
         latch.open.set()
         await tui.sees("❯ Allow")
         await tui.press("escape")
-        await tui.sees("Calls that wait for you: 1")
+        await tui.sees("Calls waiting for you: 1")
         assert tui.draft == "later"  # or it would have denied the call
         session = tui.session
     async with screen(project, "Done.", open=opening(session), **ASKING) as tui:
@@ -73,7 +73,7 @@ async def test_steering_outlasts_an_approval(project):
         assert said(tui.session) == ["go", "and this", "Done."]
 
 
-async def test_clarify(project, monkeypatch):
+async def test_clarifying_question_is_answered_in_a_dialog(project, monkeypatch):
     monkeypatch.setenv("ACME_API_KEY", key := "sk-0123456789abcdefghij")
     async with screen(project, Call("clarify", {"question": "Which one?"}), "Good.") as tui:
         await tui.send("go")
@@ -146,7 +146,7 @@ async def test_monitor_follows_and_stops_a_subagent(project):
     )
     async with screen(project, model=model) as tui:
         await tui.ask("go")
-        await tui.sees("Subagents at work: 1")
+        await tui.sees("Subagents running: 1")
         await tui.press("ctrl+a")
         await tui.sees("❯ dig task  running", "1 completed, not shown")
         await tui.press("enter")
@@ -158,10 +158,10 @@ async def test_monitor_follows_and_stops_a_subagent(project):
         await tui.press("c")
         await tui.sees(no="not shown")
         await tui.press("escape")
-        await tui.sees(no="Subagents at work")
+        await tui.sees(no="Subagents running")
 
 
-async def test_subagent_asks_while_the_parent_is_idle_and_its_end_is_told(project):
+async def test_subagent_asks_while_the_parent_is_idle_and_its_end_is_reported(project):
     latch = Latch(TOUCH)
     model = Cast(background("dig"), "Started.", "Heard.", dig=[latch, "Dug."])
     async with screen(project, model=model, **ASKING) as tui:
@@ -234,7 +234,7 @@ async def test_approval_hides_nothing_in_a_small_window(project):
         await tui.sees("   rm -rf data", no="more lines")
 
 
-async def test_one_subagent_goes_on_while_another_waits(project):
+async def test_one_subagent_continues_while_another_waits(project):
     both, ended = Reply(calls=[background("a"), background("b")]), Latch("Started.")
     model = Cast(both, ended, a=[TOUCH, "A done."], b=[TOUCH, "B done."])
     async with screen(project, model=model, **ASKING) as tui:

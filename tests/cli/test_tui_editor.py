@@ -104,7 +104,7 @@ async def test_dragged_image_is_attached(project, tmp_path, form):
         assert contents(tui.model.requests[1].messages)[-1] == "Deleted"
 
 
-async def test_clipboard_image(project, tmp_path, monkeypatch):
+async def test_clipboard_image_is_attached(project, tmp_path, monkeypatch):
     (tmp_path / "clip").write_bytes(png(4))
     async with screen(project) as tui:
         for name in ("DISPLAY", "WAYLAND_DISPLAY"):
@@ -117,7 +117,7 @@ async def test_clipboard_image(project, tmp_path, monkeypatch):
         await tui.sees("[image 1: clipboard.png]")
 
 
-async def test_external_editor(project, tmp_path, monkeypatch):
+async def test_external_editor_edits_the_draft(project, tmp_path, monkeypatch):
     script = write(tmp_path / "edit.py", "import sys; open(sys.argv[1], 'a').write(' world\\n')")
     async with screen(project) as tui:
         monkeypatch.setenv("VISUAL", f"{sys.executable} {script}")

@@ -79,7 +79,7 @@ async def test_picker_renames_and_deletes(project, sessions, chain):
         await tui.sees(" a3\n")
 
 
-async def test_purge_asks(project, sessions, chain):
+async def test_purge_asks_for_confirmation(project, sessions, chain):
     await sessions.trash(chain)
     async with screen(project) as tui:
         for keys, left in (([], 1), (["down"], 0)):
@@ -112,7 +112,7 @@ async def test_switch_in_a_turn_asks(project, sessions, chain, leaves):
     assert said(await sessions.open("chain"))[-1] == "a3"
 
 
-async def test_name_and_session(project, sessions):
+async def test_name_and_session_commands_set_and_show_the_title(project, sessions):
     async with screen(project) as tui:
         await tui.ask("/name it's mine")
         await tui.ask("/session")

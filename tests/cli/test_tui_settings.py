@@ -1,25 +1,12 @@
 """Each setting of the interface changes what can be seen."""
 
 import pytest
+from support.cli_samples import LOOKS
 from support.terminal import screen
 
 from qi_core.testing import Reply
 
 pytestmark = pytest.mark.slow
-
-LOOKS = {
-    "theme": "light",
-    "hideThinkingBlock": True,
-    "quietStartup": True,
-    "editorPaddingX": 4,
-    "outputPad": 0,
-    "autocompleteMaxVisible": 2,
-    "startupTrace": True,
-}
-ELSEWHERE = """tui tuiMode doubleEscapeAction branchSummary.skipPrompt enabledModels history.scope
-    history.excludePatterns history.excludeDefaults history.redact history.enabled history.maxLines
-    history.maxLineBytes""".split()  # noqa: SIM905
-"""Those that have tests of their own."""
 
 
 async def look(project, settings):
@@ -30,14 +17,14 @@ async def look(project, settings):
         return tui.text, tui.style_of("Answer.").bgcolor
 
 
-async def test_each_changes_the_screen(project):
+async def test_each_look_setting_changes_the_screen(project):
     usual = await look(project, {})
     assert [key for key, it in LOOKS.items() if await look(project, {key: it}) == usual] == []
     assert await look(project, {"theme": "solar", "tuiMode": 3, "doubleEscapeAction": ""}) == usual
 
 
 @pytest.mark.parametrize(("action", "shown"), [("fork", "Fork before"), ("none", "Folder")])
-async def test_double_escape(project, action, shown):
+async def test_double_escape_runs_the_configured_action(project, action, shown):
     async with screen(project, "a", settings={"doubleEscapeAction": action}) as tui:
         await tui.ask("go")
         await tui.press("escape", "escape")

@@ -6,8 +6,8 @@ import shutil
 import sys
 
 import pytest
-from cli.test_tui_settings import ELSEWHERE, LOOKS
 from support import ROOT, need, results, write
+from support.cli_samples import ELSEWHERE, LOOKS
 from support.plugin_settings import AUDIT_SETTINGS, GITLAB_KEYS, INFRA_KEYS, TRACING_KEYS
 from support.provider import HANG, Response, calls, refusal, says
 

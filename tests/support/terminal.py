@@ -10,18 +10,22 @@ from contextlib import asynccontextmanager, contextmanager
 
 from textual import events
 
-from qi_cli._tui.app import Qi
+from qi_cli._tui.app import ChatApp
 from qi_core.chat import Chat, ChatSettings
 from qi_core.config import Config
 from qi_core.testing import ScriptedModel
 from support import need
 
-PATIENCE = 30
+TIMEOUT_SECONDS = 30
 
 
 class Screen:
+    """The application under Textual's pilot: what it shows, and ways to type into it."""
+
     def __init__(self, app, pilot, model):
-        self.app, self.pilot, self.model = app, pilot, model
+        self.app = app
+        self.pilot = pilot
+        self.model = model
 
     @property
     def session(self):
@@ -40,18 +44,24 @@ class Screen:
         return self.app.editor.text
 
     def style_of(self, text):
-        return next(it.style for line in self.lines for it in line if text in it.text)
+        return next(
+            segment.style for line in self.lines for segment in line if text in segment.text
+        )
 
     async def until(self, condition):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not condition():
             assert time.monotonic() < deadline, self.text
             await asyncio.sleep(0.01)
 
     async def sees(self, *texts, no=()):
-        gone = [no] if isinstance(no, str) else no
+        """Wait until the screen shows all of `texts`, and none of `no`."""
+        absent = [no] if isinstance(no, str) else no
         await self.until(
-            lambda: all(it in self.text for it in texts) and not any(it in self.text for it in gone)
+            lambda: (
+                all(text in self.text for text in texts)
+                and not any(text in self.text for text in absent)
+            )
         )
 
     async def press(self, *keys):
@@ -70,15 +80,17 @@ class Screen:
         await self.press(*text, "enter")
 
     async def ask(self, text):
-        """Send something, and wait until that is done."""
+        """Send a prompt or a command, and wait until the chat is idle."""
         await self.send(text)
         await self.idle()
 
     async def idle(self):
-        await asyncio.wait_for(self.app.chat.idle(), PATIENCE)
+        await asyncio.wait_for(self.app.chat.idle(), TIMEOUT_SECONDS)
 
     async def _handled(self):
-        self.app.call_later((done := asyncio.Event()).set)
+        """Wait until the application has handled the events posted so far."""
+        done = asyncio.Event()
+        self.app.call_later(done.set)
         await self.until(lambda: done.is_set() or not self.app.is_running)
 
 
@@ -94,21 +106,24 @@ async def screen(project, *script, size=(100, 40), open=None, first=(), ready=Tr
         return chat
 
     settings = Config(project, settings=options.get("settings")).read(ChatSettings)
-    app = Qi(connect, settings, dark=settings.theme != "light")
+    app = ChatApp(connect, settings, dark=settings.theme != "light")
     async with app.run_test(size=size) as pilot:
         shown = Screen(app, pilot, options["model"])
         if ready:
             await shown.sees(" · $")
-            await shown.until(lambda: shown.session is not None)  # the footer is drawn before that
+            await shown.until(lambda: shown.session is not None)  # The footer is drawn earlier.
         yield shown
     assert app.failure is None
 
 
 def opening(session):
+    """Return an `open=` argument for `screen` that opens a stored session."""
     return lambda runtime: runtime.sessions.open(session.id)
 
 
 class Terminal:
+    """A tmux server with one shell. Calling the object runs a tmux command."""
+
     def __init__(self, socket):
         self._tmux = [need("tmux"), "-u", "-f", os.devnull, "-S", str(socket)]
 
@@ -119,11 +134,12 @@ class Terminal:
         return self("capture-pane", "-p", *flags)
 
     def says(self, variable):
+        """Return the value of one of tmux's format variables."""
         return self("display", "-p", f"#{{{variable}}}").strip()
 
     def sees(self, *texts):
-        deadline = time.monotonic() + PATIENCE
-        while not all(it in self.text() for it in texts):
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while not all(text in self.text() for text in texts):
             assert time.monotonic() < deadline, self.text()
             time.sleep(0.03)
 
@@ -135,7 +151,7 @@ class Terminal:
         self.press("Enter")
 
     def start(self, *arguments, before=""):
-        """Run `qi`, and then have the shell say how it ended and how the terminal is."""
+        """Run `qi`, and then have the shell print its exit code and whether it restored stty."""
         command = shlex.join([sys.executable, "-m", "qi_cli", *map(str, arguments)])
         state = '$([ "$(stty -g)" = "$was" ] && echo restored)'
         self.send(f'was=$(stty -g); clear; {before} {command}; echo "code $? {state}"')
@@ -150,8 +166,10 @@ def terminal(project, width=100, height=30):
     tmux = Terminal(project.parent / "tmux")
     size = ["-x", str(width), "-y", str(height)]
     env = {**os.environ, "LC_ALL": "C.UTF-8", "COLORTERM": "truecolor", "PS1": "$ "}
-    env = {name: it for name, it in env.items() if name not in ("NO_COLOR", "COLUMNS", "LINES")}
-    # As two words it is run directly, since a service's user may have no login shell.
+    env = {
+        name: value for name, value in env.items() if name not in ("NO_COLOR", "COLUMNS", "LINES")
+    }
+    # Given as two words, bash is run directly. The user of a service may have no login shell.
     tmux("new-session", "-d", *size, "-c", str(project), "bash", "--norc", env=env)
     try:
         yield tmux

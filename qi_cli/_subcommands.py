@@ -1,4 +1,4 @@
-"""Subcommands and `qi --export`: have the library run one, and draw what it returns."""
+"""Subcommands and `qi --export`. The library runs them, and this module prints the outcome."""
 
 import asyncio
 import sys
@@ -8,13 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from qi_cli import _output
-from qi_cli._flags import find_session
-from qi_cli._stores import LoadedConfig, check_store_exists
+from qi_cli._startup import LoadedConfig, check_store_exists, find_session
 from qi_core import Runtime, load_runtime, run_subcommand
 from qi_core.commands import Outcome, join_arguments
 from qi_core.errors import InvalidInput
 
-_HELP = """
+_SESSIONS_HELP_FOOTER = """
 Every action takes --json, and --store URL for another store than the one in the settings.
 """
 
@@ -22,38 +21,40 @@ Every action takes --json, and --store URL for another store than the one in the
 def run(arguments: Namespace) -> int:
     """Run the command, and return the exit code."""
     if arguments.subcommand and arguments.sessions is None:
-        return _subcommand(arguments)
+        return _run_library_subcommand(arguments)
+    # `qi sessions` and `--export` are both served by the slash command /sessions.
     loaded = LoadedConfig()
     runtime = load_runtime(
         store=arguments.store, extensions=[loaded], provision=False, **arguments.loading
     )
-    if _reads_the_store(arguments.sessions or []):
+    if _needs_existing_store(arguments.sessions or []):
         check_store_exists(runtime.sessions.store, loaded.config)
     if arguments.export is not None:
         return asyncio.run(_export(runtime, arguments))
-    return asyncio.run(_sessions(runtime, arguments.sessions, arguments.json))
+    return asyncio.run(_run_sessions(runtime, arguments.sessions, as_json=arguments.json))
 
 
-def _reads_the_store(words: list[str]) -> bool:
-    return words[:1] not in (["new"], ["import"]) and not {"-h", "--help"} & {*words}
+def _needs_existing_store(words: list[str]) -> bool:
+    creates_sessions = words[:1] in (["new"], ["import"])
+    return not (creates_sessions or "-h" in words or "--help" in words)
 
 
-def _subcommand(arguments: Namespace) -> int:
+def _run_library_subcommand(arguments: Namespace) -> int:
     words = arguments.subcommand
-    if (outcome := run_subcommand(words, _output.Console(), **arguments.loading)) is None:
+    outcome = run_subcommand(words, _output.Console(), **arguments.loading)
+    if outcome is None:
         raise InvalidInput(
-            f"{words[0]:.40} is no subcommand. To ask the model, give -p, or put -- before a "
+            f"{words[0]:.40} is not a subcommand. To ask the model, give -p, or put -- before a "
             'prompt or quotes around it: qi "What does this project do?"'
         )
-    if arguments.json and not outcome.is_help:
-        _show_data(outcome)
-    else:
-        _output.show_outcome(outcome)
+    _print_outcome(outcome, as_json=arguments.json and not outcome.is_help)
     return int(outcome.failed)
 
 
 async def _export(runtime: Runtime, arguments: Namespace) -> int:
-    words = ["export", f"--out={arguments.export}", *["--force"] * arguments.force]
+    words = ["export", f"--out={arguments.export}"]
+    if arguments.force:
+        words.append("--force")
     if Path(arguments.export).suffix.lower() not in (".html", ".htm", ".md", ".markdown", ".json"):
         words.append("--format=jsonl")
     async with runtime:
@@ -62,42 +63,40 @@ async def _export(runtime: Runtime, arguments: Namespace) -> int:
             session = await find_session(runtime.sessions, arguments.session)
         elif arguments.session_id is not None:
             session = await runtime.sessions.open(arguments.session_id)
-        _draw(await runtime.command(_line(words), session=session), as_json=False)
+        outcome = await runtime.command(f"/sessions {join_arguments(words)}", session=session)
+        _output.print_outcome(outcome)
     return 0
 
 
-async def _sessions(runtime: Runtime, words: list[str], as_json: bool) -> int:
-    line = _line(words)
+async def _run_sessions(runtime: Runtime, words: list[str], *, as_json: bool) -> int:
+    """Run `qi sessions`, and then any follow-up command that the user confirms."""
+    line = f"/sessions {join_arguments(words)}"
     async with runtime:
         while True:
             with _progress_bar() as progress:
                 outcome = await runtime.command(line, progress=progress)
-            _draw(outcome, as_json=as_json)
+            if outcome.is_help:
+                help_text = outcome.text.replace("usage: ", "usage: qi ", 1)
+                _output.print_result(help_text + _SESSIONS_HELP_FOOTER)
+            else:
+                _print_outcome(outcome, as_json=as_json)
             if outcome.confirm is None:
                 return int(outcome.failed)
             if as_json or not _output.confirm(outcome.confirm.label):
-                _output.say("Nothing was changed. To go ahead without the question, add --yes.")
+                _output.print_notice(
+                    "Nothing was changed. To go ahead without the question, add --yes."
+                )
                 return 0
             line = outcome.confirm.command
 
 
-def _line(words: list[str]) -> str:
-    return f"/sessions {join_arguments(words)}"
-
-
-def _draw(outcome: Outcome, *, as_json: bool) -> None:
-    if outcome.is_help:
-        _output.show(outcome.text.replace("usage: ", "usage: qi ", 1) + _HELP)
-    elif as_json:
-        _show_data(outcome)
+def _print_outcome(outcome: Outcome, *, as_json: bool) -> None:
+    if as_json:
+        for notice in outcome.notices:
+            _output.print_notice(notice)
+        _output.print_json(outcome.data, indent=2)
     else:
-        _output.show_outcome(outcome)
-
-
-def _show_data(outcome: Outcome) -> None:
-    for notice in outcome.notices:
-        _output.say(notice)
-    _output.show_json(outcome.data, indent=2)
+        _output.print_outcome(outcome)
 
 
 @contextmanager

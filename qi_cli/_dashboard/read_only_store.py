@@ -1,4 +1,4 @@
-"""A view of a store through which nothing can be changed or held up."""
+"""A store wrapper that cannot change a session or block a run."""
 
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import NoReturn
@@ -8,8 +8,8 @@ from qi_core.errors import StoreError
 from qi_core.stores import Listing, Query, Snapshot
 
 
-class ReadOnly:
-    """A `SessionStore` that passes reads on to another, and refuses writes."""
+class ReadOnlyStore:
+    """A `SessionStore` that forwards reads to another store, and refuses writes."""
 
     def __init__(self, store: SessionStore) -> None:
         self._store = store
@@ -24,9 +24,10 @@ class ReadOnly:
         return await self._store.get_blob(id, digest)
 
     def lease(self, id: str) -> AbstractAsyncContextManager[None]:
-        """Take none, or a run could find its session busy.
+        """Pretend to take the lease, since a real one could make a run find its session busy.
 
-        `Sessions.subagents` tries one to see who is at work, so here they all seem interrupted.
+        `Sessions.subagents` tries the lease to see which subagents are running, so through this
+        store running subagents look interrupted.
         """
         return nullcontext()
 

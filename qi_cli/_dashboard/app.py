@@ -1,4 +1,4 @@
-"""The routes, and what holds for every response."""
+"""The web application: its routes, security headers and error pages."""
 
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from qi_cli._dashboard.pages import Pages, explain
-from qi_cli._dashboard.showing import Screen
+from qi_cli._dashboard.pages import Pages, describe_error
+from qi_cli._dashboard.renderer import Renderer
 from qi_core.errors import InvalidInput, SessionNotFound, StoreError
 
 _HEADERS = {
@@ -28,25 +28,32 @@ _FAILURES = (
     (SessionNotFound, 404, "No such session"),
     (InvalidInput, 400, "This address is not right"),
     (StoreError, 503, "The store cannot be read"),
-    (Exception, 500, "This page cannot be shown"),
 )
 
 
-def site(pages: Pages, screen: Screen) -> Starlette:
-    """Return the application. It answers GET and HEAD, to a loopback name only."""
+def _classify(error: Exception) -> tuple[int, str]:
+    """Return the HTTP status and the heading of the page for an error."""
+    for kind, status, heading in _FAILURES:
+        if isinstance(error, kind):
+            return status, heading
+    return 500, "This page cannot be shown"
+
+
+def create_app(pages: Pages, renderer: Renderer) -> Starlette:
+    """Return the application. It answers only GET and HEAD, and only for a loopback host name."""
     style = (files(__package__) / "templates" / "style.css").read_bytes()
 
     def failure(status: int, heading: str, message: str) -> Response:
-        html = screen.render("failure", heading=heading, message=message)
+        html = renderer.render("failure", heading=heading, message=message)
         return HTMLResponse(html, status, _HEADERS)
 
     def route(path: str, page: Callable[[Request], Awaitable[str]]) -> Route:
         async def respond(request: Request) -> Response:
             try:
                 return HTMLResponse(await page(request), headers=_HEADERS)
-            except Exception as error:  # anyone may have written the files behind a page
-                _, status, heading = next(it for it in _FAILURES if isinstance(error, it[0]))
-                return failure(status, heading, explain(error))
+            except Exception as error:  # Anyone may have written the files behind a page.
+                status, heading = _classify(error)
+                return failure(status, heading, describe_error(error))
 
         return Route(path, respond)
 
@@ -66,6 +73,6 @@ def site(pages: Pages, screen: Screen) -> Starlette:
             Route("/style.css", stylesheet),
         ],
         exception_handlers={404: not_found},
-        # Or a web page could read these, by pointing a name of its own at 127.0.0.1.
+        # Otherwise a website could read the pages, by pointing its own name at 127.0.0.1.
         middleware=[Middleware(TrustedHostMiddleware, ["127.0.0.1", "localhost", "[::1]"])],
     )
