@@ -250,7 +250,7 @@ class _InputLoop:
         while self._wait_until_idle():
             draft = self._view.draft
             self._view.draft = Prompt("")
-            mode = "plan" if self._view.status.mode == "plan" else ""
+            mode = "" if self._view.status.mode == "normal" else self._view.status.mode
             try:
                 text = self._read_line(f"\n{mode}> ", draft.text, self._chat.recall())
                 while text.endswith("\\"):

@@ -61,9 +61,14 @@ class Context:
         text = self.mask(clean(text))
         self._send(ToolProgress(session_id=self.session.id, call_id=self.call_id, text=text))
 
-    def notify(self, text: str) -> None:
-        """Tell the user something, as a `Notice` event. Safe from any thread."""
-        self._send(Notice(session_id=self.session.id, text=self.mask(clean(text))))
+    def notify(self, text: str, *, suggests: str = "") -> None:
+        """Tell the user something, as a `Notice` event. Safe from any thread.
+
+        If a command's `suggest` says the same thing in a dialog, pass the command's name as
+        `suggests`, so that the user of a chat is not told twice.
+        """
+        text = self.mask(clean(text))
+        self._send(Notice(session_id=self.session.id, text=text, suggests=suggests))
 
     def emit(
         self, name: str, data: Mapping[str, Any] | None = None, *, text: str | None = None

@@ -8,7 +8,7 @@ A tool may also return an `Assignment`. Its call then lasts until the subagent h
 the report is its result. Later releases may add fields, statuses and methods.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -18,7 +18,14 @@ from qi_core._session.session import Session
 from qi_core._util.json import dumps
 from qi_core.errors import InvalidInput
 
-__all__ = ["Assignment", "Subagent", "SubagentStatus", "Subagents"]
+__all__ = [
+    "Assignment",
+    "Subagent",
+    "SubagentStatus",
+    "Subagents",
+    "dismiss_completed",
+    "stop_subagents",
+]
 
 
 @attrs.frozen(kw_only=True)
@@ -96,6 +103,11 @@ class Subagent:
     session: Session
     """For its entries and its usage. It cannot be run."""
 
+    @property
+    def display_status(self) -> str:
+        """The status to show: `status`, or "idle" for a completed subagent on standby."""
+        return "idle" if self.status == "completed" and self.assignment.standby else self.status
+
 
 class Subagents(Protocol):
     """The subagents of one session: `ctx.subagents`, or `runtime.subagents(session)`.
@@ -138,3 +150,28 @@ class Subagents(Protocol):
 
     async def dismiss(self, id: str) -> None:
         """Stop it, take it off the list, and let no message wake it. Its session stays."""
+
+
+async def stop_subagents(subagents: Subagents, chosen: Iterable[Subagent]) -> str:
+    """Stop the chosen subagents, and return a line for the user on what happened to each one."""
+    lines = []
+    for subagent in chosen:
+        # A subagent on standby is stopped even after its report, since a message could wake it.
+        if subagent.report is not None and not subagent.assignment.standby:
+            lines.append(f"{subagent.id} is not running: it is {subagent.display_status}.")
+            continue
+        stopped = await subagents.stop(subagent.id)
+        if stopped.report is None:
+            lines.append(f"{stopped.id} runs in another process, which has been asked to stop it.")
+        else:
+            lines.append(f"{stopped.id}: {stopped.report}")
+    return "\n".join(lines) or "No subagent is running."
+
+
+async def dismiss_completed(subagents: Subagents) -> list[str]:
+    """Dismiss the completed subagents, and return their ids. Idle subagents on standby stay."""
+    listed = await subagents.list()
+    ids = [subagent.id for subagent in listed if subagent.display_status == "completed"]
+    for id in ids:
+        await subagents.dismiss(id)
+    return ids

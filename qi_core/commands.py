@@ -1,10 +1,10 @@
 """Slash commands and subcommands. A plugin provides them, and a front end draws what they return.
 
-Later releases may add fields to `Invocation`, `CommandLine` and `Outcome`.
+Later releases may add fields to the classes here.
 """
 
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -12,6 +12,7 @@ import attrs
 
 from qi_core._messages import Prompt
 from qi_core._protocols import Workspace
+from qi_core._session.pending import PendingCall
 from qi_core._session.session import Session
 from qi_core.errors import ConfigError, InvalidInput
 
@@ -25,10 +26,14 @@ __all__ = [
     "CommandLine",
     "Invocation",
     "Outcome",
+    "Question",
+    "SessionStatus",
     "Subcommand",
     "Table",
     "Terminal",
+    "did_you_mean",
     "join_arguments",
+    "looks_like_command",
     "split_arguments",
 ]
 
@@ -57,9 +62,36 @@ def join_arguments(words: Iterable[str]) -> str:
     return " ".join('"' + word.replace('"', '""') + '"' for word in words)
 
 
+def did_you_mean(name: str, names: Iterable[str], *, similarity: float = 0.85) -> str:
+    """Return "Did you mean /NAME?" for the command that is closest to a misspelt name.
+
+    The result is empty if no name is similar enough, on a scale from 0 to 1.
+    """
+    import difflib
+
+    closest = difflib.get_close_matches(name, names, 1, similarity)
+    return f"Did you mean /{closest[0]}?" if closest else ""
+
+
+def looks_like_command(line: str, names: Collection[str]) -> bool:
+    """Return whether a line is meant as one of these commands, even if it is misspelt.
+
+    A path is not a command, and neither is an unknown word at the start of a sentence.
+    `Runtime.is_command` does this for the plugins' commands, and a front end can add its own.
+    """
+    match = re.fullmatch(r"/([^\s/]+)(\s.*)?", line.strip(), re.DOTALL)
+    if not match:
+        return False
+    name, arguments = match.groups()
+    if not arguments and "." not in name:
+        return True
+    is_in_group = re.fullmatch(r"[\w-]+(:[\w-]+)+", name)  # such as /skill:NAME
+    return bool(is_in_group or did_you_mean(name, names))
+
+
 @attrs.frozen(kw_only=True)
 class Table:
-    """Plain text in rows, each with one cell for each of the `columns`, which are headings."""
+    """Rows of plain text. `columns` has the headings, and each row has one cell for each."""
 
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -67,35 +99,63 @@ class Table:
 
 @attrs.frozen(kw_only=True)
 class Choice:
-    """Something to offer the user. If they take it, the front end runs `command`."""
+    """An option to offer the user. If the user takes it, the front end runs `command`."""
 
     label: str
     command: str
+    detail: str = ""
+    """A few words to show after the label."""
+    asks: str = ""
+    """A question to ask first. The user's answer is added to `command`, after a space."""
+
+
+@attrs.frozen(kw_only=True)
+class Question:
+    """A dialog that a plugin defines, for `Command.review` and `Command.suggest`."""
+
+    title: str
+    choices: Sequence[Choice]
+    text: str = ""
+    """Markdown for the user to read before choosing."""
+    takes_reply: bool = False
+    """Whether the user may reply with a prompt instead, which a `qi_reply` hook then handles."""
+
+
+@attrs.frozen(kw_only=True)
+class SessionStatus:
+    """What a plugin has to show about a session, for `Command.status`."""
+
+    mode: str = ""
+    """The session's mode, such as "plan". If several plugins give one, the first is shown."""
+    tasks: Sequence[tuple[str, str]] = ()
+    """A label for each task, with "pending", "in_progress" or "completed"."""
+    detail: str = ""
+    """A few words to show beside a subagent that has this session, such as its git branch."""
 
 
 @attrs.frozen(kw_only=True)
 class Outcome:
-    """What a command has to show. All of its text is plain, never markup."""
+    """The result of a command, for a front end to show. Its text is plain, never markup."""
 
     table: Table | None = None
     text: str = ""
-    """To show after the table."""
+    """The text to show, after the table if there is one."""
     notices: Sequence[str] = ()
     """What was skipped, or went wrong without stopping the command."""
     failed: bool = False
-    """Whether a part of the work failed. A command that fails whole raises a `QiError`."""
+    """Whether a part of the work failed. A command that fails completely raises a `QiError`."""
     choices: Sequence[Choice] = ()
-    """For a front end that has a picker. With a table, there is one for each row."""
+    """Options for a front end that has a picker. With a table, there is one for each row."""
     confirm: Choice | None = None
-    """A question to put, and what to run if the answer is yes."""
+    """A question to ask, as the label, and the command to run if the answer is yes."""
     session: Session | None = None
     """The session that the front end should switch to."""
     resume: bool = False
-    """Whether the front end should go on with the session's turn."""
+    """Whether the front end should resume the session's turn."""
     reload: bool = False
-    """Whether the front end should read the settings, plugins and skills anew, if it can."""
+    """Whether the front end should reload the settings, plugins and skills, if it can."""
     prompt: Prompt | None = None
-    """What the front end should run as the session's next turn."""
+    """The prompt that the front end should run as the session's next turn."""
     data: Any = None
     """The result as JSON, for programs."""
     is_help: bool = False
@@ -104,23 +164,24 @@ class Outcome:
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Invocation:
-    """One use of a command."""
+    """One use of a slash command, which the command's function receives."""
 
     arguments: str
-    """What followed the name."""
+    """The text after the command's name."""
     runtime: "Runtime"
     session: Session | None
-    """The one that the user is in."""
+    """The session that the user is in."""
     sessions: "Sessions"
-    """Those of that session's store. With none, or one opened by its path, the runtime's."""
+    """The sessions in the store of `session`. They are the runtime's sessions if there is no
+    `session`, or if it was opened by its path."""
     workspace: Workspace
     context: Any
     """Whatever the host passed as `context=`."""
     progress: Callable[[int, int | None], None]
-    """Call this in long work, with how much is done and, if that is known, of how much."""
+    """Reports the progress of long work. Pass the amount done, and the total if it is known."""
 
     async def append(self, custom_type: str, data: Any) -> None:
-        """Do as `Context.append` does. Raises `SessionBusy` during a turn."""
+        """Store JSON in the session, like `Context.append`. Raises `SessionBusy` during a turn."""
         if self.session is None:
             raise InvalidInput("This command changes a session. Run it in one.")
         async with self.session.hold() as append:
@@ -129,15 +190,33 @@ class Invocation:
 
 @attrs.frozen(kw_only=True)
 class Command:
-    """`/NAME ARGUMENTS`, which a `qi_commands` hook provides and `Runtime.command` runs."""
+    """A slash command, `/NAME ARGUMENTS`. `qi_commands` provides it, and `Runtime.command` runs it.
+
+    The fields from `between_turns` on are for interactive front ends, such as `qi_core.chat`. Those
+    call `status`, `review` and `suggest` on the event loop, so the three must not block.
+    """
 
     name: str
-    """Without the slash."""
+    """The name, without the slash."""
     description: str
     function: Callable[[Invocation], Outcome | Awaitable[Outcome]]
-    """A plain function runs in a thread."""
+    """Runs the command. A plain function runs in a thread."""
     fallback: bool = False
-    """It gives way to another command of its name, which is otherwise an error."""
+    """Whether another command with the same name replaces this one. Otherwise that is an error."""
+    between_turns: bool = False
+    """Whether the command waits for a running turn to end. Interrupting the turn cancels it."""
+    is_setting: bool = False
+    """Whether giving the command arguments changes a setting for later turns, as with `/model`.
+    It then waits for a running turn to end, and still runs if the user interrupts that turn."""
+    completions: Sequence[str] = ()
+    """The words with which to complete the first argument."""
+    status: Callable[[Session], SessionStatus] | None = None
+    """Returns what to show about a session at all times. It is called after each step."""
+    review: Callable[[PendingCall], Question | None] | None = None
+    """Returns a dialog to show for a pending call instead of "Allow" and "Deny", or None."""
+    suggest: Callable[[Session, str], Question | None] | None = None
+    """Returns a dialog to show before the user's prompt starts a turn, or None. The chosen command
+    runs first, and then the prompt. The front end adds an option to send the prompt as it is."""
 
     def __attrs_post_init__(self) -> None:
         if not re.fullmatch(r"[^\s/]+", self.name):
@@ -145,13 +224,13 @@ class Command:
 
 
 class Terminal(Protocol):
-    """The person at a subcommand."""
+    """The way for a subcommand to talk to its user."""
 
     def say(self, text: str) -> None:
-        """Show something at once, beside the outcome."""
+        """Show text at once, without waiting for the outcome."""
 
     def ask(self, question: str, *, secret: bool = False) -> str:
-        """Return a line of input. Raises `InvalidInput` if there is no more."""
+        """Return a line of input. Raises `InvalidInput` if there is no more input."""
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -159,7 +238,7 @@ class CommandLine:
     """One use of a subcommand. `cwd`, `trust` and `settings` are for `load_runtime`."""
 
     words: Sequence[str]
-    """Those after its name."""
+    """The words after the subcommand's name."""
     terminal: Terminal
     cwd: Path
     trust: bool | None
@@ -168,12 +247,12 @@ class CommandLine:
 
 @attrs.frozen(kw_only=True)
 class Subcommand:
-    """`qi NAME WORDS...`, which needs no session and no model."""
+    """A subcommand, `qi NAME WORDS...`, which needs no session and no model."""
 
     name: str
     description: str
     function: Callable[[CommandLine], Outcome]
-    """It is plain, and no event loop is running."""
+    """Runs the subcommand. It must be a plain function, and no event loop is running."""
 
     def __attrs_post_init__(self) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9-]*", self.name):

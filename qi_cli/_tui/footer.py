@@ -84,7 +84,7 @@ def footer_lines(status: Status, hint: str) -> Iterator[RenderableType]:
     is_loaded = bool(status.mode)
     if is_loaded:
         level = f" · {status.thinking}" if status.thinking else ""
-        mode = (status.mode, "bold" if status.mode == "plan" else "muted")
+        mode = (status.mode, "muted" if status.mode == "normal" else "bold")
         model = single_line(status.model or "no model")
         yield _two_columns(model, single_line((f"{level} · ", "muted"), mode), spread=False)
     if hint:

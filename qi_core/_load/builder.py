@@ -55,6 +55,7 @@ from qi_core.extensions._context_files import project_root
 from qi_core.extensions._conversation_commands import ConversationCommands
 from qi_core.extensions._model_list import ModelList
 from qi_core.extensions._shared.tool_names import Q_CODE_TOOLS
+from qi_core.models._catalog import COMPATIBLE_SUFFIX
 from qi_core.stores import JsonlStore, open_store
 from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
 
@@ -244,6 +245,16 @@ class RuntimeBuilder:
         """Set top-level keys in the user's settings.json. They apply to later builders. Blocks."""
         with edit_json(self.config.user_folder / "settings.json") as settings:
             settings.update(values)
+
+    def save_default_model(self, model: str) -> None:
+        """Save a model's `provider/name` as the user's default. Blocks."""
+        provider, _, name = model.partition("/")
+        provider = provider.removesuffix(COMPATIBLE_SUFFIX)
+        self.save_user_settings({"defaultProvider": provider, "defaultModel": name})
+
+    def unindexed_folders(self) -> list[str]:
+        """Return the names of the folders that `fileIndex.ignore` keeps out of lists of files."""
+        return self.config.read(_code_search.Settings).file_index.ignore
 
     # Smaller runtimes, for evals. Of the user's plugins, these use only the providers of models.
 

@@ -1,13 +1,12 @@
 """Finding and running the plugins' slash commands."""
 
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from qi_core._hooks.dispatch import Hooks
 from qi_core._session.session import SOURCE
 from qi_core._util.aio import call_off_loop, describe
-from qi_core.commands import Command, Invocation, Outcome
+from qi_core.commands import Command, Invocation, Outcome, did_you_mean
 from qi_core.errors import ConfigError, HookError, InvalidInput, QiError
 
 
@@ -31,25 +30,12 @@ def _check_names(commands: Sequence[Command]) -> None:
             raise ConfigError(f"Two plugins provide /{command.name}. Leave one out.")
 
 
-def is_meant(commands: Collection[str], line: str) -> bool:
-    """A path is no command, and nor is an unknown word that starts a sentence."""
-    import difflib
-
-    if not (found := re.fullmatch(r"/([^\s/]+)(\s.*)?", line.strip(), re.DOTALL)):
-        return False
-    alone = not found[2] and "." not in found[1]
-    in_group = re.fullmatch(r"[\w-]+(:[\w-]+)+", found[1])  # such as /skill:NAME
-    return alone or bool(in_group or difflib.get_close_matches(found[1], commands, cutoff=0.85))
-
-
 def find(commands: Mapping[str, Provided], line: str) -> tuple[Provided, str]:
     """Return the command that a line names, and the rest of the line."""
     name, *rest = line.split(maxsplit=1) or [""]
     if not name.startswith("/") or name[1:] not in commands:
-        import difflib
-
-        for meant in difflib.get_close_matches(name[1:], commands, 1, 0.85):
-            raise InvalidInput(f"There is no command {name!r:.60}. Is /{meant} meant?")
+        if advice := did_you_mean(name[1:], commands):
+            raise InvalidInput(f"There is no command {name!r:.60}. {advice}")
         choices = ", ".join(f"/{name}" for name in sorted(commands)) or "none"
         raise InvalidInput(f"There is no command {name!r:.60}. The commands are: {choices}.")
     return commands[name[1:]], "".join(rest).strip()

@@ -6,6 +6,7 @@ here is promised to programs outside the library.
 
 from collections.abc import Awaitable, Callable, Mapping, Set
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from itertools import takewhile
 from typing import Any
 
 from qi_core._limits import Budget, Limits
@@ -17,6 +18,8 @@ from qi_core._runtime.run import Run
 from qi_core._runtime.runtime import Runtime
 from qi_core._runtime.turn_start import NEEDS_CONTEXT, had_context, last_turn
 from qi_core._session.session import Session
+from qi_core._session.tree import Entry
+from qi_core._session.views import Header
 from qi_core._util.json import Json
 from qi_core.errors import InvalidInput
 
@@ -67,6 +70,28 @@ def has_open_subagents(session: Session) -> bool:
 def is_opened_by_path(session: Session) -> bool:
     """Return whether a session's store was made only to reach its file."""
     return session._log.opened_by_path
+
+
+def is_trashed(session: Session) -> bool:
+    """Return whether a session is in the trash. This does not read the store."""
+    return Header(session._log.header).is_trashed
+
+
+def entries_after(session: Session, entry_id: str | None) -> list[Entry]:
+    """Return the current branch's entries after one of them, without walking the whole branch."""
+    newest_first = session._log.tree.ancestors(session.current)
+    return list(takewhile(lambda entry: entry.id != entry_id, newest_first))[::-1]
+
+
+def open_call_ids(session: Session) -> list[str]:
+    """Return the ids of the last step's calls that have no result."""
+    return [call.id for call in session._log.open_step().calls]
+
+
+def paused_call_ids(session: Session) -> list[str]:
+    """Return the ids of the calls that have no result because of a pause or a subagent."""
+    step = session._log.open_step()
+    return [call.id for call in step.calls] if step.paused or step.delegated else []
 
 
 def default_budget(runtime: Runtime) -> Budget | None:

@@ -43,7 +43,7 @@ from qi_core._tools import Tool, index_tools
 from qi_core._util.json import clean
 from qi_core._util.sync import sync
 from qi_core.agents import Subagents
-from qi_core.commands import Command, Invocation, Outcome
+from qi_core.commands import Command, Invocation, Outcome, looks_like_command
 from qi_core.errors import ConfigError
 from qi_core.events import Compacted, PluginEvent
 from qi_core.models._routing import model_from_name
@@ -364,7 +364,7 @@ class Runtime:
 
     async def is_command(self, line: str) -> bool:
         """Tell a line for `command`, misspelt or not, from a prompt that starts with a slash."""
-        return _commands.is_meant(await self._commands(), line)
+        return looks_like_command(line, await self._commands())
 
     async def command(
         self,

@@ -94,9 +94,12 @@ class Block:
         return "" if is_one and is_told else self.arguments
 
 
-async def transcript(session: Session) -> list[Block]:
-    """Return all of a session's current branch. A tool's block has the call's id as its key."""
-    return await blocks(session._log, session.branch())
+async def transcript(session: Session, entries: Iterable[Entry] | None = None) -> list[Block]:
+    """Return the blocks for some of a session's entries, by default for its current branch.
+
+    The key of a tool's block is the id of its call.
+    """
+    return await blocks(session._log, session.branch() if entries is None else entries)
 
 
 async def blocks(log: Log, entries: Iterable[Entry]) -> list[Block]:

@@ -12,7 +12,7 @@ view in `_conversation/history.py` or in `transcript.py`.
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from qi_core._messages import (
     CACHE_MODES,
@@ -141,6 +141,37 @@ class SubagentLink(_View):
         return SubagentLink({**self._json, **newer._json})
 
 
+class Label(_View):
+    """A name that the user gave to an entry. A later label replaces an earlier one."""
+
+    CUSTOM_TYPE: ClassVar[str] = entry_format.LABEL
+    """The type under which to append a label, as `{"targetId": ..., "label": ...}`."""
+    target_id: str = _field("targetId", as_text)
+    """The id of the labelled entry. It is empty if the label is stored on that entry itself."""
+    text: str = _field("label", as_text)
+    """The label. An empty one removes the earlier label."""
+
+    @property
+    def timestamp(self) -> str:
+        """When the label was set, as it is stored."""
+        return as_text(self._json.get("labelTimestamp") or self._json.get("ts"))
+
+
+class ShellRun(_View):
+    """A shell command that the user ran in a chat. Make one from a `CustomEntry`'s `data`."""
+
+    CUSTOM_TYPE: ClassVar[str] = entry_format.SHELL
+    """The `custom_type` of the entries that have such data."""
+    command: str = _field("command", as_text)
+    output: str = _field("output", as_text)
+    exit_code: int | None = _field("exit_code", _optional(int, int))
+    """None if the command was interrupted."""
+    is_shared: bool = _field("shared", bool)
+    """Whether the model gets the output with the next prompt."""
+    turns_before: int = _field("turn", _count)
+    """How many turns the branch had when the command ran."""
+
+
 class StoredOptions(_View):
     """The options of a run that must outlive its process. None means that one was not given."""
 
@@ -187,6 +218,8 @@ class EntryView(_View):
     time: datetime | None = _field("ts", _time)
     timestamp: Any = _field("ts", copy.copy)
     """The time as it is stored."""
+    content: str = _field("content", as_text)
+    """The stored text of a message or a step, which may be a placeholder. Prefer `text`."""
     elapsed: float | None = _qi_field("elapsed", _number)
     """The turn's running time in seconds, when the entry was written."""
     blobs: Sequence[str] = _qi_field("blobs", _texts)
@@ -204,6 +237,19 @@ class EntryView(_View):
     finish_reason: str = _qi_field("finish_reason", as_text)
     cost: float | None = _qi_field("cost", _number)
     cache_saving: float | None = _qi_field("cache_saving", _number)
+
+    @property
+    def kind(self) -> str:
+        """The stored `custom_type` if the entry has one, and otherwise its `type`."""
+        return as_text(self._json.get("custom_type") or self._json.get("type"))
+
+    @property
+    def label(self) -> Label | None:
+        """The label that the entry sets. qi stores one on the entry itself, or in a later entry."""
+        fields = self._json
+        if fields.get("custom_type") == entry_format.LABEL:
+            fields = {**fields, **as_object(fields.get("data"))}
+        return Label(fields) if "label" in fields else None
 
     @property
     def tokens(self) -> Mapping[str, Any] | None:
@@ -373,6 +419,8 @@ class ModelChange(EntryView):
 
     given: str = _qi_field("given", as_text)
     """How the host gave the model to one run. It is empty for a default model."""
+    model_id: str = _field("model_id", as_text)
+    """The model's name without its provider."""
 
     @property
     def model(self) -> str:  # type: ignore[override]  # read-only in both

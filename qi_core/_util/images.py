@@ -19,6 +19,11 @@ class Image(NamedTuple):
     data: bytes
 
 
+def is_image_path(path: str) -> bool:
+    """Return whether a path has the suffix of an image that `prepare` can read."""
+    return path.lower().endswith((".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp"))
+
+
 def prepare(data: bytes) -> Image:
     """Decode an image whole, and shrink it if it is large. Blocks, and raises ValueError."""
     import PIL.Image

@@ -1,17 +1,21 @@
-"""A person's conversation with the agent, for any interactive front end: all but the drawing.
+"""An interactive conversation with the agent, for any front end. It does all but the drawing.
 
-    chat = Chat(view)                 # view draws blocks, a status and dialogs
+    chat = Chat(view)                 # the view draws blocks, a status and dialogs
     task = asyncio.create_task(chat.run())
     chat.submit("Why does the build fail?")
     chat.submit("/tree")
 
-`qi` draws one with Textual, and another in plain lines. Later releases may add fields.
+`qi` has two views: one that uses Textual, and one that prints plain lines. Later releases may add
+fields.
 """
+
+# `Chat` puts input in an `InputQueue`. `ChatController` takes it out, and runs a command or hands a
+# prompt to `TurnRunner`. Commands and turns share a `ChatState`, which talks to the `View`.
 
 from qi_core._load.settings import ChatSettings
 from qi_core._session.transcript import Block, transcript
 from qi_core.chat._chat import Chat
-from qi_core.chat._inbox import join_prompts
+from qi_core.chat._queue import join_prompts
 from qi_core.chat._view import Answer, Dialog, Option, Status, View
 
 __all__ = [

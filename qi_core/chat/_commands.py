@@ -1,133 +1,298 @@
-"""The slash commands that only an interactive front end has, or that it does with a dialog."""
+"""The table of a chat's built-in commands, with the general ones and those that choose a model.
+
+A built-in command either makes sense only in an interactive front end, or adds a dialog to the
+plugin's command of the same name.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, get_args
 
 import attrs
 
-from qi_core._session.entry_format import qi_fields
+from qi_core import ThinkingLevel, entries
 from qi_core._session.transcript import line
-from qi_core._util.json import as_text
-from qi_core.chat import _decisions, _models, _monitor, _sessions, _tree
-from qi_core.chat._desk import Desk
-from qi_core.chat._history import SCOPES
+from qi_core.chat import _decisions, _monitor, _session_commands, _tree_commands
+from qi_core.chat._input_history import SCOPES
+from qi_core.chat._state import BuiltinCommand, ChatState, CommandResult
+from qi_core.chat._view import Answer, Dialog, Option
 from qi_core.commands import Outcome, Table
 from qi_core.errors import InvalidInput
 
-_SHOWN_LINES = 30
+_SHOWN_HISTORY_LINES = 30
+_THINKING_LEVELS: tuple[str, ...] = get_args(ThinkingLevel)
+_MODEL_STEPS = {"next": 1, "previous": -1}
 
-Function = Callable[[Desk, str], Awaitable[Outcome | str | None]]
-"""It takes what followed the name. A string that it returns is a command to run in its place."""
-
-
-class Own(NamedTuple):
-    description: str
-    function: Function
-    between_turns: bool = False
+_Function = Callable[[ChatState, str], Awaitable[CommandResult]]
 
 
-async def descriptions(desk: Desk) -> dict[str, str]:
-    """Return those of every command, by name."""
-    given = {it.name: it.description for it in await desk.runtime.commands()}
-    return dict(sorted({**given, **desk.own}.items()))
+def builtin_commands(
+    keys: Mapping[str, str], *, reload: _Function, quit: _Function
+) -> dict[str, BuiltinCommand]:
+    """Return the built-in commands by name. The controller implements `/reload` and `/quit`."""
+    commands: dict[str, BuiltinCommand] = {}
+
+    def add(name: str, description: str, function: _Function, **fields: Any) -> None:
+        commands[name] = BuiltinCommand(
+            name=name, description=description, function=function, **fields
+        )
+
+    add("help", "List the commands", _help)
+    add("hotkeys", "List the keys", partial(_hotkeys, keys))
+    add("status", "Show the status; on, off or toggle adds a line to the footer", _status)
+    add("history", "Show what you have typed; or on, off, clear [project|global|both]", _history)
+    add("copy", "Copy the last answer", _copy)
+    add("pending", "Decide on the calls that wait", _pending, between_turns=True)
+    add("agents", "Watch the subagents; or list, kill ID, clear-completed", _monitor.agents_command)
+    add("reload", "Reload the settings, plugins and skills", reload, between_turns=True)
+    add("quit", "Leave", quit)
+
+    sessions = _session_commands
+    add("new", "Start a session; give a name if you like", sessions.new_command)
+    add("name", "Name this session", sessions.name_command)
+    add("session", "Describe this session", sessions.session_command)
+    add(
+        "sessions",
+        "Choose a session; or list, search, rename, delete, export...",
+        sessions.sessions_command,
+        completions=sessions.ACTIONS,
+    )
+    add("resume", "Choose a session, or give its id", sessions.resume_command)
+    add("clone", "Continue in a copy of this session", sessions.clone_command)
+    add(
+        "export",
+        "Write this session to a .md, .html, .json or .jsonl file",
+        sessions.export_command,
+    )
+    add("import", "Continue the session that a file holds", sessions.import_command)
+    tree = _tree_commands
+    add("tree", "Go back to any point of this session", tree.tree_command, between_turns=True)
+    add("fork", "Continue in a new session, from before an earlier prompt", tree.fork_command)
+
+    add(
+        "model",
+        "Choose this session's model: NAME, next, previous or default",
+        _model,
+        is_setting=True,
+    )
+    add("scoped-models", "Choose the models that /model next goes through", _scoped_models)
+    add(
+        "thinking",
+        "Choose this session's thinking level, or the next",
+        _thinking,
+        is_setting=True,
+        completions=_THINKING_LEVELS,
+    )
+    return commands
 
 
-async def of_plugin(desk: Desk, text: str) -> Outcome:
-    """Run a command that is not ours. `/commands doctor` cannot know of those that ours hide."""
-    outcome = await desk.command(text)
+async def run_plugin_command(state: ChatState, text: str) -> Outcome:
+    """Run a plugin's command that the user has typed.
+
+    `/commands doctor` cannot know which of the user's commands a built-in command hides, so this
+    adds those to its report.
+    """
+    outcome = await state.run_plugin_command(text)
     if text.split() != ["/commands", "doctor"]:
         return outcome
-    names = (it.name for it in await desk.runtime.commands() if it.fallback and it.name in desk.own)
-    if hidden := [f"The chat's own /{it} hides yours. Rename the file." for it in names]:
-        others = [outcome.text] if outcome.data else []
-        return attrs.evolve(outcome, text="\n".join([*others, *hidden]))
-    return outcome
+    problems = [
+        f"The chat's own /{command.name} hides yours. Rename the file."
+        for command in await state.runtime.commands()
+        if command.fallback and command.name in state.builtins
+    ]
+    if not problems:
+        return outcome
+    if outcome.data:  # The doctor has found other problems.
+        problems.insert(0, outcome.text)
+    return attrs.evolve(outcome, text="\n".join(problems))
 
 
-async def _help(desk: Desk, word: str) -> Outcome:
-    every = (await descriptions(desk)).items()
-    rows = [(f"/{name}", text) for name, text in every if word.lstrip("/") in name]
+# General commands
+
+
+def _two_columns(rows: Iterable[tuple[str, str]]) -> Table:
+    return Table(columns=("", ""), rows=list(rows))
+
+
+async def _help(state: ChatState, word: str) -> Outcome:
+    rows = [
+        (f"/{name}", command.description)
+        for name, command in (await state.commands()).items()
+        if word.lstrip("/") in name
+    ]
     text = "@path attaches a file. !command runs in the shell; with !! the model does not see it."
-    return Outcome(table=Table(columns=("", ""), rows=rows), text=text)
+    return Outcome(table=_two_columns(rows), text=text)
 
 
-async def hotkeys(keys: Mapping[str, str], desk: Desk, arguments: str) -> Outcome:
-    return Outcome(table=Table(columns=("", ""), rows=[*keys.items()]))
+async def _hotkeys(keys: Mapping[str, str], state: ChatState, arguments: str) -> Outcome:
+    return Outcome(table=_two_columns(keys.items()))
 
 
-async def _status(desk: Desk, word: str) -> Outcome:
+async def _status(state: ChatState, word: str) -> Outcome:
     if word not in ("", "on", "off", "toggle"):
-        raise InvalidInput("Use /status, or /status on, off or toggle for one more line of it.")
+        raise InvalidInput("Use /status. For an extra line in the footer, add on, off or toggle.")
     if word:
-        desk.detailed = word == "on" or (word == "toggle" and not desk.detailed)
-        return Outcome(text=f"The details are {'on' if desk.detailed else 'off'}.")
-    now, session = desk.status, desk.session
-    facts = {
-        "Session": f"{session.id} {now.session}" if session.stored else "not stored yet",
-        "Folder": desk.runtime.workspace.root + " (not trusted)" * (not desk.config.trusted),
-        "Model": now.model or "none",
-        "Thinking": now.thinking or "none",
-        "Mode": now.mode,
-        "Context": f"{now.tokens:,} of {f'{now.window:,}' if now.window else 'unknown'} tokens",
-        "Cost": "unknown" if now.cost is None else f"${now.cost:.4f}",
-        "Tasks": f"{sum(state == 'completed' for _, state in now.tasks)} of {len(now.tasks)} done",
-        "Subagents": f"{now.subagents} running",
-        "Calls": f"{now.pending} waiting",
+        state.shows_details = not state.shows_details if word == "toggle" else word == "on"
+        return Outcome(text=f"The details are {'on' if state.shows_details else 'off'}.")
+    status, session = state.status, state.session
+    folder = state.runtime.workspace.root
+    window = f"{status.window:,}" if status.window else "unknown"
+    completed_count = sum(task_state == "completed" for _, task_state in status.tasks)
+    rows = {
+        "Session": f"{session.id} {status.session}" if session.stored else "not stored yet",
+        "Folder": folder if state.config.trusted else f"{folder} (not trusted)",
+        "Model": status.model or "none",
+        "Thinking": status.thinking or "none",
+        "Mode": status.mode,
+        "Context": f"{status.tokens:,} of {window} tokens",
+        "Cost": "unknown" if status.cost is None else f"${status.cost:.4f}",
+        "Tasks": f"{completed_count} of {len(status.tasks)} done",
+        "Subagents": f"{status.subagents} running",
+        "Calls": f"{status.pending} waiting",
     }
-    table = Table(columns=("", ""), rows=[*facts.items()])
-    return Outcome(table=table, notices=await desk.runtime.notices())
+    return Outcome(table=_two_columns(rows.items()), notices=await state.runtime.notices())
 
 
-async def _history(desk: Desk, arguments: str) -> Outcome:
-    history = desk.history
+async def _history(state: ChatState, arguments: str) -> Outcome:
+    history = state.input_history
     match arguments.split():
         case []:
-            lines = await asyncio.to_thread(history.latest, _SHOWN_LINES)
+            lines = await asyncio.to_thread(history.latest, _SHOWN_HISTORY_LINES)
             return Outcome(text="\n".join(map(line, lines)) or "The input history is empty.")
         case ["on" | "off" as word]:
-            history.on = word == "on"
+            history.is_on = word == "on"
             return Outcome(text=f"The input history is {word} until you quit.")
-        case ["clear", *scope] if scope in ([], *([it] for it in SCOPES)):
-            await asyncio.to_thread(history.clear, *scope or [desk.settings.history.scope])
+        case ["clear"]:
+            return await _history(state, f"clear {history.settings.scope}")
+        case ["clear", scope] if scope in SCOPES:
+            await asyncio.to_thread(history.clear, scope)
             return Outcome(text="The input history is cleared.")
     raise InvalidInput("Use /history, /history on or off, or /history clear [project|global|both].")
 
 
-async def _copy(desk: Desk, arguments: str) -> Outcome:
-    for entry in reversed(desk.session.branch()):
-        if entry._data.get("role") == "assistant" and not qi_fields(entry._data).get("empty"):
-            desk.view.copy(as_text(entry["content"]))
+async def _copy(state: ChatState, arguments: str) -> Outcome:
+    for entry in reversed(state.session.branch()):
+        view = entry.view
+        if isinstance(view, entries.Answer) and view.text:
+            state.view.copy(view.text)
             return Outcome(text="The last answer has gone to the terminal's clipboard.")
     raise InvalidInput("There is no answer to copy yet.")
 
 
-async def _pending(desk: Desk, arguments: str) -> Outcome | str:
-    if arguments or not desk.session.pending:
-        return await desk.command(f"/pending {arguments}")
-    return await _decisions.decide(desk)
+async def _pending(state: ChatState, arguments: str) -> Outcome | str:
+    if arguments or not state.session.pending:
+        return await state.run_plugin_command(f"/pending {arguments}")
+    return await _decisions.decide_pending(state)
 
 
-COMMANDS: Mapping[str, Own] = {
-    "help": Own("List the commands", _help),
-    "status": Own("Show how things stand; on, off or toggle adds a line to the footer", _status),
-    "history": Own("Show what you have typed; or on, off, clear [project|global|both]", _history),
-    "copy": Own("Copy the last answer", _copy),
-    "pending": Own("Decide on the calls that wait", _pending, between_turns=True),
-    "new": Own("Start a session; give a name if you like", _sessions.new),
-    "name": Own("Name this session", _sessions.name),
-    "session": Own("Describe this session", _sessions.describe),
-    "sessions": Own(
-        "Choose a session; or list, search, rename, delete, export...", _sessions.manage
-    ),
-    "resume": Own("Choose a session, or give its id", _sessions.resume),
-    "clone": Own("Go on in a copy of this session", _sessions.clone),
-    "export": Own("Write this session to a .md, .html, .json or .jsonl file", _sessions.export),
-    "import": Own("Go on in the session that a file holds", _sessions.import_file),
-    "tree": Own("Go back to any point of this session", _tree.tree, between_turns=True),
-    "fork": Own("Go on in a new session, from before an earlier prompt", _tree.fork),
-    "model": Own("Choose this session's model: NAME, next, previous or default", _models.model),
-    "scoped-models": Own("Choose the models that /model next goes through", _models.scoped_models),
-    "thinking": Own("Choose this session's thinking level, or the next", _models.thinking),
-    "agents": Own("Watch the subagents; or list, kill ID, clear-completed", _monitor.agents),
-}
+# Models and thinking levels
+
+
+async def available_models(state: ChatState) -> dict[str, str]:
+    """Return a line on the window and the price of each usable model, by the model's name."""
+    models = {}
+    for model in (await state.run_plugin_command("/models")).data:
+        facts = []
+        if window := model["window"]:
+            facts.append(f"{window:,} tokens")
+        if price := model["price"]:
+            facts.append(f"${price['input']:g} in, ${price['output']:g} out")
+        models[model["model"]] = " · ".join(facts)
+    return models
+
+
+def _matching_models(patterns: Iterable[str], names: Collection[str]) -> list[str]:
+    """Return the models that the patterns match, in the patterns' order. A provider is optional."""
+    matches = [
+        name
+        for pattern in patterns
+        for name in names
+        if fnmatchcase(name, pattern) or fnmatchcase(name.partition("/")[2], pattern)
+    ]
+    return list(dict.fromkeys(matches))
+
+
+async def _model(state: ChatState, arguments: str) -> str | None:
+    if arguments in _MODEL_STEPS:
+        return f"/model {await _adjacent_model(state, _MODEL_STEPS[arguments])}"
+    models = {} if arguments else await available_models(state)
+    if not models:
+        await state.run_plugin_command(f"/model {arguments}")
+        return None  # The footer and the transcript already show the change.
+    options = [
+        Option(name, name, detail=facts, current=name == state.status.model)
+        for name, facts in models.items()
+    ]
+    keys = {"ctrl+s": "use and save as the default"}
+    dialog = Dialog(title="Model", options=options, field="Search", ranked=True, keys=keys)
+    answer = await state.ask(dialog)
+    if not answer or not answer.value:
+        return None
+    if answer.key == "ctrl+s":
+        await asyncio.to_thread(state.builder.save_default_model, answer.value)
+        state.say(f"{answer.value} is the default from the next start or /reload.")
+    return f"/model {answer.value}"
+
+
+async def _adjacent_model(state: ChatState, step: int) -> str:
+    """Return the model after the current one, or before it, among those that the user cycles."""
+    patterns = state.settings.enabled_models or state.builder.configured_models() or ["*"]
+    names = _matching_models(patterns, sorted(await available_models(state)))
+    current = state.status.model
+    if all(name == current for name in names):
+        raise InvalidInput("There is no other model to go to. Choose some with /scoped-models.")
+    if current not in names:
+        return names[0]
+    return names[(names.index(current) + step) % len(names)]
+
+
+async def _scoped_models(state: ChatState, arguments: str) -> None:
+    """Let the user tick the models for `/model next`. Each change is saved at once."""
+    models = await available_models(state)
+    answer: Answer | None = Answer()
+    while answer:
+        patterns = state.settings.enabled_models
+        ticked = _matching_models(patterns, models)
+        unavailable = [pattern for pattern in patterns if not _matching_models([pattern], models)]
+        options = [
+            Option(f"☑ {pattern}", pattern, detail="[unavailable]", gone=True)
+            for pattern in unavailable
+        ]
+        options += [
+            Option(f"{'☑' if name in ticked else '☐'} {name}", name, detail=models[name])
+            for name in sorted(models)
+        ]
+        dialog = Dialog(
+            title="The models to go through. Choose one to tick or untick it",
+            options=options,
+            selected=answer.value,
+            field="Search",
+            text=answer.text,
+            escape="done",
+        )
+        if answer := await state.ask(dialog):
+            await _toggle_model(state, [*ticked, *unavailable], answer.value)
+
+
+async def _toggle_model(state: ChatState, enabled: Iterable[str], name: str) -> None:
+    models = list(dict.fromkeys(enabled))
+    if name in models:
+        models.remove(name)
+    else:
+        models.append(name)
+    await asyncio.to_thread(state.builder.save_user_settings, {"enabledModels": models})
+    state.settings = state.settings.model_copy(update={"enabled_models": models})
+
+
+async def _thinking(state: ChatState, arguments: str) -> Outcome | str:
+    if arguments != "next":
+        return await state.run_plugin_command(f"/thinking {arguments}")
+    level = state.status.thinking
+    if level not in _THINKING_LEVELS:
+        raise InvalidInput(
+            'This model takes no thinking level. To correct that, set "reasoning" in models.json.'
+        )
+    next_index = (_THINKING_LEVELS.index(level) + 1) % len(_THINKING_LEVELS)
+    return f"/thinking {_THINKING_LEVELS[next_index]}"

@@ -1,121 +1,164 @@
-"""What a chat asks about calls that wait, and about plans."""
+"""The dialogs about pending calls, and about a plugin's suggestion for a prompt."""
 
 import asyncio
 
 import attrs
 
-from qi_core._limits import Limits
-from qi_core._session.pending import PendingCall
-from qi_core._session.transcript import Block, call_block, diff, plain
-from qi_core.chat._desk import Desk
+from qi_core import Limits, PendingCall
+from qi_core._session.transcript import Block, diff, plain
+from qi_core.chat._state import ChatState
 from qi_core.chat._view import Dialog, Option
-from qi_core.commands import Outcome
+from qi_core.commands import Outcome, Question
 from qi_core.errors import WorkspaceError
-from qi_core.extensions import _plan
-from qi_core.extensions._plan.state import SUBMIT_TOOL
-from qi_core.extensions._shared.text import decode_text
 
-_LATER = "decide later"
-_LEFT = Outcome(text="It goes on waiting, also after you quit. /pending asks again.")
-_COMPARED_BYTES = 200_000
+_DECIDE_LATER = "decide later"
+_STILL_WAITING = Outcome(text="The call keeps waiting, even after you quit. /pending asks again.")
+_MAX_COMPARED_BYTES = 200_000
 
 
-async def decide(desk: Desk, *, only_background: bool = False) -> Outcome | str:
-    """Ask about each waiting call, and return how to go on."""
-    session, subagents = desk.session, desk.runtime.subagents(desk.session)
-    apart = {it.id for it in await subagents.list() if it.background}
-    resume = False
-    while calls := [it for it in session.pending if it.subagent in apart or not only_background]:
-        desk.asked.update(it.id for it in calls)
-        if (call := calls[0]).name == SUBMIT_TOOL:
-            return await _on_plan(desk, call) or _LEFT
-        if not await _on_call(desk, call, len(calls)):
-            return _LEFT
-        if call.subagent not in apart:
-            resume = True
-        elif all(it.subagent != call.subagent for it in session.pending):
-            await subagents.resume(call.subagent)
-    return Outcome(resume=resume)
+async def decide_pending(state: ChatState, *, only_background: bool = False) -> Outcome | str:
+    """Ask the user about each pending call. Return an outcome to apply, or a command to run.
 
-
-async def _on_call(desk: Desk, call: PendingCall, count: int) -> bool:
-    """Return whether the user has decided."""
-    who = f"Subagent {call.subagent}" if call.subagent else "The model"
-    if call.question is not None:
-        body = [Block(kind="assistant", text=plain(call.question))]
-        if (text := await desk.write(f"{who} asks", "Your answer", body=body)) is None:
-            return False
-        await (
-            desk.session.decide(call.id, answer=text)
-            if text
-            else desk.session.decide(call.id, allow=False, reason="the user gave no answer.")
-        )
-        return True
-    title = f"{who} wants to run {call.name}" + f" (1 of {count})" * (count > 1)
-    body = await _proposal(desk, call)
-    if call.reason:
-        body.append(Block(kind="note", title=plain(call.reason)))
+    Args:
+        only_background: Ask only about the calls of subagents that run in the background.
+    """
+    session = state.session
+    subagents = state.runtime.subagents(session)
+    background_ids = {subagent.id for subagent in await subagents.list() if subagent.background}
+    should_resume = False
     while True:
-        labels = "Allow", "Deny", "Deny, and say why"
-        if (
-            choice := await desk.choose(title, *labels, body=body, escape=_LATER, grants=True)
-        ) is None:
-            return False
-        reason = await desk.write("Why not?", "For the model", body=body) if choice == 2 else ""
-        if reason is not None:
-            await desk.session.decide(call.id, allow=choice == 0, reason=reason or None)
-            return True
+        calls = list(session.pending)
+        if only_background:
+            calls = [call for call in calls if call.subagent in background_ids]
+        if not calls:
+            return Outcome(resume=should_resume)
+        state.asked_call_ids.update(call.id for call in calls)
+
+        call = calls[0]
+        if question := state.plugins.review(call):
+            return await _ask_review(state, question) or _STILL_WAITING
+        if call.question is not None:
+            is_decided = await _ask_for_answer(state, call)
+        else:
+            is_decided = await _ask_for_approval(state, call, len(calls))
+        if not is_decided:
+            return _STILL_WAITING
+
+        if call.subagent not in background_ids:
+            should_resume = True
+        elif all(other.subagent != call.subagent for other in session.pending):
+            await subagents.resume(call.subagent)
 
 
-async def _proposal(desk: Desk, call: PendingCall) -> list[Block]:
-    """A file that is written whole is compared with what it would replace."""
-    card = attrs.evolve(call_block(call.name, call.arguments), folded=False, running=True)
-    path, content = call.arguments.get("path"), call.arguments.get("content")
-    if call.name != "write" or not isinstance(path, str):
-        return [card]
-    if call.subagent:  # which may be in another workspace
-        return [Block(kind="warning", title="This replaces any file of that name."), card]
-    try:
-        old = await desk.runtime.workspace.read(path, limit=Limits().file_bytes)
-    except WorkspaceError:
-        return [card]
-    if len(old) > _COMPARED_BYTES:
-        return [Block(kind="warning", title=f"This replaces a file of {len(old):,} bytes."), card]
-    return [attrs.evolve(card, diff=await asyncio.to_thread(diff, decode_text(old), content))]
+async def suggest(state: ChatState, prompt: str) -> bool:
+    """Offer a plugin's suggestion for a prompt, if it has one. Return whether to send the prompt.
 
-
-async def _on_plan(desk: Desk, call: PendingCall) -> str | None:
-    body = [Block(kind="assistant", text=plain(call.arguments.get("plan")))]
-    labels = "Approve, and carry it out", "Have it revised", "Drop it, and leave plan mode"
-    while (
-        choice := await desk.choose(
-            "The plan", *labels, body=body, escape=_LATER, grants=True, takes_reply=True
-        )
-    ) is not None:
-        if choice != 1:
-            return "/mode normal" if choice else "/approve-plan"
-        if feedback := await desk.write("What should change?", "For the model", body=body):
-            return f"/revise-plan {feedback}"
-    return None
-
-
-async def offer_plan(desk: Desk, prompt: str) -> bool:
-    """Suggest plan mode if the prompt calls for it, and return whether to send the prompt."""
-    entry = desk.config.read(_plan.Settings).plan.intent if desk.has_plans else "off"
-    if desk.session.pending or _plan.action_for_prompt(entry, desk.session, prompt) != "suggest":
+    A prompt that replies to a pending call gets no suggestion.
+    """
+    if state.session.pending:
+        return True
+    question = state.plugins.suggest(state.session, prompt)
+    if question is None:
         return True
     dialog = Dialog(
-        title="This looks like a large change. Plan it first?",
-        options=[
-            Option("Plan first", "plan", detail="nothing changes until you approve"),
-            Option("Go ahead"),
-        ],
+        title=question.title,
+        body=_body(question),
+        options=[*_options(question), Option("Go ahead")],
         keys={"ctrl+c": "do not send"},
         escape="go ahead",
     )
-    answer = await desk.ask(dialog)
+    answer = await state.ask(dialog)
     if answer and answer.key != "enter":
         return False
     if answer and answer.value:
-        await desk.command("/mode plan")
+        command = await state.command_for(question.choices[int(answer.value)], body=dialog.body)
+        if command is None:
+            return False
+        await state.run_plugin_command(command)
     return True
+
+
+async def _ask_review(state: ChatState, question: Question) -> str | None:
+    """Show a plugin's dialog for a pending call, and return the command that the user chooses."""
+    dialog = Dialog(
+        title=question.title,
+        body=_body(question),
+        options=_options(question),
+        escape=_DECIDE_LATER,
+        grants=True,
+        takes_reply=question.takes_reply,
+    )
+    while answer := await state.ask(dialog):
+        choice = question.choices[int(answer.value)]
+        if command := await state.command_for(choice, field="For the model", body=dialog.body):
+            return command
+    return None
+
+
+def _body(question: Question) -> list[Block]:
+    return [Block(kind="assistant", text=plain(question.text))] if question.text else []
+
+
+def _options(question: Question) -> list[Option]:
+    return [
+        Option(choice.label, str(index), detail=choice.detail)
+        for index, choice in enumerate(question.choices)
+    ]
+
+
+def _caller(call: PendingCall) -> str:
+    return f"Subagent {call.subagent}" if call.subagent else "The model"
+
+
+async def _ask_for_answer(state: ChatState, call: PendingCall) -> bool:
+    """Ask the user a call's question. Return whether a decision was stored."""
+    body = [Block(kind="assistant", text=plain(call.question))]
+    text = await state.ask_text(f"{_caller(call)} asks", "Your answer", body=body)
+    if text is None:
+        return False
+    if text:
+        await state.session.decide(call.id, answer=text)
+    else:
+        await state.session.decide(call.id, allow=False, reason="the user gave no answer.")
+    return True
+
+
+async def _ask_for_approval(state: ChatState, call: PendingCall, pending_count: int) -> bool:
+    """Ask the user to allow or deny a call. Return whether a decision was stored."""
+    title = f"{_caller(call)} wants to run {call.name}"
+    if pending_count > 1:
+        title += f" (1 of {pending_count})"
+    body = await _describe_call(state, call)
+    if call.reason:
+        body.append(Block(kind="note", title=plain(call.reason)))
+    labels = "Allow", "Deny", "Deny, and say why"
+    while True:
+        choice = await state.choose(title, *labels, body=body, escape=_DECIDE_LATER, grants=True)
+        if choice is None:
+            return False
+        reason = None
+        if choice == 2:
+            reason = await state.ask_text("Why not?", "For the model", body=body)
+            if reason is None:
+                continue
+        await state.session.decide(call.id, allow=choice == 0, reason=reason or None)
+        return True
+
+
+async def _describe_call(state: ChatState, call: PendingCall) -> list[Block]:
+    """Return the blocks that show a call. A `write` is compared with the file that it replaces."""
+    block = attrs.evolve(Block.of_call(call.name, call.arguments), folded=False, running=True)
+    path = call.arguments.get("path")
+    if call.name != "write" or not isinstance(path, str):
+        return [block]
+    if call.subagent:  # The subagent may be in another workspace.
+        return [Block(kind="warning", title="This replaces any file of that name."), block]
+    try:
+        old = await state.runtime.workspace.read(path, limit=Limits().file_bytes)
+    except WorkspaceError:
+        return [block]
+    if len(old) > _MAX_COMPARED_BYTES:
+        return [Block(kind="warning", title=f"This replaces a file of {len(old):,} bytes."), block]
+    old_text = old.decode("utf-8-sig", "replace")
+    changes = await asyncio.to_thread(diff, old_text, call.arguments.get("content"))
+    return [attrs.evolve(block, diff=changes)]

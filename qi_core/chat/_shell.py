@@ -1,73 +1,86 @@
-"""`!command`: the user's own shell commands, which the model hears of with the next prompt."""
+"""`!command`: the user's own shell commands, whose output the model gets with the next prompt."""
 
 import asyncio
+import secrets
 from collections.abc import Sequence
-from itertools import takewhile
 
 import attrs
 
-from qi_core._context import Context
-from qi_core._limits import Limits
-from qi_core._load.builder import RuntimeBuilder
-from qi_core._messages import Attachment
-from qi_core._session.entry_format import SHELL, new_id
+from qi_core import Attachment, Limits, Session
 from qi_core._session.transcript import shell_block
-from qi_core._util.json import Json
-from qi_core.chat._desk import Desk
+from qi_core._util.json import Json, as_object
+from qi_core.chat._state import ChatState
+from qi_core.entries import CustomEntry, ShellRun
 from qi_core.errors import InvalidInput
-from qi_core.extensions._coding.shell import UNATTENDED, command_line
-from qi_core.extensions._shared.redaction import MaskedOutput
+from qi_core.extensions import Shell
+from qi_core.masking import MaskedOutput
 
-_LIVE_CHARS = 4000
+_MAX_LIVE_CHARS = 4000
 
 
-async def run(desk: Desk, text: str) -> None:
-    """Run `!command`, or `!!command`, which the model never sees."""
-    if not (command := text.removeprefix("!").removeprefix("!").strip()):
+async def run_shell_command(state: ChatState, text: str) -> None:
+    """Run `!command`, show its output, and store it. The model never sees a `!!command`."""
+    command = text.removeprefix("!").removeprefix("!").strip()
+    if not command:
         raise InvalidInput("Put a command after the !, as in: !git status")
-    await asyncio.to_thread(desk.config.masker.refresh, command)
-    mask, most = desk.config.mask, Limits().result_chars
-    ran: Json = {"command": mask(command), "shared": not text.startswith("!!"), "exit_code": None}
-    key, output, recent = new_id(), "", ""
+    await asyncio.to_thread(state.config.masker.refresh, command)
+    mask = state.config.mask
+    max_chars = Limits().result_chars
+    record: Json = {
+        "command": mask(command),
+        "shared": not text.startswith("!!"),
+        "exit_code": None,
+    }
+    block_key = secrets.token_hex(6)
+    live_output = ""
+    kept_output = ""
 
-    def show(data: bytes) -> None:
-        nonlocal recent
-        recent = (recent + data.decode(errors="replace"))[-_LIVE_CHARS:]
-        card = shell_block({**ran, "output": recent.removesuffix("\n"), "exit_code": 0})
-        desk.view.show(attrs.evolve(card, key=key, running=True))
+    def show_live(data: bytes) -> None:
+        nonlocal live_output
+        live_output = (live_output + data.decode(errors="replace"))[-_MAX_LIVE_CHARS:]
+        block = shell_block({**record, "output": live_output.removesuffix("\n"), "exit_code": 0})
+        state.view.show(attrs.evolve(block, key=block_key, running=True))
 
     def keep(data: bytes) -> None:
-        nonlocal output
-        output = (output + data.decode(errors="replace"))[-most - 1 :]
+        nonlocal kept_output
+        # One extra character shows later whether the start was cut.
+        kept_output = (kept_output + data.decode(errors="replace"))[-max_chars - 1 :]
 
-    words = command_line(RuntimeBuilder(desk.config).shell_program(), command)
-    masked = MaskedOutput(mask, live=show, final=keep)
-    async with desk.session.hold() as append:
-        await desk.runtime.emit("user.shell", session=desk.session, text=ran["command"])
-        show(b"")
+    shell = Shell(program=state.builder.shell_program())
+    masked = MaskedOutput(mask, live=show_live, final=keep)
+    session = state.session
+    async with session.hold() as append:
+        await state.runtime.emit("user.shell", session=session, text=record["command"])
+        show_live(b"")
         try:
-            workspace = desk.runtime.workspace
-            ran["exit_code"] = await workspace.run(words, output=masked.add, env=UNATTENDED)
+            record["exit_code"] = await shell.run(state.runtime.workspace, command, masked.add)
         finally:
             masked.close()
-            cut = "[The start is left out.]\n" if len(output) > most else ""
-            ran |= {"output": cut + output[-most:], "turn": desk.session.usage().turns}
-            desk.view.show(attrs.evolve(shell_block(ran), key=key))
-            await append(SHELL, ran)
-            desk.live.skip()
+            if len(kept_output) > max_chars:
+                kept_output = "[The start is left out.]\n" + kept_output[-max_chars:]
+            record["output"] = kept_output
+            record["turn"] = session.usage().turns
+            state.view.show(attrs.evolve(shell_block(record), key=block_key))
+            await append(ShellRun.CUSTOM_TYPE, record)
+            state.transcript.mark_all_shown()
 
 
-def unheard(ctx: Context) -> Sequence[Attachment]:
-    """Return what the user has run since they last wrote."""
-    session = ctx.session
-    if not (last := session.state(SHELL)) or last["turn"] != session.usage().turns:
+def shell_attachments(session: Session) -> Sequence[Attachment]:
+    """Return an attachment for each `!command` that the user has run since their last prompt."""
+    latest = session.state(ShellRun.CUSTOM_TYPE)
+    if not latest or ShellRun(as_object(latest)).turns_before != session.usage().turns:
         return []
-    since = takewhile(lambda it: not it.starts_turn, reversed(session.branch()))
-    runs = [it["data"] for it in since if it.get("custom_type") == SHELL][::-1]
-    return [Attachment(f"$ {it['command']:.60}", _told(it)) for it in runs if it["shared"]]
+    runs = []
+    for entry in reversed(session.branch()):
+        view = entry.view
+        if view.starts_turn:
+            break
+        if isinstance(view, CustomEntry) and view.custom_type == ShellRun.CUSTOM_TYPE:
+            runs.append(ShellRun(as_object(view.data)))
+    return [_as_attachment(run) for run in reversed(runs) if run.is_shared]
 
 
-def _told(ran: Json) -> str:
-    code = ran["exit_code"]
-    ending = "was interrupted" if code is None else f"exited with {code}"
-    return f"The user ran this, and it {ending}:\n$ {ran['command']}\n{ran['output']}"
+def _as_attachment(run: ShellRun) -> Attachment:
+    ending = "was interrupted" if run.exit_code is None else f"exited with {run.exit_code}"
+    text = f"The user ran this, and it {ending}:\n$ {run.command}\n{run.output}"
+    return Attachment(f"$ {run.command:.60}", text)

@@ -1,159 +1,173 @@
-"""Running a chat's turns, one at a time, and telling the user how they go."""
+"""`TurnRunner`, which runs a chat's turns one at a time and shows their events."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
-from qi_core import events
-from qi_core._messages import Prompt, TurnStatus
-from qi_core._runtime.run import Run
+from qi_core import Prompt, Run, TurnStatus, events
+from qi_core._runtime import internal
 from qi_core._session.transcript import subject_of
-from qi_core._util.aio import call_off_loop
-from qi_core.chat._desk import Desk
+from qi_core.chat._queue import InputQueue
+from qi_core.chat._state import ChatState
 from qi_core.errors import ContextOverflow, ModelError, QiError
-from qi_core.extensions._plan import SUGGESTION
-from qi_core.models._litellm import LiteLLM, import_litellm
+from qi_core.models import LiteLLM
 
 _WAITING = "Waiting for the model"
 
 
-class Turns:
-    """`stir` is called when a turn has ended, and when it has taken a steering message."""
+class TurnRunner:
+    """Runs a turn in a task of its own, so that the controller can take input meanwhile.
 
-    def __init__(self, desk: Desk, stir: Callable[[], None]) -> None:
-        self._desk = desk
-        self._stir = stir
+    It wakes the controller when the turn ends, and when the turn takes a steering message.
+    """
+
+    def __init__(self, state: ChatState, queue: InputQueue) -> None:
+        self._state = state
+        self._queue = queue
         self._task: asyncio.Task[TurnStatus | None] | None = None
         self._run: Run | None = None
-        self._steering: list[Prompt] = []
-        """What no run has at present."""
-        self._warming: asyncio.Future[object] | None = None
-        self._tools: dict[str, str] = {}
-        self._aborted = False
+        self._is_aborted = False
+        self._preloading: asyncio.Task[None] | None = None
+        self._tool_activities: dict[str, str] = {}
+        """What to show for each running tool, by the id of its call."""
 
     @property
-    def busy(self) -> bool:
+    def is_busy(self) -> bool:
+        """Whether a turn has started, and `finish` has not collected it yet."""
         return self._task is not None
 
     @property
-    def ending(self) -> bool:
-        """Whether the turn is over, or has been told to stop."""
-        return self._task is not None and (self._task.done() or self._aborted)
+    def is_ending(self) -> bool:
+        """Whether the turn has ended or has been aborted, so that `finish` will not wait long."""
+        return self._task is not None and (self._task.done() or self._is_aborted)
 
     @property
-    def queued(self) -> list[str]:
-        return [
-            it.text for it in [*(self._run._controls.queue if self._run else ()), *self._steering]
-        ]
+    def queued(self) -> Sequence[str]:
+        """The steering messages that the run has accepted, and not sent yet."""
+        return self._run.queued if self._run else ()
 
     def start(self, prompt: Prompt | None) -> None:
-        """Run a prompt, or with None the rest of the last turn."""
-        self._desk.doing("turn", "Starting")
-        self._task, self._aborted = asyncio.create_task(self._turn(prompt)), False
-        self._task.add_done_callback(lambda _: self._stir())
+        """Start a turn with a prompt. With None, resume the last turn."""
+        self._state.set_activity("turn", "Starting")
+        self._is_aborted = False
+        self._task = asyncio.create_task(self._run_turn(prompt))
+        self._task.add_done_callback(lambda _: self._queue.changed.set())
 
     def steer(self, prompt: Prompt) -> None:
-        if self._run and not (self._run._controls.closed or self._aborted):
+        """Give the run a steering message, or hold the message until a run accepts input."""
+        if self._run and self._run.accepts_input and not self._is_aborted:
             self._run.steer(prompt)
         else:
-            self._steering.append(prompt)
+            self._queue.hold_steering([*self._queue.take_steering(), prompt])
 
-    def withdraw(self) -> list[Prompt]:
-        taken = [*(self._run._controls.withdraw() if self._run else ()), *self._steering]
-        self._steering = []
-        return taken
+    def withdraw(self) -> Sequence[Prompt]:
+        """Take back the steering messages that the run has not sent yet."""
+        return self._run.withdraw() if self._run else ()
 
     def abort(self) -> None:
         if self._run:
             self._run.abort()
-        elif self._task and not self._aborted:
-            # Not before it has begun, or it could not give its prompt back.
+        elif self._task and not self._is_aborted:
+            # The task must begin before it is cancelled, or it cannot give its prompt back.
             self._task.get_loop().call_soon(self._task.cancel)
-        self._aborted = True
+        self._is_aborted = True
 
     async def finish(self) -> TurnStatus | None:
-        """Wait for the turn, and return how it ended. With None, it failed."""
-        if not (task := self._task):
+        """Wait for the turn, and return how it ended. None means that it failed, or none ran."""
+        task = self._task
+        if task is None:
             return None
         await asyncio.wait([task])
         self._task = None
-        self._desk.doing("turn", "")
+        self._state.set_activity("turn", "")
         return "aborted" if task.cancelled() else task.result()
 
-    async def warm(self) -> None:
-        """Load litellm while the user types, if the next request needs it."""
+    async def preload_model(self) -> None:
+        """Start to import litellm while the user types, if the next request needs it."""
         with suppress(QiError):
-            model = await self._desk.runtime.model_for(self._desk.session)
-            if isinstance(model, LiteLLM) and not self._warming:
-                self._warming = asyncio.ensure_future(call_off_loop(import_litellm))
+            model = await self._state.runtime.model_for(self._state.session)
+            if isinstance(model, LiteLLM) and not self._preloading:
+                self._preloading = asyncio.create_task(model.preload())
 
-    async def _turn(self, prompt: Prompt | None) -> TurnStatus | None:
-        desk, session = self._desk, self._desk.session
-        turns, status = session.usage().turns, None
-        begin = partial(desk.runtime.stream, prompt) if prompt else desk.runtime.stream_resume
+    async def _run_turn(self, prompt: Prompt | None) -> TurnStatus | None:
+        state = self._state
+        runtime, session = state.runtime, state.session
+        turns_before = session.usage().turns
+        status = None
         try:
-            if self._warming and not self._warming.done():
-                waiting = desk.gist(prompt.text) if prompt else "/continue"
-                desk.doing("turn", f"Loading litellm, before it sends: {waiting}")
-                await asyncio.wait([self._warming])
-            async with begin(session=session) as run:
+            await self._wait_for_preload(prompt)
+            if prompt:
+                stream = runtime.stream(prompt, session=session)
+            else:
+                stream = runtime.stream_resume(session)
+            async with stream as run:
                 status = await self._follow(run)
         except Exception as error:
-            await desk.live.catch_up()
-            may_pass = isinstance(error, ModelError) and not isinstance(error, ContextOverflow)
-            desk.fail(error, " /continue tries again." * may_pass)
+            await state.transcript.catch_up()
+            can_retry = isinstance(error, ModelError) and not isinstance(error, ContextOverflow)
+            state.show_error(error, " /continue tries again." if can_retry else "")
         finally:
-            if prompt and session.usage().turns == turns:  # it never reached the session
-                desk.view.edit(prompt)
+            if prompt and session.usage().turns == turns_before:  # The prompt was never stored.
+                state.view.edit(prompt)
         return status
 
+    async def _wait_for_preload(self, prompt: Prompt | None) -> None:
+        if self._preloading and not self._preloading.done():
+            summary = self._state.summarize_input(prompt.text) if prompt else "/continue"
+            self._state.set_activity("turn", f"Loading litellm, before it sends: {summary}")
+            await asyncio.wait([self._preloading])
+
     async def _follow(self, run: Run) -> TurnStatus:
-        self._run, early, self._steering = run, self._steering, []
-        run._controls.hands_back_at_end = False  # steering stays stored while a dialog is open
+        """Show a run's events until it ends. Its unsent steering then returns to the queue."""
+        self._run = run
+        internal.keep_queue_stored(run)  # A crash while a dialog is open must not lose steering.
+        is_cancelled = False
         try:
-            for prompt in early:
+            for prompt in self._queue.take_steering():
                 self.steer(prompt)
             async for event in run:
-                await self._desk.live.hear(event)
-                self._note_activity(event)
-                await self._hear(event)
+                await self._state.transcript.show_event(event)
+                self._update_activity(event)
+                await self._report_event(event)
             return (await run.result()).status
+        except asyncio.CancelledError:
+            is_cancelled = True
+            raise
         finally:
-            run._stop()
-            # If the chat is being cancelled, nobody is left to take the steering back.
-            left = run._controls.withdraw() if run._controls.closed else []
-            self._run, self._steering = None, [*left, *self._steering]
-            self._tools.clear()
+            # After a cancellation nobody could take the steering back, so it stays in the session.
+            if not is_cancelled:
+                self._queue.hold_steering(run.withdraw())
+            self._run = None
+            self._tool_activities.clear()
 
-    async def _hear(self, event: events.Event) -> None:
-        desk = self._desk
+    async def _report_event(self, event: events.Event) -> None:
+        """Show an event that is not part of the transcript, and refresh the status."""
+        state = self._state
         match event:
-            case events.Notice(text=text) if text != SUGGESTION:  # which was put as a question
-                desk.warn(text)
+            case events.Notice() if not state.plugins.replaces(event):
+                state.warn(event.text)
             case events.SubagentEvent(event=events.Notice(text=text)):
-                desk.warn(f"{event.title}: {text}")
+                state.warn(f"{event.title}: {text}")
             case events.Retrying():
-                desk.warn(f"{event.reason} Trying again in {event.delay:.0f} s.")
-            case events.Compacted():
-                before, after = event.tokens_before, event.tokens_after
-                desk.say(f"Made room: from about {before:,} tokens to {after:,}.")
-                desk.report(tokens=after)
+                state.warn(f"{event.reason} Trying again in {event.delay:.0f} s.")
+            case events.Compacted(tokens_before=before, tokens_after=after):
+                state.say(f"Made room: from about {before:,} tokens to {after:,}.")
+                state.update_status(tokens=after)
             case events.TurnStart():
-                desk.report(model=event.model)
-                await desk.refresh_progress()
-            case events.StepEnd(usage=used):
-                if used.prompt_tokens:
-                    desk.report(tokens=used.prompt_tokens + used.completion_tokens)
-                await desk.refresh_progress()
+                state.update_status(model=event.model)
+                await state.refresh_progress()
+            case events.StepEnd(usage=usage):
+                if usage.prompt_tokens:
+                    state.update_status(tokens=usage.prompt_tokens + usage.completion_tokens)
+                await state.refresh_progress()
             case (
                 events.ToolEnd() | events.TitleSet() | events.SubagentEvent(event=events.StepEnd())
             ):
-                await desk.refresh_progress()
+                await state.refresh_progress()
             case events.Steered():
-                self._stir()
+                self._queue.changed.set()
 
-    def _note_activity(self, event: events.Event) -> None:
+    def _update_activity(self, event: events.Event) -> None:
         match event:
             case events.TurnStart() | events.Retrying() | events.Compacted():
                 activity = _WAITING
@@ -164,12 +178,13 @@ class Turns:
             case events.Compacting():
                 activity = "Summarising older history"
             case events.ToolStart():
-                self._tools[event.call_id] = activity = f"Running {event.name}"
+                activity = f"Running {event.name}"
+                self._tool_activities[event.call_id] = activity
             case events.ToolEnd():
-                self._tools.pop(event.call_id, None)
-                activity = next(iter(self._tools.values()), _WAITING)
-            case events.SubagentEvent(event=events.ToolStart() as call) if self._tools:
+                self._tool_activities.pop(event.call_id, None)
+                activity = next(iter(self._tool_activities.values()), _WAITING)
+            case events.SubagentEvent(event=events.ToolStart() as call) if self._tool_activities:
                 activity = f"{event.title}: {call.name} {subject_of(call.arguments)}"
             case _:
                 return
-        self._desk.doing("turn", activity)
+        self._state.set_activity("turn", activity)

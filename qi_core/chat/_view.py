@@ -1,16 +1,22 @@
-"""What a front end is given to draw. Its text has no character that a terminal would obey.
+"""`View`, the values that a chat gives a view to draw, and the search among a dialog's options.
 
-That does not hold for what is not to be shown as it is: a `Prompt`, a value, or text to copy.
+The text in these values has no character that a terminal would obey. The exceptions are not meant
+to be shown as they are: a `Prompt`, an option's `value`, and text to copy.
 """
 
+import re
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Protocol
 
 import attrs
 
-from qi_core._messages import Prompt
+from qi_core import Prompt
 from qi_core._session.transcript import Block, line, plain
-from qi_core.chat._matching import search
+
+_REGEX_SECONDS = 0.5
+_SCATTERED_SCORE = 1000
+"""The best score of a text that has a word's letters in order, but not next to each other."""
 
 
 @attrs.frozen
@@ -19,71 +25,76 @@ class Option:
 
     label: str = attrs.field(converter=line)
     value: str = ""
-    """What to answer with, or the text of a completion. It is not for showing."""
+    """The value to answer with, or the text of a completion. Do not show it."""
     detail: str = attrs.field(default="", converter=line, kw_only=True)
-    """To show after the label, and less brightly."""
+    """Text to show after the label, less brightly."""
     depth: int = attrs.field(default=0, kw_only=True)
-    """How many levels to indent it, in a tree."""
+    """How many levels to indent the option, in a tree."""
     current: bool = attrs.field(default=False, kw_only=True)
-    """Whether to mark it as the one in use, or as ticked."""
+    """Whether to mark the option as the one in use, or as ticked."""
     gone: bool = attrs.field(default=False, kw_only=True)
-    """Whether to strike it out."""
+    """Whether to strike the option out."""
 
 
 @attrs.frozen(kw_only=True)
 class Dialog:
-    """A question: some things to read, and options to choose from or a line to write."""
+    """A question for the user, with blocks to read, and options to choose from or a text field."""
 
     title: str = attrs.field(converter=plain)
     body: Sequence[Block] = ()
-    """What to read before answering, such as the call that is to be approved."""
+    """The blocks to read before answering, such as the call that needs approval."""
     options: Sequence[Option] = ()
     selected: str | None = None
-    """The value of the option to start on; by default, the first."""
+    """The value of the option to highlight at first. The default is the first option."""
     field: str = ""
-    """If there is a line to type in, what it is for. With options, it searches them."""
+    """The label of the text field, if the dialog has one. With options, the field searches them."""
     text: str = attrs.field(default="", converter=plain)
-    """What that line starts with."""
+    """The initial text of the field."""
     ranked: bool = False
     """Whether a search puts the best match first."""
     keys: Mapping[str, str] = attrs.Factory(dict)
     """Further answers, each with a word or two on what it does. Their names, such as "ctrl+r", are
-    the keys that `qi` has for them; another front end may offer them as it likes."""
+    the keys that `qi` uses for them. Another front end may offer them in any way."""
     grants: bool = False
-    """Whether an answer lets something run. Then take no key that was meant for anything else."""
+    """Whether an answer lets something run. If so, accept no key that was meant for the editor."""
     takes_reply: bool = False
-    """Whether the user may answer in words: then back out, and submit those as a prompt."""
+    """Whether the user may reply in words. If they do, back out and submit those as a prompt."""
     escape: str = "cancel"
     """A word or two on what backing out does."""
     refresh: Callable[[], Awaitable["Dialog"]] | None = None
-    """For one that follows work in progress: call it now and then, and show what it returns."""
+    """Set on a dialog that follows running work. Call it regularly, and show what it returns."""
 
     def matching(self, query: str) -> Sequence[Option]:
-        """Return the options whose label and detail fit a search. A blank one fits all.
+        """Return the options whose label and detail match a search. A blank search matches all.
 
-        It takes loosely spelt words, a "phrase" in quotes, or `re:` and a regular expression.
+        The search takes loosely spelt words, a "phrase" in quotes, or `re:` and a regular
+        expression.
         """
         if not query.strip():
             return self.options
-        found = search(query, [f"{it.label} {it.detail}" for it in self.options], self.ranked)
-        return [self.options[number] for number in found]
+        texts = [f"{option.label} {option.detail}" for option in self.options]
+        if query.startswith("re:"):
+            indexes = _search_by_regex(query.removeprefix("re:"), texts)
+        else:
+            indexes = _search_by_words(query, texts, ranked=self.ranked)
+        return [self.options[index] for index in indexes]
 
 
 @attrs.frozen(kw_only=True)
 class Answer:
-    """What the user did with a `Dialog`."""
+    """The user's answer to a `Dialog`."""
 
     key: str = "enter"
-    """How they answered: "enter", or one of the dialog's `keys`."""
+    """How the user answered: "enter", or one of the dialog's `keys`."""
     value: str = ""
-    """The `value` of the highlighted option. If there are options, "enter" needs one."""
+    """The `value` of the highlighted option. If the dialog has options, "enter" needs one."""
     text: str = ""
-    """What they typed in the dialog's `field`."""
+    """What the user typed in the dialog's `field`."""
 
 
 @attrs.frozen(kw_only=True)
 class Status:
-    """How things stand, for a footer. The model, level and mode are those of the next request."""
+    """The state of a chat, for a footer. The model, level and mode apply to the next request."""
 
     folder: str = ""
     """The name of the folder in which tools act."""
@@ -91,9 +102,9 @@ class Status:
     """The session's title, or the start of its first prompt."""
     model: str = ""
     thinking: str = ""
-    """Empty for a model that takes no level."""
+    """The thinking level. It is empty for a model that takes no level."""
     mode: str = ""
-    """Either "normal" or "plan". Empty until the chat has started."""
+    """Either "normal", or a plugin's mode such as "plan". Empty until the chat has started."""
     tokens: int = 0
     """The size of the next request, without its prompt."""
     window: int | None = None
@@ -101,44 +112,102 @@ class Status:
     cost: float | None = None
     """What the session's current branch has cost in US dollars, if that is known."""
     activity: str = ""
-    """What is being done or waited for. Empty while nothing is."""
+    """What the chat is doing or waiting for. It is empty while the chat is idle."""
     asking: bool = False
-    """Whether the work that has put a dialog is still going on, so that another may follow."""
+    """Whether the action that opened a dialog is still running, and so may open another."""
     queued: Sequence[str] = ()
-    """A line for each thing that the user has sent, and that still waits."""
+    """One line for each piece of input that is still waiting."""
     tasks: Sequence[tuple[str, str]] = ()
-    """The model's tasks: a line for each, and "pending", "in_progress" or "completed"."""
+    """The model's tasks: a label for each, with "pending", "in_progress" or "completed"."""
     subagents: int = 0
     """How many subagents are running."""
     pending: int = 0
     """How many calls wait for a decision."""
     details: str = ""
-    """One more line, after `/status on`."""
+    """An extra line for the footer, after `/status on`."""
 
 
 class View(Protocol):
-    """What a front end implements for a `Chat`.
+    """The interface that a front end implements for a `Chat`.
 
-    Its methods are called on the chat's event loop, so they must not block.
+    The methods are called on the chat's event loop, so they must not block.
     """
 
     def reset(self, blocks: Sequence[Block]) -> None:
-        """Start the transcript anew, with the end of a session or branch.
+        """Replace the transcript with these blocks, which are the end of a session or a branch.
 
-        `Chat.earlier` has what comes before these blocks.
+        `Chat.earlier` returns the blocks that come before them.
         """
 
     def show(self, block: Block) -> None:
-        """Add a block to the transcript, or put it in the place of the one with its key."""
+        """Add a block to the transcript, or replace the block that has the same key."""
 
     def report(self, status: Status) -> None:
-        """Show how things stand now."""
+        """Show a new status."""
 
     async def ask(self, dialog: Dialog) -> Answer | None:
-        """Put a question, and return None if the user backs out. There is one at a time."""
+        """Show a dialog, and return the answer, or None if the user backs out.
+
+        Only one dialog is open at a time.
+        """
 
     def edit(self, prompt: Prompt) -> None:
-        """Give the user something back to edit. `join_prompts` keeps what they have typed too."""
+        """Put a prompt back in the editor. Use `join_prompts` to keep the user's draft too."""
 
     def copy(self, text: str) -> None:
         """Put text on the clipboard."""
+
+
+def fuzzy_scorer(word: str) -> Callable[[str], int | None]:
+    """Return a function that scores how well a lower-case text matches a word. Lower is better.
+
+    The function returns None unless the text has the word's letters in order.
+    """
+    # Each gap excludes the letter that follows it, so the pattern never backtracks.
+    letters = map(re.escape, word[:100])
+    pattern = re.compile("".join(f"[^{letter}]*+({letter})" for letter in letters))
+
+    def score(text: str) -> int | None:
+        position = text.find(word)
+        if position >= 0:
+            return position
+        match = pattern.match(text)
+        return _SCATTERED_SCORE + match.end() - match.start(1) if match else None
+
+    return score
+
+
+def _search_by_words(query: str, texts: Sequence[str], *, ranked: bool) -> list[int]:
+    """Return the indexes of the texts that match every word and quoted phrase of a query."""
+    parts = re.findall(r'"([^"]*)"?|(\S+)', query.lower())
+    phrases = [phrase for phrase, _ in parts if phrase]
+    scorers = [fuzzy_scorer(word) for _, word in parts if word]
+    matches: dict[int, list[int]] = {}
+    for index, text in enumerate(map(str.lower, texts)):
+        scores = [score for scorer in scorers if (score := scorer(text)) is not None]
+        if len(scores) == len(scorers) and all(phrase in text for phrase in phrases):
+            matches[index] = scores
+    # A line of prose has most letters in order, so scattered matches are only a last resort.
+    exact = [index for index in matches if max(matches[index], default=0) < _SCATTERED_SCORE]
+    indexes = exact or list(matches)
+    if ranked:
+        indexes.sort(key=lambda index: sum(matches[index]))
+    return indexes
+
+
+def _search_by_regex(pattern: str, texts: Sequence[str]) -> list[int]:
+    """Return the indexes of the texts that match a pattern, or none if it is invalid or slow."""
+    import regex
+
+    if re.search(r"\{\d*,?\d{4}", pattern):  # A count this large takes seconds to compile.
+        return []
+    deadline = time.monotonic() + _REGEX_SECONDS
+    try:
+        compiled = regex.compile(pattern, regex.I)
+        return [
+            index
+            for index, text in enumerate(texts)
+            if compiled.search(text, timeout=max(deadline - time.monotonic(), 0))
+        ]
+    except (regex.error, ValueError, TimeoutError, RecursionError):
+        return []  # A pattern is often invalid while the user is still typing it.

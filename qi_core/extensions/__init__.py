@@ -25,6 +25,7 @@ __all__ = [
     "conversation_commands",
     "environment",
     "gitlab_kb",
+    "list_files",
     "loop_guard",
     "masking",
     "mcp_servers",
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from qi_core.extensions._audit import AuditLog, AuditVerification
     from qi_core.extensions._code_search import code_search
     from qi_core.extensions._coding import Shell, coding
+    from qi_core.extensions._coding.search import list_files
     from qi_core.extensions._command_hooks import command_hooks
     from qi_core.extensions._context_files import context_files
     from qi_core.extensions._conversation_commands import conversation_commands
@@ -94,6 +96,7 @@ else:
         "conversation_commands": "_conversation_commands",
         "environment": "_environment",
         "gitlab_kb": "_gitlab",
+        "list_files": "_coding.search",
         "loop_guard": "_loops",
         "masking": "_masking",
         "mcp_servers": "_mcp",

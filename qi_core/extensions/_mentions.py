@@ -8,9 +8,10 @@ from itertools import islice
 from typing import NamedTuple
 
 from qi_core import Attachment, Context, hookimpl
+from qi_core._util.images import is_image_path
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError, WorkspaceError
-from qi_core.extensions._shared.text import decode_text, is_binary, is_image_path, truncate_to_bytes
+from qi_core.extensions._shared.text import decode_text, is_binary, truncate_to_bytes
 from qi_core.workspaces import LocalWorkspace
 
 _MAX_MENTIONS = 200

@@ -90,7 +90,14 @@ class _StylesPlugin:
     @hookimpl
     def qi_commands(self) -> list[Command]:
         description = "Show the output styles, or give a name to switch this session's style"
-        return [Command(name="output-style", description=description, function=self._style_command)]
+        return [
+            Command(
+                name="output-style",
+                description=description,
+                function=self._style_command,
+                is_setting=True,
+            )
+        ]
 
     async def _style_command(self, call: Invocation) -> Outcome:
         if call.arguments in ("", "list"):

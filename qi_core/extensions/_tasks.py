@@ -14,7 +14,7 @@ import pydantic
 from annotated_types import Len, MaxLen
 
 from qi_core import Context, Session, Tool, ToolError, hookimpl, tool
-from qi_core.commands import Command, Invocation, Outcome, Table
+from qi_core.commands import Command, Invocation, Outcome, SessionStatus, Table
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions._shared.commands import new_session_notices, require_session
 
@@ -220,7 +220,14 @@ def _stored_todos(session: Session | None) -> list[dict[str, str]]:
     return (session and session.state(_TODOS_STATE)) or []
 
 
-def task_progress(session: Session) -> list[tuple[str, str]]:
+def _session_status(session: Session) -> SessionStatus:
+    try:
+        return SessionStatus(tasks=_task_progress(session))
+    except (KeyError, TypeError):  # Someone has edited the session's file.
+        return SessionStatus()
+
+
+def _task_progress(session: Session) -> list[tuple[str, str]]:
     """Return the label and the status of each task or to-do, for a front end to show.
 
     If the session has chosen no kind, its to-dos are returned if it has any, and else its tasks.
@@ -291,6 +298,7 @@ class _TasksPlugin:
                 name="tasks",
                 description="Show the tasks; task or todo chooses the kind, and reset clears them",
                 function=self._tasks_command,
+                status=_session_status,
             ),
             Command(
                 name="todos",

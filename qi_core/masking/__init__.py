@@ -18,8 +18,9 @@ from qi_core._util.secrets import (
 )
 from qi_core.masking._env_files import EnvFiles
 from qi_core.masking._index import KeyIndex, Span
+from qi_core.masking._output import MaskedOutput
 
-__all__ = ["Masker"]
+__all__ = ["MaskedOutput", "Masker"]
 
 _MARK = "[redacted]"
 

@@ -131,14 +131,18 @@ class LiteLLM:
     def __repr__(self) -> str:
         return f"<LiteLLM {self.provider}/{self.name}>"
 
+    async def preload(self) -> None:
+        """Import litellm in a thread now, so that the first request does not wait for that."""
+        if self._litellm is None:
+            self._litellm = await call_off_loop(import_litellm)
+
     async def stream(self, request: Request) -> AsyncGenerator[Json, None]:
         """Send the request, and yield chunks in OpenAI's shape. Raises `ModelError`.
 
         A `Runtime` does the retrying, so litellm's own retries are off unless `options` has
         `max_retries`.
         """
-        if self._litellm is None:
-            self._litellm = await call_off_loop(import_litellm)
+        await self.preload()
         self._facts = self._facts or await load_facts(self._route, self.name, self.reasoning)
         stream = await self._open_stream(with_limit(request, self.max_tokens), self._facts)
         try:

@@ -39,8 +39,8 @@ async def test_help_lists_the_commands_of_the_chat_and_of_plugins(project):
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
-        ("/modle", "Is /mode meant?"),
-        ("/relod now", "Is /reload meant?"),
+        ("/modle", "Did you mean /mode?"),
+        ("/relod now", "Did you mean /reload?"),
         ("/login", "Run qi auth login in a shell, and then /reload."),
         ("/zzz", "See /help."),
     ],

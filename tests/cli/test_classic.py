@@ -45,7 +45,7 @@ def test_picker_takes_a_search_an_action_and_a_number(qi, endpoint):
 def test_end_of_input_leaves_a_call_waiting(qi, endpoint, project, configure):
     configure(settings={"permissions": {"ask": ["bash"]}})
     endpoint.will(calls("bash", command="touch made"), says("Made."))
-    assert "goes on waiting" in lines(qi, "go")
+    assert "call keeps waiting" in lines(qi, "go")
     assert not (project / "made").exists()
     assert "Made." in lines(qi, "1", flags=["-c"])
 

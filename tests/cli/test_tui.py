@@ -153,7 +153,7 @@ async def test_error_is_shown_and_the_session_continues(project, acme):
     acme.will(refusal(400, "Bad [/request]"), says("Better."))
     async with screen(project, model=None) as tui:
         await tui.ask("/stauts")
-        await tui.sees("Is /status meant?")
+        await tui.sees("Did you mean /status?")
         await tui.ask("go")
         await tui.sees("Bad [/request]", "/continue")
         await tui.ask("/continue")

@@ -26,7 +26,7 @@ import qi_cli
 from qi_cli._arguments import _parse_subcommand
 from qi_core import load_runtime, run_subcommand
 from qi_core._conversation.pruning import RECALL, recall_tool
-from qi_core.chat._commands import COMMANDS
+from qi_core.chat import Chat, View
 from qi_core.testing import ScriptedModel
 
 ROOT = Path(__file__).parents[2]
@@ -168,16 +168,27 @@ def _shared_flags(flags):
             yield flag
 
 
+async def _commands_of_chat(options):
+    """Return the slash commands that a chat completes: its own, and those of the plugins."""
+    chat = Chat(mock.create_autospec(View, instance=True), options=options)
+    running = asyncio.create_task(chat.run())
+    await chat.idle()
+    _, completions = await chat.complete("/")
+    chat.submit("/quit", typed=False)
+    await running
+    return [option.label for option in completions]
+
+
 async def _of_runtime():
     """Those that are off by default are turned on, with addresses that nothing calls."""
     settings = {"agentTeams": True, "gitlabKb": {"url": "http://127.0.0.1:9/a/b", "token": "t"}}
     options = {"settings": settings, "variables": {"TAVILY_API_KEY": "t"}}
     Path(".qi/skills/any").mkdir(parents=True)  # or there is no tool to load one
     Path(".qi/skills/any/SKILL.md").write_text("Anything.")
-    chats = re.findall(r'"(\w+)": _commands\.Own\(', _source_of("qi_core/chat"))
-    async with load_runtime(model=ScriptedModel(), trust=True, **options) as runtime:
-        commands = {*COMMANDS, *chats, *(it.name for it in await runtime.commands())}
-        found = {f"command /{name}": [] for name in commands if not name.endswith("any")}
+    options |= {"model": ScriptedModel(), "trust": True}
+    commands = await _commands_of_chat(options)
+    async with load_runtime(**options) as runtime:
+        found = {f"command {name}": [] for name in commands if not name.endswith("any")}
         agent = runtime._engine.agent
         offered = await agent.deferred.offer(await runtime.sessions.new())
         for name, it in {**agent.tools, **offered, RECALL: recall_tool(None)}.items():

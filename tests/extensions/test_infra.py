@@ -400,7 +400,7 @@ async def test_sync_in_a_chat_loads_what_is_new(org, project):
         org.package["skills"] = [org.skill]
         await tui.ask("/infra sync")
         await tui.ask("/skills")
-        await tui.sees("loaded anew", "Review with care")
+        await tui.sees("are reloaded", "Review with care")
 
 
 async def test_any_plugin_can_provision(project, home):

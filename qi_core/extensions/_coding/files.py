@@ -9,6 +9,7 @@ from typing import Annotated
 from annotated_types import Ge, MinLen
 
 from qi_core import Context, ToolError, ToolResult, tool
+from qi_core._util.images import is_image_path
 from qi_core._util.json import clean
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding import encodings
@@ -22,7 +23,6 @@ from qi_core.extensions._coding.versions import (
 )
 from qi_core.extensions._shared.text import (
     find_all,
-    is_image_path,
     is_large,
     iter_lines,
     mask_file,

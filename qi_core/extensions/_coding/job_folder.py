@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 
 from qi_core import ToolError, Workspace
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._shared.redaction import MaskedOutput
-from qi_core.masking import Masker
+from qi_core.masking import MaskedOutput, Masker
 from qi_core.workspaces import LocalWorkspace
 
 _POLL_SECONDS = 0.1

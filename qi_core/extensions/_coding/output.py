@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 from qi_core import Context
 from qi_core.extensions._coding.job_folder import ShellJobFolder, TooMuchOutput
-from qi_core.extensions._shared.redaction import MaskedOutput
+from qi_core.masking import MaskedOutput
 
 _NOTE_CHARS = 600
 """The room that a result keeps for the exit code and the note about left-out output."""

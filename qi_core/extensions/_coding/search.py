@@ -35,6 +35,15 @@ async def search_deadline(ctx: Context) -> AsyncIterator[None]:
         ) from None
 
 
+async def list_files(workspace: Workspace, folder: str = ".") -> list[str]:
+    """Return the files under a folder as `find` sees them, without those that git ignores.
+
+    The paths are relative to the workspace's root. Raises `WorkspaceError` if there is no folder.
+    """
+    _, files = await files_under(workspace, folder)
+    return files
+
+
 async def files_under(workspace: Workspace, path: str) -> tuple[str, list[str]]:
     """Return a folder's path and its files that are not ignored, all relative to the root."""
     await workspace.list(path)  # This raises if the path is not a folder.

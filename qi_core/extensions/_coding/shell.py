@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import Annotated
 
@@ -12,7 +13,7 @@ import attrs
 from annotated_types import Gt
 from pydantic import Field
 
-from qi_core import Context, Tool, ToolError, ToolResult, tool
+from qi_core import Context, Tool, ToolError, ToolResult, Workspace, tool
 from qi_core._util.json import clean
 from qi_core.errors import ConfigError
 from qi_core.extensions._coding.cautions import destructive_effect
@@ -25,7 +26,7 @@ _EXIT_NOT_FOUND = 127
 _POWERSHELL_FLAGS = ["-NoProfile", "-NonInteractive", "-Command"]
 _FLAGS = {"pwsh": _POWERSHELL_FLAGS, "powershell": _POWERSHELL_FLAGS}
 
-UNATTENDED = {
+_UNATTENDED = {
     "EDITOR": "true",
     "VISUAL": "true",
     "GIT_EDITOR": "true",
@@ -77,6 +78,16 @@ class Shell:
         if self.keep_jobs and self.folder is None:
             raise ConfigError("keep_jobs=True needs a folder= in which to find the jobs again.")
 
+    async def run(self, workspace: Workspace, command: str, output: Callable[[bytes], None]) -> int:
+        """Run a command in this shell for the host, and return its exit code.
+
+        As in the `bash` tool, the command cannot wait for an editor, a pager or a password. Unlike
+        there, it has no time limit, and its output is not masked.
+        """
+        return await workspace.run(
+            _command_line(self.program, command), output=output, env=_UNATTENDED
+        )
+
 
 def _default_program() -> str:
     if sys.platform != "win32":
@@ -94,7 +105,7 @@ def _shell_name(program: str) -> str:
     return PureWindowsPath(program).stem.lower()
 
 
-def command_line(program: str | None, command: str) -> list[str]:
+def _command_line(program: str | None, command: str) -> list[str]:
     """Return the arguments that run a command in a shell. None means the default shell."""
     program = program or _default_program()
     return [program, *_FLAGS.get(_shell_name(program), ["-c"]), command]
@@ -126,9 +137,9 @@ def shell_tool(shell: Shell, jobs: ShellJobs) -> Tool:
         if not background:
             timeout = min(timeout, limit) if timeout else default_timeout
         spec = CommandSpec(
-            command=command_line(program, command),
+            command=_command_line(program, command),
             cwd=await _resolve_cwd(ctx, cwd, shell.any_cwd),
-            env={**UNATTENDED, **_session_variables(ctx), **(env or {})},
+            env={**_UNATTENDED, **_session_variables(ctx), **(env or {})},
             stdin=clean(stdin),
             seconds=timeout,
             output_bytes=ctx.limits.output_bytes,
@@ -150,7 +161,7 @@ def shell_tool(shell: Shell, jobs: ShellJobs) -> Tool:
 
 async def _is_missing(ctx: Context, program: str) -> bool:
     """Return True if the shell is not installed in the workspace, which may be another machine."""
-    code = await ctx.workspace.run(command_line(program, "exit 0"), output=lambda _: None)
+    code = await ctx.workspace.run(_command_line(program, "exit 0"), output=lambda _: None)
     return code == _EXIT_NOT_FOUND
 
 

@@ -136,7 +136,10 @@ class ConversationCommands:
     def qi_commands(self) -> list[Command]:
         return [
             Command(
-                name=name, description=description, function=partial(self._run_masked, function)
+                name=name,
+                description=description,
+                function=partial(self._run_masked, function),
+                is_setting=name in ("cache", "model", "thinking"),
             )
             for name, (description, function) in _COMMANDS.items()
         ]

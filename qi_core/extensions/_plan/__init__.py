@@ -30,7 +30,7 @@ from qi_core.commands import Command
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
 from qi_core.extensions._plan import state
-from qi_core.extensions._plan.commands import COMMANDS
+from qi_core.extensions._plan.commands import plan_commands
 from qi_core.extensions._plan.intent import (
     asks_for_plan,
     classify_reply,
@@ -45,8 +45,6 @@ PlanIntent = Literal["auto", "suggest", "off"]
 """What happens when a prompt asks for a plan: enter plan mode, suggest it, or do nothing."""
 
 _PlanText = Annotated[str, MaxLen(100_000)]
-
-SUGGESTION = "This may be worth planning first: /mode plan."
 
 _APPROVED = "The user approved the plan, and plan mode is over. Carry the plan out now."
 _CANCELLED = "The user cancelled the plan. Carry none of it out; just acknowledge that."
@@ -110,7 +108,7 @@ async def exit_plan_mode(ctx: Context, plan: _PlanText = "") -> str:
     return _APPROVED
 
 
-def action_for_prompt(
+def _action_for_prompt(
     intent: PlanIntent, session: Session, prompt: str
 ) -> Literal["enter", "suggest"] | None:
     """Return whether to enter plan mode before a prompt runs, to suggest it, or to do neither."""
@@ -139,7 +137,10 @@ class _PlanModePlugin:
 
     @hookimpl
     def qi_commands(self) -> list[Command]:
-        return COMMANDS
+        return plan_commands(self._should_suggest)
+
+    def _should_suggest(self, session: Session, prompt: str) -> bool:
+        return _action_for_prompt(self._intent, session, prompt) == "suggest"
 
     @hookimpl(specname="qi_input", tryfirst=True)
     async def qi_input_as_given(self, prompt: str, ctx: Context) -> None:
@@ -158,12 +159,12 @@ class _PlanModePlugin:
         """Enter or suggest plan mode if the prompt, as other plugins leave it, calls for a plan."""
         if ctx.assignment:
             return
-        action = action_for_prompt(self._intent, ctx.session, prompt)
+        action = _action_for_prompt(self._intent, ctx.session, prompt)
         if action == "enter":
             await _start_planning(ctx)
             ctx.notify("Plan mode is on, as the prompt asks. /mode normal ends it.")
         elif action == "suggest":
-            ctx.notify(SUGGESTION)
+            ctx.notify("This may be worth planning first: /mode plan.", suggests="mode")
 
     @hookimpl(trylast=True)
     def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool]:

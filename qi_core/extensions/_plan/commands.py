@@ -1,7 +1,10 @@
 """The slash commands of plan mode: `/mode`, `/plan`, `/approve-plan` and `/revise-plan`."""
 
-from qi_core import Prompt, Session
-from qi_core.commands import Command, Invocation, Outcome
+from collections.abc import Callable
+
+from qi_core import PendingCall, Prompt, Session
+from qi_core._util.json import as_text
+from qi_core.commands import Choice, Command, Invocation, Outcome, Question, SessionStatus
 from qi_core.errors import InvalidInput
 from qi_core.extensions._plan import state
 from qi_core.extensions._plan.state import MODE, NORMAL, PLAN
@@ -11,9 +14,22 @@ from qi_core.extensions._shared.commands import (
     require_session,
 )
 
+_MODE_WORDS = ("plan", "normal", "toggle")
+_SUGGESTION = Question(
+    title="This looks like a large change. Plan it first?",
+    choices=[
+        Choice(label="Plan first", command="/mode plan", detail="nothing changes until you approve")
+    ],
+)
+_PLAN_CHOICES = (
+    Choice(label="Approve, and carry it out", command="/approve-plan"),
+    Choice(label="Have it revised", command="/revise-plan", asks="What should change?"),
+    Choice(label="Drop it, and leave plan mode", command="/mode normal"),
+)
+
 
 async def _mode_command(call: Invocation) -> Outcome:
-    if call.arguments not in ("", "plan", "normal", "toggle"):
+    if call.arguments not in ("", *_MODE_WORDS):
         raise InvalidInput("Use /mode, /mode plan, /mode normal or /mode toggle.")
     if call.arguments:
         await _set_mode(call)
@@ -100,17 +116,41 @@ async def _deny_submissions(session: Session, reason: str) -> None:
         await session.decide(submission.id, allow=False, reason=reason)
 
 
-COMMANDS = [
-    Command(
-        name="mode",
-        description="Show the mode, or set it: plan, normal, toggle",
-        function=_mode_command,
-    ),
-    Command(name="plan", description="Show the plan", function=_plan_command),
-    Command(
-        name="approve-plan", description="Have the plan carried out", function=_approve_command
-    ),
-    Command(
-        name="revise-plan", description="Have the plan changed as you say", function=_revise_command
-    ),
-]
+def _mode_status(session: Session) -> SessionStatus:
+    # Outside plan mode this names no mode, so that another plugin's mode can be shown.
+    return SessionStatus(mode="plan" if state.is_planning(session) else "")
+
+
+def _review_plan(call: PendingCall) -> Question | None:
+    """Return the dialog for a call that submits a plan."""
+    if call.name != state.SUBMIT_TOOL:
+        return None
+    plan = as_text(call.arguments.get("plan"))
+    return Question(title="The plan", text=plan, choices=_PLAN_CHOICES, takes_reply=True)
+
+
+def plan_commands(should_suggest: Callable[[Session, str], bool]) -> list[Command]:
+    """Return the commands. `should_suggest` says whether to offer plan mode for a prompt."""
+    return [
+        Command(
+            name="mode",
+            description="Show the mode, or set it: plan, normal, toggle",
+            function=_mode_command,
+            is_setting=True,
+            completions=_MODE_WORDS,
+            status=_mode_status,
+            suggest=lambda session, text: _SUGGESTION if should_suggest(session, text) else None,
+        ),
+        Command(name="plan", description="Show the plan", function=_plan_command),
+        Command(
+            name="approve-plan",
+            description="Have the plan carried out",
+            function=_approve_command,
+            review=_review_plan,
+        ),
+        Command(
+            name="revise-plan",
+            description="Have the plan changed as you say",
+            function=_revise_command,
+        ),
+    ]

@@ -5,12 +5,10 @@ That text has no BOM, no CRLF line endings and no keys, and a write must not los
 
 import codecs
 import difflib
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 from qi_core.masking import Masker
 
-_IMAGE = re.compile(r"\.(png|jpe?g|gif|webp|bmp)$", re.I)
 _BLOCK_BYTES = 256_000
 
 
@@ -111,10 +109,6 @@ def overwrites_key(old: bytes, new: bytes, written: str, mask: Callable[[str], s
 
 def is_binary(data: bytes) -> bool:
     return b"\0" in data[:8000]
-
-
-def is_image_path(path: str) -> bool:
-    return bool(_IMAGE.search(path))
 
 
 def truncate_to_bytes(text: str, size: int) -> str:

@@ -21,7 +21,7 @@ from qi_core.extensions._subagents.agent_types import (
     SubagentIsolation,
     read_agent_type,
 )
-from qi_core.extensions._subagents.commands import agents_command, teams_command
+from qi_core.extensions._subagents.commands import agents_command, teams_command, worktree_status
 from qi_core.extensions._subagents.teams import (
     TEAM_TOOLS,
     Team,
@@ -221,6 +221,7 @@ class _SubagentsPlugin:
                 name="agents",
                 description="List the subagents; kill ID stops one, and clear-completed tidies up",
                 function=self._agents_command,
+                status=worktree_status,
             ),
             Command(
                 name="teams",

@@ -5,12 +5,13 @@ from typing import Any
 
 import attrs
 
-from qi_core.agents import Subagent, Subagents
-from qi_core.commands import Invocation, Outcome, Table
+from qi_core import Session
+from qi_core.agents import Subagent, Subagents, dismiss_completed, stop_subagents
+from qi_core.commands import Invocation, Outcome, SessionStatus, Table
 from qi_core.errors import InvalidInput
 from qi_core.extensions._shared.commands import new_session_notices, require_session
 from qi_core.extensions._subagents.agent_types import AgentType
-from qi_core.extensions._subagents.teams import Team, deletion_message, display_status
+from qi_core.extensions._subagents.teams import Team, deletion_message
 from qi_core.extensions._subagents.worktrees import current_worktree
 
 _COLUMNS = (
@@ -57,6 +58,12 @@ async def teams_command(call: Invocation) -> Outcome:
     )
 
 
+def worktree_status(session: Session) -> SessionStatus:
+    """Return the branch of a subagent's worktree, for a front end to show beside the subagent."""
+    worktree = current_worktree(session)
+    return SessionStatus(detail=worktree["branch"] if worktree else "")
+
+
 def _session_subagents(call: Invocation) -> Subagents:
     session = require_session(call)
     return call.runtime.subagents(session, workspace=call.workspace, context=call.context)
@@ -89,28 +96,12 @@ async def _kill(subagents: Subagents, target: str) -> Outcome:
         ]
         if not chosen:
             raise InvalidInput(f"This session has no subagent {target!r:.60}. See /agents.")
-    lines = []
-    for subagent in chosen:
-        # One on standby is stopped even after its report, since a message could wake it.
-        if subagent.report is not None and not subagent.assignment.standby:
-            lines.append(f"{subagent.id} is not running: it is {display_status(subagent)}.")
-            continue
-        stopped = await subagents.stop(subagent.id)
-        if stopped.report is None:
-            lines.append(f"{stopped.id} runs in another process, which has been asked to stop it.")
-        else:
-            lines.append(f"{stopped.id}: {stopped.report}")
-    text = "\n".join(lines) or "No subagent is running."
+    text = await stop_subagents(subagents, chosen)
     return Outcome(text=text, data=[subagent.id for subagent in chosen])
 
 
 async def _clear_completed(call: Invocation) -> Outcome:
-    """Dismiss the completed subagents. Idle teammates stay."""
-    subagents = _session_subagents(call)
-    listed = await subagents.list()
-    ids = [subagent.id for subagent in listed if display_status(subagent) == "completed"]
-    for id in ids:
-        await subagents.dismiss(id)
+    ids = await dismiss_completed(_session_subagents(call))
     return Outcome(text=f"Cleared: {len(ids)}.", notices=new_session_notices(call), data=ids)
 
 
@@ -144,7 +135,7 @@ def _row(subagent: Subagent) -> tuple[str, ...]:
         subagent.id,
         assignment.name or assignment.data.get("type") or "",
         "background" if subagent.background else "foreground",
-        display_status(subagent),
+        subagent.display_status,
         f"{assignment.title:.40}",
         subagent.last_tool or "",
         f"{usage.tools:,}",

@@ -214,13 +214,6 @@ def _check_name(name: object, what: str) -> None:
         raise InvalidInput(f"{name!r:.80} cannot name {what}. {NAME_RULE}")
 
 
-def display_status(subagent: Subagent) -> str:
-    """Return a subagent's status, with "idle" for a completed one that a message can wake."""
-    if subagent.status == "completed" and subagent.assignment.standby:
-        return "idle"
-    return subagent.status
-
-
 def deletion_message(kept_worktrees: Sequence[str]) -> str:
     """Return what the model or the user is told once a team is deleted."""
     message = "The team is deleted."
@@ -247,7 +240,7 @@ async def team_facts(ctx: Context, prompt: str | None) -> dict[str, str] | None:
     members = await team.members()
     heading = f"You lead {team.name}. {_HOW_TO_LEAD} When the user last wrote:"
     roster = [
-        f"{name} ({display_status(member)}): {member.assignment.title}"
+        f"{name} ({member.display_status}): {member.assignment.title}"
         for name, member in members.items()
     ]
     return {"team": "\n".join([heading, *roster])}
