@@ -73,7 +73,7 @@ async def _run_command(arguments: Namespace, line: str) -> int | None:
             return None
         session = await choose_session(arguments, runtime, _output.print_notice, needs_model=False)
         try:
-            await apply_session_flags(arguments, runtime, session)
+            await apply_session_flags(arguments, runtime, session, _output.print_notice)
             outcome = await runtime.command(line, session=session)
         except QiError as error:
             if as_json:
@@ -115,7 +115,7 @@ def _print_json_outcome(outcome: Outcome, session: Session) -> None:
 async def _run_prompt(arguments: Namespace, runtime: Runtime, prompt: str) -> int:
     async with runtime:
         session = await choose_session(arguments, runtime, _output.print_notice)
-        await apply_plan_flag(arguments, runtime, session)
+        await apply_plan_flag(arguments, runtime, session, _output.print_notice)
         return await _run_turn(arguments, runtime, session, prompt)
 
 

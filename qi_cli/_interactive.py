@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
     def connect(view: View, keys: Mapping[str, str]) -> Chat:
         async def open_session(runtime: Runtime) -> Session:
             session = await choose_session(arguments, runtime, notify, needs_model=False)
-            await apply_session_flags(arguments, runtime, session)
+            await apply_session_flags(arguments, runtime, session, notify)
             return session
 
         def notify(text: str) -> None:

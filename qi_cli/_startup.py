@@ -64,15 +64,19 @@ def check_store_exists(store: SessionStore, config: Config) -> None:
         ) from None
 
 
-async def apply_session_flags(arguments: Namespace, runtime: Runtime, session: Session) -> None:
+async def apply_session_flags(
+    arguments: Namespace, runtime: Runtime, session: Session, notify: Callable[[str], None]
+) -> None:
     """Apply `--thinking` and `--plan` to a session."""
     if arguments.thinking:
         await runtime.configure(session, thinking=arguments.thinking)
-    await apply_plan_flag(arguments, runtime, session)
+    await apply_plan_flag(arguments, runtime, session, notify)
 
 
-async def apply_plan_flag(arguments: Namespace, runtime: Runtime, session: Session) -> None:
-    if arguments.plan and await run_mode_command(runtime, session, "plan") != "plan":
+async def apply_plan_flag(
+    arguments: Namespace, runtime: Runtime, session: Session, notify: Callable[[str], None]
+) -> None:
+    if arguments.plan and await run_mode_command(runtime, session, "plan", notify=notify) != "plan":
         raise ConfigError("--plan needs plan_mode. Take it out of disabledPlugins.")
 
 

@@ -301,3 +301,11 @@ def test_json_flag_prints_help_as_text_and_everything_else_as_data(qi, home):
     assert qi("tool", "--json").stdout == b"5\n"
     assert qi("config", "--help", "--json").stdout.startswith(b"usage: qi config")
     assert qi("sessions", "--help", "--json").stdout.startswith(b"usage: qi sessions")
+
+
+def test_plan_flag_does_not_swallow_the_notices_of_the_start(qi, endpoint, home):
+    plugin = "from qi_core import hookimpl\n@hookimpl\ndef qi_notices():\n    return ['It is off.']"
+    write(home / "extensions/notice.py", plugin)
+    endpoint.will(says("a"), says("b"))
+    assert qi("--classic", "--plan", input=b"go\n").stdout.count(b"It is off.") == 1
+    assert qi("-p", "--plan", "go").stderr.count(b"It is off.") == 1
