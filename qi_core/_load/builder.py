@@ -121,6 +121,11 @@ def real_folder(cwd: str | os.PathLike[str]) -> str:
     return LocalWorkspace(cwd).root
 
 
+def unindexed_folders(config: Config) -> list[str]:
+    """Return the names of the folders that `fileIndex.ignore` keeps out of lists of files."""
+    return config.read(_code_search.Settings).file_index.ignore
+
+
 class RuntimeBuilder:
     """Makes the plugins, providers, store and workspace that a `Config` describes.
 
@@ -251,10 +256,6 @@ class RuntimeBuilder:
         provider, _, name = model.partition("/")
         provider = provider.removesuffix(COMPATIBLE_SUFFIX)
         self.save_user_settings({"defaultProvider": provider, "defaultModel": name})
-
-    def unindexed_folders(self) -> list[str]:
-        """Return the names of the folders that `fileIndex.ignore` keeps out of lists of files."""
-        return self.config.read(_code_search.Settings).file_index.ignore
 
     # Smaller runtimes, for evals. Of the user's plugins, these use only the providers of models.
 

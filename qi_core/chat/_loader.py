@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from qi_core import Attachment, Context, Runtime, Session, hookimpl, load_runtime
-from qi_core._load.builder import RuntimeBuilder
+from qi_core._load.builder import unindexed_folders
 from qi_core._load.settings import AllChatSettings
 from qi_core._runtime import internal
 from qi_core._session.transcript import Block, plain
@@ -112,9 +112,8 @@ class RuntimeLoader:
         async with AsyncExitStack() as loading:
             await loading.enter_async_context(runtime)
             config = plugin.config
-            builder = RuntimeBuilder(config)
             settings = config.read(AllChatSettings)
-            files = FileIndex(config, runtime.workspace, builder.unindexed_folders(), state.warn)
+            files = FileIndex(config, runtime.workspace, unindexed_folders(config), state.warn)
             loading.push_async_callback(files.aclose)
             history = InputHistory(config, settings.history, previous=self._input_history)
             with suppress(OSError):  # The user is warned when a line cannot be added.
@@ -125,7 +124,6 @@ class RuntimeLoader:
 
         state.runtime = runtime
         state.config = config
-        state.builder = builder
         state.settings = settings
         state.files = files
         state.input_history = self._input_history = history

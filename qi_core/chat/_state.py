@@ -53,7 +53,6 @@ class ChatState:
     # `RuntimeLoader.load` sets these, at the start and at each reload.
     runtime: Runtime
     config: Config
-    builder: RuntimeBuilder
     settings: AllChatSettings
     files: FileIndex
     input_history: InputHistory
@@ -82,6 +81,11 @@ class ChatState:
         self._activities: dict[str, str] = {}
         self._cache_mode = "auto"
         self._running_subagent_ids: set[str] = set()
+
+    @property
+    def builder(self) -> RuntimeBuilder:
+        """A builder for the current settings. It is made on demand, to keep the start fast."""
+        return RuntimeBuilder(self.config)
 
     # The session
 

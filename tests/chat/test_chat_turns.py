@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from support import contents, said
 from support.chat import HeldStep, chatting
 
@@ -87,6 +88,18 @@ async def test_an_interrupt_returns_the_queue_but_keeps_a_change_of_mode(project
         assert "The turn was interrupted." in driver.view.texts("note")
         assert (driver.view.status.mode, driver.view.status.activity) == ("plan", "")
         assert len(driver.model.requests) == 1
+
+
+@pytest.mark.parametrize("command", ["/cache off", "/thinking low", "/output-style default"])
+async def test_an_interrupt_keeps_a_change_of_any_setting(project, command):
+    async with chatting(project, step := HeldStep()) as driver:
+        await driver.start_turn("go", step)
+        await driver.queue(command)
+        outputs = len(driver.view.texts("output"))
+        driver.chat.interrupt()
+        await driver.chat.idle()
+        assert (driver.view.drafts, driver.view.texts("error")) == ([], [])
+        assert len(driver.view.texts("output")) == outputs + 1
 
 
 async def test_steering_does_not_overtake_a_waiting_command(project):
