@@ -129,7 +129,7 @@ def unindexed_folders(config: Config) -> list[str]:
 class RuntimeBuilder:
     """Makes the plugins, providers, store and workspace that a `Config` describes.
 
-    Creating a builder only validates the settings. No plugin is imported until a method needs it.
+    Creating a builder only validates the settings. No plugin is loaded until a method needs it.
     """
 
     def __init__(self, config: Config) -> None:

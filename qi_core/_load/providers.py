@@ -31,11 +31,10 @@ from qi_core.models._catalog import (
 )
 from qi_core.models._failures import check_key
 from qi_core.models._litellm import split_name
-from qi_core.models._routing import DEFAULT_APIS, TRANSPORTS, on_compatible_server
+from qi_core.models._routing import TRANSPORTS, default_api, make_transport
 from qi_core.models._services import ANTHROPIC, GEMINI, OPENAI, SERVICES
 from qi_core.models._tables import LiteLLMTable, litellm_providers
 
-_CHAT_API = "openai-completions"
 _SERVICES_BY_API = {"anthropic-messages": ANTHROPIC, "google-generative-ai": GEMINI}
 _OPENAI_COMPATIBLE = "openai" + COMPATIBLE_SUFFIX
 """The provider's name that sessions store when OPENAI_BASE_URL redirects `openai`."""
@@ -218,12 +217,9 @@ class Providers:
                 environ = self._process_variables
             if not service:
                 return None
-            url = service.url_in(environ) or service.url
-            key = key or service.key_in(environ)
-            if not key:
-                headers = service.headers_in(environ) | headers
-        if not api:
-            api = None if redirected else _default_api(provider, url)
+            url, found_key, headers = service.access_in(environ, has_key=bool(key), headers=headers)
+            key = key or found_key
+        api = api or default_api(provider, custom_url=redirected or not OPENAI.is_official(url))
         return Endpoint(url, api, key, headers)
 
     def _relay_url(self, provider: str) -> str | None:
@@ -356,16 +352,14 @@ class Providers:
             "headers": endpoint.headers,
             "options": {"max_tokens": entry.max_tokens} if entry.max_tokens else {},
         }
-        chat_only: dict[str, Any] = {
-            "dialect": _dialect(entry),
-            "max_tokens_field": as_text(entry.compat.get("maxTokensField")) or None,
-            "thinking_budget_field": as_text(entry.compat.get("thinkingTokenBudgetField")) or None,
-        }
-        if endpoint.api not in (None, _CHAT_API):
-            return TRANSPORTS[endpoint.api](entry.id, **arguments)
-        if endpoint.api is None or OPENAI.is_official(endpoint.url):
-            return on_compatible_server(entry.id, arguments, **chat_only)
-        return ChatCompletions(entry.id, **arguments, **chat_only)
+        return make_transport(
+            endpoint.api,
+            entry.id,
+            arguments,
+            dialect=_dialect(entry),
+            max_tokens_field=as_text(entry.compat.get("maxTokensField")) or None,
+            thinking_budget_field=as_text(entry.compat.get("thinkingTokenBudgetField")) or None,
+        )
 
     def _common_arguments(self, provider: str, entry: ModelConfig) -> dict[str, Any]:
         """Return the arguments that every transport takes, litellm included."""
@@ -405,12 +399,6 @@ def missing_key_remedy(provider: str) -> str:
 def _is_known_provider(name: str) -> bool:
     name = name.removesuffix(COMPATIBLE_SUFFIX)
     return name in KEY_VARIABLES or name in PRESETS or name in litellm_providers()
-
-
-def _default_api(provider: str, url: str) -> str | None:
-    if provider == "openai" and not OPENAI.is_official(url):
-        return None
-    return DEFAULT_APIS.get(provider, _CHAT_API)
 
 
 def _dialect(entry: ModelConfig) -> Any:

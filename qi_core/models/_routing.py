@@ -1,4 +1,8 @@
-"""Chooses the transport for a model. `_transport.py` lists the steps to add a new one."""
+"""Chooses the transport for a model. `_transport.py` lists the steps to add a new one.
+
+A bare `Runtime` calls `model_from_name`, which reads only the environment. `load_runtime` finds the
+address and the key in the user's files too, and then calls `default_api` and `make_transport`.
+"""
 
 import os
 from collections.abc import AsyncGenerator
@@ -20,8 +24,9 @@ from qi_core.models._services import OPENAI, SERVICES
 from qi_core.models._tables import litellm_providers
 from qi_core.models._transport import Transport
 
+_CHAT_API = "openai-completions"
 TRANSPORTS: dict[str, type[Transport]] = {
-    "openai-completions": ChatCompletions,
+    _CHAT_API: ChatCompletions,
     "openai-responses": OpenAIResponses,
     "anthropic-messages": AnthropicMessages,
     "google-generative-ai": Gemini,
@@ -41,11 +46,13 @@ DEFAULT_APIS = {
 def model_from_name(name: str) -> Model:
     """Return the model for a `provider/model` string, or raise ConfigError if it cannot work."""
     provider, model = split_name(name)
-    if provider == "openai" and OPENAI.url_in(os.environ):
-        url, key, _ = OPENAI.from_environment(model, None, {})
-        return on_compatible_server(model, {"base_url": url, "api_key": key, "provider": provider})
     if provider in SERVICES:
-        return TRANSPORTS[DEFAULT_APIS[provider]](model, provider=provider)
+        api = default_api(provider, custom_url=bool(SERVICES[provider].url_in(os.environ)))
+        arguments: dict[str, Any] = {"provider": provider}
+        if api is None:  # The choice of transport then depends on the address.
+            url, key, _ = OPENAI.from_environment(model, None, {})
+            arguments |= {"base_url": url, "api_key": key}
+        return make_transport(api, model, arguments)
     if provider not in litellm_providers():
         raise ConfigError(
             f"litellm knows no provider {provider!r}. Check the spelling, or pass a "
@@ -57,11 +64,33 @@ def model_from_name(name: str) -> Model:
     return LiteLLM(name)
 
 
-def on_compatible_server(name: str, arguments: dict[str, Any], **chat_only: Any) -> Transport:
-    """Return the transport for a model on an OpenAI-compatible server whose API is not configured.
+def default_api(provider: str, *, custom_url: bool) -> str | None:
+    """Return the key in `TRANSPORTS` for a provider that has no API configured.
+
+    For `openai` at a custom URL it is None, since a compatible server may have either of its APIs.
+    """
+    if provider == "openai" and custom_url:
+        return None
+    return DEFAULT_APIS.get(provider, _CHAT_API)
+
+
+def make_transport(
+    api: str | None, name: str, arguments: dict[str, Any], **chat_only: Any
+) -> Transport:
+    """Return the direct transport for a model. If `api` is None, the model's name decides.
 
     `arguments` go to whichever transport is chosen, and `chat_only` only to `ChatCompletions`.
     """
+    if api is not None and api != _CHAT_API:
+        return TRANSPORTS[api](name, **arguments)
+    # At OpenAI's own address, a reasoning model gets the Responses API even if chat is configured.
+    if api is None or OPENAI.is_official(arguments["base_url"]):
+        return _on_compatible_server(name, arguments, **chat_only)
+    return ChatCompletions(name, **arguments, **chat_only)
+
+
+def _on_compatible_server(name: str, arguments: dict[str, Any], **chat_only: Any) -> Transport:
+    """Choose between chat completions and the Responses API, by what the model needs."""
     if name.startswith("responses/"):  # This is litellm's way to name the API.
         return OpenAIResponses(name, **arguments)
     # A name with a slash means a gateway, which translates chat completions for the model.

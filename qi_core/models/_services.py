@@ -57,15 +57,25 @@ class Service:
         token = check_key(environ.get(self.token_variable), self.token_variable)
         return {"authorization": f"Bearer {token}"} if token else {}
 
+    def access_in(
+        self, environ: Mapping[str, str], *, has_key: bool, headers: dict[str, str]
+    ) -> tuple[str, str | None, dict[str, str]]:
+        """Return the base URL, the key and the headers that these variables lead to.
+
+        A caller that has a key gets no other. The bearer token is used only if there is no key.
+        """
+        url = self.url_in(environ) or self.url
+        if has_key:
+            return url, None, headers
+        key = self.key_in(environ)
+        return url, key, headers if key else self.headers_in(environ) | headers
+
     def from_environment(
         self, model: str, key: ApiKey, headers: dict[str, str]
     ) -> tuple[str, ApiKey, dict[str, str]]:
         """Return the base URL, the key and the headers for a model that was given no base URL."""
-        url = self.url_in(os.environ) or self.url
-        if not key:
-            key = self.key_in(os.environ)
-        if not key:
-            headers = self.headers_in(os.environ) | headers
+        url, found_key, headers = self.access_in(os.environ, has_key=bool(key), headers=headers)
+        key = key or found_key
         if not (key or headers) and self.is_official(url):
             raise ConfigError(
                 f"{self.name}/{model} needs a key. Set {self.key_variables[0]}, or pass api_key= "
