@@ -103,7 +103,7 @@ def load_runtime(
     builder, plugins, providers = assemble()
     if provision and builder.provision(plugins):
         builder, plugins, providers = assemble()  # from the files as they now are
-    values = builder.settings
+    restore_model = builder.settings.restore_model
 
     if model is None or isinstance(model, str):
         default_model: Model | str = providers.resolve_name(model, provider)
@@ -113,27 +113,27 @@ def load_runtime(
         providers.credentials.override(default_model, api_key)
 
     if store is None:
-        opened = builder.open_store(plugins)
+        session_store = builder.open_store(plugins)
     elif isinstance(store, str | os.PathLike):
         builder.config.masker.learn(str(store))  # a database's URL may hold a password
-        opened = open_store(store, extensions=plugins)
+        session_store = open_store(store, extensions=plugins)
     else:
-        opened = store
+        session_store = store
 
     workspace, stand_ins = builder.make_workspace(
-        opened, providers, default_model, context_files=context_files
+        session_store, providers, default_model, context_files=context_files
     )
     runtime = Runtime(
         model=default_model,
         resolve_model=providers.make_model,
-        restore_model=values.restore_model and not model and not provider,
+        restore_model=restore_model and not model and not provider,
         instructions=instructions,
         tools=tools,
         only_tools=only_tools,
         exclude_tools=exclude_tools,
-        defer_tools=values.deferred_tools,
+        defer_tools=builder.settings.deferred_tools,
         extensions=[*plugins, *stand_ins],
-        store=opened,
+        store=session_store,
         workspace=workspace,
         approve=approve,
         **builder.runtime_options(providers, budget=budget, limits=limits),
@@ -141,9 +141,9 @@ def load_runtime(
     configure_loaded(
         runtime,
         tool_aliases=Q_CODE_TOOLS,
-        keep_given_model=values.restore_model,
+        keep_given_model=restore_model,
         model_fallback=model_fallback,
         announce_model_change=not (model or provider),
-        on_close=None if opened is store else getattr(opened, "aclose", None),
+        on_close=None if session_store is store else getattr(session_store, "aclose", None),
     )
     return runtime
