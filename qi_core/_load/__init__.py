@@ -78,8 +78,8 @@ def load_runtime(
     # These load pydantic, which `import qi_core` must not pay for.
     from qi_core._load.builder import SELECTABLE_TOOLS, RuntimeBuilder, flag_settings, real_folder
     from qi_core._load.providers import Providers
+    from qi_core._util.q_code import Q_CODE_TOOLS
     from qi_core.config import Config
-    from qi_core.extensions._shared.tool_names import Q_CODE_TOOLS
 
     flags = flag_settings(settings, sandbox=sandbox, auto_title=auto_title)
     host_plugins = list(extensions)

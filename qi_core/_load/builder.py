@@ -26,6 +26,7 @@ from qi_core._runtime.model_choice import with_providers
 from qi_core._runtime.runtime import Runtime
 from qi_core._runtime.toolset import SEARCH
 from qi_core._store import SessionStore
+from qi_core._util.q_code import Q_CODE_TOOLS
 from qi_core.config import Config
 from qi_core.config._config import sources_of
 from qi_core.config._files import edit_json, read_text
@@ -54,7 +55,6 @@ from qi_core.extensions import (
 from qi_core.extensions._context_files import project_root
 from qi_core.extensions._conversation_commands import ConversationCommands
 from qi_core.extensions._model_list import ModelList
-from qi_core.extensions._shared.tool_names import Q_CODE_TOOLS
 from qi_core.models._catalog import COMPATIBLE_SUFFIX
 from qi_core.stores import JsonlStore, open_store
 from qi_core.workspaces import LocalWorkspace, SandboxWorkspace

@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 from qi_core._session.transcript import Block
 from qi_core._session_manager.document import MARKUP_CHARS, facts, heading
 from qi_core._session_manager.info import SessionInfo
+from qi_core._util.markdown import escaped, fenced
 
 _PROSE = frozenset({"paragraph", "inline", "text", "code_inline", "fence"})
 """What reads the same whether or not its writer meant it as Markdown. Users often do not."""
@@ -100,13 +101,3 @@ def _stays_within(parser: MarkdownIt, quote: str, allowed: Collection[str]) -> b
         for block in blocks
         for token in (block, *(block.children or ()))
     )
-
-
-def fenced(text: str, language: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    body = text.removesuffix("\n")
-    return f"{fence}{language}\n{body}\n{fence}"
-
-
-def escaped(line: str) -> str:
-    return re.sub(r"[\\`*\[\]<>&#|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qi_core._util.json import clean
-from qi_core.extensions._shared.redaction import PrivateValue
+from qi_core._util.redaction import mask_json
 from qi_core.masking import Masker
 
 Mask = Callable[[str], str]
@@ -19,4 +19,4 @@ def masker(mask: Mask | None = None) -> Mask:
 
 def masked(value: Any, mask: Mask) -> Any:
     """Return text or a JSON value fit to be stored: with no keys, and valid as UTF-8."""
-    return PrivateValue(value).masked(lambda text: mask(clean(text)))
+    return mask_json(value, lambda text: mask(clean(text)))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from xml.etree import ElementTree
 
-from qi_core._session_manager.markdown import escaped, fenced
+from qi_core._util.markdown import escaped, fenced
 from qi_core.evals._results import CaseResult, Scores, Summary
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]")

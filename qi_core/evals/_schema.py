@@ -9,7 +9,7 @@ import pydantic
 import regex
 from pydantic.alias_generators import to_camel
 
-from qi_core.extensions._shared.tool_names import Q_CODE_TOOLS
+from qi_core._util.q_code import Q_CODE_TOOLS
 
 T = TypeVar("T")
 

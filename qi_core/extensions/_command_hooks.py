@@ -22,12 +22,12 @@ from pydantic import Field, PositiveInt
 
 from qi_core import Context, Deny, Stop, Tool, ToolCall, ToolResult, hookimpl
 from qi_core._util.json import Json
+from qi_core._util.q_code import Q_CODE_TOOLS
 from qi_core.config import Config, Layer, Section
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._shared.background import SharedLifespan
 from qi_core.extensions._shared.programs import PROJECT_VARIABLE, ProgramResult, run_with_json
 from qi_core.extensions._shared.tool_names import (
-    Q_CODE_TOOLS,
     TOOL_ALIASES,
     matches_name_or_alias,
     misspelt_tool,

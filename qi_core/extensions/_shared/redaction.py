@@ -1,20 +1,18 @@
 """Keeping keys and private text out of audit logs and traces."""
 
 import hashlib
-import json
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from qi_core import ToolResult
+from qi_core._util.redaction import compact_text, mask_json
 
 Mask = Callable[[str], str]
 """A function that returns text with its keys masked."""
 
 MAX_NAME_CHARS = 200
 """The longest tool name to record. A model may call any name, and could put private text in one."""
-
-_MAX_DEPTH = 50
 
 
 class PrivateValue(NamedTuple):
@@ -25,9 +23,7 @@ class PrivateValue(NamedTuple):
     @property
     def text(self) -> str:
         """The value itself if it is a string, and otherwise its compact JSON."""
-        if isinstance(self.value, str):
-            return self.value
-        return json.dumps(self.value, ensure_ascii=False, separators=(",", ":"), default=str)
+        return compact_text(self.value)
 
     def measure(self) -> tuple[int, str]:
         """Return the text's length in characters, and its SHA-256."""
@@ -35,22 +31,8 @@ class PrivateValue(NamedTuple):
         return len(text), hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
     def masked(self, mask: Mask) -> Any:
-        """Return the value with its keys masked.
-
-        Each string is masked separately, because JSON's escapes could hide a key from the masker.
-        """
-        value = self.value if isinstance(self.value, str) else json.loads(self.text)
-        return _mask_strings(value, mask)
-
-
-def _mask_strings(value: Any, mask: Mask, depth: int = 0) -> Any:
-    if depth == _MAX_DEPTH:  # A model could nest its arguments too deeply to be serialised.
-        return mask(PrivateValue(value).text)
-    if isinstance(value, dict):
-        return {mask(key): _mask_strings(item, mask, depth + 1) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_mask_strings(item, mask, depth + 1) for item in value]
-    return mask(value) if isinstance(value, str) else value
+        """Return the value with its keys masked."""
+        return mask_json(self.value, mask)
 
 
 def error_code(result: ToolResult) -> str | None:

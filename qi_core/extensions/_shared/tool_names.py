@@ -8,24 +8,7 @@ import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-Q_CODE_TOOLS = {
-    "read_file": "read",
-    "write_file": "write",
-    "edit_file": "edit",
-    "list_directory": "ls",
-    "glob": "find",
-    "f": "bash",
-    "f_status": "job_status",
-    "f_tail": "job_tail",
-    "f_kill": "job_kill",
-    "f_list": "job_list",
-    "fetch_url": "web_fetch",
-    "pick_search": "code_search",
-    "teamcreate": "team_create",
-    "sendmessage": "send_message",
-    "teamdelete": "team_delete",
-}
-"""q-code's names for our tools."""
+from qi_core._util.q_code import Q_CODE_TOOLS
 
 TOOL_ALIASES = {
     **Q_CODE_TOOLS,
