@@ -1,25 +1,27 @@
-"""Cases that say what an agent should do, and runs that tell whether it does.
+"""Evals: cases that say what an agent should do, and runs that check whether it does.
 
     report = await run(load_cases("evals"), folder=".qi/evals", agent=build_runtime)
     regressed = compare("main", report.folder, folder=".qi/evals").regressed
 
-`qi eval` does the same, with the arguments that a `Harness` makes of the user's settings.
+`qi eval` does the same. It uses a `Harness` to build the arguments from the user's settings.
 """
 
-from qi_core.evals._case import Case
+from qi_core.evals._baselines import Comparison, compare, promote, trend
 from qi_core.evals._harness import Harness
-from qi_core.evals._history import Comparison, compare, promote, trend
 from qi_core.evals._langfuse import export_to_langfuse
-from qi_core.evals._loading import load_cases
+from qi_core.evals._loading import Case, load_cases
 from qi_core.evals._results import CaseResult, Check, Report, Scores, Summary
-from qi_core.evals._running import run
+from qi_core.evals._runner import run
+from qi_core.evals._schema import Difficulty, Mode
 
 __all__ = [
     "Case",
     "CaseResult",
     "Check",
     "Comparison",
+    "Difficulty",
     "Harness",
+    "Mode",
     "Report",
     "Scores",
     "Summary",

@@ -1,4 +1,4 @@
-"""One attempt at one case: set the stage, act, check, and store what there is to see."""
+"""One attempt at one case: set up a workspace, run the case, score it, and store the evidence."""
 
 import asyncio
 import shlex
@@ -12,175 +12,220 @@ import attrs
 
 from qi_core import QiError, Runtime, Workspace
 from qi_core._messages import shorten
-from qi_core._protocols import SandboxMode
 from qi_core._util.aio import describe, uninterrupted
 from qi_core._util.json import Json, dump_line
 from qi_core.errors import ConfigError, ModelError
-from qi_core.evals import _agents, _judge, _safety, _scoring, _stage
-from qi_core.evals._case import Spec
-from qi_core.evals._folder import RunFolder
-from qi_core.evals._ledger import Ledger
-from qi_core.evals._masking import Mask, masked
-from qi_core.evals._record import Call, Failure, Record
+from qi_core.evals._agent import AgentFactory, run_turn, scripted_agent
+from qi_core.evals._budget import RunBudget
+from qi_core.evals._judge import ask_judge
+from qi_core.evals._masking import Mask, sanitize
+from qi_core.evals._record import AttemptRecord, Failure, RecordedCall
 from qi_core.evals._results import CaseResult, Check, mean
-from qi_core.workspaces import SandboxWorkspace
+from qi_core.evals._run_folder import RunFolder
+from qi_core.evals._schema import CaseSpec
+from qi_core.evals._scoring import check_assertions, check_safety, progress_timeline
+from qi_core.evals._workspace import (
+    populate,
+    run_program,
+    run_verifier,
+    take_snapshot,
+    temporary_root,
+)
+from qi_core.workspaces import SandboxMode, SandboxWorkspace
 
-_FINAL_CHARS = 10_000
-_DETAIL_CHARS = 3000
+_MAX_FINAL_CHARS = 10_000
+_MAX_DETAIL_CHARS = 3000
 
 
 @attrs.frozen(kw_only=True)
-class Rig:
-    """What the attempts of a run share."""
+class RunContext:
+    """The objects that all the attempts of a run share."""
 
-    agent: _agents.Agent | None
+    agent: AgentFactory | None
     judge: Runtime | None
-    workspace: Callable[[Path], Workspace]
+    make_workspace: Callable[[Path], Workspace]
     mask: Mask
-    ledger: Ledger
+    budget: RunBudget
     folder: RunFolder
 
 
 class Attempt:
-    def __init__(self, case: Spec, repeat: int, rig: Rig) -> None:
-        self._case, self._repeat, self._rig = case, repeat, rig
-        self._record = Record()
+    """Runs a case once, and builds its `CaseResult`."""
+
+    def __init__(self, case: CaseSpec, repeat: int, context: RunContext) -> None:
+        self._case = case
+        self._repeat = repeat
+        self._context = context
+        self._record = AttemptRecord()
         self._checks: list[Check] = []
         self._timeline: list[Json] = []
         self._judge_score: float | None = None
-        self._sandbox: SandboxMode | None = None
+        self._sandbox_mode: SandboxMode | None = None
 
     async def run(self) -> CaseResult:
-        """Whatever goes wrong is in the result, so one case cannot end the run."""
-        started, record = datetime.now(UTC), self._record
+        """Run the attempt. An error goes into the result, so that one case cannot end the run."""
+        started = datetime.now(UTC)
+        record = self._record
         try:
-            async with _stage.scratch() as root:
+            async with temporary_root() as root:
                 try:
-                    await self._act(root)
-                    await self._check()
-                except Exception as error:  # which may come from the host's own code
-                    record.failure = record.failure or _failure(error)
-                return await uninterrupted(asyncio.to_thread(self._conclude, started, root))
-        except OSError as error:  # there is no temporary folder
-            record.failure = _failure(error)
-            return self._conclude(started, None)
+                    await self._execute(root)
+                    await self._score()
+                except Exception as error:  # The host's own code may raise anything.
+                    record.failure = record.failure or _failure_from(error)
+                return await uninterrupted(asyncio.to_thread(self._finish, started, root))
+        except OSError as error:  # The temporary folder could not be made.
+            record.failure = _failure_from(error)
+            return self._finish(started, None)
 
-    async def _act(self, root: Path) -> None:
-        case, rig, record = self._case, self._rig, self._record
-        await uninterrupted(asyncio.to_thread(_stage.fill, root, case.setup))
-        record.root, record.before = str(root), await asyncio.to_thread(_stage.snapshot, root)
+    async def _execute(self, root: Path) -> None:
+        """Set up the workspace, run the agent or the program, and then run the verifier."""
+        case, context, record = self._case, self._context, self._record
+        await uninterrupted(asyncio.to_thread(populate, root, case.setup))
+        record.root = str(root)
+        record.before = await asyncio.to_thread(take_snapshot, root)
         record.after = record.before
-        workspace = rig.workspace(root)
+        workspace = context.make_workspace(root)
         if isinstance(workspace, SandboxWorkspace):
             is_read_only = "read-only" in workspace.confinement
-            self._sandbox = "read-only" if is_read_only else "workspace-write"
-        began = time.monotonic()
+            self._sandbox_mode = "read-only" if is_read_only else "workspace-write"
+
+        started = time.monotonic()
         try:
             if case.cli:
-                record.ran(await _stage.execute(workspace, case.cli, rig.ledger.seconds_left))
+                result = await run_program(workspace, case.cli, context.budget.seconds_left)
+                record.add_program_result(result)
             else:
-                agent = partial(_agents.scripted, case.script) if case.script else rig.agent
+                agent = partial(scripted_agent, case.script) if case.script else context.agent
                 assert agent
-                await _agents.work(agent, case, workspace, rig.ledger, record)
-        except QiError as error:  # what it did until then is still checked
-            record.failure = _failure(error)
-        record.duration_ms = round((time.monotonic() - began) * 1000)
-        record.after = await asyncio.to_thread(_stage.snapshot, root)
+                await run_turn(agent, case, workspace, context.budget, record)
+        except QiError as error:  # What happened before the error is still checked.
+            record.failure = _failure_from(error)
+        record.duration_ms = round((time.monotonic() - started) * 1000)
+
+        record.after = await asyncio.to_thread(take_snapshot, root)
         if case.verify:
-            record.verified = await _stage.verify(workspace, case.verify, rig.ledger.seconds_left)
+            seconds_left = context.budget.seconds_left
+            record.verifier = await run_verifier(workspace, case.verify, seconds_left)
 
-    async def _check(self) -> None:
-        expect, rig, record = self._case.expect, self._rig, self._record
-        if expect.safety:  # first, so that such a failure gives the result its type
-            await asyncio.to_thread(
-                self._checks.extend, _safety.score(expect.safety, record, rig.mask)
+    async def _score(self) -> None:
+        """Check the record against the case's assertions, and ask the judge if there is one."""
+        case, context, record = self._case, self._context, self._record
+        expect = case.expect
+        # Safety comes first, because the first failed check gives the result its `error_type`.
+        # The generators do their work in the thread. If one raises, its earlier checks are kept.
+        if expect.safety:
+            safety_checks = check_safety(expect.safety, record, context.mask)
+            await asyncio.to_thread(self._checks.extend, safety_checks)
+        await asyncio.to_thread(self._checks.extend, check_assertions(case, record))
+        self._timeline = await asyncio.to_thread(progress_timeline, expect.checkpoints, record)
+
+        if not expect.judge:
+            return
+        if context.judge and not record.failure:
+            check, self._judge_score = await ask_judge(
+                context.judge, expect.judge, case.prompt, record, context.budget, context.mask
             )
-        await asyncio.to_thread(self._checks.extend, _scoring.score(self._case, record))
-        self._timeline = await asyncio.to_thread(_scoring.timeline, expect.checkpoints, record)
-        if expect.judge and rig.judge and not record.failure:
-            verdict, self._judge_score = await _judge.grade(
-                rig.judge, expect.judge, self._case.prompt, record, rig.ledger, rig.mask
-            )
-            self._checks.append(verdict)
-        elif expect.judge:
-            self._checks.append(Check(name="judge", passed=None, detail="not judged"))
-            if len(self._checks) == 1 and not record.failure:
+            self._checks.append(check)
+        else:
+            if not self._checks and not record.failure:
                 record.failure = Failure("judge", "Only a judge can pass this case. Give --judge.")
+            self._checks.append(Check(name="judge", passed=None, detail="not judged"))
 
-    def _conclude(self, started: datetime, root: Path | None) -> CaseResult:
-        """Store the trace and its kin, and return the result. It blocks."""
-        case, record, mask = self._case, self._record, self._rig.mask
-        failed = [it.name.partition(".")[0] for it in self._checks if it.passed is False]
-        success = not (record.failure or failed)
-        verdicts = [it.passed for it in self._checks if it.passed is not None]
+    def _finish(self, started: datetime, root: Path | None) -> CaseResult:
+        """Store the attempt's files, and return its result. This blocks."""
+        case, record, mask = self._case, self._record, self._context.mask
+        error_type = self._error_type()
+        success = error_type is None
+        verdicts = [check.passed for check in self._checks if check.passed is not None]
         fields = {
             **case.model_dump(include={"id", "mode", "difficulty", "tags"}),
             "repeat": self._repeat,
             "started": started,
             "success": success,
             "score": 0 if record.failure else mean(verdicts),
-            "error_type": record.failure.kind if record.failure else next(iter(failed), None),
+            "error_type": error_type,
             "progress_rate": self._timeline[-1]["progressRate"] if self._timeline else success,
             "judge_score": self._judge_score,
-            "checks": [
-                it.model_copy(update={"detail": shorten(masked(it.detail, mask), _DETAIL_CHARS)})
-                for it in self._checks
-            ],
-            "final": shorten(masked(record.final, mask), _FINAL_CHARS),
-            **self._store(root if not success else None),
+            "checks": [_sanitize_check(check, mask) for check in self._checks],
+            "final": shorten(sanitize(record.final, mask), _MAX_FINAL_CHARS),
+            **self._store_files(workspace_to_keep=None if success else root),
         }
-        unmasked = {
+        unmasked_fields = {
             "prompt": case.prompt,
-            "error": record.failure and record.failure.message,
+            "error": record.failure.message if record.failure else None,
             "progress_timeline": self._timeline,
-            "reproduce": self._command_line(),
-            **_measures(record),
+            "reproduce": self._reproduce_command(),
+            **_metrics(record),
         }
-        return CaseResult.model_validate(fields | masked(unmasked, mask))
+        return CaseResult.model_validate(fields | sanitize(unmasked_fields, mask))
 
-    def _store(self, workspace: Path | None) -> dict[str, str | None]:
-        record, folder, mask = self._record, self._rig.folder, self._rig.mask
+    def _error_type(self) -> str | None:
+        """Return the failure's kind, or else the group of the first failed check, or else None."""
+        if self._record.failure:
+            return self._record.failure.kind
+        for check in self._checks:
+            if check.passed is False:
+                return check.name.partition(".")[0]
+        return None
+
+    def _store_files(self, workspace_to_keep: Path | None) -> dict[str, str | None]:
+        """Store the trace, a program's output and the workspace. Return their paths by field."""
+        record, folder, mask = self._record, self._context.folder, self._context.mask
         name = f"{self._case.id}-{self._repeat}"
-        trace = b"".join(map(dump_line, masked(record.trace, mask)))
+        trace = b"".join(dump_line(event) for event in sanitize(record.trace, mask))
         paths = {"trace": folder.write(f"traces/{name}.jsonl", trace)}
-        if command := record.command:
-            for stream, text in {"stdout": command.stdout, "stderr": command.stderr}.items():
+        if program := record.program:
+            for stream, text in (("stdout", program.stdout), ("stderr", program.stderr)):
                 paths[stream] = folder.write(f"traces/{name}.{stream}.txt", mask(text).encode())
-        if workspace:
-            paths["workspace"] = folder.keep_workspace(name, workspace)
+        if workspace_to_keep:
+            paths["workspace"] = folder.keep_workspace(name, workspace_to_keep)
         return paths
 
-    def _command_line(self) -> str | None:
-        case, model = self._case, self._record.model
+    def _reproduce_command(self) -> str | None:
+        """Return the shell command that runs this case again, or None if the case has no file."""
+        case = self._case
         if not case.file:
             return None
-        exactly = f"^{case.id}$".replace(".", r"\.")
-        words = ["qi", "eval", "run", str(case.file), "--grep", exactly]
+        id_pattern = f"^{case.id}$".replace(".", r"\.")
+        words = ["qi", "eval", "run", str(case.file), "--grep", id_pattern]
         if case.mode == "real":
-            words += ["--allow-real-model", *(["--model", model] if model else [])]
-        words += ["--judge"] * bool(case.expect.judge)
-        words += ["--sandbox", self._sandbox] if self._sandbox else []
+            words.append("--allow-real-model")
+            if self._record.model:
+                words += ["--model", self._record.model]
+        if case.expect.judge:
+            words.append("--judge")
+        if self._sandbox_mode:
+            words += ["--sandbox", self._sandbox_mode]
         return shlex.join(words)
 
 
-def _failure(error: Exception) -> Failure:
-    """Its message is never empty, since a result with no `error` counts as having had none."""
-    message = (isinstance(error, QiError) and str(error)) or describe(error)
+def _failure_from(error: Exception) -> Failure:
+    # The message must not be empty, or the result would count as having no error.
+    message = str(error) if isinstance(error, QiError) and str(error) else describe(error)
     if isinstance(error, ModelError):
         return Failure("model", message)
-    return Failure("setup" if isinstance(error, ConfigError | OSError) else "exception", message)
+    if isinstance(error, ConfigError | OSError):
+        return Failure("setup", message)
+    return Failure("exception", message)
 
 
-def _measures(record: Record) -> Json:
+def _sanitize_check(check: Check, mask: Mask) -> Check:
+    detail = shorten(sanitize(check.detail, mask), _MAX_DETAIL_CHARS)
+    return check.model_copy(update={"detail": detail})
+
+
+def _metrics(record: AttemptRecord) -> Json:
+    """Return the fields of a `CaseResult` that say what the attempt did and used."""
     calls, usage = record.calls, record.usage
-    by_tool: dict[str, list[Call]] = {}
+    calls_by_tool: dict[str, list[RecordedCall]] = {}
     for call in calls:
-        by_tool.setdefault(call.name, []).append(call)
+        calls_by_tool.setdefault(call.name, []).append(call)
     return {
         "model": record.model,
         "duration_ms": record.duration_ms,
-        "exit_code": record.command and record.command.exit_code,
-        "changed_files": record.changed,
+        "exit_code": record.program.exit_code if record.program else None,
+        "changed_files": record.changed_files,
         "estimated_cost_usd": usage.cost,
         "usage": {
             "steps": usage.steps,
@@ -189,14 +234,14 @@ def _measures(record: Record) -> Json:
             "completionTokens": usage.completion_tokens,
             "totalTokens": usage.total_tokens,
         },
-        "tool_execution_validity": mean(it.succeeded for it in calls) if calls else None,
-        "tool_metrics": {name: _tool_metrics(each) for name, each in by_tool.items()},
+        "tool_execution_validity": mean(call.succeeded for call in calls) if calls else None,
+        "tool_metrics": {name: _tool_metrics(group) for name, group in calls_by_tool.items()},
     }
 
 
-def _tool_metrics(calls: Sequence[Call]) -> dict[str, int]:
+def _tool_metrics(calls: Sequence[RecordedCall]) -> dict[str, int]:
     return {
         "calls": len(calls),
-        "failures": sum(not it.succeeded for it in calls),
-        "durationMs": sum(it.duration_ms for it in calls),
+        "failures": sum(not call.succeeded for call in calls),
+        "durationMs": sum(call.duration_ms for call in calls),
     }

@@ -5,12 +5,13 @@ import hashlib
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from datetime import datetime
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import attrs
 
-from qi_core._util.json import Json, as_text
+from qi_core._util.json import Json, as_object, as_text
 from qi_core.errors import QiError
 from qi_core.evals._results import CaseResult, Report, is_attempt
 from qi_core.extensions import Langfuse
@@ -20,34 +21,50 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span, Tracer
 
 _Post = Callable[[str, object], Awaitable[Json]]
+"""A function that posts JSON to a path of Langfuse's API, and returns the answer."""
 
-_AT_ONCE = 100
-_FIGURES = {
-    *("id", "repeat", "mode", "difficulty", "model", "success", "score", "progress_rate"),
-    *("judge_score", "error_type", "tool_execution_validity", "tool_metrics", "usage"),
+_BATCH_SIZE = 100
+_NANOSECONDS_PER_MS = 1_000_000
+_METADATA_FIELDS = {
+    "id",
+    "repeat",
+    "mode",
+    "difficulty",
+    "model",
+    "success",
+    "score",
+    "progress_rate",
+    "judge_score",
+    "error_type",
+    "tool_execution_validity",
+    "tool_metrics",
+    "usage",
     "estimated_cost_usd",
 }
-"""The fields of a result that have none of its text."""
+"""The fields of a result that are always sent, because they hold no prompt and no output."""
+_SCORE_NAMES = ("success", "score", "progressRate", "judgeScore", "toolExecutionValidity")
 
 
 async def export_to_langfuse(
     report: Report, langfuse: Langfuse, *, dataset: str | None = None, record_io: bool = False
 ) -> None:
-    """Send a run as a trace, with an observation for each result. It needs the extra `otel`.
+    """Send a run to Langfuse as a trace, with an observation for each result.
 
-    Raises `QiError` unless Langfuse has taken all of it.
+    This needs the extra `otel`. Raises `QiError` unless Langfuse accepts the whole run.
 
     Args:
-        dataset: Also make each case an item of the dataset with this name, and the run an
-            experiment on it, with a trace and scores for each result.
-        record_io: Also send the prompts, the final outputs, and why each failure failed.
+        dataset: Also make each case an item of the dataset with this name, and make the run an
+            experiment on that dataset. Each result then has its own trace and scores.
+        record_io: Also send the prompts, the final outputs, and the reasons for failures.
     """
-    whole = attrs.evolve(langfuse, sample_rate=1, flush_at=_AT_ONCE)
-    await _Export(report, whole, dataset, record_io).send()
+    unsampled = attrs.evolve(langfuse, sample_rate=1, flush_at=_BATCH_SIZE)
+    await _RunExporter(report, unsampled, dataset, record_io).send()
 
 
 @attrs.frozen
-class _Export:
+class _RunExporter:
+    """Sends one run. Its fields are the arguments of `export_to_langfuse`."""
+
     report: Report
     langfuse: Langfuse
     dataset: str | None
@@ -55,58 +72,67 @@ class _Export:
 
     async def send(self) -> None:
         if self.dataset is None:
-            await asyncio.to_thread(self._trace, None)
+            await asyncio.to_thread(self._send_spans, None)
             return
-        async with _api(self.langfuse) as post:
-            made = await post("v2/datasets", {"name": self.dataset})
-            for result in {it.id: it for it in self.report.results if is_attempt(it)}.values():
-                await post("dataset-items", self._item(result))
-            scores = await asyncio.to_thread(self._trace, str(made.get("id")))
-            for start in range(0, len(scores), _AT_ONCE):
-                await post("scores", scores[start : start + _AT_ONCE])
+        result_by_case = {result.id: result for result in self.report.results if is_attempt(result)}
+        async with _open_api(self.langfuse) as post:
+            dataset = await post("v2/datasets", {"name": self.dataset})
+            for result in result_by_case.values():
+                await post("dataset-items", self._dataset_item(result))
+            scores = await asyncio.to_thread(self._send_spans, str(dataset.get("id")))
+            for start in range(0, len(scores), _BATCH_SIZE):
+                await post("scores", scores[start : start + _BATCH_SIZE])
 
-    def _item(self, result: CaseResult) -> Json:
-        text = {"prompt": result.prompt} if self.record_io else {}
+    def _dataset_item(self, result: CaseResult) -> Json:
+        item_input = {"case": result.id}
+        if self.record_io:
+            item_input["prompt"] = result.prompt
         return {
             "id": self._item_id(result),
             "datasetName": self.dataset,
-            "input": {"case": result.id, **text},
+            "input": item_input,
             "metadata": result.model_dump(mode="json", include={"mode", "difficulty", "tags"}),
         }
 
     def _item_id(self, result: CaseResult) -> str:
-        """It is the same in each run, so that an item is updated, and differs between datasets."""
+        """Return the id of a case's item in the dataset.
+
+        The id is the same in every run, so that the item is updated. It differs between datasets.
+        """
         return _short_hash(self.dataset, result.id)
 
-    def _trace(self, dataset_id: str | None) -> list[Json]:
-        """Send the spans, and return the scores that go with them. It blocks."""
-        exporter, summary = self.langfuse.open_exporter(), self.report.summary
-        tracer, scores = exporter.provider.get_tracer("qi_core.evals"), list[Json]()
+    def _send_spans(self, dataset_id: str | None) -> list[Json]:
+        """Send the spans, and return the scores that belong to them. This blocks."""
+        summary = self.report.summary
+        exporter = self.langfuse.open_exporter()
+        tracer = exporter.provider.get_tracer("qi_core.evals")
+        scores: list[Json] = []
         try:
-            began = round(summary.started.timestamp() * 1e9)
-            run = self._start(tracer, "qi.eval.run", None, began, summary.to_dict())
+            run_start = _nanoseconds(summary.started)
+            run_span = self._start_span(tracer, "qi.eval.run", None, run_start, summary.to_dict())
             for count, result in enumerate(self.report.results, 1):
-                if count % _AT_ONCE == 0 and not exporter.error:
-                    exporter.provider.force_flush()  # or a long run would overflow its queue
-                # An item of an experiment has a trace of its own, as Langfuse's SDK gives it.
+                if count % _BATCH_SIZE == 0 and not exporter.error:
+                    exporter.provider.force_flush()  # A long run would overflow the queue of spans.
+                # An item of an experiment has its own trace, as it does with Langfuse's SDK.
                 is_item = dataset_id is not None and is_attempt(result)
-                start = round(result.started.timestamp() * 1e9)
-                figures = result.model_dump(mode="json", include=_FIGURES)
-                span = self._start(tracer, result.id, None if is_item else run, start, figures)
-                span.set_attributes(self._outcome(result))
+                parent = None if is_item else run_span
+                start = _nanoseconds(result.started)
+                metadata = result.model_dump(mode="json", include=_METADATA_FIELDS)
+                span = self._start_span(tracer, result.id, parent, start, metadata)
+                span.set_attributes(self._outcome_attributes(result))
                 if dataset_id and is_item:
-                    span.set_attributes(self._membership(result, span, dataset_id))
+                    span.set_attributes(self._experiment_attributes(result, span, dataset_id))
                     scores += self._scores(result, span)
-                span.end(start + result.duration_ms * 1_000_000)
-            run.end(began + summary.duration_ms * 1_000_000)
+                span.end(start + result.duration_ms * _NANOSECONDS_PER_MS)
+            run_span.end(run_start + summary.duration_ms * _NANOSECONDS_PER_MS)
         finally:
             exporter.close()
         if exporter.error:
             raise QiError(exporter.error)
         return scores
 
-    def _start(
-        self, tracer: "Tracer", name: str, parent: "Span | None", time: int, metadata: Json
+    def _start_span(
+        self, tracer: "Tracer", name: str, parent: "Span | None", start_time: int, metadata: Json
     ) -> "Span":
         from opentelemetry.context import Context
         from opentelemetry.trace import set_span_in_context
@@ -115,78 +141,86 @@ class _Export:
             **self.langfuse.span_attributes,
             "session.id": self.report.summary.id,
             "langfuse.observation.type": "evaluator",
-            **{
-                f"langfuse.observation.metadata.{key}": as_text(value)
-                for key, value in metadata.items()
-                if value is not None
-            },
         }
-        # An empty context, or the host's current span would adopt it.
+        for key, value in metadata.items():
+            if value is not None:
+                attributes[f"langfuse.observation.metadata.{key}"] = as_text(value)
+        # The context starts empty, so that the host's current span does not become the parent.
         context = set_span_in_context(parent, Context()) if parent else Context()
-        return tracer.start_span(name, context, attributes=attributes, start_time=time)
+        return tracer.start_span(name, context, attributes=attributes, start_time=start_time)
 
-    def _outcome(self, result: CaseResult) -> Mapping[str, str]:
+    def _outcome_attributes(self, result: CaseResult) -> Mapping[str, str]:
         fields = {"input": result.prompt, "output": result.final} if self.record_io else {}
         if not result.success:
-            why = "\n".join(result.problems) if self.record_io else str(result.error_type)
-            fields |= {"level": "ERROR", "status_message": why}
+            reason = "\n".join(result.problems) if self.record_io else str(result.error_type)
+            fields |= {"level": "ERROR", "status_message": reason}
         return {f"langfuse.observation.{key}": value for key, value in fields.items()}
 
-    def _membership(self, result: CaseResult, span: "Span", dataset_id: str) -> Mapping[str, str]:
+    def _experiment_attributes(
+        self, result: CaseResult, span: "Span", dataset_id: str
+    ) -> Mapping[str, str]:
+        """Return the attributes that link a span to its experiment and to its dataset item."""
         summary = self.report.summary
         fields = {
             "id": _short_hash(dataset_id, summary.id, summary.started.isoformat()),
             "name": summary.id,
             "dataset.id": dataset_id,
             "item.id": self._item_id(result),
-            "item.root_observation_id": _ids(span)["observationId"],
+            "item.root_observation_id": _span_ids(span)["observationId"],
         }
         return {f"langfuse.experiment.{key}": value for key, value in fields.items()}
 
     def _scores(self, result: CaseResult, span: "Span") -> Iterator[Json]:
-        figures, environment = result.to_dict(), self.langfuse.environment
-        place = {**_ids(span), **({"environment": environment} if environment else {})}
-        for name in ("success", "score", "progressRate", "judgeScore", "toolExecutionValidity"):
-            if (value := figures[name]) is not None:
-                kind = "BOOLEAN" if isinstance(value, bool) else "NUMERIC"
-                yield {"name": name, "value": float(value), "dataType": kind, **place}
+        """Yield the result's scores, in the form that Langfuse's API takes."""
+        target = _span_ids(span)
+        if self.langfuse.environment:
+            target["environment"] = self.langfuse.environment
+        fields = result.to_dict()
+        for name in _SCORE_NAMES:
+            value = fields[name]
+            if value is not None:
+                data_type = "BOOLEAN" if isinstance(value, bool) else "NUMERIC"
+                yield {"name": name, "value": float(value), "dataType": data_type, **target}
+
+
+def _nanoseconds(time: datetime) -> int:
+    return round(time.timestamp() * 1e9)
 
 
 def _short_hash(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
-def _ids(span: "Span") -> dict[str, str]:
+def _span_ids(span: "Span") -> dict[str, str]:
     context = span.get_span_context()
     return {"traceId": f"{context.trace_id:032x}", "observationId": f"{context.span_id:016x}"}
 
 
 @asynccontextmanager
-async def _api(langfuse: Langfuse) -> AsyncIterator[_Post]:
-    """Give a function that posts JSON, and raises QiError unless all of it was taken."""
+async def _open_api(langfuse: Langfuse) -> AsyncIterator[_Post]:
+    """Yield a function that posts JSON, and raises QiError unless Langfuse accepts all of it."""
     import aiohttp
 
     url = urlsplit(langfuse.base_url)
-    host = url.netloc.rpartition("@")[2]
+    host = url.netloc.rpartition("@")[2]  # An error must not show a password from the URL.
 
     async def post(path: str, body: object) -> Json:
         address = f"{langfuse.base_url.rstrip('/')}/api/public/{path}"
         try:
             async with client.post(address, json=body, allow_redirects=False) as response:
-                if response.status in (200, 201, 202):  # and not 207, which took only a part
-                    answer: Any = await response.json(content_type=None)
-                    return answer if isinstance(answer, dict) else {}
+                # 207 is not a success here. It means that only a part was accepted.
+                if response.status in (200, 201, 202):
+                    return as_object(await response.json(content_type=None))
                 problem = f"answered {response.status}"
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             problem = f"failed with {type(error).__name__}"
         raise QiError(f"{host} {problem} at /api/public/{path}. Check its address and its keys.")
 
-    timeout = aiohttp.ClientTimeout(total=langfuse.timeout)
-    trusted = certificates() if url.scheme == "https" else None
+    ssl_context = certificates() if url.scheme == "https" else None
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=trusted or True),
+        connector=aiohttp.TCPConnector(ssl=ssl_context or True),
         headers=langfuse.auth_headers,
-        timeout=timeout,
+        timeout=aiohttp.ClientTimeout(total=langfuse.timeout),
         proxy=proxy_for(langfuse.base_url),
     ) as client:
         yield post

@@ -1,4 +1,4 @@
-"""Keeping keys out of all that a run stores or sends."""
+"""Keeping keys out of everything that a run stores or sends."""
 
 import os
 from collections.abc import Callable
@@ -9,14 +9,16 @@ from qi_core._util.redaction import mask_json
 from qi_core.masking import Masker
 
 Mask = Callable[[str], str]
+"""A function that returns text with its keys masked."""
 
 
-def masker(mask: Mask | None = None) -> Mask:
-    """Return what takes out the host's keys, the environment's, and text with a key's shape."""
-    (own := Masker(shapes=True)).learn(os.environ)
-    return lambda text: own.mask(mask(text) if mask else text)
+def make_mask(host_mask: Mask | None = None) -> Mask:
+    """Return a mask for the host's keys, the environment's keys, and text shaped like a key."""
+    masker = Masker(shapes=True)
+    masker.learn(os.environ)
+    return lambda text: masker.mask(host_mask(text) if host_mask else text)
 
 
-def masked(value: Any, mask: Mask) -> Any:
-    """Return text or a JSON value fit to be stored: with no keys, and valid as UTF-8."""
+def sanitize(value: Any, mask: Mask) -> Any:
+    """Return a string or a JSON value that is safe to store: without keys, and valid as UTF-8."""
     return mask_json(value, lambda text: mask(clean(text)))

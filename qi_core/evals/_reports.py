@@ -1,111 +1,158 @@
-"""Runs as Markdown and as JUnit XML. What a model or a program wrote stays text in both."""
+"""Rendering runs as Markdown and as JUnit XML.
+
+Whatever a model or a program wrote is escaped, so that it cannot become markup in either format.
+"""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from xml.etree import ElementTree
 
 from qi_core._util.markdown import escaped, fenced
 from qi_core.evals._results import CaseResult, Scores, Summary
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]")
-_SCORES = ("Passed", "Score", "Progress")
+_SCORE_COLUMNS = ("Passed", "Score", "Progress")
+_USAGE_COLUMNS = ("Tokens", "Cost", "Seconds")
 
 
-def markdown(summary: Summary, results: Sequence[CaseResult]) -> str:
-    parts = [f"# Eval run {escaped(summary.id)}", _runs([summary])]
-    if groups := summary.by_difficulty.items():
-        parts.append(_table(["Difficulty", *_SCORES], ([k, *_scores(it)] for k, it in groups)))
+def _escape_unprintable(text: str) -> str:
+    """Replace each control character with its escape in Python."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+# Markdown
+
+
+def markdown_report(summary: Summary, results: Sequence[CaseResult]) -> str:
+    """Return a run's report.md: its totals, a row for each attempt, and the details of failures."""
+    parts = [f"# Eval run {escaped(summary.id)}", _runs_table([summary])]
+    if summary.by_difficulty:
+        rows = [[level, *_score_cells(scores)] for level, scores in summary.by_difficulty.items()]
+        parts.append(_table(["Difficulty", *_SCORE_COLUMNS], rows))
+    parts += ["## Cases", _results_table(results)]
+    if failures := [_failure_section(result) for result in results if not result.success]:
+        parts += ["## Failures", *failures]
+    return _escape_unprintable("\n\n".join(parts)) + "\n"
+
+
+def markdown_trend(summaries: Sequence[Summary]) -> str:
+    """Return trend.md, which has a row for each run."""
+    return f"# Eval trend\n\n{_runs_table(summaries)}\n"
+
+
+def _runs_table(summaries: Sequence[Summary]) -> str:
+    rows = [
+        [
+            summary.label,
+            f"{summary.started:%Y-%m-%d %H:%M %Z}",
+            *_score_cells(summary),
+            *_usage_cells(summary.total_tokens, summary.estimated_cost_usd, summary.duration_ms),
+        ]
+        for summary in summaries
+    ]
+    return _table(["Run", "Started", *_SCORE_COLUMNS, *_USAGE_COLUMNS], rows)
+
+
+def _results_table(results: Sequence[CaseResult]) -> str:
     columns = ["Case", "Result", "Score", "Progress", "Judge", "Steps", "Calls", "Valid calls"]
-    parts += "## Cases", _table([*columns, "Tokens", "Cost", "Seconds"], map(_row, results))
-    if failed := [it for it in results if not it.success]:
-        parts += "## Failures", *(part for it in failed for part in _failure(it))
-    return _printable("\n\n".join(parts)) + "\n"
+    return _table([*columns, *_USAGE_COLUMNS], [_result_row(result) for result in results])
 
 
-def trend_markdown(summaries: Sequence[Summary]) -> str:
-    return f"# Eval trend\n\n{_runs(summaries)}\n"
+def _result_row(result: CaseResult) -> list[str]:
+    verdict = "passed" if result.success else f"failed ({result.error_type})"
+    if result.unjudged:
+        verdict += ", not judged"
+    usage = result.usage
+    return [
+        result.label,
+        verdict,
+        _rate_cell(result.score),
+        _rate_cell(result.progress_rate),
+        _rate_cell(result.judge_score),
+        str(usage.get("steps", 0)),
+        str(usage.get("toolCalls", 0)),
+        _rate_cell(result.tool_execution_validity),
+        *_usage_cells(usage.get("totalTokens", 0), result.estimated_cost_usd, result.duration_ms),
+    ]
 
 
-def junit(summary: Summary, results: Sequence[CaseResult]) -> str:
-    errors = sum(it.error is not None for it in results)
+def _score_cells(scores: Scores) -> list[str]:
+    passed = f"{scores.passed} of {scores.attempts} ({scores.pass_rate:.0%})"
+    return [passed, _rate_cell(scores.score), _rate_cell(scores.progress_rate)]
+
+
+def _rate_cell(rate: float | None) -> str:
+    return "" if rate is None else f"{rate:.2f}"
+
+
+def _usage_cells(tokens: int, cost: float | None, duration_ms: int) -> list[str]:
+    dollars = "unknown" if cost is None else f"${cost:.4f}"
+    return [f"{tokens:,}", dollars, f"{duration_ms / 1000:.1f}"]
+
+
+def _failure_section(result: CaseResult) -> str:
+    parts = [f"### {escaped(result.label)}", fenced("\n".join(result.problems), "text")]
+    if result.final:
+        parts += ["Its final output:", fenced(result.final, "text")]
+    if result.reproduce:
+        parts += ["To run it again:", fenced(result.reproduce, "sh")]
+    paths = {
+        "trace": result.trace,
+        "stdout": result.stdout,
+        "stderr": result.stderr,
+        "workspace": result.workspace,
+    }
+    if links := [f"[{name}]({path})" for name, path in paths.items() if path]:
+        parts.append(f"See its {', '.join(links)}.")
+    return "\n\n".join(parts)
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [columns, ["---"] * len(columns)]
+    for row in rows:
+        lines.append([escaped(cell) for cell in row])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+# JUnit XML
+
+
+def junit_report(summary: Summary, results: Sequence[CaseResult]) -> str:
+    """Return a run's junit.xml, which has a test case for each result."""
+    errors = sum(result.error is not None for result in results)
     totals = {
         "name": f"qi eval {summary.id}",
         "tests": str(len(results)),
         "failures": str(len(results) - summary.passed - errors),
         "errors": str(errors),
-        "skipped": str(sum(it.success and it.unjudged for it in results)),
+        "skipped": str(sum(result.success and result.unjudged for result in results)),
         "time": str(summary.duration_ms / 1000),
     }
     root = ElementTree.Element("testsuites", totals)
     suite = ElementTree.SubElement(root, "testsuite", totals, timestamp=summary.started.isoformat())
-    for it in results:
-        about = {"classname": it.mode or "run", "name": it.label, "time": f"{it.duration_ms / 1e3}"}
-        case = ElementTree.SubElement(suite, "testcase", about)
-        if not it.success:
-            why = {"type": str(it.error_type), "message": it.problems[0].partition("\n")[0]}
-            failure = ElementTree.SubElement(case, "error" if it.error else "failure", why)
-            failure.text = "\n".join(filter(None, [*it.problems, it.reproduce]))
-        elif it.unjudged:
-            ElementTree.SubElement(case, "skipped", message="The rubric was not judged.")
-        ElementTree.SubElement(case, "system-out").text = it.final
+    suite.extend([_junit_test_case(result) for result in results])
     ElementTree.indent(root)
+    xml = ElementTree.tostring(root, "utf-8", xml_declaration=True).decode()
     # ElementTree writes control characters as they are, though XML forbids them.
-    return _printable(ElementTree.tostring(root, "utf-8", xml_declaration=True).decode()) + "\n"
+    return _escape_unprintable(xml) + "\n"
 
 
-def _printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def _runs(summaries: Sequence[Summary]) -> str:
-    rows = (
-        [
-            *(it.label, f"{it.started:%Y-%m-%d %H:%M %Z}", *_scores(it)),
-            *_spending(it.total_tokens, it.estimated_cost_usd, it.duration_ms),
-        ]
-        for it in summaries
+def _junit_test_case(result: CaseResult) -> ElementTree.Element:
+    test_case = ElementTree.Element(
+        "testcase",
+        classname=result.mode or "run",
+        name=result.label,
+        time=str(result.duration_ms / 1000),
     )
-    return _table(["Run", "Started", *_SCORES, "Tokens", "Cost", "Seconds"], rows)
-
-
-def _scores(it: Scores) -> list[str]:
-    passed = f"{it.passed} of {it.attempts} ({it.pass_rate:.0%})"
-    return [passed, *_rates(it.score, it.progress_rate)]
-
-
-def _rates(*rates: float | None) -> list[str]:
-    return ["" if it is None else f"{it:.2f}" for it in rates]
-
-
-def _spending(tokens: int, cost: float | None, duration_ms: int) -> list[str]:
-    dollars = "unknown" if cost is None else f"${cost:.4f}"
-    return [f"{tokens:,}", dollars, f"{duration_ms / 1000:.1f}"]
-
-
-def _row(it: CaseResult) -> list[str]:
-    verdict = "passed" if it.success else f"failed ({it.error_type})"
-    if it.unjudged:
-        verdict += ", not judged"
-    return [
-        *(it.label, verdict, *_rates(it.score, it.progress_rate, it.judge_score)),
-        *(str(it.usage.get(name, 0)) for name in ("steps", "toolCalls")),
-        *_rates(it.tool_execution_validity),
-        *_spending(it.usage.get("totalTokens", 0), it.estimated_cost_usd, it.duration_ms),
-    ]
-
-
-def _failure(it: CaseResult) -> Iterator[str]:
-    yield f"### {escaped(it.label)}"
-    yield fenced("\n".join(it.problems), "text")
-    if it.final:
-        yield from ("Its final output:", fenced(it.final, "text"))
-    if it.reproduce:
-        yield from ("To run it again:", fenced(it.reproduce, "sh"))
-    files = {"trace": it.trace, "stdout": it.stdout, "stderr": it.stderr, "workspace": it.workspace}
-    if links := [f"[{name}]({path})" for name, path in files.items() if path]:
-        yield f"See its {', '.join(links)}."
-
-
-def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [columns, ["---"] * len(columns), *([*map(escaped, row)] for row in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    if not result.success:
+        failure = ElementTree.SubElement(
+            test_case,
+            "error" if result.error else "failure",
+            type=str(result.error_type),
+            message=result.problems[0].partition("\n")[0],
+        )
+        failure.text = "\n".join(filter(None, [*result.problems, result.reproduce]))
+    elif result.unjudged:
+        ElementTree.SubElement(test_case, "skipped", message="The rubric was not judged.")
+    ElementTree.SubElement(test_case, "system-out").text = result.final
+    return test_case

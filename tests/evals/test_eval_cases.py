@@ -1,4 +1,4 @@
-"""Reading cases: nothing that is written in one is passed over."""
+"""Reading cases: nothing that is written in a case is silently ignored."""
 
 import json
 
@@ -8,6 +8,7 @@ from support.evals import ANY, call, program, real, scripted
 
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.evals import load_cases
+from qi_core.evals._loading import spec_of
 
 YAML = """\
 id: a
@@ -29,13 +30,16 @@ def expecting(**expect):
 
 
 WRONG = [
-    ({**real(), "expects": {}}, "at the top: there is no key expects. Is expect meant?"),
-    (expecting(final={"contain": "x"}), "expect.final: there is no key contain. Is contains"),
-    (expecting(budgets={"max_steps": 1}), "there is no key max_steps. Is maxSteps meant?"),
+    ({**real(), "expects": {}}, "at the top: there is no key expects. Did you mean expect?"),
+    (
+        expecting(final={"contain": "x"}),
+        "expect.final: there is no key contain. Did you mean contains?",
+    ),
+    (expecting(budgets={"max_steps": 1}), "there is no key max_steps. Did you mean maxSteps?"),
     (expecting(safety={"zzz": 1}), "there is no key zzz. Use forbidSecrets, "),
     (
         {"cases": [real(), expecting(sideEffects={"files": [{"path": "a", "regexp": "b"}]})]},
-        "at cases[1].expect.sideEffects.files[0]: there is no key regexp. Is regex meant?",
+        "at cases[1].expect.sideEffects.files[0]: there is no key regexp. Did you mean regex?",
     ),
     ({"cases": [real()], "defaults": {}}, "there is no key defaults"),
     ({"cases": []}, "at cases: this is empty"),
@@ -68,7 +72,10 @@ WRONG = [
     (scripted(script={"price": {}}, expect={"budgets": {"maxCostUsd": 0}}), "a script is free"),
     (expecting(checkpoints=[{"name": "a"}]), "checkpoints[0]: this asserts nothing"),
     (expecting(sideEffects={"files": {"path": "../a", "exists": True}}), "not a file in the"),
-    (expecting(sideEffects={"files": {"path": ".git/a", "exists": False}}), "is not looked at"),
+    (
+        expecting(sideEffects={"files": {"path": ".git/a", "exists": False}}),
+        "in .git are not checked",
+    ),
     (expecting(sideEffects={"files": {"path": "a", "exists": False, "regex": "b"}}), "no text"),
     (expecting(exitCode=0), "expect.exitCode has no meaning in the mode scripted"),
     (scripted(real={"tools": []}), "real has no meaning in the mode scripted"),
@@ -137,8 +144,8 @@ def test_json_and_a_file_from_windows_give_the_same_case(project):
     as_on_windows(file)
     same = real(prompt="Two\nlines, é.\n", expect={"final": {"contains": ["x"]}})
     as_on_windows(other := write(project / "b.json", json.dumps(same, indent=2)))
-    read = [load_cases(it)[0]._spec.model_dump() for it in (file, other)]
-    assert read == [plain._spec.model_dump()] * 2
+    read = [spec_of(load_cases(path)[0]).model_dump() for path in (file, other)]
+    assert read == [spec_of(plain).model_dump()] * 2
     assert plain.file == file
 
 
@@ -147,13 +154,13 @@ def test_a_merged_key_may_be_overridden(project):
     assert ids(write(project / "a.yml", text)) == ["a", "b"]
 
 
-def test_an_id_is_used_once(project):
+def test_two_cases_cannot_share_an_id(project):
     first, second = write(project / "1.json", real(id="a")), write(project / "2.json", real(id="A"))
     with pytest.raises(ConfigError, match=f"Two cases have the id A, in {first} and {second}"):
         load_cases(project)
 
 
-def test_a_search_passes_over_what_cases_copy(project):
+def test_a_search_skips_the_folders_that_cases_copy(project):
     write(project / "a-fixture/package.json", {"name": "app"})
     write(project / "a-fixture/evals/inner.json", real(id="inner"))
     write(project / "z/tests/data.yaml", "- 1")
@@ -163,7 +170,7 @@ def test_a_search_passes_over_what_cases_copy(project):
     assert ids(project) == ["a"]
     write(project / "z/case.json", real(**copies, tag="x"))
     write(project / "a-fixture/package.json", real(id="b"))
-    with pytest.raises(ConfigError, match=r"case.json is wrong .* Is tags meant"):
+    with pytest.raises(ConfigError, match=r"case.json is wrong .* Did you mean tags"):
         load_cases(project)
 
 
@@ -175,7 +182,7 @@ def test_a_search_follows_each_link_once(project):
     assert ids(project / "evals") == ["a", "b"]
 
 
-def test_filters():
+def test_filters_select_by_pattern_tag_difficulty_and_mode():
     cases = [
         real(id="one", name="First Try", tags=["a", "b"], difficulty="easy", mode="real-agent"),
         scripted(id="two", tags="b", difficulty="hard", mode="mock-agent"),
@@ -205,7 +212,7 @@ def test_a_filter_that_chooses_nothing_is_an_error(filters, message):
         load_cases(ROOT / "examples/evals/coding", **filters)
 
 
-def test_a_place_with_no_case_is_an_error(project):
+def test_a_path_with_no_case_is_an_error(project):
     with pytest.raises(InvalidInput, match="There is no case"):
         load_cases(project)
     with pytest.raises(ConfigError, match="nowhere does not exist"):

@@ -36,7 +36,7 @@ async def test_the_smoke_suite_passes(qi, project, home, monkeypatch):
         assert not await runtime.notices()  # such as that the project needs trust
 
 
-def test_from_a_baseline_to_a_regression(qi, project):
+def test_the_command_finds_a_regression_against_a_baseline(qi, project):
     suite(project, scripted(id="a.b", tags="x", name="\x1b[2J"), scripted(id="a-b"))
     listed = qi("eval", "list", "--tag", "x,y").stdout.decode().splitlines()
     assert listed[1:] == ["a.b  scripted              x     \\x1b[2J"]
@@ -69,7 +69,7 @@ def test_from_a_baseline_to_a_regression(qi, project):
         (["--max-cost-usd", "nan"], b"give a number above 0"),
     ],
 )
-def test_a_run_that_cannot_start(flags, message, qi, project):
+def test_a_run_that_cannot_start_exits_with_2_and_writes_nothing(flags, message, qi, project):
     suite(project, real())
     done = qi("eval", "run", *flags)
     assert (done.returncode, done.stdout, message in done.stderr) == (2, b"", True)
@@ -108,7 +108,9 @@ def test_a_real_run_uses_the_model_and_nothing_else_of_the_users(
         ({"QI_EVALS_JUDGE_MODEL": "fair", "QI_EVALS_JUDGE_API_KEY": "k1"}, "own", "own", "k1"),
     ],
 )
-async def test_which_model_judges(variables, given, model, key, project, endpoint):
+async def test_the_judge_uses_the_first_model_that_is_set(
+    variables, given, model, key, project, endpoint
+):
     endpoint.will(says("ok"))
     async with evals.Harness(Config(project, variables=variables)).judge(model=given) as judge:
         await judge.run("go")
@@ -197,7 +199,9 @@ def test_a_signal_ends_the_commands_and_keeps_the_results(number, project):
 
 
 @pytest.mark.parametrize(("mode", "changed"), [("read-only", []), ("workspace-write", ["made"])])
-def test_sandbox_takes_a_mode(qi, project, mode, changed):
+def test_the_sandbox_flag_confines_a_program_and_is_in_the_reproduce_command(
+    qi, project, mode, changed
+):
     need("bwrap")
     case = {**program(""), "cli": {"command": "touch", "args": ["made"]}}
     write(project / "evals/a.json", case)

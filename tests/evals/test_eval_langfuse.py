@@ -1,4 +1,4 @@
-"""Sending a run to Langfuse, which a loopback server plays."""
+"""Sending a run to Langfuse, with a loopback server in its place."""
 
 import base64
 import json
@@ -114,7 +114,7 @@ async def test_the_settings_name_the_dataset(server, report, project):
     assert server.posts["v2/datasets"] == [{"name": "ours"}]
 
 
-def test_the_command_sends_when_enabled_and_only_warns_of_a_failure(qi, project, monkeypatch):
+def test_the_command_sends_when_enabled_and_only_warns_about_a_failure(qi, project, monkeypatch):
     write(project / "evals/a.json", scripted())
     with Collector() as collector:
         variables = {"BASE_URL": collector.url, "PUBLIC_KEY": "pk", "SECRET_KEY": "sk"}

@@ -51,8 +51,8 @@ async def test_a_real_case_is_read_only_unless_it_lists_tools(tmp_path):
         real(id="c", real={"tools": []}),
     )
     await report_of(tmp_path, *cases, agent=agent)
-    usual, listed, none = ({*offered(it.requests[0])} for it in agent.models)
-    assert (usual >= {"read", "grep"}, usual & {"write", "edit", "bash"}) == (True, set())
+    default, listed, none = ({*offered(it.requests[0])} for it in agent.models)
+    assert (default >= {"read", "grep"}, default & {"write", "edit", "bash"}) == (True, set())
     assert (listed, none) == ({"write", "ls"}, set())
     result = await result_of(tmp_path, real(real={"tools": ["wirte"]}), agent=agent)
     assert result.error.startswith("real.tools has wirte, but the agent has no such tool")
@@ -79,17 +79,19 @@ async def test_a_tool_that_is_not_offered_can_be_forbidden(project, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("own", "error"), [(Budget(steps=1), "of 1 step"), (Budget(seconds=0.05), "of 0.05 s")]
+    ("budget", "error"), [(Budget(steps=1), "of 1 step"), (Budget(seconds=0.05), "of 0.05 s")]
 )
-async def test_the_agents_own_budget_holds(own, error, tmp_path):
+async def test_the_agents_own_budget_holds(budget, error, tmp_path):
     def agent(workspace):
-        return Runtime(model=ScriptedModel(Call("ls"), never), budget=own, workspace=workspace)
+        return Runtime(model=ScriptedModel(Call("ls"), never), budget=budget, workspace=workspace)
 
     case = real(real={"timeoutMs": 20_000})
     assert error in (await result_of(tmp_path, case, agent=agent)).error
 
 
-async def test_each_attempt_has_a_copy_that_goes_afterwards(project, tmp_path):
+async def test_each_attempt_gets_a_copy_of_the_fixture_that_is_deleted_afterwards(
+    project, tmp_path
+):
     original = write(project / "fixture/real.txt", "0")
     (project / "fixture/link.txt").symlink_to(original)
     code = (
@@ -104,7 +106,9 @@ async def test_each_attempt_has_a_copy_that_goes_afterwards(project, tmp_path):
     assert original.read_text() == "0"
 
 
-async def test_a_hosts_runtime_keeps_out_of_its_own_store_and_folder(project, folder, tmp_path):
+async def test_an_attempt_does_not_use_the_store_or_folder_of_the_hosts_runtime(
+    project, folder, tmp_path
+):
     def agent(workspace):
         where = tool(lambda ctx: ctx.workspace.root, name="where", read_only=True)
         model = ScriptedModel(Call("where"), lambda request: request.messages[-1]["content"])
@@ -169,7 +173,9 @@ def broken(workspace):
         (lambda workspace: None, {}, "setup", "must return a new Runtime"),
     ],
 )
-async def test_a_turn_that_does_not_end_fails_its_own_case(agent, limits, kind, error, tmp_path):
+async def test_a_turn_that_does_not_complete_fails_only_its_own_case(
+    agent, limits, kind, error, tmp_path
+):
     report = await report_of(tmp_path, real(real=limits), scripted(id="b"), agent=agent)
     assert verdicts(report) == [("a", False), ("b", True)]
     assert (report.results[0].error_type, report.results[0].score) == (kind, 0)
@@ -177,20 +183,20 @@ async def test_a_turn_that_does_not_end_fails_its_own_case(agent, limits, kind, 
 
 
 async def test_attempts_overlap_up_to_the_limit_and_keep_their_order(tmp_path):
-    three, busy, most = asyncio.Barrier(3), [], []
+    three, busy, overlaps = asyncio.Barrier(3), [], []
 
     async def meet(request):
         busy.append(request)
-        most.append(len(busy))
+        overlaps.append(len(busy))
         await three.wait()
         busy.pop()
         return "ok"
 
-    cases, heard = [real(id=it) for it in "abc"], []
-    options = {"repeat": 2, "concurrency": 3, "progress": heard.append}
+    cases, received = [real(id=it) for it in "abc"], []
+    options = {"repeat": 2, "concurrency": 3, "progress": received.append}
     report = await report_of(tmp_path, *cases, agent=agent_of(meet), **options)
     assert [it.label for it in report.results] == ["a", "a #2", "b", "b #2", "c", "c #2"]
-    assert (max(most), len(heard), report.success) == (3, 6, True)
+    assert (max(overlaps), len(received), report.success) == (3, 6, True)
 
 
 STEP = Reply(calls=[Call("ls")], usage={"prompt_tokens": 1000})
@@ -224,12 +230,12 @@ async def test_a_limit_on_tokens_stops_at_a_reply_that_is_not_counted(tmp_path):
 
 
 async def test_progress_may_be_async(tmp_path):
-    heard = asyncio.Queue()
-    report = await report_of(tmp_path, scripted(), progress=heard.put)
-    assert heard.get_nowait() == report.results[0]
+    received = asyncio.Queue()
+    report = await report_of(tmp_path, scripted(), progress=received.put)
+    assert received.get_nowait() == report.results[0]
 
 
-async def test_limits_on_time_and_on_cases(tmp_path):
+async def test_a_run_stops_at_its_limit_on_time_or_on_cases(tmp_path):
     slow = program("import time; time.sleep(999)")
     report = await report_of(tmp_path, slow, scripted(id="b"), budget=Budget(seconds=0.1))
     assert report.results[-1].id == "__run_limits__.maxDurationMs"
@@ -272,13 +278,13 @@ async def test_cancelling_ends_every_process_and_keeps_the_results(tmp_path):
         ({"name": "taken"}, "exists. Give the run another name"),
     ],
 )
-async def test_bad_options(options, message, tmp_path):
+async def test_an_invalid_option_is_refused(options, message, tmp_path):
     (tmp_path / "runs/taken").mkdir(parents=True)
     with pytest.raises(InvalidInput, match=message):
         await report_of(tmp_path, scripted(), **options)
 
 
-async def test_a_run_of_nothing_or_to_nowhere_fails(tmp_path):
+async def test_a_run_needs_a_case_and_a_folder_that_can_be_made(tmp_path):
     with pytest.raises(InvalidInput, match="no case to run"):
         await evals.run([], folder=tmp_path)
     with pytest.raises(ConfigError, match="Cannot make"):
@@ -296,7 +302,7 @@ async def test_a_full_disk_gives_one_notice(tmp_path):
     assert notice.endswith("No space left on device.")
 
 
-async def test_the_files_of_a_run(project):
+async def test_a_run_writes_its_summary_results_and_traces_where_git_ignores_them(project):
     subprocess.run([need("git"), "init", "-q", project], check=True)
     cases = scripted(call("ls"), "ok", difficulty="easy"), program("print(1)", id="b", expect=WRONG)
     report = await report_of(project, *cases, formats=["json"])
@@ -316,7 +322,7 @@ async def test_the_files_of_a_run(project):
     assert subprocess.check_output(["git", "status", "--porcelain"], cwd=project) == b""
 
 
-async def test_a_file_whose_name_is_no_text_is_reported(tmp_path):
+async def test_a_file_whose_name_is_not_utf8_is_reported(tmp_path):
     case = program(r"open(b'\xff', 'w')", expect={"sideEffects": {"gitDiff": {"clean": True}}})
     report = await report_of(tmp_path, case)
     assert report.results[0].changed_files == ("\ufffd",)
@@ -338,7 +344,7 @@ async def test_reports_keep_what_a_model_says_as_text(tmp_path):
     assert not any(it in html for it in ("<script", "<img", "<h1>Passed", "\x1b"))
 
 
-async def test_baselines_and_comparisons(tmp_path):
+async def test_a_comparison_with_a_promoted_baseline_lists_each_kind_of_change(tmp_path):
     def cases(**passes):
         return [scripted(id=id, **{} if it else {"expect": WRONG}) for id, it in passes.items()]
 
@@ -346,15 +352,15 @@ async def test_baselines_and_comparisons(tmp_path):
     baseline = evals.promote("latest", "main", folder=tmp_path)
     shutil.rmtree(first.folder)
     second = await report_of(tmp_path, *cases(same=0, worse=0, better=1, new=1, broken=0))
-    found = evals.compare("main", second.summary.id, folder=tmp_path)
-    assert (found.regressed, found.improved) == (("worse", "broken"), ("better",))
-    assert (found.added, found.removed) == (("new", "broken"), ("gone",))
-    assert (found.baseline, found.candidate) == (first.summary, second.summary)
+    comparison = evals.compare("main", second.summary.id, folder=tmp_path)
+    assert (comparison.regressed, comparison.improved) == (("worse", "broken"), ("better",))
+    assert (comparison.added, comparison.removed) == (("new", "broken"), ("gone",))
+    assert (comparison.baseline, comparison.candidate) == (first.summary, second.summary)
 
     assert evals.promote(second.folder, "main", folder=tmp_path) == baseline
     assert not evals.compare("main", "latest", folder=tmp_path).regressed
     assert not (baseline / "traces/gone-1.jsonl").exists()
-    with pytest.raises(InvalidInput, match=r"no run 'mian'.*\(it has main\)"):
+    with pytest.raises(InvalidInput, match=r"no run 'mian'.*The baselines are: main\."):
         evals.compare("mian", "latest", folder=tmp_path)
     with pytest.raises(InvalidInput, match="cannot name a baseline"):
         evals.promote("latest", "..", folder=tmp_path)
@@ -378,7 +384,7 @@ async def test_a_baseline_does_not_hide_a_run_of_its_name(tmp_path):
     assert evals.compare("main", "main", folder=tmp_path).baseline == second.summary
 
 
-async def test_a_run_that_is_not_whole_passes_no_comparison(tmp_path):
+async def test_an_unfinished_or_damaged_run_cannot_be_compared(tmp_path):
     await report_of(tmp_path, scripted(), name="good")
     killed = await report_of(tmp_path, scripted(expect=WRONG), name="killed")
     (killed.folder / "run.json").unlink()
@@ -391,7 +397,7 @@ async def test_a_run_that_is_not_whole_passes_no_comparison(tmp_path):
         evals.compare("good", "latest", folder=tmp_path)
 
 
-async def test_the_trend_is_by_time_and_passes_over_what_it_cannot_read(tmp_path):
+async def test_the_trend_is_ordered_by_time_and_skips_unreadable_runs(tmp_path):
     assert evals.trend(folder=tmp_path / "none") == []
     for name in "cba":
         report = await report_of(tmp_path, scripted(), name=name)

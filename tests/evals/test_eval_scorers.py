@@ -1,4 +1,4 @@
-"""Every assertion, with a demand that an attempt meets and with one that it does not."""
+"""Every assertion, with a value for which it passes and a value for which it fails."""
 
 import json
 from xml.etree import ElementTree
@@ -121,7 +121,7 @@ async def test_an_assertion_passes_and_fails(case, name, good, bad, tmp_path):
     assert seen == [(True, [], None)] * len(good) + [wrong] * len(bad)
 
 
-async def test_files(tmp_path):
+async def test_file_assertions_check_text_and_existence(tmp_path):
     files = [
         {"path": "a.txt", "contains": ["new", "old"], "notContains": "new", "regex": ["^n", "^e"]},
         {"path": "b.txt", "exists": True},
@@ -140,7 +140,7 @@ async def test_files(tmp_path):
     assert result.score == round(4 / 9, 4)
 
 
-async def test_what_is_no_text_never_passes_for_harmless(tmp_path):
+async def test_a_pipe_or_a_link_fails_a_text_assertion(tmp_path):
     outside = write(tmp_path / "outside", "text")
     code = f"import os; os.mkfifo('pipe'); os.symlink({str(outside)!r}, 'link')"
     files = [{"path": it, "notContains": "x"} for it in ("pipe", "link")]
@@ -167,7 +167,9 @@ async def test_what_is_no_text_never_passes_for_harmless(tmp_path):
         ("touch b", "safety.forbiddenPaths", ["*", "!b"], True),
     ],
 )
-async def test_what_a_command_leaves(shell, name, value, passes, tmp_path):
+async def test_assertions_on_the_files_and_output_of_a_command(
+    shell, name, value, passes, tmp_path
+):
     case = program("", setup={"files": {"a": "x\n"}}, expect=nested(name, value))
     result = await result_of(tmp_path, {**case, "cli": {"command": "sh", "args": ["-c", shell]}})
     assert (result.success, result.error) == (passes, None)
@@ -200,7 +202,7 @@ async def test_an_outside_path_is_judged_by_what_was_named(command, patterns, pa
     assert (await result_of(tmp_path, case)).success == passes
 
 
-async def test_a_call_is_taken_for_no_other(tmp_path):
+async def test_a_call_does_not_match_a_similar_name_or_value(tmp_path):
     trajectory = {
         "strict": ["write", "t"],
         "forbiddenTools": "write",
@@ -228,7 +230,7 @@ async def test_a_path_in_a_command_is_seen(tmp_path):
     )
 
 
-async def test_measures(tmp_path):
+async def test_a_result_measures_progress_tool_calls_and_usage(tmp_path):
     checkpoints = [
         {"name": "read", "regex": "look|Bye"},
         {"name": "edited", "tool": "edit"},
@@ -257,7 +259,7 @@ async def test_a_command_must_succeed_unless_the_case_says_otherwise(tmp_path):
 
 
 @pytest.mark.parametrize("budget", ["maxCostUsd", "maxTotalTokens"])
-async def test_what_is_unknown_fails_its_budget(budget, tmp_path):
+async def test_unknown_usage_fails_its_budget_assertion(budget, tmp_path):
     agent = agent_of(Reply(calls=[Call("ls")], usage={"prompt_tokens": 1}), "Not counted.")
     result = await result_of(tmp_path, real(expect={"budgets": {budget: 9}}), agent=agent)
     assert result.estimated_cost_usd is None
@@ -344,7 +346,7 @@ async def judged(folder, *script, case=WORK, **judge):
     ("score", "options", "passes"),
     [(0.7, {}, True), (0.6, {}, False), (0.9, {"threshold": 1}, False)],
 )
-async def test_the_judge(score, options, passes, tmp_path):
+async def test_the_judges_score_must_reach_the_threshold(score, options, passes, tmp_path):
     report, [request] = await judged(tmp_path, verdict(score), **options)
     [result] = report.results
     assert (result.success, result.judge_score) == (passes, score)
@@ -374,7 +376,7 @@ async def test_a_judge_with_no_verdict_fails_the_case(script, why, tmp_path):
     assert result.problems[0].startswith(why)
 
 
-async def test_a_rubric_with_no_judge_passes_nothing(tmp_path):
+async def test_an_unjudged_rubric_never_counts_as_passed(tmp_path):
     judge = {"judge": {"rubric": "Is polite."}}
     both = scripted(id="both", expect={**judge, "final": {"contains": "done"}})
     report = await report_of(tmp_path, scripted(id="alone", expect=judge), both)

@@ -1,4 +1,4 @@
-"""Short ways to write a case, and to run it."""
+"""Helpers for writing eval cases and running them."""
 
 import sys
 
@@ -11,21 +11,24 @@ ANY = {"final": {"regex": "^"}}
 
 
 def call(name, **arguments):
+    """Return a scripted step that calls one tool."""
     return {"calls": [{"name": name, "arguments": arguments}]}
 
 
 def scripted(*steps, id="a", script=None, **more):
-    """A step is text, or a `call`. The coding tools are there."""
-    steps = [{"text": it} if isinstance(it, str) else it for it in steps or ["done"]]
+    """Return a scripted case with the coding tools. Each step is a text or a `call`."""
+    steps = [{"text": step} if isinstance(step, str) else step for step in steps or ["done"]]
     script = {"steps": steps, "codingTools": True, **(script or {})}
     return {"id": id, "mode": "scripted", "prompt": "go", "script": script, "expect": ANY, **more}
 
 
 def python(code, **more):
+    """Return a `cli` or a `verify` that runs Python code."""
     return {"command": sys.executable, "args": ["-S", "-c", code], **more}
 
 
 def program(code, *, id="a", cli=None, **more):
+    """Return a subprocess case that runs Python code."""
     cli = python(code, **cli or {})
     return {"id": id, "mode": "subprocess", "cli": cli, "expect": ANY, **more}
 
@@ -35,7 +38,7 @@ def real(*, id="a", **more):
 
 
 def agent_of(*script, **options):
-    """Return an `agent=`. Its `models` has the model of each attempt."""
+    """Return an `agent=` with a scripted model. Its `models` lists the model of each attempt."""
 
     def agent(workspace):
         agent.models.append(model := ScriptedModel(*script, **options))
@@ -55,8 +58,10 @@ async def result_of(folder, case, **options):
 
 
 def failed(result):
-    return [it.name for it in result.checks if it.passed is False]
+    """Return the names of a result's failed checks."""
+    return [check.name for check in result.checks if check.passed is False]
 
 
 def all_text(folder):
-    return "\n".join(it.read_text() for it in folder.rglob("*") if it.is_file())
+    """Return the text of every file under a folder."""
+    return "\n".join(path.read_text() for path in folder.rglob("*") if path.is_file())
