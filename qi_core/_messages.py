@@ -241,21 +241,6 @@ def parse_arguments(text: str) -> Json:
     return arguments
 
 
-def shorten(text: str, limit: int) -> str:
-    """Fit text into `limit` characters: 60% head, a note of what is left out, then the tail."""
-    if len(text) <= limit:
-        return text
-    room = max(limit - len(omission(len(text), "characters")), 0)
-    head = room * 6 // 10
-    tail = text[len(text) - (room - head) :]
-    return text[:head] + omission(len(text) - room, "characters") + tail
-
-
-def omission(count: int, unit: str) -> str:
-    """The note that stands where the middle of a long output was."""
-    return f"\n[... {count:,} {unit} left out ...]\n"
-
-
 @attrs.frozen(kw_only=True)
 class Price:
     """US dollars for a million tokens. Cached tokens with no price of their own cost `input`."""

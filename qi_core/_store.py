@@ -22,28 +22,6 @@ SMALL_BYTES = 256_000
 """Processing up to this many bytes takes less time than handing the work to a thread would."""
 
 
-def check_id(id: str) -> str:
-    """Return the id if it is a valid session id, and so a safe file name, or raise InvalidInput."""
-    if not isinstance(id, str) or not SESSION_ID.fullmatch(id):
-        refuse_address(str(id))
-        raise InvalidInput(
-            f"{id!r:.140} is not a session id. Use up to 128 letters, digits, '.', '_' and '-', "
-            "starting with a letter or digit, and no '..'."
-        )
-    return id
-
-
-def refuse_address(text: str) -> None:
-    """Raise InvalidInput, without showing the text, if it looks like a store's address.
-
-    Call this before an error would show an id or a path, since an address may hold a password.
-    """
-    if re.search(r"://|:/[^/]*@|password=", text):  # a Path makes "://" into ":/"
-        raise InvalidInput(
-            "That is a store's address, not a session. Give it to --store, or to open_store()."
-        ) from None
-
-
 @attrs.frozen(kw_only=True)
 class Snapshot:
     """A session as `SessionStore.read` returns it. The caller may change the objects in it."""
@@ -282,17 +260,6 @@ def merge_header(
         else:
             merged[key] = value
     return merged
-
-
-def is_large_batch(entries: Sequence[Mapping[str, Any]]) -> bool:
-    """Guess, without serialising them, whether these entries should be processed in a thread.
-
-    Only `content` is measured, since the text that a search index covers costs the most.
-    """
-    if len(entries) >= 10:
-        return True
-    contents = (entry.get("content") for entry in entries)
-    return sum(len(content) for content in contents if isinstance(content, str)) > 50_000
 
 
 def matches_query(query: Query, header: Mapping[str, Any]) -> bool:

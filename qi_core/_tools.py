@@ -14,7 +14,6 @@ import attrs
 
 from qi_core._context import Context
 from qi_core._messages import Ask
-from qi_core._session.entry_format import qi_fields
 from qi_core._util.aio import ThreadOutcome, start_thread, thread_result
 from qi_core._util.json import Json
 from qi_core._util.schemas import first_sentence, invalid, schema_checker, without_titles
@@ -151,8 +150,7 @@ class Tool:
 
     def _key(self, ctx: Context) -> tuple[object, ...]:
         # The nonce tells apart two tenants' sessions of one id. A forked child has no old threads.
-        nonce = qi_fields(ctx.session._log.header).get("nonce")
-        return os.getpid(), ctx.session.id, nonce, self.name
+        return os.getpid(), ctx.session.id, ctx.session._log.nonce, self.name
 
     def _may_overlap(self, arguments: Json) -> bool:
         try:

@@ -3,16 +3,18 @@
 A program needs them only to annotate its own code, such as a wrapper around `Runtime.run`.
 """
 
-from qi_core._conversation.thresholds import ContextState
 from qi_core._messages import CompactionReason
 from qi_core._runtime.options import (
+    Approve,
+    ApproveWithContext,
     RunOptions,
     SubagentOptions,
     SummaryOptions,
     TurnOptions,
+    Verdict,
     WorkspaceOptions,
 )
-from qi_core._runtime.terms import Approve, Verdict
+from qi_core._runtime.request import ContextState
 from qi_core._session.session import Append
 from qi_core._session_manager.manager import Progress
 from qi_core._tools import Approval, Cost, Overlap, ToolFunction, ToolOptions
@@ -22,6 +24,7 @@ __all__ = [
     "Append",
     "Approval",
     "Approve",
+    "ApproveWithContext",
     "CompactionReason",
     "ContextState",
     "Cost",

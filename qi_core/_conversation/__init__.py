@@ -1,1 +1,1 @@
-"""From a branch to what fits in a request: its messages, their size, and making them smaller."""
+"""From a branch of entries to the messages of a request, and the ways to make those smaller."""

@@ -1,4 +1,4 @@
-"""From a branch of the log to the messages of a request.
+"""From a branch of the log to the messages of a request, and an estimate of their size.
 
 The log says what happened; a provider accepts less. Whatever point a crash hit, and whoever
 wrote the entries, the messages built here have no empty content, an object for every call's
@@ -7,50 +7,81 @@ each request starts with the one before it, so the provider's cache keeps hittin
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+import string
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import attrs
 
-from qi_core._conversation import blobs, reasoning
-from qi_core._conversation.tokens import MESSAGE_TOKENS, estimate
-from qi_core._messages import CUT_ENDINGS, new_call_id, parse_arguments, shorten
-from qi_core._session import entry_format
-from qi_core._session.entry_format import NARRATION, THINKING, qi_fields
+from qi_core._conversation import reasoning
+from qi_core._conversation.attachments import IMAGE_TOKENS, Content, load_attachments, load_images
+from qi_core._messages import new_call_id, parse_arguments
+from qi_core._session import views
 from qi_core._session.log import Log
-from qi_core._session.tree import Entry, starts_turn
-from qi_core._util.json import Json, as_object, as_objects, as_text
+from qi_core._session.tree import Entry
+from qi_core._session.views import EntryView, StoredCall
+from qi_core._util.json import Json, as_objects, shorten
 
 OUTCOME_UNKNOWN = (
     "This call was interrupted, outcome unknown: it may have run in part or in full. "
     "Check before you repeat it."
 )
-NOT_STARTED = "The turn was interrupted, and this call was not started."
-
-Kind = Literal["prompt", "facts", "summary", "reply", "result", "images"]
-
-_CUT = tuple(CUT_ENDINGS)
-_UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
+_NOT_STARTED = "The turn was interrupted, and this call was not started."
 _REFUSED_IMAGE = "[The provider refused this image, so it is left out.]"
-_MOST_SCALE = 2
+
+_UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_MESSAGE_TOKENS = 5
+"""What a chat template puts around each message and each call."""
+_MAX_SCALE = 2
+"""The most by which a provider's count may scale our estimates up."""
 _SETTLING_TOKENS = 2000
 """In a request smaller than this, a provider's count says more of its template than of the text."""
+
+_COMMON_BYTES = (string.ascii_lowercase + " ").encode()
+_DENSE_BYTES = (string.ascii_uppercase + string.digits).encode()
+_TWO_BYTE_STARTS = bytes(range(0xC2, 0xE0))
+
+
+def estimate_tokens(text: str) -> int:
+    """Estimate a text's tokens with no tokenizer. The estimate errs on the high side.
+
+    Lower-case words pack four bytes into a token, punctuation about two, and numbers and hashes
+    little more than one. A Chinese character is 1.4 tokens, and a Cyrillic one 0.6.
+    """
+    data = text.encode("utf-8", "replace")
+    uncommon = data.translate(None, _COMMON_BYTES)
+    hundredths = len(data) * 25 + len(uncommon) * 22 + _count_bytes(_DENSE_BYTES, uncommon) * 40
+    if len(data) > len(text):
+        hundredths -= _count_bytes(_TWO_BYTE_STARTS, uncommon) * 34
+    return (hundredths + 99) // 100
+
+
+def _count_bytes(wanted: bytes, data: bytes) -> int:
+    return len(data) - len(data.translate(None, wanted))
 
 
 @attrs.define
 class Item:
-    """One message, with what compaction needs to know of it."""
+    """One message of the history, with what compaction needs to know about it."""
 
-    kind: Kind
+    kind: Literal["prompt", "facts", "summary", "reply", "result", "images"]
     message: Json
     text: str
     """What was said, or the whole of a result. For images, the id of their result's entry."""
     tokens: int
     """The estimate for the message."""
-    entry: str | None = None
-    """The id of the entry that it starts at. With none, the history cannot be cut before it."""
-    shown: int | None = None
+    entry_id: str | None = None
+    """The entry at which the message starts. If None, the history cannot be cut just before it."""
+    shown_chars: int | None = None
     """How many characters of a result are still shown, once it is offloaded or cleared."""
+
+
+class _Count(NamedTuple):
+    """The size of one request, by the provider's count and by our estimate."""
+
+    reply: Item
+    counted: int
+    estimated: int
 
 
 class History:
@@ -60,372 +91,433 @@ class History:
         self.model = model
         self._vision = vision
         self._tool_history = tool_history
-        self._clear()
+        self.reset()
 
-    def _clear(self) -> None:
+    def reset(self) -> None:
+        """Forget everything, so that the next `read` starts afresh."""
         self.items: list[Item] = []
         self.messages: list[Json] = []
-        """Those of the items. The list is this object's own: copy it before changing it."""
+        """The items' messages. This object owns the list, so copy it before changing it."""
         self.tokens = 0
-        """The estimate for all of them."""
+        """The estimate for all the messages."""
         self.facts: dict[str, str] = {}
-        """The changing facts as the model last heard them."""
-        self.prefix: Json = {}
-        """The digests of what came before the messages, when a step last recorded them."""
-        self.failures = 0
+        """The changing facts, as the model was last told them."""
+        self.prefix: Mapping[str, str] = {}
+        """The digests of the system prompt and the tools, as a step last recorded them."""
+        self.failed_summaries = 0
         """How many automatic summaries in a row have failed to make room."""
-        self.pruning: str | None = None
-        """The type of the entry that has just offloaded or cleared, if nothing has come after."""
-        self.accepted = 0
+        self.last_pruning: Literal["offload", "clear"] | None = None
+        """The way in which results were just pruned, if nothing has been added since."""
+        self.accepted_tokens = 0
         """The estimate for the last request that the model answered."""
         self.open_prompt: Item | None = None
-        """What the user asked for, until a turn has answered it. A summary never replaces it."""
-        self.prompt_entry: str | None = None
+        """The user's request, until a turn has answered it. A summary never replaces it."""
+        self.prompt_entry_id: str | None = None
         self.unanswered: list[str] = []
-        """The user's messages of this turn that the model has not replied to."""
+        """The user's messages of this turn to which the model has not replied."""
         self.failed_calls: set[str] = set()
         """The ids of the calls whose results are errors."""
-        self.sent_after: dict[bytes, str] = {}
+        self.request_digests: dict[bytes, str] = {}
         """The digest of the request that each signed reply answered, for `without_stale`."""
         self._prompt: Item | None = None
-        self._last: str | None = None
+        self._last_read: str | None = None
         self._turn_start = 0
-        self._used_ids: set[str] = set()
-        self._counted: tuple[Item, int, int] | None = None
-        """The last reply whose request the provider counted, that count, and our estimate."""
-        self._shrunk = self._unsent_prompt = False
+        self._used_call_ids: set[str] = set()
+        self._last_count: _Count | None = None
+        self._has_shrunk = False
+        self._has_unsent_prompt = False
         self._end_step()
 
     def _end_step(self) -> None:
-        self._step_entry: str | None = None
+        self._step_entry_id: str | None = None
         self._reasoning: Json = {}
         self._reasoning_tokens = 0
         self._tagged_reasoning = ""
         self._narration = ""
-        self._results: dict[str, Item] = {}
+        self._open_results: dict[str, Item] = {}
 
-    def size(self, fixed: int) -> int:
-        """Return the size of a request that has an estimated `fixed` tokens before the messages.
+    def size(self, fixed_tokens: int) -> int:
+        """Return the size of a request, given the estimate for its system prompt and tools.
 
-        It is the provider's last count, plus an estimate of what is new. Where the provider
+        The size is the provider's last count, plus an estimate of what is new. Where the provider
         counts more than we estimate, estimates are scaled up to match.
         """
-        if self._counted is None:
-            return fixed + self.tokens
-        reply, count, then = self._counted
+        if self._last_count is None:
+            return fixed_tokens + self.tokens
+        reply, counted, estimated = self._last_count
         new = 0
         for item in reversed(self.items):
             new += item.tokens
             if item is reply:
                 break
-        old = fixed + self.tokens - new
-        scale = min(max((count + _SETTLING_TOKENS) / (then + _SETTLING_TOKENS), 1), _MOST_SCALE)
-        if self._shrunk or old < then:
-            return round(old * min(count / then, _MOST_SCALE) + new * scale)
-        return count + round((old - then + new) * scale)
+        old = fixed_tokens + self.tokens - new
+        ratio = (counted + _SETTLING_TOKENS) / (estimated + _SETTLING_TOKENS)
+        scale = min(max(ratio, 1), _MAX_SCALE)
+        if self._has_shrunk or old < estimated:
+            return round(old * min(counted / estimated, _MAX_SCALE) + new * scale)
+        return counted + round((old - estimated + new) * scale)
+
+    # Reading entries
 
     async def read(self, log: Log, notify: Callable[[str], None]) -> None:
         """Follow the log's current branch, reading only the entries that are new."""
         current = log.current
-        await self.extend(log, await self._unread(log), notify)
-        self._last = current
+        if current is None or current != self._last_read:
+            await self.extend(log, await self._unread_entries(log), notify)
+            self._last_read = current
 
     async def extend(
         self, log: Log, entries: Iterable[Entry], notify: Callable[[str], None]
     ) -> None:
+        """Add the messages for some entries, with whatever those keep in blobs."""
         for entry in entries:
-            data, intact = entry._data, True
-            if "whole" in qi_fields(data):
-                data, intact = await log.whole(entry)
-            if not intact:
-                notify(f"The full text of entry {entry.id} is missing; the model gets its start.")
-            if data.get("type") == "tool" and "images" in qi_fields(data):
-                await self._add_pictured(log, entry.id, data)
-            elif "attachments" in qi_fields(data):
-                self._add_message(entry.id, data, await blobs.attached(log, data, self._vision))
+            id, view = entry.id, entry.view
+            if view.capped_fields:
+                view, is_intact = await log.uncapped(entry)
+                if not is_intact:
+                    notify(f"The full text of entry {id} is missing; the model gets its start.")
+            if isinstance(view, views.ToolOutcome):
+                if images := view.images:
+                    self._add_images(id, view, await load_images(log, images, self._vision))
+                else:
+                    self._add_result(id, view, view.text)
+            elif isinstance(view, views.ModelReply):
+                self._add_model_reply(id, view)
+            elif isinstance(view, views.Message):
+                self._add_user_message(id, view, await self._attachments(log, view))
             else:
-                self._add(entry.id, data)
-            self._last = entry.id
+                self._add_other(id, view)
+            self._last_read = id
 
-    async def _add_pictured(self, log: Log, id: str, data: Json) -> None:
-        """A tool's message takes only text, so its images follow the step's results."""
-        blocks, note = await blobs.images(log, as_objects(qi_fields(data)["images"]), self._vision)
-        text = "\n".join(filter(None, [as_text(data.get("result")), note])) or "(images follow)"
-        self._add_result(id, {**data, "result": text})
-        if blocks:
-            label = {"type": "text", "text": f"Images in the result of {data.get('tool')}:"}
-            message = {"role": "user", "content": [label, *blocks]}
-            self._push(Item("images", message, id, len(blocks) * blobs.IMAGE_TOKENS))
+    async def _attachments(self, log: Log, message: views.Message) -> Content | None:
+        attachments = message.attachments
+        return await load_attachments(log, attachments, self._vision) if attachments else None
 
-    async def _unread(self, log: Log) -> Sequence[Entry]:
+    async def _unread_entries(self, log: Log) -> Sequence[Entry]:
+        """Return the entries to add. After a move or a compaction, this starts the history over."""
         unread: list[Entry] = []
         for entry in log.tree.ancestors(log.current):
-            if entry.id == self._last:
+            if entry.id == self._last_read:
                 return unread[::-1]
             unread.append(entry)
-            if entry.type == "compaction":
-                self._clear()
-                return [*await self._open_compaction(log, entry), *unread[::-1]]
-        self._clear()
+            if isinstance(view := entry.view, views.CompactionSummary):
+                self.reset()
+                await self._start_from_summary(log, view)
+                return [*_kept_entries(log, entry, view), *unread[::-1]]
+        self.reset()
         return unread[::-1]
 
-    async def _open_compaction(self, log: Log, compaction: Entry) -> list[Entry]:
-        """Say what stands for the older entries, and return those that were kept."""
-        data = compaction._data
+    async def _start_from_summary(self, log: Log, compaction: views.CompactionSummary) -> None:
+        """Add the messages that stand for the entries before a compaction."""
         subject = "the conversation so far"
-        self._add_facts(as_object(qi_fields(data).get("facts")))
-        # Before the summary, or it would read as a new request, and the work be done again.
-        if prompt := log.tree.get(qi_fields(data).get("prompt")):
-            attached = await blobs.attached(log, prompt._data, self._vision)
-            self._ask(prompt.id, prompt._data, None, attached)
+        self._add_facts(compaction.facts)
+        # The prompt goes first. After the summary it would read as a request to do the work again.
+        prompt = log.tree.get(compaction.prompt_id)
+        if prompt and isinstance(message := prompt.view, views.Message):
+            self._add_prompt(prompt.id, message, None, await self._attachments(log, message))
             subject += ", with what is already done of the request above"
-        self._say("summary", as_text(data.get("summary")), None, subject)
-        kept: list[Entry] = []
-        if (first := log.tree.get(data.get("firstKeptEntryId"))) and first.id != compaction.id:
-            for entry in log.tree.ancestors(compaction.parent_id):
-                if entry.type != entry_format.FACTS:  # the compaction has the latest of each
-                    kept.append(entry)
-                if entry.id == first.id:
-                    return kept[::-1]
-        return []
+        self._add_summary(compaction.text, None, subject)
 
-    def _add(self, id: str, data: Json) -> None:
-        match data.get("type"):
-            case "tool":
-                self._add_result(id, data)
-            case "custom" if "data" not in data:
-                self._add_custom(id, data)
-            case "message":
-                self._add_message(id, data)
-            case entry_format.TOOL_STARTED | entry_format.PAUSED:
-                self._add_progress(data)
-            case entry_format.FACTS:
-                self._add_facts(as_object(data.get("facts")))
-            case entry_format.REFUSED if data.get("model") == self.model:
-                self.leave_out(as_text(data.get("part")))
-            case entry_format.RESUMED:
-                self._unsent_prompt = False
-            case "branch_summary":
-                subject = "another branch of this conversation"
-                self._say("summary", as_text(data.get("summary")), id, subject)
-            case entry_format.OFFLOAD | entry_format.CLEAR:
-                self._prune(as_object(data.get("results")), as_text(data.get("tool")))
-                self.pruning = data["type"]
-            case "compaction":
-                self._shrunk, self.failures, self.pruning = True, 0, None
-            case entry_format.COMPACTION_FAILED:
-                self.failures, self.pruning = _whole(data.get("count")), None
+    def _add_other(self, id: str, view: EntryView) -> None:
+        """Add an entry that is no message, reply or result. The model never sees most of those."""
+        match view:
+            case views.ToolStarted():
+                if result := self._open_results.get(view.call_id):
+                    self._set_result(result, OUTCOME_UNKNOWN)
+            case views.Pause():  # at a pause, no open call has started
+                for result in self._open_results.values():
+                    self._set_result(result, _NOT_STARTED)
+            case views.Thinking():
+                self._add_thinking(id, view)
+            case views.Facts():
+                self._add_facts(view.facts)
+            case views.Refusal() if view.model == self.model:
+                self.leave_out(view.part)
+            case views.Resumption():
+                self._has_unsent_prompt = False
+            case views.BranchSummary():
+                self._add_summary(view.text, id, "another branch of this conversation")
+            case _:
+                self._add_compaction_step(view)
+
+    def _add_compaction_step(self, view: EntryView) -> None:
+        match view:
+            case views.Pruning():
+                self._prune(view.shown_chars, view.recall_tool)
+                self.last_pruning = "clear" if view.clears else "offload"
+            case views.CompactionSummary():
+                self._has_shrunk = True
+                self.failed_summaries, self.last_pruning = 0, None
+            case views.CompactionFailure():
+                self.failed_summaries, self.last_pruning = view.count, None
 
     def _push(self, item: Item, *, before_last: bool = False) -> None:
-        place = len(self.items) - before_last
-        self.items.insert(place, item)
-        self.messages.insert(place, item.message)
+        position = len(self.items) - 1 if before_last else len(self.items)
+        self.items.insert(position, item)
+        self.messages.insert(position, item.message)
         self.tokens += item.tokens
-        self._unsent_prompt, self.pruning = before_last, None
+        self._has_unsent_prompt = before_last
+        self.last_pruning = None
 
-    def _replace(self, items: list[Item]) -> None:
-        self.items, self.messages = items, [item.message for item in items]
+    def _replace_items(self, items: list[Item]) -> None:
+        self.items = items
+        self.messages = [item.message for item in items]
         self.tokens = sum(item.tokens for item in items)
-        self._shrunk = True
+        self._has_shrunk = True
 
-    def _say(self, kind: Kind, text: str, entry: str | None, summary_of: str = "") -> None:
+    # Messages in the user's role
+
+    def _add_user_message(self, id: str, message: views.Message, files: Content | None) -> None:
+        if message.role == "system":
+            return
+        if message.starts_turn and not self._tool_history:
+            self._drop_tool_calls()
+        self._add_prompt(id, message, id, files)
+        if message.starts_turn:
+            self.unanswered = [message.text]
+        elif not message.injected_by:
+            self.unanswered = [*self.unanswered, message.text]
+
+    def _add_prompt(
+        self, id: str, message: views.Message, start_id: str | None, files: Content | None
+    ) -> None:
         self._end_step()
-        content = (
-            f"A summary of {summary_of}:\n<summary>\n{text}\n</summary>" if summary_of else text
-        )
-        if content.strip():
-            message, tokens = {"role": "user", "content": content}, estimate(content)
-            # A model answers what it read last, so facts go before a prompt that is still unsent.
-            early = kind == "facts" and self._unsent_prompt
-            self._push(Item(kind, message, text, tokens + MESSAGE_TOKENS, entry), before_last=early)
-            self._unsent_prompt = early or (kind == "prompt" and entry is not None)
+        text = message.text
+        if not text.strip():
+            return
+        item = _user_item("prompt", text, start_id)
+        if files:
+            item.text = "\n\n".join(filter(None, [text, files.text]))
+            blocks = [{"type": "text", "text": item.text}, *files.images]
+            item.message["content"] = blocks if files.images else item.text
+            item.tokens += estimate_tokens(files.text) + len(files.images) * IMAGE_TOKENS
+        self._push(item)
+        self._has_unsent_prompt = start_id is not None
+        if message.starts_turn:
+            self._prompt, self.prompt_entry_id = item, id
+        self.open_prompt = self._prompt
 
-    def _reply(self, id: str, text: str, message: Json, tokens: int, extra: Json) -> None:
-        start = self._step_entry or id
+    def _add_summary(self, text: str, entry_id: str | None, subject: str) -> None:
+        self._end_step()
+        content = f"A summary of {subject}:\n<summary>\n{text}\n</summary>"
+        item = _user_item("summary", content, entry_id)
+        item.text = text
+        self._push(item)
+
+    def _add_facts(self, changed: Mapping[str, str]) -> None:
+        self._end_step()
+        self.facts.update(changed)
+        blocks = [
+            f'<context name="{name}">\n{text or "(no longer applies)"}\n</context>'
+            for name, text in changed.items()
+        ]
+        if blocks:
+            # A model answers what it read last, so facts go before a prompt that is still unsent.
+            item = _user_item("facts", "\n".join(blocks), None)
+            self._push(item, before_last=self._has_unsent_prompt)
+
+    def _drop_tool_calls(self) -> None:
+        """Drop the last turn's calls and results, for a runtime with no tool history."""
+        earlier, turn = self.items[: self._turn_start], self.items[self._turn_start :]
+        kept = [
+            item
+            for item in turn
+            if item.kind not in ("result", "images") and "tool_calls" not in item.message
+        ]
+        if len(kept) < len(turn):
+            self._replace_items(earlier + kept)
+            if self._last_count and "tool_calls" in self._last_count.reply.message:
+                self._last_count = None
+        self._turn_start = len(self.items)
+
+    # The model's replies
+
+    def _add_thinking(self, id: str, thinking: views.Thinking) -> None:
+        """Keep reasoning for the reply that follows. Only the model that wrote it gets it back."""
+        self._step_entry_id = id
+        self._reasoning, self._reasoning_tokens, self._tagged_reasoning = {}, 0, ""
+        if thinking.model != self.model:
+            return
+        text = thinking.text
+        self._reasoning.update(thinking.signed)
+        if (tags := thinking.tags) is not None:
+            self._tagged_reasoning = text.join(tags)
+        elif thinking.field:
+            self._reasoning[thinking.field] = text
+        self._reasoning_tokens = estimate_tokens(text)
+
+    def _add_model_reply(self, id: str, reply: views.ModelReply) -> None:
+        text = reply.text
+        if isinstance(reply, views.Answer):
+            if text.strip():
+                self._push_reply(id, text, {"content": text}, 0, reply)
+            self._end_step()
+            if not (reply.interrupted or reply.is_cut_off):
+                self.open_prompt = None
+        elif calls := reply.calls:
+            self._add_calls(id, text, calls, reply)
+        else:  # qi wrote this, and the calls are in the tool entries that follow
+            self._step_entry_id = self._step_entry_id or id
+            self._narration = text
+
+    def _push_reply(
+        self, id: str, text: str, message: Json, call_tokens: int, reply: views.ModelReply | None
+    ) -> None:
+        start_id = self._step_entry_id or id
         message = {"role": "assistant", **message, **self._reasoning}
         if self._tagged_reasoning:
             message["content"] = self._tagged_reasoning + text
-        if (digest := extra.get("request")) and reasoning.is_signed(message):
-            self.sent_after[reasoning.signature_key(message)] = digest
-        tokens += estimate(text) + self._reasoning_tokens + MESSAGE_TOKENS
+        tokens = call_tokens + estimate_tokens(text) + self._reasoning_tokens + _MESSAGE_TOKENS
         if not self.items:
-            self._say("prompt", "(The first message is lost.)", None)
-        self._push(item := Item("reply", message, text, tokens, start))
+            self._push(_user_item("prompt", "(The first message is lost.)", None))
+        item = Item("reply", message, text, tokens, start_id)
+        self._push(item)
         self.unanswered = []
         self._end_step()
-        count, then = as_object(extra.get("usage")).get("prompt_tokens"), extra.get("estimate")
-        if extra.get("model") == self.model and _whole(then) > 0:
-            self.accepted = _whole(then)
-            if _whole(count) > 0:
-                self._counted, self._shrunk = (item, _whole(count), self.accepted), False
-        self.prefix = as_object(extra.get("prefix")) or self.prefix
+        if reply:
+            self._note_request(item, reply)
 
-    def _add_message(self, id: str, data: Json, attached: blobs.Attached | None = None) -> None:
-        role, text = data.get("role"), as_text(data.get("content"))
-        if role == "assistant":
-            if text.strip() and not qi_fields(data).get("empty"):
-                self._reply(id, text, {"content": text}, 0, qi_fields(data))
-            self._end_step()
-            if not (
-                qi_fields(data).get("interrupted") or qi_fields(data).get("finish_reason") in _CUT
-            ):
-                self.open_prompt = None
-        elif role != "system":
-            if not self._tool_history and starts_turn(data):
-                self._forget_tools()
-            self._ask(id, data, id, attached)
-            if not data.get("injected_by"):
-                self.unanswered = [text] if starts_turn(data) else [*self.unanswered, text]
+    def _note_request(self, item: Item, reply: views.ModelReply) -> None:
+        """Keep what a reply's entry records about the request that it answered."""
+        if (digest := reply.request_digest) and reasoning.is_signed(item.message):
+            self.request_digests[reasoning.signature_key(item.message)] = digest
+        if (estimated := reply.estimated_tokens) > 0 and reply.model == self.model:
+            self.accepted_tokens = estimated
+            counted = (reply.tokens or {}).get("prompt_tokens")
+            if type(counted) is int and counted > 0:
+                self._last_count = _Count(item, counted, estimated)
+                self._has_shrunk = False
+        self.prefix = reply.prefix or self.prefix
 
-    def _ask(self, id: str, data: Json, start: str | None, attached: blobs.Attached | None) -> None:
-        text = as_text(data.get("content"))
-        self._say("prompt", text, start)
-        if text.strip():
-            if attached:
-                self._attach(self.items[-1], attached)
-            if starts_turn(data):
-                self._prompt, self.prompt_entry = self.items[-1], id
-            self.open_prompt = self._prompt
-
-    def _attach(self, prompt: Item, attached: blobs.Attached) -> None:
-        """Extend a prompt in place, which is safe since no request has held it yet."""
-        text = "\n\n".join(filter(None, [prompt.text, attached.text]))
-        blocks = [{"type": "text", "text": text}, *attached.images]
-        tokens = estimate(attached.text) + len(attached.images) * blobs.IMAGE_TOKENS
-        prompt.message["content"] = blocks if attached.images else text
-        prompt.text, prompt.tokens = text, prompt.tokens + tokens
-        self.tokens += tokens
-
-    def _forget_tools(self) -> None:
-        earlier, turn = self.items[: self._turn_start], self.items[self._turn_start :]
-        said = [it for it in turn if it.kind not in ("result", "images")]
-        said = [it for it in said if "tool_calls" not in it.message]
-        if len(said) < len(turn):
-            self._replace(earlier + said)
-            if self._counted and "tool_calls" in self._counted[0].message:
-                self._counted = None
-        self._turn_start = len(self.items)
-
-    def _add_facts(self, facts: Json) -> None:
-        changed = {name: as_text(text) for name, text in facts.items()}
-        self.facts.update(changed)
-        blocks = (
-            f'<context name="{name}">\n{text or "(no longer applies)"}\n</context>'
-            for name, text in changed.items()
-        )
-        self._say("facts", "\n".join(blocks), None)
-
-    def _add_custom(self, id: str, data: Json) -> None:
-        kind, extra, text = data.get("custom_type"), qi_fields(data), as_text(data.get("content"))
-        if kind == THINKING:
-            self._step_entry, self._reasoning, self._reasoning_tokens = id, {}, 0
-            self._tagged_reasoning = ""
-            if extra.get("model") == self.model:
-                self._reasoning.update(as_object(extra.get("signed")))
-                if isinstance(tags := extra.get("tags"), list):
-                    self._tagged_reasoning = text.join(map(as_text, tags))
-                elif field := as_text(extra.get("field")):
-                    self._reasoning[field] = text
-                self._reasoning_tokens = estimate(text)
-        elif kind == NARRATION:
-            if calls := as_objects(extra.get("calls")):
-                self._open_step(id, text, calls, extra)
-            else:  # qi's: the calls are in the tool entries that follow
-                self._step_entry, self._narration = self._step_entry or id, text
-
-    def _open_step(self, entry: str, text: str, calls: list[Json], extra: Json) -> None:
-        """Add calls, each with the result that stands if the log has no other."""
+    def _add_calls(
+        self, entry_id: str, text: str, calls: Sequence[StoredCall], reply: views.ModelReply | None
+    ) -> None:
+        """Add a reply's calls, each with the result that stands if the log has no other."""
+        is_own_model = reply is not None and reply.model == self.model
         wire_calls, results, tokens = [], {}, 0
         for call in calls:
-            id, function = as_text(call.get("id")), _function(call)
-            replay = as_object(call.get("replay")) if extra.get("model") == self.model else {}
-            wire_id = as_text(replay.get("id")) or id
-            while not wire_id or wire_id in self._used_ids:
+            id, function = call.id, _wire_function(call)
+            replay = call.replay if is_own_model else {}
+            wire_id = (call.provider_id if replay else "") or id
+            while not wire_id or wire_id in self._used_call_ids:
                 wire_id = new_call_id(id + wire_id)
-            self._used_ids.add(wire_id)
+            self._used_call_ids.add(wire_id)
             wire_calls.append({**replay, "id": wire_id, "type": "function", "function": function})
-            tokens += estimate(function["name"] + function["arguments"]) + 4 * MESSAGE_TOKENS
-            content = OUTCOME_UNKNOWN if call.get("read_only") else NOT_STARTED
+            tokens += estimate_tokens(function["name"] + function["arguments"])
+            tokens += 4 * _MESSAGE_TOKENS
+            content = OUTCOME_UNKNOWN if call.read_only else _NOT_STARTED
             message = {"role": "tool", "tool_call_id": wire_id, "content": content}
             results[id] = Item("result", message, content, len(content) // 3)
-        said = {"content": text if text.strip() else None, "tool_calls": wire_calls}
-        self._reply(entry, text, said, tokens, extra)
+        fields = {"content": text if text.strip() else None, "tool_calls": wire_calls}
+        self._push_reply(entry_id, text, fields, tokens, reply)
         for result in results.values():
             self._push(result)
-        self._results = results
+        self._open_results = results
 
-    def _add_progress(self, data: Json) -> None:
-        """Correct what is said of calls that have no result. At a pause, none has started."""
-        for id, result in self._results.items():
-            if data["type"] == entry_format.PAUSED:
-                self._fill(result, NOT_STARTED)
-            elif id == data.get("call_id"):
-                self._fill(result, OUTCOME_UNKNOWN)
+    # Tool results
 
-    def _add_result(self, entry: str, data: Json) -> None:
-        id = as_text(qi_fields(data).get("call_id"))
-        if id not in self._results:
+    def _add_result(self, entry_id: str, outcome: views.ToolOutcome, text: str) -> None:
+        call_id = outcome.call_id
+        if call_id not in self._open_results:
             # qi stores no calls, and ours can be lost to damage or a compaction.
-            id = new_call_id(entry)
-            call = {"id": id, "name": data.get("tool"), "arguments": data.get("args")}
-            self._open_step(entry, self._narration, [call], {})
-        text, result = as_text(data.get("result")), self._results.pop(id)
-        result.entry = entry
-        if data.get("status") == "error":
+            call_id = new_call_id(entry_id)
+            call = StoredCall({"id": call_id, "name": outcome.name, "arguments": outcome.arguments})
+            self._add_calls(entry_id, self._narration, [call], None)
+        result = self._open_results.pop(call_id)
+        result.entry_id = entry_id
+        if outcome.failed:
             self.failed_calls.add(result.message["tool_call_id"])
-        self._fill(result, text if text.strip() else "(no output)")
+        self._set_result(result, text if text.strip() else "(no output)")
 
-    def _fill(self, result: Item, text: str) -> None:
-        """Set a result in place, which is safe since no request has held it yet."""
-        tokens = estimate(text) + MESSAGE_TOKENS
+    def _add_images(self, entry_id: str, outcome: views.ToolOutcome, content: Content) -> None:
+        """Add a result with images. A tool's message takes only text, so the images follow it."""
+        text = "\n".join(filter(None, [outcome.text, content.text])) or "(images follow)"
+        self._add_result(entry_id, outcome, text)
+        if content.images:
+            label = {"type": "text", "text": f"Images in the result of {outcome.name}:"}
+            message = {"role": "user", "content": [label, *content.images]}
+            self._push(Item("images", message, entry_id, len(content.images) * IMAGE_TOKENS))
+
+    def _set_result(self, result: Item, text: str) -> None:
+        """Change a result in place, which is safe because no request has held it yet."""
+        tokens = estimate_tokens(text) + _MESSAGE_TOKENS
         self.tokens += tokens - result.tokens
-        result.message["content"], result.text, result.tokens = text, text, tokens
+        result.message["content"] = result.text = text
+        result.tokens = tokens
 
-    def holding(self, part: str) -> list[Item]:
-        """Return the items that have `reasoning` or `images`.
+    # Taking things out
 
-        `new_images` are those since the last reply, and `old_images` the others.
+    def items_with(self, part: str) -> list[Item]:
+        """Return the items that have `reasoning`, `images`, `new_images` or `old_images`.
+
+        New images are those since the model's last reply.
         """
         if part == "reasoning":
             return [item for item in self.items if _unsigned(item.message) != item.message]
-        replies = [place for place, item in enumerate(self.items) if item.kind == "reply"] or [0]
-        by_age = {"old_images": self.items[: replies[-1]], "new_images": self.items[replies[-1] :]}
+        last_reply = last_reply_position(self.items)
+        by_age = {"old_images": self.items[:last_reply], "new_images": self.items[last_reply:]}
         items = by_age.get(part, self.items)
         return [item for item in items if any(map(_is_image, as_objects(item.message["content"])))]
 
-    def forget(self) -> None:
-        """Undo a `leave_out` that the log does not record. The next `read` starts afresh."""
-        self._clear()
-
     def leave_out(self, part: str) -> None:
-        for item in self.holding(part):
+        """Take out a part that the provider refuses. `items_with` lists the parts."""
+        for item in self.items_with(part):
             if part == "reasoning":
                 item.message = _unsigned(item.message)
             else:
+                # As plain text, because a server with no images may take no list of blocks either.
                 blocks = item.message["content"]
-                # As plain text, since a server with no images may take no list of blocks either.
-                texts = [
-                    (_REFUSED_IMAGE if _is_image(block) else block["text"]) for block in blocks
-                ]
+                texts = [_REFUSED_IMAGE if _is_image(block) else block["text"] for block in blocks]
                 item.message = {**item.message, "content": "\n".join(texts)}
-                item.tokens = estimate(item.message["content"]) + MESSAGE_TOKENS
-        self._replace(self.items)
+                item.tokens = estimate_tokens(item.message["content"]) + _MESSAGE_TOKENS
+        self._replace_items(self.items)
 
-    def _prune(self, shown: Json, tool: str) -> None:
+    def _prune(self, shown_chars: Mapping[str, int], recall_tool: str) -> None:
         for item in self.items:
-            if item.kind == "result" and item.entry in shown:
-                item.shown = _whole(shown[item.entry])
-                content = stand_in(item, item.shown, tool)
+            if item.kind == "result" and item.entry_id and item.entry_id in shown_chars:
+                item.shown_chars = shown_chars[item.entry_id]
+                content = pruned_text(item, item.shown_chars, recall_tool)
                 item.message = {**item.message, "content": content}
-                item.tokens = estimate(content) + MESSAGE_TOKENS
-        self._replace([it for it in self.items if it.kind != "images" or shown.get(it.text) != 0])
+                item.tokens = estimate_tokens(content) + _MESSAGE_TOKENS
+        self._replace_items([item for item in self.items if not is_cleared(item, shown_chars)])
 
 
-def stand_in(result: Item, shown: int, tool: str | None) -> str:
-    """Return what the model gets in place of a result, with `shown` characters of it."""
-    way_back = f'; {tool}(id="{result.entry}") has it' if tool else ""
-    note = f"[{'Shortened' if shown else 'Cleared'} result of {len(result.text):,} characters"
-    return f"{note}{way_back}]" + (f"\n{shorten(result.text, shown)}" if shown else "")
+def last_reply_position(items: Sequence[Item]) -> int:
+    """Return the position of the model's last reply, or 0 if there is none."""
+    positions = reversed(range(len(items)))
+    return next((position for position in positions if items[position].kind == "reply"), 0)
+
+
+def is_cleared(item: Item, shown_chars: Mapping[str, int]) -> bool:
+    """Return whether an item holds the images of a result that a pruning clears."""
+    return item.kind == "images" and shown_chars.get(item.text) == 0
+
+
+def pruned_text(result: Item, shown_chars: int, recall_tool: str | None) -> str:
+    """Return what the model gets in place of a result, with that many characters of it."""
+    way_back = f'; {recall_tool}(id="{result.entry_id}") has it' if recall_tool else ""
+    size = f"result of {len(result.text):,} characters{way_back}"
+    if not shown_chars:
+        return f"[Cleared {size}]"
+    return f"[Shortened {size}]\n{shorten(result.text, shown_chars)}"
+
+
+def _kept_entries(log: Log, entry: Entry, compaction: views.CompactionSummary) -> list[Entry]:
+    """Return the entries before a compaction that its summary does not replace."""
+    first = log.tree.get(compaction.first_kept_id)
+    kept: list[Entry] = []
+    if first and first.id != entry.id:
+        for ancestor in log.tree.ancestors(entry.parent_id):
+            if not isinstance(ancestor.view, views.Facts):  # the compaction has the latest facts
+                kept.append(ancestor)
+            if ancestor.id == first.id:
+                return kept[::-1]
+    return []
+
+
+def _user_item(kind: Literal["prompt", "facts", "summary"], text: str, id: str | None) -> Item:
+    message = {"role": "user", "content": text}
+    return Item(kind, message, text, estimate_tokens(text) + _MESSAGE_TOKENS, id)
 
 
 def _unsigned(message: Json) -> Json:
@@ -436,15 +528,12 @@ def _is_image(block: Json) -> bool:
     return block.get("type") == "image_url"
 
 
-def _whole(value: object) -> int:
-    return value if type(value) is int else 0
-
-
-def _function(call: Json) -> Json:
-    arguments = as_text(call.get("arguments"))
+def _wire_function(call: StoredCall) -> Json:
+    """Return a call's name and arguments in a form that every provider accepts."""
+    arguments = call.arguments
     try:
-        valid = bool(parse_arguments(arguments))
+        is_valid = bool(parse_arguments(arguments))
     except ValueError:
-        valid = False
-    name = _UNSAFE.sub("_", as_text(call.get("name")))[:64]
-    return {"name": name or "unnamed", "arguments": arguments if valid else "{}"}
+        is_valid = False
+    name = _UNSAFE_IN_NAME.sub("_", call.name)[:64]
+    return {"name": name or "unnamed", "arguments": arguments if is_valid else "{}"}

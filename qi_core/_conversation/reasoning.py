@@ -18,7 +18,7 @@ from qi_core._util.json import Json, dumps
 _Message = Mapping[str, Any]
 
 _SIGNED = frozenset(SIGNED_FIELDS)
-_SAID = ("content", "tool_calls", *THINKING_FIELDS, *SIGNED_FIELDS)
+_CONTENT_FIELDS = ("content", "tool_calls", *THINKING_FIELDS, *SIGNED_FIELDS)
 
 
 def signature_key(message: _Message) -> bytes:
@@ -31,7 +31,7 @@ def is_signed(message: _Message) -> bool:
 
 
 def without_reasoning(message: _Message, *, signed_calls: bool = True) -> Json:
-    """Return a reply with no reasoning. Without `signed_calls`, its calls lose their signatures."""
+    """Return a reply with no reasoning. Its calls stay signed only with `signed_calls`."""
     plain = _without(message, (*SIGNED_FIELDS, *THINKING_FIELDS))
     if not signed_calls and "tool_calls" in plain:
         plain["tool_calls"] = [_without(call, CALL_SIGNATURES) for call in plain["tool_calls"]]
@@ -44,31 +44,31 @@ def without_rewritten(request: Request, originals: Sequence[_Message]) -> Reques
     Its signature no longer holds, and the reasoning may repeat what the hook took out.
     """
     untouched = {id(message) for message in originals}
-    doubtful = [
-        place
-        for place, message in enumerate(request.messages)
+    replaced = [
+        position
+        for position, message in enumerate(request.messages)
         if is_signed(message) and id(message) not in untouched
     ]
-    if not doubtful:
+    if not replaced:
         return request
-    as_written = {_said(message) for message in originals if is_signed(message)}
+    as_written = {_content(message) for message in originals if is_signed(message)}
     messages = [*request.messages]
-    for place in doubtful:
-        if _said(messages[place]) not in as_written:
-            messages[place] = without_reasoning(messages[place])
+    for position in replaced:
+        if _content(messages[position]) not in as_written:
+            messages[position] = without_reasoning(messages[position])
     return attrs.evolve(request, messages=messages)
 
 
-def without_stale(request: Request, sent_after: Mapping[bytes, str]) -> tuple[Request, str]:
+def without_stale(request: Request, request_digests: Mapping[bytes, str]) -> tuple[Request, str]:
     """Drop the reasoning whose prefix has changed. Returns the request and its own digest.
 
-    `sent_after` has the digest of the request that each reply answered, by `signature_key`. A
-    reply that is not in it is sent as it is, and the provider decides.
+    `request_digests` has the digest of the request that each reply answered, by `signature_key`.
+    A reply that is missing there is sent as it is, and the provider decides.
     """
     prefix, messages = hashlib.sha256(dumps([*request.tools])), []
     for message in request.messages:
         if is_signed(message):
-            digest = sent_after.get(signature_key(message))
+            digest = request_digests.get(signature_key(message))
             if digest not in (None, prefix.hexdigest()[:16]):
                 message = without_reasoning(message)
         prefix.update(dumps(message))
@@ -76,8 +76,8 @@ def without_stale(request: Request, sent_after: Mapping[bytes, str]) -> tuple[Re
     return attrs.evolve(request, messages=messages), prefix.hexdigest()[:16]
 
 
-def _said(message: _Message) -> bytes:
-    return dumps([message.get(field) for field in _SAID])
+def _content(message: _Message) -> bytes:
+    return dumps([message.get(field) for field in _CONTENT_FIELDS])
 
 
 def _without(fields: _Message, names: Sequence[str]) -> Json:

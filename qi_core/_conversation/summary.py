@@ -1,17 +1,16 @@
-"""What to summarise, and what the summariser is asked. Sizes are estimates."""
+"""Chooses the part of a history to summarise, and writes the request for the summary."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from qi_core._conversation.history import Item
+from qi_core._conversation.history import Item, estimate_tokens
 from qi_core._conversation.pruning import fair_share
-from qi_core._conversation.tokens import estimate
-from qi_core._messages import shorten
-from qi_core._util.json import Json
+from qi_core._util.json import Json, shorten
 
 _TOOL_CHARS = 2000
 """The most that the summariser reads of one result, or of one call's arguments."""
-_LEAST_TOKENS = 40
-_MOST_WORDS = 2000
+_MIN_LINE_TOKENS = 40
+_MAX_WORDS = 2000
 
 _INSTRUCTIONS = """\
 You write the notes from which an assistant will carry on a conversation that it can no longer \
@@ -31,51 +30,67 @@ Exact paths, names, commands, errors and result ids that will be needed again.
 If the transcript has an earlier summary, carry on everything in it that still holds."""
 
 
-def cut(items: Sequence[Item], keep: int, room: int) -> int:
-    """Return the place of the first item to keep, which may be past the last.
+def first_kept(items: Sequence[Item], keep_tokens: int, room: int) -> int:
+    """Return the position of the first item that a summary does not replace.
 
-    It keeps up to `keep` tokens, or the last step alone if that fits in `room`. A step's calls
-    and results stay together.
+    Up to `keep_tokens` are kept, or the last step alone if that fits in `room`. A step's calls and
+    results stay together. The position is past the last item if nothing is kept.
     """
-    place, kept = len(items), 0
-    for index in reversed(range(len(items))):
-        kept += items[index].tokens
-        if items[index].entry and items[index].kind != "result":
-            if kept > (room if place == len(items) else keep):
+    first, tokens = len(items), 0
+    for position in reversed(range(len(items))):
+        item = items[position]
+        tokens += item.tokens
+        if item.entry_id and item.kind != "result":
+            if tokens > (room if first == len(items) else keep_tokens):
                 break
-            place = index
-    return place
+            first = position
+    return first
+
+
+class _Line(NamedTuple):
+    position: int
+    rank: int
+    text: str
+    tokens: int
 
 
 def transcript(items: Sequence[Item], room: int) -> str:
     """Write items out as text of about `room` tokens at most.
 
     Earlier summaries have the first claim on the room, and the user's words the second. Within
-    a rank the longest lines are shortened, and only then the oldest left out.
+    a rank the longest lines are shortened, and only then are the oldest left out.
     """
-    lines = [(rank, text, estimate(text) + 1) for item in items for rank, text in _lines(item)]
+    ranked = (line for item in items for line in _lines(item))
+    lines = [
+        _Line(position, rank, text, estimate_tokens(text) + 1)
+        for position, (rank, text) in enumerate(ranked)
+    ]
     shown: dict[int, str] = {}
     for rank in range(3):
-        own = [(place, text, size) for place, (of, text, size) in enumerate(lines) if of == rank]
-        allowed = max(room // 2, room - sum(size for of, _, size in lines if of > rank))
-        cap = max(fair_share([size for *_, size in own], allowed), _LEAST_TOKENS)
-        for place, text, size in reversed(own):
-            if (taken := min(size, cap)) > allowed:
+        of_rank = [line for line in lines if line.rank == rank]
+        allowed = max(room // 2, room - sum(line.tokens for line in lines if line.rank > rank))
+        cap = max(fair_share([line.tokens for line in of_rank], allowed), _MIN_LINE_TOKENS)
+        for line in reversed(of_rank):
+            taken = min(line.tokens, cap)
+            if taken > allowed:
                 break
-            shown[place] = shorten(text, len(text) * taken // size)
-            allowed, room = allowed - taken, room - taken
-    lost = [f"[{len(lines) - len(shown):,} older parts are left out.]"] * (len(shown) < len(lines))
-    return "\n\n".join([*lost, *(shown[place] for place in sorted(shown))])
+            shown[line.position] = shorten(line.text, len(line.text) * taken // line.tokens)
+            allowed -= taken
+            room -= taken
+    parts = [shown[position] for position in sorted(shown)]
+    if len(shown) < len(lines):
+        parts.insert(0, f"[{len(lines) - len(shown):,} older parts are left out.]")
+    return "\n\n".join(parts)
 
 
 def _lines(item: Item) -> Iterator[tuple[int, str]]:
-    """Yield what the summariser reads of an item, with its rank. Facts are told anew instead."""
+    """Yield what the summariser reads of an item, with its rank. Facts are sent again instead."""
     if item.kind == "summary":
         yield 0, f"Earlier summary:\n{item.text}"
     elif item.kind == "prompt":
         yield 1, f"User: {item.text}"
     elif item.kind == "result":
-        label = "Result" if item.shown is None else f"Result (id {item.entry})"
+        label = "Result" if item.shown_chars is None else f"Result (id {item.entry_id})"
         yield 2, f"{label}: {shorten(item.text, _TOOL_CHARS)}"
     elif item.kind == "reply":
         if item.text.strip():
@@ -88,9 +103,10 @@ def _lines(item: Item) -> Iterator[tuple[int, str]]:
 def messages(transcript: str, focus: str | None, tokens: int, *, terse: bool) -> list[Json]:
     """Return the messages that ask for a summary, with an output limit of `tokens`.
 
-    Asked for notes, a small model may copy the transcript out instead. `terse` is within its reach.
+    A small model that is asked for notes may copy the transcript instead. `terse` gives it an
+    easier task.
     """
-    task = f"Write the notes now, in at most {min(tokens // 3, _MOST_WORDS)} words."
+    task = f"Write the notes now, in at most {min(tokens // 3, _MAX_WORDS)} words."
     if terse:
         task = "Summarize the conversation above in one short paragraph. Do not copy from it."
     if focus:

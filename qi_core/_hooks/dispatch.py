@@ -1,18 +1,31 @@
-"""Calling the plugins' hooks: in order, plain or async, in time, and with their answers checked."""
+"""Calls the plugins' hooks: in order, plain or async, with a deadline, and with answers checked.
+
+A call names its hook by the method of `Specs`, so that mypy checks the arguments and the answer:
+
+    for hook in hooks[Specs.qi_check_step]:
+        answer = await hook(ctx=ctx)  # Stop | None
+"""
 
 import asyncio
 import inspect
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import attrs
 import pluggy
 
-from qi_core._hooks.specs import GUARDS, PROVIDERS, RETURNS, RULES, SET_UP, Specs, Stop
+from qi_core._hooks.specs import RULES, Specs, Stop
 from qi_core._session.session import SOURCE
+from qi_core._tools import Tool
 from qi_core._util.aio import call_off_loop, describe, is_own_cancellation
 from qi_core.errors import ConfigError, HookError, QiError, StoreError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+_GUARD_HOOKS = [name for name, rules in RULES.items() if rules.kind == "guard"]
 
 
 @attrs.define(eq=False)
@@ -22,32 +35,34 @@ class Plugin:
     hooks: object
     name: str
     discovered: bool = False
-    """Whether it was only found, and nobody asked for it by name."""
+    """Whether the plugin was discovered automatically, and nobody asked for it by name."""
     problem: str | None = None
-    """Why it is left out."""
+    """Why the plugin is left out, if it is."""
     remedy: str = ""
-    """How to do without it, if it was loaded from the settings or found."""
+    """How to turn the plugin off, if it came from the settings or was discovered."""
     withheld: Container[str] = ()
-    """The names of those of its tools that are not wanted."""
+    """The names of the plugin's tools that are not wanted."""
 
     @classmethod
-    def of(cls, given: object) -> "Plugin":
-        if isinstance(given, cls):
-            return given
-        return cls(given, str(getattr(given, "__name__", type(given).__name__)))
+    def of(cls, plugin: object) -> "Plugin":
+        """Wrap an object or a module, unless it is wrapped already."""
+        if isinstance(plugin, cls):
+            return plugin
+        return cls(plugin, str(getattr(plugin, "__name__", type(plugin).__name__)))
 
     @property
     def dispensable(self) -> bool:
-        return self.discovered and not any(hasattr(self.hooks, name) for name in GUARDS)
+        """Whether a run may continue without the plugin: nobody named it, and it guards nothing."""
+        return self.discovered and not any(hasattr(self.hooks, name) for name in _GUARD_HOOKS)
 
     def fail(self, error: QiError) -> None:
-        """Leave the plugin out if a run can do without it, and otherwise raise the error."""
+        """Leave the plugin out if it is dispensable, and otherwise raise the error."""
         if not self.dispensable:
             raise self.with_remedy(error)
         self.problem = f"The plugin {self.name} is left out. {error}"
 
     def with_remedy(self, error: QiError) -> QiError:
-        """Add how to turn the plugin off, since the user may not even know that it is there."""
+        """Add how to turn the plugin off, because the user may not even know that it is there."""
         if not self.remedy:
             return error
         kind = HookError if isinstance(error, HookError) else ConfigError
@@ -56,11 +71,11 @@ class Plugin:
         return explained
 
 
-def usable(given: object) -> Plugin:
-    """Refuse a plugin that would do nothing in a `Runtime`, since it may be meant as a guard."""
-    plugin = Plugin.of(given)
-    was_set_up = plugin is given
-    if not was_set_up and [it for it in RETURNS if hasattr(given, it)] == ["qi_setup"]:
+def plugin_for_runtime(extension: object) -> Plugin:
+    """Wrap an extension. One that would do nothing is refused, as it may be meant as a guard."""
+    plugin = Plugin.of(extension)
+    was_set_up = plugin is extension
+    if not was_set_up and [name for name in RULES if hasattr(extension, name)] == ["qi_setup"]:
         raise ConfigError(
             f"The plugin {plugin.name} has only qi_setup, which a Runtime does not call. Pass "
             "what that returns, as in extensions=plugin.qi_setup(Config()), or use load_runtime."
@@ -68,110 +83,114 @@ def usable(given: object) -> Plugin:
     return plugin
 
 
-class Hook:
-    """One plugin's implementation of one hook."""
+class Hook(Generic[P, R]):
+    """One plugin's implementation of one hook. Call it with keyword arguments."""
 
-    def __init__(self, hook: str, owner: Plugin, found: pluggy.HookImpl, seconds: float) -> None:
-        self.owner = owner
-        self.plugin = owner.name
-        self.name = f"{self.plugin}.{hook}"
-        self._function = found.function
-        self.argnames = found.argnames
-        self._returns = RETURNS[hook]
-        self._rule = RULES.get(hook)
-        self._provides = hook in PROVIDERS
-        self._sets_up = hook in SET_UP
-        self._may_refuse_start = hook == "qi_notices"
-        self._withheld = owner.withheld if hook == "qi_tools" else ()
-        self._lists = self._returns == (Iterable,)
-        seconds = max(seconds, getattr(owner.hooks, "hook_timeout", 0))
-        self._seconds = math.inf if hook in ("qi_during_turn", "qi_compact") else seconds
-        # Nothing can interrupt a plain function on the loop, and these must give way in time.
-        self._off_loop = hook in ("qi_check_tool", "qi_during_turn")
-
-    async def __call__(self, **available: Any) -> Any:
-        """Return the hook's answer, or raise HookError if it fails or answers the wrong thing."""
-        if self.owner.problem:
-            return None
-        args = [available[name] for name in self.argnames]
-        source = SOURCE.set(self.plugin)
-        try:
-            answer = (
-                call_off_loop(self._function, *args) if self._off_loop else self._function(*args)
+    def __init__(self, name: str, plugin: Plugin, impl: pluggy.HookImpl, timeout: float) -> None:
+        if impl.wrapper or impl.hookwrapper:
+            raise ConfigError(
+                f"{plugin.name}.{name} is a wrapper. Use tryfirst or trylast instead."
             )
+        if impl.kwargnames:
+            raise ConfigError(
+                f"The arguments of {plugin.name}.{name} would not be passed. Remove the defaults."
+            )
+        self.plugin = plugin
+        self.name = f"{plugin.name}.{name}"
+        self.argnames = impl.argnames
+        self._function = impl.function
+        self._rules = RULES[name]
+        timeout = max(timeout, getattr(plugin.hooks, "hook_timeout", 0))
+        self._timeout = timeout if self._rules.has_deadline else math.inf
+
+    async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Return the hook's answer, or raise HookError if it fails or answers the wrong thing."""
+        if self.plugin.problem:
+            return cast(R, None)
+        values = [kwargs[name] for name in self.argnames]
+        source = SOURCE.set(self.plugin.name)
+        try:
+            if self._rules.in_thread:
+                answer: object = call_off_loop(self._function, *values)
+            else:
+                answer = self._function(*values)
             if inspect.isawaitable(answer):
-                answer = await self._in_time(answer)
-            return self._checked(answer)
+                answer = await self._await_in_time(answer)
+            return self._check_answer(answer)
         except (Exception, asyncio.CancelledError) as error:
             if is_own_cancellation(error) or isinstance(error, StoreError):
                 raise
-            if self._may_refuse_start and isinstance(error, ConfigError):
+            if self._rules.may_refuse_start and isinstance(error, ConfigError):
                 raise
-            return self._failed(error, HookError)
+            return self._handle_failure(error, passes=(HookError,))
         finally:
             SOURCE.reset(source)
 
-    def now(self, **available: Any) -> Any:
-        """Do the same with no event loop. The hook may raise `ConfigError`."""
-        if self.owner.problem:
-            return None
+    def call_sync(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call a hook that must be plain, with no event loop. The hook may raise `ConfigError`."""
+        if self.plugin.problem:
+            return cast(R, None)
         try:
             if inspect.iscoroutinefunction(self._function):
                 raise ConfigError(f"{self.name} is async. Make it a plain function.")
-            return self._checked(self._function(*[available[name] for name in self.argnames]))
+            return self._check_answer(self._function(*[kwargs[name] for name in self.argnames]))
         except Exception as error:
-            return self._failed(error, HookError, ConfigError)
+            return self._handle_failure(error, passes=(HookError, ConfigError))
 
-    def _checked(self, answer: Any) -> Any:
+    def _check_answer(self, answer: Any) -> R:
         if answer is None:
-            return None
-        if not isinstance(answer, self._returns):
-            expected = ", ".join(kind.__name__ for kind in self._returns)
+            return cast(R, None)
+        rules = self._rules
+        if not isinstance(answer, rules.returns):
+            expected = ", ".join(kind.__name__ for kind in rules.returns)
             raise HookError(
                 f"The hook {self.name} returned {type(answer).__name__}. Return {expected} or None."
             )
-        if self._lists and not isinstance(answer, str):
-            # Here, where a generator's failure is the hook's.
+        if rules.returns == (Iterable,) and not isinstance(answer, str):
+            # A generator runs here, so that its failure counts as the hook's.
             answer = list(cast(Iterable[Any], answer))
-        if self._rule and not self._rule[0](answer):
-            raise HookError(f"The hook {self.name} must return {self._rule[1]}.")
-        return [it for it in answer if it.name not in self._withheld] if self._withheld else answer
+        if rules.check and not rules.check.accepts(answer):
+            raise HookError(f"The hook {self.name} must return {rules.check.expected}.")
+        if rules.provides_tools and (withheld := self.plugin.withheld):
+            answer = [tool for tool in answer if tool.name not in withheld]
+        return cast(R, answer)
 
-    def _failed(self, error: BaseException, *fit_to_show: type[QiError]) -> Any:
-        if not isinstance(error, fit_to_show):
-            cause, error = error, HookError(f"The hook {self.name} failed: {describe(error)}")
-            error.__cause__ = cause
-        if self._sets_up:
-            raise self.owner.with_remedy(error)
-        if not self._provides:
-            raise error
-        self.owner.fail(error)
+    def _handle_failure(self, error: BaseException, passes: tuple[type[QiError], ...]) -> R:
+        """Raise the failure, or return None if the plugin can be left out instead."""
+        if isinstance(error, passes):
+            failure = error
+        else:
+            failure = HookError(f"The hook {self.name} failed: {describe(error)}")
+            failure.__cause__ = error
+        if self._rules.kind == "setup":
+            raise self.plugin.with_remedy(failure)
+        if self._rules.kind != "provider":
+            raise failure
+        self.plugin.fail(failure)
+        return cast(R, None)
 
-    async def _in_time(self, answer: Any) -> Any:
+    async def _await_in_time(self, answer: Awaitable[object]) -> object:
         try:
-            async with asyncio.timeout(self._seconds) as deadline:
+            async with asyncio.timeout(self._timeout) as deadline:
                 return await answer
         except TimeoutError:
             if not deadline.expired():
                 raise
         raise HookError(
-            f"The hook {self.name} took over {self._seconds:g} s. "
+            f"The hook {self.name} took over {self._timeout:g} s. "
             "Make it quicker, or raise Limits.hook_timeout."
         )
 
 
 class Hooks:
-    """The hooks of some plugins. pluggy registers and validates them; the calls are ours."""
+    """The hooks of a list of plugins. pluggy registers and validates them, and we call them."""
 
-    def __init__(self, plugins: Iterable[object], *, seconds: float = math.inf) -> None:
+    def __init__(self, plugins: Iterable[object], *, timeout: float = math.inf) -> None:
         self._plugins = [*map(Plugin.of, plugins)]
-        self._told: set[str] = set()
-        self._tools: Sequence[Any] = ()
-        self.tool_sources: dict[str, str] = {}
-        """The plugin that provided each tool."""
+        self._reported_notices: set[str] = set()
+        self._all_tools: Sequence[Tool] = ()
         manager = pluggy.PluginManager("qi_core")
         manager.add_hookspecs(Specs)
-        owners = {id(it.hooks): it for it in self._plugins}
         try:
             for plugin in reversed(self._plugins):  # pluggy calls the last one first
                 if not plugin.problem:
@@ -180,108 +199,109 @@ class Hooks:
             manager.check_pending()
         except (pluggy.PluginValidationError, ValueError) as error:
             cause = " ".join(str(error).split())
-            raise ConfigError(f"{cause}. The hooks are {', '.join(RETURNS)}.") from None
-        self._hooks = {
-            name: [
-                _hook(name, owners[id(found.plugin)], found, seconds)
-                for found in reversed(getattr(manager.hook, name).get_hookimpls())
+            raise ConfigError(f"{cause}. The hooks are {', '.join(RULES)}.") from None
+        by_object = {id(plugin.hooks): plugin for plugin in self._plugins}
+        self._by_spec: dict[object, list[Any]] = {
+            getattr(Specs, name): [
+                Hook(name, by_object[id(impl.plugin)], impl, timeout)
+                for impl in reversed(getattr(manager.hook, name).get_hookimpls())
             ]
-            for name in RETURNS
+            for name in RULES
         }
 
-    def __getitem__(self, name: str) -> Sequence[Hook]:
-        return self._hooks[name]
+    def __getitem__(self, spec: Callable[Concatenate[Specs, P], R]) -> Sequence[Hook[P, R]]:
+        """Return every plugin's implementation of a hook, in the order in which to call them."""
+        return self._by_spec[spec]
 
-    async def collect(self, name: str, **arguments: Any) -> list[Any]:
-        """Return every plugin's answer but None."""
-        answers = [await hook(**arguments) for hook in self._hooks[name]]
+    async def collect(
+        self, spec: Callable[Concatenate[Specs, P], R | None], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[R]:
+        """Return every plugin's answer, except None."""
+        answers = [await hook(**kwargs) for hook in self._by_spec[spec]]
         return [answer for answer in answers if answer is not None]
+
+    async def transform(
+        self, spec: Callable[Concatenate[Specs, P], R | None], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Pass the argument that a hook replaces through each plugin. A `Stop` ends the chain."""
+        replaced = RULES[spec.__name__].replaces
+        for hook in self._by_spec[spec]:
+            answer = await hook(**kwargs)
+            if isinstance(answer, Stop):
+                return cast(R, answer)
+            if answer is not None:
+                kwargs[replaced] = answer
+        return cast(R, kwargs[replaced])
 
     async def gather(
         self,
-        name: str,
-        check: Callable[[list[Any]], object],
-        beside: Iterable[Any] = (),
-        **arguments: Any,
-    ) -> list[tuple[str, Any]]:
-        """Return the things that the plugins provide, each after its plugin's name.
+        spec: Callable[Concatenate[Specs, P], Iterable[T] | None],
+        check: Callable[[list[T]], object],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[tuple[str, T]]:
+        """Return the things that the plugins provide, each with its plugin's name.
 
-        `check` raises if some cannot stand together. The fault is then a discovered plugin's.
+        `check` raises ConfigError if some of the things clash. A discovered plugin is blamed for a
+        clash before one that the user asked for.
         """
-        answers = {hook: await hook(**arguments) or [] for hook in self._hooks[name]}
-        accepted = [*beside]
-        for hook in sorted(
-            answers, key=lambda hook: (hook.owner.discovered, hook.owner.dispensable)
-        ):
+        provided = {hook: await hook(**kwargs) or [] for hook in self._by_spec[spec]}
+        accepted: list[T] = []
+        by_blame = sorted(
+            provided, key=lambda hook: (hook.plugin.discovered, hook.plugin.dispensable)
+        )
+        for hook in by_blame:
             try:
-                check([*accepted, *answers[hook]])
+                check([*accepted, *provided[hook]])
             except ConfigError as error:
-                if name in SET_UP:
-                    raise hook.owner.with_remedy(error) from None
-                hook.owner.fail(error)
-                answers[hook] = []
-            accepted += answers[hook]
-        return [(hook.plugin, item) for hook, items in answers.items() for item in items]
+                if RULES[spec.__name__].kind == "setup":
+                    raise hook.plugin.with_remedy(error) from None
+                hook.plugin.fail(error)
+                provided[hook] = []
+            accepted += provided[hook]
+        return [(hook.plugin.name, item) for hook, items in provided.items() for item in items]
 
-    async def review_tools(self, tools: Sequence[Any]) -> None:
-        """Let the plugins check their settings against the tools, before any is excluded."""
-        self._tools = tuple(tools)
-        for hook in self._hooks["qi_notices"]:
-            if "tools" in hook.argnames:
-                await hook(tools=self._tools)
-
-    def by_name(self, name: str) -> dict[str, Any]:
-        """Join the mappings that a plain hook returns. The first plugin wins."""
-        answers = [hook.now() or {} for hook in self._hooks[name]]
+    def merge(self, spec: Callable[[Specs], Mapping[str, T] | None]) -> dict[str, T]:
+        """Join the mappings that a plain hook returns. The first plugin wins a clash."""
+        answers = [hook.call_sync() or {} for hook in self._by_spec[spec]]
         return {key: value for answer in reversed(answers) for key, value in answer.items()}
 
     def mask(self, text: str) -> str:
         """Pass text through every `qi_mask` hook."""
-        for hook in self._hooks["qi_mask"]:
-            if (masked := hook.now(text=text)) is not None:
+        for hook in self._by_spec[Specs.qi_mask]:
+            if (masked := hook.call_sync(text=text)) is not None:
                 text = masked
         return text
 
-    async def transform(self, name: str, key: str, **arguments: Any) -> Any:
-        """Pass the argument `key` through each plugin in turn. A `Stop` ends the chain."""
-        for hook in self._hooks[name]:
-            answer = await hook(**arguments)
-            if isinstance(answer, Stop):
-                return answer
-            if answer is not None:
-                arguments[key] = answer
-        return arguments[key]
+    async def review_tools(self, tools: Sequence[Tool]) -> None:
+        """Let the plugins check their settings against the tools, before any tool is excluded."""
+        self._all_tools = tuple(tools)
+        for hook in self[Specs.qi_notices]:
+            if "tools" in hook.argnames:
+                await hook(tools=self._all_tools)
 
     async def notices(self) -> list[str]:
-        """Return what is wrong at present."""
-        answers = await self.collect("qi_notices", tools=self._tools)
-        texts = [text for texts in answers for text in texts]
-        return [*dict.fromkeys([*texts, *(it.problem for it in self._plugins if it.problem)])]
+        """Return the plugins' current notices, and why any plugin is left out."""
+        answers = await self.collect(Specs.qi_notices, tools=self._all_tools)
+        notices = [notice for answer in answers for notice in answer]
+        problems = [plugin.problem for plugin in self._plugins if plugin.problem]
+        return [*dict.fromkeys([*notices, *problems])]
 
-    async def news(self) -> list[str]:
-        """Return those of the notices that were not there the last time."""
-        if not self._hooks["qi_notices"] and not any(it.problem for it in self._plugins):
+    async def new_notices(self) -> list[str]:
+        """Return the notices that the previous call of this method did not see."""
+        if not self[Specs.qi_notices] and not any(plugin.problem for plugin in self._plugins):
             return []
         notices = await self.notices()
-        told, self._told = self._told, set(notices)
-        return [text for text in notices if text not in told]
-
-
-def _hook(name: str, owner: Plugin, found: pluggy.HookImpl, seconds: float) -> Hook:
-    if found.wrapper or found.hookwrapper:
-        raise ConfigError(f"{owner.name}.{name} is a wrapper. Use tryfirst or trylast instead.")
-    if found.kwargnames:
-        raise ConfigError(
-            f"The arguments of {owner.name}.{name} would not be passed. Remove the defaults."
-        )
-    return Hook(name, owner, found, seconds)
+        reported, self._reported_notices = self._reported_notices, set(notices)
+        return [notice for notice in notices if notice not in reported]
 
 
 def _check_plugin(manager: pluggy.PluginManager, plugin: Plugin) -> None:
-    """Refuse the slips that would leave a hook, perhaps a guard, silently uncalled."""
+    """Refuse the mistakes that would leave a hook, perhaps a guard, silently uncalled."""
     name, hooks = plugin.name, plugin.hooks
     if inspect.isclass(hooks) or inspect.isfunction(hooks):
         raise ConfigError(f"{name} is not a plugin. Pass an object or a module, such as {name}().")
-    for hook in RETURNS:
+    for hook in RULES:
         if hasattr(hooks, hook) and manager.parse_hookimpl_opts(hooks, hook) is None:
             raise ConfigError(f"{name}.{hook} would never be called. Decorate it with @hookimpl.")

@@ -1,72 +1,72 @@
-"""Keeping the plugins' lifespans open."""
+"""Keeps the context managers from the `qi_lifespan` hooks open while a runtime lives."""
 
 import asyncio
 import functools
 import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
+from typing import Any
 
 from qi_core._hooks.dispatch import Hook
 from qi_core._util.aio import describe, uninterrupted
 from qi_core.errors import HookError, QiError
 
-_owners: set[asyncio.Task[None]] = set()
-"""A loop holds its tasks weakly, and complains on standard error of one that is collected."""
+_live_tasks: set[asyncio.Task[None]] = set()
+"""A loop holds its tasks weakly, and prints a complaint if a running one is collected."""
 
 
 class Lifespans:
-    """Enters and leaves them in one task of its own, as task groups and MCP clients require."""
+    """Enters and leaves all lifespans in one task, as task groups and MCP clients require."""
 
-    def __init__(self, hooks: Sequence[Hook]) -> None:
+    def __init__(self, hooks: Sequence[Hook[..., Any]]) -> None:
         self._hooks = hooks
-        self._owner: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
         self._leaving = asyncio.Event()
         self._process = os.getpid()
 
     def __del__(self) -> None:
-        """Those of a runtime that is dropped unclosed end as at a close."""
-        if self._owner and not self._inherited:
+        """End the lifespans of a runtime that is dropped without being closed."""
+        if self._task and not self._is_inherited:
             with suppress(RuntimeError):  # the loop is closed
-                self._owner.get_loop().call_soon_threadsafe(self._leaving.set)
+                self._task.get_loop().call_soon_threadsafe(self._leaving.set)
 
     @property
-    def lapsed(self) -> bool:
-        """Whether they must be entered again: one failed, their loop closed, or we have forked."""
-        return self._owner is not None and (self._owner.done() or self._inherited)
+    def must_reenter(self) -> bool:
+        """Whether a lifespan has failed, their event loop has closed, or the process has forked."""
+        return self._task is not None and (self._task.done() or self._is_inherited)
 
     @property
-    def _inherited(self) -> bool:
+    def _is_inherited(self) -> bool:
         """Whether this is a forked child, in which the parent's task never runs."""
         return self._process != os.getpid()
 
     async def enter(self) -> None:
-        if not self._hooks:
-            return
+        """Enter the lifespans, or raise the failure of one of them."""
         await self.leave()
         entered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._leaving, self._process = asyncio.Event(), os.getpid()
-        life = _own(self._hooks, entered, self._leaving)
-        self._owner = asyncio.create_task(life, name="qi lifespans")
+        holding = _hold_open(self._hooks, entered, self._leaving)
+        self._task = asyncio.create_task(holding, name="qi lifespans")
         _prepare_for_forks()
-        _owners.add(self._owner)
-        self._owner.add_done_callback(_owners.discard)
+        _live_tasks.add(self._task)
+        self._task.add_done_callback(_live_tasks.discard)
         try:
-            await asyncio.wait([entered, self._owner], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([entered, self._task], return_when=asyncio.FIRST_COMPLETED)
         finally:
             if not entered.done():
-                self._owner.cancel()
+                self._task.cancel()
                 await self.leave()
 
     async def leave(self) -> None:
-        """Raises HookError if a lifespan failed."""
-        owner, self._owner = self._owner, None
-        if owner is None or self._inherited:
+        """Leave the lifespans. Raises HookError if one of them failed."""
+        task, self._task = self._task, None
+        if task is None or self._is_inherited:
             return
-        if not owner.done():
+        if not task.done():
             self._leaving.set()
-            await uninterrupted(asyncio.wait([owner]))
-        if not owner.cancelled():
-            owner.result()
+            await uninterrupted(asyncio.wait([task]))
+        if not task.cancelled():
+            task.result()
 
 
 @functools.cache
@@ -80,15 +80,15 @@ def _never_collect_inherited_tasks() -> None:
 
     Collecting a task runs its `finally` blocks, which would close what the parent still uses.
     """
-    if loops := {owner.get_loop() for owner in _owners}:
+    if loops := {task.get_loop() for task in _live_tasks}:
         import ctypes
 
         # A reference that is never dropped. One in a module would be, at exit.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object([*map(asyncio.all_tasks, loops)]))
 
 
-async def _own(
-    hooks: Sequence[Hook], entered: asyncio.Future[None], leaving: asyncio.Event
+async def _hold_open(
+    hooks: Sequence[Hook[..., Any]], entered: asyncio.Future[None], leaving: asyncio.Event
 ) -> None:
     suspects = hooks
     try:
@@ -99,9 +99,9 @@ async def _own(
                     try:
                         await stack.enter_async_context(lifespan)
                     except Exception as error:
-                        if not hook.owner.remedy:
+                        if not hook.plugin.remedy:
                             raise
-                        raise hook.owner.with_remedy(_failure([hook], error)) from error
+                        raise hook.plugin.with_remedy(_failure([hook], error)) from error
             suspects = hooks
             entered.set_result(None)
             await leaving.wait()
@@ -111,6 +111,6 @@ async def _own(
         raise _failure(suspects, error) from error
 
 
-def _failure(suspects: Sequence[Hook], error: Exception) -> HookError:
+def _failure(suspects: Sequence[Hook[..., Any]], error: Exception) -> HookError:
     names = " or ".join(hook.name for hook in suspects)
     return HookError(f"The hook {names} failed: {describe(error)}")

@@ -1,8 +1,8 @@
-"""The hooks that a plugin can implement, and what each may return."""
+"""Every hook that a plugin can implement, with the rules by which the dispatcher calls it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 import attrs
 import pluggy
@@ -22,94 +22,167 @@ if TYPE_CHECKING:
 
 hookimpl = pluggy.HookimplMarker("qi_core")
 """Marks a function as a plugin's hook. `tryfirst=True` or `trylast=True` moves it in the order."""
-_hookspec = pluggy.HookspecMarker("qi_core")
+
+F = TypeVar("F", bound=Callable[..., object])
 
 
 @attrs.frozen
 class Deny:
-    """A guard's answer: do not run this call, or do not make this summary. The turn goes on."""
+    """A hook's answer that refuses a tool call or cancels a summary. The turn continues."""
 
     reason: str
 
 
 @attrs.frozen
 class Stop:
-    """The answer of a guard, `qi_input` or `qi_turn_end`: end the turn as `blocked`."""
+    """The answer of a guard, `qi_input` or `qi_turn_end` that ends the turn as `blocked`."""
 
     reason: str
 
 
-class Specs(Protocol):
-    """Each hook may be plain or async, and takes only the arguments that it names.
+class Check(NamedTuple):
+    """A test of a hook's answer beyond its class, and what to tell the author if the test fails."""
 
-    Plugins are called in the order in which they were given. None always means "no change".
+    accepts: Callable[[Any], bool]
+    expected: str
+
+
+@attrs.frozen
+class HookRules:
+    """How the dispatcher treats one hook. `@_spec` takes these fields."""
+
+    returns: tuple[type, ...]
+    """The classes that an answer may have, besides None."""
+    kind: Literal["setup", "provider", "guard", "background"] = "guard"
+    """What a failure of the hook means.
+
+    A failed `setup` hook stops the start, because it may have been about to provide a guard, or a
+    safer tool in place of a built-in one. After a failed `provider` hook, a discovered plugin is
+    left out, unless it also has a `guard` hook, which is any that can refuse, change or record
+    something. The caller of a `guard` or `background` hook gets the failure as a `HookError`.
+    """
+    check: Check | None = None
+    replaces: str = ""
+    """The argument that an answer replaces, for a hook whose plugins form a chain."""
+    has_deadline: bool = True
+    in_thread: bool = False
+    """Whether a plain function runs in a thread, because nothing can interrupt it on the loop."""
+    may_refuse_start: bool = False
+    """Whether a `ConfigError` from the hook reaches the caller as it is."""
+    provides_tools: bool = False
+    """Whether the plugin's withheld tools are taken out of the answer."""
+
+
+RULES: dict[str, HookRules] = {}
+"""The rules of each hook, by its name."""
+
+
+def _spec(*returns: type, **rules: Any) -> Callable[[F], F]:
+    """Declare a hook to pluggy, and record its `HookRules`."""
+
+    def declare(method: F) -> F:
+        RULES[method.__name__] = HookRules(returns, **rules)
+        return pluggy.HookspecMarker("qi_core")(method)
+
+    return declare
+
+
+def _list_of(kind: type, plural: str) -> Check:
+    def accepts(items: object) -> bool:
+        return isinstance(items, list | tuple) and all(isinstance(item, kind) for item in items)
+
+    return Check(accepts, f"a list of {plural}")
+
+
+def _not_blank(expected: str) -> Check:
+    return Check(lambda answer: bool(str(answer).strip()), expected)
+
+
+def _is_named_texts(answer: str | Mapping[object, object]) -> bool:
+    if isinstance(answer, str):
+        return True
+    return all(isinstance(text, str) for pair in answer.items() for text in pair)
+
+
+_NAMED_TEXTS = Check(_is_named_texts, "strings, by name")
+_WORKSPACE = Check(lambda answer: hasattr(answer, "run"), "a Workspace")
+_WORKSPACE_OR_STOP = Check(
+    lambda answer: hasattr(answer, "run") or isinstance(answer, Stop), "a Workspace, or Stop"
+)
+
+
+class Specs(Protocol):
+    """A hook may be a plain or an async function, and names only the arguments that it wants.
+
+    Plugins are called in the order in which they were given. Returning None changes nothing.
     """
 
-    @_hookspec
+    @_spec(Iterable, kind="setup")
     def qi_setup(self, config: "Config") -> Iterable[object] | None:
-        """Read settings, and perhaps provide further plugins. It must be plain.
+        """Read settings, and perhaps provide further plugins. Must not be async.
 
-        `load_runtime` and `run_subcommand` call it first of all. A `Runtime` made in code does not.
+        `load_runtime` and `run_subcommand` call this hook first. A bare `Runtime` never calls it.
         """
 
-    @_hookspec
+    @_spec(bool, kind="setup")
     def qi_provision(self) -> bool | None:
         """Bring files such as settings or skills up to date, and return whether any changed.
 
-        `load_runtime` calls it once, and after a change reads everything and sets up every plugin
-        anew. It must be plain, and may block.
+        `load_runtime` calls this hook once. After a change, it reads the files and sets up every
+        plugin again. Must not be async, and may block.
         """
 
-    @_hookspec
+    @_spec(Iterable, kind="setup", provides_tools=True)
     def qi_tools(self) -> Iterable[Tool] | None:
         """Provide tools. Called once, before the first run."""
 
-    @_hookspec
+    @_spec(Iterable, kind="provider")
     def qi_find_tools(self, names: Set[str] | None) -> Iterable[Tool] | None:
-        """Provide deferred tools that come and go: those in `names` at least, or with None all.
+        """Provide deferred tools that may change while the runtime runs, such as an MCP server's.
 
-        Called for each search, and before each request of a session that has turned some on.
-        A search first asks for the words of its query, which may name no tool.
+        Return at least the tools in `names`, or all of them if `names` is None. Called for each
+        search, and before each request of a session that has turned some on. A search first passes
+        the words of its query, which may not be the names of tools.
         """
 
-    @_hookspec
+    @_spec(Iterable, kind="provider", check=_list_of(Subcommand, "Subcommands"))
     def qi_subcommands(self) -> Iterable[Subcommand] | None:
-        """Provide subcommands of `qi`. It must be plain."""
+        """Provide subcommands of `qi`. Must not be async."""
 
-    @_hookspec
+    @_spec(Mapping, kind="setup")
     def qi_models(self) -> Mapping[str, Callable[[str], Model]] | None:
-        """Provide providers, each with a function from a model's id to it. It must be plain."""
+        """Map provider names to functions that make a `Model` from an id. Must not be async."""
 
-    @_hookspec
+    @_spec(Iterable, kind="provider", check=_list_of(str, "strings"), may_refuse_start=True)
     def qi_notices(self, tools: Sequence[Tool]) -> Iterable[str] | None:
-        """Provide what is wrong at present, such as a skipped file. The user is told each once.
+        """Report current problems, such as a skipped file. The user sees each notice once.
 
-        `tools` are all that the runtime was given, even those that it excludes. A hook that takes
-        them is also called when the runtime starts, and can stop that with a `ConfigError`.
+        `tools` has every tool that the runtime was given, even the excluded ones. A hook that takes
+        `tools` is also called when the runtime starts, and can stop the start with a `ConfigError`.
         """
 
-    @_hookspec
+    @_spec(Iterable, kind="provider", check=_list_of(Command, "Commands"))
     def qi_commands(self) -> Iterable[Command] | None:
         """Provide slash commands. Called whenever one is run or listed."""
 
-    @_hookspec
+    @_spec(Mapping, kind="setup")
     def qi_stores(self) -> Mapping[str, Callable[[str], SessionStore]] | None:
-        """Provide URL schemes, each with a function from a URL to a store. It must be plain."""
+        """Map URL schemes to functions that make a store from a URL. Must not be async."""
 
-    @_hookspec
+    @_spec(AbstractAsyncContextManager, kind="setup")
     def qi_lifespan(self) -> AbstractAsyncContextManager[object] | None:
-        """Provide what to enter before the first run, and leave when the runtime closes."""
+        """Provide a context manager that stays open from the first run until the runtime closes."""
 
-    @_hookspec
+    @_spec(str, Mapping, kind="provider", check=_NAMED_TEXTS)
     def qi_instructions(
         self, tools: Sequence[Tool], ctx: Context
     ) -> str | Mapping[str, str] | None:
         """Provide a part of the system prompt, or several by name, once a turn.
 
-        `tools` are the runtime's. A change empties the provider's cache.
+        `tools` has the runtime's tools. A change to the text empties the provider's cache.
         """
 
-    @_hookspec
+    @_spec(Mapping, kind="provider", check=_NAMED_TEXTS)
     def qi_context(
         self, tools: Sequence[Tool], prompt: str | None, ctx: Context
     ) -> Mapping[str, str] | None:
@@ -119,29 +192,29 @@ class Specs(Protocol):
         turn since the model last replied, or None.
         """
 
-    @_hookspec
+    @_spec(str, Stop, replaces="prompt", check=_not_blank("a prompt that is not blank, or Stop"))
     def qi_input(self, prompt: str, ctx: Context) -> str | Stop | None:
         """Rewrite a prompt or a steering message before it is stored, or refuse it."""
 
-    @_hookspec
+    @_spec(list, tuple, replaces="attachments", check=_list_of(Attachment, "Attachments"))
     def qi_attach(
         self, attachments: Sequence[Attachment], prompt: str, ctx: Context
     ) -> Sequence[Attachment] | None:
-        """Replace what goes with a prompt or a steering message, once every `qi_input` is done."""
+        """Replace the attachments of a prompt or a steering message. Called after `qi_input`."""
 
-    @_hookspec
+    @_spec(ToolResult, Stop)
     def qi_reply(self, prompt: str, call: PendingCall, ctx: Context) -> ToolResult | Stop | None:
-        """Read a new prompt as the reply to a waiting call, which it would otherwise deny.
+        """Treat a new prompt as the reply to a pending call, which the prompt would otherwise deny.
 
-        The first answer is the call's result, and its tool does not run. With `Stop`, the prompt
-        is dropped and the turn stays paused.
+        The first answer becomes the call's result, and the tool does not run. With `Stop`, the
+        prompt is dropped and the turn stays paused.
         """
 
-    @_hookspec
+    @_spec(Stop)
     def qi_check_step(self, ctx: Context) -> Stop | None:
-        """Guard the next request: `Stop` ends the turn instead."""
+        """Guard the next model request. Return `Stop` to end the turn before the request."""
 
-    @_hookspec
+    @_spec(str, Deny, has_deadline=False, check=_not_blank("a summary that is not blank, or Deny"))
     def qi_compact(
         self, transcript: str, reason: str, focus: str | None, ctx: Context
     ) -> str | Deny | None:
@@ -150,49 +223,50 @@ class Specs(Protocol):
         `reason` is as in `Compacting`. A `ModelError` from here counts as a failed summary.
         """
 
-    @_hookspec
+    @_spec(list, tuple, replaces="tools")
     def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> Sequence[Tool] | None:
         """Choose the tools of the next request. The gate refuses calls to any other."""
 
-    @_hookspec
+    @_spec(Request, replaces="request")
     def qi_request(self, request: Request, ctx: Context) -> Request | None:
-        """Replace a request as it leaves. The log does not record the change."""
+        """Replace a request just before it is sent. The session does not record the change."""
 
-    @_hookspec
+    @_spec(Mapping, Deny)
     def qi_tool_arguments(self, call: ToolCall, ctx: Context) -> Mapping[str, Any] | Deny | None:
         """Replace a call's arguments before they are validated and guarded, or refuse it."""
 
-    @_hookspec
+    @_spec(Ask, Deny, Stop, in_thread=True)
     def qi_check_tool(self, call: ToolCall, ctx: Context) -> Ask | Deny | Stop | None:
         """Guard a call: None allows it. A failure, a timeout or any other answer denies it.
 
         Around a pause, a guard is asked about the same call more than once.
         """
 
-    @_hookspec
+    @_spec(object, replaces="workspace", check=_WORKSPACE)
     def qi_workspace(self, workspace: Workspace, call: ToolCall, ctx: Context) -> Workspace | None:
         """Replace or wrap the workspace of one call that is about to run."""
 
-    @_hookspec
+    @_spec(ToolResult, replaces="result")
     def qi_tool_result(self, call: ToolCall, result: ToolResult, ctx: Context) -> ToolResult | None:
-        """Replace what a tool answered, before it is capped and stored."""
+        """Replace a tool's result before the result is shortened and stored."""
 
-    @_hookspec
+    @_spec(str)
     def qi_mask(self, text: str) -> str | None:
-        """Take keys out of text, for `Context.mask`. It must be plain, and safe in any thread."""
+        """Take keys out of text, for `Context.mask`. Must be thread-safe, and not async."""
 
-    @_hookspec
+    @_spec(str, Stop)
     def qi_turn_end(self, text: str, ctx: Context) -> str | Stop | None:
-        """See the model's stored answer, and return a prompt to make it go on, or refuse it."""
+        """Review the model's stored answer. Return a prompt to continue the turn, or `Stop`."""
 
-    @_hookspec
+    @_spec(object, check=_WORKSPACE_OR_STOP)
     def qi_subagent_start(self, workspace: Workspace, ctx: Context) -> Workspace | Stop | None:
         """Replace a subagent's workspace, or refuse to let it work. `ctx` is the subagent's.
 
-        Called whenever one is set to work: at first, after a pause or a crash, and when woken.
+        Called each time a subagent starts to run: at first, after a pause or a crash, and when a
+        message wakes it.
         """
 
-    @_hookspec
+    @_spec(str, Stop)
     def qi_subagent_stop(
         self, report: str, status: SubagentStatus, ctx: Context
     ) -> str | Stop | None:
@@ -201,89 +275,14 @@ class Specs(Protocol):
         `ctx` is the subagent's, but with its parent's workspace. Every plugin is called.
         """
 
-    @_hookspec
+    @_spec(object, kind="background", has_deadline=False, in_thread=True)
     def qi_during_turn(self, ctx: Context) -> None:
-        """Work beside a turn, from when its prompt is stored until it ends, which cancels this.
+        """Run in the background during a turn, starting once the prompt is stored.
 
-        The turn does not wait for it, and a failure becomes a notice.
+        The end of the turn cancels the hook. The turn does not wait for it, and a failure of the
+        hook becomes a notice.
         """
 
-    @_hookspec
+    @_spec(object)
     def qi_event(self, event: Event, ctx: Context) -> None:
-        """Observe each event, in order, beside the run. A failure becomes a notice."""
-
-
-RETURNS: Mapping[str, tuple[type, ...]] = {
-    "qi_setup": (Iterable,),
-    "qi_provision": (bool,),
-    "qi_tools": (Iterable,),
-    "qi_find_tools": (Iterable,),
-    "qi_subcommands": (Iterable,),
-    "qi_models": (Mapping,),
-    "qi_notices": (Iterable,),
-    "qi_commands": (Iterable,),
-    "qi_stores": (Mapping,),
-    "qi_lifespan": (AbstractAsyncContextManager,),
-    "qi_instructions": (str, Mapping),
-    "qi_context": (Mapping,),
-    "qi_input": (str, Stop),
-    "qi_attach": (list, tuple),
-    "qi_reply": (ToolResult, Stop),
-    "qi_check_step": (Stop,),
-    "qi_compact": (str, Deny),
-    "qi_offer_tools": (list, tuple),
-    "qi_request": (Request,),
-    "qi_tool_arguments": (Mapping, Deny),
-    "qi_check_tool": (Ask, Deny, Stop),
-    "qi_workspace": (object,),
-    "qi_tool_result": (ToolResult,),
-    "qi_mask": (str,),
-    "qi_turn_end": (str, Stop),
-    "qi_subagent_start": (object,),
-    "qi_subagent_stop": (str, Stop),
-    "qi_during_turn": (object,),
-    "qi_event": (object,),
-}
-
-
-def _named_texts(texts: Mapping[object, object]) -> bool:
-    return all(isinstance(text, str) for pair in texts.items() for text in pair)
-
-
-def _all_of(kind: type) -> Callable[[Any], bool]:
-    return lambda items: type(items) is list and all(isinstance(it, kind) for it in items)
-
-
-RULES: Mapping[str, tuple[Callable[[Any], bool], str]] = {
-    "qi_input": (lambda answer: bool(str(answer).strip()), "a prompt that is not blank, or Stop"),
-    "qi_compact": (
-        lambda answer: bool(str(answer).strip()),
-        "a summary that is not blank, or Deny",
-    ),
-    "qi_instructions": (lambda it: isinstance(it, str) or _named_texts(it), "strings, by name"),
-    "qi_context": (_named_texts, "strings, by name"),
-    "qi_attach": (lambda it: _all_of(Attachment)([*it]), "a list of Attachments"),
-    "qi_workspace": (lambda it: hasattr(it, "run"), "a Workspace"),
-    "qi_subagent_start": (
-        lambda it: hasattr(it, "run") or isinstance(it, Stop),
-        "a Workspace, or Stop",
-    ),
-    "qi_notices": (_all_of(str), "a list of strings"),
-    "qi_commands": (_all_of(Command), "a list of Commands"),
-    "qi_subcommands": (_all_of(Subcommand), "a list of Subcommands"),
-}
-
-SET_UP = {
-    *("qi_setup", "qi_provision", "qi_lifespan"),
-    *("qi_tools", "qi_models", "qi_stores"),
-}
-"""If one of these fails, the start stops: it may have been about to provide a guard, or a safer
-tool or provider in place of a built-in one."""
-PROVIDERS = {
-    *("qi_find_tools", "qi_subcommands", "qi_notices"),
-    *("qi_commands", "qi_instructions", "qi_context"),
-}
-"""If one of these fails, a plugin that nobody asked for by name is left out..."""
-GUARDS = RETURNS.keys() - SET_UP - PROVIDERS - {"qi_during_turn"}
-"""...unless it has one of these. Each can refuse, change or record something, and a new hook
-counts as one until it is listed above."""
+        """Observe each event in order, without holding up the run. A failure becomes a notice."""

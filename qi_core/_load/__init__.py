@@ -12,8 +12,8 @@ from qi_core._hooks.dispatch import Plugin
 from qi_core._limits import Budget, Limits
 from qi_core._protocols import Model, SandboxMode
 from qi_core._runtime.internal import configure_loaded
+from qi_core._runtime.options import Approve
 from qi_core._runtime.runtime import Runtime
-from qi_core._runtime.terms import Approve
 from qi_core._store import SessionStore
 from qi_core._tools import Tool
 from qi_core.stores import open_store

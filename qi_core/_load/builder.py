@@ -14,6 +14,7 @@ from typing import Any, get_args
 from qi_core import extensions as built_in
 from qi_core._conversation.pruning import RECALL
 from qi_core._hooks.dispatch import Hooks, Plugin
+from qi_core._hooks.specs import Specs
 from qi_core._limits import Budget, Limits
 from qi_core._load import confinement, options
 from qi_core._load.discovery import PluginLoader
@@ -158,7 +159,7 @@ class RuntimeBuilder:
         others = loader.discover(skip=extensions)
         for extension in extensions:
             others += loader.load_from_host(extension)
-        providers = Providers(config, settings, Hooks(others).by_name("qi_models"))
+        providers = Providers(config, settings, Hooks(others).merge(Specs.qi_models))
         if system_prompt is None:
             system_prompt = self._read_system_prompt()
         built_ins = self._load_built_ins(system_prompt, context_files, others, providers)
@@ -177,7 +178,7 @@ class RuntimeBuilder:
         able = [plugin for plugin in plugins if hasattr(plugin.hooks, "qi_provision")]
         if not able or self.settings.sandbox.mode == "read-only":
             return False
-        answers = [hook.now() for hook in Hooks(able)["qi_provision"]]
+        answers = [hook.call_sync() for hook in Hooks(able)[Specs.qi_provision]]
         return any(answers)
 
     def open_store(self, plugins: Iterable[object]) -> SessionStore:
@@ -312,7 +313,7 @@ class RuntimeBuilder:
 
     @cached_property
     def _plugin_providers(self) -> Mapping[str, Callable[[str], Model]]:
-        return Hooks(self.plugin_loader.discover()).by_name("qi_models")
+        return Hooks(self.plugin_loader.discover()).merge(Specs.qi_models)
 
     def _load_built_ins(
         self,

@@ -18,6 +18,7 @@ import attrs
 import pydantic
 
 from qi_core._hooks.dispatch import Hooks, Plugin
+from qi_core._hooks.specs import Specs
 from qi_core._util.aio import describe
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, HookError
@@ -181,11 +182,11 @@ class PluginLoader:
         except ConfigError as error:
             raise plugin.with_remedy(error) from None
         if self.tolerant:  # These are otherwise called later, when an error cannot be tolerated.
-            hooks.by_name("qi_models")
-            hooks.by_name("qi_stores")
+            hooks.merge(Specs.qi_models)
+            hooks.merge(Specs.qi_stores)
         children = []
-        for hook in hooks["qi_setup"]:
-            for made in hook.now(config=self._config) or ():
+        for hook in hooks[Specs.qi_setup]:
+            for made in hook.call_sync(config=self._config) or ():
                 child = attrs.evolve(plugin, hooks=made)
                 children += [child, *self._set_up(child)]
         return children

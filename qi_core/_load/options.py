@@ -6,7 +6,7 @@ import attrs
 
 from qi_core._limits import Budget, Compaction, Limits, Retry
 from qi_core._load.settings import RetrySettings, Settings
-from qi_core._runtime.terms import overlay
+from qi_core._runtime.options import overlay_budget
 
 _MIN_KEEPALIVE_SECONDS = 60
 
@@ -28,7 +28,7 @@ def runtime_options(
         "thinking": settings.default_thinking_level,
         "model_thinking": settings.model_thinking_levels,
         "thinking_budgets": settings.thinking_budgets,
-        "budget": overlay(_budget(settings), budget),
+        "budget": overlay_budget(_budget(settings), budget),
         "retry": retry_policy(settings.retry),
         "limits": _limits(settings, limits),
         "compaction": _compaction(settings, summary_model),

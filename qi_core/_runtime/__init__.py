@@ -1,1 +1,1 @@
-"""The runtime: the front door, the loop of a turn, the tool gate, and the handle on a run."""
+"""Runs turns. `loop.py` is the place to start reading, and `runtime.py` is the front door."""

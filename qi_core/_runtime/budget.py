@@ -1,88 +1,70 @@
-"""What a turn has used, against its budget."""
+"""Tracks what a turn has used, and compares that with its budget."""
 
 import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
-from qi_core._conversation.tokens import estimate
+from qi_core._conversation.history import estimate_tokens
 from qi_core._limits import Budget
-from qi_core._runtime.request import Window
-from qi_core._session.entry_format import qi_fields
-from qi_core._session.usage import BranchTotals, seconds_at_work, unbilled
-from qi_core._util.json import Json, as_objects, as_text
-from qi_core.errors import ConfigError
-from qi_core.models._profile import full_name
+from qi_core._session.usage import BranchTotals, running_seconds, without_subagent_usage
+from qi_core._session.views import ModelReply, read_entry
+from qi_core._util.json import Json
 
 
-async def check_priced(window: Window, budget: Budget) -> None:
-    """Raise ConfigError for a cost budget that could not be kept."""
-    if budget.cost is None:
-        return
-    agent, models = window.agent, [window.ctx.model]
-    if agent.compaction.enabled and agent.compaction.model:
-        models.append((await agent.models.choose(agent.compaction.model, None))[0])
-    for model in models:
-        profile = await agent.models.profile(model)
-        if not (profile.prices or profile.reports_cost):
-            raise ConfigError(
-                f"The turn has a cost budget, but the price of {full_name(model)} is not known. "
-                "Give the model price=Price(...), or a cost in models.json; or budget tokens."
-            )
+class BudgetTracker:
+    """Counts a turn's steps, tokens and cost from its entries, and keeps the turn's clock.
 
-
-class Meter:
-    """Counts from the turn's entries, `before` and those that follow `start` in `entries`.
-
-    A subagent's meter is also bound by the one that `above` returns.
+    A subagent is also bound by the budget of its parent's latest turn, which `parent` returns.
     """
 
     def __init__(
         self,
-        budget: Budget | None,
-        before: Sequence[Json],
-        entries: Sequence[Json],
-        start: int,
-        above: Callable[[], "Meter"] | None = None,
+        budget: Budget | None = None,
+        *,
+        earlier_entries: Sequence[Json] = (),
+        parent: Callable[[], "BudgetTracker"] | None = None,
+        blocks_parent: bool = False,
     ) -> None:
         self.budget = budget
-        self._above = above
-        self._sources = {"": (entries, start)}
-        """Growing lists of entries, each with how much of it is counted."""
-        self._tally, self._uncounted = BranchTotals(), 0
-        self._origin = time.monotonic() - seconds_at_work(before)
-        self._stops, self._stopped_at = 0, 0.0
+        self._parent = parent
+        self._blocks_parent = blocks_parent
+        self._followed: dict[str, tuple[Sequence[Json], int]] = {}
+        """Growing lists of entries, each with how many of them are counted."""
+        self._totals = BranchTotals() if budget else None
+        self._estimated_tokens = 0
+        """Our estimate for the steps that the provider did not count."""
+        self._clock_origin = time.monotonic()
+        self._open_waits = 0
+        self._clock_stopped_at = 0.0
         self._deadline: asyncio.Timeout | None = None
-        if budget:
-            self._count(before)
+        if earlier_entries:
+            self._clock_origin -= running_seconds(earlier_entries)
+            self._count(earlier_entries)
 
-    @property
-    def elapsed(self) -> float:
-        """The turn's seconds at work. Each step and each result records them."""
-        return round((self._stopped_at if self._stops else time.monotonic()) - self._origin, 3)
+    def follow(self, session_id: str, entries: Sequence[Json], start: int) -> None:
+        """Count a session's entries from `start` on, as they are added to the list.
 
-    @property
-    def expired(self) -> bool:
-        return self._deadline is not None and self._deadline.expired()
+        A subagent's own log is followed, because the usage entries in its parent come too late.
+        """
+        _, counted = self._followed.get(session_id, (entries, start))
+        self._followed[session_id] = entries, counted
 
-    def follow(self, subagent: str, entries: Sequence[Json], start: int) -> None:
-        """Count a subagent's entries too, as they come. Its bills would be too late."""
-        self._sources[subagent] = entries, self._sources.get(subagent, (entries, start))[1]
-
-    def spent(self) -> str | None:
-        """Say which budget allows no further request, if one does."""
-        if self._above and (reason := self._above().spent()):
+    def exceeded(self) -> str | None:
+        """Return why the budget allows no further request, or None if it allows one."""
+        if self._parent and (reason := self._parent().exceeded()):
             return reason
-        if not (budget := self.budget):
+        budget = self.budget
+        if not (budget and self._totals):
             return None
-        for name, (entries, read) in self._sources.items():
-            self._count(unbilled(entries[read:]))
-            self._sources[name] = entries, max(len(entries), read)
-        used = self._tally.usage()
+        for session_id, (entries, counted) in self._followed.items():
+            self._count(without_subagent_usage(entries[counted:]))
+            self._followed[session_id] = entries, max(len(entries), counted)
+        used = self._totals.usage()
         if budget.steps and used.steps >= budget.steps:
-            return _used_up(f"{budget.steps:,} step{'s' * (budget.steps != 1)}")
-        if budget.tokens and used.total_tokens + self._uncounted >= budget.tokens:
+            return _used_up("1 step" if budget.steps == 1 else f"{budget.steps:,} steps")
+        if budget.tokens and used.total_tokens + self._estimated_tokens >= budget.tokens:
             return _used_up(f"{budget.tokens:,} tokens")
         if budget.cost and used.cost is None:
             return "The turn was stopped: it has a cost budget, and a call's cost is not known."
@@ -90,65 +72,85 @@ class Meter:
             return _used_up(f"${budget.cost:g}")
         return self.out_of_time()
 
+    def _count(self, entries: Sequence[Json]) -> None:
+        if not self._totals:
+            return
+        self._totals.extend(entries)
+        for view in map(read_entry, entries):
+            # A provider that counts nothing must not make the budget endless.
+            if isinstance(view, ModelReply) and view.tokens == {} and view.estimated_tokens:
+                written = view.text + "".join(call.arguments for call in view.calls)
+                self._estimated_tokens += view.estimated_tokens + estimate_tokens(written)
+
+    # The clock
+
+    @property
+    def elapsed(self) -> float:
+        """The turn's running time in seconds, not counting waits for approval."""
+        now = self._clock_stopped_at if self._open_waits else time.monotonic()
+        return round(now - self._clock_origin, 3)
+
+    @property
+    def is_expired(self) -> bool:
+        """Whether the deadline has passed and cancelled the turn."""
+        return self._deadline is not None and self._deadline.expired()
+
     def out_of_time(self) -> str | None:
-        if self._seconds and (self.expired or self._left() <= 0):
-            return _used_up(f"{self._seconds:g} s")
+        """Return why there is no time left, or None if there is."""
+        limit = self._time_limit()
+        if limit and (self.is_expired or self._seconds_left() <= 0):
+            return _used_up(f"{limit:g} s")
         return None
 
     @asynccontextmanager
     async def deadline(self) -> AsyncIterator[None]:
-        """Cancel the block when the time is up, and go on after it."""
+        """Cancel the block when the time is up, and continue after the block."""
         try:
             async with asyncio.timeout(None) as self._deadline:
-                self.wind()
+                self.reschedule()
                 yield
         except TimeoutError:
-            if not self.expired:
+            if not self.is_expired:
                 raise
         finally:
-            self._deadline = self._deadline if self.expired else None
+            if not self.is_expired:
+                self._deadline = None
 
     @contextmanager
-    def stopped(self) -> Iterator[None]:
-        """Do not count the block's time. Such blocks may overlap."""
-        if not self._stops:
-            self._stopped_at = time.monotonic()
-        self._stops += 1
-        self.wind()
+    def waiting_for_user(self) -> Iterator[None]:
+        """Stop the clock during the block, and that of a parent which waits for this turn."""
+        if not self._open_waits:
+            self._clock_stopped_at = time.monotonic()
+        self._open_waits += 1  # a parent may wait for several subagents at once
+        self.reschedule()
         try:
-            yield
+            with ExitStack() as stack:
+                if self._parent and self._blocks_parent:
+                    stack.enter_context(self._parent().waiting_for_user())
+                yield
         finally:
-            self._stops -= 1
-            if not self._stops:
-                self._origin += time.monotonic() - self._stopped_at
-            self.wind()
+            self._open_waits -= 1
+            if not self._open_waits:
+                self._clock_origin += time.monotonic() - self._clock_stopped_at
+            self.reschedule()
 
-    @property
-    def _seconds(self) -> float | None:
-        if self._above:
-            return self._above()._seconds
+    def reschedule(self) -> None:
+        """Set the deadline by the time that is left now."""
+        if self._deadline and not self.is_expired:
+            when = asyncio.get_running_loop().time() + self._seconds_left()
+            self._deadline.reschedule(None if self._open_waits or math.isinf(when) else when)
+
+    def _time_limit(self) -> float | None:
+        if self._parent:
+            return self._parent()._time_limit()
         return self.budget.seconds if self.budget else None
 
-    def _left(self) -> float:
-        if self._above:
-            return self._above()._left()
-        return self._seconds - self.elapsed if self._seconds else math.inf
-
-    def wind(self) -> None:
-        """Set the deadline by the time that is left now."""
-        if self._deadline and not self.expired:
-            when = asyncio.get_running_loop().time() + self._left()
-            self._deadline.reschedule(None if self._stops or math.isinf(when) else when)
-
-    def _count(self, entries: Sequence[Json]) -> None:
-        self._tally.extend(entries)
-        for data in entries:
-            # A provider that counts nothing must not make the budget endless.
-            if (step := qi_fields(data)).get("usage") == {} and type(step.get("estimate")) is int:
-                calls = (as_text(it.get("arguments")) for it in as_objects(step.get("calls")))
-                said = as_text(data.get("content")) + "".join(calls)
-                self._uncounted += step["estimate"] + estimate(said)
+    def _seconds_left(self) -> float:
+        if self._parent:
+            return self._parent()._seconds_left()
+        limit = self._time_limit()
+        return limit - self.elapsed if limit else math.inf
 
 
 def _used_up(amount: str) -> str:
-    return f"The turn has used up its budget of {amount}. Raise that to go on."
+    return f"The turn has used up its budget of {amount}. Raise the budget to continue."

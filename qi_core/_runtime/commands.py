@@ -1,48 +1,53 @@
-"""Finding and running the plugins' slash commands."""
+"""Finds and runs the plugins' slash commands."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from qi_core._hooks.dispatch import Hooks
+from qi_core._hooks.specs import Specs
 from qi_core._session.session import SOURCE
 from qi_core._util.aio import call_off_loop, describe
 from qi_core.commands import Command, Invocation, Outcome, did_you_mean
 from qi_core.errors import ConfigError, HookError, InvalidInput, QiError
 
 
-class Provided(NamedTuple):
+class ProvidedCommand(NamedTuple):
+    """A command, with the name of the plugin that provides it."""
+
     command: Command
     plugin: str
 
 
-async def collect(hooks: Hooks) -> dict[str, Provided]:
-    provided = await hooks.gather("qi_commands", _check_names)
-    found: dict[str, Provided] = {}
-    for plugin, command in sorted(provided, key=lambda it: it[1].fallback):
-        found.setdefault(command.name, Provided(command, plugin))
-    return found
+async def collect_commands(hooks: Hooks) -> dict[str, ProvidedCommand]:
+    """Return the commands by name. A fallback gives way to any other command of its name."""
+    provided = await hooks.gather(Specs.qi_commands, _check_names)
+    commands: dict[str, ProvidedCommand] = {}
+    for plugin, command in sorted(provided, key=lambda pair: pair[1].fallback):
+        commands.setdefault(command.name, ProvidedCommand(command, plugin))
+    return commands
 
 
 def _check_names(commands: Sequence[Command]) -> None:
-    firm: dict[str, Command] = {}
+    by_name: dict[str, Command] = {}
     for command in commands:
-        if not command.fallback and firm.setdefault(command.name, command) is not command:
+        if not command.fallback and by_name.setdefault(command.name, command) is not command:
             raise ConfigError(f"Two plugins provide /{command.name}. Leave one out.")
 
 
-def find(commands: Mapping[str, Provided], line: str) -> tuple[Provided, str]:
+def find_command(commands: Mapping[str, ProvidedCommand], line: str) -> tuple[ProvidedCommand, str]:
     """Return the command that a line names, and the rest of the line."""
-    name, *rest = line.split(maxsplit=1) or [""]
-    if not name.startswith("/") or name[1:] not in commands:
-        if advice := did_you_mean(name[1:], commands):
-            raise InvalidInput(f"There is no command {name!r:.60}. {advice}")
-        choices = ", ".join(f"/{name}" for name in sorted(commands)) or "none"
-        raise InvalidInput(f"There is no command {name!r:.60}. The commands are: {choices}.")
-    return commands[name[1:]], "".join(rest).strip()
+    word, *rest = line.split(maxsplit=1) or [""]
+    if word.startswith("/") and word[1:] in commands:
+        return commands[word[1:]], "".join(rest).strip()
+    if advice := did_you_mean(word[1:], commands):
+        raise InvalidInput(f"There is no command {word!r:.60}. {advice}")
+    choices = ", ".join(f"/{name}" for name in sorted(commands)) or "none"
+    raise InvalidInput(f"There is no command {word!r:.60}. The commands are: {choices}.")
 
 
-async def run(provided: Provided, invocation: Invocation) -> Outcome:
-    command, source = provided.command, SOURCE.set(provided.plugin)
+async def run_command(provided: ProvidedCommand, invocation: Invocation) -> Outcome:
+    command = provided.command
+    source = SOURCE.set(provided.plugin)
     try:
         outcome = await call_off_loop(command.function, invocation)
     except QiError:

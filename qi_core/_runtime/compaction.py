@@ -1,7 +1,8 @@
-"""Keeping a session's requests inside the window, by three steps of rising cost.
+"""Keeps a session's requests inside the window, by three methods of rising cost.
 
-Each decision is made from the log alone and stored as an entry, so a restart changes nothing.
-Since every step empties the provider's cache, it frees a good part of the window at once.
+The methods are to offload large results, to clear old results, and to summarise. Each decision is
+made from the log alone and stored as an entry, so a restart changes nothing. Every method empties
+the provider's cache, so each one frees a good part of the window at once.
 """
 
 import math
@@ -11,13 +12,12 @@ from typing import Literal
 import attrs
 
 from qi_core._conversation import pruning
-from qi_core._conversation import summary as _summary
 from qi_core._conversation.history import Item
-from qi_core._conversation.thresholds import Thresholds
+from qi_core._conversation.summary import first_kept
 from qi_core._hooks.specs import Deny
 from qi_core._messages import CompactionReason
-from qi_core._runtime.request import Window
-from qi_core._runtime.summarizer import UNKNOWN_WINDOW, Brief, summarize
+from qi_core._runtime.request import RequestBuilder, Thresholds
+from qi_core._runtime.summarizer import UNKNOWN_WINDOW, SummaryBrief, summarize
 from qi_core._session import entry_format
 from qi_core._util.json import Json
 from qi_core.errors import ConfigError, ContextOverflow, InvalidInput, ModelError
@@ -25,281 +25,309 @@ from qi_core.events import Compacted
 
 _Method = Literal["offload", "clear", "summary"]
 
-_BREAKER = 3
-_GOAL = 0.6
-"""How much of the room may still be taken for the cheap steps to have been enough."""
-_WORTHWHILE = 0.1
-"""How much of the room a step must free, unless the request cannot be sent without it."""
-_LEAST_WINDOW = 4000
-_SHORT_SUMMARY = 256
-"""A summary may always have this many tokens, however little it stands for."""
+_MAX_FAILED_SUMMARIES = 3
+_TARGET_SHARE = 0.6
+"""Once the history takes no more than this share of its room, no further method is used."""
+_WORTHWHILE_SHARE = 0.1
+"""The share of the room that a method must free, unless the request cannot be sent without it."""
+_MIN_WINDOW = 4000
+_SHORT_SUMMARY_TOKENS = 256
+"""A summary may always have this many tokens, however little it replaces."""
 
 
 @attrs.frozen(kw_only=True)
-class _Job:
+class _Goal:
+    """Why room is needed, and how much the history may take."""
+
     reason: CompactionReason
     room: int
-    """The estimated tokens that history may take, beside the fixed cost and the open prompt."""
+    """The estimated tokens for the history, besides the system prompt, tools and open prompt."""
     focus: str | None = None
     window: int | None = None
-    """All that the model has turned out to take."""
+    """The window that the model has turned out to have."""
 
 
 class Compactor:
-    """Acts on one window, whose session's lease the caller holds.
+    """Makes one turn's history smaller. The caller holds the session's lease.
 
-    Thresholds and sizes are in the provider's tokens. Plans are made in estimated ones, since
-    only those are known for each message; `_scale` converts.
+    Thresholds and sizes are in the provider's tokens. Plans are made in estimated tokens, because
+    only those are known for each message. `_scale` converts between the two.
     """
 
-    def __init__(self, window: Window) -> None:
-        self._window = window
-        self._history = window.history
-        self._ctx = window.ctx
-        self._settings = window.agent.compaction
-        self._warned = False
+    def __init__(self, request: RequestBuilder) -> None:
+        self._request = request
+        self._turn = request.turn
+        self._history = request.turn.history
+        self._settings = request.turn.runtime.compaction
+        self._has_warned = False
         self._obstacle = ""
-        """Why the last summary was not made."""
+        """Why the last summary was not made, or did not help."""
 
     async def before_request(self) -> None:
         """Make room if it is time to, or raise ContextOverflow if the request cannot fit."""
-        thresholds = self._window.thresholds
+        request, thresholds = self._request, self._request.thresholds
         if thresholds is None:
             return
-        size = self._window.size()
-        # After a restart between two steps, the rest of them are still to be taken.
-        if self._settings.enabled and (size >= thresholds.compact_at or self._history.pruning):
+        # After a restart between two methods, the remaining ones have yet to be used.
+        is_due = request.size() >= thresholds.compact_at or self._history.last_pruning
+        if self._settings.enabled and is_due:
             scale = self._scale()
-            if self._window.fixed * scale >= thresholds.compact_at:
-                raise self._no_room_beside_fixed(thresholds)
+            if request.fixed_tokens * scale >= thresholds.compact_at:
+                raise self._fixed_too_large_error(thresholds)
             if self._floor() * scale < thresholds.block_at:
                 await self._make_room(thresholds, "full")
-            size = self._window.size()
+        size = request.size()
         if size >= thresholds.block_at:
-            raise self.no_room(None)
-        if size >= thresholds.warn_at and not self._warned:
-            self._warned = True
+            raise self.no_room_error(None)
+        if size >= thresholds.warn_at and not self._has_warned:
+            self._has_warned = True
             plan = (
                 "Older parts will be compacted." if self._settings.enabled else "Compact it soon."
             )
-            self._ctx.notify(f"The context is {size / thresholds.window:.0%} full. {plan}")
+            self._turn.notify(f"The context is {size / thresholds.window:.0%} full. {plan}")
 
     async def after_turn(self) -> None:
-        """Make room for the next turn, which then need not wait."""
-        thresholds = self._window.thresholds
-        # With no tool history, the next prompt drops this turn's calls anyway.
-        if thresholds and self._settings.enabled and self._window.agent.tool_history:
-            await self._window.read()
-            if self._window.size() >= thresholds.compact_at > self._window.fixed * self._scale():
-                await self._make_room(thresholds, "turn_end")
+        """Make room if the next request would need it, and if that can help."""
+        request, thresholds = self._request, self._request.thresholds
+        fixed_size = request.fixed_tokens * self._scale()
+        if thresholds and request.size() >= thresholds.compact_at > fixed_size:
+            await self._make_room(thresholds, "turn_end")
 
     async def after_overflow(self, overflow: ContextOverflow) -> None:
         """Make room that the provider says is lacking, or raise if nothing can be done."""
-        size = self._window.size()
-        window = overflow.window or self._window.profile.window
+        size = self._request.size()
+        window = overflow.window or self._turn.profile.window
         # Our own count has just been proved wrong, so at least half of the history goes.
-        room = _tokens(self._movable(self._history.items)) // 2
+        room = _tokens(self._replaceable(self._history.items)) // 2
         if window:
             room = min(room, self._room(Thresholds.of(window, self._settings)))
-        elif self._history.accepted:
-            room = min(room, max(self._history.accepted - self._floor(), _LEAST_WINDOW))
-        job = _Job(
-            reason="overflow", room=room, window=min(window or size, max(size, _LEAST_WINDOW))
-        )
-        changed = False
-        for step in self._steps() if self._settings.enabled else ():
-            if not (changed and self._is_met(job)):
-                changed |= await step(job)
-        if not changed:
-            raise self.no_room(overflow) from None
+        elif self._history.accepted_tokens:
+            room = min(room, max(self._history.accepted_tokens - self._floor(), _MIN_WINDOW))
+        window = min(window or size, max(size, _MIN_WINDOW))
+        goal = _Goal(reason="overflow", room=room, window=window)
+        has_changed = False
+        for method in self._methods() if self._settings.enabled else ():
+            if not (has_changed and self._is_met(goal)):
+                has_changed |= await method(goal)
+        if not has_changed:
+            raise self.no_room_error(overflow) from None
 
-    async def by_request(self, focus: str | None) -> Compacted:
-        """Compact now, whatever the size and the breaker say."""
-        before, thresholds = self._window.size(), self._window.thresholds
+    async def compact_now(self, focus: str | None) -> Compacted:
+        """Compact at the user's request, whatever the size and however many summaries failed."""
+        size_before, thresholds = self._request.size(), self._request.thresholds
         room = self._room(thresholds) if thresholds else UNKNOWN_WINDOW
-        job = _Job(reason="manual", room=room, focus=focus)
-        # The summary first, so that nothing has changed if it fails or is cancelled.
-        summarized = await self._summarize(job)
+        goal = _Goal(reason="manual", room=room, focus=focus)
+        # The summary comes first, so that nothing has changed if it fails or is cancelled.
+        summarized = await self._summarize(goal)
         if self._obstacle:
             raise InvalidInput(self._obstacle)
-        if not await self._offload(job) and not summarized:
+        offloaded = await self._offload(goal)
+        if not (summarized or offloaded):
             raise InvalidInput("There is nothing to compact yet.")
-        return self._event("summary" if summarized else "offload", before)
+        return self._event("summary" if summarized else "offload", size_before)
 
-    def _steps(self) -> list[Callable[[_Job], Awaitable[bool]]]:
-        """Each says whether it was taken."""
+    # The three methods, each of which returns whether it changed the history
+
+    def _methods(self) -> list[Callable[[_Goal], Awaitable[bool]]]:
         return [self._offload, self._clear, self._try_summary]
 
     async def _make_room(self, thresholds: Thresholds, reason: CompactionReason) -> None:
-        taken = (None, entry_format.OFFLOAD, entry_format.CLEAR).index(self._history.pruning)
-        for step in self._steps()[taken:]:
-            job = _Job(reason=reason, room=self._room(thresholds))
-            if self._history.pruning and self._is_met(job):
+        already_used = (None, "offload", "clear").index(self._history.last_pruning)
+        for method in self._methods()[already_used:]:
+            goal = _Goal(reason=reason, room=self._room(thresholds))
+            if self._history.last_pruning and self._is_met(goal):
                 return
-            await step(job)
+            await method(goal)
 
-    def _is_met(self, job: _Job) -> bool:
-        return self._window.fixed + self._history.tokens - self._floor() <= job.room * _GOAL
+    async def _offload(self, goal: _Goal) -> bool:
+        plan = pruning.plan_offload(self._history.items, goal.room)
+        return await self._prune("offload", entry_format.offload, plan, goal)
 
-    def _is_urgent(self, job: _Job) -> bool:
-        """Whether the job must do what it can, worthwhile or not."""
-        thresholds = self._window.thresholds
-        if job.reason in ("overflow", "manual") or thresholds is None:
-            return True
-        return job.reason == "full" and self._window.size() >= thresholds.block_at
+    async def _clear(self, goal: _Goal) -> bool:
+        plan = pruning.plan_clear(self._history.items, self._keep_tokens(goal))
+        return await self._prune("clear", entry_format.clear, plan, goal)
 
-    async def _offload(self, job: _Job) -> bool:
-        if worth := self._is_worth(plan := pruning.to_offload(self._history.items, job.room), job):
-            await self._apply("offload", entry_format.offload(plan, self._window.recall))
-        return worth
-
-    async def _clear(self, job: _Job) -> bool:
-        plan = pruning.to_clear(self._history.items, self._keep(job))
-        if worth := self._is_worth(plan, job):
-            await self._apply("clear", entry_format.clear(plan, self._window.recall))
-        return worth
-
-    async def _try_summary(self, job: _Job) -> bool:
-        """Summarise behind the circuit breaker, with a notice in place of an error."""
-        failures, thresholds, made = self._history.failures, self._window.thresholds, False
-        if failures >= _BREAKER and not self._is_urgent(job):
+    async def _prune(
+        self,
+        method: _Method,
+        build_entry: Callable[[pruning.Plan, str | None], Json],
+        plan: pruning.Plan,
+        goal: _Goal,
+    ) -> bool:
+        min_saving = 1 if self._is_urgent(goal) else goal.room * _WORTHWHILE_SHARE
+        if pruning.tokens_saved(self._history.items, plan) < min_saving:
             return False
+        await self._apply(method, build_entry(plan, self._turn.runtime.toolset.recall_name))
+        return True
+
+    async def _try_summary(self, goal: _Goal) -> bool:
+        """Summarise, with a notice in place of an error. After a few failures, stop trying."""
+        failures, thresholds = self._history.failed_summaries, self._request.thresholds
+        if failures >= _MAX_FAILED_SUMMARIES and not self._is_urgent(goal):
+            return False
+        summarized = False
         try:
-            made = await self._summarize(job)
-            if not made or not thresholds or self._window.size() < thresholds.compact_at:
-                return made
+            summarized = await self._summarize(goal)
+            if not summarized or not thresholds or self._request.size() < thresholds.compact_at:
+                return summarized
             self._obstacle = "The summary made too little room."
         except (ModelError, ConfigError) as error:
             self._obstacle = f"No summary could be made. {error}"
-        await self._window.record(entry_format.compaction_failed(failures + 1))
-        last = " No more are tried while requests fit. To try one, use /compact."
-        self._ctx.notify(self._obstacle + last * (failures + 1 == _BREAKER))
-        return made
+        await self._turn.record(entry_format.compaction_failed(failures + 1))
+        notice = self._obstacle
+        if failures + 1 == _MAX_FAILED_SUMMARIES:
+            notice += " No more are tried while requests fit. To try one, use /compact."
+        self._turn.notify(notice)
+        return summarized
 
-    def _is_worth(self, plan: dict[str, int], job: _Job) -> bool:
-        least = 1 if self._is_urgent(job) else job.room * _WORTHWHILE
-        return pruning.saving(self._history.items, plan) >= least
-
-    async def _summarize(self, job: _Job) -> bool:
-        """Replace the older history with a summary, and say whether that was done."""
-        items, prompt = self._history.items, self._history.open_prompt
-        place = _summary.cut(items, self._keep(job), int(job.room * _GOAL))
+    async def _summarize(self, goal: _Goal) -> bool:
+        history = self._history
+        items, prompt = history.items, history.open_prompt
+        cut = first_kept(items, self._keep_tokens(goal), int(goal.room * _TARGET_SHARE))
         # A prompt on which nothing has been done yet stays where it is, whatever its size.
-        if items and items[-1] is prompt and prompt.entry:
-            place = min(place, len(items) - 1)
-        dropped = self._movable(items[:place])
-        # The last summary alone is worth another only if there is no other way to go on.
-        news = _tokens(it for it in dropped if it.kind != "summary" or it.entry)
-        if self._is_urgent(job):
-            if not (news if job.reason == "manual" else dropped):
-                return False
-        elif news < max(min(job.room * _WORTHWHILE, self._keep(job)), 1):
+        if items and items[-1] is prompt and prompt.entry_id:
+            cut = min(cut, len(items) - 1)
+        replaced = self._replaceable(items[:cut])
+        if not self._is_worth_summarizing(replaced, goal):
             return False
-        brief = Brief(
-            reason=job.reason,
-            focus=job.focus,
-            tokens=max(job.room // 4, _SHORT_SUMMARY),
-            longest=math.inf if job.reason == "manual" else max(_tokens(dropped), _SHORT_SUMMARY),
-            window=job.window,
+        max_useful = max(_tokens(replaced), _SHORT_SUMMARY_TOKENS)
+        brief = SummaryBrief(
+            reason=goal.reason,
+            focus=goal.focus,
+            output_limit=max(goal.room // 4, _SHORT_SUMMARY_TOKENS),
+            max_useful_tokens=math.inf if goal.reason == "manual" else max_useful,
+            window=goal.window,
         )
-        summary = await summarize(self._window, items[:place], brief)
+        summary = await summarize(self._request, items[:cut], brief)
         if isinstance(summary, Deny):
             obstacle = f"A plugin cancelled the summary: {summary.reason}"
-            if job.reason != "manual" and obstacle != self._obstacle:
-                self._ctx.notify(obstacle)
+            if goal.reason != "manual" and obstacle != self._obstacle:
+                self._turn.notify(obstacle)
             self._obstacle = obstacle
             return False
-        pinned = prompt and any(item is prompt for item in items[:place])
+        is_prompt_before_cut = any(item is prompt for item in items[:cut])
         entry = entry_format.compaction(
             summary.text,
-            first_kept=items[place].entry if place < len(items) else None,
-            tokens=self._window.size(),
-            prompt=self._history.prompt_entry if pinned else None,
-            facts=self._history.facts,
+            first_kept=items[cut].entry_id if cut < len(items) else None,
+            tokens=self._request.size(),
+            prompt=history.prompt_entry_id if is_prompt_before_cut else None,
+            facts=history.facts,
         )
-        await self._apply("summary", summary.on(entry))
+        await self._apply("summary", summary.with_usage(entry))
         self._obstacle = ""
         return True
 
-    async def _apply(self, method: _Method, entry: Json) -> None:
-        before = self._window.size()
-        await self._window.record(entry)
-        await self._window.refresh()  # there may be a tool more
-        self._ctx._emit(self._event(method, before))
+    def _is_worth_summarizing(self, replaced: list[Item], goal: _Goal) -> bool:
+        # The last summary alone is summarised again only if there is no other way to continue.
+        new_tokens = _tokens(item for item in replaced if item.kind != "summary" or item.entry_id)
+        if goal.reason == "manual":
+            return new_tokens > 0
+        if self._is_urgent(goal):
+            return bool(replaced)
+        return new_tokens >= max(min(goal.room * _WORTHWHILE_SHARE, self._keep_tokens(goal)), 1)
 
-    def _event(self, method: _Method, before: int) -> Compacted:
-        id, after = self._ctx.session.id, self._window.size()
-        return Compacted(session_id=id, method=method, tokens_before=before, tokens_after=after)
+    async def _apply(self, method: _Method, entry: Json) -> None:
+        size_before = self._request.size()
+        await self._turn.record(entry)
+        await self._request.refresh()  # the tool that reads results back may now be offered
+        self._turn.events.emit(self._event(method, size_before))
+
+    def _event(self, method: _Method, size_before: int) -> Compacted:
+        return Compacted(
+            session_id=self._turn.log.id,
+            method=method,
+            tokens_before=size_before,
+            tokens_after=self._request.size(),
+        )
+
+    # Sizes
+
+    def _is_met(self, goal: _Goal) -> bool:
+        return self._request.estimate() - self._floor() <= goal.room * _TARGET_SHARE
+
+    def _is_urgent(self, goal: _Goal) -> bool:
+        """Return whether each method must do what it can, even if that frees little."""
+        thresholds = self._request.thresholds
+        if goal.reason in ("overflow", "manual") or thresholds is None:
+            return True
+        return goal.reason == "full" and self._request.size() >= thresholds.block_at
 
     def _floor(self) -> int:
-        """Return the estimate for what no step can take away."""
+        """Return the estimate for what no method can take away."""
         prompt = self._history.open_prompt
-        return self._window.fixed + (prompt.tokens if prompt else 0)
+        return self._request.fixed_tokens + (prompt.tokens if prompt else 0)
 
     def _scale(self) -> float:
-        """Return how many of the provider's tokens an estimated one is."""
-        return min(self._window.size() / max(self._window.fixed + self._history.tokens, 1), 2)
+        """Return how many of the provider's tokens one estimated token is."""
+        return min(self._request.size() / max(self._request.estimate(), 1), 2)
 
     def _room(self, thresholds: Thresholds) -> int:
+        """Return the estimated tokens that the history may take."""
         scale, floor = self._scale(), self._floor()
-        # Beside a prompt that is itself near the threshold, the history may go on to the last one.
-        return int(
-            max(thresholds.compact_at / scale - floor, (thresholds.block_at / scale - floor) / 2, 1)
-        )
+        below_compaction = thresholds.compact_at / scale - floor
+        # A prompt that is itself near that threshold still leaves the history some room.
+        halfway_to_block = (thresholds.block_at / scale - floor) / 2
+        return int(max(below_compaction, halfway_to_block, 1))
 
-    def _keep(self, job: _Job) -> int:
-        movable = self._movable(self._history.items)
-        return min(self._settings.keep_recent_tokens, job.room // 4, _tokens(movable) // 2)
+    def _keep_tokens(self, goal: _Goal) -> int:
+        """Return how much of the newest history stays as it is."""
+        replaceable_tokens = _tokens(self._replaceable(self._history.items))
+        return min(self._settings.keep_recent_tokens, goal.room // 4, replaceable_tokens // 2)
 
-    def _movable(self, items: Iterable[Item]) -> list[Item]:
-        """Return those that a summary can take the place of."""
-        return [it for it in items if it is not self._history.open_prompt and it.kind != "facts"]
+    def _replaceable(self, items: Iterable[Item]) -> list[Item]:
+        """Return the items that a summary can replace."""
+        prompt = self._history.open_prompt
+        return [item for item in items if item is not prompt and item.kind != "facts"]
 
-    def _no_room_beside_fixed(self, thresholds: Thresholds) -> ContextOverflow:
-        parts = self._window.parts()
+    # Errors
+
+    def _fixed_too_large_error(self, thresholds: Thresholds) -> ContextOverflow:
+        parts, sizes = self._request.part_sizes(), self._request.instruction_sizes()
         system, tools = parts.get("system_prompt", 0), parts.get("tool_schemas", 0)
-        sizes = self._window.instruction_sizes()
-        most = (
-            f"; the largest part is {max(sizes, key=sizes.__getitem__)}" if len(sizes) > 1 else ""
-        )
+        largest = ""
+        if len(sizes) > 1:
+            largest = f"; the largest part is {max(sizes, key=sizes.__getitem__)}"
         return ContextOverflow(
-            f"The system prompt (about {system:,} tokens{most}) and"
-            f" the tool schemas ({tools:,}) leave "
-            f"no room: {self._history.model} has a window of {thresholds.window:,}, and is "
-            f"compacted at {thresholds.compact_at:,}. Shorten the instructions, offer fewer tools, "
-            "or use a model with a larger window."
+            f"The system prompt (about {system:,} tokens{largest}) and the tool schemas "
+            f"({tools:,}) leave no room: {self._history.model} has a window of "
+            f"{thresholds.window:,}, and is compacted at {thresholds.compact_at:,}. Shorten the "
+            "instructions, offer fewer tools, or use a model with a larger window."
         )
 
-    def no_room(self, refusal: ContextOverflow | None) -> ContextOverflow:
+    def no_room_error(self, refusal: ContextOverflow | None) -> ContextOverflow:
         """Return the error for a request that cannot fit, by our count or by the provider's."""
-        parts, thresholds = self._window.parts(), self._window.thresholds
-        largest = sorted(parts, key=parts.__getitem__, reverse=True)
-        shares = ", ".join(f"{name.replace('_', ' ')} {parts[name]:,}" for name in largest)
-        cause, size = str(refusal), self._window.size()
+        parts, thresholds = self._request.part_sizes(), self._request.thresholds
+        by_size = sorted(parts, key=parts.__getitem__, reverse=True)
+        shares = ", ".join(f"{name.replace('_', ' ')} {parts[name]:,}" for name in by_size)
+        cause = str(refusal)
         if thresholds and not refusal:
             cause = (
                 f"The request is past the {thresholds.block_at:,} tokens that "
                 f"{self._history.model} can take, with room for a reply, in its window of "
                 f"{thresholds.window:,}."
             )
-        remedy = (
-            "Use /compact and go on" if thresholds else "Set the model's contextWindow and go on"
-        )
-        if not self._settings.enabled:
-            remedy = "Compaction is off: use /compact"
-        elif self._obstacle:
-            remedy = f"{self._obstacle.rstrip('.')}. Try again or set another summary model"
-        elif largest[:1] == ["user_messages"] and 2 * self._floor() * self._scale() > size:
-            remedy = "Send a shorter prompt, and name long files without an @"
-        elif largest[:1] in (["system_prompt"], ["tool_schemas"]):
-            remedy = "Shorten the instructions, offer fewer tools"
+        remedy = self._remedy(by_size[0] if by_size else None)
         error = ContextOverflow(
-            f"{cause} It has about {size:,} tokens: {shares}. {remedy}, or use a "
+            f"{cause} It has about {self._request.size():,} tokens: {shares}. {remedy}, or use a "
             "model with a larger window.",
             status=refusal.status if refusal else None,
         )
-        error.window = (refusal and refusal.window) or self._window.profile.window
+        error.window = (refusal and refusal.window) or self._turn.profile.window
         return error
+
+    def _remedy(self, largest_part: str | None) -> str:
+        if not self._settings.enabled:
+            return "Compaction is off: use /compact"
+        if self._obstacle:
+            return f"{self._obstacle.rstrip('.')}. Try again or set another summary model"
+        is_mostly_prompt = 2 * self._floor() * self._scale() > self._request.size()
+        if largest_part == "user_messages" and is_mostly_prompt:
+            return "Send a shorter prompt, and name long files without an @"
+        if largest_part in ("system_prompt", "tool_schemas"):
+            return "Shorten the instructions, offer fewer tools"
+        if self._request.thresholds:
+            return "Use /compact and continue"
+        return "Set the model's contextWindow and continue"
 
 
 def _tokens(items: Iterable[Item]) -> int:

@@ -1,4 +1,4 @@
-"""Carrying a run's events to its reader and its observers, in bounded memory."""
+"""Carries a run's events to its reader and to the `qi_event` hooks, in bounded memory."""
 
 import asyncio
 from collections import deque
@@ -20,18 +20,18 @@ from qi_core.events import (
     ToolProgress,
 )
 
-_BACKLOG = 1024
-"""Past this many unread events, the run waits for whoever lags."""
-_PROGRESS_CHARS = 1_000_000
-"""Past this much unread progress, or past the backlog, more is dropped: a tool never waits."""
-_JOINED_CHARS = 4096
+_MAX_BACKLOG = 1024
+"""With this many unread events, the run waits for the slow reader or observer."""
+_MAX_PROGRESS_CHARS = 1_000_000
+"""Past this much unread progress, or past the backlog, more is dropped. A tool never waits."""
+_MAX_JOINED_CHARS = 4096
 
 
-class Channel:
-    """A queue of events. Putting never blocks; a producer that can wait does so with `room`."""
+class EventQueue:
+    """A queue of events. `put` never blocks, and a producer that can wait calls `wait_for_room`."""
 
     def __init__(self) -> None:
-        self.full = False
+        self.is_full = False
         self._events: deque[Event] = deque()
         self._progress_chars = 0
         self._closed = False
@@ -42,32 +42,36 @@ class Channel:
     def put(self, event: Event) -> None:
         if self._closed:
             return
-        waiting = len(self._events)
+        backlog = len(self._events)
         if type(event) is not TextDelta and (progress := _progress_in(event)):
-            if waiting >= _BACKLOG or self._progress_chars >= _PROGRESS_CHARS:
+            if backlog >= _MAX_BACKLOG or self._progress_chars >= _MAX_PROGRESS_CHARS:
                 return
             self._progress_chars += len(progress.text)
-        # With nothing to hold the model, an event for each token would outweigh the text manyfold.
-        if waiting >= _BACKLOG and not self._bounded and (both := _join(self._events[-1], event)):
-            self._events[-1] = both
+        # If nothing holds the model back, an event for each token would far outweigh the text.
+        if (
+            backlog >= _MAX_BACKLOG
+            and not self._bounded
+            and (joined := _join(self._events[-1], event))
+        ):
+            self._events[-1] = joined
             return
         self._events.append(event)
-        self.full = self._bounded and waiting + 1 >= _BACKLOG
-        if not waiting:
+        self.is_full = self._bounded and backlog + 1 >= _MAX_BACKLOG
+        if not backlog:
             self._filled.set()
 
-    def unbind(self) -> None:
-        """Hold the producer no more: the reader may never come."""
-        self._bounded = self.full = False
+    def lift_limit(self) -> None:
+        """Stop holding the producer back, because the reader may never come."""
+        self._bounded = self.is_full = False
         self._emptied.set()
 
     def close(self) -> None:
         self._closed = True
         self._filled.set()
-        self.unbind()
+        self.lift_limit()
 
-    async def room(self) -> None:
-        while self.full:
+    async def wait_for_room(self) -> None:
+        while self.is_full:
             self._emptied.clear()
             await self._emptied.wait()
 
@@ -79,7 +83,7 @@ class Channel:
             self._filled.clear()
             await self._filled.wait()
         if len(self._events) == 1:
-            self.full = False
+            self.is_full = False
             self._emptied.set()
         event = self._events.popleft()
         if self._progress_chars and (progress := _progress_in(event)):
@@ -94,66 +98,69 @@ def _progress_in(event: Event) -> ToolProgress | None:
 
 
 def _join(first: Event, second: Event) -> Event | None:
-    """Return one delta that says what two in a row do, if there is such a one."""
+    """Return one delta with the text of two deltas, or None if they cannot be joined."""
     if type(first) is SubagentEvent and type(second) is SubagentEvent:
-        both = _join(first.event, second.event)
-        return both and attrs.evolve(first, event=both)
+        joined = _join(first.event, second.event)
+        return joined and attrs.evolve(first, event=joined)
     if isinstance(first, TextDelta | ThinkingDelta) and isinstance(second, type(first)):
-        fits = first.session_id == second.session_id and len(first.text) < _JOINED_CHARS
+        fits = first.session_id == second.session_id and len(first.text) < _MAX_JOINED_CHARS
         return attrs.evolve(first, text=first.text + second.text) if fits else None
     return None
 
 
-class Relay(Channel):
-    """Stands in for a subagent's reader: what is put here goes to the reader of its parent."""
+class SubagentRelay(EventQueue):
+    """The reader of a subagent's events, which passes them on to the reader of the parent's."""
 
-    def __init__(self, id: str, title: str, parent: Callable[[], "Feed"]) -> None:
+    def __init__(self, id: str, title: str, parent: Callable[[], "EventBus"]) -> None:
         super().__init__()
         self._id = id
         self._title = title
-        self._parent = parent
+        self._parent_bus = parent
 
     def put(self, event: Event) -> None:
-        feed = self._parent()
+        bus = self._parent_bus()
         if type(event) is ToolPending:
-            return feed.announce(attrs.evolve(event, session_id=feed.session_id))
+            bus.announce(attrs.evolve(event, session_id=bus.session_id))
+            return
         if type(event) is Notice:
-            feed.notices.append(f"{self._title}: {event.text}")
-        if not (feed.reader.full and type(event) is ToolProgress):
+            bus.notices.append(f"{self._title}: {event.text}")
+        if not (bus.reader.is_full and type(event) is ToolProgress):
             id, title = self._id, self._title
-            feed.reader.put(
-                SubagentEvent(session_id=feed.session_id, subagent=id, title=title, event=event)
+            bus.reader.put(
+                SubagentEvent(session_id=bus.session_id, subagent=id, title=title, event=event)
             )
-        self.full = feed.reader.full
-        return None
+        self.is_full = bus.reader.is_full
 
-    async def room(self) -> None:
-        await self._parent().reader.room()
-        self.full = False
+    async def wait_for_room(self) -> None:
+        await self._parent_bus().reader.wait_for_room()
+        self.is_full = False
 
 
-class Feed:
-    """Where a run's events go. Observers get theirs in a task of their own."""
+class EventBus:
+    """Sends each event of a run to its reader, and in a separate task to the observing hooks."""
 
     _ctx: Context
 
-    def __init__(self, observers: Sequence[Hook], reader: Channel | None = None) -> None:
-        self.reader = reader or Channel()
+    def __init__(
+        self, observers: Sequence[Hook[..., None]], reader: EventQueue | None = None
+    ) -> None:
+        self.reader = reader or EventQueue()
         self._announced: set[str] = set()
         self.notices: list[str] = []
+        """The text of every `Notice` so far."""
         self._observers = list(observers)
-        self._observed = Channel()
-        self._observing: asyncio.Task[None] | None = None
+        self._for_observers = EventQueue()
+        self._observer_task: asyncio.Task[None] | None = None
 
     def observe(self, ctx: Context) -> None:
-        """Call the observers, from now on with this context."""
+        """Start calling the observers, or carry on calling them with a new context."""
         self._ctx = ctx
-        if self._observers and not self._observing:
-            self._observing = asyncio.create_task(self._observe())
+        if self._observers and not self._observer_task:
+            self._observer_task = asyncio.create_task(self._observe())
 
     @asynccontextmanager
     async def observing(self, ctx: Context) -> AsyncIterator[None]:
-        """Observe and then close, for work that is no turn."""
+        """Observe during the block and then close. This is for work outside a turn."""
         self.observe(ctx)
         try:
             yield
@@ -165,51 +172,54 @@ class Feed:
             self.notices.append(event.text)
         self.reader.put(event)
         if self._observers:
-            self._observed.put(event)
+            self._for_observers.put(event)
 
     def announce(self, event: ToolPending) -> None:
-        """Tell of a waiting call, once. The observers hear of a subagent's in its own run."""
+        """Emit a waiting call, once. The observers get a subagent's call in the subagent's run."""
         if event.call_id not in self._announced:
             self._announced.add(event.call_id)
             is_own = event.subagent == self._ctx.session._log.owner_key
-            (self.emit if is_own else self.reader.put)(event)
+            if is_own:
+                self.emit(event)
+            else:
+                self.reader.put(event)
 
     @property
     def session_id(self) -> str:
         return self._ctx.session.id
 
     @property
-    def full(self) -> bool:
-        return self.reader.full or self._observed.full
+    def is_full(self) -> bool:
+        return self.reader.is_full or self._for_observers.is_full
 
-    async def room(self) -> None:
-        """Wait until nobody lags."""
-        await self.reader.room()
-        await self._observed.room()
+    async def wait_for_room(self) -> None:
+        """Wait until the reader and the observers have caught up."""
+        await self.reader.wait_for_room()
+        await self._for_observers.wait_for_room()
 
-    async def close(self, session_id: str, last: Event | None, seconds: float) -> None:
+    async def close(self, session_id: str, last_event: Event | None, timeout: float) -> None:
         """Send any last event. The reader gets it once the observers are done, or out of time."""
-        if last:
-            self._observed.put(last)
-        self._observed.close()
+        if last_event:
+            self._for_observers.put(last_event)
+        self._for_observers.close()
         try:
-            if self._observing:
-                await asyncio.wait_for(self._observing, seconds)
+            if self._observer_task:
+                await asyncio.wait_for(self._observer_task, timeout)
         except TimeoutError:
-            text = f"qi_event hooks missed events: they were {seconds:g} s behind the turn."
+            text = f"qi_event hooks missed events: they were {timeout:g} s behind the turn."
             self.emit(Notice(session_id=session_id, text=text))
         finally:
-            if last:
-                self.reader.put(last)
+            if last_event:
+                self.reader.put(last_event)
             self.reader.close()
 
     async def _observe(self) -> None:
-        failed: set[Hook] = set()
-        while event := await self._observed.get():
+        failed: set[Hook[..., None]] = set()
+        while event := await self._for_observers.get():
             for hook in self._observers:
                 try:
                     await hook(event=event, ctx=self._ctx)
                 except QiError as error:
-                    if hook not in failed:  # once a turn, or the notice would feed itself
+                    if hook not in failed:  # once a turn, or the notice would bus itself
                         failed.add(hook)
                         self._ctx.notify(str(error))

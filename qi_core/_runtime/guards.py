@@ -1,5 +1,6 @@
-"""Whether a call may run, and with which arguments."""
+"""Decides whether a tool call may run, and with which arguments."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,22 +9,26 @@ import attrs
 
 from qi_core._context import Context
 from qi_core._conversation.history import OUTCOME_UNKNOWN
-from qi_core._hooks.dispatch import Hooks
-from qi_core._hooks.specs import Deny, Stop
+from qi_core._hooks.specs import Deny, Specs, Stop
 from qi_core._messages import Ask, RawCall, ToolCall, ToolResult, parse_arguments
+from qi_core._runtime.options import Approve
+from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
-from qi_core._session.pending import OpenStep
-from qi_core._tools import Bound, Tool
-from qi_core._util.aio import describe
+from qi_core._session.pending import OpenStep, PendingCall, decision_on
+from qi_core._session.views import ApprovalRequest
+from qi_core._tools import Bound, Tool, context_argument
+from qi_core._util.aio import call_off_loop, describe, is_own_cancellation
 from qi_core._util.json import Json, as_text
 from qi_core.errors import HookError
 
-_LOCAL = {"command", "path"}
-"""Arguments that mean something else in another folder."""
+_FOLDER_ARGUMENTS = {"command", "path"}
+"""The arguments that would mean something else in another folder."""
+
+_GuardAnswer = Ask | Deny | Stop
 
 
 class Cleared(NamedTuple):
-    """The call may run, with these final arguments."""
+    """The verdict that a call may run, with its final arguments."""
 
     call: ToolCall
     tool: Tool
@@ -32,7 +37,7 @@ class Cleared(NamedTuple):
 
 
 class Refused(NamedTuple):
-    """The call does not run, and the model is told `result` instead."""
+    """The verdict that a call does not run, and that the model is told `result` instead."""
 
     call: ToolCall
     result: ToolResult
@@ -40,13 +45,102 @@ class Refused(NamedTuple):
 
 
 class Held(NamedTuple):
-    """The call waits for a decision."""
+    """The verdict that a call waits for a decision."""
 
-    asked: Json | None
-    """What to store of it, unless that has been done."""
+    request: Json | None
+    """The approval request to store. None if it is stored already."""
 
 
-def as_written(raw: RawCall) -> tuple[ToolCall, str | None]:
+class Guards:
+    """Judges the calls of one step. It stores nothing, so a call can be judged ahead of time."""
+
+    def __init__(self, turn: TurnState, step: OpenStep, tools: Mapping[str, Tool]) -> None:
+        self._turn = turn
+        self._step = step
+        self._tools = tools
+
+    async def judge(self, call: ToolCall, problem: str | None) -> Cleared | Refused | Held:
+        """Judge a call. `problem` is what `parse_call` found wrong with its arguments."""
+        if refused := refusal_from_log(self._step, call):
+            return refused
+        if self._step.is_waiting(call.id):
+            return Held(None)
+        tool = self._tools.get(call.name)
+        if tool is None:
+            text = f"There is no tool {call.name!r}. Tools: {', '.join(self._tools) or 'none'}."
+            return refusal(call, text, "unknown_tool")
+        if problem is not None:
+            text = f"The arguments are cut off or not valid JSON: {problem}. Nothing was run."
+            return refusal(call, text, "invalid_arguments")
+        # What the user allowed is what runs, whatever the hooks would make of the call by now.
+        request = self._step.requests.get(call.id)
+        for hook in () if request else self._turn.runtime.hooks[Specs.qi_tool_arguments]:
+            answer = await hook(call=call, ctx=self._turn.ctx)
+            if isinstance(answer, Deny):
+                return refusal(call, f"Denied: {answer.reason}")
+            if answer is not None:
+                call = attrs.evolve(call, arguments=answer)
+        try:
+            bound = _bind_as_allowed(tool, request) if request else tool._bind(dict(call.arguments))
+        except Exception as error:
+            text = f"Invalid arguments: {error}. Nothing was run."
+            return refusal(call, text, "invalid_arguments")
+        return await self._judge_valid_call(tool, call, bound)
+
+    async def _judge_valid_call(
+        self, tool: Tool, unvalidated: ToolCall, bound: Bound
+    ) -> Cleared | Refused | Held:
+        call = ToolCall(id=unvalidated.id, name=unvalidated.name, arguments=bound.arguments)
+        answers = await self._ask_guards(tool, call)
+        for answer in answers:
+            if isinstance(answer, Stop):
+                return stopped(call, answer)
+        for answer in answers:
+            if isinstance(answer, Deny):
+                return refusal(call, f"Denied: {answer.reason}")
+        if call.id in self._step.requests:
+            return Cleared(call, tool, bound, self._step.decisions[call.id].answer or None)
+        if asks := [answer for answer in answers if isinstance(answer, Ask)]:
+            return Held(self._approval_request(tool, unvalidated, bound, asks))
+        return Cleared(call, tool, bound, None)
+
+    async def _ask_guards(self, tool: Tool, call: ToolCall) -> list[_GuardAnswer]:
+        """Return the answers of the tool's `approval` and the `qi_check_tool` hooks."""
+        guards: Sequence[Callable[..., Awaitable[_GuardAnswer | None]]]
+        guards = self._turn.runtime.hooks[Specs.qi_check_tool]
+        if tool.approval:
+            guards = [partial(_ask_tool_approval, tool), *guards]
+        answers: list[_GuardAnswer] = []
+        for guard in guards:
+            answer: _GuardAnswer | None
+            try:
+                answer = await guard(call=call, ctx=self._turn.ctx)
+            except HookError as error:
+                self._turn.notify(f"A call to {call.name} was denied. {error}")
+                answer = Deny("a guard could not check it")
+            if answer:
+                answers.append(answer)
+        return answers
+
+    def _approval_request(
+        self, tool: Tool, unvalidated: ToolCall, bound: Bound, asks: Sequence[Ask]
+    ) -> Json:
+        argument_names = tool.parameters.get("properties", ())
+        uses_folder = tool._context_argument and not _FOLDER_ARGUMENTS.isdisjoint(argument_names)
+        try:
+            return entry_format.approval_request(
+                unvalidated.id,
+                bound.arguments,
+                {**unvalidated.arguments},
+                reason=" ".join(as_text(ask.reason) for ask in asks if ask.reason),
+                question=next((ask.question for ask in asks if ask.question is not None), None),
+                root=self._turn.ctx.workspace.root if uses_folder else None,
+            )
+        except TypeError as error:
+            raise HookError(f"A qi_tool_arguments hook must return JSON: {error}.") from None
+
+
+def parse_call(raw: RawCall) -> tuple[ToolCall, str | None]:
     """Return the model's call, and what is wrong with its arguments if they cannot be read."""
     try:
         return ToolCall(id=raw.id, name=raw.name, arguments=parse_arguments(raw.arguments)), None
@@ -63,98 +157,17 @@ def stopped(call: ToolCall, stop: Stop) -> Refused:
     return Refused(call, ToolResult(text, error="denied"), stop)
 
 
-def settled(step: OpenStep, call: ToolCall) -> Refused | None:
+def refusal_from_log(step: OpenStep, call: ToolCall) -> Refused | None:
     """Return the refusal of a call that may have run before, or that someone has denied."""
-    if call.id in step.begun:
+    if call.id in step.started:
         return refusal(call, OUTCOME_UNKNOWN, "aborted")
-    if step.denies(call.id):
-        reason = as_text(step.decisions[call.id].get("reason"))
-        return refusal(call, f"Denied: {reason or 'the user did not allow this call.'}")
+    if step.is_denied(call.id):
+        reason = step.decisions[call.id].reason or "the user did not allow this call."
+        return refusal(call, f"Denied: {reason}")
     return None
 
 
-class Guards:
-    """Judges the calls of one step. It stores nothing, so a call can be judged ahead of time."""
-
-    def __init__(
-        self, step: OpenStep, tools: Mapping[str, Tool], hooks: Hooks, ctx: Context
-    ) -> None:
-        self._step = step
-        self._tools = tools
-        self._hooks = hooks
-        self._ctx = ctx
-
-    async def judge(self, call: ToolCall, problem: str | None) -> Cleared | Refused | Held:
-        if refused := settled(self._step, call):
-            return refused
-        if (asked := self._step.asked.get(call.id)) and self._step.waits(call.id):
-            return Held(None)
-        if (tool := self._tools.get(call.name)) is None:
-            offered = ", ".join(self._tools) or "none"
-            return refusal(
-                call, f"There is no tool {call.name!r}. Tools: {offered}.", "unknown_tool"
-            )
-        if problem is not None:
-            text = f"The arguments are cut off or not valid JSON: {problem}. Nothing was run."
-            return refusal(call, text, "invalid_arguments")
-        # What was allowed is what runs, whatever the hooks would make of the call by now.
-        for hook in () if asked else self._hooks["qi_tool_arguments"]:
-            if isinstance(answer := await hook(call=call, ctx=self._ctx), Deny):
-                return refusal(call, f"Denied: {answer.reason}")
-            if answer is not None:
-                call = attrs.evolve(call, arguments=answer)
-        try:
-            bound = _as_allowed(tool, asked) if asked else tool._bind(dict(call.arguments))
-        except Exception as error:
-            text = f"Invalid arguments: {error}. Nothing was run."
-            return refusal(call, text, "invalid_arguments")
-        return await self._ask_guards(tool, call, bound)
-
-    async def _ask_guards(
-        self, tool: Tool, given: ToolCall, bound: Bound
-    ) -> Cleared | Refused | Held:
-        call = ToolCall(id=given.id, name=given.name, arguments=bound.arguments)
-        asks: list[Ask] = []
-        if answers := await self._answers(tool, call):
-            if stop := next((it for it in answers if isinstance(it, Stop)), None):
-                return stopped(call, stop)
-            if denial := next((it for it in answers if isinstance(it, Deny)), None):
-                return refusal(call, f"Denied: {denial.reason}")
-            asks = [it for it in answers if isinstance(it, Ask)]
-        if call.id in self._step.asked:
-            answer = as_text(self._step.decisions[call.id].get("answer"))
-            return Cleared(call, tool, bound, answer or None)
-        if not asks:
-            return Cleared(call, tool, bound, None)
-        reason = " ".join(as_text(ask.reason) for ask in asks if ask.reason)
-        question = next((ask.question for ask in asks if ask.question is not None), None)
-        try:
-            asked = entry_format.asked(
-                call.id, bound.arguments, {**given.arguments}, reason, question
-            )
-        except TypeError as error:
-            raise HookError(f"A qi_tool_arguments hook must return JSON: {error}.") from None
-        if tool._context_argument and _LOCAL & {*tool.parameters.get("properties", ())}:
-            asked["root"] = self._ctx.workspace.root
-        return Held(asked)
-
-    async def _answers(self, tool: Tool, call: ToolCall) -> list[Ask | Deny | Stop]:
-        answers = []
-        guards: Sequence[Callable[..., Awaitable[Any]]] = self._hooks["qi_check_tool"]
-        if tool.approval:
-            guards = [partial(_own_answer, tool), *guards]
-        for guard in guards:
-            try:
-                answer = await guard(call=call, ctx=self._ctx)
-            except HookError as error:
-                self._ctx.notify(f"A call to {call.name} was denied. {error}")
-                answer = Deny("a guard could not check it")
-            if answer:
-                answers.append(answer)
-        return answers
-
-
-async def _own_answer(tool: Tool, *, call: ToolCall, ctx: Context) -> Ask | None:
+async def _ask_tool_approval(tool: Tool, *, call: ToolCall, ctx: Context) -> Ask | None:
     try:
         answer = tool.approval(call.arguments) if callable(tool.approval) else True
     except Exception as error:
@@ -166,24 +179,56 @@ async def _own_answer(tool: Tool, *, call: ToolCall, ctx: Context) -> Ask | None
     return Ask() if answer is True else answer or None
 
 
-def _as_allowed(tool: Tool, asked: Json) -> Bound:
-    """Validate again, from whichever form comes out as what was allowed.
+def _bind_as_allowed(tool: Tool, request: ApprovalRequest) -> Bound:
+    """Validate a stored call again, in such a way that the result is what the user allowed.
 
-    That is the model's own if a validator changes a value each time it sees one, and the final one
-    if a default differs each time.
+    The unvalidated arguments are tried first, because a validator may change a value each time it
+    sees one. The validated ones come next, because a default may be different each time.
     """
-    final = as_text(asked.get("arguments"))
     has_sets = '"uniqueItems":true' in as_text(dict(tool.parameters))
-    for text in filter(None, [as_text(asked.get("given")), final]):
+    for text in filter(None, [request.unvalidated_arguments, request.arguments]):
         bound = tool._bind(parse_arguments(text))
-        now, then = parse_arguments(as_text(bound.arguments)), parse_arguments(final)
-        if now == then or (has_sets and _unordered(now) == _unordered(then)):
+        actual = parse_arguments(as_text(bound.arguments))
+        allowed = parse_arguments(request.arguments)
+        if actual == allowed or (has_sets and _unordered(actual) == _unordered(allowed)):
             return bound
     raise ValueError("they no longer come out as those that were allowed")
 
 
 def _unordered(value: Any) -> Any:
-    """A set becomes a list in another order in each process."""
+    """Sort every list in a value, because a set becomes a list in another order in each process."""
     if isinstance(value, dict):
         return {key: _unordered(item) for key, item in value.items()}
     return sorted(map(_unordered, value), key=repr) if isinstance(value, list) else value
+
+
+async def ask_approver(approve: Approve, call: PendingCall, ctx: Context) -> Json | None:
+    """Return the entry for the `approve=` callback's decision. With None, the call still waits."""
+    seconds = ctx.limits.approval_timeout
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            ctx_name = context_argument(approve)
+            verdict = await call_off_loop(approve, call, **({ctx_name: ctx} if ctx_name else {}))
+            return _decision_for(verdict, call, ctx.session.id)
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        if is_own_cancellation(error):
+            raise
+        problem = f"took over {seconds:g} s" if deadline.expired() else f"failed: {describe(error)}"
+        ctx.notify(f"The call to {call.name} still waits, since the approve= callback {problem}")
+        return None
+
+
+def _decision_for(verdict: object, call: PendingCall, session_id: str) -> Json | None:
+    match verdict:
+        case None:
+            return None
+        case Deny():
+            return decision_on(call, session_id, False, verdict.reason, None)
+        case bool():
+            return decision_on(call, session_id, verdict, None, None)
+        case str() if call.question is not None:
+            return decision_on(call, session_id, True, None, verdict)
+    expected = "True" if call.question is None else "the answer"
+    raise TypeError(
+        f"it returned {type(verdict).__name__}. Return {expected}, False, Deny or None."
+    )

@@ -9,11 +9,14 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from itertools import takewhile
 from typing import Any
 
+import attrs
+
+from qi_core._conversation import history
 from qi_core._limits import Budget, Limits
 from qi_core._messages import Prompt
+from qi_core._runtime.inputs import WorkerLink
 from qi_core._runtime.options import TurnOptions, check_options, check_prompt, check_types
 from qi_core._runtime.output import Output
-from qi_core._runtime.queue import WorkerLink
 from qi_core._runtime.run import Run
 from qi_core._runtime.runtime import Runtime
 from qi_core._runtime.turn_start import NEEDS_CONTEXT, had_context, last_turn
@@ -34,32 +37,36 @@ def configure_loaded(
     on_close: Callable[[], Awaitable[object]] | None,
 ) -> None:
     """Give a new runtime the options that only `load_runtime` has."""
-    runtime._engine.choice.aliases = tool_aliases
-    runtime._models.keeps_given_name = keep_given_model
-    runtime._models.falls_back = model_fallback
-    runtime._models.tells_of_change &= announce_model_change
+    state = runtime._state
+    state.toolset.aliases = tool_aliases
+    state.models.policy = attrs.evolve(
+        state.models.policy,
+        keeps_given_name=keep_given_model,
+        falls_back=model_fallback,
+        announces_change=announce_model_change,
+    )
     if on_close:
-        runtime._engine.owned.push_async_callback(on_close)
+        runtime._owned.push_async_callback(on_close)
 
 
 def take_owned_resources(runtime: Runtime) -> AsyncExitStack:
     """Take over closing what was opened for a runtime, so that its store can outlive it."""
-    return runtime._engine.owned.pop_all()
+    return runtime._owned.pop_all()
 
 
 async def stop_keepalive(runtime: Runtime) -> None:
     """Stop keeping the latest session in the provider's cache."""
-    await runtime._engine.keepalive.stop()
+    await runtime._stop_keepalive()
 
 
 async def new_notices(runtime: Runtime) -> list[str]:
     """Return the plugins' notices that no turn or command has reported yet."""
-    return await runtime._engine.agent.hooks.news()
+    return await runtime._state.hooks.new_notices()
 
 
 def keep_queue_stored(run: Run[Any]) -> None:
     """Leave a run's unsent messages in the session when it ends, until they are withdrawn."""
-    run._controls.hands_back_at_end = False
+    run._runner.inputs.hands_back_at_end = False
 
 
 def has_open_subagents(session: Session) -> bool:
@@ -91,19 +98,24 @@ def open_call_ids(session: Session) -> list[str]:
 def paused_call_ids(session: Session) -> list[str]:
     """Return the ids of the calls that have no result because of a pause or a subagent."""
     step = session._log.open_step()
-    return [call.id for call in step.calls] if step.paused or step.delegated else []
+    return [call.id for call in step.calls] if step.has_paused or step.delegated else []
 
 
 def default_budget(runtime: Runtime) -> Budget | None:
     """Return the budget that the runtime gives each turn."""
-    return runtime._engine.agent.budget
+    return runtime._state.budget
 
 
 async def known_tools(runtime: Runtime, names: Set[str]) -> set[str]:
     """Return a started runtime's tool names, with any of `names` that a plugin has on request."""
-    agent = runtime._engine.agent
-    missing = names - agent.tools.keys()
-    return {*agent.tools, *(await agent.deferred.provided(missing) if missing else ())}
+    toolset = runtime._state.toolset
+    missing = names - toolset.tools.keys()
+    return {*toolset.tools, *(await toolset.find(missing) if missing else ())}
+
+
+def estimate_tokens(text: str) -> int:
+    """Return the estimate that the runtime uses for text that no provider has counted."""
+    return history.estimate_tokens(text)
 
 
 def check_job_prompt(prompt: object, limits: Limits) -> Prompt:
@@ -118,7 +130,7 @@ def check_job_options(options: Mapping[str, Any], allowed: type) -> None:
 
 def check_output_schema(schema: Mapping[str, Any] | None) -> Json | None:
     """Return `output_schema=` as plain JSON, or raise `ConfigError` if it is not a schema."""
-    output = Output.given(None, schema)
+    output = Output.from_options(None, schema)
     return output.schema if output else None
 
 
@@ -147,6 +159,5 @@ def run_job(
     `read_steering` returns the messages that have arrived since its last call, by their ids.
     """
     link = WorkerLink(job_id, read_steering)
-    engine = runtime._engine
-    checked = prompt and check_prompt(prompt, engine.limits)
-    return engine.running(checked, session, options, None, read=False, errand=link)
+    checked = prompt and check_prompt(prompt, runtime._state.limits)
+    return runtime._running(checked, session, options, None, streams=False, worker=link)

@@ -1,4 +1,4 @@
-"""Keeping the provider's cache of the latest session warm while it is idle."""
+"""Keeps the latest session in the provider's cache while the session is idle."""
 
 import asyncio
 import os
@@ -6,76 +6,84 @@ from contextlib import suppress
 
 import attrs
 
-from qi_core._runtime import side_calls
-from qi_core._runtime.event_bus import Feed
-from qi_core._runtime.request import Window
+from qi_core._messages import Reply
+from qi_core._runtime.request import RequestBuilder
 from qi_core._session import entry_format
 from qi_core._session.log import call_store
+from qi_core._session.views import Header
 from qi_core._util.aio import uninterrupted
 from qi_core.errors import QiError
+from qi_core.models._exchange import Listener
 
-_LONGEST_SECONDS = 3600
-"""By then the requests have cost about as much as filling the cache again would."""
-_REQUEST_SECONDS = 60
+_MAX_SECONDS = 3600
+"""By then the pings have cost about as much as filling the cache again would."""
+_PING_TIMEOUT = 60
 _PING = {"role": "user", "content": "This only keeps the connection warm. Reply with OK."}
 
 
 class Keepalive:
-    """One task at most, so that a server with many idle sessions does not pay for them all."""
+    """Pings for one session at most, so that a server does not pay for all its idle sessions."""
 
-    def __init__(self) -> None:
+    def __init__(self, interval: float) -> None:
+        self._interval = interval
         self._tasks: dict[asyncio.Task[None], int] = {}
-        """Each with the id of the process that runs it."""
+        """Each task, with the id of the process that runs it."""
 
-    def start(self, window: Window, seconds: float) -> None:
+    def start(self, request: RequestBuilder) -> None:
+        """Keep the session of a finished turn warm, in place of any other."""
         self._cancel()
-        work = _keep_warm(window, seconds, window.ctx.session.current)
-        task = asyncio.create_task(work, name="qi keepalive")
+        pinging = _keep_warm(request, self._interval, request.turn.log.current)
+        task = asyncio.create_task(pinging, name="qi keepalive")
         self._tasks[task] = os.getpid()
         task.add_done_callback(self._tasks.pop)
 
     async def stop(self) -> None:
-        """Return once no request is under way, and no lease held."""
+        """Return once no ping is under way and no lease is held."""
         if tasks := self._cancel():
             await uninterrupted(asyncio.wait(tasks))
 
     def _cancel(self) -> list[asyncio.Task[None]]:
         # A forked child also has its parent's task, whose loop does not run here.
-        tasks = [task for task, process in self._tasks.items() if process == os.getpid()]
+        tasks = [task for task, process_id in self._tasks.items() if process_id == os.getpid()]
         for task in tasks:
             task.cancel()
         return tasks
 
 
-async def _keep_warm(window: Window, seconds: float, last: str | None) -> None:
-    """Go on until the session moves from `last` or is taken, or a request fails."""
-    agent, ctx, log = window.agent, window.ctx, window.ctx.session._log
+async def _keep_warm(request: RequestBuilder, interval: float, position: str | None) -> None:
+    """Ping until the session leaves its position, another run takes it, or a ping fails."""
+    turn, log = request.turn, request.turn.log
     with suppress(QiError, TimeoutError):
-        for _ in range(int(_LONGEST_SECONDS / seconds)):
-            await asyncio.sleep(seconds)
-            news = await call_store(log.store.read(log.id, after=len(log.tree)))
-            if log.current != last or news.entries or news.header.get("trashed_at"):
+        for _ in range(int(_MAX_SECONDS / interval)):
+            await asyncio.sleep(interval)
+            snapshot = await call_store(log.store.read(log.id, after=len(log.tree)))
+            if log.current != position or snapshot.entries or Header(snapshot.header).is_trashed:
                 return
-            await window.read()
-            request = window.request()
-            if request.cache == "off":
+            if not (reply := await _ping(request)):
                 return
-            # A lower limit would change a thinking budget, which is part of what is cached.
-            limit = request.max_tokens if window.profile.reasons else 16
-            ping = attrs.evolve(request, messages=[*request.messages, _PING], max_tokens=limit)
-            feed = Feed(agent.hooks["qi_event"])  # the turn's own has closed
-            async with feed.observing(ctx), asyncio.timeout(_REQUEST_SECONDS):
-                ping, _ = await window.outgoing(ping)
-                reply = await side_calls.complete(
-                    agent, ctx, "keepalive", ctx.model, ping, None, feed.emit
-                )
-            # The lease only for the append, so that a run elsewhere is not kept out meanwhile.
+            # The lease is taken only for the append, so that a run elsewhere is not kept out.
             async with log.hold():
-                idle = log.current == last
+                is_idle = log.current == position
                 if log.current == log.tree.leaf:  # or the entry would start a branch
-                    await log.append(
-                        entry_format.side_call(reply, window.history.model, "keepalive")
-                    )
-            if not idle:
+                    await log.append(entry_format.side_call(reply, turn.history.model, "keepalive"))
+            if not is_idle:
                 return
-            last = log.current
+            position = log.current
+
+
+async def _ping(request: RequestBuilder) -> Reply | None:
+    """Send the session's history with a trivial prompt. Returns None if its cache is off."""
+    turn, ctx = request.turn, request.turn.ctx
+    await turn.read_log()
+    base = request.build()
+    if base.cache == "off":
+        return None
+    # A lower limit would change a thinking budget, which is part of what is cached.
+    limit = base.max_tokens if turn.profile.reasons else 16
+    ping = attrs.evolve(base, messages=[*base.messages, _PING], max_tokens=limit)
+    events = turn.runtime.new_events()  # the turn's own bus has closed
+    async with events.observing(ctx), asyncio.timeout(_PING_TIMEOUT):
+        ping, _ = await request.finalize(ping)
+        return await turn.runtime.side_calls.complete(
+            ctx, "keepalive", ctx.model, ping, Listener(), events.emit
+        )

@@ -1,179 +1,282 @@
-"""Getting a step's reply out of the model, and passing on its text as it comes."""
+"""Gets one step's reply from the model, streams its text as events, and stores it."""
 
+import functools
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Sequence
 
 import attrs
 
-from qi_core._conversation.thresholds import long_reply_limit
-from qi_core._messages import CUT_ENDINGS, Reply, Request
-from qi_core._runtime import side_calls
+from qi_core._hooks.specs import Specs
+from qi_core._messages import CUT_ENDINGS, Reply, Request, TurnStatus
 from qi_core._runtime.compaction import Compactor
-from qi_core._runtime.event_bus import Feed
-from qi_core._runtime.request import Window
-from qi_core._session import entry_format
-from qi_core._session.usage import step_usage
-from qi_core._util.json import Json, as_text
+from qi_core._runtime.request import RequestBuilder
+from qi_core._runtime.side_calls import side_call_event
+from qi_core._runtime.state import TurnState
+from qi_core._session import entry_format, views
+from qi_core._session.usage import (
+    BranchTotals,
+    step_usage,
+    with_turn_usage,
+    without_subagent_usage,
+)
+from qi_core._util.json import Json
 from qi_core.errors import ContextOverflow, ModelError
 from qi_core.events import Retrying, StepEnd, StepStart, TextDelta, ThinkingDelta
 from qi_core.models._exchange import Exchange, Listener
 
-_SET_WINDOW = " To have that done in time, give the model that contextWindow."
+_MARKED_CALL = re.compile(
+    r"(?:<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|<function=|<\|tool_call_begin\|>)(.{0,200})",
+    re.DOTALL,
+)
+_BARE_JSON_CALL = re.compile(
+    r'\s*(?:```\w*\s*)?\[?\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([\w-]+)",\s*'
+    r'"(?:arguments|parameters)":'
+)
 
 
-class Replies(Listener):
-    """Sends the requests of one turn."""
+class ModelCaller(Listener):
+    """Sends the requests of one turn, and stores the replies."""
 
     def __init__(
-        self, window: Window, compactor: Compactor, feed: Feed, check_abort: Callable[[], None]
+        self, turn: TurnState, request: RequestBuilder, check_abort: Callable[[], None]
     ) -> None:
-        self._window = window
-        self._compactor = compactor
-        self._feed = feed
+        self._turn = turn
+        self._request = request
         self._check_abort = check_abort
-        self._hooks = window.agent.hooks
-        self._ctx = window.ctx
-        self._log = window.ctx.session._log
-        self._model = window.history.model
-        self._exchange = Exchange(window.ctx.model, window.profile, window.agent.retry, self)
-        self._cut = ""
-        """The text of a reply that has come and is not stored, such as one that was cut off."""
-        self._digest: str | None = None
-        """That of the latest request, if the model binds its reasoning to the request."""
-        self._began = self._ended = 0.0
-        self._first_token: float | None = None
+        self._session_id = turn.log.id
+        self._model_name = turn.history.model
+        self._exchange = Exchange(turn.ctx.model, turn.profile, turn.runtime.retry, self)
+        self._unstored_text = ""
+        """The text of a reply that has arrived and is not stored, such as one that was cut off."""
+        self._request_digest: str | None = None
+        """The digest of the latest request, if the model binds its reasoning to the request."""
+        self._started_at = self._ended_at = 0.0
+        self._first_token_at: float | None = None
 
-    def partial(self) -> Reply:
-        """Return what had come of the reply that a failure or an abort interrupted."""
-        reply = self._exchange.partial()
-        if self._cut and not reply.text:
-            reply = Reply(text=self._cut)
-        return self._with_notes(reply)
+    @functools.cached_property
+    def _compactor(self) -> Compactor:
+        return Compactor(self._request)
 
-    def _with_notes(self, reply: Reply) -> Reply:
-        self._window.profile.record_cost(reply)
-        if self._digest and reply.signed:
-            reply.notes["request"] = self._digest
-        return reply
+    async def make_room(self) -> bool:
+        """Compact the history if it is time to. Return whether that stored anything."""
+        if not self._request.is_filling_window():
+            return False
+        entry_count = len(self._turn.log.tree)
+        await self._compactor.before_request()
+        return len(self._turn.log.tree) > entry_count
 
-    async def reply(self) -> Reply:
-        """Get the next reply. An overflow and a reply that is cut off each earn one more try."""
-        self._began, self._first_token = time.monotonic(), None
-        self._feed.emit(StepStart(session_id=self._log.id, model=self._model))
+    async def make_room_for_next_turn(self) -> None:
+        """Compact the history after an answer if it is time to, so the next turn need not wait."""
+        runtime = self._turn.runtime
+        # With no tool history, the next prompt drops this turn's calls anyway.
+        if self._request.thresholds and runtime.compaction.enabled and runtime.tool_history:
+            await self._turn.read_log()
+            if self._request.is_filling_window():
+                await self._compactor.after_turn()
+
+    # Asking
+
+    async def ask(self) -> Reply:
+        """Return the next reply. An overflow and a cut-off reply each get one more try."""
+        self._started_at, self._first_token_at = time.monotonic(), None
+        self._turn.events.emit(StepStart(session_id=self._session_id, model=self._model_name))
         try:
             request, reply = await self._send()
         except ContextOverflow as overflow:
-            await self._compactor.after_overflow(overflow)
-            hint = "" if overflow.window in (None, self._window.profile.window) else _SET_WINDOW
-            self._retry(1, 0, f"{overflow} The history has been compacted.{hint}")
-            try:
-                request, reply = await self._send()
-            except ContextOverflow as again:
-                raise self._compactor.no_room(again) from None
+            request, reply = await self._send_after_overflow(overflow)
         if reply.finish_reason == "length":
-            reply, self._cut = await self._longer(request, reply), ""
+            reply = await self._ask_with_higher_limit(request, reply)
+            self._unstored_text = ""
         if reply.finish_reason in CUT_ENDINGS and reply.calls:
-            # They are never stored as calls, so that no resume can run them either.
+            # These are never stored as calls, so that no resume can run them either.
             reply.notes["dropped_calls"] = [call.name for call in reply.calls]
             reply.calls = []
-        self._ended = time.monotonic()
-        reply.notes |= self._window.notes()
+        self._ended_at = time.monotonic()
+        reply.notes |= self._request.notes()
         return reply
 
-    def step_end(self, reply: Reply) -> StepEnd:
-        """Return the event for the latest reply."""
-        first = self._first_token
-        return StepEnd(
-            session_id=self._log.id,
-            text=reply.text,
-            finish_reason=reply.finish_reason,
-            usage=step_usage(reply),
-            duration_ms=round((self._ended - self._began) * 1000),
-            first_token_ms=None if first is None else round((first - self._began) * 1000),
-        )
-
     async def _send(self) -> tuple[Request, Reply]:
-        """Send the next request, and again without any part of the history that is refused."""
-        window, left_out = self._window, dict[str, ModelError]()
+        """Send the next request, and send it again without any images or reasoning it refuses."""
+        turn = self._turn
+        refusals: dict[str, ModelError] = {}
         try:
             while True:
-                request, self._digest = await window.outgoing(window.request())
+                request, self._request_digest = await self._request.finalize(self._request.build())
                 try:
                     reply = await self._complete(request)
                     break
                 except ModelError as error:
-                    if not (part := next(filter(window.history.holding, _suspects(error)), None)):
+                    part = next(filter(turn.history.items_with, _suspected_parts(error)), None)
+                    if not part:
                         raise
-                    left_out[part] = error
-                    window.history.leave_out(part)
-                    self._retry(1, 0, f"{error} Trying without the {part.replace('_', ' ')}.")
+                    refusals[part] = error
+                    turn.history.leave_out(part)
+                    self._announce_retry(f"{error} Trying without the {part.replace('_', ' ')}.")
         except BaseException as error:
-            if left_out:  # it did not help, so the model is to get them again
-                window.history.forget()
+            if refusals:  # leaving them out did not help, so later requests have them again
+                turn.history.reset()
                 if isinstance(error, ModelError):
-                    await window.read()
+                    await turn.read_log()
             raise
-        self._cut = reply.text  # so that an abort while these are stored does not lose the text
-        for part, refusal in left_out.items():
-            await window.record(entry_format.refused(self._model, part))
+        self._unstored_text = reply.text  # an abort during these appends must not lose the text
+        for part, refusal in refusals.items():
+            await turn.record(entry_format.refused(self._model_name, part))
             if part != "reasoning":
-                self._ctx.notify(f"{refusal} The model gets a note in place of the image.")
-        self._cut = ""
+                turn.notify(f"{refusal} The model gets a note in place of the image.")
+        self._unstored_text = ""
         return request, reply
+
+    async def _send_after_overflow(self, overflow: ContextOverflow) -> tuple[Request, Reply]:
+        await self._compactor.after_overflow(overflow)
+        reason = f"{overflow} The history has been compacted."
+        if overflow.window not in (None, self._turn.profile.window):
+            reason += " To have that done in time, give the model that contextWindow."
+        self._announce_retry(reason)
+        try:
+            return await self._send()
+        except ContextOverflow as again:
+            raise self._compactor.no_room_error(again) from None
+
+    async def _ask_with_higher_limit(self, request: Request, cut_reply: Reply) -> Reply:
+        """Ask again with the higher output limit. Returns the cut reply if that cannot help."""
+        turn = self._turn
+        size = cut_reply.tokens.get("prompt_tokens") or self._request.size()
+        limit = self._request.fit_reply_limit(turn.ctx.limits.long_reply_tokens, size)
+        if limit < 1.2 * max(request.max_tokens or 0, cut_reply.tokens.get("completion_tokens", 0)):
+            return cut_reply  # a little more room is not worth paying twice
+        self._announce_retry(f"The reply was cut off, so its limit is raised to {limit:,} tokens.")
+        self._unstored_text = cut_reply.text
+        seconds = time.monotonic() - self._started_at
+        event = side_call_event(turn.ctx, "cut_reply", turn.ctx.model, cut_reply, seconds)
+        keeps_cut_reply = False
+        try:
+            return await self._complete(attrs.evolve(request, max_tokens=limit))
+        except ModelError:
+            # Most likely the server allows no such limit. Part of a reply is better than none.
+            keeps_cut_reply = not self._exchange.has_output
+            if not keeps_cut_reply:
+                raise
+        finally:
+            if not keeps_cut_reply:  # it was paid for all the same
+                entry = entry_format.side_call(cut_reply, self._model_name, "cut_reply")
+                await turn.log.append(entry)
+                turn.events.emit(event)
+        if pause := self.output(cut_reply.thinking, cut_reply.text):
+            await pause
+        return cut_reply
 
     async def _complete(self, request: Request) -> Reply:
         self._check_abort()
         return self._with_notes(await self._exchange.complete(request))
 
-    async def _longer(self, request: Request, cut: Reply) -> Reply:
-        """Ask again with the higher output limit, if there is one."""
-        size = cut.tokens.get("prompt_tokens") or self._window.size()
-        limit = long_reply_limit(self._window.profile, self._ctx.limits, size)
-        if limit < 1.2 * max(request.max_tokens or 0, cut.tokens.get("completion_tokens", 0)):
-            return cut  # a little more room is not worth paying twice
-        self._retry(1, 0, f"The reply was cut off, so its limit is raised to {limit:,} tokens.")
-        stands, self._cut = False, cut.text
-        seconds = time.monotonic() - self._began
-        event = side_calls.event_for(cut, self._ctx, "cut_reply", self._ctx.model, seconds)
-        try:
-            return await self._complete(attrs.evolve(request, max_tokens=limit))
-        except ModelError:
-            # Most likely the server allows no such limit. Part of a reply is better than none.
-            stands = not self._exchange.has_output
-            if not stands:
-                raise
-        finally:
-            if not stands:
-                await self._log.append(entry_format.side_call(cut, self._model, "cut_reply"))
-                self._feed.emit(event)
-        if pause := self.output(cut.thinking, cut.text):
-            await pause
-        return cut
+    def _with_notes(self, reply: Reply) -> Reply:
+        self._turn.profile.record_cost(reply)
+        if self._request_digest and reply.signed:
+            reply.notes["request"] = self._request_digest
+        return reply
+
+    # Listening to the exchange
 
     def output(self, thinking: str, text: str) -> Awaitable[None] | None:
-        if self._first_token is None:
-            self._first_token = time.monotonic()
+        events = self._turn.events
+        if self._first_token_at is None:
+            self._first_token_at = time.monotonic()
         if thinking:
-            self._feed.emit(ThinkingDelta(session_id=self._log.id, text=thinking))
+            events.emit(ThinkingDelta(session_id=self._session_id, text=thinking))
         if text:
-            self._feed.emit(TextDelta(session_id=self._log.id, text=text))
-        return self._feed.room() if self._feed.full else None
+            events.emit(TextDelta(session_id=self._session_id, text=text))
+        return events.wait_for_room() if events.is_full else None
 
     def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
-        self._retry(attempt, delay, str(error))
-
-    def _retry(self, attempt: int, delay: float, reason: str) -> None:
-        self._first_token = None
-        self._feed.emit(
-            Retrying(session_id=self._log.id, attempt=attempt, delay=delay, reason=reason)
-        )
+        self._announce_retry(str(error), attempt, delay)
 
     def waiting(self, seconds: float) -> None:
-        self._ctx.notify(f"Still waiting for {self._model}: no first token after {seconds:g} s.")
+        name = self._model_name
+        self._turn.notify(f"Still waiting for {name}: no first token after {seconds:g} s.")
+
+    def _announce_retry(self, reason: str, attempt: int = 1, delay: float = 0) -> None:
+        self._first_token_at = None
+        event = Retrying(session_id=self._session_id, attempt=attempt, delay=delay, reason=reason)
+        self._turn.events.emit(event)
+
+    # Storing
+
+    async def store(self, reply: Reply) -> None:
+        """Store the latest reply, and emit `StepEnd`."""
+        await (self._store_tool_step(reply) if reply.calls else self._store_answer(reply))
+        self._turn.events.emit(self.step_end(reply))
+        if reply.calls or reply.finish_reason in CUT_ENDINGS:
+            return
+        if not reply.text.strip():
+            self._turn.notify("The model ended its turn without any text.")
+        elif notice := _notice_of_call_in(reply.text, self._request.tools):
+            self._turn.notify(notice)
+
+    async def store_partial(self) -> None:
+        """Store what had arrived of the reply that a failure or an abort interrupted.
+
+        With no text, an empty answer is still stored if it must carry the usage of earlier steps.
+        """
+        reply = self._exchange.partial()
+        if self._unstored_text and not reply.text:
+            reply = Reply(text=self._unstored_text)
+        own_entries = without_subagent_usage(self._entries_since_answer())
+        if reply.text or reply.thinking or BranchTotals.of(own_entries).counts["steps"]:
+            await self._store_answer(self._with_notes(reply))
+
+    def step_end(self, reply: Reply) -> StepEnd:
+        first_token_ms = None
+        if self._first_token_at is not None:
+            first_token_ms = round((self._first_token_at - self._started_at) * 1000)
+        return StepEnd(
+            session_id=self._session_id,
+            text=reply.text,
+            finish_reason=reply.finish_reason,
+            usage=step_usage(reply),
+            duration_ms=round((self._ended_at - self._started_at) * 1000),
+            first_token_ms=first_token_ms,
+        )
+
+    async def _store_tool_step(self, reply: Reply) -> None:
+        reply.notes["elapsed"] = self._turn.budget.elapsed
+        tools = self._request.tools
+        unrecorded = [name for name, tool in tools.items() if tool.read_only and not tool.approval]
+        step = entry_format.narration(reply, self._model_name, unrecorded)
+        await self._turn.log.append(*entry_format.thinking(reply, self._model_name), step)
+
+    async def _store_answer(self, reply: Reply) -> None:
+        turn = self._turn
+        reply.notes["elapsed"] = turn.budget.elapsed
+        if turn.runtime.hooks[Specs.qi_turn_end]:
+            reply.notes["provisional"] = True
+        answer = entry_format.answer(reply, self._model_name)
+        answer = with_turn_usage(answer, self._entries_since_answer())
+        turn.text = reply.text
+        await turn.log.append(*entry_format.thinking(reply, self._model_name), answer)
+
+    def _entries_since_answer(self) -> list[Json]:
+        """Return the turn's entries whose usage no answer carries yet."""
+        entries = self._turn.entries()
+        for position in reversed(range(len(entries))):
+            if isinstance(views.read_entry(entries[position]), views.Answer):
+                return entries[position + 1 :]
+        return entries
 
 
-def _suspects(error: ModelError) -> tuple[str, ...]:
+def why_cut_off(status: TurnStatus, detail: str, dropped_calls: Sequence[str]) -> str:
+    """Return the notice for a reply that was cut short, given the status that the turn gets."""
+    if status == "limit":
+        text = "The reply was cut off by the model's output limit or context window."
+    else:
+        detail = f" ({detail:.300})" if detail else ""
+        text = f"The reply was refused, or cut off by the provider's content filter{detail}."
+    if dropped_calls:
+        text += f" Its tool calls did not run: {', '.join(dropped_calls):.300}."
+    return text
+
+
+def _suspected_parts(error: ModelError) -> tuple[str, ...]:
     """Return the parts of the history that may have caused a refusal, the likeliest first."""
     if error.refused == "reasoning":
         return ("reasoning",)
@@ -185,13 +288,14 @@ def _suspects(error: ModelError) -> tuple[str, ...]:
     return ("new_images",) if is_bad_request else ()
 
 
-def why_cut(step: Json) -> str:
-    """Tell the user why a reply was cut short, given what its entry records under our key."""
-    if step.get("finish_reason") == "length":
-        text = "The reply was cut off by the model's output limit or context window."
-    else:
-        detail = f" ({as_text(step['finish_detail']):.300})" if step.get("finish_detail") else ""
-        text = f"The reply was refused, or cut off by the provider's content filter{detail}."
-    if names := step.get("dropped_calls"):
-        text += f" Its tool calls did not run: {', '.join(map(as_text, names)):.300}."
-    return text
+def _notice_of_call_in(text: str, tools: Collection[str]) -> str | None:
+    """Return a notice if an answer is a tool call in text, which local servers often let by."""
+    match = _BARE_JSON_CALL.match(text) or _MARKED_CALL.search(text)
+    words = re.findall(r"[\w-]+", match[1]) if match else []
+    if name := next((word for word in words if word in tools), None):
+        return (
+            f"The model wrote a call to {name} as text, so nothing ran. Its server probably does "
+            "not parse this model's tool calls: start llama.cpp with --jinja, start vLLM with "
+            "--enable-auto-tool-choice and a --tool-call-parser, or use a model trained for tools."
+        )
+    return None

@@ -1,4 +1,4 @@
-"""Which model and thinking level a turn uses."""
+"""Chooses the model and the thinking level of a turn."""
 
 import asyncio
 import hashlib
@@ -12,6 +12,7 @@ import attrs
 from qi_core._messages import Request, ThinkingLevel, check_thinking
 from qi_core._protocols import Model
 from qi_core._session import entry_format
+from qi_core._session.log import Log
 from qi_core._session.session import Session
 from qi_core._util.aio import describe
 from qi_core._util.json import Json, as_text
@@ -21,12 +22,15 @@ from qi_core.models._catalog import ModelName
 from qi_core.models._profile import Profile, full_name
 from qi_core.models._transport import Transport, list_models
 
-_LIST_SECONDS = 5
+_LIST_TIMEOUT = 5
 _BY_NAME, _AS_OBJECT = "name", "object"
+"""How a run was given its model, as a `model_change` entry records it."""
+
+_ProfileKey = tuple[object, ...]
 
 
 class NoModel:
-    """Stands in where a request is only described, and so needs no key."""
+    """Stands in for the model where no request is sent, so that no key is needed."""
 
     provider = name = "none"
     context_window = None
@@ -38,111 +42,148 @@ class NoModel:
         raise self.error
 
 
+@attrs.frozen(kw_only=True)
+class ModelPolicy:
+    """What happens to the model that a session last used, when a run is given none."""
+
+    restores: bool
+    """Whether the session continues with that model, and not with the default."""
+    keeps_given_name: bool
+    """Whether a model that a run was given by name binds the session's later runs."""
+    falls_back: bool = False
+    """Whether the default may replace even a model that a run was given."""
+    announces_change: bool = True
+    """Whether the user gets a notice when the default replaces the session's model."""
+
+
 class ModelChooser:
-    """Chooses among the call's model, the session's and the default. Owns those that it makes."""
+    """Chooses among the run's model, the session's and the default. Closes those that it makes."""
 
     def __init__(
         self,
         default: Model | str | None,
         resolve: Callable[[str], Model],
+        policy: ModelPolicy,
         *,
-        restore: bool,
         thinking: ThinkingLevel | None,
         model_thinking: Mapping[str, ThinkingLevel],
     ) -> None:
+        self.policy = policy
+        self.replaceable = default is None or isinstance(default, str)
+        """Whether a name may replace the default. An object may carry a tenant's key or script."""
         self._default = default
         self._resolve = resolve
-        # An object may carry a tenant's key or a test's script, so no name takes its place.
-        self.replaceable = default is None or isinstance(default, str)
-        self._restore = restore and self.replaceable
-        self.tells_of_change = self.replaceable
-        """Whether it is news that the default takes the place of a session's model."""
-        self.keeps_given_name = restore
-        """Whether a model that a run was given by name binds the session's later runs."""
-        self.falls_back = False
-        """Whether the default may also take the place of a model that a run was given."""
-        self._switched: weakref.WeakSet[Session] = weakref.WeakSet()
-        self._thinking = check_thinking(thinking)
+        self._switched_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._default_level = check_thinking(thinking)
         self._levels = {name: check_thinking(level) for name, level in model_thinking.items()}
-        self._made: dict[str, Model] = {}
-        self._making = asyncio.Lock()
-        self._profiles: dict[tuple[object, ...], Profile] = {}
-        self._listed: set[tuple[object, ...]] = set()
-        """The models whose servers have been asked for their windows."""
-        self._announced: set[tuple[object, ...]] = set()
+        self._models: dict[str, Model] = {}
+        self._resolve_lock = asyncio.Lock()
+        self._profiles: dict[_ProfileKey, Profile] = {}
+        self._asked_for_window: set[_ProfileKey] = set()
+        self._introduced: set[_ProfileKey] = set()
 
     async def choose(
         self, given: Model | str | None, session: Session | None
     ) -> tuple[Model, str | None]:
-        """Return the model, and a notice if the session's own could not be used."""
-        recorded = session and (self._restore or session in self._switched) and session.model
-        if session and given is None and self.is_bound(session):
-            return await self._given_before(session), None
-        notice, was_object = None, given is None and session and _ran_on_object(session)
-        if given is None and recorded and not (was_object and self._default):
+        """Return the model, and a notice if that is not the model that the session last used."""
+        if given is not None:
+            return await self._get(given), None
+        if not session:
+            return await self._get_default(), None
+        if self.is_bound(session):
+            return await self._model_given_before(session), None
+
+        notice, previous = None, session.model
+        ran_on_object = _ran_on_object(session)
+        if previous and self._restores(session) and not (ran_on_object and self._default):
             try:
-                return await self._make(recorded), None
+                return await self._get(previous), None
             except ConfigError as error:
-                if not self._default or self._default == recorded:
+                if not self._default or self._default == previous:
                     raise
-                notice = f"Going on with {self._default}, in place of the session's model. {error}"
-        model = self._default if given is None else given
-        if model is None:
-            raise ConfigError(
-                "No model is set. Give one, such as model='anthropic/claude-sonnet-5-6', and set "
-                "its key (ANTHROPIC_API_KEY)."
-            )
-        made = await self._make(model) if isinstance(model, str) else model
-        was = session.model if session and given is None and self.tells_of_change else None
-        if was and was_object:
-            notice = f"Going on with {full_name(made)}, in place of another program's model, {was}."
-        elif was and not notice and was != full_name(made):
-            notice = f"Going on with {full_name(made)}, in place of the session's model, {was}."
-        return made, notice
+                notice = (
+                    f"Continuing with {self._default}, in place of the session's model. {error}"
+                )
+        model = await self._get_default()
+        if previous and self.replaceable and self.policy.announces_change:
+            opening = f"Continuing with {full_name(model)}, in place of"
+            if ran_on_object:
+                notice = f"{opening} another program's model, {previous}."
+            elif not notice and previous != full_name(model):
+                notice = f"{opening} the session's model, {previous}."
+        return model, notice
+
+    async def switch(self, name: str) -> Model:
+        """Return the model that a user asks a session to continue with."""
+        if not self.replaceable:
+            raise ConfigError("This program has fixed the model, so a session cannot change it.")
+        if len(name.split()) != 1:
+            raise ConfigError(f"{name!r:.60} is not the name of a model. Write provider/name.")
+        return await (self._get_default() if name == "default" else self._get(name))
+
+    def note_switch(self, session: Session) -> None:
+        """Restore this session's model from now on, even if the policy restores no others."""
+        self._switched_sessions.add(session)
+
+    def thinking(
+        self, given: ThinkingLevel | None, session: Session, model: Model
+    ) -> ThinkingLevel | None:
+        """Return a turn's level. One that was only a default gives way when the model changes."""
+        if given:
+            return given
+        stored, name = session._log.totals.settings, full_name(model)
+        if stored.thinking and (stored.thinking_chosen or stored.model == name):
+            return stored.thinking
+        for_model = self._levels.get(name) or self._levels.get(model.name)
+        return for_model or self._default_level or stored.thinking
+
+    # Sessions that are bound to a model, because a run was given it
 
     def is_bound(self, session: Session) -> bool:
-        """Whether a run chose the session's model, so that only the host may choose another."""
-        given = session._log.totals.settings.model_given
-        return not self.falls_back and (self.keeps_given_name if given == _BY_NAME else bool(given))
+        """Return whether a run chose the session's model, so only the host may choose another."""
+        given = _how_given(session)
+        if self.policy.falls_back or not given:
+            return False
+        return given != _BY_NAME or self.policy.keeps_given_name
 
     def is_bound_to_object(self, session: Session) -> bool:
-        """Whether that model was an object, which no name may replace, even for a part."""
+        """Return whether that model was an object, which no name may replace even for a summary."""
         return self.is_bound(session) and _ran_on_object(session)
 
+    def may_replace(self, session: Session) -> bool:
+        """Return whether a prompt or an assignment may name another model for this session."""
+        return self.replaceable and not self.is_bound_to_object(session)
+
     def name_to_resume_on(self, session: Session) -> str | None:
-        """Return the name that a turn was given, if the session's later turns do not keep it."""
-        is_named = session._log.totals.settings.model_given == _BY_NAME
-        return (
-            session.model if is_named and not (self.keeps_given_name or self.falls_back) else None
-        )
+        """Return the name that the last turn was given, if later turns do not keep that model."""
+        if self.policy.keeps_given_name or self.policy.falls_back:
+            return None
+        return session.model if _how_given(session) == _BY_NAME else None
 
     def describe_given(self, given: Model | str | None, session: Session) -> str | None:
-        """Return what a session records of how a run got its model. None stands for the default.
+        """Return what a session records about how a run got its model. None means the default.
 
-        An object's name does not say where it sends a conversation, so its host is recorded
-        too, as a digest. If even that equals the default's, no later default counts as the object.
+        An object's name does not say where it sends a conversation, so a digest with its host is
+        recorded too. If even that matches the default, no later default counts as the object.
         """
         if given is None:
-            return session._log.totals.settings.model_given if self.is_bound(session) else None
+            return _how_given(session) if self.is_bound(session) else None
         if isinstance(given, str):
             return _BY_NAME
         identity = _identity(given)
-        return (
-            identity
-            if given is self._default or identity != _identity(self._default)
-            else _AS_OBJECT
-        )
+        looks_like_default = given is not self._default and identity == _identity(self._default)
+        return _AS_OBJECT if looks_like_default else identity
 
-    async def _given_before(self, session: Session) -> Model:
+    async def _model_given_before(self, session: Session) -> Model:
         """Return the model that an earlier run was given, or raise ConfigError."""
-        name, given = as_text(session.model), session._log.totals.settings.model_given
+        name, given = as_text(session.model), _how_given(session)
         default, cause = self._default, ""
         if default is not None and not isinstance(default, str):
             if given == _identity(default) or (given == _BY_NAME and name == full_name(default)):
                 return default
-        elif given == _BY_NAME and (self._restore or name == default):
+        elif given == _BY_NAME and (self.policy.restores or name == default):
             try:
-                return await self._make(name)
+                return await self._get(name)
             except ConfigError as error:
                 cause = f" {error}"
         raise ConfigError(
@@ -150,91 +191,93 @@ class ModelChooser:
             f"no other model unless you say so. Pass model= again. Every decision is kept.{cause}"
         )
 
-    async def switch(self, name: str) -> Model:
-        """Return the model that a user asks a session to go on with."""
-        if not self.replaceable:
-            raise ConfigError("This program has fixed the model, so a session cannot change it.")
-        if len(name.split()) != 1:
-            raise ConfigError(f"{name!r:.60} is not the name of a model. Write provider/name.")
-        return (await self.choose(None if name == "default" else name, None))[0]
+    def _restores(self, session: Session) -> bool:
+        return (self.policy.restores and self.replaceable) or session in self._switched_sessions
 
-    def switched(self, session: Session) -> None:
-        """Follow this session's model from now on, even if those of others are not restored."""
-        self._switched.add(session)
-
-    def thinking(
-        self, given: ThinkingLevel | None, session: Session, model: Model
-    ) -> ThinkingLevel | None:
-        """A level that was only a default gives way to the next model's. A chosen one stays."""
-        now = session._log.totals.settings
-        if given or (now.thinking and (now.thinking_chosen or now.model == full_name(model))):
-            return given or now.thinking
-        usual = self._levels.get(full_name(model)) or self._levels.get(model.name)
-        return usual or self._thinking or now.thinking
+    # What is known about a model
 
     async def profile(self, model: Model) -> Profile:
-        if (key := _profile_key(model)) not in self._profiles:
+        key = _profile_key(model)
+        if key not in self._profiles:
             self._profiles[key] = await asyncio.to_thread(Profile.of, model)
         return self._profiles[key]
 
     async def introduce(self, model: Model, session: Session) -> str | None:
-        """Before a turn, learn what the tables lack. Returns a notice of the rest, only once."""
+        """Ask a model's server for what the catalog lacks. Returns a notice of the rest, once."""
+        if not isinstance(model, Transport | LiteLLM):
+            return None
         key = _profile_key(model)
-        if key in self._announced or not isinstance(model, Transport | LiteLLM):
+        if key in self._introduced:
             return None
         profile = await self.profile(model)
-        if not profile.window and key not in self._listed:
+        if not profile.window and key not in self._asked_for_window:
             if window := await _listed_window(model):
                 profile = self._profiles[key] = attrs.evolve(profile, window=window)
-            self._listed.add(key)
+            self._asked_for_window.add(key)
+        if key in self._introduced:  # by another turn, meanwhile
+            return None
         is_new = session.model != full_name(model)
         notice = profile.notice_of_unknowns(model, is_new=is_new)
-        if key in self._announced:  # by another turn, meanwhile
-            return None
         if notice or is_new:
-            self._announced.add(key)
+            self._introduced.add(key)
         return notice
 
-    async def _make(self, name: str) -> Model:
-        if name not in self._made:
-            async with self._making:
-                if name not in self._made:
-                    self._made[name] = await asyncio.to_thread(self._resolve, name)
-        return self._made[name]
+    # Making models from names
+
+    async def _get_default(self) -> Model:
+        if self._default is None:
+            raise ConfigError(
+                "No model is set. Give one, such as model='anthropic/claude-sonnet-5-6', and set "
+                "its key (ANTHROPIC_API_KEY)."
+            )
+        return await self._get(self._default)
+
+    async def _get(self, model: Model | str) -> Model:
+        if not isinstance(model, str):
+            return model
+        if model not in self._models:
+            async with self._resolve_lock:
+                if model not in self._models:
+                    self._models[model] = await asyncio.to_thread(self._resolve, model)
+        return self._models[model]
 
     async def aclose(self) -> None:
-        while self._made:
-            _, model = self._made.popitem()
+        while self._models:
+            _, model = self._models.popitem()
             if aclose := getattr(model, "aclose", None):
                 await aclose()
 
 
+def _how_given(session: Session) -> str | None:
+    return session._log.totals.settings.model_given
+
+
 def _ran_on_object(session: Session) -> bool:
-    """Whether the session's model was an object, which its name cannot bring back."""
-    return session._log.totals.settings.model_given not in (None, _BY_NAME)
+    """Return whether the session's model was an object, which its name cannot bring back."""
+    return _how_given(session) not in (None, _BY_NAME)
 
 
 def _identity(model: Model | str | None) -> str | None:
-    """Tell model objects apart by their class, name and host."""
+    """Return what tells model objects apart: a digest of their class, name and host."""
     if model is None or isinstance(model, str):
         return None
     parts = [type(model).__name__, full_name(model), str(getattr(model, "host", ""))]
     return f"{_AS_OBJECT} {hashlib.sha256(as_text(parts).encode()).hexdigest()[:16]}"
 
 
-def _profile_key(model: Model) -> tuple[object, ...]:
+def _profile_key(model: Model) -> _ProfileKey:
     traits = ("max_tokens", "price", "reasoning", "vision", "host")
     return full_name(model), model.context_window, *(getattr(model, name, None) for name in traits)
 
 
 async def _listed_window(model: Model) -> int | None:
-    """Ask for a window that the tables lack, if the server is one that is known to list them."""
+    """Ask the server for a model's window, if the server is of a kind that lists windows."""
     name = ModelName.of(model.name)
-    is_theirs = name.brand == "gemini" or (name.brand == "claude" and name.version)
-    lists_it = is_theirs and isinstance(model, AnthropicMessages | Gemini)
-    if isinstance(model, Transport) and (lists_it or model.provider == "llamacpp"):
+    is_makers_model = name.brand == "gemini" or (name.brand == "claude" and name.version)
+    is_on_makers_api = is_makers_model and isinstance(model, AnthropicMessages | Gemini)
+    if isinstance(model, Transport) and (is_on_makers_api or model.provider == "llamacpp"):
         with suppress(Exception):  # a relay may have no list, and the turn reports any other fault
-            async with asyncio.timeout(_LIST_SECONDS):
+            async with asyncio.timeout(_LIST_TIMEOUT):
                 return (await list_models(model)).get(model.name)
     return None
 
@@ -242,7 +285,7 @@ async def _listed_window(model: Model) -> int | None:
 def with_providers(
     providers: Mapping[str, Callable[[str], Model]], otherwise: Callable[[str], Model]
 ) -> Callable[[str], Model]:
-    """Return what makes a model of a name, asking the plugins' providers first."""
+    """Return a function that makes a model from a name, asking the plugins' providers first."""
 
     def resolve(name: str) -> Model:
         provider, _, id = name.partition("/")
@@ -261,18 +304,19 @@ def with_providers(
     return resolve
 
 
-def changes(
-    session: Session,
+def setting_changes(
+    log: Log,
     model: Model | None,
     thinking: ThinkingLevel | None,
     *,
-    chosen: bool,
-    model_given: str | None = None,
+    thinking_chosen: bool,
+    model_given: str | None,
 ) -> list[Json]:
-    """Return the entries that record a model and a level, if the session has others."""
-    now, drafts = session._log.totals.settings, []
-    if model and (now.model, now.model_given) != (full_name(model), model_given):
+    """Return the entries that record a model and a thinking level, if the session has others."""
+    stored, drafts = log.totals.settings, []
+    if model and (stored.model, stored.model_given) != (full_name(model), model_given):
         drafts.append(entry_format.model_change(full_name(model), model_given))
-    if thinking and (now.thinking != thinking or (chosen and not now.thinking_chosen)):
-        drafts.append(entry_format.thinking_level_change(thinking, chosen=chosen))
+    is_newly_chosen = thinking_chosen and not stored.thinking_chosen
+    if thinking and (stored.thinking != thinking or is_newly_chosen):
+        drafts.append(entry_format.thinking_level_change(thinking, chosen=thinking_chosen))
     return drafts

@@ -15,10 +15,10 @@ from qi_core._util.json import Json, as_text, dumps, loads
 from qi_core._util.schemas import first_sentence, invalid, schema_checker, without_titles
 from qi_core.errors import ConfigError
 
-FACT = "output format"
-RETRY = "qi_core.output"
-"""Who the prompt that asks for another try is injected by."""
-_KEYWORDS = {
+OUTPUT_FACT = "output format"
+OUTPUT_RETRY = "qi_core.output"
+"""The `injected_by` of the prompt that asks for another try."""
+_SCHEMA_KEYWORDS = {
     "type",
     "properties",
     "enum",
@@ -33,18 +33,20 @@ _KEYWORDS = {
 
 @attrs.frozen
 class Output:
+    """The schema that an answer must fit, and the function that parses such an answer."""
+
     schema: Json
     _parse: Callable[[str], Any]
 
     @classmethod
-    def given(cls, kind: object, schema: Mapping[str, Any] | None) -> "Output | None":
-        """Make one of a type that pydantic knows, or of a JSON schema."""
+    def from_options(cls, kind: object, schema: Mapping[str, Any] | None) -> "Output | None":
+        """Return the output for `output=` or `output_schema=`, or None if neither is given."""
         if isinstance(kind, Mapping) or (kind is not None and schema is not None):
             raise ConfigError("Give a type as output=, or else a JSON schema as output_schema=.")
         try:
             if schema is not None:
-                return cls(*_of_schema(schema))
-            return None if kind is None else cls(*_of(kind))
+                return cls(*_parser_for_schema(schema))
+            return None if kind is None else cls(*_parser_for_type(kind))
         except (TypeError, NameError, AttributeError, RuntimeError) as error:
             raise ConfigError(
                 f"The output has no JSON schema: {first_sentence(error)}. "
@@ -53,6 +55,7 @@ class Output:
 
     @property
     def fact(self) -> str:
+        """The text that tells the model how to answer."""
         # A small model copies what it saw last, so that must not be the schema.
         keys = ", ".join(f"{json.dumps(key)}: ..." for key in self.schema.get("properties", ()))
         return (
@@ -61,7 +64,7 @@ class Output:
             f"but your answer as JSON{f', like {{{keys}}}' if keys else '.'}"
         )
 
-    def retry(self, problem: ValueError) -> str:
+    def retry_prompt(self, problem: ValueError) -> str:
         return f"That answer cannot be used: {problem}. {self.fact}"
 
     def parse(self, answer: str) -> Any:
@@ -90,11 +93,11 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _of_schema(schema: Mapping[str, Any]) -> tuple[Json, Callable[[str], Any]]:
+def _parser_for_schema(schema: Mapping[str, Any]) -> tuple[Json, Callable[[str], Any]]:
     import referencing.exceptions
 
-    if schema and not _KEYWORDS & schema.keys():  # every answer would fit
-        raise ConfigError('output_schema= is no JSON schema. Start it with "type".')
+    if schema and not _SCHEMA_KEYWORDS & schema.keys():  # every answer would fit
+        raise ConfigError('output_schema= is not a JSON schema. Start it with "type".')
     check = schema_checker(schema, "output_schema=")
 
     def parse(text: str) -> Any:
@@ -107,7 +110,7 @@ def _of_schema(schema: Mapping[str, Any]) -> tuple[Json, Callable[[str], Any]]:
     return loads(dumps(dict(schema))), parse
 
 
-def _of(kind: Any) -> tuple[Json, Callable[[str], Any]]:
+def _parser_for_type(kind: Any) -> tuple[Json, Callable[[str], Any]]:
     import pydantic
 
     adapter = pydantic.TypeAdapter[Any](kind)

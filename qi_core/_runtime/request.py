@@ -1,30 +1,33 @@
-"""The next request of one session: what it is made of, and how large it is."""
+"""Builds a session's next request, and measures it against the model's context window."""
 
 import functools
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
+from typing import Literal
 
 import attrs
 
-from qi_core._context import Context
 from qi_core._conversation import reasoning
-from qi_core._conversation.history import History
-from qi_core._conversation.pruning import RECALL, recall_tool
-from qi_core._conversation.thresholds import ContextState, Thresholds, reply_limit
-from qi_core._conversation.tokens import estimate
+from qi_core._conversation.history import estimate_tokens
+from qi_core._hooks.specs import Specs
+from qi_core._limits import Compaction
 from qi_core._messages import CacheMode, Request, ThinkingLevel
-from qi_core._runtime.agent import Agent
 from qi_core._runtime.model_choice import NoModel
-from qi_core._runtime.toolset import SEARCH
+from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
-from qi_core._tools import Tool, index_tools
+from qi_core._tools import Tool
 from qi_core._util.json import Json, as_text, clean
-from qi_core.agents import Assignment
-from qi_core.models._profile import Profile
 
-_PARTS = {
+ContextState = Literal["ok", "warn", "compact", "block"]
+"""The highest threshold that the size of a request has reached, or `ok`."""
+
+_RESERVE_TOKENS = 16_384
+_REPLY_TOKENS = 8000
+_THINKING_TOKENS: Mapping[str | None, int] = {"high": 16_000, "xhigh": 32_000, "max": 32_000}
+"""Thinking counts against the output limit, so it gets room in addition to the reply's."""
+_PART_NAMES = {
     "summary": "summaries",
     "prompt": "user_messages",
     "facts": "facts",
@@ -39,247 +42,267 @@ class Preview:
     """What a session's next request would be, without its prompt. Sizes are in tokens."""
 
     model: str | None
-    """None if there is no model that can be used."""
+    """The model as `provider/name`, or None if there is no model that can be used."""
     thinking: ThinkingLevel | None
     thinks: bool
-    """Whether the model is known to take a level."""
+    """Whether the model is known to take a thinking level."""
     cache: CacheMode
     keepalive: float | None
-    """The runtime's, in seconds."""
+    """The runtime's `keepalive`, in seconds."""
     system_prompt: str
     instructions: Mapping[str, int]
     """The estimated size of each part of the system prompt, by name."""
     tools: Sequence[Tool]
-    """Those that would be offered."""
+    """The tools that would be offered."""
     prefix: Mapping[str, str]
-    """A digest of each thing before the messages. A change to one empties the cache."""
+    """A digest of each thing before the messages. A change to any of them empties the cache."""
     tokens: int
-    """The provider's last count, plus an estimate of what is new."""
+    """The request's size: the provider's last count, plus an estimate of what is new."""
     parts: Mapping[str, int]
-    """That, shared out by estimate among those there are of `system_prompt`, `tool_schemas`,
-    `summaries`, `user_messages`, `facts`, `replies` and `tool_results`."""
+    """That size, divided by estimate among `system_prompt`, `tool_schemas`, `summaries`,
+    `user_messages`, `facts`, `replies` and `tool_results`. Empty parts are left out."""
     state: ContextState
-    """The highest of the thresholds that `tokens` has reached, or `ok`."""
+    """The highest threshold that `tokens` has reached, or `ok`."""
     reply_tokens: int | None
     """The output limit."""
     window: int | None
-    """If this is not known, neither are the three thresholds."""
+    """The model's context window. If it is not known, neither are the three thresholds."""
     warn_at: int | None
     """The size at which the user is told that the context is filling up."""
     compact_at: int | None
     """The size at which the history is compacted. Also None if compaction is off."""
     block_at: int | None
-    """The size at which a request is not sent, and `ContextOverflow` raised."""
+    """The size at which a request is not sent, and `ContextOverflow` is raised."""
     notices: Sequence[str]
-    """What the plugins had to say, such as that a file is left out."""
+    """The plugins' notices, such as that a file is left out."""
 
 
-class Window:
-    """Builds requests from the instructions, the tools on offer and a history."""
+@attrs.frozen(kw_only=True)
+class Thresholds:
+    """The request sizes at which the user is warned, history is compacted, and a turn stops."""
 
-    def __init__(self, agent: Agent, ctx: Context, history: History, profile: Profile) -> None:
-        self.agent = agent
-        self.ctx = ctx
-        self.history = history
-        self.profile = profile
-        self.thresholds = (
-            Thresholds.of(profile.window, agent.compaction) if profile.window else None
-        )
+    window: int
+    warn_at: int
+    compact_at: int
+    block_at: int
+
+    @classmethod
+    def of(cls, window: int, settings: Compaction) -> "Thresholds":
+        reserve = settings.reserve_tokens
+        # A setting may just repeat the default, and one past the window was for a larger model.
+        if reserve is None or reserve == _RESERVE_TOKENS or reserve >= window:
+            reserve = min(_RESERVE_TOKENS, window // 4)
+        block_at = min(int(window * settings.block_ratio), window - _reply_room(window))
+        compact_at = min(int(window * settings.compact_ratio), window - reserve, block_at)
+        # Where compaction is brought forward, the warning comes forward with it.
+        warn_at = round(compact_at * min(settings.warn_ratio / settings.compact_ratio, 1))
+        return cls(window=window, warn_at=warn_at, compact_at=compact_at, block_at=block_at)
+
+    def state(self, tokens: int) -> ContextState:
+        if tokens >= self.compact_at:
+            return "block" if tokens >= self.block_at else "compact"
+        return "warn" if tokens >= self.warn_at else "ok"
+
+
+class RequestBuilder:
+    """Builds a turn's requests from the system prompt, the tools on offer and the history."""
+
+    def __init__(self, turn: TurnState) -> None:
+        self.turn = turn
+        window = turn.profile.window
+        self.thresholds = Thresholds.of(window, turn.runtime.compaction) if window else None
         self.tools: Mapping[str, Tool] = {}
-        self.only: Sequence[str] | None = None
-        """The patterns to which the turn's prompt narrows the offer."""
-        self.fixed = 0
-        """The estimate for the system prompt and the tools."""
-        self._log = ctx.session._log
-        # A digest, since a session's id may be too long, or say something of its user.
-        self._cache_key = hashlib.sha256(self._log.id.encode()).hexdigest()[:32]
+        """The tools that the next request offers, as of the last `refresh`."""
+        self.fixed_tokens = 0
+        """The estimate for the system prompt and the tools, which no compaction can shrink."""
+        # A digest, because a session's id may be too long or may say something about its user.
+        self._cache_key = hashlib.sha256(turn.log.id.encode()).hexdigest()[:32]
         self._instructions: dict[str, str] = {}
-        self._system: list[Json] = []
-        self._wires: list[Json] = []
-        self._prefix: dict[str, str] = {}
+        self._system_messages: list[Json] = []
+        self._tool_schemas: list[Json] = []
         self._tool_tokens = 0
+        self._prefix: dict[str, str] = {}
 
-    async def instruct(self) -> None:
-        """Put the system prompt together from its parts. This is done once."""
-        named: list[tuple[str, str]] = []
-        for hook in self.agent.hooks["qi_instructions"]:
-            answer = await hook(tools=tuple(self.agent.tools.values()), ctx=self.ctx) or {}
-            named += answer.items() if isinstance(answer, Mapping) else [(hook.plugin, answer)]
-        named.append(("instructions", self.agent.instructions or ""))
-        if assignment := self.ctx.assignment:
-            named.append(("assignment", assignment.instructions or ""))
-        for name, text in named:
-            if (text := self.ctx.mask(text)).strip():
-                earlier = self._instructions.get(name := clean(name))
+    async def build_system_prompt(self) -> None:
+        """Put the system prompt together from its parts. This is done once in a turn."""
+        runtime, ctx = self.turn.runtime, self.turn.ctx
+        parts: list[tuple[str, str]] = []
+        for hook in runtime.hooks[Specs.qi_instructions]:
+            answer = await hook(tools=tuple(runtime.toolset.tools.values()), ctx=ctx) or {}
+            parts += answer.items() if isinstance(answer, Mapping) else [(hook.plugin.name, answer)]
+        parts.append(("instructions", runtime.instructions or ""))
+        if ctx.assignment:
+            parts.append(("assignment", ctx.assignment.instructions or ""))
+        for name, text in parts:
+            name, text = clean(name), self.turn.mask(text)
+            if text.strip():
+                earlier = self._instructions.get(name)
                 self._instructions[name] = clean(f"{earlier}\n\n{text}" if earlier else text)
         if self._instructions:
-            self._system = [{"role": "system", "content": "\n\n".join(self._instructions.values())}]
+            content = "\n\n".join(self._instructions.values())
+            self._system_messages = [{"role": "system", "content": content}]
 
     async def refresh(self) -> None:
-        """Catch up with the log, and ask which tools to offer."""
-        await self.read()
-        _, tools = await self.offer()
-        if tools is not self.tools and (
-            [*tools.items()] != [*self.tools.items()] or not self.fixed
-        ):
-            self._adopt(tools)
+        """Catch up with the log, and find out which tools to offer."""
+        await self.turn.read_log()
+        _, tools = await self.turn.offer_tools()
+        if tools is self.tools:
+            return
+        if [*tools.items()] != [*self.tools.items()] or not self.fixed_tokens:
+            self._set_tools(tools)
 
-    async def offer(self) -> tuple[Mapping[str, Tool], Mapping[str, Tool]]:
-        """Return the tools that the session has by now, and those that are to be offered."""
-        agent = self.agent
-        tools = await agent.deferred.offer(self.ctx.session)
-        # Only from its first use on, so that a short session does not pay for it.
-        if self._log.totals.settings.pruned and self.recall:
-            tools = {**tools, RECALL: recall_tool(self.profile.window)}
-        known = tools
-        if agent.hooks["qi_offer_tools"]:
-            offered = await agent.hooks.transform(
-                "qi_offer_tools", "tools", tools=tuple(tools.values()), ctx=self.ctx
-            )
-            tools = {name: it for name, it in index_tools(offered).items() if agent.allows(name)}
-        if self.only is not None:
-            tools = {name: it for name, it in tools.items() if self._is_wanted(name, self.only)}
-        if given := self.ctx.assignment:
-            tools = {name: it for name, it in tools.items() if self._is_assigned(it, given)}
-        return known, tools
-
-    def _is_assigned(self, tool: Tool, given: Assignment) -> bool:
-        if any(fnmatchcase(tool.name, pattern) for pattern in given.exclude_tools):
-            return False
-        wanted = given.tools is None or self._is_wanted(tool.name, given.tools)
-        return (
-            wanted and (tool.read_only or not given.read_only)
-        ) or tool.name in given.extra_tools
-
-    def _is_wanted(self, name: str, patterns: Sequence[str]) -> bool:
-        if name == SEARCH:  # needed unless each pattern is a tool that is there already
-            tools = self.agent.tools
-            return any(it not in tools or tools[it].deferred for it in patterns)
-        return name == RECALL or any(fnmatchcase(name, pattern) for pattern in patterns)
-
-    async def tell_news(self) -> None:
-        for text in await self.agent.hooks.news():
-            self.ctx.notify(text)
-
-    async def read(self) -> None:
-        await self.history.read(self._log, self.ctx.notify)
-
-    def _adopt(self, tools: Mapping[str, Tool]) -> None:
-        self.tools, self._wires = tools, [tool._wire for tool in tools.values()]
-        system = {f"system: {name}": text for name, text in self._instructions.items()}
-        parts = {name: _measure(text) for name, text in system.items()}
+    def _set_tools(self, tools: Mapping[str, Tool]) -> None:
+        self.tools = tools
+        self._tool_schemas = [tool._wire for tool in tools.values()]
+        parts = {f"system: {name}": _measure(text) for name, text in self._instructions.items()}
         schemas = {f"tool: {name}": _measure(as_text(tool._wire)) for name, tool in tools.items()}
         self._tool_tokens = sum(tokens for tokens, _ in schemas.values())
-        self.fixed = self._tool_tokens + sum(tokens for tokens, _ in parts.values())
+        self.fixed_tokens = self._tool_tokens + sum(tokens for tokens, _ in parts.values())
         self._prefix = {name: digest for name, (_, digest) in (parts | schemas).items()}
-        if self.ctx.thinking:
-            self._prefix["thinking level"] = self.ctx.thinking
+        if self.turn.ctx.thinking:
+            self._prefix["thinking level"] = self.turn.ctx.thinking
 
-    @property
-    def recall(self) -> str | None:
-        """The name of the tool that gets a result back, unless the host has ruled it out."""
-        return RECALL if self.agent.allows(RECALL) and RECALL not in self.agent.tools else None
-
-    async def tell_facts(self, own: Mapping[str, str]) -> None:
-        """Store the turn's own facts and the plugins', where the model has not heard them."""
-        if not own and not self.agent.hooks["qi_context"]:
+    async def record_facts(self, own_facts: Mapping[str, str]) -> None:
+        """Store those of the turn's own facts and the plugins' that the model has not been told."""
+        turn, hooks = self.turn, self.turn.runtime.hooks
+        if not own_facts and not hooks[Specs.qi_context]:
             return
-        tools, prompt = tuple(self.tools.values()), "\n\n".join(self.history.unanswered) or None
-        given = await self.agent.hooks.collect(
-            "qi_context", tools=tools, prompt=prompt, ctx=self.ctx
+        from_plugins = await hooks.collect(
+            Specs.qi_context,
+            tools=tuple(self.tools.values()),
+            prompt="\n\n".join(turn.history.unanswered) or None,
+            ctx=turn.ctx,
         )
-        heard, mask = self.history.facts, self.ctx.mask
-        changed = {
-            name: masked
-            for facts in [*given, own]
-            for name, text in facts.items()
-            if heard.get(name, "") != clean(text)
-            and heard.get(name, "") != (masked := mask(clean(text)))
-        }
+        changed = {}
+        for facts in [*from_plugins, own_facts]:
+            for name, text in facts.items():
+                told = turn.history.facts.get(name, "")
+                # Masking is slow, so it is skipped for a fact that is the same without it.
+                if told != clean(text) and told != (masked := turn.mask(clean(text))):
+                    changed[name] = masked
         if changed:
-            await self.record(entry_format.facts(changed))
+            await turn.record(entry_format.facts(changed))
 
-    async def record(self, *drafts: Json) -> None:
-        await self._log.append(*drafts)
-        await self.read()
-
-    def size(self) -> int:
-        return self.history.size(self.fixed)
-
-    def request(self) -> Request:
-        level, budget = self.ctx.thinking, self.agent.thinking_budgets.get(self.ctx.thinking)
+    def build(self) -> Request:
+        """Return the next request, before the hooks have seen it."""
+        turn = self.turn
+        thinking_budget = turn.runtime.thinking_budgets.get(turn.ctx.thinking)
         return Request(
-            messages=[*self._system, *self.history.messages],
-            tools=[*self._wires],
-            thinking=level,
-            thinking_budget=budget,
-            max_tokens=reply_limit(self.profile, self.ctx.limits, self.size(), level, budget),
-            cache=self._log.totals.settings.cache or self.agent.cache,
+            messages=[*self._system_messages, *turn.history.messages],
+            tools=[*self._tool_schemas],
+            thinking=turn.ctx.thinking,
+            thinking_budget=thinking_budget,
+            max_tokens=self._reply_limit(thinking_budget),
+            cache=turn.log.totals.settings.cache or turn.runtime.cache,
             cache_key=self._cache_key,
-            failed_calls=frozenset(self.history.failed_calls),
+            failed_calls=frozenset(turn.history.failed_calls),
         )
 
-    async def outgoing(self, request: Request) -> tuple[Request, str | None]:
-        """Pass a request through the hooks, and drop the reasoning that no longer holds.
+    async def finalize(self, request: Request) -> tuple[Request, str | None]:
+        """Pass a request through the hooks, and drop the reasoning that is no longer valid.
 
         Also returns the request's digest, if the model binds its reasoning to the request.
         """
-        hooks, originals = self.agent.hooks, request.messages
-        if hooks["qi_request"]:
-            # A list of its own, because a hook may replace messages in the one that it is given.
+        turn, hooks = self.turn, self.turn.runtime.hooks
+        if hooks[Specs.qi_request]:
+            originals = request.messages
+            # A new list, because a hook may replace messages in the list that it is given.
             request = attrs.evolve(request, messages=[*originals])
-            request = await hooks.transform("qi_request", "request", request=request, ctx=self.ctx)
+            request = await hooks.transform(Specs.qi_request, request=request, ctx=turn.ctx)
             request = reasoning.without_rewritten(request, originals)
-        if self.profile.binds_reasoning:
-            return reasoning.without_stale(request, self.history.sent_after)
+        if turn.profile.binds_reasoning:
+            return reasoning.without_stale(request, turn.history.request_digests)
         return request, None
 
     def notes(self) -> Json:
-        """Return what a step's entry records of this request."""
-        notes: Json = {"estimate": self.fixed + self.history.tokens}
-        if self._prefix != self.history.prefix:
+        """Return what a step's entry records about this request."""
+        notes: Json = {"estimate": self.estimate()}
+        if self._prefix != self.turn.history.prefix:
             notes["prefix"] = self._prefix
         return notes
 
-    def instruction_sizes(self) -> dict[str, int]:
-        return {name: estimate(text) for name, text in self._instructions.items()}
+    # Sizes
 
-    def parts(self) -> dict[str, int]:
-        """Share the size out among the kinds of thing that make it up."""
-        parts = Counter({"system_prompt": self.fixed - self._tool_tokens})
+    def estimate(self) -> int:
+        """Return the request's size by our own estimate alone."""
+        return self.fixed_tokens + self.turn.history.tokens
+
+    def size(self) -> int:
+        """Return the request's size, going by the provider's last count where there is one."""
+        return self.turn.history.size(self.fixed_tokens)
+
+    def is_filling_window(self) -> bool:
+        """Return whether the request has reached a threshold, or a compaction is half done."""
+        if self.thresholds is None:
+            return False
+        return bool(self.turn.history.last_pruning) or self.size() >= self.thresholds.warn_at
+
+    def _reply_limit(self, thinking_budget: int | None) -> int | None:
+        profile, level = self.turn.profile, self.turn.ctx.thinking
+        wanted = self.turn.ctx.limits.reply_tokens
+        if not wanted and profile.fixed_limit:
+            wanted = profile.max_tokens
+        if not wanted and profile.window:
+            wanted = _reply_room(profile.window)
+        if not wanted:
+            return None  # a server of unknown size might refuse any number
+        if profile.reasons and level != "off":
+            thinking_room = _THINKING_TOKENS.get(level, _REPLY_TOKENS)
+            if profile.window:
+                thinking_room = min(thinking_room, profile.window // 8)
+            wanted += thinking_budget or thinking_room
+        return self.fit_reply_limit(wanted, self.size())
+
+    def fit_reply_limit(self, wanted: int, request_tokens: int) -> int:
+        """Return the nearest output limit that the model allows after a request of this size."""
+        profile = self.turn.profile
+        # Some servers refuse a request whose prompt and limit together exceed the window.
+        free = (profile.window - request_tokens) * 0.9 if profile.window else math.inf
+        return max(1, int(min(wanted, free, profile.max_tokens or math.inf)))
+
+    def instruction_sizes(self) -> dict[str, int]:
+        return {name: estimate_tokens(text) for name, text in self._instructions.items()}
+
+    def part_sizes(self) -> dict[str, int]:
+        """Divide the request's size among the kinds of thing that make it up."""
+        parts = Counter({"system_prompt": self.fixed_tokens - self._tool_tokens})
         parts["tool_schemas"] = self._tool_tokens
-        for item in self.history.items:
-            parts[_PARTS[item.kind]] += item.tokens
+        for item in self.turn.history.items:
+            parts[_PART_NAMES[item.kind]] += item.tokens
         scale = self.size() / max(parts.total(), 1)
         return {name: round(tokens * scale) for name, tokens in parts.items() if tokens}
 
-    def preview(self, notices: Sequence[str]) -> Preview:
-        request, size, thresholds = self.request(), self.size(), self.thresholds
+    def preview(self) -> Preview:
+        turn, thresholds = self.turn, self.thresholds
+        request, size = self.build(), self.size()
+        compacts = turn.runtime.compaction.enabled
         return Preview(
-            model=None if isinstance(self.ctx.model, NoModel) else self.history.model,
+            model=None if isinstance(turn.ctx.model, NoModel) else turn.history.model,
             thinking=request.thinking,
-            thinks=self.profile.reasons,
+            thinks=turn.profile.reasons,
             cache=request.cache,
-            keepalive=self.agent.keepalive,
-            system_prompt="".join(message["content"] for message in self._system),
+            keepalive=turn.runtime.keepalive,
+            system_prompt="".join(message["content"] for message in self._system_messages),
             instructions=self.instruction_sizes(),
             tools=tuple(self.tools.values()),
             prefix=self._prefix,
             tokens=size,
-            parts=self.parts(),
+            parts=self.part_sizes(),
             state=thresholds.state(size) if thresholds else "ok",
             reply_tokens=request.max_tokens,
             window=thresholds.window if thresholds else None,
             warn_at=thresholds.warn_at if thresholds else None,
-            compact_at=thresholds.compact_at
-            if thresholds and self.agent.compaction.enabled
-            else None,
+            compact_at=thresholds.compact_at if thresholds and compacts else None,
             block_at=thresholds.block_at if thresholds else None,
-            notices=tuple(notices),
+            notices=tuple(turn.events.notices),
         )
+
+
+def _reply_room(window: int) -> int:
+    return min(_REPLY_TOKENS, window // 8)
 
 
 @functools.lru_cache(maxsize=128)
 def _measure(text: str) -> tuple[int, str]:
-    """Return the tokens and a digest of something that most turns send again."""
-    return estimate(text), hashlib.sha256(text.encode()).hexdigest()[:8]
+    """Return the tokens and a digest of a text that most turns send again."""
+    return estimate_tokens(text), hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -1,18 +1,18 @@
-"""The handle on a turn in progress, and the task that owns the turn."""
+"""A run: the task that holds a session's lease and runs its turns, and the host's handle on it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Any, Generic, Self, cast
 
 import attrs
 
-from qi_core._limits import Limits
 from qi_core._messages import Prompt, TurnStatus, Usage
-from qi_core._runtime.event_bus import Feed
+from qi_core._runtime import turn_start
+from qi_core._runtime.inputs import Inputs, Queued, WorkerLink
 from qi_core._runtime.loop import Turn
 from qi_core._runtime.options import check_prompt
-from qi_core._runtime.queue import Controls, Queued, WorkerLink
+from qi_core._runtime.turn_start import TurnFactory
 from qi_core._session.session import Session
 from qi_core._session.usage import BranchTotals
 from qi_core._util.aio import uninterrupted
@@ -32,25 +32,25 @@ else:
 
 @attrs.frozen(kw_only=True)
 class Result(Generic[T]):
-    """How a run ended: as its last turn did. A turn that fails raises a `QiError` instead."""
+    """How a run's last turn ended. A turn that fails raises a `QiError` instead."""
 
     text: str
-    """The model's answer. If the turn was cut short, as much of it as had come."""
+    """The model's answer. If the turn was cut short, this is as much as had arrived."""
     status: TurnStatus
     """`completed`; `paused` for a decision; `aborted`; `blocked` by a plugin; or `limit`."""
     usage: Usage
-    """That of the turn from its prompt on, and of its follow-ups."""
+    """The usage of the turn from its prompt on, and of any follow-ups."""
     session: Session
-    """Pass it as `session=` to go on with the conversation."""
+    """The session. Pass it as `session=` to continue the conversation."""
     notices: Sequence[str]
     """The text of each `Notice`, for callers that read no events."""
     unsent: Sequence[str] = ()
-    """The steering messages and follow-ups that the run did not get to."""
+    """The steering messages and follow-ups that the run never sent."""
     _output: object = attrs.field(default=None, repr=False)
 
     @property
     def output(self) -> T:
-        """The answer as the type in `output=`, or None without one.
+        """The answer as the type in `output=`, or None if the run had no such option.
 
         Raises `NoOutput` unless the status is `completed`.
         """
@@ -60,196 +60,214 @@ class Result(Generic[T]):
 
 
 class Run(Generic[T]):
-    """A turn in progress. Iterate over it for its events, and use it on its own event loop.
+    """A turn in progress. Iterate over the run for its events, and use it on its own event loop.
 
-    The turn has a task of its own, so it is safe to leave the loop, or to yield from inside it.
+    The turn has its own task, so it is safe to break out of the iteration or to yield inside it.
     A failure is raised once: by the iteration, by `result`, or else on leaving the `async with`.
     """
 
-    def __init__(
-        self,
-        prompt: Prompt | None,
-        session: Session,
-        feed: Feed,
-        limits: Limits,
-        make_turn: Callable[[Controls, Queued | None], Awaitable[Turn]],
-        *,
-        leased: bool = False,
-        errand: WorkerLink | None = None,
-    ) -> None:
-        self._leased = leased
-        """Whether the caller holds the session."""
-        self._session = session
-        self._feed = feed
-        self._limits = limits
-        self._make_turn = make_turn
-        self._controls = Controls(errand)
-        self._begun = asyncio.Event()
-        self._turn: Turn | None = None
-        self._earlier: list[Json] = []
-        """The entries of the turns before a follow-up."""
-        self._abortable = False
-        self._outcome: Result[T] | Exception | None = None
-        self._reported = False
-        self._task = asyncio.create_task(self._own(prompt), name=f"qi {session.id}")
+    def __init__(self, runner: "Runner") -> None:
+        self._runner = runner
 
     @property
     def session(self) -> Session:
-        """The one that was given, or else the one that was reserved for the turn."""
-        return self._session
-
-    def steer(self, prompt: str | Prompt) -> None:
-        """Have a message reach the model with its next request, after the running step's tools.
-
-        If the model answers first, the turn goes on. Of a `Prompt`, the text and the attachments
-        count. Raises `InvalidInput` once the run is over.
-        """
-        given = check_prompt(prompt, self._limits)
-        self._controls.add(Queued(Prompt(given.text, attachments=given.attachments), steers=True))
-
-    def follow_up(self, prompt: str | Prompt) -> None:
-        """Queue a prompt for when the turn has completed. It runs with the same options."""
-        self._controls.add(Queued(check_prompt(prompt, self._limits), steers=False))
+        """The session that the run was given, or else the one that was reserved for it."""
+        return self._runner.turns.session
 
     @property
     def queued(self) -> Sequence[str]:
         """The text of each steering message and follow-up that has not been sent yet."""
-        return tuple(message.text for message in self._controls.queue)
+        return tuple(message.prompt.text for message in self._runner.inputs.queue)
 
     @property
     def accepts_input(self) -> bool:
         """Whether `steer` and `follow_up` still work. They do until the run ends or is aborted."""
-        return not (self._controls.aborted or self._controls.closed)
+        return self._runner.inputs.is_accepting
+
+    def steer(self, prompt: str | Prompt) -> None:
+        """Send a message with the model's next request, after the current step's tools have run.
+
+        If the model answers first, the turn continues. Only the text and the attachments of a
+        `Prompt` are used. Raises `InvalidInput` once the run is over.
+        """
+        checked = check_prompt(prompt, self._runner.turns.runtime.limits)
+        message = Prompt(checked.text, attachments=checked.attachments)
+        self._runner.inputs.add(Queued(message, steers=True))
+
+    def follow_up(self, prompt: str | Prompt) -> None:
+        """Queue a prompt to run, with the same options, once the turn has completed."""
+        checked = check_prompt(prompt, self._runner.turns.runtime.limits)
+        self._runner.inputs.add(Queued(checked, steers=False))
 
     def withdraw(self) -> Sequence[Prompt]:
         """Take back the messages that are still queued, and return them. The turn continues."""
-        return self._controls.withdraw()
+        return self._runner.inputs.withdraw()
 
     def abort(self) -> Sequence[str]:
         """Stop the model and the tools. The turn stores what it has, and ends as `aborted`.
 
-        Returns the messages that are still queued, also after the run has ended or failed.
+        Returns the messages that are still queued, even if the run has already ended or failed.
         """
-        self._stop()
-        return self._controls.hand_back()
-
-    def _stop(self) -> None:
-        """Abort, and leave the queued messages in the session for its next run."""
-        if not self._controls.aborted:
-            self._controls.aborted = True
-            # From one of the turn's own hooks, a cancellation could land after the turn.
-            if self._abortable and asyncio.current_task(self._task.get_loop()) is not self._task:
-                self._task.cancel()
+        self._runner.abort()
+        return self._runner.inputs.hand_back()
 
     async def result(self) -> Result[T]:
         """Wait for the end of the run, whether or not its events are being read."""
-        self._feed.reader.unbind()
-        await asyncio.wait([self._task])
-        self._reported = True
-        if isinstance(self._outcome, Result):
-            if self._controls.hands_back_at_end:
-                self._controls.hand_back()
-            return self._outcome
-        raise self._outcome or asyncio.CancelledError
+        return await self._runner.result()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        event = await self._feed.reader.get()
+        event = await self._runner.turns.events.reader.get()
         if event is None:
-            self._raise_failure()
+            self._runner.raise_failure()
             raise StopAsyncIteration
         return event
 
-    def _raise_failure(self) -> None:
-        if isinstance(self._outcome, Exception) and not self._reported:
-            self._reported = True
+
+class Runner:
+    """Owns the task that takes the session's lease, runs the turns and stores how they ended."""
+
+    def __init__(
+        self,
+        turns: TurnFactory,
+        prompt: Prompt | None,
+        *,
+        has_lease: bool = False,
+        worker: WorkerLink | None = None,
+    ) -> None:
+        """Start a turn for a prompt, or with None resume the last one."""
+        self.turns = turns
+        self.inputs = Inputs(worker)
+        self.turn: Turn | None = None
+        self._log = turns.session._log
+        self._has_lease = has_lease
+        self._begun = asyncio.Event()
+        self._finished_entries: list[Json] = []
+        """The entries of the turns before a follow-up."""
+        self._is_abortable = False
+        self._outcome: Result[Any] | Exception | None = None
+        self._is_failure_raised = False
+        self.task = asyncio.create_task(self._run(prompt), name=f"qi {self._log.id}")
+
+    async def wait_until_begun(self) -> None:
+        """Return once the prompt is in the session, or raise the error that kept it out."""
+        await self._begun.wait()
+        if self.task.done():
+            self.raise_failure()
+
+    async def result(self) -> Result[Any]:
+        self.turns.events.reader.lift_limit()
+        await asyncio.wait([self.task])
+        self._is_failure_raised = True
+        if not isinstance(self._outcome, Result):
+            raise self._outcome or asyncio.CancelledError
+        if self.inputs.hands_back_at_end:
+            self.inputs.hand_back()
+        return self._outcome
+
+    def raise_failure(self) -> None:
+        """Raise the run's failure, unless it has been raised before."""
+        if isinstance(self._outcome, Exception) and not self._is_failure_raised:
+            self._is_failure_raised = True
             raise self._outcome
 
-    async def _wait_until_begun(self) -> None:
-        """Return once the prompt is in the session, or raise what kept it out."""
-        await self._begun.wait()
-        if self._task.done():
-            self._raise_failure()
+    def abort(self) -> None:
+        """Abort the run, and leave the queued messages in the session for its next run."""
+        if self.inputs.aborted:
+            return
+        self.inputs.aborted = True
+        # From one of the turn's own hooks, a cancellation could land after the turn has ended.
+        if self._is_abortable and asyncio.current_task(self.task.get_loop()) is not self.task:
+            self.task.cancel()
 
-    async def _close(self) -> None:
-        self._stop()
-        if not self._task.done():
-            await uninterrupted(asyncio.wait([self._task]))
+    async def close(self) -> None:
+        """Abort whatever is left, and wait until its partial work is stored."""
+        self.abort()
+        if not self.task.done():
+            await uninterrupted(asyncio.wait([self.task]))
 
-    async def _own(self, prompt: Prompt | None) -> None:
-        log, seconds = self._session._log, self._limits.hook_timeout
+    async def _run(self, prompt: Prompt | None) -> None:
+        log, events = self._log, self.turns.events
+        timeout = self.turns.runtime.limits.hook_timeout
         try:
             async with AsyncExitStack() as lease:
                 try:
-                    await self._until_aborted(prompt, lease)
+                    await self._run_turns(prompt, lease)
                 except Exception as error:
                     with suppress(StoreError):  # the first failure is the one to report
                         await self._store_ending(error)
                     raise
                 await self._store_ending()
-            ended, turn = self._ended(), self._turn
-            used = BranchTotals.of([*self._earlier, *(turn.entries() if turn else ())]).usage()
+            ending = self._turn_end_event()
+            usage = self._usage_of_all_turns() if self._finished_entries else ending.usage
         except Exception as error:
             if isinstance(error, QiError) and log.stored:
                 error.session_id = log.id
             self._outcome = error
             failed = TurnFailed(session_id=log.id, error=type(error).__name__, message=str(error))
-            await self._feed.close(log.id, failed, seconds)
+            await events.close(log.id, failed, timeout)
         else:
-            await self._feed.close(log.id, ended, seconds)
+            await events.close(log.id, ending, timeout)
             self._outcome = Result(
-                text=ended.text,
-                status=ended.status,
-                usage=used,
-                session=self._session,
-                notices=tuple(self._feed.notices),
-                unsent=self._controls.unsent(),
-                output=turn and turn.output,
+                text=ending.text,
+                status=ending.status,
+                usage=usage,
+                session=self.turns.session,
+                notices=tuple(events.notices),
+                unsent=self.inputs.unsent(),
+                output=self.turn and self.turn.output,
             )
         finally:
-            self._feed.reader.close()
+            events.reader.close()
             self._begun.set()
 
-    async def _until_aborted(self, prompt: Prompt | None, lease: AsyncExitStack) -> None:
-        """Do the part that an abort interrupts: all but the last entry and freeing the session."""
-        controls, self._abortable = self._controls, True
+    async def _run_turns(self, prompt: Prompt | None, lease: AsyncExitStack) -> None:
+        """Do all that an abort may interrupt, which is everything but storing the ending."""
+        inputs = self.inputs
         message = None if prompt is None else Queued(prompt, steers=False)
+        self._is_abortable = True
         try:
-            controls.check_abort()
-            if not self._leased:
-                await lease.enter_async_context(self._session._log.hold())
+            inputs.check_abort()
+            if not self._has_lease:
+                await lease.enter_async_context(self._log.hold())
             while True:
-                self._turn = turn = await self._make_turn(controls, message)
-                await (turn.begin(message) if message else turn.resume())
+                self.turn = turn = await self.turns.create(inputs, message)
+                await (turn_start.begin(turn, message) if message else turn_start.resume(turn))
                 if not turn.status:
                     self._begun.set()
-                    await turn.loop()
-                if turn.status != "completed" or controls.aborted or not controls.queue:
+                    await turn.run()
+                if turn.status != "completed" or inputs.aborted or not inputs.queue:
                     return
                 # Steering that came too late for its turn is a prompt like any other.
-                message = controls.steering() or controls.queue[0]
-                self._feed.emit(self._ended())
-                self._earlier, self._turn = self._earlier + turn.entries(), None
+                message = inputs.next_steering() or inputs.queue[0]
+                self.turns.events.emit(self._turn_end_event())
+                self._finished_entries += turn.state.entries()
+                self.turn = None
         except asyncio.CancelledError:
             return
         finally:
-            controls.closed, self._abortable = True, False
-            while self._task.uncancel():
+            inputs.closed = True
+            self._is_abortable = False
+            while self.task.uncancel():
                 continue
 
-    def _ended(self) -> TurnEnd:
-        id, turn = self._session.id, self._turn
+    async def _store_ending(self, error: Exception | None = None) -> None:
+        inputs = self.inputs
+        if inputs.hands_back_at_end and not (error or inputs.aborted):
+            inputs.hand_back()  # the host gets them in the result
+        await inputs.finish()
+        if self.turn:
+            await self.turn.close(error)
+
+    def _turn_end_event(self) -> TurnEnd:
+        id, turn = self._log.id, self.turn
         if not turn:
             return TurnEnd(session_id=id, status="aborted", text="", usage=Usage())
-        usage = BranchTotals.of(turn.entries()).usage()
-        return TurnEnd(session_id=id, status=turn.status or "aborted", text=turn.text, usage=usage)
+        text, usage = turn.state.text, BranchTotals.of(turn.state.entries()).usage()
+        return TurnEnd(session_id=id, status=turn.status or "aborted", text=text, usage=usage)
 
-    async def _store_ending(self, error: Exception | None = None) -> None:
-        controls = self._controls
-        if controls.hands_back_at_end and not (error or controls.aborted):
-            controls.hand_back()  # in the result
-        await controls.finish()
-        if self._turn:
-            await self._turn.close(error)
+    def _usage_of_all_turns(self) -> Usage:
+        last_entries = self.turn.state.entries() if self.turn else []
+        return BranchTotals.of([*self._finished_entries, *last_entries]).usage()

@@ -1,22 +1,36 @@
 """The front door: a model, tools and plugins, put together to run turns on any session."""
 
+import asyncio
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+)
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import attrs
 
-from qi_core._hooks.dispatch import Hooks, usable
+from qi_core._hooks.dispatch import Hooks, plugin_for_runtime
+from qi_core._hooks.specs import Specs
 from qi_core._limits import Budget, Compaction, Limits, Retry
 from qi_core._messages import CacheMode, Prompt, ThinkingLevel, check_cache, check_thinking
 from qi_core._protocols import Model, Workspace
-from qi_core._runtime import commands as _commands
-from qi_core._runtime.agent import Agent
-from qi_core._runtime.choice import Choice
-from qi_core._runtime.compaction import Compactor
-from qi_core._runtime.model_choice import ModelChooser, changes, with_providers
+from qi_core._runtime import between_turns
+from qi_core._runtime.commands import (
+    ProvidedCommand,
+    collect_commands,
+    find_command,
+    run_command,
+)
+from qi_core._runtime.event_bus import EventBus
+from qi_core._runtime.inputs import WorkerLink
+from qi_core._runtime.keepalive import Keepalive
+from qi_core._runtime.model_choice import ModelChooser, ModelPolicy, with_providers
 from qi_core._runtime.options import (
+    Approve,
     RunOptions,
     SubagentOptions,
     SummaryOptions,
@@ -28,19 +42,18 @@ from qi_core._runtime.options import (
     check_types,
 )
 from qi_core._runtime.request import Preview
-from qi_core._runtime.run import Result, Run, T
-from qi_core._runtime.state import Engine
-from qi_core._runtime.subagents.api import Handle
-from qi_core._runtime.summarizer import summarize_branch
+from qi_core._runtime.run import Result, Run, Runner, T
+from qi_core._runtime.state import RuntimeState
+from qi_core._runtime.subagents.api import SessionSubagents
+from qi_core._runtime.subagents.supervisor import ParentPeers, SubagentRegistry
 from qi_core._runtime.sync_run import SyncRun
-from qi_core._runtime.terms import Approve
-from qi_core._runtime.toolset import Deferred
-from qi_core._session import entry_format
+from qi_core._runtime.toolset import Toolset
+from qi_core._runtime.turn_start import TurnFactory, check_runnable
 from qi_core._session.session import Session
 from qi_core._session_manager.manager import Sessions
 from qi_core._store import SessionStore
-from qi_core._tools import Tool, index_tools
-from qi_core._util.json import clean
+from qi_core._tools import Tool
+from qi_core._util.aio import uninterrupted
 from qi_core._util.sync import sync
 from qi_core.agents import Subagents
 from qi_core.commands import Command, Invocation, Outcome, looks_like_command
@@ -54,41 +67,42 @@ if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 _TEXT: Any = None
-"""No type. It is not in the annotation, since mypy misreads a union with a `TypeForm` in it."""
+"""The default for `output=`. It is typed as Any because mypy misreads `TypeForm[T] | None`."""
 
 
 class Runtime:
-    """Runs turns, on many sessions at once, using nothing but what it is given.
+    """Runs turns with a model, tools and plugins, on any number of sessions at once.
 
-    Use it with `async with` or `with`, or call `aclose`. Its plugins start at first use. An option
-    that cannot work raises `ConfigError`.
+    A runtime reads no settings, and uses only what it is given. Use it with `async with` or `with`,
+    or call `aclose`. Its plugins start at first use. An option that cannot work raises
+    `ConfigError`.
 
     Args:
-        model: The default: a `Model`, or `provider/name`. A session goes on with the model that
-            it last used, unless this is an object or `restore_model` is false.
-        thinking: The default level, for sessions that have none. None leaves it to the provider.
-        model_thinking: The default level of some models, by `provider/name` or by name.
-        thinking_budgets: Tokens by level, for models that take a number.
+        model: The default model: a `Model`, or `provider/name`. A session continues with the model
+            that it last used, unless this is an object or `restore_model` is false.
+        thinking: The default thinking level. None leaves the choice to the provider.
+        model_thinking: Default thinking levels for particular models, by `provider/name` or name.
+        thinking_budgets: The tokens for each thinking level, for models that take a number.
         instructions: The end of the system prompt, after the plugins' parts.
-        tools: Tools beside those of the plugins.
-        only_tools, exclude_tools: Keep or drop tools by name, the plugins' too. A name that no
-            tool has is an error.
-        defer_tools: Names of tools to treat as `deferred`, where there are such.
+        tools: Tools in addition to those of the plugins.
+        only_tools, exclude_tools: The names of the tools to keep or to drop, including the
+            plugins' tools. An unknown name is an error.
+        defer_tools: The names of tools to treat as `deferred`. An unknown name is ignored.
         extensions: Plugins: objects or modules with `@hookimpl` functions.
-        store: Where `sessions` keeps them; by default, in memory.
+        store: Where sessions are kept. By default they are kept in memory.
         cwd, env: The folder and the extra variables of a `LocalWorkspace`.
         workspace: Where tools act, in place of `cwd` and `env`.
-        retry: How a request that fails is tried again.
+        retry: How a failed model request is retried.
         limits: The sizes and deadlines that bound a run.
-        budget: What each turn may use, as far as its own budget does not say.
-        approve: Decides on calls that need approval, for turns that have no such callback.
+        budget: What each turn may use. A turn's own budget overrides it field by field.
+        approve: Decides on calls that need approval, unless a turn has its own callback.
         compaction: When and how a conversation is made to fit the model's window.
-        cache: For sessions that have no mode: whether requests get cache marks.
+        cache: Whether requests get cache marks, unless a session has its own mode.
         keepalive: Seconds between requests that keep the latest session in the provider's cache
-            while it is idle. They are paid for. By default there are none.
+            while it is idle. The requests are paid for. By default none are sent.
         tool_history: Whether the model sees the tool calls of earlier turns.
-        restore_model: Whether a session goes on with the model that it last used.
-        resolve_model: Makes a `Model` of a name, or raises `ConfigError` if it has no
+        restore_model: Whether a session continues with the model that it last used.
+        resolve_model: Makes a `Model` from a name, or raises `ConfigError` if there are no
             credentials. It runs in a thread, once for each name. By default, Anthropic, OpenAI
             and Gemini are reached directly, and others through `LiteLLM`. The providers of
             `qi_models` hooks come first.
@@ -147,23 +161,25 @@ class Runtime:
         workspace = workspace or LocalWorkspace("." if cwd is None else cwd, env=env)
         self._sessions = Sessions(MemoryStore() if store is None else store, cwd=workspace.root)
         limits = limits or Limits()
-        hooks = Hooks(map(usable, extensions), seconds=limits.hook_timeout)
-        self._models = ModelChooser(
+        hooks = Hooks(map(plugin_for_runtime, extensions), timeout=limits.hook_timeout)
+        models = ModelChooser(
             model,
-            with_providers(hooks.by_name("qi_models"), resolve_model or model_from_name),
-            restore=restore_model,
+            with_providers(hooks.merge(Specs.qi_models), resolve_model or model_from_name),
+            ModelPolicy(restores=restore_model, keeps_given_name=restore_model),
             thinking=thinking,
             model_thinking=model_thinking or {},
         )
-        choice = Choice(only_tools, exclude_tools)
-        agent = Agent(
-            tools={},
-            deferred=Deferred(hooks, choice.allows),
-            allows=choice.allows,
+        budgets = (thinking_budgets or {}).items()
+        self._state = RuntimeState(
             hooks=hooks,
-            models=self._models,
-            thinking_budgets={check_thinking(k): v for k, v in (thinking_budgets or {}).items()},
+            models=models,
+            toolset=Toolset(
+                hooks, tools, only=only_tools, excluded=exclude_tools, deferred=defer_tools
+            ),
+            workspace=workspace,
+            limits=limits,
             instructions=instructions,
+            thinking_budgets={check_thinking(level): tokens for level, tokens in budgets},
             tool_history=tool_history,
             retry=retry or Retry(),
             budget=budget,
@@ -172,19 +188,21 @@ class Runtime:
             cache=check_cache(cache),
             keepalive=keepalive,
         )
-        self._engine = Engine(
-            agent, workspace, limits, index_tools(tools), choice, set(defer_tools)
-        )
+        self._runners: set[Runner] = set()
+        self._subagents = SubagentRegistry(limits)
+        self._keepalive = Keepalive(keepalive) if keepalive else None
+        self._owned = AsyncExitStack()
+        """What was opened for this runtime, and closes with it."""
 
     @property
     def sessions(self) -> Sessions:
-        """The sessions of this runtime's store. A run also takes a session of any other."""
+        """The sessions of this runtime's store. A run also accepts a session of any other store."""
         return self._sessions
 
     @property
     def workspace(self) -> Workspace:
-        """Where tools act, in a run that is given no other."""
-        return self._engine.workspace
+        """Where tools act, unless a run is given another workspace."""
+        return self._state.workspace
 
     async def run(
         self, prompt: str | Prompt, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
@@ -194,7 +212,7 @@ class Runtime:
         A failure raises a `QiError`, whose `session_id` says where the work so far is stored.
         Cancelling the call aborts the turn, and waits until its partial work is stored.
         """
-        async with self._prompting(prompt, output, options, read=False) as run:
+        async with self._start_prompt(prompt, output, options, streams=False) as run:
             return await run.result()
 
     def stream(
@@ -202,79 +220,82 @@ class Runtime:
     ) -> AbstractAsyncContextManager[Run[T]]:
         """Start a turn, for use with `async with`. Leaving the block aborts what is left of it.
 
-        Entering returns once the prompt is in the session. It raises what prevents that, such
-        as `SessionBusy`, before any request is paid for. Calls that were pending are denied.
+        The block is entered once the prompt is stored. An error that prevents this, such as
+        `SessionBusy`, is raised before any request is paid for. Pending calls are denied.
 
         Args:
             output: A type that pydantic knows, for `result.output`.
-            output_schema: In place of that, a JSON schema; the output is then plain JSON values.
-            session: Where to add the turn; by default, a newly reserved session.
-            model, thinking: For this turn. The session records them. If a later run cannot have
-                the same model, it raises `ConfigError` until it is given a `model`.
-            budget: For this turn. The fields that it leaves out are the runtime's.
-            approve: A function, plain or async, of each `PendingCall`, and of `ctx` if it asks.
+            output_schema: A JSON schema in place of `output`. The output is then plain JSON.
+            session: The session to continue. By default a new one is reserved.
+            model, thinking: The model and level for this turn, which the session records. A later
+                run that cannot use the same model raises `ConfigError` unless it gets a `model`.
+            budget: The budget for this turn. The runtime's fills in the fields that it leaves out.
+            approve: A plain or async function that gets each `PendingCall`, and `ctx` if it asks.
                 It returns True, False, `Deny(reason)`, the answer to a question, or None to pause.
             workspace: Where this turn's tools act, in place of the runtime's.
-            context: Anything; tools and hooks get it as `ctx.context`.
-            wait_for_subagents: The turn goes on until none in the background is running, and the
-                model has answered their reports.
+            context: Any value. Tools and hooks get it as `ctx.context`.
+            wait_for_subagents: Whether the turn lasts until no background subagent is running,
+                and the model has answered their reports.
         """
-        return self._prompting(prompt, output, options, read=True)
+        return self._start_prompt(prompt, output, options, streams=True)
 
     async def resume(
         self, session: Session, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[TurnOptions]
     ) -> Result[T]:
-        """Go on with a turn that paused, met its budget, or was cut short in any way.
+        """Continue a turn that paused, used up its budget, or was cut short in any way.
 
-        This approves nothing, and runs no call that may have run before. For a turn that has its
-        answer, it returns that, and asks no model. The options are those of `stream`. The turn
-        keeps its `budget`, its `wait_for_subagents` and the schema of its `output`, unless others
-        are given. It raises `ConfigError` rather than go on without the turn's model, context,
-        sandbox or folder. Subagents that were interrupted, or whose calls are decided, go on too.
+        A resume approves nothing, and runs no call that may have run before. If the turn already
+        has its answer, that answer is returned and no model is asked. Subagents that were
+        interrupted, or whose calls have been decided, continue too.
+
+        The options are those of `stream`. The turn keeps its `budget`, its `wait_for_subagents`
+        and the schema of its `output`, unless new ones are given. Raises `ConfigError` if the
+        turn's model, context, sandbox or folder is missing.
         """
-        async with self._resuming(session, output, options, read=False) as run:
+        async with self._start_resume(session, output, options, streams=False) as run:
             return await run.result()
 
     def stream_resume(
         self, session: Session, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[TurnOptions]
     ) -> AbstractAsyncContextManager[Run[T]]:
-        """Do as `resume` does, with the events and the handle of `stream`."""
-        return self._resuming(session, output, options, read=True)
+        """Resume a turn as `resume` does, and give a `Run` as `stream` does."""
+        return self._start_resume(session, output, options, streams=True)
 
     def run_sync(
         self, prompt: str | Prompt, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
     ) -> Result[T]:
-        """Do as `run` does, and block. `sync` does the same for any other call."""
+        """The blocking form of `run`. `sync` makes any other call blocking."""
         return sync(self.run(prompt, output=output, **options))
 
     def stream_sync(
         self, prompt: str | Prompt, *, output: "TypeForm[T]" = _TEXT, **options: Unpack[RunOptions]
     ) -> AbstractContextManager[SyncRun[T]]:
-        """Do as `stream` does, for use with a plain `with` and `for`."""
+        """The blocking form of `stream`, for use with a plain `with` and `for`."""
         return SyncRun(self.stream(prompt, output=output, **options))
 
     def subagents(self, session: Session, **options: Unpack[SubagentOptions]) -> Subagents:
         """Return a session's subagents. The options are those of `stream`.
 
-        They hold for those that it sets to work outside a turn. While some are running, the budget
-        that they have stays, unless another is given. During a turn, that turn's options hold, and
-        `start` and `dismiss` raise `SessionBusy`.
+        The options apply to subagents that are started or woken outside a turn. Running subagents
+        keep their budget, unless a new one is given. During a turn, the turn's options apply
+        instead, and `start` and `dismiss` raise `SessionBusy`.
         """
         check_options(options, SubagentOptions)
-        return Handle(self._engine.subagents, check_session(session), options)
+        return self._subagents_of(check_session(session), options)
 
     async def compact(
         self, session: Session, *, focus: str | None = None, **options: Unpack[SummaryOptions]
     ) -> Compacted:
-        """Summarise all but the newest history now, with most room for `focus`.
+        """Summarise all but the newest history now. The summary gives most room to `focus`.
 
         Raises `InvalidInput` if there is nothing to summarise or a plugin cancels, and
-        `ModelError` if no fit summary comes. A session whose last run was given a `model` needs
-        that option here too.
+        `ModelError` if no usable summary arrives. A session whose last run was given a `model`
+        needs that option here too.
         """
         check_options(options, SummaryOptions)
-        async with self._engine.visit(check_session(session), options) as window:
-            return await Compactor(window).by_request(focus and window.ctx.mask(clean(focus)))
+        subagents = self._subagents_of(check_session(session), options)
+        await self._start_work()
+        return await between_turns.compact(self._state, session, subagents, options, focus)
 
     async def move_to(
         self,
@@ -285,28 +306,20 @@ class Runtime:
         focus: str | None = None,
         **options: Unpack[SummaryOptions],
     ) -> str | None:
-        """Move as `Session.move_to` does. `summarize` stores there a summary of what is left.
+        """Move as `Session.move_to` does, and with `summarize` store a summary of the old branch.
 
-        Returns the summary, or None if nothing was said in that part or a plugin cancelled it.
+        Returns the summary, or None if nothing was said on that branch or a plugin cancelled it.
         On an error the session stays where it was.
         """
         check_options(options, SummaryOptions)
-        log = check_session(session)._log
+        subagents = self._subagents_of(check_session(session), options)
         if summarize:
-            async with self._engine.visit(session, options) as window:
-                if entry_id is not None:
-                    log.check_entry(entry_id)
-                left = str(session.current)
-                focus = focus and window.ctx.mask(clean(focus))
-                if summary := await summarize_branch(window, entry_id, focus):
-                    entry = summary.on(entry_format.branch_summary(summary.text, left))
-                    # The summary tells of the conversation, so the new branch keeps its model.
-                    given = log.totals.settings.model_given
-                    binding = (
-                        [entry_format.model_change(str(session.model), given)] if given else []
-                    )
-                    await log.branch_off(entry_id, *binding, entry)
-                    return summary.text
+            await self._start_work()
+            moving = between_turns.move_with_summary(
+                self._state, session, subagents, options, entry_id, focus
+            )
+            if summary := await moving:
+                return summary
         session.move_to(entry_id)
         return None
 
@@ -318,52 +331,41 @@ class Runtime:
         thinking: ThinkingLevel | None = None,
         cache: CacheMode | None = None,
     ) -> None:
-        """Store what a session's next turns use. The model "default" is the runtime's.
+        """Set the model, thinking level or cache mode of a session's next turns.
+
+        The model "default" means the runtime's own.
 
         Raises `ConfigError` for a model that cannot be used, and `SessionBusy` during a turn.
         """
         check_session(session)
-        drafts = [] if cache is None else [entry_format.cache_mode(check_cache(cache))]
-        level = check_thinking(thinking)
-        await self._engine.start()
-        made = None if model is None else await self._models.switch(model)
-        await self._engine.keepalive.stop()
-        async with session._log.hold():
-            chosen = level is not None
-            if made:
-                level = self._models.thinking(level, session, made)
-            # A session that a run has bound to its model is then bound to this one.
-            given = self._models.describe_given(model, session)
-            given = given if model != "default" and self._models.is_bound(session) else None
-            settings = changes(session, made, level, chosen=chosen, model_given=given)
-            if drafts := [*settings, *drafts]:
-                await session._log.append(*drafts)
-        if made:
-            self._models.switched(session)
+        cache = None if cache is None else check_cache(cache)
+        thinking = check_thinking(thinking)
+        await self._start_work()
+        await between_turns.configure(self._state, session, model, thinking, cache)
 
     async def preview(
         self, session: Session | None = None, **options: Unpack[WorkspaceOptions]
     ) -> Preview:
         """Describe a session's next request, or a new session's. This sends and stores nothing."""
         check_options(options, WorkspaceOptions)
-        return await self._engine.preview(
-            check_session(session or self._sessions.reserve()), options
-        )
+        session = check_session(session or self._sessions.reserve())
+        subagents = self._subagents_of(session, options)
+        return await between_turns.preview(self._state, session, subagents, options)
 
     async def commands(self) -> Sequence[Command]:
         """Return the plugins' slash commands."""
-        return tuple(it.command for it in (await self._commands()).values())
+        return tuple(provided.command for provided in (await self._commands()).values())
 
     async def notices(self) -> Sequence[str]:
-        """Return what is ignored, left out or broken at present.
+        """Return a notice for each thing that is currently ignored, left out or broken.
 
-        Each is also told once, with the next turn or command.
+        The next turn or command also reports each notice, once.
         """
-        await self._engine.start()
-        return await self._engine.agent.hooks.notices()
+        await self._state.start()
+        return await self._state.hooks.notices()
 
     async def is_command(self, line: str) -> bool:
-        """Tell a line for `command`, misspelt or not, from a prompt that starts with a slash."""
+        """Return whether a line is a command, even a misspelt one, and not a prompt."""
         return looks_like_command(line, await self._commands())
 
     async def command(
@@ -377,12 +379,12 @@ class Runtime:
     ) -> Outcome:
         """Run a slash command, such as `/sessions list --all`, and return what there is to show.
 
-        `session` is the one that the user is in. `progress` hears how much of long work is done,
-        and of how much if that is known. Raises `InvalidInput` for a line that is no command.
+        `session` is the user's current session. During long work, `progress` is called with the
+        amount done and the total, if that is known. Raises `InvalidInput` for an unknown command.
         """
         check_options({"session": session, "workspace": workspace}, RunOptions)
-        command, arguments = _commands.find(await self._commands(), line)
-        workspace, sessions = workspace or self._engine.workspace, self._sessions
+        command, arguments = find_command(await self._commands(), line)
+        workspace, sessions = workspace or self._state.workspace, self._sessions
         if session and not session._log.opened_by_path:  # which may be in a tenant's own store
             sessions = Sessions(session.store, cwd=workspace.root)
         invocation = Invocation(
@@ -394,9 +396,9 @@ class Runtime:
             context=context,
             progress=progress or (lambda done, total: None),
         )
-        outcome = await _commands.run(command, invocation)
-        news = await self._engine.agent.hooks.news()
-        return attrs.evolve(outcome, notices=[*news, *outcome.notices]) if news else outcome
+        outcome = await run_command(command, invocation)
+        notices = await self._state.hooks.new_notices()
+        return attrs.evolve(outcome, notices=[*notices, *outcome.notices]) if notices else outcome
 
     async def emit(
         self,
@@ -406,18 +408,18 @@ class Runtime:
         session: Session,
         text: str | None = None,
     ) -> None:
-        """Do as `Context.emit` does, outside a turn. Only the `qi_event` hooks hear of it."""
+        """Emit a `PluginEvent` outside a turn. Only the `qi_event` hooks receive it."""
         id = check_session(session).id
         event = PluginEvent(session_id=id, name=name, data=data or {}, text=text)
-        await self._engine.emit(event, session)
+        await between_turns.emit(self._state, session, self._subagents_of(session, {}), event)
 
     async def model_for(self, session: Session | None = None) -> Model:
         """Return the model that a session's next turn would use, or raise `ConfigError`."""
-        model, _ = await self._models.choose(None, session and check_session(session))
+        model, _ = await self._state.models.choose(None, session and check_session(session))
         return model
 
     async def __aenter__(self) -> Self:
-        await self._engine.start()
+        await self._state.start()
         return self
 
     async def __aexit__(self, *error: object) -> None:
@@ -430,27 +432,95 @@ class Runtime:
         sync(self.aclose())
 
     async def aclose(self) -> None:
-        """End the runs, subagents and plugins, and close what was made from a name.
+        """End the runs, subagents and plugins, and close the models that were made from names.
 
-        A model or a store that was given stays open. A later run raises `ConfigError`.
+        A model object or a store that you passed in stays open. A later run raises `ConfigError`.
         """
-        await self._engine.close()
+        state = self._state
+        state.is_closed = True
+        async with AsyncExitStack() as stack:  # in reverse order, whichever of them fail
+            stack.push_async_callback(self._owned.aclose)
+            stack.push_async_callback(state.models.aclose)
+            stack.push_async_callback(state.stop_plugins)
+            stack.push_async_callback(self._stop_keepalive)
+            stack.push_async_callback(self._subagents.close)
+            # A forked child also has its parent's runs, whose loop does not run here.
+            loop = asyncio.get_running_loop()
+            if runners := [runner for runner in self._runners if runner.task.get_loop() is loop]:
+                await uninterrupted(asyncio.gather(*(runner.close() for runner in runners)))
 
-    async def _commands(self) -> Mapping[str, _commands.Provided]:
-        await self._engine.start()
-        return await _commands.collect(self._engine.agent.hooks)
-
-    def _prompting(
-        self, prompt: str | Prompt, output: object, options: RunOptions, *, read: bool
+    def _start_prompt(
+        self, prompt: str | Prompt, output: object, options: RunOptions, *, streams: bool
     ) -> AbstractAsyncContextManager[Run[Any]]:
-        checked = check_prompt(prompt, self._engine.limits)
+        checked = check_prompt(prompt, self._state.limits)
         check_options(options, RunOptions)
-        workspace = options.get("workspace") or self._engine.workspace
-        session = options.get("session") or self._sessions.reserve(cwd=workspace.root)
-        return self._engine.running(checked, session, options, output, read=read)
+        workspace = options.get("workspace")
+        session = options.get("session") or self._sessions.reserve(
+            cwd=workspace.root if workspace else None
+        )
+        return self._running(checked, session, options, output, streams=streams)
 
-    def _resuming(
-        self, session: Session, output: object, options: TurnOptions, *, read: bool
+    def _start_resume(
+        self, session: Session, output: object, options: TurnOptions, *, streams: bool
     ) -> AbstractAsyncContextManager[Run[Any]]:
         check_options(options, TurnOptions)
-        return self._engine.running(None, check_session(session), options, output, read=read)
+        return self._running(None, check_session(session), options, output, streams=streams)
+
+    @asynccontextmanager
+    async def _running(
+        self,
+        prompt: Prompt | None,
+        session: Session,
+        options: TurnOptions,
+        output: object,
+        *,
+        streams: bool,
+        worker: WorkerLink | None = None,
+    ) -> AsyncIterator[Run[Any]]:
+        """Run a prompt, or with None resume the last turn. Every kind of run comes through here."""
+        state, log = self._state, session._log
+        check_runnable(log)
+        settings = state.turn_settings(options, output)
+        if worker:
+            settings = attrs.evolve(settings, job_id=worker.job_id)
+        await self._start_work()
+        supervisor = self._subagents.supervisor(log)
+        turns = TurnFactory(
+            runtime=state,
+            session=session,
+            events=EventBus(state.hooks[Specs.qi_event]) if streams else state.new_events(),
+            options=options,
+            settings=settings,
+            subagents=SessionSubagents(session, state, self._subagents, options, in_turn=True),
+            peers=ParentPeers(supervisor, log),
+        )
+        runner = Runner(turns, prompt, has_lease=bool(worker), worker=worker)
+        self._runners.add(runner)
+        try:
+            await runner.wait_until_begun()
+            yield Run(runner)
+        finally:
+            try:
+                await runner.close()
+            finally:
+                self._runners.discard(runner)
+                if worker:  # whoever gets the session next may be in another process
+                    await uninterrupted(supervisor.interrupt_all())
+        runner.raise_failure()
+        if self._keepalive and runner.turn and runner.turn.has_answered and not state.is_closed:
+            self._keepalive.start(runner.turn.request)
+
+    async def _start_work(self) -> None:
+        await self._state.start()
+        await self._stop_keepalive()
+
+    async def _stop_keepalive(self) -> None:
+        if self._keepalive:
+            await self._keepalive.stop()
+
+    def _subagents_of(self, session: Session, options: WorkspaceOptions) -> SessionSubagents:
+        return SessionSubagents(session, self._state, self._subagents, options)
+
+    async def _commands(self) -> Mapping[str, ProvidedCommand]:
+        await self._state.start()
+        return await collect_commands(self._state.hooks)

@@ -1,324 +1,265 @@
-"""What is behind a `Runtime`: its started plugins, its runs, and each session's history."""
+"""The state that the parts of a turn share: the runtime's, and the turn's own."""
 
 import asyncio
 import weakref
-from collections.abc import AsyncIterator, Callable, Mapping, Set
-from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
-from typing import Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import attrs
 
 from qi_core._context import Context
 from qi_core._conversation.history import History
-from qi_core._conversation.pruning import RECALL
+from qi_core._hooks.dispatch import Hooks
 from qi_core._hooks.lifespans import Lifespans
-from qi_core._limits import Limits
-from qi_core._messages import Prompt, ThinkingLevel
+from qi_core._hooks.specs import Specs
+from qi_core._limits import Budget, Compaction, Limits, Retry
+from qi_core._messages import CacheMode, ThinkingLevel
 from qi_core._protocols import Model, Workspace
-from qi_core._runtime import side_calls
-from qi_core._runtime.agent import Agent
-from qi_core._runtime.choice import Choice
-from qi_core._runtime.event_bus import Feed
-from qi_core._runtime.keepalive import Keepalive
-from qi_core._runtime.loop import Turn
-from qi_core._runtime.model_choice import NoModel
-from qi_core._runtime.options import SubagentOptions, SummaryOptions, TurnOptions, WorkspaceOptions
+from qi_core._runtime.budget import BudgetTracker
+from qi_core._runtime.event_bus import EventBus
+from qi_core._runtime.model_choice import ModelChooser, NoModel
+from qi_core._runtime.options import Approve, TurnSettings, confinement_of
 from qi_core._runtime.output import Output
-from qi_core._runtime.queue import Controls, Queued, WorkerLink
-from qi_core._runtime.request import Preview, Window
-from qi_core._runtime.run import Run
-from qi_core._runtime.subagents.api import Handle
-from qi_core._runtime.subagents.registry import Owner
-from qi_core._runtime.subagents.task import Job
-from qi_core._runtime.terms import Terms
-from qi_core._runtime.toolset import SEARCH
-from qi_core._runtime.turn_start import confinement, prompt_terms
-from qi_core._session import entry_format
+from qi_core._runtime.side_calls import SideCaller
+from qi_core._runtime.toolset import Offer, Toolset
+from qi_core._session.log import Log
 from qi_core._session.session import Session
-from qi_core._tools import Tool, index_tools
-from qi_core._util.aio import uninterrupted
-from qi_core.errors import ConfigError, InvalidInput
-from qi_core.events import PluginEvent, TurnStart
+from qi_core._util.json import Json, clean
+from qi_core.agents import Assignment, Subagents
+from qi_core.errors import ConfigError
+from qi_core.events import Notice
 from qi_core.masking import Masker
-from qi_core.models._profile import full_name
+from qi_core.models._profile import Profile, full_name
 
 
-class Engine:
-    """`postponed` are the tools that the host has deferred."""
+@attrs.define(kw_only=True, eq=False)
+class TurnState:
+    """Everything that one turn runs with. Each part of the turn gets this whole.
 
-    def __init__(
-        self,
-        agent: Agent,
-        workspace: Workspace,
-        limits: Limits,
-        own_tools: Mapping[str, Tool],
-        choice: Choice,
-        postponed: Set[str],
-    ) -> None:
-        self.agent = agent
-        self.workspace = workspace
-        self.limits = limits
-        self.choice = choice
-        self.keepalive = Keepalive()
-        self.subagents = Owner(self)
-        self.owned = AsyncExitStack()
-        """What was built for this runtime, and closes with it."""
-        self._own_tools = own_tools
-        self._postponed = postponed
-        self._histories: weakref.WeakKeyDictionary[Session, History] = weakref.WeakKeyDictionary()
-        self._runs: set[Run] = set()
-        self._starting = asyncio.Lock()
-        self._lifespans = Lifespans(agent.hooks["qi_lifespan"])
-        self._started = self._closed = False
+    Work outside a turn, such as a manual compaction or a preview, has one of these too.
+    """
 
-    async def start(self) -> None:
-        if self._must_start:
-            async with self._starting:
-                if self._must_start:
-                    await self._start_plugins()
-        if self._closed:
-            raise ConfigError("This Runtime is closed. Make a new one.")
-
-    async def close(self) -> None:
-        self._closed = True
-        async with AsyncExitStack() as stack:
-            stack.push_async_callback(self.owned.aclose)
-            stack.push_async_callback(self.agent.models.aclose)
-            stack.push_async_callback(self._lifespans.leave)
-            stack.push_async_callback(self.keepalive.stop)
-            stack.push_async_callback(self.subagents.close)
-            # A forked child also has its parent's runs, whose loop does not run here.
-            loop = asyncio.get_running_loop()
-            if runs := [run for run in self._runs if run._task.get_loop() is loop]:
-                await uninterrupted(asyncio.gather(*(run._close() for run in runs)))
-
-    @asynccontextmanager
-    async def running(
-        self,
-        prompt: Prompt | None,
-        session: Session,
-        options: TurnOptions,
-        output: object,
-        *,
-        read: bool,
-        errand: WorkerLink | None = None,
-    ) -> AsyncIterator[Run[Any]]:
-        """Run a prompt, or with None the rest of the last turn. `read`: the events will be."""
-        if session._log.owner_key:
-            raise InvalidInput(
-                f"Session {session.id} is a subagent's, and works only for its parent. Run the "
-                f"session {session.owner}, or a fork of this one."
-            )
-        if entry_format.OWNED in session._log.header and session._log.open_subagents():
-            raise InvalidInput(
-                "This file is an export with subagents that have not finished, and they cannot "
-                "run from it. Import it first."
-            )
-        terms = self.terms(options, output)
-        if errand:
-            terms = attrs.evolve(terms, errand=errand.job)
-        await self.start()
-        await self.keepalive.stop()
-        feed = Feed(self.agent.hooks["qi_event"])
-        if not read:
-            feed.reader.close()
-        make_turn = partial(self.turn, session, feed, options, terms, None)
-        run = Run(prompt, session, feed, self.limits, make_turn, leased=bool(errand), errand=errand)
-        self._runs.add(run)
-        try:
-            await run._wait_until_begun()
-            yield run
-        finally:
-            try:
-                await run._close()
-            finally:
-                self._runs.discard(run)
-                if errand:  # whoever has the session next may be in another process
-                    await uninterrupted(self.subagents.family(session).interrupt_all())
-        run._raise_failure()
-        turn, seconds = run._turn, self.agent.keepalive
-        if seconds and turn and turn.answered and not self._closed:
-            self.keepalive.start(turn.window, seconds)
-
-    @asynccontextmanager
-    async def visit(self, session: Session, options: SummaryOptions) -> AsyncIterator[Window]:
-        """Hold a session outside a turn. Only the plugins hear the events."""
-        await self.start()
-        await self.keepalive.stop()
-        feed = Feed(self.agent.hooks["qi_event"])
-        feed.reader.close()
-        async with session._log.hold():
-            model, _ = await self.agent.models.choose(options.get("model"), session)
-            history = await self._history(session, model)
-            window = await self._window(self._context(session, model, feed, options), history)
-            async with feed.observing(window.ctx):
-                await window.instruct()
-                await window.refresh()
-                yield window
-
-    async def emit(self, event: PluginEvent, session: Session) -> None:
-        """Have the observers hear of something outside a turn, with no model to be made."""
-        await self.start()
-        feed = Feed(self.agent.hooks["qi_event"])
-        model = NoModel(ConfigError("There is no model to ask outside a turn."))
-        async with feed.observing(self._context(session, model, feed, {})):
-            feed.emit(event)
-
-    async def preview(self, session: Session, options: WorkspaceOptions) -> Preview:
-        window = await self.window_apart(session, feed := Feed(()), options, None)
-        await window.instruct()
-        await window.refresh()
-        return window.preview(feed.notices)
-
-    def terms(self, options: Mapping[str, Any], output: object = None) -> Terms:
-        named = isinstance(options.get("model"), str | None)
-        return Terms(
-            level_chosen=bool(options.get("thinking")),
-            workspace_chosen=options.get("workspace") is not None,
-            confinement=confinement(options.get("workspace") or self.workspace),
-            approve=options.get("approve") or self.agent.approve,
-            budget=options.get("budget"),
-            output=Output.given(output, options.get("output_schema")),
-            model_fixed=not (named and self.agent.models.replaceable),
-            has_context=options["context"] is not None if "context" in options else None,
-            waits=options.get("wait_for_subagents"),
-        )
+    runtime: "RuntimeState"
+    ctx: Context
+    """What the hooks and tools get."""
+    log: Log
+    history: History
+    profile: Profile
+    events: EventBus
+    settings: TurnSettings
+    mask: Callable[[str], str]
+    budget: BudgetTracker = attrs.Factory(BudgetTracker)
+    earlier_entries: Sequence[Json] = ()
+    """The entries that the turn had before this run resumed it."""
+    start: int = attrs.Factory(lambda self: len(self.log.tree), takes_self=True)
+    """The position in the log of the first entry that this run adds to the turn."""
+    text: str = ""
+    """The model's latest answer, whole or not."""
 
     @property
+    def is_resumed(self) -> bool:
+        return bool(self.earlier_entries)
+
+    def entries(self) -> list[Json]:
+        """Return all the turn's entries so far."""
+        return [*self.earlier_entries, *self.log.tree.data[self.start :]]
+
+    async def offer_tools(self) -> Offer:
+        """Return the tools for the turn's next request."""
+        only = self.settings.prompt_tools
+        return await self.runtime.toolset.offer(self.ctx, only, self.profile.window)
+
+    def notify(self, text: str) -> None:
+        """Tell the user something, as `Context.notify` does."""
+        self.events.emit(Notice(session_id=self.log.id, text=self.mask(clean(text))))
+
+    async def report_new_notices(self) -> None:
+        """Pass on the plugins' notices that the user has not seen."""
+        for text in await self.runtime.hooks.new_notices():
+            self.notify(text)
+
+    async def read_log(self) -> None:
+        """Bring the history up to date with the log."""
+        await self.history.read(self.log, self.notify)
+
+    async def record(self, *drafts: Json) -> None:
+        """Append entries, and read them into the history."""
+        await self.log.append(*drafts)
+        await self.read_log()
+
+
+@attrs.define(kw_only=True, eq=False)
+class RuntimeState:
+    """A runtime's options and its started plugins, which all of its turns share."""
+
+    hooks: Hooks
+    models: ModelChooser
+    toolset: Toolset
+    workspace: Workspace
+    limits: Limits
+    instructions: str | None
+    thinking_budgets: Mapping[ThinkingLevel | None, int]
+    tool_history: bool
+    retry: Retry
+    budget: Budget | None
+    approve: Approve | None
+    compaction: Compaction
+    cache: CacheMode
+    keepalive: float | None
+
+    side_calls: SideCaller = attrs.field(init=False)
+    is_closed: bool = attrs.field(init=False, default=False)
+    _is_started: bool = attrs.field(init=False, default=False)
+    _start_lock: asyncio.Lock = attrs.field(init=False, factory=asyncio.Lock)
+    _lifespans: Lifespans | None = attrs.field(init=False)
+    _histories: weakref.WeakKeyDictionary[Session, History] = attrs.field(
+        init=False, factory=weakref.WeakKeyDictionary
+    )
+    """Kept between turns, so that each turn reads only its own entries."""
+
+    def __attrs_post_init__(self) -> None:
+        self.side_calls = SideCaller(self.hooks, self.models, self.retry)
+        lifespan_hooks = self.hooks[Specs.qi_lifespan]
+        self._lifespans = Lifespans(lifespan_hooks) if lifespan_hooks else None
+
+    async def start(self) -> None:
+        """Start the plugins, unless they are running. Raises ConfigError once closed."""
+        if self._must_start():
+            async with self._start_lock:
+                if self._must_start():
+                    await self._start_plugins()
+        if self.is_closed:
+            raise ConfigError("This Runtime is closed. Make a new one.")
+
+    async def stop_plugins(self) -> None:
+        if self._lifespans:
+            await self._lifespans.leave()
+
     def _must_start(self) -> bool:
-        return not self._closed and (not self._started or self._lifespans.lapsed)
+        has_lapsed = self._lifespans is not None and self._lifespans.must_reenter
+        return not self.is_closed and (has_lapsed or not self._is_started)
 
     async def _start_plugins(self) -> None:
-        self._started = False
-        await self._lifespans.enter()
+        self._is_started = False
+        if self._lifespans:
+            await self._lifespans.enter()
         try:
-            self.agent = attrs.evolve(self.agent, tools=await self._collect_tools())
+            await self.toolset.start()
         except BaseException:
-            await self._lifespans.leave()
+            await self.stop_plugins()
             raise
-        self._started = True
+        self._is_started = True
 
-    async def _collect_tools(self) -> dict[str, Tool]:
-        agent, own = self.agent, self._own_tools.values()
-        provided = await agent.hooks.gather("qi_tools", index_tools, own)
-        tools = index_tools([*(tool for _, tool in provided), *own])
-        await agent.hooks.review_tools([*tools.values()])
-        agent.hooks.tool_sources = {it.name: by for by, it in provided if tools[it.name] is it}
-        meant: dict[str, str] = {}
-        if unknown := self.choice.named - tools.keys() - {RECALL, SEARCH}:
-            others = await agent.deferred.provided(unknown)
-            meant = self.choice.meanings(unknown, {*tools, *others})
-            if unknown := unknown - others.keys() - meant.keys():
-                choices = ", ".join([*tools, *others]) or "none"
-                problem = f"There is no tool {min(unknown)!r}. The tools are: {choices}."
-                raise ConfigError(" ".join([problem, *await agent.hooks.notices()]))
-        self.choice.settle(meant)
-        for name in self._postponed & tools.keys():
-            tools[name] = attrs.evolve(tools[name], deferred=True)
-        tools = {name: tool for name, tool in tools.items() if agent.allows(name)}
-        agent.deferred.adopt(tools, self.choice.wanted)
-        return tools
-
-    async def turn(
-        self,
-        session: Session,
-        feed: Feed,
-        options: TurnOptions,
-        terms: Terms,
-        job: Job | None,
-        controls: Controls,
-        message: Queued | None,
-    ) -> Turn:
-        """Settle what the turn runs with. This comes after the session has caught up."""
-        models, given = self.agent.models, options.get("model")
-        own = message.prompt if message else prompt_terms(session._log)
-        if own.model and (given or not models.replaceable or models.is_bound_to_object(session)):
-            own = attrs.evolve(own, model=None)
-        if not (message or given or own.model):
-            given = models.name_to_resume_on(session)
-        model, notice = await models.choose(given or own.model, session)
-        unknowns = await models.introduce(model, session)
-        history = await self._history(session, model)
-        handle = Handle(self.subagents, session, options, in_turn=True, job=job)
-        ctx = self._context(session, model, feed, options, handle, options.get("thinking"))
-        if job:
-            ctx = attrs.evolve(ctx, assignment=job.child.assignment)
-        window = await self._window(ctx, history)
-        window.only = own.tools
-        feed.observe(ctx)
-        feed.emit(
-            TurnStart(
-                session_id=session.id,
-                model=full_name(model),
-                thinking=ctx.thinking,
-                turns_before=session.usage().turns,
-                resumed=message is None,
-                parent_call=job.call_id if job else None,
-            )
+    def turn_settings(self, options: Mapping[str, Any], output: object = None) -> TurnSettings:
+        """Return the settings that a run's options ask for, with the runtime's as defaults."""
+        is_model_named = isinstance(options.get("model"), str | None)
+        schema = options.get("output_schema")
+        wants_output = output is not None or schema is not None
+        return TurnSettings(
+            approve=options.get("approve") or self.approve,
+            budget=options.get("budget"),
+            output=Output.from_options(output, schema) if wants_output else None,
+            confinement=confinement_of(options.get("workspace") or self.workspace),
+            thinking_chosen=bool(options.get("thinking")),
+            workspace_chosen=options.get("workspace") is not None,
+            model_fixed=not (is_model_named and self.models.replaceable),
+            has_context=options["context"] is not None if "context" in options else None,
+            wait_for_subagents=options.get("wait_for_subagents"),
         )
-        for text in filter(None, [notice, unknowns, *session.damage[:10]]):
-            ctx.notify(text)
-        await window.tell_news()
-        terms = attrs.evolve(terms, model=own.model and full_name(model), tools=own.tools)
-        if not job:  # a subagent keeps what its parent's turn has recorded
-            terms = attrs.evolve(terms, model_given=models.describe_given(given, session))
-        return Turn(window, feed, controls, terms, self.subagents.family(session), job)
 
-    async def _history(self, session: Session, model: Model) -> History:
-        history = self._histories.get(session)
-        if history is None or history.model != full_name(model):
-            history = self._histories[session] = await self._new_history(model)
-        return history
+    def new_events(self) -> EventBus:
+        """Return a bus for work outside a run, whose events reach only the `qi_event` hooks."""
+        events = EventBus(self.hooks[Specs.qi_event])
+        events.reader.close()
+        return events
 
-    async def _new_history(self, model: Model) -> History:
-        vision = (await self.agent.models.profile(model)).vision
-        return History(full_name(model), tool_history=self.agent.tool_history, vision=vision)
-
-    async def window_apart(
-        self, session: Session, feed: Feed, options: WorkspaceOptions, given: Model | str | None
-    ) -> Window:
-        """Return one that needs no model, with a history that no turn may be reading."""
-        await self.start()
-        model: Model
-        try:
-            model, _ = await self.agent.models.choose(given, session)
-        except ConfigError as error:
-            model = NoModel(error)
-        ctx = self._context(session, model, feed, options)
-        return await self._window(ctx, await self._new_history(model))
-
-    async def _window(self, ctx: Context, history: History) -> Window:
-        return Window(self.agent, ctx, history, await self.agent.models.profile(ctx.model))
-
-    def _mask_for(self, model: Model) -> Callable[[str], str]:
-        """Return what masks the plugins' keys, and the model's own even if there is no plugin."""
-        hooks = self.agent.hooks
-        if not (secrets := [{"key": key} for key in getattr(model, "secrets", ())]):
-            return hooks.mask
-        masker = Masker()
-        masker.learn(secrets)
-        masker.confined = True  # whole keys only, which costs a step next to nothing
-        return lambda text: masker.mask(hooks.mask(text))
-
-    def _context(
+    async def turn_state(
         self,
         session: Session,
         model: Model,
-        feed: Feed,
-        options: WorkspaceOptions,
-        subagents: Handle | None = None,
-        thinking: ThinkingLevel | None = None,
+        events: EventBus,
+        options: Mapping[str, Any],
+        settings: TurnSettings,
+        subagents: Subagents,
+        *,
+        assignment: Assignment | None = None,
+        holds_lease: bool = True,
+    ) -> TurnState:
+        """Put together what a turn runs with.
+
+        A caller that lacks the session's lease gets a history of its own, because a running turn
+        may be reading the shared one.
+        """
+        profile = await self.models.profile(model)
+        name = full_name(model)
+        history = self._histories.get(session) if holds_lease else None
+        if history is None or history.model != name:
+            history = History(name, tool_history=self.tool_history, vision=profile.vision)
+            if holds_lease:
+                self._histories[session] = history
+        ctx = self.context(session, model, events, options, subagents, assignment)
+        return TurnState(
+            runtime=self,
+            ctx=ctx,
+            log=session._log,
+            history=history,
+            profile=profile,
+            events=events,
+            settings=settings,
+            mask=ctx._mask,
+        )
+
+    async def state_without_lease(
+        self, session: Session, options: Mapping[str, Any], subagents: Subagents
+    ) -> TurnState:
+        """Return a state for work that sends no request itself, and so needs no usable model.
+
+        Its events reach nobody, but its notices are kept.
+        """
+        await self.start()
+        model: Model
+        try:
+            model, _ = await self.models.choose(options.get("model"), session)
+        except ConfigError as error:
+            model = NoModel(error)
+        events = EventBus(())
+        events.reader.close()
+        settings = self.turn_settings(options)
+        return await self.turn_state(
+            session, model, events, options, settings, subagents, holds_lease=False
+        )
+
+    def context(
+        self,
+        session: Session,
+        model: Model,
+        events: EventBus,
+        options: Mapping[str, Any],
+        subagents: Subagents,
+        assignment: Assignment | None = None,
     ) -> Context:
+        """Return the `Context` for the hooks and tools of a turn."""
         return Context(
             session=session,
             workspace=options.get("workspace") or self.workspace,
             context=options.get("context"),
             model=model,
-            thinking=self.agent.models.thinking(thinking, session, model),
+            thinking=self.models.thinking(options.get("thinking"), session, model),
             limits=self.limits,
-            subagents=subagents or Handle(self.subagents, session, cast(SubagentOptions, options)),
-            emit=feed.emit,
-            ask=partial(side_calls.ask, self.agent),
+            subagents=subagents,
+            assignment=assignment,
+            emit=events.emit,
+            ask=self.side_calls.ask,
             mask=self._mask_for(model),
         )
+
+    def _mask_for(self, model: Model) -> Callable[[str], str]:
+        """Return a function that masks the plugins' keys, and the model's even with no plugin."""
+        hooks = self.hooks
+        secrets = [{"key": key} for key in getattr(model, "secrets", ())]
+        if not secrets:
+            return hooks.mask
+        masker = Masker()
+        masker.learn(secrets)
+        masker.confined = True  # whole keys only, which costs a step next to nothing
+        return lambda text: masker.mask(hooks.mask(text))

@@ -1,4 +1,4 @@
-"""Getting a summary, from a plugin or else from a model."""
+"""Gets a summary of part of a history, from a plugin or else from a model."""
 
 import asyncio
 import math
@@ -6,15 +6,13 @@ from collections.abc import Sequence
 
 import attrs
 
-from qi_core._context import Context
-from qi_core._conversation import summary as _summary
-from qi_core._conversation.history import History, Item
-from qi_core._conversation.tokens import estimate
-from qi_core._hooks.specs import Deny
+from qi_core._conversation import summary as summary_text
+from qi_core._conversation.history import History, Item, estimate_tokens
+from qi_core._hooks.specs import Deny, Specs
 from qi_core._messages import CUT_ENDINGS, CompactionReason, Reply, Request
 from qi_core._protocols import Model
-from qi_core._runtime import side_calls
-from qi_core._runtime.request import Window
+from qi_core._runtime.request import RequestBuilder
+from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
 from qi_core._util.json import Json
 from qi_core.errors import ContextOverflow, HookError, ModelError
@@ -23,82 +21,115 @@ from qi_core.models._exchange import Listener
 from qi_core.models._profile import full_name
 
 UNKNOWN_WINDOW = 128_000
-"""What is assumed of a model that has yet to refuse anything."""
-_TRIES = 3
-_ASKING_TOKENS = 300
+"""The window that is assumed for a model until the model refuses a request."""
+_OVERFLOW_TRIES = 3
+_INSTRUCTION_TOKENS = 300
 
 
 @attrs.frozen
 class Summary:
+    """A summary that is not stored yet. One from a plugin has no reply and no model."""
+
     text: str
     reply: Reply | None = None
     model: str = ""
 
-    def on(self, entry: Json) -> Json:
-        """Return the entry that holds this summary, with what it cost."""
-        return entry_format.paid(entry, self.reply, self.model) if self.reply else entry
+    def with_usage(self, entry: Json) -> Json:
+        """Return the entry that holds this summary, with what the summary cost."""
+        if not self.reply:
+            return entry
+        return entry_format.with_summary_usage(entry, self.reply, self.model)
 
 
 @attrs.frozen(kw_only=True)
-class Brief:
+class SummaryBrief:
     """What a summary is for, and how long it may be."""
 
     reason: CompactionReason
     focus: str | None
-    tokens: int | None
-    """The output limit, if the room is less than the settings allow."""
-    longest: float = math.inf
-    """The estimate past which it would be of no use."""
+    output_limit: int | None
+    """The output limit, if there is less room than the settings allow."""
+    max_useful_tokens: float = math.inf
+    """The estimate past which the summary would save nothing."""
     window: int | None = None
-    """All that the session's model has turned out to take."""
+    """The window that the session's model has turned out to have."""
 
 
-async def summarize(window: Window, items: Sequence[Item], brief: Brief) -> Summary | Deny:
+async def summarize(
+    request: RequestBuilder, items: Sequence[Item], brief: SummaryBrief
+) -> Summary | Deny:
     """Return a summary for the caller to store, or a plugin's refusal.
 
-    Raises `ModelError` if the model fails or its summary is unfit, and `ConfigError` if it has
-    no key.
+    Raises `ModelError` if the model fails or its summary is unusable, and `ConfigError` if the
+    summary model has no key.
     """
-    agent, ctx = window.agent, window.ctx
-    if (answer := await _from_plugins(window, items, brief)) is not None:
-        if isinstance(answer, str) and estimate(answer) > brief.longest:
+    turn, runtime = request.turn, request.turn.runtime
+    answer = await _ask_plugins(turn, items, brief)
+    if isinstance(answer, Deny):
+        return answer
+    if answer is not None:
+        if estimate_tokens(answer) > brief.max_useful_tokens:
             raise ModelError("A plugin's summary was longer than what it stands for.")
-        return answer if isinstance(answer, Deny) else Summary(answer)
-    writer = None if agent.models.is_bound_to_object(ctx.session) else agent.compaction.model
-    model, _ = await agent.models.choose(writer or ctx.model, None)
-    ctx._emit(Compacting(session_id=ctx.session.id, reason=brief.reason, tokens=window.size()))
+        return Summary(answer)
+
+    is_bound = runtime.models.is_bound_to_object(turn.ctx.session)
+    summary_model = None if is_bound else runtime.compaction.model
+    model, _ = await runtime.models.choose(summary_model or turn.ctx.model, None)
+    turn.events.emit(Compacting(session_id=turn.log.id, reason=brief.reason, tokens=request.size()))
     name = full_name(model)
     for terse in (False, True):
-        reply = await _ask(window, model, items, brief, terse=terse)
+        reply = await _ask_model(turn, model, items, brief, terse=terse)
         text = reply.text.rpartition("</think>")[2].strip()
         if reply.finish_reason in CUT_ENDINGS:
             flaw = "cut off"
-        elif not text or estimate(text) > brief.longest:
-            flaw = "longer than what it stands for" if text else "blank"
+        elif not text:
+            flaw = "blank"
+        elif estimate_tokens(text) > brief.max_useful_tokens:
+            flaw = "longer than what it stands for"
         else:
             return Summary(text, reply, name)
-        await ctx.session._log.append(entry_format.side_call(reply, name, "summary"))
+        await turn.log.append(entry_format.side_call(reply, name, "summary"))
         if reply.finish_reason != "length":
             break
     raise ModelError(f"The summary from {name} was {flaw}.")
 
 
-async def _from_plugins(window: Window, items: Sequence[Item], brief: Brief) -> str | Deny | None:
-    ctx, hooks = window.ctx, window.agent.hooks["qi_compact"]
+async def summarize_branch(
+    request: RequestBuilder, target: str | None, focus: str | None
+) -> Summary | None:
+    """Return a summary of what a move to `target` would leave, if anything was said there."""
+    turn, log = request.turn, request.turn.log
+    shared = {entry.id for entry in log.tree.ancestors(target)}
+    left = [entry for entry in log.tree.branch(log.current) if entry.id not in shared]
+    history = History(turn.history.model, tool_history=turn.runtime.tool_history)
+    await history.extend(log, left, turn.notify)
+    items = [item for item in history.items if item.entry_id]
+    if not items:
+        return None
+    limit = request.thresholds.window // 8 if request.thresholds else None
+    brief = SummaryBrief(reason="branch", focus=focus, output_limit=limit)
+    summary = await summarize(request, items, brief)
+    return None if isinstance(summary, Deny) else summary
+
+
+async def _ask_plugins(
+    turn: TurnState, items: Sequence[Item], brief: SummaryBrief
+) -> str | Deny | None:
+    hooks, timeout = turn.runtime.hooks[Specs.qi_compact], turn.ctx.limits.tool_timeout
     if not hooks:
         return None
-    room = (window.profile.window or UNKNOWN_WINDOW) * 2 // 3
-    text = await asyncio.to_thread(_summary.transcript, items, room)
+    room = (turn.profile.window or UNKNOWN_WINDOW) * 2 // 3
+    transcript = await asyncio.to_thread(summary_text.transcript, items, room)
     for hook in hooks:
         try:
-            async with asyncio.timeout(ctx.limits.tool_timeout):  # it may be asking a model
-                answer: str | Deny | None = await hook(
-                    transcript=text, reason=brief.reason, focus=brief.focus, ctx=ctx
+            async with asyncio.timeout(timeout):  # a tool's, because the hook may ask a model
+                answer = await hook(
+                    transcript=transcript, reason=brief.reason, focus=brief.focus, ctx=turn.ctx
                 )
         except TimeoutError:
-            raise ModelError(f"{hook.name} took over {ctx.limits.tool_timeout:g} s.") from None
+            raise ModelError(f"{hook.name} took over {timeout:g} s.") from None
         except HookError as error:
-            if isinstance(error.__cause__, ModelError):  # its summariser failed, not the plugin
+            if isinstance(error.__cause__, ModelError):  # the plugin's model failed, not its code
                 raise ModelError(str(error)) from error
             raise
         if answer is not None:
@@ -106,62 +137,51 @@ async def _from_plugins(window: Window, items: Sequence[Item], brief: Brief) -> 
     return None
 
 
-class _Notifier(Listener):
-    """Tells the user of the waits for a summary, and nothing of its text."""
-
-    def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
-
-    def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
-        self._ctx.notify(f"The summary is asked for again in {delay:.0f} s. {error}")
-
-    def waiting(self, seconds: float) -> None:
-        self._ctx.notify(f"Still waiting for the summary: no first token after {seconds:g} s.")
-
-
-async def _ask(
-    window: Window, model: Model, items: Sequence[Item], brief: Brief, *, terse: bool
+async def _ask_model(
+    turn: TurnState, model: Model, items: Sequence[Item], brief: SummaryBrief, *, terse: bool
 ) -> Reply:
-    """Ask with a transcript that fits the model, and a shorter one if it says otherwise."""
-    agent, ctx, settings = window.agent, window.ctx, window.agent.compaction
-    profile = await agent.models.profile(model)
-    known = (brief.window if model is ctx.model else None) or profile.window
-    size, tries = known or UNKNOWN_WINDOW, 0
-    reserve = settings.branch_reserve_tokens if brief.reason == "branch" else None
-    if brief.reason == "turn_end":  # the next turn can try again, and an answer is waiting
-        agent = attrs.evolve(
-            agent, retry=attrs.evolve(agent.retry, max_retries=0, stream_retries=0)
-        )
+    """Ask with a transcript that should fit the model, and with a shorter one if it does not."""
+    settings, caller = turn.runtime.compaction, turn.runtime.side_calls
+    profile = await turn.runtime.models.profile(model)
+    known_window = (brief.window if model is turn.ctx.model else None) or profile.window
+    reserve = (settings.branch_reserve_tokens or 0) if brief.reason == "branch" else 0
+    if brief.reason == "turn_end":  # an answer is waiting, and the next turn can try again
+        no_retry = attrs.evolve(caller.retry, max_retries=0, stream_retries=0)
+        caller = attrs.evolve(caller, retry=no_retry)
+    tries = 0
     while True:
-        limits = (settings.summary_tokens, brief.tokens, profile.max_tokens, size // 4)
+        window = known_window or UNKNOWN_WINDOW
+        limits = (settings.summary_tokens, brief.output_limit, profile.max_tokens, window // 4)
         limit = min(filter(None, limits))
-        free = size - max(limit, min(reserve or 0, size * 3 // 4))
+        free = window - max(limit, min(reserve, window * 3 // 4))
         # A fifth is left over, in case the estimate is low.
-        room = int(free * 0.8) - _ASKING_TOKENS - estimate(brief.focus or "")
-        transcript = await asyncio.to_thread(_summary.transcript, items, max(room, 100))
+        room = int(free * 0.8) - _INSTRUCTION_TOKENS - estimate_tokens(brief.focus or "")
+        transcript = await asyncio.to_thread(summary_text.transcript, items, max(room, 100))
         request = Request(
-            messages=_summary.messages(transcript, brief.focus, limit, terse=terse),
-            thinking=await side_calls.least_thinking(agent, ctx, model),
-            max_tokens=limit if known else None,  # a server of unknown size might refuse it
+            messages=summary_text.messages(transcript, brief.focus, limit, terse=terse),
+            thinking=await caller.least_thinking(turn.ctx, model),
+            max_tokens=limit if known_window else None,  # a server of unknown size might refuse it
         )
         try:
-            return await side_calls.send(agent, ctx, "summary", model, request, _Notifier(ctx))
+            return await caller.send(turn.ctx, "summary", model, request, _WaitNotifier(turn))
         except ContextOverflow as overflow:
-            if (tries := tries + 1) == _TRIES:
+            tries += 1
+            if tries == _OVERFLOW_TRIES:
                 raise
-            named = overflow.window if overflow.window and overflow.window < size else None
-            size = known = named or max(min(estimate(transcript), size) * 2 // 3, 1000)
+            if overflow.window and overflow.window < window:
+                known_window = overflow.window
+            else:
+                known_window = max(min(estimate_tokens(transcript), window) * 2 // 3, 1000)
 
 
-async def summarize_branch(window: Window, target: str | None, focus: str | None) -> Summary | None:
-    """Return a summary of what a move to `target` would leave, if that has anything to tell."""
-    ctx, log = window.ctx, window.ctx.session._log
-    shared = {entry.id for entry in log.tree.ancestors(target)}
-    left = [entry for entry in log.tree.branch(log.current) if entry.id not in shared]
-    history = History(window.history.model, tool_history=window.agent.tool_history)
-    await history.extend(log, left, ctx.notify)
-    if not (items := [item for item in history.items if item.entry]):
-        return None
-    tokens = window.thresholds.window // 8 if window.thresholds else None
-    summary = await summarize(window, items, Brief(reason="branch", focus=focus, tokens=tokens))
-    return None if isinstance(summary, Deny) else summary
+class _WaitNotifier(Listener):
+    """Tells the user about waits for a summary, and passes on none of the summary's text."""
+
+    def __init__(self, turn: TurnState) -> None:
+        self._turn = turn
+
+    def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
+        self._turn.notify(f"The summary is asked for again in {delay:.0f} s. {error}")
+
+    def waiting(self, seconds: float) -> None:
+        self._turn.notify(f"Still waiting for the summary: no first token after {seconds:g} s.")

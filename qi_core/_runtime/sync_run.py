@@ -1,4 +1,4 @@
-"""A `Run` for code that has no event loop."""
+"""The blocking form of `Run`, for code that has no event loop."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -16,9 +16,9 @@ R = TypeVar("R")
 
 
 class SyncRun(Generic[T]):
-    """Makes a `with` of `runtime.stream(...)` or `runtime.stream_resume(...)`.
+    """Wraps `runtime.stream(...)` or `runtime.stream_resume(...)` for a plain `with` and `for`.
 
-    It has the methods of `Run`, which any thread may call. The turn goes on between two events.
+    Any thread may call the methods. The turn keeps running while the caller handles an event.
     """
 
     def __init__(self, stream: AbstractAsyncContextManager[Run[T]]) -> None:
@@ -55,25 +55,25 @@ class SyncRun(Generic[T]):
 
     @property
     def session(self) -> Session:
-        """The one that was given, or else the one that was reserved for the turn."""
+        """The session that the run was given, or else the one that was reserved for it."""
         return self._run.session
 
     def steer(self, prompt: str | Prompt) -> None:
-        """Have a message reach the model with its next request, as `Run.steer` does."""
-        sync(_call(self._run.steer, prompt))
+        """Send a message with the model's next request, as `Run.steer` does."""
+        sync(_on_loop(self._run.steer, prompt))
 
     def follow_up(self, prompt: str | Prompt) -> None:
-        """Queue a prompt for when the turn has completed, as `Run.follow_up` does."""
-        sync(_call(self._run.follow_up, prompt))
+        """Queue a prompt to run once the turn has completed, as `Run.follow_up` does."""
+        sync(_on_loop(self._run.follow_up, prompt))
 
     def abort(self) -> Sequence[str]:
         """Stop the turn, as `Run.abort` does, and return the messages that are still queued."""
-        return sync(_call(self._run.abort))
+        return sync(_on_loop(self._run.abort))
 
     def result(self) -> Result[T]:
-        """Block until the run has ended, and return how; or raise its failure."""
+        """Block until the run has ended, and return its result or raise its failure."""
         return sync(self._run.result())
 
 
-async def _call(method: Callable[..., R], *arguments: object) -> R:
+async def _on_loop(method: Callable[..., R], *arguments: object) -> R:
     return method(*arguments)

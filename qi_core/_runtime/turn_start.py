@@ -1,26 +1,278 @@
-"""Where a turn stands, and what it must have again to go on.
+"""Starts a turn from a new prompt, or takes up a stored turn from wherever its log ends.
 
-A host that forgets a flag, a context or a tool gets an error, before that can use up an approval or
-run a call somewhere else.
+A resume trusts only the log, so it is the same after a pause, an abort and a crash. If the host
+has forgotten the turn's context, sandbox, folder or tools, the resume is refused before it can use
+up an approval or run a call in the wrong place.
 """
 
 from collections.abc import Collection, Sequence
 
-from qi_core._messages import Prompt
-from qi_core._protocols import Workspace
-from qi_core._session import entry_format
-from qi_core._session.entry_format import qi_fields
+import attrs
+
+from qi_core._hooks.specs import Specs, Stop
+from qi_core._messages import ToolResult
+from qi_core._runtime.budget import BudgetTracker
+from qi_core._runtime.event_bus import EventBus
+from qi_core._runtime.inputs import Inputs, Queued
+from qi_core._runtime.loop import Turn
+from qi_core._runtime.model_call import why_cut_off
+from qi_core._runtime.model_choice import setting_changes
+from qi_core._runtime.options import TurnOptions, TurnSettings, overlay_budget
+from qi_core._runtime.peers import Peers
+from qi_core._runtime.state import RuntimeState, TurnState
+from qi_core._session import entry_format, views
 from qi_core._session.log import Log
-from qi_core._session.pending import OpenStep
-from qi_core._util.json import Json, as_text
+from qi_core._session.pending import OpenStep, PendingCall
+from qi_core._session.session import Session
+from qi_core._session.views import read_entry, read_options
+from qi_core._util.json import Json
+from qi_core.agents import Subagents
 from qi_core.errors import ConfigError, InvalidInput
+from qi_core.events import Prompted, TurnStart
+from qi_core.models._profile import full_name
 
 NEEDS_CONTEXT = "This turn was given a context. Give context= to resume too, or None for none."
-_KEPT = "Every decision is kept, and a new prompt drops the turn."
+_NOTHING_IS_LOST = "Every decision is kept, and a new prompt drops the turn."
+
+# What the model is told.
+_CONTINUE = "Your reply was interrupted. Go on from where it stopped."
+_CONTINUE_SMALLER = (
+    "Your reply was cut off by the output limit, and none of its tool calls ran. "
+    "Go on from where it stopped, in smaller steps."
+)
+_REPEAT = "Your reply was interrupted. Give it again, whole."
+_SUPERSEDED = "the user sent a new message instead."
 
 
 class CannotResume(ConfigError):
     """A resume lacks something that its turn had."""
+
+
+@attrs.frozen(kw_only=True)
+class TurnFactory:
+    """Makes the turns of one run. A run has more than one turn if it gets follow-ups."""
+
+    runtime: RuntimeState
+    session: Session
+    events: EventBus
+    options: TurnOptions
+    settings: TurnSettings
+    subagents: Subagents
+    peers: Peers
+
+    async def create(self, inputs: Inputs, message: Queued | None) -> Turn:
+        """Choose the model, and announce a turn for a message, or with None for a resume."""
+        models, session, parent = self.runtime.models, self.session, self.peers.parent
+        if message:
+            prompt_model, prompt_tools = message.prompt.model, message.prompt.tools
+        else:
+            stored = _options_of_last_prompt(session._log)
+            prompt_model, prompt_tools = stored.prompt_model, stored.prompt_tools
+        given = self.options.get("model")
+        if prompt_model and (given or not models.may_replace(session)):
+            prompt_model = None
+        if not (message or given or prompt_model):
+            given = models.name_to_resume_on(session)
+        model, change_notice = await models.choose(given or prompt_model or None, session)
+        unknowns_notice = await models.introduce(model, session)
+
+        settings = attrs.evolve(
+            self.settings,
+            prompt_model=full_name(model) if prompt_model else None,
+            prompt_tools=prompt_tools,
+            # A subagent keeps what its parent's turn has recorded.
+            model_given=(
+                self.settings.model_given if parent else models.describe_given(given, session)
+            ),
+        )
+        state = await self.runtime.turn_state(
+            session,
+            model,
+            self.events,
+            self.options,
+            settings,
+            self.subagents,
+            assignment=parent.assignment if parent else None,
+        )
+        self.events.observe(state.ctx)
+        self.events.emit(
+            TurnStart(
+                session_id=state.log.id,
+                model=state.history.model,
+                thinking=state.ctx.thinking,
+                turns_before=state.log.totals.counts["turns"],
+                resumed=message is None,
+                parent_call=parent.call_id if parent else None,
+            )
+        )
+        for text in filter(None, [change_notice, unknowns_notice, *state.log.damage[:10]]):
+            state.notify(text)
+        await state.report_new_notices()
+        return Turn(state, inputs, self.peers)
+
+
+def check_runnable(log: Log) -> None:
+    """Refuse a session that only its parent may run, and an export with unfinished subagents."""
+    header = views.Header(log.header)
+    if header.owner_key:
+        raise InvalidInput(
+            f"Session {log.id} is a subagent's, and works only for its parent. Run the "
+            f"session {header.owner}, or a fork of this one."
+        )
+    if header.is_export_with_subagents and log.open_subagents():
+        raise InvalidInput(
+            "This file is an export with subagents that have not finished, and they cannot "
+            "run from it. Import it first."
+        )
+
+
+# A new prompt
+
+
+async def begin(turn: Turn, message: Queued) -> None:
+    """Store a prompt. Afterwards the turn is ready to run, unless it has a status."""
+    state, inputs = turn.state, turn.inputs
+    await inputs.attach(state)
+    if message.recovered:  # it runs with the options of the run that queued it
+        state.settings = state.settings.continuing(last_turn(state.log))
+    prompt = await inputs.accept(message)
+    if prompt is None:
+        turn.end("blocked")
+        return
+    await _prepare(turn)
+    if not await _close_waiting_step(turn, prompt.text):
+        turn.announce_pending()
+        turn.end("paused")
+        return
+    if not turn.peers.parent:  # before the prompt, because a model answers what it read last
+        await turn.peers.receive()
+        await turn.peers.record_usage()
+    if message not in inputs.queue:
+        await _clear_recovered_messages(turn)
+    with inputs.sending(message):
+        await _open(turn, prompt.entry(**state.settings.stored(), **inputs.marks(message)))
+        state.events.emit(prompt.event(Prompted, state.log.id))
+
+
+async def _close_waiting_step(turn: Turn, prompt: str) -> bool:
+    """Deny the calls that wait, or let a plugin answer them. Return False to keep them waiting."""
+    state = turn.state
+    step = state.log.open_step()
+    if not (step.has_paused or step.delegated):
+        return True
+    results = await _results_from_prompt(state, prompt, step.pending())
+    if results is None:
+        return False
+    denied = [call.name for call in step.calls_to_run() if call.id not in results]
+    foreground = step.delegated.values()
+    denied += [call.name for call in state.log.pending() if call.subagent in foreground]
+    if denied:
+        state.notify(f"The new prompt denies what had not run: {', '.join(denied)}.")
+    await turn.gate(step).dismiss(_SUPERSEDED, results)
+    state.start = len(state.log.tree)
+    return True
+
+
+async def _results_from_prompt(
+    state: TurnState, prompt: str, pending: Sequence[PendingCall]
+) -> dict[str, ToolResult] | None:
+    """Return the results that `qi_reply` hooks make of a prompt, by call id, or None for `Stop`."""
+    results = {}
+    for call in pending:
+        for hook in state.runtime.hooks[Specs.qi_reply]:
+            answer = await hook(prompt=prompt, call=call, ctx=state.ctx)
+            if isinstance(answer, Stop):
+                state.notify(answer.reason)
+                return None
+            if answer is not None:
+                results[call.id] = answer
+                break
+    return results
+
+
+async def _clear_recovered_messages(turn: Turn) -> None:
+    """Send the steering that a killed run left queued, and drop its follow-ups."""
+    for text in turn.inputs.drop_recovered_follow_ups():
+        turn.state.notify(f"The new prompt replaces a follow-up that never ran: {text:.200}")
+    if any(message.recovered for message in turn.inputs.queue):
+        await turn.send_steering()
+
+
+# A resume
+
+
+async def resume(turn: Turn) -> None:
+    """Take up the session's last turn. Afterwards it is ready to run, unless it has a status."""
+    state, log = turn.state, turn.state.log
+    state.earlier_entries = last_turn(log)
+    await turn.inputs.attach(state)
+    given = state.settings
+    has_new_settings = given.budget or given.output or given.wait_for_subagents is False
+    # A resume appends before it acts, which fences off an earlier holder that has only stalled.
+    drafts = [entry_format.resumed(**given.stored())]
+    state.settings = given.continuing(state.earlier_entries)
+    drafts += _take_up_answer(turn)
+    if turn.status and not (log.open_subagents() or turn.inputs.queue):
+        return
+    _check_same_place(state)
+
+    waits_for_subagents = False
+    if has_subagents := bool(log.open_subagents()):
+        await _prepare(turn)
+        waits_for_subagents = await turn.peers.resume() and bool(state.settings.wait_for_subagents)
+    if turn.status:
+        if not waits_for_subagents:
+            return
+        turn.status, turn.has_unchecked_answer = None, True
+    if log.waits_for_decision() and not (state.settings.approve or waits_for_subagents):
+        if has_new_settings:
+            await log.append(*drafts)
+        turn.announce_pending()
+        turn.end("paused")
+        return
+    await _check_same_tools(state)
+    if not has_subagents:
+        await _prepare(turn)
+    await _open(turn, *drafts)
+
+
+def _take_up_answer(turn: Turn) -> list[Json]:
+    """If the turn ends with an answer, settle what follows. Returns any prompt to store."""
+    entries = turn.state.earlier_entries
+    answer, later = _last_answer(entries)
+    if answer is None:
+        return []
+    if answer.interrupted or answer.finish_reason == "length":
+        if answer.interrupted and not answer.text:
+            return []
+        prompt = _CONTINUE if answer.interrupted else _CONTINUE_SMALLER
+        prompt = _REPEAT if turn.state.settings.output else prompt
+        return [entry_format.user_message(prompt, injected_by="qi_core.resume")]
+    turn.state.text = answer.text
+    if answer.finish_reason == "content_filter":
+        turn.end("blocked", why_cut_off("blocked", answer.finish_detail, answer.dropped_calls))
+        return []
+    if retry := turn.parse_output():
+        return [retry]
+    endings = (view.status for view in later if isinstance(view, views.TurnEnding))
+    if answer.provisional and "completed" not in endings:
+        turn.has_unchecked_answer = True
+    else:
+        turn.end("completed")
+    return []
+
+
+def _last_answer(entries: Sequence[Json]) -> tuple[views.Answer | None, list[views.EntryView]]:
+    """Return the answer, if nothing has been said or done since, and the entries after it."""
+    later: list[views.EntryView] = []
+    for view in map(read_entry, reversed(entries)):
+        if isinstance(view, views.Answer):
+            return view, later
+        has_calls = isinstance(view, views.ToolStep) and view.calls
+        if has_calls or isinstance(view, views.Message | views.ToolOutcome):
+            break
+        later.append(view)
+    return None, []
 
 
 def last_turn(log: Log) -> list[Json]:
@@ -33,76 +285,121 @@ def last_turn(log: Log) -> list[Json]:
     raise InvalidInput(f"Session {log.id} has no turn to resume. Run a prompt in it.")
 
 
-def prompt_terms(log: Log) -> Prompt:
-    """Return the model and the tools that the last prompt brought, without its text."""
-    prompts = (entry for entry in log.tree.ancestors(log.current) if entry.starts_turn)
-    stored = qi_fields(next(prompts, {}))
-    tools = stored.get("turn_tools")
-    named = [*map(as_text, tools)] if isinstance(tools, list) else None
-    return Prompt("", model=as_text(stored.get("turn_model")) or None, tools=named)
-
-
-def is_answer(data: Json) -> bool:
-    return data.get("type") == "message" and data.get("role") == "assistant"
-
-
-def last_answer(entries: Sequence[Json]) -> Json | None:
-    """Return the answer, whole or not, if nothing has been said or done since."""
-    for data in reversed(entries):
-        if data.get("type") in ("message", "tool") or "calls" in qi_fields(data):
-            return data if is_answer(data) else None
-    return None
-
-
-def awaits_plugins(answer: Json, entries: Sequence[Json]) -> bool:
-    """Whether `qi_turn_end` has still to accept the answer."""
-    later = entries[entries.index(answer) :]
-    ended = (data.get("status") for data in later if data.get("type") == entry_format.TURN_END)
-    return bool(qi_fields(answer).get("provisional")) and "completed" not in ended
-
-
-def confinement(workspace: Workspace) -> list[str]:
-    """Return the restrictions that a workspace declares, if it has that optional member."""
-    return [*getattr(workspace, "confinement", ())]
+def _options_of_last_prompt(log: Log) -> views.StoredOptions:
+    prompts = (entry._data for entry in log.tree.ancestors(log.current) if entry.starts_turn)
+    return read_options(next(prompts, {}))
 
 
 def had_context(entries: Sequence[Json]) -> bool:
-    """Whether the latest run among a turn's entries that had the option was given a context."""
-    marks = (qi_fields(data).get("context") for data in reversed(entries))
-    return next((mark for mark in marks if isinstance(mark, bool)), False)
+    """Return whether a turn had a context, going by its latest run that had the option."""
+    flags = (read_options(entry).has_context for entry in reversed(entries))
+    return next((flag for flag in flags if flag is not None), False)
 
 
-def check_context(entries: Sequence[Json]) -> None:
-    """Raise ConfigError if a turn had a context, for a resume that does not have the option."""
+def check_needs_no_context(entries: Sequence[Json]) -> None:
+    """Raise CannotResume if a turn had a context. This is for a resume that lacks the option."""
     if had_context(entries):
-        raise CannotResume(f"{NEEDS_CONTEXT} {_KEPT}")
+        raise CannotResume(f"{NEEDS_CONTEXT} {_NOTHING_IS_LOST}")
 
 
-def check_workspace(
-    here: str, confined: Collection[str], entries: Sequence[Json], step: OpenStep
-) -> None:
-    """Raise ConfigError for a weaker sandbox than the turn's, or another folder than a call's."""
-    given = [
-        marks for data in entries if isinstance(marks := qi_fields(data).get("confinement"), list)
-    ]
-    if given and any(restriction not in confined for restriction in given[-1]):
+def _check_same_place(state: TurnState) -> None:
+    """Refuse a resume with no context, a weaker sandbox or another folder than the turn had."""
+    settings, entries = state.settings, state.earlier_entries
+    if settings.has_context is None:
+        check_needs_no_context(entries)
+    if not settings.workspace_chosen:
+        _check_confinement(entries, settings.confinement)
+        _check_folder(state.log.open_step(), state.ctx.workspace.root)
+
+
+def _check_confinement(entries: Sequence[Json], confinement: Collection[str]) -> None:
+    recorded = (read_options(entry).confinement for entry in reversed(entries))
+    required = next((names for names in recorded if names is not None), [])
+    if any(restriction not in confinement for restriction in required):
         raise CannotResume(
-            f"The turn was confined ({', '.join(map(str, given[-1]))}), and would now be less so. "
-            f"Go on in the same sandbox, or choose another with workspace=. {_KEPT}"
+            f"This turn started in a restricted workspace ({', '.join(required)}), and the current "
+            "workspace is less restricted. Resume in the same sandbox, or choose another with "
+            f"workspace=. {_NOTHING_IS_LOST}"
         )
-    for call in step.to_run():
-        if (root := step.asked[call.id].get("root")) not in (None, here):
+
+
+def _check_folder(step: OpenStep, root: str) -> None:
+    for call in step.calls_to_run():
+        expected_root = step.requests[call.id].root
+        if expected_root not in (None, root):
             raise CannotResume(
-                f"The call to {call.name} is for {root}, not {here}. Go on from that "
-                f"folder, or choose this one with workspace=. {_KEPT}"
+                f"The call to {call.name} is for {expected_root}, not {root}. Resume from that "
+                f"folder, or choose this one with workspace=. {_NOTHING_IS_LOST}"
             )
 
 
-def check_tools(tools: Collection[str], step: OpenStep) -> None:
-    """Raise ConfigError for a tool that is gone. The gate refuses one that is only withheld."""
-    for call in step.to_run():
-        if call.name not in tools:
+async def _check_same_tools(state: TurnState) -> None:
+    """Refuse a resume that lacks a held call's tool. The gate refuses a tool that is withheld."""
+    if not (calls := state.log.open_step().calls_to_run()):
+        return
+    known, offered = await state.offer_tools()
+    for call in calls:
+        if call.name not in known and call.name not in offered:
             raise CannotResume(
-                f"A call to {call.name} is still to run, and that tool is not offered. Go on with "
-                f"the same tools. {_KEPT}"
+                f"A call to {call.name} has yet to run, and that tool is not offered. Resume with "
+                f"the same tools. {_NOTHING_IS_LOST}"
             )
+
+
+# Both
+
+
+async def _prepare(turn: Turn) -> None:
+    """Start the turn's budget, and connect the turn to the other agents."""
+    state, parent = turn.state, turn.peers.parent
+    budget = overlay_budget(None if parent else state.runtime.budget, state.settings.budget)
+    binding_budget = parent.budget().budget if parent else budget
+    if binding_budget and binding_budget.cost is not None:
+        await _check_prices_are_known(state)
+    state.budget = BudgetTracker(
+        budget,
+        earlier_entries=state.earlier_entries,
+        parent=parent.budget if parent else None,
+        blocks_parent=bool(parent and parent.is_blocked),
+    )
+    state.budget.follow(state.log.id, state.log.tree.data, state.start)
+    turn.peers.join(state)
+    turn.inputs.on_add = turn.peers.wake
+    turn.check_abort()
+    if not views.Header(state.log.header).cwd:
+        await state.log.update({"cwd": state.ctx.workspace.root}, only_if={"cwd": None})
+
+
+async def _check_prices_are_known(state: TurnState) -> None:
+    """Raise ConfigError if a cost budget could not be kept."""
+    runtime, models = state.runtime, [state.ctx.model]
+    if runtime.compaction.enabled and runtime.compaction.model:
+        summary_model, _ = await runtime.models.choose(runtime.compaction.model, None)
+        models.append(summary_model)
+    for model in models:
+        profile = await runtime.models.profile(model)
+        if not (profile.prices or profile.reports_cost):
+            raise ConfigError(
+                f"The turn has a cost budget, but the price of {full_name(model)} is not known. "
+                "Give the model price=Price(...), or a cost in models.json; or budget tokens."
+            )
+
+
+async def _open(turn: Turn, *drafts: Json) -> None:
+    """Store the entries that begin or resume the turn. This also saves a reserved session."""
+    state, settings = turn.state, turn.state.settings
+    changes: list[Json] = []
+    if not settings.prompt_model:  # a prompt's own model does not become the session's
+        changes = setting_changes(
+            state.log,
+            state.ctx.model,
+            state.ctx.thinking,
+            thinking_chosen=settings.thinking_chosen,
+            model_given=settings.model_given,
+        )
+    turn.is_open = True
+    try:
+        await state.log.append(*changes, *drafts)
+    finally:  # also after an abort, for which the append has waited
+        if not state.log.failure:
+            await state.log.save()

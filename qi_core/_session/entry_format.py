@@ -1,19 +1,22 @@
-"""The session format: what each entry holds.
+"""The writing side of the session format: the names of the entry types, and a builder for each.
 
-The outer fields are those of qi's version 2. What qi does not record goes under the key
-`qi_core`, or in entry types with that prefix. docs/format.md is the reference.
+A builder returns a draft, to which `Log.append` adds an id, a parent and a time. `views` is the
+reading side, and docs/format.md is the reference. The outer fields are those of qi's version 2.
+What qi does not record goes under the key `qi_core`, or in an entry type with that prefix.
 """
 
 import base64
 import functools
 import hashlib
 import os
+import re
 import time
 from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from qi_core._messages import CacheMode, Reply, ThinkingLevel, ToolCall, ToolResult
+from qi_core._messages import CacheMode, Prompt, Reply, ThinkingLevel, ToolCall, ToolResult
+from qi_core._store import SESSION_ID
 from qi_core._util.json import MAX_DEPTH, Json, as_object, as_text, dumps, is_too_deep
 from qi_core.errors import InvalidInput
 
@@ -57,17 +60,21 @@ OWNED = "qi_core.owned"
 TEXT = "text/plain"
 
 _UNSAVED = "qi_core.unsaved"
+"""The key under which a draft holds its blobs, until `cap` takes them out."""
 
 FIELD_CHARS = 8000
-"""What qi allows in a result, its details, thinking and narration. The rest goes to a blob."""
+"""qi's limit for a result, its details, thinking and narration. A longer value goes to a blob."""
 
 
 class Attached(NamedTuple):
+    """An attachment that is ready to be stored."""
+
     name: str
     media_type: str
     data: bytes
 
     def listed(self) -> Json:
+        """Return what the entry records. The data goes to a blob."""
         return {"name": self.name, "media_type": self.media_type, "blob": digest(self.data)}
 
 
@@ -107,45 +114,71 @@ def read_time(value: object) -> datetime | None:
         return None
 
 
+def check_id(id: str) -> str:
+    """Return the id if it is a valid session id, and so a safe file name, or raise InvalidInput."""
+    if not isinstance(id, str) or not SESSION_ID.fullmatch(id):
+        refuse_address(str(id))
+        raise InvalidInput(
+            f"{id!r:.140} is not a session id. Use up to 128 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit, and no '..'."
+        )
+    return id
+
+
+def refuse_address(text: str) -> None:
+    """Raise InvalidInput, without showing the text, if it looks like a store's address.
+
+    Call this before an error would show an id or a path, since an address may hold a password.
+    """
+    if re.search(r"://|:/[^/]*@|password=", text):  # a Path makes "://" into ":/"
+        raise InvalidInput(
+            "That is a store's address, not a session. Give it to --store, or to open_store()."
+        ) from None
+
+
 def new_id() -> str:
     return os.urandom(6).hex()
 
 
 def now() -> str:
-    return _written(int(time.time()))
+    return _format_second(int(time.time()))
 
 
 @functools.lru_cache(maxsize=1)
-def _written(second: int) -> str:
+def _format_second(second: int) -> str:
     # Local time, because qi shows the digits and ignores the offset.
     return datetime.fromtimestamp(second, UTC).astimezone().isoformat()
 
 
 def header(id: str, title: str = "", cwd: str | None = None) -> Json:
-    place = {"cwd": cwd} if cwd else {}
+    folder = {"cwd": cwd} if cwd else {}
     return {
         "type": "session",
         "version": 2,
         "id": id,
         "title": title,
         "created_at": now(),
-        **place,
+        **folder,
         QI_KEY: {"format": FORMAT, "nonce": new_id()},
     }
 
 
 def owned_id(owner: str, key: str) -> str:
-    """An owner knows a session by its key, so that its entries hold under any id of its own."""
+    """Return the id of a session that another session owns.
+
+    The owner's entries name only the key, so they stay valid when a fork gives the owner a new id.
+    """
     return hashlib.sha256(dumps([owner, key])).hexdigest()[:12]
 
 
 def owned_header(owner: Json, key: str, title: str) -> Json:
-    made = header(owned_id(owner["id"], key), title, owner.get("cwd"))
-    return {**made, "owner": owner["id"], QI_KEY: {**made[QI_KEY], "key": key}}
+    """Return the header of a subagent's session or of an inbox, given the owner's header."""
+    plain = header(owned_id(owner["id"], key), title, owner.get("cwd"))
+    return {**plain, "owner": owner["id"], QI_KEY: {**plain[QI_KEY], "key": key}}
 
 
-def link(id: str, **marks: Any) -> Json:
-    """`marks` add to what the branch has recorded of that subagent."""
+def subagent_link(id: str, **marks: Any) -> Json:
+    """Add to what the branch records about a subagent. `views.SubagentLink` reads the marks."""
     return {"type": SUBAGENT, QI_KEY: {"subagent": {"id": id, **marks}}}
 
 
@@ -153,9 +186,35 @@ def link_in(data: Mapping[str, Any]) -> Json:
     return as_object(qi_fields(data).get("subagent"))
 
 
-def bill(id: str, count: int, used: Json) -> Json:
-    """What a subagent has used since its last bill, up to that `count` of its entries."""
-    return {**link(id, billed=count), "type": SUBAGENT_USAGE, "used": used}
+def subagent_usage(id: str, entry_count: int, used: Json) -> Json:
+    """Record what a subagent has used since the last such record, up to a count of its entries."""
+    return {**subagent_link(id, billed=entry_count), "type": SUBAGENT_USAGE, "used": used}
+
+
+def assignment(fields: Json, parent_tools: Sequence[str] | None, parent_root: str) -> Json:
+    """Record what a subagent is to do, as the first entry of its session."""
+    return {"type": ASSIGNMENT, "assignment": fields, "within": parent_tools, "root": parent_root}
+
+
+def report(status: str, text: str) -> Json:
+    return {"type": REPORT, "status": status, "text": text}
+
+
+def agent_mail(sender: str, text: str) -> Json:
+    return {"type": AGENT_MAIL, "sender": sender, "text": text}
+
+
+def mail_for_subagent(text: str, inbox_read: int) -> Json:
+    """Copy a message from a subagent's inbox into its conversation."""
+    return user_message(text, injected_by=SUBAGENT, letter=inbox_read)
+
+
+def mail_for_parent(text: str, subagent_id: str, received: int, *, closed: bool) -> Json:
+    """Copy a subagent's message or report into its parent's conversation."""
+    link: Json = {"id": subagent_id, "heard": received}
+    if closed:
+        link["closed"] = True
+    return user_message(text, injected_by=SUBAGENT, subagent=link)
 
 
 def model_change(model: str, given: str | None = None) -> Json:
@@ -174,9 +233,9 @@ def cache_mode(mode: CacheMode) -> Json:
     return {"type": CACHE_MODE, "mode": mode}
 
 
-def resumed(**terms: Any) -> Json:
-    """`terms` replace those that the turn has had so far."""
-    return {"type": RESUMED, **({QI_KEY: terms} if terms else {})}
+def resumed(**options: Any) -> Json:
+    """Record that a run takes up a turn. The options replace those that the turn had."""
+    return {"type": RESUMED, QI_KEY: options} if options else {"type": RESUMED}
 
 
 def user_message(text: str, *, injected_by: str | None = None, **extra: Any) -> Json:
@@ -185,16 +244,25 @@ def user_message(text: str, *, injected_by: str | None = None, **extra: Any) -> 
     return {**entry, QI_KEY: extra} if extra else entry
 
 
-def asked(call_id: str, final: Json, given: Json, reason: str, question: str | None) -> Json:
-    """One call of a `paused` entry. Arguments are text, which keeps every number exact."""
-    arguments, before = as_text(final), as_text(given)
-    unvalidated = {} if before == arguments else {"given": before}
-    why = {"reason": reason, "question": question}
-    return {"id": call_id, "arguments": arguments, **unvalidated, **why}
+def approval_request(
+    call_id: str,
+    validated: Json,
+    unvalidated: Json,
+    *,
+    reason: str,
+    question: str | None,
+    root: str | None,
+) -> Json:
+    """Return one call of a `paused` entry. The arguments are text, to keep every number exact."""
+    request: Json = {"id": call_id, "arguments": as_text(validated)}
+    if as_text(unvalidated) != request["arguments"]:
+        request["given"] = as_text(unvalidated)
+    request |= {"reason": reason, "question": question}
+    return request if root is None else {**request, "root": root}
 
 
 def paused(calls: Iterable[Json], elapsed: float, delegated: Sequence[str]) -> Json:
-    """`delegated` are the ids of calls that wait because their subagents do."""
+    """Record that calls wait for decisions. The `delegated` calls wait for their subagents'."""
     more = {"delegated": [*delegated]} if delegated else {}
     return {"type": PAUSED, "calls": list(calls), **more, QI_KEY: {"elapsed": elapsed}}
 
@@ -204,14 +272,35 @@ def turn_end(status: str, elapsed: float, **why: str) -> Json:
     return {"type": TURN_END, "status": status, **why, QI_KEY: {"elapsed": elapsed}}
 
 
+def queued(
+    prompt: Prompt,
+    attachments: Sequence[Attached] | None,
+    *,
+    id: str,
+    session_id: str,
+    steers: bool,
+    screened: bool,
+) -> Json:
+    """Keep a steering message or a follow-up while it waits to be sent."""
+    entry: Json = {"type": QUEUED, "text": prompt.text, "screened": screened}
+    if prompt.model is not None:
+        entry["model"] = prompt.model
+    if prompt.tools is not None:
+        entry["tools"] = [*prompt.tools]
+    if attachments is not None:
+        entry["attachments"] = [attachment.listed() for attachment in attachments]
+    entry = with_blobs(entry, [attachment.data for attachment in attachments or ()])
+    return {**entry, "id": id, "session": session_id, "steers": steers}
+
+
 def unqueued(ids: Iterable[str]) -> Json:
     """Record that queued messages will not be sent."""
     return {"type": UNQUEUED, QI_KEY: {"unqueues": [*ids]}}
 
 
 def decision(call_id: str, session_id: str, allow: bool, reason: str, answer: str = "") -> Json:
-    said = {"allow": allow, "reason": reason, "answer": answer}
-    return {"type": DECISION, "call_id": call_id, "session": session_id, **said}
+    verdict = {"allow": allow, "reason": reason, "answer": answer}
+    return {"type": DECISION, "call_id": call_id, "session": session_id, **verdict}
 
 
 def facts(changed: Mapping[str, str]) -> Json:
@@ -223,10 +312,11 @@ def custom(custom_type: str, **fields: Any) -> Json:
 
 
 def plugin_entry(custom_type: str, data: Any, source: str, blobs: Sequence[bytes]) -> Json:
+    """Return the entry for `Context.append`, or raise InvalidInput if it cannot be stored."""
     if not (isinstance(custom_type, str) and custom_type.strip()):
         raise InvalidInput("An entry's type must be a name, such as my_plugin.state.")
     if custom_type in (THINKING, NARRATION):
-        raise InvalidInput(f"{custom_type} is the model's. Use a type such as my_plugin.state.")
+        raise InvalidInput(f"{custom_type} is reserved. Use a type such as my_plugin.state.")
     if is_too_deep(data):
         raise InvalidInput(f"An entry's data may be nested {MAX_DEPTH} levels deep. Flatten it.")
     try:
@@ -239,7 +329,7 @@ def plugin_entry(custom_type: str, data: Any, source: str, blobs: Sequence[bytes
 
 
 def thinking(reply: Reply, model: str) -> list[Json]:
-    """The entry that goes before a reply's own, if the model reasoned."""
+    """Return the entry that goes before a reply's own entry, if the model reasoned."""
     if not (reply.thinking or reply.signed or reply.think_tags[0]):
         return []
     extra: Json = {"model": model, "field": reply.thinking_field, "signed": reply.signed}
@@ -249,7 +339,7 @@ def thinking(reply: Reply, model: str) -> list[Json]:
 
 
 def narration(reply: Reply, model: str, read_only: Container[str]) -> Json:
-    """A reply that calls tools. `read_only` names the tools whose start is not recorded."""
+    """Record a reply that calls tools. `read_only` names the tools whose start is not recorded."""
     calls = [
         {
             "id": call.id,
@@ -260,12 +350,14 @@ def narration(reply: Reply, model: str, read_only: Container[str]) -> Json:
         }
         for call in reply.calls
     ]
-    return custom(NARRATION, content=reply.text, **{QI_KEY: {**step(reply, model), "calls": calls}})
+    return custom(
+        NARRATION, content=reply.text, **{QI_KEY: {**request_record(reply, model), "calls": calls}}
+    )
 
 
 def answer(reply: Reply, model: str) -> Json:
-    """The reply that ends a turn."""
-    extra = step(reply, model)
+    """Record a reply that calls no tools."""
+    extra = request_record(reply, model)
     extra["interrupted"] = reply.finish_reason is None
     content = reply.text
     if not content.strip():
@@ -275,7 +367,7 @@ def answer(reply: Reply, model: str) -> Json:
     return {**entry, QI_KEY: extra}
 
 
-def step(reply: Reply, model: str) -> Json:
+def request_record(reply: Reply, model: str) -> Json:
     """Return what an entry records, under our key, of the request that a reply answered."""
     record: Json = {"model": model, "finish_reason": reply.finish_reason, **reply.notes}
     if reply.finish_detail:
@@ -286,17 +378,21 @@ def step(reply: Reply, model: str) -> Json:
 
 
 def side_call(reply: Reply, model: str, purpose: str) -> Json:
-    """A call that was paid for, and whose reply is no part of the conversation."""
-    return {"type": SIDE_CALL, "purpose": purpose, QI_KEY: step(reply, model)}
+    """Record a request that was paid for, and whose reply is not part of the conversation."""
+    return {"type": SIDE_CALL, "purpose": purpose, QI_KEY: request_record(reply, model)}
 
 
-def paid(summary: Json, reply: Reply, model: str) -> Json:
-    """Add to the entry of a summary what it used, in qi's place too."""
-    return {**summary, "usage": reply.tokens, QI_KEY: {**qi_fields(summary), **step(reply, model)}}
+def with_summary_usage(summary: Json, reply: Reply, model: str) -> Json:
+    """Add a summary's usage to its entry, under our key and also where qi expects it."""
+    return {
+        **summary,
+        "usage": reply.tokens,
+        QI_KEY: {**qi_fields(summary), **request_record(reply, model)},
+    }
 
 
 def offload(results: Mapping[str, int], tool: str | None) -> Json:
-    """`results` says how many characters of each are still shown, by the id of its entry."""
+    """Record that results are shortened. `results` has the characters still shown, by entry id."""
     return {"type": OFFLOAD, "results": dict(results), "tool": tool}
 
 
@@ -312,7 +408,7 @@ def compaction(
     prompt: str | None,
     facts: Mapping[str, str],
 ) -> Json:
-    """`prompt` is the id of an entry before the first kept one that is kept all the same."""
+    """Record a summary. `prompt` is the id of an earlier entry that is kept all the same."""
     id = new_id()
     return {
         "type": "compaction",
@@ -330,7 +426,7 @@ def compaction_failed(count: int) -> Json:
 
 
 def refused(model: str, part: str) -> Json:
-    """Record that a model is no longer sent a part of the history, as `History.holding` names."""
+    """Record that a model is no longer sent a part of the history, such as its images."""
     return {"type": REFUSED, "model": model, "part": part}
 
 
@@ -359,7 +455,7 @@ def tool_result(call: ToolCall, result: ToolResult, duration_ms: int, **extra: A
 
 
 def with_blobs(draft: Json, blobs: Iterable[bytes], **extra: Any) -> Json:
-    """Add blobs, which `cap` then hands over, and `extra` under our key."""
+    """Return a draft with blobs to store, and with `extra` under our key."""
     named = {digest(blob): blob for blob in blobs}
     if not named:
         return draft
@@ -382,12 +478,12 @@ def with_images(draft: Json, images: Sequence[tuple[str, bytes]]) -> Json:
 
 
 def with_attachments(draft: Json, attached: Sequence[Attached]) -> Json:
-    listed = [it.listed() for it in attached]
-    return with_blobs(draft, [it.data for it in attached], attachments=listed)
+    listed = [attachment.listed() for attachment in attached]
+    return with_blobs(draft, [attachment.data for attachment in attached], attachments=listed)
 
 
 def cap(draft: Json) -> tuple[Json, dict[str, bytes]]:
-    """Cut the fields that qi caps. Returns the entry, and the blobs of the whole, by digest."""
+    """Cut the fields that qi caps. Returns the entry, and the blobs to store with it, by digest."""
     if _UNSAVED in draft:
         entry, blobs = cap({key: value for key, value in draft.items() if key != _UNSAVED})
         return entry, {**draft[_UNSAVED], **blobs}

@@ -1,4 +1,7 @@
-"""A session's entries in memory, kept in step with its store and never ahead of it."""
+"""A session's entries in memory, and the only code that appends them to a store.
+
+Memory is never ahead of the store: an entry joins the tree only after the store has accepted it.
+"""
 
 import asyncio
 import random
@@ -10,15 +13,15 @@ from typing import Any, TypeVar
 
 import attrs
 
-from qi_core._session import entry_format
-from qi_core._session.entry_format import SUBAGENT, qi_fields
+from qi_core._session import entry_format, views
 from qi_core._session.pending import OpenStep, PendingCall
 from qi_core._session.tree import Entry, Tree
 from qi_core._session.usage import BranchTotals, summarize
+from qi_core._session.views import EntryView, Header, read_entry
 from qi_core._store import SessionStore, Snapshot, merge_header
 from qi_core._util import MB
 from qi_core._util.aio import describe, uninterrupted
-from qi_core._util.json import Json, as_object, dumps, loads
+from qi_core._util.json import Json, dumps, loads
 from qi_core.errors import (
     Conflict,
     InvalidInput,
@@ -32,11 +35,11 @@ from qi_core.errors import (
 
 T = TypeVar("T")
 
-_FEW = 5000
-"""Going through this many entries holds the event loop for a few milliseconds."""
+_BATCH = 5000
+"""The number of entries that can be handled in a few milliseconds of the event loop."""
 
 _RETAKE_SECONDS = 2
-"""Whoever takes a lease only for a decision, or to see if it is free, has left it by then."""
+"""Enough for a process that took the lease only to store a decision or to probe the lease."""
 
 
 async def call_store(operation: Awaitable[T]) -> T:
@@ -52,42 +55,45 @@ async def call_store(operation: Awaitable[T]) -> T:
 class _Lease:
     """A store's lease on one session.
 
-    On a store that has no `make_durable`, only leaving a lease makes appends survive a power cut.
-    The holder then leaves it and takes it again.
+    On a store that has no `make_durable`, appends survive a power cut only once the lease is
+    released. The holder then releases the lease and takes it again.
     """
 
     def __init__(self, store: SessionStore, id: str) -> None:
         self._store = store
         self._id = id
         self._entered = AsyncExitStack()
-        self._changing = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._is_held = False
 
     async def take(self, patience: float) -> None:
         await _retry_while_busy(self._enter, patience)
         self._is_held = True
 
-    async def leave(self) -> None:
-        async with self._changing:
+    async def release(self) -> None:
+        async with self._lock:
             self._is_held = False
             await call_store(self._entered.aclose())
 
     async def retake(self) -> None:
-        """Leave the lease and take it again. Raises Conflict if another has it by then."""
-        async with self._changing:
+        """Release the lease and take it again. Raises Conflict if another run took it between."""
+        async with self._lock:
             if not self._is_held:
                 return
             try:
                 await self._entered.aclose()
                 await _retry_while_busy(self._enter, _RETAKE_SECONDS)
             except SessionBusy:
-                raise Conflict(
-                    f"Session {self._id} was taken over by another run. "
-                    "Run again to go on from what is stored."
-                ) from None
+                raise _taken_over(self._id) from None
 
     async def _enter(self) -> None:
         await self._entered.enter_async_context(self._store.lease(self._id))
+
+
+def _taken_over(id: str) -> Conflict:
+    return Conflict(
+        f"Session {id} was taken over by another run. Run again to continue from what is stored."
+    )
 
 
 async def _retry_while_busy(take: Callable[[], Awaitable[None]], seconds: float) -> None:
@@ -103,13 +109,13 @@ async def _retry_while_busy(take: Callable[[], Awaitable[None]], seconds: float)
 
 @asynccontextmanager
 async def hold_lease(store: SessionStore, id: str, patience: float = 0) -> AsyncIterator[_Lease]:
-    """Hold a store's lease, waiting that many seconds for it. A cancellation still frees it."""
+    """Hold a session's lease, waiting up to `patience` seconds. A cancellation still frees it."""
     lease = _Lease(store, id)
     await lease.take(patience)
     try:
         yield lease
     finally:
-        await uninterrupted(lease.leave())
+        await uninterrupted(lease.release())
 
 
 async def read_header(store: SessionStore, id: str) -> Snapshot:
@@ -118,8 +124,9 @@ async def read_header(store: SessionStore, id: str) -> Snapshot:
 
 
 def check_format(header: Json) -> None:
-    version = qi_fields(header).get("format")
-    if isinstance(version, int) and version > entry_format.FORMAT:
+    """Raise StoreTooNew for a session that a later release wrote in a newer format."""
+    version = Header(header).format
+    if version > entry_format.FORMAT:
         raise StoreTooNew(
             f"Session {header['id']} has format {version}, and this qi_core reads up to "
             f"{entry_format.FORMAT}. Upgrade qi_core to open it."
@@ -138,9 +145,9 @@ class _Children(dict[str, "Log"]):
 
 
 class Log:
-    """The tree behind a `Session`, with the write access that only a run gets.
+    """The state behind a `Session`: its header, its tree, its position, and the right to append.
 
-    A log that is not `stored` is reserved: its entries wait in memory until `save`.
+    A log that is not `stored` is reserved, and its entries wait in memory until `save`.
     """
 
     def __init__(self, store: SessionStore, header: Json, *, stored: bool) -> None:
@@ -152,20 +159,20 @@ class Log:
         self.current: str | None = None
         self.damage: Sequence[str] = ()
         self.opened_by_path = False
-        """Whether `store` was made just to reach a file, and so is no place for other sessions."""
+        """Whether `store` was made only to reach one file, and so must get no other sessions."""
         self.children: dict[str, Log] = _Children(self)
-        """The logs of its subagents, as far as `follow` has read them."""
+        """The logs of the session's subagents, as far as `read_subagents` has read them."""
         self.handed_back: set[str] = set()
-        """The ids of queued messages that the host has taken back, until an entry says so."""
-        self.held = False
+        """The ids of queued messages that the host has taken back, until an entry records that."""
+        self.has_lease = False
         self.failure: StoreError | None = None
-        """What every append raises until the next `hold`."""
+        """The error that every append raises until the next `hold`."""
         self._owner: weakref.ref[Log] | None = None
         self._lease: _Lease | None = None
-        self._linked = False
-        self._tally: BranchTotals | None = None
-        self._carried: Json | None = None
-        self._writing = asyncio.Lock()
+        self._has_subagents = False
+        self._totals: BranchTotals | None = None
+        self._carried_blobs: Json | None = None
+        self._write_lock = asyncio.Lock()
 
     @classmethod
     async def open(cls, store: SessionStore, id: str) -> "Log":
@@ -176,15 +183,17 @@ class Log:
         return log
 
     async def latest(self) -> "Log":
-        """Return a log with all that the store has by now. This one, and its position, stay.
+        """Return a log with everything that the store has now, without changing this log.
 
-        If the session is no longer in the store, this one is all that is left of it.
+        This log itself is returned if nothing is new, or if the session has left the store.
         """
         if not self.stored:
             return self
         try:
-            news = await call_store(self.store.read(self.id, after=len(self.tree)))
-            if not self._is_own(news.header) or (news.header == self.header and not news.entries):
+            snapshot = await call_store(self.store.read(self.id, after=len(self.tree)))
+            if not self._is_same_session(snapshot.header) or (
+                snapshot.header == self.header and not snapshot.entries
+            ):
                 return self
             log = await Log.open(self.store, self.id)
         except SessionNotFound:
@@ -195,36 +204,37 @@ class Log:
 
     @property
     def totals(self) -> BranchTotals:
-        """The sums of the current branch."""
-        if self._tally is None:
-            self._tally = BranchTotals.of(self.tree.branch_data(self.current))
-        return self._tally
+        """The totals of the current branch."""
+        if self._totals is None:
+            self._totals = BranchTotals.of(self.tree.branch_data(self.current))
+        return self._totals
 
     async def compute_totals(self) -> None:
-        """Work out the `tally` of a long session in a thread, ahead of its use."""
-        if self._tally is None and len(self.tree) > _FEW:
+        """Compute the `totals` of a long session in a thread, before they are needed."""
+        if self._totals is None and len(self.tree) > _BATCH:
             end = self.current
-            tally = await asyncio.to_thread(lambda: BranchTotals.of(self.tree.branch_data(end)))
-            if self._tally is None and self.current == end:
-                self._tally = tally
+            totals = await asyncio.to_thread(lambda: BranchTotals.of(self.tree.branch_data(end)))
+            if self._totals is None and self.current == end:
+                self._totals = totals
 
     def summary(self) -> Json:
-        """Describe the branch on which the session opens, wherever this position is."""
+        """Return the summary of the leaf's branch, on which the session opens."""
         at_leaf = self.current == self.tree.leaf
         return self.totals.summary() if at_leaf else summarize(self.tree.data)
 
     def open_step(self) -> OpenStep:
+        """Return the calls at the end of the current branch that have no result."""
         return OpenStep.at(self.tree, self.current, self.id)
 
     def open_subagents(self) -> list[str]:
-        """Return the ids of this branch's subagents that may have more to say."""
-        if not self._linked:  # which spares the tally of a session that is only opened
+        """Return the ids of this branch's subagents that may still send something."""
+        if not self._has_subagents:  # so a session that is only opened needs no totals
             return []
-        return [id for id, link in self.totals.settings.subagents.items() if not link.get("closed")]
+        return [id for id, link in self.totals.settings.subagents.items() if not link.closed]
 
     async def read_subagents(self, ids: Iterable[str] | None = None) -> None:
-        """Read what these subagents, or else the open ones, have stored by now."""
-        if ids is None and self._linked:
+        """Read the new entries of these subagents, by default of the open ones."""
+        if ids is None and self._has_subagents:
             await self.compute_totals()
         for id in self.open_subagents() if ids is None else ids:
             try:
@@ -239,52 +249,60 @@ class Log:
 
     def pending(self) -> list[PendingCall]:
         """Return the calls that wait: those of the open step, then those in the background."""
-        step, children = self.open_step(), self.open_subagents()
-        own = {it.id: attrs.evolve(it, subagent=self.owner_key) for it in step.pending()}
-        found = []
-        for call in step.calls:
-            if call.id in own:
-                found.append(own[call.id])
-            elif (id := step.delegated.get(call.id)) in self.children:
-                found += self.children[id].pending()
-        others = (id for id in children if id not in step.delegated.values())
-        return found + [
-            it for id in others if id in self.children for it in self.children[id].pending()
-        ]
+        step = self.open_step()
+        pending: list[PendingCall] = []
+        if step.calls:
+            own = {call.id: attrs.evolve(call, subagent=self.owner_key) for call in step.pending()}
+            for call in step.calls:
+                if call.id in own:
+                    pending.append(own[call.id])
+                elif child := self.children.get(step.delegated.get(call.id, "")):
+                    pending += child.pending()
+        for id in self.open_subagents():
+            if id in self.children and id not in step.delegated.values():
+                pending += self.children[id].pending()
+        return pending
 
-    def waits(self) -> bool:
-        """Whether the open step can do nothing until there is a decision."""
-        if not (step := self.open_step()).calls:
+    def waits_for_decision(self) -> bool:
+        """Return whether the open step can do nothing until there is a decision."""
+        step = self.open_step()
+        if not step.calls:
             return False
-        child = self.children.get(step.delegated.get(first := step.calls[0].id, ""))
-        return child.waits() if child else step.waits(first)
+        first_id = step.calls[0].id
+        child = self.children.get(step.delegated.get(first_id, ""))
+        return child.waits_for_decision() if child else step.is_waiting(first_id)
 
     @property
     def owner_key(self) -> str | None:
-        """What its owner knows it by."""
-        return qi_fields(self.header).get("key")
+        """The id by which the session's owner knows it, if it has an owner."""
+        return Header(self.header).owner_key or None
+
+    @property
+    def nonce(self) -> str:
+        """What tells this session from another with the same id, in any store."""
+        return Header(self.header).nonce
 
     def check_entry(self, id: str) -> None:
         if not self.tree.has(id):
             raise InvalidInput(f"Session {self.id} has no entry {id!r}. Use the id of an entry.")
 
     def move_to(self, id: str | None) -> None:
-        if self.held:
+        if self.has_lease:
             raise SessionBusy(f"Session {self.id} is running. Move when the turn has ended.")
         self.start_from(id)
 
     def start_from(self, id: str | None) -> None:
-        """Move, as the holder may before its turn."""
+        """Move the position. Unlike `move_to`, the lease's holder may do this before its turn."""
         if id is not None:
             self.check_entry(id)
-        self.current, self._tally = id, None
+        self.current, self._totals = id, None
 
     def extend(self, entries: Sequence[Json]) -> None:
-        """Take entries into the tree. The position follows them, unless it was moved away."""
+        """Add stored entries to the tree. The position follows if it was at the leaf."""
         following = self.current == self.tree.leaf
         self.tree.extend(entries)
         if following and entries:
-            self.current, self._tally = self.tree.leaf, None
+            self.current, self._totals = self.tree.leaf, None
 
     async def _catch_up(self, snapshot: Snapshot) -> None:
         check_format(snapshot.header)
@@ -292,16 +310,17 @@ class Log:
         if snapshot.revision != len(self.tree) + len(snapshot.entries):
             raise Conflict(f"Entries were removed from session {self.id}. Open it again.")
         self.damage = snapshot.damage
-        for start in range(0, len(snapshot.entries), _FEW):
+        for start in range(0, len(snapshot.entries), _BATCH):
             if start:
                 await asyncio.sleep(0)
-            self.extend(part := snapshot.entries[start : start + _FEW])
-            self._linked = self._linked or any(it.get("type") == SUBAGENT for it in part)
+            batch = snapshot.entries[start : start + _BATCH]
+            self.extend(batch)
+            self._has_subagents = self._has_subagents or views.links_a_subagent(batch)
 
     async def catch_up(self) -> None:
-        """Read what others have appended, which they cannot while this log is held."""
-        async with self._writing:
-            if self.stored and not self.held:
+        """Read what others have appended. There is nothing to read while we hold the lease."""
+        async with self._write_lock:
+            if self.stored and not self.has_lease:
                 await self._catch_up(
                     await call_store(self.store.read(self.id, after=len(self.tree)))
                 )
@@ -315,17 +334,17 @@ class Log:
             self.check_not_trashed()
             await self.compute_totals()
             await self.read_subagents()
-            self.held, self.failure = True, None
+            self.has_lease, self.failure = True, None
             try:
                 yield
             finally:
-                self.held = False
+                self.has_lease = False
 
     async def start_call(self, call_id: str, *, record: bool, durable: bool) -> None:
-        """Do what must come just before a tool runs. If this raises, the tool must not run.
+        """Record and secure the start of a tool call. If this raises, the tool must not run.
 
         `record` stores that the call has started, and `durable` makes the log survive a power
-        cut. A subagent's call is found through its owner's log, so that is treated alike.
+        cut. A subagent's call is found through its owner's log, so both logs are secured.
         Raises Conflict if either session has been taken over.
         """
         if record:
@@ -344,12 +363,12 @@ class Log:
             raise
 
     async def _make_durable(self) -> None:
-        if not (self.held and self._lease):
-            return  # leaving the lease has done it
+        if not (self.has_lease and self._lease):
+            return  # releasing the lease has already done it
         if make_durable := getattr(self.store, "make_durable", None):
             await make_durable(self.id)
             return
-        async with self._writing:
+        async with self._write_lock:
             try:
                 await self._lease.retake()
                 await self._check_revision()  # another run may have come and gone
@@ -358,12 +377,12 @@ class Log:
                 raise
 
     async def _confirm_lease(self) -> None:
-        if not self.held:
+        if not self.has_lease:
             return
         if confirm_lease := getattr(self.store, "confirm_lease", None):
             await confirm_lease(self.id)
         elif self.stored:
-            async with self._writing:
+            async with self._write_lock:
                 await uninterrupted(self._probe_for_takeover())
 
     async def _probe_for_takeover(self) -> None:
@@ -380,18 +399,15 @@ class Log:
 
     async def _check_revision(self) -> None:
         if (await read_header(self.store, self.id)).revision != len(self.tree):
-            raise Conflict(
-                f"Session {self.id} was taken over by another run. "
-                "Run again to go on from what is stored."
-            )
+            raise _taken_over(self.id)
 
     def check_not_trashed(self) -> None:
-        """What is added to a session in the trash would be purged with it."""
-        if self.header.get("trashed_at"):
+        """Refuse a session in the trash, because new entries would be purged with it."""
+        if Header(self.header).is_trashed:
             raise SessionNotFound(f"Session {self.id} is in the trash. Restore it first.")
 
     async def append(self, *drafts: Json) -> None:
-        """Store entries under the current one, and move there.
+        """Store entries under the current entry, and move to the last of them.
 
         A cancellation waits for the write, so memory and store agree afterwards. After one
         failure every append fails until the next `hold`, even if a tool swallowed the error.
@@ -399,17 +415,17 @@ class Log:
         await uninterrupted(self._append(drafts))
 
     async def branch_off(self, parent: str | None, *drafts: Json) -> None:
-        """Store entries under another than the current one, and move there if that works."""
-        before, self.current, self._tally = self.current, parent, None
+        """Store entries under some other entry than the current one, and move there on success."""
+        before, self.current, self._totals = self.current, parent, None
         try:
             await self.append(*drafts)
         except QiError:
-            self.current, self._tally = before, None
+            self.current, self._totals = before, None
             raise
 
     async def _append(self, drafts: Sequence[Json]) -> None:
-        async with self._writing:
-            if not self.held:
+        async with self._write_lock:
+            if not self.has_lease:
                 raise InvalidInput("The turn is over, so nothing more can be added to it.")
             if self.failure:
                 raise self.failure
@@ -420,7 +436,7 @@ class Log:
                 raise
 
     async def _write(self, drafts: Sequence[Json]) -> None:
-        tally, parent, now = self.totals.copy(), self.current, entry_format.now()
+        totals, parent, now = self.totals.copy(), self.current, entry_format.now()
         entries = []
         for draft in drafts:
             id = draft.get("id") or entry_format.new_id()
@@ -428,18 +444,18 @@ class Log:
             for blob in blobs.values():
                 await self.store.put_blob(self.id, blob)
             entry = {**capped, "ts": now, "id": id, "parentId": parent}
-            # Through JSON and back: memory then holds just what any store would give back.
+            # Through JSON and back, so that memory holds exactly what a store would return.
             line = dumps(entry)
             entries.append(loads(line) if len(line) < MB else await asyncio.to_thread(loads, line))
             parent = id
-        tally.extend(entries)
+        totals.extend(entries)
         if self.stored:
             await self.store.append(
-                self.id, entries, expect=len(self.tree), summary=tally.summary()
+                self.id, entries, expect=len(self.tree), summary=totals.summary()
             )
         self.extend(entries)
-        self.current, self._tally = parent, tally
-        self._linked = self._linked or bool(tally.settings.subagents)
+        self.current, self._totals = parent, totals
+        self._has_subagents = self._has_subagents or bool(totals.settings.subagents)
 
     async def save(self) -> None:
         """Create a reserved session in its store."""
@@ -447,7 +463,7 @@ class Log:
             await uninterrupted(self._create())
 
     async def _create(self) -> None:
-        async with self._writing:
+        async with self._write_lock:
             if not self.stored:
                 entries, summary = list(self.tree.data), self.summary()
                 await call_store(self.store.create(self.header, entries, summary=summary))
@@ -456,9 +472,9 @@ class Log:
     async def update(self, changes: Json, *, only_if: Mapping[str, Any] | None = None) -> None:
         """Change keys of the header."""
         changes = loads(dumps(changes))
-        async with self._writing:  # or a change could slip in behind the first save
+        async with self._write_lock:  # or a change could slip in behind the first save
             if self.stored:
-                # Our part of the header has the nonce, so another session under this id is spared.
+                # Our fields include the nonce, so another session with this id is not changed.
                 only_if = {
                     entry_format.QI_KEY: self.header.get(entry_format.QI_KEY),
                     **(only_if or {}),
@@ -469,33 +485,36 @@ class Log:
             else:
                 self.header = merge_header(self.header, changes, only_if=only_if)
 
-    def _is_own(self, header: Json) -> bool:
-        return qi_fields(header).get("nonce") == qi_fields(self.header).get("nonce")
+    def _is_same_session(self, header: Json) -> bool:
+        return Header(header).nonce == self.nonce
 
     def adopt_header(self, header: Json) -> None:
         """Take the header that the store has, or raise Conflict if it is another session's."""
-        if not self._is_own(header):
-            raise Conflict(f"Session {self.id} was deleted, and its id used anew. Open it again.")
+        if not self._is_same_session(header):
+            raise Conflict(
+                f"Session {self.id} was deleted, and its id was used again. Open it again."
+            )
         self.header = header
 
     async def blob(self, digest: str) -> bytes | None:
         """Return a blob from the store or, in an export that was opened in place, from an entry."""
         if (blob := await call_store(self.store.get_blob(self.id, digest))) is not None:
             return blob
-        if self._carried is None:
-            carried = (as_object(data.get(entry_format.CARRIED)) for data in self.tree.data)
-            self._carried = {key: text for blobs in carried for key, text in blobs.items()}
+        if self._carried_blobs is None:
+            self._carried_blobs = {}
+            for entry in self.tree.data:
+                self._carried_blobs |= views.carried_blobs(entry)
         with suppress(KeyError, ValueError):
-            return entry_format.decode_blob(digest, self._carried[digest])
+            return entry_format.decode_blob(digest, self._carried_blobs[digest])
         return None
 
-    async def whole(self, entry: Entry) -> tuple[Json, bool]:
-        """Return an entry's JSON with its capped fields restored, and whether all could be."""
-        data, intact = entry._data, True
-        for key, digest in as_object(qi_fields(data).get("whole")).items():
+    async def uncapped(self, entry: Entry) -> tuple[EntryView, bool]:
+        """Return an entry's view with its capped fields whole, and whether all blobs were found."""
+        data, is_intact = entry._data, True
+        for field, digest in entry.view.capped_fields.items():
             blob = await self.blob(str(digest))
             if blob is None:
-                intact = False
+                is_intact = False
             else:
-                data = {**data, key: loads(blob)}
-        return data, intact
+                data = {**data, field: loads(blob)}
+        return read_entry(data), is_intact

@@ -1,4 +1,8 @@
-"""The calls of a step that have no result yet, and what has been asked and decided of them."""
+"""The open step: the model's calls that have no result yet, and the decisions on them.
+
+Nothing here is kept in memory between runs. The step is read from the log each time, which is how
+a paused call resumes after a crash or in another process.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -7,158 +11,179 @@ from typing import Any
 import attrs
 
 from qi_core._messages import RawCall, parse_arguments
-from qi_core._session import entry_format
-from qi_core._session.entry_format import qi_fields
+from qi_core._session import entry_format, views
 from qi_core._session.tree import Tree
-from qi_core._util.json import Json, as_object, as_objects, as_text
+from qi_core._session.views import ApprovalRequest, Decision, EntryView, StoredCall, read_entry
+from qi_core._util.json import Json, as_text
 from qi_core.errors import AlreadyDecided, InvalidInput
 
-_CLOSING = ("message", "branch_summary", entry_format.FACTS, entry_format.REPORT)
+_ENDS_A_STEP = (views.Message, views.Thinking, views.BranchSummary, views.Facts, views.Report)
 
 
 @attrs.frozen(kw_only=True)
 class PendingCall:
-    """A call that waits for `Session.decide`."""
+    """A tool call that waits for `Session.decide`."""
 
     id: str
     name: str
     arguments: Mapping[str, Any]
-    """As the tool will get them, after every hook and after validation."""
+    """The arguments as the tool will get them, after every hook and after validation."""
     reason: str = ""
-    """Why a guard asks, if it said."""
+    """Why a guard asks for approval, if the guard gave a reason."""
     question: str | None = None
-    """If there is one, the call wants an answer, where others want a yes or a no."""
+    """A question for the user. Such a call needs an answer in place of a yes or a no."""
     subagent: str | None = None
-    """The id of the subagent that made the call, if one did."""
+    """The id of the subagent that made the call, if a subagent did."""
 
 
 @attrs.define
 class OpenStep:
-    """A reply whose calls are not all done. The mappings are by the id of a call."""
+    """A reply of the model whose calls do not all have results. The mappings are by call id."""
 
     calls: Sequence[RawCall] = ()
-    """Those with no result, in order."""
-    begun: frozenset[str] = frozenset()
-    """Those that may have run, and so never will again."""
-    asked: Mapping[str, Json] = {}
-    decisions: Mapping[str, Json] = {}
+    """The calls that have no result, in the model's order."""
+    started: frozenset[str] = frozenset()
+    """The calls that may have run already, and so must never run again."""
+    requests: Mapping[str, ApprovalRequest] = {}
+    """The calls that were put to the user."""
+    decisions: Mapping[str, Decision] = {}
     delegated: Mapping[str, str] = {}
-    """The subagent whose report is to be the call's result."""
-    paused: bool = False
-    """Whether it ever has."""
-    stop: str | None = None
+    """The id of the subagent whose report will be the call's result."""
+    has_paused: bool = False
+    stop_reason: str | None = None
     """The reason of a guard that has ended the turn in this step."""
 
     @classmethod
     def at(cls, tree: Tree, current: str | None, session_id: str) -> "OpenStep":
-        """Read the step at the end of a branch. If that is over, the result has no calls."""
-        done, stop = set[str](), None
+        """Read the step at the end of a branch. If that step is over, the result has no calls."""
+        finished = set[str]()
+        stop_reason = None
         for entry in tree.ancestors(current):
-            data = entry._data
-            if entry.type in _CLOSING or data.get("custom_type") == entry_format.THINKING:
+            view = entry.view
+            if isinstance(view, _ENDS_A_STEP):
                 break
-            if entry.type == "tool":
-                done.add(as_text(qi_fields(data).get("call_id")))
-                stop = stop_in([data]) if stop is None else stop
-            elif made := as_objects(qi_fields(data).get("calls")):
-                step = cls._of(made, done, tree.after(entry.id), session_id)
-                step.stop = stop
+            if isinstance(view, views.ToolOutcome):
+                finished.add(view.call_id)
+                if stop_reason is None:
+                    stop_reason = view.stop_reason
+            elif isinstance(view, views.ToolStep) and (calls := view.calls):
+                # From every branch, so that moving back in the tree cannot run a call again.
+                later = [*map(read_entry, tree.after(entry.id))]
+                step = cls._read(calls, finished, later, session_id)
+                step.stop_reason = stop_reason
                 return step
         return cls()
 
     @classmethod
-    def _of(
-        cls, made: Sequence[Json], done: set[str], later: Sequence[Json], session_id: str
+    def _read(
+        cls,
+        calls: Sequence[StoredCall],
+        finished: set[str],
+        later: Sequence[EntryView],
+        session_id: str,
     ) -> "OpenStep":
-        """`later` has the entries of every branch, so that moving back changes no outcome."""
-        ids = {as_text(call.get("id")) for call in made}
-        calls = [call for call in made if as_text(call.get("id")) not in done]
-        pauses = [data for data in reversed(later) if data.get("type") == entry_format.PAUSED]
-        held = (it for data in pauses for it in as_objects(data.get("calls")))
-        asked = {id: it for it in held if (id := as_text(it.get("id"))) in ids}
-        paused = bool(asked) or any(id in it.get("delegated", ()) for it in pauses for id in ids)
+        """Work out where a reply's calls stand from the entries that were stored after it."""
+        ids = {call.id for call in calls}
+        open_calls = [call for call in calls if call.id not in finished]
+        requests: dict[str, ApprovalRequest] = {}
+        delegated: dict[str, str] = {}
+        started = set[str]()
+        has_paused = False
+        for view in later:
+            if isinstance(view, views.Pause):
+                for request in view.requests:
+                    if request.call_id in ids:
+                        requests.setdefault(request.call_id, request)
+                has_paused = has_paused or bool(requests) or not ids.isdisjoint(view.delegated)
+            elif isinstance(view, views.ToolStarted | views.ToolOutcome):
+                started.add(view.call_id)
+            elif (link := view.subagent) and link.call_id in ids - finished:
+                delegated[link.call_id] = link.id
         # The start of a read-only call is recorded only once its step has paused.
-        begun = {as_text(call.get("id")) for call in calls if call.get("read_only") and not paused}
-        delegated = {}
-        for data in later:
-            if data.get("type") in (entry_format.TOOL_STARTED, "tool"):
-                begun.add(as_text(data.get("call_id") or qi_fields(data).get("call_id")))
-            elif (id := as_text(entry_format.link_in(data).get("call"))) in ids and id not in done:
-                delegated[id] = as_text(entry_format.link_in(data).get("id"))
-        raw = [
-            RawCall(as_text(it.get("id")), as_text(it.get("name")), as_text(it.get("arguments")))
-            for it in calls
+        if not has_paused:
+            started.update(call.id for call in open_calls if call.read_only)
+        return cls(
+            calls=[RawCall(call.id, call.name, call.arguments) for call in open_calls],
+            started=frozenset({*started, *delegated}),
+            requests=requests,
+            decisions=_first_decisions(later, session_id),
+            delegated=delegated,
+            has_paused=has_paused,
+        )
+
+    def is_waiting(self, id: str) -> bool:
+        """Return whether a call needs a decision that has not been made."""
+        return id in self.requests and id not in self.decisions and id not in self.started
+
+    def is_denied(self, id: str) -> bool:
+        return id in self.decisions and not self.decisions[id].allowed
+
+    def held_calls(self) -> list[RawCall]:
+        """Return the calls that were put to the user and have not started."""
+        return [
+            call for call in self.calls if call.id in self.requests and call.id not in self.started
         ]
-        decisions = _decisions(later, session_id)
-        return cls(raw, frozenset({*begun, *delegated}), asked, decisions, delegated, paused)
 
-    def waits(self, id: str) -> bool:
-        return id in self.asked and id not in self.decisions and id not in self.begun
-
-    def held(self) -> list[RawCall]:
-        """Return the calls that were asked about, and have still to start."""
-        return [it for it in self.calls if it.id in self.asked and it.id not in self.begun]
-
-    def to_run(self) -> list[RawCall]:
-        """Return those of them that are allowed, or may yet be."""
-        return [it for it in self.held() if not self.denies(it.id)]
-
-    def denies(self, id: str) -> bool:
-        return id in self.decisions and self.decisions[id].get("allow") is not True
+    def calls_to_run(self) -> list[RawCall]:
+        """Return the held calls that are allowed, or may still be."""
+        return [call for call in self.held_calls() if not self.is_denied(call.id)]
 
     def pending(self) -> list[PendingCall]:
-        return [_pending(it, self.asked[it.id]) for it in self.calls if self.waits(it.id)]
+        """Return the calls that wait for a decision."""
+        waiting = (call for call in self.calls if self.is_waiting(call.id))
+        return [_as_pending(call, self.requests[call.id]) for call in waiting]
 
 
-def stop_in(entries: Iterable[Json]) -> str | None:
-    """Return the reason of the first guard that has ended a turn among these entries."""
-    reasons = (qi_fields(it).get("stop") for it in entries if it.get("type") == "tool")
-    return next((it for it in reasons if isinstance(it, str)), None)
+def first_stop_reason(entries: Iterable[Json]) -> str | None:
+    """Return the reason of the first guard that ended a turn among these entries."""
+    for view in map(read_entry, entries):
+        if isinstance(view, views.ToolOutcome) and view.stop_reason is not None:
+            return view.stop_reason
+    return None
 
 
-def _decisions(entries: Sequence[Json], session_id: str) -> dict[str, Json]:
-    """The first for each call. A fork has its source's too, and must not act on them again."""
-    return {
-        as_text(data.get("call_id")): data
-        for data in reversed(entries)
-        if data.get("type") == entry_format.DECISION and data.get("session") == session_id
-    }
+def _first_decisions(entries: Iterable[EntryView], session_id: str) -> dict[str, Decision]:
+    """Return the first decision on each call. A fork ignores those that it copied."""
+    decisions: dict[str, Decision] = {}
+    for view in entries:
+        if isinstance(view, Decision) and view.session_id == session_id:
+            decisions.setdefault(view.call_id, view)
+    return decisions
 
 
-def _pending(call: RawCall, asked: Json) -> PendingCall:
+def _as_pending(call: RawCall, request: ApprovalRequest) -> PendingCall:
     arguments: Json = {}
     with suppress(ValueError):  # someone has edited the entry, and the gate will refuse the call
-        arguments = parse_arguments(as_text(asked.get("arguments")))
-    question = asked.get("question")
+        arguments = parse_arguments(request.arguments)
     return PendingCall(
         id=call.id,
         name=call.name,
         arguments=arguments,
-        reason=as_text(asked.get("reason")),
-        question=None if question is None else as_text(question),
+        reason=request.reason,
+        question=request.question,
     )
 
 
 def find_pending(
     tree: Tree, session_id: str, waiting: Sequence[PendingCall], id: str
 ) -> PendingCall:
-    """Return a call that waits, or raise an error that says why it does not."""
+    """Return the pending call with this id, or raise an error that says why there is none."""
     if not isinstance(id, str):
         raise InvalidInput(f"decide() got a {type(id).__name__}. Give it the call's id.")
     pending = {call.id: call for call in waiting}
     if id in pending:
         return pending[id]
-    if decision := as_object(_decisions(tree.data, session_id).get(id)):
-        outcome = "allowed" if decision.get("allow") is True else "denied"
+    if decision := _first_decisions(map(read_entry, tree.data), session_id).get(id):
+        outcome = "allowed" if decision.allowed else "denied"
         raise AlreadyDecided(f"Call {id} has been {outcome} already. The first decision stands.")
-    choices = f"Use one of {', '.join(pending)}" if pending else "None is"
-    raise InvalidInput(f"No call {id!r:.60} is waiting in session {session_id}. {choices}.")
+    remedy = f"Use one of {', '.join(pending)}" if pending else "The session has no pending calls"
+    raise InvalidInput(f"No call {id!r:.60} is waiting in session {session_id}. {remedy}.")
 
 
 def decision_on(
     call: PendingCall, session_id: str, allow: object, reason: object, answer: object
 ) -> Json:
-    """Return the entry of a decision. Whatever is in doubt is an error, and never a yes."""
+    """Return the entry for a decision. Anything doubtful is an error, and never an approval."""
     if not all(text is None or isinstance(text, str) for text in (reason, answer)):
         raise InvalidInput("A reason or an answer is text. Give it as a string.")
     if call.question is not None and allow is not False:

@@ -1,6 +1,5 @@
 """A conversation: a tree of entries, bound to a store."""
 
-import copy
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
@@ -9,17 +8,17 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from qi_core._messages import ThinkingLevel, Usage
-from qi_core._session.entry_format import PAUSED, given_title, plugin_entry
+from qi_core._session.entry_format import plugin_entry
 from qi_core._session.log import Log
 from qi_core._session.pending import PendingCall, decision_on, find_pending
 from qi_core._session.tree import Entry
 from qi_core._session.usage import BranchTotals
+from qi_core._session.views import Header, Pause, read_entry
 from qi_core._store import SessionStore
-from qi_core._util.json import as_objects, as_text
 
 HOST = "host"
 SOURCE = ContextVar("qi_core.source", default=HOST)
-"""The plugin whose hook or tool is running, also in the threads and tasks that it starts."""
+"""The name of the plugin whose hook or tool is running. Its threads and tasks inherit this."""
 
 _DECIDE_SECONDS = 5
 
@@ -33,10 +32,10 @@ class Append(Protocol):
 
 
 class Session:
-    """A tree of entries that only grows. Get one from `Sessions`.
+    """One conversation, stored as a tree of entries that only grows. Get one from `Sessions`.
 
-    The model sees one branch: the path from the root to `current`. A run adds its entries under
-    `current`, after reading what other processes have added since.
+    The model sees one branch: the path from the root to `current`. A run first reads what other
+    processes have added, and then adds its own entries under `current`.
     """
 
     def __init__(self, log: Log) -> None:
@@ -47,42 +46,42 @@ class Session:
 
     @property
     def id(self) -> str:
-        """What `Sessions.open` takes. It never changes."""
+        """The id that `Sessions.open` takes. It never changes."""
         return self._log.id
 
     @property
     def title(self) -> str:
         """The title as it is stored, which may be empty. To show a session, use `label`."""
-        return as_text(self._log.header.get("title"))
+        return Header(self._log.header).title
 
     @property
     def named(self) -> bool:
-        """Whether the title is more than a blank or a placeholder."""
-        return bool(given_title(self._log.header))
+        """Whether the session has a real title, and not a blank or a placeholder."""
+        return bool(Header(self._log.header).given_title)
 
     @property
     def label(self) -> str:
-        """What to show in a list: the title, else the start of the first prompt."""
-        return given_title(self._log.header) or self._log.totals.first_prompt
+        """The text to show in a list: the title, or else the start of the first prompt."""
+        return Header(self._log.header).given_title or self._log.totals.first_prompt
 
     @property
     def cwd(self) -> str | None:
-        """The project that the session belongs to. It groups sessions, and grants nothing."""
-        return as_text(self._log.header.get("cwd")) or None
+        """The folder of the session's project. It groups sessions, and gives tools no access."""
+        return Header(self._log.header).cwd or None
 
     @property
     def owner(self) -> str | None:
-        """The id of the session that this one works for, if it is a subagent's."""
-        return as_text(self._log.header.get("owner")) or None
+        """The id of the parent session, if this session is a subagent's."""
+        return Header(self._log.header).owner or None
 
     @property
     def store(self) -> SessionStore:
-        """Where the session is kept. One from `open_file` has a store of its own."""
+        """The store that keeps the session. A session from `open_file` has a store of its own."""
         return self._log.store
 
     @property
     def stored(self) -> bool:
-        """False while the session is reserved, and so not yet in its store."""
+        """Whether the session is in its store. A reserved session is not, until its first turn."""
         return self._log.stored
 
     @property
@@ -98,7 +97,7 @@ class Session:
 
     @property
     def entries(self) -> Sequence[Entry]:
-        """Every entry of every branch, oldest first. The header is not one."""
+        """Every entry of every branch, oldest first. The header is not an entry."""
         return self._log.tree.entries()
 
     @property
@@ -108,12 +107,12 @@ class Session:
 
     @property
     def current(self) -> str | None:
-        """The id of the entry that the next one goes under: the leaf, unless `move_to` moved it."""
+        """The id of the next entry's parent. This is the leaf, unless `move_to` was called."""
         return self._log.current
 
     @property
     def branch_points(self) -> int:
-        """How many entries have more than one child. Several roots count as one."""
+        """The number of entries that have more than one child. Several roots add one."""
         children = Counter(entry.parent_id for entry in self._log.tree)
         return sum(count > 1 for count in children.values())
 
@@ -131,7 +130,7 @@ class Session:
     def pending(self) -> Sequence[PendingCall]:
         """The calls that wait for a decision, in the order in which they would run.
 
-        Those of subagents are among them, and those of subagents in the background come last.
+        The calls of subagents are included. Those of background subagents come last.
         """
         return tuple(self._log.pending())
 
@@ -143,25 +142,26 @@ class Session:
         reason: str | None = None,
         answer: str | None = None,
     ) -> None:
-        """Store the decision on a pending call, or the `answer` to its question. It runs nothing.
+        """Store a decision on a pending call, or the `answer` to the call's question.
 
-        The model is told the `reason` of a denial. The first decision wins, in whichever process,
-        and a later one raises `AlreadyDecided`. If a run or another decision holds the session,
-        this waits five seconds for it, and then raises `SessionBusy`.
+        Nothing runs until `Runtime.resume`. The model is told the `reason` for a denial. The first
+        decision from any process wins, and a later one raises `AlreadyDecided`. If a run or another
+        decision holds the session, this waits five seconds and then raises `SessionBusy`.
         """
-        # A subagent's call needs only its own lease, so the parent's turn may be running.
+        # A subagent's call needs only the subagent's lease, so the parent may keep running.
         await self._log.read_subagents()
-        log = _asker(self._log, id)
+        log = _log_that_asked(self._log, id)
         while True:
             async with log.hold(patience=_DECIDE_SECONDS):
-                if (asker := _asker(log, id)) is log:
+                if (asker := _log_that_asked(log, id)) is log:
                     call = find_pending(log.tree, log.id, log.pending(), id)
                     return await log.append(decision_on(call, log.id, allow, reason, answer))
             log = asker
 
     def state(self, custom_type: str) -> Any:
         """Return the data that a plugin last appended under this type on this branch, or None."""
-        return copy.deepcopy(self._log.totals.settings.states.get(custom_type))
+        entry = self._log.totals.settings.plugin_state.get(custom_type)
+        return entry.data if entry else None
 
     async def blob(self, digest: str) -> bytes | None:
         """Return the blob that has this SHA-256, in hex, or None if the store lacks it."""
@@ -169,9 +169,10 @@ class Session:
 
     @asynccontextmanager
     async def hold(self) -> AsyncIterator[Append]:
-        """Catch up with the store, and keep runs out, for a change between turns.
+        """Lock the session against runs, to append entries between turns.
 
-        It gives a function like `Context.append`. Raises `SessionBusy` during a turn.
+        This first reads what other processes have added. The `async with` gives a function that
+        works like `Context.append`. Raises `SessionBusy` during a turn.
         """
         async with self._log.hold():
             yield self._append
@@ -189,28 +190,32 @@ class Session:
         return self._log.tree.branch(entry_id or self.current)
 
     def children(self, entry_id: str | None = None) -> Sequence[Entry]:
-        """Return the entries directly under one, oldest first. With None, the roots."""
+        """Return an entry's children, oldest first. With None, return the roots."""
         if entry_id is not None:
             self._log.check_entry(entry_id)
         return tuple(entry for entry in self._log.tree if entry.parent_id == entry_id)
 
     def move_to(self, entry_id: str | None) -> None:
-        """Make the next prompt start a branch under this entry. With None, from nothing.
+        """Make the next prompt start a branch under this entry, or with None at the root.
 
-        The position is not stored: a session opens at its leaf. Raises `SessionBusy` in a run.
+        The position is not stored, so a session always opens at its leaf. Raises `SessionBusy`
+        during a turn.
         """
         self._log.move_to(entry_id)
 
     def usage(self, entries: Iterable[Entry] | None = None) -> Usage:
-        """Return what the current branch has used, or what the given entries have."""
-        tally = self._log.totals if entries is None else BranchTotals.of(it._data for it in entries)
-        return tally.usage()
+        """Return the usage of the given entries, by default of the current branch."""
+        if entries is None:
+            return self._log.totals.usage()
+        return BranchTotals.of(entry._data for entry in entries).usage()
 
 
-def _asker(log: Log, call_id: str) -> Log:
-    """Return the log of the subagent that has asked about a call, or else this one."""
+def _log_that_asked(log: Log, call_id: str) -> Log:
+    """Return the log of the subagent that put a call to the user, or else the given log."""
     for child in log.children.values():
-        pauses = (data for data in child.tree.data if data.get("type") == PAUSED)
-        if any(it.get("id") == call_id for data in pauses for it in as_objects(data.get("calls"))):
-            return child
+        for view in map(read_entry, child.tree.data):
+            if isinstance(view, Pause) and call_id in (
+                request.call_id for request in view.requests
+            ):
+                return child
     return log

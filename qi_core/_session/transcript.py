@@ -1,4 +1,4 @@
-"""A branch as a person reads it: what a front end and the Markdown and HTML exports all show."""
+"""Turns a branch into blocks for people to read. Front ends and exports all show these blocks."""
 
 import difflib
 import json
@@ -11,29 +11,22 @@ from typing import Any, Literal
 import attrs
 
 from qi_core._messages import parse_arguments
-from qi_core._session.entry_format import (
-    DECISION,
-    NARRATION,
-    QI_KEY,
-    SHELL,
-    SUBAGENT,
-    THINKING,
-    TURN_END,
-    qi_fields,
-    read_time,
-)
+from qi_core._session import views
+from qi_core._session.entry_format import QI_KEY, SHELL
 from qi_core._session.log import Log
 from qi_core._session.session import Session
 from qi_core._session.tree import Entry
-from qi_core._util.json import MAX_DEPTH, Json, as_object, as_objects, as_text, is_too_deep
+from qi_core._session.views import EntryView
+from qi_core._util.json import MAX_DEPTH, Json, as_text, is_too_deep
 
 NO_RESULT = "no result"
 
-_COMPARED_LINES = 2000
+_MAX_COMPARED_LINES = 2000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_SUMMARIES = {"compaction": "Summary of the above", "branch_summary": "Summary of another branch"}
-_SUBJECTS = ("command", "pattern", "path", "file_path", "subject", "description")
-_FRAME = re.compile(r"\A<agent-\w+ .*>\n|\n</agent-\w+>\Z")
+_EDIT_ARGUMENTS = (("old_text", "new_text"), ("oldText", "newText"), ("old_string", "new_string"))
+"""The names of an edit's two texts: ours, pi's and q-code's."""
+_SUBJECT_ARGUMENTS = ("command", "pattern", "path", "file_path", "subject", "description")
+_AGENT_FRAME = re.compile(r"\A<agent-\w+ .*>\n|\n</agent-\w+>\Z")
 _ENDINGS = {
     "failed": "The turn failed.",
     "limit": "The turn reached a limit.",
@@ -41,33 +34,34 @@ _ENDINGS = {
     "aborted": "The turn was interrupted.",
 }
 _REASON_CHARS = 2000
-_SILENT = ("message", "model_change", "thinking_level_change", "label")
+_HIDDEN_TYPES = ("message", "model_change", "thinking_level_change", "label")
 
 
 @attrs.frozen(kw_only=True)
 class Block:
-    """One thing to show. Its text has no character that a terminal would obey.
+    """One item of a transcript. Its text has no character that a terminal would obey.
 
-    Later releases may add fields and kinds. Show the title and the text of one that is new to you.
+    Later releases may add fields and kinds. For a kind that you do not know, show the title and the
+    text.
     """
 
     kind: Literal[
         "user", "assistant", "thinking", "aside", "tool", "note", "warning", "error", "output"
     ]
     """The text of `assistant`, `thinking` and `aside` is Markdown. An aside is a summary, or what a
-    plugin told the model. An output is a command's, or an entry of a type that we do not know."""
+    plugin told the model. An output is a command's output, or an entry of an unknown type."""
     key: str = ""
-    """If it has one, it takes the place of an earlier block with the same."""
+    """A block that has a key replaces any earlier block with the same key."""
     title: str = ""
-    """All that a note, a warning or an error says."""
+    """The heading. A note, a warning or an error has its whole message here."""
     text: str = ""
     time: str = ""
     running: bool = False
-    """Whether another block is still to take its place."""
+    """Whether the block is unfinished, and a later block will replace it."""
     folded: bool = False
-    """Whether one line should stand for it, until the user asks for more."""
+    """Whether to show the block as one line until the user expands it."""
     attachments: Sequence[str] = ()
-    """Their names."""
+    """The names of a prompt's attachments."""
     rows: Sequence[Sequence[str]] = ()
     """A table to show before the text. Its first row, which may be blank, names the columns."""
     subject: str = ""
@@ -75,11 +69,11 @@ class Block:
     command: str = ""
     """The whole of a tool's shell command."""
     arguments: str = ""
-    """As JSON, without what `diff` has."""
+    """A tool's arguments as JSON, except those that `diff` shows."""
     diff: Sequence[str] = ()
     """The lines of a tool's change, each after "-", "+" or a space."""
     problem: str = ""
-    """How a tool's call fell short, if it did."""
+    """What went wrong with a tool's call, if anything did."""
 
     @staticmethod
     def of_call(name: str, arguments: Mapping[str, Any]) -> "Block":
@@ -88,10 +82,10 @@ class Block:
 
     @property
     def details(self) -> str:
-        """The `arguments`, unless `subject` or `command` has all that is in them."""
-        is_one = self.arguments.count("\n") == 2
-        is_told = self.command or f': "{self.subject}"\n' in self.arguments
-        return "" if is_one and is_told else self.arguments
+        """The `arguments`, or empty if `subject` or `command` already shows all of them."""
+        has_one_argument = self.arguments.count("\n") == 2
+        is_shown = self.command or f': "{self.subject}"\n' in self.arguments
+        return "" if has_one_argument and is_shown else self.arguments
 
 
 async def transcript(session: Session, entries: Iterable[Entry] | None = None) -> list[Block]:
@@ -103,158 +97,169 @@ async def transcript(session: Session, entries: Iterable[Entry] | None = None) -
 
 
 async def blocks(log: Log, entries: Iterable[Entry]) -> list[Block]:
-    """Return what these entries show, with their capped fields whole."""
-    found: dict[str, Block] = {}
+    """Return the blocks for some entries, with their capped fields whole."""
+    by_key: dict[str, Block] = {}
+
+    def put(key: str, block: Block) -> None:
+        by_key[key] = attrs.evolve(block, key=key)
+
     for entry in entries:
-        data, intact = await log.whole(entry)
-        if block := _block(data):
-            found[key_of(entry)] = attrs.evolve(block, key=key_of(entry))
-        for call in as_objects(qi_fields(data).get("calls")):
-            key = as_text(call.get("id"))
-            found[key] = attrs.evolve(_unanswered(call), key=key)
-        if qi_fields(data).get("interrupted"):  # the entry of the ending, if one follows, says more
-            key = _ending_key(entry.id)
-            found[key] = Block(kind="note", key=key, title=_ENDINGS["aborted"])
-        if not intact:
-            key, title = f"{entry.id}.cut", "Some text is cut short: its blob is missing."
-            found[key] = Block(kind="note", key=key, title=title)
-    return [*found.values()]
+        view, is_intact = await log.uncapped(entry)
+        if block := _block_for(view):
+            put(key_of(entry), block)
+        if isinstance(view, views.ModelReply):
+            for call in view.calls:
+                put(call.id, _unanswered_call(call))
+            if view.interrupted:  # a stored ending, if one follows, replaces this
+                put(_ending_key(entry.id), Block(kind="note", title=_ENDINGS["aborted"]))
+        if not is_intact:
+            title = "Some text is cut short: its blob is missing."
+            put(f"{entry.id}.cut", Block(kind="note", title=title))
+    return [*by_key.values()]
 
 
 def key_of(entry: Entry) -> str:
-    """A result takes the place of its call, and a turn's ending that of a guess at it."""
-    if entry.type == TURN_END:
+    """Return the key of an entry's block. A result has its call's key, and replaces the call."""
+    view = entry.view
+    if isinstance(view, views.TurnEnding):
         return _ending_key(entry.parent_id)
-    return (entry.type == "tool" and as_text(qi_fields(entry._data).get("call_id"))) or entry.id
+    if isinstance(view, views.ToolOutcome) and view.call_id:
+        return view.call_id
+    return entry.id
 
 
-def _ending_key(last_entry: str | None) -> str:
-    return f"{last_entry}.ending"
+def _ending_key(last_entry_id: str | None) -> str:
+    return f"{last_entry_id}.ending"
 
 
-def _block(data: Json) -> Block | None:
-    text, time = plain(data.get("content")), when(read_time(data.get("ts")))
-    spoken = text.strip() and not qi_fields(data).get("empty")
-    match data:
-        case {"type": "message", "role": "user", "injected_by": source} if source == SUBAGENT:
-            text = _FRAME.sub("", text)
-            return Block(kind="user", title="Another agent", text=text, time=time, folded=True)
-        case {"type": "message", "role": "user"} if plugin := line(data.get("injected_by")):
-            return Block(kind="user", title=f"Plugin {plugin}", text=text, time=time, folded=True)
-        case {"type": "message", "role": "user"}:
-            names = [line(it.get("name")) for it in as_objects(qi_fields(data).get("attachments"))]
-            return Block(kind="user", title="User", text=text, time=time, attachments=names)
-        case {"type": "message", "role": "assistant"} if spoken:
+def _block_for(view: EntryView) -> Block | None:
+    """Return the block that shows an entry, or None if the entry is not shown."""
+    time = when(view.time)
+    match view:
+        case views.UserMessage():
+            return _user_block(view, time)
+        case views.ModelReply() | views.Thinking():
+            if not (text := plain(view.text)).strip():
+                return None
+            if isinstance(view, views.Thinking):
+                return Block(kind="thinking", title="Thinking", text=text, time=time)
             return Block(kind="assistant", title="Assistant", text=text, time=time)
-        case {"type": "custom", "custom_type": kind} if kind == NARRATION and spoken:
-            return Block(kind="assistant", title="Assistant", text=text, time=time)
-        case {"type": "custom", "custom_type": kind} if kind == THINKING and spoken:
-            return Block(kind="thinking", title="Thinking", text=text, time=time)
-        case {"type": "custom", "custom_type": kind, "data": dict(ran)} if kind == SHELL:
-            return shell_block(ran)
-        case {"type": "tool"}:
-            call = call_block(data.get("tool"), as_object(data.get("args")))
-            problem = "failed" if data.get("status") == "error" else ""
-            return attrs.evolve(call, text=plain(data.get("result")), time=time, problem=problem)
-        case {"type": str(kind), "summary": summary} if kind in _SUMMARIES:
-            title = _SUMMARIES[kind]
-            return Block(kind="aside", title=title, text=plain(summary), time=time, folded=True)
-    return _remark(data, time)
+        case views.ToolOutcome():
+            call = call_block(view.name, view.arguments)
+            problem = "failed" if view.failed else ""
+            return attrs.evolve(call, text=plain(view.text), time=time, problem=problem)
+        case views.Summary():
+            is_branch = isinstance(view, views.BranchSummary)
+            title = "Summary of another branch" if is_branch else "Summary of the above"
+            return Block(kind="aside", title=title, text=plain(view.text), time=time, folded=True)
+        case views.CustomEntry(custom_type=kind) if kind == SHELL and isinstance(view.data, dict):
+            return shell_block(view.data)
+    return _note_for(view, time)
 
 
-def _remark(data: Json, time: str) -> Block | None:
-    """Return the block of an entry in which nobody speaks."""
-    match data:
-        case {"type": kind} if kind == DECISION:
-            outcome = "allowed" if data.get("allow") is True else "denied"
+def _user_block(message: views.UserMessage, time: str) -> Block:
+    text = plain(message.text)
+    if message.is_from_agent:
+        text = _AGENT_FRAME.sub("", text)
+        return Block(kind="user", title="Another agent", text=text, time=time, folded=True)
+    if plugin := line(message.injected_by):
+        return Block(kind="user", title=f"Plugin {plugin}", text=text, time=time, folded=True)
+    names = [line(attachment.name) for attachment in message.attachments]
+    return Block(kind="user", title="User", text=text, time=time, attachments=names)
+
+
+def _note_for(view: EntryView, time: str) -> Block | None:
+    """Return the block for an entry in which nobody speaks."""
+    match view:
+        case views.Decision():
+            outcome = "allowed" if view.allowed else "denied"
             return Block(kind="note", title=f"A call was {outcome}, at {time}.", folded=True)
-        case {"type": "model_change", "provider": provider, "model_id": name}:
-            return Block(kind="note", title=line(f"Model: {provider}/{name}"))
-        case {"type": kind, "status": str(status)} if kind == TURN_END and status in _ENDINGS:
-            reason = "" if status == "aborted" else as_text(data.get("reason"))
-            title = line(f"{_ENDINGS[status]} {reason}", _REASON_CHARS)
-            return Block(kind="note", title=title)
-        case {"type": "dispatch"}:
-            agent = data.get("display_name") or data.get("agent")
-            return Block(kind="note", title=line(f"Handed to {agent}."))
-    kind = as_text(data.get("custom_type") or data.get("type"))
-    if kind in (*_SILENT, NARRATION, THINKING) or kind.startswith(f"{QI_KEY}."):
+        case views.ModelChange(model=model) if model:
+            return Block(kind="note", title=line(f"Model: {model}"))
+        case views.TurnEnding(status=status) if status in _ENDINGS:
+            reason = "" if status == "aborted" else view.reason
+            return Block(kind="note", title=line(f"{_ENDINGS[status]} {reason}", _REASON_CHARS))
+        case views.Handover():
+            return Block(kind="note", title=line(f"Handed to {view.agent}."))
+    kind = (isinstance(view, views.CustomEntry) and view.custom_type) or view.type
+    if kind in _HIDDEN_TYPES or kind.startswith(f"{QI_KEY}."):
         return None
-    rest = {k: it for k, it in data.items() if k not in ("type", "id", "parentId", "ts", QI_KEY)}
-    return Block(kind="output", title=line(kind) or "entry", text=_json(rest), folded=True)
+    text = _as_json(views.unknown_fields(view))
+    return Block(kind="output", title=line(kind) or "entry", text=text, folded=True)
 
 
-def _unanswered(call: Json) -> Block:
-    raw = as_text(call.get("arguments"))
-    arguments: Json = {"unreadable": raw}
+def _unanswered_call(call: views.StoredCall) -> Block:
+    arguments: Json = {"unreadable": call.arguments}
     with suppress(ValueError):
-        arguments = parse_arguments(raw)
-    return attrs.evolve(call_block(call.get("name"), arguments), problem=NO_RESULT)
+        arguments = parse_arguments(call.arguments)
+    return attrs.evolve(call_block(call.name, arguments), problem=NO_RESULT)
 
 
 def call_block(name: object, arguments: Mapping[str, Any]) -> Block:
-    rest, changed = dict(arguments), list[str]()
-    # The last two are the names that pi and q-code give to the arguments of an edit.
-    for old, new in (
-        ("old_text", "new_text"),
-        ("oldText", "newText"),
-        ("old_string", "new_string"),
-    ):
+    """Return the block for a tool call. A change to a file is shown as a diff."""
+    rest = dict(arguments)
+    changed_lines: list[str] = []
+    for old, new in _EDIT_ARGUMENTS:
         if old in rest and new in rest:
-            changed = diff(rest.pop(old), rest.pop(new))
+            changed_lines = diff(rest.pop(old), rest.pop(new))
     if name in ("write", "write_file") and rest.get("content"):
-        changed = diff("", rest.pop("content"))
+        changed_lines = diff("", rest.pop("content"))
     return Block(
         kind="tool",
         title=line(name) or "unnamed",
         subject=subject_of(rest),
         command=plain(rest.get("command")),
-        arguments=_json(rest) if rest else "",
-        diff=changed,
+        arguments=_as_json(rest) if rest else "",
+        diff=changed_lines,
         folded=True,
     )
 
 
 def subject_of(arguments: Mapping[str, Any]) -> str:
-    named = (arguments.get(key) for key in (*_SUBJECTS, *arguments))
-    return line(next((value for value in named if isinstance(value, str)), ""))
+    """Return the argument that best says what a call acts on, as one line."""
+    values = (arguments.get(name) for name in (*_SUBJECT_ARGUMENTS, *arguments))
+    return line(next((value for value in values if isinstance(value, str)), ""))
 
 
-def shell_block(ran: Json) -> Block:
-    """Return the block of a command that the user ran."""
-    code = ran.get("exit_code")
-    return attrs.evolve(
-        call_block("!" if ran.get("shared") else "!!", {"command": ran.get("command")}),
-        text=plain(ran.get("output")),
-        problem="" if code == 0 else "interrupted" if code is None else line(f"exit {code}"),
-        folded=False,
-    )
+def shell_block(record: Json) -> Block:
+    """Return the block for a shell command that the user ran."""
+    exit_code = record.get("exit_code")
+    problem = ""
+    if exit_code is None:
+        problem = "interrupted"
+    elif exit_code != 0:
+        problem = line(f"exit {exit_code}")
+    call = call_block("!" if record.get("shared") else "!!", {"command": record.get("command")})
+    return attrs.evolve(call, text=plain(record.get("output")), problem=problem, folded=False)
 
 
 def diff(old: object, new: object) -> list[str]:
+    """Return all the lines of two texts, each after "-", "+" or a space."""
     texts = plain(old), plain(new)
     before, after = (text.removesuffix("\n").split("\n") if text else [] for text in texts)
-    if len(before) + len(after) <= _COMPARED_LINES:
-        # With all of the context there is one hunk, whose three lines of heading say nothing.
-        return list(difflib.unified_diff(before, after, n=_COMPARED_LINES))[3:]
-    return [*(f"-{it}" for it in before), *(f"+{it}" for it in after)]
+    if len(before) + len(after) <= _MAX_COMPARED_LINES:
+        # With all of the context there is one hunk, whose three heading lines say nothing.
+        return list(difflib.unified_diff(before, after, n=_MAX_COMPARED_LINES))[3:]
+    return [*(f"-{removed}" for removed in before), *(f"+{added}" for added in after)]
 
 
-def _json(value: Json) -> str:
+def _as_json(value: Json) -> str:
     if is_too_deep(value):  # another program has written it
         return f"(nested more than {MAX_DEPTH} levels deep)"
     return plain(json.dumps(value, ensure_ascii=False, indent=2))
 
 
 def plain(value: object) -> str:
-    """Return text with the characters spelt out that a terminal would obey."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], as_text(value).replace("\r\n", "\n"))
+    """Return text in which the characters that a terminal would obey are written as escapes."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], as_text(value).replace("\r\n", "\n"))
 
 
-def line(value: object, most: int = 200) -> str:
-    words = plain(" ".join(as_text(value)[: 2 * most + 100].split()))
-    return words if len(words) <= most else words[: most - 1] + "…"
+def line(value: object, max_chars: int = 200) -> str:
+    """Return text as one printable line, cut to a length."""
+    words = plain(" ".join(as_text(value)[: 2 * max_chars + 100].split()))
+    return words if len(words) <= max_chars else words[: max_chars - 1] + "…"
 
 
 def when(time: datetime | None) -> str:
+    """Return a time as a transcript shows it."""
     return f"{time:%Y-%m-%d %H:%M %z}" if time else ""

@@ -1,15 +1,18 @@
-"""The shape of a session: where each entry hangs, whatever it holds."""
+"""The tree of a session: each entry's id and parent, whatever the entry holds."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 from qi_core._session.views import EntryView, read_entry
-from qi_core._util.json import Json, as_object, as_text
+from qi_core._util.json import Json, as_text
 
 
 class Entry(Mapping[str, Any]):
-    """One node of a session's tree. Item access reads its stored JSON, and cannot change it."""
+    """One node of a session's tree.
+
+    `view` gives the entry's fields with their types. Item access gives a copy of the stored JSON.
+    """
 
     __slots__ = ("_data", "_id", "_parent_id")
 
@@ -20,12 +23,12 @@ class Entry(Mapping[str, Any]):
 
     @property
     def id(self) -> str:
-        """Unique in its session, and kept by a fork. If none is stored, its position gives one."""
+        """An id that is unique in the session, and that a fork keeps."""
         return self._id
 
     @property
     def parent_id(self) -> str | None:
-        """The entry above this one. If the stored parent is lost, it is the entry before."""
+        """The id of the parent entry. If the stored parent is lost, the previous entry is used."""
         return self._parent_id
 
     @property
@@ -40,8 +43,8 @@ class Entry(Mapping[str, Any]):
 
     @property
     def starts_turn(self) -> bool:
-        """Whether this is a prompt of the user's. A plugin's, or steering, carries a turn on."""
-        return starts_turn(self._data)
+        """Whether the entry is a user's prompt. Steering and a plugin's prompt continue a turn."""
+        return read_entry(self._data).starts_turn
 
     def __getitem__(self, key: str) -> Any:
         return copy.deepcopy(self._data[key])
@@ -54,11 +57,6 @@ class Entry(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"<Entry {self.id} {self.type}>"
-
-
-def starts_turn(data: Json) -> bool:
-    spoken = data.get("type") == "message" and data.get("role") == "user"
-    return spoken and not (data.get("injected_by") or as_object(data.get("qi_core")).get("steers"))
 
 
 def linked_data(entry: Entry) -> Json:
@@ -80,66 +78,68 @@ def last_branch(entries: Sequence[Json]) -> Sequence[Json]:
 
 
 class Tree:
-    """Entries in their stored order, each with a place that is the same on every read.
+    """A session's entries in stored order, each with an id and a parent that never change.
 
-    It keeps columns, and makes an `Entry` only when one is asked for. With an object for each,
-    half of the time to open a long session would go to the garbage collector.
+    The tree keeps parallel lists, and makes an `Entry` only on request. With an object for each
+    entry, half of the time to open a long session would go to the garbage collector.
     """
 
     def __init__(self, entries: Iterable[Json] = ()) -> None:
         self.data: list[Json] = []
         self._ids: list[str] = []
         self._parents: list[str | None] = []
-        self._numbers: dict[str, int] = {}
+        self._positions: dict[str, int] = {}
         self.extend(entries)
 
     def extend(self, entries: Iterable[Json]) -> None:
-        """Version 1 entries have neither id nor parent, and damage can take a parent away.
+        """Add entries, and give an id and a parent to any entry that lacks a usable one.
 
-        Since a parent must be an earlier entry, no file can hold a cycle.
+        Version 1 entries have neither, and damage can take a parent away. A parent must be an
+        earlier entry, so no file can hold a cycle.
         """
-        numbers, ids, parents, previous = self._numbers, self._ids, self._parents, self.leaf
-        for number, data in enumerate(entries, len(ids)):
+        positions, ids, parents = self._positions, self._ids, self._parents
+        previous = self.leaf
+        for position, data in enumerate(entries, len(ids)):
             id, parent = data.get("id"), data.get("parentId", previous)
-            if type(id) is not str or not id or id in numbers:
-                id = f"{number + 1:012x}"
-                while id in numbers:
+            if type(id) is not str or not id or id in positions:
+                id = f"{position + 1:012x}"
+                while id in positions:
                     id += "0"
             if parent == previous or not (
-                parent is None or (type(parent) is str and parent in numbers)
+                parent is None or (type(parent) is str and parent in positions)
             ):
                 parent = previous
             self.data.append(data)
             ids.append(id)
             parents.append(parent)
-            numbers[id], previous = number, id
+            positions[id], previous = position, id
 
     def __len__(self) -> int:
-        return len(self._numbers)
+        return len(self._positions)
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries())
 
     def has(self, id: str) -> bool:
-        return id in self._numbers
+        return id in self._positions
 
     def get(self, id: object) -> Entry | None:
-        return self._entry(self._numbers[id]) if type(id) is str and self.has(id) else None
+        return self._entry(self._positions[id]) if type(id) is str and self.has(id) else None
 
     @property
     def leaf(self) -> str | None:
         return self._ids[-1] if self._ids else None
 
     def entries(self) -> Sequence[Entry]:
-        """Return those that there are by now."""
+        """Return the entries that the tree has now. Later ones do not join the result."""
         return _Entries(self, range(len(self)))
 
     def after(self, id: str) -> list[Json]:
         """Return the entries that were stored after one, on whichever branch."""
-        return self.data[self._numbers[id] + 1 :]
+        return self.data[self._positions[id] + 1 :]
 
     def ancestors(self, id: str | None) -> Iterator[Entry]:
-        """Yield an entry and those above it, nearest first."""
+        """Yield an entry and then its ancestors, nearest first."""
         return map(self._entry, self._upward(id))
 
     def branch(self, id: str | None) -> Sequence[Entry]:
@@ -147,23 +147,24 @@ class Tree:
         return _Entries(self, [*self._upward(id)][::-1])
 
     def branch_data(self, id: str | None) -> list[Json]:
-        return [self.data[number] for number in self._upward(id)][::-1]
+        """Return the JSON of the path from the root to an entry."""
+        return [self.data[position] for position in self._upward(id)][::-1]
 
     def _upward(self, id: str | None) -> Iterator[int]:
         while id is not None:
-            yield (number := self._numbers[id])
-            id = self._parents[number]
+            yield (position := self._positions[id])
+            id = self._parents[position]
 
-    def _entry(self, number: int) -> Entry:
-        return Entry(self.data[number], self._ids[number], self._parents[number])
+    def _entry(self, position: int) -> Entry:
+        return Entry(self.data[position], self._ids[position], self._parents[position])
 
 
 class _Entries(Sequence[Entry]):
-    """Some of a tree's entries. It reads and compares like a tuple of them."""
+    """A selection of a tree's entries, which reads and compares like a tuple."""
 
-    def __init__(self, tree: Tree, numbers: Sequence[int]) -> None:
+    def __init__(self, tree: Tree, positions: Sequence[int]) -> None:
         self._tree = tree
-        self._numbers = numbers
+        self._positions = positions
 
     @overload
     def __getitem__(self, index: int) -> Entry: ...
@@ -171,14 +172,14 @@ class _Entries(Sequence[Entry]):
     def __getitem__(self, index: slice) -> Sequence[Entry]: ...
     def __getitem__(self, index: int | slice) -> Entry | Sequence[Entry]:
         if isinstance(index, slice):
-            return _Entries(self._tree, self._numbers[index])
-        return self._tree._entry(self._numbers[index])
+            return _Entries(self._tree, self._positions[index])
+        return self._tree._entry(self._positions[index])
 
     def __iter__(self) -> Iterator[Entry]:
-        return map(self._tree._entry, self._numbers)
+        return map(self._tree._entry, self._positions)
 
     def __len__(self) -> int:
-        return len(self._numbers)
+        return len(self._positions)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Entries | tuple) and tuple(self) == tuple(other)

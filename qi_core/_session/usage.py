@@ -1,24 +1,17 @@
-"""What is counted from entries: usage, cost, and the settings in force."""
+"""What a branch adds up to: its usage, its cost, and the settings that are in force at its end."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import attrs
 
-from qi_core._messages import CACHE_MODES, THINKING_LEVELS, CacheMode, Reply, ThinkingLevel, Usage
-from qi_core._session.entry_format import (
-    CACHE_MODE,
-    CLEAR,
-    NARRATION,
-    OFFLOAD,
-    QI_KEY,
-    QUEUED,
-    SUBAGENT_USAGE,
-    qi_fields,
-)
-from qi_core._session.tree import last_branch, starts_turn
-from qi_core._util.json import Json, as_object, as_text
+from qi_core._messages import CacheMode, Reply, ThinkingLevel, Usage
+from qi_core._session import views
+from qi_core._session.tree import last_branch
+from qi_core._session.views import EntryView, SubagentLink, read_entry
+from qi_core._util.json import Json
 
-_TOKENS = (
+_TOKEN_COUNTS = (
     "prompt_tokens",
     "completion_tokens",
     "total_tokens",
@@ -26,228 +19,233 @@ _TOKENS = (
     "cache_write_tokens",
     "reasoning_tokens",
 )
-_SUMMED = frozenset({"llm_calls", *_TOKENS})
+_SUMMED = frozenset({"llm_calls", *_TOKEN_COUNTS})
 _COUNTS = [field.name for field in attrs.fields(Usage) if field.type is int]
-_BILLED = [name for name in _COUNTS if name not in ("turns", "context_tokens")]
-_SETTINGS = frozenset({"model_change", "thinking_level_change", CACHE_MODE, OFFLOAD, CLEAR, QUEUED})
+_PASSED_TO_PARENT = [name for name in _COUNTS if name not in ("turns", "context_tokens")]
 
 
 @attrs.frozen
 class BranchSettings:
-    """What the entries so far have set."""
+    """The settings and the plugins' state that a branch's entries have set."""
 
     model: str | None = None
     model_given: str | None = None
     """How the host gave that model to a run, if it did so. See `ModelChooser.describe_given`."""
     thinking: ThinkingLevel | None = None
     thinking_chosen: bool = False
-    """Whether someone asked for that level, which then outlasts a change of model."""
+    """Whether someone asked for that level. A chosen level outlasts a change of model."""
     cache: CacheMode | None = None
     pruned: bool = False
     """Whether a result or a report has been shortened, offloaded or cleared."""
     queued: frozenset[str] = frozenset()
     """The ids of the queued messages that this branch has neither sent nor handed back."""
-    states: Mapping[str, object] = attrs.Factory(dict)
-    """The data of the plugins' newest entry of each type."""
-    subagents: Mapping[str, Json] = attrs.Factory(dict)
-    """What is recorded of each, by id."""
+    plugin_state: Mapping[str, views.CustomEntry] = attrs.Factory(dict)
+    """The plugins' newest entry of each custom type."""
+    subagents: Mapping[str, SubagentLink] = attrs.Factory(dict)
+    """All that the branch records about each subagent, by the subagent's id."""
 
-    def linked(self, extra: Json) -> "BranchSettings":
-        id = as_text((marks := as_object(extra["subagent"])).get("id"))
-        links = {**self.subagents, id: {**self.subagents.get(id, {}), **marks}}
-        return attrs.evolve(self, subagents=links)
+    def with_link(self, link: SubagentLink) -> "BranchSettings":
+        """Return the settings with more recorded about one subagent."""
+        if earlier := self.subagents.get(link.id):
+            link = views.merge_links(earlier, link)
+        return attrs.evolve(self, subagents={**self.subagents, link.id: link})
 
-    def after(self, data: Json) -> "BranchSettings":
-        match data:
-            case {"type": "model_change", "provider": provider, "model_id": id} if provider and id:
-                given = as_text(qi_fields(data).get("given")) or None
-                return attrs.evolve(self, model=f"{provider}/{id}", model_given=given)
-            case {"type": "thinking_level_change", "thinking_level": level}:
-                if level in THINKING_LEVELS:
-                    chosen = not qi_fields(data).get("default")
-                    return attrs.evolve(self, thinking=level, thinking_chosen=chosen)
-            case {"type": kind, "mode": mode} if kind == CACHE_MODE and mode in CACHE_MODES:
+    def after(self, view: EntryView) -> "BranchSettings":
+        """Return the settings as they stand after one more entry."""
+        match view:
+            case views.CustomEntry(has_data=True):
+                states = {**self.plugin_state, view.custom_type: view}
+                return attrs.evolve(self, plugin_state=states)
+            case views.ModelChange(model=model) if model:
+                return attrs.evolve(self, model=model, model_given=view.given or None)
+            case views.ThinkingLevelChange(level=level) if level:
+                return attrs.evolve(self, thinking=level, thinking_chosen=not view.is_default)
+            case views.CacheModeChange(mode=mode) if mode:
                 return attrs.evolve(self, cache=mode)
-            case {"type": kind} if kind in (OFFLOAD, CLEAR):
+            case views.Pruning():
                 return attrs.evolve(self, pruned=True)
-            case {"type": kind, "id": str(id)} if kind == QUEUED:
+            case views.QueuedMessage(id=id) if id:
                 return attrs.evolve(self, queued=self.queued | {id})
-            case {"type": "custom", "custom_type": str(kind), "data": state}:
-                return attrs.evolve(self, states={**self.states, kind: state})
         return self
 
 
 @attrs.define
 class BranchTotals:
-    """What a run of entries adds up to, kept current as more of them come."""
+    """The running totals of a sequence of entries, which `extend` keeps up to date."""
 
     counts: dict[str, int] = attrs.Factory(lambda: dict.fromkeys(_COUNTS, 0))
-    money: tuple[float, float | None] | None = (0.0, 0.0)
-    """The cost and the cache's saving, while every call has had them."""
+    """The whole numbers of `Usage`, by field."""
+    cost: float | None = 0.0
+    """None once any request has had no known cost."""
+    cache_saving: float | None = 0.0
     messages: int = 0
     first_prompt: str = ""
     settings: BranchSettings = BranchSettings()
-    time: object = None
-    """The `ts` of the last entry."""
+    timestamp: object = None
+    """The stored time of the last entry."""
 
     @classmethod
     def of(cls, entries: Iterable[Json]) -> "BranchTotals":
-        tally = cls()
-        tally.extend(entries)
-        return tally
+        totals = cls()
+        totals.extend(entries)
+        return totals
 
     def copy(self) -> "BranchTotals":
-        counts = dict(self.counts)
         return BranchTotals(
-            counts, self.money, self.messages, self.first_prompt, self.settings, self.time
+            dict(self.counts),
+            self.cost,
+            self.cache_saving,
+            self.messages,
+            self.first_prompt,
+            self.settings,
+            self.timestamp,
         )
 
     def extend(self, entries: Iterable[Json]) -> None:
-        counts, data = self.counts, None
-        for data in entries:
-            kind = data.get("type")
-            if kind == "tool":
-                counts["tools"] += 1
-                if data.get("status") == "error":
-                    counts["tool_failures"] += 1
-            elif kind == "message":
-                self.messages += 1
-                if (role := data.get("role")) == "user":
-                    counts["turns"] += starts_turn(data)
-                    self.first_prompt = self.first_prompt or _opening(data)
-                elif role == "assistant" and QI_KEY not in data and data.get("usage"):
-                    self._add_usage(as_object(data["usage"]))
-                    self.money = None
-            elif type(kind) is str and (kind in _SETTINGS or "data" in data):
-                self.settings = self.settings.after(data)
-            if QI_KEY in data:
-                self._add_ours(data, qi_fields(data))
-        if data is not None:
-            self.time = data.get("ts")
-
-    def _add_ours(self, data: Json, extra: Json) -> None:
-        # Our steps are counted one by one, so that a turn that never ended counts too.
-        if isinstance(extra.get("usage"), dict):
-            is_step = data.get("type") == "message" or data.get("custom_type") == NARRATION
-            self._add_call(extra, is_step)
-            return
-        if "full" in extra:
-            self.settings = attrs.evolve(self.settings, pruned=True)
-        if "unqueues" in extra:
-            left = self.settings.queued - unqueued_by(data)
-            self.settings = attrs.evolve(self.settings, queued=left)
-        if "subagent" in extra:
-            self.settings = self.settings.linked(extra)
-            if data.get("type") == SUBAGENT_USAGE:
-                self._add_bill(as_object(data.get("used")))
-
-    def _add_call(self, call: Json, is_step: bool) -> None:
-        """A side call is paid for, but is no step of the conversation."""
-        tokens = call["usage"]
-        step = {"turns": 1, "context_tokens": tokens.get("prompt_tokens")} if is_step else {}
-        self._add_usage({**tokens, "llm_calls": 1, **step})
-        # A reply that broke off before any count adds no cost, as it adds no tokens.
-        if tokens or call.get("finish_reason"):
-            self._add_money(call)
-
-    def _add_bill(self, used: Json) -> None:
-        for name in _BILLED:
-            if type(used.get(name)) is int:
-                self.counts[name] += used[name]
-        self._add_money(used)
-
-    def _add_money(self, paid: Json) -> None:
-        cost, saving = paid.get("cost"), paid.get("cache_saving")
-        if not (self.money and isinstance(cost, int | float)):
-            self.money = None
-        elif self.money[1] is not None and isinstance(saving, int | float):
-            self.money = (self.money[0] + cost, self.money[1] + saving)
-        else:  # a provider that reports its cost does not say what its cache saved
-            self.money = (self.money[0] + cost, None)
-
-    def _add_usage(self, usage: Json) -> None:
-        counts, total = self.counts, usage.get("total_tokens")
-        has_total = type(total) is int and total != 0
-        for key, value in usage.items():
-            if type(value) is not int:
-                continue
-            if key in _SUMMED:
-                counts[key] += value
-                if not has_total and key in ("prompt_tokens", "completion_tokens"):
-                    counts["total_tokens"] += value
-            elif key == "turns":  # as qi calls steps
-                counts["steps"] += value
-            elif key == "context_tokens" and value:
-                counts[key] = value
+        """Add more entries to the totals."""
+        view = None
+        for view in map(read_entry, entries):
+            kind = type(view)
+            if type(view) is views.ToolOutcome:
+                self.counts["tools"] += 1
+                self.counts["tool_failures"] += view.failed
+            elif isinstance(view, views.Message):
+                self._add_message(view)
+            elif kind is not views.ToolStep and kind is not views.ToolStarted:
+                self.settings = self.settings.after(view)
+            # Steps are counted one by one, so that a turn that never ended counts too.
+            if (tokens := view.tokens) is not None:
+                self._add_request(view, tokens)
+            elif views.has_branch_marks(view):
+                self._add_marks(view)
+        if view is not None:
+            self.timestamp = view.timestamp
 
     def usage(self) -> Usage:
-        cost, saving = (total and round(total, 10) for total in self.money or (None, None))
+        cost = self.cost and round(self.cost, 10)
+        saving = self.cache_saving and round(self.cache_saving, 10)
         return Usage(**self.counts, cost=cost, cache_saving=saving)
 
     def summary(self) -> Json:
-        """What a list shows of a session."""
+        """Return what a list of sessions shows, which a store keeps beside the header."""
         return {
             "first_prompt": self.first_prompt,
             "messages": self.messages,
             "turns": self.counts["turns"],
             "tools": self.counts["tools"],
             "total_tokens": self.counts["total_tokens"],
-            "cost": round(self.money[0], 10) if self.money else None,
+            "cost": self.cost and round(self.cost, 10),
             "model": self.settings.model,
-            "time": self.time,
+            "time": self.timestamp,
         }
 
+    def _add_message(self, message: views.Message) -> None:
+        self.messages += 1
+        if type(message) is views.UserMessage:
+            self.counts["turns"] += message.starts_turn
+            if not self.first_prompt:
+                self.first_prompt = " ".join(message.text[:1000].split())[:200]
+        elif type(message) is views.Answer and (usage := message.foreign_usage) is not None:
+            self._add_counts(usage)
+            self.cost = self.cache_saving = None
 
-def unqueued_by(data: Json) -> set[str]:
-    """Return the ids of the queued messages that an entry sends or hands back."""
-    ids = qi_fields(data).get("unqueues")
-    return {*map(as_text, ids)} if isinstance(ids, list) else set()
+    def _add_request(self, view: EntryView, tokens: Mapping[str, Any]) -> None:
+        """Add one model request. A side request is paid for, but is not a step."""
+        counts = self.counts
+        self._add_counts(tokens)
+        counts["llm_calls"] += 1
+        if isinstance(view, views.ModelReply):
+            counts["steps"] += 1
+            if type(prompt_tokens := tokens.get("prompt_tokens")) is int and prompt_tokens:
+                counts["context_tokens"] = prompt_tokens
+        # A reply that broke off before any count adds no cost, just as it adds no tokens.
+        if tokens or view.finish_reason:
+            self._add_cost(view.cost, view.cache_saving)
 
+    def _add_marks(self, view: EntryView) -> None:
+        if view.full_text_blob:
+            self.settings = attrs.evolve(self.settings, pruned=True)
+        if sent := view.unqueues:
+            self.settings = attrs.evolve(self.settings, queued=self.settings.queued - {*sent})
+        if link := view.subagent:
+            self.settings = self.settings.with_link(link)
+        if isinstance(view, views.SubagentUsage):
+            used = view.used
+            for name in _PASSED_TO_PARENT:
+                if type(used.get(name)) is int:
+                    self.counts[name] += used[name]
+            self._add_cost(used.get("cost"), used.get("cache_saving"))
 
-def _opening(message: Json) -> str:
-    return " ".join(as_text(message.get("content"))[:1000].split())[:200]
+    def _add_cost(self, cost: object, saving: object) -> None:
+        if self.cost is None or not isinstance(cost, int | float):
+            self.cost = self.cache_saving = None
+            return
+        self.cost += cost
+        if self.cache_saving is not None and isinstance(saving, int | float):
+            self.cache_saving += saving
+        else:  # a provider that reports its cost does not say what its cache saved
+            self.cache_saving = None
+
+    def _add_counts(self, usage: Mapping[str, Any]) -> None:
+        """Add counts that have qi's names for them."""
+        counts = self.counts
+        total = usage.get("total_tokens")
+        has_total = type(total) is int and total != 0
+        for name, count in usage.items():
+            if type(count) is not int:
+                continue
+            if name in _SUMMED:
+                counts[name] += count
+                if not has_total and name in ("prompt_tokens", "completion_tokens"):
+                    counts["total_tokens"] += count
+            elif name == "turns":  # qi's word for steps
+                counts["steps"] += count
+            elif name == "context_tokens" and count:
+                counts[name] = count
 
 
 def with_turn_usage(answer: Json, earlier: Iterable[Json]) -> Json:
-    """Return an answer with the usage of its turn's `earlier` steps too, as qi wants it."""
+    """Return an answer that also carries the usage of its turn's earlier steps, as qi expects."""
     counts = BranchTotals.of([*earlier, answer]).counts
-    usage = {key: counts[key] for key in ("llm_calls", "context_tokens", *_TOKENS) if counts[key]}
+    names = ("llm_calls", "context_tokens", *_TOKEN_COUNTS)
+    usage = {name: counts[name] for name in names if counts[name]}
     return {**answer, "usage": {"turns": counts["steps"], **usage}}
 
 
-def bill(entries: Sequence[Json]) -> Json | None:
-    """Return what a subagent's entries add to its parent's usage, if anything."""
+def usage_for_parent(entries: Sequence[Json]) -> Json | None:
+    """Return what a subagent's entries add to its parent's usage, or None if they add nothing."""
     used = BranchTotals.of(entries).usage()
-    counts = {name: count for name in _BILLED if (count := getattr(used, name))}
+    counts = {name: getattr(used, name) for name in _PASSED_TO_PARENT if getattr(used, name)}
     return {**counts, "cost": used.cost, "cache_saving": used.cache_saving} if counts else None
 
 
-def unbilled(entries: Iterable[Json]) -> list[Json]:
-    """Leave out what stands for the work of subagents."""
-    return [data for data in entries if data.get("type") != SUBAGENT_USAGE]
+def without_subagent_usage(entries: Iterable[Json]) -> list[Json]:
+    """Return the entries except those that stand for the work of subagents."""
+    return [entry for entry in entries if not isinstance(read_entry(entry), views.SubagentUsage)]
 
 
-def seconds_at_work(entries: Sequence[Json]) -> float:
-    """Return how long the last turn among the entries had worked, when it last recorded that."""
-    records = (qi_fields(data).get("elapsed") for data in reversed(entries))
-    return next((seconds for seconds in records if isinstance(seconds, int | float)), 0.0)
+def running_seconds(entries: Sequence[Json]) -> float:
+    """Return the last running time that the entries record."""
+    for entry in reversed(entries):
+        if (elapsed := read_entry(entry).elapsed) is not None:
+            return elapsed
+    return 0.0
 
 
 def step_usage(reply: Reply) -> Usage:
-    prompt, completion = (
-        reply.tokens.get("prompt_tokens", 0),
-        reply.tokens.get("completion_tokens", 0),
-    )
+    """Return the usage of one reply."""
+    prompt_tokens = reply.tokens.get("prompt_tokens", 0)
+    total_tokens = prompt_tokens + reply.tokens.get("completion_tokens", 0)
     return Usage(
         steps=1,
         llm_calls=1,
-        context_tokens=prompt,
+        context_tokens=prompt_tokens,
         cost=reply.notes.get("cost"),
         cache_saving=reply.notes.get("cache_saving"),
-        **{"total_tokens": prompt + completion, **reply.tokens},
+        **{"total_tokens": total_tokens, **reply.tokens},
     )
 
 
 def summarize(entries: Sequence[Json]) -> Json:
-    """Compute the summary of a whole session, which describes the branch of its last entry."""
+    """Return the summary of a whole session, which describes the branch of its last entry."""
     return BranchTotals.of(last_branch(entries)).summary()

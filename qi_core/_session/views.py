@@ -29,6 +29,7 @@ T = TypeVar("T")
 V = TypeVar("V", bound="_View")
 
 _EMPTY: Json = {}
+_BRANCH_MARKS = frozenset({"full", "unqueues", "subagent"})
 
 
 def _field(key: str, decode: Callable[[Any], T]) -> T:
@@ -39,6 +40,10 @@ def _field(key: str, decode: Callable[[Any], T]) -> T:
 def _qi_field(key: str, decode: Callable[[Any], T]) -> T:
     """Declare a read-only field that is stored under the key `qi_core`."""
     return cast(T, property(lambda view: decode(view._qi.get(key))))
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 def _count(value: Any) -> int:
@@ -59,7 +64,7 @@ def _texts(value: Any) -> list[str]:
 
 def _optional(kind: type, decode: Callable[[Any], T]) -> Callable[[Any], T | None]:
     """Return a decoder that gives None unless the value has the expected JSON type."""
-    return lambda value: decode(value) if isinstance(value, kind) else None
+    return lambda value: decode(value) if value is not None and isinstance(value, kind) else None
 
 
 def _list_of(view: type[V]) -> Callable[[Any], Sequence[V]]:
@@ -97,6 +102,7 @@ class StoredCall(_View):
     """Whether the call may have run without a `ToolStarted` entry."""
     replay: Mapping[str, Any] = _field("replay", as_object)
     """The provider's own id and signature for the call."""
+    provider_id: str = _field("replay", lambda replay: as_text(as_object(replay).get("id")))
 
 
 class ApprovalRequest(_View):
@@ -108,8 +114,8 @@ class ApprovalRequest(_View):
     unvalidated_arguments: str = _field("given", as_text)
     """The arguments before validation, if those were different."""
     reason: str = _field("reason", as_text)
-    question: str | None = _field("question", _optional(str, as_text))
-    root: Any = _field("root", copy.copy)
+    question: str | None = _field("question", _optional(object, as_text))
+    root: Any = _field("root", _unchanged)
     """The workspace's root, if the call would mean something else in another folder."""
 
 
@@ -136,9 +142,6 @@ class SubagentLink(_View):
     closed: bool = _field("closed", bool)
     """Whether the subagent has nothing more to send."""
     dismissed: bool = _field("dismissed", bool)
-
-    def _updated(self, newer: "SubagentLink") -> "SubagentLink":
-        return SubagentLink({**self._json, **newer._json})
 
 
 class Label(_View):
@@ -202,6 +205,16 @@ class Header(_View):
     forked_from: str = _qi_field("forked_from", as_text)
 
     @property
+    def stop_requested(self) -> bool:
+        """In an inbox's header, whether someone has asked the inbox's owner to stop."""
+        return "stop" in self._json
+
+    @property
+    def is_export_with_subagents(self) -> bool:
+        """Whether the header carries other sessions, as that of a JSONL export does."""
+        return entry_format.OWNED in self._json
+
+    @property
     def given_title(self) -> str:
         """The title, unless it is the placeholder that early versions of qi gave every session."""
         title = self.title.strip()
@@ -216,7 +229,7 @@ class EntryView(_View):
 
     type: str = _field("type", as_text)
     time: datetime | None = _field("ts", _time)
-    timestamp: Any = _field("ts", copy.copy)
+    timestamp: Any = _field("ts", _unchanged)
     """The time as it is stored."""
     content: str = _field("content", as_text)
     """The stored text of a message or a step, which may be a placeholder. Prefer `text`."""
@@ -523,6 +536,14 @@ class CustomEntry(EntryView):
         return "data" in self._json
 
 
+class Handover(EntryView):
+    """The record, in a file that qi wrote, that another agent took over the conversation."""
+
+    @property
+    def agent(self) -> str:
+        return as_text(self._json.get("display_name") or self._json.get("agent"))
+
+
 class QueuedMessage(EntryView):
     """A steering message or a follow-up that was waiting to be sent."""
 
@@ -603,6 +624,7 @@ _VIEWS: Mapping[str, type[EntryView]] = {
     "thinking_level_change": ThinkingLevelChange,
     "compaction": CompactionSummary,
     "branch_summary": BranchSummary,
+    "dispatch": Handover,
     entry_format.TOOL_STARTED: ToolStarted,
     entry_format.PAUSED: Pause,
     entry_format.DECISION: Decision,
@@ -642,6 +664,32 @@ def read_entry(json: Mapping[str, Any]) -> EntryView:
     return _VIEWS.get(kind, EntryView)(json) if type(kind) is str else EntryView(json)
 
 
+def has_branch_marks(view: EntryView) -> bool:
+    """Return whether an entry has `full_text_blob`, `unqueues` or `subagent`. Few entries do."""
+    return not _BRANCH_MARKS.isdisjoint(view._qi)
+
+
+def links_a_subagent(entries: Iterable[Json]) -> bool:
+    """Return whether any of the entries starts a subagent. This makes no views, for speed."""
+    return any(entry.get("type") == entry_format.SUBAGENT for entry in entries)
+
+
+def merge_links(earlier: SubagentLink, later: SubagentLink) -> SubagentLink:
+    """Return all that two records say about one subagent. The later record wins."""
+    return SubagentLink({**earlier._json, **later._json})
+
+
+def unknown_fields(view: EntryView) -> Json:
+    """Return an entry's JSON without the fields that every entry has, to show it as it is."""
+    common = ("type", "id", "parentId", "ts", QI_KEY)
+    return {key: value for key, value in view._json.items() if key not in common}
+
+
+def carried_blobs(json: Mapping[str, Any]) -> Json:
+    """Return the blobs that an entry of a JSONL export carries, in base64 and by digest."""
+    return as_object(json.get(entry_format.CARRIED))
+
+
 def read_options(json: Mapping[str, Any]) -> StoredOptions:
     """Return the options that an entry records. A prompt and a `Resumption` may have some."""
     return StoredOptions(as_object(json.get(QI_KEY)))
@@ -664,3 +712,14 @@ def turn_status(newest_first: Iterable[EntryView]) -> str:
         if isinstance(view, ToolStep) or view.starts_turn:
             break
     return "unfinished"
+
+
+def is_large_batch(entries: Sequence[Mapping[str, Any]]) -> bool:
+    """Guess, without serialising them, whether these entries should be processed in a thread.
+
+    Only `content` is measured, since the text that a search index covers costs the most.
+    """
+    if len(entries) >= 10:
+        return True
+    contents = (entry.get("content") for entry in entries)
+    return sum(len(content) for content in contents if isinstance(content, str)) > 50_000

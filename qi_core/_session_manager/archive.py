@@ -7,10 +7,9 @@ them and the owned sessions on the header, since a line of their own would count
 import base64
 from collections.abc import Sequence
 
-from qi_core._session.entry_format import CARRIED, OWNED, blobs_of, decode_blob
+from qi_core._session.entry_format import CARRIED, OWNED, blobs_of, check_id, decode_blob
 from qi_core._session.tree import Tree
 from qi_core._session_manager.bundle import Bundle, portable
-from qi_core._store import check_id
 from qi_core._util.json import Json, as_object, dump_line
 from qi_core.errors import StoreTooNew
 

@@ -1,4 +1,4 @@
-"""A subagent as its log tells it."""
+"""Reads a subagent's assignment, status and report from its session."""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,78 +6,88 @@ from typing import cast
 
 import attrs
 
-from qi_core._session import entry_format
-from qi_core._session.entry_format import qi_fields
+from qi_core._session import entry_format, views
 from qi_core._session.inbox import Inbox
-from qi_core._session.log import Log, call_store, hold_lease, read_header
+from qi_core._session.log import Log, hold_lease
 from qi_core._session.session import Session
-from qi_core._session.usage import seconds_at_work
-from qi_core._util.json import Json, as_object, as_objects, as_text
+from qi_core._session.usage import running_seconds
+from qi_core._session.views import AgentMail, Report, SubagentLink, read_entry
 from qi_core.agents import Assignment, Subagent, SubagentStatus
 from qi_core.errors import SessionBusy
 
 PROBE_SECONDS = 0.2
-"""One who takes a lease only to see whether it is free has given it back by then."""
+"""A process that takes a lease only to see whether it is free gives it back within this time."""
 
-_WAKEABLE = ("completed", "failed", "interrupted")
+_WAKEABLE_STATUSES = ("completed", "failed", "interrupted")
 
 
 class Child:
-    """Reads the log of one subagent, which is one chain: only its own work appends to it."""
+    """One subagent, as its log describes it. That log never branches."""
 
     def __init__(self, log: Log) -> None:
         self.log = log
         self.inbox = Inbox(log)
-        self.id = as_text(qi_fields(log.header).get("key"))
-        first = next(iter(log.tree.data), {})
-        given = as_object(first.get("assignment"))
-        known = {key: given[key] for key in attrs.fields_dict(Assignment) if key in given}
+        self.id = log.owner_key or ""
+        stored = views.StoredAssignment(log.tree.data[0] if log.tree.data else {})
+        fields = stored.fields
+        known = {name: fields[name] for name in attrs.fields_dict(Assignment) if name in fields}
         self.assignment = Assignment(**{"prompt": "(lost)", **known})
-        self.within: Sequence[str] | None = first.get("within")
-        """The patterns to which the parent's prompt had narrowed its tools."""
-        self.root: str | None = first.get("root")
-        """That of the parent's workspace, when it was assigned."""
+        self.parent_tools = stored.parent_tools
+        """The patterns to which the parent's prompt had narrowed the parent's tools."""
+        self.parent_root = stored.parent_root
+        """The root of the parent's workspace when the subagent was created."""
 
     @classmethod
     async def create(
-        cls, parent: Log, assignment: Assignment, within: Sequence[str] | None, root: str
+        cls, parent: Log, assignment: Assignment, tools: Sequence[str] | None, root: str
     ) -> "Child":
+        """Store a new subagent's session. The parent does not know of it yet."""
         key = entry_format.new_id()[:8]
         header = entry_format.owned_header(parent.header, key, assignment.title)
         log = Log(parent.store, header, stored=False)
         async with log.hold():
-            given = {**attrs.asdict(assignment, recurse=False), "data": {**assignment.data}}
-            terms = {"assignment": given, "within": within, "root": root}
-            await log.append({"type": entry_format.ASSIGNMENT, **terms})
+            fields = {**attrs.asdict(assignment, recurse=False), "data": {**assignment.data}}
+            await log.append(entry_format.assignment(fields, tools, root))
             await log.save()
-        # Now, since a file store has to search its folder to learn that a session is not there.
-        await Inbox(log).make()
+        # Created now, because a file store must search its folder to find a session missing.
+        await Inbox(log).create()
         return cls(log)
 
     @property
-    def report(self) -> Json | None:
-        """The entry of its report, unless it is still to make one, or has been woken since."""
-        said = (
-            it
-            for it in reversed(self.log.tree.data)
-            if it["type"] in (entry_format.REPORT, "message")
-        )
-        return last if (last := next(said, {})).get("type") == entry_format.REPORT else None
+    def report(self) -> Report | None:
+        """The subagent's report, unless it has made none or has been woken since."""
+        count = self.report_count
+        return Report(self.log.tree.data[count - 1]) if count else None
 
     @property
-    def has_begun(self) -> bool:
+    def report_count(self) -> int:
+        """The number of entries up to and including `report`, or 0 if there is no report."""
+        entries = self.log.tree.data
+        for position in reversed(range(len(entries))):
+            view = read_entry(entries[position])
+            if isinstance(view, Report):
+                return position + 1
+            if isinstance(view, views.Message):
+                break
+        return 0
+
+    @property
+    def has_started(self) -> bool:
         return bool(self.log.totals.counts["turns"])
 
     @property
     def can_wake(self) -> bool:
-        """Whether a message would reach it."""
+        """Whether a message would reach the subagent."""
+        if not self.assignment.standby:
+            return False
         report = self.report
-        return self.assignment.standby and (not report or report.get("status") in _WAKEABLE)
+        return not report or report.status in _WAKEABLE_STATUSES
 
     async def status(self) -> SubagentStatus:
+        """Return the status. A subagent is running exactly while some process holds its lease."""
         if report := self.report:
-            return cast(SubagentStatus, report.get("status"))
-        if self.log.held:
+            return cast(SubagentStatus, report.status)
+        if self.log.has_lease:
             return "running"
         try:
             async with hold_lease(self.log.store, self.log.id, PROBE_SECONDS):
@@ -86,44 +96,45 @@ class Child:
             return "running"
         if self.report:
             return await self.status()
-        return "paused" if self.log.open_step().held() else "interrupted"
+        return "paused" if self.log.open_step().held_calls() else "interrupted"
 
-    async def describe(self, link: Json) -> Subagent:
-        """`link` is what the parent has recorded of it."""
-        status, entries = await self.status(), self.log.tree.data
-        steps = (
-            calls for it in reversed(entries) if (calls := as_objects(qi_fields(it).get("calls")))
-        )
+    async def describe(self, link: SubagentLink) -> Subagent:
+        """Return the public description, given what the parent has recorded of the subagent."""
+        status = await self.status()
+        report = self.report
         return Subagent(
             id=self.id,
             assignment=self.assignment,
             status=status,
-            report=as_text(report.get("text")) if (report := self.report) else None,
-            background="call" not in link,
-            dismissed=bool(link.get("dismissed")),
-            last_tool=next(steps, [{}])[-1].get("name"),
-            seconds=seconds_at_work(entries),
+            report=report.text if report else None,
+            background=not link.call_id,
+            dismissed=link.dismissed,
+            last_tool=self._last_tool(),
+            seconds=running_seconds(self.log.tree.data),
             session=Session(self.log),
         )
 
-    async def unread(self) -> list[tuple[int, Json]]:
-        """Return what is new in its inbox, each after how many are read with it."""
-        marks = (qi_fields(it).get("letter") for it in reversed(self.log.tree.data))
-        read = next((it for it in marks if type(it) is int), 0)
-        return [*enumerate(await self.inbox.read(read), read + 1)]
+    async def unread_mail(self) -> list[tuple[int, AgentMail]]:
+        """Return the new messages in the inbox, each with its position, counted from 1."""
+        read_count = 0
+        for view in map(read_entry, reversed(self.log.tree.data)):
+            if isinstance(view, views.UserMessage) and view.inbox_read:
+                read_count = view.inbox_read
+                break
+        unread = await self.inbox.read(read_count)
+        return [*enumerate(map(AgentMail, unread), read_count + 1)]
 
-    async def ask_to_stop(self) -> None:
-        """In the inbox's header, where no reading of messages can pass it by."""
-        await call_store(self.log.store.update(self.inbox.id, {"stop": True}))
+    def _last_tool(self) -> str | None:
+        for view in map(read_entry, reversed(self.log.tree.data)):
+            if isinstance(view, views.ToolStep) and (calls := view.calls):
+                return calls[-1].name
+        return None
 
-    async def is_asked_to_stop(self) -> bool:
-        return "stop" in (await read_header(self.log.store, self.inbox.id)).header
 
-
-async def roster(parent: Log) -> list[Subagent]:
+async def list_subagents(parent: Log) -> list[Subagent]:
     """Describe every subagent of a session's current branch that is still in the store."""
     links = parent.totals.settings.subagents
-    await parent.read_subagents([key for key in links if key not in parent.children])
+    await parent.read_subagents([id for id in links if id not in parent.children])
     await parent.read_subagents()
-    found = [(Child(log), link) for key, link in links.items() if (log := parent.children.get(key))]
-    return await asyncio.gather(*(child.describe(link) for child, link in found))
+    stored = [id for id in links if id in parent.children]
+    return await asyncio.gather(*(Child(parent.children[id]).describe(links[id]) for id in stored))

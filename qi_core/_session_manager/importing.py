@@ -5,10 +5,9 @@ import io
 from contextlib import suppress
 from pathlib import Path
 
-from qi_core._session.entry_format import OWNED, blobs_of
+from qi_core._session.entry_format import OWNED, blobs_of, refuse_address
 from qi_core._session_manager import archive, pi, q_code
 from qi_core._session_manager.bundle import Bundle, with_id
-from qi_core._store import refuse_address
 from qi_core._util import MB
 from qi_core._util.json import Json, as_object, loads
 from qi_core.errors import InvalidInput, LimitExceeded

@@ -12,16 +12,16 @@ from typing import Literal
 import attrs
 
 from qi_core._session import entry_format
-from qi_core._session.entry_format import QI_KEY, qi_fields
+from qi_core._session.entry_format import QI_KEY, check_id, qi_fields
 from qi_core._session.log import Log, call_store, hold_lease, read_header
 from qi_core._session.session import Session
 from qi_core._session.tree import Entry, linked_data
 from qi_core._session_manager import bundle as _bundle
 from qi_core._session_manager import owning
-from qi_core._session_manager.children import roster
+from qi_core._session_manager.children import list_subagents
 from qi_core._session_manager.info import SessionInfo, describe
 from qi_core._session_manager.search import SearchMatch, search
-from qi_core._store import Page, Query, SessionStore, check_id
+from qi_core._store import Page, Query, SessionStore
 from qi_core._util import MB
 from qi_core._util.json import Json, clean
 from qi_core.agents import Subagent
@@ -165,7 +165,7 @@ class Sessions:
 
     async def subagents(self, session: Session | str) -> Sequence[Subagent]:
         """Describe the subagents of a session's current branch, oldest first, from any process."""
-        return await roster(await self._log(session))
+        return await list_subagents(await self._log(session))
 
     async def rename(self, session: Session | str, title: str) -> None:
         """Set the title, also while the session runs elsewhere. A reserved session is stored."""

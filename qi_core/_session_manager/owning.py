@@ -2,10 +2,11 @@
 
 from contextlib import AsyncExitStack, suppress
 
+from qi_core._session.entry_format import check_id
 from qi_core._session.log import Log, call_store, hold_lease, read_header
 from qi_core._session_manager.bundle import owned_by
 from qi_core._session_manager.children import PROBE_SECONDS
-from qi_core._store import SessionStore, check_id
+from qi_core._store import SessionStore
 from qi_core._util.json import as_text
 from qi_core.errors import InvalidInput, SessionNotFound
 

@@ -3,6 +3,7 @@
 import attrs
 
 from qi_core._hooks.dispatch import Hooks, Plugin
+from qi_core._hooks.specs import Specs
 from qi_core._subcommands.call import SubcommandCall
 from qi_core._util.aio import describe
 from qi_core.commands import CommandLine, Outcome, Table
@@ -16,7 +17,11 @@ def list_plugins(call: SubcommandCall) -> Outcome:
     builder = call.builder()
     builder.plugin_loader.tolerant = True
     plugins, _ = builder.assemble()
-    added = [(of.plugin, it) for of in Hooks(plugins)["qi_subcommands"] for it in of.now() or ()]
+    added = [
+        (hook.plugin.name, command)
+        for hook in Hooks(plugins)[Specs.qi_subcommands]
+        for command in hook.call_sync() or ()
+    ]
     lines = [f"qi {command.name}: {command.description} ({owner})" for owner, command in added]
     notices = builder.notices(plugins)
     data = [
@@ -37,7 +42,7 @@ def run_plugin_subcommand(name: str, call: SubcommandCall) -> Outcome | None:
     """Run the subcommand that a plugin provides under this name. Return None if none does."""
     builder = call.builder()
     plugins = builder.plugin_loader.discover()
-    offered = (it for hook in Hooks(plugins)["qi_subcommands"] for it in hook.now() or ())
+    offered = (it for hook in Hooks(plugins)[Specs.qi_subcommands] for it in hook.call_sync() or ())
     subcommand = next((candidate for candidate in offered if candidate.name == name), None)
     notices = builder.notices(plugins)
     if subcommand is None:

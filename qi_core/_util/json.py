@@ -82,3 +82,18 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return clean(value)
     return "" if value is None else dumps(value).decode()
+
+
+def shorten(text: str, limit: int) -> str:
+    """Fit text into `limit` characters: 60% head, a note of what is left out, then the tail."""
+    if len(text) <= limit:
+        return text
+    room = max(limit - len(omission(len(text), "characters")), 0)
+    head = room * 6 // 10
+    tail = text[len(text) - (room - head) :]
+    return text[:head] + omission(len(text) - room, "characters") + tail
+
+
+def omission(count: int, unit: str) -> str:
+    """The note that stands where the middle of a long output was."""
+    return f"\n[... {count:,} {unit} left out ...]\n"

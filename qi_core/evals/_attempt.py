@@ -11,9 +11,8 @@ from pathlib import Path
 import attrs
 
 from qi_core import QiError, Runtime, Workspace
-from qi_core._messages import shorten
 from qi_core._util.aio import describe, uninterrupted
-from qi_core._util.json import Json, dump_line
+from qi_core._util.json import Json, dump_line, shorten
 from qi_core.errors import ConfigError, ModelError
 from qi_core.evals._agent import AgentFactory, run_turn, scripted_agent
 from qi_core.evals._budget import RunBudget

@@ -15,21 +15,20 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from qi_core._session.entry_format import check_id, refuse_address
 from qi_core._session.usage import summarize
+from qi_core._session.views import is_large_batch
 from qi_core._store import (
     SMALL_BYTES,
     Listing,
     Page,
     Query,
     Snapshot,
-    check_id,
     cut_page,
     from_microseconds,
-    is_large_batch,
     matches_query,
     merge_header,
     read_cursor,
-    refuse_address,
 )
 from qi_core._util import files
 from qi_core._util.aio import uninterrupted

@@ -18,7 +18,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qi_core._store import Query, check_id
+from qi_core._session.entry_format import check_id
+from qi_core._store import Query
 from qi_core._util import MB, files
 from qi_core._util.json import Json, dumps, loads
 from qi_core.errors import StoreError

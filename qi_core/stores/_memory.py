@@ -9,16 +9,9 @@ from typing import Any
 
 import attrs
 
-from qi_core._store import (
-    SMALL_BYTES,
-    Listing,
-    Page,
-    Query,
-    Snapshot,
-    check_id,
-    is_large_batch,
-    merge_header,
-)
+from qi_core._session.entry_format import check_id
+from qi_core._session.views import is_large_batch
+from qi_core._store import SMALL_BYTES, Listing, Page, Query, Snapshot, merge_header
 from qi_core._util.json import Json, dumps, loads
 from qi_core.stores._common import (
     Closeable,

@@ -10,15 +10,9 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from qi_core._store import (
-    Listing,
-    Page,
-    Query,
-    Snapshot,
-    check_id,
-    is_large_batch,
-    merge_header,
-)
+from qi_core._session.entry_format import check_id
+from qi_core._session.views import is_large_batch
+from qi_core._store import Listing, Page, Query, Snapshot, merge_header
 from qi_core._util.aio import uninterrupted
 from qi_core._util.json import dumps, loads
 from qi_core.errors import ConfigError, Conflict, StoreError

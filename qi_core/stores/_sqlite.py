@@ -11,14 +11,8 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qi_core._store import (
-    Listing,
-    Page,
-    Query,
-    Snapshot,
-    check_id,
-    merge_header,
-)
+from qi_core._session.entry_format import check_id
+from qi_core._store import Listing, Page, Query, Snapshot, merge_header
 from qi_core._util import files
 from qi_core._util.json import Json, loads
 from qi_core.errors import ConfigError

@@ -4,10 +4,11 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from urllib.parse import unquote
 
 from qi_core._hooks.dispatch import Hooks
+from qi_core._hooks.specs import Specs
 from qi_core._store import SessionStore
 from qi_core._util.aio import describe
 from qi_core.errors import ConfigError, HookError, QiError
@@ -48,7 +49,7 @@ def open_store(
     if scheme in ("postgresql", "postgres"):
         dsn, options = _take_options(url, _POSTGRES_OPTIONS)
         return PostgresStore(scheme + dsn[len(scheme) :], **options)
-    factory = Hooks(extensions).by_name("qi_stores").get(scheme) or _installed_factory(scheme)
+    factory = Hooks(extensions).merge(Specs.qi_stores).get(scheme) or _installed_factory(scheme)
     try:
         store = factory(url)
     except QiError:
@@ -131,8 +132,8 @@ def _installed_factory(scheme: str) -> Callable[[str], SessionStore]:
     load_failures = ""
     for entry_point in entry_points(group="qi_core"):
         try:
-            if factory := Hooks([entry_point.load()]).by_name("qi_stores").get(scheme):
-                return cast(Callable[[str], SessionStore], factory)
+            if factory := Hooks([entry_point.load()]).merge(Specs.qi_stores).get(scheme):
+                return factory
         except Exception as error:
             load_failures += (
                 f" The plugin {entry_point.name} could not be loaded ({describe(error)})."

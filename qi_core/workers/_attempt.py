@@ -8,8 +8,7 @@ from typing import Any
 
 import attrs
 
-from qi_core._runtime.options import check_prompt
-from qi_core._runtime.queue import WorkerLink
+from qi_core._runtime.internal import run_job
 from qi_core._runtime.run import Result, Run
 from qi_core._runtime.runtime import Runtime
 from qi_core._runtime.turn_start import NEEDS_CONTEXT, had_context, last_turn
@@ -144,15 +143,15 @@ class _Turn:
             raise ConfigError(
                 f"The worker's function returned {type(runtime).__name__}. Return a Runtime."
             )
-        self._is_built, engine = True, runtime._engine
-        running = engine.running(
-            prompt and check_prompt(prompt, engine.limits),
+        self._is_built = True
+        running = run_job(
+            runtime,
+            prompt,
             session,
             # One left in the background would run on a worker that nobody counts on.
             {**order.options, "wait_for_subagents": True},
-            None,
-            read=False,
-            errand=WorkerLink(record.id, self._steering),
+            job_id=record.id,
+            read_steering=self._steering,
         )
         return await stack.enter_async_context(running)
 

@@ -107,7 +107,7 @@ class Job:
         """Return the letter's id, or None if the job has ended."""
         if record.end():
             return None
-        await record.inbox.make()
+        await record.inbox.create()
         return await record.inbox.post({"type": type, "job": self._id, **fields})
 
     async def _open(self) -> Record:

@@ -56,7 +56,7 @@ def write(prompt: Prompt | None, options: JobOptions, position: Json, limits: Li
         raise InvalidInput(
             "A job takes a model by name. An object belongs in the worker's Runtime."
         )
-    output, budget = Output.given(None, options.get("output_schema")), options.get("budget")
+    output, budget = Output.from_options(None, options.get("output_schema")), options.get("budget")
     plain = {**options, "output_schema": output and output.schema}
     plain["budget"] = budget and attrs.asdict(budget)
     try:

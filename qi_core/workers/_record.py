@@ -12,10 +12,10 @@ from qi_core._session import entry_format
 from qi_core._session.entry_format import JOB_END, QI_KEY, qi_fields
 from qi_core._session.inbox import Inbox
 from qi_core._session.log import Log
-from qi_core._session.pending import stop_in
+from qi_core._session.pending import first_stop_reason
 from qi_core._session.session import Session
-from qi_core._session.tree import starts_turn
 from qi_core._session.usage import BranchTotals
+from qi_core._session.views import read_entry
 from qi_core._util.json import Json, as_object, as_text
 from qi_core.errors import QiError, SessionNotFound
 
@@ -51,11 +51,11 @@ class Record:
 
     def is_superseded(self) -> bool:
         """Whether a prompt from outside the queue has come since it was cut short."""
-        return any(map(starts_turn, self.entries()[1:]))
+        return any(read_entry(entry).starts_turn for entry in self.entries()[1:])
 
     def guards_stop(self) -> str | None:
         """Return the reason, if a guard has ended its turn and a resume would go past that."""
-        return None if self.log.open_step().calls else stop_in(self.entries())
+        return None if self.log.open_step().calls else first_stop_reason(self.entries())
 
     async def read_inbox(self) -> None:
         count = len(self._letters)

@@ -174,7 +174,7 @@ def test_stray_failures_are_reported_and_the_turn_continues(qi, endpoint, home):
     assert found == {(False, "ZeroDivisionError"), (False, "IndexError")}
 
 
-IN_A_TURN = "qi_core._runtime.model_call.Replies.step_end"
+IN_A_TURN = "qi_core._runtime.model_call.ModelCaller.step_end"
 
 
 def test_a_chat_continues_after_a_bug_in_a_turn_and_reports_it(qi, endpoint, home, bug):

@@ -189,9 +189,9 @@ async def _of_runtime():
     commands = await _commands_of_chat(options)
     async with load_runtime(**options) as runtime:
         found = {f"command {name}": [] for name in commands if not name.endswith("any")}
-        agent = runtime._engine.agent
-        offered = await agent.deferred.offer(await runtime.sessions.new())
-        for name, it in {**agent.tools, **offered, RECALL: recall_tool(None)}.items():
+        offered = {tool.name: tool for tool in (await runtime.preview()).tools}
+        tools = {**runtime._state.toolset.tools, **offered, RECALL: recall_tool(None)}
+        for name, it in tools.items():
             keys, needed = (it.parameters.get(key, ()) for key in ("properties", "required"))
             found[f"tool {name}"] = [key + "!" * (key in needed) for key in keys]
         return found

@@ -123,7 +123,7 @@ def _signature(item, indent=""):
     elif given.kwarg:
         parts.append(f"**{argument(given.kwarg)}")
     parts = [it for it in parts if it not in ("self", "cls")]
-    marks = [name for it in node.decorator_list if (name := _source(it)) != "_hookspec"]
+    marks = [name for it in node.decorator_list if not (name := _source(it)).startswith("_")]
     start = "".join(f"{indent}@{it}\n" for it in marks)
     opening = f"{indent}{'async ' * isinstance(node, ast.AsyncFunctionDef)}def {item.name}("
     ending = f") -> {_source(node.returns)}"

@@ -64,7 +64,7 @@ async def test_large_file_is_read_and_edited_at_its_end(tmp_path):
 
 
 async def test_folder_is_sorted_across_its_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(_local, "_SORTED_AT_ONCE", 3)
+    monkeypatch.setattr(_local, "_SORT_BATCH", 3)
     for name in (names := [str(it) for it in range(20)]):
         (tmp_path / name).touch()
     assert [it.name for it in await LocalWorkspace(tmp_path).list(".")] == sorted(names)

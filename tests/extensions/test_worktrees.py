@@ -137,7 +137,7 @@ async def test_a_resume_from_another_folder_leaves_the_worktree_alone(repository
         session = (await runtime.run("go")).session
         await stuck.reached.wait()
     async with runtime_for(Cast(), repository / "other") as runtime:
-        with pytest.raises(ConfigError, match="Go on from that folder"):
+        with pytest.raises(ConfigError, match="Resume from that folder"):
             await runtime.resume(session, wait_for_subagents=True)
     async with runtime_for(Cast("Good.", work=["Finished."]), repository) as runtime:
         assert (await runtime.resume(session)).text == "Good."
@@ -199,7 +199,7 @@ async def test_a_subagent_resumes_in_the_same_sandbox_and_in_no_weaker_one(repos
         session = (await first.run("go")).session
     await session.decide(session.pending[0].id, allow=True)
     async with runtime(Cast(), cwd=repository) as unconfined:
-        with pytest.raises(ConfigError, match="was confined"):
+        with pytest.raises(ConfigError, match="started in a restricted workspace"):
             await unconfined.resume(session)
     async with runtime(Cast("done", work=["ok"]), workspace=SandboxWorkspace(repository)) as same:
         assert (await same.resume(session)).text == "done"

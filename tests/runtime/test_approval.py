@@ -205,7 +205,7 @@ async def test_a_default_that_differs_each_time_is_the_one_that_was_shown():
 async def test_an_approval_is_not_used_up_by_a_runtime_that_lacks_the_tool(bank):
     session = await paused(bank, pay("ann"))
     await session.decide(session.pending[0].id, allow=True)
-    with pytest.raises(ConfigError, match="pay is still to run"):
+    with pytest.raises(ConfigError, match="pay has yet to run"):
         await Runtime(model=ScriptedModel()).resume(session)
     assert (await bank(report).resume(session)).text == "paid ann"
 

@@ -192,7 +192,7 @@ async def test_its_approval_pauses_a_waiting_turn_and_survives_a_restart(project
         assert (await runtime.resume(session, **WAITING)).status == "paused"
     await session.decide(session.pending[0].id, allow=True)
     async with runtime_for(Cast(), project, exclude_tools=["write"]) as runtime:
-        with pytest.raises(ConfigError, match="write is still to run"):
+        with pytest.raises(ConfigError, match="write has yet to run"):
             await runtime.resume(session, **WAITING)
     async with runtime_for(Cast("Good.", edit=["Written."]), project, AsksToWrite()) as runtime:
         assert (await runtime.resume(session, **WAITING)).text == "Good."

@@ -394,7 +394,7 @@ async def test_a_resume_without_the_childs_tool_keeps_the_decision(project):
     session, _ = await paused_on_a_child(project, MemoryStore())
     await session.decide(session.pending[0].id, allow=True)
     async with runtime_for(Cast(), project, exclude_tools=["write"]) as runtime:
-        with pytest.raises(ConfigError, match="write is still to run"):
+        with pytest.raises(ConfigError, match="write has yet to run"):
             await runtime.resume(session)
     async with runtime_for(Cast("done", edit=["ok"]), project) as runtime:
         assert (await runtime.resume(session)).text == "done"

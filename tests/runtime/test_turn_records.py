@@ -330,7 +330,7 @@ async def test_a_workspace_of_your_own_can_say_how_it_is_confined(project):
     model, store = ScriptedModel(Call("refund"), "done"), MemoryStore()
     confined = Runtime(model=model, tools=[refund], store=store, workspace=Container(project))
     session = await approved(await confined.run("go"))
-    with pytest.raises(ConfigError, match=r"confined \(container\)"):
+    with pytest.raises(ConfigError, match=r"restricted workspace \(container\)"):
         await Runtime(model=model, tools=[refund], cwd=project).resume(session)
     assert (await confined.resume(session)).text == "done"
 

@@ -236,7 +236,7 @@ async def test_old_object_cannot_change_a_new_session_with_its_id(store):
     await talk(await sessions.new(id="s", title="New"), "q", "a")
     before = await everything(store, "s")
     for change in (sessions.delete, sessions.trash, lambda it: sessions.rename(it, "x")):
-        with pytest.raises(Conflict, match="used anew"):
+        with pytest.raises(Conflict, match="id was used again"):
             await change(old)
     assert await everything(store, "s") == before
 

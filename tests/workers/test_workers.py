@@ -426,7 +426,7 @@ async def test_an_unknown_job_is_an_error_and_no_endless_wait(fleet):
         ("go", {"context": object()}, InvalidInput, "must be JSON"),
         ("go", {"model": ScriptedModel()}, InvalidInput, "by name"),
         ("go", {"thinking": "hard"}, InvalidInput, "thinking level"),
-        ("go", {"output_schema": {"a": 1}}, ConfigError, "no JSON schema"),
+        ("go", {"output_schema": {"a": 1}}, ConfigError, "is not a JSON schema"),
         ("go", {"id": "a"}, InvalidInput, "session= too"),
         ("go", {"id": "a b", "session": "s"}, InvalidInput, "not a job id"),
         ("go", {"session": "missing"}, SessionNotFound, "missing"),

@@ -1,98 +1,167 @@
-"""A session's side of its subagents: starting them, keeping them going, and hearing from them.
+"""The parent's side of subagents: starting them, keeping them running, and reading what they send.
 
-A subagent never writes to its parent. The parent reads each one's log, and the entry that takes
-something in also says how far it has read. So nothing is heard or billed twice, or not at all.
+A subagent never writes to its parent. The parent reads each subagent's log, and the entry that
+copies something in also records how far the parent has read. So every message is received, and
+all usage is counted, exactly once.
 """
 
 import asyncio
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import cast
 
 import attrs
 
-from qi_core._conversation.tokens import estimate
+from qi_core._conversation.history import estimate_tokens
+from qi_core._limits import Limits
 from qi_core._messages import Prompt, ToolResult
-from qi_core._runtime.budget import Meter
-from qi_core._runtime.event_bus import Feed
 from qi_core._runtime.options import check_prompt
-from qi_core._runtime.request import Window
-from qi_core._runtime.subagents import messages
-from qi_core._runtime.subagents.task import POLL_SECONDS, Job
-from qi_core._runtime.terms import Terms
+from qi_core._runtime.state import TurnState
+from qi_core._runtime.subagents.messages import format_mail, format_report, shorten_report
+from qi_core._runtime.subagents.task import POLL_SECONDS, SubagentTask, model_for
 from qi_core._session import entry_format
 from qi_core._session.log import Log
-from qi_core._session.usage import bill
+from qi_core._session.usage import usage_for_parent
+from qi_core._session.views import AgentMail, Report, SubagentLink, read_entry
 from qi_core._session_manager.children import Child
-from qi_core._util.json import Json, as_text, clean
+from qi_core._util.aio import uninterrupted
+from qi_core._util.json import Json, clean
 from qi_core.agents import Assignment, Subagent, SubagentStatus
 from qi_core.errors import InvalidInput, QiError
 from qi_core.events import AgentMessage
 
-if TYPE_CHECKING:
-    from qi_core._runtime.subagents.registry import Owner
-
-_LEAST_CHARS = 400
+_MIN_PREVIEW_CHARS = 400
+_NO_LINK = SubagentLink({})
 
 
-class Patron(NamedTuple):
-    """The turn that subagents work for. Outside one, the host's call stands in for it."""
+class SubagentRegistry:
+    """Owns a runtime's subagent tasks, which outlast their turns and end with the runtime."""
 
-    window: Window
-    feed: Feed
-    meter: Meter
-    terms: Terms
-    resumes: bool
-    """Whether those that were interrupted are to go on, and not to report."""
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._supervisors = weakref.WeakValueDictionary[tuple[object, ...], SubagentSupervisor]()
+        self._tasks: set[SubagentTask] = set()
+        self._is_closed = False
+
+    def supervisor(self, log: Log) -> "SubagentSupervisor":
+        """Return a session's supervisor, which is the same for all its `Session` objects."""
+        key = id(log.store), log.id, log.nonce, asyncio.get_running_loop()
+        supervisor = self._supervisors.get(key)
+        if supervisor is None:
+            supervisor = self._supervisors[key] = SubagentSupervisor(log, self._limits, self._own)
+        return supervisor
+
+    def _own(self, task: SubagentTask) -> None:
+        self._tasks.add(task)
+        task.task.add_done_callback(lambda _: self._tasks.discard(task))
+        if self._is_closed:
+            task.halt(None)
+
+    async def close(self) -> None:
+        """Interrupt every subagent without a report, so that a resume can continue it."""
+        self._is_closed = True
+        # A forked child also has its parent's tasks, whose loop does not run here.
+        loop = asyncio.get_running_loop()
+        self._tasks = {task for task in self._tasks if task.task.get_loop() is loop}
+        while running := [task for task in self._tasks if not task.task.done()]:
+            for task in running:
+                task.halt(None)
+            await uninterrupted(asyncio.wait([task.task for task in running]))
 
 
-class Family:
-    """One for each session in a runtime, however many `Session` objects there are of it."""
+class ParentPeers:
+    """The `Peers` of a turn that is not a subagent's."""
 
-    def __init__(self, owner: "Owner", parent: Log) -> None:
-        self.owner = owner
-        self.limits = owner.engine.limits
+    parent = None
+
+    def __init__(self, supervisor: "SubagentSupervisor", log: Log) -> None:
+        self.delegation = self._supervisor = supervisor
+        self._log = log
+
+    def join(self, turn: TurnState) -> None:
+        self._supervisor.attach(turn)
+
+    async def receive(self) -> bool:
+        return bool(self._log.open_subagents()) and await self._supervisor.collect_messages()
+
+    async def wait(self, send_steering: Callable[[], Awaitable[bool]]) -> bool:
+        supervisor = self._supervisor
+        if not supervisor.turn.settings.wait_for_subagents:
+            return False
+        while True:
+            is_any_running = await supervisor.start_runnable()
+            if await supervisor.copy_messages() or await send_steering():
+                return True
+            if not is_any_running:
+                break
+            await supervisor.wait_for_change()
+        for error in supervisor.failures.values():
+            raise error
+        return False
+
+    def wake(self) -> None:
+        self._supervisor.changed.set()
+
+    async def resume(self) -> bool:
+        return await self._supervisor.start_runnable() or self._supervisor.expects_messages()
+
+    async def settle(self) -> None:
+        while await self._supervisor.start_runnable():
+            await self._supervisor.wait_for_change()
+
+    async def record_usage(self) -> None:
+        if self._supervisor.parent is self._log:  # or this run never got as far as `join`
+            await self._supervisor.record_usage()
+
+
+class SubagentSupervisor:
+    """Looks after the subagents of one session, in one runtime."""
+
+    def __init__(self, parent: Log, limits: Limits, own: Callable[[SubagentTask], None]) -> None:
         self.parent = parent
-        self.jobs: dict[str, Job] = {}
-        self.slots = asyncio.Semaphore(self.limits.subagents)
-        self.stuck: dict[str, QiError] = {}
-        """What keeps some from going on in this turn."""
-        self.stirred = asyncio.Event()
-        self._patron: Patron | None = None
-        self._launched: set[str] = set()
-        self._billing = asyncio.Lock()
+        self.tasks: dict[str, SubagentTask] = {}
+        """The subagents that are running in this process, by id."""
+        self.slots = asyncio.Semaphore(limits.subagents)
+        self.failures: dict[str, QiError] = {}
+        """The errors that keep subagents from running in this turn."""
+        self.changed = asyncio.Event()
+        self._limits = limits
+        self._own = own
+        self._turn: TurnState | None = None
+        self._launched_this_turn: set[str] = set()
+        self._usage_lock = asyncio.Lock()
 
     @property
-    def patron(self) -> Patron:
-        assert self._patron, "nothing is done for a family before `enter`"
-        return self._patron
+    def turn(self) -> TurnState:
+        """The turn that the subagents work for. Outside a turn, a host's call stands in for it."""
+        assert self._turn, "attach comes first"
+        return self._turn
 
     @property
-    def is_taken(self) -> bool:
-        """Whether its patron holds the parent, so that no other may `enter`."""
-        return self._patron is not None and self.parent.held
+    def is_in_turn(self) -> bool:
+        """Whether that turn holds the parent's lease, so that no other turn may attach."""
+        return self._turn is not None and self.parent.has_lease
 
-    def enter(self, patron: Patron) -> None:
-        """From now on they use up this turn's budget, and their events go to its reader.
-
-        Nothing else changes the patron or the parent.
-        """
-        ctx = patron.window.ctx
-        self._patron, self.parent, self.stuck, self._launched = patron, ctx.session._log, {}, set()
-        for id, job in self.jobs.items():
-            self.parent.children[id] = job.child.log
-            if job.meter:
-                job.meter.wind()
-            if not self._link(id):
-                job.halt(None)
-                ctx.notify(f"Subagent {id} is interrupted, since it is on another branch.")
+    def attach(self, turn: TurnState) -> None:
+        """Make the subagents use up this turn's budget, and send their events to its reader."""
+        self._turn, self.parent = turn, turn.log
+        self.failures, self._launched_this_turn = {}, set()
+        for id, task in self.tasks.items():
+            self.parent.children[id] = task.child.log
+            if task.budget:
+                task.budget.reschedule()
+            if self._link(id) is _NO_LINK:
+                task.halt(None)
+                turn.notify(f"Subagent {id} is interrupted, since it is on another branch.")
         for id in self.parent.open_subagents():
             if log := self.parent.children.get(id):
-                start = self._link(id).get("billed", 0) if patron.resumes else len(log.tree)
-                patron.meter.follow(id, log.tree.data, start)
+                start = self._link(id).billed if turn.is_resumed else len(log.tree)
+                turn.budget.follow(id, log.tree.data, start)
 
     async def child(self, id: str) -> Child:
-        if isinstance(id, str) and (id in self.jobs or self._link(id)):
+        """Return a subagent with its log up to date, or raise InvalidInput."""
+        if isinstance(id, str) and (id in self.tasks or self._link(id) is not _NO_LINK):
             await self.parent.read_subagents([id])
             if log := self.parent.children.get(id):
                 return Child(log)
@@ -101,228 +170,248 @@ class Family:
     async def describe(self, child: Child) -> Subagent:
         return await child.describe(self._link(child.id))
 
-    async def assign(self, given: Assignment, call_id: str | None = None) -> Child:
-        """Store a subagent and the link to it, with no more tools than the parent has by now."""
-        window, parent = self.patron.window, self.parent
-        if window.ctx.assignment:
-            raise InvalidInput("A subagent cannot start subagents. Do this work yourself.")
-        check_prompt(Prompt(given.prompt), self.limits)
-        await self.owner.model_of(given, self.patron)
-        known, offered = await window.offer()
-        mask = window.ctx.mask
+    # Starting and stopping
+
+    async def create(self, assignment: Assignment, call_id: str | None = None) -> Child:
+        """Store a subagent and the link to it. It gets no more tools than the parent has now."""
+        turn, parent, mask = self.turn, self.parent, self.turn.mask
+        check_prompt(Prompt(assignment.prompt), self._limits)
+        await model_for(assignment, turn)
+        known, offered = await turn.offer_tools()
+        withheld = [name for name in known if name not in offered]
         assignment = attrs.evolve(
-            given,
-            prompt=mask(given.prompt),
-            instructions=given.instructions and mask(given.instructions),
-            title=" ".join(mask(clean(given.title or given.prompt))[:80].split()),
-            exclude_tools=[*given.exclude_tools, *(it for it in known if it not in offered)],
-            read_only=given.read_only or all(it.read_only for it in offered.values()),
-            standby=given.standby and call_id is None,
+            assignment,
+            prompt=mask(assignment.prompt),
+            instructions=assignment.instructions and mask(assignment.instructions),
+            title=" ".join(mask(clean(assignment.title or assignment.prompt))[:80].split()),
+            exclude_tools=[*assignment.exclude_tools, *withheld],
+            read_only=assignment.read_only or all(tool.read_only for tool in offered.values()),
+            standby=assignment.standby and call_id is None,
         )
         await parent.save()
-        child = await Child.create(parent, assignment, window.only, window.ctx.workspace.root)
+        root = turn.ctx.workspace.root
+        child = await Child.create(parent, assignment, turn.settings.prompt_tools, root)
         parent.children[child.id] = child.log
-        await parent.append(entry_format.link(child.id, **({"call": call_id} if call_id else {})))
+        marks = {"call": call_id} if call_id else {}
+        await parent.append(entry_format.subagent_link(child.id, **marks))
         return child
 
     def launch(
-        self, child: Child, *, foreground: bool = False, patron: Patron | None = None
-    ) -> Job:
-        """Return its job, which is new unless it has one."""
-        if not (job := self.jobs.get(child.id)):
+        self, child: Child, *, foreground: bool = False, origin: TurnState | None = None
+    ) -> SubagentTask:
+        """Return a subagent's task, which is started unless it is running."""
+        if child.id not in self.tasks:
             self.parent.children[child.id] = log = child.log
-            self.patron.meter.follow(child.id, log.tree.data, len(log.tree))
-            self._launched.add(child.id)
-            job = self.jobs[child.id] = Job(self, child, patron or self.patron, foreground)
-            self.owner.adopt(job)
-        return job
+            self.turn.budget.follow(child.id, log.tree.data, len(log.tree))
+            self._launched_this_turn.add(child.id)
+            task = SubagentTask(self, child, origin or self.turn, foreground=foreground)
+            self.tasks[child.id] = task
+            self._own(task)
+        return self.tasks[child.id]
 
-    def ended(self, job: Job) -> None:
-        del self.jobs[job.child.id]
-        if job.error and not job.is_elsewhere:
-            self.stuck[job.child.id] = job.error
-            if not job.foreground:
-                self.patron.window.ctx.notify(f"Subagent {job.child.id} cannot go on. {job.error}")
-        self.stirred.set()
+    def task_ended(self, task: SubagentTask) -> None:
+        id = task.child.id
+        del self.tasks[id]
+        if task.error and not task.runs_elsewhere:
+            self.failures[id] = task.error
+            if not task.foreground:
+                self.turn.notify(f"Subagent {id} cannot continue. {task.error}")
+        self.changed.set()
 
-    async def conclude(self, child: Child, ending: SubagentStatus) -> None:
-        """Have it report now, unless it has ended for good. Another process is asked to."""
-        if child.id in self.jobs or not child.report or child.can_wake:
-            (job := self.launch(child)).halt(ending)
-            await asyncio.wait([job.task])
-            if job.is_elsewhere and ending == "stopped":
-                await child.ask_to_stop()
-            elif job.error and not job.is_elsewhere:
-                raise job.error
+    async def end(self, child: Child, ending: SubagentStatus) -> None:
+        """Make a subagent report now, unless it has ended for good."""
+        if child.id in self.tasks or not child.report or child.can_wake:
+            task = self.launch(child)
+            task.halt(ending)
+            await asyncio.wait([task.task])
+            if task.runs_elsewhere and ending == "stopped":
+                await child.inbox.request_stop()
+            elif task.error and not task.runs_elsewhere:
+                raise task.error
 
     async def interrupt(self, id: str) -> None:
-        """Abort its work and make no report, so that a resume goes on with it."""
-        if job := self.jobs.get(id):
-            job.halt(None)
-            await asyncio.wait([job.task])
+        if task := self.tasks.get(id):
+            task.halt(None)
+            await asyncio.wait([task.task])
 
     async def interrupt_all(self) -> None:
-        await asyncio.gather(*map(self.interrupt, [*self.jobs]))
+        await asyncio.gather(*map(self.interrupt, [*self.tasks]))
 
-    async def attend(self, id: str, ending: SubagentStatus | None = None) -> ToolResult | None:
-        """Return a foreground subagent's report, or None while it waits for a decision.
+    # Foreground subagents, for the gate. `Delegation` describes these methods.
 
-        With an `ending` it does no more work. A cancellation leaves it running: call this again.
-        """
+    async def create_for_call(self, assignment: Assignment, call_id: str) -> str:
+        return (await self.create(assignment, call_id)).id
+
+    async def result_of(self, id: str, ending: SubagentStatus | None = None) -> ToolResult | None:
         await self.parent.read_subagents([id])
         if not (log := self.parent.children.get(id)):
             return ToolResult("The subagent's session is gone from the store.", error="subagent")
         child = Child(log)
         if ending:
-            was_cut = id not in self.jobs and await child.status() == "interrupted"
-            await self.conclude(child, "interrupted" if was_cut else ending)
-        elif not child.report and (self.patron.terms.approve or not log.waits()):
-            job = self.launch(child, foreground=True)
-            await asyncio.wait([job.task])
-            if job.error:
-                raise job.error
-        await self._bill(id)
+            has_crashed = id not in self.tasks and await child.status() == "interrupted"
+            await self.end(child, "interrupted" if has_crashed else ending)
+        elif not child.report and (self.turn.settings.approve or not log.waits_for_decision()):
+            task = self.launch(child, foreground=True)
+            await asyncio.wait([task.task])
+            if task.error:
+                raise task.error
+        await self._record_usage_of(id)
         if not (report := child.report):
             return None
-        status = as_text(report.get("status"))
         return ToolResult(
-            messages.report(child, report),
-            error=None if status == "completed" else "subagent",
-            details={"subagent": id, "status": status},
+            format_report(child, report),
+            error=None if report.status == "completed" else "subagent",
+            details={"subagent": id, "status": report.status},
         )
-
-    async def tend(self) -> bool:
-        """Start those in the background that can go on, and say whether any is running."""
-        await self.parent.read_subagents()
-        busy = False
-        for child in self._in_background():
-            if child.id in self.jobs or child.id in self.stuck:
-                continue
-            status = await child.status()
-            if await self._is_due(child, status):
-                await self.launch(child).begun.wait()
-            elif status == "interrupted" and not child.report:
-                await self.conclude(child, status)
-            else:
-                busy |= status == "running"
-        return busy or any(child.id in self.jobs for child in self._in_background())
-
-    async def _is_due(self, child: Child, status: SubagentStatus) -> bool:
-        first = child.id not in self._launched
-        if status == "paused":
-            return not child.log.waits() or (first and bool(self.patron.terms.approve))
-        if not child.report:
-            return status == "interrupted" and self.patron.resumes and first
-        wakes = status == "completed" or (self.patron.resumes and first)
-        return wakes and self.may_wake(child) and bool(await child.unread())
-
-    def may_wake(self, child: Child) -> bool:
-        link = self._link(child.id)
-        return child.can_wake and not (link.get("dismissed") or link.get("closed"))
-
-    async def receive(self) -> bool:
-        """Tend them, copy in their reports and messages, and say whether there were any."""
-        if not self.parent.open_subagents():
-            return False
-        await self.tend()
-        return await self._take_in()
-
-    async def listen(self, steered: Callable[[], Awaitable[bool]]) -> bool:
-        """Wait for news from them or from the user. Return False once none is running."""
-        while True:
-            busy = await self.tend()
-            if await self._take_in() or await steered():
-                return True
-            if not busy:
-                break
-            await self.change()
-        for error in self.stuck.values():
-            raise error
-        return False
-
-    async def settle(self) -> None:
-        """Wait until none is running."""
-        while await self.tend():
-            await self.change()
-
-    async def _take_in(self) -> bool:
-        heard = [(child, *it) for child in self._in_background() for it in self.news(child)]
-        for child, count, entry in heard:
-            await self._hear(child, count, entry, len(heard))
-        for id in self.parent.open_subagents():
-            if id not in self.parent.children:
-                await self.parent.append(entry_format.link(id, closed=True))
-                self.patron.window.ctx.notify(f"The session of subagent {id} is gone.")
-        return bool(heard)
-
-    def news(self, child: Child) -> list[tuple[int, Json]]:
-        """Return what it has said that the parent has not heard, each after how much is then."""
-        start = self._link(child.id).get("heard", 0)
-        entries = enumerate(child.log.tree.data[start:], start + 1)
-        return [
-            it
-            for it in entries
-            if it[1].get("type") in (entry_format.AGENT_MAIL, entry_format.REPORT)
-        ]
-
-    @property
-    def unsettled(self) -> bool:
-        """Whether one in the background has still to report, or to be heard."""
-        return any(not it.report or self.news(it) for it in self._in_background())
-
-    async def _hear(self, child: Child, count: int, entry: Json, among: int) -> None:
-        is_report = entry["type"] == entry_format.REPORT
-        whole = messages.report(child, entry) if is_report else messages.message(entry)
-        id = entry_format.new_id()
-        shown = self.preview(whole, id, among) if is_report else whole
-        is_last = entry is child.report and not self.may_wake(child)
-        await self._bill(child.id)
-        link = {"id": child.id, "heard": count, **({"closed": True} if is_last else {})}
-        message = entry_format.user_message(shown, injected_by=messages.SOURCE, subagent=link)
-        await self.parent.append(entry_format.with_full_text({**message, "id": id}, whole, shown))
-        event = AgentMessage(
-            session_id=self.parent.id,
-            sender=as_text(entry.get("sender")) or child.assignment.name or child.id,
-            text=as_text(entry.get("text")),
-            subagent=child.id,
-            status=entry.get("status"),
-        )
-        self.patron.feed.emit(event)
 
     def preview(self, report: str, entry_id: str, among: int = 1) -> str:
-        """Those that come together share part of the window, or a summary would come first."""
-        tool, window = self.patron.window.recall, self.patron.window.profile.window
-        room = self.limits.report_chars if tool else self.limits.result_chars
-        if tool and window:
-            share = len(report) * (window // 8) // (among * max(estimate(report), 1))
-            room = min(room, max(share, _LEAST_CHARS))
-        return messages.previewed(report, room, tool, entry_id)
+        recall_tool, window = self.turn.runtime.toolset.recall_name, self.turn.profile.window
+        limit = self._limits.report_chars if recall_tool else self._limits.result_chars
+        if recall_tool and window:
+            # Reports that arrive together share an eighth of the window, or they force a summary.
+            share = len(report) * (window // 8) // (among * max(estimate_tokens(report), 1))
+            limit = min(limit, max(share, _MIN_PREVIEW_CHARS))
+        return shorten_report(report, limit, recall_tool, entry_id)
 
-    async def bill(self) -> None:
-        """Add to the parent's log what they have used since it last did."""
-        for id in self.parent.open_subagents():
-            await self._bill(id)
+    # Background subagents
 
-    async def _bill(self, id: str) -> None:
-        async with self._billing:
-            if log := self.parent.children.get(id):
-                start, entries = self._link(id).get("billed", 0), log.tree.data
-                if used := bill(entries[start:]):
-                    await self.parent.append(entry_format.bill(id, len(entries), used))
+    async def start_runnable(self) -> bool:
+        """Start the background subagents that can run. Return whether any is running anywhere."""
+        await self.parent.read_subagents()
+        runs_elsewhere = False
+        for child in self._in_background():
+            if child.id in self.tasks or child.id in self.failures:
+                continue
+            status = await child.status()
+            if await self._is_runnable(child, status):
+                await self.launch(child).begun.wait()
+            elif status == "interrupted" and not child.report:
+                await self.end(child, status)
+            elif status == "running":
+                runs_elsewhere = True
+        return runs_elsewhere or any(child.id in self.tasks for child in self._in_background())
 
-    async def change(self) -> None:
-        """Wait until something has happened here, or may have in another process."""
+    async def _is_runnable(self, child: Child, status: SubagentStatus) -> bool:
+        # A callback or a resume gets one try in a turn, so that a failure cannot loop.
+        is_first_try = child.id not in self._launched_this_turn
+        if status == "paused":
+            may_be_approved = is_first_try and bool(self.turn.settings.approve)
+            return may_be_approved or not child.log.waits_for_decision()
+        is_resumed = is_first_try and self.turn.is_resumed
+        if not child.report:
+            return status == "interrupted" and is_resumed
+        if (status == "completed" or is_resumed) and self._may_wake(child):
+            return bool(await child.unread_mail())
+        return False
+
+    async def wait_for_change(self) -> None:
+        """Wait until something has happened here, or may have happened in another process."""
         with suppress(TimeoutError):
             async with asyncio.timeout(POLL_SECONDS):
-                await self.stirred.wait()
-        self.stirred.clear()
-
-    def _link(self, id: str) -> Json:
-        return self.parent.totals.settings.subagents.get(id, {})
+                await self.changed.wait()
+        self.changed.clear()
 
     def _in_background(self) -> Iterator[Child]:
-        """Yield those that have more to say, and no open call to say it through."""
+        """Yield the subagents that may still send something, and that no open call waits for."""
         if ids := self.parent.open_subagents():
-            attended = self.parent.open_step().delegated.values()
-            logs = (self.parent.children.get(id) for id in ids if id not in attended)
-            yield from map(Child, filter(None, logs))
+            foreground = self.parent.open_step().delegated.values()
+            for id in ids:
+                if id not in foreground and id in self.parent.children:
+                    yield Child(self.parent.children[id])
+
+    # Messages
+
+    async def post(self, child: Child, mail: Json, origin: Callable[[], TurnState | None]) -> None:
+        """Put a message in a subagent's inbox, and wake the subagent if it is idle.
+
+        `origin` returns the turn whose workspace, context and callback a woken subagent gets.
+        """
+        if not self._may_wake(child):
+            why = "has ended for good" if child.assignment.standby else "takes no messages"
+            name = child.assignment.name or child.id
+            raise InvalidInput(f"The subagent {name} {why}. Start another.")
+        await child.inbox.post(mail)
+        await child.log.catch_up()
+        if task := self.tasks.get(child.id):
+            task.has_new_mail = True
+        elif child.report or await child.status() == "interrupted":
+            await self.launch(child, origin=origin()).begun.wait()
+
+    async def collect_messages(self) -> bool:
+        """Start the runnable subagents, and then do as `copy_messages` does."""
+        await self.start_runnable()
+        return await self.copy_messages()
+
+    async def copy_messages(self) -> bool:
+        """Append new reports and messages to the parent. Return whether there were any."""
+        unread = [
+            (child, count, message)
+            for child in self._in_background()
+            for count, message in self.unread_messages(child)
+        ]
+        for child, count, message in unread:
+            await self._copy_message(child, count, message, among=len(unread))
+        for id in self.parent.open_subagents():
+            if id not in self.parent.children:
+                await self.parent.append(entry_format.subagent_link(id, closed=True))
+                self.turn.notify(f"The session of subagent {id} is gone.")
+        return bool(unread)
+
+    def unread_messages(self, child: Child) -> list[tuple[int, AgentMail | Report]]:
+        """Return what the parent has not read, each with the count of entries up to it."""
+        start = self._link(child.id).received
+        entries = enumerate(map(read_entry, child.log.tree.data[start:]), start + 1)
+        return [(count, view) for count, view in entries if isinstance(view, AgentMail | Report)]
+
+    def expects_messages(self) -> bool:
+        """Return whether a background subagent has yet to report, or has unread messages."""
+        children = self._in_background()
+        return any(not child.report or self.unread_messages(child) for child in children)
+
+    async def _copy_message(
+        self, child: Child, count: int, message: AgentMail | Report, among: int
+    ) -> None:
+        entry_id = entry_format.new_id()
+        sender, status, is_last = child.assignment.name or child.id, None, False
+        if isinstance(message, Report):
+            full_text = format_report(child, message)
+            shown_text = self.preview(full_text, entry_id, among)
+            status = cast(SubagentStatus, message.status)
+            is_last = child.report_count == count and not self._may_wake(child)
+        else:
+            full_text = shown_text = format_mail(message)
+            sender = message.sender or sender
+        await self._record_usage_of(child.id)
+        entry = entry_format.mail_for_parent(shown_text, child.id, count, closed=is_last)
+        entry = entry_format.with_full_text({**entry, "id": entry_id}, full_text, shown_text)
+        await self.parent.append(entry)
+        self.turn.events.emit(
+            AgentMessage(
+                session_id=self.parent.id,
+                sender=sender,
+                text=message.text,
+                subagent=child.id,
+                status=status,
+            )
+        )
+
+    def _may_wake(self, child: Child) -> bool:
+        link = self._link(child.id)
+        return child.can_wake and not (link.dismissed or link.closed)
+
+    # Usage
+
+    async def record_usage(self) -> None:
+        """Add to the parent's log what the subagents have used since the last such record."""
+        for id in self.parent.open_subagents():
+            await self._record_usage_of(id)
+
+    async def _record_usage_of(self, id: str) -> None:
+        async with self._usage_lock:
+            if log := self.parent.children.get(id):
+                entries = log.tree.data
+                if used := usage_for_parent(entries[self._link(id).billed :]):
+                    await self.parent.append(entry_format.subagent_usage(id, len(entries), used))
+
+    def _link(self, id: str) -> SubagentLink:
+        return self.parent.totals.settings.subagents.get(id, _NO_LINK)

@@ -1,0 +1,365 @@
+"""What the host sends to a run: prompts, steering, follow-ups and an abort.
+
+The plugins screen each message before it joins the conversation. A message that has to wait is
+stored at once, so that a kill does not lose it, and a later entry records that it was sent or
+handed back. A run takes up the stored messages that have no such entry.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import attrs
+
+from qi_core._hooks.specs import Specs, Stop
+from qi_core._limits import Limits
+from qi_core._messages import Attachment, Prompt
+from qi_core._runtime.state import TurnState
+from qi_core._session import entry_format
+from qi_core._session.entry_format import Attached
+from qi_core._session.log import Log
+from qi_core._session.views import QueuedMessage, read_entry
+from qi_core._util.aio import uninterrupted
+from qi_core._util.images import prepare
+from qi_core._util.json import Json, clean
+from qi_core.errors import InvalidInput, StoreError
+from qi_core.events import Event, Prompted, Steered
+
+
+class Screened(NamedTuple):
+    """A message that the `qi_input` hooks have passed, so that it may be stored."""
+
+    text: str
+    attachments: Sequence[Attached] | None
+    """None if the host gave none. The plugins then add theirs only when the message is sent."""
+
+
+class Accepted(NamedTuple):
+    """A message that is ready to join the conversation."""
+
+    text: str
+    attachments: Sequence[Attached]
+
+    def entry(self, **qi_fields: Any) -> Json:
+        message = entry_format.user_message(self.text, **qi_fields)
+        return entry_format.with_attachments(message, self.attachments)
+
+    def event(self, kind: type[Prompted | Steered], session_id: str) -> Event:
+        listed = [{**file.listed(), "bytes": len(file.data)} for file in self.attachments]
+        return kind(session_id=session_id, text=self.text, attachments=listed)
+
+
+@attrs.define(eq=False)
+class Queued:
+    """A message that is not yet part of the conversation."""
+
+    prompt: Prompt
+    steers: bool
+    """Whether the message is for the next request. Otherwise it is for the next turn."""
+    inbox_id: str | None = None
+    """The message's id in the session's inbox, if another process sent it."""
+    recovered: bool = False
+    """Whether an earlier run queued the message, and neither sent it nor handed it back."""
+    needs_saving: bool = False
+    screened: Screened | Stop | Exception | None = None
+    """What came of showing the message to the plugins, once that is done."""
+    id: str = attrs.Factory(entry_format.new_id)
+    """The id of the message's `qi_core.queued` entry, if it gets one."""
+
+
+class WorkerLink(NamedTuple):
+    """Connects a run to the queued job for which a worker runs it."""
+
+    job_id: str
+    read_steering: Callable[[], Awaitable[Mapping[str, str]]]
+    """Returns the messages that have arrived since the last call, by their ids in the inbox."""
+
+
+class Inputs:
+    """The queue of messages and the abort flag of one run."""
+
+    def __init__(self, worker: WorkerLink | None = None) -> None:
+        self.aborted = False
+        self.closed = False
+        self.queue: list[Queued] = []
+        self.on_add: Callable[[], None] | None = None
+        self.hands_back_at_end = True
+        """Whether the host reads `Result.unsent`, and so has those messages when the run ends."""
+        self._worker = worker
+        self._turn: TurnState | None = None
+        self._being_sent: Queued | None = None
+        self._screening_lock = asyncio.Lock()
+        self._saver: asyncio.Task[None] | None = None
+
+    # For the host
+
+    @property
+    def is_accepting(self) -> bool:
+        return not (self.aborted or self.closed)
+
+    def add(self, message: Queued) -> None:
+        if not self.is_accepting:
+            raise InvalidInput("This run is over. Send the message as the prompt of another.")
+        message.needs_saving = True
+        self.queue.append(message)
+        self._save_soon()
+        if self.on_add:
+            self.on_add()
+
+    def withdraw(self) -> list[Prompt]:
+        """Take the host's messages out, except one that the turn has begun to send."""
+        being_sent = None if self.closed else self._being_sent
+        taken = [message for message in self._from_this_run() if message is not being_sent]
+        self._remove(taken)
+        return [message.prompt for message in taken]
+
+    def unsent(self) -> tuple[str, ...]:
+        return tuple(message.prompt.text for message in self._from_this_run())
+
+    def hand_back(self) -> tuple[str, ...]:
+        """Return the unsent messages, and make sure that no later run sends them."""
+        self._release(self._from_this_run())
+        if self.aborted and self._saver:  # an abort need not wait for a hook to screen one
+            self._saver.cancel()
+        return self.unsent()
+
+    def _from_this_run(self) -> list[Queued]:
+        """Return the messages that can be handed back. A recovered one waits for the next run."""
+        return [message for message in self.queue if not message.recovered]
+
+    # For the turn
+
+    async def attach(self, turn: TurnState) -> None:
+        """Serve a turn. A run's first turn also recovers what an earlier run left queued."""
+        is_first = self._turn is None
+        self._turn = turn
+        if is_first and turn.log.totals.settings.queued:
+            self.queue += await _recover_messages(turn.log)
+
+    def check_abort(self) -> None:
+        if self.aborted:
+            raise asyncio.CancelledError
+
+    async def collect(self) -> None:
+        """Queue the steering that other processes have sent."""
+        if self._worker:
+            for id, text in (await self._worker.read_steering()).items():
+                self.queue.append(Queued(Prompt(text), steers=True, inbox_id=id))
+
+    def next_steering(self) -> Queued | None:
+        """Return the first steering message, which can then no longer be withdrawn."""
+        self._being_sent = next((message for message in self.queue if message.steers), None)
+        return self._being_sent
+
+    async def accept(self, message: Queued) -> Accepted | None:
+        """Return a message as the plugins leave it, or None if one of them refuses it."""
+        turn = self._turn
+        assert turn, "attach comes first"
+        async with self._screening_lock:
+            message.needs_saving = False
+            if message.screened is None:
+                message.screened = await _screen(turn, message.prompt)
+        if isinstance(message.screened, Exception):
+            raise message.screened
+        if isinstance(message.screened, Stop):
+            turn.notify(message.screened.reason)
+            self._release([message])  # or every later run would recover it again
+            return None
+        text, attachments = message.screened
+        if attachments is None:
+            attachments = await _prepare_attachments(turn, text, ())
+        return Accepted(text, attachments)
+
+    def marks(self, message: Queued) -> Json:
+        """Return the fields that tie a message's entry to its place in the queue or the inbox."""
+        if message.inbox_id:
+            return {"steer": message.inbox_id}
+        return {"unqueues": [message.id]} if self._is_stored(message.id) else {}
+
+    @contextmanager
+    def sending(self, message: Queued) -> Iterator[None]:
+        """Take a message out while the block appends it, so that it is never both sent and unsent.
+
+        If the store fails, the message goes back to its place.
+        """
+        self.check_abort()
+        position = self.queue.index(message) if message in self.queue else None
+        if position is not None:
+            del self.queue[position]
+        try:
+            yield
+        except StoreError:
+            if position is not None:
+                self.queue.insert(position, message)
+            raise
+
+    def drop_recovered_follow_ups(self) -> list[str]:
+        """Give up the follow-ups of an earlier run, and return their texts."""
+        dropped = [message for message in self.queue if message.recovered and not message.steers]
+        self._remove(dropped)
+        return [message.prompt.text for message in dropped]
+
+    async def finish(self) -> None:
+        """Store the last changes to the queue, before the lease is released."""
+        if self._saver:
+            await uninterrupted(asyncio.wait([self._saver]))
+        await self._save()
+
+    # Keeping the log in step with the queue
+
+    def _remove(self, messages: Sequence[Queued]) -> None:
+        if messages:
+            self.queue[:] = [message for message in self.queue if message not in messages]
+            self._release(messages)
+            self._save_soon()
+
+    def _release(self, messages: Sequence[Queued]) -> None:
+        """Note that messages will not be sent. If this run is over, the next run stores that."""
+        for message in messages:
+            message.needs_saving = False
+            if self._turn:
+                self._turn.log.handed_back.add(message.id)
+
+    def _is_stored(self, id: str) -> bool:
+        return self._turn is not None and self._turn.log.tree.has(id)
+
+    def _save_soon(self) -> None:
+        if not self.closed and (self._saver is None or self._saver.done()):
+            self._saver = asyncio.create_task(self._save(), name="qi queue")
+
+    async def _save(self) -> None:
+        """Bring the log up to date with the queue, while the turn is busy with something else."""
+        if not (turn := self._turn):
+            return
+        log = turn.log
+        with suppress(StoreError):  # the turn's next append raises it too
+            while log.handed_back or any(message.needs_saving for message in self.queue):
+                async with self._screening_lock:
+                    ids, log.handed_back = log.handed_back, set()
+                    if stored_ids := sorted(filter(self._is_stored, ids)):
+                        await log.append(entry_format.unqueued(stored_ids))
+                    if unsaved := [message for message in self.queue if message.needs_saving]:
+                        await _save_message(turn, unsaved[0])
+
+
+async def _save_message(turn: TurnState, message: Queued) -> None:
+    """Store a waiting message, but nothing that a plugin would take out of it."""
+    message.needs_saving = False
+    prompt = message.prompt
+    may_be_redacted = _may_be_redacted(turn, prompt)
+    if may_be_redacted and not message.steers:
+        return  # the hooks judge a follow-up by the state of the session when its turn begins
+    if needs_screening := bool(may_be_redacted or prompt.attachments):
+        try:
+            message.screened = await _screen(turn, prompt)
+        except Exception as error:  # the turn raises it when it comes to this message
+            message.screened = error
+        if not isinstance(message.screened, Screened):
+            return
+        text, attachments = message.screened
+    else:
+        text, attachments = await asyncio.to_thread(turn.mask, prompt.text), None
+    entry = entry_format.queued(
+        attrs.evolve(prompt, text=text),
+        attachments,
+        id=message.id,
+        session_id=turn.log.id,
+        steers=message.steers,
+        screened=needs_screening,
+    )
+    await turn.log.append(entry)
+
+
+async def _recover_messages(log: Log) -> list[Queued]:
+    """Return the messages that an earlier run queued, and neither sent nor handed back."""
+    waiting_ids = log.totals.settings.queued - log.handed_back
+    messages = []
+    for entry in log.tree.branch(log.current):
+        if entry.id not in waiting_ids or not isinstance(stored := entry.view, QueuedMessage):
+            continue
+        # A fork, or a move back in the tree, must not send a message for a second time.
+        later = map(read_entry, log.tree.after(entry.id))
+        if stored.session_id != log.id or any(entry.id in view.unqueues for view in later):
+            continue
+        prompt = Prompt(stored.text, model=stored.prompt_model or None, tools=stored.prompt_tools)
+        message = Queued(prompt, stored.steers, recovered=True, id=entry.id)
+        if stored.screened:
+            message.screened = Screened(stored.text, await _load_attachments(log, stored))
+        messages.append(message)
+    return messages
+
+
+async def _load_attachments(log: Log, stored: QueuedMessage) -> list[Attached] | None:
+    if stored.attachments is None:
+        return None
+    attachments = []
+    for file in stored.attachments:
+        media_type, data = file.media_type, await log.blob(file.blob)
+        if data is None:
+            media_type, data = entry_format.TEXT, b"[This attachment is missing from the store.]"
+        attachments.append(Attached(file.name or "", media_type, data))
+    return attachments
+
+
+async def _screen(turn: TurnState, prompt: Prompt) -> Screened | Stop:
+    """Show a message to the plugins, which may rewrite or refuse it."""
+    text = await turn.runtime.hooks.transform(Specs.qi_input, prompt=prompt.text, ctx=turn.ctx)
+    if isinstance(text, Stop):
+        return text
+    if not prompt.attachments:
+        return Screened(text, None)
+    return Screened(text, await _prepare_attachments(turn, text, prompt.attachments))
+
+
+def _may_be_redacted(turn: TurnState, prompt: Prompt) -> bool:
+    """Return whether a plugin might take more out of a message than the masker would."""
+    input_hooks = turn.runtime.hooks[Specs.qi_input]
+    if prompt.attachments:
+        return bool(input_hooks or turn.runtime.hooks[Specs.qi_attach])
+    return any(getattr(hook.plugin.hooks, "redacts_input", True) for hook in input_hooks)
+
+
+async def _prepare_attachments(
+    turn: TurnState, text: str, from_host: Sequence[Attachment]
+) -> list[Attached]:
+    """Return a prompt's attachments as the plugins leave them, ready to be stored.
+
+    Raises InvalidInput for an image from the host that cannot be sent. For such an image from a
+    plugin, the user and the model get a note instead.
+    """
+    attachments = await turn.runtime.hooks.transform(
+        Specs.qi_attach, attachments=tuple(from_host), prompt=text, ctx=turn.ctx
+    )
+    prepared: list[Attached] = []
+    images: list[bytes] = []
+    for attachment in attachments:
+        name, content = clean(attachment.name), attachment.content
+        if isinstance(content, bytes):
+            try:
+                _check_image_limits([*images, content], turn.ctx.limits)
+                media_type, data = await asyncio.to_thread(prepare, content)
+            except ValueError as why:
+                if attachment in from_host:
+                    message = f"The image {attachment.name} cannot be sent: {why}."
+                    raise InvalidInput(message) from None
+                content = f"The image {attachment.name} is left out: {why}."
+                turn.notify(content)
+            else:
+                images.append(content)
+                prepared.append(Attached(name, media_type, data))
+                continue
+        prepared.append(Attached(name, entry_format.TEXT, clean(content).encode()))
+    if images and not turn.profile.vision:
+        turn.notify(
+            f"{turn.history.model} cannot see images, as far as is known. They are kept for a "
+            'model that can. If this one can, set its "input" in models.json, or pass vision=True.'
+        )
+    return prepared
+
+
+def _check_image_limits(images: Sequence[bytes], limits: Limits) -> None:
+    if len(images) > limits.prompt_images:
+        raise ValueError(f"a prompt takes at most {limits.prompt_images} images")
+    if sum(map(len, images)) > limits.prompt_image_bytes:
+        raise ValueError(f"a prompt takes at most {limits.prompt_image_bytes:,} bytes of images")
