@@ -13,7 +13,7 @@ from qi_core._messages import ThinkingLevel
 from qi_core._protocols import Model, Workspace
 from qi_core._session.session import Session
 from qi_core._util.aio import uninterrupted
-from qi_core._util.json import Json, clean
+from qi_core._util.text_and_json import Json, valid_unicode
 from qi_core.agents import Assignment, Subagents
 from qi_core.errors import InvalidInput
 from qi_core.events import Event, Notice, PluginEvent, TitleSet, ToolProgress
@@ -58,7 +58,7 @@ class Context:
         """Report a tool's progress as a `ToolProgress` event. Safe from any thread."""
         if self.call_id is None:
             raise InvalidInput("Only a tool has progress to report. In a hook, use ctx.notify().")
-        text = self.mask(clean(text))
+        text = self.mask(valid_unicode(text))
         self._send(ToolProgress(session_id=self.session.id, call_id=self.call_id, text=text))
 
     def notify(self, text: str, *, suggests: str = "") -> None:
@@ -67,7 +67,7 @@ class Context:
         If a command's `suggest` says the same thing in a dialog, pass the command's name as
         `suggests`, so that the user of a chat is not told twice.
         """
-        text = self.mask(clean(text))
+        text = self.mask(valid_unicode(text))
         self._send(Notice(session_id=self.session.id, text=text, suggests=suggests))
 
     def emit(
@@ -92,13 +92,15 @@ class Context:
 
         The model gets no tools and does not think. Only its usage is stored. Raises `ModelError`.
         """
-        system = [{"role": "system", "content": clean(instructions)}] if instructions else []
-        messages = [*system, {"role": "user", "content": clean(prompt)}]
+        system = (
+            [{"role": "system", "content": valid_unicode(instructions)}] if instructions else []
+        )
+        messages = [*system, {"role": "user", "content": valid_unicode(prompt)}]
         return await self._ask(self, messages)
 
     async def suggest_title(self, title: str) -> None:
         """Name the session, and emit `TitleSet`, unless it has a name from anywhere."""
-        log, title = self.session._log, clean(title)
+        log, title = self.session._log, valid_unicode(title)
         unchanged = {"title": log.header.get("title")}
 
         async def suggest() -> None:

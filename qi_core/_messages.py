@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, get_args
 
 import attrs
 
-from qi_core._util.json import MAX_DEPTH, Json, is_too_deep
+from qi_core._util.text_and_json import MAX_DEPTH, Json, is_too_deep
 from qi_core.errors import ConfigError, InvalidInput
 
 ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]

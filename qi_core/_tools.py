@@ -15,8 +15,13 @@ import attrs
 from qi_core._context import Context
 from qi_core._messages import Ask
 from qi_core._util.aio import ThreadOutcome, start_thread, thread_result
-from qi_core._util.json import Json
-from qi_core._util.schemas import first_sentence, invalid, schema_checker, without_titles
+from qi_core._util.schemas import (
+    first_sentence,
+    generator_without_titles,
+    schema_checker,
+    validation_error,
+)
+from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError, ToolError
 
 ToolFunction = Callable[..., Any]
@@ -217,7 +222,7 @@ class _Signature(dict[str, Any]):
                 [p.replace(kind=p.KEYWORD_ONLY) for p in parameters.values()]
             )
             self._adapter = pydantic.TypeAdapter[Json](typing.cast(Any, collect))
-            super().__init__(self._adapter.json_schema(schema_generator=without_titles()))
+            super().__init__(self._adapter.json_schema(schema_generator=generator_without_titles()))
         except (NameError, TypeError, pydantic.PydanticUserError) as error:
             raise ConfigError(
                 f"Tool {name} has an argument with no JSON schema: {first_sentence(error)}. "
@@ -235,7 +240,7 @@ class _Signature(dict[str, Any]):
             nulls = {key for key, value in arguments.items() if value is None and (key,) in refused}
             if nulls := nulls - set(self.get("required", ())):
                 return self.bind({key: arguments[key] for key in arguments if key not in nulls})
-            raise invalid(error) from None
+            raise validation_error(error) from None
         given = {key: values.get(key, value) for key, value in arguments.items()}
         return Bound(pydantic_core.to_jsonable_python(given, fallback=str), (), values)
 

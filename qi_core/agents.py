@@ -15,7 +15,7 @@ import attrs
 
 from qi_core._messages import SubagentStatus
 from qi_core._session.session import Session
-from qi_core._util.json import dumps
+from qi_core._util.text_and_json import dumps
 from qi_core.errors import InvalidInput
 
 __all__ = [

@@ -21,7 +21,7 @@ from qi_core._messages import (
     TurnStatus,
     Usage,
 )
-from qi_core._util.json import dump_line, dumps, loads
+from qi_core._util.text_and_json import dump_line, dumps, loads
 from qi_core.errors import InvalidInput
 
 __all__ = [

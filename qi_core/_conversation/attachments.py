@@ -8,7 +8,7 @@ from typing import NamedTuple
 from qi_core._session.entry_format import TEXT
 from qi_core._session.log import Log
 from qi_core._session.views import StoredFile
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 
 IMAGE_TOKENS = 1600
 """The estimate for one image."""

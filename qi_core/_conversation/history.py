@@ -20,7 +20,7 @@ from qi_core._session import views
 from qi_core._session.log import Log
 from qi_core._session.tree import Entry
 from qi_core._session.views import EntryView, StoredCall
-from qi_core._util.json import Json, as_objects, shorten
+from qi_core._util.text_and_json import Json, as_objects, shorten
 
 OUTCOME_UNKNOWN = (
     "This call was interrupted, outcome unknown: it may have run in part or in full. "

@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 
 from qi_core._messages import CALL_SIGNATURES, SIGNED_FIELDS, THINKING_FIELDS, Request
-from qi_core._util.json import Json, dumps
+from qi_core._util.text_and_json import Json, dumps
 
 _Message = Mapping[str, Any]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qi_core._conversation.history import Item, estimate_tokens
 from qi_core._conversation.pruning import fair_share
-from qi_core._util.json import Json, shorten
+from qi_core._util.text_and_json import Json, shorten
 
 _TOOL_CHARS = 2000
 """The most that the summariser reads of one result, or of one call's arguments."""

@@ -18,7 +18,7 @@ import pluggy
 from qi_core._hooks.specs import RULES, Specs, Stop
 from qi_core._session.session import SOURCE
 from qi_core._tools import Tool
-from qi_core._util.aio import call_off_loop, describe, is_own_cancellation
+from qi_core._util.aio import call_off_loop, describe_error, is_own_cancellation
 from qi_core.errors import ConfigError, HookError, QiError, StoreError
 
 P = ParamSpec("P")
@@ -160,7 +160,7 @@ class Hook(Generic[P, R]):
         if isinstance(error, passes):
             failure = error
         else:
-            failure = HookError(f"The hook {self.name} failed: {describe(error)}")
+            failure = HookError(f"The hook {self.name} failed: {describe_error(error)}")
             failure.__cause__ = error
         if self._rules.kind == "setup":
             raise self.plugin.with_remedy(failure)

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from qi_core._hooks.dispatch import Hook
-from qi_core._util.aio import describe, uninterrupted
+from qi_core._util.aio import describe_error, uninterrupted
 from qi_core.errors import HookError, QiError
 
 _live_tasks: set[asyncio.Task[None]] = set()
@@ -113,4 +113,4 @@ async def _hold_open(
 
 def _failure(suspects: Sequence[Hook[..., Any]], error: Exception) -> HookError:
     names = " or ".join(hook.name for hook in suspects)
-    return HookError(f"The hook {names} failed: {describe(error)}")
+    return HookError(f"The hook {names} failed: {describe_error(error)}")

@@ -19,7 +19,7 @@ import pydantic
 
 from qi_core._hooks.dispatch import Hooks, Plugin
 from qi_core._hooks.specs import Specs
-from qi_core._util.aio import describe
+from qi_core._util.aio import describe_error
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, HookError
 from qi_core.extensions._shared.resources import find_resources
@@ -281,7 +281,7 @@ def _import_hooks(candidate: _Candidate) -> object:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename.startswith(candidate.origin)]
         place = f" (line {lines[-1]})" if lines else ""
-        raise ConfigError(f"{describe(error).rstrip('.')}{place}.") from None
+        raise ConfigError(f"{describe_error(error).rstrip('.')}{place}.") from None
     if not any(name.startswith("qi_") and name != "qi_core" for name in dir(hooks)):
         if hasattr(hooks, "register") and not hasattr(hooks, "hookimpl"):
             raise _WrittenForQi(_PORT_FROM_QI)

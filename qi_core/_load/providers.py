@@ -14,7 +14,7 @@ from qi_core._load.settings import Settings
 from qi_core._load.trust import trust_notices
 from qi_core._messages import Price
 from qi_core._protocols import Model
-from qi_core._util.json import as_text
+from qi_core._util.text_and_json import as_text
 from qi_core.config import Config
 from qi_core.config._config import sources_of
 from qi_core.errors import ConfigError

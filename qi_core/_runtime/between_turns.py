@@ -12,7 +12,7 @@ from qi_core._runtime.state import RuntimeState
 from qi_core._runtime.summarizer import summarize_branch
 from qi_core._session import entry_format
 from qi_core._session.session import Session
-from qi_core._util.json import clean
+from qi_core._util.text_and_json import valid_unicode
 from qi_core.agents import Subagents
 from qi_core.errors import ConfigError
 from qi_core.events import Compacted, PluginEvent
@@ -28,7 +28,9 @@ async def compact(
     focus: str | None,
 ) -> Compacted:
     async with _with_lease(runtime, session, subagents, options) as request:
-        return await Compactor(request).compact_now(focus and request.turn.mask(clean(focus)))
+        return await Compactor(request).compact_now(
+            focus and request.turn.mask(valid_unicode(focus))
+        )
 
 
 async def move_with_summary(
@@ -45,7 +47,7 @@ async def move_with_summary(
         if entry_id is not None:
             log.check_entry(entry_id)
         left_at = str(log.current)
-        focus = focus and request.turn.mask(clean(focus))
+        focus = focus and request.turn.mask(valid_unicode(focus))
         summary = await summarize_branch(request, entry_id, focus)
         if not summary:
             return None

@@ -10,7 +10,7 @@ from qi_core._conversation.history import estimate_tokens
 from qi_core._limits import Budget
 from qi_core._session.usage import BranchTotals, running_seconds, without_subagent_usage
 from qi_core._session.views import ModelReply, read_entry
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 
 
 class BudgetTracker:

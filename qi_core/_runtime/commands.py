@@ -6,7 +6,7 @@ from typing import NamedTuple
 from qi_core._hooks.dispatch import Hooks
 from qi_core._hooks.specs import Specs
 from qi_core._session.session import SOURCE
-from qi_core._util.aio import call_off_loop, describe
+from qi_core._util.aio import call_off_loop, describe_error
 from qi_core.commands import Command, Invocation, Outcome, did_you_mean
 from qi_core.errors import ConfigError, HookError, InvalidInput, QiError
 
@@ -53,7 +53,7 @@ async def run_command(provided: ProvidedCommand, invocation: Invocation) -> Outc
     except QiError:
         raise
     except Exception as error:
-        raise HookError(f"The command /{command.name} failed: {describe(error)}") from error
+        raise HookError(f"The command /{command.name} failed: {describe_error(error)}") from error
     finally:
         SOURCE.reset(source)
     if not isinstance(outcome, Outcome):

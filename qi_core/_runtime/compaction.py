@@ -19,7 +19,7 @@ from qi_core._messages import CompactionReason
 from qi_core._runtime.request import RequestBuilder, Thresholds
 from qi_core._runtime.summarizer import UNKNOWN_WINDOW, SummaryBrief, summarize
 from qi_core._session import entry_format
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError, ContextOverflow, InvalidInput, ModelError
 from qi_core.events import Compacted
 

@@ -30,17 +30,17 @@ from qi_core._session.pending import OpenStep
 from qi_core._session.session import HOST, SOURCE
 from qi_core._tools import Tool
 from qi_core._util import LONG_TEXT_CHARS
-from qi_core._util.aio import describe, is_own_cancellation, uninterrupted
-from qi_core._util.images import MOST_IMAGES, Image, prepare
-from qi_core._util.json import (
+from qi_core._util.aio import describe_error, is_own_cancellation, uninterrupted
+from qi_core._util.images import MAX_RESULT_IMAGES, Image, prepare_image
+from qi_core._util.text_and_json import (
     MAX_DEPTH,
     Json,
-    clean,
     dumps,
     is_too_deep,
     loads,
-    omission,
+    omission_note,
     shorten,
+    valid_unicode,
 )
 from qi_core.agents import Assignment
 from qi_core.errors import ConfigError, HookError, InvalidInput, ToolError
@@ -245,7 +245,7 @@ class Gate:
                     f"Timed out after {seconds:g} s. It may have run in part, or still be running."
                 )
                 return ToolResult(text + progress.note(), error="timeout")
-            return ToolResult(describe(error), error="exception")
+            return ToolResult(describe_error(error), error="exception")
         finally:
             SOURCE.reset(source)
         if isinstance(value, Assignment):
@@ -345,7 +345,7 @@ class Gate:
         else:
             shown_text = self._first_page(call, full_text, entry_id)
         result = ToolResult(
-            clean(shown_text),
+            valid_unicode(shown_text),
             error=result.error,
             details=_as_details(result.details),
             exit_code=result.exit_code,
@@ -413,7 +413,7 @@ class _Progress:
         text = "".join(self._pieces)
         if not text.strip():
             return ""
-        gap = omission(self._dropped_chars, "characters") if self._dropped_chars else "\n"
+        gap = omission_note(self._dropped_chars, "characters") if self._dropped_chars else "\n"
         return f" Its output so far:{gap}{text}"
 
 
@@ -442,13 +442,13 @@ def _interrupted_result(error: BaseException, *, has_started: bool) -> ToolResul
 def _prepare_images(result: ToolResult) -> tuple[ToolResult, list[Image]]:
     """Return the result with a note on each image that cannot be sent, and the other images."""
     images, lines = [], [result.text]
-    for number, data in enumerate(result.images[:MOST_IMAGES], 1):
+    for number, data in enumerate(result.images[:MAX_RESULT_IMAGES], 1):
         try:
-            images.append(prepare(data))
+            images.append(prepare_image(data))
         except ValueError as why:
             lines.append(f"[Image {number} is left out: {why}.]")
-    if len(result.images) > MOST_IMAGES:
-        lines.append(f"[The images after the first {MOST_IMAGES} are left out.]")
+    if len(result.images) > MAX_RESULT_IMAGES:
+        lines.append(f"[The images after the first {MAX_RESULT_IMAGES} are left out.]")
     return attrs.evolve(result, text="\n".join(filter(None, lines))), images
 
 

@@ -17,8 +17,8 @@ from qi_core._session import entry_format
 from qi_core._session.pending import OpenStep, PendingCall, decision_on
 from qi_core._session.views import ApprovalRequest
 from qi_core._tools import Bound, Tool, context_argument
-from qi_core._util.aio import call_off_loop, describe, is_own_cancellation
-from qi_core._util.json import Json, as_text
+from qi_core._util.aio import call_off_loop, describe_error, is_own_cancellation
+from qi_core._util.text_and_json import Json, as_text
 from qi_core.errors import HookError
 
 _FOLDER_ARGUMENTS = {"command", "path"}
@@ -172,7 +172,7 @@ async def _ask_tool_approval(tool: Tool, *, call: ToolCall, ctx: Context) -> Ask
         answer = tool.approval(call.arguments) if callable(tool.approval) else True
     except Exception as error:
         raise HookError(
-            f"Its approval= function failed on the dict of arguments: {describe(error)}"
+            f"Its approval= function failed on the dict of arguments: {describe_error(error)}"
         ) from error
     if not isinstance(answer, bool | Ask):
         raise HookError("Its approval= function must return True, False or an Ask.")
@@ -213,7 +213,9 @@ async def ask_approver(approve: Approve, call: PendingCall, ctx: Context) -> Jso
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if is_own_cancellation(error):
             raise
-        problem = f"took over {seconds:g} s" if deadline.expired() else f"failed: {describe(error)}"
+        problem = (
+            f"took over {seconds:g} s" if deadline.expired() else f"failed: {describe_error(error)}"
+        )
         ctx.notify(f"The call to {call.name} still waits, since the approve= callback {problem}")
         return None
 

@@ -21,8 +21,8 @@ from qi_core._session.entry_format import Attached
 from qi_core._session.log import Log
 from qi_core._session.views import QueuedMessage, read_entry
 from qi_core._util.aio import uninterrupted
-from qi_core._util.images import prepare
-from qi_core._util.json import Json, clean
+from qi_core._util.images import prepare_image
+from qi_core._util.text_and_json import Json, valid_unicode
 from qi_core.errors import InvalidInput, StoreError
 from qi_core.events import Event, Prompted, Steered
 
@@ -334,11 +334,11 @@ async def _prepare_attachments(
     prepared: list[Attached] = []
     images: list[bytes] = []
     for attachment in attachments:
-        name, content = clean(attachment.name), attachment.content
+        name, content = valid_unicode(attachment.name), attachment.content
         if isinstance(content, bytes):
             try:
                 _check_image_limits([*images, content], turn.ctx.limits)
-                media_type, data = await asyncio.to_thread(prepare, content)
+                media_type, data = await asyncio.to_thread(prepare_image, content)
             except ValueError as why:
                 if attachment in from_host:
                     message = f"The image {attachment.name} cannot be sent: {why}."
@@ -349,7 +349,7 @@ async def _prepare_attachments(
                 images.append(content)
                 prepared.append(Attached(name, media_type, data))
                 continue
-        prepared.append(Attached(name, entry_format.TEXT, clean(content).encode()))
+        prepared.append(Attached(name, entry_format.TEXT, valid_unicode(content).encode()))
     if images and not turn.profile.vision:
         turn.notify(
             f"{turn.history.model} cannot see images, as far as is known. They are kept for a "

@@ -23,7 +23,7 @@ from qi_core._runtime.turn_start import NEEDS_CONTEXT, had_context, last_turn
 from qi_core._session.session import Session
 from qi_core._session.tree import Entry
 from qi_core._session.views import Header
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.errors import InvalidInput
 
 

@@ -23,8 +23,8 @@ from qi_core._runtime.request import RequestBuilder
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format, views
 from qi_core._session.pending import OpenStep, PendingCall
-from qi_core._util.aio import describe, uninterrupted
-from qi_core._util.json import Json, shorten
+from qi_core._util.aio import describe_error, uninterrupted
+from qi_core._util.text_and_json import Json, shorten
 from qi_core.errors import NoOutput, QiError
 from qi_core.events import Steered, ToolPending
 
@@ -313,4 +313,4 @@ def _storable_message(error: Exception) -> str:
     cause = error.__cause__
     while isinstance(cause, QiError):
         cause = cause.__cause__
-    return str(error).replace(describe(cause), type(cause).__name__) if cause else str(error)
+    return str(error).replace(describe_error(cause), type(cause).__name__) if cause else str(error)

@@ -20,7 +20,7 @@ from qi_core._session.usage import (
     with_turn_usage,
     without_subagent_usage,
 )
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.errors import ContextOverflow, ModelError
 from qi_core.events import Retrying, StepEnd, StepStart, TextDelta, ThinkingDelta
 from qi_core.models._exchange import Exchange, Listener

@@ -14,8 +14,8 @@ from qi_core._protocols import Model
 from qi_core._session import entry_format
 from qi_core._session.log import Log
 from qi_core._session.session import Session
-from qi_core._util.aio import describe
-from qi_core._util.json import Json, as_text
+from qi_core._util.aio import describe_error
+from qi_core._util.text_and_json import Json, as_text
 from qi_core.errors import ConfigError, HookError, QiError
 from qi_core.models import AnthropicMessages, Gemini, LiteLLM
 from qi_core.models._catalog import ModelName
@@ -296,7 +296,7 @@ def with_providers(
         except QiError:
             raise
         except Exception as error:
-            raise HookError(f"The plugin for {name} failed: {describe(error)}") from error
+            raise HookError(f"The plugin for {name} failed: {describe_error(error)}") from error
         if not hasattr(model, "stream"):
             raise HookError(f"The plugin for {name} must return a Model.")
         return model

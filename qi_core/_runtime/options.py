@@ -14,7 +14,7 @@ from qi_core._runtime.output import Output
 from qi_core._session.pending import PendingCall
 from qi_core._session.session import Session
 from qi_core._session.views import read_options
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded
 
 Verdict = bool | str | Deny | None

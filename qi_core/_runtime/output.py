@@ -11,8 +11,13 @@ from typing import Any
 
 import attrs
 
-from qi_core._util.json import Json, as_text, dumps, loads
-from qi_core._util.schemas import first_sentence, invalid, schema_checker, without_titles
+from qi_core._util.schemas import (
+    first_sentence,
+    generator_without_titles,
+    schema_checker,
+    validation_error,
+)
+from qi_core._util.text_and_json import Json, as_text, dumps, loads
 from qi_core.errors import ConfigError
 
 OUTPUT_FACT = "output format"
@@ -119,6 +124,6 @@ def _parser_for_type(kind: Any) -> tuple[Json, Callable[[str], Any]]:
         try:
             return adapter.validate_json(text)
         except pydantic.ValidationError as error:
-            raise invalid(error) from None
+            raise validation_error(error) from None
 
-    return adapter.json_schema(schema_generator=without_titles()), parse
+    return adapter.json_schema(schema_generator=generator_without_titles()), parse

@@ -18,7 +18,7 @@ from qi_core._runtime.model_choice import NoModel
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
 from qi_core._tools import Tool
-from qi_core._util.json import Json, as_text, clean
+from qi_core._util.text_and_json import Json, as_text, valid_unicode
 
 ContextState = Literal["ok", "warn", "compact", "block"]
 """The highest threshold that the size of a request has reached, or `ok`."""
@@ -134,10 +134,12 @@ class RequestBuilder:
         if ctx.assignment:
             parts.append(("assignment", ctx.assignment.instructions or ""))
         for name, text in parts:
-            name, text = clean(name), self.turn.mask(text)
+            name, text = valid_unicode(name), self.turn.mask(text)
             if text.strip():
                 earlier = self._instructions.get(name)
-                self._instructions[name] = clean(f"{earlier}\n\n{text}" if earlier else text)
+                self._instructions[name] = valid_unicode(
+                    f"{earlier}\n\n{text}" if earlier else text
+                )
         if self._instructions:
             content = "\n\n".join(self._instructions.values())
             self._system_messages = [{"role": "system", "content": content}]
@@ -178,7 +180,9 @@ class RequestBuilder:
             for name, text in facts.items():
                 told = turn.history.facts.get(name, "")
                 # Masking is slow, so it is skipped for a fact that is the same without it.
-                if told != clean(text) and told != (masked := turn.mask(clean(text))):
+                if told != valid_unicode(text) and told != (
+                    masked := turn.mask(valid_unicode(text))
+                ):
                     changed[name] = masked
         if changed:
             await turn.record(entry_format.facts(changed))

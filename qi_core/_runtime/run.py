@@ -16,7 +16,7 @@ from qi_core._runtime.turn_start import TurnFactory
 from qi_core._session.session import Session
 from qi_core._session.usage import BranchTotals
 from qi_core._util.aio import uninterrupted
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.errors import NoOutput, QiError, StoreError
 from qi_core.events import Event, TurnEnd, TurnFailed
 

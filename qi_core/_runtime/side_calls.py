@@ -14,7 +14,7 @@ from qi_core._protocols import Model
 from qi_core._runtime.model_choice import ModelChooser
 from qi_core._session import entry_format
 from qi_core._session.usage import step_usage
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.events import Event, SideCall
 from qi_core.models._exchange import Exchange, Listener
 from qi_core.models._profile import full_name

@@ -24,7 +24,7 @@ from qi_core._runtime.side_calls import SideCaller
 from qi_core._runtime.toolset import Offer, Toolset
 from qi_core._session.log import Log
 from qi_core._session.session import Session
-from qi_core._util.json import Json, clean
+from qi_core._util.text_and_json import Json, valid_unicode
 from qi_core.agents import Assignment, Subagents
 from qi_core.errors import ConfigError
 from qi_core.events import Notice
@@ -71,7 +71,7 @@ class TurnState:
 
     def notify(self, text: str) -> None:
         """Tell the user something, as `Context.notify` does."""
-        self.events.emit(Notice(session_id=self.log.id, text=self.mask(clean(text))))
+        self.events.emit(Notice(session_id=self.log.id, text=self.mask(valid_unicode(text))))
 
     async def report_new_notices(self) -> None:
         """Pass on the plugins' notices that the user has not seen."""

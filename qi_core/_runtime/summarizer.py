@@ -14,7 +14,7 @@ from qi_core._protocols import Model
 from qi_core._runtime.request import RequestBuilder
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.errors import ContextOverflow, HookError, ModelError
 from qi_core.events import Compacting
 from qi_core.models._exchange import Listener

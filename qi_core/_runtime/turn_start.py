@@ -25,7 +25,7 @@ from qi_core._session.log import Log
 from qi_core._session.pending import OpenStep, PendingCall
 from qi_core._session.session import Session
 from qi_core._session.views import read_entry, read_options
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.agents import Subagents
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.events import Prompted, TurnStart

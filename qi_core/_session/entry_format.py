@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from qi_core._messages import CacheMode, Prompt, Reply, ThinkingLevel, ToolCall, ToolResult
 from qi_core._store import SESSION_ID
-from qi_core._util.json import MAX_DEPTH, Json, as_object, as_text, dumps, is_too_deep
+from qi_core._util.text_and_json import MAX_DEPTH, Json, as_object, as_text, dumps, is_too_deep
 from qi_core.errors import InvalidInput
 
 QI_KEY = "qi_core"

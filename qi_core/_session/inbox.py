@@ -7,7 +7,7 @@ from contextlib import suppress
 from qi_core._session import entry_format
 from qi_core._session.log import Log, call_store, read_header
 from qi_core._session.views import Header
-from qi_core._util.json import Json, dumps, loads
+from qi_core._util.text_and_json import Json, dumps, loads
 from qi_core.errors import Conflict, SessionExists, StoreError
 
 _OWNER_KEY = "inbox"

@@ -20,8 +20,8 @@ from qi_core._session.usage import BranchTotals, summarize
 from qi_core._session.views import EntryView, Header, read_entry
 from qi_core._store import SessionStore, Snapshot, merge_header
 from qi_core._util import MB
-from qi_core._util.aio import describe, uninterrupted
-from qi_core._util.json import Json, dumps, loads
+from qi_core._util.aio import describe_error, uninterrupted
+from qi_core._util.text_and_json import Json, dumps, loads
 from qi_core.errors import (
     Conflict,
     InvalidInput,
@@ -49,7 +49,7 @@ async def call_store(operation: Awaitable[T]) -> T:
     except QiError:
         raise
     except Exception as error:
-        raise StoreError(f"The session store failed: {describe(error)}") from error
+        raise StoreError(f"The session store failed: {describe_error(error)}") from error
 
 
 class _Lease:

@@ -14,7 +14,7 @@ from qi_core._messages import RawCall, parse_arguments
 from qi_core._session import entry_format, views
 from qi_core._session.tree import Tree
 from qi_core._session.views import ApprovalRequest, Decision, EntryView, StoredCall, read_entry
-from qi_core._util.json import Json, as_text
+from qi_core._util.text_and_json import Json, as_text
 from qi_core.errors import AlreadyDecided, InvalidInput
 
 _ENDS_A_STEP = (views.Message, views.Thinking, views.BranchSummary, views.Facts, views.Report)

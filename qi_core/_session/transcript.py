@@ -17,7 +17,7 @@ from qi_core._session.log import Log
 from qi_core._session.session import Session
 from qi_core._session.tree import Entry
 from qi_core._session.views import EntryView
-from qi_core._util.json import MAX_DEPTH, Json, as_text, is_too_deep
+from qi_core._util.text_and_json import MAX_DEPTH, Json, as_text, is_too_deep
 
 NO_RESULT = "no result"
 
@@ -93,10 +93,10 @@ async def transcript(session: Session, entries: Iterable[Entry] | None = None) -
 
     The key of a tool's block is the id of its call.
     """
-    return await blocks(session._log, session.branch() if entries is None else entries)
+    return await blocks_for(session._log, session.branch() if entries is None else entries)
 
 
-async def blocks(log: Log, entries: Iterable[Entry]) -> list[Block]:
+async def blocks_for(log: Log, entries: Iterable[Entry]) -> list[Block]:
     """Return the blocks for some entries, with their capped fields whole."""
     by_key: dict[str, Block] = {}
 
@@ -134,12 +134,12 @@ def _ending_key(last_entry_id: str | None) -> str:
 
 def _block_for(view: EntryView) -> Block | None:
     """Return the block that shows an entry, or None if the entry is not shown."""
-    time = when(view.time)
+    time = format_time(view.time)
     match view:
         case views.UserMessage():
             return _user_block(view, time)
         case views.ModelReply() | views.Thinking():
-            if not (text := plain(view.text)).strip():
+            if not (text := printable(view.text)).strip():
                 return None
             if isinstance(view, views.Thinking):
                 return Block(kind="thinking", title="Thinking", text=text, time=time)
@@ -147,24 +147,26 @@ def _block_for(view: EntryView) -> Block | None:
         case views.ToolOutcome():
             call = call_block(view.name, view.arguments)
             problem = "failed" if view.failed else ""
-            return attrs.evolve(call, text=plain(view.text), time=time, problem=problem)
+            return attrs.evolve(call, text=printable(view.text), time=time, problem=problem)
         case views.Summary():
             is_branch = isinstance(view, views.BranchSummary)
             title = "Summary of another branch" if is_branch else "Summary of the above"
-            return Block(kind="aside", title=title, text=plain(view.text), time=time, folded=True)
+            return Block(
+                kind="aside", title=title, text=printable(view.text), time=time, folded=True
+            )
         case views.CustomEntry(custom_type=kind) if kind == SHELL and isinstance(view.data, dict):
             return shell_block(view.data)
     return _note_for(view, time)
 
 
 def _user_block(message: views.UserMessage, time: str) -> Block:
-    text = plain(message.text)
+    text = printable(message.text)
     if message.is_from_agent:
         text = _AGENT_FRAME.sub("", text)
         return Block(kind="user", title="Another agent", text=text, time=time, folded=True)
-    if plugin := line(message.injected_by):
+    if plugin := one_line(message.injected_by):
         return Block(kind="user", title=f"Plugin {plugin}", text=text, time=time, folded=True)
-    names = [line(attachment.name) for attachment in message.attachments]
+    names = [one_line(attachment.name) for attachment in message.attachments]
     return Block(kind="user", title="User", text=text, time=time, attachments=names)
 
 
@@ -175,17 +177,17 @@ def _note_for(view: EntryView, time: str) -> Block | None:
             outcome = "allowed" if view.allowed else "denied"
             return Block(kind="note", title=f"A call was {outcome}, at {time}.", folded=True)
         case views.ModelChange(model=model) if model:
-            return Block(kind="note", title=line(f"Model: {model}"))
+            return Block(kind="note", title=one_line(f"Model: {model}"))
         case views.TurnEnding(status=status) if status in _ENDINGS:
             reason = "" if status == "aborted" else view.reason
-            return Block(kind="note", title=line(f"{_ENDINGS[status]} {reason}", _REASON_CHARS))
+            return Block(kind="note", title=one_line(f"{_ENDINGS[status]} {reason}", _REASON_CHARS))
         case views.Handover():
-            return Block(kind="note", title=line(f"Handed to {view.agent}."))
+            return Block(kind="note", title=one_line(f"Handed to {view.agent}."))
     kind = (isinstance(view, views.CustomEntry) and view.custom_type) or view.type
     if kind in _HIDDEN_TYPES or kind.startswith(f"{QI_KEY}."):
         return None
     text = _as_json(views.unknown_fields(view))
-    return Block(kind="output", title=line(kind) or "entry", text=text, folded=True)
+    return Block(kind="output", title=one_line(kind) or "entry", text=text, folded=True)
 
 
 def _unanswered_call(call: views.StoredCall) -> Block:
@@ -206,9 +208,9 @@ def call_block(name: object, arguments: Mapping[str, Any]) -> Block:
         changed_lines = diff("", rest.pop("content"))
     return Block(
         kind="tool",
-        title=line(name) or "unnamed",
+        title=one_line(name) or "unnamed",
         subject=subject_of(rest),
-        command=plain(rest.get("command")),
+        command=printable(rest.get("command")),
         arguments=_as_json(rest) if rest else "",
         diff=changed_lines,
         folded=True,
@@ -218,7 +220,7 @@ def call_block(name: object, arguments: Mapping[str, Any]) -> Block:
 def subject_of(arguments: Mapping[str, Any]) -> str:
     """Return the argument that best says what a call acts on, as one line."""
     values = (arguments.get(name) for name in (*_SUBJECT_ARGUMENTS, *arguments))
-    return line(next((value for value in values if isinstance(value, str)), ""))
+    return one_line(next((value for value in values if isinstance(value, str)), ""))
 
 
 def shell_block(record: Json) -> Block:
@@ -228,14 +230,14 @@ def shell_block(record: Json) -> Block:
     if exit_code is None:
         problem = "interrupted"
     elif exit_code != 0:
-        problem = line(f"exit {exit_code}")
+        problem = one_line(f"exit {exit_code}")
     call = call_block("!" if record.get("shared") else "!!", {"command": record.get("command")})
-    return attrs.evolve(call, text=plain(record.get("output")), problem=problem, folded=False)
+    return attrs.evolve(call, text=printable(record.get("output")), problem=problem, folded=False)
 
 
 def diff(old: object, new: object) -> list[str]:
     """Return all the lines of two texts, each after "-", "+" or a space."""
-    texts = plain(old), plain(new)
+    texts = printable(old), printable(new)
     before, after = (text.removesuffix("\n").split("\n") if text else [] for text in texts)
     if len(before) + len(after) <= _MAX_COMPARED_LINES:
         # With all of the context there is one hunk, whose three heading lines say nothing.
@@ -246,20 +248,20 @@ def diff(old: object, new: object) -> list[str]:
 def _as_json(value: Json) -> str:
     if is_too_deep(value):  # another program has written it
         return f"(nested more than {MAX_DEPTH} levels deep)"
-    return plain(json.dumps(value, ensure_ascii=False, indent=2))
+    return printable(json.dumps(value, ensure_ascii=False, indent=2))
 
 
-def plain(value: object) -> str:
+def printable(value: object) -> str:
     """Return text in which the characters that a terminal would obey are written as escapes."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], as_text(value).replace("\r\n", "\n"))
 
 
-def line(value: object, max_chars: int = 200) -> str:
+def one_line(value: object, max_chars: int = 200) -> str:
     """Return text as one printable line, cut to a length."""
-    words = plain(" ".join(as_text(value)[: 2 * max_chars + 100].split()))
+    words = printable(" ".join(as_text(value)[: 2 * max_chars + 100].split()))
     return words if len(words) <= max_chars else words[: max_chars - 1] + "…"
 
 
-def when(time: datetime | None) -> str:
+def format_time(time: datetime | None) -> str:
     """Return a time as a transcript shows it."""
     return f"{time:%Y-%m-%d %H:%M %z}" if time else ""

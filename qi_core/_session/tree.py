@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 from qi_core._session.views import EntryView, read_entry
-from qi_core._util.json import Json, as_text
+from qi_core._util.text_and_json import Json, as_text
 
 
 class Entry(Mapping[str, Any]):

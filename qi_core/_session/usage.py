@@ -9,7 +9,7 @@ from qi_core._messages import CacheMode, Reply, ThinkingLevel, Usage
 from qi_core._session import views
 from qi_core._session.tree import last_branch
 from qi_core._session.views import EntryView, SubagentLink, read_entry
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 
 _TOKEN_COUNTS = (
     "prompt_tokens",

@@ -23,7 +23,7 @@ from qi_core._messages import (
 )
 from qi_core._session import entry_format
 from qi_core._session.entry_format import QI_KEY
-from qi_core._util.json import Json, as_object, as_objects, as_text
+from qi_core._util.text_and_json import Json, as_object, as_objects, as_text
 
 T = TypeVar("T")
 V = TypeVar("V", bound="_View")

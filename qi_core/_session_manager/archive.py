@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from qi_core._session.entry_format import CARRIED, OWNED, blobs_of, check_id, decode_blob
 from qi_core._session.tree import Tree
 from qi_core._session_manager.bundle import Bundle, portable
-from qi_core._util.json import Json, as_object, dump_line
+from qi_core._util.text_and_json import Json, as_object, dump_line
 from qi_core.errors import StoreTooNew
 
 FORMAT = "qi_core.session"

@@ -10,7 +10,7 @@ from qi_core._session.log import Log, call_store, check_format, hold_lease
 from qi_core._session.tree import Entry, Tree, linked_data
 from qi_core._session.usage import summarize
 from qi_core._store import Listing, Query, SessionStore
-from qi_core._util.json import Json, as_text, dumps
+from qi_core._util.text_and_json import Json, as_text, dumps
 from qi_core.errors import SessionExists, SessionNotFound
 
 _PAGE = 1000

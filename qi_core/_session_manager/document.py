@@ -4,9 +4,9 @@ import base64
 
 from qi_core._session.entry_format import qi_fields
 from qi_core._session.log import Log
-from qi_core._session.transcript import Block, blocks, key_of, line, when
+from qi_core._session.transcript import Block, blocks_for, format_time, key_of, one_line
 from qi_core._session_manager.info import SessionInfo
-from qi_core._util.json import Json, as_objects, as_text
+from qi_core._util.text_and_json import Json, as_objects, as_text
 
 MARKUP_CHARS = 100_000
 """A longer message is shown as plain text, since parsing Markdown can take quadratic time."""
@@ -14,26 +14,26 @@ _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 def heading(info: SessionInfo) -> str:
-    return line(info.label) or "Untitled session"
+    return one_line(info.label) or "Untitled session"
 
 
 def facts(info: SessionInfo) -> dict[str, str]:
     """Return what is said of a session above its transcript."""
     known = {
         "Session": info.id,
-        "Created": when(info.created),
-        "Updated": when(info.updated),
-        "Model": line(info.model),
+        "Created": format_time(info.created),
+        "Updated": format_time(info.updated),
+        "Model": one_line(info.model),
         "Messages": f"{info.messages:,}",
         "Tokens": f"{info.total_tokens:,}",
-        "Tags": line(", ".join(info.tags)),
+        "Tags": one_line(", ".join(info.tags)),
     }
     return {name: value for name, value in known.items() if value}
 
 
 async def body(log: Log) -> list[Block]:
     """Return the current branch. What plugins have stored is theirs, and not for a reader."""
-    found = await blocks(log, log.tree.branch(log.current))
+    found = await blocks_for(log, log.tree.branch(log.current))
     return [it for it in found if it.kind != "output"]
 
 

@@ -10,7 +10,7 @@ from qi_core._session.entry_format import QI_KEY
 from qi_core._session.usage import with_turn_usage
 from qi_core._session_manager.bundle import Bundle
 from qi_core._store import SESSION_ID
-from qi_core._util.json import Json, as_object, as_objects, as_text
+from qi_core._util.text_and_json import Json, as_object, as_objects, as_text
 
 
 class Builder:

@@ -9,7 +9,7 @@ from qi_core._session.entry_format import OWNED, blobs_of, refuse_address
 from qi_core._session_manager import archive, pi, q_code
 from qi_core._session_manager.bundle import Bundle, with_id
 from qi_core._util import MB
-from qi_core._util.json import Json, as_object, loads
+from qi_core._util.text_and_json import Json, as_object, loads
 from qi_core.errors import InvalidInput, LimitExceeded
 from qi_core.stores._jsonl_file import id_in_name, is_from_pi, parse_line
 from qi_core.stores._jsonl_folder import SessionFolder

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from qi_core._session.entry_format import given_title, qi_fields, read_time
-from qi_core._util.json import as_text
+from qi_core._util.text_and_json import as_text
 
 
 @attrs.frozen(kw_only=True)

@@ -23,7 +23,7 @@ from qi_core._session_manager.info import SessionInfo, describe
 from qi_core._session_manager.search import SearchMatch, search
 from qi_core._store import Page, Query, SessionStore
 from qi_core._util import MB
-from qi_core._util.json import Json, clean
+from qi_core._util.text_and_json import Json, valid_unicode
 from qi_core.agents import Subagent
 from qi_core.errors import (
     AmbiguousSession,
@@ -221,7 +221,7 @@ class Sessions:
             **_unplaced(source._log.header),
             **fresh,
             "title": _text(title, "title"),
-            "parentSession": clean(str(source.file or source.id)),
+            "parentSession": valid_unicode(str(source.file or source.id)),
             QI_KEY: {**qi_fields(fresh), "forked_from": source.id},
         }
         data = await asyncio.to_thread(lambda: [*map(linked_data, entries)])
@@ -381,7 +381,7 @@ def _check_store(store: SessionStore, where: str) -> SessionStore:
 def _text(given: object, what: str) -> str:
     if not isinstance(given, str):
         raise InvalidInput(f"The {what} is a {type(given).__name__}. Give it as a string.")
-    return clean(given)
+    return valid_unicode(given)
 
 
 async def _title_after(source: Session, mark: str) -> str:
@@ -398,4 +398,4 @@ def _unplaced(header: Json) -> Json:
 
 
 def _project(cwd: StrPath | None) -> str | None:
-    return None if cwd is None else clean(os.path.realpath(os.path.expanduser(cwd)))
+    return None if cwd is None else valid_unicode(os.path.realpath(os.path.expanduser(cwd)))

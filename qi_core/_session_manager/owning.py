@@ -7,7 +7,7 @@ from qi_core._session.log import Log, call_store, hold_lease, read_header
 from qi_core._session_manager.bundle import owned_by
 from qi_core._session_manager.children import PROBE_SECONDS
 from qi_core._store import SessionStore
-from qi_core._util.json import as_text
+from qi_core._util.text_and_json import as_text
 from qi_core.errors import InvalidInput, SessionNotFound
 
 

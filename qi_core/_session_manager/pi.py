@@ -7,7 +7,7 @@ from qi_core._session import entry_format
 from qi_core._session.tree import Tree
 from qi_core._session_manager.bundle import Bundle
 from qi_core._session_manager.foreign import Builder, kept, text_of, tokens
-from qi_core._util.json import Json, as_object, as_objects, as_text
+from qi_core._util.text_and_json import Json, as_object, as_objects, as_text
 
 _FINISH = {"stop": "stop", "length": "length", "toolUse": "tool_calls"}
 

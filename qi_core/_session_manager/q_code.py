@@ -7,7 +7,7 @@ from qi_core._session import entry_format
 from qi_core._session.entry_format import QI_KEY
 from qi_core._session_manager.bundle import Bundle
 from qi_core._session_manager.foreign import Builder, image_in, kept, text_of, tokens
-from qi_core._util.json import Json, as_object, as_objects, as_text
+from qi_core._util.text_and_json import Json, as_object, as_objects, as_text
 
 _PROVIDER = "openai-compatible"
 """q-code records no provider: it sends everything to OPENAI_BASE_URL."""

@@ -22,7 +22,7 @@ from qi_core._store import (
     read_cursor,
     sort_key,
 )
-from qi_core._util.json import Json, as_text, clean, discard
+from qi_core._util.text_and_json import Json, as_text, clear_gradually, valid_unicode
 from qi_core.errors import (
     InvalidInput,
     LimitExceeded,
@@ -98,7 +98,7 @@ def _sought(text: str) -> str:
         raise InvalidInput("There is nothing to search for. Give some text.")
     if len(text) > _SOUGHT_CHARS:
         raise LimitExceeded(f"A search has a limit of {_SOUGHT_CHARS:,} characters. Use fewer.")
-    return clean(text).casefold()
+    return valid_unicode(text).casefold()
 
 
 async def _look_in(
@@ -116,7 +116,7 @@ async def _look_in(
 
     def look() -> SearchMatch | None:
         found = _match(info, entries, sought)
-        discard(entries)
+        clear_gradually(entries)
         return found
 
     return await asyncio.to_thread(look)

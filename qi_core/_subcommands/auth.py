@@ -5,7 +5,7 @@ from pathlib import Path
 
 from qi_core._load.providers import Providers
 from qi_core._subcommands.call import SubcommandCall
-from qi_core._util.json import as_object
+from qi_core._util.text_and_json import as_object
 from qi_core.commands import Outcome, Table
 from qi_core.config._files import edit_json
 from qi_core.errors import ConfigError, InvalidInput

@@ -10,8 +10,8 @@ from qi_core._load.builder import RuntimeBuilder
 from qi_core._load.settings import AllChatSettings, EvalSettings
 from qi_core._load.trust import trust_notices
 from qi_core._subcommands.call import SubcommandCall
-from qi_core._util.json import Json
 from qi_core._util.secrets import is_secret_name
+from qi_core._util.text_and_json import Json
 from qi_core.commands import Outcome, Table
 from qi_core.config import Config, Layer, Scope
 from qi_core.config._config import TrialConfig, sources_of

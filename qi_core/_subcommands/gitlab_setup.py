@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from qi_core._load.options import without_none
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.commands import Terminal
 from qi_core.config import Config
 from qi_core.errors import ConfigError, InvalidInput

@@ -15,7 +15,7 @@ from qi_core._subcommands.auth import check_provider_name, save_key
 from qi_core._subcommands.call import SubcommandCall
 from qi_core._subcommands.gitlab_setup import ask_gitlab_settings
 from qi_core._subcommands.server_models import add_models, check_url, list_models, refresh_models
-from qi_core._util.json import Json, as_object
+from qi_core._util.text_and_json import Json, as_object
 from qi_core.commands import Outcome, Table
 from qi_core.config._files import edit_json, ensure_object, read_json
 from qi_core.config._layers import lookup

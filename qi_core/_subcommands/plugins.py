@@ -5,7 +5,7 @@ import attrs
 from qi_core._hooks.dispatch import Hooks, Plugin
 from qi_core._hooks.specs import Specs
 from qi_core._subcommands.call import SubcommandCall
-from qi_core._util.aio import describe
+from qi_core._util.aio import describe_error
 from qi_core.commands import CommandLine, Outcome, Table
 from qi_core.errors import HookError, QiError
 from qi_core.extensions._shared.parser import Parser
@@ -54,7 +54,9 @@ def run_plugin_subcommand(name: str, call: SubcommandCall) -> Outcome | None:
     except QiError:
         raise
     except Exception as error:
-        raise HookError(builder.config.mask(f"qi {name} failed: {describe(error)}")) from error
+        raise HookError(
+            builder.config.mask(f"qi {name} failed: {describe_error(error)}")
+        ) from error
     if not isinstance(outcome, Outcome):
         raise HookError(f"qi {name} returned {type(outcome).__name__}. Return an Outcome.")
     # A plugin may answer --help with text alone, without setting `is_help`.

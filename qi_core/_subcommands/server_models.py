@@ -12,7 +12,7 @@ from qi_core._load.builder import RuntimeBuilder
 from qi_core._load.model_files import model_layers
 from qi_core._load.options import without_none
 from qi_core._load.providers import Endpoint
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.commands import Outcome
 from qi_core.config import Config
 from qi_core.config._files import edit_json, ensure_object

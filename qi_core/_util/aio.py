@@ -92,6 +92,6 @@ def is_own_cancellation(error: BaseException) -> bool:
     return isinstance(error, asyncio.CancelledError) and bool(task and task.cancelling())
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Name an error that is not ours in a few words."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

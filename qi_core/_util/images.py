@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from qi_core._util import MB
 
-MOST_IMAGES = 8
+MAX_RESULT_IMAGES = 8
 _MOST_BYTES = 10 * MB
 _MOST_PIXELS = 50_000_000
 _PLAIN_BYTES = MB
@@ -24,7 +24,7 @@ def is_image_path(path: str) -> bool:
     return path.lower().endswith((".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp"))
 
 
-def prepare(data: bytes) -> Image:
+def prepare_image(data: bytes) -> Image:
     """Decode an image whole, and shrink it if it is large. Blocks, and raises ValueError."""
     import PIL.Image
 

@@ -35,7 +35,7 @@ def schema_checker(schema: Mapping[str, Any], owner: str) -> Callable[[Any], Non
     return check
 
 
-def invalid(error: "pydantic_core.ValidationError") -> ValueError:
+def validation_error(error: "pydantic_core.ValidationError") -> ValueError:
     return _listed((found["loc"], found["msg"]) for found in error.errors())
 
 
@@ -50,7 +50,7 @@ def _listed(problems: Iterable[tuple[Iterable[object], str]]) -> ValueError:
 
 
 @functools.cache
-def without_titles() -> Any:
+def generator_without_titles() -> Any:
     from pydantic.json_schema import GenerateJsonSchema
 
     class WithoutTitles(GenerateJsonSchema):

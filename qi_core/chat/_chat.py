@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from qi_core import Attachment, Limits, Prompt, Runtime, Session
-from qi_core._session.transcript import Block, plain
+from qi_core._session.transcript import Block, printable
 from qi_core._util.aio import call_off_loop
 from qi_core._util.images import is_image_path
 from qi_core.chat._queue import InputQueue, Submission, join_prompts
@@ -163,7 +163,7 @@ class Chat:
         try:
             return await asyncio.to_thread(read)
         except QiError as error:
-            self._view.show(Block(kind="error", title=plain(str(error))))
+            self._view.show(Block(kind="error", title=printable(str(error))))
             return []
 
     def _take_back(self, *, include_settings: bool) -> None:

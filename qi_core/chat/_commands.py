@@ -13,7 +13,7 @@ from typing import Any, get_args
 import attrs
 
 from qi_core import ThinkingLevel, entries
-from qi_core._session.transcript import line
+from qi_core._session.transcript import one_line
 from qi_core.chat import _decisions, _monitor, _session_commands, _tree_commands
 from qi_core.chat._input_history import SCOPES
 from qi_core.chat._state import BuiltinCommand, ChatState, CommandResult
@@ -160,7 +160,7 @@ async def _history(state: ChatState, arguments: str) -> Outcome:
     match arguments.split():
         case []:
             lines = await asyncio.to_thread(history.latest, _SHOWN_HISTORY_LINES)
-            return Outcome(text="\n".join(map(line, lines)) or "The input history is empty.")
+            return Outcome(text="\n".join(map(one_line, lines)) or "The input history is empty.")
         case ["on" | "off" as word]:
             history.is_on = word == "on"
             return Outcome(text=f"The input history is {word} until you quit.")

@@ -5,7 +5,7 @@ import asyncio
 import attrs
 
 from qi_core import Limits, PendingCall
-from qi_core._session.transcript import Block, diff, plain
+from qi_core._session.transcript import Block, diff, printable
 from qi_core.chat._state import ChatState
 from qi_core.chat._view import Dialog, Option
 from qi_core.commands import Outcome, Question
@@ -96,7 +96,7 @@ async def _ask_review(state: ChatState, question: Question) -> str | None:
 
 
 def _body(question: Question) -> list[Block]:
-    return [Block(kind="assistant", text=plain(question.text))] if question.text else []
+    return [Block(kind="assistant", text=printable(question.text))] if question.text else []
 
 
 def _options(question: Question) -> list[Option]:
@@ -112,7 +112,7 @@ def _caller(call: PendingCall) -> str:
 
 async def _ask_for_answer(state: ChatState, call: PendingCall) -> bool:
     """Ask the user a call's question. Return whether a decision was stored."""
-    body = [Block(kind="assistant", text=plain(call.question))]
+    body = [Block(kind="assistant", text=printable(call.question))]
     text = await state.ask_text(f"{_caller(call)} asks", "Your answer", body=body)
     if text is None:
         return False
@@ -130,7 +130,7 @@ async def _ask_for_approval(state: ChatState, call: PendingCall, pending_count: 
         title += f" (1 of {pending_count})"
     body = await _describe_call(state, call)
     if call.reason:
-        body.append(Block(kind="note", title=plain(call.reason)))
+        body.append(Block(kind="note", title=printable(call.reason)))
     labels = "Allow", "Deny", "Deny, and say why"
     while True:
         choice = await state.choose(title, *labels, body=body, escape=_DECIDE_LATER, grants=True)

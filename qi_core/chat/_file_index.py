@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from qi_core import Workspace
 from qi_core._util.files import overwrite
-from qi_core._util.json import as_text, clean, dumps, loads
+from qi_core._util.text_and_json import as_text, dumps, loads, valid_unicode
 from qi_core.chat._input_history import project_key
 from qi_core.chat._view import fuzzy_scorer
 from qi_core.config import Config
@@ -84,7 +84,9 @@ class FileIndex:
     def _set_paths(self, all_paths: list[str]) -> None:
         """Keep the shallowest of the paths that are not ignored, and save them if they changed."""
         ignored = self._ignored_folders
-        wanted = (clean(path) for path in all_paths if ignored.isdisjoint(path.split("/")[:-1]))
+        wanted = (
+            valid_unicode(path) for path in all_paths if ignored.isdisjoint(path.split("/")[:-1])
+        )
         paths = heapq.nsmallest(_MAX_FILES, wanted, key=lambda path: (path.count("/"), path))
         if paths != self._paths:
             self._paths = paths

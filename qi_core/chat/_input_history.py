@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qi_core._load.settings import History
 from qi_core._util import files
-from qi_core._util.json import Json, as_object, as_text, dump_line, loads
+from qi_core._util.text_and_json import Json, as_object, as_text, dump_line, loads
 from qi_core.config import Config
 
 SCOPES = ("project", "global", "both")

@@ -11,7 +11,7 @@ from qi_core import Attachment, Context, Runtime, Session, hookimpl, load_runtim
 from qi_core._load.builder import unindexed_folders
 from qi_core._load.settings import AllChatSettings
 from qi_core._runtime import internal
-from qi_core._session.transcript import Block, plain
+from qi_core._session.transcript import Block, printable
 from qi_core._subcommands import update
 from qi_core._util.aio import call_off_loop
 from qi_core.chat import _shell
@@ -150,7 +150,7 @@ async def _ask_trust(state: ChatState) -> bool:
         "Not now",
         "Trust it",
         "No, and do not ask again",
-        body=[Block(kind="output", text=plain("\n".join(lines)))],
+        body=[Block(kind="output", text=printable("\n".join(lines)))],
         escape="not now",
         grants=True,
     )

@@ -6,7 +6,7 @@ The dialog uses only `qi_core.agents`, so it works for the subagents of any plug
 from collections.abc import Iterable
 from functools import partial
 
-from qi_core._session.transcript import Block, plain
+from qi_core._session.transcript import Block, printable
 from qi_core.agents import Subagent, dismiss_completed, stop_subagents
 from qi_core.chat._state import ChatState
 from qi_core.chat._transcript import LiveTranscript
@@ -98,7 +98,7 @@ async def _details_dialog(state: ChatState, id: str) -> Dialog:
     streaming_text = state.subagent_streams.text(subagent.session)
     body.append(Block(kind="assistant", text=streaming_text, running=True))
     if subagent.report is not None and subagent.status != "completed":
-        body.append(Block(kind="warning", title=plain(subagent.report)))
+        body.append(Block(kind="warning", title=printable(subagent.report)))
     return Dialog(
         title=f"{subagent.assignment.title}\n{_describe(state, subagent)}",
         body=body,

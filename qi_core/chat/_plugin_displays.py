@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from qi_core import PendingCall, Session
-from qi_core._session.transcript import line
-from qi_core._util.aio import describe
+from qi_core._session.transcript import one_line
+from qi_core._util.aio import describe_error
 from qi_core.commands import Command, Question, SessionStatus
 from qi_core.events import Notice
 
@@ -34,10 +34,10 @@ class PluginDisplays:
         for name, function in self._status.items():
             with self._warning_on_failure(name, "status"):
                 status = function(session)
-                mode = mode or line(status.mode)
-                tasks += [(line(label), line(state)) for label, state in status.tasks]
+                mode = mode or one_line(status.mode)
+                tasks += [(one_line(label), one_line(state)) for label, state in status.tasks]
                 if status.detail:
-                    details.append(line(status.detail))
+                    details.append(one_line(status.detail))
         return SessionStatus(mode=mode, tasks=tasks, detail=" · ".join(details))
 
     def review(self, call: PendingCall) -> Question | None:
@@ -71,4 +71,6 @@ class PluginDisplays:
         except Exception as error:
             if (command_name, field) not in self._failed:
                 self._failed.add((command_name, field))
-                self._warn(f"The {field} function of /{command_name} failed: {describe(error)}")
+                self._warn(
+                    f"The {field} function of /{command_name} failed: {describe_error(error)}"
+                )

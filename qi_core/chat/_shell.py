@@ -8,7 +8,7 @@ import attrs
 
 from qi_core import Attachment, Limits, Session
 from qi_core._session.transcript import shell_block
-from qi_core._util.json import Json, as_object
+from qi_core._util.text_and_json import Json, as_object
 from qi_core.chat._state import ChatState
 from qi_core.entries import CustomEntry, ShellRun
 from qi_core.errors import InvalidInput

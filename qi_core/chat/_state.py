@@ -13,8 +13,8 @@ from qi_core import Runtime, Session, Sessions
 from qi_core._load.builder import RuntimeBuilder
 from qi_core._load.settings import AllChatSettings
 from qi_core._runtime import internal
-from qi_core._session.transcript import Block, line, plain
-from qi_core._util.aio import describe
+from qi_core._session.transcript import Block, one_line, printable
+from qi_core._util.aio import describe_error
 from qi_core.agents import Subagent
 from qi_core.chat._file_index import FileIndex
 from qi_core.chat._input_history import InputHistory
@@ -108,7 +108,7 @@ class ChatState:
         self._running_subagent_ids = set()
         self.view.reset(await self.transcript.previous_page())
         root = self.runtime.workspace.root
-        self.update_status(folder=line(os.path.basename(root)), session=line(session.label))
+        self.update_status(folder=one_line(os.path.basename(root)), session=one_line(session.label))
         if session.cwd not in (None, root):
             self.warn(f"This session was begun in {session.cwd}, but tools act in {root}.")
 
@@ -138,7 +138,7 @@ class ChatState:
 
     def summarize_input(self, text: str) -> str:
         """Return the start of the user's input as one line, with its keys masked."""
-        return line(self.config.mask(text[:_MASKED_CHARS]))
+        return one_line(self.config.mask(text[:_MASKED_CHARS]))
 
     def _mask(self, text: str) -> str:
         """Mask text with the current `config`, which a reload replaces."""
@@ -150,12 +150,12 @@ class ChatState:
             await asyncio.to_thread(self.input_history.add, text)
         except (OSError, QiError) as error:
             self.input_history.is_on = False
-            self.warn(f"The input history cannot be saved, and is off. {describe(error)}")
+            self.warn(f"The input history cannot be saved, and is off. {describe_error(error)}")
 
     # Messages
 
     def say(self, text: str, kind: Literal["note", "warning", "error"] = "note") -> None:
-        self.view.show(Block(kind=kind, title=plain(text)))
+        self.view.show(Block(kind=kind, title=printable(text)))
 
     def warn(self, *texts: str) -> None:
         for text in texts:
@@ -163,7 +163,7 @@ class ChatState:
 
     def show_error(self, error: BaseException, advice: str = "") -> None:
         """Show an error with its keys masked, and log its traceback if it was unexpected."""
-        text = str(error) if isinstance(error, QiError) else describe(error)
+        text = str(error) if isinstance(error, QiError) else describe_error(error)
         self.say(self.config.mask(text) + advice, "error")
         # With no handler, Python would print the traceback over the screen.
         if _logger.hasHandlers() and not isinstance(error, QiError | OSError):
@@ -173,12 +173,12 @@ class ChatState:
         """Show the table and the text of a command's outcome."""
         if table := outcome.table:
             rows = [
-                [line(cell, _MAX_CELL_CHARS) for cell in row]
+                [one_line(cell, _MAX_CELL_CHARS) for cell in row]
                 for row in (table.columns, *table.rows)
             ]
-            self.view.show(Block(kind="output", rows=rows, text=plain(outcome.text)))
+            self.view.show(Block(kind="output", rows=rows, text=printable(outcome.text)))
         elif outcome.text:
-            self.view.show(Block(kind="output", text=plain(outcome.text)))
+            self.view.show(Block(kind="output", text=printable(outcome.text)))
 
     # Dialogs. Each method returns None if the user backs out.
 
@@ -234,7 +234,7 @@ class ChatState:
     def set_activity(self, actor: Literal["turn", "command"], activity: str) -> None:
         """Show what the turn or a command is doing. An empty string means that it is done."""
         self._activities[actor] = activity
-        self.update_status(activity=line(" · ".join(filter(None, self._activities.values()))))
+        self.update_status(activity=one_line(" · ".join(filter(None, self._activities.values()))))
 
     async def refresh_between_turns(self) -> None:
         """Show all that is stored, any new notices, and the model and size of the next request."""
@@ -245,7 +245,7 @@ class ChatState:
             self._cache_mode = preview.cache
             level = preview.thinking if preview.thinks else None
             self.update_status(
-                model=line(preview.model),
+                model=one_line(preview.model),
                 thinking=level or "",
                 tokens=preview.tokens,
                 window=preview.window,
@@ -267,7 +267,7 @@ class ChatState:
             )
         from_plugins = self.plugins.status(session)
         self.update_status(
-            session=line(session.label),
+            session=one_line(session.label),
             mode=from_plugins.mode or "normal",
             cost=usage.cost,
             tasks=from_plugins.tasks,

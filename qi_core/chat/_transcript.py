@@ -12,7 +12,7 @@ import attrs
 
 from qi_core import Entry, Session, entries, events
 from qi_core._runtime import internal
-from qi_core._session.transcript import NO_RESULT, Block, key_of, plain, transcript
+from qi_core._session.transcript import NO_RESULT, Block, key_of, printable, transcript
 
 _PAGE_ENTRIES = 100
 _MAX_PAGE_ENTRIES = 1000
@@ -81,7 +81,7 @@ class LiveTranscript:
                 if await self._show_entries(_through_first_reply(self._unshown_entries())):
                     self._clear_streams()
             case events.ToolProgress() if block := self._open_calls.get(event.call_id):
-                text = self._mask(block.text + plain(event.text))[-_MAX_PROGRESS_CHARS:]
+                text = self._mask(block.text + printable(event.text))[-_MAX_PROGRESS_CHARS:]
                 self._show(self._track_call(attrs.evolve(block, text=text)))
             case events.ToolStart() if block := self._open_calls.get(event.call_id):
                 self._show(self._track_call(block))
@@ -115,7 +115,7 @@ class LiveTranscript:
         block = self._streams.get(empty_block.kind)
         if block is None:
             block = attrs.evolve(empty_block, key=f"live {next(_stream_numbers)}")
-        text = block.text + plain(delta.removesuffix("\r"))
+        text = block.text + printable(delta.removesuffix("\r"))
         block = attrs.evolve(block, text=text, running=True)
         self._streams[block.kind] = block
         self._show(block)
@@ -165,7 +165,7 @@ class SubagentStreams:
 
     def text(self, session: Session) -> str:
         """Return the end of the reply that a subagent is writing."""
-        return plain(self._texts.get(session.id))
+        return printable(self._texts.get(session.id))
 
     def unstored_seconds(self, session: Session) -> float:
         """Return how long a subagent has run since its last step or result."""

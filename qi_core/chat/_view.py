@@ -12,7 +12,7 @@ from typing import Protocol
 import attrs
 
 from qi_core import Prompt
-from qi_core._session.transcript import Block, line, plain
+from qi_core._session.transcript import Block, one_line, printable
 
 _REGEX_SECONDS = 0.5
 _SCATTERED_SCORE = 1000
@@ -23,10 +23,10 @@ _SCATTERED_SCORE = 1000
 class Option:
     """One line of a dialog, or one completion."""
 
-    label: str = attrs.field(converter=line)
+    label: str = attrs.field(converter=one_line)
     value: str = ""
     """The value to answer with, or the text of a completion. Do not show it."""
-    detail: str = attrs.field(default="", converter=line, kw_only=True)
+    detail: str = attrs.field(default="", converter=one_line, kw_only=True)
     """Text to show after the label, less brightly."""
     depth: int = attrs.field(default=0, kw_only=True)
     """How many levels to indent the option, in a tree."""
@@ -40,7 +40,7 @@ class Option:
 class Dialog:
     """A question for the user, with blocks to read, and options to choose from or a text field."""
 
-    title: str = attrs.field(converter=plain)
+    title: str = attrs.field(converter=printable)
     body: Sequence[Block] = ()
     """The blocks to read before answering, such as the call that needs approval."""
     options: Sequence[Option] = ()
@@ -48,7 +48,7 @@ class Dialog:
     """The value of the option to highlight at first. The default is the first option."""
     field: str = ""
     """The label of the text field, if the dialog has one. With options, the field searches them."""
-    text: str = attrs.field(default="", converter=plain)
+    text: str = attrs.field(default="", converter=printable)
     """The initial text of the field."""
     ranked: bool = False
     """Whether a search puts the best match first."""

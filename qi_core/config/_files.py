@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from qi_core._util import MB, files
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError
 
 _MAX_DEPTH = 50

@@ -12,7 +12,7 @@ import attrs
 import pydantic
 from pydantic.alias_generators import to_camel
 
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError
 
 T = TypeVar("T")

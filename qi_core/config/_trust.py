@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.config._files import edit_json, read_json
 from qi_core.config._layers import Key, file_layer, key_matches
 

@@ -6,7 +6,7 @@ from functools import partial
 from qi_core import Budget, Prompt, Request, Runtime, Tool, ToolResult, Workspace
 from qi_core._load.builder import BUILT_IN_TOOLS
 from qi_core._runtime.internal import default_budget, estimate_tokens, known_tools
-from qi_core._util.json import as_text
+from qi_core._util.text_and_json import as_text
 from qi_core.errors import ConfigError
 from qi_core.evals._budget import RunBudget
 from qi_core.evals._record import AttemptRecord, Failure

@@ -11,8 +11,8 @@ from pathlib import Path
 import attrs
 
 from qi_core import QiError, Runtime, Workspace
-from qi_core._util.aio import describe, uninterrupted
-from qi_core._util.json import Json, dump_line, shorten
+from qi_core._util.aio import describe_error, uninterrupted
+from qi_core._util.text_and_json import Json, dump_line, shorten
 from qi_core.errors import ConfigError, ModelError
 from qi_core.evals._agent import AgentFactory, run_turn, scripted_agent
 from qi_core.evals._budget import RunBudget
@@ -201,7 +201,7 @@ class Attempt:
 
 def _failure_from(error: Exception) -> Failure:
     # The message must not be empty, or the result would count as having no error.
-    message = str(error) if isinstance(error, QiError) and str(error) else describe(error)
+    message = str(error) if isinstance(error, QiError) and str(error) else describe_error(error)
     if isinstance(error, ModelError):
         return Failure("model", message)
     if isinstance(error, ConfigError | OSError):

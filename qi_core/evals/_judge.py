@@ -5,7 +5,7 @@ from typing import Annotated
 import pydantic
 
 from qi_core import Budget, Prompt, QiError, Runtime
-from qi_core._util.json import as_text, shorten
+from qi_core._util.text_and_json import as_text, shorten
 from qi_core.errors import NoOutput
 from qi_core.evals._budget import RunBudget
 from qi_core.evals._masking import Mask, sanitize

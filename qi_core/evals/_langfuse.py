@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import attrs
 
-from qi_core._util.json import Json, as_object, as_text
+from qi_core._util.text_and_json import Json, as_object, as_text
 from qi_core.errors import QiError
 from qi_core.evals._results import CaseResult, Report, is_attempt
 from qi_core.extensions import Langfuse

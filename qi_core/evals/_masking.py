@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from qi_core._util.json import clean
 from qi_core._util.redaction import mask_json
+from qi_core._util.text_and_json import valid_unicode
 from qi_core.masking import Masker
 
 Mask = Callable[[str], str]
@@ -21,4 +21,4 @@ def make_mask(host_mask: Mask | None = None) -> Mask:
 
 def sanitize(value: Any, mask: Mask) -> Any:
     """Return a string or a JSON value that is safe to store: without keys, and valid as UTF-8."""
-    return mask_json(value, lambda text: mask(clean(text)))
+    return mask_json(value, lambda text: mask(valid_unicode(text)))

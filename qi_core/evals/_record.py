@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from qi_core import Usage, events
-from qi_core._util.json import Json, loads
+from qi_core._util.text_and_json import Json, loads
 from qi_core.evals._schema import canonical_tool_name
 
 

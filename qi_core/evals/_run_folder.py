@@ -9,7 +9,7 @@ from pathlib import Path
 import pydantic
 
 from qi_core._util import files
-from qi_core._util.json import dump_line
+from qi_core._util.text_and_json import dump_line
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.evals._reports import junit_report, markdown_report
 from qi_core.evals._results import CaseResult, Summary

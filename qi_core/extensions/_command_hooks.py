@@ -21,8 +21,8 @@ import pydantic
 from pydantic import Field, PositiveInt
 
 from qi_core import Context, Deny, Stop, Tool, ToolCall, ToolResult, hookimpl
-from qi_core._util.json import Json
 from qi_core._util.q_code import Q_CODE_TOOLS
+from qi_core._util.text_and_json import Json
 from qi_core.config import Config, Layer, Section
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._shared.background import SharedLifespan

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from qi_core._messages import Request, parse_arguments
-from qi_core._util.json import Json, as_object, as_objects, as_text, clean
+from qi_core._util.text_and_json import Json, as_object, as_objects, as_text, valid_unicode
 from qi_core.errors import ModelError
 from qi_core.models._catalog import ModelFacts
 from qi_core.models._chat_format import (
@@ -248,7 +248,7 @@ class _Reader(StreamReader):
         """Return the reply's layout, or an empty one if the reply is only a text and then calls."""
         layout: list[Json] = []
         for index, block in self._blocks.items():
-            text = clean("".join(self._pieces[index]))
+            text = valid_unicode("".join(self._pieces[index]))
             if block["type"] == "text":
                 cited = {"citations": block["citations"]} if block.get("citations") else {}
                 layout.append({"length": len(text), **cited})

@@ -18,7 +18,7 @@ from qi_core._messages import (
     new_call_id,
     parse_arguments,
 )
-from qi_core._util.json import Json, as_object, as_objects, as_text, clean, dumps
+from qi_core._util.text_and_json import Json, as_object, as_objects, as_text, dumps, valid_unicode
 from qi_core.errors import ContextOverflow, ModelError
 
 _OPEN_TAG = "<think>"
@@ -147,8 +147,8 @@ class Assembler:
             **self._layouts,
         }
         return Reply(
-            text=clean("".join(self._text)),
-            thinking=clean("".join(self._thinking)),
+            text=valid_unicode("".join(self._text)),
+            thinking=valid_unicode("".join(self._thinking)),
             thinking_field=self._thinking_field,
             think_tags=(self._tags.opening, self._tags.closing),
             signed={field: value for field, value in signed.items() if value},
@@ -284,7 +284,7 @@ class _PartialCall:
     def to_raw_call(self) -> RawCall:
         """Return the finished call under a new id. The provider's id is kept to be sent back."""
         replay = {"id": self.id, **self.signatures} if self.id else self.signatures
-        return RawCall(new_call_id(), self.name, clean("".join(self.arguments)), replay)
+        return RawCall(new_call_id(), self.name, valid_unicode("".join(self.arguments)), replay)
 
 
 class _ThinkTagSplitter:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import attrs
 
 from qi_core._messages import Price
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.models._tables import (
     LiteLLMTable,
     PriceTiers,

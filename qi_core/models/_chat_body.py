@@ -8,7 +8,7 @@ from typing import Any, Literal
 import attrs
 
 from qi_core._messages import LAYOUT_FIELDS, THINKING_FIELDS, Request, ThinkingLevel
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._catalog import ModelFacts
 from qi_core.models._chat_format import CACHE_MARK, Message, parts_of

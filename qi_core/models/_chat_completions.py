@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from qi_core._messages import Price, Request
 from qi_core._util import MB
-from qi_core._util.json import Json, as_object
+from qi_core._util.text_and_json import Json, as_object
 from qi_core.errors import ModelError
 from qi_core.models._assembler import prefer_native_reason
 from qi_core.models._catalog import COMPATIBLE_SUFFIX, ModelFacts

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from qi_core._messages import parse_arguments
-from qi_core._util.json import Json, as_objects, as_text
+from qi_core._util.text_and_json import Json, as_objects, as_text
 
 Message: TypeAlias = Mapping[str, Any]
 

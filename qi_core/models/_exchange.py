@@ -13,8 +13,8 @@ from contextlib import aclosing
 from qi_core._limits import Retry
 from qi_core._messages import Reply, Request
 from qi_core._protocols import Model
-from qi_core._util.aio import describe
-from qi_core._util.json import clean
+from qi_core._util.aio import describe_error
+from qi_core._util.text_and_json import valid_unicode
 from qi_core.errors import ModelError, QiError
 from qi_core.models._assembler import Assembler, error_for_reason, is_failure
 from qi_core.models._profile import Profile, full_name
@@ -120,7 +120,7 @@ class Exchange:
             raise
         except Exception as error:
             if not deadline.expired():
-                raise ModelError(f"{name} failed: {describe(error)}") from error
+                raise ModelError(f"{name} failed: {describe_error(error)}") from error
             if not self._assembler.finish_reason:
                 raise self._timeout_error(name) from None
         finally:
@@ -135,7 +135,9 @@ class Exchange:
             async for chunk in chunks:
                 thinking, text = assembler.add(chunk)
                 if text or assembler.has_output:
-                    pause = self._listener.output(thinking and clean(thinking), clean(text))
+                    pause = self._listener.output(
+                        thinking and valid_unicode(thinking), valid_unicode(text)
+                    )
                     if pause is not None:
                         # Time spent waiting for the listener does not count as idle time.
                         self._last_chunk_at = math.inf

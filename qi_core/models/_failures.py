@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from qi_core._util.json import as_object, as_objects, as_text, loads
+from qi_core._util.text_and_json import as_object, as_objects, as_text, loads
 from qi_core.errors import (
     AuthenticationFailed,
     ConfigError,

@@ -4,7 +4,7 @@ from typing import Any
 from urllib.parse import quote
 
 from qi_core._messages import Request
-from qi_core._util.json import Json, as_object, as_objects, as_text, clean, dumps
+from qi_core._util.text_and_json import Json, as_object, as_objects, as_text, dumps, valid_unicode
 from qi_core.models._assembler import is_failure, standard_reason
 from qi_core.models._catalog import ModelFacts
 from qi_core.models._chat_format import (
@@ -243,7 +243,9 @@ class _Reader(StreamReader):
             self._add_text_to_layout({"thought": True, "text": part["text"], **signature}, "text")
         else:
             delta["content"] = delta.get("content", "") + part["text"]
-            self._add_text_to_layout({"length": len(clean(part["text"])), **signature}, "length")
+            self._add_text_to_layout(
+                {"length": len(valid_unicode(part["text"])), **signature}, "length"
+            )
 
     def _add_text_to_layout(self, part: Json, field: str) -> None:
         """Add a text or a thought to the layout, joined to the previous part if that is alike.

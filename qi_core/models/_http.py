@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from qi_core._util import MB
-from qi_core._util.aio import call_off_loop, describe
-from qi_core._util.json import Json, dumps, loads
+from qi_core._util.aio import call_off_loop, describe_error
 from qi_core._util.secrets import secrets_in
+from qi_core._util.text_and_json import Json, dumps, loads
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._failures import check_key, classify_failure, error_message
 from qi_core.network import certificates, proxy_for
@@ -156,7 +156,7 @@ class Server:
                 yield response
         # None of these is chained, because aiohttp's errors carry the request's headers.
         except aiohttp.ClientConnectorCertificateError as error:
-            cause = self.make_error(None, describe(error.certificate_error))
+            cause = self.make_error(None, describe_error(error.certificate_error))
             remedy = "Name your organisation's certificates in REQUESTS_CA_BUNDLE or verify=."
             raise ModelError(f"{cause} {remedy}") from None
         except aiohttp.ClientHttpProxyError as error:
@@ -166,14 +166,14 @@ class Server:
                 retryable=error.status >= 500,
             ) from None
         except ValueError as error:  # aiohttp refuses to send the URL or a header.
-            raise ConfigError(str(self.make_error(None, describe(error)))) from None
+            raise ConfigError(str(self.make_error(None, describe_error(error)))) from None
         except (aiohttp.ClientError, TimeoutError) as error:
             if getattr(error, "errno", None) == errno.EMFILE:
                 raise ModelError(
                     f"{self.label} cannot be reached: Too many open files. Raise this process's "
                     "limit (ulimit -n), or run fewer sessions at once."
                 ) from None
-            raise self.make_error(None, describe(error)) from None
+            raise self.make_error(None, describe_error(error)) from None
 
     def _url_for(self, path: str) -> str:
         """Add a path to the base URL. Either of them may have a query."""

@@ -18,8 +18,8 @@ import attrs
 
 from qi_core._messages import CacheMode, Price, Request
 from qi_core._util.aio import call_off_loop
-from qi_core._util.json import Json, as_object, dumps, loads
 from qi_core._util.secrets import secrets_in
+from qi_core._util.text_and_json import Json, as_object, dumps, loads
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._assembler import prefer_native_reason
 from qi_core.models._catalog import COMPATIBLE_SUFFIX, KEY_VARIABLES, ModelFacts

@@ -3,7 +3,7 @@
 from typing import Any
 
 from qi_core._messages import Request
-from qi_core._util.json import Json, as_object, as_objects, as_text, clean
+from qi_core._util.text_and_json import Json, as_object, as_objects, as_text, valid_unicode
 from qi_core.errors import ModelError
 from qi_core.models._catalog import ModelFacts
 from qi_core.models._chat_format import (
@@ -212,7 +212,7 @@ class _Reader(StreamReader):
             names = ("id", "phase", "namespace") if keeps_ids else ("phase", "namespace")
             kept: Json = {name: item[name] for name in names if item.get(name)}
             if item["type"] == "message":
-                text = clean("".join(self._texts.get(key, ())))
+                text = valid_unicode("".join(self._texts.get(key, ())))
                 layout.append({**kept, "length": len(text)})
             elif item["type"] == "function_call":
                 layout.append({**kept, "call": True})

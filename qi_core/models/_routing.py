@@ -11,7 +11,7 @@ from typing import Any
 
 from qi_core._messages import Request
 from qi_core._protocols import Model
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._anthropic import AnthropicMessages
 from qi_core.models._catalog import KEY_VARIABLES, model_facts

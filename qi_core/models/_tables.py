@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from qi_core._messages import Price
-from qi_core._util.json import Json, as_objects, dumps, loads
+from qi_core._util.text_and_json import Json, as_objects, dumps, loads
 from qi_core.errors import ConfigError
 
 PriceTiers: TypeAlias = tuple[tuple[float, Price], ...]

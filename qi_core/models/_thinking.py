@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qi_core._messages import Request, ThinkingLevel
-from qi_core._util.json import Json, as_objects
+from qi_core._util.text_and_json import Json, as_objects
 from qi_core.models._catalog import EFFORTS, ModelFacts
 
 _BUDGETS = {"minimal": 1024, "low": 1024, "medium": 2048, "high": 4096, "xhigh": 8192, "max": 16384}

@@ -31,7 +31,7 @@ import attrs
 
 from qi_core._messages import Price, Request
 from qi_core._util import MB
-from qi_core._util.json import Json, as_object, as_objects, loads
+from qi_core._util.text_and_json import Json, as_object, as_objects, loads
 from qi_core.errors import ModelError
 from qi_core.models._catalog import COMPATIBLE_SUFFIX, ModelFacts, model_facts
 from qi_core.models._failures import error_message, implied_status

@@ -32,7 +32,7 @@ from qi_core._store import (
 )
 from qi_core._util import files
 from qi_core._util.aio import uninterrupted
-from qi_core._util.json import Json, discard, dump_line, loads
+from qi_core._util.text_and_json import Json, clear_gradually, dump_line, loads
 from qi_core.errors import LimitExceeded, StoreError
 from qi_core.stores import _jsonl_file
 from qi_core.stores._common import (
@@ -405,7 +405,7 @@ class JsonlStore(Closeable, ForkAware):
         if state.is_empty:
             raise StoreError(f"{path} is skipped: it has no header and no messages.")
         summary = summarize(entries)
-        discard(entries)
+        clear_gradually(entries)
         self._folder.write_index(id, state, summary)
         return loads(state.header), summary
 

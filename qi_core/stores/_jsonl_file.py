@@ -21,7 +21,7 @@ import orjson
 from qi_core._session.tree import Tree, linked_data
 from qi_core._store import SESSION_ID
 from qi_core._util import files
-from qi_core._util.json import Json, dump_line, loads
+from qi_core._util.text_and_json import Json, dump_line, loads
 from qi_core.errors import StoreError
 
 _BLOCK_BYTES = 65_536

@@ -21,7 +21,7 @@ from typing import Any
 from qi_core._session.entry_format import check_id
 from qi_core._store import Query
 from qi_core._util import MB, files
-from qi_core._util.json import Json, dumps, loads
+from qi_core._util.text_and_json import Json, dumps, loads
 from qi_core.errors import StoreError
 from qi_core.stores import _jsonl_file
 from qi_core.stores._jsonl_file import FileState, Stamp

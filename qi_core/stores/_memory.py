@@ -12,7 +12,7 @@ import attrs
 from qi_core._session.entry_format import check_id
 from qi_core._session.views import is_large_batch
 from qi_core._store import SMALL_BYTES, Listing, Page, Query, Snapshot, merge_header
-from qi_core._util.json import Json, dumps, loads
+from qi_core._util.text_and_json import Json, dumps, loads
 from qi_core.stores._common import (
     Closeable,
     blob_digest,

@@ -14,7 +14,7 @@ from qi_core._session.entry_format import check_id
 from qi_core._session.views import is_large_batch
 from qi_core._store import Listing, Page, Query, Snapshot, merge_header
 from qi_core._util.aio import uninterrupted
-from qi_core._util.json import dumps, loads
+from qi_core._util.text_and_json import dumps, loads
 from qi_core.errors import ConfigError, Conflict, StoreError
 from qi_core.stores import _sql
 from qi_core.stores._common import (

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from qi_core._store import Listing, Page, Query, cut_page, from_microseconds, read_cursor
-from qi_core._util.json import Json, as_object, clean, dumps, loads
+from qi_core._util.text_and_json import Json, as_object, dumps, loads, valid_unicode
 from qi_core.errors import ConfigError, StoreTooNew
 
 _NAMESPACE_CHARS = 200
@@ -70,7 +70,7 @@ def search_bytes(content: object) -> bytes:
     """
     if not isinstance(content, str):
         return b""
-    return clean(content).casefold().replace("\0", " ").encode()
+    return valid_unicode(content).casefold().replace("\0", " ").encode()
 
 
 def list_statement(query: Query, *conditions: str) -> tuple[str, dict[str, Any]]:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from qi_core._session.entry_format import check_id
 from qi_core._store import Listing, Page, Query, Snapshot, merge_header
 from qi_core._util import files
-from qi_core._util.json import Json, loads
+from qi_core._util.text_and_json import Json, loads
 from qi_core.errors import ConfigError
 from qi_core.stores import _sql
 from qi_core.stores._common import (

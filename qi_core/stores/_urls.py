@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from qi_core._hooks.dispatch import Hooks
 from qi_core._hooks.specs import Specs
 from qi_core._store import SessionStore
-from qi_core._util.aio import describe
+from qi_core._util.aio import describe_error
 from qi_core.errors import ConfigError, HookError, QiError
 from qi_core.stores._jsonl import JsonlStore
 from qi_core.stores._postgres import PostgresStore
@@ -136,7 +136,7 @@ def _installed_factory(scheme: str) -> Callable[[str], SessionStore]:
                 return factory
         except Exception as error:
             load_failures += (
-                f" The plugin {entry_point.name} could not be loaded ({describe(error)})."
+                f" The plugin {entry_point.name} could not be loaded ({describe_error(error)})."
             )
     raise ConfigError(
         f"No store takes {scheme}: URLs. Give a folder, sqlite:///file.db or "

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from qi_core._messages import Request
-from qi_core._util.json import Json, as_objects, as_text, dumps, loads
+from qi_core._util.text_and_json import Json, as_objects, as_text, dumps, loads
 from qi_core.masking import Masker
 
 FORMAT = {"format": "qi_core.recording", "version": 1}

@@ -14,8 +14,8 @@ import attrs
 from qi_core import errors
 from qi_core._messages import Price, Request
 from qi_core._protocols import Model
-from qi_core._util.aio import describe, uninterrupted
-from qi_core._util.json import Json, as_object, dump_line, loads
+from qi_core._util.aio import describe_error, uninterrupted
+from qi_core._util.text_and_json import Json, as_object, dump_line, loads
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._assembler import Assembler
 from qi_core.testing import _recording_format
@@ -166,7 +166,7 @@ class ReplayModel(_ModelTraits):
             raise ConfigError(f"Cannot read {file}: {error.strerror}. Record it first.") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ConfigError(
-                f"{file} is not a recording ({describe(error)}). Record it."
+                f"{file} is not a recording ({describe_error(error)}). Record it."
             ) from None
 
     @property

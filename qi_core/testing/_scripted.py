@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from qi_core._messages import Price, Request
-from qi_core._util.json import Json, as_text
+from qi_core._util.text_and_json import Json, as_text
 from qi_core.errors import ModelError
 
 

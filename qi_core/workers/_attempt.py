@@ -14,8 +14,8 @@ from qi_core._runtime.runtime import Runtime
 from qi_core._runtime.turn_start import NEEDS_CONTEXT, had_context, last_turn
 from qi_core._session.log import Log
 from qi_core._session.session import Session
-from qi_core._util.aio import call_off_loop, describe, is_own_cancellation
-from qi_core._util.json import Json
+from qi_core._util.aio import call_off_loop, describe_error, is_own_cancellation
+from qi_core._util.text_and_json import Json
 from qi_core.errors import (
     ConfigError,
     HookError,
@@ -173,7 +173,7 @@ class _Turn:
         logger.error("Job %s of session %s has met an error.", *ids, exc_info=error)
         brief = f"{type(cause).__name__}. See the worker's log."
         if cause and cause is not error:
-            return HookError(str(error).replace(describe(cause), brief))
+            return HookError(str(error).replace(describe_error(cause), brief))
         return ConfigError(f"The worker's code raised {brief}")
 
     async def _steering(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ from procrastinate.manager import JobManager
 from procrastinate.schema import SchemaManager
 from psycopg.rows import dict_row
 
-from qi_core._util.json import Json, as_text
+from qi_core._util.text_and_json import Json, as_text
 from qi_core.stores._postgres import PostgresBackend
 
 

@@ -10,7 +10,7 @@ from qi_core._limits import Budget, Limits
 from qi_core._messages import Attachment, Prompt, ThinkingLevel
 from qi_core._runtime.options import TurnOptions, check_options
 from qi_core._runtime.output import Output
-from qi_core._util.json import Json, dumps, loads
+from qi_core._util.text_and_json import Json, dumps, loads
 from qi_core.errors import InvalidInput, LimitExceeded, StoreTooNew
 
 _VERSION = 1

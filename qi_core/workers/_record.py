@@ -16,7 +16,7 @@ from qi_core._session.pending import first_stop_reason
 from qi_core._session.session import Session
 from qi_core._session.usage import BranchTotals
 from qi_core._session.views import read_entry
-from qi_core._util.json import Json, as_object, as_text
+from qi_core._util.text_and_json import Json, as_object, as_text
 from qi_core.errors import QiError, SessionNotFound
 
 

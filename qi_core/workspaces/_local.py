@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from qi_core._protocols import FileInfo
-from qi_core._util.aio import describe, uninterrupted
+from qi_core._util.aio import describe_error, uninterrupted
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.workspaces._atomic_write import write_atomically
 from qi_core.workspaces._file_changes import acquire, disk_lock
@@ -184,7 +184,7 @@ class LocalWorkspace:
             if isinstance(error, FileNotFoundError) and error.filename == command[0]:
                 (errors or output)(f"{command[0]}: command not found\n".encode())
                 return 127
-            raise WorkspaceError(f"Cannot run {command[0]}: {describe(error)}") from error
+            raise WorkspaceError(f"Cannot run {command[0]}: {describe_error(error)}") from error
 
     def _follow_links(self, path: str) -> str:
         """Return the absolute path with its links resolved.

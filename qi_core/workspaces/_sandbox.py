@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from qi_core._util.aio import describe
+from qi_core._util.aio import describe_error
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.workspaces._local import LocalWorkspace
 
@@ -174,7 +174,7 @@ def _probe(program: str, isolation: Sequence[str]) -> None:
             command, env={}, input="", capture_output=True, text=True, timeout=_PROBE_SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        problem = describe(error)
+        problem = describe_error(error)
     else:
         if result.returncode == 0:
             return

@@ -7,7 +7,7 @@ from qi_core._runtime.state import RuntimeState
 from qi_core._session import entry_format
 from qi_core._session.views import AgentMail, Report
 from qi_core._session_manager.children import Child
-from qi_core._util.json import Json, clean, shorten
+from qi_core._util.text_and_json import Json, shorten, valid_unicode
 from qi_core.errors import InvalidInput, LimitExceeded
 
 PARENT = "parent"
@@ -26,7 +26,7 @@ def build_mail(runtime: RuntimeState, text: str, *, sender: str, is_to_self: boo
         )
     if is_to_self:
         raise InvalidInput("A message cannot go to its own sender. Name another recipient.")
-    return entry_format.agent_mail(clean(sender), runtime.hooks.mask(clean(text)))
+    return entry_format.agent_mail(valid_unicode(sender), runtime.hooks.mask(valid_unicode(text)))
 
 
 def format_report(child: Child, report: Report) -> str:

@@ -26,7 +26,7 @@ from qi_core._session.usage import usage_for_parent
 from qi_core._session.views import AgentMail, Report, SubagentLink, read_entry
 from qi_core._session_manager.children import Child
 from qi_core._util.aio import uninterrupted
-from qi_core._util.json import Json, clean
+from qi_core._util.text_and_json import Json, valid_unicode
 from qi_core.agents import Assignment, Subagent, SubagentStatus
 from qi_core.errors import InvalidInput, QiError
 from qi_core.events import AgentMessage
@@ -183,7 +183,7 @@ class SubagentSupervisor:
             assignment,
             prompt=mask(assignment.prompt),
             instructions=assignment.instructions and mask(assignment.instructions),
-            title=" ".join(mask(clean(assignment.title or assignment.prompt))[:80].split()),
+            title=" ".join(mask(valid_unicode(assignment.title or assignment.prompt))[:80].split()),
             exclude_tools=[*assignment.exclude_tools, *withheld],
             read_only=assignment.read_only or all(tool.read_only for tool in offered.values()),
             standby=assignment.standby and call_id is None,

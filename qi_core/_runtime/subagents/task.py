@@ -27,8 +27,8 @@ from qi_core._session.pending import first_stop_reason
 from qi_core._session.session import Session
 from qi_core._session.views import ModelReply, read_entry
 from qi_core._session_manager.children import Child, list_subagents
-from qi_core._util.aio import describe, uninterrupted
-from qi_core._util.json import Json
+from qi_core._util.aio import describe_error, uninterrupted
+from qi_core._util.text_and_json import Json
 from qi_core.agents import Assignment, Subagent, SubagentStatus
 from qi_core.errors import (
     ConfigError,
@@ -212,7 +212,7 @@ class SubagentTask:
             if has_held_calls or isinstance(error, CannotResume):
                 raise  # the host has forgotten something, and every decision is kept
             cause = error.__cause__ if isinstance(error.__cause__, WorkspaceError) else error
-            why = str(cause) if isinstance(cause, QiError) else describe(cause)
+            why = str(cause) if isinstance(cause, QiError) else describe_error(cause)
             return self._unfinished("failed", f"It failed: {why}")
         max_steps = child.assignment.steps
         match result.status:

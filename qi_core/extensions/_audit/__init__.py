@@ -18,7 +18,7 @@ import pydantic
 
 from qi_core import Context, hookimpl
 from qi_core._util import MB
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
 from qi_core.events import Event, PluginEvent, TextDelta, ThinkingDelta, ToolProgress, TurnStart

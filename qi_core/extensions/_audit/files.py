@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 
 _FILE_NAME = re.compile(r"audit-(\d{4}-\d\d-\d\d)(?:\.([1-9]\d{0,8}))?\.ndjson")
 _POLL_SECONDS = 0.2

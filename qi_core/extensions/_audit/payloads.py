@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from qi_core import Context, Usage, events
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.extensions._shared.redaction import MAX_NAME_CHARS, PrivateValue, error_code
 
 NamedPayload = tuple[str, Json]

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.extensions._audit.files import LogFile, list_files
 from qi_core.extensions._shared.background import FirstError
 

@@ -10,7 +10,7 @@ from annotated_types import Ge, MinLen
 
 from qi_core import Context, ToolError, ToolResult, tool
 from qi_core._util.images import is_image_path
-from qi_core._util.json import clean
+from qi_core._util.text_and_json import valid_unicode
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding import encodings
 from qi_core.extensions._coding.versions import (
@@ -120,7 +120,7 @@ async def write(ctx: Context, path: str, content: str, encoding: str = "utf-8") 
     branch = ctx.session.branch()
 
     def rewrite(old: bytes | None) -> bytes:
-        new = clean(content).encode()
+        new = valid_unicode(content).encode()
         if not old:
             _check_nothing_hidden_is_lost(ctx, path, b"", new, content, "utf-8")
             return encodings.from_utf8(path, new, encodings.codec_name(encoding))
@@ -144,7 +144,7 @@ async def write(ctx: Context, path: str, content: str, encoding: str = "utf-8") 
         await ctx.workspace.write(path, data)
     access = FileAccess(file=path_digest(file), version=version_of(data))
     text = f"Wrote {len(data):,} bytes to {path}."
-    if data == old and data != clean(content).encode():
+    if data == old and data != valid_unicode(content).encode():
         text += " Nothing changed: write keeps a file's BOM and line ends. Convert with a command."
     return ToolResult(text, details=access)
 
@@ -158,8 +158,8 @@ async def edit(
     encoding: str = "utf-8",
 ) -> ToolResult:
     """Replace text in a file. old_text must match exactly one place, whitespace included."""
-    needle = clean(old_text).replace("\r\n", "\n").encode()
-    replacement = clean(new_text).replace("\r\n", "\n").encode()
+    needle = valid_unicode(old_text).replace("\r\n", "\n").encode()
+    replacement = valid_unicode(new_text).replace("\r\n", "\n").encode()
     if needle == replacement:
         raise ToolError("old_text and new_text are the same, so there is nothing to change.")
     file = await ctx.workspace.resolve(path)

@@ -14,7 +14,7 @@ from annotated_types import Gt
 from pydantic import Field
 
 from qi_core import Context, Tool, ToolError, ToolResult, Workspace, tool
-from qi_core._util.json import clean
+from qi_core._util.text_and_json import valid_unicode
 from qi_core.errors import ConfigError
 from qi_core.extensions._coding.cautions import destructive_effect
 from qi_core.extensions._coding.job_folder import CommandSpec, TooMuchOutput
@@ -140,7 +140,7 @@ def shell_tool(shell: Shell, jobs: ShellJobs) -> Tool:
             command=_command_line(program, command),
             cwd=await _resolve_cwd(ctx, cwd, shell.any_cwd),
             env={**_UNATTENDED, **_session_variables(ctx), **(env or {})},
-            stdin=clean(stdin),
+            stdin=valid_unicode(stdin),
             seconds=timeout,
             output_bytes=ctx.limits.output_bytes,
         )

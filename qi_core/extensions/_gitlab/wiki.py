@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote, urlsplit
 import attrs
 
 from qi_core import ToolError, Workspace
-from qi_core._util.json import as_object
+from qi_core._util.text_and_json import as_object
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._shared import http
 from qi_core.extensions._shared.git import Git, origin_remote

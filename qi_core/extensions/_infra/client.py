@@ -17,7 +17,7 @@ import pydantic
 from pydantic import Field
 
 from qi_core import ToolError
-from qi_core._util.json import Json, as_object
+from qi_core._util.text_and_json import Json, as_object
 from qi_core.config import Section
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._infra import Settings

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from qi_core import ToolError, hookimpl
 from qi_core._util.aio import start_thread
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, InvalidInput

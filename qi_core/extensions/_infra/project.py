@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from qi_core._util import MB
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.config import Root
 from qi_core.errors import ConfigError
 from qi_core.extensions._context_files import FILE_NAMES, MANAGED

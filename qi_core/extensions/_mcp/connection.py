@@ -20,7 +20,7 @@ from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 
 from qi_core import ToolError, ToolResult
 from qi_core._util import MB
-from qi_core._util.json import Json, as_objects
+from qi_core._util.text_and_json import Json, as_objects
 from qi_core.errors import ConfigError
 from qi_core.extensions._mcp.conversion import portable_schema
 from qi_core.extensions._mcp.declaration import Declaration

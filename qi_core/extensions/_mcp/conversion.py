@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError
 
 _MAX_SCHEMA_CHARS = 100_000

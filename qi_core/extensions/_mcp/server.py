@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, TextIO
 
 from qi_core import Context, Tool, ToolError, ToolResult
-from qi_core._util.json import Json, as_object
+from qi_core._util.text_and_json import Json, as_object
 from qi_core.errors import ConfigError
 from qi_core.extensions._mcp.conversion import portable_schema, safe_names
 from qi_core.extensions._mcp.declaration import Declaration

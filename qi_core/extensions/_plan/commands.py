@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from qi_core import PendingCall, Prompt, Session
-from qi_core._util.json import as_text
+from qi_core._util.text_and_json import as_text
 from qi_core.commands import Choice, Command, Invocation, Outcome, Question, SessionStatus
 from qi_core.errors import InvalidInput
 from qi_core.extensions._plan import state

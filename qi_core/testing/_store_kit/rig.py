@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from qi_core._store import Query, SessionStore
-from qi_core._util.json import Json
+from qi_core._util.text_and_json import Json
 from qi_core.errors import SessionBusy
 
 StoreFactory = Callable[[], SessionStore]

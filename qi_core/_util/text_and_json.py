@@ -11,7 +11,7 @@ MAX_DEPTH = 100
 """How deeply a value may be nested. Python's own tools recurse, and fail at a few hundred."""
 
 
-def clean(text: str) -> str:
+def valid_unicode(text: str) -> str:
     """Return text that UTF-8 can hold: split surrogate pairs join, lone ones become U+FFFD."""
     if text.isascii():
         return text
@@ -34,7 +34,7 @@ def dumps(value: Any) -> bytes:
     try:
         return orjson.dumps(value)
     except orjson.JSONEncodeError:  # a lone surrogate, or an integer past 64 bits
-        return clean(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
+        return valid_unicode(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
 
 
 def dump_line(value: Any) -> bytes:
@@ -61,7 +61,7 @@ def is_too_deep(value: Any) -> bool:
     return any(isinstance(item, dict | list | tuple) for item in level)
 
 
-def discard(values: list[Any]) -> None:
+def clear_gradually(values: list[Any]) -> None:
     """Empty a list in a thread, a part at a time. Freeing a long one at once keeps the GIL."""
     while values:
         del values[-1000:]
@@ -80,7 +80,7 @@ def as_objects(value: Any) -> list[Json]:
 def as_text(value: Any) -> str:
     """Return a string as it is, nothing for null, and any other value as its JSON."""
     if isinstance(value, str):
-        return clean(value)
+        return valid_unicode(value)
     return "" if value is None else dumps(value).decode()
 
 
@@ -88,12 +88,12 @@ def shorten(text: str, limit: int) -> str:
     """Fit text into `limit` characters: 60% head, a note of what is left out, then the tail."""
     if len(text) <= limit:
         return text
-    room = max(limit - len(omission(len(text), "characters")), 0)
+    room = max(limit - len(omission_note(len(text), "characters")), 0)
     head = room * 6 // 10
     tail = text[len(text) - (room - head) :]
-    return text[:head] + omission(len(text) - room, "characters") + tail
+    return text[:head] + omission_note(len(text) - room, "characters") + tail
 
 
-def omission(count: int, unit: str) -> str:
+def omission_note(count: int, unit: str) -> str:
     """The note that stands where the middle of a long output was."""
     return f"\n[... {count:,} {unit} left out ...]\n"
