@@ -14,12 +14,13 @@ class Entry(Mapping[str, Any]):
     `view` gives the entry's fields with their types. Item access gives a copy of the stored JSON.
     """
 
-    __slots__ = ("_data", "_id", "_parent_id")
+    __slots__ = ("_data", "_id", "_parent_id", "_view")
 
     def __init__(self, data: Json, id: str, parent_id: str | None) -> None:
         self._data = data
         self._id = id
         self._parent_id = parent_id
+        self._view: EntryView | None = None
 
     @property
     def id(self) -> str:
@@ -39,12 +40,14 @@ class Entry(Mapping[str, Any]):
     @property
     def view(self) -> EntryView:
         """The entry's fields with their types, as one of the classes in `qi_core.entries`."""
-        return read_entry(self._data)
+        if self._view is None:
+            self._view = read_entry(self._data)
+        return self._view
 
     @property
     def starts_turn(self) -> bool:
         """Whether the entry is a user's prompt. Steering and a plugin's prompt continue a turn."""
-        return read_entry(self._data).starts_turn
+        return self.view.starts_turn
 
     def __getitem__(self, key: str) -> Any:
         return copy.deepcopy(self._data[key])

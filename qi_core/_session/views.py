@@ -10,7 +10,7 @@ view in `_conversation/history.py` or in `transcript.py`.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -32,14 +32,25 @@ _EMPTY: Json = {}
 _BRANCH_MARKS = frozenset({"full", "unqueues", "subagent"})
 
 
-def _field(key: str, decode: Callable[[Any], T]) -> T:
-    """Declare a read-only field that is stored at the top level of the JSON."""
-    return cast(T, property(lambda view: decode(view._json.get(key))))
+def _field(key: str, decode: Callable[[Any], T], *, under_qi: bool = False) -> T:
+    """Declare a read-only field of a view."""
+    # Every entry of a long session passes through a few fields when the session opens. So the two
+    # commonest cases, a field that is absent and one that is plain text, skip the decoder.
+    absent, is_text = decode(None), decode is as_text
+    can_share_absent = isinstance(absent, Hashable)
+
+    def read(view: "_View") -> object:
+        value = (view._qi if under_qi else view._json).get(key)
+        if value is None and can_share_absent:
+            return absent
+        return value if is_text and type(value) is str and value.isascii() else decode(value)
+
+    return cast(T, property(read))
 
 
 def _qi_field(key: str, decode: Callable[[Any], T]) -> T:
     """Declare a read-only field that is stored under the key `qi_core`."""
-    return cast(T, property(lambda view: decode(view._qi.get(key))))
+    return _field(key, decode, under_qi=True)
 
 
 def _unchanged(value: Any) -> Any:
@@ -58,8 +69,8 @@ def _is_true(value: Any) -> bool:
     return value is True
 
 
-def _texts(value: Any) -> list[str]:
-    return [*map(as_text, value)] if isinstance(value, list) else []
+def _texts(value: Any) -> Sequence[str]:
+    return tuple(map(as_text, value)) if isinstance(value, list) else ()
 
 
 def _optional(kind: type, decode: Callable[[Any], T]) -> Callable[[Any], T | None]:
@@ -68,7 +79,7 @@ def _optional(kind: type, decode: Callable[[Any], T]) -> Callable[[Any], T | Non
 
 
 def _list_of(view: type[V]) -> Callable[[Any], Sequence[V]]:
-    return lambda value: [*map(view, as_objects(value))]
+    return lambda value: tuple(map(view, as_objects(value)))
 
 
 def _time(value: Any) -> datetime | None:
@@ -180,11 +191,11 @@ class StoredOptions(_View):
 
     budget: Json | None = _field("budget", _optional(dict, as_object))
     output_schema: Json | None = _field("output", _optional(dict, as_object))
-    confinement: list[str] | None = _field("confinement", _optional(list, _texts))
+    confinement: Sequence[str] | None = _field("confinement", _optional(list, _texts))
     has_context: bool | None = _field("context", _optional(bool, bool))
     wait_for_subagents: bool | None = _field("wait_for_subagents", _optional(int, bool))
     prompt_model: str = _field("turn_model", as_text)
-    prompt_tools: list[str] | None = _field("turn_tools", _optional(list, _texts))
+    prompt_tools: Sequence[str] | None = _field("turn_tools", _optional(list, _texts))
 
 
 class Header(_View):
@@ -554,7 +565,7 @@ class QueuedMessage(EntryView):
     screened: bool = _field("screened", _is_true)
     """Whether the `qi_input` hooks have already seen the message."""
     prompt_model: str = _field("model", as_text)
-    prompt_tools: list[str] | None = _field("tools", _optional(list, _texts))
+    prompt_tools: Sequence[str] | None = _field("tools", _optional(list, _texts))
     attachments: Sequence[StoredFile] | None = _field(
         "attachments", _optional(list, _list_of(StoredFile))
     )
@@ -572,7 +583,7 @@ class StoredAssignment(EntryView):
 
     fields: Mapping[str, Any] = _field("assignment", as_object)
     """The fields of the `Assignment`."""
-    parent_tools: list[str] | None = _field("within", _optional(list, _texts))
+    parent_tools: Sequence[str] | None = _field("within", _optional(list, _texts))
     """The patterns to which the parent's prompt had narrowed the parent's tools."""
     parent_root: str | None = _field("root", _optional(str, as_text))
 
