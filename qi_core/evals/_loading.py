@@ -52,10 +52,7 @@ class Case:
 
 def spec_of(case: object) -> CaseSpec | None:
     """Return the whole definition of a `Case` from `load_cases`, or None for any other object."""
-    match case:
-        case Case(_spec=spec):
-            return spec
-    return None
+    return case._spec if isinstance(case, Case) else None
 
 
 def _make_case(spec: CaseSpec) -> Case:

@@ -113,9 +113,6 @@ def _of_library():
             yield from _of_item(f"{module}.{name}", item, item.value)
     for item in surface.hooks():
         yield f"hook {item.name}", [it.arg for it in item.node.args.args[1:]]
-    for name, item in surface.reached().items():
-        if typing.get_origin(item.value) is typing.Literal:
-            yield from _of_item(f"type {name}", item, item.value)
 
 
 def _endings(action):

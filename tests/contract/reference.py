@@ -29,12 +29,6 @@ has stays, as [the promises](../contributing.md#the-two-promises) say.
 |---|---|
 {rows}
 | [Hooks](hooks.md) | What a plugin may implement |
-
-These names stand for types in the signatures, and cannot be imported:
-
-| Name | Type |
-|---|---|
-{types}
 """
 
 
@@ -51,17 +45,8 @@ def pages():
         found[f"{name}.md"] = _joined(f"# {name}", *opening, index, *parts)
     about = surface.find("qi_core._hooks.specs", "Specs").doc
     found["hooks.md"] = _joined("# Hooks", about, *(_member("##", it) for it in surface.hooks()))
-    # The keys of `**options` are spelt out in each signature.
-    named = (it for it in surface.reached().values() if not re.search("Options", it.name))
-    types = [f"| `{it.name}` | {_cell(_meaning(it))} |" for it in named]
-    found["README.md"] = _INDEX.format(rows="\n".join(rows), types="\n".join(types))
+    found["README.md"] = _INDEX.format(rows="\n".join(rows))
     return {name: text.rstrip() + "\n" for name, text in found.items()}
-
-
-def _meaning(item):
-    if item.is_class:
-        return "A dict with " + ", ".join(f"`{_source(it.node)}`" for it in item.members)
-    return f"`{_source(item.node.value)}`"
 
 
 def _section(module, item):

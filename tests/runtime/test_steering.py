@@ -40,6 +40,21 @@ async def test_a_steer_during_the_answer_makes_the_turn_go_on():
     assert (result.text, result.usage.steps) == ("second", 2)
 
 
+async def test_a_withdrawn_message_is_never_sent():
+    seen = []
+
+    def steer_and_withdraw(run):
+        run.steer("left")
+        run.follow_up("later")
+        seen.extend([run.queued, [prompt.text for prompt in run.withdraw()], run.queued])
+        seen.append(run)
+
+    result, _ = await play([LONG], steer_and_withdraw)
+    *queues, run = seen
+    assert queues == [("left", "later"), ["left", "later"], ()]
+    assert (said(result.session), result.unsent, run.accepts_input) == (["go", LONG], (), False)
+
+
 async def test_follow_ups_are_turns_with_budgets_of_their_own():
     model = ScriptedModel(Call("work"), "a1", Call("work"), "a2", "a3")
     async with Runtime(model=model, tools=[work]).stream("q1", budget=Budget(steps=2)) as run:
