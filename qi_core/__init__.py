@@ -4,8 +4,9 @@
         result = await runtime.run("What does this project do?")
         result = await runtime.run("Add a test for it", session=result.session)
 
-The rest is in `qi_core.agents`, `chat`, `commands`, `config`, `errors`, `evals`, `events`,
-`extensions`, `models`, `stores`, `testing`, `workers` and `workspaces`. A name that starts with an
+This module exports what most programs use. The rest of the API is in `qi_core.agents`, `chat`,
+`commands`, `config`, `entries`, `errors`, `evals`, `events`, `extensions`, `masking`, `models`,
+`network`, `stores`, `testing`, `types`, `workers` and `workspaces`. A name that starts with an
 underscore is private.
 """
 

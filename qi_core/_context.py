@@ -1,4 +1,4 @@
-"""What a hook or a tool can reach while it runs."""
+"""The `Context` through which a hook or a tool reaches the run that called it."""
 
 import asyncio
 import threading
@@ -11,6 +11,7 @@ import attrs
 from qi_core._limits import Limits
 from qi_core._messages import ThinkingLevel
 from qi_core._protocols import Model, Workspace
+from qi_core._session import entry_format
 from qi_core._session.session import Session
 from qi_core._util.aio import uninterrupted
 from qi_core._util.text_and_json import Json, valid_unicode
@@ -21,24 +22,32 @@ from qi_core.events import Event, Notice, PluginEvent, TitleSet, ToolProgress
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Context:
-    """The run that a hook or a tool serves. Ask for it with an argument named `ctx`."""
+    """What a hook or a tool can see and do during a run.
+
+    To receive the context, give the hook or the tool an argument named `ctx`.
+    """
 
     session: Session
+    """The session that is running."""
     workspace: Workspace
-    """Where to act. In a tool, it is the one that the `qi_workspace` hooks gave its call."""
+    """The workspace in which to use files and run programs. In a tool, this is the workspace
+    that the `qi_workspace` hooks chose for the call."""
     context: Any
-    """Whatever the host passed to the run as `context=`."""
+    """The value that the host passed to the run as `context=`."""
     model: Model
-    """The turn's. To put a question to it, use `ask`, which counts the cost."""
+    """The model of this turn. To ask the model a question, use `ask`, which records the cost."""
     thinking: ThinkingLevel | None
+    """The thinking level of this turn, or None if the provider chooses."""
     limits: Limits
+    """The runtime's limits on sizes and times."""
     subagents: Subagents
+    """The means to start, list, message and stop the session's subagents."""
     assignment: Assignment | None = None
-    """What this session has been given to do, if it is a subagent's."""
+    """In a subagent, the task that it was given. None in any other session."""
     call_id: str | None = None
-    """The call being served, in a tool."""
+    """In a tool, the id of the call that is running."""
     answer: str | None = None
-    """In a tool, the text that came with the decision to allow its call."""
+    """In a tool, the user's answer to the `Ask.question` that the call waited on."""
 
     _emit: Callable[[Event], None]
     _ask: Callable[["Context", list[Json]], Awaitable[str]]
@@ -47,22 +56,22 @@ class Context:
     _thread: int = attrs.field(init=False, factory=threading.get_ident)
 
     def mask(self, text: str) -> str:
-        """Return text without the model's keys, and those that the `qi_mask` hooks know.
+        """Return the text with the model's keys, and the secrets of the `qi_mask` hooks, hidden.
 
-        Safe from any thread. Call it before you cut or reformat text, because part of a key
-        may not be recognised.
+        Mask text before you cut or reformat it, because part of a key may not be recognised. You
+        can call this from any thread.
         """
         return self._mask(text)
 
     def progress(self, text: str) -> None:
-        """Report a tool's progress as a `ToolProgress` event. Safe from any thread."""
+        """Report a tool's progress as a `ToolProgress` event. You can call this from any thread."""
         if self.call_id is None:
-            raise InvalidInput("Only a tool has progress to report. In a hook, use ctx.notify().")
+            raise InvalidInput("Only a tool can report progress. In a hook, use ctx.notify().")
         text = self.mask(valid_unicode(text))
         self._send(ToolProgress(session_id=self.session.id, call_id=self.call_id, text=text))
 
     def notify(self, text: str, *, suggests: str = "") -> None:
-        """Tell the user something, as a `Notice` event. Safe from any thread.
+        """Send the user a `Notice` event. You can call this from any thread.
 
         If a command's `suggest` says the same thing in a dialog, pass the command's name as
         `suggests`, so that the user of a chat is not told twice.
@@ -73,24 +82,26 @@ class Context:
     def emit(
         self, name: str, data: Mapping[str, Any] | None = None, *, text: str | None = None
     ) -> None:
-        """Tell the run's reader and observers of something, as a `PluginEvent`. It is not stored.
+        """Send a `PluginEvent` to the code that reads the run's events, and to its observers.
 
-        Safe from any thread.
+        The event is not stored in the session. You can call this from any thread.
         """
         self._send(PluginEvent(session_id=self.session.id, name=name, data=data or {}, text=text))
 
     async def append(self, custom_type: str, data: Any, *, blobs: Sequence[bytes] = ()) -> None:
         """Store JSON in the session as a `custom` entry, which the model never sees.
 
-        Its `source` is the plugin that calls. `Session.state` gives the newest of a type back, and
-        `Session.blob` one of the `blobs`, which go wherever the entry does.
+        The entry's `source` is the name of the calling plugin. `Session.state` returns the newest
+        data of a type. The `blobs` stay with the entry through forks, copies and exports, and
+        `Session.blob` reads them back.
         """
         await self.session._append(custom_type, data, blobs=blobs)
 
     async def ask(self, prompt: str, *, instructions: str | None = None) -> str:
-        """Put a question to the turn's model, apart from the conversation, and return the answer.
+        """Ask the turn's model a question outside the conversation, and return its answer.
 
-        The model gets no tools and does not think. Only its usage is stored. Raises `ModelError`.
+        The request has no tools, and thinking is off. The session stores only the usage, not the
+        question or the answer. Raises `ModelError` if the request fails.
         """
         system = (
             [{"role": "system", "content": valid_unicode(instructions)}] if instructions else []
@@ -99,12 +110,13 @@ class Context:
         return await self._ask(self, messages)
 
     async def suggest_title(self, title: str) -> None:
-        """Name the session, and emit `TitleSet`, unless it has a name from anywhere."""
-        log, title = self.session._log, valid_unicode(title)
-        unchanged = {"title": log.header.get("title")}
+        """Set the session's title and emit `TitleSet`, unless the session already has a title."""
+        log = self.session._log
+        title = valid_unicode(title)
+        if_unchanged = entry_format.same_title(log.header)
 
         async def suggest() -> None:
-            await log.update({"title": title}, only_if=unchanged)
+            await log.update(entry_format.title_change(title), only_if=if_unchanged)
             if self.session.title == title:
                 self._emit(TitleSet(session_id=log.id, title=title))
 

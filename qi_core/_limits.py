@@ -10,133 +10,155 @@ from qi_core._util import MB
 from qi_core.errors import ConfigError
 
 
-def _check(
-    options: attrs.AttrsInstance, names: Iterable[str], fits: Callable[[float], bool], wanted: str
+def _check_numbers(
+    options: attrs.AttrsInstance,
+    names: Iterable[str],
+    is_valid: Callable[[float], bool],
+    expected: str,
 ) -> None:
-    """Raise ConfigError for a field that is no such number. None passes where it is the default."""
+    """Raise ConfigError unless each named field is a valid number, or is left at its default."""
     fields = attrs.fields_dict(type(options))
     for name in names:
-        if (value := getattr(options, name)) is fields[name].default:
+        value = getattr(options, name)
+        if value is fields[name].default:
             continue
-        if isinstance(value, bool) or not isinstance(value, int | float) or not fits(value):
-            raise ConfigError(f"{type(options).__name__}.{name} is {value!r}; give {wanted}.")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not is_valid(value):
+            raise ConfigError(f"{type(options).__name__}.{name} is {value!r}; give {expected}.")
 
 
 @attrs.frozen(kw_only=True)
 class Limits:
-    """Bounds on a run. Timeouts are in seconds, and `math.inf` lifts one."""
+    """Limits on sizes and times in a run. Timeouts are in seconds, and `math.inf` turns one off."""
 
     prompt_bytes: int = 10 * MB
-    """The longest prompt, as UTF-8, with the text that the host attaches."""
+    """The largest prompt in bytes of UTF-8, including the text that the host attaches."""
     prompt_images: int = 4
-    """How many images one prompt may have."""
+    """The most images that one prompt may have."""
     prompt_image_bytes: int = 20 * MB
-    """For all the images of one prompt. One alone may have 10 MB."""
+    """The most bytes for all the images of one prompt. A single image may have up to 10 MB."""
     result_chars: int = 50_000
-    """How much of a tool's result the model sees: the first 60% of this, then the tail."""
+    """The most characters of a tool's result that the model sees. A longer result loses its
+    middle: 60% of the limit goes to the start, and the rest to the end."""
     stored_result_chars: int = 10 * MB
-    """How much of a longer result is stored, for the model to page through."""
+    """The most characters of a long result that are stored for the model to page through."""
     file_bytes: int = 50 * MB
-    """The largest file that the file tools load."""
+    """The size of the largest file that the file tools will load."""
     output_bytes: int = 256 * MB
-    """How much a command may print before it is stopped."""
+    """The most bytes that a command may print before it is stopped."""
     search_timeout: float = 30
-    """The deadline of one `find` or `grep`."""
+    """The time limit for one call of the `find` or `grep` tool."""
     tool_timeout: float = 3600
-    """The deadline of a tool that sets none of its own."""
+    """The time limit for a call of any tool that has no `timeout` of its own."""
     hook_timeout: float = 60
-    """The deadline of one call to a hook."""
+    """The time limit for one call of a hook."""
     approval_timeout: float = 3600
-    """How long an `approve=` callback may take before the turn pauses instead."""
+    """The time limit for an `approve=` callback. After that, the turn pauses instead."""
     output_tries: int = 3
-    """How many answers may miss the type in `output=` before the turn fails."""
+    """How many tries the model gets to answer with the type in `output=` before the turn fails."""
     reply_tokens: int | None = None
-    """The output limit of a request. None is 8,000, or an eighth of a smaller window; or no
-    limit, if the window is not known."""
+    """The most tokens in one reply. None means 8,000, or an eighth of the context window if that
+    is less. If the window is not known, None sets no limit."""
     long_reply_tokens: int = 64_000
-    """The limit of the one retry after a reply was cut off."""
+    """The output limit for the single retry of a reply that was cut off."""
     subagents: int = 8
-    """How many of one session's may run at once."""
+    """The most subagents that one session may run at once."""
     report_chars: int = 6000
-    """How much of a subagent's report its parent is shown. It can read the rest."""
+    """The most characters of a subagent's report that the parent is shown. The parent can ask to
+    read the rest."""
     message_chars: int = 10_000
-    """The longest message to or from a subagent."""
+    """The most characters in a message to or from a subagent."""
 
     def __attrs_post_init__(self) -> None:
-        _check(self, attrs.fields_dict(Limits), lambda it: it > 0, "a positive number")
+        _check_numbers(
+            self, attrs.fields_dict(Limits), lambda value: value > 0, "a positive number"
+        )
 
 
 @attrs.frozen(kw_only=True)
 class Budget:
-    """What one turn may use, over all of its pauses and resumes. Then it ends as `limit`.
+    """The most that one turn may use. A turn that reaches its budget ends with the status `limit`.
 
-    Steps, tokens and cost are checked before each request, so the last one can go past them.
+    The budget covers the whole turn, across all of its pauses and resumes. Steps, tokens and cost
+    are checked before each request, so the last request can exceed them. None means no limit.
     """
 
     steps: int | None = None
-    """Replies from the model."""
+    """The most replies from the model."""
     tokens: int | None = None
-    """Input and output of every call, cached input and summaries included."""
+    """The most input and output tokens over all requests, including cached input and summaries."""
     cost: float | None = None
-    """US dollars. It needs a model whose price is known."""
+    """The most US dollars to spend. The model's price must be known."""
     seconds: float | None = None
-    """Time at work, which waiting for a decision is not. It cuts a request or a tool short."""
+    """The longest running time, not counting waits for approval. When the time is up, a running
+    request or tool is interrupted."""
 
     def __attrs_post_init__(self) -> None:
         names = attrs.fields_dict(Budget)
-        _check(self, names, lambda it: 0 < it < math.inf, "a positive int or float")
+        _check_numbers(self, names, lambda value: 0 < value < math.inf, "a positive int or float")
 
 
 @attrs.frozen(kw_only=True)
 class Retry:
-    """How a request to a model is retried. Times are in seconds."""
+    """How a failed request to a model is retried. Times are in seconds."""
 
     max_retries: int = 3
-    """Tries after the first."""
+    """The most retries after the first attempt."""
     stream_retries: int | None = None
-    """In place of that, when the failure came after the reply had begun."""
+    """The most retries for a failure that comes after the reply has begun. None uses
+    `max_retries`."""
     base_delay: float = 1
-    """The first wait. It doubles each time, less up to a quarter at random."""
+    """The wait before the first retry. The wait doubles for each further retry, and is shortened
+    at random by up to a quarter."""
     max_delay: float = 120
-    """The longest wait. A provider that asks for a longer one fails the run instead."""
+    """The longest wait between attempts. If the provider asks for a longer wait, the run fails."""
     idle_timeout: float = 300
-    """How long a model may send nothing, before its first chunk or between two."""
+    """How long the model may send nothing, before its first chunk or between two chunks."""
     total_timeout: float | None = None
-    """How long one try may take, to the end of its reply. None sets no limit."""
+    """How long one attempt may take, up to the end of its reply. None sets no limit."""
     wait_notices: Sequence[float] = (10, 30, 60)
-    """After how long with no first token the user is told."""
+    """The times after which the user gets a notice that no token has arrived yet."""
 
     def __attrs_post_init__(self) -> None:
-        from_zero = ("max_retries", "stream_retries", "base_delay", "max_delay")
-        _check(self, from_zero, lambda it: it >= 0, "a number, from 0 up")
-        _check(self, ["idle_timeout", "total_timeout"], lambda it: it > 0, "a positive number")
+        may_be_zero = ("max_retries", "stream_retries", "base_delay", "max_delay")
+        _check_numbers(self, may_be_zero, lambda value: value >= 0, "a number that is 0 or more")
+        _check_numbers(
+            self, ["idle_timeout", "total_timeout"], lambda value: value > 0, "a positive number"
+        )
 
 
 @attrs.frozen(kw_only=True)
 class Compaction:
-    """When a conversation is made smaller, and how. The ratios are of the model's window."""
+    """When and how a long conversation is made smaller, so that it fits the model's window.
+
+    Each ratio is a fraction of the model's context window.
+    """
 
     enabled: bool = True
-    """False leaves it to `Runtime.compact`."""
+    """Whether to compact automatically. If False, only `Runtime.compact` does it."""
     model: Model | str | None = None
-    """Who writes summaries; by default, the session's model."""
+    """The model that writes summaries. The default is the session's model."""
     reserve_tokens: int | None = None
-    """Compact once less than this is free. None is 16,384, or a quarter of a smaller window."""
+    """Compaction starts when fewer than this many tokens of the window are free. None means
+    16,384, or a quarter of the window if that is less."""
     keep_recent_tokens: int = 20_000
-    """How much of the newest history stays as it is, if the window has room for that."""
+    """How many tokens of the newest history stay unchanged, if the window has room for them."""
     summary_tokens: int = 20_000
-    """The output limit of a summary, likewise."""
+    """The most tokens in a summary, if the window has room for them."""
     branch_reserve_tokens: int | None = None
-    """How much of the window the summary of a branch keeps free of its transcript."""
+    """How many tokens of the window to leave free when a branch's transcript is sent to be
+    summarised."""
     warn_ratio: float = 0.80
-    """How full the window is when the user is told. It moves down with `reserve_tokens`."""
+    """How full the window is when the user gets a warning. If `reserve_tokens` makes compaction
+    start earlier, the warning comes earlier too."""
     compact_ratio: float = 0.85
-    """How full it is when the history is compacted, unless `reserve_tokens` comes first."""
+    """How full the window is when compaction starts, unless `reserve_tokens` is reached first."""
     block_ratio: float = 0.98
-    """How full it is when a request is not sent, unless the room for a reply comes first."""
+    """How full the window is when a request is too large to send. A request that leaves no room
+    for a reply is not sent either."""
 
     def __attrs_post_init__(self) -> None:
         names = attrs.fields_dict(Compaction)
-        sizes, ratios = ([it for it in names if it.endswith(end)] for end in ("_tokens", "_ratio"))
-        _check(self, sizes, lambda it: it > 0, "a positive number")
-        _check(self, ratios, lambda it: 0 < it <= 1, "over 0, and up to 1")
+        sizes = [name for name in names if name.endswith("_tokens")]
+        ratios = [name for name in names if name.endswith("_ratio")]
+        _check_numbers(self, sizes, lambda value: value > 0, "a positive number")
+        _check_numbers(self, ratios, lambda value: 0 < value <= 1, "a number above 0 and at most 1")

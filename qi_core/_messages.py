@@ -14,20 +14,24 @@ from qi_core._util.text_and_json import MAX_DEPTH, Json, is_too_deep
 from qi_core.errors import ConfigError, InvalidInput
 
 ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
-"""How hard a model is asked to think. One that lacks a level gets the nearest that it has."""
+"""How hard a model is asked to think. A model that lacks a level gets the nearest that it has."""
 THINKING_LEVELS: tuple[ThinkingLevel, ...] = get_args(ThinkingLevel)
 
 CacheMode = Literal["auto", "on", "off"]
-"""Whether a Claude's requests get cache marks: where they are known to work, always, or never."""
+"""Whether requests to a Claude model get prompt-cache marks.
+
+`auto` adds the marks only for providers that are known to accept them, `on` always adds them, and
+`off` never does.
+"""
 CACHE_MODES: tuple[CacheMode, ...] = get_args(CacheMode)
 
 THINKING_FIELDS = ("reasoning_content", "reasoning")
 """The fields of an assistant message in which servers give its reasoning as plain text."""
 LAYOUT_FIELDS = ("anthropic_content", "responses_output", "gemini_parts", "litellm_fields")
-"""The fields in which a transport keeps what the chat shape has no place for: the order of a
+"""The fields in which a transport keeps what OpenAI's chat format cannot hold: the order of a
 reply's parts, with their signatures and ids. Only the transport that wrote a field reads it."""
 SIGNED_FIELDS = ("thinking_blocks", "reasoning_details", *LAYOUT_FIELDS)
-"""The fields of an assistant message that must go back unchanged or not at all."""
+"""The fields of an assistant message that must be sent back unchanged, or not at all."""
 CALL_SIGNATURES = ("provider_specific_fields", "extra_content")
 """The fields of a tool call in which servers give its signature."""
 
@@ -35,14 +39,30 @@ CUT_ENDINGS: Mapping[str | None, "TurnStatus"] = {"length": "limit", "content_fi
 """The finish reasons of a reply that was cut short, and the status with which each ends a turn."""
 
 CompactionReason = Literal["full", "turn_end", "overflow", "manual", "branch"]
+"""Why a conversation is summarised.
+
+`full` means that the next request has reached the compaction threshold, and `turn_end` that the
+threshold was reached as a turn ended. `overflow` means that the provider refused a request as too
+long. `manual` comes from `Runtime.compact`, and `branch` from leaving a branch with a summary.
+"""
 
 TurnStatus = Literal["completed", "paused", "aborted", "blocked", "limit"]
-"""How a turn has ended. One that fails raises instead."""
+"""How a turn ended. A turn that fails has no status, because it raises an error.
+
+`completed` means that the model gave its answer, and `paused` that a tool call waits for a
+decision. `aborted` means that the host stopped the turn, and `blocked` that a hook or the
+provider's content filter did. `limit` means that a budget or the model's output limit was reached.
+"""
 
 SubagentStatus = Literal[
     "running", "paused", "interrupted", "completed", "failed", "stopped", "blocked", "limit"
 ]
-"""How a subagent stands. With any but the first three, it has made its report."""
+"""The state of a subagent.
+
+`running` means that some process is running it. `paused` means that it stopped for a decision on a
+tool call and has not resumed. `interrupted` means that its process died or its runtime closed. With
+any other status, the subagent has ended and made its report.
+"""
 
 
 def check_thinking(level: str | None) -> ThinkingLevel | None:
@@ -61,142 +81,167 @@ def check_cache(mode: str) -> CacheMode:
 
 @attrs.frozen(kw_only=True)
 class Usage:
-    """What a step, a turn or a branch used. Tokens are the provider's counts, never estimates."""
+    """The requests, tokens and money that a step, a turn or a branch used.
+
+    Token counts come from the provider, and are never estimates.
+    """
 
     turns: int = 0
-    """Prompts from the user. Steering, or a plugin's prompt, starts no turn."""
+    """The number of prompts from the user. Steering messages and plugins' prompts do not count."""
     steps: int = 0
-    """Replies from the model."""
+    """The number of replies from the model."""
     llm_calls: int = 0
-    """Steps, and requests beside the conversation, such as for a summary or a title."""
+    """The number of model requests: the steps, plus others such as for a summary or a title."""
     tools: int = 0
-    """Tool calls that have a result."""
+    """The number of tool calls that have a result."""
     tool_failures: int = 0
-    """Tool calls whose result is an error, a denial included."""
+    """The number of tool calls whose result is an error, including calls that were denied."""
     prompt_tokens: int = 0
-    """All input, cache reads and writes included."""
+    """All input tokens, including those read from or written to the cache."""
     completion_tokens: int = 0
-    """All output, reasoning included."""
+    """All output tokens, including reasoning."""
     total_tokens: int = 0
+    """The input and output tokens together."""
     cache_read_tokens: int = 0
+    """The input tokens that were read from the provider's cache."""
     cache_write_tokens: int = 0
+    """The input tokens that were written to the provider's cache."""
     reasoning_tokens: int = 0
+    """The output tokens that the model spent on reasoning."""
     context_tokens: int = 0
-    """The size of the latest prompt. This one is not a sum."""
+    """The input tokens of the latest step. Unlike the other fields, this is not a sum."""
     cost: float | None = 0.0
-    """In US dollars. None if a call had no known price, or the provider did not count it."""
+    """The cost in US dollars. None if any request had no known price or no token counts."""
     cache_saving: float | None = 0.0
-    """How much more it would have cost with no cache. Writes that were never read make it less."""
+    """How many more US dollars the requests would have cost with no cache. Cache writes that
+    were never read reduce the saving."""
 
 
 @attrs.frozen(kw_only=True)
 class Request:
-    """What a model is asked. `messages` and `tools` have the shape of OpenAI's chat API.
+    """One request to a model.
 
-    The messages are shared with later requests: replace one, never change it in place.
+    Later requests share the message objects. To change a message, replace it with a new one, and
+    never modify it in place.
     """
 
     messages: Sequence[Mapping[str, Any]]
+    """The system prompt and the conversation, in the format of OpenAI's chat API."""
     tools: Sequence[Mapping[str, Any]] = ()
+    """The tools that the model may call, in the format of OpenAI's chat API."""
     thinking: ThinkingLevel | None = None
-    """None leaves the choice to the provider."""
+    """How hard the model should think. None leaves the choice to the provider."""
     thinking_budget: int | None = None
-    """The tokens that the host allows for that level, for a model that takes a number."""
+    """The thinking tokens that the host allows at that level, for a model that takes a number."""
     max_tokens: int | None = None
-    """The longest reply, thinking included; None leaves that to the provider too."""
+    """The most tokens in the reply, including thinking. None leaves the limit to the provider."""
     cache: CacheMode = "off"
-    """Whether to mark the request for a provider that caches only what is marked."""
+    """Whether to add cache marks, for a provider that caches only what is marked."""
     cache_key: str | None = attrs.field(default=None, eq=False)
-    """The same for all steps of a session, for a provider that routes requests to a cache."""
+    """A key that all steps of a session share, for a provider that routes requests to a cache."""
     failed_calls: Collection[str] = attrs.field(default=(), eq=False)
     """The ids of the calls whose results are errors, for a provider that marks such results."""
 
 
 @attrs.frozen(kw_only=True)
 class ToolCall:
-    """A call as hooks see it. `id` is ours, and unique whatever the provider sent."""
+    """The model's request to run a tool, as hooks see it."""
 
     id: str
+    """A unique id that qi_core gives the call, whatever id the provider sent."""
     name: str
+    """The name of the tool."""
     arguments: Mapping[str, Any]
+    """The arguments of the call, as a JSON object."""
 
 
 @attrs.frozen
 class ToolResult:
-    """What a tool answered. Return one from a tool to say more than text."""
+    """The result of a tool call. Return one from a tool to give more than text."""
 
     text: str = attrs.field(validator=attrs.validators.instance_of(str))
-    """What the model reads."""
+    """The text that the model reads."""
     error: str | None = attrs.field(default=None, kw_only=True)
-    """None for success. Else a short code: the gate's own are `tool_error`, `exception`,
-    `invalid_arguments`, `unknown_tool`, `denied`, `timeout` and `aborted`."""
+    """A short error code, or None for success. The codes that qi_core itself uses are
+    `tool_error`, `exception`, `invalid_arguments`, `unknown_tool`, `denied`, `timeout` and
+    `aborted`."""
     details: Any = attrs.field(default=None, kw_only=True)
-    """JSON for the host and for front ends. It is stored, and never sent to the model."""
+    """Any JSON for the host and for front ends. It is stored, and never sent to the model."""
     exit_code: int | None = attrs.field(default=None, kw_only=True)
-    """That of the program which the tool ran, if it ran one."""
+    """The exit code of the program that the tool ran, if it ran one."""
     images: Sequence[bytes] = attrs.field(
         default=(),
         kw_only=True,
         repr=False,
         validator=attrs.validators.deep_iterable(attrs.validators.instance_of(bytes)),
     )
-    """The content of image files, for a model that can see. Another is told that there are some."""
+    """The contents of image files to show the model. A model that takes no images is told only
+    that the result has some."""
 
 
 @attrs.frozen
 class Attachment:
-    """What the model gets beside the words of a prompt. It is stored as a blob."""
+    """A text or an image that is sent with a prompt. The session stores it as a blob."""
 
     name: str = attrs.field(validator=attrs.validators.instance_of(str))
+    """The name by which the model and the user see the attachment."""
     content: str | bytes = attrs.field(
         repr=False, validator=attrs.validators.instance_of((str, bytes))
     )
-    """Text, or the content of an image file."""
+    """A string for text, or bytes for the contents of an image file."""
     path: str | None = attrs.field(default=None, kw_only=True)
-    """The file that it was read from, for a policy to judge."""
+    """The path of the file that the content came from, so that a permission policy can check it."""
 
 
 @attrs.frozen
 class Prompt:
-    """A prompt with attachments, or with terms that hold for its own turn, pauses included."""
+    """A prompt with attachments, or with its own choice of model and tools.
+
+    The model and the tools apply only to this prompt's turn, including after a pause.
+    """
 
     text: str
+    """The user's message."""
     attachments: Sequence[Attachment] = attrs.field(default=(), kw_only=True)
+    """The texts and images to send with the message."""
     model: str | None = attrs.field(default=None, kw_only=True)
-    """Who answers, unless the host gave a model for the run or fixed the runtime's."""
+    """The name of the model that should answer. It is ignored if the host gave a model for the
+    run, or gave the runtime its model as an object."""
     tools: Sequence[str] | None = attrs.field(default=None, kw_only=True)
-    """The only tools to offer, of those that there are. A name may have `*` in it."""
+    """The names of the only tools to offer, out of those that are available. A name may use `*`
+    as a wildcard."""
 
 
 @attrs.frozen
 class Ask:
-    """A guard's answer: run this call only if someone allows it. The turn pauses until then."""
+    """A guard's answer that a tool call needs approval. The turn pauses until someone decides."""
 
     reason: str = ""
-    """Why, for whoever decides."""
+    """Why the call needs approval. It is shown to the person who decides."""
     question: str | None = attrs.field(default=None, kw_only=True)
-    """To ask for text in place of a yes or a no. The tool gets it as `ctx.answer`."""
+    """A question to answer with text, instead of a yes or a no. The tool receives the text as
+    `ctx.answer`."""
 
 
 @attrs.define
 class RawCall:
-    """A call as the model wrote it."""
+    """A tool call as the model wrote it, with its arguments still unparsed."""
 
     id: str
     name: str = ""
     arguments: str = ""
     replay: Json = attrs.Factory(dict)
-    """The provider's own id and signature, which only the same model gets back."""
+    """The provider's own id and signature, which are sent back only to the same model."""
 
 
 @attrs.define
 class Reply:
-    """One answer of a model, whole or cut short."""
+    """One reply of a model, which may be complete or cut short."""
 
     text: str = ""
     thinking: str = ""
     thinking_field: str = ""
-    """The field that the reasoning came in, and goes back in."""
+    """The field that the reasoning came in, and in which it is sent back."""
     think_tags: tuple[str, str] = ("", "")
     """The tags around the reasoning, if it came at the start of the text."""
     signed: Json = attrs.Factory(dict)
@@ -204,17 +249,20 @@ class Reply:
     calls: list[RawCall] = attrs.Factory(list)
     finish_reason: str | None = None
     finish_detail: str = ""
-    """The provider's own word on why it filtered or refused the reply."""
+    """The provider's explanation of why it filtered or refused the reply."""
     cost: float | None = None
     """What the provider says that it charged, in US dollars."""
     tokens: dict[str, int] = attrs.Factory(dict)
     """The counts that the provider gave, under the names in `Usage`."""
     notes: Json = attrs.Factory(dict)
-    """What its entry records besides: the cost, and what is known of the request."""
+    """Further fields for the reply's entry: the cost, and what is known about the request."""
 
 
 def new_call_id(seed: str | None = None) -> str:
-    """Make an id of nine letters and digits, the one form that every provider accepts."""
+    """Return an id of nine letters and digits, the one form that every provider accepts.
+
+    The id is random, unless there is a `seed`. The same seed always gives the same id.
+    """
     bits = os.urandom(9) if seed is None else hashlib.sha256(seed.encode(errors="replace")).digest()
     return base64.b64encode(bits, b"xy")[:9].decode()
 
@@ -227,7 +275,7 @@ _STRICT_JSON = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
 def parse_arguments(text: str) -> Json:
-    """Return a call's arguments, or raise ValueError. Blank text means none."""
+    """Parse a call's arguments, or raise ValueError. Blank text means no arguments."""
     try:
         arguments = _STRICT_JSON.decode(text) if text.strip() else {}
         # Counting brackets is quicker than walking, and rules out nearly every call.
@@ -243,21 +291,25 @@ def parse_arguments(text: str) -> Json:
 
 @attrs.frozen(kw_only=True)
 class Price:
-    """US dollars for a million tokens. Cached tokens with no price of their own cost `input`."""
+    """A model's prices, in US dollars for a million tokens."""
 
     input: float
+    """The price of input tokens."""
     output: float
+    """The price of output tokens, including reasoning."""
     cache_read: float | None = None
+    """The price of input that is read from the cache. None uses the `input` price."""
     cache_write: float | None = None
+    """The price of input that is written to the cache. None uses the `input` price."""
 
     def __attrs_post_init__(self) -> None:
         for name, value in attrs.asdict(self).items():
             if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
-                raise ConfigError(f"Price.{name} is {value!r}. Give a number, from 0 up.")
+                raise ConfigError(f"Price.{name} is {value!r}. Give a number that is 0 or more.")
 
 
 def charge(price: Price, tokens: Mapping[str, int]) -> tuple[float, float]:
-    """Return what a call cost, and how much more it would have cost with no cache."""
+    """Return what a request cost, and how much more it would have cost with no cache."""
     saving = 0.0
     if price.cache_read is not None:
         saving += tokens.get("cache_read_tokens", 0) * (price.input - price.cache_read)

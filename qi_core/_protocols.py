@@ -1,4 +1,4 @@
-"""The contract between the loop and a language model."""
+"""The two protocols through which the loop reaches the outside world: `Model` and `Workspace`."""
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol
@@ -9,19 +9,21 @@ from qi_core._messages import Request
 
 
 class Model(Protocol):
-    """Carries one request to a provider. Retries, deadlines and assembly happen above it.
+    """The protocol for a language model, which sends one request and streams back the reply.
 
-    It may also have `price`, a `Price`; `max_tokens`, the output limit of all its requests;
-    `reasoning`, whether it thinks; `vision`, whether it takes images; and `host`, its server's
-    host and port. What it does not say is looked up by its name.
+    The runtime takes care of retries and deadlines, and assembles the chunks into a reply.
 
-    It may have `secrets`, a list of the keys that it sends, which are then masked in tool results
-    and recordings. A model that wraps another should pass these members on.
+    A model may also have these attributes: `price`, a `Price`; `max_tokens`, the output limit of
+    all its requests; `reasoning`, whether it thinks; `vision`, whether it takes images; and `host`,
+    its server's host and port. Facts that the model does not give are looked up by its name.
+
+    A model may also have `secrets`, a list of the keys that it sends, which are then masked in tool
+    results and recordings. A model that wraps another should pass all of these attributes on.
     """
 
     @property
     def provider(self) -> str:
-        """Who serves the model. A session records the model as `provider/name`."""
+        """The name of the provider. A session records the model as `provider/name`."""
 
     @property
     def name(self) -> str:
@@ -29,13 +31,13 @@ class Model(Protocol):
 
     @property
     def context_window(self) -> int | None:
-        """How many tokens a request may hold, if that was given."""
+        """The most tokens that a request may hold, or None to look that up by the model's name."""
 
     def stream(self, request: Request) -> AsyncGenerator[Mapping[str, Any], None]:
-        """Send the request once, and yield chunks in the shape of OpenAI's chat API.
+        """Send the request once, and yield chunks in the format of OpenAI's chat API.
 
-        A whole reply includes a `finish_reason`. Yield `usage` only if the provider counted it.
-        Raise `ModelError` on failure, with no key in the message.
+        A complete reply must include a `finish_reason`. Yield `usage` only if the provider counted
+        the tokens. On failure, raise `ModelError` with no API key in its message.
         """
 
 
@@ -49,48 +51,53 @@ nothing and the second may change the workspace. `danger-full-access` uses no sa
 
 @attrs.frozen(kw_only=True)
 class FileInfo:
-    """One item of a folder. A link is reported as a link, never followed."""
+    """One item in a folder, as `Workspace.list` returns it."""
 
     name: str
+    """The item's name, without the folder's path."""
     kind: Literal["file", "folder", "link", "other"]
+    """What the item is. A symbolic link is reported as `link`, and is never followed."""
 
 
 class Workspace(Protocol):
-    """Files and processes. Replace it to confine or relocate every tool at once.
+    """The protocol through which tools use files and run programs.
 
-    Paths are relative to `root`, or absolute. Each method raises `WorkspaceError`, with a
-    message for the model, if a path leads outside the workspace or the operation fails.
+    Give the runtime another workspace to confine or relocate every tool at once. Paths are
+    absolute, or relative to `root`. Each method raises `WorkspaceError`, with a message for the
+    model, if a path leads outside the workspace or the operation fails.
 
     Two members are optional, and a workspace that wraps another should pass them on.
 
-    `confinement` is a list of words for the restrictions that it enforces, such as `offline`. A
-    turn records them, and resumes only in a workspace that has them all, or that the host names.
+    `confinement` is a list of words for the restrictions that the workspace enforces, such as
+    `offline`. A turn records these words. It resumes only in a workspace that has them all, or in
+    one that the host passes explicitly.
 
-    `lock_file(path)` returns an async context manager that keeps other holders of that file
-    waiting. Without it, changes are serialised only among one user's processes on this machine.
+    `lock_file(path)` returns an async context manager that holds an exclusive lock on the file.
+    Without this method, changes to a file are serialised only among one user's processes on this
+    machine.
     """
 
     @property
     def root(self) -> str:
-        """The absolute path in which commands start."""
+        """The absolute path of the folder in which commands start."""
 
     async def resolve(self, path: str) -> str:
         """Return the path with links followed, relative to the root, with `/` between parts.
 
-        It starts with `..` if it is in a further folder that the workspace has.
+        The result starts with `..` if the path is in one of the workspace's additional folders.
         """
 
     async def read(self, path: str, *, limit: int) -> bytes:
         """Return a regular file's content. A file of more than `limit` bytes is an error."""
 
     async def write(self, path: str, data: bytes) -> None:
-        """Set a file's content, making folders as needed and keeping its links and mode.
+        """Set a file's content, creating folders as needed and keeping the file's links and mode.
 
         A failure should leave the old content or the new, never a mixture.
         """
 
     async def remove(self, path: str) -> None:
-        """Remove a file, an empty folder or a link. What a link leads to stays, wherever it is."""
+        """Remove a file, an empty folder or a link. The target of a link is never removed."""
 
     async def list(self, path: str) -> Sequence[FileInfo]:
         """Return a folder's items, sorted by name."""
@@ -107,11 +114,12 @@ class Workspace(Protocol):
     ) -> int:
         """Run a program with no terminal, and return its exit code.
 
-        `input` is all that it can read. `output` gets standard output as it comes, and standard
-        error too unless there is `errors`. `env` adds variables; None removes one. `cwd`
-        may be any folder that the program itself could change to.
+        `input` is the program's whole standard input. `output` is called with standard output as it
+        arrives. Standard error goes to `errors` if that is given, and otherwise to `output`. `env`
+        adds environment variables, and a value of None removes one. `cwd` may be any folder that
+        the program itself could change to.
 
-        However the call ends (the program exits, `output` raises, the task is cancelled), the
-        program and the processes that it started end with it. A program that is not installed
-        gives 127, and one killed by a signal 128 plus its number, as in a shell.
+        However the call ends (the program exits, `output` raises, or the task is cancelled), the
+        program and the processes that it started end too. As in a shell, the exit code is 127 for a
+        program that is not installed, and 128 plus the signal's number for one that was killed.
         """

@@ -1,4 +1,4 @@
-"""Tools: what the model is told about one, and how its arguments are checked."""
+"""Defines tools: how one is described to the model, checks its arguments, and is called."""
 
 import asyncio
 import copy
@@ -25,66 +25,78 @@ from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError, ToolError
 
 ToolFunction = Callable[..., Any]
+"""The plain or async function that does a tool's work."""
 Cost = Literal["low", "medium", "high"]
+"""How much of the context window a tool's result usually takes."""
 Overlap = bool | Callable[[Mapping[str, Any]], bool]
+"""The type of `Tool.concurrent`: a bool, or a function of a call's arguments that returns one."""
 Approval = bool | Callable[[Mapping[str, Any]], bool | Ask]
+"""The type of `Tool.approval`: a bool, or a function of a call's arguments that returns a bool
+or an `Ask`."""
 
 
 class Bound(NamedTuple):
-    """Arguments that passed validation."""
+    """A call's arguments after validation, ready to pass to the tool's function."""
 
     arguments: Json
-    """As JSON, after any coercion, so that a guard judges what the tool will really get."""
+    """The arguments as JSON after any coercion, so that a guard judges what the tool will get."""
     args: tuple[Any, ...]
     kwargs: Json
 
 
-class _Abandoned(NamedTuple):
+class _AbandonedCall(NamedTuple):
     """A call that timed out or was aborted, and whose thread is still running."""
 
     key: tuple[object, ...]
-    """Its process, session and tool."""
+    """The process, session and tool that the call belongs to."""
     may_overlap: bool
 
 
-_abandoned: dict[ThreadOutcome, _Abandoned] = {}
-"""Kept for the whole process, since a session's next turn may be on another runtime."""
+_abandoned_calls: dict[ThreadOutcome, _AbandonedCall] = {}
+"""The abandoned calls of the whole process, as a session's next turn may use another runtime."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class Tool:
-    """Something that the model can call. `@tool` makes one from a typed function.
+    """A function that the model can call. Most tools are made from a typed function with `@tool`.
 
-    Built directly, `parameters` is a JSON schema of an object, and `function` gets the validated
-    arguments as one dict, then the `Context` if it has an argument named `ctx`.
+    The function may be async. A plain function runs in a thread. It can return text, a
+    `ToolResult`, any value that can be sent as JSON, or an `Assignment`, in which case a subagent
+    runs and its report is the result. If the function raises, the model gets an error result.
 
-    The function may be async; a plain one runs in a thread. It returns text, a `ToolResult`, a
-    value to be sent as JSON, or an `Assignment`, whose subagent's report is then the result. What
-    it raises becomes an error result for the model.
+    If you build a `Tool` directly, `function` receives the validated arguments as one dict. It also
+    receives the `Context` if it has an argument named `ctx`.
     """
 
     name: str
+    """The name by which the model calls the tool: up to 64 letters, digits, `_` and `-`."""
     description: str
+    """The text that tells the model what the tool does and when to use it."""
     parameters: Mapping[str, Any]
+    """The JSON schema of the arguments, which must describe an object."""
     function: ToolFunction
+    """The function that runs for each call."""
     read_only: bool = False
-    """It changes nothing, so the log need not record that it started."""
+    """Whether the tool changes nothing. The session need not record the start of such a call."""
     concurrent: Overlap = attrs.Factory(lambda self: self.read_only, takes_self=True)
-    """It may overlap with other such calls of the same reply. By default, if it is read-only.
-    Or a plain function that tells that from the call's arguments, as the model wrote them."""
+    """Whether a call may run at the same time as other concurrent calls of the same reply. The
+    default is the value of `read_only`. It can also be a plain function that decides from the
+    call's arguments, as the model wrote them."""
     approval: Approval = False
-    """Whether a call waits until someone allows it; or a plain function that gets the call's
-    arguments as one dict, and returns that or an `Ask`."""
+    """Whether a call waits until someone allows it. It can also be a plain function that
+    receives the call's arguments as one dict, and returns a bool or an `Ask`."""
     timeout: float | None = None
-    """Seconds; None for `Limits.tool_timeout`."""
+    """The most seconds that a call may take. None uses `Limits.tool_timeout`."""
     max_result_chars: int | None = None
-    """None for `Limits.result_chars`."""
+    """The most characters of a result that the model sees. None uses `Limits.result_chars`."""
     cost: Cost | None = None
-    """How much of the context a result tends to take. `coding()` tells the model."""
+    """How much of the context window a result usually takes. `coding()` passes this on to the
+    model."""
     deferred: bool = False
-    """It is offered to a session only once the model has found it with `tool_search`."""
+    """Whether to offer the tool to a session only after the model finds it with `tool_search`."""
     replaces: bool = False
-    """It takes the place of another tool of its name, which is otherwise an error."""
+    """Whether the tool replaces another tool of the same name. Without this, two tools with one
+    name are an error."""
 
     _bind: Callable[[Json], Bound] = attrs.field(init=False, repr=False)
     _context_argument: str | None = attrs.field(init=False, repr=False)
@@ -93,20 +105,22 @@ class Tool:
     def __attrs_post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
             raise ConfigError(
-                f"{self.name!r} cannot name a tool. Use up to 64 letters, digits, '_' and '-'."
+                f"{self.name!r} is not a valid tool name. "
+                "Use up to 64 letters, digits, '_' and '-'."
             )
         if self.cost not in (None, *typing.get_args(Cost)):
             raise ConfigError(
                 f"Tool {self.name} has the cost {self.cost!r}. Use low, medium or high."
             )
         parameters = self.parameters
-        bind = parameters.bind if isinstance(parameters, _Signature) else self._schema_binder()
+        bind = parameters.bind if isinstance(parameters, _FunctionSchema) else self._schema_binder()
         wire = {"name": self.name, "description": self.description, "parameters": dict(parameters)}
         object.__setattr__(self, "_bind", bind)
         object.__setattr__(self, "_context_argument", context_argument(self.function))
         object.__setattr__(self, "_wire", {"type": "function", "function": wire})
 
     def _schema_binder(self) -> Callable[[Json], Bound]:
+        """Return the function that validates arguments against a hand-written schema."""
         if self.parameters.get("type") != "object":
             raise ConfigError(f'The parameters of tool {self.name} need "type": "object".')
         check = schema_checker(self.parameters, f"tool {self.name}")
@@ -119,32 +133,35 @@ class Tool:
         return bind
 
     async def _call(self, bound: Bound, ctx: Callable[[], Context]) -> Any:
+        """Call the tool's function. `ctx` builds the context, which most calls never need."""
         extra = {self._context_argument: ctx()} if self._context_argument else {}
         function = partial(self.function, *bound.args, **bound.kwargs, **extra)
         if inspect.iscoroutinefunction(function):
             return await function()
-        if _abandoned:
+        if _abandoned_calls:
             await self._wait_for_abandoned(bound, ctx())
         outcome = start_thread(function)
         try:
             return await thread_result(outcome)
         finally:
-            # After a timeout or an abort. A thread cannot be stopped, unless it has yet to begin.
+            # A thread that has begun cannot be stopped, so it outlives a timeout or an abort.
             if not (outcome.cancel() or outcome.done()):
-                _abandoned[outcome] = _Abandoned(
-                    self._key(ctx()), self._may_overlap(bound.arguments)
+                _abandoned_calls[outcome] = _AbandonedCall(
+                    self._overlap_key(ctx()), self._may_overlap(bound.arguments)
                 )
-                outcome.add_done_callback(_abandoned.pop)
+                outcome.add_done_callback(_abandoned_calls.pop)
 
     async def _wait_for_abandoned(self, bound: Bound, ctx: Context) -> None:
         """Wait for the session's earlier calls of this tool that this call may not overlap."""
-        key, may_overlap = self._key(ctx), self._may_overlap(bound.arguments)
-        usual = ctx.limits.tool_timeout
+        key = self._overlap_key(ctx)
+        may_overlap = self._may_overlap(bound.arguments)
+        default_timeout = ctx.limits.tool_timeout
+        timeout = default_timeout if self.timeout is None else self.timeout
         # The wait counts against the call's timeout, so it leaves half of that for the work.
-        seconds = min(usual, usual if self.timeout is None else self.timeout) / 2
+        seconds = min(default_timeout, timeout) / 2
         try:
             async with asyncio.timeout(seconds):
-                for outcome, earlier in _abandoned.copy().items():
+                for outcome, earlier in _abandoned_calls.copy().items():
                     if earlier.key == key and not (may_overlap and earlier.may_overlap):
                         await asyncio.wrap_future(outcome)
         except TimeoutError:
@@ -153,7 +170,7 @@ class Tool:
                 "still running. The two may not overlap, so try again later."
             ) from None
 
-    def _key(self, ctx: Context) -> tuple[object, ...]:
+    def _overlap_key(self, ctx: Context) -> tuple[object, ...]:
         # The nonce tells apart two tenants' sessions of one id. A forked child has no old threads.
         return os.getpid(), ctx.session.id, ctx.session._log.nonce, self.name
 
@@ -161,11 +178,13 @@ class Tool:
         try:
             concurrent = self.concurrent
             return bool(concurrent(arguments) if callable(concurrent) else concurrent)
-        except Exception:  # the arguments may be still to be validated
+        except Exception:  # the arguments may not have been validated yet
             return False
 
 
 class ToolOptions(TypedDict, total=False):
+    """The keyword arguments of `@tool`. Each one sets the `Tool` field of the same name."""
+
     name: str
     description: str
     read_only: bool
@@ -185,21 +204,21 @@ def tool(**options: Unpack[ToolOptions]) -> Callable[[ToolFunction], Tool]: ...
 def tool(
     function: ToolFunction | None = None, /, **options: Unpack[ToolOptions]
 ) -> Tool | Callable[[ToolFunction], Tool]:
-    """Make a `Tool` of a function: `@tool`, or `@tool(read_only=True)` with any of its options.
+    """Turn a function into a `Tool`. Write `@tool`, or give options as in `@tool(read_only=True)`.
 
-    The signature gives the schema, and the docstring the description. Describe or constrain one
-    argument with `Annotated[int, pydantic.Field(...)]`. An argument that is named `ctx`, or
-    annotated as `Context`, gets the context and is hidden from the model.
+    The function's signature becomes the schema, and its docstring becomes the description. To
+    describe or constrain one argument, use `Annotated[int, pydantic.Field(...)]`. An argument that
+    is named `ctx`, or annotated as `Context`, receives the context and is hidden from the model.
     """
     if function is None:
         return lambda function: tool(function, **options)
     options.setdefault("name", getattr(function, "__name__", ""))
     options.setdefault("description", inspect.getdoc(function) or "")
-    return Tool(parameters=_Signature(function), function=function, **options)
+    return Tool(parameters=_FunctionSchema(function), function=function, **options)
 
 
-class _Signature(dict[str, Any]):
-    """The JSON schema of a function's arguments, and the validator that it was made from."""
+class _FunctionSchema(dict[str, Any]):
+    """The JSON schema of a function's arguments, with the pydantic validator that produced it."""
 
     def __init__(self, function: ToolFunction) -> None:
         import pydantic
@@ -210,16 +229,19 @@ class _Signature(dict[str, Any]):
         name = getattr(function, "__name__", repr(function))
         parameters = dict(inspect.signature(function).parameters)
         parameters.pop(context_argument(function) or "", None)
-        if any(
-            p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters.values()
-        ):
+        named_kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+        if any(parameter.kind not in named_kinds for parameter in parameters.values()):
             raise ConfigError(f"Tool {name} must take named arguments: no *args, **kwargs or '/'.")
         try:
             hints = typing.get_type_hints(function, include_extras=True)
-            # pydantic validates by calling, so it gets a twin that only hands the values back.
+            # pydantic validates a function's arguments by calling the function. So it gets a
+            # stand-in with the same signature, which only returns the values.
             collect.__annotations__ = {key: hints.get(key, Any) for key in parameters}
             collect.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-                [p.replace(kind=p.KEYWORD_ONLY) for p in parameters.values()]
+                [
+                    parameter.replace(kind=parameter.KEYWORD_ONLY)
+                    for parameter in parameters.values()
+                ]
             )
             self._adapter = pydantic.TypeAdapter[Json](typing.cast(Any, collect))
             super().__init__(self._adapter.json_schema(schema_generator=generator_without_titles()))
@@ -230,19 +252,21 @@ class _Signature(dict[str, Any]):
             ) from error
 
     def bind(self, arguments: Json) -> Bound:
+        """Validate a call's arguments, or raise ValueError with a message for the model."""
         import pydantic_core
 
         try:
             values = self._adapter.validate_python(arguments)
         except pydantic_core.ValidationError as error:
             # Models often send null for an optional argument that they mean to leave out.
-            refused = {found["loc"][:1] for found in error.errors()}
+            refused = {problem["loc"][:1] for problem in error.errors()}
             nulls = {key for key, value in arguments.items() if value is None and (key,) in refused}
-            if nulls := nulls - set(self.get("required", ())):
+            nulls -= set(self.get("required", ()))
+            if nulls:
                 return self.bind({key: arguments[key] for key in arguments if key not in nulls})
             raise validation_error(error) from None
-        given = {key: values.get(key, value) for key, value in arguments.items()}
-        return Bound(pydantic_core.to_jsonable_python(given, fallback=str), (), values)
+        coerced = {key: values.get(key, value) for key, value in arguments.items()}
+        return Bound(pydantic_core.to_jsonable_python(coerced, fallback=str), (), values)
 
 
 def context_argument(function: ToolFunction) -> str | None:
@@ -256,12 +280,12 @@ def context_argument(function: ToolFunction) -> str | None:
 def index_tools(tools: Iterable[Tool]) -> dict[str, Tool]:
     """Return tools by name, or raise ConfigError if one is not a tool or two share a name."""
     indexed: dict[str, Tool] = {}
-    for item in tools:
-        if not isinstance(item, Tool):
-            raise ConfigError(f"{item!r} is not a Tool. Decorate the function with @tool.")
-        other = indexed.setdefault(item.name, item)
-        if other is not item and item.replaces == other.replaces:
-            raise ConfigError(f"Two tools are named {item.name}. Rename one, or leave it out.")
-        if item.replaces:
-            indexed[item.name] = item
+    for candidate in tools:
+        if not isinstance(candidate, Tool):
+            raise ConfigError(f"{candidate!r} is not a Tool. Decorate the function with @tool.")
+        other = indexed.setdefault(candidate.name, candidate)
+        if other is not candidate and candidate.replaces == other.replaces:
+            raise ConfigError(f"Two tools are named {candidate.name}. Rename one, or leave it out.")
+        if candidate.replaces:
+            indexed[candidate.name] = candidate
     return indexed

@@ -1,11 +1,12 @@
-"""Subagents: sessions that work for another session, on the same loop and under the same rules.
+"""Subagents, which are sessions that do a task for a parent session and report back.
 
     helpers = runtime.subagents(session)        # or ctx.subagents, in a tool or a hook
     child = await helpers.start(Assignment("Where is the timeout set?", read_only=True))
     print((await helpers.wait(child.id)).report)
 
-A tool may also return an `Assignment`. Its call then lasts until the subagent has reported, and
-the report is its result. Later releases may add fields, statuses and methods.
+A subagent runs the same agent loop as its parent, under the same rules. A tool can also start one
+by returning an `Assignment`. The call then lasts until the subagent reports, and the report is the
+call's result. Later releases may add fields, statuses and methods.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,45 +31,52 @@ __all__ = [
 
 @attrs.frozen(kw_only=True)
 class Assignment:
-    """What a subagent is to do. It hears nothing of its parent's conversation but `prompt`.
+    """The task, tools and limits with which a subagent starts.
 
-    It never gets a tool that was withheld from its parent, and is read-only if the parent was.
+    A subagent sees none of its parent's conversation, so `prompt` must say all that it needs. It
+    never gets a tool that was withheld from its parent, and it is read-only if the parent was.
     """
 
     prompt: str = attrs.field(kw_only=False)
+    """The task, which becomes the subagent's first message."""
     title: str = ""
-    """A few words for lists; by default, the start of the prompt."""
+    """A few words to show in lists. The default is the start of the prompt."""
     name: str | None = None
-    """What its reports and messages call it, beside its id."""
+    """The name that appears beside the subagent's id in its reports and messages."""
     instructions: str | None = None
-    """The end of its system prompt, after the runtime's."""
+    """Text to add to the subagent's system prompt, after the runtime's instructions."""
     model: str | None = None
-    """By default its parent's, and always so if the host gave that as an object."""
+    """The name of the model to use. The default is the parent's model. If the host gave the
+    parent's model as an object, the subagent always uses that model."""
     steps: int = 30
-    """How many replies it may take in all."""
+    """The most replies that the subagent may get from the model, in total."""
     tools: Sequence[str] | None = None
-    """The only tools to offer. A name may have `*` in it, here and in `exclude_tools`."""
+    """The names of the only tools to offer, or None for all. A name may use `*` as a wildcard."""
     exclude_tools: Sequence[str] = ()
+    """The names of tools not to offer. A name may use `*` as a wildcard."""
     read_only: bool = False
-    """Offer only the tools that change nothing."""
+    """Whether to offer only the tools that change nothing."""
     extra_tools: Sequence[str] = ()
-    """Names to offer whatever `tools` and `read_only` say."""
+    """The names of tools to offer even if `tools` or `read_only` would leave them out."""
     isolation: str | None = None
-    """A kind of workspace, such as "worktree", that a `qi_subagent_start` hook must provide."""
+    """The kind of separate workspace to work in, such as "worktree". A `qi_subagent_start` hook
+    must provide that kind."""
     standby: bool = False
-    """It takes messages, and one that comes after it has reported sets it to work again."""
+    """Whether the subagent accepts messages. A message that arrives after its report makes it
+    run again."""
     data: Mapping[str, Any] = attrs.Factory(dict)
-    """JSON for plugins, which find it in `ctx.assignment`."""
+    """A JSON object for plugins, which read it as `ctx.assignment.data`."""
 
     def __attrs_post_init__(self) -> None:
         texts = (self.prompt, self.title, self.name, self.instructions, self.model, self.isolation)
-        if not all(isinstance(it, str | None) for it in texts):
+        if not all(isinstance(text, str | None) for text in texts):
             raise InvalidInput("An Assignment's prompt, title, name and model are each a string.")
         if not (self.prompt or "").strip():
             raise InvalidInput("The subagent's prompt is empty. Say what it is to do.")
         if type(self.steps) is not int or self.steps < 1:
             raise InvalidInput(f"Assignment.steps is {self.steps!r}. Give 1 or more.")
-        if not all(map(_is_names, (self.tools or (), self.exclude_tools, self.extra_tools))):
+        tool_lists = (self.tools or (), self.exclude_tools, self.extra_tools)
+        if not all(map(_is_list_of_names, tool_lists)):
             raise InvalidInput("An Assignment's tools are lists of names, not one string.")
         try:
             dumps({**self.data})
@@ -76,32 +84,34 @@ class Assignment:
             raise InvalidInput(f"An Assignment's data must be a JSON object: {error}.") from None
 
 
-def _is_names(given: object) -> bool:
-    return isinstance(given, list | tuple) and all(isinstance(it, str) for it in given)
+def _is_list_of_names(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
 
 
 @attrs.frozen(kw_only=True)
 class Subagent:
-    """How a subagent stood when it was looked at."""
+    """A snapshot of one subagent. It does not change as the subagent continues."""
 
     id: str
-    """Unique among its parent's, and the same in a fork. Its session has another."""
+    """An id that is unique among the parent's subagents, and that a fork keeps. It is not the id
+    of the subagent's session."""
     assignment: Assignment
-    """As it was stored: with a title, and narrowed to what the parent could do."""
+    """The assignment as it was stored: with a title, and restricted to what the parent could do."""
     status: SubagentStatus
-    """`interrupted`: its process died or its runtime closed. `paused`: a call of its has waited."""
+    """Whether the subagent is running, is waiting, or has ended, and how."""
     report: str | None
-    """None until it has ended."""
+    """The subagent's report to its parent, or None until the subagent has ended."""
     background: bool
-    """False if a call of its parent's is to have the report as its result."""
+    """Whether the subagent runs in the background. If False, one of the parent's tool calls gets
+    the report as its result."""
     dismissed: bool
-    """Whether `Subagents.dismiss` has taken it off the list."""
+    """Whether `Subagents.dismiss` has removed the subagent from the list."""
     last_tool: str | None
-    """The name of the tool that it called last."""
+    """The name of the last tool that the subagent called, if it has called any."""
     seconds: float
-    """Its time at work, up to its last step or result."""
+    """The subagent's running time in seconds, up to its latest step or tool result."""
     session: Session
-    """For its entries and its usage. It cannot be run."""
+    """The subagent's own session, for reading its entries and usage. You cannot run it."""
 
     @property
     def display_status(self) -> str:
@@ -110,46 +120,58 @@ class Subagent:
 
 
 class Subagents(Protocol):
-    """The subagents of one session: `ctx.subagents`, or `runtime.subagents(session)`.
+    """The means to start, list, message and stop the subagents of one session.
 
-    In a subagent they are its parent's, and only `list` and `send` may be used. An id that is not
-    among them raises `InvalidInput`.
+    Get one from `ctx.subagents` or `runtime.subagents(session)`. Inside a subagent, `ctx.subagents`
+    refers to the parent's subagents, and only `list` and `send` may be used. A method raises
+    `InvalidInput` if it is given an unknown id.
     """
 
     @property
     def session(self) -> Session:
-        """The parent."""
+        """The parent session."""
 
     async def start(self, assignment: Assignment) -> Subagent:
-        """Start one in the background. Its report goes into the parent's next request, once.
+        """Start a subagent in the background, and return without waiting for it.
 
-        The runtime owns it: an abort of the parent's turn leaves it running, and closing the
-        runtime interrupts it. Raises `LimitExceeded` if `Limits.subagents` are running.
+        When the subagent reports, the report is added once to the parent's next request. The
+        runtime owns the subagent: aborting the parent's turn leaves it running, and closing the
+        runtime interrupts it. Raises `LimitExceeded` if `Limits.subagents` are already running.
         """
 
     async def list(self) -> Sequence[Subagent]:
-        """Return those of the parent's current branch, oldest first, but for the dismissed."""
+        """Return the subagents of the parent's current branch, oldest first.
+
+        Dismissed subagents are left out.
+        """
 
     async def send(self, to: str, text: str, *, sender: str | None = None) -> None:
-        """Store a message for the next request of a `standby` subagent, by id, or of "parent".
+        """Store a message, which the recipient's model gets in its next request.
 
-        Messages from one sender arrive once and in order. `sender` is who the model is told wrote.
+        `to` is the id of a subagent that has `standby`, or "parent". `sender` is the name that the
+        model is given as the author. Messages from one sender arrive once and in order.
         """
 
     async def wait(self, id: str) -> Subagent:
-        """Return once it is not running, in this process or any other."""
+        """Wait until the subagent is not running in any process, and return its snapshot."""
 
     async def resume(self, id: str) -> None:
-        """Set one to work again that was interrupted, or whose calls have been decided.
+        """Resume a subagent that was interrupted, or whose pending calls have been decided.
 
-        `Runtime.resume` does that for all of the parent's.
+        `Runtime.resume` does this for all of the parent's subagents.
         """
 
     async def stop(self, id: str) -> Subagent:
-        """End its work for good. One that another process runs stops within a few seconds."""
+        """Stop a subagent permanently, and return its snapshot.
+
+        A subagent that runs in another process stops within a few seconds.
+        """
 
     async def dismiss(self, id: str) -> None:
-        """Stop it, take it off the list, and let no message wake it. Its session stays."""
+        """Stop a subagent and remove it from the list.
+
+        No message can wake a dismissed subagent. Its session stays in the store.
+        """
 
 
 async def stop_subagents(subagents: Subagents, chosen: Iterable[Subagent]) -> str:

@@ -5,12 +5,12 @@ QiError
     InvalidInput            a prompt, id or argument cannot be used
         LimitExceeded       ... because it is too large
         AlreadyDecided      ... because another decision on the call came first
-    StoreError              a store failed, or refused
+    StoreError              a store failed, or refused an operation
         StoreUnavailable    the database cannot be reached
         StoreTooNew         a later qi_core wrote the session, the database or the job
-        SessionNotFound
+        SessionNotFound     the session does not exist, or is in the trash
         AmbiguousSession    a prefix matches several sessions
-        SessionExists
+        SessionExists       the id is taken
         SessionBusy         another run holds the session
         Conflict            someone else appended first
     ModelError              the provider failed, after any retries
@@ -19,7 +19,7 @@ QiError
         RateLimited
     NoOutput                a turn has no output of the type that was asked for
     JobLost                 workers could not finish a job
-    RewindConflict          files cannot be put back, so none was
+    RewindConflict          some files cannot be restored, so nothing was undone
     HookError               a plugin's hook failed
     ToolError               a tool reports a failure to the model
         WorkspaceError      a file or process operation failed
@@ -55,10 +55,10 @@ __all__ = [
 
 
 class QiError(Exception):
-    """The base of all errors. Its message names the cause and is fit to show a user."""
+    """The base class of all errors. The message names the cause, and can be shown to a user."""
 
     session_id: str | None = None
-    """The stored session whose run this error ended, so that the caller can go on with it."""
+    """The id of the stored session whose run this error ended, so that you can continue it."""
 
 
 class ConfigError(QiError):
@@ -74,50 +74,50 @@ class LimitExceeded(InvalidInput):
 
 
 class AlreadyDecided(InvalidInput):
-    """The call has been allowed or denied before, and that stands."""
+    """The call has already been allowed or denied, and the earlier decision stands."""
 
 
 class StoreError(QiError):
-    """A store failed or refused. What it had already acknowledged is still there."""
+    """A store failed, or refused an operation. Writes that it had acknowledged are still there."""
 
 
 class StoreUnavailable(StoreError):
-    """The database cannot be reached, or is too slow. A write may or may not have landed."""
+    """The database cannot be reached, or is too slow. A write may or may not have been stored."""
 
 
 class StoreTooNew(StoreError):
-    """A later release wrote the session, the database or a queued job, so it is not used."""
+    """A later release wrote the session, database or queued job, so this release refuses it."""
 
 
 class SessionNotFound(StoreError):
-    """The store has no such session, or has it in the trash."""
+    """The store has no such session, or the session is in the trash."""
 
 
 class AmbiguousSession(StoreError):
-    """A prefix matches several sessions, which the message lists."""
+    """The start of an id matches several sessions, which the message lists."""
 
 
 class SessionExists(StoreError):
-    """The id is taken. A session is never overwritten."""
+    """A session with this id already exists. A session is never overwritten."""
 
 
 class SessionBusy(StoreError):
-    """Another run, in this process or another, holds the session's lease."""
+    """Another run, in this process or another, is using the session and holds its lease."""
 
 
 class Conflict(StoreError):
-    """The session is not at the revision that the writer last saw."""
+    """Another writer has changed the session since this writer last read it."""
 
 
 class ModelError(QiError):
     """A request to a model failed.
 
-    A `Model` sets `retryable` if the same request may succeed later, and `retry_after`
-    (seconds) if the provider said when. `status` is the HTTP status, if there was one.
+    A `Model` sets `retryable` if the same request may succeed later, and `retry_after` if the
+    provider said how many seconds to wait. `status` is the HTTP status, if there was one.
     """
 
     refused: Literal["images", "reasoning"] | None = None
-    """The part of the history that the provider refused. The turn goes on without that part."""
+    """The part of the history that the provider refused. The turn continues without that part."""
 
     def __init__(
         self,
@@ -141,28 +141,34 @@ class ContextOverflow(ModelError):
     """The request does not fit the model's context window."""
 
     window: int | None = None
-    """The size of that window, if the provider named it."""
+    """The size of the window in tokens, if the provider gave it."""
 
 
 class RateLimited(ModelError):
-    """The provider asks for fewer requests, or the account's quota is spent."""
+    """The provider is limiting the rate of requests, or the account's quota is used up."""
 
 
 class NoOutput(QiError):
-    """No answer fitted `output=` within `Limits.output_tries`, or the turn is unfinished."""
+    """A turn has no output of the type in `output=`.
+
+    Either no answer matched the type within `Limits.output_tries`, or the turn is unfinished.
+    """
 
 
 class JobLost(QiError):
-    """Workers kept dying on a job, or it left the queue with no end. Its session is whole."""
+    """A queued job could not be finished. The job's session is intact.
+
+    Either workers died repeatedly while running the job, or it left the queue without a result.
+    """
 
 
 class RewindConflict(QiError):
-    """Some files cannot be put back as they were, so none was."""
+    """Some files cannot be restored to their earlier state, so no file was changed."""
 
     def __init__(self, conflicts: dict[str, str]) -> None:
         super().__init__(conflicts)
         self.conflicts = conflicts
-        """The reason for each, by its path."""
+        """The reason that each file cannot be restored, by the file's path."""
 
     def __str__(self) -> str:
         lines = "".join(f"\n  {path}: {why}" for path, why in self.conflicts.items())
@@ -170,7 +176,7 @@ class RewindConflict(QiError):
 
 
 class HookError(QiError):
-    """A hook raised, timed out or returned the wrong thing. The message names it."""
+    """A hook raised, timed out or returned an invalid value. The message names the hook."""
 
 
 class ToolError(QiError):

@@ -1,8 +1,9 @@
-"""What a run reports as it goes.
+"""The events with which a run reports its progress.
 
 A turn opens with `TurnStart` and closes with `TurnEnd` or `TurnFailed`. Between them, each step
-is a `StepStart`, its deltas, a `StepEnd`, and then its tools. A follow-up is a further turn of the
-same run. Later releases may add events and fields, so pass over what you do not know.
+gives a `StepStart`, the deltas of the reply, a `StepEnd`, and then the events of its tool calls. A
+follow-up is a further turn of the same run. Later releases may add events and fields, so ignore any
+that you do not know.
 """
 
 import hashlib
@@ -53,65 +54,71 @@ __all__ = [
 
 @attrs.frozen(kw_only=True)
 class Event:
-    """The base of all events."""
+    """The base class of all events."""
 
     kind: ClassVar[str]
-    """The name of its class in JSON, such as `text_delta`."""
+    """The name of the event's type in JSON, such as `text_delta`."""
     session_id: str
+    """The id of the session in which the event happened."""
     time: float = attrs.field(factory=time.time, eq=False, repr=False)
-    """When it happened, in Unix seconds. An observer may hear of it later."""
+    """When the event happened, in Unix seconds. An observer may receive the event later."""
 
     def to_json(self) -> str:
-        """Return one line of JSON: an object with `kind` and this event's fields, but `time`."""
+        """Return the event as one line of JSON, with `kind` and every field except `time`."""
         return dump_line(self._fields())[:-1].decode()
 
     def _fields(self) -> dict[str, Any]:
-        fields = attrs.asdict(self, value_serializer=_by_digest)
+        fields = attrs.asdict(self, value_serializer=_bytes_as_digest)
         del fields["time"]
         return {"kind": self.kind, **fields}
 
 
-def _by_digest(owner: object, field: object, value: object) -> object:
-    """An image is named as the blob in which it is stored."""
+def _bytes_as_digest(owner: object, field: object, value: object) -> object:
+    """Serialise an image's bytes as the digest of the blob in which they are stored."""
     return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else value
 
 
 @attrs.frozen(kw_only=True)
 class TurnStart(Event):
-    """The turn has begun, with this model and thinking level."""
+    """A turn has begun or resumed."""
 
     kind = "turn_start"
     model: str
+    """The turn's model, as `provider/name`."""
     thinking: ThinkingLevel | None
+    """The turn's thinking level, or None if the provider chooses."""
     turns_before: int = 0
-    """How many the branch already has. One that is resumed is among them."""
+    """How many turns the branch already has. The count includes this turn if it is resumed."""
     resumed: bool = False
-    """Whether it goes on with the last turn, whose usage so far then counts in `TurnEnd`."""
+    """Whether this continues the last turn. If so, `TurnEnd.usage` includes the earlier part."""
     parent_call: str | None = None
-    """In a subagent, the id of its parent's call, if that waits for it."""
+    """In a subagent, the id of the parent's tool call that waits for the report, if one does."""
 
 
 @attrs.frozen(kw_only=True)
 class Prompted(Event):
-    """The turn's prompt is in the session, as the plugins have left it."""
+    """The turn's prompt has been stored in the session."""
 
     kind = "prompted"
     text: str
+    """The text of the prompt, after any changes by plugins."""
     attachments: Sequence[Mapping[str, Any]] = ()
-    """Each has a `name`, a `media_type`, its size in `bytes`, and the digest of its `blob`."""
+    """A dict for each attachment, with its `name`, its `media_type`, its size in `bytes`, and
+    the digest of its `blob`."""
 
 
 @attrs.frozen(kw_only=True)
 class StepStart(Event):
-    """The model is asked for its next reply. If that never comes whole, no `StepEnd` follows."""
+    """The model is asked for its next reply. No `StepEnd` follows if the reply never completes."""
 
     kind = "step_start"
     model: str
+    """The model that is asked, as `provider/name`."""
 
 
 @attrs.frozen(kw_only=True)
 class TextDelta(Event):
-    """The next piece of what the model says."""
+    """The next piece of the text of the model's reply."""
 
     kind = "text_delta"
     text: str
@@ -127,78 +134,93 @@ class ThinkingDelta(Event):
 
 @attrs.frozen(kw_only=True)
 class Retrying(Event):
-    """The request failed, or its reply was cut off, and is sent again in `delay` seconds.
+    """A request failed, or its reply was cut off, and the request will be sent again.
 
-    Discard this step's deltas.
+    Discard the deltas that this step has given so far.
     """
 
     kind = "retrying"
     attempt: int
-    """How many tries have failed, from 1."""
+    """How many attempts have failed so far. The first such event has 1."""
     delay: float
+    """The seconds until the next attempt."""
     reason: str
+    """What went wrong with the last attempt."""
 
 
 @attrs.frozen(kw_only=True)
 class StepEnd(Event):
-    """The model's reply is whole and stored. `usage` is that of this step alone."""
+    """The model's reply is complete, and has been stored."""
 
     kind = "step_end"
     text: str
+    """The whole text of the reply."""
     finish_reason: str | None
-    """As in OpenAI's chat API, such as `stop`, `tool_calls` or `length`."""
+    """Why the reply ended, in the terms of OpenAI's chat API: `stop`, `tool_calls`, `length` and
+    so on."""
     usage: Usage
+    """The usage of this step alone."""
     duration_ms: int = attrs.field(default=0, eq=False)
-    """From `StepStart` to the reply's end, retries included."""
+    """The milliseconds from `StepStart` to the end of the reply, including retries."""
     first_token_ms: int | None = attrs.field(default=None, eq=False)
-    """From `StepStart` to the first text, thinking or call of this reply, if it has any."""
+    """The milliseconds from `StepStart` to the reply's first text, thinking or tool call. None
+    if the reply has none of those."""
 
 
 @attrs.frozen(kw_only=True)
 class SideCall(Event):
-    """A model has answered a request that is no step: for a summary, or a plugin's question."""
+    """A model answered a request outside the conversation, such as for a summary or a plugin."""
 
     kind = "side_call"
     purpose: str
-    """`summary`, `plugin`, `keepalive`, or `cut_reply` for a reply that is asked for again."""
+    """What the request was for: `summary`, `plugin`, `keepalive`, or `cut_reply` for a reply
+    that was cut off and is requested again."""
     model: str
+    """The model that answered, as `provider/name`."""
     usage: Usage
+    """The usage of this request alone."""
     duration_ms: int = attrs.field(eq=False)
+    """How many milliseconds the request took."""
 
 
 @attrs.frozen(kw_only=True)
 class Steered(Event):
-    """A message from `Run.steer` is stored, and the next request has it."""
+    """A message from `Run.steer` has been stored, and the next request will include it."""
 
     kind = "steered"
     text: str
     attachments: Sequence[Mapping[str, Any]] = ()
-    """As in `Prompted`."""
+    """The message's attachments, in the same form as `Prompted.attachments`."""
 
 
 @attrs.frozen(kw_only=True)
 class AgentMessage(Event):
-    """Another agent's report or message is stored, and the next request has it."""
+    """Another agent's report or message has been stored, and the next request will include it."""
 
     kind = "agent_message"
     sender: str
-    """What the model is told the sender is called."""
+    """The sender's name, as the model sees it."""
     text: str
     subagent: str | None = None
-    """Its id, if it is one of this session's subagents."""
+    """The sender's id, if the sender is one of this session's subagents."""
     status: SubagentStatus | None = None
-    """How the subagent has ended, if this is its report."""
+    """How the subagent ended, if the text is its report."""
 
 
 @attrs.frozen(kw_only=True)
 class SubagentEvent(Event):
-    """An event of one of this session's subagents. Its `ToolPending` comes as the session's own."""
+    """A wrapper around an event from one of this session's subagents.
+
+    A subagent's `ToolPending` is not wrapped. It arrives as an event of the parent session.
+    """
 
     kind = "subagent_event"
     subagent: str
-    """Its id."""
+    """The subagent's id."""
     title: str
+    """The title of the subagent's assignment."""
     event: Event
+    """The event that happened in the subagent."""
 
     def _fields(self) -> dict[str, Any]:
         return {**super()._fields(), "event": self.event._fields()}
@@ -206,7 +228,10 @@ class SubagentEvent(Event):
 
 @attrs.frozen(kw_only=True)
 class ToolPending(Event):
-    """A call waits for a decision, and that is stored. The fields are those of `PendingCall`."""
+    """A tool call is waiting for a decision, and the session has recorded that.
+
+    The fields have the same meanings as those of `PendingCall`.
+    """
 
     kind = "tool_pending"
     call_id: str
@@ -219,19 +244,22 @@ class ToolPending(Event):
 
 @attrs.frozen(kw_only=True)
 class ToolStart(Event):
-    """A call is run or refused, and waits no longer. A `ToolEnd` follows."""
+    """A tool call is about to be run or refused. A `ToolEnd` follows in either case."""
 
     kind = "tool_start"
     call_id: str
     name: str
     arguments: Mapping[str, Any]
     approved: bool | None = None
-    """The decision on it, if it has waited for one."""
+    """Whether the call was allowed, if it waited for a decision. Otherwise None."""
 
 
 @attrs.frozen(kw_only=True)
 class ToolProgress(Event):
-    """A running tool reports. These are not stored, and are dropped while a reader lags."""
+    """A running tool has reported its progress.
+
+    These events are not stored, and are dropped while the code that reads the events falls behind.
+    """
 
     kind = "tool_progress"
     call_id: str
@@ -240,40 +268,46 @@ class ToolProgress(Event):
 
 @attrs.frozen(kw_only=True)
 class ToolEnd(Event):
-    """A call has its result, as the model will see it."""
+    """A tool call has ended."""
 
     kind = "tool_end"
     call_id: str
     name: str
     result: ToolResult
+    """The result, as the model will see it."""
     duration_ms: int
+    """How many milliseconds the call took."""
 
 
 @attrs.frozen(kw_only=True)
 class Compacting(Event):
-    """A model is asked for a summary. `Compacted` follows, or a `Notice` if that fails."""
+    """A model is asked for a summary. `Compacted` follows, or a `Notice` if the summary fails."""
 
     kind = "compacting"
     reason: CompactionReason
-    """With "turn_end", the last `StepEnd` had the turn's answer."""
+    """Why the summary is needed. With `turn_end`, the last `StepEnd` already had the turn's
+    answer."""
     tokens: int
-    """The size of the request before it."""
+    """The size of the request in tokens, before the summary."""
 
 
 @attrs.frozen(kw_only=True)
 class Compacted(Event):
-    """The next request is smaller, by a step that is stored. The sizes are estimates."""
+    """The conversation has been made smaller for later requests, and the change is stored."""
 
     kind = "compacted"
     method: Literal["offload", "clear", "summary"]
-    """Large results were shortened, old ones cleared, or older history summarised."""
+    """`offload` shortened large tool results, `clear` removed old tool results, and `summary`
+    replaced the older history with a summary."""
     tokens_before: int
+    """The estimated size of the request before the change."""
     tokens_after: int
+    """The estimated size of the request after the change."""
 
 
 @attrs.frozen(kw_only=True)
 class Notice(Event):
-    """Something that a person should know, and that does not stop the run."""
+    """A message for the user about something that does not stop the run."""
 
     kind = "notice"
     text: str
@@ -289,31 +323,36 @@ class Notice(Event):
 
 @attrs.frozen(kw_only=True)
 class PluginEvent(Event):
-    """What a plugin or the host has told of with `emit`, such as `mode.change`."""
+    """An event that a plugin or the host sent with `emit`."""
 
     kind = "plugin_event"
     name: str
+    """The event's name, as words joined by dots, such as `mode.change`."""
     data: Mapping[str, Any] = attrs.Factory(dict)
-    """Names, ids and counts, which the audit log and traces keep as they are."""
+    """Names, ids and counts, which the audit log and traces record unchanged."""
     text: str | None = None
-    """What a person, a model or a program wrote. Those keep it only if they are asked to."""
+    """Free text that a person, a model or a program wrote. The audit log and traces record it
+    only if they are configured to."""
 
     def __attrs_post_init__(self) -> None:
         if not (isinstance(self.name, str) and re.fullmatch(r"[\w-]+(\.[\w-]+)*", self.name)):
-            raise InvalidInput(f"{self.name!r:.60} cannot name an event. Write as in deploy.start.")
+            raise InvalidInput(
+                f"{self.name!r:.60} is not a valid event name. Use a name such as deploy.start."
+            )
         if not isinstance(self.text, str | None):
             raise InvalidInput("An event's text must be a string. Put other values in its data.")
         try:  # a copy, since observers read it later
             object.__setattr__(self, "data", loads(dumps({**self.data})))
         except (TypeError, ValueError) as error:
             raise InvalidInput(f"An event's data must be a JSON object: {error}.") from None
-        for key in self.data.keys() & {"text", "input", "output"}:
-            raise InvalidInput(f"An event's data cannot have the key {key}. Give that as text=.")
+        for key in ("text", "input", "output"):
+            if key in self.data:
+                raise InvalidInput(f"An event's data cannot have the key {key}. Pass it as text=.")
 
 
 @attrs.frozen(kw_only=True)
 class TitleSet(Event):
-    """A plugin has named the session, which had no name."""
+    """A plugin has given a title to a session that had none."""
 
     kind = "title_set"
     title: str
@@ -321,19 +360,23 @@ class TitleSet(Event):
 
 @attrs.frozen(kw_only=True)
 class TurnEnd(Event):
-    """The turn is stored, and the session is free unless a follow-up comes next."""
+    """The turn has ended and is stored. The session is free, unless a follow-up comes next."""
 
     kind = "turn_end"
     status: TurnStatus
+    """How the turn ended."""
     text: str
+    """The model's answer. If the turn was cut short, this is as much as had arrived."""
     usage: Usage
-    """That of the whole turn, from its prompt on."""
+    """The usage of the whole turn, counted from its prompt."""
 
 
 @attrs.frozen(kw_only=True)
 class TurnFailed(Event):
-    """The turn failed. The error, whose class is named in `error`, is raised next."""
+    """The turn failed. The run raises the error after this event."""
 
     kind = "turn_failed"
     error: str
+    """The name of the error's class."""
     message: str
+    """The error's message."""

@@ -18,7 +18,11 @@ from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded
 
 Verdict = bool | str | Deny | None
-"""The answer of an `approve=` callback: allow, deny, the answer to a question, or None to pause."""
+"""What an `approve=` callback returns.
+
+True allows the call, and False or a `Deny` denies it. A string answers the call's question. None
+pauses the turn, so that the call can be decided later.
+"""
 
 
 class ApproveWithContext(Protocol):

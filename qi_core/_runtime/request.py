@@ -21,7 +21,7 @@ from qi_core._tools import Tool
 from qi_core._util.text_and_json import Json, as_text, valid_unicode
 
 ContextState = Literal["ok", "warn", "compact", "block"]
-"""The highest threshold that the size of a request has reached, or `ok`."""
+"""How full the context window is: `ok`, or the highest `Compaction` threshold reached."""
 
 _RESERVE_TOKENS = 16_384
 _REPLY_TOKENS = 8000

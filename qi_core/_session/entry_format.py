@@ -177,6 +177,16 @@ def owned_header(owner: Json, key: str, title: str) -> Json:
     return {**plain, "owner": owner["id"], QI_KEY: {**plain[QI_KEY], "key": key}}
 
 
+def title_change(title: str) -> Json:
+    """Return the change to a header that sets its title."""
+    return {"title": title}
+
+
+def same_title(header: Mapping[str, Any]) -> Json:
+    """Return the condition, for `only_if`, that nobody has changed this header's title."""
+    return {"title": header.get("title")}
+
+
 def subagent_link(id: str, **marks: Any) -> Json:
     """Add to what the branch records about a subagent. `views.SubagentLink` reads the marks."""
     return {"type": SUBAGENT, QI_KEY: {"subagent": {"id": id, **marks}}}

@@ -24,7 +24,7 @@ _DECIDE_SECONDS = 5
 
 
 class Append(Protocol):
-    """The function that `Session.hold` gives. It works as `Context.append` does."""
+    """The function that `Session.hold` yields. It stores a custom entry, like `Context.append`."""
 
     async def __call__(
         self, custom_type: str, data: Any, *, blobs: Sequence[bytes] = ()

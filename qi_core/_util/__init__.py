@@ -3,4 +3,4 @@
 MB = 1_000_000
 
 LONG_TEXT_CHARS = 100_000
-"""Masking a longer text would hold up the event loop, so it is done in a thread."""
+"""Text longer than this is masked in a thread, because masking it would hold up the event loop."""

@@ -1,4 +1,4 @@
-"""What asyncio makes hard: finishing work under cancellation, and mixed callables."""
+"""Helpers for asyncio: finishing work despite cancellation, and running functions in threads."""
 
 import asyncio
 import concurrent.futures
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 ThreadOutcome = concurrent.futures.Future[tuple[Any, BaseException | None]]
-"""What a function in a thread returned, and what it raised."""
+"""A future of the pair of what a function in a thread returned, and what it raised."""
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
@@ -24,12 +24,12 @@ async def uninterrupted(work: Awaitable[T]) -> T:
         try:
             return await work
         finally:
-            # Sooner than a shield's callback would, by one trip through the event loop.
+            # This wakes the caller one pass of the event loop sooner than `asyncio.shield` would.
             if not ended.done():
                 ended.set_result(None)
 
     if sys.version_info >= (3, 12):
-        # Most appends never wait, and then cost no trip at all.
+        # Most appends to a store never wait, and an eager task finishes those at once.
         task = asyncio.Task(run(), loop=loop, eager_start=True)
     else:
         task = loop.create_task(run())
@@ -46,15 +46,15 @@ async def uninterrupted(work: Awaitable[T]) -> T:
                 except asyncio.CancelledError:
                     continue
         if not task.cancelled():
-            task.exception()  # The cancellation wins; this keeps asyncio from logging the loser.
+            task.exception()  # Retrieve the work's error, so that asyncio does not log it.
         raise
     return task.result()
 
 
 async def call_off_loop(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Await an async function, or run a plain one in a thread.
+    """Await an async function, or run a plain function in a thread.
 
-    A thread cannot be stopped: on cancellation it is left to finish alone, and it does not keep
+    A thread cannot be stopped. On cancellation it is left to finish by itself, and it does not keep
     the process from exiting.
     """
     if inspect.iscoroutinefunction(function):
@@ -73,13 +73,13 @@ def start_thread(function: Callable[[], Any]) -> ThreadOutcome:
             except BaseException as error:  # as a value, since a future refuses StopIteration
                 outcome.set_result((None, error))
 
-    # Not a pool's thread: those are joined at exit, and slow tools would use up the host's.
+    # A pool's threads are joined at exit, and slow tools would use up the host's pool.
     threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
     return outcome
 
 
 async def thread_result(outcome: ThreadOutcome) -> Any:
-    """Wait for a thread of `start_thread`, and return or raise what its function did."""
+    """Wait for a thread from `start_thread`, and return its function's value or raise its error."""
     value, error = await asyncio.wrap_future(outcome)
     if error is not None:
         raise error
@@ -87,11 +87,14 @@ async def thread_result(outcome: ThreadOutcome) -> Any:
 
 
 def is_own_cancellation(error: BaseException) -> bool:
-    """Tell a cancellation of this task from one that foreign code let out of a task of its own."""
+    """Return whether the error is a cancellation of the current task.
+
+    A plugin or a tool can also leak a `CancelledError` from a task of its own, which is a failure.
+    """
     task = asyncio.current_task()
     return isinstance(error, asyncio.CancelledError) and bool(task and task.cancelling())
 
 
 def describe_error(error: BaseException) -> str:
-    """Name an error that is not ours in a few words."""
+    """Return an error's class name and message, for an error that is not a `QiError`."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

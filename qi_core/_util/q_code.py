@@ -17,4 +17,4 @@ Q_CODE_TOOLS = {
     "sendmessage": "send_message",
     "teamdelete": "team_delete",
 }
-"""q-code's names for our tools."""
+"""Our name for each tool, by q-code's name for it."""

@@ -1,4 +1,4 @@
-"""Checking what a model wrote against a JSON schema or a type, in words that it can act on."""
+"""Checks what a model wrote against a JSON schema or a type, with errors that it can act on."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -9,7 +9,7 @@ from qi_core.errors import ConfigError
 if TYPE_CHECKING:
     import pydantic_core
 
-_MOST_PROBLEMS = 20
+_MAX_PROBLEMS = 20
 
 
 def schema_checker(schema: Mapping[str, Any], owner: str) -> Callable[[Any], None]:
@@ -18,25 +18,26 @@ def schema_checker(schema: Mapping[str, Any], owner: str) -> Callable[[Any], Non
     import referencing
 
     schema = dict(schema)
-    kind = jsonschema.validators.validator_for(schema)
+    validator_class = jsonschema.validators.validator_for(schema)
     try:
-        kind.check_schema(schema)
+        validator_class.check_schema(schema)
     except jsonschema.SchemaError as error:
         raise ConfigError(
             f"The schema of {owner} is invalid at {error.json_path}: {error.message}."
         ) from None
-    # An empty registry: by default a `$ref` to a URL would be downloaded.
-    validator = kind(schema, registry=referencing.Registry())
+    # The registry is empty, because the default one would download a `$ref` to a URL.
+    validator = validator_class(schema, registry=referencing.Registry())
 
     def check(value: Any) -> None:
         if errors := list(validator.iter_errors(value)):
-            raise _listed((error.absolute_path, error.message) for error in errors)
+            raise _error_listing((error.absolute_path, error.message) for error in errors)
 
     return check
 
 
 def validation_error(error: "pydantic_core.ValidationError") -> ValueError:
-    return _listed((found["loc"], found["msg"]) for found in error.errors())
+    """Return a ValueError that lists pydantic's problems briefly, for the model to read."""
+    return _error_listing((problem["loc"], problem["msg"]) for problem in error.errors())
 
 
 def first_sentence(error: Exception) -> str:
@@ -44,17 +45,18 @@ def first_sentence(error: Exception) -> str:
     return str(error).partition("\n")[0].split(". ")[0].rstrip(".")
 
 
-def _listed(problems: Iterable[tuple[Iterable[object], str]]) -> ValueError:
+def _error_listing(problems: Iterable[tuple[Iterable[object], str]]) -> ValueError:
     lines = [f"{'.'.join(map(str, path)) or 'the whole'}: {why:.300}" for path, why in problems]
-    return ValueError("; ".join(lines[:_MOST_PROBLEMS]))
+    return ValueError("; ".join(lines[:_MAX_PROBLEMS]))
 
 
 @functools.cache
 def generator_without_titles() -> Any:
+    """Return a pydantic schema generator that leaves out the titles of fields."""
     from pydantic.json_schema import GenerateJsonSchema
 
     class WithoutTitles(GenerateJsonSchema):
-        """Titles repeat the names, and cost tokens in every request."""
+        """A generator with no field titles. Titles only repeat the names, and cost tokens."""
 
         def field_title_should_be_set(self, schema: Any) -> bool:
             return False

@@ -17,8 +17,8 @@ T = TypeVar("T")
 _EXIT_SECONDS = 5
 
 
-class _Background:
-    """A daemon thread in `asyncio.run`, whose end closes what stores and models left open."""
+class _BackgroundLoop:
+    """An event loop in a daemon thread. Stopping it closes what stores and models left open."""
 
     def __init__(self) -> None:
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
@@ -30,11 +30,11 @@ class _Background:
     def _serve(self) -> None:
         try:
             while not self._exiting.is_set():
-                # asyncio lets these out of any task, and the other threads still need the loop.
+                # These stop the loop if any task raises them, but other threads still need it.
                 with suppress(SystemExit, KeyboardInterrupt):
                     self._runner.run(self._exiting.wait())
         finally:
-            # At exit, Python 3.12 refuses the thread that would wait for a pool which has ended.
+            # Closing starts a thread to shut down the executor, which Python 3.12 refuses at exit.
             with suppress(RuntimeError):
                 self._runner.close()
 
@@ -45,32 +45,34 @@ class _Background:
             self.thread.join(_EXIT_SECONDS)
 
 
-_starting: dict[int, threading.Lock] = {}
-"""A lock for each process, since a fork may copy one that another thread holds."""
-_by_process: dict[int, _Background] = {}
+_start_locks: dict[int, threading.Lock] = {}
+"""A lock for each process id, because a fork may copy a lock that another thread holds."""
+_loops_by_process: dict[int, _BackgroundLoop] = {}
 
 
-def _background() -> _Background:
-    if (pid := os.getpid()) not in _by_process:
-        with _starting.setdefault(pid, threading.Lock()):
-            if pid not in _by_process:
-                _by_process[pid] = _Background()
-                atexit.register(_by_process[pid].stop)
-    return _by_process[pid]
+def _background_loop() -> _BackgroundLoop:
+    """Return this process's background loop, and start it at first use."""
+    pid = os.getpid()
+    if pid not in _loops_by_process:
+        with _start_locks.setdefault(pid, threading.Lock()):
+            if pid not in _loops_by_process:
+                _loops_by_process[pid] = _BackgroundLoop()
+                atexit.register(_loops_by_process[pid].stop)
+    return _loops_by_process[pid]
 
 
 def sync(call: Awaitable[T], /) -> T:
-    """Block until a call of this library is done: `sync(runtime.sessions.open(id))`.
+    """Run an async call of this library from blocking code, and return its result.
 
-    It works in any thread, also in one that runs an event loop, since the work is done on a
-    background loop that starts at first use. Ctrl+C cancels the call, and waits until it has
-    stored its partial work.
+    Write, for example, `sync(runtime.sessions.open(id))`. The call runs on a background event loop
+    that starts at first use, so `sync` works in any thread, even one that has its own event loop.
+    Ctrl+C cancels the call, and waits until the call has stored its partial work.
     """
     if not inspect.isawaitable(call):
         raise InvalidInput(
             f"sync() got a {type(call).__name__}. Give it a call that you would await."
         )
-    background = _background()
+    background = _background_loop()
     if threading.current_thread() is background.thread:
         if inspect.iscoroutine(call):
             call.close()

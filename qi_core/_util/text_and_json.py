@@ -1,4 +1,7 @@
-"""JSON at orjson's speed, without its refusals."""
+"""Helpers for text and JSON.
+
+JSON goes through orjson for speed, and through the standard library when orjson refuses a value.
+"""
 
 import json
 from typing import Any
@@ -6,13 +9,15 @@ from typing import Any
 import orjson
 
 Json = dict[str, Any]
+"""A JSON object, as a dict."""
 
 MAX_DEPTH = 100
-"""How deeply a value may be nested. Python's own tools recurse, and fail at a few hundred."""
+"""How deeply a JSON value may be nested. Python's recursive tools fail at a few hundred levels."""
 
 
 def valid_unicode(text: str) -> str:
-    """Return text that UTF-8 can hold: split surrogate pairs join, lone ones become U+FFFD."""
+    """Return text that UTF-8 can encode. Surrogate pairs are joined, and lone ones become
+    U+FFFD."""
     if text.isascii():
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -38,7 +43,7 @@ def dumps(value: Any) -> bytes:
 
 
 def dump_line(value: Any) -> bytes:
-    """Serialise as one record of JSON Lines, which no reader's idea of a line break can split."""
+    """Serialise as one line of JSON Lines, with the Unicode line separators escaped too."""
     line = dumps(value)
     if not line.isascii():
         for separator in "\x85\u2028\u2029":
@@ -47,7 +52,7 @@ def dump_line(value: Any) -> bytes:
 
 
 def is_too_deep(value: Any) -> bool:
-    """Whether arrays and objects are nested more than `MAX_DEPTH` levels deep."""
+    """Return whether arrays and objects are nested more than `MAX_DEPTH` levels deep."""
     level = [value]
     for _ in range(MAX_DEPTH):
         level = [
@@ -62,30 +67,33 @@ def is_too_deep(value: Any) -> bool:
 
 
 def clear_gradually(values: list[Any]) -> None:
-    """Empty a list in a thread, a part at a time. Freeing a long one at once keeps the GIL."""
+    """Empty a list in parts, for use in a thread. Freeing a long list at once holds the GIL."""
     while values:
         del values[-1000:]
 
 
 def as_object(value: Any) -> Json:
-    """Return the value if it is an object, else an empty one. For data that others wrote."""
+    """Return the value if it is a JSON object, and otherwise an empty object."""
     return value if isinstance(value, dict) else {}
 
 
 def as_objects(value: Any) -> list[Json]:
-    """Return the objects in the value, if it is an array."""
+    """Return the objects in a JSON array, or an empty list if the value is not an array."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def as_text(value: Any) -> str:
-    """Return a string as it is, nothing for null, and any other value as its JSON."""
+    """Return a string as valid Unicode, null as an empty string, and any other value as JSON."""
     if isinstance(value, str):
         return valid_unicode(value)
     return "" if value is None else dumps(value).decode()
 
 
 def shorten(text: str, limit: int) -> str:
-    """Fit text into `limit` characters: 60% head, a note of what is left out, then the tail."""
+    """Fit text into `limit` characters by replacing its middle with a note.
+
+    Of the text that is kept, 60% is from the start and the rest is from the end.
+    """
     if len(text) <= limit:
         return text
     room = max(limit - len(omission_note(len(text), "characters")), 0)
@@ -95,5 +103,5 @@ def shorten(text: str, limit: int) -> str:
 
 
 def omission_note(count: int, unit: str) -> str:
-    """The note that stands where the middle of a long output was."""
+    """Return the note that replaces the middle of a long output."""
     return f"\n[... {count:,} {unit} left out ...]\n"

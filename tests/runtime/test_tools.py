@@ -172,7 +172,7 @@ def opaque(lock: threading.Thread): ...
 @pytest.mark.parametrize(
     ("mistake", "says"),
     [
-        (lambda: tool(lambda: 1), "cannot name a tool"),
+        (lambda: tool(lambda: 1), "is not a valid tool name"),
         (lambda: tool(lambda *words: 1, name="t"), "named arguments"),
         (lambda: tool(opaque), "no JSON schema"),
         (lambda: Tool(name="t", description="", parameters={}, function=print), '"object"'),
