@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, get_args
 
 from qi_core import extensions as built_in
-from qi_core._conversation.pruning import RECALL
 from qi_core._hooks.dispatch import Hooks, Plugin
 from qi_core._hooks.specs import Specs
 from qi_core._limits import Budget, Limits
@@ -25,7 +24,6 @@ from qi_core._load.trust import TrustPlugin, trust_notices
 from qi_core._protocols import Model, SandboxMode, Workspace
 from qi_core._runtime.model_choice import with_providers
 from qi_core._runtime.runtime import Runtime
-from qi_core._runtime.toolset import SEARCH
 from qi_core._store import SessionStore
 from qi_core._util.q_code import Q_CODE_TOOLS
 from qi_core.config import Config
@@ -56,6 +54,7 @@ from qi_core.extensions import (
 from qi_core.extensions._context_files import project_root
 from qi_core.extensions._conversation_commands import ConversationCommands
 from qi_core.extensions._model_list import ModelList
+from qi_core.extensions._shared.tool_names import built_in_tools
 from qi_core.models._catalog import COMPATIBLE_SUFFIX
 from qi_core.stores import JsonlStore, open_store
 from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
@@ -95,7 +94,7 @@ _SELECTABLE_BY_PLUGIN: Mapping[str, Sequence[str]] = {
 SELECTABLE_TOOLS = [name for names in _SELECTABLE_BY_PLUGIN.values() for name in names]
 """The built-in tools that `defaultTools` chooses from."""
 
-BUILT_IN_TOOLS = {*SELECTABLE_TOOLS, *_plan.TOOL_NAMES, *_skills.TOOL_NAMES, RECALL, SEARCH}
+BUILT_IN_TOOLS = built_in_tools()
 """`SELECTABLE_TOOLS`, and the tools that plan mode, skills and the runtime offer when needed."""
 
 _BASIC_TOOLS = ("read", "ls", "find", "grep", "write", "edit", "bash")

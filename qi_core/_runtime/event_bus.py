@@ -220,6 +220,6 @@ class EventBus:
                 try:
                     await hook(event=event, ctx=self._ctx)
                 except QiError as error:
-                    if hook not in failed:  # once a turn, or the notice would bus itself
+                    if hook not in failed:  # once a turn, or each notice would cause another
                         failed.add(hook)
                         self._ctx.notify(str(error))

@@ -58,6 +58,16 @@ class SyncRun(Generic[T]):
         """The session that the run was given, or else the one that was reserved for it."""
         return self._run.session
 
+    @property
+    def queued(self) -> Sequence[str]:
+        """The text of each steering message and follow-up that has not been sent yet."""
+        return sync(_on_loop(lambda: self._run.queued))
+
+    @property
+    def accepts_input(self) -> bool:
+        """Whether `steer` and `follow_up` still work. They do until the run ends or is aborted."""
+        return self._run.accepts_input
+
     def steer(self, prompt: str | Prompt) -> None:
         """Send a message with the model's next request, as `Run.steer` does."""
         sync(_on_loop(self._run.steer, prompt))
@@ -65,6 +75,10 @@ class SyncRun(Generic[T]):
     def follow_up(self, prompt: str | Prompt) -> None:
         """Queue a prompt to run once the turn has completed, as `Run.follow_up` does."""
         sync(_on_loop(self._run.follow_up, prompt))
+
+    def withdraw(self) -> Sequence[Prompt]:
+        """Take back the messages that are still queued, as `Run.withdraw` does."""
+        return sync(_on_loop(self._run.withdraw))
 
     def abort(self) -> Sequence[str]:
         """Stop the turn, as `Run.abort` does, and return the messages that are still queued."""

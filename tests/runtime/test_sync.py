@@ -170,3 +170,13 @@ def test_steering_and_a_follow_up_take_a_prompt_by_name(echo, provider):
         run.steer(prompt=Prompt("now"))
         run.follow_up(prompt=Prompt("next"))
     assert run.abort() == ("now", "next")
+
+
+def test_a_queued_message_can_be_withdrawn(echo, provider):
+    provider.will(Response([chunk(content="Half"), HANG]))
+    with Runtime(model=echo) as runtime, runtime.stream_sync("go") as run:
+        next(event for event in run if isinstance(event, TextDelta))
+        run.steer("now")
+        assert (run.queued, run.accepts_input) == (("now",), True)
+        assert run.withdraw() == [Prompt("now")]
+    assert (run.abort(), run.accepts_input) == ((), False)

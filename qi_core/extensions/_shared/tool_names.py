@@ -3,6 +3,7 @@
 Those files were often written for other agents, which have their own names for the same tools.
 """
 
+import functools
 import os
 import re
 from collections.abc import Collection, Iterable
@@ -28,13 +29,25 @@ TOOL_ALIASES = {
 }
 """Other names that a guard accepts for our tools. An unknown name would leave a tool unguarded."""
 
-_BUILT_IN = {
-    *TOOL_ALIASES.values(),
-    *("clarify", "read_result", "tool_search", "skill", "web_search", "start_preview"),
-    *("memory_read", "memory_write", "enter_plan_mode", "exit_plan_mode", "plan_write"),
-    *("todo_write", "task_create", "task_get", "task_list", "task_update"),
-}
-"""The built-in tools. A guard may name one of them even in a runtime that does not have it."""
+
+@functools.cache
+def built_in_tools() -> frozenset[str]:
+    """Return the built-in tools. A guard may name one even in a runtime that does not have it."""
+    # Imported here, because a program pays only for the plugins that it uses.
+    from qi_core.extensions import (
+        _code_search,
+        _coding,
+        _memory,
+        _plan,
+        _skills,
+        _subagents,
+        _tasks,
+        _web,
+    )
+
+    plugins = (_code_search, _coding, _memory, _plan, _skills, _subagents, _tasks, _web)
+    of_runtime = ("read_result", "tool_search")
+    return frozenset(of_runtime).union(*(plugin.TOOL_NAMES for plugin in plugins))
 
 
 def _normalize(name: str) -> str:
@@ -69,7 +82,9 @@ def is_unknown_tool(name: str, tools: Collection[str]) -> bool:
     """
     if name.lower().startswith("mcp__") or "*" in name or "?" in name:
         return False
-    return not any(matches_name_or_alias(tool, name) for tool in (*tools, *_BUILT_IN))
+    if any(matches_name_or_alias(tool, name) for tool in tools):
+        return False
+    return not any(matches_name_or_alias(tool, name) for tool in built_in_tools())
 
 
 def misspelt_tool(name: str, tools: Collection[str]) -> str | None:
@@ -85,7 +100,7 @@ def misspelt_tool(name: str, tools: Collection[str]) -> str | None:
 
 def suggest_built_in_tool(name: str) -> str | None:
     """Return the built-in tool that a name is an alias or a misspelling of, if there is one."""
-    tools = sorted(_BUILT_IN)
+    tools = sorted(built_in_tools())
     if "*" not in name:
         for tool in tools:
             if matches_name_or_alias(tool, name):
