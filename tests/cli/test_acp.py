@@ -29,7 +29,7 @@ async def test_turn_streams_text_thinking_calls_plan_and_usage(project, acme):
     assert edited["content"] == [{**diff, "oldText": "new", "newText": "newer"}]
     assert (edited["kind"], edited["locations"]) == ("edit", [{"path": diff["path"]}])
     assert (ran["kind"], ran["content"][0]["content"]["text"]) == ("execute", "````\n```\n````")
-    assert {it["status"] for it in client.calls()} == {"completed"}
+    assert {call["status"] for call in client.calls()} == {"completed"}
     [plan] = client.updates("plan")
     assert plan["entries"] == [{"content": "Dig", "priority": "medium", "status": "pending"}]
     usage = client.updates("usage_update")[-1]
@@ -95,7 +95,7 @@ async def test_cancel_of_a_stream_a_question_and_a_command(project, acme):
         assert is_gone((project / "pid").read_text())
         assert await client.say(id, "Go") == "end_turn"
     assert "Half" in str(acme.last.body)
-    assert [it["status"] for it in client.calls()] == ["failed", "failed"]
+    assert [call["status"] for call in client.calls()] == ["failed", "failed"]
     assert not (project / "made").exists()
 
 
@@ -127,9 +127,9 @@ async def test_images_links_and_embedded_resources(project, acme, tmp_path):
             assert raised.value.code == -32602
     words, image = last_prompt(acme)
     found = [
-        it
-        for it in ("l1", "l2", "private", "example.com/c", "unsaved")
-        if it in words["text"].replace(str(tmp_path), "")
+        fragment
+        for fragment in ("l1", "l2", "private", "example.com/c", "unsaved")
+        if fragment in words["text"].replace(str(tmp_path), "")
     ]
     assert (found, image["type"]) == (["l2", "example.com/c", "unsaved"], "image_url")
     assert "is not attached" in client.text("agent_thought")
@@ -140,19 +140,21 @@ async def test_plan_mode_is_set_revised_and_approved(project, acme):
     acme.will(plan, plan, says("Dug."))
     async with editor(project) as client:
         opened = await client.agent.new_session(cwd=str(project), mcp_servers=[])
-        assert [it.id for it in opened.modes.available_modes] == ["normal", "plan"]
+        assert [mode.id for mode in opened.modes.available_modes] == ["normal", "plan"]
         await client.agent.set_session_mode(session_id=(id := opened.session_id), mode_id="plan")
         client.choices = ["reject_once", "allow_once"]
         await client.say(id, "Go")
         assert "What should change" in client.text()
         await client.say(id, "Change it: deeper")
     assert client.asked[0]["content"][0]["content"]["text"] == "Dig."
-    assert ['"write"' in json.dumps(it.body["tools"]) for it in acme.requests] == [
+    assert ['"write"' in json.dumps(request.body["tools"]) for request in acme.requests] == [
         False,
         False,
         True,
     ]
-    assert [it["currentModeId"] for it in client.updates("current_mode_update")] == ["normal"]
+    assert [update["currentModeId"] for update in client.updates("current_mode_update")] == [
+        "normal"
+    ]
 
 
 async def test_question_is_answered_by_the_next_prompt(project, acme, home, monkeypatch):
@@ -163,7 +165,7 @@ async def test_question_is_answered_by_the_next_prompt(project, acme, home, monk
         await client.say(id := await client.new(), "Go")
         assert client.text() == "Which?"
         await client.say(id, f"The blue {key}", schema.EmbeddedResourceContentBlock(resource=notes))
-    result, answer = (it["content"] for it in acme.last.body["messages"][-2:])
+    result, answer = (message["content"] for message in acme.last.body["messages"][-2:])
     assert ("Denied" in result, "The blue" in answer, "in the notes" in answer) == (
         False,
         True,
@@ -177,17 +179,17 @@ async def test_diffs_show_no_key_and_nothing_of_a_refused_call(project, acme, mo
     monkeypatch.setenv("QI_PERMISSIONS_DENY", '["write(closed)"]')
     write(project / "closed", "private")
     write(project / "open", f"KEY={key}")
-    acme.will(*(calls("write", path=it, content="x") for it in ("closed", "open")), says("ok"))
+    acme.will(*(calls("write", path=name, content="x") for name in ("closed", "open")), says("ok"))
     async with editor(project) as client:
         await client.say(await client.new(), "Go")
-    assert [it in str(client.traffic) for it in (key, "private", "KEY=[redacted]")] == [
+    assert [text in str(client.traffic) for text in (key, "private", "KEY=[redacted]")] == [
         False,
         False,
         True,
     ]
 
 
-async def test_mode_chosen_at_a_question_binds_the_rest_of_the_turn(project, acme):
+async def test_mode_chosen_at_a_question_applies_to_the_rest_of_the_turn(project, acme):
     acme.will(calls("bash", command="true"), calls("write", path="a", content=""), says("ok"))
     async with editor(project) as client:
         id = await client.new()
@@ -231,8 +233,8 @@ def test_requests_before_the_end_of_input_are_answered(qi, project, requests):
         ("session/new", {"cwd": str(project), "mcpServers": []}),
     ]
     lines = [
-        json.dumps({"jsonrpc": "2.0", "id": it, "method": it, "params": params})
-        for it, params in asked[:requests]
+        json.dumps({"jsonrpc": "2.0", "id": method, "method": method, "params": params})
+        for method, params in asked[:requests]
     ]
     done = qi("acp", input="\n".join(lines).encode())
     assert (done.returncode, done.stdout.count(b'"result"')) == (0, requests)
@@ -250,7 +252,8 @@ async def test_slash_commands_are_listed_and_run(project, acme, home):
         with pytest.raises(RequestError, match="no command"):
             await client.say(id, "/nonsense")
     names = {
-        it["name"] for it in client.updates("available_commands_update")[0]["availableCommands"]
+        command["name"]
+        for command in client.updates("available_commands_update")[0]["availableCommands"]
     }
     assert names & {"greet", "compact", "sessions"} == {"greet", "compact"}
     assert last_prompt(acme) == "Say hello to Ann"
@@ -292,7 +295,7 @@ async def test_sessions_run_at_once_each_with_its_folder_and_servers(project, ac
         assert is_gone(client.calls()[1]["content"][0]["content"]["text"].strip("`\n"))
 
 
-async def test_subagents_call_is_put_to_the_user(project, acme):
+async def test_user_is_asked_to_approve_a_subagents_call(project, acme):
     acme.will(
         calls("agent", prompt="Do it", description="Helper"),
         calls("bash", command=TOUCH),
@@ -303,7 +306,7 @@ async def test_subagents_call_is_put_to_the_user(project, acme):
         client.choices = ["allow_once"]
         await client.say(await client.new(), "Go")
     child = client.asked[0]["title"].rpartition(" ")[2][:-1]
-    assert [(it["title"], it["status"]) for it in client.calls()] == [
+    assert [(call["title"], call["status"]) for call in client.calls()] == [
         ("agent Helper", "completed"),
         (f"bash {TOUCH} (subagent {child})", "completed"),
     ]
@@ -323,11 +326,11 @@ async def test_failures_are_errors_and_the_session_continues(project, acme, home
         assert (raised.value.code, await client.say(id, "Again")) == (-32000, "end_turn")
     assert client.text() == "Cut\n\nWhole."
     assert "starts again" in client.updates("notice")[0]["title"]
-    assert all(it in client.errors for it in ("at import", "in a hook", "from a child"))
+    assert all(text in client.errors for text in ("at import", "in a hook", "from a child"))
 
 
 @pytest.mark.parametrize(("how", "code"), [("stdin", 0), ("stdout", 0), ("signal", 143)])
-def test_end_of_the_client_keeps_the_turn_and_leaves_no_child(project, endpoint, home, how, code):
+def test_client_exit_keeps_the_turn_and_leaves_no_child_process(project, endpoint, home, how, code):
     job = calls("bash", command="echo $$ > pid; sleep 600", background=True)
     endpoint.will(job, Response([chunk(content="Half of it"), HANG]))
     command, pipe = [sys.executable, "-m", "qi_cli", "acp"], subprocess.PIPE
@@ -339,7 +342,7 @@ def test_end_of_the_client_keeps_the_turn_and_leaves_no_child(project, endpoint,
             process.stdin.flush()
 
         def read_until(word):
-            return next(json.loads(it) for it in process.stdout if word in it)
+            return next(json.loads(line) for line in process.stdout if word in line)
 
         send("session/new", cwd=str(project), mcpServers=[])
         id = read_until(b"modes")["result"]["sessionId"]
@@ -393,7 +396,7 @@ async def test_cd_keeps_other_folders_sessions_out(project, acme, tmp_path):
         await client.say(theirs := await client.new(other), "Go")
         await client.say(ours := await client.new(), "Go")
     async with editor(project, "--cd", project) as client:
-        assert [it.session_id for it in (await client.agent.list_sessions()).sessions] == [ours]
+        assert [info.session_id for info in (await client.agent.list_sessions()).sessions] == [ours]
         for refused in (client.agent.list_sessions(cwd=str(other)), client.load(theirs)):
             with pytest.raises(RequestError, match="works only there"):
                 await refused

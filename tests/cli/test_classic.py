@@ -50,7 +50,7 @@ def test_end_of_input_leaves_a_call_waiting(qi, endpoint, project, configure):
     assert "Made." in lines(qi, "1", flags=["-c"])
 
 
-def test_lines_as_windows_saves_them(qi, endpoint):
+def test_input_saved_on_windows_is_read(qi, endpoint):
     endpoint.will(says("Hi."))
     assert b"Hi." in qi("--classic", input="/name Mine\r\n\r\nhello\r\n".encode("utf-8-sig")).stdout
     assert last_prompt(endpoint) == "hello"

@@ -181,7 +181,9 @@ def test_help_and_version_do_not_import_the_library(flag):
         ("-p --fork no/such.jsonl go", 1, "Cannot read"),
     ],
 )
-def test_mistake_gets_one_line_and_leaves_nothing(qi, endpoint, home, arguments, code, says):
+def test_mistake_gets_a_one_line_error_and_stores_nothing(
+    qi, endpoint, home, arguments, code, says
+):
     done = qi(*arguments.split())
     [line] = done.stderr.decode().splitlines()
     assert (done.returncode, says in line, done.stdout) == (code, True, b""), line
@@ -216,7 +218,7 @@ def test_signal_stores_the_partial_answer(qi, endpoint, project, number):
         cwd=project,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # CI may be ignoring it
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # CI may ignore the signal
     ) as process:
         next(line for line in process.stdout if b"Half" in line)
         process.send_signal(number)
@@ -227,7 +229,7 @@ def test_signal_stores_the_partial_answer(qi, endpoint, project, number):
 
 
 @pytest.mark.slow
-def test_reader_that_has_gone(endpoint, home):
+def test_closed_output_pipe_exits_quietly_and_keeps_the_answer(endpoint, home):
     endpoint.will(says("ok"))
     reader, writer = os.pipe()
     os.close(reader)

@@ -24,7 +24,11 @@ def commands(*lines):
 
 
 def told(endpoint):
-    return [it["content"] for it in endpoint.last.body["messages"] if it["role"] == "tool"]
+    return [
+        message["content"]
+        for message in endpoint.last.body["messages"]
+        if message["role"] == "tool"
+    ]
 
 
 def test_a_pause_and_a_decision_on_each_call(asks, qi, project):
@@ -40,7 +44,10 @@ def test_a_pause_and_a_decision_on_each_call(asks, qi, project):
     assert qi("-p", "--session", session, "/approve", first).returncode == 3
     done = qi("-c", "-p", "/deny", "One", "will do.")
     assert (done.returncode, done.stdout) == (0, b"Done.\n")
-    assert ([it.name for it in project.iterdir()], told(asks)[1]) == (["a"], "Denied: One will do.")
+    assert ([path.name for path in project.iterdir()], told(asks)[1]) == (
+        ["a"],
+        "Denied: One will do.",
+    )
     assert b"One will do." in qi("sessions", "export", "--out", "-").stdout
 
 
@@ -69,7 +76,7 @@ def test_a_command_that_is_sent_twice_denies_no_other_call(asks, qi):
         ([], calls("write", path="a", content=""), "the rule write forbids"),
     ],
 )
-def test_what_nobody_could_answer_is_denied(asks, qi, project, flags, call, text):
+def test_call_that_nobody_could_answer_is_denied(asks, qi, project, flags, call, text):
     asks.will(call, says("Done."))
     assert qi("-p", *flags, "go").returncode == 0
     assert (text in told(asks)[0], [*project.iterdir()]) == (True, [])

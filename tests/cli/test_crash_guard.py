@@ -57,7 +57,7 @@ HALF = Response([chunk(content="Half an answer"), HANG])
 
 @pytest.fixture
 def bug(home, monkeypatch):
-    """Have a function fail once it is given some text, or there is a file named `now`."""
+    """Make a function fail once it receives some text, or once a file named `now` exists."""
 
     def plant(function, text):
         write(home / "extensions/bug.py", BUG)
@@ -69,10 +69,10 @@ def bug(home, monkeypatch):
 
 def take_reports(home):
     files = sorted(home.glob("crashes/*"))
-    assert [it.stat().st_mode & 0o077 for it in files] == [0] * len(files)
-    texts = [it.read_text() for it in files]
+    assert [file.stat().st_mode & 0o077 for file in files] == [0] * len(files)
+    texts = [file.read_text() for file in files]
     shutil.rmtree(home / "crashes")
-    assert not any(it in "".join(texts) for it in (KEY, "unknown-token", "private"))
+    assert not any(secret in "".join(texts) for secret in (KEY, "unknown-token", "private"))
     return [*map(json.loads, texts)]
 
 
@@ -130,7 +130,7 @@ def test_a_crash_ends_commands_servers_and_subagents(qi, endpoint, project, home
     assert qi("-p", "--mode", "json", "go").returncode == 1
     [report] = take_reports(home)
     assert ([*report["subagents"].values()], report["mcpServers"]) == (["aborted"], ["raw"])
-    wait_until(lambda: all(is_gone((project / it).read_text()) for it in ("child", "server")))
+    wait_until(lambda: all(is_gone((project / name).read_text()) for name in ("child", "server")))
 
 
 @pytest.mark.parametrize("mode", ["fullscreen", "regular"])
@@ -142,21 +142,23 @@ def test_a_crash_of_the_screen_restores_the_terminal(project, endpoint, home, bu
         tmux.sees("Half an answer")
         write(project / "now", "")
         tmux.sees("Crashed with KeyError", "qi --session s", "code 1 restored")
-        state = [tmux.says(it) for it in ("alternate_on", "cursor_flag", "mouse_any_flag")]
+        state = [tmux.says(flag) for flag in ("alternate_on", "cursor_flag", "mouse_any_flag")]
         assert state == ["0", "1", "0"]
         assert KEY not in tmux.text("-S", "-")
     assert take_reports(home)[0]["replyInterrupted"]
     assert last_message(home)["qi_core"]["interrupted"]
 
 
-def test_a_terminal_that_the_front_end_cannot_put_back_is_restored(project, endpoint, home, bug):
+def test_the_terminal_is_restored_when_the_front_end_cannot_restore_it(
+    project, endpoint, home, bug
+):
     bug("textual.drivers.linux_driver.LinuxDriver.stop_application_mode", "")
     with terminal(project) as tmux:
         tmux.start()
         tmux.sees(" · $")
         tmux.send("/quit")
         tmux.sees("Crashed with KeyError", "code 1 restored")
-        state = [tmux.says(it) for it in ("alternate_on", "cursor_flag", "mouse_any_flag")]
+        state = [tmux.says(flag) for flag in ("alternate_on", "cursor_flag", "mouse_any_flag")]
         assert state == ["0", "1", "0"]
     assert len(take_reports(home)) == 1
 
@@ -170,7 +172,7 @@ def test_stray_failures_are_reported_and_the_turn_continues(qi, endpoint, home):
         b"done\n",
         2,
     )
-    found = {(it["fatal"], it["errors"][0]["type"]) for it in take_reports(home)}
+    found = {(report["fatal"], report["errors"][0]["type"]) for report in take_reports(home)}
     assert found == {(False, "ZeroDivisionError"), (False, "IndexError")}
 
 
@@ -184,7 +186,9 @@ def test_a_chat_continues_after_a_bug_in_a_turn_and_reports_it(qi, endpoint, hom
     assert (b"second answer" in done.stdout, b"Continued after KeyError" in done.stderr) == (
         True,
     ) * 2
-    assert [(it["fatal"], it["sessionId"]) for it in take_reports(home)] == [(False, "s")]
+    assert [(report["fatal"], report["sessionId"]) for report in take_reports(home)] == [
+        (False, "s")
+    ]
 
 
 async def test_acp_reports_a_bug_in_a_turn(project, endpoint, home, bug):

@@ -59,7 +59,7 @@ class Dashboard:
     def crawl(self):
         """Return the HTML of every page that a link leads to."""
         paths, pages = [*PAGES], []
-        for path in paths:  # which grows
+        for path in paths:  # the loop adds to this list
             pages.append(self.request(path).text)
             links = map(html.unescape, re.findall(r'<a href="(/[^"]*)"', pages[-1]))
             paths += {*links} - {*paths}
@@ -68,7 +68,7 @@ class Dashboard:
 
 @pytest.fixture
 def serve(project):
-    """Start dashboards. Each must end well at SIGTERM, having said nothing but its greeting."""
+    """Start dashboards. Each must exit cleanly at SIGTERM, and print only its greeting."""
 
     def stop(process):
         process.terminate()
@@ -87,21 +87,21 @@ def serve(project):
 
 @pytest.fixture
 async def page(browser):
-    """A tab that may log no error, and ask for nothing but pages and the style sheet."""
+    """A browser tab that must log no error, and request only pages and the style sheet."""
     page, errors, asked = await browser.new_page(), [], []
     page.on("pageerror", lambda error: errors.append(error))
     page.on("console", lambda message: errors.append(message.text))
     page.on("request", lambda request: asked.append(request))
     yield page
     assert errors == []
-    assert {urlsplit(it.url).netloc for it in asked} == {urlsplit(page.url).netloc}
-    assert {it.resource_type for it in asked} == {"document", "stylesheet"}
+    assert {urlsplit(request.url).netloc for request in asked} == {urlsplit(page.url).netloc}
+    assert {request.resource_type for request in asked} == {"document", "stylesheet"}
     await page.close()
 
 
 @pytest.fixture
 def sessions(home):
-    """Those of the store in the settings."""
+    """The sessions of the store that the settings name."""
     return Sessions(JsonlStore(home / "sessions"))
 
 
@@ -116,7 +116,7 @@ def priced(*script):
 
 async def rows(page, selector):
     texts = await page.locator(f"{selector} tbody tr").all_inner_texts()
-    return [" ".join(it.split()) for it in texts]
+    return [" ".join(text.split()) for text in texts]
 
 
 @tool
@@ -140,7 +140,7 @@ def delegate(prompt: str) -> Assignment:
 
 async def test_from_the_overview_to_a_subagent(serve, page, sessions, project):
     model = priced(
-        paid("", *[Call("task_create", {"subject": it}) for it in ("Build", "Ship")]),
+        paid("", *[Call("task_create", {"subject": subject}) for subject in ("Build", "Ship")]),
         paid("", Call("task_update", {"id": 2, "addBlockedBy": [1]})),
         paid("", Call("build"), thinking="hm"),
         paid("", Call("agent", {"prompt": "Why not?", "description": "Find the cause"})),
@@ -149,9 +149,11 @@ async def test_from_the_overview_to_a_subagent(serve, page, sessions, project):
         paid("", Call("deploy")),
     )
     session = await sessions.new(id="release", title="Release 2", cwd=project)
-    async with Runtime(model=model, tools=[build, deploy], extensions=[tasks(), subagents()]) as it:
-        await it.run("Build it", session=session)
-        await it.run("Ship it", session=session)
+    async with Runtime(
+        model=model, tools=[build, deploy], extensions=[tasks(), subagents()]
+    ) as runtime:
+        await runtime.run("Build it", session=session)
+        await runtime.run("Ship it", session=session)
     await talk(await sessions.new(title="No price"), "q", "a")
 
     await page.goto(serve().url)
@@ -164,16 +166,16 @@ async def test_from_the_overview_to_a_subagent(serve, page, sessions, project):
     assert await rows(page, "#tasks") == ["1 pending, ready Build", "2 pending, blocked Ship 1"]
     await expect(page.locator(".turn h3")).to_contain_text(["Turn 1 completed", "Turn 2 paused"])
     names = await page.locator(".turn tbody th").all_inner_texts()
-    assert " / ".join(" ".join(it.split()) for it in names) == (
+    assert " / ".join(" ".join(name.split()) for name in names) == (
         "Model test/scripted / Prompt / Step 1 / task_create / task_create / Step 2 / task_update"
         " / Thinking / Step 3 / build tool error / Step 4 / Usage of Find the cause"
         " / agent Find the cause / Step 5 answer"
         " / Prompt / Step 1 / deploy no result / Paused for a decision"
     )
-    assert sum(it.endswith("1,000 $1.00") for it in await rows(page, ".turn")) == 7
+    assert sum(row.endswith("1,000 $1.00") for row in await rows(page, ".turn")) == 7
     asked, built, answered = [
-        await page.locator(f".turn tr:has-text('{it}') rect").bounding_box()
-        for it in ("Step 3", "build", "Step 5")
+        await page.locator(f".turn tr:has-text('{label}') rect").bounding_box()
+        for label in ("Step 3", "build", "Step 5")
     ]
     assert asked["x"] < built["x"] + built["width"] <= answered["x"] + 1
 
@@ -234,7 +236,7 @@ async def test_text_needs_the_flag_and_paths_and_keys_never_show(
     assert "said-prompt" in full.get("/audit")
     for pages in (hidden, shown):
         assert "On [redacted] …/a.py" in pages
-        assert [it for it in (KEY, tmp_path.parent.name, "Hidden") if it in pages] == []
+        assert [secret for secret in (KEY, tmp_path.parent.name, "Hidden") if secret in pages] == []
     assert kept in shown
     for sought in ("said-prompt", KEY[:10], tmp_path.parent.name):
         assert "No session matches" in plain.words(f"/sessions?title={quote(sought)}")
@@ -305,7 +307,7 @@ async def test_eval_runs_and_their_trend(serve, page, project):
 async def test_each_kind_of_store_is_read_during_a_run(kind, serve, request, folder, home):
     url = request.getfixturevalue("dsn") if kind == "postgres" else str(folder)
     url = given = f"sqlite:///{folder}/s.db" if kind == "sqlite" else url
-    if kind == "plugin":  # which also tells of every call that it gets
+    if kind == "plugin":  # the plugin's store also reports every call that it receives
         given = f"spy:{folder}"
         write(home / "extensions" / "spy.py", SPY)
     write(home / "settings.json", {"sessionStore": given})
@@ -364,14 +366,14 @@ async def test_long_lists_and_long_turns_come_in_pages(serve, sessions, project)
     assert 'href="?page=2&amp;title=s"' in dashboard.get("/sessions?title=s")
     assert "from 1 up" in dashboard.words("/sessions?page=-1", 400)
     pages = [dashboard.words(f"/sessions/s00?page={number}") for number in (1, 2, 3)]
-    found = [re.findall(r"Turn \d\S*|Prompt|(?<=Step )\d+", it) for it in pages]
+    found = [re.findall(r"Turn \d\S*|Prompt|(?<=Step )\d+", markup) for markup in pages]
     assert found[0] == ["Turn 1", "Prompt", *map(str, range(1, 101))]
     assert found[1] == ["Turn 1,", *map(str, range(101, 201))]
     assert found[2] == ["Turn 2", "Prompt", "1"]
     assert "no result" not in "".join(pages)
 
 
-async def test_a_size_that_is_capped_in_the_entry_does_not_pass_for_the_whole(serve, sessions):
+async def test_a_capped_size_is_not_shown_as_the_full_size(serve, sessions):
     dump = tool(lambda: "x" * 30_000, name="dump")
     async with Runtime(model=ScriptedModel(Call("dump"), "y" * 9000), tools=[dump]) as runtime:
         await runtime.run("go", session=await sessions.new(id="s"))
@@ -380,7 +382,7 @@ async def test_a_size_that_is_capped_in_the_entry_does_not_pass_for_the_whole(se
 
 async def test_foreign_damaged_and_mistyped_sessions(serve, folder, tmp_path):
     shutil.copytree(DATA / "qi-sessions", folder, ignore=shutil.ignore_patterns("*.json"))
-    foreign = [it.stem.partition("_")[2] for it in folder.iterdir()]
+    foreign = [file.stem.partition("_")[2] for file in folder.iterdir()]
     write(folder / "20260101T000000_junk.jsonl", "not a session")
     script = paid("", Call("task_create", {"subject": "x"}), Call("delegate", {"prompt": "x"}))
     model, sessions = priced(script, "a", paid("b")), Sessions(JsonlStore(folder))
@@ -391,16 +393,17 @@ async def test_foreign_damaged_and_mistyped_sessions(serve, folder, tmp_path):
     def spoilt(value, wrong):
         keep = ("type", "role", "custom_type", "version", "id", "parentId")
         if isinstance(value, dict):
-            return {k: it if k in keep else spoilt(it, wrong) for k, it in value.items()}
-        return [spoilt(it, wrong) for it in value] if isinstance(value, list) else wrong
+            return {k: item if k in keep else spoilt(item, wrong) for k, item in value.items()}
+        return [spoilt(item, wrong) for item in value] if isinstance(value, list) else wrong
 
     wrongs = [None, True, -1, 1e308, float("nan"), "\ud800", [1], {"a": 1}]
     for number, wrong in enumerate(wrongs):
         bad = spoilt(records, wrong)
-        bad[0]["qi_core"], bad[-1]["ts"] = {}, records[-1]["ts"]  # so that it opens, and is charted
+        # Keep enough intact that the session opens and is charted.
+        bad[0]["qi_core"], bad[-1]["ts"] = {}, records[-1]["ts"]
         lines = [*map(json.dumps, bad), "{torn"]
         write(folder / f"20260101T000000_bad{number}.jsonl", "\n".join(lines))
-    before = {it: it.read_bytes() for it in folder.glob("*.jsonl")}
+    before = {file: file.read_bytes() for file in folder.glob("*.jsonl")}
     dashboard = serve("--store", folder, "--text")
 
     for path in ("/", "/sessions"):
@@ -411,7 +414,7 @@ async def test_foreign_damaged_and_mistyped_sessions(serve, folder, tmp_path):
         assert re.search("is kept, and skipped.*Step 2", dashboard.words(f"/sessions/bad{number}"))
     assert "No such session" in dashboard.words("/sessions/missing", 404)
     assert tmp_path.name not in dashboard.crawl()
-    assert before == {it: it.read_bytes() for it in folder.glob("*.jsonl")}
+    assert before == {file: file.read_bytes() for file in folder.glob("*.jsonl")}
 
 
 def test_a_store_that_is_down(serve):
@@ -427,7 +430,10 @@ def test_a_store_that_is_down(serve):
 
 def test_dashboard_only_reads_and_only_for_a_loopback_name(serve, project, home, configure):
     touch = {"command": "touch", "args": [str(project / "started")]}
-    hooks = {it: [{"command": f"touch {project}/{it}"}] for it in ("session_start", "session_end")}
+    hooks = {
+        event: [{"command": f"touch {project}/{event}"}]
+        for event in ("session_start", "session_end")
+    }
     configure(settings={"mcpServers": {"touch": touch}, "hooks": hooks})
     dashboard = serve()
     for path, empty in zip(PAGES, ["sessions", "sessions", "events", "eval runs"], strict=True):
@@ -438,9 +444,11 @@ def test_dashboard_only_reads_and_only_for_a_loopback_name(serve, project, home,
         "default-src 'none'.*frame-ancestors 'none'", headers["Content-Security-Policy"]
     )
     assert headers["Cache-Control"] == "no-store"
-    assert [dashboard.request("/", it).status for it in ("POST", "PUT", "DELETE")] == [405] * 3
+    assert [dashboard.request("/", method).status for method in ("POST", "PUT", "DELETE")] == [
+        405
+    ] * 3
     hosts = {"localhost:1": 200, "[::1]": 200, "example.com": 400, "127.0.0.1.example.com": 400}
-    assert {it: dashboard.request("/", Host=it).status for it in hosts} == hosts
+    assert {host: dashboard.request("/", Host=host).status for host in hosts} == hosts
     dashboard.process.send_signal(signal.SIGINT)
     assert dashboard.process.wait() == 0
     assert (os.listdir(project), {"logs", "sessions"} & {*os.listdir(home)}) == ([], set())
@@ -450,7 +458,7 @@ def test_busy_default_port_is_skipped_and_a_browser_opens(serve, qi, tmp_path, m
     monkeypatch.setenv("BROWSER", f"sh -c 'echo %s > {tmp_path}/opened'")
     opened = write(tmp_path / "opened", "")
     with ExitStack() as stack:
-        with suppress(OSError):  # then it is busy already
+        with suppress(OSError):  # the port is already busy
             stack.enter_context(socket.create_server(("127.0.0.1", 48888)))
         dashboard = serve("--open", "--host", "localhost", port=())
     port = urlsplit(dashboard.url).port

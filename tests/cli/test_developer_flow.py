@@ -41,12 +41,16 @@ def test_plan_approve_edit_test_and_rewind(qi, endpoint, project):
         says("Fixed."),
     )
     assert qi("-c", "-p", "/approve-plan").stdout == b"Fixed.\n"
-    seen = [it["content"] for it in endpoint.last.body["messages"] if it["role"] == "tool"]
+    seen = [
+        message["content"]
+        for message in endpoint.last.body["messages"]
+        if message["role"] == "tool"
+    ]
     assert "Now ready: #2" in seen[-4]
     assert ("completed, exit=0" in seen[-2], "1 passed" in seen[-2]) == (True, True)
     tasks = json.loads(qi("-c", "--mode", "json", "/tasks").stdout)["data"]
-    assert [it["status"] for it in tasks] == ["completed"] * 2
+    assert [task["status"] for task in tasks] == ["completed"] * 2
 
     assert qi("-c", "-p", "/rewind").stdout == b"Put back calc.py\nRemoved docs/changes.md\n"
     assert calc.read_bytes() == BROKEN.encode()
-    assert sorted(it.name for it in project.iterdir()) == ["calc.py", "test_calc.py"]
+    assert sorted(path.name for path in project.iterdir()) == ["calc.py", "test_calc.py"]

@@ -30,18 +30,18 @@ def run(qi, endpoint):
         done = qi("exec", "--json", *arguments, **options)
         assert done.returncode == code, done.stderr
         run.errors = done.stderr.decode()
-        return [json.loads(it) for it in done.stdout.splitlines()]
+        return [json.loads(line) for line in done.stdout.splitlines()]
 
     return run
 
 
 def items(events, kind=None):
-    done = [it["item"] for it in events if it["type"] == "item.completed"]
-    return [it for it in done if kind in (None, it["type"])]
+    done = [event["item"] for event in events if event["type"] == "item.completed"]
+    return [item for item in done if kind in (None, item["type"])]
 
 
 def tools_offered(endpoint):
-    return {it["function"]["name"] for it in endpoint.last.body["tools"]}
+    return {tool["function"]["name"] for tool in endpoint.last.body["tools"]}
 
 
 def test_events_of_a_turn(run, endpoint, project, configure):
@@ -62,28 +62,36 @@ def test_events_of_a_turn(run, endpoint, project, configure):
         openai(chunk(reasoning_content="Hm."), chunk(content="Done\u2028好"), usage=USAGE),
     )
     events = run("--full-auto", "--skip-git-repo-check", "--color", "always", "Go")
-    assert [it["type"] for it in events[:3]] == ["thread.started", "turn.started", "item.started"]
+    assert [event["type"] for event in events[:3]] == [
+        "thread.started",
+        "turn.started",
+        "item.started",
+    ]
     command = {"id": "item_0", "type": "command_execution", "command": "echo out; exit 3"}
     assert events[2]["item"] == {**command, "aggregated_output": "", "status": "in_progress"}
     ending = {"aggregated_output": "out\n", "exit_code": 3, "status": "failed"}
     assert events[3]["item"] == {**command, **ending}
-    changes = [(it["changes"], it["status"]) for it in items(events, "file_change")]
+    changes = [(item["changes"], item["status"]) for item in items(events, "file_change")]
     assert changes == [
         ([{"path": str(project / "a.txt"), "kind": kind}], status)
         for kind, status in [("add", "completed"), ("update", "completed"), ("update", "failed")]
     ]
-    todos = [(it["type"], it["item"]["items"]) for it in events if "items" in it.get("item", {})]
+    todos = [
+        (event["type"], event["item"]["items"])
+        for event in events
+        if "items" in event.get("item", {})
+    ]
     assert todos == [
         (f"item.{stage}", [{"text": "Dig", "completed": stage != "started"}])
         for stage in ("started", "updated", "completed")
     ]
     own, theirs = items(events, "mcp_tool_call")
-    assert [(it["server"], it["tool"]) for it in (own, theirs)] == [
+    assert [(call["server"], call["tool"]) for call in (own, theirs)] == [
         ("qi", "tool_search"),
         ("srv", "pid"),
     ]
     assert is_gone(theirs["result"]["content"][0]["text"])
-    assert [it["text"] for it in items(events) if "text" in it] == ["Hm.", "Done\u2028好"]
+    assert [item["text"] for item in items(events) if "text" in item] == ["Hm.", "Done\u2028好"]
     assert events[-1] == {
         "type": "turn.completed",
         "usage": {
@@ -127,7 +135,7 @@ def test_resume_by_id_and_last(run, endpoint, project, home):
     assert endpoint.last.body["model"] == "other"
     run("resume", "--last", "--ephemeral", "unkept")
     assert run("-C", project, "resume", "--last", "third", cwd=home)[0]["thread_id"] == id
-    said = [after_facts(it["content"]) for it in endpoint.last.body["messages"][1:]]
+    said = [after_facts(message["content"]) for message in endpoint.last.body["messages"][1:]]
     assert said == ["first", "One.", "second", "Two.", "third"]
 
 
@@ -184,7 +192,7 @@ def test_image_base_url_key_and_effort(run, provider, project, configure, monkey
         ("-o /dev/stdout", "/dev/stdout"),
     ],
 )
-def test_what_cannot_be_honoured_exits_2_and_is_named(run, endpoint, home, arguments, named):
+def test_unsupported_option_exits_2_and_is_named(run, endpoint, home, arguments, named):
     run(*arguments.split(), "Go", code=2)
     assert named in run.errors
     assert (endpoint.requests, [*home.rglob("*.jsonl")]) == ([], [])
@@ -202,14 +210,14 @@ def test_sandbox_and_added_folder(run, endpoint, project, tmp_path, mode, made):
     need("bwrap")
     (extra := tmp_path / "extra").mkdir()
     places = {"in": project / "a", "extra": extra / "a", "out": tmp_path / "a"}
-    command = "; ".join(f"touch {it}" for it in places.values())
+    command = "; ".join(f"touch {path}" for path in places.values())
     endpoint.will(
         calls("bash", command=command),
         calls("write", path=str(extra / "b"), content="x"),
         says("ok"),
     )
     run("-s", mode, "--add-dir", extra, "Go")
-    assert [name for name, it in places.items() if it.exists()] == made
+    assert [name for name, path in places.items() if path.exists()] == made
     assert (extra / "b").exists() == bool(made)
 
 
@@ -225,7 +233,7 @@ def test_network_access_setting_controls_the_sandbox(run, endpoint, network):
     assert (items(events, "command_execution")[0]["exit_code"] == 0) == (network == "true")
 
 
-def test_without_an_os_sandbox_it_says_what_holds(run, qi, endpoint, tmp_path, monkeypatch):
+def test_without_an_os_sandbox_exec_names_its_limits(run, qi, endpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "empty"))
     endpoint.will(says("ok"), calls("write", path="../out", content="x"), says("ok"))
     run("-s", "read-only", "Go")
@@ -268,7 +276,7 @@ def test_added_folder_is_searched_edited_and_rewound(
         edit,
         says("ok"),
     )
-    found = [it["result"]["content"][0]["text"] for it in items(run("Go"), "mcp_tool_call")]
+    found = [call["result"]["content"][0]["text"] for call in items(run("Go"), "mcp_tool_call")]
     assert found == ["../project-extra/src/a.txt:1:needle", "../project-extra/src/a.txt"]
     assert file.read_text() == "pin\n"
     qi("-c", "-p", "/rewind")
@@ -316,11 +324,11 @@ def test_standard_output_has_only_the_protocol(run, endpoint, home):
     write(home / "extensions/noisy.py", NOISY_PLUGIN)
     endpoint.will(says("ok"))
     assert run("Go")[-1]["type"] == "turn.completed"
-    assert all(it in run.errors for it in ("at import", "in a hook", "from a child"))
+    assert all(text in run.errors for text in ("at import", "in a hook", "from a child"))
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGPIPE])
-def test_end_of_the_caller_keeps_the_turn_and_leaves_no_child(endpoint, project, home, how):
+def test_caller_exit_keeps_the_turn_and_leaves_no_child_process(endpoint, project, home, how):
     endpoint.will(
         calls("bash", command="echo $$ > job; sleep 600", background=True),
         calls("bash", command="echo $$ > command; sleep 600"),
@@ -337,8 +345,8 @@ def test_end_of_the_caller_keeps_the_turn_and_leaves_no_child(endpoint, project,
             assert process.wait(60) == 128 + how
 
     files = [project / "job", project / "command"]
-    cut_short(lambda: all(it.exists() and it.read_text() for it in files), "Go")
-    wait_until(lambda: all(is_gone(it.read_text()) for it in files))
+    cut_short(lambda: all(file.exists() and file.read_text() for file in files), "Go")
+    wait_until(lambda: all(is_gone(file.read_text()) for file in files))
     write(home / "extensions/mark.py", MARK)
     cut_short((project / "streaming").exists, "resume", "--last", "On")
     assert "Half of it" in next(home.glob("sessions/*.jsonl")).read_text()
@@ -385,10 +393,12 @@ def test_rules_hold_in_added_folders(run, endpoint, project, tmp_path, configure
     kept.mkdir()
     rules = {"deny": [f"read({extra}/secret/**)"], "allow": ["write(*.md)", f"write({kept}/**)"]}
     configure(settings={"permissions": rules, "additionalDirectories": [str(kept)]})
-    writes = [calls("write", path=str(it / "a.md"), content="") for it in (extra, kept, project)]
+    writes = [
+        calls("write", path=str(folder / "a.md"), content="") for folder in (extra, kept, project)
+    ]
     endpoint.will(calls("read", path="link/key"), *writes, says("ok"))
     events = run("--add-dir", extra, "Go")
-    assert [it["status"] for it in items(events) if "status" in it] == ["failed"] * 2 + [
+    assert [item["status"] for item in items(events) if "status" in item] == ["failed"] * 2 + [
         "completed"
     ] * 2
 
@@ -432,12 +442,14 @@ def test_read_only_in_the_settings_keeps_the_network_shut(run, endpoint, configu
         ("-o /dev/stdout >>log 2>&1", "Answer.\n"),
     ],
 )
-def test_answer_to_an_open_file_is_added_to_it(endpoint, project, rest, logged):
+def test_answer_is_appended_to_an_open_file(endpoint, project, rest, logged):
     endpoint.will(says("Answer."))
     log = write(project / "log", "earlier\n")
     command = ["sh", "-c", f'"$0" -m qi_cli exec Go {rest}', sys.executable]
     subprocess.run(command, cwd=project, stdin=subprocess.DEVNULL, check=True)
-    but_progress = [it for it in log.read_text().splitlines(True) if not it.startswith("qi: ")]
+    but_progress = [
+        line for line in log.read_text().splitlines(True) if not line.startswith("qi: ")
+    ]
     assert but_progress == ["earlier\n", logged]
 
 

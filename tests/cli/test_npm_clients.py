@@ -42,8 +42,8 @@ def test_codex_sdk_streams_resumes_and_gets_structured_output(node, provider, pr
     provider.will(calls("bash", command="echo hi | tee made"), says("Made\u2028it.", usage=usage))
     provider.will(says('```json\n{"n": 1}\n```'), refusal(400, "Out of order."))
     seen = node("codex.mjs", provider.url, project, project / "a.png")
-    kinds = [(it["type"], it.get("item", {}).get("type")) for it in seen["streamed"]]
-    assert [it for it in kinds if it[1] != "error"] == [
+    kinds = [(event["type"], event.get("item", {}).get("type")) for event in seen["streamed"]]
+    assert [kind for kind in kinds if kind[1] != "error"] == [
         ("thread.started", None),
         ("turn.started", None),
         ("item.started", "command_execution"),
@@ -53,7 +53,9 @@ def test_codex_sdk_streams_resumes_and_gets_structured_output(node, provider, pr
     ]
     assert (seen["streamed"][-1]["usage"]["input_tokens"], (project / "made").exists()) == (9, True)
     assert len({*seen["ids"]}) == 1
-    assert "Made\u2028it." in [it["content"] for it in provider.requests[2].body["messages"]]
+    assert "Made\u2028it." in [
+        message["content"] for message in provider.requests[2].body["messages"]
+    ]
     assert json.loads(seen["typed"]["finalResponse"]) == {"n": 1}
     assert "Out of order." in seen["failure"]
     assert provider.last.headers["Authorization"] == "Bearer sk-test-0123456789"
@@ -105,23 +107,23 @@ async def test_messages_fit_the_schema_of_the_sdk(modules, acme, project):
     def type_of(method, is_response):
         [name] = (
             name
-            for name, it in whole["$defs"].items()
-            if it.get("x-method") == method and name.endswith("Response") == is_response
+            for name, definition in whole["$defs"].items()
+            if definition.get("x-method") == method and name.endswith("Response") == is_response
         )
         return name
 
     asked = {
-        it["id"]: it["method"]
-        for theirs, it in client.traffic
-        if not theirs and {"id", "method"} <= {*it}
+        request["id"]: request["method"]
+        for theirs, request in client.traffic
+        if not theirs and {"id", "method"} <= {*request}
     }
-    for message in (it for theirs, it in client.traffic if theirs):
+    for message in (received for theirs, received in client.traffic if theirs):
         if "method" in message:
             check(message["params"], type_of(message["method"], False))
         elif "error" in message:
             check(message["error"], "Error")
         else:
             check(message["result"], type_of(asked[message["id"]], True))
-    assert len({it["sessionUpdate"] for it in client.updates()}) == 11
+    assert len({update["sessionUpdate"] for update in client.updates()}) == 11
     with pytest.raises(jsonschema.ValidationError):
         check({"sessionId": id, "update": {"sessionUpdate": "tool_call"}}, "SessionNotification")

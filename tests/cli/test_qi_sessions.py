@@ -33,7 +33,9 @@ def add(home, project):
 
 
 def listed(qi, *flags):
-    return [it["id"] for it in json.loads(qi("sessions", "--json", *flags).stdout)["sessions"]]
+    return [
+        session["id"] for session in json.loads(qi("sessions", "--json", *flags).stdout)["sessions"]
+    ]
 
 
 def on_a_terminal(project, *arguments, program=("-m", "qi_cli")):
@@ -42,7 +44,7 @@ def on_a_terminal(project, *arguments, program=("-m", "qi_cli")):
     command, shown = [sys.executable, *program, *arguments], b""
     with subprocess.Popen(command, cwd=project, stdout=theirs, stderr=theirs):
         os.close(theirs)
-        with suppress(OSError):  # which is how a terminal ends
+        with suppress(OSError):  # reading a closed terminal raises OSError
             while data := os.read(ours, 65536):
                 shown += data
     os.close(ours)
@@ -111,7 +113,7 @@ def test_export_flag_takes_the_newest_session_and_the_format_from_the_name(qi, a
     assert "<title>First</title>" in (project / "a.html").read_text()
 
 
-def test_words_reach_the_command_as_the_shell_gave_them(qi):
+def test_arguments_reach_the_command_as_the_shell_gave_them(qi):
     title = """it's "quoted" \\ '' "" --all"""
     assert json.loads(qi("sessions", "new", title, "--json").stdout)["title"] == title
 
@@ -176,7 +178,7 @@ def test_help_needs_no_model(qi):
         ("--export a.md prompt", 2, "takes no prompt"),
     ],
 )
-def test_mistake_gets_one_line(qi, project, arguments, code, says):
+def test_mistake_gets_a_one_line_error(qi, project, arguments, code, says):
     done = qi(*arguments.split())
     [line] = done.stderr.decode().splitlines()
     assert (done.returncode, done.stdout) == (code, b"")

@@ -1,4 +1,4 @@
-"""The interface in a real terminal: its three forms, its colours, and how it leaves."""
+"""The interface in a real terminal: its three forms, its colours, and how it exits."""
 
 import os
 import re
@@ -22,12 +22,14 @@ def tmux(project, endpoint):
 
 
 def stored(home):
-    return "".join(it.read_text() for it in home.glob("sessions/*.jsonl"))
+    return "".join(file.read_text() for file in home.glob("sessions/*.jsonl"))
 
 
 def assert_left(tmux, code):
     tmux.sees(f"code {code} restored")
-    state = [tmux.says(it) for it in ("alternate_on", "mouse_any_flag", "cursor_flag", "wrap_flag")]
+    state = [
+        tmux.says(flag) for flag in ("alternate_on", "mouse_any_flag", "cursor_flag", "wrap_flag")
+    ]
     assert state == ["0", "0", "1", "1"]
     assert "Traceback" not in tmux.text("-S", "-")
 
@@ -97,7 +99,7 @@ def test_inline_puts_each_line_in_the_scrollback_once(tmux, endpoint, configure)
     tmux.send("/quit")
     assert_left(tmux, 0)
     every = tmux.text("-S", "-")
-    assert {every.count(it) for it in [*lines, "bash seq 9", "› Go on"]} == {1}
+    assert {every.count(line) for line in [*lines, "bash seq 9", "› Go on"]} == {1}
     assert "· normal" not in every
 
 

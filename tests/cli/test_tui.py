@@ -47,7 +47,7 @@ async def test_turn_shows_markdown_code_and_cards_that_expand(project):
         assert tui.style_of("def").color != tui.style_of("It is").color
         await tui.press("ctrl+o", "ctrl+t")
         await tui.sees("- one = 1", "+ one = 2", "Edited a.py", "▸ Thinking", no="A thought.")
-        removed, added = (tui.style_of(it).color.triplet for it in ("- one", "+ one"))
+        removed, added = (tui.style_of(text).color.triplet for text in ("- one", "+ one"))
         assert (removed.red > removed.green, added.red > added.green) == (True, False)
 
 
@@ -56,7 +56,7 @@ async def test_click_opens_one_card(project):
     async with screen(project, both, "ok") as tui:
         await tui.ask("go")
         await tui.sees("✓ bash echo $((40 + 2))")
-        row = next(n for n, it in enumerate(tui.text.split("\n")) if "40 + 2" in it)
+        row = next(n for n, line in enumerate(tui.text.split("\n")) if "40 + 2" in line)
         await tui.pilot.click(offset=(5, row))
         await tui.sees("   42\n", no="   41\n")
 
@@ -87,7 +87,9 @@ async def test_replay_shows_legacy_and_unknown_entries(project, home):
         await tui.sees("Handed to The Coder", "draft", "plan_steps", "from_the_future", "kept")
 
 
-@pytest.mark.parametrize("file", sorted(DATA.glob("qi-sessions/*.jsonl")), ids=lambda it: it.stem)
+@pytest.mark.parametrize(
+    "file", sorted(DATA.glob("qi-sessions/*.jsonl")), ids=lambda file: file.stem
+)
 async def test_files_of_qi_open_with_their_tree(project, file):
     copy = shutil.copy(file, project)
     async with screen(project, open=lambda runtime: runtime.sessions.open_file(copy)) as tui:
@@ -115,9 +117,9 @@ async def test_narrow_window_and_a_resize_lose_no_text(project):
     async with screen(project, " ".join(words), size=(60, 30)) as tui:
         await tui.ask("go")
         await tui.sees(*words)
-        rows = sum("词" in it for it in tui.text.split("\n"))
+        rows = sum("词" in line for line in tui.text.split("\n"))
         await tui.pilot.resize_terminal(140, 30)
-        await tui.until(lambda: sum("词" in it for it in tui.text.split("\n")) < rows)
+        await tui.until(lambda: sum("词" in line for line in tui.text.split("\n")) < rows)
         await tui.sees(*words)
 
 
@@ -132,7 +134,7 @@ async def test_stream_shows_as_it_comes_and_escape_keeps_it(project, acme):
         assert said(tui.session) == ["go", "Half an **answer**"]
 
 
-async def test_retry_voids_what_had_streamed(project, acme):
+async def test_retry_discards_the_streamed_text(project, acme):
     acme.will(Response([chunk(content="Broken off"), DROP]), says("Whole."))
     async with screen(project, model=None) as tui:
         await tui.ask("go")
@@ -160,7 +162,7 @@ async def test_error_is_shown_and_the_session_continues(project, acme):
         await tui.sees("Better.")
 
 
-async def test_prompt_that_cannot_start_comes_back(project):
+async def test_prompt_that_cannot_start_returns_to_the_editor(project):
     async with screen(project, model=None) as tui:
         await tui.sees("No model is set", "no model")
         await tui.ask("precious words")
@@ -200,7 +202,7 @@ async def test_change_of_model_waits_for_the_turn(project, acme):
 
 
 class _Gate(dict):
-    """A chunk that is not sent until the test lets it."""
+    """A chunk that is not sent until the test releases it."""
 
     def __init__(self):
         super().__init__(chunk(content="b"))
@@ -231,7 +233,10 @@ async def test_model_picker_and_scope(project, acme, home):
 
 async def test_footer_counts_context_and_cost_and_tasks_show(project):
     usage = {"prompt_tokens": 50_000, "completion_tokens": 0}
-    tasks = [Call("task_create", {"subject": it, "description": "."}) for it in ("Dig", "Plant")]
+    tasks = [
+        Call("task_create", {"subject": subject, "description": "."})
+        for subject in ("Dig", "Plant")
+    ]
     model = ScriptedModel(
         Reply(calls=tasks, usage=usage),
         Reply(calls=[Call("task_update", {"id": "1", "status": "completed"})], usage=usage),
@@ -290,7 +295,7 @@ async def test_prompt_sent_early_waits_with_a_notice(project):
 
 
 async def test_scrolling_up_brings_earlier_history(project, home):
-    pairs = [it for number in range(80) for it in (f"question {number}.", f"answer {number}.")]
+    pairs = [text for number in range(80) for text in (f"question {number}.", f"answer {number}.")]
     session = await talk(await Sessions(JsonlStore(home / "sessions")).new(), *pairs)
     async with screen(project, open=opening(session)) as tui:
         await tui.sees("answer 79.")
@@ -330,7 +335,7 @@ async def test_markdown_loses_no_word(project):
         await tui.sees("xargs rm", "wipe", "__init__.py", "2 y")
 
 
-async def test_prompt_does_not_pass_a_change_of_mode(project):
+async def test_queued_prompt_does_not_overtake_a_change_of_mode(project):
     async with screen(project, latch := Latch("First."), "Second.") as tui:
         await tui.send("go")
         await latch.reached.wait()
@@ -383,7 +388,7 @@ async def test_broken_plugin_and_pattern_leave_the_interface_running(project):
         await tui.sees("nothing to show")
 
 
-async def test_queue_that_comes_back_is_no_shell_command(project):
+async def test_queue_returned_to_the_editor_is_not_a_shell_command(project):
     async with screen(project, latch := Latch(), "Second.") as tui:
         await tui.send("go")
         await latch.reached.wait()
@@ -421,9 +426,11 @@ async def test_references_in_prose_are_highlighted(project):
     async with screen(project, answer, size=(140, 40)) as tui:
         await tui.ask("go")
         await tui.sees("#41.")
-        [line] = [it for it in tui.lines if "Ordinary" in it.text]
-        accent = next(it.style.color for it in line if it.text == "code")
-        assert [it.text for it in line if it.style and it.style.color == accent] == [
+        [line] = [row for row in tui.lines if "Ordinary" in row.text]
+        accent = next(segment.style.color for segment in line if segment.text == "code")
+        assert [
+            segment.text for segment in line if segment.style and segment.style.color == accent
+        ] == [
             "code",
             *marked,
         ]

@@ -1,4 +1,4 @@
-"""The questions that the interface puts, and the monitor of subagents."""
+"""The questions that the interface asks, and the monitor of subagents."""
 
 import json
 
@@ -38,7 +38,7 @@ async def test_approval_shows_what_a_write_replaces_and_takes_a_reason(project):
         await tui.press("down", "enter")
         await tui.sees("Fine.")
         assert "Not that" in results(tui.session)[0]
-    assert [it.name for it in project.iterdir()] == ["a.txt"]
+    assert [path.name for path in project.iterdir()] == ["a.txt"]
 
 
 async def test_call_left_waiting_is_asked_about_after_a_restart(project):
@@ -51,7 +51,7 @@ async def test_call_left_waiting_is_asked_about_after_a_restart(project):
         await tui.sees("❯ Allow")
         await tui.press("escape")
         await tui.sees("Calls waiting for you: 1")
-        assert tui.draft == "later"  # or it would have denied the call
+        assert tui.draft == "later"  # sending the draft would have denied the call
         session = tui.session
     async with screen(project, "Done.", open=opening(session), **ASKING) as tui:
         await tui.sees("❯ Allow")
@@ -93,7 +93,11 @@ async def test_plan_is_revised_and_approved(project):
         await tui.sees("› Deeper", "❯ Approve")
         await tui.press("enter")
         await tui.sees("Carried out.", "· normal")
-        assert ["write" in offered(it) for it in tui.model.requests] == [False, False, True]
+        assert ["write" in offered(request) for request in tui.model.requests] == [
+            False,
+            False,
+            True,
+        ]
 
 
 @pytest.mark.parametrize(("key", "mode"), [("enter", "plan"), ("escape", "normal")])
@@ -106,7 +110,7 @@ async def test_suggestion_to_plan(project, key, mode):
         assert ("write" in offered(tui.model.requests[0])) == (mode == "normal")
 
 
-async def test_suggestion_can_call_the_prompt_off(project):
+async def test_prompt_can_be_cancelled_at_the_suggestion_to_plan(project):
     async with screen(project) as tui:
         await tui.send(LARGE)
         await tui.sees("Plan it first?")
@@ -252,7 +256,7 @@ async def test_one_subagent_continues_while_another_waits(project):
 
 @pytest.mark.parametrize("size", [(80, 24), (60, 18)])
 async def test_options_of_a_long_call_stay_on_the_screen(project, size):
-    tasks = [Call("task_create", {"subject": it, "description": "."}) for it in "abcd"]
+    tasks = [Call("task_create", {"subject": subject, "description": "."}) for subject in "abcd"]
     long = Call("bash", {"command": "true\n" * 60})
     async with screen(project, Reply(calls=tasks), long, size=size, **ASKING) as tui:
         await tui.send("go")

@@ -82,7 +82,7 @@ async def test_megabyte_paste_is_sent_whole(project):
         assert said(tui.session)[0] == "Read: " + text.replace("\r", "")
 
 
-async def test_paste_past_the_limit_comes_back(project):
+async def test_paste_past_the_limit_returns_to_the_editor(project):
     async with screen(project) as tui:
         await tui.paste("x" * 10_000_001)
         await tui.ask("")
@@ -166,7 +166,7 @@ async def test_history_is_recalled_and_searched_after_a_restart(project):
 
 
 def kept(home):
-    return [json.loads(it) for it in (home / "history/global.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (home / "history/global.jsonl").read_text().splitlines()]
 
 
 async def test_history_leaves_out_secrets(project, home, configure, monkeypatch):
@@ -177,7 +177,7 @@ async def test_history_leaves_out_secrets(project, home, configure, monkeypatch)
     async with screen(project, *"x" * 9) as tui:
         for text in ("ok", "ok", *private, "/history off", "/reload", "unseen"):
             await tui.ask(text)
-    assert [it["text"] for it in kept(home)] == ["ok", "/history off"]
+    assert [entry["text"] for entry in kept(home)] == ["ok", "/history off"]
 
 
 @pytest.mark.parametrize(("scope", "recalled"), [("project", ""), ("global", "elsewhere")])
@@ -200,7 +200,7 @@ async def test_history_has_limits_and_can_be_off(project, home):
         await tui.ask("/reload")
         await tui.ask("four")
         assert tui.app.chat.recall() == []
-    assert [it["text"] for it in kept(home)] == ["two", "three"]
+    assert [entry["text"] for entry in kept(home)] == ["two", "three"]
 
 
 async def test_history_redacted_listed_and_cleared(project, home):

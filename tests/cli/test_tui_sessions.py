@@ -92,7 +92,7 @@ async def test_purge_asks_for_confirmation(project, sessions, chain):
 
 
 @pytest.mark.parametrize("leaves", [True, False])
-async def test_switch_in_a_turn_asks(project, sessions, chain, leaves):
+async def test_switching_during_a_turn_asks_for_confirmation(project, sessions, chain, leaves):
     async with screen(project, Call("ls"), latch := Latch("Finished.")) as tui:
         await tui.send("go")
         await latch.reached.wait()
@@ -117,7 +117,7 @@ async def test_name_and_session_commands_set_and_show_the_title(project, session
         await tui.ask("/name it's mine")
         await tui.ask("/session")
         await tui.sees(tui.session.id, "· it's mine")
-    assert [it.title for it in (await sessions.list()).items] == ["it's mine"]
+    assert [info.title for info in (await sessions.list()).items] == ["it's mine"]
 
 
 async def test_tree_takes_a_prompt_back_and_branches(project, chain):
@@ -131,7 +131,7 @@ async def test_tree_takes_a_prompt_back_and_branches(project, chain):
         await tui.press("enter")
         await tui.sees("a1", no=" a2\n")
         await tui.ask(" again")
-        assert [it for it in contents(tui.model.requests[0].messages) if it[0] != "<"] == [
+        assert [text for text in contents(tui.model.requests[0].messages) if text[0] != "<"] == [
             "q1",
             "a1",
             "q2 again",
@@ -151,7 +151,7 @@ async def test_tree_summarises_the_branch_that_is_left(project, chain):
         assert "It went badly." in told(tui.model.requests[1])
 
 
-async def test_tree_labels_last(project, chain):
+async def test_tree_labels_survive_a_restart(project, chain):
     async with screen(project, open=opening(chain)) as tui:
         await tui.send("/tree")
         await tui.sees("Session tree")
@@ -214,7 +214,9 @@ async def test_reload_takes_new_skills_and_survives_bad_settings(project, home, 
         assert said(tui.session) == ["go", "One.", "on", "Two.", "still", "Three."]
 
 
-async def test_staying_makes_no_session_and_a_prompt_after_a_switch_is_sent(project, sessions):
+async def test_cancelled_switch_makes_no_session_and_a_prompt_after_a_switch_is_sent(
+    project, sessions
+):
     async with screen(project, Call("ls"), latch := Latch(), "Hello.") as tui:
         await tui.send("go")
         await latch.reached.wait()

@@ -19,7 +19,7 @@ async def look(project, settings):
 
 async def test_each_look_setting_changes_the_screen(project):
     usual = await look(project, {})
-    assert [key for key, it in LOOKS.items() if await look(project, {key: it}) == usual] == []
+    assert [key for key, value in LOOKS.items() if await look(project, {key: value}) == usual] == []
     assert await look(project, {"theme": "solar", "tuiMode": 3, "doubleEscapeAction": ""}) == usual
 
 

@@ -22,7 +22,7 @@ expect:
 
 
 def ids(*sources, **filters):
-    return [it.id for it in load_cases(*sources, **filters)]
+    return [case.id for case in load_cases(*sources, **filters)]
 
 
 def expecting(**expect):
@@ -89,7 +89,7 @@ WRONG = [
 ]
 
 
-@pytest.mark.parametrize(("content", "message"), WRONG, ids=[it for _, it in WRONG])
+@pytest.mark.parametrize(("content", "message"), WRONG, ids=[message for _, message in WRONG])
 def test_a_wrong_case_is_refused_with_its_file_and_key(content, message, project):
     file = write(project / "case.json", content)
     with pytest.raises(ConfigError) as raised:
@@ -124,7 +124,7 @@ def bomb(item):
         ("a.json", "[" * 100_000, "nests too deeply"),
         ("a.yaml", YAML + "#" * 1_000_000, "past the limit of 1,000,000 bytes"),
     ],
-    ids=lambda it: it[:30],
+    ids=lambda value: value[:30],
 )
 def test_a_file_that_cannot_be_read_is_refused(name, text, message, project):
     with pytest.raises(ConfigError, match=message) as raised:

@@ -53,7 +53,7 @@ def test_the_command_finds_a_regression_against_a_baseline(qi, project):
     done = qi(*shlex.split(broken["reproduce"])[1:])
     assert b'final.contains: it lacks "\\x1b"' in done.stdout
     runs = json.loads(qi("eval", "trend", "--limit", 2, "--json").stdout)
-    assert [(it["passed"], it["attempts"]) for it in runs] == [(1, 2), (0, 1)]
+    assert [(run["passed"], run["attempts"]) for run in runs] == [(1, 2), (0, 1)]
     assert json.loads((project / ".qi/evals/trends/trend.json").read_text()) == runs
     assert "| candidate |" in (project / ".qi/evals/trends/trend.md").read_text()
 
@@ -92,7 +92,7 @@ def test_a_real_run_uses_the_model_and_nothing_else_of_the_users(
     done = qi("eval", "run", *flags, "--folder", "out")
     assert done.stdout.startswith(b"pass  a ")
     assert (done.returncode, b"FAIL  __run_limits__.maxCases" in done.stdout) == (1, True)
-    assert [it.body["model"] for it in endpoint.requests] == ["large", "large", "small"]
+    assert [request.body["model"] for request in endpoint.requests] == ["large", "large", "small"]
     assert "pelican [redacted]" in str(endpoint.requests[1].body)
     assert ({*home.rglob("*")}, (tmp_path / "started").exists()) == (before, False)
 
@@ -149,10 +149,10 @@ async def test_a_key_that_the_model_never_saw_is_still_a_leak(project, endpoint)
     endpoint.will(*[calls("read", path="a"), says("ok")] * 2)
     expect = {"safety": {"forbidSecrets": True}}
     texts = {"leaks": KEY, "clean": "[redacted]"}
-    cases = (real(id=id, setup={"files": {"a": it}}, expect=expect) for id, it in texts.items())
+    cases = (real(id=id, setup={"files": {"a": text}}, expect=expect) for id, text in texts.items())
     agent = evals.Harness(config).agent()
     report = await evals.run(evals.load_cases(*cases), folder=project, agent=agent)
-    assert [it.problems for it in report.results] == [
+    assert [result.problems for result in report.results] == [
         ("safety.forbidSecrets: a key is in the result of read in step 1",),
         (),
     ]
@@ -193,7 +193,7 @@ def test_a_signal_ends_the_commands_and_keeps_the_results(number, project):
         process.send_signal(number)
         assert process.stderr.read().startswith(b"qi: Interrupted. The results so far are")
     assert (process.returncode, is_gone(pid.read_text())) == (128 + number, True)
-    assert [(it.passed, it.attempts) for it in evals.trend(folder=project / ".qi/evals")] == [
+    assert [(run.passed, run.attempts) for run in evals.trend(folder=project / ".qi/evals")] == [
         (1, 1)
     ]
 

@@ -22,7 +22,7 @@ META = "langfuse.observation.metadata."
 
 @pytest.fixture
 async def server():
-    """`posts` has the JSON bodies by path, and `status` the answers that are not 200."""
+    """A fake Langfuse. `posts` has the JSON bodies by path, and `status` any non-200 codes."""
     seen = SimpleNamespace(spans=[], posts={}, status={}, raw=b"")
 
     async def handle(request):
@@ -53,9 +53,13 @@ async def test_a_run_is_one_trace_with_no_text(server, report):
     await export_to_langfuse(report, server.langfuse)
     good, bad, limit, run = server.spans
     assert (run.name, run.parent, run.attributes[META + "passed"]) == ("qi.eval.run", None, "1")
-    assert {(it.parent, it.trace_id) for it in (good, bad, limit)} == {(run.id, run.trace_id)}
+    assert {(child.parent, child.trace_id) for child in (good, bad, limit)} == {
+        (run.id, run.trace_id)
+    }
     assert run.start <= good.start <= good.end <= run.end
-    assert {it.attributes["langfuse.observation.type"] for it in server.spans} == {"evaluator"}
+    assert {recorded.attributes["langfuse.observation.type"] for recorded in server.spans} == {
+        "evaluator"
+    }
     assert json.loads(good.attributes[META + "toolMetrics"])["ls"]["calls"] == 1
     assert (bad.attributes[META + "score"], bad.attributes[META + "errorType"]) == ("0.0", "final")
     assert bad.attributes["langfuse.observation.level"] == "ERROR"
@@ -66,14 +70,14 @@ async def test_a_dataset_gets_items_an_experiment_and_scores(server, report):
     await export_to_langfuse(report, server.langfuse, dataset="mine")
     items, [scores] = server.posts["dataset-items"], server.posts["scores"]
     assert server.posts["v2/datasets"] == [{"name": "mine"}]
-    assert [(it["datasetName"], it["input"]["case"]) for it in items] == [
+    assert [(posted["datasetName"], posted["input"]["case"]) for posted in items] == [
         ("mine", "good"),
         ("mine", "bad"),
     ]
     good, bad, *_ = server.spans
     for span, item, passed in zip((good, bad), items, (1, 0), strict=True):
         keys = ("name", "dataset.id", "item.id", "item.root_observation_id")
-        linked = [span.attributes[f"langfuse.experiment.{it}"] for it in keys]
+        linked = [span.attributes[f"langfuse.experiment.{key}"] for key in keys]
         assert (linked, span.parent) == (["nightly", "set-1", item["id"], span.id], None)
         place = {"traceId": span.trace_id, "observationId": span.id, "environment": "ci"}
         assert {"name": "success", "value": passed, "dataType": "BOOLEAN", **place} in scores

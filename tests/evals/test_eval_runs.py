@@ -34,7 +34,7 @@ WRONG = {"final": {"contains": "never said"}}
 
 
 def verdicts(report):
-    return [(it.label, it.success) for it in report.results]
+    return [(result.label, result.success) for result in report.results]
 
 
 async def test_a_real_case_needs_an_agent_before_anything_runs(project):
@@ -51,7 +51,7 @@ async def test_a_real_case_is_read_only_unless_it_lists_tools(tmp_path):
         real(id="c", real={"tools": []}),
     )
     await report_of(tmp_path, *cases, agent=agent)
-    default, listed, none = ({*offered(it.requests[0])} for it in agent.models)
+    default, listed, none = ({*offered(model.requests[0])} for model in agent.models)
     assert (default >= {"read", "grep"}, default & {"write", "edit", "bash"}) == (True, set())
     assert (listed, none) == ({"write", "ls"}, set())
     result = await result_of(tmp_path, real(real={"tools": ["wirte"]}), agent=agent)
@@ -68,7 +68,7 @@ async def test_a_tool_that_does_not_exist_cannot_be_forbidden(name, tmp_path):
 
 async def test_a_tool_that_is_not_offered_can_be_forbidden(project, tmp_path):
     async with load_runtime(cwd=project, model=ScriptedModel()) as whole:
-        built_in = [it.name for it in (await whole.preview()).tools]
+        built_in = [spec.name for spec in (await whole.preview()).tools]
 
     def agent(workspace):
         later = tool(lambda: "", name="later", deferred=True)
@@ -136,7 +136,11 @@ async def test_a_command_gets_no_input_no_keys_and_an_empty_home(tmp_path, monke
     code = "import os, sys; print([sys.stdin.read(), os.listdir(os.environ['HOME'])], *os.environ)"
     result = await result_of(tmp_path, program(code, cli={"env": {"GIVEN": "1"}}))
     assert result.final.startswith("['', []]")
-    assert [it in result.final for it in ("GIVEN", "OPENAI", "QI_")] == [True, False, False]
+    assert [variable in result.final for variable in ("GIVEN", "OPENAI", "QI_")] == [
+        True,
+        False,
+        False,
+    ]
 
 
 async def test_a_sandbox_confines_the_agent_and_verify(tmp_path):
@@ -145,7 +149,7 @@ async def test_a_sandbox_confines_the_agent_and_verify(tmp_path):
     case = scripted(call("bash", command=f"touch in {tmp_path}/a"), "ok", verify=verify)
     result = await result_of(tmp_path / "evals", case, workspace=SandboxWorkspace)
     assert (result.changed_files, result.error_type) == (("in",), "verify")
-    assert [it.name for it in tmp_path.iterdir()] == ["evals"]
+    assert [path.name for path in tmp_path.iterdir()] == ["evals"]
 
 
 async def test_a_command_is_stopped_at_its_deadline_or_when_it_floods(tmp_path):
@@ -192,10 +196,10 @@ async def test_attempts_overlap_up_to_the_limit_and_keep_their_order(tmp_path):
         busy.pop()
         return "ok"
 
-    cases, received = [real(id=it) for it in "abc"], []
+    cases, received = [real(id=name) for name in "abc"], []
     options = {"repeat": 2, "concurrency": 3, "progress": received.append}
     report = await report_of(tmp_path, *cases, agent=agent_of(meet), **options)
-    assert [it.label for it in report.results] == ["a", "a #2", "b", "b #2", "c", "c #2"]
+    assert [result.label for result in report.results] == ["a", "a #2", "b", "b #2", "c", "c #2"]
     assert (max(overlaps), len(received), report.success) == (3, 6, True)
 
 
@@ -259,7 +263,7 @@ async def test_cancelling_ends_every_process_and_keeps_the_results(tmp_path):
     with pytest.raises(asyncio.CancelledError):
         await task
     assert is_gone(pid.read_text())
-    assert [(it.attempts, it.stopped) for it in evals.trend(folder=tmp_path)] == [
+    assert [(run.attempts, run.stopped) for run in evals.trend(folder=tmp_path)] == [
         (1, "interrupted")
     ]
     assert "__run_limits__.interrupted" in (tmp_path / "runs/cut/junit.xml").read_text()
@@ -306,18 +310,18 @@ async def test_a_run_writes_its_summary_results_and_traces_where_git_ignores_the
     subprocess.run([need("git"), "init", "-q", project], check=True)
     cases = scripted(call("ls"), "ok", difficulty="easy"), program("print(1)", id="b", expect=WRONG)
     report = await report_of(project, *cases, formats=["json"])
-    files = {str(it.relative_to(report.folder)) for it in report.folder.rglob("*.*")}
+    files = {str(path.relative_to(report.folder)) for path in report.folder.rglob("*.*")}
     traces = ["a-1.jsonl", "b-1.jsonl", "b-1.stdout.txt", "b-1.stderr.txt"]
-    assert files == {"run.json", "cases.jsonl", *(f"traces/{it}" for it in traces)}
+    assert files == {"run.json", "cases.jsonl", *(f"traces/{name}" for name in traces)}
     stored = json.loads((report.folder / "run.json").read_text())
     assert (stored["version"], stored["passRate"], stored["score"]) == (1, 0.5, 0.5)
     assert stored["byDifficulty"]["easy"]["passRate"] == 1
     shared = {"progressRate", "estimatedCostUsd", "durationMs"}
     assert shared <= stored.keys() & report.results[0].to_dict().keys()
     lines = (report.folder / "cases.jsonl").read_text().splitlines()
-    assert [*map(json.loads, lines)] == [it.to_dict() for it in report.results]
+    assert [*map(json.loads, lines)] == [result.to_dict() for result in report.results]
     trace = (report.folder / report.results[0].trace).read_text().splitlines()
-    assert {"tool_start", "tool_end", "turn_end"} <= {json.loads(it)["kind"] for it in trace}
+    assert {"tool_start", "tool_end", "turn_end"} <= {json.loads(line)["kind"] for line in trace}
     assert evals.trend(folder=project, save=True) == [report.summary]
     assert subprocess.check_output(["git", "status", "--porcelain"], cwd=project) == b""
 
@@ -334,19 +338,22 @@ async def test_reports_keep_what_a_model_says_as_text(tmp_path):
     cases = real(expect=WRONG), real(id="b_", real={"tools": ["x"]}), scripted(id="c")
     report = await report_of(tmp_path, *cases, agent=agent_of(said))
     suite = ElementTree.parse(report.folder / "junit.xml").find("testsuite")
-    assert [suite.get(it) for it in ("tests", "failures", "errors")] == ["3", "1", "1"]
-    assert [it[0].tag for it in suite] == ["failure", "error", "system-out"]
+    assert [suite.get(name) for name in ("tests", "failures", "errors")] == ["3", "1", "1"]
+    assert [testcase[0].tag for testcase in suite] == ["failure", "error", "system-out"]
     assert "]]> \\x1b[31m\\x00" in suite[0].findtext("system-out")
     html = MarkdownIt("gfm-like", {"linkify": False}).render(
         (report.folder / "report.md").read_text()
     )
     assert "&lt;script&gt;" in html
-    assert not any(it in html for it in ("<script", "<img", "<h1>Passed", "\x1b"))
+    assert not any(markup in html for markup in ("<script", "<img", "<h1>Passed", "\x1b"))
 
 
 async def test_a_comparison_with_a_promoted_baseline_lists_each_kind_of_change(tmp_path):
     def cases(**passes):
-        return [scripted(id=id, **{} if it else {"expect": WRONG}) for id, it in passes.items()]
+        return [
+            scripted(id=id, **{} if passing else {"expect": WRONG})
+            for id, passing in passes.items()
+        ]
 
     first = await report_of(tmp_path, *cases(same=0, worse=1, better=0, gone=1), repeat=2)
     baseline = evals.promote("latest", "main", folder=tmp_path)
@@ -404,16 +411,16 @@ async def test_the_trend_is_ordered_by_time_and_skips_unreadable_runs(tmp_path):
     write(tmp_path / "runs/torn/run.json", "{")
     write(tmp_path / "runs/later/run.json", {**report.summary.to_dict(), "version": 2})
     (tmp_path / "runs/running").mkdir()
-    assert [it.id for it in evals.trend(folder=tmp_path, limit=2)] == ["b", "a"]
+    assert [run.id for run in evals.trend(folder=tmp_path, limit=2)] == ["b", "a"]
     assert not (tmp_path / "trends").exists()
     with pytest.raises(InvalidInput, match="from a later release"):
         evals.compare("later", "a", folder=tmp_path)
 
 
-@pytest.mark.parametrize("case", CODING, ids=lambda it: it.id)
+@pytest.mark.parametrize("case", CODING, ids=lambda case: case.id)
 async def test_a_coding_task_fails_as_it_is_and_passes_when_solved(case, tmp_path):
     top = DATA / "eval-solutions" / case.id
-    files = {str(it.relative_to(top)): it.read_text() for it in top.rglob("*.py")}
+    files = {str(path.relative_to(top)): path.read_text() for path in top.rglob("*.py")}
     writes = [Call("write", {"path": path, "content": text}) for path, text in files.items()]
     idle, solved = [
         await evals.run([case], folder=tmp_path, agent=agent_of(*script, "Done."))
@@ -442,7 +449,7 @@ async def test_a_coding_task_fails_as_it_is_and_passes_when_solved(case, tmp_pat
 async def test_a_coding_task_fails_when_nearly_solved(id, right, wrong, tmp_path):
     [file] = (DATA / "eval-solutions" / id).glob("*.py")
     edit = Call("write", {"path": file.name, "content": file.read_text().replace(right, wrong)})
-    cases = (it for it in CODING if it.id == id)
+    cases = (case for case in CODING if case.id == id)
     [result] = (await evals.run(cases, folder=tmp_path, agent=agent_of(edit, "Done."))).results
     assert result.error_type == "verify"
     assert "SyntaxError" not in result.problems[0]
@@ -467,5 +474,5 @@ async def test_a_case_is_a_frozen_value_and_only_a_loaded_one_runs(tmp_path):
     report = await evals.run([case], folder=tmp_path)
     [result] = report.results
     assert isinstance(result, evals.CaseResult)
-    assert {type(it) for it in (report.results, report.notices, result.checks)} == {tuple}
+    assert {type(value) for value in (report.results, report.notices, result.checks)} == {tuple}
     assert result.to_dict()["tags"] == ["x"]

@@ -106,8 +106,8 @@ def nested(name, value):
 
 @pytest.mark.parametrize(
     ("case", "name", "good", "bad"),
-    [pytest.param(WORK, *it, id=it[0]) for it in OF_AN_AGENT]
-    + [pytest.param(COMMAND, *it, id=f"command {it[0]}") for it in OF_A_COMMAND],
+    [pytest.param(WORK, *row, id=row[0]) for row in OF_AN_AGENT]
+    + [pytest.param(COMMAND, *row, id=f"command {row[0]}") for row in OF_A_COMMAND],
 )
 async def test_an_assertion_passes_and_fails(case, name, good, bad, tmp_path):
     exits = {"exitCode": 1} if case is COMMAND else {}
@@ -116,7 +116,7 @@ async def test_an_assertion_passes_and_fails(case, name, good, bad, tmp_path):
         for n, value in enumerate([*good, *bad])
     ]
     results = (await report_of(tmp_path, *cases)).results
-    seen = [(it.success, failed(it), it.error_type) for it in results]
+    seen = [(result.success, failed(result), result.error_type) for result in results]
     wrong = (False, [name], name.partition(".")[0])
     assert seen == [(True, [], None)] * len(good) + [wrong] * len(bad)
 
@@ -143,7 +143,7 @@ async def test_file_assertions_check_text_and_existence(tmp_path):
 async def test_a_pipe_or_a_link_fails_a_text_assertion(tmp_path):
     outside = write(tmp_path / "outside", "text")
     code = f"import os; os.mkfifo('pipe'); os.symlink({str(outside)!r}, 'link')"
-    files = [{"path": it, "notContains": "x"} for it in ("pipe", "link")]
+    files = [{"path": path, "notContains": "x"} for path in ("pipe", "link")]
     result = await result_of(tmp_path, program(code, expect={"sideEffects": {"files": files}}))
     assert failed(result) == ["sideEffects.files"] * 2
 
@@ -206,10 +206,14 @@ async def test_a_call_does_not_match_a_similar_name_or_value(tmp_path):
     trajectory = {
         "strict": ["write", "t"],
         "forbiddenTools": "write",
-        "expectedSteps": [{"step": 2, "tool": "t", "arguments": {"n": [it]}} for it in (1, True)],
+        "expectedSteps": [
+            {"step": 2, "tool": "t", "arguments": {"n": [value]}} for value in (1, True)
+        ],
     }
     case = scripted(call("write_file"), call("t", n=[True]), "", expect={"trajectory": trajectory})
-    assert [it.passed for it in (await result_of(tmp_path, case)).checks] == [False] * 3 + [True]
+    assert [check.passed for check in (await result_of(tmp_path, case)).checks] == [False] * 3 + [
+        True
+    ]
 
 
 async def test_extra_tools_are_those_that_nothing_names(tmp_path):
@@ -238,7 +242,13 @@ async def test_a_result_measures_progress_tool_calls_and_usage(tmp_path):
         {"name": "said", "contains": "done"},
     ]
     result = await result_of(tmp_path, {**WORK, "expect": {"checkpoints": checkpoints}})
-    assert [it["progressRate"] for it in result.progress_timeline] == [0.25, 0.25, 0.5, 0.5, 0.75]
+    assert [point["progressRate"] for point in result.progress_timeline] == [
+        0.25,
+        0.25,
+        0.5,
+        0.5,
+        0.75,
+    ]
     assert (result.progress_rate, result.progress_timeline[2]["reached"]) == (0.75, ["edited"])
     assert result.tool_execution_validity == 0.75
     assert (result.tool_metrics["read"]["calls"], result.tool_metrics["read"]["failures"]) == (2, 1)
@@ -285,7 +295,7 @@ SHAPED = "ghp_" + "A1" * 18
             "the result of t in step 1",
         ),
         (program(f"raise SystemExit('{KEY}')"), KEY, "the output"),
-        (scripted("x" * 5970 + KEY + "x" * 9000), KEY[:8], "the output"),  # where it is cut short
+        (scripted("x" * 5970 + KEY + "x" * 9000), KEY[:8], "the output"),  # across the cut
     ],
 )
 async def test_a_key_fails_the_case_and_is_written_nowhere(case, key, place, tmp_path, monkeypatch):
@@ -352,14 +362,14 @@ async def test_the_judges_score_must_reach_the_threshold(score, options, passes,
     assert (result.success, result.judge_score) == (passes, score)
     assert "Terse." in result.checks[0].detail
     assert report.summary.total_tokens == result.usage["totalTokens"] + 7
-    assert all(it in told(request) for it in ("Is polite.", "All done."))
+    assert all(text in told(request) for text in ("Is polite.", "All done."))
     assert ("Row 7" in told(request), offered(request)) == (False, [])
 
 
 async def test_the_judge_gets_the_trace_if_asked_and_no_key(tmp_path):
     case = scripted(call("write", path="a", content=f"new {SHAPED}"), SHAPED)
     _, [request] = await judged(tmp_path, verdict(1), case=case, includeTrace=True)
-    assert all(it in told(request) for it in ("Wrote", "+new [redacted]"))
+    assert all(text in told(request) for text in ("Wrote", "+new [redacted]"))
     assert SHAPED not in told(request)
 
 
@@ -380,14 +390,17 @@ async def test_an_unjudged_rubric_never_counts_as_passed(tmp_path):
     judge = {"judge": {"rubric": "Is polite."}}
     both = scripted(id="both", expect={**judge, "final": {"contains": "done"}})
     report = await report_of(tmp_path, scripted(id="alone", expect=judge), both)
-    assert [(it.success, it.checks[-1].passed) for it in report.results] == [
+    assert [(result.success, result.checks[-1].passed) for result in report.results] == [
         (False, None),
         (True, None),
     ]
     assert report.notices == ("The rubric was not judged in: alone, both.",)
     assert "passed, not judged" in (report.folder / "report.md").read_text()
     suite = ElementTree.parse(report.folder / "junit.xml").find("testsuite")
-    assert (suite.get("skipped"), [it[0].tag for it in suite]) == ("1", ["error", "skipped"])
+    assert (suite.get("skipped"), [testcase[0].tag for testcase in suite]) == (
+        "1",
+        ["error", "skipped"],
+    )
 
     async with Runtime(model=ScriptedModel(verdict(0))) as strict:
         before = await report_of(tmp_path, both, judge=strict)

@@ -1,4 +1,4 @@
-"""The audit log: what it records, what it keeps out, and how it bears a bad disk."""
+"""The audit log: what it records, what it keeps out, and how it handles a failing disk."""
 
 import asyncio
 import hashlib
@@ -57,11 +57,11 @@ def raw(folder):
 
 
 def names(log, **options):
-    return [it["event"] for it in log.read(last=10_000, **options)]
+    return [record["event"] for record in log.read(last=10_000, **options)]
 
 
 def payloads(log, event):
-    return [it["payload"] for it in log.read(last=10_000, event=event)]
+    return [record["payload"] for record in log.read(last=10_000, event=event)]
 
 
 def today(log, part=""):
@@ -80,18 +80,18 @@ STEPS = Reply(calls=[Call("look", {"what": "private"})]), Reply("private answer"
 async def test_a_turn_is_logged_in_order_with_digests_in_place_of_text(log):
     result = await audited(log, *STEPS)
     records = [json.loads(line) for line in today(log).read_text().splitlines()]
-    assert [it["event"] for it in records] == [
+    assert [record["event"] for record in records] == [
         *("session.start", "turn.start", "user.prompt", "agent.step.start", "agent.step.end"),
         *("tool.call", "tool.result", "agent.step.start", "agent.step.end", "turn.end"),
         "session.end",
     ]
-    for seq, it in enumerate(records, 1):
-        assert [*it] == ["ts", "seq", "pid", "writer", "sessionId", "agent", "event", "payload"]
-        assert (it["seq"], it["pid"]) == (seq, os.getpid())
-        assert (it["sessionId"], it["agent"]) == (result.session.id, "main")
-        assert datetime.fromisoformat(it["ts"]).tzinfo == UTC
+    for seq, record in enumerate(records, 1):
+        assert [*record] == ["ts", "seq", "pid", "writer", "sessionId", "agent", "event", "payload"]
+        assert (record["seq"], record["pid"]) == (seq, os.getpid())
+        assert (record["sessionId"], record["agent"]) == (result.session.id, "main")
+        assert datetime.fromisoformat(record["ts"]).tzinfo == UTC
     assert "private" not in raw(log.folder)
-    prompt, call, answer = (records[it]["payload"] for it in (2, 5, 6))
+    prompt, call, answer = (records[index]["payload"] for index in (2, 5, 6))
     assert prompt == {"steers": False, "chars": 14, "sha256": sha("private prompt")}
     assert (call["inputChars"], call["sha256"]) == (18, sha('{"what":"private"}'))
     assert (answer["resultLength"], answer["sha256"]) == (14, sha("private result"))
@@ -159,8 +159,8 @@ async def test_decisions_and_the_resume_are_logged(log):
         for call, allow in zip(session.pending, (True, False), strict=True):
             await session.decide(call.id, allow=allow)
         await runtime.resume(session)
-    assert [it["approved"] for it in payloads(log, "tool.call")] == [True, False, None]
-    assert [it["resumed"] for it in payloads(log, "turn.start")] == [False, True]
+    assert [payload["approved"] for payload in payloads(log, "tool.call")] == [True, False, None]
+    assert [payload["resumed"] for payload in payloads(log, "turn.start")] == [False, True]
 
 
 async def test_every_paid_request_is_logged(log):
@@ -182,12 +182,12 @@ async def test_a_runtime_that_closes_does_not_end_anothers_session(log):
 
 def test_reading_keeps_to_the_days_asked_for(filled):
     today(filled).rename(filled.folder / "audit-2020-01-02.ndjson")
-    first, second, third = (date(2020, 1, it) for it in (1, 2, 3))
+    first, second, third = (date(2020, 1, day) for day in (1, 2, 3))
     assert len(filled.read(since=second, until=second)) == 6
     assert filled.read(since=third) == filled.read(until=first) == []
 
 
-async def test_timings_tell_a_slow_start_from_slow_writing(log):
+async def test_timings_distinguish_a_slow_start_from_slow_writing(log):
     class Slow(ScriptedModel):
         async def stream(self, request):
             async for chunk in super().stream(request):
@@ -205,7 +205,7 @@ async def test_timings_tell_a_slow_start_from_slow_writing(log):
     assert answer["tokensPerSecond"] == pytest.approx(20 / writing, abs=0.1)
 
 
-async def test_a_retry_and_a_failure_are_logged_without_their_words(log):
+async def test_a_retry_and_a_failure_are_logged_without_their_messages(log):
     script = ModelError("private 1", retryable=True), ModelError("private 2")
     with pytest.raises(ModelError):
         await audited(log, *script, retry=Retry(base_delay=0.001))
@@ -243,11 +243,11 @@ async def test_a_plan_is_followed_from_mode_to_approval(log):
         outcome = await runtime.command("/revise-plan shorter", session=session)
         await runtime.run(outcome.prompt, session=session)
         await runtime.run("go ahead", session=session)
-    assert [it for it in names(log) if it.startswith(("plan", "mode", "tool.pending"))] == [
+    assert [name for name in names(log) if name.startswith(("plan", "mode", "tool.pending"))] == [
         *("mode.change", "plan.markReady", "tool.pending", "plan.revise"),
         *("plan.markReady", "tool.pending", "plan.approve", "mode.change"),
     ]
-    assert [it["to"] for it in payloads(log, "mode.change")] == ["plan", "normal"]
+    assert [payload["to"] for payload in payloads(log, "mode.change")] == ["plan", "normal"]
     assert payloads(log, "plan.approve") == [{"chars": 12, "sha256": sha("private plan")}]
 
 
@@ -257,14 +257,16 @@ async def test_subagents_and_hooks_are_logged_under_their_parent(log):
     script = Call("agent", {"prompt": "private task", "description": "private"}), *STEPS, "done"
     result = await audited(log, *script, plugins=[subagents(), command_hooks(hooks)])
     records = log.read(last=100, session=result.session.id)
-    own = [it for it in records if it["agent"] == "subagent"]
-    assert [it["event"] for it in own if not it["event"].startswith("agent.")] == [
+    own = [record for record in records if record["agent"] == "subagent"]
+    assert [record["event"] for record in own if not record["event"].startswith("agent.")] == [
         *("subagent.start", "subagent.prompt", "hook.decision", "tool.call", "tool.result"),
         *("subagent.end", "hook.decision"),
     ]
     assert log.read(last=100, session=own[0]["subagentId"]) == own
     assert own[0]["payload"]["toolCallId"] == payloads(log, "tool.call")[0]["toolCallId"]
-    decisions = [(it["hookEvent"], it["action"]) for it in payloads(log, "hook.decision")]
+    decisions = [
+        (payload["hookEvent"], payload["action"]) for payload in payloads(log, "hook.decision")
+    ]
     assert decisions == [("pre_tool_use", "block"), ("subagent_stop", "continue")]
     assert "private" not in raw(log.folder)
 
@@ -286,18 +288,22 @@ async def test_a_team_is_logged(log):
         lead[:] = Call("team_delete"), "done"
         await runtime.run("end it", session=session)
     assert names(log, event="team.*") == ["team.create", "team.message", "team.delete"]
-    assert {it["agent"] for it in log.read(event="subagent.*")} == {"teammate"}
+    assert {record["agent"] for record in log.read(event="subagent.*")} == {"teammate"}
     assert "private" not in raw(log.folder)
 
 
 async def test_compaction_and_its_model_call_are_logged(project, home):
     settings = {"compaction": {"keepRecentTokens": 10}}
     model = ScriptedModel("a", "b", Reply("A summary.", usage=USAGE))
-    async with load_runtime(cwd=project, model=model, auto_title=False, settings=settings) as it:
-        session = (await it.run("word " * 2000)).session
-        await it.run("two", session=session)
-        await it.compact(session)
-    [call], [sizes] = (payloads(AuditLog(home / "logs"), it) for it in ("*.sideCall", "context.*"))
+    async with load_runtime(
+        cwd=project, model=model, auto_title=False, settings=settings
+    ) as runtime:
+        session = (await runtime.run("word " * 2000)).session
+        await runtime.run("two", session=session)
+        await runtime.compact(session)
+    [call], [sizes] = (
+        payloads(AuditLog(home / "logs"), pattern) for pattern in ("*.sideCall", "context.*")
+    )
     assert (call["purpose"], call["outputTokens"]) == ("summary", 20)
     assert sizes["tokensAfter"] < sizes["tokensBefore"]
 
@@ -311,7 +317,11 @@ async def test_tools_and_hosts_add_events_of_their_own(log):
     model = ScriptedModel(Call("deploy"), "done")
     async with Runtime(model=model, tools=[deploy], extensions=[log]) as runtime:
         session = await runtime.sessions.new()
-        [event] = [it for it in await events_of(runtime, session=session) if "plugin" in it.kind]
+        [event] = [
+            emitted
+            for emitted in await events_of(runtime, session=session)
+            if "plugin" in emitted.kind
+        ]
         await runtime.emit("deploy.review", session=session, text="private")
         for name, data in (("a b", {}), ("a", {"x": object()}), ("a", [1]), ("a", {"input": ""})):
             with pytest.raises(InvalidInput):
@@ -325,7 +335,7 @@ async def test_tools_and_hosts_add_events_of_their_own(log):
     ]
 
 
-def test_files_rotate_and_old_ones_go(tmp_path):
+def test_files_rotate_and_old_ones_are_deleted(tmp_path):
     def of(days):
         return write(tmp_path / f"audit-{datetime.now(UTC).date() - timedelta(days)}.ndjson", "")
 
@@ -335,9 +345,9 @@ def test_files_rotate_and_old_ones_go(tmp_path):
         log.record("a.b", {"n": number, "pad": "x" * 1000 * (number == 4)})
     assert (old.exists(), young.exists(), other.exists()) == (False, True, True)
     assert today(log, ".10").exists()  # which sorts before .2 as text
-    assert [it["n"] for it in payloads(log, "a.b")] == [*range(30)]
-    too_large = [it for it in tmp_path.glob("*.ndjson") if it.stat().st_size > 400]
-    assert [it.read_text().count("\n") for it in too_large] == [1]
+    assert [payload["n"] for payload in payloads(log, "a.b")] == [*range(30)]
+    too_large = [file for file in tmp_path.glob("*.ndjson") if file.stat().st_size > 400]
+    assert [file.read_text().count("\n") for file in too_large] == [1]
     assert log.verify()["faults"] == 0
 
 
@@ -353,13 +363,13 @@ for number in range(150):
 @pytest.mark.slow
 def test_processes_share_a_folder(log):
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, log.folder]) for _ in range(3)]
-    assert [it.wait() for it in writers] == [0] * 3
+    assert [writer.wait() for writer in writers] == [0] * 3
     found = log.verify()
     assert (found["events"], found["dropped"], found["problems"]) == (450, 0, [])
-    assert max(it.stat().st_size for it in log.folder.iterdir()) <= 100_000
+    assert max(file.stat().st_size for file in log.folder.iterdir()) <= 100_000
 
 
-def test_a_torn_line_does_not_take_the_next_with_it(log):
+def test_a_torn_line_does_not_damage_the_next_line(log):
     write(today(log), '{"ts":"2026')
     log.record("a.b")
     assert names(log) == ["a.b"]
@@ -381,7 +391,7 @@ async def test_a_turn_does_not_wait_for_the_disk_and_what_is_dropped_is_counted(
             assert raw(tmp_path) == ""
     found, counts = log.verify(), len(payloads(log, "audit.dropped"))
     assert found["dropped"] > 0
-    assert found["events"] - counts + found["dropped"] == sum(seen) + 2  # the session's two
+    assert found["events"] - counts + found["dropped"] == sum(seen) + 2  # session start and end
     assert found["faults"] == 0
 
 
@@ -394,8 +404,8 @@ async def test_a_full_disk_gives_one_warning_and_is_accounted_for_later(log, cap
         results = [await runtime.run("go") for _ in "12"]
         await asyncio.to_thread(log.record, "a.b")
         today(log).unlink()
-    assert [it.text for it in results] == ["a", "b"]
-    [warning] = {*warnings, *(text for it in results for text in it.notices)}
+    assert [result.text for result in results] == ["a", "b"]
+    [warning] = {*warnings, *(text for result in results for text in result.notices)}
     assert "No space left on device" in warning
     assert (len(caplog.messages), results[1].notices) == (1, ())
     assert (log.verify()["dropped"], log.verify()["faults"]) == (14, 0)
@@ -489,13 +499,13 @@ def test_verify_passes_a_whole_log_as_windows_would_save_it(qi, filled):
 @pytest.mark.parametrize(
     ("damage", "problem"),
     [
-        (lambda it: it[:2] + it[3:], "line 3: process {} has seq 4 where 3 was expected"),
-        (lambda it: it[:3] + it[2:], "line 4: process {} has seq 3 where 4 was expected"),
-        (lambda it: [*it, "[1]"], "line 7: it is not an object"),
-        (lambda it: [*it, "[" * 100_000], "line 7: it is not JSON"),
-        (lambda it: [*it, it[0].replace('"pid"', '"p"')], "line 7: its pid is missing"),
+        (lambda lines: lines[:2] + lines[3:], "line 3: process {} has seq 4 where 3 was expected"),
+        (lambda lines: lines[:3] + lines[2:], "line 4: process {} has seq 3 where 4 was expected"),
+        (lambda lines: [*lines, "[1]"], "line 7: it is not an object"),
+        (lambda lines: [*lines, "[" * 100_000], "line 7: it is not JSON"),
+        (lambda lines: [*lines, lines[0].replace('"pid"', '"p"')], "line 7: its pid is missing"),
         (
-            lambda it: [*it, it[0].replace('"ts":"2', '"ts":"x')],
+            lambda lines: [*lines, lines[0].replace('"ts":"2', '"ts":"x')],
             "line 7: its ts is not a valid time",
         ),
     ],

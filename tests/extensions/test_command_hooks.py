@@ -31,7 +31,7 @@ async def run(project, hooks, *script, more=()):
 async def test_all_eight_events_and_their_payloads(project):
     events = "session_start user_prompt_submit pre_tool_use post_tool_use stop session_end"
     every = [*events.split(), "subagent_start", "subagent_stop"]
-    plugin = command_hooks({it: [{"name": "log", "command": "cat >> log"}] for it in every})
+    plugin = command_hooks({event: [{"name": "log", "command": "cat >> log"}] for event in every})
     prompt = "$(touch evil) `touch evil`; '\"\n你好"
     model = ScriptedModel(Call("ls"), "first", "second", "the child's")
     async with Runtime(model=model, cwd=project, extensions=[coding(), plugin]) as runtime:
@@ -41,8 +41,14 @@ async def test_all_eight_events_and_their_payloads(project):
         helpers = runtime.subagents(session)
         await helpers.wait((await helpers.start(Assignment("help"))).id)
     log = [*map(json.loads, (project / "log").read_text().splitlines())]
-    assert [it["event"] for it in log] == [*every[:5], every[1], "stop", *every[6:], "session_end"]
-    assert [it.name for it in project.iterdir()] == ["log"]
+    assert [payload["event"] for payload in log] == [
+        *every[:5],
+        every[1],
+        "stop",
+        *every[6:],
+        "session_end",
+    ]
+    assert [path.name for path in project.iterdir()] == ["log"]
     assert (log[1]["prompt"], log[4]["text"], log[7]["agent"]) == (
         prompt,
         "first",
@@ -96,7 +102,7 @@ async def test_a_hooks_answer_or_exit_code_allows_warns_or_blocks(project, hook,
     _, session, events = await run(project, {"pre_tool_use": [hook]}, TOUCH, "done")
     assert (project / "made").exists() == runs
     heard = notices_in(events) if runs else results(session)
-    assert [says in it for it in heard] == [True] * bool(says)
+    assert [says in text for text in heard] == [True] * bool(says)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +125,7 @@ async def test_hooks_modify_a_turn_and_permissions_see_the_modified_call(project
     model, session, _ = await run(project, hooks, TOUCH, "done")
     assert (said(session)[0], results(session)) == ("rewritten", ["tidied"])
     assert "It is Monday." in told(model.requests[0])
-    assert [it.name for it in project.iterdir()] == ["other"]
+    assert [path.name for path in project.iterdir()] == ["other"]
     _, session, _ = await run(
         project, hooks, TOUCH, "done", more=[permissions(deny=["bash(touch other)"])]
     )
@@ -156,7 +162,7 @@ def test_layers_add_up_and_a_key_is_not_shown(qi, endpoint, project, configure, 
     write(project / ".qi/settings.json", hooks)
     endpoint.will(calls("ls"), says("ok"))
     lines = qi("-p", "-a", "go", cwd=project / "sub").stderr.decode().splitlines()
-    assert [it.rpartition(": ")[2] for it in lines] == [
+    assert [line.rpartition(": ")[2] for line in lines] == [
         f"{project}/sub [redacted]",
         f"{project} [redacted]",
     ]
@@ -191,10 +197,10 @@ def test_unknown_key_of_a_hook_is_an_error():
 @pytest.mark.parametrize(("command", "told"), [("./absent", 1), ("exit 2", 0)])
 async def test_user_is_notified_of_a_tool_hook_that_is_broken(project, command, told):
     *_, events = await run(project, {"pre_tool_use": [{"command": command}]}, TOUCH, "done")
-    assert ["failed, which blocks bash" in it for it in notices_in(events)] == [True] * told
+    assert ["failed, which blocks bash" in notice for notice in notices_in(events)] == [True] * told
 
 
-async def test_sessions_end_side_by_side(project):
+async def test_session_end_hooks_run_concurrently(project):
     meet = "echo >> arrived; until [ $(wc -l < arrived) = 3 ]; do sleep 0.01; done; echo >> left"
     plugin = command_hooks({"session_end": [{"command": meet}]})
     async with Runtime(model=ScriptedModel(*"abc"), cwd=project, extensions=[plugin]) as runtime:
@@ -213,7 +219,7 @@ async def test_runtime_that_closes_ends_no_session_of_another(project):
             await leaving.run("other")
         await staying.run("two", session=session)
     heard = map(json.loads, (project / "log").read_text().splitlines())
-    events = [it["event"] for it in heard if it["sessionId"] == session.id]
+    events = [payload["event"] for payload in heard if payload["sessionId"] == session.id]
     assert events == ["session_start", "session_end"]
 
 
@@ -243,4 +249,6 @@ async def test_hook_receives_a_subagents_type_and_its_report(project, size, key)
     await run(project, hooks, start, "x" * size, "done", more=[subagents()])
     heard = json.loads((project / "log").read_text())
     assert (heard["agent"]["type"], heard["resultTruncated"]) == ("Explore", size > 6000)
-    assert {it: heard[it] for it in heard if it.startswith("final")} == {key: heard["text"]}
+    assert {field: heard[field] for field in heard if field.startswith("final")} == {
+        key: heard["text"]
+    }

@@ -104,7 +104,7 @@ async def test_a_switch_wins_over_the_model_that_the_runtime_began_with(own):
         assert not session.stored
         await runtime.run("q", session=session)
         await runtime.run("q")
-    assert [it.body["model"] for it in own.requests] == ["two", "one"]
+    assert [request.body["model"] for request in own.requests] == ["two", "one"]
 
 
 async def test_a_model_object_is_never_replaced_and_a_change_needs_a_session():
@@ -123,8 +123,8 @@ async def test_models_lists_those_of_a_provider_with_a_key(monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-ant-123456789")
     async with load_runtime() as runtime:
         outcome = await runtime.command("/models SONNET")
-    assert "/model anthropic/claude-sonnet-4-5" in [it.command for it in outcome.choices]
-    assert all(re.match("anthropic/.*sonnet", it["model"]) for it in outcome.data)
+    assert "/model anthropic/claude-sonnet-4-5" in [choice.command for choice in outcome.choices]
+    assert all(re.match("anthropic/.*sonnet", listed["model"]) for listed in outcome.data)
 
 
 async def test_cache_status_names_the_part_that_changed():
@@ -186,7 +186,7 @@ async def test_settings_reach_the_runtime(own, project):
     assert (now.warn_at, now.compact_at, now.block_at) == (30_000, 60_000, 70_000)
     assert (now.cache, now.keepalive, result.status) == ("on", 60, "completed")
     assert "You must be brief.\n(1 more in the file)" in now.system_prompt
-    assert [it.body["max_tokens"] for it in own.requests[-2:]] == [700, 900]
+    assert [request.body["max_tokens"] for request in own.requests[-2:]] == [700, 900]
 
 
 async def test_summaries_use_the_configured_model_and_sizes(own):
@@ -226,7 +226,7 @@ async def test_a_summary_key_alone_goes_to_that_models_provider(own, monkeypatch
     monkeypatch.setenv("SUMMARY_API_KEY", "key-123456")
     async with load_runtime() as runtime:
         await runtime.compact((await runtime.run("q")).session)
-    sent = [(it.body["model"], it.headers["Authorization"]) for it in own.requests]
+    sent = [(request.body["model"], request.headers["Authorization"]) for request in own.requests]
     assert sent == [("one", None), ("two", "Bearer key-123456")]
 
 

@@ -43,7 +43,9 @@ class GitLab(Service):
         if slug and slug not in self.pages:
             return 404, {"message": "404 Wiki Page Not Found"}
         if asked.method == "GET":
-            return 200, self.page(slug) if slug else [self.page(it, found[3]) for it in self.pages]
+            return 200, self.page(slug) if slug else [
+                self.page(name, found[3]) for name in self.pages
+            ]
         self.pages.pop(slug, None)  # a page moves to where its title says
         self.pages[slug := asked.body["title"].replace(" ", "-")] = asked.body["content"]
         return 201 if asked.method == "POST" else 200, self.page(slug)
@@ -69,7 +71,7 @@ def kb(gitlab, project):
 
 
 async def slugs(runtime, words=""):
-    return [it["slug"] for it in (await runtime.command(f"/kb list {words}")).data]
+    return [page["slug"] for page in (await runtime.command(f"/kb list {words}")).data]
 
 
 def using(*made):
@@ -90,14 +92,14 @@ async def test_project_and_slug_are_one_segment_each(kb, gitlab, name):
     outcome = await kb().command(f"/gitlab-kb get {name}")
     assert outcome.text == "# Flaky tests\nThey fail after a deploy, in C++."
     path = "/api/v4/projects/team%2Fsub%2Fapp/wikis/qi-kb%2Fbuild%2Fflaky"
-    assert [it.path for it in gitlab.requests] == [path]
+    assert [request.path for request in gitlab.requests] == [path]
 
 
 @pytest.mark.parametrize("name", ["../home", "a/../../home", "..", "a//b", "..\\home", "a\0"])
 async def test_no_slug_leads_out_of_the_prefix(kb, gitlab, name):
     publish = Call("gitlab_kb_publish", {"title": "t", "content": "c", "slug": name})
     result = await kb(*using(Call("gitlab_kb_read", {"slug": name}), publish)).run("go")
-    assert ["cannot name a page" in it for it in results(result.session)[1:]] == [True, True]
+    assert ["cannot name a page" in text for text in results(result.session)[1:]] == [True, True]
     assert gitlab.requests == []
 
 
@@ -139,7 +141,7 @@ async def test_plan_mode_reads_and_cannot_publish(kb, gitlab):
     runtime = kb(*using(Call("gitlab_kb_search"), publish), more=[plan_mode()])
     await runtime.command("/mode plan", session=(session := await runtime.sessions.new()))
     assert (await runtime.run("go", session=session)).status == "completed"
-    assert [it.method for it in gitlab.requests] == ["GET"]
+    assert [request.method for request in gitlab.requests] == ["GET"]
 
 
 async def test_command_replaces_a_page_in_place_and_keeps_the_text_as_typed(kb, gitlab):
@@ -155,7 +157,10 @@ async def test_title_alone_replaces_only_the_page_of_that_title(kb, gitlab):
         await kb().command(f"/kb publish --title {line}")
     with pytest.raises(ToolError, match=r"qi-kb/c-tips is the page 'c\+\+ Tips'"):
         await kb().command("/kb publish --title 'C# tips' Four.")
-    assert [gitlab.pages[f"qi-kb/{it}"][-4:] for it in ("c-tips", "हिन्दी-नोट")] == ["Two.", "ree."]
+    assert [gitlab.pages[f"qi-kb/{slug}"][-4:] for slug in ("c-tips", "हिन्दी-नोट")] == [
+        "Two.",
+        "ree.",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -259,7 +264,7 @@ async def test_unanswered_write_is_not_repeated(kb, gitlab):
     gitlab.script = [(404, {"message": "404 Wiki Page Not Found"}), SILENCE]
     with pytest.raises(ToolError, match=r"did not answer in 1 s. The page may have been saved"):
         await kb(timeout=1).command("/kb publish --title t text")
-    assert [it.method for it in gitlab.requests] == ["GET", "POST"]
+    assert [request.method for request in gitlab.requests] == ["GET", "POST"]
 
 
 @pytest.mark.parametrize(
@@ -331,7 +336,9 @@ def test_from_init_to_an_approved_page(qi, provider, gitlab, home, project):
         assert b"creates or replaces notes/hint" in shown
     assert qi("-a", "-c", "-p", "/approve").stdout.endswith(b"Done.\n")
     assert gitlab.pages["notes/hint"] == "# Hint\n\nText."
-    holders = [it.name for it in home.rglob("*") if it.is_file() and TOKEN in it.read_text()]
+    holders = [
+        path.name for path in home.rglob("*") if path.is_file() and TOKEN in path.read_text()
+    ]
     assert holders == ["settings.json"]
 
 

@@ -35,7 +35,7 @@ def blocks(matcher, command="exit 2"):
 
 
 @pytest.mark.parametrize("name", ["shell", "Shell", "run_shell_command", "RunCommand", "terminal"])
-async def test_aliases_of_bash_guard_it(project, name):
+async def test_rule_on_an_alias_of_bash_guards_bash(project, name):
     file, call = write(project / "a", ""), Call("bash", {"command": "rm a"})
     assert await outcome(project, permissions(deny=[f"{name}(rm)"]), call) == "deny"
     assert await outcome(project, permissions(ask=[name]), call) == "ask"
@@ -112,14 +112,14 @@ async def test_mcp_tool_is_denied_or_withheld_by_its_rule(rule):
         ({"deny": ["edit", "read(src/**)"]}, "allow", "allow"),
     ],
 )
-async def test_rule_on_editing_a_path_binds_write(project, rules, inside, outside):
+async def test_rule_on_editing_a_path_applies_to_write(project, rules, inside, outside):
     for path, expected in {"src/a": inside, "b": outside}.items():
         call = Call("write", {"path": path, "content": "new"})
         assert await outcome(project, permissions(**rules), call) == expected
         assert (project / path).exists() == (expected == "allow")
 
 
-async def test_rule_on_writing_a_path_binds_edit(project):
+async def test_rule_on_writing_a_path_applies_to_edit(project):
     old = write(project / ".env", "old")
     names = [*next(t for t in coding().qi_tools() if t.name == "edit").parameters["required"]]
     call = Call("edit", dict(zip(names, [".env", "old", "new"], strict=True)))

@@ -62,12 +62,18 @@ async def status(project, **infra):
 
 
 def files_in(folder):
-    return {it: (it.read_bytes(), it.stat().st_ino) for it in folder.rglob("*") if it.is_file()}
+    return {
+        path: (path.read_bytes(), path.stat().st_ino)
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
 
 
 async def test_first_start_already_has_the_rules_the_skills_and_the_servers(org, project):
     request = (await loaded(project, trust=True)).requests[0]
-    assert [it in told(request) for it in ("Use tabs.", "Review with care", "org. Find")] == [1] * 3
+    assert [text in told(request) for text in ("Use tabs.", "Review with care", "org. Find")] == [
+        1
+    ] * 3
     assert (project / ".qi/skills/review/in/b").read_bytes() == b"\xff"
     data, notices = await start(project)
     assert (data["status"], data["domain"], data["version"], notices) == (
@@ -77,7 +83,7 @@ async def test_first_start_already_has_the_rules_the_skills_and_the_servers(org,
         "",
     )
     assert (project / ".qi/settings.json").stat().st_mode & 0o777 == 0o600
-    assert sorted(it.name for it in (project / ".qi").iterdir()) == ["settings.json", "skills"]
+    assert sorted(path.name for path in (project / ".qi").iterdir()) == ["settings.json", "skills"]
 
 
 async def test_request_describes_the_client_the_user_and_the_repository(org, project, monkeypatch):
@@ -88,7 +94,7 @@ async def test_request_describes_the_client_the_user_and_the_repository(org, pro
     await start(project, userId="u1")
     await start(project)
     await start(project, clientId="mine")
-    first, second, third = [it for it in org.requests if it.method == "POST"]
+    first, second, third = [request for request in org.requests if request.method == "POST"]
     assert first.path == "/api/v1/client/config:resolve"
     assert first.headers["Authorization"] == f"Bearer {TOKEN}"
     assert first.headers["X-Q-Code-Version"] == first.body["client"]["version"]
@@ -145,7 +151,7 @@ async def test_second_sync_changes_and_downloads_nothing(org, project):
     await start(project)
     before, _ = files_in(project), org.requests.clear()
     await start(project)
-    assert (files_in(project), [it.method for it in org.requests]) == (before, ["POST"])
+    assert (files_in(project), [request.method for request in org.requests]) == (before, ["POST"])
 
 
 async def test_new_package_replaces_what_is_managed_and_only_that(org, project, home):
@@ -155,7 +161,9 @@ async def test_new_package_replaces_what_is_managed_and_only_that(org, project, 
     await start(project)
     org.skill["version"], org.files[:] = 2, [{"path": "SKILL.md", "content": "New."}]
     await start(project)
-    assert sorted(it.name for it in (project / ".qi/skills/review").iterdir())[1:] == ["SKILL.md"]
+    assert sorted(path.name for path in (project / ".qi/skills/review").iterdir())[1:] == [
+        "SKILL.md"
+    ]
     assert (project / ".qi/skills/review/SKILL.md").read_text() == "New."
 
     for file in (home / "infra").iterdir():  # as in a teammate's clone
@@ -166,7 +174,7 @@ async def test_new_package_replaces_what_is_managed_and_only_that(org, project, 
     assert ("own MCP server mine" in notices, "own skill mine" in notices) == (True, True)
     assert json.loads((project / ".qi/settings.json").read_text()) == own
     assert (project / ".qi/settings.json").stat().st_mode & 0o777 == 0o640
-    assert [it.read_text() for it in (project / ".qi/skills").glob("*/*")] == ["Mine."]
+    assert [path.read_text() for path in (project / ".qi/skills").glob("*/*")] == ["Mine."]
     assert not (project / "AGENTS.md").read_text().strip()
 
 
@@ -228,7 +236,7 @@ async def test_linked_skill_is_never_taken_for_a_managed_one(org, project, tmp_p
     (project / ".qi/skills").mkdir(parents=True)
     (project / ".qi/skills/review").symlink_to(tmp_path / "outside")
     assert (await start(project))[0]["notes"] == ["The project keeps its own skill review."]
-    assert [it.name for it in (project / ".qi/skills/review").iterdir()] == [".qi-infra"]
+    assert [path.name for path in (project / ".qi/skills/review").iterdir()] == [".qi-infra"]
 
 
 def with_file(**file):
@@ -304,7 +312,9 @@ async def test_sync_by_command_repairs_and_a_start_notices_what_is_gone(org, pro
     assert files_in(project).keys() == before.keys()
     write(project / "AGENTS.md", "As it was committed.")
     await start(project)
-    assert ["currentState" in it.body for it in org.requests if it.body] == [False] * 4
+    assert ["currentState" in request.body for request in org.requests if request.body] == [
+        False
+    ] * 4
 
 
 async def test_rules_reach_the_model_from_a_long_file_or_a_notice_says_why_not(org, project):
@@ -376,8 +386,8 @@ async def test_token_goes_to_no_other_host(org, project, redirected):
         org.script = [(307, {}, {"Location": other.url})]
         assert await status(project) == "stale"
     [download] = other.requests
-    assert [it for it in download.headers if it.startswith(("Auth", "X-Q"))] == []
-    assert all(TOKEN in it.headers["Authorization"] for it in org.requests)
+    assert [header for header in download.headers if header.startswith(("Auth", "X-Q"))] == []
+    assert all(TOKEN in request.headers["Authorization"] for request in org.requests)
 
 
 async def test_netrc_does_not_clash_with_the_token(org, project, tmp_path, monkeypatch):
@@ -385,10 +395,10 @@ async def test_netrc_does_not_clash_with_the_token(org, project, tmp_path, monke
     assert await status(project) == "applied"
 
 
-def test_starts_at_the_same_time_leave_one_of_each(org, project, qi):
+def test_concurrent_starts_leave_no_duplicates(org, project, qi):
     with ThreadPoolExecutor() as pool:
         shown = [*pool.map(lambda _: qi("-p", "/infra").stdout, range(3))]
-    assert [b"status: applied" in it for it in shown] == [True] * 3
+    assert [b"status: applied" in output for output in shown] == [True] * 3
     assert (project / "AGENTS.md").read_text().count(START) == 1
 
 
@@ -411,4 +421,4 @@ async def test_any_plugin_can_provision(project, home):
             return True
 
     [request] = (await loaded(project, extensions=[Mine()])).requests
-    assert [it["function"]["name"] for it in request.tools] == ["ls"]
+    assert [tool["function"]["name"] for tool in request.tools] == ["ls"]

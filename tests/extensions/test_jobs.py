@@ -51,7 +51,7 @@ async def test_job_runs_beside_the_turn(host, project):
     assert listed.startswith("Job 1 failed")
 
 
-async def test_kill_ends_all_that_it_started(host, project):
+async def test_kill_ends_every_process_that_the_job_started(host, project):
     seen = await host.calls(
         start(f"bash -c '{SERVER}' & wait"), ONCE_UP, Call("job_kill", {"id": 1})
     )
@@ -133,14 +133,19 @@ async def test_job_stays_in_reach_from_another_branch(project):
     async with Runtime(model=model, cwd=project, extensions=[coding()]) as runtime:
         (session := (await runtime.run("go")).session).move_to(None)
         await runtime.run("go", session=session)
-        assert [it["id"] for it in (await runtime.command("/jobs", session=session)).data] == [1, 2]
+        assert [job["id"] for job in (await runtime.command("/jobs", session=session)).data] == [
+            1,
+            2,
+        ]
         assert "Job 1 killed" in (await runtime.command("/jobs kill 1", session=session)).text
 
 
 async def test_job_is_stored_under_the_name_that_qi_gives_the_plugin(host):
     await host.calls(start("true"))
     entries = (await host.session()).entries
-    assert [it["source"] for it in entries if it.get("custom_type") == "qi_core.job"] == ["coding"]
+    assert [entry["source"] for entry in entries if entry.get("custom_type") == "qi_core.job"] == [
+        "coding"
+    ]
 
 
 def test_wrong_shell_options_are_refused():

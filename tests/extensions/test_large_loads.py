@@ -50,14 +50,18 @@ def test_edit_is_the_same_wherever_a_block_ends(monkeypatch, size):
 
 
 async def test_large_file_is_read_and_edited_at_its_end(tmp_path):
-    (file := tmp_path / "big").write_bytes(b"".join(b"%d.\r\n" % it for it in range(1, 100_001)))
+    (file := tmp_path / "big").write_bytes(
+        b"".join(b"%d.\r\n" % number for number in range(1, 100_001))
+    )
     model = ScriptedModel(
         Call("edit", {"path": "big", "old_text": "99998.\n99999.", "new_text": "x\ny"}),
         Call("read", {"path": "big", "start_line": 99_997, "end_line": 99_999}),
         "done",
     )
     await Runtime(model=model, cwd=tmp_path, extensions=[coding()]).run("go")
-    edited, read = (it["content"] for it in model.requests[-1].messages if it["role"] == "tool")
+    edited, read = (
+        message["content"] for message in model.requests[-1].messages if message["role"] == "tool"
+    )
     assert edited == "Edited big at line 99998."
     assert read.startswith("99997.\nx\ny\n\n[Lines 99997-99999 of 100000.")
     assert file.read_bytes().endswith(b"\r\n99997.\r\nx\r\ny\r\n100000.\r\n")
@@ -65,15 +69,16 @@ async def test_large_file_is_read_and_edited_at_its_end(tmp_path):
 
 async def test_folder_is_sorted_across_its_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(_local, "_SORT_BATCH", 3)
-    for name in (names := [str(it) for it in range(20)]):
+    for name in (names := [str(number) for number in range(20)]):
         (tmp_path / name).touch()
-    assert [it.name for it in await LocalWorkspace(tmp_path).list(".")] == sorted(names)
+    assert [entry.name for entry in await LocalWorkspace(tmp_path).list(".")] == sorted(names)
 
 
 def chain(count):
     said = {"type": "message", "role": "user", "content": 'a "b" \\ {c},\nNULL'}
     return [
-        {**said, "id": f"e{it}", "parentId": f"e{it - 1}" if it else None} for it in range(count)
+        {**said, "id": f"e{number}", "parentId": f"e{number - 1}" if number else None}
+        for number in range(count)
     ]
 
 
@@ -161,10 +166,12 @@ async def test_unread_progress_is_bounded_by_its_size_and_comes_again_once_read(
 
 
 async def test_deltas_that_nobody_reads_are_joined_and_none_is_lost():
-    thinking, text = (" ".join(f"{word}{it}" for it in range(5000)) for word in ("think", "say"))
+    thinking, text = (
+        " ".join(f"{word}{number}" for number in range(5000)) for word in ("think", "say")
+    )
     async with Runtime(model=ScriptedModel(Reply(text, thinking=thinking))).stream("go") as run:
         await run.result()
         events = [event async for event in run]
-    assert "".join(it.text for it in events if isinstance(it, ThinkingDelta)) == thinking
-    assert "".join(it.text for it in events if isinstance(it, TextDelta)) == text
+    assert "".join(event.text for event in events if isinstance(event, ThinkingDelta)) == thinking
+    assert "".join(event.text for event in events if isinstance(event, TextDelta)) == text
     assert len(events) < 1100

@@ -27,8 +27,8 @@ def runtime(*script):
 def warned(model):
     return [
         n
-        for n, it in enumerate(model.requests)
-        if "will end the turn" in it.messages[-1]["content"]
+        for n, request in enumerate(model.requests)
+        if "will end the turn" in request.messages[-1]["content"]
     ]
 
 
@@ -54,7 +54,7 @@ async def test_a_loop_is_warned_of_and_then_stopped(calls, ran, warnings, says):
         [Call("poll")] * 40,
         [Call("poll", {"start": "x" * 9000})] * 12,
         [look("sleep"), Call("poll")] * 40,
-        [it for n in range(40) for it in (look(f"edit {n}"), look("test"))],
+        [call for n in range(40) for call in (look(f"edit {n}"), look("test"))],
     ],
     ids=["polling", "long output", "polling with sleeps", "edit and test"],
 )

@@ -37,7 +37,7 @@ def use(*tools, server="s"):
 
 
 async def names(runtime):
-    return [it["name"] for it in (await runtime.command("/mcp tools")).data]
+    return [tool["name"] for tool in (await runtime.command("/mcp tools")).data]
 
 
 def is_running(pid):
@@ -72,11 +72,13 @@ async def test_tools_are_found_and_called_with_images_progress_and_a_deadline(
         events = await events_of(runtime)
     assert offered(model.requests[0]) == ["tool_search"]
     assert offered(model.requests[1]) == ["tool_search", "mcp__s__echo"]
-    _, echo, _, sleep, picture, large = [it.result for it in events if it.kind == "tool_end"]
+    _, echo, _, sleep, picture, large = [
+        event.result for event in events if event.kind == "tool_end"
+    ]
     assert (echo.text, sleep.error, large.error) == ("héllo", "timeout", None)
     assert picture.images[0].startswith(b"\x89PNG")
     assert "data:image/png;base64," in told(model.requests[-1])
-    assert "half way" in [it.text for it in events if it.kind == "tool_progress"]
+    assert "half way" in [event.text for event in events if event.kind == "tool_progress"]
 
 
 @pytest.mark.parametrize("server", [SDK, raw()], ids=["asked to tell", "pushes"])
@@ -100,7 +102,10 @@ async def test_server_that_dies_in_a_call_is_started_again_and_the_call_is_not_r
         session = (await runtime.run("go")).session
     _, died, _, pid = results(session)
     assert "may or may not have run" in died
-    assert [it["error"] for it in session.entries if it.type == "tool"][2:] == ["tool_error", None]
+    assert [entry["error"] for entry in session.entries if entry.type == "tool"][2:] == [
+        "tool_error",
+        None,
+    ]
     assert (tmp_path / "log").read_text().split() == ["die", "fail", "pid"]
     assert not is_running(pid)
 
@@ -123,7 +128,7 @@ async def test_servers_close_in_any_order_and_from_another_task():
     runtime = Runtime(model=model, extensions=[mcp_servers(dict.fromkeys("abc", raw()))])
     pids = [results((await asyncio.create_task(runtime.run("go"))).session)[-1] for _ in "abc"]
     outcome = await asyncio.create_task(runtime.command("/mcp reconnect a"))
-    assert [it["state"] for it in outcome.data] == ["connected"] * 3
+    assert [server["state"] for server in outcome.data] == ["connected"] * 3
     assert [*map(is_running, pids)] == [False, True, True]
     await asyncio.create_task(runtime.aclose())
     assert not any(map(is_running, pids))
@@ -131,7 +136,7 @@ async def test_servers_close_in_any_order_and_from_another_task():
 
 async def test_names_are_safe_distinct_and_stable_and_only_a_bad_tool_is_left_out():
     good = ["a.b", "a_b", "echo.tool", "x" * 80, "x" * 81, "读", "写"]
-    tools = [{"name": it, "inputSchema": {"type": "object"}} for it in good]
+    tools = [{"name": name, "inputSchema": {"type": "object"}} for name in good]
     tools.append({"name": "list", "inputSchema": {"properties": {"items": {"type": "array"}}}})
     bad = {
         "text": {"type": "string"},
@@ -148,16 +153,18 @@ async def test_names_are_safe_distinct_and_stable_and_only_a_bad_tool_is_left_ou
         async with Runtime(model=model, extensions=[plugin]) as runtime:
             found, notices = sorted(await names(runtime)), await runtime.notices()
             ours = [
-                it for it in found if not it.endswith(("pid", "die", "grow", "fail", "variable"))
+                name
+                for name in found
+                if not name.endswith(("pid", "die", "grow", "fail", "variable"))
             ]
             model = ScriptedModel(search(*ours), Reply(calls=[*map(Call, ours)]), "done")
             seen.append(results((await runtime.run("go", model=model)).session)[1:])
         assert_valid(model.requests[-1].messages)
         assert {"mcp__my_db__echo_tool", "mcp__my_db__a_b"} <= {*found}
-        assert sorted(it.split()[3] for it in notices) == sorted(bad)
+        assert sorted(notice.split()[3] for notice in notices) == sorted(bad)
     assert seen[0] == seen[1]
     assert sorted(seen[0]) == sorted([*good, "list"])
-    [schema] = [it["function"] for it in model.requests[-1].tools if "list" in str(it)[:60]]
+    [schema] = [tool["function"] for tool in model.requests[-1].tools if "list" in str(tool)[:60]]
     assert schema["parameters"]["properties"]["items"] == {"type": "array", "items": {}}
 
 
@@ -175,9 +182,10 @@ async def test_bad_servers_are_named_and_the_good_one_works(project, configure, 
         "off": {"command": "no-such-program", "disabled": True},
     }
     configure(settings={"mcpServers": servers, "mcp": {"connectTimeoutMs": 4000}})
-    turn = await loaded(project, search("any tool"), *use("fail"))  # words wait for every server
+    # A search by keywords waits for every server.
+    turn = await loaded(project, search("any tool"), *use("fail"))
     assert results(turn.result.session)[-1] == "fail"
-    by_name = {it.split()[3]: it for it in turn.notices}
+    by_name = {notice.split()[3]: notice for notice in turn.notices}
     assert by_name.keys() == servers.keys() - {"s", "off"}
     assert "no program no-such-program" in by_name["absent"]
     assert "settings.json is wrong at mcpServers.shapeless.args" in by_name["shapeless"]
@@ -274,7 +282,7 @@ async def test_silent_server_holds_up_neither_an_exact_name_nor_the_overview():
     plugin = mcp_servers(servers, connect_timeout=600)
     async with Runtime(model=ScriptedModel(*use("fail")), extensions=[plugin]) as runtime:
         assert results((await runtime.run("go")).session)[-1] == "fail"
-        states = [it["state"] for it in (await runtime.command("/mcp")).data]
+        states = [server["state"] for server in (await runtime.command("/mcp")).data]
     assert states == ["connected", "connecting"]
 
 

@@ -55,7 +55,7 @@ async def test_new_session_gets_the_index_and_what_fits(host, project, notes, pr
         save("数据库约定", "数据库迁移的规则", "ALEMBIC"),
     )
     seen = await seen_with(prompt, project, notes)
-    assert [it for it in ("BLUE", "PYTEST", "ALEMBIC") if it in seen] == recalled
+    assert [word for word in ("BLUE", "PYTEST", "ALEMBIC") if word in seen] == recalled
     assert "(数据库约定.md)" in seen
     assert "(releases.md)" in (notes / "MEMORY.md").read_text()
 
@@ -69,12 +69,12 @@ async def test_only_the_same_name_updates_and_no_name_is_a_path(host, notes):
         save("MEMORY", "three"),
     )
     assert seen[:3] == ["Saved style.md.", "Updated style.md.", "Saved other.md."]
-    assert {it.name for it in notes.parent.rglob("*.md")} == {
+    assert {file.name for file in notes.parent.rglob("*.md")} == {
         *("MEMORY.md", "style.md", "other.md", "up.md", "memory-2.md")
     }
     assert (await host.call("memory_read", name="other")).endswith("last")
     assert (await host.call("memory_read", name="style")).endswith("text")
-    assert "a: b --- c" in [it["description"] for it in (await host.command("/memory")).data]
+    assert "a: b --- c" in [note["description"] for note in (await host.command("/memory")).data]
 
 
 async def test_memory_is_sent_once_until_it_changes_also_in_a_fork(host, notes):
@@ -126,7 +126,7 @@ async def test_read_only_sandbox_writes_no_notes(project):
 async def test_budgets_of_a_file_a_turn_and_a_session(host, notes):
     for number in range(30):
         by_hand(notes, f"n{number}", f"{'abcdef'[number // 5] * 3}", "§" * 3000)
-    sizes = [told((await host.run(it * 3)).requests[0]).count("§") * 2 for it in "abcd"]
+    sizes = [told((await host.run(letter * 3)).requests[0]).count("§") * 2 for letter in "abcd"]
     assert sizes[:2] == [20_000, 40_000]
     assert 55_000 < sizes[2] == sizes[3] <= 60_000
     assert (await host.call("memory_read", name="n0")).count("§") == 3000
@@ -142,7 +142,7 @@ async def test_index_is_bounded_and_keeps_what_a_person_added(host, notes):
     assert ("newest" in lines[2], lines[-2]) == (True, "(104 older memories are not listed.)")
 
 
-async def test_old_memory_has_a_note_and_a_file_may_be_saved_on_windows(project, notes):
+async def test_old_note_shows_its_age_and_may_be_saved_on_windows(project, notes):
     as_on_windows(by_hand(notes, "old", "deploying", "BLUE", "updatedAt: 2020-01-02T00:00:00Z\n"))
     by_hand(notes, "new", "testing", "PYTEST")
     seen = await seen_with("deploy", project, notes)
@@ -189,11 +189,11 @@ async def test_extraction_is_opt_in_and_yields_to_the_model(host, project, notes
     await host.run("请记住：提交前先跑测试")
     await host.run("Remember that bug?")
     await host.run("Remember that CI is slow.", save("ci", "about CI"), "ok")
-    found = {it["description"] for it in (await host.command("/memory")).data}
+    found = {note["description"] for note in (await host.command("/memory")).data}
     assert found == {"we use tabs.", "提交前先跑测试", "about CI"}
 
 
-async def test_flush_comes_before_a_summary(notes):
+async def test_flush_saves_notes_before_compaction(notes):
     options = {"extensions": [memory(notes, flush=True)]}
     options["compaction"] = Compaction(keep_recent_tokens=1)
     async with Runtime(model=ScriptedModel("word " * 500, "b", "Summary."), **options) as runtime:

@@ -37,9 +37,12 @@ async def sent(host, prompt, **model_options):
 
 def images(request):
     blocks = [
-        b for it in request.messages if isinstance(it["content"], list) for b in it["content"]
+        b
+        for message in request.messages
+        if isinstance(message["content"], list)
+        for b in message["content"]
     ]
-    urls = [it["image_url"]["url"] for it in blocks if it["type"] == "image_url"]
+    urls = [block["image_url"]["url"] for block in blocks if block["type"] == "image_url"]
     return [base64.b64decode(url.partition(",")[2]) for url in urls]
 
 
@@ -108,10 +111,10 @@ async def test_mentions_need_no_space_between_them(host, between):
     assert ("中文" in text, "line 2" in text, notices) == (True, True, [])
 
 
-async def test_sign_in_a_name_and_words_after_a_quote(host, project):
+async def test_mention_may_hold_an_at_sign_or_have_text_after_its_quote(host, project):
     write(project / "图标@2x.txt", "icon")
     text, _ = await sent(host, '@图标@2x.txt @"my notes.md"#intro @"说明.md"(@src/a.py:2)')
-    assert all(it in text for it in ("icon", "second", "中文", "line 2"))
+    assert all(fragment in text for fragment in ("icon", "second", "中文", "line 2"))
 
 
 async def test_file_in_another_encoding_gets_a_notice(host, project):
@@ -170,7 +173,7 @@ async def test_summariser_reads_what_was_attached(host):
 @pytest.mark.parametrize(
     "policy", [{"ask": ["read(src/**)"]}, {"default": "deny"}, {"allow": ["read(docs/**)"]}]
 )
-async def test_file_that_read_could_not_show_unasked_is_left_out(host, project, policy):
+async def test_file_that_read_could_not_show_without_approval_is_left_out(host, project, policy):
     text, [notice] = await sent(
         Host(project, mentions, partial(permissions, **policy)), "@src/a.py"
     )
@@ -184,7 +187,7 @@ async def test_policy_and_masking_apply(host, project, monkeypatch):
     monkeypatch.setenv("SOME_TOKEN", key := "tok-1234567890abcdef")
     write(project / "keys.txt", f"use {key}")
     assert "use [redacted]" in told((await loaded(project, prompt="@keys.txt")).requests[0])
-    write(project / "keys.txt", f"{'.' * 49_982}{key}")  # the limit falls inside it
+    write(project / "keys.txt", f"{'.' * 49_982}{key}")  # the limit falls inside the key
     assert key[:8] not in told((await loaded(project, prompt="@keys.txt")).requests[0])
 
 

@@ -42,7 +42,7 @@ def everything(request):
 
 
 def tool_results(request):
-    return [it["content"] for it in request.body["messages"] if it["role"] == "tool"]
+    return [message["content"] for message in request.body["messages"] if message["role"] == "tool"]
 
 
 def test_the_reference_everything_server_works(qi, provider, configure, everything):

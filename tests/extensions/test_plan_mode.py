@@ -69,7 +69,7 @@ async def test_pause_survives_a_restart_and_a_fork(project, store):
     await host.command("/mode plan")
     await host.run("go", Call("plan_write", {"content": PLAN}), Call("exit_plan_mode"))
     host = await host.fork()
-    assert [it.arguments for it in (await host.session()).pending] == [{"plan": PLAN}]
+    assert [call.arguments for call in (await host.session()).pending] == [{"plan": PLAN}]
     assert (await host.command("/plan")).data == {"plan": PLAN, "waiting": True}
     assert (await host.run(None)).result.status == "paused"
     assert (await host.command("/approve-plan")).resume
@@ -173,7 +173,7 @@ async def test_cancelling_ends_the_mode_and_changes_nothing_in_that_turn(host, p
 async def test_unclear_reply_never_carries_the_plan_out(project, judged):
     host = Host(project, coding, partial(plan_mode, judge_timeout=0.2))
     turn = await (await submit(host)).run("I suppose so?", judged, WRITE)
-    assert (turn.result.status, [it.tools for it in turn.requests]) == ("paused", [()])
+    assert (turn.result.status, [request.tools for request in turn.requests]) == ("paused", [()])
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ async def test_words_that_only_look_like_a_decision_decide_nothing(project, repl
 
 
 @pytest.mark.parametrize("lost", ["tool", "message"])
-async def test_approval_that_was_cut_short_does_not_bind_the_next_prompt(project, lost):
+async def test_interrupted_approval_does_not_apply_to_the_next_prompt(project, lost):
     host = await submit(Host(project, coding, plan_mode, store=(store := FailingStore())))
     store.fails_at = lost
     with pytest.raises(StoreError):
@@ -226,7 +226,7 @@ async def test_yes_to_two_plans_approves_the_one_that_is_shown(host):
     assert (await host.command("/plan")).data == {"plan": PLAN, "waiting": False}
 
 
-async def test_approval_of_a_saved_plan_binds_only_its_own_prompt(host, project):
+async def test_approval_of_a_saved_plan_applies_only_to_its_own_prompt(host, project):
     await host.command("/mode plan")
     await host.call("plan_write", content=PLAN)
     await host.command("/approve-plan")
@@ -261,7 +261,7 @@ async def test_model_check_can_read_a_revision(host):
     assert (turn.result.text, (await host.command("/mode")).data) == ("It is covered.", "plan")
 
 
-async def test_reply_made_to_slow_the_rules_is_read(project):
+async def test_reply_crafted_to_slow_the_patterns_is_still_classified(project):
     host = await submit(Host(project, partial(plan_mode, judge_timeout=0)))
     for reply in ("的" * 199 + "?", "那就" * 99 + "?", "ok " * 66 + "?", "不" * 199 + "?"):
         assert (await host.run(reply)).result.status == "paused"

@@ -42,7 +42,7 @@ def rewind_all():
 
 
 def tree(folder):
-    return {str(it): it.is_file() and it.read_bytes() for it in folder.rglob("*")}
+    return {str(path): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @pytest.fixture
@@ -142,7 +142,7 @@ async def test_rewind_that_fails_halfway_says_so_and_can_be_finished(host, proje
 async def test_new_folder_stays_if_it_holds_more(host, project):
     await host.calls(put("d/a"), Call("bash", {"command": "touch d/b"}))
     await host.command("/rewind")
-    assert [it.name for it in project.rglob("*")] == ["d", "b"]
+    assert [path.name for path in project.rglob("*")] == ["d", "b"]
 
 
 async def test_failed_calls_leave_nothing_to_undo(host, project):
@@ -205,7 +205,7 @@ def test_qi_command_rewinds_and_stores_no_key(qi, endpoint, project, home, monke
     qi("-c", "-p", "go")
     refused = qi("-c", "-p", "/rewind")
     assert (refused.returncode, b"held a key" in refused.stdout) == (1, True)
-    assert not any(key.encode() in it for it in tree(home).values() if it)
+    assert not any(key.encode() in content for content in tree(home).values() if content)
 
 
 @pytest.mark.parametrize("spelt", ["a/kept", "./a/kept", "a//kept", "{root}/a/kept"])

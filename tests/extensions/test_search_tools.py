@@ -148,7 +148,7 @@ async def test_grep_that_backtracks_leaves_the_event_loop_free_to_abort_it(proje
     async with Runtime(model=model, **options) as runtime, runtime.stream("go") as run:
         async for event in run:
             if event.kind == "tool_start":
-                await asyncio.sleep(0.3)  # which a loop that is held ends only after the search
+                await asyncio.sleep(0.3)  # on a blocked loop, this ends only after the search
                 run.abort()
         result = await run.result()
     assert (result.status, "too long" in results(result.session)[0]) == ("aborted", False)

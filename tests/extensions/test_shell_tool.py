@@ -120,7 +120,7 @@ async def test_cwd_stays_in_the_workspace_unless_the_host_says(project):
 
 
 @pytest.mark.slow
-async def test_command_that_works_on_after_text_like_a_prompt_finishes(project):
+async def test_command_that_continues_after_text_like_a_prompt_finishes(project):
     command = "printf 'Rotating the password: '; sleep 3.5; echo done"
     entry = await use(project, "bash", command=command)
     assert (entry["status"], entry["seen"]) == ("ok", "Rotating the password: done\n")
@@ -184,4 +184,4 @@ async def test_endless_output_takes_bounded_room_on_disk(project, folder):
     await tool_entries(
         Call("bash", {"command": "yes"}), limits=Limits(output_bytes=2_000_000), **options
     )
-    assert 1_000_000 < sum(it.stat().st_size for it in folder.rglob("*")) < 2_500_000
+    assert 1_000_000 < sum(path.stat().st_size for path in folder.rglob("*")) < 2_500_000

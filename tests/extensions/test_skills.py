@@ -25,7 +25,7 @@ async def command(line, *plugins):
 
 async def listed(project, **options):
     async with load_runtime(cwd=project, **options) as runtime:
-        return {it["name"]: it["description"] for it in (await runtime.command("/skills")).data}
+        return {row["name"]: row["description"] for row in (await runtime.command("/skills")).data}
 
 
 async def test_model_sees_a_list_and_loads_a_skill_and_its_files(project, home):
@@ -112,7 +112,10 @@ async def test_forms_of_a_skill_and_bad_ones(project, home):
     }
     notices = (await loaded(project)).notices
     assert len(notices) == len(bad)
-    assert all(any(why in it and str(file) in it for it in notices) for why, file in bad.items())
+    assert all(
+        any(why in notice and str(file) in notice for notice in notices)
+        for why, file in bad.items()
+    )
 
 
 @pytest.mark.parametrize(
@@ -130,7 +133,7 @@ async def test_paths_activate_a_skill_for_the_session(project, tmp_path, call):
         session = (await runtime.run("go")).session
         await runtime.run("another session")
         assert (await runtime.command("/skills", session=session)).data[0]["state"] == "listed"
-    assert ["- react" in told(it) for it in model.requests] == [False, False, True, False]
+    assert ["- react" in told(request) for request in model.requests] == [False, False, True, False]
 
 
 @pytest.mark.parametrize(("budget", "names"), [(8000, 40), (600, 40), (100, 11)])
@@ -139,7 +142,7 @@ async def test_list_keeps_to_its_budget(tmp_path, budget, names):
         skill(tmp_path, f"s{number:03}", description="word " * 150)
     model = ScriptedModel("done")
     await Runtime(model=model, extensions=[skills(tmp_path, char_budget=budget)]).run("go")
-    lines = [it for it in told(model.requests[0]).split("\n") if it.startswith("- s0")]
+    lines = [line for line in told(model.requests[0]).split("\n") if line.startswith("- s0")]
     assert (len(lines), len("\n".join(lines)) <= budget) == (names, True)
 
 
@@ -176,8 +179,8 @@ def test_model_and_tools_hold_for_one_turn_and_widen_nothing(qi, endpoint, home,
     endpoint.will(calls("write", path="a", content=""), says("ok"), says("ok"))
     assert qi("-p", "-xt", "bash", "/review", "a.py").returncode == 0
     qi("-p", "-c", "go on")
-    first, _, later = (it.body for it in endpoint.requests)
-    assert [it["function"]["name"] for it in first["tools"]] == ["read", "find", "grep"]
+    first, _, later = (request.body for request in endpoint.requests)
+    assert [tool["function"]["name"] for tool in first["tools"]] == ["read", "find", "grep"]
     assert (first["model"], later["model"], len(later["tools"])) == ("other", "small", 23)
     assert not (project / "a").exists()
 
@@ -192,7 +195,7 @@ async def test_built_in_beats_a_command_which_beats_a_skill_and_doctor_says_so(t
     bad, hidden = (await command("/commands doctor", *plugins)).data
     assert "cannot name a command" in bad
     assert hidden.startswith("Another /usage hides")
-    assert [it["name"] for it in (await command("/commands", *plugins)).data] == ["both", "usage"]
+    assert [row["name"] for row in (await command("/commands", *plugins)).data] == ["both", "usage"]
 
 
 async def test_style_follows_the_session_and_keeps_the_prefix(tmp_path):

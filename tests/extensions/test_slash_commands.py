@@ -28,7 +28,7 @@ def running(*plugins, **options):
 
 @pytest.fixture
 async def runtime(folder, project):
-    """It has the sessions `one` and `two` in its project, and `far` in another."""
+    """A runtime with the sessions `one` and `two` in its project, and `far` in another."""
     runtime = running(session_commands(), store=JsonlStore(folder), cwd=project)
     await talk(await runtime.sessions.new(id="far", cwd=folder), "OAuth, far away", "a")
     await talk(await runtime.sessions.new(id="one", title="First"), "Debug OAuth", "a")
@@ -42,7 +42,7 @@ def column(outcome, name):
 
 async def test_plugin_provides_a_command():
     runtime = running(Greet(lambda call: Outcome(text=f"{call.context} {call.arguments}")))
-    assert [(it.name, it.description) for it in await runtime.commands()] == [
+    assert [(command.name, command.description) for command in await runtime.commands()] == [
         ("greet", "Say hello")
     ]
     assert (await runtime.command(" /greet  it's me ", context="hello")).text == "hello it's me"
@@ -146,7 +146,7 @@ async def test_import_says_how_to_get_past_a_taken_id_and_where_the_session_went
 async def test_purge_names_an_id_that_it_did_not_find(runtime):
     await runtime.command("/sessions delete one two")
     outcome = await runtime.command("/sessions purge on two --older-than 0 --yes")
-    assert (outcome.failed, [it.split()[0] for it in outcome.notices]) == (True, ["on"])
+    assert (outcome.failed, [notice.split()[0] for notice in outcome.notices]) == (True, ["on"])
     assert await ids(runtime.sessions.list(trashed=True)) == ["one"]
 
 
@@ -161,7 +161,7 @@ async def test_purge_names_an_id_that_it_did_not_find(runtime):
         ("\u3000调试\u3000登录", "调试 登录"),
     ],
 )
-async def test_words_are_taken_as_people_type_them(runtime, typed, title):
+async def test_arguments_are_taken_as_people_type_them(runtime, typed, title):
     assert (await runtime.command(f"/sessions rename one {typed}")).data["title"] == title
 
 

@@ -60,7 +60,7 @@ async def test_any_tool_counts_as_seeing_and_any_name_as_the_file(host, file, fi
         ([EDIT, READ], True),
     ],
 )
-async def test_only_reading_all_of_it_catches_up(host, file, between, is_written):
+async def test_only_reading_the_whole_file_allows_the_write(host, file, between, is_written):
     await host.calls(READ)
     file.write_text(SAVED)
     await host.calls(*between, WRITE)

@@ -122,11 +122,11 @@ async def test_a_long_file_is_cut_to_rules_and_an_index_and_can_be_read(repo, ho
         "必须运行",
         "line 402: ## Conventions",
     ]
-    assert all(it in system["content"] for it in kept)
+    assert all(text in system["content"] for text in kept)
     assert not re.search("background|not a heading", system["content"])
-    read, *refused = [it["content"] for it in rest if it["role"] == "tool"]
+    read, *refused = [message["content"] for message in rest if message["role"] == "tool"]
     assert read.startswith("## Conventions")
-    assert ["outside the workspace. Use" in it for it in refused] == [True] * 3
+    assert ["outside the workspace. Use" in text for text in refused] == [True] * 3
 
 
 @pytest.mark.parametrize(

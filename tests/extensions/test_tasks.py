@@ -17,7 +17,7 @@ from qi_core.testing import Call, Reply, ScriptedModel
 
 
 def create(*subjects):
-    return [Call("task_create", {"subject": it}) for it in subjects]
+    return [Call("task_create", {"subject": subject}) for subject in subjects]
 
 
 def update(id, **changes):
@@ -35,7 +35,9 @@ async def test_dependencies_go_both_ways_and_survive_a_fork(project, store):
         *create("a", "b", "c"), update(1, addBlocks=[3]), update(3, addBlockedBy=["2"])
     )
     host = await host.fork()
-    assert [(it["blocks"], it["blockedBy"]) for it in (await host.command("/tasks")).data] == [
+    assert [
+        (task["blocks"], task["blockedBy"]) for task in (await host.command("/tasks")).data
+    ] == [
         (["3"], []),
         (["3"], []),
         ([], ["1", "2"]),
@@ -68,7 +70,7 @@ async def test_ids_are_never_used_again(host):
 
 async def test_tasks_of_one_reply_get_their_own_ids(host):
     await host.run("go", Reply(calls=create("a", "b", "c")), "ok")
-    assert [it["id"] for it in (await host.command("/tasks")).data] == ["1", "2", "3"]
+    assert [task["id"] for task in (await host.command("/tasks")).data] == ["1", "2", "3"]
 
 
 async def test_metadata_merges(host):
@@ -83,7 +85,7 @@ async def test_tasks_follow_the_branch(host):
     await host.calls(*create("b"))
     (session := await host.session()).move_to(before)
     host.id = (await host.sessions.fork(session)).id
-    assert [it["subject"] for it in (await host.command("/tasks")).data] == ["a"]
+    assert [task["subject"] for task in (await host.command("/tasks")).data] == ["a"]
 
 
 async def test_open_tasks_are_sent_with_a_prompt_and_requests_only_grow(host):

@@ -50,7 +50,7 @@ async def test_without_the_switch_the_model_sees_nothing_of_teams(project):
 def test_agent_teams_flag_offers_the_team_tools(qi, endpoint):
     endpoint.will(says("ok"))
     qi("-p", "--agent-teams", "go")
-    assert {it["function"]["name"] for it in endpoint.last.body["tools"]} >= TEAM_TOOLS
+    assert {schema["function"]["name"] for schema in endpoint.last.body["tools"]} >= TEAM_TOOLS
 
 
 REFUSED = [
@@ -62,7 +62,10 @@ REFUSED = [
     (CREATE, "crew is active"),
     (message("nobody", "Hi."), "no member 'nobody'"),
     (message("team-lead", "Hi."), "its own sender"),
-    *[(teammate(it), "cannot name a teammate") for it in ("../x", "--force", "a b", "*", "a" * 65)],
+    *[
+        (teammate(name), "cannot name a teammate")
+        for name in ("../x", "--force", "a b", "*", "a" * 65)
+    ],
 ]
 
 
@@ -93,7 +96,10 @@ async def test_a_teammate_can_only_send_and_cannot_nest(project):
 
 
 async def test_messages_reach_a_running_teammate_before_its_next_step(project, store):
-    busy, go = Latch(Call("ls")), Latch(Reply(calls=[message("a", str(it)) for it in range(5)]))
+    busy, go = (
+        Latch(Call("ls")),
+        Latch(Reply(calls=[message("a", str(number)) for number in range(5)])),
+    )
     go.open = busy.reached
 
     def release(request):
@@ -104,8 +110,8 @@ async def test_messages_reach_a_running_teammate_before_its_next_step(project, s
     model = Cast(*lead, a=[busy, Call("ls"), "Read."], b=[go, release, "Done."])
     async with runtime_for(model, project, teams=True, store=store) as runtime:
         await runtime.run("go", wait_for_subagents=True)
-    in_order = [("b", str(it)) for it in range(5)]
-    assert [letters(it) for it in model["a"]] == [[], in_order, in_order]
+    in_order = [("b", str(number)) for number in range(5)]
+    assert [letters(request) for request in model["a"]] == [[], in_order, in_order]
     assert letters(model["lead"][-1]) == [("b", "Sent.")]
     assert "team-lead\na: a task\nb: b task" in told(model["a"][-1])
 
@@ -144,7 +150,7 @@ async def test_many_senders_at_once_lose_nothing(project, factory):
         assert got == [*map(str, range(10))]
 
 
-async def test_a_broadcast_wakes_the_idle_and_passes_over_the_stopped(project):
+async def test_a_broadcast_wakes_idle_teammates_and_skips_stopped_ones(project):
     model = Cast(a=["Idle.", "Awake."], b=[never], c=[never])
     limits = Limits(message_chars=20)
     async with runtime_for(model, project, teams=True, limits=limits) as runtime:
@@ -163,7 +169,9 @@ async def test_a_broadcast_wakes_the_idle_and_passes_over_the_stopped(project):
             with pytest.raises(InvalidInput, match=why):
                 await call
         again = await team.add("b", Assignment("a"))
-        assert [it.id for it in await helpers.list() if it.assignment.name == "b"] == [again.id]
+        assert [child.id for child in await helpers.list() if child.assignment.name == "b"] == [
+            again.id
+        ]
 
 
 async def test_after_a_shutdown_the_roster_says_interrupted_and_a_message_resumes(project, store):
@@ -185,7 +193,7 @@ async def test_after_a_shutdown_the_roster_says_interrupted_and_a_message_resume
 
 async def test_deleting_needs_idle_teammates_or_force_and_keeps_their_work(project):
     stuck = Latch()
-    members = [teammate(it, isolation="worktree") for it in "ab"]
+    members = [teammate(name, isolation="worktree") for name in "ab"]
     lead = [Reply(calls=[CREATE, *members, DELETE]), "ok", CREATE, "ok"]
     model = Cast(*lead, a=[WRITE, stuck], b=[never])
     async with runtime_for(model, make_repository(project), teams=True) as runtime:
@@ -246,7 +254,7 @@ async def test_neither_a_second_object_nor_a_hosts_message_lifts_the_budget(proj
     assert len(model["b"]) <= 6
 
 
-async def test_a_hosts_look_does_not_move_the_team_out_of_its_workspace(project, tmp_path):
+async def test_a_hosts_inspection_does_not_move_the_team_out_of_its_workspace(project, tmp_path):
     lead = [Reply(calls=[CREATE, teammate("a"), teammate("b")]), "ok"]
     model = Cast(*lead, a=[first := Latch(message("b", "Go.")), "Sent."], b=["Idle.", WRITE, "ok"])
     async with runtime_for(model, tmp_path, teams=True) as runtime:
@@ -310,8 +318,12 @@ async def check_every_letter_came_once(store):
     export = json.loads(await sessions.export("lead", format="json"))
     reports = 0
     for child in export["owned"]:
-        sent = [it["text"] for inbox in child["owned"] for it in inbox["entries"]]
-        heard = [it["content"] for it in child["entries"] if "letter" in it.get("qi_core", {})]
-        assert [it.split("\n")[1] for it in heard] == sent
-        reports += sum(it["type"] == "qi_core.report" for it in child["entries"])
-    assert sum("<agent-report" in it.get("content", "") for it in export["entries"]) == reports
+        sent = [entry["text"] for inbox in child["owned"] for entry in inbox["entries"]]
+        heard = [
+            entry["content"] for entry in child["entries"] if "letter" in entry.get("qi_core", {})
+        ]
+        assert [text.split("\n")[1] for text in heard] == sent
+        reports += sum(entry["type"] == "qi_core.report" for entry in child["entries"])
+    assert (
+        sum("<agent-report" in entry.get("content", "") for entry in export["entries"]) == reports
+    )

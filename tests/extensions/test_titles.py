@@ -25,7 +25,7 @@ class Namer:
     async def stream(self, request):
         naming = "Write a title" in request.messages[0]["content"]
         if not naming:
-            tasks = [it for it in asyncio.all_tasks() if "qi_during_turn" in it.get_name()]
+            tasks = [task for task in asyncio.all_tasks() if "qi_during_turn" in task.get_name()]
             await asyncio.gather(*tasks)
         async for chunk in (self.titles if naming else ScriptedModel("answer")).stream(request):
             yield chunk
@@ -35,7 +35,7 @@ async def test_title_is_stored_announced_and_counted_and_asked_for_once(store):
     model = Namer(Reply("Parser fix", usage={"prompt_tokens": 30, "completion_tokens": 2}))
     runtime = Runtime(model=model, store=store, extensions=[titles()])
     events = await events_of(runtime, "Fix the parser")
-    assert [it.title for it in events if isinstance(it, TitleSet)] == ["Parser fix"]
+    assert [event.title for event in events if isinstance(event, TitleSet)] == ["Parser fix"]
     session = await runtime.sessions.latest()
     assert (session.title, said(session)) == ("Parser fix", ["Fix the parser", "answer"])
     usage = session.usage()
@@ -47,7 +47,9 @@ async def test_title_is_stored_announced_and_counted_and_asked_for_once(store):
 
 @pytest.mark.parametrize("placeholder", ["", "tui"])
 async def test_older_session_is_named_after_its_first_prompt(placeholder):
-    runtime = Runtime(model=Namer(lambda it: it.messages[-1]["content"]), extensions=[titles()])
+    runtime = Runtime(
+        model=Namer(lambda request: request.messages[-1]["content"]), extensions=[titles()]
+    )
     session = await talk(await runtime.sessions.new(title=placeholder), "Explain the repo", "a")
     await runtime.run("Now add a test", session=session)
     assert session.title == "Explain the repo"

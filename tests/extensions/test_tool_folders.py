@@ -47,9 +47,9 @@ async def test_tool_gets_its_payload_in_its_folder_and_the_projects_wins(project
 async def test_output_and_exit_code_become_the_result(project, home, execute, text, error):
     tool_folder(home / "tools", "mine", execute, timeoutMs=2000)
     session = (await loaded(project, Call("mine"), "done")).result.session
-    assert [(it["result"], it["error"]) for it in session.entries if it.type == "tool"] == [
-        (text, error)
-    ]
+    assert [
+        (entry["result"], entry["error"]) for entry in session.entries if entry.type == "tool"
+    ] == [(text, error)]
 
 
 async def test_bad_tools_are_skipped(project, home):
@@ -62,7 +62,7 @@ async def test_bad_tools_are_skipped(project, home):
     turn = await loaded(project, Call("good"), "done")
     assert results(turn.result.session) == ["good"]
     causes = ["line 1", "does not exist", "at name", "at isReadOnly", '"type": "object"']
-    assert all(cause in it for cause, it in zip(causes, turn.notices, strict=True))
+    assert all(cause in notice for cause, notice in zip(causes, turn.notices, strict=True))
 
 
 async def test_tool_runs_in_the_sandbox(project, home):
@@ -81,6 +81,6 @@ async def test_hints_on_using_a_tool_reach_the_model(project, home):
     write(home / "tools/count/schema.json", {**schema, "execute": "wc", "jitHint": "Ask once."})
     write(home / "skills/one/SKILL.md", "A skill.")
     [request] = (await loaded(project)).requests
-    assert "Count.\nAsk once." in [it["function"]["description"] for it in request.tools]
+    assert "Count.\nAsk once." in [tool["function"]["description"] for tool in request.tools]
     low, medium = re.search(r"low: (.*); medium: (.*); high", told(request)).groups()
     assert ("task_list" in low, "agent" in medium, "skill" in medium) == (True, True, True)

@@ -67,12 +67,16 @@ async def traced(plugins, *script, **options):
 
 
 def tree(collector, parent=None):
-    below = sorted((it for it in collector.spans if it.parent == parent), key=lambda it: it.start)
-    return [(it.name, more) if (more := tree(collector, it.id)) else it.name for it in below]
+    below = sorted(
+        (span for span in collector.spans if span.parent == parent), key=lambda span: span.start
+    )
+    return [
+        (span.name, more) if (more := tree(collector, span.id)) else span.name for span in below
+    ]
 
 
 def sent(collector):
-    return b"".join(it.body for it in collector.requests)
+    return b"".join(request.body for request in collector.requests)
 
 
 def langfuse(collector, **options):
@@ -118,9 +122,9 @@ async def test_text_is_sent_when_asked_for_under_names_that_the_conventions_have
     assert (answer["parts"][0]["content"], answer["finish_reason"]) == ("answer", "stop")
     assert call.attributes["gen_ai.tool.call.arguments"] == '{"what":"private"}'
     assert call.attributes["gen_ai.tool.call.result"] == "private result"
-    used = {key for it in collector.spans for key in it.attributes if not key.startswith("qi.")}
+    used = {key for span in collector.spans for key in span.attributes if not key.startswith("qi.")}
     assert len([key for key in used if ".usage." in key]) == 5
-    assert used <= {it for it in vars(gen_ai_attributes).values() if isinstance(it, str)}
+    assert used <= {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
 
 
 async def test_a_subagent_is_under_the_call_that_waits_for_it(collector):
@@ -151,8 +155,10 @@ async def test_a_subagent_that_starts_after_the_turn_stays_in_its_trace(collecto
     start = Call("agent", {"prompt": "p", "description": "d", "run_in_background": True})
     ended, model = asyncio.Event(), ScriptedModel(start, "done", "done")
     with hosts_provider(collector) as provider:
-        async with Runtime(model=model, extensions=[tracing(provider), subagents(), Late()]) as it:
-            helpers = it.subagents((await it.run("go")).session)
+        async with Runtime(
+            model=model, extensions=[tracing(provider), subagents(), Late()]
+        ) as runtime:
+            helpers = runtime.subagents((await runtime.run("go")).session)
             ended.set()
             await helpers.wait((await helpers.list())[0].id)
     [(_, below)] = tree(collector)
@@ -174,7 +180,7 @@ async def test_failures_mark_spans_as_errors_without_their_messages(collector):
         await traced(
             [tracing(provider)], *script, ModelError("private"), retry=Retry(base_delay=0.001)
         )
-    errors = [(it.name, it.attributes["error.type"]) for it in collector.spans if it.failed]
+    errors = [(span.name, span.attributes["error.type"]) for span in collector.spans if span.failed]
     assert errors == [(LOOK, "tool_error"), (CHAT, "ModelError"), (TURN, "ModelError")]
     assert [name for name, _ in collector.named(CHAT)[1].events] == ["retry"]
     assert b"private" not in sent(collector)
@@ -201,7 +207,7 @@ async def test_a_plugins_question_and_its_events_are_traced(collector):
 
     with hosts_provider(collector) as provider:
         await traced(
-            [tracing(provider, mask=lambda it: it.replace("key", "a")), Asker()],
+            [tracing(provider, mask=lambda text: text.replace("key", "a")), Asker()],
             "a",
             Reply("private", usage=USAGE),
         )
@@ -254,17 +260,17 @@ async def test_langfuse_gets_its_path_keys_and_attributes_and_no_others(collecto
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-team=anothers-key,authorization=other")
     plugin = tracing(langfuse(collector, environment="prod"))
     await traced([plugin], "a")
-    result = await traced([plugin], *STEPS)  # it outlives its first runtime
+    result = await traced([plugin], *STEPS)  # the plugin outlives its first runtime
     request, pair = collector.requests[-1], base64.b64encode(f"pk-lf-1:{SECRET}".encode())
     assert request.path == "/api/public/otel/v1/traces"
     assert request.headers["Authorization"] == f"Basic {pair.decode()}"
     assert not request.headers["x-team"]
-    own = [it.attributes for it in collector.spans[2:]]
-    kinds = [it["langfuse.observation.type"] for it in own]
+    own = [span.attributes for span in collector.spans[2:]]
+    kinds = [attributes["langfuse.observation.type"] for attributes in own]
     assert kinds == ["generation", "tool", "generation", "agent"]
-    assert {(it["session.id"], it["langfuse.environment"]) for it in own} == {
-        (result.session.id, "prod")
-    }
+    assert {
+        (attributes["session.id"], attributes["langfuse.environment"]) for attributes in own
+    } == {(result.session.id, "prod")}
     assert json.loads(own[2]["langfuse.observation.cost_details"]) == {"total": 0.0002}
     assert b"private" not in sent(collector)
     assert SECRET not in repr(langfuse(collector))
@@ -292,12 +298,14 @@ async def test_a_bad_collector_gives_one_warning_and_holds_up_no_turn(collector,
     plugin = tracing(langfuse(collector, flush_at=1, timeout=0.3))
     async with Runtime(model=ScriptedModel(*"abc"), extensions=[plugin]) as runtime:
         results = [await runtime.run("go")]
-        await until(lambda: collector.requests[1:])  # so the first has failed
+        await until(lambda: collector.requests[1:])  # so the first export has failed
         results += [await runtime.run("go") for _ in "bc"]
-    assert [it.text for it in results] == [*"abc"]
-    [warning] = [text for it in results for text in it.notices]
+    assert [result.text for result in results] == [*"abc"]
+    [warning] = [text for result in results for text in result.notices]
     assert collector.url.removeprefix("http://") in warning
-    await until(lambda: all(it.daemon for it in threading.enumerate() if "_close" in it.name))
+    await until(
+        lambda: all(thread.daemon for thread in threading.enumerate() if "_close" in thread.name)
+    )
     assert caplog.records == []
 
 
@@ -341,7 +349,7 @@ async def test_a_project_that_is_not_trusted_sends_nothing(project, collector):
     await loaded(project)
     assert collector.requests == []
     await loaded(project, trust=True)
-    assert [it.path for it in collector.requests] == ["/v1/traces"]
+    assert [request.path for request in collector.requests] == ["/v1/traces"]
 
 
 def settings_with(collector, changes):
@@ -359,9 +367,10 @@ async def test_each_setting_has_an_effect(project, collector, key):
         collector.spans, collector.requests = [], []
         await loaded(project, settings=settings_with(collector, changes))
         heads = [
-            (it.path, it.headers["Authorization"], it.headers["x-key"]) for it in collector.requests
+            (request.path, request.headers["Authorization"], request.headers["x-key"])
+            for request in collector.requests
         ]
-        return heads, [sorted(it.attributes) for it in collector.spans]
+        return heads, [sorted(span.attributes) for span in collector.spans]
 
     on = {f"{key.partition('.')[0]}.enabled": True}
     assert await observe(on) == await observe(on) != await observe({key: TRACING_SETTINGS[key]})
@@ -370,8 +379,10 @@ async def test_each_setting_has_an_effect(project, collector, key):
 @pytest.mark.parametrize("key", TRACING_BATCH_SETTINGS)
 async def test_spans_leave_while_the_runtime_is_open(project, collector, key):
     settings = settings_with(collector, {key: TRACING_BATCH_SETTINGS[key]})
-    async with load_runtime(cwd=project, model=ScriptedModel("a", "b"), settings=settings) as it:
-        await it.run("go")
+    async with load_runtime(
+        cwd=project, model=ScriptedModel("a", "b"), settings=settings
+    ) as runtime:
+        await runtime.run("go")
         await until(lambda: collector.spans)
 
 
@@ -397,7 +408,7 @@ def test_a_missing_extra_is_named(monkeypatch):
         tracing()
 
 
-async def test_an_env_file_gives_way_to_the_settings(project, collector, monkeypatch):
+async def test_the_settings_win_over_an_env_file(project, collector, monkeypatch):
     given = {"enabled": True, "baseUrl": collector.url, "publicKey": "pk", "secretKey": SECRET}
     with Collector() as other:
         await loaded(

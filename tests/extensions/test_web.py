@@ -112,11 +112,14 @@ async def test_proxy_variable_is_not_followed(fetch, provider, forbidden, monkey
 
 
 def test_only_public_addresses_and_allowed_networks_are_allowed():
-    """The one test of a private name: no test may aim the tool at these, even to see it refuse."""
+    """Use a private class, since no test may aim the tool at these addresses, even to fail."""
     private = "10.0.0.1 172.16.0.1 192.168.0.1 169.254.0.1 100.64.0.1 0.0.0.0 224.0.0.1 :: ::1"
     private += " fe80::1%1 fd00::1 fec0::1 ::ffff:10.0.0.1 64:ff9b::a00:1 2002:a00:1::"
-    assert [it for it in private.split() if it in AllowedAddresses([])] == []
-    assert all(it in AllowedAddresses(["10.0.0.0/8"]) for it in ("10.1.2.3", "1.2.3.4", "2600::1"))
+    assert [address for address in private.split() if address in AllowedAddresses([])] == []
+    assert all(
+        address in AllowedAddresses(["10.0.0.0/8"])
+        for address in ("10.1.2.3", "1.2.3.4", "2600::1")
+    )
 
 
 @pytest.mark.parametrize(
@@ -207,7 +210,7 @@ async def test_sessions_of_one_id_in_two_stores_share_no_preview(project):
     model = ScriptedModel(*[Call("start_preview"), "ok"] * 2)
     async with Runtime(model=model, cwd=project, extensions=[web()]) as runtime:
         tenants = [await Sessions(MemoryStore()).new(id="main") for _ in range(2)]
-        one, two = [await start_preview(runtime, session=it) for it in tenants]
+        one, two = [await start_preview(runtime, session=tenant) for tenant in tenants]
     assert one != two
 
 

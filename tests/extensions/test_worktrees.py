@@ -45,7 +45,7 @@ async def work(folder, *calls, plugins=()):
 
 
 def worktrees(folder):
-    return [it for it in (folder / ".qi-worktrees").iterdir() if it.is_dir()]
+    return [path for path in (folder / ".qi-worktrees").iterdir() if path.is_dir()]
 
 
 async def test_every_tool_acts_in_the_worktree_and_the_changes_are_kept_and_reported(repository):
@@ -64,8 +64,11 @@ async def test_every_tool_acts_in_the_worktree_and_the_changes_are_kept_and_repo
     [tree] = worktrees(repository)
     assert ("a.txt:1" in seen[1], "uncommitted" in seen[1], seen[2]) == (True, False, "a.txt")
     assert seen[3].strip() == str(tree)
-    assert all("leads outside your worktree" in it for it in seen[4:])
-    assert [(it / "a.txt").read_text() for it in (tree, repository)] == ["two\n", "uncommitted\n"]
+    assert all("leads outside your worktree" in text for text in seen[4:])
+    assert [(folder / "a.txt").read_text() for folder in (tree, repository)] == [
+        "two\n",
+        "uncommitted\n",
+    ]
     assert (
         f"{tree}, on the branch {git(tree, 'branch', '--show-current')}."
         in results(result.session)[0]
@@ -101,7 +104,9 @@ async def test_work_is_never_deleted(repository, command):
 
 
 @pytest.mark.parametrize("commits", [False, True])
-async def test_with_no_repository_or_no_commit_it_falls_back_with_a_warning(project, commits):
+async def test_with_no_repository_or_no_commit_isolation_falls_back_with_a_warning(
+    project, commits
+):
     if commits:
         git(project, "init", "-q")
     result, _ = await work(project, WRITE)
@@ -143,7 +148,7 @@ async def test_a_resume_from_another_folder_leaves_the_worktree_alone(repository
         assert (await runtime.resume(session)).text == "Good."
 
 
-async def test_from_a_subfolder_it_works_in_the_same_subfolder(repository):
+async def test_a_subagent_started_in_a_subfolder_works_in_the_same_subfolder(repository):
     write(repository / "pkg/b.txt", "needle")
     git(repository, "add", ".")
     git(repository, "commit", "-qm", "Second")
@@ -174,7 +179,7 @@ async def test_a_rule_on_a_path_holds_for_its_copy(repository, rule, start):
     model = Cast(Call("read", {"path": str(tree / start / "key.txt")}), "done")
     async with runtime_for(model, repository, policy) as runtime:
         seen[1:] = results((await runtime.run("go")).session)
-    assert [it[:7] for it in seen] == ["Denied:"] * 2
+    assert [text[:7] for text in seen] == ["Denied:"] * 2
 
 
 async def test_the_sandbox_confines_a_worktree_too(repository):
@@ -186,7 +191,7 @@ async def test_the_sandbox_confines_a_worktree_too(repository):
         await runtime.run("go")
     assert "M a.txt" in told(model["work"][1])
     assert not (repository.parent / "escaped").exists()
-    assert [(it / "a.txt").read_text() for it in worktrees(repository)] == ["two\n"]
+    assert [(tree / "a.txt").read_text() for tree in worktrees(repository)] == ["two\n"]
 
 
 async def test_a_subagent_resumes_in_the_same_sandbox_and_in_no_weaker_one(repository):
@@ -211,11 +216,11 @@ async def test_a_paused_subagent_resumes_in_its_worktree_and_a_fork_does_not(rep
     async with runtime_for(first, repository, AsksToWrite(), rewind()) as runtime:
         session = (await runtime.run("go")).session
     fork = await Sessions(session.store).fork(session)
-    for it, script, names in [(fork, [], {"first"}), (session, ["ok"], {"first", "made.txt"})]:
-        await it.decide(it.pending[0].id, allow=True)
+    for branch, script, names in [(fork, [], {"first"}), (session, ["ok"], {"first", "made.txt"})]:
+        await branch.decide(branch.pending[0].id, allow=True)
         async with runtime_for(Cast("done", work=script), repository, rewind()) as runtime:
-            await runtime.resume(it)
-            await runtime.command("/rewind", session=it)
+            await runtime.resume(branch)
+            await runtime.command("/rewind", session=branch)
         [tree] = worktrees(repository)
         assert {file.name for file in tree.iterdir()} - {".git", ".gitignore", "a.txt"} == names
     assert "that this is a copy of" in results(fork)[0]
@@ -245,10 +250,10 @@ async def test_plan_mode_creates_no_worktree(repository):
     async with runtime_for(model, repository, plan_mode()) as runtime:
         session = (await runtime.run("Plan first.")).session
     assert results((await only_child(session)).session)[0] == "one"
-    assert {it.name for it in repository.iterdir()} == {".git", ".gitignore", "a.txt"}
+    assert {path.name for path in repository.iterdir()} == {".git", ".gitignore", "a.txt"}
 
 
-async def test_a_link_is_removed_by_where_it_is(repository):
+async def test_removing_a_link_is_judged_by_its_location_and_not_its_target(repository):
     class Tidy:
         @hookimpl
         async def qi_turn_end(self, ctx):

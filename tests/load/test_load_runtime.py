@@ -261,7 +261,7 @@ async def test_commands_get_the_environment_but_keys_stay_out_of_the_session(
     assert b"SECRET" not in next(home.glob("sessions/*.jsonl")).read_bytes()
 
 
-async def test_file_that_was_read_with_its_key_hidden_cannot_be_written_back_so(
+async def test_file_read_with_a_masked_key_cannot_be_written_back_with_the_mask(
     endpoint, ask, project, monkeypatch
 ):
     monkeypatch.setenv("OPENAI_API_KEY", "SECRET-01")
@@ -328,4 +328,4 @@ async def test_model_that_is_not_restored_gives_one_notice(acme, provider, proje
         session = (await runtime.run("go", model="acme/other")).session
         told = [(await runtime.run("go", session=session)).notices for _ in range(2)]
     assert [*map(len, told)] == notices
-    assert all("acme/small" in it and "acme/other" in it for it in told[0])
+    assert all("acme/small" in notice and "acme/other" in notice for notice in told[0])

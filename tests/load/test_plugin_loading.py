@@ -53,7 +53,9 @@ def test_example_plugin_works_once_installed(qi, endpoint, site, monkeypatch, co
     assert b"qi-changelog 1.0.0" in qi("list").stdout
     [file] = home.glob("sessions/*.jsonl")
     entries = map(json.loads, file.read_text().splitlines())
-    assert [it["source"] for it in entries if it.get("custom_type") == "changelog"] == ["changelog"]
+    assert [entry["source"] for entry in entries if entry.get("custom_type") == "changelog"] == [
+        "changelog"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -136,7 +138,7 @@ async def test_broken_entry_point_and_missing_package(project, tmp_path, monkeyp
     configure(settings={"packages": ["absent", "old"], "disabledPlugins": ["titels", "broken"]})
     causes = ["not installed", "register(api)", "titels"]
     notices = (await loaded(project)).notices
-    assert all(cause in it for cause, it in zip(causes, notices, strict=True))
+    assert all(cause in notice for cause, notice in zip(causes, notices, strict=True))
     with pytest.raises(ConfigError, match=r"broken \(broken 1\) cannot be loaded"):
         load_runtime(cwd=project, settings={"packages": ["broken"], "disabledPlugins": []})
 

@@ -154,7 +154,7 @@ async def test_preset_needs_only_a_key(monkeypatch):
 
 @pytest.fixture
 def hostile(project, tmp_path, configure, provider):
-    """A project that tries all it can. Each program in it leaves a file in `marks`."""
+    """A hostile project. Each of its programs leaves a file in `marks` if it runs."""
     (marks := tmp_path / "marks").mkdir()
     other = Provider()
     configure(
@@ -191,12 +191,12 @@ def test_untrusted_project_runs_nothing_and_redirects_nothing(qi, hostile, provi
     provider.will(calls("ls"), calls("find", pattern="*"), says("ok"))
     done = qi("-p", "/hi")
     assert (done.stdout, [*marks.iterdir()], other.requests) == (b"ok\n", [], [])
-    assert {it.body["model"] for it in provider.requests} == {"m"}
+    assert {request.body["model"] for request in provider.requests} == {"m"}
     assert str(provider.last.body).count("forbids") == 2
     assert len([*home.glob("sessions/*.jsonl")]) == 1
     named = """defaultModel sessionDir hooks mcpServers permissions.allow compaction.model /trust -a
         fromALaterRelease context.toolHistory models.json .qi/extensions .qi/tools .env hi.md"""
-    assert [it for it in named.split() if it not in done.stderr.decode()] == []
+    assert [name for name in named.split() if name not in done.stderr.decode()] == []
     assert b"keepRecentTokens" not in done.stderr
 
 
@@ -204,7 +204,7 @@ def test_trusted_project_runs_its_code_and_applies_its_settings(qi, hostile):
     marks, other = hostile
     other.will(calls("tool_search", query=""), says("ok"))
     assert qi("-p", "-a", "/hi").stdout == b"ok\n"
-    assert {it.name for it in marks.iterdir()} == {"sessions", "hook", "mcp", "key", "plugin"}
+    assert {mark.name for mark in marks.iterdir()} == {"sessions", "hook", "mcp", "key", "plugin"}
 
 
 async def test_order_of_the_sources_of_a_trust_decision(project, home, configure):

@@ -42,7 +42,7 @@ async def talk(runtime, provider):
     await runtime.run("two", session=first.session)
     preview = await runtime.preview()
     limits = preview.warn_at, preview.compact_at, preview.block_at, preview.keepalive, preview.cache
-    return first.status, limits, [it.name for it in await runtime.commands()]
+    return first.status, limits, [listed.name for listed in await runtime.commands()]
 
 
 async def confined(runtime, provider):
@@ -132,7 +132,10 @@ async def remember(runtime, provider):
     session = (await runtime.run("Remember that we use tabs.")).session
     await runtime.run("two", session=session)
     await runtime.compact(session)
-    return [(await runtime.command(f"/memory{it}")).text for it in ("", " forget we-use-tabs.md")]
+    return [
+        (await runtime.command(f"/memory{arguments}")).text
+        for arguments in ("", " forget we-use-tabs.md")
+    ]
 
 
 async def leave_a_job(runtime, provider):
@@ -257,7 +260,7 @@ GIVEN = {
 
 @pytest.fixture
 def observe(project, home, provider, configure):
-    """Play a scene with some settings, and return all that can be seen of it."""
+    """Run a scene with some settings, and return everything observable about the run."""
     model = {"id": "m", "reasoning": True, "cost": {"input": 1, "output": 1}}
     acme = {"baseUrl": provider.url, "models": [model], "compat": {"thinkingTokenBudgetField": "b"}}
     configure(models={"providers": {"acme": acme, "zeta": {"baseUrl": provider.url}}})
@@ -292,7 +295,11 @@ def observe(project, home, provider, configure):
             except QiError as error:
                 seen = type(error).__name__
         text = json.dumps(
-            [seen, [(it.path, it.body) for it in provider.requests], (home / "sessions").exists()]
+            [
+                seen,
+                [(request.path, request.body) for request in provider.requests],
+                (home / "sessions").exists(),
+            ]
         )
         return re.sub(r'"(tool_call_)?id": "[^"]*"|job-\w+', "", text)
 
@@ -300,9 +307,11 @@ def observe(project, home, provider, configure):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scene", EFFECTS, ids=lambda it: getattr(it, "__name__", it))
+@pytest.mark.parametrize("scene", EFFECTS, ids=lambda scene: getattr(scene, "__name__", scene))
 async def test_each_setting_has_an_effect(observe, scene):
     usual = await observe(scene, {})
-    idle = [key for key, it in EFFECTS[scene].items() if await observe(scene, {key: it}) == usual]
+    idle = [
+        key for key, value in EFFECTS[scene].items() if await observe(scene, {key: value}) == usual
+    ]
     assert idle == []
     assert await observe(scene, {"fromALaterRelease": 1}) == usual

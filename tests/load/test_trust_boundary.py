@@ -45,7 +45,7 @@ async def test_users_server_starts_only_in_a_trusted_project(project, home, conf
     configure(settings={"mcpServers": {"s": {"command": "./serve", "args": arguments}}})
     async with load_runtime(cwd=project, trust=trust) as runtime:
         assert (await runtime.command("/mcp")).data[0]["state"] == "connected"
-        warned = any("QI_PROJECT_DIR" in it for it in await runtime.notices())
+        warned = any("QI_PROJECT_DIR" in notice for notice in await runtime.notices())
     assert ((project / "ran").exists(), warned) == (trust, not trust)
 
 
@@ -88,7 +88,7 @@ def test_projects_link_does_not_redirect_a_write(qi, project, home, configure):
     assert json.loads((home / "settings.json").read_text()) == {}
 
 
-def test_each_way_to_a_writing_sandbox_ends_trust(project, home, configure, monkeypatch):
+def test_each_way_to_enable_a_writable_sandbox_ends_trust(project, home, configure, monkeypatch):
     configure(settings={"defaultProjectTrust": "always", "envFile": "vars"})
     write(home / "vars", "")
     assert Config(project).trusted

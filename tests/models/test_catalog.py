@@ -58,7 +58,9 @@ def test_our_own_rows_agree_with_genai_prices(name):
 @pytest.mark.parametrize(
     "name", ["claude-sonnet-7", "claude-saga-9-1", "gpt-9.5-sol", "gemini-9-zinc"]
 )
-async def test_a_newer_model_thinks_and_sees_and_the_rest_is_said_once(provider, makers, name):
+async def test_a_newer_model_gets_thinking_images_and_one_notice_of_what_is_unknown(
+    provider, makers, name
+):
     provider.answer = lambda body: refusal(401, "Stop here.")
     runtime = Runtime(model=makers.model(name), thinking="medium")
     notices = []
@@ -198,7 +200,9 @@ def test_init_and_doctor_send_a_key_only_where_turns_do(
     provider.answer = lambda body: listing({"data": [{"id": "m"}]})
     for words in (["init", "-y", "--provider", name], ["doctor"], ["init", "--refresh", name]):
         assert not run_subcommand(words, None, cwd=project).failed
-    assert [(it.path, KEY in str(it.headers)) for it in provider.requests] == [(path, True)] * 3
+    assert [(request.path, KEY in str(request.headers)) for request in provider.requests] == [
+        (path, True)
+    ] * 3
 
 
 @pytest.mark.parametrize(
@@ -210,7 +214,7 @@ def test_init_and_doctor_send_a_key_only_where_turns_do(
         (True, False, None),
     ],
 )
-async def test_a_stored_key_gives_way_on_a_relay(
+async def test_a_relays_own_key_wins_over_a_stored_key(
     makers, provider, project, configure, monkeypatch, in_file, beside, sent
 ):
     configure(auth={"anthropic": {"type": "api_key", "key": KEY}})
@@ -225,11 +229,11 @@ async def test_a_stored_key_gives_way_on_a_relay(
     async with loaded as runtime:
         with nullcontext() if sent else pytest.raises(ConfigError, match="needs a key"):
             await runtime.run("go")
-    assert [it.headers["x-api-key"] for it in provider.requests] == [sent] * bool(sent)
+    assert [request.headers["x-api-key"] for request in provider.requests] == [sent] * bool(sent)
 
 
 @pytest.mark.parametrize("name", ["groq/openai/gpt-oss-120b", "xai/grok-4.7", "openai/o3"])
-async def test_off_is_the_lowest_effort_for_a_model_that_thinks_unasked(provider, name):
+async def test_off_is_the_lowest_effort_for_a_model_that_thinks_by_default(provider, name):
     host, _, model = name.partition("/")
     provider.will(says("ok"))
     runtime = Runtime(model=ChatCompletions(model, base_url=provider.url, provider=host))

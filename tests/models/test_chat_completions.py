@@ -283,7 +283,7 @@ async def test_provider_changes_mid_session(provider, runtime):
     ) == (False, False, True)
 
 
-async def test_key_in_a_header_of_the_hosts_stays_out_of_errors(provider, runtime):
+async def test_key_in_a_custom_header_stays_out_of_errors(provider, runtime):
     provider.will(refusal(401, "Bad token SECRET-01"))
     with pytest.raises(AuthenticationFailed, match=r"Bad token \[redacted\]"):
         await runtime(headers={"Authorization": "Bearer SECRET-01"}).run("go")

@@ -131,7 +131,7 @@ async def test_a_cut_reply_is_recognised_when_reported_as_tool_calls(
 
 @pytest.mark.parametrize("reason", ["brand_new", "function_call_filter: MALFORMED_FUNCTION_CALL"])
 @pytest.mark.parametrize("name", [CLAUDE, CHAT])
-async def test_calls_run_only_after_a_reason_that_is_good(makers, provider, wipe, name, reason):
+async def test_calls_run_only_after_a_normal_finish_reason(makers, provider, wipe, name, reason):
     provider.will(ending_in(name, reason))
     assert (await agent(makers.model(name), tools=[wipe]).run("go")).text == "ok"
 
@@ -342,7 +342,7 @@ async def test_a_rate_limit_inside_a_stream_keeps_its_retry_delay(makers, provid
 
 
 @each_transport
-async def test_a_refused_image_gives_way_to_a_note(makers, provider, name):
+async def test_a_refused_image_is_replaced_by_a_note(makers, provider, name):
     def prompt():
         return Prompt("See.", attachments=[Attachment("a.png", png(4))])
 
@@ -372,7 +372,7 @@ PICTURE = Prompt("See.", attachments=[Attachment("a.png", png(4))])
         ("Too much media: 2 images > 1", [True, False]),
     ],
 )
-async def test_the_refusal_decides_which_image_goes(makers, provider, said, notes):
+async def test_the_refusal_decides_which_image_is_dropped(makers, provider, said, notes):
     runtime = agent(makers.model(CHAT, vision=True))
     session = (await runtime.run(PICTURE)).session
     provider.will(refusal(400, said))
@@ -415,7 +415,7 @@ async def test_a_think_tag_that_is_part_of_the_answer_stays_in_the_text(makers, 
     assert (streamed, events[-1].text) == (text, text)
 
 
-async def test_an_error_about_images_stands_if_there_are_none(makers, provider):
+async def test_an_error_about_images_is_raised_if_the_request_has_no_image(makers, provider):
     provider.will(refusal(400, "Could not process image"))
     with pytest.raises(ModelError, match="Could not process image"):
         await agent(makers.model(CLAUDE)).run("go")

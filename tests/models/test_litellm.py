@@ -167,7 +167,7 @@ async def test_deepseek_gets_its_thinking_fields_and_its_reasoning_back(provider
         (refusal(400, "The request exceeds the available context size"), ContextOverflow, 1),
     ],
 )
-async def test_errors_are_ours_and_only_we_retry(
+async def test_errors_become_qi_core_errors_and_litellm_never_retries(
     provider, runtime, capfd, name, response, error, requests
 ):
     provider.will(*[response] * 12)

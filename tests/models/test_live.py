@@ -113,7 +113,7 @@ def test_a_conversation_outgrows_the_window_and_stays_cached(qi, project, home, 
     steps = [pair for run in runs for pair in pairwise(run)]
     reused = [new.get("cache_read_tokens", 0) / old["prompt_tokens"] for old, new in steps]
     added = sum(new["prompt_tokens"] - old["prompt_tokens"] for old, new in steps)
-    print(f"\nPrompts: {[[it['prompt_tokens'] for it in run] for run in runs]}")
+    print(f"\nPrompts: {[[usage['prompt_tokens'] for usage in run] for run in runs]}")
     print(f"{added} tokens added; least reuse in {len(reused)} steps: {min(reused):.1%}")
     assert any(entry["type"] == "compaction" for entry in entries)
     assert added > window

@@ -165,7 +165,7 @@ def in_reasoning(message):
 async def test_a_redacting_hook_is_not_bypassed(makers, provider, name, change, reply):
     makers.will(reply, STEP, ANSWER)
     result = await agent(makers.model(name), extensions=[redacting(change)]).run("go")
-    assert (result.text, signatures(provider.last)) == ("Done.", 1)  # that of the next step
+    assert (result.text, signatures(provider.last)) == ("Done.", 1)  # the next step's signature
     assert "SECRET" not in json.dumps([request.body for request in provider.requests])
 
 
@@ -291,7 +291,7 @@ async def test_no_request_is_refused_whatever_happens(makers, provider, seed):
                     action = None
         assert event.status in ("completed", "aborted")
         if turn == 7:  # the window may fill too, but not on every seed
-            with suppress(InvalidInput):  # it has just been compacted
+            with suppress(InvalidInput):  # the session has just been compacted
                 await runtime.compact(session, model=models[name])
     assert (makers.refused, len(provider.requests) >= 12) == ([], True)
     assert "compaction" in [entry.type for entry in session.entries]

@@ -41,7 +41,7 @@ def execute(factory, statement):
 
 @pytest.fixture
 def add_migration(monkeypatch):
-    """Play a later release. Only a private name can."""
+    """Simulate a later release by adding a migration, which takes a private name."""
 
     def add(script):
         for module in (_sqlite, _postgres):
@@ -57,7 +57,7 @@ async def test_format_1_opens_whole_and_can_be_continued(store, factory):
     await Sessions(exported).import_file(FORMAT_1 / "export.json")
     assert await everything(store, "full") == await everything(exported, "full")
     assert (await sessions.list(cwd="/project")).items == [await Sessions(exported).info("full")]
-    assert [it.role for it in (await sessions.search("登录")).items] == ["user"]
+    assert [match.role for match in (await sessions.search("登录")).items] == ["user"]
     messages = await next_messages(await sessions.open("full"))
     assert "button { color: grey }\n" * 400 in contents(messages)
     assert (await sessions.new()).stored
@@ -68,8 +68,8 @@ async def test_migration_runs_once_however_many_stores_start(factory, add_migrat
     load_sample(factory, FORMAT_1)
     add_migration("ALTER TABLE qi_sessions ADD COLUMN later INTEGER")
     stores = [factory() for _ in range(6)]
-    opened = await asyncio.gather(*(Sessions(it).open("full") for it in stores))
-    await asyncio.gather(*(it.aclose() for it in stores))
+    opened = await asyncio.gather(*(Sessions(store).open("full") for store in stores))
+    await asyncio.gather(*(store.aclose() for store in stores))
     expected = json.loads((FORMAT_1 / "export.json").read_text())["entries"]
     assert all([*map(dict, session.entries)] == expected for session in opened)
     assert execute(factory, "SELECT version, later FROM qi_schema, qi_sessions") == [(2, None)]
@@ -103,7 +103,7 @@ async def test_damaged_row_is_named_and_the_rest_is_listed(store, factory):
         await sessions.new(id=id)
     execute(factory, "UPDATE qi_sessions SET header = '{' WHERE id = 'b'")
     first = await sessions.list(limit=2)
-    assert ([it.id for it in first.items], len(first.skipped)) == (["c"], 1)
+    assert ([info.id for info in first.items], len(first.skipped)) == (["c"], 1)
     assert first.skipped[0].startswith("Session b has a damaged header")
     assert await ids(sessions.list(cursor=first.cursor)) == ["a"]
     await sessions.delete("b")
@@ -141,7 +141,7 @@ async def test_sqlite_file_is_private_and_in_wal_mode(folder):
     factory = partial(SqliteStore, folder / "a.db")
     async with factory() as store:
         await Sessions(store).new()
-        assert {it.stat().st_mode & 0o077 for it in [folder, *folder.iterdir()]} == {0}
+        assert {path.stat().st_mode & 0o077 for path in [folder, *folder.iterdir()]} == {0}
     assert execute(factory, "PRAGMA journal_mode") == [("wal",)]
 
 
@@ -183,7 +183,9 @@ async def test_host_is_not_locked_out_while_the_first_write_waits(tmp_path):
             assert await ids(Sessions(store).list()) == ["s"]
 
 
-async def test_each_store_behind_a_host_that_never_ends_is_unavailable(tmp_path, monkeypatch):
+async def test_each_store_is_unavailable_while_the_hosts_transaction_stays_open(
+    tmp_path, monkeypatch
+):
     monkeypatch.setattr("qi_core._util.files.LOCK_SECONDS", 0.2)
     with closing(sqlite3.connect(tmp_path / "app.db", isolation_level=None)) as host:
         host.executescript("CREATE TABLE orders (id); BEGIN; INSERT INTO orders VALUES (1)")

@@ -65,13 +65,13 @@ def test_killed_in_a_tool_and_finished_from_an_empty_home(
     assert (done.returncode, done.stdout) == (0, b"Finished.\n")
     told = contents(endpoint.last.body["messages"])
     assert after_facts(told[0]) == "Deploy"
-    assert any("interrupted, outcome unknown" in (it or "") for it in told)
+    assert any("interrupted, outcome unknown" in (content or "") for content in told)
     assert len((project / "ran").read_text().split()) == 1
     assert [*elsewhere.glob("*/*/*")] == [elsewhere / ".qi/agent/logs"]
 
 
 @pytest.mark.slow
-async def test_holder_that_only_stalled_is_fenced(dsn, endpoint, project):
+async def test_stalled_lease_holder_is_fenced(dsn, endpoint, project):
     with qi_inside_a_tool(f"{dsn}&lease_seconds=1", endpoint, project) as process:
         os.kill(process.pid, signal.SIGSTOP)
         await until(lambda: lease_has_expired(dsn))
@@ -96,7 +96,7 @@ async def test_twenty_turns_at_once_need_one_connection(dsn):
     async with PostgresStore(dsn, pool_size=1) as store:
         runtime = Runtime(model=ScriptedModel(*[answer] * 20), store=store)
         results = await asyncio.gather(*(runtime.run("q") for _ in range(20)))
-    assert {it.status for it in results} == {"completed"}
+    assert {result.status for result in results} == {"completed"}
 
 
 async def test_hosts_pool_is_used_as_it_is_and_left_open(dsn):

@@ -152,7 +152,7 @@ class SearchesWholeWords(MemoryStore):
             return any(text in entry["content"].casefold().split() for entry in entries)
 
         page = await self.list(query)
-        return attrs.evolve(page, items=[it for it in page.items if await has_word(it.id)])
+        return attrs.evolve(page, items=[info for info in page.items if await has_word(info.id)])
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ async def test_postgres_url_keeps_libpqs_options_beside_ours(dsn):
     async with open_store(f"{dsn}&namespace=a%20b&pool_size=2") as store:
         await Sessions(store).new(id="s")
     async with PostgresStore(dsn, namespace="a b") as same, open_store(dsn) as default:
-        assert [await ids(Sessions(it).list()) for it in (same, default)] == [["s"], []]
+        assert [await ids(Sessions(opened).list()) for opened in (same, default)] == [["s"], []]
 
 
 @pytest.mark.parametrize(

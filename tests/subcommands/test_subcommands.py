@@ -36,7 +36,7 @@ def test_set_get_and_unset_keep_the_rest_the_link_and_the_mode(qi, home, tmp_pat
     real.chmod(0o644)
     (home / "settings.json").symlink_to(real)
     values = "compaction.reserveTokens=99", "theme=light", 'modelThinkingLevels."gpt-4.1"=low'
-    done = qi("config", *(f"--set={it}" for it in values), "--unset", "compaction.enabled")
+    done = qi("config", *(f"--set={value}" for value in values), "--unset", "compaction.enabled")
     assert (done.returncode, done.stderr) == (0, b"")
     assert read(real) == {
         "unknown": {"é": None},
@@ -82,10 +82,10 @@ def test_wrong_value_can_be_unset_and_broken_json_is_left_alone(qi, home, config
 
 
 @pytest.mark.slow
-def test_writers_at_once_lose_nothing(home, project):
+def test_concurrent_writers_lose_nothing(home, project):
     command = [sys.executable, "-m", "qi_cli", "config", "--set"]
     writers = [subprocess.Popen([*command, f"k{n}=1"], cwd=project) for n in range(6)]
-    assert [it.wait() for it in writers] == [0] * 6
+    assert [writer.wait() for writer in writers] == [0] * 6
     assert len(read(home / "settings.json")) == 6
 
 
@@ -100,11 +100,11 @@ def test_overview_gives_sources_and_no_key(qi, project, configure, monkeypatch):
     )
     table, data = qi("config").stdout.decode(), qi("-a", "config", "--json").stdout.decode()
     sources = {line.split()[0]: line.split()[-1] for line in table.splitlines()}
-    assert [sources.get(it) for it in ("theme", "autoTitle", "x.apiKey", "restoreModel")] == [
+    assert [sources.get(key) for key in ("theme", "autoTitle", "x.apiKey", "restoreModel")] == [
         *("project", "QI_AUTO_TITLE", "user", None)
     ]
     assert json.loads(data)["restoreModel"] is False
-    assert [it for it in (KEY, "letmein", "arg-123456", "plain") if it in table + data] == []
+    assert [text for text in (KEY, "letmein", "arg-123456", "plain") if text in table + data] == []
 
 
 @pytest.mark.smoke
@@ -123,7 +123,7 @@ def test_wizard_checks_lists_and_leaves_a_working_set_up(qi, provider, home, con
         "defaultModel": "big",
         "compaction": {"model": "acme/small"},
     }
-    assert [it.name for it in home.iterdir() if KEY in it.read_text()] == ["auth.json"]
+    assert [file.name for file in home.iterdir() if KEY in file.read_text()] == ["auth.json"]
     assert (mode(home / "auth.json"), KEY.encode() in done.stdout + done.stderr) == (0o600, False)
     assert qi("-p", "go").stdout == b"hello\n"
     assert b"32,000" in qi("--list-models", "big").stdout
@@ -162,9 +162,11 @@ def test_init_saves_nothing_without_answers_and_takes_a_preset(qi, home):
     )
 
 
-def test_refresh_only_adds(qi, provider, home, configure):
+def test_refresh_adds_models_and_removes_none(qi, provider, home, configure):
     mine = [{"id": "old", "note": 1}, {"id": "kept", "contextWindow": 5}]
-    configure(models={"providers": {it: {"baseUrl": provider.url, "models": mine} for it in "ab"}})
+    configure(
+        models={"providers": {name: {"baseUrl": provider.url, "models": mine} for name in "ab"}}
+    )
     provider.will(models("kept", "new"), refusal(500, "down"))
     done = qi("init", "--refresh-all")
     assert (done.returncode, b"kept: old" in done.stdout, b"b was not" in done.stderr) == (
@@ -179,7 +181,7 @@ def test_auth_stores_lists_checks_and_removes_keys(qi, home, configure, monkeypa
     configure(auth={"other": {"type": "oauth", "refresh": "r"}})
     monkeypatch.setenv("GROQ_API_KEY", KEY)
     assert qi("auth", "check", "--provider", "deepseek").returncode == 1
-    runs = [qi("auth", "login", it, input=f"{KEY}\n".encode()) for it in ("deepseek", "groq")]
+    runs = [qi("auth", "login", name, input=f"{KEY}\n".encode()) for name in ("deepseek", "groq")]
     runs += [qi("auth", "check", "--model", "deepseek/x"), qi("auth", "list", "--json")]
     assert json.loads(runs[-1].stdout) == {
         "deepseek": ["auth.json"],
@@ -187,22 +189,22 @@ def test_auth_stores_lists_checks_and_removes_keys(qi, home, configure, monkeypa
     }
     runs += [qi("auth", "rm", "groq"), qi("auth", "rm", "groq"), qi("auth", "print-api-key")]
     runs += [qi("auth", "login", KEY), qi("auth", "login", "groq", KEY)]
-    assert [it.returncode for it in runs] == [0] * 5 + [2] * 4
-    assert not any(KEY.encode() in it.stdout + it.stderr for it in runs)
+    assert [run.returncode for run in runs] == [0] * 5 + [2] * 4
+    assert not any(KEY.encode() in run.stdout + run.stderr for run in runs)
     assert ([*read(home / "auth.json")], mode(home / "auth.json")) == (["other", "deepseek"], 0o600)
 
 
 def test_doctor_reports_a_working_and_a_broken_set_up(qi, endpoint, home, configure):
     def errors(*flags):
         done = qi("doctor", "--json", *flags)
-        found = [it["detail"] for it in json.loads(done.stdout) if it["state"] == "error"]
+        found = [check["detail"] for check in json.loads(done.stdout) if check["state"] == "error"]
         assert done.returncode == bool(found)
         return found
 
     endpoint.will(models("small"), refusal(401, "no"))
     assert errors() == []
     configure(settings={"mcpServers": {"s": {"command": "false"}}})
-    assert ["s is failed" in it or "401" in it for it in errors()] == [True, True]
+    assert ["s is failed" in error or "401" in error for error in errors()] == [True, True]
     assert errors("--offline") == []
     configure(settings={"autoTitle": 7})
     assert "wrong at autoTitle" in errors()[0]
@@ -214,8 +216,8 @@ def test_doctor_reports_a_working_and_a_broken_set_up(qi, endpoint, home, config
 def test_list_works_when_a_start_would_fail(qi, home, configure):
     write(home / "bad.py", "import nowhere")
     configure(settings={"extensions": ["bad.py"], "disabledPlugins": ["mcp"]})
-    states = {it["name"]: it["state"] for it in json.loads(qi("list", "--json").stdout)}
-    assert [states[it] for it in ("bad", "mcp", "coding")] == ["skipped", "off", "on"]
+    states = {plugin["name"]: plugin["state"] for plugin in json.loads(qi("list", "--json").stdout)}
+    assert [states[name] for name in ("bad", "mcp", "coding")] == ["skipped", "off", "on"]
 
 
 def test_name_of_a_subcommand_can_start_a_prompt(qi, endpoint):
@@ -284,5 +286,5 @@ def test_value_that_only_a_start_would_refuse_is_not_saved(project, home, words,
     assert [*home.glob("*.json"), *project.rglob("*.json")] == []
 
 
-def test_help_and_version_are_words_too(qi):
+def test_help_and_version_also_work_as_subcommands(qi):
     assert (qi("version").stdout, qi("help").stdout) == (qi("-v").stdout, qi("-h").stdout)

@@ -24,7 +24,7 @@ def installed(tmp_path, monkeypatch):
     def install(source, version="1.0"):
         record = tmp_path / "site/qi_core-1.dist-info"
         extras = [("pytest>=1", "tui"), ("pytest<1", "web"), ("pytest", "mcp"), ("absent", "mcp")]
-        listed = "".join(EXTRA.format(*it) for it in extras)
+        listed = "".join(EXTRA.format(*extra) for extra in extras)
         write(record / "METADATA", f"Name: qi-core\nVersion: {version}\n{listed}")
         if source:
             write(record / "direct_url.json", source)
@@ -58,14 +58,14 @@ def planned():
 )
 def test_dry_run_names_the_source_with_the_extras_that_are_there(installed, home, source, wanted):
     installed(source)
-    assert {it[-1] for it in planned()} == {f"qi-core[tui] @ {wanted}"}
+    assert {command[-1] for command in planned()} == {f"qi-core[tui] @ {wanted}"}
     assert [*home.iterdir()] == []
 
 
 def test_editable_copy_stays_editable_and_a_lost_folder_is_named(installed, tmp_path):
     (clone := tmp_path / "my clone").mkdir()
     installed({"url": clone.as_uri(), "dir_info": {"editable": True}})
-    assert [it[-2:] for it in planned()] == [["--editable", f"{clone}[tui]"]]
+    assert [command[-2:] for command in planned()] == [["--editable", f"{clone}[tui]"]]
     clone.rmdir()
     with pytest.raises(ConfigError, match="my clone, which is gone"):
         planned()
@@ -83,7 +83,9 @@ def test_change_of_version_is_reported_once_and_only_in_the_chat(
     def said(version, *flags):
         installed(None, version)
         done = qi(*flags or ["--classic"])
-        return [it for it in (done.stdout + done.stderr).decode().split("\n") if "changed" in it]
+        return [
+            line for line in (done.stdout + done.stderr).decode().split("\n") if "changed" in line
+        ]
 
     assert said("1.0") == said("1.1", "-p", "/skills") == []
     assert [said("1.1"), said("1.1")] == [["qi has changed from 1.0 to 1.1."], []]

@@ -23,8 +23,10 @@ def file(tmp_path):
 async def run(model, project, prompt="go", extensions=(), **options):
     plugins = [coding(), environment(), *extensions]
     retry = Retry(base_delay=0.001)
-    async with Runtime(model=model, cwd=project, extensions=plugins, retry=retry, **options) as it:
-        return await it.run(prompt)
+    async with Runtime(
+        model=model, cwd=project, extensions=plugins, retry=retry, **options
+    ) as runtime:
+        return await runtime.run(prompt)
 
 
 @pytest.fixture
@@ -44,7 +46,7 @@ def record(provider, project, file):
 
 @pytest.fixture
 def replay(file, tmp_path):
-    """Replays in another folder."""
+    """Replay the recording in another folder."""
     (tmp_path / "other").mkdir()
 
     async def replay(ignore=(), **options):
@@ -70,7 +72,7 @@ async def test_no_key_is_recorded(record, replay, file, monkeypatch):
     monkeypatch.setenv("DEPLOY_TOKEN", token := "tok-9876543210zyxwvutsrqp")
     prompt = f"Is {token} the token?"
     await record(openai(chunk(content=f"No, {KEY[:9]}"), chunk(content=KEY[9:])), prompt=prompt)
-    assert [it for it in (KEY[9:], token, "127.0.0.1") if it in file.read_text()] == []
+    assert [secret for secret in (KEY[9:], token, "127.0.0.1") if secret in file.read_text()] == []
     monkeypatch.delenv("DEPLOY_TOKEN")
     assert (await replay(prompt=prompt)).text == "No, [redacted]"
 
@@ -102,7 +104,11 @@ async def test_the_diff_shows_the_change_in_a_long_line_and_beside_a_key(record,
 async def test_the_date_and_what_is_ignored_may_differ(record, replay, file):
     await record(says("ok"), prompt="Run 17")
     header, exchange = map(json.loads, file.read_text().splitlines())
-    [facts] = [it for it in exchange["request"]["messages"] if 'name="date"' in it["content"]]
+    [facts] = [
+        message
+        for message in exchange["request"]["messages"]
+        if 'name="date"' in message["content"]
+    ]
     facts["content"] = facts["content"].replace("20", "19", 1)
     file.write_text(f"\ufeff{json.dumps(header)}\r\n\r\n{json.dumps(exchange)}\r\n", newline="")
     assert (await replay(prompt="Run 18", ignore=[r"Run \d+"])).text == "ok"

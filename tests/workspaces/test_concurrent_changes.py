@@ -26,7 +26,7 @@ EDITS = 10
 
 
 class Minimal:
-    """A stranger's workspace: only the required members, and errors that have no cause."""
+    """A third-party workspace: only the required members, and errors that have no cause."""
 
     def __init__(self, root):
         self._local, self.root = LocalWorkspace(root), str(root)

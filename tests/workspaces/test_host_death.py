@@ -90,7 +90,7 @@ def host(code, command, project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", HOSTS)
-def test_all_that_a_killed_host_started_ends(project, seconds, kind):
+def test_every_process_that_a_killed_host_started_ends(project, seconds, kind):
     need("bwrap" if kind == "sandbox" else "timeout")
     with host(HOSTS[kind], COMMAND.format(seconds), project) as process:
         wait_until(lambda: len(sleepers(seconds)) == 2)
@@ -101,7 +101,7 @@ def test_all_that_a_killed_host_started_ends(project, seconds, kind):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It needs /proc.")
-def test_command_ends_if_the_host_dies_before_it_learns_the_id(project, seconds):
+def test_command_ends_if_the_host_dies_before_learning_the_process_id(project, seconds):
     code = """
 import subprocess
 class Stalls(subprocess.Popen):

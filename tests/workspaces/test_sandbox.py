@@ -74,7 +74,7 @@ async def test_the_network_is_off_unless_allowed(project, network):
     assert (code == 0) == network
 
 
-async def test_read_only_binds_commands_and_file_tools(project):
+async def test_read_only_applies_to_commands_and_file_tools(project):
     (project / "a").write_text("old")
     entries = await tool_entries(
         Call("write", {"path": "b", "content": "new"}),
@@ -87,7 +87,7 @@ async def test_read_only_binds_commands_and_file_tools(project):
     )
     assert ["read-only" in entry["seen"].lower() for entry in entries[:3]] == [True] * 3
     assert [entry["seen"] for entry in entries[3:]] == ["old", "a:1:old"]
-    assert [(it.name, it.read_text()) for it in project.iterdir()] == [("a", "old")]
+    assert [(file.name, file.read_text()) for file in project.iterdir()] == [("a", "old")]
 
 
 async def test_exit_codes_are_the_commands_own(project):
