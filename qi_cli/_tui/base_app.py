@@ -75,7 +75,8 @@ class BaseApp(App[None]):
         x, y = self._previous_cursor_position
         # The terminal has wrapped the lines that no longer fit. Terminals differ on whether padding
         # counts, so it is left out here: a stray line is better than an erased one.
-        above = self.screen._compositor.render_strips()[:y]
+        compositor = self.screen._compositor  # noqa: SLF001  Textual has no public way to the lines
+        above = compositor.render_strips()[:y]
         rows = sum(math.ceil(cell_len(line.text.rstrip()) / size.width) or 1 for line in above)
         self._previous_cursor_position = Offset(0, rows + x // size.width)
         self._erase_frame()

@@ -17,7 +17,7 @@ from qi_core._messages import Prompt
 from qi_core._runtime.inputs import WorkerLink
 from qi_core._runtime.options import TurnOptions, check_options, check_prompt, check_types
 from qi_core._runtime.output import Output
-from qi_core._runtime.run import Run
+from qi_core._runtime.run import Result, Run
 from qi_core._runtime.runtime import Runtime
 from qi_core._runtime.turn_start import NEEDS_CONTEXT, had_context, last_turn
 from qi_core._session.session import Session
@@ -143,6 +143,11 @@ def check_context_not_needed(session: Session) -> None:
     """Raise `InvalidInput` if the session's last turn had a context, for a resume with none."""
     if had_context(last_turn(session._log)):
         raise InvalidInput(f"{NEEDS_CONTEXT} Every decision is kept.")
+
+
+def unchecked_output(result: Result[Any]) -> object:
+    """Return a result's output whatever its status, where `Result.output` may raise."""
+    return result._output
 
 
 def run_job(

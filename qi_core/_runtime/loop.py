@@ -23,7 +23,8 @@ from qi_core._runtime.request import RequestBuilder
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format, views
 from qi_core._session.pending import OpenStep, PendingCall
-from qi_core._util.aio import describe_error, uninterrupted
+from qi_core._util.aio import uninterrupted
+from qi_core._util.errors import message_hiding_cause, public_class_name
 from qi_core._util.text_and_json import Json, shorten
 from qi_core.errors import NoOutput, QiError
 from qi_core.events import Steered, ToolPending
@@ -274,7 +275,8 @@ class Turn:
         reason = _storable_message(error) if error else self._reason or "Its host stopped it."
         reason = shorten(self.state.mask(reason), _REASON_CHARS)
         if error:
-            return entry_format.turn_end("failed", elapsed, reason=reason, error=_class_name(error))
+            error_class = public_class_name(error)
+            return entry_format.turn_end("failed", elapsed, reason=reason, error=error_class)
         return entry_format.turn_end(self.status or "aborted", elapsed, reason=reason)
 
     @asynccontextmanager
@@ -297,20 +299,14 @@ class Turn:
                 await uninterrupted(asyncio.wait(running, timeout=state.ctx.limits.hook_timeout))
 
 
-def _class_name(error: Exception) -> str:
-    """Return the name of the nearest public class of an error."""
-    public = (kind for kind in type(error).__mro__ if kind.__module__ == QiError.__module__)
-    return next(public, type(error)).__name__
-
-
 def _storable_message(error: Exception) -> str:
     """Return an error's message for the log, without the text of an error in someone's own code.
 
-    Such a text may hold a key that no masker knows. The caller still gets all of it.
+    The caller of the run still gets the whole message.
     """
     if not isinstance(error, QiError):
         return f"An unexpected {type(error).__name__} ended the turn."
     cause = error.__cause__
     while isinstance(cause, QiError):
         cause = cause.__cause__
-    return str(error).replace(describe_error(cause), type(cause).__name__) if cause else str(error)
+    return message_hiding_cause(error, cause) if cause else str(error)

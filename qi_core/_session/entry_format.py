@@ -15,7 +15,9 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from qi_core._messages import CacheMode, Prompt, Reply, ThinkingLevel, ToolCall, ToolResult
+import attrs
+
+from qi_core._messages import CacheMode, Prompt, Reply, ThinkingLevel, ToolCall, ToolResult, Usage
 from qi_core._store import SESSION_ID
 from qi_core._util.text_and_json import MAX_DEPTH, Json, as_object, as_text, dumps, is_too_deep
 from qi_core.errors import InvalidInput
@@ -225,6 +227,28 @@ def mail_for_parent(text: str, subagent_id: str, received: int, *, closed: bool)
     if closed:
         link["closed"] = True
     return user_message(text, injected_by=SUBAGENT, subagent=link)
+
+
+def job_steering(job_id: str, text: str) -> Json:
+    """Return a steering message for a queued job, to post in the session's inbox."""
+    return {"type": STEER, "job": job_id, "text": text}
+
+
+def job_abort(job_id: str) -> Json:
+    """Return a request to abort a queued job, to post in the session's inbox."""
+    return {"type": ABORT, "job": job_id}
+
+
+def job_end(job_id: str, status: str, notices: Sequence[str], usage: Usage, **answer: Any) -> Json:
+    """Record a queued job's result. `answer` has `text` and `output`, if there was a run."""
+    fields = {"status": status, **answer, "notices": [*notices], "used": attrs.asdict(usage)}
+    return {"type": JOB_END, **fields, QI_KEY: {"job": job_id}}
+
+
+def job_failure(job_id: str, error_class: str, message: str) -> Json:
+    """Record that a queued job ended with an error."""
+    fields = {"status": "failed", "error": error_class, "message": message}
+    return {"type": JOB_END, **fields, QI_KEY: {"job": job_id}}
 
 
 def model_change(model: str, given: str | None = None) -> Json:

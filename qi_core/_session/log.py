@@ -340,6 +340,13 @@ class Log:
             finally:
                 self.has_lease = False
 
+    def hand_over(self) -> None:
+        """Refuse every append until the next `hold`, so that another worker can resume the turn.
+
+        The log then stays as a crash would have left it, even while the turn is being aborted.
+        """
+        self.failure = StoreError("The turn is handed to another worker.")
+
     async def start_call(self, call_id: str, *, record: bool, durable: bool) -> None:
         """Record and secure the start of a tool call. If this raises, the tool must not run.
 

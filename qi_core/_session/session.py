@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from qi_core._messages import ThinkingLevel, Usage
-from qi_core._session.entry_format import plugin_entry
+from qi_core._session.entry_format import check_id, plugin_entry
 from qi_core._session.log import Log
 from qi_core._session.pending import PendingCall, decision_on, find_pending
 from qi_core._session.tree import Entry
 from qi_core._session.usage import BranchTotals
 from qi_core._session.views import Header, Pause, read_entry
 from qi_core._store import SessionStore
+from qi_core.errors import InvalidInput
 
 HOST = "host"
 SOURCE = ContextVar("qi_core.source", default=HOST)
@@ -208,6 +209,18 @@ class Session:
         if entries is None:
             return self._log.totals.usage()
         return BranchTotals.of(entry._data for entry in entries).usage()
+
+
+def id_in_store(session: Session | str, store: SessionStore) -> str:
+    """Return the id of a session to change. A copy has the same id, so the store must match."""
+    if not isinstance(session, Session):
+        return check_id(session)
+    if session.store is not store:
+        raise InvalidInput(
+            f"This Session is from another store object. To change it there, use "
+            f"Sessions(session.store). For the session {session.id} here, pass its id."
+        )
+    return session.id
 
 
 def _log_that_asked(log: Log, call_id: str) -> Log:

@@ -685,6 +685,11 @@ def links_a_subagent(entries: Iterable[Json]) -> bool:
     return any(entry.get("type") == entry_format.SUBAGENT for entry in entries)
 
 
+def names_job(json: Mapping[str, Any], job_id: str) -> bool:
+    """Return whether an entry has this `job_id`. This makes no view, for speed."""
+    return as_object(json.get(QI_KEY)).get("job") == job_id
+
+
 def merge_links(earlier: SubagentLink, later: SubagentLink) -> SubagentLink:
     """Return all that two records say about one subagent. The later record wins."""
     return SubagentLink({**earlier._json, **later._json})

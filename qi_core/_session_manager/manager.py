@@ -14,7 +14,7 @@ import attrs
 from qi_core._session import entry_format
 from qi_core._session.entry_format import QI_KEY, check_id, qi_fields
 from qi_core._session.log import Log, call_store, hold_lease, read_header
-from qi_core._session.session import Session
+from qi_core._session.session import Session, id_in_store
 from qi_core._session.tree import Entry, linked_data
 from qi_core._session_manager import bundle as _bundle
 from qi_core._session_manager import owning
@@ -283,7 +283,7 @@ class Sessions:
 
         Raises `SessionBusy` during its turn, or while a subagent of its is running.
         """
-        async with hold_lease(self._store, id := self._id(session)):
+        async with hold_lease(self._store, id := id_in_store(session, self._store)):
             await owning.check_none_runs(self._store, id)
             await self._update(
                 session, {"trashed_at": entry_format.now()}, only_if={"trashed_at": None}
@@ -291,7 +291,7 @@ class Sessions:
 
     async def restore(self, session: Session | str) -> None:
         """Take a session out of the trash, if it is there."""
-        id = self._id(session)
+        id = id_in_store(session, self._store)
         if (await read_header(self._store, id)).header.get("trashed_at"):
             async with hold_lease(
                 self._store, id
@@ -300,7 +300,7 @@ class Sessions:
 
     async def delete(self, session: Session | str) -> None:
         """Remove a session for good, with all that it owns. Raises `SessionBusy` in its turn."""
-        id = self._id(session)
+        id = id_in_store(session, self._store)
         async with hold_lease(self._store, id):
             if isinstance(session, Session):
                 session._log.adopt_header((await read_header(self._store, id)).header)
@@ -342,17 +342,6 @@ class Sessions:
                 progress(done, len(due))
         return purged
 
-    def _id(self, session: Session | str) -> str:
-        """Return the id of a session to change. A copy has the same id, so the store must match."""
-        if not isinstance(session, Session):
-            return check_id(session)
-        if session.store is not self._store:
-            raise InvalidInput(
-                f"This Session is from another store object. To change it there, use "
-                f"Sessions(session.store). For the session {session.id} here, pass its id."
-            )
-        return session.id
-
     async def _log(self, session: Session | str) -> Log:
         if isinstance(session, Session):
             return await session._log.latest()
@@ -361,7 +350,7 @@ class Sessions:
     async def _update(
         self, session: Session | str, changes: Json, *, only_if: Json | None = None
     ) -> None:
-        id = self._id(session)
+        id = id_in_store(session, self._store)
         if isinstance(session, Session):
             await session._log.update(changes, only_if=only_if)
             await session._log.save()

@@ -52,7 +52,9 @@ class Case:
 
 def spec_of(case: object) -> CaseSpec | None:
     """Return the whole definition of a `Case` from `load_cases`, or None for any other object."""
-    return case._spec if isinstance(case, Case) else None
+    if not isinstance(case, Case):
+        return None
+    return case._spec  # noqa: SLF001  this module's own class, which hides the field from users
 
 
 def _make_case(spec: CaseSpec) -> Case:

@@ -1,4 +1,4 @@
-"""One worker's go at one job, from wherever the log says that it stands."""
+"""One worker's attempt at one job, which continues from whatever the session's log already has."""
 
 import asyncio
 import logging
@@ -6,20 +6,14 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any
 
-import attrs
-
-from qi_core._runtime.internal import run_job
-from qi_core._runtime.run import Result, Run
-from qi_core._runtime.runtime import Runtime
-from qi_core._runtime.turn_start import NEEDS_CONTEXT, had_context, last_turn
-from qi_core._session.log import Log
-from qi_core._session.session import Session
-from qi_core._util.aio import call_off_loop, describe_error, is_own_cancellation
-from qi_core._util.text_and_json import Json
+from qi_core import Result, Run, Runtime, Session
+from qi_core._runtime.internal import check_context_not_needed, run_job, unchecked_output
+from qi_core._session.jobs import JobLog
+from qi_core._util.aio import call_off_loop, is_own_cancellation
+from qi_core._util.errors import message_hiding_cause
 from qi_core.errors import (
     ConfigError,
     HookError,
-    InvalidInput,
     JobLost,
     QiError,
     SessionNotFound,
@@ -27,172 +21,223 @@ from qi_core.errors import (
     StoreTooNew,
     StoreUnavailable,
 )
-from qi_core.workers._order import Order
-from qi_core.workers._queue import Ticket
-from qi_core.workers._record import Record
+from qi_core.workers._payload import Payload, decode_payload
+from qi_core.workers._queue import ClaimedJob
 
-Built = AbstractAsyncContextManager[Runtime]
-Build = Callable[[Session, Any], Built | Awaitable[Built]]
+RuntimeFactory = Callable[
+    [Session, Any],
+    AbstractAsyncContextManager[Runtime] | Awaitable[AbstractAsyncContextManager[Runtime]],
+]
+"""A plain or async function that builds a job's runtime from the job's session and context.
+
+It returns a `Runtime`, or any async context manager that gives one.
+"""
 
 logger = logging.getLogger("qi_core.workers")
 
-_ABORT_SECONDS = 0.5
+_INBOX_POLL_SECONDS = 0.5
+"""How often a running job checks whether it has been aborted."""
 _START_SECONDS = 600
+"""How long building the runtime and beginning the turn may take."""
 _BUSY_SECONDS = 1
-"""Enough for a decision, or the job before, to free the session."""
+"""How long to wait for the lease. A decision or the previous job frees the session sooner."""
+
+_SEE_THE_LOG = ". See the worker's log."
 
 
-async def attempt(log: Log, ticket: Ticket, build: Build, tries: int) -> str:
-    """See to it that the job's end is in its session, and return its status.
+async def attempt_job(
+    job: ClaimedJob, job_log: JobLog, build: RuntimeFactory, max_tries: int
+) -> str:
+    """Run a job until its ending is in the session, and return the job's status.
 
-    After a cancellation or a StoreError it is not there, and another attempt goes on.
+    After a cancellation or a StoreError the ending may be missing, and another attempt continues.
     """
-    async with log.hold(patience=_BUSY_SECONDS):
-        record = Record(log, ticket.id)
-        if not (end := record.end()):
-            await record.read_inbox()
-            try:
-                order = await asyncio.to_thread(Order.read, ticket.order)
-            except StoreTooNew as error:
-                end = record.failed(error)
-            else:
-                end = _without_a_run(record, ticket, tries) or await _Turn(record, build).end(order)
-            await log.append(end)
-    return str(end["status"])
+    async with job_log.hold(patience=_BUSY_SECONDS):
+        if not job_log.ending():
+            await _end_job(job, job_log, build, max_tries)
+    ending = job_log.ending()
+    assert ending, "every path through _end_job stores an ending or raises"
+    return ending.status
 
 
-def _without_a_run(record: Record, ticket: Ticket, tries: int) -> Json | None:
-    if record.is_aborted():
-        return record.dropped("aborted")
-    if record.is_superseded():
-        why = "The turn was interrupted, and another prompt has taken its place."
-        return record.dropped("aborted", why)
-    if (reason := record.guards_stop()) is not None:
-        return record.dropped("blocked", reason)
-    if ticket.tries >= tries:
-        return record.failed(
+async def _end_job(job: ClaimedJob, job_log: JobLog, build: RuntimeFactory, max_tries: int) -> None:
+    """Run the job's turn, unless there is a reason not to, and store how the job ended."""
+    await job_log.read_inbox()
+    try:
+        payload = await asyncio.to_thread(decode_payload, job.payload)
+    except StoreTooNew as error:
+        await job_log.store_failure(error)
+        return
+
+    if job_log.is_aborted():
+        await job_log.store_stop("aborted")
+    elif job_log.is_superseded():
+        notice = "The turn was interrupted, and another prompt has taken its place."
+        await job_log.store_stop("aborted", notice)
+    elif (reason := job_log.guard_stop_reason()) is not None:
+        await job_log.store_stop("blocked", reason)
+    elif job.failed_tries >= max_tries:
+        await job_log.store_failure(
             JobLost(
-                f"Job {ticket.id} is given up, since its worker died, stalled or could not store "
-                f"it on each try ({tries}). See the workers' logs, and then resume the session."
+                f"Job {job.id} was abandoned, because its worker died, stalled or could not store "
+                f"it on each try ({max_tries}). See the workers' logs, and then resume the session."
             )
         )
-    return None
+    else:
+        await _JobRunner(job_log, payload, build).run()
 
 
-class _Turn:
-    def __init__(self, record: Record, build: Build) -> None:
-        self._record = record
+class _JobRunner:
+    """Builds the runtime for a job, runs the job's turn, and passes on steering and aborts."""
+
+    def __init__(self, job_log: JobLog, payload: Payload, build: RuntimeFactory) -> None:
+        self._job_log = job_log
+        self._payload = payload
         self._build = build
-        self._passed_on: set[str] = set()
-        self._is_built = False
-        self._starting = asyncio.timeout(_START_SECONDS)
+        self._delivered_steering: set[str] = set()
+        """The ids of the steering messages that the run has been given."""
+        self._has_runtime = False
+        self._start_timeout = asyncio.timeout(_START_SECONDS)
+        """Limits the time until the turn begins. An abort in that time makes it expire at once."""
         self._run: Run[Any] | None = None
         self._result: Result[Any] | None = None
 
-    async def end(self, order: Order) -> Json:
-        """Run it, and return the entry of its result or its failure."""
-        record = self._record
+    async def run(self) -> None:
+        """Run the turn, and store its result or failure. Raises if another attempt is needed."""
         try:
             async with AsyncExitStack() as stack:
-                await self._work(order, stack)
+                await self._run_turn(stack)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if is_own_cancellation(error):
                 raise
-            if self._result:  # the host's own clean-up cannot undo the turn
-                notices = *self._result.notices, str(self._fit_to_store(error))
-                return record.ended(attrs.evolve(self._result, notices=notices))
-            if self._is_passing(error):
+            if self._result:  # an error in the host's clean-up does not undo the turn
+                await self._store_result(self._result, str(self._storable_error(error)))
+            elif self._needs_another_attempt(error):
                 raise
-            if self._starting.expired() and record.is_aborted():
-                return record.dropped("aborted")
-            return record.failed(self._fit_to_store(error))
-        if not self._result:
-            raise StoreError("The worker's context manager has swallowed the turn's error.")
-        return record.ended(self._result)
+            elif self._start_timeout.expired() and self._job_log.is_aborted():
+                await self._job_log.store_stop("aborted")
+            else:
+                await self._job_log.store_failure(self._storable_error(error))
+        else:
+            if not self._result:
+                raise StoreError("The worker's context manager has swallowed the turn's error.")
+            await self._store_result(self._result)
 
-    async def _work(self, order: Order, stack: AsyncExitStack) -> None:
-        watching = asyncio.create_task(self._watch())
+    async def _run_turn(self, stack: AsyncExitStack) -> None:
+        abort_watcher = asyncio.create_task(self._watch_for_abort())
         try:
-            async with self._starting:
-                run = self._run = await self._start(order, stack)
-            if self._record.is_aborted():  # just as it began
-                run.abort()
-            self._result = await run.result()
+            async with self._start_timeout:
+                self._run = await self._start_turn(stack)
+            if self._job_log.is_aborted():  # the abort arrived just as the turn began
+                self._run.abort()
+            self._result = await self._run.result()
         except asyncio.CancelledError as error:
-            # An abort would close its calls and stop its subagents, where a crash leaves them open.
+            # The worker is stopping. Leaving the stack aborts the run, which would close the turn's
+            # calls and stop its subagents. They must stay open for the next worker, as in a crash.
             if is_own_cancellation(error):
-                self._record.log.failure = StoreError("The turn is handed to another worker.")
+                self._job_log.hand_over()
             raise
         finally:
-            watching.cancel()
+            abort_watcher.cancel()
 
-    async def _start(self, order: Order, stack: AsyncExitStack) -> Run[Any]:
-        record, prompt = self._record, None
-        if not record.span():
-            prompt = order.prompt
-            if order.position:
-                record.log.start_from(order.position["current"])
-            # Before the host's function is called, since that is given the context too.
-            if not prompt and "context" not in order.options and had_context(last_turn(record.log)):
-                raise InvalidInput(f"{NEEDS_CONTEXT} Every decision is kept.")
-        session = Session(record.log)
-        runtime = await call_off_loop(self._build, session, order.options.get("context"))
-        if isinstance(built := runtime, AbstractAsyncContextManager):
-            runtime = await stack.enter_async_context(built)
-        if not isinstance(runtime, Runtime):
-            raise ConfigError(
-                f"The worker's function returned {type(runtime).__name__}. Return a Runtime."
-            )
-        self._is_built = True
+    async def _start_turn(self, stack: AsyncExitStack) -> Run[Any]:
+        job_log = self._job_log
+        payload = self._payload
+        if job_log.has_begun():
+            prompt = None  # an earlier attempt has stored the prompt, so this one resumes
+        else:
+            prompt = payload.prompt
+            if payload.branch_point:
+                job_log.branch_at(payload.branch_point.entry_id)
+            # The run checks this too, but the host's function would get the wrong context first.
+            if not prompt and "context" not in payload.options:
+                check_context_not_needed(job_log.session)
+        runtime = await self._build_runtime(stack)
         running = run_job(
             runtime,
             prompt,
-            session,
-            # One left in the background would run on a worker that nobody counts on.
-            {**order.options, "wait_for_subagents": True},
-            job_id=record.id,
-            read_steering=self._steering,
+            job_log.session,
+            # A subagent left in the background would outlive its job, with no takeover.
+            {**payload.options, "wait_for_subagents": True},
+            job_id=job_log.job_id,
+            read_steering=self._read_new_steering,
         )
         return await stack.enter_async_context(running)
 
-    def _is_passing(self, error: BaseException) -> bool:
-        """Whether another attempt is called for. If the session is gone, the append says so."""
-        kind = StoreError if self._is_built else StoreUnavailable
-        return isinstance(error, kind) and not isinstance(error, SessionNotFound)
+    async def _build_runtime(self, stack: AsyncExitStack) -> Runtime:
+        context = self._payload.options.get("context")
+        built = await call_off_loop(self._build, self._job_log.session, context)
+        if isinstance(built, AbstractAsyncContextManager):
+            built = await stack.enter_async_context(built)
+        if not isinstance(built, Runtime):
+            raise ConfigError(
+                f"The worker's function returned {type(built).__name__}. Return a Runtime."
+            )
+        self._has_runtime = True
+        return built
 
-    def _fit_to_store(self, error: BaseException) -> QiError:
-        """The host's own error may hold a key, so only its type goes into the session."""
-        if self._starting.expired():
+    # How the turn ended
+
+    async def _store_result(self, result: Result[Any], *more_notices: str) -> None:
+        await self._job_log.store_result(
+            result.status,
+            text=result.text,
+            output=unchecked_output(result),
+            notices=[*result.notices, *more_notices],
+            usage=result.usage,
+        )
+
+    def _needs_another_attempt(self, error: BaseException) -> bool:
+        """Return whether an error is a failure of the store, and not of the job."""
+        if isinstance(error, SessionNotFound):
+            return False  # if the job's own session is gone, storing the failure will show that
+        # The host's function may use other stores, so of its errors only an outage counts.
+        return isinstance(error, StoreError if self._has_runtime else StoreUnavailable)
+
+    def _storable_error(self, error: BaseException) -> QiError:
+        """Return the error to store, without the text of an error in the host's own code.
+
+        That text goes only to the worker's log.
+        """
+        if self._start_timeout.expired():
             return ConfigError(
                 f"The turn had not begun after {_START_SECONDS} s. Check the worker."
             )
-        cause = error.__cause__ if isinstance(error, HookError) else error
-        if isinstance(error, QiError) and isinstance(cause, QiError | None):
-            return error
-        ids = self._record.id, self._record.log.id
-        logger.error("Job %s of session %s has met an error.", *ids, exc_info=error)
-        brief = f"{type(cause).__name__}. See the worker's log."
-        if cause and cause is not error:
-            return HookError(str(error).replace(describe_error(cause), brief))
-        return ConfigError(f"The worker's code raised {brief}")
+        if not isinstance(error, QiError):
+            self._log_error(error)
+            return ConfigError(f"The worker's code raised {type(error).__name__}{_SEE_THE_LOG}")
+        cause = error.__cause__
+        if isinstance(error, HookError) and not isinstance(cause, QiError | None):
+            self._log_error(error)
+            return HookError(message_hiding_cause(error, cause, hint=_SEE_THE_LOG))
+        return error
 
-    async def _steering(self) -> dict[str, str]:
-        await self._look()
-        if self._record.is_aborted():
-            raise asyncio.CancelledError
-        new = {id: it for id, it in self._record.unsent().items() if id not in self._passed_on}
-        self._passed_on |= new.keys()
-        return new
+    def _log_error(self, error: BaseException) -> None:
+        job_id, session_id = self._job_log.job_id, self._job_log.session.id
+        logger.error("Job %s of session %s raised an error.", job_id, session_id, exc_info=error)
 
-    async def _watch(self) -> None:
-        while not self._record.is_aborted():
-            await asyncio.sleep(_ABORT_SECONDS)
-            await self._look()
+    # The inbox
+
+    async def _read_new_steering(self) -> dict[str, str]:
+        """Return the steering messages that the run has not been given yet, by their ids."""
+        await self._read_inbox()
+        if self._job_log.is_aborted():
+            raise asyncio.CancelledError  # in the run's own task, where this aborts the turn
+        unsent = self._job_log.unsent_steering()
+        arrived = {id: text for id, text in unsent.items() if id not in self._delivered_steering}
+        self._delivered_steering.update(arrived)
+        return arrived
+
+    async def _watch_for_abort(self) -> None:
+        """Wait for an abort, and then stop the run, or the start of the run."""
+        while not self._job_log.is_aborted():
+            await asyncio.sleep(_INBOX_POLL_SECONDS)
+            await self._read_inbox()
         if self._run:
             self._run.abort()
-        elif not self._starting.expired():
-            self._starting.reschedule(0)
+        elif not self._start_timeout.expired():
+            self._start_timeout.reschedule(0)
 
-    async def _look(self) -> None:
-        with suppress(StoreError):  # if it lasts, the turn finds out at its next append
-            await self._record.read_inbox()
+    async def _read_inbox(self) -> None:
+        with suppress(StoreError):  # if the failure lasts, the turn's next append reports it
+            await self._job_log.read_inbox()

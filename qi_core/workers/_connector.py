@@ -1,4 +1,8 @@
-"""Lets procrastinate use a store's pool, and so its deadlines and its errors without passwords."""
+"""The adapter through which procrastinate uses a store's connection pool.
+
+The queue's statements then have the store's deadlines, and its errors that show no password. This
+is a module of its own so that procrastinate and psycopg are imported only at first use.
+"""
 
 from typing import Any
 
@@ -11,13 +15,15 @@ from qi_core._util.text_and_json import Json, as_text
 from qi_core.stores._postgres import PostgresBackend
 
 
-async def manager_on(backend: PostgresBackend) -> JobManager:
-    """Make procrastinate's tables, unless the database has them."""
+async def open_job_manager(backend: PostgresBackend) -> JobManager:
+    """Return procrastinate's job manager, after creating its tables if they are missing."""
     await backend.database.add_tables("procrastinate_jobs", SchemaManager.get_schema())
     return JobManager(_Connector(backend))
 
 
 class _Connector(BaseAsyncConnector):
+    """Runs procrastinate's queries on a store's database."""
+
     def __init__(self, backend: PostgresBackend) -> None:
         self._db = backend.database
 

@@ -18,6 +18,7 @@ from qi_core.workers import Worker
 
 @asynccontextmanager
 async def running(worker):
+    """Run a worker for the length of the block, and then stop it with no drain."""
     task = asyncio.create_task(worker.run())
     try:
         yield worker
@@ -27,23 +28,25 @@ async def running(worker):
 
 
 def working(store, model, concurrency=16, queue="default", **options):
+    """Run a worker that builds a runtime with this model and these options for each job."""
+
     def build(session, context):
         return Runtime(model=model, **options)
 
     return running(Worker(store, build, concurrency=concurrency, queue=queue))
 
 
-class Door:
-    """A tool that lasts until the test lets it end."""
+class BlockingTool:
+    """A tool named `blocker`, which runs until the test sets `released`."""
 
     def __init__(self):
-        self.entered, self.opened = asyncio.Event(), asyncio.Event()
+        self.entered, self.released = asyncio.Event(), asyncio.Event()
 
-        async def door():
+        async def blocker():
             self.entered.set()
-            await self.opened.wait()
+            await self.released.wait()
 
-        self.tool = tool(door)
+        self.tool = tool(blocker)
 
 
 def note(ctx, name, step):
@@ -91,9 +94,9 @@ class StallsOnce:
 
 def reply(request):
     messages = request.messages
-    start = max(place for place, it in enumerate(messages) if is_prompt(it))
+    start = max(place for place, message in enumerate(messages) if is_prompt(message))
     name, called, steps = messages[start]["content"].split()
-    step = sum(it["role"] == "tool" for it in messages[start:])
+    step = sum(message["role"] == "tool" for message in messages[start:])
     if name == "parent":
         work = {"prompt": f"child {called} {steps}", "description": "work"}
         return name if step else Call("agent", work)

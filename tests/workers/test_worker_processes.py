@@ -20,7 +20,7 @@ from qi_core.workers import Fleet
 pytestmark = pytest.mark.slow
 
 
-class Line(NamedTuple):
+class LedgerLine(NamedTuple):
     session: str
     name: str
     step: str
@@ -28,7 +28,7 @@ class Line(NamedTuple):
     pid: str
 
 
-class Crew:
+class WorkerProcesses:
     """Worker processes that share a folder."""
 
     def __init__(self, folder):
@@ -48,16 +48,17 @@ class Crew:
 
     def ledger(self):
         file = self.folder / "ledger"
-        return [Line(*it.split()) for it in file.read_text().splitlines()] if file.exists() else []
+        lines = file.read_text().splitlines() if file.exists() else []
+        return [LedgerLine(*line.split()) for line in lines]
 
     async def has_run(self, count):
         await until(lambda: len(self.ledger()) >= count)
 
 
 @pytest.fixture
-def crew(project):
-    yield (crew := Crew(project))
-    for process in crew.processes:
+def workers(project):
+    yield (workers := WorkerProcesses(project))
+    for process in workers.processes:
         process.kill()
         process.wait()
 
@@ -68,7 +69,7 @@ async def fleet(dsn):
         yield Fleet(store)
 
 
-async def test_every_turn_finishes_once_and_in_order_whatever_befalls_the_workers(crew):
+async def test_every_turn_finishes_once_and_in_order_despite_kills_stalls_and_an_outage(workers):
     turns, steps, lease = ["first", "second"], 2, 4
     with Server() as server:
         async with PostgresStore(server.dsn, timeout=lease) as store:
@@ -76,23 +77,25 @@ async def test_every_turn_finishes_once_and_in_order_whatever_befalls_the_worker
             ids = [(await fleet.sessions.new()).id for _ in range(200)]
             # A session's turns are next to each other in the queue, so workers reach for all.
             jobs = [
-                await fleet.submit(f"{it} mark {steps}", session=id) for id in ids for it in turns
+                await fleet.submit(f"{name} mark {steps}", session=id)
+                for id in ids
+                for name in turns
             ]
 
             def start():
-                return crew.start(server.dsn, "support.workers:build", lease=lease)
+                return workers.start(server.dsn, "support.workers:build", lease=lease)
 
             killed, stopped, _ = start(), start(), start()
-            await until(lambda: len({it.pid for it in crew.ledger()}) == 3)
+            await until(lambda: len({line.pid for line in workers.ledger()}) == 3)
             killed.kill()
             start()
-            await crew.has_run(len(crew.ledger()) + 100)
+            await workers.has_run(len(workers.ledger()) + 100)
             stopped.send_signal(signal.SIGSTOP)
-            await crew.has_run(len(crew.ledger()) + 100)
+            await workers.has_run(len(workers.ledger()) + 100)
             waiting = asyncio.create_task(jobs[-1].result())
             await asyncio.to_thread(server.stop)
-            assert len(crew.ledger()) < len(jobs) * steps - 100, "too late to disturb anything"
-            await until(lambda: "keeps trying" in crew.log())
+            assert len(workers.ledger()) < len(jobs) * steps - 100, "too late to disturb anything"
+            await until(lambda: "keeps trying" in workers.log())
             await asyncio.to_thread(server.start)
             held = f"""SELECT 1 FROM procrastinate_jobs JOIN procrastinate_workers AS workers
                 ON worker_id = workers.id WHERE status = 'doing'
@@ -102,110 +105,108 @@ async def test_every_turn_finishes_once_and_in_order_whatever_befalls_the_worker
 
             ended = [await job.result() for job in jobs]
             assert (await waiting).text == "second"
-            assert [(it.status, it.text) for it in ended] == [
-                ("completed", it) for it in turns
+            assert [(result.status, result.text) for result in ended] == [
+                ("completed", name) for name in turns
             ] * 200
             await until(lambda: not sql(server.dsn, "SELECT 1 FROM procrastinate_jobs"))
             sessions = [await fleet.sessions.open(id) for id in ids]
-    assert [it.poll() for it in crew.processes] == [-signal.SIGKILL, None, None, None]
+    assert [process.poll() for process in workers.processes] == [-signal.SIGKILL, None, None, None]
 
     ran = defaultdict(list)
-    for line in crew.ledger():
+    for line in workers.ledger():
         ran[line.session].append(line)
     entries = [entry for session in sessions for entry in session.entries]
-    assert sum(it.type == "qi_core.resumed" for it in entries) > 3
-    assert Counter(it["qi_core"]["job"] for it in entries if it.type == "qi_core.job_end") == {
-        job.id: 1 for job in jobs
-    }
+    assert sum(entry.type == "qi_core.resumed" for entry in entries) > 3
+    endings = [entry for entry in entries if entry.type == "qi_core.job_end"]
+    assert Counter(entry["qi_core"]["job"] for entry in endings) == {job.id: 1 for job in jobs}
     for session in sessions:
-        assert said(session) == [it for name in turns for it in (f"{name} mark {steps}", name)]
-        tools = [it for it in session.entries if it.type == "tool"]
+        assert said(session) == [text for name in turns for text in (f"{name} mark {steps}", name)]
+        tools = [entry for entry in session.entries if entry.type == "tool"]
         assert len(tools) == len(turns) * steps
-        asked = {it["qi_core"]["call_id"] for it in tools}
-        done = [it["qi_core"]["call_id"] for it in tools if it["status"] == "ok"]
-        run = [it.call_id for it in ran[session.id]]
+        asked = {entry["qi_core"]["call_id"] for entry in tools}
+        done = [entry["qi_core"]["call_id"] for entry in tools if entry["status"] == "ok"]
+        run = [line.call_id for line in ran[session.id]]
         assert len(run) == len(asked.intersection(run))  # none twice, and none unrecorded
         assert [id for id in run if id in done] == done
 
 
 @pytest.mark.parametrize("tool", ["look", "mark"])
-async def test_a_worker_that_wakes_from_a_stall_starts_no_tool(crew, fleet, dsn, project, tool):
-    first = crew.start(dsn, "support.workers:build")
+async def test_a_worker_that_wakes_from_a_stall_starts_no_tool(workers, fleet, dsn, project, tool):
+    first = workers.start(dsn, "support.workers:build")
     job = await fleet.submit(f"a {tool} 2", context="stall")
     await until((project / "stalled").exists)
-    second = crew.start(dsn, "support.workers:build")
+    second = workers.start(dsn, "support.workers:build")
     session = (await job.result()).session
     second.terminate()
     assert await asyncio.to_thread(second.wait) == 0
-    before = crew.ledger()
+    before = workers.ledger()
 
     first.send_signal(signal.SIGCONT)
-    await until(lambda: "goes back in the queue" in crew.log())
-    assert crew.ledger() == before
-    assert {it.pid for it in before} == {str(second.pid)}
+    await until(lambda: "goes back in the queue" in workers.log())
+    assert workers.ledger() == before
+    assert {line.pid for line in before} == {str(second.pid)}
     assert len((await fleet.sessions.open(session.id)).entries) == len(session.entries)
 
     sql(dsn, "DELETE FROM procrastinate_workers")  # as procrastinate's own workers prune them
     assert (await (await fleet.submit("b mark 1", session=session)).result()).text == "b"
 
 
-async def test_a_worker_that_wakes_in_a_subagent_starts_no_tool(crew, fleet, dsn, project):
-    first = crew.start(dsn, "support.workers:build")
+async def test_a_worker_that_wakes_in_a_subagent_starts_no_tool(workers, fleet, dsn, project):
+    first = workers.start(dsn, "support.workers:build")
     job = await fleet.submit("parent mark 2", context="stall")
     await until((project / "stalled").exists)
-    crew.start(
-        dsn, "support.workers:build", "--tries", 1
-    )  # which takes the parent's lease, and no other
+    # This worker takes the parent's lease, and not the subagent's.
+    workers.start(dsn, "support.workers:build", "--tries", 1)
     with pytest.raises(JobLost):
         await job.result()
     first.send_signal(signal.SIGCONT)
-    await until(lambda: "goes back in the queue" in crew.log())
-    assert crew.ledger() == []
+    await until(lambda: "goes back in the queue" in workers.log())
+    assert workers.ledger() == []
 
 
-async def test_a_restart_of_the_database_uses_up_no_try_and_an_outage_holds_up_no_exit(crew):
+async def test_a_restart_of_the_database_uses_up_no_try_and_an_outage_holds_up_no_exit(workers):
     with Server() as server:
         async with PostgresStore(server.dsn) as store:
-            first = crew.start(server.dsn, "support.workers:build", "--drain", 0, lease=600)
+            first = workers.start(server.dsn, "support.workers:build", "--drain", 0, lease=600)
             job = await Fleet(store).submit("a wait 1")
-            await crew.has_run(1)
+            await workers.has_run(1)
             await asyncio.to_thread(server.stop)
             first.terminate()
             assert await asyncio.to_thread(first.wait) == 0
 
             await asyncio.to_thread(server.start)
             sql(server.dsn, "UPDATE qi_leases SET expires = now()")
-            crew.start(server.dsn, "support.workers:build", "--tries", 1)
+            workers.start(server.dsn, "support.workers:build", "--tries", 1)
             assert (await job.result()).text == "a"
 
 
 async def test_a_turn_that_keeps_killing_workers_fails_and_its_neighbour_does_not(
-    crew, fleet, dsn, project
+    workers, fleet, dsn, project
 ):
     neighbour = await fleet.submit("innocent wait 3")
-    worker = crew.start(dsn, "support.workers:build")
-    await crew.has_run(1)
+    worker = workers.start(dsn, "support.workers:build")
+    await workers.has_run(1)
     killer = await fleet.submit("killer die 99")
     later = await fleet.submit("later mark 1", session=killer.session_id)
     for death in range(3):
         assert await asyncio.to_thread(worker.wait) == -signal.SIGKILL
         if death == 1:
             (project / "go").touch()
-        worker = crew.start(dsn, "support.workers:build")
+        worker = workers.start(dsn, "support.workers:build")
 
     with pytest.raises(JobLost, match=r"on each try \(3\)") as raised:
         await killer.result()
     assert raised.value.session_id == killer.session_id
     assert (await neighbour.result()).text == "innocent"
     assert (await later.result()).text == "later"
-    assert sum(it.name == "killer" for it in crew.ledger()) == 3
+    assert sum(line.name == "killer" for line in workers.ledger()) == 3
 
 
-async def test_sigterm_lets_a_turn_end_and_takes_no_other(crew, fleet, dsn, project):
-    worker, job = crew.start(dsn, "support.workers:build"), await fleet.submit("a wait 1")
-    await crew.has_run(1)
+async def test_sigterm_lets_a_turn_end_and_takes_no_other(workers, fleet, dsn, project):
+    worker, job = workers.start(dsn, "support.workers:build"), await fleet.submit("a wait 1")
+    await workers.has_run(1)
     worker.terminate()
-    await until(lambda: "Running turns have 25 s" in crew.log())
+    await until(lambda: "Running turns have 25 s" in workers.log())
     unstarted = await fleet.submit("b mark 1")
     beat = "SELECT last_heartbeat FROM procrastinate_workers"
     earlier = sql(dsn, beat)
@@ -214,35 +215,37 @@ async def test_sigterm_lets_a_turn_end_and_takes_no_other(crew, fleet, dsn, proj
     (project / "go").touch()
     assert results((await job.result()).session) == ["waited"]
     assert await asyncio.to_thread(worker.wait) == 0
-    assert [it.id for it in await fleet.jobs(unstarted.session_id)] == [unstarted.id]
+    assert [queued.id for queued in await fleet.jobs(unstarted.session_id)] == [unstarted.id]
     assert not sql(dsn, beat)
 
 
 @pytest.mark.parametrize("drain", [0, 600])
-async def test_a_turn_that_outlasts_the_drain_goes_on_elsewhere_at_once(crew, fleet, dsn, drain):
+async def test_a_turn_that_outlasts_the_drain_resumes_elsewhere_at_once(workers, fleet, dsn, drain):
     options = "support.workers:build", "--tries", 1, "--drain", drain
-    first, job = crew.start(dsn, *options, lease=600), await fleet.submit("a wait 1")
-    await crew.has_run(1)
+    first, job = workers.start(dsn, *options, lease=600), await fleet.submit("a wait 1")
+    await workers.has_run(1)
     first.terminate()
     if drain:
-        await until(lambda: "Another signal" in crew.log())
+        await until(lambda: "Another signal" in workers.log())
         first.send_signal(signal.SIGINT)
     assert await asyncio.to_thread(first.wait) == 0
 
-    crew.start(dsn, *options, lease=600)
+    workers.start(dsn, *options, lease=600)
     result = await job.result()
-    assert (result.status, result.text, len(crew.ledger())) == ("completed", "a", 1)
+    assert (result.status, result.text, len(workers.ledger())) == ("completed", "a", 1)
     assert "outcome unknown" in results(result.session)[0]
 
 
-async def test_by_default_it_runs_what_qi_runs(crew, fleet, dsn, endpoint, project):
+async def test_with_no_function_a_worker_uses_the_runtime_of_qi(
+    workers, fleet, dsn, endpoint, project
+):
     endpoint.will(calls("write", path="a.txt", content="hello"), says("Written."))
-    crew.start(dsn, "--queue", "mine")
+    workers.start(dsn, "--queue", "mine")
     job = await Fleet(fleet.sessions.reserve().store, queue="mine").submit("Write it")
     assert (await job.result()).text == "Written."
     assert (project / "a.txt").read_text() == "hello"
-    wait_until(lambda: f"Job {job.id} of session {job.session_id}: completed." in crew.log())
-    assert "Write it" not in crew.log()
+    wait_until(lambda: f"Job {job.id} of session {job.session_id}: completed." in workers.log())
+    assert "Write it" not in workers.log()
 
 
 @pytest.mark.parametrize(
@@ -254,7 +257,7 @@ async def test_by_default_it_runs_what_qi_runs(crew, fleet, dsn, endpoint, proje
         (["--store", "DSN", "nowhere:build"], 2, "No module named 'nowhere'"),
         (["--store", "DSN", "os:sep"], 2, "a function that builds a Runtime"),
         (["--store", "DSN", "os:getcwd", "--concurrency", "0"], 2, "above zero"),
-        (["--store", "DSN", "os:getcwd", "--queue", "a b"], 2, "no name for a queue"),
+        (["--store", "DSN", "os:getcwd", "--queue", "a b"], 2, "not a valid queue name"),
         (["os:getcwd", "--model", "a/b"], 2, "the function chooses"),
         (["--drain", "-1"], 2, "number of seconds"),
         (["--cd", "nowhere"], 2, "Cannot work in nowhere"),
@@ -263,7 +266,7 @@ async def test_by_default_it_runs_what_qi_runs(crew, fleet, dsn, endpoint, proje
 )
 def test_a_worker_that_cannot_work_says_why_and_takes_no_job(qi, dsn, arguments, code, message):
     wrong = f"{dsn}&password=wr0ng"
-    done = qi("worker", *({"DSN": dsn, "WRONG": wrong}.get(it, it) for it in arguments))
+    done = qi("worker", *({"DSN": dsn, "WRONG": wrong}.get(word, word) for word in arguments))
     assert (done.returncode, done.stdout) == (code, b"")
     assert message in done.stderr.decode()
     assert b"wr0ng" not in done.stderr

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, nullcontext
 import pytest
 from support import LEASE_SECONDS, contents, never, png, results, said, talk, told, until
 from support.postgres import sql
-from support.workers import Door, running, working
+from support.workers import BlockingTool, running, working
 
 from qi_core import Attachment, Budget, Context, Limits, Prompt, Runtime, Stop, hookimpl, tool
 from qi_core.errors import (
@@ -51,76 +51,83 @@ async def test_a_job_returns_what_a_run_would(store, fleet):
 
 
 async def test_a_sessions_turns_run_one_at_a_time_and_in_order(store, fleet):
-    door, session = Door(), await fleet.sessions.new()
-    model = ScriptedModel(Call("door"), "elsewhere", "a1", "a2", "a3")
-    jobs = [await fleet.submit(it, session=session) for it in ("q1", "q2", "q3")]
-    async with working(store, model, tools=[door.tool]), working(store, model, tools=[door.tool]):
-        await door.entered.wait()
+    blocker, session = BlockingTool(), await fleet.sessions.new()
+    model = ScriptedModel(Call("blocker"), "elsewhere", "a1", "a2", "a3")
+    jobs = [await fleet.submit(text, session=session) for text in ("q1", "q2", "q3")]
+    async with (
+        working(store, model, tools=[blocker.tool]),
+        working(store, model, tools=[blocker.tool]),
+    ):
+        await blocker.entered.wait()
         assert (await (await fleet.submit("other")).result()).text == "elsewhere"
-        assert [it.id for it in await fleet.jobs(session)] == [it.id for it in jobs]
-        door.opened.set()
+        assert [job.id for job in await fleet.jobs(session)] == [job.id for job in jobs]
+        blocker.released.set()
         ended = await asyncio.gather(*(job.result() for job in jobs))
-    assert [it.text for it in ended] == ["a1", "a2", "a3"]
+    assert [result.text for result in ended] == ["a1", "a2", "a3"]
     assert said(ended[-1].session) == ["q1", "a1", "q2", "a2", "q3", "a3"]
 
 
-async def test_entries_come_while_the_turn_runs_and_are_its_own(store, fleet):
-    door, session = Door(), await talk(await fleet.sessions.new(), "earlier", "yes")
+async def test_entries_come_while_the_turn_runs_and_are_only_that_jobs(store, fleet):
+    blocker, session = BlockingTool(), await talk(await fleet.sessions.new(), "earlier", "yes")
     job = await fleet.submit("now", session=session)
     await fleet.submit("next", session=session)
     seen = []
-    async with working(store, ScriptedModel(Call("door"), "done", "more"), tools=[door.tool]):
+    async with working(store, ScriptedModel(Call("blocker"), "done", "more"), tools=[blocker.tool]):
         async for entry in job.entries():
             seen.append(entry)
             if entry.type == "qi_core.tool_started":
-                door.opened.set()
+                blocker.released.set()
     kinds = "message custom qi_core.tool_started tool message qi_core.job_end"
-    assert [it.type for it in seen] == kinds.split()
+    assert [entry.type for entry in seen] == kinds.split()
     assert seen[0]["qi_core"]["job"] == job.id
-    assert [it.id async for it in job.entries(after=seen[2].id)] == [it.id for it in seen[3:]]
+    rest = [entry.id async for entry in job.entries(after=seen[2].id)]
+    assert rest == [entry.id for entry in seen[3:]]
     with pytest.raises(InvalidInput, match="no entry"):
         await anext(job.entries(after="unknown"))
 
 
 async def test_steering_reaches_the_next_request_of_its_own_job(store, fleet):
-    door, model = Door(), ScriptedModel(Call("door"), "a1", "a2")
+    blocker, model = BlockingTool(), ScriptedModel(Call("blocker"), "a1", "a2")
     job = await fleet.submit("q1")
     later = await fleet.submit("q2", session=job.session_id)
     await later.steer(prompt="for q2")
-    async with working(store, model, tools=[door.tool]):
-        await door.entered.wait()
+    async with working(store, model, tools=[blocker.tool]):
+        await blocker.entered.wait()
         await asyncio.gather(job.steer("left"), fleet.job(job.session_id, job.id).steer("left"))
-        door.opened.set()
+        blocker.released.set()
         assert (await job.result()).unsent == ()
         session = (await later.result()).session
     assert contents(model.requests[1].messages)[-2:] == ["left", "left"]
     assert said(session) == ["q1", "left", "left", "a1", "q2", "for q2", "a2"]
     with pytest.raises(InvalidInput, match="job is over"):
         await job.steer("too late")
-    assert [it.id for it in (await fleet.sessions.list()).items] == [session.id]
+    assert [info.id for info in (await fleet.sessions.list()).items] == [session.id]
 
 
 async def test_steering_that_a_turn_does_not_get_to_is_handed_back(store, fleet):
-    door = Door()
-    async with working(store, ScriptedModel(Call("door")), tools=[door.tool]):
+    blocker = BlockingTool()
+    async with working(store, ScriptedModel(Call("blocker")), tools=[blocker.tool]):
         job = await fleet.submit("go", budget=Budget(steps=1))
-        await door.entered.wait()
+        await blocker.entered.wait()
         await job.steer("and then")
-        door.opened.set()
+        blocker.released.set()
         result = await job.result()
     assert (result.status, result.unsent) == ("limit", ("and then",))
 
 
 async def test_an_abort_stops_a_running_turn_and_keeps_a_waiting_one_from_starting(store, fleet):
-    door, model = Door(), ScriptedModel(Reply("Let me see.", calls=[Call("door")]), "a3")
+    blocker, model = (
+        BlockingTool(),
+        ScriptedModel(Reply("Let me see.", calls=[Call("blocker")]), "a3"),
+    )
     session = await fleet.sessions.new()
-    jobs = [await fleet.submit(it, session=session) for it in ("q1", "q2", "q3")]
-    async with working(store, model, tools=[door.tool]):
-        await door.entered.wait()
+    jobs = [await fleet.submit(text, session=session) for text in ("q1", "q2", "q3")]
+    async with working(store, model, tools=[blocker.tool]):
+        await blocker.entered.wait()
         await jobs[1].abort()
         await jobs[0].abort()
         ended = [await job.result() for job in jobs]
-    assert [it.status for it in ended] == ["aborted", "aborted", "completed"]
+    assert [result.status for result in ended] == ["aborted", "aborted", "completed"]
     assert "q2" not in told(model.requests[-1])
     assert "outcome unknown" in results(ended[0].session)[0]
     await jobs[2].abort()
@@ -142,7 +149,7 @@ async def test_an_interrupted_answer_is_resumed_as_a_runtime_resumes_it(store, f
     assert there.requests[0].messages == here.requests[0].messages
 
 
-async def test_a_paused_turn_holds_no_worker_and_goes_on_at_another(store, fleet):
+async def test_a_paused_turn_holds_no_worker_and_resumes_on_another(store, fleet):
     ran = []
     deploy = tool(lambda: ran.append(1), name="deploy", approval=True)
     async with working(store, ScriptedModel(Call("deploy"), "other"), 1, tools=[deploy]):
@@ -155,7 +162,7 @@ async def test_a_paused_turn_holds_no_worker_and_goes_on_at_another(store, fleet
     await paused.session.decide(call.id, allow=True)
     async with working(store, ScriptedModel("Deployed."), tools=[deploy]):
         resumed = [await fleet.resume(paused.session.id) for _ in range(2)]
-        assert [(await it.result()).text for it in resumed] == ["Deployed."] * 2
+        assert [(await job.result()).text for job in resumed] == ["Deployed."] * 2
     assert ran == [1]
 
 
@@ -163,7 +170,7 @@ async def test_an_id_that_is_submitted_twice_runs_once(store, fleet):
     session, model = await fleet.sessions.new(), ScriptedModel("once", "next")
     for _ in range(2):
         await fleet.submit("pay", session=session, id="request-1")
-    assert [it.id for it in await fleet.jobs(session)] == ["request-1"]
+    assert [job.id for job in await fleet.jobs(session)] == ["request-1"]
     async with working(store, model):
         result = await (await fleet.submit("and", session=session)).result()
         again = await fleet.submit("pay", session=session, id="request-1")
@@ -198,12 +205,12 @@ async def test_a_jobs_options_and_context_reach_the_worker(store, fleet):
         assert seen == [(job.session_id, {"tenant": "acme"}), "closed"]
     assert (result.output, results(result.session)) == ({"n": 1}, ["acme"])
     assert model.requests[0].thinking == "high"
-    assert all(it in told(model.requests[0]) for it in ("some notes", "data:image/png"))
+    assert all(text in told(model.requests[0]) for text in ("some notes", "data:image/png"))
 
 
-async def test_a_session_that_was_moved_branches_there(store, fleet):
+async def test_a_job_branches_where_its_session_was_moved_to(store, fleet):
     session = await talk(await fleet.sessions.new(), "q1", "a1", "q2", "a2")
-    session.move_to(next(it.id for it in session.entries if it.get("content") == "a1"))
+    session.move_to(next(entry.id for entry in session.entries if entry.get("content") == "a1"))
     await fleet.submit("q3", session=session)
     async with working(store, ScriptedModel("a3", "a4")):
         result = await (await fleet.submit("q4", session=session)).result()
@@ -319,23 +326,23 @@ async def test_an_abort_frees_a_session_from_a_queue_that_has_no_worker(store, f
 async def test_an_abort_leaves_no_subagent_running_in_a_shared_runtime(store, fleet):
     def reply(request):
         if "Dig" in contents(request.messages):
-            return Call("door")
+            return Call("blocker")
         dig = {"prompt": "Dig", "description": "dig", "run_in_background": True}
         return "Sent." if request.messages[-1]["role"] == "tool" else Call("agent", dig)
 
-    door, model = Door(), ScriptedModel(*[reply] * 9)
+    blocker, model = BlockingTool(), ScriptedModel(*[reply] * 9)
     async with (
-        Runtime(model=model, tools=[door.tool], extensions=[subagents()]) as runtime,
+        Runtime(model=model, tools=[blocker.tool], extensions=[subagents()]) as runtime,
         running(Worker(store, lambda session, context: nullcontext(runtime))),
     ):
         job = await fleet.submit("Send someone")
-        await door.entered.wait()
+        await blocker.entered.wait()
         await job.abort()
         [child] = await fleet.sessions.subagents((await job.result()).session)
     assert child.status == "interrupted"
 
 
-async def test_steering_that_a_failure_cuts_off_can_be_had_back(store, fleet):
+async def test_abort_returns_the_steering_that_a_failed_job_never_sent(store, fleet):
     async def fails(request):
         await job.steer("and then")
         return AuthenticationFailed("No key.")
@@ -362,9 +369,9 @@ async def test_a_resume_that_forgets_the_context_uses_up_no_approval(store, flee
 
 
 async def test_a_job_that_ends_with_no_run_still_asks_for_its_context(store, fleet):
-    door, job = Door(), await fleet.submit("go", context="acme")
-    async with working(store, ScriptedModel(Call("door")), tools=[door.tool]):
-        await door.entered.wait()
+    blocker, job = BlockingTool(), await fleet.submit("go", context="acme")
+    async with working(store, ScriptedModel(Call("blocker")), tools=[blocker.tool]):
+        await blocker.entered.wait()
     await job.abort()
     async with working(store, ScriptedModel("went on")):
         with pytest.raises(InvalidInput, match="context="):
@@ -402,7 +409,7 @@ async def test_a_worker_takes_only_its_own_queue_and_namespace(store, dsn):
         # All at once, so that they also race to make the tables.
         places = zip(fleets, ["other", "same", "same"], strict=True)
         jobs = await asyncio.gather(
-            *(it.submit("go", session=it.sessions.reserve(id=id)) for it, id in places)
+            *(fleet.submit("go", session=fleet.sessions.reserve(id=id)) for fleet, id in places)
         )
         for job, place, queue in [(2, store, "default"), (1, acme, "default"), (0, store, "gpu")]:
             async with working(place, ScriptedModel(str(job)), queue=queue):
