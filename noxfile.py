@@ -78,7 +78,7 @@ def npm(session: nox.Session) -> None:
     install_with(session, "tests")
     folder = Path(session.create_tmp()).absolute()
     servers = [
-        f"@modelcontextprotocol/server-{it}@2026.8.31" for it in ("everything", "filesystem")
+        f"@modelcontextprotocol/server-{name}@2026.8.31" for name in ("everything", "filesystem")
     ]
     clients = ["@openai/codex-sdk@0.169.0", "acpx@0.19.1", "@agentclientprotocol/sdk@2.12.1"]
     # What is optional is Codex's own program, which is large and is not run.

@@ -36,7 +36,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", help=", ".join([*SUITES, *GROUPS]))
 parser.add_argument("--only", nargs="+", default=[], choices=arena.CONTENDERS, help="in turns")
 arguments = parser.parse_args()
-names = [name for it in arguments.suites for name in GROUPS.get(it, [it])]
+names = [name for suite in arguments.suites for name in GROUPS.get(suite, [suite])]
 
 print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
 met = []

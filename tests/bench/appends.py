@@ -47,7 +47,9 @@ async def seconds_of_an_append(store, id, clock):
     message = {"type": "message", "role": "user", "content": TEXT[:850]}
     revisions = range(len(session.entries), len(session.entries) + APPENDS)
     async with store.lease(id):
-        appends = (store.append(id, [message], expect=it, summary={}) for it in revisions)
+        appends = (
+            store.append(id, [message], expect=revision, summary={}) for revision in revisions
+        )
         return (through_a_run + await median_seconds(appends, clock)) / 2
 
 

@@ -47,8 +47,8 @@ CONTENDERS = {
     "qi_core": Contender(script("contenders/with_qi_core.py")),
     "aiohttp": Contender(script("contenders/bare_aiohttp.py"), stores=False),
     **{
-        it: Contender(script(f"contenders/with_{it.replace('-', '_')}.py", python=peer(it)))
-        for it in FRAMEWORKS
+        name: Contender(script(f"contenders/with_{name.replace('-', '_')}.py", python=peer(name)))
+        for name in FRAMEWORKS
     },
     "qi_core+LiteLLM": Contender(
         script("contenders/with_qi_core.py"), variables=(("TRANSPORT", "LiteLLM"),)
@@ -114,8 +114,8 @@ def run(name, url, job=(), variables=()):
     finally:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
             f"{url}/turns"
-        ) as it:
-            said = json.load(it)
+        ) as response:
+            said = json.load(response)
     assert said, f"{name} finished no turn"
     assert sorted(used["lines"]) == sorted(said), f"{name} printed {used['lines']!s:.200}"
     if contender.stores:

@@ -35,7 +35,10 @@ def seconds_until(command, sought):
             assert time.monotonic() < began + 60, drawn[-2000:]
             if select.select([ours], [], [], 0.01)[0]:
                 drawn += (new := os.read(ours, 65536))
-                os.write(ours, b"".join(it for question, it in ANSWERS.items() if question in new))
+                os.write(
+                    ours,
+                    b"".join(answer for question, answer in ANSWERS.items() if question in new),
+                )
             # Not while the terminal itself would echo it.
             elif sought == TYPED and not termios.tcgetattr(theirs)[3] & termios.ECHO:
                 os.write(ours, TYPED)
@@ -63,7 +66,7 @@ def run():
         return partial(seconds_until, [*ours, "--session", id, "/tree"], f"/{entries:,}".encode())
 
     heading("qi_core", "qi 0.3.0", unit="Elapsed")
-    typing = (partial(seconds_until, it, TYPED) for it in (ours, theirs))
+    typing = (partial(seconds_until, command, TYPED) for command in (ours, theirs))
     met = [compare("shows what is typed", 1, *typing, rounds=15)]
     heading("10,000", "100", unit="Elapsed")
     return [*met, compare("resume and open the tree", 2, tree(10_000), tree(100), rounds=15)]

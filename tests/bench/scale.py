@@ -55,11 +55,11 @@ def measured(name, *arguments, **env):
 
 
 def heading(title, *columns):
-    print(f"\n{title:42}" + "".join(f"{it:>13}" for it in [*columns, "target"]))
+    print(f"\n{title:42}" + "".join(f"{column:>13}" for column in [*columns, "target"]))
 
 
 def row(label, cells, target, met):
-    figures = "".join(f"{it:>13}" for it in [*cells, target])
+    figures = "".join(f"{cell:>13}" for cell in [*cells, target])
     print(f"{label:42}{figures} {'met' if met else 'MISSED'}", flush=True)
     return met
 
@@ -70,14 +70,14 @@ def memory():
         [size] = measured("scale_memory.py", case)
         yield row(label, [f"{size / MB:.1f}"], target, size <= target * MB)
     [errors] = measured("scale_memory.py", "errors_with_few_files")
-    told = sum("Too many open files" in it and "ulimit -n" in it for it in errors)
+    told = sum("Too many open files" in error and "ulimit -n" in error for error in errors)
     label = "1,024 files: errors that name the remedy"
     yield row(label, [f"{told} of {len(errors)}"], "all", 0 < told == len(errors))
 
 
 def hold_row(*holds):
     cells = [f"{whole * 1000:.0f} ({rest * 1000:.0f})" for _, whole, rest in holds]
-    return row(holds[0][0], cells, HOLD_MS, all(it[1] * 1000 <= HOLD_MS for it in holds))
+    return row(holds[0][0], cells, HOLD_MS, all(hold[1] * 1000 <= HOLD_MS for hold in holds))
 
 
 def stores():
@@ -90,7 +90,7 @@ def stores():
 
 def make_project(root):
     # Outside a repository, ripgrep would obey the .gitignore of nox's folder above it.
-    for folder in (".git", "empty", "wide", *(f"tree/p{it}" for it in range(200))):
+    for folder in (".git", "empty", "wide", *(f"tree/p{index}" for index in range(200))):
         (root / folder).mkdir(parents=True)
     for number in range(100_000):
         (root / f"wide/file{number}.txt").touch()
@@ -153,7 +153,7 @@ def growth():
         (small, large), *rounds = measured("scale_growth.py", case, size)
         time, space = statistics.median(b / a for a, b in rounds), large / small
         seconds = statistics.median(b for _, b in rounds)
-        cells = [f"{it:.1f}" for it in (seconds * 1000, time, large / MB, space)]
+        cells = [f"{figure:.1f}" for figure in (seconds * 1000, time, large / MB, space)]
         yield row(label, [f"{size:,}", *cells], GROWTH, max(time, space) <= GROWTH)
 
 

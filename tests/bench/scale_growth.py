@@ -131,9 +131,9 @@ async def peak_bytes(work):
 
 async def main(case, size):
     works = {}
-    for it in (int(size), 10 * int(size)):
+    for amount in (int(size), 10 * int(size)):
         with chdir(folder := tempfile.mkdtemp(dir=".")):
-            works[folder] = await globals()[case](it)
+            works[folder] = await globals()[case](amount)
             if len(works) == 1:
                 await works[folder]()  # for the imports
     for measure in [peak_bytes, *[seconds] * ROUNDS]:

@@ -31,14 +31,14 @@ MB = 1_000_000
 async def watched(label):
     """Print the longest hold in the block, and the longest without full garbage collections."""
     holds, collections = [], []
-    files = [os.open(f"/proc/{it}", os.O_RDONLY) for it in ("thread-self/schedstat", "stat")]
+    files = [os.open(f"/proc/{name}", os.O_RDONLY) for name in ("thread-self/schedstat", "stat")]
 
     def on_collection(_, about):
         if about["generation"] == 2:  # the younger ones are brief
             collections.append(time.process_time())
 
     def clocks():
-        thread, system = (os.pread(it, 200, 0).split() for it in files)
+        thread, system = (os.pread(descriptor, 200, 0).split() for descriptor in files)
         queued, stolen = int(thread[1]) / 1e9, int(system[8])
         # A collection in another thread lets us run before it can report its end.
         marks = [*collections, cpu := time.process_time()]
@@ -143,7 +143,7 @@ async def use_tool(label, cwd, *steps):
         await runtime.run("The first turn pays for the runtime's own imports.")
         async with watched(label):
             await runtime.run("go")
-    results = [it["content"] for it in model.requests[-1].messages if it["role"] == "tool"]
+    results = [sent["content"] for sent in model.requests[-1].messages if sent["role"] == "tool"]
     for result, (*_, wanted) in zip(results, steps, strict=True):
         assert wanted in result, result[:1000]
 

@@ -29,7 +29,7 @@ def agent(model=None, *plugins, **options):
 async def one_of(runtime, count):
     """No answer ends before the server has sent half of every one, so all are open at once."""
     async with runtime.stream(f"together {count}") as run:
-        text = "".join([it.text async for it in run if isinstance(it, TextDelta)])
+        text = "".join([event.text async for event in run if isinstance(event, TextDelta)])
     assert text == run.session.entries[-1]["content"] == WORD * 100
     return run.session.file
 
@@ -57,7 +57,7 @@ async def errors_with_few_files():
             turn.cancel()
         await asyncio.gather(*waiting, return_exceptions=True)
     assert ended
-    return [str(it.exception()) for it in ended if it.exception()]
+    return [str(task.exception()) for task in ended if task.exception()]
 
 
 async def start_tracing():
@@ -106,7 +106,7 @@ async def answer_with_result_awaited():
 async def answer_in_stream_sync():
     def read():
         with (runtime := agent()).stream_sync(f"text {CHUNKS}") as run:
-            next(it for it in run if isinstance(it, TextDelta))
+            next(event for event in run if isinstance(event, TextDelta))
             held = stall()
             assert run.result().text == WORD * CHUNKS
         sync(runtime.aclose())

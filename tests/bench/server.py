@@ -15,7 +15,7 @@ finished = []
 
 def words(name, step, chunks):
     """They differ, since litellm breaks off a stream that repeats itself. The last is unique."""
-    return [*(f"word{it % 10} " for it in range(chunks - 1)), f"<{name}.{step}>"]
+    return [*(f"word{number % 10} " for number in range(chunks - 1)), f"<{name}.{step}>"]
 
 
 def event(id, delta=None, finish=None, **more):
@@ -29,23 +29,25 @@ async def complete(request):
     if "tools" not in body:  # `qi` asks for a title beside its turn
         return stream([event("title", {"content": "A title"}, "stop")])
     messages = body["messages"]
-    prompt = [it["content"] for it in messages if it["role"] == "user"][-1]
+    prompt = [message["content"] for message in messages if message["role"] == "user"][-1]
     steps, chunks, name = prompt.split()[-3:]  # `qi` puts its facts before the prompt
     steps, chunks = int(steps), int(chunks)
-    results = [it["content"] for it in messages if it["role"] == "tool"]
-    if not all(FILE in it for it in results):
+    results = [message["content"] for message in messages if message["role"] == "tool"]
+    if not all(FILE in result for result in results):
         raise web.HTTPBadRequest(text="A result of `read` is not the file.")
     step = len(results)
     id = f"{name}_{step}"
     events = [event(id, {"role": "assistant", "content": ""})]
-    events += [event(id, {"content": it}) for it in words(name, step, chunks)]
+    events += [event(id, {"content": word}) for word in words(name, step, chunks)]
     if step + 1 < steps:
         function = {"name": "read", "arguments": '{"path": "file.py"}'}
         call = {"index": 0, "id": f"call_{id}", "type": "function", "function": function}
         events += [event(id, {"tool_calls": [call]}), event(id, {}, "tool_calls")]
     else:
         events.append(event(id, {}, "stop"))
-        finished.append("".join(word for it in range(steps) for word in words(name, it, chunks)))
+        finished.append(
+            "".join(word for index in range(steps) for word in words(name, index, chunks))
+        )
     usage = {"prompt_tokens": 1000, "completion_tokens": chunks, "total_tokens": 1000 + chunks}
     return stream([*events, event(id, usage=usage)])
 
@@ -59,7 +61,9 @@ async def messages(request):
     steps, chunks, name = blocks[0]["text"].split()
     steps, chunks = int(steps), int(chunks)
     results = [block["content"] for block in blocks if block["type"] == "tool_result"]
-    if not all(FILE in (it if isinstance(it, str) else it[0]["text"]) for it in results):
+    if not all(
+        FILE in (result if isinstance(result, str) else result[0]["text"]) for result in results
+    ):
         raise web.HTTPBadRequest(text="A result of `read` is not the file.")
     step, is_last = len(results), len(results) + 1 == steps
     usage = {"input_tokens": 1000, "output_tokens": 1}
@@ -68,7 +72,9 @@ async def messages(request):
     deltas = [{"type": "text_delta", "text": word} for word in words(name, step, chunks)]
     events += block_events(0, {"type": "text", "text": ""}, deltas)
     if is_last:
-        finished.append("".join(word for it in range(steps) for word in words(name, it, chunks)))
+        finished.append(
+            "".join(word for index in range(steps) for word in words(name, index, chunks))
+        )
     else:
         call = {"type": "tool_use", "id": f"toolu_{name}_{step}", "name": "read", "input": {}}
         arguments = {"type": "input_json_delta", "partial_json": '{"path": "file.py"}'}

@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
     def run(self):
         only = os.environ["CONTENDERS"].split()
-        names = [it for it in self.names if it in only or not only]
+        names = [contender for contender in self.names if contender in only or not only]
         print(f"\n{self.title:44}{'CPU, ms':>12}{'peak MB':>9}{'rounds':>8}", flush=True)
         with arena.serving() as url:
             runs = self.race(names, url)
@@ -56,7 +56,7 @@ class Row(NamedTuple):
             label = f"{ours} / {other}" + ("" if of == "cpu" else f", elapsed to {of}")
             if {ours, other} <= {*runs}:
                 pairs = zip(runs[ours], runs[other], strict=False)
-                met.append(judge(label, most, [self.each(it, of) for it in pairs], width=44))
+                met.append(judge(label, most, [self.each(pair, of) for pair in pairs], width=44))
             elif not only or {ours, other} <= {*only}:
                 print(f"{label:44}MISSED, for want of a figure")
                 met.append(False)
@@ -79,17 +79,19 @@ class Row(NamedTuple):
                 except TooSlow:
                     del runs[name]
                 spent[name] += time.monotonic() - began
-            judged = {*leaders(runs), *(name for it in self.targets for name in it[:2])} & {*runs}
-            names = [it for it in names if it in judged]
+            judged = {*leaders(runs), *(name for target in self.targets for name in target[:2])} & {
+                *runs
+            }
+            names = [contender for contender in names if contender in judged]
             if round + 1 >= LEAST_ROUNDS:
-                names = [it for it in names if spent[it] < self.enough_seconds]
+                names = [contender for contender in names if spent[contender] < self.enough_seconds]
         return runs
 
     def once(self, name, url):
         return arena.run(name, url, self.job, self.variables)
 
     def each(self, runs, of):
-        return [it[of] / self.units for it in runs]
+        return [run[of] / self.units for run in runs]
 
     def figures(self, runs):
         if not runs:
@@ -106,13 +108,17 @@ class Version(Row):
 
 
 def median(runs, of):
-    return statistics.median(it[of] for it in runs)
+    return statistics.median(run[of] for run in runs)
 
 
 def leaders(runs):
     """Return the best framework, and then those close behind it."""
     cpu = {name: median(runs[name], "cpu") for name in FRAMEWORKS if name in runs}
-    return [it for it in sorted(cpu, key=cpu.get) if cpu[it] <= CLOSE * min(cpu.values())]
+    return [
+        framework
+        for framework in sorted(cpu, key=cpu.get)
+        if cpu[framework] <= CLOSE * min(cpu.values())
+    ]
 
 
 THIN = Target("qi_core+LiteLLM", "litellm", 1.1)

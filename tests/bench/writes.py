@@ -67,7 +67,7 @@ async def work(dsn, steps=0, read_only=False, seconds=0):
         working = asyncio.create_task(worker.run())
         for batch in [jobs] if seconds else zip(jobs):
             results = await asyncio.gather(*(job.result() for job in batch))
-            assert {it.status for it in results} == {"completed"}
+            assert {result.status for result in results} == {"completed"}
         worker.stop()
         await working
     assert len(ran) == JOBS * steps
@@ -94,8 +94,8 @@ def run():
             for label, (units, options) in extras.items():
                 pairs = zip(cost(server, **options), job, strict=True)
                 rows[label].append([(whole - bare) / units for whole, bare in pairs])
-    print(f"\n{'PostgreSQL':24}" + "".join(f"{it:>12}" for it in COLUMNS))
+    print(f"\n{'PostgreSQL':24}" + "".join(f"{column:>12}" for column in COLUMNS))
     for label, rounds in rows.items():
         medians = map(statistics.median, zip(*rounds, strict=True))
-        print(f"{label:24}" + "".join(f"{it:12.3g}" for it in medians), flush=True)
+        print(f"{label:24}" + "".join(f"{median:12.3g}" for median in medians), flush=True)
     return []

@@ -46,32 +46,40 @@ def breaks(pinned, now):
             yield f"{name} is gone"
             continue
         # What had to be given may become optional.
-        lost = (it for it in facts if not {it, it.rstrip("!")} & {*now[name]})
-        yield from (f"{name} has lost {it}" for it in lost)
-        added = (it for it in now[name] if it not in facts)
-        yield from (f"{name} needs {it}" for it in added if it.endswith("!") or it == "async")
+        lost = (fact for fact in facts if not {fact, fact.rstrip("!")} & {*now[name]})
+        yield from (f"{name} has lost {fact}" for fact in lost)
+        added = (fact for fact in now[name] if fact not in facts)
+        yield from (
+            f"{name} needs {fact}" for fact in added if fact.endswith("!") or fact == "async"
+        )
 
 
 def _arguments(function):
     """`0@name` may go by position, and `name!` must be given."""
-    given = [it for it in inspect.signature(function).parameters.values() if it.name != "self"]
-    for number, it in enumerate(given):
-        if it.kind in (it.VAR_POSITIONAL, it.VAR_KEYWORD):
-            yield "*" if it.kind == it.VAR_POSITIONAL else "**"
+    given = [
+        parameter
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    for number, parameter in enumerate(given):
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            yield "*" if parameter.kind == parameter.VAR_POSITIONAL else "**"
         else:
-            place = "" if it.kind == it.KEYWORD_ONLY else f"{number}@"
-            name = "" if it.kind == it.POSITIONAL_ONLY else it.name
-            yield place + name + "!" * (it.default is it.empty)
+            place = "" if parameter.kind == parameter.KEYWORD_ONLY else f"{number}@"
+            name = "" if parameter.kind == parameter.POSITIONAL_ONLY else parameter.name
+            yield place + name + "!" * (parameter.default is parameter.empty)
 
 
 def _choices(name, item):
     """The values of a field or an argument whose type is a `Literal` that has no name."""
-    for it in ast.walk(item.node.args) if item.is_function else [item.node]:
-        for part in ast.walk(getattr(it, "annotation", None) or ast.Pass()):
+    for node in ast.walk(item.node.args) if item.is_function else [item.node]:
+        for part in ast.walk(getattr(node, "annotation", None) or ast.Pass()):
             if isinstance(part, ast.Subscript) and ast.unparse(part.value) == "Literal":
-                values = (it for it in ast.walk(part.slice) if isinstance(it, ast.Constant))
-                place = f"{name}({it.arg})" if item.is_function else name
-                yield place, [str(it.value) for it in values]
+                values = (
+                    child for child in ast.walk(part.slice) if isinstance(child, ast.Constant)
+                )
+                place = f"{name}({node.arg})" if item.is_function else name
+                yield place, [str(constant.value) for constant in values]
 
 
 def _of_item(name, item, value):
@@ -79,7 +87,7 @@ def _of_item(name, item, value):
     if item.is_function:
         facts = ["async"] * isinstance(item.node, ast.AsyncFunctionDef) + [*_arguments(value)]
         if keys := surface.options(item):
-            facts = [*facts[:-1], *(it.name for it in keys)]
+            facts = [*facts[:-1], *(key.name for key in keys)]
         yield name, facts
     elif item.is_class:
         yield from _of_class(name, item, value)
@@ -89,21 +97,23 @@ def _of_item(name, item, value):
 
 
 def _of_class(name, item, value):
-    ours = (it for it in value.__mro__[1:] if it.__module__ in surface.modules())
-    facts = [f"<{it.__name__}" for it in ours]
+    ours = (base for base in value.__mro__[1:] if base.__module__ in surface.modules())
+    facts = [f"<{base.__name__}" for base in ours]
     # Whoever implements a protocol must have each member, and take each argument. Only the
     # library implements Subagents.
     needed = "!" * (getattr(value, "_is_protocol", False) and item.name != "Subagents")
-    facts += [f".{it.name}{needed}" for it in item.members if needed or not it.is_function]
+    facts += [
+        f".{member.name}{needed}" for member in item.members if needed or not member.is_function
+    ]
     facts += [f"kind={value.kind}"] if isinstance(getattr(value, "kind", None), str) else []
     yield name, facts
     fields = attrs.fields(value) if attrs.has(value) else ()
-    if fields and not any(it.init and it.name.startswith("_") for it in fields):
+    if fields and not any(field.init and field.name.startswith("_") for field in fields):
         yield f"{name}.__init__", [*_arguments(value.__init__)]
-    for it in (it for it in item.members if not it.is_function):
-        yield from _choices(f"{name}.{it.name}", it)
-    for it in (it for it in item.members if it.is_function):
-        for method, facts in _of_item(f"{name}.{it.name}", it, getattr(value, it.name)):
+    for member in (candidate for candidate in item.members if not candidate.is_function):
+        yield from _choices(f"{name}.{member.name}", member)
+    for member in (candidate for candidate in item.members if candidate.is_function):
+        for method, facts in _of_item(f"{name}.{member.name}", member, getattr(value, member.name)):
             yield method, [f"{fact.rstrip('!')}!" for fact in facts] if needed else facts
 
 
@@ -112,11 +122,11 @@ def _of_library():
         for name, item in surface.exports(module).items():
             yield from _of_item(f"{module}.{name}", item, item.value)
     for item in surface.hooks():
-        yield f"hook {item.name}", [it.arg for it in item.node.args.args[1:]]
+        yield f"hook {item.name}", [argument.arg for argument in item.node.args.args[1:]]
 
 
 def _endings(action):
-    return [""] if action.nargs == 0 else [f"={it}" for it in action.choices or [""]]
+    return [""] if action.nargs == 0 else [f"={choice}" for choice in action.choices or [""]]
 
 
 def _source_of(package):
@@ -135,9 +145,17 @@ def _of_flags():
     parsers, format_help = [], argparse.ArgumentParser.format_help
 
     def flags(name, parser):
-        actions = [it for it in parser._actions if it.dest != "help"]
-        yield name, [k + end for it in actions for k in it.option_strings for end in _endings(it)]
-        for action in (it for it in actions if isinstance(it.choices, dict)):
+        actions = [action for action in parser._actions if action.dest != "help"]
+        yield (
+            name,
+            [
+                k + end
+                for option in actions
+                for k in option.option_strings
+                for end in _endings(option)
+            ],
+        )
+        for action in (candidate for candidate in actions if isinstance(candidate.choices, dict)):
             if not action.option_strings:
                 for word, inner in action.choices.items():
                     yield from flags(f"{name} {word}", inner)
@@ -146,7 +164,7 @@ def _of_flags():
         parsers.append(parser)
         return format_help(parser)
 
-    for words in (["qi"], *(["qi", it] for it in _SUBCOMMANDS.split())):
+    for words in (["qi"], *(["qi", subcommand] for subcommand in _SUBCOMMANDS.split())):
         with (
             mock.patch.object(argparse.ArgumentParser, "format_help", note),
             mock.patch.object(sys, "argv", [*words, "--help"]),
@@ -188,8 +206,8 @@ async def _of_runtime():
         found = {f"command {name}": [] for name in commands if not name.endswith("any")}
         offered = {tool.name: tool for tool in (await runtime.preview()).tools}
         tools = {**runtime._state.toolset.tools, **offered, RECALL: recall_tool(None)}
-        for name, it in tools.items():
-            keys, needed = (it.parameters.get(key, ()) for key in ("properties", "required"))
+        for name, tool in tools.items():
+            keys, needed = (tool.parameters.get(key, ()) for key in ("properties", "required"))
             found[f"tool {name}"] = [key + "!" * (key in needed) for key in keys]
         return found
 
@@ -202,7 +220,7 @@ def current():
         keys = run_subcommand(["config", "--keys"], None).data
         found |= {f"setting {key}": [variable] for key, variable in keys.items()}
         plugins = run_subcommand(["list"], None).data
-        found["plugins"] = [it["name"] for it in plugins if it["from"] == "built in"]
+        found["plugins"] = [plugin["name"] for plugin in plugins if plugin["from"] == "built in"]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     found |= {"extras": [*project["optional-dependencies"]], "stored": _of_formats()}
     found["qi COMMAND"] = [*_shared_flags(found["qi"])]

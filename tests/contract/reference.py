@@ -39,12 +39,14 @@ def pages():
         doc = importlib.import_module(name).__doc__.strip()
         rows.append(f"| [`{name}`]({name}.md) | {doc.splitlines()[0]} |")
         first, _, rest = doc.partition("\n\n")
-        parts = [_section(name, it) for it in surface.exports(name).values()]
-        index = ", ".join(f"[{it}](#{it.lower()})" for it in surface.exports(name))
+        parts = [_section(name, item) for item in surface.exports(name).values()]
+        index = ", ".join(f"[{export}](#{export.lower()})" for export in surface.exports(name))
         opening = [first, f"```text\n{rest}\n```" if re.match(r"\S.*\n  ", rest) else rest]
         found[f"{name}.md"] = _joined(f"# {name}", *opening, index, *parts)
     about = surface.find("qi_core._hooks.specs", "Specs").doc
-    found["hooks.md"] = _joined("# Hooks", about, *(_member("##", it) for it in surface.hooks()))
+    found["hooks.md"] = _joined(
+        "# Hooks", about, *(_member("##", hook) for hook in surface.hooks())
+    )
     found["README.md"] = _INDEX.format(rows="\n".join(rows))
     return {name: text.rstrip() + "\n" for name, text in found.items()}
 
@@ -54,15 +56,17 @@ def _section(module, item):
         return _member("##", item)
     if (home := _home(item)) != module:
         return f"## {item.name}\n\nSee [`{home}`]({home}.md#{item.name.lower()})."
-    bases = [name for it in item.node.bases if _is_public(item, name := _source(it))]
+    bases = [name for base in item.node.bases if _is_public(item, name := _source(base))]
     heading = f"class {item.name}" + f"({', '.join(bases)})" * bool(bases)
-    shown = [it for it in item.members if it.name == "__init__"]
-    uses = [_USES[it.name] for it in item.members if it.name in _USES]
-    fields = [it for it in item.members if not it.is_function]
-    methods = [it for it in item.members if it.is_function and not it.name.startswith("__")]
-    code = "\n".join([heading + ":" * bool(shown), *(_signature(it, "    ") for it in shown)])
+    shown = [member for member in item.members if member.name == "__init__"]
+    uses = [_USES[member.name] for member in item.members if member.name in _USES]
+    fields = [member for member in item.members if not member.is_function]
+    methods = [
+        member for member in item.members if member.is_function and not member.name.startswith("__")
+    ]
+    code = "\n".join([heading + ":" * bool(shown), *(_signature(init, "    ") for init in shown)])
     # A method with no docstring implements a protocol's, and is described there.
-    plain = ", ".join(f"`{it.name}`" for it in methods if not it.doc)
+    plain = ", ".join(f"`{method.name}`" for method in methods if not method.doc)
     return _joined(
         f"## {item.name}",
         f"```python\n{code}\n```",
@@ -70,14 +74,20 @@ def _section(module, item):
         uses and f"It works with {', '.join(uses)}.",
         _fields(fields),
         plain and f"It also has {plain}.",
-        *(_member("###", it, f"{item.name}.") for it in methods if it.doc),
+        *(_member("###", method, f"{item.name}.") for method in methods if method.doc),
     )
 
 
 def _home(item):
     """Of the modules that export a class, the one that describes it."""
-    having = [it for it in surface.modules() if surface.exports(it).get(item.name) is item]
-    having = having or [it for it in surface.modules() if item.name in surface.exports(it)]
+    having = [
+        candidate
+        for candidate in surface.modules()
+        if surface.exports(candidate).get(item.name) is item
+    ]
+    having = having or [
+        candidate for candidate in surface.modules() if item.name in surface.exports(candidate)
+    ]
     return item.module if item.module in having else having[0]
 
 
@@ -104,17 +114,23 @@ def _signature(item, indent=""):
         parts.append("*" + (argument(given.vararg) if given.vararg else ""))
     parts += map(argument, given.kwonlyargs, given.kw_defaults)
     if keys:
-        parts += [f"{it.name}: {_source(it.node.annotation)} = ..." for it in keys]
+        parts += [f"{key.name}: {_source(key.node.annotation)} = ..." for key in keys]
     elif given.kwarg:
         parts.append(f"**{argument(given.kwarg)}")
-    parts = [it for it in parts if it not in ("self", "cls")]
-    marks = [name for it in node.decorator_list if not (name := _source(it)).startswith("_")]
-    start = "".join(f"{indent}@{it}\n" for it in marks)
+    parts = [part for part in parts if part not in ("self", "cls")]
+    marks = [
+        name
+        for decorator in node.decorator_list
+        if not (name := _source(decorator)).startswith("_")
+    ]
+    start = "".join(f"{indent}@{mark}\n" for mark in marks)
     opening = f"{indent}{'async ' * isinstance(node, ast.AsyncFunctionDef)}def {item.name}("
     ending = f") -> {_source(node.returns)}"
     if len(line := opening + ", ".join(parts) + ending) <= _WIDTH:
         return start + line
-    return start + "\n".join([opening, *(f"{indent}    {it}," for it in parts), indent + ending])
+    return start + "\n".join(
+        [opening, *(f"{indent}    {part}," for part in parts), indent + ending]
+    )
 
 
 def _argument(module, argument, default=None):
@@ -125,7 +141,7 @@ def _argument(module, argument, default=None):
 def _default(module, node):
     """A constant's name or a factory says nothing to a reader."""
     if isinstance(node, ast.Call) and _source(node.func) in ("attrs.field", "pydantic.Field"):
-        given = {it.arg: it.value for it in node.keywords}
+        given = {keyword.arg: keyword.value for keyword in node.keywords}
         has_factory = given.keys() & {"factory", "default_factory"}
         return (
             _default(module, given["default"]) if "default" in given else "..." * bool(has_factory)
@@ -140,17 +156,17 @@ def _default(module, node):
 
 def _fields(fields):
     rows = []
-    for it in fields:
-        kind = getattr(it.node, "annotation", None) or getattr(it.node, "returns", None)
-        value = getattr(it.node, "value", None)
-        is_own = value is not None and "self" not in _source(it.node).partition("=")[0]
+    for field in fields:
+        kind = getattr(field.node, "annotation", None) or getattr(field.node, "returns", None)
+        value = getattr(field.node, "value", None)
+        is_own = value is not None and "self" not in _source(field.node).partition("=")[0]
         cells = [
-            it.name,
+            field.name,
             _source(kind) if kind else "",
-            _default(it.module, value) if is_own else "",
+            _default(field.module, value) if is_own else "",
         ]
         code = [f"`{_cell(text)}`" if text else "" for text in cells]
-        rows.append(f"| {' | '.join([*code, _cell(it.doc)])} |")
+        rows.append(f"| {' | '.join([*code, _cell(field.doc)])} |")
     return "\n".join(["| Field | Type | Default | |", "|---|---|---|---|", *rows]) * bool(rows)
 
 
@@ -168,7 +184,7 @@ def _prose(doc):
     """Turn a docstring's `Args:` into a list."""
     before, mark, rest = doc.partition("Args:\n")
     listed, _, after = rest.partition("\n\n")
-    items = [it.split(":", 1) for it in re.split(r"(?m)^    (?=\S)", listed)[1:]]
+    items = [paragraph.split(":", 1) for paragraph in re.split(r"(?m)^    (?=\S)", listed)[1:]]
     lines = [
         f"- `{names.replace(', ', '`, `')}`: {' '.join(text.split())}" for names, text in items
     ]

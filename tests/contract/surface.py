@@ -39,7 +39,7 @@ class Item:
     def is_function(self):
         decorators = map(ast.unparse, getattr(self.node, "decorator_list", ()))
         is_def = isinstance(self.node, ast.FunctionDef | ast.AsyncFunctionDef)
-        return is_def and not any(it.endswith("property") for it in decorators)
+        return is_def and not any(decorator.endswith("property") for decorator in decorators)
 
 
 def options(item):
@@ -58,7 +58,7 @@ def _keys(typed_dict):
 
 
 def modules():
-    found = (it.name for it in pkgutil.walk_packages(qi_core.__path__, "qi_core."))
+    found = (info.name for info in pkgutil.walk_packages(qi_core.__path__, "qi_core."))
     return ["qi_core", *(name for name in found if "._" not in name)]
 
 
@@ -76,8 +76,8 @@ def hooks():
 
 def reached():
     """Return the aliases and classes that public signatures name, and that no module exports."""
-    waiting = [it for module in modules() for it in exports(module).values()]
-    seen, found = {(it.module, it.name) for it in waiting}, {}
+    waiting = [export for module in modules() for export in exports(module).values()]
+    seen, found = {(export.module, export.name) for export in waiting}, {}
     waiting += hooks()
     while waiting:
         waiting += (item := waiting.pop()).members
@@ -97,8 +97,12 @@ def find(module, name):
     tree = _parsed(module)
     if item := _defined(tree.body, module).get(name):
         return _with_members(item) if isinstance(item.node, ast.ClassDef) else item
-    for node in (it for it in ast.walk(tree) if isinstance(it, ast.ImportFrom)):
-        for alias in (it for it in node.names if (it.asname or it.name) == name):
+    for node in (
+        statement for statement in ast.walk(tree) if isinstance(statement, ast.ImportFrom)
+    ):
+        for alias in (
+            imported for imported in node.names if (imported.asname or imported.name) == name
+        ):
             return find(node.module, alias.name)
     return None
 
@@ -112,7 +116,9 @@ def _defined(body, module):
     found = {}
     for node, after in zip(body, [*body[1:], None], strict=True):
         if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            if not any(ast.unparse(it).endswith(".setter") for it in node.decorator_list):
+            if not any(
+                ast.unparse(decorator).endswith(".setter") for decorator in node.decorator_list
+            ):
                 found[node.name] = Item(node.name, node, module, ast.get_docstring(node) or "")
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
@@ -130,21 +136,27 @@ def _with_members(item):
     for base in item.node.bases:
         name = ast.unparse(base).partition("[")[0]
         if (parent := find(item.module, name)) and not is_exported(parent):
-            members |= {it.name: it for it in parent.members}
+            members |= {inherited.name: inherited for inherited in parent.members}
     own = _defined(item.node.body, item.module)
     if init := own.get("__init__"):
         known = _defined(init.node.body, item.module)
-        arguments = {it.arg: it for it in ast.walk(init.node.args) if isinstance(it, ast.arg)}
-        for it in filter(_is_set_on_self, ast.walk(init.node)):
-            member = members[it.attr] = known.get(it.attr) or Item(it.attr, it, item.module)
+        arguments = {
+            argument.arg: argument
+            for argument in ast.walk(init.node.args)
+            if isinstance(argument, ast.arg)
+        }
+        for attribute in filter(_is_set_on_self, ast.walk(init.node)):
+            member = members[attribute.attr] = known.get(attribute.attr) or Item(
+                attribute.attr, attribute, item.module
+            )
             if not isinstance(member.node, ast.AnnAssign):  # its argument has the type
-                member.node = arguments.get(it.attr, member.node)
+                member.node = arguments.get(attribute.attr, member.node)
     members |= own
     if item.name in _HANDED_OUT:
         del members["__init__"]
     item.members = [
-        it
-        for name, it in members.items()
+        member
+        for name, member in members.items()
         if name in _PROTOCOLS
         or not name.startswith(("_", "qi_", "model_config", "model_post"))
         or item.name == Specs.__name__
@@ -164,21 +176,24 @@ def _is_type(item):
 
 def is_exported(item):
     public = map(importlib.import_module, modules())
-    return any(item.name in it.__all__ and getattr(it, item.name) is item.value for it in public)
+    return any(
+        item.name in module.__all__ and getattr(module, item.name) is item.value
+        for module in public
+    )
 
 
 def _names_in_types(node):
     match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef():
-            arguments = (it for it in ast.walk(node.args) if isinstance(it, ast.arg))
-            types = [node.returns, *(it.annotation for it in arguments)]
+            arguments = (child for child in ast.walk(node.args) if isinstance(child, ast.arg))
+            types = [node.returns, *(argument.annotation for argument in arguments)]
         case ast.AnnAssign():
             types = [node.annotation]
         case ast.Assign() if isinstance(node.value, ast.Subscript | ast.BinOp):
             types = [node.value]
         case _:
             types = []
-    for part in (part for it in types if it for part in ast.walk(it)):
+    for part in (part for annotation in types if annotation for part in ast.walk(annotation)):
         if isinstance(part, ast.Name):
             yield part.id
         elif isinstance(part, ast.Constant) and isinstance(part.value, str):

@@ -36,8 +36,8 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    having = [it for it in PAGES if blocks(it, language)]
-    return pytest.mark.parametrize("page", having, ids=lambda it: it.stem)
+    having = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", having, ids=lambda page: page.stem)
 
 
 class Review(pydantic.BaseModel):
@@ -159,14 +159,14 @@ def test_flags_in_shell_lines_exist(page):
     pinned = promises.parse(promises.FILE.read_text())
     for line in re.findall(r"(?:^|[ /])(qi .*)", "\n".join(blocks(page, "sh")), re.M):
         words = shlex.split(line.removesuffix("\\"), comments=True)
-        name = next(it for size in (3, 2, 1) if (it := " ".join(words[:size])) in pinned)
-        known = {it.partition("=")[0] for it in pinned[name]}
-        assert {it for it in words if re.match(r"--?[a-z]", it)} <= known, line
+        name = next(prefix for size in (3, 2, 1) if (prefix := " ".join(words[:size])) in pinned)
+        known = {fact.partition("=")[0] for fact in pinned[name]}
+        assert {word for word in words if re.match(r"--?[a-z]", word)} <= known, line
 
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.M)
-    return {re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings}
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_links_lead_somewhere_and_the_readme_has_every_page():
@@ -178,9 +178,11 @@ def test_links_lead_somewhere_and_the_readme_has_every_page():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
-    assert [it.name for it in PAGES[1:] if f"(docs/{it.name})" not in PAGES[0].read_text()] == []
+    assert [
+        page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()
+    ] == []
 
 
 def test_api_reference_is_current():
-    written = {it.name: it.read_text() for it in reference.FOLDER.iterdir()}
+    written = {file.name: file.read_text() for file in reference.FOLDER.iterdir()}
     assert written == reference.pages(), "Run nox -s api."

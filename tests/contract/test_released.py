@@ -41,14 +41,16 @@ async def test_all_of_it_is_there(store, factory):
     assert (len(whole["owned"]), png(4) in whole["blobs"]) == (2, True)
     [info] = (await Sessions(store).list(cwd="/project")).items
     assert (info.title, [*info.tags], info.turns) == ("标题", ["kept"], 3)
-    assert [it.session.id for it in (await Sessions(store).search("登录")).items] == ["worked"]
+    assert [hit.session.id for hit in (await Sessions(store).search("登录")).items] == ["worked"]
 
 
 async def test_it_means_what_it_meant(store, factory, project):
     load_sample(factory, SAMPLES)
     (project / "app.css").write_text("button { color: blue }\n")
     requests = []
-    async with agent(store, project, *[lambda it: requests.append(it) or "Done."] * 2) as runtime:
+    async with agent(
+        store, project, *[lambda request: requests.append(request) or "Done."] * 2
+    ) as runtime:
         session = await runtime.sessions.open("worked")
         [call] = session.pending
         assert (call.name, call.arguments, bool(call.subagent)) == ("refund", {"order": 41}, True)
@@ -59,8 +61,8 @@ async def test_it_means_what_it_meant(store, factory, project):
         assert_valid(parent.messages)
         assert "Refunded 41." in told(child)
         seen = ["said hello", "dead end", "Brand: blue", "image/png", "It is blue.", "Paint it"]
-        assert [it for it in seen if it not in told(parent)] == []
-        assert [it for it in ("Hello. Hello.", "abandoned") if it in told(parent)] == []
+        assert [text for text in seen if text not in told(parent)] == []
+        assert [text for text in ("Hello. Hello.", "abandoned") if text in told(parent)] == []
         assert (told(parent).count("grey"), "deploy" in offered(parent)) == (400, True)
         assert (session.branch_points, session.thinking) == (1, "low")
         for line, said in {"/plan": "button blue", "/mode": "Normal"}.items():

@@ -42,17 +42,17 @@ async def test_plugins_find_their_state(options):
 
         stored = len(session.entries)  # its last answer was accepted, so nothing is left to do
         assert len((await runtime.resume(session)).session.entries) == stored
-        assert [it["content"] for it in await data("/tasks")] == ["Ship it"]
-        assert [(it["id"], it["command"]) for it in await data("/jobs")] == [(1, "echo hi")]
-        assert [it["state"] for it in await data("/skills")] == ["listed"]
-        assert [it["name"] for it in (await data("/teams"))["members"]] == ["ada"]
+        assert [task["content"] for task in await data("/tasks")] == ["Ship it"]
+        assert [(job["id"], job["command"]) for job in await data("/jobs")] == [(1, "echo hi")]
+        assert [skill["state"] for skill in await data("/skills")] == ["listed"]
+        assert [member["name"] for member in (await data("/teams"))["members"]] == ["ada"]
         apart, _ = (await data("/agents"))["subagents"]
         assert apart["worktree"]["path"].startswith("/project/.qi-worktrees/")
 
         await data("/tasks task")
         await runtime.run("Add a task", session=session)
         assert_valid(model.requests[0].messages)
-        assert [(it["id"], it["subject"]) for it in await data("/tasks")] == [("2", "New")]
+        assert [(task["id"], task["subject"]) for task in await data("/tasks")] == [("2", "New")]
         assert await data("/memory") == []  # what was to be remembered is not saved again
 
 
@@ -60,7 +60,9 @@ async def test_a_change_that_was_undone_is_not_undone_again(options):
     session = await Sessions(options["store"]).open("plugins")
     write(options["cwd"] / "a.css", "x")
     assert await rewind_files(session, Elsewhere(options["cwd"]), turns=2) == []
-    session.move_to(next(it.id for it in session.entries if it.get("content") == "Painted."))
+    session.move_to(
+        next(entry.id for entry in session.entries if entry.get("content") == "Painted.")
+    )
     assert await rewind_files(session, Elsewhere(options["cwd"])) == ["a.css"]
 
 
@@ -68,7 +70,7 @@ async def test_a_chat_finds_its_label_and_its_shell_command(options):
     model, view = ScriptedModel("Hello."), create_autospec(View, instance=True)
     view.ask.return_value = None
     options["model"] = model
-    chat = Chat(view, options=options, open_session=lambda it: it.sessions.open("plugins"))
+    chat = Chat(view, options=options, open_session=lambda opened: opened.sessions.open("plugins"))
     async with asyncio.TaskGroup() as group:
         group.create_task(chat.run())
         for line in ("/tree", "What did it print?"):
@@ -108,12 +110,14 @@ async def test_queued_jobs_run_as_they_were_ordered(dsn):
 
         jobs = await fleet.jobs("queued")
         async with running(Worker(store, build)):
-            waiting, aborted = [await it.result() for it in jobs]
+            waiting, aborted = [await job.result() for job in jobs]
     assert (waiting.output, aborted.status) == ({"n": 2}, "aborted")
     assert said(waiting.session) == ["q1", '{"n": 1}', "q3", "and this", '{"n": 2}']
     request = model.requests[-1]
     assert (request.thinking, offered(request)) == ("high", ["whose"])
-    assert [it for it in ("some notes", "data:image/png", "acme") if it not in told(request)] == []
+    assert [
+        text for text in ("some notes", "data:image/png", "acme") if text not in told(request)
+    ] == []
 
 
 async def test_a_recording_replays():

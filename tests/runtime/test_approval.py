@@ -22,7 +22,9 @@ from qi_core.workspaces import LocalWorkspace
 def report(request):
     """Answer with the results that the model was given."""
     assert_valid(request.messages)
-    return " | ".join(it["content"] for it in request.messages if it["role"] == "tool")
+    return " | ".join(
+        message["content"] for message in request.messages if message["role"] == "tool"
+    )
 
 
 @pytest.fixture
@@ -121,9 +123,9 @@ async def test_a_runtime_that_would_not_ask_does_not_approve_either(bank, ran):
 async def test_the_first_of_many_decisions_wins(bank, ran, store):
     session = await paused(bank, pay("ann"), store=store)
     [call], copies = session.pending, [await Sessions(store).open(session.id) for _ in range(4)]
-    decisions = (it.decide(call.id, allow=n % 2 == 0) for n, it in enumerate(copies))
+    decisions = (copy.decide(call.id, allow=n % 2 == 0) for n, copy in enumerate(copies))
     outcomes = await asyncio.gather(*decisions, return_exceptions=True)
-    assert [type(it) for it in outcomes if it] == [AlreadyDecided] * 3
+    assert [type(outcome) for outcome in outcomes if outcome] == [AlreadyDecided] * 3
     await bank(report).resume(session)
     assert len(ran) == (outcomes.index(None) % 2 == 0)
     with pytest.raises(AlreadyDecided, match="first decision stands"):
@@ -160,7 +162,7 @@ async def test_what_was_shown_is_what_runs(bank, ran, moves_back):
     call.arguments["to"] = "eve"
     await session.decide(call.id, allow=True)
     if moves_back:
-        session.move_to(next(it.id for it in session.entries if it.type == "custom"))
+        session.move_to(next(entry.id for entry in session.entries if entry.type == "custom"))
     await bank(report, extensions=[Haggler()]).resume(session)
     assert ran == [("ann", 5)]
 
@@ -168,9 +170,9 @@ async def test_what_was_shown_is_what_runs(bank, ran, moves_back):
 @pytest.mark.parametrize(
     ("then", "now", "told"),
     [
-        (lambda it: [n * 2 for n in it], lambda it: [n * 2 for n in it], "[2,4]"),
-        (lambda it: it, lambda it: [n * 2 for n in it], "no longer come out"),
-        (lambda it: it, lambda it: it[::-1], "no longer come out"),
+        (lambda values: [n * 2 for n in values], lambda values: [n * 2 for n in values], "[2,4]"),
+        (lambda values: values, lambda values: [n * 2 for n in values], "no longer come out"),
+        (lambda values: values, lambda values: values[::-1], "no longer come out"),
     ],
     ids=["the same validator", "other values", "another order"],
 )

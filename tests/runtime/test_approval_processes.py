@@ -89,7 +89,7 @@ def hosts(url, project):
         started = [
             subprocess.Popen([sys.executable, "-c", HOST, url, job, fatal], **pipes) for job in jobs
         ]
-        assert [it.stdout.readline() for it in started] == ["ready\n"] * len(jobs)
+        assert [host.stdout.readline() for host in started] == ["ready\n"] * len(jobs)
         for process in started:
             process.stdin.close()
         printed = []
@@ -136,13 +136,13 @@ async def test_a_kill_at_each_stage(hosts, url, project, stage, paid_before, pai
     async with open_store(url) as store:
         session = await Sessions(store).open("s")
         kinds = [entry.type for entry in session.entries]
-        assert [kinds.count(it) for it in ("qi_core.decision", "tool", "message")] == [1, 1, 2]
+        assert [kinds.count(kind) for kind in ("qi_core.decision", "tool", "message")] == [1, 1, 2]
         await next_messages(session)
 
 
 async def test_processes_race_to_decide_and_then_to_resume(hosts, url, project):
     await kill_at("qi_core.paused", hosts, url)
-    [winner] = [it for it in hosts("allow", "deny", "allow") if it != "late"]
+    [winner] = [outcome for outcome in hosts("allow", "deny", "allow") if outcome != "late"]
     answers = set(hosts("finish", "finish", "finish") + hosts("finish")) - {"busy"}
     assert answers == {"paid" if winner == "allow" else "Denied: the user did not allow this call."}
     assert len(payments(project)) == (winner == "allow")

@@ -72,7 +72,7 @@ async def test_a_report_reaches_the_next_request_of_a_running_turn(project):
     async with runtime_for(model, project) as runtime:
         events = await events_of(runtime, session=(session := await runtime.sessions.new()))
     assert "Found it." in model["lead"][2].messages[-1]["content"]
-    assert [(it.text, it.status) for it in events if it.kind == "agent_message"] == [
+    assert [(event.text, event.status) for event in events if event.kind == "agent_message"] == [
         ("Found it.", "completed")
     ]
 
@@ -131,7 +131,7 @@ async def test_an_abort_leaves_it_running_and_closing_leaves_nothing(project):
             "aborted",
             ["running"],
         )
-        assert sum(it.get("role") == "assistant" for it in run.session.entries) == 1
+        assert sum(entry.get("role") == "assistant" for entry in run.session.entries) == 1
     assert is_gone((project / "pid").read_text())
     assert asyncio.all_tasks() == before
     assert await statuses(run.session) == ["interrupted"]
@@ -186,7 +186,10 @@ async def test_its_approval_pauses_a_waiting_turn_and_survives_a_restart(project
     model = Cast(background("edit"), "Started.", edit=[WRITE])
     async with runtime_for(model, project, AsksToWrite(), store=store) as runtime:
         events = await events_of(runtime, **WAITING)
-    assert (events[-1].status, sum(it.kind == "tool_pending" for it in events)) == ("paused", 1)
+    assert (events[-1].status, sum(event.kind == "tool_pending" for event in events)) == (
+        "paused",
+        1,
+    )
     session = await Sessions(store).open(events[0].session_id)
     async with runtime_for(Cast(), project, AsksToWrite()) as runtime:
         assert (await runtime.resume(session, **WAITING)).status == "paused"
@@ -260,7 +263,9 @@ async def test_the_agents_command_lists_kills_and_clears(project):
         assert "It was stopped" in (await command(f"/agents kill {slow.id}")).text
         assert (await command("/agents clear-completed")).data == [quick.id]
         listed = json.loads(json.dumps((await command("/agents list")).data))
-        assert [(it["id"], it["status"]) for it in listed["subagents"]] == [(slow.id, "stopped")]
+        assert [(child["id"], child["status"]) for child in listed["subagents"]] == [
+            (slow.id, "stopped")
+        ]
         for wrong in ("/agents kill nobody", "/agents kill", "/agents what"):
             with pytest.raises(InvalidInput, match="/agents"):
                 await command(wrong)
@@ -310,7 +315,7 @@ async def test_a_child_whose_session_is_gone_is_told_of_once(project):
     await Sessions(store).delete((await only_child(session)).session.id)
     async with runtime_for(Cast("a", "b"), project) as runtime:
         notices = [(await runtime.run("go", session=session, **WAITING)).notices for _ in "ab"]
-    assert ["is gone" in " ".join(it) for it in notices] == [True, False]
+    assert ["is gone" in " ".join(texts) for texts in notices] == [True, False]
 
 
 async def test_a_turn_that_waited_still_does_after_its_pause(project):
@@ -406,7 +411,10 @@ async def test_many_reports_fit_a_small_window_unsummarised(project):
         for name in "abcdef":
             await helpers.wait((await helpers.start(Assignment(name))).id)
         await runtime.run("news?", session=session)
-    assert [times_told(model["lead"][0], it) for it in (" spotted ", "read_result(id=")] == [6, 6]
+    assert [times_told(model["lead"][0], text) for text in (" spotted ", "read_result(id=")] == [
+        6,
+        6,
+    ]
 
 
 @pytest.mark.slow
@@ -427,7 +435,9 @@ async def test_only_the_latest_turns_budget_counts_and_only_from_its_prompt(proj
 
 
 def answer_as(body, **roles):
-    prompts = (after_facts(it["content"]) for it in body["messages"] if it["role"] == "user")
+    prompts = (
+        after_facts(message["content"]) for message in body["messages"] if message["role"] == "user"
+    )
     return roles[next(prompts)].pop(0)
 
 
@@ -461,9 +471,9 @@ def test_agents_are_read_from_markdown(qi, endpoint, project, home):
     task = {"prompt": "review", "description": "Review", "subagent_type": "reviewer"}
     endpoint.will(calls("agent", **task), calls("ls"), says("done"))
     errors = qi("-p", "go").stderr.decode()
-    lead, child, last = (it.body for it in endpoint.requests)
+    lead, child, last = (request.body for request in endpoint.requests)
     assert "reviewer: Use for: reviews\\nlocal: The project's own." in json.dumps(lead["tools"])
-    assert [it["function"]["name"] for it in child["tools"]] == ["read", "grep"]
+    assert [spec["function"]["name"] for spec in child["tools"]] == ["read", "grep"]
     assert child["messages"][0]["content"].endswith("Be strict.")
     assert 'status="limit"' in last["messages"][-1]["content"]
     for part in (

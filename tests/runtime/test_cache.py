@@ -33,7 +33,7 @@ async def test_anthropic_gets_three_marks_that_move_with_the_conversation(provid
     await runtime.resume(session, model=model)
     body = provider.last.body
     assert body["system"][-1]["cache_control"] == MARK
-    marked = [it["content"][-1].get("cache_control") for it in body["messages"]]
+    marked = [message["content"][-1].get("cache_control") for message in body["messages"]]
     assert (marked, marks(provider.last)) == ([None] * 4 + [MARK, None, MARK], 3)
     assert "cache_control" not in str([dict(entry) for entry in session.entries])
 
@@ -97,7 +97,7 @@ async def test_keepalive_extends_the_conversation_is_counted_and_ends_with_the_r
         for turn in range(10):  # at whatever moment the keepalive is in
             await asyncio.sleep(turn / 500)
             await runtime.run("q", session=session)
-    assert not [it for it in asyncio.all_tasks() - tasks if "keepalive" in it.get_name()]
+    assert not [task for task in asyncio.all_tasks() - tasks if "keepalive" in task.get_name()]
     stored = await Sessions(store).open(session.id)
     assert (said(stored), stored.branch_points, stored.usage().steps) == (["q", "OK"] * 11, 0, 11)
 
@@ -107,7 +107,7 @@ async def test_keepalive_stops_by_itself(change):
     model = ScriptedModel("a", ModelError("Down.") if change == "failure" else "OK", *["OK"] * 99)
     runtime = Runtime(model=model, keepalive=0.3, cache="off" if change == "off" else "auto")
     session = (await runtime.run("q")).session
-    [task] = [it for it in asyncio.all_tasks() if "keepalive" in it.get_name()]
+    [task] = [running for running in asyncio.all_tasks() if "keepalive" in running.get_name()]
     if change == "moved":
         session.move_to(None)
     elif change == "elsewhere":

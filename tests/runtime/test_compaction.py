@@ -39,7 +39,7 @@ def reads(*sizes):
 
 
 def results(request):
-    return [it["content"] for it in request.messages if it["role"] == "tool"]
+    return [message["content"] for message in request.messages if message["role"] == "tool"]
 
 
 async def chat(runtime, turns, chars=2000, session=None):
@@ -53,7 +53,7 @@ async def chat(runtime, turns, chars=2000, session=None):
 
 
 async def long_session(turns=20):
-    pairs = [it for n in range(turns) for it in (f"q{n} " + "word " * 600, f"a{n}")]
+    pairs = [text for n in range(turns) for text in (f"q{n} " + "word " * 600, f"a{n}")]
     return await talk(await Sessions(MemoryStore()).new(), *pairs)
 
 
@@ -91,7 +91,12 @@ async def test_a_turn_that_ends_over_the_threshold_makes_room_for_the_next():
     runtime = Runtime(model=model)
     session = (await runtime.run("q0")).session
     events = await events_of(runtime, "q1", session=session)
-    assert [it.kind for it in events][-4:] == ["compacting", "side_call", "compacted", "turn_end"]
+    assert [event.kind for event in events][-4:] == [
+        "compacting",
+        "side_call",
+        "compacted",
+        "turn_end",
+    ]
     assert events[-2].tokens_before > 95_000 > 100 > events[-2].tokens_after
     assert (events[-1].text, events[-1].usage.llm_calls) == ("a1", 2)
     await runtime.run("q2", session=session)
@@ -153,8 +158,8 @@ async def test_old_results_are_cleared_but_the_last_three():
     model = Windowed(*reads(*[1500] * 16), "done")
     result = await Runtime(model=model, tools=[text]).run("go")
     assert (methods(result.session), model.summaries) == (["clear"], [])
-    request = next(it for it in model.steps if "Cleared" in str(it.messages))
-    cleared = [it.startswith("[Cleared") for it in results(request)]
+    request = next(step for step in model.steps if "Cleared" in str(step.messages))
+    cleared = [content.startswith("[Cleared") for content in results(request)]
     assert cleared == [True] * (len(cleared) - 3) + [False] * 3
 
 
@@ -165,15 +170,15 @@ async def test_the_budget_ends_inside_a_batch_of_calls():
     assert (methods(result.session).count("summary") > 2, model.refused) == (True, 0)
     for request in model.steps:
         assert contents(request.messages).count("the request") == 1
-        steps = [it for it in request.messages if it["role"] == "assistant"]
-        assert all(len(it["tool_calls"]) == 4 and it["reasoning_content"] for it in steps)
+        steps = [message for message in request.messages if message["role"] == "assistant"]
+        assert all(len(step["tool_calls"]) == 4 and step["reasoning_content"] for step in steps)
 
 
 async def test_a_second_summary_is_given_the_first():
     notes = iter(f"NOTES {number}" for number in range(99))
     model = Windowed(*["a"] * 30, summary=lambda _: next(notes))
     session, notices = await chat(Runtime(model=model), 30)
-    first, second, *_ = (it.messages[-1]["content"] for it in model.summaries)
+    first, second, *_ = (request.messages[-1]["content"] for request in model.summaries)
     assert ("q0 " in first, "q0 " in second, "NOTES 0" in second) == (True, False, True)
     assert str(model.steps[-1].messages).count("NOTES") == 1
     assert len(said(session)) == 60
@@ -183,9 +188,9 @@ async def test_a_second_summary_is_given_the_first():
 async def test_the_entry_has_what_qi_reads():
     model = Windowed(*["a"] * 12)
     session, _ = await chat(Runtime(model=model), 12)
-    [entry] = [it for it in session.entries if it.type == "compaction"]
+    [entry] = [candidate for candidate in session.entries if candidate.type == "compaction"]
     assert (entry["summary"], entry["tokensBefore"] >= 6000) == ("NOTES", True)
-    assert entry["firstKeptEntryId"] in [it.id for it in session.branch(entry.id)]
+    assert entry["firstKeptEntryId"] in [earlier.id for earlier in session.branch(entry.id)]
 
 
 async def test_a_compacted_session_of_format_1_gives_the_same_context(tmp_path):
@@ -194,7 +199,7 @@ async def test_a_compacted_session_of_format_1_gives_the_same_context(tmp_path):
     assert (await Runtime(model=ScriptedModel()).preview(session)).cache == "off"
     date, prompt, summary, *rest = filter(None, contents(await next_messages(session)))
     assert ("2026-01-01" in date, prompt, "NOTES" in summary) == (True, "q1", True)
-    assert ["Cleared" in it for it in rest[:4]] == [True] * 4
+    assert ["Cleared" in content for content in rest[:4]] == [True] * 4
     assert rest[4:] == [words(900, "m4"), words(900, "m5"), words(900, "m6"), "a1", "go on"]
 
 
@@ -245,14 +250,14 @@ async def test_a_step_too_large_to_keep_is_summarised_whole():
     session = (await Runtime(model=model, tools=[text]).run("the request")).session
     prompt, summary = contents(model.steps[-1].messages)
     assert (prompt, "already done of the request above" in summary) == ("the request", True)
-    [entry] = [it for it in session.entries if it.type == "compaction"]
+    [entry] = [candidate for candidate in session.entries if candidate.type == "compaction"]
     assert entry["firstKeptEntryId"] == entry.id
 
 
 UNFIT = [" \n", "<think>hm</think>", Reply("Half", finish_reason="length"), ModelError("Down.")]
 
 
-@pytest.mark.parametrize("summary", [*UNFIT, "long " * 40_000], ids=lambda it: repr(it)[:20])
+@pytest.mark.parametrize("summary", [*UNFIT, "long " * 40_000], ids=lambda value: repr(value)[:20])
 async def test_a_summariser_that_fails_trips_the_breaker_and_ends_no_turn_that_fits(summary):
     model = Windowed(*["a"] * 99, summary=summary, window=40_000)
     session, notices = await chat(Runtime(model=model), 1, chars=110_000)
@@ -260,8 +265,8 @@ async def test_a_summariser_that_fails_trips_the_breaker_and_ends_no_turn_that_f
         notices += (await chat(Runtime(model=model), 1, session=session))[1]
     asks = 2 if isinstance(summary, Reply) else 1
     assert (len(model.summaries), methods(session)) == (3 * asks, [])
-    failures = [it for it in notices if "No summary" in it]
-    assert ["No more are tried" in it for it in failures] == [False, False, True]
+    failures = [notice for notice in notices if "No summary" in notice]
+    assert ["No more are tried" in failure for failure in failures] == [False, False, True]
     with pytest.raises(ContextOverflow, match=r"user messages 3\d,\d+.*No summary could be made"):
         await chat(Runtime(model=model), 5, session=session)
     assert (len(model.summaries), model.refused) == (4 * asks, 0)
@@ -343,9 +348,18 @@ async def test_an_overflow_worded_as_a_plain_400(provider, wording):
     provider.will(refusal(400, wording), says("NOTES"), says("fine"))
     runtime = Runtime(model=ChatCompletions("m", base_url=provider.url))
     events = await events_of(runtime, session=await long_session())
-    assert [it.kind for it in events][4:8] == ["compacting", "side_call", "compacted", "retrying"]
+    assert [event.kind for event in events][4:8] == [
+        "compacting",
+        "side_call",
+        "compacted",
+        "retrying",
+    ]
     assert events[-1].text == "fine"
-    assert [tokens(it.body["messages"]) < 6200 for it in provider.requests] == [False, True, True]
+    assert [tokens(request.body["messages"]) < 6200 for request in provider.requests] == [
+        False,
+        True,
+        True,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -357,7 +371,7 @@ async def test_an_overflow_that_names_no_window(provider, status, wording):
     provider.answer = lambda body: says("fine")
     runtime = Runtime(model=ChatCompletions("m", base_url=provider.url))
     events = await events_of(runtime, session=await long_session())
-    assert ("compacted" in [it.kind for it in events], events[-1].text) == (True, "fine")
+    assert ("compacted" in [event.kind for event in events], events[-1].text) == (True, "fine")
 
 
 async def test_an_overflow_is_retried_only_once():
@@ -382,7 +396,7 @@ async def test_a_separate_summary_model_is_bounded_by_its_own_window():
     main, small = Windowed(*["a"] * 20, window=20_000), Windowed(window=3000, name="small")
     session, _ = await chat(Runtime(model=main, compaction=Compaction(model=small)), 20, chars=4000)
     assert (main.summaries, len(small.summaries), small.refused) == ([], 1, 0)
-    [entry] = [it for it in session.entries if it.type == "compaction"]
+    [entry] = [candidate for candidate in session.entries if candidate.type == "compaction"]
     assert (entry["qi_core"]["model"], session.usage().llm_calls) == ("test/small", 21)
 
 
@@ -455,7 +469,7 @@ async def test_a_plugin_can_withhold_the_tool():
     class Narrow:
         @hookimpl
         def qi_offer_tools(self, tools):
-            return [it for it in tools if it.name == "text"]
+            return [offered for offered in tools if offered.name == "text"]
 
     model = Windowed(*reads(40_000), "done")
     await Runtime(model=model, tools=[text], extensions=[Narrow()]).run("go")

@@ -26,8 +26,10 @@ async def test_step_turn_and_session_with_side_calls_and_summaries(store):
     runtime = Runtime(model=model, tools=[tool(lambda: "", name="nop")], extensions=[Asks()])
     session = await Sessions(store).new()
     events = await events_of(runtime, session=session)
-    steps = [it.usage for it in events if it.kind == "step_end"]
-    assert [(it.cost, it.cache_saving) for it in steps] == [pytest.approx((COST, SAVING))] * 2
+    steps = [event.usage for event in events if event.kind == "step_end"]
+    assert [(usage.cost, usage.cache_saving) for usage in steps] == [
+        pytest.approx((COST, SAVING))
+    ] * 2
     assert events[-1].usage.cost == pytest.approx(3 * COST)
     await runtime.compact(session)
     used = (await Sessions(store).open(session.id)).usage()

@@ -42,7 +42,7 @@ async def test_tool_is_refused_until_found_and_is_on_for_that_branch_alone(store
         await runtime.run("again", session=(session := await runtime.sessions.open(session.id)))
         session.move_to(None)
         await runtime.run("afresh", session=session)
-    assert ["send_mail" in offered(it) for it in model.requests[-2:]] == [True, False]
+    assert ["send_mail" in offered(request) for request in model.requests[-2:]] == [True, False]
 
 
 async def test_host_defers_excludes_and_chooses_by_name():
@@ -65,12 +65,15 @@ async def test_images_are_blobs_that_only_a_model_with_vision_gets(store):
         session = await runtime.sessions.open((await runtime.run("go")).session.id)
         await runtime.run("more", session=session)
     parts = [
-        it for m in model.requests[-1].messages if type(m["content"]) is list for it in m["content"]
+        part
+        for m in model.requests[-1].messages
+        if type(m["content"]) is list
+        for part in m["content"]
     ]
-    urls = [it["image_url"]["url"][:15] for it in parts if it["type"] == "image_url"]
+    urls = [part["image_url"]["url"][:15] for part in parts if part["type"] == "image_url"]
     assert urls == ["data:image/png;", "data:image/jpeg"]
     assert "Image 2 is left out" in told(model.requests[-1])
-    assert "base64" not in str([dict(it) for it in session.entries])
+    assert "base64" not in str([dict(entry) for entry in session.entries])
     assert_valid(blind := await next_messages(session))
     assert "base64" not in str(blind)
 

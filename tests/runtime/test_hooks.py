@@ -308,7 +308,7 @@ async def test_blobs_of_a_plugin_go_with_a_fork(store):
     fork = await sessions.fork(session)
     await sessions.delete(session.id)
     assert (fork.state("mine.picture"), await fork.blob(digest)) == (digest, b"\xff")
-    assert [await fork.blob(it) for it in ("0" * 64, "../no digest")] == [None, None]
+    assert [await fork.blob(missing) for missing in ("0" * 64, "../no digest")] == [None, None]
 
 
 def test_plugin_that_only_sets_up_others_is_refused_by_a_bare_runtime():

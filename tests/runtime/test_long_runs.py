@@ -61,7 +61,7 @@ async def test_a_thousand_steps_in_a_small_window(provider, folder, project):
 
     result = await runtime(sent := Record(), loop_guard(), store=JsonlStore(folder)).run(PROMPT)
     assert (result.status, result.usage.tools, worker.refused) == ("completed", 1000, [])
-    assert all({"role": "user", "content": PROMPT} in it.messages for it, _ in sent)
+    assert all({"role": "user", "content": PROMPT} in request.messages for request, _ in sent)
     steps = methods(result.session)
     assert 0 < steps.count("summary") < 20 < steps.count("clear") < 150
     assert result.usage.llm_calls == len(provider.requests) == 1001 + steps.count("summary")
@@ -91,7 +91,7 @@ def random_script(rng):
         )
 
     turns = [[*(step() for _ in range(rng.randrange(8))), "answer " * 150] for _ in range(8)]
-    return [it for turn in turns for it in turn]
+    return [reply for turn in turns for reply in turn]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -128,9 +128,11 @@ async def test_each_request_extends_the_last_until_something_is_compacted(seed, 
     assert not any("cloud" in str(request.messages) for request in model.summaries)
     for (_, start), (expected, end) in pairwise(sent):
         # Also from between two steps of a compaction.
-        turn = [it for it in entries[start:end] if it.get("role") == "user"]
-        since = entries[[it.id for it in entries].index(turn[-1].id) if turn else start : end]
-        for entry in [it for it in since[:-1] if it.type in reshaping] + [since[-1]]:
+        turn = [stored for stored in entries[start:end] if stored.get("role") == "user"]
+        since = entries[
+            [stored.id for stored in entries].index(turn[-1].id) if turn else start : end
+        ]
+        for entry in [stored for stored in since[:-1] if stored.type in reshaping] + [since[-1]]:
             await first_request(runtime(halt := Halt()), await sessions.fork(session, at=entry.id))
             assert halt.request == expected
 
@@ -173,7 +175,11 @@ async def test_resume_after_half_an_answer_does_not_end_on_the_models_words():
                 run.abort()
     model = ScriptedModel("and the rest")
     await Runtime(model=model, tool_history=False).resume(run.session)
-    assert [it["role"] for it in model.requests[0].messages][2:] == ["tool", "assistant", "user"]
+    assert [message["role"] for message in model.requests[0].messages][2:] == [
+        "tool",
+        "assistant",
+        "user",
+    ]
     assert said(run.session)[-1] == "and the rest"
 
 

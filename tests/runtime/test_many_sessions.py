@@ -36,7 +36,11 @@ async def confirm(ctx: Context):
 
 def answer(body):
     """Run a command, have a call approved, and repeat everything that was seen."""
-    seen = [it["content"].strip() for it in body["messages"] if it["role"] in ("user", "tool")]
+    seen = [
+        message["content"].strip()
+        for message in body["messages"]
+        if message["role"] in ("user", "tool")
+    ]
     if len(seen) > 2:
         return says(" ".join([body["model"], *seen]))
     stays = "sleep 600" if "aborted" in seen[0] else ":"

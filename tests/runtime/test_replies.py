@@ -29,7 +29,7 @@ async def test_a_cut_reply_is_retried_with_the_higher_limit(window, limits, expe
     events = await events_of(runtime, session=(session := await runtime.sessions.new()))
     assert [request.max_tokens for request in model.requests] == expected
     assert model.requests[0].messages == model.requests[1].messages
-    assert [it.kind for it in events][3:6] == ["text_delta", "retrying", "text_delta"]
+    assert [event.kind for event in events][3:6] == ["text_delta", "retrying", "text_delta"]
     used = events[-1].usage
     assert (said(session), used.steps, used.llm_calls, used.total_tokens) == (
         ["go", "Whole"],
@@ -74,7 +74,7 @@ async def test_thinking_gets_room_but_never_past_the_window():
 async def test_the_cut_reply_stands_if_the_higher_limit_is_refused():
     model = ScriptedModel(CUT, ModelError("max_tokens is too large", status=400))
     events = await events_of(Runtime(model=model))
-    assert [it.kind for it in events][3:6] == ["text_delta", "retrying", "text_delta"]
+    assert [event.kind for event in events][3:6] == ["text_delta", "retrying", "text_delta"]
     assert (events[-1].text, events[-1].usage.total_tokens) == ("Half", 59)
 
 
@@ -89,7 +89,7 @@ async def test_the_cut_reply_stands_if_the_higher_limit_is_refused():
 async def test_the_limit_on_the_wire(provider, name, options, field, expected):
     provider.will(*[says("Half", finish="length")] * 2)
     await Runtime(model=ChatCompletions(name, base_url=provider.url, options=options)).run("go")
-    assert [it.body[field] for it in provider.requests] == expected
+    assert [request.body[field] for request in provider.requests] == expected
 
 
 async def test_notices_while_there_is_no_first_token():
@@ -110,7 +110,7 @@ async def test_notices_while_there_is_no_first_token():
             if event.kind == "notice" and "0.02" in event.text:
                 heard.set()
         notices = (await run.result()).notices
-    assert [it.rpartition("after ")[2] for it in notices] == ["0.01 s.", "0.02 s."]
+    assert [notice.rpartition("after ")[2] for notice in notices] == ["0.01 s.", "0.02 s."]
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ async def test_each_model_has_its_level_until_one_is_chosen(provider, configure)
         async with load_runtime() as runtime:
             session = await runtime.sessions.latest()
             await runtime.run("go", session=session, model=f"own/{model}", thinking=level)
-    efforts = [it.body["reasoning_effort"] for it in provider.requests]
+    efforts = [request.body["reasoning_effort"] for request in provider.requests]
     assert efforts == ["high", "low", "medium", "medium", "medium"]
 
 

@@ -47,7 +47,7 @@ async def test_events_of_a_turn_and_their_json():
     assert lines[7]["call_id"] == lines[8]["call_id"] == lines[9]["call_id"]
     assert lines[9]["result"]["text"] == "pong"
     assert [lines[n]["usage"]["prompt_tokens"] for n in (6, 13, 14)] == [3, 4, 7]
-    assert [it.time for it in events] == sorted(it.time for it in events)
+    assert [event.time for event in events] == sorted(event.time for event in events)
     assert (lines[-1]["status"], lines[-1]["text"]) == ("completed", "All\u2028well")
 
 

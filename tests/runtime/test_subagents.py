@@ -55,7 +55,9 @@ async def test_a_child_starts_from_its_prompt_alone_and_its_report_is_the_result
         result = await rt.run("a secret")
         child = await only_child(result.session)
         assert await ids(rt.sessions.list()) == [result.session.id]
-    system, prompt = [it for it in model["look"][0].messages if it["content"][0] != "<"]
+    system, prompt = [
+        message for message in model["look"][0].messages if message["content"][0] != "<"
+    ]
     assert prompt == {"role": "user", "content": "look"}
     assert system["content"].index("Be kind.") < system["content"].index("You work for another")
     assert {*offered(model["lead"][0])} - {*offered(model["look"][0])} == {
@@ -94,7 +96,7 @@ async def test_a_child_cannot_spawn_through_any_tool_or_change_a_mode(project):
 async def test_read_only_children_run_side_by_side(project, kind):
     first, second = Latch("A"), Latch("B")
     first.open, second.open = second.reached, first.reached
-    calls = [agent(it, subagent_type=kind) for it in "ab"]
+    calls = [agent(name, subagent_type=kind) for name in "ab"]
     model = Cast(Reply(calls=calls), "done", a=[first], b=[second])
     reader = AgentType(name="reader", description="Reads.", tools=["read", "grep"])
     globber = AgentType(name="globber", description="Reads.", tools=["read", "gr*"])
@@ -102,17 +104,20 @@ async def test_read_only_children_run_side_by_side(project, kind):
         await runtime.run("go")
     assert {"read", "grep"} <= {*offered(model["a"][0])}
     assert not {"write", "edit", "bash"} & {*offered(model["a"][0])}
-    assert [it["content"].split("\n")[1] for it in model["lead"][1].messages[-2:]] == ["A", "B"]
+    assert [message["content"].split("\n")[1] for message in model["lead"][1].messages[-2:]] == [
+        "A",
+        "B",
+    ]
 
 
 @pytest.mark.parametrize("kind", ["general-purpose", "mixed"])
 async def test_children_that_can_write_run_one_after_the_other(project, kind):
-    calls = [agent(it, subagent_type=kind) for it in "ab"]
+    calls = [agent(name, subagent_type=kind) for name in "ab"]
     model = Cast(Reply(calls=calls), "done", a=[Call("ls"), "A"], b=["B"])
     mixed = AgentType(name="mixed", description="Has bash too.", tools=["*s*"])
     async with runtime_for(model, project, types=[mixed]) as runtime:
         events = await events_of(runtime)
-    titles = [it.title for it in events if it.kind == "subagent_event"]
+    titles = [event.title for event in events if event.kind == "subagent_event"]
     assert titles == sorted(titles)
 
 
@@ -127,16 +132,22 @@ async def test_its_events_are_tagged_and_observers_get_each_once(project):
     model = Cast(agent("look"), "done", look=[Call("ls"), "Empty."])
     async with runtime_for(model, project, Observer()) as runtime:
         events = await events_of(runtime)
-    tagged = [it for it in events if it.kind == "subagent_event"]
+    tagged = [event for event in events if event.kind == "subagent_event"]
     kinds = [
         *("turn_start", "prompted", "step_start", "step_end", "tool_start", "tool_end"),
         *("step_start", "text_delta", "step_end", "turn_end"),
     ]
-    assert [it.event.kind for it in tagged] == kinds == [kind for kind, child in seen if child]
     assert (
-        {it.session_id for it in events} == {events[0].session_id} != {tagged[0].event.session_id}
+        [wrapper.event.kind for wrapper in tagged]
+        == kinds
+        == [kind for kind, child in seen if child]
     )
-    assert [it.text for it in events if it.kind == "text_delta"] == ["done"]
+    assert (
+        {event.session_id for event in events}
+        == {events[0].session_id}
+        != {tagged[0].event.session_id}
+    )
+    assert [event.text for event in events if event.kind == "text_delta"] == ["done"]
     line = json.loads(tagged[4].to_json())
     assert (line["subagent"], line["event"]["kind"]) == (tagged[0].subagent, "tool_start")
 
@@ -146,8 +157,8 @@ async def test_a_reader_that_lags_loses_no_event_of_a_child(project):
     async with runtime_for(model, project) as runtime, runtime.stream("go") as run:
         for _ in range(5000):
             await asyncio.sleep(0)
-        events = [it.event async for it in run if it.kind == "subagent_event"]
-    assert sum(it.kind == "text_delta" for it in events) == 3000
+        events = [wrapper.event async for wrapper in run if wrapper.kind == "subagent_event"]
+    assert sum(event.kind == "text_delta" for event in events) == 3000
 
 
 async def test_its_usage_counts_toward_the_parents(project, store):
@@ -170,7 +181,7 @@ async def test_one_budget_binds_the_whole_tree(project, budget):
     async with runtime_for(model, project) as runtime:
         result = await runtime.run("go", budget=budget)
         assert (await runtime.resume(result.session)).status == result.status == "limit"
-    assert [len(model[it]) for it in ("lead", "look", "more")] == [1, 3, 0]
+    assert [len(model[name]) for name in ("lead", "look", "more")] == [1, 3, 0]
     assert await statuses(result.session) == ["limit", "limit"]
 
 
@@ -197,7 +208,11 @@ async def test_what_the_parent_may_not_do_a_child_may_not(project, way):
     class NoWriting:
         @hookimpl
         def qi_offer_tools(self, tools, ctx):
-            return None if ctx.assignment else [it for it in tools if it.name != "write"]
+            return (
+                None
+                if ctx.assignment
+                else [offered_tool for offered_tool in tools if offered_tool.name != "write"]
+            )
 
     plugins = {"rule": permissions(deny=["write"]), "offer": NoWriting()}
     options = {"exclude_tools": ["write"]} if way == "tools" else {}
@@ -251,7 +266,7 @@ async def test_a_long_report_is_a_preview_and_the_model_can_read_the_rest(projec
     model = Cast(agent("dump"), read_on, "done", dump=[long])
     async with runtime_for(model, project, store=store) as runtime:
         await runtime.run("go")
-    preview, rest = (it.messages[-1]["content"] for it in model["lead"][1:])
+    preview, rest = (request.messages[-1]["content"] for request in model["lead"][1:])
     assert len(preview) < 6200
     assert ("line 5000\n" in preview, "line 5000\n" in rest) == (False, True)
 
@@ -372,9 +387,9 @@ async def test_a_childs_approval_reaches_the_host_and_survives_a_restart(project
     session, events = await paused_on_a_child(project, store, Call("ls"))
     [call], child = session.pending, await only_child(session)
     assert (call.name, call.reason, call.subagent) == ("write", "It writes.", child.id)
-    assert [(it.call_id, it.subagent) for it in events if it.kind == "tool_pending"] == [
-        (call.id, child.id)
-    ]
+    assert [
+        (event.call_id, event.subagent) for event in events if event.kind == "tool_pending"
+    ] == [(call.id, child.id)]
     assert child.status == "paused"
     model = Cast("done", edit=["Written."])
     async with runtime_for(model, project, AsksToWrite()) as runtime:
@@ -402,8 +417,10 @@ async def test_a_resume_without_the_childs_tool_keeps_the_decision(project):
 
 
 async def test_a_forgotten_tool_costs_the_child_beside_it_nothing(project):
-    peek, poke = (tool(lambda: "ok", name=it, read_only=True, approval=True) for it in ("a", "b"))
-    both = Reply(calls=[agent(it, subagent_type="Explore") for it in "ab"])
+    peek, poke = (
+        tool(lambda: "ok", name=name, read_only=True, approval=True) for name in ("a", "b")
+    )
+    both = Reply(calls=[agent(name, subagent_type="Explore") for name in "ab"])
     model = Cast(both, a=[Call("a")], b=[Call("b")])
     async with runtime_for(model, project, tools=[peek, poke]) as runtime:
         session = (await runtime.run("go")).session
@@ -419,7 +436,7 @@ async def test_a_forgotten_tool_costs_the_child_beside_it_nothing(project):
 
 async def test_a_call_that_is_decided_while_another_child_runs_needs_no_pause(project):
     peek = tool(lambda: "ok", name="peek", read_only=True, approval=True)
-    both = Reply(calls=[agent(it, subagent_type="Explore") for it in "ab"])
+    both = Reply(calls=[agent(name, subagent_type="Explore") for name in "ab"])
     model = Cast(both, "done", a=[Call("peek"), "A"], b=[other := Latch("B")])
     async with runtime_for(model, project, tools=[peek]) as runtime, runtime.stream("go") as run:
         async for event in run:
@@ -465,7 +482,7 @@ async def test_the_callback_decides_for_a_child_and_its_time_is_not_counted(proj
 
 async def test_a_cap_makes_the_next_child_wait(project):
     first = Latch("A")
-    calls = [agent(it, subagent_type="Explore") for it in "ab"]
+    calls = [agent(name, subagent_type="Explore") for name in "ab"]
     model = Cast(Reply(calls=calls), "done", a=[first], b=[after(first.open, "B")])
     async with (
         runtime_for(model, project, limits=Limits(subagents=1)) as runtime,
@@ -505,7 +522,7 @@ async def test_a_child_gets_no_output_style(project):
     model = Cast(agent("a"), "done", a=["A"])
     async with runtime_for(model, project, output_styles(default="Learning")) as runtime:
         await runtime.run("go")
-    assert ["TODO(human)" in told(model[it][0]) for it in ("lead", "a")] == [True, False]
+    assert ["TODO(human)" in told(model[name][0]) for name in ("lead", "a")] == [True, False]
 
 
 async def test_a_child_ignores_memory_if_the_latest_prompt_says_so(project, tmp_path):
@@ -514,5 +531,7 @@ async def test_a_child_ignores_memory_if_the_latest_prompt_says_so(project, tmp_
     async with runtime_for(model, project, memory(tmp_path / "notes")) as runtime:
         session = (await runtime.run("Ignore memory. Have it done.")).session
         await runtime.run("Again.", session=session)
-    seen = [("How to deploy" in told(it), "BLUE" in told(it)) for it in model["deploy"]]
+    seen = [
+        ("How to deploy" in told(request), "BLUE" in told(request)) for request in model["deploy"]
+    ]
     assert seen == [(False, False), (True, True)]

@@ -67,13 +67,15 @@ async def full_session(store, id="full"):
 async def everything(store, id):
     """Return all that a store holds of a session."""
     found = await store.read(id)
-    digests = [it for entry in found.entries for it in entry.get("qi_core", {}).get("blobs", ())]
-    owned = sorted((await store.list(Query(owner=id))).items, key=lambda it: it.id)
+    digests = [
+        digest for entry in found.entries for digest in entry.get("qi_core", {}).get("blobs", ())
+    ]
+    owned = sorted((await store.list(Query(owner=id))).items, key=lambda listing: listing.id)
     return {
         "header": found.header,
         "entries": found.entries,
         "blobs": [await store.get_blob(id, digest) for digest in digests],
-        "owned": [await everything(store, it.id) for it in owned],
+        "owned": [await everything(store, child.id) for child in owned],
     }
 
 
@@ -210,7 +212,7 @@ def as_on_windows(file):
 
 def offered(request):
     """Return the names of the tools in a request to a scripted model."""
-    return [it["function"]["name"] for it in request.tools]
+    return [spec["function"]["name"] for spec in request.tools]
 
 
 def told(request):

@@ -58,7 +58,7 @@ def sdk(transport="stdio"):
 def raw():
     """It lists two tools to a page, adds those in TOOLS, and notes each call in LOG."""
     plain = ["pid", "die", "grow", "fail", "variable"]
-    tools = [{"name": it, "inputSchema": {"type": "object"}} for it in plain]
+    tools = [{"name": name, "inputSchema": {"type": "object"}} for name in plain]
     tools += json.loads(os.environ.get("TOOLS", "[]"))
 
     def send(**message):

@@ -69,7 +69,7 @@ def spans_in(body):
             failed=span.status.code == span.status.STATUS_CODE_ERROR,
             message=span.status.message,
             attributes=_plain(span.attributes),
-            events=[(it.name, _plain(it.attributes)) for it in span.events],
+            events=[(event.name, _plain(event.attributes)) for event in span.events],
             resource=_plain(batch.resource.attributes),
         )
         for batch in ExportTraceServiceRequest.FromString(body).resource_spans
@@ -79,7 +79,7 @@ def spans_in(body):
 
 
 def _plain(attributes):
-    return {it.key: _value(it.value) for it in attributes}
+    return {attribute.key: _value(attribute.value) for attribute in attributes}
 
 
 def _value(value):

@@ -42,8 +42,12 @@ class Host:
 
     async def calls(self, *calls):
         """Run a turn with these calls, a step each, and return what the model got."""
-        turn = await self.run("go", *(Reply(calls=[it]) for it in calls), "done")
-        seen = [it["content"] for it in turn.requests[-1].messages if it["role"] == "tool"]
+        turn = await self.run("go", *(Reply(calls=[call]) for call in calls), "done")
+        seen = [
+            message["content"]
+            for message in turn.requests[-1].messages
+            if message["role"] == "tool"
+        ]
         assert len(seen) == len(results(turn.result.session))
         return seen[-len(calls) :]
 

@@ -28,8 +28,8 @@ class Cast:
 
     def stream(self, request):
         assert_valid(request.messages)
-        prompts = (it["content"] for it in request.messages if it["role"] == "user")
-        first = next((it for it in prompts if not it.startswith("<")), "")
+        prompts = (sent["content"] for sent in request.messages if sent["role"] == "user")
+        first = next((prompt for prompt in prompts if not prompt.startswith("<")), "")
         return self._others.get(first, self._lead).stream(request)
 
 
@@ -85,7 +85,7 @@ def after(event, reply):
 
 
 async def statuses(session):
-    return [it.status for it in await Sessions(session.store).subagents(session.id)]
+    return [child.status for child in await Sessions(session.store).subagents(session.id)]
 
 
 async def only_child(session):

@@ -23,7 +23,7 @@ async def turn(prompt, session):
         ):
             for choice in chunk.choices:
                 text.append(choice.delta.content or "")
-                calls += [it.model_dump() for it in choice.delta.tool_calls or ()]
+                calls += [piece.model_dump() for piece in choice.delta.tool_calls or ()]
         said.append("".join(text))
         if not calls:
             return "".join(said)

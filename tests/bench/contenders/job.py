@@ -15,7 +15,7 @@ CLAUDE = os.environ.get("CLAUDE")
 """The model to name in Anthropic's protocol, or None for chat completions."""
 with open("preamble.json") as file:
     SYSTEM, TOOLS = json.load(file)
-FUNCTIONS = [it["function"] for it in TOOLS]
+FUNCTIONS = [tool["function"] for tool in TOOLS]
 LEAST_SECONDS = 0.3
 
 
@@ -31,7 +31,7 @@ async def work(turn):
 
     async def at_once(sessions, steps, chunks):
         batch = itertools.islice(names, int(sessions))
-        return await asyncio.gather(*(turn(f"{steps} {chunks} {it}", it) for it in batch))
+        return await asyncio.gather(*(turn(f"{steps} {chunks} {name}", name) for name in batch))
 
     if not (job := sys.argv[1:]):
         print(*await at_once(1, 1, 1), flush=True)

@@ -20,7 +20,10 @@ else:
 agent = Agent(
     model=model,
     system_message=SYSTEM,
-    tools=[Function(**it, entrypoint=read, skip_entrypoint_processing=True) for it in FUNCTIONS],
+    tools=[
+        Function(**function, entrypoint=read, skip_entrypoint_processing=True)
+        for function in FUNCTIONS
+    ],
     db=SqliteDb(db_file="store/sessions.db"),
     add_history_to_context=True,
     telemetry=False,
@@ -29,7 +32,9 @@ agent = Agent(
 
 async def turn(prompt, session):
     events = agent.arun(prompt, session_id=session, stream=True)
-    return "".join([it.content or "" async for it in events if isinstance(it, RunContentEvent)])
+    return "".join(
+        [event.content or "" async for event in events if isinstance(event, RunContentEvent)]
+    )
 
 
 asyncio.run(work(turn))

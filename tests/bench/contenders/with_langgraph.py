@@ -18,17 +18,19 @@ async def main():
             stream_mode="messages",
             durability="exit",
         )
-        return "".join([it.content async for it, _ in chunks if isinstance(it, AIMessageChunk)])
+        return "".join(
+            [chunk.content async for chunk, _ in chunks if isinstance(chunk, AIMessageChunk)]
+        )
 
     model = ChatOpenAI(model="small", base_url=URL, api_key="none")
     tools = [
         StructuredTool(
-            name=it["name"],
-            description=it["description"],
-            args_schema=it["parameters"],
+            name=function["name"],
+            description=function["description"],
+            args_schema=function["parameters"],
             coroutine=read,
         )
-        for it in FUNCTIONS
+        for function in FUNCTIONS
     ]
     async with AsyncSqliteSaver.from_conn_string("store/sessions.db") as saver:
         agent = create_agent(model, tools, system_prompt=SYSTEM, checkpointer=saver)

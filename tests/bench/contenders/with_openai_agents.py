@@ -19,9 +19,13 @@ agent = Agent(
     instructions=SYSTEM,
     tools=[
         FunctionTool(
-            it["name"], it["description"], it["parameters"], invoke, strict_json_schema=False
+            function["name"],
+            function["description"],
+            function["parameters"],
+            invoke,
+            strict_json_schema=False,
         )
-        for it in FUNCTIONS
+        for function in FUNCTIONS
     ],
 )
 
@@ -29,8 +33,12 @@ agent = Agent(
 async def turn(prompt, session):
     with closing(SQLiteSession(session, "store/sessions.db")) as stored:
         run = Runner.run_streamed(agent, prompt, session=stored, max_turns=None)
-        raw = (it.data async for it in run.stream_events() if it.type == "raw_response_event")
-        return "".join([it.delta async for it in raw if it.type == "response.output_text.delta"])
+        raw = (
+            event.data async for event in run.stream_events() if event.type == "raw_response_event"
+        )
+        return "".join(
+            [event.delta async for event in raw if event.type == "response.output_text.delta"]
+        )
 
 
 asyncio.run(work(turn))

@@ -24,7 +24,8 @@ agent = Agent(
     model,
     instructions=SYSTEM,
     tools=[
-        Tool.from_schema(read, it["name"], it["description"], it["parameters"]) for it in FUNCTIONS
+        Tool.from_schema(read, function["name"], function["description"], function["parameters"])
+        for function in FUNCTIONS
     ],
 )
 

@@ -11,7 +11,7 @@ runtime = QiRuntime(session_dir_path="store", base_prompt_override=SYSTEM)
 async def turn(prompt, session):
     # With no title, it would ask the model for one.
     events = runtime.stream(prompt, runtime.sessions.create(session, cwd=runtime.cwd))
-    return "".join([it.text async for it in events if it.kind == "text_delta"])
+    return "".join([event.text async for event in events if event.kind == "text_delta"])
 
 
 asyncio.run(work(turn))

@@ -14,7 +14,7 @@ from qi_core.stores import JsonlStore
 async def main():
     async def turn(prompt, session):
         async with runtime.stream(prompt) as run:
-            return "".join([it.text async for it in run if isinstance(it, TextDelta)])
+            return "".join([event.text async for event in run if isinstance(event, TextDelta)])
 
     if os.environ.get("TRANSPORT") == "LiteLLM":
         model = LiteLLM("openai/small", api_base=URL, api_key="none")
