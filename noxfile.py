@@ -23,7 +23,7 @@ PEERS = {
     ],
     "qi-coding-agent": ["qi-coding-agent==0.3.0"],
 }
-"""What `bench` compares with. Each gets an environment of its own, on the same Python as ours."""
+"""The libraries that `bench` compares with. Each gets its own environment, on the same Python."""
 
 
 def install_with(session: nox.Session, *groups: str) -> None:
@@ -33,7 +33,7 @@ def install_with(session: nox.Session, *groups: str) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Style, and the direction of imports."""
+    """Check the style, and the direction of imports."""
     session.install(*nox.project.dependency_groups(nox.project.load_toml("pyproject.toml"), "lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
@@ -42,31 +42,31 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def types(session: nox.Session) -> None:
-    """Strict mypy on the two packages, and on the examples as their first consumers."""
+    """Run strict mypy on the two packages, and on the examples."""
     install_with(session, "types", "examples")
     session.run("mypy")
-    # What the evals give a model to repair is wrong on purpose.
+    # The code that the evals ask a model to repair is wrong on purpose.
     examples = {*Path("examples").rglob("*.py")} - {*Path("examples/evals").rglob("*.py")}
     session.run("mypy", *map(str, sorted(examples)))
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The default suite. Arguments after -- go to pytest."""
+    """Run the default tests. Arguments after -- go to pytest."""
     install_with(session, "tests", "examples")
     session.run("pytest", *session.posargs)
 
 
 @nox.session
 def slow(session: nox.Session) -> None:
-    """The tests that take seconds each: fleets of processes, long runs, a terminal, a browser."""
+    """Run the slow tests: many processes, long runs, a terminal and a browser."""
     install_with(session, "tests", "examples")
     session.run("pytest", "-m", "slow", *session.posargs)
 
 
 @nox.session
 def api(session: nox.Session) -> None:
-    """Pin the names that are new, and write the API reference."""
+    """Add new public names to tests/data/promises.txt, and write the API reference."""
     install_with(session, "tests")
     session.run("python", "tests/contract/promises.py")
     session.run("python", "tests/contract/reference.py")
@@ -74,14 +74,14 @@ def api(session: nox.Session) -> None:
 
 @nox.session
 def npm(session: nox.Session) -> None:
-    """Use peers from npm: the MCP reference servers, the Codex SDK, acpx and the ACP SDK."""
+    """Test against npm packages: the MCP reference servers, the Codex SDK, acpx and the ACP SDK."""
     install_with(session, "tests")
     folder = Path(session.create_tmp()).absolute()
     servers = [
         f"@modelcontextprotocol/server-{name}@2026.8.31" for name in ("everything", "filesystem")
     ]
     clients = ["@openai/codex-sdk@0.169.0", "acpx@0.19.1", "@agentclientprotocol/sdk@2.12.1"]
-    # What is optional is Codex's own program, which is large and is not run.
+    # The optional dependency is Codex's own program, which is large and is never run.
     quiet = ["--omit=optional", "--no-audit", "--no-fund", "--no-package-lock", "--ignore-scripts"]
     session.run("npm", "install", *quiet, "--prefix", folder, *servers, *clients, external=True)
     env = {"NPM_BIN": str(folder / "node_modules" / ".bin")}
@@ -113,7 +113,7 @@ def live(session: nox.Session) -> None:
 
 
 def python_for_peers() -> str:
-    """qi-coding-agent needs Python 3.12, which pyenv may have without offering it on the PATH."""
+    """Return a Python of 3.12 or later, for qi-coding-agent. pyenv may have one off the PATH."""
     if sys.version_info >= (3, 12):
         return sys.executable
     in_pyenv = sorted(Path("~/.pyenv/versions").expanduser().glob("3.1[2-9]*/bin/python"))
@@ -122,7 +122,7 @@ def python_for_peers() -> str:
 
 @nox.session(python=python_for_peers())
 def bench(session: nox.Session) -> None:
-    """Times beside bare loops and other libraries. Arguments after -- choose the suites."""
+    """Compare speed with bare loops and other libraries. Arguments after -- choose the suites."""
     install_with(session, "tests")
     folder = Path(session.create_tmp()).absolute()
     for name, packages in PEERS.items():

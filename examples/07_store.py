@@ -86,7 +86,7 @@ class DocumentStore:
             held = FileLock(self.folder / f"{id}.lease").acquire(blocking=False)
         except Timeout:
             raise SessionBusy(f"Session {id} is in use.") from None
-        with held:  # the system frees it if this process dies
+        with held:  # the system frees the lock if this process dies
             yield
 
     async def put_blob(self, id: str, data: bytes) -> str:
@@ -118,7 +118,7 @@ class DocumentStore:
 
 
 def replace(file: Path, data: bytes) -> None:
-    """Write so that a reader, or a crash, finds all of the old or all of the new."""
+    """Replace a file atomically, so that neither a reader nor a crash sees half of the data."""
     file.parent.mkdir(exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as scratch:
         scratch.write(data)

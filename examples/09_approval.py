@@ -1,4 +1,4 @@
-"""A call waits for approval, and a question for its answer, while one process follows another."""
+"""One process pauses for an approval and an answer. A later process gives both, and resumes."""
 
 import asyncio
 import subprocess

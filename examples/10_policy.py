@@ -1,4 +1,4 @@
-"""Rules allow, ask about or deny commands, and a host that is present answers inline."""
+"""Rules allow, ask about or deny commands, and a callback decides those that need approval."""
 
 import asyncio
 import tempfile

@@ -1,4 +1,4 @@
-"""A turn stops at its budget, and goes on with a larger one."""
+"""A turn stops at its budget, and resumes with a larger one."""
 
 import asyncio
 

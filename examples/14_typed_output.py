@@ -1,4 +1,4 @@
-"""The answer as a validated object. One that does not fit is asked for again."""
+"""Get the answer as a validated object. If an answer is invalid, the model is asked again."""
 
 import asyncio
 from typing import Literal, assert_type

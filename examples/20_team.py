@@ -1,6 +1,6 @@
 """Three teammates edit in worktrees of their own, and pass a note round. It needs git, and no key.
 
-Give it a repository and a folder for sessions, kill it, and run it again: it goes on.
+Give it a repository and a folder for sessions, kill it, and run it again: the team resumes.
 """
 
 import asyncio

@@ -24,7 +24,7 @@ class Printer:
         return Answer(text="Blue.")
 
     def report(self, status: Status) -> None:
-        """This one has no footer..."""
+        """This view has no footer..."""
 
     def edit(self, prompt: Prompt) -> None:
         """...no editor..."""

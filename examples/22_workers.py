@@ -1,4 +1,4 @@
-"""Queue a turn in PostgreSQL, follow it, approve its call, and have a worker go on with it.
+"""Queue a turn in PostgreSQL, follow it, approve its call, and have a worker resume the turn.
 
 It needs the extra `workers`, and a database in QI_SESSION_STORE. The worker runs in this process;
 a real one is `qi worker MODULE:build`.

@@ -1,4 +1,4 @@
-"""Evaluate your own agent: two cases, of which it fails one."""
+"""Evaluate your own agent: two cases, one that passes and one that fails."""
 
 import asyncio
 import tempfile

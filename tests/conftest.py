@@ -1,3 +1,5 @@
+"""The fixtures that all tests share."""
+
 import json
 import os
 import subprocess
@@ -16,10 +18,10 @@ from qi_core.stores import JsonlStore, MemoryStore, PostgresStore, SqliteStore
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Starting the command or a browser makes a test slow."""
+    """Mark each test that starts `qi` or a browser as slow, unless it is in another suite."""
     for item in items:
-        is_placed = any(map(item.get_closest_marker, ("smoke", "live", "npm")))
-        if {"qi", "browser"} & {*item.fixturenames} and not is_placed:
+        in_other_suite = any(map(item.get_closest_marker, ("smoke", "live", "npm")))
+        if {"qi", "browser"} & {*item.fixturenames} and not in_other_suite:
             item.add_marker("slow")
 
 
@@ -32,7 +34,7 @@ def anyio_backend():
 def home(tmp_path_factory, monkeypatch):
     """An empty agent folder, and none of the developer's keys, endpoints or proxies.
 
-    A crash report that is left there fails the test.
+    A crash report that is left in the folder fails the test.
     """
     for name in list(os.environ):
         ours = name.startswith(("QI_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "DEEPSEEK_"))
@@ -41,7 +43,9 @@ def home(tmp_path_factory, monkeypatch):
             monkeypatch.delenv(name)
     folder = tmp_path_factory.mktemp("agent")
     monkeypatch.setenv("QI_AGENT_HOME", str(folder))
-    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # which may have skills
+    monkeypatch.setenv(
+        "HOME", str(tmp_path_factory.mktemp("home"))
+    )  # The real one may have skills.
     yield folder
     assert [report.read_text() for report in folder.glob("crashes/*")] == []
 
@@ -65,15 +69,15 @@ def project(tmp_path):
 
 @pytest.fixture
 def folder(tmp_path):
-    """Where a test's session files go."""
+    """The folder for a test's session files."""
     return tmp_path / "sessions"
 
 
 @pytest.fixture(scope="session")
 def postgres():
     """The DSN of a database: TEST_POSTGRES_DSN, or else a server of our own."""
-    if given := os.environ.get("TEST_POSTGRES_DSN"):
-        yield given
+    if configured := os.environ.get("TEST_POSTGRES_DSN"):
+        yield configured
     else:
         with Server() as server:
             yield server.dsn
@@ -81,14 +85,14 @@ def postgres():
 
 @pytest.fixture
 def dsn(postgres):
-    """A URL that leads to an empty schema."""
+    """The URL of an empty PostgreSQL schema."""
     with schema_in(postgres) as url:
         yield url
 
 
 @pytest.fixture(params=["memory", "jsonl", "sqlite", "postgres"])
 def factory(request, folder):
-    """Makes stores on one storage, which starts empty."""
+    """A function that makes stores of one kind. They all share one storage, which starts empty."""
     if request.param == "postgres":
         return partial(PostgresStore, request.getfixturevalue("dsn"), lease_seconds=LEASE_SECONDS)
     memory = MemoryStore()
@@ -122,14 +126,14 @@ def provider():
 
 @pytest.fixture
 def makers(provider):
-    """The provider, keeping the makers' rules. A request that breaks one fails the test."""
+    """The provider, enforcing the real APIs' rules. A request that breaks one fails the test."""
     yield (strict := Makers(provider))
     assert strict.refused == []
 
 
 @pytest.fixture(scope="session")
 async def closes_litellm():
-    """litellm keeps its connections for good. This gives them one loop, and ends them with it."""
+    """Keep litellm's connections on one event loop, and close them, since litellm never does."""
     yield
     if litellm := sys.modules.get("litellm"):
         for client in litellm.in_memory_llm_clients_cache.cache_dict.values():
@@ -141,13 +145,14 @@ def endpoint(provider, monkeypatch):
     """The provider, named by the variables that `qi` and `load_runtime` read."""
     monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
     monkeypatch.setenv("OPENAI_MODEL", "small")
-    monkeypatch.setenv("QI_CONTEXT_LIMIT_TOKENS", "1000000")  # or each new session gets a notice
+    # Without a known context window, each new session would get a notice.
+    monkeypatch.setenv("QI_CONTEXT_LIMIT_TOKENS", "1000000")
     return provider
 
 
 @pytest.fixture
 def qi(project):
-    """Run the command in the project. Its output comes back as bytes."""
+    """A function that runs `qi` in the project, and returns the process. Output is in bytes."""
 
     def run(*arguments, input=b"", cwd=project):
         command = [sys.executable, "-m", "qi_cli", *map(str, arguments)]

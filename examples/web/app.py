@@ -78,7 +78,10 @@ async def open_chat(id: str) -> Session:
 
 
 async def until_sent() -> AsyncIterator[AsyncExitStack]:
-    """Closes after the response or when the client goes, which aborts the turn and stores it."""
+    """Yield a stack that closes when the response ends or the client leaves, aborting the turn.
+
+    An aborted turn is stored as far as it got.
+    """
     async with AsyncExitStack() as stack:
         yield stack
 
@@ -106,7 +109,7 @@ async def new_chat() -> dict[str, str]:
 async def history(
     chat: Chat, before: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> dict[str, Any]:
-    """Return the newest lines, or those before an entry; and what is used and what waits."""
+    """Return the newest lines, or those before an entry, with the usage and the pending calls."""
     entries = chat.branch(before)[:-1] if before else chat.branch()
     shown = [entry for entry in entries if is_shown(entry)]
     return {
@@ -145,7 +148,7 @@ def stream(run: Run, stack: AsyncExitStack) -> StreamingResponse:
     """Send a run's events, one JSON object on each line."""
 
     async def lines() -> AsyncIterator[str]:
-        with suppress(QiError):  # which the page has had as a turn_failed event
+        with suppress(QiError):  # The page has already received a turn_failed event.
             async for event in run:
                 yield event.to_json() + "\n"
 

@@ -1,5 +1,6 @@
-"""Times, as ratios. Name suites to run only those; `--help` lists them.
+"""Run the benchmarks, and print times as ratios.
 
+Name suites to run only those; `--help` lists them.
 Each figure is the median of several rounds. A round runs every contender once, so that a busy
 moment on the machine hits them alike. Exits with 1 if a target is missed.
 """

@@ -1,4 +1,4 @@
-"""An append at entry 100,000, beside one at entry 100, in each store."""
+"""Compare an append at entry 100,000 with an append at entry 100, in each store."""
 
 import asyncio
 import random
@@ -19,7 +19,7 @@ from support.postgres import Server
 
 APPENDS = 50
 SAME = 1.25
-"""The most that counts as the same, given the noise."""
+"""The largest ratio that still counts as equal, given the noise."""
 
 
 async def median_seconds(appends, clock):
@@ -32,7 +32,7 @@ async def median_seconds(appends, clock):
 
 
 async def seconds_of_an_append(store, id, clock):
-    """The mean of two kinds: one passes through a run, and the other has text for the index."""
+    """Return the mean time of two kinds of append: one through a run, and one that is indexed."""
 
     @tool
     async def measure(ctx: Context) -> float:

@@ -1,4 +1,4 @@
-"""The contenders, and the one way to run any of them and see that it did the work."""
+"""The contenders, and the code that runs any of them and checks that it did the work."""
 
 import asyncio
 import json
@@ -66,7 +66,7 @@ class TooSlow(Exception):
 
 @contextmanager
 def serving():
-    """Start the server, and put in the current folder what the contenders read."""
+    """Start the server, and write the contenders' input files to the current folder."""
     Path("file.py").write_text("print('a line of a small file')\n" * 29 + LAST_LINE + "\n")
     model = ScriptedModel("ok")
     asyncio.run(Runtime(model=model, extensions=[coding()]).run("go"))
@@ -86,7 +86,7 @@ def serving():
 
 
 def metered(command, variables=()):
-    """Return what meter.py says of a command."""
+    """Run a command under meter.py, and return the measurements."""
     folder = Path.cwd()
     own = {"PATH": os.environ["PATH"], "HOME": folder, "QI_AGENT_HOME": folder / "agent"}
     command = script("meter.py", str(LIMIT_SECONDS), *command)
@@ -98,9 +98,10 @@ def metered(command, variables=()):
 
 
 def run(name, url, job=(), variables=()):
-    """Return what a contender used. A job is so many sessions at once, steps, and chunks a step.
+    """Run a contender, and return its measurements.
 
-    With one, `cpu` is that of the job alone. With none, a whole process gets one answer.
+    A job is the numbers of concurrent sessions, of steps, and of chunks per step. With a job, `cpu`
+    is the time of that job alone. Without one, it is that of a whole process that gets one answer.
     """
     contender = CONTENDERS[name]
     shutil.rmtree("store", ignore_errors=True)
@@ -124,7 +125,7 @@ def run(name, url, job=(), variables=()):
 
 
 def check_store(name, said):
-    """The process has ended, so this finds only what would outlast it."""
+    """Check that every reply and result is still in the store after the process has ended."""
     stored, ending = "\n".join(stored_values()), re.compile(r"<s\d+\.\d+>")
     replies = ending.findall("".join(said))
     assert {*replies} <= {*ending.findall(stored)}, f"{name} did not store every reply"

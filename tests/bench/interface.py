@@ -19,11 +19,11 @@ from sessions import write_session
 
 TYPED = b"zqzq"
 ANSWERS = {b"\x1b]11;?": b"\x1b]11;rgb:0000/0000/0000\x07", b"\x1b[c": b"\x1b[?62c"}
-"""What a terminal says to the questions that either side asks."""
+"""A terminal's replies to the queries that either program sends."""
 
 
 def seconds_until(command, sought):
-    """Run a command in a terminal until it draws something. If that is `TYPED`, keep typing it."""
+    """Return how long a command takes to draw `sought`. If that is `TYPED`, keep typing it."""
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 40, 120, 0, 0))
     began, drawn = time.monotonic(), b""
@@ -39,7 +39,7 @@ def seconds_until(command, sought):
                     ours,
                     b"".join(answer for question, answer in ANSWERS.items() if question in new),
                 )
-            # Not while the terminal itself would echo it.
+            # Do not type while the terminal itself would echo the text.
             elif sought == TYPED and not termios.tcgetattr(theirs)[3] & termios.ECHO:
                 os.write(ours, TYPED)
         return time.monotonic() - began
@@ -62,7 +62,7 @@ def run():
 
     def tree(entries):
         id = write_session(agent / "sessions", entries, 1000, chance)
-        # The highlighted line of the tree ends in its place, of so many.
+        # The tree's highlighted line ends with its position and the total, as in "7/100".
         return partial(seconds_until, [*ours, "--session", id, "/tree"], f"/{entries:,}".encode())
 
     heading("qi_core", "qi 0.3.0", unit="Elapsed")

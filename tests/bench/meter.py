@@ -1,4 +1,4 @@
-"""Run a command for at most so many seconds, and print its output and what it used, as JSON.
+"""Run a command with a time limit, and print its output and its use of resources as JSON.
 
 This is a process of its own because a child's peak memory starts at that of its parent.
 """

@@ -35,7 +35,7 @@ def compare(label, target, ours, other, rounds):
 
 
 def judge(label, target, times, width=34):
-    """Do the same, given the two sides' seconds in each round."""
+    """Print one row from both sides' seconds in each round. Return whether it meets its target."""
     ratios = sorted(a / b for a, b in times)
     ratio = statistics.median(ratios)
     a, b = (milliseconds(statistics.median(side)) for side in zip(*times, strict=True))

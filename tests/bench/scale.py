@@ -21,7 +21,7 @@ from support.postgres import Server
 MB = 1_000_000
 HOLD_MS = 50
 GROWTH = 15
-"""For ten times the work: ten, and half as much again for the processor's caches and for noise."""
+"""The most that ten times the work may cost: ten times, plus half for CPU caches and noise."""
 
 MEMORY = [
     ("1,000 sessions at once, peak RSS", "peak_bytes", 250),
@@ -106,7 +106,7 @@ def call(name, wanted, **arguments):
 
 
 def tool_row(*arguments, **env):
-    """A hypervisor's pauses are not all reported, so a miss must show three times in a row."""
+    """Print a tool's row. Hypervisor pauses can go unreported, so a miss must occur three times."""
     tries = []
     while len(tries) < 3 and all(whole * 1000 > HOLD_MS for _, whole, _ in tries):
         tries += measured("scale_holds.py", "tool", *arguments, **env)

@@ -1,4 +1,4 @@
-"""One piece of work at a size, and at ten times that: the CPU seconds and the peak bytes.
+"""Measure the CPU seconds and peak bytes of some work at one size, and at ten times that size.
 
 Each case sets the work up and returns it. Memory is traced in a round of its own, since that slows
 the work down. The sizes take turns, so that a busy moment on the machine hits them alike.
@@ -81,7 +81,7 @@ async def list_sessions(size):
 
 async def at_once(size):
     async def work():
-        with chdir(tempfile.mkdtemp(dir=".")):  # or each round would find more sessions there
+        with chdir(tempfile.mkdtemp(dir=".")):  # Each round needs an empty store.
             async with agent() as runtime:
                 await together(runtime, size)
 

@@ -1,4 +1,4 @@
-"""The longest hold of the event loop, by each operation of one store or by one tool.
+"""Measure how long each operation of one store, or one tool, holds up the event loop.
 
 A task asks to be woken every millisecond. The hold is the longest gap between two wakings, less
 the time for which the loop's thread was ready and had no core. If the system took a core from any
@@ -34,7 +34,7 @@ async def watched(label):
     files = [os.open(f"/proc/{name}", os.O_RDONLY) for name in ("thread-self/schedstat", "stat")]
 
     def on_collection(_, about):
-        if about["generation"] == 2:  # the younger ones are brief
+        if about["generation"] == 2:  # Collections of younger generations are brief.
             collections.append(time.process_time())
 
     def clocks():
@@ -60,7 +60,7 @@ async def watched(label):
     ticker = asyncio.create_task(tick())
     await asyncio.sleep(0)
     yield
-    await asyncio.sleep(0.002)  # for the gap that is still open
+    await asyncio.sleep(0.002)  # Let the ticker measure the last gap.
     ticker.cancel()
     gc.callbacks.remove(on_collection)
     for file in files:
@@ -123,7 +123,7 @@ async def many_sessions(store, sessions):
 
 async def use_store(url):
     async with MemoryStore() if url == "memory" else open_store(url) as store:
-        assert not (await Sessions(store).list()).items  # which connects
+        assert not (await Sessions(store).list()).items  # This opens the connection.
         await long_session(store, Sessions(store), LONG // 10)
         await long_session(store, Sessions(store), LONG)
         await large_values(store)
@@ -131,7 +131,7 @@ async def use_store(url):
 
 
 async def use_tool(label, cwd, *steps):
-    """Each step is a call, as JSON, with the text that its result must have."""
+    """Measure a turn. Each step is a call, as JSON, with the text that its result must have."""
     steps = [*map(json.loads, steps)]
     for _, arguments, _ in steps:
         if isinstance(arguments.get("content"), int):  # too long for a command line

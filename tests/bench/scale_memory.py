@@ -1,4 +1,4 @@
-"""Memory: of many sessions that stream at once, and behind a reader that has stalled."""
+"""Measure the memory of many sessions that stream at once, and of a run whose reader stalls."""
 
 import asyncio
 import json
@@ -27,7 +27,7 @@ def agent(model=None, *plugins, **options):
 
 
 async def one_of(runtime, count):
-    """No answer ends before the server has sent half of every one, so all are open at once."""
+    """Run one of `count` turns. The server holds each halfway, so that all are open at once."""
     async with runtime.stream(f"together {count}") as run:
         text = "".join([event.text async for event in run if isinstance(event, TextDelta)])
     assert text == run.session.entries[-1]["content"] == WORD * 100
@@ -48,7 +48,10 @@ async def peak_bytes():
 
 
 async def errors_with_few_files():
-    """Once one session has failed, the rest would wait for it for ever, so they are cancelled."""
+    """Return the errors of 1,000 sessions that may open only 1,024 files.
+
+    Once one session has failed, the rest would wait for it for ever, so they are cancelled.
+    """
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     async with agent() as runtime:
         turns = [asyncio.create_task(one_of(runtime, 1000)) for _ in range(1000)]
@@ -84,7 +87,7 @@ async def stalled(runtime, prompt, kind, *, awaited=False):
     async with runtime, runtime.stream(prompt) as run:
         waiting = asyncio.ensure_future(run.result()) if awaited else run.result()
         async for event in run:
-            event = getattr(event, "event", event)  # a subagent's
+            event = getattr(event, "event", event)  # Unwrap a subagent's event.
             if held is None and isinstance(event, kind):
                 held = await asyncio.to_thread(stall)
             if isinstance(event, TextDelta):
@@ -123,7 +126,7 @@ async def answer_of_a_subagent():
 
 
 def reports(text):
-    """A step that says whether the last result has this text."""
+    """Return a model step that says whether the last result has this text."""
     return lambda request: "done" if text in request.messages[-1]["content"] else "failed"
 
 

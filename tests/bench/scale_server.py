@@ -1,4 +1,4 @@
-"""A server for the loads that the scripted one does not make. The prompt says which.
+"""A server for the loads that server.py does not make. The prompt chooses the load.
 
 text N       an answer in N chunks
 arguments N  a call to `write` whose arguments come in N chunks, and then an answer

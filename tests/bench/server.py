@@ -1,4 +1,4 @@
-"""The scripted server. It keeps what it said in each turn that got to its end, for `GET /turns`.
+"""The scripted server. It keeps the text of each finished turn, for `GET /turns`.
 
 The prompt "S C NAME" asks for S replies of C chunks each, of which all but the last call `read`.
 """
@@ -14,7 +14,10 @@ finished = []
 
 
 def words(name, step, chunks):
-    """They differ, since litellm breaks off a stream that repeats itself. The last is unique."""
+    """Return a reply's chunks. The last is unique.
+
+    The chunks vary, since litellm breaks off a stream that repeats itself.
+    """
     return [*(f"word{number % 10} " for number in range(chunks - 1)), f"<{name}.{step}>"]
 
 

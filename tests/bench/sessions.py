@@ -1,4 +1,4 @@
-"""Opening, listing and finding sessions, beside qi-coding-agent on the same files."""
+"""Time opening, listing and finding sessions, against qi-coding-agent on the same files."""
 
 import json
 import random
@@ -15,7 +15,7 @@ TEXT = (
 
 
 def entries(count, size, chance):
-    """Turns of a prompt, two tool calls and an answer, as qi writes them, of `size` bytes each."""
+    """Yield entries of `size` bytes in qi's format: a prompt, two calls, an answer, and so on."""
     usage = {"turns": 3, "llm_calls": 3, "prompt_tokens": 920, "completion_tokens": 22}
     call = {"type": "tool", "agent": "qi", "tool": "read", "args": {"path": "a.py"}, "status": "ok"}
     turn = [

@@ -1,4 +1,4 @@
-"""What a step pays for making the start of a changing call survive a power cut, in each store."""
+"""Measure what a step pays, in each store, to sync the start of a call that changes something."""
 
 import asyncio
 import itertools
@@ -52,7 +52,7 @@ async def row(label, store):
 
 
 def run():
-    """There is no target, since the disk decides."""
+    """Print the times. There is no target, since they depend on the disk."""
     print(f"\n{'Elapsed, ms':40}{'no sync':>12}{'sync':>12}{'wrapped':>12}")
     asyncio.run(row("JsonlStore", JsonlStore("sessions")))
     asyncio.run(row("SqliteStore", SqliteStore("sessions.db")))

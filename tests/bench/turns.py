@@ -1,4 +1,4 @@
-"""Turns beside other agent libraries and two bare loops, all on the same server."""
+"""Time turns against other agent libraries and two bare loops, all on the same server."""
 
 import os
 import statistics
@@ -22,7 +22,7 @@ class Target(NamedTuple):
     other: str
     most: float
     of: str = "cpu"
-    """Or "exit", the seconds from the last output to the end of the process."""
+    """The measure: "cpu", or "exit" for the seconds from the last output to the process's end."""
 
 
 class Row(NamedTuple):
@@ -34,7 +34,7 @@ class Row(NamedTuple):
     names: tuple = LIBRARIES
     most_bytes: int | None = None
     enough_seconds: float = 10
-    """A contender that has taken this long sits out the rounds past the least."""
+    """A contender that has taken this long skips the rounds after `LEAST_ROUNDS`."""
     variables: tuple = ()
 
     def run(self):
@@ -66,7 +66,7 @@ class Row(NamedTuple):
         return met
 
     def race(self, names, url):
-        """Run everyone once, and those whom a target depends on again, in turns."""
+        """Run every contender once, and then more rounds of those that a target depends on."""
         runs, spent = {name: [] for name in names}, Counter()
         if not self.job:  # a job has its own warm-up
             for name in names:
@@ -91,7 +91,7 @@ class Row(NamedTuple):
         return arena.run(name, url, self.job, self.variables)
 
     def each(self, runs, of):
-        return [run[of] / self.units for run in runs]
+        return [measured[of] / self.units for measured in runs]
 
     def figures(self, runs):
         if not runs:

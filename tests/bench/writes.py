@@ -28,13 +28,13 @@ chance = random.Random(0)
 
 
 def text(size):
-    """Real code, since the server compresses and indexes what it is given."""
+    """Return a piece of real code, since the server compresses and indexes what it stores."""
     start = chance.randrange(len(SOURCE) - size)
     return SOURCE[start : start + size]
 
 
 def counters(server):
-    """Those of the connections that have closed, which is when they are all added up."""
+    """Return the server's counters, which are complete only once other connections close."""
     others = "SELECT 1 FROM pg_stat_activity WHERE client_addr IS NOT NULL OFFSET 1"
     while sql(server.dsn, others):
         time.sleep(0.1)
@@ -48,7 +48,7 @@ def counters(server):
 
 
 async def work(dsn, steps=0, read_only=False, seconds=0):
-    """With `seconds`, every job runs at once, with a caller, and its model takes that long."""
+    """Run the jobs. With `seconds`, all are awaited at once, and the model takes that long."""
     ran = []
 
     @tool(read_only=read_only)
@@ -74,7 +74,7 @@ async def work(dsn, steps=0, read_only=False, seconds=0):
 
 
 def cost(server, **options):
-    sql(server.dsn, "CHECKPOINT")  # after which the WAL takes each page whole, once
+    sql(server.dsn, "CHECKPOINT")  # After this, the WAL takes each page whole, once.
     before = counters(server)
     asyncio.run(work(server.dsn, **options))
     return [(new - old) / JOBS for old, new in zip(before, counters(server), strict=True)]
@@ -88,7 +88,7 @@ def run():
     }
     rows = defaultdict(list)
     with Server(fsync=True) as server:
-        cost(server)  # which makes the tables
+        cost(server)  # This creates the tables.
         for _ in range(ROUNDS):
             rows["a job with no tool call"].append(job := cost(server))
             for label, (units, options) in extras.items():

@@ -1,4 +1,4 @@
-"""The library's public surface as its source has it, for the pins and for the API reference."""
+"""Read the library's public names from its source, for promises.py and reference.py."""
 
 import ast
 import functools
@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 import qi_core
 from qi_core._hooks.specs import Specs
 
-_PROTOCOLS = {"__init__", "__aenter__", "__enter__", "__aiter__", "__iter__", "__getitem__"}
+_PUBLIC_DUNDERS = {"__init__", "__aenter__", "__enter__", "__aiter__", "__iter__", "__getitem__"}
 _HANDED_OUT = {"Entry", "Job", "Run", "Session"}
-"""A program gets these from the library. Their constructors are private."""
+"""The classes whose constructors are private: a program gets their instances from the library."""
 
 
 @dataclass
 class Item:
-    """A class, a function, a field or an alias of a type."""
+    """A class, a function, a field or a type alias, with its syntax tree and its docstring."""
 
     name: str
     node: ast.AST
@@ -43,10 +43,10 @@ class Item:
 
 
 def options(item):
-    """Return the keys that a function takes through `**options: Unpack[...]`."""
-    rest = item.node.args.kwarg
-    if rest and (found := re.fullmatch(r"Unpack\[(\w+)\]", ast.unparse(rest.annotation))):
-        return _keys(find(item.module, found[1]))
+    """Return the keys that a function takes through `**options: Unpack[...]`, or None."""
+    kwarg = item.node.args.kwarg
+    if kwarg and (match := re.fullmatch(r"Unpack\[(\w+)\]", ast.unparse(kwarg.annotation))):
+        return _keys(find(item.module, match[1]))
     return None
 
 
@@ -54,114 +54,122 @@ def _keys(typed_dict):
     """Return a TypedDict's keys, those of its bases first."""
     bases = (find(typed_dict.module, ast.unparse(base)) for base in typed_dict.node.bases)
     inherited = [key for base in bases if base for key in _keys(base)]
-    return [*{key.name: key for key in [*inherited, *typed_dict.members]}.values()]
+    by_name = {key.name: key for key in [*inherited, *typed_dict.members]}
+    return list(by_name.values())
 
 
 def modules():
-    found = (info.name for info in pkgutil.walk_packages(qi_core.__path__, "qi_core."))
-    return ["qi_core", *(name for name in found if "._" not in name)]
+    """Return the names of the public modules."""
+    names = (module.name for module in pkgutil.walk_packages(qi_core.__path__, "qi_core."))
+    return ["qi_core", *(name for name in names if "._" not in name)]
 
 
 def exports(module):
-    """Return the items that a public module offers, by name."""
+    """Return the items that a public module exports, by name."""
     imported = importlib.import_module(module)
     for name in imported.__all__:
-        getattr(imported, name)  # some are imported only now
+        getattr(imported, name)  # This loads the exports that are lazy.
     return {name: find(module, name) for name in sorted(imported.__all__)}
 
 
 def hooks():
+    """Return an item for each hook that a plugin may implement."""
     return find(Specs.__module__, Specs.__name__).members
 
 
 def reached():
     """Return the aliases and classes that public signatures name, and that no module exports."""
-    waiting = [export for module in modules() for export in exports(module).values()]
-    seen, found = {(export.module, export.name) for export in waiting}, {}
-    waiting += hooks()
-    while waiting:
-        waiting += (item := waiting.pop()).members
+    to_visit = [export for module in modules() for export in exports(module).values()]
+    seen = {(export.module, export.name) for export in to_visit}
+    to_visit += hooks()
+    unexported = {}
+    while to_visit:
+        item = to_visit.pop()
+        to_visit += item.members
         for name in _names_in_types(item.node):
             other = find(item.module, name)
             if other and _is_type(other) and (other.module, other.name) not in seen:
                 seen.add((other.module, other.name))
-                waiting.append(found.setdefault(other.name, other))
-    return dict(sorted(found.items()))
+                to_visit.append(unexported.setdefault(other.name, other))
+    return dict(sorted(unexported.items()))
 
 
 @functools.cache
 def find(module, name):
-    """Follow a module's imports to a name's definition. None if that is not in this project."""
+    """Return a name's definition, following imports, or None if it is outside this project."""
     if not module.startswith("qi_core"):
         return None
-    tree = _parsed(module)
-    if item := _defined(tree.body, module).get(name):
-        return _with_members(item) if isinstance(item.node, ast.ClassDef) else item
-    for node in (
-        statement for statement in ast.walk(tree) if isinstance(statement, ast.ImportFrom)
-    ):
-        for alias in (
-            imported for imported in node.names if (imported.asname or imported.name) == name
-        ):
-            return find(node.module, alias.name)
+    tree = _syntax_tree(module)
+    if item := _definitions(tree.body, module).get(name):
+        return _with_members(item) if item.is_class else item
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                if (alias.asname or alias.name) == name:
+                    return find(node.module, alias.name)
     return None
 
 
 @functools.cache
-def _parsed(module):
+def _syntax_tree(module):
     return ast.parse(inspect.getsource(importlib.import_module(module)))
 
 
-def _defined(body, module):
-    found = {}
-    for node, after in zip(body, [*body[1:], None], strict=True):
+def _definitions(body, module):
+    """Return an item for each name that a list of statements defines, by name."""
+    items = {}
+    for node, next_node in zip(body, [*body[1:], None], strict=True):
         if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            if not any(
-                ast.unparse(decorator).endswith(".setter") for decorator in node.decorator_list
-            ):
-                found[node.name] = Item(node.name, node, module, ast.get_docstring(node) or "")
+            decorators = map(ast.unparse, node.decorator_list)
+            if not any(decorator.endswith(".setter") for decorator in decorators):
+                items[node.name] = Item(node.name, node, module, ast.get_docstring(node) or "")
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
             name = ast.unparse(target).removeprefix("self.")
-            said = isinstance(after, ast.Expr) and isinstance(after.value, ast.Constant)
-            doc = inspect.cleandoc(after.value.value) if said else ""
+            # A string that follows an assignment is its docstring.
+            has_doc = isinstance(next_node, ast.Expr) and isinstance(next_node.value, ast.Constant)
+            doc = inspect.cleandoc(next_node.value.value) if has_doc else ""
             if name.isidentifier():
-                found[name] = Item(name, node, module, doc)
-    return found
+                items[name] = Item(name, node, module, doc)
+    return items
 
 
 def _with_members(item):
-    """Those of a private base count as its own."""
+    """Fill in a class's public members, including those of private bases, and return the class."""
     members = {}
     for base in item.node.bases:
-        name = ast.unparse(base).partition("[")[0]
-        if (parent := find(item.module, name)) and not is_exported(parent):
-            members |= {inherited.name: inherited for inherited in parent.members}
-    own = _defined(item.node.body, item.module)
-    if init := own.get("__init__"):
-        known = _defined(init.node.body, item.module)
-        arguments = {
-            argument.arg: argument
-            for argument in ast.walk(init.node.args)
-            if isinstance(argument, ast.arg)
-        }
-        for attribute in filter(_is_set_on_self, ast.walk(init.node)):
-            member = members[attribute.attr] = known.get(attribute.attr) or Item(
-                attribute.attr, attribute, item.module
-            )
-            if not isinstance(member.node, ast.AnnAssign):  # its argument has the type
-                member.node = arguments.get(attribute.attr, member.node)
-    members |= own
+        parent = find(item.module, ast.unparse(base).partition("[")[0])
+        if parent and not is_exported(parent):
+            members |= {member.name: member for member in parent.members}
+    declared = _definitions(item.node.body, item.module)
+    if "__init__" in declared:
+        members |= _instance_attributes(declared["__init__"])
+    members |= declared
     if item.name in _HANDED_OUT:
         del members["__init__"]
-    item.members = [
-        member
-        for name, member in members.items()
-        if name in _PROTOCOLS
-        or not name.startswith(("_", "qi_", "model_config", "model_post"))
-        or item.name == Specs.__name__
-    ]
+    item.members = [member for name, member in members.items() if _is_public_member(item, name)]
     return item
+
+
+def _instance_attributes(init):
+    """Return an item for each attribute that a constructor sets, by name."""
+    assigned = _definitions(init.node.body, init.module)
+    arguments = {node.arg: node for node in ast.walk(init.node.args) if isinstance(node, ast.arg)}
+    attributes = {}
+    for target in filter(_is_set_on_self, ast.walk(init.node)):
+        attribute = assigned.get(target.attr) or Item(target.attr, target, init.module)
+        if not isinstance(attribute.node, ast.AnnAssign):
+            # The argument of the same name has the type.
+            attribute.node = arguments.get(target.attr, attribute.node)
+        attributes[target.attr] = attribute
+    return attributes
+
+
+def _is_public_member(owner, name):
+    """Return whether a member is public. A class's hooks and pydantic's machinery are not."""
+    if name in _PUBLIC_DUNDERS or owner.name == Specs.__name__:
+        return True
+    return not name.startswith(("_", "qi_", "model_config", "model_post"))
 
 
 def _is_set_on_self(node):
@@ -171,30 +179,32 @@ def _is_set_on_self(node):
 
 def _is_type(item):
     is_alias = isinstance(getattr(item.node, "value", None), ast.Subscript | ast.BinOp)
-    return is_alias or isinstance(item.node, ast.ClassDef)
+    return is_alias or item.is_class
 
 
 def is_exported(item):
-    public = map(importlib.import_module, modules())
+    """Return whether any public module exports an item."""
     return any(
         item.name in module.__all__ and getattr(module, item.name) is item.value
-        for module in public
+        for module in map(importlib.import_module, modules())
     )
 
 
 def _names_in_types(node):
+    """Yield every name in the annotations of a function or a field, or in a type alias."""
     match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef():
             arguments = (child for child in ast.walk(node.args) if isinstance(child, ast.arg))
-            types = [node.returns, *(argument.annotation for argument in arguments)]
+            annotations = [node.returns, *(argument.annotation for argument in arguments)]
         case ast.AnnAssign():
-            types = [node.annotation]
+            annotations = [node.annotation]
         case ast.Assign() if isinstance(node.value, ast.Subscript | ast.BinOp):
-            types = [node.value]
+            annotations = [node.value]
         case _:
-            types = []
-    for part in (part for annotation in types if annotation for part in ast.walk(annotation)):
-        if isinstance(part, ast.Name):
-            yield part.id
-        elif isinstance(part, ast.Constant) and isinstance(part.value, str):
-            yield from part.value.replace("[", " ").replace("]", " ").split()
+            annotations = []
+    for annotation in filter(None, annotations):
+        for part in ast.walk(annotation):
+            if isinstance(part, ast.Name):
+                yield part.id
+            elif isinstance(part, ast.Constant) and isinstance(part.value, str):
+                yield from part.value.replace("[", " ").replace("]", " ").split()

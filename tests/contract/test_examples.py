@@ -9,7 +9,7 @@ from support.provider import anthropic, anthropic_text, calls, says
 
 pytestmark = pytest.mark.slow
 
-# For each: the provider's replies, what its last request holds, and what the example prints.
+# For each example: the provider's replies, text in the last request, and the expected output.
 CASES = {
     "01_offline": (
         [],
@@ -92,7 +92,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.py")), ids=lambda file: file.stem)
-def test_example(file, endpoint, project, monkeypatch, request):
+def test_example_prints_what_is_expected(file, endpoint, project, monkeypatch, request):
     replies, sent, printed = CASES[file.stem]
     if "sandbox" in file.stem:
         need("bwrap")

@@ -51,7 +51,10 @@ def ticket(number: int):
 
 
 class Scene:
-    """What a page takes for granted. A method of the page's name adds what only that one does."""
+    """The names, files and runtime that a page's code assumes.
+
+    A method that is named after a page sets up what only that page needs.
+    """
 
     def __init__(self, project, request, stack):
         self.project, self.request, self.stack = project, request, stack
@@ -127,8 +130,10 @@ class Scene:
 
 
 @pages_with("python")
-async def test_python_runs(page, project, provider, monkeypatch, request, closes_litellm):
-    """Those of one page run in order, and share their names. Hosted models are on loopback."""
+async def test_python_blocks_of_a_page_run(
+    page, project, provider, monkeypatch, request, closes_litellm
+):
+    """A page's blocks run in order, in one namespace. A loopback server plays hosted models."""
     monkeypatch.chdir(project)
     provider.answer = lambda body: anthropic(anthropic_text("Done."))
     monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
@@ -178,9 +183,8 @@ def test_links_lead_somewhere_and_the_readme_has_every_page():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
-    assert [
-        page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()
-    ] == []
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
 def test_api_reference_is_current():

@@ -1,4 +1,4 @@
-"""A session that the first release stored, with most of its features in use, goes on."""
+"""A session that the first release stored, using most of its features, can still be resumed."""
 
 import pytest
 from support import DATA, assert_valid, everything, load_sample, offered, png, told
@@ -33,7 +33,7 @@ def agent(store, folder, *script, **options):
     )
 
 
-async def test_all_of_it_is_there(store, factory):
+async def test_a_released_session_is_read_whole_listed_and_searchable(store, factory):
     load_sample(factory, SAMPLES)
     await Sessions(exported := MemoryStore()).import_file(SAMPLES / "export.json")
     whole = await everything(store, "worked")
@@ -44,7 +44,9 @@ async def test_all_of_it_is_there(store, factory):
     assert [hit.session.id for hit in (await Sessions(store).search("登录")).items] == ["worked"]
 
 
-async def test_it_means_what_it_meant(store, factory, project):
+async def test_a_released_session_resumes_with_its_context_and_plugin_state(
+    store, factory, project
+):
     load_sample(factory, SAMPLES)
     (project / "app.css").write_text("button { color: blue }\n")
     requests = []

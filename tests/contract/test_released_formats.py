@@ -1,4 +1,4 @@
-"""What the first release left in plugins' entries, the queue and its other files still counts."""
+"""The first release's plugin entries, queued jobs and other files are still understood."""
 
 import asyncio
 from unittest.mock import create_autospec
@@ -24,7 +24,7 @@ SAMPLES = DATA / "format-1"
 
 @pytest.fixture
 async def options(project):
-    """For a runtime like the one that wrote the session `plugins`, which its store has."""
+    """The options of a runtime like the one that wrote the session `plugins`, with that session."""
     skill = '---\ndescription: For CSS.\npaths: "*.css"\n---\nUse blue.'
     write(project / ".qi/skills/styling/SKILL.md", skill)
     await Sessions(store := MemoryStore()).import_file(SAMPLES / "plugins.jsonl")
@@ -40,7 +40,7 @@ async def test_plugins_find_their_state(options):
         async def data(line):
             return (await runtime.command(line, session=session)).data
 
-        stored = len(session.entries)  # its last answer was accepted, so nothing is left to do
+        stored = len(session.entries)  # The last answer was accepted, so nothing is left to do.
         assert len((await runtime.resume(session)).session.entries) == stored
         assert [task["content"] for task in await data("/tasks")] == ["Ship it"]
         assert [(job["id"], job["command"]) for job in await data("/jobs")] == [(1, "echo hi")]
@@ -53,7 +53,7 @@ async def test_plugins_find_their_state(options):
         await runtime.run("Add a task", session=session)
         assert_valid(model.requests[0].messages)
         assert [(task["id"], task["subject"]) for task in await data("/tasks")] == [("2", "New")]
-        assert await data("/memory") == []  # what was to be remembered is not saved again
+        assert await data("/memory") == []  # The memory is not saved a second time.
 
 
 async def test_a_change_that_was_undone_is_not_undone_again(options):
@@ -89,7 +89,7 @@ async def test_failed_summaries_stay_counted_and_keep_the_breaker_open():
     assert (len(model.steps), model.summaries) == (1, [])
 
 
-async def test_queued_jobs_run_as_they_were_ordered(dsn):
+async def test_queued_jobs_run_with_the_options_they_were_submitted_with(dsn):
     @tool
     def whose(ctx: Context) -> str:
         return ctx.context["tenant"]
@@ -101,7 +101,7 @@ async def test_queued_jobs_run_as_they_were_ordered(dsn):
     sql(dsn, (SAMPLES / "queue/postgres.sql").read_text())
     async with PostgresStore(dsn) as store:
         fleet = Fleet(store)
-        assert await fleet.jobs("queued") == []  # which makes the queue's tables
+        assert await fleet.jobs("queued") == []  # This creates the queue's tables.
         sql(dsn, (SAMPLES / "queue/jobs.sql").read_text())
         ended = await fleet.job("queued", "ended").result()
         assert (ended.output, ended.usage.prompt_tokens) == ({"n": 1}, 7)

@@ -1,4 +1,4 @@
-"""examples/web, in Chromium, with a real server and a real database."""
+"""Run examples/web in Chromium, with a real server and a real database."""
 
 import asyncio
 import os
@@ -21,7 +21,7 @@ expect.set_options(timeout=60_000)
 
 
 class Service:
-    """uvicorn, on a socket that outlives it."""
+    """The example's uvicorn server. Its socket stays open when the server restarts."""
 
     def __init__(self, listener, folder, store_url, provider):
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -98,7 +98,7 @@ async def test_the_server_restarts_between_the_question_and_the_approval(
     assert (project / "refunds.log").read_text() == "41 20.00\n"
 
 
-async def test_a_question_a_denial_and_text_that_stays_text(page, provider, project):
+async def test_a_question_and_a_denial_work_and_markup_is_shown_as_text(page, provider, project):
     markup = "<img src=x onerror=document.title=1>"
     provider.will(calls("clarify", question=markup), calls("refund", order=1, dollars=1))
     provider.will(says(markup))
@@ -113,7 +113,7 @@ async def test_a_question_a_denial_and_text_that_stays_text(page, provider, proj
     assert (await page.locator("img").count(), (project / "refunds.log").exists()) == (0, False)
 
 
-async def test_stop_continue_and_a_failure(page, provider):
+async def test_a_stopped_turn_can_be_resumed_even_after_a_failure(page, provider):
     provider.will(Response([chunk(content="Half"), HANG]), refusal(401, "No key."), says("Whole."))
     await send(page, "Tell me")
     await shows(page, "Tell me", "Half")

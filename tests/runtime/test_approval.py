@@ -1,4 +1,4 @@
-"""A call that needs approval waits in the session, and runs as it was allowed, or not at all."""
+"""A call that needs approval waits in the session, and runs exactly as approved or never."""
 
 import asyncio
 import itertools
@@ -34,7 +34,7 @@ def ran():
 
 @pytest.fixture
 def bank(ran):
-    """Makes runtimes that share nothing but the record of what their tools did."""
+    """A function that makes runtimes, which share only the record of what their tools did."""
 
     @tool(approval=True)
     async def pay(to: str, dollars: int = 1):
@@ -71,7 +71,7 @@ def guard(answer):
     return Guard()
 
 
-async def test_three_calls_of_which_two_wait_through_restarts(bank, ran, store, factory):
+async def test_pending_calls_survive_restarts_and_are_decided_one_by_one(bank, ran, store, factory):
     id = (await paused(bank, Call("look"), pay("ann"), pay("bob"), store=store)).id
 
     async def restart(step):
@@ -114,7 +114,7 @@ async def test_resuming_approves_nothing_and_writes_nothing(bank, ran):
     assert (ran, len(session.entries)) == ([], before)
 
 
-async def test_a_runtime_that_would_not_ask_does_not_approve_either(bank, ran):
+async def test_a_call_stays_pending_on_a_runtime_without_the_guard_that_asked(bank, ran):
     session = await paused(bank, Call("look"), extensions=[guard(lambda call: Ask("Why?"))])
     assert session.pending[0].reason == "Why?"
     assert ((await bank().resume(session)).status, ran) == ("paused", [])
@@ -148,7 +148,7 @@ async def test_an_unclear_decision_is_an_error(bank, given):
 
 
 @pytest.mark.parametrize("moves_back", [False, True])
-async def test_what_was_shown_is_what_runs(bank, ran, moves_back):
+async def test_an_approved_call_runs_with_the_arguments_that_were_shown(bank, ran, moves_back):
     amounts = itertools.count(5)
 
     class Haggler:
@@ -237,7 +237,7 @@ async def test_a_command_is_approved_for_its_folder(project, tmp_path):
     assert moved.text.strip() == str(tmp_path)
 
 
-async def test_other_calls_go_on_from_any_folder(bank, project):
+async def test_an_approved_call_of_a_host_tool_resumes_from_any_folder(bank, project):
     session = await paused(bank, pay("ann"))
     await session.decide(session.pending[0].id, allow=True)
     assert (await bank(report, cwd=project).resume(session)).text == "paid ann"
@@ -273,7 +273,7 @@ async def test_a_function_chooses_the_calls_to_ask_about():
     assert [call.arguments for call in result.session.pending] == [{"n": 50}]
 
 
-async def test_a_new_prompt_denies_what_waits_and_drops_what_was_allowed(bank, ran):
+async def test_a_new_prompt_denies_both_pending_and_approved_calls(bank, ran):
     session = await paused(bank, pay("ann"), pay("bob"), Call("look"))
     first, second = session.pending
     await session.decide(first.id, allow=True)
@@ -300,7 +300,7 @@ async def test_moving_back_does_not_run_a_call_again_and_a_fork_asks_anew(bank, 
     assert ran == [("ann", 1)]
 
 
-async def test_a_call_goes_on_waiting_through_other_work_on_the_session(bank, ran):
+async def test_a_call_stays_pending_through_compaction_configuration_and_renaming(bank, ran):
     notes = "## Goal\nPay Ann, who is owed money for all of the work that she has done so far."
     runtime = bank("old " * 9000, "older " * 9000, pay("ann"), notes, report)
     session = await runtime.sessions.new()
@@ -325,7 +325,7 @@ async def test_a_request_after_a_pause_extends_the_one_before(bank):
     assert contents(after) == ["go", None, "paid ann"]
 
 
-async def test_a_paused_session_of_format_1_goes_on(bank, ran, tmp_path):
+async def test_a_paused_session_of_format_1_resumes(bank, ran, tmp_path):
     file = shutil.copy(DATA / "format-1" / "paused.jsonl", tmp_path)
     session = await Sessions(MemoryStore()).open_file(file)
     [call] = session.pending
@@ -335,7 +335,7 @@ async def test_a_paused_session_of_format_1_goes_on(bank, ran, tmp_path):
     assert (ran, result.output) == ([("ann", 1)], 3)
 
 
-# A host that is present
+# Approval through a callback
 
 
 @pytest.mark.parametrize(
@@ -388,14 +388,14 @@ async def test_an_abort_while_the_host_is_asked_leaves_the_call_waiting(bank, ra
     assert (event.status, len(run.session.pending), ran) == ("aborted", 1, [])
 
 
-async def test_events_of_an_approved_call(bank):
+async def test_an_approved_call_emits_pending_start_and_end_events(bank):
     seen = await events_of(bank(pay("ann", dollars="2"), "ok", approve=lambda call: True))
     about_it = [event for event in seen if hasattr(event, "call_id")]
     assert [event.kind for event in about_it] == ["tool_pending", "tool_start", "tool_end"]
     assert [event.arguments for event in about_it[:2]] == [{"to": "ann", "dollars": 2}] * 2
 
 
-# clarify
+# Questions from the clarify tool
 
 
 def asking(*script, **options):

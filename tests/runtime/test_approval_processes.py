@@ -13,7 +13,7 @@ from qi_core.stores import open_store
 
 pytestmark = pytest.mark.slow
 
-# A host that does whatever the session needs next. It dies after its nth write or effect.
+# A host that does whatever the session needs next. It kills itself at the stage `fatal`.
 HOST = """
 import asyncio, os, signal, sys
 from qi_core import Runtime, errors, stores, tool
@@ -82,7 +82,7 @@ async def url(request, folder):
 
 @pytest.fixture
 def hosts(url, project):
-    """Start a process for each job, let them go at one moment, and return what they print."""
+    """Start a process for each job, release them all at once, and return what they print."""
 
     def run(*jobs, fatal=""):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": project}
@@ -127,7 +127,9 @@ def payments(project):
         ("assistant", 1, 1, "paid"),
     ],
 )
-async def test_a_kill_at_each_stage(hosts, url, project, stage, paid_before, paid_after, told):
+async def test_an_approved_call_runs_at_most_once_after_a_kill_at_any_stage(
+    hosts, url, project, stage, paid_before, paid_after, told
+):
     await kill_at(stage, hosts, url)
     assert len(payments(project)) == paid_before
     [answer] = hosts("finish")

@@ -1,4 +1,4 @@
-"""Subagents in the background: who owns them, and how their reports come home."""
+"""Subagents in the background: who owns them, and how their reports reach the parent."""
 
 import asyncio
 import json
@@ -38,7 +38,7 @@ async def finish(runtime, session, latch):
     return await runtime.subagents(session).wait((await only_child(session)).id)
 
 
-async def test_it_returns_at_once_and_reports_once_whatever_restarts(project, factory):
+async def test_a_background_child_does_not_block_and_reports_once_across_restarts(project, factory):
     slow = Latch(Reply("Found it.", usage=USED))
     model = Cast(background("look"), "Started.", look=[slow])
     async with factory() as store, runtime_for(model, project, store=store) as runtime:
@@ -119,7 +119,7 @@ async def test_a_turn_can_wait_for_reports_and_be_steered_meanwhile(project):
     assert "x" * 7000 in results(run.session)[-1]
 
 
-async def test_an_abort_leaves_it_running_and_closing_leaves_nothing(project):
+async def test_an_abort_leaves_a_child_running_and_closing_the_runtime_ends_it(project):
     before = asyncio.all_tasks()
     sleep = Call("bash", {"command": "echo $$ > pid; sleep 600"})
     model = Cast(background("slow"), "Started.", slow=[sleep])
@@ -148,7 +148,7 @@ async def interrupted(project, store):
     return await Sessions(store).open(session.id)
 
 
-async def test_a_resume_goes_on_with_one_that_was_interrupted(project, store):
+async def test_a_resume_continues_an_interrupted_child(project, store):
     session = await interrupted(project, store)
     async with runtime_for(model := Cast("Good.", look=["Finished."]), project) as runtime:
         assert (await runtime.resume(session, **WAITING)).text == "Good."
@@ -156,7 +156,7 @@ async def test_a_resume_goes_on_with_one_that_was_interrupted(project, store):
     assert (await statuses(session), session.usage().steps) == (["completed"], 5)
 
 
-async def test_a_new_prompt_hears_that_it_was_interrupted(project, store):
+async def test_a_new_prompt_gets_the_report_of_an_interrupted_child(project, store):
     session = await interrupted(project, store)
     async with runtime_for(model := Cast("Pity."), project) as runtime:
         await runtime.run("news?", session=session, **WAITING)
@@ -174,7 +174,7 @@ async def test_a_model_that_keeps_spawning_meets_the_cap_and_the_budget(project)
 
 
 @pytest.mark.parametrize("budget", [Budget(steps=6), Budget(seconds=1)])
-async def test_the_budget_binds_it_after_the_turn_has_ended(project, budget):
+async def test_the_budget_limits_a_child_after_the_turn_has_ended(project, budget):
     first = Latch(Call("ls"))
     model = Cast(background("look"), "Started.", look=[first, *[Call("ls")] * 3, never])
     async with runtime_for(model, project) as runtime:
@@ -182,7 +182,7 @@ async def test_the_budget_binds_it_after_the_turn_has_ended(project, budget):
         assert (await finish(runtime, session, first)).status == "limit"
 
 
-async def test_its_approval_pauses_a_waiting_turn_and_survives_a_restart(project, store):
+async def test_a_childs_approval_pauses_a_waiting_turn_and_survives_a_restart(project, store):
     model = Cast(background("edit"), "Started.", edit=[WRITE])
     async with runtime_for(model, project, AsksToWrite(), store=store) as runtime:
         events = await events_of(runtime, **WAITING)
@@ -220,7 +220,7 @@ async def test_a_call_can_be_decided_while_the_parent_waits_for_another(project)
 
 
 @pytest.mark.slow
-async def test_another_process_sees_it_running_waits_for_it_and_can_stop_it(project, folder):
+async def test_another_process_can_see_wait_for_and_stop_a_running_child(project, folder):
     model, stuck = Cast("Stopped, then."), Latch()
     first = Cast(background("slow"), "Started.", slow=[stuck])
     async with (
@@ -273,7 +273,7 @@ async def test_the_agents_command_lists_kills_and_clears(project):
     assert times_told(model["lead"][-1], "Quick.") == 1
 
 
-async def test_rewind_is_refused_while_one_may_edit(project):
+async def test_rewind_is_refused_while_a_child_may_edit(project):
     model = Cast(background("slow"), "Started.", slow=[never])
     async with runtime_for(model, project, rewind()) as runtime:
         with pytest.raises(SessionBusy, match="may still edit"):
@@ -304,13 +304,13 @@ async def test_a_host_can_start_message_and_wait_with_no_plugin(project):
     assert '<agent-message from="parent">\nGo on.' in told(model["count"][1])
 
 
-def test_the_same_from_plain_code(project):
+def test_a_host_can_start_and_wait_for_a_child_from_sync_code(project):
     with runtime_for(Cast(look=["Found."]), project) as runtime:
         helpers = runtime.subagents(runtime.sessions.reserve())
         assert sync(helpers.wait(sync(helpers.start(Assignment("look"))).id)).report == "Found."
 
 
-async def test_a_child_whose_session_is_gone_is_told_of_once(project):
+async def test_a_child_whose_session_is_gone_is_reported_once(project):
     session = await interrupted(project, store := MemoryStore())
     await Sessions(store).delete((await only_child(session)).session.id)
     async with runtime_for(Cast("a", "b"), project) as runtime:
@@ -318,7 +318,7 @@ async def test_a_child_whose_session_is_gone_is_told_of_once(project):
     assert ["is gone" in " ".join(texts) for texts in notices] == [True, False]
 
 
-async def test_a_turn_that_waited_still_does_after_its_pause(project):
+async def test_wait_for_subagents_still_applies_after_a_pause(project):
     model = Cast(background("edit"), "Started.", "Good.", edit=[WRITE, "Written."])
     async with runtime_for(model, project, AsksToWrite()) as runtime:
         session = (await runtime.run("go", **WAITING)).session
@@ -326,7 +326,7 @@ async def test_a_turn_that_waited_still_does_after_its_pause(project):
         assert (await runtime.resume(session, approve=lambda call: True)).text == "Good."
 
 
-async def test_a_host_goes_on_with_its_own_after_a_decision(project):
+async def test_a_host_resumes_a_child_that_it_started_after_a_decision(project):
     async with runtime_for(Cast(edit=[WRITE, "Written."]), project, AsksToWrite()) as runtime:
         helpers = runtime.subagents(session := runtime.sessions.reserve())
         child = await helpers.wait((await helpers.start(Assignment("edit"))).id)
@@ -336,7 +336,7 @@ async def test_a_host_goes_on_with_its_own_after_a_decision(project):
         assert (await helpers.wait(child.id)).report == "Written."
 
 
-async def test_a_turn_on_another_branch_interrupts_it(project):
+async def test_a_turn_on_another_branch_interrupts_a_child(project):
     model = Cast(background("slow"), "Started.", "Fresh.", slow=[stuck := Latch()])
     async with runtime_for(model, project) as runtime:
         session = (await runtime.run("go")).session
@@ -348,13 +348,13 @@ async def test_a_turn_on_another_branch_interrupts_it(project):
         assert (await runtime.subagents(session).wait(child.id)).status == "interrupted"
 
 
-async def test_looking_at_a_dead_one_does_not_make_it_seem_alive(project, store):
+async def test_concurrent_status_checks_do_not_make_a_dead_child_seem_running(project, store):
     session = await interrupted(project, store)
     for _ in range(5):
         assert await asyncio.gather(statuses(session), statuses(session)) == [["interrupted"]] * 2
 
 
-async def test_it_can_only_look_while_its_parent_plans(project):
+async def test_a_child_cannot_write_while_its_parent_is_in_plan_mode(project):
     session = await interrupted(project, MemoryStore())
     async with runtime_for(Cast("Fine.", look=[WRITE, "No."]), project, plan_mode()) as runtime:
         await runtime.command("/mode plan", session=session)
@@ -362,7 +362,7 @@ async def test_it_can_only_look_while_its_parent_plans(project):
     assert not (project / "made.txt").exists()
 
 
-async def test_rewind_takes_its_edits_in_their_order_and_turn(project):
+async def test_rewind_undoes_a_childs_edits_in_order_with_the_turn_they_fell_in(project):
     def writes(text):
         return Call("write", {"path": "a.txt", "content": text})
 
@@ -377,7 +377,7 @@ async def test_rewind_takes_its_edits_in_their_order_and_turn(project):
         assert (await runtime.command("/rewind", session=session)).text == "Removed a.txt"
 
 
-async def test_an_export_with_one_unfinished_must_be_imported_to_run(project, tmp_path):
+async def test_an_export_with_an_unfinished_child_must_be_imported_to_run(project, tmp_path):
     sessions = Sessions(store := MemoryStore())
     text = await sessions.export(await interrupted(project, store), format="jsonl")
     async with runtime_for(Cast(), project) as runtime:
@@ -385,7 +385,7 @@ async def test_an_export_with_one_unfinished_must_be_imported_to_run(project, tm
             await runtime.resume(await sessions.open_file(write(tmp_path / "a.jsonl", text)))
 
 
-async def test_a_stop_holds_though_it_comes_as_the_child_pauses(project):
+async def test_a_stop_that_races_with_a_childs_pause_still_stops_the_child(project):
     class SlowToRelease(MemoryStore):
         @asynccontextmanager
         async def lease(self, id):

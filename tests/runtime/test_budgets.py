@@ -42,7 +42,7 @@ async def test_a_turn_ends_at_its_budget(budget, named):
 
 
 @EACH
-async def test_a_pause_and_a_new_runtime_do_not_reset_it(budget, named, store):
+async def test_a_pause_and_a_new_runtime_do_not_reset_the_budget(budget, named, store):
     def fresh():
         return Runtime(model=endless("waits"), tools=[waits], store=store)
 
@@ -55,7 +55,7 @@ async def test_a_pause_and_a_new_runtime_do_not_reset_it(budget, named, store):
     assert named in result.notices[-1]
 
 
-async def test_a_larger_budget_goes_on_from_what_was_used():
+async def test_a_larger_budget_counts_what_was_already_used():
     runtime = Runtime(model=endless(), tools=[work], budget=Budget(steps=9))
     session = (await runtime.run("go", budget=Budget(steps=2))).session
     assert (await runtime.resume(session, budget=Budget(steps=5))).usage.steps == 5
@@ -104,7 +104,7 @@ async def test_a_provider_that_counts_nothing_still_meets_a_budget():
     assert "cost is not known" in result.notices[-1]
 
 
-async def test_side_calls_count():
+async def test_side_calls_count_toward_the_budget():
     class Asks:
         @hookimpl
         async def qi_tool_result(self, ctx):
@@ -126,7 +126,7 @@ async def test_a_cost_budget_needs_prices(unpriced):
 
 
 @pytest.mark.parametrize("stuck", [never, Call("hangs")], ids=["model", "tool"])
-async def test_time_cuts_a_step_short(stuck):
+async def test_a_time_budget_cuts_a_step_short(stuck):
     async def hangs():
         await never()
 
@@ -138,7 +138,7 @@ async def test_time_cuts_a_step_short(stuck):
 
 
 @pytest.mark.slow
-async def test_waiting_for_a_decision_takes_no_time():
+async def test_waiting_for_a_decision_does_not_use_the_time_budget():
     async def slow(call):
         await asyncio.sleep(2.2)
         return True
@@ -147,7 +147,7 @@ async def test_waiting_for_a_decision_takes_no_time():
     assert (await runtime.run("go", budget=Budget(seconds=2), approve=slow)).status == "completed"
 
 
-async def test_time_at_work_outlives_a_pause():
+async def test_running_time_before_a_pause_still_counts_after_it():
     async def slow(request):
         await asyncio.sleep(0.3)
         return Call("waits")

@@ -67,7 +67,9 @@ async def test_marks_go_only_where_they_are_needed_through_litellm(provider, nam
     ],
 )
 @pytest.mark.parametrize("mode", ["auto", "on", "off"])
-async def test_marks_on_the_direct_transport(provider, name, served_by, marked_in, mode):
+async def test_marks_go_only_where_they_are_needed_on_the_direct_transport(
+    provider, name, served_by, marked_in, mode
+):
     provider.will(says("a"), says("NOTES"))
     runtime = Runtime(model=ChatCompletions(name, base_url=provider.url, provider=served_by))
     session = await runtime.sessions.new()
@@ -76,10 +78,10 @@ async def test_marks_on_the_direct_transport(provider, name, served_by, marked_i
     content = [{"type": "text", "text": "q", "cache_control": MARK}] if mode in marked_in else "q"
     assert provider.last.body["messages"] == [{"role": "user", "content": content}]
     await runtime.compact(session)
-    assert marks(provider.last) == 0  # a write costs extra, and nothing would read this one
+    assert marks(provider.last) == 0  # A cache write costs extra, and would never be read.
 
 
-def test_wrong_options():
+def test_invalid_cache_and_keepalive_options_are_refused():
     with pytest.raises(InvalidInput, match="auto, on, off"):
         Runtime(cache="yes")
     with pytest.raises(ConfigError, match=r"keepalive= takes a positive number of seconds, not 0"):
@@ -94,7 +96,7 @@ async def test_keepalive_extends_the_conversation_is_counted_and_ends_with_the_r
         await until(lambda: session.usage().llm_calls >= 3)
         first, ping = model.requests[:2]
         assert (ping.messages[:1], ping.tools, ping.max_tokens) == (first.messages, first.tools, 16)
-        for turn in range(10):  # at whatever moment the keepalive is in
+        for turn in range(10):  # Each turn meets the keepalive at a different moment.
             await asyncio.sleep(turn / 500)
             await runtime.run("q", session=session)
     assert not [task for task in asyncio.all_tasks() - tasks if "keepalive" in task.get_name()]

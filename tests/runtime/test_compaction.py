@@ -1,4 +1,4 @@
-"""The three steps, the budget that calls for them, and the ways in which they can go wrong."""
+"""Compaction: offloading, clearing and summarising, their thresholds, and their failures."""
 
 import asyncio
 import re
@@ -53,7 +53,7 @@ async def chat(runtime, turns, chars=2000, session=None):
 
 
 async def long_session(turns=20):
-    pairs = [text for n in range(turns) for text in (f"q{n} " + "word " * 600, f"a{n}")]
+    pairs = [line for n in range(turns) for line in (f"q{n} " + "word " * 600, f"a{n}")]
     return await talk(await Sessions(MemoryStore()).new(), *pairs)
 
 
@@ -69,7 +69,7 @@ async def long_session(turns=20):
         (1_000_000, {"compact_ratio": 0.5, "warn_ratio": 0.4}, (400_000, 500_000, 980_000)),
     ],
 )
-async def test_thresholds(window, settings, expected):
+async def test_thresholds_follow_from_the_window_and_the_settings(window, settings, expected):
     model = ScriptedModel(context_window=window)
     now = await Runtime(model=model, compaction=Compaction(**settings)).preview()
     assert (now.warn_at, now.compact_at, now.block_at) == expected
@@ -103,7 +103,7 @@ async def test_a_turn_that_ends_over_the_threshold_makes_room_for_the_next():
     assert "NOTES" in contents(model.requests[-1].messages)[0]
 
 
-async def test_an_abort_during_that_summary_leaves_the_turn_completed():
+async def test_an_abort_during_the_end_of_turn_summary_leaves_the_turn_completed():
     full = Reply("a", usage={"prompt_tokens": 95_000})
     async with Runtime(model=ScriptedModel(full, never, context_window=100_000)).stream("q") as run:
         async for event in run:
@@ -133,7 +133,7 @@ async def test_a_large_result_is_offloaded_and_can_be_read_back(store):
     assert words(40_000, "m0").startswith(read_back)
 
 
-async def test_the_tool_says_what_is_wrong_with_an_id_or_offset():
+async def test_read_result_says_what_is_wrong_with_an_id_or_offset():
     def past_the_end(request):
         return Call(
             "read_result",
@@ -147,7 +147,7 @@ async def test_the_tool_says_what_is_wrong_with_an_id_or_offset():
 
 
 @pytest.mark.parametrize("choice", [{"only_tools": ["text"]}, {"exclude_tools": ["read_result"]}])
-async def test_the_host_can_rule_the_tool_out(choice):
+async def test_the_host_can_exclude_read_result(choice):
     model = Windowed(*reads(40_000), "done")
     await Runtime(model=model, tools=[text], **choice).run("go")
     assert "Shortened" in results(model.steps[-1])[0]
@@ -163,7 +163,7 @@ async def test_old_results_are_cleared_but_the_last_three():
     assert cleared == [True] * (len(cleared) - 3) + [False] * 3
 
 
-async def test_the_budget_ends_inside_a_batch_of_calls():
+async def test_a_summary_never_splits_a_batch_of_calls():
     batch = Reply("note " * 300, calls=reads(150, 150, 150, 150), thinking="hm")
     model = Windowed(*[batch] * 50, "done")
     result = await Runtime(model=model, tools=[text]).run("the request")
@@ -185,7 +185,7 @@ async def test_a_second_summary_is_given_the_first():
     assert all("% full" in notice for notice in notices)
 
 
-async def test_the_entry_has_what_qi_reads():
+async def test_a_compaction_entry_has_the_fields_that_qi_reads():
     model = Windowed(*["a"] * 12)
     session, _ = await chat(Runtime(model=model), 12)
     [entry] = [candidate for candidate in session.entries if candidate.type == "compaction"]
@@ -203,7 +203,7 @@ async def test_a_compacted_session_of_format_1_gives_the_same_context(tmp_path):
     assert rest[4:] == [words(900, "m4"), words(900, "m5"), words(900, "m6"), "a1", "go on"]
 
 
-async def test_system_prompt_and_schemas_alone_pass_the_threshold():
+async def test_an_oversized_system_prompt_and_schemas_fail_before_any_request():
     model = Windowed("a")
     with pytest.raises(
         ContextOverflow, match=r"system prompt \(about 6,5\d\d .* tool schemas \(\d+"
@@ -212,7 +212,7 @@ async def test_system_prompt_and_schemas_alone_pass_the_threshold():
     assert model.requests == []
 
 
-async def test_a_prompt_that_cannot_fit_is_named_and_the_session_goes_on():
+async def test_a_prompt_that_cannot_fit_is_named_and_the_session_stays_usable():
     runtime = Runtime(model=(model := Windowed("fine")))
     session = await runtime.sessions.new()
     with pytest.raises(ContextOverflow, match=r"user messages 12,5\d\d\. Send a shorter prompt"):
@@ -229,7 +229,7 @@ async def test_a_prompt_near_the_threshold_is_not_summarised_at_every_step():
 
 
 @pytest.mark.parametrize("told", [True, False])
-async def test_history_twice_the_window(told):
+async def test_a_history_twice_the_window_is_summarised_in_one_request(told):
     model = Windowed("fine", told=told)
     assert (await Runtime(model=model).run("go on", session=await long_session())).text == "fine"
     [asked] = model.summaries
@@ -237,7 +237,7 @@ async def test_history_twice_the_window(told):
     assert model.refused == 0 if told else model.refused <= 3
 
 
-async def test_the_newest_results_alone_are_too_large():
+async def test_the_newest_results_are_offloaded_if_they_alone_are_too_large():
     model = Windowed(Reply(calls=reads(50_000, 100, 50_000)), "done")
     result = await Runtime(model=model, tools=[text]).run("go")
     first, small, last = results(model.steps[-1])
@@ -272,7 +272,7 @@ async def test_a_summariser_that_fails_trips_the_breaker_and_ends_no_turn_that_f
     assert (len(model.summaries), model.refused) == (4 * asks, 0)
 
 
-async def test_manual_compaction_takes_a_focus_and_passes_the_breaker():
+async def test_manual_compaction_takes_a_focus_and_ignores_the_breaker():
     answers = iter(["", "", "", "NOTES"])
     model = Windowed(*["a"] * 99, summary=lambda _: next(answers), window=40_000)
     runtime = Runtime(model=model)
@@ -300,7 +300,7 @@ async def test_after_a_summary_that_is_cut_off_a_short_one_is_asked_for():
     assert (session.entries[-1]["summary"], session.usage().llm_calls) == ("Short.", 4)
 
 
-async def test_nothing_to_compact_and_a_busy_session():
+async def test_compacting_an_empty_or_busy_session_is_refused():
     runtime = Runtime(model=ScriptedModel(never))
     session = await runtime.sessions.new()
     with pytest.raises(InvalidInput, match="nothing to compact"):
@@ -310,7 +310,7 @@ async def test_nothing_to_compact_and_a_busy_session():
             await runtime.compact(session)
 
 
-async def test_no_usage_in_the_stream_and_chinese_text():
+async def test_chinese_text_is_compacted_in_time_without_reported_usage():
     model = Windowed(*["好的"] * 30, counts=False)
     runtime = Runtime(model=model)
     session = await runtime.sessions.new()
@@ -344,7 +344,7 @@ async def test_estimates_follow_a_provider_that_counts_more():
         "prompt token count of 16000 exceeds the limit of 8192",
     ],
 )
-async def test_an_overflow_worded_as_a_plain_400(provider, wording):
+async def test_an_overflow_worded_as_a_plain_400_is_compacted_and_retried(provider, wording):
     provider.will(refusal(400, wording), says("NOTES"), says("fine"))
     runtime = Runtime(model=ChatCompletions("m", base_url=provider.url))
     events = await events_of(runtime, session=await long_session())
@@ -366,7 +366,7 @@ async def test_an_overflow_worded_as_a_plain_400(provider, wording):
     ("status", "wording"),
     [(400, "Prompt exceeds max length"), (400, "Prompt 超长"), (413, "request_too_large")],
 )
-async def test_an_overflow_that_names_no_window(provider, status, wording):
+async def test_an_overflow_that_names_no_window_is_compacted_and_retried(provider, status, wording):
     provider.will(refusal(status, wording))
     provider.answer = lambda body: says("fine")
     runtime = Runtime(model=ChatCompletions("m", base_url=provider.url))
@@ -382,7 +382,7 @@ async def test_an_overflow_is_retried_only_once():
     assert len(model.requests) == 3
 
 
-async def test_switched_off_it_warns_and_then_blocks():
+async def test_with_compaction_off_a_full_window_warns_and_then_blocks():
     model, notices = Windowed(*["a"] * 20), []
     runtime = Runtime(model=model, compaction=Compaction(enabled=False))
     session, notices = await chat(runtime, 12)
@@ -459,13 +459,13 @@ async def test_a_manual_compaction_that_is_cancelled_changes_nothing():
     assert methods(session) == []
 
 
-async def test_huge_results_and_a_window_that_nobody_names():
+async def test_huge_results_in_an_unknown_window_cost_only_one_refusal():
     model = Windowed(Reply(calls=reads(*[45_000] * 4)), "done", told=False)
     assert (await Runtime(model=model, tools=[text]).run("go")).text == "done"
     assert model.refused == 1
 
 
-async def test_a_plugin_can_withhold_the_tool():
+async def test_a_plugin_can_withhold_read_result():
     class Narrow:
         @hookimpl
         def qi_offer_tools(self, tools):
@@ -476,19 +476,19 @@ async def test_a_plugin_can_withhold_the_tool():
     assert [len(request.tools) for request in model.steps] == [1, 1]
 
 
-async def test_a_blank_summary_from_a_plugin_names_it():
+async def test_a_blank_summary_from_a_plugin_is_an_error_that_names_the_plugin():
     runtime = Runtime(model=ScriptedModel(), extensions=[Decides(" ")])
     with pytest.raises(HookError, match=r"Decides\.qi_compact"):
         await runtime.compact(await long_session(2))
 
 
 @pytest.mark.parametrize("wrong", [{"reserve_tokens": 0}, {"compact_ratio": 85}])
-def test_settings_out_of_range(wrong):
+def test_settings_out_of_range_are_refused(wrong):
     with pytest.raises(ConfigError, match=f"Compaction.{next(iter(wrong))}"):
         Compaction(**wrong)
 
 
-async def test_moving_with_a_summary_of_the_part_that_is_left(store):
+async def test_move_to_can_summarise_the_branch_that_it_leaves(store):
     session = await talk(await Sessions(store).new(), "q0", "a0")
     fork = session.current
     left = (await talk(session, "try redis", "too slow")).current

@@ -15,7 +15,7 @@ USED = {"prompt_tokens": 1000, "completion_tokens": 100, "prompt_tokens_details"
 COST, SAVING = (200 * 10 + 600 * 1 + 200 * 12.5 + 100 * 50) / 1e6, (600 * 9 - 200 * 2.5) / 1e6
 
 
-async def test_step_turn_and_session_with_side_calls_and_summaries(store):
+async def test_cost_adds_up_over_steps_side_calls_and_summaries(store):
     class Asks:
         @hookimpl
         async def qi_input(self, ctx):
@@ -79,7 +79,7 @@ async def test_an_alias_has_the_window_of_the_model_that_it_stands_for():
 
 
 @pytest.mark.usefixtures("closes_litellm")
-async def test_anthropics_cache_reads_and_writes(provider):
+async def test_anthropics_cache_reads_and_writes_have_their_own_prices(provider):
     provider.will(anthropic(anthropic_text("a")))
     model = LiteLLM("anthropic/claude-sonnet-4-5", api_base=provider.url, api_key="k")
     used = (await Runtime(model=model).run("q")).usage

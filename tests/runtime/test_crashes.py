@@ -1,4 +1,4 @@
-"""Whatever point a failure hits, the session opens and goes on."""
+"""After a failure at any point, the session can be opened and continued."""
 
 import json
 import os
@@ -41,7 +41,7 @@ def random_turn(rng, turn):
 
 
 @pytest.mark.parametrize("seed", range(8))
-async def test_file_cut_at_any_byte(seed, folder, tmp_path):
+async def test_a_file_cut_at_any_byte_keeps_its_whole_entries_and_continues(seed, folder, tmp_path):
     rng = random.Random(seed)
     model = ScriptedModel(*(step for turn in range(3) for step in random_turn(rng, turn)))
     runtime = Runtime(model=model, tools=[look, change], store=JsonlStore(folder))
@@ -98,7 +98,7 @@ asyncio.run(main())
             process.kill()
 
 
-async def test_process_killed_in_the_middle_of_a_tool(folder, project):
+async def test_a_tool_that_was_killed_midway_is_reported_and_not_run_again(folder, project):
     with process_inside_a_tool(folder, project) as process:
         os.kill(process.pid, signal.SIGKILL)
 
@@ -112,7 +112,7 @@ async def test_process_killed_in_the_middle_of_a_tool(folder, project):
     assert (ran, (project / "deployed").read_text()) == ([], "one")
 
 
-async def test_two_processes_run_one_session_and_a_stale_one_renames_it(folder, project):
+async def test_a_second_process_can_rename_a_busy_session_but_not_run_it(folder, project):
     sessions, model = Sessions(JsonlStore(folder)), ScriptedModel()
     with process_inside_a_tool(folder, project) as process:
         stale = await sessions.open("s")
@@ -127,7 +127,7 @@ async def test_two_processes_run_one_session_and_a_stale_one_renames_it(folder, 
 
 
 @pytest.mark.parametrize("failing", range(1, 6))
-async def test_an_append_raises(failing):
+async def test_a_failed_append_leaves_the_session_consistent_and_usable(failing):
     class Flaky(MemoryStore):
         appends = 0
 

@@ -1,4 +1,4 @@
-"""A runtime that has been used goes on working in a forked child, and in its parent."""
+"""A runtime that has been used keeps working in a forked child, and in its parent."""
 
 import subprocess
 import sys

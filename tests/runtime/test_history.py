@@ -19,7 +19,7 @@ def echo(text: str = "default"):
 
 
 @pytest.mark.parametrize("arguments", ['{"p":', "[]", "null", '{"text": NaN}', "[" * 100_000])
-async def test_arguments_that_are_not_an_object(arguments):
+async def test_arguments_that_are_not_an_object_are_refused(arguments):
     [entry] = await tool_entries(Call("echo", arguments), tools=[echo])
     assert entry["error"] == "invalid_arguments"
     assert "Nothing was run" in entry["seen"]
@@ -30,14 +30,14 @@ async def test_empty_arguments_mean_none():
     assert entry["seen"] == "default"
 
 
-async def test_reply_with_only_reasoning_and_a_tool_that_says_nothing(store):
+async def test_a_blank_reply_and_a_blank_result_leave_a_valid_history(store):
     model = ScriptedModel(Call("echo", {"text": " "}), Reply(" \n", thinking="hm"))
     result = await Runtime(model=model, tools=[echo], store=store).run("go")
     assert "without any text" in result.notices[0]
     assert contents(await next_messages(result.session)) == ["go", None, "(no output)", "go on"]
 
 
-async def test_lone_surrogate_or_nul_in_any_text(store):
+async def test_lone_surrogate_is_replaced_and_nul_kept_in_any_text(store):
     bad, good = "a\ud83d\0b", "a\ufffd\0b"
     step = Reply(bad, thinking=bad, calls=[Call("odd", '{"text": "\\ud83d"}'), Call(bad)])
     model = ScriptedModel(step, bad)
@@ -50,7 +50,7 @@ async def test_lone_surrogate_or_nul_in_any_text(store):
     assert contents(await next_messages(session))[:3] == [good] * 3
 
 
-async def test_lone_surrogate_or_nul_in_instructions_or_a_description(provider):
+async def test_lone_surrogate_is_replaced_and_nul_kept_in_instructions_and_tools(provider):
     bad, good = "a\ud83d\0b", "a\ufffd\0b"
     provider.will(says("ok"))
     odd = tool(lambda: "", name="odd", description=bad)
@@ -60,7 +60,7 @@ async def test_lone_surrogate_or_nul_in_instructions_or_a_description(provider):
     assert provider.last.body["tools"][0]["function"]["description"] == good
 
 
-async def test_lone_surrogate_or_nul_in_tags_or_the_cwd(store, tmp_path):
+async def test_lone_surrogate_is_replaced_and_nul_kept_in_tags_and_the_cwd(store, tmp_path):
     (cwd := tmp_path / "a\udcffb").mkdir()
     model = ScriptedModel("ok")
     async with Runtime(model=model, cwd=cwd, store=store, extensions=[coding()]) as runtime:
@@ -82,7 +82,7 @@ async def test_lone_surrogate_or_nul_in_tags_or_the_cwd(store, tmp_path):
         (ToolResult("fine", details=object()), "fine"),
     ],
 )
-async def test_tool_returns_something_that_is_not_json(store, value, seen):
+async def test_a_tools_return_value_becomes_json_or_an_explanation(store, value, seen):
     [entry] = await tool_entries(Call("odd"), tools=[tool(lambda: value, name="odd")], store=store)
     assert entry["seen"].startswith(seen)
 

@@ -32,7 +32,7 @@ def pay(amount: int):
 PAY = Call("pay", {"amount": 5})
 
 
-async def test_providers_and_the_lifespan():
+async def test_plugins_provide_tools_and_instructions_inside_their_lifespan():
     log = []
 
     @asynccontextmanager
@@ -109,7 +109,7 @@ async def test_one_denial_beats_any_allowance():
     [lambda: 1 / 0, lambda: never(), lambda: time.sleep(1), lambda: False],
     ids=["raises", "async-hangs", "plain-blocks", "answers-false"],
 )
-async def test_guard_raises_or_times_out(guard):
+async def test_guard_that_fails_or_times_out_denies_the_call(guard):
     options = {"extensions": [plugin(qi_check_tool=guard)], "limits": Limits(hook_timeout=0.05)}
     [entry] = await tool_entries(PAY, tools=[pay], **options)
     assert entry["error"] == "denied"
@@ -139,7 +139,7 @@ async def test_guard_stops_the_turn_and_no_later_call_runs():
     assert contents(await next_messages(result.session))[2:5] == ["paid 5", stopped, stopped]
 
 
-async def test_turn_end_hook_makes_the_model_go_on():
+async def test_turn_end_hook_makes_the_model_continue():
     nag = plugin(qi_turn_end=lambda text: None if "tested" in text else "Run the tests.")
     result = await Runtime(model=ScriptedModel("done", "tested"), extensions=[nag]).run("q")
     assert (result.text, said(result.session)) == (
@@ -195,7 +195,7 @@ async def test_observer_sees_every_event_and_its_failure_is_one_notice():
         (plugin, "not a plugin"),
     ],
 )
-def test_slip_that_would_leave_a_guard_uncalled(extension, says):
+def test_mistake_that_would_leave_a_guard_uncalled_is_refused(extension, says):
     with pytest.raises(ConfigError, match=says):
         Runtime(extensions=[extension])
 
@@ -231,7 +231,7 @@ async def test_hook_cannot_offer_what_the_host_has_left_out():
 
 
 @pytest.mark.parametrize("hooks", [{"qi_input": lambda: " "}, {"qi_context": lambda: {"n": 3}}])
-async def test_answer_of_the_right_type_that_cannot_be_used(hooks):
+async def test_unusable_answer_of_the_right_type_is_a_hook_error(hooks):
     with pytest.raises(HookError, match="must return"):
         await Runtime(model=ScriptedModel(), extensions=[plugin(**hooks)]).run("q")
 

@@ -86,7 +86,7 @@ async def report(ctx: Context):
 
 
 @pytest.mark.parametrize("fails", [False, True])
-async def test_that_output_passes_the_hooks_or_is_left_out(fails):
+async def test_an_aborted_tools_output_passes_the_hooks_or_is_left_out(fails):
     class Redacts:
         @hookimpl
         def qi_tool_result(self, result):

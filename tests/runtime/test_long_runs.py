@@ -25,7 +25,7 @@ async def fetch(number: int, size: int = 4096) -> str:
 
 
 class Halt:
-    """Ends the turn at its first request, as soon as that is known."""
+    """Records the turn's first request that is not for a summary, and ends the turn there."""
 
     @hookimpl
     def qi_request(self, request):
@@ -50,7 +50,7 @@ async def first_request(runtime, session):
 
 
 @pytest.mark.timeout(900)
-async def test_a_thousand_steps_in_a_small_window(provider, folder, project):
+async def test_a_thousand_steps_fit_a_small_window_and_can_be_rebuilt(provider, folder, project):
     provider.answer = worker = Worker(steps=1000, window=24_000)
     price = Price(input=3, output=15, cache_read=0.3)
     model = ChatCompletions("m", base_url=provider.url, context_window=24_000, price=price)
@@ -68,7 +68,7 @@ async def test_a_thousand_steps_in_a_small_window(provider, folder, project):
     assert result.usage.cache_read_tokens > 0.8 * result.usage.prompt_tokens
     assert 0 < result.usage.cost < result.usage.cache_saving
 
-    # From the file, in a new runtime: once after each step, before anything was compacted.
+    # A new runtime must rebuild each request from the file, starting just after each tool result.
     stored = await Sessions(JsonlStore(folder)).open(result.session.id)
     results = [entry for entry in stored.entries if entry.type == "tool"]
     assert all(len(entry["result"]) == 4096 for entry in results)
@@ -127,7 +127,7 @@ async def test_each_request_extends_the_last_until_something_is_compacted(seed, 
         assert "cloud" in str(after.messages)
     assert not any("cloud" in str(request.messages) for request in model.summaries)
     for (_, start), (expected, end) in pairwise(sent):
-        # Also from between two steps of a compaction.
+        # A fork must rebuild the same request, even from between two steps of a compaction.
         turn = [stored for stored in entries[start:end] if stored.get("role") == "user"]
         since = entries[
             [stored.id for stored in entries].index(turn[-1].id) if turn else start : end

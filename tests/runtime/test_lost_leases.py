@@ -18,7 +18,7 @@ from qi_core.testing import Call, ScriptedModel
 
 
 class Stall:
-    """Lets another holder in just before the tool `act`, or just after its start is stored."""
+    """Lets a rival take the session just before the tool `act`, or after its start is stored."""
 
     def __init__(self, store, moment, take_over):
         self._append, self._moment, self._take_over = store.append, moment, take_over
@@ -66,9 +66,11 @@ async def test_tools_run_on_a_store_that_takes_no_empty_batch():
 
 @pytest.mark.parametrize("inner", [MemoryStore, FailsOnEmptyBatches])
 @pytest.mark.parametrize(("moment", "read_only"), MOMENTS)
-async def test_new_holder_has_appended_to_a_store_of_nine_methods(inner, moment, read_only):
+async def test_no_tool_starts_after_a_new_holder_appends_to_a_minimal_store(
+    inner, moment, read_only
+):
     store = Wrapped(inner())
-    store.lease = lambda id: nullcontext()  # as a lease is once it has expired
+    store.lease = lambda id: nullcontext()  # An expired lease keeps nobody out.
 
     async def take_over():
         async with (await Sessions(store).open("s")).hold() as append:
@@ -81,7 +83,7 @@ async def test_new_holder_has_appended_to_a_store_of_nine_methods(inner, moment,
     ("script", "moment", "read_only"),
     [*(([Call("act")], *terms) for terms in MOMENTS), ([DELEGATE, Call("act")], "before", True)],
 )
-async def test_new_holder_has_only_taken_the_lease_of_a_wrapped_store(
+async def test_no_tool_starts_after_a_new_holder_takes_a_wrapped_stores_lease(
     dsn, script, moment, read_only
 ):
     async def take_over():
@@ -93,7 +95,7 @@ async def test_new_holder_has_only_taken_the_lease_of_a_wrapped_store(
         await run_and_lose(Wrapped(store), moment, take_over, *script, read_only=read_only)
 
 
-async def test_machine_that_slept_past_its_lease(dsn, monkeypatch):
+async def test_no_tool_starts_on_a_machine_that_slept_past_its_lease(dsn, monkeypatch):
     async def take_over():
         sql(dsn, "UPDATE qi_leases SET expires = now()")
         await holding.enter_async_context(other.lease("s"))
@@ -105,7 +107,7 @@ async def test_machine_that_slept_past_its_lease(dsn, monkeypatch):
         await run_and_lose(store, "before", take_over, Call("act"), read_only=True)
 
 
-async def test_a_run_that_comes_while_the_lease_is_left_for_a_sync_stops_the_tool():
+async def test_no_tool_starts_if_a_rival_runs_while_the_lease_is_released_to_sync():
     @asynccontextmanager
     async def lease(id):
         async with inner.lease(id):

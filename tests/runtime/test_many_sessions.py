@@ -1,4 +1,4 @@
-"""Hundreds of sessions share a few runtimes. Nothing crosses, and nothing is left."""
+"""Hundreds of sessions share a few runtimes. No data crosses between them, and nothing leaks."""
 
 import asyncio
 import gc
@@ -49,7 +49,7 @@ def answer(body):
 
 
 def held(folder):
-    """This process's tasks, descriptors and children, and whatever runs in a workspace."""
+    """Count this process's tasks, descriptors and children, and the processes in a folder."""
     gc.collect()
     children = subprocess.check_output(["ps", "--ppid", str(os.getpid())]).splitlines()
     inside = 0
@@ -87,12 +87,10 @@ async def one_session(runtime, store, url, folder, end):
     return weakref.ref(session)
 
 
-async def test_five_hundred_sessions(provider, tmp_path):
+async def test_five_hundred_sessions_stay_apart_and_leak_nothing(provider, tmp_path):
     provider.answer = answer
-    before, room = (
-        held(tmp_path),
-        asyncio.Semaphore(100),
-    )  # under the usual limit of 1,024 descriptors
+    before = held(tmp_path)
+    room = asyncio.Semaphore(100)  # This stays under the usual limit of 1,024 descriptors.
     process = os.getcwd(), dict(os.environ)
 
     async def limited(number, runtime, store):
@@ -110,7 +108,7 @@ async def test_five_hundred_sessions(provider, tmp_path):
         for runtime in runtimes:
             await runtime.aclose()
 
-    async with asyncio.timeout(30):  # the provider's threads have their own ends to close
+    async with asyncio.timeout(30):  # The provider's threads need time to close their sockets.
         while any(now > then for now, then in zip(held(tmp_path), before, strict=True)):
             await asyncio.sleep(0.05)
     assert (os.getcwd(), dict(os.environ)) == process

@@ -1,4 +1,4 @@
-"""`output=` gives a validated value, or an error. The examples hold its type under mypy."""
+"""`output=` gives a validated value, or an error. mypy checks its type in the examples."""
 
 import dataclasses
 import datetime
@@ -37,11 +37,11 @@ class Trip:
         (str, 'He said "1".', 'He said "1".'),
     ],
 )
-async def test_kinds_of_output(kind, answer, value):
+async def test_an_answer_is_parsed_as_each_kind_of_output_type(kind, answer, value):
     assert (await Runtime(model=ScriptedModel(answer)).run("go", output=kind)).output == value
 
 
-async def test_a_schema_in_place_of_a_type():
+async def test_output_schema_validates_the_answer_in_place_of_a_type():
     runtime = Runtime(model=ScriptedModel("[0, 1]", "[0]"))
     assert (await runtime.run("go", output_schema={"type": "array", "maxItems": 1})).output == [0]
     for bad in ({"type": "what"}, {"score": "int"}, Review):
@@ -58,7 +58,7 @@ async def test_an_interrupted_answer_is_asked_for_whole():
     assert "again, whole" in model.requests[1].messages[-1]["content"]
 
 
-async def test_a_miss_is_explained_to_the_model_which_may_use_tools_again():
+async def test_an_invalid_answer_is_explained_to_the_model_which_may_use_tools():
     model = ScriptedModel('{"stars": 9}', Call("look"), '{"stars": 5}')
     runtime = Runtime(model=model, tools=[tool(lambda: "", name="look")])
     result = await runtime.run("go", output=Review)
@@ -68,7 +68,7 @@ async def test_a_miss_is_explained_to_the_model_which_may_use_tools_again():
 
 
 @pytest.mark.parametrize("answer", ["Sure!", "", "NaN", "```\n1\n```\n```\n2\n```", "[" * 100_000])
-async def test_tries_are_bounded(answer):
+async def test_tries_for_a_valid_answer_are_bounded(answer):
     model = ScriptedModel(answer, answer, "1")
     runtime = Runtime(model=model, limits=Limits(output_tries=2))
     session = await runtime.sessions.new()
@@ -111,7 +111,7 @@ async def test_the_next_turn_is_free_of_the_format_and_keeps_the_prefix():
 @pytest.mark.parametrize(
     "kind", [threading.Thread, Review(stars=1), "Review", 3, {"type": "array"}]
 )
-async def test_what_has_no_schema_is_refused_before_any_request(kind):
+async def test_an_output_type_with_no_schema_is_refused_before_any_request(kind):
     with pytest.raises(ConfigError, match="output="):
         await Runtime(model=(model := ScriptedModel())).run("go", output=kind)
     assert model.requests == []

@@ -29,7 +29,9 @@ def library(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("prompt", power_cut.PROMPTS)
 @pytest.mark.parametrize("kind", ["jsonl", "sqlite", "wrapped jsonl", "wrapped sqlite"])
-async def test_cut_at_every_write(library, tmp_path, kind, prompt):
+async def test_a_call_runs_at_most_once_after_a_power_cut_at_any_write(
+    library, tmp_path, kind, prompt
+):
     root, images = tmp_path / "disk", tmp_path / "images"
     root.mkdir()
     images.mkdir()
@@ -61,7 +63,7 @@ async def test_read_only_calls_pay_for_no_sync(folder, monkeypatch, kind, wrap):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("moment", ["in a call", "after a turn"])
-async def test_postgres_that_does_not_wait_for_its_disk(moment):
+async def test_entries_survive_a_postgres_crash_with_synchronous_commit_off(moment):
     """A server that is stopped at once loses the commits that it had kept in memory."""
 
     async def pay():

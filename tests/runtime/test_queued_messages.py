@@ -74,7 +74,7 @@ def queued(session):
 
 @asynccontextmanager
 async def busy(*plugins, **options):
-    """Give a run whose tool never returns."""
+    """Yield a run whose tool never returns."""
     runtime = Runtime(model=ScriptedModel(Call("build")), tools=[build], extensions=plugins)
     async with runtime.stream("go", **options) as run:
         while (await anext(run)).kind != "tool_start":
@@ -148,7 +148,7 @@ async def test_nothing_is_stored_before_the_hooks_and_they_see_each_message_once
     assert ("card 4111" in stored, "forbidden" in stored, len(plugin.seen)) == (False, False, 3)
 
 
-async def test_what_was_handed_back_is_not_sent_later():
+async def test_a_message_that_an_abort_handed_back_is_not_sent_later():
     async with busy() as run:
         run.steer("never mind")
         await until(lambda: queued(run.session))
@@ -210,7 +210,7 @@ async def test_the_built_in_hooks_wait_until_a_masked_message_is_sent():
     assert run.session.state("qi_core.mode") is None
 
 
-async def test_steering_outlasts_a_shutdown_that_nobody_reads_the_result_of():
+async def test_steering_survives_a_shutdown_if_the_result_is_never_read():
     async with busy() as run:
         run.steer("Do not deploy")
     session = await Sessions(run.session.store).open(run.session.id)

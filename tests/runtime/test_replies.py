@@ -39,7 +39,7 @@ async def test_a_cut_reply_is_retried_with_the_higher_limit(window, limits, expe
     )
 
 
-async def test_it_is_retried_only_once():
+async def test_a_cut_reply_is_retried_only_once():
     result = await Runtime(model=(model := ScriptedModel(CUT, CUT, "never"))).run("go")
     assert (result.text, len(model.requests), "cut off" in result.notices[0]) == ("Half", 2, True)
 
@@ -86,13 +86,15 @@ async def test_the_cut_reply_stands_if_the_higher_limit_is_refused():
         ("m", {"max_tokens": 20_000}, "max_tokens", [20_000]),
     ],
 )
-async def test_the_limit_on_the_wire(provider, name, options, field, expected):
+async def test_the_output_limit_is_sent_in_the_field_that_the_model_takes(
+    provider, name, options, field, expected
+):
     provider.will(*[says("Half", finish="length")] * 2)
     await Runtime(model=ChatCompletions(name, base_url=provider.url, options=options)).run("go")
     assert [request.body[field] for request in provider.requests] == expected
 
 
-async def test_notices_while_there_is_no_first_token():
+async def test_waiting_notices_come_only_until_the_first_token():
     heard = asyncio.Event()
 
     class Slow(ScriptedModel):
@@ -178,7 +180,7 @@ async def test_a_compatible_server_gets_a_budget_only_in_a_named_field(provider,
     assert fields == [*compat.values()]
 
 
-async def test_each_model_has_its_level_until_one_is_chosen(provider, configure):
+async def test_each_model_has_its_own_thinking_level_until_one_is_chosen(provider, configure):
     models = [{"id": name, "reasoning": True} for name in "abc"]
     settings = {"modelThinkingLevels": {"own/a": "high", "b": "low"}, "autoTitle": False}
     configure(

@@ -20,7 +20,7 @@ from qi_core.workspaces import LocalWorkspace
 
 
 class Stalls(ScriptedModel):
-    """Says its first two words, and then nothing more."""
+    """A model that streams two words, and then hangs."""
 
     async def stream(self, request):
         self.requests.append(request)
@@ -34,7 +34,7 @@ async def ping(ctx):
     return "pong"
 
 
-async def test_events_of_a_turn_and_their_json():
+async def test_a_turn_emits_its_events_in_order_and_each_is_one_json_line():
     first = Reply("Let me", calls=[Call("ping")], thinking="hm", usage={"prompt_tokens": 3})
     model = ScriptedModel(first, Reply("All\u2028well", usage={"prompt_tokens": 4}))
     events = await events_of(Runtime(model=model, tools=[ping]))
@@ -51,7 +51,7 @@ async def test_events_of_a_turn_and_their_json():
     assert (lines[-1]["status"], lines[-1]["text"]) == ("completed", "All\u2028well")
 
 
-async def test_no_step_limit():
+async def test_a_turn_has_no_step_limit_by_default():
     model = ScriptedModel(*[Call("ping")] * 300, "done")
     result = await Runtime(model=model, tools=[ping]).run("go")
     assert (result.status, result.text, result.usage.steps) == ("completed", "done", 301)
@@ -76,7 +76,7 @@ async def test_abort_stores_the_partial_answer(store):
     assert contents(await next_messages(session)) == ["go", "Half an", "go on"]
 
 
-async def test_break_out_of_the_stream(store):
+async def test_breaking_out_of_the_stream_stores_the_partial_answer(store):
     runtime = Runtime(model=Stalls(), store=store)
     before = asyncio.all_tasks()
     async with runtime.stream("go") as run:
@@ -102,7 +102,7 @@ async def test_error_in_the_callers_block_comes_out_as_it_is(store):
     assert said(await runtime.sessions.latest()) == ["go", "Half an"]
 
 
-async def test_web_client_goes_away(store):
+async def test_a_web_client_that_disconnects_leaves_the_partial_answer_stored(store):
     """Web frameworks yield from inside the block, and then cancel through anyio."""
     runtime = Runtime(model=Stalls(), store=store)
 
@@ -120,13 +120,13 @@ async def test_web_client_goes_away(store):
 
 
 @pytest.mark.parametrize("ticks", range(0, 60, 2))
-async def test_cancelling_at_any_moment_leaves_memory_and_store_agreed(store, ticks):
+async def test_cancelling_at_any_moment_leaves_memory_and_store_in_agreement(store, ticks):
     act = tool(ping.function, name="act")
     step = Reply("one two", calls=[Call("ping"), Call("ping"), Call("act")])
     runtime = Runtime(model=ScriptedModel(step, "the end"), tools=[ping, act], store=store)
     session = await runtime.sessions.new()
     task = asyncio.create_task(runtime.run("go", session=session))
-    while not session.entries:  # count from the prompt, past the store's first thread
+    while not session.entries:  # Count ticks only from when the prompt is stored.
         await asyncio.sleep(0)
     for _ in range(ticks):
         await asyncio.sleep(0)
@@ -137,7 +137,7 @@ async def test_cancelling_at_any_moment_leaves_memory_and_store_agreed(store, ti
     assert contents(await next_messages(session))[-1] == "go on"
 
 
-async def test_abort_during_a_tool():
+async def test_abort_during_a_tool_marks_it_unknown_and_the_next_not_started():
     @tool
     async def slow(ctx):
         ctx.progress("started")
@@ -187,7 +187,7 @@ async def test_task_group_that_fails_inside_a_tool_is_no_abort():
     assert (result.status, result.text) == ("completed", "done")
 
 
-async def test_abort_from_the_turns_own_hook(store):
+async def test_a_hook_can_abort_its_own_turn(store):
     class Budget:
         @hookimpl
         def qi_turn_end(self):
@@ -199,7 +199,7 @@ async def test_abort_from_the_turns_own_hook(store):
         assert (await run.result()).status == "aborted"
 
 
-async def test_cancelling_before_the_prompt_is_stored(store):
+async def test_cancelling_before_the_prompt_is_stored_leaves_no_prompt(store):
     entered = asyncio.Event()
 
     class Slow:
@@ -266,7 +266,7 @@ async def test_many_sessions_on_one_runtime_run_at_once_and_nothing_crosses(stor
         assert said(session) == [f"q{n}", f"{n} {session.id}"]
 
 
-async def test_runtimes_and_workspaces_with_different_cwd_and_env(tmp_path, monkeypatch):
+async def test_each_runtime_and_workspace_keeps_its_own_cwd_and_env(tmp_path, monkeypatch):
     monkeypatch.setenv("HOST_SECRET", "hunter2")
 
     async def run(name, runtime_options, run_options):
@@ -283,7 +283,7 @@ async def test_runtimes_and_workspaces_with_different_cwd_and_env(tmp_path, monk
     await asyncio.gather(run("a", first, {}), run("b", first, second))
 
 
-def test_one_runtime_on_several_loops_and_threads(factory):
+def test_one_runtime_works_on_several_loops_and_threads(factory):
     runtime = Runtime(model=ScriptedModel(*["hello"] * 7), store=factory())
     session = asyncio.run(runtime.run("one")).session
     asyncio.run(runtime.run("two", session=session))
@@ -407,7 +407,7 @@ async def test_model_and_thinking_level_belong_to_the_session(store):
     assert_valid(resolve("test/special").requests[-1].messages)
 
 
-async def test_session_whose_model_has_no_key_goes_on_with_the_default_and_a_notice():
+async def test_session_whose_model_has_no_key_uses_the_default_with_a_notice():
     session = (await Runtime(model=ScriptedModel("hi", name="gone")).run("q")).session
     runtime = Runtime(model="test/usual", resolve_model=named_models("usual"))
     result = await runtime.run("q", session=session)

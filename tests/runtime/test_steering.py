@@ -1,4 +1,4 @@
-"""What the host says during a run is stored or handed back, and never lost."""
+"""A message that the host sends during a run is stored or handed back, and never lost."""
 
 import asyncio
 import random
@@ -34,7 +34,7 @@ async def test_a_steer_lands_after_the_results_of_the_step():
     assert (result.usage.turns, result.unsent) == (1, ())
 
 
-async def test_a_steer_during_the_answer_makes_the_turn_go_on():
+async def test_a_steer_during_the_answer_makes_the_turn_continue():
     result, _ = await play([LONG, "second"], lambda run: run.steer("more"))
     assert said(result.session) == ["go", LONG, "more", "second"]
     assert (result.text, result.usage.steps) == ("second", 2)
@@ -80,7 +80,7 @@ async def test_an_abort_hands_back_the_queue():
     assert len(said(result.session)) == 2
 
 
-async def test_a_pause_and_a_failure_hand_it_back_too():
+async def test_a_pause_and_a_failure_hand_back_the_queue():
     async def fail(request):
         await queued.wait()
         return ModelError("down")

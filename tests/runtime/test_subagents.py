@@ -1,4 +1,4 @@
-"""Subagents in the foreground: what they get, what binds them, and where they are kept."""
+"""Subagents in the foreground: what they inherit, what limits them, and how they are stored."""
 
 import asyncio
 import json
@@ -121,7 +121,7 @@ async def test_children_that_can_write_run_one_after_the_other(project, kind):
     assert titles == sorted(titles)
 
 
-async def test_its_events_are_tagged_and_observers_get_each_once(project):
+async def test_a_childs_events_are_tagged_and_observers_get_each_once(project):
     seen = []
 
     class Observer:
@@ -161,7 +161,7 @@ async def test_a_reader_that_lags_loses_no_event_of_a_child(project):
     assert sum(event.kind == "text_delta" for event in events) == 3000
 
 
-async def test_its_usage_counts_toward_the_parents(project, store):
+async def test_a_childs_usage_counts_toward_the_parents(project, store):
     steps = [Reply(calls=[Call("ls")], usage=USED), Reply("Empty.", usage=USED)]
     lead = [Reply(calls=[agent("look")], usage=USED), Reply("done", usage=USED)]
     model = Cast(*lead, look=steps, price=Price(input=1000, output=0))
@@ -174,7 +174,7 @@ async def test_its_usage_counts_toward_the_parents(project, store):
 
 
 @pytest.mark.parametrize("budget", [Budget(steps=4), Budget(tokens=440), Budget(cost=0.4)])
-async def test_one_budget_binds_the_whole_tree(project, budget):
+async def test_one_budget_limits_the_parent_and_all_its_children(project, budget):
     looks = [Reply(calls=[Call("ls")], usage=USED)] * 9
     lead = [Reply(calls=[agent("look"), agent("more")], usage=USED)] * 9
     model = Cast(*lead, look=looks, more=looks, price=Price(input=1000, output=0))
@@ -302,7 +302,7 @@ async def test_aborting_the_parent_stops_its_children_and_their_commands(project
     assert told(model["lead"][1]).count("It was stopped before it had finished") == 1
 
 
-async def test_hooks_place_a_child_and_see_each_ending(project):
+async def test_hooks_can_refuse_a_child_and_see_or_change_each_report(project):
     endings = []
 
     class Hooks:
@@ -416,7 +416,7 @@ async def test_a_resume_without_the_childs_tool_keeps_the_decision(project):
     assert (project / "made.txt").exists()
 
 
-async def test_a_forgotten_tool_costs_the_child_beside_it_nothing(project):
+async def test_a_resume_that_lacks_one_childs_tool_does_not_harm_its_sibling(project):
     peek, poke = (
         tool(lambda: "ok", name=name, read_only=True, approval=True) for name in ("a", "b")
     )
@@ -511,7 +511,7 @@ def test_a_wrong_type_is_refused():
         subagents([AgentType(name="a", description="x")])
 
 
-def test_a_type_keeps_no_list_of_the_callers():
+def test_an_agent_type_copies_the_lists_that_it_is_given():
     names = ["read"]
     kind = AgentType(name="reader", description="Reads.", tools=names, exclude_tools=names)
     names.append("bash")

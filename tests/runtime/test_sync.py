@@ -26,7 +26,7 @@ def echo(provider):
     sync(model.aclose())
 
 
-def test_twice_in_a_row_and_from_five_threads(echo, factory, provider):
+def test_run_sync_works_twice_in_a_row_and_from_five_threads(echo, factory, provider):
     with Runtime(model=echo, store=(store := factory())) as runtime:
 
         def talk(name):
@@ -42,7 +42,7 @@ def test_twice_in_a_row_and_from_five_threads(echo, factory, provider):
     assert heard == [[f"{name}{n}" for n in "1122"] for name in "abcde"]
 
 
-async def test_inside_a_running_loop(echo):
+async def test_stream_sync_works_inside_a_running_loop(echo):
     with Runtime(model=echo) as runtime, runtime.stream_sync("hello") as run:
         assert [event.text for event in run if isinstance(event, TextDelta)] == ["hello"]
 
@@ -55,7 +55,7 @@ def test_leaving_a_stream_stores_the_partial_answer(echo, provider):
     assert (said(run.session), run.abort()) == (["go", "Half"], ("next",))
 
 
-def test_approval_and_a_streamed_resume():
+def test_sync_code_can_approve_a_call_and_stream_the_resume():
     waits = tool(lambda: "", name="waits", approval=True)
     with Runtime(model=ScriptedModel(Call("waits"), "done"), tools=[waits]) as runtime:
         session = runtime.run_sync("go").session
@@ -84,7 +84,7 @@ def test_errors_reach_the_caller():
         list(runtime.stream_sync("go"))
 
 
-def test_an_exit_in_a_hook_leaves_the_loop_to_the_others():
+def test_an_exit_in_a_hook_does_not_stop_the_shared_loop():
     class Quits:
         @hookimpl
         def qi_input(self):

@@ -64,7 +64,7 @@ async def test_invalid_arguments_are_named_to_the_model(arguments, named):
     assert entry["seen"].startswith(f"Invalid arguments: {named}:")
 
 
-async def test_tool_from_a_json_schema():
+async def test_tool_from_a_json_schema_validates_its_arguments():
     double = Tool(
         name="double",
         description="Double a number.",
@@ -112,12 +112,12 @@ def refuses():
         (lambda: ToolResult("Try later.", error="busy"), "busy", "Try later."),
     ],
 )
-async def test_failure_is_a_result_and_the_turn_goes_on(function, error, seen):
+async def test_failure_is_a_result_and_the_turn_continues(function, error, seen):
     [entry] = await tool_entries(Call("t"), tools=[tool(function, name="t")])
     assert (entry["status"], entry["error"], entry["seen"]) == ("error", error, seen)
 
 
-async def test_tool_past_its_deadline():
+async def test_tool_past_its_deadline_gives_a_timeout_result():
     [entry] = await tool_entries(Call("t"), tools=[tool(lambda: never(), name="t", timeout=0.01)])
     assert entry["error"] == "timeout"
 
@@ -158,7 +158,7 @@ async def test_safe_calls_overlap_and_others_run_alone_in_order():
 
 
 @pytest.mark.parametrize("options", [{"only_tools": ["ship"]}, {"exclude_tools": ["wipe"]}])
-async def test_model_calls_a_tool_that_was_not_offered(options):
+async def test_call_to_a_tool_that_was_not_offered_is_refused(options):
     ran = []
     wipe = tool(lambda: ran.append(1), name="wipe")
     [entry] = await tool_entries(Call("wipe"), tools=[ship, wipe], **options)
@@ -184,12 +184,12 @@ def opaque(lock: threading.Thread): ...
         (lambda: Runtime(cwd="no/such/folder"), "not a folder"),
     ],
 )
-def test_mistakes_in_a_declaration(mistake, says):
+def test_mistakes_in_a_declaration_are_named(mistake, says):
     with pytest.raises(ConfigError, match=says):
         mistake()
 
 
-async def test_misspelt_exclusion_is_an_error_and_not_an_open_door():
+async def test_misspelt_name_in_exclude_tools_is_an_error():
     with pytest.raises(ConfigError, match="no tool 'shp'"):
         await events_of(Runtime(model=ScriptedModel(), tools=[ship], exclude_tools=["shp"]))
 

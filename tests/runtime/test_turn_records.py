@@ -205,7 +205,7 @@ async def test_a_conversation_on_a_given_model_goes_to_no_other(store, name):
     assert results(session) == ["refunded for None"]
 
 
-async def test_naming_the_default_releases_the_session():
+async def test_passing_the_default_model_unpins_the_sessions_model():
     default = ScriptedModel("one", "two")
     runtime = Runtime(model=default)
     session = (await runtime.run("go", model=ScriptedModel("hi", name="private"))).session
@@ -213,7 +213,7 @@ async def test_naming_the_default_releases_the_session():
     assert (await runtime.run("go", session=session)).text == "two"
 
 
-async def test_a_summary_takes_the_model_and_so_does_a_runtime_that_has_it():
+async def test_a_pinned_model_can_be_given_to_a_summary_or_as_the_runtimes_model():
     private = ScriptedModel("hi", "A summary.", "again", name="private")
     runtime = Runtime(model=ScriptedModel())
     session = (await runtime.run("go", model=private)).session
@@ -307,7 +307,7 @@ async def test_a_resume_without_the_context_is_refused_and_keeps_the_approval(st
 
 
 @pytest.mark.parametrize("start", [agent, background])
-async def test_a_subagent_does_not_go_on_without_the_context_either(project, start):
+async def test_a_subagent_does_not_resume_without_the_context(project, start):
     lead = ["waiting"] * (start is background)
     model = Cast(start("work"), *lead, "done", work=[Call("refund"), "ok"])
     async with runtime_for(model, project, tools=[refund]) as runtime:

@@ -28,12 +28,13 @@ LONG = "long " * 4000
 
 
 def need(program):
-    """Return the path of a program. Without it the test is skipped, or in CI fails."""
+    """Return the path of a program. If it is missing, skip the test, or fail it in CI."""
     missing = pytest.fail if os.environ.get("CI") else pytest.skip
     return shutil.which(program) or missing(f"{program} is not installed.")
 
 
 async def events_of(runtime, prompt="go", **options):
+    """Run a turn, and return its events."""
     async with runtime.stream(prompt, **options) as run:
         return [event async for event in run]
 
@@ -65,7 +66,7 @@ async def full_session(store, id="full"):
 
 
 async def everything(store, id):
-    """Return all that a store holds of a session."""
+    """Return a session's header, entries, blobs and owned sessions, as a store holds them."""
     found = await store.read(id)
     digests = [
         digest for entry in found.entries for digest in entry.get("qi_core", {}).get("blobs", ())
@@ -80,7 +81,7 @@ async def everything(store, id):
 
 
 def load_sample(factory, folder):
-    """Fill the empty storage of a factory of stores with what a release has written."""
+    """Copy the sessions that a release wrote into the empty storage of a `factory` fixture."""
     [place] = factory.args
     if factory.func is JsonlStore:
         shutil.copytree(folder / "folder", place)
@@ -92,6 +93,7 @@ def load_sample(factory, folder):
 
 
 async def ids(page):
+    """Await a page of results, and return the ids of its items."""
     return [item.id for item in (await page).items]
 
 
@@ -109,7 +111,7 @@ async def tool_entries(*calls, **runtime_options):
 
 
 async def use(project, name, limits=None, **arguments):
-    """Call one coding tool. In the entry that comes back, `seen` is what the model got."""
+    """Call one coding tool. Return its entry, with the text that the model got as `seen`."""
     options = {"cwd": project, "extensions": [coding()], "limits": limits}
     [entry] = await tool_entries(Call(name, arguments), **options)
     return entry
@@ -125,7 +127,7 @@ async def next_messages(session, prompt="go on", **runtime_options):
 
 
 def assert_valid(messages):
-    """Check what providers check."""
+    """Assert that a provider would accept these messages."""
     json.dumps(messages, ensure_ascii=False, allow_nan=False).encode()
     spoken = [message for message in messages if message["role"] != "system"]
     assert spoken[0]["role"] == "user"
@@ -151,21 +153,24 @@ def assert_valid(messages):
 
 
 def contents(messages):
+    """Return the content of each message but the system prompt."""
     return [message["content"] for message in messages if message["role"] != "system"]
 
 
 def after_facts(content):
-    """Return a message on the wire without the facts, which chat completions joins to it."""
+    """Return a sent message's content without the `<context>` facts that are put before it."""
     if isinstance(content, list):
         return [part for part in content if not part.get("text", "").startswith("<context")]
     return content and re.sub(r"(?s)^<context.*</context>\n\n", "", content)
 
 
 def last_prompt(provider):
+    """Return the last message that a provider received, without the facts."""
     return after_facts(provider.last.body["messages"][-1]["content"])
 
 
 def said(session):
+    """Return the text of each prompt and answer on a session's current branch."""
     return [entry["content"] for entry in session.branch() if entry.type == "message"]
 
 
@@ -181,11 +186,12 @@ async def until(condition):
 
 
 def hears_ctrl_c():
-    """For `preexec_fn`. A suite that was started in the background hands on an ignored SIGINT."""
+    """Restore SIGINT, as a `preexec_fn`. A suite run in the background passes it on as ignored."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def is_gone(pid):
+    """Return whether a process has ended. A zombie counts as ended."""
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(int(pid))], capture_output=True).stdout
     return state.strip()[:1] in (b"", b"Z")
 
@@ -196,6 +202,7 @@ def png(side):
 
 
 async def never(*_):
+    """Wait for ever."""
     await asyncio.Event().wait()
 
 
@@ -207,6 +214,7 @@ def write(path, content):
 
 
 def as_on_windows(file):
+    """Rewrite a file with CRLF line endings and a byte order mark."""
     file.write_bytes(file.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
 
 
@@ -221,6 +229,7 @@ def told(request):
 
 
 def results(session):
+    """Return the text of each tool result on a session's current branch."""
     return [entry["result"] for entry in session.branch() if entry.type == "tool"]
 
 
@@ -240,6 +249,8 @@ async def loaded(project, *script, prompt="go", **options):
 
 
 class Turn(NamedTuple):
+    """The model's requests, the notices and the result of one turn."""
+
     requests: list
     notices: list
     result: object

@@ -28,7 +28,7 @@ class Editor:
         """Each message on the wire, with whether it came from the agent."""
 
     async def session_update(self, **_):
-        """Do nothing: `updates` reads the traffic, where they are in order with the responses."""
+        """Do nothing. `updates` reads the traffic, which keeps updates and responses in order."""
 
     async def request_permission(self, tool_call, options, **_):
         self.asked.append(tool_call.model_dump(by_alias=True, exclude_none=True))

@@ -7,15 +7,20 @@ from typing import NamedTuple
 
 
 class Asked(NamedTuple):
+    """A request that the server received."""
+
     method: str
     path: str
-    """As it was on the wire."""
+    """The path and the query, exactly as they were sent."""
     headers: object
     body: object
 
 
 class Service:
-    """`answer` returns a status, a body and perhaps headers. Those in `script` come first."""
+    """A server that sends the replies in `script`, and then those that `answer` returns.
+
+    A reply is a status, a body and optionally headers.
+    """
 
     def __init__(self):
         self.requests, self.script, self.closing = [], [], threading.Event()
@@ -38,15 +43,13 @@ class Service:
 
 
 SILENCE = object()
-"""In a script: never answer."""
+"""A reply that makes the server never answer."""
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        service, data = (
-            self.server.service,
-            self.rfile.read(int(self.headers["Content-Length"] or 0)),
-        )
+        service = self.server.service
+        data = self.rfile.read(int(self.headers["Content-Length"] or 0))
         asked = Asked(self.command, self.path, self.headers, json.loads(data or "null"))
         service.requests.append(asked)
         reply = service.script.pop(0) if service.script else service.answer(asked)

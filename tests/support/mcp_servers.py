@@ -56,7 +56,7 @@ def sdk(transport="stdio"):
 
 
 def raw():
-    """It lists two tools to a page, adds those in TOOLS, and notes each call in LOG."""
+    """Serve two tools to a page, including those in $TOOLS, and log each call to the file $LOG."""
     plain = ["pid", "die", "grow", "fail", "variable"]
     tools = [{"name": name, "inputSchema": {"type": "object"}} for name in plain]
     tools += json.loads(os.environ.get("TOOLS", "[]"))

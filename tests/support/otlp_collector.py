@@ -9,7 +9,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 
 class Collector:
-    """`spans` and `requests` fill as it runs. `status` is its answer; with None it gives none."""
+    """A server that records the `spans` and `requests` that it receives.
+
+    It answers with the HTTP status in `status`, or never if `status` is None.
+    """
 
     def __init__(self):
         self.spans, self.requests, self.status = [], [], 200

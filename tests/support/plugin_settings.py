@@ -1,6 +1,6 @@
 """The settings that the tests of four plugins cover, so that the table of settings can skip them.
 
-Where there is a value, it is one that must change what the plugin does.
+Where a setting is listed with a value, that value must change what the plugin does.
 """
 
 AUDIT_SETTINGS = {

@@ -24,6 +24,8 @@ def binaries():
 
 
 class Server:
+    """A PostgreSQL server in a temporary folder, which runs inside a `with` block."""
+
     def __init__(self, *, fsync=False):
         self._binaries, self._fsync = binaries(), "on" if fsync else "off"
         # PostgreSQL will not run as root, and its user cannot enter pytest's folders.
@@ -57,7 +59,7 @@ class Server:
         return int((self._folder / "data" / "postmaster.pid").read_text().split()[0])
 
     def stop(self):
-        """Stop as in a crash."""
+        """Stop the server at once, as a crash would."""
         self._run("pg_ctl", "-m", "immediate", "stop")
 
     def _run(self, program, *arguments):
@@ -67,6 +69,7 @@ class Server:
 
 
 def sql(dsn, statement):
+    """Run SQL on a new connection, and return the rows, if it gives any."""
     with psycopg.connect(dsn, autocommit=True) as connection:
         cursor = connection.execute(statement)
         return cursor.fetchall() if cursor.description else None

@@ -1,10 +1,10 @@
 """Run a turn, and keep what a power cut would have left of its store at each moment.
 
-Only what was synced survives: a file's bytes as they were at its last sync, and a folder's names
-as they were at the folder's. So a write changes nothing until a sync follows, and an image of the
-disk after each sync and after each run of the tool covers a cut at every write.
+Only synced data survives: a file keeps the bytes that it had at its last sync, and a folder keeps
+the names that it had at its last sync. So a write changes nothing until a sync follows. An image
+of the disk after each sync, and after each run of the tool, therefore covers a cut at every write.
 
-SQLite syncs from C, so the syncs are heard through a library that is preloaded.
+SQLite syncs from C, so a preloaded library intercepts the syncs.
 """
 
 import asyncio
@@ -28,14 +28,14 @@ LIBRARY = r"""
 
 void (*on_sync)(int);
 
-static int sync_and_tell(const char *name, int descriptor) {
+static int notify_and_sync(const char *name, int descriptor) {
     int (*real)(int) = dlsym(RTLD_NEXT, name);
     if (on_sync) on_sync(descriptor);
     return real(descriptor);
 }
 
-int fsync(int descriptor) { return sync_and_tell("fsync", descriptor); }
-int fdatasync(int descriptor) { return sync_and_tell("fdatasync", descriptor); }
+int fsync(int descriptor) { return notify_and_sync("fsync", descriptor); }
+int fdatasync(int descriptor) { return notify_and_sync("fdatasync", descriptor); }
 """
 
 MEMO = "long enough for a blob " * 1000
@@ -43,24 +43,26 @@ PROMPTS = ("ask", "ask_to_read", "change", "delegate", "background")
 
 
 class Disk:
+    """Tracks the synced data under `root`, and saves an image of that data after each event."""
+
     def __init__(self, root, images):
         self.runs = 0
         self._root, self._images = root, images
         self._contents, self._names = {}, {}
         self._lock = threading.Lock()
 
-    def hear_sync(self, descriptor):
+    def record_sync(self, descriptor):
         path = Path(f"/proc/self/fd/{descriptor}")
         with self._lock:
             if path.is_dir():
                 self._names[identify(path)] = names_in(path)
             else:
-                # It stays open, since closing it would drop SQLite's locks on the file.
+                # The reader stays open, since closing it would drop SQLite's locks on the file.
                 reader = os.open(path, os.O_RDONLY)
                 self._contents[identify(path)] = os.pread(reader, os.fstat(reader).st_size, 0)
             self._take_image()
 
-    def hear_run(self):
+    def record_run(self):
         with self._lock:
             self.runs += 1
             self._take_image()
@@ -79,7 +81,7 @@ class Disk:
 
 
 def identify(path):
-    """Return a file's inode and kind. It is kept open, so that no later file gets that inode."""
+    """Return a file's inode and kind. The file is kept open, so that its inode is not reused."""
     status = os.fstat(os.open(path, os.O_PATH))
     return status.st_ino, stat.S_IFMT(status.st_mode)
 
@@ -104,7 +106,7 @@ def reply(request):
 
 
 async def finish(kind, root, prompt, on_run):
-    """Start the session, or go on with what is left of it, approving whatever it asks."""
+    """Start the session, or resume what is left of it, and approve every call."""
 
     def pay(memo: str):
         assert memo == MEMO
@@ -140,8 +142,8 @@ async def finish(kind, root, prompt, on_run):
 if __name__ == "__main__":
     kind, root, images, prompt = sys.argv[1:]
     disk = Disk(Path(root), Path(images))
-    callback = ctypes.CFUNCTYPE(None, ctypes.c_int)(disk.hear_sync)
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_int)(disk.record_sync)
     hook = ctypes.c_void_p.in_dll(ctypes.CDLL(os.environ["LD_PRELOAD"]), "on_sync")
     hook.value = ctypes.cast(callback, ctypes.c_void_p).value
-    asyncio.run(finish(kind, Path(root), prompt, disk.hear_run))
+    asyncio.run(finish(kind, Path(root), prompt, disk.record_run))
     hook.value = None

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 HANG = object()
-"""In a response: send only comments from here on."""
+"""A part of a response that makes the server send only comments from then on."""
 DROP = object()
-"""In a response: close the socket."""
+"""A part of a response that makes the server close the socket."""
 
 
 @dataclass
 class Response:
+    """A scripted response. Each part is bytes, a JSON event, `HANG` or `DROP`."""
+
     parts: list
     status: int = 200
     headers: dict = field(default_factory=lambda: {"Content-Type": "text/event-stream"})
@@ -20,6 +22,8 @@ class Response:
 
 @dataclass
 class Received:
+    """A request that the provider received, with the client's port."""
+
     path: str
     headers: object
     body: dict
@@ -27,6 +31,8 @@ class Received:
 
 
 class Provider:
+    """A server that sends the responses queued by `will`, and then those that `answer` returns."""
+
     def __init__(self, tls=None):
         self.script, self.requests = [], []
         self.answer = lambda body: refusal(418, "No more script.")
@@ -103,6 +109,7 @@ def sse(data):
 
 
 def refusal(status, message, **headers):
+    """Return an HTTP error response."""
     body = json.dumps({"error": {"message": message, "type": "error"}}).encode()
     named = {name.replace("_", "-"): value for name, value in headers.items()}
     return Response([body], status, {"Content-Type": "application/json", **named})
@@ -119,13 +126,14 @@ def redirect(url):
 
 
 def chunk(finish=None, **delta):
+    """Return one chunk of a chat completions stream."""
     choice = {"index": 0, "delta": delta, "finish_reason": finish}
     kind = "chat.completion.chunk"
     return {"id": "c", "object": kind, "created": 1, "model": "m", "choices": [choice]}
 
 
 def piece(name=None, arguments="", **more):
-    """A chunk with one piece of a tool call."""
+    """Return a chunk with one piece of a tool call."""
     function = {"arguments": arguments, **({"name": name} if name else {})}
     return chunk(tool_calls=[{"type": "function", "function": function, **more}])
 
@@ -136,15 +144,17 @@ def openai(*chunks, finish="stop", usage=None):
 
 
 def says(text, **options):
+    """Return a chat completions stream that answers with a text."""
     return openai(chunk(content=text), **options)
 
 
 def calls(name, /, **arguments):
+    """Return a chat completions stream that calls one tool."""
     return openai(piece(name, json.dumps(arguments), index=0, id="call_1"), finish="tool_calls")
 
 
 def responses(item, delta):
-    """A stream of OpenAI's Responses API, with one item of output."""
+    """Return a stream of OpenAI's Responses API, with one item of output."""
     whole = {"id": "r", "object": "response", "created_at": 1, "model": "m", "output": []}
     usage = {"input_tokens": 10, "output_tokens": 2, "total_tokens": 12}
     place, empty = {"output_index": 0}, {"arguments": "", "content": []}
@@ -161,7 +171,7 @@ def responses(item, delta):
 
 
 def anthropic(*blocks, stop="end_turn"):
-    """Each block is its opening, and then its deltas."""
+    """Return an Anthropic stream. Each block is a list of its opening and its deltas."""
     usage = {"input_tokens": 100, "cache_read_input_tokens": 40, "cache_creation_input_tokens": 10}
     message = {"id": "m", "type": "message", "role": "assistant", "content": [], "model": "m"}
     parts = [{"type": "message_start", "message": {**message, "usage": usage}}]

@@ -1,4 +1,4 @@
-"""A program that restarts before each thing that it does, so that only its store carries over."""
+"""A host that makes a new runtime for each action, so that only its store carries state over."""
 
 import copy
 
@@ -10,6 +10,8 @@ from support import Turn, assert_valid, notices_in, results, told
 
 
 class Host:
+    """Works on one session, with a new runtime and new plugins each time."""
+
     def __init__(self, project, *makers, store=None, **options):
         """Each of `makers` returns a plugin. `options` are for `Runtime`."""
         self._makers = makers
@@ -25,7 +27,7 @@ class Host:
         return Runtime(model=model, extensions=[make() for make in self._makers], **self._options)
 
     async def run(self, prompt, *script, **model_options):
-        """With no prompt, resume the turn."""
+        """Run a turn on a scripted model, or resume the last turn if `prompt` is None."""
         model, session = ScriptedModel(*script or ["done"], **model_options), await self.session()
         async with self._runtime(model) as runtime:
             start = runtime.stream_resume if prompt is None else runtime.stream

@@ -1,4 +1,4 @@
-"""Checks request bodies against the types in the makers' SDKs. An unknown key is an error."""
+"""Checks request bodies against the types in the providers' SDKs. An unknown key is an error."""
 
 import functools
 import json
@@ -61,7 +61,10 @@ def _fields(typed_dict):
 
 
 def _check(value, kind, path):
-    """pydantic would check an `Iterable` only when it is read, and let unknown keys pass."""
+    """Raise `Invalid` unless a value has a type.
+
+    pydantic is not used, since it checks an `Iterable` only when read, and lets unknown keys pass.
+    """
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Required, typing.NotRequired, typing.Annotated):
         _check(value, arguments[0], path)

@@ -58,7 +58,7 @@ def digest(*values):
 
 
 class Makers:
-    """Answers for a `Provider`. `refused` has the reason for each request that broke a rule."""
+    """Makes a `Provider` act as the real APIs do. `refused` has the reason for each refusal."""
 
     def __init__(self, provider):
         self.provider, self.replies, self.refused = provider, [], []
@@ -125,7 +125,7 @@ class Makers:
                     )
 
     def _sign(self, body, before, thinking):
-        """The current models bind a block to all that precedes it, cache marks aside."""
+        """Sign a thinking block. Current models also sign all that precedes it, bar cache marks."""
         prefix = [body.get("system"), body.get("tools"), before]
         bound = unmarked(prefix) if body["model"] in ALWAYS_THINKS else None
         return digest(self.account, body["model"], thinking, bound)
@@ -266,7 +266,7 @@ def check_claude_thinking(body):
 
 
 def check_chat(body):
-    """Mistral's template: but for calls and results, the user and the assistant take turns."""
+    """Enforce Mistral's template: user and assistant alternate, not counting calls and results."""
     sdk_types.check_chat(body)
     messages = [message for message in body["messages"] if message["role"] != "system"]
     roles = [m["role"] for m in messages if m["role"] != "tool" and "tool_calls" not in m]

@@ -1,4 +1,4 @@
-"""A model for several agents at once, and what tests of subagents share."""
+"""A model for several agents at once, and other helpers for tests of subagents."""
 
 import asyncio
 import subprocess
@@ -13,7 +13,7 @@ USED = {"prompt_tokens": 100, "completion_tokens": 10}
 
 
 class Cast:
-    """Has a script for each agent, by its first prompt. `lead` is for any other."""
+    """A model with a script for each agent, keyed by its first prompt. `lead` is the default."""
 
     provider, name, context_window = "test", "cast", None
 
@@ -63,7 +63,7 @@ class AsksToWrite:
 
 
 class Latch:
-    """A step that gives `reply` once the test lets it."""
+    """A model step that sets `reached`, waits until the test sets `open`, and returns `reply`."""
 
     def __init__(self, reply="late"):
         self.reached, self.open, self._reply = asyncio.Event(), asyncio.Event(), reply
@@ -75,7 +75,7 @@ class Latch:
 
 
 def after(event, reply):
-    """A step that waits for something."""
+    """Return a model step that waits for an event, and then returns `reply`."""
 
     async def step(request):
         await event.wait()

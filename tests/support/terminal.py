@@ -1,4 +1,4 @@
-"""Using the interface as a person would: through Textual's pilot, or in a real tmux."""
+"""Drive the terminal interface as a person would: through Textual's pilot, or in a real tmux."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""A provider with a window: it counts tokens its own way, caches, and refuses what real ones do."""
+"""Fake models with a context window, which count tokens their own way and refuse long requests."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from support.provider import chunk, openai, piece, refusal, says
 
 
 def tokens(messages, tools=()):
-    """Four ASCII characters make a token, and any other character one and a half."""
+    """Count four ASCII characters as a token, and any other character as one and a half."""
     text = json.dumps([tools, messages], ensure_ascii=False)
     plain = len(text.encode("ascii", "ignore"))
     return math.ceil(plain / 4 + (len(text) - plain) * 1.5)
@@ -28,10 +28,10 @@ def methods(session):
 
 
 class Windowed(ScriptedModel):
-    """Follows its script for the steps of a conversation, and writes summaries beside it.
+    """A model that follows its script for a conversation's steps, and also answers for summaries.
 
-    `summary` is a step, or a function of the request. With `told=False` the runtime is not given
-    the window, and with `counts=False` no usage.
+    `summary` is a step, or a function of the request. With `told=False`, the runtime is not given
+    the size of the window. With `counts=False`, the model reports no usage.
     """
 
     def __init__(self, *script, window=8000, told=True, counts=True, summary="NOTES", **options):
@@ -59,7 +59,7 @@ class Windowed(ScriptedModel):
 
 
 class Worker:
-    """For `Provider.answer`: asks for numbered parts, going only by what a request holds."""
+    """A `Provider.answer` that fetches numbered parts, choosing the next from the request alone."""
 
     def __init__(self, steps, window):
         self.steps, self.window, self.refused, self.last = steps, window, [], []

@@ -4,7 +4,7 @@ REQUIRED = ("create", "append", "read", "update", "list", "delete", "lease", "pu
 
 
 class Wrapped:
-    """It has the nine required methods, and nothing else."""
+    """A store with the nine required methods, and none of the optional ones."""
 
     def __init__(self, store):
         for name in REQUIRED:

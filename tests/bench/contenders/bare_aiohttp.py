@@ -1,4 +1,4 @@
-"""The least that an agent loop can do: no validation, no storage, no events, no retries."""
+"""A minimal agent loop: no validation, no storage, no events, no retries."""
 
 import asyncio
 

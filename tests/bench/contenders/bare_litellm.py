@@ -1,4 +1,4 @@
-"""The least that an agent loop on litellm can do."""
+"""A minimal agent loop on litellm."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ async def turn(prompt, session):
         text, calls = [], []
         async for chunk in await litellm.acompletion(
             model="openai/small",
-            messages=messages,  # by position, they would skip its removal of foreign signatures
+            messages=messages,  # If positional, litellm would keep foreign signatures.
             tools=TOOLS,
             stream=True,
             stream_options={"include_usage": True},

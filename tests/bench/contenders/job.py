@@ -1,4 +1,4 @@
-"""What every contender is given, and what is done with its `turn` function.
+"""The inputs that every contender shares, and the driver that calls its `turn` function.
 
 `turn(prompt, session)` runs a prompt in a new session, and returns all the text that it streamed.
 """
@@ -20,7 +20,7 @@ LEAST_SECONDS = 0.3
 
 
 async def read(path):
-    """Stands for every tool of a peer, since the server calls no other."""
+    """Read a file. This implements every tool of a peer, since the server calls only `read`."""
     with open(path) as file:
         return file.read()
 
@@ -36,7 +36,7 @@ async def work(turn):
     if not (job := sys.argv[1:]):
         print(*await at_once(1, 1, 1), flush=True)
         return
-    texts = await at_once(1, 2, 2)  # for whatever is imported or opened at first use
+    texts = await at_once(1, 2, 2)  # This warms up lazy imports and connections.
     began, times = time.process_time(), 0
     while (seconds := time.process_time() - began) < LEAST_SECONDS:
         texts += await at_once(*job)

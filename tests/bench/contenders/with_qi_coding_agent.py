@@ -9,7 +9,7 @@ runtime = QiRuntime(session_dir_path="store", base_prompt_override=SYSTEM)
 
 
 async def turn(prompt, session):
-    # With no title, it would ask the model for one.
+    # The session gets a title, or the runtime would ask the model for one.
     events = runtime.stream(prompt, runtime.sessions.create(session, cwd=runtime.cwd))
     return "".join([event.text async for event in events if event.kind == "text_delta"])
 
