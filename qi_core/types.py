@@ -16,7 +16,8 @@ from qi_core._runtime.options import (
 )
 from qi_core._runtime.request import ContextState
 from qi_core._session.session import Append
-from qi_core._session_manager.manager import Progress
+from qi_core._session_manager.manager import StrPath
+from qi_core._session_manager.search import Progress
 from qi_core._tools import Approval, Cost, Overlap, ToolFunction, ToolOptions
 from qi_core._util.text_and_json import Json
 
@@ -32,6 +33,7 @@ __all__ = [
     "Overlap",
     "Progress",
     "RunOptions",
+    "StrPath",
     "SubagentOptions",
     "SummaryOptions",
     "ToolFunction",

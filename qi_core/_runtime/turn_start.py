@@ -278,15 +278,16 @@ def _last_answer(entries: Sequence[Json]) -> tuple[views.Answer | None, list[vie
 def last_turn(log: Log) -> list[Json]:
     """Return the entries from the user's last prompt on."""
     entries = []
-    for entry in log.tree.ancestors(log.current):
-        entries.append(entry._data)
-        if entry.starts_turn:
+    for entry in log.tree.ancestor_data(log.current):
+        entries.append(entry)
+        if views.read_entry(entry).starts_turn:
             return entries[::-1]
     raise InvalidInput(f"Session {log.id} has no turn to resume. Run a prompt in it.")
 
 
 def _options_of_last_prompt(log: Log) -> views.StoredOptions:
-    prompts = (entry._data for entry in log.tree.ancestors(log.current) if entry.starts_turn)
+    entries = log.tree.ancestor_data(log.current)
+    prompts = (entry for entry in entries if views.read_entry(entry).starts_turn)
     return read_options(next(prompts, {}))
 
 

@@ -80,15 +80,9 @@ class Attached(NamedTuple):
         return {"name": self.name, "media_type": self.media_type, "blob": digest(self.data)}
 
 
-def qi_fields(data: Mapping[str, Any]) -> Json:
-    """Return what an entry or header holds under our key."""
+def _qi_fields(data: Mapping[str, Any]) -> Json:
+    """Return what a draft or header already has under our key, for a builder that adds to it."""
     return as_object(data.get(QI_KEY))
-
-
-def blobs_of(data: Mapping[str, Any]) -> list[str]:
-    """Return the digests of the blobs that an entry names."""
-    digests = qi_fields(data).get("blobs")
-    return [*map(as_text, digests)] if isinstance(digests, list) else []
 
 
 def digest(blob: bytes) -> str:
@@ -101,19 +95,6 @@ def decode_blob(name: str, text: object) -> bytes:
     if digest(blob) != name:
         raise ValueError(f"its blob {name:.12} has been changed")
     return blob
-
-
-def given_title(header: Mapping[str, Any]) -> str:
-    title = as_text(header.get("title")).strip()
-    return "" if title == "tui" else title  # which early versions of qi gave every session
-
-
-def read_time(value: object) -> datetime | None:
-    """Read an ISO 8601 time. One with no offset, as qi writes them, is local."""
-    try:
-        return datetime.fromisoformat(as_text(value)).astimezone()
-    except (ValueError, OverflowError):
-        return None
 
 
 def check_id(id: str) -> str:
@@ -189,13 +170,98 @@ def same_title(header: Mapping[str, Any]) -> Json:
     return {"title": header.get("title")}
 
 
+def tags_change(tags: Sequence[str]) -> Json:
+    """Return the change to a header that replaces its tags."""
+    return {"tags": [*tags] or None}
+
+
+def trash_change() -> Json:
+    """Return the change to a header that moves its session to the trash."""
+    return {"trashed_at": now()}
+
+
+def not_trashed() -> Json:
+    """Return the change that restores a session, which is also the condition that it is live."""
+    return {"trashed_at": None}
+
+
+def standalone_header(source: Json, *, cwd: str | None = None) -> Json:
+    """Return a header without the marks that hide its session: the trash, and an owner.
+
+    A new session that is made from another must not inherit those. `cwd` replaces the project.
+    """
+    kept = {key: value for key, value in source.items() if key not in ("trashed_at", "owner")}
+    if "key" in _qi_fields(kept):
+        kept[QI_KEY] = {key: value for key, value in _qi_fields(kept).items() if key != "key"}
+    return kept if cwd is None else {**kept, "cwd": cwd}
+
+
+def fork_header(source: Json, fresh: Json, title: str, source_location: str) -> Json:
+    """Return a fork's header: a `fresh` header, plus the source's tags and unknown keys.
+
+    `source_location` is the path of the source's file, as qi expects, or else the source's id.
+    """
+    return {
+        **standalone_header(source),
+        **fresh,
+        "title": title,
+        "parentSession": source_location,
+        QI_KEY: {**_qi_fields(fresh), "forked_from": source["id"]},
+    }
+
+
+def header_with_id(source: Json, id: str, owner: str | None = None) -> Json:
+    """Return a header with another id, and with another owner if one is given."""
+    return {**source, "id": id} if owner is None else {**source, "id": id, "owner": owner}
+
+
+def version_2_header(source: Json) -> Json:
+    """Return a version 1 header as version 2. The session's entries then need ids and parents."""
+    return {**source, "version": 2}
+
+
+def imported_header(
+    program: str,
+    id: str,
+    *,
+    title: str,
+    cwd: str,
+    created_at: object,
+    parent_session: object,
+    tags: object,
+) -> Json:
+    """Return the header of a session from another program. Empty values are left out."""
+    imported = header(id, title, cwd)
+    imported[QI_KEY]["imported_from"] = program
+    optional = {"created_at": created_at, "parentSession": parent_session, "tags": tags}
+    return imported | {key: value for key, value in optional.items() if value}
+
+
+def with_carried_sessions(source: Json, sessions: list[Json]) -> Json:
+    """Return the header of a JSONL export, which carries the sessions that it owns."""
+    return {**source, OWNED: sessions} if sessions else source
+
+
+def without_carried_sessions(source: Json) -> Json:
+    """Return the header of a JSONL export as a store keeps it."""
+    return {key: value for key, value in source.items() if key != OWNED}
+
+
+def with_carried_blobs(entry: Json, encoded_blobs: Json) -> Json:
+    """Return an entry of a JSONL export, which carries its blobs in base64."""
+    return {**entry, CARRIED: encoded_blobs} if encoded_blobs else entry
+
+
+def without_carried_blobs(entry: Json) -> Json:
+    """Return an entry of a JSONL export as a store keeps it."""
+    if CARRIED not in entry:
+        return entry
+    return {key: value for key, value in entry.items() if key != CARRIED}
+
+
 def subagent_link(id: str, **marks: Any) -> Json:
     """Add to what the branch records about a subagent. `views.SubagentLink` reads the marks."""
     return {"type": SUBAGENT, QI_KEY: {"subagent": {"id": id, **marks}}}
-
-
-def link_in(data: Mapping[str, Any]) -> Json:
-    return as_object(qi_fields(data).get("subagent"))
 
 
 def subagent_usage(id: str, entry_count: int, used: Json) -> Json:
@@ -421,7 +487,7 @@ def with_summary_usage(summary: Json, reply: Reply, model: str) -> Json:
     return {
         **summary,
         "usage": reply.tokens,
-        QI_KEY: {**qi_fields(summary), **request_record(reply, model)},
+        QI_KEY: {**_qi_fields(summary), **request_record(reply, model)},
     }
 
 
@@ -494,7 +560,7 @@ def with_blobs(draft: Json, blobs: Iterable[bytes], **extra: Any) -> Json:
     if not named:
         return draft
     named = {**draft.get(_UNSAVED, {}), **named}
-    return {**draft, QI_KEY: {**qi_fields(draft), **extra, "blobs": [*named]}, _UNSAVED: named}
+    return {**draft, QI_KEY: {**_qi_fields(draft), **extra, "blobs": [*named]}, _UNSAVED: named}
 
 
 def with_full_text(draft: Json, full: str, shown: str) -> Json:
@@ -516,6 +582,37 @@ def with_attachments(draft: Json, attached: Sequence[Attached]) -> Json:
     return with_blobs(draft, [attachment.data for attachment in attached], attachments=listed)
 
 
+def with_imported_images(draft: Json, images: Sequence[tuple[str, bytes]]) -> Json:
+    """Add another program's images, each with its media type, as attachments with no names."""
+    listed = [{"media_type": kind, "blob": digest(data)} for kind, data in images]
+    return with_blobs(draft, [data for _, data in images], attachments=listed)
+
+
+def with_imported_usage(draft: Json, tokens: Mapping[str, int]) -> Json:
+    """Add the token counts that another program kept in a record of their own."""
+    return {**draft, QI_KEY: {"usage": tokens}}
+
+
+def with_role(message: Json, role: str) -> Json:
+    """Return a message with another role, such as another program's `system`."""
+    return {**message, "role": role}
+
+
+def imported_compaction(summary: str, *, first_kept: str, tokens: object) -> Json:
+    """Record a summary that another program made."""
+    return {
+        "type": "compaction",
+        "summary": summary,
+        "firstKeptEntryId": first_kept,
+        "tokensBefore": tokens,
+    }
+
+
+def placed(draft: Json, *, id: str, parent: str | None, time: str) -> Json:
+    """Return a draft as an entry, with its time and its place in the tree."""
+    return {**draft, "ts": time, "id": id, "parentId": parent}
+
+
 def cap(draft: Json) -> tuple[Json, dict[str, bytes]]:
     """Cut the fields that qi caps. Returns the entry, and the blobs to store with it, by digest."""
     if _UNSAVED in draft:
@@ -533,7 +630,8 @@ def cap(draft: Json) -> tuple[Json, dict[str, bytes]]:
         return draft, {}
     bodies = {key: dumps(draft[key]) for key in capped}
     whole = {key: digest(body) for key, body in bodies.items()}
-    extra = {**qi_fields(draft), "whole": whole, "blobs": [*blobs_of(draft), *whole.values()]}
+    fields = _qi_fields(draft)
+    extra = {**fields, "whole": whole, "blobs": [*fields.get("blobs", ()), *whole.values()]}
     return {**draft, **capped, QI_KEY: extra}, {whole[key]: body for key, body in bodies.items()}
 
 

@@ -70,6 +70,15 @@ def linked_data(entry: Entry) -> Json:
     return {**data, "id": entry.id, "parentId": entry.parent_id}
 
 
+def portable_data(entry: Entry) -> Json:
+    """Return the entry's JSON as stored, adding an id and a parent only if it is of version 1.
+
+    Unlike `linked_data`, this keeps a link that damage has broken. Do not change the result.
+    """
+    data = entry._data
+    return data if "id" in data and "parentId" in data else linked_data(entry)
+
+
 def last_branch(entries: Sequence[Json]) -> Sequence[Json]:
     """Return the path from the root to the last entry. A plain chain needs no tree for that."""
     ids = [data.get("id") for data in entries]
@@ -144,6 +153,10 @@ class Tree:
     def ancestors(self, id: str | None) -> Iterator[Entry]:
         """Yield an entry and then its ancestors, nearest first."""
         return map(self._entry, self._upward(id))
+
+    def ancestor_data(self, id: str | None) -> Iterator[Json]:
+        """Yield the JSON of an entry and then of its ancestors, nearest first."""
+        return map(self.data.__getitem__, self._upward(id))
 
     def branch(self, id: str | None) -> Sequence[Entry]:
         """Return the path from the root to an entry."""

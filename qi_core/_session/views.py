@@ -10,6 +10,7 @@ view in `_conversation/history.py` or in `transcript.py`.
 """
 
 import copy
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, ClassVar, TypeVar, cast
@@ -201,6 +202,7 @@ class StoredOptions(_View):
 class Header(_View):
     """The first record of a session, which is not an entry."""
 
+    id: str = _field("id", lambda id: id if isinstance(id, str) else "")
     title: str = _field("title", as_text)
     cwd: str = _field("cwd", as_text)
     owner: str = _field("owner", as_text)
@@ -213,7 +215,34 @@ class Header(_View):
     """A random value that tells this session from a deleted one with the same id."""
     owner_key: str = _qi_field("key", as_text)
     """The id by which the owner knows this session."""
-    forked_from: str = _qi_field("forked_from", as_text)
+
+    @property
+    def forked_from(self) -> str:
+        """The id of the session that this one was forked from, or else empty."""
+        if source_id := as_text(self._qi.get("forked_from")):
+            return source_id
+        # qi records only the path of the source's file, whose name holds the id.
+        path = as_text(self._json.get("parentSession"))
+        match = re.search(r"\d{8}T\d{6}_([^/\\]+)\.jsonl$", path) if path else None
+        return match[1] if match else ""
+
+    @property
+    def is_version_1(self) -> bool:
+        """Whether the session is of qi's version 1, whose entries have no ids or parents."""
+        return bool(self._json.get("version", 1) == 1)
+
+    @property
+    def carried_sessions(self) -> object:
+        """The owned sessions that the header of a JSONL export carries, not yet validated."""
+        return self._json.get(entry_format.OWNED, [])
+
+    def is_owned_by(self, id: str) -> bool:
+        return self._json.get("owner") == id
+
+    def has_same_origin(self, other: "Header") -> bool:
+        """Return whether two headers began as one, whatever title and tags each has now."""
+        keys = ("created_at", "owner", QI_KEY)
+        return all(self._json.get(key) == other._json.get(key) for key in keys)
 
     @property
     def stop_requested(self) -> bool:
@@ -230,6 +259,19 @@ class Header(_View):
         """The title, unless it is the placeholder that early versions of qi gave every session."""
         title = self.title.strip()
         return "" if title == "tui" else title
+
+
+class ListSummary(_View):
+    """What a store keeps beside a header for lists. An earlier release stored fewer fields."""
+
+    first_prompt: str = _field("first_prompt", as_text)
+    model: str = _field("model", as_text)
+    messages: int = _field("messages", _count)
+    turns: int = _field("turns", _count)
+    tools: int = _field("tools", _count)
+    total_tokens: int = _field("total_tokens", _count)
+    cost: float | None = _field("cost", _number)
+    updated: datetime | None = _field("time", _time)
 
 
 # Entries
@@ -673,6 +715,24 @@ def read_entry(json: Mapping[str, Any]) -> EntryView:
             return ToolStep(json)
         return Thinking(json) if custom_type == entry_format.THINKING else CustomEntry(json)
     return _VIEWS.get(kind, EntryView)(json) if type(kind) is str else EntryView(json)
+
+
+def is_header(json: Mapping[str, Any]) -> bool:
+    """Return whether a record of a session file is a header."""
+    return json.get("type") == "session"
+
+
+def searchable_text(view: EntryView) -> str:
+    """Return what the user or the model said in an entry, as far as a search index covers it."""
+    if not isinstance(view, UserMessage | ModelReply) or view._qi.get("empty"):
+        return ""
+    content = view._json.get("content")
+    return content if isinstance(content, str) else ""
+
+
+def stored_files(view: EntryView) -> list[StoredFile]:
+    """Return an entry's attachments or images. An imported result has images as attachments."""
+    return [*map(StoredFile, as_objects(view._qi.get("attachments") or view._qi.get("images")))]
 
 
 def has_branch_marks(view: EntryView) -> bool:

@@ -1,1 +1,1 @@
-"""Many sessions: listing, searching, copying, exporting and importing them."""
+"""Manages the sessions of a store: listing, searching, copying, exporting and importing them."""

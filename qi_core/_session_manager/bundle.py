@@ -1,33 +1,57 @@
-"""A whole session as a value, on its way from one store or file to another."""
+"""A bundle holds a whole session in memory while it is forked, copied, exported or imported."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 import attrs
 
-from qi_core._session.entry_format import blobs_of, link_in, owned_id, qi_fields
+from qi_core._session import entry_format
 from qi_core._session.log import Log, call_store, check_format, hold_lease
-from qi_core._session.tree import Entry, Tree, linked_data
+from qi_core._session.tree import Tree, portable_data
 from qi_core._session.usage import summarize
-from qi_core._store import Listing, Query, SessionStore
-from qi_core._util.text_and_json import Json, as_text, dumps
+from qi_core._session.views import Header, read_entry
+from qi_core._store import Listing, Query, SessionStore, Snapshot
+from qi_core._util.text_and_json import Json, dumps
 from qi_core.errors import SessionExists, SessionNotFound
 
-_PAGE = 1000
+_PAGE_SIZE = 1000
 
 
 @attrs.frozen(kw_only=True)
 class Bundle:
+    """A session with everything that belongs to it, independent of any store."""
+
     header: Json
     entries: Sequence[Json]
     blobs: dict[str, bytes] = attrs.Factory(dict)
+    """The blobs that the entries name, by digest."""
     owned: Sequence["Bundle"] = ()
-    """The sessions whose `owner` is this one."""
+    """The sessions that this session owns."""
+
+    @property
+    def id(self) -> str:
+        return Header(self.header).id
+
+    def with_id(self, id: str, owner: str | None = None) -> "Bundle":
+        """Return the bundle under another id.
+
+        The owned sessions get new ids too. Those derive from `id`, so a retry gives the same ids.
+        """
+        if id == self.id:
+            return self
+        header = entry_format.header_with_id(self.header, id, owner)
+        owned = [bundle.with_owner(id) for bundle in self.owned]
+        return attrs.evolve(self, header=header, owned=owned)
+
+    def with_owner(self, owner: str) -> "Bundle":
+        """Return an owned session's bundle with the id that it has under another owner."""
+        key = Header(self.header).owner_key or self.id
+        return self.with_id(entry_format.owned_id(owner, key), owner)
 
 
-async def listings(store: SessionStore, query: Query) -> AsyncIterator[Listing]:
-    """Yield all that a query finds, page after page."""
-    query = attrs.evolve(query, limit=_PAGE)
+async def all_listings(store: SessionStore, query: Query) -> AsyncIterator[Listing]:
+    """Yield every session that matches a query, across all pages."""
+    query = attrs.evolve(query, limit=_PAGE_SIZE)
     while True:
         page = await call_store(store.list(query))
         for listing in page.items:
@@ -37,108 +61,114 @@ async def listings(store: SessionStore, query: Query) -> AsyncIterator[Listing]:
         query = attrs.evolve(query, cursor=page.cursor)
 
 
-async def owned_by(store: SessionStore, id: str) -> list[str]:
-    """Return the ids of the sessions that one owns, oldest first."""
-    return [it.id async for it in listings(store, Query(owner=id, trashed=None))][::-1]
+async def owned_ids(store: SessionStore, id: str) -> list[str]:
+    """Return the ids of the sessions that a session owns, oldest first."""
+    query = Query(owner=id, trashed=None)
+    newest_first = [listing.id async for listing in all_listings(store, query)]
+    return newest_first[::-1]
 
 
-async def pack_entries(log: Log, header: Json, entries: Sequence[Json]) -> Bundle:
-    """Bundle some of a session's entries, with those of their blobs that its store has."""
-    blobs = {}
-    for digest in await asyncio.to_thread(lambda: {it for e in entries for it in blobs_of(e)}):
-        if (blob := await log.blob(digest)) is not None:
-            blobs[digest] = blob
-    return Bundle(header=header, entries=entries, blobs=dict(sorted(blobs.items())))
+def blob_digests(entries: Iterable[Json]) -> set[str]:
+    """Return the digests of all the blobs that the entries name."""
+    return {digest for entry in entries for digest in read_entry(entry).blobs}
 
 
-async def pack(log: Log, above: Sequence[str] = ()) -> Bundle:
-    """Bundle a session, with all of its branches and the sessions that it owns."""
-    header, entries = log.header, log.tree.entries()
-    data = await asyncio.to_thread(lambda: [*map(portable, entries)])
-    bundle = await pack_entries(log, header, data)
-    above = [*above, log.id]  # edited headers could make two sessions own each other
-    ids = [id for id in await owned_by(log.store, log.id) if id not in above]
-    owned = [await pack(await Log.open(log.store, id), above) for id in ids]
+async def pack(log: Log, owners: Sequence[str] = ()) -> Bundle:
+    """Bundle a session, with all of its branches and the sessions that it owns.
+
+    `owners` are the ids of the sessions above this one. They are skipped, because edited headers
+    could make two sessions own each other.
+    """
+    header = log.header
+    entries = log.tree.entries()
+    data = await asyncio.to_thread(lambda: [*map(portable_data, entries)])
+    bundle = await _pack_entries(log, header, data)
+    owners = [*owners, log.id]
+    owned = []
+    for id in await owned_ids(log.store, log.id):
+        if id not in owners:
+            owned.append(await pack(await Log.open(log.store, id), owners))
     return attrs.evolve(bundle, owned=owned)
 
 
-def with_id(bundle: Bundle, id: str, **more: str) -> Bundle:
-    """Give a session another id. Those that it owns get others too, the same on each try."""
-    if id == bundle.header["id"]:
-        return bundle
-    owned = [_under(id, it) for it in bundle.owned]
-    return attrs.evolve(bundle, header={**bundle.header, "id": id, **more}, owned=owned)
-
-
-def _under(owner: str, bundle: Bundle) -> Bundle:
-    key = qi_fields(bundle.header).get("key") or bundle.header["id"]
-    return with_id(bundle, owned_id(owner, key), owner=owner)
-
-
-async def pack_subagents(log: Log, entries: Sequence[Json], owner: str) -> list[Bundle]:
-    """Bundle the subagents that some of a session's entries name, for a session with another id."""
-    named = (id for data in entries if (id := as_text(link_in(data).get("id"))))
-    ids = await asyncio.to_thread(dict.fromkeys, named)
+async def pack_fork(log: Log, header: Json, entries: Sequence[Json]) -> Bundle:
+    """Bundle some of a session's entries under a new header, with the subagents that they name."""
+    bundle = await _pack_entries(log, header, entries)
+    ids = await asyncio.to_thread(_subagent_ids, entries)
     await log.read_subagents(ids)
-    found = [child for id in ids if (child := log.children.get(id))]
-    return [_under(owner, await pack(child, [log.id])) for child in found]
+    children = [log.children[id] for id in ids if id in log.children]
+    owned = [(await pack(child, [log.id])).with_owner(bundle.id) for child in children]
+    return attrs.evolve(bundle, owned=owned)
 
 
-def portable(entry: Entry) -> Json:
-    """Return an entry as it is stored, but with an id and a parent if it is of version 1."""
-    return entry._data if "id" in entry._data and "parentId" in entry._data else linked_data(entry)
+async def _pack_entries(log: Log, header: Json, entries: Sequence[Json]) -> Bundle:
+    """Bundle entries with their blobs. A blob that the store has lost is left out."""
+    blobs = {}
+    for digest in sorted(await asyncio.to_thread(blob_digests, entries)):
+        blob = await log.blob(digest)
+        if blob is not None:
+            blobs[digest] = blob
+    return Bundle(header=header, entries=entries, blobs=blobs)
+
+
+def _subagent_ids(entries: Iterable[Json]) -> list[str]:
+    """Return the ids of the subagents that the entries name, in order and without repeats."""
+    links = (read_entry(entry).subagent for entry in entries)
+    return [*dict.fromkeys(link.id for link in links if link and link.id)]
 
 
 async def unpack(bundle: Bundle, store: SessionStore, *, extend: bool) -> None:
-    """Put a bundle in a store, or raise SessionExists before anything is written.
+    """Write a bundle to a store, or raise SessionExists before anything is written.
 
     With `extend`, an earlier copy of the session is brought up to date. The session itself is
-    written last, so it is never there without its parts, and a failed try can be repeated.
+    written last, so it never exists without its parts, and a failed attempt can be repeated.
     """
-    id = bundle.header["id"]
+    id = bundle.id
     check_format(bundle.header)
     async with hold_lease(store, id):
-        have = await _already_there(bundle, store, extend)
+        stored_count = await _count_stored_entries(bundle, store, extend)
         for owned in bundle.owned:
             await unpack(owned, store, extend=True)
         for blob in bundle.blobs.values():
             await call_store(store.put_blob(id, blob))
         summary = await asyncio.to_thread(summarize, bundle.entries)
-        if have is None:
+        if stored_count is None:
             await call_store(store.create(bundle.header, bundle.entries, summary=summary))
-        elif rest := bundle.entries[have:]:
-            await call_store(store.append(id, rest, expect=have, summary=summary))
+        elif missing := bundle.entries[stored_count:]:
+            await call_store(store.append(id, missing, expect=stored_count, summary=summary))
 
 
-async def _already_there(bundle: Bundle, store: SessionStore, extend: bool) -> int | None:
-    """Return how many of the entries the store has, or None if it lacks the session."""
-    id = bundle.header["id"]
+async def _count_stored_entries(bundle: Bundle, store: SessionStore, extend: bool) -> int | None:
+    """Return how many entries the store's copy has, or None if the store lacks the session.
+
+    Raises SessionExists if the store has a session with this id that may not be extended.
+    """
     try:
-        there = await call_store(store.read(id))
+        stored = await call_store(store.read(bundle.id))
     except SessionNotFound:
         return None
     if not extend:
-        raise taken(there.header)
-
-    def is_copy() -> bool:
-        shared = min(there.revision, len(bundle.entries))
-        # As JSON, in which NaN is equal to itself.
-        start = dumps([*map(portable, Tree(there.entries[:shared]))])
-        origin = ("created_at", "owner", "qi_core")
-        return start == dumps(bundle.entries[:shared]) and all(
-            there.header.get(key) == bundle.header.get(key) for key in origin
-        )
-
-    if not await asyncio.to_thread(is_copy):
+        raise id_taken_error(stored.header)
+    if not await asyncio.to_thread(_is_copy, stored, bundle):
         raise SessionExists(
-            f"The store has a session {id} with other entries, which is left as it is. "
+            f"The store has a session {bundle.id} with other entries, which is left as it is. "
             "To have both there, export this one as JSON, and import it under another id."
         )
-    return there.revision
+    return stored.revision
 
 
-def taken(header: Json) -> SessionExists:
-    remedy = (
-        "is in the trash. Restore it" if header.get("trashed_at") else "exists already. Open it"
-    )
-    return SessionExists(f"Session {header['id']} {remedy}, or choose another id.")
+def _is_copy(stored: Snapshot, bundle: Bundle) -> bool:
+    """Return whether a stored session is the bundle's session, at an earlier or later point."""
+    shared_count = min(stored.revision, len(bundle.entries))
+    stored_entries = [*map(portable_data, Tree(stored.entries[:shared_count]))]
+    # The entries are compared as JSON text, in which NaN is equal to itself.
+    if dumps(stored_entries) != dumps(bundle.entries[:shared_count]):
+        return False
+    return Header(stored.header).has_same_origin(Header(bundle.header))
+
+
+def id_taken_error(stored_header: Json) -> SessionExists:
+    """Return the error for a new session whose id belongs to the session with this header."""
+    header = Header(stored_header)
+    remedy = "is in the trash. Restore it" if header.is_trashed else "exists already. Open it"
+    return SessionExists(f"Session {header.id} {remedy}, or choose another id.")

@@ -1,80 +1,88 @@
-"""What a list says about a session."""
+"""The description of a session that lists and searches return."""
 
-import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 import attrs
 
-from qi_core._session.entry_format import given_title, qi_fields, read_time
-from qi_core._util.text_and_json import as_text
+from qi_core._session.views import Header, ListSummary
 
 
 @attrs.frozen(kw_only=True)
 class SessionInfo:
-    """A session without its entries. The counts are those of the branch on which it opens."""
+    """A description of a session, without its entries.
+
+    The counts cover the branch on which the session opens, which ends at its newest entry.
+    """
 
     id: str
+    """The id to pass to `Sessions.open`."""
     title: str
-    """Empty if it has none."""
+    """The session's title, or an empty string if it has none."""
     label: str
-    """The title, else the start of the first prompt."""
+    """The text to show in a list: the title, or else the start of the first prompt."""
     cwd: str | None
-    """The project that it belongs to."""
+    """The folder of the project that the session belongs to, if it has one."""
     tags: Sequence[str]
+    """The tags that were set with `Sessions.tag`."""
     model: str | None
-    """The latest one, as `provider/name`."""
+    """The session's latest model, as `provider/name`."""
     messages: int
-    """The number of prompts and answers. A reply that calls tools is not one."""
+    """The number of prompts and answers. A reply that calls tools is not counted."""
     turns: int
-    """The number of the user's prompts, as in `Usage`."""
+    """The number of prompts from the user, as in `Usage.turns`."""
     tools: int
-    """The number of tool calls, as in `Usage`."""
+    """The number of tool calls, as in `Usage.tools`."""
     total_tokens: int
+    """The input and output tokens of all requests, as in `Usage.total_tokens`."""
     cost: float | None
-    """In US dollars, as in `Usage`. None too if the store's summary is from an earlier release."""
+    """The cost in US dollars. None if the cost is not known, or if the session's summary was
+    stored by an earlier release that recorded no cost."""
     created: datetime | None
-    """None if that is not recorded."""
+    """When the session was created, or None if that was not recorded."""
     updated: datetime | None
-    """The time of the last entry, which a copy or an import keeps."""
+    """When the last entry was added. Copying or importing the session does not change this time."""
     trashed_at: datetime | None
-    """None unless it is in the trash."""
+    """When the session was moved to the trash, or None if it is not in the trash."""
     forked_from: str | None
-    """The id of the session that it was forked or cloned from."""
+    """The id of the session that this one was forked or cloned from, if any."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON values, with times in ISO 8601."""
         fields = {**attrs.asdict(self), "tags": list(self.tags)}
-        return {k: v.isoformat() if isinstance(v, datetime) else v for k, v in fields.items()}
+        return {
+            name: value.isoformat() if isinstance(value, datetime) else value
+            for name, value in fields.items()
+        }
 
 
-def describe(header: Mapping[str, Any], summary: Mapping[str, Any]) -> SessionInfo:
-    # Any release may have stored the summary, so each of its keys may be missing.
-    title, tags, trashed = given_title(header), header.get("tags"), header.get("trashed_at")
-    created = read_time(header.get("created_at"))
-    return SessionInfo(
-        id=header["id"],
-        title=title,
-        label=title or summary.get("first_prompt", ""),
-        cwd=as_text(header.get("cwd")) or None,
-        tags=tuple(map(as_text, tags)) if isinstance(tags, list) else (),
-        model=summary.get("model"),
-        messages=summary.get("messages", 0),
-        turns=summary.get("turns", 0),
-        tools=summary.get("tools", 0),
-        total_tokens=summary.get("total_tokens", 0),
-        cost=summary.get("cost"),
-        created=created,
-        updated=read_time(summary.get("time")) or created,
+def session_info(
+    stored_header: Mapping[str, Any], stored_summary: Mapping[str, Any]
+) -> SessionInfo:
+    """Describe a session from its header and the summary that its store keeps for lists."""
+    header = Header(stored_header)
+    summary = ListSummary(stored_summary)
+    title = header.given_title
+    created = header.created
+    trashed_at = None
+    if header.is_trashed:
         # A time that cannot be read counts as now, so that it is never old enough to purge.
-        trashed_at=(read_time(trashed) or datetime.now().astimezone()) if trashed else None,
-        forked_from=as_text(qi_fields(header).get("forked_from")) or _source_in_qi(header),
+        trashed_at = header.trashed_at or datetime.now().astimezone()
+    return SessionInfo(
+        id=header.id,
+        title=title,
+        label=title or summary.first_prompt,
+        cwd=header.cwd or None,
+        tags=tuple(header.tags),
+        model=summary.model or None,
+        messages=summary.messages,
+        turns=summary.turns,
+        tools=summary.tools,
+        total_tokens=summary.total_tokens,
+        cost=summary.cost,
+        created=created,
+        updated=summary.updated or created,
+        trashed_at=trashed_at,
+        forked_from=header.forked_from or None,
     )
-
-
-def _source_in_qi(header: Mapping[str, Any]) -> str | None:
-    """A fork that qi made has only the path of its source, whose name holds the id."""
-    path = as_text(header.get("parentSession"))
-    found = re.search(r"\d{8}T\d{6}_([^/\\]+)\.jsonl$", path) if path else None
-    return found[1] if found else None

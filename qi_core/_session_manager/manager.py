@@ -1,9 +1,9 @@
-"""Managing the sessions of one store."""
+"""`Sessions`, the public interface for managing the sessions of one store."""
 
 import asyncio
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -12,16 +12,24 @@ from typing import Literal
 import attrs
 
 from qi_core._session import entry_format
-from qi_core._session.entry_format import QI_KEY, check_id, qi_fields
+from qi_core._session.entry_format import check_id
 from qi_core._session.log import Log, call_store, hold_lease, read_header
 from qi_core._session.session import Session, id_in_store
 from qi_core._session.tree import Entry, linked_data
-from qi_core._session_manager import bundle as _bundle
-from qi_core._session_manager import owning
+from qi_core._session.views import Header
+from qi_core._session_manager import ownership
+from qi_core._session_manager.bundle import (
+    Bundle,
+    all_listings,
+    id_taken_error,
+    pack,
+    pack_fork,
+    unpack,
+)
 from qi_core._session_manager.children import list_subagents
-from qi_core._session_manager.info import SessionInfo, describe
-from qi_core._session_manager.search import SearchMatch, search
-from qi_core._store import Page, Query, SessionStore
+from qi_core._session_manager.info import SessionInfo, session_info
+from qi_core._session_manager.search import Progress, SearchMatch, search
+from qi_core._store import Listing, Page, Query, SessionStore
 from qi_core._util import MB
 from qi_core._util.text_and_json import Json, valid_unicode
 from qi_core.agents import Subagent
@@ -36,91 +44,121 @@ from qi_core.errors import (
 from qi_core.stores._jsonl import store_for_file
 
 StrPath = str | os.PathLike[str]
-Progress = Callable[[int, int | None], None]
-
-_PLACE = ("trashed_at", "owner")
-"""The keys of a header that hide a session, which a new one made from it must not inherit."""
+"""A path, as a string or a `Path`."""
 
 
 class Sessions:
-    """The sessions of one store. `cwd` is the project of new sessions that name none.
+    """Creates, opens, lists, copies and deletes the sessions of one store.
 
-    A method that takes a session takes a `Session` or an exact id. Those that only read it take
-    a `Session` of any store, and see what others have added since it was opened, except `fork`.
-    Only `resolve`, `open_file` and `import_file` guess or touch a path, so the rest are safe to
-    call with an id from a web request. `progress` hears how many sessions are done, and of how
-    many if that is known.
+    `cwd` is the default project folder for new sessions. Elsewhere, `cwd` selects or sets a
+    session's project.
+
+    A `session` argument can be a `Session` or an exact id. Methods that only read the session
+    accept a `Session` from any store. Except for `fork`, they also see the entries that others have
+    added since the `Session` was opened.
+
+    Only `resolve` completes a partial id, and only `open_file` and `import_file` take the path of a
+    file. So the other methods are safe to call with an id from a web request.
     """
 
     def __init__(self, store: SessionStore, *, cwd: StrPath | None = None) -> None:
         self._store = _check_store(store, "Sessions()")
-        self._cwd = _project(cwd)
+        self._cwd = _project_path(cwd)
 
     @property
     def store(self) -> SessionStore:
-        """The store that was given."""
+        """The store that holds the sessions."""
         return self._store
 
     async def new(
         self, *, id: str | None = None, title: str = "", cwd: StrPath | None = None
     ) -> Session:
-        """Create a session in the store, at once. Raises `SessionExists` if the id is taken."""
+        """Create an empty session, and write it to the store immediately.
+
+        The id is random unless you give one. Raises `SessionExists` if the id is taken.
+        """
         session = self.reserve(id=id, cwd=cwd)
         try:
             await self.rename(session, title)
         except SessionExists:
-            raise _bundle.taken((await read_header(self._store, session.id)).header) from None
+            raise id_taken_error((await read_header(self._store, session.id)).header) from None
         return session
 
     def reserve(self, *, id: str | None = None, cwd: StrPath | None = None) -> Session:
-        """Return a session that reaches the store with its first prompt, or when named."""
+        """Return a new session that is not in the store yet.
+
+        The session is stored when it gets its first prompt, a title or tags. So a session that is
+        never used leaves nothing behind.
+        """
+        return Session(Log(self._store, self._new_header(id, cwd), stored=False))
+
+    def _new_header(self, id: str | None, cwd: StrPath | None) -> Json:
         id = entry_format.new_id() if id is None else check_id(id)
-        header = entry_format.header(id, cwd=_project(cwd) or self._cwd)
-        return Session(Log(self._store, header, stored=False))
+        return entry_format.header(id, cwd=_project_path(cwd) or self._cwd)
 
     async def open(self, id: str) -> Session:
-        """Read the session with exactly this id. Raises `SessionNotFound`, also for the trash."""
-        log = await self._log(id)
-        await owning.check_not_trashed(log)
+        """Open the session that has exactly this id.
+
+        Raises `SessionNotFound` if there is no such session, or if the session is in the trash.
+        """
+        log = await self._read_log(id)
+        await ownership.check_not_trashed(log)
         return Session(log)
 
     async def open_file(self, path: StrPath) -> Session:
-        """Read a session file, wherever it is and whatever its name. Runs append to that file."""
+        """Open a session file in place, whatever its folder and name. Runs append to that file."""
         store, id = await asyncio.to_thread(store_for_file, path)
         log = await Log.open(store, id)
         log.opened_by_path = True
         return Session(log)
 
     async def resolve(self, prefix: str, *, trashed: bool = False) -> Session:
-        """Open the session that a person means by an id, the start of an id, or its file's name.
+        """Open a session from what a user typed: an id, the start of an id, or a file's name.
 
-        An exact id wins. Raises `AmbiguousSession` if several others match. With `trashed`, the
-        trash is looked in too; a session from there can be read and restored, but not run.
+        An exact id always wins. Otherwise, this raises `AmbiguousSession` if several sessions
+        match, and `SessionNotFound` if none does. With `trashed=True`, sessions in the trash can
+        match too. Such a session can be read and restored, but not run.
         """
-        start = re.sub(r"^\d{8}T\d{6}_(?=.)|\.jsonl$", "", check_id(prefix))
-        for id in dict.fromkeys([prefix, start]):
+        # The name of a session's file is a time, an underscore, the id and ".jsonl".
+        id_prefix = re.sub(r"^\d{8}T\d{6}_(?=.)|\.jsonl$", "", check_id(prefix))
+        for id in dict.fromkeys([prefix, id_prefix]):
             with suppress(SessionNotFound):
-                log = await self._log(id)
+                log = await self._read_log(id)
                 break
         else:
-            log = await self._log(await self._complete(start, trashed))
+            log = await self._read_log(await self._complete_id(id_prefix, trashed))
         if not trashed:
-            await owning.check_not_trashed(log)
+            await ownership.check_not_trashed(log)
         return Session(log)
 
-    async def _complete(self, prefix: str, trashed: bool) -> str:
-        # Even if it is not wanted, a match in the trash makes for a better error than none.
-        for where in [None] if trashed else [False, True]:
-            page = await call_store(self._store.list(Query(prefix=prefix, trashed=where, limit=10)))
-            if len(page.items) == 1:
-                return page.items[0].id
-            if page.items and where is not True:
-                matches = ", ".join(it.id for it in page.items) + (", ..." if page.cursor else "")
-                raise AmbiguousSession(f"{prefix!r} matches {matches}. Give more of the id.")
-        raise SessionNotFound(f"No session's id starts with {prefix!r}. Check the id.")
+    async def _complete_id(self, prefix: str, include_trash: bool) -> str:
+        """Return the one id that starts with a prefix."""
+        if include_trash:
+            page = await self._list_by_prefix(prefix, trashed=None)
+        else:
+            page = await self._list_by_prefix(prefix, trashed=False)
+            if not page.items:
+                # The caller will refuse a match in the trash, but can then say where it is.
+                trash = await self._list_by_prefix(prefix, trashed=True)
+                if len(trash.items) == 1:
+                    page = trash
+        if not page.items:
+            raise SessionNotFound(f"No session's id starts with {prefix!r}. Check the id.")
+        if len(page.items) > 1:
+            matches = ", ".join(listing.id for listing in page.items)
+            if page.cursor:
+                matches += ", ..."
+            raise AmbiguousSession(f"{prefix!r} matches {matches}. Give more of the id.")
+        return page.items[0].id
+
+    async def _list_by_prefix(self, prefix: str, *, trashed: bool | None) -> Page[Listing]:
+        return await call_store(self._store.list(Query(prefix=prefix, trashed=trashed, limit=10)))
 
     async def latest(self, *, cwd: StrPath | None = None) -> Session | None:
-        """Open the session that was last added to, in one project or in any; or return None."""
+        """Open the most recently updated session, or return None if there is no session.
+
+        With `cwd`, only the sessions of that project are considered.
+        """
         page = await self.list(cwd=cwd, limit=1)
         return await self.open(page.items[0].id) if page.items else None
 
@@ -132,14 +170,14 @@ class Sessions:
         limit: int = 50,
         cursor: str | None = None,
     ) -> Page[SessionInfo]:
-        """Return a page of one project's sessions or of all, the one last added to first.
+        """Return one page of sessions, with the most recently updated first.
 
-        `trashed` lists the trash instead, and `cursor` is that of the page before. The sessions of
-        subagents are never among them.
+        `cwd` limits the list to one project, and `trashed=True` lists the trash instead. To get the
+        next page, pass this page's `cursor`. The sessions of subagents are never listed.
         """
-        query = Query(cwd=_project(cwd), trashed=trashed, limit=limit, cursor=cursor)
+        query = Query(cwd=_project_path(cwd), trashed=trashed, limit=limit, cursor=cursor)
         page = await call_store(self._store.list(query))
-        items = [describe(listing.header, listing.summary) for listing in page.items]
+        items = [session_info(listing.header, listing.summary) for listing in page.items]
         return Page(items=items, cursor=page.cursor, skipped=page.skipped)
 
     async def search(
@@ -151,30 +189,46 @@ class Sessions:
         cursor: str | None = None,
         progress: Progress | None = None,
     ) -> Page[SearchMatch]:
-        """Find the sessions in which the user or the model said this text, in any case.
+        """Return one page of the sessions in which the user or the model said this text.
 
-        The text is taken as it is: no character in it is special. The order is that of `list`.
+        The search ignores case, and no character in the text has a special meaning. Order and
+        paging work as in `list`. `progress` is called with the number of sessions searched so far,
+        and the total if that is known.
         """
-        query = Query(cwd=_project(cwd), limit=limit, cursor=cursor)
+        query = Query(cwd=_project_path(cwd), limit=limit, cursor=cursor)
         return await search(self._store, text, query, progress)
 
     async def info(self, session: Session | str) -> SessionInfo:
-        """Describe a session, which may be in the trash."""
-        await (log := await self._log(session)).compute_totals()
-        return describe(log.header, log.summary())
+        """Return the description of one session, even if the session is in the trash."""
+        log = await self._read_log(session)
+        await log.compute_totals()
+        return session_info(log.header, log.summary())
 
     async def subagents(self, session: Session | str) -> Sequence[Subagent]:
-        """Describe the subagents of a session's current branch, oldest first, from any process."""
-        return await list_subagents(await self._log(session))
+        """Return the subagents of a session's current branch, oldest first.
+
+        This needs no runtime, and works even if another process runs the subagents.
+        """
+        return await list_subagents(await self._read_log(session))
 
     async def rename(self, session: Session | str, title: str) -> None:
-        """Set the title, also while the session runs elsewhere. A reserved session is stored."""
-        await self._update(session, {"title": _text(title, "title")})
+        """Set a session's title.
+
+        This works even while the session is running elsewhere. A session from `reserve` is written
+        to the store.
+        """
+        await self._update_header(session, entry_format.title_change(_check_text(title, "title")))
 
     async def tag(self, session: Session | str, tags: Iterable[str]) -> None:
-        """Replace the tags, also while the session runs elsewhere. A reserved session is stored."""
-        given = (_text(it, "tag") for it in ([tags] if isinstance(tags, str) else tags))
-        await self._update(session, {"tags": [*dict.fromkeys(given)] or None})
+        """Replace all of a session's tags.
+
+        This works even while the session is running elsewhere. A session from `reserve` is written
+        to the store.
+        """
+        if isinstance(tags, str):
+            tags = [tags]
+        unique_tags = [*dict.fromkeys(_check_text(tag, "tag") for tag in tags)]
+        await self._update_header(session, entry_format.tags_change(unique_tags))
 
     async def fork(
         self,
@@ -185,15 +239,16 @@ class Sessions:
         title: str | None = None,
         cwd: StrPath | None = None,
     ) -> Session:
-        """Copy one branch, up to `at` or the current entry, into a new session in this store.
+        """Copy one branch of a session into a new session in this store, and return the new one.
 
-        The entries keep their ids, and their blobs and subagents come along. The source does not
-        change. The default title is the source's label and "@fork".
+        The branch ends at the entry with the id `at`, or by default at the current entry. The
+        entries keep their ids, and their blobs and subagents are copied too. The source does not
+        change. The default title is the source's label followed by "@fork".
         """
-        source = session if isinstance(session, Session) else Session(await self._log(session))
+        source = session if isinstance(session, Session) else Session(await self._read_log(session))
         branch = await asyncio.to_thread(source.branch, at)
-        title = await _title_after(source, "@fork") if title is None else title
-        return await self._derive(source, branch, id, title, cwd)
+        title = await _derived_title(source, "@fork") if title is None else title
+        return await self._store_as_new(source, branch, id, title, cwd)
 
     async def clone(
         self,
@@ -203,12 +258,15 @@ class Sessions:
         title: str | None = None,
         cwd: StrPath | None = None,
     ) -> Session:
-        """Do as `fork` does, but with every branch. The default title ends in "(copy)"."""
-        source = Session(await self._log(session))
-        title = await _title_after(source, "(copy)") if title is None else title
-        return await self._derive(source, source.entries, id, title, cwd)
+        """Copy every branch of a session into a new session in this store, and return the new one.
 
-    async def _derive(
+        In other respects this works like `fork`. The default title ends in "(copy)".
+        """
+        source = Session(await self._read_log(session))
+        title = await _derived_title(source, "(copy)") if title is None else title
+        return await self._store_as_new(source, source.entries, id, title, cwd)
+
+    async def _store_as_new(
         self,
         source: Session,
         entries: Sequence[Entry],
@@ -216,43 +274,42 @@ class Sessions:
         title: str,
         cwd: StrPath | None,
     ) -> Session:
-        fresh = self.reserve(id=id, cwd=cwd or source.cwd)._log.header
-        header = {
-            **_unplaced(source._log.header),
-            **fresh,
-            "title": _text(title, "title"),
-            "parentSession": valid_unicode(str(source.file or source.id)),
-            QI_KEY: {**qi_fields(fresh), "forked_from": source.id},
-        }
+        """Store some of a session's entries as a new session."""
+        header = entry_format.fork_header(
+            source._log.header,
+            self._new_header(id, cwd or source.cwd),
+            title=_check_text(title, "title"),
+            source_location=valid_unicode(str(source.file or source.id)),
+        )
         data = await asyncio.to_thread(lambda: [*map(linked_data, entries)])
-        bundle = await _bundle.pack_entries(source._log, header, data)
-        owned = await _bundle.pack_subagents(source._log, data, header["id"])
-        return await self._add(attrs.evolve(bundle, owned=owned))
+        return await self._add(await pack_fork(source._log, header, data))
 
-    async def _add(self, bundle: _bundle.Bundle) -> Session:
-        await _bundle.unpack(bundle, self._store, extend=False)
-        return await self.open(bundle.header["id"])
+    async def _add(self, bundle: Bundle) -> Session:
+        await unpack(bundle, self._store, extend=False)
+        return await self.open(bundle.id)
 
     async def copy(self, session: Session | str, *, to: SessionStore) -> None:
-        """Put a session in another store under the same id, with its blobs and all that it owns.
+        """Copy a session to another store under the same id, with its blobs and subagents.
 
-        An earlier copy there gets the entries that it lacks, and keeps its own header. Any other
-        session with that id is left as it is, and `SessionExists` raised.
+        If that store has an earlier copy, the copy gets the entries that it lacks, and keeps its
+        own header, such as its title and tags. If the store has a different session with that id,
+        this raises `SessionExists` and leaves that session unchanged.
         """
         _check_store(to, "to=")
-        await _bundle.unpack(await _bundle.pack(await self._log(session)), to, extend=True)
+        bundle = await pack(await self._read_log(session))
+        await unpack(bundle, to, extend=True)
 
     async def export(
         self, session: Session | str, *, format: Literal["md", "html", "json", "jsonl"] = "md"
     ) -> str:
-        """Return a session as a document.
+        """Return a session as the text of a document.
 
-        `md` and `html` are for people, and hold the current branch and nothing else. `json` and
-        `jsonl` hold all that `copy` would carry, and `import_file` reads them back.
+        `md` and `html` are for people to read, and hold only the current branch. `json` and `jsonl`
+        hold everything that `copy` would copy, and `import_file` can read them back.
         """
-        from qi_core._session_manager.exporting import export
+        from qi_core._session_manager.export import export
 
-        return await export(await self._log(session), format)
+        return await export(await self._read_log(session), format)
 
     async def import_file(
         self,
@@ -262,49 +319,57 @@ class Sessions:
         cwd: StrPath | None = None,
         max_bytes: int = 1000 * MB,
     ) -> Session:
-        """Add the session in a `json` or `jsonl` export, or in a file of qi, pi or q-code.
+        """Add a session from a file to this store, and return the session.
 
-        It keeps its own id and project, unless others are given. Raises `SessionExists` if the
-        id is taken. The `damage` of the result names the lines that could not be read.
+        The file can be a `json` or `jsonl` export, or a session file of qi, pi or q-code. The
+        session keeps its id and project, unless you give `id` or `cwd`. Raises `SessionExists` if
+        the id is taken, and `LimitExceeded` if the file is larger than `max_bytes`. Lines that
+        could not be read are listed in the session's `damage`.
         """
-        from qi_core._session_manager.importing import read
+        from qi_core._session_manager.importers import read_file
 
-        bundle, damage = await asyncio.to_thread(read, Path(os.path.expanduser(path)), max_bytes)
-        header = _unplaced(bundle.header)
-        if cwd is not None:
-            header["cwd"] = _project(cwd)
+        file = Path(os.path.expanduser(path))
+        bundle, damage = await asyncio.to_thread(read_file, file, max_bytes)
+        header = entry_format.standalone_header(bundle.header, cwd=_project_path(cwd))
         bundle = attrs.evolve(bundle, header=header)
-        session = await self._add(bundle if id is None else _bundle.with_id(bundle, check_id(id)))
+        if id is not None:
+            bundle = bundle.with_id(check_id(id))
+        session = await self._add(bundle)
         session._log.damage = damage
         return session
 
     async def trash(self, session: Session | str) -> None:
-        """Hide a session and all that it owns until it is restored or purged.
+        """Move a session and its subagents to the trash, until it is restored or purged.
 
-        Raises `SessionBusy` during its turn, or while a subagent of its is running.
+        Raises `SessionBusy` if the session or one of its subagents is running.
         """
-        async with hold_lease(self._store, id := id_in_store(session, self._store)):
-            await owning.check_none_runs(self._store, id)
-            await self._update(
-                session, {"trashed_at": entry_format.now()}, only_if={"trashed_at": None}
+        id = id_in_store(session, self._store)
+        async with hold_lease(self._store, id):
+            await ownership.check_owned_are_idle(self._store, id)
+            await self._update_header(
+                session, entry_format.trash_change(), only_if=entry_format.not_trashed()
             )
 
     async def restore(self, session: Session | str) -> None:
-        """Take a session out of the trash, if it is there."""
+        """Take a session out of the trash. This does nothing if the session is not there."""
         id = id_in_store(session, self._store)
-        if (await read_header(self._store, id)).header.get("trashed_at"):
-            async with hold_lease(
-                self._store, id
-            ):  # or a purge that has just checked could take it
-                await self._update(session, {"trashed_at": None})
+        stored = await read_header(self._store, id)
+        if Header(stored.header).is_trashed:
+            # Without the lease, a purge that has just checked the header could still delete it.
+            async with hold_lease(self._store, id):
+                await self._update_header(session, entry_format.not_trashed())
 
     async def delete(self, session: Session | str) -> None:
-        """Remove a session for good, with all that it owns. Raises `SessionBusy` in its turn."""
+        """Delete a session permanently, with its blobs and subagents.
+
+        Raises `SessionBusy` if the session or one of its subagents is running.
+        """
         id = id_in_store(session, self._store)
         async with hold_lease(self._store, id):
             if isinstance(session, Session):
+                # This raises Conflict if the id now belongs to a different session.
                 session._log.adopt_header((await read_header(self._store, id)).header)
-            await owning.delete(self._store, id)
+            await ownership.delete_with_owned(self._store, id)
 
     async def purge(
         self,
@@ -315,9 +380,11 @@ class Sessions:
         dry_run: bool = False,
         progress: Progress | None = None,
     ) -> Sequence[SessionInfo]:
-        """Delete the sessions that have been in the trash this long, and return them.
+        """Delete the sessions that have been in the trash for `older_than`, and describe them.
 
-        `dry_run` deletes nothing. To delete no more than it showed, pass those ids as `only`.
+        `dry_run=True` returns the same descriptions and deletes nothing. To delete no more than a
+        dry run showed, pass those ids as `only`. `progress` is called after each session, with the
+        number done so far and the total.
         """
         if not isinstance(older_than, timedelta) or older_than < timedelta():
             raise InvalidInput("Give older_than as a timedelta of zero or more.")
@@ -326,28 +393,31 @@ class Sessions:
         def is_due(info: SessionInfo) -> bool:
             return info.trashed_at is not None and datetime.now(UTC) - info.trashed_at >= older_than
 
-        listings = _bundle.listings(self._store, Query(cwd=_project(cwd), trashed=True))
-        found = [describe(it.header, it.summary) async for it in listings]
-        due = [info for info in found if is_due(info) and (only is None or info.id in only)]
+        listings = all_listings(self._store, Query(cwd=_project_path(cwd), trashed=True))
+        in_trash = [session_info(listing.header, listing.summary) async for listing in listings]
+        due = [info for info in in_trash if is_due(info) and (only is None or info.id in only)]
         if dry_run:
             return due
         purged = []
         for done, info in enumerate(due, 1):
-            with suppress(SessionBusy, SessionNotFound):  # another is restoring or deleting it
+            # Someone else may be restoring or deleting the session, or may just have done so.
+            with suppress(SessionBusy, SessionNotFound):
                 async with hold_lease(self._store, info.id):
-                    if is_due(describe((await read_header(self._store, info.id)).header, {})):
-                        await owning.delete(self._store, info.id)
+                    stored = await read_header(self._store, info.id)
+                    if is_due(session_info(stored.header, {})):
+                        await ownership.delete_with_owned(self._store, info.id)
                         purged.append(info)
             if progress:
                 progress(done, len(due))
         return purged
 
-    async def _log(self, session: Session | str) -> Log:
+    async def _read_log(self, session: Session | str) -> Log:
+        """Return a session's log, with everything that its store has now."""
         if isinstance(session, Session):
             return await session._log.latest()
         return await Log.open(self._store, check_id(session))
 
-    async def _update(
+    async def _update_header(
         self, session: Session | str, changes: Json, *, only_if: Json | None = None
     ) -> None:
         id = id_in_store(session, self._store)
@@ -367,24 +437,19 @@ def _check_store(store: SessionStore, where: str) -> SessionStore:
     return store
 
 
-def _text(given: object, what: str) -> str:
-    if not isinstance(given, str):
-        raise InvalidInput(f"The {what} is a {type(given).__name__}. Give it as a string.")
-    return valid_unicode(given)
+def _check_text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidInput(f"The {name} is a {type(value).__name__}. Give it as a string.")
+    return valid_unicode(value)
 
 
-async def _title_after(source: Session, mark: str) -> str:
-    if not source.named:  # its label is then its first prompt
+async def _derived_title(source: Session, suffix: str) -> str:
+    """Return the default title of a fork or a clone."""
+    if not source.named:  # the label is then the first prompt, which is in the totals
         await source._log.compute_totals()
-    return f"{source.label} {mark}".strip()
+    return f"{source.label} {suffix}".strip()
 
 
-def _unplaced(header: Json) -> Json:
-    kept = {key: value for key, value in header.items() if key not in _PLACE}
-    if "key" in qi_fields(kept):
-        kept[QI_KEY] = {key: value for key, value in qi_fields(kept).items() if key != "key"}
-    return kept
-
-
-def _project(cwd: StrPath | None) -> str | None:
+def _project_path(cwd: StrPath | None) -> str | None:
+    """Return the canonical form of a project's folder, by which sessions are grouped."""
     return None if cwd is None else valid_unicode(os.path.realpath(os.path.expanduser(cwd)))

@@ -59,7 +59,7 @@ def parse(markdown):
 
 def headings(markdown):
     tokens = parse(markdown)
-    return [tokens[i + 1].content for i, it in enumerate(tokens) if it.type == "heading_open"]
+    return [tokens[i + 1].content for i, token in enumerate(tokens) if token.type == "heading_open"]
 
 
 async def test_markdown_has_the_facts_the_messages_and_the_tools(sessions, project):
@@ -81,7 +81,7 @@ async def test_text_cannot_change_the_markdowns_structure(sessions, text):
         "User",
         "Assistant",
     ]
-    kinds = {it.type for block in parse(markdown) for it in (block, *(block.children or ()))}
+    kinds = {token.type for block in parse(markdown) for token in (block, *(block.children or ()))}
     assert not kinds & {"html_block", "html_inline", "image", "link_open"}
     assert all(line.isprintable() for line in markdown.split("\n"))
 
@@ -96,13 +96,15 @@ async def test_export_holds_the_current_branch_whole_or_says_what_is_missing(fol
     assert "blob is missing" in await Sessions(store).export(session, format=format)
 
 
-@pytest.mark.parametrize("path", sorted(DATA.glob("qi-sessions/*.jsonl")), ids=lambda it: it.stem)
+@pytest.mark.parametrize(
+    "path", sorted(DATA.glob("qi-sessions/*.jsonl")), ids=lambda path: path.stem
+)
 async def test_qi_files_export_with_every_prompt(sessions, path):
     session = await sessions.open_file(path)
     assert headings(await sessions.export(session)).count("User") == session.usage().turns
 
 
-async def test_unknown_format(sessions):
+async def test_unknown_export_format_is_refused(sessions):
     with pytest.raises(InvalidInput, match="Use md, html, json or jsonl"):
         await sessions.export(await sessions.new(), format="pdf")
 

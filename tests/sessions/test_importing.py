@@ -22,7 +22,9 @@ def file(tmp_path):
     """Write text, or a record on each line, and return the path."""
 
     def write(*records, name="session.jsonl"):
-        lines = (it if isinstance(it, str) else json.dumps(it) + "\n" for it in records)
+        lines = (
+            record if isinstance(record, str) else json.dumps(record) + "\n" for record in records
+        )
         (tmp_path / name).write_bytes("".join(lines).encode())
         return tmp_path / name
 
@@ -43,7 +45,7 @@ async def test_export_comes_back_without_loss(store, file, format):
 
 
 @pytest.mark.parametrize("format", ["json", "jsonl"])
-async def test_export_as_an_editor_saves_it(sessions, file, format):
+async def test_export_imports_after_an_editor_has_saved_it(sessions, file, format):
     text, _ = await exported(format)
     saved = json.dumps(json.loads(text), indent=2) if format == "json" else text
     await sessions.import_file(file("\ufeff\r\n", saved.replace("\n", "\r\n\r\n")))
@@ -61,7 +63,7 @@ async def test_export_under_the_name_of_a_session_file_takes_that_id(sessions, f
     text, _ = await exported("jsonl")
     session = await sessions.import_file(file(text, name="20260101T000000_backup.jsonl"))
     found = await everything(session.store, "backup")
-    assert ([it["blobs"] for it in found["owned"]], len(found["blobs"])) == ([[b"\xff\0"]], 1)
+    assert ([owned["blobs"] for owned in found["owned"]], len(found["blobs"])) == ([[b"\xff\0"]], 1)
 
 
 async def test_version_that_is_no_number_is_damage(sessions, file):
@@ -88,10 +90,12 @@ async def test_file_in_a_session_folder_brings_its_blobs(sessions, folder):
     assert LONG in contents(await next_messages(await sessions.import_file(source.file)))
 
 
-@pytest.mark.parametrize("path", sorted(DATA.glob("qi-sessions/*.jsonl")), ids=lambda it: it.stem)
+@pytest.mark.parametrize(
+    "path", sorted(DATA.glob("qi-sessions/*.jsonl")), ids=lambda path: path.stem
+)
 async def test_qi_file_imports_as_it_opens(sessions, path):
     opened, imported = await sessions.open_file(path), await sessions.import_file(path)
-    assert [it.id for it in imported.branch()] == [it.id for it in opened.branch()]
+    assert [entry.id for entry in imported.branch()] == [entry.id for entry in opened.branch()]
     assert await sessions.info(imported) == await sessions.info(opened)
 
 
@@ -100,7 +104,7 @@ async def test_pi_session_gives_the_model_what_pi_would(store):
     assert (session.title, session.cwd, session.branch_points) == ("The grey button", "/project", 1)
     assert (session.model, session.thinking) == ("anthropic/claude-sonnet-4-5", "medium")
     assert (session.usage().total_tokens, session.usage().cache_read_tokens) == (539, 450)
-    [prompt] = (it for it in session.entries if it.id == "854e76ef")
+    [prompt] = (entry for entry in session.entries if entry.id == "854e76ef")
     [image] = prompt["qi_core"]["attachments"]
     assert (await store.get_blob(session.id, image["blob"])).startswith(b"\x89PNG")
 
@@ -270,7 +274,7 @@ async def test_q_code_record_of_a_later_release_is_kept(sessions, file):
     assert (session.entries[0]["custom_type"], said(session)) == ("q-code.later", ["q"])
 
 
-async def test_file_that_is_missing_a_folder_or_too_large(sessions, tmp_path):
+async def test_missing_file_folder_and_oversized_file_are_refused(sessions, tmp_path):
     for path, says in ((tmp_path / "nope", "Check the path"), (tmp_path, "is not a file")):
         with pytest.raises(InvalidInput, match=says):
             await sessions.import_file(path)

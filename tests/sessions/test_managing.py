@@ -47,7 +47,7 @@ async def test_a_list_has_the_cost_if_it_is_known(store):
         session = await sessions.new(id=id)
         await Runtime(model=ScriptedModel(reply, price=price)).run("q", session=session)
     await store.create({"type": "session", "version": 2, "id": "older"}, [], summary={"turns": 1})
-    costs = {it.id: it.cost for it in (await sessions.list()).items}
+    costs = {info.id: info.cost for info in (await sessions.list()).items}
     assert costs == {"priced": 0.11, "unpriced": None, "older": None}
 
 
@@ -60,7 +60,7 @@ async def test_list_by_pages_and_by_project(store, project):
 
     first = await sessions.list(limit=3)
     second = await sessions.list(limit=3, cursor=first.cursor)
-    assert [it.id for it in [*first.items, *second.items]] == list("bedca")
+    assert [info.id for info in [*first.items, *second.items]] == list("bedca")
     assert second.cursor is None
     assert await ids(sessions.list(cwd=project / ".." / project.name)) == ["b", "d"]
     for mistake in ({"cursor": "'; --"}, {"limit": 0}):
@@ -113,7 +113,7 @@ async def test_delete_takes_blobs_and_owned_sessions_and_nothing_else(store):
     sessions, session = Sessions(store), await full_session(store)
     await full_session(store, "full2")
     other = await everything(store, "full2")
-    [digest] = next(it for it in session.entries if it.type == "tool")["qi_core"]["blobs"]
+    [digest] = next(entry for entry in session.entries if entry.type == "tool")["qi_core"]["blobs"]
     await sessions.delete(session)
     assert await store.get_blob("full", digest) is None
     for gone in (store.read("full-child"), sessions.delete("full"), sessions.restore("full")):
@@ -151,8 +151,8 @@ async def test_purge_takes_only_what_has_long_been_in_the_trash(store, project):
     await trashed_days_ago(store, "older", 400)
     await sessions.trash("old")  # which does not start its time anew
 
-    assert [it.id for it in await sessions.purge(dry_run=True)] == ["older", "old"]
-    assert [it.id for it in await sessions.purge(cwd=project)] == ["old"]
+    assert [info.id for info in await sessions.purge(dry_run=True)] == ["older", "old"]
+    assert [info.id for info in await sessions.purge(cwd=project)] == ["old"]
     assert await sessions.purge(only=["live", "recent"]) == []
     await sessions.purge(older_than=timedelta(), progress=lambda *step: steps.append(step))
     assert steps == [(1, 2), (2, 2)]
@@ -241,14 +241,14 @@ async def test_old_object_cannot_change_a_new_session_with_its_id(store):
     assert await everything(store, "s") == before
 
 
-async def test_purge_takes_one_id_as_an_id():
+async def test_purge_takes_a_string_for_only_as_one_id():
     store = MemoryStore()
     for id in ("a", "ab"):
         await trashed_days_ago(store, id, 31)
-    assert [it.id for it in await Sessions(store).purge(only="ab")] == ["ab"]
+    assert [info.id for info in await Sessions(store).purge(only="ab")] == ["ab"]
 
 
-async def test_url_in_place_of_a_store():
+async def test_url_in_place_of_a_store_is_refused():
     sessions = Sessions(MemoryStore())
     with pytest.raises(ConfigError, match="open_store"):
         Sessions("sqlite:///a.db")
@@ -262,4 +262,6 @@ async def test_a_title_or_a_tag_that_is_no_string_changes_nothing():
     for call in (sessions.tag("s", [7]), sessions.fork("s", title=7), sessions.rename("s", 7)):
         with pytest.raises(InvalidInput, match="as a string"):
             await call
-    assert [(it.id, it.title, it.tags) for it in (await sessions.list()).items] == [("s", "", ())]
+    assert [(info.id, info.title, info.tags) for info in (await sessions.list()).items] == [
+        ("s", "", ())
+    ]

@@ -32,7 +32,7 @@ def lines_of(path):
 
 
 @each_sample
-async def test_we_compute_what_qi_computes(sessions, sample):
+async def test_reading_a_qi_file_agrees_with_qi(sessions, sample):
     expected = expected_of(sample)
     session = await sessions.open(expected["id"])
     # qi makes up ids for version 1, which the samples give as positions.
@@ -66,7 +66,7 @@ async def test_a_list_counts_the_branch_that_opens(sessions, folder, links, mess
     said = {"type": "message", "role": "user", "content": "hi"}
     lines = [header, *({**said, "id": id, "parentId": parent} for id, parent in links)]
     (folder / "20260101T000000_tree.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    [listed] = [it for it in (await sessions.list()).items if it.id == "tree"]
+    [listed] = [info for info in (await sessions.list()).items if info.id == "tree"]
     assert listed.messages == len((await sessions.open("tree")).branch()) == messages
 
 
@@ -84,7 +84,7 @@ async def test_messages_only_history_is_that_of_qi(sessions, sample):
 
 
 @each_sample
-async def test_going_on_shows_the_model_earlier_tools_and_changes_no_entry(sessions, sample):
+async def test_continuing_shows_the_model_earlier_tools_and_changes_no_entry(sessions, sample):
     session = await sessions.open(expected_of(sample)["id"])
     results = [entry["result"] for entry in session.branch() if entry.type == "tool"]
     messages = await next_messages(session)

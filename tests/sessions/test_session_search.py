@@ -23,7 +23,7 @@ async def test_match_names_its_entry_and_shows_the_text_around_it(store):
     assert match.snippet == f"…{'Straße ' * 5}the OAuth token {'x' * 33}…"
 
 
-async def test_any_case_any_script_and_no_syntax(store):
+async def test_search_ignores_case_in_any_script_and_has_no_syntax(store):
     sessions = Sessions(store)
     texts = {
         "zh": "帮我修复登录问题",
@@ -54,7 +54,7 @@ async def test_search_agrees_with_a_plain_scan(store):
     for id, prompt in texts.items():
         await talk(await sessions.new(id=id), prompt, "-")
     for sought in (text(rng.randint(1, 4)) for _ in range(60)):
-        expected = [id for id, it in texts.items() if sought.casefold() in it.casefold()]
+        expected = [id for id, text in texts.items() if sought.casefold() in text.casefold()]
         assert await found(sessions, sought) == expected, sought
 
 
@@ -78,7 +78,7 @@ async def test_search_by_pages_and_by_project(store, project):
     first = await sessions.search("needle", limit=2)
     await talk(await sessions.new(), "a needle that comes between two pages", "-")
     second = await sessions.search("needle", limit=2, cursor=first.cursor)
-    assert [it.session.id for it in [*first.items, *second.items]] == list("edba")
+    assert [match.session.id for match in [*first.items, *second.items]] == list("edba")
     assert second.cursor is None
     assert await found(sessions, "needle", cwd=project) == ["b"]
 

@@ -94,7 +94,7 @@ async def test_fork_copies_one_branch_with_its_ids_and_blobs_to_another_store(st
     assert said(await runtime.sessions.open(source.id)) == ["q1", "a1", "q2", "a2"]
 
 
-async def test_id_prefix_with_two_matches(store):
+async def test_id_prefix_with_two_matches_is_ambiguous(store):
     sessions = Sessions(store)
     for id in ("ab", "abc1", "abc2"):
         await sessions.new(id=id)
@@ -157,7 +157,7 @@ async def test_object_of_a_deleted_session_cannot_join_a_new_one_of_that_id(stor
         await talk(old, "more", "a")
 
 
-async def test_rename_during_the_first_save():
+async def test_rename_during_the_first_save_is_not_lost():
     creating = asyncio.Event()
 
     class Slow(MemoryStore):
