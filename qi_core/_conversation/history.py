@@ -421,7 +421,8 @@ class History:
         if call_id not in self._open_results:
             # qi stores no calls, and ours can be lost to damage or a compaction.
             call_id = new_call_id(entry_id)
-            call = StoredCall({"id": call_id, "name": outcome.name, "arguments": outcome.arguments})
+            fields = {"id": call_id, "name": outcome.name, "arguments": outcome.arguments_text}
+            call = StoredCall(fields)
             self._add_calls(entry_id, self._narration, [call], None)
         result = self._open_results.pop(call_id)
         result.entry_id = entry_id

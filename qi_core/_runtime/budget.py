@@ -79,7 +79,7 @@ class BudgetTracker:
         for view in map(read_entry, entries):
             # A provider that counts nothing must not make the budget endless.
             if isinstance(view, ModelReply) and view.tokens == {} and view.estimated_tokens:
-                written = view.text + "".join(call.arguments for call in view.calls)
+                written = view.content + "".join(call.arguments for call in view.calls)
                 self._estimated_tokens += view.estimated_tokens + estimate_tokens(written)
 
     # The clock
@@ -153,4 +153,5 @@ class BudgetTracker:
 
 
 def _used_up(amount: str) -> str:
-    return f"The turn has used up its budget of {amount}. Raise the budget to continue."
+    # A parent model reads this too, in the report of a subagent that has reached a limit.
+    return f"The turn has used up its budget of {amount}. Raise that to go on."

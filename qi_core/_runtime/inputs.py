@@ -103,7 +103,7 @@ class Inputs:
             raise InvalidInput("This run is over. Send the message as the prompt of another.")
         message.needs_saving = True
         self.queue.append(message)
-        self._save_soon()
+        self.save_soon()
         if self.on_add:
             self.on_add()
 
@@ -212,7 +212,7 @@ class Inputs:
         if messages:
             self.queue[:] = [message for message in self.queue if message not in messages]
             self._release(messages)
-            self._save_soon()
+            self.save_soon()
 
     def _release(self, messages: Sequence[Queued]) -> None:
         """Note that messages will not be sent. If this run is over, the next run stores that."""
@@ -224,12 +224,12 @@ class Inputs:
     def _is_stored(self, id: str) -> bool:
         return self._turn is not None and self._turn.log.tree.has(id)
 
-    def _save_soon(self) -> None:
+    def save_soon(self) -> None:
+        """Start to bring the log up to date with the queue, in the background."""
         if not self.closed and (self._saver is None or self._saver.done()):
             self._saver = asyncio.create_task(self._save(), name="qi queue")
 
     async def _save(self) -> None:
-        """Bring the log up to date with the queue, while the turn is busy with something else."""
         if not (turn := self._turn):
             return
         log = turn.log

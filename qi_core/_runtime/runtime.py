@@ -340,7 +340,10 @@ class Runtime:
         check_session(session)
         cache = None if cache is None else check_cache(cache)
         thinking = check_thinking(thinking)
-        await self._start_work()
+        await self._state.start()
+        if model is not None:  # a model that is refused must not stop the keepalive
+            await self._state.models.switch(model)
+        await self._stop_keepalive()
         await between_turns.configure(self._state, session, model, thinking, cache)
 
     async def preview(

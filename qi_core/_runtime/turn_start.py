@@ -67,13 +67,13 @@ class TurnFactory:
             prompt_model, prompt_tools = message.prompt.model, message.prompt.tools
         else:
             stored = _options_of_last_prompt(session._log)
-            prompt_model, prompt_tools = stored.prompt_model, stored.prompt_tools
+            prompt_model, prompt_tools = stored.prompt_model or None, stored.prompt_tools
         given = self.options.get("model")
         if prompt_model and (given or not models.may_replace(session)):
             prompt_model = None
         if not (message or given or prompt_model):
             given = models.name_to_resume_on(session)
-        model, change_notice = await models.choose(given or prompt_model or None, session)
+        model, change_notice = await models.choose(given or prompt_model, session)
         unknowns_notice = await models.introduce(model, session)
 
         settings = attrs.evolve(
@@ -108,6 +108,7 @@ class TurnFactory:
         for text in filter(None, [change_notice, unknowns_notice, *state.log.damage[:10]]):
             state.notify(text)
         await state.report_new_notices()
+        state.start = len(state.log.tree)
         return Turn(state, inputs, self.peers)
 
 
@@ -398,6 +399,8 @@ async def _open(turn: Turn, *drafts: Json) -> None:
             thinking_chosen=settings.thinking_chosen,
             model_given=settings.model_given,
         )
+    if state.log.handed_back:  # taken back after the last run, and a crash must not send them
+        turn.inputs.save_soon()
     turn.is_open = True
     try:
         await state.log.append(*changes, *drafts)

@@ -58,6 +58,14 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
+def _copied(value: T) -> T:
+    """Return a copy of a value, so that a reader cannot change the session."""
+    try:
+        return copy.deepcopy(value)
+    except RecursionError:  # only another program stores a value that is nested so deeply
+        return value
+
+
 def _count(value: Any) -> int:
     return value if type(value) is int else 0
 
@@ -435,11 +443,13 @@ class ToolOutcome(EntryView):
 
     call_id: str = _qi_field("call_id", as_text)
     name: str = _field("tool", as_text)
-    arguments: Mapping[str, Any] = _field("args", lambda value: copy.deepcopy(as_object(value)))
+    arguments: Mapping[str, Any] = _field("args", lambda value: _copied(as_object(value)))
+    arguments_text: str = _field("args", as_text)
+    """The arguments as JSON text."""
     text: str = _field("result", as_text)
     failed: bool = _field("status", lambda status: bool(status == "error"))
     error: str = _field("error", as_text)
-    details: Any = _field("details", copy.deepcopy)
+    details: Any = _field("details", _copied)
     exit_code: int | None = _field("exit_code", _optional(int, int))
     duration_ms: float | None = _field("duration_ms", _number)
     images: Sequence[StoredFile] = _qi_field("images", _list_of(StoredFile))
@@ -581,7 +591,7 @@ class CustomEntry(EntryView):
     custom_type: str = _field("custom_type", as_text)
     source: str = _field("source", as_text)
     """The plugin that appended the entry."""
-    data: Any = _field("data", copy.deepcopy)
+    data: Any = _field("data", _copied)
 
     @property
     def has_data(self) -> bool:
@@ -663,7 +673,7 @@ class JobEnding(EntryView):
 
     status: str = _field("status", as_text)
     text: str = _field("text", as_text)
-    output: Any = _field("output", copy.deepcopy)
+    output: Any = _field("output", _copied)
     notices: Sequence[str] = _field("notices", _texts)
     used: Mapping[str, Any] = _field("used", as_object)
     error: str = _field("error", as_text)

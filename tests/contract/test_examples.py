@@ -59,7 +59,7 @@ CASES = {
     "13_budget": (
         [],
         "",
-        "limit at $0.06: The turn has used up its budget of $0.05. Raise the budget to continue.\n"
+        "limit at $0.06: The turn has used up its budget of $0.05. Raise that to go on.\n"
         "completed at $0.18: All read.",
     ),
     "14_typed_output": ([], "", "reject ['There are no tests.']\nNone"),

@@ -7,6 +7,7 @@ from support import assert_valid, contents, next_messages, said, tool_entries
 from support.provider import says
 
 from qi_core import Runtime, Sessions, ToolResult, hookimpl, tool
+from qi_core.chat import transcript
 from qi_core.extensions import coding
 from qi_core.models import ChatCompletions
 from qi_core.stores import MemoryStore
@@ -144,3 +145,21 @@ async def test_only_the_newest_compaction_shapes_the_context(first_kept, kept):
     summary, *rest = filter(None, contents(await next_messages(await Sessions(store).open("s"))))
     assert "newer" in summary
     assert rest == [*kept, "go on"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "sent"),
+    [('"{\\"path\\":\\"x\\"}"', '{"path":"x"}'), ('{"a":' * 600 + "1" + "}" * 600, "{}")],
+    ids=["as a string", "nested very deeply"],
+)
+async def test_odd_arguments_in_a_file_of_another_program(tmp_path, stored, sent):
+    lines = [
+        '{"type":"session","version":2,"id":"s"}',
+        '{"type":"message","role":"user","content":"Read it."}',
+        f'{{"type":"tool","tool":"read","args":{stored},"status":"ok","result":"Text."}}',
+    ]
+    (tmp_path / "s.jsonl").write_text("\n".join(lines) + "\n")
+    session = await Sessions(MemoryStore()).open_file(tmp_path / "s.jsonl")
+    assert [block.kind for block in await transcript(session)] == ["user", "tool"]
+    messages = await next_messages(session)
+    assert messages[1]["tool_calls"][0]["function"]["arguments"] == sent

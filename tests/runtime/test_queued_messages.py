@@ -252,3 +252,32 @@ async def test_a_stored_message_that_a_hook_refuses_is_refused_only_once():
     assert (await runtime.resume(session)).notices == ("No.",)
     session = await Sessions(session.store).open(session.id)
     assert (await runtime.run("more", session=session)).notices == ()
+
+
+@pytest.mark.parametrize("next_run", ["prompt", "resume"])
+async def test_steering_taken_back_after_a_failure_is_not_sent_after_a_crash(next_run):
+    store, after_crash = MemoryStore(), MemoryStore()
+
+    async def fail_once_steered(request):
+        await until(lambda: any(entry.type == "qi_core.queued" for entry in session.entries))
+        raise ModelError("Down.")
+
+    async def copy_the_store(request):
+        await asyncio.sleep(0)  # the queue is saved in the background
+        snapshot = await store.read(session.id)
+        await after_crash.create(snapshot.header, snapshot.entries, summary={})
+        return "Done."
+
+    runtime = Runtime(model=ScriptedModel(fail_once_steered, copy_the_store), store=store)
+    session = await runtime.sessions.new()
+    async with runtime.stream("One", session=session) as run:
+        run.steer("Taken back")
+        with pytest.raises(ModelError):
+            await run.result()
+    assert run.abort() == ("Taken back",)
+    await (runtime.run("Two", session=session) if next_run == "prompt" else runtime.resume(session))
+
+    model = ScriptedModel("Done.", "Done again.")
+    await Runtime(model=model).resume(await Sessions(after_crash).open(session.id))
+    assert "One" in told(model.requests[0])
+    assert "Taken back" not in told(model.requests[-1])
