@@ -149,7 +149,7 @@ async def test_purge_takes_only_what_has_long_been_in_the_trash(store, project):
     await trashed_days_ago(store, "recent", 29)
     await trashed_days_ago(store, "old", 31, project)
     await trashed_days_ago(store, "older", 400)
-    await sessions.trash("old")  # which does not start its time anew
+    await sessions.trash("old")  # trashing again does not reset its age
 
     assert [info.id for info in await sessions.purge(dry_run=True)] == ["older", "old"]
     assert [info.id for info in await sessions.purge(cwd=project)] == ["old"]
@@ -223,7 +223,12 @@ async def test_changing_a_copy_never_changes_the_original(store):
     original = await full_session(source)
     await Sessions(source).copy(original, to=store)
     before, copies = await everything(source, "full"), Sessions(store)
-    for change in (copies.delete, copies.trash, copies.restore, lambda it: copies.rename(it, "x")):
+    for change in (
+        copies.delete,
+        copies.trash,
+        copies.restore,
+        lambda target: copies.rename(target, "x"),
+    ):
         with pytest.raises(InvalidInput, match=r"Sessions\(session.store\)"):
             await change(original)
     assert await everything(source, "full") == await everything(store, "full") == before
@@ -235,7 +240,7 @@ async def test_old_object_cannot_change_a_new_session_with_its_id(store):
     await sessions.delete("s")
     await talk(await sessions.new(id="s", title="New"), "q", "a")
     before = await everything(store, "s")
-    for change in (sessions.delete, sessions.trash, lambda it: sessions.rename(it, "x")):
+    for change in (sessions.delete, sessions.trash, lambda target: sessions.rename(target, "x")):
         with pytest.raises(Conflict, match="id was used again"):
             await change(old)
     assert await everything(store, "s") == before

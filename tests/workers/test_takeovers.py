@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 
 class FaultyStore(PostgresStore):
-    """Fails one append of each session in `faults`: its number, and whether it lands."""
+    """A store that fails one append per session. `faults` has its number and whether it lands."""
 
     def __init__(self, dsn):
         super().__init__(dsn, lease_seconds=1)

@@ -75,7 +75,7 @@ async def test_every_turn_finishes_once_and_in_order_despite_kills_stalls_and_an
         async with PostgresStore(server.dsn, timeout=lease) as store:
             fleet = Fleet(store)
             ids = [(await fleet.sessions.new()).id for _ in range(200)]
-            # A session's turns are next to each other in the queue, so workers reach for all.
+            # A session's turns are next to each other in the queue, so workers race for them.
             jobs = [
                 await fleet.submit(f"{name} mark {steps}", session=id)
                 for id in ids
@@ -210,7 +210,7 @@ async def test_sigterm_lets_a_turn_end_and_takes_no_other(workers, fleet, dsn, p
     unstarted = await fleet.submit("b mark 1")
     beat = "SELECT last_heartbeat FROM procrastinate_workers"
     earlier = sql(dsn, beat)
-    await until(lambda: sql(dsn, beat) != earlier)  # or another would take the turn over
+    await until(lambda: sql(dsn, beat) != earlier)  # or another worker would take the turn over
 
     (project / "go").touch()
     assert results((await job.result()).session) == ["waited"]
