@@ -110,11 +110,7 @@ class Conflict(StoreError):
 
 
 class ModelError(QiError):
-    """A request to a model failed.
-
-    A `Model` sets `retryable` if the same request may succeed later, and `retry_after` if the
-    provider said how many seconds to wait. `status` is the HTTP status, if there was one.
-    """
+    """A request to a model failed. A `Model` sets the fields so that the runtime can retry."""
 
     refused: Literal["images", "reasoning"] | None = None
     """The part of the history that the provider refused. The turn continues without that part."""
@@ -129,8 +125,11 @@ class ModelError(QiError):
     ) -> None:
         super().__init__(message)
         self.status = status
+        """The HTTP status of the provider's response, if there was one."""
         self.retryable = retryable
+        """Whether the same request may succeed later."""
         self.retry_after = retry_after
+        """The seconds to wait before a retry, if the provider said how long."""
 
 
 class AuthenticationFailed(ModelError):
