@@ -8,6 +8,7 @@ import asyncio
 import os
 
 from qi_core import Context, Runtime, Session, tool
+from qi_core.entries import ToolOutcome
 from qi_core.stores import PostgresStore
 from qi_core.testing import Call, ScriptedModel
 from qi_core.workers import Fleet, Worker
@@ -38,8 +39,8 @@ async def main() -> None:
         await result.session.decide(result.session.pending[0].id, allow=True)
         job = await fleet.resume(result.session, context=context)
         async for entry in job.entries():
-            if entry.type == "tool":
-                print(entry["result"])
+            if isinstance(entry.view, ToolOutcome):
+                print(entry.view.text)
         print((await job.result()).text)
 
         worker.stop()

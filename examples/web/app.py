@@ -23,6 +23,7 @@ from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 from pydantic import BaseModel, PositiveFloat, StrictBool
 
 from qi_core import Budget, Entry, QiError, Run, Runtime, Session, errors, tool
+from qi_core.entries import Answer, ModelReply, ToolOutcome, UserMessage
 from qi_core.extensions import coding
 from qi_core.models import ChatCompletions, Model
 from qi_core.stores import open_store
@@ -162,16 +163,20 @@ def stream(run: Run, stack: AsyncExitStack) -> StreamingResponse:
 
 
 def is_answer(entry: Entry) -> bool:
-    return entry.get("role") == "assistant" and not entry.get("qi_core", {}).get("interrupted")
+    return isinstance(entry.view, Answer) and not entry.view.interrupted
 
 
 def is_shown(entry: Entry) -> bool:
-    spoken = entry.type == "message" or entry.get("custom_type") == "assistant_narration"
-    silent = entry.get("injected_by") or entry.get("qi_core", {}).get("empty")
-    return entry.type == "tool" or (spoken and bool(entry.get("content")) and not silent)
+    match entry.view:
+        case UserMessage(text=text, injected_by="") | ModelReply(text=text):
+            return bool(text)
+    return isinstance(entry.view, ToolOutcome)
 
 
 def line(entry: Entry) -> dict[str, str]:
-    if entry.type == "tool":
-        return {"role": "tool", "text": f"{entry['tool']}: {entry['result']}"}
-    return {"role": entry.get("role", "assistant"), "text": entry["content"]}
+    match entry.view:
+        case ToolOutcome(name=name, text=text):
+            return {"role": "tool", "text": f"{name}: {text}"}
+        case UserMessage(text=text):
+            return {"role": "user", "text": text}
+    return {"role": "assistant", "text": entry.view.content}

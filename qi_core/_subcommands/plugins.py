@@ -42,7 +42,8 @@ def run_plugin_subcommand(name: str, call: SubcommandCall) -> Outcome | None:
     """Run the subcommand that a plugin provides under this name. Return None if none does."""
     builder = call.builder()
     plugins = builder.plugin_loader.discover()
-    offered = (it for hook in Hooks(plugins)[Specs.qi_subcommands] for it in hook.call_sync() or ())
+    hooks = Hooks(plugins)[Specs.qi_subcommands]
+    offered = (command for hook in hooks for command in hook.call_sync() or ())
     subcommand = next((candidate for candidate in offered if candidate.name == name), None)
     notices = builder.notices(plugins)
     if subcommand is None:

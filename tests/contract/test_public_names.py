@@ -1,8 +1,8 @@
 """Every public name is a promise, so a change to them must be deliberate."""
 
+import importlib.metadata
 import subprocess
 import sys
-import typing
 from types import ModuleType
 
 import promises
@@ -41,9 +41,12 @@ def test_root_is_small_and_has_no_other_names():
     assert len(names) <= 40
 
 
-def test_no_public_signature_names_a_private_class():
-    classes = [it for it in surface.reached().values() if it.is_class]
-    assert [it.name for it in classes if not typing.is_typeddict(it.value)] == []
+def test_every_type_in_a_public_signature_can_be_imported():
+    assert [*surface.reached()] == []
+
+
+def test_the_version_is_that_of_the_distribution():
+    assert qi_core.__version__ == importlib.metadata.version("qi-core")
 
 
 def test_importing_loads_nothing_heavy_and_leaves_the_process_alone():
