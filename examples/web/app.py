@@ -23,7 +23,7 @@ from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 from pydantic import BaseModel, PositiveFloat, StrictBool
 
 from qi_core import Budget, Entry, QiError, Run, Runtime, Session, errors, tool
-from qi_core.entries import Answer, ModelReply, ToolOutcome, UserMessage
+from qi_core.entries import ModelAnswer, ModelReply, ToolOutcome, UserMessage
 from qi_core.extensions import coding
 from qi_core.models import ChatCompletions, Model
 from qi_core.stores import open_store
@@ -163,7 +163,7 @@ def stream(run: Run, stack: AsyncExitStack) -> StreamingResponse:
 
 
 def is_answer(entry: Entry) -> bool:
-    return isinstance(entry.view, Answer) and not entry.view.interrupted
+    return isinstance(entry.view, ModelAnswer) and not entry.view.interrupted
 
 
 def is_shown(entry: Entry) -> bool:

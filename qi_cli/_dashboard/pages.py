@@ -167,7 +167,7 @@ class Pages:
     def _subagent_title(self, session: Session) -> str:
         """Return a subagent's title, unless it would reveal a prompt that must stay hidden."""
         first = session.entries[0].view if session.entries else None
-        prompt = first.fields.get("prompt") if isinstance(first, StoredAssignment) else None
+        prompt = first.prompt if isinstance(first, StoredAssignment) else None
         if isinstance(prompt, str):
             # A subagent that was given no title is named after the start of its prompt.
             quotes_prompt = " ".join(prompt.split()).startswith(session.title)

@@ -14,19 +14,19 @@ import attrs
 
 from qi_core import Entry, Session, Usage
 from qi_core.entries import (
-    Answer,
     BranchSummary,
     CompactionFailure,
     CompactionSummary,
     Decision,
     EntryView,
+    ModelAnswer,
     ModelChange,
     ModelReply,
     Pause,
+    ProviderRefusal,
     Pruning,
-    Refusal,
     Resumption,
-    SideRequest,
+    SideCallEntry,
     SubagentUsage,
     Thinking,
     ToolOutcome,
@@ -37,7 +37,7 @@ from qi_core.entries import (
 _NOTE_NAMES: dict[type[EntryView], str] = {
     Pause: "Paused for a decision",
     Resumption: "Resumed",
-    Refusal: "Refused images or reasoning left out",
+    ProviderRefusal: "Refused images or reasoning left out",
     CompactionFailure: "Compaction failed",
     SubagentUsage: "Usage of",
     BranchSummary: "Summary of another branch",
@@ -131,7 +131,7 @@ class Timeline:
         if number == len(self._turns) and self._session.pending:
             status = "paused"
         else:
-            status = _format_code(turn_status(reversed(views))) or "ended"
+            status = turn_status(self._entries[whole.start : whole.stop])
         return Turn(
             number=number,
             time=views[0].timestamp,
@@ -180,7 +180,7 @@ def _step_row(step: ModelReply, number: int, span: _Span | None) -> Row:
     return Row(
         kind="step",
         name=f"Step {number:,}",
-        detail="answer" if isinstance(step, Answer) else "",
+        detail="answer" if isinstance(step, ModelAnswer) else "",
         problem=problem,
         chars=_format_size(step, "content", step.text),
         span=span,
@@ -233,7 +233,7 @@ def _untimed_row(view: EntryView) -> Row | None:
         case Pruning():
             name = "Tool results cleared" if view.clears else "Tool results offloaded"
             return Row(kind="note", name=name)
-        case SideRequest():
+        case SideCallEntry():
             return Row(kind="note", name="Side call:", detail=_format_code(view.purpose))
         case CompactionSummary():
             tokens = _valid_amount(view.tokens_before)

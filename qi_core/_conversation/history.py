@@ -60,6 +60,9 @@ def _count_bytes(wanted: bytes, data: bytes) -> int:
     return len(data) - len(data.translate(None, wanted))
 
 
+_OUTCOME_UNKNOWN_TOKENS = estimate_tokens(OUTCOME_UNKNOWN)
+
+
 @attrs.define
 class Item:
     """One message of the history, with what compaction needs to know about it."""
@@ -212,7 +215,7 @@ class History:
         subject = "the conversation so far"
         self._add_facts(compaction.facts)
         # The prompt goes first. After the summary it would read as a request to do the work again.
-        prompt = log.tree.get(compaction.prompt_id)
+        prompt = log.tree.get(compaction._prompt_id)
         if prompt and isinstance(message := prompt.view, views.Message):
             self._add_prompt(prompt.id, message, None, await self._attachments(log, message))
             subject += ", with what is already done of the request above"
@@ -223,15 +226,15 @@ class History:
         match view:
             case views.ToolStarted():
                 if result := self._open_results.get(view.call_id):
-                    self._set_result(result, OUTCOME_UNKNOWN)
+                    self._set_result(result, OUTCOME_UNKNOWN, _OUTCOME_UNKNOWN_TOKENS)
             case views.Pause():  # at a pause, no open call has started
                 for result in self._open_results.values():
-                    self._set_result(result, _NOT_STARTED)
+                    self._set_result(result, _NOT_STARTED, estimate_tokens(_NOT_STARTED))
             case views.Thinking():
                 self._add_thinking(id, view)
             case views.Facts():
                 self._add_facts(view.facts)
-            case views.Refusal() if view.model == self.model:
+            case views.ProviderRefusal() if view.model == self.model:
                 self.leave_out(view.part)
             case views.Resumption():
                 self._has_unsent_prompt = False
@@ -243,7 +246,7 @@ class History:
     def _add_compaction_step(self, view: EntryView) -> None:
         match view:
             case views.Pruning():
-                self._prune(view.shown_chars, view.recall_tool)
+                self._prune(view._shown_chars, view._recall_tool)
                 self.last_pruning = "clear" if view.clears else "offload"
             case views.CompactionSummary():
                 self._has_shrunk = True
@@ -339,16 +342,16 @@ class History:
         if thinking.model != self.model:
             return
         text = thinking.text
-        self._reasoning.update(thinking.signed)
-        if (tags := thinking.tags) is not None:
+        self._reasoning.update(thinking._signed)
+        if (tags := thinking._tags) is not None:
             self._tagged_reasoning = text.join(tags)
-        elif thinking.field:
-            self._reasoning[thinking.field] = text
+        elif thinking._reply_field:
+            self._reasoning[thinking._reply_field] = text
         self._reasoning_tokens = estimate_tokens(text)
 
     def _add_model_reply(self, id: str, reply: views.ModelReply) -> None:
         text = reply.text
-        if isinstance(reply, views.Answer):
+        if isinstance(reply, views.ModelAnswer):
             if text.strip():
                 self._push_reply(id, text, {"content": text}, 0, reply)
             self._end_step()
@@ -356,7 +359,7 @@ class History:
                 self.open_prompt = None
         elif calls := reply.calls:
             self._add_calls(id, text, calls, reply)
-        else:  # qi wrote this, and the calls are in the tool entries that follow
+        else:  # qi-coding-agent wrote this, and the calls are in the tool entries that follow
             self._step_entry_id = self._step_entry_id or id
             self._narration = text
 
@@ -379,9 +382,9 @@ class History:
 
     def _note_request(self, item: Item, reply: views.ModelReply) -> None:
         """Keep what a reply's entry records about the request that it answered."""
-        if (digest := reply.request_digest) and reasoning.is_signed(item.message):
+        if (digest := reply._request_digest) and reasoning.is_signed(item.message):
             self.request_digests[reasoning.signature_key(item.message)] = digest
-        if (estimated := reply.estimated_tokens) > 0 and reply.model == self.model:
+        if (estimated := reply._estimated_tokens) > 0 and reply.model == self.model:
             self.accepted_tokens = estimated
             counted = (reply.tokens or {}).get("prompt_tokens")
             if type(counted) is int and counted > 0:
@@ -397,15 +400,15 @@ class History:
         wire_calls, results, tokens = [], {}, 0
         for call in calls:
             id, function = call.id, _wire_function(call)
-            replay = call.replay if is_own_model else {}
-            wire_id = (call.provider_id if replay else "") or id
+            replay = call._replay if is_own_model else {}
+            wire_id = (call._provider_id if replay else "") or id
             while not wire_id or wire_id in self._used_call_ids:
                 wire_id = new_call_id(id + wire_id)
             self._used_call_ids.add(wire_id)
             wire_calls.append({**replay, "id": wire_id, "type": "function", "function": function})
             tokens += estimate_tokens(function["name"] + function["arguments"])
             tokens += 4 * _MESSAGE_TOKENS
-            content = OUTCOME_UNKNOWN if call.read_only else _NOT_STARTED
+            content = OUTCOME_UNKNOWN if call._start_unrecorded else _NOT_STARTED
             message = {"role": "tool", "tool_call_id": wire_id, "content": content}
             results[id] = Item("result", message, content, len(content) // 3)
         fields = {"content": text if text.strip() else None, "tool_calls": wire_calls}
@@ -419,16 +422,17 @@ class History:
     def _add_result(self, entry_id: str, outcome: views.ToolOutcome, text: str) -> None:
         call_id = outcome.call_id
         if call_id not in self._open_results:
-            # qi stores no calls, and ours can be lost to damage or a compaction.
+            # qi-coding-agent stores no calls, and ours can be lost to damage or a compaction.
             call_id = new_call_id(entry_id)
-            fields = {"id": call_id, "name": outcome.name, "arguments": outcome.arguments_text}
+            fields = {"id": call_id, "name": outcome.name, "arguments": outcome._arguments_text}
             call = StoredCall(fields)
             self._add_calls(entry_id, self._narration, [call], None)
         result = self._open_results.pop(call_id)
         result.entry_id = entry_id
         if outcome.failed:
             self.failed_calls.add(result.message["tool_call_id"])
-        self._set_result(result, text if text.strip() else "(no output)")
+        text = text if text.strip() else "(no output)"
+        self._set_result(result, text, estimate_tokens(text))
 
     def _add_images(self, entry_id: str, outcome: views.ToolOutcome, content: Content) -> None:
         """Add a result with images. A tool's message takes only text, so the images follow it."""
@@ -439,9 +443,9 @@ class History:
             message = {"role": "user", "content": [label, *content.images]}
             self._push(Item("images", message, entry_id, len(content.images) * IMAGE_TOKENS))
 
-    def _set_result(self, result: Item, text: str) -> None:
+    def _set_result(self, result: Item, text: str, text_tokens: int) -> None:
         """Change a result in place, which is safe because no request has held it yet."""
-        tokens = estimate_tokens(text) + _MESSAGE_TOKENS
+        tokens = text_tokens + _MESSAGE_TOKENS
         self.tokens += tokens - result.tokens
         result.message["content"] = result.text = text
         result.tokens = tokens
@@ -505,7 +509,7 @@ def pruned_text(result: Item, shown_chars: int, recall_tool: str | None) -> str:
 
 def _kept_entries(log: Log, entry: Entry, compaction: views.CompactionSummary) -> list[Entry]:
     """Return the entries before a compaction that its summary does not replace."""
-    first = log.tree.get(compaction.first_kept_id)
+    first = log.tree.get(compaction._first_kept_id)
     kept: list[Entry] = []
     if first and first.id != entry.id:
         for ancestor in log.tree.ancestors(entry.parent_id):

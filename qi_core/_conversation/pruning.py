@@ -126,7 +126,7 @@ def recall_tool(window: int | None) -> Tool:
 
 async def _whole_text(log: Log, id: str) -> str:
     if entry := log.tree.get(id):
-        digest = entry.view.full_text_blob
+        digest = entry.view._full_text_blob
         if digest and (blob := await log.blob(digest)):
             return blob.decode(errors="replace")
         view, _ = await log.uncapped(entry)

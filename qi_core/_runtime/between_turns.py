@@ -5,11 +5,9 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from qi_core._messages import CacheMode, ThinkingLevel
-from qi_core._runtime.compaction import Compactor
 from qi_core._runtime.model_choice import NoModel, setting_changes
 from qi_core._runtime.request import Preview, RequestBuilder
 from qi_core._runtime.state import RuntimeState
-from qi_core._runtime.summarizer import summarize_branch
 from qi_core._session import entry_format
 from qi_core._session.session import Session
 from qi_core._util.text_and_json import valid_unicode
@@ -27,9 +25,11 @@ async def compact(
     options: _Options,
     focus: str | None,
 ) -> Compacted:
+    from qi_core._runtime.compaction import Compactor  # most processes never need it
+
     async with _with_lease(runtime, session, subagents, options) as request:
         return await Compactor(request).compact_now(
-            focus and request.turn.mask(valid_unicode(focus))
+            focus and request.state.mask(valid_unicode(focus))
         )
 
 
@@ -42,12 +42,14 @@ async def move_with_summary(
     focus: str | None,
 ) -> str | None:
     """Start a branch with a summary of the current one. With no summary, this does not move."""
+    from qi_core._runtime.summarizer import summarize_branch  # most processes never need it
+
     async with _with_lease(runtime, session, subagents, options) as request:
-        log = request.turn.log
+        log = request.state.log
         if entry_id is not None:
             log.check_entry(entry_id)
         left_at = str(log.current)
-        focus = focus and request.turn.mask(valid_unicode(focus))
+        focus = focus and request.state.mask(valid_unicode(focus))
         summary = await summarize_branch(request, entry_id, focus)
         if not summary:
             return None
@@ -113,9 +115,9 @@ async def _with_lease(
     events, settings = runtime.new_events(), runtime.turn_settings(options)
     async with session._log.hold():
         model, _ = await runtime.models.choose(options.get("model"), session)
-        turn = await runtime.turn_state(session, model, events, options, settings, subagents)
-        request = RequestBuilder(turn)
-        async with events.observing(turn.ctx):
+        state = await runtime.turn_state(session, model, events, options, settings, subagents)
+        request = RequestBuilder(state)
+        async with events.observing(state.ctx):
             await request.build_system_prompt()
             await request.refresh()
             yield request

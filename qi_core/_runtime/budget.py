@@ -78,9 +78,9 @@ class BudgetTracker:
         self._totals.extend(entries)
         for view in map(read_entry, entries):
             # A provider that counts nothing must not make the budget endless.
-            if isinstance(view, ModelReply) and view.tokens == {} and view.estimated_tokens:
+            if isinstance(view, ModelReply) and view.tokens == {} and view._estimated_tokens:
                 written = view.content + "".join(call.arguments for call in view.calls)
-                self._estimated_tokens += view.estimated_tokens + estimate_tokens(written)
+                self._estimated_tokens += view._estimated_tokens + estimate_tokens(written)
 
     # The clock
 

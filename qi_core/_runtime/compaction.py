@@ -56,9 +56,9 @@ class Compactor:
 
     def __init__(self, request: RequestBuilder) -> None:
         self._request = request
-        self._turn = request.turn
-        self._history = request.turn.history
-        self._settings = request.turn.runtime.compaction
+        self._state = request.state
+        self._history = request.state.history
+        self._settings = request.state.runtime.compaction
         self._has_warned = False
         self._obstacle = ""
         """Why the last summary was not made, or did not help."""
@@ -84,7 +84,7 @@ class Compactor:
             plan = (
                 "Older parts will be compacted." if self._settings.enabled else "Compact it soon."
             )
-            self._turn.notify(f"The context is {size / thresholds.window:.0%} full. {plan}")
+            self._state.notify(f"The context is {size / thresholds.window:.0%} full. {plan}")
 
     async def after_turn(self) -> None:
         """Make room if the next request would need it, and if that can help."""
@@ -96,7 +96,7 @@ class Compactor:
     async def after_overflow(self, overflow: ContextOverflow) -> None:
         """Make room that the provider says is lacking, or raise if nothing can be done."""
         size = self._request.size()
-        window = overflow.window or self._turn.profile.window
+        window = overflow.window or self._state.profile.window
         # Our own count has just been proved wrong, so at least half of the history goes.
         room = _tokens(self._replaceable(self._history.items)) // 2
         if window:
@@ -157,7 +157,7 @@ class Compactor:
         min_saving = 1 if self._is_urgent(goal) else goal.room * _WORTHWHILE_SHARE
         if pruning.tokens_saved(self._history.items, plan) < min_saving:
             return False
-        await self._apply(method, build_entry(plan, self._turn.runtime.toolset.recall_name))
+        await self._apply(method, build_entry(plan, self._state.runtime.toolset.recall_name))
         return True
 
     async def _try_summary(self, goal: _Goal) -> bool:
@@ -173,11 +173,11 @@ class Compactor:
             self._obstacle = "The summary made too little room."
         except (ModelError, ConfigError) as error:
             self._obstacle = f"No summary could be made. {error}"
-        await self._turn.record(entry_format.compaction_failed(failures + 1))
+        await self._state.record(entry_format.compaction_failed(failures + 1))
         notice = self._obstacle
         if failures + 1 == _MAX_FAILED_SUMMARIES:
             notice += " No more are tried while requests fit. To try one, use /compact."
-        self._turn.notify(notice)
+        self._state.notify(notice)
         return summarized
 
     async def _summarize(self, goal: _Goal) -> bool:
@@ -202,7 +202,7 @@ class Compactor:
         if isinstance(summary, Deny):
             obstacle = f"A plugin cancelled the summary: {summary.reason}"
             if goal.reason != "manual" and obstacle != self._obstacle:
-                self._turn.notify(obstacle)
+                self._state.notify(obstacle)
             self._obstacle = obstacle
             return False
         is_prompt_before_cut = any(item is prompt for item in items[:cut])
@@ -228,13 +228,13 @@ class Compactor:
 
     async def _apply(self, method: _Method, entry: Json) -> None:
         size_before = self._request.size()
-        await self._turn.record(entry)
+        await self._state.record(entry)
         await self._request.refresh()  # the tool that reads results back may now be offered
-        self._turn.events.emit(self._event(method, size_before))
+        self._state.events.emit(self._event(method, size_before))
 
     def _event(self, method: _Method, size_before: int) -> Compacted:
         return Compacted(
-            session_id=self._turn.log.id,
+            session_id=self._state.log.id,
             method=method,
             tokens_before=size_before,
             tokens_after=self._request.size(),
@@ -312,7 +312,7 @@ class Compactor:
             "model with a larger window.",
             status=refusal.status if refusal else None,
         )
-        error.window = (refusal and refusal.window) or self._turn.profile.window
+        error.window = (refusal and refusal.window) or self._state.profile.window
         return error
 
     def _remedy(self, largest_part: str | None) -> str:

@@ -55,7 +55,7 @@ class Gate:
 
     def __init__(
         self,
-        turn: TurnState,
+        state: TurnState,
         step: OpenStep,
         tools: Mapping[str, Tool],
         subagents: Delegation,
@@ -65,16 +65,16 @@ class Gate:
         """The answer of a guard that has ended the turn. Every call then gets a result."""
         self.held: list[RawCall] = []
         """The calls at which the step halted, because they wait for a decision."""
-        self.new_requests: list[Json] = []
+        self.new_approval_requests: list[Json] = []
         """The approval requests, for those calls and later ones, that the turn must store."""
         self.delegated = {**step.delegated}
         """The id of the subagent for each call that has one."""
-        self._turn = turn
+        self._state = state
         self._step = step
         self._tools = tools
         self._subagents = subagents
         self._check_abort = check_abort
-        self._guards = Guards(turn, step, tools)
+        self._guards = Guards(state, step, tools)
         self._running: dict[str, _Progress] = {}
         """The calls that have started and have no result yet, with what each has reported."""
         self._masked_calls: set[str] = set()
@@ -88,16 +88,17 @@ class Gate:
             self._check_abort()
             await (self._handle(group[0]) if len(group) == 1 else self._handle_together(group))
             while self.stop and self.held:  # a stopped turn leaves no call waiting
-                self.new_requests.clear()
+                self.new_approval_requests.clear()
                 await self._handle(self.held.pop(0))
             if self.held:
-                if self.new_requests or self.delegated:
+                if self.new_approval_requests or self.delegated:
+                    # `groups` is an iterator, so this takes the groups that have not had a turn.
                     await self._look_ahead(call for later in groups for call in later)
                 return
 
     async def dismiss(self, why: str, results: Mapping[str, ToolResult]) -> None:
         """Close the step without running any call. A waiting call gets its result, or a denial."""
-        log = self._turn.log
+        log = self._state.log
         denied_ids = [call.id for call in self._step.pending() if call.id not in results]
         if denied_ids:
             await log.append(*(entry_format.decision(id, log.id, False, why) for id in denied_ids))
@@ -134,14 +135,14 @@ class Gate:
     async def _look_ahead(self, calls: Iterable[RawCall]) -> None:
         """Find the later calls that will wait too, so that all can be decided in one pause."""
         for raw in calls:
-            if raw.id in self._step.requests or raw.id in self.delegated:
+            if raw.id in self._step.approval_requests or raw.id in self.delegated:
                 continue
             if raw.name not in self._tools:  # refused now, because a resume may offer more tools
                 await self._handle(raw)
                 continue
             verdict = await self._guards.judge(*parse_call(raw))
             if isinstance(verdict, Held) and verdict.request:
-                self.new_requests.append(verdict.request)
+                self.new_approval_requests.append(verdict.request)
 
     async def _handle(self, raw: RawCall) -> None:
         """Take one call through the gate. It ends up with a stored result, or in `held`."""
@@ -150,11 +151,12 @@ class Gate:
         is_announced = False
         images: list[Image] = []
         try:
+            # A call that already has a subagent was judged earlier, and gets no new verdict.
             verdict = None if call.id in self.delegated else await self._judge(call, problem)
             if isinstance(verdict, Held):
                 self.held.append(raw)
                 if verdict.request:
-                    self.new_requests.append(verdict.request)
+                    self.new_approval_requests.append(verdict.request)
                 return
             call = verdict.call if verdict else call
             is_announced = True
@@ -171,7 +173,7 @@ class Gate:
                 result, images = await asyncio.to_thread(_prepare_images, result)
         except (asyncio.CancelledError, HookError) as error:
             # A call that was allowed and has not begun stays open, for a later resume.
-            if is_announced or call.id not in self._step.requests:
+            if is_announced or call.id not in self._step.approval_requests:
                 if not is_announced:
                     self._announce(call)
                 await uninterrupted(self._record_interruption(call, error, started_at))
@@ -192,9 +194,9 @@ class Gate:
 
     def _announce(self, call: ToolCall) -> None:
         decision = self._step.decisions.get(call.id)
-        self._turn.events.emit(
+        self._state.events.emit(
             ToolStart(
-                session_id=self._turn.log.id,
+                session_id=self._state.log.id,
                 call_id=call.id,
                 name=call.name,
                 arguments=call.arguments,
@@ -206,17 +208,18 @@ class Gate:
 
     async def _execute(self, cleared: Cleared) -> ToolResult | None:
         """Run a tool. Returns None if the tool started a subagent that waits for a decision."""
-        call, tool, bound, answer = cleared
-        turn, ctx = self._turn, self._turn.ctx
-        workspace = await turn.runtime.hooks.transform(
+        call, tool, bound, user_answer = cleared
+        state, ctx = self._state, self._state.ctx
+        workspace = await state.runtime.hooks.transform(
             Specs.qi_workspace, workspace=ctx.workspace, call=call, ctx=ctx
         )
         self._check_abort()
-        # A call that only reads may safely run twice, unless someone had to allow it.
-        await turn.log.start_call(
+        # A read-only call skips the record, unless its step has paused. After a crash the model
+        # is told that its outcome is unknown, and can safely repeat it.
+        await state.log.start_call(
             call.id,
             record=self._step.has_paused or not tool.read_only,
-            durable=call.id in self._step.requests or not tool.read_only,
+            durable=call.id in self._step.approval_requests or not tool.read_only,
         )
         self._running[call.id] = progress = _Progress(self._result_limit(call))
 
@@ -225,13 +228,13 @@ class Gate:
                 ctx,
                 workspace=workspace,
                 call_id=call.id,
-                answer=answer,
+                answer=user_answer,
                 emit=self._emit_from_tool,
                 mask=partial(self._mask, call),
             )
 
         seconds = ctx.limits.tool_timeout if tool.timeout is None else tool.timeout
-        source = SOURCE.set(turn.runtime.toolset.sources.get(tool.name, HOST))
+        source = SOURCE.set(state.runtime.toolset.sources.get(tool.name, HOST))
         try:
             async with asyncio.timeout(seconds) as deadline:
                 value = await tool._call(bound, tool_context)
@@ -257,7 +260,7 @@ class Gate:
             if event.call_id not in self._running:
                 return  # from the thread of a tool that has timed out
             self._running[event.call_id].add(event.text)
-        self._turn.events.emit(event)
+        self._state.events.emit(event)
 
     async def _delegate(self, call: ToolCall, assignment: Assignment) -> ToolResult | None:
         async def create() -> None:
@@ -290,8 +293,8 @@ class Gate:
     async def _through_hooks(self, call: ToolCall, result: ToolResult) -> ToolResult:
         """Mask a result before the hooks can cut it or pass it on, and then mask what they add."""
         text = await self._mask_off_loop(call, result.text)
-        changed = await self._turn.runtime.hooks.transform(
-            Specs.qi_tool_result, call=call, result=_with_text(result, text), ctx=self._turn.ctx
+        changed = await self._state.runtime.hooks.transform(
+            Specs.qi_tool_result, call=call, result=_with_text(result, text), ctx=self._state.ctx
         )
         if changed.text != text:
             text = await self._mask_off_loop(call, changed.text)
@@ -300,7 +303,7 @@ class Gate:
         return _with_text(changed, text)
 
     def _mask(self, call: ToolCall, text: str) -> str:
-        masked = self._turn.mask(text)
+        masked = self._state.mask(text)
         if masked != text:
             self._masked_calls.add(call.id)
         return masked
@@ -330,15 +333,15 @@ class Gate:
     def _has_failed(self) -> bool:
         """Return whether the store, or a concurrent call, has raised an error."""
         ended = (task for task in self._tasks if task.done() and not task.cancelled())
-        return bool(self._turn.log.failure) or any(task.exception() for task in ended)
+        return bool(self._state.log.failure) or any(task.exception() for task in ended)
 
     async def _record(
         self, call: ToolCall, result: ToolResult, started_at: float, images: Sequence[Image] = ()
     ) -> None:
-        turn, entry_id = self._turn, entry_format.new_id()
+        state, entry_id = self._state, entry_format.new_id()
         self._running.pop(call.id, None)
         subagent_id = self.delegated.get(call.id)
-        stored_limit = max(turn.ctx.limits.stored_result_chars, self._result_limit(call))
+        stored_limit = max(state.ctx.limits.stored_result_chars, self._result_limit(call))
         full_text = shorten(result.text, stored_limit)
         if subagent_id:
             shown_text = self._subagents.preview(full_text, entry_id)
@@ -352,7 +355,7 @@ class Gate:
             images=tuple(image.data for image in images),
         )
         duration_ms = round((time.monotonic() - started_at) * 1000)
-        marks: Json = {"elapsed": turn.budget.elapsed}
+        marks: Json = {"elapsed": state.budget.elapsed}
         if self.stop:
             marks["stop"] = self.stop.reason
         if Masker.NOTE in full_text:
@@ -362,11 +365,11 @@ class Gate:
         try:
             entry = {**entry_format.tool_result(call, result, duration_ms, **marks), "id": entry_id}
             entry = entry_format.with_full_text(entry, full_text, shown_text)
-            await turn.log.append(entry_format.with_images(entry, images) if images else entry)
+            await state.log.append(entry_format.with_images(entry, images) if images else entry)
         finally:
-            turn.events.emit(
+            state.events.emit(
                 ToolEnd(
-                    session_id=turn.log.id,
+                    session_id=state.log.id,
                     call_id=call.id,
                     name=call.name,
                     result=result,
@@ -376,14 +379,14 @@ class Gate:
 
     def _result_limit(self, call: ToolCall) -> int:
         tool = self._tools.get(call.name)
-        return (tool and tool.max_result_chars) or self._turn.ctx.limits.result_chars
+        return (tool and tool.max_result_chars) or self._state.ctx.limits.result_chars
 
     def _first_page(self, call: ToolCall, text: str, entry_id: str) -> str:
         """Return as much of a result as the model gets at once, and how it can read the rest."""
         limit = self._result_limit(call)
         if len(text) <= limit:
             return text
-        recall = self._turn.runtime.toolset.recall_name
+        recall = self._state.runtime.toolset.recall_name
         hint = f'\n[{recall}(id="{entry_id}") pages through all of it]'
         if not recall or limit < 4 * len(hint):
             hint = ""

@@ -33,7 +33,8 @@ class Cleared(NamedTuple):
     call: ToolCall
     tool: Tool
     bound: Bound
-    answer: str | None
+    user_answer: str | None
+    """The text that came with the decision, if the call asked a question."""
 
 
 class Refused(NamedTuple):
@@ -54,8 +55,8 @@ class Held(NamedTuple):
 class Guards:
     """Judges the calls of one step. It stores nothing, so a call can be judged ahead of time."""
 
-    def __init__(self, turn: TurnState, step: OpenStep, tools: Mapping[str, Tool]) -> None:
-        self._turn = turn
+    def __init__(self, state: TurnState, step: OpenStep, tools: Mapping[str, Tool]) -> None:
+        self._state = state
         self._step = step
         self._tools = tools
 
@@ -73,9 +74,9 @@ class Guards:
             text = f"The arguments are cut off or not valid JSON: {problem}. Nothing was run."
             return refusal(call, text, "invalid_arguments")
         # What the user allowed is what runs, whatever the hooks would make of the call by now.
-        request = self._step.requests.get(call.id)
-        for hook in () if request else self._turn.runtime.hooks[Specs.qi_tool_arguments]:
-            answer = await hook(call=call, ctx=self._turn.ctx)
+        request = self._step.approval_requests.get(call.id)
+        for hook in () if request else self._state.runtime.hooks[Specs.qi_tool_arguments]:
+            answer = await hook(call=call, ctx=self._state.ctx)
             if isinstance(answer, Deny):
                 return refusal(call, f"Denied: {answer.reason}")
             if answer is not None:
@@ -98,7 +99,7 @@ class Guards:
         for answer in answers:
             if isinstance(answer, Deny):
                 return refusal(call, f"Denied: {answer.reason}")
-        if call.id in self._step.requests:
+        if call.id in self._step.approval_requests:
             return Cleared(call, tool, bound, self._step.decisions[call.id].answer or None)
         if asks := [answer for answer in answers if isinstance(answer, Ask)]:
             return Held(self._approval_request(tool, unvalidated, bound, asks))
@@ -107,16 +108,16 @@ class Guards:
     async def _ask_guards(self, tool: Tool, call: ToolCall) -> list[_GuardAnswer]:
         """Return the answers of the tool's `approval` and the `qi_check_tool` hooks."""
         guards: Sequence[Callable[..., Awaitable[_GuardAnswer | None]]]
-        guards = self._turn.runtime.hooks[Specs.qi_check_tool]
+        guards = self._state.runtime.hooks[Specs.qi_check_tool]
         if tool.approval:
             guards = [partial(_ask_tool_approval, tool), *guards]
         answers: list[_GuardAnswer] = []
         for guard in guards:
             answer: _GuardAnswer | None
             try:
-                answer = await guard(call=call, ctx=self._turn.ctx)
+                answer = await guard(call=call, ctx=self._state.ctx)
             except HookError as error:
-                self._turn.notify(f"A call to {call.name} was denied. {error}")
+                self._state.notify(f"A call to {call.name} was denied. {error}")
                 answer = Deny("a guard could not check it")
             if answer:
                 answers.append(answer)
@@ -134,7 +135,7 @@ class Guards:
                 {**unvalidated.arguments},
                 reason=" ".join(as_text(ask.reason) for ask in asks if ask.reason),
                 question=next((ask.question for ask in asks if ask.question is not None), None),
-                root=self._turn.ctx.workspace.root if uses_folder else None,
+                root=self._state.ctx.workspace.root if uses_folder else None,
             )
         except TypeError as error:
             raise HookError(f"A qi_tool_arguments hook must return JSON: {error}.") from None

@@ -41,8 +41,8 @@ class Accepted(NamedTuple):
     text: str
     attachments: Sequence[Attached]
 
-    def entry(self, **qi_fields: Any) -> Json:
-        message = entry_format.user_message(self.text, **qi_fields)
+    def entry(self, **own_fields: Any) -> Json:
+        message = entry_format.user_message(self.text, **own_fields)
         return entry_format.with_attachments(message, self.attachments)
 
     def event(self, kind: type[Prompted | Steered], session_id: str) -> Event:
@@ -87,7 +87,7 @@ class Inputs:
         self.hands_back_at_end = True
         """Whether the host reads `Result.unsent`, and so has those messages when the run ends."""
         self._worker = worker
-        self._turn: TurnState | None = None
+        self._state: TurnState | None = None
         self._being_sent: Queued | None = None
         self._screening_lock = asyncio.Lock()
         self._saver: asyncio.Task[None] | None = None
@@ -130,12 +130,12 @@ class Inputs:
 
     # For the turn
 
-    async def attach(self, turn: TurnState) -> None:
+    async def attach(self, state: TurnState) -> None:
         """Serve a turn. A run's first turn also recovers what an earlier run left queued."""
-        is_first = self._turn is None
-        self._turn = turn
-        if is_first and turn.log.totals.settings.queued:
-            self.queue += await _recover_messages(turn.log)
+        is_first = self._state is None
+        self._state = state
+        if is_first and state.log.totals.settings.queued:
+            self.queue += await _recover_messages(state.log)
 
     def check_abort(self) -> None:
         if self.aborted:
@@ -154,21 +154,21 @@ class Inputs:
 
     async def accept(self, message: Queued) -> Accepted | None:
         """Return a message as the plugins leave it, or None if one of them refuses it."""
-        turn = self._turn
-        assert turn, "attach comes first"
+        state = self._state
+        assert state, "attach comes first"
         async with self._screening_lock:
             message.needs_saving = False
             if message.screened is None:
-                message.screened = await _screen(turn, message.prompt)
+                message.screened = await _screen(state, message.prompt)
         if isinstance(message.screened, Exception):
             raise message.screened
         if isinstance(message.screened, Stop):
-            turn.notify(message.screened.reason)
+            state.notify(message.screened.reason)
             self._release([message])  # or every later run would recover it again
             return None
         text, attachments = message.screened
         if attachments is None:
-            attachments = await _prepare_attachments(turn, text, ())
+            attachments = await _prepare_attachments(state, text, ())
         return Accepted(text, attachments)
 
     def marks(self, message: Queued) -> Json:
@@ -218,11 +218,11 @@ class Inputs:
         """Note that messages will not be sent. If this run is over, the next run stores that."""
         for message in messages:
             message.needs_saving = False
-            if self._turn:
-                self._turn.log.handed_back.add(message.id)
+            if self._state:
+                self._state.log.handed_back.add(message.id)
 
     def _is_stored(self, id: str) -> bool:
-        return self._turn is not None and self._turn.log.tree.has(id)
+        return self._state is not None and self._state.log.tree.has(id)
 
     def save_soon(self) -> None:
         """Start to bring the log up to date with the queue, in the background."""
@@ -230,9 +230,9 @@ class Inputs:
             self._saver = asyncio.create_task(self._save(), name="qi queue")
 
     async def _save(self) -> None:
-        if not (turn := self._turn):
+        if not (state := self._state):
             return
-        log = turn.log
+        log = state.log
         with suppress(StoreError):  # the turn's next append raises it too
             while log.handed_back or any(message.needs_saving for message in self.queue):
                 async with self._screening_lock:
@@ -240,35 +240,35 @@ class Inputs:
                     if stored_ids := sorted(filter(self._is_stored, ids)):
                         await log.append(entry_format.unqueued(stored_ids))
                     if unsaved := [message for message in self.queue if message.needs_saving]:
-                        await _save_message(turn, unsaved[0])
+                        await _save_message(state, unsaved[0])
 
 
-async def _save_message(turn: TurnState, message: Queued) -> None:
+async def _save_message(state: TurnState, message: Queued) -> None:
     """Store a waiting message, but nothing that a plugin would take out of it."""
     message.needs_saving = False
     prompt = message.prompt
-    may_be_redacted = _may_be_redacted(turn, prompt)
+    may_be_redacted = _may_be_redacted(state, prompt)
     if may_be_redacted and not message.steers:
         return  # the hooks judge a follow-up by the state of the session when its turn begins
     if needs_screening := bool(may_be_redacted or prompt.attachments):
         try:
-            message.screened = await _screen(turn, prompt)
+            message.screened = await _screen(state, prompt)
         except Exception as error:  # the turn raises it when it comes to this message
             message.screened = error
         if not isinstance(message.screened, Screened):
             return
         text, attachments = message.screened
     else:
-        text, attachments = await asyncio.to_thread(turn.mask, prompt.text), None
+        text, attachments = await asyncio.to_thread(state.mask, prompt.text), None
     entry = entry_format.queued(
         attrs.evolve(prompt, text=text),
         attachments,
         id=message.id,
-        session_id=turn.log.id,
+        session_id=state.log.id,
         steers=message.steers,
         screened=needs_screening,
     )
-    await turn.log.append(entry)
+    await state.log.append(entry)
 
 
 async def _recover_messages(log: Log) -> list[Queued]:
@@ -280,7 +280,7 @@ async def _recover_messages(log: Log) -> list[Queued]:
             continue
         # A fork, or a move back in the tree, must not send a message for a second time.
         later = map(read_entry, log.tree.after(entry.id))
-        if stored.session_id != log.id or any(entry.id in view.unqueues for view in later):
+        if stored.session_id != log.id or any(entry.id in view._unqueues for view in later):
             continue
         prompt = Prompt(stored.text, model=stored.prompt_model or None, tools=stored.prompt_tools)
         message = Queued(prompt, stored.steers, recovered=True, id=entry.id)
@@ -302,34 +302,34 @@ async def _load_attachments(log: Log, stored: QueuedMessage) -> list[Attached] |
     return attachments
 
 
-async def _screen(turn: TurnState, prompt: Prompt) -> Screened | Stop:
+async def _screen(state: TurnState, prompt: Prompt) -> Screened | Stop:
     """Show a message to the plugins, which may rewrite or refuse it."""
-    text = await turn.runtime.hooks.transform(Specs.qi_input, prompt=prompt.text, ctx=turn.ctx)
+    text = await state.runtime.hooks.transform(Specs.qi_input, prompt=prompt.text, ctx=state.ctx)
     if isinstance(text, Stop):
         return text
     if not prompt.attachments:
         return Screened(text, None)
-    return Screened(text, await _prepare_attachments(turn, text, prompt.attachments))
+    return Screened(text, await _prepare_attachments(state, text, prompt.attachments))
 
 
-def _may_be_redacted(turn: TurnState, prompt: Prompt) -> bool:
+def _may_be_redacted(state: TurnState, prompt: Prompt) -> bool:
     """Return whether a plugin might take more out of a message than the masker would."""
-    input_hooks = turn.runtime.hooks[Specs.qi_input]
+    input_hooks = state.runtime.hooks[Specs.qi_input]
     if prompt.attachments:
-        return bool(input_hooks or turn.runtime.hooks[Specs.qi_attach])
+        return bool(input_hooks or state.runtime.hooks[Specs.qi_attach])
     return any(getattr(hook.plugin.hooks, "redacts_input", True) for hook in input_hooks)
 
 
 async def _prepare_attachments(
-    turn: TurnState, text: str, from_host: Sequence[Attachment]
+    state: TurnState, text: str, from_host: Sequence[Attachment]
 ) -> list[Attached]:
     """Return a prompt's attachments as the plugins leave them, ready to be stored.
 
     Raises InvalidInput for an image from the host that cannot be sent. For such an image from a
     plugin, the user and the model get a note instead.
     """
-    attachments = await turn.runtime.hooks.transform(
-        Specs.qi_attach, attachments=tuple(from_host), prompt=text, ctx=turn.ctx
+    attachments = await state.runtime.hooks.transform(
+        Specs.qi_attach, attachments=tuple(from_host), prompt=text, ctx=state.ctx
     )
     prepared: list[Attached] = []
     images: list[bytes] = []
@@ -337,22 +337,22 @@ async def _prepare_attachments(
         name, content = valid_unicode(attachment.name), attachment.content
         if isinstance(content, bytes):
             try:
-                _check_image_limits([*images, content], turn.ctx.limits)
+                _check_image_limits([*images, content], state.ctx.limits)
                 media_type, data = await asyncio.to_thread(prepare_image, content)
             except ValueError as why:
                 if attachment in from_host:
                     message = f"The image {attachment.name} cannot be sent: {why}."
                     raise InvalidInput(message) from None
                 content = f"The image {attachment.name} is left out: {why}."
-                turn.notify(content)
+                state.notify(content)
             else:
                 images.append(content)
                 prepared.append(Attached(name, media_type, data))
                 continue
         prepared.append(Attached(name, entry_format.TEXT, valid_unicode(content).encode()))
-    if images and not turn.profile.vision:
-        turn.notify(
-            f"{turn.history.model} cannot see images, as far as is known. They are kept for a "
+    if images and not state.profile.vision:
+        state.notify(
+            f"{state.history.model} cannot see images, as far as is known. They are kept for a "
             'model that can. If this one can, set its "input" in models.json, or pass vision=True.'
         )
     return prepared

@@ -32,7 +32,7 @@ class Keepalive:
     def start(self, request: RequestBuilder) -> None:
         """Keep the session of a finished turn warm, in place of any other."""
         self._cancel()
-        pinging = _keep_warm(request, self._interval, request.turn.log.current)
+        pinging = _keep_warm(request, self._interval, request.state.log.current)
         task = asyncio.create_task(pinging, name="qi keepalive")
         self._tasks[task] = os.getpid()
         task.add_done_callback(self._tasks.pop)
@@ -52,7 +52,7 @@ class Keepalive:
 
 async def _keep_warm(request: RequestBuilder, interval: float, position: str | None) -> None:
     """Ping until the session leaves its position, another run takes it, or a ping fails."""
-    turn, log = request.turn, request.turn.log
+    state, log = request.state, request.state.log
     with suppress(QiError, TimeoutError):
         for _ in range(int(_MAX_SECONDS / interval)):
             await asyncio.sleep(interval)
@@ -65,7 +65,9 @@ async def _keep_warm(request: RequestBuilder, interval: float, position: str | N
             async with log.hold():
                 is_idle = log.current == position
                 if log.current == log.tree.leaf:  # or the entry would start a branch
-                    await log.append(entry_format.side_call(reply, turn.history.model, "keepalive"))
+                    await log.append(
+                        entry_format.side_call(reply, state.history.model, "keepalive")
+                    )
             if not is_idle:
                 return
             position = log.current
@@ -73,17 +75,17 @@ async def _keep_warm(request: RequestBuilder, interval: float, position: str | N
 
 async def _ping(request: RequestBuilder) -> Reply | None:
     """Send the session's history with a trivial prompt. Returns None if its cache is off."""
-    turn, ctx = request.turn, request.turn.ctx
-    await turn.read_log()
+    state, ctx = request.state, request.state.ctx
+    await state.read_log()
     base = request.build()
     if base.cache == "off":
         return None
     # A lower limit would change a thinking budget, which is part of what is cached.
-    limit = base.max_tokens if turn.profile.reasons else 16
+    limit = base.max_tokens if state.profile.reasons else 16
     ping = attrs.evolve(base, messages=[*base.messages, _PING], max_tokens=limit)
-    events = turn.runtime.new_events()  # the turn's own bus has closed
+    events = state.runtime.new_events()  # the turn's own bus has closed
     async with events.observing(ctx), asyncio.timeout(_PING_TIMEOUT):
         ping, _ = await request.finalize(ping)
-        return await turn.runtime.side_calls.complete(
+        return await state.runtime.side_calls.complete(
             ctx, "keepalive", ctx.model, ping, Listener(), events.emit
         )

@@ -54,7 +54,9 @@ class Turn:
     @property
     def has_answered(self) -> bool:
         """Whether the turn completed in this run, and had not already done so before."""
-        return self.status == "completed" and len(self.state.log.tree) > self.state.start
+        return (
+            self.status == "completed" and len(self.state.log.tree) > self.state.first_entry_index
+        )
 
     async def run(self) -> None:
         """Take steps until the turn has a status. To abort, cancel this and then call `close`."""
@@ -142,9 +144,12 @@ class Turn:
             if not gate.held:
                 return
             delegated = [call.id for call in gate.held if call.id in gate.delegated]
-            if gate.new_requests or (delegated and not step.has_paused):
+            # One pause is stored for each new request, and one when a subagent first waits.
+            if gate.new_approval_requests or (delegated and not step.has_paused):
                 elapsed = self.state.budget.elapsed
-                await log.append(entry_format.paused(gate.new_requests, elapsed, delegated))
+                await log.append(
+                    entry_format.paused(gate.new_approval_requests, elapsed, delegated)
+                )
             # A subagent's call may have been decided while another call was running.
             is_decided = delegated and not log.waits_for_decision()
             if not is_decided and not await self._store_approver_decision():
@@ -211,7 +216,8 @@ class Turn:
                 await state.log.append(prompt)
                 return
         self.end("completed")
-        if hooks or self.has_unchecked_answer:  # the stored answer alone does not show this
+        # A provisional answer needs an entry to show that it was accepted.
+        if hooks or self.has_unchecked_answer:
             await state.log.append(entry_format.turn_end("completed", state.budget.elapsed))
 
     def parse_output(self) -> Json | None:
@@ -250,6 +256,7 @@ class Turn:
             raise asyncio.CancelledError
 
     async def _wind_down(self) -> None:
+        """Report notices, compact for the next turn, and wait for subagents."""
         state = self.state
         await state.report_new_notices()
         if self.status == "completed" and not (self.peers.parent or state.budget.exceeded()):
@@ -264,7 +271,7 @@ class Turn:
         if self.is_open and self.status != "completed":
             step = state.log.open_step()
             # Only a decision or a new prompt may end a step that waits.
-            if not (step.held_calls() or step.delegated):
+            if not (step.asked_calls() or step.delegated):
                 await self._model.store_partial()
             if error or self.status != "paused":
                 await state.log.append(self._ending_entry(error))

@@ -4,12 +4,12 @@ import functools
 import re
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 
 from qi_core._hooks.specs import Specs
 from qi_core._messages import CUT_ENDINGS, Reply, Request, TurnStatus
-from qi_core._runtime.compaction import Compactor
 from qi_core._runtime.request import RequestBuilder
 from qi_core._runtime.side_calls import side_call_event
 from qi_core._runtime.state import TurnState
@@ -25,6 +25,9 @@ from qi_core.errors import ContextOverflow, ModelError
 from qi_core.events import Retrying, StepEnd, StepStart, TextDelta, ThinkingDelta
 from qi_core.models._exchange import Exchange, Listener
 
+if TYPE_CHECKING:
+    from qi_core._runtime.compaction import Compactor
+
 _MARKED_CALL = re.compile(
     r"(?:<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|<function=|<\|tool_call_begin\|>)(.{0,200})",
     re.DOTALL,
@@ -39,14 +42,14 @@ class ModelCaller(Listener):
     """Sends the requests of one turn, and stores the replies."""
 
     def __init__(
-        self, turn: TurnState, request: RequestBuilder, check_abort: Callable[[], None]
+        self, state: TurnState, request: RequestBuilder, check_abort: Callable[[], None]
     ) -> None:
-        self._turn = turn
+        self._state = state
         self._request = request
         self._check_abort = check_abort
-        self._session_id = turn.log.id
-        self._model_name = turn.history.model
-        self._exchange = Exchange(turn.ctx.model, turn.profile, turn.runtime.retry, self)
+        self._session_id = state.log.id
+        self._model_name = state.history.model
+        self._exchange = Exchange(state.ctx.model, state.profile, state.runtime.retry, self)
         self._unstored_text = ""
         """The text of a reply that has arrived and is not stored, such as one that was cut off."""
         self._request_digest: str | None = None
@@ -55,23 +58,25 @@ class ModelCaller(Listener):
         self._first_token_at: float | None = None
 
     @functools.cached_property
-    def _compactor(self) -> Compactor:
+    def _compactor(self) -> "Compactor":
+        from qi_core._runtime.compaction import Compactor  # most processes never need it
+
         return Compactor(self._request)
 
     async def make_room(self) -> bool:
         """Compact the history if it is time to. Return whether that stored anything."""
         if not self._request.is_filling_window():
             return False
-        entry_count = len(self._turn.log.tree)
+        entry_count = len(self._state.log.tree)
         await self._compactor.before_request()
-        return len(self._turn.log.tree) > entry_count
+        return len(self._state.log.tree) > entry_count
 
     async def make_room_for_next_turn(self) -> None:
         """Compact the history after an answer if it is time to, so the next turn need not wait."""
-        runtime = self._turn.runtime
+        runtime = self._state.runtime
         # With no tool history, the next prompt drops this turn's calls anyway.
         if self._request.thresholds and runtime.compaction.enabled and runtime.tool_history:
-            await self._turn.read_log()
+            await self._state.read_log()
             if self._request.is_filling_window():
                 await self._compactor.after_turn()
 
@@ -80,7 +85,7 @@ class ModelCaller(Listener):
     async def ask(self) -> Reply:
         """Return the next reply. An overflow and a cut-off reply each get one more try."""
         self._started_at, self._first_token_at = time.monotonic(), None
-        self._turn.events.emit(StepStart(session_id=self._session_id, model=self._model_name))
+        self._state.events.emit(StepStart(session_id=self._session_id, model=self._model_name))
         try:
             request, reply = await self._send()
         except ContextOverflow as overflow:
@@ -98,7 +103,7 @@ class ModelCaller(Listener):
 
     async def _send(self) -> tuple[Request, Reply]:
         """Send the next request, and send it again without any images or reasoning it refuses."""
-        turn = self._turn
+        state = self._state
         refusals: dict[str, ModelError] = {}
         try:
             while True:
@@ -107,30 +112,30 @@ class ModelCaller(Listener):
                     reply = await self._complete(request)
                     break
                 except ModelError as error:
-                    part = next(filter(turn.history.items_with, _suspected_parts(error)), None)
+                    part = next(filter(state.history.items_with, _suspected_parts(error)), None)
                     if not part:
                         raise
                     refusals[part] = error
-                    turn.history.leave_out(part)
+                    state.history.leave_out(part)
                     self._announce_retry(f"{error} Trying without the {part.replace('_', ' ')}.")
         except BaseException as error:
             if refusals:  # leaving them out did not help, so later requests have them again
-                turn.history.reset()
+                state.history.reset()
                 if isinstance(error, ModelError):
-                    await turn.read_log()
+                    await state.read_log()
             raise
         self._unstored_text = reply.text  # an abort during these appends must not lose the text
         for part, refusal in refusals.items():
-            await turn.record(entry_format.refused(self._model_name, part))
+            await state.record(entry_format.refused(self._model_name, part))
             if part != "reasoning":
-                turn.notify(f"{refusal} The model gets a note in place of the image.")
+                state.notify(f"{refusal} The model gets a note in place of the image.")
         self._unstored_text = ""
         return request, reply
 
     async def _send_after_overflow(self, overflow: ContextOverflow) -> tuple[Request, Reply]:
         await self._compactor.after_overflow(overflow)
         reason = f"{overflow} The history has been compacted."
-        if overflow.window not in (None, self._turn.profile.window):
+        if overflow.window not in (None, self._state.profile.window):
             reason += " To have that done in time, give the model that contextWindow."
         self._announce_retry(reason)
         try:
@@ -140,15 +145,15 @@ class ModelCaller(Listener):
 
     async def _ask_with_higher_limit(self, request: Request, cut_reply: Reply) -> Reply:
         """Ask again with the higher output limit. Returns the cut reply if that cannot help."""
-        turn = self._turn
+        state = self._state
         size = cut_reply.tokens.get("prompt_tokens") or self._request.size()
-        limit = self._request.fit_reply_limit(turn.ctx.limits.long_reply_tokens, size)
+        limit = self._request.fit_reply_limit(state.ctx.limits.long_reply_tokens, size)
         if limit < 1.2 * max(request.max_tokens or 0, cut_reply.tokens.get("completion_tokens", 0)):
             return cut_reply  # a little more room is not worth paying twice
         self._announce_retry(f"The reply was cut off, so its limit is raised to {limit:,} tokens.")
         self._unstored_text = cut_reply.text
         seconds = time.monotonic() - self._started_at
-        event = side_call_event(turn.ctx, "cut_reply", turn.ctx.model, cut_reply, seconds)
+        event = side_call_event(state.ctx, "cut_reply", state.ctx.model, cut_reply, seconds)
         keeps_cut_reply = False
         try:
             return await self._complete(attrs.evolve(request, max_tokens=limit))
@@ -160,8 +165,8 @@ class ModelCaller(Listener):
         finally:
             if not keeps_cut_reply:  # it was paid for all the same
                 entry = entry_format.side_call(cut_reply, self._model_name, "cut_reply")
-                await turn.log.append(entry)
-                turn.events.emit(event)
+                await state.log.append(entry)
+                state.events.emit(event)
         if pause := self.output(cut_reply.thinking, cut_reply.text):
             await pause
         return cut_reply
@@ -171,7 +176,7 @@ class ModelCaller(Listener):
         return self._with_notes(await self._exchange.complete(request))
 
     def _with_notes(self, reply: Reply) -> Reply:
-        self._turn.profile.record_cost(reply)
+        self._state.profile.record_cost(reply)
         if self._request_digest and reply.signed:
             reply.notes["request"] = self._request_digest
         return reply
@@ -179,7 +184,7 @@ class ModelCaller(Listener):
     # Listening to the exchange
 
     def output(self, thinking: str, text: str) -> Awaitable[None] | None:
-        events = self._turn.events
+        events = self._state.events
         if self._first_token_at is None:
             self._first_token_at = time.monotonic()
         if thinking:
@@ -193,25 +198,25 @@ class ModelCaller(Listener):
 
     def waiting(self, seconds: float) -> None:
         name = self._model_name
-        self._turn.notify(f"Still waiting for {name}: no first token after {seconds:g} s.")
+        self._state.notify(f"Still waiting for {name}: no first token after {seconds:g} s.")
 
     def _announce_retry(self, reason: str, attempt: int = 1, delay: float = 0) -> None:
         self._first_token_at = None
         event = Retrying(session_id=self._session_id, attempt=attempt, delay=delay, reason=reason)
-        self._turn.events.emit(event)
+        self._state.events.emit(event)
 
     # Storing
 
     async def store(self, reply: Reply) -> None:
         """Store the latest reply, and emit `StepEnd`."""
         await (self._store_tool_step(reply) if reply.calls else self._store_answer(reply))
-        self._turn.events.emit(self.step_end(reply))
+        self._state.events.emit(self.step_end(reply))
         if reply.calls or reply.finish_reason in CUT_ENDINGS:
             return
         if not reply.text.strip():
-            self._turn.notify("The model ended its turn without any text.")
+            self._state.notify("The model ended its turn without any text.")
         elif notice := _notice_of_call_in(reply.text, self._request.tools):
-            self._turn.notify(notice)
+            self._state.notify(notice)
 
     async def store_partial(self) -> None:
         """Store what had arrived of the reply that a failure or an abort interrupted.
@@ -239,27 +244,27 @@ class ModelCaller(Listener):
         )
 
     async def _store_tool_step(self, reply: Reply) -> None:
-        reply.notes["elapsed"] = self._turn.budget.elapsed
+        reply.notes["elapsed"] = self._state.budget.elapsed
         tools = self._request.tools
         unrecorded = [name for name, tool in tools.items() if tool.read_only and not tool.approval]
-        step = entry_format.narration(reply, self._model_name, unrecorded)
-        await self._turn.log.append(*entry_format.thinking(reply, self._model_name), step)
+        step = entry_format.tool_step(reply, self._model_name, unrecorded)
+        await self._state.log.append(*entry_format.thinking(reply, self._model_name), step)
 
     async def _store_answer(self, reply: Reply) -> None:
-        turn = self._turn
-        reply.notes["elapsed"] = turn.budget.elapsed
-        if turn.runtime.hooks[Specs.qi_turn_end]:
+        state = self._state
+        reply.notes["elapsed"] = state.budget.elapsed
+        if state.runtime.hooks[Specs.qi_turn_end]:
             reply.notes["provisional"] = True
         answer = entry_format.answer(reply, self._model_name)
         answer = with_turn_usage(answer, self._entries_since_answer())
-        turn.text = reply.text
-        await turn.log.append(*entry_format.thinking(reply, self._model_name), answer)
+        state.text = reply.text
+        await state.log.append(*entry_format.thinking(reply, self._model_name), answer)
 
     def _entries_since_answer(self) -> list[Json]:
         """Return the turn's entries whose usage no answer carries yet."""
-        entries = self._turn.entries()
+        entries = self._state.entries()
         for position in reversed(range(len(entries))):
-            if isinstance(views.read_entry(entries[position]), views.Answer):
+            if isinstance(views.read_entry(entries[position]), views.ModelAnswer):
                 return entries[position + 1 :]
         return entries
 

@@ -107,16 +107,16 @@ class Thresholds:
 class RequestBuilder:
     """Builds a turn's requests from the system prompt, the tools on offer and the history."""
 
-    def __init__(self, turn: TurnState) -> None:
-        self.turn = turn
-        window = turn.profile.window
-        self.thresholds = Thresholds.of(window, turn.runtime.compaction) if window else None
+    def __init__(self, state: TurnState) -> None:
+        self.state = state
+        window = state.profile.window
+        self.thresholds = Thresholds.of(window, state.runtime.compaction) if window else None
         self.tools: Mapping[str, Tool] = {}
         """The tools that the next request offers, as of the last `refresh`."""
         self.fixed_tokens = 0
         """The estimate for the system prompt and the tools, which no compaction can shrink."""
         # A digest, because a session's id may be too long or may say something about its user.
-        self._cache_key = hashlib.sha256(turn.log.id.encode()).hexdigest()[:32]
+        self._cache_key = hashlib.sha256(state.log.id.encode()).hexdigest()[:32]
         self._instructions: dict[str, str] = {}
         self._system_messages: list[Json] = []
         self._tool_schemas: list[Json] = []
@@ -125,7 +125,7 @@ class RequestBuilder:
 
     async def build_system_prompt(self) -> None:
         """Put the system prompt together from its parts. This is done once in a turn."""
-        runtime, ctx = self.turn.runtime, self.turn.ctx
+        runtime, ctx = self.state.runtime, self.state.ctx
         parts: list[tuple[str, str]] = []
         for hook in runtime.hooks[Specs.qi_instructions]:
             answer = await hook(tools=tuple(runtime.toolset.tools.values()), ctx=ctx) or {}
@@ -134,7 +134,7 @@ class RequestBuilder:
         if ctx.assignment:
             parts.append(("assignment", ctx.assignment.instructions or ""))
         for name, text in parts:
-            name, text = valid_unicode(name), self.turn.mask(text)
+            name, text = valid_unicode(name), self.state.mask(text)
             if text.strip():
                 earlier = self._instructions.get(name)
                 self._instructions[name] = valid_unicode(
@@ -146,8 +146,8 @@ class RequestBuilder:
 
     async def refresh(self) -> None:
         """Catch up with the log, and find out which tools to offer."""
-        await self.turn.read_log()
-        _, tools = await self.turn.offer_tools()
+        await self.state.read_log()
+        _, tools = await self.state.offer_tools()
         if tools is self.tools:
             return
         if [*tools.items()] != [*self.tools.items()] or not self.fixed_tokens:
@@ -161,45 +161,45 @@ class RequestBuilder:
         self._tool_tokens = sum(tokens for tokens, _ in schemas.values())
         self.fixed_tokens = self._tool_tokens + sum(tokens for tokens, _ in parts.values())
         self._prefix = {name: digest for name, (_, digest) in (parts | schemas).items()}
-        if self.turn.ctx.thinking:
-            self._prefix["thinking level"] = self.turn.ctx.thinking
+        if self.state.ctx.thinking:
+            self._prefix["thinking level"] = self.state.ctx.thinking
 
     async def record_facts(self, own_facts: Mapping[str, str]) -> None:
         """Store those of the turn's own facts and the plugins' that the model has not been told."""
-        turn, hooks = self.turn, self.turn.runtime.hooks
+        state, hooks = self.state, self.state.runtime.hooks
         if not own_facts and not hooks[Specs.qi_context]:
             return
         from_plugins = await hooks.collect(
             Specs.qi_context,
             tools=tuple(self.tools.values()),
-            prompt="\n\n".join(turn.history.unanswered) or None,
-            ctx=turn.ctx,
+            prompt="\n\n".join(state.history.unanswered) or None,
+            ctx=state.ctx,
         )
         changed = {}
         for facts in [*from_plugins, own_facts]:
             for name, text in facts.items():
-                told = turn.history.facts.get(name, "")
+                told = state.history.facts.get(name, "")
                 # Masking is slow, so it is skipped for a fact that is the same without it.
                 if told != valid_unicode(text) and told != (
-                    masked := turn.mask(valid_unicode(text))
+                    masked := state.mask(valid_unicode(text))
                 ):
                     changed[name] = masked
         if changed:
-            await turn.record(entry_format.facts(changed))
+            await state.record(entry_format.facts(changed))
 
     def build(self) -> Request:
         """Return the next request, before the hooks have seen it."""
-        turn = self.turn
-        thinking_budget = turn.runtime.thinking_budgets.get(turn.ctx.thinking)
+        state = self.state
+        thinking_budget = state.runtime.thinking_budgets.get(state.ctx.thinking)
         return Request(
-            messages=[*self._system_messages, *turn.history.messages],
+            messages=[*self._system_messages, *state.history.messages],
             tools=[*self._tool_schemas],
-            thinking=turn.ctx.thinking,
+            thinking=state.ctx.thinking,
             thinking_budget=thinking_budget,
             max_tokens=self._reply_limit(thinking_budget),
-            cache=turn.log.totals.settings.cache or turn.runtime.cache,
+            cache=state.log.totals.settings.cache or state.runtime.cache,
             cache_key=self._cache_key,
-            failed_calls=frozenset(turn.history.failed_calls),
+            failed_calls=frozenset(state.history.failed_calls),
         )
 
     async def finalize(self, request: Request) -> tuple[Request, str | None]:
@@ -207,21 +207,21 @@ class RequestBuilder:
 
         Also returns the request's digest, if the model binds its reasoning to the request.
         """
-        turn, hooks = self.turn, self.turn.runtime.hooks
+        state, hooks = self.state, self.state.runtime.hooks
         if hooks[Specs.qi_request]:
             originals = request.messages
             # A new list, because a hook may replace messages in the list that it is given.
             request = attrs.evolve(request, messages=[*originals])
-            request = await hooks.transform(Specs.qi_request, request=request, ctx=turn.ctx)
+            request = await hooks.transform(Specs.qi_request, request=request, ctx=state.ctx)
             request = reasoning.without_rewritten(request, originals)
-        if turn.profile.binds_reasoning:
-            return reasoning.without_stale(request, turn.history.request_digests)
+        if state.profile.binds_reasoning:
+            return reasoning.without_stale(request, state.history.request_digests)
         return request, None
 
     def notes(self) -> Json:
         """Return what a step's entry records about this request."""
         notes: Json = {"estimate": self.estimate()}
-        if self._prefix != self.turn.history.prefix:
+        if self._prefix != self.state.history.prefix:
             notes["prefix"] = self._prefix
         return notes
 
@@ -229,21 +229,21 @@ class RequestBuilder:
 
     def estimate(self) -> int:
         """Return the request's size by our own estimate alone."""
-        return self.fixed_tokens + self.turn.history.tokens
+        return self.fixed_tokens + self.state.history.tokens
 
     def size(self) -> int:
         """Return the request's size, going by the provider's last count where there is one."""
-        return self.turn.history.size(self.fixed_tokens)
+        return self.state.history.size(self.fixed_tokens)
 
     def is_filling_window(self) -> bool:
         """Return whether the request has reached a threshold, or a compaction is half done."""
         if self.thresholds is None:
             return False
-        return bool(self.turn.history.last_pruning) or self.size() >= self.thresholds.warn_at
+        return bool(self.state.history.last_pruning) or self.size() >= self.thresholds.warn_at
 
     def _reply_limit(self, thinking_budget: int | None) -> int | None:
-        profile, level = self.turn.profile, self.turn.ctx.thinking
-        wanted = self.turn.ctx.limits.reply_tokens
+        profile, level = self.state.profile, self.state.ctx.thinking
+        wanted = self.state.ctx.limits.reply_tokens
         if not wanted and profile.fixed_limit:
             wanted = profile.max_tokens
         if not wanted and profile.window:
@@ -259,7 +259,7 @@ class RequestBuilder:
 
     def fit_reply_limit(self, wanted: int, request_tokens: int) -> int:
         """Return the nearest output limit that the model allows after a request of this size."""
-        profile = self.turn.profile
+        profile = self.state.profile
         # Some servers refuse a request whose prompt and limit together exceed the window.
         free = (profile.window - request_tokens) * 0.9 if profile.window else math.inf
         return max(1, int(min(wanted, free, profile.max_tokens or math.inf)))
@@ -271,21 +271,21 @@ class RequestBuilder:
         """Divide the request's size among the kinds of thing that make it up."""
         parts = Counter({"system_prompt": self.fixed_tokens - self._tool_tokens})
         parts["tool_schemas"] = self._tool_tokens
-        for item in self.turn.history.items:
+        for item in self.state.history.items:
             parts[_PART_NAMES[item.kind]] += item.tokens
         scale = self.size() / max(parts.total(), 1)
         return {name: round(tokens * scale) for name, tokens in parts.items() if tokens}
 
     def preview(self) -> Preview:
-        turn, thresholds = self.turn, self.thresholds
+        state, thresholds = self.state, self.thresholds
         request, size = self.build(), self.size()
-        compacts = turn.runtime.compaction.enabled
+        compacts = state.runtime.compaction.enabled
         return Preview(
-            model=None if isinstance(turn.ctx.model, NoModel) else turn.history.model,
+            model=None if isinstance(state.ctx.model, NoModel) else state.history.model,
             thinking=request.thinking,
-            thinks=turn.profile.reasons,
+            thinks=state.profile.reasons,
             cache=request.cache,
-            keepalive=turn.runtime.keepalive,
+            keepalive=state.runtime.keepalive,
             system_prompt="".join(message["content"] for message in self._system_messages),
             instructions=self.instruction_sizes(),
             tools=tuple(self.tools.values()),
@@ -298,7 +298,7 @@ class RequestBuilder:
             warn_at=thresholds.warn_at if thresholds else None,
             compact_at=thresholds.compact_at if thresholds and compacts else None,
             block_at=thresholds.block_at if thresholds else None,
-            notices=tuple(turn.events.notices),
+            notices=tuple(state.events.notices),
         )
 
 

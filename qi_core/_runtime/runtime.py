@@ -229,7 +229,7 @@ class Runtime:
             session: The session to continue. By default a new one is reserved.
             model, thinking: The model and level for this turn, which the session records. A later
                 run that cannot use the same model raises `ConfigError` unless it gets a `model`.
-            budget: The budget for this turn. The runtime's fills in the fields that it leaves out.
+            budget: The budget for this turn. Fields that it leaves out come from the runtime's.
             approve: A plain or async function that gets each `PendingCall`, and `ctx` if it asks.
                 It returns True, False, `Deny(reason)`, the answer to a question, or None to pause.
             workspace: Where this turn's tools act, in place of the runtime's.

@@ -51,7 +51,7 @@ class TurnState:
     budget: BudgetTracker = attrs.Factory(BudgetTracker)
     earlier_entries: Sequence[Json] = ()
     """The entries that the turn had before this run resumed it."""
-    start: int = attrs.Factory(lambda self: len(self.log.tree), takes_self=True)
+    first_entry_index: int = attrs.Factory(lambda self: len(self.log.tree), takes_self=True)
     """The position in the log of the first entry that this run adds to the turn."""
     text: str = ""
     """The model's latest answer, whole or not."""
@@ -62,7 +62,7 @@ class TurnState:
 
     def entries(self) -> list[Json]:
         """Return all the turn's entries so far."""
-        return [*self.earlier_entries, *self.log.tree.data[self.start :]]
+        return [*self.earlier_entries, *self.log.tree.data[self.first_entry_index :]]
 
     async def offer_tools(self) -> Offer:
         """Return the tools for the turn's next request."""

@@ -63,8 +63,8 @@ async def summarize(
     Raises `ModelError` if the model fails or its summary is unusable, and `ConfigError` if the
     summary model has no key.
     """
-    turn, runtime = request.turn, request.turn.runtime
-    answer = await _ask_plugins(turn, items, brief)
+    state, runtime = request.state, request.state.runtime
+    answer = await _ask_plugins(state, items, brief)
     if isinstance(answer, Deny):
         return answer
     if answer is not None:
@@ -72,13 +72,15 @@ async def summarize(
             raise ModelError("A plugin's summary was longer than what it stands for.")
         return Summary(answer)
 
-    is_bound = runtime.models.is_bound_to_object(turn.ctx.session)
+    is_bound = runtime.models.is_bound_to_object(state.ctx.session)
     summary_model = None if is_bound else runtime.compaction.model
-    model, _ = await runtime.models.choose(summary_model or turn.ctx.model, None)
-    turn.events.emit(Compacting(session_id=turn.log.id, reason=brief.reason, tokens=request.size()))
+    model, _ = await runtime.models.choose(summary_model or state.ctx.model, None)
+    state.events.emit(
+        Compacting(session_id=state.log.id, reason=brief.reason, tokens=request.size())
+    )
     name = full_name(model)
     for terse in (False, True):
-        reply = await _ask_model(turn, model, items, brief, terse=terse)
+        reply = await _ask_model(state, model, items, brief, terse=terse)
         text = reply.text.rpartition("</think>")[2].strip()
         if reply.finish_reason in CUT_ENDINGS:
             flaw = "cut off"
@@ -88,7 +90,7 @@ async def summarize(
             flaw = "longer than what it stands for"
         else:
             return Summary(text, reply, name)
-        await turn.log.append(entry_format.side_call(reply, name, "summary"))
+        await state.log.append(entry_format.side_call(reply, name, "summary"))
         if reply.finish_reason != "length":
             break
     raise ModelError(f"The summary from {name} was {flaw}.")
@@ -98,11 +100,11 @@ async def summarize_branch(
     request: RequestBuilder, target: str | None, focus: str | None
 ) -> Summary | None:
     """Return a summary of what a move to `target` would leave, if anything was said there."""
-    turn, log = request.turn, request.turn.log
+    state, log = request.state, request.state.log
     shared = {entry.id for entry in log.tree.ancestors(target)}
     left = [entry for entry in log.tree.branch(log.current) if entry.id not in shared]
-    history = History(turn.history.model, tool_history=turn.runtime.tool_history)
-    await history.extend(log, left, turn.notify)
+    history = History(state.history.model, tool_history=state.runtime.tool_history)
+    await history.extend(log, left, state.notify)
     items = [item for item in history.items if item.entry_id]
     if not items:
         return None
@@ -113,18 +115,18 @@ async def summarize_branch(
 
 
 async def _ask_plugins(
-    turn: TurnState, items: Sequence[Item], brief: SummaryBrief
+    state: TurnState, items: Sequence[Item], brief: SummaryBrief
 ) -> str | Deny | None:
-    hooks, timeout = turn.runtime.hooks[Specs.qi_compact], turn.ctx.limits.tool_timeout
+    hooks, timeout = state.runtime.hooks[Specs.qi_compact], state.ctx.limits.tool_timeout
     if not hooks:
         return None
-    room = (turn.profile.window or UNKNOWN_WINDOW) * 2 // 3
+    room = (state.profile.window or UNKNOWN_WINDOW) * 2 // 3
     transcript = await asyncio.to_thread(summary_text.transcript, items, room)
     for hook in hooks:
         try:
             async with asyncio.timeout(timeout):  # a tool's, because the hook may ask a model
                 answer = await hook(
-                    transcript=transcript, reason=brief.reason, focus=brief.focus, ctx=turn.ctx
+                    transcript=transcript, reason=brief.reason, focus=brief.focus, ctx=state.ctx
                 )
         except TimeoutError:
             raise ModelError(f"{hook.name} took over {timeout:g} s.") from None
@@ -138,12 +140,12 @@ async def _ask_plugins(
 
 
 async def _ask_model(
-    turn: TurnState, model: Model, items: Sequence[Item], brief: SummaryBrief, *, terse: bool
+    state: TurnState, model: Model, items: Sequence[Item], brief: SummaryBrief, *, terse: bool
 ) -> Reply:
     """Ask with a transcript that should fit the model, and with a shorter one if it does not."""
-    settings, caller = turn.runtime.compaction, turn.runtime.side_calls
-    profile = await turn.runtime.models.profile(model)
-    known_window = (brief.window if model is turn.ctx.model else None) or profile.window
+    settings, caller = state.runtime.compaction, state.runtime.side_calls
+    profile = await state.runtime.models.profile(model)
+    known_window = (brief.window if model is state.ctx.model else None) or profile.window
     reserve = (settings.branch_reserve_tokens or 0) if brief.reason == "branch" else 0
     if brief.reason == "turn_end":  # an answer is waiting, and the next turn can try again
         no_retry = attrs.evolve(caller.retry, max_retries=0, stream_retries=0)
@@ -159,11 +161,11 @@ async def _ask_model(
         transcript = await asyncio.to_thread(summary_text.transcript, items, max(room, 100))
         request = Request(
             messages=summary_text.messages(transcript, brief.focus, limit, terse=terse),
-            thinking=await caller.least_thinking(turn.ctx, model),
+            thinking=await caller.least_thinking(state.ctx, model),
             max_tokens=limit if known_window else None,  # a server of unknown size might refuse it
         )
         try:
-            return await caller.send(turn.ctx, "summary", model, request, _WaitNotifier(turn))
+            return await caller.send(state.ctx, "summary", model, request, _WaitNotifier(state))
         except ContextOverflow as overflow:
             tries += 1
             if tries == _OVERFLOW_TRIES:
@@ -177,11 +179,11 @@ async def _ask_model(
 class _WaitNotifier(Listener):
     """Tells the user about waits for a summary, and passes on none of the summary's text."""
 
-    def __init__(self, turn: TurnState) -> None:
-        self._turn = turn
+    def __init__(self, state: TurnState) -> None:
+        self._state = state
 
     def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
-        self._turn.notify(f"The summary is asked for again in {delay:.0f} s. {error}")
+        self._state.notify(f"The summary is asked for again in {delay:.0f} s. {error}")
 
     def waiting(self, seconds: float) -> None:
-        self._turn.notify(f"Still waiting for the summary: no first token after {seconds:g} s.")
+        self._state.notify(f"Still waiting for the summary: no first token after {seconds:g} s.")

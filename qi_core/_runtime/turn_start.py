@@ -108,7 +108,7 @@ class TurnFactory:
         for text in filter(None, [change_notice, unknowns_notice, *state.log.damage[:10]]):
             state.notify(text)
         await state.report_new_notices()
-        state.start = len(state.log.tree)
+        state.first_entry_index = len(state.log.tree)
         return Turn(state, inputs, self.peers)
 
 
@@ -164,13 +164,13 @@ async def _close_waiting_step(turn: Turn, prompt: str) -> bool:
     results = await _results_from_prompt(state, prompt, step.pending())
     if results is None:
         return False
-    denied = [call.name for call in step.calls_to_run() if call.id not in results]
+    denied = [call.name for call in step.undenied_calls() if call.id not in results]
     foreground = step.delegated.values()
     denied += [call.name for call in state.log.pending() if call.subagent in foreground]
     if denied:
         state.notify(f"The new prompt denies what had not run: {', '.join(denied)}.")
     await turn.gate(step).dismiss(_SUPERSEDED, results)
-    state.start = len(state.log.tree)
+    state.first_entry_index = len(state.log.tree)
     return True
 
 
@@ -214,7 +214,7 @@ async def resume(turn: Turn) -> None:
     state.settings = given.continuing(state.earlier_entries)
     drafts += _take_up_answer(turn)
     if turn.status and not (log.open_subagents() or turn.inputs.queue):
-        return
+        return  # the turn was already over
     _check_same_place(state)
 
     waits_for_subagents = False
@@ -223,9 +223,11 @@ async def resume(turn: Turn) -> None:
         waits_for_subagents = await turn.peers.resume() and bool(state.settings.wait_for_subagents)
     if turn.status:
         if not waits_for_subagents:
-            return
+            return  # the turn is over, and its subagents run on in the background
+        # The answer is not final until the subagents have reported.
         turn.status, turn.has_unchecked_answer = None, True
     if log.waits_for_decision() and not (state.settings.approve or waits_for_subagents):
+        # The call is still undecided, so nothing can run.
         if has_new_settings:
             await log.append(*drafts)
         turn.announce_pending()
@@ -238,7 +240,10 @@ async def resume(turn: Turn) -> None:
 
 
 def _take_up_answer(turn: Turn) -> list[Json]:
-    """If the turn ends with an answer, settle what follows. Returns any prompt to store."""
+    """Deal with an answer at the end of the turn, and return any prompt to store after it.
+
+    If the answer needs nothing more, this gives the turn its status.
+    """
     entries = turn.state.earlier_entries
     answer, later = _last_answer(entries)
     if answer is None:
@@ -256,18 +261,18 @@ def _take_up_answer(turn: Turn) -> list[Json]:
     if retry := turn.parse_output():
         return [retry]
     endings = (view.status for view in later if isinstance(view, views.TurnEnding))
-    if answer.provisional and "completed" not in endings:
+    if answer._provisional and "completed" not in endings:
         turn.has_unchecked_answer = True
     else:
         turn.end("completed")
     return []
 
 
-def _last_answer(entries: Sequence[Json]) -> tuple[views.Answer | None, list[views.EntryView]]:
+def _last_answer(entries: Sequence[Json]) -> tuple[views.ModelAnswer | None, list[views.EntryView]]:
     """Return the answer, if nothing has been said or done since, and the entries after it."""
     later: list[views.EntryView] = []
     for view in map(read_entry, reversed(entries)):
-        if isinstance(view, views.Answer):
+        if isinstance(view, views.ModelAnswer):
             return view, later
         has_calls = isinstance(view, views.ToolStep) and view.calls
         if has_calls or isinstance(view, views.Message | views.ToolOutcome):
@@ -326,8 +331,8 @@ def _check_confinement(entries: Sequence[Json], confinement: Collection[str]) ->
 
 
 def _check_folder(step: OpenStep, root: str) -> None:
-    for call in step.calls_to_run():
-        expected_root = step.requests[call.id].root
+    for call in step.undenied_calls():
+        expected_root = step.approval_requests[call.id].root
         if expected_root not in (None, root):
             raise CannotResume(
                 f"The call to {call.name} is for {expected_root}, not {root}. Resume from that "
@@ -336,8 +341,11 @@ def _check_folder(step: OpenStep, root: str) -> None:
 
 
 async def _check_same_tools(state: TurnState) -> None:
-    """Refuse a resume that lacks a held call's tool. The gate refuses a tool that is withheld."""
-    if not (calls := state.log.open_step().calls_to_run()):
+    """Refuse a resume that lacks the tool of an asked call.
+
+    A tool that exists but is not offered, as in plan mode, is left for the gate to refuse.
+    """
+    if not (calls := state.log.open_step().undenied_calls()):
         return
     known, offered = await state.offer_tools()
     for call in calls:
@@ -364,7 +372,7 @@ async def _prepare(turn: Turn) -> None:
         parent=parent.budget if parent else None,
         blocks_parent=bool(parent and parent.is_blocked),
     )
-    state.budget.follow(state.log.id, state.log.tree.data, state.start)
+    state.budget.follow(state.log.id, state.log.tree.data, state.first_entry_index)
     turn.peers.join(state)
     turn.inputs.on_add = turn.peers.wake
     turn.check_abort()

@@ -1,8 +1,9 @@
 """The writing side of the session format: the names of the entry types, and a builder for each.
 
 A builder returns a draft, to which `Log.append` adds an id, a parent and a time. `views` is the
-reading side, and docs/format.md is the reference. The outer fields are those of qi's version 2.
-What qi does not record goes under the key `qi_core`, or in an entry type with that prefix.
+reading side, and docs/format.md is the reference. The outer fields are those of qi-coding-agent's
+version 2. What qi-coding-agent does not record goes under the key `qi_core`, or in an entry type
+with that prefix.
 """
 
 import base64
@@ -22,7 +23,7 @@ from qi_core._store import SESSION_ID
 from qi_core._util.text_and_json import MAX_DEPTH, Json, as_object, as_text, dumps, is_too_deep
 from qi_core.errors import InvalidInput
 
-QI_KEY = "qi_core"
+OWN_KEY = "qi_core"
 FORMAT = 1
 AGENT = "qi"
 
@@ -65,7 +66,7 @@ _UNSAVED = "qi_core.unsaved"
 """The key under which a draft holds its blobs, until `cap` takes them out."""
 
 FIELD_CHARS = 8000
-"""qi's limit for a result, its details, thinking and narration. A longer value goes to a blob."""
+"""qi-coding-agent's limit for a result, details, thinking and narration. More goes to a blob."""
 
 
 class Attached(NamedTuple):
@@ -80,9 +81,9 @@ class Attached(NamedTuple):
         return {"name": self.name, "media_type": self.media_type, "blob": digest(self.data)}
 
 
-def _qi_fields(data: Mapping[str, Any]) -> Json:
+def _own_fields(data: Mapping[str, Any]) -> Json:
     """Return what a draft or header already has under our key, for a builder that adds to it."""
-    return as_object(data.get(QI_KEY))
+    return as_object(data.get(OWN_KEY))
 
 
 def digest(blob: bytes) -> str:
@@ -129,7 +130,7 @@ def now() -> str:
 
 @functools.lru_cache(maxsize=1)
 def _format_second(second: int) -> str:
-    # Local time, because qi shows the digits and ignores the offset.
+    # Local time, because qi-coding-agent shows the digits and ignores the offset.
     return datetime.fromtimestamp(second, UTC).astimezone().isoformat()
 
 
@@ -142,7 +143,7 @@ def header(id: str, title: str = "", cwd: str | None = None) -> Json:
         "title": title,
         "created_at": now(),
         **folder,
-        QI_KEY: {"format": FORMAT, "nonce": new_id()},
+        OWN_KEY: {"format": FORMAT, "nonce": new_id()},
     }
 
 
@@ -157,7 +158,7 @@ def owned_id(owner: str, key: str) -> str:
 def owned_header(owner: Json, key: str, title: str) -> Json:
     """Return the header of a subagent's session or of an inbox, given the owner's header."""
     plain = header(owned_id(owner["id"], key), title, owner.get("cwd"))
-    return {**plain, "owner": owner["id"], QI_KEY: {**plain[QI_KEY], "key": key}}
+    return {**plain, "owner": owner["id"], OWN_KEY: {**plain[OWN_KEY], "key": key}}
 
 
 def title_change(title: str) -> Json:
@@ -191,22 +192,23 @@ def standalone_header(source: Json, *, cwd: str | None = None) -> Json:
     A new session that is made from another must not inherit those. `cwd` replaces the project.
     """
     kept = {key: value for key, value in source.items() if key not in ("trashed_at", "owner")}
-    if "key" in _qi_fields(kept):
-        kept[QI_KEY] = {key: value for key, value in _qi_fields(kept).items() if key != "key"}
+    if "key" in _own_fields(kept):
+        kept[OWN_KEY] = {key: value for key, value in _own_fields(kept).items() if key != "key"}
     return kept if cwd is None else {**kept, "cwd": cwd}
 
 
 def fork_header(source: Json, fresh: Json, title: str, source_location: str) -> Json:
     """Return a fork's header: a `fresh` header, plus the source's tags and unknown keys.
 
-    `source_location` is the path of the source's file, as qi expects, or else the source's id.
+    `source_location` is the path of the source's file, as qi-coding-agent expects, or else the
+    source's id.
     """
     return {
         **standalone_header(source),
         **fresh,
         "title": title,
         "parentSession": source_location,
-        QI_KEY: {**_qi_fields(fresh), "forked_from": source["id"]},
+        OWN_KEY: {**_own_fields(fresh), "forked_from": source["id"]},
     }
 
 
@@ -232,7 +234,7 @@ def imported_header(
 ) -> Json:
     """Return the header of a session from another program. Empty values are left out."""
     imported = header(id, title, cwd)
-    imported[QI_KEY]["imported_from"] = program
+    imported[OWN_KEY]["imported_from"] = program
     optional = {"created_at": created_at, "parentSession": parent_session, "tags": tags}
     return imported | {key: value for key, value in optional.items() if value}
 
@@ -261,7 +263,7 @@ def without_carried_blobs(entry: Json) -> Json:
 
 def subagent_link(id: str, **marks: Any) -> Json:
     """Add to what the branch records about a subagent. `views.SubagentLink` reads the marks."""
-    return {"type": SUBAGENT, QI_KEY: {"subagent": {"id": id, **marks}}}
+    return {"type": SUBAGENT, OWN_KEY: {"subagent": {"id": id, **marks}}}
 
 
 def subagent_usage(id: str, entry_count: int, used: Json) -> Json:
@@ -308,24 +310,24 @@ def job_abort(job_id: str) -> Json:
 def job_end(job_id: str, status: str, notices: Sequence[str], usage: Usage, **answer: Any) -> Json:
     """Record a queued job's result. `answer` has `text` and `output`, if there was a run."""
     fields = {"status": status, **answer, "notices": [*notices], "used": attrs.asdict(usage)}
-    return {"type": JOB_END, **fields, QI_KEY: {"job": job_id}}
+    return {"type": JOB_END, **fields, OWN_KEY: {"job": job_id}}
 
 
 def job_failure(job_id: str, error_class: str, message: str) -> Json:
     """Record that a queued job ended with an error."""
     fields = {"status": "failed", "error": error_class, "message": message}
-    return {"type": JOB_END, **fields, QI_KEY: {"job": job_id}}
+    return {"type": JOB_END, **fields, OWN_KEY: {"job": job_id}}
 
 
 def model_change(model: str, given: str | None = None) -> Json:
     """Record the model of later turns. `given` is set if the host chose the model for one run."""
     provider, _, name = model.partition("/")
-    source = {QI_KEY: {"given": given}} if given else {}
+    source = {OWN_KEY: {"given": given}} if given else {}
     return {"type": "model_change", "provider": provider, "model_id": name, **source}
 
 
 def thinking_level_change(level: ThinkingLevel, *, chosen: bool = True) -> Json:
-    source = {} if chosen else {QI_KEY: {"default": True}}
+    source = {} if chosen else {OWN_KEY: {"default": True}}
     return {"type": "thinking_level_change", "thinking_level": level, **source}
 
 
@@ -335,13 +337,13 @@ def cache_mode(mode: CacheMode) -> Json:
 
 def resumed(**options: Any) -> Json:
     """Record that a run takes up a turn. The options replace those that the turn had."""
-    return {"type": RESUMED, QI_KEY: options} if options else {"type": RESUMED}
+    return {"type": RESUMED, OWN_KEY: options} if options else {"type": RESUMED}
 
 
 def user_message(text: str, *, injected_by: str | None = None, **extra: Any) -> Json:
     source = {"injected_by": injected_by} if injected_by else {}
     entry = {"type": "message", "role": "user", "content": text, "agent_id": AGENT, **source}
-    return {**entry, QI_KEY: extra} if extra else entry
+    return {**entry, OWN_KEY: extra} if extra else entry
 
 
 def approval_request(
@@ -364,12 +366,12 @@ def approval_request(
 def paused(calls: Iterable[Json], elapsed: float, delegated: Sequence[str]) -> Json:
     """Record that calls wait for decisions. The `delegated` calls wait for their subagents'."""
     more = {"delegated": [*delegated]} if delegated else {}
-    return {"type": PAUSED, "calls": list(calls), **more, QI_KEY: {"elapsed": elapsed}}
+    return {"type": PAUSED, "calls": list(calls), **more, OWN_KEY: {"elapsed": elapsed}}
 
 
 def turn_end(status: str, elapsed: float, **why: str) -> Json:
     """Record how a turn ended. A final answer and a pause are entries already, and need none."""
-    return {"type": TURN_END, "status": status, **why, QI_KEY: {"elapsed": elapsed}}
+    return {"type": TURN_END, "status": status, **why, OWN_KEY: {"elapsed": elapsed}}
 
 
 def queued(
@@ -395,7 +397,7 @@ def queued(
 
 def unqueued(ids: Iterable[str]) -> Json:
     """Record that queued messages will not be sent."""
-    return {"type": UNQUEUED, QI_KEY: {"unqueues": [*ids]}}
+    return {"type": UNQUEUED, OWN_KEY: {"unqueues": [*ids]}}
 
 
 def decision(call_id: str, session_id: str, allow: bool, reason: str, answer: str = "") -> Json:
@@ -416,7 +418,7 @@ def plugin_entry(custom_type: str, data: Any, source: str, blobs: Sequence[bytes
     if not (isinstance(custom_type, str) and custom_type.strip()):
         raise InvalidInput("An entry's type must be a name, such as my_plugin.state.")
     if custom_type in (THINKING, NARRATION):
-        raise InvalidInput(f"{custom_type} is reserved. Use a type such as my_plugin.state.")
+        raise InvalidInput(f"{custom_type} is the model's. Use a type such as my_plugin.state.")
     if is_too_deep(data):
         raise InvalidInput(f"An entry's data may be nested {MAX_DEPTH} levels deep. Flatten it.")
     try:
@@ -435,23 +437,23 @@ def thinking(reply: Reply, model: str) -> list[Json]:
     extra: Json = {"model": model, "field": reply.thinking_field, "signed": reply.signed}
     if reply.think_tags[0]:
         extra["tags"] = [*reply.think_tags]
-    return [custom(THINKING, content=reply.thinking, **{QI_KEY: extra})]
+    return [custom(THINKING, content=reply.thinking, **{OWN_KEY: extra})]
 
 
-def narration(reply: Reply, model: str, read_only: Container[str]) -> Json:
-    """Record a reply that calls tools. `read_only` names the tools whose start is not recorded."""
+def tool_step(reply: Reply, model: str, start_unrecorded: Container[str]) -> Json:
+    """Record a reply that calls tools. The `start_unrecorded` tools get no `tool_started`."""
     calls = [
         {
             "id": call.id,
             "name": call.name,
             "arguments": call.arguments,
-            "read_only": call.name in read_only,
+            "read_only": call.name in start_unrecorded,
             "replay": call.replay,
         }
         for call in reply.calls
     ]
     return custom(
-        NARRATION, content=reply.text, **{QI_KEY: {**request_record(reply, model), "calls": calls}}
+        NARRATION, content=reply.text, **{OWN_KEY: {**request_record(reply, model), "calls": calls}}
     )
 
 
@@ -461,10 +463,10 @@ def answer(reply: Reply, model: str) -> Json:
     extra["interrupted"] = reply.finish_reason is None
     content = reply.text
     if not content.strip():
-        # qi would send an empty message to its provider, which refuses it.
+        # qi-coding-agent would send an empty message to its provider, which refuses it.
         content, extra["empty"] = "(no text output)", True
     entry = {"type": "message", "role": "assistant", "content": content, "agent_id": AGENT}
-    return {**entry, QI_KEY: extra}
+    return {**entry, OWN_KEY: extra}
 
 
 def request_record(reply: Reply, model: str) -> Json:
@@ -479,15 +481,15 @@ def request_record(reply: Reply, model: str) -> Json:
 
 def side_call(reply: Reply, model: str, purpose: str) -> Json:
     """Record a request that was paid for, and whose reply is not part of the conversation."""
-    return {"type": SIDE_CALL, "purpose": purpose, QI_KEY: request_record(reply, model)}
+    return {"type": SIDE_CALL, "purpose": purpose, OWN_KEY: request_record(reply, model)}
 
 
 def with_summary_usage(summary: Json, reply: Reply, model: str) -> Json:
-    """Add a summary's usage to its entry, under our key and also where qi expects it."""
+    """Add a summary's usage to its entry, under our key and where qi-coding-agent expects it."""
     return {
         **summary,
         "usage": reply.tokens,
-        QI_KEY: {**_qi_fields(summary), **request_record(reply, model)},
+        OWN_KEY: {**_own_fields(summary), **request_record(reply, model)},
     }
 
 
@@ -514,10 +516,10 @@ def compaction(
         "type": "compaction",
         "id": id,
         "summary": summary,
-        # If this named no entry of the branch, qi would drop all later messages too.
+        # If this named no entry of the branch, qi-coding-agent would drop all later messages too.
         "firstKeptEntryId": first_kept or id,
         "tokensBefore": tokens,
-        QI_KEY: {"prompt": prompt, "facts": {name: text for name, text in facts.items() if text}},
+        OWN_KEY: {"prompt": prompt, "facts": {name: text for name, text in facts.items() if text}},
     }
 
 
@@ -550,7 +552,7 @@ def tool_result(call: ToolCall, result: ToolResult, duration_ms: int, **extra: A
         "error": result.error,
         "details": result.details,
         "result": result.text,
-        QI_KEY: {"call_id": call.id, **extra},
+        OWN_KEY: {"call_id": call.id, **extra},
     }
 
 
@@ -560,7 +562,7 @@ def with_blobs(draft: Json, blobs: Iterable[bytes], **extra: Any) -> Json:
     if not named:
         return draft
     named = {**draft.get(_UNSAVED, {}), **named}
-    return {**draft, QI_KEY: {**_qi_fields(draft), **extra, "blobs": [*named]}, _UNSAVED: named}
+    return {**draft, OWN_KEY: {**_own_fields(draft), **extra, "blobs": [*named]}, _UNSAVED: named}
 
 
 def with_full_text(draft: Json, full: str, shown: str) -> Json:
@@ -590,7 +592,7 @@ def with_imported_images(draft: Json, images: Sequence[tuple[str, bytes]]) -> Js
 
 def with_imported_usage(draft: Json, tokens: Mapping[str, int]) -> Json:
     """Add the token counts that another program kept in a record of their own."""
-    return {**draft, QI_KEY: {"usage": tokens}}
+    return {**draft, OWN_KEY: {"usage": tokens}}
 
 
 def with_role(message: Json, role: str) -> Json:
@@ -614,7 +616,7 @@ def placed(draft: Json, *, id: str, parent: str | None, time: str) -> Json:
 
 
 def cap(draft: Json) -> tuple[Json, dict[str, bytes]]:
-    """Cut the fields that qi caps. Returns the entry, and the blobs to store with it, by digest."""
+    """Cut the fields that are too long. Returns the entry, and its blobs by digest."""
     if _UNSAVED in draft:
         entry, blobs = cap({key: value for key, value in draft.items() if key != _UNSAVED})
         return entry, {**draft[_UNSAVED], **blobs}
@@ -630,9 +632,9 @@ def cap(draft: Json) -> tuple[Json, dict[str, bytes]]:
         return draft, {}
     bodies = {key: dumps(draft[key]) for key in capped}
     whole = {key: digest(body) for key, body in bodies.items()}
-    fields = _qi_fields(draft)
+    fields = _own_fields(draft)
     extra = {**fields, "whole": whole, "blobs": [*fields.get("blobs", ()), *whole.values()]}
-    return {**draft, **capped, QI_KEY: extra}, {whole[key]: body for key, body in bodies.items()}
+    return {**draft, **capped, OWN_KEY: extra}, {whole[key]: body for key, body in bodies.items()}
 
 
 def _cut(text: str) -> str:

@@ -203,7 +203,7 @@ class JobLog:
         if texts:
             for view in map(read_entry, self._entries()):
                 if isinstance(view, views.UserMessage):
-                    texts.pop(view.steering_id, None)
+                    texts.pop(view._steering_id, None)
         return texts
 
     async def post_steering(self, text: str) -> str:

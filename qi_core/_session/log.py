@@ -348,11 +348,11 @@ class Log:
         self.failure = StoreError("The turn is handed to another worker.")
 
     async def start_call(self, call_id: str, *, record: bool, durable: bool) -> None:
-        """Record and secure the start of a tool call. If this raises, the tool must not run.
+        """Record a call's start, make the record durable, and confirm the lease.
 
-        `record` stores that the call has started, and `durable` makes the log survive a power
-        cut. A subagent's call is found through its owner's log, so both logs are secured.
-        Raises Conflict if either session has been taken over.
+        If this raises, the tool must not run. `record` stores that the call has started, and
+        `durable` makes the log survive a power cut. A subagent's call is found through its owner's
+        log, so both logs get this treatment. Raises Conflict if either session has been taken over.
         """
         if record:
             await self.append(entry_format.tool_started(call_id))
@@ -450,7 +450,7 @@ class Log:
             capped, blobs = entry_format.cap(draft)
             for blob in blobs.values():
                 await self.store.put_blob(self.id, blob)
-            entry = {**capped, "ts": now, "id": id, "parentId": parent}
+            entry = entry_format.placed(capped, id=id, parent=parent, time=now)
             # Through JSON and back, so that memory holds exactly what a store would return.
             line = dumps(entry)
             entries.append(loads(line) if len(line) < MB else await asyncio.to_thread(loads, line))
@@ -483,7 +483,7 @@ class Log:
             if self.stored:
                 # Our fields include the nonce, so another session with this id is not changed.
                 only_if = {
-                    entry_format.QI_KEY: self.header.get(entry_format.QI_KEY),
+                    entry_format.OWN_KEY: self.header.get(entry_format.OWN_KEY),
                     **(only_if or {}),
                 }
                 self.adopt_header(

@@ -44,7 +44,7 @@ class OpenStep:
     """The calls that have no result, in the model's order."""
     started: frozenset[str] = frozenset()
     """The calls that may have run already, and so must never run again."""
-    requests: Mapping[str, ApprovalRequest] = {}
+    approval_requests: Mapping[str, ApprovalRequest] = {}
     """The calls that were put to the user."""
     decisions: Mapping[str, Decision] = {}
     delegated: Mapping[str, str] = {}
@@ -91,21 +91,21 @@ class OpenStep:
         has_paused = False
         for view in later:
             if isinstance(view, views.Pause):
-                for request in view.requests:
+                for request in view._requests:
                     if request.call_id in ids:
                         requests.setdefault(request.call_id, request)
-                has_paused = has_paused or bool(requests) or not ids.isdisjoint(view.delegated)
+                has_paused = has_paused or bool(requests) or not ids.isdisjoint(view._delegated)
             elif isinstance(view, views.ToolStarted | views.ToolOutcome):
                 started.add(view.call_id)
             elif (link := view.subagent) and link.call_id in ids - finished:
                 delegated[link.call_id] = link.id
         # The start of a read-only call is recorded only once its step has paused.
         if not has_paused:
-            started.update(call.id for call in open_calls if call.read_only)
+            started.update(call.id for call in open_calls if call._start_unrecorded)
         return cls(
             calls=[RawCall(call.id, call.name, call.arguments) for call in open_calls],
             started=frozenset({*started, *delegated}),
-            requests=requests,
+            approval_requests=requests,
             decisions=_first_decisions(later, session_id),
             delegated=delegated,
             has_paused=has_paused,
@@ -113,25 +113,27 @@ class OpenStep:
 
     def is_waiting(self, id: str) -> bool:
         """Return whether a call needs a decision that has not been made."""
-        return id in self.requests and id not in self.decisions and id not in self.started
+        return id in self.approval_requests and id not in self.decisions and id not in self.started
 
     def is_denied(self, id: str) -> bool:
         return id in self.decisions and not self.decisions[id].allowed
 
-    def held_calls(self) -> list[RawCall]:
-        """Return the calls that were put to the user and have not started."""
+    def asked_calls(self) -> list[RawCall]:
+        """Return the calls that were put to the user and have not started, decided or not."""
         return [
-            call for call in self.calls if call.id in self.requests and call.id not in self.started
+            call
+            for call in self.calls
+            if call.id in self.approval_requests and call.id not in self.started
         ]
 
-    def calls_to_run(self) -> list[RawCall]:
-        """Return the held calls that are allowed, or may still be."""
-        return [call for call in self.held_calls() if not self.is_denied(call.id)]
+    def undenied_calls(self) -> list[RawCall]:
+        """Return the asked calls that are allowed, or still undecided."""
+        return [call for call in self.asked_calls() if not self.is_denied(call.id)]
 
     def pending(self) -> list[PendingCall]:
         """Return the calls that wait for a decision."""
         waiting = (call for call in self.calls if self.is_waiting(call.id))
-        return [_as_pending(call, self.requests[call.id]) for call in waiting]
+        return [_as_pending(call, self.approval_requests[call.id]) for call in waiting]
 
 
 def first_stop_reason(entries: Iterable[Json]) -> str | None:

@@ -228,7 +228,7 @@ def _log_that_asked(log: Log, call_id: str) -> Log:
     for child in log.children.values():
         for view in map(read_entry, child.tree.data):
             if isinstance(view, Pause) and call_id in (
-                request.call_id for request in view.requests
+                request.call_id for request in view._requests
             ):
                 return child
     return log

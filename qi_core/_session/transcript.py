@@ -12,7 +12,7 @@ import attrs
 
 from qi_core._messages import parse_arguments
 from qi_core._session import views
-from qi_core._session.entry_format import QI_KEY, SHELL
+from qi_core._session.entry_format import OWN_KEY, SHELL
 from qi_core._session.log import Log
 from qi_core._session.session import Session
 from qi_core._session.tree import Entry
@@ -148,7 +148,7 @@ def _block_for(view: EntryView) -> Block | None:
             call = call_block(view.name, view.arguments)
             problem = "failed" if view.failed else ""
             return attrs.evolve(call, text=printable(view.text), time=time, problem=problem)
-        case views.Summary():
+        case views.SummaryEntry():
             is_branch = isinstance(view, views.BranchSummary)
             title = "Summary of another branch" if is_branch else "Summary of the above"
             return Block(
@@ -156,7 +156,7 @@ def _block_for(view: EntryView) -> Block | None:
             )
         case views.CustomEntry(custom_type=kind) if kind == SHELL and isinstance(view.data, dict):
             return shell_block(view.data)
-    return _note_for(view, time)
+    return _block_for_record(view, time)
 
 
 def _user_block(message: views.UserMessage, time: str) -> Block:
@@ -170,7 +170,7 @@ def _user_block(message: views.UserMessage, time: str) -> Block:
     return Block(kind="user", title="User", text=text, time=time, attachments=names)
 
 
-def _note_for(view: EntryView, time: str) -> Block | None:
+def _block_for_record(view: EntryView, time: str) -> Block | None:
     """Return the block for an entry in which nobody speaks."""
     match view:
         case views.Decision():
@@ -184,7 +184,7 @@ def _note_for(view: EntryView, time: str) -> Block | None:
         case views.Handover():
             return Block(kind="note", title=one_line(f"Handed to {view.agent}."))
     kind = (isinstance(view, views.CustomEntry) and view.custom_type) or view.type
-    if kind in _HIDDEN_TYPES or kind.startswith(f"{QI_KEY}."):
+    if kind in _HIDDEN_TYPES or kind.startswith(f"{OWN_KEY}."):
         return None
     text = _as_json(views.unknown_fields(view))
     return Block(kind="output", title=one_line(kind) or "entry", text=text, folded=True)

@@ -53,11 +53,11 @@ class BranchSettings:
     def after(self, view: EntryView) -> "BranchSettings":
         """Return the settings as they stand after one more entry."""
         match view:
-            case views.CustomEntry(has_data=True):
+            case views.CustomEntry(_has_data=True):
                 states = {**self.plugin_state, view.custom_type: view}
                 return attrs.evolve(self, plugin_state=states)
             case views.ModelChange(model=model) if model:
-                return attrs.evolve(self, model=model, model_given=view.given or None)
+                return attrs.evolve(self, model=model, model_given=view._given or None)
             case views.ThinkingLevelChange(level=level) if level:
                 return attrs.evolve(self, thinking=level, thinking_chosen=not view.is_default)
             case views.CacheModeChange(mode=mode) if mode:
@@ -113,10 +113,12 @@ class BranchTotals:
                 self._add_message(view)
             elif kind is not views.ToolStep and kind is not views.ToolStarted:
                 self.settings = self.settings.after(view)
+            if not views.has_totals_fields(view):
+                continue
             # Steps are counted one by one, so that a turn that never ended counts too.
             if (tokens := view.tokens) is not None:
                 self._add_request(view, tokens)
-            elif views.has_branch_marks(view):
+            else:
                 self._add_marks(view)
         if view is not None:
             self.timestamp = view.timestamp
@@ -145,7 +147,7 @@ class BranchTotals:
             self.counts["turns"] += message.starts_turn
             if not self.first_prompt:
                 self.first_prompt = " ".join(message.text[:1000].split())[:200]
-        elif type(message) is views.Answer and (usage := message.foreign_usage) is not None:
+        elif type(message) is views.ModelAnswer and (usage := message._foreign_usage) is not None:
             self._add_counts(usage)
             self.cost = self.cache_saving = None
 
@@ -163,14 +165,14 @@ class BranchTotals:
             self._add_cost(view.cost, view.cache_saving)
 
     def _add_marks(self, view: EntryView) -> None:
-        if view.full_text_blob:
+        if view._full_text_blob:
             self.settings = attrs.evolve(self.settings, pruned=True)
-        if sent := view.unqueues:
+        if sent := view._unqueues:
             self.settings = attrs.evolve(self.settings, queued=self.settings.queued - {*sent})
         if link := view.subagent:
             self.settings = self.settings.with_link(link)
         if isinstance(view, views.SubagentUsage):
-            used = view.used
+            used = view._used
             for name in _PASSED_TO_PARENT:
                 if type(used.get(name)) is int:
                     self.counts[name] += used[name]
@@ -187,7 +189,7 @@ class BranchTotals:
             self.cache_saving = None
 
     def _add_counts(self, usage: Mapping[str, Any]) -> None:
-        """Add counts that have qi's names for them."""
+        """Add counts that have qi-coding-agent's names for them."""
         counts = self.counts
         total = usage.get("total_tokens")
         has_total = type(total) is int and total != 0
@@ -198,14 +200,14 @@ class BranchTotals:
                 counts[name] += count
                 if not has_total and name in ("prompt_tokens", "completion_tokens"):
                     counts["total_tokens"] += count
-            elif name == "turns":  # qi's word for steps
+            elif name == "turns":  # qi-coding-agent's word for steps
                 counts["steps"] += count
             elif name == "context_tokens" and count:
                 counts[name] = count
 
 
 def with_turn_usage(answer: Json, earlier: Iterable[Json]) -> Json:
-    """Return an answer that also carries the usage of its turn's earlier steps, as qi expects."""
+    """Return an answer that carries its whole turn's usage, as qi-coding-agent expects."""
     counts = BranchTotals.of([*earlier, answer]).counts
     names = ("llm_calls", "context_tokens", *_TOKEN_COUNTS)
     usage = {name: counts[name] for name in names if counts[name]}

@@ -1,18 +1,28 @@
-"""Typed views of stored entries. This is the only module that decodes an entry's JSON.
+"""Typed views of stored entries. This is the only module that knows what an entry's JSON means.
 
 Entries stay plain JSON in memory, which keeps unknown keys and makes opening a session fast. A
 view wraps that JSON and decodes a field when the field is read. Another program may have written
-the file, so a field that is missing or has the wrong type reads as empty and never raises.
+the file, so a field that is missing or has the wrong type reads as empty and never raises. A field
+whose name starts with an underscore is the core's own bookkeeping, and is promised to nobody.
 
-To add a type of entry, give it a name and a builder in `entry_format`, a view here, a row in
-`_VIEWS`, and a row in docs/format.md. If the model or the user should see the entry, handle its
-view in `_conversation/history.py` or in `transcript.py`.
+To add a type of entry:
+
+1. Give it a name and a builder in `entry_format`, and a row in docs/format.md.
+2. Give it a view here and a row in `_VIEWS`. Export the view from `qi_core.entries` if plugins or
+   front ends need it.
+3. Append it with `state.log.append`, or with `state.record` if the history must see it at once.
+   Neither masks anything, so pass text from a tool, a hook or an error through `state.mask` first.
+4. The new entry is ignored until you handle its view: for the model in `History._add_other`, for
+   the user in `transcript._block_for_record`, and for the dashboard in its `timeline.py`. A
+   transcript shows a result in its call's place, and so before an entry written during the call.
+5. If the entry means that the open step is over, add its view to `_ENDS_A_STEP` in `pending`.
 """
 
 import copy
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
+from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar, cast
 
 from qi_core._messages import (
@@ -23,25 +33,26 @@ from qi_core._messages import (
     ThinkingLevel,
 )
 from qi_core._session import entry_format
-from qi_core._session.entry_format import QI_KEY
+from qi_core._session.entry_format import OWN_KEY
 from qi_core._util.text_and_json import Json, as_object, as_objects, as_text
 
 T = TypeVar("T")
 V = TypeVar("V", bound="_View")
 
 _EMPTY: Json = {}
-_BRANCH_MARKS = frozenset({"full", "unqueues", "subagent"})
+_NO_FIELDS: Mapping[str, Any] = MappingProxyType({})
+_TOTALS_FIELDS = frozenset({"usage", "full", "unqueues", "subagent"})
 
 
-def _field(key: str, decode: Callable[[Any], T], *, under_qi: bool = False) -> T:
+def _field(key: str, decode: Callable[[Any], T], *, is_own: bool = False) -> T:
     """Declare a read-only field of a view."""
     # Every entry of a long session passes through a few fields when the session opens. So the two
     # commonest cases, a field that is absent and one that is plain text, skip the decoder.
     absent, is_text = decode(None), decode is as_text
-    can_share_absent = isinstance(absent, Hashable)
+    can_share_absent = not isinstance(absent, dict | list)
 
     def read(view: "_View") -> object:
-        value = (view._qi if under_qi else view._json).get(key)
+        value = (view._own if is_own else view._json).get(key)
         if value is None and can_share_absent:
             return absent
         return value if is_text and type(value) is str and value.isascii() else decode(value)
@@ -49,9 +60,9 @@ def _field(key: str, decode: Callable[[Any], T], *, under_qi: bool = False) -> T
     return cast(T, property(read))
 
 
-def _qi_field(key: str, decode: Callable[[Any], T]) -> T:
+def _own_field(key: str, decode: Callable[[Any], T]) -> T:
     """Declare a read-only field that is stored under the key `qi_core`."""
-    return _field(key, decode, under_qi=True)
+    return _field(key, decode, is_own=True)
 
 
 def _unchanged(value: Any) -> Any:
@@ -64,6 +75,10 @@ def _copied(value: T) -> T:
         return copy.deepcopy(value)
     except RecursionError:  # only another program stores a value that is nested so deeply
         return value
+
+
+def _read_only(value: Any) -> Mapping[str, Any]:
+    return MappingProxyType(value) if isinstance(value, dict) else _NO_FIELDS
 
 
 def _count(value: Any) -> int:
@@ -92,7 +107,7 @@ def _list_of(view: type[V]) -> Callable[[Any], Sequence[V]]:
 
 
 def _time(value: Any) -> datetime | None:
-    """Read an ISO 8601 time. A time with no offset, as qi writes it, is local."""
+    """Read an ISO 8601 time. A time with no offset, as qi-coding-agent writes it, is local."""
     try:
         return datetime.fromisoformat(as_text(value)).astimezone()
     except (ValueError, OverflowError):
@@ -104,8 +119,8 @@ class _View:
 
     def __init__(self, json: Mapping[str, Any]) -> None:
         self._json = json
-        qi_fields = json.get(QI_KEY)
-        self._qi: Json = qi_fields if type(qi_fields) is dict else _EMPTY
+        own_fields = json.get(OWN_KEY)
+        self._own: Json = own_fields if type(own_fields) is dict else _EMPTY
 
 
 # Parts of entries
@@ -118,11 +133,11 @@ class StoredCall(_View):
     name: str = _field("name", as_text)
     arguments: str = _field("arguments", as_text)
     """The model's own text, which may not be valid JSON."""
-    read_only: bool = _field("read_only", bool)
-    """Whether the call may have run without a `ToolStarted` entry."""
-    replay: Mapping[str, Any] = _field("replay", as_object)
+    _start_unrecorded: bool = _field("read_only", bool)
+    """Whether the call may have run with no `ToolStarted` entry. The stored key is `read_only`."""
+    _replay: Mapping[str, Any] = _field("replay", as_object)
     """The provider's own id and signature for the call."""
-    provider_id: str = _field("replay", lambda replay: as_text(as_object(replay).get("id")))
+    _provider_id: str = _field("replay", lambda replay: as_text(as_object(replay).get("id")))
 
 
 class ApprovalRequest(_View):
@@ -155,7 +170,7 @@ class SubagentLink(_View):
     id: str = _field("id", as_text)
     call_id: str = _field("call", as_text)
     """The parent's call that waits for the report. It is empty for a background subagent."""
-    received: int = _field("heard", _count)
+    _received: int = _field("heard", _count)
     """How many of the subagent's entries the parent has read for messages and reports."""
     billed: int = _field("billed", _count)
     """How many of the subagent's entries the parent's usage includes."""
@@ -218,25 +233,25 @@ class Header(_View):
     created: datetime | None = _field("created_at", _time)
     is_trashed: bool = _field("trashed_at", bool)
     trashed_at: datetime | None = _field("trashed_at", _time)
-    format: int = _qi_field("format", _count)
-    nonce: str = _qi_field("nonce", as_text)
+    format: int = _own_field("format", _count)
+    nonce: str = _own_field("nonce", as_text)
     """A random value that tells this session from a deleted one with the same id."""
-    owner_key: str = _qi_field("key", as_text)
+    owner_key: str = _own_field("key", as_text)
     """The id by which the owner knows this session."""
 
     @property
     def forked_from(self) -> str:
         """The id of the session that this one was forked from, or else empty."""
-        if source_id := as_text(self._qi.get("forked_from")):
+        if source_id := as_text(self._own.get("forked_from")):
             return source_id
-        # qi records only the path of the source's file, whose name holds the id.
+        # qi-coding-agent records only the path of the source's file, whose name holds the id.
         path = as_text(self._json.get("parentSession"))
         match = re.search(r"\d{8}T\d{6}_([^/\\]+)\.jsonl$", path) if path else None
         return match[1] if match else ""
 
     @property
     def is_version_1(self) -> bool:
-        """Whether the session is of qi's version 1, whose entries have no ids or parents."""
+        """Whether the session is of version 1, whose entries have no ids or parents."""
         return bool(self._json.get("version", 1) == 1)
 
     @property
@@ -249,7 +264,7 @@ class Header(_View):
 
     def has_same_origin(self, other: "Header") -> bool:
         """Return whether two headers began as one, whatever title and tags each has now."""
-        keys = ("created_at", "owner", QI_KEY)
+        keys = ("created_at", "owner", OWN_KEY)
         return all(self._json.get(key) == other._json.get(key) for key in keys)
 
     @property
@@ -264,7 +279,7 @@ class Header(_View):
 
     @property
     def given_title(self) -> str:
-        """The title, unless it is the placeholder that early versions of qi gave every session."""
+        """The title, unless it is the placeholder that qi-coding-agent once gave every session."""
         title = self.title.strip()
         return "" if title == "tui" else title
 
@@ -294,23 +309,21 @@ class EntryView(_View):
     """The time as it is stored."""
     content: str = _field("content", as_text)
     """The stored text of a message or a step, which may be a placeholder. Prefer `text`."""
-    elapsed: float | None = _qi_field("elapsed", _number)
+    elapsed: float | None = _own_field("elapsed", _number)
     """The turn's running time in seconds, when the entry was written."""
-    blobs: Sequence[str] = _qi_field("blobs", _texts)
+    blobs: Sequence[str] = _own_field("blobs", _texts)
     """The digests of all the blobs that the entry needs."""
-    capped_fields: Mapping[str, Any] = _qi_field("whole", as_object)
+    capped_fields: Mapping[str, Any] = _own_field("whole", _read_only)
     """The fields that were cut at 8,000 characters, each with the blob of its whole value."""
-    full_text_blob: str = _qi_field("full", as_text)
+    _full_text_blob: str = _own_field("full", as_text)
     """The blob of a result or report that the model was shown only in part."""
-    job_id: str = _qi_field("job", as_text)
-    """The queued job that the entry begins, takes over or ends."""
-    unqueues: Sequence[str] = _qi_field("unqueues", _texts)
+    _unqueues: Sequence[str] = _own_field("unqueues", _texts)
     """The ids of the queued messages that the entry sends or hands back."""
-    model: str = _qi_field("model", as_text)
+    model: str = _own_field("model", as_text)
     """The model that wrote the entry or was paid for it, as `provider/name`."""
-    finish_reason: str = _qi_field("finish_reason", as_text)
-    cost: float | None = _qi_field("cost", _number)
-    cache_saving: float | None = _qi_field("cache_saving", _number)
+    finish_reason: str = _own_field("finish_reason", as_text)
+    cost: float | None = _own_field("cost", _number)
+    cache_saving: float | None = _own_field("cache_saving", _number)
 
     @property
     def kind(self) -> str:
@@ -319,7 +332,7 @@ class EntryView(_View):
 
     @property
     def label(self) -> Label | None:
-        """The label that the entry sets. qi stores one on the entry itself, or in a later entry."""
+        """The label that the entry sets, for itself or for an earlier entry."""
         fields = self._json
         if fields.get("custom_type") == entry_format.LABEL:
             fields = {**fields, **as_object(fields.get("data"))}
@@ -328,13 +341,13 @@ class EntryView(_View):
     @property
     def tokens(self) -> Mapping[str, Any] | None:
         """The provider's counts, or None unless the entry records a model request."""
-        tokens = self._qi.get("usage")
-        return tokens if isinstance(tokens, dict) else None
+        tokens = self._own.get("usage")
+        return MappingProxyType(tokens) if isinstance(tokens, dict) else None
 
     @property
     def subagent(self) -> SubagentLink | None:
         """What the entry records about one of the session's subagents."""
-        return SubagentLink(as_object(self._qi["subagent"])) if "subagent" in self._qi else None
+        return SubagentLink(as_object(self._own["subagent"])) if "subagent" in self._own else None
 
     @property
     def starts_turn(self) -> bool:
@@ -343,12 +356,12 @@ class EntryView(_View):
 
 
 class Message(EntryView):
-    """A message of any role. Nearly all are a `UserMessage` or an `Answer`."""
+    """A message of any role. Nearly all are a `UserMessage` or an `ModelAnswer`."""
 
     role: str = _field("role", as_text)
     injected_by: str = _field("injected_by", as_text)
     """The plugin that wrote the message in the user's place, or else empty."""
-    attachments: Sequence[StoredFile] = _qi_field("attachments", _list_of(StoredFile))
+    attachments: Sequence[StoredFile] = _own_field("attachments", _list_of(StoredFile))
 
     @property
     def text(self) -> str:
@@ -359,15 +372,15 @@ class Message(EntryView):
 class UserMessage(Message):
     """A prompt, a steering message, or a message from a plugin or another agent."""
 
-    steers: bool = _qi_field("steers", bool)
-    steering_id: str = _qi_field("steer", as_text)
+    steers: bool = _own_field("steers", bool)
+    _steering_id: str = _own_field("steer", as_text)
     """The id that a steering message had in the inbox, if another process sent it."""
-    inbox_read: int = _qi_field("letter", _count)
+    _inbox_read: int = _own_field("letter", _count)
     """In a subagent, how many messages of its inbox have been read once this one has."""
 
     @property
     def starts_turn(self) -> bool:
-        return not (self._json.get("injected_by") or self._qi.get("steers"))
+        return not (self._json.get("injected_by") or self._own.get("steers"))
 
     @property
     def is_from_agent(self) -> bool:
@@ -376,26 +389,26 @@ class UserMessage(Message):
 
 
 class ModelReply(EntryView):
-    """One step of the model: an `Answer`, or a `ToolStep`."""
+    """One step of the model: an `ModelAnswer`, or a `ToolStep`."""
 
-    calls: Sequence[StoredCall] = _qi_field("calls", _list_of(StoredCall))
-    interrupted: bool = _qi_field("interrupted", bool)
+    calls: Sequence[StoredCall] = _own_field("calls", _list_of(StoredCall))
+    interrupted: bool = _own_field("interrupted", bool)
     """Whether an abort or a failure came before the reply was complete."""
-    finish_detail: str = _qi_field("finish_detail", as_text)
+    finish_detail: str = _own_field("finish_detail", as_text)
     """The provider's reason for filtering or refusing the reply."""
-    dropped_calls: Sequence[str] = _qi_field("dropped_calls", _texts)
+    dropped_calls: Sequence[str] = _own_field("dropped_calls", _texts)
     """The names of the calls that never ran because the reply was cut off."""
-    estimated_tokens: int = _qi_field("estimate", _count)
+    _estimated_tokens: int = _own_field("estimate", _count)
     """Our own estimate of the request's size."""
-    prefix: Mapping[str, str] | None = _qi_field("prefix", _optional(dict, as_object))
+    prefix: Mapping[str, str] | None = _own_field("prefix", _optional(dict, _read_only))
     """A digest of each part of the system prompt and of each tool, if any of them changed."""
-    request_digest: str = _qi_field("request", as_text)
+    _request_digest: str = _own_field("request", as_text)
     """The digest of the request, if the reply's reasoning is valid only after that request."""
 
     @property
     def text(self) -> str:
         """What the model said. This is empty where the file has a placeholder for no text."""
-        return "" if self._qi.get("empty") else as_text(self._json.get("content"))
+        return "" if self._own.get("empty") else as_text(self._json.get("content"))
 
     @property
     def is_cut_off(self) -> bool:
@@ -403,32 +416,32 @@ class ModelReply(EntryView):
         return self.finish_reason in CUT_ENDINGS
 
 
-class Answer(ModelReply, Message):
+class ModelAnswer(ModelReply, Message):
     """A reply with no tool calls, which usually ends the turn."""
 
-    provisional: bool = _qi_field("provisional", bool)
+    _provisional: bool = _own_field("provisional", bool)
     """Whether the `qi_turn_end` hooks had yet to accept the answer when it was stored."""
 
     @property
-    def foreign_usage(self) -> Mapping[str, Any] | None:
-        """The usage of the whole turn, if qi wrote the answer and recorded none for each step."""
+    def _foreign_usage(self) -> Mapping[str, Any] | None:
+        """The whole turn's usage, if qi-coding-agent wrote the answer."""
         usage = self._json.get("usage")
-        return as_object(usage) if usage and QI_KEY not in self._json else None
+        return as_object(usage) if usage and OWN_KEY not in self._json else None
 
 
 class ToolStep(ModelReply):
-    """A reply that calls tools. In a file that qi wrote, it has the text and no `calls`."""
+    """A reply that calls tools. From qi-coding-agent, it has the text and no `calls`."""
 
 
 class Thinking(EntryView):
     """The model's reasoning, which is stored just before its reply."""
 
     text: str = _field("content", as_text)
-    field: str = _qi_field("field", as_text)
+    _reply_field: str = _own_field("field", as_text)
     """The field of the reply that the reasoning came in."""
-    tags: Sequence[str] | None = _qi_field("tags", _optional(list, _texts))
+    _tags: Sequence[str] | None = _own_field("tags", _optional(list, _texts))
     """The two tags around the reasoning, if it came in the reply's text."""
-    signed: Mapping[str, Any] = _qi_field("signed", as_object)
+    _signed: Mapping[str, Any] = _own_field("signed", as_object)
     """Signed or encrypted reasoning, by the field that it goes back in."""
 
 
@@ -441,29 +454,33 @@ class ToolStarted(EntryView):
 class ToolOutcome(EntryView):
     """The result of a tool call, with the call's final arguments."""
 
-    call_id: str = _qi_field("call_id", as_text)
+    call_id: str = _own_field("call_id", as_text)
     name: str = _field("tool", as_text)
     arguments: Mapping[str, Any] = _field("args", lambda value: _copied(as_object(value)))
-    arguments_text: str = _field("args", as_text)
+    _arguments_text: str = _field("args", as_text)
     """The arguments as JSON text."""
     text: str = _field("result", as_text)
-    failed: bool = _field("status", lambda status: bool(status == "error"))
     error: str = _field("error", as_text)
     details: Any = _field("details", _copied)
     exit_code: int | None = _field("exit_code", _optional(int, int))
     duration_ms: float | None = _field("duration_ms", _number)
-    images: Sequence[StoredFile] = _qi_field("images", _list_of(StoredFile))
-    masked: bool = _qi_field("masked", bool)
+    images: Sequence[StoredFile] = _own_field("images", _list_of(StoredFile))
+    masked: bool = _own_field("masked", bool)
     """Whether a key was taken out of the result."""
-    stop_reason: str | None = _qi_field("stop", _optional(str, as_text))
+    stop_reason: str | None = _own_field("stop", _optional(str, as_text))
     """The reason of a guard that ended the turn at this call or an earlier one of its step."""
+
+    @property
+    def failed(self) -> bool:
+        """Whether the result is an error, which includes a denial."""
+        return self._json.get("status") == "error"
 
 
 class Pause(EntryView):
     """The record that a step waits for decisions."""
 
-    requests: Sequence[ApprovalRequest] = _field("calls", _list_of(ApprovalRequest))
-    delegated: Sequence[str] = _field("delegated", _texts)
+    _requests: Sequence[ApprovalRequest] = _field("calls", _list_of(ApprovalRequest))
+    _delegated: Sequence[str] = _field("delegated", _texts)
     """The ids of the calls that wait because their subagents do."""
 
 
@@ -493,7 +510,7 @@ class TurnEnding(EntryView):
 class ModelChange(EntryView):
     """The choice of a model for later turns."""
 
-    given: str = _qi_field("given", as_text)
+    _given: str = _own_field("given", as_text)
     """How the host gave the model to one run. It is empty for a default model."""
     model_id: str = _field("model_id", as_text)
     """The model's name without its provider."""
@@ -511,7 +528,7 @@ class ThinkingLevelChange(EntryView):
     level: ThinkingLevel | None = _field(
         "thinking_level", lambda level: level if level in THINKING_LEVELS else None
     )
-    is_default: bool = _qi_field("default", bool)
+    is_default: bool = _own_field("default", bool)
     """Whether the level was a default, which nobody chose."""
 
 
@@ -535,32 +552,32 @@ class Pruning(EntryView):
     """The record that old tool results were shortened or cleared from later requests."""
 
     clears: bool = _field("type", lambda kind: bool(kind == entry_format.CLEAR))
-    shown_chars: Mapping[str, int] = _field(
+    _shown_chars: Mapping[str, int] = _field(
         "results", lambda results: {id: _count(size) for id, size in as_object(results).items()}
     )
     """How many characters of each result the model still gets, by the id of the result's entry."""
-    recall_tool: str = _field("tool", as_text)
+    _recall_tool: str = _field("tool", as_text)
     """The tool with which the model can read the results back, if there is one."""
 
 
-class Summary(EntryView):
+class SummaryEntry(EntryView):
     """A `CompactionSummary`, or a `BranchSummary`."""
 
     text: str = _field("summary", as_text)
 
 
-class CompactionSummary(Summary):
+class CompactionSummary(SummaryEntry):
     """A summary that stands for the older entries of its branch."""
 
-    first_kept_id: str = _field("firstKeptEntryId", as_text)
+    _first_kept_id: str = _field("firstKeptEntryId", as_text)
     tokens_before: float | None = _field("tokensBefore", _number)
-    prompt_id: str = _qi_field("prompt", as_text)
+    _prompt_id: str = _own_field("prompt", as_text)
     """The open turn's prompt, which is still sent although it comes before the first kept entry."""
-    facts: Mapping[str, str] = _qi_field("facts", _named_texts)
+    facts: Mapping[str, str] = _own_field("facts", _named_texts)
     """The facts as they stood, in place of all earlier `Facts` entries."""
 
 
-class BranchSummary(Summary):
+class BranchSummary(SummaryEntry):
     """A summary of the branch that the user has just left."""
 
 
@@ -571,7 +588,7 @@ class CompactionFailure(EntryView):
     """How many have failed in a row."""
 
 
-class Refusal(EntryView):
+class ProviderRefusal(EntryView):
     """The record that a provider refused earlier images or reasoning, which are now left out."""
 
     model: str = _field("model", as_text)
@@ -579,7 +596,7 @@ class Refusal(EntryView):
     """`reasoning`, `images`, `new_images` or `old_images`."""
 
 
-class SideRequest(EntryView):
+class SideCallEntry(EntryView):
     """A model request that was paid for, and whose reply is not part of the conversation."""
 
     purpose: str = _field("purpose", as_text)
@@ -594,13 +611,13 @@ class CustomEntry(EntryView):
     data: Any = _field("data", _copied)
 
     @property
-    def has_data(self) -> bool:
+    def _has_data(self) -> bool:
         """Whether the entry has `data` at all, which may be null."""
         return "data" in self._json
 
 
 class Handover(EntryView):
-    """The record, in a file that qi wrote, that another agent took over the conversation."""
+    """qi-coding-agent's record that another agent took over the conversation."""
 
     @property
     def agent(self) -> str:
@@ -626,18 +643,19 @@ class QueuedMessage(EntryView):
 class SubagentUsage(EntryView):
     """What a subagent has used since the last such entry, which counts for its parent."""
 
-    used: Mapping[str, Any] = _field("used", as_object)
+    _used: Mapping[str, Any] = _field("used", as_object)
     """The amounts to add, by the names in `Usage`."""
 
 
 class StoredAssignment(EntryView):
     """The first entry of a subagent's session, which says what the subagent is to do."""
 
-    fields: Mapping[str, Any] = _field("assignment", as_object)
+    _fields: Mapping[str, Any] = _field("assignment", as_object)
     """The fields of the `Assignment`."""
-    parent_tools: Sequence[str] | None = _field("within", _optional(list, _texts))
+    prompt: str = _field("assignment", lambda fields: as_text(as_object(fields).get("prompt")))
+    _parent_tools: Sequence[str] | None = _field("within", _optional(list, _texts))
     """The patterns to which the parent's prompt had narrowed the parent's tools."""
-    parent_root: str | None = _field("root", _optional(str, as_text))
+    _parent_root: str | None = _field("root", _optional(str, as_text))
 
 
 class Report(EntryView):
@@ -698,8 +716,8 @@ _VIEWS: Mapping[str, type[EntryView]] = {
     entry_format.OFFLOAD: Pruning,
     entry_format.CLEAR: Pruning,
     entry_format.COMPACTION_FAILED: CompactionFailure,
-    entry_format.REFUSED: Refusal,
-    entry_format.SIDE_CALL: SideRequest,
+    entry_format.REFUSED: ProviderRefusal,
+    entry_format.SIDE_CALL: SideCallEntry,
     entry_format.QUEUED: QueuedMessage,
     entry_format.SUBAGENT_USAGE: SubagentUsage,
     entry_format.ASSIGNMENT: StoredAssignment,
@@ -714,17 +732,19 @@ _VIEWS: Mapping[str, type[EntryView]] = {
 def read_entry(json: Mapping[str, Any]) -> EntryView:
     """Return the view that fits an entry's JSON. For an `Entry`, use its `view`."""
     kind = json.get("type")
+    if type(kind) is str and kind in _VIEWS:
+        return _VIEWS[kind](json)
     if kind == "message":
         role = json.get("role")
         if role == "user":
             return UserMessage(json)
-        return Answer(json) if role == "assistant" else Message(json)
+        return ModelAnswer(json) if role == "assistant" else Message(json)
     if kind == "custom":
         custom_type = None if "data" in json else json.get("custom_type")
         if custom_type == entry_format.NARRATION:
             return ToolStep(json)
         return Thinking(json) if custom_type == entry_format.THINKING else CustomEntry(json)
-    return _VIEWS.get(kind, EntryView)(json) if type(kind) is str else EntryView(json)
+    return EntryView(json)
 
 
 def is_header(json: Mapping[str, Any]) -> bool:
@@ -734,7 +754,7 @@ def is_header(json: Mapping[str, Any]) -> bool:
 
 def searchable_text(view: EntryView) -> str:
     """Return what the user or the model said in an entry, as far as a search index covers it."""
-    if not isinstance(view, UserMessage | ModelReply) or view._qi.get("empty"):
+    if not isinstance(view, UserMessage | ModelReply) or view._own.get("empty"):
         return ""
     content = view._json.get("content")
     return content if isinstance(content, str) else ""
@@ -742,12 +762,12 @@ def searchable_text(view: EntryView) -> str:
 
 def stored_files(view: EntryView) -> list[StoredFile]:
     """Return an entry's attachments or images. An imported result has images as attachments."""
-    return [*map(StoredFile, as_objects(view._qi.get("attachments") or view._qi.get("images")))]
+    return [*map(StoredFile, as_objects(view._own.get("attachments") or view._own.get("images")))]
 
 
-def has_branch_marks(view: EntryView) -> bool:
-    """Return whether an entry has `full_text_blob`, `unqueues` or `subagent`. Few entries do."""
-    return not _BRANCH_MARKS.isdisjoint(view._qi)
+def has_totals_fields(view: EntryView) -> bool:
+    """Return whether an entry may have `tokens`, `subagent`, `_unqueues` or `_full_text_blob`."""
+    return not _TOTALS_FIELDS.isdisjoint(view._own)
 
 
 def links_a_subagent(entries: Iterable[Json]) -> bool:
@@ -756,8 +776,8 @@ def links_a_subagent(entries: Iterable[Json]) -> bool:
 
 
 def names_job(json: Mapping[str, Any], job_id: str) -> bool:
-    """Return whether an entry has this `job_id`. This makes no view, for speed."""
-    return as_object(json.get(QI_KEY)).get("job") == job_id
+    """Return whether an entry begins, takes over or ends a job. This makes no view, for speed."""
+    return as_object(json.get(OWN_KEY)).get("job") == job_id
 
 
 def merge_links(earlier: SubagentLink, later: SubagentLink) -> SubagentLink:
@@ -767,7 +787,7 @@ def merge_links(earlier: SubagentLink, later: SubagentLink) -> SubagentLink:
 
 def unknown_fields(view: EntryView) -> Json:
     """Return an entry's JSON without the fields that every entry has, to show it as it is."""
-    common = ("type", "id", "parentId", "ts", QI_KEY)
+    common = ("type", "id", "parentId", "ts", OWN_KEY)
     return {key: value for key, value in view._json.items() if key not in common}
 
 
@@ -778,26 +798,7 @@ def carried_blobs(json: Mapping[str, Any]) -> Json:
 
 def read_options(json: Mapping[str, Any]) -> StoredOptions:
     """Return the options that an entry records. A prompt and a `Resumption` may have some."""
-    return StoredOptions(as_object(json.get(QI_KEY)))
-
-
-def turn_status(newest_first: Iterable[EntryView]) -> str:
-    """Return how a turn ended, given the views of its entries with the newest first.
-
-    The result is a `TurnStatus`, `failed`, `interrupted` for an answer that broke off, or
-    `unfinished`. A turn that is running, one that waits for a decision and one whose process died
-    are all `unfinished`; `Session.pending` tells whether the last turn waits.
-    """
-    for view in newest_first:
-        if isinstance(view, TurnEnding):
-            return view.status
-        if isinstance(view, ToolOutcome) and view.stop_reason:
-            return "blocked"
-        if isinstance(view, Answer):
-            return "interrupted" if view.interrupted else "completed"
-        if isinstance(view, ToolStep) or view.starts_turn:
-            break
-    return "unfinished"
+    return StoredOptions(as_object(json.get(OWN_KEY)))
 
 
 def is_large_batch(entries: Sequence[Mapping[str, Any]]) -> bool:

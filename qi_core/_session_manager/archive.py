@@ -1,7 +1,8 @@
 """Writes and reads the two export formats that lose nothing: JSON and JSON Lines.
 
-The JSON Lines form is a session file that qi can open, in which every line after the header counts
-as an entry. So each blob is carried by an entry that names it, and owned sessions by the header.
+The JSON Lines form is a session file that qi-coding-agent can open, in which every line after the
+header counts as an entry. So each blob is carried by an entry that names it, and owned sessions by
+the header.
 """
 
 import base64
@@ -51,7 +52,7 @@ def from_json(document: Json) -> Bundle:
 
 
 def from_lines(records: Sequence[Json]) -> Bundle:
-    """Read a JSON Lines export, or any of qi's session files. The first record is the header."""
+    """Read a JSON Lines export, or any session file. The first record is the header."""
     header, *entries = records
     blobs: Json = {}
     for entry in entries:

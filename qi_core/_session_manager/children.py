@@ -29,12 +29,12 @@ class Child:
         self.inbox = Inbox(log)
         self.id = log.owner_key or ""
         stored = views.StoredAssignment(log.tree.data[0] if log.tree.data else {})
-        fields = stored.fields
+        fields = stored._fields
         known = {name: fields[name] for name in attrs.fields_dict(Assignment) if name in fields}
         self.assignment = Assignment(**{"prompt": "(lost)", **known})
-        self.parent_tools = stored.parent_tools
+        self.parent_tools = stored._parent_tools
         """The patterns to which the parent's prompt had narrowed the parent's tools."""
-        self.parent_root = stored.parent_root
+        self.parent_root = stored._parent_root
         """The root of the parent's workspace when the subagent was created."""
 
     @classmethod
@@ -96,7 +96,7 @@ class Child:
             return "running"
         if self.report:
             return await self.status()
-        return "paused" if self.log.open_step().held_calls() else "interrupted"
+        return "paused" if self.log.open_step().asked_calls() else "interrupted"
 
     async def describe(self, link: SubagentLink) -> Subagent:
         """Return the public description, given what the parent has recorded of the subagent."""
@@ -118,8 +118,8 @@ class Child:
         """Return the new messages in the inbox, each with its position, counted from 1."""
         read_count = 0
         for view in map(read_entry, reversed(self.log.tree.data)):
-            if isinstance(view, views.UserMessage) and view.inbox_read:
-                read_count = view.inbox_read
+            if isinstance(view, views.UserMessage) and view._inbox_read:
+                read_count = view._inbox_read
                 break
         unread = await self.inbox.read(read_count)
         return [*enumerate(map(AgentMail, unread), read_count + 1)]

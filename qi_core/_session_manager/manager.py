@@ -321,10 +321,10 @@ class Sessions:
     ) -> Session:
         """Add a session from a file to this store, and return the session.
 
-        The file can be a `json` or `jsonl` export, or a session file of qi, pi or q-code. The
-        session keeps its id and project, unless you give `id` or `cwd`. Raises `SessionExists` if
-        the id is taken, and `LimitExceeded` if the file is larger than `max_bytes`. Lines that
-        could not be read are listed in the session's `damage`.
+        The file can be a `json` or `jsonl` export, or a session file of qi-coding-agent, pi or
+        q-code. The session keeps its id and project, unless you give `id` or `cwd`. Raises
+        `SessionExists` if the id is taken, and `LimitExceeded` if the file is larger than
+        `max_bytes`. Lines that could not be read are listed in the session's `damage`.
         """
         from qi_core._session_manager.importers import read_file
 

@@ -175,7 +175,7 @@ async def _history(state: ChatState, arguments: str) -> Outcome:
 async def _copy(state: ChatState, arguments: str) -> Outcome:
     for entry in reversed(state.session.branch()):
         view = entry.view
-        if isinstance(view, entries.Answer) and view.text:
+        if isinstance(view, entries.ModelAnswer) and view.text:
             state.view.copy(view.text)
             return Outcome(text="The last answer has gone to the terminal's clipboard.")
     raise InvalidInput("There is no answer to copy yet.")

@@ -128,7 +128,7 @@ def _summarize(view: entries.EntryView) -> tuple[str, str]:
             return role, f"{role}: {text}"
         case entries.ToolOutcome():
             return "tool", f"{view.name}: {subject_of(view.arguments)}"
-        case entries.Summary():
+        case entries.SummaryEntry():
             return "summary", f"summary: {view.text[:_MAX_ROW_CHARS]}"
         case entries.ToolStep() if text.strip():
             return "tool", f"assistant: {text}"

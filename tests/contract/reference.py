@@ -168,7 +168,7 @@ def _default(module, node):
         if "default" in keywords:
             return _default(module, keywords["default"])
         return "..." if keywords.keys() & {"factory", "default_factory"} else ""
-    if isinstance(node, ast.Call) and _source(node.func) in ("_field", "_qi_field"):
+    if isinstance(node, ast.Call) and _source(node.func) in ("_field", "_own_field"):
         return ""  # The field of an entry view has no default.
     text = _source(node)
     if re.search(r"\b_?[A-Z_]{2,}\b", text):

@@ -145,8 +145,9 @@ def _with_members(item):
     if "__init__" in declared:
         members |= _instance_attributes(declared["__init__"])
     members |= declared
-    if item.name in _HANDED_OUT:
-        del members["__init__"]
+    is_view = item.module == "qi_core._session.views" and item.name != "ShellRun"
+    if item.name in _HANDED_OUT or is_view:
+        members.pop("__init__", None)
     item.members = [member for name, member in members.items() if _is_public_member(item, name)]
     return item
 

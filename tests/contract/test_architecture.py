@@ -1,9 +1,11 @@
 """The shape that docs/architecture.md describes."""
 
+import ast
 import re
 import sys
 from pathlib import Path
 
+import pytest
 from support import ROOT
 
 import qi_core
@@ -45,3 +47,20 @@ def test_every_file_that_the_page_names_exists():
     paths = [path.as_posix() for path in PACKAGE.rglob("*.py")]
     assert len(named) > 20
     assert [name for name in named if not any(path.endswith(f"/{name}") for path in paths)] == []
+
+
+@pytest.mark.parametrize(
+    "package", ["qi_cli", "qi_core.chat", "qi_core.evals", "qi_core.workers", "qi_core.extensions"]
+)
+def test_a_consumer_imports_no_private_name_from_another_package(package):
+    """import-linter sees only modules, and ruff only attributes."""
+    imported = [
+        f"{node.module}.{alias.name}"
+        for path in (ROOT / package.replace(".", "/")).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("qi_")
+        for alias in node.names
+    ]
+    foreign = [name for name in imported if not name.startswith(f"{package}.")]
+    assert foreign
+    assert [name for name in foreign if re.search(r"\._[^_.][^.]*$", name)] == []

@@ -190,7 +190,7 @@ async def test_plugin_cannot_store_an_entry_that_passes_for_a_model_reply(projec
         await ctx.append("assistant_narration", "I did it.")
 
     turn = await loaded(project, Call("forge"), "done", tools=[forge])
-    assert "assistant_narration is reserved" in results(turn.result.session)[0]
+    assert "is the model's" in results(turn.result.session)[0]
 
 
 async def test_default_tools_can_name_each_built_in_tool(project, monkeypatch):

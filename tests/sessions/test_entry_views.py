@@ -4,18 +4,16 @@ import pytest
 
 from qi_core import Budget, Runtime, Stop, entries, hookimpl, tool
 from qi_core.entries import (
-    Answer,
     CustomEntry,
     Decision,
     EntryView,
+    ModelAnswer,
     ModelChange,
     Pause,
     Resumption,
     ToolOutcome,
-    ToolStarted,
     ToolStep,
     UserMessage,
-    read_entry,
     turn_status,
 )
 from qi_core.testing import Call, ScriptedModel
@@ -28,7 +26,7 @@ def pay(cents: list[int]) -> str:
 
 
 def status_of(session):
-    return turn_status(entry.view for entry in reversed(session.branch()))
+    return turn_status(session.branch())
 
 
 async def test_each_entry_of_an_approved_turn_has_its_view():
@@ -38,14 +36,14 @@ async def test_each_entry_of_an_approved_turn_has_its_view():
     await session.decide(session.pending[0].id, allow=True)
     await runtime.resume(session)
 
-    views = [entry.view for entry in session.branch()]
+    views = [entry.view for entry in session.branch() if entry.type != "qi_core.tool_started"]
     assert [type(view) for view in views] == [
         *(ModelChange, UserMessage, ToolStep, Pause, Decision),
-        *(Resumption, ToolStarted, ToolOutcome, Answer),
+        *(Resumption, ToolOutcome, ModelAnswer),
     ]
-    model, prompt, step, pause, decision, _, _, outcome, answer = views
+    model, prompt, step, _, decision, _, outcome, answer = views
     assert (model.model, prompt.text, prompt.starts_turn) == ("test/scripted", "Pay.", True)
-    assert step.calls[0].id == pause.requests[0].call_id == decision.call_id == outcome.call_id
+    assert step.calls[0].id == decision.call_id == outcome.call_id
     assert (outcome.name, outcome.text, outcome.failed) == ("pay", "Paid.", False)
     assert answer.text == ""  # the file has a placeholder
     assert status_of(session) == "completed"
@@ -62,6 +60,8 @@ async def test_a_view_cannot_change_the_session():
 
     outcome.arguments["cents"].append(6)
     custom.data["items"].append(2)
+    with pytest.raises(TypeError):
+        session.branch()[-2].view.tokens["prompt_tokens"] = 999
     with pytest.raises(AttributeError):
         outcome.text = "Not paid."
     assert (outcome.arguments, session.state("mine.state")) == ({"cents": [5]}, {"items": [1]})
@@ -80,6 +80,15 @@ class StopsEveryStep:
 async def test_the_status_of_a_stored_turn_is_that_of_its_result(options, status):
     result = await Runtime(model=ScriptedModel(PAY), tools=[tool(pay)], **options).run("Pay.")
     assert result.status == status_of(result.session) == status
+
+
+async def test_a_resumed_turn_is_unfinished_until_it_ends_again():
+    seen = []
+    model = ScriptedModel(PAY, lambda request: seen.append(status_of(session)) or "Done.")
+    runtime = Runtime(model=model, tools=[tool(pay)])
+    session = (await runtime.run("Pay.", budget=Budget(steps=1))).session
+    await runtime.resume(session, budget=Budget(steps=2))
+    assert (seen, status_of(session)) == (["unfinished"], "completed")
 
 
 class AnyKey(dict):
@@ -104,4 +113,10 @@ def test_a_field_of_any_type_can_be_read(value):
                 getattr(view, name)
                 fields_read += 1
     assert fields_read > 100
-    assert type(read_entry({"type": value, "qi_core": value})) is EntryView
+
+
+async def test_an_entry_of_an_unknown_type_has_the_common_fields(tmp_path):
+    lines = ['{"type":"session","version":2,"id":"s"}', '{"type":["odd"],"qi_core":7}']
+    (tmp_path / "s.jsonl").write_text("\n".join(lines) + "\n")
+    [entry] = (await Runtime().sessions.open_file(tmp_path / "s.jsonl")).entries
+    assert (type(entry.view), entry.view.tokens, entry.view.blobs) == (EntryView, None, ())

@@ -359,7 +359,7 @@ class SubagentSupervisor:
 
     def unread_messages(self, child: Child) -> list[tuple[int, AgentMail | Report]]:
         """Return what the parent has not read, each with the count of entries up to it."""
-        start = self._link(child.id).received
+        start = self._link(child.id)._received
         entries = enumerate(map(read_entry, child.log.tree.data[start:]), start + 1)
         return [(count, view) for count, view in entries if isinstance(view, AgentMail | Report)]
 

@@ -208,7 +208,7 @@ class SubagentTask:
         except StoreError:
             raise
         except Exception as error:
-            has_held_calls = isinstance(error, ConfigError) and child.log.open_step().held_calls()
+            has_held_calls = isinstance(error, ConfigError) and child.log.open_step().asked_calls()
             if has_held_calls or isinstance(error, CannotResume):
                 raise  # the host has forgotten something, and every decision is kept
             cause = error.__cause__ if isinstance(error.__cause__, WorkspaceError) else error

@@ -1,7 +1,7 @@
 """Recognises the format of a session file, and reads the file as a bundle.
 
-Our own exports and qi's files go to `archive`. The modules `pi` and `q_code` convert those
-programs' formats. Everything here blocks, so call it in a thread.
+Our own exports and qi-coding-agent's files go to `archive`. The modules `pi` and `q_code` convert
+those programs' formats. Everything here blocks, so call it in a thread.
 """
 
 import codecs
@@ -93,7 +93,7 @@ def _convert(path: Path, records: list[Json]) -> Bundle:
 
 
 def _convert_qi_file(path: Path, records: list[Json]) -> Bundle:
-    """Read a session file of ours or of qi's, or a JSONL export."""
+    """Read a session file of ours or of qi-coding-agent's, or a JSONL export."""
     header, *entries = records
     # The id in the file's name wins over the header's, as it does in a store's folder.
     id = id_in_name(path.name)

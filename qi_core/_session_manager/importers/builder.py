@@ -95,7 +95,7 @@ def reply_drafts(reply: Reply, model: str) -> list[Json]:
     if reply.calls:
         # No start is recorded for an imported call, so any call may have run. Our format says
         # that by marking the call as read-only.
-        step = entry_format.narration(reply, model, [call.name for call in reply.calls])
+        step = entry_format.tool_step(reply, model, [call.name for call in reply.calls])
     else:
         step = with_turn_usage(entry_format.answer(reply, model), ())
     return [*entry_format.thinking(reply, model), step]

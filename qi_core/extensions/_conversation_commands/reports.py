@@ -14,9 +14,9 @@ from qi_core.entries import (
     EntryView,
     ModelReply,
     Pruning,
-    SideRequest,
+    SideCallEntry,
     SubagentUsage,
-    Summary,
+    SummaryEntry,
 )
 
 _PURPOSE_LABELS = {
@@ -141,9 +141,9 @@ def _usage_groups(branch: Sequence[Entry]) -> dict[str, list[Entry]]:
 
 
 def _purpose_label(view: EntryView) -> str:
-    if isinstance(view, SideRequest) and view.purpose in _PURPOSE_LABELS:
+    if isinstance(view, SideCallEntry) and view.purpose in _PURPOSE_LABELS:
         return _PURPOSE_LABELS[view.purpose]
-    return _PURPOSE_LABELS["summary" if isinstance(view, Summary) else "plugin"]
+    return _PURPOSE_LABELS["summary" if isinstance(view, SummaryEntry) else "plugin"]
 
 
 def _usage_row(label: str, usage: Usage) -> list[str]:
