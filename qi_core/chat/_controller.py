@@ -214,7 +214,9 @@ class ChatController:
             if status == "paused":
                 await self._apply_result(await _decisions.decide_pending(self.state))
         finally:
-            if status != "completed" and not self._turns.is_busy:
+            if status == "completed":
+                self._queue.convert_steering_to_prompts()
+            elif not self._turns.is_busy:
                 self._give_back_queue()
 
     async def _handle_subagent_calls(self) -> None:

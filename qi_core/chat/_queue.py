@@ -83,6 +83,10 @@ class InputQueue:
             prompts.append(self.held.popleft().prompt)
         return prompts
 
+    def convert_steering_to_prompts(self) -> None:
+        """Give each held steering message a turn of its own, since the turn it was for is over."""
+        self.held = deque(attrs.evolve(submission, steers=False) for submission in self.held)
+
     def withdraw_new(self) -> list[Prompt]:
         """Remove the new input, and return the part that the user typed."""
         typed = [submission.prompt for submission in self.new if submission.source == "typed"]

@@ -1,6 +1,7 @@
 """Turns in a `Chat`: streaming, steering, the queue, aborts and failures."""
 
 import asyncio
+from contextlib import asynccontextmanager
 
 import pytest
 from support import contents, said
@@ -8,6 +9,7 @@ from support.chat import HeldStep, chatting
 
 from qi_core import Context, Stop, hookimpl, tool
 from qi_core.errors import ModelError
+from qi_core.stores import MemoryStore
 from qi_core.testing import Call, Reply
 
 
@@ -128,6 +130,28 @@ async def test_a_command_that_finds_the_session_busy_runs_after_the_turn(project
         step.release()
         await driver.chat.idle()
         assert driver.view.texts("output")[-1] == "This session now uses the to-do list."
+
+
+async def test_each_message_that_is_too_late_to_steer_gets_its_own_turn(project):
+    is_ending, may_end = asyncio.Event(), asyncio.Event()
+
+    class SlowToRelease(MemoryStore):
+        @asynccontextmanager
+        async def lease(self, id):
+            async with super().lease(id):
+                yield
+                is_ending.set()
+                await may_end.wait()
+
+    async with chatting(project, "one", "two", "three", store=SlowToRelease()) as driver:
+        driver.chat.submit("go")
+        await is_ending.wait()
+        await driver.queue("A")
+        await driver.queue("B")
+        may_end.set()
+        await driver.chat.idle()
+        assert said(driver.session) == ["go", "one", "A", "two", "B", "three"]
+        assert driver.session.usage().turns == 3
 
 
 async def test_steering_that_is_sent_before_the_run_has_begun_is_not_lost(project):
