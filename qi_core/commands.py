@@ -220,7 +220,9 @@ class Command:
 
     def __attrs_post_init__(self) -> None:
         if not re.fullmatch(r"[^\s/]+", self.name):
-            raise ConfigError(f"{self.name!r} cannot name a command. Use one word, with no slash.")
+            raise ConfigError(
+                f"{self.name!r} is not a valid command name. Use one word, with no slash."
+            )
 
 
 class Terminal(Protocol):
@@ -256,4 +258,6 @@ class Subcommand:
 
     def __attrs_post_init__(self) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9-]*", self.name):
-            raise ConfigError(f"{self.name!r} cannot name a subcommand. Use a-z, digits and '-'.")
+            raise ConfigError(
+                f"{self.name!r} is not a valid subcommand name. Use a-z, digits and '-'."
+            )

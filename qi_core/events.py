@@ -336,9 +336,7 @@ class PluginEvent(Event):
 
     def __attrs_post_init__(self) -> None:
         if not (isinstance(self.name, str) and re.fullmatch(r"[\w-]+(\.[\w-]+)*", self.name)):
-            raise InvalidInput(
-                f"{self.name!r:.60} is not a valid event name. Use a name such as deploy.start."
-            )
+            raise InvalidInput(f"{self.name!r:.60} cannot name an event. Write as in deploy.start.")
         if not isinstance(self.text, str | None):
             raise InvalidInput("An event's text must be a string. Put other values in its data.")
         try:  # a copy, since observers read it later
@@ -347,7 +345,9 @@ class PluginEvent(Event):
             raise InvalidInput(f"An event's data must be a JSON object: {error}.") from None
         for key in ("text", "input", "output"):
             if key in self.data:
-                raise InvalidInput(f"An event's data cannot have the key {key}. Pass it as text=.")
+                raise InvalidInput(
+                    f"An event's data cannot have the key {key}. Give that as text=."
+                )
 
 
 @attrs.frozen(kw_only=True)
