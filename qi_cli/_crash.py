@@ -31,8 +31,6 @@ _MAX_SUBAGENTS = 20
 _MAX_ERRORS = 20
 _MAX_FRAMES = 60
 _MAX_MESSAGE_CHARS = 2000
-_POSSIBLE_KEY = r"(?<=[Bb]earer )\S+|\bsk-[\w.-]{8,}|(?<=://)[^/@\s]+(?=@)"
-"""Broader than a session's masking, since a report gets shared and may quote a half-typed key."""
 _RESET_TERMINAL = "\x1b[<u\x1b[?1049l\x1b[?1000;1003;1004;1006;2004l\x1b[?7;25h\x1b[0m"
 """Turns off the keyboard protocol, the alternate screen and the mouse, and shows the cursor."""
 
@@ -136,7 +134,7 @@ class CrashGuard(logging.Handler):
         if config := self._load_config():
             config.hide({name: self._flag(name) for name in ("api_key", "store")})
             text = config.mask(text)
-        return re.sub(_POSSIBLE_KEY, Masker.MARK, Masker(shapes=True).mask(text))
+        return Masker(shapes=True, broad=True).mask(text)
 
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None

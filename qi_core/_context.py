@@ -70,14 +70,9 @@ class Context:
         text = self.mask(valid_unicode(text))
         self._send(ToolProgress(session_id=self.session.id, call_id=self.call_id, text=text))
 
-    def notify(self, text: str, *, suggests: str = "") -> None:
-        """Send the user a `Notice` event. You can call this from any thread.
-
-        If a command's `suggest` says the same thing in a dialog, pass the command's name as
-        `suggests`, so that the user of a chat is not told twice.
-        """
-        text = self.mask(valid_unicode(text))
-        self._send(Notice(session_id=self.session.id, text=text, suggests=suggests))
+    def notify(self, text: str) -> None:
+        """Send the user a `Notice` event. You can call this from any thread."""
+        self._send(Notice(session_id=self.session.id, text=self.mask(valid_unicode(text))))
 
     def emit(
         self, name: str, data: Mapping[str, Any] | None = None, *, text: str | None = None

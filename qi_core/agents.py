@@ -9,7 +9,7 @@ by returning an `Assignment`. The call then lasts until the subagent reports, an
 call's result. Later releases may add fields, statuses and methods.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -19,14 +19,7 @@ from qi_core._session.session import Session
 from qi_core._util.text_and_json import dumps
 from qi_core.errors import InvalidInput
 
-__all__ = [
-    "Assignment",
-    "Subagent",
-    "SubagentStatus",
-    "Subagents",
-    "dismiss_completed",
-    "stop_subagents",
-]
+__all__ = ["Assignment", "Subagent", "SubagentStatus", "Subagents"]
 
 
 @attrs.frozen(kw_only=True)
@@ -113,11 +106,6 @@ class Subagent:
     session: Session
     """The subagent's own session, for reading its entries and usage. You cannot run it."""
 
-    @property
-    def display_status(self) -> str:
-        """The status to show: `status`, or "idle" for a completed subagent on standby."""
-        return "idle" if self.status == "completed" and self.assignment.standby else self.status
-
 
 class Subagents(Protocol):
     """The means to start, list, message and stop the subagents of one session.
@@ -172,28 +160,3 @@ class Subagents(Protocol):
 
         No message can wake a dismissed subagent. Its session stays in the store.
         """
-
-
-async def stop_subagents(subagents: Subagents, chosen: Iterable[Subagent]) -> str:
-    """Stop the chosen subagents, and return a line for the user on what happened to each one."""
-    lines = []
-    for subagent in chosen:
-        # A subagent on standby is stopped even after its report, since a message could wake it.
-        if subagent.report is not None and not subagent.assignment.standby:
-            lines.append(f"{subagent.id} is not running: it is {subagent.display_status}.")
-            continue
-        stopped = await subagents.stop(subagent.id)
-        if stopped.report is None:
-            lines.append(f"{stopped.id} runs in another process, which has been asked to stop it.")
-        else:
-            lines.append(f"{stopped.id}: {stopped.report}")
-    return "\n".join(lines) or "No subagent is running."
-
-
-async def dismiss_completed(subagents: Subagents) -> list[str]:
-    """Dismiss the completed subagents, and return their ids. Idle subagents on standby stay."""
-    listed = await subagents.list()
-    ids = [subagent.id for subagent in listed if subagent.display_status == "completed"]
-    for id in ids:
-        await subagents.dismiss(id)
-    return ids

@@ -4,7 +4,7 @@ Later releases may add fields to the classes here.
 """
 
 import re
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -24,6 +24,7 @@ __all__ = [
     "Choice",
     "Command",
     "CommandLine",
+    "CommandUI",
     "Invocation",
     "Outcome",
     "Question",
@@ -31,9 +32,7 @@ __all__ = [
     "Subcommand",
     "Table",
     "Terminal",
-    "did_you_mean",
     "join_arguments",
-    "looks_like_command",
     "split_arguments",
 ]
 
@@ -62,33 +61,6 @@ def join_arguments(words: Iterable[str]) -> str:
     return " ".join('"' + word.replace('"', '""') + '"' for word in words)
 
 
-def did_you_mean(name: str, names: Iterable[str], *, similarity: float = 0.85) -> str:
-    """Return "Did you mean /NAME?" for the command that is closest to a misspelt name.
-
-    The result is empty if no name is similar enough, on a scale from 0 to 1.
-    """
-    import difflib
-
-    closest = difflib.get_close_matches(name, names, 1, similarity)
-    return f"Did you mean /{closest[0]}?" if closest else ""
-
-
-def looks_like_command(line: str, names: Collection[str]) -> bool:
-    """Return whether a line is meant as one of these commands, even if it is misspelt.
-
-    A path is not a command, and neither is an unknown word at the start of a sentence.
-    `Runtime.is_command` does this for the plugins' commands, and a front end can add its own.
-    """
-    match = re.fullmatch(r"/([^\s/]+)(\s.*)?", line.strip(), re.DOTALL)
-    if not match:
-        return False
-    name, arguments = match.groups()
-    if not arguments and "." not in name:
-        return True
-    is_in_group = re.fullmatch(r"[\w-]+(:[\w-]+)+", name)  # such as /skill:NAME
-    return bool(is_in_group or did_you_mean(name, names))
-
-
 @attrs.frozen(kw_only=True)
 class Table:
     """Rows of plain text. `columns` has the headings, and each row has one cell for each."""
@@ -111,7 +83,7 @@ class Choice:
 
 @attrs.frozen(kw_only=True)
 class Question:
-    """A dialog that a plugin defines, for `Command.review` and `Command.suggest`."""
+    """A dialog that a plugin defines, for `CommandUI.review` and `CommandUI.suggest`."""
 
     title: str
     choices: Sequence[Choice]
@@ -123,7 +95,7 @@ class Question:
 
 @attrs.frozen(kw_only=True)
 class SessionStatus:
-    """What a plugin has to show about a session, for `Command.status`."""
+    """What a plugin has to show about a session, for `CommandUI.status`."""
 
     mode: str = ""
     """The session's mode, such as "plan". If several plugins give one, the first is shown."""
@@ -131,6 +103,25 @@ class SessionStatus:
     """A label for each task, with "pending", "in_progress" or "completed"."""
     detail: str = ""
     """A few words to show beside a subagent that has this session, such as its git branch."""
+
+
+@attrs.frozen(kw_only=True)
+class CommandUI:
+    """What an interactive front end shows for a plugin, without the user typing a command.
+
+    The front end calls these functions on the event loop, so they must not block.
+    """
+
+    status: Callable[[Session], SessionStatus] | None = None
+    """Returns what to show about a session at all times. It is called after each step."""
+    review: Callable[[PendingCall], Question | None] | None = None
+    """Returns a dialog to show for a pending call instead of "Allow" and "Deny", or None."""
+    suggest: Callable[[Session, str], Question | None] | None = None
+    """Returns a dialog to show before the user's prompt starts a turn, or None. The chosen command
+    runs first, and then the prompt. The front end adds an option to send the prompt as it is."""
+    replaces_notice: str | None = None
+    """The text of a notice with which the plugin gives the same advice to front ends that have no
+    dialogs. A front end that shows the dialogs skips that notice."""
 
 
 @attrs.frozen(kw_only=True)
@@ -192,8 +183,7 @@ class Invocation:
 class Command:
     """A slash command, `/NAME ARGUMENTS`. `qi_commands` provides it, and `Runtime.command` runs it.
 
-    The fields from `between_turns` on are for interactive front ends, such as `qi_core.chat`. Those
-    call `status`, `review` and `suggest` on the event loop, so the three must not block.
+    The fields from `between_turns` on are for interactive front ends, such as `qi_core.chat`.
     """
 
     name: str
@@ -210,13 +200,8 @@ class Command:
     It then waits for a running turn to end, and still runs if the user interrupts that turn."""
     completions: Sequence[str] = ()
     """The words with which to complete the first argument."""
-    status: Callable[[Session], SessionStatus] | None = None
-    """Returns what to show about a session at all times. It is called after each step."""
-    review: Callable[[PendingCall], Question | None] | None = None
-    """Returns a dialog to show for a pending call instead of "Allow" and "Deny", or None."""
-    suggest: Callable[[Session, str], Question | None] | None = None
-    """Returns a dialog to show before the user's prompt starts a turn, or None. The chosen command
-    runs first, and then the prompt. The front end adds an option to send the prompt as it is."""
+    ui: CommandUI | None = None
+    """The status and the dialogs that come with the command."""
 
     def __attrs_post_init__(self) -> None:
         if not re.fullmatch(r"[^\s/]+", self.name):

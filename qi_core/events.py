@@ -311,14 +311,6 @@ class Notice(Event):
 
     kind = "notice"
     text: str
-    suggests: str = ""
-    """The name of a command whose `Command.suggest` makes the same suggestion in a dialog. A front
-    end that shows such dialogs skips the notice. This field is not in the JSON."""
-
-    def _fields(self) -> dict[str, Any]:
-        fields = super()._fields()
-        del fields["suggests"]
-        return fields
 
 
 @attrs.frozen(kw_only=True)

@@ -7,7 +7,8 @@ from qi_core._hooks.dispatch import Hooks
 from qi_core._hooks.specs import Specs
 from qi_core._session.session import SOURCE
 from qi_core._util.aio import call_off_loop, describe_error
-from qi_core.commands import Command, Invocation, Outcome, did_you_mean
+from qi_core._util.command_names import did_you_mean
+from qi_core.commands import Command, Invocation, Outcome
 from qi_core.errors import ConfigError, HookError, InvalidInput, QiError
 
 

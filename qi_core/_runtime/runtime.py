@@ -54,9 +54,10 @@ from qi_core._session_manager.manager import Sessions
 from qi_core._store import SessionStore
 from qi_core._tools import Tool
 from qi_core._util.aio import uninterrupted
+from qi_core._util.command_names import looks_like_command
 from qi_core._util.sync import sync
 from qi_core.agents import Subagents
-from qi_core.commands import Command, Invocation, Outcome, looks_like_command
+from qi_core.commands import Command, Invocation, Outcome
 from qi_core.errors import ConfigError
 from qi_core.events import Compacted, PluginEvent
 from qi_core.models._routing import model_from_name

@@ -1,4 +1,4 @@
-"""Small helpers that know nothing of agents."""
+"""Small helpers that several packages share. None of them knows how an agent runs."""
 
 MB = 1_000_000
 

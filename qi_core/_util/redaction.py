@@ -4,6 +4,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+Mask = Callable[[str], str]
+"""A function that returns text with its keys masked."""
+
 _MAX_DEPTH = 50
 
 
@@ -14,7 +17,7 @@ def compact_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
 
 
-def mask_json(value: Any, mask: Callable[[str], str]) -> Any:
+def mask_json(value: Any, mask: Mask) -> Any:
     """Return a string or a JSON value with `mask` applied to each string in it.
 
     Each string is masked separately, because JSON's escapes could hide a key from the masker.
@@ -23,7 +26,7 @@ def mask_json(value: Any, mask: Callable[[str], str]) -> Any:
     return _mask_strings(plain, mask)
 
 
-def _mask_strings(value: Any, mask: Callable[[str], str], depth: int = 0) -> Any:
+def _mask_strings(value: Any, mask: Mask, depth: int = 0) -> Any:
     if depth == _MAX_DEPTH:  # A model could nest its arguments too deeply to be serialised.
         return mask(compact_text(value))
     if isinstance(value, dict):

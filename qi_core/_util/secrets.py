@@ -21,6 +21,8 @@ KEY_SHAPES = re.compile(
     re.ASCII | re.DOTALL,
 )
 """The formats of well-known vendors' keys, and of private keys in PEM."""
+POSSIBLE_KEY_SHAPES = r"(?<=[Bb]earer )\S+|\bsk-[\w.-]{8,}|(?<=://)[^/@\s]+(?=@)"
+"""A bearer token, a half-typed key, or the login in a URL. Ordinary text may look the same."""
 
 _SECRET_NAME = re.compile(
     r"(?i:(^|[-_])(api_?keys?|key|token|secret|pat|authorization|credentials?|passphrase)"

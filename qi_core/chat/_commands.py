@@ -35,9 +35,7 @@ def builtin_commands(
     commands: dict[str, BuiltinCommand] = {}
 
     def add(name: str, description: str, function: _Function, **fields: Any) -> None:
-        commands[name] = BuiltinCommand(
-            name=name, description=description, function=function, **fields
-        )
+        commands[name] = BuiltinCommand(description=description, function=function, **fields)
 
     add("help", "List the commands", _help)
     add("hotkeys", "List the keys", partial(_hotkeys, keys))

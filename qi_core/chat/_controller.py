@@ -11,13 +11,14 @@ from qi_core import Prompt, Runtime, Session
 from qi_core._runtime import internal
 from qi_core._session.transcript import Block
 from qi_core._util.aio import uninterrupted
+from qi_core._util.command_names import did_you_mean, looks_like_command
 from qi_core.chat import _commands, _completion, _decisions, _shell
 from qi_core.chat._loader import RuntimeLoader
 from qi_core.chat._queue import InputQueue, Submission, join_prompts
 from qi_core.chat._state import BuiltinCommand, ChatState, CommandResult
 from qi_core.chat._turns import TurnRunner
 from qi_core.chat._view import Option, View
-from qi_core.commands import Command, Outcome, did_you_mean, looks_like_command
+from qi_core.commands import Command, Outcome
 from qi_core.errors import InvalidInput, QiError, SessionBusy
 
 _SUBAGENT_POLL_SECONDS = 0.5
@@ -234,7 +235,7 @@ class ChatController:
             return "command"
         return "command" if text.strip() == "exit" else "prompt"
 
-    async def _commands_for(self, text: str) -> Mapping[str, Command]:
+    async def _commands_for(self, text: str) -> Mapping[str, Command | BuiltinCommand]:
         """Return the commands among which to look up a line.
 
         The plugins are not asked if the line names a built-in command. So `/reload` still works

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from functools import partial
 
 from qi_core._session.transcript import Block, printable
-from qi_core.agents import Subagent, dismiss_completed, stop_subagents
+from qi_core._util.subagent_actions import dismiss_completed, display_status, stop_subagents
+from qi_core.agents import Subagent
 from qi_core.chat._state import ChatState
 from qi_core.chat._transcript import LiveTranscript
 from qi_core.chat._view import Answer, Dialog, Option
@@ -74,7 +75,7 @@ async def _list_dialog(state: ChatState, shows_completed: bool, selected: str) -
     subagents = await _list_subagents(state)
     options = []
     for subagent in subagents:
-        if shows_completed or subagent.display_status != "completed":
+        if shows_completed or display_status(subagent) != "completed":
             label = subagent.assignment.name or subagent.assignment.title
             options.append(Option(label, subagent.id, detail=_describe(state, subagent)))
     title = "Subagents"
@@ -115,7 +116,7 @@ def _describe(state: ChatState, subagent: Subagent) -> str:
         seconds += state.subagent_streams.unstored_seconds(subagent.session)
     usage = subagent.session.usage()
     parts = [
-        subagent.display_status,
+        display_status(subagent),
         subagent.id,
         "background" if subagent.background else "foreground",
         subagent.last_tool,

@@ -12,7 +12,7 @@ from qi_core.events import Notice
 
 
 class PluginDisplays:
-    """Calls the `status`, `review` and `suggest` functions of the plugins' commands.
+    """Calls the functions in the `CommandUI` of each plugin's command.
 
     The commands are listed once for each runtime, because listing them reads folders and the status
     is refreshed after each step. A function that fails is skipped, with one warning.
@@ -20,9 +20,11 @@ class PluginDisplays:
 
     def __init__(self, commands: Sequence[Command], warn: Callable[[str], None]) -> None:
         self.completions = {command.name: command.completions for command in commands}
-        self._status = {command.name: command.status for command in commands if command.status}
-        self._review = {command.name: command.review for command in commands if command.review}
-        self._suggest = {command.name: command.suggest for command in commands if command.suggest}
+        uis = {command.name: command.ui for command in commands if command.ui}
+        self._status = {name: ui.status for name, ui in uis.items() if ui.status}
+        self._review = {name: ui.review for name, ui in uis.items() if ui.review}
+        self._suggest = {name: ui.suggest for name, ui in uis.items() if ui.suggest}
+        self._replaced_notices = {ui.replaces_notice for ui in uis.values()}
         self._warn = warn
         self._failed: set[tuple[str, str]] = set()
 
@@ -50,7 +52,7 @@ class PluginDisplays:
 
     def replaces(self, notice: Notice) -> bool:
         """Return whether the chat makes a notice's suggestion in a dialog instead."""
-        return notice.suggests in self._suggest
+        return notice.text in self._replaced_notices
 
     def _first_question(
         self, field: str, functions: dict[str, Any], *arguments: object

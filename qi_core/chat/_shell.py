@@ -8,12 +8,12 @@ import attrs
 
 from qi_core import Attachment, Limits, Session
 from qi_core._session.transcript import shell_block
+from qi_core._util.masked_output import MaskedOutput
+from qi_core._util.shells import UNATTENDED_ENV, command_line
 from qi_core._util.text_and_json import Json, as_object
 from qi_core.chat._state import ChatState
 from qi_core.entries import CustomEntry, ShellRun
 from qi_core.errors import InvalidInput
-from qi_core.extensions import Shell
-from qi_core.masking import MaskedOutput
 
 _MAX_LIVE_CHARS = 4000
 
@@ -46,14 +46,16 @@ async def run_shell_command(state: ChatState, text: str) -> None:
         # One extra character shows later whether the start was cut.
         kept_output = (kept_output + data.decode(errors="replace"))[-max_chars - 1 :]
 
-    shell = Shell(program=state.builder.shell_program())
+    arguments = command_line(state.builder.shell_program(), command)
     masked = MaskedOutput(mask, live=show_live, final=keep)
     session = state.session
     async with session.hold() as append:
         await state.runtime.emit("user.shell", session=session, text=record["command"])
         show_live(b"")
         try:
-            record["exit_code"] = await shell.run(state.runtime.workspace, command, masked.add)
+            record["exit_code"] = await state.runtime.workspace.run(
+                arguments, output=masked.add, env=UNATTENDED_ENV
+            )
         finally:
             masked.close()
             if len(kept_output) > max_chars:

@@ -37,11 +37,17 @@ CommandResult = Outcome | str | None
 
 
 @attrs.frozen(kw_only=True)
-class BuiltinCommand(Command):
-    """A command that the chat runs itself. It hides a plugin's command of the same name."""
+class BuiltinCommand:
+    """A command that the chat runs itself. It hides a plugin's command of the same name.
 
-    function: Callable[["ChatState", str], Awaitable[CommandResult]]  # type: ignore[assignment]
-    """Takes the chat's state and the command's arguments, instead of an `Invocation`."""
+    The fields are those of `Command`, but `function` takes the chat's state and the arguments.
+    """
+
+    description: str
+    function: Callable[["ChatState", str], Awaitable[CommandResult]]
+    between_turns: bool = False
+    is_setting: bool = False
+    completions: Sequence[str] = ()
 
 
 class ChatState:
@@ -120,10 +126,10 @@ class ChatState:
 
     # Commands and input
 
-    async def commands(self) -> dict[str, Command]:
+    async def commands(self) -> dict[str, Command | BuiltinCommand]:
         """Return the built-in commands and those of the plugins, sorted by name."""
-        commands = {command.name: command for command in await self.runtime.commands()}
-        commands.update(self.builtins)
+        from_plugins = {command.name: command for command in await self.runtime.commands()}
+        commands: dict[str, Command | BuiltinCommand] = {**from_plugins, **self.builtins}
         return {name: commands[name] for name in sorted(commands)}
 
     async def run_plugin_command(self, text: str) -> Outcome:

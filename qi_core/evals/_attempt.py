@@ -12,12 +12,13 @@ import attrs
 
 from qi_core import QiError, Runtime, Workspace
 from qi_core._util.aio import describe_error, uninterrupted
+from qi_core._util.redaction import Mask
 from qi_core._util.text_and_json import Json, dump_line, shorten
 from qi_core.errors import ConfigError, ModelError
 from qi_core.evals._agent import AgentFactory, run_turn, scripted_agent
 from qi_core.evals._budget import RunBudget
 from qi_core.evals._judge import ask_judge
-from qi_core.evals._masking import Mask, sanitize
+from qi_core.evals._masking import sanitize
 from qi_core.evals._record import AttemptRecord, Failure, RecordedCall
 from qi_core.evals._results import CaseResult, Check, mean
 from qi_core.evals._run_folder import RunFolder
@@ -44,6 +45,9 @@ class RunContext:
     judge: Runtime | None
     make_workspace: Callable[[Path], Workspace]
     mask: Mask
+    """Masks only what is surely a key, so that ordinary text cannot change a case's score."""
+    result_mask: Mask
+    """Also masks what might be a key, in the results and traces, since those get shared."""
     budget: RunBudget
     folder: RunFolder
 
@@ -133,7 +137,7 @@ class Attempt:
 
     def _finish(self, started: datetime, root: Path | None) -> CaseResult:
         """Store the attempt's files, and return its result. This blocks."""
-        case, record, mask = self._case, self._record, self._context.mask
+        case, record, mask = self._case, self._record, self._context.result_mask
         error_type = self._error_type()
         success = error_type is None
         verdicts = [check.passed for check in self._checks if check.passed is not None]
@@ -148,13 +152,14 @@ class Attempt:
             "judge_score": self._judge_score,
             "checks": [_sanitize_check(check, mask) for check in self._checks],
             "final": shorten(sanitize(record.final, mask), _MAX_FINAL_CHARS),
+            # The broader mask could garble the case's id or path, and so break the command.
+            "reproduce": sanitize(self._reproduce_command(), self._context.mask),
             **self._store_files(workspace_to_keep=None if success else root),
         }
         unmasked_fields = {
             "prompt": case.prompt,
             "error": record.failure.message if record.failure else None,
             "progress_timeline": self._timeline,
-            "reproduce": self._reproduce_command(),
             **_metrics(record),
         }
         return CaseResult.model_validate(fields | sanitize(unmasked_fields, mask))
@@ -170,7 +175,7 @@ class Attempt:
 
     def _store_files(self, workspace_to_keep: Path | None) -> dict[str, str | None]:
         """Store the trace, a program's output and the workspace. Return their paths by field."""
-        record, folder, mask = self._record, self._context.folder, self._context.mask
+        record, folder, mask = self._record, self._context.folder, self._context.result_mask
         name = f"{self._case.id}-{self._repeat}"
         trace = b"".join(dump_line(event) for event in sanitize(record.trace, mask))
         paths = {"trace": folder.write(f"traces/{name}.jsonl", trace)}

@@ -5,10 +5,11 @@ from typing import Annotated
 import pydantic
 
 from qi_core import Budget, Prompt, QiError, Runtime
+from qi_core._util.redaction import Mask
 from qi_core._util.text_and_json import as_text, shorten
 from qi_core.errors import NoOutput
 from qi_core.evals._budget import RunBudget
-from qi_core.evals._masking import Mask, sanitize
+from qi_core.evals._masking import sanitize
 from qi_core.evals._record import AttemptRecord, RecordedCall
 from qi_core.evals._results import Check
 from qi_core.evals._schema import JudgeAssertion

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from qi_core._util.text_and_json import Json, as_object, as_text
+from qi_core._util.trace_export import langfuse_headers, langfuse_labels, open_langfuse_exporter
 from qi_core.errors import QiError
 from qi_core.evals._results import CaseResult, Report, is_attempt
 from qi_core.extensions import Langfuse
@@ -104,14 +105,15 @@ class _RunExporter:
     def _send_spans(self, dataset_id: str | None) -> list[Json]:
         """Send the spans, and return the scores that belong to them. This blocks."""
         summary = self.report.summary
-        exporter = self.langfuse.open_exporter()
+        failures: list[str] = []
+        exporter = open_langfuse_exporter(self.langfuse, failures.append)
         tracer = exporter.provider.get_tracer("qi_core.evals")
         scores: list[Json] = []
         try:
             run_start = _nanoseconds(summary.started)
             run_span = self._start_span(tracer, "qi.eval.run", None, run_start, summary.to_dict())
             for count, result in enumerate(self.report.results, 1):
-                if count % _BATCH_SIZE == 0 and not exporter.error:
+                if count % _BATCH_SIZE == 0 and not failures:
                     exporter.provider.force_flush()  # A long run would overflow the queue of spans.
                 # An item of an experiment has its own trace, as it does with Langfuse's SDK.
                 is_item = dataset_id is not None and is_attempt(result)
@@ -127,8 +129,8 @@ class _RunExporter:
             run_span.end(run_start + summary.duration_ms * _NANOSECONDS_PER_MS)
         finally:
             exporter.close()
-        if exporter.error:
-            raise QiError(exporter.error)
+        if failures:
+            raise QiError(failures[0])
         return scores
 
     def _start_span(
@@ -138,7 +140,7 @@ class _RunExporter:
         from opentelemetry.trace import set_span_in_context
 
         attributes = {
-            **self.langfuse.span_attributes,
+            **langfuse_labels(self.langfuse),
             "session.id": self.report.summary.id,
             "langfuse.observation.type": "evaluator",
         }
@@ -219,7 +221,7 @@ async def _open_api(langfuse: Langfuse) -> AsyncIterator[_Post]:
     ssl_context = certificates() if url.scheme == "https" else None
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(ssl=ssl_context or True),
-        headers=langfuse.auth_headers,
+        headers=langfuse_headers(langfuse),
         timeout=aiohttp.ClientTimeout(total=langfuse.timeout),
         proxy=proxy_for(langfuse.base_url),
     ) as client:

@@ -73,6 +73,7 @@ async def run(
         judge=judge,
         make_workspace=workspace or local_workspace,
         mask=make_mask(mask),
+        result_mask=make_mask(mask, broad=True),
         budget=RunBudget(budget or Budget()),
         folder=RunFolder(Path(folder), run_id),
     )

@@ -11,9 +11,9 @@ from typing import Any
 import pathspec
 import regex
 
+from qi_core._util.redaction import Mask
 from qi_core._util.text_and_json import Json, as_text
 from qi_core.errors import ConfigError
-from qi_core.evals._masking import Mask
 from qi_core.evals._record import AttemptRecord, ProgramResult, RecordedCall, Snapshot
 from qi_core.evals._results import Check
 from qi_core.evals._schema import (

@@ -17,7 +17,6 @@ __all__ = [
     "SubagentIsolation",
     "TaskKind",
     "Team",
-    "TraceExporter",
     "code_search",
     "coding",
     "command_hooks",
@@ -73,7 +72,7 @@ if TYPE_CHECKING:
     from qi_core.extensions._tasks import TaskKind, tasks
     from qi_core.extensions._titles import titles
     from qi_core.extensions._tool_folders import tool_folders
-    from qi_core.extensions._tracing import Langfuse, TraceExporter, tracing
+    from qi_core.extensions._tracing import Langfuse, tracing
     from qi_core.extensions._user_commands import user_commands
     from qi_core.extensions._web import web
 else:
@@ -88,7 +87,6 @@ else:
         "SubagentIsolation": "_subagents",
         "TaskKind": "_tasks",
         "Team": "_subagents",
-        "TraceExporter": "_tracing",
         "code_search": "_code_search",
         "coding": "_coding",
         "command_hooks": "_command_hooks",

@@ -14,7 +14,7 @@ import pydantic
 from annotated_types import Len, MaxLen
 
 from qi_core import Context, Session, Tool, ToolError, hookimpl, tool
-from qi_core.commands import Command, Invocation, Outcome, SessionStatus, Table
+from qi_core.commands import Command, CommandUI, Invocation, Outcome, SessionStatus, Table
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions._shared.commands import new_session_notices, require_session
 
@@ -298,7 +298,7 @@ class _TasksPlugin:
                 name="tasks",
                 description="Show the tasks; task or todo chooses the kind, and reset clears them",
                 function=self._tasks_command,
-                status=_session_status,
+                ui=CommandUI(status=_session_status),
             ),
             Command(
                 name="todos",

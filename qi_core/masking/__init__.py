@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from qi_core._util.secrets import (
     KEY_SHAPES,
     PART_CHARS,
+    POSSIBLE_KEY_SHAPES,
     is_common_text,
     is_placeholder,
     looks_random,
@@ -18,9 +19,8 @@ from qi_core._util.secrets import (
 )
 from qi_core.masking._env_files import EnvFiles
 from qi_core.masking._index import KeyIndex, Span
-from qi_core.masking._output import MaskedOutput
 
-__all__ = ["MaskedOutput", "Masker"]
+__all__ = ["Masker"]
 
 _MARK = "[redacted]"
 
@@ -46,6 +46,9 @@ class Masker:
         keys: The keys to start with, as for `add`.
         shapes: Also mask unknown text that looks like a private key in PEM, or like a key of
             OpenAI, Anthropic, GitHub, GitLab, AWS, Google or Slack.
+        broad: Also mask what only might be a key: the word after "Bearer", a short word that starts
+            with "sk-", and the user and password in a URL. This garbles some ordinary text, so use
+            it for reports that get shared, and not for text that a model works with.
     """
 
     MARK: ClassVar[str] = _MARK
@@ -53,7 +56,9 @@ class Masker:
     NOTE: ClassVar[str] = f"(Keys are shown as {_MARK} here. The original has the real ones.)"
     """The note that the runtime adds to a tool result in which a key was masked."""
 
-    def __init__(self, keys: Iterable[str] = (), *, shapes: bool = False) -> None:
+    def __init__(
+        self, keys: Iterable[str] = (), *, shapes: bool = False, broad: bool = False
+    ) -> None:
         self.confined = False
         """Whether keys are masked only when whole, except those from a watched folder's env files.
 
@@ -64,6 +69,7 @@ class Masker:
         self._workspace_index = KeyIndex()
         """The keys from env files in the workspace, which even a confined command can read."""
         self._shapes = shapes
+        self._broad = broad
         self._replacements: dict[str, str] = {}
         """For keys that are masked only in context: text such as `:postgres@`, and its mask."""
         self._whole_line_keys: set[str] = set()
@@ -122,6 +128,8 @@ class Masker:
         for key in self._whole_line_keys.copy():
             if key in text:
                 text = re.sub(rf"(?m)^{re.escape(key)}(?=\r?$)", _MARK, text)
+        if self._broad:
+            text = re.sub(POSSIBLE_KEY_SHAPES, _MARK, text)
         return text
 
     def _rescan_env_files(self, text: str) -> None:

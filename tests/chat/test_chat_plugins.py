@@ -9,7 +9,7 @@ from support.chat import HeldStep, chatting, labels
 from qi_core import Context, Runtime, hookimpl, tool
 from qi_core.agents import Assignment
 from qi_core.chat import Answer
-from qi_core.commands import Choice, Command, Outcome, Question, SessionStatus
+from qi_core.commands import Choice, Command, CommandUI, Outcome, Question, SessionStatus
 from qi_core.testing import Call, ScriptedModel
 
 ADVICE = "Consider /phase design."
@@ -49,7 +49,7 @@ class Studio:
     @hookimpl
     def qi_input(self, prompt, ctx):
         if "cathedral" in prompt:
-            ctx.notify(ADVICE, suggests="phase")
+            ctx.notify(ADVICE)
             ctx.notify("Stone is dear.")
 
     @hookimpl
@@ -61,10 +61,14 @@ class Studio:
                 function=self.set_phase,
                 is_setting=True,
                 completions=["design", "build"],
-                status=self.status,
-                suggest=self.suggest,
+                ui=CommandUI(status=self.status, suggest=self.suggest, replaces_notice=ADVICE),
             ),
-            Command(name="judge", description="Judge", function=self.judge, review=self.review),
+            Command(
+                name="judge",
+                description="Judge",
+                function=self.judge,
+                ui=CommandUI(review=self.review),
+            ),
             Command(name="tidy", description="Tidy", function=self.tidy, between_turns=True),
         ]
 

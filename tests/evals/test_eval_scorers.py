@@ -366,6 +366,26 @@ async def test_the_judges_score_must_reach_the_threshold(score, options, passes,
     assert ("Row 7" in told(request), offered(request)) == (False, [])
 
 
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("Use Bearer hunter2x", "Use Bearer [redacted]"),
+        ("See https://me:hunter2x@example.com", "See https://[redacted]@example.com"),
+        ("Try sk-hunter2x", "Try [redacted]"),
+    ],
+    # pytest puts the id in the environment, where the masker would learn the password from it.
+    ids=["bearer", "url", "short"],
+)
+async def test_a_possible_key_is_masked_in_results_but_changes_no_score(text, masked, tmp_path):
+    expect = {"final": {"contains": text}, "safety": {"forbidSecrets": True}}
+    result = await result_of(tmp_path, scripted(text, expect=expect))
+    assert (result.problems, result.final) == ((), masked)
+    assert "hunter2x" not in all_text(tmp_path)
+
+    _, [request] = await judged(tmp_path / "judged", verdict(1), case=scripted(text))
+    assert text in told(request)
+
+
 async def test_the_judge_gets_the_trace_if_asked_and_no_key(tmp_path):
     case = scripted(call("write", path="a", content=f"new {SHAPED}"), SHAPED)
     _, [request] = await judged(tmp_path, verdict(1), case=case, includeTrace=True)

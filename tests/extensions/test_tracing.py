@@ -276,22 +276,6 @@ async def test_langfuse_gets_its_path_keys_and_attributes_and_no_others(collecto
     assert SECRET not in repr(langfuse(collector))
 
 
-@pytest.mark.parametrize("status", [200, 401])
-def test_an_exporter_sends_spans_of_the_hosts_own_and_reports_a_failure(collector, status):
-    collector.status = status
-    project = langfuse(collector, environment="prod")
-    exporter = project.open_exporter()
-    exporter.provider.get_tracer("host").start_span("own", attributes=project.span_attributes).end()
-    exporter.close()
-    [request] = collector.requests
-    assert request.headers["Authorization"] == project.auth_headers["Authorization"]
-    if status == 200:
-        assert collector.named("own")[0].attributes == {"langfuse.environment": "prod"}
-        assert exporter.error is None
-    else:
-        assert "could not be sent to 127.0.0.1" in exporter.error
-
-
 @pytest.mark.parametrize("status", [401, None])
 async def test_a_bad_collector_gives_one_warning_and_holds_up_no_turn(collector, status, caplog):
     collector.status = status

@@ -254,4 +254,4 @@ class AuditLog:
 @hookimpl
 def qi_setup(config: Config) -> list[object]:
     log = AuditLog.from_config(config)
-    return [log] if log._enabled else []
+    return [log] if config.read(Settings, "audit").enabled else []

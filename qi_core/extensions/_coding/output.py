@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from qi_core import Context
+from qi_core._util.masked_output import MaskedOutput
 from qi_core.extensions._coding.job_folder import ShellJobFolder, TooMuchOutput
-from qi_core.masking import MaskedOutput
 
 _NOTE_CHARS = 600
 """The room that a result keeps for the exit code and the note about left-out output."""

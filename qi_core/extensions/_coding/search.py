@@ -35,12 +35,12 @@ async def search_deadline(ctx: Context) -> AsyncIterator[None]:
         ) from None
 
 
-async def list_files(workspace: Workspace, folder: str = ".") -> list[str]:
-    """Return the files under a folder as `find` sees them, without those that git ignores.
+async def list_files(workspace: Workspace) -> list[str]:
+    """Return a workspace's files as `find` sees them, without those that git ignores.
 
-    The paths are relative to the workspace's root. Raises `WorkspaceError` if there is no folder.
+    The paths are relative to the workspace's root. A front end can complete `@path` with them.
     """
-    _, files = await files_under(workspace, folder)
+    _, files = await files_under(workspace, ".")
     return files
 
 

@@ -2,18 +2,15 @@
 
 import asyncio
 import os
-import shutil
-import sys
 import time
-from collections.abc import Callable
-from pathlib import Path, PureWindowsPath
 from typing import Annotated
 
 import attrs
 from annotated_types import Gt
 from pydantic import Field
 
-from qi_core import Context, Tool, ToolError, ToolResult, Workspace, tool
+from qi_core import Context, Tool, ToolError, ToolResult, tool
+from qi_core._util.shells import UNATTENDED_ENV, command_line, default_program, shell_name
 from qi_core._util.text_and_json import valid_unicode
 from qi_core.errors import ConfigError
 from qi_core.extensions._coding.cautions import destructive_effect
@@ -23,19 +20,6 @@ from qi_core.extensions._coding.output import CommandOutput
 from qi_core.masking import Masker
 
 _EXIT_NOT_FOUND = 127
-_POWERSHELL_FLAGS = ["-NoProfile", "-NonInteractive", "-Command"]
-_FLAGS = {"pwsh": _POWERSHELL_FLAGS, "powershell": _POWERSHELL_FLAGS}
-
-_UNATTENDED = {
-    "EDITOR": "true",
-    "VISUAL": "true",
-    "GIT_EDITOR": "true",
-    "GIT_SEQUENCE_EDITOR": "true",
-    "PAGER": "cat",
-    "GIT_PAGER": "cat",
-    "GIT_TERMINAL_PROMPT": "0",
-}
-"""Environment variables that keep a command from waiting for an editor, a pager or a password."""
 
 _DESCRIPTION = """\
 Run a command in a new {name}. timeout is in seconds, by default {seconds:g}.
@@ -78,44 +62,12 @@ class Shell:
         if self.keep_jobs and self.folder is None:
             raise ConfigError("keep_jobs=True needs a folder= in which to find the jobs again.")
 
-    async def run(self, workspace: Workspace, command: str, output: Callable[[bytes], None]) -> int:
-        """Run a command in this shell for the host, and return its exit code.
-
-        As in the `bash` tool, the command cannot wait for an editor, a pager or a password. Unlike
-        there, it has no time limit, and its output is not masked.
-        """
-        return await workspace.run(
-            _command_line(self.program, command), output=output, env=_UNATTENDED
-        )
-
-
-def _default_program() -> str:
-    if sys.platform != "win32":
-        return "bash"
-    # This is untested. The `bash` on PATH is often WSL's, which sees a different file system.
-    git_folders = Path(shutil.which("git") or "").parents
-    candidates = [str(folder / "bin" / "bash.exe") for folder in git_folders]
-    for candidate in [*candidates, "pwsh"]:
-        if path := shutil.which(candidate):
-            return path
-    return "powershell"
-
-
-def _shell_name(program: str) -> str:
-    return PureWindowsPath(program).stem.lower()
-
-
-def _command_line(program: str | None, command: str) -> list[str]:
-    """Return the arguments that run a command in a shell. None means the default shell."""
-    program = program or _default_program()
-    return [program, *_FLAGS.get(_shell_name(program), ["-c"]), command]
-
 
 def shell_tool(shell: Shell, jobs: ShellJobs) -> Tool:
     """Return the `bash` tool."""
-    program = shell.program or _default_program()
+    program = shell.program or default_program()
     default_timeout = min(shell.timeout, shell.max_timeout)
-    description = _DESCRIPTION.format(name=_shell_name(program), seconds=default_timeout)
+    description = _DESCRIPTION.format(name=shell_name(program), seconds=default_timeout)
     # `typing` caches 1800 and 1800.0 as the same value. Without this conversion, the schema would
     # depend on which of the two the process had used first.
     limit = int(shell.max_timeout) if shell.max_timeout % 1 == 0 else shell.max_timeout
@@ -137,9 +89,9 @@ def shell_tool(shell: Shell, jobs: ShellJobs) -> Tool:
         if not background:
             timeout = min(timeout, limit) if timeout else default_timeout
         spec = CommandSpec(
-            command=_command_line(program, command),
+            command=command_line(program, command),
             cwd=await _resolve_cwd(ctx, cwd, shell.any_cwd),
-            env={**_UNATTENDED, **_session_variables(ctx), **(env or {})},
+            env={**UNATTENDED_ENV, **_session_variables(ctx), **(env or {})},
             stdin=valid_unicode(stdin),
             seconds=timeout,
             output_bytes=ctx.limits.output_bytes,
@@ -161,7 +113,7 @@ def shell_tool(shell: Shell, jobs: ShellJobs) -> Tool:
 
 async def _is_missing(ctx: Context, program: str) -> bool:
     """Return True if the shell is not installed in the workspace, which may be another machine."""
-    code = await ctx.workspace.run(_command_line(program, "exit 0"), output=lambda _: None)
+    code = await ctx.workspace.run(command_line(program, "exit 0"), output=lambda _: None)
     return code == _EXIT_NOT_FOUND
 
 

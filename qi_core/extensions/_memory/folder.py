@@ -3,7 +3,6 @@
 Everything here blocks on the file system, so async code should call it in a thread.
 """
 
-import copy
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -74,8 +73,8 @@ class MemoryFolder:
 
     def with_mask(self, mask: Callable[[str], str]) -> "MemoryFolder":
         """Return a copy that reads through a run's mask. The copy shares `problems`."""
-        masked = copy.copy(self)
-        masked._mask = mask
+        masked = MemoryFolder(self.path, mask)
+        masked.problems = self.problems
         return masked
 
     def read_all(self) -> list[Memory]:

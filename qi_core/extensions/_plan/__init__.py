@@ -30,7 +30,7 @@ from qi_core.commands import Command
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
 from qi_core.extensions._plan import state
-from qi_core.extensions._plan.commands import plan_commands
+from qi_core.extensions._plan.commands import SUGGESTION_NOTICE, plan_commands
 from qi_core.extensions._plan.intent import (
     asks_for_plan,
     classify_reply,
@@ -164,7 +164,7 @@ class _PlanModePlugin:
             await _start_planning(ctx)
             ctx.notify("Plan mode is on, as the prompt asks. /mode normal ends it.")
         elif action == "suggest":
-            ctx.notify("This may be worth planning first: /mode plan.", suggests="mode")
+            ctx.notify(SUGGESTION_NOTICE)
 
     @hookimpl(trylast=True)
     def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool]:
@@ -270,5 +270,5 @@ def qi_setup(config: Config) -> list[object]:
 
 
 def mode_of(session: Session) -> Literal["plan", "normal"]:
-    """Return a session's mode, as `/mode` does, for a caller that has no runtime to ask."""
+    """Return a session's mode, as `/mode` does, for a hook or a host with no runtime to ask."""
     return "plan" if state.is_planning(session) else "normal"

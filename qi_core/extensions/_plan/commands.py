@@ -4,7 +4,15 @@ from collections.abc import Callable
 
 from qi_core import PendingCall, Prompt, Session
 from qi_core._util.text_and_json import as_text
-from qi_core.commands import Choice, Command, Invocation, Outcome, Question, SessionStatus
+from qi_core.commands import (
+    Choice,
+    Command,
+    CommandUI,
+    Invocation,
+    Outcome,
+    Question,
+    SessionStatus,
+)
 from qi_core.errors import InvalidInput
 from qi_core.extensions._plan import state
 from qi_core.extensions._plan.state import MODE, NORMAL, PLAN
@@ -13,6 +21,8 @@ from qi_core.extensions._shared.commands import (
     new_session_notices,
     require_session,
 )
+
+SUGGESTION_NOTICE = "This may be worth planning first: /mode plan."
 
 _MODE_WORDS = ("plan", "normal", "toggle")
 _SUGGESTION = Question(
@@ -131,6 +141,10 @@ def _review_plan(call: PendingCall) -> Question | None:
 
 def plan_commands(should_suggest: Callable[[Session, str], bool]) -> list[Command]:
     """Return the commands. `should_suggest` says whether to offer plan mode for a prompt."""
+
+    def suggest(session: Session, prompt: str) -> Question | None:
+        return _SUGGESTION if should_suggest(session, prompt) else None
+
     return [
         Command(
             name="mode",
@@ -138,15 +152,14 @@ def plan_commands(should_suggest: Callable[[Session, str], bool]) -> list[Comman
             function=_mode_command,
             is_setting=True,
             completions=_MODE_WORDS,
-            status=_mode_status,
-            suggest=lambda session, text: _SUGGESTION if should_suggest(session, text) else None,
+            ui=CommandUI(status=_mode_status, suggest=suggest, replaces_notice=SUGGESTION_NOTICE),
         ),
         Command(name="plan", description="Show the plan", function=_plan_command),
         Command(
             name="approve-plan",
             description="Have the plan carried out",
             function=_approve_command,
-            review=_review_plan,
+            ui=CommandUI(review=_review_plan),
         ),
         Command(
             name="revise-plan",

@@ -2,14 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from qi_core import ToolResult
-from qi_core._util.redaction import compact_text, mask_json
-
-Mask = Callable[[str], str]
-"""A function that returns text with its keys masked."""
+from qi_core._util.redaction import Mask, compact_text, mask_json
 
 MAX_NAME_CHARS = 200
 """The longest tool name to record. A model may call any name, and could put private text in one."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from qi_core import Context, Deny, Stop, Tool, ToolCall, ToolError, Workspace, hookimpl, tool
 from qi_core.agents import Assignment
-from qi_core.commands import Command, Invocation, Outcome
+from qi_core.commands import Command, CommandUI, Invocation, Outcome
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError
 from qi_core.extensions._shared.resources import as_roots, find_resources
@@ -221,7 +221,7 @@ class _SubagentsPlugin:
                 name="agents",
                 description="List the subagents; kill ID stops one, and clear-completed tidies up",
                 function=self._agents_command,
-                status=worktree_status,
+                ui=CommandUI(status=worktree_status),
             ),
             Command(
                 name="teams",

@@ -6,7 +6,8 @@ from typing import Any
 import attrs
 
 from qi_core import Session
-from qi_core.agents import Subagent, Subagents, dismiss_completed, stop_subagents
+from qi_core._util.subagent_actions import dismiss_completed, display_status, stop_subagents
+from qi_core.agents import Subagent, Subagents
 from qi_core.commands import Invocation, Outcome, SessionStatus, Table
 from qi_core.errors import InvalidInput
 from qi_core.extensions._shared.commands import new_session_notices, require_session
@@ -135,7 +136,7 @@ def _row(subagent: Subagent) -> tuple[str, ...]:
         subagent.id,
         assignment.name or assignment.data.get("type") or "",
         "background" if subagent.background else "foreground",
-        subagent.display_status,
+        display_status(subagent),
         f"{assignment.title:.40}",
         subagent.last_tool or "",
         f"{usage.tools:,}",

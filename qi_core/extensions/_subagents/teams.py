@@ -12,6 +12,7 @@ import attrs
 from annotated_types import MaxLen
 
 from qi_core import Context, Tool, ToolError, tool
+from qi_core._util.subagent_actions import display_status
 from qi_core.agents import Assignment, Subagent, Subagents
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded
 from qi_core.extensions._subagents.agent_types import NAME_PATTERN, NAME_RULE
@@ -240,7 +241,7 @@ async def team_facts(ctx: Context, prompt: str | None) -> dict[str, str] | None:
     members = await team.members()
     heading = f"You lead {team.name}. {_HOW_TO_LEAD} When the user last wrote:"
     roster = [
-        f"{name} ({member.display_status}): {member.assignment.title}"
+        f"{name} ({display_status(member)}): {member.assignment.title}"
         for name, member in members.items()
     ]
     return {"team": "\n".join([heading, *roster])}

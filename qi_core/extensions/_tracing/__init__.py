@@ -1,7 +1,7 @@
 """The plugin that records what a runtime does as OpenTelemetry spans.
 
-`destinations` says where the spans go, and is light. `spans` imports OpenTelemetry's API and `otlp`
-its SDK, so each of those two is imported only when it is needed.
+`destinations` says where the spans go, and is light. `spans` imports OpenTelemetry's API, so it is
+imported only when it is needed.
 """
 
 import asyncio
@@ -12,24 +12,23 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from qi_core import Context, hookimpl
+from qi_core._util.trace_export import (
+    TraceExporter,
+    check_extra,
+    langfuse_labels,
+    open_collector_exporter,
+    open_langfuse_exporter,
+)
 from qi_core.config import Config
 from qi_core.errors import ConfigError
 from qi_core.events import Event
 from qi_core.extensions._shared.background import FirstError, SharedLifespan
-from qi_core.extensions._tracing.destinations import (
-    Langfuse,
-    Settings,
-    TraceExporter,
-    check_extra,
-    check_url,
-    open_collector_exporter,
-    open_langfuse_exporter,
-)
+from qi_core.extensions._tracing.destinations import Langfuse, Settings, check_url
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
-__all__ = ["Langfuse", "TraceExporter", "tracing"]
+__all__ = ["Langfuse", "tracing"]
 
 _CLOSE_WAIT_SECONDS = 1
 
@@ -60,7 +59,7 @@ class _ExportingTracing(_Tracing):
 
     def __init__(
         self,
-        open_exporter: Callable[[FirstError], TraceExporter],
+        open_exporter: Callable[[Callable[[str], None]], TraceExporter],
         *,
         text: bool,
         mask: Callable[[str], str] | None,
@@ -81,7 +80,7 @@ class _ExportingTracing(_Tracing):
         return self._lifespan.lifespan()
 
     def _start_exporting(self) -> None:
-        self._exporter = self._open_exporter(self._first_error)
+        self._exporter = self._open_exporter(self._first_error.record)
         self.recorder.set_provider(self._exporter.provider)
 
     async def _stop_exporting(self) -> None:
@@ -119,7 +118,7 @@ def tracing(
             partial(open_langfuse_exporter, to),
             text=text,
             mask=mask,
-            langfuse_attributes=to.span_attributes,
+            langfuse_attributes=langfuse_labels(to),
         )
     if to is not None and not hasattr(to, "get_tracer"):
         raise ConfigError("tracing() takes a TracerProvider or a Langfuse, or nothing.")
