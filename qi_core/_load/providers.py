@@ -24,18 +24,17 @@ from qi_core.models._catalog import (
     COMPATIBLE_SUFFIX,
     KEY_VARIABLES,
     NAMES_IN_LITELLM,
-    ModelFacts,
+    CatalogInfo,
     ModelName,
-    facts_from_row,
-    model_facts,
+    catalog_info,
+    catalog_info_from_row,
 )
 from qi_core.models._failures import check_key
 from qi_core.models._litellm import split_name
-from qi_core.models._routing import TRANSPORTS, default_api, make_transport
-from qi_core.models._services import ANTHROPIC, GEMINI, OPENAI, SERVICES
+from qi_core.models._routing import TRANSPORTS, default_api, make_transport, service_for_api
+from qi_core.models._services import OPENAI, SERVICES
 from qi_core.models._tables import LiteLLMTable, litellm_providers
 
-_SERVICES_BY_API = {"anthropic-messages": ANTHROPIC, "google-generative-ai": GEMINI}
 _OPENAI_COMPATIBLE = "openai" + COMPATIBLE_SUFFIX
 """The provider's name that sessions store when OPENAI_BASE_URL redirects `openai`."""
 _SUMMARY_PREFIX = "for summaries: "
@@ -213,7 +212,7 @@ class Providers:
             if not service and provider not in litellm_providers():
                 # A provider of the user's that names only an API uses that API's own service.
                 # It may have a key in the user's files, so an env file cannot change its address.
-                service = _SERVICES_BY_API.get(api or "")
+                service = service_for_api(api)
                 environ = self._process_variables
             if not service:
                 return None
@@ -296,16 +295,18 @@ class Providers:
             if provider in with_key:
                 names += [f"{provider}/{model_id}" for model_id in preset.windows]
         models = {name: self._window_and_price(name) for name in dict.fromkeys(names) if name}
-        for name, facts in _models_in_litellm(with_key):
-            window = self._settings.context.limit_tokens or facts.window
-            models.setdefault(name, (window, _base_price(facts)))
+        for name, catalog in _models_in_litellm(with_key):
+            window = self._settings.context.limit_tokens or catalog.window
+            models.setdefault(name, (window, _base_price(catalog)))
         return models
 
     def _window_and_price(self, name: str) -> tuple[int | None, Price | None]:
         provider, _, model_id = name.partition("/")
         entry = self._model_config(provider.removesuffix(COMPATIBLE_SUFFIX), model_id)
-        facts = model_facts(provider, model_id)
-        return entry.context_window or facts.window, _configured_price(entry) or _base_price(facts)
+        catalog = catalog_info(provider, model_id)
+        return entry.context_window or catalog.window, _configured_price(entry) or _base_price(
+            catalog
+        )
 
     def _needs_key(self, provider: str, endpoint: Endpoint | None) -> bool:
         """Return whether requests are sure to fail without a key."""
@@ -407,8 +408,8 @@ def _dialect(entry: ModelConfig) -> Any:
     return dialect if dialect in ("openai", "deepseek") else None
 
 
-def _models_in_litellm(providers: Collection[str]) -> Iterator[tuple[str, ModelFacts]]:
-    """Yield the name and the facts of each chat model that litellm lists for these providers."""
+def _models_in_litellm(providers: Collection[str]) -> Iterator[tuple[str, CatalogInfo]]:
+    """Yield the name and catalog data of each chat model that litellm lists for the providers."""
     if not providers:
         return
     our_names = {NAMES_IN_LITELLM.get(name, name): name for name in providers}
@@ -416,12 +417,15 @@ def _models_in_litellm(providers: Collection[str]) -> Iterator[tuple[str, ModelF
     rows = sorted(LiteLLMTable().chat_models(), key=lambda row: row[:2])
     for provider, model_id, row in rows:
         if provider in our_names:
-            yield f"{our_names[provider]}/{model_id}", facts_from_row(row, ModelName.of(model_id))
+            yield (
+                f"{our_names[provider]}/{model_id}",
+                catalog_info_from_row(row, ModelName.of(model_id)),
+            )
 
 
-def _base_price(facts: ModelFacts) -> Price | None:
+def _base_price(catalog: CatalogInfo) -> Price | None:
     """Return the price of a model's first tier, which is that for short requests."""
-    return facts.prices[0][1] if facts.prices else None
+    return catalog.prices[0][1] if catalog.prices else None
 
 
 def _configured_price(entry: ModelConfig) -> Price | None:

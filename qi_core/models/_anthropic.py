@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from qi_core._messages import Request, parse_arguments
 from qi_core._util.text_and_json import Json, as_object, as_objects, as_text, valid_unicode
 from qi_core.errors import ModelError
-from qi_core.models._catalog import ModelFacts
+from qi_core.models._catalog import CatalogInfo
 from qi_core.models._chat_format import (
     CACHE_MARK,
     Message,
@@ -41,10 +41,10 @@ class AnthropicMessages(Transport):
     _models_path = "/models?limit=1000"
 
     def _build_request(
-        self, request: Request, facts: ModelFacts, workaround: bool
+        self, request: Request, catalog: CatalogInfo, workaround: bool
     ) -> tuple[str, Json]:
         # This API requires an output limit.
-        limit = request.max_tokens or min(facts.max_output or 8192, 32_000)
+        limit = request.max_tokens or min(catalog.max_output or 8192, 32_000)
         system, messages = _translate_messages(request)
         if request.cache != "off":
             _mark_for_cache(system, messages)
@@ -55,8 +55,8 @@ class AnthropicMessages(Transport):
         # minutes.
         eager = {} if workaround else {_EAGER_STREAMING: True}
         body["tools"] = [_tool_definition(tool["function"]) | eager for tool in request.tools]
-        if facts.reasons:
-            body |= claude_thinking(request, facts, limit)
+        if catalog.reasons:
+            body |= claude_thinking(request, catalog, limit)
         return "/messages", with_options(body, self._options)
 
     def _make_reader(self, body: Json) -> StreamReader:

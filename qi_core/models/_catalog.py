@@ -1,4 +1,4 @@
-"""Looks up a model by its name: its context window, its price, and how it thinks."""
+"""The catalog, which finds a model's context window, price and way of thinking by its name."""
 
 import functools
 import re
@@ -9,6 +9,7 @@ import attrs
 
 from qi_core._messages import Price
 from qi_core._util.text_and_json import Json
+from qi_core.models._services import SERVICES
 from qi_core.models._tables import (
     LiteLLMTable,
     PriceTiers,
@@ -18,13 +19,13 @@ from qi_core.models._tables import (
 )
 
 _PROVIDERS_WITH_REGULAR_VARIABLE = (
-    "openai anthropic deepseek gemini openrouter groq mistral xai dashscope moonshot minimax "
-    "siliconflow hunyuan mimo qianfan cerebras fireworks together"
+    "deepseek openrouter groq mistral xai dashscope moonshot minimax siliconflow "
+    "hunyuan mimo qianfan cerebras fireworks together"
 )
 
 KEY_VARIABLES: Mapping[str, str] = {
+    **{name: service.key_variables[0] for name, service in SERVICES.items()},
     **{name: f"{name.upper()}_API_KEY" for name in _PROVIDERS_WITH_REGULAR_VARIABLE.split()},
-    "google": "GEMINI_API_KEY",
     "zhipu": "ZHIPUAI_API_KEY",
     "stepfun": "STEP_API_KEY",
     "volcengine": "ARK_API_KEY",
@@ -117,7 +118,7 @@ class ModelName(NamedTuple):
 
 
 @attrs.frozen(kw_only=True)
-class ModelFacts:
+class CatalogInfo:
     """What the public tables say about a model. A field is None if they do not say."""
 
     name: ModelName
@@ -139,7 +140,7 @@ class ModelFacts:
     responses_only: bool = False
     """Whether the model is served only through OpenAI's Responses API."""
     inherited: bool = False
-    """Whether litellm's table lacks the model, so that these facts come from a related model."""
+    """Whether litellm's table lacks the model, so that these fields come from a related model."""
 
     @property
     def binds_reasoning(self) -> bool:
@@ -153,8 +154,8 @@ class ModelFacts:
 
 
 @functools.lru_cache(maxsize=256)
-def model_facts(provider: str, name: str) -> ModelFacts:
-    """Return the facts about a model. This blocks, because it reads the tables.
+def catalog_info(provider: str, name: str) -> CatalogInfo:
+    """Return what the catalog says about a model. This blocks, because it reads the tables.
 
     litellm's table comes first. Related models and genai-prices then fill the gaps.
     """
@@ -163,38 +164,38 @@ def model_facts(provider: str, name: str) -> ModelFacts:
     parsed = ModelName.of(name)
     table = LiteLLMTable()
     row = table.row(f"{NAMES_IN_LITELLM.get(provider, provider)}/{name}") or table.row(name)
-    facts = facts_from_row(row, parsed)
+    info = catalog_info_from_row(row, parsed)
     if provider == "zhipu":  # litellm lists these models at Z.ai's prices, which differ.
-        facts = attrs.evolve(facts, prices=())
-    if facts.window and facts.prices:
-        return facts
+        info = attrs.evolve(info, prices=())
+    if info.window and info.prices:
+        return info
     # On a private server, a name such as "qwen3" says too little about what is running.
     if not (_is_public_host(provider) or parsed.maker):
-        return facts
+        return info
     if not row:
-        facts = attrs.evolve(_facts_from_relatives(table, parsed), inherited=True)
+        info = attrs.evolve(_info_from_relatives(table, parsed), inherited=True)
         if name in RECENT_MODELS and provider == "anthropic":
             recent_window, price = RECENT_MODELS[name]
-            return attrs.evolve(facts, window=recent_window, prices=((0, price),))
+            return attrs.evolve(info, window=recent_window, prices=((0, price),))
     if seller := _NAMES_IN_GENAI_PRICES.get(provider) or parsed.maker:
         listed_window, prices = from_genai_prices(seller, name)
         # The model's own row wins over genai-prices, which wins over another host's row.
-        window = (facts.window or listed_window) if row else (listed_window or facts.window)
-        facts = attrs.evolve(facts, window=window, prices=facts.prices or prices)
-    return facts
+        window = (info.window or listed_window) if row else (listed_window or info.window)
+        info = attrs.evolve(info, window=window, prices=info.prices or prices)
+    return info
 
 
 def _is_public_host(provider: str) -> bool:
     """Return whether a provider's name can only mean a known public service."""
-    if provider in ("openai", "anthropic", "gemini", "google"):  # Private servers use these too.
+    if provider in SERVICES:  # Private servers use these names too.
         return False
     return provider in KEY_VARIABLES or provider in _NAMES_IN_GENAI_PRICES
 
 
-def facts_from_row(row: Json, name: ModelName) -> ModelFacts:
-    """Return the facts in a row of litellm's table. The row may be empty."""
+def catalog_info_from_row(row: Json, name: ModelName) -> CatalogInfo:
+    """Return what a row of litellm's table says about a model. The row may be empty."""
     if not row:
-        return ModelFacts(name=name)
+        return CatalogInfo(name=name)
     sizes = {key: value for key, value in row.items() if type(value) is int and value > 0}
     reasons = bool(row.get("supports_reasoning"))
     efforts = row.get("reasoning_effort_levels") or [
@@ -202,7 +203,7 @@ def facts_from_row(row: Json, name: ModelName) -> ModelFacts:
         for effort in EFFORTS
         if row.get(f"supports_{effort}_reasoning_effort", effort in ("low", "medium", "high"))
     ]
-    return ModelFacts(
+    return CatalogInfo(
         name=name,
         window=sizes.get("max_input_tokens"),
         max_output=sizes.get("max_output_tokens"),
@@ -232,7 +233,7 @@ def _thinking_off(row: Json) -> Literal["disabled", "between_tools"] | None:
     return None if row.get("thinking_always_on") else "disabled"
 
 
-def _facts_from_relatives(table: LiteLLMTable, name: ModelName) -> ModelFacts:
+def _info_from_relatives(table: LiteLLMTable, name: ModelName) -> CatalogInfo:
     """Describe a model by another host's row for it, or else by the newest model of its family.
 
     Prices never carry over, and a window carries over only from the same model.
@@ -248,22 +249,22 @@ def _facts_from_relatives(table: LiteLLMTable, name: ModelName) -> ModelFacts:
         # Hosts differ. Too large a window does less harm, because the server reports an overflow.
         window = max(row.get("max_input_tokens") or 0 for row in same_model) or None
         most_able = max(same_model, key=lambda row: sum(value is True for value in row.values()))
-        return attrs.evolve(facts_from_row(most_able, name), window=window, prices=())
+        return attrs.evolve(catalog_info_from_row(most_able, name), window=window, prices=())
 
     if not name.version and name.brand != "gemini":
-        return ModelFacts(name=name)
+        return CatalogInfo(name=name)
     for key, relative in relatives:
         row = table.row(key) if relative.version else {}
         if not can_call_tools(row):
             continue
-        facts = facts_from_row(row, name)
-        facts = attrs.evolve(facts, window=None, prices=(), responses_only=False)
+        info = catalog_info_from_row(row, name)
+        info = attrs.evolve(info, window=None, prices=(), responses_only=False)
         if relative.version == name.version:
-            return facts
+            return info
         # Newer models tend to lose the ways to stop thinking, and all of them accept "low".
-        efforts = tuple(effort for effort in facts.efforts if effort not in ("none", "minimal"))
-        return attrs.evolve(facts, efforts=efforts, thinking_off=None)
-    return ModelFacts(name=name)
+        efforts = tuple(effort for effort in info.efforts if effort not in ("none", "minimal"))
+        return attrs.evolve(info, efforts=efforts, thinking_off=None)
+    return CatalogInfo(name=name)
 
 
 def _find_relatives(

@@ -10,7 +10,7 @@ import attrs
 from qi_core._messages import LAYOUT_FIELDS, THINKING_FIELDS, Request, ThinkingLevel
 from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError, ModelError
-from qi_core.models._catalog import ModelFacts
+from qi_core.models._catalog import CatalogInfo
 from qi_core.models._chat_format import CACHE_MARK, Message, parts_of
 from qi_core.models._thinking import budget_for, effort_for
 from qi_core.models._transport import with_options
@@ -51,13 +51,13 @@ class ChatBody:
     budget_field: str | None = None
     """The field for a thinking budget, if the server has one."""
 
-    def build(self, request: Request, facts: ModelFacts, *, bridges_results: bool) -> Json:
+    def build(self, request: Request, catalog: CatalogInfo, *, bridges_results: bool) -> Json:
         """Return the body for a request.
 
         `bridges_results` puts an assistant message between a tool result and a user message.
         Mistral's models always get one.
         """
-        bridges = bridges_results or facts.name.text.startswith(_MISTRAL_MODELS)
+        bridges = bridges_results or catalog.name.text.startswith(_MISTRAL_MODELS)
         body: Json = {
             "messages": _with_alternating_roles(request.messages, bridges),
             "stream": True,
@@ -67,18 +67,18 @@ class ChatBody:
         if request.max_tokens:
             body[self.limit_field] = request.max_tokens
         body = with_options(body, self.options)
-        if not facts.reasons:
+        if not catalog.reasons:
             return body
         level = request.thinking
-        effort = effort_for(level, facts) if level else None
+        effort = effort_for(level, catalog) if level else None
         if self.dialect == "deepseek":
-            _set_deepseek_thinking(body, level, facts)
+            _set_deepseek_thinking(body, level, catalog)
         elif effort:
             body.setdefault("reasoning_effort", effort)
             if self.budget_field and request.thinking_budget and level != "off":
                 body[self.budget_field] = budget_for(request, request.max_tokens)
         is_disabled = body.get("thinking") == {"type": "disabled"}
-        if (self.dialect == "deepseek" and not is_disabled) or facts.name.family == "kimi-k":
+        if (self.dialect == "deepseek" and not is_disabled) or catalog.name.family == "kimi-k":
             body["messages"] = [_with_reasoning_field(message) for message in body["messages"]]
         return body
 
@@ -120,19 +120,19 @@ def _join_user_messages(first: Message, second: Message) -> Message:
     return {**second, "content": [*parts_of(first), *parts_of(second)]}
 
 
-def _set_deepseek_thinking(body: Json, level: ThinkingLevel | None, facts: ModelFacts) -> None:
-    if level is None and "v4-pro" not in facts.name.text:
+def _set_deepseek_thinking(body: Json, level: ThinkingLevel | None, catalog: CatalogInfo) -> None:
+    if level is None and "v4-pro" not in catalog.name.text:
         return
     body["thinking"] = {"type": "disabled" if level == "off" else "enabled"}
     if level == "off":
         return
     effort = "max" if level in ("xhigh", "max") else "high"
-    if level in ("minimal", "low") and "flash" in facts.name.text:
+    if level in ("minimal", "low") and "flash" in catalog.name.text:
         effort = "low"
     body.setdefault("reasoning_effort", effort)
     if body.pop("tool_choice", "auto") != "auto":
         raise ConfigError(
-            f"{facts.name.text} cannot be made to call a tool while it thinks. "
+            f"{catalog.name.text} cannot be made to call a tool while it thinks. "
             "Remove tool_choice, or set thinking to off."
         )
 

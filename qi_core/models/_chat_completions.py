@@ -9,7 +9,7 @@ from qi_core._util import MB
 from qi_core._util.text_and_json import Json, as_object
 from qi_core.errors import ModelError
 from qi_core.models._assembler import prefer_native_reason
-from qi_core.models._catalog import COMPATIBLE_SUFFIX, ModelFacts
+from qi_core.models._catalog import COMPATIBLE_SUFFIX, CatalogInfo
 from qi_core.models._chat_body import (
     ChatBody,
     Dialect,
@@ -108,10 +108,10 @@ class ChatCompletions(Transport):
         self._is_openrouter = self.host == "openrouter.ai" or provider == "openrouter"
 
     def _build_request(
-        self, request: Request, facts: ModelFacts, workaround: bool
+        self, request: Request, catalog: CatalogInfo, workaround: bool
     ) -> tuple[str, Json]:
-        body = self._body.build(request, facts, bridges_results=workaround)
-        if facts.name.brand == "gpt" and body.get("reasoning_effort") == "max":
+        body = self._body.build(request, catalog, bridges_results=workaround)
+        if catalog.name.brand == "gpt" and body.get("reasoning_effort") == "max":
             body["reasoning_effort"] = "xhigh"  # Only the Responses API has "max".
         # Relays other than OpenRouter may refuse cache marks, so they get them only on request.
         wants_marks = request.cache == "on" or (request.cache == "auto" and self._is_openrouter)

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from qi_core._messages import Request
 from qi_core._util.text_and_json import Json, as_object, as_objects, as_text, dumps, valid_unicode
 from qi_core.models._assembler import is_failure, standard_reason
-from qi_core.models._catalog import ModelFacts
+from qi_core.models._catalog import CatalogInfo
 from qi_core.models._chat_format import (
     Message,
     arguments_of,
@@ -45,9 +45,9 @@ class Gemini(Transport):
     _models_path = "/models?pageSize=1000"
 
     def _build_request(
-        self, request: Request, facts: ModelFacts, workaround: bool
+        self, request: Request, catalog: CatalogInfo, workaround: bool
     ) -> tuple[str, Json]:
-        system, contents = _translate_messages(request, signs_calls=not _takes_budget(facts))
+        system, contents = _translate_messages(request, signs_calls=not _takes_budget(catalog))
         options = dict(self._options)
         config: Json = {}
         for option, field in _SAMPLING_FIELDS.items():
@@ -55,7 +55,7 @@ class Gemini(Transport):
                 config[field] = options.pop(option)
         if request.max_tokens:
             config["maxOutputTokens"] = request.max_tokens
-        if facts.reasons and (thinking := _thinking_config(request, facts)):
+        if catalog.reasons and (thinking := _thinking_config(request, catalog)):
             config["thinkingConfig"] = thinking
         body: Json = {"contents": contents, "generationConfig": config}
         if system:
@@ -70,24 +70,24 @@ class Gemini(Transport):
         return _Reader()
 
 
-def _takes_budget(facts: ModelFacts) -> bool:
+def _takes_budget(catalog: CatalogInfo) -> bool:
     """Return whether the model predates Gemini 3, which added thinking levels and signed calls."""
-    return facts.name.brand == "gemini" and (facts.name.version or (3, 0)) < (3, 0)
+    return catalog.name.brand == "gemini" and (catalog.name.version or (3, 0)) < (3, 0)
 
 
-def _thinking_config(request: Request, facts: ModelFacts) -> Json:
+def _thinking_config(request: Request, catalog: CatalogInfo) -> Json:
     level = request.thinking
     config: Json = {"includeThoughts": level != "off"}
     # Gemma has levels of its own, and 2.5 Flash-Lite has no thoughts to include unless asked.
-    is_lite = _takes_budget(facts) and "lite" in facts.name.variant
-    if facts.name.brand == "gemma" or (is_lite and level is None):
+    is_lite = _takes_budget(catalog) and "lite" in catalog.name.variant
+    if catalog.name.brand == "gemma" or (is_lite and level is None):
         return {}
     if level is None:
         return config
-    if not _takes_budget(facts):
-        effort = effort_for("minimal" if level == "off" else level, facts) or "low"
+    if not _takes_budget(catalog):
+        effort = effort_for("minimal" if level == "off" else level, catalog) or "low"
         return {**config, "thinkingLevel": effort.upper()}
-    min_budget = 128 if "pro" in facts.name.variant else 0  # Pro cannot stop thinking.
+    min_budget = 128 if "pro" in catalog.name.variant else 0  # Pro cannot stop thinking.
     budget = min_budget if level == "off" else budget_for(request, request.max_tokens)
     return {**config, "thinkingBudget": budget}
 

@@ -22,7 +22,7 @@ from qi_core._util.secrets import secrets_in
 from qi_core._util.text_and_json import Json, as_object, dumps, loads
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._assembler import prefer_native_reason
-from qi_core.models._catalog import COMPATIBLE_SUFFIX, KEY_VARIABLES, ModelFacts
+from qi_core.models._catalog import COMPATIBLE_SUFFIX, KEY_VARIABLES, CatalogInfo
 from qi_core.models._chat_body import (
     ChatBody,
     Dialect,
@@ -34,7 +34,7 @@ from qi_core.models._chat_format import Message
 from qi_core.models._failures import classify_failure, error_message
 from qi_core.models._http import Credentials
 from qi_core.models._thinking import budget_for, claude_thinking
-from qi_core.models._transport import load_facts, with_limit
+from qi_core.models._transport import load_catalog_info, with_limit
 
 _IMPORT_VARIABLES = {
     "LITELLM_MODE": "PRODUCTION",  # Otherwise the import loads a .env file into os.environ.
@@ -118,7 +118,7 @@ class LiteLLM:
         self.max_tokens: int | None = options.pop(limit_field, options.pop("max_tokens", None))
         self._credentials = Credentials(options.pop("api_key", None), self.provider)
         self._litellm: Any = None
-        self._facts: ModelFacts | None = None
+        self._catalog: CatalogInfo | None = None
         self._bridges_results = False
         self._body = ChatBody(
             dialect=choose_dialect(
@@ -143,8 +143,10 @@ class LiteLLM:
         `max_retries`.
         """
         await self.preload()
-        self._facts = self._facts or await load_facts(self._route, self.name, self.reasoning)
-        stream = await self._open_stream(with_limit(request, self.max_tokens), self._facts)
+        self._catalog = self._catalog or await load_catalog_info(
+            self._route, self.name, self.reasoning
+        )
+        stream = await self._open_stream(with_limit(request, self.max_tokens), self._catalog)
         try:
             native_reasons: list[str] = []
             _native_reasons.set(native_reasons)
@@ -167,13 +169,13 @@ class LiteLLM:
                 async with asyncio.timeout(5):
                     await stream.aclose()
 
-    async def _open_stream(self, request: Request, facts: ModelFacts) -> Any:
+    async def _open_stream(self, request: Request, catalog: CatalogInfo) -> Any:
         """Start the stream. If the server refuses the order of roles, bridge it and try again."""
         key = await self._credentials.key()
         credentials = {"api_key": key} if key else {}
         bridges = self._bridges_results
         while True:
-            body = self._build_arguments(request, facts, bridges)
+            body = self._build_arguments(request, catalog, bridges)
             try:
                 stream = await self._litellm.acompletion(**body, **credentials)
             except Exception as error:
@@ -185,38 +187,40 @@ class LiteLLM:
                 raise refusal
             bridges = True
 
-    def _build_arguments(self, request: Request, facts: ModelFacts, bridges_results: bool) -> Json:
+    def _build_arguments(
+        self, request: Request, catalog: CatalogInfo, bridges_results: bool
+    ) -> Json:
         """Return the arguments of `litellm.acompletion` for a request, apart from the key."""
         messages = [_with_replay_fields(message) for message in request.messages]
         request = attrs.evolve(request, messages=messages)
         is_native_claude = self._route == "anthropic" or (
-            self._route in _CLAUDE_ROUTES and facts.name.brand == "claude"
+            self._route in _CLAUDE_ROUTES and catalog.name.brand == "claude"
         )
-        if facts.inherited and not is_native_claude:
+        if catalog.inherited and not is_native_claude:
             # litellm refuses any other effort for a model that its table lacks.
-            facts = attrs.evolve(facts, efforts=("low", "medium", "high"))
-        body = self._body.build(request, facts, bridges_results=bridges_results)
+            catalog = attrs.evolve(catalog, efforts=("low", "medium", "high"))
+        body = self._body.build(request, catalog, bridges_results=bridges_results)
         if "reasoning_effort" not in self._body.options and "thinking" not in self._body.options:
-            self._set_thinking(body, request, facts, is_native_claude)
-        if self._needs_cache_marks(request.cache, facts):
+            self._set_thinking(body, request, catalog, is_native_claude)
+        if self._needs_cache_marks(request.cache, catalog):
             in_blocks = self._route not in _CLAUDE_ROUTES
             body["messages"] = with_cache_marks(body["messages"], in_blocks=in_blocks)
         # litellm changes these in place, and later requests share them.
         for key in body.keys() & {"messages", "tools"}:
             body[key] = loads(dumps(body[key]))
-        uses_responses = facts.needs_responses or self.name.startswith("responses/")
+        uses_responses = catalog.needs_responses or self.name.startswith("responses/")
         if self._route in ("openai", "azure") and uses_responses:
             body = {"store": False, "prompt_cache_key": request.cache_key, **body}
             for tool in body.get("tools", ()):
                 as_object(tool.get("function")).setdefault("strict", False)
             # From 5.5 on, GPT thinks even with no level set, but litellm would use the chat API.
-            if request.tools and not request.thinking and (facts.name.version or ()) >= (5, 5):
+            if request.tools and not request.thinking and (catalog.name.version or ()) >= (5, 5):
                 body["model"] = f"{self._route}/responses/{self.name.removeprefix('responses/')}"
         if self._body.dialect == "deepseek" and "thinking" in body:
             # litellm would refuse or translate these fields, but passes `extra_body` on unchanged.
             raw = {key: body.pop(key) for key in ("thinking", "reasoning_effort") if key in body}
             body["extra_body"] = {**raw, **body.get("extra_body", {})}
-        elif self.reasoning or facts.inherited:
+        elif self.reasoning or catalog.inherited:
             # litellm may not know that this model reasons, and would then refuse these fields.
             thinking_fields = body.keys() & {"reasoning_effort", "thinking"}
             if thinking_fields:
@@ -224,29 +228,29 @@ class LiteLLM:
         return body
 
     def _set_thinking(
-        self, body: Json, request: Request, facts: ModelFacts, is_native_claude: bool
+        self, body: Json, request: Request, catalog: CatalogInfo, is_native_claude: bool
     ) -> None:
         """Set the thinking in the provider's own terms, where an effort would not say enough."""
-        if not facts.reasons:
+        if not catalog.reasons:
             return
         if is_native_claude:
             body.pop("reasoning_effort", None)
             # Left unset, litellm would allow only 4,096 tokens beyond the thinking budget.
-            limit = body.setdefault(self._body.limit_field, facts.max_output or 8192)
-            for field, value in claude_thinking(request, facts, limit).items():
+            limit = body.setdefault(self._body.limit_field, catalog.max_output or 8192)
+            for field, value in claude_thinking(request, catalog, limit).items():
                 body[field] = {**value, **body.get(field, {})}
         elif self._route == "gemini" and request.thinking_budget and request.thinking != "off":
             body.pop("reasoning_effort", None)
             budget = budget_for(request, request.max_tokens)
             body["thinking"] = {"type": "enabled", "budget_tokens": budget}
 
-    def _needs_cache_marks(self, mode: CacheMode, facts: ModelFacts) -> bool:
+    def _needs_cache_marks(self, mode: CacheMode, catalog: CatalogInfo) -> bool:
         route = self._route
         if mode == "off" or not (route == "anthropic" or "claude" in self.name.lower()):
             return False
         if mode == "on" or route in ("anthropic", "openrouter"):
             return True
-        return route in _CLAUDE_ROUTES and facts.caches
+        return route in _CLAUDE_ROUTES and catalog.caches
 
     def _reported_usage(self, stream: Any, usage: Json) -> Json | None:
         """Return the usage that the provider reported, without litellm's own estimates and cost."""

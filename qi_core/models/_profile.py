@@ -6,7 +6,7 @@ import attrs
 
 from qi_core._messages import Price, Reply, charge
 from qi_core._protocols import Model
-from qi_core.models._catalog import ModelFacts, model_facts
+from qi_core.models._catalog import CatalogInfo, catalog_info
 from qi_core.models._tables import PriceTiers
 from qi_core.network import is_loopback
 
@@ -49,19 +49,19 @@ class Profile:
     @classmethod
     def of(cls, model: Model) -> "Profile":
         """Return the profile of a model. This blocks, because it reads the catalog's tables."""
-        facts = _catalog_facts(model)
+        catalog = _catalog_info_of(model)
         price = getattr(model, "price", None)
         limit = getattr(model, "max_tokens", None)
         return cls(
-            window=model.context_window or facts.window,
-            max_tokens=limit or facts.max_output,
+            window=model.context_window or catalog.window,
+            max_tokens=limit or catalog.max_output,
             fixed_limit=bool(limit),
-            reasons=bool(_ability(model, "reasoning", facts.reasons)),
-            vision=bool(_ability(model, "vision", facts.vision)),
-            binds_reasoning=facts.binds_reasoning,
+            reasons=bool(_ability(model, "reasoning", catalog.reasons)),
+            vision=bool(_ability(model, "vision", catalog.vision)),
+            binds_reasoning=catalog.binds_reasoning,
             # Claude, GPT and Gemini never reason in tags, so from them a tag is part of the answer.
-            uses_think_tags=not facts.name.maker,
-            prices=((0, price),) if price else facts.prices,
+            uses_think_tags=not catalog.name.maker,
+            prices=((0, price),) if price else catalog.prices,
             reports_cost=model.provider == "openrouter" or _host(model) == "openrouter.ai",
         )
 
@@ -108,12 +108,12 @@ class Profile:
 
     def _unknown_settings(self, model: Model) -> list[_Setting]:
         """Return the settings to ask the user for, or none if the important ones are known."""
-        facts = _catalog_facts(model)
+        catalog = _catalog_info_of(model)
         # A model on this machine is free, unless it may be a Claude, GPT or Gemini behind a relay.
         is_local = _is_ollama(model) or is_loopback(f"//{_host(model)}")
-        is_free = is_local and (model.context_window or not facts.name.maker)
+        is_free = is_local and (model.context_window or not catalog.name.maker)
         knows_cost = self.prices or self.reports_cost or is_free
-        knows_reasoning = _ability(model, "reasoning", facts.reasons) is not None
+        knows_reasoning = _ability(model, "reasoning", catalog.reasons) is not None
         # A user who has set the window has described the model, and is not asked about reasoning.
         if self.window and knows_cost and (model.context_window or knows_reasoning):
             return []
@@ -124,15 +124,15 @@ class Profile:
             unknown.append(_Setting("its price", "cost", "price="))
         if not knows_reasoning:
             unknown.append(_Setting("whether it thinks", "reasoning", "reasoning="))
-        if _ability(model, "vision", facts.vision) is None:
+        if _ability(model, "vision", catalog.vision) is None:
             unknown.append(_Setting("whether it takes images", "input", "vision="))
         return unknown
 
 
-def _catalog_facts(model: Model) -> ModelFacts:
-    facts = model_facts(model.provider, model.name)
+def _catalog_info_of(model: Model) -> CatalogInfo:
+    catalog = catalog_info(model.provider, model.name)
     # The tables list a model's largest window, and Ollama loads the model with a far smaller one.
-    return attrs.evolve(facts, window=None) if _is_ollama(model) else facts
+    return attrs.evolve(catalog, window=None) if _is_ollama(model) else catalog
 
 
 def _ability(model: Model, attribute: str, in_catalog: bool | None) -> bool | None:

@@ -5,7 +5,7 @@ from typing import Any
 from qi_core._messages import Request
 from qi_core._util.text_and_json import Json, as_object, as_objects, as_text, valid_unicode
 from qi_core.errors import ModelError
-from qi_core.models._catalog import ModelFacts
+from qi_core.models._catalog import CatalogInfo
 from qi_core.models._chat_format import (
     Message,
     call_piece,
@@ -33,9 +33,9 @@ class OpenAIResponses(Transport):
     _limit_fields = ("max_output_tokens", "max_completion_tokens", "max_tokens")
 
     def _build_request(
-        self, request: Request, facts: ModelFacts, workaround: bool
+        self, request: Request, catalog: CatalogInfo, workaround: bool
     ) -> tuple[str, Json]:
-        has_phases = facts.name.is_recent_gpt
+        has_phases = catalog.name.is_recent_gpt
         # The system prompt is sent as an item, because newer models never cache `instructions`.
         items = [item for message in request.messages for item in _input_items(message, has_phases)]
         model = self.name.removeprefix("responses/")  # This is litellm's way to name the API.
@@ -48,8 +48,8 @@ class OpenAIResponses(Transport):
             body["max_output_tokens"] = max(request.max_tokens, _MIN_OUTPUT_TOKENS)
         if request.cache_key:
             body["prompt_cache_key"] = request.cache_key
-        if facts.reasons:
-            effort = effort_for(request.thinking, facts) if request.thinking else None
+        if catalog.reasons:
+            effort = effort_for(request.thinking, catalog) if request.thinking else None
             body["reasoning"] = {"effort": effort} if effort else {}
             if not workaround and request.thinking != "off":
                 body["reasoning"]["summary"] = "auto"

@@ -14,13 +14,13 @@ from qi_core._protocols import Model
 from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._anthropic import AnthropicMessages
-from qi_core.models._catalog import KEY_VARIABLES, model_facts
+from qi_core.models._catalog import KEY_VARIABLES, catalog_info
 from qi_core.models._chat_completions import ChatCompletions
 from qi_core.models._failures import check_key
 from qi_core.models._gemini import Gemini
 from qi_core.models._litellm import LiteLLM, split_name
 from qi_core.models._responses import OpenAIResponses
-from qi_core.models._services import OPENAI, SERVICES
+from qi_core.models._services import OPENAI, SERVICES, Service
 from qi_core.models._tables import litellm_providers
 from qi_core.models._transport import Transport
 
@@ -74,6 +74,15 @@ def default_api(provider: str, *, custom_url: bool) -> str | None:
     return DEFAULT_APIS.get(provider, _CHAT_API)
 
 
+def service_for_api(api: str | None) -> Service | None:
+    """Return the service that a key of `TRANSPORTS` implies, for a provider with no address.
+
+    OpenAI's APIs imply none, since many other servers speak them.
+    """
+    service = TRANSPORTS[api]._service if api else None
+    return None if service is OPENAI else service
+
+
 def make_transport(
     api: str | None, name: str, arguments: dict[str, Any], **chat_only: Any
 ) -> Transport:
@@ -94,11 +103,11 @@ def _on_compatible_server(name: str, arguments: dict[str, Any], **chat_only: Any
     if name.startswith("responses/"):  # This is litellm's way to name the API.
         return OpenAIResponses(name, **arguments)
     # A name with a slash means a gateway, which translates chat completions for the model.
-    facts = None if "/" in name else model_facts("openai", name)
-    if facts and facts.reasons and OPENAI.is_official(arguments["base_url"]):
+    catalog = None if "/" in name else catalog_info("openai", name)
+    if catalog and catalog.reasons and OPENAI.is_official(arguments["base_url"]):
         return OpenAIResponses(name, **arguments)
     chat = ChatCompletions(name, **arguments, **chat_only)
-    return _ResponsesOrChat(chat, arguments) if facts and facts.needs_responses else chat
+    return _ResponsesOrChat(chat, arguments) if catalog and catalog.needs_responses else chat
 
 
 class _ResponsesOrChat(OpenAIResponses):

@@ -5,25 +5,25 @@ from typing import Any
 
 from qi_core._messages import Request, ThinkingLevel
 from qi_core._util.text_and_json import Json, as_objects
-from qi_core.models._catalog import EFFORTS, ModelFacts
+from qi_core.models._catalog import EFFORTS, CatalogInfo
 
 _BUDGETS = {"minimal": 1024, "low": 1024, "medium": 2048, "high": 4096, "xhigh": 8192, "max": 16384}
 _MIN_TOKENS = 1024
 """The smallest thinking budget, and also the room that a budget must leave for the answer."""
 
 
-def effort_for(level: ThinkingLevel, facts: ModelFacts) -> str | None:
+def effort_for(level: ThinkingLevel, catalog: CatalogInfo) -> str | None:
     """Return the nearest effort that the model accepts, rounding down where there is a choice."""
     if level == "off":
-        if "none" in facts.efforts:
+        if "none" in catalog.efforts:
             return "none"
-        if not facts.thinks_by_default:
+        if not catalog.thinks_by_default:
             return None
         level = "minimal"
     position = EFFORTS.index(level)
     downwards = EFFORTS[position:0:-1]  # This stops before "none".
     upwards = EFFORTS[position:]
-    return next((effort for effort in downwards + upwards if effort in facts.efforts), None)
+    return next((effort for effort in downwards + upwards if effort in catalog.efforts), None)
 
 
 def budget_for(request: Request, output_limit: int | None) -> int:
@@ -34,17 +34,17 @@ def budget_for(request: Request, output_limit: int | None) -> int:
     return min(budget, max(output_limit - _MIN_TOKENS, _MIN_TOKENS))
 
 
-def claude_thinking(request: Request, facts: ModelFacts, output_limit: int) -> Json:
+def claude_thinking(request: Request, catalog: CatalogInfo, output_limit: int) -> Json:
     """Return the fields of Anthropic's request body that set the thinking."""
     level = request.thinking
-    if level in (None, "off") and not facts.thinks_by_default:
+    if level in (None, "off") and not catalog.thinks_by_default:
         return {}
-    if level == "off" and facts.thinking_off:
-        return {"thinking": {"type": facts.thinking_off}}
-    if facts.adaptive:
+    if level == "off" and catalog.thinking_off:
+        return {"thinking": {"type": catalog.thinking_off}}
+    if catalog.adaptive:
         # Without `display`, the thinking comes with no text to show.
         fields: Json = {"thinking": {"type": "adaptive", "display": "summarized"}}
-        effort = effort_for(level, facts) if level else None
+        effort = effort_for(level, catalog) if level else None
         if effort:
             # Claude has no effort below "low".
             fields["output_config"] = {"effort": "low" if effort in ("none", "minimal") else effort}

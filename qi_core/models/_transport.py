@@ -1,17 +1,23 @@
 """The base class of the direct transports, which reach a provider over HTTP without litellm.
 
+`Transport` is for a protocol in which a JSON POST is answered by server-sent events. For any other
+protocol, and in a plugin, implement `Model` instead, and provide it with the `qi_models` hook.
+
 A transport only translates. A request arrives in the shape of OpenAI's chat API, and the reply
 leaves as chunks in that shape. HTTP is in `_http.py`, retries and deadlines are in `_exchange.py`,
 and the chunks are put together in `_assembler.py`.
 
-To add a transport for a new protocol, with `_gemini.py` as an example:
+To add a transport, with `_gemini.py` as an example and the helpers in `_chat_format.py`:
 
 1. In `_services.py`, describe the provider's address and environment variables as a `Service`, and
-   add it to `SERVICES`. Add the key's variable to `KEY_VARIABLES` in `_catalog.py`.
-2. In a new module, subclass `Transport`. Set `_service`, and implement `_build_request` and
-   `_make_reader`. The helpers for messages and chunks are in `_chat_format.py`.
-3. In the same module, subclass `StreamReader` to turn the provider's events into chunks. Add any
-   new finish reasons to the tables in `_assembler.py`.
+   add it to `SERVICES`.
+2. In a new module, subclass `Transport`. Set `_service`, and implement `_make_reader` and
+   `_build_request`, which must pass its body through `with_options(body, self._options)`.
+3. In the same module, subclass `StreamReader` to turn the provider's events into chunks. A reply
+   counts as broken off unless a chunk has a finish reason, so end with one such as
+   `{"choices": [{"finish_reason": "stop"}], "usage": chat_usage(...)}`. Put each of the provider's
+   finish reasons in `_REASON_SYNONYMS` or `_FAILURE_REASONS` in `_assembler.py`. After a reason
+   that is in neither, text is accepted as complete, and a reply with tool calls fails.
 4. If the provider needs parts of a reply back, such as signatures, store them as a layout (see
    `_chat_format.py`), and add the layout's field to `LAYOUT_FIELDS` in `qi_core/_messages.py`.
 5. In `_routing.py`, add the class to `TRANSPORTS`, under the name that `api` has in models.json,
@@ -33,7 +39,7 @@ from qi_core._messages import Price, Request
 from qi_core._util import MB
 from qi_core._util.text_and_json import Json, as_object, as_objects, loads
 from qi_core.errors import ModelError
-from qi_core.models._catalog import COMPATIBLE_SUFFIX, ModelFacts, model_facts
+from qi_core.models._catalog import COMPATIBLE_SUFFIX, CatalogInfo, catalog_info
 from qi_core.models._failures import error_message, implied_status
 from qi_core.models._http import ApiKey, Credentials, Server, drain, read_events
 from qi_core.models._services import Service
@@ -130,7 +136,7 @@ class Transport(ABC):
             verify=verify,
         )
         self.host = self._server.host
-        self._facts: ModelFacts | None = None
+        self._catalog: CatalogInfo | None = None
         self._uses_workaround = False
 
     def __repr__(self) -> str:
@@ -151,11 +157,13 @@ class Transport(ABC):
 
         This method does not retry, and sets no deadline for the reply. A `Runtime` adds both.
         """
-        self._facts = self._facts or await load_facts(self.provider, self.name, self.reasoning)
+        self._catalog = self._catalog or await load_catalog_info(
+            self.provider, self.name, self.reasoning
+        )
         request = with_limit(request, self.max_tokens)
         workaround = self._uses_workaround
         while True:
-            path, body = self._build_request(request, self._facts, workaround)
+            path, body = self._build_request(request, self._catalog, workaround)
             reader = self._make_reader(body)
             has_answered = False
             try:
@@ -208,7 +216,7 @@ class Transport(ABC):
 
     @abstractmethod
     def _build_request(
-        self, request: Request, facts: ModelFacts, workaround: bool
+        self, request: Request, catalog: CatalogInfo, workaround: bool
     ) -> tuple[str, Json]:
         """Return the path to post to, and the body.
 
@@ -237,10 +245,10 @@ class _MidStreamError(Exception):
         self.error = error
 
 
-async def load_facts(provider: str, name: str, reasoning: bool | None) -> ModelFacts:
-    """Look up a model's facts in a thread. `reasoning` overrides the catalog, unless it is None."""
-    facts = await asyncio.to_thread(model_facts, provider, name)
-    return facts if reasoning is None else attrs.evolve(facts, reasons=reasoning)
+async def load_catalog_info(provider: str, name: str, reasoning: bool | None) -> CatalogInfo:
+    """Look up a model in a thread. `reasoning` overrides the catalog, unless it is None."""
+    catalog = await asyncio.to_thread(catalog_info, provider, name)
+    return catalog if reasoning is None else attrs.evolve(catalog, reasons=reasoning)
 
 
 def with_limit(request: Request, limit: int | None) -> Request:
