@@ -184,13 +184,15 @@ def _change_settings(
 
 
 def _check_new_values(call: SubcommandCall, layer: Layer) -> None:
-    """Raise ConfigError if the new values are invalid, or would break loading that works now."""
+    """Raise ConfigError if the new values are invalid, or would break loading that works now.
+
+    An invalid MCP server does not break loading, so a server can be written in several calls.
+    """
     result = _try_loading(partial(_config_with, call, layer))
     for problem in result.problems:
-        # It may take several calls to write an MCP server, so an incomplete one is accepted.
-        if _NEW_VALUE in problem and " is wrong at mcpServers." not in problem:
-            start = max(problem.find(f"{_NEW_VALUE} is wrong"), 0)
-            raise ConfigError(f"Nothing was saved. {problem[start:]}")
+        if _NEW_VALUE in problem:
+            # Drop any opening such as "The plugin X is left out", since that will not happen.
+            raise ConfigError(f"Nothing was saved. {problem[problem.index(_NEW_VALUE) :]}")
     if result.failed and not _try_loading(call.config).failed:
         raise ConfigError(f"Nothing was saved. {result.problems[-1]}")
 

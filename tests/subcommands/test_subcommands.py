@@ -286,5 +286,11 @@ def test_value_that_only_a_start_would_refuse_is_not_saved(project, home, words,
     assert [*home.glob("*.json"), *project.rglob("*.json")] == []
 
 
+def test_mcp_server_can_be_written_in_several_calls(project, home):
+    for assignment in ('mcpServers.s.args=["-v"]', "mcpServers.s.command=serve"):
+        run_subcommand(["config", "--set", assignment], None, cwd=project)
+    assert read(home / "settings.json")["mcpServers"] == {"s": {"args": ["-v"], "command": "serve"}}
+
+
 def test_help_and_version_also_work_as_subcommands(qi):
     assert (qi("version").stdout, qi("help").stdout) == (qi("-v").stdout, qi("-h").stdout)
