@@ -19,6 +19,7 @@ import attrs
 import orjson
 
 from qi_core._session.tree import Tree, linked_data
+from qi_core._session.views import is_header
 from qi_core._store import SESSION_ID
 from qi_core._util import files
 from qi_core._util.text_and_json import Json, dump_line, loads
@@ -196,7 +197,7 @@ def _scan(
             unreported += len(damage[_MAX_DAMAGE_MESSAGES:])
             del damage[_MAX_DAMAGE_MESSAGES:]
         line_count += len(records)
-        if header is None and not revision and objects and objects[0].get("type") == "session":
+        if header is None and not revision and objects and is_header(objects[0]):
             header = objects.pop(0)
         entries += objects[max(after - revision, 0) :]
         revision += len(objects)
@@ -258,9 +259,9 @@ def _after_header(file: BinaryIO, state: FileState, limit: int) -> Iterator[byte
     while line := file.readline(min(limit + 1, size - file.tell())):
         record = parse_line(line, limit) if is_first or state.needs_rewrite else None
         if isinstance(record, dict):
-            is_header = is_first and record.get("type") == "session"
+            is_old_header = is_first and is_header(record)
             is_first = False
-            if is_header:
+            if is_old_header:
                 continue
             if state.needs_rewrite:
                 entry = next(entries)
