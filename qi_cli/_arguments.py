@@ -347,7 +347,9 @@ def _choose_interface(parser: Parser, arguments: argparse.Namespace) -> None:
     headless = arguments.print or arguments.mode == "json" or arguments.dump_system_prompt
     arguments.interactive = not headless and arguments.export is None
     if arguments.resume and not arguments.interactive:
-        parser.error("-r shows a list, so it cannot go with -p or --export. Use -c or --session")
+        parser.error(
+            "-r shows a list, so it cannot be used with -p or --export. Use -c or --session"
+        )
     if arguments.interactive and not (arguments.classic or (os.isatty(0) and os.isatty(1))):
         parser.error(_NO_TERMINAL)
 
@@ -371,15 +373,29 @@ def _parse_acp(words: list[str]) -> argparse.Namespace:
 
 
 def _parse_worker(words: list[str]) -> argparse.Namespace:
-    about = "Run the turns that a Fleet has queued in PostgreSQL. SIGTERM or Ctrl+C drains."
+    about = (
+        "Run the turns that a Fleet has queued in PostgreSQL. SIGTERM or Ctrl+C drains the worker."
+    )
     parser = _protocol_parser("worker", "qi worker [options] [MODULE:FUNCTION]", about)
     add = parser.add_argument
     about = "builds the Runtime of each job; by default, all jobs share the one that qi uses"
     add("function", nargs="?", metavar="MODULE:FUNCTION", help=about)
     add("--queue", default="default", metavar="NAME", help="take the jobs of this queue")
     add("--concurrency", type=int, default=16, metavar="N", help="turns at once (16)")
-    add("--tries", type=int, default=3, metavar="N", help="for a turn that kills its worker (3)")
-    add("--drain", type=float, default=25, metavar="SECONDS", help="time left after a signal (25)")
+    add(
+        "--tries",
+        type=int,
+        default=3,
+        metavar="N",
+        help="tries for a turn that kills its worker (3)",
+    )
+    add(
+        "--drain",
+        type=float,
+        default=25,
+        metavar="SECONDS",
+        help="time that running turns get after a signal (25)",
+    )
     arguments = parser.parse_args(words)
     if not arguments.drain >= 0:  # Written this way to refuse NaN too.
         parser.error("--drain takes a number of seconds")

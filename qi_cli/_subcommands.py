@@ -14,7 +14,7 @@ from qi_core.commands import Outcome, join_arguments
 from qi_core.errors import InvalidInput
 
 _SESSIONS_HELP_FOOTER = """
-Every action takes --json, and --store URL for another store than the one in the settings.
+Every action takes --json, and --store URL to override the store in the settings.
 """
 
 

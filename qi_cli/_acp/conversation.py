@@ -93,7 +93,9 @@ class Conversation:
         """Run a prompt in a task that `cancel` can stop, and return why it stopped."""
         previous = self._prompt_task
         if previous and not (previous.done() or previous.cancelling()):
-            raise SessionBusy("This session is still at its last prompt. Wait, or cancel that.")
+            raise SessionBusy(
+                "This session is still running the previous prompt. Wait, or cancel it."
+            )
         task = asyncio.create_task(self._handle_prompt(content.to_prompt(blocks)))
         self._prompt_task = task
         try:
@@ -165,9 +167,7 @@ class Conversation:
 
     async def _run_command(self, line: str) -> Outcome:
         if line.split()[0][1:] in _HIDDEN_COMMANDS:
-            raise InvalidInput(
-                "Here the editor manages the sessions. Or run qi sessions in a shell."
-            )
+            raise InvalidInput("Manage sessions in the editor, or run qi sessions in a shell.")
         outcome = await self._runtime.command(line, session=self.session)
         await self._send_new_notices(outcome.notices)
         if text := _format_outcome(outcome):

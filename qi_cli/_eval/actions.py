@@ -78,7 +78,7 @@ async def _run_cases(flags: Namespace, cases: Sequence[evals.Case], config: Conf
         try:
             await harness.export(report, enabled=enabled, datasets=datasets)
         except QiError as error:  # The run's own files are complete, so this is not a failure.
-            print_notice(f"The run is not all in Langfuse. {error}")
+            print_notice(f"The run was not fully sent to Langfuse. {error}")
     except asyncio.CancelledError:
         print_notice(f"Interrupted. The results so far are the newest in {folder / 'runs'}.")
         return 128 + signals[0]

@@ -30,9 +30,9 @@ def parse(words: list[str]) -> argparse.Namespace:
     run = add_action("run", "run the cases, and write their reports")
     _add_case_filters(run)
     _add_run_flags(run)
-    add = add_action("compare", "show which cases a run does better or worse").add_argument
+    add = add_action("compare", "show which cases got better or worse in a run").add_argument
     add("baseline", help=_RUN_HELP)
-    add("candidate", nargs="?", default="latest", help="likewise; by default, latest")
+    add("candidate", nargs="?", default="latest", help=f"{_RUN_HELP} (the default)")
     add = add_action("promote", "keep a run as a baseline").add_argument
     add("run", help=_RUN_HELP)
     add("--as", dest="name", required=True, help="the baseline's name")

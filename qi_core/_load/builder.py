@@ -405,11 +405,11 @@ def _check_sandbox_mode(mode: object) -> None:
 
 def _tools_other_than(names: Iterable[str]) -> set[str]:
     """Return the built-in tools that a `defaultTools` of these names leaves out."""
-    # qi's lists may name powershell, for which there is no tool here.
+    # qi-coding-agent's lists may name powershell, for which there is no tool here.
     wanted = {Q_CODE_TOOLS.get(name, name) for name in names} - {"powershell"}
     if unknown := wanted.difference(SELECTABLE_TOOLS):
         raise ConfigError(
-            f"defaultTools has {min(unknown)!r}, which is no built-in tool. "
+            f"defaultTools has {min(unknown)!r}, which is not a built-in tool. "
             f"Choose from {', '.join(SELECTABLE_TOOLS)}."
         )
     # These two bring along the tools that manage what they start.

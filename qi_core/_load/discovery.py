@@ -24,7 +24,7 @@ from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, HookError
 from qi_core.extensions._shared.resources import find_resources
 
-_PORT_FROM_QI = (
+_PORTING_ADVICE = (
     "It was written for qi-coding-agent's register(api). Port it to @hookimpl functions."
 )
 _QI_EXTENSION = re.compile(
@@ -37,7 +37,7 @@ _NO_HOOKS = (
 )
 
 
-class _WrittenForQi(ConfigError):
+class _WrittenForQiCodingAgent(ConfigError):
     """The file is an extension of qi-coding-agent, which uses the same folders as we do."""
 
 
@@ -134,7 +134,9 @@ class PluginLoader:
             return  # the name may be that of a plugin that was not searched for
         known = {name for name, _, _ in self.inventory}
         for name in sorted(set(self._settings.disabled_plugins) - known):
-            self._notices.append(f"disabledPlugins has {name}, which is no plugin. See qi list.")
+            self._notices.append(
+                f"disabledPlugins has {name}, but no plugin has that name. See qi list."
+            )
 
     def _load(self, candidate: _Candidate, skipped_ids: Container[int]) -> list[Plugin]:
         """Return a candidate's plugin, followed by those that its `qi_setup` makes."""
@@ -162,7 +164,7 @@ class PluginLoader:
         try:
             plugin.hooks = _import_hooks(candidate)
         except ConfigError as error:
-            if isinstance(error, _WrittenForQi) and not candidate.listed:
+            if isinstance(error, _WrittenForQiCodingAgent) and not candidate.listed:
                 plugin.problem = f"{subject} is skipped. {error}"
                 return [plugin]
             raise plugin.with_remedy(ConfigError(f"{subject} cannot be loaded. {error}")) from None
@@ -267,7 +269,7 @@ def _why_missing(name: str, source: str) -> str:
     except (importlib.metadata.PackageNotFoundError, ValueError):
         return f"The package {source} is in packages, but not installed. Install it with pip."
     if points.select(group="qi.extensions"):
-        return f"The package {name} is skipped. {_PORT_FROM_QI}"
+        return f"The package {name} is skipped. {_PORTING_ADVICE}"
     return f"The package {name} is skipped. It has no entry point in qi_core."
 
 
@@ -284,7 +286,7 @@ def _import_hooks(candidate: _Candidate) -> object:
         raise ConfigError(f"{describe_error(error).rstrip('.')}{place}.") from None
     if not any(name.startswith("qi_") and name != "qi_core" for name in dir(hooks)):
         if hasattr(hooks, "register") and not hasattr(hooks, "hookimpl"):
-            raise _WrittenForQi(_PORT_FROM_QI)
+            raise _WrittenForQiCodingAgent(_PORTING_ADVICE)
         raise ConfigError(_NO_HOOKS)
     return hooks
 
@@ -294,7 +296,7 @@ def _import_file(root: Root, file: Path) -> object:
     text = root.read_text(file)
     # This is checked first, because such a file's imports would fail with a less helpful error.
     if _QI_EXTENSION.search(text) and "hookimpl" not in text:
-        raise _WrittenForQi(_PORT_FROM_QI)
+        raise _WrittenForQiCodingAgent(_PORTING_ADVICE)
     name = f"qi_extension_{hashlib.sha256(os.fsencode(file)).hexdigest()[:12]}"
     search_path = [str(file.parent)] if file.name == "extension.py" else None
     spec = importlib.util.spec_from_file_location(

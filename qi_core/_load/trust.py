@@ -26,7 +26,7 @@ def trust_notices(config: Config) -> list[str]:
         )
     for layer in config.layers("defaultProjectTrust"):
         if layer.scope == "project":
-            notices.append(f"{layer.source} sets defaultProjectTrust, which a project cannot.")
+            notices.append(f"{layer.source} sets defaultProjectTrust, which a project cannot set.")
     return notices
 
 

@@ -43,7 +43,7 @@ class SubcommandCall(CommandLine):
             return folders.user_folder
         if not folders.project_folder:
             raise ConfigError(
-                f"{folders.project} holds your own settings, so it is no project. Leave out -l."
+                f"{folders.project} holds your own settings, so it is not a project. Leave out -l."
             )
         return folders.project_folder
 
@@ -53,5 +53,5 @@ class SubcommandCall(CommandLine):
         # Otherwise a cloned project could turn a change to its own settings into one to the user's.
         real_file = Path(os.path.realpath(file))
         if local and not real_file.is_relative_to(find_folders(self.cwd).repository):
-            raise ConfigError(f"{file} is a link out of the project. Edit what it leads to.")
+            raise ConfigError(f"{file} is a link out of the project. Edit the link's target.")
         return file

@@ -52,7 +52,7 @@ def run(call: SubcommandCall) -> Outcome:
     options = call.parse(parser)
     if options.set or options.unset:
         if options.get:
-            parser.error("--get cannot go with --set or --unset")
+            parser.error("--get cannot be used with --set or --unset")
         return _change_settings(call, options.local, options.set, options.unset)
 
     config = call.config()

@@ -58,7 +58,7 @@ def _has_error(findings: list[_Finding]) -> bool:
 def _check_files(call: SubcommandCall) -> Iterator[_Finding]:
     """Check that each settings file holds a JSON object, and that auth.json is private."""
     files = [call.folder() / f"{name}.json" for name in ("settings", "models", "auth", "trust")]
-    with suppress(ConfigError):  # the home folder is no project
+    with suppress(ConfigError):  # the home folder is not a project
         files.append(call.folder(local=True) / "settings.json")
     for file in files:
         if not file.exists():

@@ -150,7 +150,7 @@ class _Wizard:
         url = self._providers.base_url(provider)
         if url or provider in {"google", *litellm_providers()}:
             return url
-        needed = f"{provider} is no known provider, and --base-url"
+        needed = f"{provider} is not a known provider, and so --base-url"
         return self._ask("Base URL, such as http://localhost:8080/v1", needed, None, check_url)
 
     def _has_saved_url(self, provider: str) -> bool:
@@ -176,7 +176,7 @@ class _Wizard:
             key = self._config.environ.get(options.api_key_env)
             if not key and not options.no_check:
                 raise ConfigError(
-                    "The variable of --api-key-env is not set. Set it, or --no-check."
+                    "The variable that --api-key-env names is not set. Set it, or add --no-check."
                 )
             for source in sources:
                 if source not in ("models.json", options.api_key_env):

@@ -81,7 +81,7 @@ class Config:
     project: Path
     """The project's root: `cwd` if that has a `.qi`, else the git root, else `cwd`."""
     project_folder: Path | None
-    """The project's `.qi`, which need not exist. None in the home folder, which is no project."""
+    """The project's `.qi`, which may not exist. None in the home folder, which is not a project."""
     trusted: bool
     """Whether the project may run code and change any setting."""
     trust_undecided: bool
@@ -238,7 +238,7 @@ class Config:
         except OSError as error:
             raise ConfigError(
                 f"Cannot make {scratch}: {error.strerror}. "
-                "Make that possible, or trust the project."
+                "Check the permissions, or trust the project."
             ) from None
         return scratch
 
@@ -318,7 +318,7 @@ class Config:
 
     def _watch_env_files(self) -> None:
         """Mask the keys in the project's env files, trusted or not, since tools can read them."""
-        # The home folder is no project, and macOS asks the user before each of its folders is read.
+        # The home folder is not a project, and macOS asks before each of its folders is read.
         home = Path(os.path.realpath(os.path.expanduser("~")))
         self.masker.watch(self.cwd, subfolders=self.cwd != home)
         for folder in self.cwd.parents:

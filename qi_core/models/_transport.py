@@ -207,7 +207,7 @@ class Transport(ABC):
             event = None
         if not isinstance(event, dict):
             raise self._server.make_error(
-                None, f"its stream holds {data[:2000]!r}, which is no event"
+                None, f"its stream holds {data[:2000]!r}, which is not an event"
             )
         if reported := reader.error_in(event):
             error = self._server.make_error(implied_status(reported), error_message(reported))

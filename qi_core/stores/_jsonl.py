@@ -1,4 +1,4 @@
-"""The store that keeps each session in a JSON Lines file, in a folder that qi can share.
+"""The store that keeps each session in a JSON Lines file. qi-coding-agent can share its folder.
 
 A session has two locks. The lease keeps a second run out for a whole turn. The write lock is held
 only around each change to the file, so that an update from any process cannot lose an append.

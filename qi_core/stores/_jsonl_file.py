@@ -1,4 +1,4 @@
-"""One session file in qi's format: tolerant reading, and safe changes.
+"""One session file in qi-coding-agent's format: tolerant reading, and safe changes.
 
 Everything here blocks. The functions that write expect the caller to hold the session's write lock.
 """
@@ -223,12 +223,12 @@ def _scan(
 
 
 def is_from_pi(header: Json) -> bool:
-    """Return whether pi wrote this header. pi's files start with the same type of line as qi's."""
+    """Return whether pi wrote this header, which has the same `type` as qi-coding-agent's."""
     return "timestamp" in header and "created_at" not in header
 
 
 def _effective_header(path: Path, header: Json | None) -> Json:
-    """Return a file's header with defaults filled in, or raise StoreError if it is not qi's.
+    """Return a file's header with defaults filled in, or raise StoreError if it is foreign.
 
     The id in the file's name overrides the header's, so that a copied file is a separate session.
     """
@@ -287,7 +287,7 @@ def append(state: FileState, lines: bytes, count: int) -> None:
         status = os.fstat(descriptor)
     finally:
         os.close(descriptor)
-    # qi takes no lock. If it wrote at the same moment, keeping the old stamp forces a new scan.
+    # qi-coding-agent takes no lock. If it wrote at the same moment, the old stamp forces a scan.
     if status.st_size == state.stamp.size + len(data):
         state.stamp = stamp_of(status)
         state.revision += count

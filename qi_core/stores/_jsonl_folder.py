@@ -1,7 +1,7 @@
 """The layout of a `JsonlStore`'s folder, and the index that lets a list avoid reading each file.
 
     <time>_<id>.jsonl     a session
-    .trash/, .owned/      sessions that qi should not list
+    .trash/, .owned/      sessions that qi-coding-agent should not list
     .blobs/<id>/<digest>  large bodies
     .index/<id>.json      a cache of what `list` shows; safe to delete
     .locks/               one lease and one write lock for each session

@@ -83,7 +83,7 @@ async def test_cancel_of_a_stream_a_question_and_a_command(project, acme):
         async def cancel_when(condition):
             prompt = asyncio.create_task(client.say(id, "Go"))
             await client.until(condition)
-            with pytest.raises(RequestError, match="still at its last prompt"):
+            with pytest.raises(RequestError, match="still running the previous prompt"):
                 await client.say(id, "Too early")
             await client.agent.cancel(session_id=id)
             assert await prompt == "cancelled"

@@ -131,4 +131,4 @@ def test_the_command_sends_when_enabled_and_only_warns_about_a_failure(qi, proje
         collector.status = 503
         done = qi("eval", "run", "--langfuse-datasets")
     [warning] = done.stderr.splitlines()
-    assert (done.returncode, b"The run is not all in Langfuse" in warning) == (0, True)
+    assert (done.returncode, b"The run was not fully sent to Langfuse" in warning) == (0, True)

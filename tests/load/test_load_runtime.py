@@ -111,7 +111,7 @@ async def test_api_key_may_be_text_a_variable_or_a_command(acme, ask, monkeypatc
         ({"baseUrl": None}, "give it a baseUrl"),
         ({"baseUrl": "example"}, "not an http or https URL"),
         ({"settings": {"defaultThinkingLevel": "hard"}}, "defaultThinkingLevel.*'xhigh'"),
-        ({"settings": {"defaultTools": ["cat"]}}, "'cat', which is no built-in tool"),
+        ({"settings": {"defaultTools": ["cat"]}}, "'cat', which is not a built-in tool"),
     ],
 )
 async def test_provider_mistake_is_named_and_shows_no_key(acme, ask, config, says):

@@ -199,5 +199,5 @@ async def test_default_tools_can_name_each_built_in_tool(project, monkeypatch):
     for names in (every, ["web_search"], []):
         turn = await loaded(project, settings={"defaultTools": names})
         assert offered(turn.requests[0]) == names
-    with pytest.raises(ConfigError, match="'cat', which is no built-in tool"):
+    with pytest.raises(ConfigError, match="'cat', which is not a built-in tool"):
         await loaded(project, settings={"defaultTools": ["cat"]})
