@@ -28,7 +28,7 @@ T = TypeVar("T")
 _GUARD_HOOKS = [name for name, rules in RULES.items() if rules.kind == "guard"]
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class Plugin:
     """A plugin's object, with the name that the user knows it by."""
 

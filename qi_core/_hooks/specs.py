@@ -47,7 +47,7 @@ class Check(NamedTuple):
     expected: str
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class HookRules:
     """How the dispatcher treats one hook. `@_spec` takes these fields."""
 

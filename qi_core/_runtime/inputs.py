@@ -50,7 +50,7 @@ class Accepted(NamedTuple):
         return kind(session_id=session_id, text=self.text, attachments=listed)
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class Queued:
     """A message that is not yet part of the conversation."""
 

@@ -42,7 +42,7 @@ class NoModel:
         raise self.error
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class ModelPolicy:
     """What happens to the model that a session last used, when a run is given none."""
 

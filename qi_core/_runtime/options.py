@@ -73,7 +73,7 @@ class RunOptions(TurnOptions, total=False):
     session: Session | None
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnSettings:
     """What the host and the prompt ask of one turn."""
 

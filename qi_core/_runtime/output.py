@@ -36,7 +36,7 @@ _SCHEMA_KEYWORDS = {
 }
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Output:
     """The schema that an answer must fit, and the function that parses such an answer."""
 

@@ -77,7 +77,7 @@ class Preview:
     """The plugins' notices, such as that a file is left out."""
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Thresholds:
     """The request sizes at which the user is warned, history is compacted, and a turn stops."""
 

@@ -20,7 +20,7 @@ from qi_core.models._exchange import Exchange, Listener
 from qi_core.models._profile import full_name
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class SideCaller:
     """Sends side requests, prices them, and emits a `SideCall` event for each."""
 

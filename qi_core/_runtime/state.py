@@ -32,7 +32,7 @@ from qi_core.masking import Masker
 from qi_core.models._profile import Profile, full_name
 
 
-@attrs.define(kw_only=True, eq=False)
+@attrs.define(kw_only=True, eq=False, repr=False)
 class TurnState:
     """Everything that one turn runs with. Each part of the turn gets this whole.
 
@@ -88,7 +88,7 @@ class TurnState:
         await self.read_log()
 
 
-@attrs.define(kw_only=True, eq=False)
+@attrs.define(kw_only=True, eq=False, repr=False)
 class RuntimeState:
     """A runtime's options and its started plugins, which all of its turns share."""
 

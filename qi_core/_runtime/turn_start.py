@@ -48,7 +48,7 @@ class CannotResume(ConfigError):
     """A resume lacks something that its turn had."""
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnFactory:
     """Makes the turns of one run. A run has more than one turn if it gets follow-ups."""
 

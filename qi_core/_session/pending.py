@@ -36,7 +36,7 @@ class PendingCall:
     """The id of the subagent that made the call, if a subagent did."""
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class OpenStep:
     """A reply of the model whose calls do not all have results. The mappings are by call id."""
 

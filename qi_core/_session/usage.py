@@ -24,7 +24,7 @@ _COUNTS = [field.name for field in attrs.fields(Usage) if field.type is int]
 _PASSED_TO_PARENT = [name for name in _COUNTS if name not in ("turns", "context_tokens")]
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class BranchSettings:
     """The settings and the plugins' state that a branch's entries have set."""
 
@@ -69,7 +69,7 @@ class BranchSettings:
         return self
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class BranchTotals:
     """The running totals of a sequence of entries, which `extend` keeps up to date."""
 
