@@ -7,7 +7,11 @@ from collections.abc import Iterable
 from functools import partial
 
 from qi_core._session.transcript import Block, printable
-from qi_core._util.subagent_actions import dismiss_completed, display_status, stop_subagents
+from qi_core._shared_features.subagent_actions import (
+    dismiss_completed,
+    display_status,
+    stop_subagents,
+)
 from qi_core.agents import Subagent
 from qi_core.chat._state import ChatState
 from qi_core.chat._transcript import LiveTranscript

@@ -8,8 +8,8 @@ import attrs
 
 from qi_core import Attachment, Limits, Session
 from qi_core._session.transcript import shell_block
-from qi_core._util.masked_output import MaskedOutput
-from qi_core._util.shells import UNATTENDED_ENV, command_line
+from qi_core._shared_features.masked_output import MaskedOutput
+from qi_core._shared_features.shells import UNATTENDED_ENV, command_line
 from qi_core._util.text_and_json import Json, as_object
 from qi_core.chat._state import ChatState
 from qi_core.entries import CustomEntry, ShellRun

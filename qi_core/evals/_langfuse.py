@@ -11,8 +11,12 @@ from urllib.parse import urlsplit
 
 import attrs
 
+from qi_core._shared_features.trace_export import (
+    langfuse_headers,
+    langfuse_labels,
+    open_langfuse_exporter,
+)
 from qi_core._util.text_and_json import Json, as_object, as_text
-from qi_core._util.trace_export import langfuse_headers, langfuse_labels, open_langfuse_exporter
 from qi_core.errors import QiError
 from qi_core.evals._results import CaseResult, Report, is_attempt
 from qi_core.extensions import Langfuse

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qi_core import ToolError, Workspace
-from qi_core._util.masked_output import MaskedOutput
+from qi_core._shared_features.masked_output import MaskedOutput
 from qi_core.errors import WorkspaceError
 from qi_core.masking import Masker
 from qi_core.workspaces import LocalWorkspace

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from qi_core import Context
-from qi_core._util.masked_output import MaskedOutput
+from qi_core._shared_features.masked_output import MaskedOutput
 from qi_core.extensions._coding.job_folder import ShellJobFolder, TooMuchOutput
 
 _NOTE_CHARS = 600

@@ -10,7 +10,12 @@ from annotated_types import Gt
 from pydantic import Field
 
 from qi_core import Context, Tool, ToolError, ToolResult, tool
-from qi_core._util.shells import UNATTENDED_ENV, command_line, default_program, shell_name
+from qi_core._shared_features.shells import (
+    UNATTENDED_ENV,
+    command_line,
+    default_program,
+    shell_name,
+)
 from qi_core._util.text_and_json import valid_unicode
 from qi_core.errors import ConfigError
 from qi_core.extensions._coding.cautions import destructive_effect

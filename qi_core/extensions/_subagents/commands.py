@@ -6,7 +6,11 @@ from typing import Any
 import attrs
 
 from qi_core import Session
-from qi_core._util.subagent_actions import dismiss_completed, display_status, stop_subagents
+from qi_core._shared_features.subagent_actions import (
+    dismiss_completed,
+    display_status,
+    stop_subagents,
+)
 from qi_core.agents import Subagent, Subagents
 from qi_core.commands import Invocation, Outcome, SessionStatus, Table
 from qi_core.errors import InvalidInput

@@ -12,7 +12,7 @@ import attrs
 from annotated_types import MaxLen
 
 from qi_core import Context, Tool, ToolError, tool
-from qi_core._util.subagent_actions import display_status
+from qi_core._shared_features.subagent_actions import display_status
 from qi_core.agents import Assignment, Subagent, Subagents
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded
 from qi_core.extensions._subagents.agent_types import NAME_PATTERN, NAME_RULE

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from qi_core import Context, hookimpl
-from qi_core._util.trace_export import (
+from qi_core._shared_features.trace_export import (
     TraceExporter,
     check_extra,
     langfuse_labels,

@@ -1,19 +1,17 @@
 """What `/agents` does to subagents, both in the subagents plugin and in the chat's monitor."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from qi_core.agents import Subagent, Subagents
+from qi_core.agents import Subagent, Subagents
 
 
-def display_status(subagent: "Subagent") -> str:
+def display_status(subagent: Subagent) -> str:
     """Return the status to show, which is "idle" for a completed subagent on standby."""
     is_idle = subagent.status == "completed" and subagent.assignment.standby
     return "idle" if is_idle else subagent.status
 
 
-async def stop_subagents(subagents: "Subagents", chosen: Iterable["Subagent"]) -> str:
+async def stop_subagents(subagents: Subagents, chosen: Iterable[Subagent]) -> str:
     """Stop the chosen subagents, and return a line for the user on what happened to each one."""
     lines = []
     for subagent in chosen:
@@ -29,7 +27,7 @@ async def stop_subagents(subagents: "Subagents", chosen: Iterable["Subagent"]) -
     return "\n".join(lines) or "No subagent is running."
 
 
-async def dismiss_completed(subagents: "Subagents") -> list[str]:
+async def dismiss_completed(subagents: Subagents) -> list[str]:
     """Dismiss the completed subagents, and return their ids. Idle subagents on standby stay."""
     listed = await subagents.list()
     ids = [subagent.id for subagent in listed if display_status(subagent) == "completed"]

@@ -55,7 +55,7 @@ def open_langfuse_exporter(
 ) -> TraceExporter:
     """Start an exporter for a Langfuse project. You must close it."""
     check_extra()
-    from qi_core._util.otlp import without_environment_headers
+    from qi_core._shared_features.otlp import without_environment_headers
 
     headers = {**langfuse_headers(langfuse), "x-langfuse-ingestion-version": "4"}
     return _open_exporter(
@@ -87,7 +87,7 @@ def _open_exporter(
     interval: float | None = None,
     timeout: float = 5,
 ) -> TraceExporter:
-    from qi_core._util.otlp import create_provider
+    from qi_core._shared_features.otlp import create_provider
 
     # The message names only the host, since the rest of a URL may hold a key.
     host = urlsplit(endpoint).netloc.rpartition("@")[2] if endpoint else "the collector"
