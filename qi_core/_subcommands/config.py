@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from qi_core._load.builder import RuntimeBuilder
-from qi_core._load.settings import AllChatSettings, EvalSettings
+from qi_core._load.chat_settings import AllChatSettings
+from qi_core._load.settings import EvalSettings
 from qi_core._load.trust import trust_notices
 from qi_core._subcommands.call import SubcommandCall
 from qi_core._util.secrets import is_secret_name

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 from qi_core._load import load_runtime
 from qi_core._load.builder import RuntimeBuilder
+from qi_core._load.chat_settings import AllChatSettings
 from qi_core._load.model_files import ProviderConfig, model_layers
-from qi_core._load.settings import AllChatSettings
 from qi_core._subcommands.call import SubcommandCall
 from qi_core._subcommands.server_models import list_models
 from qi_core.commands import Outcome

@@ -12,7 +12,7 @@ fields.
 # `Chat` puts input in an `InputQueue`. `ChatController` takes it out, and runs a command or hands a
 # prompt to `TurnRunner`. Commands and turns share a `ChatState`, which talks to the `View`.
 
-from qi_core._load.settings import ChatSettings
+from qi_core._load.chat_settings import ChatSettings
 from qi_core._session.transcript import Block, transcript
 from qi_core.chat._chat import Chat
 from qi_core.chat._queue import join_prompts

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from qi_core._load.settings import History
+from qi_core._load.chat_settings import History
 from qi_core._util import files
 from qi_core._util.text_and_json import Json, as_object, as_text, dump_line, loads
 from qi_core.config import Config

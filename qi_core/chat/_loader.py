@@ -9,7 +9,7 @@ from typing import Any
 
 from qi_core import Attachment, Context, Runtime, Session, hookimpl, load_runtime
 from qi_core._load.builder import unindexed_folders
-from qi_core._load.settings import AllChatSettings
+from qi_core._load.chat_settings import AllChatSettings
 from qi_core._runtime import internal
 from qi_core._session.transcript import Block, printable
 from qi_core._subcommands import update

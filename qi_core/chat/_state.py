@@ -11,7 +11,7 @@ import attrs
 
 from qi_core import Runtime, Session, Sessions
 from qi_core._load.builder import RuntimeBuilder
-from qi_core._load.settings import AllChatSettings
+from qi_core._load.chat_settings import AllChatSettings
 from qi_core._runtime import internal
 from qi_core._session.transcript import Block, one_line, printable
 from qi_core._util.aio import describe_error

@@ -101,10 +101,11 @@ def _with_alternating_roles(messages: Sequence[Message], bridges_results: bool) 
     last_role = None
     for message in messages:
         role = message["role"]
-        if role == "user" and last_role == "user":
-            message = _join_user_messages(result.pop(), message)
-        elif role == "user" and last_role == "tool" and bridges_results:
-            result.append(_BRIDGE_MESSAGE)
+        if role == "user":
+            if last_role == "user":
+                message = _join_user_messages(result.pop(), message)
+            elif last_role == "tool" and bridges_results:
+                result.append(_BRIDGE_MESSAGE)
         elif role == "assistant" and not _LAYOUT_FIELDS.isdisjoint(message):
             # This reply came through another transport, so its reasoning cannot be sent back here.
             foreign = (*LAYOUT_FIELDS, *THINKING_FIELDS)

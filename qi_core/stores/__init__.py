@@ -1,5 +1,7 @@
 """The built-in session stores, and the types for writing a `SessionStore` of your own."""
 
+from typing import TYPE_CHECKING
+
 from qi_core._store import (
     DurableStore,
     LeaseCheckingStore,
@@ -14,9 +16,25 @@ from qi_core._store import (
 )
 from qi_core.stores._jsonl import JsonlStore
 from qi_core.stores._memory import MemoryStore
-from qi_core.stores._postgres import PostgresStore
-from qi_core.stores._sqlite import SqliteStore
 from qi_core.stores._urls import open_store
+
+if TYPE_CHECKING:
+    from qi_core.stores._postgres import PostgresStore
+    from qi_core.stores._sqlite import SqliteStore
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import a database store when it is first named, since most programs use neither."""
+        if name == "PostgresStore":
+            from qi_core.stores._postgres import PostgresStore
+
+            return PostgresStore
+        if name == "SqliteStore":
+            from qi_core.stores._sqlite import SqliteStore
+
+            return SqliteStore
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "DurableStore",

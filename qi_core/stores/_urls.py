@@ -13,8 +13,6 @@ from qi_core._store import SessionStore
 from qi_core._util.aio import describe_error
 from qi_core.errors import ConfigError, HookError, QiError
 from qi_core.stores._jsonl import JsonlStore
-from qi_core.stores._postgres import PostgresStore
-from qi_core.stores._sqlite import SqliteStore
 
 _SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]+):")
 _MISTYPED_URL = re.compile(
@@ -48,6 +46,8 @@ def open_store(
         return _open_sqlite(url, Path(relative_to))
     if scheme in ("postgresql", "postgres"):
         dsn, options = _take_options(url, _POSTGRES_OPTIONS)
+        from qi_core.stores._postgres import PostgresStore
+
         return PostgresStore(scheme + dsn[len(scheme) :], **options)
     factory = Hooks(extensions).merge(Specs.qi_stores).get(scheme) or _installed_factory(scheme)
     try:
@@ -96,6 +96,8 @@ def _open_sqlite(url: str, base: Path) -> SessionStore:
             f"There is no folder {(base / path).parent.absolute()}. Make it, or write an "
             f"absolute path with four slashes: sqlite:////{path}"
         )
+    from qi_core.stores._sqlite import SqliteStore
+
     return SqliteStore(base / path, **options)
 
 
