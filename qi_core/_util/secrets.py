@@ -33,26 +33,28 @@ _SECRET_NAME = re.compile(
 """A name whose value is a secret, such as `OPENAI_API_KEY` or `accessToken`."""
 _SECRET_WORD = re.compile(r"(?i)secret|passw|credential|api_?key|(^|[-_])(key|token|pat)[-_]")
 """A word that makes a name's value a possible secret, wherever in the name it comes."""
-_METADATA_NAME = re.compile(
+
+# Many processes never need the patterns below, so `re` compiles and caches each at first use.
+_METADATA_NAME = (
     r"(?i)public|(^|[-_])(file|path|dir|id|ur[il]|name|env|header|prefix|arn|host|endpoint)s?$"
 )
 """A name whose value only describes a secret, such as `SECRET_FILE`, or is public."""
-_RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.~-]{16,}")
-_IDENTIFIER = re.compile(r"(?=.{,19}$)[A-Za-z]+([-_./][A-Za-z]+)+")
+_RANDOM_TEXT = r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.~-]{16,}"
+_IDENTIFIER = r"(?=.{,19}$)[A-Za-z]+([-_./][A-Za-z]+)+"
 _SEQUENCES = "0123456789abcdefghijklmnopqrstuvwxyz0123456789 01234567890123456789"
-_LOOKUP_KEY_NAME = re.compile(r"(?i)(sort|partition|cache|foreign|range|routing|project)[-_]?key$")
-_AUTH_SCHEME = re.compile(r"(?i)(?:bearer|basic|token|bot|api-?key|key) +(?=\S+$)")
-_SHELL_EXPANSION = re.compile(r"\$\{[A-Za-z_]\w*(:?[-?].*)?\}|\$\([a-z]+ .*\)|\$[A-Z]+(_[A-Z\d]+)+")
+_LOOKUP_KEY_NAME = r"(?i)(sort|partition|cache|foreign|range|routing|project)[-_]?key$"
+_AUTH_SCHEME = r"(?i)(?:bearer|basic|token|bot|api-?key|key) +(?=\S+$)"
+_SHELL_EXPANSION = r"\$\{[A-Za-z_]\w*(:?[-?].*)?\}|\$\([a-z]+ .*\)|\$[A-Z]+(_[A-Z\d]+)+"
 
 _WORD = (
     r"(?<![^\W_])(?![A-Za-z]*?(?i:[b-df-hj-np-tv-xz]{6}))"  # No word has six consonants in a row.
     r"(?:(?:[A-Z]?[a-z]{1,15}|[A-Z]{1,15})\d{0,5}|\d{1,5})(?![^\W_])"
 )
-_WORDS = re.compile(rf"""(?:{_WORD}|[-\s_./:,@"'{{}}])+""")
-_LONG_WORD = re.compile(r"[A-Za-z]{3,}")
-_ENGLISH_ENDING = re.compile(r"[A-Za-z]+(tion|ment|ing|ity|ance|ence|able|ated)s?")
-_PEM_BOUNDARY = re.compile(r"\s*-----(BEGIN|END) [A-Z\d ]+-----\s*")
-_PLACEHOLDER_WORDS = re.compile(
+_WORDS = rf"""(?:{_WORD}|[-\s_./:,@"'{{}}])+"""
+_LONG_WORD = r"[A-Za-z]{3,}"
+_ENGLISH_ENDING = r"[A-Za-z]+(tion|ment|ing|ity|ance|ence|able|ated)s?"
+_PEM_BOUNDARY = r"\s*-----(BEGIN|END) [A-Z\d ]+-----\s*"
+_PLACEHOLDER_WORDS = (
     r"(?i)(?:(?:a|an|any(?:thing)?|api(?:key)?|change(?:me|it|this)?|default|dev(?:elopment)?|dummy"
     r"|empty|enter|example|fake|goes|here|in|insert|key|lm|local(?:host)?|me|needed|no(?:ne|t)?"
     r"|pass(?:word)?|placeholder|postgres|production|put|replace|required|secret|set|sk|studio"
@@ -73,13 +75,13 @@ def _is_secret(name: str, value: str) -> bool:
     """
     if is_secret_name(name):
         return True
-    may_be_secret = _SECRET_WORD.search(name) and not _METADATA_NAME.search(name)
+    may_be_secret = _SECRET_WORD.search(name) and not re.search(_METADATA_NAME, name)
     return bool(may_be_secret) and looks_random(value)
 
 
 def looks_random(value: str) -> bool:
     """Return whether a value is a long mix of letters and digits that does not read as words."""
-    return bool(_RANDOM_TEXT.fullmatch(value)) and not is_words(value)
+    return bool(re.fullmatch(_RANDOM_TEXT, value)) and not is_words(value)
 
 
 def is_trivial_sequence(text: str) -> bool:
@@ -94,7 +96,7 @@ def named_secrets(values: Mapping[str, object]) -> Iterator[tuple[str, str]]:
             continue
         value = value.strip()
         if value and _is_secret(str(name), value):
-            scheme = _AUTH_SCHEME.match(value)
+            scheme = re.match(_AUTH_SCHEME, value)
             yield name, value[scheme.end() :] if scheme else value
 
 
@@ -105,11 +107,11 @@ def secrets_in(values: Mapping[str, object]) -> list[str]:
 
 def is_placeholder(value: str) -> bool:
     """Return whether a value is not a real key, but a dummy, a variable's name or a path."""
-    if len(value) < MIN_KEY_CHARS or _SHELL_EXPANSION.fullmatch(value):
+    if len(value) < MIN_KEY_CHARS or re.fullmatch(_SHELL_EXPANSION, value):
         return True
     if value.startswith("$") and value[1:].isalpha() and value.isupper():
         return is_words(value[1:])
-    is_dummy = len(value) < 60 and _PLACEHOLDER_WORDS.fullmatch(value.strip("<>."))
+    is_dummy = len(value) < 60 and re.fullmatch(_PLACEHOLDER_WORDS, value.strip("<>."))
     return bool(is_dummy) or _is_path(value)
 
 
@@ -118,7 +120,7 @@ def _is_path(value: str) -> bool:
         path = os.path.expanduser(value)
         folder = os.path.dirname(path)
         exists = os.path.exists(path) or (folder.strip("/.") != "" and os.path.isdir(folder))
-        return exists or (value.count("/") > 1 and bool(_WORDS.fullmatch(value.lstrip("~"))))
+        return exists or (value.count("/") > 1 and bool(re.fullmatch(_WORDS, value.lstrip("~"))))
     return bool(re.search(r"\.(pem|key|json|p8|p12)$", value)) and is_words(value)
 
 
@@ -126,26 +128,28 @@ def is_common_text(name: str, value: str) -> bool:
     """Return whether a key is so ordinary that masking it everywhere would garble other text."""
     if not is_words(value) or any(map(str.isdigit, value)):
         return False
-    is_one_word = len(value) < PART_CHARS or _ENGLISH_ENDING.fullmatch(value)
-    return bool(is_one_word or _IDENTIFIER.fullmatch(value) or _LOOKUP_KEY_NAME.search(name))
+    is_one_word = len(value) < PART_CHARS or re.fullmatch(_ENGLISH_ENDING, value)
+    return bool(
+        is_one_word or re.fullmatch(_IDENTIFIER, value) or re.search(_LOOKUP_KEY_NAME, name)
+    )
 
 
 def is_words(text: str) -> bool:
     """Return whether text is made of words, with ordinary punctuation between them."""
-    letters = sum(map(len, _LONG_WORD.findall(text)))
-    return bool(_WORDS.fullmatch(text)) and 2 * letters >= len("".join(text.split()))
+    letters = sum(map(len, re.findall(_LONG_WORD, text)))
+    return bool(re.fullmatch(_WORDS, text)) and 2 * letters >= len("".join(text.split()))
 
 
 def is_pem_boundary(text: str) -> bool:
     """Return whether text is only the BEGIN or END line of a PEM block, which code often quotes."""
-    return bool(_PEM_BOUNDARY.fullmatch(text))
+    return bool(re.fullmatch(_PEM_BOUNDARY, text))
 
 
 def ordinary_spans(key: str) -> Iterator[tuple[int, int]]:
     """Yield the spans of a key that other text may share, such as the field names of JSON."""
     if key.isalnum():
         return
-    for match in _WORDS.finditer(key):
+    for match in re.finditer(_WORDS, key):
         text = match[0]
         is_formatting = len("".join(text.split())) < PART_CHARS // 2 or "-----" in text
         if len(text) >= PART_CHARS and (is_formatting or is_words(text)):
