@@ -153,6 +153,11 @@ class ToolCall:
     """The name of the tool."""
     arguments: Mapping[str, Any]
     """The arguments of the call, as a JSON object."""
+    parts: Sequence["ToolCall"] = attrs.field(default=(), repr=False)
+    """The calls of other tools that this call amounts to, as `Tool.stands_for` gives them. They are
+    known once the arguments are valid. Guards are asked about the call, and about each part."""
+    part_of: str | None = attrs.field(default=None, repr=False)
+    """In one of those parts, the name of the tool that the model really called."""
 
 
 @attrs.frozen
@@ -278,6 +283,8 @@ def parse_arguments(text: str) -> Json:
     """Parse a call's arguments, or raise ValueError. Blank text means no arguments."""
     try:
         arguments = _STRICT_JSON.decode(text) if text.strip() else {}
+        if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
+            return parse_arguments(arguments)  # Some models encode the object twice.
         # Counting brackets is quicker than walking, and rules out nearly every call.
         too_deep = text.count("[") + text.count("{") > MAX_DEPTH and is_too_deep(arguments)
     except RecursionError:

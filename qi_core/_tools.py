@@ -5,6 +5,7 @@ import copy
 import inspect
 import os
 import re
+import sys
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -17,7 +18,8 @@ from qi_core._messages import Ask
 from qi_core._util.aio import ThreadOutcome, start_thread, thread_result
 from qi_core._util.schemas import (
     first_sentence,
-    generator_without_titles,
+    generator_for_arguments,
+    parse_containers,
     schema_checker,
     validation_error,
 )
@@ -33,6 +35,11 @@ Overlap = bool | Callable[[Mapping[str, Any]], bool]
 Approval = bool | Callable[[Mapping[str, Any]], bool | Ask]
 """The type of `Tool.approval`: a bool, or a function of a call's arguments that returns a bool
 or an `Ask`."""
+Normalize = Callable[[Json], Json]
+"""The type of `Tool.normalize`: a function from a call's arguments to the arguments to use."""
+StandsFor = Mapping[str, Callable[[Json], Iterable[Json]]]
+"""The type of `Tool.stands_for`. For the name of another tool, it has a function from a call's
+arguments to the arguments of each call of that other tool."""
 
 
 class Bound(NamedTuple):
@@ -97,9 +104,17 @@ class Tool:
     replaces: bool = False
     """Whether the tool replaces another tool of the same name. Without this, two tools with one
     name are an error."""
+    normalize: Normalize | None = None
+    """Rewrites a call's arguments before any hook, guard or log sees them, for example to accept
+    a name that the schema does not list. It can raise ValueError with a message for the model."""
+    stands_for: StandsFor = attrs.field(factory=dict)
+    """The other tools whose work this tool does, as `apply_patch` does that of `edit` and `write`.
+    Guards are also asked about the calls of those tools that a call amounts to. Unless the tool
+    was chosen by name, it is offered only together with those tools."""
 
     _bind: Callable[[Json], Bound] = attrs.field(init=False, repr=False)
     _context_argument: str | None = attrs.field(init=False, repr=False)
+    _is_async: bool = attrs.field(init=False, repr=False)
     _wire: Json = attrs.field(init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -117,7 +132,15 @@ class Tool:
         wire = {"name": self.name, "description": self.description, "parameters": dict(parameters)}
         object.__setattr__(self, "_bind", bind)
         object.__setattr__(self, "_context_argument", context_argument(self.function))
+        object.__setattr__(self, "_is_async", inspect.iscoroutinefunction(_body_of(self.function)))
         object.__setattr__(self, "_wire", {"type": "function", "function": wire})
+
+    def _prepare(self, arguments: Json) -> Json:
+        """Return the model's arguments under the schema's names, and with its lists and objects."""
+        if self.normalize:
+            arguments = self.normalize(arguments)
+        prepared: Json = parse_containers(arguments, self.parameters)
+        return prepared
 
     def _schema_binder(self) -> Callable[[Json], Bound]:
         """Return the function that validates arguments against a hand-written schema."""
@@ -136,7 +159,7 @@ class Tool:
         """Call the tool's function. `ctx` builds the context, which most calls never need."""
         extra = {self._context_argument: ctx()} if self._context_argument else {}
         function = partial(self.function, *bound.args, **bound.kwargs, **extra)
-        if inspect.iscoroutinefunction(function):
+        if self._is_async:
             return await function()
         if _abandoned_calls:
             await self._wait_for_abandoned(bound, ctx())
@@ -195,6 +218,8 @@ class ToolOptions(TypedDict, total=False):
     cost: Cost | None
     deferred: bool
     replaces: bool
+    normalize: Normalize | None
+    stands_for: StandsFor
 
 
 @overload
@@ -209,11 +234,14 @@ def tool(
     The function's signature becomes the schema, and its docstring becomes the description. To
     describe or constrain one argument, use `Annotated[int, pydantic.Field(...)]`. An argument that
     is named `ctx`, or annotated as `Context`, receives the context and is hidden from the model.
+
+    The function may also be a callable object, or a `functools.partial`. The arguments that a
+    partial has filled in are hidden too, and the model cannot replace them.
     """
     if function is None:
         return lambda function: tool(function, **options)
-    options.setdefault("name", getattr(function, "__name__", ""))
-    options.setdefault("description", inspect.getdoc(function) or "")
+    options.setdefault("name", _name_of(function))
+    options.setdefault("description", _docstring_of(function))
     return Tool(parameters=_FunctionSchema(function), function=function, **options)
 
 
@@ -226,17 +254,16 @@ class _FunctionSchema(dict[str, Any]):
         def collect(**kwargs: Any) -> Json:
             return kwargs
 
-        name = getattr(function, "__name__", repr(function))
-        parameters = dict(inspect.signature(function).parameters)
+        name = _name_of(function)
+        parameters = _open_parameters(function)
         parameters.pop(context_argument(function) or "", None)
         named_kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
         if any(parameter.kind not in named_kinds for parameter in parameters.values()):
             raise ConfigError(f"Tool {name} must take named arguments: no *args, **kwargs or '/'.")
         try:
-            hints = typing.get_type_hints(function, include_extras=True)
             # pydantic validates a function's arguments by calling the function. So it gets a
             # stand-in with the same signature, which only returns the values.
-            collect.__annotations__ = {key: hints.get(key, Any) for key in parameters}
+            collect.__annotations__ = _types_of(parameters, function)
             collect.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
                 [
                     parameter.replace(kind=parameter.KEYWORD_ONLY)
@@ -244,7 +271,7 @@ class _FunctionSchema(dict[str, Any]):
                 ]
             )
             self._adapter = pydantic.TypeAdapter[Json](typing.cast(Any, collect))
-            super().__init__(self._adapter.json_schema(schema_generator=generator_without_titles()))
+            super().__init__(self._adapter.json_schema(schema_generator=generator_for_arguments()))
         except (NameError, TypeError, pydantic.PydanticUserError) as error:
             raise ConfigError(
                 f"Tool {name} has an argument with no JSON schema: {first_sentence(error)}. "
@@ -271,10 +298,68 @@ class _FunctionSchema(dict[str, Any]):
 
 def context_argument(function: ToolFunction) -> str | None:
     """Return the name of the argument by which a function asks for the `Context`."""
-    for name, parameter in inspect.signature(function).parameters.items():
-        if name == "ctx" or parameter.annotation in (Context, "Context", "qi_core.Context"):
+    for name, parameter in _open_parameters(function).items():
+        annotation = parameter.annotation
+        if isinstance(annotation, str):  # It may be quoted twice, if annotations are postponed.
+            annotation = annotation.strip("'\"")
+        if name == "ctx" or annotation in (Context, "Context", "qi_core.Context"):
             return name
     return None
+
+
+def _open_parameters(function: ToolFunction) -> dict[str, inspect.Parameter]:
+    """Return a function's parameters by name, except those that a partial has filled in."""
+    parameters = dict(inspect.signature(function).parameters)
+    while isinstance(function, partial):
+        for name in function.keywords:
+            parameters.pop(name, None)
+        function = function.func
+    return parameters
+
+
+def _body_of(function: ToolFunction) -> ToolFunction:
+    """Return the function, method or class whose code runs for a partial or a callable object."""
+    while isinstance(function, partial):
+        function = function.func
+    is_object = not (inspect.isroutine(function) or inspect.isclass(function))
+    if is_object and not inspect.iscoroutinefunction(function):
+        return type(function).__call__
+    return function
+
+
+def _name_of(function: ToolFunction) -> str:
+    while isinstance(function, partial) and not hasattr(function, "__name__"):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _docstring_of(function: ToolFunction) -> str:
+    while isinstance(function, partial) and "__doc__" not in vars(function):
+        function = function.func
+    has_own_name = hasattr(function, "__name__")
+    method_docstring = None if has_own_name else type(function).__call__.__doc__
+    if method_docstring and not isinstance(function, partial):
+        return inspect.cleandoc(method_docstring)
+    return inspect.getdoc(function) or ""
+
+
+def _types_of(parameters: Mapping[str, inspect.Parameter], function: ToolFunction) -> Json:
+    """Evaluate the annotations of some of a function's parameters.
+
+    The function's other annotations may name types that are imported only for a type checker.
+    """
+
+    def annotated() -> None: ...
+
+    annotated.__annotations__ = {
+        name: Any if parameter.annotation is parameter.empty else parameter.annotation
+        for name, parameter in parameters.items()
+    }
+    source = inspect.unwrap(_body_of(inspect.unwrap(function)))
+    namespace = getattr(source, "__globals__", None)
+    if namespace is None:
+        namespace = getattr(sys.modules.get(getattr(source, "__module__", "")), "__dict__", {})
+    return typing.get_type_hints(annotated, namespace, include_extras=True)
 
 
 def index_tools(tools: Iterable[Tool]) -> dict[str, Tool]:

@@ -18,7 +18,7 @@ from qi_core._runtime.request import ContextState
 from qi_core._session.session import Append
 from qi_core._session_manager.manager import StrPath
 from qi_core._session_manager.search import Progress
-from qi_core._tools import Approval, Cost, Overlap, ToolFunction, ToolOptions
+from qi_core._tools import Approval, Cost, Normalize, Overlap, StandsFor, ToolFunction, ToolOptions
 from qi_core._util.text_and_json import Json
 
 __all__ = [
@@ -30,9 +30,11 @@ __all__ = [
     "ContextState",
     "Cost",
     "Json",
+    "Normalize",
     "Overlap",
     "Progress",
     "RunOptions",
+    "StandsFor",
     "StrPath",
     "SubagentOptions",
     "SummaryOptions",

@@ -40,6 +40,14 @@ class Stop:
     reason: str
 
 
+@attrs.frozen
+class Withheld:
+    """What `qi_offer_tools` can return in place of a tool, so that a call to it is told why."""
+
+    name: str
+    reason: str
+
+
 class Check(NamedTuple):
     """A test of a hook's answer beyond its class, and what to tell the author if the test fails."""
 
@@ -223,9 +231,14 @@ class Specs(Protocol):
         `reason` is as in `Compacting`. A `ModelError` from here counts as a failed summary.
         """
 
-    @_spec(list, tuple, replaces="tools")
-    def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> Sequence[Tool] | None:
-        """Choose the tools of the next request. The gate refuses calls to any other."""
+    @_spec(list, tuple)
+    def qi_offer_tools(
+        self, tools: Sequence[Tool], ctx: Context
+    ) -> Sequence[Tool | Withheld] | None:
+        """Choose the tools of the next request. The gate refuses calls to any other.
+
+        Leave a tool out, or return a `Withheld` in its place. Later plugins see only the tools.
+        """
 
     @_spec(Request, replaces="request")
     def qi_request(self, request: Request, ctx: Context) -> Request | None:

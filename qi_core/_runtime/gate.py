@@ -18,7 +18,6 @@ from qi_core._runtime.guards import (
     Guards,
     Held,
     Refused,
-    parse_call,
     refusal,
     refusal_from_log,
     stopped,
@@ -58,6 +57,7 @@ class Gate:
         state: TurnState,
         step: OpenStep,
         tools: Mapping[str, Tool],
+        withheld: Mapping[str, str],
         subagents: Delegation,
         check_abort: Callable[[], None],
     ) -> None:
@@ -74,7 +74,7 @@ class Gate:
         self._tools = tools
         self._subagents = subagents
         self._check_abort = check_abort
-        self._guards = Guards(state, step, tools)
+        self._guards = Guards(state, step, tools, withheld)
         self._running: dict[str, _Progress] = {}
         """The calls that have started and have no result yet, with what each has reported."""
         self._masked_calls: set[str] = set()
@@ -103,7 +103,7 @@ class Gate:
         if denied_ids:
             await log.append(*(entry_format.decision(id, log.id, False, why) for id in denied_ids))
         for raw in self._step.calls:
-            call, _ = parse_call(raw)
+            call, _ = self._guards.parse(raw)
             refused = refusal_from_log(self._step, call) or refusal(call, f"Denied: {why}")
             self._announce(call)
             result = await self._stop_subagent(call) or results.get(call.id, refused.result)
@@ -140,14 +140,14 @@ class Gate:
             if raw.name not in self._tools:  # refused now, because a resume may offer more tools
                 await self._handle(raw)
                 continue
-            verdict = await self._guards.judge(*parse_call(raw))
+            verdict = await self._guards.judge(*self._guards.parse(raw))
             if isinstance(verdict, Held) and verdict.request:
                 self.new_approval_requests.append(verdict.request)
 
     async def _handle(self, raw: RawCall) -> None:
         """Take one call through the gate. It ends up with a stored result, or in `held`."""
         started_at = time.monotonic()
-        call, problem = parse_call(raw)
+        call, problem = self._guards.parse(raw)
         is_announced = False
         images: list[Image] = []
         try:

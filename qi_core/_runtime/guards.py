@@ -55,24 +55,47 @@ class Held(NamedTuple):
 class Guards:
     """Judges the calls of one step. It stores nothing, so a call can be judged ahead of time."""
 
-    def __init__(self, state: TurnState, step: OpenStep, tools: Mapping[str, Tool]) -> None:
+    def __init__(
+        self,
+        state: TurnState,
+        step: OpenStep,
+        tools: Mapping[str, Tool],
+        withheld: Mapping[str, str],
+    ) -> None:
         self._state = state
         self._step = step
         self._tools = tools
+        self._withheld = withheld
+
+    def parse(self, raw: RawCall) -> tuple[ToolCall, str | None]:
+        """Return the model's call in its tool's own terms, and what is wrong with it if known."""
+        try:
+            arguments = parse_arguments(raw.arguments)
+        except ValueError as error:
+            problem = f"The arguments are cut off or not valid JSON: {error}. Nothing was run."
+            return ToolCall(id=raw.id, name=raw.name, arguments={}), problem
+        if tool := self._tools.get(raw.name):
+            try:
+                arguments = tool._prepare(arguments)
+            except Exception as error:
+                call = ToolCall(id=raw.id, name=raw.name, arguments=arguments)
+                return call, _invalid_arguments(tool, error)
+        return ToolCall(id=raw.id, name=raw.name, arguments=arguments), None
 
     async def judge(self, call: ToolCall, problem: str | None) -> Cleared | Refused | Held:
-        """Judge a call. `problem` is what `parse_call` found wrong with its arguments."""
+        """Judge a call. `problem` is what `parse` found wrong with its arguments."""
         if refused := refusal_from_log(self._step, call):
             return refused
         if self._step.is_waiting(call.id):
             return Held(None)
         tool = self._tools.get(call.name)
         if tool is None:
+            if reason := self._withheld.get(call.name):
+                return refusal(call, f"Denied: {reason}")
             text = f"There is no tool {call.name!r}. Tools: {', '.join(self._tools) or 'none'}."
             return refusal(call, text, "unknown_tool")
         if problem is not None:
-            text = f"The arguments are cut off or not valid JSON: {problem}. Nothing was run."
-            return refusal(call, text, "invalid_arguments")
+            return refusal(call, problem, "invalid_arguments")
         # What the user allowed is what runs, whatever the hooks would make of the call by now.
         request = self._step.approval_requests.get(call.id)
         for hook in () if request else self._state.runtime.hooks[Specs.qi_tool_arguments]:
@@ -83,16 +106,32 @@ class Guards:
                 call = attrs.evolve(call, arguments=answer)
         try:
             bound = _bind_as_allowed(tool, request) if request else tool._bind(dict(call.arguments))
+            parts = _parts_of(call.id, tool, bound.arguments) if tool.stands_for else ()
         except Exception as error:
-            text = f"Invalid arguments: {error}. Nothing was run."
-            return refusal(call, text, "invalid_arguments")
-        return await self._judge_valid_call(tool, call, bound)
+            return refusal(call, _invalid_arguments(tool, error), "invalid_arguments")
+        valid = ToolCall(id=call.id, name=call.name, arguments=bound.arguments, parts=parts)
+        if parts and not request and (reason := await self._objection_to_parts(parts)):
+            return refusal(valid, f"Denied: {reason}")
+        return await self._judge_valid_call(tool, valid, call, bound)
+
+    async def _objection_to_parts(self, parts: Sequence[ToolCall]) -> str | None:
+        """Return why a `qi_tool_arguments` hook would not let a call's parts run as they are."""
+        for part in parts:
+            for hook in self._state.runtime.hooks[Specs.qi_tool_arguments]:
+                answer = await hook(call=part, ctx=self._state.ctx)
+                if isinstance(answer, Deny):
+                    return answer.reason
+                # A change to a part cannot be carried back into the arguments of the whole.
+                if answer is not None and answer != part.arguments:
+                    return f"a hook has to adjust this change. Make it with {part.name}."
+        return None
 
     async def _judge_valid_call(
-        self, tool: Tool, unvalidated: ToolCall, bound: Bound
+        self, tool: Tool, call: ToolCall, unvalidated: ToolCall, bound: Bound
     ) -> Cleared | Refused | Held:
-        call = ToolCall(id=unvalidated.id, name=unvalidated.name, arguments=bound.arguments)
         answers = await self._ask_guards(tool, call)
+        for part in call.parts:
+            answers += await self._ask_guards(self._tools.get(part.name), part)
         for answer in answers:
             if isinstance(answer, Stop):
                 return stopped(call, answer)
@@ -105,11 +144,11 @@ class Guards:
             return Held(self._approval_request(tool, unvalidated, bound, asks))
         return Cleared(call, tool, bound, None)
 
-    async def _ask_guards(self, tool: Tool, call: ToolCall) -> list[_GuardAnswer]:
+    async def _ask_guards(self, tool: Tool | None, call: ToolCall) -> list[_GuardAnswer]:
         """Return the answers of the tool's `approval` and the `qi_check_tool` hooks."""
         guards: Sequence[Callable[..., Awaitable[_GuardAnswer | None]]]
         guards = self._state.runtime.hooks[Specs.qi_check_tool]
-        if tool.approval:
+        if tool and tool.approval:
             guards = [partial(_ask_tool_approval, tool), *guards]
         answers: list[_GuardAnswer] = []
         for guard in guards:
@@ -127,13 +166,15 @@ class Guards:
         self, tool: Tool, unvalidated: ToolCall, bound: Bound, asks: Sequence[Ask]
     ) -> Json:
         argument_names = tool.parameters.get("properties", ())
-        uses_folder = tool._context_argument and not _FOLDER_ARGUMENTS.isdisjoint(argument_names)
+        names_a_place = tool.stands_for or not _FOLDER_ARGUMENTS.isdisjoint(argument_names)
+        uses_folder = tool._context_argument and names_a_place
+        reasons = dict.fromkeys(as_text(ask.reason) for ask in asks if ask.reason)
         try:
             return entry_format.approval_request(
                 unvalidated.id,
                 bound.arguments,
                 {**unvalidated.arguments},
-                reason=" ".join(as_text(ask.reason) for ask in asks if ask.reason),
+                reason=" ".join(reasons),
                 question=next((ask.question for ask in asks if ask.question is not None), None),
                 root=self._state.ctx.workspace.root if uses_folder else None,
             )
@@ -141,12 +182,25 @@ class Guards:
             raise HookError(f"A qi_tool_arguments hook must return JSON: {error}.") from None
 
 
-def parse_call(raw: RawCall) -> tuple[ToolCall, str | None]:
-    """Return the model's call, and what is wrong with its arguments if they cannot be read."""
-    try:
-        return ToolCall(id=raw.id, name=raw.name, arguments=parse_arguments(raw.arguments)), None
-    except ValueError as error:
-        return ToolCall(id=raw.id, name=raw.name, arguments={}), str(error)
+def _parts_of(call_id: str, tool: Tool, arguments: Json) -> tuple[ToolCall, ...]:
+    return tuple(
+        ToolCall(id=call_id, name=name, arguments=part_arguments, part_of=tool.name)
+        for name, split in tool.stands_for.items()
+        for part_arguments in split(arguments)
+    )
+
+
+def _invalid_arguments(tool: Tool, error: Exception) -> str:
+    """Return what the model is told about invalid arguments, which includes the valid ones."""
+    required = tool.parameters.get("required", ())
+    names = [
+        f"{name} (required)" if name in required else name
+        for name in tool.parameters.get("properties", ())
+    ]
+    valid = f" {tool.name} takes: {', '.join(names):.1000}." if names else ""
+    if not names and tool.parameters.get("additionalProperties") is False:
+        valid = f" {tool.name} takes no arguments."
+    return f"Invalid arguments: {str(error).removesuffix('.')}.{valid} Nothing was run."
 
 
 def refusal(call: ToolCall, text: str, error: str = "denied") -> Refused:

@@ -174,7 +174,8 @@ class Turn:
         return True
 
     def gate(self, step: OpenStep) -> Gate:
-        return Gate(self.state, step, self.request.tools, self.peers.delegation, self.check_abort)
+        tools, withheld = self.request.tools, self.request.withheld
+        return Gate(self.state, step, tools, withheld, self.peers.delegation, self.check_abort)
 
     def announce_pending(self) -> list[PendingCall]:
         """Return the calls that wait for a decision, and emit `ToolPending` once for each."""

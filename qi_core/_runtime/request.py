@@ -113,6 +113,8 @@ class RequestBuilder:
         self.thresholds = Thresholds.of(window, state.runtime.compaction) if window else None
         self.tools: Mapping[str, Tool] = {}
         """The tools that the next request offers, as of the last `refresh`."""
+        self.withheld: Mapping[str, str] = {}
+        """Why a tool is not among those, where a hook has said."""
         self.fixed_tokens = 0
         """The estimate for the system prompt and the tools, which no compaction can shrink."""
         # A digest, because a session's id may be too long or may say something about its user.
@@ -147,7 +149,7 @@ class RequestBuilder:
     async def refresh(self) -> None:
         """Catch up with the log, and find out which tools to offer."""
         await self.state.read_log()
-        _, tools = await self.state.offer_tools()
+        _, tools, self.withheld = await self.state.offer_tools()
         if tools is self.tools:
             return
         if [*tools.items()] != [*self.tools.items()] or not self.fixed_tokens:

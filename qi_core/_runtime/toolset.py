@@ -16,7 +16,7 @@ import attrs
 from qi_core._context import Context
 from qi_core._conversation.pruning import RECALL, recall_tool
 from qi_core._hooks.dispatch import Hooks
-from qi_core._hooks.specs import Specs
+from qi_core._hooks.specs import Specs, Withheld
 from qi_core._session.session import Session
 from qi_core._tools import Tool, index_tools, tool
 from qi_core.agents import Assignment
@@ -38,6 +38,8 @@ class Offer(NamedTuple):
     known: Mapping[str, Tool]
     """The tools that the session has, before the hooks and the prompt narrow them."""
     offered: Mapping[str, Tool]
+    withheld: Mapping[str, str]
+    """Why a tool is not offered, for those that a hook gave a reason for."""
 
 
 class Toolset:
@@ -68,6 +70,8 @@ class Toolset:
         """The tools that every session has from its first request."""
         self._hidden: Mapping[str, Tool] = {}
         self._has_search = False
+        self._stands_for: dict[str, Set[str]] = {}
+        """For each tool that stands for others, those of the others that the runtime has."""
 
     async def start(self) -> None:
         """Collect the plugins' tools, and apply the host's choice."""
@@ -86,6 +90,11 @@ class Toolset:
         for name in self._deferred_names & tools.keys():
             tools[name] = attrs.evolve(tools[name], deferred=True)
         self.tools = {name: tools[name] for name in tools if self.allows(name)}
+        self._stands_for = {
+            name: tools[name].stands_for.keys() & tools.keys()
+            for name in self.tools
+            if tools[name].stands_for
+        }
         self._hide_deferred_tools()
 
     def allows(self, name: str) -> bool:
@@ -107,12 +116,9 @@ class Toolset:
         if ctx.session._log.totals.settings.pruned and self.recall_name:
             known = {**known, RECALL: recall_tool(window)}
         offered = known
+        withheld: dict[str, str] = {}
         if self._hooks[Specs.qi_offer_tools]:
-            chosen = await self._hooks.transform(
-                Specs.qi_offer_tools, tools=tuple(known.values()), ctx=ctx
-            )
-            by_name = index_tools(chosen)
-            offered = {name: by_name[name] for name in by_name if self.allows(name)}
+            offered, withheld = await self._chosen_by_hooks(known, ctx)
         if only is not None:
             offered = {name: offered[name] for name in offered if self._matches(name, only)}
         if assignment := ctx.assignment:
@@ -121,7 +127,32 @@ class Toolset:
                 for name in offered
                 if self._is_assigned(offered[name], assignment)
             }
-        return Offer(known, offered)
+        for name, others in self._stands_for.items():
+            # Such a tool must not be a way around the exclusion of the tools that it stands for.
+            if name in offered and not others <= offered.keys():
+                assigned = (
+                    [*assignment.extra_tools, *(assignment.tools or ())] if assignment else []
+                )
+                if name not in (*self._chosen, *(only or ()), *assigned):
+                    offered = {other: offered[other] for other in offered if other != name}
+        return Offer(known, offered, withheld)
+
+    async def _chosen_by_hooks(
+        self, known: Mapping[str, Tool], ctx: Context
+    ) -> tuple[dict[str, Tool], dict[str, str]]:
+        """Return the tools that the `qi_offer_tools` hooks leave, and their reasons for others."""
+        tools: Sequence[Tool] = tuple(known.values())
+        reasons: dict[str, str] = {}
+        for hook in self._hooks[Specs.qi_offer_tools]:
+            answer = await hook(tools=tools, ctx=ctx)
+            if answer is not None:
+                tools = [item for item in answer if not isinstance(item, Withheld)]
+                if len(tools) < len(answer):
+                    reasons |= {
+                        item.name: item.reason for item in answer if isinstance(item, Withheld)
+                    }
+        by_name = index_tools(tools)
+        return {name: by_name[name] for name in by_name if self.allows(name)}, reasons
 
     async def find(self, names: Set[str] | None) -> dict[str, Tool]:
         """Ask the `qi_find_tools` hooks for at least the named tools, or with None for all."""

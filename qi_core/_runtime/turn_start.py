@@ -347,7 +347,7 @@ async def _check_same_tools(state: TurnState) -> None:
     """
     if not (calls := state.log.open_step().undenied_calls()):
         return
-    known, offered = await state.offer_tools()
+    known, offered, _ = await state.offer_tools()
     for call in calls:
         if call.name not in known and call.name not in offered:
             raise CannotResume(

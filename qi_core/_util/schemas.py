@@ -1,9 +1,12 @@
 """Checks what a model wrote against a JSON schema or a type, with errors that it can act on."""
 
 import functools
+import json
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from qi_core._util.text_and_json import is_too_deep
 from qi_core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -35,6 +38,84 @@ def schema_checker(schema: Mapping[str, Any], owner: str) -> Callable[[Any], Non
     return check
 
 
+def parse_containers(arguments: Any, root: Mapping[str, Any]) -> Any:
+    """Return the arguments with each JSON string parsed where the schema wants a list or an object.
+
+    Some models, and some servers' tool parsers, send such a value as a string. A string is left
+    alone wherever the schema allows one.
+    """
+
+    def parse(value: Any, schemas: list[Any]) -> Any:
+        is_json_text = isinstance(value, str) and value[:100].lstrip().startswith(("[", "{"))
+        if not (is_json_text or isinstance(value, dict | list)):
+            return value
+        choices = _choices(schemas, root)
+        if not choices:
+            return value
+        if is_json_text:
+            value = _container_in(value, choices)
+        if isinstance(value, dict):
+            return {key: parse(item, _schemas_of_key(choices, key)) for key, item in value.items()}
+        if isinstance(value, list):
+            item_schemas = [choice["items"] for choice in choices if "items" in choice]
+            return [parse(item, item_schemas) for item in value]
+        return value
+
+    return parse(arguments, [root])
+
+
+def _choices(schemas: list[Any], root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Return the schemas that a value may have to fit, with references and unions spelt out."""
+    choices = []
+    pending = list(schemas)
+    followed = set()
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, Mapping):
+            continue
+        nested = [inner for key in ("anyOf", "oneOf", "allOf") for inner in schema.get(key, ())]
+        reference = schema.get("$ref")
+        if isinstance(reference, str) and reference not in followed:
+            followed.add(reference)
+            nested.append(_resolve_reference(reference, root))
+        if "type" in schema or not (nested or reference):
+            choices.append(schema)
+        pending += nested
+    return choices
+
+
+def _resolve_reference(reference: str, root: Mapping[str, Any]) -> Any:
+    """Return the part of the schema that a reference such as `#/$defs/Item` names, or None."""
+    start, *keys = reference.split("/")
+    target: Any = root if start == "#" else None
+    for key in keys:
+        target = target.get(key) if isinstance(target, Mapping) else None
+    return target
+
+
+def _schemas_of_key(choices: list[Mapping[str, Any]], key: str) -> list[Any]:
+    return [
+        choice.get("properties", {}).get(key, choice.get("additionalProperties"))
+        for choice in choices
+    ]
+
+
+def _container_in(text: str, choices: list[Mapping[str, Any]]) -> Any:
+    """Return the list or the object in a text, if the schemas want that and allow no string."""
+    types: set[str] = set()
+    for choice in choices:
+        allowed = choice.get("type", "string")  # A schema with no type allows a string too.
+        types.update([allowed] if isinstance(allowed, str) else allowed)
+    wanted = "array" if text.lstrip().startswith("[") else "object"
+    if wanted in types and "string" not in types:
+        with suppress(ValueError, RecursionError):
+            container = json.loads(text)
+            json.dumps(container, allow_nan=False)  # This refuses NaN, which no store can keep.
+            if not is_too_deep(container):
+                return container
+    return text
+
+
 def validation_error(error: "pydantic_core.ValidationError") -> ValueError:
     """Return a ValueError that lists pydantic's problems briefly, for the model to read."""
     return _error_listing((problem["loc"], problem["msg"]) for problem in error.errors())
@@ -62,3 +143,26 @@ def generator_without_titles() -> Any:
             return False
 
     return WithoutTitles
+
+
+@functools.cache
+def generator_for_arguments() -> Any:
+    """Return a pydantic schema generator that also leaves out the null of an optional argument."""
+
+    class ForArguments(generator_without_titles()):  # type: ignore[misc]
+        """Describes `x: int | None = None` as an integer, which the model may leave out."""
+
+        def default_schema(self, schema: Any) -> Any:
+            described = super().default_schema(schema)
+            if described.get("default", ...) is not None:
+                return described
+            del described["default"]
+            choices = [
+                choice for choice in described.get("anyOf", ()) if choice != {"type": "null"}
+            ]
+            if len(choices) == 1:
+                del described["anyOf"]
+                return {**choices[0], **described}
+            return {**described, "anyOf": choices} if choices else described
+
+    return ForArguments

@@ -177,7 +177,7 @@ class SubagentSupervisor:
         turn, parent, mask = self.turn, self.parent, self.turn.mask
         check_prompt(Prompt(assignment.prompt), self._limits)
         await model_for(assignment, turn)
-        known, offered = await turn.offer_tools()
+        known, offered, _ = await turn.offer_tools()
         withheld = [name for name in known if name not in offered]
         assignment = attrs.evolve(
             assignment,
