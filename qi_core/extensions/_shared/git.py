@@ -49,9 +49,17 @@ class Git:
         self._workspace = workspace
         self._env = env
 
+    @property
+    def env(self) -> Mapping[str, str | None]:
+        """The variables that turn those things off, for a script that runs several git commands."""
+        return self._env
+
     @classmethod
-    async def at(cls, workspace: Workspace, cwd: str = ".") -> "Git":
+    async def at(cls, workspace: Workspace, cwd: str = ".", *, user_filters: bool = True) -> "Git":
         """Return a `Git` for the repository at `cwd`.
+
+        With `user_filters=False`, the filters in the user's own configuration are off too. One such
+        as Git LFS writes under .git, even for `git status`.
 
         Raises:
             WorkspaceError: Git is missing, or cannot read its configuration there.
@@ -60,7 +68,8 @@ class Git:
             "config", "-l", "--show-scope", "--name-only", cwd=cwd
         )
         config.checked()
-        filter_keys = re.findall(r"^(?:local|worktree)\t(filter\..*)", config.output, re.M)
+        scopes = "local|worktree" if user_filters else r"\w+"
+        filter_keys = re.findall(rf"^(?:{scopes})\t(filter\..*)", config.output, re.M)
         settings = dict.fromkeys([*filter_keys, "core.fsmonitor"], "")
         settings["core.hooksPath"] = os.devnull
         env = {**_SAFE_ENV, "GIT_CONFIG_COUNT": str(len(settings))}
