@@ -1,7 +1,8 @@
-"""Masking a command's output while it streams."""
+"""Turning a command's output into plain, masked text while it streams."""
 
 import asyncio
 import codecs
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from os.path import commonprefix
@@ -10,18 +11,29 @@ _CONTEXT_CHARS = 1000
 _MAX_HELD_CHARS = 16_000
 _PREVIEW_DELAY_SECONDS = 0.2
 
+# The escape sequences of ECMA-48: a control sequence such as a colour, a string such as a title or
+# a link, and the short ones. The lengths are bounded, so that little is held back for a stray ESC.
+_CONTROL_START = r"\[[0-?]{0,200}+[ -/]{0,4}+"
+_STRING_START = r"[\]P^_X][^\a\x1b\n]{0,4000}+"
+_SHORT_START = r"[ -/]{0,4}+"
+_ESCAPE = rf"\x1b(?:{_CONTROL_START}[@-~]|{_STRING_START}(?:\a|\x1b\\)|{_SHORT_START}[0-~])?"
+_UNFINISHED_ESCAPE = rf"\x1b(?:{_CONTROL_START}|{_STRING_START}\x1b?|{_SHORT_START})\Z"
+_TO_FIRST_COLUMN = r"\x1b\[[01]?G"
+
 
 class MaskedOutput:
     """Masks a command's output as it arrives, even if a key is split between two chunks.
 
-    Pass each chunk to `add`, and call `close` at the end.
+    Pass each chunk to `add`, and call `close` at the end. Escape sequences are removed before the
+    masking, because a colour in the middle of a key would hide the key from the masker.
 
     Args:
         mask: Masks the keys in a text.
         live: Receives each line when it is complete, and an incomplete line after a short wait. If
             the command pauses in the middle of a key, `live` may receive a start of the key that
             is too short to be recognised.
-        final: Receives the same output, but never early, so this is the output to keep.
+        final: Receives the same output, but never early, and without the text that a carriage
+            return overwrites. This is the output to keep.
     """
 
     def __init__(
@@ -36,6 +48,10 @@ class MaskedOutput:
         self._final = final
         # With surrogateescape, bytes that are not UTF-8 pass through unchanged.
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        self._unfinished_escape = ""
+        """The start of an escape sequence, whose end is in the next chunk."""
+        self._redrawn_line = ""
+        """The masked line that `final` has not received, because it may still be overwritten."""
         self._context = ""
         """The end of the released text, unmasked. A key may have begun there."""
         self._held = ""
@@ -46,7 +62,7 @@ class MaskedOutput:
 
     def add(self, data: bytes) -> None:
         """Take the next chunk of output. Call this on the event loop."""
-        self._held += self._decoder.decode(data)
+        self._held += self._without_escapes(self._decoder.decode(data))
         if end := self._end_of_ready_text():
             self._release(end)
         if self._held and not self._timer:
@@ -57,6 +73,17 @@ class MaskedOutput:
         """Release the text that is still held."""
         self._held += self._decoder.decode(b"", final=True)
         self._release(len(self._held))
+        if self._redrawn_line and self._final:
+            self._final(_encode(self._redrawn_line.removesuffix("\r")))
+            self._redrawn_line = ""
+
+    def _without_escapes(self, text: str) -> str:
+        text, self._unfinished_escape = self._unfinished_escape + text, ""
+        if "\x1b" not in text:
+            return text
+        if unfinished := re.search(_UNFINISHED_ESCAPE, text):
+            text, self._unfinished_escape = text[: unfinished.start()], unfinished[0]
+        return re.sub(_ESCAPE, "", re.sub(_TO_FIRST_COLUMN, "\r", text))
 
     def _end_of_ready_text(self) -> int:
         """Return the end of the last whole line, or in a very long line an offset outside a key."""
@@ -86,8 +113,18 @@ class MaskedOutput:
         self._previewed = "" if unseen else self._previewed[len(masked) :]
         if unseen:
             self._live(_encode(unseen))
-        if masked and self._final:
-            self._final(_encode(masked))
+        if self._final and (settled := self._settled_text(masked)):
+            self._final(_encode(settled))
+
+    def _settled_text(self, masked: str) -> str:
+        """Return the text that nothing can overwrite any more, and keep the rest for later."""
+        text = self._redrawn_line + masked
+        settled = without_overwritten(text)
+        self._redrawn_line = ""
+        if text.endswith("\r"):
+            line_start = settled.rfind("\n") + 1
+            settled, self._redrawn_line = settled[:line_start], settled[line_start:] + "\r"
+        return settled
 
     def _preview(self) -> None:
         """Pass the held text to `live` without releasing it."""
@@ -103,6 +140,13 @@ class MaskedOutput:
         # The whole text is masked first, because the masker may learn a key from it.
         whole = self._mask(self._context + text)
         return _after_common_prefix(self._mask(self._context), whole)
+
+
+def without_overwritten(text: str) -> str:
+    """Keep only the last state of each line that is redrawn after a carriage return."""
+    if "\r" not in text:
+        return text
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
 
 
 def _after_common_prefix(earlier: str, text: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 _POWERSHELL_FLAGS = ["-NoProfile", "-NonInteractive", "-Command"]
 _FLAGS = {"pwsh": _POWERSHELL_FLAGS, "powershell": _POWERSHELL_FLAGS}
+_POSIX_SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
 
 UNATTENDED_ENV = {
     "EDITOR": "true",
@@ -33,6 +34,10 @@ def default_program() -> str:
 
 def shell_name(program: str) -> str:
     return PureWindowsPath(program).stem.lower()
+
+
+def is_posix_shell(program: str) -> bool:
+    return shell_name(program) in _POSIX_SHELLS
 
 
 def command_line(program: str | None, command: str) -> list[str]:

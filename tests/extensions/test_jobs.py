@@ -15,7 +15,7 @@ from support.restarting_host import Host
 from qi_core import Limits, Runtime
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions import Shell, coding
-from qi_core.testing import Call, ScriptedModel
+from qi_core.testing import Call, Reply, ScriptedModel
 from qi_core.workspaces import SandboxWorkspace
 
 SERVER = "echo $$ > pid.new; mv pid.new pid; echo up; sleep 600"
@@ -210,3 +210,65 @@ async def test_timeout_of_a_job_is_not_cut_to_the_longest_of_a_command(project):
     ) as runtime:
         await runtime.run("go")
         await until((project / "done").exists)
+
+
+def until_ended(spool):
+    command = f"touch go; until [ -e {spool}/*/end ]; do sleep 0.01; done"
+    return Call("bash", {"command": command})
+
+
+ENDS_ON_CUE = start("until [ -e go ]; do sleep 0.01; done; exit 4")
+
+
+async def test_model_is_told_once_in_the_middle_of_a_turn_that_a_job_ended(host, spool):
+    turn = await host.run("go", ENDS_ON_CUE, until_ended(spool), Call("ls"), "done")
+    later = await host.run("more")
+    counts = [told(request).count("Job 1 failed, exit=4") for request in turn.requests]
+    assert counts == [0, 0, 1, 1]
+    assert told(later.requests[0]).count('<context name="jobs">') == 1
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [start("exit 4"), STATUS],
+        [start("sleep 600"), Call("job_kill", {"id": 1})],
+        [Call("bash", {"command": "seq 20000"})],
+    ],
+)
+async def test_end_that_a_tool_has_shown_is_not_told_again(host, calls):
+    await host.run("go", Reply(calls=calls), Call("ls"), "done")
+    assert '<context name="jobs">' not in told((await host.run("more")).requests[0])
+
+
+async def test_running_job_is_named_with_a_prompt_and_the_users_kill_is_told(project):
+    model = ScriptedModel(start("sleep 600"), "a", "b", "c")
+    async with Runtime(model=model, cwd=project, extensions=[coding()]) as runtime:
+        session = (await runtime.run("go")).session
+        await runtime.run("more", session=session)
+        assert "Job 1 running. $ sleep 600" in told(model.requests[-1])
+        await runtime.command("/jobs kill 1", session=session)
+        await runtime.run("more", session=session)
+    assert told(model.requests[-1]).count("Job 1 killed") == 1
+
+
+async def test_progress_does_not_crowd_earlier_lines_out_of_a_status(host):
+    command = r"printf '\033[32mfirst\033[0m\n'; seq 5000 | tr '\n' '\r'"
+    _, status, page = await host.calls(start(command), STATUS, Call("job_tail", {"id": 1}))
+    assert "\nfirst\n5000\n[Bytes 0 to" in status
+    assert page.startswith("first\n5000\n[Bytes 0 to")
+
+
+async def test_job_that_only_starts_a_server_says_that_the_server_ended(host):
+    assert "has been ended" in (await host.calls(start("sleep 600 &"), STATUS))[1]
+
+
+@pytest.mark.parametrize("is_visible", [True, False])
+async def test_path_of_output_is_given_only_if_a_command_can_read_it(project, spool, is_visible):
+    need("bwrap")
+    spool.mkdir()
+    workspace = SandboxWorkspace(project, readable=[spool] if is_visible else [])
+    host = Host(None, partial(coding, shell=Shell(folder=spool)), workspace=workspace)
+    started, spilled = await host.calls(start("true"), Call("bash", {"command": "seq 20000"}))
+    assert (str(spool) in started, str(spool) in spilled) == (is_visible, is_visible)
+    assert ("job_status" in started, "job 2, for job_tail" in spilled) == (True, True)

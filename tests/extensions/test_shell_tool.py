@@ -1,6 +1,8 @@
 """The bash tool ends, and leaves nothing behind."""
 
 import os
+import random
+import shutil
 import sys
 import tracemalloc
 
@@ -9,9 +11,11 @@ from support import is_gone, tool_entries, until, use, write
 
 from qi_core import Limits, Runtime
 from qi_core.events import ToolProgress
-from qi_core.extensions import Shell, coding
+from qi_core.extensions import Shell, coding, masking
+from qi_core.masking import Masker
 from qi_core.stores import JsonlStore
 from qi_core.testing import Call, ScriptedModel
+from qi_core.workspaces import LocalWorkspace
 
 STUBBORN = """bash -c 'trap "" TERM; echo $$; sleep 600' & wait"""
 
@@ -46,7 +50,7 @@ async def test_session_variables_are_set_or_removed(project, folder):
 
 async def test_background_child_does_not_hold_the_call(project):
     entry = await use(project, "bash", command="sleep 600 & echo $!")
-    await until(lambda: is_gone(entry["seen"]))
+    await until(lambda: is_gone(entry["seen"].split()[0]))
 
 
 @pytest.mark.slow
@@ -185,3 +189,96 @@ async def test_endless_output_takes_bounded_room_on_disk(project, folder):
         Call("bash", {"command": "yes"}), limits=Limits(output_bytes=2_000_000), **options
     )
     assert 1_000_000 < sum(path.stat().st_size for path in folder.rglob("*")) < 2_500_000
+
+
+@pytest.mark.parametrize("program", ["bash", "sh"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sleep 600 & sleep 0.1; echo started",
+        "sleep 600 >/dev/null 2>&1 & echo started; exit 0",
+        "set -eu\nnohup sleep 600 &\necho started",
+        "(sleep 600 &); echo started",
+    ],
+)
+async def test_result_says_that_what_was_left_running_has_ended(project, program, command):
+    seen = await with_shell(project, Shell(program=program), command=command)
+    assert seen.startswith("started\n")
+    assert ("has been ended" in seen, "background" in seen) == (True, True)
+
+
+@pytest.mark.parametrize("program", ["bash", "sh"])
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("true & true & wait; echo done", "done\n"),
+        ("echo a 2>&1 && echo 'b & c'", "a\nb & c\n"),
+        ("echo $((6 & 3)) $#", "2 0\n"),
+        ("cat <<E\na & b\nE", "a & b\n"),
+        ("sleep 600 & kill $!; echo done", "done\n"),
+        ("set -e; true & wait; exit 3", "exit=3\n"),
+        ("true & wait; false", "exit=1\n"),
+    ],
+)
+async def test_no_note_if_nothing_was_left_running(project, program, command, expected):
+    assert await with_shell(project, Shell(program=program), command=command) == expected
+
+
+async def test_note_is_not_written_to_the_commands_own_log(project):
+    await use(project, "bash", command="exec >log 2>&1; sleep 600 & echo started")
+    assert (project / "log").read_text() == "started\n"
+
+
+@pytest.mark.parametrize(
+    ("printed", "expected"),
+    [
+        (r"\033[1;31mred\033(B\033[m plain\n", "red plain\n"),
+        (r"first\n10\r50\r100\nlast\n", "first\n100\nlast\n"),
+        (r"a\r\nb\r\r\n", "a\nb\n"),
+        (r"10\r100\r", "100"),
+        (r"10\033[2K\033[1G100\n", "100\n"),
+        (r"\033]0;title\007\033]8;;file:///a\033\\\\link\033]8;;\033\\\\\n", "link\n"),
+        (r"a\033]never ends\nb\033", "anever ends\nb"),
+    ],
+)
+async def test_output_is_plain_text(project, printed, expected):
+    assert (await use(project, "bash", command=f'printf "{printed}"'))["seen"] == expected
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("background", [False, True])
+async def test_key_is_masked_wherever_colours_and_chunks_split_it(project, seed, background):
+    key, rng = "hunter2-0123456789abcdef", random.Random(seed)
+    coloured = "".join(letter + rng.choice(["", "\x1b[01;31m\x1b[K"]) for letter in key)
+    printed = f"1%\r2%\r\nkey {coloured}\r\n".encode()
+
+    class Trickling(LocalWorkspace):
+        async def run(self, command, *, output, **options):
+            position = 0
+            while position < len(printed):
+                size = rng.randint(1, 5)
+                output(printed[position : position + size])
+                position += size
+            return 0
+
+    calls = [Call("bash", {"command": "show", "background": background})]
+    calls += [Call("job_status", {"id": 1, "wait": 60})] if background else []
+    plugins = [coding(), masking(Masker([key]))]
+    entries = await tool_entries(*calls, workspace=Trickling(project), extensions=plugins)
+    assert "\n2%\nkey [redacted]\n" in "\n" + entries[-1]["seen"]
+
+
+async def test_sh_stands_in_for_bash_unless_bash_was_named(project, tmp_path):
+    (programs := tmp_path / "programs").mkdir()
+    (programs / "sh").symlink_to(shutil.which("sh"))
+    options = {"cwd": project, "env": {"PATH": str(programs)}}
+    name = Call("bash", {"command": "echo $0"})
+    job = [
+        Call("bash", {**name.arguments, "background": True}),
+        Call("job_status", {"id": 1, "wait": 60}),
+    ]
+    first, second = await tool_entries(name, name, extensions=[coding()], **options)
+    assert (first["seen"], second["seen"]) == ("sh\n", "sh\n")
+    assert "\nsh\n" in (await tool_entries(*job, extensions=[coding()], **options))[1]["seen"]
+    [entry] = await tool_entries(name, extensions=[coding(shell=Shell(program="bash"))], **options)
+    assert "has no bash" in entry["seen"]

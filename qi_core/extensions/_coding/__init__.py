@@ -10,7 +10,7 @@ from qi_core import Ask, Context, Tool, hookimpl, tool
 from qi_core.commands import Command
 from qi_core.errors import ConfigError
 from qi_core.extensions._coding.files import edit, ls, read, write
-from qi_core.extensions._coding.jobs import ShellJobs, format_status, has_jobs, job_tools
+from qi_core.extensions._coding.jobs import ShellJobs, job_tools
 from qi_core.extensions._coding.prompt import default_parts
 from qi_core.extensions._coding.search import find, grep
 from qi_core.extensions._coding.shell import Shell, shell_tool
@@ -24,8 +24,6 @@ TOOL_NAMES = (
     *("read", "ls", "find", "grep", "write", "edit", "bash", "clarify"),
     *("job_status", "job_tail", "job_kill", "job_list"),
 )
-
-_MAX_JOBS_IN_CONTEXT = 10
 
 
 @tool(
@@ -65,12 +63,9 @@ class _Coding:
         return self._lifespan.lifespan()
 
     @hookimpl
-    def qi_context(self, prompt: str | None, ctx: Context) -> dict[str, str] | None:
-        if prompt is None or not has_jobs(ctx.session):
-            return None
-        jobs = self._jobs.list(ctx.session)[-_MAX_JOBS_IN_CONTEXT:]
-        lines = [f"{job['id']} {format_status(job)}. $ {job['command']:.80}" for job in jobs]
-        return {"jobs": "\n".join(["When the user last wrote:", *lines])}
+    async def qi_context(self, prompt: str | None, ctx: Context) -> dict[str, str] | None:
+        report = await self._jobs.report(ctx, has_prompt=prompt is not None)
+        return None if report is None else {"jobs": report}
 
     @hookimpl
     async def qi_subagent_stop(self, report: str, ctx: Context) -> str | None:

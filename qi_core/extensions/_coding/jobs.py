@@ -5,11 +5,14 @@ show. The session has an entry for each job, and a `ShellJobFolder` has the job'
 """
 
 import asyncio
+import io
 import os
 import re
 import shutil
 import tempfile
 import time
+import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +20,7 @@ from typing import Annotated, Any
 from annotated_types import Ge, Le
 
 from qi_core import Context, Session, Tool, ToolError, tool
+from qi_core._shared_features.masked_output import without_overwritten
 from qi_core.commands import Invocation, Outcome, Table
 from qi_core.entries import CustomEntry
 from qi_core.errors import InvalidInput
@@ -26,11 +30,17 @@ from qi_core.masking import Masker
 from qi_core.workspaces import LocalWorkspace
 
 _JOB_ENTRY = "qi_core.job"
+_REPORT_ENTRY = "qi_core.job_report"
+"""What a branch's model was last told about jobs: the `text`, and the ids that it has `listed` as
+running. The entry also has the `newest` id that was known, and the jobs that were `running`."""
+_MAX_REPORTED_JOBS = 10
 _RETENTION_SECONDS = 7 * 24 * 3600
 _FOLDER_NAME = re.compile(r"job-[0-9a-f]{16}")
 _STOP_SECONDS = 10
 _STATUS_TAIL_BYTES = 2000
 _FOOTER_CHARS = 300
+_REDRAWN_BYTES = 256_000
+"""How much further back to read for a tail, since the redrawing of a line takes no room in it."""
 
 ShellJob = dict[str, Any]
 """The data of a job's entry, to which `ShellJobFolder.state` may have been added."""
@@ -51,6 +61,8 @@ class ShellJobs:
         self._detach = detach
         self._masker = masker
         self._tasks: set[asyncio.Task[None]] = set()
+        self._shown_ends = weakref.WeakKeyDictionary[Session, set[int]]()
+        """For each session, the jobs whose end a tool has shown since the last request."""
 
     async def close(self) -> None:
         """End the jobs that this process runs, and remove the spool if it is temporary."""
@@ -85,7 +97,13 @@ class ShellJobs:
                     shutil.rmtree(path)
 
     async def record(
-        self, ctx: Context, folder: ShellJobFolder, command: str, started: float
+        self,
+        ctx: Context,
+        folder: ShellJobFolder,
+        command: str,
+        started: float,
+        *,
+        foreground: bool = False,
     ) -> int:
         """Store a new job in the session, and return its id."""
         id = max(_stored_jobs(ctx.session), default=0) + 1
@@ -95,7 +113,7 @@ class ShellJobs:
             "folder": folder.path.name,
             "started": started,
         }
-        await ctx.append(_JOB_ENTRY, job)
+        await ctx.append(_JOB_ENTRY, {**job, "foreground": True} if foreground else job)
         await asyncio.to_thread(self._remove_expired)
         return id
 
@@ -140,11 +158,53 @@ class ShellJobs:
 
     async def kill(self, session: Session, id: int) -> str:
         """Stop a job if it is running, and return a line that describes it."""
+        return _describe(await self.stop(session, id))
+
+    async def stop(self, session: Session, id: int) -> ShellJob:
+        """Stop a job if it is running, and return it with its state."""
         job, folder = self.find(session, id)
         if folder.is_running():
             folder.request_stop()
             await folder.wait(_STOP_SECONDS)
-        return _describe(job | folder.state())
+        return job | folder.state()
+
+    def show(self, session: Session, job: ShellJob) -> str:
+        """Describe a job in a tool's result, so that `report` does not repeat its end."""
+        if job["status"] != "running":
+            self._shown_ends.setdefault(session, set()).add(job["id"])
+        return _describe(job)
+
+    async def report(self, ctx: Context, *, has_prompt: bool) -> str | None:
+        """Return the fact that tells the model which jobs have ended, and which are running.
+
+        The text changes when a job ends, and with a prompt if other jobs are running by then. A
+        step looks only at the jobs that were running, so its cost does not grow with the session.
+        """
+        session = ctx.session
+        newest, stored = session.state(_JOB_ENTRY), session.state(_REPORT_ENTRY)
+        if newest is None:
+            return None
+        last = stored or {"newest": 0, "running": [], "listed": [], "text": ""}
+        watched = [*last["running"]]
+        if newest["id"] != last["newest"]:
+            known = range(last["newest"] + 1, newest["id"] + 1)
+            started = [job for id, job in _stored_jobs(session).items() if id in known]
+            watched += [job for job in started if not job.get("foreground")]
+        jobs = [job | self._folder_of(job).state() for job in watched]
+        running = [job for job in jobs if job["status"] == "running"]
+        running_ids = [job["id"] for job in running]
+        shown_ids = self._shown_ends.pop(session, set())
+        ended = [job for job in jobs if job["id"] not in {*running_ids, *shown_ids}]
+        report = {
+            **last,
+            "newest": newest["id"],
+            "running": [job for job in watched if job["id"] in running_ids],
+        }
+        if ended or (has_prompt and running_ids != last["listed"]):
+            report |= {"listed": running_ids, "text": _report_text(ended, running)}
+        if report != last:
+            await ctx.append(_REPORT_ENTRY, report)
+        return str(report["text"])
 
     async def slash_command(self, call: Invocation) -> Outcome:
         """Run `/jobs` or `/jobs kill ID`."""
@@ -155,7 +215,7 @@ class ShellJobs:
         if call.arguments:
             raise InvalidInput("Use /jobs, or /jobs kill ID.")
         jobs = self.list(call.session) if call.session else []
-        rows = [(str(job["id"]), format_status(job), job["command"][:100]) for job in jobs]
+        rows = [(str(job["id"]), _format_status(job), job["command"][:100]) for job in jobs]
         table = Table(columns=("Id", "Status", "Command"), rows=rows) if rows else None
         text = "" if rows else "This session has no jobs."
         return Outcome(table=table, text=text, notices=new_session_notices(call), data=jobs)
@@ -163,11 +223,6 @@ class ShellJobs:
 
 def _age(path: Path) -> float:
     return time.time() - path.stat().st_mtime
-
-
-def has_jobs(session: Session) -> bool:
-    """Return True if the current branch has started a job. This is faster than listing the jobs."""
-    return session.state(_JOB_ENTRY) is not None
 
 
 def _stored_jobs(session: Session) -> dict[int, ShellJob]:
@@ -181,7 +236,7 @@ def _stored_jobs(session: Session) -> dict[int, ShellJob]:
     return jobs
 
 
-def format_status(job: ShellJob) -> str:
+def _format_status(job: ShellJob) -> str:
     """Return a job's status, with its exit code and the reason for its end if it has those."""
     text = f"{job['status']}"
     if job.get("exit_code") is not None:
@@ -194,27 +249,50 @@ def format_status(job: ShellJob) -> str:
 def _describe(job: ShellJob) -> str:
     seconds = job.get("ended", time.time()) - job["started"]
     duration = "" if job["status"] == "lost" else f" ({seconds:.0f} s)"
-    return f"Job {job['id']} {format_status(job)}{duration}. $ {job['command']}"
+    return f"Job {job['id']} {_format_status(job)}{duration}. $ {job['command']}"
+
+
+def _report_text(ended: Sequence[ShellJob], running: Sequence[ShellJob]) -> str:
+    lines = []
+    for job in [*ended, *running[-_MAX_REPORTED_JOBS:]]:
+        lines.append(f"Job {job['id']} {_format_status(job)}. $ {job['command']:.80}")
+    return "\n".join(lines)
+
+
+def _plain_text(data: bytes) -> str:
+    return without_overwritten(data.decode(errors="replace"))
+
+
+def _tail_length(data: bytes, max_bytes: int) -> int:
+    """Return how many of the last bytes to show: the whole lines that fit, or else part of one."""
+    length, room = 0, max_bytes
+    for line in reversed(io.BytesIO(data).readlines()):
+        room -= len(_plain_text(line).encode()) if b"\r" in line else len(line)
+        if room < 0:
+            break
+        length += len(line)
+    return length or min(len(data), max_bytes)
 
 
 def _read_output(folder: ShellJobFolder, offset: int | None, max_bytes: int) -> str:
     """Return a job's output from an offset, or else its end, cut at whole lines if possible."""
+    wanted = max_bytes + _REDRAWN_BYTES if offset is None else max_bytes
     try:
         with open(folder.output, "rb") as file:
             size = file.seek(0, os.SEEK_END)
-            start = max(size - max_bytes, 0) if offset is None else min(offset, size)
+            start = max(size - wanted, 0) if offset is None else min(offset, size)
             file.seek(start)
-            data = file.read(min(max_bytes, size - start))
+            data = file.read(min(wanted, size - start))
     except OSError:
         return "(The output is no longer there.)"
-    if offset is None and start:
-        first_line_length = data[:-1].find(b"\n") + 1
-        start += first_line_length
-        data = data[first_line_length:]
+    if offset is None:
+        left_out = len(data) - _tail_length(data, max_bytes)
+        start += left_out
+        data = data[left_out:]
     elif start + len(data) < size and b"\n" in data:
         data = data[: data.rfind(b"\n") + 1]
     end = start + len(data)
-    text = f"{data.decode(errors='replace')}\n[Bytes {start} to {end} of {size}.]".lstrip("\n")
+    text = f"{_plain_text(data)}\n[Bytes {start} to {end} of {size}.]".lstrip("\n")
     # The output was masked as it was written, so the runtime cannot tell that it had a key.
     return f"{text}\n{Masker.NOTE}" if Masker.MARK in text else text
 
@@ -227,7 +305,7 @@ def job_tools(jobs: ShellJobs) -> list[Tool]:
         """Show a job's status and last lines, after waiting up to that many seconds for its end."""
         job, folder = jobs.find(ctx.session, id)
         await folder.wait(wait)
-        status = _describe(job | folder.state())
+        status = jobs.show(ctx.session, job | folder.state())
         return f"{status}\n{_read_output(folder, None, _STATUS_TAIL_BYTES)}"
 
     @tool(read_only=True)
@@ -245,11 +323,12 @@ def job_tools(jobs: ShellJobs) -> list[Tool]:
     @tool
     async def job_kill(ctx: Context, id: int) -> str:
         """End a job, and all that it started."""
-        return await jobs.kill(ctx.session, id)
+        return jobs.show(ctx.session, await jobs.stop(ctx.session, id))
 
     @tool(read_only=True)
     async def job_list(ctx: Context) -> str:
         """List the jobs."""
-        return "\n".join(map(_describe, jobs.list(ctx.session))) or "There are no jobs."
+        lines = [jobs.show(ctx.session, job) for job in jobs.list(ctx.session)]
+        return "\n".join(lines) or "There are no jobs."
 
     return [job_status, job_tail, job_kill, job_list]

@@ -1,12 +1,15 @@
-"""Two ways to read a shell command line, each of which errs on the safe side.
+"""Ways to read a shell command line, each of which errs on the safe side.
 
 To allow a command line, every program in it must be plainly visible: see `plain_commands`. To deny
 one, it is enough that something in it looks like a forbidden command: see `likely_commands`.
+To check a line and then run exactly what was checked, take it apart with `parse_pipelines`.
 """
 
 import fnmatch
 import re
+import shlex
 from collections.abc import Iterator
+from typing import NamedTuple
 
 _WORD = r"""(?:[^\s'"\\$`;&|<>(){}#\x00-\x1f]|'[^']*+'|"[^"\\$`]*+"|\\[^\n]|(?<=[\w'"])\#)++"""
 _TOKEN = re.compile(
@@ -91,3 +94,107 @@ def likely_commands(line: str) -> Iterator[tuple[str, int]]:
             starts += [gap.end() for gap in re.finditer("[ /]", text)]
         for start in starts:
             yield text, start
+
+
+# Inside double quotes, a dollar sign is plain text only if nothing that it could expand follows.
+_WORD_PART = (
+    r"""'(?P<single>[^'\0]*+)'"""
+    r"""|"(?P<double>(?:[^"\\$`\0]|\\[^\0]|\$(?=["|) ]|\\[^\n]))*+)\""""
+    r"|\\(?P<escaped>[^\0])"
+    r"""|(?P<bare>(?:[^ '"\\$`;&|<>(){\x00-\x1f]|\{(?=[\w-]*+\}))++)"""
+)
+_PIPELINE_TOKEN = (
+    r"(?:[ \t]|\\\n)++|#[^\n]*+"
+    r"|(?P<redirect>(?:[12]?>&[12]|[12&]?>>?[ \t]*/dev/null)(?![^ \t\n;&|]))"
+    r"|(?P<operator>&&|\|\||[;|\n])"
+    rf"|(?P<input><[ \t]*+)?(?P<word>(?:{_WORD_PART})++)"
+)
+
+
+class Word(NamedTuple):
+    """One word of a command."""
+
+    text: str
+    """The word without its quotes."""
+    source: str
+    """The word quoted so that a shell expands only its wildcards and a leading `~`."""
+    has_wildcard: bool
+
+
+class SimpleCommand(NamedTuple):
+    """A program with its arguments, and redirections that write no file, as shell source."""
+
+    words: list[Word]
+    redirections: list[str]
+
+
+class Pipeline(NamedTuple):
+    """Commands that are joined by `|`."""
+
+    operator: str
+    """What joins the pipeline to the one before it: `&&`, `||` or `;`."""
+    commands: list[SimpleCommand]
+
+
+def parse_pipelines(line: str) -> list[Pipeline]:
+    """Split a line into pipelines, commands and words.
+
+    Raises:
+        ValueError: The line has other syntax, such as a substitution, a variable, a redirection to
+            a file, a group or a background job. The message quotes the place.
+    """
+    pipelines: list[Pipeline] = []
+    command: SimpleCommand | None = None
+    operator = ";"
+    position = 0
+    token_pattern = re.compile(_PIPELINE_TOKEN)
+    while position < len(line):
+        token = token_pattern.match(line, position)
+        if not token or (token["operator"] not in (None, "\n") and not command):
+            raise ValueError(f"the shell syntax at {line[position : position + 20]!r}")
+        position = token.end()
+        if token["operator"] and command:
+            command, operator = None, token["operator"].replace("\n", ";")
+        if not (token["word"] or token["redirect"]):
+            continue
+        if not command:
+            if operator != "|":
+                pipelines.append(Pipeline(operator, []))
+            command = SimpleCommand([], [])
+            pipelines[-1].commands.append(command)
+        _add_token(command, token)
+    if not command and operator != ";":
+        raise ValueError(f"the {operator} at the end")
+    return pipelines
+
+
+def _add_token(command: SimpleCommand, token: re.Match[str]) -> None:
+    if redirect := token["redirect"]:
+        # Only some shells know &>. The others would start a background job.
+        command.redirections.append(">/dev/null 2>&1" if redirect[0] == "&" else redirect)
+        return
+    word = _parse_word(token["word"])
+    if not token["input"]:
+        command.words.append(word)
+    elif word.text.startswith(("/dev/tcp", "/dev/udp")):  # bash would open a connection
+        raise ValueError(f"the input from {word.text!r:.60}")
+    else:
+        command.redirections.append(f"<{shlex.quote(word.text)}")
+
+
+def _parse_word(written: str) -> Word:
+    text = source = ""
+    has_wildcard = False
+    for part in re.finditer(_WORD_PART, written):
+        if bare := part["bare"]:
+            text += bare
+            source += re.sub(r"[^\w*?\[\]!^./-]", r"\\\g<0>", bare)
+            has_wildcard = has_wildcard or any(sign in bare for sign in "*?[")
+        elif part["escaped"] != "\n":
+            double = re.sub(r'\\(?:([$`"\\])|\n)', r"\1", part["double"] or "")
+            literal = part["single"] or part["escaped"] or double
+            text += literal
+            source += "'" + literal.replace("'", r"'\''") + "'"
+    if written == "~" or written.startswith("~/"):
+        source = source.removeprefix("\\")
+    return Word(text, source or "''", has_wildcard)
