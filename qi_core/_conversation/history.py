@@ -20,7 +20,7 @@ from qi_core._session import views
 from qi_core._session.log import Log
 from qi_core._session.tree import Entry
 from qi_core._session.views import EntryView, StoredCall
-from qi_core._util.text_and_json import Json, as_objects, shorten
+from qi_core._util.text_and_json import Json, as_objects, as_text, shorten
 
 OUTCOME_UNKNOWN = (
     "This call was interrupted, outcome unknown: it may have run in part or in full. "
@@ -537,8 +537,10 @@ def _wire_function(call: StoredCall) -> Json:
     """Return a call's name and arguments in a form that every provider accepts."""
     arguments = call.arguments
     try:
-        is_valid = bool(parse_arguments(arguments))
+        parsed = parse_arguments(arguments)
     except ValueError:
-        is_valid = False
+        parsed = {}
+    if not (parsed and arguments.lstrip().startswith("{")):  # blank, broken or encoded twice
+        arguments = as_text(parsed)
     name = _UNSAFE_IN_NAME.sub("_", call.name)[:64]
-    return {"name": name or "unnamed", "arguments": arguments if is_valid else "{}"}
+    return {"name": name or "unnamed", "arguments": arguments}

@@ -71,34 +71,81 @@ async def test_grep_respects_gitignore_and_skips_binaries_and_links(project, rep
     if not repository:
         shutil.rmtree(project / ".git")
     assert await lines(project, "grep", pattern="needle") == [
-        ".github/ci.yml:1:needle",
-        "src/main.py:3:needle = 1",
-        "src/深 层/generated.py:1:needle: 针",
+        *(".github/ci.yml", "1:needle", ""),
+        *("src/main.py", "3:needle = 1", ""),
+        *("src/深 层/generated.py", "1:needle: 针"),
     ]
 
 
 @pytest.mark.parametrize(
     ("arguments", "found"),
     [
-        ({"pattern": "^needle$", "ignore_case": True, "path": "keep.log"}, ["keep.log:1:Needle"]),
+        (
+            {"pattern": "^needle$", "ignore_case": True, "path": "keep.log"},
+            ["keep.log", "1:Needle"],
+        ),
         (
             {"pattern": r"(?<== )\d", "context": 1},
-            ["src/main.py-2-two", "src/main.py:3:needle = 1", "src/main.py-4-four"],
+            ["src/main.py", "2-two", "3:needle = 1", "4-four"],
         ),
-        ({"pattern": "needle", "path": "a.log"}, ["a.log:1:needle"]),
+        ({"pattern": "needle", "path": "a.log"}, ["a.log", "1:needle"]),
+        ({"pattern": "needle = 1(", "literal": True}, ["No matches."]),
+        ({"pattern": "e = 1", "literal": True}, ["src/main.py", "3:needle = 1"]),
+        ({"pattern": "n..dle", "literal": True}, ["No matches."]),
+        ({"pattern": "= 1", "before": 2}, ["src/main.py", "1-one", "2-two", "3:needle = 1"]),
+        ({"pattern": "= 1", "context": 1, "before": 0}, ["src/main.py", "3:needle = 1", "4-four"]),
         ({"pattern": "--version"}, ["No matches."]),
         ({"pattern": "x", "path": "-dash.py"}, ["No matches."]),
-        ({"pattern": "x", "path": "nowhere"}, ["nowhere: No such file or folder."]),
+        ({"pattern": "x", "path": "nowhere"}, ["nowhere: No such file or directory."]),
+        (
+            {"pattern": "x", "path": "lib/main.py"},
+            ["lib/main.py: No such file or directory. Did you mean src/main.py?"],
+        ),
     ],
 )
 async def test_grep_shows_the_lines_that_match(project, arguments, found):
     assert await lines(project, "grep", **arguments) == found
 
 
+@pytest.mark.parametrize(
+    ("arguments", "files"),
+    [
+        ({}, [".github/ci.yml", "src/main.py", "src/深 层/generated.py"]),
+        ({"glob": "*.py"}, ["src/main.py", "src/深 层/generated.py"]),
+        ({"glob": "*.log"}, ["No matches."]),  # A glob brings back no ignored file.
+        ({"glob": "*.{yml,log}"}, [".github/ci.yml"]),
+        ({"glob": "*.yml, main.*"}, [".github/ci.yml", "src/main.py"]),
+        ({"glob": "!*.py"}, [".github/ci.yml"]),
+        ({"glob": "*.py !generated.py"}, ["src/main.py"]),
+        ({"glob": "深 层/*.py", "path": "src"}, ["src/深 层/generated.py"]),
+        ({"glob": "src/*.py", "path": "src"}, ["src/main.py"]),
+        ({"context": 3, "path": "src/main.py"}, ["src/main.py"]),
+    ],
+)
+async def test_grep_lists_only_files_and_keeps_to_a_glob(project, arguments, files):
+    with (project / "src/main.py").open("a") as file:
+        file.write("needle again\n")
+    assert await lines(project, "grep", pattern="needle", files_only=True, **arguments) == files
+
+
+async def test_grep_separates_groups_and_stops_after_the_last_match_that_it_keeps(project):
+    (project / "n.txt").write_text("".join(f"n{number}\n" for number in range(1, 30)))
+    found = await lines(project, "grep", pattern="^n(2|4|10|20)$", context=1, max_count=3)
+    assert found == [
+        *("n.txt", "1-n1", "2:n2", "3-n3", "4:n4", "5-n5", "--", "9-n9", "10:n10", "11-n11"),
+        "[There are more matches. Narrow the search, or raise max_count.]",
+    ]
+
+
+async def test_grep_does_not_name_the_file_of_a_match_that_it_left_out(project):
+    found = await lines(project, "grep", pattern="needle", before=1, max_count=1)
+    assert found[:-1] == [".github/ci.yml", "1:needle"]
+
+
 async def test_grep_bounds_matches_and_lines(project):
     (project / "wide.txt").write_text(("hay" * 10_000 + "\n") * 50)
     *found, note = await lines(project, "grep", pattern="hay", max_count=2)
-    assert found == [f"wide.txt:{n}:{('hay' * 200)[:500]}..." for n in (1, 2)]
+    assert found == ["wide.txt", *(f"{n}:{('hay' * 200)[:500]}..." for n in (1, 2))]
     assert "more matches" in note
 
 
@@ -106,12 +153,12 @@ async def test_grep_bounds_matches_and_lines(project):
 async def test_grep_searches_a_named_file_that_has_a_nul(project, before):
     (project / "app.log").write_bytes(b"started\n" * before + b"\0\0\nan\0error\n")
     found = await lines(project, "grep", pattern="error", path="app.log")
-    assert found == [f"app.log:{before + 2}:an\N{SYMBOL FOR NULL}error"]
+    assert found == ["app.log", f"{before + 2}:an\N{SYMBOL FOR NULL}error"]
 
 
 async def test_grep_searches_a_file_whose_bom_says_utf16(project):
     (project / "wide.txt").write_bytes("one\r\ncafé\r\n".encode("utf-16"))
-    assert await lines(project, "grep", pattern="café") == ["wide.txt:2:café"]
+    assert await lines(project, "grep", pattern="café") == ["wide.txt", "2:café"]
 
 
 @pytest.mark.parametrize("column", [497, 600, 3000, 200_000])
@@ -119,13 +166,13 @@ async def test_grep_searches_a_file_whose_bom_says_utf16(project):
 async def test_grep_shows_a_match_wherever_it_is_in_a_long_line(project, column, filler):
     (project / "wide.txt").write_text(f"12:{filler * column}target{filler * 1000}\n3:4\n")
     found = await lines(project, "grep", pattern="target", path="wide.txt", context=1)
-    assert found == [f"wide.txt:1:...{filler * 100}target{filler * 394}...", "wide.txt-2-3:4"]
+    assert found == ["wide.txt", f"1:...{filler * 100}target{filler * 394}...", "2-3:4"]
 
 
 async def test_grep_keeps_a_line_that_starts_like_a_column_number(project):
     (project / "times.txt").write_text("12:30:00 start\r\n\r\nend\r\n")
     found = await lines(project, "grep", pattern="start|^end$", path="times.txt")
-    assert found == ["times.txt:1:12:30:00 start", "times.txt:3:end"]
+    assert found == ["times.txt", "1:12:30:00 start", "3:end"]
 
 
 async def test_invalid_regular_expression(project):
@@ -164,4 +211,4 @@ async def test_grep_in_a_folder_whose_name_is_a_tilde(project):
     (project / "~").mkdir()
     (project / "~/notes").write_text("needle")
     entry = await use(project, "grep", pattern="needle", path="./~/notes")
-    assert entry["seen"] == "~/notes:1:needle"
+    assert entry["seen"] == "~/notes\n1:needle"

@@ -62,7 +62,7 @@ async def test_every_tool_acts_in_the_worktree_and_the_changes_are_kept_and_repo
         Call("write", {"path": "../../b.txt", "content": "x"}),
     )
     [tree] = worktrees(repository)
-    assert ("a.txt:1" in seen[1], "uncommitted" in seen[1], seen[2]) == (True, False, "a.txt")
+    assert ("a.txt\n1:" in seen[1], "uncommitted" in seen[1], seen[2]) == (True, False, "a.txt")
     assert seen[3].strip() == str(tree)
     assert all("leads outside your worktree" in text for text in seen[4:])
     assert [(folder / "a.txt").read_text() for folder in (tree, repository)] == [
@@ -154,7 +154,7 @@ async def test_a_subagent_started_in_a_subfolder_works_in_the_same_subfolder(rep
     git(repository, "commit", "-qm", "Second")
     _, seen = await work(repository / "pkg", Call("grep", {"pattern": "needle"}), WRITE)
     [tree] = worktrees(repository / "pkg")
-    assert (seen[0].startswith("b.txt:1"), (tree / "pkg/made.txt").exists()) == (True, True)
+    assert (seen[0].startswith("b.txt\n1:"), (tree / "pkg/made.txt").exists()) == (True, True)
 
 
 async def test_no_program_that_the_repository_names_is_run(repository):

@@ -86,7 +86,7 @@ async def test_read_only_applies_to_commands_and_file_tools(project):
         extensions=[coding()],
     )
     assert ["read-only" in entry["seen"].lower() for entry in entries[:3]] == [True] * 3
-    assert [entry["seen"] for entry in entries[3:]] == ["old", "a:1:old"]
+    assert [entry["seen"] for entry in entries[3:]] == ["old", "a\n1:old"]
     assert [(file.name, file.read_text()) for file in project.iterdir()] == [("a", "old")]
 
 

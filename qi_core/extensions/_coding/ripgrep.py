@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from qi_core import Context, ToolError, Workspace
 
@@ -14,6 +15,22 @@ _LINE_PREFIX = re.compile(
     rb"(?P<file>[^\0]*)\0(?P<number>\d+)(?:-|(?P<is_match>:)(?:(?P<column>\d+):)?)"
 )
 """What ripgrep prints before a line: the file, the line number, and for a match its column."""
+
+
+class Query(NamedTuple):
+    """What to search for. Both ripgrep and its fallback take this."""
+
+    pattern: str
+    is_literal: bool
+    ignore_case: bool
+    before: int
+    after: int
+    first_match_only: bool
+    """Whether the first match of each file is enough."""
+    includes: Callable[[str], bool]
+    """Says whether a file is searched."""
+    name_globs: Sequence[str]
+    """If not empty, every included file has a name that matches one of these globs."""
 
 
 class NotInstalled(Exception):
@@ -38,9 +55,7 @@ async def grep(
     ctx: Context,
     target: str,
     is_file: bool,
-    pattern: str,
-    ignore_case: bool,
-    context: int,
+    query: Query,
     on_line: LineHandler,
 ) -> None:
     """Call `on_line` for each matching line and each line of context, in order of path."""
@@ -57,6 +72,8 @@ async def grep(
         for line in lines:
             if prefix := _LINE_PREFIX.match(line):
                 file = _relative(workspace, prefix["file"].decode(errors="replace"))
+                if not query.includes(file):
+                    continue
                 text = line[prefix.end() :].removesuffix(b"\r")
                 # The column counts bytes, and the offset counts characters.
                 before_match = text[: int(prefix["column"] or 1) - 1].decode(errors="replace")
@@ -74,15 +91,27 @@ async def grep(
         "--column",
         # There is no --max-columns-preview, because a preview could end in the middle of a key.
         f"--max-columns={ctx.limits.file_bytes}",
-        "--ignore-case" if ignore_case else "--case-sensitive",
-        f"--context={context}",
-        f"--regexp={pattern}",
+        "--ignore-case" if query.ignore_case else "--case-sensitive",
+        f"--before-context={query.before}",
+        f"--after-context={query.after}",
+        f"--regexp={query.pattern}",
     ]
+    if query.is_literal:
+        arguments.append("--fixed-strings")
+    if query.first_match_only:
+        arguments.append("--max-count=1")
+    if query.name_globs:
+        # Unlike --glob, a file type does not bring back the files that git ignores.
+        arguments += [*(f"--type-add=wanted:{glob}" for glob in query.name_globs), "--type=wanted"]
     if is_file:
         arguments.append("--text")  # A file that the model names is searched even if it has a NUL.
     # An unreadable file gives the same exit code as a bad pattern, but no message.
     if await _run(workspace, arguments, target, output) > 1 and errors:
-        raise ToolError("The pattern is not valid: " + "\n".join(errors))
+        raise invalid_pattern("\n".join(errors))
+
+
+def invalid_pattern(reason: str) -> ToolError:
+    return ToolError(f"The pattern is not valid: {reason}\nFor plain text, give literal=true.")
 
 
 async def _run(

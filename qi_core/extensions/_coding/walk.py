@@ -8,16 +8,17 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from qi_core import Context, ToolError, Workspace
+from qi_core import Context, Workspace
 from qi_core._util import MB
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._coding.ripgrep import LineHandler
+from qi_core.extensions._coding.ripgrep import LineHandler, Query, invalid_pattern
 from qi_core.extensions._shared.background import Pacer, preload
 from qi_core.extensions._shared.paths import compile_globs, kind_at
 from qi_core.extensions._shared.text import iter_lines, text_lines
 
 if TYPE_CHECKING:
     import pathspec
+    import regex
 
 _IgnoreRules = Sequence[tuple[str, "pathspec.GitIgnoreSpec"]]
 """The .gitignore files that apply, nearest first, each with the prefix of its folder."""
@@ -26,16 +27,14 @@ _IGNORE_BYTES = MB
 _LINE_SECONDS = 2
 
 
-async def kind_of(workspace: Workspace, path: str) -> str:
-    """Return "file" or "folder" for a resolved path, or raise ToolError if it is neither."""
+async def kind_of(workspace: Workspace, path: str) -> str | None:
+    """Return "file" or "folder" for a resolved path, or None if it is neither."""
     # This comes first because `kind_at` lists the parent, which is out of reach for a root.
     with suppress(WorkspaceError):
         await workspace.list(f"./{path}")
         return "folder"
     kind = await kind_at(workspace, path)
-    if kind in ("file", "folder"):
-        return kind
-    raise ToolError(f"{path}: No such file or folder.")
+    return kind if kind in ("file", "folder") else None
 
 
 async def list_files(workspace: Workspace, folder: str) -> AsyncIterator[str]:
@@ -93,9 +92,7 @@ async def grep(
     ctx: Context,
     target: str,
     is_file: bool,
-    pattern: str,
-    ignore_case: bool,
-    context: int,
+    query: Query,
     on_line: LineHandler,
 ) -> None:
     """Call `on_line` for each matching line and each line of context, in order of path."""
@@ -103,41 +100,54 @@ async def grep(
     # Unlike `re`, `regex` takes a timeout and releases the GIL, so the event loop keeps running.
     import regex
 
+    pattern = regex.escape(query.pattern) if query.is_literal else query.pattern
+    flags = regex.I if query.ignore_case else 0
     try:
-        compiled = await asyncio.to_thread(regex.compile, pattern, regex.I if ignore_case else 0)
+        compiled = await asyncio.to_thread(regex.compile, pattern, flags)
     except (regex.error, RecursionError) as error:
-        raise ToolError(f"The pattern is not valid: {error}") from None
+        raise invalid_pattern(str(error)) from None
     finished = threading.Event()  # This stops the thread after a timeout or a cancellation.
-
-    def search(file: str, data: bytes) -> None:
-        before = deque[str](maxlen=context)
-        context_end = 0
-        for number, line in enumerate(iter_lines(data), 1):
-            if finished.is_set():
-                return
-            if match := compiled.search(line, concurrent=True, timeout=_LINE_SECONDS):
-                while before:
-                    on_line(file, number - len(before), before.popleft(), None)
-                on_line(file, number, line, match.start())
-                context_end = number + context
-            elif number <= context_end:
-                on_line(file, number, line, None)
-            else:
-                before.append(line)
 
     async def visit(file: str) -> None:
         data = await _read_for_search(ctx, file)
         if is_file or b"\0" not in data:
-            await asyncio.to_thread(search, file, data)
+            await asyncio.to_thread(_search_file, file, data, compiled, query, on_line, finished)
 
     try:
         if is_file:
             return await visit(target)
         async for file in list_files(ctx.workspace, target):
-            with suppress(WorkspaceError):
-                await visit(file)
+            if query.includes(file):
+                with suppress(WorkspaceError):
+                    await visit(file)
     finally:
         finished.set()
+
+
+def _search_file(
+    file: str,
+    data: bytes,
+    compiled: "regex.Pattern[str]",
+    query: Query,
+    on_line: LineHandler,
+    finished: threading.Event,
+) -> None:
+    before = deque[str](maxlen=query.before)
+    context_end = 0
+    for number, line in enumerate(iter_lines(data), 1):
+        if finished.is_set():
+            return
+        if match := compiled.search(line, concurrent=True, timeout=_LINE_SECONDS):
+            while before:
+                on_line(file, number - len(before), before.popleft(), None)
+            on_line(file, number, line, match.start())
+            if query.first_match_only:
+                return
+            context_end = number + query.after
+        elif number <= context_end:
+            on_line(file, number, line, None)
+        else:
+            before.append(line)
 
 
 async def _read_for_search(ctx: Context, file: str) -> bytes:
