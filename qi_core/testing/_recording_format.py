@@ -19,6 +19,8 @@ _VOLATILE = (
     r'(?<=<agent-report id=")[0-9a-f]{8}',
 )
 """Patterns for text that differs in every run, which comparisons ignore."""
+_MACHINE_FACT = r'(?s)<context name="project">\n.*?\n</context>\n'
+"""The platform and the listing, which differ between the machines that record and replay."""
 _DIFF_LINES = 60
 _LINE_CHARS = 300
 
@@ -104,7 +106,7 @@ def expand(stored: Json, previous: Json) -> Json:
 
 def request_as_lines(request: Json, ignore: Iterable[re.Pattern[str]]) -> list[str]:
     """Return a request as readable lines, which are both compared and shown in a diff."""
-    text = "\n".join(_text_blocks(request))
+    text = re.sub(_MACHINE_FACT, "", "\n".join(_text_blocks(request)))
     for pattern in (*map(re.compile, _VOLATILE), *ignore):
         text = pattern.sub("...", text)
     return text.split("\n")

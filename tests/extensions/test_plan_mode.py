@@ -34,8 +34,9 @@ async def test_tools_that_change_things_are_neither_offered_nor_run(host, projec
     assert (await host.command("/mode toggle")).data == "plan"
     turn = await host.run("go", WRITE, Call("bash", {"command": "touch b"}), "ok")
     names = {*offered(turn.requests[0])}
-    assert {"read", "grep", "task_create", "plan_write", "exit_plan_mode"} < names
-    assert names.isdisjoint({"write", "edit", "bash", "job_kill", "enter_plan_mode"})
+    assert {"read", "grep", "bash", "task_create", "plan_write", "exit_plan_mode"} < names
+    assert names.isdisjoint({"write", "edit", "job_kill", "enter_plan_mode"})
+    assert all("plan mode is on" in result for result in results(turn.result.session))
     assert ("Plan mode" in told(turn.requests[0]), [*project.iterdir()]) == (True, [])
 
 

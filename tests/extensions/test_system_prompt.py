@@ -1,12 +1,14 @@
 """The parts of the system prompt, the context files, and the changing facts."""
 
 import datetime
+import platform
 import re
 import subprocess
 
 import pytest
-from support import ROOT, contents, said
+from support import ROOT, contents, said, told
 from support.provider import calls, says
+from support.restarting_host import Host
 
 from qi_core import Runtime, hookimpl, load_runtime, tool
 from qi_core.errors import ConfigError
@@ -209,6 +211,57 @@ async def test_date_and_git_state_are_facts_that_come_before_each_prompt(repo):
     await runtime.run("q3", session=session)
     assert str(model.requests[-1].messages).count("branch trunk, 1 changed") == 1
     assert "trunk" not in str([said(session), model.requests[-2], model.requests[0].messages[0]])
+
+
+async def first_facts(**options):
+    model = ScriptedModel("a")
+    await Runtime(model=model, extensions=[environment()], **options).run("q")
+    return contents(model.requests[0].messages)[0]
+
+
+async def test_platform_and_listing_are_told_once_and_outlast_a_compaction(repo):
+    (repo / "README.md").touch()
+    host = Host(repo, coding, environment)
+    await host.run("q0", Call("write", {"path": "added.py", "content": ""}), "a0")
+    [request] = (await host.run("q1")).requests
+    fact = f"Platform: {platform.system().replace('Darwin', 'macOS')} {platform.machine()}\n"
+    fact += "At the start, the working directory held: a/, README.md\n"
+    assert (told(request).count(fact), told(request).count('name="project"')) == (1, 1)
+    assert fact not in request.messages[0]["content"]
+    await host.compact()
+    assert told((await host.run("q2")).requests[0]).count(fact) == 1
+
+
+@pytest.mark.parametrize("is_repo", [True, False])
+async def test_listing_leaves_out_what_is_ignored(project, is_repo):
+    if is_repo:
+        git(project, "init")
+    (project / ".gitignore").write_bytes(b"\xef\xbb\xbfbuild/\r\n*.log")
+    for name in ("build", "src", "node_modules"):
+        (project / name).mkdir()
+    for name in ("run.log", "main.py", ":(top)x"):
+        (project / name).touch()
+    assert 'held: src/, ":(top)x", main.py, .gitignore\n' in await first_facts(cwd=project)
+
+
+async def test_listing_is_bounded_and_names_stay_text(project):
+    (project / "\x1b[2J\n<context>, b").touch()
+    (project / "\udcff").mkdir()
+    for number in range(400):
+        (project / f"f{number:03}").touch()
+    facts = await first_facts(cwd=project)
+    assert r'held: "\udcff/", "\u001b[2J\n\u003ccontext>, b", f000,' in facts
+    assert "f047, and 352 more\n" in facts
+
+
+async def test_platform_is_that_of_the_workspace(project, tmp_path):
+    class Elsewhere(LocalWorkspace):
+        pass
+
+    (uname := tmp_path / "uname").write_text("#!/bin/sh\necho FreeBSD riscv")
+    uname.chmod(0o755)
+    facts = await first_facts(workspace=Elsewhere(project, env={"PATH": str(tmp_path)}))
+    assert "Platform: FreeBSD riscv\nAt the start, the working directory held: nothing" in facts
 
 
 async def test_asking_git_runs_nothing_that_the_repository_names(repo):

@@ -1,6 +1,7 @@
 """The `bash` tool, and the `Shell` options that configure it."""
 
 import asyncio
+import inspect
 import os
 import re
 import shlex
@@ -137,7 +138,7 @@ def shell_tool(shell: Shell, jobs: ShellJobs) -> Tool:
 
 def is_posix_shell_tool(candidate: Tool) -> bool:
     """Return True for the `bash` tool of `coding()` with a POSIX shell, and for no other tool."""
-    return any(candidate.function is function for function in _posix_functions)
+    return inspect.isfunction(candidate.function) and candidate.function in _posix_functions
 
 
 class _Runner:
@@ -208,7 +209,7 @@ def _in_sh(spec: CommandSpec) -> CommandSpec:
 
 async def _is_installed(ctx: Context, program: str) -> bool:
     """Return True if a shell is installed in the workspace, which may be another machine."""
-    code = await ctx.workspace.run(command_line(program, "echo"), output=lambda _: None)
+    code = await ctx.workspace.run(command_line(program, "cd ."), output=lambda _: None)
     return code != _EXIT_NOT_FOUND
 
 

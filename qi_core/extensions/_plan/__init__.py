@@ -6,9 +6,10 @@ classifies. `state` keeps the mode and the plan in the session.
 """
 
 import weakref
-from collections.abc import Sequence
-from typing import Annotated, Literal, get_args
+from collections.abc import Sequence, Set
+from typing import Annotated, Literal, NamedTuple, cast, get_args
 
+import attrs
 import pydantic
 from annotated_types import MaxLen
 
@@ -23,12 +24,15 @@ from qi_core import (
     ToolCall,
     ToolError,
     ToolResult,
+    Withheld,
+    Workspace,
     hookimpl,
     tool,
 )
 from qi_core.commands import Command
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
+from qi_core.extensions._coding.shell import is_posix_shell_tool
 from qi_core.extensions._plan import state
 from qi_core.extensions._plan.commands import SUGGESTION_NOTICE, plan_commands
 from qi_core.extensions._plan.intent import (
@@ -38,6 +42,11 @@ from qi_core.extensions._plan.intent import (
     judge_reply,
 )
 from qi_core.extensions._plan.state import APPROVAL_PROMPT, PLAN, SUBMIT_TOOL
+from qi_core.extensions._shared.read_only import (
+    ALLOWED_COMMANDS,
+    ReadOnlyWorkspace,
+    why_not_read_only,
+)
 
 TOOL_NAMES = ("enter_plan_mode", "plan_write", "exit_plan_mode")
 
@@ -53,6 +62,7 @@ _PLAN_MODE_RULES = (
     "Plan mode: you can read and search, but change nothing. Study the task, then make a plan: "
     "what will change in which files, the risks, and how you will check it. "
 )
+_SHELL_RULE = "The shell runs only read-only commands, such as git log. "
 _STILL_WAITING = 'The plan still waits. Reply "go ahead" or "cancel", or use /revise-plan FEEDBACK.'
 
 
@@ -67,6 +77,28 @@ class Settings(Section):
     """The settings that this plugin reads."""
 
     plan: _PlanSettings = pydantic.Field(default_factory=_PlanSettings)
+
+
+class _UsableTools(NamedTuple):
+    """The names of the tools of a request that can be used while changes are forbidden."""
+
+    read_only: Set[str] = frozenset()
+    shells: Set[str] = frozenset()
+    """Our own `bash` tool, whose commands are judged one by one."""
+    is_restricted: bool = False
+    """Whether changes were forbidden at the request. Then they stay so for its calls."""
+
+
+def _why_no_changes(ctx: Context) -> str:
+    if state.is_planning(ctx.subagents.session):
+        return "plan mode is on, and no plan is approved"
+    if state.is_read_only(ctx):
+        return "the user has just cancelled the plan of plan mode"
+    return "plan mode was still on when you made this call"
+
+
+def _why_withheld(name: str, ctx: Context) -> str:
+    return f"{name} changes things, but {_why_no_changes(ctx)}."
 
 
 async def _start_planning(ctx: Context) -> None:
@@ -128,8 +160,9 @@ class _PlanModePlugin:
     def __init__(self, intent: PlanIntent, judge_timeout: float) -> None:
         self._intent = intent
         self._judge_timeout = judge_timeout
-        self._read_only_tools = weakref.WeakKeyDictionary[Context, set[str]]()
-        """For each running turn, the names of the read-only tools that it was last offered."""
+        self._usable_tools = weakref.WeakKeyDictionary[Context, _UsableTools]()
+        """For each running turn, those among the tools that it was last offered."""
+        self._read_only_shells = weakref.WeakKeyDictionary[Tool, Tool]()
 
     @hookimpl
     def qi_tools(self) -> list[Tool]:
@@ -167,27 +200,60 @@ class _PlanModePlugin:
             ctx.notify(SUGGESTION_NOTICE)
 
     @hookimpl(trylast=True)
-    def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool]:
-        self._read_only_tools[ctx] = {tool.name for tool in tools if tool.read_only}
-        if state.is_read_only(ctx):
-            tools = [tool for tool in tools if tool.read_only]
-        hidden: tuple[str, ...]
+    def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool | Withheld]:
+        self._usable_tools[ctx] = usable = _UsableTools(
+            read_only={tool.name for tool in tools if tool.read_only},
+            shells={tool.name for tool in tools if is_posix_shell_tool(tool)},
+            is_restricted=state.is_read_only(ctx),
+        )
+        reasons: dict[str, str] = {}
         if ctx.assignment:  # A subagent has no user to approve a plan.
-            hidden = TOOL_NAMES
+            tools = [tool for tool in tools if tool.name not in TOOL_NAMES]
         elif state.is_planning(ctx.session):
-            hidden = (enter_plan_mode.name,)
+            reasons = {enter_plan_mode.name: "plan mode is already on."}
         else:
-            hidden = (plan_write.name, SUBMIT_TOOL)
-        return [tool for tool in tools if tool.name not in hidden]
+            reasons = dict.fromkeys((plan_write.name, SUBMIT_TOOL), "plan mode is off.")
+        if usable.is_restricted:
+            tools = [
+                self._as_read_only(tool) if tool.name in usable.shells else tool for tool in tools
+            ]
+            changing = {tool.name for tool in tools} - usable.read_only - usable.shells
+            reasons |= {name: _why_withheld(name, ctx) for name in changing}
+        return [
+            Withheld(tool.name, reasons[tool.name]) if tool.name in reasons else tool
+            for tool in tools
+        ]
+
+    def _as_read_only(self, shell: Tool) -> Tool:
+        """Mark the shell as read-only, so that a subagent that starts now stays read-only."""
+        if shell not in self._read_only_shells:
+            self._read_only_shells[shell] = attrs.evolve(shell, read_only=True)
+        return self._read_only_shells[shell]
 
     @hookimpl
     async def qi_check_tool(self, call: ToolCall, ctx: Context) -> Deny | None:
-        """Deny a tool that changes things while planning.
+        """Deny a command or a tool that may change things while planning.
 
         Such a tool may have been offered before the mode changed, or by a later plugin.
         """
-        if state.is_read_only(ctx) and call.name not in self._read_only_tools.get(ctx, ()):
-            return Deny(f"{call.name} changes things, and no plan is approved.")
+        usable = self._usable_tools.get(ctx, _UsableTools())
+        if not (usable.is_restricted or state.is_read_only(ctx)):
+            return None
+        if call.name not in usable.shells:
+            return None if call.name in usable.read_only else Deny(_why_withheld(call.name, ctx))
+        if part := why_not_read_only(call.arguments):
+            return Deny(
+                f"{_why_no_changes(ctx)}, so only commands that are known to be read-only can "
+                f"run. That rules out {part}. You can use {ALLOWED_COMMANDS}"
+            )
+        return None
+
+    @hookimpl(trylast=True)
+    def qi_workspace(self, workspace: Workspace, call: ToolCall, ctx: Context) -> Workspace | None:
+        """Run an allowed command so that no configuration can make it write or run something."""
+        usable = self._usable_tools.get(ctx, _UsableTools())
+        if call.name in usable.shells and (usable.is_restricted or state.is_read_only(ctx)):
+            return cast(Workspace, ReadOnlyWorkspace(workspace))
         return None
 
     @hookimpl
@@ -195,7 +261,8 @@ class _PlanModePlugin:
         if state.is_planning(ctx.session):
             can_submit = any(tool.name == SUBMIT_TOOL for tool in tools)
             how = f"Submit it with {SUBMIT_TOOL}." if can_submit else "Give it as your answer."
-            return {"mode": _PLAN_MODE_RULES + how}
+            shell_rule = _SHELL_RULE if any(map(is_posix_shell_tool, tools)) else ""
+            return {"mode": _PLAN_MODE_RULES + shell_rule + how}
         # As a fact, the plan survives a compaction during the turn that carries it out.
         if state.current_decision(ctx.session) == "approved":
             return {"mode": f"{_APPROVED}\n\n{ctx.session.state(PLAN)}"}

@@ -5,6 +5,7 @@ A model that may write files, but may not run commands, could have set up such a
 
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,10 +19,36 @@ WORKTREE_STATE = "qi_core.worktree"
 
 _SAFE_ENV = {
     **dict.fromkeys(("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")),
+    **dict.fromkeys(("GIT_CONFIG", "GIT_CONFIG_PARAMETERS")),
     "GIT_OPTIONAL_LOCKS": "0",
-    "GIT_ALLOW_PROTOCOL": "none",
+    "GIT_NO_LAZY_FETCH": "1",
+    # For a protocol NAME, git would run the alias remote-NAME. No alias has an underscore.
+    "GIT_ALLOW_PROTOCOL": "no_protocol",
     "LC_ALL": "C",
 }
+_SAFE_SETTINGS = {"core.fsmonitor": "", "core.hooksPath": os.devnull}
+_READ_ONLY_SETTINGS = {
+    "log.showSignature": "false",
+    # A format with %G checks signatures whatever the setting above is.
+    **dict.fromkeys(
+        ("gpg.program", "gpg.openpgp.program", "gpg.x509.program", "gpg.ssh.program"),
+        f"{os.devnull}/signatures-are-not-checked",
+    ),
+    "log.diffMerges": "separate",  # "remerge" runs merge drivers
+    "index.sparse": "false",  # Making an index sparse writes trees, even for a read.
+    # These would run git in a submodule, which has a configuration of its own.
+    "diff.submodule": "short",
+    "status.submoduleSummary": "false",
+    "submodule.recurse": "false",
+}
+# `git diff` refreshes the index in spite of GIT_OPTIONAL_LOCKS. With diff.autoRefreshIndex off, it
+# would list files that were only touched. So it gets a copy of the index, which is already locked.
+_COPY_INDEX = (
+    "copy=$(mktemp -d) || exit; trap 'rm -rf \"$copy\"' EXIT; trap 'exit 143' TERM; "
+    'index=$(env git rev-parse --git-path index 2>/dev/null); : >"$copy/index.lock"; '
+    'if [ -f "$index" ]; then cp -p -- "$index" "$copy/index" || exit; fi; '
+    'export GIT_INDEX_FILE="$copy/index"'
+)
 
 
 class GitResult(NamedTuple):
@@ -64,26 +91,66 @@ class Git:
         Raises:
             WorkspaceError: Git is missing, or cannot read its configuration there.
         """
-        config = await cls(workspace, _SAFE_ENV)(
-            "config", "-l", "--show-scope", "--name-only", cwd=cwd
-        )
-        config.checked()
-        scopes = "local|worktree" if user_filters else r"\w+"
-        filter_keys = re.findall(rf"^(?:{scopes})\t(filter\..*)", config.output, re.M)
-        settings = dict.fromkeys([*filter_keys, "core.fsmonitor"], "")
-        settings["core.hooksPath"] = os.devnull
-        env = {**_SAFE_ENV, "GIT_CONFIG_COUNT": str(len(settings))}
-        for number, (key, value) in enumerate(settings.items()):
-            env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+        keys = await _config_keys(workspace, cwd)
+        filter_keys = _filter_keys(keys, "local|worktree" if user_filters else r"\w+")
         names = {key.removeprefix("filter.").rpartition(".")[0] for key in filter_keys}
-        return cls(workspace, env, sorted(names))
+        return cls(workspace, _env_with(dict.fromkeys(filter_keys, "")), sorted(names))
 
-    async def __call__(self, *arguments: str, cwd: str = ".") -> GitResult:
+    async def __call__(self, *arguments: str, cwd: str = ".", input: str = "") -> GitResult:
         output, errors = bytearray(), bytearray()
         code = await self._workspace.run(
-            ["git", *arguments], output=output.extend, errors=errors.extend, env=self._env, cwd=cwd
+            ["git", *arguments],
+            output=output.extend,
+            errors=errors.extend,
+            env=self._env,
+            cwd=cwd,
+            input=os.fsencode(input),
         )
         return GitResult(code, os.fsdecode(bytes(output)), errors.decode(errors="replace").strip())
+
+
+async def read_only_git(workspace: Workspace, cwd: str, arguments: Sequence[str]) -> str:
+    """Return a shell command that runs git in `cwd` with nothing configured to write or run.
+
+    `arguments` are shell source. They must be a command and options that only read, and must turn
+    off the external programs for diffs, for which git has no setting.
+
+    Raises:
+        WorkspaceError: Git is missing, is too old, or cannot read its configuration there.
+    """
+    if arguments[0] == "config":  # It runs nothing, and would list our settings as the user's.
+        return " ".join(["env git --no-pager", *arguments])
+    keys = await _config_keys(workspace, cwd)
+    if "command\tcore.hookspath" not in keys.split("\n"):
+        raise WorkspaceError("Git cannot be kept read-only before version 2.31. Upgrade it.")
+    env = _env_with({**dict.fromkeys(_filter_keys(keys, r"\w+"), ""), **_READ_ONLY_SETTINGS})
+    del env["LC_ALL"]  # The user's locale decides what a pattern matches.
+    removed = [name for name, value in env.items() if value is None]
+    exported = [f"{name}={shlex.quote(value)}" for name, value in env.items() if value is not None]
+    steps = [" ".join(["unset", *removed]), " ".join(["export", *exported])]
+    if arguments[0] == "diff":
+        steps.append(_COPY_INDEX)
+    steps.append(" ".join(["env git --no-pager", *arguments]))
+    return f"({'; '.join(steps)})"
+
+
+async def _config_keys(workspace: Workspace, cwd: str) -> str:
+    """Return a line for each of git's settings, with its scope, a tab and its key."""
+    git = Git(workspace, _env_with({}))
+    return (await git("config", "-l", "--show-scope", "--name-only", cwd=cwd)).checked()
+
+
+def _filter_keys(config_keys: str, scope_pattern: str) -> list[str]:
+    return re.findall(rf"^(?:{scope_pattern})\t(filter\..*)", config_keys, re.M)
+
+
+def _env_with(settings: Mapping[str, str]) -> dict[str, str | None]:
+    """Return the safe variables, with more settings that override every configuration file."""
+    settings = {**settings, **_SAFE_SETTINGS}
+    env = {**_SAFE_ENV, "GIT_CONFIG_COUNT": str(len(settings))}
+    for number, (key, value) in enumerate(settings.items()):
+        env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return env
 
 
 class Remote(NamedTuple):

@@ -188,13 +188,13 @@ def _parse_word(written: str) -> Word:
     for part in re.finditer(_WORD_PART, written):
         if bare := part["bare"]:
             text += bare
-            source += re.sub(r"[^\w*?\[\]!^./-]", r"\\\g<0>", bare)
+            source += re.sub(r"(?!(?<=\[)[!^])[^\w*?\[\]./-]", r"\\\g<0>", bare)
             has_wildcard = has_wildcard or any(sign in bare for sign in "*?[")
         elif part["escaped"] != "\n":
             double = re.sub(r'\\(?:([$`"\\])|\n)', r"\1", part["double"] or "")
             literal = part["single"] or part["escaped"] or double
             text += literal
             source += "'" + literal.replace("'", r"'\''") + "'"
-    if written == "~" or written.startswith("~/"):
+    if re.match(r"~(?:\\\n)*(?:/|$)", written):
         source = source.removeprefix("\\")
     return Word(text, source or "''", has_wildcard)
