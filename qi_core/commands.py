@@ -151,6 +151,8 @@ class Outcome:
     """The result as JSON, for programs."""
     is_help: bool = False
     """Whether `text` is the command's help, which `qi` prints even with `--json`."""
+    language: str = ""
+    """The language of `text` if it is code, such as "diff". A front end may colour it."""
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -170,6 +172,8 @@ class Invocation:
     """Whatever the host passed as `context=`."""
     progress: Callable[[int, int | None], None]
     """Reports the progress of long work. Pass the amount done, and the total if it is known."""
+    mask: Callable[[str], str] = str
+    """Returns a text with the keys of the `qi_mask` hooks hidden. Any thread may call it."""
 
     async def append(self, custom_type: str, data: Any) -> None:
         """Store JSON in the session, like `Context.append`. Raises `SessionBusy` during a turn."""

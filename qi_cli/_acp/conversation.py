@@ -248,9 +248,9 @@ def _format_outcome(outcome: Outcome) -> str:
     if table := outcome.table:
         parts.append(content.code_fence(_output.format_table([table.columns, *table.rows])))
     if outcome.text:
-        parts.append(outcome.text)
+        parts.append(content.code_fence(outcome.text) if outcome.language else outcome.text)
     if outcome.confirm:
         parts.append(f"{outcome.confirm.label} To go ahead, send: {outcome.confirm.command}")
     text = "\n\n".join(parts)
     # In Markdown, two spaces at the end of a line keep the line break.
-    return text if table else text.replace("\n", "  \n")
+    return text if table or outcome.language else text.replace("\n", "  \n")

@@ -121,7 +121,11 @@ class Painter:
                 yield Text(f"▾ {block.title}", "muted")
             if block.rows:
                 yield _table(block.rows)
-            if block.text:
+            if block.text and block.language:
+                from qi_cli._tui.markdown import highlight_code
+
+                yield highlight_code(_clip(block.text), block.language, self._code_theme)
+            elif block.text:
                 yield Text(_clip(block.text).rstrip("\n"))
 
     def _tool_body(self, block: Block, is_open: bool) -> Iterator[RenderableType]:

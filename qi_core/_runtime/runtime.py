@@ -399,6 +399,7 @@ class Runtime:
             workspace=workspace,
             context=context,
             progress=progress or (lambda done, total: None),
+            mask=self._state.hooks.mask,
         )
         outcome = await run_command(command, invocation)
         notices = await self._state.hooks.new_notices()

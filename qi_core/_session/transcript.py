@@ -74,6 +74,8 @@ class Block:
     """The lines of a tool's change, each after "-", "+" or a space."""
     problem: str = ""
     """What went wrong with a tool's call, if anything did."""
+    language: str = ""
+    """The language of an output's text if it is code, such as "diff"."""
 
     @staticmethod
     def of_call(name: str, arguments: Mapping[str, Any]) -> "Block":

@@ -184,7 +184,8 @@ class ChatState:
             ]
             self.view.show(Block(kind="output", rows=rows, text=printable(outcome.text)))
         elif outcome.text:
-            self.view.show(Block(kind="output", text=printable(outcome.text)))
+            text = printable(outcome.text)
+            self.view.show(Block(kind="output", text=text, language=outcome.language))
 
     # Dialogs. Each method returns None if the user backs out.
 

@@ -10,6 +10,7 @@ __all__ = [
     "AgentType",
     "AuditLog",
     "AuditVerification",
+    "ChangedFile",
     "Langfuse",
     "PermissionDefault",
     "PlanIntent",
@@ -23,6 +24,7 @@ __all__ = [
     "context_files",
     "conversation_commands",
     "environment",
+    "file_changes",
     "gitlab_kb",
     "list_files",
     "loop_guard",
@@ -43,6 +45,7 @@ __all__ = [
     "titles",
     "tool_folders",
     "tracing",
+    "unrecorded_changes",
     "user_commands",
     "web",
 ]
@@ -64,7 +67,13 @@ if TYPE_CHECKING:
     from qi_core.extensions._mentions import mentions
     from qi_core.extensions._permissions import PermissionDefault, permissions
     from qi_core.extensions._plan import PlanIntent, mode_of, plan_mode
-    from qi_core.extensions._rewind import rewind, rewind_files
+    from qi_core.extensions._rewind import (
+        ChangedFile,
+        file_changes,
+        rewind,
+        rewind_files,
+        unrecorded_changes,
+    )
     from qi_core.extensions._session_commands import session_commands
     from qi_core.extensions._skills import skills
     from qi_core.extensions._styles import output_styles
@@ -80,6 +89,7 @@ else:
         "AgentType": "_subagents",
         "AuditLog": "_audit",
         "AuditVerification": "_audit",
+        "ChangedFile": "_rewind",
         "Langfuse": "_tracing",
         "PermissionDefault": "_permissions",
         "PlanIntent": "_plan",
@@ -93,6 +103,7 @@ else:
         "context_files": "_context_files",
         "conversation_commands": "_conversation_commands",
         "environment": "_environment",
+        "file_changes": "_rewind",
         "gitlab_kb": "_gitlab",
         "list_files": "_coding.search",
         "loop_guard": "_loops",
@@ -113,6 +124,7 @@ else:
         "titles": "_titles",
         "tool_folders": "_tool_folders",
         "tracing": "_tracing",
+        "unrecorded_changes": "_rewind",
         "user_commands": "_user_commands",
         "web": "_web",
     }

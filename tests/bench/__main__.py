@@ -14,6 +14,7 @@ import tempfile
 
 import appends
 import arena
+import changes
 import interface
 import scale
 import sessions
@@ -26,6 +27,7 @@ SUITES = {
     **turns.ANTHROPIC_ROWS,
     "sessions": sessions,
     "appends": appends,
+    "changes": changes,
     "syncs": syncs,
     "interface": interface,
     "scale": scale,

@@ -51,6 +51,11 @@ def test_plan_approve_edit_test_and_rewind(qi, endpoint, project):
     tasks = json.loads(qi("-c", "--mode", "json", "/tasks").stdout)["data"]
     assert [task["status"] for task in tasks] == ["completed"] * 2
 
-    assert qi("-c", "-p", "/rewind").stdout == b"Put back calc.py\nRemoved docs/changes.md\n"
+    assert b"+++ b/docs/changes.md\n" in qi("-c", "-p", "/diff").stdout
+    assert qi("-c", "-p", "/rewind").stdout.decode().splitlines() == [
+        "Put back calc.py",
+        "Removed docs/changes.md",
+        "Not recorded: what background jobs changed.",
+    ]
     assert calc.read_bytes() == BROKEN.encode()
     assert sorted(path.name for path in project.iterdir()) == ["calc.py", "test_calc.py"]

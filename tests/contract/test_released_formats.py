@@ -14,7 +14,7 @@ from test_released import Elsewhere
 from qi_core import Context, Retry, Runtime, Sessions, evals, load_runtime, tool
 from qi_core.chat import Chat, View
 from qi_core.errors import AuthenticationFailed
-from qi_core.extensions import AuditLog, rewind_files
+from qi_core.extensions import AuditLog, file_changes, rewind_files
 from qi_core.stores import MemoryStore, PostgresStore
 from qi_core.testing import Call, ReplayModel, ScriptedModel
 from qi_core.workers import Fleet, Worker
@@ -63,6 +63,8 @@ async def test_a_change_that_was_undone_is_not_undone_again(options):
     session.move_to(
         next(entry.id for entry in session.entries if entry.get("content") == "Painted.")
     )
+    [change] = await file_changes(session, Elsewhere(options["cwd"]))
+    assert (change.path, change.kind, "\n+x\n" in change.diff) == ("a.css", "added", True)
     assert await rewind_files(session, Elsewhere(options["cwd"])) == ["a.css"]
 
 

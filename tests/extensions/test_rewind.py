@@ -166,6 +166,8 @@ async def test_model_is_told_which_files_were_rewound(host):
     await host.calls(put("notes.txt"))
     await host.command("/rewind")
     assert "undid your recent changes to: notes.txt" in told((await host.run("hi")).requests[0])
+    later = told((await host.run("and now?")).requests[0])
+    assert (later.count('name="rewind"'), "no longer applies" in later) == (1, False)
 
 
 async def test_host_tools_can_be_rewound_but_not_during_a_turn(project):

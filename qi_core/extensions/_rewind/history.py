@@ -1,0 +1,246 @@
+"""Finding the changes that a session has recorded, and the files as they were before them."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from qi_core import Entry, Limits, Session, Sessions, Workspace
+from qi_core.entries import CustomEntry, ToolOutcome
+from qi_core.errors import InvalidInput, WorkspaceError
+from qi_core.extensions._rewind.entries import (
+    CHANGE_ENTRY,
+    COMMAND_ENTRY,
+    REWIND_ENTRY,
+    CommandRecord,
+    FileChange,
+    digest,
+    is_before_known,
+)
+from qi_core.extensions._rewind.files import LINK, REGULAR, FileState, read_files, read_if_exists
+from qi_core.extensions._rewind.snapshot import MAX_FILE_BYTES, MAX_SNAPSHOT_BYTES
+
+READ_LIMIT = 20 * Limits().file_bytes
+
+
+class CannotRestore(Exception):
+    """A file cannot be restored. The message says why."""
+
+
+class RecordedChange(NamedTuple):
+    """A change to a file, with the place where it is recorded."""
+
+    turns_ago: int
+    """How many turns a rewind must cover to reach the change. It is 1 for the last turn."""
+    entry_id: str
+    change: FileChange
+    session: Session
+    """The session that has the change's entry and blob, which may be a subagent's."""
+
+
+def check_arguments(function: str, session: Session, turns: int) -> None:
+    """Raise InvalidInput unless a public function was given a session and a number of turns."""
+    if not isinstance(session, Session):
+        raise InvalidInput(f"{function} takes a Session. Get one with `await sessions.open(id)`.")
+    if type(turns) is not int or turns < 1:
+        raise InvalidInput("turns= takes a whole number from 1 up.")
+
+
+async def unrecorded_changes(
+    session: Session, workspace: Workspace, *, turns: int = 1
+) -> list[str]:
+    """Return what the commands of a session's last turns may have changed without a record.
+
+    `file_changes` does not show such changes, and `rewind_files` does not undo them. Each item is a
+    line for a person to read, such as "What commands did to files that git ignores." The list is
+    empty if every command was recorded in full.
+
+    Args:
+        session: The commands on its current branch count, and those of its subagents.
+        workspace: The workspace that has the files.
+        turns: How many turns to look at, from the end of the conversation.
+    """
+    check_arguments("unrecorded_changes", session, turns)
+    gaps: list[str] = []
+    unfinished = Counter[tuple[str, str]]()  # How many commands each call has left open.
+    commands, watched = set(), set()
+    for entry, owner in reversed(await _entries_with_subagents(session)):
+        view = entry.view
+        if isinstance(view, CustomEntry) and view.custom_type == COMMAND_ENTRY:
+            record: CommandRecord = view.data
+            call = owner.id, record["call"]
+            watched.add(call)
+            if owner is session or record["root"] == workspace.root:
+                unfinished[call] += 1 if record["status"] == "started" else -1
+                gaps += record.get("gaps", ())
+        elif isinstance(view, ToolOutcome) and view.name == "bash":
+            if view.exit_code is not None or view.error in ("", "timeout"):
+                commands.add((owner.id, view.call_id))
+        elif owner is session and view.starts_turn and not (turns := turns - 1):
+            break
+    if any(count > 0 for count in unfinished.values()):
+        gaps.append("What a command changed, because it is still running or its host was killed.")
+    if not commands <= watched:
+        gaps.append("What commands changed, because they ran without being recorded.")
+    return list(dict.fromkeys(gaps))
+
+
+async def undoable_changes(session: Session, root: str) -> list[RecordedChange]:
+    """Return the changes that have not been undone, newest first.
+
+    A subagent's changes are included if it made them under `root`. A change that was undone only
+    in a copy of its folder can still be undone in any other folder.
+    """
+    records: list[RecordedChange] = []
+    undone: set[tuple[str, str]] = set()  # Each is an entry's id, and the root it was undone in.
+    turns_ago = 1
+    for entry, owner in reversed(await _entries_with_subagents(session)):
+        view = entry.view
+        is_main = owner is session
+        if not isinstance(view, CustomEntry):
+            if is_main and view.starts_turn:
+                turns_ago += 1
+        elif view.custom_type == CHANGE_ENTRY:
+            change: FileChange = view.data
+            is_undone = (entry.id, root) in undone or (entry.id, change["root"]) in undone
+            if not is_undone and (is_main or change["root"] == root):
+                records.append(RecordedChange(turns_ago, entry.id, change, owner))
+        elif is_main and view.custom_type == REWIND_ENTRY:
+            rewind = view.data
+            undone.update((id, rewind["root"]) for id in rewind["changes"])
+    return records
+
+
+async def _entries_with_subagents(session: Session) -> list[tuple[Entry, Session]]:
+    """Return the entries of the current branch and of its subagents, each with its session.
+
+    A subagent's entries are placed where the branch first accounts for them, or else at the end.
+    """
+    subagents = await Sessions(session.store).subagents(session)
+    children = {subagent.id: subagent.session for subagent in subagents}
+    placed = dict.fromkeys(children, 0)  # How many entries of each subagent are in `merged`.
+    merged: list[tuple[Entry, Session]] = []
+    for entry in session.branch():
+        link = entry.view.subagent if children else None
+        if link and link.id in children:
+            child = children[link.id]
+            start = placed[link.id]
+            end = len(child.entries) if link.closed else link.billed or start
+            merged += [(child_entry, child) for child_entry in child.entries[start:end]]
+            placed[link.id] = end
+        merged.append((entry, session))
+    for id, child in children.items():
+        merged += [(child_entry, child) for child_entry in child.entries[placed[id] :]]
+    return merged
+
+
+def group_by_path(records: Iterable[RecordedChange]) -> dict[str, list[RecordedChange]]:
+    """Return each file's changes in their order, with the files sorted by path."""
+    by_path: dict[str, list[RecordedChange]] = {}
+    for record in records:
+        by_path.setdefault(record.change["path"], []).append(record)
+    return dict(sorted(by_path.items()))
+
+
+class CurrentFiles:
+    """Reads files that have recorded changes, as they are now."""
+
+    def __init__(
+        self, workspace: Workspace, changes: Mapping[str, Sequence[RecordedChange]]
+    ) -> None:
+        self._workspace = workspace
+        self._changes = changes
+        self._batch: dict[str, FileState | None] = {}
+
+    async def read_batch(self) -> None:
+        """Read the files that have recorded modes, in as few round trips as their size allows."""
+        paths = [path for path, records in self._changes.items() if recorded_modes(records)]
+        with suppress(WorkspaceError):
+            while states := await read_files(
+                self._workspace, paths, file_bytes=MAX_FILE_BYTES, total_bytes=MAX_SNAPSHOT_BYTES
+            ):
+                self._batch |= states
+                paths = [path for path in paths if path not in states]
+
+    async def get(self, path: str) -> FileState | None:
+        """Return a file's state, or raise CannotRestore or WorkspaceError."""
+        modes = recorded_modes(self._changes[path])
+        if path in self._batch:
+            state = self._batch[path]
+            if state and state.mode == LINK and LINK not in modes:
+                raise CannotRestore("it is a link now")
+            return state
+        if await self._workspace.resolve(f"./{path}") != path:
+            raise CannotRestore("it is a link now")
+        data = await read_if_exists(self._workspace, path, READ_LIMIT)
+        return None if data is None else FileState(data, (modes and modes[-1]) or REGULAR)
+
+
+def recorded_modes(records: Sequence[RecordedChange]) -> list[str | None]:
+    """Return the old and the new mode of each change that has them, oldest first."""
+    return [mode for record in reversed(records) for mode in record.change.get("modes", ())]
+
+
+async def original_state(
+    current: FileState | None, records: Sequence[RecordedChange]
+) -> FileState | None:
+    """Return a file as it was before its changes, which are given newest first.
+
+    Raises:
+        CannotRestore: The file was changed in some other way, or its old content is not stored.
+    """
+    data = await _original_content(current.data if current else None, records)
+    if data is None:
+        return None
+    for record in reversed(records):
+        old_mode, new_mode = record.change.get("modes", (None, None))
+        if old_mode != new_mode:
+            return FileState(data, old_mode or REGULAR, record.change.get("permissions"))
+    # No change touched the mode, so any mode that the user has set since then stays.
+    return FileState(data, current.mode if current else REGULAR)
+
+
+async def _original_content(data: bytes | None, records: Sequence[RecordedChange]) -> bytes | None:
+    version = await asyncio.to_thread(digest, data)
+    if _is_already_restored(version, records):
+        return data
+    remaining = list(records)
+    while remaining:
+        record = _pop_newest(remaining, version)
+        change = record.change
+        if version != change["after"]:
+            if version == change["before"]:
+                continue  # That write failed after it had been recorded.
+            raise CannotRestore("it has been changed since" if data is not None else "it is gone")
+        if "lost" in change:
+            raise CannotRestore(change["lost"])
+        if change["before"] is None:
+            data = None
+        elif (old_lines := await record.session.blob(change["blob"])) is not None:
+            new = data or b""
+            data = new[: change["head"]] + old_lines + new[len(new) - change["tail"] :]
+        version = await asyncio.to_thread(digest, data)
+        if version != change["before"]:
+            raise CannotRestore("the store has lost its old content")
+    return data
+
+
+def _is_already_restored(version: str | None, records: Sequence[RecordedChange]) -> bool:
+    """Return True if the user, or a rewind that was cut short, has already restored a file."""
+    oldest = records[-1].change
+    if version != oldest["before"] or not is_before_known(oldest):
+        return False
+    # The order of changes from different sessions is uncertain. If one of them produced this
+    # content, the change that seems to be the oldest may not be.
+    is_order_certain = len({record.session.id for record in records}) == 1
+    return is_order_certain or all(version != record.change["after"] for record in records)
+
+
+def _pop_newest(remaining: list[RecordedChange], version: str | None) -> RecordedChange:
+    """Remove and return the newest change. Across sessions, only the content shows which it is."""
+    newest_by_session = {record.session.id: record for record in reversed(remaining)}
+    fitting = (record for record in newest_by_session.values() if record.change["after"] == version)
+    newest = next(fitting, remaining[0])
+    remaining.remove(newest)
+    return newest

@@ -1,0 +1,188 @@
+"""Writing the difference between two versions of a file as `git diff` would, with keys masked."""
+
+import bisect
+import difflib
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+from qi_core._util import MB
+from qi_core.extensions._rewind.files import LINK, REGULAR, decode, encode
+from qi_core.extensions._shared.text import is_binary, iter_lines, mask_file
+from qi_core.masking import Masker
+
+MAX_COMPARED_BYTES = 8 * MB
+
+_CONTEXT_LINES = 3
+_MAX_LINE_PAIRS = 1_000_000
+"""The most pairs of an old and a new line to give difflib, whose time grows with that number."""
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+_NEEDS_ESCAPE = re.compile('["\\\\\0-\x1f\x7f-\x9f\udc80-\udcff]')
+
+
+class Hunks(NamedTuple):
+    """The part of a diff that follows its header."""
+
+    text: str | None
+    """None if the lines that it would show are not UTF-8."""
+    has_keys: bool
+    """Whether either version has a key, in those lines or elsewhere."""
+
+
+class _Edit(NamedTuple):
+    """A range of old lines, and the range of new lines that replaces it."""
+
+    old_start: int
+    old_end: int
+    new_start: int
+    new_end: int
+
+
+def quote_path(path: str) -> str:
+    """Return a path as git writes it: in quotes and with escapes, if it has odd characters."""
+
+    def escape(match: re.Match[str]) -> str:
+        if match[0] in '"\\':
+            return f"\\{match[0]}"
+        return "".join(f"\\{byte:03o}" for byte in encode(match[0]))
+
+    escaped = _NEEDS_ESCAPE.sub(escape, path)
+    return path if escaped == path else f'"{escaped}"'
+
+
+def can_compare(old: bytes, new: bytes) -> bool:
+    """Return True if both versions are text, and not too large for a diff."""
+    return max(len(old), len(new)) <= MAX_COMPARED_BYTES and not (is_binary(old) or is_binary(new))
+
+
+def changes_type(old_mode: str | None, new_mode: str | None) -> bool:
+    """Return True if a file became a link or the reverse, which git shows as two changes."""
+    return bool(old_mode and new_mode) and (old_mode == LINK) != (new_mode == LINK)
+
+
+def format_patch(path: str, old_mode: str | None, new_mode: str | None, hunks: str) -> str:
+    """Return hunks with the header that `git apply` needs. A mode of None stands for no file."""
+    old_name, new_name = quote_path(f"a/{path}"), quote_path(f"b/{path}")
+    header = [f"diff --git {old_name} {new_name}"]
+    if " " in path:  # A tab shows `patch` where such a name ends.
+        old_name, new_name = f"{old_name}\t", f"{new_name}\t"
+    if old_mode is None:
+        header.append(f"new file mode {new_mode or REGULAR}")
+        old_name = "/dev/null"
+    elif new_mode is None:
+        header.append(f"deleted file mode {old_mode}")
+        new_name = "/dev/null"
+    elif old_mode != new_mode:
+        header += [f"old mode {old_mode}", f"new mode {new_mode}"]
+    if hunks:
+        header += [f"--- {old_name}", f"+++ {new_name}"]
+    return "".join(f"{line}\n" for line in header) + hunks
+
+
+def compare(old: bytes, new: bytes, mask: Callable[[str], str]) -> Hunks:
+    """Return the hunks that turn one text into another. This blocks, so run it in a thread."""
+    old_lines, new_lines = _LINE.findall(decode(old)), _LINE.findall(decode(new))
+    old_shown, new_shown = _masked_lines(old, old_lines, mask), _masked_lines(new, new_lines, mask)
+    lines = []
+    for edits in _group(list(_edits(old_lines, new_lines))):
+        first, last = edits[0], edits[-1]
+        lead = min(first.old_start, _CONTEXT_LINES)
+        trail = min(len(old_lines) - last.old_end, _CONTEXT_LINES)
+        old_range = _format_range(first.old_start - lead, last.old_end + trail)
+        new_range = _format_range(first.new_start - lead, last.new_end + trail)
+        lines.append(f"@@ -{old_range} +{new_range} @@\n")
+        position = first.old_start - lead
+        end = _Edit(*[last.old_end + trail] * 2, *[last.new_end + trail] * 2)
+        for edit in [*edits, end]:
+            for index in range(position, edit.old_start):
+                # A change can split a key, which is then recognised in only one of the versions.
+                shown = old_shown[index]
+                if shown == old_lines[index]:
+                    shown = new_shown[index + edit.new_start - edit.old_start]
+                lines.append(f" {shown}")
+            lines += [f"-{line}" for line in old_shown[edit.old_start : edit.old_end]]
+            lines += [f"+{line}" for line in new_shown[edit.new_start : edit.new_end]]
+            position = edit.old_end
+    text = "".join(
+        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines
+    )
+    has_keys = old_shown is not old_lines or new_shown is not new_lines
+    return Hunks(None if _NOT_UTF8.search(text) else text, has_keys)
+
+
+def _masked_lines(data: bytes, lines: list[str], mask: Callable[[str], str]) -> list[str]:
+    """Return a file's lines with their keys masked, or `lines` itself if there is no key."""
+    masked = mask_file(data, mask)
+    if masked is data:
+        return lines
+    shown = []
+    pairs = zip_longest(iter_lines(data), iter_lines(masked), fillvalue=Masker.MARK)
+    for line, (real, hidden) in zip(lines, pairs, strict=False):
+        ending = line[len(line.rstrip("\r\n")) :]
+        shown.append(line if real == hidden else hidden + ending)
+    return shown
+
+
+def _format_range(start: int, end: int) -> str:
+    count = end - start
+    return f"{start + 1}" if count == 1 else f"{start + 1 if count else start},{count}"
+
+
+def _group(edits: Sequence[_Edit]) -> list[list[_Edit]]:
+    """Return the edits of each hunk. Edits share a hunk if their context lines would meet."""
+    groups: list[list[_Edit]] = []
+    for edit in edits:
+        if groups and edit.old_start - groups[-1][-1].old_end <= 2 * _CONTEXT_LINES:
+            groups[-1].append(edit)
+        else:
+            groups.append([edit])
+    return groups
+
+
+def _edits(old: Sequence[str], new: Sequence[str]) -> Iterator[_Edit]:
+    """Yield the edits that turn the old lines into the new. A long file is compared in parts."""
+    anchors = _anchors(old, new) if len(old) * len(new) > _MAX_LINE_PAIRS else []
+    old_start = new_start = 0
+    for old_end, new_end in [*anchors, (len(old), len(new))]:
+        yield from _edits_within(old, new, _Edit(old_start, old_end, new_start, new_end))
+        old_start, new_start = old_end + 1, new_end + 1
+
+
+def _edits_within(old: Sequence[str], new: Sequence[str], part: _Edit) -> Iterator[_Edit]:
+    old_start, old_end, new_start, new_end = part
+    while old_start < old_end and new_start < new_end and old[old_start] == new[new_start]:
+        old_start, new_start = old_start + 1, new_start + 1
+    while old_start < old_end and new_start < new_end and old[old_end - 1] == new[new_end - 1]:
+        old_end, new_end = old_end - 1, new_end - 1
+    if (old_end - old_start) * (new_end - new_start) > _MAX_LINE_PAIRS:
+        yield _Edit(old_start, old_end, new_start, new_end)
+    elif old_start < old_end or new_start < new_end:
+        matcher = difflib.SequenceMatcher(None, old[old_start:old_end], new[new_start:new_end])
+        for action, old_from, old_to, new_from, new_to in matcher.get_opcodes():
+            if action != "equal":
+                old_range = old_start + old_from, old_start + old_to
+                yield _Edit(*old_range, new_start + new_from, new_start + new_to)
+
+
+def _anchors(old: Sequence[str], new: Sequence[str]) -> list[tuple[int, int]]:
+    """Return the indexes of lines that each version has once, and in the same order.
+
+    This is the first step of a patience diff: the longest increasing series of such lines.
+    """
+    old_counts, new_counts = Counter(old), Counter(new)
+    new_indexes = {line: index for index, line in enumerate(new) if new_counts[line] == 1}
+    ends: list[tuple[int, int]] = []  # The lowest last pair for a series of each length.
+    previous: dict[tuple[int, int], tuple[int, int] | None] = {}
+    for index, line in enumerate(old):
+        if old_counts[line] == 1 and line in new_indexes:
+            pair = index, new_indexes[line]
+            length = bisect.bisect(ends, pair[1], key=lambda end: end[1])
+            previous[pair] = ends[length - 1] if length else None
+            ends[length : length + 1] = [pair]
+    series = ends[-1:]
+    while series and (earlier := previous[series[-1]]):
+        series.append(earlier)
+    return series[::-1]

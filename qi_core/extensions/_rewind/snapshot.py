@@ -1,0 +1,251 @@
+"""Working out what has changed in a repository since a snapshot of it.
+
+A snapshot holds in memory only the files that differ from git's index. The old content of any other
+file is fetched from git, once that file has changed.
+"""
+
+import asyncio
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+import attrs
+
+from qi_core import Workspace
+from qi_core._util import MB
+from qi_core.errors import WorkspaceError
+from qi_core.extensions._rewind.files import (
+    LINK,
+    REGULAR,
+    FileState,
+    parents,
+    read_files,
+    with_parents,
+)
+from qi_core.extensions._rewind.repository import (
+    Index,
+    IndexEntry,
+    Status,
+    blob_id,
+    is_content_of,
+    read_status,
+    read_tracked,
+)
+
+MAX_FILE_BYTES = 8 * MB
+MAX_SNAPSHOT_BYTES = 32 * MB
+_MAX_SNAPSHOT_FILES = 2000
+_MAX_CHANGED_FILES = 5000
+_CLOCK_TICK_SECONDS = 0.01
+"""How far the clock that stamps files may lag behind the one that `date` reads."""
+
+
+class Difference(NamedTuple):
+    """A file's state at the snapshot and now. None stands for no file."""
+
+    old: FileState | None
+    new: FileState | None
+    lost: str = ""
+    """Why the old state is unknown, if it is. `old` is then None, although there was a file."""
+
+
+@attrs.define(eq=False, repr=False)
+class Comparison:
+    """What has changed since a snapshot."""
+
+    status: Status | None
+    """The repository's status now, or None if git can no longer tell."""
+    files: dict[str, Difference] = attrs.Factory(dict)
+    """The files that were compared, including those that turned out to be the same."""
+    unread: list[str] = attrs.Factory(list)
+    """The files that have changed, or may have, and could not be compared."""
+
+
+class Snapshot:
+    """The state of a repository's files at one moment. Get one from `take`."""
+
+    def __init__(self, workspace: Workspace, status: Status, file_bytes: int) -> None:
+        self.status = status
+        self.unread: list[str] = []
+        """The files that differ from the index, but were too large or too many to hold."""
+        self._workspace = workspace
+        self._file_bytes = min(file_bytes, MAX_FILE_BYTES)
+        self._files: dict[str, FileState | None] = dict.fromkeys(status.deleted)
+
+    @classmethod
+    async def take(cls, workspace: Workspace, known: Index | None, file_bytes: int) -> "Snapshot":
+        """Return a snapshot, or raise WorkspaceError if git cannot list the workspace's files."""
+        status = await read_status(workspace, known, folders=True)
+        snapshot = cls(workspace, status, file_bytes)
+        # In a sparse checkout, the skipped files are those that are not there.
+        skipped = [] if status.settings.get("core.sparsecheckout") else status.index.skipped
+        untracked = _shallow_first(status.untracked)
+        needed = [*status.modified, *skipped, *status.index.unchecked, *untracked]
+        # Git has the staged files too, but a reset and a prune would take them away.
+        paths = list(dict.fromkeys([*needed, *status.staged]))[:_MAX_SNAPSHOT_FILES]
+        snapshot._files |= await snapshot._read(paths, MAX_SNAPSHOT_BYTES)
+        snapshot.unread = [path for path in needed if path not in snapshot._files]
+        return snapshot
+
+    async def _read(self, paths: Sequence[str], total_bytes: int) -> dict[str, FileState | None]:
+        return await read_files(
+            self._workspace, paths, file_bytes=self._file_bytes, total_bytes=total_bytes
+        )
+
+    @cached_property
+    def _unknown(self) -> set[str]:
+        """The files and folders that existed, but whose content the snapshot cannot give."""
+        return {*self.status.ignored, *self.status.repositories, *self.unread}
+
+    @cached_property
+    def existing(self) -> set[str]:
+        """The files and folders that are known to have existed."""
+        return _existing_paths(self.status)
+
+    def _covers(self, path: str) -> bool:
+        """Return True if the snapshot knows whether there was a file, and what it held."""
+        if path in self._files or (path in self.status.index.entries and path not in self._unknown):
+            return True
+        return path not in self._unknown and self._unknown.isdisjoint(parents(path))
+
+    async def compare(self, also: Iterable[str]) -> Comparison:
+        """Compare the files that may have changed, and those in `also`, with the snapshot."""
+        try:
+            now = await read_status(self._workspace, self.status.index, folders=False)
+        except WorkspaceError:
+            now = None  # The files that the snapshot holds can still be compared.
+        suspects = await asyncio.to_thread(self._suspects, now, list(also))
+        paths = [*self._files, *suspects]
+        current = await self._read(
+            paths[: _MAX_SNAPSHOT_FILES + _MAX_CHANGED_FILES], 3 * MAX_SNAPSHOT_BYTES
+        )
+        comparison = Comparison(now, unread=[path for path in paths if path not in current])
+        clean = {}
+        for path, new in current.items():
+            if path in self._files or path not in self.status.index.entries:
+                comparison.files[path] = Difference(self._files.get(path), new)
+            else:
+                clean[path] = new
+        comparison.files |= await self._compare_with_index(clean, now or self.status)
+        if self.status.settings.get("core.ignorecase"):
+            self._drop_changes_of_case(comparison)
+        return comparison
+
+    def _suspects(self, now: Status | None, also: Sequence[str]) -> list[str]:
+        """Return the files that may have changed, besides those that the snapshot holds."""
+        paths = list(also)
+        if now:
+            paths += [*now.modified, *now.deleted]
+            if now.index is not self.status.index:
+                old, new = self.status.index.entries, now.index.entries
+                paths += [path for path, entry in old.items() if new.get(path) != entry]
+                paths += [path for path in new if path not in old]
+                # A command may have marked a file so that `git status` skips it.
+                paths += now.index.unchecked
+                paths += set(now.index.skipped).difference(self.status.index.skipped)
+            paths += _shallow_first(now.untracked)
+        absent = set(self.status.index.skipped)
+        unique = dict.fromkeys(path for path in paths if path not in absent)
+        return [path for path in unique if path not in self._files and self._covers(path)]
+
+    async def _compare_with_index(
+        self, current: Mapping[str, FileState | None], now: Status
+    ) -> dict[str, Difference]:
+        """Compare files with the entries that they matched at the snapshot."""
+        index = self.status.index
+        contents, wanted = await asyncio.to_thread(self._sort_by_source, current)
+        with suppress(WorkspaceError):  # The command may have removed the repository.
+            contents |= await read_tracked(self._workspace, now.git, wanted)
+        differences = {}
+        for path, new in current.items():
+            if path in contents:
+                old = FileState(contents[path], self._old_mode(index.entries[path], new))
+                differences[path] = Difference(old, new)
+            elif path in index.filtered:
+                differences[path] = Difference(None, new, "git has it only through a filter")
+            elif path in wanted:
+                differences[path] = Difference(None, new, "git lacks its exact old content")
+            else:
+                differences[path] = Difference(None, new, "it was too large to keep")
+        return differences
+
+    def _sort_by_source(
+        self, current: Mapping[str, FileState | None]
+    ) -> tuple[dict[str, bytes], dict[str, IndexEntry]]:
+        """Return the contents that have not changed, and the entries to fetch from git."""
+        unchanged, wanted = {}, {}
+        room = 2 * MAX_SNAPSHOT_BYTES
+        for path, new in current.items():
+            entry = self.status.index.entries[path]
+            if path in self.status.index.filtered:
+                continue
+            if new and is_content_of(entry, new.data):
+                unchanged[path] = new.data
+            elif entry.size <= min(self._file_bytes, room):
+                wanted[path] = entry
+                room -= entry.size
+        return unchanged, wanted
+
+    def _old_mode(self, entry: IndexEntry, new: FileState | None) -> str:
+        """Return a file's old mode. Some settings make git keep a mode that the file lacks."""
+        setting = "core.symlinks" if entry.mode == LINK else "core.filemode"
+        if self.status.settings.get(setting, True):
+            return entry.mode
+        if new and new.mode != LINK:
+            return new.mode
+        return REGULAR if entry.mode == LINK else entry.mode
+
+    def _drop_changes_of_case(self, comparison: Comparison) -> None:
+        """Leave out a file that seems new only because its name is now in another case."""
+        old_names = {path.casefold() for path in self.existing}
+        for path, (old, new, _) in list(comparison.files.items()):
+            if new and not old and path not in self.existing and path.casefold() in old_names:
+                del comparison.files[path]
+                comparison.unread.append(path)
+
+    def _is_older(self, file: FileState) -> bool:
+        """Return True if a file was last written before the snapshot."""
+        start = self.status.time - _CLOCK_TICK_SECONDS
+        is_rounded = file.modified_at % 1 == 0
+        return file.modified_at < (int(start) if is_rounded else start)
+
+    def possibly_moved(self, comparison: Comparison, unstored: Collection[str]) -> set[str]:
+        """Return the changed files that may now hold the only copy of something unrecorded.
+
+        `mv .env old.env` looks like a new file, if git ignores .env. Undoing it would lose both.
+
+        Args:
+            unstored: The files whose old content the session does not get.
+        """
+        files = comparison.files
+        has_vanished = any(files[path].new is None for path in unstored)
+        if self._unknown and comparison.status:
+            has_vanished |= not self._unknown <= _existing_paths(comparison.status)
+        suspects = {}
+        for path, (old, new, _) in files.items():
+            if new and new.data and new != old and path not in unstored:
+                is_older = self._is_older(new)  # A file that is moved keeps its time.
+                if (has_vanished and is_older) if old else (has_vanished or is_older):
+                    suspects[path] = new.data
+        if not suspects:
+            return set()
+        known = {old.data for path, (old, _, _) in files.items() if old and path not in unstored}
+        ids = {entry.blob_id for entry in self.status.index.entries.values()}
+        sample = next(iter(ids), "")
+        return {
+            path
+            for path, data in suspects.items()
+            if data not in known and blob_id(data, sample) not in ids
+        }
+
+
+def _existing_paths(status: Status) -> set[str]:
+    tracked = status.index.entries.keys() - status.deleted
+    others = [*status.untracked, *status.untracked_folders, *status.ignored, *status.repositories]
+    return with_parents([*tracked, *others])
+
+
+def _shallow_first(paths: Iterable[str]) -> list[str]:
+    """Sort paths so that a limit leaves out a tree such as node_modules before anything else."""
+    return sorted(paths, key=lambda path: path.count("/"))
