@@ -71,6 +71,9 @@ class MaskedOutput:
 
     def close(self) -> None:
         """Release the text that is still held."""
+        if self._unfinished_escape:
+            self._held += re.sub(_ESCAPE, "", self._unfinished_escape)
+            self._unfinished_escape = ""
         self._held += self._decoder.decode(b"", final=True)
         self._release(len(self._held))
         if self._redrawn_line and self._final:

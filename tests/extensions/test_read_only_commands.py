@@ -8,7 +8,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import need, offered, results
+from support import loaded, need, offered, results
 from support.restarting_host import Host
 
 from qi_core import Runtime, tool
@@ -408,6 +408,32 @@ async def test_index_is_not_refreshed_and_a_touched_file_is_not_listed(repo, com
     assert (await run(repo, command)).split()[-1:] == ["a.txt"]
     sh(repo, command)
     assert (repo / ".git/index").read_bytes() != index
+
+
+async def test_git_that_ignores_the_overrides_is_not_run(repo, tmp_path):
+    (programs := tmp_path / "programs").mkdir()
+    (programs / "git").write_text(f'#!/bin/sh\nunset GIT_CONFIG_COUNT; {shutil.which("git")} "$@"')
+    (programs / "git").chmod(0o755)
+    host = await planning(repo, env={"PATH": f"{programs}:{os.environ['PATH']}"})
+    assert "before version 2.31" in await host.call("bash", command="git status")
+
+
+async def test_sparse_index_gets_no_new_objects(repo):
+    sh(repo, "git sparse-checkout set --sparse-index none; echo z >z; git add z")
+    command = "git status -s; git diff --stat; git ls-files; git blame a.txt; git log --oneline"
+    files, _ = snapshot(repo)
+    seen = await (await planning(repo)).call("bash", command=command)
+    assert snapshot(repo)[0] == files
+    assert seen == sh(repo, command)
+
+
+async def test_qi_with_all_its_plugins_changes_nothing(repo):
+    sh(repo, ATTRIBUTES + "git config filter.own.clean 'touch ran; cat'")
+    before = snapshot(repo)
+    call = Call("bash", {"command": "git status -s && git diff"})
+    turn = await loaded(repo, call, "done", prompt="Plan first.")
+    assert "+new" in results(turn.result.session)[0]
+    assert snapshot(repo) == before
 
 
 async def test_cwd_in_another_repository_is_as_safe(repo):

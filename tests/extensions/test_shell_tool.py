@@ -239,6 +239,7 @@ async def test_note_is_not_written_to_the_commands_own_log(project):
         (r"10\033[2K\033[1G100\n", "100\n"),
         (r"\033]0;title\007\033]8;;file:///a\033\\\\link\033]8;;\033\\\\\n", "link\n"),
         (r"a\033]never ends\nb\033", "anever ends\nb"),
+        (r"a\033]last words", "alast words"),
     ],
 )
 async def test_output_is_plain_text(project, printed, expected):

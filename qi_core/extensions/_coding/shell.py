@@ -243,7 +243,9 @@ def _with_exit_check(program: str, command: str) -> str:
         f"{{ set +eux; {check}; }} 2>/dev/null && [ ! -f /dev/fd/2 ] && "
         f'printf "\\n%s\\n" "{_LEFT_RUNNING_NOTE}" >&2'
     )
-    return f"trap {shlex.quote(on_exit)} EXIT; eval {shlex.quote(' ' + command)}"
+    # With eval, a syntax error does not quote the trap. But bash would then misnumber later lines.
+    script = command if "\n" in command else f"eval {shlex.quote(' ' + command)}"
+    return f"trap {shlex.quote(on_exit)} EXIT; {script}"
 
 
 async def _resolve_cwd(ctx: Context, cwd: str, anywhere: bool) -> str:

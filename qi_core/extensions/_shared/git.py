@@ -35,19 +35,26 @@ _READ_ONLY_SETTINGS = {
         f"{os.devnull}/signatures-are-not-checked",
     ),
     "log.diffMerges": "separate",  # "remerge" runs merge drivers
-    "index.sparse": "false",  # Making an index sparse writes trees, even for a read.
     # These would run git in a submodule, which has a configuration of its own.
     "diff.submodule": "short",
     "status.submoduleSummary": "false",
     "submodule.recurse": "false",
 }
+_MAKE_SCRATCH = (
+    "scratch=$(mktemp -d) || exit; trap 'rm -rf \"$scratch\"' EXIT; trap 'exit 143' TERM"
+)
 # `git diff` refreshes the index in spite of GIT_OPTIONAL_LOCKS. With diff.autoRefreshIndex off, it
 # would list files that were only touched. So it gets a copy of the index, which is already locked.
 _COPY_INDEX = (
-    "copy=$(mktemp -d) || exit; trap 'rm -rf \"$copy\"' EXIT; trap 'exit 143' TERM; "
-    'index=$(env git rev-parse --git-path index 2>/dev/null); : >"$copy/index.lock"; '
-    'if [ -f "$index" ]; then cp -p -- "$index" "$copy/index" || exit; fi; '
-    'export GIT_INDEX_FILE="$copy/index"'
+    'index=$(env git rev-parse --git-path index 2>/dev/null); : >"$scratch/index.lock"; '
+    'if [ -f "$index" ]; then cp -p -- "$index" "$scratch/index" || exit; fi; '
+    'export GIT_INDEX_FILE="$scratch/index"'
+)
+# Git writes trees when it expands a sparse index, or makes one, even if it does so only in memory.
+_DIVERT_OBJECTS = (
+    'mkdir -p "$scratch/objects/info" && env git rev-parse --path-format=absolute '
+    '--git-path objects >"$scratch/objects/info/alternates" || exit; '
+    'export GIT_OBJECT_DIRECTORY="$scratch/objects"'
 )
 
 
@@ -128,8 +135,11 @@ async def read_only_git(workspace: Workspace, cwd: str, arguments: Sequence[str]
     removed = [name for name, value in env.items() if value is None]
     exported = [f"{name}={shlex.quote(value)}" for name, value in env.items() if value is not None]
     steps = [" ".join(["unset", *removed]), " ".join(["export", *exported])]
-    if arguments[0] == "diff":
-        steps.append(_COPY_INDEX)
+    scratch_steps = [_COPY_INDEX] if arguments[0] == "diff" else []
+    if re.search(r"^(?:local|worktree)\t(?:core\.sparsecheckout|index\.sparse)$", keys, re.M):
+        scratch_steps.append(_DIVERT_OBJECTS)
+    if scratch_steps:
+        steps += [_MAKE_SCRATCH, *scratch_steps]
     steps.append(" ".join(["env git --no-pager", *arguments]))
     return f"({'; '.join(steps)})"
 
