@@ -2,14 +2,16 @@
 
 import posixpath
 from argparse import Namespace
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from qi_core import Context, Runtime, Session, ToolCall, hookimpl
 from qi_core.config import Config
 from qi_core.errors import InvalidInput, WorkspaceError
 
 FILE_TOOLS = ("write", "edit")
+PATCH_TOOL = "apply_patch"
 TASK_TOOLS = ("task_create", "task_update", "todo_write")
 ATTACHMENTS_ONLY = "(attached)"
 """The text of a prompt that has only attachments."""
@@ -28,21 +30,34 @@ def absolute_path(root: str, path: object) -> str:
 
 
 class Target(NamedTuple):
-    """The file that a `write` or `edit` call changes."""
+    """One change that a call makes to a file."""
 
     path: str
-    old_text: str | None = None
-    """The text that a `write` would replace, with keys masked. None for a new file."""
+    kind: Literal["add", "update", "delete"]
+    old_text: str | None
+    """The text that is replaced, with keys masked. None for a new file."""
+    new_text: str
+
+    @classmethod
+    def of_call(
+        cls, root: str, name: str, arguments: Mapping[str, Any], old_content: str | None = None
+    ) -> "Target":
+        """Return the change of a `write` or an `edit`. A `write` replaces `old_content`."""
+        path = absolute_path(root, arguments.get("path", ""))
+        if name == "edit":
+            return cls(path, "update", arguments.get("old_text"), str(arguments.get("new_text")))
+        kind: Literal["add", "update"] = "add" if old_content is None else "update"
+        return cls(path, kind, old_content, str(arguments.get("content")))
 
 
 class Targets:
-    """The plugin that records the `Target` of each file change before the call runs.
+    """The plugin that records the `Target`s of each call that changes files, before the call runs.
 
-    The file is read through the call's own workspace, which may be a subagent's.
+    The files are read through the call's own workspace, which may be a subagent's.
     """
 
     def __init__(self) -> None:
-        self.by_call_id: dict[str, Target] = {}
+        self.by_call_id: dict[str, list[Target]] = {}
 
     @hookimpl
     def qi_setup(self, config: Config) -> None:
@@ -50,15 +65,29 @@ class Targets:
 
     @hookimpl
     async def qi_check_tool(self, call: ToolCall, ctx: Context) -> None:
-        if call.name not in FILE_TOOLS:
+        if call.name not in (*FILE_TOOLS, PATCH_TOOL) or call.part_of:
             return
-        path = str(call.arguments.get("path"))
-        old_text = None
+        parts = [part for part in call.parts or [call] if part.name in FILE_TOOLS]
+        # A file that a patch adds or removes has a `write`, and an `edit` that replaces nothing.
+        written = {part.arguments.get("path") for part in parts if part.name == "write"}
+        self.by_call_id[call.id] = [
+            await self._target(part, ctx)
+            for part in parts
+            if part.name == "write"
+            or part.arguments.get("old_text")
+            or part.arguments.get("path") not in written
+        ]
+
+    async def _target(self, call: ToolCall, ctx: Context) -> Target:
+        old_content = None
         if call.name == "write":
             with suppress(WorkspaceError):
+                path = str(call.arguments.get("path"))
                 data = await ctx.workspace.read(path, limit=ctx.limits.file_bytes)
-                old_text = self._mask(data.decode(errors="replace"))
-        self.by_call_id[call.id] = Target(absolute_path(ctx.workspace.root, path), old_text)
+                old_content = self._mask(data.decode(errors="replace"))
+        target = Target.of_call(ctx.workspace.root, call.name, call.arguments, old_content)
+        is_removal = call.part_of and old_content is not None and not target.new_text
+        return target._replace(kind="delete") if is_removal else target
 
 
 async def list_tasks(runtime: Runtime, session: Session) -> list[tuple[str, str]]:

@@ -11,7 +11,7 @@ underscore is private.
 """
 
 from qi_core._context import Context
-from qi_core._hooks.specs import Deny, Stop, Withheld, hookimpl
+from qi_core._hooks.specs import Deny, Stop, hookimpl
 from qi_core._limits import Budget, Compaction, Limits, Retry
 from qi_core._load import load_runtime
 from qi_core._messages import (
@@ -81,7 +81,6 @@ __all__ = [
     "ToolResult",
     "TurnStatus",
     "Usage",
-    "Withheld",
     "Workspace",
     "hookimpl",
     "load_runtime",

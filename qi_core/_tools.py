@@ -18,12 +18,13 @@ from qi_core._messages import Ask
 from qi_core._util.aio import ThreadOutcome, start_thread, thread_result
 from qi_core._util.schemas import (
     first_sentence,
-    generator_for_arguments,
+    generator_without_titles,
     parse_containers,
     schema_checker,
     validation_error,
+    without_null_defaults,
 )
-from qi_core._util.text_and_json import Json
+from qi_core._util.text_and_json import Json, may_be_container
 from qi_core.errors import ConfigError, ToolError
 
 ToolFunction = Callable[..., Any]
@@ -139,8 +140,9 @@ class Tool:
         """Return the model's arguments under the schema's names, and with its lists and objects."""
         if self.normalize:
             arguments = self.normalize(arguments)
-        prepared: Json = parse_containers(arguments, self.parameters)
-        return prepared
+        if any(map(may_be_container, arguments.values())):
+            arguments = parse_containers(arguments, self.parameters)
+        return arguments
 
     def _schema_binder(self) -> Callable[[Json], Bound]:
         """Return the function that validates arguments against a hand-written schema."""
@@ -271,7 +273,8 @@ class _FunctionSchema(dict[str, Any]):
                 ]
             )
             self._adapter = pydantic.TypeAdapter[Json](typing.cast(Any, collect))
-            super().__init__(self._adapter.json_schema(schema_generator=generator_for_arguments()))
+            schema = self._adapter.json_schema(schema_generator=generator_without_titles())
+            super().__init__(without_null_defaults(schema))
         except (NameError, TypeError, pydantic.PydanticUserError) as error:
             raise ConfigError(
                 f"Tool {name} has an argument with no JSON schema: {first_sentence(error)}. "

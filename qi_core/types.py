@@ -1,8 +1,9 @@
-"""The names of the types in the signatures of `Runtime`, `Session` and `Tool`.
+"""The names of the types in the signatures of `Runtime`, `Session`, `Tool` and the hooks.
 
-A program needs them only to annotate its own code, such as a wrapper around `Runtime.run`.
+A program needs most of them only to annotate its own code, such as a wrapper around `Runtime.run`.
 """
 
+from qi_core._hooks.specs import Withheld
 from qi_core._messages import CompactionReason
 from qi_core._runtime.options import (
     Approve,
@@ -42,5 +43,6 @@ __all__ = [
     "ToolOptions",
     "TurnOptions",
     "Verdict",
+    "Withheld",
     "WorkspaceOptions",
 ]

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from acp import schema
 
 from qi_cli import _plans
-from qi_cli._protocols import ATTACHMENTS_ONLY, FILE_TOOLS, Target, absolute_path
+from qi_cli._protocols import ATTACHMENTS_ONLY, FILE_TOOLS, PATCH_TOOL, Target, absolute_path
 from qi_core import Attachment, Prompt
 from qi_core.chat import Block
 from qi_core.errors import InvalidInput
@@ -18,7 +18,7 @@ from qi_core.errors import InvalidInput
 _TOOL_KINDS: dict[str, schema.ToolKind] = {
     **dict.fromkeys(("read", "ls"), "read"),
     **dict.fromkeys(("find", "grep", "code_search"), "search"),
-    **dict.fromkeys(FILE_TOOLS, "edit"),
+    **dict.fromkeys((*FILE_TOOLS, PATCH_TOOL), "edit"),
     **dict.fromkeys(("web_fetch", "web_search"), "fetch"),
     **dict.fromkeys(_plans.TOOLS, "switch_mode"),
     "bash": "execute",
@@ -128,6 +128,8 @@ def call_fields(root: str, name: str, arguments: Mapping[str, Any]) -> dict[str,
         return {**_title_and_kind(block), "title": "The plan", "content": [plan]}
     # The title may be truncated, so the content has the command and the details in full.
     details = [block.command if block.command != block.subject else "", block.details]
+    if name == PATCH_TOOL:
+        details += block.diff
     locations = []
     if isinstance(path := arguments.get("path"), str):
         locations.append(schema.ToolCallLocation(path=absolute_path(root, path)))
@@ -139,20 +141,23 @@ def call_fields(root: str, name: str, arguments: Mapping[str, Any]) -> dict[str,
     }
 
 
-def change_fields(arguments: Mapping[str, Any], target: Target) -> dict[str, Any]:
-    """Return the fields that show what a `write` or an `edit` does to its file."""
-    old = arguments.get("old_text", target.old_text)
-    new = arguments.get("new_text", arguments.get("content"))
+def change_fields(targets: Sequence[Target]) -> dict[str, Any]:
+    """Return the fields that show what a call does to files."""
+    paths = dict.fromkeys(target.path for target in targets)
     return {
-        "content": [_diff_content(target.path, old, str(new))],
-        "locations": [schema.ToolCallLocation(path=target.path)],
+        "content": [
+            _diff_content(target.path, target.old_text, target.new_text) for target in targets
+        ],
+        "locations": [schema.ToolCallLocation(path=path) for path in paths],
     }
 
 
 def stored_call_fields(root: str, block: Block) -> dict[str, Any]:
     """Return the fields that describe a stored tool call and its result."""
     content = plain_content(block.text)
-    if block.diff and not block.problem:
+    if block.title == PATCH_TOOL and not block.problem:
+        content = plain_content("\n".join(block.diff))
+    elif block.diff and not block.problem:
         old = "\n".join(line[1:] for line in block.diff if line[0] != "+")
         new = "\n".join(line[1:] for line in block.diff if line[0] != "-")
         content = [_diff_content(absolute_path(root, block.subject), old or None, new)]

@@ -7,7 +7,7 @@ import acp
 from acp import schema
 
 from qi_cli._acp import content
-from qi_cli._protocols import FILE_TOOLS, TASK_TOOLS, Target, Targets, absolute_path, list_tasks
+from qi_cli._protocols import FILE_TOOLS, TASK_TOOLS, Target, Targets, list_tasks
 from qi_core import PendingCall, Runtime, Session, events
 from qi_core.chat import transcript
 
@@ -35,8 +35,8 @@ class UpdateSender:
         self._session = session
         self._targets = targets
         self._supports_notices = supports_notices
-        self._open_calls: dict[str, Mapping[str, Any]] = {}
-        """By id, the arguments of each call that the client has seen start but not end."""
+        self._open_calls: set[str] = set()
+        """The id of each call that the client has seen start but not end."""
         self._ended_calls: set[str] = set()
         self._last_chunk_kind: str | None = None
         """The kind of the last text chunk, or None if a call or the turn's end came after it."""
@@ -97,11 +97,11 @@ class UpdateSender:
             if not is_open:
                 root = self._runtime.workspace.root
                 fields = content.call_fields(root, event.name, event.arguments)
-            await self._open_call(id, event.arguments, "in_progress", fields)
+            await self._open_call(id, "in_progress", fields)
             return
-        target = self._targets.by_call_id.pop(id, None)
-        if target and is_open and not event.result.error:
-            fields = content.change_fields(self._open_calls[id], target)
+        targets = self._targets.by_call_id.pop(id, None)
+        if targets and is_open and not event.result.error:
+            fields = content.change_fields(targets)
         else:
             fields = {"content": content.plain_content(event.result.text)}
         if not is_open:
@@ -113,12 +113,11 @@ class UpdateSender:
     async def _open_call(
         self,
         id: str,
-        arguments: Mapping[str, Any],
         status: schema.ToolCallStatus,
         fields: Mapping[str, Any],
     ) -> None:
         update = schema.ToolCallProgress if id in self._open_calls else schema.ToolCallStart
-        self._open_calls[id] = arguments
+        self._open_calls.add(id)
         self._last_chunk_kind = None
         await self.send(update(tool_call_id=id, status=status, **fields))
 
@@ -126,7 +125,7 @@ class UpdateSender:
         self, id: str, status: schema.ToolCallStatus, fields: Mapping[str, Any]
     ) -> None:
         update = schema.ToolCallProgress if id in self._open_calls else schema.ToolCallStart
-        self._open_calls.pop(id, None)
+        self._open_calls.discard(id)
         self._ended_calls.add(id)
         self._last_chunk_kind = None
         await self.send(update(tool_call_id=id, status=status, **fields))
@@ -135,19 +134,19 @@ class UpdateSender:
         """Show a pending call, and return its description for a permission request."""
         root = self._runtime.workspace.root
         fields = content.call_fields(root, call.name, call.arguments)
-        if call.name in FILE_TOOLS:
-            # A call from an earlier process has no recorded target.
-            default = Target(absolute_path(root, call.arguments.get("path")))
-            target = self._targets.by_call_id.get(call.id, default)
-            fields |= content.change_fields(call.arguments, target)
+        targets = self._targets.by_call_id.get(call.id)
+        if not targets and call.name in FILE_TOOLS:  # The call is from an earlier process.
+            targets = [Target.of_call(root, call.name, call.arguments)]
+        if targets:
+            fields |= content.change_fields(targets)
         if call.subagent:
             fields["title"] += f" (subagent {call.subagent})"
-        await self._open_call(call.id, call.arguments, "pending", fields)
+        await self._open_call(call.id, "pending", fields)
         return schema.ToolCallUpdate(tool_call_id=call.id, **fields)
 
     async def fail_open_calls(self, *, keep: set[str]) -> None:
         """At the end of a turn, mark every open call as failed, except those in `keep`."""
-        for id in self._open_calls.keys() - keep:
+        for id in self._open_calls - keep:
             await self._end_call(id, "failed", {})
         self._last_chunk_kind = None
 

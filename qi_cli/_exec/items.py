@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from qi_cli._protocols import FILE_TOOLS, TASK_TOOLS, Target, Targets, absolute_path, list_tasks
+from qi_cli._protocols import FILE_TOOLS, TASK_TOOLS, Target, Targets, list_tasks
 from qi_core import Runtime, Session, ToolResult, Usage, events
 
 JsonObject = dict[str, Any]
@@ -112,12 +112,13 @@ class ItemTranslator:
                 "aggregated_output": "",
                 "status": "in_progress",
             }
-        if call.name in FILE_TOOLS:
-            # A call that was refused before the guards ran has no recorded target.
-            default = Target(absolute_path(self._runtime.workspace.root, arguments.get("path", "")))
-            target = self._targets.by_call_id.pop(call.call_id, default)
-            kind = "add" if call.name == "write" and target.old_text is None else "update"
-            return {"type": "file_change", "changes": [{"path": target.path, "kind": kind}]}
+        targets = self._targets.by_call_id.pop(call.call_id, [])
+        if not targets and call.name in FILE_TOOLS:  # It was refused before the guards ran.
+            targets = [Target.of_call(self._runtime.workspace.root, call.name, arguments)]
+        if targets:
+            kinds = {target.path: target.kind for target in targets}
+            changes = [{"path": path, "kind": kind} for path, kind in kinds.items()]
+            return {"type": "file_change", "changes": changes}
         if call.name == "web_search":
             return {"type": "web_search", "query": str(arguments.get("query", ""))}
         if call.name.startswith("mcp__"):

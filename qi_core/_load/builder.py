@@ -327,8 +327,13 @@ class RuntimeBuilder:
         sizes = options.without_none(
             file_chars=settings.context.file_chars, rule_chars=settings.context.file_rule_chars
         )
+        # Once it is named, `apply_patch` is offered to any model.
+        names_patches = "apply_patch" in (settings.default_tools or ())
+        coding_tools = (*_BASIC_TOOLS, "apply_patch", "clarify") if names_patches else None
         factories: dict[str, Callable[[], Iterable[object]]] = {
-            "coding": lambda: [built_in.coding(prompt=system_prompt, shell=shell)],
+            "coding": lambda: [
+                built_in.coding(prompt=system_prompt, tools=coding_tools, shell=shell)
+            ],
             "tasks": lambda: [built_in.tasks()],
             "environment": lambda: [built_in.environment()],
             "context_files": lambda: [
@@ -412,6 +417,8 @@ def _tools_other_than(names: Iterable[str]) -> set[str]:
             f"defaultTools has {min(unknown)!r}, which is not a built-in tool. "
             f"Choose from {', '.join(SELECTABLE_TOOLS)}."
         )
+    if {"edit", "write"} <= wanted:
+        wanted.add("apply_patch")
     # These two bring along the tools that manage what they start.
     if "bash" in wanted:
         wanted.update(name for name in SELECTABLE_TOOLS if name.startswith("job_"))

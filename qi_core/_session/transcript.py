@@ -17,6 +17,7 @@ from qi_core._session.log import Log
 from qi_core._session.session import Session
 from qi_core._session.tree import Entry
 from qi_core._session.views import EntryView
+from qi_core._util.patch_format import parse_patch
 from qi_core._util.text_and_json import MAX_DEPTH, Json, as_text, is_too_deep
 
 NO_RESULT = "no result"
@@ -148,6 +149,8 @@ def _block_for(view: EntryView) -> Block | None:
             return Block(kind="assistant", title="Assistant", text=text, time=time)
         case views.ToolOutcome():
             call = call_block(view.name, view.arguments)
+            if call.title == "write" and (changed_lines := _recorded_diff(view.details)):
+                call = attrs.evolve(call, diff=changed_lines)
             problem = "failed" if view.failed else ""
             return attrs.evolve(call, text=printable(view.text), time=time, problem=problem)
         case views.SummaryEntry():
@@ -208,15 +211,40 @@ def call_block(name: object, arguments: Mapping[str, Any]) -> Block:
             changed_lines = diff(rest.pop(old), rest.pop(new))
     if name in ("write", "write_file") and rest.get("content"):
         changed_lines = diff("", rest.pop("content"))
+    subject = subject_of(rest)
+    if name == "apply_patch" and isinstance(rest.get("input"), str):
+        with suppress(ValueError):
+            subject, changed_lines = _describe_patch(rest["input"])
+            del rest["input"]
     return Block(
         kind="tool",
         title=one_line(name) or "unnamed",
-        subject=subject_of(rest),
+        subject=subject,
         command=printable(rest.get("command")),
         arguments=_as_json(rest) if rest else "",
         diff=changed_lines,
         folded=True,
     )
+
+
+def _describe_patch(text: str) -> tuple[str, list[str]]:
+    """Return a patch's paths as one line, and its lines. Its headings count as unchanged lines."""
+    files = parse_patch(text)
+    lines = []
+    for file in files:
+        move = f" -> {file.move_to}" if file.move_to else ""
+        lines.append(f" *** {file.action.title()} {file.path}{move}")
+        for hunk in file.hunks:
+            if file.action == "update":
+                lines.append(" ".join([" @@", *hunk.headings]))
+            lines += hunk.lines
+    return one_line(", ".join(file.path for file in files)), [*map(printable, lines)]
+
+
+def _recorded_diff(details: object) -> list[str]:
+    """Return the lines that a `write` has recorded, which include those that it removed."""
+    lines = details.get("diff") if isinstance(details, dict) else None
+    return [printable(line) or " " for line in lines] if isinstance(lines, list) else []
 
 
 def subject_of(arguments: Mapping[str, Any]) -> str:

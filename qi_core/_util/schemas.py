@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from qi_core._util.text_and_json import is_too_deep
+from qi_core._util.text_and_json import is_too_deep, may_be_container
 from qi_core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -46,13 +46,10 @@ def parse_containers(arguments: Any, root: Mapping[str, Any]) -> Any:
     """
 
     def parse(value: Any, schemas: list[Any]) -> Any:
-        is_json_text = isinstance(value, str) and value[:100].lstrip().startswith(("[", "{"))
-        if not (is_json_text or isinstance(value, dict | list)):
-            return value
-        choices = _choices(schemas, root)
+        choices = _choices(schemas, root) if may_be_container(value) else []
         if not choices:
             return value
-        if is_json_text:
+        if isinstance(value, str):
             value = _container_in(value, choices)
         if isinstance(value, dict):
             return {key: parse(item, _schemas_of_key(choices, key)) for key, item in value.items()}
@@ -121,6 +118,16 @@ def validation_error(error: "pydantic_core.ValidationError") -> ValueError:
     return _error_listing((problem["loc"], problem["msg"]) for problem in error.errors())
 
 
+def not_empty() -> Any:
+    """Return the annotation for a text that may not be empty, which the schema need not say."""
+    import pydantic
+
+    def omit(schema: dict[str, Any]) -> None:
+        schema.pop("minLength", None)
+
+    return pydantic.Field(min_length=1, json_schema_extra=omit)
+
+
 def first_sentence(error: Exception) -> str:
     """Return why pydantic has no schema for a type, without its advice and its link."""
     return str(error).partition("\n")[0].split(". ")[0].rstrip(".")
@@ -145,24 +152,21 @@ def generator_without_titles() -> Any:
     return WithoutTitles
 
 
-@functools.cache
-def generator_for_arguments() -> Any:
-    """Return a pydantic schema generator that also leaves out the null of an optional argument."""
-
-    class ForArguments(generator_without_titles()):  # type: ignore[misc]
-        """Describes `x: int | None = None` as an integer, which the model may leave out."""
-
-        def default_schema(self, schema: Any) -> Any:
-            described = super().default_schema(schema)
-            if described.get("default", ...) is not None:
-                return described
-            del described["default"]
-            choices = [
-                choice for choice in described.get("anyOf", ()) if choice != {"type": "null"}
-            ]
-            if len(choices) == 1:
-                del described["anyOf"]
-                return {**choices[0], **described}
-            return {**described, "anyOf": choices} if choices else described
-
-    return ForArguments
+def without_null_defaults(schema: Any) -> Any:
+    """Return a schema in which `x: int | None = None` is an integer that may be left out."""
+    if isinstance(schema, list):
+        return [without_null_defaults(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    plain = dict(schema)
+    for key in plain.keys() & {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf"}:
+        plain[key] = without_null_defaults(plain[key])
+    for key in plain.keys() & {"properties", "$defs"}:
+        plain[key] = {name: without_null_defaults(inner) for name, inner in plain[key].items()}
+    if plain.get("default", ...) is not None:
+        return plain
+    del plain["default"]
+    choices = [choice for choice in plain.pop("anyOf", ()) if choice != {"type": "null"}]
+    if len(choices) > 1:
+        return {"anyOf": choices, **plain}
+    return {**choices[0], **plain} if choices else plain

@@ -51,6 +51,13 @@ def dump_line(value: Any) -> bytes:
     return line + b"\n"
 
 
+def may_be_container(value: object) -> bool:
+    """Return True for a list or an object, and for a text that starts as their JSON does."""
+    if isinstance(value, str):
+        return value[:100].lstrip().startswith(("[", "{"))
+    return isinstance(value, dict | list)
+
+
 def is_too_deep(value: Any) -> bool:
     """Return whether arrays and objects are nested more than `MAX_DEPTH` levels deep."""
     level = [value]

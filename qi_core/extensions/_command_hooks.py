@@ -260,11 +260,14 @@ class _CommandHooks:
 
     @hookimpl
     async def qi_tool_result(self, call: ToolCall, result: ToolResult, ctx: Context) -> ToolResult:
-        tool = {**_describe_call(call), "output": result.text, "isError": bool(result.error)}
-        if blocked := await self._run_hooks("post_tool_use", ctx, {"tool": tool}):
-            text = f"The call ran, but its result is withheld. {blocked}"
-            return ToolResult(text, error="denied")
-        return attrs.evolve(result, text=tool["output"])
+        output = result.text
+        for made in (call, *call.parts):  # A formatter for `edit` must also run after a patch.
+            tool = {**_describe_call(made), "output": output, "isError": bool(result.error)}
+            if blocked := await self._run_hooks("post_tool_use", ctx, {"tool": tool}):
+                text = f"The call ran, but its result is withheld. {blocked}"
+                return ToolResult(text, error="denied")
+            output = tool["output"]
+        return attrs.evolve(result, text=output)
 
     @hookimpl
     async def qi_turn_end(self, text: str, ctx: Context) -> Stop | None:

@@ -12,6 +12,7 @@ from qi_core import Context, Prompt, Session, Tool, ToolCall, ToolError, ToolRes
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError, WorkspaceError
+from qi_core.extensions._shared import argument_names
 from qi_core.extensions._shared.commands import fill_placeholders
 from qi_core.extensions._shared.paths import compile_globs, glob_variants
 from qi_core.extensions._shared.resources import Document, as_roots, find_resources
@@ -127,7 +128,7 @@ class _SkillsPlugin:
 
     @cached_property
     def _tool(self) -> Tool:
-        @tool(read_only=True, cost="medium")
+        @tool(read_only=True, cost="medium", normalize=argument_names.SKILL)
         async def skill(ctx: Context, name: str, arguments: str = "") -> str:
             """Load the instructions of a listed skill, and then follow them."""
             chosen = self.skills.get(name.removeprefix("/"))
@@ -157,7 +158,7 @@ class _SkillsPlugin:
     @hookimpl
     async def qi_tool_result(self, call: ToolCall, result: ToolResult, ctx: Context) -> None:
         """Start listing a skill once a file tool touches one of the skill's `paths`."""
-        if result.error or call.name not in ("read", "write", "edit", "find"):
+        if result.error or call.name not in ("read", "write", "edit", "apply_patch", "find"):
             return
         waiting = [
             skill
@@ -167,8 +168,9 @@ class _SkillsPlugin:
         if not waiting:
             return
         touched = result.text.split("\n") if call.name == "find" else []
-        with suppress(WorkspaceError):
-            touched.append(await ctx.workspace.resolve(str(call.arguments.get("path", "."))))
+        for part in call.parts or [call]:
+            with suppress(WorkspaceError):
+                touched.append(await ctx.workspace.resolve(str(part.arguments.get("path", "."))))
         for skill in waiting:
             if skill.matches_any(touched):
                 await ctx.append(_ACTIVATED_PREFIX + skill.name, True)

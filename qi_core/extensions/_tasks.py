@@ -16,6 +16,7 @@ from annotated_types import Len, MaxLen
 from qi_core import Context, Session, Tool, ToolError, hookimpl, tool
 from qi_core.commands import Command, CommandUI, Invocation, Outcome, SessionStatus, Table
 from qi_core.errors import ConfigError, InvalidInput
+from qi_core.extensions._shared import argument_names
 from qi_core.extensions._shared.commands import new_session_notices, require_session
 
 TOOL_NAMES = ("task_create", "task_update", "task_get", "task_list", "todo_write")
@@ -123,7 +124,7 @@ async def task_create(
     activeForm: str = "",
     metadata: dict[str, Any] | None = None,
 ) -> str:
-    """Add a task. Use tasks only for work of many steps. activeForm: "Running the tests"."""
+    """Add a task. Use tasks only for work of many steps. activeForm: "Testing"."""
     id = str(_TaskGraph(ctx.session).last_id + 1)
     subject = " ".join(subject.split())
     task = {
@@ -140,7 +141,7 @@ async def task_create(
     return f"Task #{id} created: {subject}"
 
 
-@tool(read_only=True, concurrent=False)
+@tool(read_only=True, concurrent=False, normalize=argument_names.TASK)
 async def task_update(
     ctx: Context,
     id: _TaskId,
@@ -182,7 +183,7 @@ async def task_update(
     return result
 
 
-@tool(read_only=True)
+@tool(read_only=True, normalize=argument_names.TASK)
 async def task_get(ctx: Context, id: _TaskId) -> _Task:
     """Show one task in full."""
     graph = _TaskGraph(ctx.session)

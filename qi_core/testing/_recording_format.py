@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from qi_core._messages import Request
+from qi_core._util.schemas import without_null_defaults
 from qi_core._util.text_and_json import Json, as_objects, as_text, dumps, loads
 from qi_core.masking import Masker
 
@@ -115,7 +116,10 @@ def request_as_lines(request: Json, ignore: Iterable[re.Pattern[str]]) -> list[s
 def _text_blocks(request: Json) -> Iterator[str]:
     yield f"[thinking] {request['thinking']}"
     for tool in request["tools"]:
-        yield f"[tool] {json.dumps(tool.get('function', tool), ensure_ascii=False, indent=1)}"
+        function = dict(tool.get("function", tool))
+        # Recordings of the first release spell out the null of each optional argument.
+        function["parameters"] = without_null_defaults(function.get("parameters"))
+        yield f"[tool] {json.dumps(function, ensure_ascii=False, indent=1)}"
     for message in request["messages"]:
         rest = {key: value for key, value in message.items() if key not in ("role", "content")}
         yield f"[{message.get('role')}] {as_text(rest or None)}".rstrip()

@@ -12,7 +12,7 @@ import os
 import posixpath
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -35,27 +35,52 @@ async def locked_file(
 ) -> AsyncIterator[bytes | None]:
     """Lock a file against other changes, and yield its content, or None if it does not exist.
 
-    Call `workspace.write` or `workspace.remove` inside the block. Keep the block short, and
-    nest blocks in the order of their paths. Raises `WorkspaceError` if the file has more than
-    `limit` bytes, cannot be read, or is still locked after a minute.
+    Call `workspace.write` or `workspace.remove` inside the block, and keep the block short. Raises
+    `WorkspaceError` if the file has more than `limit` bytes, cannot be read, or is still locked
+    after a minute.
     """
-    resolved = await workspace.resolve(path)
+    async with locked_files(workspace, [path], limit=limit) as contents:
+        yield contents[path]
+
+
+@asynccontextmanager
+async def locked_files(
+    workspace: Workspace, paths: Iterable[str], *, limit: int
+) -> AsyncIterator[dict[str, bytes | None]]:
+    """Lock several files as `locked_file` does, and yield the content of each by its path.
+
+    Use this and not nested blocks, in which two changes could wait for each other's locks.
+    """
+    resolved = {path: await workspace.resolve(path) for path in paths}
+    path_of = {file: path for path, file in resolved.items()}
+    # Everyone takes path locks before disk locks, and each kind in the order of the folders.
+    files = sorted(path_of, key=lambda file: posixpath.split(_absolute(workspace, file)))
     async with AsyncExitStack() as locks:
-        try:
-            absolute = posixpath.join(workspace.root, resolved)
-            await acquire(locks.enter_context(_path_lock(absolute)))
-        except OSError as error:
-            raise WorkspaceError(f"{path} cannot be locked: {error.strerror}.") from error
+        for file in files:
+            try:
+                await acquire(locks.enter_context(_path_lock(_absolute(workspace, file))))
+            except OSError as error:
+                problem = f"{path_of[file]} cannot be locked: {error.strerror}."
+                raise WorkspaceError(problem) from error
         if lock_file := getattr(workspace, "lock_file", None):
-            await locks.enter_async_context(lock_file(path))
-        try:
-            content = await workspace.read(path, limit=limit)
-        except WorkspaceError as error:
-            is_missing = isinstance(error.__cause__, FileNotFoundError)
-            if not is_missing and await _may_exist(workspace, resolved):
-                raise
-            content = None
-        yield content
+            for file in files:
+                await locks.enter_async_context(lock_file(path_of[file]))
+        contents = {file: await _content(workspace, path_of[file], file, limit) for file in files}
+        yield {path: contents[file] for path, file in resolved.items()}
+
+
+def _absolute(workspace: Workspace, file: str) -> str:
+    return posixpath.normpath(posixpath.join(workspace.root, file))
+
+
+async def _content(workspace: Workspace, path: str, resolved: str, limit: int) -> bytes | None:
+    try:
+        return await workspace.read(path, limit=limit)
+    except WorkspaceError as error:
+        is_missing = isinstance(error.__cause__, FileNotFoundError)
+        if not is_missing and await _may_exist(workspace, resolved):
+            raise
+        return None
 
 
 def replace_file(

@@ -401,3 +401,21 @@ async def test_cd_keeps_other_folders_sessions_out(project, acme, tmp_path):
             with pytest.raises(RequestError, match="works only there"):
                 await refused
         await client.load(ours)
+
+
+async def test_a_patch_is_shown_as_diffs_before_it_is_allowed(project, acme, configure):
+    settings = {"defaultTools": ["apply_patch"], "permissions": {"ask": ["edit"]}}
+    configure(settings={"defaultModel": "acme/m", **settings})
+    write(project / "a", "old\n")
+    patch = "*** Begin Patch\n*** Update File: a\n-old\n+new\n*** Add File: b\n+made\n*** End Patch"
+    acme.will(calls("apply_patch", input=patch), says("ok"))
+    async with editor(project) as client:
+        client.choices = ["allow_once"]
+        assert await client.say(await client.new(), "Go") == "end_turn"
+    diffs = [
+        {"type": "diff", "path": str(project / "a"), "oldText": "old", "newText": "new"},
+        {"type": "diff", "path": str(project / "b"), "newText": "made\n"},
+    ]
+    [call] = client.calls()
+    assert client.asked[0]["content"] == call["content"] == diffs
+    assert (call["kind"], call["status"]) == ("edit", "completed")

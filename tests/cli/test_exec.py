@@ -456,3 +456,18 @@ def test_answer_is_appended_to_an_open_file(endpoint, project, rest, logged):
 def test_malformed_key_is_traced_to_the_caller(run, monkeypatch):
     monkeypatch.setenv("CODEX_API_KEY", "sk-with a-space")
     assert "from the calling program" in run("Go", code=2)[0]["message"]
+
+
+def test_a_patch_is_one_file_change_with_each_file_and_its_kind(
+    run, endpoint, project, monkeypatch
+):
+    monkeypatch.setenv("OPENAI_MODEL", "gpt-4.1")
+    for name in ("kept", "gone"):
+        (project / name).write_text("old\n")
+    files = "*** Update File: kept\n-old\n+new\n*** Add File: made\n+new\n*** Delete File: gone"
+    patch = f"*** Begin Patch\n{files}\n*** End Patch"
+    endpoint.will(calls("apply_patch", input=patch), says("ok"))
+    [item] = items(run("--full-auto", "Go"), "file_change")
+    kinds = {"kept": "update", "made": "add", "gone": "delete"}
+    expected = [{"path": str(project / name), "kind": kind} for name, kind in kinds.items()]
+    assert (item["changes"], item["status"]) == (expected, "completed")

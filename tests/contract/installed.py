@@ -7,7 +7,9 @@ import tempfile
 from importlib.resources import files
 from pathlib import Path
 
-from support.provider import Provider, calls, says
+# The package `support` needs pytest, which is not installed here. This one module does not.
+sys.path.append(str(Path(__file__).parents[1] / "support"))
+from provider import Provider, calls, says
 
 for package in ("qi_core", "qi_cli"):
     marker = Path(str(files(package) / "py.typed"))

@@ -82,7 +82,7 @@ def test_what_only_looks_like_a_command_is_a_prompt(qi, own):
         assert last_prompt(own) == (" ".join(words) or "/usage")
     for line, why in {
         "/nothing": "The commands are",
-        "/compct now": "Is /compact meant",
+        "/compct now": "Did you mean /compact?",
         "/thinking hard": "not a thinking level",
         "/cache maybe": "not a cache mode",
         "/model nobody/knows": "is not known",

@@ -1,13 +1,17 @@
 """`coding()`, and its tools read, ls, write and edit."""
 
+import copy
+import json
 import os
 import random
+import re
 import stat
 
 import pytest
-from support import tool_entries, use
+from support import tool_entries, use, write
 
 from qi_core import Limits, Runtime
+from qi_core.chat import transcript
 from qi_core.errors import ConfigError
 from qi_core.extensions import coding
 from qi_core.testing import Call, ScriptedModel
@@ -20,12 +24,12 @@ async def test_coding_brings_a_prompt_and_tools_with_the_argument_names_of_qi(pr
     assert request.messages[0]["content"].endswith(f"Working directory: {project}")
     functions = [offered["function"] for offered in request.tools]
     assert {f["name"]: " ".join(sorted(f["parameters"]["properties"])) for f in functions} == {
-        "read": "encoding end_line path start_line",
+        "read": "encoding end_line line_numbers path start_column start_line",
         "ls": "path",
         "find": "path pattern",
-        "grep": "context ignore_case max_count path pattern",
+        "grep": "after before context files_only glob ignore_case literal max_count path pattern",
         "write": "content encoding path",
-        "edit": "encoding new_text old_text path",
+        "edit": "encoding new_text old_text path replace_all",
         "bash": "background command cwd env stdin timeout",
         "clarify": "question",
         "job_status": "id wait",
@@ -178,3 +182,150 @@ async def test_write_through_a_dangling_link_out_of_the_workspace(project, path)
     (project / "link").symlink_to(outside := project.with_name("absent"))
     entry = await use(project, "write", path=path, content="x")
     assert ("outside the workspace" in entry["seen"], outside.exists()) == (True, False)
+
+
+async def test_replace_all_changes_every_match_and_keeps_each_line_ending(project):
+    (project / "f").write_bytes(b"a\r\nb aaa\nc a\nb")
+    entry = await use(project, "edit", path="f", old_text="a\nb", new_text="x\ny", replace_all=True)
+    assert entry["seen"] == "Edited f at 2 places (lines 1 and 3)."
+    await use(project, "edit", path="f", old_text="aa", new_text="aaa", replace_all=True)
+    assert (project / "f").read_bytes() == b"x\r\ny aaaa\nc x\ny"
+
+
+async def test_several_matches_are_counted_and_none_is_changed(project):
+    (project / "f").write_text("same\n" * 12)
+    seen = (await use(project, "edit", path="f", old_text="same", new_text="other"))["seen"]
+    assert "12 places (lines 1, 2, 3, 4, 5, 6, 7, 8, 9, 10 and more)" in seen
+    assert ("replace_all" in seen, (project / "f").read_text()) == (True, "same\n" * 12)
+
+
+@pytest.mark.parametrize(
+    ("old_text", "says"),
+    [
+        (
+            "def total(items):\n    return sum(items)",
+            "differ in whitespace:\n300\tfiller_299 = 0\n301",
+        ),
+        (
+            "return sum(itmes)",
+            "The nearest lines:\n301\tdef total(items):\n302\t\treturn sum(items)",
+        ),
+        ("301\tdef total(items):", "301\tdef total(items):\n302\t"),
+        ("import antigravity", "No lines are near it."),
+    ],
+)
+async def test_a_miss_shows_the_nearest_lines_and_applies_no_guess(project, old_text, says):
+    filler = "".join(f"filler_{number} = 0\n" for number in range(300))
+    text = f"{filler}def total(items):\n\treturn sum(items)\n{filler}"
+    (project / "f").write_text(text)
+    entry = await use(project, "edit", path="f", old_text=old_text, new_text="x")
+    assert (says in entry["seen"], (project / "f").read_text()) == (True, text)
+
+
+async def test_a_long_miss_is_shown_from_the_line_that_differs(project):
+    lines = [f"value_{number} = {number}" for number in range(200)]
+    (project / "f").write_text("\n".join(lines))
+    old_text = "\n".join(lines[10:150]).replace("= 100", "= 7")
+    seen = (await use(project, "edit", path="f", old_text=old_text, new_text="x"))["seen"]
+    assert ("101\tvalue_100 = 100" in seen, seen.count("\n")) == (True, 30)
+
+
+async def test_a_write_over_a_file_reports_the_lines_that_it_removed(project):
+    (project / "f").write_text("a\nb\nc\nd\n")
+    model = ScriptedModel(Call("write", {"path": "f", "content": "a\nnew\nd\n"}), "done")
+    result = await Runtime(model=model, cwd=project, extensions=[coding()]).run("go")
+    [block] = [block for block in await transcript(result.session) if block.kind == "tool"]
+    assert block.text == "Wrote 8 bytes to f. Lines: 1 added, 2 removed."
+    assert block.diff == [" a", "-b", "-c", "+new", " d"]
+
+
+async def test_read_numbers_the_lines_on_request_and_still_fits(project):
+    (project / "f").write_text("x\n" * 20_000)
+    seen = (await use(project, "read", path="f", start_line=9, line_numbers=True))["seen"]
+    *lines, _, footer = seen.split("\n")
+    assert lines == [f"{number}\tx" for number in range(9, 9 + len(lines))]
+    assert footer.endswith(f"start_line={9 + len(lines)}.]")
+
+
+async def test_following_the_footers_of_read_gives_all_of_a_very_long_line(project):
+    text = "short\n" + "".join(f"{number}é," for number in range(20_000)) + "\nlast"
+    (project / "f").write_text(text)
+    whole, position = "", {}
+    while True:
+        seen = (await use(project, "read", path="f", **position))["seen"]
+        piece, _, footer = seen.partition("\n\n[")
+        whole += piece if "start_column" in position or not whole else f"\n{piece}"
+        position = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", footer)}
+        if not position:
+            break
+    assert whole == text
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("src/utils.py", "src/util.py"),
+        ("util.py", "src/util.py"),
+        ("src/util.ts", "src/util.py"),
+        ("ignored/notes.md", "ignored/NOTES.md"),
+        ("caf\u00e9/menu", "cafe\u0301/menu (spelt 'cafe\\u0301/menu')"),
+        ("at 9 PM.txt", "at 9\u202fPM.txt (spelt 'at 9\\u202fPM.txt')"),
+        ("unrelated", None),
+    ],
+)
+async def test_a_missing_file_is_told_similar_ones(project, typed, meant):
+    for name in ("src/util.py", "ignored/NOTES.md", "cafe\u0301/menu", "at 9\u202fPM.txt"):
+        write(project / name, "x")
+    write(project / ".gitignore", "ignored/")
+    expected = f"{typed}: No such file or directory." + (f" Did you mean {meant}?" if meant else "")
+    assert (await use(project, "read", path=typed))["seen"] == expected
+    assert (await use(project, "edit", path=typed, old_text="x", new_text="y"))["seen"] == expected
+
+
+NOTEBOOK = {
+    "cells": [
+        {"cell_type": "markdown", "metadata": {}, "source": ["# Café"]},
+        {
+            "cell_type": "code",
+            "metadata": {},
+            "outputs": [
+                {"output_type": "stream", "name": "stdout", "text": ["1\n"]},
+                {"output_type": "display_data", "data": {"image/png": "AAAA" * 9000}},
+                {
+                    "output_type": "error",
+                    "ename": "E",
+                    "evalue": "no",
+                    "traceback": ["\x1b[31mE: no"],
+                },
+            ],
+            "source": ['name = "é"\n', "print(len(name))"],
+        },
+    ],
+    "nbformat": 4,
+}
+
+
+@pytest.mark.parametrize("layout", [{"indent": 1, "ensure_ascii": False}, {}])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+async def test_a_notebook_is_read_and_edited_as_cells(project, layout, newline):
+    file = project / "n.ipynb"
+    file.write_text(json.dumps(NOTEBOOK, **layout), encoding="utf-8-sig", newline=newline)
+    assert (await use(project, "read", path="n.ipynb"))["seen"].split("\n") == [
+        *("[cell 1: markdown]", "# Café", "[cell 2: code]", 'name = "é"', "print(len(name))"),
+        *("[output]", "1", "[output]", "(image/png is not shown)", "[output]", "E: no"),
+    ]
+    await use(project, "edit", path="n.ipynb", old_text='"é"\nprint(', new_text='"\\n"\nx = 1\nf(')
+    expected = copy.deepcopy(NOTEBOOK)
+    expected["cells"][1]["source"] = ['name = "\\n"\n', "x = 1\n", "f(len(name))"]
+    assert file.read_bytes().decode("utf-8-sig") == json.dumps(expected, **layout).replace(
+        "\n", newline
+    )
+
+
+async def test_a_notebook_is_not_replaced_by_its_cells_and_a_broken_one_is_read_as_text(project):
+    (project / "n.ipynb").write_text(json.dumps(NOTEBOOK))
+    entry = await use(project, "write", path="n.ipynb", content="[cell 1: code]\nprint(1)")
+    assert "would no longer be a notebook" in entry["seen"]
+    assert json.loads((project / "n.ipynb").read_text()) == NOTEBOOK
+    (project / "n.ipynb").write_text('{"cells": [')
+    assert (await use(project, "read", path="n.ipynb"))["seen"] == '{"cells": ['

@@ -12,7 +12,7 @@ from qi_core import Context, Runtime, Sessions, TextDelta, tool
 from qi_core.errors import ModelError, StoreError
 from qi_core.events import ThinkingDelta, ToolProgress
 from qi_core.extensions import coding
-from qi_core.extensions._coding import files
+from qi_core.extensions._coding import editing
 from qi_core.extensions._shared import text as file_text
 from qi_core.models import ChatCompletions
 from qi_core.stores import JsonlStore, SqliteStore
@@ -39,10 +39,9 @@ def test_edit_is_the_same_wherever_a_block_ends(monkeypatch, size):
     def outcomes():
         for data in samples():
             for old in (b"a", b"\n", b"a\n", b"\nb", b"aa"):
-                try:
-                    yield files._replace("file", data, old, b"x\ny")
-                except Exception as error:
-                    yield str(error)
+                starts = editing._find(data, old, may_overlap=False)
+                yield editing._line_numbers(data, starts)
+                yield editing._replace(data, starts, len(old), b"x\ny")
 
     whole = [*outcomes()]
     monkeypatch.setattr(file_text, "_BLOCK_BYTES", size)

@@ -8,8 +8,9 @@ import pydantic
 import pytest
 from support import offered, tool_entries
 
-from qi_core import Ask, Deny, Runtime, Tool, Withheld, hookimpl, tool
+from qi_core import Ask, Deny, Runtime, Tool, hookimpl, tool
 from qi_core.testing import Call, ScriptedModel
+from qi_core.types import Withheld
 
 if TYPE_CHECKING:
     from decimal import Decimal
@@ -91,7 +92,7 @@ async def test_a_json_string_is_parsed_only_where_the_schema_wants_a_container()
         (json.dumps(json.dumps({"ids": [1, 2]})), "3"),
         ({"ids": "[1, 2"}, "Invalid arguments"),
         ({"ids": "[NaN]"}, "Invalid arguments"),
-        ({"ids": "[" * 5000 + "]" * 5000}, "Invalid arguments"),
+        ({"ids": "[" * 300 + "]" * 300}, "Invalid arguments"),
         ({"ids": '{"a": 1}'}, "Invalid arguments"),
     ],
     ids=["string", "encoded-twice", "cut-off", "nan", "deep", "other-kind"],

@@ -6,7 +6,7 @@ import pytest
 from support import png, said
 from support.provider import calls, chunk, openai, refusal, says
 
-from qi_core import Attachment, Prompt, Retry, Runtime, hookimpl
+from qi_core import Attachment, Prompt, Retry, Runtime, hookimpl, tool
 from qi_core.errors import ConfigError, ModelError
 from qi_core.extensions import coding, environment, subagents
 from qi_core.models import ChatCompletions, Price
@@ -155,3 +155,17 @@ async def test_the_report_of_a_subagent_is_replayed(file, project, report):
     recorder = RecordingModel(ScriptedModel(dig, report, "Done."), file)
     await run(recorder, project, extensions=[subagents()])
     assert (await run(ReplayModel(file), project, extensions=[subagents()])).text == "Done."
+
+
+async def test_a_recording_whose_schemas_spell_out_null_still_replays(record, project, file):
+    @tool
+    def search(limit: int | None = None): ...
+
+    await record(says("Found."), tools=[search])
+    plain = '"limit":{"type":"integer"}'
+    spelt_out = '"limit":{"anyOf":[{"type":"integer"},{"type":"null"}],"default":null}'
+    assert plain in file.read_text()
+    file.write_text(file.read_text().replace(plain, spelt_out))
+    assert (
+        await run(ReplayModel(file, placeholders={"cwd": project}), project, tools=[search])
+    ).text == "Found."

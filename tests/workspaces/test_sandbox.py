@@ -172,7 +172,10 @@ def test_a_turn_does_not_resume_in_a_weaker_sandbox(qi, endpoint, configure, pro
     assert qi("-p", "--sandbox", "read-only", "go").returncode == 3
     for arguments in (["/approve"], ["--sandbox", "workspace-write", "/continue"]):
         done = qi("-c", "-p", *arguments)
-        assert (done.returncode, b"was confined (sandbox, read-only" in done.stderr) == (2, True)
+        assert (done.returncode, b"restricted workspace (sandbox, read-only" in done.stderr) == (
+            2,
+            True,
+        )
     assert qi("-c", "-p", "--sandbox", "read-only", "/continue").stdout == b"ok\n"
     assert "Read-only" in endpoint.last.body["messages"][-1]["content"]
     assert [*project.iterdir()] == []

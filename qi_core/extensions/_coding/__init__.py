@@ -4,14 +4,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Annotated
 
-from annotated_types import MinLen
-
 from qi_core import Ask, Context, Tool, hookimpl, tool
+from qi_core._util.schemas import not_empty
 from qi_core.commands import Command
 from qi_core.errors import ConfigError
-from qi_core.extensions._coding.files import edit, ls, read, write
+from qi_core.extensions._coding.editing import edit, write
 from qi_core.extensions._coding.jobs import ShellJobs, job_tools
+from qi_core.extensions._coding.patching import apply_patch, is_trained_on_patches
 from qi_core.extensions._coding.prompt import default_parts
+from qi_core.extensions._coding.reading import ls, read
 from qi_core.extensions._coding.search import find, grep
 from qi_core.extensions._coding.shell import Shell, shell_tool
 from qi_core.extensions._shared.background import SharedLifespan
@@ -21,7 +22,7 @@ from qi_core.masking import Masker
 __all__ = ["TOOL_NAMES", "Shell", "coding"]
 
 TOOL_NAMES = (
-    *("read", "ls", "find", "grep", "write", "edit", "bash", "clarify"),
+    *("read", "ls", "find", "grep", "write", "edit", "apply_patch", "bash", "clarify"),
     *("job_status", "job_tail", "job_kill", "job_list"),
 )
 
@@ -31,8 +32,8 @@ TOOL_NAMES = (
     concurrent=False,
     approval=lambda arguments: Ask(question=arguments["question"]),
 )
-async def clarify(ctx: Context, question: Annotated[str, MinLen(1)]) -> str | None:
-    """Ask the user one question, only if you cannot sensibly go on without the answer."""
+async def clarify(ctx: Context, question: Annotated[str, not_empty()]) -> str | None:
+    """Ask the user one question, only if you cannot go on without the answer."""
     return ctx.answer
 
 
@@ -41,7 +42,10 @@ class _Coding:
 
     __name__ = "coding"
 
-    def __init__(self, prompt: str | None, tools: Sequence[Tool], jobs: ShellJobs) -> None:
+    def __init__(
+        self, prompt: str | None, tools: Sequence[Tool], jobs: ShellJobs, always_patches: bool
+    ) -> None:
+        self._always_patches = always_patches
         self._prompt = prompt
         self._tools = tools
         self._jobs = jobs
@@ -50,6 +54,15 @@ class _Coding:
     @hookimpl
     def qi_tools(self) -> Sequence[Tool]:
         return self._tools
+
+    @hookimpl(tryfirst=True)
+    def qi_offer_tools(self, tools: Sequence[Tool], ctx: Context) -> list[Tool] | None:
+        """Keep `apply_patch` from a model that does not know its format, and that has `edit`."""
+        if self._always_patches or is_trained_on_patches(ctx.model.name):
+            return None
+        if not any(candidate.name == edit.name for candidate in tools):
+            return None
+        return [candidate for candidate in tools if candidate.function is not apply_patch.function]
 
     @hookimpl
     def qi_instructions(self, tools: Sequence[Tool], ctx: Context) -> dict[str, str] | None:
@@ -85,20 +98,21 @@ def coding(
 ) -> object:
     """Return the plugin that makes a model a coding agent: a system prompt, tools and `/jobs`.
 
-    The tools are `read`, `ls`, `find`, `grep`, `write`, `edit`, `bash` and `clarify`. Four `job_*`
-    tools come with `bash`. None of them asks for approval; add `permissions()` for that.
+    The tools are `read`, `ls`, `find`, `grep`, `write`, `edit`, `apply_patch`, `bash` and
+    `clarify`. Four `job_*` tools come with `bash`. None of them asks for approval; add
+    `permissions()` for that. `apply_patch` is for OpenAI's models, unless `tools` names it.
 
     Args:
         prompt: Replaces the system prompt. The working directory is added after it. An empty
             string leaves out both.
-        tools: Which of the eight tools to keep, by name. Any other name raises `ConfigError`.
+        tools: Which of the nine tools to keep, by name. Any other name raises `ConfigError`.
         shell: How `bash` runs commands.
     """
     shell = shell or Shell()
     if not isinstance(shell, Shell):
         raise ConfigError('shell= takes a Shell, such as Shell(program="zsh").')
     jobs = ShellJobs(shell.folder, shell.keep_jobs, shell.masker or Masker())
-    all_tools = [read, ls, find, grep, write, edit, shell_tool(shell, jobs), clarify]
+    all_tools = [read, ls, find, grep, write, edit, apply_patch, shell_tool(shell, jobs), clarify]
     available = {coding_tool.name: coding_tool for coding_tool in all_tools}
     names = list(available) if tools is None else check_names("tools", tools)
     for name in names:
@@ -107,4 +121,4 @@ def coding(
     chosen = [available[name] for name in available if name in names]
     if "bash" in names:
         chosen += job_tools(jobs)
-    return _Coding(prompt, chosen, jobs)
+    return _Coding(prompt, chosen, jobs, tools is not None and apply_patch.name in names)

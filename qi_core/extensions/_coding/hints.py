@@ -19,6 +19,8 @@ from qi_core.extensions._coding import ripgrep, walk
 from qi_core.extensions._shared.text import iter_lines, mask_file
 from qi_core.masking import Masker
 
+MAX_PLACES = 10
+
 _MAX_SIMILAR_FILES = 3
 _LISTING_SECONDS = 2
 _MAX_COMPARED_NAMES = 2000
@@ -47,8 +49,12 @@ async def no_such_file(workspace: Workspace, path: str) -> ToolError:
 
 async def with_similar_files(workspace: Workspace, path: str, error: WorkspaceError) -> Exception:
     """Return the error of `no_such_file` if that is why an operation failed, or else `error`."""
-    is_missing = isinstance(error.__cause__, FileNotFoundError) or "No such file" in str(error)
-    return await no_such_file(workspace, path) if is_missing else error
+    return await no_such_file(workspace, path) if is_missing(error) else error
+
+
+def is_missing(error: WorkspaceError) -> bool:
+    """Return True if an operation failed because its path does not exist."""
+    return isinstance(error.__cause__, FileNotFoundError) or "No such file" in str(error)
 
 
 async def _paths_beside(workspace: Workspace, path: str) -> list[str]:
@@ -104,6 +110,18 @@ def _spelt_out(path: str) -> str:
     """Return a path, with its escapes too if it has a character that looks like another."""
     is_plain = path.isprintable() and unicodedata.is_normalized("NFKC", path)
     return path if is_plain else f"{path} (spelt {path!a})"
+
+
+def places(lines: Sequence[int], count: int) -> str:
+    """Describe `count` places in a file, given the lines of at least the first `MAX_PLACES`."""
+    if count == 1:
+        return f"line {lines[0]}"
+    listed = [*map(str, dict.fromkeys(lines[:MAX_PLACES]))]
+    if count > MAX_PLACES:
+        listed.append("more")
+    *others, last = listed
+    where = f"lines {', '.join(others)} and {last}" if others else f"line {last}"
+    return f"{count:,} places ({where})"
 
 
 def nearest_lines(data: bytes, wanted: str, mask: Callable[[str], str]) -> str:

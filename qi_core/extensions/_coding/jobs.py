@@ -25,6 +25,7 @@ from qi_core.commands import Invocation, Outcome, Table
 from qi_core.entries import CustomEntry
 from qi_core.errors import InvalidInput
 from qi_core.extensions._coding.job_folder import CommandSpec, ShellJobFolder
+from qi_core.extensions._shared import argument_names
 from qi_core.extensions._shared.commands import new_session_notices
 from qi_core.masking import Masker
 from qi_core.workspaces import LocalWorkspace
@@ -300,15 +301,15 @@ def _read_output(folder: ShellJobFolder, offset: int | None, max_bytes: int) -> 
 def job_tools(jobs: ShellJobs) -> list[Tool]:
     """Return the tools with which the model watches and ends its jobs."""
 
-    @tool(read_only=True, timeout=1900)
+    @tool(read_only=True, timeout=1900, normalize=argument_names.JOB)
     async def job_status(ctx: Context, id: int, wait: Annotated[float, Ge(0), Le(1800)] = 0) -> str:
-        """Show a job's status and last lines, after waiting up to that many seconds for its end."""
+        """Show a job's status and last lines, after up to wait seconds for its end."""
         job, folder = jobs.find(ctx.session, id)
         await folder.wait(wait)
         status = jobs.show(ctx.session, job | folder.state())
         return f"{status}\n{_read_output(folder, None, _STATUS_TAIL_BYTES)}"
 
-    @tool(read_only=True)
+    @tool(read_only=True, normalize=argument_names.JOB)
     async def job_tail(
         ctx: Context,
         id: int,
@@ -320,7 +321,7 @@ def job_tools(jobs: ShellJobs) -> list[Tool]:
         room = max(ctx.limits.result_chars - _FOOTER_CHARS, 1)
         return _read_output(folder, offset, min(max_bytes, room))
 
-    @tool
+    @tool(normalize=argument_names.JOB)
     async def job_kill(ctx: Context, id: int) -> str:
         """End a job, and all that it started."""
         return jobs.show(ctx.session, await jobs.stop(ctx.session, id))

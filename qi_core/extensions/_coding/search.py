@@ -9,9 +9,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Annotated
 
-from annotated_types import Ge, Le, MinLen
+from annotated_types import Ge, Le
 
 from qi_core import Context, ToolError, Workspace, tool
+from qi_core._util.schemas import not_empty
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding import hints, ripgrep, walk
 from qi_core.extensions._shared import argument_names
@@ -68,8 +69,8 @@ def _compile_glob(workspace: Workspace, pattern: str) -> Callable[[str], bool]:
 
 
 @tool(read_only=True, cost="low", normalize=argument_names.FIND)
-async def find(ctx: Context, pattern: Annotated[str, MinLen(1)], path: str = ".") -> str:
-    """Find files by a glob: *.{py,md} at any depth, or src/**/*.py from path. Obeys .gitignore."""
+async def find(ctx: Context, pattern: Annotated[str, not_empty()], path: str = ".") -> str:
+    """Find files by glob: *.{py,md} at any depth, src/**/*.py from path. Obeys .gitignore."""
     async with search_deadline(ctx):
         try:
             folder, files = await files_under(ctx.workspace, path)
@@ -92,7 +93,7 @@ async def find(ctx: Context, pattern: Annotated[str, MinLen(1)], path: str = "."
 @tool(read_only=True, cost="medium", normalize=argument_names.GREP)
 async def grep(
     ctx: Context,
-    pattern: Annotated[str, MinLen(1)],
+    pattern: Annotated[str, not_empty()],
     path: str = ".",
     glob: str | None = None,
     literal: bool = False,
@@ -103,7 +104,7 @@ async def grep(
     after: _LineCount | None = None,
     max_count: Annotated[int, Ge(1)] = 100,
 ) -> str:
-    """Search files for a regular expression. Obeys .gitignore. context, before and after: lines."""
+    """Search files for a regular expression. Obeys .gitignore."""
     if files_only:
         before = after = 0
     around = context or 0

@@ -30,6 +30,7 @@ from qi_core.extensions._coding.cautions import destructive_effect
 from qi_core.extensions._coding.job_folder import CommandSpec, TooMuchOutput
 from qi_core.extensions._coding.jobs import ShellJobs
 from qi_core.extensions._coding.output import CommandOutput
+from qi_core.extensions._shared import argument_names
 from qi_core.extensions._shared.shell_words import parse_pipelines
 from qi_core.masking import Masker
 from qi_core.workspaces import LocalWorkspace
@@ -103,7 +104,12 @@ def shell_tool(shell: Shell, jobs: ShellJobs) -> Tool:
     limit = int(shell.max_timeout) if shell.max_timeout % 1 == 0 else shell.max_timeout
     runner = _Runner(shell, program, jobs)
 
-    @tool(description=description, timeout=shell.max_timeout + 60, cost="high")
+    @tool(
+        description=description,
+        timeout=shell.max_timeout + 60,
+        cost="high",
+        normalize=argument_names.shell_names(shell.max_timeout),
+    )
     async def bash(
         ctx: Context,
         command: str,

@@ -13,11 +13,11 @@ from qi_core import Entry
 from qi_core.entries import ToolOutcome, ToolStep, UserMessage
 from qi_core.extensions._shared.text import decode_text, is_large
 
-_FILE_TOOLS = ("read", "write", "edit")
+_FILE_TOOLS = ("read", "write", "edit", "apply_patch")
 
 
 class FileAccess(TypedDict):
-    """The `details` of a file tool's result."""
+    """The `details` of a file tool's result. A patch has one for each file, under `files`."""
 
     file: str
     """The `path_digest` of the resolved path."""
@@ -106,8 +106,14 @@ def _accesses(branch: Sequence[Entry], root: str, file: str) -> Iterator[FileAcc
         view = entry.view
         if isinstance(view, ToolOutcome):
             details = view.details if view.name in _FILE_TOOLS else None
-            if isinstance(details, dict) and details.get("file") == digest and "version" in details:
-                in_step.append(cast(FileAccess, details))
+            accesses = details.get("files", [details]) if isinstance(details, dict) else None
+            for access in accesses if isinstance(accesses, list) else ():
+                if (
+                    isinstance(access, dict)
+                    and access.get("file") == digest
+                    and "version" in access
+                ):
+                    in_step.append(cast(FileAccess, access))
         elif isinstance(view, ToolStep):
             yield from in_step
             in_step = []

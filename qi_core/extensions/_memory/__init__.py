@@ -10,9 +10,10 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from annotated_types import Len
+from annotated_types import MaxLen
 
 from qi_core import Context, Tool, ToolError, hookimpl, tool
+from qi_core._util.schemas import not_empty
 from qi_core.commands import Command, Invocation, Outcome, Table
 from qi_core.config import Config, Section
 from qi_core.errors import InvalidInput
@@ -39,10 +40,10 @@ def _make_tools(folder: MemoryFolder) -> list[Tool]:
     @tool
     def memory_write(
         ctx: Context,
-        name: Annotated[str, Len(1, 100)],
-        description: Annotated[str, Len(1, 300)],
+        name: Annotated[str, not_empty(), MaxLen(100)],
+        description: Annotated[str, not_empty(), MaxLen(300)],
         type: Literal["user", "feedback", "project", "reference"],
-        content: Annotated[str, Len(1, 100_000)],
+        content: Annotated[str, not_empty(), MaxLen(100_000)],
     ) -> str:
         """Save a note for later sessions, in place of one with that name.
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from qi_core import Ask, Attachment, Context, Deny, Tool, ToolCall, Workspace, hookimpl
 from qi_core.errors import ConfigError
-from qi_core.extensions._permissions.rules import Rule, file_changes, rules_allow
+from qi_core.extensions._permissions.rules import Rule, file_change, rules_allow
 from qi_core.extensions._shared.tool_names import is_unknown_tool, matches_name, misspelt_tool
 
 PermissionDefault = Literal["allow", "ask", "deny"]
@@ -48,7 +48,9 @@ class _Permissions:
         ask_patterns = [rule for rule in self._ask if rule.pattern]
         if rule := await _first_match(ask_patterns, call, workspace):
             return Ask(f"The rule {rule.text} asks.")
-        allow_rules = [rule for rule in self._allow if self._allow_rule_is_for(rule, call.name)]
+        if call.parts:
+            return None  # The other rules and the default apply to each part, which comes next.
+        allow_rules = [rule for rule in self._allow if self._allow_rule_is_for(rule, call)]
         if await rules_allow([rule for rule in allow_rules if rule.pattern], call, workspace):
             return None
         ask_whole_tools = [rule for rule in self._ask if not rule.pattern]
@@ -62,15 +64,18 @@ class _Permissions:
             return Ask("No rule allows this.")
         return None
 
-    def _allow_rule_is_for(self, rule: Rule, tool: str) -> bool:
-        """Return True if an `allow` rule applies to a tool.
+    def _allow_rule_is_for(self, rule: Rule, call: ToolCall) -> bool:
+        """Return True if an `allow` rule applies to a call's tool.
 
         A name is not taken as an alias if a tool really has that name. A rule that allows the
         host's own tool `shell` must not allow `bash`.
         """
+        # A file that a patch adds has a part for `edit` too, which whoever may write it may do.
+        if call.part_of and call.name == "edit" and rule.is_for_file_changes:
+            return True
         if rule.tool in self._tool_names:
-            return matches_name(tool, rule.tool)
-        return rule.is_for(tool)
+            return any(matches_name(tool, rule.tool) for tool in _names_of(call))
+        return any(map(rule.is_for, _names_of(call)))
 
     async def _is_out_of_bounds(
         self, allow_rules: Sequence[Rule], call: ToolCall, workspace: Workspace
@@ -80,10 +85,10 @@ class _Permissions:
         `allow_rules` are the rules for the call's own tool, none of which has allowed the call.
         """
         change_rules = [rule for rule in self._allow if rule.is_for_file_changes]
-        changes = file_changes(call)
-        if not (change_rules and changes):
+        change = file_change(call)
+        if not (change_rules and change):
             return bool(allow_rules)
-        return not all([await rules_allow(change_rules, change, workspace) for change in changes])
+        return not await rules_allow(change_rules, change, workspace)
 
     @hookimpl(trylast=True)
     async def qi_attach(self, attachments: Sequence[Attachment], ctx: Context) -> list[Attachment]:
@@ -138,12 +143,17 @@ class _Permissions:
         return [tool for tool in tools if tool.name not in self._withheld]
 
 
+def _names_of(call: ToolCall) -> list[str]:
+    """Return the tools whose rules apply: the call's own, and that of the call it is a part of."""
+    return [call.name, call.part_of] if call.part_of else [call.name]
+
+
 async def _first_match(rules: Sequence[Rule], call: ToolCall, workspace: Workspace) -> Rule | None:
     """Return the first `deny` or `ask` rule that may match the call, or a file that it changes."""
     for rule in rules:
-        candidates = [call] if rule.is_for(call.name) else []
-        if rule.is_for_file_changes:
-            candidates += file_changes(call)
+        candidates = [call] if any(map(rule.is_for, _names_of(call))) else []
+        if rule.is_for_file_changes and (change := file_change(call)):
+            candidates.append(change)
         for candidate in candidates:
             if await rule.may_match(candidate, workspace):
                 return rule
@@ -161,7 +171,8 @@ def permissions(
 
     A rule is `tool`, `tool(pattern)` or `tool.argument(pattern)`. Anything else raises
     `ConfigError`. If a rule misspells a tool or an argument, starting the runtime raises
-    `ConfigError`. A rule about a path for `edit` or for `write` applies to both tools.
+    `ConfigError`. A rule about a path for `edit` or for `write` applies to both tools. A call of
+    `apply_patch` is judged as the calls of those two tools that it amounts to.
 
     The first of these that matches a call decides it: a rule in `deny`, a pattern in `ask`, a
     pattern in `allow`, a whole tool in `ask`, and a whole tool in `allow`. Any other call gets the

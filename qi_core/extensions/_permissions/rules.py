@@ -5,9 +5,8 @@ import json
 import posixpath
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 from qi_core import Tool, ToolCall, Workspace
 from qi_core.errors import ConfigError, WorkspaceError
@@ -25,14 +24,8 @@ _FOLDER_TOOLS = ("ls", "find", "grep", "code_search", "start_preview")
 _SHELL_ARGUMENT_DEFAULTS = {"stdin": "", "env": {}, "cwd": "."}
 """The arguments of `bash` with which a command can do more than its words say."""
 
-_CHANGED_PATHS: Mapping[str, Callable[[Mapping[str, Any]], Sequence[object]]] = {
-    "write": lambda arguments: [arguments.get("path")],
-    "edit": lambda arguments: [arguments.get("path")],
-}
-"""The tools that change files, each with a function from a call's arguments to those files.
-
-A rule about a path for one of these tools applies to all of them.
-"""
+_CHANGING_TOOLS = ("write", "edit")
+"""The tools that change a file. A rule about a path for one of them applies to both."""
 
 _ARGUMENT_SUGGESTIONS = {"cmd": "command"}
 """Without this, the suggestion for `cmd` would be `cwd`, and that rule would guard nothing."""
@@ -61,7 +54,7 @@ class Rule:
         self.pattern: str | None = parts["pattern"]
         """None if the rule is for every call of the tool."""
         has_path_pattern = self.pattern is not None and self.argument in (None, "path")
-        self.is_for_file_changes = has_path_pattern and any(map(self.is_for, _CHANGED_PATHS))
+        self.is_for_file_changes = has_path_pattern and any(map(self.is_for, _CHANGING_TOOLS))
         """Whether the rule is about changing a path, whichever tool changes it."""
         if self.pattern == "*" and not self.argument:
             self.pattern = None
@@ -211,14 +204,12 @@ class Rule:
         return any(map(compile_globs(glob_variants(pattern)).match_file, paths))
 
 
-def file_changes(call: ToolCall) -> list[ToolCall]:
-    """Return one call for each file that a call changes, with that `path` as its only argument."""
-    paths = _CHANGED_PATHS[call.name](call.arguments) if call.name in _CHANGED_PATHS else ()
-    return [
-        ToolCall(id=call.id, name=call.name, arguments={"path": path})
-        for path in paths
-        if isinstance(path, str)
-    ]
+def file_change(call: ToolCall) -> ToolCall | None:
+    """Return a call with `path` as its only argument, if the call changes that file."""
+    path = call.arguments.get("path")
+    if call.name in _CHANGING_TOOLS and isinstance(path, str):
+        return ToolCall(id=call.id, name=call.name, arguments={"path": path})
+    return None
 
 
 async def rules_allow(rules: Sequence[Rule], call: ToolCall, workspace: Workspace) -> bool:

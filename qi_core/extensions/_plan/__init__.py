@@ -24,7 +24,6 @@ from qi_core import (
     ToolCall,
     ToolError,
     ToolResult,
-    Withheld,
     Workspace,
     hookimpl,
     tool,
@@ -47,6 +46,7 @@ from qi_core.extensions._shared.read_only import (
     ReadOnlyWorkspace,
     why_not_read_only,
 )
+from qi_core.types import Withheld
 
 TOOL_NAMES = ("enter_plan_mode", "plan_write", "exit_plan_mode")
 

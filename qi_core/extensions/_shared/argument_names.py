@@ -5,6 +5,7 @@ The values here are for `Tool.normalize`, so the schemas list only our names, an
 see only our names. An argument that would change what a call means is never dropped in silence.
 """
 
+import json
 import re
 import shlex
 from collections.abc import Callable, Collection, Mapping
@@ -122,6 +123,8 @@ def _convert_edits(arguments: Json) -> None:
     edits = arguments.pop("edits", None)
     if edits is None:
         return
+    if isinstance(edits, str):
+        edits = json.loads(edits)
     if not (isinstance(edits, list) and len(edits) == 1 and isinstance(edits[0], dict)):
         raise ValueError("a call makes one replacement, so put several calls in one reply")
     for name, value in edits[0].items():

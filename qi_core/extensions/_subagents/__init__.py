@@ -14,6 +14,7 @@ from qi_core.agents import Assignment
 from qi_core.commands import Command, CommandUI, Invocation, Outcome
 from qi_core.config import Config, Root, Section
 from qi_core.errors import ConfigError
+from qi_core.extensions._shared import argument_names
 from qi_core.extensions._shared.resources import as_roots, find_resources
 from qi_core.extensions._subagents.agent_types import (
     BUILT_IN_TYPES,
@@ -104,6 +105,7 @@ class _SubagentsPlugin:
             read_only=True,
             concurrent=self._can_run_concurrently,
             cost="medium",
+            normalize=argument_names.AGENT,
         )
         if self._teams_enabled:
             return [agent, *TEAM_TOOLS]

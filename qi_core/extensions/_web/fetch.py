@@ -16,6 +16,7 @@ from annotated_types import Ge, MaxLen
 
 from qi_core import Context, Tool, ToolError, tool
 from qi_core.errors import ConfigError
+from qi_core.extensions._shared import argument_names
 from qi_core.extensions._shared.background import preload
 from qi_core.extensions._shared.http import connection_options, read_body
 from qi_core.workspaces import LocalWorkspace
@@ -69,7 +70,7 @@ class _Page(NamedTuple):
 def fetch_tool(allowed: AllowedAddresses, max_bytes: int, timeout: float) -> Tool:
     """Return the `web_fetch` tool. It returns a long page in parts, one for each call."""
 
-    @tool(read_only=True, cost="high")
+    @tool(read_only=True, cost="high", normalize=argument_names.WEB_FETCH)
     async def web_fetch(
         ctx: Context, url: Annotated[str, MaxLen(8000)], offset: Annotated[int, Ge(0)] = 0
     ) -> str:

@@ -46,7 +46,7 @@ class PreviewServers:
 
         @tool
         async def start_preview(ctx: Context, path: str = ".") -> str:
-            """Serve a folder of static files to the user's browser, and return its URL."""
+            """Serve a static folder to the user's browser, and return its URL."""
             await preload("aiohttp.web")
             await ctx.workspace.list(path)  # This raises if the path is not a folder.
             folder = await ctx.workspace.resolve(path)

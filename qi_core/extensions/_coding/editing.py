@@ -1,0 +1,261 @@
+"""The tools `write` and `edit`."""
+
+import asyncio
+import bisect
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain, islice, repeat
+from typing import Annotated
+
+from qi_core import Context, ToolError, ToolResult, tool
+from qi_core._util.schemas import not_empty
+from qi_core._util.text_and_json import valid_unicode
+from qi_core.extensions._coding import encodings, hints, notebooks
+from qi_core.extensions._coding.versions import (
+    FileAccess,
+    equivalent_versions,
+    has_seen_masked_key,
+    known_file,
+    path_digest,
+    version_of,
+)
+from qi_core.extensions._shared import argument_names
+from qi_core.extensions._shared.text import (
+    find_all,
+    iter_lines,
+    mask_file,
+    overwrites_key,
+    split_blocks,
+    with_line_endings_of,
+)
+from qi_core.masking import Masker
+from qi_core.workspaces import locked_file
+
+_MAX_COMPARED_LINES = 4000
+_MAX_DIFF_CHARS = 100_000
+_CONTEXT_LINES = 3
+
+
+@tool(normalize=argument_names.WRITE)
+async def write(ctx: Context, path: str, content: str, encoding: str = "utf-8") -> ToolResult:
+    """Create a file and its folders, or replace all of its content."""
+    file = await ctx.workspace.resolve(path)
+    branch = ctx.session.branch()
+
+    def rewrite(old: bytes | None) -> tuple[bytes, list[str]]:
+        new = valid_unicode(content).encode()
+        if not old:
+            check_nothing_is_lost(ctx, path, b"", new, content, "utf-8")
+            return encodings.from_utf8(path, new, encodings.codec_name(encoding)), []
+        codec = encodings.codec_for(path, old, encoding)
+        utf8 = encodings.to_utf8_exactly(path, old, codec)
+        known = known_file(branch, ctx.workspace.root, file)
+        if known.was_shown and utf8.endswith(b"\n") and new and not new.endswith(b"\n"):
+            new += b"\n"  # `read` does not show the final newline, so the model leaves it out.
+        new = with_line_endings_of(utf8, new)
+        may_be_stale = new != utf8 and known.version
+        if may_be_stale and known.version not in equivalent_versions(old, ctx.mask):
+            raise ToolError(
+                f"{path} has changed since you saw it, through the user, another agent or a "
+                "command, so nothing was written. Read all of it again first, or use edit."
+            )
+        check_nothing_is_lost(ctx, path, utf8, new, content, codec)
+        diff = _diff_lines(mask_file(utf8, ctx.mask), mask_file(new, ctx.mask))
+        return encodings.from_utf8(path, new, codec), diff
+
+    async with locked_file(ctx.workspace, path, limit=ctx.limits.file_bytes) as old:
+        data, diff = await asyncio.to_thread(rewrite, old)
+        await ctx.workspace.write(path, data)
+    details: dict[str, object] = {**FileAccess(file=path_digest(file), version=version_of(data))}
+    text = f"Wrote {len(data):,} bytes to {path}."
+    if diff:
+        added, removed = (sum(line[0] == sign for line in diff) for sign in "+-")
+        text += f" Lines: {added:,} added, {removed:,} removed."
+        sizes = [*accumulate(map(len, diff))]
+        details["diff"] = diff[: bisect.bisect(sizes, _MAX_DIFF_CHARS)]
+    if data == old and data != valid_unicode(content).encode():
+        text += " Nothing changed: write keeps a file's BOM and line ends. Convert with a command."
+    return ToolResult(text, details=details)
+
+
+def _diff_lines(old: bytes, new: bytes) -> list[str]:
+    """Return the lines from the first change to the last, each after "-", "+" or a space."""
+    before, after = [*iter_lines(old)], [*iter_lines(new)]
+    head = _common_length(before, after)
+    tail = _common_length(reversed(before[head:]), reversed(after[head:]))
+    head, tail = max(head - _CONTEXT_LINES, 0), max(tail - _CONTEXT_LINES, 0)
+    before, after = before[head : len(before) - tail], after[head : len(after) - tail]
+    if len(before) + len(after) > _MAX_COMPARED_LINES:
+        # Aligning that many lines can take minutes, so only their presence is compared.
+        kept = set(before).intersection(after)
+        removed = (f"-{line}" for line in before if line not in kept)
+        return [*removed, *(f"+{line}" for line in after if line not in kept)]
+    # With all of the context there is one hunk, whose three heading lines say nothing.
+    return [*difflib.unified_diff(before, after, n=_MAX_COMPARED_LINES)][3:]
+
+
+def _common_length(first: Iterable[str], second: Iterable[str]) -> int:
+    length = 0
+    for one, other in zip(first, second, strict=False):
+        if one != other:
+            break
+        length += 1
+    return length
+
+
+@tool(normalize=argument_names.EDIT)
+async def edit(
+    ctx: Context,
+    path: str,
+    old_text: Annotated[str, not_empty()],
+    new_text: str,
+    replace_all: bool = False,
+    encoding: str = "utf-8",
+) -> ToolResult:
+    """Replace text in a file. old_text must match exactly, and once unless replace_all."""
+    if old_text.replace("\r\n", "\n") == new_text.replace("\r\n", "\n"):
+        raise ToolError("old_text and new_text are the same, so there is nothing to change.")
+    file = await ctx.workspace.resolve(path)
+
+    def change(old: bytes) -> tuple[bytes, ToolResult]:
+        needle = valid_unicode(old_text).replace("\r\n", "\n").encode()
+        replacement = valid_unicode(new_text).replace("\r\n", "\n").encode()
+        codec = encodings.codec_for(path, old, encoding)
+        has_unknown_encoding = codec == "utf-8" and not encodings.is_valid(old, codec)
+        if has_unknown_encoding and _is_ascii_change(old, needle, replacement):
+            utf8 = encodings.to_utf8(path, old, codec)
+        else:
+            utf8 = encodings.to_utf8_exactly(path, old, codec)
+        needle, replacement = notebooks.as_stored(path, utf8, needle, replacement)
+        starts = _find(utf8, needle, may_overlap=not replace_all)
+        if not starts:
+            raise _not_found(ctx, path, utf8, old_text)
+        places = hints.places(_line_numbers(utf8, starts), len(starts))
+        if len(starts) > 1 and not replace_all:
+            raise ToolError(
+                f"old_text matches {places} of {path}. Include more of the text around it, or "
+                "give replace_all to change more than one."
+            )
+        new = _replace(utf8, starts, len(needle), replacement)
+        check_nothing_is_lost(ctx, path, utf8, new, new_text, codec)
+        data = encodings.from_utf8(path, new, codec)
+        access = FileAccess(
+            file=path_digest(file),
+            version=version_of(data),
+            before=equivalent_versions(old, ctx.mask),
+        )
+        return data, ToolResult(f"Edited {path} at {places}.", details=access)
+
+    async with locked_file(ctx.workspace, path, limit=ctx.limits.file_bytes) as old:
+        if old is not None:
+            data, result = await asyncio.to_thread(change, old)
+            await ctx.workspace.write(path, data)
+            return result
+    raise await hints.no_such_file(ctx.workspace, path)
+
+
+def _not_found(ctx: Context, path: str, data: bytes, old_text: str) -> ToolError:
+    if (cells := notebooks.cells_of(path, data)) is not None:
+        data = notebooks.render(cells, ctx.mask).encode(errors="replace")
+    nearest = hints.nearest_lines(data, old_text.replace("\r\n", "\n"), ctx.mask)
+    return ToolError(f"old_text is not in {path}. {nearest}")
+
+
+def check_nothing_is_lost(
+    ctx: Context, path: str, old: bytes, new: bytes, written: str, codec: str
+) -> None:
+    """Raise ToolError if a change would store what `read` showed in place of the real content.
+
+    `read` shows marks for keys and for bytes that it cannot decode, and cells for a notebook.
+
+    Args:
+        ctx: The context of the call.
+        path: The file, as the model named it.
+        old: The file's content as UTF-8, before the change.
+        new: The same after the change.
+        written: The part of the new content that the model wrote.
+        codec: The file's encoding.
+    """
+    notebooks.check_still_valid(path, old, new)
+    if overwrites_key(old, new, written, ctx.mask):
+        raise ToolError(
+            f"This would put {Masker.MARK} over a key in {path}. Use edit on the text around it."
+        )
+    mark = Masker.MARK.encode()
+    adds_mark = Masker.MARK in written and new.count(mark) > old.count(mark)
+    if adds_mark and has_seen_masked_key(ctx.session.branch()):
+        raise ToolError(
+            f"Nothing was written to {path}, because {Masker.MARK} stands for a key that you were "
+            "not shown. Use a command to copy such a line, or to write the mark itself."
+        )
+    if codec != "utf-8" and "\ufffd" in written and "\ufffd".encode() not in old:
+        raise ToolError(
+            f"This would put \ufffd over characters of {path}. Read it with encoding={codec}."
+        )
+
+
+def _is_ascii_change(data: bytes, needle: bytes, replacement: bytes) -> bool:
+    """Return True if a change is safe in any encoding that extends ASCII, named or not.
+
+    In Shift JIS or GBK, a byte that looks like ASCII may be the second half of a character.
+    """
+    starts = find_all(data, needle.partition(b"\n")[0] or b"\n")
+    return (needle + replacement).isascii() and all(
+        data[start - 1 : start].isascii() for start in starts
+    )
+
+
+def _find(data: bytes, needle: bytes, *, may_overlap: bool) -> list[int]:
+    """Return where a text occurs, as offsets that count each CRLF as the one byte of a LF."""
+    normalized = b"".join(block.replace(b"\r\n", b"\n") for block in split_blocks(data))
+    starts: list[int] = []
+    for start in find_all(normalized, needle):
+        if may_overlap or not starts or start >= starts[-1] + len(needle):
+            starts.append(start)
+    return starts
+
+
+def _line_numbers(data: bytes, starts: list[int]) -> list[int]:
+    """Return the lines of the first few offsets from `_find`."""
+    offsets = _real_offsets(data, islice(starts, hints.MAX_PLACES))
+    return [
+        1 + sum(block.count(b"\n") for block in split_blocks(data, 0, offset)) for offset in offsets
+    ]
+
+
+def _replace(data: bytes, starts: list[int], length: int, new: bytes) -> bytes:
+    """Put `new` in place of `length` bytes at each offset from `_find`.
+
+    The data is never decoded, so every byte outside the replaced spans stays as it is.
+    """
+    offsets = _real_offsets(data, (offset for at in starts for offset in (at, at + length)))
+    pieces: list[bytes] = []
+    position = 0
+    for start, end in zip(offsets, offsets, strict=True):  # This takes the offsets in pairs.
+        pieces += split_blocks(data, position, start)
+        pieces.append(_with_endings(new, data, start, end) if b"\n" in new else new)
+        position = end
+    return b"".join([*pieces, *split_blocks(data, position)])
+
+
+def _with_endings(new: bytes, data: bytes, start: int, end: int) -> bytes:
+    """Give new lines the endings of the lines that they replace. Extra ones copy the nearest."""
+    nearest = data.find(b"\n", start)
+    if nearest < 0:
+        nearest = data.rfind(b"\n")
+    nearest_ending = b"\r\n" if nearest > 0 and data[nearest - 1 : nearest] == b"\r" else b"\n"
+    endings = chain(re.findall(rb"\r?\n", data[start:end]), repeat(nearest_ending))
+    return re.sub(b"\n", lambda _: next(endings), new)
+
+
+def _real_offsets(data: bytes, offsets: Iterable[int]) -> Iterator[int]:
+    """Convert ascending offsets that count each CRLF as one byte to offsets in the data."""
+    line_ends = find_all(data, b"\r\n")
+    line_end = next(line_ends, None)
+    passed = 0
+    for offset in offsets:
+        while line_end is not None and line_end - passed < offset:
+            passed += 1
+            line_end = next(line_ends, None)
+        yield offset + passed
