@@ -121,10 +121,8 @@ class Painter:
                 yield Text(f"▾ {block.title}", "muted")
             if block.rows:
                 yield _table(block.rows)
-            if block.text and block.language:
-                from qi_cli._tui.markdown import highlight_code
-
-                yield highlight_code(_clip(block.text), block.language, self._code_theme)
+            if block.language == "diff":
+                yield _colour_patch(_clip(block.text).rstrip("\n"))
             elif block.text:
                 yield Text(_clip(block.text).rstrip("\n"))
 
@@ -229,6 +227,18 @@ def _diff_texts(lines: Sequence[str]) -> Iterator[Text]:
         if sign == " " and len(run) > 2 * context + 1:
             run[context:-context] = [f"  … {len(run) - 2 * context:,} lines"]
         yield Text("\n".join(run), {"+": "added", "-": "removed"}.get(sign, "muted"))
+
+
+def _colour_patch(patch: str) -> Text:
+    """Return a unified diff with its headers, added lines and removed lines in their styles."""
+    text = Text()
+    is_in_header = False
+    for line in patch.split("\n"):
+        is_in_header = line.startswith("diff --git ") or (is_in_header and line[:2] != "@@")
+        style = {"+": "added", "-": "removed", "@": "muted"}.get(line[:1], "")
+        text.append(f"{line}\n", "bold" if is_in_header else style)
+    text.right_crop()
+    return text
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Table:

@@ -51,6 +51,16 @@ async def test_turn_shows_markdown_code_and_cards_that_expand(project):
         assert (removed.red > removed.green, added.red > added.green) == (True, False)
 
 
+async def test_diff_is_coloured_and_harmless(project):
+    write(project / "a.py", "one = 1\n\x1b[2J[bold]\n")
+    async with screen(project, EDIT, "Done.") as tui:
+        await tui.ask("Fix it")
+        await tui.send("/diff")
+        await tui.sees("+++ b/a.py", "-one = 1", "+one = 2", "\\x1b[2J[bold]")
+        removed, added = (tui.style_of(text).color.triplet for text in ("-one", "+one"))
+        assert (removed.red > removed.green, added.red > added.green) == (True, False)
+
+
 async def test_click_opens_one_card(project):
     both = Reply(calls=[Call("bash", {"command": f"echo $((40 + {n}))"}) for n in (1, 2)])
     async with screen(project, both, "ok") as tui:

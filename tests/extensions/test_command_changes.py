@@ -27,7 +27,7 @@ from qi_core.extensions import (
     unrecorded_changes,
 )
 from qi_core.masking import Masker
-from qi_core.stores import JsonlStore
+from qi_core.stores import JsonlStore, SqliteStore
 from qi_core.testing import Call, ScriptedModel
 from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
 
@@ -160,6 +160,39 @@ async def test_nothing_under_git_changes_and_the_store_alone_is_enough(repositor
     assert tree(repository) == before
 
 
+@pytest.mark.parametrize(
+    ("kind", "path"), [(JsonlStore, "log"), (JsonlStore, "."), (SqliteStore, "log.db")]
+)
+async def test_store_inside_the_repository_is_not_recorded(repository, kind, path):
+    async with kind(repository / path) as store:
+        host = Host(repository, coding, rewind, store=store)
+        await host.calls(bash("echo x > clean"), bash("echo x > new; git add -A"))
+        assert await kinds(host, repository) == {"clean": "modified", "new": "added"}
+        assert (await host.command("/rewind")).data["paths"] == ["clean", "new"]
+
+
+async def test_command_runs_in_a_workspace_that_refuses_the_recording(repository):
+    class OnlyBash(LocalWorkspace):
+        async def run(self, command, **options):
+            assert command[0] == "bash", "Only bash may run."
+            return await super().run(command, **options)
+
+    host = Host(None, coding, rewind, workspace=OnlyBash(repository))
+    assert await host.calls(bash("echo ran")) == ["ran\n"]
+    assert "Only bash may run" in await gaps(host, repository)
+
+
+async def test_new_private_key_is_not_stored(host, repository):
+    body = "MIIEvQIBADANBgkqhkiG9w0BAQEFAASCBKcwggSjAgEAAoIBAQC7" * 2
+    write(
+        repository.parent / "key",
+        f"-----BEGIN PRIVATE KEY-----\n{body}\n-----END PRIVATE KEY-----\n",
+    )
+    await host.calls(bash("cp ../key ."))
+    [change] = await changes(host, repository)
+    assert body not in str([change, await everything(host.sessions.store, host.id)])
+
+
 async def test_repository_without_a_commit(host, project):
     sh(project, "git init -q; echo a > a; echo b > b; git add b; mkdir empty")
     before = tree(project)
@@ -226,6 +259,15 @@ async def test_file_that_git_does_not_look_at(host, repository, flag):
     before = tree(repository)
     await host.calls(bash("echo agent >> clean"))
     await check_diff_and_rewind(host, repository, before)
+
+
+async def test_sparse_checkout(host, repository):
+    sh(repository, f"{COMMIT}; git sparse-checkout set --sparse-index other")
+    before_git = git_folder(repository)
+    await host.calls(bash("mkdir src; echo x | tee clean src/deep"))
+    outcome = await host.command("/rewind")
+    assert (outcome.data["paths"], outcome.text.endswith(": src/deep.")) == (["clean"], True)
+    assert git_folder(repository) == before_git
 
 
 async def test_mode_that_git_does_not_track_is_left(host, repository):

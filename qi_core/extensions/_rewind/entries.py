@@ -9,6 +9,7 @@ from typing import Literal, NotRequired, TypedDict
 from qi_core.extensions._rewind.files import FileState
 from qi_core.extensions._rewind.patch import can_compare, changes_type, compare
 from qi_core.extensions._shared.text import iter_lines, mask_file
+from qi_core.masking import Masker
 
 CHANGE_ENTRY = "qi_core.file_change"
 """The entry type whose data is a `FileChange`."""
@@ -17,7 +18,9 @@ COMMAND_ENTRY = "qi_core.command"
 REWIND_ENTRY = "qi_core.rewound"
 """The entry type that records a rewind: the changes that it undid, and their paths."""
 
-MAX_HUNK_CHARS = 20_000
+_MAX_HUNK_CHARS = 20_000
+_SHAPES = Masker(shapes=True)
+"""Masks a key that no one has seen yet, such as one that `ssh-keygen` has just written."""
 
 
 class FileChange(TypedDict):
@@ -85,7 +88,8 @@ def describe_content(
     old: bytes | None,
     new: bytes | None,
     mask: Callable[[str], str],
-    max_hunk_chars: int = MAX_HUNK_CHARS,
+    *,
+    with_hunks: bool = True,
 ) -> list[bytes]:
     """Fill in the fields of `change` that describe the content, and return its blobs.
 
@@ -94,10 +98,20 @@ def describe_content(
     """
     change["before"], change["after"] = digest(old), digest(new)
     new = new or b""
+
+    def mask_more(text: str) -> str:
+        return _SHAPES.mask(mask(text))
+
     if can_compare(old or b"", new):
-        hunks, has_keys = compare(old or b"", new, mask)
+        if with_hunks:
+            hunks, has_keys = compare(old or b"", new, mask_more)
+        else:
+            hunks, has_keys = (
+                None,
+                any(mask_file(data, mask) is not data for data in (old or b"", new)),
+            )
         is_one_patch = not changes_type(*change.get("modes", (None, None)))
-        if hunks is not None and len(hunks) <= max_hunk_chars and is_one_patch:
+        if hunks is not None and len(hunks) <= _MAX_HUNK_CHARS and is_one_patch:
             change["hunks"] = hunks
         if has_keys:
             change["has_keys"] = True

@@ -29,13 +29,16 @@ xargs -0 sh -c '
   printf "\000" >&2
   find "$@" -prune \( -type f -o -type l \) -print0 >&2 2>/dev/null
   find . -prune -print0 >&2
-  find "$@" -prune \( -type l -o -type f -size "-${size}c" \) -exec tar cf - {} + 2>/dev/null
+  exec 2>/dev/null
+  find "$@" -prune \( -type l -o -type f -size -100000c -size "-${size}c" \) -exec tar cf - {} +
+  find "$@" -prune -type f -size +99999c -size "-${size}c" -exec tar cf - {} +
   exit 0
 ' sh "$1" | head -c "$2"
 """
 """Prints tar archives of the paths on standard input, and lists those that exist as errors.
 
-The list is whole even if the archives are cut short. The `.` in it shows that `find` has run.
+Small files go first, so that a few large ones do not use up the limit. The list is whole even if
+the archives are cut short, and the `.` in it shows that `find` has run.
 """
 _TAR_ENV = {
     # GNU tar would take a backslash in a name for an escape, and round times to whole seconds.

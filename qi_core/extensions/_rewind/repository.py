@@ -20,8 +20,9 @@ _SUBMODULE = "160000"
 
 # In the output of each script, a NUL, a slash and a NUL end a section. No path starts with a slash.
 _END_OF_SECTION = "\0/\0"
+# Making an index sparse writes trees, even for a read.
+_PREAMBLE = 'set -e; git() { command git -c index.sparse=false "$@"; }'
 _STATUS_SCRIPT = r"""
-set -e
 date +%s.%N
 git rev-parse --is-inside-work-tree --show-prefix
 printf '\000/\000'
@@ -31,7 +32,6 @@ git status --porcelain -z --no-renames --untracked-files=all --ignored=matching 
   --ignore-submodules=all -- .
 """
 _INDEX_SCRIPT = r"""
-set -e
 index=$(git rev-parse --git-path index)
 version=$(git rev-parse --show-prefix)
 if [ -e "$index" ]; then version=$version$(git hash-object --no-filters -- "$index"); fi
@@ -44,7 +44,7 @@ printf '\000/\000'
 git ls-files -z -- . ':(exclude,attr:!filter !ident !working-tree-encoding)'
 """
 """Lists the index unless its version is `$1`, and the untracked folders if `$2` is not empty."""
-_INDEX_LINE = re.compile(r"(\S) (\d+) (\w+) \d\t([^\0]+)\0(?:  (?!size).*\n)*  size: (\d+).*\n")
+_INDEX_LINE = re.compile(r"(.) (.{6}) ([^ ]+) .\t([^\0]+)\0.*\n.*\n.*\n.*\n  size: (\d+).*\n")
 _EMPTY_BLOBS = {hashlib.new(name, b"blob 0\0").hexdigest() for name in ("sha1", "sha256")}
 
 
@@ -147,7 +147,7 @@ def _paths_with_code(status: Status, code: str, path: str) -> list[str]:
 
 
 async def _sections(workspace: Workspace, git: Git, script: str, *arguments: str) -> list[str]:
-    result = await run_script(workspace, script, *arguments, env=git.env)
+    result = await run_script(workspace, _PREAMBLE + script, *arguments, env=git.env)
     return decode(result.output).split(_END_OF_SECTION)
 
 
@@ -165,10 +165,10 @@ async def _read_index(
 
 def _parse_index(version: str, listing: str, filtered: str) -> Index:
     entries, unchecked, skipped, submodules = {}, [], [], []
-    count = 0
-    for match in _INDEX_LINE.finditer(listing):
-        count += 1
-        tag, mode, blob_id, path, size = match.groups()
+    lines = _INDEX_LINE.findall(listing)
+    if len(lines) != listing.count("\0"):
+        raise WorkspaceError("this version of git lists its index in an unknown form")
+    for tag, mode, blob_id, path, size in lines:
         if mode == _SUBMODULE:
             submodules.append(path)
             continue
@@ -177,8 +177,6 @@ def _parse_index(version: str, listing: str, filtered: str) -> Index:
             skipped.append(path)
         elif tag != "H" or (size == "0" and blob_id not in _EMPTY_BLOBS):
             unchecked.append(path)
-    if count != listing.count("\0"):
-        raise WorkspaceError("this version of git lists its index in an unknown form")
     return Index(
         version=version,
         entries=entries,

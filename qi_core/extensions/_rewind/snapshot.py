@@ -5,9 +5,10 @@ file is fetched from git, once that file has changed.
 """
 
 import asyncio
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import filterfalse
 from typing import NamedTuple
 
 import attrs
@@ -65,25 +66,49 @@ class Comparison:
 class Snapshot:
     """The state of a repository's files at one moment. Get one from `take`."""
 
-    def __init__(self, workspace: Workspace, status: Status, file_bytes: int) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        status: Status,
+        file_bytes: int,
+        is_excluded: Callable[[str], object],
+    ) -> None:
         self.status = status
         self.unread: list[str] = []
         """The files that differ from the index, but were too large or too many to hold."""
         self._workspace = workspace
+        self._is_excluded = is_excluded
         self._file_bytes = min(file_bytes, MAX_FILE_BYTES)
-        self._files: dict[str, FileState | None] = dict.fromkeys(status.deleted)
+        self._files: dict[str, FileState | None] = dict.fromkeys(
+            filterfalse(is_excluded, status.deleted)
+        )
 
     @classmethod
-    async def take(cls, workspace: Workspace, known: Index | None, file_bytes: int) -> "Snapshot":
-        """Return a snapshot, or raise WorkspaceError if git cannot list the workspace's files."""
+    async def take(
+        cls,
+        workspace: Workspace,
+        known: Index | None,
+        file_bytes: int,
+        is_excluded: Callable[[str], object],
+    ) -> "Snapshot":
+        """Return a snapshot, or raise WorkspaceError if git cannot list the workspace's files.
+
+        Args:
+            known: An index that was read earlier, and may still be current.
+            file_bytes: The size of the largest file to read.
+            is_excluded: Says whether to leave a path out of the snapshot and its comparisons.
+        """
         status = await read_status(workspace, known, folders=True)
-        snapshot = cls(workspace, status, file_bytes)
+        snapshot = cls(workspace, status, file_bytes, is_excluded)
         # In a sparse checkout, the skipped files are those that are not there.
         skipped = [] if status.settings.get("core.sparsecheckout") else status.index.skipped
         untracked = _shallow_first(status.untracked)
-        needed = [*status.modified, *skipped, *status.index.unchecked, *untracked]
+        differing = [*status.modified, *skipped, *status.index.unchecked, *untracked]
+        needed = list(filterfalse(is_excluded, differing))
         # Git has the staged files too, but a reset and a prune would take them away.
-        paths = list(dict.fromkeys([*needed, *status.staged]))[:_MAX_SNAPSHOT_FILES]
+        paths = list(dict.fromkeys([*needed, *filterfalse(is_excluded, status.staged)]))[
+            :_MAX_SNAPSHOT_FILES
+        ]
         snapshot._files |= await snapshot._read(paths, MAX_SNAPSHOT_BYTES)
         snapshot.unread = [path for path in needed if path not in snapshot._files]
         return snapshot
@@ -121,6 +146,10 @@ class Snapshot:
             paths[: _MAX_SNAPSHOT_FILES + _MAX_CHANGED_FILES], 3 * MAX_SNAPSHOT_BYTES
         )
         comparison = Comparison(now, unread=[path for path in paths if path not in current])
+        if now:  # Git does not say whether a file outside a sparse checkout was there before.
+            absent = set(self.status.index.skipped).difference(paths)
+            appeared = absent.intersection(now.modified) | absent.difference(now.index.skipped)
+            comparison.unread += sorted(appeared)
         clean = {}
         for path, new in current.items():
             if path in self._files or path not in self.status.index.entries:
@@ -146,7 +175,9 @@ class Snapshot:
                 paths += set(now.index.skipped).difference(self.status.index.skipped)
             paths += _shallow_first(now.untracked)
         absent = set(self.status.index.skipped)
-        unique = dict.fromkeys(path for path in paths if path not in absent)
+        unique = dict.fromkeys(
+            path for path in filterfalse(self._is_excluded, paths) if path not in absent
+        )
         return [path for path in unique if path not in self._files and self._covers(path)]
 
     async def _compare_with_index(

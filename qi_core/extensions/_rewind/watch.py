@@ -1,20 +1,22 @@
 """Recording what a command changes, by comparing the files before and after it."""
 
 import asyncio
+import os
+import re
 import time
 import weakref
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Literal, NamedTuple
 
-from qi_core import Context, Workspace
-from qi_core._util.aio import uninterrupted
+from qi_core import Context, Session, Workspace
+from qi_core._util.aio import describe_error, uninterrupted
 from qi_core._util.text_and_json import valid_unicode
 from qi_core.errors import InvalidInput, WorkspaceError
 from qi_core.extensions._rewind.entries import (
     CHANGE_ENTRY,
     COMMAND_ENTRY,
-    MAX_HUNK_CHARS,
     CommandRecord,
     FileChange,
     describe_content,
@@ -29,7 +31,7 @@ from qi_core.extensions._rewind.snapshot import Comparison, Difference, Snapshot
 _MAX_SECONDS = 30
 """The time limit for looking at the files, before a command and again after it."""
 _MAX_NAMED_PATHS = 5
-_MAX_HUNK_CHARS_PER_COMMAND = 10 * MAX_HUNK_CHARS
+_MAX_HUNK_CHARS_PER_COMMAND = 200_000
 
 
 class _OtherChange(NamedTuple):
@@ -46,6 +48,22 @@ class _Record(NamedTuple):
 
     change: FileChange
     blobs: Sequence[bytes]
+
+
+def _store_files(session: Session, root: str) -> re.Pattern[str]:
+    """Return a pattern for the paths of the session's store, which may be inside the workspace.
+
+    The store is written while a command runs, and a rewind must never put that back.
+    """
+    location = getattr(session.store, "location", None)
+    if not isinstance(location, Path):
+        return re.compile("")
+    path = Path(os.path.realpath(location))
+    if not path.is_relative_to(root):
+        return re.compile("")
+    if path == Path(root):
+        return re.compile(r"[^/]*\.jsonl|\.(blobs|index|locks|owned|trash)/.*")
+    return re.compile(re.escape(path.relative_to(root).as_posix()) + "(/.*|-wal|-shm|-journal)?")
 
 
 class Watches:
@@ -94,14 +112,15 @@ class CommandWatch:
 
     async def take_snapshot(self) -> None:
         limits = self.ctx.limits
+        is_excluded = _store_files(self.ctx.session, self._workspace.root).fullmatch
         try:
             # This may run in a hook, whose own time limit would fail the turn.
             async with asyncio.timeout(min(_MAX_SECONDS, limits.hook_timeout / 2)):
                 self._snapshot = await Snapshot.take(
-                    self._workspace, self._watches.index, limits.file_bytes
+                    self._workspace, self._watches.index, limits.file_bytes, is_excluded
                 )
             self._watches.index = self._snapshot.status.index
-        except (WorkspaceError, TimeoutError) as error:
+        except Exception as error:  # The command must run, whatever a host's workspace raises.
             self._add_failure(error)
 
     @asynccontextmanager
@@ -124,7 +143,7 @@ class CommandWatch:
         try:
             async with asyncio.timeout(_MAX_SECONDS):
                 comparison = await snapshot.compare(also=self.other_changes)
-        except (WorkspaceError, TimeoutError) as error:
+        except Exception as error:
             self._add_failure(error)
         else:
             self._watches.running.discard(self)
@@ -183,8 +202,10 @@ class CommandWatch:
                 change.update({"after": digest(new_data), "lost": lost})
             else:
                 describe_modes(change, old, new)
-                old_data, limit = old.data if old else None, min(room, MAX_HUNK_CHARS)
-                blobs = describe_content(change, old_data, new_data, self.ctx.mask, limit)
+                old_data = old.data if old else None
+                blobs = describe_content(
+                    change, old_data, new_data, self.ctx.mask, with_hunks=room > 0
+                )
                 room -= len(change.get("hunks", ""))
                 if old is None:
                     change["folders"] = [
@@ -222,5 +243,6 @@ class CommandWatch:
         elif "not a git repository" in str(error):
             reason = "the workspace is not in a git repository"
         else:
-            reason = f"of this error: {self.ctx.mask(str(error)).rstrip('.'):.300}"
+            message = str(error) if isinstance(error, WorkspaceError) else describe_error(error)
+            reason = f"of this error: {self.ctx.mask(message).rstrip('.'):.300}"
         self._gaps.append(f"What commands changed, because {reason}.")
