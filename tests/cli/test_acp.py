@@ -240,6 +240,16 @@ def test_requests_before_the_end_of_input_are_answered(qi, project, requests):
     assert (done.returncode, done.stdout.count(b'"result"')) == (0, requests)
 
 
+async def test_diff_is_sent_as_code(project, acme):
+    acme.will(calls("write", path="a.md", content="```\n"), says("ok"))
+    async with editor(project) as client:
+        id = await client.new()
+        await client.say(id, "Go")
+        await client.say(id, "/diff")
+    text = client.updates("agent_message_chunk")[-1]["content"]["text"]
+    assert (text.startswith("````\ndiff --git a/a.md"), "\n+```\n````" in text) == (True, True)
+
+
 async def test_slash_commands_are_listed_and_run(project, acme, home):
     write(home / "commands/greet.md", "Say hello to $ARGUMENTS")
     acme.will(says("Hello."))

@@ -197,8 +197,18 @@ async def test_repository_without_a_commit(host, project):
     sh(project, "git init -q; echo a > a; echo b > b; git add b; mkdir empty")
     before = tree(project)
     await host.calls(bash(f"echo 1 | tee a b c empty/d; {COMMIT}"))
-    assert await gaps(host, project) == ""
+    assert (
+        await gaps(host, project) == "What commands did to git's index, stash, branches or commits."
+    )
     await check_diff_and_rewind(host, project, before)
+
+
+async def test_only_a_change_to_git_itself_is_a_gap(host, project):
+    sh(project, f"git init -q; echo a > a; {COMMIT}")
+    await host.calls(bash("touch a b; git status"))
+    assert await gaps(host, project) == ""
+    await host.calls(bash("git checkout -qb side"))
+    assert "branches" in await gaps(host, project)
 
 
 async def test_workspace_in_a_subfolder(repository):

@@ -28,6 +28,10 @@ git rev-parse --is-inside-work-tree --show-prefix
 printf '\000/\000'
 git config --bool --get-regexp '^core\.(filemode|symlinks|ignorecase|sparsecheckout)$' || :
 printf '\000/\000'
+git symbolic-ref -q HEAD || :
+git rev-parse -q --verify HEAD || :
+git rev-parse -q --verify refs/stash || :
+printf '\000/\000'
 git status --porcelain -z --no-renames --untracked-files=all --ignored=matching \
   --ignore-submodules=all -- .
 """
@@ -82,6 +86,8 @@ class Status:
     """When git was asked, in Unix seconds on the workspace's clock."""
     settings: Mapping[str, bool]
     """Some of the repository's settings, by their names in lower case."""
+    refs: str
+    """A text that changes with the current branch, its commit and the stash."""
     index: Index
     untracked_folders: Sequence[str]
     """The outermost folders that have no tracked file. They may be empty."""
@@ -111,8 +117,8 @@ async def read_status(workspace: Workspace, known: Index | None, *, folders: boo
             index_task = tasks.create_task(_read_index(workspace, git, known, folders))
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-    head, settings, lines = status_task.result()
-    time, is_inside, prefix = head.removesuffix("\n").split("\n", 2)
+    place, settings, refs, lines = status_task.result()
+    time, is_inside, prefix = place.removesuffix("\n").split("\n", 2)
     seconds = re.match(r"\d+(\.\d+)?", time)  # Not every `date` gives the fraction.
     if is_inside != "true" or not seconds:
         raise WorkspaceError("not a git repository")
@@ -122,6 +128,7 @@ async def read_status(workspace: Workspace, known: Index | None, *, folders: boo
         git=git,
         time=float(seconds[0]),
         settings={name: value == "true" for name, _, value in pairs},
+        refs=refs,
         index=index,
         untracked_folders=untracked_folders,
         repositories=list(index.submodules),

@@ -224,6 +224,9 @@ class CommandWatch:
         before, now = snapshot.status, comparison.status or snapshot.status
         if comparison.status is None:
             self._gaps.append("Some of what a command changed, because git failed after it.")
+        is_same_index = before.index is now.index or before.index.entries == now.index.entries
+        if before.refs != now.refs or not is_same_index:
+            self._gaps.append("What commands did to git's index, stash, branches or commits.")
         if before.ignored or now.ignored:
             self._gaps.append("What commands did to files that git ignores.")
         self._add_gap("other repositories", [*before.repositories, *now.repositories])
