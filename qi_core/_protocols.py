@@ -75,6 +75,8 @@ class Workspace(Protocol):
     `lock_file(path)` returns an async context manager that holds an exclusive lock on the file.
     Without this method, changes to a file are serialised only among one user's processes on this
     machine.
+
+    `qi_core.testing.workspace_checks` tests a workspace against this contract.
     """
 
     @property

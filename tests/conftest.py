@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 from playwright.async_api import async_playwright
 from support import LEASE_SECONDS, need
+from support.far_sides import sshd
 from support.postgres import Server, schema_in
 from support.provider import Provider
 from support.strict_providers import Makers
@@ -81,6 +82,13 @@ def postgres():
     else:
         with Server() as server:
             yield server.dsn
+
+
+@pytest.fixture(scope="session")
+def ssh():
+    """The prefix that leads through a real sshd on loopback."""
+    with sshd() as prefix:
+        yield prefix
 
 
 @pytest.fixture

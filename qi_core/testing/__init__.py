@@ -1,9 +1,11 @@
-"""Test doubles for programs that use qi_core, and checks for session stores of your own."""
+"""Test doubles for programs that use qi_core, and checks for your own stores and workspaces."""
 
 from qi_core.testing._replay import RecordingModel, ReplayModel
 from qi_core.testing._scripted import Call, Reply, ScriptedModel, ScriptStep
 from qi_core.testing._store_kit import store_checks
 from qi_core.testing._store_kit.rig import StoreFactory
+from qi_core.testing._workspace_kit import workspace_checks
+from qi_core.testing._workspace_kit.rig import WorkspaceFactory
 
 __all__ = [
     "Call",
@@ -13,5 +15,7 @@ __all__ = [
     "ScriptStep",
     "ScriptedModel",
     "StoreFactory",
+    "WorkspaceFactory",
     "store_checks",
+    "workspace_checks",
 ]

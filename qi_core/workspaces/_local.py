@@ -18,7 +18,7 @@ from qi_core.workspaces._file_changes import acquire, disk_lock
 from qi_core.workspaces._process import run_process
 
 _WINDOWS_VARIABLES = ("SYSTEMROOT", "PATHEXT") if os.name == "nt" else ()
-_INHERITED_VARIABLES = ("PATH", "HOME", "LANG", *_WINDOWS_VARIABLES)
+INHERITED_VARIABLES = ("PATH", "HOME", "LANG", *_WINDOWS_VARIABLES)
 _SMALL_BYTES = 64_000
 """Reading a file up to this size takes less time than handing it to a thread would."""
 _SORT_BATCH = 10_000
@@ -59,7 +59,7 @@ class LocalWorkspace:
             raise ConfigError("The current folder no longer exists. Change to another.") from None
         if not os.path.isdir(self._root):
             raise ConfigError(f"The workspace {root} is not a folder. Create it, or give another.")
-        self._env = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
+        self._env = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
         self._env.update(env or {})
         for name, value in self._env.items():
             if not isinstance(value, str | os.PathLike):

@@ -23,6 +23,8 @@ _OutputCallback = Callable[[bytes], None]
 
 _DRAIN_SECONDS = 1
 """How long to keep reading if a process that left the program's session holds the pipe open."""
+_HANG_UP_SECONDS = TERM_SECONDS + 2
+"""How long a connection has to end what it runs on the far side, and then itself."""
 _READ_BYTES = 256 * 1024
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 _PIECE_CHARS = 32_000
@@ -39,8 +41,16 @@ async def run_process(
     input: bytes,
     output: _OutputCallback,
     errors: _OutputCallback | None,
+    *,
+    is_connection: bool = False,
 ) -> int:
-    """Run a program as `Workspace.run` describes, with exactly this environment."""
+    """Run a program as `Workspace.run` describes, with exactly this environment.
+
+    Args:
+        is_connection: Whether the program is one such as ssh. Its input then stays open, and is
+            closed to ask it to end. If it does end, what it leaves running is spared, since that
+            may be a connection that others share.
+    """
     with ExitStack() as cleanup:
         with ExitStack() as child_ends:  # the program's ends of the pipes, closed once it starts
             stdout, child_stdout = _pipe(cleanup, child_ends)
@@ -56,13 +66,13 @@ async def run_process(
         if stderr and errors:
             child.start_reading(stderr, errors)
         if stdin:
-            child.start_writing(stdin, input)
+            child.start_writing(stdin, input, close=not is_connection)
         try:
             await asyncio.wait(
                 [child.exited, child.callback_error], return_when=asyncio.FIRST_COMPLETED
             )
         finally:
-            await uninterrupted(child.end())
+            await uninterrupted(child.hang_up(stdin) if is_connection and stdin else child.end())
     if child.callback_error.done():
         raise child.callback_error.result()
     code: int = child.exited.result()
@@ -95,7 +105,7 @@ def _start(
         watchdog().update(add=name)
     try:
         process = subprocess.Popen(
-            _split_long_script(command),
+            split_long_script(command),
             cwd=cwd,
             env=env,
             stdin=stdin or subprocess.DEVNULL,
@@ -118,7 +128,7 @@ def _start(
     return process
 
 
-def _split_long_script(command: Sequence[str]) -> Sequence[str]:
+def split_long_script(command: Sequence[str]) -> Sequence[str]:
     """Pass the long script of a final `sh -c SCRIPT` in pieces, which the shell joins again."""
     if len(command) < 3 or command[-2] != "-c" or os.path.basename(command[-3]) not in _SHELLS:
         return command
@@ -157,8 +167,23 @@ class _RunningProgram:
 
         self._readers.append(asyncio.create_task(read_all()))
 
-    def start_writing(self, pipe: FileIO, data: bytes) -> None:
-        self._writers.append(asyncio.create_task(_write_and_close(pipe, data)))
+    def start_writing(self, pipe: FileIO, data: bytes, *, close: bool) -> None:
+        async def write_all() -> None:
+            with suppress(OSError):  # A program need not read all of its input.
+                await _write(pipe, data)
+            if close:
+                pipe.close()
+
+        self._writers.append(asyncio.create_task(write_all()))
+
+    async def hang_up(self, stdin: FileIO) -> None:
+        """Close the program's input, and end the program only if it does not then exit."""
+        for writer in self._writers:
+            writer.cancel()
+        await asyncio.wait(self._writers)
+        stdin.close()
+        await asyncio.wait([self.exited], timeout=_HANG_UP_SECONDS)
+        await (self._drain() if self.exited.done() else self.end())
 
     async def end(self) -> None:
         """End the program and the processes that it started, and read the remaining output."""
@@ -175,6 +200,10 @@ class _RunningProgram:
             finally:
                 # `ps` is too slow to run after every command that has exited by itself.
                 signal_sessions([self._pid], signal.SIGKILL, process_ids(use_ps=is_running))
+        await self._drain()
+
+    async def _drain(self) -> None:
+        """Read the remaining output, and stop serving the pipes."""
         tasks = [self.exited, *self._readers]
         await asyncio.wait(tasks, timeout=_DRAIN_SECONDS)
         unfinished = [task for task in (*tasks, *self._writers) if not task.done()]
@@ -196,20 +225,19 @@ async def _read(pipe: FileIO) -> bytes:
             return os.read(pipe.fileno(), _READ_BYTES)
 
 
-async def _write_and_close(pipe: FileIO, data: bytes) -> None:
-    with suppress(OSError), pipe:  # A program need not read all of its input.
-        if sys.platform == "win32":
-            await call_off_loop(pipe.write, data)
+async def _write(pipe: FileIO, data: bytes) -> None:
+    if sys.platform == "win32":
+        await call_off_loop(pipe.write, data)
+        return
+    loop = asyncio.get_running_loop()
+    os.set_blocking(pipe.fileno(), False)
+    unwritten = memoryview(data)
+    while True:
+        written = pipe.write(unwritten) or 0  # None means that the pipe is full
+        unwritten = unwritten[written:]
+        if not unwritten:
             return
-        loop = asyncio.get_running_loop()
-        os.set_blocking(pipe.fileno(), False)
-        unwritten = memoryview(data)
-        while True:
-            written = pipe.write(unwritten) or 0  # None means that the pipe is full
-            unwritten = unwritten[written:]
-            if not unwritten:
-                return
-            await _wait_until_ready(pipe, loop.add_writer, loop.remove_writer)
+        await _wait_until_ready(pipe, loop.add_writer, loop.remove_writer)
 
 
 async def _wait_until_ready(
