@@ -277,7 +277,7 @@ def test_added_folder_is_searched_edited_and_rewound(
         says("ok"),
     )
     found = [call["result"]["content"][0]["text"] for call in items(run("Go"), "mcp_tool_call")]
-    assert found == ["../project-extra/src/a.txt:1:needle", "../project-extra/src/a.txt"]
+    assert found == ["../project-extra/src/a.txt\n1:needle", "../project-extra/src/a.txt"]
     assert file.read_text() == "pin\n"
     qi("-c", "-p", "/rewind")
     assert file.read_text() == "needle\n"
