@@ -10,7 +10,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from os.path import commonprefix
 from typing import Annotated, NamedTuple
 
@@ -20,9 +19,8 @@ from annotated_types import Ge, Le, Len
 from qi_core import Context, Tool, ToolError, Workspace, hookimpl, tool
 from qi_core._util import MB
 from qi_core.config import Config, Section
-from qi_core.errors import WorkspaceError
+from qi_core.extensions._coding.many_files import read_files
 from qi_core.extensions._coding.search import files_under, search_deadline
-from qi_core.extensions._shared.background import Pacer
 from qi_core.extensions._shared.options import check_names
 from qi_core.extensions._shared.stemming import split_words, stem, stemmed_words
 from qi_core.extensions._shared.text import decode_text, is_binary
@@ -89,30 +87,19 @@ def _path_factor(path: str) -> float:
     return 0.7 if _SECONDARY_PATH.search(path) else 1
 
 
-async def _read_text_file(workspace: Workspace, path: str) -> bytes:
-    """Return a file's content, or no bytes if the file is binary, too large or unreadable."""
-    with suppress(WorkspaceError):
-        data = await workspace.read(f"./{path}", limit=_FILE_BYTES)
-        if not is_binary(data):
-            return data
-    return b""
-
-
 async def _count_terms(
     workspace: Workspace, paths: Sequence[str], needles: Mapping[str, bytes]
 ) -> list[_FileCounts]:
     """Count the query's terms in each file. `needles` has the bytes to look for, by term."""
     files = []
-    pacer = Pacer()
-    for path in paths:
-        if data := await _read_text_file(workspace, path):
+    async for path, data in read_files(workspace, paths, limit=_FILE_BYTES):
+        if data and not is_binary(data):
             text = data.lower() + path.lower().encode(errors="replace")
             counts = {}
             for term, needle in needles.items():
                 if count := text.count(needle):
                     counts[term] = count
             files.append(_FileCounts(path, len(data), counts))
-        await pacer.yield_if_due()
     return files
 
 
@@ -203,11 +190,10 @@ def _search_tool(ignore: frozenset[str]) -> Tool:
             counts = await _count_terms(ctx.workspace, paths, needles)
             weights, file_scores = await asyncio.to_thread(_pick_candidates, counts, needles)
             passages = []
-            for file, file_score in file_scores.items():
-                data = await _read_text_file(ctx.workspace, file)
+            async for file, data in read_files(ctx.workspace, [*file_scores], limit=_FILE_BYTES):
                 text = await asyncio.to_thread(ctx.mask, decode_text(data))
                 passage = await asyncio.to_thread(
-                    _best_passage, file, text, needles.values(), weights, file_score
+                    _best_passage, file, text, needles.values(), weights, file_scores[file]
                 )
                 if passage:
                     passages.append(passage)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from support import need, results, use
+from support.far_sides import only_busybox, only_posix
 
 from qi_core import Limits, Runtime
 from qi_core.extensions import coding
@@ -29,10 +30,14 @@ FILES = {
 }
 
 
-@pytest.fixture(params=["ripgrep", "built-in"], autouse=True)
+@pytest.fixture(params=["ripgrep", "built-in", "dash", "busybox"], autouse=True)
 def searcher(request, project, monkeypatch, tmp_path):
     if request.param == "built-in":
         monkeypatch.setenv("PATH", str(tmp_path))
+    elif request.param != "ripgrep":
+        programs = tmp_path / "bin"
+        only_posix(programs, "dash") if request.param == "dash" else only_busybox(programs)
+        monkeypatch.setenv("PATH", str(programs))
     else:
         need("rg")
     for name, text in FILES.items():
