@@ -206,7 +206,10 @@ class _Runner:
             spill_note = f". All of it is job {id}, for job_tail"
             if await _can_read(ctx, spec, folder.output):
                 spill_note += f"; for a command, {folder.output}"
-        return attrs.evolve(result, text=result.text + output.text(spill_note))
+        text = output.text(spill_note)
+        if result.exit_code is None:  # The command was stopped, so it left nothing by itself.
+            text = text.replace(f"\n{_LEFT_RUNNING_NOTE}\n", "")
+        return attrs.evolve(result, text=result.text + text)
 
 
 def _in_sh(spec: CommandSpec) -> CommandSpec:
