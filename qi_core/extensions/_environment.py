@@ -104,7 +104,7 @@ async def _ignored(workspace: Workspace, names: Sequence[str]) -> set[str]:
         git = await Git.at(workspace)
         # With the "./", a name that starts with a colon is not taken for a pathspec's magic.
         paths = {f"./{name.removesuffix('/')}": name for name in names}
-        result = await git("check-ignore", "-z", "--stdin", input="\0".join(paths))
+        result = await git.inspect("check-ignore", "-z", "--stdin", input="\0".join(paths))
         if result.code in (0, 1):  # It exits with 1 if nothing is ignored.
             return {paths[path] for path in result.output.split("\0") if path in paths}
     with suppress(WorkspaceError):
@@ -123,7 +123,7 @@ def _as_text(name: str) -> str:
 async def _git_state(workspace: Workspace) -> str:
     """Return the branch and the number of changed files, or "" outside a repository."""
     git = await Git.at(workspace)
-    status = await git(*_STATUS_ARGUMENTS)
+    status = await git.inspect(*_STATUS_ARGUMENTS)
     if status.code:
         return ""
     lines = status.output.split("\n")

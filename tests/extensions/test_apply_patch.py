@@ -10,7 +10,17 @@ from support import offered, results, tool_entries, write
 from qi_core import Deny, Runtime, hookimpl, load_runtime
 from qi_core.chat import Block
 from qi_core.errors import WorkspaceError
-from qi_core.extensions import coding, command_hooks, masking, permissions, plan_mode
+from qi_core.extensions import (
+    coding,
+    command_hooks,
+    file_changes,
+    masking,
+    permissions,
+    plan_mode,
+    rewind,
+    rewind_files,
+    unrecorded_changes,
+)
 from qi_core.masking import Masker
 from qi_core.testing import Call, ScriptedModel
 from qi_core.workspaces import LocalWorkspace
@@ -331,6 +341,19 @@ async def test_a_guard_and_command_hooks_that_know_only_edit_see_a_patch(project
     assert await apply(project, "*** Add File: uv.lock", **options) == "Denied: it is generated."
     await apply(project, *UPDATE, **options)
     assert '"path": "src/a"' in (project / "seen.json").read_text()
+
+
+async def test_a_patch_is_shown_and_rewound_whole_outside_git(project):
+    write(project / "run.sh", "old\n").chmod(0o700)
+    before = tree(project)
+    lines = "*** Update File: run.sh", "*** Move to: bin/run", "+new", "*** Add File: b", "+x"
+    session = (await run(project, patch(*lines), extensions=[rewind()])).session
+    workspace = LocalWorkspace(project)
+    kinds = {file.path: file.kind for file in await file_changes(session, workspace)}
+    assert kinds == {"b": "added", "bin/run": "added", "run.sh": "deleted"}
+    assert await unrecorded_changes(session, workspace) == []
+    await rewind_files(session, workspace)
+    assert (tree(project), stat.S_IMODE((project / "run.sh").stat().st_mode)) == (before, 0o700)
 
 
 async def test_plan_mode_withholds_the_tool(project):

@@ -427,6 +427,14 @@ async def test_sparse_index_gets_no_new_objects(repo):
     assert seen == sh(repo, command)
 
 
+async def test_qi_with_all_its_plugins_adds_no_objects_for_a_sparse_index(repo):
+    sh(repo, "git sparse-checkout set --sparse-index none; echo z >z; git add z")
+    files, _ = snapshot(repo)
+    for prompt, command in [("Plan first.", "git status -s"), ("Go.", "true")]:
+        await loaded(repo, Call("bash", {"command": command}), "done", prompt=prompt)
+        assert snapshot(repo)[0] == files
+
+
 async def test_qi_with_all_its_plugins_changes_nothing(repo):
     sh(repo, ATTRIBUTES + "git config filter.own.clean 'touch ran; cat'")
     before = snapshot(repo)

@@ -1,11 +1,12 @@
 """The plugin that records changes to files, with the `/diff` and `/rewind` commands."""
 
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import attrs
 
-from qi_core import Context, Session, ToolCall, Workspace, hookimpl
+from qi_core import Context, Session, Tool, ToolCall, Workspace, hookimpl
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.config import Config
 from qi_core.entries import CustomEntry
@@ -108,6 +109,8 @@ class _Rewind:
         if "edit" in self._tools:  # Some models are offered this tool for their edits.
             self._tools.add("apply_patch")
         self._watches = Watches()
+        self._has_read_only_shell = weakref.WeakKeyDictionary[Context, bool]()
+        """For each running turn, whether its `bash` can only read, as in plan mode."""
 
     @hookimpl
     async def qi_workspace(
@@ -115,20 +118,27 @@ class _Rewind:
     ) -> Workspace | None:
         if call.name not in self._tools:
             return None
+        if call.name == "bash" and self._has_read_only_shell.get(ctx):
+            return None
         if call.name == "bash" and call.arguments.get("background"):
             # A job runs on between turns, when its changes cannot be told from the user's.
             gaps = ["What background jobs changed."]
             record = CommandRecord(root=workspace.root, call=call.id, status="ended", gaps=gaps)
             await ctx.append(COMMAND_ENTRY, record)
             return None
-        recorder = RecordingWorkspace(workspace, ctx, call.id, self._watches)
+        # The one command of a patch gives a moved file its mode, and changes no content.
+        watches_commands = call.name != "apply_patch"
+        recorder = RecordingWorkspace(workspace, ctx, call.id, self._watches, watches_commands)
         if call.name == "bash":
             await recorder.prepare_for_command()
         return cast(Workspace, recorder)
 
     @hookimpl
-    def qi_context(self, ctx: Context) -> dict[str, str] | None:
+    def qi_context(self, tools: Sequence[Tool], ctx: Context) -> dict[str, str] | None:
         """Tell the model about a rewind, during the turn that follows it."""
+        self._has_read_only_shell[ctx] = any(
+            tool.read_only for tool in tools if tool.name == "bash"
+        )
         last_rewind = ctx.session.state(REWIND_ENTRY)
         # An empty fact would tell the model that the rewind no longer applies.
         if last_rewind is None or ctx.session.usage().turns > last_rewind["turn"] + 1:

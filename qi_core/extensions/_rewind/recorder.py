@@ -27,7 +27,10 @@ class RecordingWorkspace:
     A write or a removal is stored before it is made.
     """
 
-    def __init__(self, inner: Workspace, ctx: Context, call_id: str, watches: Watches) -> None:
+    def __init__(
+        self, inner: Workspace, ctx: Context, call_id: str, watches: Watches, watches_commands: bool
+    ) -> None:
+        self._watches_commands = watches_commands
         self._inner = inner
         self._ctx = ctx
         self._call_id = call_id
@@ -53,6 +56,8 @@ class RecordingWorkspace:
         self._next_watch = await self._watches.start(self._inner, self._ctx, self._call_id)
 
     async def run(self, command: Sequence[str], **options: Any) -> int:
+        if not self._watches_commands:
+            return await self._inner.run(command, **options)
         watch, self._next_watch = self._next_watch, None
         watch = watch or await self._watches.start(self._inner, self._ctx, self._call_id)
         async with watch.recording():

@@ -20,8 +20,6 @@ _SUBMODULE = "160000"
 
 # In the output of each script, a NUL, a slash and a NUL end a section. No path starts with a slash.
 _END_OF_SECTION = "\0/\0"
-# Making an index sparse writes trees, even for a read.
-_PREAMBLE = 'set -e; git() { command git -c index.sparse=false "$@"; }'
 _STATUS_SCRIPT = r"""
 date +%s.%N
 git rev-parse --is-inside-work-tree --show-prefix
@@ -154,7 +152,7 @@ def _paths_with_code(status: Status, code: str, path: str) -> list[str]:
 
 
 async def _sections(workspace: Workspace, git: Git, script: str, *arguments: str) -> list[str]:
-    result = await run_script(workspace, _PREAMBLE + script, *arguments, env=git.env)
+    result = await run_script(workspace, f"{git.preamble}set -e{script}", *arguments, env=git.env)
     return decode(result.output).split(_END_OF_SECTION)
 
 

@@ -76,8 +76,14 @@ class Git:
     """Runs git commands with hooks, filters and network access turned off. Get one from `at`."""
 
     def __init__(
-        self, workspace: Workspace, env: Mapping[str, str | None], filters: Sequence[str] = ()
+        self,
+        workspace: Workspace,
+        env: Mapping[str, str | None],
+        filters: Sequence[str] = (),
+        preamble: str = "",
     ) -> None:
+        self.preamble = preamble
+        """The shell commands, if any, after which reading the index adds no objects."""
         self.filters = filters
         """The names of the repository's filters, which are turned off."""
         self._workspace = workspace
@@ -101,12 +107,21 @@ class Git:
         keys = await _config_keys(workspace, cwd)
         filter_keys = _filter_keys(keys, "local|worktree" if user_filters else r"\w+")
         names = {key.removeprefix("filter.").rpartition(".")[0] for key in filter_keys}
-        return cls(workspace, _env_with(dict.fromkeys(filter_keys, "")), sorted(names))
+        preamble = f"{_MAKE_SCRATCH}; {_DIVERT_OBJECTS}\n" if _is_sparse(keys) else ""
+        return cls(workspace, _env_with(dict.fromkeys(filter_keys, "")), sorted(names), preamble)
 
     async def __call__(self, *arguments: str, cwd: str = ".", input: str = "") -> GitResult:
+        return await self._run(["git", *arguments], cwd, input)
+
+    async def inspect(self, *arguments: str, input: str = "") -> GitResult:
+        """Run a command that reads the index, and that must leave the repository as it is."""
+        program = ["sh", "-c", f'{self.preamble}git "$@"', "sh"] if self.preamble else ["git"]
+        return await self._run([*program, *arguments], ".", input)
+
+    async def _run(self, command: Sequence[str], cwd: str, input: str) -> GitResult:
         output, errors = bytearray(), bytearray()
         code = await self._workspace.run(
-            ["git", *arguments],
+            command,
             output=output.extend,
             errors=errors.extend,
             env=self._env,
@@ -136,7 +151,7 @@ async def read_only_git(workspace: Workspace, cwd: str, arguments: Sequence[str]
     exported = [f"{name}={shlex.quote(value)}" for name, value in env.items() if value is not None]
     steps = [" ".join(["unset", *removed]), " ".join(["export", *exported])]
     scratch_steps = [_COPY_INDEX] if arguments[0] == "diff" else []
-    if re.search(r"^(?:local|worktree)\t(?:core\.sparsecheckout|index\.sparse)$", keys, re.M):
+    if _is_sparse(keys):
         scratch_steps.append(_DIVERT_OBJECTS)
     if scratch_steps:
         steps += [_MAKE_SCRATCH, *scratch_steps]
@@ -148,6 +163,11 @@ async def _config_keys(workspace: Workspace, cwd: str) -> str:
     """Return a line for each of git's settings, with its scope, a tab and its key."""
     git = Git(workspace, _env_with({}))
     return (await git("config", "-l", "--show-scope", "--name-only", cwd=cwd)).checked()
+
+
+def _is_sparse(config_keys: str) -> bool:
+    pattern = r"^(?:local|worktree)\t(?:core\.sparsecheckout|index\.sparse)$"
+    return bool(re.search(pattern, config_keys, re.M))
 
 
 def _filter_keys(config_keys: str, scope_pattern: str) -> list[str]:
