@@ -165,7 +165,8 @@ class _Hook(NamedTuple):
         }
         seconds = self.declaration.timeout_ms / 1000
         machine = LocalWorkspace(os.sep, env=env)
-        folder = self.folder or Path(session.cwd)
+        # The root of a workspace that is elsewhere need not exist here.
+        folder = self.folder or (Path(session.cwd) if os.path.isdir(session.cwd) else Path.home())
         try:
             result = await run_with_json(
                 machine, self.declaration.command, folder, payload, seconds

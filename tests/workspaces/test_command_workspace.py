@@ -7,12 +7,18 @@ import sys
 from functools import partial
 
 import pytest
-from support import is_gone, need, results, until, write
+from support import is_gone, need, results, tool_entries, until, write
 from support.far_sides import free_port, only_busybox, only_posix
 
 from qi_core import Runtime, tool
 from qi_core.errors import ConfigError, WorkspaceError
-from qi_core.extensions import coding, context_files, rewind
+from qi_core.extensions import (
+    coding,
+    command_hooks,
+    context_files,
+    rewind,
+    session_commands,
+)
 from qi_core.stores import MemoryStore
 from qi_core.testing import Call, ScriptedModel
 from qi_core.workspaces import CommandWorkspace, LocalWorkspace, locked_file
@@ -75,6 +81,36 @@ async def test_whole_turn_through_ssh(ssh, project):
     assert "missing: No such file or directory" in missing
     assert (project / "docs/notes.md").read_text() == "Corrigé.\n"
     assert "Answer in French." in model.requests[0].messages[0]["content"]
+
+
+async def test_what_a_command_changed_is_seen_through_ssh(ssh, project):
+    workspace = CommandWorkspace(ssh, root=project)
+    commit = "git -c user.name=A -c user.email=a@example.com commit -qm first"
+    assert await sh(workspace, f"git init -q; echo old > a; git add a; {commit}") == (0, "")
+    model = ScriptedModel(Call("bash", {"command": "echo new > a"}), "done")
+    async with Runtime(
+        model=model, extensions=[coding(), rewind()], workspace=workspace
+    ) as runtime:
+        session = (await runtime.run("Go")).session
+        assert "-old\n+new" in (await runtime.command("/diff", session=session)).text
+
+
+async def test_shell_tool_works_with_only_busybox(project, tmp_path):
+    workspace = CommandWorkspace(only_busybox(tmp_path / "bin"), root=project)
+    call = Call("bash", {"command": "echo $((2 + 3))"})
+    [entry] = await tool_entries(call, extensions=[coding()], workspace=workspace)
+    assert "5" in entry["seen"].split()
+
+
+async def test_hooks_and_exports_work_when_the_root_is_not_on_this_machine(project, monkeypatch):
+    monkeypatch.chdir(project)
+    workspace = CommandWorkspace(["env"], root=project / "elsewhere")
+    hooks = command_hooks({"session_start": [{"command": "touch ran"}]})
+    options = {"extensions": [hooks, session_commands()], "workspace": workspace}
+    async with Runtime(model=ScriptedModel("ok"), **options) as runtime:
+        session = (await runtime.run("Go")).session
+        await runtime.command("/sessions export --out copy.md", session=session)
+    assert (os.listdir(os.environ["HOME"]), os.listdir(project)) == (["ran"], ["copy.md"])
 
 
 async def test_errors_are_worded_as_in_a_local_workspace(project):

@@ -328,7 +328,9 @@ class SessionActions:
         return None if everywhere else self._project
 
     def _resolve_path(self, path: str) -> Path:
-        return Path(self._project, os.path.expanduser(path))
+        # The root of a workspace that is elsewhere need not exist here.
+        folder = self._project if os.path.isdir(self._project) else os.getcwd()
+        return Path(folder, os.path.expanduser(path))
 
 
 def _describe(session: Session) -> str:
