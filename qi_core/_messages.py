@@ -281,6 +281,8 @@ _STRICT_JSON = json.JSONDecoder(parse_constant=_refuse_constant)
 
 def parse_arguments(text: str) -> Json:
     """Parse a call's arguments, or raise ValueError. Blank text means no arguments."""
+    if text.startswith("*** Begin Patch"):  # OpenAI's models learn to send a patch without JSON.
+        return {"input": text}
     try:
         arguments = _STRICT_JSON.decode(text) if text.strip() else {}
         if isinstance(arguments, str) and arguments.lstrip().startswith("{"):

@@ -18,7 +18,7 @@ from qi_core._session.session import Session
 from qi_core._session.tree import Entry
 from qi_core._session.views import EntryView
 from qi_core._util.patch_format import parse_patch
-from qi_core._util.text_and_json import MAX_DEPTH, Json, as_text, is_too_deep
+from qi_core._util.text_and_json import MAX_DEPTH, Json, as_objects, as_text, is_too_deep
 
 NO_RESULT = "no result"
 
@@ -209,6 +209,9 @@ def call_block(name: object, arguments: Mapping[str, Any]) -> Block:
     for old, new in _EDIT_ARGUMENTS:
         if old in rest and new in rest:
             changed_lines = diff(rest.pop(old), rest.pop(new))
+    if name == "edit" and "more_edits" in rest:
+        for more in as_objects(rest.pop("more_edits")):
+            changed_lines += [" ...", *diff(more.get("old_text"), more.get("new_text"))]
     if name in ("write", "write_file") and rest.get("content"):
         changed_lines = diff("", rest.pop("content"))
     subject = subject_of(rest)

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     import pydantic_core
 
 _MAX_PROBLEMS = 20
+_PLAIN_PROBLEMS = {
+    "missing_keyword_only_argument": "Missing required argument",
+    "unexpected_keyword_argument": "Unexpected argument",
+}
 
 
 def schema_checker(schema: Mapping[str, Any], owner: str) -> Callable[[Any], None]:
@@ -115,7 +119,10 @@ def _container_in(text: str, choices: list[Mapping[str, Any]]) -> Any:
 
 def validation_error(error: "pydantic_core.ValidationError") -> ValueError:
     """Return a ValueError that lists pydantic's problems briefly, for the model to read."""
-    return _error_listing((problem["loc"], problem["msg"]) for problem in error.errors())
+    return _error_listing(
+        (problem["loc"], _PLAIN_PROBLEMS.get(problem["type"], problem["msg"]))
+        for problem in error.errors()
+    )
 
 
 def not_empty() -> Any:

@@ -1,6 +1,7 @@
 """`apply_patch`: its format, that it is all or nothing, and that it is guarded as `edit` is."""
 
 import asyncio
+import json
 import random
 import stat
 
@@ -170,6 +171,15 @@ async def test_random_patches_give_the_file_that_they_describe(project):
         assert (project / "f").read_bytes().decode() == "".join(line + ending for line in new)
 
 
+async def test_a_patch_may_come_without_json(project):
+    text = patch("*** Add File: f", "+a").arguments["input"]
+    model = ScriptedModel(Call("apply_patch", text), "done", name="gpt-5")
+    await Runtime(model=model, cwd=project, extensions=[coding()]).run("go")
+    [call] = model.requests[1].messages[-2]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"input": text}
+    assert (project / "f").read_text() == "a\n"
+
+
 @pytest.mark.parametrize("wrap", ["<<'EOF'\n{}\nEOF\n", "\n  {}  \n"])
 async def test_a_patch_may_be_wrapped_and_have_crlf(project, wrap):
     text = wrap.format(patch("*** Add File: f", "+a").arguments["input"]).replace("\n", "\r\n")
@@ -184,7 +194,10 @@ async def test_a_patch_may_be_wrapped_and_have_crlf(project, wrap):
         (["*** Update File: a.py", "-        return 1"], "matches 3 places (lines 3, 7 and 9)"),
         (["*** Update File: a.py", "-def run_all(self):"], "differ in whitespace"),
         (["*** Update File: a.py", "@@ class C", "+x"], "has no line 'class C'"),
-        (["*** Update File: a.py", "-class B:", "@@", "-class A:"], "matches line 1, which is not"),
+        (
+            ["*** Update File: a.py", "-class B:", "@@", "-class A:"],
+            "matches line 1, but the hunks",
+        ),
         (["*** Update File: a.py", "class A:"], "line 7 of the patch, 'class A:', must start"),
         (["*** Update File: a.py"], "no hunk for a.py"),
         (["*** Update File: A.py", "+x"], "No such file or directory. Did you mean a.py?"),

@@ -94,7 +94,7 @@ async def test_hooks_guards_and_the_log_see_our_names(project, name, theirs, our
         ("write", {"path": "a", "file_path": "b", "content": ""}, "path is given twice"),
         ("read", {"path": "f", "limit": -1}, "limit must be a whole number"),
         ("read", {"file": "f"}, "read takes: path (required), start_line, end_line"),
-        ("edit", {"path": "f", "edits": [{}, {}]}, "several calls in one reply"),
+        ("edit", {"path": "f", "edits": []}, "edits must be a list of objects"),
         ("grep", {"pattern": "a", "multiline": True}, "multiline: Unexpected"),
         ("grep", {"pattern": "a", "output_mode": "count"}, "To count, use a command"),
     ],
@@ -102,6 +102,26 @@ async def test_hooks_guards_and_the_log_see_our_names(project, name, theirs, our
 async def test_what_cannot_be_translated_is_refused_with_the_reason(project, name, arguments, says):
     entry = await use(project, name, **arguments)
     assert (entry["error"], says in entry["seen"]) == ("invalid_arguments", True)
+
+
+@pytest.mark.parametrize(
+    ("last", "says", "after"),
+    [
+        ("3", "Edited f at line 2, line 4.", "one\n2\nand\n3\n"),
+        ("secret", "Denied: the rule edit.new_text(*secret*)", "one\ntwo\nthree\n"),
+        ("three", "Edit 2 failed, so none was made.", "one\ntwo\nthree\n"),
+    ],
+)
+async def test_a_list_of_edits_is_all_or_nothing_and_each_is_guarded(project, last, says, after):
+    write(project / "f", "one\ntwo\nthree\n")
+    edits = [
+        {"oldText": "one\ntwo", "newText": "one\n2\nand"},
+        {"oldText": "three", "newText": last},
+    ]
+    plugins = [coding(), permissions(deny=["edit.new_text(*secret*)"])]
+    call = Call("edit", {"path": "f", "edits": edits})
+    [entry] = await tool_entries(call, cwd=project, extensions=plugins)
+    assert (entry["seen"][: len(says)], (project / "f").read_text()) == (says, after)
 
 
 async def test_another_name_is_no_way_around_a_rule(project):
@@ -116,11 +136,12 @@ async def test_tasks_and_jobs_take_the_other_names_of_their_ids(project):
         Call("task_create", {"subject": "Test"}),
         Call("task_update", {"taskId": "1", "status": "in_progress"}),
         Call("bash", {"command": "sleep 60", "run_in_background": True}),
+        Call("job_tail", {"job_id": 1, "lines": 3}),
         Call("job_kill", {"task_id": "1"}),
         cwd=project,
         extensions=[coding(), tasks()],
     )
-    assert [entry["error"] for entry in entries] == [None] * 4
+    assert [entry["error"] for entry in entries] == [None] * 5
 
 
 @pytest.mark.parametrize("name", ["claude-sonnet-5-6", "gpt-5"])
@@ -131,5 +152,7 @@ async def test_the_default_tools_are_no_larger_than_those_of_the_first_release(p
     schemas = json.dumps(model.requests[0].tools, separators=(",", ":"))
     assert len(schemas) <= 9164 + 24
     assert not [
-        noise for noise in ('"null"', ":null", "file_path", "old_string") if noise in schemas
+        noise
+        for noise in ('"null"', ":null", "file_path", "more_edits", "$defs")
+        if noise in schemas
     ]

@@ -4,9 +4,11 @@ import asyncio
 import bisect
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice, repeat
 from typing import Annotated
+
+import pydantic
 
 from qi_core import Context, ToolError, ToolResult, tool
 from qi_core._util.schemas import not_empty
@@ -30,6 +32,7 @@ from qi_core.extensions._shared.text import (
     with_line_endings_of,
 )
 from qi_core.masking import Masker
+from qi_core.types import Json
 from qi_core.workspaces import locked_file
 
 _MAX_COMPARED_LINES = 4000
@@ -95,7 +98,7 @@ def _diff_lines(old: bytes, new: bytes) -> list[str]:
     return [*difflib.unified_diff(before, after, n=_MAX_COMPARED_LINES)][3:]
 
 
-def _common_length(first: Iterable[str], second: Iterable[str]) -> int:
+def _common_length(first: Iterable[object], second: Iterable[object]) -> int:
     length = 0
     for one, other in zip(first, second, strict=False):
         if one != other:
@@ -104,7 +107,22 @@ def _common_length(first: Iterable[str], second: Iterable[str]) -> int:
     return length
 
 
-@tool(normalize=argument_names.EDIT)
+class _Replacement(pydantic.BaseModel, extra="forbid"):
+    """One replacement of an `edit`."""
+
+    old_text: Annotated[str, not_empty()]
+    new_text: str
+    replace_all: bool = False
+
+
+def _as_single_edits(arguments: Json) -> list[Json]:
+    """Return the arguments of one call for each replacement, if a call has several."""
+    first = {name: value for name, value in arguments.items() if name != "more_edits"}
+    others = [{**first, **replacement} for replacement in arguments.get("more_edits") or ()]
+    return [first, *others] if others else []
+
+
+@tool(normalize=argument_names.EDIT, stands_for={"edit": _as_single_edits})
 async def edit(
     ctx: Context,
     path: str,
@@ -112,40 +130,31 @@ async def edit(
     new_text: str,
     replace_all: bool = False,
     encoding: str = "utf-8",
+    more_edits: Annotated[Sequence[_Replacement], pydantic.WithJsonSchema({})] = (),
 ) -> ToolResult:
     """Replace text in a file. old_text must match exactly, and once unless replace_all."""
-    if old_text.replace("\r\n", "\n") == new_text.replace("\r\n", "\n"):
-        raise ToolError("old_text and new_text are the same, so there is nothing to change.")
+    first = _Replacement.model_construct(
+        old_text=old_text, new_text=new_text, replace_all=replace_all
+    )
     file = await ctx.workspace.resolve(path)
 
     def change(old: bytes) -> tuple[bytes, ToolResult]:
-        needle = valid_unicode(old_text).replace("\r\n", "\n").encode()
-        replacement = valid_unicode(new_text).replace("\r\n", "\n").encode()
-        codec = encodings.codec_for(path, old, encoding)
-        has_unknown_encoding = codec == "utf-8" and not encodings.is_valid(old, codec)
-        if has_unknown_encoding and _is_ascii_change(old, needle, replacement):
-            utf8 = encodings.to_utf8(path, old, codec)
-        else:
-            utf8 = encodings.to_utf8_exactly(path, old, codec)
-        needle, replacement = notebooks.as_stored(path, utf8, needle, replacement)
-        starts = _find(utf8, needle, may_overlap=not replace_all)
-        if not starts:
-            raise _not_found(ctx, path, utf8, old_text)
-        places = hints.places(_line_numbers(utf8, starts), len(starts))
-        if len(starts) > 1 and not replace_all:
-            raise ToolError(
-                f"old_text matches {places} of {path}. Include more of the text around it, or "
-                "give replace_all to change more than one."
-            )
-        new = _replace(utf8, starts, len(needle), replacement)
-        check_nothing_is_lost(ctx, path, utf8, new, new_text, codec)
-        data = encodings.from_utf8(path, new, codec)
+        data = old
+        places = []
+        for number, replacement in enumerate([first, *more_edits], 1):
+            try:
+                data, place = _edited(ctx, path, data, replacement, encoding)
+            except ToolError as error:
+                if not more_edits:
+                    raise
+                raise ToolError(f"Edit {number} failed, so none was made. {error}") from None
+            places.append(place)
         access = FileAccess(
             file=path_digest(file),
             version=version_of(data),
             before=equivalent_versions(old, ctx.mask),
         )
-        return data, ToolResult(f"Edited {path} at {places}.", details=access)
+        return data, ToolResult(f"Edited {path} at {', '.join(places)}.", details=access)
 
     async with locked_file(ctx.workspace, path, limit=ctx.limits.file_bytes) as old:
         if old is not None:
@@ -153,6 +162,41 @@ async def edit(
             await ctx.workspace.write(path, data)
             return result
     raise await hints.no_such_file(ctx.workspace, path)
+
+
+# `more_edits` is how another agent's list of `edits` arrives. The model is not told of it.
+del edit.parameters["properties"]["more_edits"]
+
+
+def _edited(
+    ctx: Context, path: str, old: bytes, replacement: _Replacement, encoding: str
+) -> tuple[bytes, str]:
+    """Return a file's bytes after one replacement, and the words that say where that was made."""
+    needle = valid_unicode(replacement.old_text).replace("\r\n", "\n").encode()
+    substitute = valid_unicode(replacement.new_text).replace("\r\n", "\n").encode()
+    if needle == substitute:
+        raise ToolError("old_text and new_text are the same, so there is nothing to change.")
+    codec = encodings.codec_for(path, old, encoding)
+    has_unknown_encoding = codec == "utf-8" and not encodings.is_valid(old, codec)
+    if has_unknown_encoding and _is_ascii_change(old, needle, substitute):
+        utf8 = encodings.to_utf8(path, old, codec)
+    else:
+        utf8 = encodings.to_utf8_exactly(path, old, codec)
+    needle, substitute = notebooks.as_stored(path, utf8, needle, substitute)
+    starts = _find(utf8, needle, may_overlap=not replacement.replace_all)
+    if not starts:
+        raise _not_found(ctx, path, utf8, replacement.old_text)
+    lines = _line_numbers(utf8, starts)
+    if len(starts) > 1 and not replacement.replace_all:
+        raise ToolError(
+            f"old_text matches {hints.places(lines, len(starts))} of {path}. Include more of the "
+            "text around it, or give replace_all to change more than one."
+        )
+    new = _replace(utf8, starts, len(needle), substitute)
+    check_nothing_is_lost(ctx, path, utf8, new, replacement.new_text, codec)
+    unchanged_lines = _common_length(needle.split(b"\n")[:-1], substitute.split(b"\n")[:-1])
+    place = hints.places([line + unchanged_lines for line in lines], len(starts))
+    return encodings.from_utf8(path, new, codec), place
 
 
 def _not_found(ctx: Context, path: str, data: bytes, old_text: str) -> ToolError:

@@ -119,10 +119,10 @@ def _not_found(
     name: str, hunk: Hunk, texts: Sequence[str], data: bytes, mask: Callable[[str], str]
 ) -> ToolError:
     if elsewhere := _matches(texts, hunk.old_lines, 0, False):
-        expected = (
-            "at the end of the file" if hunk.at_end else "after its @@ line and earlier hunks"
-        )
-        return ToolError(f"{name} matches line {elsewhere[0] + 1}, which is not {expected}.")
+        problem = "the hunks must be in the file's order, each below any line after its @@"
+        if hunk.at_end:
+            problem = "that is not the end of the file"
+        return ToolError(f"{name} matches line {elsewhere[0] + 1}, but {problem}.")
     nearest = hints.nearest_lines(data, "\n".join(hunk.old_lines), mask)
     return ToolError(f"{name} does not match. {nearest}")
 

@@ -81,7 +81,8 @@ async def apply_patch(ctx: Context, input: str) -> ToolResult:
     except (ToolError, WorkspaceError) as error:
         separator = "\n" if "\n" in str(error) else " "
         raise ToolError(f"{error}{separator}{_NOTHING_CHANGED}") from None
-    return ToolResult("\n".join(plan.summary), details={"files": [*plan.accesses.values()]})
+    summary = "\n".join(dict.fromkeys(plan.summary))
+    return ToolResult(summary, details={"files": [*plan.accesses.values()]})
 
 
 class _PartlyApplied(ToolError):

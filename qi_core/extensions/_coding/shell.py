@@ -174,7 +174,7 @@ class _Runner:
         id, file = await self._jobs.start(ctx, command, spec)
         started = f"Job {id} has started; see job_status."
         if await _can_read(ctx, spec, file):
-            return f"{started} For a command, its output is {file}"
+            return f"{started} A command can read its output in {file}"
         return started
 
     async def _needs_sh(self, ctx: Context) -> bool:
@@ -259,7 +259,8 @@ def _with_exit_check(program: str, command: str) -> str:
 
 async def _resolve_cwd(ctx: Context, cwd: str, anywhere: bool) -> str:
     if cwd == "." or anywhere:
-        return os.path.expanduser(cwd)
+        is_remote = "remote" in getattr(ctx.workspace, "confinement", ())
+        return cwd if is_remote else os.path.expanduser(cwd)  # That machine has its own home.
     await ctx.workspace.list(cwd)  # This raises unless `cwd` is a folder of the workspace.
     return await ctx.workspace.resolve(cwd)
 

@@ -62,7 +62,7 @@ _PLAN_MODE_RULES = (
     "Plan mode: you can read and search, but change nothing. Study the task, then make a plan: "
     "what will change in which files, the risks, and how you will check it. "
 )
-_SHELL_RULE = "The shell runs only read-only commands, such as git log. "
+_SHELL_RULE = "The shell runs only read-only commands, such as git log, and no tests. "
 _STILL_WAITING = 'The plan still waits. Reply "go ahead" or "cancel", or use /revise-plan FEEDBACK.'
 
 

@@ -17,6 +17,7 @@ _PATH = dict.fromkeys(("file_path", "filePath"), "path")
 _TEXTS = {
     **dict.fromkeys(("old_string", "oldString", "oldText"), "old_text"),
     **dict.fromkeys(("new_string", "newString", "newText"), "new_text"),
+    "replaceAll": "replace_all",
 }
 _EXTENSIONS_BY_TYPE = {
     "c": "c,h",
@@ -125,10 +126,13 @@ def _convert_edits(arguments: Json) -> None:
         return
     if isinstance(edits, str):
         edits = json.loads(edits)
-    if not (isinstance(edits, list) and len(edits) == 1 and isinstance(edits[0], dict)):
-        raise ValueError("a call makes one replacement, so put several calls in one reply")
-    for name, value in edits[0].items():
-        _put(arguments, _TEXTS.get(name) or name, value)
+    if not (edits and isinstance(edits, list) and all(isinstance(item, dict) for item in edits)):
+        raise ValueError("edits must be a list of objects, each with old_text and new_text")
+    first, *others = map(ArgumentNames(_TEXTS), edits)
+    for name, value in first.items():
+        _put(arguments, name, value)
+    if others:
+        _put(arguments, "more_edits", others)
 
 
 def shell_names(max_timeout: float) -> ArgumentNames:
@@ -164,7 +168,7 @@ def shell_names(max_timeout: float) -> ArgumentNames:
 
 READ = ArgumentNames(_PATH, ignored=("allow_large",), convert=_convert_line_range)
 WRITE = ArgumentNames(_PATH)
-EDIT = ArgumentNames({**_PATH, **_TEXTS, "replaceAll": "replace_all"}, convert=_convert_edits)
+EDIT = ArgumentNames({**_PATH, **_TEXTS}, convert=_convert_edits)
 APPLY_PATCH = ArgumentNames(dict.fromkeys(("patchText", "patch"), "input"))
 LS = ArgumentNames({"dir_path": "path"}, ignored=("limit",))
 FIND = ArgumentNames({}, ignored=("limit",))
@@ -182,7 +186,9 @@ GREP = ArgumentNames(
     ignored_if_off=("-o", "multiline", "offset"),
     convert=_convert_search,
 )
-JOB = ArgumentNames(dict.fromkeys(("task_id", "shell_id", "bash_id"), "id"))
+JOB = ArgumentNames(
+    dict.fromkeys(("job_id", "task_id", "shell_id", "bash_id"), "id"), ignored=("lines",)
+)
 TASK = ArgumentNames({"taskId": "id"})
 SKILL = ArgumentNames({"skill": "name", "args": "arguments"})
 AGENT = ArgumentNames({"message": "prompt", "agent_type": "subagent_type"})
