@@ -116,10 +116,10 @@ class Workspace(Protocol):
     ) -> int:
         """Run a program with no terminal, and return its exit code.
 
-        `input` is the program's whole standard input. `output` is called with standard output as it
-        arrives. Standard error goes to `errors` if that is given, and otherwise to `output`. `env`
-        adds environment variables, and a value of None removes one. `cwd` may be any folder that
-        the program itself could change to.
+        `input` is the program's whole standard input, which is /dev/null if `input` is empty.
+        `output` is called with standard output as it arrives. Standard error goes to `errors` if
+        that is given, and otherwise to `output`. `env` adds environment variables, and a value of
+        None removes one. `cwd` may be any folder that the program itself could change to.
 
         However the call ends (the program exits, `output` raises, or the task is cancelled), the
         program and the processes that it started end too. As in a shell, the exit code is 127 for a

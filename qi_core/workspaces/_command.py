@@ -126,6 +126,7 @@ class CommandWorkspace:
         try:
             parts = [
                 scripts.assign(qi_root=self._root, qi_folder=posixpath.join(self._root, cwd)),
+                scripts.assign(qi_has_input="yes" if input else ""),
                 _start_function(command, {**self._env, **(env or {})}, merge_errors=not errors),
             ]
         except ValueError as error:

@@ -264,7 +264,12 @@ qi_watcher=$!
 exec 3<&-
 
 # The program is in the foreground, since a shell makes a background program ignore SIGINT.
-( content 4>&- & ) | ( export "QI_COMMAND_$qi_token=1"; start )
+if [ -n "$qi_has_input" ]; then
+  ( content 4>&- & ) | ( export "QI_COMMAND_$qi_token=1"; start )
+else
+  # Given a pipe, even an empty one, a program such as ripgrep would search that and not the files.
+  ( export "QI_COMMAND_$qi_token=1"; start )
+fi
 code=$?
 kill -s KILL "$qi_watcher"
 wait "$qi_watcher"

@@ -99,6 +99,8 @@ cat absent 2>/dev/null || echo 'no $file' "a \"b\"" c\ d; printf '%s\n' a b # a 
 ls absent &>/dev/null; ls [!a].txt
 diff -u b.txt b.txt; du -sh src; stat -c %s a.txt; basename src/n.txt
 cmp b.txt b.txt; comm -12 b.txt b.txt; dirname src/n.txt; od -c b.txt; tac a.txt; which git
+test -f a.txt && echo file; [ -d a.txt ] || echo no folder; git --version
+git symbolic-ref --short HEAD
 realpath src; readlink -f src; uname -s; whoami; tail -1 a.txt; git log -L1,2:a.txt
 """
 
@@ -125,6 +127,8 @@ async def test_ripgrep_ignores_a_configuration_that_runs_a_program(repo):
 
 
 DENIED = r"""
+git symbolic-ref HEAD refs/heads/topic
+git symbolic-ref -d HEAD
 touch x
 ./ls
 /bin/ls

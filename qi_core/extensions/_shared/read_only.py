@@ -130,7 +130,7 @@ class ReadOnlyWorkspace:
                 script = f"(cd {shlex.quote(folder)} && {script})"
         else:
             # env runs the program itself, and never a builtin or a function of the same name.
-            script = " ".join(["env", command.program, *command.arguments])
+            script = " ".join(["env", shlex.quote(command.program), *command.arguments])
         return " ".join([script, *command.redirections])
 
     async def _change_folder(self, shell: Sequence[str], cwd: str, folders: Sequence[str]) -> str:
@@ -174,7 +174,7 @@ def _check_command(command: SimpleCommand) -> _Command:
         if len(words) != 1 or words[0].text.startswith("-"):
             raise _NotReadOnly("cd with anything but one folder")
         checked = _Command(program, [], folders=[words[0].source])
-    elif program == "echo":
+    elif program in ("echo", "test", "["):
         checked = _Command(program, [word.source for word in words])
     elif program == "find":
         checked = _Command(program, _find_arguments(words))

@@ -91,7 +91,7 @@ PROGRAMS = {
     "which": Usage("-a"),
     "whoami": Usage(),
 }
-"""The programs that take options in the usual way. `cd`, `echo`, `find` and `git` do not."""
+"""The programs that take options as usual. `cd`, `echo`, `test`, `find` and `git` do not."""
 
 FIND_WORDS = (
     "( ) ! -a -and -o -or -not -print -print0 -ls -prune -quit -empty -depth -xdev -readable "
@@ -130,6 +130,7 @@ _LOG = Usage(
 )
 
 GIT_COMMANDS = {
+    "--version": Usage(max_operands=0),
     "blame": Usage(
         "-wselpfnt -MC? -L= --porcelain --line-porcelain --show-email --date= --since= --abbrev?",
         added=("--no-textconv",),
@@ -184,6 +185,7 @@ GIT_COMMANDS = {
         "--no-renames",
         added=(_NOT_IN_SUBMODULES,),
     ),
+    "symbolic-ref": Usage("-q --quiet --short", max_operands=1),  # a second is the new target
     "tag": Usage(_REFS + "-li -n? --list", operands_need=_LISTS_REFS),
     "worktree list": Usage("-v --porcelain", max_operands=0),
 }

@@ -56,6 +56,8 @@ async def check_input(rig: Rig) -> None:
         require("Any bytes pass through a program", result, (0, input))
     result = await rig.soon("A program need not read its input", rig.run(["true"], input=data))
     require("Unread input is dropped", result, (0, b""))
+    printed = await rig.sh("[ ! -p /dev/stdin ] && [ ! -S /dev/stdin ] || echo a pipe")
+    require("With no input, standard input is /dev/null", printed, b"")
 
 
 async def check_output_and_errors(rig: Rig) -> None:
