@@ -67,27 +67,29 @@ class Targets:
     async def qi_check_tool(self, call: ToolCall, ctx: Context) -> None:
         if call.name not in (*FILE_TOOLS, PATCH_TOOL) or call.part_of:
             return
-        parts = [part for part in call.parts or [call] if part.name in FILE_TOOLS]
-        # A file that a patch adds or removes has a `write`, and an `edit` that replaces nothing.
-        written = {part.arguments.get("path") for part in parts if part.name == "write"}
         self.by_call_id[call.id] = [
             await self._target(part, ctx)
-            for part in parts
+            for part in call.parts or [call]
+            # A file that a patch adds or deletes has an `edit` too, which says no more.
             if part.name == "write"
-            or part.arguments.get("old_text")
-            or part.arguments.get("path") not in written
+            or (part.name == "edit" and part.arguments.get("action", "update") == "update")
         ]
 
     async def _target(self, call: ToolCall, ctx: Context) -> Target:
-        old_content = None
-        if call.name == "write":
-            with suppress(WorkspaceError):
-                path = str(call.arguments.get("path"))
-                data = await ctx.workspace.read(path, limit=ctx.limits.file_bytes)
-                old_content = self._mask(data.decode(errors="replace"))
-        target = Target.of_call(ctx.workspace.root, call.name, call.arguments, old_content)
-        is_removal = call.part_of and old_content is not None and not target.new_text
-        return target._replace(kind="delete") if is_removal else target
+        arguments = call.arguments
+        old_content = await self._read(arguments.get("path"), ctx) if call.name == "write" else None
+        target = Target.of_call(ctx.workspace.root, call.name, arguments, old_content)
+        if arguments.get("action") == "delete":
+            return target._replace(kind="delete")
+        if source := arguments.get("moved_from"):
+            return target._replace(new_text=await self._read(source, ctx) or "")
+        return target
+
+    async def _read(self, path: object, ctx: Context) -> str | None:
+        with suppress(WorkspaceError):
+            data = await ctx.workspace.read(str(path), limit=ctx.limits.file_bytes)
+            return self._mask(data.decode(errors="replace"))
+        return None
 
 
 async def list_tasks(runtime: Runtime, session: Session) -> list[tuple[str, str]]:

@@ -111,7 +111,7 @@ class Tool:
     stands_for: StandsFor = attrs.field(factory=dict)
     """The other tools whose work this tool does, as `apply_patch` does that of `edit` and `write`.
     Guards are also asked about the calls of those tools that a call amounts to. Unless the tool
-    was chosen by name, it is offered only together with those tools."""
+    was chosen by name, it is offered only if those tools are, and none is a replacement."""
 
     _bind: Callable[[Json], Bound] = attrs.field(init=False, repr=False)
     _context_argument: str | None = attrs.field(init=False, repr=False)
@@ -312,6 +312,8 @@ def context_argument(function: ToolFunction) -> str | None:
 
 def _open_parameters(function: ToolFunction) -> dict[str, inspect.Parameter]:
     """Return a function's parameters by name, except those that a partial has filled in."""
+    if isinstance(function, partial):  # After `update_wrapper`, it would have the whole signature.
+        function = partial(function.func, *function.args, **function.keywords)
     parameters = dict(inspect.signature(function).parameters)
     while isinstance(function, partial):
         for name in function.keywords:

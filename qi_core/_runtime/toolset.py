@@ -91,7 +91,7 @@ class Toolset:
             tools[name] = attrs.evolve(tools[name], deferred=True)
         self.tools = {name: tools[name] for name in tools if self.allows(name)}
         self._stands_for = {
-            name: tools[name].stands_for.keys() & tools.keys()
+            name: (tools[name].stands_for.keys() - {name}) & tools.keys()
             for name in self.tools
             if tools[name].stands_for
         }
@@ -128,8 +128,9 @@ class Toolset:
                 if self._is_assigned(offered[name], assignment)
             }
         for name, others in self._stands_for.items():
-            # Such a tool must not be a way around the exclusion of the tools that it stands for.
-            if name in offered and not others <= offered.keys():
+            # Such a tool must not be a way around excluding or replacing those that it stands for.
+            is_backed = all(other in offered and not offered[other].replaces for other in others)
+            if name in offered and not is_backed:
                 assigned = (
                     [*assignment.extra_tools, *(assignment.tools or ())] if assignment else []
                 )

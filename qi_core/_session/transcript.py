@@ -1,6 +1,5 @@
 """Turns a branch into blocks for people to read. Front ends and exports all show these blocks."""
 
-import difflib
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,12 +16,12 @@ from qi_core._session.log import Log
 from qi_core._session.session import Session
 from qi_core._session.tree import Entry
 from qi_core._session.views import EntryView
+from qi_core._util.line_diff import marked_lines
 from qi_core._util.patch_format import parse_patch
 from qi_core._util.text_and_json import MAX_DEPTH, Json, as_objects, as_text, is_too_deep
 
 NO_RESULT = "no result"
 
-_MAX_COMPARED_LINES = 2000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _EDIT_ARGUMENTS = (("old_text", "new_text"), ("oldText", "newText"), ("old_string", "new_string"))
 """The names of an edit's two texts: ours, pi's and q-code's."""
@@ -272,10 +271,7 @@ def diff(old: object, new: object) -> list[str]:
     """Return all the lines of two texts, each after "-", "+" or a space."""
     texts = printable(old), printable(new)
     before, after = (text.removesuffix("\n").split("\n") if text else [] for text in texts)
-    if len(before) + len(after) <= _MAX_COMPARED_LINES:
-        # With all of the context there is one hunk, whose three heading lines say nothing.
-        return list(difflib.unified_diff(before, after, n=_MAX_COMPARED_LINES))[3:]
-    return [*(f"-{removed}" for removed in before), *(f"+{added}" for added in after)]
+    return marked_lines(before, after)
 
 
 def _as_json(value: Json) -> str:

@@ -5,6 +5,7 @@ import codecs
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import pairwise
 from os.path import commonprefix
 
 _CONTEXT_CHARS = 1000
@@ -19,6 +20,10 @@ _SHORT_START = r"[ -/]{0,4}+"
 _ESCAPE = rf"\x1b(?:{_CONTROL_START}[@-~]|{_STRING_START}(?:\a|\x1b\\)|{_SHORT_START}[0-~])?"
 _UNFINISHED_ESCAPE = rf"\x1b(?:{_CONTROL_START}|{_STRING_START}\x1b?|{_SHORT_START})\Z"
 _TO_FIRST_COLUMN = r"\x1b\[[01]?G"
+
+_CARRIAGE_RETURN = "\N{SYMBOL FOR CARRIAGE RETURN}"
+_PROGRESS = r"\d ?%|\d ?/ ?\d|\.\.\.|[#=]{3}|[\u2026\u2500-\u25ff\u2800-\u28ff]|^\s*[-\\|/]?\s*$"
+"""Matches a percentage, a count, dots, a bar, a spinner or a blank line."""
 
 
 class MaskedOutput:
@@ -125,7 +130,7 @@ class MaskedOutput:
         settled = without_overwritten(text)
         self._redrawn_line = ""
         if text.endswith("\r"):
-            line_start = settled.rfind("\n") + 1
+            line_start = max(settled.rfind("\n"), settled.rfind(_CARRIAGE_RETURN)) + 1
             settled, self._redrawn_line = settled[:line_start], settled[line_start:] + "\r"
         return settled
 
@@ -146,10 +151,27 @@ class MaskedOutput:
 
 
 def without_overwritten(text: str) -> str:
-    """Keep only the last state of each line that is redrawn after a carriage return."""
+    """Keep only the last state of each line of progress that a carriage return redraws.
+
+    Any other carriage return inside a line is data, as from `paste` on files with CRLF. It is shown
+    as a symbol, and nothing is dropped.
+    """
     if "\r" not in text:
         return text
-    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+    lines = []
+    for line in text.split("\n"):
+        states = line.rstrip("\r").split("\r")
+        kept = [state for state, later in pairwise(states) if not _is_redrawn(state, later)]
+        lines.append(_CARRIAGE_RETURN.join([*kept, states[-1]]))
+    return "\n".join(lines)
+
+
+def _is_redrawn(state: str, later: str) -> bool:
+    """Return True if a line looks like progress, or differs from the next only in its numbers."""
+    if re.search(_PROGRESS, state) or re.search(r"\d ?%|^ {3,}$", later):
+        return True
+    is_table = "," in state or "\t" in state
+    return not is_table and re.sub(r"[\d. ]", "", state) == re.sub(r"[\d. ]", "", later)
 
 
 def _after_common_prefix(earlier: str, text: str) -> str:

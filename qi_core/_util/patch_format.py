@@ -43,6 +43,8 @@ class Hunk:
     """The hunk's lines, each after "-", "+" or a space."""
     at_end: bool = False
     """Whether the hunk's old lines are the last of the file."""
+    has_line_numbers: bool = False
+    """Whether its heading was that of a unified diff, whose numbers are not trusted."""
 
     @property
     def old_lines(self) -> list[str]:
@@ -88,11 +90,24 @@ def parse_patch(text: str) -> list[FilePatch]:
         raise ValueError("the patch names no file")
     for file in files:
         if file.action == "update":
-            if not all(hunk.lines for hunk in file.hunks):
-                raise ValueError(f"a hunk for {file.path} has no lines")
+            for hunk in file.hunks:
+                _finish_hunk(file.path, hunk)
             if not (file.hunks or file.move_to):
                 raise ValueError(f"the patch has no hunk for {file.path}")
     return files
+
+
+def _finish_hunk(path: str, hunk: Hunk) -> None:
+    """Settle what a hunk's empty lines mean, and check that the hunk says where it belongs."""
+    # An empty line is one of the file, unless it only sets off an insertion from what follows.
+    if all(line[:1] in ("", "+") for line in hunk.lines):
+        while hunk.lines and not hunk.lines[-1]:
+            hunk.lines.pop()
+    hunk.lines = [line or " " for line in hunk.lines]
+    if not hunk.lines:
+        raise ValueError(f"a hunk for {path} has no lines")
+    if hunk.has_line_numbers and not hunk.old_lines:
+        raise ValueError(f"a hunk for {path} has only line numbers. Give the lines around it")
 
 
 def _add_line(files: list[FilePatch], line: str) -> None:
@@ -135,13 +150,15 @@ def _add_to_update(file: FilePatch, line: str) -> None:
         if hunk is None or hunk.lines:
             file.hunks.append(Hunk())
         heading = line.removeprefix("@@").strip()
-        if heading.strip("@") and not _LINE_NUMBERS.fullmatch(heading):
+        if _LINE_NUMBERS.fullmatch(heading):
+            file.hunks[-1].has_line_numbers = True
+        elif heading.strip("@"):
             file.hunks[-1].headings.append(heading)
     elif hunk and line.rstrip() == _END_OF_FILE:
         hunk.at_end = True
     elif line[:1] not in ("", " ", "-", "+"):
         raise ValueError("must start with @@, a space, - or +")
     elif hunk and is_open:
-        hunk.lines.append(line or " ")
+        hunk.lines.append(line)
     elif line.strip():
         file.hunks.append(Hunk(lines=[line]))  # The first hunk needs no @@.

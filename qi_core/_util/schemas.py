@@ -58,8 +58,9 @@ def parse_containers(arguments: Any, root: Mapping[str, Any]) -> Any:
         if isinstance(value, dict):
             return {key: parse(item, _schemas_of_key(choices, key)) for key, item in value.items()}
         if isinstance(value, list):
-            item_schemas = [choice["items"] for choice in choices if "items" in choice]
-            return [parse(item, item_schemas) for item in value]
+            return [
+                parse(item, _schemas_of_item(choices, index)) for index, item in enumerate(value)
+            ]
         return value
 
     return parse(arguments, [root])
@@ -97,6 +98,15 @@ def _resolve_reference(reference: str, root: Mapping[str, Any]) -> Any:
 def _schemas_of_key(choices: list[Mapping[str, Any]], key: str) -> list[Any]:
     return [
         choice.get("properties", {}).get(key, choice.get("additionalProperties"))
+        for choice in choices
+    ]
+
+
+def _schemas_of_item(choices: list[Mapping[str, Any]], index: int) -> list[Any]:
+    return [
+        choice["prefixItems"][index]
+        if index < len(choice.get("prefixItems", ()))
+        else choice.get("items")
         for choice in choices
     ]
 

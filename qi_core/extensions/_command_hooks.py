@@ -262,7 +262,7 @@ class _CommandHooks:
     @hookimpl
     async def qi_tool_result(self, call: ToolCall, result: ToolResult, ctx: Context) -> ToolResult:
         output = result.text
-        for made in (call, *call.parts):  # A formatter for `edit` must also run after a patch.
+        for made in _changes_that_last(call):
             tool = {**_describe_call(made), "output": output, "isError": bool(result.error)}
             if blocked := await self._run_hooks("post_tool_use", ctx, {"tool": tool}):
                 text = f"The call ran, but its result is withheld. {blocked}"
@@ -364,6 +364,24 @@ def _modify_fields(fields: Json, answer: Answer) -> None:
         if answer.output is not None:
             output = answer.output
             tool["output"] = output if isinstance(output, str) else json.dumps(output)
+
+
+def _changes_that_last(call: ToolCall) -> list[ToolCall]:
+    """Return a call, and one of its parts for each tool and each file that still exists.
+
+    So a formatter for `edit` also runs after a patch, and only once on a file.
+    """
+    calls = {(call.name, str(call.arguments.get("path"))): call}
+    last_actions = {
+        str(part.arguments.get("path")): part.arguments["action"]
+        for part in call.parts
+        if "action" in part.arguments
+    }
+    for part in call.parts:
+        path = str(part.arguments.get("path"))
+        if last_actions.get(path) != "delete":
+            calls.setdefault((part.name, path), part)
+    return [*calls.values()]
 
 
 def _describe_call(call: ToolCall) -> Json:

@@ -8,7 +8,7 @@ import stat
 import pytest
 from support import offered, results, tool_entries, write
 
-from qi_core import Deny, Runtime, hookimpl, load_runtime
+from qi_core import Deny, Runtime, hookimpl, load_runtime, tool
 from qi_core.chat import Block
 from qi_core.errors import WorkspaceError
 from qi_core.extensions import (
@@ -139,6 +139,10 @@ async def test_a_hunk_is_found_by_its_headings_and_its_lines(project, hunk, line
         (b"a\nb\na\n", ["@@", "-a", "+1", "@@", "-a", "+2"], b"1\nb\n2\n"),
         (b"a\nb\n", ["@@", "+end", "@@", "-a", "+1"], b"1\nb\nend\n"),
         (b"a\nb\n", ["@@ a", "+between"], b"a\nbetween\nb\n"),
+        (b"a\n\nb\n", ["@@", "+end", ""], b"a\n\nb\nend\n"),
+        (b"a\nb\n\n", ["@@ a", "+between", ""], b"a\nbetween\nb\n\n"),
+        (b"f:\nx \ng:\nx\n", ["@@ f:", "-x"], b"f:\ng:\nx\n"),
+        (b"f:\nx\ny\n", ["@@ f:", "-x", "@@ f:", "-y"], b"f:\n"),
         (b"", ["@@", "+first"], b"first\n"),
         (b"a\n", ["-a"], b""),
         (b"\xef\xbb\xbfa\r\nb", ["-a", "+1", " b", "+c"], b"\xef\xbb\xbf1\r\nb\r\nc"),
@@ -193,6 +197,10 @@ async def test_a_patch_may_be_wrapped_and_have_crlf(project, wrap):
         (["*** Update File: a.py", "-        return 2"], "The nearest lines:\n2\t    def run"),
         (["*** Update File: a.py", "-        return 1"], "matches 3 places (lines 3, 7 and 9)"),
         (["*** Update File: a.py", "-def run_all(self):"], "differ in whitespace"),
+        (["*** Update File: a.py", "@@ class B", "+x", "@@ class A", "+y"], "below the earlier"),
+        (["*** Update File: a.py", "@@ def run", "-        return 1"], "matches 2 places"),
+        (["*** Update File: a.py", "@@ def run", "+x"], "matches 2 places"),
+        (["*** Update File: a.py", "@@ -1,0 +2,1 @@", "+x"], "has only line numbers"),
         (["*** Update File: a.py", "@@ class C", "+x"], "has no line 'class C'"),
         (
             ["*** Update File: a.py", "-class B:", "@@", "-class A:"],
@@ -315,6 +323,8 @@ UPDATE = ("*** Update File: src/a", "+x")
         ({"deny": ["edit(secret/**)"]}, [*UPDATE, "*** Add File: secret/b", "+x"], "denied"),
         ({"deny": ["write(secret/**)"]}, [UPDATE[0], "*** Move to: secret/b"], "denied"),
         ({"deny": ["edit(src/**)"]}, ["*** Delete File: src/../src/a"], "denied"),
+        ({"deny": ["read(src/**)"]}, [UPDATE[0], "*** Move to: b"], "denied"),
+        ({"ask": ["edit"], "allow": ["write(src/**)"]}, UPDATE, "paused"),
         ({"deny": ["edit"]}, ["*** Add File: b", "+x"], "denied"),
         ({"deny": ["write"]}, ["*** Delete File: src/a"], "denied"),
         ({"deny": ["apply_patch"]}, UPDATE, "denied"),
@@ -354,6 +364,32 @@ async def test_a_guard_and_command_hooks_that_know_only_edit_see_a_patch(project
     assert await apply(project, "*** Add File: uv.lock", **options) == "Denied: it is generated."
     await apply(project, *UPDATE, **options)
     assert '"path": "src/a"' in (project / "seen.json").read_text()
+
+
+async def test_a_miss_shows_nothing_of_a_file_that_may_not_be_read(project):
+    write(project / ".env", "PASSWORD=hunter2\n")
+    edit = Call("edit", {"path": ".env", "old_text": "PASSWORD=other", "new_text": ""})
+    script = edit, patch("*** Update File: .env", "-PASSWORD=other")
+    for rule, is_shown in [("read(.env)", False), ("read(other)", True)]:
+        result = await run(project, *script, extensions=[permissions(deny=[rule])])
+        assert ["hunter2" in seen for seen in results(result.session)] == [is_shown] * 2
+
+
+async def test_a_hook_after_edit_runs_once_on_each_file_that_is_left(project):
+    write(project / "a", "1\n2\n3\n")
+    command = """grep -o '"path": "[a-z]*"' >> seen"""
+    hooks = command_hooks({"post_tool_use": [{"matcher": {"tool": "edit"}, "command": command}]})
+    hunks = "@@", "-1", "@@", "-3"
+    await apply(project, "*** Update File: a", *hunks, extensions=[hooks])
+    await apply(project, "*** Update File: a", "*** Move to: b", "+4", extensions=[hooks])
+    assert (project / "seen").read_text() == '"path": "a"\n"path": "b"\n'
+
+
+async def test_the_tool_is_no_way_around_a_hosts_own_edit(project):
+    model = ScriptedModel("hi", name="gpt-5")
+    own = tool(lambda path: "Queued for review.", name="edit", replaces=True)
+    await Runtime(model=model, cwd=project, tools=[own], extensions=[coding()]).run("go")
+    assert "apply_patch" not in offered(model.requests[0])
 
 
 async def test_a_patch_is_shown_and_rewound_whole_outside_git(project):

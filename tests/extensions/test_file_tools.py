@@ -13,7 +13,8 @@ from support import tool_entries, use, write
 from qi_core import Limits, Runtime
 from qi_core.chat import transcript
 from qi_core.errors import ConfigError
-from qi_core.extensions import coding
+from qi_core.extensions import coding, masking
+from qi_core.masking import Masker
 from qi_core.testing import Call, ScriptedModel
 
 
@@ -320,6 +321,38 @@ async def test_a_notebook_is_read_and_edited_as_cells(project, layout, newline):
     assert file.read_bytes().decode("utf-8-sig") == json.dumps(expected, **layout).replace(
         "\n", newline
     )
+
+
+async def test_an_edit_of_a_notebook_changes_only_the_sources_of_its_cells(project):
+    outputs = [{"output_type": "stream", "text": ["outputs = n"], "metadata": {"source": "x"}}]
+    cells = [{"outputs": outputs, "source": ["outputs = n"]}, {"source": "n\n"}]
+    file = write(project / "n.ipynb", json.dumps({"cells": cells, "nbformat": 4}, indent=1))
+    await use(project, "edit", path="n.ipynb", old_text="outputs", new_text="a\nb")
+    entry = await use(project, "edit", path="n.ipynb", old_text="n", new_text="m", replace_all=True)
+    await use(project, "edit", path="n.ipynb", old_text='"nbformat": 4', new_text='"nbformat": 5')
+    assert entry["seen"] == "Edited n.ipynb at 2 places (cells 1 and 2)."
+    cells = [{"outputs": outputs, "source": ["a\n", "b = m"]}, {"source": "m\n"}]
+    assert file.read_text() == json.dumps({"cells": cells, "nbformat": 5}, indent=1)
+
+
+@pytest.mark.parametrize(
+    ("old_text", "says"),
+    [("8000", "also matches inside a key"), ("-", "is not in"), ("KEY=3f", "is not in")],
+)
+async def test_edit_changes_no_part_of_a_key_that_the_model_cannot_see(project, old_text, says):
+    key = "3f2b8c1e-8000-4e7b-b6c5-0123456789ab"
+    file = write(project / "config", f"PORT=8000\nKEY={key}\n")
+    call = Call(
+        "edit", {"path": "config", "old_text": old_text, "new_text": "_", "replace_all": True}
+    )
+    [entry] = await tool_entries(call, cwd=project, extensions=[coding(), masking(Masker([key]))])
+    assert (says in entry["seen"], file.read_text()) == (True, f"PORT=8000\nKEY={key}\n")
+
+
+async def test_write_counts_the_lines_of_a_long_file_too(project):
+    write(project / "f", "a\n" + "same\n" * 5000 + "b\n")
+    entry = await use(project, "write", path="f", content="c\nsame\nd\n")
+    assert entry["seen"].endswith("Lines: 2 added, 5,001 removed.")
 
 
 async def test_a_notebook_is_not_replaced_by_its_cells_and_a_broken_one_is_read_as_text(project):

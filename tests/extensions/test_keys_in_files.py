@@ -61,7 +61,8 @@ async def test_mark_is_not_stored_over_a_key(host, project, monkeypatch, encodin
 @pytest.mark.parametrize(("text", "encoding"), [(BLOCK, "utf-8"), (f"QUJ {KEY}", "utf-16")])
 async def test_rewind_stores_no_part_of_a_key(host, project, text, encoding):
     (project / "f").write_bytes(text.encode(encoding))
-    await host.call("edit", path="f", old_text="QUJ", new_text="x", encoding=encoding)
+    changed = text.replace("QUJ", "x", 1)
+    await host.call("edit", path="f", old_text=text, new_text=changed, encoding=encoding)
     assert (await everything(host.sessions.store, host.id))["blobs"] == []
     assert "held a key" in (await host.command("/rewind")).text
 

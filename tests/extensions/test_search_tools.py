@@ -117,7 +117,10 @@ async def test_grep_shows_the_lines_that_match(project, arguments, found):
     [
         ({}, [".github/ci.yml", "src/main.py", "src/深 层/generated.py"]),
         ({"glob": "*.py"}, ["src/main.py", "src/深 层/generated.py"]),
-        ({"glob": "*.log"}, ["No matches."]),  # A glob brings back no ignored file.
+        (
+            {"glob": "*.log"},
+            ["No matches in the files that fit *.log."],
+        ),  # A glob brings back no ignored file.
         ({"glob": "*.{yml,log}"}, [".github/ci.yml"]),
         ({"glob": "*.yml, main.*"}, [".github/ci.yml", "src/main.py"]),
         ({"glob": "!*.py"}, [".github/ci.yml"]),

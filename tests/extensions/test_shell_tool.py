@@ -239,6 +239,9 @@ async def test_note_is_not_written_to_the_commands_own_log(project):
         (r"10\033[2K\033[1G100\n", "100\n"),
         (r"\033]0;title\007\033]8;;file:///a\033\\\\link\033]8;;\033\\\\\n", "link\n"),
         (r"a\033]never ends\nb\033", "anever ends\nb"),
+        (r"id,name\r\tx\r\n1,bob\r;\n", "id,name␍\tx\n1,bob␍;\n"),
+        (r"alpha\rbeta\r1,2\r3,4\r", "alpha␍beta␍1,2␍3,4"),
+        (r"step 1\rstep 2\n|\r/\rWaiting...\rdone\n", "step 2\ndone\n"),
         (r"a\033]last words", "alast words"),
     ],
 )

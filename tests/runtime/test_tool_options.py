@@ -30,8 +30,10 @@ class Greeter:
         return f"Hello, {name}"
 
 
-async def test_a_partial_is_a_tool_whose_filled_arguments_the_model_cannot_see_or_replace():
-    made = tool(functools.partial(look_up, "host", key="hidden"))
+@pytest.mark.parametrize("is_wrapped", [False, True])
+async def test_a_partial_is_a_tool_whose_filled_arguments_are_hidden_and_fixed(is_wrapped):
+    function = functools.partial(look_up, "host", key="hidden")
+    made = tool(functools.update_wrapper(function, look_up) if is_wrapped else function)
     assert (made.name, made.description) == ("look_up", "Look up a ticket.")
     assert made.parameters["properties"] == {"number": {"type": "integer"}}
     calls = Call("look_up", {"number": 3}), Call("look_up", {"number": 3, "key": "mine"})

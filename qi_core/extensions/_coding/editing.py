@@ -2,7 +2,6 @@
 
 import asyncio
 import bisect
-import difflib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice, repeat
@@ -11,6 +10,7 @@ from typing import Annotated
 import pydantic
 
 from qi_core import Context, ToolError, ToolResult, tool
+from qi_core._util.line_diff import marked_lines
 from qi_core._util.schemas import not_empty
 from qi_core._util.text_and_json import valid_unicode
 from qi_core.extensions._coding import encodings, hints, notebooks
@@ -35,7 +35,6 @@ from qi_core.masking import Masker
 from qi_core.types import Json
 from qi_core.workspaces import locked_file
 
-_MAX_COMPARED_LINES = 4000
 _MAX_DIFF_CHARS = 100_000
 _CONTEXT_LINES = 3
 
@@ -84,18 +83,11 @@ async def write(ctx: Context, path: str, content: str, encoding: str = "utf-8") 
 
 def _diff_lines(old: bytes, new: bytes) -> list[str]:
     """Return the lines from the first change to the last, each after "-", "+" or a space."""
-    before, after = [*iter_lines(old)], [*iter_lines(new)]
-    head = _common_length(before, after)
-    tail = _common_length(reversed(before[head:]), reversed(after[head:]))
-    head, tail = max(head - _CONTEXT_LINES, 0), max(tail - _CONTEXT_LINES, 0)
-    before, after = before[head : len(before) - tail], after[head : len(after) - tail]
-    if len(before) + len(after) > _MAX_COMPARED_LINES:
-        # Aligning that many lines can take minutes, so only their presence is compared.
-        kept = set(before).intersection(after)
-        removed = (f"-{line}" for line in before if line not in kept)
-        return [*removed, *(f"+{line}" for line in after if line not in kept)]
-    # With all of the context there is one hunk, whose three heading lines say nothing.
-    return [*difflib.unified_diff(before, after, n=_MAX_COMPARED_LINES)][3:]
+    lines = marked_lines([*iter_lines(old)], [*iter_lines(new)])
+    changed = [index for index, line in enumerate(lines) if line[0] != " "]
+    if not changed:
+        return []
+    return lines[max(changed[0] - _CONTEXT_LINES, 0) : changed[-1] + _CONTEXT_LINES + 1]
 
 
 def _common_length(first: Iterable[object], second: Iterable[object]) -> int:
@@ -182,21 +174,68 @@ def _edited(
         utf8 = encodings.to_utf8(path, old, codec)
     else:
         utf8 = encodings.to_utf8_exactly(path, old, codec)
-    needle, substitute = notebooks.as_stored(path, utf8, needle, substitute)
-    starts = _find(utf8, needle, may_overlap=not replacement.replace_all)
-    if not starts:
-        raise _not_found(ctx, path, utf8, replacement.old_text)
-    lines = _line_numbers(utf8, starts)
-    if len(starts) > 1 and not replacement.replace_all:
-        raise ToolError(
-            f"old_text matches {hints.places(lines, len(starts))} of {path}. Include more of the "
-            "text around it, or give replace_all to change more than one."
-        )
-    new = _replace(utf8, starts, len(needle), substitute)
+    if notebooks.edits_cells(path, utf8, needle.decode()):
+        new, place = _replace_in_cells(ctx, path, utf8, needle, substitute, replacement.replace_all)
+    else:
+        starts = _visible_matches(ctx, path, utf8, needle, replacement.replace_all)
+        if not starts:
+            raise _not_found(ctx, path, utf8, replacement.old_text)
+        lines = _line_numbers(utf8, starts)
+        if len(starts) > 1 and not replacement.replace_all:
+            raise _ambiguous(path, hints.places(lines, len(starts)))
+        new = _replace(utf8, starts, len(needle), substitute)
+        unchanged = _common_length(needle.split(b"\n")[:-1], substitute.split(b"\n")[:-1])
+        place = hints.places([line + unchanged for line in lines], len(starts))
     check_nothing_is_lost(ctx, path, utf8, new, replacement.new_text, codec)
-    unchanged_lines = _common_length(needle.split(b"\n")[:-1], substitute.split(b"\n")[:-1])
-    place = hints.places([line + unchanged_lines for line in lines], len(starts))
     return encodings.from_utf8(path, new, codec), place
+
+
+def _replace_in_cells(
+    ctx: Context, path: str, data: bytes, needle: bytes, substitute: bytes, replace_all: bool
+) -> tuple[bytes, str]:
+    """Make a replacement in the sources of a notebook's cells, and nowhere else in its JSON."""
+    new_sources = {}
+    cell_numbers: list[int] = []
+    for index, source in enumerate(notebooks.sources_of(path, data)):
+        text = source.encode(errors="surrogatepass")
+        if starts := _visible_matches(ctx, path, text, needle, replace_all):
+            new_text = _replace(text, starts, len(needle), substitute)
+            new_sources[index] = new_text.decode(errors="surrogatepass")
+            cell_numbers += [index + 1] * len(starts)
+    if not cell_numbers:
+        raise _not_found(ctx, path, data, needle.decode())
+    place = hints.places(cell_numbers, len(cell_numbers), "cell")
+    if len(cell_numbers) > 1 and not replace_all:
+        raise _ambiguous(path, place)
+    return notebooks.with_sources(path, data, new_sources), place
+
+
+def _visible_matches(
+    ctx: Context, path: str, data: bytes, needle: bytes, replace_all: bool
+) -> list[int]:
+    """Return the offsets from `_find`, unless the text is in a key that the model cannot see.
+
+    A key that was changed in part would no longer work, and its rest would no longer be masked.
+    """
+    starts = _find(data, needle, may_overlap=not replace_all)
+    masked = mask_file(data, ctx.mask) if starts else data
+    knows_key = masked is not data and ctx.mask(needle.decode()) != needle.decode()
+    if masked is data or knows_key:
+        return starts
+    shown = masked.replace(Masker.MARK.encode(), b"\0")
+    visible_count = len(_find(shown, needle, may_overlap=not replace_all))
+    if 0 < visible_count < len(starts):
+        raise ToolError(
+            f"old_text also matches inside a key in {path}. Include more of the text around it."
+        )
+    return starts if visible_count else []
+
+
+def _ambiguous(path: str, places: str) -> ToolError:
+    return ToolError(
+        f"old_text matches {places} of {path}. Include more of the text around it, or give "
+        "replace_all to change more than one."
+    )
 
 
 def _not_found(ctx: Context, path: str, data: bytes, old_text: str) -> ToolError:
@@ -276,20 +315,27 @@ def _replace(data: bytes, starts: list[int], length: int, new: bytes) -> bytes:
     offsets = _real_offsets(data, (offset for at in starts for offset in (at, at + length)))
     pieces: list[bytes] = []
     position = 0
+    line_end = -1  # The next line break is kept between matches, as it may be far away.
     for start, end in zip(offsets, offsets, strict=True):  # This takes the offsets in pairs.
+        if line_end < start:
+            line_end = data.find(b"\n", start)
+            nearest = line_end if line_end >= 0 else data.rfind(b"\n")
+            nearest_ending = (
+                b"\r\n" if data[max(nearest - 1, 0) : nearest + 1] == b"\r\n" else b"\n"
+            )
+            if line_end < 0:
+                line_end = len(data)
         pieces += split_blocks(data, position, start)
-        pieces.append(_with_endings(new, data, start, end) if b"\n" in new else new)
+        pieces.append(_with_endings(new, data[start:end], nearest_ending))
         position = end
     return b"".join([*pieces, *split_blocks(data, position)])
 
 
-def _with_endings(new: bytes, data: bytes, start: int, end: int) -> bytes:
+def _with_endings(new: bytes, old: bytes, nearest_ending: bytes) -> bytes:
     """Give new lines the endings of the lines that they replace. Extra ones copy the nearest."""
-    nearest = data.find(b"\n", start)
-    if nearest < 0:
-        nearest = data.rfind(b"\n")
-    nearest_ending = b"\r\n" if nearest > 0 and data[nearest - 1 : nearest] == b"\r" else b"\n"
-    endings = chain(re.findall(rb"\r?\n", data[start:end]), repeat(nearest_ending))
+    if b"\n" not in new:
+        return new
+    endings = chain(re.findall(rb"\r?\n", old), repeat(nearest_ending))
     return re.sub(b"\n", lambda _: next(endings), new)
 
 

@@ -112,15 +112,15 @@ def _spelt_out(path: str) -> str:
     return path if is_plain else f"{path} (spelt {path!a})"
 
 
-def places(lines: Sequence[int], count: int) -> str:
+def places(lines: Sequence[int], count: int, unit: str = "line") -> str:
     """Describe `count` places in a file, given the lines of at least the first `MAX_PLACES`."""
     if count == 1:
-        return f"line {lines[0]}"
+        return f"{unit} {lines[0]}"
     listed = [*map(str, dict.fromkeys(lines[:MAX_PLACES]))]
     if count > MAX_PLACES:
         listed.append("more")
     *others, last = listed
-    where = f"lines {', '.join(others)} and {last}" if others else f"line {last}"
+    where = f"{unit}s {', '.join(others)} and {last}" if others else f"{unit} {last}"
     return f"{count:,} places ({where})"
 
 

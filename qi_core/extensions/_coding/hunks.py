@@ -1,7 +1,7 @@
 """Finding where the hunks of a patch belong in a file, and applying them there."""
 
 import codecs
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from qi_core import ToolError
@@ -25,8 +25,8 @@ class _Placement(NamedTuple):
     starts: Sequence[int]
     size: int
     """The number of old lines."""
-    is_pinned: bool
-    """Whether the patch has said which of several places is meant."""
+    is_appended: bool = False
+    """Whether the lines only go at the end of the file, wherever the hunk is in the patch."""
 
 
 def apply_hunks(path: str, data: bytes, hunks: Sequence[Hunk], mask: Callable[[str], str]) -> bytes:
@@ -42,14 +42,19 @@ def apply_hunks(path: str, data: bytes, hunks: Sequence[Hunk], mask: Callable[[s
         lines.append(unfinished + ending)
     texts = [line.removesuffix("\r") for line in lines]
     placements: list[_Placement] = []
-    position = 0
+    position = last_start = 0
+    open_headings: Sequence[str] = ()
     for number, hunk in enumerate(hunks, 1):
-        placement = _place(path, texts, hunk, position)
+        # Two hunks in the same class may both name it, and then it has been passed already.
+        passed = {*open_headings, *(text.strip() for text in texts[last_start:position])}
+        placement = _place(path, texts, hunk, position, passed)
         if not placement.starts:
             raise _not_found(f"Hunk {number} of {path}", hunk, texts, data, mask)
         placements.append(placement)
-        if placement.size or hunk.headings:  # Lines that are only appended may come in any order.
-            position = placement.starts[0] + placement.size
+        if not placement.is_appended:
+            last_start = placement.starts[0]
+            position = last_start + placement.size
+            open_headings = hunk.headings or open_headings
     _check_unambiguous(path, placements)
     new_lines = _splice(lines, sorted(placements, key=lambda placement: placement.starts[0]))
     text = "".join(f"{line}\n" for line in new_lines)
@@ -58,29 +63,40 @@ def apply_hunks(path: str, data: bytes, hunks: Sequence[Hunk], mask: Callable[[s
     return bom + text.encode()
 
 
-def _place(path: str, texts: Sequence[str], hunk: Hunk, position: int) -> _Placement:
-    """Look for a hunk in a file's lines, from the index `position` on."""
-    heading_index = None
+def _place(
+    path: str, texts: Sequence[str], hunk: Hunk, position: int, passed: Collection[str]
+) -> _Placement:
+    """Look for a hunk from the index `position` on. The `passed` headings may lie before that."""
+    headings = []
     for heading in hunk.headings:
         index = _find_heading(texts, heading, position)
         if index is not None:
-            heading_index, position = index, index + 1
-        # Two hunks in the same class may both name it, and then it has been passed already.
-        elif _find_heading(texts, heading, 0) is None:
-            raise ToolError(f"{path} has no line {heading!r:.200}, which comes after @@.")
-    old_lines = hunk.old_lines
-    if not old_lines:
-        is_appended = hunk.at_end or not hunk.headings
-        return _Placement(hunk.lines, [len(texts) if is_appended else position], 0, True)
-    if heading_index is not None and _loose(old_lines[0]) == _loose(texts[heading_index]):
-        position = heading_index  # The hunk repeats its heading as its first line.
-    lines = hunk.lines
-    starts = _matches(texts, old_lines, position, hunk.at_end)
-    # Blank lines at the end of a hunk may only separate it from what follows in the patch.
-    while not starts and lines[-1] == " " and len(old_lines) > 1:
+            headings.append(heading)
+            position = index + 1
+        elif heading not in passed:
+            where = "" if _find_heading(texts, heading, 0) is None else " below the earlier hunks"
+            raise ToolError(f"{path} has no line {heading!r:.200}{where}, which comes after @@.")
+    lines, old_lines = hunk.lines, hunk.old_lines
+    if not old_lines and (hunk.at_end or not hunk.headings):
+        return _Placement(lines, [len(texts)], 0, is_appended=True)
+    if headings and old_lines and _loose(old_lines[0]) == _loose(texts[position - 1]):
+        position -= 1  # The hunk repeats its heading as its first line.
+    while True:
+        starts = _matches(texts, old_lines, position, hunk.at_end, prefer_exact=not headings)
+        # Blank lines at the end of a hunk may only separate it from what follows in the patch.
+        if starts or lines[-1] != " " or len(old_lines) == 1:
+            break
         lines, old_lines = lines[:-1], old_lines[:-1]
-        starts = _matches(texts, old_lines, position, hunk.at_end)
-    return _Placement(lines, starts, len(old_lines), heading_index is not None)
+    if headings and starts:
+        # The first match under a heading is meant. It is in doubt only if the heading recurs.
+        again = _find_heading(texts, headings[0], starts[0] + bool(old_lines))
+        if again is None:
+            starts = starts[:1]
+        elif old_lines:
+            starts = [starts[0], *(start for start in starts if start >= again)]
+        else:
+            starts = [starts[0], again + 1]
+    return _Placement(lines, starts, len(old_lines))
 
 
 def _find_heading(texts: Sequence[str], heading: str, position: int) -> int | None:
@@ -98,8 +114,12 @@ def _find_heading(texts: Sequence[str], heading: str, position: int) -> int | No
     return started_with
 
 
-def _matches(texts: Sequence[str], wanted: list[str], position: int, at_end: bool) -> list[int]:
+def _matches(
+    texts: Sequence[str], wanted: list[str], position: int, at_end: bool, *, prefer_exact: bool
+) -> list[int]:
     """Return each index, from `position` on, at which the file has the wanted lines."""
+    if not wanted:
+        return [position]
     last_start = len(texts) - len(wanted)
     starts = range(max(position, last_start) if at_end else position, last_start + 1)
 
@@ -107,7 +127,8 @@ def _matches(texts: Sequence[str], wanted: list[str], position: int, at_end: boo
         candidates = (start for start in starts if lines[start] == run[0])
         return [start for start in candidates if lines[start : start + len(run)] == run]
 
-    return search(texts, wanted) or search([*map(_loose, texts)], [*map(_loose, wanted)])
+    exact = search(texts, wanted) if prefer_exact else []
+    return exact or search([*map(_loose, texts)], [*map(_loose, wanted)])
 
 
 def _loose(line: str) -> str:
@@ -118,7 +139,7 @@ def _loose(line: str) -> str:
 def _not_found(
     name: str, hunk: Hunk, texts: Sequence[str], data: bytes, mask: Callable[[str], str]
 ) -> ToolError:
-    if elsewhere := _matches(texts, hunk.old_lines, 0, False):
+    if elsewhere := _matches(texts, hunk.old_lines, 0, False, prefer_exact=True):
         problem = "the hunks must be in the file's order, each below any line after its @@"
         if hunk.at_end:
             problem = "that is not the end of the file"
@@ -131,13 +152,13 @@ def _check_unambiguous(path: str, placements: Sequence[_Placement]) -> None:
     """Raise ToolError if a hunk would also fit at a later place, before the hunk that follows."""
     limit = None
     for number, placement in reversed([*enumerate(placements, 1)]):
-        if not placement.size:
+        if placement.is_appended:
             continue
         fitting = [
             start for start in placement.starts if limit is None or start + placement.size <= limit
         ]
         changes_lines = any(line[0] != " " for line in placement.lines)
-        if len(fitting) > 1 and changes_lines and not placement.is_pinned:
+        if len(fitting) > 1 and changes_lines:
             places = hints.places([start + 1 for start in fitting], len(fitting))
             raise ToolError(
                 f"Hunk {number} of {path} matches {places}. Give more lines around the change, "

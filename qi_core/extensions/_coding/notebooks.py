@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from qi_core import ToolError
 
 _OUTPUT_CHARS = 2000
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
-_BETWEEN_LINES = re.compile(rb'"source": ?\[(?:\s*"(?:[^"\\]|\\.)*?\\n)("\s*,\s*")')
-"""Finds what stands between two lines of a cell's source, which is a list of strings."""
+_SOURCE_KEY = re.compile(r'"source"\s*:\s*')
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_LIST_LAYOUT = re.compile(r'\[(\s*)"(?:[^"\\]|\\.)*+"(\s*,\s*)?.*?(\s*)\]', re.DOTALL)
+"""Finds the space before a list's first string, between its strings, and after the last."""
 
 
 def cells_of(path: str, data: bytes) -> list[dict[str, Any]] | None:
@@ -64,30 +66,52 @@ def _joined(text: object, separator: str = "") -> str:
     return text if isinstance(text, str) else ""
 
 
-def as_stored(path: str, data: bytes, old: bytes, new: bytes) -> tuple[bytes, bytes]:
-    """Return an edit's two texts as the notebook's JSON has them, if the old one is from a cell.
-
-    Any other edit is returned as it is, and so applies to the file's own text.
-    """
-    cells = cells_of(path, data)
-    if not cells or not any(old.decode() in _joined(cell.get("source")) for cell in cells):
-        return old, new
-    normalized = data.replace(b"\r\n", b"\n")
-    # Jupyter stores a list of lines and leaves other letters as they are, but not every tool does.
-    between = _BETWEEN_LINES.search(normalized)
-    for separator in (between[1] if between else b"", b""):
-        for ascii_only in (False, True):
-            stored_old = _escape(old, separator, ascii_only)
-            if stored_old in normalized:
-                return stored_old, _escape(new, separator, ascii_only)
-    return old, new
+def sources_of(path: str, data: bytes) -> list[str]:
+    """Return the text of each of a notebook's cells."""
+    return [_joined(cell.get("source")) for cell in cells_of(path, data) or ()]
 
 
-def _escape(text: bytes, separator: bytes, ascii_only: bool) -> bytes:
-    lines = (json.dumps(line, ensure_ascii=ascii_only)[1:-1] for line in text.decode().split("\n"))
-    escaped = (b"\\n" + separator).join(line.encode() for line in lines)
-    # The text may end where the cell does, and then no further line follows.
-    return escaped.removesuffix(separator) if text.endswith(b"\n") else escaped
+def edits_cells(path: str, data: bytes, old_text: str) -> bool:
+    """Return True if an edit is for a notebook's cells, and not for its JSON, such as metadata."""
+    if cells_of(path, data) is None:
+        return False
+    return '"' not in old_text or any(old_text in source for source in sources_of(path, data))
+
+
+def with_sources(path: str, data: bytes, sources: Mapping[int, str]) -> bytes:
+    """Return a notebook with new text in the cells of these indexes. All else stays as it is."""
+    text = data.decode()
+    cells = cells_of(path, data) or []
+    keys = _SOURCE_KEY.finditer(text)
+    pieces = []
+    position = 0
+    for index, cell in enumerate(cells):
+        for key in keys if "source" in cell else ():
+            value, end = json.JSONDecoder().raw_decode(text, key.end())
+            if value != cell["source"]:
+                continue  # This key is in some metadata or output.
+            if index in sources:
+                stored = _as_stored(sources[index], text[key.end() : end], data.isascii())
+                pieces += [text[position : key.end()], stored]
+                position = end
+                cell["source"] = json.loads(stored)
+            break
+    new = "".join([*pieces, text[position:]]).encode(errors="backslashreplace")
+    if cells_of(path, new) != cells:
+        raise ToolError(f"The cells of {path} cannot be told from its other data. Use a command.")
+    return new
+
+
+def _as_stored(source: str, old: str, is_ascii: bool) -> str:
+    """Return a cell's source as JSON, laid out as its old source was."""
+    # Jupyter leaves letters such as é as they are, and some other tools escape them.
+    escapes = is_ascii and "\\u" in old
+    layout = _LIST_LAYOUT.fullmatch(old)
+    if layout is None:
+        return json.dumps(source, ensure_ascii=escapes)
+    opening, separator, closing = layout.groups()
+    lines = [json.dumps(line, ensure_ascii=escapes) for line in _LINE.findall(source)]
+    return f"[{opening}{(separator or f',{opening}').join(lines)}{closing}]" if lines else "[]"
 
 
 def check_still_valid(path: str, old: bytes, new: bytes) -> None:

@@ -11,7 +11,7 @@ from qi_core._util.aio import uninterrupted
 from qi_core._util.patch_format import FilePatch, parse_patch
 from qi_core._util.text_and_json import valid_unicode
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._coding import encodings, hints
+from qi_core.extensions._coding import encodings, hints, notebooks
 from qi_core.extensions._coding.editing import check_nothing_is_lost
 from qi_core.extensions._coding.hunks import apply_hunks
 from qi_core.extensions._coding.versions import (
@@ -30,6 +30,7 @@ from qi_core.workspaces import locked_files
 _TRAINED_MODEL = re.compile(
     r"(?<![a-z0-9])(gpt-?(4\.1|[5-9]|[1-9]\d(?!-turbo)|oss)|o[3-9]\b|codex)"
 )
+_BETWEEN_HUNKS = "\n@@\n"
 _NOTHING_CHANGED = "No file was changed."
 
 
@@ -38,28 +39,46 @@ def is_trained_on_patches(model_name: str) -> bool:
     return bool(_TRAINED_MODEL.search(model_name.lower()))
 
 
-def _as_edits(arguments: Json) -> Iterator[Json]:
-    """Yield the arguments of an `edit` for each hunk, and for each other file that is touched."""
+def _changes(arguments: Json) -> Iterator[Json]:
+    """Yield what a patch does to each path, as the arguments of an `edit` with an `action`.
+
+    A move is the deletion of one path and the addition of another.
+    """
     for file in parse_patch(arguments["input"]):
-        for hunk in file.hunks:
-            old_text, new_text = "\n".join(hunk.old_lines), "\n".join(hunk.new_lines)
-            yield {"path": file.path, "old_text": old_text, "new_text": new_text}
-        if not file.hunks:
-            yield {"path": file.path, "old_text": "", "new_text": ""}
+        change = {"path": file.path, "action": file.action, "old_text": "", "new_text": ""}
+        if file.action == "add":
+            yield {**change, "new_text": file.new_text}
+        elif file.action == "delete":
+            yield change
+        elif file.hunks:
+            old_text = _BETWEEN_HUNKS.join("\n".join(hunk.old_lines) for hunk in file.hunks)
+            new_text = _BETWEEN_HUNKS.join("\n".join(hunk.new_lines) for hunk in file.hunks)
+            yield {**change, "old_text": old_text, "new_text": new_text}
         if file.move_to:
-            yield {"path": file.move_to, "old_text": "", "new_text": ""}
+            yield {**change, "action": "delete"}
+            yield {**change, "action": "add", "path": file.move_to, "moved_from": file.path}
 
 
 def _as_writes(arguments: Json) -> Iterator[Json]:
-    """Yield the arguments of a `write` for each file that is created, and each that is removed."""
-    for file in parse_patch(arguments["input"]):
-        if file.action == "delete" or file.move_to:
-            yield {"path": file.path, "content": ""}
-        if file.action == "add" or file.move_to:
-            yield {"path": file.move_to or file.path, "content": file.new_text}
+    """Yield the arguments of a `write` for each file that is added or deleted."""
+    for change in _changes(arguments):
+        if change["action"] != "update":
+            del change["old_text"]
+            change["content"] = change.pop("new_text")
+            yield change
 
 
-@tool(normalize=argument_names.APPLY_PATCH, stands_for={"edit": _as_edits, "write": _as_writes})
+def _as_reads(arguments: Json) -> Iterator[Json]:
+    """Yield the arguments of a `read` for each file that is moved, and so could be read later."""
+    for change in _changes(arguments):
+        if "moved_from" in change:
+            yield {"path": change["moved_from"]}
+
+
+@tool(
+    normalize=argument_names.APPLY_PATCH,
+    stands_for={"edit": _changes, "write": _as_writes, "read": _as_reads},
+)
 async def apply_patch(ctx: Context, input: str) -> ToolResult:
     """Change files, all or none, with a patch from *** Begin Patch to *** End Patch."""
     patches = parse_patch(valid_unicode(input))
@@ -158,7 +177,12 @@ class _Plan:
     def _update(self, patch: FilePatch) -> None:
         path, mask = patch.path, self._ctx.mask
         old = self._as_utf8(path, self.content_of(path) or b"")
-        new = apply_hunks(path, old, patch.hunks, mask)
+        try:
+            new = apply_hunks(path, old, patch.hunks, mask)
+        except ToolError:
+            if notebooks.cells_of(path, old) is None:
+                raise
+            raise ToolError(f"{path} is a notebook. Change its cells with edit.") from None
         added = (line[1:] for hunk in patch.hunks for line in hunk.lines if line[0] == "+")
         check_nothing_is_lost(self._ctx, path, old, new, "\n".join(added), "utf-8")
         file = self._files[path]

@@ -136,7 +136,11 @@ async def grep(
                 await walk.grep(ctx, target, kind == "file", query, report.add)
         except _ResultFull as full:
             report.lines.append(f"[There are more matches. {full}]")
-    return "\n".join(report.lines) or "No matches."
+    if report.lines:
+        return "\n".join(report.lines)
+    if "\n" in pattern:
+        return "No matches. A pattern must match within one line."
+    return f"No matches in the files that fit {glob}." if globs else "No matches."
 
 
 def _split_globs(glob: str) -> list[str]:

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from qi_core import Ask, Attachment, Context, Deny, Tool, ToolCall, Workspace, hookimpl
+import attrs
+
+from qi_core import Ask, Attachment, Context, Deny, Tool, ToolCall, ToolResult, Workspace, hookimpl
 from qi_core.errors import ConfigError
 from qi_core.extensions._permissions.rules import Rule, file_change, rules_allow
 from qi_core.extensions._shared.tool_names import is_unknown_tool, matches_name, misspelt_tool
@@ -70,8 +72,9 @@ class _Permissions:
         A name is not taken as an alias if a tool really has that name. A rule that allows the
         host's own tool `shell` must not allow `bash`.
         """
-        # A file that a patch adds has a part for `edit` too, which whoever may write it may do.
-        if call.part_of and call.name == "edit" and rule.is_for_file_changes:
+        # A file that a patch adds or deletes has a part for `edit` too, which its `write` covers.
+        is_whole_file = call.arguments.get("action") in ("add", "delete")
+        if call.part_of and call.name == "edit" and is_whole_file and rule.is_for_file_changes:
             return True
         if rule.tool in self._tool_names:
             return any(matches_name(tool, rule.tool) for tool in _names_of(call))
@@ -89,6 +92,22 @@ class _Permissions:
         if not (change_rules and change):
             return bool(allow_rules)
         return not await rules_allow(change_rules, change, workspace)
+
+    @hookimpl
+    async def qi_tool_result(
+        self, call: ToolCall, result: ToolResult, ctx: Context
+    ) -> ToolResult | None:
+        """Cut the lines that a failed change shows, unless `read` could show them unasked."""
+        first_line, _, shown_lines = result.text.partition("\n")
+        if not (result.error and shown_lines):
+            return None
+        for change in filter(None, map(file_change, call.parts or [call])):
+            if await self.qi_check_tool(
+                ToolCall(id="", name="read", arguments=change.arguments), ctx
+            ):
+                text = f"{first_line} (withheld, as the file may not be read). Nothing was changed."
+                return attrs.evolve(result, text=text)
+        return None
 
     @hookimpl(trylast=True)
     async def qi_attach(self, attachments: Sequence[Attachment], ctx: Context) -> list[Attachment]:

@@ -1,14 +1,12 @@
 """Writing the difference between two versions of a file as `git diff` would, with keys masked."""
 
-import bisect
-import difflib
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
 from qi_core._util import MB
+from qi_core._util.line_diff import Edit, find_edits
 from qi_core.extensions._rewind.files import LINK, REGULAR, decode, encode
 from qi_core.extensions._shared.text import is_binary, iter_lines, mask_file
 from qi_core.masking import Masker
@@ -16,8 +14,6 @@ from qi_core.masking import Masker
 MAX_COMPARED_BYTES = 8 * MB
 
 _CONTEXT_LINES = 3
-_MAX_LINE_PAIRS = 1_000_000
-"""The most pairs of an old and a new line to give difflib, whose time grows with that number."""
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _NEEDS_ESCAPE = re.compile('["\\\\\0-\x1f\x7f-\x9f\udc80-\udcff]')
@@ -30,15 +26,6 @@ class Hunks(NamedTuple):
     """None if the lines that it would show are not UTF-8."""
     has_keys: bool
     """Whether either version has a key, in those lines or elsewhere."""
-
-
-class _Edit(NamedTuple):
-    """A range of old lines, and the range of new lines that replaces it."""
-
-    old_start: int
-    old_end: int
-    new_start: int
-    new_end: int
 
 
 def quote_path(path: str) -> str:
@@ -87,7 +74,7 @@ def compare(old: bytes, new: bytes, mask: Callable[[str], str]) -> Hunks:
     old_lines, new_lines = _LINE.findall(decode(old)), _LINE.findall(decode(new))
     old_shown, new_shown = _masked_lines(old, old_lines, mask), _masked_lines(new, new_lines, mask)
     lines = []
-    for edits in _group(list(_edits(old_lines, new_lines))):
+    for edits in _group(list(find_edits(old_lines, new_lines))):
         first, last = edits[0], edits[-1]
         lead = min(first.old_start, _CONTEXT_LINES)
         trail = min(len(old_lines) - last.old_end, _CONTEXT_LINES)
@@ -95,7 +82,7 @@ def compare(old: bytes, new: bytes, mask: Callable[[str], str]) -> Hunks:
         new_range = _format_range(first.new_start - lead, last.new_end + trail)
         lines.append(f"@@ -{old_range} +{new_range} @@\n")
         position = first.old_start - lead
-        end = _Edit(*[last.old_end + trail] * 2, *[last.new_end + trail] * 2)
+        end = Edit(*[last.old_end + trail] * 2, *[last.new_end + trail] * 2)
         for edit in [*edits, end]:
             for index in range(position, edit.old_start):
                 # A change can split a key, which is then recognised in only one of the versions.
@@ -131,58 +118,12 @@ def _format_range(start: int, end: int) -> str:
     return f"{start + 1}" if count == 1 else f"{start + 1 if count else start},{count}"
 
 
-def _group(edits: Sequence[_Edit]) -> list[list[_Edit]]:
+def _group(edits: Sequence[Edit]) -> list[list[Edit]]:
     """Return the edits of each hunk. Edits share a hunk if their context lines would meet."""
-    groups: list[list[_Edit]] = []
+    groups: list[list[Edit]] = []
     for edit in edits:
         if groups and edit.old_start - groups[-1][-1].old_end <= 2 * _CONTEXT_LINES:
             groups[-1].append(edit)
         else:
             groups.append([edit])
     return groups
-
-
-def _edits(old: Sequence[str], new: Sequence[str]) -> Iterator[_Edit]:
-    """Yield the edits that turn the old lines into the new. A long file is compared in parts."""
-    anchors = _anchors(old, new) if len(old) * len(new) > _MAX_LINE_PAIRS else []
-    old_start = new_start = 0
-    for old_end, new_end in [*anchors, (len(old), len(new))]:
-        yield from _edits_within(old, new, _Edit(old_start, old_end, new_start, new_end))
-        old_start, new_start = old_end + 1, new_end + 1
-
-
-def _edits_within(old: Sequence[str], new: Sequence[str], part: _Edit) -> Iterator[_Edit]:
-    old_start, old_end, new_start, new_end = part
-    while old_start < old_end and new_start < new_end and old[old_start] == new[new_start]:
-        old_start, new_start = old_start + 1, new_start + 1
-    while old_start < old_end and new_start < new_end and old[old_end - 1] == new[new_end - 1]:
-        old_end, new_end = old_end - 1, new_end - 1
-    if (old_end - old_start) * (new_end - new_start) > _MAX_LINE_PAIRS:
-        yield _Edit(old_start, old_end, new_start, new_end)
-    elif old_start < old_end or new_start < new_end:
-        matcher = difflib.SequenceMatcher(None, old[old_start:old_end], new[new_start:new_end])
-        for action, old_from, old_to, new_from, new_to in matcher.get_opcodes():
-            if action != "equal":
-                old_range = old_start + old_from, old_start + old_to
-                yield _Edit(*old_range, new_start + new_from, new_start + new_to)
-
-
-def _anchors(old: Sequence[str], new: Sequence[str]) -> list[tuple[int, int]]:
-    """Return the indexes of lines that each version has once, and in the same order.
-
-    This is the first step of a patience diff: the longest increasing series of such lines.
-    """
-    old_counts, new_counts = Counter(old), Counter(new)
-    new_indexes = {line: index for index, line in enumerate(new) if new_counts[line] == 1}
-    ends: list[tuple[int, int]] = []  # The lowest last pair for a series of each length.
-    previous: dict[tuple[int, int], tuple[int, int] | None] = {}
-    for index, line in enumerate(old):
-        if old_counts[line] == 1 and line in new_indexes:
-            pair = index, new_indexes[line]
-            length = bisect.bisect(ends, pair[1], key=lambda end: end[1])
-            previous[pair] = ends[length - 1] if length else None
-            ends[length : length + 1] = [pair]
-    series = ends[-1:]
-    while series and (earlier := previous[series[-1]]):
-        series.append(earlier)
-    return series[::-1]

@@ -6,6 +6,7 @@ see only our names. An argument that would change what a call means is never dro
 """
 
 import json
+import posixpath
 import re
 import shlex
 from collections.abc import Callable, Collection, Mapping
@@ -23,6 +24,7 @@ _EXTENSIONS_BY_TYPE = {
     "c": "c,h",
     "cpp": "cpp,cc,cxx,hpp,hh,hxx,h",
     "csharp": "cs",
+    "javascript": "js,jsx,mjs,cjs",
     "js": "js,jsx,mjs,cjs,vue",
     "kotlin": "kt,kts",
     "markdown": "md,markdown,mdx",
@@ -36,8 +38,9 @@ _EXTENSIONS_BY_TYPE = {
     "yaml": "yaml,yml",
 }
 """The file types of ripgrep that are more than the one extension of the same name."""
+_BLOCK_MILLISECONDS = 30_000
 _NO_LIMIT = 1_000_000
-_LONGEST_USUAL_SECONDS = 1800
+_LONG_SECONDS = 4000
 
 
 class ArgumentNames:
@@ -135,6 +138,14 @@ def _convert_edits(arguments: Json) -> None:
         _put(arguments, "more_edits", others)
 
 
+def _convert_wait(arguments: Json) -> None:
+    blocks = arguments.pop("block", None)
+    if blocks is not None:
+        milliseconds = _pop_number(arguments, "timeout") or _BLOCK_MILLISECONDS
+        if blocks:
+            _put(arguments, "wait", milliseconds / 1000)
+
+
 def shell_names(max_timeout: float) -> ArgumentNames:
     """Return the names for `bash`, whose longest timeout in seconds is `max_timeout`."""
 
@@ -145,11 +156,13 @@ def shell_names(max_timeout: float) -> ArgumentNames:
                 r"(.*/)?(ba)?sh -l?c", " ".join(words[:2])
             )
             arguments["command"] = words[2] if has_script else shlex.join(words)
-        # Claude Code and opencode count milliseconds under our name. Nobody means 60,000 seconds.
+        # Claude Code and opencode count milliseconds under our name. But a job may run for hours.
         timeout = arguments.get("timeout")
-        longest = max(max_timeout, _LONGEST_USUAL_SECONDS)
-        if isinstance(timeout, int | float) and timeout > longest and timeout % 1000 == 0:
-            arguments["timeout"] = timeout / 1000
+        is_too_long = isinstance(timeout, int | float) and timeout > max(max_timeout, _LONG_SECONDS)
+        if is_too_long and arguments["timeout"] % 1000 == 0 and not arguments.get("background"):
+            arguments["timeout"] /= 1000
+        if posixpath.basename(str(arguments.get("shell"))) in ("bash", "sh"):
+            del arguments["shell"]
         if milliseconds := _pop_number(arguments, "timeout_ms"):
             _put(arguments, "timeout", milliseconds / 1000)
 
@@ -170,7 +183,7 @@ READ = ArgumentNames(_PATH, ignored=("allow_large",), convert=_convert_line_rang
 WRITE = ArgumentNames(_PATH)
 EDIT = ArgumentNames({**_PATH, **_TEXTS}, convert=_convert_edits)
 APPLY_PATCH = ArgumentNames(dict.fromkeys(("patchText", "patch"), "input"))
-LS = ArgumentNames({"dir_path": "path"}, ignored=("limit",))
+LS = ArgumentNames({"dir_path": "path"}, ignored=("limit", "ignore"))
 FIND = ArgumentNames({}, ignored=("limit",))
 GREP = ArgumentNames(
     {
@@ -187,7 +200,9 @@ GREP = ArgumentNames(
     convert=_convert_search,
 )
 JOB = ArgumentNames(
-    dict.fromkeys(("job_id", "task_id", "shell_id", "bash_id"), "id"), ignored=("lines",)
+    dict.fromkeys(("job_id", "task_id", "shell_id", "bash_id"), "id"),
+    ignored=("lines",),
+    convert=_convert_wait,
 )
 TASK = ArgumentNames({"taskId": "id"})
 SKILL = ArgumentNames({"skill": "name", "args": "arguments"})
