@@ -170,7 +170,10 @@ class RewindConflict(QiError):
         """The reason that each file cannot be restored, by the file's path."""
 
     def __str__(self) -> str:
-        lines = "".join(f"\n  {path}: {why}" for path, why in self.conflicts.items())
+        listed = list(self.conflicts.items())[:50]
+        lines = "".join(f"\n  {path}: {why}" for path, why in listed)
+        if extra := len(self.conflicts) - len(listed):
+            lines += f"\n  ... and {extra:,} more"
         return f"Nothing was undone, since these cannot be put back:{lines}"
 
 

@@ -36,6 +36,7 @@ __all__ = [
     "output_styles",
     "permissions",
     "plan_mode",
+    "redo_files",
     "rewind",
     "rewind_files",
     "session_commands",
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
     from qi_core.extensions._rewind import (
         ChangedFile,
         file_changes,
+        redo_files,
         rewind,
         rewind_files,
         unrecorded_changes,
@@ -115,6 +117,7 @@ else:
         "output_styles": "_styles",
         "permissions": "_permissions",
         "plan_mode": "_plan",
+        "redo_files": "_rewind",
         "rewind": "_rewind",
         "rewind_files": "_rewind",
         "session_commands": "_session_commands",

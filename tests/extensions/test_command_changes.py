@@ -12,15 +12,18 @@ from pathlib import Path
 
 import pytest
 from support import everything, ids, need, until, write
+from support.far_sides import only_posix
 from support.restarting_host import Host
 from support.subagents import Cast, background
 
 from qi_core import Limits, Runtime, tool
-from qi_core.errors import RewindConflict
+from qi_core.errors import RewindConflict, WorkspaceError
 from qi_core.extensions import (
     coding,
     file_changes,
     masking,
+    plan_mode,
+    redo_files,
     rewind,
     rewind_files,
     subagents,
@@ -29,9 +32,10 @@ from qi_core.extensions import (
 from qi_core.masking import Masker
 from qi_core.stores import JsonlStore, SqliteStore
 from qi_core.testing import Call, ScriptedModel
-from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
+from qi_core.workspaces import CommandWorkspace, LocalWorkspace, SandboxWorkspace
 
 KEY = "0f3a9c1d7b5e4826a1b2c3d4"
+TOKEN = "ghp_" + "aB3dE6gH9j" * 3 + "K1m2N3"
 COMMIT = "git add -A && git commit -qm work"
 
 
@@ -102,11 +106,20 @@ async def gaps(host, folder):
     return "\n".join(await unrecorded_changes(await host.session(), LocalWorkspace(folder)))
 
 
+async def stored(host):
+    return str(await everything(host.sessions.store, host.id))
+
+
 async def check_diff_and_rewind(host, folder, before, turns=1):
-    """Check that a rewind gives the old tree, and that the diff then gives the new one."""
+    """Check that a rewind gives the old tree, and that a redo and the diff give the new one."""
     after = files(folder)
     diff = "".join(change.diff for change in await changes(host, folder, turns))
-    await rewind_files(await host.session(), LocalWorkspace(folder), turns=turns)
+    if paths := await rewind_files(await host.session(), LocalWorkspace(folder), turns=turns):
+        assert tree(folder) == before
+        assert await redo_files(await host.session(), LocalWorkspace(folder)) == paths
+        assert files(folder) == after
+        assert "".join(change.diff for change in await changes(host, folder, turns)) == diff
+        await rewind_files(await host.session(), LocalWorkspace(folder), turns=turns)
     assert tree(folder) == before
     assert await changes(host, folder, turns) == []
     copy = folder.parent / "applied"
@@ -339,24 +352,200 @@ async def test_ignored_files_never_look_new(host, repository, command):
     assert tree(repository) == before
 
 
-@pytest.mark.parametrize("target", ["new", "clean"])
-async def test_only_copy_of_an_ignored_file_is_not_lost(host, repository, target):
-    sh(repository, "touch -d 2001-01-01 ignored.log")
-    await host.calls(bash(f"mv ignored.log {target}"))
-    assert "moved from" in (await host.command("/rewind skip-conflicts")).data["conflicts"][target]
-    assert (repository / target).read_text() == "private\n"
+@pytest.mark.parametrize(
+    "command",
+    [
+        "mv ignored.log new",
+        "mv ignored.log clean",
+        "mv ../outside dirty",
+        "mv ../outside .",
+        "tar czf all.tgz --remove-files ignored.log",
+    ],
+)
+async def test_redo_brings_back_the_only_copy_of_something(repository, store, command):
+    sh(repository, "echo only > ../outside; touch -d 2001-01-01 ignored.log ../outside")
+    host, before = Host(repository, coding, rewind, store=store), tree(repository)
+    await host.calls(bash(command))
+    after = tree(repository)
+    assert "/rewind redo" in (await host.command("/rewind")).text
+    assert tree(repository).items() <= before.items()
+    await (await host.fork()).command("/rewind redo")
+    assert tree(repository) == after
+
+
+async def test_redo_brings_back_what_the_user_saved_during_a_command(host, repository):
+    flag = repository.parent / "flag"
+    command = bash(f"touch {flag}; while [ -e {flag} ]; do sleep 0.02; done")
+    turn = asyncio.create_task(host.calls(command))
+    await until(flag.exists)
+    sh(repository, f"echo mine | tee notes clean; rm {flag}")
+    await turn
+    after = tree(repository)
+    assert (await host.command("/rewind")).data["paths"] == ["clean", "notes"]
+    assert (await host.command("/rewind redo")).text == "Put back clean\nPut back notes"
+    assert tree(repository) == after
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "rm src/cache.log; echo x > test_a.py",
+        "mv src lib && sed -i s/one/1/ lib/deep",
+        "tar xf ../old.tar",
+        "cp -p ../old/file copy",
+        "mkdir -p venv/include/python venv/bin; touch venv/bin/python",
+        "echo z >> staged",
+    ],
+)
+async def test_everyday_command_is_undone(host, repository, command):
+    sh(
+        repository,
+        """mkdir ../old; echo old | tee ../old/file src/cache.log; ln staged hard
+        touch -d 2001-01-01 ../old/file; tar cf ../old.tar -C .. old""",
+    )
+    before = tree(repository)
+    await host.calls(bash(command))
+    assert not (await host.command("/rewind")).failed
+    now = tree(repository)
+    for name in ("src/cache.log", "lib/cache.log", "lib"):  # Git ignores that file.
+        before.pop(name, None), now.pop(name, None)
+    assert now == before
+
+
+async def test_work_from_a_dropped_stash_is_not_undone(host, repository):
+    commit = sh(repository, "git stash -qu; git rev-parse stash").decode()[:12]
+    await host.calls(bash("git stash pop -q; echo new > new"))
+    outcome = await host.command("/rewind skip-conflicts")
+    assert outcome.data["paths"] == ["new"]
+    assert list(outcome.data["conflicts"]) == ["dirty", "gone", "staged", "untracked"]
+    assert f"stash entry {commit}" in outcome.data["conflicts"]["untracked"]
+
+
+async def test_stash_that_the_agent_made_and_popped_is_no_obstacle(host, repository):
+    before = tree(repository)
+    await host.calls(*map(bash, ["echo x | tee -a dirty new", "git stash -qu", "git stash pop"]))
+    await check_diff_and_rewind(host, repository, before)
+
+
+async def test_discarded_key_is_a_conflict_even_for_a_reader_that_does_not_know_it(repository):
+    write(repository / "ignored.log", f"key {KEY}\n")
+    write(repository / "around", f"a\nkey {KEY}\nb\n")
+    host = Host(repository, coding, rewind, lambda: masking(Masker([KEY])))
+    await host.calls(bash("mv ignored.log new; sed -i 1s/a/A/ around"), bash("echo c >> around"))
+    session, workspace = await host.session(), LocalWorkspace(repository)
+    with pytest.raises(RewindConflict, match=r"new: .* holds a key"):
+        await rewind_files(session, workspace)
+    assert await rewind_files(session, workspace, keep=["new"]) == ["around"]
+    assert KEY[:12] not in await stored(host)
+    await redo_files(session, workspace)
+    assert (repository / "around").read_text() == f"A\nkey {KEY}\nb\nc\n"
+
+
+async def test_moved_key_always_has_a_copy(host, repository):
+    class Full(LocalWorkspace):
+        async def write(self, path, data):
+            raise WorkspaceError("The disk is full.")
+
+    write(repository / "token", TOKEN)
+    await host.calls(bash("mv token moved"))
+    with pytest.raises(WorkspaceError, match="full"):
+        await rewind_files(await host.session(), Full(repository))
+    write(repository / "token", "mine")
+    assert (await host.command("/rewind skip-conflicts")).data["paths"] == []
+    (repository / "token").unlink()
+    assert (await host.command("/rewind")).data["paths"] == ["moved", "token"]
+    write(repository / "moved", "mine")
+    assert (await host.command("/rewind redo skip-conflicts")).data["paths"] == []
+    (repository / "moved").unlink()
+    await host.command("/rewind redo")
+    assert (repository / "moved").read_text() == TOKEN
+    assert TOKEN not in await stored(host)
+
+
+@pytest.mark.parametrize(
+    "text", [f"token={TOKEN}\n", f"-----BEGIN OPENSSH PRIVATE KEY-----\n{'b3Bl' * 17}\n"]
+)
+async def test_removed_key_with_a_known_shape_is_not_stored(host, repository, text):
+    write(repository / "key", text)
+    await host.calls(bash("rm key"))
+    assert "held a key" in (await host.command("/rewind")).text
+    assert text.split()[-1] not in await stored(host)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sed -i 's/one/1/; s/two/2/' fixture parser",
+        "sed -i 's/$/\\r/' fixture",
+        "rm fixture parser",
+        "git mv fixture parser src",
+        "git checkout -q side",
+    ],
+)
+async def test_tracked_file_with_the_shape_of_a_key_is_undone(host, repository, command):
+    write(repository / "fixture", f"one\n{TOKEN}\n\n{'Ab1' * 20}\ntwo\n")
+    write(repository / "parser", "start = '-----BEGIN PRIVATE KEY-----'\none\ntwo\n")
+    sh(repository, f"{COMMIT}; git checkout -qb side; echo {TOKEN}x > fixture; {COMMIT}")
+    sh(repository, "git checkout -q -")
+    before = tree(repository)
+    await host.calls(bash(command))
+    after = tree(repository)
+    await host.command("/rewind")
+    assert tree(repository) == before
+    await host.command("/rewind redo")
+    assert tree(repository) == after != before
+    assert TOKEN not in await stored(host)
+
+
+async def test_edit_of_a_line_with_the_shape_of_a_key_is_undone(host, repository):
+    write(repository / "fixture", f"a = '{TOKEN}'\n")
+    await host.call("edit", path="fixture", old_text="a =", new_text="b =")
+    assert (await host.command("/rewind")).data["paths"] == ["fixture"]
+
+
+async def test_recorded_file_is_watched_although_git_ignores_it(host, repository):
+    before = tree(repository)
+    edit = Call("edit", {"path": "ignored.log", "old_text": "private", "new_text": "public"})
+    await host.calls(bash("true"), edit, bash("echo a >> ignored.log"))
+    await host.calls(bash("echo b >> ignored.log"))
+    await check_diff_and_rewind(host, repository, before, turns=2)
+
+
+async def test_very_many_recorded_files_are_watched_and_few_are_listed(host, repository):
+    sh(repository, f"mkdir many; cd many; seq 2100 | xargs touch; {COMMIT}")
+    await host.calls(bash("echo a | tee many/*"), bash("echo b | tee -a many/*"))
+    assert not any(change.conflict for change in await changes(host, repository))
+    sh(repository, "echo mine | tee many/*")
+    outcome = await host.command("/rewind")
+    assert (len(outcome.data["conflicts"]), "and 2,050 more" in outcome.text) == (2100, True)
+
+
+@pytest.mark.parametrize("mode", ["plan", "normal"])
+async def test_command_that_only_reads_leaves_no_gap(repository, mode):
+    host = Host(repository, coding, rewind, plan_mode)
+    await host.command(f"/mode {mode}")
+    assert "work" in (await host.calls(bash("git log --oneline && ls")))[0]
+    assert (await host.command("/diff")).text == "There is no change to show."
+    assert (await host.command("/rewind")).text == "There is no change to undo."
+
+
+async def test_command_after_an_approved_plan_is_recorded(repository):
+    host = Host(repository, coding, rewind, plan_mode, approve=lambda *_: True)
+    await host.command("/mode plan")
+    await host.calls(bash("ls"), Call("exit_plan_mode", {"plan": "Add it."}), bash("touch new"))
+    outcome = await host.command("/rewind")
+    assert (outcome.data["paths"], "being recorded" in outcome.text) == (["new"], False)
+
+
+async def test_workspace_without_git_says_so(repository, tmp_path):
+    workspace = CommandWorkspace(only_posix(tmp_path / "bin", "dash"), root=repository)
+    await (host := Host(None, coding, rewind, workspace=workspace)).calls(bash("touch new"))
+    assert (await gaps(host, repository)).endswith("git is not installed in the workspace.")
 
 
 async def test_edit_is_undone_although_the_command_removed_an_ignored_file(host, repository):
     await host.calls(bash("rm ignored.log; sed -i s/one/1/ clean"))
     assert (await host.command("/rewind")).data["paths"] == ["clean"]
-
-
-async def test_file_that_was_moved_in_from_outside_is_not_removed(host, repository):
-    sh(repository, "echo mine > ../outside; touch -d 2001-01-01 ../outside")
-    await host.calls(bash("mv ../outside ."))
-    assert await kinds(host, repository) == {"outside": "added"}
-    assert (await host.command("/rewind")).failed
 
 
 async def test_large_files_are_named_and_left_alone(repository):
@@ -386,7 +575,9 @@ async def test_keys_are_neither_stored_nor_shown(repository):
     assert shown["beside"].endswith(" key [redacted]\n-port 1\n+port 2\n")
     assert KEY[:12] not in str([shown, await everything(host.sessions.store, host.id)])
     outcome = await host.command("/rewind skip-conflicts")
-    assert list(outcome.data["conflicts"]) == ["moved", "removed", "there"]
+    assert list(outcome.data["conflicts"]) == ["removed"]
+    assert (repository / "moved").read_text() == f"moved\nkey {KEY}\nport 1\n"
+    assert KEY[:12] not in await stored(host)
     assert (repository / "beside").read_text() == f"beside\nkey {KEY}\nport 1\n"
 
 

@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 from support import told, write
 from support.provider import calls, says
-from support.restarting_host import Host
+from support.restarting_host import FailingStore, Host
 
 from qi_core import Limits, Runtime, tool
-from qi_core.errors import InvalidInput, RewindConflict, SessionBusy, WorkspaceError
-from qi_core.extensions import coding, rewind, rewind_files
+from qi_core.errors import InvalidInput, RewindConflict, SessionBusy, StoreError, WorkspaceError
+from qi_core.extensions import coding, redo_files, rewind, rewind_files
 from qi_core.stores import JsonlStore
 from qi_core.testing import Call, ScriptedModel
 from qi_core.workspaces import LocalWorkspace
@@ -137,6 +137,7 @@ async def test_rewind_that_fails_halfway_says_so_and_can_be_finished(host, proje
         await rewind_files(await host.session(), Stubborn(project))
     assert await rewind_files(await host.session(), LocalWorkspace(project)) == ["b"]
     assert tree(project) == {}
+    assert await redo_files(await host.session(), LocalWorkspace(project)) == ["a", "b"]
 
 
 async def test_new_folder_stays_if_it_holds_more(host, project):
@@ -168,6 +169,50 @@ async def test_model_is_told_which_files_were_rewound(host):
     assert "undid your recent changes to: notes.txt" in told((await host.run("hi")).requests[0])
     later = told((await host.run("and now?")).requests[0])
     assert (later.count('name="rewind"'), "no longer applies" in later) == (1, False)
+
+
+async def test_model_is_told_of_a_redo_only_if_it_knew_of_the_rewind(host):
+    await host.calls(put("notes.txt"))
+    await host.command("/rewind")
+    await host.command("/rewind redo")
+    assert 'name="rewind"' not in told((await host.run("hi")).requests[0])
+    await host.command("/rewind 2")
+    await host.run("and now?")
+    await host.command("/rewind redo")
+    assert "brought back your changes to: notes.txt" in told((await host.run("so?")).requests[0])
+
+
+async def test_redo_has_the_conflicts_of_a_rewind(host, project):
+    write(project / "a", "old")
+    await host.calls(put("a"), put("d/b"))
+    assert (await host.command("/rewind redo")).text == "There is no change to redo."
+    await host.command("/rewind")
+    write(project / "a", "mine")
+    outcome = await host.command("/rewind redo")
+    assert (outcome.failed, outcome.data["conflicts"]) == (True, {"a": "it has been changed since"})
+    assert (await host.command("/rewind redo skip-conflicts")).data["paths"] == ["d/b"]
+    assert [file["path"] for file in (await host.command("/diff")).data["files"]] == ["d/b"]
+    write(project / "a", "old")
+    assert (await host.command("/rewind redo")).data["paths"] == ["a"]
+
+
+async def test_any_earlier_rewind_can_be_redone(host, project):
+    for content in ("first", "second"):
+        await host.calls(put("f", content))
+        await host.command("/rewind")
+    await host.command("/rewind redo 2")
+    assert (project / "f").read_text() == "first"
+    await host.command("/rewind 2")
+    assert tree(project) == {}
+
+
+async def test_rewind_changes_nothing_if_it_cannot_store_what_it_discards(project):
+    host = Host(project, coding, rewind, store=(store := FailingStore()))
+    await host.calls(put("f"))
+    store.fails_at = "custom"
+    with pytest.raises(StoreError):
+        await rewind_files(await host.session(), LocalWorkspace(project))
+    assert (project / "f").read_text() == "new"
 
 
 async def test_host_tools_can_be_rewound_but_not_during_a_turn(project):

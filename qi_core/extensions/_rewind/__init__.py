@@ -1,7 +1,8 @@
 """The plugin that records changes to files, with the `/diff` and `/rewind` commands."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from typing import cast
 
 import attrs
@@ -12,26 +13,49 @@ from qi_core.config import Config
 from qi_core.entries import CustomEntry
 from qi_core.errors import InvalidInput, RewindConflict
 from qi_core.extensions._rewind.diff import ChangedFile, file_changes
-from qi_core.extensions._rewind.entries import COMMAND_ENTRY, REWIND_ENTRY, CommandRecord
-from qi_core.extensions._rewind.history import undoable_changes, unrecorded_changes
+from qi_core.extensions._rewind.entries import (
+    COMMAND_ENTRY,
+    DISCARD_ENTRY,
+    REDO_ENTRY,
+    REWIND_ENTRY,
+    CommandRecord,
+)
+from qi_core.extensions._rewind.history import (
+    undoable_changes,
+    unrecorded_changes,
+)
 from qi_core.extensions._rewind.patch import quote_path
 from qi_core.extensions._rewind.recorder import RecordingWorkspace
-from qi_core.extensions._rewind.undo import rewind_files, undo
-from qi_core.extensions._rewind.watch import Watches
+from qi_core.extensions._rewind.undo import redo, redo_files, rewind_files, undo
+from qi_core.extensions._rewind.watch import Watches, only_reads
 from qi_core.extensions._shared.options import check_names
 
-__all__ = ["ChangedFile", "file_changes", "rewind", "rewind_files", "unrecorded_changes"]
+__all__ = [
+    "ChangedFile",
+    "file_changes",
+    "redo_files",
+    "rewind",
+    "rewind_files",
+    "unrecorded_changes",
+]
 
 _RECORDED_TOOLS = ("write", "edit", "apply_patch", "bash")
 _MAX_PATHS_FOR_MODEL = 50
+_MAX_LISTED_FILES = 50
 _SKIP = "skip-conflicts"
 
 
-def _parse_turns(words: list[str], usage: str) -> int:
+def _parse_count(words: list[str], usage: str, name: str = "TURNS") -> int:
     count, *extra = words or ["1"]
     if extra or not (count.isdecimal() and len(count) < 10 and int(count)):
-        raise InvalidInput(f"Use {usage}, with TURNS from 1 up.")
+        raise InvalidInput(f"Use {usage}, with {name} from 1 up.")
     return int(count)
+
+
+def _capped(lines: list[str]) -> list[str]:
+    """Return the first of some lines that each name a file. The outcome's data has them all."""
+    extra = len(lines) - _MAX_LISTED_FILES
+    return [*lines[:_MAX_LISTED_FILES], f"... and {extra:,} more"] if extra > 0 else lines
 
 
 def _format_gaps(gaps: Iterable[str]) -> list[str]:
@@ -47,7 +71,7 @@ async def _point_to_older(command: str, session: Session, root: str, turns: int)
 
 
 async def _diff_command(call: Invocation) -> Outcome:
-    turns = _parse_turns(call.arguments.split(), "/diff [TURNS]")
+    turns = _parse_count(call.arguments.split(), "/diff [TURNS]")
     session, workspace = call.session, call.workspace
     if session is None or not session.entries:
         text = "This session is new, so it has changed nothing."
@@ -65,36 +89,51 @@ async def _diff_command(call: Invocation) -> Outcome:
         if file.conflict
     ]
     # `git apply` skips the lines after the last patch, so the whole text can be piped to it.
-    text = "\n".join(["".join(file.diff for file in files), *notes, *_format_gaps(gaps)])
+    text = "\n".join(["".join(file.diff for file in files), *_capped(notes), *_format_gaps(gaps)])
     return Outcome(text=text, language="diff", data=data)
 
 
 async def _rewind_command(call: Invocation) -> Outcome:
     words = call.arguments.replace(f"--{_SKIP}", _SKIP).split()
-    turns = _parse_turns([word for word in words if word != _SKIP], f"/rewind [TURNS] [{_SKIP}]")
+    is_redo = "redo" in words
+    numbers = [word for word in words if word not in (_SKIP, "redo")]
+    command, name = ("/rewind redo", "REWINDS_AGO") if is_redo else ("/rewind", "TURNS")
+    count = _parse_count(numbers, f"{command} [{name}] [{_SKIP}]", name)
     session, workspace = call.session, call.workspace
     if session is None or not session.entries:
         raise InvalidInput("This session is new, so there is nothing to undo. Choose another.")
     conflicts: dict[str, str] = {}
-    try:
-        restorations = await undo(session, workspace, turns)
-    except RewindConflict as error:
-        conflicts = error.conflicts
-        if _SKIP not in words:
-            text = f"{error}\nTo undo the rest: /rewind {turns} {_SKIP}"
-            return Outcome(text=text, failed=True, data={"paths": [], "conflicts": conflicts})
-        restorations = await undo(session, workspace, turns, keep=conflicts)
-    lines = [
+    data: dict[str, object]
+    plan = None
+    while plan is None:  # Leaving one file out can take away the only other copy of another.
+        try:
+            if is_redo:
+                plan = await redo(session, workspace, count, conflicts)
+            else:
+                plan = await undo(session, workspace, count, conflicts, call.mask)
+        except RewindConflict as error:
+            if _SKIP not in words:
+                verb = "redo" if is_redo else "undo"
+                text = f"{error}\nTo {verb} the rest: {command} {count} {_SKIP}"
+                data = {"paths": [], "conflicts": error.conflicts}
+                return Outcome(text=text, failed=True, data=data)
+            if error.conflicts.keys() <= conflicts.keys():
+                raise
+            conflicts = dict(sorted((conflicts | error.conflicts).items()))
+    restored = [
         f"{'Put back' if restoration.original else 'Removed'} {quote_path(path)}"
-        for path, restoration in restorations.items()
+        for path, restoration in plan.restorations.items()
     ]
-    if not restorations:
-        lines.append("There is no change to undo.")
-    lines += [f"Left {quote_path(path)}: {reason}" for path, reason in conflicts.items()]
-    if not restorations and not conflicts:
-        lines += await _point_to_older("rewind", session, workspace.root, turns)
-    data = {"paths": list(restorations), "conflicts": conflicts}
-    if gaps := await unrecorded_changes(session, workspace, turns=turns):
+    lines = _capped(restored) or [f"There is no change to {'redo' if is_redo else 'undo'}."]
+    lines += _capped([f"Left {quote_path(path)}: {why}" for path, why in conflicts.items()])
+    data = {"paths": list(plan.restorations), "conflicts": conflicts}
+    if is_redo:
+        return Outcome(text="\n".join(lines), data=data)
+    if any(map(plan.has_command, plan.restorations)):
+        lines.append("To bring back what this discarded: /rewind redo")
+    if not restored and not conflicts:
+        lines += await _point_to_older("rewind", session, workspace.root, count)
+    if gaps := await unrecorded_changes(session, workspace, turns=count):
         data["unrecorded"] = gaps
     return Outcome(text="\n".join([*lines, *_format_gaps(gaps)]), data=data)
 
@@ -118,32 +157,30 @@ class _Rewind:
     ) -> Workspace | None:
         if call.name not in self._tools:
             return None
-        if call.name == "bash" and self._has_read_only_shell.get(ctx):
-            return None
-        if call.name == "bash" and call.arguments.get("background"):
-            # A job runs on between turns, when its changes cannot be told from the user's.
-            gaps = ["What background jobs changed."]
-            record = CommandRecord(root=workspace.root, call=call.id, status="ended", gaps=gaps)
+        is_job = call.name == "bash" and call.arguments.get("background")
+        if is_job or (self._has_read_only_shell.get(ctx) and only_reads(call)):
+            record = CommandRecord(root=workspace.root, call=call.id, status="ended")
+            if is_job:  # It runs on between turns, when its changes cannot be told from the user's.
+                record["gaps"] = ["What background jobs changed."]
             await ctx.append(COMMAND_ENTRY, record)
             return None
-        # The one command of a patch gives a moved file its mode, and changes no content.
-        watches_commands = call.name != "apply_patch"
-        recorder = RecordingWorkspace(workspace, ctx, call.id, self._watches, watches_commands)
+        recorder = RecordingWorkspace(workspace, ctx, call, self._watches)
         if call.name == "bash":
             await recorder.prepare_for_command()
         return cast(Workspace, recorder)
 
     @hookimpl
     def qi_context(self, tools: Sequence[Tool], ctx: Context) -> dict[str, str] | None:
-        """Tell the model about a rewind, during the turn that follows it."""
+        """Tell the model about a rewind or a redo, during the turn that follows it."""
         self._has_read_only_shell[ctx] = any(
             tool.read_only for tool in tools if tool.name == "bash"
         )
-        last_rewind = ctx.session.state(REWIND_ENTRY)
+        latest = filter(None, map(ctx.session.state, (REWIND_ENTRY, REDO_ENTRY)))
+        turn = max((data["turn"] for data in latest), default=None)
         # An empty fact would tell the model that the rewind no longer applies.
-        if last_rewind is None or ctx.session.usage().turns > last_rewind["turn"] + 1:
+        if turn is None or ctx.session.usage().turns > turn + 1:
             return None
-        note = _describe_rewinds(ctx.session, last_rewind["turn"])
+        note = _describe_rewinds(ctx.session, turn)
         return {"rewind": note} if note else None
 
     @hookimpl(trylast=True)  # so that a user's own /diff comes first
@@ -158,21 +195,38 @@ class _Rewind:
 
 
 def _describe_rewinds(session: Session, turn: int) -> str:
-    """Return a note for the model that names the files of every rewind made after a turn."""
-    paths: set[str] = set()
+    """Return a note for the model that names the files of each rewind and redo after a turn."""
+    undone = Counter[str]()
+    redone: set[str] = set()
+    recent_rewinds = set()
     for entry in session.branch():
         view = entry.view
-        if isinstance(view, CustomEntry) and view.custom_type == REWIND_ENTRY:
-            data = view.data
-            if data["turn"] == turn:
-                paths.update(data["paths"])
-    if not paths:
-        return ""
+        kinds = DISCARD_ENTRY, REWIND_ENTRY, REDO_ENTRY
+        if not (isinstance(view, CustomEntry) and view.custom_type in kinds):
+            continue
+        if (data := view.data)["turn"] != turn:
+            continue
+        if view.custom_type == DISCARD_ENTRY:
+            recent_rewinds.add(entry.id)
+        elif view.custom_type == REWIND_ENTRY:
+            undone.update(data["paths"])
+            redone.difference_update(data["paths"])
+        elif data["rewind"] in recent_rewinds:  # The model never saw these files rewound.
+            undone -= Counter(data["paths"])
+        else:
+            redone.update(data["paths"])
+    actions = {"undid your recent changes to": undone, "brought back your changes to": redone}
+    sentences = [
+        f"After turn {turn}, the user {action}: {_format_paths(paths)}."
+        for action, paths in actions.items()
+        if paths
+    ]
+    return " ".join([*sentences, "Read them again before you rely on them."]) if sentences else ""
+
+
+def _format_paths(paths: Collection[str]) -> str:
     names = ", ".join(sorted(paths)[:_MAX_PATHS_FOR_MODEL])
-    if len(paths) > _MAX_PATHS_FOR_MODEL:
-        names += " and more"
-    text = f"After turn {turn}, the user undid your recent changes to: {names}."
-    return f"{text} Read them again before you rely on them."
+    return f"{names} and more" if len(paths) > _MAX_PATHS_FOR_MODEL else names
 
 
 def rewind(*, tools: Iterable[str] = _RECORDED_TOOLS) -> object:

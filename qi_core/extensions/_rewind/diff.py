@@ -1,7 +1,6 @@
 """The net changes that the agent has made to files, as unified diffs."""
 
 import asyncio
-import os
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -9,7 +8,12 @@ import attrs
 
 from qi_core import Session, Workspace
 from qi_core.errors import WorkspaceError
-from qi_core.extensions._rewind.entries import FileChange, is_before_known
+from qi_core.extensions._rewind.entries import (
+    FileChange,
+    is_before_known,
+    with_environment,
+    with_shapes,
+)
 from qi_core.extensions._rewind.files import REGULAR, FileState
 from qi_core.extensions._rewind.history import (
     CannotRestore,
@@ -17,7 +21,6 @@ from qi_core.extensions._rewind.history import (
     RecordedChange,
     check_arguments,
     group_by_path,
-    original_state,
     recorded_modes,
     undoable_changes,
 )
@@ -29,7 +32,6 @@ from qi_core.extensions._rewind.patch import (
     quote_path,
 )
 from qi_core.extensions._shared.text import is_binary
-from qi_core.masking import Masker
 
 _Mask = Callable[[str], str]
 
@@ -70,17 +72,12 @@ async def file_changes(
         mask: Masks further keys. Those that the runtime knew at the time are always masked, as are
             those in this process's environment and those with a well-known shape.
     """
-    check_arguments("file_changes", session, turns)
+    check_arguments("file_changes", session, turns=turns)
     records = await undoable_changes(session, workspace.root)
     changes = group_by_path(record for record in records if record.turns_ago <= turns)
     files = CurrentFiles(workspace, changes)
     await files.read_batch()
-    masker = Masker(shapes=True)
-    masker.learn(dict(os.environ))
-
-    def mask_all(text: str) -> str:
-        return masker.mask(mask(text) if mask else text)
-
+    mask_all = with_shapes(with_environment(mask))
     changed = [await _changed_file(files, path, changes[path], mask_all) for path in changes]
     return [file for file in changed if file]
 
@@ -90,7 +87,7 @@ async def _changed_file(
 ) -> ChangedFile | None:
     try:
         current = await files.get(path)
-        original = await original_state(current, records)
+        original = await files.original(path, current)
     except (CannotRestore, WorkspaceError) as error:
         return _from_steps(path, records, str(error).rstrip("."), mask)
     if current:  # A mode that the user has set since is not the agent's change.

@@ -2,8 +2,10 @@
 
 import bisect
 import hashlib
+import io
+import os
+import re
 from collections.abc import Callable
-from itertools import islice
 from typing import Literal, NotRequired, TypedDict
 
 from qi_core.extensions._rewind.files import FileState
@@ -17,10 +19,15 @@ COMMAND_ENTRY = "qi_core.command"
 """The entry type whose data is a `CommandRecord`."""
 REWIND_ENTRY = "qi_core.rewound"
 """The entry type that records a rewind: the changes that it undid, and their paths."""
+DISCARD_ENTRY = "qi_core.discarded"
+"""The entry type that comes before a rewind, with a `FileChange` for each file that it changes."""
+REDO_ENTRY = "qi_core.redone"
+"""The entry type that records a redo: the rewind, and the changes that are no longer undone."""
 
 _MAX_HUNK_CHARS = 20_000
 _SHAPES = Masker(shapes=True)
 """Masks a key that no one has seen yet, such as one that `ssh-keygen` has just written."""
+_BASE64 = re.compile("[A-Za-z0-9+/]{40}")
 
 
 class FileChange(TypedDict):
@@ -40,10 +47,15 @@ class FileChange(TypedDict):
     head: NotRequired[int]
     tail: NotRequired[int]
     blob: NotRequired[str]
+    copies: NotRequired[list[list[int]]]
+    """The parts that are left out of the blob, because the new content has them too. Each is a
+    position in the blob, a position in the new content, and a length."""
     folders: NotRequired[list[str]]
     """The folders that the change creates, deepest first."""
     lost: NotRequired[str]
-    """Why the change cannot be undone."""
+    """Why the old content is not stored."""
+    git_blob: NotRequired[str]
+    """Git's id for old content that is not stored, if git had it."""
     modes: NotRequired[list[str | None]]
     """The old and the new mode as git writes them, with None for no file. A write has none."""
     permissions: NotRequired[int]
@@ -52,6 +64,15 @@ class FileChange(TypedDict):
     """The masked diff of this change. It is shown if the file itself can no longer give one."""
     has_keys: NotRequired[bool]
     """Whether either version has a key. A later reader may not know that key, so uses `hunks`."""
+    adds_key: NotRequired[bool]
+    """Whether a key is in a line that only the new content has."""
+    by_command: NotRequired[bool]
+    stashed: NotRequired[str]
+    """The commit of a stash entry with this file, which the command made."""
+    unstashed: NotRequired[str]
+    """The commit of a stash entry with this file, which the command dropped."""
+    undoes: NotRequired[list[str]]
+    """In a change that a rewind makes, the ids of the entries whose changes it undoes."""
 
 
 class CommandRecord(TypedDict):
@@ -68,6 +89,18 @@ class CommandRecord(TypedDict):
 def digest(data: bytes | None) -> str | None:
     """Return the SHA-256 of a file's content, or None for no file."""
     return None if data is None else hashlib.sha256(data).hexdigest()
+
+
+def with_environment(mask: Callable[[str], str] | None) -> Callable[[str], str]:
+    """Return a mask that also hides the keys in this process's environment."""
+    masker = Masker()
+    masker.learn(dict(os.environ))
+    return lambda text: masker.mask(mask(text) if mask else text)
+
+
+def with_shapes(mask: Callable[[str], str]) -> Callable[[str], str]:
+    """Return a mask that also hides the keys with a well-known shape."""
+    return lambda text: _SHAPES.mask(mask(text))
 
 
 def is_before_known(change: FileChange) -> bool:
@@ -89,55 +122,133 @@ def describe_content(
     new: bytes | None,
     mask: Callable[[str], str],
     *,
+    shapes: bool,
     with_hunks: bool = True,
 ) -> list[bytes]:
     """Fill in the fields of `change` that describe the content, and return its blobs.
 
-    The one blob has the old lines from the first that differs to the last that differs. This
-    blocks, so run it in a thread.
+    This blocks, so run it in a thread.
+
+    Args:
+        shapes: Whether a key with a well-known shape keeps its line out of the session, although
+            `mask` does not know it. The hunks always have such keys masked.
     """
     change["before"], change["after"] = digest(old), digest(new)
     new = new or b""
-
-    def mask_more(text: str) -> str:
-        return _SHAPES.mask(mask(text))
-
-    if can_compare(old or b"", new):
+    versions = old or b"", new
+    has_keys = True
+    if can_compare(*versions):
         if with_hunks:
-            hunks, has_keys = compare(old or b"", new, mask_more)
+            hunks, has_keys = compare(*versions, with_shapes(mask))
         else:
-            hunks, has_keys = (
-                None,
-                any(mask_file(data, mask) is not data for data in (old or b"", new)),
-            )
+            hunks = None
+            has_keys = any(mask_file(data, with_shapes(mask)) is not data for data in versions)
         is_one_patch = not changes_type(*change.get("modes", (None, None)))
         if hunks is not None and len(hunks) <= _MAX_HUNK_CHARS and is_one_patch:
             change["hunks"] = hunks
         if has_keys:
             change["has_keys"] = True
+    new_keys = _key_lines(new, mask, shapes) if has_keys or b"\0" in new else set()
+    if new_keys and new_keys.difference(_line_positions(old or b"")):
+        change["adds_key"] = True
     if old is None:
         return []
-    head, tail = _common_ends(old, new)
-    span = old[head : len(old) - tail]
-    if _has_key(old, head, span, mask):
+    blob = describe_old_lines(change, old, new, mask, shapes=shapes)
+    if blob is None:
         change["lost"] = "its old lines held a key, which no session may"
         return []
-    change.update({"head": head, "tail": tail, "blob": hashlib.sha256(span).hexdigest()})
-    return [span]
+    return [blob]
 
 
-def _has_key(old: bytes, head: int, span: bytes, mask: Callable[[str], str]) -> bool:
-    """Return True if a span's lines hold any part of a key, even one that extends beyond it."""
-    if not span:
-        return False
-    without_nuls = old.replace(b"\0", b"")  # This finds a key in UTF-16 too.
-    masked = mask_file(without_nuls, mask)
-    if masked is without_nuls:
-        return False
-    first = old.count(b"\n", 0, head)
-    lines = zip(iter_lines(without_nuls), iter_lines(masked), strict=False)
-    end = first + span.count(b"\n", 0, -1) + 1
-    return any(real != shown for real, shown in islice(lines, first, end))
+def describe_old_lines(
+    change: FileChange,
+    old: bytes,
+    new: bytes,
+    mask: Callable[[str], str],
+    *,
+    shapes: bool = False,
+    copy_lines: bool = False,
+) -> bytes | None:
+    """Fill in how to get the old content from the new. Return the blob, or None if it has a key.
+
+    The blob has the old lines from the first that differs to the last that differs. If a key is
+    among them, or with `copy_lines`, it leaves out the lines that the new content has too.
+    """
+    head, tail = _common_ends(old, new)
+    blob = old[head : len(old) - tail]
+    keys = _key_lines(old, mask, shapes) if blob else set()
+    if keys:
+        keys.intersection_update(_line_positions(blob))
+    if keys or copy_lines:
+        positions = _line_positions(new)
+        if keys.difference(positions):
+            return None
+        blob, copies = _without_copies(blob, new, positions)
+        if copies:
+            change["copies"] = copies
+    change.update({"head": head, "tail": tail, "blob": hashlib.sha256(blob).hexdigest()})
+    return blob
+
+
+def old_content(change: FileChange, new: bytes, blob: bytes) -> bytes:
+    """Return the content before a change, given the content after it."""
+    parts = [new[: change["head"]]]
+    position = 0
+    for gap, start, length in change.get("copies", ()):
+        parts += [blob[position:gap], new[start : start + length]]
+        position = gap
+    return b"".join([*parts, blob[position:], new[len(new) - change["tail"] :]])
+
+
+def _key_lines(data: bytes, mask: Callable[[str], str], shapes: bool) -> set[bytes]:
+    """Return the lines that hold any part of a key, without their endings."""
+    without_nuls = data.replace(b"\0", b"")  # This finds a key in UTF-16 too.
+
+    def masked_lines(mask: Callable[[str], str]) -> list[tuple[bytes, str]]:
+        masked = mask_file(without_nuls, mask)
+        if masked is without_nuls:
+            return []
+        lines = zip(io.BytesIO(data), iter_lines(without_nuls), iter_lines(masked), strict=False)
+        return [(line.rstrip(b"\r\n"), text) for line, text, shown in lines if text != shown]
+
+    found = {line for line, _ in masked_lines(mask)}
+    if shapes:
+        # Code that only mentions the first line of a private key is masked from there to its end.
+        found.update(
+            line
+            for line, text in masked_lines(_SHAPES.mask)
+            if _BASE64.search(text) or _SHAPES.mask(text) != text
+        )
+    return found
+
+
+def _line_positions(data: bytes) -> dict[bytes, int]:
+    """Return where each line first starts, by the line without its ending."""
+    positions: dict[bytes, int] = {}
+    position = 0
+    for line in io.BytesIO(data):
+        positions.setdefault(line.rstrip(b"\r\n"), position)
+        position += len(line)
+    return positions
+
+
+def _without_copies(
+    span: bytes, new: bytes, positions: dict[bytes, int]
+) -> tuple[bytes, list[list[int]]]:
+    """Return a span without the lines that the new content has, and where to copy those from."""
+    blob = bytearray()
+    copies: list[list[int]] = []
+    for line in io.BytesIO(span):
+        text = line.rstrip(b"\r\n")
+        if copies and copies[-1][0] == len(blob) and new.startswith(line, sum(copies[-1][1:])):
+            copies[-1][2] += len(line)
+        elif text and text in positions:
+            length = len(line if new.startswith(line, positions[text]) else text)
+            copies.append([len(blob), positions[text], length])
+            blob += line[length:]
+        else:
+            blob += line
+    return bytes(blob), copies
 
 
 def _common_ends(old: bytes, new: bytes) -> tuple[int, int]:

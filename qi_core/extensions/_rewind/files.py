@@ -41,8 +41,8 @@ Small files go first, so that a few large ones do not use up the limit. The list
 the archives are cut short, and the `.` in it shows that `find` has run.
 """
 _TAR_ENV = {
-    # GNU tar would take a backslash in a name for an escape, and round times to whole seconds.
-    "TAR_OPTIONS": "--no-unquote --format=posix --pax-option=delete=atime,delete=ctime",
+    # GNU tar would take a backslash in a name for an escape.
+    "TAR_OPTIONS": "--no-unquote",
     "COPYFILE_DISABLE": "1",  # macOS would add a file for each file's attributes.
     "LC_ALL": "C",
 }
@@ -55,7 +55,6 @@ class FileState:
     data: bytes
     mode: str = REGULAR
     permissions: int | None = attrs.field(default=None, eq=False)
-    modified_at: float = attrs.field(default=0, eq=False)
 
 
 class ScriptResult(NamedTuple):
@@ -103,10 +102,10 @@ async def run_script(
     return ScriptResult(bytes(output), bytes(errors))
 
 
-async def read_files(
+async def read_states(
     workspace: Workspace, paths: Sequence[str], *, file_bytes: int, total_bytes: int
 ) -> dict[str, FileState | None]:
-    """Return the state of files by path, with None where there is neither a file nor a link.
+    """Return each file's content and mode, with None where there is neither a file nor a link.
 
     A path is left out if it cannot be read, is past either limit, or is outside the root. No link
     is followed, so there is nothing under a link to a folder.
@@ -144,13 +143,13 @@ def _unpack(archives: bytes) -> dict[str, FileState]:
         for member in archive:
             path = member.name.removeprefix("./")
             if member.issym():
-                states[path] = FileState(encode(member.linkname), LINK, None, member.mtime)
+                states[path] = FileState(encode(member.linkname), LINK)
             elif member.islnk():  # A hard link names an earlier member.
                 if first := states.get(member.linkname.removeprefix("./")):
                     states[path] = first
             elif member.isfile() and (content := archive.extractfile(member)):
                 mode = EXECUTABLE if member.mode & stat.S_IXUSR else REGULAR
-                states[path] = FileState(content.read(), mode, member.mode & 0o777, member.mtime)
+                states[path] = FileState(content.read(), mode, member.mode & 0o777)
     return states
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 from qi_core import Entry, Limits, Session, Sessions, Workspace
@@ -12,13 +13,17 @@ from qi_core.errors import InvalidInput, WorkspaceError
 from qi_core.extensions._rewind.entries import (
     CHANGE_ENTRY,
     COMMAND_ENTRY,
+    DISCARD_ENTRY,
+    REDO_ENTRY,
     REWIND_ENTRY,
     CommandRecord,
     FileChange,
     digest,
     is_before_known,
+    old_content,
 )
-from qi_core.extensions._rewind.files import LINK, REGULAR, FileState, read_files, read_if_exists
+from qi_core.extensions._rewind.files import LINK, REGULAR, FileState, read_if_exists, read_states
+from qi_core.extensions._rewind.repository import read_blob
 from qi_core.extensions._rewind.snapshot import MAX_FILE_BYTES, MAX_SNAPSHOT_BYTES
 
 READ_LIMIT = 20 * Limits().file_bytes
@@ -39,12 +44,22 @@ class RecordedChange(NamedTuple):
     """The session that has the change's entry and blob, which may be a subagent's."""
 
 
-def check_arguments(function: str, session: Session, turns: int) -> None:
-    """Raise InvalidInput unless a public function was given a session and a number of turns."""
+class Rewind(NamedTuple):
+    """A rewind that can be redone."""
+
+    id: str
+    """The id of its first `qi_core.discarded` entry."""
+    records: list[RecordedChange]
+    """The changes that it made and that have not been redone, newest first."""
+
+
+def check_arguments(function: str, session: Session, **counts: int) -> None:
+    """Raise InvalidInput unless a public function was given a session, and counts from 1 up."""
     if not isinstance(session, Session):
         raise InvalidInput(f"{function} takes a Session. Get one with `await sessions.open(id)`.")
-    if type(turns) is not int or turns < 1:
-        raise InvalidInput("turns= takes a whole number from 1 up.")
+    for name, count in counts.items():
+        if type(count) is not int or count < 1:
+            raise InvalidInput(f"{name}= takes a whole number from 1 up.")
 
 
 async def unrecorded_changes(
@@ -61,7 +76,7 @@ async def unrecorded_changes(
         workspace: The workspace that has the files.
         turns: How many turns to look at, from the end of the conversation.
     """
-    check_arguments("unrecorded_changes", session, turns)
+    check_arguments("unrecorded_changes", session, turns=turns)
     gaps: list[str] = []
     unfinished = Counter[tuple[str, str]]()  # How many commands each call has left open.
     commands, watched = set(), set()
@@ -81,7 +96,7 @@ async def unrecorded_changes(
             break
     if any(count > 0 for count in unfinished.values()):
         gaps.append("What a command changed, because it is still running or its host was killed.")
-    if not commands <= watched:
+    if not commands <= watched:  # The plugin gives an entry to every command that it is told of.
         gaps.append("What commands changed, because they ran without being recorded.")
     return list(dict.fromkeys(gaps))
 
@@ -93,7 +108,7 @@ async def undoable_changes(session: Session, root: str) -> list[RecordedChange]:
     in a copy of its folder can still be undone in any other folder.
     """
     records: list[RecordedChange] = []
-    undone: set[tuple[str, str]] = set()  # Each is an entry's id, and the root it was undone in.
+    undone: dict[tuple[str, str], bool] = {}  # By an entry's id, and a root.
     turns_ago = 1
     for entry, owner in reversed(await _entries_with_subagents(session)):
         view = entry.view
@@ -103,13 +118,54 @@ async def undoable_changes(session: Session, root: str) -> list[RecordedChange]:
                 turns_ago += 1
         elif view.custom_type == CHANGE_ENTRY:
             change: FileChange = view.data
-            is_undone = (entry.id, root) in undone or (entry.id, change["root"]) in undone
+            is_undone = undone.get((entry.id, root), undone.get((entry.id, change["root"])))
             if not is_undone and (is_main or change["root"] == root):
                 records.append(RecordedChange(turns_ago, entry.id, change, owner))
-        elif is_main and view.custom_type == REWIND_ENTRY:
-            rewind = view.data
-            undone.update((id, rewind["root"]) for id in rewind["changes"])
+        elif is_main and view.custom_type in (REWIND_ENTRY, REDO_ENTRY):
+            data = view.data
+            for id in data["changes"]:
+                undone.setdefault((id, data["root"]), view.custom_type == REWIND_ENTRY)
     return records
+
+
+def redoable_rewinds(session: Session, root: str) -> list[Rewind]:
+    """Return the rewinds that have not been redone in full, oldest first."""
+    rewinds: dict[str, list[RecordedChange]] = {}
+    # A rewind that was cut short and then run again has several entries, in one turn and folder.
+    unfinished: dict[tuple[int, str], str] = {}
+    for entry in session.branch():
+        view = entry.view
+        if not isinstance(view, CustomEntry):
+            continue
+        if view.custom_type == DISCARD_ENTRY:
+            data = view.data
+            id = unfinished.setdefault((data["turn"], data["root"]), entry.id)
+            records = [RecordedChange(1, entry.id, change, session) for change in data["files"]]
+            rewinds[id] = records + rewinds.get(id, [])
+        elif view.custom_type == REWIND_ENTRY:
+            unfinished.clear()
+        elif view.custom_type == REDO_ENTRY:
+            unfinished.clear()
+            data = view.data
+            paths = set(data["paths"])
+            rewinds[data["rewind"]] = [
+                record
+                for record in rewinds.get(data["rewind"], ())
+                if record.change["path"] not in paths
+                or data["root"] not in (root, record.change["root"])
+            ]
+    return [Rewind(id, records) for id, records in rewinds.items() if records]
+
+
+def recorded_paths(session: Session, root: str) -> list[str]:
+    """Return the paths of the changes that the current branch has made in a folder."""
+    views = (entry.view for entry in session.branch())
+    changes = (
+        view.data
+        for view in views
+        if isinstance(view, CustomEntry) and view.custom_type == CHANGE_ENTRY
+    )
+    return [change["path"] for change in changes if change["root"] == root]
 
 
 async def _entries_with_subagents(session: Session) -> list[tuple[Entry, Session]]:
@@ -144,7 +200,7 @@ def group_by_path(records: Iterable[RecordedChange]) -> dict[str, list[RecordedC
 
 
 class CurrentFiles:
-    """Reads files that have recorded changes, as they are now."""
+    """Reads files that have recorded changes, and works out what they were before them."""
 
     def __init__(
         self, workspace: Workspace, changes: Mapping[str, Sequence[RecordedChange]]
@@ -157,7 +213,7 @@ class CurrentFiles:
         """Read the files that have recorded modes, in as few round trips as their size allows."""
         paths = [path for path, records in self._changes.items() if recorded_modes(records)]
         with suppress(WorkspaceError):
-            while states := await read_files(
+            while states := await read_states(
                 self._workspace, paths, file_bytes=MAX_FILE_BYTES, total_bytes=MAX_SNAPSHOT_BYTES
             ):
                 self._batch |= states
@@ -176,54 +232,74 @@ class CurrentFiles:
         data = await read_if_exists(self._workspace, path, READ_LIMIT)
         return None if data is None else FileState(data, (modes and modes[-1]) or REGULAR)
 
+    async def original(self, path: str, current: FileState | None) -> FileState | None:
+        """Return a file as it was before its changes.
+
+        Raises:
+            CannotRestore: The file was changed in some other way, or its old content is gone.
+        """
+        records = self._changes[path]
+        data = await self._original_content(current.data if current else None, records)
+        if data is None:
+            return None
+        for record in reversed(records):
+            old_mode, new_mode = record.change.get("modes", (None, None))
+            if old_mode != new_mode:
+                return FileState(data, old_mode or REGULAR, record.change.get("permissions"))
+        # No change touched the mode, so any mode that the user has set since then stays.
+        return FileState(data, current.mode if current else REGULAR)
+
+    async def _original_content(
+        self, data: bytes | None, records: Sequence[RecordedChange]
+    ) -> bytes | None:
+        version = await asyncio.to_thread(digest, data)
+        if _is_already_restored(version, records):
+            return data
+        _check_no_stash_is_lost(records)
+        remaining = list(records)
+        while remaining:
+            record = _pop_newest(remaining, version)
+            change = record.change
+            if version != change["after"]:
+                if version == change["before"]:
+                    continue  # That write failed after it had been recorded.
+                raise CannotRestore("it is gone" if data is None else "it has been changed since")
+            if "lost" in change:
+                data = await self._find_elsewhere(change)
+            elif change["before"] is None:
+                data = None
+            elif (blob := await record.session.blob(change["blob"])) is not None:
+                data = old_content(change, data or b"", blob)
+            version = await asyncio.to_thread(digest, data)
+            if version != change["before"]:
+                raise CannotRestore(change.get("lost", "the store has lost its old content"))
+        return data
+
+    async def _find_elsewhere(self, change: FileChange) -> bytes:
+        """Return old content that is not stored, from the file that it was moved to or from git."""
+        if (before := change["before"]) and before in self._contents:
+            return self._contents[before]
+        if "git_blob" in change:
+            with suppress(WorkspaceError):
+                return await read_blob(self._workspace, change["git_blob"])
+        raise CannotRestore(change["lost"])
+
+    @cached_property
+    def _contents(self) -> dict[str | None, bytes]:
+        return {digest(state.data): state.data for state in self._batch.values() if state}
+
 
 def recorded_modes(records: Sequence[RecordedChange]) -> list[str | None]:
     """Return the old and the new mode of each change that has them, oldest first."""
     return [mode for record in reversed(records) for mode in record.change.get("modes", ())]
 
 
-async def original_state(
-    current: FileState | None, records: Sequence[RecordedChange]
-) -> FileState | None:
-    """Return a file as it was before its changes, which are given newest first.
-
-    Raises:
-        CannotRestore: The file was changed in some other way, or its old content is not stored.
-    """
-    data = await _original_content(current.data if current else None, records)
-    if data is None:
-        return None
-    for record in reversed(records):
-        old_mode, new_mode = record.change.get("modes", (None, None))
-        if old_mode != new_mode:
-            return FileState(data, old_mode or REGULAR, record.change.get("permissions"))
-    # No change touched the mode, so any mode that the user has set since then stays.
-    return FileState(data, current.mode if current else REGULAR)
-
-
-async def _original_content(data: bytes | None, records: Sequence[RecordedChange]) -> bytes | None:
-    version = await asyncio.to_thread(digest, data)
-    if _is_already_restored(version, records):
-        return data
-    remaining = list(records)
-    while remaining:
-        record = _pop_newest(remaining, version)
-        change = record.change
-        if version != change["after"]:
-            if version == change["before"]:
-                continue  # That write failed after it had been recorded.
-            raise CannotRestore("it has been changed since" if data is not None else "it is gone")
-        if "lost" in change:
-            raise CannotRestore(change["lost"])
-        if change["before"] is None:
-            data = None
-        elif (old_lines := await record.session.blob(change["blob"])) is not None:
-            new = data or b""
-            data = new[: change["head"]] + old_lines + new[len(new) - change["tail"] :]
-        version = await asyncio.to_thread(digest, data)
-        if version != change["before"]:
-            raise CannotRestore("the store has lost its old content")
-    return data
+def _check_no_stash_is_lost(records: Sequence[RecordedChange]) -> None:
+    """Raise CannotRestore if a file came out of a stash entry that is older than its changes."""
+    made = {record.change.get("stashed") for record in records}
+    for record in records:
+        if (commit := record.change.get("unstashed")) and commit not in made:
+            raise CannotRestore(f"it has work from the stash entry {commit:.12}, which was dropped")
 
 
 def _is_already_restored(version: str | None, records: Sequence[RecordedChange]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from qi_core import Context, Workspace
+from qi_core import Context, ToolCall, Workspace
 from qi_core._util import MB
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._rewind.entries import (
@@ -16,7 +16,7 @@ from qi_core.extensions._rewind.entries import (
     describe_modes,
     digest,
 )
-from qi_core.extensions._rewind.files import missing_paths, read_files, read_if_exists
+from qi_core.extensions._rewind.files import missing_paths, read_if_exists, read_states
 from qi_core.extensions._rewind.watch import CommandWatch, Watches
 from qi_core.extensions._shared.paths import kind_at
 
@@ -27,13 +27,11 @@ class RecordingWorkspace:
     A write or a removal is stored before it is made.
     """
 
-    def __init__(
-        self, inner: Workspace, ctx: Context, call_id: str, watches: Watches, watches_commands: bool
-    ) -> None:
-        self._watches_commands = watches_commands
+    def __init__(self, inner: Workspace, ctx: Context, call: ToolCall, watches: Watches) -> None:
+        self._is_patch = call.name == "apply_patch"
         self._inner = inner
         self._ctx = ctx
-        self._call_id = call_id
+        self._call = call
         self._watches = watches
         self._next_watch: CommandWatch | None = None
 
@@ -53,13 +51,13 @@ class RecordingWorkspace:
 
     async def prepare_for_command(self) -> None:
         """Look at the files ahead of `run`, so that this takes none of the command's time limit."""
-        self._next_watch = await self._watches.start(self._inner, self._ctx, self._call_id)
+        self._next_watch = await self._watches.start(self._inner, self._ctx, self._call)
 
     async def run(self, command: Sequence[str], **options: Any) -> int:
-        if not self._watches_commands:
+        if self._is_patch:  # Its one command gives a moved file its mode, and changes no content.
             return await self._inner.run(command, **options)
         watch, self._next_watch = self._next_watch, None
-        watch = watch or await self._watches.start(self._inner, self._ctx, self._call_id)
+        watch = watch or await self._watches.start(self._inner, self._ctx, self._call)
         async with watch.recording():
             return await self._inner.run(command, **options)
 
@@ -100,12 +98,16 @@ class RecordingWorkspace:
             change["folders"] = (await missing_paths(self._inner, path))[1:]
         elif old is not None and new is None and not is_failure:
             with suppress(WorkspaceError):  # Only a command can tell whether it is executable.
-                states = await read_files(
+                states = await read_states(
                     self._inner, [path], file_bytes=len(old), total_bytes=len(old) + MB
                 )
                 if state := states.get(path):
                     describe_modes(change, state, None)
-        blobs = await asyncio.to_thread(describe_content, change, old, new, self._ctx.mask)
+        # A patch can delete or move a file that the model has never read.
+        shapes = self._is_patch and (old is None or new is None)
+        blobs = await asyncio.to_thread(
+            describe_content, change, old, new, self._ctx.mask, shapes=shapes
+        )
         await self._ctx.append(CHANGE_ENTRY, change, blobs=blobs)
 
 

@@ -21,14 +21,14 @@ _SUBMODULE = "160000"
 # In the output of each script, a NUL, a slash and a NUL end a section. No path starts with a slash.
 _END_OF_SECTION = "\0/\0"
 _STATUS_SCRIPT = r"""
-date +%s.%N
 git rev-parse --is-inside-work-tree --show-prefix
 printf '\000/\000'
 git config --bool --get-regexp '^core\.(filemode|symlinks|ignorecase|sparsecheckout)$' || :
 printf '\000/\000'
 git symbolic-ref -q HEAD || :
 git rev-parse -q --verify HEAD || :
-git rev-parse -q --verify refs/stash || :
+printf '\000/\000'
+git rev-list --walk-reflogs refs/stash -- 2>/dev/null || :
 printf '\000/\000'
 git status --porcelain -z --no-renames --untracked-files=all --ignored=matching \
   --ignore-submodules=all -- .
@@ -46,6 +46,14 @@ printf '\000/\000'
 git ls-files -z -- . ':(exclude,attr:!filter !ident !working-tree-encoding)'
 """
 """Lists the index unless its version is `$1`, and the untracked folders if `$2` is not empty."""
+_STASH_SCRIPT = r"""
+for commit; do
+  git diff-tree -r -z --name-only --relative "$commit^" "$commit" -- || :
+  git ls-tree -r -z --name-only "$commit^3" 2>/dev/null || :
+  printf '\000/\000'
+done
+"""
+"""Lists the files of each stash entry. The third parent, if there is one, has the untracked."""
 _INDEX_LINE = re.compile(r"(.) (.{6}) ([^ ]+) .\t([^\0]+)\0.*\n.*\n.*\n.*\n  size: (\d+).*\n")
 _EMPTY_BLOBS = {hashlib.new(name, b"blob 0\0").hexdigest() for name in ("sha1", "sha256")}
 
@@ -80,12 +88,12 @@ class Status:
     """The state of a repository's files at one moment. A folder's path has no last slash."""
 
     git: Git
-    time: float
-    """When git was asked, in Unix seconds on the workspace's clock."""
     settings: Mapping[str, bool]
     """Some of the repository's settings, by their names in lower case."""
     refs: str
-    """A text that changes with the current branch, its commit and the stash."""
+    """A text that changes with the current branch and its commit."""
+    stash: Sequence[str]
+    """The commits of the stash's entries."""
     index: Index
     untracked_folders: Sequence[str]
     """The outermost folders that have no tracked file. They may be empty."""
@@ -115,18 +123,17 @@ async def read_status(workspace: Workspace, known: Index | None, *, folders: boo
             index_task = tasks.create_task(_read_index(workspace, git, known, folders))
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-    place, settings, refs, lines = status_task.result()
-    time, is_inside, prefix = place.removesuffix("\n").split("\n", 2)
-    seconds = re.match(r"\d+(\.\d+)?", time)  # Not every `date` gives the fraction.
-    if is_inside != "true" or not seconds:
+    place, settings, refs, stash, lines = status_task.result()
+    is_inside, _, prefix = place.removesuffix("\n").partition("\n")
+    if is_inside != "true":
         raise WorkspaceError("not a git repository")
     index, untracked_folders = index_task.result()
     pairs = (line.partition(" ") for line in settings.splitlines())
     status = Status(
         git=git,
-        time=float(seconds[0]),
         settings={name: value == "true" for name, _, value in pairs},
         refs=refs,
+        stash=stash.split(),
         index=index,
         untracked_folders=untracked_folders,
         repositories=list(index.submodules),
@@ -190,6 +197,21 @@ def _parse_index(version: str, listing: str, filtered: str) -> Index:
         filtered=frozenset(filtered.split("\0")),
         submodules=submodules,
     )
+
+
+async def stashed_files(workspace: Workspace, git: Git, commits: Sequence[str]) -> dict[str, str]:
+    """Return the paths of the files in some stash entries, each with the commit of one of them."""
+    if not commits:
+        return {}
+    sections = await _sections(workspace, git, _STASH_SCRIPT, *commits)
+    pairs = zip(commits, sections, strict=False)
+    return {path: commit for commit, paths in pairs for path in paths.split("\0")}
+
+
+async def read_blob(workspace: Workspace, id: str) -> bytes:
+    """Return the content of a blob, or raise WorkspaceError if git does not have it."""
+    git = await Git.at(workspace, user_filters=False)
+    return (await run_script(workspace, 'git cat-file blob -- "$1"', id, env=git.env)).output
 
 
 def blob_id(data: bytes, like: str) -> str:

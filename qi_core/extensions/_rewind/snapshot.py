@@ -5,7 +5,7 @@ file is fetched from git, once that file has changed.
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import filterfalse
@@ -21,25 +21,23 @@ from qi_core.extensions._rewind.files import (
     REGULAR,
     FileState,
     parents,
-    read_files,
+    read_states,
     with_parents,
 )
 from qi_core.extensions._rewind.repository import (
     Index,
     IndexEntry,
     Status,
-    blob_id,
     is_content_of,
     read_status,
     read_tracked,
+    stashed_files,
 )
 
 MAX_FILE_BYTES = 8 * MB
 MAX_SNAPSHOT_BYTES = 32 * MB
 _MAX_SNAPSHOT_FILES = 2000
-_MAX_CHANGED_FILES = 5000
-_CLOCK_TICK_SECONDS = 0.01
-"""How far the clock that stamps files may lag behind the one that `date` reads."""
+_MAX_CHANGED_FILES = 7000
 
 
 class Difference(NamedTuple):
@@ -61,6 +59,10 @@ class Comparison:
     """The files that were compared, including those that turned out to be the same."""
     unread: list[str] = attrs.Factory(list)
     """The files that have changed, or may have, and could not be compared."""
+    stashed: dict[str, str] = attrs.Factory(dict)
+    """The files of the stash entries that are new, each with its entry's commit."""
+    unstashed: dict[str, str] = attrs.Factory(dict)
+    """The files of the stash entries that are gone, each with its entry's commit."""
 
 
 class Snapshot:
@@ -90,6 +92,7 @@ class Snapshot:
         known: Index | None,
         file_bytes: int,
         is_excluded: Callable[[str], object],
+        recorded: Iterable[str],
     ) -> "Snapshot":
         """Return a snapshot, or raise WorkspaceError if git cannot list the workspace's files.
 
@@ -97,6 +100,8 @@ class Snapshot:
             known: An index that was read earlier, and may still be current.
             file_bytes: The size of the largest file to read.
             is_excluded: Says whether to leave a path out of the snapshot and its comparisons.
+            recorded: The files that have recorded changes, oldest first. They are held even if git
+                ignores them, because one change that is missed keeps the others from being undone.
         """
         status = await read_status(workspace, known, folders=True)
         snapshot = cls(workspace, status, file_bytes, is_excluded)
@@ -105,16 +110,22 @@ class Snapshot:
         untracked = _shallow_first(status.untracked)
         differing = [*status.modified, *skipped, *status.index.unchecked, *untracked]
         needed = list(filterfalse(is_excluded, differing))
-        # Git has the staged files too, but a reset and a prune would take them away.
-        paths = list(dict.fromkeys([*needed, *filterfalse(is_excluded, status.staged)]))[
-            :_MAX_SNAPSHOT_FILES
+        dirty = set(needed)
+        recorded = [
+            path
+            for path in filterfalse(is_excluded, recorded)
+            if path in dirty or path not in status.index.entries
         ]
+        first = dict.fromkeys(recorded[-_MAX_CHANGED_FILES:])
+        # Git has the staged files too, but a reset and a prune would take them away.
+        others = dict.fromkeys([*needed, *filterfalse(is_excluded, status.staged)])
+        paths = [*first, *[path for path in others if path not in first][:_MAX_SNAPSHOT_FILES]]
         snapshot._files |= await snapshot._read(paths, MAX_SNAPSHOT_BYTES)
         snapshot.unread = [path for path in needed if path not in snapshot._files]
         return snapshot
 
     async def _read(self, paths: Sequence[str], total_bytes: int) -> dict[str, FileState | None]:
-        return await read_files(
+        return await read_states(
             self._workspace, paths, file_bytes=self._file_bytes, total_bytes=total_bytes
         )
 
@@ -126,7 +137,10 @@ class Snapshot:
     @cached_property
     def existing(self) -> set[str]:
         """The files and folders that are known to have existed."""
-        return _existing_paths(self.status)
+        status = self.status
+        tracked = status.index.entries.keys() - status.deleted
+        untracked = [*status.untracked, *status.untracked_folders]
+        return with_parents([*tracked, *untracked, *status.ignored, *status.repositories])
 
     def _covers(self, path: str) -> bool:
         """Return True if the snapshot knows whether there was a file, and what it held."""
@@ -143,13 +157,17 @@ class Snapshot:
         suspects = await asyncio.to_thread(self._suspects, now, list(also))
         paths = [*self._files, *suspects]
         current = await self._read(
-            paths[: _MAX_SNAPSHOT_FILES + _MAX_CHANGED_FILES], 3 * MAX_SNAPSHOT_BYTES
+            paths[: len(self._files) + _MAX_CHANGED_FILES], 3 * MAX_SNAPSHOT_BYTES
         )
         comparison = Comparison(now, unread=[path for path in paths if path not in current])
         if now:  # Git does not say whether a file outside a sparse checkout was there before.
             absent = set(self.status.index.skipped).difference(paths)
             appeared = absent.intersection(now.modified) | absent.difference(now.index.skipped)
             comparison.unread += sorted(appeared)
+            made = [commit for commit in now.stash if commit not in self.status.stash]
+            dropped = [commit for commit in self.status.stash if commit not in now.stash]
+            comparison.stashed = await stashed_files(self._workspace, now.git, made)
+            comparison.unstashed = await stashed_files(self._workspace, now.git, dropped)
         clean = {}
         for path, new in current.items():
             if path in self._files or path not in self.status.index.entries:
@@ -234,47 +252,6 @@ class Snapshot:
             if new and not old and path not in self.existing and path.casefold() in old_names:
                 del comparison.files[path]
                 comparison.unread.append(path)
-
-    def _is_older(self, file: FileState) -> bool:
-        """Return True if a file was last written before the snapshot."""
-        start = self.status.time - _CLOCK_TICK_SECONDS
-        is_rounded = file.modified_at % 1 == 0
-        return file.modified_at < (int(start) if is_rounded else start)
-
-    def possibly_moved(self, comparison: Comparison, unstored: Collection[str]) -> set[str]:
-        """Return the changed files that may now hold the only copy of something unrecorded.
-
-        `mv .env old.env` looks like a new file, if git ignores .env. Undoing it would lose both.
-
-        Args:
-            unstored: The files whose old content the session does not get.
-        """
-        files = comparison.files
-        has_vanished = any(files[path].new is None for path in unstored)
-        if self._unknown and comparison.status:
-            has_vanished |= not self._unknown <= _existing_paths(comparison.status)
-        suspects = {}
-        for path, (old, new, _) in files.items():
-            if new and new.data and new != old and path not in unstored:
-                is_older = self._is_older(new)  # A file that is moved keeps its time.
-                if (has_vanished and is_older) if old else (has_vanished or is_older):
-                    suspects[path] = new.data
-        if not suspects:
-            return set()
-        known = {old.data for path, (old, _, _) in files.items() if old and path not in unstored}
-        ids = {entry.blob_id for entry in self.status.index.entries.values()}
-        sample = next(iter(ids), "")
-        return {
-            path
-            for path, data in suspects.items()
-            if data not in known and blob_id(data, sample) not in ids
-        }
-
-
-def _existing_paths(status: Status) -> set[str]:
-    tracked = status.index.entries.keys() - status.deleted
-    others = [*status.untracked, *status.untracked_folders, *status.ignored, *status.repositories]
-    return with_parents([*tracked, *others])
 
 
 def _shallow_first(paths: Iterable[str]) -> list[str]:

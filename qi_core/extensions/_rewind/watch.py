@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from qi_core import Context, Session, Workspace
+from qi_core import Context, Session, ToolCall, Workspace
 from qi_core._util.aio import describe_error, uninterrupted
 from qi_core._util.text_and_json import valid_unicode
 from qi_core.errors import InvalidInput, WorkspaceError
@@ -24,13 +24,16 @@ from qi_core.extensions._rewind.entries import (
     digest,
 )
 from qi_core.extensions._rewind.files import REGULAR, FileState, parents
+from qi_core.extensions._rewind.history import recorded_paths
 from qi_core.extensions._rewind.patch import quote_path
-from qi_core.extensions._rewind.repository import Index
+from qi_core.extensions._rewind.repository import Index, blob_id
 from qi_core.extensions._rewind.snapshot import Comparison, Difference, Snapshot
+from qi_core.extensions._shared.read_only import why_not_read_only
 
 _MAX_SECONDS = 30
 """The time limit for looking at the files, before a command and again after it."""
 _MAX_NAMED_PATHS = 5
+_NO_GIT = re.compile(r"\bgit\b\W*(command )?(not found|No such file)")
 _MAX_HUNK_CHARS_PER_COMMAND = 200_000
 
 
@@ -66,6 +69,12 @@ def _store_files(session: Session, root: str) -> re.Pattern[str]:
     return re.compile(re.escape(path.relative_to(root).as_posix()) + "(/.*|-wal|-shm|-journal)?")
 
 
+def only_reads(call: ToolCall) -> bool:
+    """Return True for a call of `bash` whose command is known not to write by itself."""
+    is_command = call.name == "bash" and isinstance(call.arguments.get("command"), str)
+    return is_command and why_not_read_only(call.arguments) is None
+
+
 class Watches:
     """The commands that one plugin is watching, in all of its sessions."""
 
@@ -73,10 +82,17 @@ class Watches:
         self.index: Index | None = None
         """The last index that was read. Listing it takes longer than checking its version."""
         self.running = weakref.WeakSet[CommandWatch]()
+        self._recorded = weakref.WeakKeyDictionary[Context, dict[str, None]]()
 
-    async def start(self, workspace: Workspace, ctx: Context, call_id: str) -> "CommandWatch":
+    def recorded(self, ctx: Context, root: str) -> list[str]:
+        """Return the paths that a session has changed. Its entries are read once in each turn."""
+        if ctx not in self._recorded:
+            self._recorded[ctx] = dict.fromkeys(recorded_paths(ctx.session, root))
+        return list(self._recorded[ctx])
+
+    async def start(self, workspace: Workspace, ctx: Context, call: ToolCall) -> "CommandWatch":
         """Take the snapshot for a command that is about to run."""
-        watch = CommandWatch(self, workspace, ctx, call_id)
+        watch = CommandWatch(self, workspace, ctx, call)
         self.running.add(watch)
         await watch.take_snapshot()
         return watch
@@ -91,6 +107,8 @@ class Watches:
     ) -> None:
         """Tell the running commands about a recorded change, which they must not record again."""
         change = _OtherChange(old, new, time.monotonic() if since is None else since)
+        if ctx in self._recorded:
+            self._recorded[ctx][path] = None
         for watch in list(self.running):
             # Two workspaces with the same root may be on different machines.
             if watch.ctx.workspace is ctx.workspace:
@@ -100,12 +118,14 @@ class Watches:
 class CommandWatch:
     """Records the changes of one command."""
 
-    def __init__(self, watches: Watches, workspace: Workspace, ctx: Context, call_id: str) -> None:
+    def __init__(
+        self, watches: Watches, workspace: Workspace, ctx: Context, call: ToolCall
+    ) -> None:
         self.ctx = ctx
         self.other_changes: dict[str, list[_OtherChange]] = {}
         self._watches = watches
         self._workspace = workspace
-        self._call_id = call_id
+        self._call = call
         self._started = time.monotonic()
         self._snapshot: Snapshot | None = None
         self._gaps: list[str] = []
@@ -113,11 +133,12 @@ class CommandWatch:
     async def take_snapshot(self) -> None:
         limits = self.ctx.limits
         is_excluded = _store_files(self.ctx.session, self._workspace.root).fullmatch
+        recorded = self._watches.recorded(self.ctx, self._workspace.root)
         try:
             # This may run in a hook, whose own time limit would fail the turn.
             async with asyncio.timeout(min(_MAX_SECONDS, limits.hook_timeout / 2)):
                 self._snapshot = await Snapshot.take(
-                    self._workspace, self._watches.index, limits.file_bytes, is_excluded
+                    self._workspace, self._watches.index, limits.file_bytes, is_excluded, recorded
                 )
             self._watches.index = self._snapshot.status.index
         except Exception as error:  # The command must run, whatever a host's workspace raises.
@@ -162,7 +183,7 @@ class CommandWatch:
         await self._append("ended")
 
     async def _append(self, status: Literal["started", "ended"]) -> None:
-        record = CommandRecord(root=self._workspace.root, call=self._call_id, status=status)
+        record = CommandRecord(root=self._workspace.root, call=self._call.id, status=status)
         if self._gaps:
             record["gaps"] = [self.ctx.mask(gap) for gap in self._gaps]
         with suppress(InvalidInput):
@@ -197,6 +218,11 @@ class CommandWatch:
                 continue
             new_data = new.data if new else None
             change = FileChange(root=self._workspace.root, path=path, before=None, after=None)
+            change["by_command"] = True
+            if path in comparison.stashed:
+                change["stashed"] = comparison.stashed[path]
+            if path in comparison.unstashed:
+                change["unstashed"] = comparison.unstashed[path]
             blobs = []
             if lost:
                 change.update({"after": digest(new_data), "lost": lost})
@@ -204,20 +230,24 @@ class CommandWatch:
                 describe_modes(change, old, new)
                 old_data = old.data if old else None
                 blobs = describe_content(
-                    change, old_data, new_data, self.ctx.mask, with_hunks=room > 0
+                    change, old_data, new_data, self.ctx.mask, shapes=True, with_hunks=room > 0
                 )
                 room -= len(change.get("hunks", ""))
+                entry = snapshot.status.index.entries.get(path)
+                is_unstored = "lost" in change
+                if (
+                    is_unstored
+                    and old
+                    and entry
+                    and blob_id(old.data, entry.blob_id) == entry.blob_id
+                ):
+                    change["git_blob"] = entry.blob_id
                 if old is None:
                     change["folders"] = [
                         folder for folder in parents(path) if folder not in snapshot.existing
                     ]
             records.append(_Record(change, blobs))
         self._add_gap("files whose names are not UTF-8, or hold a key", odd_paths)
-        unstored = {record.change["path"] for record in records if "lost" in record.change}
-        moved = snapshot.possibly_moved(comparison, unstored.union(odd_paths))
-        for record in records:
-            if record.change["path"] in moved:
-                record.change["lost"] = "it may have been moved from a place that is not recorded"
         return records
 
     def _add_gaps(self, snapshot: Snapshot, comparison: Comparison) -> None:
@@ -225,8 +255,11 @@ class CommandWatch:
         if comparison.status is None:
             self._gaps.append("Some of what a command changed, because git failed after it.")
         is_same_index = before.index is now.index or before.index.entries == now.index.entries
-        if before.refs != now.refs or not is_same_index:
+        if (before.refs, before.stash) != (now.refs, now.stash) or not is_same_index:
             self._gaps.append("What commands did to git's index, stash, branches or commits.")
+        # Such a command is watched all the same, because git's configuration can run programs.
+        if only_reads(self._call):
+            return
         if before.ignored or now.ignored:
             self._gaps.append("What commands did to files that git ignores.")
         self._add_gap("other repositories", [*before.repositories, *now.repositories])
@@ -245,6 +278,8 @@ class CommandWatch:
             reason = "looking at the files took too long"
         elif "not a git repository" in str(error):
             reason = "the workspace is not in a git repository"
+        elif _NO_GIT.search(str(error)):
+            reason = "git is not installed in the workspace"
         else:
             message = str(error) if isinstance(error, WorkspaceError) else describe_error(error)
             reason = f"of this error: {self.ctx.mask(message).rstrip('.'):.300}"
