@@ -123,7 +123,7 @@ class Guards:
                     return answer.reason
                 # A change to a part cannot be carried back into the arguments of the whole.
                 if answer is not None and answer != part.arguments:
-                    return f"a hook has to adjust this change. Make it with {part.name}."
+                    return f"a hook has to adjust this change. Make it with {part.name}, alone."
         return None
 
     async def _judge_valid_call(

@@ -22,8 +22,11 @@ _UNFINISHED_ESCAPE = rf"\x1b(?:{_CONTROL_START}|{_STRING_START}\x1b?|{_SHORT_STA
 _TO_FIRST_COLUMN = r"\x1b\[[01]?G"
 
 _CARRIAGE_RETURN = "\N{SYMBOL FOR CARRIAGE RETURN}"
-_PROGRESS = r"\d ?%|\d ?/ ?\d|\.\.\.|[#=]{3}|[\u2026\u2500-\u25ff\u2800-\u28ff]|^\s*[-\\|/]?\s*$"
-"""Matches a percentage, a count, dots, a bar, a spinner or a blank line."""
+_BAR = r"#=>\u2500-\u25ff\u2800-\u28ff"
+_PROGRESS = r"\d ?%|\.\.\.|[#=]{3}|[\u2026\u2500-\u25ff\u2800-\u28ff]|^\s*[-\\|/]?\s*$"
+"""Matches a percentage, dots, a bar, a spinner or a blank line."""
+_CHANGING = rf"[\d.?:\s{_BAR}-]|[kKMG]i?B?\b"
+"""Matches what differs between two states of one line of progress: numbers, units and bars."""
 
 
 class MaskedOutput:
@@ -167,11 +170,17 @@ def without_overwritten(text: str) -> str:
 
 
 def _is_redrawn(state: str, later: str) -> bool:
-    """Return True if a line looks like progress, or differs from the next only in its numbers."""
-    if re.search(_PROGRESS, state) or re.search(r"\d ?%|^ {3,}$", later):
+    """Return True if a line is progress that the later text replaces, and not data."""
+    if not (state.strip() and later.strip()):
         return True
-    is_table = "," in state or "\t" in state
-    return not is_table and re.sub(r"[\d. ]", "", state) == re.sub(r"[\d. ]", "", later)
+    words, later_words = re.sub(_CHANGING, "", state), re.sub(_CHANGING, "", later)
+    is_row_of_numbers = re.search(r"[,;]", words) and not re.search(r"\w", words)
+    if words and words == later_words and not is_row_of_numbers:
+        return True
+    is_indented = later.startswith(" ") and not state.startswith(" ")
+    if later.startswith(("\t", ",", ";", ")")) or is_indented:
+        return False
+    return not (words or later_words) or bool(re.search(_PROGRESS, state))
 
 
 def _after_common_prefix(earlier: str, text: str) -> str:

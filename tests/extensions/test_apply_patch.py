@@ -10,7 +10,7 @@ from support import offered, results, tool_entries, write
 
 from qi_core import Deny, Runtime, hookimpl, load_runtime, tool
 from qi_core.chat import Block
-from qi_core.errors import WorkspaceError
+from qi_core.errors import RewindConflict, WorkspaceError
 from qi_core.extensions import (
     coding,
     command_hooks,
@@ -18,6 +18,7 @@ from qi_core.extensions import (
     masking,
     permissions,
     plan_mode,
+    redo_files,
     rewind,
     rewind_files,
     unrecorded_changes,
@@ -117,7 +118,8 @@ async def test_one_patch_adds_updates_moves_and_deletes(project):
     ("hunk", "line"),
     [
         (["@@ class A:", "-        return 1"], 3),
-        (["@@ class B", "-        return 1"], 7),
+        (["@@ class B", "@@ def run_all", "-        return 1"], 7),
+        (["@@ class A", "@@ def run", " class A:", "     def run(self):", "-        return 1"], 3),
         (["@@ class B", "@@ \tdef run", "-        return 1"], 9),
         (["@@ class A:", " class A:", "     def run(self):", "-        return 1"], 3),
         (["@@ -6,2 +6,2 @@ class B:", "     def run_all(self):  ", "-        return 1"], 7),
@@ -143,6 +145,12 @@ async def test_a_hunk_is_found_by_its_headings_and_its_lines(project, hunk, line
         (b"a\nb\n\n", ["@@ a", "+between", ""], b"a\nbetween\nb\n\n"),
         (b"f:\nx \ng:\nx\n", ["@@ f:", "-x"], b"f:\ng:\nx\n"),
         (b"f:\nx\ny\n", ["@@ f:", "-x", "@@ f:", "-y"], b"f:\n"),
+        (
+            b"A\n f\n  a\n  b\nB\n f\n  b\n",
+            ["@@ A", "@@ f", "-  a", "@@ A", "@@ f", "-  b"],
+            b"A\n f\nB\n f\n  b\n",
+        ),
+        (b"@cache\ndef f():\n", ["@@ def f():", "-@cache", " def f():"], b"def f():\n"),
         (b"", ["@@", "+first"], b"first\n"),
         (b"a\n", ["-a"], b""),
         (b"\xef\xbb\xbfa\r\nb", ["-a", "+1", " b", "+c"], b"\xef\xbb\xbf1\r\nb\r\nc"),
@@ -197,8 +205,9 @@ async def test_a_patch_may_be_wrapped_and_have_crlf(project, wrap):
         (["*** Update File: a.py", "-        return 2"], "The nearest lines:\n2\t    def run"),
         (["*** Update File: a.py", "-        return 1"], "matches 3 places (lines 3, 7 and 9)"),
         (["*** Update File: a.py", "-def run_all(self):"], "differ in whitespace"),
-        (["*** Update File: a.py", "@@ class B", "+x", "@@ class A", "+y"], "below the earlier"),
+        (["*** Update File: a.py", "@@ class B", "+x", "@@ class A", "+y"], "in the file's order"),
         (["*** Update File: a.py", "@@ def run", "-        return 1"], "matches 2 places"),
+        (["*** Update File: a.py", "@@ class B", "-        return 1"], "(lines 7 and 9)"),
         (["*** Update File: a.py", "@@ def run", "+x"], "matches 2 places"),
         (["*** Update File: a.py", "@@ -1,0 +2,1 @@", "+x"], "has only line numbers"),
         (["*** Update File: a.py", "@@ class C", "+x"], "has no line 'class C'"),
@@ -403,6 +412,26 @@ async def test_a_patch_is_shown_and_rewound_whole_outside_git(project):
     assert await unrecorded_changes(session, workspace) == []
     await rewind_files(session, workspace)
     assert (tree(project), stat.S_IMODE((project / "run.sh").stat().st_mode)) == (before, 0o700)
+
+
+@pytest.mark.parametrize("hunk", [[], ["-A=1", "+A=2"]])
+async def test_no_rewind_loses_a_moved_file_that_holds_a_key(project, hunk):
+    key = "sk-" + "k3y" * 12
+    write(project / "old", f"A=1\nKEY={key}\n").chmod(0o600)
+    plugins = [rewind(), masking(Masker([key]))]
+    move = patch("*** Update File: old", "*** Move to: new", *hunk)
+    session = (await run(project, move, extensions=plugins)).session
+    workspace = LocalWorkspace(project)
+    if hunk:
+        for keep in ([], ["old"]):
+            with pytest.raises(RewindConflict):
+                await rewind_files(session, workspace, keep=keep)
+    else:
+        await rewind_files(session, workspace)
+        assert tree(project) == {"old": f"A=1\nKEY={key}\n".encode()}
+        await redo_files(session, workspace)
+    assert (list(tree(project)), key in (project / "new").read_text()) == (["new"], True)
+    assert stat.S_IMODE((project / "new").stat().st_mode) == 0o600
 
 
 async def test_plan_mode_withholds_the_tool(project):

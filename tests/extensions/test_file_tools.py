@@ -330,8 +330,12 @@ async def test_an_edit_of_a_notebook_changes_only_the_sources_of_its_cells(proje
     await use(project, "edit", path="n.ipynb", old_text="outputs", new_text="a\nb")
     entry = await use(project, "edit", path="n.ipynb", old_text="n", new_text="m", replace_all=True)
     await use(project, "edit", path="n.ipynb", old_text='"nbformat": 4', new_text='"nbformat": 5')
+    for options in ({"old_text": '"nbformat"'}, {"old_text": '"source": ', "replace_all": True}):
+        miss = await use(project, "edit", path="n.ipynb", new_text='"x": ', **options)
+        assert miss["seen"].startswith("old_text is not in")
+    await use(project, "edit", path="n.ipynb", old_text="= m\n", new_text="= k\n")
     assert entry["seen"] == "Edited n.ipynb at 2 places (cells 1 and 2)."
-    cells = [{"outputs": outputs, "source": ["a\n", "b = m"]}, {"source": "m\n"}]
+    cells = [{"outputs": outputs, "source": ["a\n", "b = k"]}, {"source": "m\n"}]
     assert file.read_text() == json.dumps({"cells": cells, "nbformat": 5}, indent=1)
 
 

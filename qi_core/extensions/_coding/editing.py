@@ -174,7 +174,7 @@ def _edited(
         utf8 = encodings.to_utf8(path, old, codec)
     else:
         utf8 = encodings.to_utf8_exactly(path, old, codec)
-    if notebooks.edits_cells(path, utf8, needle.decode()):
+    if notebooks.edits_cells(path, utf8, needle.decode(), replacement.replace_all):
         new, place = _replace_in_cells(ctx, path, utf8, needle, substitute, replacement.replace_all)
     else:
         starts = _visible_matches(ctx, path, utf8, needle, replacement.replace_all)
@@ -197,9 +197,11 @@ def _replace_in_cells(
     new_sources = {}
     cell_numbers: list[int] = []
     for index, source in enumerate(notebooks.sources_of(path, data)):
-        text = source.encode(errors="surrogatepass")
+        # `read` shows a line break after a cell's last line, which the model may copy.
+        added_break = b"\n" if needle.endswith(b"\n") and not source.endswith("\n") else b""
+        text = source.encode(errors="surrogatepass") + added_break
         if starts := _visible_matches(ctx, path, text, needle, replace_all):
-            new_text = _replace(text, starts, len(needle), substitute)
+            new_text = _replace(text, starts, len(needle), substitute).removesuffix(added_break)
             new_sources[index] = new_text.decode(errors="surrogatepass")
             cell_numbers += [index + 1] * len(starts)
     if not cell_numbers:

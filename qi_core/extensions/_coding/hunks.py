@@ -1,8 +1,14 @@
 """Finding where the hunks of a patch belong in a file, and applying them there."""
 
+import bisect
 import codecs
-from collections.abc import Callable, Collection, Sequence
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
+
+import attrs
 
 from qi_core import ToolError
 from qi_core._util.patch_format import Hunk
@@ -40,21 +46,15 @@ def apply_hunks(path: str, data: bytes, hunks: Sequence[Hunk], mask: Callable[[s
     ending = "\r" if lines and lines[-1].endswith("\r") else ""
     if unfinished:
         lines.append(unfinished + ending)
-    texts = [line.removesuffix("\r") for line in lines]
+    file = _File([line.removesuffix("\r") for line in lines])
     placements: list[_Placement] = []
-    position = last_start = 0
-    open_headings: Sequence[str] = ()
     for number, hunk in enumerate(hunks, 1):
-        # Two hunks in the same class may both name it, and then it has been passed already.
-        passed = {*open_headings, *(text.strip() for text in texts[last_start:position])}
-        placement = _place(path, texts, hunk, position, passed)
-        if not placement.starts:
-            raise _not_found(f"Hunk {number} of {path}", hunk, texts, data, mask)
+        name = f"Hunk {number} of {path}"
+        placement = _place(name, file, hunk, placements)
+        if placement is None:
+            nearest = hints.nearest_lines(data, "\n".join(hunk.old_lines), mask)
+            raise ToolError(f"{name} does not match. {nearest}")
         placements.append(placement)
-        if not placement.is_appended:
-            last_start = placement.starts[0]
-            position = last_start + placement.size
-            open_headings = hunk.headings or open_headings
     _check_unambiguous(path, placements)
     new_lines = _splice(lines, sorted(placements, key=lambda placement: placement.starts[0]))
     text = "".join(f"{line}\n" for line in new_lines)
@@ -63,89 +63,132 @@ def apply_hunks(path: str, data: bytes, hunks: Sequence[Hunk], mask: Callable[[s
     return bom + text.encode()
 
 
-def _place(
-    path: str, texts: Sequence[str], hunk: Hunk, position: int, passed: Collection[str]
-) -> _Placement:
-    """Look for a hunk from the index `position` on. The `passed` headings may lie before that."""
-    headings = []
-    for heading in hunk.headings:
-        index = _find_heading(texts, heading, position)
-        if index is not None:
-            headings.append(heading)
-            position = index + 1
-        elif heading not in passed:
-            where = "" if _find_heading(texts, heading, 0) is None else " below the earlier hunks"
-            raise ToolError(f"{path} has no line {heading!r:.200}{where}, which comes after @@.")
+class _File:
+    """A file's lines, with the ways to search them. Lines are known by their indexes."""
+
+    def __init__(self, texts: list[str]) -> None:
+        self.texts = texts
+        self._block_ends: dict[int, int] = {}
+
+    @cached_property
+    def _loose_texts(self) -> list[str]:
+        return [*map(_loose, self.texts)]
+
+    @cached_property
+    def _stripped_texts(self) -> list[str]:
+        return [text.lstrip() for text in self._loose_texts]
+
+    def matches(self, wanted: list[str], *, prefer_exact: bool) -> list[int]:
+        """Return each line at which the file has the wanted lines."""
+
+        def search(lines: list[str], run: list[str]) -> list[int]:
+            candidates = (start for start, line in enumerate(lines) if line == run[0])
+            return [start for start in candidates if lines[start : start + len(run)] == run]
+
+        exact = search(self.texts, wanted) if prefer_exact else []
+        return exact or search(self._loose_texts, [*map(_loose, wanted)])
+
+    def named_by(self, heading: str) -> list[int]:
+        """Return the lines that are a heading, or else those that start with it."""
+        heading = _loose(heading)
+        texts = self._stripped_texts
+        lines = [index for index, text in enumerate(texts) if text.startswith(heading)]
+        if same := [index for index in lines if texts[index] == heading]:
+            return same
+        # `def run` does not name `def run_all`.
+        boundary = slice(len(heading) - 1, len(heading) + 1)
+        return [index for index in lines if not re.fullmatch(r"\w\w", texts[index][boundary])]
+
+    def block_end(self, heading: int) -> int:
+        """Return the first line that is no longer under a heading, going by indentation."""
+        if heading not in self._block_ends:
+            end = heading + 1
+            while end < len(self.texts) and self._is_under(end, heading):
+                end += 1
+            self._block_ends[heading] = end
+        return self._block_ends[heading]
+
+    def _is_under(self, line: int, heading: int) -> bool:
+        depth, heading_depth = (
+            len(self._loose_texts[index]) - len(self._stripped_texts[index])
+            for index in (line, heading)
+        )
+        # A bracket may end a long signature, or begin or end the body, at the heading's own depth.
+        return depth > heading_depth or self._stripped_texts[line][:1] in ("", *")]{}")
+
+
+def _place(name: str, file: _File, hunk: Hunk, earlier: Sequence[_Placement]) -> _Placement | None:
+    """Return where a hunk fits after the earlier ones, or None if the file lacks its lines."""
     lines, old_lines = hunk.lines, hunk.old_lines
     if not old_lines and (hunk.at_end or not hunk.headings):
-        return _Placement(lines, [len(texts)], 0, is_appended=True)
-    if headings and old_lines and _loose(old_lines[0]) == _loose(texts[position - 1]):
-        position -= 1  # The hunk repeats its heading as its first line.
-    while True:
-        starts = _matches(texts, old_lines, position, hunk.at_end, prefer_exact=not headings)
+        return _Placement(lines, [len(file.texts)], 0, is_appended=True)
+    headings = [file.named_by(heading) for heading in hunk.headings]
+    for heading, occurrences in zip(hunk.headings, headings, strict=True):
+        if not occurrences:
+            raise ToolError(f"{name}: the file has no line {heading!r:.200}, which comes after @@.")
+    if old_lines:
+        starts = file.matches(old_lines, prefer_exact=not headings)
+    else:
+        starts = [line + 1 for line in headings[-1]]
+    placed = [placement for placement in earlier if not placement.is_appended]
+    position = placed[-1].starts[0] + placed[-1].size if placed else 0
+    matches = _Placement(lines, starts, len(old_lines))
+    fitting = _under_headings(file, matches, headings, placed) if headings else starts
+    if hunk.at_end:
+        fitting = [start for start in starts if start + len(old_lines) == len(file.texts)]
+    if later := [start for start in fitting if start >= position]:
+        return matches._replace(starts=later)
+    if lines[-1] == " " and any(old_lines):
         # Blank lines at the end of a hunk may only separate it from what follows in the patch.
-        if starts or lines[-1] != " " or len(old_lines) == 1:
-            break
-        lines, old_lines = lines[:-1], old_lines[:-1]
-    if headings and starts:
-        # The first match under a heading is meant. It is in doubt only if the heading recurs.
-        again = _find_heading(texts, headings[0], starts[0] + bool(old_lines))
-        if again is None:
-            starts = starts[:1]
-        elif old_lines:
-            starts = [starts[0], *(start for start in starts if start >= again)]
-        else:
-            starts = [starts[0], again + 1]
-    return _Placement(lines, starts, len(old_lines))
+        while lines[-1] == " ":
+            lines = lines[:-1]
+        return _place(name, file, attrs.evolve(hunk, lines=lines), earlier)
+    if not starts:
+        return None
+    if fitting:
+        problem = "the hunks must be in the file's order, and may not overlap"
+    else:
+        problem = "that is not " + ("the file's end" if hunk.at_end else "below its line after @@")
+    raise ToolError(f"{name} matches line {(fitting or starts)[0] + 1}, but {problem}.")
 
 
-def _find_heading(texts: Sequence[str], heading: str, position: int) -> int | None:
-    """Return the index of the next line that is the heading, or else of one that starts with it."""
-    heading = _loose(heading)
-    started_with = None
-    for index in range(position, len(texts)):
-        text = _loose(texts[index]).lstrip()
-        if text == heading:
-            return index
-        if started_with is None and text.startswith(heading):
-            boundary = text[len(heading) - 1 : len(heading) + 1]
-            if not boundary.replace("_", "a").isalnum():  # `def run` does not name `def run_all`.
-                started_with = index
-    return started_with
-
-
-def _matches(
-    texts: Sequence[str], wanted: list[str], position: int, at_end: bool, *, prefer_exact: bool
+def _under_headings(
+    file: _File, matches: _Placement, headings: Sequence[list[int]], placed: Sequence[_Placement]
 ) -> list[int]:
-    """Return each index, from `position` on, at which the file has the wanted lines."""
-    if not wanted:
-        return [position]
-    last_start = len(texts) - len(wanted)
-    starts = range(max(position, last_start) if at_end else position, last_start + 1)
+    """Return those matches of a hunk that its headings may mean.
 
-    def search(lines: Sequence[str], run: list[str]) -> list[int]:
-        candidates = (start for start in starts if lines[start] == run[0])
-        return [start for start in candidates if lines[start : start + len(run)] == run]
+    These are the matches whose change is in the block of every heading. A heading that has no such
+    block, such as a title, means the first match after it that no earlier hunk has taken.
+    """
+    leading_count = sum(1 for _ in takewhile(lambda line: line[0] == " ", matches.lines))
+    # An insertion counts as a change to the line before it.
+    is_insertion = "".join(matches.lines[leading_count:]).startswith("+")
 
-    exact = search(texts, wanted) if prefer_exact else []
-    return exact or search([*map(_loose, texts)], [*map(_loose, wanted)])
+    def is_in_block(start: int, occurrences: list[int]) -> bool:
+        changed = start + leading_count - is_insertion
+        above = occurrences[: bisect.bisect_left(occurrences, start + matches.size)]
+        return any(changed < file.block_end(heading) for heading in reversed(above))
+
+    inside = [
+        start
+        for start in matches.starts
+        if all(is_in_block(start, occurrences) for occurrences in headings)
+    ]
+    if inside:
+        return inside
+    taken = {line for hunk in placed for line in range(hunk.starts[0], hunk.starts[0] + hunk.size)}
+    free = [start for start in matches.starts if start not in taken]
+    firsts = set()
+    for line in headings[0]:
+        for occurrences in headings[1:]:
+            line = next((inner for inner in occurrences if inner > line), len(file.texts))
+        firsts.update([start for start in free if start + matches.size > line][:1])
+    return sorted(firsts)
 
 
 def _loose(line: str) -> str:
     """Drop what a model cannot see, or often cannot type. Indentation always counts."""
     return (line if line.isascii() else line.translate(_PLAIN_PUNCTUATION)).rstrip()
-
-
-def _not_found(
-    name: str, hunk: Hunk, texts: Sequence[str], data: bytes, mask: Callable[[str], str]
-) -> ToolError:
-    if elsewhere := _matches(texts, hunk.old_lines, 0, False, prefer_exact=True):
-        problem = "the hunks must be in the file's order, each below any line after its @@"
-        if hunk.at_end:
-            problem = "that is not the end of the file"
-        return ToolError(f"{name} matches line {elsewhere[0] + 1}, but {problem}.")
-    nearest = hints.nearest_lines(data, "\n".join(hunk.old_lines), mask)
-    return ToolError(f"{name} does not match. {nearest}")
 
 
 def _check_unambiguous(path: str, placements: Sequence[_Placement]) -> None:

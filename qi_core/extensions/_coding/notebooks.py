@@ -10,6 +10,7 @@ from qi_core import ToolError
 _OUTPUT_CHARS = 2000
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 _SOURCE_KEY = re.compile(r'"source"\s*:\s*')
+_KEY_AND_VALUE = re.compile(r'"\s*:\s*\S')
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _LIST_LAYOUT = re.compile(r'\[(\s*)"(?:[^"\\]|\\.)*+"(\s*,\s*)?.*?(\s*)\]', re.DOTALL)
 """Finds the space before a list's first string, between its strings, and after the last."""
@@ -71,11 +72,13 @@ def sources_of(path: str, data: bytes) -> list[str]:
     return [_joined(cell.get("source")) for cell in cells_of(path, data) or ()]
 
 
-def edits_cells(path: str, data: bytes, old_text: str) -> bool:
+def edits_cells(path: str, data: bytes, old_text: str, replace_all: bool) -> bool:
     """Return True if an edit is for a notebook's cells, and not for its JSON, such as metadata."""
     if cells_of(path, data) is None:
         return False
-    return '"' not in old_text or any(old_text in source for source in sources_of(path, data))
+    sources = (source.replace("\r\n", "\n") + "\n" for source in sources_of(path, data))
+    may_be_json = _KEY_AND_VALUE.search(old_text) and not replace_all
+    return not may_be_json or any(old_text in source for source in sources)
 
 
 def with_sources(path: str, data: bytes, sources: Mapping[int, str]) -> bytes:

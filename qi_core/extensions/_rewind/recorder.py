@@ -16,7 +16,7 @@ from qi_core.extensions._rewind.entries import (
     describe_modes,
     digest,
 )
-from qi_core.extensions._rewind.files import missing_paths, read_if_exists, read_states
+from qi_core.extensions._rewind.files import FileState, missing_paths, read_if_exists, read_states
 from qi_core.extensions._rewind.watch import CommandWatch, Watches
 from qi_core.extensions._shared.paths import kind_at
 
@@ -96,19 +96,35 @@ class RecordingWorkspace:
         change = FileChange(root=self._inner.root, path=path, before=None, after=None)
         if old is None and not is_failure:
             change["folders"] = (await missing_paths(self._inner, path))[1:]
-        elif old is not None and new is None and not is_failure:
-            with suppress(WorkspaceError):  # Only a command can tell whether it is executable.
-                states = await read_states(
-                    self._inner, [path], file_bytes=len(old), total_bytes=len(old) + MB
-                )
-                if state := states.get(path):
-                    describe_modes(change, state, None)
+            if source := await self._source_of_move(path):
+                # As after `mv`, the file may be the only copy of content that cannot be stored.
+                change["by_command"] = True
+                if state := await self._state_of(source, len(new or b"")):
+                    describe_modes(change, None, state)
+        is_removal = old is not None and new is None and not is_failure
+        if is_removal and (state := await self._state_of(path, len(old or b""))):
+            describe_modes(change, state, None)
         # A patch can delete or move a file that the model has never read.
         shapes = self._is_patch and (old is None or new is None)
         blobs = await asyncio.to_thread(
             describe_content, change, old, new, self._ctx.mask, shapes=shapes
         )
         await self._ctx.append(CHANGE_ENTRY, change, blobs=blobs)
+
+    async def _source_of_move(self, path: str) -> str | None:
+        """Return the file that the call moves to a path, if it moves one there."""
+        for part in self._call.parts:
+            source = part.arguments.get("moved_from")
+            if source and await self._inner.resolve(part.arguments["path"]) == path:
+                return await self._inner.resolve(source)
+        return None
+
+    async def _state_of(self, path: str, size: int) -> FileState | None:
+        """Return a file with its mode, which only a command can find out."""
+        with suppress(WorkspaceError):
+            states = await read_states(self._inner, [path], file_bytes=size, total_bytes=size + MB)
+            return states.get(path)
+        return None
 
 
 async def _link_at(workspace: Workspace, path: str) -> str | None:

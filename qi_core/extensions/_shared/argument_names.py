@@ -135,6 +135,8 @@ def _convert_edits(arguments: Json) -> None:
     for name, value in first.items():
         _put(arguments, name, value)
     if others:
+        if arguments.get("replace_all") and "replace_all" not in first:
+            others = [{"replace_all": True, **other} for other in others]
         _put(arguments, "more_edits", others)
 
 
