@@ -5,8 +5,9 @@ import datetime
 import json
 import platform
 import re
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from qi_core import Context, Workspace, hookimpl
 from qi_core._util import MB
@@ -43,26 +44,25 @@ class _Environment:
         workspace = ctx.workspace
         project = ctx.session.state(_PROJECT_ENTRY)
         if project and project["root"] == workspace.root:
-            git = await _in_time(_git_state(workspace))
+            git = await _in_time(partial(_git_state, workspace))
         else:
-            git, system, files = await asyncio.gather(
-                _in_time(_git_state(workspace)),
-                _in_time(_platform(workspace)),
-                _in_time(_listing(ctx)),
-            )
+            async with asyncio.TaskGroup() as tasks:
+                system = tasks.create_task(_in_time(partial(_platform, workspace)))
+                files = tasks.create_task(_in_time(partial(_listing, ctx)))
+                git = await _in_time(partial(_git_state, workspace))
             # The text is stored so that it stays the same, and so is not told again.
-            text = "\n".join(filter(None, [system, files]))
+            text = "\n".join(filter(None, [system.result(), files.result()]))
             project = {"root": workspace.root, "text": text}
             if text:
                 await ctx.append(_PROJECT_ENTRY, project)
         return {"date": datetime.date.today().isoformat(), "project": project["text"], "git": git}
 
 
-async def _in_time(description: Awaitable[str]) -> str:
+async def _in_time(describe: Callable[[], Awaitable[str]]) -> str:
     """Return a description of the workspace, or "" if it fails or takes too long."""
     with suppress(TimeoutError, WorkspaceError):
         async with asyncio.timeout(_SECONDS):
-            return await description
+            return await describe()
     return ""
 
 

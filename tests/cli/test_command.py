@@ -57,7 +57,7 @@ def test_terminal_escapes_are_shown_as_text_on_a_terminal(endpoint):
 
 
 def test_json_mode_and_verbose(qi, endpoint):
-    endpoint.will(calls("bash", command="printf 'a\\033[2J'; false"), says("done"))
+    endpoint.will(calls("read", path="a\x1b[2J"), says("done"))
     done = qi("--mode", "json", "--verbose", "go")
     events = [json.loads(line) for line in done.stdout.splitlines()]
     kinds = " ".join(event["kind"] for event in events)
@@ -65,7 +65,7 @@ def test_json_mode_and_verbose(qi, endpoint):
         "turn_start prompted step_start step_end tool_start tool_end step_start text_delta "
         "step_end turn_end"
     )
-    assert rb"failed: exit=1 a\x1b[2J" in done.stderr
+    assert rb"failed: a\x1b[2J: No such file" in done.stderr
     assert events[0]["session_id"].encode() in done.stderr
 
 

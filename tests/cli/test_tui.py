@@ -112,7 +112,8 @@ async def test_files_of_qi_open_with_their_tree(project, file):
 
 async def test_text_is_never_markup_or_an_escape(project):
     text = "arr[i] [/etc/hosts] [bold]x[/bold] List<T> <div>a</div> \x1b[2J &#27; :smile: 中文 🎉"
-    noisy = Call("bash", {"command": "printf '\\033]0;[red]title\\a'"})
+    (project / "noisy").write_text("\x1b]0;[red]title\a")
+    noisy = Call("read", {"path": "noisy"})
     async with screen(project, noisy, f"{text}\n\n[a]: http://b", size=(120, 40)) as tui:
         await tui.press("ctrl+o")
         await tui.ask("[/x]")
