@@ -174,7 +174,7 @@ class RewindConflict(QiError):
         lines = "".join(f"\n  {path}: {why}" for path, why in listed)
         if extra := len(self.conflicts) - len(listed):
             lines += f"\n  ... and {extra:,} more"
-        return f"Nothing was undone, since these cannot be put back:{lines}"
+        return f"No file was changed, since these cannot be put back:{lines}"
 
 
 class HookError(QiError):

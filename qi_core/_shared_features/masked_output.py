@@ -180,7 +180,9 @@ def _is_redrawn(state: str, later: str) -> bool:
     is_indented = later.startswith(" ") and not state.startswith(" ")
     if later.startswith(("\t", ",", ";", ")")) or is_indented:
         return False
-    return not (words or later_words) or bool(re.search(_PROGRESS, state))
+    # A bare counter has no space before it, unlike the numbers that `xargs` joins.
+    is_counter = not (words or later_words or later.startswith(" "))
+    return is_counter or bool(re.search(_PROGRESS, state))
 
 
 def _after_common_prefix(earlier: str, text: str) -> str:

@@ -115,7 +115,7 @@ class ChatState:
         self.view.reset(await self.transcript.previous_page())
         root = self.runtime.workspace.root
         self.update_status(folder=one_line(os.path.basename(root)), session=one_line(session.label))
-        if session.cwd not in (None, root):
+        if session.cwd not in (None, root, os.path.realpath(root)):
             self.warn(f"This session was begun in {session.cwd}, but tools act in {root}.")
 
     async def running_subagents(self) -> list[Subagent]:

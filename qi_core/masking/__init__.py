@@ -17,7 +17,7 @@ from qi_core._util.secrets import (
     looks_random,
     named_secrets,
 )
-from qi_core.masking._env_files import EnvFiles
+from qi_core.masking._env_files import EnvFiles, is_env_file
 from qi_core.masking._index import KeyIndex, Span
 
 __all__ = ["Masker"]
@@ -102,6 +102,14 @@ class Masker:
         path = os.path.realpath(folder)
         roots[path] = subfolders or roots.get(path, False)
         self._env_files.scan(subfolders=False)
+
+    def learn_file(self, path: str, text: str) -> None:
+        """Learn the keys in an env file that `watch` cannot reach, as on another machine.
+
+        A file whose name is not that of an env file, or is that of a sample, is skipped.
+        """
+        if is_env_file(os.path.basename(path)):
+            self._env_files.read_text(path, text)
 
     def refresh(self, text: str = "") -> None:
         """Read the watched env files that are new or changed, and any that `text` names.

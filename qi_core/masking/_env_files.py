@@ -75,7 +75,7 @@ class EnvFiles:
         if ".env" not in text:
             return
         for path in set(_ENV_FILE_PATH.findall(text)):
-            if _is_env_file(os.path.basename(path)):
+            if is_env_file(os.path.basename(path)):
                 for root in [*self.roots]:
                     self._read_if_changed(
                         os.path.normpath(os.path.join(root, os.path.expanduser(path)))
@@ -93,7 +93,7 @@ class EnvFiles:
                     if entry.is_dir(follow_symlinks=False):
                         if not _SKIPPED_FOLDER.fullmatch(entry.name):
                             listing.folders.append(entry.path)
-                    elif _is_env_file(entry.name):
+                    elif is_env_file(entry.name):
                         listing.env_files.append(entry.path)
         except OSError:
             return _Listing(None, [], [])
@@ -111,12 +111,16 @@ class EnvFiles:
                 text = file.read(_MAX_FILE_CHARS)
         except OSError:  # No tool can read the file either, so it has nothing to leak.
             return
-        for name, value in _parse_variables(text):
+        self.read_text(path, text)
+        # This comes last, or another thread could skip the file before its keys are known.
+        self._stamps[path] = stamp
+
+    def read_text(self, path: str, text: str) -> None:
+        """Learn the new variables in a file's text."""
+        for name, value in _parse_variables(text[:_MAX_FILE_CHARS]):
             may_have_key = secrets_in({name: value}) or "://" in value or ";" in value
             if may_have_key and (name, value, path) not in self._seen:
                 self._learn_variable(name, value, path)
-        # This comes last, or another thread could skip the file before its keys are known.
-        self._stamps[path] = stamp
 
     def _learn_variable(self, name: str, value: str, path: str) -> None:
         if len(value) <= self._key_chars_left:
@@ -137,7 +141,8 @@ class EnvFiles:
         self._seen.add((name, value, path))
 
 
-def _is_env_file(name: str) -> bool:
+def is_env_file(name: str) -> bool:
+    """Return True for a name such as `.env.local`, but not for that of a sample."""
     return bool(_ENV_FILE.fullmatch(name)) and not _SAMPLE_FILE.search(name)
 
 

@@ -452,3 +452,16 @@ def test_a_front_end_gets_the_patch_as_a_diff():
     block = Block.of_call(call.name, call.arguments)
     assert (block.subject, block.details) == ("a, b", "")
     assert block.diff == [" *** Update a", " @@ def f", "-1", "+\\x1b2", " *** Delete b"]
+
+
+async def test_a_rewind_or_a_redo_creates_no_file_in_an_unrelated_folder(project, tmp_path):
+    write(project / "gone", "old\n")
+    (tmp_path / "other").mkdir()
+    here, other = LocalWorkspace(project), LocalWorkspace(tmp_path / "other")
+    deleted = (await run(project, patch("*** Delete File: gone"), extensions=[rewind()])).session
+    added = (await run(project, patch("*** Add File: new", "+x"), extensions=[rewind()])).session
+    await rewind_files(added, here)
+    for attempt in (rewind_files(deleted, other), redo_files(added, other)):
+        with pytest.raises(RewindConflict, match="this folder lacks that change"):
+            await attempt
+    assert tree(tmp_path / "other") == {}

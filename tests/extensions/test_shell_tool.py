@@ -245,6 +245,7 @@ async def test_note_is_not_written_to_the_commands_own_log(project):
         (r"alice\r\t50%%\n3/4\r,1\n101\r 102\n", "alice␍\t50%\n3/4␍,1\n101␍ 102\n"),
         (r"0it [?it/s, loss=1]\r5it [4.9it/s, loss=0.5]\n", "5it [4.9it/s, loss=0.5]\n"),
         (r"1/2/26,4\r1/3/26,5\n", "1/2/26,4␍1/3/26,5\n"),
+        (r"101\r 102\r 103\n", "101␍ 102␍ 103\n"),
         (r"a\033]last words", "alast words"),
     ],
 )

@@ -16,6 +16,8 @@ from qi_core.extensions import (
     coding,
     command_hooks,
     context_files,
+    masking,
+    permissions,
     rewind,
     session_commands,
 )
@@ -368,3 +370,29 @@ async def test_bad_run_runs_nothing(project, options):
         sh(workspace, f"touch {shlex.quote(str(project))}/ran", **options)
     )
     assert os.listdir(project) == []
+
+
+async def test_keys_in_the_far_sides_env_files_are_masked(project):
+    write(project / "app/.env", "\ufeffDB_PASSWORD=far-side-secret-1\r\n")
+    write(project / ".env.example", "API_KEY=only-a-placeholder-9\n")
+    write(project / "seed", "second-far-secret-2")
+    entries = await tool_entries(
+        Call("grep", {"pattern": "PASSWORD|API_KEY"}),
+        Call("bash", {"command": 'echo "NEW_TOKEN=$(cat seed)" | tee new.env'}),
+        workspace=CommandWorkspace(["env"], root=str(project)),
+        extensions=[coding(), masking()],
+    )
+    assert "secret" not in str(entries)
+    assert "DB_PASSWORD=[redacted]" in entries[0]["seen"]
+    assert "only-a-placeholder-9" in entries[0]["seen"]
+    assert entries[1]["seen"].startswith("NEW_TOKEN=[redacted]")
+
+
+async def test_a_tilde_in_a_rule_is_the_far_sides_home(project):
+    write(project / "private/notes", "mine")
+    prefix = wrapped(f'HOME={shlex.quote(str(project))} exec "$@"')
+    workspace = CommandWorkspace(prefix, root=str(project), env={"HOME": str(project)})
+    plugins = [coding(), permissions(deny=["read(~/private/**)"])]
+    call = Call("read", {"path": "private/notes"})
+    [entry] = await tool_entries(call, workspace=workspace, extensions=plugins)
+    assert entry["error"] == "denied"

@@ -31,6 +31,7 @@ from qi_core.extensions._coding.job_folder import CommandSpec, TooMuchOutput
 from qi_core.extensions._coding.jobs import ShellJobs
 from qi_core.extensions._coding.output import CommandOutput
 from qi_core.extensions._shared import argument_names
+from qi_core.extensions._shared.paths import expand_home
 from qi_core.extensions._shared.shell_words import parse_pipelines
 from qi_core.masking import Masker
 from qi_core.workspaces import LocalWorkspace
@@ -259,8 +260,7 @@ def _with_exit_check(program: str, command: str) -> str:
 
 async def _resolve_cwd(ctx: Context, cwd: str, anywhere: bool) -> str:
     if cwd == "." or anywhere:
-        is_remote = "remote" in getattr(ctx.workspace, "confinement", ())
-        return cwd if is_remote else os.path.expanduser(cwd)  # That machine has its own home.
+        return await expand_home(ctx.workspace, cwd)
     await ctx.workspace.list(cwd)  # This raises unless `cwd` is a folder of the workspace.
     return await ctx.workspace.resolve(cwd)
 

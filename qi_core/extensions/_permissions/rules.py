@@ -11,7 +11,7 @@ from contextlib import suppress
 from qi_core import Tool, ToolCall, Workspace
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._shared.git import WORKTREES_FOLDER
-from qi_core.extensions._shared.paths import compile_globs, glob_variants
+from qi_core.extensions._shared.paths import compile_globs, expand_home, glob_variants
 from qi_core.extensions._shared.shell_words import CommandPrefix, plain_commands
 from qi_core.extensions._shared.tool_names import matches_name_or_alias, similar_name
 
@@ -105,9 +105,9 @@ class Rule:
                 texts = [value, *_other_shell_input(call)]
                 matches = any(map(self._command_prefix().may_occur_in, texts))
             elif name == "path" and isinstance(value, str):
-                matches = any(
-                    self._matches_path(path, call, workspace, ignore_case=_IGNORES_CASE)
-                    for path in await self._path_spellings(value, workspace)
+                paths = await self._path_spellings(value, workspace)
+                matches = await self._matches_path(
+                    paths, call, workspace, ignore_case=_IGNORES_CASE
                 )
             else:
                 matches = any(map(self._matches_value, _as_list(value)))
@@ -122,7 +122,7 @@ class Rule:
         worktree's copy of. For an absolute pattern, each is also made absolute.
         """
         root = workspace.root
-        absolute = posixpath.join(root, posixpath.expanduser(path))
+        absolute = posixpath.join(root, await expand_home(workspace, path))
         spellings = [posixpath.relpath(absolute, root)]
         if resolved := await _resolve(workspace, path):
             spellings.append(resolved)
@@ -150,7 +150,7 @@ class Rule:
                 matches = False
             elif name == "path" and isinstance(value, str):
                 path = await self._real_path(value, workspace)
-                matches = path is not None and self._matches_path(path, call, workspace)
+                matches = path is not None and await self._matches_path([path], call, workspace)
             else:
                 items = _as_list(value)
                 matches = bool(items) and all(map(self._matches_value, items))
@@ -190,17 +190,19 @@ class Rule:
         text = value if isinstance(value, str) else json.dumps(value)
         return fnmatch.fnmatchcase(text, self.pattern or "*")
 
-    def _matches_path(
-        self, path: str, call: ToolCall, workspace: Workspace, *, ignore_case: bool = False
+    async def _matches_path(
+        self, paths: list[str], call: ToolCall, workspace: Workspace, *, ignore_case: bool = False
     ) -> bool:
-        pattern = posixpath.expanduser(self.pattern or "*")
+        """Return True if the pattern matches any of the paths."""
+        pattern = await expand_home(workspace, self.pattern or "*")
         # In .gitignore's syntax, a leading slash anchors the pattern at the root.
         roots = "|".join(map(re.escape, (workspace.root, _main_root(workspace.root))))
         pattern = re.sub(rf"^(\.|{roots})/", "/", pattern)
         if ignore_case:
-            path, pattern = path.lower(), pattern.lower()
+            paths, pattern = [path.lower() for path in paths], pattern.lower()
         # A tool that looks into a folder sees all of its files. The NUL stands for any file's name.
-        paths = [path, f"{path}/\0"] if call.name in _FOLDER_TOOLS else [path]
+        if call.name in _FOLDER_TOOLS:
+            paths = [*paths, *(f"{path}/\0" for path in paths)]
         return any(map(compile_globs(glob_variants(pattern)).match_file, paths))
 
 

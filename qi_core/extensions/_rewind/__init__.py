@@ -21,6 +21,7 @@ from qi_core.extensions._rewind.entries import (
     CommandRecord,
 )
 from qi_core.extensions._rewind.history import (
+    redoable_rewinds,
     undoable_changes,
     unrecorded_changes,
 )
@@ -128,6 +129,9 @@ async def _rewind_command(call: Invocation) -> Outcome:
     lines += _capped([f"Left {quote_path(path)}: {why}" for path, why in conflicts.items()])
     data = {"paths": list(plan.restorations), "conflicts": conflicts}
     if is_redo:
+        if not plan.changes and not conflicts:
+            available = redoable_rewinds(session, workspace.root)
+            lines += [f"Rewinds that can be redone: {len(available)}."] if available else []
         return Outcome(text="\n".join(lines), data=data)
     if any(map(plan.has_command, plan.restorations)):
         lines.append("To bring back what this discarded: /rewind redo")

@@ -101,10 +101,11 @@ async def make_plan(workspace: Workspace, records: Sequence[RecordedChange]) -> 
             except (CannotRestore, WorkspaceError) as error:
                 conflicts[path] = str(error).rstrip(".")
     # The workspace may be a copy of the folder in which the changes were made. It is accepted as
-    # one only if it has something to restore.
+    # one only if a file to restore is there. A missing file would be missing from any folder.
+    is_copy = any(restoration.current for restoration in restorations.values())
     for path, file_records in changes.items():
         changed_in = file_records[0].change["root"]
-        if changed_in != workspace.root and (path in conflicts or not restorations):
+        if changed_in != workspace.root and (path in conflicts or not is_copy):
             conflicts[path] = f"it was changed in {changed_in}, and this folder lacks that change"
     if conflicts:
         raise RewindConflict(dict(sorted(conflicts.items())))

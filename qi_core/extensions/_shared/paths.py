@@ -1,6 +1,7 @@
 """Looking up a path in a workspace, and matching paths against globs in .gitignore's syntax."""
 
 import functools
+import os
 import posixpath
 import re
 from collections.abc import Iterable
@@ -29,6 +30,23 @@ async def kind_at(workspace: Workspace, path: str) -> str | None:
     # Without the "./", a folder named ~ would be taken for the home folder.
     items = await workspace.list(f"./{folder}")
     return next((item.kind for item in items if item.name == name), None)
+
+
+def is_remote(workspace: Workspace) -> bool:
+    """Return True if a workspace's files are on another machine, or in a container."""
+    return "remote" in getattr(workspace, "confinement", ())
+
+
+async def expand_home(workspace: Workspace, path: str) -> str:
+    """Return a path with a leading `~` replaced by the home folder on the workspace's machine."""
+    if not is_remote(workspace):
+        return posixpath.expanduser(path)
+    if path.partition("/")[0] != "~":
+        return path
+    home = bytearray()
+    script = 'cd && printf %s "$(pwd -P)"'
+    await workspace.run(["sh", "-c", script], output=home.extend, errors=lambda _: None)
+    return os.fsdecode(bytes(home)).rstrip("/") + path[1:] or "/"
 
 
 def compile_globs(lines: Iterable[str]) -> "pathspec.GitIgnoreSpec":
