@@ -65,14 +65,14 @@ class Targets:
 
     @hookimpl
     async def qi_check_tool(self, call: ToolCall, ctx: Context) -> None:
-        if call.name not in (*FILE_TOOLS, PATCH_TOOL) or call.part_of:
+        parts = [part for part in call.parts or [call] if part.name in FILE_TOOLS]
+        if call.part_of or not parts:
             return
         self.by_call_id[call.id] = [
             await self._target(part, ctx)
-            for part in call.parts or [call]
+            for part in parts
             # A file that a patch adds or deletes has an `edit` too, which says no more.
-            if part.name == "write"
-            or (part.name == "edit" and part.arguments.get("action", "update") == "update")
+            if part.name == "write" or part.arguments.get("action", "update") == "update"
         ]
 
     async def _target(self, call: ToolCall, ctx: Context) -> Target:

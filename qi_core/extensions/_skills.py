@@ -158,7 +158,9 @@ class _SkillsPlugin:
     @hookimpl
     async def qi_tool_result(self, call: ToolCall, result: ToolResult, ctx: Context) -> None:
         """Start listing a skill once a file tool touches one of the skill's `paths`."""
-        if result.error or call.name not in ("read", "write", "edit", "apply_patch", "find"):
+        names = ("read", "write", "edit", "find")
+        file_calls = [part for part in call.parts or [call] if part.name in names]
+        if result.error or not file_calls:
             return
         waiting = [
             skill
@@ -168,7 +170,7 @@ class _SkillsPlugin:
         if not waiting:
             return
         touched = result.text.split("\n") if call.name == "find" else []
-        for part in call.parts or [call]:
+        for part in file_calls:
             with suppress(WorkspaceError):
                 touched.append(await ctx.workspace.resolve(str(part.arguments.get("path", "."))))
         for skill in waiting:

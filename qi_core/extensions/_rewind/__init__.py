@@ -149,8 +149,6 @@ class _Rewind:
 
     def __init__(self, tools: Iterable[str]) -> None:
         self._tools = set(tools)
-        if "edit" in self._tools:  # Some models are offered this tool for their edits.
-            self._tools.add("apply_patch")
         self._watches = Watches()
         self._has_read_only_shell = weakref.WeakKeyDictionary[Context, bool]()
         """For each running turn, whether its `bash` can only read, as in plan mode."""
@@ -159,7 +157,7 @@ class _Rewind:
     async def qi_workspace(
         self, workspace: Workspace, call: ToolCall, ctx: Context
     ) -> Workspace | None:
-        if call.name not in self._tools:
+        if not any(part.name in self._tools for part in (call, *call.parts)):
             return None
         is_job = call.name == "bash" and call.arguments.get("background")
         if is_job or (self._has_read_only_shell.get(ctx) and only_reads(call)):
@@ -241,7 +239,7 @@ def rewind(*, tools: Iterable[str] = _RECORDED_TOOLS) -> object:
 
     Args:
         tools: The names of the tools whose writes, removals and commands through the workspace are
-            recorded. `edit` includes `apply_patch`.
+            recorded. A tool that stands for one of them, such as `apply_patch`, is recorded too.
     """
     return _Rewind(check_names("tools", tools))
 
