@@ -401,11 +401,12 @@ async def test_the_tool_is_no_way_around_a_hosts_own_edit(project):
     assert "apply_patch" not in offered(model.requests[0])
 
 
-async def test_a_patch_is_shown_and_rewound_whole_outside_git(project):
+@pytest.mark.parametrize("options", [{}, {"tools": ["edit"]}])
+async def test_a_patch_is_shown_and_rewound_whole_outside_git(project, options):
     write(project / "run.sh", "old\n").chmod(0o700)
     before = tree(project)
     lines = "*** Update File: run.sh", "*** Move to: bin/run", "+new", "*** Add File: b", "+x"
-    session = (await run(project, patch(*lines), extensions=[rewind()])).session
+    session = (await run(project, patch(*lines), extensions=[rewind(**options)])).session
     workspace = LocalWorkspace(project)
     kinds = {file.path: file.kind for file in await file_changes(session, workspace)}
     assert kinds == {"b": "added", "bin/run": "added", "run.sh": "deleted"}

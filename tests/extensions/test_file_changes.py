@@ -34,7 +34,7 @@ def put(path, *contents):
 
 @pytest.fixture
 def host(project):
-    return Host(project, lambda: rewind(tools=["edit"]), tools=[apply_patch])
+    return Host(project, lambda: rewind(tools=["apply_patch"]), tools=[apply_patch])
 
 
 @pytest.fixture
