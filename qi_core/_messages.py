@@ -54,6 +54,17 @@ decision. `aborted` means that the host stopped the turn, and `blocked` that a h
 provider's content filter did. `limit` means that a budget or the model's output limit was reached.
 """
 
+SessionStatus = Literal[
+    "empty", "unfinished", "paused", "completed", "aborted", "blocked", "limit", "failed"
+]
+"""Where a session's last turn stands, as its entries tell.
+
+Besides having a `TurnStatus`, the turn may have `failed` with an error, or be `unfinished` because
+it is running or its process died. It stays `paused` after a decision, until a resume takes that
+up. A session with no turn is `empty`.
+"""
+SESSION_STATUSES: tuple[SessionStatus, ...] = get_args(SessionStatus)
+
 SubagentStatus = Literal[
     "running", "paused", "interrupted", "completed", "failed", "stopped", "blocked", "limit"
 ]

@@ -1,11 +1,19 @@
-"""What a branch adds up to: its usage, its cost, and the settings that are in force at its end."""
+"""What a branch adds up to: its usage and cost, and its status and settings at its end."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from qi_core._messages import CacheMode, Reply, ThinkingLevel, Usage
+from qi_core._messages import (
+    CUT_ENDINGS,
+    SESSION_STATUSES,
+    CacheMode,
+    Reply,
+    SessionStatus,
+    ThinkingLevel,
+    Usage,
+)
 from qi_core._session import views
 from qi_core._session.tree import last_branch
 from qi_core._session.views import EntryView, SubagentLink, read_entry
@@ -21,6 +29,7 @@ _TOKEN_COUNTS = (
 )
 _SUMMED = frozenset({"llm_calls", *_TOKEN_COUNTS})
 _COUNTS = [field.name for field in attrs.fields(Usage) if field.type is int]
+_NO_CALLS = frozenset[str]()
 _PASSED_TO_PARENT = [name for name in _COUNTS if name not in ("turns", "context_tokens")]
 
 
@@ -43,6 +52,8 @@ class BranchSettings:
     """The plugins' newest entry of each custom type."""
     subagents: Mapping[str, SubagentLink] = attrs.Factory(dict)
     """All that the branch records about each subagent, by the subagent's id."""
+    placeholders: Mapping[str, views.ToolOutcome] = attrs.Factory(dict)
+    """The placeholder of each external call whose real result the model lacks, by call id."""
 
     def with_link(self, link: SubagentLink) -> "BranchSettings":
         """Return the settings with more recorded about one subagent."""
@@ -83,6 +94,10 @@ class BranchTotals:
     settings: BranchSettings = BranchSettings()
     timestamp: object = None
     """The stored time of the last entry."""
+    _progress: SessionStatus = "empty"
+    """The last turn's status, apart from the calls that wait."""
+    _held_calls: frozenset[str] = _NO_CALLS
+    """The ids of the calls for which the last turn has paused, and that have not been taken up."""
 
     @classmethod
     def of(cls, entries: Iterable[Json]) -> "BranchTotals":
@@ -99,20 +114,29 @@ class BranchTotals:
             self.first_prompt,
             self.settings,
             self.timestamp,
+            self._progress,
+            self._held_calls,
         )
+
+    @property
+    def status(self) -> SessionStatus:
+        """Where the last turn stands."""
+        return "paused" if self._held_calls else self._progress
 
     def extend(self, entries: Iterable[Json]) -> None:
         """Add more entries to the totals."""
         view = None
         for view in map(read_entry, entries):
-            kind = type(view)
             if type(view) is views.ToolOutcome:
-                self.counts["tools"] += 1
-                self.counts["tool_failures"] += view.failed
+                self._add_result(view)
             elif isinstance(view, views.Message):
                 self._add_message(view)
-            elif kind is not views.ToolStep and kind is not views.ToolStarted:
-                self.settings = self.settings.after(view)
+            elif type(view) is views.ToolStep:
+                self._progress = "unfinished"
+            elif type(view) is views.ToolStarted:
+                self._release(view)
+            else:
+                self._add_record(view)
             if not views.has_totals_fields(view):
                 continue
             # Steps are counted one by one, so that a turn that never ended counts too.
@@ -139,17 +163,51 @@ class BranchTotals:
             "cost": self.cost and round(self.cost, 10),
             "model": self.settings.model,
             "time": self.timestamp,
+            "status": self.status,
         }
+
+    def _add_result(self, result: views.ToolOutcome) -> None:
+        self._release(result)
+        self._progress = "unfinished" if result.stop_reason is None else "blocked"
+        if result.is_placeholder:
+            placeholders = {**self.settings.placeholders, result.call_id: result}
+            self.settings = attrs.evolve(self.settings, placeholders=placeholders)
+            return
+        if self.settings.placeholders and result.is_late:
+            placeholders = {**self.settings.placeholders}
+            placeholders.pop(result.call_id, None)
+            self.settings = attrs.evolve(self.settings, placeholders=placeholders)
+        self.counts["tools"] += 1
+        self.counts["tool_failures"] += result.failed
+
+    def _release(self, view: views.ToolStarted | views.ToolOutcome) -> None:
+        if self._held_calls:
+            self._held_calls -= {view.call_id}
+
+    def _add_record(self, view: EntryView) -> None:
+        """Add an entry that is no message, reply or result."""
+        if type(view) is views.Pause:
+            self._held_calls |= view._call_ids
+        elif type(view) is views.TurnEnding:
+            self._progress = view.status if view.status in SESSION_STATUSES else "failed"
+        elif type(view) is views.Resumption:
+            self._progress = "unfinished"
+        else:
+            self.settings = self.settings.after(view)
 
     def _add_message(self, message: views.Message) -> None:
         self.messages += 1
+        self._held_calls = _NO_CALLS
         if type(message) is views.UserMessage:
+            self._progress = "unfinished"
             self.counts["turns"] += message.starts_turn
             if not self.first_prompt:
                 self.first_prompt = " ".join(message.text[:1000].split())[:200]
-        elif type(message) is views.ModelAnswer and (usage := message._foreign_usage) is not None:
-            self._add_counts(usage)
-            self.cost = self.cache_saving = None
+        elif type(message) is views.ModelAnswer:
+            self._progress = _status_after(message)
+            if (usage := message._foreign_usage) is not None:
+                self._add_counts(usage)
+                self.cost = self.cache_saving = None
 
     def _add_request(self, view: EntryView, tokens: Mapping[str, Any]) -> None:
         """Add one model request. A side request is paid for, but is not a step."""
@@ -204,6 +262,14 @@ class BranchTotals:
                 counts["steps"] += count
             elif name == "context_tokens" and count:
                 counts[name] = count
+
+
+def _status_after(answer: views.ModelAnswer) -> SessionStatus:
+    if answer.interrupted:
+        return "aborted"
+    if answer._provisional:
+        return "unfinished"
+    return CUT_ENDINGS.get(answer.finish_reason, "completed")
 
 
 def with_turn_usage(answer: Json, earlier: Iterable[Json]) -> Json:

@@ -28,8 +28,10 @@ from typing import Any, ClassVar, TypeVar, cast
 from qi_core._messages import (
     CACHE_MODES,
     CUT_ENDINGS,
+    SESSION_STATUSES,
     THINKING_LEVELS,
     CacheMode,
+    SessionStatus,
     ThinkingLevel,
 )
 from qi_core._session import entry_format
@@ -295,6 +297,9 @@ class ListSummary(_View):
     total_tokens: int = _field("total_tokens", _count)
     cost: float | None = _field("cost", _number)
     updated: datetime | None = _field("time", _time)
+    status: SessionStatus | None = _field(
+        "status", lambda status: status if status in SESSION_STATUSES else None
+    )
 
 
 # Entries
@@ -469,6 +474,12 @@ class ToolOutcome(EntryView):
     """Whether a key was taken out of the result."""
     stop_reason: str | None = _own_field("stop", _optional(str, as_text))
     """The reason of a guard that ended the turn at this call or an earlier one of its step."""
+    is_edited: bool = _own_field("edited", bool)
+    """Whether the user replaced the model's arguments when allowing the call."""
+    is_placeholder: bool = _own_field("placeholder", bool)
+    """Whether this only says that an external call is still out, since a new prompt came first."""
+    is_late: bool = _own_field("late", bool)
+    """Whether this is the real result of a call that has a placeholder earlier in the branch."""
 
     @property
     def failed(self) -> bool:
@@ -482,6 +493,11 @@ class Pause(EntryView):
     _requests: Sequence[ApprovalRequest] = _field("calls", _list_of(ApprovalRequest))
     _delegated: Sequence[str] = _field("delegated", _texts)
     """The ids of the calls that wait because their subagents do."""
+
+    @property
+    def _call_ids(self) -> set[str]:
+        """The ids of all the calls that wait."""
+        return {*(request.call_id for request in self._requests), *self._delegated}
 
 
 class Decision(EntryView):

@@ -32,7 +32,7 @@ def status_of(session):
 async def test_each_entry_of_an_approved_turn_has_its_view():
     runtime = Runtime(model=ScriptedModel(PAY, ""), tools=[tool(pay, approval=True)])
     session = (await runtime.run("Pay.")).session
-    assert status_of(session) == "unfinished"
+    assert status_of(session) == "paused"
     await session.decide(session.pending[0].id, allow=True)
     await runtime.resume(session)
 
