@@ -152,6 +152,12 @@ class Request:
     """A key that all steps of a session share, for a provider that routes requests to a cache."""
     failed_calls: Collection[str] = attrs.field(default=(), eq=False)
     """The ids of the calls whose results are errors, for a provider that marks such results."""
+    options: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
+    """The run's `model_options`, such as `temperature`, which win over the model's own options.
+    The request for a summary or a title has none."""
+    output_schema: Mapping[str, Any] | None = attrs.field(default=None, hash=False)
+    """The JSON schema that an answer must fit. The messages state it too, and the runtime checks
+    the answer, so a model may ignore this. It must not keep the model from calling tools."""
 
 
 @attrs.frozen(kw_only=True)
