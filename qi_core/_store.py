@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import attrs
 
+from qi_core._util.text_and_json import as_object
 from qi_core.errors import InvalidInput
 
 T = TypeVar("T")
@@ -17,6 +18,12 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 SESSION_ID = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+
+Metadata = Mapping[str, str | int | bool]
+"""The host's own keys and values for a session, such as `{"user": "ann"}`, or a filter by them."""
+
+METADATA_KEY = "qi_core.metadata"
+"""The header's key for the metadata. Another program may use plain `metadata` for its own."""
 
 SMALL_BYTES = 256_000
 """Processing up to this many bytes takes less time than handing the work to a thread would."""
@@ -260,6 +267,22 @@ def merge_header(
         else:
             merged[key] = value
     return merged
+
+
+def metadata_of(header: Mapping[str, Any]) -> dict[str, str | int | bool]:
+    """Return a header's metadata, without any value that is not a string, an int or a bool."""
+    stored = as_object(header.get(METADATA_KEY))
+    return {key: value for key, value in stored.items() if isinstance(value, str | int)}
+
+
+def matches_metadata(wanted: Metadata, actual: Metadata) -> bool:
+    """Return whether `actual` has every key and value of `wanted`. True is not 1 here."""
+    return all(
+        key in actual
+        and actual[key] == value
+        and isinstance(actual[key], bool) == isinstance(value, bool)
+        for key, value in wanted.items()
+    )
 
 
 def matches_query(query: Query, header: Mapping[str, Any]) -> bool:

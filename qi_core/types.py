@@ -19,6 +19,7 @@ from qi_core._runtime.request import ContextState
 from qi_core._session.session import Append
 from qi_core._session_manager.manager import StrPath
 from qi_core._session_manager.search import Progress
+from qi_core._store import Metadata
 from qi_core._tools import Approval, Cost, Normalize, Overlap, StandsFor, ToolFunction, ToolOptions
 from qi_core._util.text_and_json import Json
 
@@ -31,6 +32,7 @@ __all__ = [
     "ContextState",
     "Cost",
     "Json",
+    "Metadata",
     "Normalize",
     "Overlap",
     "Progress",

@@ -14,6 +14,7 @@ import attrs
 from qi_core._session import entry_format
 from qi_core._session.entry_format import check_id
 from qi_core._session.log import Log, call_store, hold_lease, read_header
+from qi_core._session.metadata import check_metadata, with_metadata
 from qi_core._session.session import Session, id_in_store
 from qi_core._session.tree import Entry, linked_data
 from qi_core._session.views import Header
@@ -29,7 +30,7 @@ from qi_core._session_manager.bundle import (
 from qi_core._session_manager.children import list_subagents
 from qi_core._session_manager.info import SessionInfo, session_info
 from qi_core._session_manager.search import Progress, SearchMatch, search
-from qi_core._store import Listing, Page, Query, SessionStore
+from qi_core._store import Listing, Metadata, Page, Query, SessionStore
 from qi_core._util import MB
 from qi_core._util.text_and_json import Json, valid_unicode
 from qi_core.agents import Subagent
@@ -71,26 +72,37 @@ class Sessions:
         return self._store
 
     async def new(
-        self, *, id: str | None = None, title: str = "", cwd: StrPath | None = None
+        self,
+        *,
+        id: str | None = None,
+        title: str = "",
+        cwd: StrPath | None = None,
+        metadata: Metadata | None = None,
     ) -> Session:
         """Create an empty session, and write it to the store immediately.
 
         The id is random unless you give one. Raises `SessionExists` if the id is taken.
+        `metadata` holds your own keys and values, such as the id of the session's user.
         """
-        session = self.reserve(id=id, cwd=cwd)
+        session = self.reserve(id=id, cwd=cwd, metadata=metadata)
         try:
             await self.rename(session, title)
         except SessionExists:
             raise id_taken_error((await read_header(self._store, session.id)).header) from None
         return session
 
-    def reserve(self, *, id: str | None = None, cwd: StrPath | None = None) -> Session:
+    def reserve(
+        self, *, id: str | None = None, cwd: StrPath | None = None, metadata: Metadata | None = None
+    ) -> Session:
         """Return a new session that is not in the store yet.
 
         The session is stored when it gets its first prompt, a title or tags. So a session that is
         never used leaves nothing behind.
         """
-        return Session(Log(self._store, self._new_header(id, cwd), stored=False))
+        header = self._new_header(id, cwd)
+        if metadata is not None:
+            header = with_metadata(header, check_metadata(metadata))
+        return Session(Log(self._store, header, stored=False))
 
     def _new_header(self, id: str | None, cwd: StrPath | None) -> Json:
         id = entry_format.new_id() if id is None else check_id(id)
