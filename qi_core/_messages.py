@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, get_args
 
 import attrs
 
-from qi_core._util.text_and_json import MAX_DEPTH, Json, is_too_deep
+from qi_core._util.text_and_json import MAX_DEPTH, Json, dumps, is_too_deep, loads
 from qi_core.errors import ConfigError, InvalidInput
 
 ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -199,6 +199,38 @@ class ToolResult:
     )
     """The contents of image files to show the model. A model that takes no images is told only
     that the result has some."""
+
+
+def as_result(value: Any) -> ToolResult:
+    """Turn whatever a tool returned into a result, or raise ValueError if it has no JSON form."""
+    if isinstance(value, ToolResult):
+        return value
+    if value is None or isinstance(value, str):
+        return ToolResult(value or "")
+    return ToolResult(_to_json(value).decode())
+
+
+def as_details(details: Any) -> Any:
+    """Return a result's details as plain JSON, or else a note of why that is impossible."""
+    if details is None:
+        return None
+    try:
+        value = loads(_to_json(details))
+    except ValueError as error:
+        return {"_not_json": str(error)}
+    if is_too_deep(value):
+        return {"_not_json": f"it is nested more than {MAX_DEPTH} levels deep"}
+    return value
+
+
+def _to_json(value: Any) -> bytes:
+    """Serialise JSON, and what has an obvious JSON form: models, dataclasses, dates and sets."""
+    try:
+        return dumps(value)
+    except (TypeError, RecursionError):
+        import pydantic_core
+
+        return pydantic_core.to_json(value)
 
 
 @attrs.frozen

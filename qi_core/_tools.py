@@ -86,10 +86,15 @@ class Tool:
     """The function that runs for each call."""
     read_only: bool = False
     """Whether the tool changes nothing. The session need not record the start of such a call."""
-    concurrent: Overlap = attrs.Factory(lambda self: self.read_only, takes_self=True)
-    """Whether a call may run at the same time as other concurrent calls of the same reply. The
-    default is the value of `read_only`. It can also be a plain function that decides from the
-    call's arguments, as the model wrote them."""
+    external: bool = False
+    """Whether someone else runs the calls, such as a browser. `function` is then never called. The
+    turn pauses instead, until `Session.complete` has supplied the result."""
+    concurrent: Overlap = attrs.Factory(
+        lambda self: self.read_only or self.external, takes_self=True
+    )
+    """Whether a call may run at the same time as other concurrent calls of the same reply. By
+    default, it may if the tool is read-only or external. This can also be a plain function that
+    decides from the call's arguments, as the model wrote them."""
     approval: Approval = False
     """Whether a call waits until someone allows it. It can also be a plain function that
     receives the call's arguments as one dict, and returns a bool or an `Ask`."""
@@ -213,6 +218,7 @@ class ToolOptions(TypedDict, total=False):
     name: str
     description: str
     read_only: bool
+    external: bool
     concurrent: Overlap
     approval: Approval
     timeout: float | None
@@ -371,6 +377,11 @@ def index_tools(tools: Iterable[Tool]) -> dict[str, Tool]:
     """Return tools by name, or raise ConfigError if one is not a tool or two share a name."""
     indexed: dict[str, Tool] = {}
     for candidate in tools:
+        if isinstance(candidate, str):
+            raise ConfigError(
+                f"{candidate!r} is a name, not a Tool. To choose among the tools by name, use "
+                "Runtime(only_tools=...) or Prompt(text, tools=...)."
+            )
         if not isinstance(candidate, Tool):
             raise ConfigError(f"{candidate!r} is not a Tool. Decorate the function with @tool.")
         other = indexed.setdefault(candidate.name, candidate)

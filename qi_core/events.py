@@ -228,7 +228,7 @@ class SubagentEvent(Event):
 
 @attrs.frozen(kw_only=True)
 class ToolPending(Event):
-    """A tool call is waiting for a decision, and the session has recorded that.
+    """A tool call is waiting for a decision or a result, and the session has recorded that.
 
     The fields have the same meanings as those of `PendingCall`.
     """
@@ -240,6 +240,7 @@ class ToolPending(Event):
     reason: str
     question: str | None
     subagent: str | None = None
+    external: bool = False
 
 
 @attrs.frozen(kw_only=True)

@@ -26,8 +26,15 @@ OUTCOME_UNKNOWN = (
     "This call was interrupted, outcome unknown: it may have run in part or in full. "
     "Check before you repeat it."
 )
+STILL_OUT = (
+    "This call is still out, and has no result yet. Do not repeat it or guess its result. "
+    "The result will come in a later message."
+)
+_EDITED = "[The user replaced your arguments. The call above shows the user's.]"
 _NOT_STARTED = "The turn was interrupted, and this call was not started."
 _REFUSED_IMAGE = "[The provider refused this image, so it is left out.]"
+
+_ItemKind = Literal["prompt", "facts", "summary", "reply", "result", "images"]
 
 _UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _MESSAGE_TOKENS = 5
@@ -67,7 +74,7 @@ _OUTCOME_UNKNOWN_TOKENS = estimate_tokens(OUTCOME_UNKNOWN)
 class Item:
     """One message of the history, with what compaction needs to know about it."""
 
-    kind: Literal["prompt", "facts", "summary", "reply", "result", "images"]
+    kind: _ItemKind
     message: Json
     text: str
     """What was said, or the whole of a result. For images, the id of their result's entry."""
@@ -227,9 +234,8 @@ class History:
             case views.ToolStarted():
                 if result := self._open_results.get(view.call_id):
                     self._set_result(result, OUTCOME_UNKNOWN, _OUTCOME_UNKNOWN_TOKENS)
-            case views.Pause():  # at a pause, no open call has started
-                for result in self._open_results.values():
-                    self._set_result(result, _NOT_STARTED, estimate_tokens(_NOT_STARTED))
+            case views.Pause():
+                self._add_pause(view)
             case views.Thinking():
                 self._add_thinking(id, view)
             case views.Facts():
@@ -242,6 +248,13 @@ class History:
                 self._add_summary(view.text, id, "another branch of this conversation")
             case _:
                 self._add_compaction_step(view)
+
+    def _add_pause(self, pause: views.Pause) -> None:
+        """At a pause, no open call has started, except those that are handed out."""
+        handed_out = {request.call_id for request in pause._external}
+        for call_id, result in self._open_results.items():
+            text = STILL_OUT if call_id in handed_out or result.text == STILL_OUT else _NOT_STARTED
+            self._set_result(result, text, estimate_tokens(text))
 
     def _add_compaction_step(self, view: EntryView) -> None:
         match view:
@@ -421,6 +434,10 @@ class History:
 
     def _add_result(self, entry_id: str, outcome: views.ToolOutcome, text: str) -> None:
         call_id = outcome.call_id
+        if outcome.is_late:
+            item = _user_item("result", _late_result_text(outcome, text), entry_id)
+            self._push(item, before_last=self._has_unsent_prompt)
+            return
         if call_id not in self._open_results:
             # qi-coding-agent stores no calls, and ours can be lost to damage or a compaction.
             call_id = new_call_id(entry_id)
@@ -432,7 +449,20 @@ class History:
         if outcome.failed:
             self.failed_calls.add(result.message["tool_call_id"])
         text = text if text.strip() else "(no output)"
+        if outcome.is_edited:
+            self._replace_arguments(result.message["tool_call_id"], outcome._arguments_text)
+            text = f"{_EDITED}\n{text}"
         self._set_result(result, text, estimate_tokens(text))
+
+    def _replace_arguments(self, wire_id: str, arguments: str) -> None:
+        """Change a call of the last reply in place. No request has held that reply yet."""
+        reply = self.items[last_reply_position(self.items)]
+        for call in reply.message["tool_calls"]:
+            if call["id"] == wire_id:
+                growth = estimate_tokens(arguments) - estimate_tokens(call["function"]["arguments"])
+                call["function"]["arguments"] = arguments
+                reply.tokens += growth
+                self.tokens += growth
 
     def _add_images(self, entry_id: str, outcome: views.ToolOutcome, content: Content) -> None:
         """Add a result with images. A tool's message takes only text, so the images follow it."""
@@ -441,7 +471,8 @@ class History:
         if content.images:
             label = {"type": "text", "text": f"Images in the result of {outcome.name}:"}
             message = {"role": "user", "content": [label, *content.images]}
-            self._push(Item("images", message, entry_id, len(content.images) * IMAGE_TOKENS))
+            item = Item("images", message, entry_id, len(content.images) * IMAGE_TOKENS)
+            self._push(item, before_last=self._has_unsent_prompt)
 
     def _set_result(self, result: Item, text: str, text_tokens: int) -> None:
         """Change a result in place, which is safe because no request has held it yet."""
@@ -520,7 +551,16 @@ def _kept_entries(log: Log, entry: Entry, compaction: views.CompactionSummary) -
     return []
 
 
-def _user_item(kind: Literal["prompt", "facts", "summary"], text: str, id: str | None) -> Item:
+def _late_result_text(outcome: views.ToolOutcome, text: str) -> str:
+    """Frame a result that arrives after later messages, when only the user's role can hold it."""
+    call = f"{outcome.name}({shorten(outcome._arguments_text, 500)})"
+    verb = "has failed" if outcome.failed else "has returned"
+    # Nothing inside may close the frame, and so speak as the user.
+    inside = re.sub(r"<(?=\s*/?\s*tool-result)", "&lt;", f"{call} {verb}:\n{text}", flags=re.I)
+    return f"<tool-result>\nYour earlier call {inside}\n</tool-result>"
+
+
+def _user_item(kind: _ItemKind, text: str, id: str | None) -> Item:
     message = {"role": "user", "content": text}
     return Item(kind, message, text, estimate_tokens(text) + _MESSAGE_TOKENS, id)
 

@@ -145,7 +145,7 @@ class EventBus:
         self, observers: Sequence[Hook[..., None]], reader: EventQueue | None = None
     ) -> None:
         self.reader = reader or EventQueue()
-        self._announced: set[str] = set()
+        self._announced: set[tuple[str, bool]] = set()
         self.notices: list[str] = []
         """The text of every `Notice` so far."""
         self._observers = list(observers)
@@ -176,8 +176,9 @@ class EventBus:
 
     def announce(self, event: ToolPending) -> None:
         """Emit a waiting call, once. The observers get a subagent's call in the subagent's run."""
-        if event.call_id not in self._announced:
-            self._announced.add(event.call_id)
+        wait = event.call_id, event.external  # a call can wait for approval, and then for a result
+        if wait not in self._announced:
+            self._announced.add(wait)
             is_own = event.subagent == self._ctx.session._log.owner_key
             if is_own:
                 self.emit(event)

@@ -6,13 +6,21 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import attrs
 
 from qi_core._context import Context
+from qi_core._conversation.history import STILL_OUT
 from qi_core._hooks.specs import Specs, Stop
-from qi_core._messages import RawCall, SubagentStatus, ToolCall, ToolResult, parse_arguments
+from qi_core._messages import (
+    RawCall,
+    SubagentStatus,
+    ToolCall,
+    ToolResult,
+    as_details,
+    as_result,
+    parse_arguments,
+)
 from qi_core._runtime.guards import (
     Cleared,
     Guards,
@@ -27,16 +35,14 @@ from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
 from qi_core._session.pending import OpenStep
 from qi_core._session.session import HOST, SOURCE
+from qi_core._session.supplied import read_supplied
+from qi_core._session.tree import Entry
 from qi_core._tools import Tool
 from qi_core._util import LONG_TEXT_CHARS
 from qi_core._util.aio import describe_error, is_own_cancellation, uninterrupted
 from qi_core._util.images import MAX_RESULT_IMAGES, Image, prepare_image
 from qi_core._util.text_and_json import (
-    MAX_DEPTH,
     Json,
-    dumps,
-    is_too_deep,
-    loads,
     omission_note,
     shorten,
     valid_unicode,
@@ -64,9 +70,11 @@ class Gate:
         self.stop = None if step.stop_reason is None else Stop(step.stop_reason)
         """The answer of a guard that has ended the turn. Every call then gets a result."""
         self.held: list[RawCall] = []
-        """The calls at which the step halted, because they wait for a decision."""
+        """The calls at which the step halted, because they wait for a decision or a result."""
         self.new_approval_requests: list[Json] = []
         """The approval requests, for those calls and later ones, that the turn must store."""
+        self.new_external_calls: list[ToolCall] = []
+        """The held calls that have passed the guards, and that the turn must hand out."""
         self.delegated = {**step.delegated}
         """The id of the subagent for each call that has one."""
         self._state = state
@@ -89,25 +97,40 @@ class Gate:
             await (self._handle(group[0]) if len(group) == 1 else self._handle_together(group))
             while self.stop and self.held:  # a stopped turn leaves no call waiting
                 self.new_approval_requests.clear()
+                self.new_external_calls.clear()
                 await self._handle(self.held.pop(0))
             if self.held:
-                if self.new_approval_requests or self.delegated:
+                if self.new_approval_requests or self.new_external_calls or self.delegated:
                     # `groups` is an iterator, so this takes the groups that have not had a turn.
                     await self._look_ahead(call for later in groups for call in later)
                 return
 
     async def dismiss(self, why: str, results: Mapping[str, ToolResult]) -> None:
-        """Close the step without running any call. A waiting call gets its result, or a denial."""
+        """Close the step without running any call. A waiting call gets its result, or a denial.
+
+        An external call cannot be taken back, so it gets a placeholder until its result arrives.
+        """
         log = self._state.log
-        denied_ids = [call.id for call in self._step.pending() if call.id not in results]
+        undecided = (call for call in self._step.pending() if not call.external)
+        denied_ids = [call.id for call in undecided if call.id not in results]
         if denied_ids:
             await log.append(*(entry_format.decision(id, log.id, False, why) for id in denied_ids))
         for raw in self._step.calls:
             call, _ = self._guards.parse(raw)
+            if call.id in self._step.handed_out and call.id not in results:
+                await self._close_external(call)
+                continue
             refused = refusal_from_log(self._step, call) or refusal(call, f"Denied: {why}")
             self._announce(call)
             result = await self._stop_subagent(call) or results.get(call.id, refused.result)
             await self._record(call, result, time.monotonic())
+
+    async def record_late_results(self) -> None:
+        """Record the results that have arrived for the external calls of earlier turns."""
+        for pending, supplied in self._state.log.overdue_calls():
+            if supplied:
+                call = ToolCall(id=pending.id, name=pending.name, arguments=pending.arguments)
+                await self._record_supplied(call, supplied, late=True)
 
     def _concurrent_groups(self, calls: Sequence[RawCall]) -> Iterator[list[RawCall]]:
         """Keep the order of the calls, and let neighbours that may overlap share a group."""
@@ -148,6 +171,12 @@ class Gate:
         """Take one call through the gate. It ends up with a stored result, or in `held`."""
         started_at = time.monotonic()
         call, problem = self._guards.parse(raw)
+        if call.id in self._step.handed_out:
+            if self._step.is_waiting(call.id) and not self.stop:
+                self.held.append(raw)
+            else:
+                await self._close_external(call)
+            return
         is_announced = False
         images: list[Image] = []
         try:
@@ -157,6 +186,10 @@ class Gate:
                 self.held.append(raw)
                 if verdict.request:
                     self.new_approval_requests.append(verdict.request)
+                return
+            if isinstance(verdict, Cleared) and verdict.tool.external:
+                self.held.append(raw)
+                self.new_external_calls.append(verdict.call)
                 return
             call = verdict.call if verdict else call
             is_announced = True
@@ -253,7 +286,11 @@ class Gate:
             SOURCE.reset(source)
         if isinstance(value, Assignment):
             return await self._delegate(call, value)
-        return _as_result(value)
+        try:
+            return as_result(value)
+        except ValueError as error:
+            text = f"The tool ran, but what it returned is not JSON: {error}"
+            return ToolResult(text, error="exception")
 
     def _emit_from_tool(self, event: Event) -> None:
         if isinstance(event, ToolProgress):
@@ -287,6 +324,30 @@ class Gate:
             return await self._through_hooks(call, report)
         except HookError as error:
             return _interrupted_result(error, has_started=True)
+
+    async def _close_external(self, call: ToolCall) -> None:
+        """Record the result of a call that was handed out, or else that the call is still out."""
+        if supplied := self._step.supplied.get(call.id):
+            await self._record_supplied(call, supplied)
+        else:
+            marks = {**self._marks(call), "placeholder": True}
+            await self._state.log.append(
+                entry_format.tool_result(call, ToolResult(STILL_OUT), 0, **marks)
+            )
+
+    async def _record_supplied(self, call: ToolCall, supplied: Entry, **marks: bool) -> None:
+        """Treat a supplied result as a tool's own. After an abort, the next run does this again."""
+        result = await read_supplied(self._state.log, supplied)
+        try:
+            result = await self._through_hooks(call, result)
+        except HookError as error:  # raising it would fail every later prompt too
+            self._state.notify(f"The result of {call.name} is withheld. {error}")
+            result = _interrupted_result(error, has_started=True)
+        images: list[Image] = []
+        if result.images:
+            result, images = await asyncio.to_thread(_prepare_images, result)
+        self._announce(call)
+        await self._record(call, result, time.monotonic(), images, **marks)
 
     # Record
 
@@ -336,7 +397,12 @@ class Gate:
         return bool(self._state.log.failure) or any(task.exception() for task in ended)
 
     async def _record(
-        self, call: ToolCall, result: ToolResult, started_at: float, images: Sequence[Image] = ()
+        self,
+        call: ToolCall,
+        result: ToolResult,
+        started_at: float,
+        images: Sequence[Image] = (),
+        **more_marks: bool,
     ) -> None:
         state, entry_id = self._state, entry_format.new_id()
         self._running.pop(call.id, None)
@@ -350,14 +416,12 @@ class Gate:
         result = ToolResult(
             valid_unicode(shown_text),
             error=result.error,
-            details=_as_details(result.details),
+            details=as_details(result.details),
             exit_code=result.exit_code,
             images=tuple(image.data for image in images),
         )
         duration_ms = round((time.monotonic() - started_at) * 1000)
-        marks: Json = {"elapsed": state.budget.elapsed}
-        if self.stop:
-            marks["stop"] = self.stop.reason
+        marks = self._marks(call) | more_marks
         if Masker.NOTE in full_text:
             marks["masked"] = True
         if subagent_id:
@@ -376,6 +440,15 @@ class Gate:
                     duration_ms=duration_ms,
                 )
             )
+
+    def _marks(self, call: ToolCall) -> Json:
+        """Return what any result's entry records, apart from the result."""
+        marks: Json = {"elapsed": self._state.budget.elapsed}
+        if self.stop:
+            marks["stop"] = self.stop.reason
+        if self._step.edited_arguments(call.id):
+            marks["edited"] = True
+        return marks
 
     def _result_limit(self, call: ToolCall) -> int:
         tool = self._tools.get(call.name)
@@ -453,40 +526,3 @@ def _prepare_images(result: ToolResult) -> tuple[ToolResult, list[Image]]:
     if len(result.images) > MAX_RESULT_IMAGES:
         lines.append(f"[The images after the first {MAX_RESULT_IMAGES} are left out.]")
     return attrs.evolve(result, text="\n".join(filter(None, lines))), images
-
-
-def _as_result(value: Any) -> ToolResult:
-    """Turn whatever a tool returned into a result."""
-    if isinstance(value, ToolResult):
-        return value
-    if value is None or isinstance(value, str):
-        return ToolResult(value or "")
-    try:
-        return ToolResult(_to_json(value).decode())
-    except ValueError as error:
-        return ToolResult(
-            f"The tool ran, but what it returned is not JSON: {error}", error="exception"
-        )
-
-
-def _as_details(details: Any) -> Any:
-    """Return a result's details as plain JSON, or else a note of why that is impossible."""
-    if details is None:
-        return None
-    try:
-        value = loads(_to_json(details))
-    except ValueError as error:
-        return {"_not_json": str(error)}
-    if is_too_deep(value):
-        return {"_not_json": f"it is nested more than {MAX_DEPTH} levels deep"}
-    return value
-
-
-def _to_json(value: Any) -> bytes:
-    """Serialise JSON, and what has an obvious JSON form: models, dataclasses, dates and sets."""
-    try:
-        return dumps(value)
-    except (TypeError, RecursionError):
-        import pydantic_core
-
-        return pydantic_core.to_json(value)

@@ -14,7 +14,7 @@ from qi_core._messages import Ask, RawCall, ToolCall, ToolResult, parse_argument
 from qi_core._runtime.options import Approve
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
-from qi_core._session.pending import OpenStep, PendingCall, decision_on
+from qi_core._session.pending import OpenStep, PendingCall, decision_on, denial
 from qi_core._session.views import ApprovalRequest
 from qi_core._tools import Bound, Tool, context_argument
 from qi_core._util.aio import call_off_loop, describe_error, is_own_cancellation
@@ -68,13 +68,18 @@ class Guards:
         self._withheld = withheld
 
     def parse(self, raw: RawCall) -> tuple[ToolCall, str | None]:
-        """Return the model's call in its tool's own terms, and what is wrong with it if known."""
+        """Return the model's call in its tool's own terms, and what is wrong with it if known.
+
+        If the user has replaced the arguments, the call has the user's.
+        """
+        handed_out = self._step.handed_out.get(raw.id)
+        text = handed_out.arguments if handed_out else self._step.edited_arguments(raw.id)
         try:
-            arguments = parse_arguments(raw.arguments)
+            arguments = parse_arguments(text or raw.arguments)
         except ValueError as error:
             problem = f"The arguments are cut off or not valid JSON: {error}. Nothing was run."
             return ToolCall(id=raw.id, name=raw.name, arguments={}), problem
-        if tool := self._tools.get(raw.name):
+        if not handed_out and (tool := self._tools.get(raw.name)):
             try:
                 arguments = tool._prepare(arguments)
             except Exception as error:
@@ -97,7 +102,9 @@ class Guards:
         if problem is not None:
             return refusal(call, problem, "invalid_arguments")
         # What the user allowed is what runs, whatever the hooks would make of the call by now.
-        request = self._step.approval_requests.get(call.id)
+        # Arguments that the user has written are as new as the model's were.
+        is_edited = self._step.edited_arguments(call.id)
+        request = None if is_edited else self._step.approval_requests.get(call.id)
         for hook in () if request else self._state.runtime.hooks[Specs.qi_tool_arguments]:
             answer = await hook(call=call, ctx=self._state.ctx)
             if isinstance(answer, Deny):
@@ -132,26 +139,32 @@ class Guards:
         answers = await self._ask_guards(tool, call)
         for part in call.parts:
             answers += await self._ask_guards(self._tools.get(part.name), part)
-        for answer in answers:
+        for _, answer in answers:
             if isinstance(answer, Stop):
                 return stopped(call, answer)
-        for answer in answers:
+        for _, answer in answers:
             if isinstance(answer, Deny):
                 return refusal(call, f"Denied: {answer.reason}")
-        if call.id in self._step.approval_requests:
-            return Cleared(call, tool, bound, self._step.decisions[call.id].answer or None)
-        if asks := [answer for answer in answers if isinstance(answer, Ask)]:
+        asks = [(guard, answer) for guard, answer in answers if isinstance(answer, Ask)]
+        if request := self._step.approval_requests.get(call.id):
+            decision = self._step.decisions[call.id]
+            if decision.arguments and (objection := _unheard_objection(request, asks)):
+                return refusal(call, objection)
+            return Cleared(call, tool, bound, decision.answer or None)
+        if asks:
             return Held(self._approval_request(tool, unvalidated, bound, asks))
         return Cleared(call, tool, bound, None)
 
-    async def _ask_guards(self, tool: Tool | None, call: ToolCall) -> list[_GuardAnswer]:
-        """Return the answers of the tool's `approval` and the `qi_check_tool` hooks."""
-        guards: Sequence[Callable[..., Awaitable[_GuardAnswer | None]]]
-        guards = self._state.runtime.hooks[Specs.qi_check_tool]
+    async def _ask_guards(
+        self, tool: Tool | None, call: ToolCall
+    ) -> list[tuple[str, _GuardAnswer]]:
+        """Return the answers of the tool's `approval` and the `qi_check_tool` hooks, by name."""
+        guards: list[tuple[str, Callable[..., Awaitable[_GuardAnswer | None]]]]
+        guards = [(hook.name, hook) for hook in self._state.runtime.hooks[Specs.qi_check_tool]]
         if tool and tool.approval:
-            guards = [partial(_ask_tool_approval, tool), *guards]
-        answers: list[_GuardAnswer] = []
-        for guard in guards:
+            guards.insert(0, (tool.name, partial(_ask_tool_approval, tool)))
+        answers: list[tuple[str, _GuardAnswer]] = []
+        for name, guard in guards:
             answer: _GuardAnswer | None
             try:
                 answer = await guard(call=call, ctx=self._state.ctx)
@@ -159,27 +172,44 @@ class Guards:
                 self._state.notify(f"A call to {call.name} was denied. {error}")
                 answer = Deny("a guard could not check it")
             if answer:
-                answers.append(answer)
+                answers.append((name, answer))
         return answers
 
     def _approval_request(
-        self, tool: Tool, unvalidated: ToolCall, bound: Bound, asks: Sequence[Ask]
+        self, tool: Tool, unvalidated: ToolCall, bound: Bound, asks: Sequence[tuple[str, Ask]]
     ) -> Json:
         argument_names = tool.parameters.get("properties", ())
         names_a_place = tool.stands_for or not _FOLDER_ARGUMENTS.isdisjoint(argument_names)
         uses_folder = tool._context_argument and names_a_place
-        reasons = dict.fromkeys(as_text(ask.reason) for ask in asks if ask.reason)
+        reasons = dict.fromkeys(as_text(ask.reason) for _, ask in asks if ask.reason)
+        questions = (ask.question for _, ask in asks if ask.question is not None)
         try:
             return entry_format.approval_request(
                 unvalidated.id,
                 bound.arguments,
                 {**unvalidated.arguments},
                 reason=" ".join(reasons),
-                question=next((ask.question for ask in asks if ask.question is not None), None),
+                question=next(questions, None),
                 root=self._state.ctx.workspace.root if uses_folder else None,
+                guards=[*dict.fromkeys(guard for guard, _ in asks)],
             )
         except TypeError as error:
             raise HookError(f"A qi_tool_arguments hook must return JSON: {error}.") from None
+
+
+def _unheard_objection(request: ApprovalRequest, asks: Sequence[tuple[str, Ask]]) -> str | None:
+    """Return the refusal of edited arguments about which a guard asks that did not ask before.
+
+    Whoever edited the call was not asked that guard's question, and may have no right to answer it.
+    """
+    for guard, ask in asks:
+        if request.guards is not None and guard not in request.guards:
+            reason = f" ({ask.reason})" if ask.reason else ""
+            return (
+                f"Not run: the new arguments need an approval of their own{reason}. "
+                "To ask for it, make the call again with them."
+            )
+    return None
 
 
 def _parts_of(call_id: str, tool: Tool, arguments: Json) -> tuple[ToolCall, ...]:
@@ -217,8 +247,7 @@ def refusal_from_log(step: OpenStep, call: ToolCall) -> Refused | None:
     if call.id in step.started:
         return refusal(call, OUTCOME_UNKNOWN, "aborted")
     if step.is_denied(call.id):
-        reason = step.decisions[call.id].reason or "the user did not allow this call."
-        return refusal(call, f"Denied: {reason}")
+        return Refused(call, denial(step.decisions[call.id].reason))
     return None
 
 
@@ -280,11 +309,11 @@ def _decision_for(verdict: object, call: PendingCall, session_id: str) -> Json |
         case None:
             return None
         case Deny():
-            return decision_on(call, session_id, False, verdict.reason, None)
+            return decision_on(call, session_id, False, verdict.reason)
         case bool():
-            return decision_on(call, session_id, verdict, None, None)
+            return decision_on(call, session_id, verdict)
         case str() if call.question is not None:
-            return decision_on(call, session_id, True, None, verdict)
+            return decision_on(call, session_id, True, answer=verdict)
     expected = "True" if call.question is None else "the answer"
     raise TypeError(
         f"it returned {type(verdict).__name__}. Return {expected}, False, Deny or None."

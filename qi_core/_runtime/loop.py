@@ -84,6 +84,9 @@ class Turn:
     async def _take_steps(self) -> None:
         output = self.state.settings.output
         own_facts: Mapping[str, str] = {OUTPUT_FACT: output.fact if output else ""}
+        if not self.status and self.state.log.has_late_results():
+            await self.request.refresh()
+            await self.gate(OpenStep()).record_late_results()
         while not self.status and await self._may_take_step():
             await self.peers.receive()
             await self.send_steering()
@@ -134,7 +137,7 @@ class Turn:
     # A reply with tool calls
 
     async def _run_calls(self, step: OpenStep) -> None:
-        """Run a step's calls, and pause the turn if one needs a decision that nobody here makes."""
+        """Run a step's calls, and pause the turn if one needs what nobody here can give."""
         log = self.state.log
         while True:
             gate = self.gate(step)
@@ -145,11 +148,12 @@ class Turn:
                 return
             delegated = [call.id for call in gate.held if call.id in gate.delegated]
             # One pause is stored for each new request, and one when a subagent first waits.
-            if gate.new_approval_requests or (delegated and not step.has_paused):
+            requests, external = gate.new_approval_requests, gate.new_external_calls
+            if requests or external or (delegated and not step.has_paused):
                 elapsed = self.state.budget.elapsed
-                await log.append(
-                    entry_format.paused(gate.new_approval_requests, elapsed, delegated)
-                )
+                await log.append(entry_format.paused(requests, elapsed, delegated, external))
+            if external:  # the host may run such a call as soon as it hears of it
+                await log.start_call(external[0].id, record=False, durable=True)
             # A subagent's call may have been decided while another call was running.
             is_decided = delegated and not log.waits_for_decision()
             if not is_decided and not await self._store_approver_decision():
@@ -161,7 +165,7 @@ class Turn:
     async def _store_approver_decision(self) -> bool:
         """Put the first pending call to the `approve=` callback. Return whether it decided."""
         state = self.state
-        pending = self.announce_pending()
+        pending = [call for call in self.announce_pending() if not call.external]
         # A subagent has already put its own calls to the callback.
         if not (state.settings.approve and pending and pending[0].subagent == state.log.owner_key):
             return False
@@ -178,7 +182,7 @@ class Turn:
         return Gate(self.state, step, tools, withheld, self.peers.delegation, self.check_abort)
 
     def announce_pending(self) -> list[PendingCall]:
-        """Return the calls that wait for a decision, and emit `ToolPending` once for each."""
+        """Return the calls that wait, and emit `ToolPending` once for each."""
         pending = self.state.log.pending()
         for call in pending:
             fields = attrs.asdict(call, recurse=False)
@@ -271,15 +275,18 @@ class Turn:
         state = self.state
         if self.is_open and self.status != "completed":
             step = state.log.open_step()
-            # Only a decision or a new prompt may end a step that waits.
-            if not (step.asked_calls() or step.delegated):
+            # Only a decision, a result or a new prompt may end a step that waits.
+            if not (step.is_held() or step.delegated):
                 await self._model.store_partial()
-            if error or self.status != "paused":
+            # A pause is in the log already, unless the turn paused for a background subagent.
+            if error or not self.status == state.log.totals.status == "paused":
                 await state.log.append(self._ending_entry(error))
         await self.peers.record_usage()
 
     def _ending_entry(self, error: Exception | None) -> Json:
         elapsed = self.state.budget.elapsed
+        if self.status == "paused" and not error:
+            return entry_format.turn_end("paused", elapsed)
         reason = _storable_message(error) if error else self._reason or "Its host stopped it."
         reason = shorten(self.state.mask(reason), _REASON_CHARS)
         if error:

@@ -11,10 +11,12 @@ from qi_core._limits import Budget, Compaction, Limits, Retry
 from qi_core._messages import Attachment, Prompt, ThinkingLevel, check_thinking
 from qi_core._protocols import Model, Workspace
 from qi_core._runtime.output import Output
+from qi_core._session import entry_format
 from qi_core._session.pending import PendingCall
 from qi_core._session.session import Session
 from qi_core._session.views import read_options
-from qi_core._util.text_and_json import Json
+from qi_core._tools import Tool
+from qi_core._util.text_and_json import Json, valid_unicode
 from qi_core.errors import ConfigError, InvalidInput, LimitExceeded
 
 Verdict = bool | str | Deny | None
@@ -57,6 +59,9 @@ class SubagentOptions(SummaryOptions, total=False):
 
     budget: Budget | None
     approve: Approve | None
+    instructions: str | None
+    tools: Iterable[Tool] | None
+    model_options: Mapping[str, Any] | None
 
 
 class TurnOptions(SubagentOptions, total=False):
@@ -89,6 +94,11 @@ class TurnSettings:
     has_context: bool | None
     """Whether the run has a context. None means that the option was left out."""
     wait_for_subagents: bool | None
+    instructions: str | None
+    """What the run adds to the system prompt. Here and below, None means that it was left out."""
+    tools: Mapping[str, Tool] | None
+    """The run's own tools, by name."""
+    model_options: Json | None
     model_given: str | None = None
     """What the session records about a model that the host gave to this run."""
     prompt_model: str | None = None
@@ -98,9 +108,14 @@ class TurnSettings:
     job_id: str | None = None
     """The id of the queued job, if a worker runs the turn."""
 
-    def stored(self) -> Json:
-        """Return the settings that must outlive this process. `views.StoredOptions` reads them."""
+    def record_in(self, draft: Json, mask: Callable[[str], str]) -> Json:
+        """Add the settings that must outlive this process. `views.StoredOptions` reads them."""
+        # A blob, which the store keeps once however many turns have the same instructions.
+        blobs = [mask(valid_unicode(self.instructions)).encode()] if self.instructions else []
         fields = {
+            "instructions": entry_format.digest(blobs[0]) if blobs else self.instructions,
+            "run_tools": None if self.tools is None else [*self.tools],
+            "model_options": self.model_options,
             "budget": self.budget and attrs.asdict(self.budget),
             "output": self.output and self.output.schema,
             "confinement": self.confinement or None,
@@ -110,12 +125,15 @@ class TurnSettings:
             "turn_model": self.prompt_model,
             "turn_tools": None if self.prompt_tools is None else [*self.prompt_tools],
         }
-        return {key: value for key, value in fields.items() if value is not None}
+        given = {key: value for key, value in fields.items() if value is not None}
+        return entry_format.with_blobs(entry_format.with_options(draft, given), blobs)
 
     def continuing(self, entries: Sequence[Json]) -> "TurnSettings":
         """Fill in what this run was not given from what the turn's entries record."""
-        budget, schema, waits = None, None, None
+        budget, schema, waits, model_options = None, None, None, None
         for stored in map(read_options, entries):
+            if stored.model_options is not None:
+                model_options = stored.model_options
             if stored.wait_for_subagents is not None:
                 waits = stored.wait_for_subagents
             if (limits := stored.budget) is not None:
@@ -130,6 +148,7 @@ class TurnSettings:
             budget=overlay_budget(budget, self.budget),
             output=self.output or Output.from_options(None, schema),
             wait_for_subagents=waits,
+            model_options=model_options if self.model_options is None else self.model_options,
         )
 
 

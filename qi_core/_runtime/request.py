@@ -128,11 +128,14 @@ class RequestBuilder:
     async def build_system_prompt(self) -> None:
         """Put the system prompt together from its parts. This is done once in a turn."""
         runtime, ctx = self.state.runtime, self.state.ctx
+        settings = self.state.settings
+        tools = tuple({**runtime.toolset.tools, **(settings.tools or {})}.values())
         parts: list[tuple[str, str]] = []
         for hook in runtime.hooks[Specs.qi_instructions]:
-            answer = await hook(tools=tuple(runtime.toolset.tools.values()), ctx=ctx) or {}
+            answer = await hook(tools=tools, ctx=ctx) or {}
             parts += answer.items() if isinstance(answer, Mapping) else [(hook.plugin.name, answer)]
         parts.append(("instructions", runtime.instructions or ""))
+        parts.append(("run instructions", settings.instructions or ""))
         if ctx.assignment:
             parts.append(("assignment", ctx.assignment.instructions or ""))
         for name, text in parts:
@@ -202,6 +205,7 @@ class RequestBuilder:
             cache=state.log.totals.settings.cache or state.runtime.cache,
             cache_key=self._cache_key,
             failed_calls=frozenset(state.history.failed_calls),
+            options=state.settings.model_options or {},
         )
 
     async def finalize(self, request: Request) -> tuple[Request, str | None]:

@@ -24,11 +24,13 @@ from qi_core._runtime.side_calls import SideCaller
 from qi_core._runtime.toolset import Offer, Toolset
 from qi_core._session.log import Log
 from qi_core._session.session import Session
+from qi_core._tools import index_tools
 from qi_core._util.text_and_json import Json, valid_unicode
 from qi_core.agents import Assignment, Subagents
 from qi_core.errors import ConfigError
 from qi_core.events import Notice
 from qi_core.masking import Masker
+from qi_core.models._options import check_model_options
 from qi_core.models._profile import Profile, full_name
 
 
@@ -66,8 +68,8 @@ class TurnState:
 
     async def offer_tools(self) -> Offer:
         """Return the tools for the turn's next request."""
-        only = self.settings.prompt_tools
-        return await self.runtime.toolset.offer(self.ctx, only, self.profile.window)
+        only, added = self.settings.prompt_tools, self.settings.tools or {}
+        return await self.runtime.toolset.offer(self.ctx, added, only, self.profile.window)
 
     def notify(self, text: str) -> None:
         """Tell the user something, as `Context.notify` does."""
@@ -155,6 +157,7 @@ class RuntimeState:
         is_model_named = isinstance(options.get("model"), str | None)
         schema = options.get("output_schema")
         wants_output = output is not None or schema is not None
+        tools, model_options = options.get("tools"), options.get("model_options")
         return TurnSettings(
             approve=options.get("approve") or self.approve,
             budget=options.get("budget"),
@@ -165,6 +168,9 @@ class RuntimeState:
             model_fixed=not (is_model_named and self.models.replaceable),
             has_context=options["context"] is not None if "context" in options else None,
             wait_for_subagents=options.get("wait_for_subagents"),
+            instructions=options.get("instructions"),
+            tools=None if tools is None else index_tools(tools),
+            model_options=None if model_options is None else check_model_options(model_options),
         )
 
     def new_events(self) -> EventBus:

@@ -106,19 +106,36 @@ class Toolset:
         """The name of the tool that reads a pruned result back, unless the host rules it out."""
         return RECALL if self.allows(RECALL) and RECALL not in self.tools else None
 
-    async def offer(self, ctx: Context, only: Sequence[str] | None, window: int | None) -> Offer:
+    def check_added(self, added: Mapping[str, Tool]) -> None:
+        """Refuse a run's tool that would take the place of one of the runtime's unannounced."""
+        for name, added_tool in added.items():
+            if (name in self.tools or name in (SEARCH, RECALL)) and not added_tool.replaces:
+                raise ConfigError(
+                    f"The runtime has a tool named {name} already. Rename the one in tools=, or "
+                    "give it replaces=True."
+                )
+
+    async def offer(
+        self,
+        ctx: Context,
+        added: Mapping[str, Tool],
+        only: Sequence[str] | None,
+        window: int | None,
+    ) -> Offer:
         """Return the tools for a session's next request, always in the same order.
 
-        `only` has the patterns to which the turn's prompt narrows them.
+        `added` has the run's own tools, and `only` the patterns to which the prompt narrows all.
         """
         known = await self._tools_of(ctx.session) if self._has_search else self._visible
+        if added:
+            known = {**known, **added}
         # Only once something has been pruned, so that a short session does not pay for the tool.
         if ctx.session._log.totals.settings.pruned and self.recall_name:
             known = {**known, RECALL: recall_tool(window)}
         offered = known
         withheld: dict[str, str] = {}
         if self._hooks[Specs.qi_offer_tools]:
-            offered, withheld = await self._chosen_by_hooks(known, ctx)
+            offered, withheld = await self._chosen_by_hooks(known, added, ctx)
         if only is not None:
             offered = {name: offered[name] for name in offered if self._matches(name, only)}
         if assignment := ctx.assignment:
@@ -134,12 +151,12 @@ class Toolset:
                 assigned = (
                     [*assignment.extra_tools, *(assignment.tools or ())] if assignment else []
                 )
-                if name not in (*self._chosen, *(only or ()), *assigned):
+                if name not in (*self._chosen, *added, *(only or ()), *assigned):
                     offered = {other: offered[other] for other in offered if other != name}
         return Offer(known, offered, withheld)
 
     async def _chosen_by_hooks(
-        self, known: Mapping[str, Tool], ctx: Context
+        self, known: Mapping[str, Tool], added: Mapping[str, Tool], ctx: Context
     ) -> tuple[dict[str, Tool], dict[str, str]]:
         """Return the tools that the `qi_offer_tools` hooks leave, and their reasons for others."""
         tools: Sequence[Tool] = tuple(known.values())
@@ -153,7 +170,8 @@ class Toolset:
                         item.name: item.reason for item in answer if isinstance(item, Withheld)
                     }
         by_name = index_tools(tools)
-        return {name: by_name[name] for name in by_name if self.allows(name)}, reasons
+        allowed = (name for name in by_name if name in added or self.allows(name))
+        return {name: by_name[name] for name in allowed}, reasons
 
     async def find(self, names: Set[str] | None) -> dict[str, Tool]:
         """Ask the `qi_find_tools` hooks for at least the named tools, or with None for all."""

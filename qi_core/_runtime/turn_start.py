@@ -5,7 +5,8 @@ has forgotten the turn's context, sandbox, folder or tools, the resume is refuse
 up an approval or run a call in the wrong place.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import TypeVar
 
 import attrs
 
@@ -30,6 +31,8 @@ from qi_core.agents import Subagents
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.events import Prompted, TurnStart
 from qi_core.models._profile import full_name
+
+T = TypeVar("T")
 
 NEEDS_CONTEXT = "This turn was given a context. Give context= to resume too, or None for none."
 _NOTHING_IS_LOST = "Every decision is kept, and a new prompt drops the turn."
@@ -94,6 +97,7 @@ class TurnFactory:
             self.subagents,
             assignment=parent.assignment if parent else None,
         )
+        self.runtime.toolset.check_added(settings.tools or {})
         self.events.observe(state.ctx)
         self.events.emit(
             TurnStart(
@@ -135,7 +139,7 @@ async def begin(turn: Turn, message: Queued) -> None:
     state, inputs = turn.state, turn.inputs
     await inputs.attach(state)
     if message.recovered:  # it runs with the options of the run that queued it
-        state.settings = state.settings.continuing(last_turn(state.log))
+        await _continue_settings(state, last_turn(state.log))
     prompt = await inputs.accept(message)
     if prompt is None:
         turn.end("blocked")
@@ -151,7 +155,8 @@ async def begin(turn: Turn, message: Queued) -> None:
     if message not in inputs.queue:
         await _clear_recovered_messages(turn)
     with inputs.sending(message):
-        await _open(turn, prompt.entry(**state.settings.stored(), **inputs.marks(message)))
+        entry = prompt.entry(**inputs.marks(message))
+        await _open(turn, state.settings.record_in(entry, state.mask))
         state.events.emit(prompt.event(Prompted, state.log.id))
 
 
@@ -209,13 +214,15 @@ async def resume(turn: Turn) -> None:
     await turn.inputs.attach(state)
     given = state.settings
     has_new_settings = given.budget or given.output or given.wait_for_subagents is False
+    has_new_settings = has_new_settings or (given.instructions, given.model_options) != (None, None)
     # A resume appends before it acts, which fences off an earlier holder that has only stalled.
-    drafts = [entry_format.resumed(**given.stored())]
-    state.settings = given.continuing(state.earlier_entries)
+    drafts = [given.record_in(entry_format.resumed(), state.mask)]
+    await _continue_settings(state, state.earlier_entries)
     drafts += _take_up_answer(turn)
     if turn.status and not (log.open_subagents() or turn.inputs.queue):
         return  # the turn was already over
     _check_same_place(state)
+    _check_run_tools(state)
 
     waits_for_subagents = False
     if has_subagents := bool(log.open_subagents()):
@@ -239,6 +246,24 @@ async def resume(turn: Turn) -> None:
     await _open(turn, *drafts)
 
 
+async def _continue_settings(state: TurnState, entries: Sequence[Json]) -> None:
+    """Give the turn the options that its entries record, except those that this run was given."""
+    settings = state.settings = state.settings.continuing(entries)
+    digest = _latest(read_options(entry).instructions for entry in reversed(entries))
+    if digest and settings.instructions is None:
+        if (blob := await state.log.blob(digest)) is None:
+            raise CannotResume(
+                "The store has lost this turn's instructions. Give instructions= again. "
+                f"{_NOTHING_IS_LOST}"
+            )
+        state.settings = attrs.evolve(settings, instructions=blob.decode())
+
+
+def _latest(newest_first: Iterable[T | None]) -> T | None:
+    """Return what an option was in the last run that had it."""
+    return next((value for value in newest_first if value is not None), None)
+
+
 def _take_up_answer(turn: Turn) -> list[Json]:
     """Deal with an answer at the end of the turn, and return any prompt to store after it.
 
@@ -246,7 +271,7 @@ def _take_up_answer(turn: Turn) -> list[Json]:
     """
     entries = turn.state.earlier_entries
     answer, later = _last_answer(entries)
-    if answer is None:
+    if answer is None or turn.state.log.has_late_results():
         return []
     if answer.interrupted or answer.finish_reason == "length":
         if answer.interrupted and not answer.text:
@@ -299,8 +324,7 @@ def _options_of_last_prompt(log: Log) -> views.StoredOptions:
 
 def had_context(entries: Sequence[Json]) -> bool:
     """Return whether a turn had a context, going by its latest run that had the option."""
-    flags = (read_options(entry).has_context for entry in reversed(entries))
-    return next((flag for flag in flags if flag is not None), False)
+    return bool(_latest(read_options(entry).has_context for entry in reversed(entries)))
 
 
 def check_needs_no_context(entries: Sequence[Json]) -> None:
@@ -320,8 +344,7 @@ def _check_same_place(state: TurnState) -> None:
 
 
 def _check_confinement(entries: Sequence[Json], confinement: Collection[str]) -> None:
-    recorded = (read_options(entry).confinement for entry in reversed(entries))
-    required = next((names for names in recorded if names is not None), [])
+    required = _latest(read_options(entry).confinement for entry in reversed(entries)) or []
     if any(restriction not in confinement for restriction in required):
         raise CannotResume(
             f"This turn started in a restricted workspace ({', '.join(required)}), and the current "
@@ -338,6 +361,16 @@ def _check_folder(step: OpenStep, root: str) -> None:
                 f"The call to {call.name} is for {expected_root}, not {root}. Resume from that "
                 f"folder, or choose this one with workspace=. {_NOTHING_IS_LOST}"
             )
+
+
+def _check_run_tools(state: TurnState) -> None:
+    """Refuse a resume that has left out `tools=`. A tool is code, so the log has only its name."""
+    names = _latest(read_options(entry).tools for entry in reversed(state.earlier_entries))
+    if names and state.settings.tools is None:
+        raise CannotResume(
+            f"This turn was given the tools {', '.join(names)}. Give tools= to resume too, or an "
+            f"empty list for none. {_NOTHING_IS_LOST}"
+        )
 
 
 async def _check_same_tools(state: TurnState) -> None:

@@ -35,6 +35,7 @@ SIDE_CALL = "qi_core.side_call"
 RESUMED = "qi_core.resumed"
 PAUSED = "qi_core.paused"
 DECISION = "qi_core.decision"
+SUPPLIED = "qi_core.supplied"
 TURN_END = "qi_core.turn_end"
 QUEUED = "qi_core.queued"
 UNQUEUED = "qi_core.unqueued"
@@ -335,9 +336,14 @@ def cache_mode(mode: CacheMode) -> Json:
     return {"type": CACHE_MODE, "mode": mode}
 
 
-def resumed(**options: Any) -> Json:
-    """Record that a run takes up a turn. The options replace those that the turn had."""
-    return {"type": RESUMED, OWN_KEY: options} if options else {"type": RESUMED}
+def resumed() -> Json:
+    """Record that a run takes up a turn."""
+    return {"type": RESUMED}
+
+
+def with_options(draft: Json, options: Json) -> Json:
+    """Add a run's options to its prompt, or to a resumption, where they replace earlier ones."""
+    return {**draft, OWN_KEY: {**_own_fields(draft), **options}} if options else draft
 
 
 def user_message(text: str, *, injected_by: str | None = None, **extra: Any) -> Json:
@@ -354,18 +360,28 @@ def approval_request(
     reason: str,
     question: str | None,
     root: str | None,
+    guards: Sequence[str],
 ) -> Json:
     """Return one call of a `paused` entry. The arguments are text, to keep every number exact."""
     request: Json = {"id": call_id, "arguments": as_text(validated)}
     if as_text(unvalidated) != request["arguments"]:
         request["given"] = as_text(unvalidated)
-    request |= {"reason": reason, "question": question}
+    request |= {"reason": reason, "question": question, "guards": [*guards]}
     return request if root is None else {**request, "root": root}
 
 
-def paused(calls: Iterable[Json], elapsed: float, delegated: Sequence[str]) -> Json:
-    """Record that calls wait for decisions. The `delegated` calls wait for their subagents'."""
-    more = {"delegated": [*delegated]} if delegated else {}
+def paused(
+    calls: Iterable[Json], elapsed: float, delegated: Sequence[str], external: Sequence[ToolCall]
+) -> Json:
+    """Record that calls wait for decisions.
+
+    The `delegated` calls wait for those of their subagents, and the `external` calls for results.
+    """
+    more: Json = {"delegated": [*delegated]} if delegated else {}
+    if external:
+        more["external"] = [
+            {"id": call.id, "arguments": as_text(dict(call.arguments))} for call in external
+        ]
     return {"type": PAUSED, "calls": list(calls), **more, OWN_KEY: {"elapsed": elapsed}}
 
 
@@ -400,9 +416,27 @@ def unqueued(ids: Iterable[str]) -> Json:
     return {"type": UNQUEUED, OWN_KEY: {"unqueues": [*ids]}}
 
 
-def decision(call_id: str, session_id: str, allow: bool, reason: str, answer: str = "") -> Json:
+def decision(
+    call_id: str, session_id: str, allow: bool, reason: str, answer: str = "", arguments: str = ""
+) -> Json:
+    """Record a decision. `arguments` is JSON text that replaces the model's arguments."""
     verdict = {"allow": allow, "reason": reason, "answer": answer}
+    if arguments:
+        verdict["arguments"] = arguments
     return {"type": DECISION, "call_id": call_id, "session": session_id, **verdict}
+
+
+def supplied_result(call_id: str, result: ToolResult) -> Json:
+    """Keep an external call's result until a run passes it through the hooks and records it."""
+    entry = {
+        "type": SUPPLIED,
+        "call_id": call_id,
+        "result": result.text,
+        "error": result.error,
+        "details": result.details,
+        "exit_code": result.exit_code,
+    }
+    return with_blobs(entry, result.images, files=[*map(digest, result.images)])
 
 
 def facts(changed: Mapping[str, str]) -> Json:
@@ -621,7 +655,7 @@ def cap(draft: Json) -> tuple[Json, dict[str, bytes]]:
         entry, blobs = cap({key: value for key, value in draft.items() if key != _UNSAVED})
         return entry, {**draft[_UNSAVED], **blobs}
     capped: Json = {}
-    if draft["type"] == "tool":
+    if draft["type"] in ("tool", SUPPLIED):
         if len(draft["result"]) > FIELD_CHARS:
             capped["result"] = _cut(draft["result"])
         if draft["details"] and (size := len(dumps(draft["details"]).decode())) > FIELD_CHARS:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import attrs
 
 from qi_core._session import entry_format, views
-from qi_core._session.pending import OpenStep, PendingCall
+from qi_core._session.pending import OpenStep, PendingCall, supplied_results
 from qi_core._session.tree import Entry, Tree
 from qi_core._session.usage import BranchTotals, summarize
 from qi_core._session.views import EntryView, Header, read_entry
@@ -263,8 +263,28 @@ class Log:
                 pending += self.children[id].pending()
         return pending
 
+    def overdue_calls(self) -> list[tuple[PendingCall, Entry | None]]:
+        """Return the external calls that the conversation has moved on without.
+
+        Each comes with the entry of its result, if that has arrived since.
+        """
+        if not (placeholders := self.totals.settings.placeholders):
+            return []
+        supplied = supplied_results(self.tree)
+        return [
+            (
+                PendingCall(id=id, name=view.name, arguments=view.arguments, external=True),
+                supplied.get(id),
+            )
+            for id, view in placeholders.items()
+        ]
+
+    def has_late_results(self) -> bool:
+        """Return whether an overdue call has a result that the model has not been given."""
+        return any(result for _, result in self.overdue_calls())
+
     def waits_for_decision(self) -> bool:
-        """Return whether the open step can do nothing until there is a decision."""
+        """Return whether the open step can do nothing until a decision or a result comes."""
         step = self.open_step()
         if not step.calls:
             return False

@@ -1,7 +1,7 @@
 """A conversation: a tree of entries, bound to a store."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -11,6 +11,7 @@ from qi_core._messages import ThinkingLevel, Usage
 from qi_core._session.entry_format import check_id, plugin_entry
 from qi_core._session.log import Log
 from qi_core._session.pending import PendingCall, decision_on, find_pending
+from qi_core._session.supplied import supplied_entry
 from qi_core._session.tree import Entry
 from qi_core._session.usage import BranchTotals
 from qi_core._session.views import Header, Pause, read_entry
@@ -129,11 +130,12 @@ class Session:
 
     @property
     def pending(self) -> Sequence[PendingCall]:
-        """The calls that wait for a decision, in the order in which they would run.
+        """The calls that wait for a decision or a result, in the order in which they would run.
 
-        The calls of subagents are included. Those of background subagents come last.
+        The calls of subagents are included. Those of background subagents come after the others,
+        and external calls of earlier turns come last.
         """
-        return tuple(self._log.pending())
+        return tuple(_all_pending(self._log))
 
     async def decide(
         self,
@@ -142,21 +144,44 @@ class Session:
         allow: bool | None = None,
         reason: str | None = None,
         answer: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
     ) -> None:
         """Store a decision on a pending call, or the `answer` to the call's question.
 
         Nothing runs until `Runtime.resume`. The model is told the `reason` for a denial. The first
         decision from any process wins, and a later one raises `AlreadyDecided`. If a run or another
         decision holds the session, this waits five seconds and then raises `SessionBusy`.
+
+        With `allow=True`, `arguments` replace all of the call's arguments. The resume validates
+        and guards them again, and tells the model what ran.
         """
+        async with self._holding_call(id) as (log, call):
+            await log.append(decision_on(call, log.id, allow, reason, answer, arguments))
+
+    async def complete(self, call_id: str, result: object) -> None:
+        """Store the result of an external call: anything that a tool can return, or a `ToolError`.
+
+        The model gets the result with the next `Runtime.resume`, or with the next prompt. The first
+        result from any process wins, and a later one raises `AlreadyDecided`. Like `decide`, this
+        waits five seconds for a run that holds the session, and then raises `SessionBusy`.
+        """
+        entry = supplied_entry(call_id, result)
+        async with self._holding_call(call_id) as (log, call):
+            if not call.external:
+                raise InvalidInput(f"Call {call_id} waits for a decision. Use decide().")
+            await log.append(entry)
+
+    @asynccontextmanager
+    async def _holding_call(self, id: str) -> AsyncIterator[tuple[Log, PendingCall]]:
+        """Give a pending call and the log that has it, and hold the lease of that log."""
         # A subagent's call needs only the subagent's lease, so the parent may keep running.
         await self._log.read_subagents()
         log = _log_that_asked(self._log, id)
         while True:
             async with log.hold(patience=_DECIDE_SECONDS):
                 if (asker := _log_that_asked(log, id)) is log:
-                    call = find_pending(log.tree, log.id, log.pending(), id)
-                    return await log.append(decision_on(call, log.id, allow, reason, answer))
+                    yield log, find_pending(log.tree, log.id, _all_pending(log), id)
+                    return
             log = asker
 
     def state(self, custom_type: str) -> Any:
@@ -223,12 +248,14 @@ def id_in_store(session: Session | str, store: SessionStore) -> str:
     return session.id
 
 
+def _all_pending(log: Log) -> list[PendingCall]:
+    return [*log.pending(), *(call for call, result in log.overdue_calls() if result is None)]
+
+
 def _log_that_asked(log: Log, call_id: str) -> Log:
-    """Return the log of the subagent that put a call to the user, or else the given log."""
+    """Return the log of the subagent that paused for a call, or else the given log."""
     for child in log.children.values():
         for view in map(read_entry, child.tree.data):
-            if isinstance(view, Pause) and call_id in (
-                request.call_id for request in view._requests
-            ):
+            if isinstance(view, Pause) and call_id in [*view._call_ids]:  # it may be unhashable
                 return child
     return log

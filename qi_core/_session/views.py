@@ -143,7 +143,7 @@ class StoredCall(_View):
 
 
 class ApprovalRequest(_View):
-    """A call that a `Pause` puts to the user."""
+    """A call that a `Pause` puts to the user, or hands out to be run elsewhere."""
 
     call_id: str = _field("id", as_text)
     arguments: str = _field("arguments", as_text)
@@ -154,6 +154,8 @@ class ApprovalRequest(_View):
     question: str | None = _field("question", _optional(object, as_text))
     root: Any = _field("root", _unchanged)
     """The workspace's root, if the call would mean something else in another folder."""
+    guards: Sequence[str] | None = _field("guards", _optional(list, _texts))
+    """The names of the guards that asked. The first release did not record them."""
 
 
 class StoredFile(_View):
@@ -220,6 +222,10 @@ class StoredOptions(_View):
     confinement: Sequence[str] | None = _field("confinement", _optional(list, _texts))
     has_context: bool | None = _field("context", _optional(bool, bool))
     wait_for_subagents: bool | None = _field("wait_for_subagents", _optional(int, bool))
+    instructions: str | None = _field("instructions", _optional(str, as_text))
+    """The digest of the blob that has the run's instructions. It is empty for no instructions."""
+    tools: Sequence[str] | None = _field("run_tools", _optional(list, _texts))
+    model_options: Json | None = _field("model_options", _optional(dict, as_object))
     prompt_model: str = _field("turn_model", as_text)
     prompt_tools: Sequence[str] | None = _field("turn_tools", _optional(list, _texts))
 
@@ -488,16 +494,18 @@ class ToolOutcome(EntryView):
 
 
 class Pause(EntryView):
-    """The record that a step waits for decisions."""
+    """The record that a step waits for decisions, or for the results of external calls."""
 
     _requests: Sequence[ApprovalRequest] = _field("calls", _list_of(ApprovalRequest))
+    _external: Sequence[ApprovalRequest] = _field("external", _list_of(ApprovalRequest))
     _delegated: Sequence[str] = _field("delegated", _texts)
     """The ids of the calls that wait because their subagents do."""
 
     @property
     def _call_ids(self) -> set[str]:
         """The ids of all the calls that wait."""
-        return {*(request.call_id for request in self._requests), *self._delegated}
+        requests = [*self._requests, *self._external]
+        return {*(request.call_id for request in requests), *self._delegated}
 
 
 class Decision(EntryView):
@@ -509,6 +517,20 @@ class Decision(EntryView):
     allowed: bool = _field("allow", _is_true)
     reason: str = _field("reason", as_text)
     answer: str = _field("answer", as_text)
+    arguments: str = _field("arguments", as_text)
+    """The JSON text of the arguments that the user gave in place of the model's, if any."""
+
+
+class SuppliedResult(EntryView):
+    """The result that a host supplied for an external call, before any hook has seen it."""
+
+    call_id: str = _field("call_id", as_text)
+    text: str = _field("result", as_text)
+    error: str = _field("error", as_text)
+    details: Any = _field("details", _copied)
+    exit_code: int | None = _field("exit_code", _optional(int, int))
+    _files: Sequence[str] = _own_field("files", _texts)
+    """The blobs of the result's files, which have not been checked yet."""
 
 
 class Resumption(EntryView):
@@ -725,6 +747,7 @@ _VIEWS: Mapping[str, type[EntryView]] = {
     entry_format.TOOL_STARTED: ToolStarted,
     entry_format.PAUSED: Pause,
     entry_format.DECISION: Decision,
+    entry_format.SUPPLIED: SuppliedResult,
     entry_format.RESUMED: Resumption,
     entry_format.TURN_END: TurnEnding,
     entry_format.CACHE_MODE: CacheModeChange,
@@ -789,6 +812,11 @@ def has_totals_fields(view: EntryView) -> bool:
 def links_a_subagent(entries: Iterable[Json]) -> bool:
     """Return whether any of the entries starts a subagent. This makes no views, for speed."""
     return any(entry.get("type") == entry_format.SUBAGENT for entry in entries)
+
+
+def supplies_result(json: Mapping[str, Any]) -> bool:
+    """Return whether an entry is a `SuppliedResult`. This makes no view, for speed."""
+    return json.get("type") == entry_format.SUPPLIED
 
 
 def names_job(json: Mapping[str, Any], job_id: str) -> bool:

@@ -96,7 +96,7 @@ class Child:
             return "running"
         if self.report:
             return await self.status()
-        return "paused" if self.log.open_step().asked_calls() else "interrupted"
+        return "paused" if self.log.open_step().is_held() else "interrupted"
 
     async def describe(self, link: SubagentLink) -> Subagent:
         """Return the public description, given what the parent has recorded of the subagent."""

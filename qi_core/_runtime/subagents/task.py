@@ -208,7 +208,7 @@ class SubagentTask:
         except StoreError:
             raise
         except Exception as error:
-            has_held_calls = isinstance(error, ConfigError) and child.log.open_step().asked_calls()
+            has_held_calls = isinstance(error, ConfigError) and child.log.open_step().is_held()
             if has_held_calls or isinstance(error, CannotResume):
                 raise  # the host has forgotten something, and every decision is kept
             cause = error.__cause__ if isinstance(error.__cause__, WorkspaceError) else error
@@ -260,6 +260,7 @@ class SubagentTask:
             budget=Budget(steps=child.assignment.steps),
             confinement=[*confinement],
             output=None,
+            model_options=origin.settings.model_options if model is origin.ctx.model else None,
             wait_for_subagents=None,
             job_id=None,
         )
