@@ -57,6 +57,11 @@ class Listing:
         """The session's id, from its header."""
         return str(self.header["id"])
 
+    @property
+    def metadata(self) -> Metadata:
+        """The session's metadata, from its header."""
+        return metadata_of(self.header)
+
 
 @attrs.frozen(kw_only=True)
 class Page(Generic[T]):
@@ -71,7 +76,10 @@ class Page(Generic[T]):
 
 @attrs.frozen(kw_only=True)
 class Query:
-    """The filters and paging for `SessionStore.list`. A session must match every filter."""
+    """The filters and paging for `SessionStore.list`. A session must match every filter.
+
+    A store may ignore `metadata` and `status`, since `Sessions` checks those itself.
+    """
 
     cwd: str | None = None
     """Only sessions whose header has this `cwd`. None matches any."""
@@ -81,6 +89,11 @@ class Query:
     """True for sessions whose header has `trashed_at`, False for the others, None for both."""
     owner: str | None = None
     """Only sessions whose header has this `owner`. None matches the sessions with no owner."""
+    metadata: Metadata | None = None
+    """Only sessions whose `Listing.metadata` has all of these keys and values. "1", 1 and True are
+    different values. `Sessions` gives this filter only to a `FilteringStore`."""
+    status: str | None = None
+    """Only sessions whose summary has this `status`, or has none."""
     limit: int = 50
     """The maximum number of sessions on the page."""
     cursor: str | None = None
@@ -99,7 +112,7 @@ class Query:
         matching = [
             listing
             for listing in listings
-            if matches_query(self, listing.header) and (start is None or sort_key(listing) < start)
+            if matches_query(self, listing) and (start is None or sort_key(listing) < start)
         ]
         matching.sort(key=sort_key, reverse=True)
         return cut_page(matching, self.limit)
@@ -117,9 +130,10 @@ class SessionStore(Protocol):
     and must put a deadline on its own waits, since an aborted run still waits for its last write.
 
     New abilities are added as optional members, never as required ones: see `DurableStore`,
-    `LeaseCheckingStore`, `LocalStore` and `SearchableStore`. A store may also have
-    `file_of(id) -> Path | None`, which gives `Session.file`. `qi_core.testing.store_checks` tests
-    this contract, except for surviving a power cut, the deadlines, and not blocking the event loop.
+    `ErasingStore`, `FilteringStore`, `LeaseCheckingStore`, `LocalStore`, `RefreshableStore` and
+    `SearchableStore`. A store may also have `file_of(id) -> Path | None`, which gives
+    `Session.file`. `qi_core.testing.store_checks` tests this contract, except for surviving a power
+    cut, the deadlines, and not blocking the event loop.
     """
 
     async def create(
@@ -197,6 +211,43 @@ class SearchableStore(SessionStore, Protocol):
 
         A session matches if `text`, which is casefolded, is in `content.casefold()` for an entry
         whose `content` is a string. Extra sessions are harmless, since the caller checks each one.
+        """
+
+
+@runtime_checkable
+class FilteringStore(SessionStore, Protocol):
+    """A store that applies `Query.metadata`, which saves `Sessions` from listing every session."""
+
+    @property
+    def filters_by_metadata(self) -> bool:
+        """True if `list` and any `list_matching` apply the filter before they cut the page.
+
+        Neither the page's cursor nor its `skipped` may then name a session that does not match.
+        A subclass or a wrapper with its own `list` does not inherit this promise, since it may
+        change the headers. Such a class can set the attribute again.
+        """
+
+
+@runtime_checkable
+class RefreshableStore(SessionStore, Protocol):
+    """A store that can keep what `Sessions` has added to an earlier release's summary."""
+
+    async def replace_summary(self, listing: Listing, summary: Mapping[str, Any]) -> bool:
+        """Replace a listed session's summary, and return whether that was done.
+
+        Nothing changes unless the session still has the listing's `summary` and `updated`. This
+        needs no lease, and changes neither the revision nor the session's position in a list.
+        """
+
+
+@runtime_checkable
+class ErasingStore(SessionStore, Protocol):
+    """A store in which a deleted session leaves traces, and that can remove them."""
+
+    async def erase_deleted(self) -> None:
+        """Remove what is left of deleted sessions, such as their text in an index or a journal.
+
+        `Sessions.delete_all` calls this once, after its last `delete`.
         """
 
 
@@ -285,13 +336,16 @@ def matches_metadata(wanted: Metadata, actual: Metadata) -> bool:
     )
 
 
-def matches_query(query: Query, header: Mapping[str, Any]) -> bool:
-    """Return whether the session with this header matches the query's filters."""
+def matches_query(query: Query, listing: Listing) -> bool:
+    """Return whether a session matches the query's filters."""
+    header = listing.header
     return bool(
         header["id"].startswith(query.prefix)
         and query.cwd in (None, header.get("cwd"))
         and query.trashed in (None, bool(header.get("trashed_at")))
         and query.owner == header.get("owner")
+        and (not query.metadata or matches_metadata(query.metadata, listing.metadata))
+        and (query.status is None or listing.summary.get("status") in (None, query.status))
     )
 
 

@@ -17,8 +17,8 @@ from qi_core._runtime.options import (
 )
 from qi_core._runtime.request import ContextState
 from qi_core._session.session import Append
+from qi_core._session_manager.listing import Progress
 from qi_core._session_manager.manager import StrPath
-from qi_core._session_manager.search import Progress
 from qi_core._store import Metadata
 from qi_core._tools import Approval, Cost, Normalize, Overlap, StandsFor, ToolFunction, ToolOptions
 from qi_core._util.text_and_json import Json

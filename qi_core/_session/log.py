@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import attrs
 
 from qi_core._session import entry_format, views
+from qi_core._session.metadata import read_metadata
 from qi_core._session.pending import OpenStep, PendingCall, supplied_results
 from qi_core._session.tree import Entry, Tree
 from qi_core._session.usage import BranchTotals, summarize
@@ -141,6 +142,8 @@ class _Children(dict[str, "Log"]):
 
     def __setitem__(self, key: str, child: "Log") -> None:
         child._owner = self._owner
+        if owner := self._owner():
+            child.owner_metadata = owner.metadata
         super().__setitem__(key, child)
 
 
@@ -164,6 +167,8 @@ class Log:
         """The logs of the session's subagents, as far as `read_subagents` has read them."""
         self.handed_back: set[str] = set()
         """The ids of queued messages that the host has taken back, until an entry records that."""
+        self.owner_metadata: Mapping[str, Any] = read_metadata({})
+        """The metadata of the session's owner, for when the owner's log is not in memory."""
         self.has_lease = False
         self.failure: StoreError | None = None
         """The error that every append raises until the next `hold`."""
@@ -296,6 +301,14 @@ class Log:
     def owner_key(self) -> str | None:
         """The id by which the session's owner knows it, if it has an owner."""
         return Header(self.header).owner_key or None
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The host's metadata. An owned session has its owner's, so that the two never differ."""
+        if not Header(self.header).owner:
+            return read_metadata(self.header)
+        owner = self._owner() if self._owner else None
+        return owner.metadata if owner else self.owner_metadata
 
     @property
     def nonce(self) -> str:

@@ -72,6 +72,11 @@ class Session:
         return Header(self._log.header).cwd or None
 
     @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The host's own keys and values, which are read-only. A subagent has its parent's."""
+        return self._log.metadata
+
+    @property
     def owner(self) -> str | None:
         """The id of the parent session, if this session is a subagent's."""
         return Header(self._log.header).owner or None

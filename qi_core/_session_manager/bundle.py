@@ -1,7 +1,7 @@
 """A bundle holds a whole session in memory while it is forked, copied, exported or imported."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import attrs
 
@@ -10,11 +10,10 @@ from qi_core._session.log import Log, call_store, check_format, hold_lease
 from qi_core._session.tree import Tree, portable_data
 from qi_core._session.usage import summarize
 from qi_core._session.views import Header, read_entry
-from qi_core._store import Listing, Query, SessionStore, Snapshot
+from qi_core._session_manager.listing import all_listings
+from qi_core._store import Query, SessionStore, Snapshot
 from qi_core._util.text_and_json import Json, dumps
 from qi_core.errors import SessionExists, SessionNotFound
-
-_PAGE_SIZE = 1000
 
 
 @attrs.frozen(kw_only=True)
@@ -47,18 +46,6 @@ class Bundle:
         """Return an owned session's bundle with the id that it has under another owner."""
         key = Header(self.header).owner_key or self.id
         return self.with_id(entry_format.owned_id(owner, key), owner)
-
-
-async def all_listings(store: SessionStore, query: Query) -> AsyncIterator[Listing]:
-    """Yield every session that matches a query, across all pages."""
-    query = attrs.evolve(query, limit=_PAGE_SIZE)
-    while True:
-        page = await call_store(store.list(query))
-        for listing in page.items:
-            yield listing
-        if page.cursor is None:
-            return
-        query = attrs.evolve(query, cursor=page.cursor)
 
 
 async def owned_ids(store: SessionStore, id: str) -> list[str]:

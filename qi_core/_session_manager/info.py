@@ -6,6 +6,8 @@ from typing import Any
 
 import attrs
 
+from qi_core._messages import SessionStatus
+from qi_core._session.metadata import ReadOnlyMetadata, read_metadata
 from qi_core._session.views import Header, ListSummary
 
 
@@ -47,6 +49,10 @@ class SessionInfo:
     """When the session was moved to the trash, or None if it is not in the trash."""
     forked_from: str | None
     """The id of the session that this one was forked or cloned from, if any."""
+    status: SessionStatus = "empty"
+    """Where the session's last turn stands, such as `paused` while a call waits for approval."""
+    metadata: Mapping[str, Any] = attrs.field(factory=ReadOnlyMetadata, hash=False)
+    """The host's own keys and values, which are read-only."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON values, with times in ISO 8601."""
@@ -85,4 +91,6 @@ def session_info(
         updated=summary.updated or created,
         trashed_at=trashed_at,
         forked_from=header.forked_from or None,
+        status=summary.status or "empty",
+        metadata=read_metadata(stored_header),
     )

@@ -3,25 +3,32 @@
 import asyncio
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 from typing import Literal
 
 import attrs
 
+from qi_core._messages import SESSION_STATUSES, SessionStatus
 from qi_core._session import entry_format
 from qi_core._session.entry_format import check_id
 from qi_core._session.log import Log, call_store, hold_lease, read_header
-from qi_core._session.metadata import check_metadata, with_metadata
+from qi_core._session.metadata import (
+    check_metadata,
+    has_update,
+    metadata_update,
+    read_metadata,
+    with_metadata,
+    within,
+)
 from qi_core._session.session import Session, id_in_store
 from qi_core._session.tree import Entry, linked_data
 from qi_core._session.views import Header
-from qi_core._session_manager import ownership
+from qi_core._session_manager import deletion, listing, ownership
 from qi_core._session_manager.bundle import (
     Bundle,
-    all_listings,
     id_taken_error,
     pack,
     pack_fork,
@@ -29,16 +36,15 @@ from qi_core._session_manager.bundle import (
 )
 from qi_core._session_manager.children import list_subagents
 from qi_core._session_manager.info import SessionInfo, session_info
-from qi_core._session_manager.search import Progress, SearchMatch, search
-from qi_core._store import Listing, Metadata, Page, Query, SessionStore
+from qi_core._session_manager.listing import Progress
+from qi_core._session_manager.search import SearchMatch, search
+from qi_core._store import Metadata, Page, Query, SessionStore
 from qi_core._util import MB
 from qi_core._util.text_and_json import Json, valid_unicode
 from qi_core.agents import Subagent
 from qi_core.errors import (
-    AmbiguousSession,
     ConfigError,
     InvalidInput,
-    SessionBusy,
     SessionExists,
     SessionNotFound,
 )
@@ -54,6 +60,9 @@ class Sessions:
     `cwd` is the default project folder for new sessions. Elsewhere, `cwd` selects or sets a
     session's project.
 
+    `metadata` limits this object to one user's sessions. It is added to every new session and to
+    every filter, and the id of a session that lacks it is not found.
+
     A `session` argument can be a `Session` or an exact id. Methods that only read the session
     accept a `Session` from any store. Except for `fork`, they also see the entries that others have
     added since the `Session` was opened.
@@ -62,7 +71,10 @@ class Sessions:
     file. So the other methods are safe to call with an id from a web request.
     """
 
-    def __init__(self, store: SessionStore, *, cwd: StrPath | None = None) -> None:
+    def __init__(
+        self, store: SessionStore, *, cwd: StrPath | None = None, metadata: Metadata | None = None
+    ) -> None:
+        self._scope = within({}, metadata)
         self._store = _check_store(store, "Sessions()")
         self._cwd = _project_path(cwd)
 
@@ -96,33 +108,51 @@ class Sessions:
     ) -> Session:
         """Return a new session that is not in the store yet.
 
-        The session is stored when it gets its first prompt, a title or tags. So a session that is
-        never used leaves nothing behind.
+        The session is stored when it gets its first prompt, or when its title, tags or metadata
+        are changed. So a session that is never used leaves nothing behind.
         """
-        header = self._new_header(id, cwd)
-        if metadata is not None:
-            header = with_metadata(header, check_metadata(metadata))
+        header = with_metadata(self._new_header(id, cwd), within(self._scope, metadata))
         return Session(Log(self._store, header, stored=False))
 
     def _new_header(self, id: str | None, cwd: StrPath | None) -> Json:
         id = entry_format.new_id() if id is None else check_id(id)
         return entry_format.header(id, cwd=_project_path(cwd) or self._cwd)
 
-    async def open(self, id: str) -> Session:
+    async def open(self, id: str, *, metadata: Metadata | None = None) -> Session:
         """Open the session that has exactly this id.
 
-        Raises `SessionNotFound` if there is no such session, or if the session is in the trash.
+        Raises `SessionNotFound` if there is no such session, or if the session is in the trash. If
+        the session lacks any value of `metadata`, the error is the same as if it did not exist.
         """
-        log = await self._read_log(id)
+        log = await ownership.open_log(self._store, check_id(id), within(self._scope, metadata))
         await ownership.check_not_trashed(log)
         return Session(log)
+
+    async def open_or_create(
+        self,
+        id: str,
+        *,
+        metadata: Metadata | None = None,
+        title: str = "",
+        cwd: StrPath | None = None,
+    ) -> Session:
+        """Open the session that has this id, or else create it. Callers that race share one.
+
+        `title` and `cwd` apply only to a new session. If the id belongs to a session with other
+        `metadata`, or to one in the trash, this raises `SessionNotFound` as `open` does.
+        """
+        with suppress(SessionNotFound):
+            return await self.open(id, metadata=metadata)
+        with suppress(SessionExists):
+            return await self.new(id=id, title=title, cwd=cwd, metadata=metadata)
+        return await self.open(id, metadata=metadata)
 
     async def open_file(self, path: StrPath) -> Session:
         """Open a session file in place, whatever its folder and name. Runs append to that file."""
         store, id = await asyncio.to_thread(store_for_file, path)
         log = await Log.open(store, id)
         log.opened_by_path = True
-        return Session(log)
+        return Session(await ownership.with_owner_metadata(log))
 
     async def resolve(self, prefix: str, *, trashed: bool = False) -> Session:
         """Open a session from what a user typed: an id, the start of an id, or a file's name.
@@ -138,83 +168,77 @@ class Sessions:
                 log = await self._read_log(id)
                 break
         else:
-            log = await self._read_log(await self._complete_id(id_prefix, trashed))
+            query = Query(
+                prefix=id_prefix, trashed=None if trashed else False, metadata=self._scope
+            )
+            log = await self._read_log(await listing.complete_id(self._store, query))
         if not trashed:
             await ownership.check_not_trashed(log)
         return Session(log)
 
-    async def _complete_id(self, prefix: str, include_trash: bool) -> str:
-        """Return the one id that starts with a prefix."""
-        if include_trash:
-            page = await self._list_by_prefix(prefix, trashed=None)
-        else:
-            page = await self._list_by_prefix(prefix, trashed=False)
-            if not page.items:
-                # The caller will refuse a match in the trash, but can then say where it is.
-                trash = await self._list_by_prefix(prefix, trashed=True)
-                if len(trash.items) == 1:
-                    page = trash
-        if not page.items:
-            raise SessionNotFound(f"No session's id starts with {prefix!r}. Check the id.")
-        if len(page.items) > 1:
-            matches = ", ".join(listing.id for listing in page.items)
-            if page.cursor:
-                matches += ", ..."
-            raise AmbiguousSession(f"{prefix!r} matches {matches}. Give more of the id.")
-        return page.items[0].id
-
-    async def _list_by_prefix(self, prefix: str, *, trashed: bool | None) -> Page[Listing]:
-        return await call_store(self._store.list(Query(prefix=prefix, trashed=trashed, limit=10)))
-
-    async def latest(self, *, cwd: StrPath | None = None) -> Session | None:
+    async def latest(
+        self, *, cwd: StrPath | None = None, metadata: Metadata | None = None
+    ) -> Session | None:
         """Open the most recently updated session, or return None if there is no session.
 
-        With `cwd`, only the sessions of that project are considered.
+        `cwd` and `metadata` are filters, as in `list`.
         """
-        page = await self.list(cwd=cwd, limit=1)
-        return await self.open(page.items[0].id) if page.items else None
+        page = await listing.first_ids(
+            self._store, attrs.evolve(self._query(cwd, metadata), limit=1)
+        )
+        return await self.open(page.items[0], metadata=metadata) if page.items else None
 
     async def list(
         self,
         *,
         cwd: StrPath | None = None,
+        metadata: Metadata | None = None,
+        status: SessionStatus | None = None,
         trashed: bool = False,
         limit: int = 50,
         cursor: str | None = None,
     ) -> Page[SessionInfo]:
         """Return one page of sessions, with the most recently updated first.
 
-        `cwd` limits the list to one project, and `trashed=True` lists the trash instead. To get the
-        next page, pass this page's `cursor`. The sessions of subagents are never listed.
+        `cwd` limits the list to one project, `metadata` to the sessions that have all of those keys
+        and values, and `status` to those whose last turn stands so. `trashed=True` lists the trash
+        instead. To get the next page, pass this page's `cursor` with the same filters. The sessions
+        of subagents are never listed.
         """
-        query = Query(cwd=_project_path(cwd), trashed=trashed, limit=limit, cursor=cursor)
-        page = await call_store(self._store.list(query))
-        items = [session_info(listing.header, listing.summary) for listing in page.items]
-        return Page(items=items, cursor=page.cursor, skipped=page.skipped)
+        if status not in (None, *SESSION_STATUSES):
+            known = ", ".join(SESSION_STATUSES)
+            raise InvalidInput(f"{status!r:.60} is not a session's status. Use one of {known}.")
+        query = self._query(cwd, metadata)
+        query = attrs.evolve(query, status=status, trashed=trashed, limit=limit, cursor=cursor)
+        return await listing.list_sessions(self._store, query)
+
+    def _query(self, cwd: StrPath | None, metadata: Metadata | None) -> Query:
+        return Query(cwd=_project_path(cwd), metadata=within(self._scope, metadata) or None)
 
     async def search(
         self,
         text: str,
         *,
         cwd: StrPath | None = None,
+        metadata: Metadata | None = None,
         limit: int = 20,
         cursor: str | None = None,
         progress: Progress | None = None,
     ) -> Page[SearchMatch]:
         """Return one page of the sessions in which the user or the model said this text.
 
-        The search ignores case, and no character in the text has a special meaning. Order and
-        paging work as in `list`. `progress` is called with the number of sessions searched so far,
-        and the total if that is known.
+        The search ignores case, and no character in the text has a special meaning. Filters, order
+        and paging work as in `list`. `progress` is called with the number of sessions searched so
+        far, and the total if that is known.
         """
-        query = Query(cwd=_project_path(cwd), limit=limit, cursor=cursor)
+        query = attrs.evolve(self._query(cwd, metadata), limit=limit, cursor=cursor)
         return await search(self._store, text, query, progress)
 
     async def info(self, session: Session | str) -> SessionInfo:
         """Return the description of one session, even if the session is in the trash."""
         log = await self._read_log(session)
         await log.compute_totals()
-        return session_info(log.header, log.summary())
+        return attrs.evolve(session_info(log.header, log.summary()), metadata=log.metadata)
 
     async def subagents(self, session: Session | str) -> Sequence[Subagent]:
         """Return the subagents of a session's current branch, oldest first.
@@ -242,6 +266,29 @@ class Sessions:
         unique_tags = [*dict.fromkeys(_check_text(tag, "tag") for tag in tags)]
         await self._update_header(session, entry_format.tags_change(unique_tags))
 
+    async def set_metadata(
+        self, session: Session | str, changes: Mapping[str, str | int | bool | None]
+    ) -> None:
+        """Merge keys into a session's metadata. A value of None removes its key.
+
+        This works even while the session is running elsewhere, and loses no concurrent change. A
+        session from `reserve` is written to the store.
+        """
+        changes = check_metadata(changes, can_remove=True)
+        id = await self._id_to_change(session)
+        while True:  # an attempt fails only because another change has succeeded
+            if isinstance(session, Session) and not session.stored:
+                header = session._log.header
+            else:
+                header = (await read_header(self._store, id)).header
+            if owner := Header(header).owner:
+                raise InvalidInput(
+                    f"Session {id} has its owner's metadata. Change that of {owner}."
+                )
+            update, only_if = metadata_update(header, changes)
+            if has_update(await self._update_header(session, update, only_if=only_if), update):
+                return
+
     async def fork(
         self,
         session: Session | str,
@@ -254,8 +301,8 @@ class Sessions:
         """Copy one branch of a session into a new session in this store, and return the new one.
 
         The branch ends at the entry with the id `at`, or by default at the current entry. The
-        entries keep their ids, and their blobs and subagents are copied too. The source does not
-        change. The default title is the source's label followed by "@fork".
+        entries keep their ids, and their blobs and subagents are copied too, as is the metadata.
+        The source does not change. The default title is the source's label followed by "@fork".
         """
         source = session if isinstance(session, Session) else Session(await self._read_log(session))
         branch = await asyncio.to_thread(source.branch, at)
@@ -293,19 +340,20 @@ class Sessions:
             title=_check_text(title, "title"),
             source_location=valid_unicode(str(source.file or source.id)),
         )
+        header = with_metadata(header, await ownership.latest_metadata(source._log))
         data = await asyncio.to_thread(lambda: [*map(linked_data, entries)])
         return await self._add(await pack_fork(source._log, header, data))
 
     async def _add(self, bundle: Bundle) -> Session:
         await unpack(bundle, self._store, extend=False)
-        return await self.open(bundle.id)
+        return Session(await Log.open(self._store, bundle.id))
 
     async def copy(self, session: Session | str, *, to: SessionStore) -> None:
         """Copy a session to another store under the same id, with its blobs and subagents.
 
         If that store has an earlier copy, the copy gets the entries that it lacks, and keeps its
-        own header, such as its title and tags. If the store has a different session with that id,
-        this raises `SessionExists` and leaves that session unchanged.
+        own header, such as its title and metadata. If the store has a different session with that
+        id, this raises `SessionExists` and leaves that session unchanged.
         """
         _check_store(to, "to=")
         bundle = await pack(await self._read_log(session))
@@ -329,6 +377,7 @@ class Sessions:
         *,
         id: str | None = None,
         cwd: StrPath | None = None,
+        metadata: Metadata | None = None,
         max_bytes: int = 1000 * MB,
     ) -> Session:
         """Add a session from a file to this store, and return the session.
@@ -337,13 +386,19 @@ class Sessions:
         q-code. The session keeps its id and project, unless you give `id` or `cwd`. Raises
         `SessionExists` if the id is taken, and `LimitExceeded` if the file is larger than
         `max_bytes`. Lines that could not be read are listed in the session's `damage`.
+
+        `metadata` replaces all of the file's own. Always give it for an uploaded file, which could
+        otherwise name any user as its owner.
         """
         from qi_core._session_manager.importers import read_file
 
+        given = within(self._scope, metadata)
         file = Path(os.path.expanduser(path))
         bundle, damage = await asyncio.to_thread(read_file, file, max_bytes)
         header = entry_format.standalone_header(bundle.header, cwd=_project_path(cwd))
-        bundle = attrs.evolve(bundle, header=header)
+        if metadata is None and not self._scope:
+            given = check_metadata(read_metadata(header))
+        bundle = attrs.evolve(bundle, header=with_metadata(header, given))
         if id is not None:
             bundle = bundle.with_id(check_id(id))
         session = await self._add(bundle)
@@ -355,7 +410,7 @@ class Sessions:
 
         Raises `SessionBusy` if the session or one of its subagents is running.
         """
-        id = id_in_store(session, self._store)
+        id = await self._id_to_change(session)
         async with hold_lease(self._store, id):
             await ownership.check_owned_are_idle(self._store, id)
             await self._update_header(
@@ -364,7 +419,7 @@ class Sessions:
 
     async def restore(self, session: Session | str) -> None:
         """Take a session out of the trash. This does nothing if the session is not there."""
-        id = id_in_store(session, self._store)
+        id = await self._id_to_change(session)
         stored = await read_header(self._store, id)
         if Header(stored.header).is_trashed:
             # Without the lease, a purge that has just checked the header could still delete it.
@@ -376,18 +431,31 @@ class Sessions:
 
         Raises `SessionBusy` if the session or one of its subagents is running.
         """
-        id = id_in_store(session, self._store)
+        id = await self._id_to_change(session)
         async with hold_lease(self._store, id):
             if isinstance(session, Session):
                 # This raises Conflict if the id now belongs to a different session.
                 session._log.adopt_header((await read_header(self._store, id)).header)
             await ownership.delete_with_owned(self._store, id)
 
+    async def delete_all(self, *, metadata: Metadata) -> Sequence[str]:
+        """Permanently delete every session that has this metadata, and return their ids.
+
+        This covers the trash, and each session's blobs and subagents. If some sessions are running,
+        the others are deleted, and then `SessionBusy` names those that are left.
+        """
+        if not check_metadata(metadata):
+            raise InvalidInput(
+                'An empty filter would delete every session. Give one such as {"user": "ann"}.'
+            )
+        return await deletion.delete_all(self._store, within(self._scope, metadata))
+
     async def purge(
         self,
         *,
         older_than: timedelta = timedelta(days=30),
         cwd: StrPath | None = None,
+        metadata: Metadata | None = None,
         only: Collection[str] | None = None,
         dry_run: bool = False,
         progress: Progress | None = None,
@@ -401,43 +469,39 @@ class Sessions:
         if not isinstance(older_than, timedelta) or older_than < timedelta():
             raise InvalidInput("Give older_than as a timedelta of zero or more.")
         only = [only] if isinstance(only, str) else only
-
-        def is_due(info: SessionInfo) -> bool:
-            return info.trashed_at is not None and datetime.now(UTC) - info.trashed_at >= older_than
-
-        listings = all_listings(self._store, Query(cwd=_project_path(cwd), trashed=True))
-        in_trash = [session_info(listing.header, listing.summary) async for listing in listings]
-        due = [info for info in in_trash if is_due(info) and (only is None or info.id in only)]
+        query = attrs.evolve(self._query(cwd, metadata), trashed=True)
+        due = [
+            await listing.describe(self._store, listed)
+            async for listed in listing.all_listings(self._store, query)
+            if deletion.is_due(listed.header, older_than) and (only is None or listed.id in only)
+        ]
         if dry_run:
             return due
-        purged = []
-        for done, info in enumerate(due, 1):
-            # Someone else may be restoring or deleting the session, or may just have done so.
-            with suppress(SessionBusy, SessionNotFound):
-                async with hold_lease(self._store, info.id):
-                    stored = await read_header(self._store, info.id)
-                    if is_due(session_info(stored.header, {})):
-                        await ownership.delete_with_owned(self._store, info.id)
-                        purged.append(info)
-            if progress:
-                progress(done, len(due))
-        return purged
+        return await deletion.purge(self._store, due, older_than, query.metadata or {}, progress)
 
     async def _read_log(self, session: Session | str) -> Log:
         """Return a session's log, with everything that its store has now."""
         if isinstance(session, Session):
-            return await session._log.latest()
-        return await Log.open(self._store, check_id(session))
+            return await ownership.with_owner_metadata(await session._log.latest())
+        return await ownership.open_log(self._store, check_id(session), self._scope)
+
+    async def _id_to_change(self, session: Session | str) -> str:
+        """Return the id of a session to change, or raise if it is not one of this object's."""
+        id = id_in_store(session, self._store)
+        if not isinstance(session, Session):
+            await ownership.check_has_metadata(self._store, id, self._scope)
+        return id
 
     async def _update_header(
         self, session: Session | str, changes: Json, *, only_if: Json | None = None
-    ) -> None:
-        id = id_in_store(session, self._store)
-        if isinstance(session, Session):
-            await session._log.update(changes, only_if=only_if)
-            await session._log.save()
-        else:
-            await call_store(self._store.update(id, changes, only_if=only_if))
+    ) -> Json:
+        """Change keys of a session's header, and return the header."""
+        id = await self._id_to_change(session)
+        if not isinstance(session, Session):
+            return await call_store(self._store.update(id, changes, only_if=only_if))
+        await session._log.update(changes, only_if=only_if)
+        await session._log.save()
+        return session._log.header
 
 
 def _check_store(store: SessionStore, where: str) -> SessionStore:

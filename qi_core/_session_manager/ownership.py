@@ -1,17 +1,68 @@
 """Checks and deletions that cover a session together with the sessions that it owns.
 
-A session owns the sessions of its subagents, and its inbox.
+A session owns the sessions of its subagents, and its inbox. Those share its metadata and its place
+in the trash, which only the owner's header records.
 """
 
 from contextlib import AsyncExitStack, suppress
 
 from qi_core._session.entry_format import check_id
 from qi_core._session.log import Log, call_store, hold_lease, read_header
+from qi_core._session.metadata import ReadOnlyMetadata, read_metadata
 from qi_core._session.views import Header
 from qi_core._session_manager.bundle import owned_ids
 from qi_core._session_manager.children import PROBE_SECONDS
-from qi_core._store import SessionStore
+from qi_core._store import Metadata, SessionStore, matches_metadata
+from qi_core._util.text_and_json import Json
 from qi_core.errors import InvalidInput, SessionNotFound
+from qi_core.stores._common import not_found_error
+
+
+async def open_log(store: SessionStore, id: str, metadata: Metadata) -> Log:
+    """Read a session. If it lacks this metadata, raise the same error as if it did not exist."""
+    await check_has_metadata(store, id, metadata)
+    log = await with_owner_metadata(await Log.open(store, id))
+    if not matches_metadata(metadata, log.metadata):  # it has changed hands since the check
+        raise not_found_error(id)
+    return log
+
+
+async def check_has_metadata(store: SessionStore, id: str, metadata: Metadata) -> None:
+    """Raise one and the same error for a session that lacks this metadata, and a missing one."""
+    if not metadata:
+        return
+    with suppress(SessionNotFound):  # a store's own wording would tell the two apart
+        header = (await read_header(store, id)).header
+        if matches_metadata(metadata, await _metadata_at_top(store, header)):
+            return
+    raise not_found_error(id)
+
+
+async def with_owner_metadata(log: Log) -> Log:
+    """Give a subagent's log that was opened alone the metadata of its owner, and return the log."""
+    if Header(log.header).owner:
+        log.owner_metadata = await _metadata_at_top(log.store, log.header)
+    return log
+
+
+async def latest_metadata(log: Log) -> Metadata:
+    """Return the metadata that a session has in its store now, or else that of its log."""
+    if log.stored:
+        with suppress(SessionNotFound):
+            header = (await read_header(log.store, log.id)).header
+            if Header(header).nonce == log.nonce:
+                return await _metadata_at_top(log.store, header)
+    return log.metadata
+
+
+async def _metadata_at_top(store: SessionStore, header: Json) -> ReadOnlyMetadata:
+    """Return the metadata of a session, or that of its topmost owner."""
+    seen = set()  # edited headers could make two sessions own each other
+    with suppress(InvalidInput, SessionNotFound):
+        while (owner_id := Header(header).owner) and owner_id not in seen:
+            seen.add(owner_id)
+            header = (await read_header(store, check_id(owner_id))).header
+    return ReadOnlyMetadata() if Header(header).owner else read_metadata(header)
 
 
 async def check_not_trashed(log: Log) -> None:

@@ -6,7 +6,7 @@ gives the same results.
 
 import asyncio
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -17,15 +17,8 @@ from qi_core._session.log import call_store
 from qi_core._session.tree import Tree
 from qi_core._session.views import UserMessage, searchable_text
 from qi_core._session_manager.info import SessionInfo, session_info
-from qi_core._store import (
-    Page,
-    Query,
-    SearchableStore,
-    SessionStore,
-    cursor_at,
-    read_cursor,
-    sort_key,
-)
+from qi_core._session_manager.listing import Progress, describe, find_page
+from qi_core._store import Listing, Page, Query, SessionStore
 from qi_core._util.text_and_json import Json, clear_gradually, valid_unicode
 from qi_core.errors import (
     InvalidInput,
@@ -34,9 +27,6 @@ from qi_core.errors import (
     StoreError,
     StoreUnavailable,
 )
-
-Progress = Callable[[int, int | None], None]
-"""A callback that gets the number of sessions done so far, and the total if that is known."""
 
 _MAX_SEARCH_CHARS = 1000
 _CANDIDATES_PER_PAGE = 500
@@ -70,45 +60,12 @@ class SearchMatch:
 async def search(
     store: SessionStore, text: str, query: Query, progress: Progress | None
 ) -> Page[SearchMatch]:
-    """Return a page of the sessions in which the user or the model said some text.
-
-    The page's cursor has two parts: the sort position of the next match, and the store's cursor
-    for the page of candidates that has that match. So a match is neither repeated nor missed when
-    sessions are added or deleted between two calls.
-    """
+    """Return a page of the sessions in which the user or the model said some text."""
     folded_text = _check_and_fold(text)
-    list_candidates = (
-        partial(store.list_matching, folded_text)
-        if isinstance(store, SearchableStore)
-        else store.list
+    examine = partial(_search_session, store, folded_text)
+    return await find_page(
+        store, query, examine, batch=_CANDIDATES_PER_PAGE, text=folded_text, progress=progress
     )
-    position, _, rest = (query.cursor or "").partition(",")
-    start = read_cursor(position if query.cursor else None)
-    store_cursor = rest or None
-    matches: list[SearchMatch] = []
-    skipped: list[str] = []
-    done = 0
-    while True:
-        page_query = attrs.evolve(query, limit=_CANDIDATES_PER_PAGE, cursor=store_cursor)
-        page = await call_store(list_candidates(page_query))
-        listings = [item for item in page.items if start is None or sort_key(item) <= start]
-        # If an earlier call began this page, that call has reported the page's unreadable items.
-        if len(listings) == len(page.items):
-            skipped += page.skipped
-        total = None if page.cursor else done + len(listings)
-        for listing in listings:
-            info = session_info(listing.header, listing.summary)
-            if match := await _search_session(store, info, folded_text, skipped):
-                if len(matches) == query.limit:
-                    cursor = f"{cursor_at(listing)},{store_cursor or ''}"
-                    return Page(items=matches, cursor=cursor, skipped=skipped)
-                matches.append(match)
-            done += 1
-            if progress:
-                progress(done, total)
-        if page.cursor is None:
-            return Page(items=matches, skipped=skipped)
-        store_cursor = page.cursor
 
 
 def _check_and_fold(text: str) -> str:
@@ -121,11 +78,11 @@ def _check_and_fold(text: str) -> str:
 
 
 async def _search_session(
-    store: SessionStore, info: SessionInfo, folded_text: str, skipped: list[str]
+    store: SessionStore, folded_text: str, listing: Listing, skipped: list[str]
 ) -> SearchMatch | None:
     """Read and search one session. If the session is unreadable, add the reason to `skipped`."""
     try:
-        entries = [*(await call_store(store.read(info.id))).entries]
+        entries = [*(await call_store(store.read(listing.id))).entries]
     except SessionNotFound:  # deleted since it was listed
         return None
     except StoreUnavailable:
@@ -133,13 +90,16 @@ async def _search_session(
     except StoreError as error:
         skipped.append(str(error))
         return None
+    info = session_info(listing.header, listing.summary)
 
     def search_and_free() -> SearchMatch | None:
         match = _search_entries(info, entries, folded_text)
         clear_gradually(entries)
         return match
 
-    return await asyncio.to_thread(search_and_free)
+    match = await asyncio.to_thread(search_and_free)
+    # Only a match is worth reading again, for a status that its summary lacks.
+    return match and attrs.evolve(match, session=await describe(store, listing))
 
 
 def _search_entries(

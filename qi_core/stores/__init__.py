@@ -4,11 +4,14 @@ from typing import TYPE_CHECKING
 
 from qi_core._store import (
     DurableStore,
+    ErasingStore,
+    FilteringStore,
     LeaseCheckingStore,
     Listing,
     LocalStore,
     Page,
     Query,
+    RefreshableStore,
     SearchableStore,
     SessionStore,
     Snapshot,
@@ -38,6 +41,8 @@ else:
 
 __all__ = [
     "DurableStore",
+    "ErasingStore",
+    "FilteringStore",
     "JsonlStore",
     "LeaseCheckingStore",
     "Listing",
@@ -46,6 +51,7 @@ __all__ = [
     "Page",
     "PostgresStore",
     "Query",
+    "RefreshableStore",
     "SearchableStore",
     "SessionStore",
     "Snapshot",

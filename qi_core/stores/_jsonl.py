@@ -5,6 +5,7 @@ only around each change to the file, so that an update from any process cannot l
 """
 
 import asyncio
+import copy
 import hashlib
 import os
 import shutil
@@ -59,6 +60,9 @@ class JsonlStore(Closeable, ForkAware):
     The store is safe across processes on one machine. An entry of more than `max_line_bytes` is
     refused, and a longer line that is already in a file is reported as damage.
     """
+
+    filters_by_metadata = True
+    """`list` applies `Query.metadata`, as `FilteringStore` describes."""
 
     def __init__(self, folder: str | os.PathLike[str], *, max_line_bytes: int = LINE_BYTES) -> None:
         self._folder = SessionFolder(files.local_path(folder).absolute(), max_line_bytes)
@@ -210,8 +214,8 @@ class JsonlStore(Closeable, ForkAware):
     async def list(self, query: Query) -> Page[Listing]:
         """Return one page of the sessions that match the query, most recently appended to first.
 
-        A file that cannot be read is reported in `skipped`. Listing may refresh the cache in
-        `.index`.
+        A file that cannot be read is reported in `skipped`, unless the query has `metadata`, since
+        nobody can tell whose that file is. Listing may refresh the cache in `.index`.
         """
         start = read_cursor(query.cursor)
 
@@ -229,14 +233,30 @@ class JsonlStore(Closeable, ForkAware):
                 except (OSError, StoreError) as error:
                     skipped.append(skip_message(path, error))
                     continue
-                if matches_query(query, header):
-                    updated = from_microseconds(microseconds)
-                    listings.append(Listing(header=header, summary=summary, updated=updated))
+                updated = from_microseconds(microseconds)
+                listing = Listing(header=header, summary=summary, updated=updated)
+                if matches_query(query, listing):
+                    listings.append(listing)
                     if len(listings) > query.limit:
                         break
-            return cut_page(listings, query.limit, skipped)
+            return cut_page(listings, query.limit, [] if query.metadata else skipped)
 
         return await self._in_thread(page)
+
+    async def replace_summary(self, listing: Listing, summary: Mapping[str, Any]) -> bool:
+        """Replace a session's summary if it is still as listed, and return whether it was."""
+
+        def replace() -> bool:
+            if not self.file_of(listing.id):
+                return False
+            state = copy.copy(self._current_state(listing.id))  # an append would change it
+            indexed = self._folder.read_index(listing.id, state.stamp)
+            updated = from_microseconds(state.stamp.mtime_ns // 1000)
+            if not indexed or (updated, indexed[1]) != (listing.updated, listing.summary):
+                return False
+            return self._folder.write_index(listing.id, state, summary)
+
+        return await self._in_thread(replace)
 
     async def delete(self, id: str) -> None:
         """Remove a session and its blobs. Raises `SessionNotFound` if there is none."""
@@ -255,6 +275,19 @@ class JsonlStore(Closeable, ForkAware):
                 raise not_found_error(id)
 
         await self._in_thread(delete)
+
+    async def erase_deleted(self) -> None:
+        """Remove the copies of deleted sessions that a crash left in the middle of a rewrite."""
+
+        def erase() -> None:
+            for id, path in self._folder.temporary_files():
+                # The lock waits for a session that is being created in this very file.
+                with self._write_lock(id) as lock:
+                    if not self.file_of(id):
+                        path.unlink(missing_ok=True)
+                        lock.remove()
+
+        await self._in_thread(erase)
 
     @asynccontextmanager
     async def lease(self, id: str) -> AsyncIterator[None]:

@@ -128,10 +128,23 @@ class SessionFolder:
                 if id.startswith(prefix):
                     yield id, path
 
-    def write_index(self, id: str, state: FileState, summary: Mapping[str, Any]) -> None:
+    def temporary_files(self) -> Iterator[tuple[str, Path]]:
+        """Yield the id and path of each session file that `files.replace` has not put in place."""
+        for subfolder in ("", OWNED, TRASH):
+            for path in (self.path / subfolder).glob(".qi-*.tmp"):
+                with suppress(FileNotFoundError, StoreError):  # it is gone, or has no header yet
+                    state, _ = _jsonl_file.scan(path, self._line_limit, header_only=True)
+                    yield loads(state.header)["id"], path
+
+    def write_index(self, id: str, state: FileState, summary: Mapping[str, Any]) -> bool:
+        """Index a session's header and summary, and return whether that worked."""
         record = dumps([[*state.stamp], loads(state.header), summary])
         with suppress(OSError):  # the index is only a cache, and the folder may be read-only
             files.overwrite(f"{self._index}/{id}.json", record)
+            if os.path.exists(state.path):
+                return True
+            self.remove_index(id)  # a list holds no lock, so the session may just have been deleted
+        return False
 
     def read_index(self, id: str, stamp: Stamp) -> tuple[Json, Json] | None:
         """Return a session's indexed header and summary, or None if they are missing or stale."""

@@ -44,6 +44,9 @@ class _Record:
 class MemoryStore(Closeable, ForkAware):
     """A `SessionStore` in memory. It writes nothing to disk."""
 
+    filters_by_metadata = True
+    """`list` applies `Query.metadata`, as `FilteringStore` describes."""
+
     def __init__(self) -> None:
         self._records: dict[str, _Record] = {}
         self._blobs: dict[str, dict[str, bytes]] = {}
@@ -122,6 +125,18 @@ class MemoryStore(Closeable, ForkAware):
             return query.page(record.listing() for record in records)
 
         return await in_thread_if(len(records) > _FEW_SESSIONS, build_page)
+
+    async def replace_summary(self, listing: Listing, summary: Mapping[str, Any]) -> bool:
+        """Replace a session's summary if it is still as listed, and return whether it was."""
+        with self._lock:
+            record = self._records.get(listing.id)
+            if not record or (record.updated, loads(record.summary)) != (
+                listing.updated,
+                listing.summary,
+            ):
+                return False
+            record.summary = dumps(summary)
+            return True
 
     async def delete(self, id: str) -> None:
         """Remove a session and its blobs. Raises `SessionNotFound` if there is none."""

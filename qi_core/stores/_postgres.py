@@ -4,6 +4,7 @@ Each change is one statement. A lease is a row with an expiry time, which the ho
 """
 
 import asyncio
+import hashlib
 import os
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -11,8 +12,8 @@ from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qi_core._session.entry_format import check_id
-from qi_core._session.views import is_large_batch
-from qi_core._store import Listing, Page, Query, Snapshot, merge_header
+from qi_core._session.views import Header, is_large_batch
+from qi_core._store import Listing, Page, Query, Snapshot, merge_header, metadata_of
 from qi_core._util.aio import uninterrupted
 from qi_core._util.text_and_json import dumps, loads
 from qi_core.errors import ConfigError, Conflict, StoreError
@@ -27,108 +28,30 @@ from qi_core.stores._common import (
     not_found_error,
 )
 from qi_core.stores._forks import ForkAware, watch_forks
+from qi_core.stores._postgres_sql import (
+    APPEND,
+    CREATE,
+    DELETE,
+    DELETE_JOBS,
+    FLUSH,
+    MATCHES_SEARCH,
+    MIGRATIONS,
+    RENEW_LEASE,
+    REPLACE_SUMMARY,
+    SWAP_HEADER,
+    TAKE_LEASE,
+    THIS_SESSION,
+)
 
 if TYPE_CHECKING:
     from psycopg_pool import AsyncConnectionPool
 
     from qi_core.stores._postgres_pool import Database
 
-MIGRATIONS = (
-    """
-    CREATE TABLE qi_schema (version integer NOT NULL);
-    INSERT INTO qi_schema VALUES (0);
-    CREATE TABLE qi_sessions (
-        key bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-        namespace text COLLATE "C" NOT NULL,
-        id text COLLATE "C" NOT NULL,
-        header text NOT NULL,
-        summary text NOT NULL,
-        revision integer NOT NULL,
-        updated bigint NOT NULL,
-        project text COLLATE "C" NOT NULL,
-        owner text COLLATE "C" NOT NULL,
-        trashed boolean NOT NULL,
-        UNIQUE (namespace, id)
-    );
-    CREATE INDEX qi_sessions_by_time ON qi_sessions (namespace, owner, updated, id);
-    CREATE INDEX qi_sessions_by_project ON qi_sessions (namespace, owner, project, updated, id);
-    CREATE TABLE qi_entries (
-        session bigint REFERENCES qi_sessions ON DELETE CASCADE,
-        number integer,
-        entry text NOT NULL,
-        trigrams smallint[],
-        PRIMARY KEY (session, number)
-    );
-    CREATE INDEX qi_search ON qi_entries USING gin (trigrams) WHERE trigrams IS NOT NULL;
-    CREATE TABLE qi_blobs (
-        namespace text COLLATE "C",
-        id text COLLATE "C",
-        digest text COLLATE "C",
-        data bytea NOT NULL,
-        PRIMARY KEY (namespace, id, digest)
-    );
-    CREATE TABLE qi_leases (
-        namespace text COLLATE "C",
-        id text COLLATE "C",
-        token text NOT NULL,
-        expires timestamptz NOT NULL,
-        PRIMARY KEY (namespace, id)
-    );
-    """,
-)
-"""Each script upgrades the schema by one version. Add new scripts, and never change old ones."""
-
 _READ_ROWS = 1000
 _READ_BYTES = 2_000_000
 _INDEXED_BYTES = 100_000
 """Longer text is not indexed, but marked with the trigram -1, which every search accepts."""
-
-# Times come from the server, since the clocks of its clients may disagree.
-_NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
-_EXPIRY = "clock_timestamp() + make_interval(secs => :seconds)"
-_THIS_SESSION = "namespace = :namespace AND id = :id"
-# Each column is sent as one text with a line per row, since psycopg would quote every item of an
-# array on the event loop. The result says whether the commit skips waiting for the disk.
-_ADD_ENTRIES = """added AS (
-    INSERT INTO qi_entries
-    SELECT key, :expect + place - 1, entry, trigrams::smallint[]
-    FROM session, unnest(
-        string_to_array(convert_from(:entries, 'UTF8'), chr(10)),
-        string_to_array(convert_from(:trigrams, 'UTF8'), chr(10), '')
-    ) WITH ORDINALITY AS given (entry, trigrams, place)
-) SELECT current_setting('synchronous_commit') = 'off' FROM session"""
-
-_CREATE = f"""WITH session AS (
-    INSERT INTO qi_sessions VALUES (
-        DEFAULT, :namespace, :id, :header, :summary, :revision, {_NOW}, :project, :owner, :trashed
-    ) ON CONFLICT DO NOTHING RETURNING key
-), {_ADD_ENTRIES}"""
-
-_APPEND = f"""WITH session AS (
-    UPDATE qi_sessions SET revision = :revision, summary = :summary, updated = {_NOW}
-    WHERE {_THIS_SESSION} AND revision = :expect
-        AND (:token = '' OR EXISTS (SELECT FROM qi_leases WHERE {_THIS_SESSION} AND token = :token))
-    RETURNING key
-), {_ADD_ENTRIES}"""
-
-# A commit that waits for the disk flushes every earlier commit too. But it waits only if its
-# transaction has written something, hence the update that changes nothing.
-_FLUSH = f"""UPDATE qi_sessions SET revision = revision WHERE {_THIS_SESSION}
-    RETURNING set_config('synchronous_commit', 'on', TRUE)"""
-
-_TAKE_LEASE = f"""WITH taken AS (
-    INSERT INTO qi_leases AS held VALUES (:namespace, :id, :token, {_EXPIRY})
-    ON CONFLICT (namespace, id) DO UPDATE SET token = excluded.token, expires = excluded.expires
-    WHERE held.expires < clock_timestamp()
-    RETURNING TRUE
-) SELECT EXISTS (TABLE taken), version FROM qi_schema"""
-
-_RENEW_LEASE = f"""UPDATE qi_leases SET expires = {_EXPIRY}
-    WHERE {_THIS_SESSION} AND token = :token RETURNING TRUE"""
-
-_MATCHES_SEARCH = """key IN (
-    SELECT session FROM qi_entries
-    WHERE trigrams IS NOT NULL AND (trigrams @> :search::smallint[] OR trigrams @> '{-1}'))"""
 
 
 class _Timestamp(NamedTuple):
@@ -162,6 +85,9 @@ class PostgresStore(Closeable, ForkAware):
         pool_size: The maximum number of connections in the store's own pool, per event loop.
         timeout: The seconds that one call may take, including the wait for a connection.
     """
+
+    filters_by_metadata = True
+    """`list` applies `Query.metadata`, as `FilteringStore` describes."""
 
     def __init__(
         self,
@@ -213,8 +139,8 @@ class PostgresStore(Closeable, ForkAware):
     ) -> None:
         """Store a new session atomically. Raises `SessionExists` if the id is taken."""
         id = header["id"]
-        columns = _sql.header_columns(header)
-        if not await self._add_entries(_CREATE, id, entries, 0, summary, **columns):
+        columns = self._header_values(header)
+        if not await self._add_entries(CREATE, id, entries, 0, summary, **columns):
             raise exists_error(id)
 
     async def append(
@@ -230,7 +156,7 @@ class PostgresStore(Closeable, ForkAware):
         Also raises `Conflict` if this store's lease on the session has expired and been taken over.
         """
         token = self._tokens.get(id, "")
-        if not await self._add_entries(_APPEND, id, entries, expect, summary, token=token):
+        if not await self._add_entries(APPEND, id, entries, expect, summary, token=token):
             _, _, revision = await self._session_row(id)
             if revision != expect or not token:
                 raise conflict_error(id, revision, expect)
@@ -265,14 +191,7 @@ class PostgresStore(Closeable, ForkAware):
         while True:
             _, old_header, _ = await self._session_row(id)
             header = merge_header(loads(old_header.encode()), changes, only_if=only_if)
-            if await self._run(
-                f"""UPDATE qi_sessions
-                SET header = :header, project = :project, owner = :owner, trashed = :trashed
-                WHERE {_THIS_SESSION} AND header = :old RETURNING key""",
-                id,
-                old=old_header,
-                **_sql.header_columns(header),
-            ):
+            if await self._run(SWAP_HEADER, id, old=old_header, **self._header_values(header)):
                 return header
 
     async def list(self, query: Query) -> Page[Listing]:
@@ -284,16 +203,22 @@ class PostgresStore(Closeable, ForkAware):
         search = _trigrams(_sql.search_bytes(text)[:_INDEXED_BYTES])
         if not search:
             return await self._list_page(query)
-        return await self._list_page(query, _MATCHES_SEARCH, search=search)
+        return await self._list_page(query, MATCHES_SEARCH, search=search)
+
+    async def replace_summary(self, listing: Listing, summary: Mapping[str, Any]) -> bool:
+        """Replace a session's summary if it is still as listed, and return whether it was."""
+        values = {**_sql.listed_values(listing), "summary": _sql.summary_text(summary)}
+        return bool(await self._run(REPLACE_SUMMARY, **values))
 
     async def delete(self, id: str) -> None:
-        """Remove a session and its blobs. Raises `SessionNotFound` if there is none."""
-        if not await self._run(
-            f"""WITH blobs AS (DELETE FROM qi_blobs WHERE {_THIS_SESSION})
-            DELETE FROM qi_sessions WHERE {_THIS_SESSION} RETURNING key""",
-            id,
-        ):
+        """Remove a session, its blobs and its queued jobs. Raises `SessionNotFound` if none."""
+        rows = await self._run(DELETE, id)
+        if not rows:
             raise not_found_error(id)
+        [(header, has_queue)] = rows
+        if has_queue:  # a worker would drop the jobs too, but their queue may have no worker
+            nonce = Header(_sql.parse_object(header)).nonce
+            await self._run(DELETE_JOBS, id, lock=job_lock(self._namespace, id, nonce))
 
     @asynccontextmanager
     async def lease(self, id: str) -> AsyncIterator[None]:
@@ -311,7 +236,7 @@ class PostgresStore(Closeable, ForkAware):
             nonlocal renewal_task
             seconds = self._lease_seconds
             self._renewed_at[id] = _Timestamp.now()
-            [(taken, version)] = await self._run(_TAKE_LEASE, id, token=token, seconds=seconds)
+            [(taken, version)] = await self._run(TAKE_LEASE, id, token=token, seconds=seconds)
             if not taken:
                 raise busy_error(
                     id, f" If that run has died, the session is free within {seconds:g} s."
@@ -349,7 +274,7 @@ class PostgresStore(Closeable, ForkAware):
         if id in self._unflushed:
             self._unflushed.discard(id)
             try:
-                await self._run(_FLUSH, id)
+                await self._run(FLUSH, id)
             except BaseException:
                 self._unflushed.add(id)
                 raise
@@ -373,7 +298,7 @@ class PostgresStore(Closeable, ForkAware):
         # Read in parts, so that other tasks get the event loop. There are at most eight, since the
         # server decompresses the blob from its start for each part.
         statement = f"""SELECT substr(data, :start, greatest({_READ_BYTES}, length(data) / 8 + 1)),
-            length(data) FROM qi_blobs WHERE {_THIS_SESSION} AND digest = :digest"""
+            length(data) FROM qi_blobs WHERE {THIS_SESSION} AND digest = :digest"""
         parts: list[bytes] = []
         offset = 0
         while rows := await self._run(statement, id, reading=True, digest=digest, start=offset + 1):
@@ -391,14 +316,18 @@ class PostgresStore(Closeable, ForkAware):
         values.update(namespace=self._namespace, id=check_id(id))
         return await self._db.run(statement, values, size=size, reading=reading)
 
+    def _header_values(self, header: Mapping[str, Any]) -> dict[str, Any]:
+        pairs = _sql.metadata_pairs(self._namespace, metadata_of(header))
+        return {**_sql.header_columns(header), "pairs": pairs}
+
     async def _list_page(self, query: Query, *conditions: str, **parameters: str) -> Page[Listing]:
-        statement, values = _sql.list_statement(query, *conditions)
-        values.update(parameters, namespace=self._namespace)
+        statement, values = _sql.list_statement(self._namespace, query, *conditions)
+        values.update(parameters)
         return _sql.page_from_rows(await self._db.run(statement, values, reading=True), query)
 
     async def _session_row(self, id: str) -> tuple[int, str, int]:
         """Return the session's row key, header and revision, or raise `SessionNotFound`."""
-        statement = f"SELECT key, header, revision FROM qi_sessions WHERE {_THIS_SESSION}"
+        statement = f"SELECT key, header, revision FROM qi_sessions WHERE {THIS_SESSION}"
         rows = await self._run(statement, id, reading=True)
         if not rows:
             raise not_found_error(id)
@@ -413,7 +342,7 @@ class PostgresStore(Closeable, ForkAware):
         summary: Mapping[str, Any],
         **values: Any,
     ) -> bool:
-        """Run `_CREATE` or `_APPEND` with these entries, and return whether they were stored."""
+        """Run `CREATE` or `APPEND` with these entries, and return whether they were stored."""
 
         def columns() -> dict[str, Any]:
             texts = b"\n".join(map(dumps, entries))
@@ -423,7 +352,7 @@ class PostgresStore(Closeable, ForkAware):
 
         values.update(await in_thread_if(is_large_batch(entries), columns))
         values.update(
-            expect=expect, revision=expect + len(entries), summary=_sql.json_text(summary)
+            expect=expect, revision=expect + len(entries), summary=_sql.summary_text(summary)
         )
         rows = await self._run(statement, id, **values)
         is_unflushed = rows == [(True,)]
@@ -440,7 +369,7 @@ class PostgresStore(Closeable, ForkAware):
     async def _renew(self, id: str) -> None:
         seconds = self._lease_seconds
         started = _Timestamp.now()
-        if not await self._run(_RENEW_LEASE, id, token=self._tokens[id], seconds=seconds):
+        if not await self._run(RENEW_LEASE, id, token=self._tokens[id], seconds=seconds):
             raise self._takeover_error(id)
         self._renewed_at[id] = started
 
@@ -453,7 +382,7 @@ class PostgresStore(Closeable, ForkAware):
     async def _release(self, id: str, token: str, renewal_task: asyncio.Task[None]) -> None:
         renewal_task.cancel()
         await asyncio.wait([renewal_task])
-        statement = f"DELETE FROM qi_leases WHERE {_THIS_SESSION} AND token = :token"
+        statement = f"DELETE FROM qi_leases WHERE {THIS_SESSION} AND token = :token"
         try:
             await self.make_durable(id)
         finally:
@@ -479,6 +408,16 @@ def backend_of(store: PostgresStore) -> PostgresBackend:
     database as the sessions.
     """
     return PostgresBackend(store._db, store._namespace, store._lease_seconds)
+
+
+def queue_prefix(namespace: str) -> str:
+    """Return the start of the names of a namespace's queues and locks in the workers' queue."""
+    return f"qi_core {hashlib.sha256(namespace.encode()).hexdigest()[:16]}"
+
+
+def job_lock(namespace: str, id: str, nonce: str) -> str:
+    """Return the lock that all of a session's jobs have in the workers' queue."""
+    return f"{queue_prefix(namespace)} {id} {nonce}"
 
 
 def _trigrams(text: bytes) -> str | None:

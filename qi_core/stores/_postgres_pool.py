@@ -165,6 +165,8 @@ class Database:
         async with _migration_transaction(connection):
             for script in await self._pending_migrations(connection):
                 await _run(connection, script)
+            for pair in _sql.missing_pairs(await _run(connection, _sql.UNINDEXED_HEADERS)):
+                await _run(connection, _sql.ADD_PAIR, pair)
             await _run(connection, f"UPDATE qi_schema SET version = {len(self._migrations)}")
 
     @asynccontextmanager

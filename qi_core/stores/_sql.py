@@ -8,12 +8,33 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from qi_core._store import Listing, Page, Query, cut_page, from_microseconds, read_cursor
+from qi_core._store import (
+    METADATA_KEY,
+    Listing,
+    Metadata,
+    Page,
+    Query,
+    cut_page,
+    from_microseconds,
+    metadata_of,
+    read_cursor,
+    sort_key,
+)
 from qi_core._util.text_and_json import Json, as_object, dumps, loads, valid_unicode
 from qi_core.errors import ConfigError, StoreTooNew
 
 _NAMESPACE_CHARS = 200
 _ID_PREFIX = re.compile(r"[A-Za-z0-9._-]*")
+
+UNINDEXED_HEADERS = f"""SELECT key, namespace, header FROM qi_sessions
+    WHERE header LIKE '%"{METADATA_KEY}"%'
+        AND NOT EXISTS (SELECT 1 FROM qi_metadata WHERE session = qi_sessions.key)"""
+"""Finds the sessions to index after a migration. A release that has no `qi_metadata` still keeps
+the metadata of a session that it imports or copies."""
+
+ADD_PAIR = "INSERT INTO qi_metadata (session, pair) VALUES (:session, :pair)"
+
+IS_AS_LISTED = "namespace = :namespace AND id = :id AND updated = :updated AND summary = :listed"
 
 
 def check_namespace(namespace: str) -> str:
@@ -57,6 +78,31 @@ def header_columns(header: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def summary_text(summary: Mapping[str, Any]) -> str:
+    """Return a summary's JSON with `status` first, where PostgreSQL's `status` column finds it."""
+    return json_text({"status": None, **summary} if "status" in summary else summary)
+
+
+def listed_values(listing: Listing) -> dict[str, Any]:
+    """Return the values of the parameters in `IS_AS_LISTED`, apart from the namespace."""
+    updated, id = sort_key(listing)
+    return {"id": id, "updated": updated, "listed": summary_text(listing.summary)}
+
+
+def metadata_pairs(namespace: str, metadata: Metadata) -> list[str]:
+    """Return the `pair` column of `qi_metadata` for each key and value."""
+    return [_filter_hash([namespace, key, value]) for key, value in metadata.items()]
+
+
+def missing_pairs(rows: Iterable[Sequence[Any]]) -> list[dict[str, Any]]:
+    """Return the parameters of each `ADD_PAIR` that the rows of `UNINDEXED_HEADERS` need."""
+    return [
+        {"session": key, "pair": pair}
+        for key, namespace, header in rows
+        for pair in metadata_pairs(namespace, metadata_of(parse_object(header)))
+    ]
+
+
 def _filter_hash(value: object) -> str:
     """Hash a value for a filter column, since an index limits both characters and length."""
     return "" if value is None else hashlib.sha256(dumps(value)).hexdigest()[:32]
@@ -73,9 +119,12 @@ def search_bytes(content: object) -> bytes:
     return valid_unicode(content).casefold().replace("\0", " ").encode()
 
 
-def list_statement(query: Query, *conditions: str) -> tuple[str, dict[str, Any]]:
+def list_statement(
+    namespace: str, query: Query, *conditions: str, index_hint: str = ""
+) -> tuple[str, dict[str, Any]]:
     """Return the SELECT statement for a page, and the values of its `:name` parameters."""
     values: dict[str, Any] = {
+        "namespace": namespace,
         "owner": _filter_hash(query.owner),
         "limit": min(query.limit + 1, 2**62),
     }
@@ -85,6 +134,12 @@ def list_statement(query: Query, *conditions: str) -> tuple[str, dict[str, Any]]
         values["project"] = _filter_hash(query.cwd)
     if query.trashed is not None:
         where.append("trashed" if query.trashed else "NOT trashed")
+    for number, pair in enumerate(metadata_pairs(namespace, query.metadata or {})):
+        where.append(f"key IN (SELECT session FROM qi_metadata WHERE pair = :pair{number})")
+        values[f"pair{number}"] = pair
+    if query.status is not None:
+        where.append("status IN (:status, '')")
+        values["status"] = query.status
     if not _ID_PREFIX.fullmatch(query.prefix):
         where.append("FALSE")
     elif query.prefix:
@@ -95,7 +150,8 @@ def list_statement(query: Query, *conditions: str) -> tuple[str, dict[str, Any]]
         where.append("(updated, id) < (:updated, :id)")
         values.update(updated=start[0], id=start[1])
     statement = f"""
-        SELECT id, header, summary, updated FROM qi_sessions WHERE {" AND ".join(where)}
+        SELECT id, header, summary, updated FROM qi_sessions {index_hint}
+        WHERE {" AND ".join(where)}
         ORDER BY updated DESC, id DESC LIMIT :limit"""
     return statement, values
 
@@ -105,11 +161,11 @@ def page_from_rows(rows: Iterable[Sequence[Any]], query: Query) -> Page[Listing]
     listings = []
     damaged_ids = set()
     for id, header_text, summary_text, updated in rows:
-        header = _parse_object(header_text)
+        header = parse_object(header_text)
         if header.get("id") != id:
             damaged_ids.add(id)
             header = {"id": id}  # the row must keep its position until the cursor is computed
-        summary = _parse_object(summary_text)
+        summary = parse_object(summary_text)
         listings.append(Listing(header=header, summary=summary, updated=from_microseconds(updated)))
     page = cut_page(listings, query.limit)
     return Page(
@@ -124,7 +180,8 @@ def page_from_rows(rows: Iterable[Sequence[Any]], query: Query) -> Page[Listing]
     )
 
 
-def _parse_object(column: str) -> Json:
+def parse_object(column: str) -> Json:
+    """Return the JSON object in a column, or an empty object if the column is damaged."""
     try:
         return as_object(loads(column.encode()))
     except ValueError:

@@ -8,13 +8,14 @@ import os
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qi_core._session.entry_format import check_id
-from qi_core._store import Listing, Page, Query, Snapshot, merge_header
+from qi_core._store import Listing, Page, Query, Snapshot, merge_header, metadata_of
 from qi_core._util import files
-from qi_core._util.text_and_json import Json, loads
+from qi_core._util.text_and_json import Json, as_text, loads
 from qi_core.errors import ConfigError
 from qi_core.stores import _sql
 from qi_core.stores._common import (
@@ -66,12 +67,25 @@ MIGRATIONS = (
         PRIMARY KEY (namespace, id, digest)
     );
     """,
+    """
+    ALTER TABLE qi_sessions ADD COLUMN status TEXT NOT NULL DEFAULT '';
+    CREATE INDEX qi_sessions_by_status ON qi_sessions (namespace, owner, status, updated, id);
+    CREATE TABLE qi_metadata (
+        session INTEGER NOT NULL REFERENCES qi_sessions,
+        pair TEXT NOT NULL,
+        PRIMARY KEY (session, pair)
+    ) WITHOUT ROWID;
+    CREATE INDEX qi_metadata_by_pair ON qi_metadata (pair, session);
+    """,
 )
 """Each script upgrades the schema by one version. Add new scripts, and never change old ones."""
 
 _MATCHES_SEARCH = """key IN (
     SELECT session FROM qi_entries
     WHERE key IN (SELECT rowid FROM qi_search WHERE qi_search MATCH :search))"""
+
+_MERGE_PAGES = 500
+"""How many pages of the search index one transaction rewrites, while other writers wait."""
 
 
 class SqliteStore(Closeable, ForkAware):
@@ -81,6 +95,9 @@ class SqliteStore(Closeable, ForkAware):
     database. Either way it puts the database in WAL mode. Stores with different namespaces share
     nothing but the file.
     """
+
+    filters_by_metadata = True
+    """`list` applies `Query.metadata`, as `FilteringStore` describes."""
 
     def __init__(self, path: str | os.PathLike[str], *, namespace: str = "default") -> None:
         from qi_core.stores._sqlite_file import Database
@@ -121,12 +138,13 @@ class SqliteStore(Closeable, ForkAware):
         def create(db: "Connection") -> None:
             inserted = db.execute(
                 """INSERT INTO qi_sessions VALUES
-                (NULL, :namespace, :id, :header, '{}', 0, 0, :project, :owner, :trashed)
+                (NULL, :namespace, :id, :header, '{}', 0, 0, :project, :owner, :trashed, '')
                 ON CONFLICT (namespace, id) DO NOTHING""",
                 {"namespace": self._namespace, "id": id, **_sql.header_columns(header)},
             )
-            if not inserted.rowcount:
+            if not (inserted.rowcount and inserted.lastrowid):
                 raise exists_error(id)
+            self._index_metadata(db, inserted.lastrowid, header)
             self._add_entries(db, id, entries, 0, summary)
 
         await self._db.write(create, sync=id not in self._leased)
@@ -174,6 +192,7 @@ class SqliteStore(Closeable, ForkAware):
                 WHERE key = :key""",
                 {"key": key, **_sql.header_columns(header)},
             )
+            self._index_metadata(db, key, header)
             return header
 
         return await self._db.write(update, sync=True)
@@ -191,6 +210,19 @@ class SqliteStore(Closeable, ForkAware):
         quoted_trigrams = " ".join(f'"{trigram}"' for trigram in trigrams)
         return await self._list_page(query, _MATCHES_SEARCH, search=quoted_trigrams)
 
+    async def replace_summary(self, listing: Listing, summary: Mapping[str, Any]) -> bool:
+        """Replace a session's summary if it is still as listed, and return whether it was."""
+        statement = f"""UPDATE qi_sessions SET summary = :summary, status = :status
+            WHERE {_sql.IS_AS_LISTED}"""
+        values = {
+            "namespace": self._namespace,
+            **_sql.listed_values(listing),
+            **_summary_columns(summary),
+        }
+        return await self._db.write(
+            lambda db: db.execute(statement, values).rowcount > 0, sync=False
+        )
+
     async def delete(self, id: str) -> None:
         """Remove a session and its blobs. Raises `SessionNotFound` if there is none."""
 
@@ -201,10 +233,28 @@ class SqliteStore(Closeable, ForkAware):
             db.execute("DELETE FROM qi_blobs WHERE namespace = ? AND id = ?", identity)
             db.execute(f"DELETE FROM qi_search WHERE rowid IN ({entries})", identity)
             db.execute(f"DELETE FROM qi_entries WHERE session = ({session})", identity)
+            db.execute(f"DELETE FROM qi_metadata WHERE session = ({session})", identity)
             return db.execute(f"DELETE FROM qi_sessions WHERE key = ({session})", identity).rowcount
 
         if not await self._db.write(delete, sync=True):
             raise not_found_error(id)
+
+    async def erase_deleted(self) -> None:
+        """Rewrite the search index and empty the write-ahead log, which both keep deleted text."""
+
+        def merge(db: "Connection", pages: int) -> bool:
+            """Do a part of the rewrite, and return whether there was anything to do."""
+            changes = db.total_changes
+            db.execute("INSERT INTO qi_search (qi_search, rank) VALUES ('merge', ?)", (pages,))
+            return db.total_changes - changes > 1
+
+        if not self._db.path.exists():
+            return
+        # A negative count begins to merge all of the index's segments, and a positive one goes on.
+        pages = -_MERGE_PAGES
+        while await self._db.write(partial(merge, pages=pages), sync=False):
+            pages = _MERGE_PAGES
+        await self._db.empty_log()
 
     @asynccontextmanager
     async def lease(self, id: str) -> AsyncIterator[None]:
@@ -269,8 +319,10 @@ class SqliteStore(Closeable, ForkAware):
         return await self._db.read(get)
 
     async def _list_page(self, query: Query, *conditions: str, **parameters: str) -> Page[Listing]:
-        statement, values = _sql.list_statement(query, *conditions)
-        values.update(parameters, namespace=self._namespace)
+        statement, values = _sql.list_statement(
+            self._namespace, query, *conditions, index_hint=_index_hint(query)
+        )
+        values.update(parameters)
         return await self._db.read(
             lambda db: _sql.page_from_rows(db.execute(statement, values), query)
         )
@@ -284,6 +336,11 @@ class SqliteStore(Closeable, ForkAware):
         if row is None:
             raise not_found_error(id)
         return row
+
+    def _index_metadata(self, db: "Connection", key: int, header: Mapping[str, Any]) -> None:
+        db.execute("DELETE FROM qi_metadata WHERE session = ?", (key,))
+        for pair in _sql.metadata_pairs(self._namespace, metadata_of(header)):
+            db.execute(_sql.ADD_PAIR, {"session": key, "pair": pair})
 
     def _add_entries(
         self,
@@ -303,9 +360,27 @@ class SqliteStore(Closeable, ForkAware):
                 statement = "INSERT INTO qi_search (rowid, folded) VALUES (?, ?)"
                 db.execute(statement, (inserted.lastrowid, text))
         db.execute(
-            "UPDATE qi_sessions SET revision = ?, summary = ?, updated = ? WHERE key = ?",
-            (revision + len(entries), _sql.json_text(summary), time.time_ns() // 1000, key),
+            """UPDATE qi_sessions
+            SET revision = :revision, summary = :summary, status = :status, updated = :updated
+            WHERE key = :key""",
+            {
+                "key": key,
+                "revision": revision + len(entries),
+                "updated": time.time_ns() // 1000,
+                **_summary_columns(summary),
+            },
         )
+
+
+def _summary_columns(summary: Mapping[str, Any]) -> dict[str, str]:
+    return {"summary": _sql.summary_text(summary), "status": as_text(summary.get("status"))}
+
+
+def _index_hint(query: Query) -> str:
+    """Name the index for a filtered list. SQLite would walk all sessions to save itself a sort."""
+    if query.metadata:
+        return "NOT INDEXED"  # which leaves the lookup by the keys that qi_metadata gives
+    return "" if query.status is None else "INDEXED BY qi_sessions_by_status"
 
 
 def _search_text(content: object) -> str:

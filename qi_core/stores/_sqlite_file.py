@@ -26,6 +26,9 @@ T = TypeVar("T")
 _FORK_WAIT_SECONDS = 1
 """How long a fork waits for a transaction, which may itself be waiting for the forking thread."""
 
+_CHECKPOINT_SECONDS = 2
+"""How long emptying the write-ahead log waits for readers. Other writers wait meanwhile."""
+
 
 class _ConnectionThread(ForkAware):
     """A connection, and the one thread that uses it.
@@ -119,6 +122,17 @@ class Database:
         with self._translate_errors(), suppress(FileNotFoundError):
             await uninterrupted(asyncio.to_thread(files.sync, Path(f"{self.path}-wal")))
 
+    async def empty_log(self) -> None:
+        """Move the write-ahead log into the file and truncate it, unless a reader still uses it."""
+
+        def checkpoint() -> None:
+            with closing(self._connect()) as db:
+                db.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_SECONDS * 1000}")
+                db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+        with self._translate_errors():
+            await self._writer.run(checkpoint)
+
     def try_lock(self, name: str) -> files.Lock | None:
         """Take the named lock beside the database, or return None if it is held."""
         lock = files.Lock(self._locks / name)
@@ -187,9 +201,14 @@ class Database:
             db = cleanup.enter_context(closing(self._connect()))
             pending = self._pending_migrations(db) if _has_tables(db) else self._migrations
             _enable_wal(db)
+            db.execute("PRAGMA secure_delete = ON")  # or deleted text would stay in free pages
             if pending:
                 version = f"UPDATE qi_schema SET version = {len(self._migrations)}"
-                db.executescript(";".join(["BEGIN IMMEDIATE", *pending, version, "COMMIT"]))
+                db.executescript(";".join(["BEGIN IMMEDIATE", *pending, version]))
+                db.executemany(
+                    _sql.ADD_PAIR, _sql.missing_pairs(db.execute(_sql.UNINDEXED_HEADERS))
+                )
+                db.execute("COMMIT")
             cleanup.pop_all()
         return db
 

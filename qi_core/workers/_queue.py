@@ -6,7 +6,6 @@ once. The session's log says how far a job has come, and a job leaves the queue 
 has its ending.
 """
 
-import hashlib
 import re
 from collections.abc import Collection
 from importlib.util import find_spec
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from qi_core._session.jobs import SessionIdentity
 from qi_core.errors import ConfigError
 from qi_core.stores import PostgresStore
-from qi_core.stores._postgres import backend_of
+from qi_core.stores._postgres import backend_of, job_lock, queue_prefix
 
 if TYPE_CHECKING:
     import procrastinate.jobs
@@ -105,8 +104,7 @@ class Queue:
         self.lease_seconds = self._backend.lease_seconds
         """How long a worker may be silent before its jobs and its sessions go to another worker."""
         self._db = self._backend.database
-        namespace_digest = hashlib.sha256(self._backend.namespace.encode()).hexdigest()
-        self._prefix = f"qi_core {namespace_digest[:16]}"
+        self._prefix = queue_prefix(self._backend.namespace)
         self._aborted_lane = self._prefix
         self._main_lane = f"{self._prefix} {name}"
         self._last_try_lane = f"{self._prefix} {name} last"
@@ -115,7 +113,7 @@ class Queue:
 
     def lock_name(self, session: SessionIdentity) -> str:
         """Return the lock that makes a session's jobs run one at a time, and in order."""
-        return f"{self._prefix} {session.id} {session.nonce}"
+        return job_lock(self._backend.namespace, session.id, session.nonce)
 
     # For a client
 

@@ -72,7 +72,7 @@ async def test_migration_runs_once_however_many_stores_start(factory, add_migrat
     await asyncio.gather(*(store.aclose() for store in stores))
     expected = json.loads((FORMAT_1 / "export.json").read_text())["entries"]
     assert all([*map(dict, session.entries)] == expected for session in opened)
-    assert execute(factory, "SELECT version, later FROM qi_schema, qi_sessions") == [(2, None)]
+    assert execute(factory, "SELECT version, later FROM qi_schema, qi_sessions") == [(3, None)]
 
 
 @databases
