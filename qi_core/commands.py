@@ -165,8 +165,8 @@ class Invocation:
     session: Session | None
     """The session that the user is in."""
     sessions: "Sessions"
-    """The sessions in the store of `session`. They are the runtime's sessions if there is no
-    `session`, or if it was opened by its path."""
+    """The sessions in the store of `session` that have all of its metadata, which new ones get too.
+    They are the runtime's sessions if there is no `session`, or if it was opened by its path."""
     workspace: Workspace
     context: Any
     """Whatever the host passed as `context=`."""

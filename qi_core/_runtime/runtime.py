@@ -383,14 +383,15 @@ class Runtime:
     ) -> Outcome:
         """Run a slash command, such as `/sessions list --all`, and return what there is to show.
 
-        `session` is the user's current session. During long work, `progress` is called with the
-        amount done and the total, if that is known. Raises `InvalidInput` for an unknown command.
+        `session` is the user's current session. The command finds only the sessions that have all
+        of its metadata. During long work, `progress` is called with the amount done and the total,
+        if that is known. Raises `InvalidInput` for an unknown command.
         """
         check_options({"session": session, "workspace": workspace}, RunOptions)
         command, arguments = find_command(await self._commands(), line)
         workspace, sessions = workspace or self._state.workspace, self._sessions
         if session and not session._log.opened_by_path:  # which may be in a tenant's own store
-            sessions = Sessions(session.store, cwd=workspace.root)
+            sessions = Sessions(session.store, cwd=workspace.root, metadata=session.metadata)
         invocation = Invocation(
             arguments=arguments,
             runtime=self,

@@ -104,7 +104,8 @@ class ChatState:
         """The sessions that the user can switch to."""
         if internal.is_opened_by_path(self.session):
             return self.runtime.sessions
-        return Sessions(self.session.store, cwd=self.runtime.workspace.root)
+        session = self.session
+        return Sessions(session.store, cwd=self.runtime.workspace.root, metadata=session.metadata)
 
     async def show_session(self, session: Session) -> None:
         """Make a session the open one, and replace the transcript with its current branch."""
