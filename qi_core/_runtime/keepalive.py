@@ -82,7 +82,9 @@ async def _ping(request: RequestBuilder) -> Reply | None:
         return None
     # A lower limit would change a thinking budget, which is part of what is cached.
     limit = base.max_tokens if state.profile.reasons else 16
-    ping = attrs.evolve(base, messages=[*base.messages, _PING], max_tokens=limit)
+    ping = attrs.evolve(
+        base, messages=[*base.messages, _PING], max_tokens=limit, output_schema=None
+    )
     events = state.runtime.new_events()  # the turn's own bus has closed
     async with events.observing(ctx), asyncio.timeout(_PING_TIMEOUT):
         ping, _ = await request.finalize(ping)

@@ -1,7 +1,7 @@
 """Typed output: the answer is JSON that fits a schema.
 
-The schema reaches the model as a changing fact. As a tool it would stand before the messages,
-and each turn that asks for another type would empty the provider's cache.
+The schema reaches every model as a changing fact. It is also in each step's `Request`, for a
+provider that can enforce it. The answer is checked here either way.
 """
 
 import json
@@ -42,6 +42,7 @@ class Output:
 
     schema: Json
     _parse: Callable[[str], Any]
+    _is_type: bool = False
 
     @classmethod
     def from_options(cls, kind: object, schema: Mapping[str, Any] | None) -> "Output | None":
@@ -51,7 +52,7 @@ class Output:
         try:
             if schema is not None:
                 return cls(*_parser_for_schema(schema))
-            return None if kind is None else cls(*_parser_for_type(kind))
+            return None if kind is None else cls(*_parser_for_type(kind), is_type=True)
         except (TypeError, NameError, AttributeError, RuntimeError) as error:
             raise ConfigError(
                 f"The output has no JSON schema: {first_sentence(error)}. "
@@ -68,6 +69,18 @@ class Output:
             f"{as_text(self.schema)}\nUse any tools that you need first. Then reply with nothing "
             f"but your answer as JSON{f', like {{{keys}}}' if keys else '.'}"
         )
+
+    @property
+    def constraint(self) -> Json:
+        """The schema for a provider to enforce.
+
+        A type drops the keys that it does not know, so ruling them out changes no value. A JSON
+        schema allows such keys unless it says otherwise, and the host would get them.
+        """
+        if not self._is_type:
+            return self.schema
+        definitions = {name: _closed(inner) for name, inner in self.schema.get("$defs", {}).items()}
+        return _closed(self.schema) | ({"$defs": definitions} if definitions else {})
 
     def retry_prompt(self, problem: ValueError) -> str:
         return f"That answer cannot be used: {problem}. {self.fact}"
@@ -86,6 +99,10 @@ class Output:
         if not _is_json(text):
             raise ValueError("it is not one JSON value alone")
         return self._parse(text)
+
+
+def _closed(schema: Json) -> Json:
+    return {"additionalProperties": False, **schema} if "properties" in schema else schema
 
 
 def _is_json(text: str) -> bool:

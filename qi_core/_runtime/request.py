@@ -19,6 +19,7 @@ from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
 from qi_core._tools import Tool
 from qi_core._util.text_and_json import Json, as_text, valid_unicode
+from qi_core.models._options import output_limit_in
 
 ContextState = Literal["ok", "warn", "compact", "block"]
 """How full the context window is: `ok`, or the highest `Compaction` threshold reached."""
@@ -206,6 +207,7 @@ class RequestBuilder:
             cache_key=self._cache_key,
             failed_calls=frozenset(state.history.failed_calls),
             options=state.settings.model_options or {},
+            output_schema=state.settings.output.constraint if state.settings.output else None,
         )
 
     async def finalize(self, request: Request) -> tuple[Request, str | None]:
@@ -247,7 +249,13 @@ class RequestBuilder:
             return False
         return bool(self.state.history.last_pruning) or self.size() >= self.thresholds.warn_at
 
+    def _run_limit(self) -> int | None:
+        """Return the output limit in the run's `model_options`, which replaces the model's own."""
+        return output_limit_in(self.state.settings.model_options or {})
+
     def _reply_limit(self, thinking_budget: int | None) -> int | None:
+        if run_limit := self._run_limit():
+            return self.fit_reply_limit(run_limit, self.size())
         profile, level = self.state.profile, self.state.ctx.thinking
         wanted = self.state.ctx.limits.reply_tokens
         if not wanted and profile.fixed_limit:
@@ -268,7 +276,7 @@ class RequestBuilder:
         profile = self.state.profile
         # Some servers refuse a request whose prompt and limit together exceed the window.
         free = (profile.window - request_tokens) * 0.9 if profile.window else math.inf
-        return max(1, int(min(wanted, free, profile.max_tokens or math.inf)))
+        return max(1, int(min(wanted, free, self._run_limit() or profile.max_tokens or math.inf)))
 
     def instruction_sizes(self) -> dict[str, int]:
         return {name: estimate_tokens(text) for name, text in self._instructions.items()}

@@ -16,16 +16,20 @@ from qi_core.models._chat_format import (
     chat_usage,
     delta_chunk,
     fill_layout,
+    inline_file,
     inline_image,
     parts_of,
     text_of,
 )
+from qi_core.models._constraints import claude_schema
+from qi_core.models._options import with_all_options
 from qi_core.models._services import ANTHROPIC
 from qi_core.models._thinking import claude_thinking
-from qi_core.models._transport import StreamReader, Transport, with_options
+from qi_core.models._transport import StreamReader, Transport
 
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
 _EAGER_STREAMING = "eager_input_streaming"
+_OPTION_PLACES = {"stop": "stop_sequences", "stop_sequences": "stop_sequences"}
 
 
 class AnthropicMessages(Transport):
@@ -57,7 +61,14 @@ class AnthropicMessages(Transport):
         body["tools"] = [_tool_definition(tool["function"]) | eager for tool in request.tools]
         if catalog.reasons:
             body |= claude_thinking(request, catalog, limit)
-        return "/messages", with_options(body, self._options)
+        return "/messages", with_all_options(body, self._options, request, _OPTION_PLACES)
+
+    def _output_fields(self, schema: Mapping[str, Any], body: Json, catalog: CatalogInfo) -> Json:
+        if "format" in as_object(body.get("output_config")) or "output_format" in body:
+            return {}
+        fitted = claude_schema(schema, catalog)
+        output_format = {"type": "json_schema", "schema": fitted}
+        return {"output_config": {"format": output_format}} if fitted else {}
 
     def _make_reader(self, body: Json) -> StreamReader:
         return _Reader()
@@ -117,6 +128,10 @@ def _content_blocks(message: Message) -> list[Json]:
                 media_type, data = image
                 source = {"type": "base64", "media_type": media_type, "data": data}
             blocks.append({"type": "image", "source": source})
+        elif file := inline_file(part):
+            media_type, data = file
+            source = {"type": "base64", "media_type": media_type, "data": data}
+            blocks.append({"type": "document", "source": source})
         elif part["type"] != "text" or part["text"].strip():  # The API refuses blank text.
             blocks.append(part)
     return blocks

@@ -127,6 +127,9 @@ class CatalogInfo:
     prices: PriceTiers = ()
     reasons: bool | None = None
     vision: bool | None = None
+    pdf: bool | None = None
+    constrains: bool = False
+    """Whether the provider can hold the model's answer to a JSON schema."""
     efforts: tuple[str, ...] = ("minimal", "low", "medium", "high")
     """The values of `EFFORTS` that the model accepts."""
     thinks_by_default: bool = False
@@ -210,6 +213,10 @@ def catalog_info_from_row(row: Json, name: ModelName) -> CatalogInfo:
         prices=prices_from_row(row),
         reasons=reasons,
         vision=bool(row.get("supports_vision")),
+        pdf=bool(row.get("supports_pdf_input")),
+        constrains=bool(
+            row.get("supports_native_structured_output", row.get("supports_response_schema"))
+        ),
         efforts=tuple(efforts),
         thinks_by_default=reasons and _thinks_by_default(row, name),
         adaptive=bool(row.get("supports_adaptive_thinking")),

@@ -12,8 +12,8 @@ from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._catalog import CatalogInfo
 from qi_core.models._chat_format import CACHE_MARK, Message, parts_of
+from qi_core.models._options import with_all_options
 from qi_core.models._thinking import budget_for, effort_for
-from qi_core.models._transport import with_options
 
 Dialect = Literal["openai", "deepseek"]
 """The variant of the chat completions API that a server speaks.
@@ -22,6 +22,7 @@ DeepSeek has its own field to turn thinking on and off, and needs `reasoning_con
 earlier reply while it thinks.
 """
 
+_OPTION_PLACES = {"stop_sequences": "stop"}
 _LAYOUT_FIELDS = frozenset(LAYOUT_FIELDS)
 _MISTRAL_MODELS = ("mistral", "mixtral", "ministral", "magistral", "devstral", "codestral")
 _HOSTS_WITH_OWN_RULES = ("fireworks", "together", "groq", "cerebras", "openrouter", "bedrock")
@@ -66,7 +67,7 @@ class ChatBody:
         }
         if request.max_tokens:
             body[self.limit_field] = request.max_tokens
-        body = with_options(body, self.options)
+        body = with_all_options(body, self.options, request, _OPTION_PLACES)
         if not catalog.reasons:
             return body
         level = request.thinking
@@ -81,6 +82,12 @@ class ChatBody:
         if (self.dialect == "deepseek" and not is_disabled) or catalog.name.family == "kimi-k":
             body["messages"] = [_with_reasoning_field(message) for message in body["messages"]]
         return body
+
+
+def response_format_field(json_schema: Json | None) -> Json:
+    """Return the field of a body that asks for constrained output, if there is a schema for it."""
+    response_format = {"type": "json_schema", "json_schema": json_schema}
+    return {"response_format": response_format} if json_schema else {}
 
 
 def refuses_role_order(error: ModelError, body: Json) -> bool:

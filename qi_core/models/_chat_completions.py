@@ -15,8 +15,10 @@ from qi_core.models._chat_body import (
     Dialect,
     choose_dialect,
     refuses_role_order,
+    response_format_field,
     with_cache_marks,
 )
+from qi_core.models._constraints import openai_format, serves_openai
 from qi_core.models._http import ApiKey
 from qi_core.models._services import OPENAI
 from qi_core.models._transport import StreamReader, Transport
@@ -37,8 +39,8 @@ class ChatCompletions(Transport):
         context_window, price: The model's window in tokens, and its price. By default they are
             looked up by the model's name.
         provider: The name under which sessions record the server.
-        reasoning, vision: Whether the model takes a thinking level, and whether it takes images.
-            By default they are looked up by the model's name.
+        reasoning, vision, pdf: Whether the model takes a thinking level, images and PDFs. By
+            default they are looked up by the model's name.
         dialect: Whose rules requests follow. The default is "deepseek" if the URL or the name
             mentions DeepSeek, and "openai" otherwise.
         headers: Extra HTTP headers for every request.
@@ -65,6 +67,7 @@ class ChatCompletions(Transport):
         provider: str = "openai" + COMPATIBLE_SUFFIX,
         reasoning: bool | None = None,
         vision: bool | None = None,
+        pdf: bool | None = None,
         dialect: Dialect | None = None,
         headers: Mapping[str, str] | None = None,
         options: Mapping[str, Any] | None = None,
@@ -88,6 +91,7 @@ class ChatCompletions(Transport):
             provider=provider,
             reasoning=reasoning,
             vision=vision,
+            pdf=pdf,
             headers=headers,
             options=options,
             proxy=proxy,
@@ -118,6 +122,13 @@ class ChatCompletions(Transport):
         if self._is_claude and wants_marks:
             body["messages"] = with_cache_marks(body["messages"], in_blocks=True)
         return "/chat/completions", body
+
+    def _output_fields(self, schema: Mapping[str, Any], body: Json, catalog: CatalogInfo) -> Json:
+        if "response_format" in body:
+            return {}
+        is_openai = serves_openai(self.provider, self.host)
+        named = openai_format(schema, catalog, "tools" in body, is_openai=is_openai)
+        return response_format_field(named)
 
     def _make_reader(self, body: Json) -> StreamReader:
         return _Reader(body.get(self._body.limit_field))

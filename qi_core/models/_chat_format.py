@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from qi_core._messages import parse_arguments
-from qi_core._util.text_and_json import Json, as_objects, as_text
+from qi_core._util.text_and_json import Json, as_object, as_objects, as_text
 
 Message: TypeAlias = Mapping[str, Any]
 
@@ -25,7 +25,7 @@ def parts_of(message: Message) -> list[Json]:
 
 
 def text_of(message: Message) -> str:
-    """Return a message's text, without any images."""
+    """Return a message's text, without any images or files."""
     content = message.get("content")
     if isinstance(content, str):
         return content
@@ -35,6 +35,13 @@ def text_of(message: Message) -> str:
 def inline_image(part: Json) -> tuple[str, str] | None:
     """Return the media type and base64 data of an image part, or None if it is only a link."""
     header, _, data = part["image_url"]["url"].partition(";base64,")
+    return (header.removeprefix("data:"), data) if data else None
+
+
+def inline_file(part: Json) -> tuple[str, str] | None:
+    """Return the media type and base64 data of a file part, or None for any other part."""
+    url = as_text(as_object(part.get("file")).get("file_data"))
+    header, _, data = url.partition(";base64,")
     return (header.removeprefix("data:"), data) if data else None
 
 

@@ -1,5 +1,6 @@
 """The transport for Google's Gemini API."""
 
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -14,18 +15,30 @@ from qi_core.models._chat_format import (
     chat_usage,
     delta_chunk,
     fill_layout,
+    inline_file,
     inline_image,
     parts_of,
     text_of,
 )
+from qi_core.models._constraints import gemini_schema
+from qi_core.models._options import with_all_options
 from qi_core.models._services import GEMINI
 from qi_core.models._thinking import budget_for, effort_for
-from qi_core.models._transport import StreamReader, Transport, with_options
+from qi_core.models._transport import StreamReader, Transport
 
 _SIGNATURE = "thoughtSignature"
 _NO_SIGNATURE = "skip_thought_signature_validator"
 """The signature that Google says to use for a call that Gemini did not make."""
-_SAMPLING_FIELDS = {"temperature": "temperature", "top_p": "topP", "top_k": "topK", "seed": "seed"}
+_OPTION_PLACES = {
+    "temperature": "generationConfig.temperature",
+    "top_p": "generationConfig.topP",
+    "top_k": "generationConfig.topK",
+    "seed": "generationConfig.seed",
+    "stop": "generationConfig.stopSequences",
+    "stop_sequences": "generationConfig.stopSequences",
+    "presence_penalty": "generationConfig.presencePenalty",
+    "frequency_penalty": "generationConfig.frequencyPenalty",
+}
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 """The keywords of JSON Schema whose values map names to schemas."""
 _SCHEMA_VALUES = ("default", "enum", "examples", "const")
@@ -36,8 +49,8 @@ class Gemini(Transport):
     """A model behind Google's Gemini API, such as `gemini-4-neon`.
 
     The arguments are those of `ChatCompletions`. With no `base_url`, the address and any missing
-    key come from `GOOGLE_GEMINI_BASE_URL` and `GEMINI_API_KEY`. The options `temperature`,
-    `top_p`, `top_k` and `seed` go into `generationConfig`.
+    key come from `GOOGLE_GEMINI_BASE_URL` and `GEMINI_API_KEY`. The common options, such as
+    `temperature`, `top_p` and `stop`, go into `generationConfig`.
     """
 
     _service = GEMINI
@@ -48,11 +61,7 @@ class Gemini(Transport):
         self, request: Request, catalog: CatalogInfo, workaround: bool
     ) -> tuple[str, Json]:
         system, contents = _translate_messages(request, signs_calls=not _takes_budget(catalog))
-        options = dict(self._options)
         config: Json = {}
-        for option, field in _SAMPLING_FIELDS.items():
-            if option in options:
-                config[field] = options.pop(option)
         if request.max_tokens:
             config["maxOutputTokens"] = request.max_tokens
         if catalog.reasons and (thinking := _thinking_config(request, catalog)):
@@ -64,7 +73,16 @@ class Gemini(Transport):
             functions = [_function_declaration(tool["function"]) for tool in request.tools]
             body["tools"] = [{"functionDeclarations": functions}]
         model = quote(self.name.removeprefix("models/"), safe="/")
-        return f"/models/{model}:streamGenerateContent?alt=sse", with_options(body, options)
+        body = with_all_options(body, self._options, request, _OPTION_PLACES)
+        return f"/models/{model}:streamGenerateContent?alt=sse", body
+
+    def _output_fields(self, schema: Mapping[str, Any], body: Json, catalog: CatalogInfo) -> Json:
+        config = as_object(body.get("generationConfig"))
+        if config.keys() & {"responseMimeType", "response_mime_type"}:
+            return {}
+        fitted = gemini_schema(schema, catalog, "tools" in body)
+        config = {"responseMimeType": "application/json", "responseJsonSchema": fitted}
+        return {"generationConfig": config} if fitted else {}
 
     def _make_reader(self, body: Json) -> StreamReader:
         return _Reader()
@@ -155,12 +173,13 @@ def _translate_messages(request: Request, *, signs_calls: bool) -> tuple[list[Js
 
 
 def _user_part(part: Json) -> Json:
-    if part["type"] != "image_url":
-        return {"text": part["text"]} if part["type"] == "text" else part
-    if image := inline_image(part):
-        media_type, data = image
+    if part["type"] == "text":
+        return {"text": part["text"]}
+    is_image = part["type"] == "image_url"
+    if inline := inline_image(part) if is_image else inline_file(part):
+        media_type, data = inline
         return {"inlineData": {"mimeType": media_type, "data": data}}
-    return {"fileData": {"fileUri": part["image_url"]["url"]}}
+    return {"fileData": {"fileUri": part["image_url"]["url"]}} if is_image else part
 
 
 def _reply_parts(message: Message, calls: dict[str, Json], signs_calls: bool) -> list[Json]:

@@ -5,12 +5,13 @@ No type or exception of litellm's leaves this module.
 
 import ast
 import asyncio
+import copy
 import functools
 import importlib
 import os
 import re
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -28,13 +29,22 @@ from qi_core.models._chat_body import (
     Dialect,
     choose_dialect,
     refuses_role_order,
+    response_format_field,
     with_cache_marks,
 )
 from qi_core.models._chat_format import Message
+from qi_core.models._constraints import (
+    FormatFallback,
+    claude_schema,
+    gemini_schema,
+    openai_format,
+    serves_openai,
+)
 from qi_core.models._failures import classify_failure, error_message
 from qi_core.models._http import Credentials
+from qi_core.models._options import with_limit
 from qi_core.models._thinking import budget_for, claude_thinking
-from qi_core.models._transport import load_catalog_info, with_limit
+from qi_core.models._transport import load_catalog_info
 
 _IMPORT_VARIABLES = {
     "LITELLM_MODE": "PRODUCTION",  # Otherwise the import loads a .env file into os.environ.
@@ -45,6 +55,11 @@ _CLAUDE_ROUTES = ("anthropic", "bedrock", "vertex_ai", "azure_ai")
 """The providers through which litellm reaches Claude in Anthropic's own protocol."""
 _REPLAY_FIELDS = ("phase", "openai_responses_replay", "thought_signatures")
 """The `provider_specific_fields` of a reply that litellm needs back in later requests."""
+_ACCOUNT_ARGUMENTS = (
+    r"(aws|vertex|azure|watsonx|oci|sagemaker|databricks|litellm|mock)_.*|(.*_)?callbacks?"
+    r"|timeout|organization|region|(account|project|space)(_id)?|(additional_)?drop_params"
+)
+"""Arguments of litellm that choose an account or steer litellm, besides those that it lists."""
 
 _MODULES_THAT_MAP_REASONS = (
     "litellm.llms.anthropic.chat.handler",
@@ -100,6 +115,7 @@ class LiteLLM:
         provider: str | None = None,
         reasoning: bool | None = None,
         vision: bool | None = None,
+        pdf: bool | None = None,
         dialect: Dialect | None = None,
         **options: Any,
     ) -> None:
@@ -112,6 +128,7 @@ class LiteLLM:
         self.price = price
         self.reasoning = reasoning
         self.vision = vision
+        self.pdf = pdf
         limit_field = (
             "max_completion_tokens" if "max_completion_tokens" in options else "max_tokens"
         )
@@ -120,6 +137,7 @@ class LiteLLM:
         self._litellm: Any = None
         self._catalog: CatalogInfo | None = None
         self._bridges_results = False
+        self._format_fallback = FormatFallback()
         self._body = ChatBody(
             dialect=choose_dialect(
                 dialect, self._route, name, options.get("api_base"), options.get("base_url")
@@ -146,7 +164,63 @@ class LiteLLM:
         self._catalog = self._catalog or await load_catalog_info(
             self._route, self.name, self.reasoning
         )
-        stream = await self._open_stream(with_limit(request, self.max_tokens), self._catalog)
+        self._check_run_options(request.options)
+        request = with_limit(request, self.max_tokens)
+        has_tools = bool(request.tools or self._body.options.get("tools"))
+        fields = self._output_fields(request, self._catalog, has_tools)
+        if fields and not await asyncio.to_thread(self._passes_on, fields):
+            fields = {}
+        send = functools.partial(self._send, request, self._catalog)
+        async with aclosing(self._format_fallback.stream(send, fields, has_tools)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def _check_run_options(self, options: Mapping[str, Any]) -> None:
+        """Raise ConfigError for an option that would steer litellm, and not go into the body."""
+        for name in options.keys() - {"metadata"}:
+            is_listed = name in self._litellm.types.utils.all_litellm_params
+            if is_listed or re.fullmatch(_ACCOUNT_ARGUMENTS, name):
+                raise ConfigError(
+                    f"{name} in model_options= is an argument of litellm, and no field of a "
+                    "request. Give it to LiteLLM(...) instead."
+                )
+
+    def _output_fields(self, request: Request, catalog: CatalogInfo, has_tools: bool) -> Json:
+        """Return the arguments that make the provider enforce the request's schema, if it can."""
+        schema, options = request.output_schema, {**self._body.options, **request.options}
+        if not schema or options.get("response_format"):
+            return {}
+        if self._is_native_claude(catalog):
+            fitted = claude_schema(schema, catalog)
+            named = fitted and {"name": "answer", "schema": fitted}
+        elif self._route in ("gemini", "vertex_ai") and catalog.name.brand == "gemini":
+            fitted = gemini_schema(schema, catalog, has_tools)
+            named = fitted and {"name": "answer", "schema": fitted}
+        else:
+            is_openai = self.provider == "openai" or serves_openai(self.provider, "")
+            named = openai_format(schema, catalog, has_tools, is_openai=is_openai)
+        return response_format_field(named)
+
+    def _passes_on(self, fields: Json) -> bool:
+        """Return whether litellm gives a format to the provider, and still streams the reply.
+
+        Where it knows no such field it forces a call of a made-up tool, which rules out all others.
+        """
+        try:
+            translated = self._litellm.utils.get_optional_params(
+                model=self.name,
+                custom_llm_provider=self._route,
+                stream=True,
+                **copy.deepcopy(fields),
+            )
+        except Exception:  # litellm refuses the field for this model.
+            return False
+        return not (translated.get("tools") or translated.get("fake_stream"))
+
+    async def _send(
+        self, request: Request, catalog: CatalogInfo, output_fields: Json
+    ) -> AsyncGenerator[Json, None]:
+        stream = await self._open_stream(request, catalog, output_fields)
         try:
             native_reasons: list[str] = []
             _native_reasons.set(native_reasons)
@@ -169,13 +243,15 @@ class LiteLLM:
                 async with asyncio.timeout(5):
                     await stream.aclose()
 
-    async def _open_stream(self, request: Request, catalog: CatalogInfo) -> Any:
+    async def _open_stream(
+        self, request: Request, catalog: CatalogInfo, output_fields: Json
+    ) -> Any:
         """Start the stream. If the server refuses the order of roles, bridge it and try again."""
         key = await self._credentials.key()
         credentials = {"api_key": key} if key else {}
         bridges = self._bridges_results
         while True:
-            body = self._build_arguments(request, catalog, bridges)
+            body = self._build_arguments(request, catalog, bridges) | copy.deepcopy(output_fields)
             try:
                 stream = await self._litellm.acompletion(**body, **credentials)
             except Exception as error:
@@ -192,15 +268,13 @@ class LiteLLM:
     ) -> Json:
         """Return the arguments of `litellm.acompletion` for a request, apart from the key."""
         messages = [_with_replay_fields(message) for message in request.messages]
-        request = attrs.evolve(request, messages=messages)
-        is_native_claude = self._route == "anthropic" or (
-            self._route in _CLAUDE_ROUTES and catalog.name.brand == "claude"
-        )
+        request = attrs.evolve(request, messages=messages, options=copy.deepcopy(request.options))
+        is_native_claude = self._is_native_claude(catalog)
         if catalog.inherited and not is_native_claude:
             # litellm refuses any other effort for a model that its table lacks.
             catalog = attrs.evolve(catalog, efforts=("low", "medium", "high"))
         body = self._body.build(request, catalog, bridges_results=bridges_results)
-        if "reasoning_effort" not in self._body.options and "thinking" not in self._body.options:
+        if {"reasoning_effort", "thinking"}.isdisjoint([*self._body.options, *request.options]):
             self._set_thinking(body, request, catalog, is_native_claude)
         if self._needs_cache_marks(request.cache, catalog):
             in_blocks = self._route not in _CLAUDE_ROUTES
@@ -226,6 +300,10 @@ class LiteLLM:
             if thinking_fields:
                 body.setdefault("allowed_openai_params", list(thinking_fields))
         return body
+
+    def _is_native_claude(self, catalog: CatalogInfo) -> bool:
+        route = self._route
+        return route == "anthropic" or (route in _CLAUDE_ROUTES and catalog.name.brand == "claude")
 
     def _set_thinking(
         self, body: Json, request: Request, catalog: CatalogInfo, is_native_claude: bool

@@ -5,6 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
+
+from qi_core._messages import Request
 from qi_core._util.secrets import KEY_SHAPES, is_secret_name
 from qi_core._util.text_and_json import MAX_DEPTH, Json, as_object
 from qi_core.errors import ConfigError
@@ -86,3 +89,73 @@ def _is_for_connection(value: object, path: tuple[str, ...]) -> bool:
         return False
     has_text = isinstance(value, str | Mapping | list | tuple)
     return has_text and bool(is_secret_name(name) or re.search(_CONNECTION_NAME, name))
+
+
+def output_limit_in(options: Mapping[str, Any]) -> int | None:
+    """Return the output limit that a run's options give, if they give one."""
+    return next((options[name] for name in LIMIT_OPTIONS if options.get(name)), None)
+
+
+def with_limit(request: Request, own_limit: int | None) -> Request:
+    """Return the request with its output limit capped at the run's, or else at the model's own."""
+    limit = output_limit_in(request.options) or own_limit
+    if limit and not (request.max_tokens and request.max_tokens <= limit):
+        return attrs.evolve(request, max_tokens=limit)
+    return request
+
+
+def with_options(body: Json, options: Mapping[str, Any]) -> Json:
+    """Return a request body with options added.
+
+    An option replaces the body's field, except that tools are appended and objects are merged,
+    unless their `type` decides their other fields. A body with no tools loses `tools` and
+    `tool_choice`.
+    """
+    body = dict(body)
+    for name, value in options.items():
+        if name == "tools":
+            value = [*body.get(name, ()), *value]
+        elif isinstance(value, dict) and name not in ("thinking", "tool_choice", "response_format"):
+            value = {**as_object(body.get(name)), **value}
+        body[name] = value
+    if not body.get("tools"):
+        body.pop("tools", None)
+        body.pop("tool_choice", None)
+    return body
+
+
+def with_all_options(
+    body: Json, own: Mapping[str, Any], request: Request, places: Mapping[str, str]
+) -> Json:
+    """Return a request body with the model's own options, and then the run's.
+
+    `places` has the protocol's field for each common option that it names differently, such as
+    `generationConfig.topP` for `top_p`. A run's option of None takes its field out of the body.
+    """
+    body = with_options(body, _in_their_places(own, places))
+    if not request.options:
+        return body
+    # The output limit is already in the body, through `with_limit`.
+    given = {name: value for name, value in request.options.items() if name not in LIMIT_OPTIONS}
+    given = _in_their_places(given, places)
+    body = with_options(body, given)
+    for name in given.keys() & body.keys():
+        if body[name] is None:
+            del body[name]
+        elif isinstance(body[name], dict):
+            body[name] = {key: item for key, item in body[name].items() if item is not None}
+    return body
+
+
+def _in_their_places(options: Mapping[str, Any], places: Mapping[str, str]) -> Json:
+    placed = {name: value for name, value in options.items() if name not in places}
+    for name, value in options.items():
+        if name not in places:
+            continue
+        if name in ("stop", "stop_sequences") and isinstance(value, str):
+            value = [value]
+        field, _, inner_field = places[name].partition(".")
+        if inner_field:
+            value = {inner_field: value, **as_object(placed.get(field))}
+        placed[field] = value
+    return placed

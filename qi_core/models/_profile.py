@@ -38,6 +38,7 @@ class Profile:
     """Whether the host set `max_tokens` on the model, as the output limit of every request."""
     reasons: bool
     vision: bool
+    pdf: bool
     binds_reasoning: bool
     """Whether the model refuses its earlier reasoning once anything before it has changed."""
     uses_think_tags: bool
@@ -58,6 +59,7 @@ class Profile:
             fixed_limit=bool(limit),
             reasons=bool(_ability(model, "reasoning", catalog.reasons)),
             vision=bool(_ability(model, "vision", catalog.vision)),
+            pdf=bool(_ability(model, "pdf", catalog.pdf)),
             binds_reasoning=catalog.binds_reasoning,
             # Claude, GPT and Gemini never reason in tags, so from them a tag is part of the answer.
             uses_think_tags=not catalog.name.maker,

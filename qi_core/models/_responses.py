@@ -1,5 +1,6 @@
 """The transport for OpenAI's Responses API."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from qi_core._messages import Request
@@ -15,11 +16,14 @@ from qi_core.models._chat_format import (
     parts_of,
     text_of,
 )
+from qi_core.models._constraints import openai_format, serves_openai
+from qi_core.models._options import LIMIT_OPTIONS, with_all_options
 from qi_core.models._services import OPENAI
 from qi_core.models._thinking import effort_for
-from qi_core.models._transport import StreamReader, Transport, with_options
+from qi_core.models._transport import StreamReader, Transport
 
 _MIN_OUTPUT_TOKENS = 16
+_OPTION_PLACES = {"reasoning_effort": "reasoning.effort", "verbosity": "text.verbosity"}
 
 
 class OpenAIResponses(Transport):
@@ -30,7 +34,7 @@ class OpenAIResponses(Transport):
     """
 
     _service = OPENAI
-    _limit_fields = ("max_output_tokens", "max_completion_tokens", "max_tokens")
+    _limit_fields = LIMIT_OPTIONS
 
     def _build_request(
         self, request: Request, catalog: CatalogInfo, workaround: bool
@@ -54,7 +58,14 @@ class OpenAIResponses(Transport):
             if not workaround and request.thinking != "off":
                 body["reasoning"]["summary"] = "auto"
             body["include"] = ["reasoning.encrypted_content"]
-        return "/responses", with_options(body, self._options)
+        return "/responses", with_all_options(body, self._options, request, _OPTION_PLACES)
+
+    def _output_fields(self, schema: Mapping[str, Any], body: Json, catalog: CatalogInfo) -> Json:
+        if "format" in as_object(body.get("text")):
+            return {}
+        is_openai = serves_openai(self.provider, self.host)
+        named = openai_format(schema, catalog, "tools" in body, is_openai=is_openai)
+        return {"text": {"format": {"type": "json_schema", **named}}} if named else {}
 
     def _make_reader(self, body: Json) -> StreamReader:
         return _Reader()
@@ -82,6 +93,8 @@ def _input_part(part: Json) -> Json:
         image = part["image_url"]
         detail = image.get("detail", "auto")
         return {"type": "input_image", "image_url": image["url"], "detail": detail}
+    if part["type"] == "file":
+        return {"type": "input_file", **part["file"]}
     return {"type": "input_text", "text": part["text"]} if part["type"] == "text" else part
 
 

@@ -12,7 +12,8 @@ To add a transport, with `_gemini.py` as an example and the helpers in `_chat_fo
 1. In `_services.py`, describe the provider's address and environment variables as a `Service`, and
    add it to `SERVICES`.
 2. In a new module, subclass `Transport`. Set `_service`, and implement `_make_reader` and
-   `_build_request`, which must pass its body through `with_options(body, self._options)`.
+   `_build_request`, which must pass its body through `with_all_options`. If the protocol has
+   constrained output, implement `_output_fields` too.
 3. In the same module, subclass `StreamReader` to turn the provider's events into chunks. A reply
    counts as broken off unless a chunk has a finish reason, so end with one such as
    `{"choices": [{"finish_reason": "stop"}], "usage": chat_usage(...)}`. Put each of the provider's
@@ -28,6 +29,7 @@ To add a transport, with `_gemini.py` as an example and the helpers in `_chat_fo
 """
 
 import asyncio
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -40,8 +42,10 @@ from qi_core._util import MB
 from qi_core._util.text_and_json import Json, as_object, as_objects, loads
 from qi_core.errors import ModelError
 from qi_core.models._catalog import COMPATIBLE_SUFFIX, CatalogInfo, catalog_info
+from qi_core.models._constraints import FormatFallback
 from qi_core.models._failures import error_message, implied_status
 from qi_core.models._http import ApiKey, Credentials, Server, drain, read_events
+from qi_core.models._options import with_limit, with_options
 from qi_core.models._services import Service
 
 if TYPE_CHECKING:
@@ -104,6 +108,7 @@ class Transport(ABC):
         provider: str | None = None,
         reasoning: bool | None = None,
         vision: bool | None = None,
+        pdf: bool | None = None,
         headers: Mapping[str, str] | None = None,
         options: Mapping[str, Any] | None = None,
         proxy: str | None = None,
@@ -122,6 +127,7 @@ class Transport(ABC):
         self.price = price
         self.reasoning = reasoning
         self.vision = vision
+        self.pdf = pdf
         self._options = dict(options or {})
         limits = [self._options.pop(field, None) for field in self._limit_fields]
         self.max_tokens: int | None = next(filter(None, limits), None)
@@ -138,6 +144,7 @@ class Transport(ABC):
         self.host = self._server.host
         self._catalog: CatalogInfo | None = None
         self._uses_workaround = False
+        self._format_fallback = FormatFallback()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._server.label}>"
@@ -161,9 +168,24 @@ class Transport(ABC):
             self.provider, self.name, self.reasoning
         )
         request = with_limit(request, self.max_tokens)
+        fields: Json = {}
+        body: Json = {}
+        if request.output_schema:
+            _, body = self._build_request(request, self._catalog, self._uses_workaround)
+            fields = self._output_fields(request.output_schema, body, self._catalog)
+        send = functools.partial(self._send, request, self._catalog)
+        async with aclosing(self._format_fallback.stream(send, fields, "tools" in body)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def _send(
+        self, request: Request, catalog: CatalogInfo, output_fields: Json
+    ) -> AsyncGenerator[Json, None]:
+        """Send the request, and send it again with the protocol's workaround if that applies."""
         workaround = self._uses_workaround
         while True:
-            path, body = self._build_request(request, self._catalog, workaround)
+            path, body = self._build_request(request, catalog, workaround)
+            body = with_options(body, output_fields)
             reader = self._make_reader(body)
             has_answered = False
             try:
@@ -228,6 +250,13 @@ class Transport(ABC):
     def _make_reader(self, body: Json) -> StreamReader:
         """Return a new reader for the reply to a request with this body."""
 
+    def _output_fields(self, schema: Mapping[str, Any], body: Json, catalog: CatalogInfo) -> Json:
+        """Return the fields that make the provider enforce a schema, or none if it cannot.
+
+        A format that the host's options have put in the body must stay as it is.
+        """
+        return {}
+
     def _workaround_applies(self, error: ModelError, body: Json) -> bool:
         """Return whether the server refused the body for the feature that the workaround avoids."""
         return False
@@ -249,32 +278,6 @@ async def load_catalog_info(provider: str, name: str, reasoning: bool | None) ->
     """Look up a model in a thread. `reasoning` overrides the catalog, unless it is None."""
     catalog = await asyncio.to_thread(catalog_info, provider, name)
     return catalog if reasoning is None else attrs.evolve(catalog, reasons=reasoning)
-
-
-def with_limit(request: Request, limit: int | None) -> Request:
-    """Return the request with its output limit capped at `limit`, if there is one."""
-    if limit and not (request.max_tokens and request.max_tokens <= limit):
-        return attrs.evolve(request, max_tokens=limit)
-    return request
-
-
-def with_options(body: Json, options: Mapping[str, Any]) -> Json:
-    """Return a request body with the host's options added.
-
-    An option replaces the body's field, except that tools are appended and objects other than
-    `thinking` are merged. A body with no tools loses `tools` and `tool_choice`.
-    """
-    body = dict(body)
-    for name, value in options.items():
-        if name == "tools":
-            value = [*body.get(name, ()), *value]
-        elif isinstance(value, dict) and name != "thinking":
-            value = {**as_object(body.get(name)), **value}
-        body[name] = value
-    if not body.get("tools"):
-        body.pop("tools", None)
-        body.pop("tool_choice", None)
-    return body
 
 
 async def list_models(transport: Transport) -> dict[str, int | None]:

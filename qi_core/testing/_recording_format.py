@@ -78,6 +78,7 @@ def request_as_json(request: Request) -> Json:
             message["tool_call_id"] = numbers.get(message["tool_call_id"])
     return {
         "thinking": request.thinking,
+        "options": loads(dumps(dict(request.options))),
         "tools": loads(dumps([dict(tool) for tool in request.tools])),
         "messages": messages,
     }
@@ -101,8 +102,8 @@ def compress(request: Json, previous: Json) -> Json:
 def expand(stored: Json, previous: Json) -> Json:
     """Return the whole request that `compress` stored."""
     messages = [*previous.get("messages", [])[: stored["extends"]], *stored["messages"]]
-    merged = {**previous, **stored}
-    return {"thinking": merged["thinking"], "tools": merged["tools"], "messages": messages}
+    merged = {"options": {}, **previous, **stored, "messages": messages}
+    return {key: merged[key] for key in ("thinking", "options", "tools", "messages")}
 
 
 def request_as_lines(request: Json, ignore: Iterable[re.Pattern[str]]) -> list[str]:
@@ -115,6 +116,8 @@ def request_as_lines(request: Json, ignore: Iterable[re.Pattern[str]]) -> list[s
 
 def _text_blocks(request: Json) -> Iterator[str]:
     yield f"[thinking] {request['thinking']}"
+    if request["options"]:
+        yield f"[options] {json.dumps(request['options'], ensure_ascii=False, sort_keys=True)}"
     for tool in request["tools"]:
         function = dict(tool.get("function", tool))
         # Recordings of the first release spell out the null of each optional argument.

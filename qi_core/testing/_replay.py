@@ -21,7 +21,16 @@ from qi_core.models._assembler import Assembler
 from qi_core.testing import _recording_format
 from qi_core.testing._scripted import word_chunks
 
-_TRAITS = ("provider", "name", "context_window", "max_tokens", "reasoning", "vision", "price")
+_TRAITS = (
+    "provider",
+    "name",
+    "context_window",
+    "max_tokens",
+    "reasoning",
+    "vision",
+    "pdf",
+    "price",
+)
 
 
 class _ModelTraits:
@@ -141,9 +150,10 @@ class _Exchange(NamedTuple):
 class ReplayModel(_ModelTraits):
     """A `Model` that answers from the file of a `RecordingModel`, with no key and no network.
 
-    A request gets the first unused reply that was recorded for the same messages, tools and
-    thinking level. If there is none, the model raises `ModelError` with a diff. `ignore` lists
-    regular expressions for text that may differ. The date and the ids of calls may always differ.
+    A request gets the first unused reply that was recorded for the same messages, tools, thinking
+    level and `model_options`. If there is none, the model raises `ModelError` with a diff.
+    `ignore` lists regular expressions for text that may differ. The date and the ids of calls may
+    always differ.
     """
 
     def __init__(

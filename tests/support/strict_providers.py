@@ -5,6 +5,7 @@ A reply is a list of `Think`, `Say` and `Use` parts, which each protocol streams
 
 import base64
 import hashlib
+import io
 import itertools
 import json
 import re
@@ -14,6 +15,12 @@ from qi_core.models import AnthropicMessages, ChatCompletions, Gemini, OpenAIRes
 from support import sdk_types
 from support.provider import Response, anthropic, anthropic_text, chunk, openai, piece, refusal
 from support.sdk_types import Invalid
+from support.strict_schemas import (
+    check_claude_format,
+    check_gemini_format,
+    check_openai_format,
+    require,
+)
 
 KEY = "sk-not-a-real-key"
 CLAUDE, GPT, GEMINI, CHAT = "claude-sonnet-5-6", "gpt-6.2-sol", "gemini-4-neon", "devstral"
@@ -48,11 +55,6 @@ class Use(NamedTuple):
     arguments: dict
 
 
-def require(condition, problem):
-    if not condition:
-        raise Invalid(problem)
-
-
 def digest(*values):
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]
 
@@ -65,6 +67,8 @@ class Makers:
         self.otherwise = lambda body: [Say("ok")]
         self.account = "first"
         """Signatures hold only for the account that they were made for."""
+        self.lenient = False
+        """Whether to skip the checks, for litellm, whose bodies are valid in other ways."""
         self._numbers = itertools.count(1)
         self._issued = {}
         provider.answer = self._answer
@@ -89,7 +93,8 @@ class Makers:
         }[re.split("[/:]", path)[-1]]
         body = {"model": re.split("[/:]", path)[-2], **body} if "contents" in body else body
         try:
-            check(body)
+            if not self.lenient:
+                check(body)
         except Invalid as problem:
             self.refused.append(str(problem))
             return refusal(400, str(problem))
@@ -99,7 +104,13 @@ class Makers:
         return f"{prefix}_{next(self._numbers)}"
 
     def _check_claude(self, body):
-        sdk_types.check_anthropic(body)
+        # The SDK has dropped the sampling settings, which only the older models take.
+        sampling = body.keys() & {"temperature", "top_p", "top_k"}
+        sdk_types.check_anthropic({key: body[key] for key in body.keys() - sampling})
+        takes_sampling = body["model"] in TAKES_BUDGET and "thinking" not in body
+        require(not sampling or takes_sampling, f"{sorted(sampling)} cannot be set.")
+        check_claude_format(body)
+        check_pdfs(body, max_pages=100 if body["model"] in TAKES_BUDGET else 600)
         require(json.dumps(body).count('"cache_control"') <= 4, "At most 4 cache marks.")
         check_claude_thinking(body)
         messages, waiting, used = body["messages"], [], set()
@@ -155,6 +166,8 @@ class Makers:
 
     def _check_gpt(self, body):
         sdk_types.check_responses(body)
+        check_openai_format(body.get("text", {}).get("format"))
+        check_pdfs(body)
         require(body.get("store") is False, "This test account forbids storing.")
         require("instructions" not in body, "Instructions would never be cached.")
         require(all(tool["strict"] is False for tool in body.get("tools", ())), "Strict schema.")
@@ -198,6 +211,8 @@ class Makers:
     def _check_gemini(self, body):
         model = body["model"]
         sdk_types.check_gemini({key: body[key] for key in body if key != "model"})
+        check_gemini_format(body)
+        check_pdfs(body)
         thinking = body["generationConfig"].get("thinkingConfig", {})
         levels = GEMINI_LEVELS.get(model, ())
         require(thinking.get("thinkingLevel") in (None, *levels), "Bad thinking level.")
@@ -268,12 +283,46 @@ def check_claude_thinking(body):
 def check_chat(body):
     """Enforce Mistral's template: user and assistant alternate, not counting calls and results."""
     sdk_types.check_chat(body)
+    check_openai_format(body.get("response_format", {}).get("json_schema"))
+    check_pdfs(body)
     messages = [message for message in body["messages"] if message["role"] != "system"]
     roles = [m["role"] for m in messages if m["role"] != "tool" and "tool_calls" not in m]
     require(
         roles == [*itertools.islice(itertools.cycle(["user", "assistant"]), len(roles))],
         "After the optional system message, conversation roles must alternate.",
     )
+
+
+def objects_in(value):
+    if isinstance(value, dict):
+        yield value
+        value = [*value.values()]
+    for item in value if isinstance(value, list) else ():
+        yield from objects_in(item)
+
+
+def pdfs_in(body):
+    """Return the bytes of each PDF in a request of any protocol."""
+    found = []
+    for part in objects_in(body):
+        if "file_data" in part:
+            require(re.fullmatch(r"[^/\\]+\.pdf", part.get("filename", "")), "Bad file name.")
+            found.append(part["file_data"].removeprefix("data:application/pdf;base64,"))
+        elif "application/pdf" in map(part.get, ("media_type", "mimeType", "mime_type")):
+            found.append(part["data"])
+    return [base64.b64decode(data, validate=True) for data in found]
+
+
+def check_pdfs(body, max_pages=1000):
+    """Refuse PDFs as Anthropic does, which counts the pages of the whole request."""
+    pages = 0
+    for data in pdfs_in(body):
+        import pypdf
+
+        reader = pypdf.PdfReader(io.BytesIO(data))
+        require(not reader.is_encrypted, "The PDF specified is password protected.")
+        pages += len(reader.pages)
+    require(pages <= max_pages, f"A maximum of {max_pages} PDF pages may be provided.")
 
 
 def unmarked(value):
