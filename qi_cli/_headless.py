@@ -197,7 +197,7 @@ def _how_to_decide(session: Session, arguments: Namespace) -> str:
     first = session.pending[0]
     if plan_in(first) is not None:
         return f"The plan waits. Run: {command} /approve-plan, or /revise-plan FEEDBACK"
-    verb = "/approve [ID|all]" if first.question is None else "/answer TEXT"
+    verb = "/answer TEXT" if first.external or first.question is not None else "/approve [ID|all]"
     return f"Paused. Here, with the same flags, run: {command} {verb}, or /deny [ID|all] [REASON]"
 
 

@@ -205,7 +205,11 @@ class Conversation:
 
     async def _decide_pending_calls(self) -> bool:
         """Ask the user about each pending call, and return whether the turn can resume."""
-        while pending := self.session.pending:
+        if (waiting := self.session.pending) and all(call.external for call in waiting):
+            name = waiting[0].name
+            await self._updates.send_notice(f"{name} waits for its result. Use /answer or /deny.")
+            return False
+        while pending := [call for call in self.session.pending if not call.external]:
             call = pending[0]
             if call.question is not None:
                 await self._updates.send_text("assistant", call.question)

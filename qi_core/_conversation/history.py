@@ -455,12 +455,15 @@ class History:
         self._set_result(result, text, estimate_tokens(text))
 
     def _replace_arguments(self, wire_id: str, arguments: str) -> None:
-        """Change a call of the last reply in place. No request has held that reply yet."""
-        reply = self.items[last_reply_position(self.items)]
+        """Change a call of the last reply. No request has held that reply yet."""
+        position = last_reply_position(self.items)
+        reply = self.items[position]
+        # A provider may have signed its reasoning together with the old arguments.
+        reply.message = self.messages[position] = _unsigned(reply.message)
         for call in reply.message["tool_calls"]:
             if call["id"] == wire_id:
                 growth = estimate_tokens(arguments) - estimate_tokens(call["function"]["arguments"])
-                call["function"]["arguments"] = arguments
+                call["function"] = {**call["function"], "arguments": arguments}
                 reply.tokens += growth
                 self.tokens += growth
 

@@ -25,6 +25,7 @@ from qi_core._session.tree import Entry
 from qi_core._session.views import Header
 from qi_core._util.text_and_json import Json
 from qi_core.errors import InvalidInput
+from qi_core.models import _options
 
 
 def configure_loaded(
@@ -126,6 +127,11 @@ def check_job_prompt(prompt: object, limits: Limits) -> Prompt:
 def check_job_options(options: Mapping[str, Any], allowed: type) -> None:
     """Check options as `Runtime.run` would, against the TypedDict that lists them."""
     check_options(options, allowed)
+
+
+def check_model_options(options: Mapping[str, Any]) -> Json:
+    """Return `model_options=` as plain JSON, or raise `ConfigError` if they cannot be taken."""
+    return _options.check_model_options(options)
 
 
 def check_output_schema(schema: Mapping[str, Any] | None) -> Json | None:

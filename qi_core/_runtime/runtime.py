@@ -230,6 +230,10 @@ class Runtime:
             session: The session to continue. By default a new one is reserved.
             model, thinking: The model and level for this turn, which the session records. A later
                 run that cannot use the same model raises `ConfigError` unless it gets a `model`.
+            instructions: Text for this turn's system prompt, after the runtime's own.
+            tools: Tools for this turn, in addition to the runtime's.
+            model_options: Settings such as `temperature` for this turn's steps. Summaries and
+                titles do not get them.
             budget: The budget for this turn. Fields that it leaves out come from the runtime's.
             approve: A plain or async function that gets each `PendingCall`, and `ctx` if it asks.
                 It returns True, False, `Deny(reason)`, the answer to a question, or None to pause.
@@ -246,12 +250,13 @@ class Runtime:
         """Continue a turn that paused, used up its budget, or was cut short in any way.
 
         A resume approves nothing, and runs no call that may have run before. If the turn already
-        has its answer, that answer is returned and no model is asked. Subagents that were
-        interrupted, or whose calls have been decided, continue too.
+        has its answer, that answer is returned and no model is asked, unless an external call's
+        result has arrived since. Subagents that were interrupted, or whose calls have been
+        decided, continue too.
 
-        The options are those of `stream`. The turn keeps its `budget`, its `wait_for_subagents`
-        and the schema of its `output`, unless new ones are given. Raises `ConfigError` if the
-        turn's model, context, sandbox or folder is missing.
+        The options are those of `stream`. The turn keeps its `instructions`, `model_options`,
+        `budget`, `wait_for_subagents` and the schema of its `output`, unless new ones are given.
+        Raises `ConfigError` if the turn's model, tools, context, sandbox or folder is missing.
         """
         async with self._start_resume(session, output, options, streams=False) as run:
             return await run.result()

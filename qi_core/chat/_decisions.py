@@ -37,7 +37,7 @@ async def decide_pending(state: ChatState, *, only_background: bool = False) -> 
         call = calls[0]
         if question := state.plugins.review(call):
             return await _ask_review(state, question) or _STILL_WAITING
-        if call.question is not None:
+        if call.external or call.question is not None:
             is_decided = await _ask_for_answer(state, call)
         else:
             is_decided = await _ask_for_approval(state, call, len(calls))
@@ -111,12 +111,18 @@ def _caller(call: PendingCall) -> str:
 
 
 async def _ask_for_answer(state: ChatState, call: PendingCall) -> bool:
-    """Ask the user a call's question. Return whether a decision was stored."""
-    body = [Block(kind="assistant", text=printable(call.question))]
-    text = await state.ask_text(f"{_caller(call)} asks", "Your answer", body=body)
+    """Ask the user a call's question, or for its result. Return whether anything was stored."""
+    if call.external:
+        title = f"{_caller(call)} asks you to run {call.name}"
+        text = await state.ask_text(title, "Its result", body=await _describe_call(state, call))
+    else:
+        body = [Block(kind="assistant", text=printable(call.question))]
+        text = await state.ask_text(f"{_caller(call)} asks", "Your answer", body=body)
     if text is None:
         return False
-    if text:
+    if text and call.external:
+        await state.session.complete(call.id, text)
+    elif text:
         await state.session.decide(call.id, answer=text)
     else:
         await state.session.decide(call.id, allow=False, reason="the user gave no answer.")

@@ -74,6 +74,7 @@ class Fleet:
                 your own id and a stored session, it is safe to submit again after an error.
             model, thinking, budget, output_schema: As for `Runtime.stream`, except that the model
                 must be a name.
+            instructions, model_options: As for `Runtime.stream`.
             context: Any JSON. The worker passes it to the function that builds the runtime, and
                 tools and hooks get it as `ctx.context`.
         """

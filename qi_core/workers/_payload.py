@@ -11,12 +11,14 @@ from typing import Any, TypedDict
 import attrs
 
 from qi_core import Attachment, Budget, Limits, Prompt, ThinkingLevel
-from qi_core._runtime.internal import check_job_options, check_output_schema
+from qi_core._runtime.internal import check_job_options, check_model_options, check_output_schema
 from qi_core._util.text_and_json import Json, dumps, loads
 from qi_core.errors import InvalidInput, LimitExceeded, StoreTooNew
 from qi_core.types import TurnOptions
 
-_VERSION = 1
+_VERSION = 2
+_OPTIONS_OF_VERSION_2 = ("instructions", "model_options")
+"""A worker of version 1 would ignore these, so a job that has one must be refused there."""
 
 
 class JobOptions(TypedDict, total=False):
@@ -27,6 +29,8 @@ class JobOptions(TypedDict, total=False):
     budget: Budget | None
     output_schema: Mapping[str, Any] | None
     context: Any
+    instructions: str | None
+    model_options: Mapping[str, Any] | None
 
 
 @attrs.frozen
@@ -53,7 +57,7 @@ def encode_payload(
     """Check all that can be checked without a runtime, and return the text for the queue."""
     encoded_options = _encode_options(options, limits)
     fields = {
-        "version": _VERSION,
+        "version": _VERSION if any(name in options for name in _OPTIONS_OF_VERSION_2) else 1,
         "prompt": _encode_prompt(prompt, limits) if prompt else None,
         "options": encoded_options,
         "position": {"current": branch_point.entry_id} if branch_point else {},
@@ -85,12 +89,14 @@ def _encode_options(options: JobOptions, limits: Limits) -> Json:
         raise InvalidInput(
             "A job takes a model by name. Give a Model object to the worker's Runtime instead."
         )
-    budget = options.get("budget")
+    budget, model_options = options.get("budget"), options.get("model_options")
     fields = {
         **options,
         "output_schema": check_output_schema(options.get("output_schema")),
         "budget": attrs.asdict(budget) if budget else None,
     }
+    if model_options is not None:
+        fields["model_options"] = check_model_options(model_options)
     try:
         size = len(dumps(fields))
     except (TypeError, ValueError) as error:

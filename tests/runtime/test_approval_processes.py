@@ -1,5 +1,6 @@
-"""Approval across real processes, on each durable store, with a kill at every stage."""
+"""Approvals and external calls across processes and stores, with a kill at every stage."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -23,18 +24,22 @@ url, job, fatal = sys.argv[1:]
 store = stores.open_store(url)
 
 def reached(stage):
-    if stage == fatal:
+    if fatal and stage == fatal:
         os.kill(os.getpid(), signal.SIGKILL)
 
 async def append(id, entries, append=store.append, **options):
     revision = await append(id, entries, **options)
     last = entries[-1]
     reached(last.get("role") or last.get("custom_type") or last["type"])
+    reached("external" in last and "handed out")
+    reached(last.get("content"))
+    for mark in last.get("qi_core", ()):
+        reached(mark)
     return revision
 
 store.append = append
 
-@tool(approval=True)
+@tool(approval=True, external=job in ("external", "late"))
 def pay(to: str, labels: set[str]):
     with open("ledger", "a") as ledger:
         ledger.write(to + "\\n")
@@ -44,19 +49,29 @@ def pay(to: str, labels: set[str]):
 def reply(request):
     last = request.messages[-1]
     call = Call("pay", {"to": "ann", "labels": list("abcdefgh")})
-    return last["content"] if last["role"] == "tool" else call
+    return call if last["content"] == "Pay" else last["content"]
+
+async def finish(runtime, session):
+    await (runtime.resume(session) if session.entries else runtime.run("Pay", session=session))
+    for call in session.pending:
+        if not call.external:
+            edited = None if job == "finish" else {"to": "bob", "labels": ["a"]}
+            await session.decide(call.id, allow=True, arguments=edited)
+    result = await runtime.resume(session)
+    if job == "late" and result.status == "paused":
+        await runtime.run("Well?", session=session)
+    for call in session.pending:
+        await session.complete(call.id, f"paid {call.arguments['to']}")
+    return (await runtime.resume(session)).text.replace("\\n", " ")
 
 async def main():
-    runtime = Runtime(model=ScriptedModel(reply, reply), tools=[pay], store=store)
+    runtime = Runtime(model=ScriptedModel(*[reply] * 3), tools=[pay], store=store)
     session = await runtime.sessions.open("s")
     waiting = session.pending
     print("ready", flush=True)
     sys.stdin.read()
-    if job == "finish":
-        await (runtime.resume(session) if session.entries else runtime.run("Pay", session=session))
-        for call in session.pending:
-            await session.decide(call.id, allow=True)
-        return (await runtime.resume(session)).text
+    if job not in ("allow", "deny"):
+        return await finish(runtime, session)
     try:
         await session.decide(waiting[0].id, allow=job == "allow")
     except errors.AlreadyDecided:
@@ -102,8 +117,8 @@ def hosts(url, project):
     return run
 
 
-async def kill_at(stage, hosts, url):
-    hosts("finish", fatal=stage)
+async def kill_at(stage, hosts, url, job="finish"):
+    hosts(job, fatal=stage)
     if url.startswith("postgres"):
         dsn = url.partition("&lease_seconds")[0]
         await until(lambda: not sql(dsn, "SELECT 1 FROM qi_leases WHERE expires > now()"))
@@ -140,6 +155,47 @@ async def test_an_approved_call_runs_at_most_once_after_a_kill_at_any_stage(
         kinds = [entry.type for entry in session.entries]
         assert [kinds.count(kind) for kind in ("qi_core.decision", "tool", "message")] == [1, 1, 2]
         await next_messages(session)
+
+
+@pytest.mark.parametrize(
+    ("stage", "paid", "told"),
+    [
+        ("qi_core.decision", ["bob"], "paid"),
+        ("qi_core.tool_started", [], "outcome unknown"),
+        ("paid", ["bob"], "outcome unknown"),
+        ("tool", ["bob"], "paid"),
+    ],
+)
+async def test_only_the_edited_call_runs_after_a_kill(hosts, url, project, stage, paid, told):
+    await kill_at(stage, hosts, url, "edit")
+    [answer] = hosts("finish")
+    assert told in answer
+    assert payments(project) == paid
+    async with open_store(url) as store:
+        messages = await next_messages(await Sessions(store).open("s"))
+    assert json.loads(messages[1]["tool_calls"][0]["function"]["arguments"])["to"] == "bob"
+
+
+@pytest.mark.parametrize(
+    ("job", "stage"),
+    [
+        *(("external", stage) for stage in ["handed out", "qi_core.supplied", "tool"]),
+        *(("late", stage) for stage in ["placeholder", "Well?", "qi_core.supplied", "late"]),
+    ],
+)
+async def test_an_external_result_reaches_the_model_once_after_a_kill(
+    hosts, url, project, job, stage
+):
+    await kill_at(stage, hosts, url, job)
+    [answer] = hosts(job)
+    assert "paid bob" in answer
+    assert payments(project) == []
+    async with open_store(url) as store:
+        session = await Sessions(store).open("s")
+        assert sum("external" in entry for entry in session.entries) == 1
+        assert (session.pending, session.usage().tools) == ((), 1)
+        given = [sent for sent in await next_messages(session) if sent["role"] != "assistant"]
+    assert str(given).count("paid bob") == 1
 
 
 async def test_processes_race_to_decide_and_then_to_resume(hosts, url, project):

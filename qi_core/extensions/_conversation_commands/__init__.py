@@ -117,7 +117,10 @@ _COMMANDS: dict[str, tuple[str, Callable[[Invocation], Awaitable[Outcome]]]] = {
         "Deny a waiting call, or all, and resume; give a reason if you like",
         decisions.deny_command,
     ),
-    "answer": ("Answer the model's question, and resume", decisions.answer_command),
+    "answer": (
+        "Answer the model's question or external call, and resume",
+        decisions.answer_command,
+    ),
     "continue": ("Resume a turn that was cut short", _continue_command),
 }
 """The description and the function of each command, by its name."""

@@ -7,7 +7,7 @@ import attrs
 
 from qi_core import PendingCall, Session
 from qi_core.commands import Invocation, Outcome, Table
-from qi_core.entries import Decision
+from qi_core.entries import Decision, SuppliedResult
 from qi_core.errors import AlreadyDecided, InvalidInput
 from qi_core.extensions._shared.commands import require_session
 
@@ -32,13 +32,18 @@ def list_pending(session: Session) -> Outcome:
 
 
 def _tool_label(call: PendingCall) -> str:
-    return f"{call.name}, in subagent {call.subagent}" if call.subagent else call.name
+    label = f"{call.name} (external)" if call.external else call.name
+    return f"{label}, in subagent {call.subagent}" if call.subagent else label
+
+
+def _needs_text(call: PendingCall) -> bool:
+    return call.external or call.question is not None
 
 
 async def approve_command(invocation: Invocation) -> Outcome:
     """Run `/approve [ID|all]`."""
     session = require_session(invocation)
-    approvable = [call for call in session.pending if call.question is None]
+    approvable = [call for call in session.pending if not _needs_text(call)]
     calls, rest = _select_calls(session, invocation.arguments, approvable)
     if rest:
         raise InvalidInput(f"No call {rest!r:.60} is waiting. See /pending.")
@@ -57,11 +62,16 @@ async def deny_command(invocation: Invocation) -> Outcome:
 
 
 async def answer_command(invocation: Invocation) -> Outcome:
-    """Run `/answer [ID] TEXT`."""
+    """Run `/answer [ID] TEXT`. For an external call, the text is the result."""
     session = require_session(invocation)
-    questions = [call for call in session.pending if call.question is not None]
+    questions = [call for call in session.pending if _needs_text(call)]
     calls, text = _select_calls(session, invocation.arguments, questions, allow_all=False)
-    await session.decide(calls[0].id, answer=text)
+    if not calls[0].external:
+        await session.decide(calls[0].id, answer=text)
+    elif text:
+        await session.complete(calls[0].id, text)
+    else:
+        raise InvalidInput(f"Call {calls[0].id} waits for its result. Write it after /answer.")
     return _resume_after(calls)
 
 
@@ -97,7 +107,8 @@ def _select_calls(
 
 def _is_decided(session: Session, call_id: str) -> bool:
     views = (entry.view for entry in session.entries)
-    return any(isinstance(view, Decision) and view.call_id == call_id for view in views)
+    settled = (view for view in views if isinstance(view, Decision | SuppliedResult))
+    return any(view.call_id == call_id for view in settled)
 
 
 def _resume_after(calls: Sequence[PendingCall]) -> Outcome:

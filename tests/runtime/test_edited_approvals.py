@@ -1,0 +1,134 @@
+"""Arguments that the user gives a call are checked like the model's, and are what the log shows."""
+
+import json
+
+import pytest
+from support import assert_valid, events_of, results
+from support.strict_providers import Say, Think, Use
+from support.transports import each_transport
+
+from qi_core import Ask, Deny, Runtime, Sessions, hookimpl, tool
+from qi_core.errors import InvalidInput
+from qi_core.extensions import coding, permissions
+from qi_core.testing import Call, Reply, ScriptedModel
+
+
+@tool(approval=True)
+async def refund(order: int, dollars: float):
+    """Refund an order."""
+    return f"Refunded ${dollars:g} of order {order}."
+
+
+async def edit(arguments, *plugins):
+    """Allow a refund with other arguments, and return the call and result that the model sees."""
+    model = ScriptedModel(Call("refund", {"order": 41, "dollars": 80}), "Done.")
+    runtime = Runtime(model=model, tools=[refund], extensions=plugins)
+    session = (await runtime.run("go")).session
+    await session.decide(session.pending[0].id, allow=True, arguments=arguments)
+    assert (await runtime.resume(await runtime.sessions.open(session.id))).status == "completed"
+    assert_valid(messages := model.requests[-1].messages)
+    return json.loads(messages[1]["tool_calls"][0]["function"]["arguments"]), messages[2]["content"]
+
+
+async def test_the_model_sees_what_ran_and_who_changed_it():
+    arguments, result = await edit({"order": "41", "dollars": 50})
+    assert arguments == {"order": 41, "dollars": 50}
+    assert result.startswith("[The user replaced your arguments.")
+    assert result.endswith("Refunded $50 of order 41.")
+
+
+async def test_arguments_that_come_back_unchanged_are_no_edit():
+    assert (await edit({"dollars": 80.0, "order": 41}))[1] == "Refunded $80 of order 41."
+
+
+@pytest.mark.parametrize("arguments", [{"order": 41, "dollars": "all"}, {"dollars": 5}, {}])
+async def test_invalid_arguments_run_nothing(arguments):
+    sent, result = await edit(arguments)
+    assert sent == arguments
+    assert "Invalid arguments" in result
+    assert "Refunded" not in result
+
+
+async def test_the_hooks_and_guards_get_the_new_arguments():
+    class Policy:
+        @hookimpl
+        def qi_tool_arguments(self, call):
+            return {**call.arguments, "order": 41}
+
+        @hookimpl
+        def qi_check_tool(self, call):
+            return Deny("over the limit") if call.arguments["dollars"] > 100 else None
+
+    assert (await edit({"order": 7, "dollars": 5}, Policy()))[0] == {"order": 41, "dollars": 5}
+    assert (await edit({"order": 41, "dollars": 500}, Policy()))[1].endswith("over the limit")
+
+
+async def test_an_edit_does_not_answer_a_guard_that_never_asked():
+    class Manager:
+        @hookimpl
+        def qi_check_tool(self, call):
+            return Ask("A manager must agree.") if call.arguments["dollars"] > 100 else None
+
+    _, result = await edit({"order": 41, "dollars": 500}, Manager())
+    assert "need an approval of their own (A manager must agree.)" in result
+
+
+async def test_an_edit_cannot_get_around_a_permission_rule(project):
+    policy = permissions(ask=["write"], deny=["edit(.env)"])
+    calls = [Call("write", {"path": name, "content": "x"}) for name in ("a", "b")]
+    model = ScriptedModel(Reply(calls=calls), "Done.")
+    runtime = Runtime(model=model, cwd=project, extensions=[coding(), policy])
+    session = (await runtime.run("go")).session
+    for call, path in zip(session.pending, [".env", "c"], strict=True):
+        await session.decide(call.id, allow=True, arguments={"path": path, "content": "y"})
+    await runtime.resume(session)
+    assert {file.name: file.read_text() for file in project.iterdir()} == {"c": "y"}
+
+
+@pytest.mark.parametrize(
+    ("decision", "message"),
+    [
+        ({"arguments": {"order": 1}}, "needs a yes or a no"),
+        ({"allow": False, "arguments": {"order": 1}}, "denied takes no arguments"),
+        ({"allow": True, "arguments": '{"order": 1}'}, "takes a dict"),
+        ({"allow": True, "arguments": {"order": object()}}, "must be JSON"),
+        ({"allow": True, "arguments": {"dollars": float("nan")}}, "must be JSON"),
+    ],
+)
+async def test_a_doubtful_edit_decides_nothing(decision, message):
+    model = ScriptedModel(Call("refund", {"order": 41, "dollars": 80}))
+    session = (await Runtime(model=model, tools=[refund]).run("go")).session
+    [call] = session.pending
+    with pytest.raises(InvalidInput, match=message):
+        await session.decide(call.id, **decision)
+    assert session.pending == (call,)
+
+
+async def test_events_and_exports_show_the_new_arguments_and_a_fork_decides_again():
+    model = ScriptedModel(Call("refund", {"order": 41, "dollars": 8765}), "Done.", "Done.")
+    runtime = Runtime(model=model, tools=[refund])
+    session = (await runtime.run("go")).session
+    await session.decide(session.pending[0].id, allow=True, arguments={"order": 41, "dollars": 5})
+    fork = await Sessions(session.store).fork(session)
+    async with runtime.stream_resume(session) as run:
+        [start] = [event async for event in run if event.kind == "tool_start"]
+    assert (start.arguments["dollars"], start.approved) == (5, True)
+    assert "8765" not in await runtime.sessions.export(session)
+
+    assert fork.pending[0].arguments["dollars"] == 8765
+    await events_of(runtime, "Never mind.", session=fork)
+    assert results(fork) == ["Denied: the user sent a new message instead."]
+
+
+@each_transport
+async def test_every_protocol_takes_an_edited_call_after_its_thinking(makers, name):
+    call = Use("refund", {"order": 41, "dollars": 8765})
+    makers.will([Think("Hm."), call], [Think("So."), Say("Done.")], [Say("Bye.")])
+    async with makers.model(name) as model:
+        runtime = Runtime(model=model, tools=[refund], thinking="low")
+        session = (await runtime.run("go")).session
+        arguments = {"order": 41, "dollars": 5}
+        await session.decide(session.pending[0].id, allow=True, arguments=arguments)
+        await runtime.resume(session)
+        assert (await runtime.run("Thanks.", session=session)).text == "Bye."
+    assert "8765" not in str(makers.provider.last.body)
