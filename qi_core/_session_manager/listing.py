@@ -81,8 +81,8 @@ async def find_page(
     position, _, rest = (query.cursor or "").partition(",")
     start = read_cursor(position if query.cursor else None)
     store_cursor = rest or None
-    lists_others = _lists_others(store, query)
-    if lists_others:
+    is_unfiltered = lists_others(store, query)
+    if is_unfiltered:
         batch = max(batch, _LARGE_BATCH)
     found: list[T] = []
     skipped: list[str] = []
@@ -98,7 +98,7 @@ async def find_page(
             if (item := await examine(listing, skipped)) is not None:
                 if len(found) == query.limit:
                     # Such a store's cursor may name another user's session, so it is left out.
-                    resume_at = "" if lists_others else store_cursor or ""
+                    resume_at = "" if is_unfiltered else store_cursor or ""
                     return Page(
                         items=found, cursor=f"{cursor_at(listing)},{resume_at}", skipped=skipped
                     )
@@ -156,8 +156,8 @@ async def complete_id(store: SessionStore, query: Query) -> str:
 async def _candidates(store: SessionStore, query: Query, text: str | None = None) -> Page[Listing]:
     """Return one of the store's pages, without the sessions whose metadata does not match."""
     wanted = query.metadata or {}
-    lists_others = _lists_others(store, query)
-    query = attrs.evolve(query, metadata=None if lists_others else query.metadata or None)
+    is_unfiltered = lists_others(store, query)
+    query = attrs.evolve(query, metadata=None if is_unfiltered else query.metadata or None)
     if text is not None and isinstance(store, SearchableStore):
         page = await call_store(store.list_matching(text, query))
     else:
@@ -167,11 +167,11 @@ async def _candidates(store: SessionStore, query: Query, text: str | None = None
     return Page(
         items=[listing for listing in page.items if matches_metadata(wanted, listing.metadata)],
         cursor=page.cursor,
-        skipped=() if lists_others else page.skipped,
+        skipped=() if is_unfiltered else page.skipped,
     )
 
 
-def _lists_others(store: SessionStore, query: Query) -> bool:
+def lists_others(store: SessionStore, query: Query) -> bool:
     """Return whether the query has a metadata filter that the store does not promise to apply.
 
     The promise counts only from the class that defines `list`, or from a subclass of it. A wrapper

@@ -27,9 +27,9 @@ def store_checks(
             called in other processes, so it cannot be a lambda.
         lease_seconds: How long a lease may outlast its holder. Make it short for the test.
     """
-    from qi_core.testing._store_kit import contract_checks, process_checks
+    from qi_core.testing._store_kit import contract_checks, process_checks, user_checks
 
-    modules = [contract_checks, process_checks] if processes else [contract_checks]
+    modules = [contract_checks, user_checks, *([process_checks] if processes else [])]
     return [
         _as_plain_function(check, lease_seconds)
         for module in modules
