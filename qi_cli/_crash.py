@@ -139,7 +139,8 @@ class CrashGuard(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
         if error and self._is_enabled():
-            self._report_nonfatal(error)
+            is_in_plugin = record.name == "qi_core"
+            self._report_nonfatal(error, record.getMessage() if is_in_plugin else None)
         elif record.name == "qi_core":
             self._notify(record.getMessage())
         elif logging.lastResort:
@@ -151,10 +152,11 @@ class CrashGuard(logging.Handler):
         else:
             threading.__excepthook__(failure)
 
-    def _report_nonfatal(self, error: BaseException) -> None:
+    def _report_nonfatal(self, error: BaseException, what_failed: str | None = None) -> None:
         self._nonfatal_errors += 1
         if self._nonfatal_errors <= _MAX_NONFATAL_REPORTS:
-            self._notify(f"Continued after {self._write_report(error, fatal=False)}")
+            summary = self._write_report(error, fatal=False)
+            self._notify(f"{what_failed or 'Continued after'} {summary}")
 
     def _write_report(self, error: BaseException, *, fatal: bool) -> str:
         """Write a report and an audit event. Return a summary that says where the report is."""

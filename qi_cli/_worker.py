@@ -25,7 +25,8 @@ def run(arguments: Namespace) -> int:
         os.chdir(arguments.cd or ".")
     except OSError as error:
         raise ConfigError(f"Cannot work in {arguments.cd}: {error.strerror}.") from None
-    logger = logging.getLogger("qi_core.workers")
+    logger = logging.getLogger("qi_core")
+    logger.removeHandler(arguments.crash_guard)
     handler = logging.StreamHandler()
     logger.addHandler(handler)
     handler.setFormatter(_MaskingFormatter(arguments.crash_guard.mask))

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic
 
 import attrs
 
@@ -19,12 +19,22 @@ from qi_core.agents import Assignment, Subagents
 from qi_core.errors import InvalidInput
 from qi_core.events import Event, Notice, PluginEvent, TitleSet, ToolProgress
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Deps = TypeVar("Deps", covariant=True, default=Any)
+else:
+    from typing import TypeVar
+
+    Deps = TypeVar("Deps", covariant=True)
+
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
-class Context:
+class Context(Generic[Deps]):
     """What a hook or a tool can see and do during a run.
 
-    To receive the context, give the hook or the tool an argument named `ctx`.
+    To receive the context, give the hook or the tool an argument named `ctx`. Annotate it as
+    `Context[YourClass]` to have a type checker check `ctx.context`, which is otherwise `Any`.
     """
 
     session: Session
@@ -32,7 +42,7 @@ class Context:
     workspace: Workspace
     """The workspace in which to use files and run programs. In a tool, this is the workspace
     that the `qi_workspace` hooks chose for the call."""
-    context: Any
+    context: Deps
     """The value that the host passed to the run as `context=`."""
     model: Model
     """The model of this turn. To ask the model a question, use `ask`, which records the cost."""

@@ -6,16 +6,18 @@ import inspect
 import os
 import re
 import sys
+import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from contextlib import suppress
+from functools import partial, reduce
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import attrs
 
 from qi_core._context import Context
 from qi_core._messages import Ask
-from qi_core._util.aio import ThreadOutcome, start_thread, thread_result
+from qi_core._util.aio import ThreadOutcome, start_host_thread, thread_result
 from qi_core._util.schemas import (
     first_sentence,
     generator_without_titles,
@@ -170,7 +172,7 @@ class Tool:
             return await function()
         if _abandoned_calls:
             await self._wait_for_abandoned(bound, ctx())
-        outcome = start_thread(function)
+        outcome = start_host_thread(function, ctx().session._log)
         try:
             return await thread_result(outcome)
         finally:
@@ -241,7 +243,8 @@ def tool(
 
     The function's signature becomes the schema, and its docstring becomes the description. To
     describe or constrain one argument, use `Annotated[int, pydantic.Field(...)]`. An argument that
-    is named `ctx`, or annotated as `Context`, receives the context and is hidden from the model.
+    is named `ctx`, or annotated as `Context` or `Context[Deps]`, receives the context and is hidden
+    from the model.
 
     The function may also be a callable object, or a `functools.partial`. The arguments that a
     partial has filled in are hidden too, and the model cannot replace them.
@@ -308,12 +311,35 @@ class _FunctionSchema(dict[str, Any]):
 def context_argument(function: ToolFunction) -> str | None:
     """Return the name of the argument by which a function asks for the `Context`."""
     for name, parameter in _open_parameters(function).items():
-        annotation = parameter.annotation
-        if isinstance(annotation, str):  # It may be quoted twice, if annotations are postponed.
-            annotation = annotation.strip("'\"")
-        if name == "ctx" or annotation in (Context, "Context", "qi_core.Context"):
+        if name == "ctx" or _means_context(parameter.annotation, function):
             return name
     return None
+
+
+def _means_context(annotation: object, function: ToolFunction) -> bool:
+    """Return whether an annotation is `Context` or `Context[Deps]`, under any name."""
+    if isinstance(annotation, typing.ForwardRef):
+        annotation = annotation.__forward_arg__
+    if isinstance(annotation, str):
+        # Only the leading name is looked up, as `Deps` may be imported only for a type checker.
+        # The text may be quoted twice, if annotations are postponed.
+        name, _, rest = annotation.strip("'\" ").removesuffix("| None").partition("[")
+        first, *attributes = parts = name.strip().split(".")
+        try:
+            annotation = reduce(getattr, attributes, _globals_of(function)[first])
+        except (KeyError, AttributeError):
+            return parts[-1] == "Context"
+        if annotation is typing.Annotated or annotation is typing.Optional:
+            return _means_context(re.split(r"[,\]]", rest)[0], function)
+        if isinstance(annotation, str):  # which could name itself
+            return False
+    origin = typing.get_origin(annotation) or annotation
+    if origin in (typing.Annotated, typing.Union, types.UnionType):
+        return any(_means_context(first, function) for first in typing.get_args(annotation)[:1])
+    if type(origin).__name__ == "TypeAliasType":  # from a `type` statement
+        with suppress(NameError):
+            return _means_context(typing.cast(Any, origin).__value__, function)
+    return origin is Context
 
 
 def _open_parameters(function: ToolFunction) -> dict[str, inspect.Parameter]:
@@ -366,11 +392,16 @@ def _types_of(parameters: Mapping[str, inspect.Parameter], function: ToolFunctio
         name: Any if parameter.annotation is parameter.empty else parameter.annotation
         for name, parameter in parameters.items()
     }
+    return typing.get_type_hints(annotated, _globals_of(function), include_extras=True)
+
+
+def _globals_of(function: ToolFunction) -> Json:
+    """Return the names that a function's annotations can use."""
     source = inspect.unwrap(_body_of(inspect.unwrap(function)))
-    namespace = getattr(source, "__globals__", None)
+    namespace: Json | None = getattr(source, "__globals__", None)
     if namespace is None:
-        namespace = getattr(sys.modules.get(getattr(source, "__module__", "")), "__dict__", {})
-    return typing.get_type_hints(annotated, namespace, include_extras=True)
+        return getattr(sys.modules.get(getattr(source, "__module__", "")), "__dict__", {})
+    return namespace
 
 
 def index_tools(tools: Iterable[Tool]) -> dict[str, Tool]:

@@ -7,25 +7,41 @@ A call names its hook by the method of `Specs`, so that mypy checks the argument
 """
 
 import asyncio
+import contextvars
 import inspect
 import math
+import weakref
 from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import attrs
 import pluggy
 
+from qi_core._context import Context
 from qi_core._hooks.specs import RULES, Specs, Stop
-from qi_core._session.session import SOURCE
+from qi_core._session.log import Log
+from qi_core._session.session import SOURCE, Session
 from qi_core._tools import Tool
-from qi_core._util.aio import call_off_loop, describe_error, is_own_cancellation
-from qi_core.errors import ConfigError, HookError, QiError, StoreError
+from qi_core._util.aio import (
+    call_host,
+    describe_error,
+    is_own_cancellation,
+    is_plain_host_function,
+    uses_django,
+)
+from qi_core._util.bugs import log_bug, raise_in_tests
+from qi_core._util.redaction import Mask
+from qi_core.errors import ConfigError, HookError, ModelError, QiError, StoreError, ToolError
 
 P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
 
 _GUARD_HOOKS = [name for name, rules in RULES.items() if rules.kind == "guard"]
+_EXPECTED_ERRORS = (ConfigError, HookError, ModelError, StoreError, ToolError)
+"""What a hook raises on purpose, or lets through from an outage. Anything else is a bug."""
+_UNSET = object()
 
 
 @attrs.define(eq=False, repr=False)
@@ -86,7 +102,9 @@ def plugin_for_runtime(extension: object) -> Plugin:
 class Hook(Generic[P, R]):
     """One plugin's implementation of one hook. Call it with keyword arguments."""
 
-    def __init__(self, name: str, plugin: Plugin, impl: pluggy.HookImpl, timeout: float) -> None:
+    def __init__(
+        self, name: str, plugin: Plugin, impl: pluggy.HookImpl, timeout: float, hooks: "Hooks"
+    ) -> None:
         if impl.wrapper or impl.hookwrapper:
             raise ConfigError(
                 f"{plugin.name}.{name} is a wrapper. Use tryfirst or trylast instead."
@@ -100,6 +118,11 @@ class Hook(Generic[P, R]):
         self.argnames = impl.argnames
         self._function = impl.function
         self._rules = RULES[name]
+        self._hooks = hooks
+        # A lifespan is made on the loop, since an async client may need that.
+        self._may_use_orm = name != "qi_lifespan" and is_plain_host_function(impl.function)
+        self._is_observer, self._is_mask = name == "qi_event", name == "qi_mask"
+        self._logged: weakref.WeakKeyDictionary[object, set[type]] = weakref.WeakKeyDictionary()
         timeout = max(timeout, getattr(plugin.hooks, "hook_timeout", 0))
         self._timeout = timeout if self._rules.has_deadline else math.inf
 
@@ -110,8 +133,11 @@ class Hook(Generic[P, R]):
         values = [kwargs[name] for name in self.argnames]
         source = SOURCE.set(self.plugin.name)
         try:
+            answer: object
             if self._rules.in_thread:
-                answer: object = call_off_loop(self._function, *values)
+                answer = call_host(partial(self._function, *values), _log_of(kwargs))
+            elif self._may_use_orm and uses_django():
+                answer = self._call_in_thread(values, _log_of(kwargs))
             else:
                 answer = self._function(*values)
             if inspect.isawaitable(answer):
@@ -122,6 +148,7 @@ class Hook(Generic[P, R]):
                 raise
             if self._rules.may_refuse_start and isinstance(error, ConfigError):
                 raise
+            self.log_failure(error, kwargs)
             return self._handle_failure(error, passes=(HookError,))
         finally:
             SOURCE.reset(source)
@@ -135,7 +162,50 @@ class Hook(Generic[P, R]):
                 raise ConfigError(f"{self.name} is async. Make it a plain function.")
             return self._check_answer(self._function(*[kwargs[name] for name in self.argnames]))
         except Exception as error:
+            self.log_failure(error, kwargs)
             return self._handle_failure(error, passes=(HookError, ConfigError))
+
+    def log_failure(
+        self, error: BaseException, arguments: Mapping[str, Any], *, name: str | None = None
+    ) -> None:
+        """Log an exception of the hook's, unless it is expected or a mere repeat."""
+        if isinstance(error, _EXPECTED_ERRORS):
+            return
+        ctx, config = arguments.get("ctx"), arguments.get("config")
+        if self._is_observer or self._is_mask:  # which may fail on each piece of a reply
+            logged = self._logged.setdefault(ctx or self, set())
+            if type(error) in logged:
+                return
+            logged.add(type(error))
+        what = f"The hook {name or self.name}"
+        self._hooks.log_bug(what, error, ctx, mask=config and config.mask)
+        if self._rules.kind == "setup":
+            raise_in_tests(error)
+
+    async def _call_in_thread(self, values: Sequence[object], log: Log | None) -> object:
+        """Call a plain hook in a thread, with the effects that it would have on the loop."""
+        changes: dict[contextvars.ContextVar[Any], object] = {}
+
+        def call() -> object:
+            before = contextvars.copy_context()
+            answer = self._function(*values)
+            if self._rules.returns == (Iterable,) and isinstance(answer, Iterable):
+                # A generator or a QuerySet does its work only when it is read.
+                answer = answer if isinstance(answer, str) else list(answer)
+            for variable, value in contextvars.copy_context().items():
+                if before.get(variable, _UNSET) is not value:
+                    changes[variable] = value
+            return answer
+
+        try:
+            return await call_host(call, log)
+        except RuntimeError as error:
+            if "event loop" in str(error):
+                error.add_note("With Django, a plain hook runs in a thread. Make this one async.")
+            raise
+        finally:
+            for variable, value in changes.copy().items():
+                variable.set(value)
 
     def _check_answer(self, answer: Any) -> R:
         if answer is None:
@@ -182,6 +252,11 @@ class Hook(Generic[P, R]):
         )
 
 
+def _log_of(arguments: Mapping[str, Any]) -> Log | None:
+    ctx: Context | None = arguments.get("ctx")
+    return ctx.session._log if ctx else None
+
+
 class Hooks:
     """The hooks of a list of plugins. pluggy registers and validates them, and we call them."""
 
@@ -189,6 +264,8 @@ class Hooks:
         self._plugins = [*map(Plugin.of, plugins)]
         self._reported_notices: set[str] = set()
         self._all_tools: Sequence[Tool] = ()
+        self.models: Callable[[], Iterable[object]] = tuple
+        """Returns the runtime's models, whose keys must stay out of the log."""
         manager = pluggy.PluginManager("qi_core")
         manager.add_hookspecs(Specs)
         try:
@@ -203,7 +280,7 @@ class Hooks:
         by_object = {id(plugin.hooks): plugin for plugin in self._plugins}
         self._by_spec: dict[object, list[Any]] = {
             getattr(Specs, name): [
-                Hook(name, by_object[id(impl.plugin)], impl, timeout)
+                Hook(name, by_object[id(impl.plugin)], impl, timeout, self)
                 for impl in reversed(getattr(manager.hook, name).get_hookimpls())
             ]
             for name in RULES
@@ -273,6 +350,25 @@ class Hooks:
             if (masked := hook.call_sync(text=text)) is not None:
                 text = masked
         return text
+
+    def log_bug(
+        self,
+        what: str,
+        error: BaseException,
+        where: Context | Session | None,
+        *,
+        mask: Mask | None = None,
+    ) -> None:
+        """Log an unexpected exception in the host's code, with every key that we know of masked."""
+        session = where.session if isinstance(where, Context) else where
+        models = [*self.models(), getattr(where, "model", None)]
+        log_bug(
+            what,
+            error,
+            session_id=session.id if session else None,
+            mask=mask or self.mask,
+            keys=[key for model in models for key in getattr(model, "secrets", ())],
+        )
 
     async def review_tools(self, tools: Sequence[Tool]) -> None:
         """Let the plugins check their settings against the tools, before any tool is excluded."""

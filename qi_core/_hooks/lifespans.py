@@ -101,16 +101,17 @@ async def _hold_open(
                     except Exception as error:
                         if not hook.plugin.remedy:
                             raise
-                        raise hook.plugin.with_remedy(_failure([hook], error)) from error
+                        raise hook.plugin.with_remedy(_logged_failure([hook], error)) from error
             suspects = hooks
             entered.set_result(None)
             await leaving.wait()
     except QiError:
         raise
     except Exception as error:
-        raise _failure(suspects, error) from error
+        raise _logged_failure(suspects, error) from error
 
 
-def _failure(suspects: Sequence[Hook[..., Any]], error: Exception) -> HookError:
+def _logged_failure(suspects: Sequence[Hook[..., Any]], error: Exception) -> HookError:
     names = " or ".join(hook.name for hook in suspects)
+    suspects[0].log_failure(error, {}, name=names)
     return HookError(f"The hook {names} failed: {describe_error(error)}")

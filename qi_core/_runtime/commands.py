@@ -1,12 +1,14 @@
 """Finds and runs the plugins' slash commands."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from qi_core._hooks.dispatch import Hooks
 from qi_core._hooks.specs import Specs
 from qi_core._session.session import SOURCE
-from qi_core._util.aio import call_off_loop, describe_error
+from qi_core._util.aio import call_host, describe_error
+from qi_core._util.bugs import raise_in_tests
 from qi_core._util.command_names import did_you_mean
 from qi_core.commands import Command, Invocation, Outcome
 from qi_core.errors import ConfigError, HookError, InvalidInput, QiError
@@ -47,13 +49,18 @@ def find_command(commands: Mapping[str, ProvidedCommand], line: str) -> tuple[Pr
 
 
 async def run_command(provided: ProvidedCommand, invocation: Invocation) -> Outcome:
-    command = provided.command
+    command, session = provided.command, invocation.session
     source = SOURCE.set(provided.plugin)
     try:
-        outcome = await call_off_loop(command.function, invocation)
+        outcome = await call_host(
+            partial(command.function, invocation), session._log if session else None
+        )
     except QiError:
         raise
     except Exception as error:
+        hooks = invocation.runtime._state.hooks
+        hooks.log_bug(f"The command /{command.name}", error, session)
+        raise_in_tests(error)
         raise HookError(f"The command /{command.name} failed: {describe_error(error)}") from error
     finally:
         SOURCE.reset(source)

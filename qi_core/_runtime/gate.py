@@ -281,6 +281,7 @@ class Gate:
                     f"Timed out after {seconds:g} s. It may have run in part, or still be running."
                 )
                 return ToolResult(text + progress.note(), error="timeout")
+            state.log_bug(f"The tool {tool.name}", error)
             return ToolResult(describe_error(error), error="exception")
         finally:
             SOURCE.reset(source)
@@ -289,6 +290,7 @@ class Gate:
         try:
             return as_result(value)
         except ValueError as error:
+            state.log_bug(f"The tool {tool.name}", error)
             text = f"The tool ran, but what it returned is not JSON: {error}"
             return ToolResult(text, error="exception")
 

@@ -17,9 +17,15 @@ from qi_core._session import entry_format
 from qi_core._session.pending import OpenStep, PendingCall, decision_on, denial
 from qi_core._session.views import ApprovalRequest
 from qi_core._tools import Bound, Tool, context_argument
-from qi_core._util.aio import call_off_loop, describe_error, is_own_cancellation
+from qi_core._util.aio import (
+    call_host,
+    describe_error,
+    is_own_cancellation,
+    is_plain_host_function,
+    uses_django,
+)
 from qi_core._util.text_and_json import Json, as_text
-from qi_core.errors import HookError
+from qi_core.errors import HookError, ToolError
 
 _FOLDER_ARGUMENTS = {"command", "path"}
 """The arguments that would mean something else in another folder."""
@@ -83,6 +89,7 @@ class Guards:
             try:
                 arguments = tool._prepare(arguments)
             except Exception as error:
+                self._log_if_unexpected(f"The normalize= function of the tool {tool.name}", error)
                 call = ToolCall(id=raw.id, name=raw.name, arguments=arguments)
                 return call, _invalid_arguments(tool, error)
         return ToolCall(id=raw.id, name=raw.name, arguments=arguments), None
@@ -115,11 +122,17 @@ class Guards:
             bound = _bind_as_allowed(tool, request) if request else tool._bind(dict(call.arguments))
             parts = _parts_of(call.id, tool, bound.arguments) if tool.stands_for else ()
         except Exception as error:
+            self._log_if_unexpected(f"A validator of the tool {tool.name}", error)
             return refusal(call, _invalid_arguments(tool, error), "invalid_arguments")
         valid = ToolCall(id=call.id, name=call.name, arguments=bound.arguments, parts=parts)
         if parts and not request and (reason := await self._objection_to_parts(parts)):
             return refusal(valid, f"Denied: {reason}")
         return await self._judge_valid_call(tool, valid, call, bound)
+
+    def _log_if_unexpected(self, what: str, error: Exception) -> None:
+        """Log an error from checking arguments, unless it only says that they are invalid."""
+        if not isinstance(error, ValueError | ToolError):
+            self._state.log_bug(what, error)
 
     async def _objection_to_parts(self, parts: Sequence[ToolCall]) -> str | None:
         """Return why a `qi_tool_arguments` hook would not let a call's parts run as they are."""
@@ -162,7 +175,7 @@ class Guards:
         guards: list[tuple[str, Callable[..., Awaitable[_GuardAnswer | None]]]]
         guards = [(hook.name, hook) for hook in self._state.runtime.hooks[Specs.qi_check_tool]]
         if tool and tool.approval:
-            guards.insert(0, (tool.name, partial(_ask_tool_approval, tool)))
+            guards.insert(0, (tool.name, partial(_ask_tool_approval, self._state, tool)))
         answers: list[tuple[str, _GuardAnswer]] = []
         for name, guard in guards:
             answer: _GuardAnswer | None
@@ -251,10 +264,21 @@ def refusal_from_log(step: OpenStep, call: ToolCall) -> Refused | None:
     return None
 
 
-async def _ask_tool_approval(tool: Tool, *, call: ToolCall, ctx: Context) -> Ask | None:
+async def _ask_tool_approval(
+    state: TurnState, tool: Tool, *, call: ToolCall, ctx: Context
+) -> Ask | None:
+    if not callable(tool.approval):
+        return Ask()
+    decide, seconds = partial(tool.approval, call.arguments), ctx.limits.hook_timeout
     try:
-        answer = tool.approval(call.arguments) if callable(tool.approval) else True
+        async with asyncio.timeout(seconds) as deadline:
+            may_use_orm = uses_django() and is_plain_host_function(decide)
+            answer = await call_host(decide, state.log) if may_use_orm else decide()
     except Exception as error:
+        if deadline.expired():
+            raise HookError(f"Its approval= function took over {seconds:g} s.") from None
+        if not isinstance(error, ToolError):
+            state.log_bug(f"The approval= function of the tool {tool.name}", error)
         raise HookError(
             f"Its approval= function failed on the dict of arguments: {describe_error(error)}"
         ) from error
@@ -286,17 +310,21 @@ def _unordered(value: Any) -> Any:
     return sorted(map(_unordered, value), key=repr) if isinstance(value, list) else value
 
 
-async def ask_approver(approve: Approve, call: PendingCall, ctx: Context) -> Json | None:
+async def ask_approver(approve: Approve, call: PendingCall, state: TurnState) -> Json | None:
     """Return the entry for the `approve=` callback's decision. With None, the call still waits."""
+    ctx = state.ctx
     seconds = ctx.limits.approval_timeout
     try:
         async with asyncio.timeout(seconds) as deadline:
             ctx_name = context_argument(approve)
-            verdict = await call_off_loop(approve, call, **({ctx_name: ctx} if ctx_name else {}))
+            extra = {ctx_name: ctx} if ctx_name else {}
+            verdict = await call_host(partial(approve, call, **extra), state.log)
             return _decision_for(verdict, call, ctx.session.id)
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if is_own_cancellation(error):
             raise
+        if not (deadline.expired() or isinstance(error, ToolError)):
+            state.log_bug(f"The approve= callback for the tool {call.name}", error)
         problem = (
             f"took over {seconds:g} s" if deadline.expired() else f"failed: {describe_error(error)}"
         )

@@ -316,7 +316,8 @@ def _may_be_redacted(state: TurnState, prompt: Prompt) -> bool:
     """Return whether a plugin might take more out of a message than the masker would."""
     input_hooks = state.runtime.hooks[Specs.qi_input]
     if prompt.attachments:
-        return bool(input_hooks or state.runtime.hooks[Specs.qi_attach])
+        attach_hooks = state.runtime.hooks[Specs.qi_attach]
+        return bool(input_hooks or attach_hooks)
     return any(getattr(hook.plugin.hooks, "redacts_input", True) for hook in input_hooks)
 
 

@@ -170,7 +170,7 @@ class Turn:
         if not (state.settings.approve and pending and pending[0].subagent == state.log.owner_key):
             return False
         with state.budget.waiting_for_user():
-            decision = await ask_approver(state.settings.approve, pending[0], state.ctx)
+            decision = await ask_approver(state.settings.approve, pending[0], state)
         if not decision:
             return False
         self.check_abort()

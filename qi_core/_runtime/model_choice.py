@@ -82,6 +82,10 @@ class ModelChooser:
         self._asked_for_window: set[_ProfileKey] = set()
         self._introduced: set[_ProfileKey] = set()
 
+    def known(self) -> list[object]:
+        """Return the default model, and the models that were made from names."""
+        return [self._default, *self._models.values()]
+
     async def choose(
         self, given: Model | str | None, session: Session | None
     ) -> tuple[Model, str | None]:

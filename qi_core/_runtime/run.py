@@ -16,6 +16,7 @@ from qi_core._runtime.turn_start import TurnFactory
 from qi_core._session.session import Session
 from qi_core._session.usage import BranchTotals
 from qi_core._util.aio import uninterrupted
+from qi_core._util.bugs import RaisingRun, RaisingTest
 from qi_core._util.text_and_json import Json
 from qi_core.errors import NoOutput, QiError, StoreError
 from qi_core.events import Event, TurnEnd, TurnFailed
@@ -191,6 +192,8 @@ class Runner:
     async def _run(self, prompt: Prompt | None) -> None:
         log, events = self._log, self.turns.events
         timeout = self.turns.runtime.limits.hook_timeout
+        is_subagent = self.turns.peers.parent is not None
+        raising = RaisingRun(self.abort) if RaisingTest.current and not is_subagent else None
         try:
             async with AsyncExitStack() as lease:
                 try:
@@ -220,6 +223,9 @@ class Runner:
                 output=self.turn and self.turn.output,
             )
         finally:
+            if raising:
+                raising.is_open = False
+                self._outcome = raising.error or self._outcome
             events.reader.close()
             self._begun.set()
 

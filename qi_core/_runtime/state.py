@@ -75,6 +75,10 @@ class TurnState:
         """Tell the user something, as `Context.notify` does."""
         self.events.emit(Notice(session_id=self.log.id, text=self.mask(valid_unicode(text))))
 
+    def log_bug(self, what: str, error: BaseException) -> None:
+        """Log an unexpected exception in the host's code. `what` names that code."""
+        self.runtime.hooks.log_bug(what, error, self.ctx)
+
     async def report_new_notices(self) -> None:
         """Pass on the plugins' notices that the user has not seen."""
         for text in await self.runtime.hooks.new_notices():
@@ -121,6 +125,7 @@ class RuntimeState:
 
     def __attrs_post_init__(self) -> None:
         self.side_calls = SideCaller(self.hooks, self.models, self.retry)
+        self.hooks.models = self.models.known
         lifespan_hooks = self.hooks[Specs.qi_lifespan]
         self._lifespans = Lifespans(lifespan_hooks) if lifespan_hooks else None
 

@@ -8,11 +8,18 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 ThreadOutcome = concurrent.futures.Future[tuple[Any, BaseException | None]]
 """A future of the pair of what a function in a thread returned, and what it raised."""
+
+
+class SessionLog(Protocol):
+    """The session for which a function of the host's is called."""
+
+    stored: bool
+    has_lease: bool
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
@@ -60,6 +67,40 @@ async def call_off_loop(function: Callable[..., Any], /, *args: Any, **kwargs: A
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
     return await thread_result(start_thread(partial(function, *args, **kwargs)))
+
+
+async def call_host(function: Callable[[], Any], session: SessionLog | None = None) -> Any:
+    """Call a function of the host's as `call_off_loop` does, in a thread that can use its ORM."""
+    if inspect.iscoroutinefunction(function):
+        return await function()
+    return await thread_result(start_host_thread(function, session))
+
+
+def start_host_thread(function: Callable[[], Any], session: SessionLog | None) -> ThreadOutcome:
+    """Run a plain function of the host's in a new thread, with Django's connections if any."""
+    if uses_django():
+        from qi_core._util.django import call_with_connections
+
+        function = partial(call_with_connections, function, session)
+    return start_thread(function)
+
+
+def uses_django() -> bool:
+    """Return whether the host has set up Django's ORM, which refuses to work on an event loop."""
+    registry = getattr(sys.modules.get("django.apps"), "apps", None)
+    if registry is None or not registry.ready:
+        return False
+    from qi_core._util.django import has_database
+
+    return has_database()
+
+
+def is_plain_host_function(function: object) -> bool:
+    """Return whether a function is neither async nor one of ours, and so may use the host's ORM."""
+    while isinstance(function, partial):
+        function = function.func
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    return package not in ("qi_core", "qi_cli") and not inspect.iscoroutinefunction(function)
 
 
 def start_thread(function: Callable[[], Any]) -> ThreadOutcome:

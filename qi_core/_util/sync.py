@@ -10,6 +10,7 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from qi_core._util.aio import uses_django
 from qi_core.errors import InvalidInput
 
 T = TypeVar("T")
@@ -83,6 +84,10 @@ def sync(call: Awaitable[T], /) -> T:
 
     async def work() -> None:
         try:
+            if uses_django():
+                from qi_core._util.django import leave_request_thread
+
+                leave_request_thread()
             outcome.set_result((await call, None))
         except BaseException as error:
             outcome.set_result((None, error))

@@ -4,12 +4,14 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from functools import partial
 from typing import Any
 
 from qi_core import Result, Run, Runtime, Session
 from qi_core._runtime.internal import check_context_not_needed, run_job, unchecked_output
 from qi_core._session.jobs import JobLog
-from qi_core._util.aio import call_off_loop, is_own_cancellation
+from qi_core._util.aio import call_host, is_own_cancellation
+from qi_core._util.bugs import is_logged, safe_to_log
 from qi_core._util.errors import message_hiding_cause
 from qi_core.errors import (
     ConfigError,
@@ -166,7 +168,7 @@ class _JobRunner:
 
     async def _build_runtime(self, stack: AsyncExitStack) -> Runtime:
         context = self._payload.options.get("context")
-        built = await call_off_loop(self._build, self._job_log.session, context)
+        built = await call_host(partial(self._build, self._job_log.session, context))
         if isinstance(built, AbstractAsyncContextManager):
             built = await stack.enter_async_context(built)
         if not isinstance(built, Runtime):
@@ -208,13 +210,16 @@ class _JobRunner:
             return ConfigError(f"The worker's code raised {type(error).__name__}{_SEE_THE_LOG}")
         cause = error.__cause__
         if isinstance(error, HookError) and not isinstance(cause, QiError | None):
-            self._log_error(error)
+            if not is_logged(cause):
+                self._log_error(error)
             return HookError(message_hiding_cause(error, cause, hint=_SEE_THE_LOG))
         return error
 
     def _log_error(self, error: BaseException) -> None:
         job_id, session_id = self._job_log.job_id, self._job_log.session.id
-        logger.error("Job %s of session %s raised an error.", job_id, session_id, exc_info=error)
+        logger.error(
+            "Job %s of session %s raised an error.", job_id, session_id, exc_info=safe_to_log(error)
+        )
 
     # The inbox
 
