@@ -15,7 +15,7 @@ from qi_core._runtime.options import check_prompt
 from qi_core._runtime.turn_start import TurnFactory
 from qi_core._session.session import Session
 from qi_core._session.usage import BranchTotals
-from qi_core._util.aio import uninterrupted
+from qi_core._util.aio import uninterrupted, uses_django
 from qi_core._util.bugs import RaisingRun, RaisingTest
 from qi_core._util.text_and_json import Json
 from qi_core.errors import NoOutput, QiError, StoreError
@@ -150,7 +150,12 @@ class Runner:
         self._is_abortable = False
         self._outcome: Result[Any] | Exception | None = None
         self._is_failure_raised = False
-        self.task = asyncio.create_task(self._run(prompt), name=f"qi {self._log.id}")
+        work = self._run(prompt)
+        if uses_django():
+            from qi_core._util.django import with_own_orm_thread
+
+            work = with_own_orm_thread(work)
+        self.task = asyncio.create_task(work, name=f"qi {self._log.id}")
 
     async def wait_until_begun(self) -> None:
         """Return once the prompt is in the session, or raise the error that kept it out."""

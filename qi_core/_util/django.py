@@ -12,11 +12,12 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
 import asgiref.sync
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
@@ -36,6 +37,8 @@ _ORM_STATEMENT = re.compile(
     re.DOTALL,
 )
 """The SQL that the ORM writes. Any other SQL may leave something behind, as `SET` does."""
+
+_is_blocking_call = contextvars.ContextVar("qi_core.is_blocking_call", default=False)
 
 
 def has_database() -> bool:
@@ -62,7 +65,26 @@ def call_with_connections(function: Callable[[], Any], session: SessionLog | Non
 
 def leave_request_thread() -> None:
     """Keep this task's `sync_to_async` calls off the request's thread, which waits for the task."""
-    asgiref.sync.SyncToAsync.thread_sensitive_context.set(None)  # type: ignore[arg-type]
+    _is_blocking_call.set(True)
+    SyncToAsync.thread_sensitive_context.set(None)  # type: ignore[arg-type]
+
+
+async def with_own_orm_thread(run: Awaitable[None]) -> None:
+    """Await a run. In a blocking call, the ORM's async methods get a thread as in a request.
+
+    They would otherwise share one thread with the whole process, whose connection nobody closes.
+    """
+    if not _is_blocking_call.get():
+        return await run
+    scope = ThreadSensitiveContext()
+    SyncToAsync.thread_sensitive_context.set(scope)
+    try:
+        await run
+    finally:
+        if executor := SyncToAsync.context_to_thread_executor.pop(scope, None):
+            with suppress(RuntimeError):  # The interpreter is exiting.
+                executor.submit(connections.close_all)
+            executor.shutdown(wait=False)
 
 
 class _Connections:

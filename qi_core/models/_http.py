@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from qi_core._util import MB
-from qi_core._util.aio import call_off_loop, describe_error
+from qi_core._util.aio import call_host, describe_error
 from qi_core._util.secrets import secrets_in
 from qi_core._util.text_and_json import Json, dumps, loads
 from qi_core.errors import ConfigError, ModelError
@@ -46,7 +46,7 @@ class Credentials:
         """Return the key for the next request."""
         if not callable(self._key):
             return self._key
-        key = await call_off_loop(self._key)
+        key = await call_host(self._key)
         if not isinstance(key, str) or not key:
             raise ConfigError(f"The api_key function in {self._source} must return the key.")
         if key not in self.recent_keys:

@@ -251,3 +251,22 @@ def test_with_the_guard_off_python_prints_the_traceback(project, endpoint, home,
     done = subprocess.run(command, cwd=project, input=b"", capture_output=True)
     assert (done.returncode, b"Traceback" in done.stderr) == (1, True)
     assert not (home / "crashes").exists()
+
+
+def test_a_bug_in_a_plugins_tool_is_reported_beside_the_json(qi, endpoint, home, monkeypatch):
+    monkeypatch.setenv("ACME_API_KEY", KEY)
+    plugin = (
+        "import os\n"
+        "from qi_core import hookimpl, tool\n"
+        "def broken(): raise KeyError(os.environ['ACME_API_KEY'])\n"
+        "@hookimpl\n"
+        "def qi_tools(): return [tool(broken)]\n"
+    )
+    write(home / "extensions/mine.py", plugin)
+    endpoint.will(calls("broken"), says("Done."))
+    done = qi("-p", "--mode", "json", "--session-id", "s", "go")
+    [notice] = done.stderr.decode().splitlines()
+    assert notice.startswith("qi: The tool broken failed in session s. KeyError: '[redacted]'. The")
+    assert (done.returncode, len([*map(json.loads, done.stdout.splitlines())]) > 3) == (0, True)
+    [report] = take_reports(home)
+    assert report["errors"][0]["frames"][-1].endswith("mine.py:3 broken")

@@ -36,7 +36,8 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    having = [page for page in PAGES if blocks(page, language)]
+    # Setting Django up changes the process, so test_django.py runs the code of that page.
+    having = [page for page in PAGES if blocks(page, language) and page.stem != "django"]
     return pytest.mark.parametrize("page", having, ids=lambda page: page.stem)
 
 
