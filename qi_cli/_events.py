@@ -27,6 +27,8 @@ def print_problems(event: events.Event) -> None:
         case events.Retrying():
             wait = f" in {event.delay:.0f} s" if event.delay else ""
             print_notice(f"{event.reason} Trying again{wait}.")
+        case events.FallingBack():
+            print_notice(f"Asking {event.to_model} in place of {event.from_model}.")
         case events.Compacting():
             print_notice("Summarising older history, to make room.")
 
@@ -53,7 +55,7 @@ def answer_printer() -> Callable[[events.Event], None]:
 
 def print_progress(event: events.Event) -> None:
     """Print notices, retries and the trace on standard error, but not the answer."""
-    if isinstance(event, events.Notice | events.Retrying):
+    if isinstance(event, events.Notice | events.Retrying | events.FallingBack):
         print_problems(event)
     print_trace(event)
 

@@ -94,7 +94,7 @@ def check_cache(mode: str) -> CacheMode:
 class Usage:
     """The requests, tokens and money that a step, a turn or a branch used.
 
-    Token counts come from the provider, and are never estimates.
+    Token counts come from the provider, unless `estimated` is true.
     """
 
     turns: int = 0
@@ -126,6 +126,9 @@ class Usage:
     cache_saving: float | None = 0.0
     """How many more US dollars the requests would have cost with no cache. Cache writes that
     were never read reduce the saving."""
+    estimated: bool = False
+    """Whether the tokens and the cost include an estimate, for a request that the provider did not
+    count because it was aborted or broke off."""
 
 
 @attrs.frozen(kw_only=True)

@@ -17,6 +17,7 @@ QiError
         AuthenticationFailed
         ContextOverflow
         RateLimited
+        RequestBlocked      a hook stopped the request, as a spending cap does
     NoOutput                a turn has no output of the type that was asked for
     JobLost                 workers could not finish a job
     RewindConflict          some files cannot be restored, so nothing was undone
@@ -42,6 +43,7 @@ __all__ = [
     "NoOutput",
     "QiError",
     "RateLimited",
+    "RequestBlocked",
     "RewindConflict",
     "SessionBusy",
     "SessionExists",
@@ -145,6 +147,13 @@ class ContextOverflow(ModelError):
 
 class RateLimited(ModelError):
     """The provider is limiting the rate of requests, or the account's quota is used up."""
+
+
+class RequestBlocked(ModelError):
+    """A `qi_check_request` hook stopped a request before it was sent. The message is its reason.
+
+    `Context.ask` and `Runtime.compact` raise this. A turn does not, and ends as `blocked` instead.
+    """
 
 
 class NoOutput(QiError):

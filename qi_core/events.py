@@ -30,6 +30,7 @@ __all__ = [
     "Compacted",
     "Compacting",
     "Event",
+    "FallingBack",
     "Notice",
     "PluginEvent",
     "Prompted",
@@ -42,6 +43,7 @@ __all__ = [
     "TextDelta",
     "ThinkingDelta",
     "TitleSet",
+    "ToolCallDelta",
     "ToolEnd",
     "ToolPending",
     "ToolProgress",
@@ -133,6 +135,23 @@ class ThinkingDelta(Event):
 
 
 @attrs.frozen(kw_only=True)
+class ToolCallDelta(Event):
+    """The next piece of the arguments of a tool call that the model is writing.
+
+    A call's pieces join to the model's own text, which may not be valid JSON. If the reply is cut
+    off or interrupted, the call never starts.
+    """
+
+    kind = "tool_call_delta"
+    call_id: str
+    """The id that the call will have in `ToolStart` and `ToolPending`."""
+    name: str
+    """The name of the tool."""
+    text: str
+    """The new text. It may be empty in a call's first event."""
+
+
+@attrs.frozen(kw_only=True)
 class Retrying(Event):
     """A request failed, or its reply was cut off, and the request will be sent again.
 
@@ -149,10 +168,30 @@ class Retrying(Event):
 
 
 @attrs.frozen(kw_only=True)
+class FallingBack(Event):
+    """A member of a `FallbackModel` has failed, and the request goes to another.
+
+    In a step, this comes straight after a `Retrying`.
+    """
+
+    kind = "falling_back"
+    from_model: str
+    """The model that failed, as `provider/name`."""
+    to_model: str
+    """The model that is asked next."""
+    reason: str
+    """What went wrong."""
+    purpose: str
+    """What the request is for: `step`, `summary` or `plugin`."""
+
+
+@attrs.frozen(kw_only=True)
 class StepEnd(Event):
     """The model's reply is complete, and has been stored."""
 
     kind = "step_end"
+    model: str = attrs.field(default="", eq=False)
+    """The model that answered, as `provider/name`."""
     text: str
     """The whole text of the reply."""
     finish_reason: str | None
@@ -169,12 +208,12 @@ class StepEnd(Event):
 
 @attrs.frozen(kw_only=True)
 class SideCall(Event):
-    """A model answered a request outside the conversation, such as for a summary or a plugin."""
+    """A paid request that is not a step has ended, such as one for a summary or a plugin."""
 
     kind = "side_call"
     purpose: str
-    """What the request was for: `summary`, `plugin`, `keepalive`, or `cut_reply` for a reply
-    that was cut off and is requested again."""
+    """What the request was for: `summary`, `plugin`, `keepalive`, `cut_reply` for a reply that
+    was cut off and is requested again, or `broken_reply` for a step's failed or aborted try."""
     model: str
     """The model that answered, as `provider/name`."""
     usage: Usage

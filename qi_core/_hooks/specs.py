@@ -8,7 +8,7 @@ import attrs
 import pluggy
 
 from qi_core._context import Context
-from qi_core._messages import Ask, Attachment, Request, ToolCall, ToolResult
+from qi_core._messages import Ask, Attachment, Price, Request, ToolCall, ToolResult, Usage
 from qi_core._protocols import Model, Workspace
 from qi_core._session.pending import PendingCall
 from qi_core._store import SessionStore
@@ -220,7 +220,7 @@ class Specs(Protocol):
 
     @_spec(Stop)
     def qi_check_step(self, ctx: Context) -> Stop | None:
-        """Guard the next model request. Return `Stop` to end the turn before the request."""
+        """Guard the next step. Return `Stop` to end the turn before the model is asked."""
 
     @_spec(str, Deny, has_deadline=False, check=_not_blank("a summary that is not blank, or Deny"))
     def qi_compact(
@@ -243,6 +243,24 @@ class Specs(Protocol):
     @_spec(Request, replaces="request")
     def qi_request(self, request: Request, ctx: Context) -> Request | None:
         """Replace a request just before it is sent. The session does not record the change."""
+
+    @_spec(Stop)
+    def qi_check_request(
+        self, model: str, price: Price | None, purpose: str, ctx: Context
+    ) -> Stop | None:
+        """Guard every paid request, and each retry of one. `Stop` or a failure keeps it unsent.
+
+        `model` is the `provider/name` that is about to be asked, and `price` is its base price, if
+        that is known. `purpose` is `step`, `summary`, `plugin` or `keepalive`.
+        """
+
+    @_spec(object)
+    def qi_usage(self, usage: Usage, model: str, purpose: str, ctx: Context) -> None:
+        """Record what one paid request used, even after an abort or a failure.
+
+        The caller waits for this before it sends anything else. Counts that the provider did not
+        give are estimates. The other arguments are those of `qi_check_request`.
+        """
 
     @_spec(Mapping, Deny)
     def qi_tool_arguments(self, call: ToolCall, ctx: Context) -> Mapping[str, Any] | Deny | None:

@@ -55,6 +55,7 @@ from qi_core.extensions._context_files import project_root
 from qi_core.extensions._conversation_commands import ConversationCommands
 from qi_core.extensions._model_list import ModelList
 from qi_core.extensions._shared.tool_names import built_in_tools
+from qi_core.models import FallbackModel
 from qi_core.models._catalog import COMPATIBLE_SUFFIX
 from qi_core.stores import JsonlStore, open_store
 from qi_core.workspaces import LocalWorkspace, SandboxWorkspace
@@ -198,8 +199,9 @@ class RuntimeBuilder:
         readable: list[Path] = []
         if context_files:
             readable = confinement.context_file_paths(self.config, self.sandboxed)
+        models = model.models if isinstance(model, FallbackModel) else [model]
         env = providers.credentials.environment_for_commands(
-            self.settings.shell.pass_env, [model, providers.summary_model_name()]
+            self.settings.shell.pass_env, [*models, providers.summary_model_name()]
         )
         return confinement.make_workspace(self.config, self.settings, readable, store, env)
 

@@ -12,7 +12,7 @@ from typing import Literal
 import attrs
 
 from qi_core._conversation import pruning
-from qi_core._conversation.history import Item
+from qi_core._conversation.history import History, Item
 from qi_core._conversation.summary import first_kept
 from qi_core._hooks.specs import Deny
 from qi_core._messages import CompactionReason
@@ -20,7 +20,7 @@ from qi_core._runtime.request import RequestBuilder, Thresholds
 from qi_core._runtime.summarizer import UNKNOWN_WINDOW, SummaryBrief, summarize
 from qi_core._session import entry_format
 from qi_core._util.text_and_json import Json
-from qi_core.errors import ConfigError, ContextOverflow, InvalidInput, ModelError
+from qi_core.errors import ConfigError, ContextOverflow, InvalidInput, ModelError, RequestBlocked
 from qi_core.events import Compacted
 
 _Method = Literal["offload", "clear", "summary"]
@@ -57,11 +57,14 @@ class Compactor:
     def __init__(self, request: RequestBuilder) -> None:
         self._request = request
         self._state = request.state
-        self._history = request.state.history
         self._settings = request.state.runtime.compaction
         self._has_warned = False
         self._obstacle = ""
         """Why the last summary was not made, or did not help."""
+
+    @property
+    def _history(self) -> History:
+        return self._state.history  # which changes when a turn falls back to another model
 
     async def before_request(self) -> None:
         """Make room if it is time to, or raise ContextOverflow if the request cannot fit."""
@@ -171,6 +174,11 @@ class Compactor:
             if not summarized or not thresholds or self._request.size() < thresholds.compact_at:
                 return summarized
             self._obstacle = "The summary made too little room."
+        except RequestBlocked as blocked:
+            if self._is_urgent(goal):
+                raise
+            self._note_obstacle(f"No summary was made. {blocked}", goal)
+            return False
         except (ModelError, ConfigError) as error:
             self._obstacle = f"No summary could be made. {error}"
         await self._state.record(entry_format.compaction_failed(failures + 1))
@@ -200,10 +208,7 @@ class Compactor:
         )
         summary = await summarize(self._request, items[:cut], brief)
         if isinstance(summary, Deny):
-            obstacle = f"A plugin cancelled the summary: {summary.reason}"
-            if goal.reason != "manual" and obstacle != self._obstacle:
-                self._state.notify(obstacle)
-            self._obstacle = obstacle
+            self._note_obstacle(f"A plugin cancelled the summary: {summary.reason}", goal)
             return False
         is_prompt_before_cut = any(item is prompt for item in items[:cut])
         entry = entry_format.compaction(
@@ -216,6 +221,12 @@ class Compactor:
         await self._apply("summary", summary.with_usage(entry))
         self._obstacle = ""
         return True
+
+    def _note_obstacle(self, obstacle: str, goal: _Goal) -> None:
+        """Tell the user, once, why a summary that did not fail was not made."""
+        if goal.reason != "manual" and obstacle != self._obstacle:
+            self._state.notify(obstacle)
+        self._obstacle = obstacle
 
     def _is_worth_summarizing(self, replaced: list[Item], goal: _Goal) -> bool:
         # The last summary alone is summarised again only if there is no other way to continue.

@@ -16,6 +16,7 @@ from qi_core.events import (
     SubagentEvent,
     TextDelta,
     ThinkingDelta,
+    ToolCallDelta,
     ToolPending,
     ToolProgress,
 )
@@ -25,6 +26,8 @@ _MAX_BACKLOG = 1024
 _MAX_PROGRESS_CHARS = 1_000_000
 """Past this much unread progress, or past the backlog, more is dropped. A tool never waits."""
 _MAX_JOINED_CHARS = 4096
+
+_Delta = TextDelta | ThinkingDelta | ToolCallDelta
 
 
 class EventQueue:
@@ -38,6 +41,11 @@ class EventQueue:
         self._bounded = True
         self._filled = asyncio.Event()
         self._emptied = asyncio.Event()
+
+    @property
+    def is_read(self) -> bool:
+        """Whether anyone can still get an event that is put here."""
+        return not self._closed
 
     def put(self, event: Event) -> None:
         if self._closed:
@@ -102,8 +110,9 @@ def _join(first: Event, second: Event) -> Event | None:
     if type(first) is SubagentEvent and type(second) is SubagentEvent:
         joined = _join(first.event, second.event)
         return joined and attrs.evolve(first, event=joined)
-    if isinstance(first, TextDelta | ThinkingDelta) and isinstance(second, type(first)):
+    if isinstance(first, _Delta) and isinstance(second, type(first)):
         fits = first.session_id == second.session_id and len(first.text) < _MAX_JOINED_CHARS
+        fits &= getattr(first, "call_id", None) == getattr(second, "call_id", None)
         return attrs.evolve(first, text=first.text + second.text) if fits else None
     return None
 
@@ -116,6 +125,10 @@ class SubagentRelay(EventQueue):
         self._id = id
         self._title = title
         self._parent_bus = parent
+
+    @property
+    def is_read(self) -> bool:
+        return self._parent_bus().reader.is_read
 
     def put(self, event: Event) -> None:
         bus = self._parent_bus()
@@ -188,6 +201,11 @@ class EventBus:
     @property
     def session_id(self) -> str:
         return self._ctx.session.id
+
+    @property
+    def has_audience(self) -> bool:
+        """Whether a reader or an observer would get an event."""
+        return bool(self._observers) or self.reader.is_read
 
     @property
     def is_full(self) -> bool:

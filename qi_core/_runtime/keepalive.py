@@ -2,18 +2,19 @@
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import attrs
 
-from qi_core._messages import Reply
 from qi_core._runtime.request import RequestBuilder
+from qi_core._runtime.sender import Sender
 from qi_core._session import entry_format
 from qi_core._session.log import call_store
 from qi_core._session.views import Header
 from qi_core._util.aio import uninterrupted
+from qi_core._util.text_and_json import Json
 from qi_core.errors import QiError
-from qi_core.models._exchange import Listener
 
 _MAX_SECONDS = 3600
 """By then the pings have cost about as much as filling the cache again would."""
@@ -52,42 +53,54 @@ class Keepalive:
 
 async def _keep_warm(request: RequestBuilder, interval: float, position: str | None) -> None:
     """Ping until the session leaves its position, another run takes it, or a ping fails."""
-    state, log = request.state, request.state.log
+    log = request.state.log
+
+    async def append(entry: Json) -> None:
+        nonlocal position
+        # The lease is taken only for the append, so that a run elsewhere is not kept out.
+        async with log.hold():
+            is_idle = log.current == position
+            if log.current == log.tree.leaf:  # or the entry would start a branch
+                await log.append(entry)
+            if is_idle:
+                position = log.current
+
     with suppress(QiError, TimeoutError):
         for _ in range(int(_MAX_SECONDS / interval)):
             await asyncio.sleep(interval)
             snapshot = await call_store(log.store.read(log.id, after=len(log.tree)))
             if log.current != position or snapshot.entries or Header(snapshot.header).is_trashed:
                 return
-            if not (reply := await _ping(request)):
+            if not await _ping(request, lambda entry: uninterrupted(append(entry))):
                 return
-            # The lease is taken only for the append, so that a run elsewhere is not kept out.
-            async with log.hold():
-                is_idle = log.current == position
-                if log.current == log.tree.leaf:  # or the entry would start a branch
-                    await log.append(
-                        entry_format.side_call(reply, state.history.model, "keepalive")
-                    )
-            if not is_idle:
+            if log.current != position:
                 return
-            position = log.current
 
 
-async def _ping(request: RequestBuilder) -> Reply | None:
-    """Send the session's history with a trivial prompt. Returns None if its cache is off."""
-    state, ctx = request.state, request.state.ctx
+async def _ping(request: RequestBuilder, append: Callable[[Json], Awaitable[None]]) -> bool:
+    """Send the session's history with a trivial prompt. Returns False if its cache is off."""
+    state, runtime = request.state, request.state.runtime
     await state.read_log()
     base = request.build()
     if base.cache == "off":
-        return None
+        return False
     # A lower limit would change a thinking budget, which is part of what is cached.
     limit = base.max_tokens if state.profile.reasons else 16
     ping = attrs.evolve(
         base, messages=[*base.messages, _PING], max_tokens=limit, output_schema=None
     )
-    events = state.runtime.new_events()  # the turn's own bus has closed
-    async with events.observing(ctx), asyncio.timeout(_PING_TIMEOUT):
-        ping, _ = await request.finalize(ping)
-        return await state.runtime.side_calls.complete(
-            ctx, "keepalive", ctx.model, ping, Listener(), events.emit
-        )
+    events = runtime.new_events()  # the turn's own bus has closed
+    ctx = attrs.evolve(state.ctx, emit=events.emit)
+    sender = Sender(
+        hooks=runtime.hooks, ctx=ctx, purpose="keepalive", retry=runtime.retry, append=append
+    )
+    async with events.observing(ctx):
+        async with asyncio.timeout(_PING_TIMEOUT):
+            ping, _ = await request.finalize(ping)
+            # Of a FallbackModel, only the member that answered has the session in its cache.
+            reply = await sender.side_call(
+                state.model_ctx.model,
+                lambda model: sender.complete(model, state.profile, ping, request.size),
+            )
+        await append(entry_format.side_call(reply, sender.model_name, "keepalive"))
+    return True

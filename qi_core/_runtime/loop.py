@@ -4,8 +4,8 @@
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import attrs
@@ -26,7 +26,7 @@ from qi_core._session.pending import OpenStep, PendingCall
 from qi_core._util.aio import uninterrupted
 from qi_core._util.errors import message_hiding_cause, public_class_name
 from qi_core._util.text_and_json import Json, shorten
-from qi_core.errors import NoOutput, QiError
+from qi_core.errors import HookError, NoOutput, QiError, RequestBlocked
 from qi_core.events import Steered, ToolPending
 
 _REASON_CHARS = 2000
@@ -63,8 +63,9 @@ class Turn:
         state = self.state
         async with self._background_hooks(), state.budget.deadline():
             await self.request.build_system_prompt()
-            await self._finish_stored_step()
-            await self._take_steps()
+            with self._ending_if_blocked():
+                await self._finish_stored_step()
+                await self._take_steps()
             await self._wind_down()
         if not self.status:
             self.end("limit", state.budget.out_of_time())
@@ -254,6 +255,18 @@ class Turn:
         if reason:
             self._reason = reason
             self.state.notify(reason)
+
+    @contextmanager
+    def _ending_if_blocked(self) -> Iterator[None]:
+        """End the turn if a guard stops a request that it needs: its own, or a hook's question."""
+        try:
+            yield
+        except RequestBlocked as blocked:
+            self.end("blocked", str(blocked))
+        except HookError as error:
+            if not isinstance(error.__cause__, RequestBlocked):
+                raise
+            self.end("blocked", str(error.__cause__))
 
     def check_abort(self) -> None:
         """Raise if the run is aborted. A tool or a hook may have swallowed the cancellation."""

@@ -10,8 +10,9 @@ import attrs
 
 from qi_core._hooks.specs import Specs
 from qi_core._messages import CUT_ENDINGS, Reply, Request, TurnStatus
+from qi_core._protocols import Model
 from qi_core._runtime.request import RequestBuilder
-from qi_core._runtime.side_calls import side_call_event
+from qi_core._runtime.sender import STEP, Sender
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format, views
 from qi_core._session.usage import (
@@ -21,9 +22,11 @@ from qi_core._session.usage import (
     without_subagent_usage,
 )
 from qi_core._util.text_and_json import Json
-from qi_core.errors import ContextOverflow, ModelError
-from qi_core.events import Retrying, StepEnd, StepStart, TextDelta, ThinkingDelta
-from qi_core.models._exchange import Exchange, Listener
+from qi_core.errors import ContextOverflow, ModelError, RequestBlocked
+from qi_core.events import Retrying, StepEnd, StepStart, TextDelta, ThinkingDelta, ToolCallDelta
+from qi_core.models._assembler import CallPiece
+from qi_core.models._exchange import Listener
+from qi_core.models._fallback import FallbackModel, preferred_member
 
 if TYPE_CHECKING:
     from qi_core._runtime.compaction import Compactor
@@ -48,14 +51,21 @@ class ModelCaller(Listener):
         self._request = request
         self._check_abort = check_abort
         self._session_id = state.log.id
-        self._model_name = state.history.model
-        self._exchange = Exchange(state.ctx.model, state.profile, state.runtime.retry, self)
+        runtime = state.runtime
+        self._sender = Sender(
+            hooks=runtime.hooks, ctx=state.ctx, purpose=STEP, retry=runtime.retry, listener=self
+        )
+        self._has_step_started = False
         self._unstored_text = ""
         """The text of a reply that has arrived and is not stored, such as one that was cut off."""
         self._request_digest: str | None = None
         """The digest of the latest request, if the model binds its reasoning to the request."""
         self._started_at = self._ended_at = 0.0
         self._first_token_at: float | None = None
+
+    @property
+    def _model_name(self) -> str:
+        return self._state.history.model
 
     @functools.cached_property
     def _compactor(self) -> "Compactor":
@@ -64,7 +74,19 @@ class ModelCaller(Listener):
         return Compactor(self._request)
 
     async def make_room(self) -> bool:
-        """Compact the history if it is time to. Return whether that stored anything."""
+        """Fit the history to the model that is asked next. Return whether that stored anything."""
+        if isinstance(model := self._state.ctx.model, FallbackModel):
+            await self._switch_to(preferred_member(model))
+        return await self._compact_if_due()
+
+    async def _switch_to(self, member: Model) -> bool:
+        """Build requests for this member of a `FallbackModel`. Return whether that is a change."""
+        if member is self._state.model_ctx.model:
+            return False
+        await self._request.use_member(member)
+        return True
+
+    async def _compact_if_due(self) -> bool:
         if not self._request.is_filling_window():
             return False
         entry_count = len(self._state.log.tree)
@@ -83,16 +105,21 @@ class ModelCaller(Listener):
     # Asking
 
     async def ask(self) -> Reply:
-        """Return the next reply. An overflow and a cut-off reply each get one more try."""
-        self._started_at, self._first_token_at = time.monotonic(), None
-        self._state.events.emit(StepStart(session_id=self._session_id, model=self._model_name))
+        """Return the next reply. Raises `RequestBlocked` if a guard stops the request."""
+        self._has_step_started, self._first_token_at = False, None
+        return await self._sender.with_fallback(self._state.ctx.model, self._ask_model)
+
+    async def _ask_model(self, model: Model) -> Reply:
+        """Return one model's reply. An overflow and a cut-off reply each get one more try."""
+        if await self._switch_to(model):
+            await self._compact_if_due()
         try:
             request, reply = await self._send()
         except ContextOverflow as overflow:
             request, reply = await self._send_after_overflow(overflow)
         if reply.finish_reason == "length":
             reply = await self._ask_with_higher_limit(request, reply)
-            self._unstored_text = ""
+        self._unstored_text = ""
         if reply.finish_reason in CUT_ENDINGS and reply.calls:
             # These are never stored as calls, so that no resume can run them either.
             reply.notes["dropped_calls"] = [call.name for call in reply.calls]
@@ -124,12 +151,12 @@ class ModelCaller(Listener):
                 if isinstance(error, ModelError):
                     await state.read_log()
             raise
-        self._unstored_text = reply.text  # an abort during these appends must not lose the text
+        self._sender.unstored = reply  # an abort during these appends must not lose it
         for part, refusal in refusals.items():
             await state.record(entry_format.refused(self._model_name, part))
             if part != "reasoning":
                 state.notify(f"{refusal} The model gets a note in place of the image.")
-        self._unstored_text = ""
+        self._sender.unstored = None
         return request, reply
 
     async def _send_after_overflow(self, overflow: ContextOverflow) -> tuple[Request, Reply]:
@@ -152,36 +179,49 @@ class ModelCaller(Listener):
             return cut_reply  # a little more room is not worth paying twice
         self._announce_retry(f"The reply was cut off, so its limit is raised to {limit:,} tokens.")
         self._unstored_text = cut_reply.text
-        seconds = time.monotonic() - self._started_at
-        event = side_call_event(state.ctx, "cut_reply", state.ctx.model, cut_reply, seconds)
+        event = self._sender.side_call_event(cut_reply, "cut_reply")
         keeps_cut_reply = False
         try:
             return await self._complete(attrs.evolve(request, max_tokens=limit))
-        except ModelError:
+        except ModelError as error:
             # Most likely the server allows no such limit. Part of a reply is better than none.
-            keeps_cut_reply = not self._exchange.has_output
+            can_fall_back = error.retryable and self._sender.is_in_failover
+            keeps_cut_reply = not (self._sender.has_output or can_fall_back)
             if not keeps_cut_reply:
                 raise
+            if isinstance(error, RequestBlocked):
+                state.notify(str(error))
         finally:
             if not keeps_cut_reply:  # it was paid for all the same
                 entry = entry_format.side_call(cut_reply, self._model_name, "cut_reply")
                 await state.log.append(entry)
                 state.events.emit(event)
+        await self._sender.discard_unstored()
         if pause := self.output(cut_reply.thinking, cut_reply.text):
             await pause
         return cut_reply
 
     async def _complete(self, request: Request) -> Reply:
         self._check_abort()
-        return self._with_notes(await self._exchange.complete(request))
+        state, size = self._state, self._request.size
+        reply = await self._sender.complete(state.model_ctx.model, state.profile, request, size)
+        return self._with_notes(reply)
 
     def _with_notes(self, reply: Reply) -> Reply:
-        self._state.profile.record_cost(reply)
         if self._request_digest and reply.signed:
             reply.notes["request"] = self._request_digest
         return reply
 
     # Listening to the exchange
+
+    @property
+    def wants_calls(self) -> bool:
+        return self._state.events.has_audience
+
+    def sending(self) -> None:
+        if not self._has_step_started:
+            self._has_step_started, self._started_at = True, time.monotonic()
+            self._state.events.emit(StepStart(session_id=self._session_id, model=self._model_name))
 
     def output(self, thinking: str, text: str) -> Awaitable[None] | None:
         events = self._state.events
@@ -192,6 +232,11 @@ class ModelCaller(Listener):
         if text:
             events.emit(TextDelta(session_id=self._session_id, text=text))
         return events.wait_for_room() if events.is_full else None
+
+    def call_piece(self, piece: CallPiece) -> None:
+        call_id, name, text = piece
+        event = ToolCallDelta(session_id=self._session_id, call_id=call_id, name=name, text=text)
+        self._state.events.emit(event)
 
     def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
         self._announce_retry(str(error), attempt, delay)
@@ -223,9 +268,16 @@ class ModelCaller(Listener):
 
         With no text, an empty answer is still stored if it must carry the usage of earlier steps.
         """
-        reply = self._exchange.partial()
+        reply = self._sender.unstored or Reply()
+        if reply.calls:  # it is whole, but the turn ends before its calls are judged
+            reply = attrs.evolve(reply, calls=[], finish_reason=None, signed={})
         if self._unstored_text and not reply.text:
-            reply = Reply(text=self._unstored_text)
+            reply = Reply(text=self._unstored_text, tokens=reply.tokens, notes=reply.notes)
+        if reply.text or reply.thinking:
+            self._sender.unstored = None
+        else:
+            await self._sender.discard_unstored()
+            reply = Reply()
         own_entries = without_subagent_usage(self._entries_since_answer())
         if reply.text or reply.thinking or BranchTotals.of(own_entries).counts["steps"]:
             await self._store_answer(self._with_notes(reply))
@@ -236,6 +288,7 @@ class ModelCaller(Listener):
             first_token_ms = round((self._first_token_at - self._started_at) * 1000)
         return StepEnd(
             session_id=self._session_id,
+            model=self._model_name,
             text=reply.text,
             finish_reason=reply.finish_reason,
             usage=step_usage(reply),

@@ -19,6 +19,7 @@ from qi_core._util.text_and_json import Json, as_text
 from qi_core.errors import ConfigError, HookError, QiError
 from qi_core.models import AnthropicMessages, Gemini, LiteLLM
 from qi_core.models._catalog import ModelName
+from qi_core.models._fallback import FallbackModel, members_of
 from qi_core.models._profile import Profile, full_name
 from qi_core.models._transport import Transport, list_models
 
@@ -77,6 +78,9 @@ class ModelChooser:
         self._default_level = check_thinking(thinking)
         self._levels = {name: check_thinking(level) for name, level in model_thinking.items()}
         self._models: dict[str, Model] = {}
+        self._resolved_fallbacks: weakref.WeakKeyDictionary[FallbackModel, FallbackModel] = (
+            weakref.WeakKeyDictionary()
+        )
         self._resolve_lock = asyncio.Lock()
         self._profiles: dict[_ProfileKey, Profile] = {}
         self._asked_for_window: set[_ProfileKey] = set()
@@ -184,7 +188,7 @@ class ModelChooser:
         default, cause = self._default, ""
         if default is not None and not isinstance(default, str):
             if given == _identity(default) or (given == _BY_NAME and name == full_name(default)):
-                return default
+                return await self._get(default)
         elif given == _BY_NAME and (self.policy.restores or name == default):
             try:
                 return await self._get(name)
@@ -201,6 +205,9 @@ class ModelChooser:
     # What is known about a model
 
     async def profile(self, model: Model) -> Profile:
+        """Return what is known about a model. A `FallbackModel` has its first member's profile."""
+        if isinstance(model, FallbackModel):
+            model = members_of(model)[0]
         key = _profile_key(model)
         if key not in self._profiles:
             self._profiles[key] = await asyncio.to_thread(Profile.of, model)
@@ -208,6 +215,9 @@ class ModelChooser:
 
     async def introduce(self, model: Model, session: Session) -> str | None:
         """Ask a model's server for what the catalog lacks. Returns a notice of the rest, once."""
+        if isinstance(model, FallbackModel):
+            notices = [await self.introduce(member, session) for member in members_of(model)]
+            return " ".join(filter(None, notices)) or None
         if not isinstance(model, Transport | LiteLLM):
             return None
         key = _profile_key(model)
@@ -237,19 +247,44 @@ class ModelChooser:
         return await self._get(self._default)
 
     async def _get(self, model: Model | str) -> Model:
-        if not isinstance(model, str):
-            return model
-        if model not in self._models:
+        if isinstance(model, str):
+            model = await self._get_named(model)
+        if isinstance(model, FallbackModel) and _names_in(model):
+            return await self._with_names_resolved(model)
+        return model
+
+    async def _get_named(self, name: str) -> Model:
+        if name not in self._models:
             async with self._resolve_lock:
-                if model not in self._models:
-                    self._models[model] = await asyncio.to_thread(self._resolve, model)
-        return self._models[model]
+                if name not in self._models:
+                    self._models[name] = await asyncio.to_thread(self._resolve, name)
+        return self._models[name]
+
+    async def _with_names_resolved(self, fallback: FallbackModel) -> FallbackModel:
+        """Return a copy with models in place of names. Another runtime may have other keys."""
+        if resolved := self._resolved_fallbacks.get(fallback):
+            return resolved
+        members = [
+            await self._get_named(member) if isinstance(member, str) else member
+            for member in fallback.models
+        ]
+        resolved = FallbackModel(*members, cooldown=fallback.cooldown)
+        if names := _names_in(resolved):
+            raise ConfigError(
+                f"A member of a FallbackModel resolves to another that names {names[0]}. Give that "
+                "one Model objects, in place of names."
+            )
+        return self._resolved_fallbacks.setdefault(fallback, resolved)
 
     async def aclose(self) -> None:
         while self._models:
             _, model = self._models.popitem()
             if aclose := getattr(model, "aclose", None):
                 await aclose()
+
+
+def _names_in(fallback: FallbackModel) -> list[str]:
+    return [member for member in fallback.models if isinstance(member, str)]
 
 
 def _how_given(session: Session) -> str | None:
@@ -266,6 +301,8 @@ def _identity(model: Model | str | None) -> str | None:
     if model is None or isinstance(model, str):
         return None
     parts = [type(model).__name__, full_name(model), str(getattr(model, "host", ""))]
+    if isinstance(model, FallbackModel):
+        parts += [_identity(member) or str(member) for member in model.models]
     return f"{_AS_OBJECT} {hashlib.sha256(as_text(parts).encode()).hexdigest()[:16]}"
 
 

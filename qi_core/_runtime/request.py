@@ -14,6 +14,7 @@ from qi_core._conversation.history import estimate_tokens
 from qi_core._hooks.specs import Specs
 from qi_core._limits import Compaction
 from qi_core._messages import CacheMode, Request, ThinkingLevel
+from qi_core._protocols import Model
 from qi_core._runtime.model_choice import NoModel
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
@@ -110,8 +111,7 @@ class RequestBuilder:
 
     def __init__(self, state: TurnState) -> None:
         self.state = state
-        window = state.profile.window
-        self.thresholds = Thresholds.of(window, state.runtime.compaction) if window else None
+        self.thresholds = self._thresholds_of_model()
         self.tools: Mapping[str, Tool] = {}
         """The tools that the next request offers, as of the last `refresh`."""
         self.withheld: Mapping[str, str] = {}
@@ -125,6 +125,16 @@ class RequestBuilder:
         self._tool_schemas: list[Json] = []
         self._tool_tokens = 0
         self._prefix: dict[str, str] = {}
+
+    def _thresholds_of_model(self) -> Thresholds | None:
+        window = self.state.profile.window
+        return Thresholds.of(window, self.state.runtime.compaction) if window else None
+
+    async def use_member(self, member: Model) -> None:
+        """Build the next requests for this member of the turn's `FallbackModel`."""
+        await self.state.use_member(member)
+        self.thresholds = self._thresholds_of_model()
+        await self.refresh()
 
     async def build_system_prompt(self) -> None:
         """Put the system prompt together from its parts. This is done once in a turn."""
@@ -167,8 +177,8 @@ class RequestBuilder:
         self._tool_tokens = sum(tokens for tokens, _ in schemas.values())
         self.fixed_tokens = self._tool_tokens + sum(tokens for tokens, _ in parts.values())
         self._prefix = {name: digest for name, (_, digest) in (parts | schemas).items()}
-        if self.state.ctx.thinking:
-            self._prefix["thinking level"] = self.state.ctx.thinking
+        if self.state.model_ctx.thinking:
+            self._prefix["thinking level"] = self.state.model_ctx.thinking
 
     async def record_facts(self, own_facts: Mapping[str, str]) -> None:
         """Store those of the turn's own facts and the plugins' that the model has not been told."""
@@ -196,11 +206,11 @@ class RequestBuilder:
     def build(self) -> Request:
         """Return the next request, before the hooks have seen it."""
         state = self.state
-        thinking_budget = state.runtime.thinking_budgets.get(state.ctx.thinking)
+        thinking_budget = state.runtime.thinking_budgets.get(state.model_ctx.thinking)
         return Request(
             messages=[*self._system_messages, *state.history.messages],
             tools=[*self._tool_schemas],
-            thinking=state.ctx.thinking,
+            thinking=state.model_ctx.thinking,
             thinking_budget=thinking_budget,
             max_tokens=self._reply_limit(thinking_budget),
             cache=state.log.totals.settings.cache or state.runtime.cache,
@@ -220,7 +230,7 @@ class RequestBuilder:
             originals = request.messages
             # A new list, because a hook may replace messages in the list that it is given.
             request = attrs.evolve(request, messages=[*originals])
-            request = await hooks.transform(Specs.qi_request, request=request, ctx=state.ctx)
+            request = await hooks.transform(Specs.qi_request, request=request, ctx=state.model_ctx)
             request = reasoning.without_rewritten(request, originals)
         if state.profile.binds_reasoning:
             return reasoning.without_stale(request, state.history.request_digests)
@@ -256,7 +266,7 @@ class RequestBuilder:
     def _reply_limit(self, thinking_budget: int | None) -> int | None:
         if run_limit := self._run_limit():
             return self.fit_reply_limit(run_limit, self.size())
-        profile, level = self.state.profile, self.state.ctx.thinking
+        profile, level = self.state.profile, self.state.model_ctx.thinking
         wanted = self.state.ctx.limits.reply_tokens
         if not wanted and profile.fixed_limit:
             wanted = profile.max_tokens

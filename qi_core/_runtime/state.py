@@ -30,6 +30,7 @@ from qi_core.agents import Assignment, Subagents
 from qi_core.errors import ConfigError
 from qi_core.events import Notice
 from qi_core.masking import Masker
+from qi_core.models._fallback import FallbackModel, members_of
 from qi_core.models._options import check_model_options
 from qi_core.models._profile import Profile, full_name
 
@@ -57,6 +58,31 @@ class TurnState:
     """The position in the log of the first entry that this run adds to the turn."""
     text: str = ""
     """The model's latest answer, whole or not."""
+    model_ctx: Context = attrs.field(init=False)
+    """`ctx`, with the model and the thinking level of the next request. They differ from the turn's
+    only for a `FallbackModel`. `history` and `profile` are this model's too."""
+    _member_histories: dict[int, History] = attrs.field(init=False, factory=dict)
+
+    def __attrs_post_init__(self) -> None:
+        self.model_ctx = self.ctx
+        if isinstance(self.ctx.model, FallbackModel):
+            self.model_ctx = self._context_for(members_of(self.ctx.model)[0])
+
+    async def use_member(self, member: Model) -> None:
+        """Take the history and the profile of a member of the turn's `FallbackModel`."""
+        profile = await self.runtime.models.profile(member)
+        self._member_histories[id(self.model_ctx.model)] = self.history
+        earlier = self._member_histories.get(id(member))
+        self.history = earlier or self.runtime.new_history(member, profile)
+        self.profile = profile
+        self.model_ctx = self._context_for(member)
+
+    def _context_for(self, member: Model) -> Context:
+        ctx = self.ctx
+        level = ctx.thinking
+        if member is not members_of(ctx.model)[0] and not self.settings.thinking_chosen:
+            level = self.runtime.models.thinking(None, ctx.session, member)
+        return attrs.evolve(ctx, model=member, thinking=level)
 
     @property
     def is_resumed(self) -> bool:
@@ -205,7 +231,7 @@ class RuntimeState:
         name = full_name(model)
         history = self._histories.get(session) if holds_lease else None
         if history is None or history.model != name:
-            history = History(name, tool_history=self.tool_history, vision=profile.vision)
+            history = self.new_history(model, profile)
             if holds_lease:
                 self._histories[session] = history
         ctx = self.context(session, model, events, options, subagents, assignment)
@@ -219,6 +245,9 @@ class RuntimeState:
             settings=settings,
             mask=ctx._mask,
         )
+
+    def new_history(self, model: Model, profile: Profile) -> History:
+        return History(full_name(model), tool_history=self.tool_history, vision=profile.vision)
 
     async def state_without_lease(
         self, session: Session, options: Mapping[str, Any], subagents: Subagents

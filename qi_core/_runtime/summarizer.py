@@ -1,6 +1,7 @@
 """Gets a summary of part of a history, from a plugin or else from a model."""
 
 import asyncio
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,16 +10,16 @@ import attrs
 from qi_core._conversation import summary as summary_text
 from qi_core._conversation.history import History, Item, estimate_tokens
 from qi_core._hooks.specs import Deny, Specs
-from qi_core._messages import CUT_ENDINGS, CompactionReason, Reply, Request
+from qi_core._messages import CUT_ENDINGS, CompactionReason, Reply
 from qi_core._protocols import Model
 from qi_core._runtime.request import RequestBuilder
+from qi_core._runtime.sender import Sender
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
 from qi_core._util.text_and_json import Json
-from qi_core.errors import ContextOverflow, HookError, ModelError
+from qi_core.errors import ContextOverflow, HookError, ModelError, RequestBlocked
 from qi_core.events import Compacting
 from qi_core.models._exchange import Listener
-from qi_core.models._profile import full_name
 
 UNKNOWN_WINDOW = 128_000
 """The window that is assumed for a model until the model refuses a request."""
@@ -60,8 +61,8 @@ async def summarize(
 ) -> Summary | Deny:
     """Return a summary for the caller to store, or a plugin's refusal.
 
-    Raises `ModelError` if the model fails or its summary is unusable, and `ConfigError` if the
-    summary model has no key.
+    Raises `ModelError` if the model fails or its summary is unusable, `RequestBlocked` if a guard
+    stops the request, and `ConfigError` if the summary model has no key.
     """
     state, runtime = request.state, request.state.runtime
     answer = await _ask_plugins(state, items, brief)
@@ -78,9 +79,10 @@ async def summarize(
     state.events.emit(
         Compacting(session_id=state.log.id, reason=brief.reason, tokens=request.size())
     )
-    name = full_name(model)
+    sender = _new_sender(state, brief)
     for terse in (False, True):
-        reply = await _ask_model(state, model, items, brief, terse=terse)
+        ask = functools.partial(_ask_model, state, sender, items=items, brief=brief, terse=terse)
+        reply, name = await sender.side_call(model, ask), sender.model_name
         text = reply.text.rpartition("</think>")[2].strip()
         if reply.finish_reason in CUT_ENDINGS:
             flaw = "cut off"
@@ -131,6 +133,8 @@ async def _ask_plugins(
         except TimeoutError:
             raise ModelError(f"{hook.name} took over {timeout:g} s.") from None
         except HookError as error:
+            if isinstance(error.__cause__, RequestBlocked):
+                raise error.__cause__ from None
             if isinstance(error.__cause__, ModelError):  # the plugin's model failed, not its code
                 raise ModelError(str(error)) from error
             raise
@@ -139,17 +143,33 @@ async def _ask_plugins(
     return None
 
 
+def _new_sender(state: TurnState, brief: SummaryBrief) -> Sender:
+    retry = state.runtime.retry
+    has_answer = brief.reason == "turn_end"  # which is waiting, and the next turn can try again
+    return Sender(
+        hooks=state.runtime.hooks,
+        ctx=state.ctx,
+        purpose="summary",
+        retry=attrs.evolve(retry, max_retries=0, stream_retries=0) if has_answer else retry,
+        listener=_WaitNotifier(state),
+        is_optional=has_answer,
+    )
+
+
 async def _ask_model(
-    state: TurnState, model: Model, items: Sequence[Item], brief: SummaryBrief, *, terse: bool
+    state: TurnState,
+    sender: Sender,
+    model: Model,
+    *,
+    items: Sequence[Item],
+    brief: SummaryBrief,
+    terse: bool,
 ) -> Reply:
     """Ask with a transcript that should fit the model, and with a shorter one if it does not."""
     settings, caller = state.runtime.compaction, state.runtime.side_calls
     profile = await state.runtime.models.profile(model)
-    known_window = (brief.window if model is state.ctx.model else None) or profile.window
+    known_window = (brief.window if model is state.model_ctx.model else None) or profile.window
     reserve = (settings.branch_reserve_tokens or 0) if brief.reason == "branch" else 0
-    if brief.reason == "turn_end":  # an answer is waiting, and the next turn can try again
-        no_retry = attrs.evolve(caller.retry, max_retries=0, stream_retries=0)
-        caller = attrs.evolve(caller, retry=no_retry)
     tries = 0
     while True:
         window = known_window or UNKNOWN_WINDOW
@@ -159,13 +179,10 @@ async def _ask_model(
         # A fifth is left over, in case the estimate is low.
         room = int(free * 0.8) - _INSTRUCTION_TOKENS - estimate_tokens(brief.focus or "")
         transcript = await asyncio.to_thread(summary_text.transcript, items, max(room, 100))
-        request = Request(
-            messages=summary_text.messages(transcript, brief.focus, limit, terse=terse),
-            thinking=await caller.least_thinking(state.ctx, model),
-            max_tokens=limit if known_window else None,  # a server of unknown size might refuse it
-        )
+        messages = summary_text.messages(transcript, brief.focus, limit, terse=terse)
+        max_tokens = limit if known_window else None  # a server of unknown size might refuse it
         try:
-            return await caller.send(state.ctx, "summary", model, request, _WaitNotifier(state))
+            return await caller.send(sender, model, messages, max_tokens)
         except ContextOverflow as overflow:
             tries += 1
             if tries == _OVERFLOW_TRIES:

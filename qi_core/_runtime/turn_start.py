@@ -30,6 +30,7 @@ from qi_core._util.text_and_json import Json
 from qi_core.agents import Subagents
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.events import Prompted, TurnStart
+from qi_core.models._fallback import members_of
 from qi_core.models._profile import full_name
 
 T = TypeVar("T")
@@ -415,10 +416,10 @@ async def _prepare(turn: Turn) -> None:
 
 async def _check_prices_are_known(state: TurnState) -> None:
     """Raise ConfigError if a cost budget could not be kept."""
-    runtime, models = state.runtime, [state.ctx.model]
+    runtime, models = state.runtime, [*members_of(state.ctx.model)]
     if runtime.compaction.enabled and runtime.compaction.model:
         summary_model, _ = await runtime.models.choose(runtime.compaction.model, None)
-        models.append(summary_model)
+        models += members_of(summary_model)
     for model in models:
         profile = await runtime.models.profile(model)
         if not (profile.prices or profile.reports_cost):

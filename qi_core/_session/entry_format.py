@@ -508,7 +508,7 @@ def request_record(reply: Reply, model: str) -> Json:
     record: Json = {"model": model, "finish_reason": reply.finish_reason, **reply.notes}
     if reply.finish_detail:
         record["finish_detail"] = reply.finish_detail
-    if reply.finish_reason or reply.text or reply.thinking:
+    if reply.finish_reason or reply.text or reply.thinking or reply.tokens:
         record["usage"] = reply.tokens
     return record
 

@@ -89,6 +89,7 @@ class BranchTotals:
     cost: float | None = 0.0
     """None once any request has had no known cost."""
     cache_saving: float | None = 0.0
+    estimated: bool = False
     messages: int = 0
     first_prompt: str = ""
     settings: BranchSettings = BranchSettings()
@@ -110,6 +111,7 @@ class BranchTotals:
             dict(self.counts),
             self.cost,
             self.cache_saving,
+            self.estimated,
             self.messages,
             self.first_prompt,
             self.settings,
@@ -150,7 +152,7 @@ class BranchTotals:
     def usage(self) -> Usage:
         cost = self.cost and round(self.cost, 10)
         saving = self.cache_saving and round(self.cache_saving, 10)
-        return Usage(**self.counts, cost=cost, cache_saving=saving)
+        return Usage(**self.counts, cost=cost, cache_saving=saving, estimated=self.estimated)
 
     def summary(self) -> Json:
         """Return what a list of sessions shows, which a store keeps beside the header."""
@@ -214,11 +216,12 @@ class BranchTotals:
         counts = self.counts
         self._add_counts(tokens)
         counts["llm_calls"] += 1
+        self.estimated |= view.estimated
         if isinstance(view, views.ModelReply):
             counts["steps"] += 1
             if type(prompt_tokens := tokens.get("prompt_tokens")) is int and prompt_tokens:
                 counts["context_tokens"] = prompt_tokens
-        # A reply that broke off before any count adds no cost, just as it adds no tokens.
+        # A reply that broke off, and has neither counts nor an estimate, adds no cost.
         if tokens or view.finish_reason:
             self._add_cost(view.cost, view.cache_saving)
 
@@ -235,6 +238,7 @@ class BranchTotals:
                 if type(used.get(name)) is int:
                     self.counts[name] += used[name]
             self._add_cost(used.get("cost"), used.get("cache_saving"))
+            self.estimated |= used.get("estimated") is True
 
     def _add_cost(self, cost: object, saving: object) -> None:
         if self.cost is None or not isinstance(cost, int | float):
@@ -284,7 +288,10 @@ def usage_for_parent(entries: Sequence[Json]) -> Json | None:
     """Return what a subagent's entries add to its parent's usage, or None if they add nothing."""
     used = BranchTotals.of(entries).usage()
     counts = {name: getattr(used, name) for name in _PASSED_TO_PARENT if getattr(used, name)}
-    return {**counts, "cost": used.cost, "cache_saving": used.cache_saving} if counts else None
+    if not counts:
+        return None
+    mark = {"estimated": True} if used.estimated else {}
+    return {**counts, "cost": used.cost, "cache_saving": used.cache_saving, **mark}
 
 
 def without_subagent_usage(entries: Iterable[Json]) -> list[Json]:
@@ -310,6 +317,7 @@ def step_usage(reply: Reply) -> Usage:
         context_tokens=prompt_tokens,
         cost=reply.notes.get("cost"),
         cache_saving=reply.notes.get("cache_saving"),
+        estimated=reply.notes.get("estimated", False),
         **{"total_tokens": total_tokens, **reply.tokens},
     )
 

@@ -335,6 +335,8 @@ class EntryView(_View):
     finish_reason: str = _own_field("finish_reason", as_text)
     cost: float | None = _own_field("cost", _number)
     cache_saving: float | None = _own_field("cache_saving", _number)
+    estimated: bool = _own_field("estimated", _is_true)
+    """Whether `tokens` and `cost` are estimates, because the reply was aborted or broke off."""
 
     @property
     def kind(self) -> str:
@@ -351,7 +353,7 @@ class EntryView(_View):
 
     @property
     def tokens(self) -> Mapping[str, Any] | None:
-        """The provider's counts, or None unless the entry records a model request."""
+        """The request's token counts, or None unless the entry records a model request."""
         tokens = self._own.get("usage")
         return MappingProxyType(tokens) if isinstance(tokens, dict) else None
 

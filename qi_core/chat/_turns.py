@@ -150,6 +150,8 @@ class TurnRunner:
                 state.warn(f"{event.title}: {text}")
             case events.Retrying():
                 state.warn(f"{event.reason} Trying again in {event.delay:.0f} s.")
+            case events.FallingBack():
+                state.warn(f"Asking {event.to_model} in place of {event.from_model}.")
             case events.Compacted(tokens_before=before, tokens_after=after):
                 state.say(f"Made room: from about {before:,} tokens to {after:,}.")
                 state.update_status(tokens=after)
@@ -175,6 +177,8 @@ class TurnRunner:
                 activity = "Thinking"
             case events.TextDelta():
                 activity = "Writing"
+            case events.ToolCallDelta():
+                activity = "Writing a tool call"
             case events.Compacting():
                 activity = "Summarising older history"
             case events.ToolStart():

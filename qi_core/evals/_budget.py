@@ -85,4 +85,5 @@ def _add_up(usages: list[Usage]) -> Usage:
         steps=sum(usage.steps for usage in usages),
         total_tokens=sum(usage.total_tokens for usage in usages),
         cost=round(math.fsum(costs), 10) if len(costs) == len(usages) else None,
+        estimated=any(usage.estimated for usage in usages),
     )

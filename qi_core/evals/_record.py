@@ -115,7 +115,12 @@ class AttemptRecord:
         inner = _unwrap(event)
         from_subagent = inner is not event
         match inner:
-            case events.TextDelta() | events.ThinkingDelta() | events.ToolProgress():
+            case (
+                events.TextDelta()
+                | events.ThinkingDelta()
+                | events.ToolCallDelta()
+                | events.ToolProgress()
+            ):
                 # These stay out of the trace, because a key split between two could not be masked.
                 return
             case events.TurnStart() if not from_subagent:

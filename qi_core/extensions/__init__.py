@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "Account",
     "AgentType",
     "AuditLog",
     "AuditVerification",
@@ -18,6 +19,7 @@ __all__ = [
     "SubagentIsolation",
     "TaskKind",
     "Team",
+    "account_total",
     "code_search",
     "coding",
     "command_hooks",
@@ -41,6 +43,7 @@ __all__ = [
     "rewind_files",
     "session_commands",
     "skills",
+    "spending_cap",
     "subagents",
     "tasks",
     "titles",
@@ -78,6 +81,7 @@ if TYPE_CHECKING:
     )
     from qi_core.extensions._session_commands import session_commands
     from qi_core.extensions._skills import skills
+    from qi_core.extensions._spending import Account, account_total, spending_cap
     from qi_core.extensions._styles import output_styles
     from qi_core.extensions._subagents import AgentType, SubagentIsolation, Team, subagents
     from qi_core.extensions._tasks import TaskKind, tasks
@@ -88,6 +92,7 @@ if TYPE_CHECKING:
     from qi_core.extensions._web import web
 else:
     _MODULES = {
+        "Account": "_spending",
         "AgentType": "_subagents",
         "AuditLog": "_audit",
         "AuditVerification": "_audit",
@@ -99,6 +104,7 @@ else:
         "SubagentIsolation": "_subagents",
         "TaskKind": "_tasks",
         "Team": "_subagents",
+        "account_total": "_spending",
         "code_search": "_code_search",
         "coding": "_coding",
         "command_hooks": "_command_hooks",
@@ -122,6 +128,7 @@ else:
         "rewind_files": "_rewind",
         "session_commands": "_session_commands",
         "skills": "_skills",
+        "spending_cap": "_spending",
         "subagents": "_subagents",
         "tasks": "_tasks",
         "titles": "_titles",

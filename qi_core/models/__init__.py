@@ -5,6 +5,7 @@ from qi_core._protocols import Model
 from qi_core.models._anthropic import AnthropicMessages
 from qi_core.models._chat_body import Dialect
 from qi_core.models._chat_completions import ChatCompletions
+from qi_core.models._fallback import FallbackModel
 from qi_core.models._gemini import Gemini
 from qi_core.models._http import ApiKey
 from qi_core.models._litellm import LiteLLM
@@ -15,6 +16,7 @@ __all__ = [
     "ApiKey",
     "ChatCompletions",
     "Dialect",
+    "FallbackModel",
     "Gemini",
     "LiteLLM",
     "Model",

@@ -6,7 +6,7 @@ how they split a reply and in what they call its finish reason, and this module 
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from qi_core._messages import (
     CALL_SIGNATURES,
@@ -63,15 +63,27 @@ _WINDOW_FULL = "model_context_window_exceeded"
 _PAUSED = "pause_turn"
 
 
+class CallPiece(NamedTuple):
+    """The next piece of a tool call's arguments, with the id that the finished call will have."""
+
+    call_id: str
+    name: str
+    text: str
+
+
 class Assembler:
     """Collects the chunks of one attempt at a request, and can return the reply so far at any time.
 
     Args:
         splits_tags: Whether `<think>…</think>` at the start of the text counts as reasoning.
+        keeps_call_pieces: Whether to fill `call_pieces`.
     """
 
-    def __init__(self, *, splits_tags: bool) -> None:
+    def __init__(self, *, splits_tags: bool, keeps_call_pieces: bool = False) -> None:
         self.finish_reason: str | None = None
+        self.call_pieces: list[CallPiece] = []
+        """The pieces of tool calls that have arrived, until the caller takes them out."""
+        self._keeps_call_pieces = keeps_call_pieces
         self._text: list[str] = []
         self._thinking: list[str] = []
         self._thinking_field = ""
@@ -100,6 +112,17 @@ class Assembler:
     def has_calls(self) -> bool:
         return bool(self._calls)
 
+    @property
+    def is_counted(self) -> bool:
+        """Whether the provider's last counts have arrived. With an error, they may be its first."""
+        has_ended = self.finish_reason not in (None, "error")
+        return has_ended and bool(self._usage.get("prompt_tokens"))
+
+    def written(self) -> str:
+        """Return all that the model has written: its reasoning, its text and its calls."""
+        calls = (call.name + "".join(call.arguments) for call in self._calls)
+        return "".join([*self._thinking, *self._text, *calls])
+
     def add(self, chunk: Mapping[str, Any]) -> tuple[str, str]:
         """Add a chunk to the reply, and return the chunk's new reasoning and new text."""
         if usage := chunk.get("usage"):
@@ -124,6 +147,8 @@ class Assembler:
             self._refused = True
         for piece in as_objects(delta.get("tool_calls")):
             self._add_call_piece(piece)
+        if reason and self._keeps_call_pieces:
+            self._take_last_pieces()
         self._add_signed_fields(delta)
         thinking = self._read_thinking(delta)
         if not self._tags.done:
@@ -241,6 +266,12 @@ class Assembler:
         call.name = call.name or name
         call.arguments.append(arguments)
         call.signatures.update({key: piece[key] for key in CALL_SIGNATURES if piece.get(key)})
+        if self._keeps_call_pieces:
+            self.call_pieces += call.take_piece(is_last=bool(self.finish_reason))
+
+    def _take_last_pieces(self) -> None:
+        for call in self._calls:
+            self.call_pieces += call.take_piece(is_last=True)
 
     def _find_call(self, index: object, call_id: str) -> "_PartialCall | None":
         """Return the call with this index and id, or else the current call at this index."""
@@ -261,6 +292,21 @@ class _PartialCall:
         self.name = ""
         self.arguments: list[str] = []
         self.signatures: Json = {}
+        self._own_id = new_call_id()
+        self._taken = 0
+        """How many items of `arguments` have been given out by `take_piece`."""
+
+    def take_piece(self, *, is_last: bool) -> list[CallPiece]:
+        """Return the arguments that are new, if any. A call's first piece may have no text.
+
+        Text is held back until the call has a name, and while it ends in half a surrogate pair.
+        """
+        text = "".join(self.arguments[self._taken :])
+        is_whole = self.name and not "\ud800" <= text[-1:] <= "\udbff"
+        if not (is_whole or is_last) or (self._taken and not text):
+            return []
+        self._taken = len(self.arguments)
+        return [CallPiece(self._own_id, self.name, valid_unicode(text))]
 
     def is_ended_by(self, call_id: str, name: str, arguments: str) -> bool:
         """Return whether a piece with this call's index starts another call.
@@ -282,9 +328,9 @@ class _PartialCall:
         return bool(arguments_so_far.strip())
 
     def to_raw_call(self) -> RawCall:
-        """Return the finished call under a new id. The provider's id is kept to be sent back."""
+        """Return the finished call under our own id. The provider's id is kept to be sent back."""
         replay = {"id": self.id, **self.signatures} if self.id else self.signatures
-        return RawCall(new_call_id(), self.name, valid_unicode("".join(self.arguments)), replay)
+        return RawCall(self._own_id, self.name, valid_unicode("".join(self.arguments)), replay)
 
 
 class _ThinkTagSplitter:

@@ -1,6 +1,6 @@
 """Sends a request to a model and waits for the whole reply.
 
-This is the only place with retries and deadlines, so every model gets the same ones.
+This is the only place with deadlines and with the rule for retries, so every model gets the same.
 """
 
 import asyncio
@@ -10,22 +10,35 @@ import time
 from collections.abc import Awaitable
 from contextlib import aclosing
 
+import attrs
+
 from qi_core._limits import Retry
 from qi_core._messages import Reply, Request
 from qi_core._protocols import Model
 from qi_core._util.aio import describe_error
 from qi_core._util.text_and_json import valid_unicode
 from qi_core.errors import ModelError, QiError
-from qi_core.models._assembler import Assembler, error_for_reason, is_failure
+from qi_core.models._assembler import Assembler, CallPiece, error_for_reason, is_failure
 from qi_core.models._profile import Profile, full_name
 
 
 class Listener:
     """Receives the progress of a request. This base class ignores it."""
 
+    @property
+    def wants_calls(self) -> bool:
+        """Whether to collect the pieces of tool calls for `call_piece`."""
+        return False
+
+    def sending(self) -> None:
+        """Learn that an attempt is about to be sent."""
+
     def output(self, thinking: str, text: str) -> Awaitable[None] | None:
         """Receive new reasoning and text. Return an awaitable to pause the stream until it ends."""
         return None
+
+    def call_piece(self, piece: CallPiece) -> None:
+        """Receive more of a tool call's arguments."""
 
     def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
         """Learn that an attempt failed and will be repeated. Its output is discarded."""
@@ -34,77 +47,67 @@ class Listener:
         """Learn that the first token has not arrived after this many seconds."""
 
 
+def retry_delay(
+    retry: Retry, failures: int, error: ModelError, *, had_output: bool
+) -> float | None:
+    """Return the seconds to wait before retrying, or None if we should not retry."""
+    max_retries = retry.max_retries
+    if had_output and retry.stream_retries is not None:
+        max_retries = retry.stream_retries
+    if not error.retryable or failures > max_retries:
+        return None
+    if error.retry_after is None:
+        backoff: float = min(retry.base_delay * 2 ** min(failures - 1, 30), retry.max_delay)
+        return backoff * random.uniform(0.75, 1)
+    return error.retry_after if error.retry_after <= retry.max_delay else None
+
+
+def add_advice(retry: Retry, error: ModelError) -> None:
+    """Say what to do about an error that is not retried, if a later request may succeed."""
+    if not error.retryable:
+        return
+    if error.retry_after is not None and error.retry_after > retry.max_delay:
+        error.args = (f"{error} It asks for a wait of {error.retry_after:.0f} s; try then.",)
+    else:
+        error.args = (f"{error} Check the endpoint, or try again later.",)
+
+
 class Exchange:
-    """Sends requests to one model, one at a time, with retries and deadlines."""
+    """One attempt at a request, with its deadlines."""
 
     def __init__(self, model: Model, profile: Profile, retry: Retry, listener: Listener) -> None:
         self._model = model
-        self._splits_tags = profile.uses_think_tags
         self._retry = retry
         self._listener = listener
         self._notice_times = sorted(seconds for seconds in retry.wait_notices if seconds > 0)
         self._total_timeout = retry.total_timeout or math.inf
-        self._assembler = self._new_assembler()
-        self._has_failed = False
+        self._assembler = Assembler(
+            splits_tags=profile.uses_think_tags, keeps_call_pieces=listener.wants_calls
+        )
         self._started_at = 0.0
         self._last_chunk_at = 0.0
         self._watchdog: asyncio.TimerHandle | None = None
 
     @property
     def has_output(self) -> bool:
-        """Whether the model sent any output before the request failed."""
+        """Whether the model has sent any output."""
         return self._assembler.has_output
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether the provider has ended the reply and given its counts, usable or not."""
+        return self._assembler.is_counted
+
+    def written(self) -> str:
+        """Return all that the model has written: its reasoning, its text and its calls."""
+        return self._assembler.written()
 
     def partial(self) -> Reply:
         """Return what arrived before the request failed or was cancelled, without tool calls."""
-        self._assembler.finish_reason = None
-        return self._assembler.reply()
+        return attrs.evolve(self._assembler.reply(), calls=[], finish_reason=None)
 
-    async def complete(self, request: Request) -> Reply:
-        """Return a reply that has a finish reason, or raise the last attempt's `ModelError`."""
-        if self._has_failed:  # The assembler may still hold output that was kept for `partial`.
-            self._assembler = self._new_assembler()
-            self._has_failed = False
-        attempt = 0
-        while True:
-            try:
-                await self._attempt(request)
-            except ModelError as error:
-                attempt += 1
-                self._has_failed = True
-                delay = self._retry_delay(attempt, error)
-                self._assembler = self._new_assembler()
-                self._listener.retrying(attempt, delay, error)
-                await asyncio.sleep(delay)
-            else:
-                reply = self._assembler.reply()
-                self._assembler = self._new_assembler()
-                return reply
-
-    def _new_assembler(self) -> Assembler:
-        return Assembler(splits_tags=self._splits_tags)
-
-    def _retry_delay(self, attempt: int, error: ModelError) -> float:
-        """Return the seconds to wait before retrying, or raise the error if we should not retry."""
-        retry = self._retry
-        if not error.retryable:
-            raise error
-        max_retries = retry.max_retries
-        if self._assembler.has_output and retry.stream_retries is not None:
-            max_retries = retry.stream_retries
-        if attempt > max_retries:
-            error.args = (f"{error} Check the endpoint, or try again later.",)
-            raise error
-        if error.retry_after is None:
-            backoff: float = min(retry.base_delay * 2 ** min(attempt - 1, 30), retry.max_delay)
-            return backoff * random.uniform(0.75, 1)
-        if error.retry_after > retry.max_delay:
-            error.args = (f"{error} It asks for a wait of {error.retry_after:.0f} s; try then.",)
-            raise error
-        return error.retry_after
-
-    async def _attempt(self, request: Request) -> None:
-        """Send the request once. Raise `ModelError` unless the assembler gets a usable reply."""
+    async def send(self, request: Request) -> Reply:
+        """Return a reply that has a finish reason, or raise `ModelError`."""
         name = full_name(self._model)
         try:
             async with asyncio.timeout(None) as deadline:
@@ -128,6 +131,7 @@ class Exchange:
                 self._watchdog.cancel()
         if is_failure(self._assembler.finish_reason, has_calls=self._assembler.has_calls):
             raise error_for_reason(name, self._assembler.finish_reason)
+        return self._assembler.reply()
 
     async def _read_stream(self, request: Request) -> None:
         assembler = self._assembler
@@ -138,6 +142,8 @@ class Exchange:
                     pause = self._listener.output(
                         thinking and valid_unicode(thinking), valid_unicode(text)
                     )
+                    while assembler.call_pieces:
+                        self._listener.call_piece(assembler.call_pieces.pop(0))
                     if pause is not None:
                         # Time spent waiting for the listener does not count as idle time.
                         self._last_chunk_at = math.inf

@@ -12,6 +12,10 @@ from qi_core._messages import Price, Request
 from qi_core._util.text_and_json import Json, as_text
 from qi_core.errors import ModelError
 
+_PIECES = 4
+"""The most pieces in which a call's arguments are streamed."""
+_MIN_PIECE_CHARS = 16
+
 
 @attrs.frozen
 class Call:
@@ -41,8 +45,9 @@ class ScriptedModel:
     """A `Model` that answers each request with the next step of a script.
 
     A step is text, a `Call`, a `Reply`, an exception to raise, or a function (plain or async)
-    from the `Request` to one of those. Text is streamed a word at a time. A request past the
-    end of the script raises `ModelError`. `requests` lists the requests received so far.
+    from the `Request` to one of those. Text is streamed a word at a time, and a call's arguments in
+    a few pieces. A request past the end of the script raises `ModelError`. `requests` lists the
+    requests received so far.
     """
 
     def __init__(
@@ -109,7 +114,14 @@ def _chunks(reply: Reply) -> Iterator[Json]:
         arguments = call.arguments
         if not isinstance(arguments, str):
             arguments = as_text(dict(arguments))
-        calls.append({"index": index, "function": {"name": call.name, "arguments": arguments}})
+        size = max(_MIN_PIECE_CHARS, len(arguments) // _PIECES + 1)
+        calls.append(
+            {"index": index, "function": {"name": call.name, "arguments": arguments[:size]}}
+        )
+        for start in range(size, len(arguments), size):
+            calls.append(
+                {"index": index, "function": {"arguments": arguments[start : start + size]}}
+            )
     delta = {"reasoning_content": reply.thinking, "content": reply.text, "tool_calls": calls}
     yield from word_chunks(delta)
     reason = reply.finish_reason or ("tool_calls" if reply.calls else "stop")

@@ -382,7 +382,7 @@ async def test_a_turn_does_not_wait_for_the_disk_and_what_is_dropped_is_counted(
     class Counter:
         @hookimpl
         def qi_event(self, event):
-            seen.append(event.kind != "text_delta")
+            seen.append(event.kind not in ("text_delta", "tool_call_delta"))
 
     model = ScriptedModel(*[STEPS[0]] * 10, "done")
     async with Runtime(model=model, tools=[look], extensions=[log, Counter()]) as runtime:

@@ -195,7 +195,11 @@ async def test_an_abort_ends_every_span(collector):
             async for event in run:
                 if event.kind == "step_start":
                     break
-    assert tree(collector) == [(TURN, [CHAT])]
+    assert tree(collector) == [(TURN, [CHAT, CHAT])]  # the step, and its estimated usage
+    assert {span.attributes.get("qi.purpose") for span in collector.named(CHAT)} == {
+        None,
+        "broken_reply",
+    }
     assert collector.named(TURN)[0].attributes["qi.status"] == "aborted"
 
 

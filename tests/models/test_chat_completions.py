@@ -125,7 +125,8 @@ async def test_a_stream_with_no_finish_reason_is_retried(provider, runtime, endi
     events = await events_of(runtime(retry=Retry(base_delay=0, idle_timeout=1)))
     kinds = " ".join(event.kind for event in events)
     assert (
-        kinds == "turn_start prompted step_start text_delta retrying text_delta step_end turn_end"
+        kinds == "turn_start prompted step_start text_delta tool_call_delta side_call retrying "
+        "text_delta step_end turn_end"
     )
     assert events[-1].text == "Whole"
     assert provider.requests[0].body == provider.requests[1].body

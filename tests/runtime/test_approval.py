@@ -391,8 +391,9 @@ async def test_an_abort_while_the_host_is_asked_leaves_the_call_waiting(bank, ra
 async def test_an_approved_call_emits_pending_start_and_end_events(bank):
     seen = await events_of(bank(pay("ann", dollars="2"), "ok", approve=lambda call: True))
     about_it = [event for event in seen if hasattr(event, "call_id")]
-    assert [event.kind for event in about_it] == ["tool_pending", "tool_start", "tool_end"]
-    assert [event.arguments for event in about_it[:2]] == [{"to": "ann", "dollars": 2}] * 2
+    kinds = ["tool_call_delta", "tool_call_delta", "tool_pending", "tool_start", "tool_end"]
+    assert [event.kind for event in about_it] == kinds
+    assert [event.arguments for event in about_it[2:4]] == [{"to": "ann", "dollars": 2}] * 2
 
 
 # Questions from the clarify tool

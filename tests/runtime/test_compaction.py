@@ -513,7 +513,8 @@ async def test_moving_stays_put_if_the_summary_fails_and_needs_none_to_go_forwar
         await asyncio.wait_for(runtime.move_to(session, None, summarize=True), 0.05)
     with pytest.raises(InvalidInput, match="no entry"):
         await runtime.move_to(session, "nowhere", summarize=True)
-    assert session.current == leaf
+    aborted = session.branch()[-1]  # only the usage of the summary that timed out
+    assert (aborted.parent_id, aborted.type) == (leaf, "qi_core.side_call")
     session.move_to(session.entries[1].id)
     assert (await runtime.move_to(session, leaf, summarize=True), session.current) == (None, leaf)
     assert (await runtime.move_to(session, None), session.current) == (None, None)

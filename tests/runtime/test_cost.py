@@ -57,10 +57,12 @@ async def test_an_interrupted_reply_does_not_make_the_cost_unknown():
         async for event in run:
             if event.kind == "text_delta":
                 run.abort()
+    estimate = run.session.usage().cost
+    assert estimate > 0
     await Runtime(model=ScriptedModel(Reply("a", usage=USED), price=PRICE)).run(
         "q", session=run.session
     )
-    assert run.session.usage().cost == pytest.approx(COST)
+    assert run.session.usage().cost == pytest.approx(COST + estimate)
 
 
 @pytest.mark.parametrize(

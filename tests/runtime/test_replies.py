@@ -59,7 +59,8 @@ async def test_an_abort_during_the_retry_keeps_the_cut_text():
         async for event in run:
             if event.kind == "retrying":
                 run.abort()
-    assert (said(run.session), run.session.usage().total_tokens) == (["go", "Half"], 59)
+    usage = run.session.usage()  # 59 tokens of the cut reply, and an estimate of 6 for the retry
+    assert (said(run.session), usage.total_tokens, usage.estimated) == (["go", "Half"], 65, True)
 
 
 async def test_thinking_gets_room_but_never_past_the_window():

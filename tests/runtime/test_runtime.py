@@ -40,13 +40,14 @@ async def test_a_turn_emits_its_events_in_order_and_each_is_one_json_line():
     events = await events_of(Runtime(model=model, tools=[ping]))
     lines = [json.loads(line) for event in events for line in event.to_json().splitlines()]
     assert " ".join(line["kind"] for line in lines) == (
-        "turn_start prompted step_start thinking_delta text_delta text_delta step_end tool_start "
-        "tool_progress tool_end step_start text_delta text_delta step_end turn_end"
+        "turn_start prompted step_start thinking_delta text_delta text_delta tool_call_delta "
+        "step_end tool_start tool_progress tool_end step_start text_delta text_delta step_end "
+        "turn_end"
     )
     assert len({line["session_id"] for line in lines}) == 1
-    assert lines[7]["call_id"] == lines[8]["call_id"] == lines[9]["call_id"]
-    assert lines[9]["result"]["text"] == "pong"
-    assert [lines[n]["usage"]["prompt_tokens"] for n in (6, 13, 14)] == [3, 4, 7]
+    assert len({lines[position]["call_id"] for position in (6, 8, 9, 10)}) == 1
+    assert lines[10]["result"]["text"] == "pong"
+    assert [lines[n]["usage"]["prompt_tokens"] for n in (7, 14, 15)] == [3, 4, 7]
     assert [event.time for event in events] == sorted(event.time for event in events)
     assert (lines[-1]["status"], lines[-1]["text"]) == ("completed", "All\u2028well")
 

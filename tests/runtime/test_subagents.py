@@ -134,8 +134,8 @@ async def test_a_childs_events_are_tagged_and_observers_get_each_once(project):
         events = await events_of(runtime)
     tagged = [event for event in events if event.kind == "subagent_event"]
     kinds = [
-        *("turn_start", "prompted", "step_start", "step_end", "tool_start", "tool_end"),
-        *("step_start", "text_delta", "step_end", "turn_end"),
+        *("turn_start", "prompted", "step_start", "tool_call_delta", "step_end", "tool_start"),
+        *("tool_end", "step_start", "text_delta", "step_end", "turn_end"),
     ]
     assert (
         [wrapper.event.kind for wrapper in tagged]
@@ -148,7 +148,7 @@ async def test_a_childs_events_are_tagged_and_observers_get_each_once(project):
         != {tagged[0].event.session_id}
     )
     assert [event.text for event in events if event.kind == "text_delta"] == ["done"]
-    line = json.loads(tagged[4].to_json())
+    line = json.loads(tagged[5].to_json())
     assert (line["subagent"], line["event"]["kind"]) == (tagged[0].subagent, "tool_start")
 
 

@@ -21,7 +21,15 @@ from qi_core._util import MB
 from qi_core._util.text_and_json import Json
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError
-from qi_core.events import Event, PluginEvent, TextDelta, ThinkingDelta, ToolProgress, TurnStart
+from qi_core.events import (
+    Event,
+    PluginEvent,
+    TextDelta,
+    ThinkingDelta,
+    ToolCallDelta,
+    ToolProgress,
+    TurnStart,
+)
 from qi_core.extensions._audit.files import (
     AuditVerification,
     LogReader,
@@ -180,7 +188,7 @@ class AuditLog:
     @hookimpl
     def qi_event(self, event: Event, ctx: Context) -> None:
         """Queue the lines for an event. The runtime calls this."""
-        if type(event) in (TextDelta, ThinkingDelta, ToolProgress):
+        if type(event) in (TextDelta, ThinkingDelta, ToolCallDelta, ToolProgress):
             return
         session = ctx.session
         actor = main_agent(session.owner or session.id)

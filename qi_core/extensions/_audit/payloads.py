@@ -39,6 +39,9 @@ def payloads_for(event: events.Event, ctx: Context) -> Iterator[NamedPayload]:
             yield _tool_payload(event)
         case events.StepStart() | events.StepEnd() | events.Retrying() | events.SideCall():
             yield _model_payload(event)
+        case events.FallingBack():
+            models = {"from": event.from_model, "to": event.to_model, "purpose": event.purpose}
+            yield "agent.fallback", {**models, "text": PrivateValue(event.reason)}
         case events.Compacted():
             sizes = {"tokensBefore": event.tokens_before, "tokensAfter": event.tokens_after}
             name = "context.offload" if event.method == "offload" else "context.compact"
@@ -120,6 +123,7 @@ def _tool_payload(event: events.ToolPending | events.ToolStart | events.ToolEnd)
 
 def _usage_fields(usage: Usage) -> Json:
     return {
+        **({"estimated": True} if usage.estimated else {}),
         "inputTokens": usage.prompt_tokens,
         "outputTokens": usage.completion_tokens,
         "cacheReadTokens": usage.cache_read_tokens,

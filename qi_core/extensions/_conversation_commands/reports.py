@@ -23,6 +23,7 @@ _PURPOSE_LABELS = {
     "summary": "summaries",
     "plugin": "titles and other side calls",
     "cut_reply": "replies that were cut off",
+    "broken_reply": "replies that broke off",
     "keepalive": "keeping the cache warm",
 }
 _CACHE_MODE_LABELS = {
@@ -102,7 +103,10 @@ def usage_report(session: Session) -> Outcome:
     data: dict[str, Any] = {name: attrs.asdict(usage) for name, usage in totals.items()}
     data["parts"] = {label: attrs.asdict(part) for label, part in parts.items()}
     table = Table(columns=columns, rows=rows)
-    return Outcome(table=table, text=_cost_note(session.usage()), data=data)
+    note = _cost_note(session.usage())
+    if session.usage().estimated:
+        note += " The figures include estimates, for replies that were aborted or broke off."
+    return Outcome(table=table, text=note, data=data)
 
 
 def _is_counted_step(view: EntryView) -> bool:

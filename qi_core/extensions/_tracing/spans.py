@@ -73,7 +73,7 @@ class SpanRecorder:
 
     def record(self, event: events.Event, ctx: Context) -> None:
         """Start, change or end the spans that an event concerns."""
-        if type(event) is events.TextDelta:
+        if type(event) in (events.TextDelta, events.ToolCallDelta):
             return
         key = (id(ctx.session.store), event.session_id)
         if isinstance(event, events.TurnStart):
@@ -101,6 +101,11 @@ class SpanRecorder:
             case events.StepStart():
                 turn.step = self._start_chat(
                     event.model, event.time, turn.conversation_id, turn.span
+                )
+            case events.FallingBack(purpose="step") if turn.step:
+                _end_span(turn.step, event.time, "fallback")
+                turn.step = self._start_chat(
+                    event.to_model, event.time, turn.conversation_id, turn.span
                 )
             case events.StepEnd() if turn.step:
                 self._end_step(event, turn.step)

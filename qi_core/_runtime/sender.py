@@ -1,0 +1,265 @@
+"""The one path of every paid request: ask the guards, send, and report what it used.
+
+Retries and the members of a `FallbackModel` are tried from here, so each try takes that path too.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import attrs
+
+from qi_core._context import Context
+from qi_core._conversation.attachments import IMAGE_TOKENS
+from qi_core._conversation.history import estimate_tokens
+from qi_core._hooks.dispatch import Hooks
+from qi_core._hooks.specs import Specs
+from qi_core._limits import Retry
+from qi_core._messages import Reply, Request, Usage
+from qi_core._protocols import Model
+from qi_core._session import entry_format
+from qi_core._session.usage import step_usage
+from qi_core._util.aio import uninterrupted
+from qi_core._util.text_and_json import Json, as_objects, as_text
+from qi_core.errors import ModelError, QiError, RequestBlocked
+from qi_core.events import FallingBack, SideCall
+from qi_core.models._exchange import Exchange, Listener, add_advice, retry_delay
+from qi_core.models._fallback import Failover, FallbackModel
+from qi_core.models._profile import Profile, full_name
+
+T = TypeVar("T")
+
+STEP = "step"
+
+
+@attrs.define(kw_only=True, eq=False, repr=False)
+class Sender:
+    """Sends the requests of one purpose, one at a time.
+
+    The caller stores each reply that it gets. After an error or an abort, it must store or discard
+    `unstored`, because that was paid for too.
+    """
+
+    hooks: Hooks
+    ctx: Context
+    purpose: str
+    retry: Retry
+    listener: Listener = attrs.Factory(Listener)
+    append: Callable[[Json], Awaitable[None]] = attrs.Factory(
+        lambda self: self.ctx.session._log.append, takes_self=True
+    )
+    """Stores an entry in the session."""
+    is_optional: bool = False
+    """Whether a failing hook raises `RequestBlocked`, because the turn can do without the reply."""
+
+    model_name: str = attrs.field(init=False, default="")
+    """The model that was asked last."""
+    unstored: Reply | None = attrs.field(init=False, default=None)
+    """A reply that was paid for and not returned, with as much of it as had arrived."""
+    has_output: bool = attrs.field(init=False, default=False)
+    """Whether the last try produced any output."""
+    is_in_failover: bool = attrs.field(init=False, default=False)
+    """Whether `with_fallback` does the retrying, so that `complete` tries only once."""
+    _seconds: float = attrs.field(init=False, default=0)
+
+    async def with_fallback(self, model: Model, ask: Callable[[Model], Awaitable[T]]) -> T:
+        """Return what `ask` returns for the model, or for the first of its members that answers."""
+        self.is_in_failover = isinstance(model, FallbackModel)
+        if not isinstance(model, FallbackModel):
+            return await ask(model)
+        failover = Failover(model, self.retry)
+        while True:
+            member = failover.member
+            try:
+                answer = await ask(member)
+            except ModelError as error:
+                delay = failover.move_on(error, had_output=self.has_output)
+                await self.discard_unstored()
+                self.listener.retrying(failover.failures, delay, error)
+                if failover.member is not member:
+                    self._announce_fallback(member, failover.member, error)
+                await asyncio.sleep(delay)
+            else:
+                failover.succeed()
+                return answer
+
+    async def complete(
+        self,
+        model: Model,
+        profile: Profile,
+        request: Request,
+        size: Callable[[], int] | None = None,
+    ) -> Reply:
+        """Return a priced reply that has a finish reason, or raise the last try's `ModelError`.
+
+        Raises `RequestBlocked` if a guard answers `Stop`. `size` returns the request's tokens, if
+        the caller has a better estimate than the request's text gives.
+        """
+        await self.discard_unstored()
+        self.model_name = full_name(model)
+        size = size or (lambda: _estimate_request(request))
+        failures = 0
+        while True:
+            self.has_output = False
+            await self._ask_guards(profile)
+            try:
+                return await self._try(model, profile, request, size)
+            except ModelError as error:
+                failures += 1
+                if self.is_in_failover:
+                    raise
+                delay = retry_delay(self.retry, failures, error, had_output=self.has_output)
+                if delay is None:
+                    add_advice(self.retry, error)
+                    raise
+                await self.discard_unstored()
+                self.listener.retrying(failures, delay, error)
+                await asyncio.sleep(delay)
+
+    async def _try(
+        self, model: Model, profile: Profile, request: Request, size: Callable[[], int]
+    ) -> Reply:
+        """Send the request once, and report its usage however that ends."""
+        exchange = Exchange(model, profile, self.retry, self.listener)
+        started_at = time.monotonic()
+        self.listener.sending()
+        try:
+            reply = await exchange.send(request)
+        except (Exception, asyncio.CancelledError) as error:
+            self._seconds = time.monotonic() - started_at
+            self.has_output = exchange.has_output
+            # A provider keeps working on a request that we abort, even if it has sent nothing yet.
+            is_aborted = isinstance(error, asyncio.CancelledError)
+            if is_aborted or exchange.has_output or exchange.is_counted:
+                await self._report_unfinished(exchange, profile, size, is_aborted=is_aborted)
+            raise
+        self._seconds = time.monotonic() - started_at
+        profile.record_cost(reply)
+        if self.hooks[Specs.qi_usage]:
+            self.unstored = counted = reply
+            if not reply.tokens.get("prompt_tokens"):  # or a server that counts nothing is free
+                counted = attrs.evolve(reply, notes={})
+                _estimate_usage(counted, profile, size(), exchange.written())
+            await self._report(counted)
+            self.unstored = None
+        return reply
+
+    async def _report_unfinished(
+        self, exchange: Exchange, profile: Profile, size: Callable[[], int], *, is_aborted: bool
+    ) -> None:
+        self.unstored = reply = exchange.partial()
+        if exchange.is_counted:
+            profile.record_cost(reply)
+        else:
+            _estimate_usage(reply, profile, size(), exchange.written())
+        try:
+            await self._report(reply)
+        except QiError as error:
+            if not is_aborted:
+                raise
+            self.ctx.notify(str(error))  # in place of raising it, which would undo the abort
+
+    # The hooks
+
+    async def _ask_guards(self, profile: Profile) -> None:
+        for guard in self.hooks[Specs.qi_check_request]:
+            price = profile.prices[0][1] if profile.prices else None
+            try:
+                stop = await guard(
+                    model=self.model_name, price=price, purpose=self.purpose, ctx=self.ctx
+                )
+            except QiError as error:
+                raise self._hook_failure(error) from error.__cause__
+            if stop:
+                raise RequestBlocked(stop.reason)
+
+    async def _report(self, reply: Reply) -> None:
+        if self.hooks[Specs.qi_usage]:
+            is_step = self.purpose == STEP and reply.finish_reason is not None
+            usage = attrs.evolve(step_usage(reply), steps=int(is_step))
+            await uninterrupted(self._call_usage_hooks(usage))
+
+    async def _call_usage_hooks(self, usage: Usage) -> None:
+        failures = []
+        for hook in self.hooks[Specs.qi_usage]:  # one that fails must not keep it from the others
+            try:
+                await hook(usage=usage, model=self.model_name, purpose=self.purpose, ctx=self.ctx)
+            except QiError as error:
+                failures.append(error)
+        if failures:
+            raise self._hook_failure(failures[0])
+
+    def _hook_failure(self, error: QiError) -> QiError:
+        return RequestBlocked(str(error)) if self.is_optional else error
+
+    # Replies that are no part of the conversation
+
+    async def discard_unstored(self) -> None:
+        """Store only the usage of `unstored`, if there is such a reply."""
+        if reply := self.unstored:
+            self.unstored = None
+            purpose = "broken_reply" if self.purpose == STEP else self.purpose
+            event = self.side_call_event(reply, purpose)
+            try:
+                await self.append(entry_format.side_call(reply, self.model_name, purpose))
+            finally:
+                self.ctx._emit(event)
+
+    async def side_call(self, model: Model, ask: Callable[[Model], Awaitable[Reply]]) -> Reply:
+        """Return a reply as `with_fallback` does, and emit `SideCall` for each paid try."""
+        try:
+            reply = await self.with_fallback(model, ask)
+        finally:
+            with suppress(QiError):  # the error that left a reply unstored is the one to report
+                await self.discard_unstored()
+        self.ctx._emit(self.side_call_event(reply, self.purpose))
+        return reply
+
+    def side_call_event(self, reply: Reply, purpose: str) -> SideCall:
+        """Return the event for the last try's reply."""
+        return SideCall(
+            session_id=self.ctx.session.id,
+            purpose=purpose,
+            model=self.model_name,
+            usage=attrs.evolve(step_usage(reply), steps=0),
+            duration_ms=round(self._seconds * 1000),
+        )
+
+    def _announce_fallback(self, failed: Model, following: Model, error: ModelError) -> None:
+        event = FallingBack(
+            session_id=self.ctx.session.id,
+            from_model=full_name(failed),
+            to_model=full_name(following),
+            reason=self.ctx.mask(str(error)),
+            purpose=self.purpose,
+        )
+        self.ctx._emit(event)
+
+
+def _estimate_usage(reply: Reply, profile: Profile, request_tokens: int, written: str) -> None:
+    """Give a reply the counts that its provider has not given, and a cost, marked as estimates."""
+    prompt = reply.tokens.get("prompt_tokens") or max(request_tokens, 1)
+    completion = max(reply.tokens.get("completion_tokens", 0), estimate_tokens(written))
+    reply.tokens = {
+        **reply.tokens,
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
+    if reply.finish_reason is None:
+        reply.cost = None  # the provider's figure is for only the start of the reply
+    reply.notes["estimated"] = True
+    profile.record_cost(reply)
+
+
+def _estimate_request(request: Request) -> int:
+    tokens = sum(estimate_tokens(as_text(tool)) for tool in request.tools)
+    for message in request.messages:
+        content = message.get("content")
+        blocks = [{"text": content}] if isinstance(content, str) else as_objects(content)
+        for block in blocks:
+            tokens += estimate_tokens(as_text(block["text"])) if "text" in block else IMAGE_TOKENS
+        tokens += estimate_tokens(as_text(message.get("tool_calls")))
+    return tokens
