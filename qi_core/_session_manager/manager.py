@@ -111,7 +111,9 @@ class Sessions:
         The session is stored when it gets its first prompt, or when its title, tags or metadata
         are changed. So a session that is never used leaves nothing behind.
         """
-        header = with_metadata(self._new_header(id, cwd), within(self._scope, metadata))
+        header = self._new_header(id, cwd)
+        if metadata is not None or self._scope:
+            header = with_metadata(header, within(self._scope, metadata))
         return Session(Log(self._store, header, stored=False))
 
     def _new_header(self, id: str | None, cwd: StrPath | None) -> Json:
