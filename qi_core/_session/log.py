@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import attrs
 
 from qi_core._session import entry_format, views
-from qi_core._session.metadata import read_metadata
+from qi_core._session.metadata import NO_METADATA, read_metadata
 from qi_core._session.pending import OpenStep, PendingCall, supplied_results
 from qi_core._session.tree import Entry, Tree
 from qi_core._session.usage import BranchTotals, summarize
@@ -167,7 +167,7 @@ class Log:
         """The logs of the session's subagents, as far as `read_subagents` has read them."""
         self.handed_back: set[str] = set()
         """The ids of queued messages that the host has taken back, until an entry records that."""
-        self.owner_metadata: Mapping[str, Any] = read_metadata({})
+        self.owner_metadata: Mapping[str, Any] = NO_METADATA
         """The metadata of the session's owner, for when the owner's log is not in memory."""
         self.has_lease = False
         self.failure: StoreError | None = None

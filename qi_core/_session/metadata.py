@@ -31,6 +31,9 @@ class ReadOnlyMetadata(dict[str, Any]):
         return type(self), (dict(self),)
 
 
+NO_METADATA = ReadOnlyMetadata()
+
+
 def read_metadata(header: Mapping[str, Any]) -> ReadOnlyMetadata:
     return ReadOnlyMetadata(metadata_of(header))
 

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, suppress
 
 from qi_core._session.entry_format import check_id
 from qi_core._session.log import Log, call_store, hold_lease, read_header
-from qi_core._session.metadata import ReadOnlyMetadata, read_metadata
+from qi_core._session.metadata import NO_METADATA, ReadOnlyMetadata, read_metadata
 from qi_core._session.views import Header
 from qi_core._session_manager.bundle import owned_ids
 from qi_core._session_manager.children import PROBE_SECONDS
@@ -62,7 +62,7 @@ async def _metadata_at_top(store: SessionStore, header: Json) -> ReadOnlyMetadat
         while (owner_id := Header(header).owner) and owner_id not in seen:
             seen.add(owner_id)
             header = (await read_header(store, check_id(owner_id))).header
-    return ReadOnlyMetadata() if Header(header).owner else read_metadata(header)
+    return NO_METADATA if Header(header).owner else read_metadata(header)
 
 
 async def check_not_trashed(log: Log) -> None:
