@@ -35,7 +35,7 @@ class Limits:
     prompt_images: int = 4
     """The most images that one prompt may have."""
     prompt_image_bytes: int = 20 * MB
-    """The most bytes for all the images of one prompt. A single image may have up to 10 MB."""
+    """The most bytes for all the images and PDFs of one prompt. An image may have up to 10 MB."""
     result_chars: int = 50_000
     """The most characters of a tool's result that the model sees. A longer result loses its
     middle: 60% of the limit goes to the start, and the rest to the end."""

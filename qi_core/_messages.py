@@ -202,6 +202,13 @@ class ToolResult:
     )
     """The contents of image files to show the model. A model that takes no images is told only
     that the result has some."""
+    pdfs: Sequence[bytes] = attrs.field(
+        default=(),
+        kw_only=True,
+        repr=False,
+        validator=attrs.validators.deep_iterable(attrs.validators.instance_of(bytes)),
+    )
+    """The contents of PDF files to show the model. A model that takes no PDFs gets a note."""
 
 
 def as_result(value: Any) -> ToolResult:
@@ -238,14 +245,14 @@ def _to_json(value: Any) -> bytes:
 
 @attrs.frozen
 class Attachment:
-    """A text or an image that is sent with a prompt. The session stores it as a blob."""
+    """A text, an image or a PDF that is sent with a prompt. The session stores it as a blob."""
 
     name: str = attrs.field(validator=attrs.validators.instance_of(str))
     """The name by which the model and the user see the attachment."""
     content: str | bytes = attrs.field(
         repr=False, validator=attrs.validators.instance_of((str, bytes))
     )
-    """A string for text, or bytes for the contents of an image file."""
+    """A string for text, or bytes for the contents of an image or a PDF file."""
     path: str | None = attrs.field(default=None, kw_only=True)
     """The path of the file that the content came from, so that a permission policy can check it."""
 
@@ -260,7 +267,7 @@ class Prompt:
     text: str
     """The user's message."""
     attachments: Sequence[Attachment] = attrs.field(default=(), kw_only=True)
-    """The texts and images to send with the message."""
+    """The texts, images and PDFs to send with the message."""
     model: str | None = attrs.field(default=None, kw_only=True)
     """The name of the model that should answer. It is ignored if the host gave a model for the
     run, or gave the runtime its model as an object."""

@@ -14,8 +14,9 @@ class Model(Protocol):
     The runtime takes care of retries and deadlines, and assembles the chunks into a reply.
 
     A model may also have these attributes: `price`, a `Price`; `max_tokens`, the output limit of
-    all its requests; `reasoning`, whether it thinks; `vision`, whether it takes images; and `host`,
-    its server's host and port. Facts that the model does not give are looked up by its name.
+    all its requests; `reasoning`, whether it thinks; `vision`, whether it takes images; `pdf`,
+    whether it takes PDFs, which come as OpenAI's `file` parts; and `host`, its server's host and
+    port. Facts that the model does not give are looked up by its name.
 
     A model may also have `secrets`, a list of the keys that it sends, which are then masked in tool
     results and recordings. A model that wraps another should pass all of these attributes on.

@@ -114,7 +114,7 @@ class Conflict(StoreError):
 class ModelError(QiError):
     """A request to a model failed. A `Model` sets the fields so that the runtime can retry."""
 
-    refused: Literal["images", "reasoning"] | None = None
+    refused: Literal["images", "pdfs", "reasoning"] | None = None
     """The part of the history that the provider refused. The turn continues without that part."""
 
     def __init__(

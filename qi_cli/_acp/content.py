@@ -74,12 +74,14 @@ def _as_attachment(
     if isinstance(resource, schema.TextResourceContents):
         return Attachment(resource.uri, resource.text, path=_file_path(resource.uri))
     data = _decode_base64(resource.blob)
-    if (resource.mime_type or "").startswith("image/"):
+    if (resource.mime_type or "").startswith(("image/", "application/pdf")):
         return Attachment(resource.uri, data, path=_file_path(resource.uri))
     try:
         return Attachment(resource.uri, data.decode("utf-8-sig"), path=_file_path(resource.uri))
     except UnicodeDecodeError:
-        raise InvalidInput(f"{resource.uri:.200} is neither text nor an image. Link it.") from None
+        raise InvalidInput(
+            f"{resource.uri:.200} is not text, an image or a PDF. Link it."
+        ) from None
 
 
 def _decode_base64(data: str) -> bytes:

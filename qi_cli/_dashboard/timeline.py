@@ -37,7 +37,7 @@ from qi_core.entries import (
 _NOTE_NAMES: dict[type[EntryView], str] = {
     Pause: "Paused for a decision",
     Resumption: "Resumed",
-    ProviderRefusal: "Refused images or reasoning left out",
+    ProviderRefusal: "Refused files or reasoning left out",
     CompactionFailure: "Compaction failed",
     SubagentUsage: "Usage of",
     BranchSummary: "Summary of another branch",

@@ -14,13 +14,13 @@ from typing import Literal, NamedTuple
 import attrs
 
 from qi_core._conversation import reasoning
-from qi_core._conversation.attachments import IMAGE_TOKENS, Content, load_attachments, load_images
+from qi_core._conversation.attachments import BLOCK_TYPES, Content, FileLoader
 from qi_core._messages import new_call_id, parse_arguments
 from qi_core._session import views
 from qi_core._session.log import Log
 from qi_core._session.tree import Entry
 from qi_core._session.views import EntryView, StoredCall
-from qi_core._util.text_and_json import Json, as_objects, as_text, shorten
+from qi_core._util.text_and_json import Json, as_text, shorten
 
 OUTCOME_UNKNOWN = (
     "This call was interrupted, outcome unknown: it may have run in part or in full. "
@@ -32,7 +32,10 @@ STILL_OUT = (
 )
 _EDITED = "[The user replaced your arguments. The call above shows the user's.]"
 _NOT_STARTED = "The turn was interrupted, and this call was not started."
-_REFUSED_IMAGE = "[The provider refused this image, so it is left out.]"
+_REFUSED_FILES = {
+    "image_url": "[The provider refused this image, so it is left out.]",
+    "file": "[The provider refused this PDF, so it is left out.]",
+}
 
 _ItemKind = Literal["prompt", "facts", "summary", "reply", "result", "images"]
 
@@ -77,13 +80,15 @@ class Item:
     kind: _ItemKind
     message: Json
     text: str
-    """What was said, or the whole of a result. For images, the id of their result's entry."""
+    """What was said, or the whole of a result. For its files, the id of their result's entry."""
     tokens: int
     """The estimate for the message."""
     entry_id: str | None = None
     """The entry at which the message starts. If None, the history cannot be cut just before it."""
     shown_chars: int | None = None
     """How many characters of a result are still shown, once it is offloaded or cleared."""
+    files: Content | None = None
+    """The message's images and PDFs."""
 
 
 class _Count(NamedTuple):
@@ -97,9 +102,11 @@ class _Count(NamedTuple):
 class History:
     """The messages of one branch, for one model, built one entry at a time."""
 
-    def __init__(self, model: str, *, tool_history: bool, vision: bool = False) -> None:
+    def __init__(
+        self, model: str, *, tool_history: bool, vision: bool = False, pdf: bool = False
+    ) -> None:
         self.model = model
-        self._vision = vision
+        self._loader = FileLoader(vision=vision, pdf=pdf)
         self._tool_history = tool_history
         self.reset()
 
@@ -175,6 +182,13 @@ class History:
         if current is None or current != self._last_read:
             await self.extend(log, await self._unread_entries(log), notify)
             self._last_read = current
+        if self._loader.has_withheld_pdf:
+            self._loader.has_withheld_pdf = False
+            notify(
+                f"{self.model} cannot read PDFs, as far as is known, and gets a note instead. They "
+                'are kept for a model that can. If this one can, add "pdf" to its "input" in '
+                "models.json, or pass pdf=True."
+            )
 
     async def extend(
         self, log: Log, entries: Iterable[Entry], notify: Callable[[str], None]
@@ -187,8 +201,9 @@ class History:
                 if not is_intact:
                     notify(f"The full text of entry {id} is missing; the model gets its start.")
             if isinstance(view, views.ToolOutcome):
-                if images := view.images:
-                    self._add_images(id, view, await load_images(log, images, self._vision))
+                if view.images:
+                    files = await self._loader.load_result(log, view.images)
+                    self._add_files(id, view, files)
                 else:
                     self._add_result(id, view, view.text)
             elif isinstance(view, views.ModelReply):
@@ -201,7 +216,7 @@ class History:
 
     async def _attachments(self, log: Log, message: views.Message) -> Content | None:
         attachments = message.attachments
-        return await load_attachments(log, attachments, self._vision) if attachments else None
+        return await self._loader.load_attachments(log, attachments) if attachments else None
 
     async def _unread_entries(self, log: Log) -> Sequence[Entry]:
         """Return the entries to add. After a move or a compaction, this starts the history over."""
@@ -304,9 +319,10 @@ class History:
         item = _user_item("prompt", text, start_id)
         if files:
             item.text = "\n\n".join(filter(None, [text, files.text]))
-            blocks = [{"type": "text", "text": item.text}, *files.images]
-            item.message["content"] = blocks if files.images else item.text
-            item.tokens += estimate_tokens(files.text) + len(files.images) * IMAGE_TOKENS
+            blocks = [{"type": "text", "text": item.text}, *files.blocks]
+            item.message["content"] = blocks if files.blocks else item.text
+            item.tokens += estimate_tokens(files.text) + files.block_tokens
+            item.files = files
         self._push(item)
         self._has_unsent_prompt = start_id is not None
         if message.starts_turn:
@@ -467,14 +483,15 @@ class History:
                 reply.tokens += growth
                 self.tokens += growth
 
-    def _add_images(self, entry_id: str, outcome: views.ToolOutcome, content: Content) -> None:
-        """Add a result with images. A tool's message takes only text, so the images follow it."""
-        text = "\n".join(filter(None, [outcome.text, content.text])) or "(images follow)"
+    def _add_files(self, entry_id: str, outcome: views.ToolOutcome, files: Content) -> None:
+        """Add a result with images or PDFs. A tool's message takes only text, so they follow it."""
+        noun = "Files" if files.pdf_pages else "Images"
+        text = "\n".join(filter(None, [outcome.text, files.text])) or f"({noun.lower()} follow)"
         self._add_result(entry_id, outcome, text)
-        if content.images:
-            label = {"type": "text", "text": f"Images in the result of {outcome.name}:"}
-            message = {"role": "user", "content": [label, *content.images]}
-            item = Item("images", message, entry_id, len(content.images) * IMAGE_TOKENS)
+        if files.blocks:
+            label = {"type": "text", "text": f"{noun} in the result of {outcome.name}:"}
+            message = {"role": "user", "content": [label, *files.blocks]}
+            item = Item("images", message, entry_id, files.block_tokens, files=files)
             self._push(item, before_last=self._has_unsent_prompt)
 
     def _set_result(self, result: Item, text: str, text_tokens: int) -> None:
@@ -487,16 +504,18 @@ class History:
     # Taking things out
 
     def items_with(self, part: str) -> list[Item]:
-        """Return the items that have `reasoning`, `images`, `new_images` or `old_images`.
+        """Return the items that have `reasoning`, `images` or `pdfs`.
 
-        New images are those since the model's last reply.
+        `new_images` and `new_pdfs` are those since the model's last reply, and `old_images` and
+        `old_pdfs` are the others.
         """
         if part == "reasoning":
             return [item for item in self.items if _unsigned(item.message) != item.message]
+        age, _, kind = part.rpartition("_")
         last_reply = last_reply_position(self.items)
-        by_age = {"old_images": self.items[:last_reply], "new_images": self.items[last_reply:]}
-        items = by_age.get(part, self.items)
-        return [item for item in items if any(map(_is_image, as_objects(item.message["content"])))]
+        by_age = {"old": self.items[:last_reply], "new": self.items[last_reply:]}
+        items = by_age.get(age, self.items) if kind in BLOCK_TYPES else []
+        return [item for item in items if item.files and item.files.count(kind)]
 
     def leave_out(self, part: str) -> None:
         """Take out a part that the provider refuses. `items_with` lists the parts."""
@@ -504,11 +523,7 @@ class History:
             if part == "reasoning":
                 item.message = _unsigned(item.message)
             else:
-                # As plain text, because a server with no images may take no list of blocks either.
-                blocks = item.message["content"]
-                texts = [_REFUSED_IMAGE if _is_image(block) else block["text"] for block in blocks]
-                item.message = {**item.message, "content": "\n".join(texts)}
-                item.tokens = estimate_tokens(item.message["content"]) + _MESSAGE_TOKENS
+                _replace_with_notes(item, BLOCK_TYPES[part.rpartition("_")[2]])
         self._replace_items(self.items)
 
     def _prune(self, shown_chars: Mapping[str, int], recall_tool: str) -> None:
@@ -528,7 +543,7 @@ def last_reply_position(items: Sequence[Item]) -> int:
 
 
 def is_cleared(item: Item, shown_chars: Mapping[str, int]) -> bool:
-    """Return whether an item holds the images of a result that a pruning clears."""
+    """Return whether an item holds the files of a result that a pruning clears."""
     return item.kind == "images" and shown_chars.get(item.text) == 0
 
 
@@ -572,8 +587,17 @@ def _unsigned(message: Json) -> Json:
     return reasoning.without_reasoning(message, signed_calls=False)
 
 
-def _is_image(block: Json) -> bool:
-    return block.get("type") == "image_url"
+def _replace_with_notes(item: Item, block_type: str) -> None:
+    """Put a note in place of each of an item's images, or of each of its PDFs."""
+    note = {"type": "text", "text": _REFUSED_FILES[block_type]}
+    blocks = [note if block["type"] == block_type else block for block in item.message["content"]]
+    text = "\n".join(block["text"] for block in blocks if block["type"] == "text")
+    pdf_pages = item.files.pdf_pages if item.files and block_type != BLOCK_TYPES["pdfs"] else 0
+    kept = [block for block in blocks if block["type"] != "text"]
+    item.files = Content(blocks=kept, pdf_pages=pdf_pages)
+    # As plain text if possible, because a server with no images may take no list of blocks either.
+    item.message = {**item.message, "content": blocks if kept else text}
+    item.tokens = estimate_tokens(text) + item.files.block_tokens + _MESSAGE_TOKENS
 
 
 def _wire_function(call: StoredCall) -> Json:

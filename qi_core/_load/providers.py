@@ -373,6 +373,7 @@ class Providers:
             "price": _configured_price(entry),
             "reasoning": reasoning,
             "vision": None if entry.input is None else "image" in entry.input,
+            "pdf": None if entry.input is None else "pdf" in entry.input,
         }
 
     def _provider_config(self, provider: str) -> ProviderConfig:

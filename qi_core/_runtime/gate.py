@@ -40,7 +40,8 @@ from qi_core._session.tree import Entry
 from qi_core._tools import Tool
 from qi_core._util import LONG_TEXT_CHARS
 from qi_core._util.aio import describe_error, is_own_cancellation, uninterrupted
-from qi_core._util.images import MAX_RESULT_IMAGES, Image, prepare_image
+from qi_core._util.images import MAX_RESULT_IMAGES, prepare_image
+from qi_core._util.pdfs import MAX_RESULT_PDFS, PDF, prepare_pdf
 from qi_core._util.text_and_json import (
     Json,
     omission_note,
@@ -51,8 +52,12 @@ from qi_core.agents import Assignment
 from qi_core.errors import ConfigError, HookError, InvalidInput, ToolError
 from qi_core.events import Event, ToolEnd, ToolProgress, ToolStart
 from qi_core.masking import Masker
+from qi_core.models._profile import Profile
 
 _MAX_CONCURRENT_CALLS = 16
+
+_File = tuple[str, bytes]
+"""The media type and the content of an image or a PDF that is ready to be stored."""
 
 
 class Gate:
@@ -178,7 +183,7 @@ class Gate:
                 await self._close_external(call)
             return
         is_announced = False
-        images: list[Image] = []
+        files: list[_File] = []
         try:
             # A call that already has a subagent was judged earlier, and gets no new verdict.
             verdict = None if call.id in self.delegated else await self._judge(call, problem)
@@ -202,8 +207,8 @@ class Gate:
                     self.held.append(raw)
                     return
                 result = await self._through_hooks(call, outcome)
-            if result.images:
-                result, images = await asyncio.to_thread(_prepare_images, result)
+            if result.images or result.pdfs:
+                result, files = await asyncio.to_thread(_prepare_files, result, self._state.profile)
         except (asyncio.CancelledError, HookError) as error:
             # A call that was allowed and has not begun stays open, for a later resume.
             if is_announced or call.id not in self._step.approval_requests:
@@ -211,7 +216,7 @@ class Gate:
                     self._announce(call)
                 await uninterrupted(self._record_interruption(call, error, started_at))
             raise
-        await self._record(call, result, started_at, images)
+        await self._record(call, result, started_at, files)
 
     # Judge
 
@@ -345,11 +350,11 @@ class Gate:
         except HookError as error:  # raising it would fail every later prompt too
             self._state.notify(f"The result of {call.name} is withheld. {error}")
             result = _interrupted_result(error, has_started=True)
-        images: list[Image] = []
-        if result.images:
-            result, images = await asyncio.to_thread(_prepare_images, result)
+        files: list[_File] = []
+        if result.images or result.pdfs:
+            result, files = await asyncio.to_thread(_prepare_files, result, self._state.profile)
         self._announce(call)
-        await self._record(call, result, time.monotonic(), images, **marks)
+        await self._record(call, result, time.monotonic(), files, **marks)
 
     # Record
 
@@ -403,7 +408,7 @@ class Gate:
         call: ToolCall,
         result: ToolResult,
         started_at: float,
-        images: Sequence[Image] = (),
+        files: Sequence[_File] = (),
         **more_marks: bool,
     ) -> None:
         state, entry_id = self._state, entry_format.new_id()
@@ -420,7 +425,8 @@ class Gate:
             error=result.error,
             details=as_details(result.details),
             exit_code=result.exit_code,
-            images=tuple(image.data for image in images),
+            images=tuple(data for media_type, data in files if media_type != PDF),
+            pdfs=tuple(data for media_type, data in files if media_type == PDF),
         )
         duration_ms = round((time.monotonic() - started_at) * 1000)
         marks = self._marks(call) | more_marks
@@ -431,7 +437,7 @@ class Gate:
         try:
             entry = {**entry_format.tool_result(call, result, duration_ms, **marks), "id": entry_id}
             entry = entry_format.with_full_text(entry, full_text, shown_text)
-            await state.log.append(entry_format.with_images(entry, images) if images else entry)
+            await state.log.append(entry_format.with_images(entry, files) if files else entry)
         finally:
             state.events.emit(
                 ToolEnd(
@@ -517,14 +523,22 @@ def _interrupted_result(error: BaseException, *, has_started: bool) -> ToolResul
     return ToolResult(f"This call was interrupted, {text}.", error="aborted")
 
 
-def _prepare_images(result: ToolResult) -> tuple[ToolResult, list[Image]]:
-    """Return the result with a note on each image that cannot be sent, and the other images."""
-    images, lines = [], [result.text]
+def _prepare_files(result: ToolResult, profile: Profile) -> tuple[ToolResult, list[_File]]:
+    """Return the result with a note on each image or PDF that cannot be sent, and the others."""
+    files: list[_File] = []
+    lines = [result.text]
     for number, data in enumerate(result.images[:MAX_RESULT_IMAGES], 1):
         try:
-            images.append(prepare_image(data))
+            files.append(prepare_image(data))
         except ValueError as why:
             lines.append(f"[Image {number} is left out: {why}.]")
     if len(result.images) > MAX_RESULT_IMAGES:
         lines.append(f"[The images after the first {MAX_RESULT_IMAGES} are left out.]")
-    return attrs.evolve(result, text="\n".join(filter(None, lines))), images
+    for number, data in enumerate(result.pdfs[:MAX_RESULT_PDFS], 1):
+        try:
+            files.append((PDF, prepare_pdf(data, profile.window if profile.pdf else None)))
+        except ValueError as why:
+            lines.append(f"[PDF {number} is left out: {why}.]")
+    if len(result.pdfs) > MAX_RESULT_PDFS:
+        lines.append(f"[The PDFs after the first {MAX_RESULT_PDFS} are left out.]")
+    return attrs.evolve(result, text="\n".join(filter(None, lines))), files

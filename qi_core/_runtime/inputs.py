@@ -22,6 +22,7 @@ from qi_core._session.log import Log
 from qi_core._session.views import QueuedMessage, read_entry
 from qi_core._util.aio import uninterrupted
 from qi_core._util.images import prepare_image
+from qi_core._util.pdfs import PDF, is_pdf, prepare_pdf
 from qi_core._util.text_and_json import Json, valid_unicode
 from qi_core.errors import InvalidInput, StoreError
 from qi_core.events import Event, Prompted, Steered
@@ -326,32 +327,32 @@ async def _prepare_attachments(
 ) -> list[Attached]:
     """Return a prompt's attachments as the plugins leave them, ready to be stored.
 
-    Raises InvalidInput for an image from the host that cannot be sent. For such an image from a
-    plugin, the user and the model get a note instead.
+    Raises InvalidInput for an image or a PDF from the host that cannot be sent. For such a file
+    from a plugin, the user and the model get a note instead.
     """
     attachments = await state.runtime.hooks.transform(
         Specs.qi_attach, attachments=tuple(from_host), prompt=text, ctx=state.ctx
     )
     prepared: list[Attached] = []
-    images: list[bytes] = []
+    files: list[bytes] = []
     for attachment in attachments:
         name, content = valid_unicode(attachment.name), attachment.content
         if isinstance(content, bytes):
             try:
-                _check_image_limits([*images, content], state.ctx.limits)
-                media_type, data = await asyncio.to_thread(prepare_image, content)
+                _check_file_limits([*files, content], state.ctx.limits)
+                media_type, data = await asyncio.to_thread(_prepare_file, state, content)
             except ValueError as why:
+                subject = f"The {'PDF' if is_pdf(content) else 'image'} {attachment.name}"
                 if attachment in from_host:
-                    message = f"The image {attachment.name} cannot be sent: {why}."
-                    raise InvalidInput(message) from None
-                content = f"The image {attachment.name} is left out: {why}."
+                    raise InvalidInput(f"{subject} cannot be sent: {why}.") from None
+                content = f"{subject} is left out: {why}."
                 state.notify(content)
             else:
-                images.append(content)
+                files.append(content)
                 prepared.append(Attached(name, media_type, data))
                 continue
         prepared.append(Attached(name, entry_format.TEXT, valid_unicode(content).encode()))
-    if images and not state.profile.vision:
+    if not (state.profile.vision or all(map(is_pdf, files))):
         state.notify(
             f"{state.history.model} cannot see images, as far as is known. They are kept for a "
             'model that can. If this one can, set its "input" in models.json, or pass vision=True.'
@@ -359,8 +360,17 @@ async def _prepare_attachments(
     return prepared
 
 
-def _check_image_limits(images: Sequence[bytes], limits: Limits) -> None:
-    if len(images) > limits.prompt_images:
+def _prepare_file(state: TurnState, data: bytes) -> tuple[str, bytes]:
+    """Return the media type and the content with which an image or a PDF is stored."""
+    if not is_pdf(data):
+        return prepare_image(data)
+    return PDF, prepare_pdf(data, state.profile.window if state.profile.pdf else None)
+
+
+def _check_file_limits(files: Sequence[bytes], limits: Limits) -> None:
+    if sum(not is_pdf(data) for data in files) > limits.prompt_images:
         raise ValueError(f"a prompt takes at most {limits.prompt_images} images")
-    if sum(map(len, images)) > limits.prompt_image_bytes:
-        raise ValueError(f"a prompt takes at most {limits.prompt_image_bytes:,} bytes of images")
+    if sum(map(len, files)) > limits.prompt_image_bytes:
+        raise ValueError(
+            f"a prompt takes at most {limits.prompt_image_bytes:,} bytes of images and PDFs"
+        )

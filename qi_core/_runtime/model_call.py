@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
+from qi_core._conversation.refusals import notice_of_refusal, retry_reason, suspected_part
 from qi_core._hooks.specs import Specs
 from qi_core._messages import CUT_ENDINGS, Reply, Request, TurnStatus
 from qi_core._protocols import Model
@@ -129,7 +130,7 @@ class ModelCaller(Listener):
         return reply
 
     async def _send(self) -> tuple[Request, Reply]:
-        """Send the next request, and send it again without any images or reasoning it refuses."""
+        """Send the next request, and send it again without any files or reasoning it refuses."""
         state = self._state
         refusals: dict[str, ModelError] = {}
         try:
@@ -139,12 +140,12 @@ class ModelCaller(Listener):
                     reply = await self._complete(request)
                     break
                 except ModelError as error:
-                    part = next(filter(state.history.items_with, _suspected_parts(error)), None)
+                    part = suspected_part(error, state.history)
                     if not part:
                         raise
                     refusals[part] = error
                     state.history.leave_out(part)
-                    self._announce_retry(f"{error} Trying without the {part.replace('_', ' ')}.")
+                    self._announce_retry(retry_reason(error, part))
         except BaseException as error:
             if refusals:  # leaving them out did not help, so later requests have them again
                 state.history.reset()
@@ -154,8 +155,8 @@ class ModelCaller(Listener):
         self._sender.unstored = reply  # an abort during these appends must not lose it
         for part, refusal in refusals.items():
             await state.record(entry_format.refused(self._model_name, part))
-            if part != "reasoning":
-                state.notify(f"{refusal} The model gets a note in place of the image.")
+            if notice := notice_of_refusal(refusal, part):
+                state.notify(notice)
         self._sender.unstored = None
         return request, reply
 
@@ -332,18 +333,6 @@ def why_cut_off(status: TurnStatus, detail: str, dropped_calls: Sequence[str]) -
     if dropped_calls:
         text += f" Its tool calls did not run: {', '.join(dropped_calls):.300}."
     return text
-
-
-def _suspected_parts(error: ModelError) -> tuple[str, ...]:
-    """Return the parts of the history that may have caused a refusal, the likeliest first."""
-    if error.refused == "reasoning":
-        return ("reasoning",)
-    if error.refused == "images":
-        is_about_count = re.search(r"too (many|much)|at most \d+ image", str(error), re.I)
-        return ("old_images" if is_about_count else "new_images"), "images"
-    # A server that takes no images may say only that it wants a string.
-    is_bad_request = type(error) is ModelError and error.status in (400, 415, 422)
-    return ("new_images",) if is_bad_request else ()
 
 
 def _notice_of_call_in(text: str, tools: Collection[str]) -> str | None:

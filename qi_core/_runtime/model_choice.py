@@ -307,7 +307,7 @@ def _identity(model: Model | str | None) -> str | None:
 
 
 def _profile_key(model: Model) -> _ProfileKey:
-    traits = ("max_tokens", "price", "reasoning", "vision", "host")
+    traits = ("max_tokens", "price", "reasoning", "vision", "pdf", "host")
     return full_name(model), model.context_window, *(getattr(model, name, None) for name in traits)
 
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 import attrs
 
 from qi_core._context import Context
-from qi_core._conversation.attachments import IMAGE_TOKENS
+from qi_core._conversation.attachments import estimate_file
 from qi_core._conversation.history import estimate_tokens
 from qi_core._hooks.dispatch import Hooks
 from qi_core._hooks.specs import Specs
@@ -260,6 +260,8 @@ def _estimate_request(request: Request) -> int:
         content = message.get("content")
         blocks = [{"text": content}] if isinstance(content, str) else as_objects(content)
         for block in blocks:
-            tokens += estimate_tokens(as_text(block["text"])) if "text" in block else IMAGE_TOKENS
+            tokens += (
+                estimate_tokens(as_text(block["text"])) if "text" in block else estimate_file(block)
+            )
         tokens += estimate_tokens(as_text(message.get("tool_calls")))
     return tokens

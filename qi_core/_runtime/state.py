@@ -247,7 +247,9 @@ class RuntimeState:
         )
 
     def new_history(self, model: Model, profile: Profile) -> History:
-        return History(full_name(model), tool_history=self.tool_history, vision=profile.vision)
+        return History(
+            full_name(model), tool_history=self.tool_history, vision=profile.vision, pdf=profile.pdf
+        )
 
     async def state_without_lease(
         self, session: Session, options: Mapping[str, Any], subagents: Subagents

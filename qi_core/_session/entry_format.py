@@ -436,7 +436,8 @@ def supplied_result(call_id: str, result: ToolResult) -> Json:
         "details": result.details,
         "exit_code": result.exit_code,
     }
-    return with_blobs(entry, result.images, files=[*map(digest, result.images)])
+    files = [*result.images, *result.pdfs]
+    return with_blobs(entry, files, files=[*map(digest, files)])
 
 
 def facts(changed: Mapping[str, str]) -> Json:
@@ -608,7 +609,7 @@ def with_full_text(draft: Json, full: str, shown: str) -> Json:
 
 
 def with_images(draft: Json, images: Sequence[tuple[str, bytes]]) -> Json:
-    """Add a result's images, each with its media type."""
+    """Add a result's images and PDFs, each with its media type."""
     listed = [{"blob": digest(data), "media_type": kind} for kind, data in images]
     return with_blobs(draft, [data for _, data in images], images=listed)
 

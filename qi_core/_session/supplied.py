@@ -8,6 +8,7 @@ from qi_core._session.log import Log
 from qi_core._session.tree import Entry
 from qi_core._session.views import SuppliedResult
 from qi_core._util import MB
+from qi_core._util.pdfs import is_pdf
 from qi_core._util.text_and_json import Json, valid_unicode
 from qi_core.errors import InvalidInput, LimitExceeded, ToolError
 
@@ -25,7 +26,7 @@ def supplied_entry(call_id: str, value: object) -> Json:
             f"The result for call {call_id} is not JSON: {error}. Give text, JSON, a ToolResult "
             "or a ToolError. The call still waits."
         ) from None
-    if len(result.text) + sum(map(len, result.images)) > _SUPPLIED_BYTES:
+    if len(result.text) + sum(map(len, [*result.images, *result.pdfs])) > _SUPPLIED_BYTES:
         raise LimitExceeded(
             f"The result for call {call_id} is past the limit of {_SUPPLIED_BYTES // MB} MB. "
             "Give a smaller one. The call still waits."
@@ -44,5 +45,6 @@ async def read_supplied(log: Log, entry: Entry) -> ToolResult:
         error=view.error or None,
         details=view.details,
         exit_code=view.exit_code,
-        images=[data for data in files if data is not None],
+        images=[data for data in files if data is not None and not is_pdf(data)],
+        pdfs=[data for data in files if data is not None and is_pdf(data)],
     )

@@ -159,10 +159,10 @@ class ApprovalRequest(_View):
 
 
 class StoredFile(_View):
-    """An attachment of a message, or an image in a tool's result."""
+    """An attachment of a message, or an image or a PDF in a tool's result."""
 
     name: str | None = _field("name", _optional(str, as_text))
-    """None for a tool's image, and for an image that was imported from another program."""
+    """None for a tool's file, and for an image that was imported from another program."""
     media_type: str = _field("media_type", as_text)
     blob: str = _field("blob", as_text)
     """The digest that `Session.blob` takes."""
@@ -629,11 +629,11 @@ class CompactionFailure(EntryView):
 
 
 class ProviderRefusal(EntryView):
-    """The record that a provider refused earlier images or reasoning, which are now left out."""
+    """The record that a provider refused earlier files or reasoning, which are now left out."""
 
     model: str = _field("model", as_text)
     part: str = _field("part", as_text)
-    """`reasoning`, `images`, `new_images` or `old_images`."""
+    """`reasoning`, `images` or `pdfs`. The last two may have `new_` or `old_` before them."""
 
 
 class SideCallEntry(EntryView):

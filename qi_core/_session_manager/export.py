@@ -170,6 +170,8 @@ def _transcript_parts(blocks: Sequence[Block]) -> Iterator[str]:
             is_under_assistant = False
             yield f"## {title}"
             yield _quote_or_fence(parser, block.text, _PROSE_TOKENS)
+            if block.attachments:
+                yield f"Attached: {escaped(', '.join(block.attachments))}"
         else:
             if not is_under_assistant:
                 is_under_assistant = True

@@ -239,7 +239,7 @@ async def _choose_prompt(state: ChatState, number_or_id: str) -> Entry | None:
 
 
 async def _as_prompt(session: Session, entry: Entry) -> Prompt:
-    """Return a stored prompt as a draft, with the images that were pasted into it.
+    """Return a stored prompt as a draft, with the images and PDFs that were attached to it.
 
     A file that the text mentions is left out, because it is attached again when the draft is sent.
     """
@@ -249,7 +249,7 @@ async def _as_prompt(session: Session, entry: Entry) -> Prompt:
     for file in message.attachments:
         name = file.name or ""
         is_mentioned = any(f"@{prefix}{name}" in message.text for prefix in ("", '"', "image:"))
-        if is_mentioned or not file.media_type.startswith("image/"):
+        if is_mentioned or not file.media_type.startswith(("image/", "application/pdf")):
             continue
         if data := await session.blob(file.blob):
             images.append(Attachment(name, data))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from qi_core import Attachment, Context, hookimpl
 from qi_core._util.images import is_image_path
+from qi_core._util.pdfs import is_pdf
 from qi_core.config import Config, Section
 from qi_core.errors import ConfigError, WorkspaceError
 from qi_core.extensions._shared.text import decode_text, is_binary, truncate_to_bytes
@@ -142,7 +143,8 @@ class _Mentions:
             workspace = LocalWorkspace(os.sep)
         data = await workspace.read(path, limit=ctx.limits.file_bytes)
         # No provider accepts an SVG as an image, and every model can read one as text.
-        if is_image_path(path) or (as_image and not path.lower().endswith(".svg")):
+        is_image = is_image_path(path) or (as_image and not path.lower().endswith(".svg"))
+        if is_image or is_pdf(data):
             return Attachment(path, data, path=path)
         if is_binary(data):
             raise _CannotAttach("is binary or UTF-16")

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Literal
 
 from qi_core._util.text_and_json import as_object, as_objects, as_text, loads
 from qi_core.errors import (
@@ -37,6 +38,9 @@ _REASONING_REFUSED = (
     r"bound to a different conversation|signature.{0,40}thinking|thinking.{0,40}signature"
     r"|thinking.{0,80}cannot be modified|thought[ _]?signature|encrypted[ _]content"
     r"|type 'reasoning' was provided without|required 'reasoning' item|Item with id .* not found"
+)
+_PDF_REFUSED = (
+    r"\bpdfs?\b|document has no pages|page limit|badly formatted or corrupted|support file input"
 )
 _IMAGE_REFUSED = r"image|\bvision\b|multi-?modal|inline_?data|图片|图像"
 _UNKNOWN_MODEL = r"model_not_found|model\b.*\b(does not exist|not found)"
@@ -149,11 +153,17 @@ def classify_failure(
         error = ModelError(cause, status=status)
     # llama.cpp refuses an image with a 500, and OpenRouter with a 404.
     if status in (400, 404, 415, 422, 500) and not re.search(_UNKNOWN_MODEL, text):
-        if re.search(_REASONING_REFUSED, text, re.I):
-            error.refused = "reasoning"
-        elif re.search(_IMAGE_REFUSED, text, re.I):
-            error.refused = "images"
+        error.refused = _refused_part(text)
     return error
+
+
+def _refused_part(text: str) -> Literal["images", "pdfs", "reasoning"] | None:
+    """Return the part of the history that an error's message blames, if it blames one."""
+    if re.search(_REASONING_REFUSED, text, re.I):
+        return "reasoning"
+    if re.search(_PDF_REFUSED, text, re.I):
+        return "pdfs"
+    return "images" if re.search(_IMAGE_REFUSED, text, re.I) else None
 
 
 def _wait_in_headers(headers: Mapping[str, str]) -> float | None:

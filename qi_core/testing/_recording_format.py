@@ -18,8 +18,9 @@ _VOLATILE = (
     r'(?<=<context name="date">\n).*',
     r'(?<=\(id=")[0-9a-f]{12}(?="\) has (all of )?it\])',  # the id of a shortened entry
     r'(?<=<agent-report id=")[0-9a-f]{8}',
+    r'(?<="description": "Read text, an image).*(?= or a notebook)',  # what `read` can show
 )
-"""Patterns for text that differs in every run, which comparisons ignore."""
+"""Patterns for text that differs between runs or releases, which comparisons ignore."""
 _MACHINE_FACT = r'(?s)<context name="project">\n.*?\n</context>\n'
 """The platform and the listing, which differ between the machines that record and replay."""
 _DIFF_LINES = 60

@@ -58,12 +58,14 @@ class ScriptedModel:
         context_window: int | None = None,
         price: Price | None = None,
         vision: bool = False,
+        pdf: bool = False,
     ) -> None:
         self.name = name
         self.provider = provider
         self.context_window = context_window
         self.price = price
         self.vision = vision
+        self.pdf = pdf
         self.requests: list[Request] = []
         self._script = script
 

@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 from annotated_types import Ge
 
 from qi_core import Context, ToolError, ToolResult, tool
+from qi_core._util import pdfs
 from qi_core._util.images import is_image_path
 from qi_core.errors import WorkspaceError
 from qi_core.extensions._coding import encodings, hints, notebooks
@@ -16,6 +17,8 @@ from qi_core.extensions._shared.text import is_large, iter_lines, mask_file, tex
 
 _FOOTER_CHARS = 400
 _MIN_PIECE_CHARS = 20
+_PDF_PAGES = 20
+"""The most pages of a PDF that one call shows."""
 
 
 class _Selection(NamedTuple):
@@ -37,13 +40,18 @@ async def read(
     line_numbers: bool = False,
     encoding: str = "utf-8",
 ) -> ToolResult:
-    """Read text, an image or a notebook. Lines count from 1, with end_line included."""
+    """Read text, an image, a PDF or a notebook. Lines count from 1, with end_line included."""
     try:
         data = await ctx.workspace.read(path, limit=ctx.limits.file_bytes)
     except WorkspaceError as error:
         raise await hints.with_similar_files(ctx.workspace, path, error) from None
     if is_image_path(path):
         return ToolResult(f"{path}: an image of {len(data):,} bytes.", images=[data])
+    if pdfs.is_pdf(data):
+        try:
+            return await asyncio.to_thread(_show_pages, path, data, start_line, end_line)
+        except ValueError as why:
+            raise ToolError(f"{path} cannot be read: {why}.") from None
     file = path
     with suppress(WorkspaceError):  # A readable file may lie outside the workspace.
         file = await ctx.workspace.resolve(path)
@@ -66,6 +74,21 @@ async def read(
         )
 
     return await asyncio.to_thread(show) if is_large(data) else show()
+
+
+def _show_pages(path: str, data: bytes, first: int, last: int | None) -> ToolResult:
+    """Return some pages of a PDF, for which `start_line` and `end_line` count pages."""
+    count = pdfs.count_pages(data)
+    if first > count:
+        raise ToolError(f"In a PDF, start_line is a page, and {path} ends at page {count}.")
+    if last is not None and last < first:
+        raise ToolError(f"end_line is {last}, which is before start_line.")
+    last = min(last or count, count, first + _PDF_PAGES - 1)
+    text = f"{path}: a PDF, pages {first}-{last} of {count}."
+    if last < count:
+        text += f" In a PDF, start_line and end_line count pages. Go on with start_line={last + 1}."
+    is_whole = (first, last) == (1, count)
+    return ToolResult(text, pdfs=[data if is_whole else pdfs.select_pages(data, first, last)])
 
 
 def _excerpt(

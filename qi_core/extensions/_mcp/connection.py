@@ -243,9 +243,10 @@ class _WatchedStream(anyio.abc.ObjectReceiveStream[Any]):
 
 
 def _tool_result(result: types.CallToolResult) -> ToolResult:
-    """Convert a server's result into text and images. Other content becomes a short note."""
+    """Convert a server's result into text, images and PDFs. Other content becomes a short note."""
     texts: list[str] = []
     images: list[bytes] = []
+    pdfs: list[bytes] = []
     for content in result.content:
         block = content.model_dump(exclude_none=True)
         part = block.get("resource", block)
@@ -255,20 +256,20 @@ def _tool_result(result: types.CallToolResult) -> ToolResult:
             texts.append(part["text"])
         elif data is None:
             texts.append(f"[Resource {part.get('name', '')}: {part.get('uri')}]")
-        elif image := _decode_image(media_type, data):
+        elif media_type.startswith("image/") and (image := _decode(data)):
             images.append(image)
+        elif media_type == "application/pdf" and (pdf := _decode(data)):
+            pdfs.append(pdf)
         else:
             texts.append(f"[Data of the type {media_type}, which cannot be shown.]")
     if not texts and result.structured_content is not None:
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
     error = "tool_error" if result.is_error else None
-    return ToolResult("\n".join(texts), error=error, images=images)
+    return ToolResult("\n".join(texts), error=error, images=images, pdfs=pdfs)
 
 
-def _decode_image(media_type: str, data: str) -> bytes | None:
-    """Return an image's bytes, or None if the data is not an image in valid base64."""
-    if not media_type.startswith("image/"):
-        return None
+def _decode(data: str) -> bytes | None:
+    """Return a file's bytes, or None if the data is not valid base64."""
     try:
         return base64.b64decode(data)
     except ValueError:
