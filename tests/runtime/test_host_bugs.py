@@ -320,7 +320,8 @@ def test_a_program_with_no_logging_prints_the_traceback():
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "done\n")
     assert done.stderr.startswith("The tool divide failed in session")
-    assert done.stderr.endswith("in divide\nZeroDivisionError: division by zero\n")
+    assert ", line 4, in divide\n" in done.stderr
+    assert done.stderr.endswith("\nZeroDivisionError: division by zero\n")
 
 
 async def test_without_django_plain_hooks_stay_on_the_loop():

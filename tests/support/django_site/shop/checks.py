@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from unittest import skipIf
 
+from asgiref.sync import sync_to_async
 from asgiref.testing import ApplicationCommunicator
 from django.core.asgi import get_asgi_application
 from django.db import connection, transaction
@@ -223,10 +224,13 @@ class Connections(TransactionTestCase):
             with transaction.atomic():
                 return count()
 
-        for function in (count, in_transaction):
-            run(count)
-            assert sql(f"SELECT count(pg_terminate_backend(pid, 10000)) {OTHERS}") >= 1
-            self.assertEqual(run(function), ["0"])
+        async def restart():
+            return await sync_to_async(sql)(
+                f"SELECT count(pg_terminate_backend(pid, 10000)) > 0 {OTHERS}"
+            )
+
+        results = run(count, restart, count, restart, in_transaction)
+        self.assertEqual(results, ["0", "true", "0", "true", "0"])
 
     def test_an_open_transaction_is_rolled_back(self):
         beginnings = [
