@@ -13,7 +13,7 @@ from qi_core._hooks.specs import Specs
 from qi_core._messages import CUT_ENDINGS, Reply, Request, TurnStatus
 from qi_core._protocols import Model
 from qi_core._runtime.request import RequestBuilder
-from qi_core._runtime.sender import STEP, Sender
+from qi_core._runtime.sender import BROKEN_REPLY, STEP, Sender
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format, views
 from qi_core._session.usage import (
@@ -275,6 +275,8 @@ class ModelCaller(Listener):
         if self._unstored_text and not reply.text:
             reply = Reply(text=self._unstored_text, tokens=reply.tokens, notes=reply.notes)
         if reply.text or reply.thinking:
+            if self._sender.unstored:  # it gets no `StepEnd`, and observers add up the events
+                self._state.events.emit(self._sender.side_call_event(reply, BROKEN_REPLY))
             self._sender.unstored = None
         else:
             await self._sender.discard_unstored()

@@ -32,6 +32,8 @@ from qi_core.models._profile import Profile, full_name
 T = TypeVar("T")
 
 STEP = "step"
+BROKEN_REPLY = "broken_reply"
+"""The purpose under which a try at a step is recorded, if the try did not become the step."""
 
 
 @attrs.define(kw_only=True, eq=False, repr=False)
@@ -200,7 +202,7 @@ class Sender:
         """Store only the usage of `unstored`, if there is such a reply."""
         if reply := self.unstored:
             self.unstored = None
-            purpose = "broken_reply" if self.purpose == STEP else self.purpose
+            purpose = BROKEN_REPLY if self.purpose == STEP else self.purpose
             event = self.side_call_event(reply, purpose)
             try:
                 await self.append(entry_format.side_call(reply, self.model_name, purpose))

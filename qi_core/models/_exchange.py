@@ -134,16 +134,17 @@ class Exchange:
         return self._assembler.reply()
 
     async def _read_stream(self, request: Request) -> None:
-        assembler = self._assembler
+        assembler, listener = self._assembler, self._listener
+        call_pieces = assembler.call_pieces
         async with aclosing(self._model.stream(request)) as chunks:
             async for chunk in chunks:
                 thinking, text = assembler.add(chunk)
                 if text or assembler.has_output:
-                    pause = self._listener.output(
+                    pause = listener.output(
                         thinking and valid_unicode(thinking), valid_unicode(text)
                     )
-                    while assembler.call_pieces:
-                        self._listener.call_piece(assembler.call_pieces.pop(0))
+                    while call_pieces:
+                        listener.call_piece(call_pieces.pop(0))
                     if pause is not None:
                         # Time spent waiting for the listener does not count as idle time.
                         self._last_chunk_at = math.inf

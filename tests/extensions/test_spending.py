@@ -365,6 +365,19 @@ async def test_a_try_that_broke_off_counts_and_can_reach_the_cap(makers, provide
     assert (result.status, result.text, len(provider.requests)) == ("blocked", "", 3)
 
 
+async def test_the_events_of_an_interrupted_turn_add_up_to_its_cost(makers, provider):
+    provider.will(Response([chunk(content="Half"), DROP]), Response([chunk(content="Also"), HANG]))
+    runtime = Runtime(model=makers.model(CHAT, price=PRICE), retry=AT_ONCE)
+    costs = []
+    async with runtime.stream("go") as run:
+        async for event in run:
+            if isinstance(event, TextDelta) and event.text == "Also":
+                run.abort()
+            elif isinstance(event, SideCall):
+                costs.append(event.usage.cost)
+    assert (event.text, len(costs), event.usage.cost) == ("Also", 2, pytest.approx(sum(costs)))
+
+
 async def test_an_estimate_counts_toward_the_turns_budget(makers, provider):
     provider.will(Response([chunk(content="word " * 400), DROP]))
     runtime = Runtime(model=makers.model(CHAT, price=PRICE), retry=Retry(max_retries=0))

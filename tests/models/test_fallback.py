@@ -79,7 +79,7 @@ async def test_an_outage_moves_the_request_on_at_once(makers, backup, outage):
         backup.model(GPT, price=DEAR),
     )
     makers.provider.will(outage)
-    retry = Retry(base_delay=1000, max_delay=1000, idle_timeout=1)
+    retry = Retry(base_delay=0, max_delay=1000, idle_timeout=3 if HANG in outage.parts else 300)
     async with FallbackModel(first, second) as model, Runtime(model=model, retry=retry) as runtime:
         session = await runtime.sessions.new()
         events = await events_of(runtime, session=session)
@@ -90,7 +90,7 @@ async def test_an_outage_moves_the_request_on_at_once(makers, backup, outage):
     assert [moved.from_model, moved.to_model] == names
     assert CLAUDE in moved.reason
     after = events[events.index(moved) - 1 :]
-    assert isinstance(after[0], Retrying)
+    assert (type(after[0]), after[0].delay) == (Retrying, 0)
     assert "".join(delta.text for delta in of(TextDelta, after)) == end.text == "ok"
     assert (end.model, end.usage.cost) == (names[1], 1.5)
     assert events[-1].usage.cost == pytest.approx(1.65 if len(outage.parts) > 1 else 1.5)
