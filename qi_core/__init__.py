@@ -5,9 +5,9 @@
         result = await runtime.run("Add a test for it", session=result.session)
 
 This module exports what most programs use. The rest of the API is in `qi_core.agents`, `chat`,
-`commands`, `config`, `entries`, `errors`, `evals`, `events`, `extensions`, `masking`, `models`,
-`network`, `stores`, `testing`, `types`, `workers` and `workspaces`. A name that starts with an
-underscore is private.
+`commands`, `config`, `entries`, `errors`, `evals`, `events`, `extensions`, `masking`, `messages`,
+`models`, `network`, `stores`, `testing`, `types`, `workers` and `workspaces`. A name that starts
+with an underscore is private.
 """
 
 from qi_core._context import Context
@@ -43,6 +43,7 @@ from qi_core._tools import Tool, tool
 from qi_core._util.sync import sync
 from qi_core.errors import QiError, ToolError
 from qi_core.events import TextDelta
+from qi_core.messages import Message
 
 __version__ = "0.1.0"
 
@@ -56,6 +57,7 @@ __all__ = [
     "Deny",
     "Entry",
     "Limits",
+    "Message",
     "Page",
     "PendingCall",
     "Preview",

@@ -314,8 +314,10 @@ class History:
     ) -> None:
         self._end_step()
         text = message.text
-        if not text.strip():
+        if not (text.strip() or (files and files.text)):
             return
+        if message.participant:  # only one protocol has a field for the name
+            text = f"{message.participant}: {text}"
         item = _user_item("prompt", text, start_id)
         if files:
             item.text = "\n\n".join(filter(None, [text, files.text]))
@@ -401,7 +403,7 @@ class History:
             message["content"] = self._tagged_reasoning + text
         tokens = call_tokens + estimate_tokens(text) + self._reasoning_tokens + _MESSAGE_TOKENS
         if not self.items:
-            self._push(_user_item("prompt", "(The first message is lost.)", None))
+            self._push(_user_item("prompt", "(The conversation starts here.)", None))
         item = Item("reply", message, text, tokens, start_id)
         self._push(item)
         self.unanswered = []

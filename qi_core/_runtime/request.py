@@ -146,6 +146,10 @@ class RequestBuilder:
             answer = await hook(tools=tools, ctx=ctx) or {}
             parts += answer.items() if isinstance(answer, Mapping) else [(hook.plugin.name, answer)]
         parts.append(("instructions", runtime.instructions or ""))
+        # A host that has imported its conversations often gives the same instructions itself.
+        own_texts = [(text or "").strip() for text in (runtime.instructions, settings.instructions)]
+        if ctx.session.instructions.strip() not in own_texts:
+            parts.append(("session instructions", ctx.session.instructions))
         parts.append(("run instructions", settings.instructions or ""))
         if ctx.assignment:
             parts.append(("assignment", ctx.assignment.instructions or ""))

@@ -1,7 +1,8 @@
 """A run: the task that holds a session's lease and runs its turns, and the host's handle on it."""
 
 import asyncio
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Any, Generic, Self, cast
 
@@ -13,6 +14,7 @@ from qi_core._runtime.inputs import Inputs, Queued, WorkerLink
 from qi_core._runtime.loop import Turn
 from qi_core._runtime.options import check_prompt
 from qi_core._runtime.turn_start import TurnFactory
+from qi_core._session.messages import build_messages, keep_needed_blobs
 from qi_core._session.session import Session
 from qi_core._session.usage import BranchTotals
 from qi_core._util.aio import uninterrupted, uses_django
@@ -20,6 +22,7 @@ from qi_core._util.bugs import RaisingRun, RaisingTest
 from qi_core._util.text_and_json import Json
 from qi_core.errors import NoOutput, QiError, StoreError
 from qi_core.events import Event, TurnEnd, TurnFailed
+from qi_core.messages import Message
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -48,6 +51,17 @@ class Result(Generic[T]):
     unsent: Sequence[str] = ()
     """The steering messages and follow-ups that the run never sent."""
     _output: object = attrs.field(default=None, repr=False)
+    _build_messages: Callable[[], Sequence[Message]] = attrs.field(
+        default=tuple, eq=False, repr=False
+    )
+
+    @functools.cached_property
+    def messages(self) -> Sequence[Message]:
+        """The messages that the run added, from its prompt on, with those of any follow-ups.
+
+        A resume has only what came after the pause or the crash, so no message is in two results.
+        """
+        return self._build_messages()
 
     @property
     def output(self) -> T:
@@ -147,6 +161,9 @@ class Runner:
         self._begun = asyncio.Event()
         self._finished_entries: list[Json] = []
         """The entries of the turns before a follow-up."""
+        self._first_position: int | None = None
+        """Where the first turn's entries start in the log, once a follow-up has replaced it."""
+        self._new_blobs: dict[str, bytes] = {}
         self._is_abortable = False
         self._outcome: Result[Any] | Exception | None = None
         self._is_failure_raised = False
@@ -208,6 +225,7 @@ class Runner:
                         await self._store_ending(error)
                     raise
                 await self._store_ending()
+                build = self._message_builder()
             ending = self._turn_end_event()
             usage = self._usage_of_all_turns() if self._finished_entries else ending.usage
         except Exception as error:
@@ -226,6 +244,7 @@ class Runner:
                 notices=tuple(events.notices),
                 unsent=self.inputs.unsent(),
                 output=self.turn and self.turn.output,
+                build_messages=build,
             )
         finally:
             if raising:
@@ -243,6 +262,7 @@ class Runner:
             inputs.check_abort()
             if not self._has_lease:
                 await lease.enter_async_context(self._log.hold())
+                self._keep_blobs(lease)
             while True:
                 self.turn = turn = await self.turns.create(inputs, message)
                 await (turn_start.begin(turn, message) if message else turn_start.resume(turn))
@@ -255,6 +275,8 @@ class Runner:
                 message = inputs.next_steering() or inputs.queue[0]
                 self.turns.events.emit(self._turn_end_event())
                 self._finished_entries += turn.state.entries()
+                if self._first_position is None:
+                    self._first_position = turn.state.first_entry_index
                 self.turn = None
         except asyncio.CancelledError:
             return
@@ -263,6 +285,21 @@ class Runner:
             self._is_abortable = False
             while self.task.uncancel():
                 continue
+
+    def _keep_blobs(self, lease: AsyncExitStack) -> None:
+        """Keep the blobs of the run's messages, so that `Result.messages` needs no store.
+
+        A subagent's run and a worker's come with their lease, and nobody reads their messages.
+        """
+        self._log.on_blobs = functools.partial(keep_needed_blobs, self._new_blobs)
+        lease.callback(setattr, self._log, "on_blobs", None)
+
+    def _message_builder(self) -> Callable[[], Sequence[Message]]:
+        """Return a function that builds the messages of the entries that the run has added."""
+        start = self._first_position
+        if start is None:
+            start = self.turn.state.first_entry_index if self.turn else len(self._log.tree)
+        return functools.partial(build_messages, self._log.tree.entries()[start:], self._new_blobs)
 
     async def _store_ending(self, error: Exception | None = None) -> None:
         inputs = self.inputs

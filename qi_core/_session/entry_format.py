@@ -31,6 +31,7 @@ THINKING = "assistant_thinking"
 NARRATION = "assistant_narration"
 TOOL_STARTED = "qi_core.tool_started"
 FACTS = "qi_core.facts"
+INSTRUCTIONS = "qi_core.instructions"
 SIDE_CALL = "qi_core.side_call"
 RESUMED = "qi_core.resumed"
 PAUSED = "qi_core.paused"
@@ -617,6 +618,31 @@ def with_images(draft: Json, images: Sequence[tuple[str, bytes]]) -> Json:
 def with_attachments(draft: Json, attached: Sequence[Attached]) -> Json:
     listed = [attachment.listed() for attachment in attached]
     return with_blobs(draft, [attachment.data for attachment in attached], attachments=listed)
+
+
+def instructions(text: str) -> Json:
+    """Record an imported system message, which joins the system prompt of every later turn."""
+    return {"type": INSTRUCTIONS, "text": text}
+
+
+def imported_prompt(text: str, name: str | None) -> Json:
+    """Record a user's message from a list of messages. `name` is the participant's."""
+    return user_message(text, name=name) if name else user_message(text)
+
+
+def imported_reply(reply: Reply, call_ids: Sequence[str], **known: object) -> Json:
+    """Record a reply from a list of messages. `call_ids` are the ids that its calls had there.
+
+    The entry has no usage, since no request was paid for. Any of the calls may have run, so none
+    may run again, and our format says that by marking a call as read-only.
+    """
+    names = [call.name for call in reply.calls]
+    draft = tool_step(reply, "", names) if names else answer(reply, "")
+    fields = {key: value for key, value in (draft[OWN_KEY] | known).items() if value}
+    fields.pop("usage", None)
+    for call, id in zip(fields.get("calls", ()), call_ids, strict=True):
+        call["imported_id"] = id
+    return {**draft, OWN_KEY: fields}
 
 
 def with_imported_images(draft: Json, images: Sequence[tuple[str, bytes]]) -> Json:

@@ -5,7 +5,8 @@ which jobs are left to do. How far a job has come, and how it ended, is in the s
 is why any worker can take the job over. Steering and aborts reach the job through the inbox.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +16,7 @@ from qi_core._messages import TurnStatus, Usage
 from qi_core._session import entry_format, views
 from qi_core._session.inbox import Inbox
 from qi_core._session.log import Log, read_header
+from qi_core._session.messages import build_messages, read_blobs
 from qi_core._session.pending import first_stop_reason
 from qi_core._session.session import Session, id_in_store
 from qi_core._session.usage import BranchTotals
@@ -23,6 +25,7 @@ from qi_core._store import SESSION_ID, SessionStore
 from qi_core._util.errors import public_class_name
 from qi_core._util.text_and_json import Json
 from qi_core.errors import InvalidInput, QiError, SessionNotFound
+from qi_core.messages import Message
 
 
 class SessionIdentity(NamedTuple):
@@ -132,6 +135,12 @@ class JobLog:
         if self._first_position is None:
             return range(0)
         return range(self._first_position, self._scanned)
+
+    async def message_builder(self) -> Callable[[], Sequence[Message]]:
+        """Read the blobs of the job's messages, and return a function that builds the messages."""
+        positions = self.positions()
+        entries = self._log.tree.entries()[positions.start : positions.stop]
+        return functools.partial(build_messages, entries, await read_blobs(self._log, entries))
 
     def position_after(self, entry_id: str) -> int:
         """Return the position that follows an entry, or raise InvalidInput for an unknown id."""

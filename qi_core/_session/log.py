@@ -172,6 +172,8 @@ class Log:
         self.has_lease = False
         self.failure: StoreError | None = None
         """The error that every append raises until the next `hold`."""
+        self.on_blobs: Callable[[Json, Mapping[str, bytes]], None] | None = None
+        """Called with each new entry that has blobs, and with those blobs by digest."""
         self._owner: weakref.ref[Log] | None = None
         self._lease: _Lease | None = None
         self._has_subagents = False
@@ -484,6 +486,8 @@ class Log:
             for blob in blobs.values():
                 await self.store.put_blob(self.id, blob)
             entry = entry_format.placed(capped, id=id, parent=parent, time=now)
+            if blobs and self.on_blobs:
+                self.on_blobs(entry, blobs)
             # Through JSON and back, so that memory holds exactly what a store would return.
             line = dumps(entry)
             entries.append(loads(line) if len(line) < MB else await asyncio.to_thread(loads, line))
@@ -550,11 +554,17 @@ class Log:
 
     async def uncapped(self, entry: Entry) -> tuple[EntryView, bool]:
         """Return an entry's view with its capped fields whole, and whether all blobs were found."""
-        data, is_intact = entry._data, True
-        for field, digest in entry.view.capped_fields.items():
-            blob = await self.blob(str(digest))
-            if blob is None:
-                is_intact = False
-            else:
-                data = {**data, field: loads(blob)}
-        return read_entry(data), is_intact
+        digests = {*map(str, entry.view.capped_fields.values())}
+        blobs = {
+            digest: blob for digest in digests if (blob := await self.blob(digest)) is not None
+        }
+        return with_whole_fields(entry, blobs), len(blobs) == len(digests)
+
+
+def with_whole_fields(entry: Entry, blobs: Mapping[str, bytes]) -> EntryView:
+    """Return an entry's view, in which each capped field is whole if its blob is given."""
+    data = entry._data
+    for field, digest in entry.view.capped_fields.items():
+        if (blob := blobs.get(str(digest))) is not None:
+            data = {**data, field: loads(blob)}
+    return read_entry(data)

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from qi_core._messages import ThinkingLevel, Usage
 from qi_core._session.entry_format import check_id, plugin_entry
 from qi_core._session.log import Log
+from qi_core._session.messages import read_messages
 from qi_core._session.pending import PendingCall, decision_on, find_pending
 from qi_core._session.supplied import supplied_entry
 from qi_core._session.tree import Entry
@@ -17,6 +18,7 @@ from qi_core._session.usage import BranchTotals
 from qi_core._session.views import Header, Pause, read_entry
 from qi_core._store import SessionStore
 from qi_core.errors import InvalidInput
+from qi_core.messages import Message
 
 HOST = "host"
 SOURCE = ContextVar("qi_core.source", default=HOST)
@@ -132,6 +134,20 @@ class Session:
     def thinking(self) -> ThinkingLevel | None:
         """The latest thinking level on the current branch."""
         return self._log.totals.settings.thinking
+
+    @property
+    def instructions(self) -> str:
+        """The system message that the session was imported with, which every turn sends."""
+        return self._log.totals.settings.instructions
+
+    async def messages(self) -> Sequence[Message]:
+        """Return the conversation on the current branch, oldest message first.
+
+        The messages are whole, and include those that a compaction has summarised and those that
+        other processes have added. They leave out what plugins and subagents told the model.
+        """
+        log = self._log if self._log.has_lease else await self._log.latest()
+        return await read_messages(log, log.tree.branch(log.current))
 
     @property
     def pending(self) -> Sequence[PendingCall]:

@@ -44,6 +44,8 @@ class BranchSettings:
     thinking_chosen: bool = False
     """Whether someone asked for that level. A chosen level outlasts a change of model."""
     cache: CacheMode | None = None
+    instructions: str = ""
+    """The system messages with which the session was imported."""
     pruned: bool = False
     """Whether a result or a report has been shortened, offloaded or cleared."""
     queued: frozenset[str] = frozenset()
@@ -73,6 +75,10 @@ class BranchSettings:
                 return attrs.evolve(self, thinking=level, thinking_chosen=not view.is_default)
             case views.CacheModeChange(mode=mode) if mode:
                 return attrs.evolve(self, cache=mode)
+            case views.StoredInstructions(text=text):
+                return attrs.evolve(
+                    self, instructions=f"{self.instructions}\n\n{text}".lstrip("\n")
+                )
             case views.Pruning():
                 return attrs.evolve(self, pruned=True)
             case views.QueuedMessage(id=id) if id:

@@ -137,6 +137,8 @@ class StoredCall(_View):
     """The model's own text, which may not be valid JSON."""
     _start_unrecorded: bool = _field("read_only", bool)
     """Whether the call may have run with no `ToolStarted` entry. The stored key is `read_only`."""
+    _imported_id: str = _field("imported_id", as_text)
+    """The id that the call had in an imported list of messages. `CallPart.id` gives it back."""
     _replay: Mapping[str, Any] = _field("replay", as_object)
     """The provider's own id and signature for the call."""
     _provider_id: str = _field("replay", lambda replay: as_text(as_object(replay).get("id")))
@@ -332,6 +334,8 @@ class EntryView(_View):
     """The ids of the queued messages that the entry sends or hands back."""
     model: str = _own_field("model", as_text)
     """The model that wrote the entry or was paid for it, as `provider/name`."""
+    participant: str = _own_field("name", as_text)
+    """The name of whoever wrote a message, if it was imported with one."""
     finish_reason: str = _own_field("finish_reason", as_text)
     cost: float | None = _own_field("cost", _number)
     cache_saving: float | None = _own_field("cache_saving", _number)
@@ -588,6 +592,12 @@ class Facts(EntryView):
     facts: Mapping[str, str] = _field("facts", _named_texts)
 
 
+class StoredInstructions(EntryView):
+    """An imported system message, which joins the system prompt of every later turn."""
+
+    text: str = _field("text", as_text)
+
+
 class Pruning(EntryView):
     """The record that old tool results were shortened or cleared from later requests."""
 
@@ -754,6 +764,7 @@ _VIEWS: Mapping[str, type[EntryView]] = {
     entry_format.TURN_END: TurnEnding,
     entry_format.CACHE_MODE: CacheModeChange,
     entry_format.FACTS: Facts,
+    entry_format.INSTRUCTIONS: StoredInstructions,
     entry_format.OFFLOAD: Pruning,
     entry_format.CLEAR: Pruning,
     entry_format.COMPACTION_FAILED: CompactionFailure,

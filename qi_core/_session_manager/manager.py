@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
@@ -48,6 +48,7 @@ from qi_core.errors import (
     SessionExists,
     SessionNotFound,
 )
+from qi_core.messages import Message
 from qi_core.stores._jsonl import store_for_file
 
 StrPath = str | os.PathLike[str]
@@ -90,13 +91,22 @@ class Sessions:
         title: str = "",
         cwd: StrPath | None = None,
         metadata: Metadata | None = None,
+        messages: Iterable[Message | Mapping[str, Any]] | None = None,
     ) -> Session:
-        """Create an empty session, and write it to the store immediately.
+        """Create a session, and write it to the store immediately.
 
         The id is random unless you give one. Raises `SessionExists` if the id is taken.
         `metadata` holds your own keys and values, such as the id of the session's user.
+
+        `messages` is the conversation so far, as `Message` values or as the dicts of OpenAI's chat
+        API. If any of them cannot be taken, this raises `InvalidInput` and stores nothing.
         """
         session = self.reserve(id=id, cwd=cwd, metadata=metadata)
+        if messages is not None:
+            from qi_core._session_manager.importers.message_list import convert
+
+            header = session._log.header | entry_format.title_change(_check_text(title, "title"))
+            return await self._add(await asyncio.to_thread(convert, messages, header))
         try:
             await self.rename(session, title)
         except SessionExists:
@@ -384,10 +394,11 @@ class Sessions:
     ) -> Session:
         """Add a session from a file to this store, and return the session.
 
-        The file can be a `json` or `jsonl` export, or a session file of qi-coding-agent, pi or
-        q-code. The session keeps its id and project, unless you give `id` or `cwd`. Raises
-        `SessionExists` if the id is taken, and `LimitExceeded` if the file is larger than
-        `max_bytes`. Lines that could not be read are listed in the session's `damage`.
+        The file can be a `json` or `jsonl` export, a session file of qi-coding-agent, pi or
+        q-code, or a list of messages as `new` takes them. The session keeps its id and project,
+        unless you give `id` or `cwd`. Raises `SessionExists` if the id is taken, and
+        `LimitExceeded` if the file is larger than `max_bytes`. Lines that could not be read are
+        listed in the session's `damage`.
 
         `metadata` replaces all of the file's own. Always give it for an uploaded file, which could
         otherwise name any user as its owner.
@@ -396,7 +407,7 @@ class Sessions:
 
         given = within(self._scope, metadata)
         file = Path(os.path.expanduser(path))
-        bundle, damage = await asyncio.to_thread(read_file, file, max_bytes)
+        bundle, damage = await asyncio.to_thread(read_file, file, max_bytes, self._cwd)
         header = entry_format.standalone_header(bundle.header, cwd=_project_path(cwd))
         if metadata is None and not self._scope:
             given = check_metadata(read_metadata(header))

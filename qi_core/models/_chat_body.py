@@ -11,7 +11,7 @@ from qi_core._messages import LAYOUT_FIELDS, THINKING_FIELDS, Request, ThinkingL
 from qi_core._util.text_and_json import Json
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._catalog import CatalogInfo
-from qi_core.models._chat_format import CACHE_MARK, Message, parts_of
+from qi_core.models._chat_format import CACHE_MARK, Message, parts_of, text_of
 from qi_core.models._options import with_all_options
 from qi_core.models._thinking import budget_for, effort_for
 
@@ -100,7 +100,7 @@ def refuses_role_order(error: ModelError, body: Json) -> bool:
 
 
 def _with_alternating_roles(messages: Sequence[Message], bridges_results: bool) -> list[Message]:
-    """Return the messages with consecutive user messages joined, as many chat templates require.
+    """Return the messages with those of one role in a row joined, as many chat templates require.
 
     Layouts that another transport stored are left out.
     """
@@ -117,6 +117,9 @@ def _with_alternating_roles(messages: Sequence[Message], bridges_results: bool) 
             # This reply came through another transport, so its reasoning cannot be sent back here.
             foreign = (*LAYOUT_FIELDS, *THINKING_FIELDS)
             message = {key: value for key, value in message.items() if key not in foreign}
+        if role == last_role == "assistant":  # as an imported conversation may have them
+            texts = filter(None, [text_of(result.pop()), text_of(message)])
+            message = {**message, "content": "\n\n".join(texts)}
         result.append(message)
         last_role = role
     return result

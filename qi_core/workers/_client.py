@@ -183,6 +183,7 @@ class Job:
             notices=tuple(ending.notices),
             unsent=tuple(job_log.unsent_steering().values()),
             output=ending.output,
+            build_messages=await job_log.message_builder(),
         )
 
     async def steer(self, prompt: str) -> None:

@@ -227,7 +227,6 @@ async def test_bad_file_is_refused_and_leaves_nothing(sessions, file, format, sp
 
 
 HELLO = {"role": "user", "content": "Hello"}
-FUNCTION = {"id": "c", "type": "function", "function": {"name": "ls", "arguments": "{}"}}
 
 
 @pytest.mark.parametrize(
@@ -240,21 +239,18 @@ FUNCTION = {"id": "c", "type": "function", "function": {"name": "ls", "arguments
             ],
             "Codex",
         ),
-        ([HELLO, {"role": "assistant", "content": None, "tool_calls": [FUNCTION]}], "tool_calls"),
-        ([HELLO, {"role": "assistant", "tool_calls": [FUNCTION]}], "role 'assistant'"),
-        ([HELLO, {"role": "tool", "tool_call_id": "c", "content": "a.txt"}], "tool_call_id"),
+        ([HELLO, {"role": "tool", "tool_call_id": "c", "content": "a.txt"}], "the call 'c'"),
         ([HELLO, {"role": "tool", "content": "a.txt"}], "names no call"),
-        ([HELLO, {"role": "developer", "content": "Be brief."}], "role 'developer'"),
-        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "image_url"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "data URL"),
         (
             [{"role": "user", "content": [{"type": "image", "source": {"data": "AA=="}}]}],
-            "an image",
+            "unknown type 'image'",
         ),
         ([{"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}], "input_text"),
-        ([HELLO, {"type": "message", "role": "assistant", "content": "Hi"}], "role 'assistant'"),
+        ([HELLO, {"type": "message", "role": "assistant", "content": "Hi"}], "field 'type'"),
         ([HELLO, {"type": "function_call", "name": "ls"}], "function_call"),
         ([HELLO, {"role": "assistant", "content": [{"type": "tool_use"}]}], "tool_use"),
-        ([f"[\n{json.dumps(HELLO)},\n{json.dumps(HELLO)}\n]\n"], "is not a session"),
+        ([f'{{"other": [\n{json.dumps(HELLO)}\n]}}\n'], "is not a session"),
     ],
 )
 async def test_file_that_would_lose_messages_is_refused(sessions, file, records, says):

@@ -1,6 +1,6 @@
-"""What the importers for pi and q-code share: building our entries from another agent's records.
+"""What the importers share: building our entries from another program's records.
 
-A message's `content` is, in both programs, a string or a list of typed blocks.
+A message's `content` is, in both pi and q-code, a string or a list of typed blocks.
 """
 
 import base64
@@ -81,6 +81,10 @@ class SessionBuilder:
             parent_session=parent_session,
             tags=tags,
         )
+        return self.bundle_with(header)
+
+    def bundle_with(self, header: Json) -> Bundle:
+        """Return the finished session under a header that the caller has made."""
         return Bundle(header=header, entries=self.entries, blobs=self._blobs)
 
 

@@ -42,6 +42,13 @@ def can_start_file(record: Json) -> bool:
     return record.get("type") in ("session_meta", "cache_mode") or bool(message_in(record))
 
 
+def has_own_marks(message: Json) -> bool:
+    """Return whether a bare message has a field of q-code's, or any part but text."""
+    part_types = (part.get("type") for part in as_objects(message.get("content")))
+    has_own_fields = any(field in message for field in ("id", "timestamp", "providerOptions"))
+    return has_own_fields or any(kind != "text" for kind in part_types)
+
+
 def find_unsupported(records: Sequence[Json]) -> str | None:
     """Describe the first thing that `convert` would leave out of the conversation, if any.
 
