@@ -208,13 +208,13 @@ class History:
                     self._add_result(id, view, view.text)
             elif isinstance(view, views.ModelReply):
                 self._add_model_reply(id, view)
-            elif isinstance(view, views.Message):
+            elif isinstance(view, views.MessageEntry):
                 self._add_user_message(id, view, await self._attachments(log, view))
             else:
                 self._add_other(id, view)
             self._last_read = id
 
-    async def _attachments(self, log: Log, message: views.Message) -> Content | None:
+    async def _attachments(self, log: Log, message: views.MessageEntry) -> Content | None:
         attachments = message.attachments
         return await self._loader.load_attachments(log, attachments) if attachments else None
 
@@ -238,7 +238,7 @@ class History:
         self._add_facts(compaction.facts)
         # The prompt goes first. After the summary it would read as a request to do the work again.
         prompt = log.tree.get(compaction._prompt_id)
-        if prompt and isinstance(message := prompt.view, views.Message):
+        if prompt and isinstance(message := prompt.view, views.MessageEntry):
             self._add_prompt(prompt.id, message, None, await self._attachments(log, message))
             subject += ", with what is already done of the request above"
         self._add_summary(compaction.text, None, subject)
@@ -298,7 +298,9 @@ class History:
 
     # Messages in the user's role
 
-    def _add_user_message(self, id: str, message: views.Message, files: Content | None) -> None:
+    def _add_user_message(
+        self, id: str, message: views.MessageEntry, files: Content | None
+    ) -> None:
         if message.role == "system":
             return
         if message.starts_turn and not self._tool_history:
@@ -310,7 +312,7 @@ class History:
             self.unanswered = [*self.unanswered, message.text]
 
     def _add_prompt(
-        self, id: str, message: views.Message, start_id: str | None, files: Content | None
+        self, id: str, message: views.MessageEntry, start_id: str | None, files: Content | None
     ) -> None:
         self._end_step()
         text = message.text

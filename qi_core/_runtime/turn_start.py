@@ -301,7 +301,7 @@ def _last_answer(entries: Sequence[Json]) -> tuple[views.ModelAnswer | None, lis
         if isinstance(view, views.ModelAnswer):
             return view, later
         has_calls = isinstance(view, views.ToolStep) and view.calls
-        if has_calls or isinstance(view, views.Message | views.ToolOutcome):
+        if has_calls or isinstance(view, views.MessageEntry | views.ToolOutcome):
             break
         later.append(view)
     return None, []

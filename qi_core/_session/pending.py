@@ -18,7 +18,7 @@ from qi_core._session.views import ApprovalRequest, Decision, EntryView, StoredC
 from qi_core._util.text_and_json import Json, as_text, valid_unicode
 from qi_core.errors import AlreadyDecided, InvalidInput
 
-_ENDS_A_STEP = (views.Message, views.Thinking, views.BranchSummary, views.Facts, views.Report)
+_ENDS_A_STEP = (views.MessageEntry, views.Thinking, views.BranchSummary, views.Facts, views.Report)
 
 
 @attrs.frozen(kw_only=True)

@@ -137,7 +137,7 @@ class BranchTotals:
         for view in map(read_entry, entries):
             if type(view) is views.ToolOutcome:
                 self._add_result(view)
-            elif isinstance(view, views.Message):
+            elif isinstance(view, views.MessageEntry):
                 self._add_message(view)
             elif type(view) is views.ToolStep:
                 self._progress = "unfinished"
@@ -203,7 +203,7 @@ class BranchTotals:
         else:
             self.settings = self.settings.after(view)
 
-    def _add_message(self, message: views.Message) -> None:
+    def _add_message(self, message: views.MessageEntry) -> None:
         self.messages += 1
         self._held_calls = _NO_CALLS
         if type(message) is views.UserMessage:

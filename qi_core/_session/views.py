@@ -372,8 +372,8 @@ class EntryView(_View):
         return False
 
 
-class Message(EntryView):
-    """A message of any role. Nearly all are a `UserMessage` or an `ModelAnswer`."""
+class MessageEntry(EntryView):
+    """A message of any role. Nearly all are a `UserMessage` or a `ModelAnswer`."""
 
     role: str = _field("role", as_text)
     injected_by: str = _field("injected_by", as_text)
@@ -386,7 +386,7 @@ class Message(EntryView):
         return as_text(self._json.get("content"))
 
 
-class UserMessage(Message):
+class UserMessage(MessageEntry):
     """A prompt, a steering message, or a message from a plugin or another agent."""
 
     steers: bool = _own_field("steers", bool)
@@ -406,7 +406,7 @@ class UserMessage(Message):
 
 
 class ModelReply(EntryView):
-    """One step of the model: an `ModelAnswer`, or a `ToolStep`."""
+    """One step of the model: a `ModelAnswer`, or a `ToolStep`."""
 
     calls: Sequence[StoredCall] = _own_field("calls", _list_of(StoredCall))
     interrupted: bool = _own_field("interrupted", bool)
@@ -433,7 +433,7 @@ class ModelReply(EntryView):
         return self.finish_reason in CUT_ENDINGS
 
 
-class ModelAnswer(ModelReply, Message):
+class ModelAnswer(ModelReply, MessageEntry):
     """A reply with no tool calls, which usually ends the turn."""
 
     _provisional: bool = _own_field("provisional", bool)
@@ -790,7 +790,7 @@ def read_entry(json: Mapping[str, Any]) -> EntryView:
         role = json.get("role")
         if role == "user":
             return UserMessage(json)
-        return ModelAnswer(json) if role == "assistant" else Message(json)
+        return ModelAnswer(json) if role == "assistant" else MessageEntry(json)
     if kind == "custom":
         custom_type = None if "data" in json else json.get("custom_type")
         if custom_type == entry_format.NARRATION:

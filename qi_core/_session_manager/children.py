@@ -67,7 +67,7 @@ class Child:
             view = read_entry(entries[position])
             if isinstance(view, Report):
                 return position + 1
-            if isinstance(view, views.Message):
+            if isinstance(view, views.MessageEntry):
                 break
         return 0
 

@@ -177,7 +177,7 @@ def _starts_step(entry: Entry) -> bool:
     view = entry.view
     if isinstance(view, entries.ToolStep):
         return bool(view.calls)
-    return isinstance(view, entries.Message)
+    return isinstance(view, entries.MessageEntry)
 
 
 def _is_reported_ending(entry: Entry) -> bool:

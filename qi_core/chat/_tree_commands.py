@@ -124,7 +124,7 @@ def _summarize(view: entries.EntryView) -> tuple[str, str]:
     """Return the kind by which an entry is filtered, and one line that describes the entry."""
     text = view.content[:_MAX_ROW_CHARS]
     match view:
-        case entries.Message(role=role) if role in _MESSAGE_KINDS and not view.injected_by:
+        case entries.MessageEntry(role=role) if role in _MESSAGE_KINDS and not view.injected_by:
             return role, f"{role}: {text}"
         case entries.ToolOutcome():
             return "tool", f"{view.name}: {subject_of(view.arguments)}"
@@ -191,7 +191,7 @@ def _leaves_messages(session: Session, target_id: str | None) -> bool:
     """Return whether moving to an entry would leave messages of the current branch behind."""
     kept_ids = {entry.id for entry in session.branch(target_id)} if target_id else set()
     return any(
-        entry.id not in kept_ids and isinstance(entry.view, entries.Message)
+        entry.id not in kept_ids and isinstance(entry.view, entries.MessageEntry)
         for entry in session.branch()
     )
 

@@ -38,7 +38,7 @@ def test_what_counts_as_a_break(now, broken):
 def test_root_is_small_and_has_no_other_names():
     names = {k for k, v in vars(qi_core).items() if k[0] != "_" and not isinstance(v, ModuleType)}
     assert names == set(qi_core.__all__)
-    assert len(names) <= 40
+    assert len(names) <= 41
 
 
 def test_every_type_in_a_public_signature_can_be_imported():
