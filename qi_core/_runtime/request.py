@@ -265,7 +265,8 @@ class RequestBuilder:
 
     def _run_limit(self) -> int | None:
         """Return the output limit in the run's `model_options`, which replaces the model's own."""
-        return output_limit_in(self.state.settings.model_options or {})
+        options = self.state.settings.model_options
+        return output_limit_in(options) if options else None
 
     def _reply_limit(self, thinking_budget: int | None) -> int | None:
         if run_limit := self._run_limit():
