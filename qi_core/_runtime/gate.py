@@ -49,7 +49,7 @@ from qi_core._util.text_and_json import (
     valid_unicode,
 )
 from qi_core.agents import Assignment
-from qi_core.errors import ConfigError, HookError, InvalidInput, ToolError
+from qi_core.errors import ConfigError, HookError, InvalidInput, RequestBlocked, ToolError
 from qi_core.events import Event, ToolEnd, ToolProgress, ToolStart
 from qi_core.masking import Masker
 from qi_core.models._profile import Profile
@@ -286,7 +286,8 @@ class Gate:
                     f"Timed out after {seconds:g} s. It may have run in part, or still be running."
                 )
                 return ToolResult(text + progress.note(), error="timeout")
-            state.log_bug(f"The tool {tool.name}", error)
+            if not isinstance(error, RequestBlocked):  # a spending cap at work, in `ctx.ask`
+                state.log_bug(f"The tool {tool.name}", error)
             return ToolResult(describe_error(error), error="exception")
         finally:
             SOURCE.reset(source)

@@ -13,7 +13,7 @@ import pydantic
 import pytest
 from support import assert_valid, never, next_messages, results
 
-from qi_core import Limits, Runtime, hookimpl, tool
+from qi_core import Limits, Runtime, Stop, hookimpl, tool
 from qi_core.agents import Assignment
 from qi_core.commands import Command
 from qi_core.errors import HookError, InvalidInput, ToolError
@@ -228,6 +228,16 @@ async def test_expected_failures_are_not_bugs(caplog):
         with pytest.raises(InvalidInput):
             await runtime.command("/go")
     assert (result.text, len(results(result.session)), caplog.records) == ("done", 5, [])
+
+
+async def test_a_cap_that_stops_a_tools_question_is_not_a_bug(caplog):
+    async def work(ctx):
+        return await ctx.ask("Well?")
+
+    cap = plugin(qi_check_request=lambda purpose: Stop("Spent.") if purpose == "plugin" else None)
+    with raise_exceptions():
+        result = await Runtime(**options_with(tool(work), extensions=[cap])).run("go")
+    assert ("Spent." in results(result.session)[0], caplog.records) == (True, [])
 
 
 class Stubborn(Exception):

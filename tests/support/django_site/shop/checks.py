@@ -74,7 +74,9 @@ class Views(TransactionTestCase):
 
     def assert_all_used_the_orm(self, answer):
         assert answer == {"text": "You have 2.", "notices": []}, answer
-        places = "tool approval approve instructions step guard event generator command"
+        places = (
+            "tool approval approve instructions step request usage guard event generator command"
+        )
         self.assertEqual(views.seen, {place: [3, "Asia/Tokyo"] for place in places.split()})
 
     async def get_over_asgi(self, path, query):
@@ -224,9 +226,11 @@ class Connections(TransactionTestCase):
             with transaction.atomic():
                 return count()
 
+        own = sql("SELECT pg_backend_pid()")
+
         async def restart():
             return await sync_to_async(sql)(
-                f"SELECT count(pg_terminate_backend(pid, 10000)) > 0 {OTHERS}"
+                f"SELECT count(pg_terminate_backend(pid, 10000)) > 0 {OTHERS} AND pid <> {own}"
             )
 
         results = run(count, restart, count, restart, in_transaction)

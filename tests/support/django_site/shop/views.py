@@ -40,6 +40,14 @@ class Shop:
         count_orders("step")
 
     @hookimpl
+    def qi_check_request(self):
+        count_orders("request")
+
+    @hookimpl
+    def qi_usage(self):
+        count_orders("usage")
+
+    @hookimpl
     def qi_check_tool(self):
         count_orders("guard")
 
