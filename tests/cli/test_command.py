@@ -62,7 +62,8 @@ def test_json_mode_and_verbose(qi, endpoint):
     events = [json.loads(line) for line in done.stdout.splitlines()]
     kinds = " ".join(event["kind"] for event in events)
     assert kinds == (
-        "turn_start prompted step_start step_end tool_start tool_end step_start text_delta "
+        "turn_start prompted step_start tool_call_delta step_end tool_start tool_end "
+        "step_start text_delta "
         "step_end turn_end"
     )
     assert rb"failed: a\x1b[2J: No such file" in done.stderr
