@@ -189,6 +189,8 @@ class Runtime:
             cache=check_cache(cache),
             keepalive=keepalive,
         )
+        state = self._state
+        self._sessions._mask = lambda text: state.mask_for(model)(text)
         self._runners: set[Runner] = set()
         self._subagents = SubagentRegistry(limits)
         self._keepalive = Keepalive(keepalive) if keepalive else None

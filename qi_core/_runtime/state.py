@@ -292,10 +292,10 @@ class RuntimeState:
             assignment=assignment,
             emit=events.emit,
             ask=self.side_calls.ask,
-            mask=self._mask_for(model),
+            mask=self.mask_for(model),
         )
 
-    def _mask_for(self, model: Model) -> Callable[[str], str]:
+    def mask_for(self, model: Model | str | None) -> Callable[[str], str]:
         """Return a function that masks the plugins' keys, and the model's even with no plugin."""
         hooks = self.hooks
         secrets = [{"key": key} for key in getattr(model, "secrets", ())]

@@ -1,7 +1,8 @@
 """A conversation: a tree of entries, bound to a store."""
 
+import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -42,8 +43,9 @@ class Session:
     processes have added, and then adds its own entries under `current`.
     """
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, mask: Callable[[str], str] | None = None) -> None:
         self._log = log
+        self._mask = mask
 
     def __repr__(self) -> str:
         return f"<Session {self.id} {self.label!r:.60}>"
@@ -186,7 +188,7 @@ class Session:
         result from any process wins, and a later one raises `AlreadyDecided`. Like `decide`, this
         waits five seconds for a run that holds the session, and then raises `SessionBusy`.
         """
-        entry = supplied_entry(call_id, result)
+        entry = await asyncio.to_thread(supplied_entry, call_id, result, self._mask)
         async with self._holding_call(call_id) as (log, call):
             if not call.external:
                 raise InvalidInput(f"Call {call_id} waits for a decision. Use decide().")

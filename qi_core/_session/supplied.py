@@ -1,5 +1,7 @@
 """The result that a host supplies for an external call, which waits in the log for a run."""
 
+from collections.abc import Callable
+
 import attrs
 
 from qi_core._messages import ToolResult, as_details, as_result
@@ -11,11 +13,12 @@ from qi_core._util import MB
 from qi_core._util.pdfs import is_pdf
 from qi_core._util.text_and_json import Json, valid_unicode
 from qi_core.errors import InvalidInput, LimitExceeded, ToolError
+from qi_core.masking import Masker
 
 _SUPPLIED_BYTES = 50 * MB
 
 
-def supplied_entry(call_id: str, value: object) -> Json:
+def supplied_entry(call_id: str, value: object, mask: Callable[[str], str] | None) -> Json:
     """Return the entry for the result of an external call, or raise if that cannot be stored."""
     if isinstance(value, ToolError):
         value = ToolResult(str(value), error="tool_error")
@@ -32,6 +35,8 @@ def supplied_entry(call_id: str, value: object) -> Json:
             "Give a smaller one. The call still waits."
         )
     text, details = valid_unicode(result.text), as_details(result.details)
+    if mask and (masked := mask(text)) != text:
+        text = f"{masked}\n{Masker.NOTE}"
     return entry_format.supplied_result(call_id, attrs.evolve(result, text=text, details=details))
 
 

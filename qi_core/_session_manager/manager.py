@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -78,6 +78,8 @@ class Sessions:
         self._scope = within({}, metadata)
         self._store = _check_store(store, "Sessions()")
         self._cwd = _project_path(cwd)
+        self._mask: Callable[[str], str] | None = None
+        """Hides the keys that the runtime knows, if these are a runtime's sessions."""
 
     @property
     def store(self) -> SessionStore:
@@ -124,7 +126,7 @@ class Sessions:
         header = self._new_header(id, cwd)
         if metadata is not None or self._scope:
             header = with_metadata(header, within(self._scope, metadata))
-        return Session(Log(self._store, header, stored=False))
+        return Session(Log(self._store, header, stored=False), self._mask)
 
     def _new_header(self, id: str | None, cwd: StrPath | None) -> Json:
         id = entry_format.new_id() if id is None else check_id(id)
@@ -138,7 +140,7 @@ class Sessions:
         """
         log = await ownership.open_log(self._store, check_id(id), within(self._scope, metadata))
         await ownership.check_not_trashed(log)
-        return Session(log)
+        return Session(log, self._mask)
 
     async def open_or_create(
         self,
@@ -164,7 +166,7 @@ class Sessions:
         store, id = await asyncio.to_thread(store_for_file, path)
         log = await Log.open(store, id)
         log.opened_by_path = True
-        return Session(await ownership.with_owner_metadata(log))
+        return Session(await ownership.with_owner_metadata(log), self._mask)
 
     async def resolve(self, prefix: str, *, trashed: bool = False) -> Session:
         """Open a session from what a user typed: an id, the start of an id, or a file's name.
@@ -186,7 +188,7 @@ class Sessions:
             log = await self._read_log(await listing.complete_id(self._store, query))
         if not trashed:
             await ownership.check_not_trashed(log)
-        return Session(log)
+        return Session(log, self._mask)
 
     async def latest(
         self, *, cwd: StrPath | None = None, metadata: Metadata | None = None
@@ -358,7 +360,7 @@ class Sessions:
 
     async def _add(self, bundle: Bundle) -> Session:
         await unpack(bundle, self._store, extend=False)
-        return Session(await Log.open(self._store, bundle.id))
+        return Session(await Log.open(self._store, bundle.id), self._mask)
 
     async def copy(self, session: Session | str, *, to: SessionStore) -> None:
         """Copy a session to another store under the same id, with its blobs and subagents.

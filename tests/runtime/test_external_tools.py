@@ -3,14 +3,15 @@
 import asyncio
 
 import pytest
-from support import assert_valid, events_of, never, offered, png, results, told
+from support import assert_valid, events_of, everything, never, offered, png, results, told
 from support.strict_providers import Say, Think, Use
 from support.subagents import Cast, agent, background, runtime_for
 from support.transports import each_transport
 
 from qi_core import Compaction, Deny, Runtime, Sessions, Stop, ToolError, ToolResult, hookimpl, tool
 from qi_core.errors import AlreadyDecided, InvalidInput, LimitExceeded
-from qi_core.extensions import conversation_commands
+from qi_core.extensions import conversation_commands, masking
+from qi_core.masking import Masker
 from qi_core.testing import Call, Reply, ScriptedModel
 
 LOCATE = Call("locate", {"zoom": "3"})
@@ -199,6 +200,17 @@ async def test_a_result_passes_the_hooks_and_survives_an_abort_in_one():
         await plugin.entered.wait()
     plugin.is_stuck = False
     assert (await host(last_message, extensions=[plugin]).resume(session)).text == "In [city]."
+
+
+async def test_a_key_in_a_result_never_reaches_the_store():
+    keys = ["sk-model-0123456789abcdef", "tracker-0123456789abcdef"]
+    model = ScriptedModel(LOCATE, last_message)
+    model.secrets = keys[:1]
+    runtime = Runtime(model=model, tools=[locate], extensions=[masking(Masker(keys[1:]))])
+    session = await runtime.sessions.open((await runtime.run("go")).session.id)
+    await session.complete(session.pending[0].id, " ".join(keys))
+    assert (await runtime.resume(session)).text == f"[redacted] [redacted]\n{Masker.NOTE}"
+    assert "0123456789" not in str(await everything(session.store, session.id))
 
 
 # The user writes before the result has come

@@ -454,16 +454,30 @@ def test_a_wrong_store_or_function_is_named():
         Worker(PostgresStore("postgresql:///unused"), Runtime())
 
 
+async def test_a_job_keeps_its_options_while_an_external_call_is_out(store, fleet, dsn):
+    options = {"instructions": "Speak Dutch.", "model_options": {"temperature": 0.2}}
+    job = await fleet.submit("Where am I?", **options)
+    [(args,)] = sql(dsn, "SELECT args FROM procrastinate_jobs")
+    assert json.loads(base64.b64decode(args["order"]))["version"] == 2
+    model = ScriptedModel(Call("locate"), "In Oslo.")
+    async with working(store, model, tools=[tool(lambda: None, name="locate", external=True)]):
+        session = (await job.result()).session
+        await session.complete(session.pending[0].id, "Oslo")
+        assert (await (await fleet.resume(session)).result()).text == "In Oslo."
+    request = model.requests[1]
+    assert (request.messages[0]["content"], request.options) == (*options.values(),)
+
+
 async def test_job_of_a_later_release_fails_and_the_next_one_runs(store, fleet, dsn):
     job = await fleet.submit("first")
     [(args,)] = sql(dsn, "SELECT args FROM procrastinate_jobs")
     order = json.loads(base64.b64decode(args["order"]))
     assert order["version"] == 1
-    order |= {"version": 2, "prompt": {**order["prompt"], "later": True}}
+    order |= {"version": 99, "prompt": {**order["prompt"], "later": True}}
     args["order"] = base64.b64encode(json.dumps(order).encode()).decode()
     sql(dsn, f"UPDATE procrastinate_jobs SET args = '{json.dumps(args)}'")
     after = await fleet.submit("second", session=await fleet.sessions.open(job.session_id))
     async with working(store, ScriptedModel("done")):
-        with pytest.raises(StoreTooNew, match=r"version 2.*Upgrade qi_core"):
+        with pytest.raises(StoreTooNew, match=r"version 99.*Upgrade qi_core"):
             await job.result()
         assert said((await after.result()).session) == ["second", "done"]
