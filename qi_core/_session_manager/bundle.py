@@ -15,6 +15,9 @@ from qi_core._store import Query, SessionStore, Snapshot
 from qi_core._util.text_and_json import Json, dumps
 from qi_core.errors import SessionExists, SessionNotFound
 
+_CREATE_SECONDS = 5
+"""How long to wait for another caller who is creating a session with the same id."""
+
 
 @attrs.frozen(kw_only=True)
 class Bundle:
@@ -112,7 +115,9 @@ async def unpack(bundle: Bundle, store: SessionStore, *, extend: bool) -> None:
     """
     id = bundle.id
     check_format(bundle.header)
-    async with hold_lease(store, id):
+    if not extend:  # before the lease, so that a taken id is SessionExists even during a turn
+        await _count_stored_entries(bundle, store, extend)
+    async with hold_lease(store, id, patience=0 if extend else _CREATE_SECONDS):
         stored_count = await _count_stored_entries(bundle, store, extend)
         for owned in bundle.owned:
             await unpack(owned, store, extend=True)

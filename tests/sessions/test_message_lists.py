@@ -1,17 +1,20 @@
 """Starting a session from a list of messages, in memory or in a file."""
 
+import asyncio
 import base64
+import io
 import json
 import random
 from datetime import UTC, datetime
 
+import pypdf
 import pytest
 from support import as_on_windows, assert_valid, contents, ids, next_messages, png
 from support.sdk_types import check_chat
-from support.strict_providers import Makers
+from support.strict_providers import Makers, pdfs_in
 from support.transports import agent, each_transport
 
-from qi_core import Message, Runtime, Sessions, tool
+from qi_core import Message, Runtime, Session, Sessions, tool
 from qi_core.errors import InvalidInput, SessionExists
 from qi_core.messages import AttachmentPart, CallPart, ResultPart, to_openai
 from qi_core.models import Price
@@ -50,6 +53,10 @@ def image(url):
 
 def text(words):
     return {"type": "text", "text": words}
+
+
+def file(data, name="a.pdf"):
+    return {"type": "file", "file": {"filename": name, "file_data": data}}
 
 
 PICTURE = image(data_url(png(4), "image/png"))
@@ -121,6 +128,34 @@ async def test_every_protocol_takes_the_history(provider, name, messages, thinki
     assert base64.b64encode(png(4)).decode() in sent
     for message in (await session.messages())[:-1]:
         assert json.dumps(message.text)[1:-1] in sent or not message.text.isascii()
+
+
+@each_transport
+async def test_pdfs_are_sent_and_come_back(provider, name):
+    writer = pypdf.PdfWriter()
+    writer.add_blank_page(100, 100)
+    writer.write(buffer := io.BytesIO())
+    pdf, makers = buffer.getvalue(), Makers(provider)
+    document, bare = file(data_url(pdf, "application/pdf")), file(base64.b64encode(pdf).decode())
+    given = [user([document]), assistant(None, call("c")), result("c", [bare]), assistant("Blank.")]
+    async with agent(makers.model(name, pdf=True)) as runtime:
+        session = await runtime.sessions.new(messages=given)
+        converted = to_openai(await session.messages())
+        await runtime.run("Go on.", session=session)
+        copy = await runtime.sessions.new(messages=converted)
+    assert (makers.refused, pdfs_in(provider.last.body)) == ([], [pdf, pdf])
+    check_chat({"model": "m", "stream": True, "messages": converted})
+    assert converted[0] == given[0]
+    assert (await copy.messages())[2].parts[1].data == pdf
+
+
+@each_transport
+async def test_every_protocol_resumes_after_an_imported_call(provider, name):
+    makers = Makers(provider)
+    async with agent(makers.model(name), thinking="high") as runtime:
+        session = await runtime.sessions.new(messages=PLAIN[:3])
+        assert (await runtime.resume(session)).text == "ok"
+    assert makers.refused == []
 
 
 async def test_awkward_list(sessions):
@@ -255,6 +290,8 @@ def nested(depth):
         (user([image("data:image/png;base64,A")]), "not a whole data URL"),
         (user([{"type": "file", "file": {"file_id": "file-1"}}]), "Download the file"),
         (user([{"type": "file", "file": {"file_data": "//4A"}}]), "not an image, a PDF or text"),
+        (user([file(data_url(b"%PDF-1.7 cut", "application/pdf"))]), "not a whole PDF"),
+        (user([file("https://example.com/a.pdf")]), "no other URL is fetched"),
         (user("q", images=["AAAA"]), "field 'images'"),
         (user("q", tool_calls=[call("c")]), "field 'tool_calls'"),
         (system([PICTURE]), "only text"),
@@ -292,6 +329,26 @@ async def test_what_is_no_list_and_a_taken_id_are_refused(sessions):
     with pytest.raises(SessionExists):
         await sessions.new(id="old", messages=[user("other")])
     assert to_openai(await (await sessions.open("old")).messages()) == PLAIN
+
+
+async def test_one_of_several_callers_creates_the_session(store):
+    sessions = Sessions(store)
+    tries = [sessions.new(id="old", messages=PLAIN) for _ in range(4)]
+    outcomes = await asyncio.gather(*tries, return_exceptions=True)
+    assert sorted(map(type, outcomes), key=str) == [Session, *[SessionExists] * 3]
+    async with (await sessions.open("old")).hold():
+        with pytest.raises(SessionExists):
+            await sessions.new(id="old", messages=PLAIN)
+
+
+@pytest.mark.parametrize("format", ["json", "jsonl"])
+async def test_an_imported_session_can_be_exported(sessions, tmp_path, format):
+    session = await sessions.new(messages=AWKWARD)
+    assert "Welcome!" in await sessions.export(session, format="html")
+    (path := tmp_path / "export").write_text(await sessions.export(session, format=format))
+    copy = await sessions.import_file(path, id="copy")
+    assert await copy.messages() == await session.messages()
+    assert copy.instructions == "You are a grocer."
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -5,9 +5,10 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import aclosing
 
 import pytest
-from support import DATA, LONG, assert_valid, png, talk
+from support import DATA, LONG, assert_valid, never, png, talk
 from support.sdk_types import check_chat
 from support.workers import working
 
@@ -234,6 +235,24 @@ async def test_a_cut_reply_says_why():
     model = ScriptedModel(*[Reply("Half", finish_reason="length")] * 2)
     result = await Runtime(model=model).run("Go.")
     assert (result.messages[-1].text, result.messages[-1].cut_off) == ("Half", "length")
+
+
+@pytest.mark.parametrize("words", [0, 1])
+async def test_an_aborted_reply_is_a_message_once_it_has_text(words):
+    class Stalls(ScriptedModel):
+        async def stream(self, request):
+            async with aclosing(super().stream(request)) as chunks:
+                for _ in range(words):
+                    yield await anext(chunks)
+            await never()
+
+    async with Runtime(model=Stalls("Half of it")) as runtime, runtime.stream("Go.") as run:
+        async for event in run:
+            if event.kind == ("text_delta" if words else "step_start"):
+                run.abort()
+        result = await run.result()
+    replies = [(message.text.strip(), message.cut_off) for message in result.messages[1:]]
+    assert replies == [("Half", "interrupted")] * words
 
 
 async def test_lost_blobs_leave_what_the_entries_have(tmp_path):
