@@ -223,7 +223,9 @@ def test_signal_stores_the_partial_answer(qi, endpoint, project, number):
     ) as process:
         next(line for line in process.stdout if b"Half" in line)
         process.send_signal(number)
-        assert json.loads(process.stdout.read())["status"] == "aborted"
+        spent, ending = map(json.loads, process.stdout.read().splitlines())
+    assert (spent["purpose"], spent["usage"]["estimated"]) == ("broken_reply", True)
+    assert ending["status"] == "aborted"
     assert process.returncode == 128 + number
     qi("-c", "-p", "q2")
     assert sent(endpoint) == ["q1", "Half", "q2"]
