@@ -27,8 +27,8 @@ __all__ = [
     "CommandUI",
     "Invocation",
     "Outcome",
+    "PluginStatus",
     "Question",
-    "SessionStatus",
     "Subcommand",
     "Table",
     "Terminal",
@@ -94,7 +94,7 @@ class Question:
 
 
 @attrs.frozen(kw_only=True)
-class SessionStatus:
+class PluginStatus:
     """What a plugin has to show about a session, for `CommandUI.status`."""
 
     mode: str = ""
@@ -112,7 +112,7 @@ class CommandUI:
     The front end calls these functions on the event loop, so they must not block.
     """
 
-    status: Callable[[Session], SessionStatus] | None = None
+    status: Callable[[Session], PluginStatus] | None = None
     """Returns what to show about a session at all times. It is called after each step."""
     review: Callable[[PendingCall], Question | None] | None = None
     """Returns a dialog to show for a pending call instead of "Allow" and "Deny", or None."""

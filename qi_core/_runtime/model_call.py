@@ -13,7 +13,7 @@ from qi_core._hooks.specs import Specs
 from qi_core._messages import CUT_ENDINGS, Reply, Request, TurnStatus
 from qi_core._protocols import Model
 from qi_core._runtime.request import RequestBuilder
-from qi_core._runtime.sender import BROKEN_REPLY, STEP, Sender
+from qi_core._runtime.sender import BROKEN_REPLY, STEP, Listener, Sender
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format, views
 from qi_core._session.usage import (
@@ -26,7 +26,6 @@ from qi_core._util.text_and_json import Json
 from qi_core.errors import ContextOverflow, ModelError, RequestBlocked
 from qi_core.events import Retrying, StepEnd, StepStart, TextDelta, ThinkingDelta, ToolCallDelta
 from qi_core.models._assembler import CallPiece
-from qi_core.models._exchange import Listener
 from qi_core.models._fallback import FallbackModel, preferred_member
 
 if TYPE_CHECKING:
@@ -213,7 +212,7 @@ class ModelCaller(Listener):
             reply.notes["request"] = self._request_digest
         return reply
 
-    # Listening to the exchange
+    # Listening to the sender
 
     @property
     def wants_calls(self) -> bool:

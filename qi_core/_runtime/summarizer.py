@@ -13,13 +13,12 @@ from qi_core._hooks.specs import Deny, Specs
 from qi_core._messages import CUT_ENDINGS, CompactionReason, Reply
 from qi_core._protocols import Model
 from qi_core._runtime.request import RequestBuilder
-from qi_core._runtime.sender import Sender
+from qi_core._runtime.sender import Listener, Sender
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
 from qi_core._util.text_and_json import Json
 from qi_core.errors import ContextOverflow, HookError, ModelError, RequestBlocked
 from qi_core.events import Compacting
-from qi_core.models._exchange import Listener
 
 UNKNOWN_WINDOW = 128_000
 """The window that is assumed for a model until the model refuses a request."""

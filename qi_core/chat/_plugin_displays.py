@@ -7,7 +7,7 @@ from typing import Any
 from qi_core import PendingCall, Session
 from qi_core._session.transcript import one_line
 from qi_core._util.aio import describe_error
-from qi_core.commands import Command, Question, SessionStatus
+from qi_core.commands import Command, PluginStatus, Question
 from qi_core.events import Notice
 
 
@@ -28,7 +28,7 @@ class PluginDisplays:
         self._warn = warn
         self._failed: set[tuple[str, str]] = set()
 
-    def status(self, session: Session) -> SessionStatus:
+    def status(self, session: Session) -> PluginStatus:
         """Return what all the plugins show about a session, as text that is safe to draw."""
         mode = ""
         tasks: list[tuple[str, str]] = []
@@ -40,7 +40,7 @@ class PluginDisplays:
                 tasks += [(one_line(label), one_line(state)) for label, state in status.tasks]
                 if status.detail:
                     details.append(one_line(status.detail))
-        return SessionStatus(mode=mode, tasks=tasks, detail=" · ".join(details))
+        return PluginStatus(mode=mode, tasks=tasks, detail=" · ".join(details))
 
     def review(self, call: PendingCall) -> Question | None:
         """Return a plugin's own dialog for a pending call, if a plugin has one."""

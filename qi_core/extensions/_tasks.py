@@ -14,7 +14,7 @@ import pydantic
 from annotated_types import Len, MaxLen
 
 from qi_core import Context, Session, Tool, ToolError, hookimpl, tool
-from qi_core.commands import Command, CommandUI, Invocation, Outcome, SessionStatus, Table
+from qi_core.commands import Command, CommandUI, Invocation, Outcome, PluginStatus, Table
 from qi_core.errors import ConfigError, InvalidInput
 from qi_core.extensions._shared import argument_names
 from qi_core.extensions._shared.commands import new_session_notices, require_session
@@ -221,11 +221,11 @@ def _stored_todos(session: Session | None) -> list[dict[str, str]]:
     return (session and session.state(_TODOS_STATE)) or []
 
 
-def _session_status(session: Session) -> SessionStatus:
+def _session_status(session: Session) -> PluginStatus:
     try:
-        return SessionStatus(tasks=_task_progress(session))
+        return PluginStatus(tasks=_task_progress(session))
     except (KeyError, TypeError):  # Someone has edited the session's file.
-        return SessionStatus()
+        return PluginStatus()
 
 
 def _task_progress(session: Session) -> list[tuple[str, str]]:

@@ -1,11 +1,13 @@
-"""Turns a provider's failure into one of our errors, for every transport."""
+"""Turns a provider's failure into one of our errors, and says whether and when to retry."""
 
+import random
 import re
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Literal
 
+from qi_core._limits import Retry
 from qi_core._util.text_and_json import as_object, as_objects, as_text, loads
 from qi_core.errors import (
     AuthenticationFailed,
@@ -188,3 +190,28 @@ def _wait_in_text(text: str) -> float | None:
         return None
     amounts = re.findall(r"([\d.]+) ?(ms|mil|[hms])", match[1])
     return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in amounts)
+
+
+def retry_delay(
+    retry: Retry, failures: int, error: ModelError, *, had_output: bool
+) -> float | None:
+    """Return the seconds to wait before retrying, or None if we should not retry."""
+    max_retries = retry.max_retries
+    if had_output and retry.stream_retries is not None:
+        max_retries = retry.stream_retries
+    if not error.retryable or failures > max_retries:
+        return None
+    if error.retry_after is None:
+        backoff: float = min(retry.base_delay * 2 ** min(failures - 1, 30), retry.max_delay)
+        return backoff * random.uniform(0.75, 1)
+    return error.retry_after if error.retry_after <= retry.max_delay else None
+
+
+def add_advice(retry: Retry, error: ModelError) -> None:
+    """Say what to do about an error that is not retried, if a later request may succeed."""
+    if not error.retryable:
+        return
+    if error.retry_after is not None and error.retry_after > retry.max_delay:
+        error.args = (f"{error} It asks for a wait of {error.retry_after:.0f} s; try then.",)
+    else:
+        error.args = (f"{error} Check the endpoint, or try again later.",)

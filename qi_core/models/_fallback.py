@@ -19,7 +19,7 @@ from qi_core._protocols import Model
 from qi_core._util.text_and_json import Json, as_object, as_objects
 from qi_core.errors import ConfigError, ModelError, RequestBlocked
 from qi_core.models._assembler import Assembler, error_for_reason, is_failure
-from qi_core.models._exchange import retry_delay
+from qi_core.models._failures import retry_delay
 from qi_core.models._options import with_limit
 from qi_core.models._profile import Profile, full_name
 from qi_core.models._routing import model_from_name

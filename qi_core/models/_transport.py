@@ -4,7 +4,7 @@
 protocol, and in a plugin, implement `Model` instead, and provide it with the `qi_models` hook.
 
 A transport only translates. A request arrives in the shape of OpenAI's chat API, and the reply
-leaves as chunks in that shape. HTTP is in `_http.py`, retries and deadlines are in `_exchange.py`,
+leaves as chunks in that shape. HTTP is in `_http.py`, retries and deadlines are in `sender.py`,
 and the chunks are put together in `_assembler.py`.
 
 To add a transport, with `_gemini.py` as an example and the helpers in `_chat_format.py`:
@@ -203,7 +203,7 @@ class Transport(ABC):
                             await drain(response)
                             break
             except _MidStreamError as reported:
-                # The exchange ignores a broken connection after a good finish reason. An error that
+                # The sender ignores a broken connection after a good finish reason. An error that
                 # the provider reports must count even then, so it replaces the finish reason.
                 yield {"choices": [{"finish_reason": "error"}]}
                 raise reported.error from None

@@ -9,7 +9,7 @@ from support.chat import HeldStep, chatting, labels
 from qi_core import Context, Runtime, hookimpl, tool
 from qi_core.agents import Assignment
 from qi_core.chat import Answer
-from qi_core.commands import Choice, Command, CommandUI, Outcome, Question, SessionStatus
+from qi_core.commands import Choice, Command, CommandUI, Outcome, PluginStatus, Question
 from qi_core.testing import Call, ScriptedModel
 
 ADVICE = "Consider /phase design."
@@ -89,7 +89,7 @@ class Studio:
         done = session.state("studio.done") or 0
         tasks = [("Step\x1b one", "completed")] * done
         detail = "in the yard" if session.owner else ""
-        return SessionStatus(mode=session.state("studio.phase") or "", tasks=tasks, detail=detail)
+        return PluginStatus(mode=session.state("studio.phase") or "", tasks=tasks, detail=detail)
 
     def review(self, call):
         if call.name != "propose":

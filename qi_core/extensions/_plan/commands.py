@@ -10,8 +10,8 @@ from qi_core.commands import (
     CommandUI,
     Invocation,
     Outcome,
+    PluginStatus,
     Question,
-    SessionStatus,
 )
 from qi_core.errors import InvalidInput
 from qi_core.extensions._plan import state
@@ -126,9 +126,9 @@ async def _deny_submissions(session: Session, reason: str) -> None:
         await session.decide(submission.id, allow=False, reason=reason)
 
 
-def _mode_status(session: Session) -> SessionStatus:
+def _mode_status(session: Session) -> PluginStatus:
     # Outside plan mode this names no mode, so that another plugin's mode can be shown.
-    return SessionStatus(mode="plan" if state.is_planning(session) else "")
+    return PluginStatus(mode="plan" if state.is_planning(session) else "")
 
 
 def _review_plan(call: PendingCall) -> Question | None:

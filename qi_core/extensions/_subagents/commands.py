@@ -12,7 +12,7 @@ from qi_core._shared_features.subagent_actions import (
     stop_subagents,
 )
 from qi_core.agents import Subagent, Subagents
-from qi_core.commands import Invocation, Outcome, SessionStatus, Table
+from qi_core.commands import Invocation, Outcome, PluginStatus, Table
 from qi_core.errors import InvalidInput
 from qi_core.extensions._shared.commands import new_session_notices, require_session
 from qi_core.extensions._subagents.agent_types import AgentType
@@ -63,10 +63,10 @@ async def teams_command(call: Invocation) -> Outcome:
     )
 
 
-def worktree_status(session: Session) -> SessionStatus:
+def worktree_status(session: Session) -> PluginStatus:
     """Return the branch of a subagent's worktree, for a front end to show beside the subagent."""
     worktree = current_worktree(session)
-    return SessionStatus(detail=worktree["branch"] if worktree else "")
+    return PluginStatus(detail=worktree["branch"] if worktree else "")
 
 
 def _session_subagents(call: Invocation) -> Subagents:
