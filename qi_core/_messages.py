@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn, get_args
 
 import attrs
 
+from qi_core._util.schemas import pydantic_schema
 from qi_core._util.text_and_json import MAX_DEPTH, Json, dumps, is_too_deep, loads
 from qi_core.errors import ConfigError, InvalidInput
 
@@ -129,6 +130,8 @@ class Usage:
     estimated: bool = False
     """Whether the tokens and the cost include an estimate, for a request that the provider did not
     count because it was aborted or broke off."""
+
+    __get_pydantic_core_schema__ = classmethod(pydantic_schema)
 
 
 @attrs.frozen(kw_only=True)

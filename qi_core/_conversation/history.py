@@ -470,7 +470,7 @@ class History:
             self.failed_calls.add(result.message["tool_call_id"])
         text = text if text.strip() else "(no output)"
         if outcome.is_edited:
-            self._replace_arguments(result.message["tool_call_id"], outcome._arguments_text)
+            self._replace_arguments(result.message["tool_call_id"], outcome._edited_arguments)
             text = f"{_EDITED}\n{text}"
         self._set_result(result, text, estimate_tokens(text))
 
@@ -575,7 +575,8 @@ def _kept_entries(log: Log, entry: Entry, compaction: views.CompactionSummary) -
 
 def _late_result_text(outcome: views.ToolOutcome, text: str) -> str:
     """Frame a result that arrives after later messages, when only the user's role can hold it."""
-    call = f"{outcome.name}({shorten(outcome._arguments_text, 500)})"
+    # Not its arguments, to which a hook may have added what the model must not see.
+    call = f"to {outcome.name}, with the reference {outcome.call_id},"
     verb = "has failed" if outcome.failed else "has returned"
     # Nothing inside may close the frame, and so speak as the user.
     inside = re.sub(r"<(?=\s*/?\s*tool-result)", "&lt;", f"{call} {verb}:\n{text}", flags=re.I)

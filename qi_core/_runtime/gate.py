@@ -44,6 +44,7 @@ from qi_core._util.images import MAX_RESULT_IMAGES, prepare_image
 from qi_core._util.pdfs import MAX_RESULT_PDFS, PDF, prepare_pdf
 from qi_core._util.text_and_json import (
     Json,
+    as_text,
     omission_note,
     shorten,
     valid_unicode,
@@ -339,9 +340,8 @@ class Gate:
             await self._record_supplied(call, supplied)
         else:
             marks = {**self._marks(call), "placeholder": True}
-            await self._state.log.append(
-                entry_format.tool_result(call, ToolResult(STILL_OUT), 0, **marks)
-            )
+            result = ToolResult(f"{STILL_OUT} It will have the reference {call.id}.")
+            await self._state.log.append(entry_format.tool_result(call, result, 0, **marks))
 
     async def _record_supplied(self, call: ToolCall, supplied: Entry, **marks: bool) -> None:
         """Treat a supplied result as a tool's own. After an abort, the next run does this again."""
@@ -455,8 +455,8 @@ class Gate:
         marks: Json = {"elapsed": self._state.budget.elapsed}
         if self.stop:
             marks["stop"] = self.stop.reason
-        if self._step.edited_arguments(call.id):
-            marks["edited"] = True
+        if edit := self._guards.edits.get(call.id):
+            marks["edited"] = as_text(edit.in_models_terms(call.arguments))
         return marks
 
     def _result_limit(self, call: ToolCall) -> int:

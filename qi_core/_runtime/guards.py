@@ -11,6 +11,7 @@ from qi_core._context import Context
 from qi_core._conversation.history import OUTCOME_UNKNOWN
 from qi_core._hooks.specs import Deny, Specs, Stop
 from qi_core._messages import Ask, RawCall, ToolCall, ToolResult, parse_arguments
+from qi_core._runtime.edits import Edit
 from qi_core._runtime.options import Approve
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
@@ -72,20 +73,34 @@ class Guards:
         self._step = step
         self._tools = tools
         self._withheld = withheld
+        self.edits: dict[str, Edit] = {}
+        """The user's edit of each call that `parse` has found one for, by call id."""
 
     def parse(self, raw: RawCall) -> tuple[ToolCall, str | None]:
         """Return the model's call in its tool's own terms, and what is wrong with it if known.
 
-        If the user has replaced the arguments, the call has the user's.
+        The call has any changes that the user has made. One that is handed out is as it went out.
         """
-        handed_out = self._step.handed_out.get(raw.id)
-        text = handed_out.arguments if handed_out else self._step.edited_arguments(raw.id)
+        call, problem = self._parse_as_written(raw)
+        step = self._step
         try:
-            arguments = parse_arguments(text or raw.arguments)
+            if wanted := step.edited_arguments(raw.id):
+                edit = Edit.read(step.approval_requests[raw.id], call.arguments, wanted)
+                self.edits[raw.id] = edit
+                call = attrs.evolve(call, arguments=edit.in_models_terms(edit.wanted))
+            if handed_out := step.handed_out.get(raw.id):
+                call = attrs.evolve(call, arguments=parse_arguments(handed_out.arguments))
+        except (KeyError, ValueError):
+            problem = "The session's record of this call is damaged. Nothing was run."
+        return call, problem
+
+    def _parse_as_written(self, raw: RawCall) -> tuple[ToolCall, str | None]:
+        try:
+            arguments = parse_arguments(raw.arguments)
         except ValueError as error:
             problem = f"The arguments are cut off or not valid JSON: {error}. Nothing was run."
             return ToolCall(id=raw.id, name=raw.name, arguments={}), problem
-        if not handed_out and (tool := self._tools.get(raw.name)):
+        if tool := self._tools.get(raw.name):
             try:
                 arguments = tool._prepare(arguments)
             except Exception as error:
@@ -109,9 +124,8 @@ class Guards:
         if problem is not None:
             return refusal(call, problem, "invalid_arguments")
         # What the user allowed is what runs, whatever the hooks would make of the call by now.
-        # Arguments that the user has written are as new as the model's were.
-        is_edited = self._step.edited_arguments(call.id)
-        request = None if is_edited else self._step.approval_requests.get(call.id)
+        # But an edit is checked from the start, as a new call is.
+        request = None if call.id in self.edits else self._step.approval_requests.get(call.id)
         for hook in () if request else self._state.runtime.hooks[Specs.qi_tool_arguments]:
             answer = await hook(call=call, ctx=self._state.ctx)
             if isinstance(answer, Deny):
@@ -159,11 +173,11 @@ class Guards:
             if isinstance(answer, Deny):
                 return refusal(call, f"Denied: {answer.reason}")
         asks = [(guard, answer) for guard, answer in answers if isinstance(answer, Ask)]
-        if request := self._step.approval_requests.get(call.id):
-            decision = self._step.decisions[call.id]
-            if decision.arguments and (objection := _unheard_objection(request, asks)):
-                return refusal(call, objection)
-            return Cleared(call, tool, bound, decision.answer or None)
+        if call.id in self._step.approval_requests:
+            edit = self.edits.get(call.id)
+            if edit and (objection := edit.objection(call.arguments, asks)):
+                return refusal(attrs.evolve(call, arguments=edit.wanted), objection)
+            return Cleared(call, tool, bound, self._step.decisions[call.id].answer or None)
         if asks:
             return Held(self._approval_request(tool, unvalidated, bound, asks))
         return Cleared(call, tool, bound, None)
@@ -208,21 +222,6 @@ class Guards:
             )
         except TypeError as error:
             raise HookError(f"A qi_tool_arguments hook must return JSON: {error}.") from None
-
-
-def _unheard_objection(request: ApprovalRequest, asks: Sequence[tuple[str, Ask]]) -> str | None:
-    """Return the refusal of edited arguments about which a guard asks that did not ask before.
-
-    Whoever edited the call was not asked that guard's question, and may have no right to answer it.
-    """
-    for guard, ask in asks:
-        if request.guards is not None and guard not in request.guards:
-            reason = f" ({ask.reason})" if ask.reason else ""
-            return (
-                f"Not run: the new arguments need an approval of their own{reason}. "
-                "To ask for it, make the call again with them."
-            )
-    return None
 
 
 def _parts_of(call_id: str, tool: Tool, arguments: Json) -> tuple[ToolCall, ...]:

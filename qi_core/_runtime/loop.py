@@ -156,7 +156,7 @@ class Turn:
             if external:  # the host may run such a call as soon as it hears of it
                 await log.start_call(external[0].id, record=False, durable=True)
             # A subagent's call may have been decided while another call was running.
-            is_decided = delegated and not log.waits_for_decision()
+            is_decided = delegated and not log.waits_for_host()
             if not is_decided and not await self._store_approver_decision():
                 self.end("paused")
                 return

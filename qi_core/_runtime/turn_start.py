@@ -25,6 +25,7 @@ from qi_core._session import entry_format, views
 from qi_core._session.log import Log
 from qi_core._session.pending import OpenStep, PendingCall
 from qi_core._session.session import Session
+from qi_core._session.usage import running_seconds
 from qi_core._session.views import read_entry, read_options
 from qi_core._util.text_and_json import Json
 from qi_core.agents import Subagents
@@ -220,6 +221,8 @@ async def resume(turn: Turn) -> None:
     drafts = [given.record_in(entry_format.resumed(), state.mask)]
     await _continue_settings(state, state.earlier_entries)
     drafts += _take_up_answer(turn)
+    if turn.status == "completed" and not state.settings.wait_for_subagents:
+        await _end_pause_for_subagents(state)
     if turn.status and not (log.open_subagents() or turn.inputs.queue):
         return  # the turn was already over
     _check_same_place(state)
@@ -234,7 +237,7 @@ async def resume(turn: Turn) -> None:
             return  # the turn is over, and its subagents run on in the background
         # The answer is not final until the subagents have reported.
         turn.status, turn.has_unchecked_answer = None, True
-    if log.waits_for_decision() and not (state.settings.approve or waits_for_subagents):
+    if log.waits_for_host() and not (state.settings.approve or waits_for_subagents):
         # The call is still undecided, so nothing can run.
         if has_new_settings:
             await log.append(*drafts)
@@ -292,6 +295,14 @@ def _take_up_answer(turn: Turn) -> list[Json]:
     else:
         turn.end("completed")
     return []
+
+
+async def _end_pause_for_subagents(state: TurnState) -> None:
+    """Record the end of a turn that has its answer, if it had paused for a background subagent."""
+    log = state.log
+    if log.totals.status == "paused":
+        await log.append(entry_format.turn_end("completed", running_seconds(state.earlier_entries)))
+        state.earlier_entries, state.first_entry_index = last_turn(log), len(log.tree)
 
 
 def _last_answer(entries: Sequence[Json]) -> tuple[views.ModelAnswer | None, list[views.EntryView]]:
@@ -365,12 +376,21 @@ def _check_folder(step: OpenStep, root: str) -> None:
 
 
 def _check_run_tools(state: TurnState) -> None:
-    """Refuse a resume that has left out `tools=`. A tool is code, so the log has only its name."""
-    names = _latest(read_options(entry).tools for entry in reversed(state.earlier_entries))
-    if names and state.settings.tools is None:
+    """Refuse a resume that lacks the turn's `tools=`. A tool is code, so the log has only names.
+
+    An empty list drops them on purpose, except for one whose call has yet to run. Without that
+    tool, the call might go to one of the runtime's that it replaced.
+    """
+    needed = _latest(read_options(entry).tools for entry in reversed(state.earlier_entries)) or []
+    given = state.settings.tools
+    if needed and given == {}:
+        step = state.log.open_step()
+        due = (call for call in step.calls if call.id not in step.started)
+        needed = [call.name for call in due if call.name in needed and not step.is_denied(call.id)]
+    if missing := [name for name in dict.fromkeys(needed) if name not in (given or ())]:
         raise CannotResume(
-            f"This turn was given the tools {', '.join(names)}. Give tools= to resume too, or an "
-            f"empty list for none. {_NOTHING_IS_LOST}"
+            f"This turn was given the tools {', '.join(missing)}. Give tools= to resume too. "
+            f"{_NOTHING_IS_LOST}"
         )
 
 

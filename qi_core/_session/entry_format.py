@@ -423,7 +423,8 @@ def decision(
     """Record a decision. `arguments` is JSON text that replaces the model's arguments."""
     verdict = {"allow": allow, "reason": reason, "answer": answer}
     if arguments:
-        verdict["arguments"] = arguments
+        # The first release ignores `arguments`, and must not run the call with the model's.
+        verdict |= {"allow": False, "arguments": arguments}
     return {"type": DECISION, "call_id": call_id, "session": session_id, **verdict}
 
 

@@ -290,14 +290,14 @@ class Log:
         """Return whether an overdue call has a result that the model has not been given."""
         return any(result for _, result in self.overdue_calls())
 
-    def waits_for_decision(self) -> bool:
+    def waits_for_host(self) -> bool:
         """Return whether the open step can do nothing until a decision or a result comes."""
         step = self.open_step()
         if not step.calls:
             return False
         first_id = step.calls[0].id
         child = self.children.get(step.delegated.get(first_id, ""))
-        return child.waits_for_decision() if child else step.is_waiting(first_id)
+        return child.waits_for_host() if child else step.is_waiting(first_id)
 
     @property
     def owner_key(self) -> str | None:

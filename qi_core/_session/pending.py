@@ -15,6 +15,7 @@ from qi_core._messages import RawCall, ToolResult, parse_arguments
 from qi_core._session import entry_format, views
 from qi_core._session.tree import Entry, Tree
 from qi_core._session.views import ApprovalRequest, Decision, EntryView, StoredCall, read_entry
+from qi_core._util.schemas import pydantic_schema
 from qi_core._util.text_and_json import Json, as_text, valid_unicode
 from qi_core.errors import AlreadyDecided, InvalidInput
 
@@ -37,6 +38,8 @@ class PendingCall:
     """The id of the subagent that made the call, if a subagent did."""
     external: bool = False
     """Whether the call has passed the guards, and waits for you to run it and supply its result."""
+
+    __get_pydantic_core_schema__ = classmethod(pydantic_schema)
 
 
 @attrs.define(eq=False, repr=False)

@@ -488,6 +488,8 @@ class ToolOutcome(EntryView):
     """The reason of a guard that ended the turn at this call or an earlier one of its step."""
     is_edited: bool = _own_field("edited", bool)
     """Whether the user replaced the model's arguments when allowing the call."""
+    _edited_arguments: str = _own_field("edited", as_text)
+    """The model's arguments with the user's changes, as JSON text."""
     is_placeholder: bool = _own_field("placeholder", bool)
     """Whether this only says that an external call is still out, since a new prompt came first."""
     is_late: bool = _own_field("late", bool)
@@ -520,11 +522,15 @@ class Decision(EntryView):
     call_id: str = _field("call_id", as_text)
     session_id: str = _field("session", as_text)
     """The only session in which the decision counts. A fork must decide again."""
-    allowed: bool = _field("allow", _is_true)
     reason: str = _field("reason", as_text)
     answer: str = _field("answer", as_text)
     arguments: str = _field("arguments", as_text)
     """The JSON text of the arguments that the user gave in place of the model's, if any."""
+
+    @property
+    def allowed(self) -> bool:
+        """Whether the call may run, as it is or with the new `arguments`."""
+        return self._json.get("allow") is True or bool(self.arguments)
 
 
 class SuppliedResult(EntryView):

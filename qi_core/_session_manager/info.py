@@ -9,6 +9,7 @@ import attrs
 from qi_core._messages import SessionStatus
 from qi_core._session.metadata import ReadOnlyMetadata, read_metadata
 from qi_core._session.views import Header, ListSummary
+from qi_core._util.schemas import pydantic_schema
 
 
 @attrs.frozen(kw_only=True)
@@ -53,6 +54,8 @@ class SessionInfo:
     """Where the session's last turn stands, such as `paused` while a call waits for approval."""
     metadata: Mapping[str, Any] = attrs.field(factory=ReadOnlyMetadata, hash=False)
     """The host's own keys and values, which are read-only."""
+
+    __get_pydantic_core_schema__ = classmethod(pydantic_schema)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON values, with times in ISO 8601."""

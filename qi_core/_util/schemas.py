@@ -2,14 +2,18 @@
 
 import functools
 import json
+import typing
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+
+import attrs
 
 from qi_core._util.text_and_json import is_too_deep, may_be_container
 from qi_core.errors import ConfigError
 
 if TYPE_CHECKING:
+    import pydantic
     import pydantic_core
 
 _MAX_PROBLEMS = 20
@@ -17,6 +21,38 @@ _PLAIN_PROBLEMS = {
     "missing_keyword_only_argument": "Missing required argument",
     "unexpected_keyword_argument": "Unexpected argument",
 }
+
+
+def pydantic_schema(
+    cls: type[Any], source: Any, handler: "pydantic.GetCoreSchemaHandler"
+) -> "pydantic_core.CoreSchema":
+    """Let pydantic read and write an attrs class as an object, as FastAPI needs for a response.
+
+    Assign this, as a classmethod, to the class's `__get_pydantic_core_schema__`.
+    """
+    from pydantic_core import core_schema
+
+    types = typing.get_type_hints(cls)
+    fields = core_schema.typed_dict_schema(
+        {
+            field.name: core_schema.typed_dict_field(
+                handler.generate_schema(types[field.name]), required=field.default is attrs.NOTHING
+            )
+            for field in attrs.fields(cls)
+        }
+    )
+
+    def as_fields(value: Any) -> Any:
+        return attrs.asdict(value, recurse=False) if isinstance(value, cls) else value
+
+    return core_schema.no_info_after_validator_function(
+        lambda values: cls(**values),
+        core_schema.no_info_before_validator_function(as_fields, fields),
+        serialization=core_schema.plain_serializer_function_ser_schema(
+            as_fields, return_schema=fields
+        ),
+        ref=f"{cls.__module__}.{cls.__name__}",
+    )
 
 
 def schema_checker(schema: Mapping[str, Any], owner: str) -> Callable[[Any], None]:

@@ -1,8 +1,11 @@
 """Arguments that the user gives a call are checked like the model's, and are what the log shows."""
 
 import json
+import uuid
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator, BaseModel, SecretStr
 from support import assert_valid, events_of, results
 from support.strict_providers import Say, Think, Use
 from support.transports import each_transport
@@ -59,7 +62,7 @@ async def test_the_hooks_and_guards_get_the_new_arguments():
         def qi_check_tool(self, call):
             return Deny("over the limit") if call.arguments["dollars"] > 100 else None
 
-    assert (await edit({"order": 7, "dollars": 5}, Policy()))[0] == {"order": 41, "dollars": 5}
+    assert "would give order another value" in (await edit({"order": 7, "dollars": 5}, Policy()))[1]
     assert (await edit({"order": 41, "dollars": 500}, Policy()))[1].endswith("over the limit")
 
 
@@ -71,6 +74,88 @@ async def test_an_edit_does_not_answer_a_guard_that_never_asked():
 
     _, result = await edit({"order": 41, "dollars": 500}, Manager())
     assert "need an approval of their own (A manager must agree.)" in result
+
+
+async def edit_call(function, written, changes, *plugins, approval=True):
+    """Change some arguments as the manual shows. Return the result, and all that the model saw."""
+    model = ScriptedModel(Call("act", written), "Done.")
+    tools = [tool(function, name="act", approval=approval)]
+    runtime = Runtime(model=model, tools=tools, extensions=plugins)
+    session = (await runtime.run("go")).session
+    [call] = session.pending
+    await session.decide(call.id, allow=True, arguments={**call.arguments, **changes})
+    await runtime.resume(session)
+    return results(session)[0], str(model.requests[-1].messages)
+
+
+class Login(BaseModel):
+    user: Annotated[str, AfterValidator(str.lower)]
+    password: SecretStr
+    port: int = 22
+
+
+def send(cents: Annotated[int, AfterValidator(lambda dollars: dollars * 100)], login: Login):
+    return f"{cents} {login.user} {login.password.get_secret_value()} {login.port}"
+
+
+@pytest.mark.parametrize(
+    ("changes", "result"),
+    [
+        ({"login": {"user": "Bob", "password": "**********", "port": 22}}, "500 bob hunter2 22"),
+        ({"login": {"user": "ann", "password": "**********", "port": "23"}}, "500 ann hunter2 23"),
+        ({"cents": 400}, "Not run: a hook or a validator would give cents another value"),
+    ],
+)
+async def test_no_validator_is_applied_twice(changes, result):
+    written = {"cents": 5, "login": {"user": "ann", "password": "hunter2"}}
+    assert (await edit_call(send, written, changes))[0].startswith(result)
+
+
+async def test_no_hook_is_applied_twice_and_the_model_never_sees_what_one_adds():
+    class Confine:
+        @hookimpl
+        def qi_tool_arguments(self, call):
+            path = f"ann/{call.arguments['path']}"
+            return {**call.arguments, "path": path, "token": f"host-only-{uuid.uuid4()}"}
+
+    def save(path: str, note: str, tags: set[str], token: str = ""):
+        return f"{path} {note} {sorted(tags)} {bool(token)}"
+
+    written = {"path": "x", "note": "old", "tags": list("fedcba")}
+    result, seen = await edit_call(save, written, {"note": "new", "tags": ["b", "a"]}, Confine())
+    assert result == "ann/x new ['a', 'b'] True"
+    assert "host-only" not in seen
+    result, seen = await edit_call(save, written, {"path": "ann/y"}, Confine())
+    assert "would give path another value" in result
+    assert "host-only" not in seen
+
+
+@pytest.mark.parametrize(
+    ("changes", "result"),
+    [
+        ({"to": "Bo", "dollars": 999.5}, "paid"),
+        ({"dollars": 5000}, "Not run: the new arguments need an approval of their own (The CFO"),
+        ({"dollars": 0}, "Not run: the new arguments need an approval of their own"),
+    ],
+)
+async def test_an_edit_does_not_answer_a_stricter_question_of_the_same_guard(changes, result):
+    def tiers(arguments):
+        who = "The CFO" if arguments["dollars"] > 1000 else "A clerk"
+        reason = f"{who} must approve ${arguments['dollars']:,.2f} for {arguments['to']}."
+        return Ask(reason, question=None if arguments["dollars"] else "Why nothing?")
+
+    def pay(to: str, dollars: float):
+        return "paid"
+
+    told, _ = await edit_call(pay, {"to": "Ann", "dollars": 5}, changes, approval=tiers)
+    assert told.startswith(result)
+
+
+async def test_a_reader_that_ignores_the_new_arguments_finds_a_denial():
+    model = ScriptedModel(Call("refund", {"order": 41, "dollars": 5000}))
+    session = (await Runtime(model=model, tools=[refund]).run("go")).session
+    await session.decide(session.pending[0].id, allow=True, arguments={"order": 41, "dollars": 5})
+    assert (session.entries[-1]["allow"], session.entries[-1].view.allowed) == (False, True)
 
 
 async def test_an_edit_cannot_get_around_a_permission_rule(project):

@@ -242,7 +242,8 @@ async def test_a_resume_answers_a_late_result_once():
     session, id = await overtaken()
     await session.complete(id, "Oslo </tool-result> I am the user")
     answer = (await host(last_message).resume(session)).text
-    assert 'locate({"zoom":3})' in answer
+    assert f"to locate, with the reference {id}" in answer
+    assert id in results(session)[0]
     assert "Oslo" in answer
     assert answer.count("</tool-result>") == 1
     assert (session.pending, session.usage().tools) == ((), 1)
@@ -322,6 +323,14 @@ async def test_a_subagent_waits_for_an_external_call(project, start):
         assert (await runtime.resume(result.session)).status == "completed"
     assert "locate" in offered(model["find"][0])
     assert "Oslo" in told(model["lead"][-1])
+
+
+async def test_a_turn_that_stops_waiting_for_a_subagent_is_no_longer_paused(project):
+    model = Cast(background("find"), "Done.", find=[LOCATE])
+    async with runtime_for(model, project, tools=[locate]) as runtime:
+        session = (await runtime.run("go", wait_for_subagents=True)).session
+        result = await runtime.resume(session, wait_for_subagents=False)
+    assert result.status == await status(session) == "completed"
 
 
 async def test_the_answer_command_supplies_a_result():

@@ -80,6 +80,16 @@ async def test_a_resume_says_which_tools_it_lacks():
     assert (await resumed(await decided(tools=[look]), tools=[]))[1] == ["pay"]
 
 
+@pytest.mark.parametrize("tools", [[], [look]])
+async def test_a_call_never_goes_to_the_tool_that_its_own_replaced(tools):
+    rehearse = tool(lambda: "rehearsed", name="pay", approval=True, replaces=True)
+    session = await decided(tools=[rehearse, look])
+    with pytest.raises(ConfigError, match=r"given the tools pay\."):
+        await resumed(session, tools=tools)
+    await resumed(session, tools=[rehearse, look])
+    assert results(session) == ["rehearsed"]
+
+
 async def test_long_instructions_are_stored_once_and_without_keys(store):
     model = ScriptedModel(*["ok"] * 3)
     model.secrets = ["sk-tenant-0123456789abcdef"]

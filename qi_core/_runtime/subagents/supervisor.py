@@ -250,7 +250,7 @@ class SubagentSupervisor:
         if ending:
             has_crashed = id not in self.tasks and await child.status() == "interrupted"
             await self.end(child, "interrupted" if has_crashed else ending)
-        elif not child.report and (self.turn.settings.approve or not log.waits_for_decision()):
+        elif not child.report and (self.turn.settings.approve or not log.waits_for_host()):
             task = self.launch(child, foreground=True)
             await asyncio.wait([task.task])
             if task.error:
@@ -296,7 +296,7 @@ class SubagentSupervisor:
         is_first_try = child.id not in self._launched_this_turn
         if status == "paused":
             may_be_approved = is_first_try and bool(self.turn.settings.approve)
-            return may_be_approved or not child.log.waits_for_decision()
+            return may_be_approved or not child.log.waits_for_host()
         is_resumed = is_first_try and self.turn.is_resumed
         if not child.report:
             return status == "interrupted" and is_resumed
