@@ -40,7 +40,7 @@ async def read(
     line_numbers: bool = False,
     encoding: str = "utf-8",
 ) -> ToolResult:
-    """Read text, an image, a PDF or a notebook. Lines count from 1, with end_line included."""
+    """Read text, an image, a PDF or a notebook. Line ranges are 1-based, inclusive."""
     try:
         data = await ctx.workspace.read(path, limit=ctx.limits.file_bytes)
     except WorkspaceError as error:
