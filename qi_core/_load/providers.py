@@ -373,7 +373,7 @@ class Providers:
             "price": _configured_price(entry),
             "reasoning": reasoning,
             "vision": None if entry.input is None else "image" in entry.input,
-            "pdf": None if entry.input is None else "pdf" in entry.input,
+            "pdf": _takes_pdfs(entry),
         }
 
     def _provider_config(self, provider: str) -> ProviderConfig:
@@ -440,3 +440,13 @@ def _configured_price(entry: ModelConfig) -> Price | None:
         cache_read=cost.cache_read or None,
         cache_write=cost.cache_write or None,
     )
+
+
+def _takes_pdfs(entry: ModelConfig) -> bool | None:
+    """Return whether a model's `input` allows PDFs, or None if the catalog is to decide."""
+    if entry.input is None:
+        return None
+    if "pdf" in entry.input:
+        return True
+    # A models.json that qi-coding-agent shares lists only text and images, even for a Claude.
+    return None if "image" in entry.input else False

@@ -1,6 +1,7 @@
 """Checks and shrinks images. An image that a provider refuses would fail every later request."""
 
 import io
+import re
 import zlib
 from typing import NamedTuple
 
@@ -21,6 +22,11 @@ class Image(NamedTuple):
 
     media_type: str
     data: bytes
+
+
+def is_image(data: bytes) -> bool:
+    """Return whether a file's content starts as a PNG, JPEG, GIF or WebP does."""
+    return bool(re.match(rb"(?s)\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP", data))
 
 
 def is_image_path(path: str) -> bool:

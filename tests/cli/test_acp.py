@@ -2,11 +2,13 @@
 
 import asyncio
 import base64
+import io
 import json
 import signal
 import subprocess
 import sys
 
+import pypdf
 import pytest
 from acp import RequestError, schema
 from support import ROOT, is_gone, last_prompt, png, wait_until, write
@@ -133,6 +135,26 @@ async def test_images_links_and_embedded_resources(project, acme, tmp_path):
     ]
     assert (found, image["type"]) == (["l2", "example.com/c", "unsaved"], "image_url")
     assert "is not attached" in client.text("agent_thought")
+
+
+async def test_an_untyped_pdf_or_image_is_known_by_its_content(project, acme):
+    writer = pypdf.PdfWriter()
+    writer.add_blank_page(9, 9)
+    writer.write(pdf := io.BytesIO())
+    blobs = [
+        {"uri": "zed:///a", "mime_type": media_type, "blob": base64.b64encode(data).decode()}
+        for media_type in ("application/octet-stream", None)
+        for data in (pdf.getvalue(), png(4))
+    ]
+    blocks = [
+        schema.EmbeddedResourceContentBlock(resource=schema.BlobResourceContents(**blob))
+        for blob in blobs
+    ]
+    acme.will(says("ok"))
+    async with editor(project) as client:
+        await client.say(await client.new(), "Look", *blocks)
+    words, *images = last_prompt(acme)
+    assert (words["text"].count("this model cannot read PDFs"), len(images)) == (2, 2)
 
 
 async def test_plan_mode_is_set_revised_and_approved(project, acme):

@@ -1,14 +1,17 @@
 """MCP servers, as real processes on all three transports."""
 
 import asyncio
+import base64
+import io
 import json
 import os
 import signal
 import subprocess
 import sys
 
+import pypdf
 import pytest
-from support import ROOT, assert_valid, events_of, loaded, offered, results, told, until, write
+from support import ROOT, assert_valid, events_of, loaded, offered, png, results, told, until, write
 from support.provider import calls, says
 
 from qi_core import Runtime, Sessions
@@ -79,6 +82,25 @@ async def test_tools_are_found_and_called_with_images_progress_and_a_deadline(
     assert picture.images[0].startswith(b"\x89PNG")
     assert "data:image/png;base64," in told(model.requests[-1])
     assert "half way" in [event.text for event in events if event.kind == "tool_progress"]
+
+
+@pytest.mark.slow
+async def test_a_pdf_or_an_image_is_known_by_its_content():
+    writer = pypdf.PdfWriter()
+    writer.add_blank_page(9, 9)
+    writer.write(pdf := io.BytesIO())
+    files = [
+        (media_type, base64.b64encode(data).decode())
+        for media_type in ("application/octet-stream", None)
+        for data in (pdf.getvalue(), png(4), b"PK\3\4")
+    ]
+    plugin = mcp_servers({"s": {**SDK, "env": {"FILES": json.dumps(files)}}})
+    model = ScriptedModel(*use("files"), vision=True, pdf=True)
+    async with Runtime(model=model, extensions=[plugin]) as runtime:
+        await runtime.run("go")
+    sent = told(model.requests[-1])
+    kinds = ("data:application/pdf", "data:image/png", "cannot be shown")
+    assert [sent.count(kind) for kind in kinds] == [2, 2, 2]
 
 
 @pytest.mark.parametrize("server", [SDK, raw()], ids=["asked to tell", "pushes"])

@@ -12,6 +12,7 @@ def sdk(transport="stdio"):
     import PIL.Image
     import uvicorn
     from mcp.server.mcpserver import Context, Image, MCPServer
+    from mcp.types import EmbeddedResource
 
     server = MCPServer("test", log_level="ERROR")
 
@@ -39,6 +40,16 @@ def sdk(transport="stdio"):
     @server.tool()
     async def sleep() -> str:
         await asyncio.Event().wait()
+
+    if "FILES" in os.environ:
+
+        @server.tool(structured_output=False)
+        def files():
+            blobs = [
+                {"uri": "file:///a", "mime_type": media_type, "blob": blob}
+                for media_type, blob in json.loads(os.environ["FILES"])
+            ]
+            return [EmbeddedResource(type="resource", resource=blob) for blob in blobs]
 
     if transport == "stdio":
         return server.run()

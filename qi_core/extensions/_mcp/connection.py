@@ -20,6 +20,8 @@ from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 
 from qi_core import ToolError, ToolResult
 from qi_core._util import MB
+from qi_core._util.images import is_image
+from qi_core._util.pdfs import PDF, is_pdf
 from qi_core._util.text_and_json import Json, as_objects
 from qi_core.errors import ConfigError
 from qi_core.extensions._mcp.conversion import portable_schema
@@ -256,10 +258,11 @@ def _tool_result(result: types.CallToolResult) -> ToolResult:
             texts.append(part["text"])
         elif data is None:
             texts.append(f"[Resource {part.get('name', '')}: {part.get('uri')}]")
-        elif media_type.startswith("image/") and (image := _decode(data)):
-            images.append(image)
-        elif media_type == "application/pdf" and (pdf := _decode(data)):
-            pdfs.append(pdf)
+        # Many servers give a file no type, or application/octet-stream.
+        elif (file := _decode(data)) and (is_pdf(file) or media_type == PDF):
+            pdfs.append(file)
+        elif file and (is_image(file) or media_type.startswith("image/")):
+            images.append(file)
         else:
             texts.append(f"[Data of the type {media_type}, which cannot be shown.]")
     if not texts and result.structured_content is not None:
