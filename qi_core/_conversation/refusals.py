@@ -18,6 +18,8 @@ def _suspected_parts(error: ModelError, history: History) -> tuple[str, ...]:
     if error.refused == "reasoning":
         return ("reasoning",)
     if error.refused == "images":
+        if error.retryable:  # The server may only be failing, so nothing else is blamed.
+            return _suspected_images(error)
         # A provider turns pages into images, and may then speak only of those.
         return *_suspected_images(error), "new_pdfs", "pdfs"
     if error.refused == "pdfs":

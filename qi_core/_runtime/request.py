@@ -263,18 +263,16 @@ class RequestBuilder:
             return False
         return bool(self.state.history.last_pruning) or self.size() >= self.thresholds.warn_at
 
-    def _run_limit(self) -> int | None:
-        """Return the output limit in the run's `model_options`, which replaces the model's own."""
+    def _run_limit(self, own_limit: int | None = None) -> int | None:
+        """Return the output limit in the run's `model_options`, or else the model's own."""
         options = self.state.settings.model_options
-        return output_limit_in(options) if options else None
+        return output_limit_in(options, own_limit) if options else own_limit
 
     def _reply_limit(self, thinking_budget: int | None) -> int | None:
         if run_limit := self._run_limit():
             return self.fit_reply_limit(run_limit, self.size())
         profile, level = self.state.profile, self.state.model_ctx.thinking
-        wanted = self.state.ctx.limits.reply_tokens
-        if not wanted and profile.fixed_limit:
-            wanted = profile.max_tokens
+        wanted = self.state.ctx.limits.reply_tokens or self._run_limit(profile.own_limit)
         if not wanted and profile.window:
             wanted = _reply_room(profile.window)
         if not wanted:
@@ -291,7 +289,8 @@ class RequestBuilder:
         profile = self.state.profile
         # Some servers refuse a request whose prompt and limit together exceed the window.
         free = (profile.window - request_tokens) * 0.9 if profile.window else math.inf
-        return max(1, int(min(wanted, free, self._run_limit() or profile.max_tokens or math.inf)))
+        highest = self._run_limit(profile.own_limit) or profile.max_output or math.inf
+        return max(1, int(min(wanted, free, highest)))
 
     def instruction_sizes(self) -> dict[str, int]:
         return {name: estimate_tokens(text) for name, text in self._instructions.items()}

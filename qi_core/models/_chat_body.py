@@ -77,7 +77,7 @@ class ChatBody:
         elif effort:
             body.setdefault("reasoning_effort", effort)
             if self.budget_field and request.thinking_budget and level != "off":
-                body[self.budget_field] = budget_for(request, request.max_tokens)
+                body.setdefault(self.budget_field, budget_for(request, request.max_tokens))
         is_disabled = body.get("thinking") == {"type": "disabled"}
         if (self.dialect == "deepseek" and not is_disabled) or catalog.name.family == "kimi-k":
             body["messages"] = [_with_reasoning_field(message) for message in body["messages"]]
@@ -134,8 +134,8 @@ def _join_user_messages(first: Message, second: Message) -> Message:
 def _set_deepseek_thinking(body: Json, level: ThinkingLevel | None, catalog: CatalogInfo) -> None:
     if level is None and "v4-pro" not in catalog.name.text:
         return
-    body["thinking"] = {"type": "disabled" if level == "off" else "enabled"}
-    if level == "off":
+    body.setdefault("thinking", {"type": "disabled" if level == "off" else "enabled"})
+    if body["thinking"] == {"type": "disabled"}:
         return
     effort = "max" if level in ("xhigh", "max") else "high"
     if level in ("minimal", "low") and "flash" in catalog.name.text:

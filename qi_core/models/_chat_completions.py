@@ -18,7 +18,7 @@ from qi_core.models._chat_body import (
     response_format_field,
     with_cache_marks,
 )
-from qi_core.models._constraints import openai_format, serves_openai
+from qi_core.models._constraints import openai_format
 from qi_core.models._http import ApiKey
 from qi_core.models._services import OPENAI
 from qi_core.models._transport import StreamReader, Transport
@@ -126,9 +126,7 @@ class ChatCompletions(Transport):
     def _output_fields(self, schema: Mapping[str, Any], body: Json, catalog: CatalogInfo) -> Json:
         if "response_format" in body:
             return {}
-        is_openai = serves_openai(self.provider, self.host)
-        named = openai_format(schema, catalog, "tools" in body, is_openai=is_openai)
-        return response_format_field(named)
+        return response_format_field(openai_format(schema, catalog, "tools" in body))
 
     def _make_reader(self, body: Json) -> StreamReader:
         return _Reader(body.get(self._body.limit_field))

@@ -29,6 +29,17 @@ _KNOWN_KEYWORDS = frozenset(f"{_STRUCTURE} {_LEFT_OUT}".split())
 _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _ABOUT_FORMAT = r"schema|grammar|structured|response_?format|output_config"
 _MAX_REMEMBERED = 256
+_MAKERS_RESELLERS = ("azure", "azure_ai", "bedrock", "openrouter", "vertex_ai")
+"""The providers that serve the makers' own models. A maker's name may stand for any address."""
+_MAKERS_DOMAINS = (
+    ".api.anthropic.com",
+    ".api.openai.com",
+    ".googleapis.com",
+    ".openrouter.ai",
+    ".openai.azure.com",
+    ".services.ai.azure.com",
+    ".cognitiveservices.azure.com",
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -62,32 +73,27 @@ def gemini_schema(schema: Mapping[str, Any], catalog: CatalogInfo, has_tools: bo
     return _fit(schema, _GEMINI)
 
 
-def openai_format(
-    schema: Mapping[str, Any], catalog: CatalogInfo, has_tools: bool, *, is_openai: bool
-) -> Json | None:
-    """Return the `json_schema` for OpenAI's protocols, or None if there is to be none.
-
-    `is_openai` says whether the server is known to pass a GPT's requests to OpenAI or Azure.
-    """
+def openai_format(schema: Mapping[str, Any], catalog: CatalogInfo, has_tools: bool) -> Json | None:
+    """Return the `json_schema` for OpenAI's protocols, or None if there is to be none."""
     if not catalog.constrains:
         return None
-    name = catalog.name
-    is_gpt = name.maker == "openai" or name.family == "o"
-    # Local servers answer to names such as gpt-4o, for clients that know no others.
-    if is_gpt and (is_openai or (name.version or (0, 0)) >= (5, 0) or not has_tools):
+    if catalog.name.maker == "openai" or catalog.name.family == "o":
         if fitted := _fit(schema, _OPENAI_STRICT):
             return _named(fitted, strict=True)
         # Strict mode would make the model invent a value for each field that has a default.
         return _named(schema, strict=False) if schema.get("type") == "object" else None
-    # Other servers apply the grammar to the whole reply, which leaves no way to call a tool.
+    # Even a known host may run any other model on a server whose grammar rules out tool calls.
     fitted = None if has_tools else _fit(schema, _ANY_SERVER)
     return fitted and _named(fitted, strict=True)
 
 
-def serves_openai(provider: str, host: str) -> bool:
-    """Return whether a GPT at this provider or host is surely OpenAI's own model."""
-    is_known_host = host in ("api.openai.com", "openrouter.ai") or host.endswith(".azure.com")
-    return is_known_host or provider in ("azure", "openrouter")
+def constrains_beside_tools(provider: str, host: str) -> bool:
+    """Return whether a Claude, GPT or Gemini here is known to call tools while constrained.
+
+    A model's name proves nothing. A local server answers to any name, and applies the grammar to
+    the whole reply, so its model cannot call a tool and invents the answer.
+    """
+    return provider in _MAKERS_RESELLERS or f".{host}".endswith(_MAKERS_DOMAINS)
 
 
 def _named(schema: Mapping[str, Any], *, strict: bool) -> Json:

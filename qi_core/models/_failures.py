@@ -45,6 +45,7 @@ _PDF_REFUSED = (
     r"\bpdfs?\b|document has no pages|page limit|badly formatted or corrupted|support file input"
 )
 _IMAGE_REFUSED = r"image|\bvision\b|multi-?modal|inline_?data|图片|图像"
+_CANNOT_TAKE = r"not support|unsupported|missing data|unknown format|failed to (load|decode)"
 _UNKNOWN_MODEL = r"model_not_found|model\b.*\b(does not exist|not found)"
 
 _STATUSES = {
@@ -153,17 +154,21 @@ def classify_failure(
         error = ModelError(f"{cause} Check the model's name and base URL.", status=status)
     else:
         error = ModelError(cause, status=status)
-    # llama.cpp refuses an image with a 500, and OpenRouter with a 404.
+    # OpenRouter refuses an image with a 404.
     if status in (400, 404, 415, 422, 500) and not re.search(_UNKNOWN_MODEL, text):
-        error.refused = _refused_part(text)
+        error.refused = _refused_part(text, status)
     return error
 
 
-def _refused_part(text: str) -> Literal["images", "pdfs", "reasoning"] | None:
+def _refused_part(text: str, status: int) -> Literal["images", "pdfs", "reasoning"] | None:
     """Return the part of the history that an error's message blames, if it blames one."""
     if re.search(_REASONING_REFUSED, text, re.I):
         return "reasoning"
-    if re.search(_PDF_REFUSED, text, re.I):
+    if status == 500:
+        # An outage may mention a file too, but llama.cpp refuses an image with this status.
+        if not re.search(_CANNOT_TAKE, text, re.I):
+            return None
+    elif re.search(_PDF_REFUSED, text, re.I):
         return "pdfs"
     return "images" if re.search(_IMAGE_REFUSED, text, re.I) else None
 

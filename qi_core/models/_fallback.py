@@ -142,7 +142,8 @@ class FallbackModel:
         if position:
             messages = [_unsigned(message, THINKING_FIELDS) for message in request.messages]
             request = attrs.evolve(request, messages=messages)
-            request = with_limit(request, profile.max_tokens) if request.max_tokens else request
+            if request.max_tokens:
+                request = with_limit(request, profile.own_limit, profile.max_output)
         held_back: list[Mapping[str, Any]] = []  # until it is clear that this member answers
         async with aclosing(member.stream(request)) as chunks:
             async for chunk in chunks:

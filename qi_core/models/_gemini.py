@@ -1,8 +1,11 @@
 """The transport for Google's Gemini API."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
+
+import attrs
 
 from qi_core._messages import Request
 from qi_core._util.text_and_json import Json, as_object, as_objects, as_text, dumps, valid_unicode
@@ -21,7 +24,7 @@ from qi_core.models._chat_format import (
     text_of,
 )
 from qi_core.models._constraints import gemini_schema
-from qi_core.models._options import with_all_options
+from qi_core.models._options import LIMIT_OPTIONS, with_all_options
 from qi_core.models._services import GEMINI
 from qi_core.models._thinking import budget_for, effort_for
 from qi_core.models._transport import StreamReader, Transport
@@ -39,6 +42,8 @@ _OPTION_PLACES = {
     "presence_penalty": "generationConfig.presencePenalty",
     "frequency_penalty": "generationConfig.frequencyPenalty",
 }
+_SNAKE_CASE_FIELDS = ("generation_config", "safety_settings", "system_instruction", "tool_config")
+"""The fields of the body that Google takes in snake case as well as in camel case."""
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 """The keywords of JSON Schema whose values map names to schemas."""
 _SCHEMA_VALUES = ("default", "enum", "examples", "const")
@@ -73,12 +78,16 @@ class Gemini(Transport):
             functions = [_function_declaration(tool["function"]) for tool in request.tools]
             body["tools"] = [{"functionDeclarations": functions}]
         model = quote(self.name.removeprefix("models/"), safe="/")
-        body = with_all_options(body, self._options, request, _OPTION_PLACES)
+        own = _in_camel_case(self._options)
+        if request.options:
+            request = attrs.evolve(request, options=_in_camel_case(request.options))
+            if request.options.keys() & LIMIT_OPTIONS:
+                as_object(own.get("generationConfig")).pop("maxOutputTokens", None)
+        body = with_all_options(body, own, request, _OPTION_PLACES)
         return f"/models/{model}:streamGenerateContent?alt=sse", body
 
     def _output_fields(self, schema: Mapping[str, Any], body: Json, catalog: CatalogInfo) -> Json:
-        config = as_object(body.get("generationConfig"))
-        if config.keys() & {"responseMimeType", "response_mime_type"}:
+        if "responseMimeType" in as_object(body.get("generationConfig")):
             return {}
         fitted = gemini_schema(schema, catalog, "tools" in body)
         config = {"responseMimeType": "application/json", "responseJsonSchema": fitted}
@@ -86,6 +95,22 @@ class Gemini(Transport):
 
     def _make_reader(self, body: Json) -> StreamReader:
         return _Reader()
+
+
+def _in_camel_case(options: Mapping[str, Any]) -> Json:
+    """Return the options with Google's fields spelt as in our body, so that none is sent twice."""
+    result: Json = {}
+    for name, value in options.items():
+        field = _camel_case(name) if name in _SNAKE_CASE_FIELDS else name
+        if field == "generationConfig" and isinstance(value, dict):
+            config = {_camel_case(key): item for key, item in value.items()}
+            value = as_object(result.get(field)) | config
+        result[field] = value
+    return result
+
+
+def _camel_case(name: str) -> str:
+    return re.sub(r"_([a-z])", lambda match: match[1].upper(), name)
 
 
 def _takes_budget(catalog: CatalogInfo) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
 from typing import Any
+from urllib.parse import urlsplit
 
 import attrs
 
@@ -36,13 +37,14 @@ from qi_core.models._chat_format import Message
 from qi_core.models._constraints import (
     FormatFallback,
     claude_schema,
+    constrains_beside_tools,
     gemini_schema,
     openai_format,
-    serves_openai,
 )
 from qi_core.models._failures import classify_failure, error_message
 from qi_core.models._http import Credentials
 from qi_core.models._options import with_limit
+from qi_core.models._services import SERVICES
 from qi_core.models._thinking import budget_for, claude_thinking
 from qi_core.models._transport import load_catalog_info
 
@@ -177,7 +179,8 @@ class LiteLLM:
 
     def _check_run_options(self, options: Mapping[str, Any]) -> None:
         """Raise ConfigError for an option that would steer litellm, and not go into the body."""
-        for name in options.keys() - {"metadata"}:
+        # litellm passes `metadata` on to Anthropic, and otherwise keeps it for its own logs.
+        for name in options.keys() - ({"metadata"} if self._route == "anthropic" else set()):
             is_listed = name in self._litellm.types.utils.all_litellm_params
             if is_listed or re.fullmatch(_ACCOUNT_ARGUMENTS, name):
                 raise ConfigError(
@@ -190,6 +193,8 @@ class LiteLLM:
         schema, options = request.output_schema, {**self._body.options, **request.options}
         if not schema or options.get("response_format"):
             return {}
+        if has_tools and not constrains_beside_tools(self.provider, self._host()):
+            return {}
         if self._is_native_claude(catalog):
             fitted = claude_schema(schema, catalog)
             named = fitted and {"name": "answer", "schema": fitted}
@@ -197,9 +202,16 @@ class LiteLLM:
             fitted = gemini_schema(schema, catalog, has_tools)
             named = fitted and {"name": "answer", "schema": fitted}
         else:
-            is_openai = self.provider == "openai" or serves_openai(self.provider, "")
-            named = openai_format(schema, catalog, has_tools, is_openai=is_openai)
+            named = openai_format(schema, catalog, has_tools)
         return response_format_field(named)
+
+    def _host(self) -> str:
+        """Return the host that litellm will reach, or "" if only litellm knows it."""
+        options = self._body.options
+        url = options.get("base_url") or options.get("api_base") or self._litellm.api_base
+        if not url and (service := SERVICES.get(self._route)):
+            url = service.url_in(os.environ) or service.url
+        return urlsplit(str(url or "")).hostname or ""
 
     def _passes_on(self, fields: Json) -> bool:
         """Return whether litellm gives a format to the provider, and still streams the reply.

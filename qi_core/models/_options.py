@@ -91,14 +91,15 @@ def _is_for_connection(value: object, path: tuple[str, ...]) -> bool:
     return has_text and bool(is_secret_name(name) or re.search(_CONNECTION_NAME, name))
 
 
-def output_limit_in(options: Mapping[str, Any]) -> int | None:
-    """Return the output limit that a run's options give, if they give one."""
-    return next((options[name] for name in LIMIT_OPTIONS if options.get(name)), None)
+def output_limit_in(options: Mapping[str, Any], own_limit: int | None = None) -> int | None:
+    """Return the output limit in a run's options, or the model's own if they do not name one."""
+    limits = [options[name] for name in LIMIT_OPTIONS if name in options]
+    return next(filter(None, limits), None) if limits else own_limit
 
 
-def with_limit(request: Request, own_limit: int | None) -> Request:
-    """Return the request with its output limit capped at the run's, or else at the model's own."""
-    limit = output_limit_in(request.options) or own_limit
+def with_limit(request: Request, own_limit: int | None, max_output: int | None = None) -> Request:
+    """Return the request with its output limit capped at the host's, or else at `max_output`."""
+    limit = output_limit_in(request.options, own_limit) or max_output
     if limit and not (request.max_tokens and request.max_tokens <= limit):
         return attrs.evolve(request, max_tokens=limit)
     return request

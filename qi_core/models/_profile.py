@@ -32,10 +32,10 @@ class Profile:
 
     window: int | None
     """The context window in tokens, if it is known."""
-    max_tokens: int | None
-    """The length in tokens of the longest reply that the model can give."""
-    fixed_limit: bool
-    """Whether the host set `max_tokens` on the model, as the output limit of every request."""
+    max_output: int | None
+    """The length in tokens of the longest reply that the model can give, by the catalog."""
+    own_limit: int | None
+    """The `max_tokens` that the host set on the model, as the output limit of every request."""
     reasons: bool
     vision: bool
     pdf: bool
@@ -52,11 +52,10 @@ class Profile:
         """Return the profile of a model. This blocks, because it reads the catalog's tables."""
         catalog = _catalog_info_of(model)
         price = getattr(model, "price", None)
-        limit = getattr(model, "max_tokens", None)
         return cls(
             window=model.context_window or catalog.window,
-            max_tokens=limit or catalog.max_output,
-            fixed_limit=bool(limit),
+            max_output=catalog.max_output,
+            own_limit=getattr(model, "max_tokens", None),
             reasons=bool(_ability(model, "reasoning", catalog.reasons)),
             vision=bool(_ability(model, "vision", catalog.vision)),
             pdf=bool(_ability(model, "pdf", catalog.pdf)),
@@ -66,6 +65,11 @@ class Profile:
             prices=((0, price),) if price else catalog.prices,
             reports_cost=model.provider == "openrouter" or _host(model) == "openrouter.ai",
         )
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The highest output limit for a request that has no options of a run."""
+        return self.own_limit or self.max_output
 
     def record_cost(self, reply: Reply) -> None:
         """Put a reply's cost in its notes, if it can be known. The provider's own figure wins."""

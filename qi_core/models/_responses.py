@@ -16,7 +16,7 @@ from qi_core.models._chat_format import (
     parts_of,
     text_of,
 )
-from qi_core.models._constraints import openai_format, serves_openai
+from qi_core.models._constraints import openai_format
 from qi_core.models._options import LIMIT_OPTIONS, with_all_options
 from qi_core.models._services import OPENAI
 from qi_core.models._thinking import effort_for
@@ -63,8 +63,7 @@ class OpenAIResponses(Transport):
     def _output_fields(self, schema: Mapping[str, Any], body: Json, catalog: CatalogInfo) -> Json:
         if "format" in as_object(body.get("text")):
             return {}
-        is_openai = serves_openai(self.provider, self.host)
-        named = openai_format(schema, catalog, "tools" in body, is_openai=is_openai)
+        named = openai_format(schema, catalog, "tools" in body)
         return {"text": {"format": {"type": "json_schema", **named}}} if named else {}
 
     def _make_reader(self, body: Json) -> StreamReader:

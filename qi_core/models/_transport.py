@@ -42,7 +42,7 @@ from qi_core._util import MB
 from qi_core._util.text_and_json import Json, as_object, as_objects, loads
 from qi_core.errors import ModelError
 from qi_core.models._catalog import COMPATIBLE_SUFFIX, CatalogInfo, catalog_info
-from qi_core.models._constraints import FormatFallback
+from qi_core.models._constraints import FormatFallback, constrains_beside_tools
 from qi_core.models._failures import error_message, implied_status
 from qi_core.models._http import ApiKey, Credentials, Server, drain, read_events
 from qi_core.models._options import with_limit, with_options
@@ -172,7 +172,8 @@ class Transport(ABC):
         body: Json = {}
         if request.output_schema:
             _, body = self._build_request(request, self._catalog, self._uses_workaround)
-            fields = self._output_fields(request.output_schema, body, self._catalog)
+            if "tools" not in body or constrains_beside_tools(self.provider, self.host):
+                fields = self._output_fields(request.output_schema, body, self._catalog)
         send = functools.partial(self._send, request, self._catalog)
         async with aclosing(self._format_fallback.stream(send, fields, "tools" in body)) as chunks:
             async for chunk in chunks:

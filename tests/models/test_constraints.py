@@ -67,6 +67,14 @@ def enforced(body):
     return None
 
 
+def at_its_maker(makers, name, **arguments):
+    """Return a model on loopback that takes its server for the maker's own."""
+    model = makers.model(name, **arguments)
+    hosts = {"claude": "api.anthropic.com", "gpt": "api.openai.com"}
+    model.host = hosts.get(name.partition("-")[0], "generativelanguage.googleapis.com")
+    return model
+
+
 def constrained(makers):
     return [bool(enforced(request.body)) for request in makers.provider.requests if request.body]
 
@@ -92,7 +100,7 @@ async def test_a_grammar_is_used_only_where_it_allows_the_same_answer(
 ):
     makers.will([Use("read", {})], [Say(json.dumps(answer))])
     is_schema = isinstance(kind, dict)
-    async with agent(makers.model(name)) as runtime:
+    async with agent(at_its_maker(makers, name)) as runtime:
         result = await runtime.run("Go", **{"output_schema" if is_schema else "output": kind})
     expected = answer if is_schema else pydantic.TypeAdapter(kind).validate_python(answer)
     assert (result.output, makers.refused) == (expected, [])
@@ -104,7 +112,8 @@ async def test_a_grammar_is_used_only_where_it_allows_the_same_answer(
 @pytest.mark.parametrize(
     ("name", "tools", "expected"),
     [
-        ("gpt-5.4", [read], True),
+        ("gpt-5.4", [read], False),
+        ("gpt-5.4", [], True),
         ("gpt-4o", [], True),
         ("gpt-4o", [read], False),
         ("deepseek-chat", [read], False),
@@ -124,14 +133,14 @@ async def test_a_compatible_server_gets_no_grammar_that_could_stop_a_call(
 @pytest.mark.parametrize("tools", [[], [read]])
 async def test_an_older_gemini_is_constrained_only_without_tools(makers, tools):
     makers.will([Say(json.dumps(OSLO))])
-    async with agent(makers.model("gemini-2.5-flash"), tools) as runtime:
+    async with agent(at_its_maker(makers, "gemini-2.5-flash"), tools) as runtime:
         await runtime.run("Go", output=City)
     assert constrained(makers) == [not tools]
 
 
 async def test_bounds_are_still_checked_and_asked_for_again(makers):
     makers.will([Say('{"name": "O", "size": 1}')], [Say(json.dumps(OSLO))])
-    async with agent(makers.model(CLAUDE)) as runtime:
+    async with agent(at_its_maker(makers, CLAUDE)) as runtime:
         result = await runtime.run("Go", output=City, thinking="high")
     assert result.output.name == "Oslo"
     assert makers.provider.last.body["output_config"].keys() == {"effort", "format"}
@@ -143,15 +152,60 @@ def through_litellm(makers, name):
 
 
 @pytest.mark.parametrize("name", [HAIKU, GEMINI, "gpt-5"])
+@pytest.mark.parametrize("way", ["direct", "litellm", "variable", "litellm and variable"])
+async def test_a_makers_name_at_another_address_keeps_its_tools(makers, monkeypatch, name, way):
+    makers.lenient = True
+    makers.will([Use("read", {})], [Say(json.dumps(OSLO))])
+    route = {HAIKU: "anthropic", GEMINI: "gemini"}.get(name, "openai")
+    monkeypatch.setenv(f"{route.upper()}_API_BASE", makers.provider.url)
+    monkeypatch.setenv(f"{route.upper()}_API_KEY", KEY)
+    model = {
+        "direct": makers.model(name),
+        "litellm": through_litellm(makers, name),
+        "variable": f"{route}/{name}",
+        "litellm and variable": LiteLLM(f"{route}/{name}"),
+    }[way]
+    async with agent(model) as runtime:
+        assert (await runtime.run("Go", output=City)).output == City(**OSLO)
+    assert constrained(makers) == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("host", "name", "expected"),
+    [
+        ("shop.openai.azure.com", "gpt-4o", True),
+        ("shop.westus.cloudapp.azure.com", "gpt-4o", False),
+        ("notopenrouter.ai", "gpt-4o", False),
+        ("openrouter.ai", "deepseek-chat", False),
+    ],
+)
+async def test_only_a_known_host_and_maker_are_constrained_with_tools(makers, host, name, expected):
+    makers.will([Say(json.dumps(OSLO))])
+    model = ChatCompletions(name, base_url=makers.provider.url)
+    model.host = host
+    async with agent(model) as runtime:
+        await runtime.run("Go", output=City)
+    assert constrained(makers) == [expected]
+
+
+async def test_litellm_constrains_with_tools_at_a_known_provider(makers):
+    makers.will([Say(json.dumps(OSLO))])
+    model = LiteLLM("openai/gpt-4o", provider="azure", api_base=makers.provider.url, api_key=KEY)
+    async with agent(model) as runtime:
+        await runtime.run("Go", output=City)
+    assert constrained(makers) == [True]
+
+
+@pytest.mark.parametrize("name", [HAIKU, GEMINI, "gpt-5"])
 @pytest.mark.parametrize("is_direct", [True, False])
 async def test_a_relay_that_refuses_the_field_costs_one_request(makers, name, is_direct):
     answer = makers.provider.answer
     makers.provider.answer = lambda body: refusal(400, "Nope.") if enforced(body) else answer(body)
     makers.lenient = not is_direct
-    makers.will([Use("read", {})], [Say(json.dumps(OSLO))], [Say(json.dumps(OSLO))])
+    makers.will([Say("{}")], [Say(json.dumps(OSLO))], [Say(json.dumps(OSLO))])
     options = {"reasoning": False} if name == "gpt-5" else {}
     model = makers.model(name, **options) if is_direct else through_litellm(makers, name)
-    async with agent(model) as runtime:
+    async with agent(model, ()) as runtime:
         for _ in range(2):
             assert (await runtime.run("Go", output=City)).output == City(**OSLO)
     assert constrained(makers) == [True, False, False, False]
@@ -160,7 +214,7 @@ async def test_a_relay_that_refuses_the_field_costs_one_request(makers, name, is
 async def test_a_refusal_for_another_reason_does_not_turn_the_grammar_off(makers):
     makers.provider.will(refusal(400, "Not today."), refusal(400, "Not today."))
     makers.will([Say(json.dumps(OSLO))])
-    async with agent(makers.model(GPT)) as runtime:
+    async with agent(at_its_maker(makers, GPT)) as runtime:
         with pytest.raises(ModelError, match="Not today"):
             await runtime.run("Go", output=City)
         await runtime.run("Go", output=City)
@@ -170,7 +224,7 @@ async def test_a_refusal_for_another_reason_does_not_turn_the_grammar_off(makers
 async def test_a_reply_that_claude_could_not_constrain_is_retried_without_the_grammar(makers):
     makers.provider.will(anthropic(anthropic_text("{"), stop="schema_enforcement_failed"))
     makers.will([Say(json.dumps(OSLO))])
-    async with agent(makers.model(CLAUDE)) as runtime:
+    async with agent(at_its_maker(makers, CLAUDE)) as runtime:
         assert (await runtime.run("Go", output=City)).output == City(**OSLO)
     assert constrained(makers) == [True, False]
 
@@ -178,7 +232,8 @@ async def test_a_reply_that_claude_could_not_constrain_is_retried_without_the_gr
 async def test_litellm_never_replaces_the_schema_with_a_forced_tool(makers):
     makers.lenient = True
     makers.will([Say(json.dumps(OSLO))])
-    model = LiteLLM("anthropic/claude-3-haiku-20240307", api_base=makers.provider.url, api_key=KEY)
+    name, url = "anthropic/claude-3-haiku-20240307", makers.provider.url
+    model = LiteLLM(name, provider="bedrock", api_base=url, api_key=KEY)
     async with agent(model) as runtime:
         await runtime.run("Go", output=City)
     body = makers.provider.last.body
@@ -188,7 +243,7 @@ async def test_litellm_never_replaces_the_schema_with_a_forced_tool(makers):
 async def test_the_hosts_own_format_stays(makers):
     makers.will([Say(json.dumps(OSLO))])
     text = {"format": {"type": "json_object"}}
-    async with agent(makers.model(GPT, options={"text": text})) as runtime:
+    async with agent(at_its_maker(makers, GPT, options={"text": text})) as runtime:
         await runtime.run("Go", output=City)
     assert makers.provider.last.body["text"] == text
 

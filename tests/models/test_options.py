@@ -76,6 +76,45 @@ async def test_a_runs_output_limit_replaces_the_models_own(makers, name, field, 
     assert body[field] == limit
 
 
+@pytest.mark.parametrize("name", [CLAUDE, GPT, GEMINI, CHAT])
+async def test_none_removes_the_models_own_output_limit(makers, name):
+    limited = makers.model(name, options={"max_tokens": 100})
+    body = await body_for(makers, limited, {"max_tokens": None})
+    unlimited = await body_for(makers, makers.model(name), {})
+    assert body | {"prompt_cache_key": ""} == unlimited | {"prompt_cache_key": ""}
+
+
+async def test_geminis_fields_are_sent_once_however_they_are_spelt(makers):
+    own = {"generation_config": {"max_output_tokens": 9, "top_k": 3, "top_p": 1}}
+    options = {"generation_config": {"temperature": 0.5, "top_k": None}, "top_p": 0.5}
+    model = makers.model(GEMINI, options=own, reasoning=False)
+    body = await body_for(makers, model, {**options, "max_tokens": 70})
+    assert "generation_config" not in body
+    assert body["generationConfig"] == {"maxOutputTokens": 70, "temperature": 0.5, "topP": 0.5}
+    body = await body_for(makers, model, {})
+    assert body["generationConfig"] == {"maxOutputTokens": 9, "topK": 3, "topP": 1}
+
+
+@pytest.mark.parametrize("is_direct", [True, False])
+@pytest.mark.parametrize(("level", "wanted"), [("high", "disabled"), ("off", "enabled")])
+async def test_deepseeks_thinking_option_wins_over_the_level(makers, is_direct, level, wanted):
+    makers.lenient = True
+    name, url = "deepseek-reasoner", makers.provider.url
+    model = (
+        makers.model(name) if is_direct else LiteLLM(f"deepseek/{name}", api_base=url, api_key=KEY)
+    )
+    body = await body_for(makers, model, {"thinking": {"type": wanted}}, thinking=level)
+    assert (body["thinking"], "reasoning_effort" in body) == ({"type": wanted}, wanted == "enabled")
+
+
+async def test_a_thinking_budget_in_the_options_wins(makers):
+    makers.lenient = True
+    model = makers.model(CHAT, reasoning=True, thinking_budget_field="budget")
+    async with agent(model, thinking_budgets={"high": 5000}) as runtime:
+        await runtime.run("Hi", thinking="high", model_options={"budget": 7})
+    assert makers.provider.last.body["budget"] == 7
+
+
 async def test_a_reply_that_a_runs_limit_cuts_off_is_not_paid_for_twice(makers):
     makers.provider.will(says("Once upon", finish="length"))
     async with agent(makers.model(CHAT, context_window=200_000)) as runtime:
@@ -135,7 +174,7 @@ async def test_litellm_sends_a_runs_options_and_refuses_its_own_arguments(makers
     model = LiteLLM(f"openai/{CHAT}", api_base=url, api_key=KEY, temperature=1, max_tokens=10)
     body = await body_for(makers, model, {"temperature": 0, "stop": ["a"], "max_tokens": 99})
     assert (body["temperature"], body["stop"], body["max_tokens"]) == (0, ["a"], 99)
-    for name in ("mock_response", "aws_profile_name", "num_retries"):
+    for name in ("mock_response", "aws_profile_name", "num_retries", "metadata"):
         with pytest.raises(ConfigError, match=f"{name} in model_options= is an argument"):
             await body_for(makers, model, {name: "1"})
 

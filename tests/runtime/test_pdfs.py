@@ -2,6 +2,7 @@
 
 import functools
 import io
+import json
 
 import pypdf
 import pytest
@@ -10,11 +11,11 @@ from support.provider import refusal
 from support.strict_providers import CHAT, CLAUDE, GEMINI, GPT, KEY, Use, objects_in, pdfs_in
 from support.transports import agent
 
-from qi_core import Attachment, Prompt, Runtime, ToolResult, tool
-from qi_core.errors import InvalidInput
+from qi_core import Attachment, Prompt, Runtime, ToolResult, load_runtime, tool
+from qi_core.errors import InvalidInput, ModelError
 from qi_core.events import Notice
 from qi_core.extensions import coding, mentions
-from qi_core.models import LiteLLM
+from qi_core.models import FallbackModel, LiteLLM
 from qi_core.stores import MemoryStore
 from qi_core.testing import ScriptedModel
 
@@ -145,6 +146,51 @@ async def test_a_session_goes_on_however_a_server_refuses_an_earlier_pdf(makers,
             refusal(status, message) if pdfs_in(body) else answer(body)
         )
         assert (await runtime.run("Go on", session=result.session)).text == "ok"
+
+
+@pytest.mark.parametrize(
+    "message", ["Internal error while processing PDF", "The image service failed on a PDF"]
+)
+async def test_an_outage_that_mentions_a_file_does_not_take_it_away(makers, message):
+    makers.provider.will(refusal(500, message))
+    backup = ScriptedModel("From the backup.", pdf=True, vision=True)
+    async with agent(FallbackModel(makers.model(CLAUDE), backup, cooldown=0)) as runtime:
+        result = await runtime.run(with_files(pdf(), png(4)))
+        await runtime.run("Go on", session=result.session)
+    assert (result.text, sent(makers)) == ("From the backup.", [pdf()])
+    assert "image/png" in str(makers.provider.last.body)
+
+
+async def test_a_server_error_that_refuses_images_costs_only_those(makers):
+    answer, refused = makers.provider.answer, refusal(500, "image input is not supported")
+    makers.provider.answer = lambda body: refused if "image/png" in str(body) else answer(body)
+    async with agent(makers.model(GPT)) as runtime:
+        result = await runtime.run(with_files(pdf(), png(4)))
+        makers.provider.will(*[refused] * 4)
+        with pytest.raises(ModelError):
+            await runtime.run("Go on", session=result.session)
+    assert (result.text, sent(makers)) == ("ok", [pdf()])
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds", "is_sent"),
+    [
+        (CLAUDE, ["text", "image"], True),
+        (CLAUDE, ["text"], False),
+        ("unknown", ["text", "image"], False),
+        ("unknown", ["text", "pdf"], True),
+    ],
+)
+async def test_an_input_list_with_images_leaves_pdfs_to_the_catalog(
+    makers, home, project, name, kinds, is_sent
+):
+    makers.lenient = True
+    models = [{"id": name, "input": kinds}]
+    acme = {"baseUrl": makers.provider.url, "api": "anthropic-messages", "models": models}
+    (home / "models.json").write_text(json.dumps({"providers": {"acme": acme}}))
+    async with load_runtime(cwd=project, model=f"acme/{name}", auto_title=False) as runtime:
+        await runtime.run(with_files(pdf()))
+    assert sent(makers) == [pdf()] * is_sent
 
 
 async def test_read_shows_a_long_pdf_in_parts_and_a_mention_attaches_one(makers, tmp_path):
