@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import attrs
 
-from qi_core._util.text_and_json import as_object
+from qi_core._util.text_and_json import as_object, loads
 from qi_core.errors import InvalidInput
 
 T = TypeVar("T")
@@ -22,8 +22,12 @@ SESSION_ID = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 Metadata = Mapping[str, str | int | bool]
 """The host's own keys and values for a session, such as `{"user": "ann"}`, or a filter by them."""
 
-METADATA_KEY = "qi_core.metadata"
-"""The header's key for the metadata. Another program may use plain `metadata` for its own."""
+METADATA_KEY = "qi_core_metadata"
+"""The header's key for the metadata. Another program may use plain `metadata` for its own.
+
+The value is the metadata's JSON as one string, which every store replaces and compares whole. A
+store might merge an object with the old one, take a dot in a key for a path, or take True for 1.
+"""
 
 SMALL_BYTES = 256_000
 """Processing up to this many bytes takes less time than handing the work to a thread would."""
@@ -78,7 +82,7 @@ class Page(Generic[T]):
 class Query:
     """The filters and paging for `SessionStore.list`. A session must match every filter.
 
-    A store may ignore `metadata` and `status`, since `Sessions` checks those itself.
+    `Sessions` gives `metadata` and `status` only to a `FilteringStore`, and checks them itself.
     """
 
     cwd: str | None = None
@@ -91,7 +95,7 @@ class Query:
     """Only sessions whose header has this `owner`. None matches the sessions with no owner."""
     metadata: Metadata | None = None
     """Only sessions whose `Listing.metadata` has all of these keys and values. "1", 1 and True are
-    different values. `Sessions` gives this filter only to a `FilteringStore`."""
+    different values."""
     status: str | None = None
     """Only sessions whose summary has this `status`, or has none."""
     limit: int = 50
@@ -216,15 +220,15 @@ class SearchableStore(SessionStore, Protocol):
 
 @runtime_checkable
 class FilteringStore(SessionStore, Protocol):
-    """A store that applies `Query.metadata`, which saves `Sessions` from listing every session."""
+    """A store that applies `Query.metadata` and `Query.status`, so that lists take less time."""
 
     @property
     def filters_by_metadata(self) -> bool:
-        """True if `list` and any `list_matching` apply the filter before they cut the page.
+        """True if `list` and any `list_matching` apply both filters before they cut the page.
 
         Neither the page's cursor nor its `skipped` may then name a session that does not match.
         A subclass or a wrapper with its own `list` does not inherit this promise, since it may
-        change the headers. Such a class can set the attribute again.
+        change headers or summaries. Such a class can set the attribute again.
         """
 
 
@@ -322,7 +326,10 @@ def merge_header(
 
 def metadata_of(header: Mapping[str, Any]) -> dict[str, str | int | bool]:
     """Return a header's metadata, without any value that is not a string, an int or a bool."""
-    stored = as_object(header.get(METADATA_KEY))
+    stored = {}
+    if isinstance(text := header.get(METADATA_KEY), str):
+        with suppress(ValueError):
+            stored = as_object(loads(text.encode()))
     return {key: value for key, value in stored.items() if isinstance(value, str | int)}
 
 

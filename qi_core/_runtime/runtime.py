@@ -398,7 +398,9 @@ class Runtime:
         command, arguments = find_command(await self._commands(), line)
         workspace, sessions = workspace or self._state.workspace, self._sessions
         if session and not session._log.opened_by_path:  # which may be in a tenant's own store
-            sessions = Sessions(session.store, cwd=workspace.root, metadata=session.metadata)
+            sessions = Sessions(
+                session.store, cwd=workspace.root, metadata=session.metadata or None
+            )
         invocation = Invocation(
             arguments=arguments,
             runtime=self,

@@ -100,6 +100,10 @@ def decode_blob(name: str, text: object) -> bytes:
     return blob
 
 
+_LEDGER_PREFIX = "qi-spending-"
+"""The start of the ids under which `spending_cap` keeps its totals in a store."""
+
+
 def check_id(id: str) -> str:
     """Return the id if it is a valid session id, and so a safe file name, or raise InvalidInput."""
     if not isinstance(id, str) or not SESSION_ID.fullmatch(id):
@@ -107,6 +111,15 @@ def check_id(id: str) -> str:
         raise InvalidInput(
             f"{id!r:.140} is not a session id. Use up to 128 letters, digits, '.', '_' and '-', "
             "starting with a letter or digit, and no '..'."
+        )
+    return id
+
+
+def check_unreserved_id(id: str) -> str:
+    """Do as `check_id` does, and also refuse the id of a record that is not a conversation."""
+    if check_id(id).lower().startswith(_LEDGER_PREFIX):  # a file system may ignore case
+        raise InvalidInput(
+            f"Ids that start with {_LEDGER_PREFIX} are reserved for spending caps. Use another id."
         )
     return id
 
@@ -621,8 +634,11 @@ def with_attachments(draft: Json, attached: Sequence[Attached]) -> Json:
     return with_blobs(draft, [attachment.data for attachment in attached], attachments=listed)
 
 
-def instructions(text: str) -> Json:
-    """Record an imported system message, which joins the system prompt of every later turn."""
+def imported_system_message(text: str, *, follows_prompt: bool) -> Json:
+    """Record a system message. One before the first prompt joins every turn's system prompt."""
+    if follows_prompt:
+        # It keeps its place, which it could not do in the system prompt of most providers.
+        return user_message(f"<system>\n{text}\n</system>", injected_by="system")
     return {"type": INSTRUCTIONS, "text": text}
 
 
@@ -657,9 +673,16 @@ def with_imported_usage(draft: Json, tokens: Mapping[str, int]) -> Json:
     return {**draft, OWN_KEY: {"usage": tokens}}
 
 
-def with_role(message: Json, role: str) -> Json:
-    """Return a message with another role, such as another program's `system`."""
-    return {**message, "role": role}
+def with_imported_fields(source: Json, fields: Json) -> Json:
+    """Return a draft or a header that keeps the fields of a file for which we have no place."""
+    if not fields:
+        return source
+    return {**source, OWN_KEY: {**_own_fields(source), "imported_fields": fields}}
+
+
+def with_creation_time(source: Json, time: str) -> Json:
+    """Return a header with the time at which its imported conversation began."""
+    return {**source, "created_at": time}
 
 
 def imported_compaction(summary: str, *, first_kept: str, tokens: object) -> Json:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from qi_core._session.entry_format import OWN_KEY, new_id
+from qi_core._session.entry_format import OWN_KEY
 from qi_core._store import METADATA_KEY, Metadata, matches_metadata, metadata_of
 from qi_core._util.text_and_json import Json, dumps, loads, valid_unicode
 from qi_core.errors import InvalidInput, LimitExceeded
@@ -11,10 +11,6 @@ from qi_core.errors import InvalidInput, LimitExceeded
 MAX_KEYS = 32
 MAX_KEY_CHARS = 128
 MAX_VALUE_CHARS = 1024
-
-_CHANGE_KEY = "qi_core.metadata_change"
-"""The header's key for a random id of the last change. `only_if` compares this and not the
-metadata itself, in which a store may take True for 1."""
 
 
 class ReadOnlyMetadata(dict[str, Any]):
@@ -41,31 +37,45 @@ def read_metadata(header: Mapping[str, Any]) -> ReadOnlyMetadata:
 def with_metadata(header: Json, metadata: Metadata) -> Json:
     """Return a header that has this metadata in place of its own."""
     others = {key: value for key, value in header.items() if key != METADATA_KEY}
-    return {**others, METADATA_KEY: dict(metadata)} if metadata else others
+    return {**others, METADATA_KEY: dumps(metadata).decode()} if metadata else others
 
 
 def metadata_update(header: Json, changes: Json) -> tuple[Json, Json]:
     """Return the update that merges changes into a header's metadata, and its `only_if`."""
     merged = {**metadata_of(header), **changes}
     metadata = check_metadata({key: value for key, value in merged.items() if value is not None})
-    unchanged = {key: header.get(key) for key in (OWN_KEY, _CHANGE_KEY)}
-    return {METADATA_KEY: metadata or None, _CHANGE_KEY: new_id()}, unchanged
+    unchanged = {key: header.get(key) for key in (OWN_KEY, METADATA_KEY)}
+    return {METADATA_KEY: None, **with_metadata({}, metadata)}, unchanged
 
 
-def has_update(header: Json, update: Json) -> bool:
-    """Return whether an update from `metadata_update` is the last that a header has had."""
-    return bool(header.get(_CHANGE_KEY) == update[_CHANGE_KEY])
+def has_values(header: Json, values: Json) -> bool:
+    """Return whether a header has each of these values, where None means that a key is absent."""
+    return all(header.get(key) == value for key, value in values.items())
 
 
 def within(scope: Metadata, metadata: Metadata | None) -> Json:
-    """Check a caller's metadata or filter, and add the keys to which `Sessions` is limited."""
-    combined = {**scope, **({} if metadata is None else check_metadata(metadata))}
-    if not matches_metadata(scope, combined):
+    """Check a caller's metadata, and add the keys to which `Sessions` is limited."""
+    given = {} if metadata is None else check_metadata(metadata)
+    check_keeps_scope(scope, given)
+    return check_metadata({**scope, **given})
+
+
+def filter_within(scope: Metadata, metadata: Metadata | None) -> Json:
+    """Do as `within` does for a filter. That may not be empty, since it would match everyone."""
+    if metadata is not None and not check_metadata(metadata):
+        raise InvalidInput(
+            'Empty metadata would match every session. Give some, such as {"user": "ann"}.'
+        )
+    return within(scope, metadata)
+
+
+def check_keeps_scope(scope: Metadata, values: Json) -> None:
+    """Raise InvalidInput if the values change or remove a key to which `Sessions` is limited."""
+    if not matches_metadata(scope, {**scope, **values}):
         raise InvalidInput(
             f"These Sessions are limited to their own values for {', '.join(map(repr, scope))}. "
             "For other values, use Sessions(sessions.store)."
         )
-    return check_metadata(combined)
 
 
 def check_metadata(metadata: object, *, can_remove: bool = False) -> Json:

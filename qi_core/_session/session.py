@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from qi_core._messages import ThinkingLevel, Usage
-from qi_core._session.entry_format import check_id, plugin_entry
+from qi_core._session.entry_format import check_unreserved_id, plugin_entry
 from qi_core._session.log import Log
 from qi_core._session.messages import read_messages
 from qi_core._session.pending import PendingCall, decision_on, find_pending
@@ -262,7 +262,7 @@ class Session:
 def id_in_store(session: Session | str, store: SessionStore) -> str:
     """Return the id of a session to change. A copy has the same id, so the store must match."""
     if not isinstance(session, Session):
-        return check_id(session)
+        return check_unreserved_id(session)
     if session.store is not store:
         raise InvalidInput(
             f"This Session is from another store object. To change it there, use "

@@ -113,7 +113,7 @@ async def unpack(bundle: Bundle, store: SessionStore, *, extend: bool) -> None:
     With `extend`, an earlier copy of the session is brought up to date. The session itself is
     written last, so it never exists without its parts, and a failed attempt can be repeated.
     """
-    id = bundle.id
+    id = entry_format.check_unreserved_id(bundle.id)
     check_format(bundle.header)
     if not extend:  # before the lease, so that a taken id is SessionExists even during a turn
         await _count_stored_entries(bundle, store, extend)

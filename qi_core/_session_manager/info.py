@@ -43,7 +43,8 @@ class SessionInfo:
     """The cost in US dollars. None if the cost is not known, or if the session's summary was
     stored by an earlier release that recorded no cost."""
     created: datetime | None
-    """When the session was created, or None if that was not recorded."""
+    """When the session was created, or None if that was not recorded. For a list of messages that
+    have times, it is the earliest of those."""
     updated: datetime | None
     """When the last entry was added. Copying or importing the session does not change this time."""
     trashed_at: datetime | None

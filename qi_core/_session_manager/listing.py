@@ -81,8 +81,8 @@ async def find_page(
     position, _, rest = (query.cursor or "").partition(",")
     start = read_cursor(position if query.cursor else None)
     store_cursor = rest or None
-    is_unfiltered = lists_others(store, query)
-    if is_unfiltered:
+    lists_other_users = bool(query.metadata) and not promises_to_filter(store)
+    if lists_other_users:
         batch = max(batch, _LARGE_BATCH)
     found: list[T] = []
     skipped: list[str] = []
@@ -98,7 +98,7 @@ async def find_page(
             if (item := await examine(listing, skipped)) is not None:
                 if len(found) == query.limit:
                     # Such a store's cursor may name another user's session, so it is left out.
-                    resume_at = "" if is_unfiltered else store_cursor or ""
+                    resume_at = "" if lists_other_users else store_cursor or ""
                     return Page(
                         items=found, cursor=f"{cursor_at(listing)},{resume_at}", skipped=skipped
                     )
@@ -156,8 +156,9 @@ async def complete_id(store: SessionStore, query: Query) -> str:
 async def _candidates(store: SessionStore, query: Query, text: str | None = None) -> Page[Listing]:
     """Return one of the store's pages, without the sessions whose metadata does not match."""
     wanted = query.metadata or {}
-    is_unfiltered = lists_others(store, query)
-    query = attrs.evolve(query, metadata=None if is_unfiltered else query.metadata or None)
+    store_filters = promises_to_filter(store)
+    if not store_filters:
+        query = attrs.evolve(query, metadata=None, status=None)
     if text is not None and isinstance(store, SearchableStore):
         page = await call_store(store.list_matching(text, query))
     else:
@@ -167,25 +168,23 @@ async def _candidates(store: SessionStore, query: Query, text: str | None = None
     return Page(
         items=[listing for listing in page.items if matches_metadata(wanted, listing.metadata)],
         cursor=page.cursor,
-        skipped=() if is_unfiltered else page.skipped,
+        skipped=page.skipped if store_filters else (),
     )
 
 
-def lists_others(store: SessionStore, query: Query) -> bool:
-    """Return whether the query has a metadata filter that the store does not promise to apply.
+def promises_to_filter(store: SessionStore) -> bool:
+    """Return whether a store promises to filter by metadata and by status.
 
-    The promise counts only from the class that defines `list`, or from a subclass of it. A wrapper
-    that encrypts headers could otherwise pass on a filter that nothing in the inner store matches.
+    A class with its own `list` does not inherit the promise. It may encrypt headers or summaries,
+    and would then pass on a filter that nothing in the inner store matches.
     """
-    if not query.metadata:
-        return False
-    lister = getattr(store.list, "__self__", None)
+    lister = getattr(store.list, "__self__", None)  # a wrapper may have the inner store's method
     for cls in type(lister).__mro__:
         if "filters_by_metadata" in vars(cls):
-            return not getattr(lister, "filters_by_metadata", False)
+            return bool(getattr(lister, "filters_by_metadata", False))
         if "list" in vars(cls) or "list_matching" in vars(cls):
-            break
-    return True
+            return False
+    return False
 
 
 async def describe(store: SessionStore, listing: Listing) -> SessionInfo:

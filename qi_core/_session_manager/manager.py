@@ -13,11 +13,13 @@ import attrs
 
 from qi_core._messages import SESSION_STATUSES, SessionStatus
 from qi_core._session import entry_format
-from qi_core._session.entry_format import check_id
+from qi_core._session.entry_format import check_id, check_unreserved_id
 from qi_core._session.log import Log, call_store, hold_lease, read_header
 from qi_core._session.metadata import (
+    check_keeps_scope,
     check_metadata,
-    has_update,
+    filter_within,
+    has_values,
     metadata_update,
     read_metadata,
     with_metadata,
@@ -47,12 +49,16 @@ from qi_core.errors import (
     InvalidInput,
     SessionExists,
     SessionNotFound,
+    StoreError,
 )
 from qi_core.messages import Message
 from qi_core.stores._jsonl import store_for_file
 
 StrPath = str | os.PathLike[str]
 """A path, as a string or a `Path`."""
+
+_MAX_TRIES_WITHOUT_PROGRESS = 10
+"""More than one, since others may change a session's metadata and then change it back."""
 
 
 class Sessions:
@@ -62,7 +68,8 @@ class Sessions:
     session's project.
 
     `metadata` limits this object to one user's sessions. It is added to every new session and to
-    every filter, and the id of a session that lacks it is not found.
+    every filter, and cannot be changed. A session that lacks it is not found, except that a
+    `Session` with no metadata at all, such as a template, can be forked and cloned.
 
     A `session` argument can be a `Session` or an exact id. Methods that only read the session
     accept a `Session` from any store. Except for `fork`, they also see the entries that others have
@@ -75,7 +82,7 @@ class Sessions:
     def __init__(
         self, store: SessionStore, *, cwd: StrPath | None = None, metadata: Metadata | None = None
     ) -> None:
-        self._scope = within({}, metadata)
+        self._scope = filter_within({}, metadata)
         self._store = _check_store(store, "Sessions()")
         self._cwd = _project_path(cwd)
         self._mask: Callable[[str], str] | None = None
@@ -129,7 +136,7 @@ class Sessions:
         return Session(Log(self._store, header, stored=False), self._mask)
 
     def _new_header(self, id: str | None, cwd: StrPath | None) -> Json:
-        id = entry_format.new_id() if id is None else check_id(id)
+        id = entry_format.new_id() if id is None else check_unreserved_id(id)
         return entry_format.header(id, cwd=_project_path(cwd) or self._cwd)
 
     async def open(self, id: str, *, metadata: Metadata | None = None) -> Session:
@@ -138,7 +145,7 @@ class Sessions:
         Raises `SessionNotFound` if there is no such session, or if the session is in the trash. If
         the session lacks any value of `metadata`, the error is the same as if it did not exist.
         """
-        log = await ownership.open_log(self._store, check_id(id), within(self._scope, metadata))
+        log = await ownership.open_log(self._store, id, filter_within(self._scope, metadata))
         await ownership.check_not_trashed(log)
         return Session(log, self._mask)
 
@@ -164,9 +171,9 @@ class Sessions:
     async def open_file(self, path: StrPath) -> Session:
         """Open a session file in place, whatever its folder and name. Runs append to that file."""
         store, id = await asyncio.to_thread(store_for_file, path)
-        log = await Log.open(store, id)
+        log = await ownership.open_log(store, id, self._scope)
         log.opened_by_path = True
-        return Session(await ownership.with_owner_metadata(log), self._mask)
+        return Session(log, self._mask)
 
     async def resolve(self, prefix: str, *, trashed: bool = False) -> Session:
         """Open a session from what a user typed: an id, the start of an id, or a file's name.
@@ -223,11 +230,13 @@ class Sessions:
             known = ", ".join(SESSION_STATUSES)
             raise InvalidInput(f"{status!r:.60} is not a session's status. Use one of {known}.")
         query = self._query(cwd, metadata)
-        query = attrs.evolve(query, status=status, trashed=trashed, limit=limit, cursor=cursor)
+        query = attrs.evolve(
+            query, status=status, trashed=trashed, limit=limit, cursor=cursor or None
+        )
         return await listing.list_sessions(self._store, query)
 
     def _query(self, cwd: StrPath | None, metadata: Metadata | None) -> Query:
-        return Query(cwd=_project_path(cwd), metadata=within(self._scope, metadata) or None)
+        return Query(cwd=_project_path(cwd), metadata=filter_within(self._scope, metadata) or None)
 
     async def search(
         self,
@@ -289,8 +298,11 @@ class Sessions:
         session from `reserve` is written to the store.
         """
         changes = check_metadata(changes, can_remove=True)
+        check_keeps_scope(self._scope, changes)
         id = await self._id_to_change(session)
-        while True:  # an attempt fails only because another change has succeeded
+        # An attempt should fail only because another change has succeeded.
+        last_condition, tries_without_progress = None, 0
+        while tries_without_progress < _MAX_TRIES_WITHOUT_PROGRESS:
             if isinstance(session, Session) and not session.stored:
                 header = session._log.header
             else:
@@ -300,8 +312,14 @@ class Sessions:
                     f"Session {id} has its owner's metadata. Change that of {owner}."
                 )
             update, only_if = metadata_update(header, changes)
-            if has_update(await self._update_header(session, update, only_if=only_if), update):
+            if has_values(await self._update_header(session, update, only_if=only_if), update):
                 return
+            tries_without_progress = tries_without_progress + 1 if only_if == last_condition else 0
+            last_condition = only_if
+        raise StoreError(
+            f"The store does not keep the new metadata of session {id}. "
+            "Test its update method with qi_core.testing.store_checks."
+        )
 
     async def fork(
         self,
@@ -311,17 +329,19 @@ class Sessions:
         id: str | None = None,
         title: str | None = None,
         cwd: StrPath | None = None,
+        metadata: Metadata | None = None,
     ) -> Session:
         """Copy one branch of a session into a new session in this store, and return the new one.
 
         The branch ends at the entry with the id `at`, or by default at the current entry. The
-        entries keep their ids, and their blobs and subagents are copied too, as is the metadata.
-        The source does not change. The default title is the source's label followed by "@fork".
+        entries keep their ids, and their blobs and subagents are copied too. So is the metadata,
+        unless you give `metadata`, which replaces all of it. The source does not change. The
+        default title is the source's label followed by "@fork".
         """
         source = session if isinstance(session, Session) else Session(await self._read_log(session))
         branch = await asyncio.to_thread(source.branch, at)
         title = await _derived_title(source, "@fork") if title is None else title
-        return await self._store_as_new(source, branch, id, title, cwd)
+        return await self._store_as_new(source, branch, id, title, cwd, metadata)
 
     async def clone(
         self,
@@ -330,14 +350,18 @@ class Sessions:
         id: str | None = None,
         title: str | None = None,
         cwd: StrPath | None = None,
+        metadata: Metadata | None = None,
     ) -> Session:
         """Copy every branch of a session into a new session in this store, and return the new one.
 
         In other respects this works like `fork`. The default title ends in "(copy)".
         """
-        source = Session(await self._read_log(session))
+        if isinstance(session, Session):
+            source = Session(await session._log.latest())
+        else:
+            source = Session(await self._read_log(session))
         title = await _derived_title(source, "(copy)") if title is None else title
-        return await self._store_as_new(source, source.entries, id, title, cwd)
+        return await self._store_as_new(source, source.entries, id, title, cwd, metadata)
 
     async def _store_as_new(
         self,
@@ -346,15 +370,19 @@ class Sessions:
         id: str | None,
         title: str,
         cwd: StrPath | None,
+        metadata: Metadata | None,
     ) -> Session:
         """Store some of a session's entries as a new session."""
+        inherited = await ownership.metadata_to_copy(source._log, self._scope)
         header = entry_format.fork_header(
             source._log.header,
             self._new_header(id, cwd or source.cwd),
             title=_check_text(title, "title"),
             source_location=valid_unicode(str(source.file or source.id)),
         )
-        header = with_metadata(header, await ownership.latest_metadata(source._log))
+        header = with_metadata(
+            header, within(self._scope, inherited if metadata is None else metadata)
+        )
         data = await asyncio.to_thread(lambda: [*map(linked_data, entries)])
         return await self._add(await pack_fork(source._log, header, data))
 
@@ -398,9 +426,9 @@ class Sessions:
 
         The file can be a `json` or `jsonl` export, a session file of qi-coding-agent, pi or
         q-code, or a list of messages as `new` takes them. The session keeps its id and project,
-        unless you give `id` or `cwd`. Raises `SessionExists` if the id is taken, and
-        `LimitExceeded` if the file is larger than `max_bytes`. Lines that could not be read are
-        listed in the session's `damage`.
+        unless you give `id` or `cwd`; a list gets a random id. Raises `SessionExists` if the id is
+        taken, and `LimitExceeded` if the file is larger than `max_bytes`. A session's lines that
+        could not be read are listed in its `damage`, but a list is taken whole or not at all.
 
         `metadata` replaces all of the file's own. Always give it for an uploaded file, which could
         otherwise name any user as its owner.
@@ -459,11 +487,8 @@ class Sessions:
         This covers the trash, and each session's blobs and subagents. If some sessions are running,
         the others are deleted, and then `SessionBusy` names those that are left.
         """
-        if not check_metadata(metadata):
-            raise InvalidInput(
-                'An empty filter would delete every session. Give one such as {"user": "ann"}.'
-            )
-        return await deletion.delete_all(self._store, within(self._scope, metadata))
+        wanted = filter_within(self._scope, check_metadata(metadata))  # which refuses None too
+        return await deletion.delete_all(self._store, wanted)
 
     async def purge(
         self,
@@ -497,13 +522,15 @@ class Sessions:
     async def _read_log(self, session: Session | str) -> Log:
         """Return a session's log, with everything that its store has now."""
         if isinstance(session, Session):
-            return await ownership.with_owner_metadata(await session._log.latest())
-        return await ownership.open_log(self._store, check_id(session), self._scope)
+            return await ownership.checked_log(await session._log.latest(), self._scope)
+        return await ownership.open_log(self._store, session, self._scope)
 
     async def _id_to_change(self, session: Session | str) -> str:
         """Return the id of a session to change, or raise if it is not one of this object's."""
         id = id_in_store(session, self._store)
-        if not isinstance(session, Session):
+        if isinstance(session, Session) and not session.stored:
+            await ownership.checked_log(session._log, self._scope)
+        else:
             await ownership.check_has_metadata(self._store, id, self._scope)
         return id
 

@@ -6,7 +6,7 @@ in the trash, which only the owner's header records.
 
 from contextlib import AsyncExitStack, suppress
 
-from qi_core._session.entry_format import check_id
+from qi_core._session.entry_format import check_id, check_unreserved_id
 from qi_core._session.log import Log, call_store, hold_lease, read_header
 from qi_core._session.metadata import NO_METADATA, ReadOnlyMetadata, read_metadata
 from qi_core._session.views import Header
@@ -20,10 +20,17 @@ from qi_core.stores._common import not_found_error
 
 async def open_log(store: SessionStore, id: str, metadata: Metadata) -> Log:
     """Read a session. If it lacks this metadata, raise the same error as if it did not exist."""
-    await check_has_metadata(store, id, metadata)
-    log = await with_owner_metadata(await Log.open(store, id))
-    if not matches_metadata(metadata, log.metadata):  # it has changed hands since the check
-        raise not_found_error(id)
+    await check_has_metadata(store, check_unreserved_id(id), metadata)
+    # The session may have changed hands since that check.
+    return await checked_log(await Log.open(store, id), metadata)
+
+
+async def checked_log(log: Log, metadata: Metadata) -> Log:
+    """Return a log, with its owner's metadata if it has an owner. Raises if it lacks `metadata`."""
+    if Header(log.header).owner:
+        log.owner_metadata = await _metadata_at_top(log.store, log.header)
+    if not matches_metadata(metadata, log.metadata):
+        raise not_found_error(log.id)
     return log
 
 
@@ -38,14 +45,15 @@ async def check_has_metadata(store: SessionStore, id: str, metadata: Metadata) -
     raise not_found_error(id)
 
 
-async def with_owner_metadata(log: Log) -> Log:
-    """Give a subagent's log that was opened alone the metadata of its owner, and return the log."""
-    if Header(log.header).owner:
-        log.owner_metadata = await _metadata_at_top(log.store, log.header)
-    return log
+async def metadata_to_copy(log: Log, scope: Metadata) -> Metadata:
+    """Return the metadata that a fork inherits. A session with none is open to every scope."""
+    metadata = await _latest_metadata(log)
+    if metadata and not matches_metadata(scope, metadata):
+        raise not_found_error(log.id)
+    return metadata
 
 
-async def latest_metadata(log: Log) -> Metadata:
+async def _latest_metadata(log: Log) -> Metadata:
     """Return the metadata that a session has in its store now, or else that of its log."""
     if log.stored:
         with suppress(SessionNotFound):

@@ -105,7 +105,9 @@ class ChatState:
         if internal.is_opened_by_path(self.session):
             return self.runtime.sessions
         session = self.session
-        return Sessions(session.store, cwd=self.runtime.workspace.root, metadata=session.metadata)
+        return Sessions(
+            session.store, cwd=self.runtime.workspace.root, metadata=session.metadata or None
+        )
 
     async def show_session(self, session: Session) -> None:
         """Make a session the open one, and replace the transcript with its current branch."""

@@ -8,7 +8,7 @@ import base64
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -123,9 +123,16 @@ Part = TextPart | ThinkingPart | CallPart | ResultPart | AttachmentPart
 """A part of a message. Both its class and its `type` tell which one it is."""
 
 
+class _TextMismatch(InvalidInput, ValueError):
+    """A `ValueError` too, so that pydantic reports it as bad input."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Message(_Value):
-    """One message of a conversation. To make one yourself, give a `role`, and `text` or `parts`."""
+    """One message of a conversation. To make one yourself, give a `role`, and `text` or `parts`.
+
+    In `dataclasses.replace`, new `parts` change the `text`, and a new `text` changes the `parts`.
+    """
 
     id: str = ""
     """An id that is unique in the session, and the same in every process and fork."""
@@ -143,18 +150,29 @@ class Message(_Value):
     """The name of the participant, if an imported message had one."""
     cut_off: CutOff | None = None
     """Why an assistant's message is incomplete, or None if it is complete."""
+    # `dataclasses.replace` passes every old value again, so only this tells which one is new.
+    _old_text: InitVar[str | None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _old_text: str | None) -> None:
         parts = tuple(self.parts)
-        texts = [part.text for part in parts if isinstance(part, TextPart | ResultPart)]
-        if texts:
-            text = "\n".join(texts)
-            if self.text and self.text != text:
-                raise ValueError("A message's text differs from its parts. Give only one of them.")
-            object.__setattr__(self, "text", text)
-        elif self.text:
-            parts = (TextPart(self.text), *parts)
+        text_in_parts = _text_of(parts)
+        if self.text not in (_old_text, text_in_parts):  # the caller has given a text
+            if text_in_parts in (_old_text, ""):
+                parts = _with_text(parts, self.text)
+            elif self.text:
+                raise _TextMismatch(
+                    "A message's text differs from its parts. Give only one of them."
+                )
+        text = _text_of(parts)
         object.__setattr__(self, "parts", parts)
+        object.__setattr__(self, "text", text)
+        object.__setattr__(self, "_old_text", text)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
+        schema = handler(core_schema)
+        handler.resolve_ref_schema(schema)["properties"].pop("_old_text", None)
+        return schema
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON values, with the time in ISO 8601."""
@@ -170,6 +188,24 @@ class Message(_Value):
             fields = {**fields, "parts": [*map(_read_part, parts)]}
         message: Message = _validate(Message, fields)
         return message
+
+
+def _text_of(parts: Sequence[Part]) -> str:
+    return "\n".join(part.text for part in parts if isinstance(part, TextPart | ResultPart))
+
+
+def _with_text(parts: Sequence[Part], text: str) -> tuple[Part, ...]:
+    """Return the parts with this text in their result, or else as their only text part."""
+    others: list[Part] = [part for part in parts if not isinstance(part, TextPart)]
+    if any(isinstance(part, ResultPart) for part in others):
+        return tuple(
+            dataclasses.replace(part, text=text) if isinstance(part, ResultPart) else part
+            for part in others
+        )
+    if text:
+        after_thinking = sum(isinstance(part, ThinkingPart) for part in others)
+        others.insert(after_thinking, TextPart(text))
+    return tuple(others)
 
 
 _PART_CLASSES = {part_class.type: part_class for part_class in get_args(Part)}

@@ -62,7 +62,7 @@ class JsonlStore(Closeable, ForkAware):
     """
 
     filters_by_metadata = True
-    """`list` applies `Query.metadata`, as `FilteringStore` describes."""
+    """`list` applies `Query.metadata` and `Query.status`, as `FilteringStore` describes."""
 
     def __init__(self, folder: str | os.PathLike[str], *, max_line_bytes: int = LINE_BYTES) -> None:
         self._folder = SessionFolder(files.local_path(folder).absolute(), max_line_bytes)

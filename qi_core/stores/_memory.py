@@ -45,7 +45,7 @@ class MemoryStore(Closeable, ForkAware):
     """A `SessionStore` in memory. It writes nothing to disk."""
 
     filters_by_metadata = True
-    """`list` applies `Query.metadata`, as `FilteringStore` describes."""
+    """`list` applies `Query.metadata` and `Query.status`, as `FilteringStore` describes."""
 
     def __init__(self) -> None:
         self._records: dict[str, _Record] = {}

@@ -87,7 +87,7 @@ class PostgresStore(Closeable, ForkAware):
     """
 
     filters_by_metadata = True
-    """`list` applies `Query.metadata`, as `FilteringStore` describes."""
+    """`list` applies `Query.metadata` and `Query.status`, as `FilteringStore` describes."""
 
     def __init__(
         self,

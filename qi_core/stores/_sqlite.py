@@ -97,7 +97,7 @@ class SqliteStore(Closeable, ForkAware):
     """
 
     filters_by_metadata = True
-    """`list` applies `Query.metadata`, as `FilteringStore` describes."""
+    """`list` applies `Query.metadata` and `Query.status`, as `FilteringStore` describes."""
 
     def __init__(self, path: str | os.PathLike[str], *, namespace: str = "default") -> None:
         from qi_core.stores._sqlite_file import Database

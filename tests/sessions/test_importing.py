@@ -194,6 +194,13 @@ async def test_q_code_compaction_says_nothing_twice(sessions, file, restated):
     assert rest == ["u2", restated, "u3", "go on"]
 
 
+async def test_q_code_system_messages_keep_their_force(sessions, file):
+    path = file(q_code("system", "Be kind."), q_code("user", "q"), q_code("system", "Hurry."))
+    session = await sessions.import_file(path)
+    assert session.instructions == "Be kind."
+    assert contents(await next_messages(session)) == ["q", "<system>\nHurry.\n</system>", "go on"]
+
+
 async def test_oldest_q_code_file_with_a_torn_line(sessions, file):
     bare = [{"role": "user", "content": "q"}, '{"role": "ass\n', {"role": "user", "content": "r"}]
     session = await sessions.import_file(file(*bare, name="default.jsonl"))

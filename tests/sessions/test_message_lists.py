@@ -258,6 +258,31 @@ async def test_values_keep_their_ids_and_times(sessions):
     assert ((await sessions.info(session)).updated, session.title) == (time, "Old")
 
 
+@pytest.mark.parametrize("name", ["created_at", "timestamp", "created", "time"])
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda time: time,
+        lambda time: time.isoformat().replace("+00:00", "Z"),
+        lambda time: str(time.astimezone().replace(tzinfo=None)),
+        lambda time: time.timestamp(),
+        lambda time: int(time.timestamp() * 1000),
+        lambda time: str(int(time.timestamp())),
+    ],
+    ids=["datetime", "iso", "local", "seconds", "milliseconds", "digits"],
+)
+async def test_dicts_keep_their_ids_times_and_models(sessions, name, encode):
+    first, last = datetime(2024, 5, 1, 12, tzinfo=UTC), datetime(2024, 6, 1, tzinfo=UTC)
+    question = user("q", id=7, **{name: encode(first)})
+    step = assistant(None, call("c"), id="m2", model="gpt-4o", **{name: encode(last)})
+    session = await sessions.new(messages=[system("s"), question, step, result("c", "r")])
+    asked, called, answered = await session.messages()
+    assert (asked.id, called.id, called.model, session.model) == ("7", "m2", "gpt-4o", None)
+    assert (asked.time, called.time, answered.time) == (first, last, last)
+    [info] = (await sessions.list()).items
+    assert (info.created, info.updated, info.cost) == (first, last, 0)
+
+
 async def test_a_list_that_is_too_long_for_the_window_is_compacted(sessions):
     given = [
         role(f"message {n} " + "word " * 200) for n in range(100) for role in (user, assistant)
@@ -293,6 +318,14 @@ def nested(depth):
         (user([file(data_url(b"%PDF-1.7 cut", "application/pdf"))]), "not a whole PDF"),
         (user([file("https://example.com/a.pdf")]), "no other URL is fetched"),
         (user("q", images=["AAAA"]), "field 'images'"),
+        (user("q", seen=False), "field 'seen'"),
+        (user([text("q") | {"citations": ["c"]}]), "part has the field 'citations'"),
+        (user([{**PICTURE, "caption": "c"}]), "part has the field 'caption'"),
+        (assistant(None, call("c") | {"result": "r"}), "call has the field 'result'"),
+        (assistant(None, function_call={"name": "f", "args": {"n": 1}}), "field 'args'"),
+        (user("q", created_at="last week"), "created_at .* cannot be read"),
+        (user("q", time=1.5), "time .* cannot be read"),
+        (user("q", created=1714564800, time=1714564801), "time is a second time"),
         (user("q", tool_calls=[call("c")]), "field 'tool_calls'"),
         (system([PICTURE]), "only text"),
         (assistant([PICTURE]), "takes no attachment"),
@@ -403,12 +436,27 @@ async def test_files(tmp_path, encode, ours, windows):
     assert (session.cwd, session.usage().cost, session.damage) == (str(tmp_path), 0, ())
 
 
-async def test_lines_of_plain_text_keep_their_system_message(sessions, tmp_path):
+@pytest.mark.parametrize(
+    "fields", [{}, {"id": "m1"}, {"timestamp": "2024-05-01T12:00:00Z"}, {"model": "gpt-4o"}]
+)
+async def test_lines_of_plain_text_keep_their_system_message(sessions, tmp_path, fields):
     path = tmp_path / "chat.jsonl"
-    path.write_text(as_lines([system("s"), user("q"), assistant("a")]) + '{"role": "us')
+    path.write_text(as_lines([system("s"), user("q", **fields), assistant("a", **fields)]))
     session = await sessions.import_file(path)
-    assert session.damage == ("Line 4 of chat.jsonl is not JSON; it was not imported.",)
-    assert (session.id, session.instructions, session.usage().cost) == ("chat", "s", 0)
+    assert (session.instructions, session.usage().cost, session.damage) == ("s", 0, ())
+    assert len({"chat", session.id, (await sessions.import_file(path)).id}) == 3
+
+
+async def test_a_file_keeps_fields_of_its_own(sessions, tmp_path):
+    own = {"user_id": 0, "usage": {"tokens": 3}, "created_at": "last week"}
+    given = [system("s") | own, user("q", **own), assistant("a", reasoning="Hm.", **own)]
+    (path := tmp_path / "chat.json").write_text(json.dumps({"model": "m", "messages": given}))
+    session = await sessions.import_file(path)
+    kept = [entry.get("qi_core", {}).get("imported_fields") for entry in session.entries]
+    assert kept == [own, own, None, own]
+    header = (await sessions.store.read(session.id)).header
+    assert header["qi_core"]["imported_fields"] == {"model": "m"}
+    assert contents(await next_messages(session)) == ["q", "a", "go on"]
 
 
 @pytest.mark.parametrize(
@@ -418,13 +466,24 @@ async def test_lines_of_plain_text_keep_their_system_message(sessions, tmp_path)
         (as_lines([{"id": 1, "messages": PLAIN}] * 2), "several conversations"),
         (as_lines([PLAIN] * 2), "several conversations"),
         (json.dumps(PLAIN, indent=1)[:100], "is not JSON at line 8"),
-        (as_lines(PLAIN)[:-9], "Line 7 of chat.json is not JSON. Fix"),
-        (json.dumps({"system": "s", "messages": PLAIN}), '"system" beside its messages'),
+        (as_lines(PLAIN)[:-9], "chat.json is not JSON at line 7.*Fix"),
+        (as_lines([user("q")]) + '{"role": "ass\n' + as_lines([user("r")]), "at line 2"),
+        (as_lines([user("q", id="m1"), 5]), "Line 2 of .* is not a JSON object"),
+        (as_lines(PLAIN).replace("\n", "\r"), "end in CR alone"),
+        (as_lines(PLAIN).replace("\n", ",\n"), "line 1.*trailing comma"),
+        (as_lines(PLAIN)[:-2] + ",}", "line 7.*trailing comma"),
+        (json.dumps(PLAIN)[:-1] + ",]", "trailing comma"),
+        (json.dumps({"title": "t", "messages": PLAIN})[:-1] + ",}", "trailing comma"),
+        (json.dumps({"title": "t", "messages": PLAIN}, indent=1)[:-1] + ",}", "trailing comma"),
+        (json.dumps({"system": "s", "messages": PLAIN}), "'system' beside its messages"),
+        (json.dumps({"system_prompt": "s", "messages": PLAIN}), "'system_prompt' beside"),
+        (as_lines([user("q", images=["AAAA"])]), "field 'images'"),
+        (as_lines([{"role": "user", "message": "q"}]), "field 'message'"),
         (json.dumps([user("q"), result("c", "r")]), r"chat.json, messages\[1\]"),
         ("[]", "empty list"),
         (as_lines(PLAIN).encode("cp1252"), "Line 6 of .* is not UTF-8"),
     ],
-    ids=range(9),
+    ids=lambda value: str(value)[-20:],
 )
 async def test_bad_files_are_refused(sessions, tmp_path, content, says):
     path = tmp_path / "chat.json"

@@ -1,5 +1,6 @@
 """Reading a conversation as typed messages, from a session and from a result."""
 
+import copy
 import dataclasses
 import json
 import shutil
@@ -24,7 +25,7 @@ from qi_core import (
     tool,
 )
 from qi_core.errors import InvalidInput
-from qi_core.messages import AttachmentPart, CallPart, TextPart, ThinkingPart, to_openai
+from qi_core.messages import AttachmentPart, CallPart, ResultPart, TextPart, ThinkingPart, to_openai
 from qi_core.stores import JsonlStore, MemoryStore, PostgresStore
 from qi_core.testing import Call, Reply, ScriptedModel
 from qi_core.workers import Fleet
@@ -316,15 +317,46 @@ async def test_fastapi_returns_messages_and_takes_them_back():
         assert (body[0]["text"], body[0]["parts"][1]["type"]) == ("Look.", "attachment")
     assert tuple(received) == messages
     assert "type" in app.openapi()["components"]["schemas"]["TextPart-Output"]["required"]
+    assert "_old_text" not in str([app.openapi(), body])
 
 
 def test_text_and_parts_cannot_disagree():
     message = Message(role="user", text="secret")
     assert message == Message(role="user", parts=[TextPart("secret")])
-    with pytest.raises(ValueError, match="differs from its parts"):
-        dataclasses.replace(message, text="[removed]")
+    for error in (InvalidInput, ValueError):
+        with pytest.raises(error, match="differs from its parts"):
+            Message(role="user", text="[removed]", parts=message.parts)
+    assert dataclasses.replace(message, text="", parts=[TextPart("new")]).text == "new"
     with pytest.raises(InvalidInput, match="takes Message values"):
         to_openai([message.to_dict()])
+
+
+FILE = AttachmentPart.from_bytes(b"a", media_type="text/plain")
+WITH_SECRETS = [
+    Message(role="user", parts=[TextPart("secret"), TextPart("secret too"), FILE]),
+    Message(
+        role="assistant",
+        parts=[ThinkingPart("Hm."), TextPart("secret"), CallPart(id="c", name="f")],
+    ),
+    Message(role="tool", parts=[ResultPart(call_id="c", text="secret"), FILE]),
+]
+
+
+@pytest.mark.parametrize("message", WITH_SECRETS, ids=lambda message: message.role)
+def test_a_text_that_is_filtered_out_or_replaced_does_not_come_back(message):
+    others = tuple(part for part in message.parts if part.type not in ("text", "result"))
+    for source in (message, Message.from_dict(message.to_dict()), copy.deepcopy(message)):
+        for parts in (others, ()):
+            filtered = dataclasses.replace(source, parts=parts)
+            assert (filtered.text, filtered.parts) == ("", parts)
+        assert dataclasses.replace(source, parts=[TextPart("new")]).text == "new"
+        assert dataclasses.replace(source, name="ann").parts == message.parts
+        for text in ("[removed]", ""):
+            changed = dataclasses.replace(source, text=text)
+            assert (changed.text, "secret" in repr(changed.to_dict())) == (text, False)
+            assert set(others) <= set(changed.parts)
+    types = [part.type for part in dataclasses.replace(message, text="new").parts]
+    assert types == [*dict.fromkeys(part.type for part in message.parts)]
 
 
 async def test_the_round_trip_through_openai_keeps_every_part():

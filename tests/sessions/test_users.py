@@ -19,7 +19,14 @@ from support.subagents import Cast, agent, only_child, runtime_for
 from support.wrapping_store import Wrapped
 
 from qi_core import Context, Runtime, Sessions, tool
-from qi_core.errors import InvalidInput, LimitExceeded, QiError, SessionBusy, SessionNotFound
+from qi_core.errors import (
+    InvalidInput,
+    LimitExceeded,
+    QiError,
+    SessionBusy,
+    SessionNotFound,
+    StoreError,
+)
 from qi_core.extensions import session_commands
 from qi_core.stores import JsonlStore, MemoryStore, Query, SqliteStore
 from qi_core.testing import Call, ScriptedModel, store_checks
@@ -139,10 +146,11 @@ async def test_the_limit_on_keys_covers_what_is_merged():
 
 
 async def test_odd_metadata_in_a_foreign_header_is_nobodys(store, sessions):
-    odd = [{"metadata": ANN}, {"metadata": 3}, {"qi_core.metadata": ["ann"]}]
-    for number, fields in enumerate([*odd, {"qi_core.metadata": {"user": ["ann"], "n": 1.5}}]):
+    odd = [{"metadata": ANN}, {"metadata": 3}, {"qi_core_metadata": ["ann"]}]
+    odd += [{"qi_core_metadata": text} for text in ("ann", '["ann"]')]
+    for number, fields in enumerate([*odd, {"qi_core_metadata": '{"user":["ann"],"n":1.5}'}]):
         await store.create({"type": "session", "id": f"s{number}", **fields}, [], summary={})
-    assert [info.metadata for info in (await sessions.list()).items] == [{}] * 4
+    assert [info.metadata for info in (await sessions.list()).items] == [{}] * 6
     assert await ids(sessions.list(metadata=ANN)) == []
     await sessions.set_metadata("s0", BOB)
     assert (await store.read("s0")).header["metadata"] == ANN
@@ -162,6 +170,31 @@ async def test_what_is_made_from_a_session_stays_its_users(sessions, tmp_path):
     await sessions.copy(await talk(stale, "q2", "a2"), to=other)
     [info] = (await Sessions(other).list(metadata=ANN)).items
     assert info.turns == 2
+
+
+@pytest.mark.parametrize("metadata", [BOB, {}])
+async def test_a_fork_or_a_clone_can_be_another_users(metadata):
+    sessions = Sessions(MemoryStore())
+    await sessions.new(id="a", metadata={**ANN, "tenant": "acme"})
+    for method in (sessions.fork, sessions.clone):
+        assert (await method("a", metadata=metadata)).metadata == metadata
+
+
+async def test_an_empty_filter_or_scope_is_refused():
+    sessions = Sessions(MemoryStore())
+    await sessions.new(id="a", metadata=BOB)
+    for method, *arguments in [
+        *[[method] for method in (sessions.list, sessions.latest, sessions.purge)],
+        *[[method, "a"] for method in (sessions.search, sessions.open, sessions.open_or_create)],
+    ]:
+        with pytest.raises(InvalidInput, match="every session"):
+            await method(*arguments, metadata={})
+    with pytest.raises(InvalidInput, match="every session"):
+        Sessions(sessions.store, metadata={})
+    with pytest.raises(InvalidInput, match="Give a dict"):
+        await sessions.delete_all(metadata=None)
+    for filters in ({}, {"metadata": BOB}):
+        assert await ids(sessions.list(cursor="", **filters)) == ["a"]
 
 
 @pytest.mark.parametrize("metadata", [BOB, {}])
@@ -377,6 +410,60 @@ async def test_any_store_gives_full_pages_of_one_users_sessions(kind):
         assert {*await sessions.delete_all(metadata=ANN)} == anns
 
 
+class EncodesSummaries(Wrapped):
+    def __init__(self):
+        super().__init__(inner := MemoryStore())
+
+        def encode(summary):
+            return {key: json.dumps(value) for key, value in summary.items()}
+
+        def decode(listing):
+            summary = {key: json.loads(value) for key, value in listing.summary.items()}
+            return attrs.evolve(listing, summary=summary)
+
+        async def list(query):
+            page = await inner.list(query)
+            return attrs.evolve(page, items=[*map(decode, page.items)])
+
+        self.list = list
+        self.create = lambda *given, summary: inner.create(*given, summary=encode(summary))
+        self.append = lambda *given, expect, summary: inner.append(
+            *given, expect=expect, summary=encode(summary)
+        )
+
+
+class MergesObjects(MemoryStore):
+    """A store whose update is a JSON merge patch, and in which a dot in a key is a path."""
+
+    async def update(self, id, changes, *, only_if=None):
+        header, patch = (await self.read(id)).header, {}
+        for path, value in changes.items():
+            key, dot, inner_key = path.partition(".")
+            value = {inner_key: value} if dot else value
+            patch[key] = {**header.get(key, {}), **value} if isinstance(value, dict) else value
+        return await super().update(id, patch, only_if=only_if)
+
+
+@pytest.mark.parametrize("kind", [EncodesSummaries, MergesObjects])
+async def test_stores_that_passed_the_first_kit_keep_metadata_and_statuses(kind):
+    sessions = Sessions(kind())
+    await pause(await sessions.new(id="a", metadata={**ANN, "shared.with": "bob"}))
+    await sessions.set_metadata("a", {"shared.with": None, "team": 1})
+    [info] = (await sessions.list(status="paused")).items
+    assert info.metadata == {**ANN, "team": 1}
+
+
+async def test_a_store_that_drops_a_change_of_metadata_is_reported():
+    class Forgetful(MemoryStore):
+        async def update(self, id, changes, *, only_if=None):
+            return await super().update(id, {}, only_if=only_if)
+
+    sessions = Sessions(Forgetful())
+    for session in (await sessions.new(id="a", metadata=ANN), "a"):
+        with pytest.raises(StoreError, match="does not keep the new metadata"):
+            await sessions.set_metadata(session, BOB)
+
+
 async def test_long_lists_have_no_gap_or_repeat(sessions):
     for number in range(230):
         await sessions.new(id=f"s{number:03}", metadata=BOB if number % 10 == 0 else ANN)
@@ -476,12 +563,65 @@ async def test_sessions_with_metadata_reach_no_other_users_session():
         [anns.subagents],
     ]
     missing = [await error_of(method("bobs", *more)) for method, *more in attempts]
-    async with (await everyone.new(id="bobs", metadata=BOB)).hold():
+    bobs = await everyone.new(id="bobs", metadata=ANN)
+    await everyone.set_metadata("bobs", BOB)  # which the object does not know
+    async with (await everyone.open("bobs")).hold():
         assert [await error_of(method("bobs", *more)) for method, *more in attempts] == missing
+        for session in (bobs, everyone.reserve(id="bobs", metadata=BOB)):
+            errors = [await error_of(method(session, *more)) for method, *more in attempts[2:]]
+            assert errors == missing[2:]
     assert (await anns.new(id="bo", metadata={"n": 1})).metadata == {**ANN, "n": 1}
     assert (await anns.resolve("b")).id == "bo"
     with pytest.raises(InvalidInput, match="limited to their own values for 'user'"):
         await anns.list(metadata=BOB)
+
+
+async def test_sessions_with_metadata_keep_it_on_all_that_they_make(folder):
+    anns = Sessions(JsonlStore(folder), metadata=ANN)
+    template = await talk(await Sessions(MemoryStore()).new(), "q", "a")
+    for method in (anns.fork, anns.clone):
+        made = await method(template)
+        assert made.metadata == (await method(made, metadata={})).metadata == ANN
+        with pytest.raises(InvalidInput, match="limited to their own values"):
+            await method(made, metadata=BOB)
+    for user in ("bob", None):
+        with pytest.raises(InvalidInput, match="limited to their own values"):
+            await anns.set_metadata(made, {"user": user})
+    assert len((await anns.list()).items) == 4
+    with pytest.raises(SessionNotFound):
+        await Sessions(anns.store, metadata=BOB).open_file(made.file)
+
+
+@pytest.mark.parametrize("id", ["qi-spending-0a", "QI-Spending-0a"])
+async def test_the_id_of_a_spending_total_is_out_of_reach(folder, tmp_path, id):
+    store = JsonlStore(folder)
+    sessions, ledger = Sessions(store), {"type": "session", "id": id, "owner": "_spending"}
+    source = await sessions.new(id="a")
+    export = await sessions.export(source, format="jsonl")
+    write(tmp_path / "plain", export)
+    write(tmp_path / "upload", export.replace('"a"', f'"{id}"'))
+    owned = json.loads(await sessions.export(source, format="json"))
+    owned["owned"] = [{**owned, "header": {**ledger, "owner": "b"}}]
+    owned["header"] = {**owned["header"], "id": "b"}
+    write(tmp_path / "owned", json.dumps(owned))
+    attempts = [
+        sessions.new(id=id),
+        sessions.new(id=id, messages=[]),
+        sessions.open_or_create(id),
+        sessions.fork(source, id=id),
+        sessions.clone(source, id=id),
+        sessions.import_file(tmp_path / "plain", id=id),
+        sessions.import_file(tmp_path / "upload"),
+        sessions.import_file(tmp_path / "owned"),
+    ]
+    errors = [await error_of(attempt) for attempt in attempts]
+    await store.create(ledger, [], summary={})
+    for method in (sessions.open, sessions.resolve, sessions.info, sessions.trash, sessions.delete):
+        errors.append(await error_of(method(id)))
+    errors.append(await error_of(sessions.open_file(store.file_of(id))))
+    errors.append(await error_of(sessions.copy(id, to=MemoryStore())))
+    assert {(kind, "reserved" in text) for kind, text, _ in errors} == {(InvalidInput, True)}
+    assert (await store.read(id)).header == ledger
 
 
 async def test_a_slash_command_keeps_to_the_current_sessions_user(project):

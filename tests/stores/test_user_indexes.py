@@ -104,7 +104,7 @@ async def test_a_released_file_with_no_index_is_listed_as_paused(folder):
 @databases
 async def test_metadata_that_the_release_imported_is_indexed_by_the_migration(store, factory):
     load_sample(factory, FORMAT_1)
-    added = json.dumps({"qi_core.metadata": ANN})[:-1]
+    added = json.dumps({"qi_core_metadata": json.dumps(ANN)})[:-1]
     execute(factory, f"UPDATE qi_sessions SET header = '{added},' || substr(header, 2)")
     assert await ids(Sessions(store).list(metadata=ANN)) == ["full"]
 

@@ -11,21 +11,24 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NoReturn
 
 from qi_core._session import entry_format
 from qi_core._session.views import Header, is_header
 from qi_core._session_manager import archive
 from qi_core._session_manager.bundle import Bundle, blob_digests
-from qi_core._session_manager.importers import message_list, pi, q_code
-from qi_core._store import SESSION_ID
+from qi_core._session_manager.importers import message_list, openai, pi, q_code
 from qi_core._util import MB
-from qi_core._util.text_and_json import Json, as_object, loads
+from qi_core._util.text_and_json import Json, as_object, as_text, loads
 from qi_core.errors import InvalidInput, LimitExceeded
 from qi_core.stores._jsonl_file import id_in_name, is_from_pi, parse_line
 from qi_core.stores._jsonl_folder import SessionFolder
 
 _MAX_LEADING_BAD_LINES = 10
 """A file that starts with more unreadable lines than this is not a session."""
+
+_LIST_START = re.compile(rb'\s*(\[\s*\{|\{\s*\n\s*"|\{[^\n{]*"messages"\s*:\s*\[)')
+"""The start of a JSON array of messages, or of an object that may have one."""
 
 
 def read_file(path: Path, max_bytes: int, cwd: str | None) -> tuple[Bundle, list[str]]:
@@ -35,22 +38,36 @@ def read_file(path: Path, max_bytes: int, cwd: str | None) -> tuple[Bundle, list
     """
     content = _read_bytes(path, max_bytes)
     try:
-        document = _parse_as_one_value(content)
-        if isinstance(document, dict) and document.get("format") == archive.FORMAT:
-            return archive.from_json(document), []
-        if isinstance(document, list) or _has_messages(document):
-            return _convert_document(path, content, document, cwd), []
-        if document is None:
-            _refuse_other_lists(path, content)
-        # Some lines of an indented JSON document could be mistaken for JSONL records.
-        if document is not None and b"\n" in content.strip():
-            raise _not_a_session_error(path)
-        records, damage = _parse_lines(path, content)
-        if _is_message_list(path, records):
-            return _convert_lines(path, content, records, damage, cwd), damage
-        return _convert(path, records), damage
+        return _convert(path, content, cwd)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{path} is damaged: {error}. Export the session again.") from None
+
+
+def _convert(path: Path, content: bytes, cwd: str | None) -> tuple[Bundle, list[str]]:
+    """Choose the file's format, and convert the file. Only a session may have unreadable lines."""
+    document = _parse_as_one_value(content)
+    if as_object(document).get("format") == archive.FORMAT:
+        return archive.from_json(document), []
+    if isinstance(document, list) or isinstance(as_object(document).get("messages"), list):
+        return _convert_list(path, content, document, cwd), []
+    # Some lines of an indented JSON document could be mistaken for JSONL records.
+    if document is not None and b"\n" in content.strip():
+        raise _not_a_session_error(path)
+    if _LIST_START.match(content):
+        _check_json(path, content)
+
+    records, damage = _parse_lines(path, content)
+    first = records[0] if records else {}
+    if is_header(first):
+        bundle = pi.convert(records) if is_from_pi(first) else _convert_qi_file(path, records)
+        return bundle, damage
+    if q_code.is_session(records, path):
+        return _convert_q_code_file(path, records), damage
+    if "role" not in first and (records or not content.lstrip().startswith(b"{")):
+        raise _not_a_session_error(path)
+    if damage:
+        _refuse_damaged_lines(path, content)
+    return _convert_list(path, content, records, cwd), []
 
 
 def _read_bytes(path: Path, max_bytes: int) -> bytes:
@@ -67,7 +84,7 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
         raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def _parse_as_one_value(content: bytes) -> object:
+def _parse_as_one_value(content: bytes) -> Any:
     """Return the file's content if all of it is one JSON value, and otherwise None."""
     with suppress(ValueError):
         return loads(content)
@@ -90,98 +107,65 @@ def _parse_lines(path: Path, content: bytes) -> tuple[list[Json], list[str]]:
     return records, damage
 
 
-def _has_messages(document: object) -> bool:
-    """Return whether a JSON value wraps a list of messages, as the body of a request does."""
-    return isinstance(as_object(document).get("messages"), list)
+def _refuse_damaged_lines(path: Path, content: bytes) -> NoReturn:
+    """Say what is wrong with the first line of a JSONL list that is not a JSON object."""
+    if b"\r" in content.strip() and b"\n" not in content.strip():
+        raise InvalidInput(f"The lines of {path} end in CR alone. Save it with LF or CRLF.")
+    for number, line in enumerate(io.BytesIO(content), 1):
+        if isinstance(problem := parse_line(line, len(line)), str):
+            _check_json(path, line.rstrip(), first_line=number)
+            raise InvalidInput(f"Line {number} of {path} {problem}. Fix the line, or remove it.")
+    raise _not_a_session_error(path)
 
 
-def _convert_document(path: Path, content: bytes, document: object, cwd: str | None) -> Bundle:
-    """Read a JSON array of messages, or an object that has one."""
-    wrapper = as_object(document)
-    for key in ("system", "instructions"):
-        if wrapper.get(key):
-            raise InvalidInput(
-                f'{path} has "{key}" beside its messages, which would be lost. Put that text first '
-                'in the list, as a message with the role "system".'
-            )
-    messages = wrapper.get("messages", document)
-    if not messages:
-        raise InvalidInput(
-            f"{path} has an empty list of messages. Check that it is the right file."
-        )
-    title = wrapper.get("title")
-    header = entry_format.header(
-        entry_format.new_id(), title if isinstance(title, str) else "", cwd
-    )
-    return _convert_messages(path, content, messages, header)
-
-
-def _refuse_other_lists(path: Path, content: bytes) -> None:
-    """Say what is wrong with a file that starts as a list of messages, and does not parse."""
-    if not re.match(rb'\s*(\[\s*\{|\{\s*"messages"\s*:)', content):
-        return
+def _check_json(path: Path, content: bytes, first_line: int = 1) -> None:
+    """Raise InvalidInput, with the place and the cause, unless the content is one JSON value."""
     try:
         json.loads(content.decode(errors="replace"))
     except json.JSONDecodeError as error:
-        if error.msg == "Extra data" and error.doc[error.pos] in "[{":
-            raise _several_conversations_error(path) from None
-        raise InvalidInput(
-            f"{path} is not JSON at line {error.lineno}, column {error.colno}: {error.msg}. Fix it."
-        ) from None
+        rest = error.doc[error.pos :]
+        if error.msg == "Extra data" and _LIST_START.match(rest.encode()):
+            raise InvalidInput(
+                f"{path} has several conversations, and an import makes one session. Give each a "
+                "file of its own, or pass each to sessions.new(messages=...)."
+            ) from None
+        # Python points at the comma or at the bracket after it, depending on its version.
+        if error.doc[: error.pos].rstrip().endswith(","):
+            rest = f",{rest}"
+        has_trailing_comma = re.match(r",\s*([\]}]|$)", rest)
+        cause = "It has a trailing comma" if has_trailing_comma else error.msg.removesuffix(" at")
+        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise InvalidInput(f"{path} is not JSON at {place}: {cause}. Fix it.") from None
 
 
-def _is_message_list(path: Path, records: list[Json]) -> bool:
-    """Return whether a JSONL file has a message on each line, and is not one of q-code's.
-
-    q-code's oldest files look the same, except for a few fields and types of parts.
-    """
-    if not (records and all("role" in record and not is_header(record) for record in records)):
-        return False
-    may_be_q_code = path.with_suffix(".meta.json").exists() or any(
-        map(q_code.has_own_marks, records)
-    )
-    return not (may_be_q_code and q_code.find_unsupported(records) is None)
-
-
-def _convert_lines(
-    path: Path, content: bytes, records: list[Json], damage: list[str], cwd: str | None
-) -> Bundle:
-    # A file of plain text may be q-code's, in which a crash can have torn a line.
-    if damage and q_code.find_unsupported(records):
-        raise InvalidInput(f"{damage[0].rpartition(';')[0]}. Fix the line, or remove it.")
-    # The name is the id, as for q-code's files, from which a file of plain text cannot be told.
-    id = path.stem if SESSION_ID.fullmatch(path.stem) else entry_format.new_id()
-    return _convert_messages(path, content, records, entry_format.header(id, cwd=cwd))
-
-
-def _convert_messages(path: Path, content: bytes, messages: list[Json], header: Json) -> Bundle:
+def _convert_list(path: Path, content: bytes, document: Any, cwd: str | None) -> Bundle:
+    """Convert a list of messages, or an object that has one, as the body of a request does."""
     try:
         content.decode()
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InvalidInput(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from None
+    wrapper = as_object(document)
+    for key in openai.unknown_fields(wrapper, ("messages", "title", "model")):
+        raise InvalidInput(
+            f"{path} has {key!r:.40} beside its messages, which would be lost. Remove it. If it "
+            'has instructions, put them first in the list, as a message with the role "system".'
+        )
+    messages = wrapper.get("messages", document)
+    if not messages:
+        raise InvalidInput(
+            f"{path} has an empty list of messages. Check that it is the right file."
+        )
+    header = entry_format.header(entry_format.new_id(), as_text(wrapper.get("title")), cwd)
+    if model := wrapper.get("model"):
+        header = entry_format.with_imported_fields(header, {"model": model})
     try:
-        return message_list.convert(messages, header)
+        return message_list.convert(messages, header, keep_unknown_fields=True)
     except InvalidInput as error:
         raise InvalidInput(f"In {path}, {error}") from None
 
 
-def _several_conversations_error(path: Path) -> InvalidInput:
-    return InvalidInput(
-        f"{path} has several conversations, and an import makes one session. Give each a file of "
-        "its own, or pass each to sessions.new(messages=...)."
-    )
-
-
-def _convert(path: Path, records: list[Json]) -> Bundle:
-    """Choose a converter by the first record."""
-    first = records[0] if records else {}
-    if is_header(first):
-        return pi.convert(records) if is_from_pi(first) else _convert_qi_file(path, records)
-    if len(records) > 1 and _has_messages(first):
-        raise _several_conversations_error(path)
-    if not q_code.can_start_file(first):
-        raise _not_a_session_error(path)
+def _convert_q_code_file(path: Path, records: list[Json]) -> Bundle:
     if unsupported := q_code.find_unsupported(records):
         raise InvalidInput(
             f"{path} cannot be imported whole, since it has {unsupported}. Nothing was imported. "

@@ -1,9 +1,10 @@
 """Converts a list of messages, ours or OpenAI's, into a session. This blocks, so use a thread."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from datetime import datetime
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from typing import Any, cast
 
 import attrs
@@ -30,19 +31,27 @@ _PARTS = {
 }
 """The types of the parts that a message may have, for each role."""
 
+_TIME_FIELDS = ("created_at", "timestamp", "created", "time")
 
-def convert(given: Iterable[object], header: Json) -> Bundle:
-    """Return the session that has these messages, or raise InvalidInput that names one of them."""
+
+def convert(given: Iterable[object], header: Json, *, keep_unknown_fields: bool = False) -> Bundle:
+    """Return the session that has these messages, or raise InvalidInput that names one of them.
+
+    `keep_unknown_fields` keeps a message's bookkeeping in its entry. That is for files, from which
+    a caller cannot simply leave a field out.
+    """
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise InvalidInput(f"messages= is a {type(given).__name__}. Give a list of messages.")
     items: list[_Item] = []
     for index, value in enumerate(given):
         with _naming(index):
-            item = _read_item(index, value)
+            item = _read_item(index, value, keep_unknown_fields)
             if not _attach_to_results(item, items):
                 items.append(item)
-    builder = _Converter(items).convert()
-    return builder.bundle_with(header)
+    if times := [item.time for item in items if item.time]:
+        header = entry_format.with_creation_time(header, min(times).isoformat())
+    first_time = times[0].isoformat() if times else entry_format.now()
+    return _Converter(items, first_time).convert().bundle_with(header)
 
 
 @contextmanager
@@ -60,12 +69,25 @@ class _Item:
 
     index: int
     message: Message | SystemMessage
-    annotations: object = None
+    id: str
+    time: datetime | None
+    annotations: object
     """OpenAI's citations. They stay in the entry, though no message or request has them."""
+    unknown_fields: Json
+    """A file's own fields, which stay in the entry in the same way."""
 
 
-def _read_item(index: int, value: object) -> _Item:
+def _read_item(index: int, value: object, keep_unknown_fields: bool) -> _Item:
     fields = _as_json(value)
+    id, time = as_text(fields.pop("id", None)), _pop_time(fields)
+    unknown = openai.bookkeeping_fields(fields) if keep_unknown_fields else {}
+    fields = {key: value for key, value in fields.items() if key not in unknown}
+    for key in _TIME_FIELDS:
+        if fields.pop(key, None) not in (None, ""):
+            raise InvalidInput(
+                f"Its {key} is a second time, or cannot be read as one. Give one time: a datetime, "
+                "ISO 8601 text, or Unix seconds or milliseconds."
+            )
     message = Message.from_dict(fields) if _is_ours(fields) else openai.read_message(fields)
     if isinstance(message, Message):
         for part in message.parts:
@@ -76,7 +98,31 @@ def _read_item(index: int, value: object) -> _Item:
                 )
         if message.role == "tool":
             result_in(message)
-    return _Item(index, message, fields.get("annotations"))
+    return _Item(index, message, id, time, fields.get("annotations"), unknown)
+
+
+def _pop_time(fields: Json) -> datetime | None:
+    """Return a message's time, and remove each field that gives that time."""
+    times = {key: time for key in _TIME_FIELDS if (time := _read_time(fields.get(key)))}
+    first = next(iter(times.values()), None)
+    for key, time in times.items():
+        if time == first:
+            del fields[key]
+    return first
+
+
+def _read_time(value: object) -> datetime | None:
+    """Read ISO 8601 text, which is local time if it has no offset, or a Unix time."""
+    text = as_text(value)
+    with suppress(ValueError, OverflowError):
+        # Seconds have 9 or 10 digits from 1973 to 2286. A smaller number may well be a duration.
+        if re.fullmatch(r"[0-9]{9,10}(\.[0-9]+)?", text):
+            return datetime.fromtimestamp(float(text), UTC).astimezone()
+        if re.fullmatch(r"[0-9]{12,13}(\.[0-9]+)?", text):
+            return datetime.fromtimestamp(float(text) / 1000, UTC).astimezone()
+        if not text.isdigit():
+            return datetime.fromisoformat(text).astimezone()
+    return None
 
 
 def _is_ours(fields: Json) -> bool:
@@ -143,10 +189,11 @@ def _attach_to_results(item: _Item, earlier: Sequence[_Item]) -> bool:
 class _Converter:
     """Turns the messages into one branch of entries, with each result straight after its call."""
 
-    def __init__(self, items: Sequence[_Item]) -> None:
+    def __init__(self, items: Sequence[_Item], first_time: str) -> None:
         self._items = items
         self._builder = SessionBuilder()
-        self._now = entry_format.now()
+        self._time = first_time
+        """The time of the last entry, which a message with no time of its own gets too."""
         self._entry_ids: set[str] = set()
         self._call_ids: set[str] = set()
         self._has_prompt = False
@@ -163,43 +210,41 @@ class _Converter:
             calls: Mapping[int, ToolCall] = {}
             with _naming(item.index):
                 if isinstance(message, SystemMessage):
-                    self._add_system_message(message.text)
+                    self._add_system_message(message.text, item)
                 elif message.role == "user":
-                    self._add_prompt(message)
+                    self._add_prompt(message, item)
                 elif message.role == "assistant":
-                    calls = self._add_reply(message, item.annotations)
+                    calls = self._add_reply(message, item)
                 elif position not in self._call_places:
                     raise _no_call_error(result_in(message))
             for result, place in self._results.get(position, ()):
                 with _naming(result.index):
-                    self._add_result(cast(Message, result.message), calls[place.part])
+                    self._add_result(result, calls[place.part])
         return self._builder
 
-    def _add(self, draft: Json, message: Message | None = None, *, keeps_id: bool = True) -> None:
+    def _add(self, draft: Json, item: _Item, *, is_thinking: bool = False) -> None:
         """Append an entry. It gets its message's time, and its id too if that is usable."""
-        id = message.id if message and keeps_id else ""
-        if id in self._entry_ids or not SESSION_ID.fullmatch(id):
+        id = item.id
+        if is_thinking or id in self._entry_ids or not SESSION_ID.fullmatch(id):
             id = entry_format.new_id()
         self._entry_ids.add(id)
-        time = _stored_time(message.time) if message and message.time else self._now
-        self._builder.add([draft], id=id, parent=self._builder.leaf, time=time)
+        if item.time:
+            self._time = item.time.isoformat()
+        if not is_thinking:
+            draft = entry_format.with_imported_fields(draft, item.unknown_fields)
+        self._builder.add([draft], id=id, parent=self._builder.leaf, time=self._time)
 
-    def _add_system_message(self, text: str) -> None:
-        if not text.strip():
-            return
-        if self._has_prompt:
-            # It keeps its place, which it could not do in the system prompt of most providers.
-            framed = f"<system>\n{text}\n</system>"
-            self._add(entry_format.user_message(framed, injected_by="system"))
-        else:
-            self._add(entry_format.instructions(text))
+    def _add_system_message(self, text: str, item: _Item) -> None:
+        if text.strip():
+            draft = entry_format.imported_system_message(text, follows_prompt=self._has_prompt)
+            self._add(draft, item)
 
-    def _add_prompt(self, message: Message) -> None:
+    def _add_prompt(self, message: Message, item: _Item) -> None:
         self._has_prompt = True
         draft = entry_format.imported_prompt(message.text, message.name)
-        self._add(entry_format.with_attachments(draft, _attachments(message)), message)
+        self._add(entry_format.with_attachments(draft, _attachments(message)), item)
 
-    def _add_reply(self, message: Message, annotations: object) -> dict[int, ToolCall]:
+    def _add_reply(self, message: Message, item: _Item) -> dict[int, ToolCall]:
         """Append a reply, and return its calls by the positions of their parts."""
         reasoning = [part.text for part in message.parts if isinstance(part, ThinkingPart)]
         reply = Reply(text=message.text, thinking="\n".join(reasoning))
@@ -216,14 +261,15 @@ class _Converter:
         if message.cut_off != "interrupted":
             reply.finish_reason = message.cut_off or ("tool_calls" if calls else "stop")
         for draft in entry_format.thinking(reply, model=""):  # so that no model is sent it
-            self._add(draft, message, keeps_id=False)
+            self._add(draft, item, is_thinking=True)
         draft = entry_format.imported_reply(
-            reply, shown_ids, model=message.model, name=message.name, annotations=annotations
+            reply, shown_ids, model=message.model, name=message.name, annotations=item.annotations
         )
-        self._add(draft, message)
+        self._add(draft, item)
         return calls
 
-    def _add_result(self, message: Message, call: ToolCall) -> None:
+    def _add_result(self, item: _Item, call: ToolCall) -> None:
+        message = cast(Message, item.message)
         part = result_in(message)
         if part.text == NO_RESULT:
             return
@@ -235,14 +281,7 @@ class _Converter:
             raise InvalidInput("A result takes no text as an attachment. Add it to the content.")
         draft = entry_format.tool_result(call, result, 0)
         images = [(file.media_type, file.data) for file in files]
-        self._add(entry_format.with_images(draft, images), message)
-
-
-def _stored_time(time: datetime) -> str:
-    try:
-        return time.astimezone().isoformat()
-    except (ValueError, OverflowError):
-        raise InvalidInput(f"Its time {time} is out of range. Give it none.") from None
+        self._add(entry_format.with_images(draft, images), item)
 
 
 def _no_call_error(result: ResultPart) -> InvalidInput:

@@ -6,7 +6,7 @@ Whatever would be lost raises InvalidInput. The caller adds the message's place 
 import json
 import mimetypes
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from qi_core._messages import THINKING_FIELDS, parse_arguments
@@ -26,7 +26,9 @@ from qi_core.messages import (
 _Fields = Mapping[str, Any]
 
 _SIGNED_REASONING = ("thinking_blocks", "reasoning_details")
-_COMMON_FIELDS = ("role", "content", "name", "cache_control")
+_CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
+_PROVIDER_FIELDS = ("provider_specific_fields", "extra_content")
+_COMMON_FIELDS = ("role", "content", "name", "model", *_CACHE_MARKS)
 _FIELDS = {
     "system": (),
     "developer": (),
@@ -36,12 +38,13 @@ _FIELDS = {
         *THINKING_FIELDS,
         *_SIGNED_REASONING,
         # These repeat the content, or mean something only to the original provider.
-        *("parsed", "provider_specific_fields", "extra_content", "weight"),
+        *("parsed", "weight", *_PROVIDER_FIELDS),
     ),
     "tool": ("tool_call_id",),
     "function": (),
 }
 """The fields that a message may have besides the common ones, for each role."""
+_CONVERSATION_FIELDS = frozenset(_COMMON_FIELDS).union(*_FIELDS.values(), ("type", "text", "audio"))
 _TEXT_ATTACHMENT = re.compile(
     r'<attachment name=("(?:[^"\\\n]|\\["\\])*")>\n(.*)\n</attachment>', re.S
 )
@@ -58,12 +61,7 @@ def read_message(fields: _Fields) -> Message | SystemMessage:
     role = fields.get("role")
     if not (isinstance(role, str) and role in _FIELDS):
         raise InvalidInput(f"It has the unknown role {role!r:.40}. Use {', '.join(_FIELDS)}.")
-    for field, value in fields.items():
-        if value and field not in _COMMON_FIELDS and field not in _FIELDS[role]:
-            raise InvalidInput(
-                f"It has the field {field!r:.40}, which would be lost. Remove the field, or put "
-                "what it says into the content."
-            )
+    _check_fields(fields, "It", *_COMMON_FIELDS, *_FIELDS[role])
     name = _string(fields, "name")
     parts = _content_parts(fields.get("content"))
     texts = [part.text for part in parts if isinstance(part, TextPart)]
@@ -83,7 +81,34 @@ def read_message(fields: _Fields) -> Message | SystemMessage:
     if refusal := _string(fields, "refusal"):
         parts.append(TextPart(refusal))
     parts = [*_reasoning(fields), *parts, *_calls(fields)]
-    return Message(role="assistant", parts=parts, name=name or None)
+    model = _string(fields, "model")
+    return Message(role="assistant", parts=parts, name=name or None, model=model or None)
+
+
+def unknown_fields(fields: _Fields, known: Collection[str]) -> dict[str, Any]:
+    """Return the fields that are not known, and that are neither null nor empty."""
+    return {
+        key: value
+        for key, value in fields.items()
+        if key not in known and value not in (None, "", [], {})
+    }
+
+
+def bookkeeping_fields(fields: _Fields) -> dict[str, Any]:
+    """Return a message's unknown fields, except those that may be part of the conversation.
+
+    That could be any field of a message with no `content`, and a list such as Ollama's `images`.
+    """
+    unknown = unknown_fields(fields, _CONVERSATION_FIELDS) if "content" in fields else {}
+    return {key: value for key, value in unknown.items() if not isinstance(value, list)}
+
+
+def _check_fields(fields: _Fields, subject: str, *known: str) -> None:
+    for key in unknown_fields(fields, known):
+        raise InvalidInput(
+            f"{subject} has the field {key!r:.40}, which would be lost. Remove the field, or put "
+            "what it says into the content."
+        )
 
 
 def _string(fields: _Fields, key: str) -> str:
@@ -110,6 +135,7 @@ def _content_part(part: _Fields) -> Part:
         case "text" | "refusal":
             if kind not in part:
                 raise InvalidInput(f'It has a {kind} part with no "{kind}". Add that field.')
+            _check_fields(part, "A part", "type", kind, *_CACHE_MARKS)
             text = _string(part, kind)
             if framed := _TEXT_ATTACHMENT.fullmatch(text):
                 name = json.loads(framed[1], strict=False)
@@ -117,9 +143,12 @@ def _content_part(part: _Fields) -> Part:
             return TextPart(text)
         case "image_url":
             image = part.get("image_url")
+            _check_fields(part, "A part", "type", kind, *_CACHE_MARKS)
+            _check_fields(as_object(image), "An image", "url", "detail")
             url = image if isinstance(image, str) else _string(as_object(image), "url")
             return AttachmentPart(media_type="image/*", url=url)
         case "file":
+            _check_fields(part, "A part", "type", kind, *_CACHE_MARKS)
             return _file_part(as_object(part.get("file")))
     raise InvalidInput(
         f"It has a part of the unknown type {kind!r:.40}. Remove the part, or replace it with one "
@@ -134,6 +163,7 @@ def _file_part(file: _Fields) -> AttachmentPart:
             "It has a file with no file_data, and a file_id is not fetched. Download the file, and "
             "give it as a data URL in file_data."
         )
+    _check_fields(file, "A file", "filename", "file_data", "file_id", "detail")
     if ":" not in url[:10]:  # bare base64
         url = f"data:{mimetypes.guess_type(name)[0] or 'application/octet-stream'};base64,{url}"
     media_type = re.split("[;,]", url[:200].removeprefix("data:"))[0]
@@ -168,6 +198,10 @@ def _call_part(call: _Fields) -> CallPart:
     id, name = _string(call, "id"), _string(function, "name")
     if not name:
         raise InvalidInput('It has a call with no name. Give it "function": {"name": ...}.')
+    kind = "custom" if custom else "function"
+    _check_fields(call, "A call", "id", "type", "index", kind, *_PROVIDER_FIELDS, *_CACHE_MARKS)
+    argument_fields = ("input",) if custom else ("arguments", "parsed_arguments")
+    _check_fields(function, "A call", "name", *argument_fields)
     if custom:
         return CallPart(id=id, name=name, arguments={"input": _string(custom, "input")})
     arguments = as_text(function.get("arguments"))  # some servers give an object

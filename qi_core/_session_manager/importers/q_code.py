@@ -1,6 +1,7 @@
 """Converts the sessions of q-code, which are a flat list of records with no ids."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from qi_core._messages import Reply
@@ -19,6 +20,7 @@ from qi_core._util.text_and_json import Json, as_object, as_objects, as_text
 
 _PROVIDER = "openai-compatible"
 """q-code records no provider: it sends everything to OPENAI_BASE_URL."""
+_OLDEST_FILE_NAME = "default.jsonl"
 _RECORD_TYPES = ("session_meta", "cache_mode", "usage", "usage_v2", "tool_event", "compaction")
 _MESSAGE_FIELDS = ("role", "content", "id", "timestamp", "providerOptions")
 _PART_TYPES = {
@@ -37,16 +39,28 @@ def message_in(record: Json) -> Json | None:
     return message if is_message and "content" in message and "type" not in message else None
 
 
-def can_start_file(record: Json) -> bool:
-    """Return whether a q-code file could have this record as its first."""
-    return record.get("type") in ("session_meta", "cache_mode") or bool(message_in(record))
+def is_session(records: Sequence[Json], path: Path) -> bool:
+    """Return whether a file is q-code's, and not just a list of messages as its oldest files are.
+
+    Such a list is q-code's only if its name, the file beside it or its content says so.
+    """
+    first = records[0] if records else {}
+    if not (first.get("type") in ("session_meta", "cache_mode") or message_in(first)):
+        return False
+    if any("type" in record and "role" not in record for record in records):
+        return True
+    has_evidence = (
+        path.name == _OLDEST_FILE_NAME
+        or path.with_suffix(".meta.json").exists()
+        or any(map(_has_own_marks, records))
+    )
+    return has_evidence and find_unsupported(records) is None
 
 
-def has_own_marks(message: Json) -> bool:
-    """Return whether a bare message has a field of q-code's, or any part but text."""
+def _has_own_marks(message: Json) -> bool:
+    """Return whether a bare message has q-code's options, or any part but text."""
     part_types = (part.get("type") for part in as_objects(message.get("content")))
-    has_own_fields = any(field in message for field in ("id", "timestamp", "providerOptions"))
-    return has_own_fields or any(kind != "text" for kind in part_types)
+    return "providerOptions" in message or any(kind != "text" for kind in part_types)
 
 
 def find_unsupported(records: Sequence[Json]) -> str | None:
@@ -126,6 +140,7 @@ class _Converter:
         # A file may report the same tokens in both forms, and only one form may be counted.
         has_usage_v2 = any(record.get("type") == "usage_v2" for record in records)
         self._usage_type = "usage_v2" if has_usage_v2 else "usage"
+        self._has_prompt = False
         self._context: list[_ContextMessage] = []
         """The messages that q-code would send to its model at this point of the file."""
         if model:
@@ -175,8 +190,12 @@ class _Converter:
         parts = as_objects(content)
         if role == "tool":
             return [self._result_draft(part) for part in parts if part.get("type") == "tool-result"]
-        if role != "assistant":
-            return [entry_format.with_role(user_draft(content), role)]
+        if role == "system":
+            text = text_of(content)
+            return [entry_format.imported_system_message(text, follows_prompt=self._has_prompt)]
+        if role == "user":
+            self._has_prompt = True
+            return [user_draft(content)]
         calls = [
             self._builder.call(part.get("toolCallId"), part.get("toolName"), part.get("input"))
             for part in parts

@@ -6,7 +6,7 @@ all of these.
 
 import asyncio
 
-from qi_core._session_manager.listing import lists_others
+from qi_core._session_manager.listing import promises_to_filter
 from qi_core._session_manager.manager import Sessions
 from qi_core._store import Listing, Metadata, Query, SearchableStore
 from qi_core.testing._store_kit.rig import Rig, entry, header, require
@@ -43,12 +43,17 @@ async def check_metadata_filter(rig: Rig) -> None:
 
 
 async def check_concurrent_changes_of_metadata(rig: Rig) -> None:
-    await Sessions(rig.store).new(id="a", metadata={"user": "ann"})
+    await Sessions(rig.store).new(id="a", metadata={"user": "ann", "draft": True})
+    await Sessions(rig.store).set_metadata("a", {"draft": None})
     keys = {f"k{number}": number for number in range(5)}
     changes = [Sessions(rig.new_store()).set_metadata("a", {key: keys[key]}) for key in keys]
     await asyncio.gather(*changes)
     actual = [info.metadata for info in (await Sessions(rig.store).list(metadata=keys)).items]
-    require("Concurrent changes lose nothing", actual, [{"user": "ann", **keys}])
+    require(
+        "A key can be removed, and concurrent changes lose nothing",
+        actual,
+        [{"user": "ann", **keys}],
+    )
 
 
 async def check_status_filter(rig: Rig) -> None:
@@ -56,8 +61,11 @@ async def check_status_filter(rig: Rig) -> None:
         await rig.store.create(header(id), [_PROMPT], summary=summary)
         await rig.tick()
     await rig.store.append("b", [], expect=1, summary={"status": "paused"})
-    actual = {*await rig.listed_ids(status="paused")}
-    require("A status filter keeps that status, and summaries with none", actual, {"a", "b", "c"})
+    if promises_to_filter(rig.store):
+        actual = {*await rig.listed_ids(status="paused")}
+        require("A status filter keeps that status, and summaries with none", actual, {*"abc"})
+    page = await Sessions(rig.store).list(status="paused")
+    require("Sessions finds a status", {info.id for info in page.items}, {"a", "b"})
     page = await Sessions(rig.store).list(status="unfinished")
     require("A missing status is read from the entries", [info.id for info in page.items], ["c"])
 
@@ -80,7 +88,7 @@ async def check_delete_all(rig: Rig) -> None:
 
 async def check_filters_by_metadata(rig: Rig) -> None:
     query = Query(metadata={"user": 1}, limit=1)
-    if lists_others(rig.store, query):
+    if not promises_to_filter(rig.store):
         return
     sessions = Sessions(rig.store)
     for id, user in {"a": 2, "b": 1, "c": True}.items():
