@@ -8,8 +8,9 @@ This module is imported only once the host has set Django up.
 
 import atexit
 import contextvars
+import functools
 import os
-import re
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -31,12 +32,21 @@ _IDLE_SECONDS = 1
 PostgreSQL gives other connections five seconds to go."""
 _POLL_SECONDS = 0.5
 
-_ORM_STATEMENT = re.compile(
-    r"""\(*(SELECT .* FROM [("`]|INSERT [A-Z ]*INTO ["`]|UPDATE ["`]|DELETE FROM ["`])"""
-    r"|(RELEASE |ROLLBACK TO )?SAVEPOINT |BEGIN$",
-    re.DOTALL,
+_WAYS_PAST_THE_ORM = frozenset(
+    {"cursor", "chunked_cursor", "create_cursor", "_cursor", "connection"}
+    | {"schema_editor", "execute_wrapper", "execute_wrappers"}
 )
-"""The SQL that the ORM writes. Any other SQL may leave something behind, as `SET` does."""
+"""The attributes of Django's connection with which code can leave anything on it, as `SET` does."""
+_ORM_MODULES = (
+    "django.db.backends.",
+    "django.db.models.sql.compiler",
+    "django.db.transaction",
+    "django.contrib.gis.db.backends.",
+    "django.contrib.postgres.signals",
+    "django.test.testcases",
+    __name__,
+)
+"""The modules that use those attributes only for the ORM's own work. `.raw()` is in another."""
 
 _is_blocking_call = contextvars.ContextVar("qi_core.is_blocking_call", default=False)
 
@@ -93,14 +103,17 @@ class _Connections:
     def __init__(self) -> None:
         self.session: SessionLog | None = None
         """The session whose call had these connections last."""
-        self.is_private = False
-        """Whether they may hold something of that session's, so that no other may have them."""
         self.idle_since = 0.0
         self._by_alias: dict[str, Any] = {}
 
     @property
     def is_open(self) -> bool:
         return any(wrapper.connection is not None for wrapper in self._by_alias.values())
+
+    @property
+    def is_private(self) -> bool:
+        """Whether they may hold something of that session's, so that no other may have them."""
+        return any(wrapper.qi_is_private for wrapper in self._by_alias.values())
 
     @property
     def is_expired(self) -> bool:
@@ -126,9 +139,6 @@ class _Connections:
                 _close(wrapper)
             elif wrapper.connection is None or not _reset(wrapper):
                 _close(self._by_alias.pop(wrapper.alias))
-            # Another package's backend, or a wrapper of queries, may remember a tenant.
-            elif wrapper.execute_wrappers != [self._watch] or not _is_djangos_own(wrapper):
-                self.is_private = True
 
     def close(self) -> None:
         while self._by_alias:
@@ -140,14 +150,37 @@ class _Connections:
         with suppress(ImproperlyConfigured):  # A call that uses this database gets the error.
             wrapper = self._by_alias[alias] = connections[alias]
             wrapper.inc_thread_sharing()
-            wrapper.execute_wrappers.append(self._watch)
+            wrapper.execute_wrappers.append(_watch_for_set_config)
+            wrapper.__class__ = _watched(wrapper.__class__)
 
-    def _watch(
-        self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
-    ) -> Any:
-        if not (isinstance(sql, str) and _ORM_STATEMENT.match(sql)):
-            self.is_private = True
-        return execute(sql, params, many, context)
+
+@functools.cache
+def _watched(backend: Any) -> Any:
+    """Return a subclass of a connection's class, which notes any use that is not the ORM's."""
+
+    class Watched(backend):  # type: ignore[misc]
+        # Another package's backend may remember a tenant by itself.
+        qi_is_private = not backend.__module__.startswith("django.")
+
+        def __getattribute__(self, name: str) -> Any:
+            if name == "__class__":  # Django sends this as the sender of `connection_created`.
+                return backend
+            if name in _WAYS_PAST_THE_ORM:
+                asking_module = sys._getframe(1).f_globals.get("__name__", "")
+                if not asking_module.startswith(_ORM_MODULES):
+                    self.qi_is_private = True
+            return super().__getattribute__(name)
+
+    return Watched
+
+
+def _watch_for_set_config(
+    execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
+) -> Any:
+    """Note an ORM expression that changes one of PostgreSQL's settings."""
+    if "set_config" in str(sql).lower():
+        context["connection"].qi_is_private = True
+    return execute(sql, params, many, context)
 
 
 def _reset(wrapper: Any) -> bool:
@@ -166,10 +199,6 @@ def _reset(wrapper: Any) -> bool:
         except Exception:
             return False
     return True
-
-
-def _is_djangos_own(wrapper: Any) -> bool:
-    return type(wrapper).__module__.startswith("django.")
 
 
 def _close(wrapper: Any) -> None:

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import types
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from unittest import skipIf
@@ -16,8 +17,10 @@ from unittest import skipIf
 from asgiref.sync import sync_to_async
 from asgiref.testing import ApplicationCommunicator
 from django.core.asgi import get_asgi_application
-from django.db import connection, transaction
+from django.db import connection, connections, transaction
 from django.db.backends.signals import connection_created
+from django.db.models import Func, IntegerField, TextField, Value
+from django.db.models.expressions import RawSQL
 from django.test import RequestFactory, TestCase, TransactionTestCase
 
 from qi_core import Limits, Runtime, hookimpl, tool
@@ -65,6 +68,14 @@ def run(*functions, together=False, limits=None, extensions=(), **options):
 
 def count():
     return Order.objects.count()
+
+
+def evaluate(expression):
+    return Order.objects.annotate(value=expression).first().value
+
+
+def backend():
+    return evaluate(Func(function="pg_backend_pid", output_field=IntegerField()))
 
 
 class Views(TransactionTestCase):
@@ -172,9 +183,18 @@ class Hooks(TransactionTestCase):
 
     def test_a_hook_that_needs_the_loop_is_told_what_to_do(self):
         needs_loop = plugin(qi_check_step=lambda: asyncio.get_running_loop())
-        with self.assertLogs("qi_core") as logs, self.assertRaises(HookError):
+        with self.assertLogs("qi_core") as logs, self.assertRaisesRegex(HookError, "`async def`"):
             run(extensions=[needs_loop])
-        self.assertIn("Make this one async", logs.output[0])
+        self.assertIn("`async def`", logs.output[0])
+
+    def test_an_observer_that_needs_the_loop_is_told_what_to_do(self):
+        def qi_event():
+            with closing(asyncio.sleep(0)) as coroutine:
+                asyncio.create_task(coroutine).cancel()
+
+        runtime = Runtime(model=ScriptedModel("ok"), extensions=[plugin(qi_event=qi_event)])
+        with self.assertLogs("qi_core"):
+            self.assertIn("`async def`", runtime.run_sync("go").notices[0])
 
 
 class Connections(TransactionTestCase):
@@ -183,11 +203,13 @@ class Connections(TransactionTestCase):
             sql(f"SELECT count(pg_terminate_backend(pid)) {OTHERS}")
         count()
         self.backends = set()
-        connection_created.connect(self.note_backend)
-        self.addCleanup(connection_created.disconnect, self.note_backend)
+        backend = type(connections["default"])
+        connection_created.connect(self.note_backend, sender=backend)
+        self.addCleanup(connection_created.disconnect, self.note_backend, sender=backend)
 
     def note_backend(self, connection, **_):
-        self.backends.add(connection.connection.info.backend_pid)
+        # Asking for `connection.connection` would keep the connection to one session.
+        self.backends.add(vars(connection)["connection"].info.backend_pid)
 
     def assert_few_opened_and_none_left(self, most):
         print(f"{self.id()}: {len(self.backends)} opened")
@@ -273,6 +295,59 @@ class Connections(TransactionTestCase):
             run(partial(write, statement))
             self.assertEqual(run(read), ['[null,"nobody",null]'])
 
+    @skipIf(HAS_POOL, "Django's pool keeps the settings of a connection.")
+    def test_a_connection_that_was_used_past_the_orm_stays_with_its_session(self):
+        Order.objects.create(customer="ann")
+        sql("CREATE FUNCTION enter() RETURNS text RETURN set_config('app.tenant', 'ann', false)")
+        self.addCleanup(sql, "DROP FUNCTION enter")
+        query = 'SELECT id, enter() FROM "shop_order"'
+        arguments = ["app.tenant", "ann", False]
+
+        def read():
+            return evaluate(RawSQL("current_setting('app.tenant', true)", [])) or "nobody"
+
+        def in_wrapper():
+            with connection.execute_wrapper(lambda run, _, *rest: run(query, *rest)):
+                count()
+
+        def in_receiver():
+            def receiver(connection, **_):
+                connection.cursor().execute(query)
+
+            connection.close()
+            connection_created.connect(receiver)
+            count()
+            connection_created.disconnect(receiver)
+
+        ways = {
+            "callproc": lambda: connection.cursor().callproc("set_config", arguments),
+            "cursor": lambda: sql(query),
+            "chunked": lambda: (c := connection.chunked_cursor(), c.execute(query), c.fetchall()),
+            "raw": lambda: list(Order.objects.raw(query)),
+            "driver": lambda: (count(), connection.connection.execute(query)),
+            "func": lambda: evaluate(
+                Func(*map(Value, arguments), function="SET_CONFIG", output_field=TextField())
+            ),
+            "wrapper": in_wrapper,
+            "receiver": in_receiver,
+        }
+        for name, way in ways.items():
+            with self.subTest(name):
+                self.assertEqual(run(partial(lambda way: way() and None, way), read)[1], "ann")
+                self.assertEqual(run(read), ["nobody"])
+
+    def test_all_of_the_orm_leaves_a_connection_shared(self):
+        def work():
+            with transaction.atomic():
+                order, _ = Order.objects.select_for_update().get_or_create(customer="ann")
+                Order.objects.bulk_create([Order(customer="bob"), Order(customer="bob")])
+                Order.objects.filter(id=order.id).update(total=1)
+            assert len([*Order.objects.iterator()]) == 3
+            return Order.objects.all().delete()[0]
+
+        self.assertEqual([run(work) for _ in range(30)], [["3"]] * 30)
+        self.assert_few_opened_and_none_left(10)
+
     def test_an_abandoned_tool_keeps_its_connection_to_itself(self):
         release, ended = threading.Event(), threading.Event()
 
@@ -293,10 +368,7 @@ class Connections(TransactionTestCase):
 
     @skipIf(HAS_POOL, "Django's pool cannot be shared with a fork.")
     def test_a_forked_child_has_connections_of_its_own(self):
-        def backend():
-            count()
-            return connection.connection.info.backend_pid
-
+        Order.objects.create(customer="ann")
         parents = run(backend)
         if not (child := os.fork()):
             try:
@@ -304,4 +376,4 @@ class Connections(TransactionTestCase):
                 os._exit(0 if own.isdigit() and [own] != parents else 1)
             finally:
                 os._exit(2)
-        self.assertEqual((os.waitpid(child, 0)[1], run(count)), (0, ["0"]))
+        self.assertEqual((os.waitpid(child, 0)[1], run(count)), (0, ["1"]))
