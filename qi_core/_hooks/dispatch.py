@@ -28,6 +28,7 @@ from qi_core._util.aio import (
     describe_error,
     is_own_cancellation,
     is_plain_host_function,
+    message_of,
     uses_django,
 )
 from qi_core._util.bugs import log_bug, raise_in_tests
@@ -42,6 +43,10 @@ _GUARD_HOOKS = [name for name, rules in RULES.items() if rules.kind == "guard"]
 _EXPECTED_ERRORS = (ConfigError, HookError, ModelError, StoreError, ToolError)
 """What a hook raises on purpose, or lets through from an outage. Anything else is a bug."""
 _UNSET = object()
+
+
+class WrongAnswer(TypeError):
+    """A hook has returned something that it may not, which is a bug like any exception."""
 
 
 @attrs.define(eq=False, repr=False)
@@ -200,9 +205,12 @@ class Hook(Generic[P, R]):
         try:
             return await call_host(call, log)
         except RuntimeError as error:
-            if "event loop" in str(error):
-                error.add_note("With Django, a plain hook runs in a thread. Make this one async.")
-            raise
+            if "event loop" not in message_of(error):
+                raise
+            raise RuntimeError(
+                f"{str(error).rstrip('.')}. In a Django project, a plain hook runs in a thread. "
+                "Make this one `async def`."
+            ) from error
         finally:
             for variable, value in changes.copy().items():
                 variable.set(value)
@@ -213,14 +221,14 @@ class Hook(Generic[P, R]):
         rules = self._rules
         if not isinstance(answer, rules.returns):
             expected = ", ".join(kind.__name__ for kind in rules.returns)
-            raise HookError(
+            raise WrongAnswer(
                 f"The hook {self.name} returned {type(answer).__name__}. Return {expected} or None."
             )
         if rules.returns == (Iterable,) and not isinstance(answer, str):
             # A generator runs here, so that its failure counts as the hook's.
             answer = list(cast(Iterable[Any], answer))
         if rules.check and not rules.check.accepts(answer):
-            raise HookError(f"The hook {self.name} must return {rules.check.expected}.")
+            raise WrongAnswer(f"The hook {self.name} must return {rules.check.expected}.")
         if rules.provides_tools and (withheld := self.plugin.withheld):
             answer = [tool for tool in answer if tool.name not in withheld]
         return cast(R, answer)
@@ -229,6 +237,8 @@ class Hook(Generic[P, R]):
         """Raise the failure, or return None if the plugin can be left out instead."""
         if isinstance(error, passes):
             failure = error
+        elif isinstance(error, WrongAnswer):
+            failure = HookError(str(error))
         else:
             failure = HookError(f"The hook {self.name} failed: {describe_error(error)}")
             failure.__cause__ = error

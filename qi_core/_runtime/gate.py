@@ -39,7 +39,7 @@ from qi_core._session.supplied import read_supplied
 from qi_core._session.tree import Entry
 from qi_core._tools import Tool
 from qi_core._util import LONG_TEXT_CHARS
-from qi_core._util.aio import describe_error, is_own_cancellation, uninterrupted
+from qi_core._util.aio import describe_error, is_own_cancellation, message_of, uninterrupted
 from qi_core._util.images import MAX_RESULT_IMAGES, prepare_image
 from qi_core._util.pdfs import MAX_RESULT_PDFS, PDF, prepare_pdf
 from qi_core._util.text_and_json import (
@@ -278,7 +278,7 @@ class Gate:
             async with asyncio.timeout(seconds) as deadline:
                 value = await tool._call(bound, tool_context)
         except ToolError as error:
-            return ToolResult(str(error), error="tool_error")
+            return ToolResult(message_of(error), error="tool_error")
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if is_own_cancellation(error):
                 raise

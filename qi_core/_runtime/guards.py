@@ -23,6 +23,7 @@ from qi_core._util.aio import (
     describe_error,
     is_own_cancellation,
     is_plain_host_function,
+    message_of,
     uses_django,
 )
 from qi_core._util.text_and_json import Json, as_text
@@ -242,7 +243,7 @@ def _invalid_arguments(tool: Tool, error: Exception) -> str:
     valid = f" {tool.name} takes: {', '.join(names):.1000}." if names else ""
     if not names and tool.parameters.get("additionalProperties") is False:
         valid = f" {tool.name} takes no arguments."
-    return f"Invalid arguments: {str(error).removesuffix('.')}.{valid} Nothing was run."
+    return f"Invalid arguments: {message_of(error).removesuffix('.')}.{valid} Nothing was run."
 
 
 def refusal(call: ToolCall, text: str, error: str = "denied") -> Refused:
@@ -269,6 +270,7 @@ async def _ask_tool_approval(
     if not callable(tool.approval):
         return Ask()
     decide, seconds = partial(tool.approval, call.arguments), ctx.limits.hook_timeout
+    what = f"The approval= function of the tool {tool.name}"
     try:
         async with asyncio.timeout(seconds) as deadline:
             may_use_orm = uses_django() and is_plain_host_function(decide)
@@ -277,11 +279,13 @@ async def _ask_tool_approval(
         if deadline.expired():
             raise HookError(f"Its approval= function took over {seconds:g} s.") from None
         if not isinstance(error, ToolError):
-            state.log_bug(f"The approval= function of the tool {tool.name}", error)
+            state.log_bug(what, error)
         raise HookError(
             f"Its approval= function failed on the dict of arguments: {describe_error(error)}"
         ) from error
     if not isinstance(answer, bool | Ask):
+        wrong = TypeError(f"It returned {type(answer).__name__}. Return True, False or an Ask.")
+        state.log_bug(what, wrong)
         raise HookError("Its approval= function must return True, False or an Ask.")
     return Ask() if answer is True else answer or None
 

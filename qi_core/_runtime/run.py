@@ -185,7 +185,7 @@ class Runner:
         await asyncio.wait([self.task])
         self._is_failure_raised = True
         if not isinstance(self._outcome, Result):
-            raise self._outcome or asyncio.CancelledError
+            raise asyncio.CancelledError if self._outcome is None else self._outcome
         if self.inputs.hands_back_at_end:
             self.inputs.hand_back()
         return self._outcome
@@ -249,7 +249,8 @@ class Runner:
         finally:
             if raising:
                 raising.is_open = False
-                self._outcome = raising.error or self._outcome
+                if raising.error is not None:
+                    self._outcome = raising.error
             events.reader.close()
             self._begun.set()
 

@@ -138,4 +138,13 @@ def is_own_cancellation(error: BaseException) -> bool:
 
 def describe_error(error: BaseException) -> str:
     """Return an error's class name and message, for an error that is not a `QiError`."""
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    message = message_of(error)
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def message_of(error: BaseException) -> str:
+    """Return an error's message, or nothing if its `__str__` fails."""
+    try:
+        return str(error)
+    except Exception:
+        return ""

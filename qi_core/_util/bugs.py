@@ -60,7 +60,8 @@ class RaisingTest:
             error.__cause__ = cause
         run = _current_run.get()
         if run and run.is_open:
-            run.error = run.error or error
+            if run.error is None:
+                run.error = error
             run.abort()
         else:
             self.unraised.append(error)

@@ -34,7 +34,7 @@ class _Copier:
             return self._copies[id(error)]
         copy = self._copies[id(error)] = self._with_masked_message(error)
         copy.__traceback__ = self._copy_traceback(error.__traceback__)
-        if isinstance(notes := getattr(error, "__notes__", None), list | tuple):
+        if isinstance(notes := vars(error).get("__notes__"), list | tuple):
             copy.__notes__ = [self._text(note) for note in notes]
         if len(self._copies) < _MAX_ERRORS:
             if error.__cause__ is not None:
@@ -63,9 +63,12 @@ class _Copier:
             with suppress(Exception):
                 copy = kind.__new__(kind)
                 copy.args = tuple(candidate)
-                if str(copy) == message and repr(copy):
+                getattr(
+                    copy, "__notes__", None
+                )  # Formatting does this, and `__getattr__` may fail.
+                if copy and str(copy) == message and repr(copy):  # `logging` skips a false one.
                     return copy
-        # This class builds its message from attributes, so another class takes its name.
+        # This class does not work without its attributes, so another class takes its name.
         names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
         stand_in: type[Exception] = type(kind.__name__, (Exception,), names)
         return stand_in(message)

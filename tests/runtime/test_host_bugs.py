@@ -240,6 +240,66 @@ async def test_a_cap_that_stops_a_tools_question_is_not_a_bug(caplog):
     assert ("Spent." in results(result.session)[0], caplog.records) == (True, [])
 
 
+class NoAttributes(Exception):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+class NoMessage(Exception):
+    def __str__(self):
+        raise ValueError
+
+
+class Empty(Exception):
+    def __len__(self):
+        return 0
+
+
+@pytest.mark.parametrize("kind", [NoAttributes, NoMessage, Empty])
+@pytest.mark.parametrize("place", ["tool", "async tool", "cause", "observer", "guard", "normalize"])
+async def test_an_exception_that_misbehaves_is_still_logged(kind, place, caplog):
+    def fail(*_):
+        raise kind
+
+    async def fail_on_loop():
+        fail()
+
+    def fail_with_cause():
+        raise OSError from kind()
+
+    options = {
+        "tool": options_with(tool(lambda: fail(), name="work")),
+        "async tool": options_with(tool(fail_on_loop, name="work")),
+        "normalize": options_with(tool(work, normalize=fail)),
+        "cause": options_with(tool(fail_with_cause, name="work")),
+        "observer": options_with(extensions=[plugin(qi_event=lambda: fail())]),
+        "guard": options_with(extensions=[plugin(qi_check_tool=lambda: fail())]),
+    }[place]
+    result = await Runtime(**options).run("go")
+    assert (result.text, len(results(result.session))) == ("All is well.", 1)
+    assert (len(caplog.records), kind.__name__ in caplog.text) == (1, True)
+    with raise_exceptions(), pytest.raises(OSError if place == "cause" else kind):
+        await Runtime(**options | {"model": options_with()["model"]}).run("go")
+
+
+WRONG_ANSWERS = {
+    "guard": lambda: options_with(extensions=[plugin(qi_check_tool=lambda: "no")]),
+    "provider": lambda: options_with(extensions=[plugin(qi_tools=lambda: 5)]),
+    "approval": lambda: options_with(tool(work, approval=lambda arguments: None)),
+    "approve": lambda: options_with(tool(work, approval=True), approve=lambda call: 1.5),
+}
+
+
+@pytest.mark.parametrize("options", WRONG_ANSWERS.values(), ids=WRONG_ANSWERS)
+async def test_an_answer_of_the_wrong_type_is_a_bug(options, caplog):
+    with suppress(HookError):
+        await Runtime(**options()).run("go")
+    [record] = caplog.records
+    assert isinstance(record.exc_info[1], TypeError)
+    with raise_exceptions(), pytest.raises(TypeError, match=r"(?i)return"):
+        await Runtime(**options()).run("go")
+
+
 class Stubborn(Exception):
     def __init__(self, *, token):
         self.token = token
