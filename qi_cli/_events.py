@@ -15,6 +15,19 @@ def print_json_line(event: events.Event) -> None:
         write_stdout(event.to_json() + "\n")
 
 
+def fallback_notice(event: events.Event) -> str | None:
+    """Return the notice for an event that says that another model is asked, or else None."""
+    match event:
+        # A `Retrying` or a `Notice` has just given the reason for these.
+        case events.FallingBack(purpose="step" | "summary"):
+            return f"Asking {event.to_model} in place of {event.from_model}."
+        case (events.FallingBack() as move) | events.SubagentEvent(
+            event=events.FallingBack() as move
+        ):
+            return f"{move.reason} Asking {move.to_model} in place of {move.from_model}."
+    return None
+
+
 def print_problems(event: events.Event) -> None:
     """Print problems and the reasons for waits on standard error."""
     match event:
@@ -27,10 +40,10 @@ def print_problems(event: events.Event) -> None:
         case events.Retrying():
             wait = f" in {event.delay:.0f} s" if event.delay else ""
             print_notice(f"{event.reason} Trying again{wait}.")
-        case events.FallingBack():
-            print_notice(f"Asking {event.to_model} in place of {event.from_model}.")
         case events.Compacting():
             print_notice("Summarising older history, to make room.")
+        case _ if notice := fallback_notice(event):
+            print_notice(notice)
 
 
 def answer_printer() -> Callable[[events.Event], None]:
@@ -55,7 +68,7 @@ def answer_printer() -> Callable[[events.Event], None]:
 
 def print_progress(event: events.Event) -> None:
     """Print notices, retries and the trace on standard error, but not the answer."""
-    if isinstance(event, events.Notice | events.Retrying | events.FallingBack):
+    if isinstance(event, events.Notice | events.Retrying) or fallback_notice(event):
         print_problems(event)
     print_trace(event)
 

@@ -7,6 +7,7 @@ import acp
 from acp import schema
 
 from qi_cli._acp import content
+from qi_cli._events import fallback_notice
 from qi_cli._protocols import FILE_TOOLS, TASK_TOOLS, Target, Targets, list_tasks
 from qi_core import PendingCall, Runtime, Session, events
 from qi_core.chat import transcript
@@ -84,6 +85,8 @@ class UpdateSender:
                 # A subagent's call is shown only if the user was asked to approve it.
                 if inner.call_id in self._open_calls:
                     await self._send_tool_event(inner)
+            case _ if notice := fallback_notice(event):
+                await self.send_notice(notice)
 
     async def _send_tool_event(self, event: events.ToolStart | events.ToolEnd) -> None:
         id = event.call_id

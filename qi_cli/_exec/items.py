@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from qi_cli._events import fallback_notice
 from qi_cli._protocols import FILE_TOOLS, TASK_TOOLS, Target, Targets, list_tasks
 from qi_core import Runtime, Session, ToolResult, Usage, events
 
@@ -74,6 +75,8 @@ class ItemTranslator:
                 return [self.warning(f"{event.reason} Trying again.")]
             case events.Notice(text=text) | events.SubagentEvent(event=events.Notice(text=text)):
                 return [self.warning(text)]
+            case _ if notice := fallback_notice(event):
+                return [self.warning(notice)]
         return []
 
     def message(self, text: str) -> JsonObject:

@@ -100,7 +100,7 @@ async def _ping(request: RequestBuilder, append: Callable[[Json], Awaitable[None
             # Of a FallbackModel, only the member that answered has the session in its cache.
             reply = await sender.side_call(
                 state.model_ctx.model,
-                lambda model: sender.complete(model, state.profile, ping, request.size),
+                lambda model, _: sender.send(model, state.profile, ping, request.size),
             )
         await append(entry_format.side_call(reply, sender.model_name, "keepalive"))
     return True

@@ -13,7 +13,7 @@ from qi_core._hooks.specs import Specs
 from qi_core._messages import CUT_ENDINGS, Reply, Request, TurnStatus
 from qi_core._protocols import Model
 from qi_core._runtime.request import RequestBuilder
-from qi_core._runtime.sender import BROKEN_REPLY, STEP, Listener, Sender
+from qi_core._runtime.sender import STEP, Listener, Sender
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format, views
 from qi_core._session.usage import (
@@ -23,10 +23,10 @@ from qi_core._session.usage import (
     without_subagent_usage,
 )
 from qi_core._util.text_and_json import Json
-from qi_core.errors import ContextOverflow, ModelError, RequestBlocked
+from qi_core.errors import ContextOverflow, ModelError, QiError, RequestBlocked
 from qi_core.events import Retrying, StepEnd, StepStart, TextDelta, ThinkingDelta, ToolCallDelta
 from qi_core.models._assembler import CallPiece
-from qi_core.models._fallback import FallbackModel, preferred_member
+from qi_core.models._fallback import FallbackModel, cooldowns_of, members_of
 
 if TYPE_CHECKING:
     from qi_core._runtime.compaction import Compactor
@@ -58,6 +58,9 @@ class ModelCaller(Listener):
         self._has_step_started = False
         self._unstored_text = ""
         """The text of a reply that has arrived and is not stored, such as one that was cut off."""
+        self._fitted_model: Model | None = None
+        """The model whose window the history was last made to fit."""
+        self._last_request: Request | None = None
         self._request_digest: str | None = None
         """The digest of the latest request, if the model binds its reasoning to the request."""
         self._started_at = self._ended_at = 0.0
@@ -75,18 +78,24 @@ class ModelCaller(Listener):
 
     async def make_room(self) -> bool:
         """Fit the history to the model that is asked next. Return whether that stored anything."""
-        if isinstance(model := self._state.ctx.model, FallbackModel):
-            await self._switch_to(preferred_member(model))
+        model, self._fitted_model = self._state.ctx.model, None
+        if isinstance(model, FallbackModel):
+            if cooldowns_of(model).is_cooling(0):
+                return False  # which member is asked depends on which of them has room
+            await self._switch_to(members_of(model)[0])
         return await self._compact_if_due()
 
-    async def _switch_to(self, member: Model) -> bool:
-        """Build requests for this member of a `FallbackModel`. Return whether that is a change."""
-        if member is self._state.model_ctx.model:
-            return False
-        await self._request.use_member(member)
-        return True
+    async def _switch_to(self, model: Model) -> None:
+        """Build the next requests for this model, which may be a member of a `FallbackModel`."""
+        if model is not self._state.model_ctx.model:
+            await self._request.use_member(model)
+
+    def _needs_compaction(self) -> bool:
+        thresholds, is_enabled = self._request.thresholds, self._state.runtime.compaction.enabled
+        return bool(is_enabled and thresholds and self._request.size() >= thresholds.compact_at)
 
     async def _compact_if_due(self) -> bool:
+        self._fitted_model = self._state.model_ctx.model
         if not self._request.is_filling_window():
             return False
         entry_count = len(self._state.log.tree)
@@ -99,7 +108,8 @@ class ModelCaller(Listener):
         # With no tool history, the next prompt drops this turn's calls anyway.
         if self._request.thresholds and runtime.compaction.enabled and runtime.tool_history:
             await self._state.read_log()
-            if self._request.is_filling_window():
+            # The next turn may not need the backup that answered this one.
+            if self._request.is_filling_window() and not self._state.is_on_backup:
                 await self._compactor.after_turn()
 
     # Asking
@@ -107,18 +117,9 @@ class ModelCaller(Listener):
     async def ask(self) -> Reply:
         """Return the next reply. Raises `RequestBlocked` if a guard stops the request."""
         self._has_step_started, self._first_token_at = False, None
-        return await self._sender.with_fallback(self._state.ctx.model, self._ask_model)
-
-    async def _ask_model(self, model: Model) -> Reply:
-        """Return one model's reply. An overflow and a cut-off reply each get one more try."""
-        if await self._switch_to(model):
-            await self._compact_if_due()
-        try:
-            request, reply = await self._send()
-        except ContextOverflow as overflow:
-            request, reply = await self._send_after_overflow(overflow)
+        reply = await self._sender.ask(self._state.ctx.model, self._ask_model)
         if reply.finish_reason == "length":
-            reply = await self._ask_with_higher_limit(request, reply)
+            reply = await self._ask_with_higher_limit(reply)
         self._unstored_text = ""
         if reply.finish_reason in CUT_ENDINGS and reply.calls:
             # These are never stored as calls, so that no resume can run them either.
@@ -128,15 +129,29 @@ class ModelCaller(Listener):
         reply.notes |= self._request.notes()
         return reply
 
-    async def _send(self) -> tuple[Request, Reply]:
+    async def _ask_model(self, model: Model, must_fit: bool, limit: int | None = None) -> Reply:
+        """Return one model's reply. An overflow gets one more try, after a compaction."""
+        await self._switch_to(model)
+        if model is not self._fitted_model:
+            if must_fit and self._needs_compaction():
+                raise ContextOverflow(f"The conversation is too long for {self._model_name}.")
+            await self._compact_if_due()
+        try:
+            return await self._send(limit)
+        except ContextOverflow as overflow:
+            if must_fit:
+                raise
+            return await self._send_after_overflow(overflow, limit)
+
+    async def _send(self, limit: int | None) -> Reply:
         """Send the next request, and send it again without any files or reasoning it refuses."""
         state = self._state
         refusals: dict[str, ModelError] = {}
         try:
             while True:
-                request, self._request_digest = await self._request.finalize(self._request.build())
+                request, digest = await self._request.finalize(self._request.build())
                 try:
-                    reply = await self._complete(request)
+                    reply = await self._send_request(request, digest, limit)
                     break
                 except ModelError as error:
                     part = suspected_part(error, state.history)
@@ -151,60 +166,71 @@ class ModelCaller(Listener):
                 if isinstance(error, ModelError):
                     await state.read_log()
             raise
-        self._sender.unstored = reply  # an abort during these appends must not lose it
         for part, refusal in refusals.items():
             await state.record(entry_format.refused(self._model_name, part))
             if notice := notice_of_refusal(refusal, part):
                 state.notify(notice)
-        self._sender.unstored = None
-        return request, reply
+        return reply
 
-    async def _send_after_overflow(self, overflow: ContextOverflow) -> tuple[Request, Reply]:
+    async def _send_after_overflow(self, overflow: ContextOverflow, limit: int | None) -> Reply:
         await self._compactor.after_overflow(overflow)
         reason = f"{overflow} The history has been compacted."
         if overflow.window not in (None, self._state.profile.window):
             reason += " To have that done in time, give the model that contextWindow."
         self._announce_retry(reason)
         try:
-            return await self._send()
+            return await self._send(limit)
         except ContextOverflow as again:
             raise self._compactor.no_room_error(again) from None
 
-    async def _ask_with_higher_limit(self, request: Request, cut_reply: Reply) -> Reply:
+    async def _ask_with_higher_limit(self, cut_reply: Reply) -> Reply:
         """Ask again with the higher output limit. Returns the cut reply if that cannot help."""
-        state = self._state
+        state, request, digest = self._state, self._last_request, self._request_digest
+        assert request
         size = cut_reply.tokens.get("prompt_tokens") or self._request.size()
         limit = self._request.fit_reply_limit(state.ctx.limits.long_reply_tokens, size)
         if limit < 1.2 * max(request.max_tokens or 0, cut_reply.tokens.get("completion_tokens", 0)):
             return cut_reply  # a little more room is not worth paying twice
         self._announce_retry(f"The reply was cut off, so its limit is raised to {limit:,} tokens.")
         self._unstored_text = cut_reply.text
-        event = self._sender.side_call_event(cut_reply, "cut_reply")
+        author, event = state.model_ctx.model, self._sender.side_call_event(cut_reply, "cut_reply")
+
+        async def ask_again(model: Model, must_fit: bool) -> Reply:
+            if model is not author:
+                return await self._ask_model(model, must_fit, limit)
+            await self._switch_to(model)
+            return await self._send_request(attrs.evolve(request, max_tokens=limit), digest)
+
         keeps_cut_reply = False
         try:
-            return await self._complete(attrs.evolve(request, max_tokens=limit))
+            return await self._sender.ask(state.ctx.model, ask_again)
         except ModelError as error:
             # Most likely the server allows no such limit. Part of a reply is better than none.
-            can_fall_back = error.retryable and self._sender.is_in_failover
-            keeps_cut_reply = not (self._sender.has_output or can_fall_back)
-            if not keeps_cut_reply:
+            if self._sender.has_output:
                 raise
+            keeps_cut_reply = True
             if isinstance(error, RequestBlocked):
                 state.notify(str(error))
         finally:
             if not keeps_cut_reply:  # it was paid for all the same
-                entry = entry_format.side_call(cut_reply, self._model_name, "cut_reply")
-                await state.log.append(entry)
+                await state.log.append(entry_format.side_call(cut_reply, event.model, "cut_reply"))
                 state.events.emit(event)
         await self._sender.discard_unstored()
+        await self._switch_to(author)
         if pause := self.output(cut_reply.thinking, cut_reply.text):
             await pause
         return cut_reply
 
-    async def _complete(self, request: Request) -> Reply:
+    async def _send_request(
+        self, request: Request, digest: str | None, limit: int | None = None
+    ) -> Reply:
+        """Send a request. `limit` replaces its output limit, as far as the model allows."""
         self._check_abort()
         state, size = self._state, self._request.size
-        reply = await self._sender.complete(state.model_ctx.model, state.profile, request, size)
+        if limit:
+            request = attrs.evolve(request, max_tokens=self._request.fit_reply_limit(limit, size()))
+        self._last_request, self._request_digest = request, digest
+        reply = await self._sender.send(state.model_ctx.model, state.profile, request, size)
         return self._with_notes(reply)
 
     def _with_notes(self, reply: Reply) -> Reply:
@@ -238,7 +264,7 @@ class ModelCaller(Listener):
         event = ToolCallDelta(session_id=self._session_id, call_id=call_id, name=name, text=text)
         self._state.events.emit(event)
 
-    def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
+    def retrying(self, attempt: int, delay: float, error: QiError) -> None:
         self._announce_retry(str(error), attempt, delay)
 
     def waiting(self, seconds: float) -> None:
@@ -274,9 +300,7 @@ class ModelCaller(Listener):
         if self._unstored_text and not reply.text:
             reply = Reply(text=self._unstored_text, tokens=reply.tokens, notes=reply.notes)
         if reply.text or reply.thinking:
-            if self._sender.unstored:  # it gets no `StepEnd`, and observers add up the events
-                self._state.events.emit(self._sender.side_call_event(reply, BROKEN_REPLY))
-            self._sender.unstored = None
+            self._sender.release_unstored(reply)  # it gets no `StepEnd` for observers to add up
         else:
             await self._sender.discard_unstored()
             reply = Reply()

@@ -20,7 +20,7 @@ from qi_core.errors import ConfigError, HookError, QiError
 from qi_core.models import AnthropicMessages, Gemini, LiteLLM
 from qi_core.models._catalog import ModelName
 from qi_core.models._fallback import FallbackModel, members_of
-from qi_core.models._profile import Profile, full_name
+from qi_core.models._profile import TRAITS, Profile, full_name
 from qi_core.models._transport import Transport, list_models
 
 _LIST_TIMEOUT = 5
@@ -307,8 +307,7 @@ def _identity(model: Model | str | None) -> str | None:
 
 
 def _profile_key(model: Model) -> _ProfileKey:
-    traits = ("max_tokens", "price", "reasoning", "vision", "pdf", "host")
-    return full_name(model), model.context_window, *(getattr(model, name, None) for name in traits)
+    return full_name(model), model.context_window, *(getattr(model, name, None) for name in TRAITS)
 
 
 async def _listed_window(model: Model) -> int | None:

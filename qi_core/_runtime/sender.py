@@ -7,32 +7,36 @@ This is also the only place with deadlines, so every model gets the same ones.
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
-from typing import TypeVar
 
 import attrs
 
 from qi_core._context import Context
-from qi_core._conversation.attachments import estimate_file
-from qi_core._conversation.history import estimate_tokens
 from qi_core._hooks.dispatch import Hooks
 from qi_core._hooks.specs import Specs
 from qi_core._limits import Retry
 from qi_core._messages import Reply, Request, Usage
 from qi_core._protocols import Model
+from qi_core._runtime.estimates import estimate_request, estimate_usage
 from qi_core._session import entry_format
 from qi_core._session.usage import step_usage
 from qi_core._util.aio import describe_error, uninterrupted
-from qi_core._util.text_and_json import Json, as_objects, as_text, valid_unicode
-from qi_core.errors import ModelError, QiError, RequestBlocked
+from qi_core._util.text_and_json import Json, valid_unicode
+from qi_core.errors import ConfigError, ContextOverflow, ModelError, QiError, RequestBlocked
 from qi_core.events import FallingBack, SideCall
 from qi_core.models._assembler import Assembler, CallPiece, error_for_reason, is_failure
 from qi_core.models._failures import add_advice, retry_delay
-from qi_core.models._fallback import Failover, FallbackModel
+from qi_core.models._fallback import Cooldowns, FallbackModel, cooldowns_of, members_of
+from qi_core.models._http import is_unsent
 from qi_core.models._profile import Profile, full_name
 
-T = TypeVar("T")
+Ask = Callable[[Model, bool], Awaitable[Reply]]
+"""Builds a request for a model, and sends it with `Sender.send`.
+
+If the second argument is true, another member may have room for the whole request. The function
+then raises `ContextOverflow` in place of making the request smaller.
+"""
 
 STEP = "step"
 BROKEN_REPLY = "broken_reply"
@@ -57,7 +61,7 @@ class Listener:
     def call_piece(self, piece: CallPiece) -> None:
         """Receive more of a tool call's arguments."""
 
-    def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
+    def retrying(self, attempt: int, delay: float, error: QiError) -> None:
         """Learn that an attempt failed and will be repeated. Its output is discarded."""
 
     def waiting(self, seconds: float) -> None:
@@ -79,6 +83,7 @@ class _Attempt:
         self._started_at = 0.0
         self._last_chunk_at = 0.0
         self._watchdog: asyncio.TimerHandle | None = None
+        self.has_timed_out = False
 
     @property
     def has_output(self) -> bool:
@@ -101,6 +106,7 @@ class _Attempt:
     async def send(self, request: Request) -> Reply:
         """Return a reply that has a finish reason, or raise `ModelError`."""
         name = full_name(self._model)
+        is_unsent.set(False)  # a model that does not say is taken to have sent the request
         try:
             async with asyncio.timeout(None) as deadline:
                 self._started_at = self._last_chunk_at = time.monotonic()
@@ -117,6 +123,7 @@ class _Attempt:
             if not deadline.expired():
                 raise ModelError(f"{name} failed: {describe_error(error)}") from error
             if not self._assembler.finish_reason:
+                self.has_timed_out = True
                 raise self._timeout_error(name) from None
         finally:
             if self._watchdog:
@@ -175,12 +182,84 @@ class _Attempt:
         return ModelError(f"{name} {problem}.", retryable=True)
 
 
+class _Failover:
+    """Chooses the model for each try of one request. A plain model is its own only member.
+
+    Every member is tried once with no wait. After that, each is retried as it would be alone.
+    """
+
+    def __init__(self, model: Model, retry: Retry) -> None:
+        self._retry = retry
+        self._members: Sequence[Model] = (model,)
+        self._cooldowns: Cooldowns | None = None
+        self._untried = [0]
+        if isinstance(model, FallbackModel):
+            self._members, self._cooldowns = members_of(model), cooldowns_of(model)
+            self._untried = sorted(range(len(self._members)), key=self._cooldowns.is_cooling)
+        self._position = self._untried.pop(0)
+        self._postponed: set[int] = set()
+        self._retry_at: dict[int, float] = {}
+        self._outages = [0] * len(self._members)
+        self._errors: dict[int, QiError] = {}
+
+    @property
+    def member(self) -> Model:
+        """The member to ask now."""
+        return self._members[self._position]
+
+    @property
+    def can_postpone(self) -> bool:
+        """Whether the member is a backup that goes after the others if the request is too large."""
+        return bool(self._position and self._untried) and self._position not in self._postponed
+
+    def succeed(self) -> None:
+        if self._cooldowns:
+            self._cooldowns.note_answer(self._position)
+
+    def move_on(self, error: QiError, *, had_output: bool) -> float:
+        """Choose the next member, and return the seconds to wait. Raises if none is left."""
+        position, now = self._position, time.monotonic()
+        self._errors[position] = error
+        if isinstance(error, ModelError) and error.retryable:
+            self._outages[position] += 1
+            if self._cooldowns:
+                self._cooldowns.note_outage(position, error.retry_after)
+            delay = retry_delay(self._retry, self._outages[position], error, had_output=had_output)
+            if delay is not None:
+                self._retry_at[position] = now + delay
+        elif isinstance(error, ContextOverflow) and self.can_postpone:
+            self._postponed.add(position)
+            self._untried.append(position)
+        elif position == 0 and not any(self._outages):
+            self._untried.clear()  # the backups are only for outages
+        if self._untried:
+            self._position = self._untried.pop(0)
+            return 0
+        if self._retry_at:
+            self._position = min(self._retry_at, key=self._retry_at.__getitem__)
+            return round(max(self._retry_at.pop(self._position) - now, 0), 6)
+        self._explain(error)
+        raise error
+
+    def _explain(self, last_error: QiError) -> None:
+        """Put each member's cause in the message of the last error, or else some advice."""
+        errors = self._errors
+        if len(errors) > 1 and not all(type(error) is RequestBlocked for error in errors.values()):
+            causes = []
+            for position in sorted(errors):
+                name, cause = full_name(self._members[position]), str(errors[position]).rstrip(".")
+                causes.append(f"{cause}." if name in cause else f"{name}: {cause}.")
+            last_error.args = (f"No model could answer. {' '.join(causes)}",)
+        elif isinstance(last_error, ModelError):
+            add_advice(self._retry, last_error)
+
+
 @attrs.define(kw_only=True, eq=False, repr=False)
 class Sender:
     """Sends the requests of one purpose, one at a time.
 
-    The caller stores each reply that it gets. After an error or an abort, it must store or discard
-    `unstored`, because that was paid for too.
+    The caller stores each reply that it gets. After an error or an abort, it must call
+    `release_unstored` or `discard_unstored`, because `unstored` was paid for too.
     """
 
     hooks: Hooks
@@ -201,90 +280,69 @@ class Sender:
     """A reply that was paid for and not returned, with as much of it as had arrived."""
     has_output: bool = attrs.field(init=False, default=False)
     """Whether the last try produced any output."""
-    is_in_failover: bool = attrs.field(init=False, default=False)
-    """Whether `with_fallback` does the retrying, so that `complete` tries only once."""
+    _has_sent: bool = attrs.field(init=False, default=False)
     _seconds: float = attrs.field(init=False, default=0)
 
-    async def with_fallback(self, model: Model, ask: Callable[[Model], Awaitable[T]]) -> T:
-        """Return what `ask` returns for the model, or for the first of its members that answers."""
-        self.is_in_failover = isinstance(model, FallbackModel)
-        if not isinstance(model, FallbackModel):
-            return await ask(model)
-        failover = Failover(model, self.retry)
+    async def ask(self, model: Model, ask: Ask) -> Reply:
+        """Call `ask` for each try, with the model or one of its members, until it has a reply."""
+        failover, failures = _Failover(model, self.retry), 0
+        self._has_sent = False
         while True:
-            member = failover.member
+            member, self.has_output = failover.member, False
             try:
-                answer = await ask(member)
-            except ModelError as error:
+                reply = await ask(member, failover.can_postpone)
+            except (ModelError, ConfigError) as error:
                 delay = failover.move_on(error, had_output=self.has_output)
                 await self.discard_unstored()
-                self.listener.retrying(failover.failures, delay, error)
-                if failover.member is not member:
-                    self._announce_fallback(member, failover.member, error)
+                if self._has_sent:  # or else the member was merely passed over
+                    failures += 1
+                    self.listener.retrying(failures, delay, error)
+                    if failover.member is not member:
+                        self._announce_fallback(member, failover.member, error)
                 await asyncio.sleep(delay)
             else:
                 failover.succeed()
-                return answer
+                self.unstored = None
+                return reply
 
-    async def complete(
+    async def send(
         self,
         model: Model,
         profile: Profile,
         request: Request,
         size: Callable[[], int] | None = None,
     ) -> Reply:
-        """Return a priced reply that has a finish reason, or raise the last try's `ModelError`.
+        """Send a request once, report its usage however that ends, and return the priced reply.
 
         Raises `RequestBlocked` if a guard answers `Stop`. `size` returns the request's tokens, if
         the caller has a better estimate than the request's text gives.
         """
         await self.discard_unstored()
-        self.model_name = full_name(model)
-        size = size or (lambda: _estimate_request(request))
-        failures = 0
-        while True:
-            self.has_output = False
-            await self._ask_guards(profile)
-            try:
-                return await self._try(model, profile, request, size)
-            except ModelError as error:
-                failures += 1
-                if self.is_in_failover:
-                    raise
-                delay = retry_delay(self.retry, failures, error, had_output=self.has_output)
-                if delay is None:
-                    add_advice(self.retry, error)
-                    raise
-                await self.discard_unstored()
-                self.listener.retrying(failures, delay, error)
-                await asyncio.sleep(delay)
-
-    async def _try(
-        self, model: Model, profile: Profile, request: Request, size: Callable[[], int]
-    ) -> Reply:
-        """Send the request once, and report its usage however that ends."""
+        self.model_name, self.has_output = full_name(model), False
+        await self._ask_guards(profile)
+        size = size or (lambda: estimate_request(request))
         attempt = _Attempt(model, profile, self.retry, self.listener)
-        started_at = time.monotonic()
+        started_at, self._has_sent = time.monotonic(), True
         self.listener.sending()
         try:
             reply = await attempt.send(request)
         except (Exception, asyncio.CancelledError) as error:
             self._seconds = time.monotonic() - started_at
             self.has_output = attempt.has_output
-            # A provider keeps working on a request that we abort, even if it has sent nothing yet.
             is_aborted = isinstance(error, asyncio.CancelledError)
-            if is_aborted or attempt.has_output or attempt.is_counted:
+            # A provider keeps working on a request that we give up, even if it has sent nothing.
+            is_abandoned = (is_aborted or attempt.has_timed_out) and not is_unsent.get()
+            if is_abandoned or attempt.has_output or attempt.is_counted:
                 await self._report_unfinished(attempt, profile, size, is_aborted=is_aborted)
             raise
         self._seconds = time.monotonic() - started_at
         profile.record_cost(reply)
+        self.unstored = counted = reply  # until `ask` returns it
         if self.hooks[Specs.qi_usage]:
-            self.unstored = counted = reply
             if not reply.tokens.get("prompt_tokens"):  # or a server that counts nothing is free
                 counted = attrs.evolve(reply, notes={})
-                _estimate_usage(counted, profile, size(), attempt.written())
+                estimate_usage(counted, profile, size(), attempt.written())
             await self._report(counted)
-            self.unstored = None
         return reply
 
     async def _report_unfinished(
@@ -294,7 +352,7 @@ class Sender:
         if attempt.is_counted:
             profile.record_cost(reply)
         else:
-            _estimate_usage(reply, profile, size(), attempt.written())
+            estimate_usage(reply, profile, size(), attempt.written())
         try:
             await self._report(reply)
         except QiError as error:
@@ -337,6 +395,12 @@ class Sender:
 
     # Replies that are no part of the conversation
 
+    def release_unstored(self, reply: Reply) -> None:
+        """Emit the usage of `unstored`, if there is one, which the caller stores as `reply`."""
+        if self.unstored:
+            self.unstored = None
+            self.ctx._emit(self.side_call_event(reply, BROKEN_REPLY))
+
     async def discard_unstored(self) -> None:
         """Store only the usage of `unstored`, if there is such a reply."""
         if reply := self.unstored:
@@ -348,10 +412,10 @@ class Sender:
             finally:
                 self.ctx._emit(event)
 
-    async def side_call(self, model: Model, ask: Callable[[Model], Awaitable[Reply]]) -> Reply:
-        """Return a reply as `with_fallback` does, and emit `SideCall` for each paid try."""
+    async def side_call(self, model: Model, ask: Ask) -> Reply:
+        """Return a reply as `ask` does, and emit `SideCall` for each paid try."""
         try:
-            reply = await self.with_fallback(model, ask)
+            reply = await self.ask(model, ask)
         finally:
             with suppress(QiError):  # the error that left a reply unstored is the one to report
                 await self.discard_unstored()
@@ -368,7 +432,7 @@ class Sender:
             duration_ms=round(self._seconds * 1000),
         )
 
-    def _announce_fallback(self, failed: Model, following: Model, error: ModelError) -> None:
+    def _announce_fallback(self, failed: Model, following: Model, error: QiError) -> None:
         event = FallingBack(
             session_id=self.ctx.session.id,
             from_model=full_name(failed),
@@ -377,32 +441,3 @@ class Sender:
             purpose=self.purpose,
         )
         self.ctx._emit(event)
-
-
-def _estimate_usage(reply: Reply, profile: Profile, request_tokens: int, written: str) -> None:
-    """Give a reply the counts that its provider has not given, and a cost, marked as estimates."""
-    prompt = reply.tokens.get("prompt_tokens") or max(request_tokens, 1)
-    completion = max(reply.tokens.get("completion_tokens", 0), estimate_tokens(written))
-    reply.tokens = {
-        **reply.tokens,
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-    }
-    if reply.finish_reason is None:
-        reply.cost = None  # the provider's figure is for only the start of the reply
-    reply.notes["estimated"] = True
-    profile.record_cost(reply)
-
-
-def _estimate_request(request: Request) -> int:
-    tokens = sum(estimate_tokens(as_text(tool)) for tool in request.tools)
-    for message in request.messages:
-        content = message.get("content")
-        blocks = [{"text": content}] if isinstance(content, str) else as_objects(content)
-        for block in blocks:
-            tokens += (
-                estimate_tokens(as_text(block["text"])) if "text" in block else estimate_file(block)
-            )
-        tokens += estimate_tokens(as_text(message.get("tool_calls")))
-    return tokens

@@ -25,7 +25,9 @@ class SideCaller:
     async def ask(self, ctx: Context, messages: list[Json]) -> str:
         """Return the model's answer to a plugin's question, once its usage is in the session."""
         sender = Sender(hooks=self.hooks, ctx=ctx, purpose="plugin", retry=self.retry)
-        reply = await sender.side_call(ctx.model, lambda model: self.send(sender, model, messages))
+        reply = await sender.side_call(
+            ctx.model, lambda model, _: self.send(sender, model, messages)
+        )
         await sender.append(entry_format.side_call(reply, sender.model_name, "plugin"))
         return reply.text
 
@@ -40,8 +42,8 @@ class SideCaller:
             thinking="off" if ctx.thinking or profile.reasons else None,
             max_tokens=max_tokens,
         )
-        if sender.is_in_failover:
+        if model is not ctx.model:
             ctx = attrs.evolve(ctx, model=model)
         # The hooks see everything that leaves for the provider, because one may be redacting it.
         request = await self.hooks.transform(Specs.qi_request, request=request, ctx=ctx)
-        return await sender.complete(model, profile, request)
+        return await sender.send(model, profile, request)

@@ -34,6 +34,9 @@ from qi_core.models._fallback import FallbackModel, members_of
 from qi_core.models._options import check_model_options
 from qi_core.models._profile import Profile, full_name
 
+_Histories = dict[tuple[str, bool, bool], History]
+"""A session's histories, by their model's name and whether it takes images and PDFs."""
+
 
 @attrs.define(kw_only=True, eq=False, repr=False)
 class TurnState:
@@ -61,7 +64,8 @@ class TurnState:
     model_ctx: Context = attrs.field(init=False)
     """`ctx`, with the model and the thinking level of the next request. They differ from the turn's
     only for a `FallbackModel`. `history` and `profile` are this model's too."""
-    _member_histories: dict[int, History] = attrs.field(init=False, factory=dict)
+    histories: _Histories = attrs.Factory(dict)
+    """The history of each member that has been asked, in this turn or an earlier one."""
 
     def __attrs_post_init__(self) -> None:
         self.model_ctx = self.ctx
@@ -71,9 +75,7 @@ class TurnState:
     async def use_member(self, member: Model) -> None:
         """Take the history and the profile of a member of the turn's `FallbackModel`."""
         profile = await self.runtime.models.profile(member)
-        self._member_histories[id(self.model_ctx.model)] = self.history
-        earlier = self._member_histories.get(id(member))
-        self.history = earlier or self.runtime.new_history(member, profile)
+        self.history = self.runtime.history_for(member, profile, self.histories)
         self.profile = profile
         self.model_ctx = self._context_for(member)
 
@@ -83,6 +85,11 @@ class TurnState:
         if member is not members_of(ctx.model)[0] and not self.settings.thinking_chosen:
             level = self.runtime.models.thinking(None, ctx.session, member)
         return attrs.evolve(ctx, model=member, thinking=level)
+
+    @property
+    def is_on_backup(self) -> bool:
+        """Whether requests are built for a member of a `FallbackModel` other than the first."""
+        return self.model_ctx.model is not members_of(self.ctx.model)[0]
 
     @property
     def is_resumed(self) -> bool:
@@ -144,7 +151,7 @@ class RuntimeState:
     _is_started: bool = attrs.field(init=False, default=False)
     _start_lock: asyncio.Lock = attrs.field(init=False, factory=asyncio.Lock)
     _lifespans: Lifespans | None = attrs.field(init=False)
-    _histories: weakref.WeakKeyDictionary[Session, History] = attrs.field(
+    _histories: weakref.WeakKeyDictionary[Session, _Histories] = attrs.field(
         init=False, factory=weakref.WeakKeyDictionary
     )
     """Kept between turns, so that each turn reads only its own entries."""
@@ -228,28 +235,28 @@ class RuntimeState:
         may be reading the shared one.
         """
         profile = await self.models.profile(model)
-        name = full_name(model)
-        history = self._histories.get(session) if holds_lease else None
-        if history is None or history.model != name:
-            history = self.new_history(model, profile)
-            if holds_lease:
-                self._histories[session] = history
+        histories = self._histories.setdefault(session, {}) if holds_lease else {}
+        if (full_name(model), profile.vision, profile.pdf) not in histories:
+            histories.clear()  # the session has changed its model
         ctx = self.context(session, model, events, options, subagents, assignment)
         return TurnState(
             runtime=self,
             ctx=ctx,
             log=session._log,
-            history=history,
+            history=self.history_for(model, profile, histories),
+            histories=histories,
             profile=profile,
             events=events,
             settings=settings,
             mask=ctx._mask,
         )
 
-    def new_history(self, model: Model, profile: Profile) -> History:
-        return History(
-            full_name(model), tool_history=self.tool_history, vision=profile.vision, pdf=profile.pdf
-        )
+    def history_for(self, model: Model, profile: Profile, histories: _Histories) -> History:
+        """Return the model's history from among `histories`, to which a new one is added."""
+        name, vision, pdf = key = full_name(model), profile.vision, profile.pdf
+        if key not in histories:
+            histories[key] = History(name, tool_history=self.tool_history, vision=vision, pdf=pdf)
+        return histories[key]
 
     async def state_without_lease(
         self, session: Session, options: Mapping[str, Any], subagents: Subagents

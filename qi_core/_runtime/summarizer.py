@@ -17,8 +17,9 @@ from qi_core._runtime.sender import Listener, Sender
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
 from qi_core._util.text_and_json import Json
-from qi_core.errors import ContextOverflow, HookError, ModelError, RequestBlocked
+from qi_core.errors import ContextOverflow, HookError, ModelError, QiError, RequestBlocked
 from qi_core.events import Compacting
+from qi_core.models._profile import full_name
 
 UNKNOWN_WINDOW = 128_000
 """The window that is assumed for a model until the model refuses a request."""
@@ -159,6 +160,7 @@ async def _ask_model(
     state: TurnState,
     sender: Sender,
     model: Model,
+    must_fit: bool,
     *,
     items: Sequence[Item],
     brief: SummaryBrief,
@@ -169,6 +171,8 @@ async def _ask_model(
     profile = await state.runtime.models.profile(model)
     known_window = (brief.window if model is state.model_ctx.model else None) or profile.window
     reserve = (settings.branch_reserve_tokens or 0) if brief.reason == "branch" else 0
+    # The member that the summary makes room for cannot be expected to have room for all of it.
+    must_fit = must_fit and model is not state.model_ctx.model
     tries = 0
     while True:
         window = known_window or UNKNOWN_WINDOW
@@ -177,6 +181,8 @@ async def _ask_model(
         free = window - max(limit, min(reserve, window * 3 // 4))
         # A fifth is left over, in case the estimate is low.
         room = int(free * 0.8) - _INSTRUCTION_TOKENS - estimate_tokens(brief.focus or "")
+        if must_fit and known_window and sum(item.tokens for item in items) > room:
+            raise ContextOverflow(f"The conversation is too long for {full_name(model)}.")
         transcript = await asyncio.to_thread(summary_text.transcript, items, max(room, 100))
         messages = summary_text.messages(transcript, brief.focus, limit, terse=terse)
         max_tokens = limit if known_window else None  # a server of unknown size might refuse it
@@ -184,7 +190,7 @@ async def _ask_model(
             return await caller.send(sender, model, messages, max_tokens)
         except ContextOverflow as overflow:
             tries += 1
-            if tries == _OVERFLOW_TRIES:
+            if must_fit or tries == _OVERFLOW_TRIES:
                 raise
             if overflow.window and overflow.window < window:
                 known_window = overflow.window
@@ -198,7 +204,7 @@ class _WaitNotifier(Listener):
     def __init__(self, state: TurnState) -> None:
         self._state = state
 
-    def retrying(self, attempt: int, delay: float, error: ModelError) -> None:
+    def retrying(self, attempt: int, delay: float, error: QiError) -> None:
         self._state.notify(f"The summary is asked for again in {delay:.0f} s. {error}")
 
     def waiting(self, seconds: float) -> None:

@@ -227,8 +227,10 @@ class BranchTotals:
             counts["steps"] += 1
             if type(prompt_tokens := tokens.get("prompt_tokens")) is int and prompt_tokens:
                 counts["context_tokens"] = prompt_tokens
-        # A reply that broke off, and has neither counts nor an estimate, adds no cost.
-        if tokens or view.finish_reason:
+        # A reply that broke off with no counts, or with an estimate that has no price, must not
+        # make the cost of all the others unknown.
+        is_unpriced_estimate = view.estimated and view.cost is None
+        if (tokens or view.finish_reason) and not is_unpriced_estimate:
             self._add_cost(view.cost, view.cache_saving)
 
     def _add_marks(self, view: EntryView) -> None:

@@ -150,8 +150,12 @@ class TurnRunner:
                 state.warn(f"{event.title}: {text}")
             case events.Retrying():
                 state.warn(f"{event.reason} Trying again in {event.delay:.0f} s.")
-            case events.FallingBack():
+            case events.FallingBack(purpose="step" | "summary"):  # whose reason is shown already
                 state.warn(f"Asking {event.to_model} in place of {event.from_model}.")
+            case (events.FallingBack() as move) | events.SubagentEvent(
+                event=events.FallingBack() as move
+            ):
+                state.warn(f"{move.reason} Asking {move.to_model} in place of {move.from_model}.")
             case events.Compacted(tokens_before=before, tokens_after=after):
                 state.say(f"Made room: from about {before:,} tokens to {after:,}.")
                 state.update_status(tokens=after)

@@ -47,6 +47,10 @@ class Account:
                 "that is 0 or more, or math.inf."
             )
 
+    async def is_at_limit(self, store: SessionStore) -> bool:
+        """Return whether the account's total in this store has reached the limit."""
+        return await account_total(store, self.name) >= self.limit
+
 
 class _Charge(NamedTuple):
     id: str
@@ -145,6 +149,8 @@ class _SpendingCapPlugin:
         """The ledgers that are in use."""
         self._behind: set[_Ledger] = set()
         """The ledgers with unsaved charges, which must not be forgotten."""
+        self._payers: weakref.WeakKeyDictionary[Context, Account] = weakref.WeakKeyDictionary()
+        """The account that each context's latest request was checked against, and so must pay."""
 
     @hookimpl
     async def qi_check_request(self, model: str, price: Price | None, ctx: Context) -> Stop | None:
@@ -153,7 +159,7 @@ class _SpendingCapPlugin:
                 f"The price of {model} is not known, so a spending cap allows no request to it. "
                 "Give the model price=Price(...), or a cost in models.json."
             )
-        account = await self._account_of(ctx)
+        account = self._payers[ctx] = await self._account_of(ctx)
         ledger = self._ledger(account, ctx)
         await self._save(ledger)
         if await ledger.total() < account.limit:
@@ -165,7 +171,7 @@ class _SpendingCapPlugin:
     @hookimpl
     async def qi_usage(self, usage: Usage, ctx: Context) -> None:
         if usage.cost:
-            ledger = self._ledger(await self._account_of(ctx), ctx)
+            ledger = self._ledger(self._payers[ctx], ctx)
             ledger.unsaved.append(_Charge(os.urandom(6).hex(), usage.cost))
             await self._save(ledger)
 
@@ -208,7 +214,7 @@ def spending_cap(
 
     Args:
         account: A plain or async function that gets `ctx` and returns the `Account` that pays. It
-            is called before and after each request. A plain one runs in a thread.
+            is called before each request. A plain one runs in a thread.
         store: Where the totals are kept. By default, that is the store of the running session.
     """
     if not callable(account):
@@ -222,5 +228,5 @@ async def account_total(store: SessionStore, account: str) -> float:
     """Return the US dollars that `spending_cap` has counted for the account with this name."""
     _check_name(account)
     if not hasattr(store, "update"):
-        raise InvalidInput("Give account_total a SessionStore, such as runtime.sessions.store.")
+        raise InvalidInput("Give the SessionStore with the totals, such as runtime.sessions.store.")
     return await _Ledger(store, account).total()

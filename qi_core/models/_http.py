@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -28,6 +29,9 @@ ApiKey: TypeAlias = str | Callable[[], str | Awaitable[str]] | None
 
 The function may be async. It is called for each request, so that it can renew a token.
 """
+
+is_unsent = ContextVar("is_unsent", default=False)
+"""Whether the transport in this task knows that its request has not left yet, and so is free."""
 
 _MAX_ERROR_BYTES = 64_000
 _MAX_DOCUMENT_BYTES = 16 * MB
@@ -135,6 +139,7 @@ class Server:
         """POST a body and expect a stream of events, or GET if there is no body."""
         import aiohttp
 
+        is_unsent.set(True)
         headers = self._headers
         if key := await self._credentials.key():
             name, prefix = self._key_header
@@ -214,10 +219,16 @@ async def _hold_client(
     """Yield a new client, and close it when this generator is closed."""
     import aiohttp
 
+    async def note_sent(*details: object) -> None:
+        is_unsent.set(False)
+
+    trace = aiohttp.TraceConfig()
+    trace.on_request_headers_sent.append(note_sent)
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         cookie_jar=aiohttp.DummyCookieJar(),  # No cookie may pass from one tenant to the next.
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
+        trace_configs=[trace],
     ) as client:
         try:
             yield client

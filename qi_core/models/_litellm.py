@@ -42,7 +42,7 @@ from qi_core.models._constraints import (
     openai_format,
 )
 from qi_core.models._failures import classify_failure, error_message
-from qi_core.models._http import Credentials
+from qi_core.models._http import Credentials, is_unsent
 from qi_core.models._options import with_limit
 from qi_core.models._services import SERVICES
 from qi_core.models._thinking import budget_for, claude_thinking
@@ -162,6 +162,7 @@ class LiteLLM:
         A `Runtime` does the retrying, so litellm's own retries are off unless `options` has
         `max_retries`.
         """
+        is_unsent.set(True)
         await self.preload()
         self._catalog = self._catalog or await load_catalog_info(
             self._route, self.name, self.reasoning
@@ -264,6 +265,7 @@ class LiteLLM:
         bridges = self._bridges_results
         while True:
             body = self._build_arguments(request, catalog, bridges) | copy.deepcopy(output_fields)
+            is_unsent.set(False)  # litellm does not say when it has connected
             try:
                 stream = await self._litellm.acompletion(**body, **credentials)
             except Exception as error:

@@ -10,6 +10,8 @@ from qi_core.models._catalog import CatalogInfo, catalog_info
 from qi_core.models._tables import PriceTiers
 from qi_core.network import is_loopback
 
+TRAITS = ("max_tokens", "price", "reasoning", "vision", "pdf", "host")
+"""The optional attributes of a `Model` that its profile depends on."""
 _OLLAMA_PORT = ":11434"
 
 

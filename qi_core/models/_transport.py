@@ -44,7 +44,7 @@ from qi_core.errors import ModelError
 from qi_core.models._catalog import COMPATIBLE_SUFFIX, CatalogInfo, catalog_info
 from qi_core.models._constraints import FormatFallback, constrains_beside_tools
 from qi_core.models._failures import error_message, implied_status
-from qi_core.models._http import ApiKey, Credentials, Server, drain, read_events
+from qi_core.models._http import ApiKey, Credentials, Server, drain, is_unsent, read_events
 from qi_core.models._options import with_limit, with_options
 from qi_core.models._services import Service
 
@@ -164,6 +164,7 @@ class Transport(ABC):
 
         This method does not retry, and sets no deadline for the reply. A `Runtime` adds both.
         """
+        is_unsent.set(True)
         self._catalog = self._catalog or await load_catalog_info(
             self.provider, self.name, self.reasoning
         )

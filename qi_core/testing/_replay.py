@@ -18,6 +18,7 @@ from qi_core._util.aio import describe_error, uninterrupted
 from qi_core._util.text_and_json import Json, as_object, dump_line, loads
 from qi_core.errors import ConfigError, ModelError
 from qi_core.models._assembler import Assembler
+from qi_core.models._fallback import FallbackModel
 from qi_core.testing import _recording_format
 from qi_core.testing._scripted import word_chunks
 
@@ -61,6 +62,12 @@ class RecordingModel(_ModelTraits):
     ) -> None:
         if not hasattr(model, "stream"):
             raise ConfigError("Give RecordingModel a Model, such as AnthropicMessages(name).")
+        if isinstance(model, FallbackModel):
+            raise ConfigError(
+                "A recording holds one model's replies, so RecordingModel cannot take a "
+                "FallbackModel. Record each member to a file of its own: "
+                "FallbackModel(RecordingModel(a, 'a.jsonl'), RecordingModel(b, 'b.jsonl'))."
+            )
         self._set_traits({name: getattr(model, name, None) for name in _TRAITS})
         self._model = model
         self._file = Path(file)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import socket
 import sys
 
 import pytest
@@ -23,7 +24,7 @@ from qi_core.errors import (
 )
 from qi_core.events import SideCall, StepStart, TextDelta, ToolCallDelta
 from qi_core.extensions import Account, account_total, spending_cap, subagents, titles
-from qi_core.models import Price
+from qi_core.models import ChatCompletions, Price
 from qi_core.stores import MemoryStore, Query
 from qi_core.testing import Call, Reply, ScriptedModel
 
@@ -178,7 +179,8 @@ async def test_a_session_with_the_id_of_a_total_is_not_taken_for_it():
     await Runtime(model=priced(DONE), store=store, extensions=[cap(5)]).run("go")
     [ledger] = (await store.list(Query(owner="_spending"))).items
     runtime = Runtime(model=(model := priced(DONE)), extensions=[cap(5)])
-    await runtime.sessions.new(id=ledger.id)
+    header = {"type": "session", "version": 2, "id": ledger.id}  # as another program may write
+    await runtime.sessions.store.create(header, [], summary={})
     with pytest.raises(StoreError, match="Delete that session"):
         await runtime.run("go")
     assert model.requests == []
@@ -207,6 +209,21 @@ async def test_a_failing_account_function_stops_the_request(account):
     with pytest.raises(HookError, match="spending_cap"):
         await Runtime(model=model, extensions=[spending_cap(account)]).run("go")
     assert model.requests == []
+
+
+async def test_the_account_that_was_checked_pays():
+    accounts, store = [Account("acme", 5)], MemoryStore()
+    plugin = spending_cap(lambda ctx: accounts.pop())  # a second call would fail
+    result = await Runtime(model=priced(DONE), store=store, extensions=[plugin]).run("go")
+    assert (result.status, await account_total(store, "acme")) == ("completed", 1)
+
+
+async def test_a_host_can_tell_a_cap_from_a_content_filter():
+    account, store = Account("acme", 2), MemoryStore()
+    model = priced(Reply("No", usage=DOLLAR, finish_reason="content_filter"), DONE)
+    runtime = Runtime(model=model, store=store, extensions=[spending_cap(lambda ctx: account)])
+    seen = [((await runtime.run("go")).status, await account.is_at_limit(store)) for _ in range(3)]
+    assert seen == [("blocked", False), ("completed", True), ("blocked", True)]
 
 
 @pytest.mark.parametrize("limit", [-1, math.nan, "5", None, True])
@@ -318,10 +335,12 @@ async def test_keepalives_end_at_the_cap_and_an_aborted_one_counts():
 # Estimates
 
 
-async def abort_at(kind, runtime):
+async def abort_at(kind, runtime, provider=None):
     async with runtime.stream("word " * 400) as run:
         async for event in run:
             if isinstance(event, kind):
+                while provider and not provider.requests:
+                    await asyncio.sleep(0.01)
                 run.abort()
         return await run.result()
 
@@ -344,7 +363,7 @@ async def test_an_aborted_reply_counts_with_the_providers_own_input(makers, prov
 async def test_an_abort_before_any_text_counts_too(makers, provider, parts, kind, writes):
     provider.will(Response([*parts, HANG]))
     runtime = Runtime(model=makers.model(CHAT, price=PRICE), extensions=[meter := Meter()])
-    result = await abort_at(kind, runtime)
+    result = await abort_at(kind, runtime, provider)
     usage = result.usage
     assert (result.status, usage.estimated, usage.steps, usage.llm_calls) == ("aborted", True, 0, 1)
     assert (usage.prompt_tokens >= 400, usage.completion_tokens > 0) == (True, writes)
@@ -399,6 +418,59 @@ async def test_a_title_that_outlasts_its_turn_counts():
     assert (result.status, result.usage.llm_calls, result.usage.estimated) == ("completed", 2, True)
     assert result.usage.cost == meter.cost
     assert result.usage.cost > 1
+
+
+async def test_an_estimate_with_no_price_leaves_the_reported_cost_known():
+    title = Latch()
+
+    async def answer(request):
+        is_title = "title" in str(request.messages[0])
+        reply = Reply("Done.", usage={**DOLLAR, "cost": 0.25})
+        return await (title if is_title else after(title.reached, reply))(request)
+
+    model = ScriptedModel(*[answer] * 4, provider="openrouter", name="acme/new")
+    runtime = Runtime(model=model, extensions=[titles()], budget=Budget(cost=1))
+    session = (await runtime.run("go")).session
+    result = await runtime.run("more", session=session)
+    usage, [info] = session.usage(), (await runtime.sessions.list()).items
+    assert (result.status, usage.cost, usage.estimated, info.cost) == ("completed", 0.5, True, 0.5)
+
+
+async def test_a_request_that_times_out_counts(makers, provider):
+    provider.will(Response([HANG]))
+    retry = Retry(max_retries=0, idle_timeout=3)
+    runtime = Runtime(model=makers.model(CHAT, price=PRICE), extensions=[cap(5)], retry=retry)
+    session = await runtime.sessions.new()
+    with pytest.raises(ModelError, match="sent nothing"):
+        await runtime.run("word " * 400, session=session)
+    assert (session.usage().cost, session.usage().estimated) == (0.505, True)
+    assert await account_total(runtime.sessions.store, "acme") == 0.505
+
+
+@pytest.mark.parametrize("is_aborted", [True, False], ids=["aborted", "timed-out"])
+async def test_a_request_that_never_left_is_free(makers, provider, is_aborted):
+    async def slow_key():
+        await asyncio.Event().wait()
+
+    model = makers.model(CHAT, price=PRICE, api_key=slow_key)
+    retry = Retry(max_retries=0, idle_timeout=300 if is_aborted else 0.2)
+    runtime = Runtime(model=model, extensions=[meter := Meter()], retry=retry)
+    if is_aborted:
+        assert (await abort_at(StepStart, runtime)).usage.llm_calls == 0
+    else:
+        with pytest.raises(ModelError, match="sent nothing"):
+            await runtime.run("go")
+    assert (meter.calls, provider.requests) == (["check step"], [])
+
+
+async def test_a_request_that_never_connected_is_free():
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # it never answers the TLS handshake
+        url = f"https://127.0.0.1:{silent.getsockname()[1]}/v1"
+        model = ChatCompletions("m", base_url=url, price=PRICE)
+        retry = Retry(max_retries=0, idle_timeout=1)
+        with pytest.raises(ModelError, match="sent nothing"):
+            await Runtime(model=model, extensions=[meter := Meter()], retry=retry).run("go")
+    assert meter.calls == ["check step"]
 
 
 async def test_a_subagents_estimate_marks_its_parents_usage():

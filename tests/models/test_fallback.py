@@ -1,9 +1,11 @@
 """`FallbackModel`, on two servers that speak different protocols and enforce their rules."""
 
 import asyncio
+import io
 import itertools
 import json
 
+import pypdf
 import pytest
 from support import events_of, png
 from support.provider import DROP, HANG, Provider, Response, anthropic, anthropic_text, refusal
@@ -15,19 +17,18 @@ from qi_core import (
     Attachment,
     Budget,
     Prompt,
-    Request,
     Retry,
     Runtime,
     hookimpl,
     load_runtime,
     tool,
 )
-from qi_core.errors import AuthenticationFailed, ConfigError, ModelError
-from qi_core.events import FallingBack, Retrying, SideCall, StepEnd, StepStart, TextDelta
+from qi_core.errors import AuthenticationFailed, ConfigError, ContextOverflow, ModelError
+from qi_core.events import Compacted, FallingBack, Retrying, SideCall, StepEnd, StepStart, TextDelta
 from qi_core.extensions import Account, account_total, spending_cap, subagents
 from qi_core.models import FallbackModel, Price
 from qi_core.stores import MemoryStore
-from qi_core.testing import Call, Reply, ScriptedModel
+from qi_core.testing import Call, RecordingModel, ReplayModel, Reply, ScriptedModel
 
 CHEAP, DEAR = Price(input=1000, output=0), Price(input=10_000, output=0)
 USED = {"prompt_tokens": 1000}
@@ -93,7 +94,9 @@ async def test_an_outage_moves_the_request_on_at_once(makers, backup, outage):
     assert (type(after[0]), after[0].delay) == (Retrying, 0)
     assert "".join(delta.text for delta in of(TextDelta, after)) == end.text == "ok"
     assert (end.model, end.usage.cost) == (names[1], 1.5)
-    assert events[-1].usage.cost == pytest.approx(1.65 if len(outage.parts) > 1 else 1.5)
+    # A silent request counts by our own estimate of its input.
+    lost = 0.15 if len(outage.parts) > 1 else 0.006 if HANG in outage.parts else 0
+    assert events[-1].usage.cost == pytest.approx(1.5 + lost)
     assert session.entries[-1].view.model == names[1]
     assert (of(StepStart, later)[0].model, len(posted(makers))) == (names[1], 1)
 
@@ -158,12 +161,107 @@ async def test_if_all_fail_each_is_retried_and_named_without_its_key(makers, bac
     assert (len(posted(makers)), len(posted(backup))) == (4, 4)
 
 
-async def test_a_broken_backup_does_not_keep_requests_from_the_first_member():
-    refused = [AuthenticationFailed("Bad key.") for _ in range(2)]
-    runtime = agent(FallbackModel(scripted("a", down(), "Back."), scripted("b", *refused)))
-    with pytest.raises(AuthenticationFailed, match=r"test/a: It is down\. test/b: Bad key"):
-        await runtime.run("go")
-    assert (await runtime.run("go")).text == "Back."
+def cap(limit):
+    return spending_cap(lambda ctx: Account("acme", limit))
+
+
+@pytest.mark.parametrize(
+    ("error", "options"),
+    [
+        (AuthenticationFailed("Bad key."), {"price": CHEAP}),
+        (ConfigError("No key."), {"price": CHEAP}),
+        (None, {"price": CHEAP, "context_window": 8000}),
+        (None, {}),
+    ],
+    ids=["bad-key", "no-key", "too-small", "unpriced"],
+)
+async def test_a_backup_that_cannot_serve_leaves_the_first_member_its_retries(error, options):
+    first = scripted("a", *[down()] * 3, "One.", *[down()] * 4, "Two.", price=CHEAP)
+    model = FallbackModel(first, scripted("b", *[error] * 3, **options))
+    runtime, prompt = agent(model, extensions=[cap(100)]), "word " * 20_000
+    assert (await runtime.run(prompt)).text == "One."
+    with pytest.raises(ModelError, match=r"No model could answer. test/a: It is down\..*test/b"):
+        await runtime.run(prompt)
+    assert (await runtime.run(prompt)).text == "Two."  # while it is cooling down
+
+
+async def test_a_broken_backup_does_not_keep_a_request_from_the_next():
+    broken = scripted("b", AuthenticationFailed("Bad key."))
+    model = FallbackModel(scripted("a", down()), broken, scripted("c", "Done."))
+    assert (await agent(model).run("go")).text == "Done."
+
+
+async def test_an_account_at_its_limit_is_not_told_of_a_fallback():
+    second = scripted("b", Reply("Done.", usage=USED), price=CHEAP)
+    runtime = agent(FallbackModel(scripted("a", down(), price=CHEAP), second), extensions=[cap(1)])
+    await runtime.run("go")
+    events = await events_of(runtime)
+    assert (events[-1].status, of(FallingBack | Retrying, events)) == ("blocked", [])
+    assert events[-2].text.startswith("The spending limit")
+
+
+@pytest.mark.parametrize("window", [8000, None], ids=["known-window", "unknown-window"])
+async def test_another_requests_outage_does_not_compact_a_session(window):
+    first = scripted("a", "word " * 9000, down(), "From a.", context_window=200_000)
+    second = scripted("b", "From b.", ContextOverflow("Too long."), context_window=window)
+    runtime = agent(FallbackModel(first, second))
+    session = (await runtime.run("go")).session
+    assert (await runtime.run("another session")).text == "From b."
+    events = await events_of(runtime, "more", session=session)
+    assert (events[-1].text, of(Compacted, events)) == ("From a.", [])
+    assert len(of(FallingBack, events)) == len(second.requests) - 1 == (0 if window else 1)
+
+
+async def test_a_backup_with_room_is_asked_before_one_without():
+    first, small = scripted("a", "word " * 9000, down()), scripted("b", context_window=8000)
+    runtime = agent(FallbackModel(first, small, scripted("c", "Done.")))
+    events = await events_of(runtime, session=(await runtime.run("go")).session)
+    assert (events[-1].text, of(Compacted, events), small.requests) == ("Done.", [], [])
+
+
+async def test_the_end_of_a_turn_does_not_compact_for_a_backup():
+    first = scripted("a", "word " * 3000, down(), context_window=200_000)
+    second = scripted("b", "word " * 3000, "Summary.", context_window=8000)
+    runtime = agent(FallbackModel(first, second))
+    events = await events_of(runtime, session=(await runtime.run("go")).session)
+    assert (events[-1].status, of(Compacted, events), len(second.requests)) == ("completed", [], 1)
+
+
+async def test_a_summary_is_asked_of_a_cooling_member_that_can_read_it_all():
+    first = scripted("a", "word " * 9000, "Short.", down(), "Summary.", context_window=200_000)
+    second = scripted("b", "From b.", "A poor summary.", context_window=8000)
+    runtime = agent(FallbackModel(first, second))
+    session = (await runtime.run("go")).session
+    await runtime.run("more", session=session)
+    await runtime.run("another session")
+    await runtime.compact(session)
+    assert (len(first.requests), len(second.requests)) == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("second_reply", "text", "paid"),
+    [("Whole.", "Whole.", ["test/a", "test/b"]), (down(), "Cut", ["test/a"])],
+)
+async def test_an_outage_in_the_retry_of_a_cut_reply_moves_on_too(second_reply, text, paid):
+    cut = Reply("Cut", usage=USED, finish_reason="length")
+    first = scripted("a", cut, down(), context_window=200_000)
+    second = scripted("b", second_reply, context_window=200_000)
+    runtime = Runtime(model=FallbackModel(first, second), retry=Retry(max_retries=0))
+    result = await runtime.run("go")
+    views = [entry.view for entry in result.session.entries]
+    assert (result.text, [view.model for view in views if view.tokens is not None]) == (text, paid)
+    assert second.requests[0].max_tokens == first.requests[1].max_tokens > 8000
+
+
+async def test_a_backup_that_takes_no_pdfs_says_so_once():
+    writer = pypdf.PdfWriter()
+    writer.add_blank_page(100, 100)
+    writer.write(file := io.BytesIO())
+    runtime = agent(FallbackModel(scripted("a", down(), pdf=True), scripted("b", "One.", "Two.")))
+    first = await runtime.run(Prompt("Look.", attachments=[Attachment("a.pdf", file.getvalue())]))
+    second = await runtime.run("Again.", session=first.session)
+    assert "test/b cannot read PDFs" in first.notices[0]
+    assert (second.text, second.notices) == ("Two.", ())
 
 
 async def test_the_first_member_is_asked_again_after_its_cooldown():
@@ -306,23 +404,18 @@ class Wrapper:
         self.context_window, self.price = None, model.price
 
 
-@pytest.mark.parametrize("outage", [refusal(503, "Down"), Response([*STARTED, DROP])])
-async def test_stream_works_as_that_of_any_model(makers, backup, outage):
-    makers.will([Think("first thought"), Use("read", {})])
-    backup.will([Think("second thought"), Use("read", {})], [Say("Done.")])
-    answer = makers.provider.answer
-    makers.provider.answer = lambda body: answer(body) if makers.replies else outage
-    model = FallbackModel(makers.model(CLAUDE, price=CHEAP), backup.model(GPT, price=DEAR))
-    events = await events_of(agent(Wrapper(model), thinking="high"))
-    assert [end.usage.cost for end in of(StepEnd, events)] == [0.15, 1.5, 1.5]
-    assert (events[-1].text, len(posted(makers))) == ("Done.", 2)
+async def test_a_wrapper_is_told_to_wrap_each_member(tmp_path):
+    model = FallbackModel(first := scripted("a", "Done."), scripted("b"))
+    with pytest.raises(ConfigError, match="Wrap each member"):
+        await agent(Wrapper(model)).run("go")
+    with pytest.raises(ConfigError, match="Record each member"):
+        RecordingModel(model, tmp_path / "all.jsonl")
+    assert first.requests == []
 
 
-async def test_stream_resolves_names_by_itself(provider, monkeypatch):
-    monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
-    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
-    provider.will(anthropic(anthropic_text("Hello.")))
-    request = Request(messages=[{"role": "user", "content": "Hi"}])
-    async with FallbackModel(scripted("a", down()), f"anthropic/{CLAUDE}") as model:
-        assert "Hello." in str([chunk async for chunk in model.stream(request)])
-        assert KEY in model.secrets
+async def test_recorded_members_replay_with_their_own_names_and_prices(tmp_path):
+    members = scripted("a", down(), price=CHEAP), scripted("b", Reply("b", usage=USED), price=DEAR)
+    for wrap in (RecordingModel, lambda member, file: ReplayModel(file)):
+        model = FallbackModel(*(wrap(member, tmp_path / member.name) for member in members))
+        [end] = of(StepEnd, await events_of(agent(model)))
+        assert (end.model, end.usage.cost) == ("test/b", 10)

@@ -105,7 +105,7 @@ def usage_report(session: Session) -> Outcome:
     table = Table(columns=columns, rows=rows)
     note = _cost_note(session.usage())
     if session.usage().estimated:
-        note += " The figures include estimates, for replies that were aborted or broke off."
+        note += " Some figures are estimates, for calls that the provider did not count."
     return Outcome(table=table, text=note, data=data)
 
 
