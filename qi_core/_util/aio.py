@@ -8,18 +8,14 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from qi_core._util.django import SessionLog
 
 T = TypeVar("T")
 ThreadOutcome = concurrent.futures.Future[tuple[Any, BaseException | None]]
 """A future of the pair of what a function in a thread returned, and what it raised."""
-
-
-class SessionLog(Protocol):
-    """The session for which a function of the host's is called."""
-
-    stored: bool
-    has_lease: bool
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
@@ -69,14 +65,14 @@ async def call_off_loop(function: Callable[..., Any], /, *args: Any, **kwargs: A
     return await thread_result(start_thread(partial(function, *args, **kwargs)))
 
 
-async def call_host(function: Callable[[], Any], session: SessionLog | None = None) -> Any:
+async def call_host(function: Callable[[], Any], session: "SessionLog | None" = None) -> Any:
     """Call a function of the host's as `call_off_loop` does, in a thread that can use its ORM."""
     if inspect.iscoroutinefunction(function):
         return await function()
     return await thread_result(start_host_thread(function, session))
 
 
-def start_host_thread(function: Callable[[], Any], session: SessionLog | None) -> ThreadOutcome:
+def start_host_thread(function: Callable[[], Any], session: "SessionLog | None") -> ThreadOutcome:
     """Run a plain function of the host's in a new thread, with Django's connections if any."""
     if uses_django():
         from qi_core._util.django import call_with_connections
@@ -87,8 +83,7 @@ def start_host_thread(function: Callable[[], Any], session: SessionLog | None) -
 
 def uses_django() -> bool:
     """Return whether the host has set up Django's ORM, which refuses to work on an event loop."""
-    registry = getattr(sys.modules.get("django.apps"), "apps", None)
-    if registry is None or not registry.ready:
+    if "django.db" not in sys.modules:
         return False
     from qi_core._util.django import has_database
 

@@ -3,7 +3,7 @@
 Django keeps a connection for each thread, and we start a thread for each call. We reuse the
 connections and not the threads, so nothing else that a thread holds can reach the next call.
 
-This module is imported only once the host has set Django up.
+This module is imported only once the host has imported Django's ORM.
 """
 
 import atexit
@@ -15,14 +15,13 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import asgiref.sync
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
+from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
-
-from qi_core._util.aio import SessionLog
 
 _MAX_IDLE = 16
 _IDLE_SECONDS_IN_RUN = 60
@@ -51,8 +50,17 @@ _ORM_MODULES = (
 _is_blocking_call = contextvars.ContextVar("qi_core.is_blocking_call", default=False)
 
 
+class SessionLog(Protocol):
+    """The session for which a function of the host's is called."""
+
+    stored: bool
+    has_lease: bool
+
+
 def has_database() -> bool:
-    """Return whether Django's settings name a database."""
+    """Return whether Django has been set up, with settings that name a database."""
+    if not apps.ready:
+        return False
     engines = (database["ENGINE"] for database in connections.settings.values())
     return any(engine != "django.db.backends.dummy" for engine in engines)
 
