@@ -57,7 +57,7 @@ __all__ = [
 
 
 class QiError(Exception):
-    """The base class of all errors. The message names the cause, and can be shown to a user."""
+    """The base class of all errors. The message names the cause, and never has a key."""
 
     session_id: str | None = None
     """The id of the stored session whose run this error ended, so that you can continue it."""

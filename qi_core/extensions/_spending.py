@@ -127,8 +127,8 @@ class _Ledger:
         header = (await self._store.read(self.id, after=2**31 - 1)).header
         if header.get("owner") != _OWNER:
             raise StoreError(
-                f"Session {self.id} has the id that an account's total needs. Delete that session, "
-                f"and give no session an id that starts with {_ID_PREFIX}."
+                f"Session {self.id} has the id that an account's total needs. Move it to another "
+                "store, and remove it here with store.delete(id)."
             )
         return header
 
