@@ -6,6 +6,8 @@
 `Config` describes that file. Its tokens stand in for your own login.
 """
 
+import hashlib
+import json
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -32,7 +34,7 @@ from qi_core import (
 from qi_core.extensions import Account, spending_cap
 from qi_core.models import ChatCompletions, Price
 from qi_core.stores import PostgresStore
-from qi_core.types import TurnOptions
+from qi_core.types import SessionStatus, TurnOptions
 
 
 class Shop(BaseModel):
@@ -146,9 +148,19 @@ def describe(result: Result[None]) -> Turn:
 
 async def migrate(old_id: str, user: User, messages: list[dict[str, Any]]) -> None:
     """Bring over one conversation in OpenAI's format. Doing so again changes nothing."""
-    id = f"{user.shop}-{old_id}"
+    id = hashlib.sha256(json.dumps([user.shop, user.name, old_id]).encode()).hexdigest()[:24]
     with suppress(errors.SessionExists):
         await runtime.sessions.new(id=id, metadata=user.model_dump(), messages=messages)
+
+
+async def chats_of(user: User, status: SessionStatus | None = None) -> AsyncIterator[SessionInfo]:
+    cursor = None
+    while True:
+        page = await runtime.sessions.list(metadata=user.model_dump(), status=status, cursor=cursor)
+        for info in page.items:
+            yield info
+        if not (cursor := page.cursor):
+            return
 
 
 @app.post("/chats")
@@ -157,14 +169,16 @@ async def new_chat(user: Me) -> str:
 
 
 @app.get("/chats")
-async def list_chats(user: Me) -> Sequence[SessionInfo]:
-    return (await runtime.sessions.list(metadata=user.model_dump())).items
+async def list_chats(user: Me) -> list[dict[str, str]]:
+    return [
+        {"id": info.id, "label": info.label, "status": info.status} async for info in chats_of(user)
+    ]
 
 
 @app.get("/waiting")
 async def list_waiting(user: Me) -> dict[str, Sequence[PendingCall]]:
-    paused = await runtime.sessions.list(metadata=user.model_dump(), status="paused")
-    return {info.id: (await open_chat(info.id, user)).pending for info in paused.items}
+    paused = chats_of(user, status="paused")
+    return {info.id: (await open_chat(info.id, user)).pending async for info in paused}
 
 
 @app.get("/chats/{id}")
@@ -177,6 +191,12 @@ async def say(chat: Chat, user: Me, text: Annotated[str, Body(embed=True)]) -> T
     return describe(await runtime.run(text, session=chat, **options_for(user)))
 
 
+@app.post("/chats/{id}/resume")
+async def resume(chat: Chat, user: Me) -> Turn:
+    """Continue a turn after a decision, a result, an outage or a restart."""
+    return describe(await runtime.resume(chat, **options_for(user)))
+
+
 class Decision(BaseModel):
     allow: bool
     at_most_cents: PositiveInt | None = None
@@ -186,17 +206,21 @@ class Decision(BaseModel):
 async def decide(chat: Chat, user: Me, call_id: str, decision: Decision) -> Turn:
     arguments = None
     for call in chat.pending:
-        if (call.id, call.name) == (call_id, "refund") and decision.at_most_cents:
+        if (
+            (call.id, call.name) == (call_id, "refund")
+            and decision.allow
+            and decision.at_most_cents
+        ):
             cents = min(call.arguments["cents"], decision.at_most_cents)
             arguments = {**call.arguments, "cents": cents}
     await chat.decide(call_id, allow=decision.allow, arguments=arguments)
-    return describe(await runtime.resume(chat, **options_for(user)))
+    return await resume(chat, user)
 
 
 @app.post("/chats/{id}/results/{call_id}")
 async def complete(chat: Chat, user: Me, call_id: str, result: dict[str, Any]) -> Turn:
     await chat.complete(call_id, result)
-    return describe(await runtime.resume(chat, **options_for(user)))
+    return await resume(chat, user)
 
 
 @app.delete("/me")

@@ -456,7 +456,7 @@ class Gate:
         if self.stop:
             marks["stop"] = self.stop.reason
         if edit := self._guards.edits.get(call.id):
-            marks["edited"] = as_text(edit.in_models_terms(call.arguments))
+            marks["edited"] = as_text(edit.merged)
         return marks
 
     def _result_limit(self, call: ToolCall) -> int:

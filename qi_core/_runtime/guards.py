@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 
@@ -11,7 +11,7 @@ from qi_core._context import Context
 from qi_core._conversation.history import OUTCOME_UNKNOWN
 from qi_core._hooks.specs import Deny, Specs, Stop
 from qi_core._messages import Ask, RawCall, ToolCall, ToolResult, parse_arguments
-from qi_core._runtime.edits import Edit
+from qi_core._runtime.edits import Edit, are_same
 from qi_core._runtime.options import Approve
 from qi_core._runtime.state import TurnState
 from qi_core._session import entry_format
@@ -88,7 +88,7 @@ class Guards:
             if wanted := step.edited_arguments(raw.id):
                 edit = Edit.read(step.approval_requests[raw.id], call.arguments, wanted)
                 self.edits[raw.id] = edit
-                call = attrs.evolve(call, arguments=edit.in_models_terms(edit.wanted))
+                call = attrs.evolve(call, arguments=edit.merged)
             if handed_out := step.handed_out.get(raw.id):
                 call = attrs.evolve(call, arguments=parse_arguments(handed_out.arguments))
         except (KeyError, ValueError):
@@ -176,8 +176,8 @@ class Guards:
         asks = [(guard, answer) for guard, answer in answers if isinstance(answer, Ask)]
         if call.id in self._step.approval_requests:
             edit = self.edits.get(call.id)
-            if edit and (objection := edit.objection(call.arguments, asks)):
-                return refusal(attrs.evolve(call, arguments=edit.wanted), objection)
+            if edit and (objection := edit.objection(tool, bound.arguments, asks)):
+                return refusal(call, objection)
             return Cleared(call, tool, bound, self._step.decisions[call.id].answer or None)
         if asks:
             return Held(self._approval_request(tool, unvalidated, bound, asks))
@@ -296,21 +296,12 @@ def _bind_as_allowed(tool: Tool, request: ApprovalRequest) -> Bound:
     The unvalidated arguments are tried first, because a validator may change a value each time it
     sees one. The validated ones come next, because a default may be different each time.
     """
-    has_sets = '"uniqueItems":true' in as_text(dict(tool.parameters))
     for text in filter(None, [request.unvalidated_arguments, request.arguments]):
         bound = tool._bind(parse_arguments(text))
         actual = parse_arguments(as_text(bound.arguments))
-        allowed = parse_arguments(request.arguments)
-        if actual == allowed or (has_sets and _unordered(actual) == _unordered(allowed)):
+        if are_same(tool, actual, parse_arguments(request.arguments)):
             return bound
     raise ValueError("they no longer come out as those that were allowed")
-
-
-def _unordered(value: Any) -> Any:
-    """Sort every list in a value, because a set becomes a list in another order in each process."""
-    if isinstance(value, dict):
-        return {key: _unordered(item) for key, item in value.items()}
-    return sorted(map(_unordered, value), key=repr) if isinstance(value, list) else value
 
 
 async def ask_approver(approve: Approve, call: PendingCall, state: TurnState) -> Json | None:

@@ -31,7 +31,7 @@ from qi_core.models._fallback import Cooldowns, FallbackModel, cooldowns_of, mem
 from qi_core.models._http import is_unsent
 from qi_core.models._profile import Profile, full_name
 
-Ask = Callable[[Model, bool], Awaitable[Reply]]
+Try = Callable[[Model, bool], Awaitable[Reply]]
 """Builds a request for a model, and sends it with `Sender.send`.
 
 If the second argument is true, another member may have room for the whole request. The function
@@ -238,20 +238,24 @@ class _Failover:
         if self._retry_at:
             self._position = min(self._retry_at, key=self._retry_at.__getitem__)
             return round(max(self._retry_at.pop(self._position) - now, 0), 6)
+        # The first member's outage is the cause, whatever else was wrong with a backup.
+        first = self._errors.get(0)
+        if isinstance(first, ModelError) and first.retryable:
+            error = first
         self._explain(error)
         raise error
 
-    def _explain(self, last_error: QiError) -> None:
-        """Put each member's cause in the message of the last error, or else some advice."""
+    def _explain(self, raised: QiError) -> None:
+        """Put each member's cause in the message of the error to raise, or else some advice."""
         errors = self._errors
         if len(errors) > 1 and not all(type(error) is RequestBlocked for error in errors.values()):
             causes = []
             for position in sorted(errors):
                 name, cause = full_name(self._members[position]), str(errors[position]).rstrip(".")
                 causes.append(f"{cause}." if name in cause else f"{name}: {cause}.")
-            last_error.args = (f"No model could answer. {' '.join(causes)}",)
-        elif isinstance(last_error, ModelError):
-            add_advice(self._retry, last_error)
+            raised.args = (f"No model could answer. {' '.join(causes)}",)
+        elif isinstance(raised, ModelError):
+            add_advice(self._retry, raised)
 
 
 @attrs.define(kw_only=True, eq=False, repr=False)
@@ -281,14 +285,16 @@ class Sender:
     has_output: bool = attrs.field(init=False, default=False)
     """Whether the last try produced any output."""
     _has_sent: bool = attrs.field(init=False, default=False)
+    _outage: tuple[Model, QiError] | None = attrs.field(init=False, default=None)
+    """The model that failed last and its error, until the next request is sent."""
     _seconds: float = attrs.field(init=False, default=0)
 
-    async def ask(self, model: Model, ask: Ask) -> Reply:
+    async def ask(self, model: Model, ask: Try) -> Reply:
         """Call `ask` for each try, with the model or one of its members, until it has a reply."""
         failover, failures = _Failover(model, self.retry), 0
-        self._has_sent = False
+        self._outage = None
         while True:
-            member, self.has_output = failover.member, False
+            member, self.has_output, self._has_sent = failover.member, False, False
             try:
                 reply = await ask(member, failover.can_postpone)
             except (ModelError, ConfigError) as error:
@@ -297,8 +303,7 @@ class Sender:
                 if self._has_sent:  # or else the member was merely passed over
                     failures += 1
                     self.listener.retrying(failures, delay, error)
-                    if failover.member is not member:
-                        self._announce_fallback(member, failover.member, error)
+                    self._outage = member, error
                 await asyncio.sleep(delay)
             else:
                 failover.succeed()
@@ -320,6 +325,7 @@ class Sender:
         await self.discard_unstored()
         self.model_name, self.has_output = full_name(model), False
         await self._ask_guards(profile)
+        self._announce_fallback(model)
         size = size or (lambda: estimate_request(request))
         attempt = _Attempt(model, profile, self.retry, self.listener)
         started_at, self._has_sent = time.monotonic(), True
@@ -412,7 +418,7 @@ class Sender:
             finally:
                 self.ctx._emit(event)
 
-    async def side_call(self, model: Model, ask: Ask) -> Reply:
+    async def side_call(self, model: Model, ask: Try) -> Reply:
         """Return a reply as `ask` does, and emit `SideCall` for each paid try."""
         try:
             reply = await self.ask(model, ask)
@@ -432,7 +438,12 @@ class Sender:
             duration_ms=round(self._seconds * 1000),
         )
 
-    def _announce_fallback(self, failed: Model, following: Model, error: QiError) -> None:
+    def _announce_fallback(self, following: Model) -> None:
+        """Emit `FallingBack` if this model is asked because another has failed."""
+        outage, self._outage = self._outage, None
+        if outage is None or outage[0] is following:
+            return
+        failed, error = outage
         event = FallingBack(
             session_id=self.ctx.session.id,
             from_model=full_name(failed),

@@ -198,6 +198,9 @@ class BranchTotals:
             self._held_calls |= view._call_ids
         elif type(view) is views.TurnEnding:
             self._progress = view.status if view.status in SESSION_STATUSES else "failed"
+        elif isinstance(view, views.Decision | views.SuppliedResult):
+            if self._progress == "unfinished":  # after a move, the pause is on another branch
+                self._progress = "paused"
         elif type(view) is views.Resumption:
             self._progress = "unfinished"
         else:

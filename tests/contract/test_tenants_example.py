@@ -62,17 +62,20 @@ async def test_a_migrated_chat_pauses_twice_and_is_erased(service, provider, dsn
     async with service() as (module, ask):
         for _ in range(2):
             await module["migrate"]("1", module["User"](**USERS["ann"]), OLD_CHAT)
-        kept = await ask("bob", "POST", "/chats")
-        assert (await ask("ann", "POST", "/chats/acme-1", text="It broke."))["status"] == "paused"
+        await module["migrate"]("1", module["User"](**USERS["bob"]), OLD_CHAT[:1])
+        [id], [kept] = [
+            [chat["id"] for chat in await ask(user, "GET", "/chats")] for user in ("ann", "bob")
+        ]
+        assert (await ask("ann", "POST", f"/chats/{id}", text="It broke."))["status"] == "paused"
 
     async with service() as (_, ask):
         [chat] = await ask("ann", "GET", "/chats")
         assert (chat["label"], chat["status"]) == ("Where is order 41?", "paused")
-        [call] = (await ask("ann", "GET", "/waiting"))["acme-1"]
-        decision = f"/chats/acme-1/decisions/{call['id']}"
+        [call] = (await ask("ann", "GET", "/waiting"))[id]
+        decision = f"/chats/{id}/decisions/{call['id']}"
         for stranger in ("bob", "other ann"):
             assert await ask(stranger, "GET", "/waiting") == {}
-            await ask(stranger, "GET", "/chats/acme-1", 404)
+            await ask(stranger, "GET", f"/chats/{id}", 404)
             await ask(stranger, "POST", decision, 404, allow=True)
         await ask("nobody", "GET", "/chats", 401)
         turn = await ask("ann", "POST", decision, allow=True, at_most_cents=2000)
@@ -80,13 +83,13 @@ async def test_a_migrated_chat_pauses_twice_and_is_erased(service, provider, dsn
         await ask("ann", "POST", decision, 409, allow=True)
 
     async with service() as (_, ask):
-        await ask("ann", "POST", f"/chats/acme-1/results/{turn['pending'][0]['id']}", city="Oslo")
-        history = await ask("ann", "GET", "/chats/acme-1")
+        await ask("ann", "POST", f"/chats/{id}/results/{turn['pending'][0]['id']}", city="Oslo")
+        history = await ask("ann", "GET", f"/chats/{id}")
         assert [history[1]["text"], history[-1]["text"]] == ["On its way.", "Sent to Oslo."]
-        assert await ask("ann", "DELETE", "/me") == ["acme-1"]
+        assert await ask("ann", "DELETE", "/me") == [id]
         assert [chat["id"] for chat in await ask("bob", "GET", "/chats")] == [kept]
         assert "PendingCall" in (await ask("bob", "GET", "/openapi.json"))["components"]["schemas"]
-    assert sql(dsn, "SELECT count(*) FROM qi_entries") == [(0,)]
+    assert sql(dsn, "SELECT count(*) FROM qi_entries") == [(1,)]
 
 
 async def test_each_shop_has_its_own_key_instructions_and_cap(service, provider):

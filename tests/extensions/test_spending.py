@@ -181,7 +181,7 @@ async def test_a_session_with_the_id_of_a_total_is_not_taken_for_it():
     runtime = Runtime(model=(model := priced(DONE)), extensions=[cap(5)])
     header = {"type": "session", "version": 2, "id": ledger.id}  # as another program may write
     await runtime.sessions.store.create(header, [], summary={})
-    with pytest.raises(StoreError, match="Delete that session"):
+    with pytest.raises(StoreError, match="remove it here with"):
         await runtime.run("go")
     assert model.requests == []
 

@@ -11,7 +11,20 @@ import pytest
 from pydantic import AfterValidator, BaseModel, Field
 from support import DATA, assert_valid, contents, events_of, never, next_messages
 
-from qi_core import Ask, Deny, Limits, Runtime, Sessions, Stop, events, hookimpl, tool
+from qi_core import (
+    Ask,
+    Deny,
+    Limits,
+    PendingCall,
+    Runtime,
+    SessionInfo,
+    Sessions,
+    Stop,
+    Usage,
+    events,
+    hookimpl,
+    tool,
+)
 from qi_core.errors import AlreadyDecided, ConfigError, InvalidInput, SessionBusy
 from qi_core.extensions import coding, plan_mode
 from qi_core.stores import MemoryStore
@@ -422,3 +435,25 @@ async def test_a_question_waits_for_its_answer():
 )
 async def test_a_callback_answers_a_question(verdict, told):
     assert (await asking(QUESTION, report, approve=lambda call: verdict).run("go")).text == told
+
+
+async def test_a_session_is_still_listed_as_paused_after_a_decision_on_an_earlier_entry(bank):
+    session = await paused(bank, pay("ann"), pay("bob"))
+    session.move_to(session.entries[-1].parent_id)
+    await session.decide(session.pending[0].id, allow=True)
+    [info] = (await Sessions(session.store).list(status="paused")).items
+    assert info.id == session.id
+
+
+async def test_pydantic_reads_and_writes_pending_calls_and_descriptions(bank):
+    class Response(BaseModel):
+        call: PendingCall
+        info: SessionInfo
+        usage: Usage
+
+    session = await paused(bank, pay("ann"))
+    info = await Sessions(session.store).info(session)
+    text = Response(call=session.pending[0], info=info, usage=session.usage()).model_dump_json()
+    read = Response.model_validate_json(text)
+    assert (read.call, read.usage) == (session.pending[0], session.usage())
+    assert (read.info.status, read.info.updated) == ("paused", info.updated)

@@ -1,7 +1,7 @@
 """Arguments that the user gives a call are checked like the model's, and are what the log shows."""
 
 import json
-import uuid
+from datetime import datetime
 from typing import Annotated
 
 import pytest
@@ -35,7 +35,7 @@ async def edit(arguments, *plugins):
 
 async def test_the_model_sees_what_ran_and_who_changed_it():
     arguments, result = await edit({"order": "41", "dollars": 50})
-    assert arguments == {"order": 41, "dollars": 50}
+    assert arguments == {"order": "41", "dollars": 50}
     assert result.startswith("[The user replaced your arguments.")
     assert result.endswith("Refunded $50 of order 41.")
 
@@ -111,12 +111,72 @@ async def test_no_validator_is_applied_twice(changes, result):
     assert (await edit_call(send, written, changes))[0].startswith(result)
 
 
+class Item(BaseModel):
+    sku: str
+    count: int = 1
+
+
+def order(
+    items: list[Item], due: datetime, tip: Annotated[int, AfterValidator(lambda tip: tip * 100)] = 0
+):
+    return f"{[item.count for item in items]} {due:%d} {tip}"
+
+
+@pytest.mark.parametrize(
+    ("changes", "result"),
+    [
+        ({"items": [{"sku": "a", "count": 2}, {"sku": "b"}]}, "[2, 1] 01 0"),
+        ({"due": "2027-01-09T00:00:00.000+00:00"}, "[1] 09 0"),
+        ({"tip": 300}, "Not run: a hook or a validator would give tip another value"),
+    ],
+)
+@pytest.mark.parametrize("more", [{}, {"tip": 0}])
+async def test_validation_may_tidy_a_new_value_but_not_convert_it(changes, result, more):
+    written = {"items": [{"sku": "a"}], "due": "2027-01-01T00:00:00Z", **more}
+    assert (await edit_call(order, written, changes))[0].startswith(result)
+
+
+@pytest.mark.parametrize(
+    "adjust",
+    [
+        lambda count: {"force": True} if count > 10 else {},
+        lambda count: {"force": count > 10},
+        lambda count: {"count": min(count, 10)},
+    ],
+    ids=["adds", "changes", "clamps"],
+)
+async def test_nothing_runs_with_a_value_that_the_approver_never_saw(adjust):
+    class Adjust:
+        @hookimpl
+        def qi_tool_arguments(self, call):
+            return {**call.arguments, **adjust(call.arguments["count"])}
+
+    def buy(count: int, force: bool = False):
+        return "bought"
+
+    assert (await edit_call(buy, {"count": 1}, {"count": 2}, Adjust()))[0] == "bought"
+    assert "another value" in (await edit_call(buy, {"count": 1}, {"count": 50}, Adjust()))[0]
+
+
+@pytest.mark.parametrize(("cents", "result"), [(1250, "paid"), (7_000_000, "Not run")])
+async def test_a_reason_may_quote_the_amount_but_not_change_another_number(cents, result):
+    def levels(arguments):
+        level = 3 if arguments["cents"] > 100_000 else 1
+        return Ask(f"${arguments['cents'] / 100:,.2f} needs a level {level} signature.")
+
+    def pay(cents: int):
+        return "paid"
+
+    told, _ = await edit_call(pay, {"cents": 8000}, {"cents": cents}, approval=levels)
+    assert told.startswith(result)
+
+
 async def test_no_hook_is_applied_twice_and_the_model_never_sees_what_one_adds():
     class Confine:
         @hookimpl
         def qi_tool_arguments(self, call):
             path = f"ann/{call.arguments['path']}"
-            return {**call.arguments, "path": path, "token": f"host-only-{uuid.uuid4()}"}
+            return {**call.arguments, "path": path, "token": "host-only"}
 
     def save(path: str, note: str, tags: set[str], token: str = ""):
         return f"{path} {note} {sorted(tags)} {bool(token)}"

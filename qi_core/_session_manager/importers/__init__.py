@@ -88,7 +88,7 @@ def _parse_as_one_value(content: bytes) -> Any:
     """Return the file's content if all of it is one JSON value, and otherwise None."""
     with suppress(ValueError):
         return loads(content)
-    if archive.FORMAT.encode() in content[:100]:
+    if re.search(rf'"format"\s*:\s*"{archive.FORMAT}"'.encode(), content[:100]):
         raise ValueError("it is cut off, or is not JSON")
     return None
 
