@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shlex
+import signal
 import sys
 from functools import partial
 
@@ -262,7 +263,10 @@ async def test_keys_show_in_no_list_of_processes_and_no_repr(prefix, project):
     assert KEY not in repr(CommandWorkspace(["kubectl", f"--token={KEY}"], root="/a"))
 
 
-async def test_program_is_as_free_as_a_local_one(prefix, project):
+async def test_program_is_as_free_as_a_local_one(prefix, project, request):
+    # A suite that is run in the background ignores SIGINT, and would pass that on.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     workspace = CommandWorkspace(prefix, root=project)
     assert await sh(workspace, "trap 'echo heard' INT; kill -s INT $$") == (0, "heard\n")
     assert await sh(workspace, "trap 'exit 3' TERM; kill 0") == (3, "")
