@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -217,6 +218,9 @@ def test_commands_find_and_turn_off_broken_plugins(qi, endpoint, home, configure
         assert qi(*shlex.split(stopped.stderr.decode().partition("with: qi ")[2])).returncode == 0
     assert json.loads(qi("config", "--get", "disabledPlugins").stdout) == ["titles", "one", "two"]
     assert qi("doctor", "--offline").returncode == 0
+    reports = [*home.glob("crashes/*")]  # where the plugin's author finds the traceback
+    assert {"two.py:4 qi_models" in report.read_text() for report in reports} == {True}
+    shutil.rmtree(home / "crashes")
 
 
 @pytest.mark.parametrize("name", ["shell", "bahs", "Bash"])
