@@ -213,6 +213,8 @@ class LocalWorkspace:
         A failure here or in the block becomes a `WorkspaceError` with a message for the model.
         """
         try:
+            if "\0" in path:  # Python words this error differently in each version.
+                raise ValueError("embedded null byte")
             resolve = self._follow_links if follow else self._follow_parent_links
             real_path = resolve(os.path.expanduser(path))
             allowed = (self._root, *self._writable, *also_allowed)
