@@ -10,6 +10,8 @@ from typing import Any, Literal, NoReturn, get_args
 
 import attrs
 
+from qi_core._util.images import is_image
+from qi_core._util.pdfs import is_pdf
 from qi_core._util.schemas import pydantic_schema
 from qi_core._util.text_and_json import MAX_DEPTH, Json, dumps, is_too_deep, loads
 from qi_core.errors import ConfigError, InvalidInput
@@ -258,6 +260,21 @@ class Attachment:
     """A string for text, or bytes for the contents of an image or a PDF file."""
     path: str | None = attrs.field(default=None, kw_only=True)
     """The path of the file that the content came from, so that a permission policy can check it."""
+
+    @classmethod
+    def from_bytes(cls, name: str, data: bytes, *, path: str | None = None) -> "Attachment":
+        """Attach a file of unknown type, such as an upload: an image, a PDF, or text in UTF-8.
+
+        Raises `InvalidInput` for any other content.
+        """
+        if is_image(data) or is_pdf(data):
+            return cls(name, data, path=path)
+        try:
+            return cls(name, data.decode("utf-8-sig"), path=path)
+        except UnicodeDecodeError:
+            raise InvalidInput(
+                f"{name:.200} is not text, an image or a PDF. Link it, or convert it."
+            ) from None
 
 
 @attrs.frozen

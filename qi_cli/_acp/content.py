@@ -23,10 +23,6 @@ _TOOL_KINDS: dict[str, schema.ToolKind] = {
     **dict.fromkeys(_plans.TOOLS, "switch_mode"),
     "bash": "execute",
 }
-_IMAGE_OR_PDF = re.compile(
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP|(\xef\xbb\xbf)?\s{0,1000}%PDF-\d", re.DOTALL
-)
-"""How these files start. An editor may give one no type, or application/octet-stream."""
 
 
 def to_prompt(blocks: Sequence[Any]) -> Prompt:
@@ -78,15 +74,9 @@ def _as_attachment(
     if isinstance(resource, schema.TextResourceContents):
         return Attachment(resource.uri, resource.text, path=_file_path(resource.uri))
     data = _decode_base64(resource.blob)
-    is_declared = (resource.mime_type or "").startswith(("image/", "application/pdf"))
-    if is_declared or _IMAGE_OR_PDF.match(data):
+    if (resource.mime_type or "").startswith(("image/", "application/pdf")):
         return Attachment(resource.uri, data, path=_file_path(resource.uri))
-    try:
-        return Attachment(resource.uri, data.decode("utf-8-sig"), path=_file_path(resource.uri))
-    except UnicodeDecodeError:
-        raise InvalidInput(
-            f"{resource.uri:.200} is not text, an image or a PDF. Link it."
-        ) from None
+    return Attachment.from_bytes(resource.uri, data, path=_file_path(resource.uri))
 
 
 def _decode_base64(data: str) -> bytes:
