@@ -79,14 +79,12 @@ class Edit:
     def _was_asked(self, guard: str, ask: Ask, final: Json) -> bool:
         """Return whether the user has answered this, apart from the arguments that it quotes."""
         request = self.request
-        if request.guards is not None and guard not in request.guards:
-            return False
         if ask.question is not None and request.question is None:
             return False
         reason = as_text(ask.reason)
-        return reason in request.reason or (
-            _without_quotes(reason, final) in _without_quotes(request.reason, self.shown)
-        )
+        earlier = [request.reason] if request.guards is None else request.guards.get(guard, ())
+        wordings = {_without_quotes(text, self.shown) for text in earlier}
+        return reason in earlier or _without_quotes(reason, final) in wordings
 
 
 def are_same(tool: Tool, first: Any, second: Any) -> bool:

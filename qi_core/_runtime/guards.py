@@ -210,6 +210,9 @@ class Guards:
         names_a_place = tool.stands_for or not _FOLDER_ARGUMENTS.isdisjoint(argument_names)
         uses_folder = tool._context_argument and names_a_place
         reasons = dict.fromkeys(as_text(ask.reason) for _, ask in asks if ask.reason)
+        reasons_by_guard: dict[str, list[str]] = {}
+        for guard, ask in asks:
+            reasons_by_guard.setdefault(guard, []).append(as_text(ask.reason))
         questions = (ask.question for _, ask in asks if ask.question is not None)
         try:
             return entry_format.approval_request(
@@ -219,7 +222,7 @@ class Guards:
                 reason=" ".join(reasons),
                 question=next(questions, None),
                 root=self._state.ctx.workspace.root if uses_folder else None,
-                guards=[*dict.fromkeys(guard for guard, _ in asks)],
+                guards=reasons_by_guard,
             )
         except TypeError as error:
             raise HookError(f"A qi_tool_arguments hook must return JSON: {error}.") from None

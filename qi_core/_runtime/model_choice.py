@@ -78,6 +78,7 @@ class ModelChooser:
         self._default_level = check_thinking(thinking)
         self._levels = {name: check_thinking(level) for name, level in model_thinking.items()}
         self._models: dict[str, Model] = {}
+        self._given = weakref.WeakValueDictionary[int, object]()
         self._resolved_fallbacks: weakref.WeakKeyDictionary[FallbackModel, FallbackModel] = (
             weakref.WeakKeyDictionary()
         )
@@ -87,14 +88,17 @@ class ModelChooser:
         self._introduced: set[_ProfileKey] = set()
 
     def known(self) -> list[object]:
-        """Return the default model, and the models that were made from names."""
-        return [self._default, *self._models.values()]
+        """Return the default model, those made from names, and those that runs were given."""
+        given = (reference() for reference in self._given.valuerefs())  # safe in any thread
+        return [self._default, *self._models.values(), *given]
 
     async def choose(
         self, given: Model | str | None, session: Session | None
     ) -> tuple[Model, str | None]:
         """Return the model, and a notice if that is not the model that the session last used."""
         if given is not None:
+            with suppress(TypeError):  # a name, or an object that takes no weak reference
+                self._given[id(given)] = given
             return await self._get(given), None
         if not session:
             return await self._get_default(), None

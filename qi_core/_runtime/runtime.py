@@ -190,7 +190,7 @@ class Runtime:
             keepalive=keepalive,
         )
         state = self._state
-        self._sessions._mask = lambda text: state.mask_for(model)(text)
+        self._sessions._mask = lambda text: state.mask_for(*models.known())(text)
         self._runners: set[Runner] = set()
         self._subagents = SubagentRegistry(limits)
         self._keepalive = Keepalive(keepalive) if keepalive else None

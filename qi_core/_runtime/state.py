@@ -302,10 +302,10 @@ class RuntimeState:
             mask=self.mask_for(model),
         )
 
-    def mask_for(self, model: Model | str | None) -> Callable[[str], str]:
-        """Return a function that masks the plugins' keys, and the model's even with no plugin."""
+    def mask_for(self, *models: object) -> Callable[[str], str]:
+        """Return a function that masks the plugins' keys, and the models' even with no plugin."""
         hooks = self.hooks
-        secrets = [{"key": key} for key in getattr(model, "secrets", ())]
+        secrets = [{"key": key} for model in models for key in getattr(model, "secrets", ())]
         if not secrets:
             return hooks.mask
         masker = Masker()

@@ -374,13 +374,13 @@ def approval_request(
     reason: str,
     question: str | None,
     root: str | None,
-    guards: Sequence[str],
+    guards: Mapping[str, Sequence[str]],
 ) -> Json:
     """Return one call of a `paused` entry. The arguments are text, to keep every number exact."""
     request: Json = {"id": call_id, "arguments": as_text(validated)}
     if as_text(unvalidated) != request["arguments"]:
         request["given"] = as_text(unvalidated)
-    request |= {"reason": reason, "question": question, "guards": [*guards]}
+    request |= {"reason": reason, "question": question, "guards": dict(guards)}
     return request if root is None else {**request, "root": root}
 
 

@@ -156,8 +156,10 @@ class ApprovalRequest(_View):
     question: str | None = _field("question", _optional(object, as_text))
     root: Any = _field("root", _unchanged)
     """The workspace's root, if the call would mean something else in another folder."""
-    guards: Sequence[str] | None = _field("guards", _optional(list, _texts))
-    """The names of the guards that asked. The first release did not record them."""
+    guards: Mapping[str, Sequence[str]] | None = _field(
+        "guards", _optional(dict, lambda guards: {name: _texts(guards[name]) for name in guards})
+    )
+    """The reasons of each guard that asked, by its name. The first release did not record them."""
 
 
 class StoredFile(_View):

@@ -211,6 +211,17 @@ async def test_an_edit_does_not_answer_a_stricter_question_of_the_same_guard(cha
     assert told.startswith(result)
 
 
+async def test_an_edit_does_not_answer_a_guard_that_now_gives_no_reason():
+    def tiers(arguments):
+        return Ask() if arguments["dollars"] > 1000 else Ask("A clerk may approve this.")
+
+    def pay(dollars: int):
+        return "paid"
+
+    told, _ = await edit_call(pay, {"dollars": 5}, {"dollars": 5000}, approval=tiers)
+    assert "need an approval of their own" in told
+
+
 async def test_a_reader_that_ignores_the_new_arguments_finds_a_denial():
     model = ScriptedModel(Call("refund", {"order": 41, "dollars": 5000}))
     session = (await Runtime(model=model, tools=[refund]).run("go")).session

@@ -202,14 +202,18 @@ async def test_a_result_passes_the_hooks_and_survives_an_abort_in_one():
     assert (await host(last_message, extensions=[plugin]).resume(session)).text == "In [city]."
 
 
-async def test_a_key_in_a_result_never_reaches_the_store():
+@pytest.mark.parametrize("is_for_one_run", [False, True])
+async def test_a_key_in_a_result_never_reaches_the_store(is_for_one_run):
     keys = ["sk-model-0123456789abcdef", "tracker-0123456789abcdef"]
     model = ScriptedModel(LOCATE, last_message)
     model.secrets = keys[:1]
-    runtime = Runtime(model=model, tools=[locate], extensions=[masking(Masker(keys[1:]))])
-    session = await runtime.sessions.open((await runtime.run("go")).session.id)
+    default, given = (None, model) if is_for_one_run else (model, None)
+    runtime = Runtime(model=default, tools=[locate], extensions=[masking(Masker(keys[1:]))])
+    session = await runtime.sessions.open((await runtime.run("go", model=given)).session.id)
     await session.complete(session.pending[0].id, " ".join(keys))
-    assert (await runtime.resume(session)).text == f"[redacted] [redacted]\n{Masker.NOTE}"
+    assert (
+        await runtime.resume(session, model=given)
+    ).text == f"[redacted] [redacted]\n{Masker.NOTE}"
     assert "0123456789" not in str(await everything(session.store, session.id))
 
 
